@@ -1,0 +1,353 @@
+/* Leases of the rings, and the filter and configuration maps. */
+#include "bpf/probes_private.h"
+
+#include <bpf/bpf.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SHARED_BYTES (PROBE_LEASES * sizeof(struct probe_lease))
+#define BATCH 256
+#define SWEEP_NS (100 * MS_NS)
+
+int probes_new(struct probes **out, const struct probes_options *options, error_text *error)
+{
+    struct probes *probes = calloc(1, sizeof(*probes));
+    int result;
+
+    if (!probes)
+        return fail_memory(error);
+    result = loader_open(&probes->loader, options->ring_bytes, options->log, options->log_context,
+                         error);
+    if (result) {
+        free(probes);
+        return result;
+    }
+    probes->options = *options;
+    probes->process_fd = loader_map_fd(&probes->loader, "proc_filter_map");
+    probes->kernel_fd = loader_map_fd(&probes->loader, "kernel_filter_map");
+    probes->setting_fd = loader_map_fd(&probes->loader, "trace_cfg_map");
+    probes->thread_fd = loader_map_fd(&probes->loader, "thread_map");
+    probes->stack_fd = loader_map_fd(&probes->loader, "stack_map");
+    probes->epoch_fd = loader_map_fd(&probes->loader, "epoch_map");
+    probes->wake_fd = epoll_create1(EPOLL_CLOEXEC);
+    probes->shared = mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED,
+                          loader_map_fd(&probes->loader, "lease_map"), 0);
+    if (probes->wake_fd < 0 || probes->shared == MAP_FAILED) {
+        result = fail_errno(error, "cannot map the probes' leases");
+        probes_free(probes);
+        return result;
+    }
+    *out = probes;
+    return 0;
+}
+
+void probes_free(struct probes *probes)
+{
+    if (!probes)
+        return;
+    rings_close(probes);
+    if (probes->shared != MAP_FAILED)
+        munmap(probes->shared, SHARED_BYTES);
+    if (probes->wake_fd >= 0)
+        close(probes->wake_fd);
+    loader_close(&probes->loader);
+    free(probes);
+}
+
+const struct hook *probes_hooks(const struct probes *probes)
+{
+    return probes->loader.hooks;
+}
+
+/* Call it after changing a filter: the probes keep copies of what they found there. */
+static void advance_epoch(struct probes *probes)
+{
+    if (!++probes->epoch)
+        probes->epoch++;
+    bpf_map_update_elem(probes->epoch_fd, &(uint32_t){0}, &probes->epoch, BPF_ANY);
+}
+
+static void update_hooks(struct probes *probes)
+{
+    loader_set_attached(&probes->loader, HOOKS_CORE, probes->lease_count);
+    loader_set_attached(&probes->loader, HOOKS_MEMORY,
+                        probes->lease_count && probes->settings.memory);
+}
+
+void probes_configure(struct probes *probes, const struct probe_settings *settings)
+{
+    const uint64_t values[SETTING_COUNT] = {
+        [SETTING_SCHEDULER] = settings->scheduler,
+        [SETTING_MEMORY] = settings->memory,
+        [SETTING_SUM_BELOW_NS] = (uint64_t)settings->sum_below_ns,
+        [SETTING_STACKS_FROM_NS] = (uint64_t)settings->stacks_from_ns,
+    };
+
+    probes->settings = *settings;
+    for (uint32_t key = 0; key < SETTING_COUNT; key++)
+        bpf_map_update_elem(probes->setting_fd, &key, &values[key], BPF_ANY);
+    update_hooks(probes);
+}
+
+static unsigned extreme_ring(const struct probes *probes, bool busiest)
+{
+    unsigned best = 0;
+
+    for (unsigned ring = 1; ring < PROBE_RINGS; ring++)
+        if (busiest ? probes->sharers[ring] > probes->sharers[best]
+                    : probes->sharers[ring] < probes->sharers[best])
+            best = ring;
+    return best;
+}
+
+static void join_emptiest_ring(struct probes *probes, int lease)
+{
+    unsigned ring = extreme_ring(probes, false);
+
+    probes->shared[lease].ring = ring;
+    probes->sharers[ring]++;
+    shares_divide_ring(probes, ring);
+}
+
+int probes_lease(struct probes *probes, void *owner, uid_t uid, uint32_t rank, error_text *error)
+{
+    struct lease *lease = probes->leases;
+    int index, result;
+
+    if (probes->lease_count == PROBE_LEASES)
+        return fail(error, -EDQUOT, "the probes follow at most %d trainers", PROBE_LEASES);
+    result = probes->reader ? 0 : rings_open(probes, error);
+    if (result)
+        return result;
+    while (lease->owner)
+        lease++;
+    index = (int)(lease - probes->leases);
+    probes->lease_end = MAX(probes->lease_end, index + 1);
+    probes->lease_count++;
+    lease->owner = owner;
+    lease->rank = rank;
+    lease->lost_reported = probes->shared[index].lost;
+    shares_join(probes, index, uid);
+    join_emptiest_ring(probes, index);
+    if (!++probes->last_generation)
+        probes->last_generation++;
+    probes->shared[index].generation = probes->last_generation;
+    update_hooks(probes);
+    return index;
+}
+
+void map_each(int fd, size_t key_size, size_t value_size,
+              void (*visit)(void *context, int fd, const void *key, const void *value),
+              void *context)
+{
+    char *keys = malloc(BATCH * (key_size + value_size)), *values;
+    uint32_t position;
+
+    /* In batches: stepping from key to key would start over whenever the kernel deleted one. */
+    for (void *from = NULL; keys; from = &position) {
+        uint32_t count = BATCH;
+        int result;
+
+        values = keys + BATCH * key_size;
+        result = bpf_map_lookup_batch(fd, from, &position, keys, values, &count, NULL);
+        for (size_t i = 0; (!result || result == -ENOENT) && i < count; i++)
+            visit(context, fd, keys + i * key_size, values + i * value_size);
+        if (result)
+            break;
+    }
+    free(keys);
+}
+
+static bool is_current(const struct probes *probes, uint32_t lease, uint32_t generation)
+{
+    return lease < PROBE_LEASES && probes->shared[lease].generation == generation;
+}
+
+static void sweep_filter(void *probes, int fd, const void *key, const void *value)
+{
+    const struct probe_owner *owner = value;
+
+    if (!is_current(probes, owner->lease, owner->generation))
+        bpf_map_delete_elem(fd, key);
+}
+
+static void sweep_thread(void *probes, int fd, const void *key, const void *value)
+{
+    const struct probe_thread *thread = value;
+
+    if (thread->owner.generation &&
+        !is_current(probes, thread->owner.lease, thread->owner.generation))
+        bpf_map_delete_elem(fd, key);
+}
+
+static void sweep_stacks(void *probes, int fd, const void *key, const void *value)
+{
+    const struct probe_head *head = value;
+
+    if (!is_current(probes, head->lease, head->generation))
+        bpf_map_delete_elem(fd, key);
+}
+
+/* A sweep reads every entry, so one for each of many trainers that end together would be slow. */
+void maps_sweep(struct probes *probes)
+{
+    if (!probes->is_unswept ||
+        (probes->lease_count && monotonic_ns() - probes->swept_ns < SWEEP_NS))
+        return;
+    map_each(probes->process_fd, sizeof(uint32_t), sizeof(struct probe_owner), sweep_filter,
+             probes);
+    map_each(probes->kernel_fd, sizeof(struct probe_comm), sizeof(struct probe_owner), sweep_filter,
+             probes);
+    advance_epoch(probes);
+    map_each(probes->thread_fd, sizeof(uint32_t), sizeof(struct probe_thread), sweep_thread,
+             probes);
+    map_each(probes->stack_fd, sizeof(uint32_t), sizeof(struct probe_stacks), sweep_stacks, probes);
+    probes->is_unswept = false;
+    probes->swept_ns = monotonic_ns();
+}
+
+/* When a ring falls empty while another is shared, one sharer moves over. */
+static void rebalance(struct probes *probes)
+{
+    unsigned busiest = extreme_ring(probes, true);
+
+    if (probes->sharers[busiest] <= probes->sharers[extreme_ring(probes, false)] + 1)
+        return;
+    for (int i = probes->lease_end - 1; i >= 0; i--) {
+        if (probes->leases[i].owner && probes->shared[i].ring == busiest) {
+            join_emptiest_ring(probes, i);
+            probes->sharers[busiest]--;
+            shares_divide_ring(probes, busiest);
+            return;
+        }
+    }
+}
+
+void probes_release(struct probes *probes, int lease)
+{
+    unsigned ring = probes->shared[lease].ring;
+
+    probes->shared[lease].generation = 0;
+    probes->shared[lease].wants_stacks = false;
+    probes->leases[lease].owner = NULL;
+    probes->lease_count--;
+    shares_leave(probes, lease);
+    probes->sharers[ring]--;
+    shares_divide_ring(probes, ring);
+    rebalance(probes);
+    update_hooks(probes);
+    probes->is_unswept = true;
+    maps_sweep(probes);
+    if (!probes->lease_count)
+        rings_close(probes);
+}
+
+void probes_set_rank(struct probes *probes, int lease, uint32_t rank)
+{
+    probes->leases[lease].rank = rank;
+}
+
+void probes_want_stacks(struct probes *probes, int lease, bool wanted)
+{
+    probes->shared[lease].wants_stacks = wanted;
+}
+
+unsigned probes_ring_of(const struct probes *probes, int lease)
+{
+    return probes->shared[lease].ring;
+}
+
+uint64_t probes_take_lost(struct probes *probes, int lease)
+{
+    uint64_t lost = __atomic_load_n(&probes->shared[lease].lost, __ATOMIC_RELAXED) -
+                    probes->leases[lease].lost_reported;
+
+    probes->leases[lease].lost_reported += lost;
+    return lost;
+}
+
+static struct probe_owner owner_for(const struct probes *probes, int lease)
+{
+    return (struct probe_owner){probes->leases[lease].rank, (uint32_t)lease,
+                                probes->shared[lease].generation};
+}
+
+int probes_follow(struct probes *probes, int lease, pid_t pid)
+{
+    const struct probe_owner owner = owner_for(probes, lease);
+    int result;
+
+    if (!shares_take_place(probes, lease))
+        return -EDQUOT;
+    result = bpf_map_update_elem(probes->process_fd, &pid, &owner, BPF_ANY);
+    advance_epoch(probes);
+    return result;
+}
+
+/* Cut as the kernel cuts it. */
+static struct probe_comm comm_of(const char *name)
+{
+    struct probe_comm comm = {0};
+
+    memcpy(comm.text, name, strnlen(name, sizeof(comm.text) - 1));
+    return comm;
+}
+
+int probes_follow_kernel_thread(struct probes *probes, int lease, const char *name)
+{
+    const struct probe_owner owner = owner_for(probes, lease);
+    const struct probe_comm comm = comm_of(name);
+    int result = bpf_map_update_elem(probes->kernel_fd, &comm, &owner, BPF_ANY);
+
+    advance_epoch(probes);
+    return result;
+}
+
+void probes_forget_kernel_thread(struct probes *probes, const char *name)
+{
+    const struct probe_comm comm = comm_of(name);
+
+    bpf_map_delete_elem(probes->kernel_fd, &comm);
+    advance_epoch(probes);
+}
+
+void *probes_owner_of(const struct probes *probes, pid_t pid)
+{
+    struct probe_owner owner;
+
+    if (bpf_map_lookup_elem(probes->process_fd, &pid, &owner) ||
+        !is_current(probes, owner.lease, owner.generation))
+        return NULL;
+    return probes->leases[owner.lease].owner;
+}
+
+bool probes_open_span(struct probes *probes, int lease, const struct absent_thread *thread)
+{
+    struct probe_thread entry;
+    bool known = !bpf_map_lookup_elem(probes->thread_fd, &thread->tid, &entry);
+
+    if (known && is_current(probes, (uint32_t)lease, entry.owner.generation) &&
+        entry.departure.start_ns)
+        return false;
+    if (!known && !shares_take_place(probes, lease)) {
+        __atomic_fetch_add(&probes->shared[lease].lost, 1, __ATOMIC_RELAXED);
+        return false;
+    }
+    entry = (struct probe_thread){
+        .owner = owner_for(probes, lease),
+        .pid = (uint32_t)thread->pid,
+        .departure = {.start_ns = (uint64_t)monotonic_ns(),
+                      .state = (uint8_t)thread->state,
+                      .on_lock = thread->on_lock},
+    };
+    memcpy(entry.departure.comm.text, thread->comm, strnlen(thread->comm, PROBE_COMM_BYTES - 1));
+    return !bpf_map_update_elem(probes->thread_fd, &thread->tid, &entry,
+                                known ? BPF_EXIST : BPF_NOEXIST);
+}
+
+void probes_forget_thread(struct probes *probes, pid_t tid)
+{
+    bpf_map_delete_elem(probes->thread_fd, &tid);
+}

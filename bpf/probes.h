@@ -1,0 +1,80 @@
+/* Follows trainers in the kernel, and gives their events as records on the monotonic clock. */
+#pragma once
+
+#include "bpf/loader.h"
+#include "proto/activity.h"
+
+#include <sys/types.h>
+
+struct probes;
+struct probe_stacks;
+
+/* Each callback is given the `owner` of the lease that the event belongs to. */
+struct probes_options {
+    size_t ring_bytes; /* a power of two */
+    activity_sink on_activity;
+    void (*on_thread_id)(void *owner, pid_t pid, pid_t tid, pid_t tid_in_own_namespace);
+    void (*on_setuid)(void *owner, pid_t pid);
+    /* Sets a long span's stacks, before it is given out. NULL for an open span that has none. */
+    void (*name_stacks)(void *context, void *owner, const struct probe_stacks *stacks,
+                        activity_t *span);
+    void *stacks_context;
+    void (*log)(void *context, const char *line);
+    void *log_context;
+    int32_t places_of_user; /* its processes and threads together; 0: the default */
+};
+
+struct probe_settings {
+    bool scheduler, memory;
+    int64_t stacks_from_ns; /* 0: none */
+    int64_t sum_below_ns; /* for a shorter span, the probes name only the last holder of the CPU */
+};
+
+/* A thread that was already off its CPU when we came to follow it. */
+struct absent_thread {
+    pid_t pid, tid;
+    enum rankscope_thread_state state;
+    bool on_lock;
+    const char *comm;
+};
+
+int probes_new(struct probes **probes, const struct probes_options *options, error_text *error);
+void probes_free(struct probes *probes);
+const struct hook *probes_hooks(const struct probes *probes); /* HOOK_COUNT of them */
+void probes_configure(struct probes *probes, const struct probe_settings *settings);
+
+/* Returns a lease's number. The hooks are attached, and the rings mapped, only while there is one.
+ */
+int probes_lease(struct probes *probes, void *owner, uid_t uid, uint32_t rank, error_text *error);
+/* Stops following all its processes. Events that have not been read are dropped. */
+void probes_release(struct probes *probes, int lease);
+/* The rank that proc_filter_map shows for the processes that are followed from now on. */
+void probes_set_rank(struct probes *probes, int lease, uint32_t rank);
+/* Stacks cost microseconds a switch, so only the trainers that are asked about pay for them. */
+void probes_want_stacks(struct probes *probes, int lease, bool wanted);
+unsigned probes_ring_of(const struct probes *probes, int lease);
+/* How many events it has lost since the last call. */
+uint64_t probes_take_lost(struct probes *probes, int lease);
+
+/* Follows every thread of the process, and the processes that it forks from now on. */
+int probes_follow(struct probes *probes, int lease, pid_t pid);
+/* The last lease to ask for a name has it. */
+int probes_follow_kernel_thread(struct probes *probes, int lease, const char *name);
+void probes_forget_kernel_thread(struct probes *probes, const char *name);
+/* The owner of the lease that follows this process, or NULL. */
+void *probes_owner_of(const struct probes *probes, pid_t pid);
+/* Opens an off-CPU span from now, unless the probes know better. Returns whether it did. */
+bool probes_open_span(struct probes *probes, int lease, const struct absent_thread *thread);
+void probes_forget_thread(struct probes *probes, pid_t tid);
+
+/* Becomes readable when a ring should be read ahead of time. */
+int probes_wake_fd(const struct probes *probes);
+/*
+ * A running thread's short stalls reach its ring some milliseconds late. This interrupts the CPUs
+ * that hold any of the lease's, to have them put there now.
+ */
+void probes_flush(const struct probes *probes, int lease);
+/* Reads all 16 rings. With `note_open`, probes_each_open() is then up to date. */
+void probes_consume(struct probes *probes, bool note_open);
+/* Gives a lease's off-CPU spans that had not ended, as unfinished records. */
+void probes_each_open(const struct probes *probes, int lease, activity_sink sink, void *context);

@@ -1,0 +1,62 @@
+/* What the leases and the ring reader share. */
+#pragma once
+
+#include "bpf/probes.h"
+#include "bpf/shared.h"
+#include "proto/table.h"
+
+struct lease {
+    void *owner; /* NULL: free */
+    uint32_t rank;
+    uint64_t consumed, lost_reported;
+};
+
+/* A user who has leases. */
+struct lessee {
+    uid_t uid;
+    unsigned leases;
+    int32_t places;
+    int64_t freed; /* places that were taken and are no longer in use, once they are counted */
+};
+
+struct probes {
+    struct probes_options options;
+    struct loader loader;
+    struct probe_settings settings;
+    int process_fd, kernel_fd, setting_fd, thread_fd, stack_fd, epoch_fd;
+    int wake_fd; /* an epoll set that holds the reader's, so that it outlives each reader */
+    struct probe_lease *shared;
+    struct lease leases[PROBE_LEASES];
+    int lease_end; /* no lease from here on has been used */
+    unsigned sharers[PROBE_RINGS], lease_count;
+    uint32_t last_generation, epoch;
+    struct lessee users[PROBE_LEASES];
+    unsigned user_end;
+    int64_t counted_ns, swept_ns;
+    bool is_unswept; /* the maps have entries of leases that have ended */
+
+    struct ring_buffer *reader;
+    struct table
+        preludes; /* by thread id: holders and stacks of an off-CPU event that is still to come */
+    struct table open; /* by thread id */
+    int64_t open_at_ns;
+};
+
+/* Removes the entries of ended leases, unless it has just done so. */
+void maps_sweep(struct probes *probes);
+
+int rings_open(struct probes *probes, error_text *error);
+void rings_close(struct probes *probes);
+
+void shares_join(struct probes *probes, int lease, uid_t uid);
+void shares_leave(struct probes *probes, int lease);
+/* Equal budgets for the ring's users, and within those for their leases. */
+void shares_divide_ring(struct probes *probes, unsigned ring);
+bool shares_take_place(struct probes *probes, int lease);
+/* Counts the maps' entries if a user is short of places, and gives back those that are free. */
+void shares_return_places(struct probes *probes);
+
+/* `visit` may delete from the map. */
+void map_each(int fd, size_t key_size, size_t value_size,
+              void (*visit)(void *context, int fd, const void *key, const void *value),
+              void *context);

@@ -1,0 +1,207 @@
+/* What the BPF programs and the monitor both see: map values and ring events. */
+#pragma once
+
+#include <linux/types.h>
+
+#define PROBE_RINGS 16
+#define PROBE_LEASES 1024
+#define PROBE_PROCESSES 32768
+#define PROBE_THREADS 32768
+#define PROBE_SLICES 64 /* a power of two */
+#define PROBE_COMM_BYTES 16
+#define PROBE_KERNEL_FRAMES 32
+#define PROBE_USER_FRAMES 48
+#define PROBE_STACKS_HELD 4096
+#define PROBE_BATCH_STALLS 64 /* a power of two */
+
+/* The keys of trace_cfg_map. */
+enum probe_setting {
+    SETTING_SCHEDULER,
+    SETTING_MEMORY,
+    SETTING_SUM_BELOW_NS,
+    SETTING_STACKS_FROM_NS, /* 0: no stacks */
+    SETTING_COUNT,
+};
+
+struct probe_comm {
+    char text[PROBE_COMM_BYTES];
+} __attribute__((aligned(8)));
+
+/* The value of proc_filter_map and kernel_filter_map. */
+struct probe_owner {
+    __u32 rank; /* for people who read the map */
+    __u32 lease;
+    __u32 generation;
+};
+
+/* A trainer's right to a share of a ring. The monitor has this array mapped. */
+struct probe_lease {
+    __u32 generation; /* 0: free */
+    __u32 ring;
+    __u64 budget;   /* bytes that it may have in the ring */
+    __u64 produced; /* bytes, over all generations */
+    __u64 consumed;
+    __u64 lost;
+    __u64 woken; /* the reader has been woken since it last read */
+    __u64 wants_stacks;
+    __u32 user;        /* the element whose `free_places` its entries in the maps count against */
+    __s32 free_places; /* of the user with this number; only the monitor gives places back */
+};
+
+enum probe_type {
+    PROBE_OFF_CPU,
+    PROBE_PAGE_FAULT,
+    PROBE_SWAP,
+    PROBE_COMPACTION,
+    PROBE_RECLAIM,
+    PROBE_IRQ,
+    PROBE_BATCH,
+    PROBE_HOLDERS,
+    PROBE_STACKS,
+    PROBE_THREAD_ID,
+    PROBE_EXIT,
+    PROBE_SETUID,
+};
+
+/* The same values as enum rankscope_thread_state. */
+enum probe_state {
+    STATE_PREEMPTED = 1,
+    STATE_SLEEPING,
+    STATE_IO,
+    STATE_BLOCKED,
+    STATE_THROTTLED,
+    STATE_STOPPED,
+};
+
+struct probe_head {
+    __u16 type;
+    __u16 lease;
+    __u32 generation;
+    __u32 pid, tid;
+};
+
+struct probe_stall {
+    struct probe_head head;
+    __u64 start_ns, end_ns, own_ns;
+    struct probe_comm comm;
+};
+
+struct probe_short_stall {
+    __u64 start_ns;
+    __u32 length_ns, own_ns;
+    __u32 type, unused;
+};
+
+/* One thread's short stalls, with as many as there were. */
+struct probe_batch {
+    struct probe_head head;
+    struct probe_comm comm;
+    struct probe_short_stall stalls[PROBE_BATCH_STALLS];
+};
+
+/* What is known when a thread leaves its CPU, and who then wakes it. */
+struct probe_departure {
+    __u64 start_ns; /* 0 while the thread runs */
+    __u32 next_pid, waker_pid, waker_tid;
+    __u8 state, on_lock, nested, has_stacks;
+    struct probe_comm comm, next_comm, waker_comm;
+};
+
+struct probe_holder {
+    __u64 held_ns;
+    __u32 pid, unused;
+    struct probe_comm comm;
+};
+
+struct probe_off_cpu {
+    struct probe_head head;
+    struct probe_departure departure;
+    __u64 end_ns, run_delay_ns, throttled_ns;
+    __u32 cpu;
+    __u32 lead_ns;
+    struct probe_holder last_holder;
+};
+
+/* Comes before the off-CPU event that it belongs to, with as many holders as there were. */
+struct probe_holders {
+    struct probe_head head;
+    __u64 start_ns; /* of that event */
+    struct probe_holder holders[PROBE_SLICES];
+};
+
+/* The same, and the value of stack_map. The innermost frames come first. */
+struct probe_stacks {
+    struct probe_head head;
+    __u64 start_ns;
+    __u32 kernel_count, user_count;
+    __u64 kernel[PROBE_KERNEL_FRAMES], user[PROBE_USER_FRAMES];
+};
+
+struct probe_lifecycle {
+    struct probe_head head;
+    __u64 at_ns;
+    __u32 value; /* a wait status, or a new thread's id in its own PID namespace */
+    __u32 oom_killed;
+    struct probe_comm comm;
+};
+
+enum probe_stall_slot {
+    SLOT_FAULT,
+    SLOT_COMPACTION,
+    SLOT_RECLAIM,
+    SLOT_HARD_IRQ,
+    SLOT_SOFT_IRQ,
+    SLOT_COUNT,
+};
+
+/* The stalls that a thread is in. */
+struct probe_stalls {
+    /* Grows by each span's own time, so that a span can subtract those inside it. */
+    __u64 accounted_ns;
+    struct {
+        __u64 start_ns, accounted_ns;
+    } open[SLOT_COUNT];
+    __u64 fault_address;
+    __u64 fault_resumed_ns;   /* when it last came back from blocking in a fault */
+    __u32 fault_call, unused; /* the system call in which the fault began */
+};
+
+/* The value of thread_map. */
+struct probe_thread {
+    struct probe_owner owner;
+    __u32 epoch; /* of the filters, when they last gave this owner */
+    __u32 pid;
+    __u32 cpu; /* that it waits for, or last ran on */
+    struct probe_departure departure;
+    __u64 run_delay_before;
+    __u64 runnable_ns; /* 0 while it sleeps */
+    __u64 queued_ns;   /* since when it has waited for this CPU */
+    __u64 run_queue;   /* the address of its cfs_rq */
+    __u64 throttled_before;
+    struct probe_stalls stalls; /* while it is off its CPU */
+};
+
+/* The value of running_map. */
+struct probe_running {
+    struct probe_owner owner; /* of generation 0 if there is none */
+    __u32 epoch, pid, tid;
+    __u8 in_hard_irq, in_soft_irq, batch_is_locked, unused;
+    __u32 batched;
+    struct probe_stalls stalls;
+    struct probe_batch batch;
+};
+
+_Static_assert(sizeof(struct probe_lease) == 64, "shared with the kernel");
+_Static_assert(sizeof(struct probe_stall) == 56, "shared with the kernel");
+_Static_assert(sizeof(struct probe_off_cpu) == 152, "shared with the kernel");
+_Static_assert(sizeof(struct probe_holders) == 24 + 32 * PROBE_SLICES, "shared with the kernel");
+_Static_assert(sizeof(struct probe_stacks) == 672, "shared with the kernel");
+_Static_assert(sizeof(struct probe_lifecycle) == 48, "shared with the kernel");
+_Static_assert(sizeof(struct probe_batch) == 32 + 24 * PROBE_BATCH_STALLS,
+               "shared with the kernel");
+_Static_assert(sizeof(struct probe_thread) == 248, "shared with the kernel");
+_Static_assert(sizeof(struct probe_running) == 144 + sizeof(struct probe_batch),
+               "shared with the kernel");
+
+/* The ring's own header counts against a budget too. */
+#define PROBE_COST(size) ((size) + 8)

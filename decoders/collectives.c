@@ -1,0 +1,411 @@
+/* Follows each collective from its launch to the end of its tasks. */
+#include "decoders/collectives.h"
+
+#include "proto/bound.h"
+#include "proto/buffer.h"
+
+#define MAX_WEIGHT BOUND((size_t)1 << 17, (size_t)16)
+#define MAX_CALLS (MAX_WEIGHT / 4) /* of one launch */
+#define MAX_INFOS BOUND((size_t)1 << 16, 8)
+#define MAX_COMMUNICATORS BOUND(4096, 4)
+#define MAX_STREAMS BOUND(4096, 4)
+/* How many calls that touch each other are tried for a track at their common bound. */
+#define MAX_TIES 4
+#define NO_DATA_TYPE 255
+
+/* An HCCL call, and the task that it submitted. */
+struct part {
+    int64_t begin_ns, end_ns;
+    uint32_t stream_id, task_id;
+    bool is_master, has_task, has_ended;
+};
+
+/* The time that some tasks cover. All zeros is none. */
+struct extent {
+    int64_t start_ns, end_ns;
+    uint32_t device_id, stream_id;
+    bool is_set, is_master;
+};
+
+struct collective {
+    struct entry entry;
+    struct call launch;
+    uint32_t tid;
+    bool is_replayed;
+    struct collective_info info;
+    /* Of the present run. */
+    struct extent ended, running;
+    uint64_t seq;
+    size_t ended_count;
+
+    size_t first_master, last_master, part_count;
+    struct part parts[];
+};
+
+struct communicator {
+    struct entry entry;
+    uint64_t next_seq;
+    uint64_t inserted; /* runs that had no launch of their own to be counted by */
+};
+
+/* The collective whose master task ended last on a stream. */
+struct stream_user {
+    struct entry entry;
+    uint64_t correlation_id;
+};
+
+static const char *data_type_name(unsigned type)
+{
+    static const char *const names[] = {
+        "INT8",   "INT16", "INT32", "FP16",   "FP32", "INT64", "UINT64",  "UINT8",   "UINT16",
+        "UINT32", "FP64",  "BFP16", "INT128", NULL,   "HIF8",  "FP8E4M3", "FP8E5M2", "FP8E8M0",
+    };
+
+    return type < COUNT_OF(names) ? names[type] : NULL;
+}
+
+static struct collective *find(const struct collectives *collectives, uint64_t correlation_id)
+{
+    return table_find(&collectives->launched, &correlation_id, sizeof(correlation_id));
+}
+
+static void remove_collective(struct collectives *collectives, struct collective *collective)
+{
+    collectives->weight -= 1 + collective->part_count;
+    if (collective->is_replayed)
+        collectives->replayed_weight -= 1 + collective->part_count;
+    table_remove(&collectives->launched, collective);
+}
+
+/* Master tasks outrank the others, which only stand in until there is one. */
+static void extend(struct extent *extent, const struct extent *more)
+{
+    if (!more->is_set || more->is_master < extent->is_master)
+        return;
+    if (!extent->is_set || more->is_master > extent->is_master) {
+        *extent = *more;
+    } else {
+        extent->start_ns = MIN(extent->start_ns, more->start_ns);
+        extent->end_ns = MAX(extent->end_ns, more->end_ns);
+    }
+}
+
+/*
+ * Launches are numbered by the host's reports, so that a task that is lost shifts no later number.
+ * A graph's replay has no launch, and is put in where the device runs it.
+ */
+static void identify(struct collectives *collectives, struct collective *collective, bool counts)
+{
+    const struct call *launch = &collective->launch;
+    struct communicator *communicator;
+    struct note_range info = {0}, order = {0};
+    const uint64_t *group = &collective->info.group_hash;
+
+    for (size_t i = 0; i < COUNT_OF(collectives->infos) && !info.count; i++)
+        info = notes_between(&collectives->infos[i], collective->tid, launch->begin_ns,
+                             launch->end_ns);
+    if (info.count)
+        collective->info = info.first->collective;
+    if (info.count && !collective->is_replayed)
+        order = notes_between(&collectives->order, *group, info.first->ns, info.first->ns);
+    if (table_count(&collectives->communicators) >= MAX_COMMUNICATORS)
+        table_remove(&collectives->communicators, table_oldest(&collectives->communicators));
+    communicator = table_get(&collectives->communicators, group, sizeof(*group),
+                             sizeof(*communicator), SIZE_MAX);
+    if (!communicator)
+        return;
+    collective->seq = order.count ? order.earlier + communicator->inserted : communicator->next_seq;
+    if (counts) {
+        communicator->inserted += !order.count;
+        communicator->next_seq = MAX(communicator->next_seq, collective->seq + 1);
+    }
+}
+
+static void show(const struct collectives *collectives, const struct collective *collective,
+                 const struct extent *extent, bool unfinished, const struct outlet *outlet)
+{
+    const char *name = names_by_hash(collectives->names, collective->launch.op_hash);
+    const activity_t activity = {
+        .kind = RANKSCOPE_COMMUNICATION,
+        .unix_time = true,
+        .unfinished = unfinished,
+        .start_ns = extent->start_ns,
+        .end_ns = extent->end_ns,
+        .name = name ? name : "collective",
+        .correlation_id = collective->launch.correlation_id,
+        .device_id = extent->device_id,
+        .stream_id = extent->stream_id,
+        .data_type = data_type_name(collective->info.data_type),
+        .comm_name = names_by_hash(collectives->names, collective->info.group_hash),
+        .alg_type = names_by_hash(collectives->names, collective->info.algorithm_hash),
+        .count = collective->info.count,
+        .seq = collective->seq,
+    };
+
+    outlet_give(outlet, &activity);
+}
+
+static void end_run(struct collectives *collectives, struct collective *collective)
+{
+    if (!collective->is_replayed) {
+        remove_collective(collectives, collective);
+        return;
+    }
+    collective->ended = collective->running = (struct extent){0};
+    collective->ended_count = 0;
+    for (size_t i = 0; i < collective->part_count; i++)
+        collective->parts[i].has_ended = false;
+}
+
+/* Without its first or last task it would seem short, as on the rank that the others waited for. */
+static void give_run(struct collectives *collectives, const struct collective *collective)
+{
+    const struct extent *ended = &collective->ended;
+
+    if (collective->parts[collective->first_master].has_ended &&
+        collective->parts[collective->last_master].has_ended)
+        show(collectives, collective, ended, false, collectives->outlet);
+    else
+        outlet_give_gap(collectives->outlet, "collectives", 1, ended->start_ns, ended->end_ns);
+}
+
+static void conclude(struct collectives *collectives, struct collective *collective)
+{
+    give_run(collectives, collective);
+    end_run(collectives, collective);
+}
+
+/*
+ * The oldest go first. Those that a graph replays stay, while they take no more than half. It is no
+ * loss unless their tasks come after all: the device's log may be off.
+ */
+static void make_room(struct collectives *collectives)
+{
+    TABLE_EACH(collective, collective, &collectives->launched) {
+        if (collectives->weight <= MAX_WEIGHT * 5 / 8)
+            break;
+        if (collective->is_replayed && collectives->replayed_weight <= MAX_WEIGHT / 2)
+            continue;
+        if (collective->ended_count)
+            give_run(collectives, collective);
+        else
+            collectives->forgotten_id =
+                MAX(collectives->forgotten_id, collective->launch.correlation_id);
+        remove_collective(collectives, collective);
+    }
+}
+
+static void report_forgotten(struct collectives *collectives, const activity_t *task)
+{
+    if (task->unfinished || task->correlation_id > collectives->forgotten_id ||
+        task->correlation_id == collectives->reported_id)
+        return;
+    collectives->reported_id = task->correlation_id;
+    outlet_give_gap(collectives->outlet, "collectives", 1, task->start_ns, task->end_ns);
+}
+
+void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
+                          int64_t end_ns, bool is_master)
+{
+    const struct note note = {.ns = begin_ns, .call = {end_ns, is_master}};
+
+    notes_add(&collectives->calls, tid, &note, MAX_CALLS);
+}
+
+void collectives_add_info(struct collectives *collectives, uint32_t tid, int64_t ns,
+                          const struct collective_info *info, bool unaging)
+{
+    const struct note note = {.ns = ns, .collective = *info};
+
+    notes_add(&collectives->infos[unaging], tid, &note, MAX_INFOS);
+    if (!unaging)
+        notes_add(&collectives->order, info->group_hash, &note, MAX_INFOS);
+}
+
+static void set_parts(struct collective *collective, const struct note *calls)
+{
+    bool has_master = false;
+
+    for (size_t i = 0; i < collective->part_count; i++)
+        has_master |= calls[i].call.is_master;
+    collective->first_master = collective->part_count;
+    for (size_t i = 0; i < collective->part_count; i++) {
+        collective->parts[i] = (struct part){.begin_ns = calls[i].ns,
+                                             .end_ns = calls[i].call.end_ns,
+                                             .is_master = calls[i].call.is_master || !has_master};
+        if (collective->parts[i].is_master) {
+            collective->first_master = MIN(collective->first_master, i);
+            collective->last_master = i;
+        }
+    }
+}
+
+bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
+                            const struct call *launch)
+{
+    struct note_range calls =
+        notes_between(&collectives->calls, tid, launch->begin_ns, launch->end_ns);
+    struct collective *collective;
+
+    if (!calls.count)
+        return false;
+    if (collectives->weight + 1 + calls.count > MAX_WEIGHT)
+        make_room(collectives);
+    collective = table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
+                           sizeof(*collective) + calls.count * sizeof(struct part));
+    if (!collective) {
+        outlet_give_gap(collectives->outlet, "collectives", 1, launch->begin_ns, launch->end_ns);
+        return true;
+    }
+    collectives->weight += 1 + calls.count;
+    collective->launch = *launch;
+    collective->tid = tid;
+    collective->info.data_type = NO_DATA_TYPE;
+    collective->part_count = calls.count;
+    set_parts(collective, calls.first);
+    notes_remove(&collectives->calls, &calls);
+    return true;
+}
+
+static bool is_task_of(const struct part *part, const activity_t *task)
+{
+    return !part->has_task ||
+           (part->stream_id == task->stream_id && part->task_id == task->task_id);
+}
+
+/* The call around a track; of several, the earliest that has no other task. */
+static struct part *find_part(struct collective *collective, int64_t stamp_ns,
+                              const activity_t *task)
+{
+    const struct buffer parts = {.data = collective->parts,
+                                 .size = collective->part_count * sizeof(struct part)};
+    size_t end = BUFFER_COUNT_BELOW(&parts, struct part, begin_ns, stamp_ns + 1);
+    struct part *found = NULL;
+
+    for (size_t i = end - MIN(end, MAX_TIES); i < end; i++)
+        if (collective->parts[i].end_ns >= stamp_ns && (!found || !is_task_of(found, task)))
+            found = &collective->parts[i];
+    return found;
+}
+
+/* A stream runs its tasks in order, so the collective that used it before is over. */
+static void take_stream(struct collectives *collectives, const struct collective *collective,
+                        const activity_t *task)
+{
+    const uint32_t key[] = {task->device_id, task->stream_id};
+    struct stream_user *user =
+        table_get(&collectives->streams, key, sizeof(key), sizeof(*user), MAX_STREAMS);
+    struct collective *previous = user ? find(collectives, user->correlation_id) : NULL;
+
+    if (previous && previous != collective && previous->ended.is_master)
+        conclude(collectives, previous);
+    if (user)
+        user->correlation_id = collective->launch.correlation_id;
+}
+
+static void end_part(struct collectives *collectives, struct collective *collective,
+                     struct part *part, const struct extent *extent, const activity_t *task)
+{
+    if (!is_task_of(part, task)) {
+        if (collective->ended_count)
+            extend(&collective->ended, extent);
+        return;
+    }
+    if (part->has_ended && !collective->is_replayed)
+        return;
+    if (part->has_ended)
+        conclude(collectives, collective);
+    if (!collective->ended_count)
+        identify(collectives, collective, true);
+    if (part->is_master && !collective->ended.is_master)
+        take_stream(collectives, collective, task);
+    extend(&collective->ended, extent);
+    part->has_task = part->has_ended = true;
+    part->stream_id = task->stream_id;
+    part->task_id = task->task_id;
+    if (++collective->ended_count == collective->part_count)
+        conclude(collectives, collective);
+}
+
+void collectives_take_task(struct collectives *collectives, const struct track *track,
+                           const activity_t *task)
+{
+    struct collective *collective = find(collectives, track->call.correlation_id);
+    struct part *part = collective ? find_part(collective, track->stamp_ns, task) : NULL;
+    /* The work of an FFTS+ task is its subtasks. */
+    const struct extent extent = {
+        .start_ns = task->core_start_ns ? task->core_start_ns : task->start_ns,
+        .end_ns = task->core_start_ns ? task->core_end_ns : task->end_ns,
+        .device_id = task->device_id,
+        .stream_id = task->stream_id,
+        .is_set = true,
+        .is_master = part && part->is_master,
+    };
+
+    if (!collective)
+        report_forgotten(collectives, task);
+    if (!part)
+        return;
+    if (track->unaging && !collective->is_replayed) {
+        collective->is_replayed = true;
+        collectives->replayed_weight += 1 + collective->part_count;
+    }
+    if (task->unfinished)
+        extend(&collective->running, &extent);
+    else
+        end_part(collectives, collective, part, &extent, task);
+}
+
+/* With none of its tasks running, the rest may be among lost records: that is no hang. */
+static bool is_open(const struct collectives *collectives, const struct collective *collective)
+{
+    int64_t since_ns =
+        collective->is_replayed ? collective->ended.start_ns : collective->launch.begin_ns;
+
+    return collective->running.is_set ||
+           (collective->ended_count && !collective->parts[collective->last_master].has_ended &&
+            collectives->lost_until_ns < since_ns);
+}
+
+static void show_open(struct collectives *collectives, struct collective *collective,
+                      const struct outlet *viewer, bool counts)
+{
+    struct extent extent = collective->ended;
+
+    if (!collective->ended_count)
+        identify(collectives, collective, counts);
+    extend(&extent, &collective->running);
+    extent.end_ns = MAX(extent.end_ns, MAX(collective->ended.end_ns, collective->running.end_ns));
+    show(collectives, collective, &extent, true, viewer);
+    collective->running = (struct extent){0};
+}
+
+void collectives_each_open(struct collectives *collectives, const struct outlet *viewer)
+{
+    TABLE_EACH(collective, collective, &collectives->launched)
+        if (is_open(collectives, collective))
+            show_open(collectives, collective, viewer, false);
+}
+
+void collectives_finish(struct collectives *collectives)
+{
+    TABLE_EACH(collective, collective, &collectives->launched) {
+        if (is_open(collectives, collective)) {
+            show_open(collectives, collective, collectives->outlet, true);
+            end_run(collectives, collective);
+        } else if (collective->ended_count) {
+            conclude(collectives, collective);
+        }
+    }
+}
+
+void collectives_free(struct collectives *collectives)
+{
+    notes_free(&collectives->calls);
+    notes_free(&collectives->infos[0]);
+    notes_free(&collectives->infos[1]);
+    notes_free(&collectives->order);
+    table_clear(&collectives->launched);
+    table_clear(&collectives->communicators);
+    table_clear(&collectives->streams);
+}

@@ -1,0 +1,313 @@
+/* Joins the segments of a marker's text, and pairs and names its keypoints. */
+#include "decoders/markers.h"
+
+#include "decoders/clock.h"
+#include "proto/bound.h"
+#include "proto/buffer.h"
+
+#define SEGMENT_BYTES 155
+#define MAX_SEGMENTS 32
+#define MAX_KEPT_BYTES BOUND(16 * MIB, 2 * KIB)
+
+enum {
+    KIND_MSPROFTX,
+    KIND_MSTX,
+};
+
+enum {
+    MARK,
+    PUSH_POP,
+    START_END,
+    MARK_ON_STREAM,
+};
+
+/* What MSPTI puts in place of a keypoint's model id. */
+enum {
+    FLAG_INSTANT = 8,
+    FLAG_START = 16,
+    FLAG_END = 32,
+};
+
+/* What is known of one id. It stays after its records, as a graph may replay its keypoints. */
+struct marker {
+    struct entry entry;
+    uint64_t id;
+
+    struct host_side {
+        int64_t start_ns, end_ns;
+        uint64_t domain_hash;
+        uint32_t pid, tid;
+        bool is_range;
+    } host;
+    struct buffer text; /* the segments, each at its place, until they are joined */
+    uint32_t segments;  /* a bit for each that has come */
+    uint64_t tick;
+    bool is_joined;
+
+    struct keypoint {
+        int64_t ns;
+        uint32_t device_id, stream_id;
+        bool is_set, starts_range;
+    } point; /* one that waits for its end, or for the host to say that it has none */
+};
+
+static const char *domain_of(const struct markers *markers, uint64_t hash)
+{
+    const char *domain = names_by_hash(markers->names, hash);
+
+    if (!domain)
+        return "default";
+    return strcmp(domain, DOMAIN_STEP) ? domain : "user." DOMAIN_STEP;
+}
+
+static void give_host(const struct markers *markers, const struct host_side *host, uint64_t id,
+                      const char *name)
+{
+    const activity_t activity = {
+        .kind = RANKSCOPE_MARKER,
+        .unix_time = true,
+        .start_ns = host->start_ns,
+        .end_ns = host->end_ns,
+        .name = name,
+        .domain = domain_of(markers, host->domain_hash),
+        .id = id,
+        .pid = host->pid,
+        .tid = host->tid,
+    };
+
+    outlet_give(markers->outlet, &activity);
+}
+
+static void give_point(const struct markers *markers, struct marker *marker, int64_t other_ns,
+                       bool unfinished)
+{
+    const activity_t activity = {
+        .kind = RANKSCOPE_MARKER,
+        .source_kind = RANKSCOPE_DEVICE,
+        .unix_time = true,
+        .unfinished = unfinished,
+        .start_ns = MIN(marker->point.ns, other_ns),
+        .end_ns = MAX(marker->point.ns, other_ns),
+        .name = marker->is_joined && marker->text.size ? marker->text.data : "marker",
+        .domain = domain_of(markers, marker->host.domain_hash),
+        .id = marker->id,
+        .device_id = marker->point.device_id,
+        .stream_id = marker->point.stream_id,
+    };
+
+    marker->point.is_set = false;
+    if (span_is_plausible(activity.start_ns, activity.end_ns))
+        outlet_give(markers->outlet, &activity);
+    else
+        outlet_give_gap(markers->outlet, "markers", 1, activity.start_ns, activity.start_ns);
+}
+
+static void give_lone_point(const struct markers *markers, struct marker *marker)
+{
+    if (marker->point.is_set)
+        give_point(markers, marker, marker->point.ns,
+                   marker->point.starts_range || marker->host.is_range);
+}
+
+static bool is_partial(const struct marker *marker)
+{
+    return marker->segments && !marker->is_joined;
+}
+
+static void join_text(struct markers *markers, struct marker *marker)
+{
+    size_t count = marker->text.size / (SEGMENT_BYTES + 1), length = 0;
+    char *text = marker->text.data;
+
+    for (size_t i = 0; i < count; i++) {
+        const char *segment = text + i * (SEGMENT_BYTES + 1);
+        size_t size = strlen(segment);
+
+        memmove(text + length, segment, size + 1);
+        length += size;
+    }
+    marker->is_joined = true;
+    markers->partial_count--;
+    outlet_give_gap(markers->outlet, "markers",
+                    count - (size_t)__builtin_popcount(marker->segments), marker->host.end_ns,
+                    marker->host.end_ns);
+    give_host(markers, &marker->host, marker->id, text);
+    if (!marker->host.is_range && !marker->point.starts_range)
+        give_lone_point(markers, marker);
+}
+
+static void remove_marker(struct markers *markers, struct marker *marker)
+{
+    markers->bytes -= sizeof(*marker) + marker->text.size;
+    buffer_free(&marker->text);
+    table_remove(&markers->by_id, marker);
+}
+
+static void give_held(struct markers *markers, struct marker *marker)
+{
+    if (is_partial(marker))
+        join_text(markers, marker);
+    give_lone_point(markers, marker);
+}
+
+static struct marker *get_marker(struct markers *markers, uint64_t id)
+{
+    struct marker *marker;
+
+    while (markers->bytes > MAX_KEPT_BYTES) {
+        marker = table_oldest(&markers->by_id);
+        give_held(markers, marker);
+        remove_marker(markers, marker);
+    }
+    marker = table_find(&markers->by_id, &id, sizeof(id));
+    if (marker)
+        return marker;
+    marker = table_add(&markers->by_id, &id, sizeof(id), sizeof(*marker));
+    if (marker) {
+        marker->id = id;
+        markers->bytes += sizeof(*marker);
+    }
+    return marker;
+}
+
+/* Nothing marks the last segment but that it is short, so a full one has to wait. */
+static bool add_segment(struct markers *markers, struct marker *marker, unsigned index,
+                        const char *segment)
+{
+    size_t size = (size_t)(index + 1) * (SEGMENT_BYTES + 1), count;
+    char *text;
+
+    if (size > marker->text.size) {
+        size_t more = size - marker->text.size;
+
+        text = buffer_grow(&marker->text, more);
+        if (!text)
+            return false;
+        memset(text, 0, more);
+        markers->bytes += more;
+    }
+    text = marker->text.data;
+    memcpy(text + size - (SEGMENT_BYTES + 1), segment, SEGMENT_BYTES);
+    markers->partial_count += !marker->segments;
+    marker->segments |= 1U << index;
+    marker->tick = markers->tick;
+    count = marker->text.size / (SEGMENT_BYTES + 1);
+    if ((size_t)__builtin_popcount(marker->segments) == count &&
+        strlen(text + marker->text.size - (SEGMENT_BYTES + 1)) < SEGMENT_BYTES)
+        join_text(markers, marker);
+    return true;
+}
+
+static bool take_segment(struct markers *markers, const struct host_side *host, uint64_t id,
+                         unsigned index, const char *segment)
+{
+    struct marker *marker;
+    bool is_same;
+
+    if (index >= MAX_SEGMENTS)
+        return false;
+    marker = get_marker(markers, id);
+    if (!marker)
+        return false;
+    is_same = marker->host.start_ns == host->start_ns && !(marker->segments & 1U << index);
+    if (marker->is_joined && is_same)
+        return false; /* it came too late */
+    if (marker->segments && !is_same) {
+        if (is_partial(marker))
+            join_text(markers, marker);
+        markers->bytes -= marker->text.size;
+        buffer_free(&marker->text);
+        marker->segments = 0;
+        marker->is_joined = false;
+    }
+    marker->host = *host;
+    return add_segment(markers, marker, index, segment);
+}
+
+static bool is_range(const uint8_t *record)
+{
+    return load32(record, 48) == PUSH_POP || load32(record, 48) == START_END;
+}
+
+uint64_t marker_ticks(const uint8_t *record)
+{
+    return load64(record, is_range(record) ? 72 : 64);
+}
+
+bool markers_take_report(struct markers *markers, const uint8_t *record)
+{
+    unsigned kind = load16(record, 24), event = load32(record, 48);
+    const struct host_side host = {
+        .start_ns = clock_to_unix_ns(markers->clock, load64(record, 64)),
+        .end_ns = clock_to_unix_ns(markers->clock, marker_ticks(record)),
+        .domain_hash = load64(record, 88),
+        .pid = markers->clock->pid ? markers->clock->pid : load32(record, 36),
+        .tid = load32(record, 40),
+        .is_range = is_range(record),
+    };
+    char segment[SEGMENT_BYTES + 1] = "";
+
+    if (kind > KIND_MSTX || event > MARK_ON_STREAM ||
+        !span_is_plausible(host.start_ns, host.end_ns))
+        return false;
+    memcpy(segment, record + 100, SEGMENT_BYTES);
+    if (kind == KIND_MSPROFTX) {
+        give_host(markers, &host, load64(record, 80), segment);
+        return true;
+    }
+    /* The runtime never splits this event, and leaves its segment index unset. */
+    return take_segment(markers, &host, load64(record, 80),
+                        event == MARK_ON_STREAM ? 0 : load16(record, 26), segment);
+}
+
+/* Before CANN 9.1 one tag serves for both, and only the host's report tells marks from ranges. */
+void markers_take_keypoint(struct markers *markers, const struct device_span *point)
+{
+    struct marker *marker = get_marker(markers, point->key.keypoint.index_id);
+    uint64_t flag = point->key.keypoint.model_id;
+    bool has_range_tag = point->key.task_id == TAG_RANGE;
+    bool in_range = has_range_tag || flag == FLAG_START || flag == FLAG_END;
+    bool is_instant;
+
+    if (!marker) {
+        outlet_give_gap(markers->outlet, "markers", 1, point->start_ns, point->end_ns);
+        return;
+    }
+    markers->has_range_tags |= has_range_tag;
+    is_instant = !in_range && (marker->segments ? !marker->host.is_range
+                                                : flag == FLAG_INSTANT || markers->has_range_tags);
+    if (marker->point.is_set && !is_instant && flag != FLAG_START) {
+        give_point(markers, marker, point->start_ns, false);
+        return;
+    }
+    give_lone_point(markers, marker);
+    if (flag == FLAG_END) {
+        outlet_give_gap(markers->outlet, "markers", 1, point->start_ns, point->end_ns);
+        return;
+    }
+    marker->point =
+        (struct keypoint){point->start_ns, point->key.device_id, point->stream_id, true, in_range};
+    if (is_instant && !is_partial(marker))
+        give_lone_point(markers, marker);
+}
+
+void markers_tick(struct markers *markers)
+{
+    if (markers->partial_count)
+        TABLE_EACH(marker, marker, &markers->by_id)
+            if (is_partial(marker) && marker->tick != markers->tick)
+                join_text(markers, marker);
+    markers->tick++;
+}
+
+void markers_finish(struct markers *markers)
+{
+    TABLE_EACH(marker, marker, &markers->by_id)
+        give_held(markers, marker);
+}
+
+void markers_free(struct markers *markers)
+{
+    TABLE_EACH(marker, marker, &markers->by_id)
+        remove_marker(markers, marker);
+}

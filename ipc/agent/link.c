@@ -1,0 +1,307 @@
+/* The agent's thread, which finds a monitor, registers, and watches for it to go away. */
+#include "control.pb-c.h"
+#include "ipc/agent/live.h"
+#include "ipc/handover.h"
+#include "proto/buffer.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define RETRY_NS (500 * MS_NS)
+#define BUSY_RETRY_NS (20 * MS_NS)
+#define EXIT_PATIENCE_NS SECOND_NS
+#define DEFERRED_RETRY_MS 200
+#define MAX_MESSAGE_BYTES 1024
+
+/* With the lock held. A message is small enough that the socket takes all of it or none. */
+static int send_locked(const void *data, size_t size)
+{
+    if (!owned_fd_is_ours(&agent->socket) ||
+        send(agent->socket.number, data, size, MSG_NOSIGNAL | MSG_DONTWAIT) != (ssize_t)size)
+        return -ECONNRESET;
+    return 0;
+}
+
+static int send_request_locked(const Rankscope__V1__Request *request)
+{
+    uint8_t message[MAX_MESSAGE_BYTES] = {0};
+    uint8_t *hop = message + SP_HEAD_BYTES;
+    size_t size = SP_HOP_BYTES + rankscope__v1__request__pack(request, hop + SP_HOP_BYTES);
+
+    sp_put_head(message, size);
+    /* We wait for one call of a kind at a time, so the kind serves as the request's id. */
+    hop[0] = SP_LAST_HOP;
+    hop[3] = (uint8_t)request->call_case;
+    return send_locked(message, SP_HEAD_BYTES + size);
+}
+
+bool link_nudge(void)
+{
+    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
+    Rankscope__V1__Drain drain = RANKSCOPE__V1__DRAIN__INIT;
+    int saved = errno;
+
+    if (pthread_mutex_trylock(&agent->lock))
+        return false;
+    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DRAIN;
+    request.drain = &drain;
+    if (agent->may_nudge)
+        send_request_locked(&request);
+    pthread_mutex_unlock(&agent->lock);
+    errno = saved;
+    return true;
+}
+
+bool link_report_device(const struct live_status *status, uint64_t serial)
+{
+    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
+    Rankscope__V1__DeviceReport report = RANKSCOPE__V1__DEVICE_REPORT__INIT;
+
+    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DEVICE_REPORT;
+    request.device_report = &report;
+    report.serial = serial;
+    report.source = (Rankscope__V1__DeviceReport__Source)status->source;
+    report.state = (Rankscope__V1__DeviceReport__State)status->state;
+    report.reason = (char *)(status->state > LIVE_ON ? status->reason : "");
+    report.devices = status->devices;
+    return agent->may_nudge && !send_request_locked(&request);
+}
+
+static void await_bytes(void)
+{
+    poll(&(struct pollfd){.fd = agent->socket.number, .events = POLLIN}, 1, 1000);
+    pthread_mutex_lock(&agent->lock);
+    live_watch();
+    pthread_mutex_unlock(&agent->lock);
+}
+
+/* Waits for as long as the monitor lives, even stopped: one that dies closes the socket. */
+static int receive(void *data, size_t size)
+{
+    for (size_t got = 0; got < size;) {
+        ssize_t count;
+
+        if (!owned_fd_is_ours(&agent->socket))
+            return -ECONNRESET;
+        count = recv(agent->socket.number, (char *)data + got, size - got, MSG_DONTWAIT);
+        if (count > 0)
+            got += (size_t)count;
+        else if (!count || (errno != EAGAIN && errno != EINTR))
+            return -ECONNRESET;
+        else
+            await_bytes();
+    }
+    return 0;
+}
+
+static int call(const Rankscope__V1__Request *request, struct arena *arena,
+                const Rankscope__V1__Response **response)
+{
+    uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
+    uint64_t size;
+    int result;
+
+    pthread_mutex_lock(&agent->lock);
+    result = send_request_locked(request);
+    pthread_mutex_unlock(&agent->lock);
+    do {
+        if (result || receive(head, sizeof(head)))
+            return -ECONNRESET;
+        size = sp_get_head(head);
+        if (size < SP_HOP_BYTES || size > sizeof(body) || receive(body, size))
+            return -ECONNRESET;
+    } while (body[3] != (uint8_t)request->call_case);
+    arena_release(arena);
+    *response = arena_unpack(arena, &rankscope__v1__response__descriptor, body + SP_HOP_BYTES,
+                             size - SP_HOP_BYTES);
+    return *response ? 0 : -ECONNRESET;
+}
+
+static int greet(void)
+{
+    char greeting[SP_GREETING_BYTES];
+    int result;
+
+    pthread_mutex_lock(&agent->lock);
+    result = send_locked(SP_REQ_GREETING, SP_GREETING_BYTES);
+    pthread_mutex_unlock(&agent->lock);
+    if (result || receive(greeting, sizeof(greeting)) ||
+        memcmp(greeting, SP_REP_GREETING, sizeof(greeting)) != 0)
+        return -ECONNRESET;
+    return 0;
+}
+
+static void describe(Rankscope__V1__Register *message, struct identity *identity)
+{
+    message->job = identity->job;
+    message->attempt = identity->attempt;
+    message->rank = identity->rank;
+    message->local_rank = identity->local_rank;
+    message->world_size = identity->world_size;
+    message->automatic = identity->automatic;
+    message->forked = identity->forked;
+    message->was_worker = agent->was_worker;
+    message->rank_is_default = identity->rank_is_default;
+    message->ring_is_closed = !owned_fd_is_ours(&agent->memfd);
+    if (identity->has_device) {
+        message->device_case = RANKSCOPE__V1__REGISTER__DEVICE_DEVICE_ID;
+        message->device_id = identity->device_id;
+    }
+    if (identity->has_environment_rank) {
+        message->environment_case = RANKSCOPE__V1__REGISTER__ENVIRONMENT_ENVIRONMENT_RANK;
+        message->environment_rank = identity->environment_rank;
+    }
+    if (!message->ring_is_closed) {
+        message->ring_case = RANKSCOPE__V1__REGISTER__RING_RING_FD;
+        message->ring_fd = (uint32_t)agent->memfd.number;
+    }
+}
+
+static int register_as(struct identity *identity, struct arena *arena, error_text *error)
+{
+    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
+    Rankscope__V1__Register message = RANKSCOPE__V1__REGISTER__INIT;
+    const Rankscope__V1__Response *response;
+    int result;
+
+    request.call_case = RANKSCOPE__V1__REQUEST__CALL_REGISTER_TRAINER;
+    request.register_trainer = &message;
+    describe(&message, identity);
+    while (!(result = call(&request, arena, &response)) &&
+           response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {
+        if (response->error->code != RANKSCOPE__V1__ERROR__CODE__TRY_AGAIN)
+            return fail(error, -EPERM, "the monitor refused: %s", response->error->message);
+        poll(NULL, 0, DEFERRED_RETRY_MS);
+    }
+    if (result || response->result_case != RANKSCOPE__V1__RESPONSE__RESULT_REGISTERED)
+        return -ECONNRESET;
+    agent->was_worker = response->registered->worker;
+    if (response->registered->hand_over_ring)
+        result = handover_send(agent->path, agent->memfd.number);
+    return result
+               ? fail(error, result, "cannot hand the ring to the monitor: %s", strerror(-result))
+               : 0;
+}
+
+static void poll_until_gone(struct arena *arena)
+{
+    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
+    Rankscope__V1__Poll message = RANKSCOPE__V1__POLL__INIT;
+    const Rankscope__V1__Response *response;
+
+    request.call_case = RANKSCOPE__V1__REQUEST__CALL_POLL;
+    request.poll = &message;
+    while (!call(&request, arena, &response) &&
+           response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_AGENT_STATE) {
+        const Rankscope__V1__AgentState *state = response->agent_state;
+
+        message.generation = state->generation;
+        pthread_mutex_lock(&agent->lock);
+        sampler_set_period(state->sample_period_ms * MS_NS);
+        live_ask((enum live_source)state->device, state->device_serial, state->device_is_ending);
+        pthread_mutex_unlock(&agent->lock);
+    }
+}
+
+/*
+ * With the lock held. Once a monitor has had the ring, recording goes on without one, so that the
+ * next monitor finds what happened meanwhile, or a count of it.
+ */
+static void announce(uint64_t generation, int result, const error_text *error)
+{
+    agent->result = result;
+    agent->error = *error;
+    agent->may_nudge = !result;
+    agent->ever_attached |= !result;
+    if (result == -EAGAIN || generation != agent->wanted)
+        return;
+    agent->answered = generation;
+    agent_set_recording(agent->ever_attached);
+    pthread_cond_broadcast(&agent->changed);
+}
+
+/* With the lock held, so that a fork cannot come between making the socket and noting it. */
+static int connect_locked(error_text *error)
+{
+    int fd = socket_connect(agent->path, error);
+
+    if (fd >= 0 && owned_fd_take(&agent->socket, fd) < 0)
+        return fail_errno(error, "cannot make a socket");
+    return MIN(fd, 0);
+}
+
+/* Called with the lock held, which it lets go while it talks. Returns when the link has ended. */
+static int run_session(uint64_t generation, struct arena *arena)
+{
+    struct identity identity = agent->identity;
+    bool first = !agent->ever_attached;
+    error_text error;
+    int result;
+
+    error_format(&error, "the monitor at %s closed the connection", agent->path);
+    agent->in_session = true;
+    result = agent->socket.inode ? 0 : connect_locked(&error);
+    if (!result) {
+        pthread_mutex_unlock(&agent->lock);
+        result = greet();
+        if (!result && first && !identity.forked)
+            ring_touch();
+        if (!result)
+            result = register_as(&identity, arena, &error);
+        pthread_mutex_lock(&agent->lock);
+    }
+    if (!result) {
+        announce(generation, 0, &error);
+        pthread_mutex_unlock(&agent->lock);
+        link_nudge();
+        poll_until_gone(arena);
+        pthread_mutex_lock(&agent->lock);
+        sampler_set_period(0);
+        live_ask(LIVE_NONE, 0, false);
+        result = -ECONNRESET;
+    }
+    announce(generation, result, &error);
+    owned_fd_close(&agent->socket);
+    agent->in_session = false;
+    return result;
+}
+
+static void *run_link(void *unused)
+{
+    struct arena arena;
+
+    pthread_setname_np(pthread_self(), "rankscope");
+    arena_init(&arena, 256 * KIB);
+    pthread_mutex_lock(&agent->lock);
+    for (;;) {
+        uint64_t generation = agent->wanted;
+        int result = run_session(generation, &arena);
+        int64_t retry_ns = monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : RETRY_NS);
+
+        while (generation == agent->wanted && agent_wait_until(retry_ns))
+            continue;
+    }
+    return NULL;
+}
+
+int link_start(void)
+{
+    int result = connect_locked(NULL);
+
+    /* If someone listens, record at once, so that the first steps are not missed. */
+    agent_set_recording(!result || result == -EAGAIN);
+    agent->hope_until_ns = monotonic_ns() + EXIT_PATIENCE_NS;
+    result = agent_start_thread(run_link);
+    if (!result)
+        return 0;
+    owned_fd_close(&agent->socket);
+    return fail(&agent->error, -result, "cannot start the agent's thread: %s", strerror(result));
+}
+
+void link_restart(void)
+{
+    if (agent->in_session && owned_fd_is_ours(&agent->socket))
+        shutdown(agent->socket.number, SHUT_RDWR);
+    pthread_cond_broadcast(&agent->changed);
+}

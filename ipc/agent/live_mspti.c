@@ -1,0 +1,257 @@
+/* Subscribes to the MSPTI activity API, and passes its records on. */
+#include "ipc/agent/live_mspti.h"
+#include "ipc/agent/live.h"
+
+#include <dlfcn.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define FLUSH_PERIOD_NS (100 * MS_NS)
+#define READER_MS 50
+#define BUFFER_BYTES (2 * MIB)
+#define MAX_BUFFERS 16
+/* So many launches with no kernel: more than any queue holds, and enough to mention at the end. */
+#define MAX_LONE_LAUNCHES 100000
+#define MAX_LAST_LONE_LAUNCHES 100
+
+enum {
+    RESULT_BAD_ARGUMENT = 1,
+    RESULT_SUBSCRIBED = 2,
+    RESULT_NO_MORE = 3,
+};
+
+static struct {
+    int (*msptiSubscribe)(void **handle, void *callback, void *context);
+    int (*msptiUnsubscribe)(void *handle);
+    int (*msptiActivityRegisterCallbacks)(void (*request)(uint8_t **, size_t *, size_t *),
+                                          void (*complete)(uint8_t *, size_t, size_t));
+    int (*msptiActivityEnable)(int kind);
+    int (*msptiActivityDisable)(int kind);
+    int (*msptiActivityGetNextRecord)(uint8_t *buffer, size_t size, void **record);
+    int (*msptiActivityFlushAll)(uint32_t flag);
+} mspti;
+
+struct batch {
+    struct batch *next;
+    size_t used;
+    uint8_t bytes[BUFFER_BYTES];
+};
+
+/* Only the agent's thread uses these. */
+static void *subscription;
+static uint32_t enabled; /* a bit for each kind */
+static struct mspti_seen seen;
+
+/* MSPTI asks for buffers and completes them on any thread. Both are atomic. */
+static struct batch *completed; /* the newest first */
+static unsigned buffers;
+
+/* Given a NULL buffer, MSPTI starts a thread for every record. So it gets this, which nobody reads.
+ */
+static uint8_t bin[BUFFER_BYTES];
+
+static void on_request(uint8_t **buffer, size_t *size, size_t *record_limit)
+{
+    bool has_room = __atomic_add_fetch(&buffers, 1, __ATOMIC_RELAXED) <= MAX_BUFFERS;
+    struct batch *batch = has_room ? malloc(sizeof(*batch)) : NULL;
+
+    *buffer = batch ? batch->bytes : bin;
+    *size = BUFFER_BYTES;
+    *record_limit = 0;
+    if (!batch)
+        __atomic_sub_fetch(&buffers, 1, __ATOMIC_RELAXED);
+}
+
+/* MSPTI may hold the lock that every launch takes, so the records are read later. */
+static void on_complete(uint8_t *buffer, size_t size, size_t used)
+{
+    struct batch *batch;
+
+    if (!buffer || live_is_forked())
+        return;
+    if (buffer == bin) {
+        reporter_count_lost(used / MIN_RECORD_BYTES);
+        return;
+    }
+    batch = (struct batch *)(buffer - offsetof(struct batch, bytes));
+    batch->used = used;
+    batch->next = load_acquire(&completed);
+    while (!__atomic_compare_exchange_n(&completed, &batch->next, batch, true, __ATOMIC_ACQ_REL,
+                                        __ATOMIC_ACQUIRE))
+        continue;
+}
+
+static void take_batch(struct batch *batch)
+{
+    void *record;
+    int result;
+
+    live_make_room();
+    live_calling("msptiActivityGetNextRecord");
+    while (!(result = mspti.msptiActivityGetNextRecord(batch->bytes, batch->used, &record)))
+        mspti_take_record(record, &seen);
+    if (result != RESULT_NO_MORE) {
+        /* The cursor belongs to the thread, and only the end of a buffer sets it back. */
+        mspti.msptiActivityGetNextRecord(batch->bytes, 0, &record);
+        reporter_count_lost(1);
+    }
+    free(batch);
+    __atomic_sub_fetch(&buffers, 1, __ATOMIC_RELAXED);
+}
+
+static void flush_all(void)
+{
+    struct batch *batches[MAX_BUFFERS];
+    size_t count = 0;
+
+    LIVE_CALL(mspti, msptiActivityFlushAll, 1);
+    for (struct batch *batch = __atomic_exchange_n(&completed, NULL, __ATOMIC_ACQ_REL); batch;
+         batch = batch->next)
+        batches[count++] = batch;
+    while (count)
+        take_batch(batches[--count]);
+}
+
+static int enable(enum kind kind)
+{
+    int result = LIVE_CALL(mspti, msptiActivityEnable, kind);
+
+    enabled |= (uint32_t)!result << kind;
+    return result;
+}
+
+/* An older library refuses the kinds that it does not know. */
+static void enable_all(struct live_status *status)
+{
+    static const enum kind kinds[] = {KIND_KERNEL,  KIND_COMMUNICATION, KIND_MARKER,
+                                      KIND_ACL_API, KIND_NODE_API,      KIND_RUNTIME_API};
+
+    status->state = LIVE_ON;
+    for (size_t i = 0; i < COUNT_OF(kinds) && status->state == LIVE_ON; i++) {
+        int result = enable(kinds[i]);
+
+        /* The two kinds hold the same calls. */
+        if (result == RESULT_BAD_ARGUMENT && kinds[i] == KIND_NODE_API)
+            result = enable(KIND_API);
+        if (result && (result != RESULT_BAD_ARGUMENT || kinds[i] == KIND_KERNEL))
+            live_fail(status, LIVE_FAILED, "msptiActivityEnable() gave %d for kind %d", result,
+                      kinds[i]);
+    }
+}
+
+/*
+ * Only disabling a kind has MSPTI flush the driver's buffers, but it then drops what its reader has
+ * yet to parse of that kind. So one that uses both channels goes off for a moment, and the rest
+ * stay.
+ */
+static void drain_driver(void)
+{
+    enum kind kind = enabled >> KIND_COMMUNICATION & 1 ? KIND_COMMUNICATION : KIND_KERNEL;
+
+    if (!(enabled >> kind & 1))
+        return;
+    enabled &= ~(1U << kind);
+    LIVE_CALL(mspti, msptiActivityDisable, kind);
+    enable(kind);
+    poll(NULL, 0, READER_MS);
+}
+
+/*
+ * MSPTI's destructors join its threads, and so crash or hang in a forked child. This runs just
+ * before them, after the handlers that were added later.
+ */
+static void end_forked_child(int status, void *unused)
+{
+    if (!live_is_forked())
+        return;
+    fflush(NULL);
+    _exit(status);
+}
+
+static void disable_all(void)
+{
+    for (int kind = 0; enabled >> kind; kind++)
+        if (enabled >> kind & 1)
+            LIVE_CALL(mspti, msptiActivityDisable, kind);
+    enabled = 0;
+}
+
+static void start(struct live_status *status)
+{
+    static const struct live_symbol symbols[] = {
+        LIVE_SYMBOL(mspti, msptiSubscribe),
+        LIVE_SYMBOL(mspti, msptiUnsubscribe),
+        LIVE_SYMBOL(mspti, msptiActivityRegisterCallbacks),
+        LIVE_SYMBOL(mspti, msptiActivityEnable),
+        LIVE_SYMBOL(mspti, msptiActivityDisable),
+        LIVE_SYMBOL(mspti, msptiActivityGetNextRecord),
+        LIVE_SYMBOL(mspti, msptiActivityFlushAll),
+        {NULL, NULL},
+    };
+    static bool guards_children;
+    void *library, *handle = NULL;
+    int result;
+
+    /* It wraps the runtime's functions, and loaded locally it replaces none for the trainer. */
+    live_calling("dlopen");
+    library = dlopen(MSPTI_LIBRARY, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    if (!library) {
+        live_fail(status, LIVE_FAILED, "cannot load %s", dlerror());
+        return;
+    }
+    if (!live_bind(library, MSPTI_LIBRARY, symbols, status))
+        return;
+    result = LIVE_CALL(mspti, msptiSubscribe, &handle, NULL, NULL);
+    if (result == RESULT_SUBSCRIBED) {
+        live_fail(status, LIVE_BUSY, "another profiler in the process uses MSPTI");
+        return;
+    }
+    if (result) {
+        live_fail(status, LIVE_FAILED, "msptiSubscribe() gave %d", result);
+        return;
+    }
+    subscription = handle;
+    seen = (struct mspti_seen){0};
+    runtime_expect_collector(true);
+    result = LIVE_CALL(mspti, msptiActivityRegisterCallbacks, on_request, on_complete);
+    if (result)
+        live_fail(status, LIVE_FAILED, "msptiActivityRegisterCallbacks() gave %d", result);
+    else
+        enable_all(status);
+    if (!guards_children)
+        guards_children = !on_exit(end_forked_child, NULL);
+}
+
+static void run(struct live_status *status, enum live_flush flush)
+{
+    if (flush == FLUSH_LAST)
+        drain_driver();
+    flush_all();
+    status->devices |= seen.devices;
+    /* MSPTI reports success although it could not open a channel. */
+    if (!seen.has_kernels &&
+        seen.launches >= (flush == FLUSH_LAST ? MAX_LAST_LONE_LAUNCHES : MAX_LONE_LAUNCHES))
+        live_fail(
+            status, LIVE_FAILED,
+            "MSPTI gives launches but no kernel; another process may be profiling the device, "
+            "or MSPTI may not know the chip");
+}
+
+static void stop(void)
+{
+    if (!subscription)
+        return;
+    drain_driver();
+    /* An exit may not wait for the calls that follow. */
+    flush_all();
+    disable_all();
+    LIVE_CALL(mspti, msptiUnsubscribe, subscription);
+    flush_all();
+    subscription = NULL;
+    runtime_expect_collector(false);
+    mspti_end_records();
+}
+
+const struct live_ops live_mspti = {start, run, stop, FLUSH_PERIOD_NS};

@@ -1,0 +1,275 @@
+/* Switches the Ascend runtime's reports on and off, and sees other profilers do the same. */
+#include "ipc/agent/live.h"
+
+#include <dlfcn.h>
+#include <poll.h>
+
+/* ACL calls, HCCL, runtime calls, task times and task tracks. */
+#define SWITCHES UINT64_C(0x4000921)
+#define NO_MODEL UINT32_MAX
+#define MODULE_PROFILING 31
+#define KIND_COMMAND 1
+#define REPLAY_MS 100
+#define PROFILER_LIBRARY "libprofimpl.so"
+
+enum action {
+    ACTION_INIT,
+    ACTION_START,
+    ACTION_STOP,
+    ACTION_FINALIZE,
+    ACTION_SUBSCRIBE,
+    ACTION_UNSUBSCRIBE,
+};
+
+enum slot {
+    SLOT_TYPE = 11,
+    SLOT_HASH = 12,
+    SLOT_USES_COUNTER = 13,
+    SLOT_DEVICE = 16,
+};
+
+struct command {
+    uint64_t switches, high_switches;
+    uint32_t device_count, devices[64], model, action, cache;
+    uint32_t path_length, storage_limit, options_length;
+    char path[1024], options[4096];
+};
+
+_Static_assert(sizeof(struct command) == 5424, "the vendor checks the size");
+
+enum rival {
+    RIVAL_NONE,
+    RIVAL_PREPARED, /* the vendor's profiler, between its init and its finalize */
+    RIVAL_RUNNING,  /* and started */
+    RIVAL_COLLECTOR /* one that fills the slots as we do; its commands have no options */
+};
+
+static struct {
+    int32_t (*MsprofRegisterProfileCallback)(int32_t slot, void *function, uint32_t size);
+    int32_t (*MsprofRegisterCallback)(uint32_t module, int32_t (*)(uint32_t, void *, uint32_t));
+    int32_t (*profSetProfCommand)(void *command, uint32_t size);
+    uint64_t (*MsprofSysCycleTime)(void);
+} runtime;
+
+static struct {
+    bool (*ProfIsInited)(void);
+} profiler;
+
+static bool is_found, has_slots, has_device_slot;
+static enum rival rival; /* these two are atomic */
+static bool expects_collector;
+
+void *live_find_library(const char *name)
+{
+    void *library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+
+    dlerror();
+    return library;
+}
+
+bool live_bind(void *library, const char *name, const struct live_symbol *symbols,
+               struct live_status *status)
+{
+    for (; symbols->name; symbols++) {
+        void *function = dlsym(library, symbols->name);
+
+        if (!function)
+            return live_fail(status, LIVE_FAILED, "its %s has no %s()", name, symbols->name);
+        memcpy(symbols->place, &function, sizeof(function));
+    }
+    return true;
+}
+
+static enum rival rival_after(const struct command *command, enum rival before)
+{
+    switch (command->action) {
+    case ACTION_INIT:
+        return before ? before : RIVAL_PREPARED;
+    case ACTION_START:
+        return command->options_length ? RIVAL_RUNNING : RIVAL_COLLECTOR;
+    case ACTION_SUBSCRIBE:
+        return RIVAL_RUNNING;
+    case ACTION_STOP:
+    case ACTION_UNSUBSCRIBE:
+        return before == RIVAL_RUNNING || before == RIVAL_PREPARED ? RIVAL_PREPARED : RIVAL_NONE;
+    case ACTION_FINALIZE:
+        return RIVAL_NONE;
+    default:
+        return before;
+    }
+}
+
+/* On the other profiler's thread, which waits so that it finds the slots and channels free. */
+static int32_t on_command(uint32_t kind, void *data, uint32_t size)
+{
+    enum rival before = load_acquire(&rival), after;
+
+    if (kind != KIND_COMMAND || !data || size < offsetof(struct command, path) ||
+        (live_is_this_thread() && is_found))
+        return 0;
+    after = rival_after(data, before);
+    if (after == before || (after == RIVAL_COLLECTOR && load_acquire(&expects_collector)))
+        return 0;
+    store_release(&rival, after);
+    if (before)
+        live_wake();
+    else
+        live_settle();
+    return 0;
+}
+
+bool runtime_find(struct live_status *status)
+{
+    static const struct live_symbol symbols[] = {
+        LIVE_SYMBOL(runtime, MsprofRegisterProfileCallback),
+        LIVE_SYMBOL(runtime, MsprofRegisterCallback),
+        LIVE_SYMBOL(runtime, profSetProfCommand),
+        LIVE_SYMBOL(runtime, MsprofSysCycleTime),
+        {NULL, NULL},
+    };
+    int result;
+
+    if (is_found)
+        return true;
+    if (!live_bind(live_find_library(RUNTIME_LIBRARY), RUNTIME_LIBRARY, symbols, status))
+        return false;
+    result = LIVE_CALL(runtime, MsprofRegisterCallback, MODULE_PROFILING, on_command);
+    if (result)
+        return live_fail(status, LIVE_FAILED, "MsprofRegisterCallback() gave %d", result);
+    /* A profiler that runs already has loaded this, and a new thread repeats its last command. */
+    if (live_find_library(PROFILER_LIBRARY))
+        poll(NULL, 0, REPLAY_MS);
+    is_found = true;
+    return true;
+}
+
+/* aclprofInit() sends no command, and aclprofStart() only after it has opened the channels. */
+static bool profiler_is_prepared(void)
+{
+    void *library = profiler.ProfIsInited ? NULL : live_find_library(PROFILER_LIBRARY);
+
+    if (library)
+        profiler.ProfIsInited = dlsym(library, "ProfIsInited");
+    live_calling("ProfIsInited");
+    return profiler.ProfIsInited && profiler.ProfIsInited();
+}
+
+bool runtime_is_free(struct live_status *status)
+{
+    return (!load_acquire(&rival) && !profiler_is_prepared()) ||
+           live_fail(status, LIVE_BUSY, "another profiler is running in the process");
+}
+
+bool runtime_has_late_rival(void)
+{
+    enum rival now = load_acquire(&rival);
+
+    return now == RIVAL_PREPARED || now == RIVAL_RUNNING;
+}
+
+bool runtime_has_collector(void)
+{
+    return load_acquire(&rival) == RIVAL_COLLECTOR;
+}
+
+void runtime_expect_collector(bool is_ours)
+{
+    store_release(&expects_collector, is_ours);
+}
+
+static int fill_slot(int32_t slot, void *function)
+{
+    return LIVE_CALL(runtime, MsprofRegisterProfileCallback, slot, function, sizeof(function));
+}
+
+/* A device is closed just before the runtime lets go of the driver, so its log is read now. */
+static void on_device(uint32_t device, bool is_open)
+{
+    if (is_open)
+        live_wake();
+    else
+        live_settle();
+}
+
+bool runtime_watch_devices(struct live_status *status)
+{
+    int result;
+
+    reporter_watch_devices(on_device);
+    has_device_slot = true;
+    result = fill_slot(SLOT_DEVICE, (void *)rankscope_report_device);
+    return !result || live_fail(status, LIVE_FAILED,
+                                "the runtime does not say which devices are open (%d)", result);
+}
+
+static int send_command(enum action action, uint32_t device)
+{
+    struct command command = {.switches = SWITCHES,
+                              .device_count = 1,
+                              .devices = {device},
+                              .model = NO_MODEL,
+                              .action = action};
+
+    return LIVE_CALL(runtime, profSetProfCommand, &command, sizeof(command));
+}
+
+/* The choice of the host's clock stays the runtime's, which a later profiler relies on. */
+static bool is_report_slot(const struct rankscope_reporter_slot *row)
+{
+    return row->slot != SLOT_DEVICE && row->slot != SLOT_USES_COUNTER;
+}
+
+static bool take_slots(struct live_status *status)
+{
+    /*
+     * The first stamp fixes the clock for good, so the library that chooses it must be there by
+     * then. Any command loads it, and an empty one is then refused.
+     */
+    LIVE_CALL(runtime, profSetProfCommand, NULL, 0);
+    if (rankscope_reporter_clock(runtime.MsprofSysCycleTime, 0))
+        return live_fail(status, LIVE_FAILED, "the runtime's clock stands still");
+    has_slots = true;
+    for (const struct rankscope_reporter_slot *row = rankscope_reporter_slots(); row->function;
+         row++)
+        if (is_report_slot(row) && fill_slot(row->slot, row->function))
+            return live_fail(status, LIVE_FAILED, "the runtime refuses a collector in slot %d",
+                             row->slot);
+    return true;
+}
+
+bool runtime_start(uint32_t device, struct live_status *status)
+{
+    int result;
+
+    if (!runtime_is_free(status) || (!has_slots && !take_slots(status)))
+        return false;
+    result = send_command(ACTION_START, device);
+    if (result)
+        return live_fail(status, LIVE_FAILED, "profSetProfCommand() gave %d for device %u", result,
+                         device);
+    return true;
+}
+
+void runtime_stop(uint32_t device)
+{
+    /* A stop would also end the reports of a profiler that has started since. */
+    if (load_acquire(&rival) <= RIVAL_PREPARED)
+        send_command(ACTION_STOP, device);
+}
+
+void runtime_release(void)
+{
+    /* A slot holds one function, so another collector has already replaced ours. */
+    bool are_ours = !runtime_has_collector();
+
+    /* A text is hashed once, so those two stay for the next start. They take nothing from others.
+     */
+    for (const struct rankscope_reporter_slot *row = rankscope_reporter_slots(); row->function;
+         row++)
+        if (has_slots && are_ours && is_report_slot(row) && row->slot != SLOT_TYPE &&
+            row->slot != SLOT_HASH)
+            fill_slot(row->slot, NULL);
+    if (has_device_slot && are_ours)
+        fill_slot(SLOT_DEVICE, NULL);
+    has_slots = has_device_slot = false;
+}

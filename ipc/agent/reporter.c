@@ -1,0 +1,170 @@
+/* The collector slots that take the Ascend runtime's records. */
+#include "ipc/agent/reporter.h"
+
+#define REPORT_MAGIC 0x5a5a
+#define MAX_ADDITIONAL_BYTES (64 * KIB)
+
+enum {
+    LEVEL_RUNTIME = 5000,
+    LEVEL_NODE = 10000,
+};
+
+enum {
+    NODE_LAUNCH = 5,
+    RUNTIME_TASK_TRACK = 802,
+    RUNTIME_EXPAND_STREAM = 804,
+    RUNTIME_TASK_TRACK_V2 = 808,
+};
+
+/* How every record begins. */
+struct report_head {
+    uint16_t magic, level;
+    uint32_t type, tid, length;
+    uint64_t stamp;
+};
+
+static void (*device_watcher)(uint32_t device_id, bool is_open);
+
+/*
+ * While a graph is captured, the runtime says that its tasks are unaging, but the library that
+ * launches them does not know it. Its calls, and what it says of the op, must last as long.
+ */
+static bool lasts(enum rankscope_channel channel, uint32_t aging, const struct report_head *head,
+                  const void *record)
+{
+    static __thread struct {
+        uint32_t tid;
+        uint64_t stamp, launch_begin, launch_end; /* launch_end is 0 until it has returned */
+    } task;
+    uint64_t end;
+
+    if (head->level == LEVEL_RUNTIME && channel != RANKSCOPE_CHANNEL_API &&
+        (head->type == RUNTIME_TASK_TRACK || head->type == RUNTIME_TASK_TRACK_V2)) {
+        if (!aging)
+            task = (typeof(task)){.tid = head->tid, .stamp = head->stamp};
+        else if (!task.launch_end)
+            task.launch_end = task.launch_begin = task.stamp;
+    }
+    if (!aging || !task.stamp || task.tid != head->tid)
+        return !aging;
+    if (channel != RANKSCOPE_CHANNEL_API)
+        return channel == RANKSCOPE_CHANNEL_COMPACT && head->level == LEVEL_NODE &&
+               (!task.launch_end ||
+                (head->stamp >= task.launch_begin && head->stamp <= task.launch_end));
+    memcpy(&end, (const char *)record + sizeof(*head), sizeof(end));
+    if (!head->stamp || head->stamp > task.stamp || end < task.stamp || end == UINT64_MAX)
+        return false;
+    if (head->level == LEVEL_NODE && head->type == NODE_LAUNCH) {
+        task.launch_begin = head->stamp;
+        task.launch_end = end;
+    }
+    return true;
+}
+
+static int32_t report(enum rankscope_channel channel, uint32_t aging, const void *record,
+                      size_t size)
+{
+    struct report_head head;
+    bool is_id_mode;
+
+    if (!record)
+        return RANKSCOPE_REPORT_REFUSED;
+    memcpy(&head, record, sizeof(head));
+    if (head.magic != REPORT_MAGIC)
+        return RANKSCOPE_REPORT_REFUSED;
+    is_id_mode = size == RANKSCOPE_COMPACT_BYTES && head.level == LEVEL_RUNTIME &&
+                 head.type == RUNTIME_EXPAND_STREAM;
+    aging = !lasts(channel, aging, &head, record);
+    if (aging && !is_id_mode ? !agent_is_recording() : !agent_is_started())
+        return RANKSCOPE_REPORT_OK;
+    kept_start();
+    host_clock_refresh();
+    if (is_id_mode)
+        kept_define(RANKSCOPE_CHANNEL_COMPACT_UNAGING, RUNTIME_EXPAND_STREAM,
+                    ((const uint8_t *)record)[sizeof(head)], record, size);
+    else if (aging)
+        device_put_report(channel, record, size);
+    else
+        kept_add_report(channel, record, size);
+    return RANKSCOPE_REPORT_OK;
+}
+
+int32_t rankscope_report_api(uint32_t aging, const void *record)
+{
+    return report(RANKSCOPE_CHANNEL_API, aging, record, RANKSCOPE_API_BYTES);
+}
+
+int32_t rankscope_report_event(uint32_t aging, const void *record)
+{
+    return report(RANKSCOPE_CHANNEL_API, aging, record, RANKSCOPE_API_BYTES);
+}
+
+int32_t rankscope_report_compact(uint32_t aging, const void *record, uint32_t length)
+{
+    if (length != RANKSCOPE_COMPACT_BYTES)
+        return RANKSCOPE_REPORT_REFUSED;
+    return report(aging ? RANKSCOPE_CHANNEL_COMPACT : RANKSCOPE_CHANNEL_COMPACT_UNAGING, aging,
+                  record, length);
+}
+
+int32_t rankscope_report_additional(uint32_t aging, const void *record, uint32_t length)
+{
+    uint8_t padded[RANKSCOPE_ADDITIONAL_BYTES] = {0};
+
+    if (!record || length < sizeof(struct report_head) || length > MAX_ADDITIONAL_BYTES)
+        return RANKSCOPE_REPORT_REFUSED;
+    /* Tensor shapes and the like, which the vendor also keeps apart from the fixed records. */
+    if (length > sizeof(padded))
+        return RANKSCOPE_REPORT_OK;
+    memcpy(padded, record, length);
+    return report(RANKSCOPE_CHANNEL_ADDITIONAL, aging, padded, sizeof(padded));
+}
+
+int32_t rankscope_report_device(void *state, uint32_t length)
+{
+    void (*watcher)(uint32_t, bool) = load_acquire(&device_watcher);
+    struct rankscope_device_state given;
+    uint64_t bit;
+
+    if (!state || length != sizeof(given))
+        return RANKSCOPE_REPORT_REFUSED;
+    memcpy(&given, state, sizeof(given));
+    if (!agent || given.device_id >= RANKSCOPE_MAX_DEVICES)
+        return RANKSCOPE_REPORT_REFUSED;
+    bit = UINT64_C(1) << given.device_id;
+    if (given.is_open)
+        __atomic_fetch_or(&agent->open_devices, bit, __ATOMIC_RELEASE);
+    else
+        __atomic_fetch_and(&agent->open_devices, ~bit, __ATOMIC_RELEASE);
+    if (watcher)
+        watcher(given.device_id, given.is_open);
+    return RANKSCOPE_REPORT_OK;
+}
+
+uint64_t reporter_open_devices(void)
+{
+    return agent ? load_acquire(&agent->open_devices) : 0;
+}
+
+void reporter_watch_devices(void (*watcher)(uint32_t device_id, bool is_open))
+{
+    store_release(&device_watcher, watcher);
+}
+
+const struct rankscope_reporter_slot *rankscope_reporter_slots(void)
+{
+    /* Names come first, so that no record arrives whose name was hashed too early to be seen. */
+    static const struct rankscope_reporter_slot slots[] = {
+        {12, (void *)rankscope_report_hash},
+        {11, (void *)rankscope_report_type},
+        {13, (void *)rankscope_report_uses_counter},
+        {4, (void *)rankscope_report_compact},
+        {5, (void *)rankscope_report_additional},
+        {9, (void *)rankscope_report_api},
+        {10, (void *)rankscope_report_event},
+        {16, (void *)rankscope_report_device},
+        {0, NULL},
+    };
+
+    return slots;
+}

@@ -1,0 +1,291 @@
+/*
+ * Steps, ranges, calls and collectives. An open span stands in a shared slot, where the monitor can
+ * see it even if the trainer hangs or is killed. At its end it is copied into the ring.
+ */
+#define RANKSCOPE_NO_INLINE
+#include "ipc/agent/writer.h"
+
+#include <unistd.h>
+
+/* A thread looks for a free slot from a home of its own, so threads seldom share a cache line. */
+#define HOME_SLOTS 32
+/* It moves its home past so many open spans, so that they do not slow each later one. */
+#define NEAR_SLOTS 12
+
+#define INLINE static inline __attribute__((always_inline))
+
+struct thread {
+    uint32_t life, tid, home;
+};
+
+/* A slot that has been claimed, and is not yet published. */
+struct claim {
+    struct ring_slot *slot;
+    uint32_t index, serial, tid;
+};
+
+static __thread struct thread known;
+
+INLINE struct thread this_thread(void)
+{
+    struct thread thread = known;
+
+    if (thread.life != agent->life) {
+        uint32_t number = __atomic_fetch_add(&agent->threads, 1, __ATOMIC_RELAXED);
+
+        thread = known = (struct thread){agent->life, (uint32_t)gettid(),
+                                         (number * HOME_SLOTS + 1) % RING_SLOTS};
+    }
+    return thread;
+}
+
+/* False if nothing is being recorded, or if no slot is free, which is counted. */
+INLINE bool claim_slot(struct claim *claim)
+{
+    struct thread thread;
+    struct ring *ring;
+
+    if (!agent_is_recording())
+        return false;
+    ring = agent->ring;
+    thread = this_thread();
+    for (uint32_t tried = 0; tried < RING_SLOTS; tried++) {
+        uint32_t index = (thread.home + tried) % RING_SLOTS;
+        uint32_t uses = __atomic_load_n(&ring->slots[index].uses, __ATOMIC_RELAXED);
+        uint64_t *touched = &ring->touched[index / 64], bit = UINT64_C(1) << index % 64;
+
+        if (uses % 2 || !__atomic_compare_exchange_n(&ring->slots[index].uses, &uses, uses + 1,
+                                                     false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED))
+            continue;
+        if (!(load_acquire(touched) & bit))
+            __atomic_fetch_or(touched, bit, __ATOMIC_ACQ_REL);
+        if (tried > NEAR_SLOTS)
+            known.home = index;
+        *claim = (struct claim){&ring->slots[index], index, uses + 1, thread.tid};
+        return true;
+    }
+    __atomic_fetch_add(&ring->lost, 1, __ATOMIC_RELAXED);
+    return false;
+}
+
+/* Most names are so short that two calls of libc would cost more than this. */
+INLINE char *put_text(char *at, const char *text, size_t room)
+{
+    if (text) {
+#pragma GCC unroll 16
+        for (size_t i = 0; i < 16; i++)
+            if (!(at[i] = text[i]))
+                return at + i + 1;
+    }
+    return ring_put_text(at, text, room);
+}
+
+/* `end` is the end of what was put in the slot's rest. */
+INLINE void describe(const struct claim *claim, enum ring_type type, uint64_t id, const char *end)
+{
+    struct ring_span *span = &claim->slot->span;
+
+    span->type = type;
+    span->slot = (uint16_t)claim->index;
+    span->serial = claim->serial;
+    span->tid = claim->tid;
+    span->size = (uint32_t)(end - (const char *)span);
+    span->id = id;
+}
+
+INLINE rankscope_span publish(const struct claim *claim, int64_t start_ns)
+{
+    claim->slot->span.start_ns = start_ns;
+    store_release(&claim->slot->published, claim->serial);
+    return (uint64_t)(uint16_t)agent->life << 48 | (uint64_t)claim->index << 32 | claim->serial;
+}
+
+/* Returns the time of the end. */
+INLINE int64_t record(const struct ring_slot *slot, bool instant)
+{
+    size_t size =
+        sizeof(slot->span) + MIN(slot->span.size - sizeof(slot->span), sizeof(slot->rest));
+    uint64_t position;
+    int64_t end_ns;
+
+    if (!ring_reserve(size, 1, &position))
+        return monotonic_ns();
+    end_ns = instant ? slot->span.start_ns : monotonic_ns();
+    ring_write_short(position, (const char *)slot + offsetof(struct ring_slot, span), size);
+    *ring_word(position + RING_STAMP_BYTES + offsetof(struct ring_span, end_ns)) = (uint64_t)end_ns;
+    ring_commit(position, size);
+    return end_ns;
+}
+
+INLINE void end_span(rankscope_span span, bool instant)
+{
+    struct ring *ring = agent ? load_acquire(&agent->ring) : NULL;
+    uint32_t index = span >> 32 & 0xffff, serial = (uint32_t)span;
+
+    /* A span from before a fork, or one that has been ended, is not ours to end. */
+    if (!serial || !ring || span >> 48 != (uint16_t)agent->life || index == RING_STEP_SLOT ||
+        index >= RING_SLOTS || load_acquire(&ring->slots[index].published) != serial)
+        return;
+    record(&ring->slots[index], instant);
+    store_release(&ring->slots[index].published, 0);
+    store_release(&ring->slots[index].uses, serial + 1);
+}
+
+void rankscope_end(rankscope_span span)
+{
+    end_span(span, false);
+}
+
+rankscope_span rankscope_range_begin(const char *name, const char *domain)
+{
+    struct claim claim;
+    int64_t start_ns;
+    char *end;
+
+    if (!claim_slot(&claim))
+        return 0;
+    start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
+    end = put_text(put_text(claim.slot->rest, name, RING_NAME_BYTES), domain, RING_GROUP_BYTES);
+    describe(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
+    return publish(&claim, start_ns);
+}
+
+void rankscope_mark(const char *name, const char *domain)
+{
+    end_span(rankscope_range_begin(name, domain), true);
+}
+
+rankscope_span rankscope_api_begin(const char *name, uint64_t correlation_id)
+{
+    struct claim claim;
+
+    if (!claim_slot(&claim))
+        return 0;
+    describe(&claim, RING_API, correlation_id, put_text(claim.slot->rest, name, RING_NAME_BYTES));
+    return publish(&claim, monotonic_ns());
+}
+
+/* False if the table of communicators is full. */
+static bool next_seq(const char *comm_name, uint64_t *seq)
+{
+    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
+
+    for (; comm_name && *comm_name; comm_name++)
+        hash = (hash ^ (uint8_t)*comm_name) * UINT64_C(0x100000001b3);
+    hash |= !hash;
+    for (size_t probe = 0; probe < MAX_COMMUNICATORS; probe++) {
+        struct communicator *entry = &agent->communicators[(hash + probe) % MAX_COMMUNICATORS];
+        uint64_t found = load_acquire(&entry->hash);
+
+        if (!found && __atomic_compare_exchange_n(&entry->hash, &found, hash, false,
+                                                  __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+            found = hash;
+        if (found == hash) {
+            *seq = __atomic_fetch_add(&entry->next_seq, 1, __ATOMIC_RELAXED);
+            return true;
+        }
+    }
+    return false;
+}
+
+rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective)
+{
+    struct rankscope_collective given;
+    struct ring_collective numbers;
+    struct claim claim;
+    bool numbered;
+    char *end;
+
+    if (!agent_is_started())
+        return 0;
+    numbered =
+        options_copy(&given, sizeof(given), collective) && next_seq(given.comm_name, &numbers.seq);
+    if (!agent_is_recording())
+        return 0;
+    if (!numbered) {
+        __atomic_fetch_add(&agent->ring->lost, 1, __ATOMIC_RELAXED);
+        return 0;
+    }
+    if (!claim_slot(&claim))
+        return 0;
+    numbers.count = given.count;
+    numbers.device_id = given.device_id;
+    numbers.stream_id = given.stream_id;
+    end = mempcpy(claim.slot->rest, &numbers, sizeof(numbers));
+    end = ring_put_text(end, given.name, RING_NAME_BYTES);
+    end = ring_put_text(end, given.comm_name, RING_GROUP_BYTES);
+    end = ring_put_text(end, given.data_type, RING_WORD_BYTES);
+    end = ring_put_text(end, given.alg_type, RING_WORD_BYTES);
+    describe(&claim, given.asynchronous ? RING_ASYNC_COLLECTIVE : RING_COLLECTIVE,
+             given.correlation_id, end);
+    return publish(&claim, monotonic_ns());
+}
+
+/* The step's slot is never released. */
+static void publish_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
+{
+    const struct claim claim = {slot, RING_STEP_SLOT, (slot->uses + 1) | 1, this_thread().tid};
+
+    store_release(&slot->uses, claim.serial);
+    describe(&claim, RING_STEP, number, slot->rest);
+    publish(&claim, start_ns);
+}
+
+void step_begin_first(struct ring *ring)
+{
+    ring->touched[0] = 1 << RING_STEP_SLOT;
+    publish_step(&ring->slots[RING_STEP_SLOT], 0, ring->created_ns);
+}
+
+void step_restart_first(void)
+{
+    struct ring_slot *slot = &agent->ring->slots[RING_STEP_SLOT];
+
+    pthread_mutex_lock(&agent->step_lock);
+    if (slot->uses == 1)
+        __atomic_store_n(&slot->span.start_ns, monotonic_ns(), __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&agent->step_lock);
+}
+
+/* What follows the last step of a process that exits in good order is no step. */
+void step_abandon(void)
+{
+    struct ring_slot *slot = &agent->ring->slots[RING_STEP_SLOT];
+
+    if (pthread_mutex_trylock(&agent->step_lock))
+        return;
+    slot->span.type = 0;
+    pthread_mutex_unlock(&agent->step_lock);
+}
+
+static void begin_step(const uint64_t *number)
+{
+    struct ring_slot *slot;
+    uint64_t next;
+    int64_t now_ns;
+
+    if (!agent_is_started())
+        return;
+    slot = &agent->ring->slots[RING_STEP_SLOT];
+    pthread_mutex_lock(&agent->step_lock);
+    next = number ? *number : slot->span.id + 1;
+    slot->span.tid = this_thread().tid;
+    if (slot->span.type && next == slot->span.id + 1 && agent_is_recording())
+        now_ns = record(slot, false);
+    else
+        now_ns = monotonic_ns();
+    store_release(&slot->published, 0);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    publish_step(slot, next, now_ns);
+    pthread_mutex_unlock(&agent->step_lock);
+}
+
+void rankscope_step(void)
+{
+    begin_step(NULL);
+}
+
+void rankscope_step_set(uint64_t number)
+{
+    begin_step(&number);
+}

@@ -1,0 +1,18 @@
+/* One nng REQ socket to a monitor. */
+#pragma once
+
+#include "control.pb-c.h"
+#include "proto/base.h"
+
+struct channel;
+
+int channel_open(struct channel **channel, const char *path, int timeout_ms, error_text *error);
+void channel_close(struct channel *channel);
+/* A monitor's error as a negative errno. */
+int channel_refusal(const Rankscope__V1__Error *refusal, error_text *error);
+/*
+ * Sends `message` as that member of Request's oneof. `*result` is the expected member of
+ * Response's, valid until the next call. The monitor's errors become negative errnos.
+ */
+int channel_call(struct channel *channel, Rankscope__V1__Request__CallCase call, void *message,
+                 Rankscope__V1__Response__ResultCase expected, void *result, error_text *error);

@@ -1,0 +1,179 @@
+/* One thread, which starts the relay, waits for it to end, and starts it again. */
+#include "ipc/dynolog/keeper.h"
+
+#include "ipc/signals.h"
+#include "proto/base.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define RELAY "rankscope/rankscope-relay"
+#define FIRST_PAUSE_NS (250 * MS_NS)
+#define LONGEST_PAUSE_NS (60 * SECOND_NS)
+#define MAX_REPLY_PARTS 8
+
+#define say(format, ...) dprintf(STDERR_FILENO, "rankscope: warning: " format "\n", __VA_ARGS__)
+
+/* We keep the relay's end too, so that notes wait there while it starts again. */
+static struct held our_end = {.fd = -1}, relay_end = {.fd = -1};
+static uint32_t lost_polls, lost_replies; /* atomic */
+static char relay_path[PATH_MAX + sizeof(RELAY)];
+static char **relay_environment;
+
+static int spawn(pid_t *pid)
+{
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    sigset_t none;
+    int result;
+
+    sigemptyset(&none);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawn_file_actions_init(&actions);
+    result = posix_spawn_file_actions_adddup2(&actions, relay_end.fd, STDIN_FILENO);
+    if (!result)
+        result =
+            posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+    if (!result)
+        result = posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+    if (!result)
+        result = posix_spawn(pid, relay_path, &actions, &attributes, (char *[]){relay_path, NULL},
+                             relay_environment);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    return result;
+}
+
+static void run_relay(char *ending, size_t size)
+{
+    pid_t pid;
+    int status = 0, result = spawn(&pid);
+
+    if (result) {
+        snprintf(ending, size, "cannot be started (%s)", strerror(result));
+        return;
+    }
+    /* This fails, once the relay has ended, in a host that ignores SIGCHLD or reaps every child. */
+    while ((result = waitpid(pid, &status, WUNTRACED)) == pid && WIFSTOPPED(status))
+        say("%s is stopped; dynolog goes on without it until `kill -CONT %d`", relay_path, pid);
+    if (result != pid)
+        snprintf(ending, size, "has ended");
+    else if (WIFSIGNALED(status))
+        snprintf(ending, size, "was killed by signal %d", WTERMSIG(status));
+    else
+        snprintf(ending, size, "exited with status %d", WEXITSTATUS(status));
+}
+
+static void *keep(void *unused)
+{
+    int64_t pause_ns = FIRST_PAUSE_NS;
+
+    pthread_setname_np(pthread_self(), "rankscope-keep");
+    while (held_is_intact(&relay_end)) {
+        int64_t started_ns = monotonic_ns();
+        char ending[128];
+
+        run_relay(ending, sizeof(ending));
+        if (monotonic_ns() - started_ns > LONGEST_PAUSE_NS)
+            pause_ns = FIRST_PAUSE_NS;
+        say("%s %s; the next try is in %d ms", relay_path, ending, (int)(pause_ns / MS_NS));
+        nanosleep(&(struct timespec){pause_ns / SECOND_NS, pause_ns % SECOND_NS}, NULL);
+        pause_ns = MIN(2 * pause_ns, LONGEST_PAUSE_NS);
+    }
+    say("the host has closed the socket to %s, which is not started again", relay_path);
+    return NULL;
+}
+
+/* Beside this library, in a build tree as where it is installed. */
+static bool find_relay(void)
+{
+    char path[PATH_MAX];
+    Dl_info library;
+
+    errno = ENOENT;
+    if (!dladdr(relay_path, &library) || !realpath(library.dli_fname, path))
+        return false;
+    snprintf(relay_path, sizeof(relay_path), "%.*s" RELAY, (int)(basename(path) - path), path);
+    return true;
+}
+
+/* Now, since our thread could not read it safely while the host changes it. */
+static bool copy_environment(void)
+{
+    size_t count = 0, kept = 0;
+
+    while (environ && environ[count])
+        count++;
+    relay_environment = calloc(count + 1, sizeof(char *));
+    for (size_t i = 0; relay_environment && i < count; i++)
+        if (strncmp(environ[i], "LD_PRELOAD=", strlen("LD_PRELOAD=")) != 0)
+            relay_environment[kept++] = environ[i];
+    return relay_environment;
+}
+
+/* Also in a forked child: the relay ends when no process has our end open. */
+static void close_ends(void)
+{
+    if (held_is_intact(&our_end))
+        close(our_end.fd);
+    if (held_is_intact(&relay_end))
+        close(relay_end.fd);
+    our_end.fd = relay_end.fd = -1;
+}
+
+bool keeper_start(void)
+{
+    sigset_t signals;
+    pthread_t thread;
+    int ends[2], result;
+
+    signals_block(&signals);
+    if (find_relay() && copy_environment() &&
+        !socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
+        our_end = held_of(ends[0]);
+        relay_end = held_of(ends[1]);
+        result = pthread_atfork(NULL, NULL, close_ends);
+        if (!result)
+            result = pthread_create(&thread, NULL, keep, NULL);
+        if (!result)
+            pthread_detach(thread);
+    } else {
+        result = errno;
+    }
+    if (result) {
+        close_ends();
+        say("dynolog goes on without rankscope: %s", strerror(result));
+    }
+    signals_restore(&signals);
+    return !result;
+}
+
+void keeper_tell(struct note note, const void *poll, const struct iovec *reply, size_t reply_parts)
+{
+    struct iovec parts[2 + MAX_REPLY_PARTS] = {{&note, sizeof(note)},
+                                               {(void *)poll, note.poll_size}};
+    struct mmsghdr packet = {.msg_hdr = {.msg_iov = parts, .msg_iovlen = 2}};
+
+    if (note.reply_size <= NOTE_MAX_REPLY_BYTES && reply_parts <= MAX_REPLY_PARTS)
+        for (size_t i = 0; i < reply_parts; i++)
+            parts[packet.msg_hdr.msg_iovlen++] = reply[i];
+    note.unix_ns = clock_ns(CLOCK_REALTIME);
+    note.lost_polls = __atomic_exchange_n(&lost_polls, 0, __ATOMIC_RELAXED);
+    note.lost_replies = __atomic_exchange_n(&lost_replies, 0, __ATOMIC_RELAXED);
+    /* Not sendmsg(), which is our own. */
+    if (held_is_intact(&our_end) &&
+        sendmmsg(our_end.fd, &packet, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1)
+        return;
+    __atomic_add_fetch(&lost_polls, note.lost_polls + !note.reply_size, __ATOMIC_RELAXED);
+    __atomic_add_fetch(&lost_replies, note.lost_replies + !!note.reply_size, __ATOMIC_RELAXED);
+}

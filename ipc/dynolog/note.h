@@ -1,0 +1,21 @@
+/*
+ * What librankscope-dynolog.so tells rankscope-relay, whose standard input is a SOCK_SEQPACKET
+ * socket. A packet is a note, the poll's datagram, and then the reply's datagram if it had a
+ * config.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define NOTE_HEADER_BYTES 40 /* of a datagram; a reply with no more has no config */
+#define NOTE_MAX_POLL_BYTES 1024
+#define NOTE_MAX_REPLY_BYTES (NOTE_HEADER_BYTES + 8192)
+
+struct note {
+    int64_t unix_ns; /* when dynolog took the poll, or sent the reply */
+    uint32_t pid;    /* of the process that polled, from the kernel; 0 if it cannot tell */
+    uint32_t poll_size;
+    uint32_t reply_size;               /* 0: there is none. Above the limit: it is left out */
+    uint32_t lost_polls, lost_replies; /* for want of room, since the last note */
+    uint32_t unused;
+};

@@ -1,0 +1,19 @@
+/* The id by which the Ascend runtime's records refer to a text. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+static inline uint64_t name_hash(const char *text, size_t length)
+{
+    uint32_t high = 0, low = 0;
+
+    if (!text || !length)
+        return UINT64_MAX;
+    /* Plain char, as in the runtime: bytes above 127 are negative on x86-64 and not on AArch64. */
+    for (size_t i = 0; i < length; i++) {
+        high = high * 29 + (uint32_t)(int)text[i];
+        low = low * 131 + (uint32_t)(int)text[i];
+    }
+    return (uint64_t)high << 32 | low;
+}

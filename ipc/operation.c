@@ -1,0 +1,100 @@
+/* The queue of finished operations. */
+#include "ipc/operation.h"
+
+#include "ipc/signals.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <utlist.h>
+
+/* The only code of ours that runs on nng's threads. */
+static void on_finished(void *argument)
+{
+    struct operation *operation = argument;
+    struct operation_queue *queue = operation->queue;
+
+    pthread_mutex_lock(&queue->lock);
+    DL_APPEND(queue->finished, operation);
+    pthread_mutex_unlock(&queue->lock);
+    eventfd_write(queue->event_fd, 1);
+}
+
+/* Takes `operation` off the list if it is there; with NULL, the first. */
+static struct operation *take(struct operation_queue *queue, struct operation *operation)
+{
+    pthread_mutex_lock(&queue->lock);
+    operation = operation ? operation : queue->finished;
+    if (operation && operation->prev) {
+        DL_DELETE(queue->finished, operation);
+        operation->prev = NULL;
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return operation;
+}
+
+int operations_start(void)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    sigset_t signals;
+    nng_aio *aio;
+    int result;
+
+    pthread_mutex_lock(&lock);
+    signals_block(&signals);
+    result = nng_aio_alloc(&aio, NULL, NULL);
+    signals_restore(&signals);
+    pthread_mutex_unlock(&lock);
+    if (!result)
+        nng_aio_free(aio);
+    return result;
+}
+
+int operation_queue_init(struct operation_queue *queue)
+{
+    *queue = (struct operation_queue){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    pthread_mutex_init(&queue->lock, NULL);
+    return queue->event_fd < 0 ? NNG_ENOFILES : operations_start();
+}
+
+void operation_queue_free(struct operation_queue *queue)
+{
+    if (queue->event_fd >= 0)
+        close(queue->event_fd);
+    pthread_mutex_destroy(&queue->lock);
+}
+
+struct operation *operation_queue_take(struct operation_queue *queue)
+{
+    return take(queue, NULL);
+}
+
+int operation_init(struct operation *operation, struct operation_queue *queue, void *owner)
+{
+    int result;
+
+    *operation = (struct operation){.queue = queue, .owner = owner};
+    result = nng_aio_alloc(&operation->aio, on_finished, operation);
+    if (!result)
+        nng_aio_set_timeout(operation->aio, NNG_DURATION_INFINITE);
+    return result;
+}
+
+void operation_free(struct operation *operation)
+{
+    if (!operation->aio)
+        return;
+    nng_aio_stop(operation->aio);
+    take(operation->queue, operation);
+    nng_aio_free(operation->aio);
+    operation->aio = NULL;
+}
+
+void operation_free_with_stream(struct operation *operation)
+{
+    if (!operation->aio)
+        return;
+    nng_aio_stop(operation->aio);
+    if (operation->busy && !nng_aio_result(operation->aio))
+        nng_stream_free(nng_aio_get_output(operation->aio, 0));
+    operation_free(operation);
+}

@@ -1,0 +1,38 @@
+/* Brings nng's finished I/O from its threads to the one thread that owns the connections. */
+#pragma once
+
+#include <nng/nng.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+struct operation_queue {
+    int event_fd;         /* readable once an operation has finished; the owner reads it */
+    pthread_mutex_t lock; /* guards `finished` */
+    struct operation *finished;
+};
+
+struct operation {
+    struct operation_queue *queue;
+    void *owner;
+    nng_aio *aio;
+    bool busy;                     /* the owner's to keep */
+    struct operation *prev, *next; /* in the queue's `finished`; prev is NULL otherwise */
+};
+
+/*
+ * Call it before any other use of nng, whose first starts threads with the caller's signal mask and
+ * is not safe beside another thread's. Returns nng's error code.
+ */
+int operations_start(void);
+
+/* Both inits return nng's error code. Free the object even on failure. */
+int operation_queue_init(struct operation_queue *queue);
+void operation_queue_free(struct operation_queue *queue);
+/* The operation that finished first, or NULL. */
+struct operation *operation_queue_take(struct operation_queue *queue);
+
+int operation_init(struct operation *operation, struct operation_queue *queue, void *owner);
+/* Waits for it to end. Close a TLS stream first: its operations cannot always be cancelled. */
+void operation_free(struct operation *operation);
+/* The same for an accept or a dial, and frees a stream that came too late. */
+void operation_free_with_stream(struct operation *operation);

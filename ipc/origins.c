@@ -1,0 +1,50 @@
+/* Each failure is a debt of time, and past a limit of debt an address is not let in. */
+#include "ipc/origins.h"
+
+#include "proto/base.h"
+
+#define FAILURE_NS (100 * MS_NS)
+#define MAX_DEBT_NS (32 * FAILURE_NS)
+/* Of all addresses together. Past it, only those that have never failed are let in. */
+#define SHARED_FAILURE_NS (25 * MS_NS)
+#define MAX_DEBTORS 4096
+
+struct debt {
+    struct entry entry;
+    int64_t until_ns;
+};
+
+struct origin origin_of(nng_stream *stream)
+{
+    struct origin origin = {"an unknown address"};
+    nng_sockaddr address;
+
+    if (nng_stream_get_addr(stream, NNG_OPT_REMADDR, &address))
+        return origin;
+    if (address.s_family == NNG_AF_INET)
+        inet_ntop(AF_INET, &address.s_in.sa_addr, origin.text, sizeof(origin.text));
+    else
+        inet_ntop(AF_INET6, address.s_in6.sa_addr, origin.text, sizeof(origin.text));
+    return origin;
+}
+
+bool origins_admit(const struct origins *origins, const struct origin *origin)
+{
+    const struct debt *debt = table_find(&origins->debts, origin->text, strlen(origin->text));
+
+    return !debt || MAX(debt->until_ns, origins->all_until_ns) < monotonic_ns() + MAX_DEBT_NS;
+}
+
+void origins_charge(struct origins *origins, const struct origin *origin)
+{
+    int64_t now_ns = monotonic_ns();
+    struct debt *debt;
+
+    if (table_count(&origins->debts) == MAX_DEBTORS)
+        table_remove(&origins->debts, table_oldest(&origins->debts));
+    debt = table_get(&origins->debts, origin->text, strlen(origin->text), sizeof(*debt), SIZE_MAX);
+    if (debt)
+        debt->until_ns = MIN(MAX(debt->until_ns, now_ns), now_ns + MAX_DEBT_NS) + FAILURE_NS;
+    origins->all_until_ns =
+        MIN(MAX(origins->all_until_ns, now_ns), now_ns + MAX_DEBT_NS) + SHARED_FAILURE_NS;
+}

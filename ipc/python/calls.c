@@ -1,0 +1,143 @@
+/*
+ * The agent's calls of every step, as built-in functions of Python. A step's work leaves the caches
+ * cold, and ctypes then takes many times longer than the agent does.
+ */
+#include <rankscope/agent.h>
+#include <sys/types.h>
+
+/* From Python's stable ABI, so that one build serves every version and needs no headers. */
+typedef struct object object;
+struct method {
+    const char *name;
+    object *(*call)(object *self, object *const *arguments, ssize_t count);
+    int flags;
+    const char *doc;
+};
+#define METH_FASTCALL 0x80
+extern object *PyExc_TypeError;
+object *Py_BuildValue(const char *format, ...);
+object *PyCFunction_NewEx(struct method *method, object *self, object *module);
+object *PyDict_GetItemString(object *dict, const char *key);
+object *PyErr_Format(object *kind, const char *format, ...);
+object *PyErr_Occurred(void);
+object *PyLong_FromUnsignedLongLong(unsigned long long number);
+char *PyBytes_AsString(object *bytes);
+unsigned long long PyLong_AsUnsignedLongLongMask(object *number);
+int PyUnicode_CompareWithASCIIString(object *text, const char *other);
+
+object *rankscope_python_function(size_t index);
+
+static object *none(void)
+{
+    return Py_BuildValue("");
+}
+
+static object *wrong_count(int wanted)
+{
+    return PyErr_Format(PyExc_TypeError, "this call of the agent's takes %d arguments", wanted);
+}
+
+static object *step(object *self, object *const *arguments, ssize_t count)
+{
+    rankscope_step();
+    return none();
+}
+
+/* (name: bytes, domain: bytes) -> span */
+static object *range_begin(object *self, object *const *arguments, ssize_t count)
+{
+    const char *name, *domain;
+
+    if (count != 2)
+        return wrong_count(2);
+    name = PyBytes_AsString(arguments[0]);
+    domain = name ? PyBytes_AsString(arguments[1]) : NULL;
+    return domain ? PyLong_FromUnsignedLongLong(rankscope_range_begin(name, domain)) : NULL;
+}
+
+/* (name, data_type, comm_name, alg_type: bytes, count, correlation_id, device_id, stream_id,
+ * asynchronous: int) -> span */
+static object *collective_begin(object *self, object *const *arguments, ssize_t count)
+{
+    enum {
+        TEXTS = 4,
+        NUMBERS = 5
+    };
+    const char *texts[TEXTS];
+    uint64_t numbers[NUMBERS];
+
+    if (count != TEXTS + NUMBERS)
+        return wrong_count(TEXTS + NUMBERS);
+    for (int i = 0; i < TEXTS; i++)
+        if (!(texts[i] = PyBytes_AsString(arguments[i])))
+            return NULL;
+    for (int i = 0; i < NUMBERS; i++) {
+        numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[TEXTS + i]);
+        if (numbers[i] == UINT64_MAX && PyErr_Occurred())
+            return NULL;
+    }
+    return PyLong_FromUnsignedLongLong(rankscope_collective_begin(&(struct rankscope_collective){
+        .size = sizeof(struct rankscope_collective),
+        .name = texts[0],
+        .data_type = texts[1],
+        .comm_name = texts[2],
+        .alg_type = texts[3],
+        .count = numbers[0],
+        .correlation_id = numbers[1],
+        .device_id = (uint32_t)numbers[2],
+        .stream_id = (uint32_t)numbers[3],
+        .asynchronous = numbers[4],
+    }));
+}
+
+/* (span) */
+static object *end(object *self, object *const *arguments, ssize_t count)
+{
+    rankscope_span span;
+
+    if (count != 1)
+        return wrong_count(1);
+    span = PyLong_AsUnsignedLongLongMask(arguments[0]);
+    if (span == UINT64_MAX && PyErr_Occurred())
+        return NULL;
+    rankscope_end(span);
+    return none();
+}
+
+/*
+ * The entry in gc.callbacks. Python would run a pending signal handler inside one that had
+ * bytecode, and then discard its KeyboardInterrupt or SystemExit.
+ */
+static object *on_collection(object *self, object *const *arguments, ssize_t count)
+{
+    static const char *const names[] = {"generation 0", "generation 1", "generation 2"};
+    static rankscope_span collection; /* the interpreter runs one at a time */
+    object *generation;
+
+    if (count != 2)
+        return wrong_count(2);
+    rankscope_end(collection);
+    collection = 0;
+    if (PyUnicode_CompareWithASCIIString(arguments[0], "start") || !rankscope_enabled())
+        return none();
+    generation = PyDict_GetItemString(arguments[1], "generation");
+    collection = rankscope_range_begin(
+        names[generation ? PyLong_AsUnsignedLongLongMask(generation) % 3 : 0], "gc");
+    return none();
+}
+
+/* In the order in which _native.py takes them. */
+object *rankscope_python_function(size_t index)
+{
+    static struct method methods[] = {
+        {"step", step, METH_FASTCALL, NULL},
+        {"range_begin", range_begin, METH_FASTCALL, NULL},
+        {"collective_begin", collective_begin, METH_FASTCALL, NULL},
+        {"end", end, METH_FASTCALL, NULL},
+        {"on_collection", on_collection, METH_FASTCALL, NULL},
+    };
+
+    return index < sizeof(methods) / sizeof(*methods)
+               ? PyCFunction_NewEx(&methods[index], NULL, NULL)
+               : none();
+}

@@ -1,0 +1,39 @@
+"""Reads traces through `rankscope export`, so that a new kind or field needs no change here."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from . import _command
+
+
+@dataclass
+class Shortfall:
+    """What a trace lacks."""
+
+    notes: list[str] = field(default_factory=list)
+    lost: Counter[str] = field(default_factory=Counter)  # by the Gap's source
+
+    def lines(self) -> list[str]:
+        sources = ", ".join(f"{source}: {count}" for source, count in self.lost.items())
+        losses = f"{sum(self.lost.values())} records were lost ({sources}); see the Gap records"
+        return [losses, *self.notes] if self.lost else self.notes
+
+
+def records(
+    paths: Sequence[str], shortfall: Shortfall, stdin: IO[bytes] | None = None
+) -> Iterator[dict[str, Any]]:
+    """`shortfall` is complete once the last record has been taken."""
+    arguments = ["export", "--format=jsonl", "--", *paths]
+    with _command.run(arguments, shortfall.notes, stdin) as lines:
+        for line in lines:
+            if not line.endswith(b"\n"):  # the command has died, which its status will say
+                break
+            record = json.loads(line)
+            if record["kind"] == "Gap":
+                shortfall.lost[record["source"]] += record["lost"]
+            yield record

@@ -1,0 +1,76 @@
+"""The C agent, through ctypes. Loading it registers nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64
+from typing import Any
+
+
+class Identity(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("job", c_char_p),
+        ("given", c_uint32),
+        ("rank", c_uint32),
+        ("attempt", c_uint32),
+        ("local_rank", c_uint32),
+        ("world_size", c_uint32),
+        ("device_id", c_uint32),
+        ("timeout_ms", c_uint32),
+    )
+
+
+class Clock(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("device_id", c_uint32),
+        ("pid", c_uint32),
+        ("frequency_hz", c_uint64),
+        ("ticks", c_uint64),
+        ("unix_ns", c_int64),
+    )
+
+
+_FOLDER = os.path.dirname(__file__)
+_SONAME = "librankscope-agent.so.1"
+
+# A process has one agent, so one that its C code has already loaded is used instead of ours.
+try:
+    _releasing_gil = ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
+except OSError:
+    _releasing_gil = ctypes.CDLL(os.path.join(_FOLDER, "librankscope-agent.so"))
+# The other calls keep the GIL: letting it go would cost more than they do, and could hand the
+# interpreter to another thread for a whole switch interval.
+_holding_gil = ctypes.PyDLL(_SONAME)
+_calls = ctypes.PyDLL(os.path.join(_FOLDER, "librankscope-python.so"))
+
+
+def _bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    function = library[f"rankscope_{name}"]
+    function.restype = result
+    function.argtypes = arguments
+    return function
+
+
+register = _bind(_releasing_gil, "register", c_int, POINTER(Identity), c_char_p)
+reconnect = _bind(_releasing_gil, "reconnect", c_int, c_uint32, c_char_p)
+flush = _bind(_releasing_gil, "flush", c_int, c_uint32)
+register_if_trainer = _bind(_releasing_gil, "register_if_trainer", ctypes.c_bool)
+Sampler = ctypes.CFUNCTYPE(None)
+set_sampler = _bind(_releasing_gil, "set_sampler", None, Sampler)
+sample = _bind(_holding_gil, "sample", None, c_uint32, c_char_p, c_char_p)
+step_set = _bind(_holding_gil, "step_set", None, c_uint64)
+api_begin = _bind(_holding_gil, "api_begin", c_uint64, c_char_p, c_uint64)
+mark = _bind(_holding_gil, "mark", None, c_char_p, c_char_p)
+device_clock = _bind(_holding_gil, "device_clock", c_int, POINTER(Clock))
+device_buffer = _bind(_holding_gil, "device_buffer", c_int, c_int, c_uint32, c_char_p, c_size_t)
+_built_in = _bind(_calls, "python_function", ctypes.py_object, c_size_t)
+step, range_begin, collective_begin, end, on_collection = map(_built_in, range(5))
+idle = c_int.in_dll(_holding_gil, "rankscope_idle")
+
+
+def encode(text: object) -> bytes:
+    """Any name as bytes. Nothing that a trainer calls its work may raise an error here."""
+    return str(text).replace("\0", "\ufffd").encode("utf-8", "replace")

@@ -1,0 +1,24 @@
+"""The PyTorch hook. Each part stands alone, so one that a new PyTorch breaks costs only itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from _rankscope_hook import attempt, when_imported
+
+from . import collectives, phases, ranks, steps, wrapping
+
+
+def install(torch: Any) -> None:
+    wrapping.prepare(torch)
+    attempt("forward passes", phases.hook_forward, torch)
+    attempt("backward passes", phases.hook_backward, torch)
+    attempt("steps", steps.hook_optimizers, torch)
+    attempt("loader waits", phases.hook_loader, torch)
+    attempt("loader workers", phases.hook_loader_workers, torch)
+    attempt("checkpoints", phases.hook_save, torch)
+    when_imported("torch.distributed.checkpoint", "checkpoints", phases.hook_distributed_save)
+    when_imported("safetensors.torch", "checkpoints", phases.hook_safetensors)
+    if torch.distributed.is_available():
+        attempt("ranks", ranks.hook_process_groups, torch)
+        attempt("collectives", collectives.hook_operators, torch)

@@ -1,0 +1,187 @@
+"""Records collectives and point-to-point calls.
+
+A kernel under the dispatcher's BackendSelect key sees every one, whether DDP, a direct call or a
+functional collective makes it, and costs other operators nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from _rankscope_hook import attempt, warn_of
+
+from .. import _gc, _native
+from . import works
+from .wrapping import Function, replace
+
+# By operator: its name in records, and the argument whose elements are counted.
+_OPERATORS = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "allgather_": ("all_gather", "input_tensors"),
+    "_allgather_base_": ("all_gather", "input_tensor"),
+    "allgather_coalesced_": ("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
+    "reduce_scatter_": ("reduce_scatter", "output_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "output_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "outputs"),
+    "alltoall_": ("all_to_all", "input_tensors"),
+    "alltoall_base_": ("all_to_all", "input"),
+    "broadcast_": ("broadcast", "tensors"),
+    "reduce_": ("reduce", "tensors"),
+    "gather_": ("gather", "input_tensors"),
+    "scatter_": ("scatter", "output_tensors"),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("monitored_barrier", None),
+    "send": ("send", "tensors"),
+    "recv_": ("recv", "tensors"),
+    "recv_any_source_": ("recv", "tensors"),
+}
+# HCCL's names, so that a host's record and a device's agree. Others keep PyTorch's, in capitals.
+_DATA_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BFP16"}
+# gloo completes these only inside a wait.
+_NEED_A_WAIT = ("send", "recv", "reduce_scatter")
+
+_libraries: dict[str, Any] = {}
+
+
+@functools.cache
+def _data_type(dtype: Any) -> bytes:
+    name = str(dtype).removeprefix("torch.")
+    return _DATA_TYPES.get(name, name.upper()).encode()
+
+
+class _Operator:
+    def __init__(self, torch: Any, operator: Any, name: str, counted: str | None) -> None:
+        self._torch, self._name = torch, name.encode()
+        arguments = operator._schema.arguments
+        places = {argument.name: place for place, argument in enumerate(arguments)}
+        self._group, self._counted = places["process_group"], places[counted] if counted else None
+        self._async, self._tag = places.get("async_op"), places.get("tag")
+        self._source, self._target = places.get("src"), places.get("dst")
+        self._redispatch = operator._handle.redispatch_boxed
+        self._below, self._needs_a_wait = _below_us(torch), name in _NEED_A_WAIT
+
+    def _communicator(self, args: tuple[Any, ...]) -> str:
+        """A pair of ranks has one of its own, so that both ends give a message the same number."""
+        group = self._torch.distributed.ProcessGroup.unbox(args[self._group])
+        if self._tag is None:
+            return str(group.group_name)
+        if self._target is not None:
+            ends = f"{group.rank()}>{args[self._target]}"
+        else:
+            ends = f"{'any' if self._source is None else args[self._source]}>{group.rank()}"
+        return f"{group.group_name}:{ends}" + (f"#{args[self._tag]}" if args[self._tag] else "")
+
+    def _begin(self, args: tuple[Any, ...]) -> tuple[int, Sequence[Any], bool]:
+        """Returns the span, the tensors if they are on the CPU, and whether the call is async."""
+        given = args[self._counted or 0]
+        tensors = given if isinstance(given, (list, tuple)) else [given]
+        on_cpu = tensors if tensors and tensors[0].is_cpu else ()
+        device_id, data_type, count = 0, b"", 0
+        if tensors and not on_cpu:
+            if tensors[0].is_meta:
+                return 0, (), False
+            device_id = max(0, tensors[0].get_device())
+        if tensors and self._counted is not None:
+            data_type = _data_type(tensors[0].dtype)
+            for tensor in tensors:
+                count += tensor.numel()
+        if self._async is None:
+            is_async = self._tag is not None
+        else:
+            is_async = self._async >= len(args) or args[self._async]  # defaults are left out
+        if works.watch.pending:
+            works.watch.end_forgotten()
+        if not _gc.watching:
+            _gc.watch()
+        comm_name = _native.encode(self._communicator(args))
+        span = _native.collective_begin(
+            self._name, data_type, comm_name, b"", count, 0, device_id, 0, is_async
+        )
+        return span, on_cpu, is_async
+
+    def _hand_to_watch(self, span: int, tensors: Sequence[Any], is_async: bool, boxed: Any) -> bool:
+        work = None if boxed is None else self._torch.distributed.Work.unbox(boxed)
+        if work is None:
+            return False
+        storages: tuple[int, ...] = ()
+        if self._needs_a_wait:
+            storages = tuple(map(_storage_of, tensors))
+            attempt("the ends of functional collectives", _hook_wait_tensor, self._torch)
+        works.watch.add(work, span, is_async and not storages, storages)
+        return True
+
+    def run(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        span = 0  # while it is ours to end
+        try:
+            try:
+                span, on_cpu, is_async = self._begin(args)
+            except Exception as error:
+                warn_of("collectives", error)
+            result = self._redispatch(keys & self._below, *args, **kwargs)
+            try:
+                # Not on a device: to poll its work from another thread can break a graph's capture.
+                if span and on_cpu:
+                    boxed = result[-1] if isinstance(result, tuple) else result
+                    if self._hand_to_watch(span, on_cpu, is_async, boxed):
+                        span = 0
+            except Exception as error:
+                warn_of("the ends of collectives", error)
+            return result
+        finally:
+            if span:
+                _native.end(span)
+
+
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _below_us(torch: Any) -> Any:
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def _end_waited_for(tensor: Any) -> None:
+    works.watch.end_waited_for(_storage_of(tensor))
+
+
+def _hook_wait_tensor(torch: Any) -> None:
+    """Only in a job that needs it, as it costs each functional collective's wait."""
+    if "_c10d_functional" in _libraries:
+        return
+    library = _libraries["_c10d_functional"] = torch.library.Library("_c10d_functional", "IMPL")
+    redispatch, below = torch.ops._c10d_functional.wait_tensor.default.redispatch, _below_us(torch)
+
+    def wait_tensor(keys: Any, tensor: Any) -> Any:
+        try:
+            return redispatch(keys & below, tensor)
+        finally:
+            if works.watch.pending and tensor.is_cpu and not tensor.is_sparse:
+                attempt("the ends of functional collectives", _end_waited_for, tensor)
+
+    library.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
+
+
+def _wrap_wait(original: Function) -> Function:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            works.watch.end(id(self))
+
+    return wait
+
+
+def hook_operators(torch: Any) -> None:
+    def hook(operator: str, name: str, counted: str | None) -> None:
+        kernel = _Operator(torch, getattr(torch.ops.c10d, operator).default, name, counted)
+        library.impl(operator, kernel.run, "BackendSelect", with_keyset=True)
+
+    library = _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
+    replace([torch.distributed.Work], "wait", _wrap_wait)
+    for operator, (name, counted) in _OPERATORS.items():
+        if hasattr(torch.ops.c10d, operator):
+            attempt("collectives", hook, operator, name, counted)

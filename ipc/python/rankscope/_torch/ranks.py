@@ -1,0 +1,56 @@
+"""Registers a process under the rank that torch.distributed gives it."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+from typing import Any
+
+from _rankscope_hook import attempt
+
+from .. import _program, register
+from .wrapping import Function, replace
+
+_PATIENCE_S = 0.1
+
+_inherited_rank = os.environ.get("RANK")
+
+
+def _note_inherited_rank() -> None:
+    global _inherited_rank
+    _inherited_rank = os.environ.get("RANK")
+
+
+def _take_rank(rank: int, world_size: int) -> None:
+    """Without this, ranks that mp.spawn or Lightning starts would all be rank 0."""
+    is_helper = multiprocessing.parent_process() is not None and _inherited_rank == str(rank)
+    if rank >= 0 and not is_helper and not _program.registers:
+        register(rank, world_size=world_size if world_size > 0 else None, timeout=_PATIENCE_S)
+        _program.registers = False  # that was us
+
+
+def hook_process_groups(torch: Any) -> None:
+    def take_given_rank(*args: Any, **kwargs: Any) -> None:
+        given = {
+            **dict(zip(("backend", "method", "timeout", "world_size", "rank"), args)),
+            **kwargs,
+        }
+        _take_rank(given.get("rank", -1), given.get("world_size", -1))
+
+    def take_actual_rank() -> None:
+        _take_rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+    def wrap_init(original: Function) -> Function:
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            # First too, so that a rank that never meets its peers is seen.
+            attempt("ranks", functools.partial(take_given_rank, *args, **kwargs))
+            result = original(*args, **kwargs)
+            attempt("ranks", take_actual_rank)
+            return result
+
+        return init_process_group
+
+    owners = [torch.distributed.distributed_c10d, torch.distributed]
+    os.register_at_fork(after_in_child=_note_inherited_rank)
+    replace(owners, "init_process_group", wrap_init)

@@ -1,0 +1,152 @@
+"""Ends a collective's span when its work completes, with no Python on the backend's threads.
+
+A callback on the work's future would be exact, but it makes gloo's thread wait for the GIL. That
+holds up transfers, deadlocks a group's destructor, and aborts a process that is exiting. So a span
+ends when the trainer has waited for it, or else when a thread of ours finds it complete.
+
+DDP waits for the last collective of a backward pass at once, so the thread is not woken for that
+one, as long as an occasional look shows that the pass does end with it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+import time
+from typing import Any
+
+from _rankscope_hook import attempt
+
+from .. import _native
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.05
+_PAUSE_BY_AGE = 0.05
+_PASSES_ON_TRUST, _TRUSTING_PAUSE_S = 31, 1.0
+_SLACK_BY_STEP = 0.02  # well below the least slowdown that is a finding
+_MAX_WORKS, _MAX_ORPHANS = 512, 8
+
+
+class _Pending:
+    """`storages` are those of its tensors, if only a wait can complete it."""
+
+    __slots__ = ("began_s", "is_polled", "span", "storages", "work")
+
+    def __init__(self, work: Any, span: int, is_polled: bool, storages: tuple[int, ...]) -> None:
+        self.work, self.span, self.is_polled, self.storages = work, span, is_polled, storages
+        self.began_s = time.monotonic()
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.pending: dict[int, _Pending] = {}  # by the work's id
+        self.launched = 0  # polled works since a backward pass last ended
+        self._last_of_pass = 0  # which of them a pass is trusted to end with, if any
+        self._trust_left = 0
+        self._passed_s = time.monotonic()
+        self._looked_s = 0.0  # when the thread last found any pending
+        self._alarm = _thread.allocate_lock()  # held while the thread has nothing to do
+        self._looking = _thread.allocate_lock()
+        self._has_thread = False
+
+    def add(self, work: Any, span: int, is_polled: bool, storages: tuple[int, ...]) -> None:
+        self.pending[id(work)] = _Pending(work, span, is_polled, storages)
+        self.launched += is_polled
+        if is_polled and not (self._trust_left and self.launched == self._last_of_pass):
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._has_thread:
+            self._has_thread = True
+            _thread.start_new_thread(attempt, ("the ends of collectives", self._poll))
+        try:  # noqa: SIM105 - this may be every step's path
+            self._alarm.release()
+        except RuntimeError:
+            pass
+
+    def end_pass(self) -> None:
+        """A backward pass has returned, so DDP has waited for its collectives."""
+        launched, self.launched = self.launched, 0
+        before_s, self._passed_s = self._passed_s, time.monotonic()
+        slack_s = max(_SHORTEST_PAUSE_S, _SLACK_BY_STEP * (self._passed_s - before_s))
+        ends_with_it = bool(self.pending) or self._passed_s - self._looked_s < slack_s
+        self.end_completed()
+        if not launched:
+            return
+        if self.pending and any(entry.is_polled for entry in list(self.pending.values())):
+            self._trust_left = 0
+            self._wake()
+        elif self._trust_left and launched == self._last_of_pass:
+            self._trust_left -= 1
+        else:
+            self._last_of_pass = launched
+            self._trust_left = _PASSES_ON_TRUST if ends_with_it else 0
+
+    def end(self, key: int) -> None:
+        found = self.pending.pop(key, None)
+        if found:
+            _native.end(found.span)
+
+    def end_completed(self) -> None:
+        for key, entry in list(self.pending.items()):
+            if entry.work.is_completed():
+                self.end(key)
+
+    def end_waited_for(self, storage: int) -> None:
+        for key, entry in list(self.pending.items()):
+            if storage in entry.storages:
+                self.end(key)
+
+    def end_forgotten(self) -> None:
+        """A work keeps its tensors, so those that nobody is seen to wait for must not pile up."""
+        self.end_completed()
+        entries = list(self.pending.items())
+        orphans = [k for k, e in entries if e.storages and sys.getrefcount(e.work) <= 2]
+        for key in orphans[:-_MAX_ORPHANS] + [key for key, _ in entries[:-_MAX_WORKS]]:
+            self.end(key)
+
+    def _look(self) -> float:
+        """Returns when the youngest that is left began, or 0."""
+        with self._looking:
+            if self.pending:
+                self.end_completed()
+                self._looked_s = time.monotonic()
+            return max((e.began_s for e in list(self.pending.values()) if e.is_polled), default=0)
+
+    def _poll(self) -> None:
+        while True:
+            # A pass that hangs after its last collective must not seem to hang in it.
+            if not self._alarm.acquire(timeout=_TRUSTING_PAUSE_S) and not self.pending:
+                continue
+            pause_s = _SHORTEST_PAUSE_S
+            while True:
+                # A new work cuts a long pause short.
+                if self._alarm.acquire(timeout=pause_s):
+                    time.sleep(_SHORTEST_PAUSE_S)
+                began_s = self._look()
+                if not began_s:
+                    break
+                pause_s = _PAUSE_BY_AGE * (time.monotonic() - began_s)
+                pause_s = min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+
+    def close(self) -> None:
+        """The thread must not be inside PyTorch while the interpreter shuts down."""
+        if self._looking.acquire(timeout=1):
+            attempt("the ends of collectives", self.end_completed)
+            self.pending.clear()
+
+
+watch = _Watch()
+_of_parents: list[_Watch] = []
+
+
+def _start_afresh() -> None:
+    """A forked child keeps its parent's works, whose destructors may wait for threads it lacks."""
+    global watch
+    _of_parents.append(watch)
+    watch = _Watch()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: watch.close())

@@ -1,0 +1,152 @@
+"""Ask a monitor for trainers and traces, and read trace files.
+
+    from rankscope import client
+
+    frame = client.trace("t.pb", last=30, ranks=[0, 3]).to_pandas()
+
+A record is a dict with the fields of docs/records.md. Nothing here registers this process.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Union
+
+from . import _command, _export, _frame
+from .errors import NoMonitorError, RankscopeError, RankscopeWarning
+
+__all__ = [
+    "NoMonitorError",
+    "RankscopeError",
+    "RankscopeWarning",
+    "Trace",
+    "read",
+    "trace",
+    "trainers",
+]
+
+Path = Union[str, "os.PathLike[str]"]
+Time = Union[float, str, timedelta]
+"""Seconds, a timedelta, or text with a unit, such as "500ms"."""
+
+
+class Trace:
+    """Trace files. Each iteration reads them again, and holds one record at a time."""
+
+    def __init__(self, *paths: Path) -> None:
+        if not paths:
+            raise ValueError("name at least one trace file")
+        self.paths = [os.path.abspath(path) for path in paths]
+        for path in self.paths:
+            os.stat(path)
+        self._shortfall: _export.Shortfall | None = None
+
+    def __repr__(self) -> str:
+        return f"Trace({', '.join(map(repr, self.paths))})"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Ends with a RankscopeWarning if records were lost, or the trace has notes."""
+        shortfall = _export.Shortfall()
+        yield from _export.records(self.paths, shortfall)
+        self._shortfall = shortfall
+        for line in shortfall.lines():
+            warnings.warn(line, RankscopeWarning, stacklevel=2)
+
+    def _survey(self) -> _export.Shortfall:
+        if self._shortfall is None:
+            shortfall = _export.Shortfall()
+            for _ in _export.records(self.paths, shortfall):
+                pass
+            self._shortfall = shortfall
+        return self._shortfall
+
+    @property
+    def notes(self) -> list[str]:
+        """What is missing, such as kernel events or a file's end. Reads the files if need be."""
+        return list(self._survey().notes)
+
+    @property
+    def lost(self) -> int:
+        """How many records its Gap records stand for. Reads the files if need be."""
+        return sum(self._survey().lost.values())
+
+    def to_pandas(self, kinds: str | Iterable[str] | None = None) -> Any:
+        """A DataFrame of those kinds, or of all, with `notes` and `lost` in its `attrs`."""
+        wanted = None if kinds is None else set(_each(kinds))
+        frame = _frame.from_records(r for r in self if wanted is None or r["kind"] in wanted)
+        frame.attrs.update(notes=self.notes, lost=self.lost)
+        return frame
+
+
+def _each(items: str | Iterable[str]) -> list[str]:
+    return [items] if isinstance(items, str) else list(items)
+
+
+def _time(time: Time | None) -> str | None:
+    if time is None or isinstance(time, str):
+        return time
+    return f"{round((time.total_seconds() if isinstance(time, timedelta) else time) * 1e9)}ns"
+
+
+def _options(**values: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def read(*paths: Path) -> Trace:
+    """Opens trace files, to be read one after another."""
+    return Trace(*paths)
+
+
+def trainers(socket: Path | None = None) -> list[dict[str, Any]]:
+    """The trainers that this user may see, as `rankscope ps --json` gives them."""
+    with _command.run(["ps", "--json", *_options(socket=socket and os.fspath(socket))]) as output:
+        text = output.read()
+    found: list[dict[str, Any]] = json.loads(text)
+    return found
+
+
+def trace(
+    path: Path,
+    *,
+    duration: Time | None = None,
+    steps: int | None = None,
+    last: Time | None = None,
+    job: str | None = None,
+    ranks: str | Iterable[int] | None = None,
+    kinds: str | Iterable[str] | None = None,
+    filters: Mapping[str, str | Iterable[str]] | None = None,
+    detail: str | None = None,
+    stacks: bool = False,
+    device: bool | str | None = None,
+    timeout: Time | None = None,
+    socket: Path | None = None,
+) -> Trace:
+    """Writes a trace to `path`, as `rankscope trace` does, and returns when it is complete.
+
+    Give one of `duration`, `steps` and `last`. `filters` maps a kind to a word, or to several.
+    `device` starts a live Ascend source: True or "auto", "driver" or "mspti".
+    """
+    arguments = _options(
+        output=os.path.abspath(path),
+        duration=_time(duration),
+        steps=steps,
+        last=_time(last),
+        job=job,
+        ranks=ranks if ranks is None or isinstance(ranks, str) else ",".join(map(str, ranks)),
+        kinds=None if kinds is None else ",".join(_each(kinds)),
+        detail=detail,
+        device=("auto" if device else "off") if isinstance(device, bool) else device,
+        timeout=_time(timeout),
+        socket=socket and os.fspath(socket),
+    )
+    for kind, words in (filters or {}).items():
+        arguments += ["--filter=" + ":".join((kind, word)) for word in _each(words)]
+    if stacks:
+        arguments.append("--stacks")
+    with _command.run(["trace", *arguments]) as output:
+        output.read()
+    return Trace(path)

@@ -1,0 +1,185 @@
+/*
+ * The layout of an agent's shared memory: a header, a table of open spans, a log of what stays
+ * valid, and a ring of records. Many threads write and the monitor reads. A newer monitor must read
+ * an older agent's ring. What is called unused is zero, and free for later versions.
+ *
+ * Writers claim their space before they read the clock. So a reader that finds nothing half
+ * written has seen every begin and end that happened before it looked.
+ */
+#pragma once
+
+#include "proto/base.h"
+
+#include <rankscope/device.h>
+#include <string.h>
+
+#define RING_MAGIC UINT64_C(0x31676e6972736b72) /* "rksring1" */
+#define RING_MEMFD_NAME "rankscope-ring"
+#define RING_MIN_BYTES (64 * KIB)
+#define RING_MAX_BYTES (64 * MIB)
+
+#define RING_SLOTS 1024
+#define RING_STEP_SLOT 0
+#define RING_MAX_RAW (32 * KIB)
+
+/* With their NULs. */
+#define RING_NAME_BYTES 256
+#define RING_GROUP_BYTES 96
+#define RING_WORD_BYTES 32
+#define RING_STACK_BYTES (8 * KIB)
+#define RING_LINE_BYTES (4 * KIB) /* a line of a dictionary, with its line break */
+
+#define RING_KEPT_BYTES (16 * MIB)
+
+enum ring_type {
+    RING_STEP = 1,
+    RING_RANGE,      /* then the name and the domain, each with its NUL */
+    RING_API,        /* then the name */
+    RING_COLLECTIVE, /* then a ring_collective, the name, communicator, data type and algorithm */
+    RING_RAW,
+    RING_CLOCK,
+    RING_ASYNC_COLLECTIVE, /* as RING_COLLECTIVE */
+    RING_SAMPLE, /* a ring_span that never stood in a slot, the thread's name and its stack */
+    RING_REPORT, /* a ring_raw whose bytes are whole records or lines */
+    RING_ACTIVITY,
+};
+
+struct ring_span {
+    uint16_t type;
+    uint16_t slot; /* where it stood while it was open */
+    uint32_t serial;
+    uint32_t tid; /* in the writer's PID namespace */
+    uint32_t size;
+    int64_t start_ns, end_ns;
+    uint64_t id; /* a step's or range's number, or a correlation id */
+};
+
+struct ring_collective {
+    uint64_t count, seq;
+    uint32_t device_id, stream_id;
+};
+
+/* Followed by its bytes. */
+struct ring_raw {
+    uint16_t type;
+    uint8_t channel, device_id;
+    uint16_t size;
+    uint16_t after_drop;
+};
+
+struct ring_clock {
+    uint16_t type, device_id;
+    uint32_t pid;
+    uint64_t frequency_hz, ticks;
+    int64_t unix_ns;
+    uint64_t check; /* tells a copy that was taken while it was being written */
+};
+
+static inline uint64_t ring_clock_check(const struct ring_clock *clock)
+{
+    return ((clock->frequency_hz * 31 + clock->ticks) * 31 + (uint64_t)clock->unix_ns) * 31 +
+           clock->pid;
+}
+
+/* Followed by the name, type, layer, domain, data type, communicator and algorithm. */
+struct ring_activity {
+    uint16_t type;
+    uint8_t kind, on_device;
+    uint32_t unfinished, tid, device_id, stream_id, task_id;
+    int64_t start_ns, end_ns; /* Unix time */
+    uint64_t correlation_id, id, count, seq;
+};
+
+#define RING_ACTIVITY_TEXTS 7
+#define RING_ACTIVITY_BYTES                                                                        \
+    (sizeof(struct ring_activity) + RING_LINE_BYTES +                                              \
+     (size_t)(RING_ACTIVITY_TEXTS - 1) * RING_NAME_BYTES)
+
+/* Followed by its bytes: one line or record of a host channel. */
+struct kept_entry {
+    uint16_t size;         /* stored first */
+    uint8_t channel;       /* stored last */
+    uint8_t is_definition; /* a name or the id packing mode; else an unaging record */
+    uint32_t unused;
+    uint64_t position; /* it precedes the ring's records from here on */
+};
+
+static inline size_t kept_entry_size(size_t size)
+{
+    return sizeof(struct kept_entry) + roundup(size, 8);
+}
+
+/* Names and unaging records, which every new monitor reads again. Entries are only ever added. */
+struct ring_kept {
+    uint64_t end;
+    uint64_t unkept_definitions, unkept_reports; /* found no room, and went to the ring alone */
+    uint64_t unused[5];
+    uint8_t data[RING_KEPT_BYTES];
+};
+
+struct ring_slot {
+    uint32_t published; /* the span's serial, or 0 while it is being written or removed */
+    uint32_t uses;      /* rises at each claim and release; while it is odd, it is the serial */
+    struct ring_span span;
+    char rest[512 - 8 - sizeof(struct ring_span)];
+};
+
+struct ring {
+    uint64_t magic;
+    uint64_t capacity; /* of `data`; a power of two */
+    int64_t created_ns;
+    uint64_t unused0[5];
+
+    /* The writers' cache line. */
+    uint64_t head;
+    uint64_t lost;
+    uint64_t lost_at_source;
+    uint64_t unused1[5];
+
+    /* The monitor's. These outlive it, so that the next monitor carries on from here. */
+    uint64_t tail;
+    uint64_t lost_reported;
+    uint64_t taken; /* records */
+    int64_t taken_until_ns;
+    uint64_t nudged; /* a writer has asked for a drain since the last */
+    uint64_t lost_at_source_reported;
+    uint64_t kept_taken; /* the end of what monitors have read of `kept` */
+    uint64_t moving;     /* the low halves of tail / 8 and of `taken`, stored ahead of both */
+
+    uint64_t touched[RING_SLOTS / 64]; /* a bit for each slot that has ever been claimed */
+    /* The latest of each, for a monitor that has missed its record. Type 0: none. */
+    struct ring_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
+    /* The monitor's: those in force at `tail`. */
+    struct ring_clock taken_clocks[RANKSCOPE_HOST_CLOCK + 1];
+    uint64_t unused3[1358];
+    struct ring_slot slots[RING_SLOTS];
+    struct ring_kept kept;
+    uint8_t data[];
+};
+
+_Static_assert(sizeof(struct ring) == 16 * KIB + 512 * RING_SLOTS + 64 + RING_KEPT_BYTES,
+               "the layout is shared");
+_Static_assert(sizeof(struct ring_collective) + RING_NAME_BYTES + RING_GROUP_BYTES +
+                       RING_WORD_BYTES + RING_WORD_BYTES <=
+                   sizeof(((struct ring_slot *)0)->rest),
+               "the longest span must fit in a slot");
+
+/*
+ * A record is a stamp and a payload, padded to 8 bytes. The stamp is stored last and holds the
+ * record's own position, so one from an earlier lap is never mistaken for it.
+ */
+#define RING_STAMP_BYTES sizeof(uint64_t)
+#define RING_MAX_PAYLOAD (sizeof(struct ring_raw) + RING_MAX_RAW)
+
+static inline uint64_t ring_stamp(uint64_t position, size_t payload_size)
+{
+    return (position / 8 + 1) << 16 | payload_size;
+}
+
+static inline size_t ring_record_size(size_t payload_size)
+{
+    return RING_STAMP_BYTES + roundup(payload_size, 8);
+}
+
+#define load_acquire(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
+#define store_release(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)

@@ -1,0 +1,287 @@
+/* Copies records out of shared memory before anything looks at them. */
+#include "ipc/ring_reader.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+/* After this long, a record that is still unwritten must not hold up the records behind it. */
+#define STUCK_NS (2 * SECOND_NS)
+
+/* A monitor may be killed between any two of these stores, and the next must count exactly. */
+static void move_tail(struct ring *ring, uint64_t tail, uint64_t records)
+{
+    uint64_t taken = ring->taken + records;
+
+    if (records)
+        ring->taken_until_ns = monotonic_ns();
+    store_release(&ring->moving, tail / 8 << 32 | (uint32_t)taken);
+    store_release(&ring->tail, tail);
+    store_release(&ring->taken, taken);
+}
+
+static void finish_moving_tail(struct ring *ring)
+{
+    if (ring->moving >> 32 == (uint32_t)(ring->tail / 8))
+        ring->taken += (uint32_t)(ring->moving - ring->taken);
+}
+
+int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
+{
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct statfs system;
+    struct stat status;
+    struct ring *ring;
+    size_t capacity;
+
+    /* A file that can shrink, or one on hugetlbfs, could kill the monitor with SIGBUS. */
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &system) ||
+        system.f_type != TMPFS_MAGIC || fstat(fd, &status))
+        return fail(error, -EINVAL, "the ring is not a plain memfd sealed against shrinking");
+    capacity = (size_t)status.st_size - sizeof(*ring);
+    if (capacity < RING_MIN_BYTES || capacity > RING_MAX_BYTES || !powerof2(capacity))
+        return fail(
+            error, -EINVAL,
+            "the ring has %lld bytes, not a header and a power of two from 64 KiB to 64 MiB",
+            (long long)status.st_size);
+    ring = mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (ring == MAP_FAILED)
+        return fail_errno(error, "cannot map the ring");
+    if (ring->magic != RING_MAGIC) {
+        munmap(ring, (size_t)status.st_size);
+        return fail(error, -EINVAL, "the ring has an unknown layout; upgrade the monitor");
+    }
+    madvise(ring, (size_t)status.st_size, MADV_DONTFORK);
+    finish_moving_tail(ring);
+    *reader = (struct ring_reader){
+        .ring = ring,
+        .capacity = capacity,
+        .inode = status.st_ino,
+        .tail = load_acquire(&ring->tail) & ~UINT64_C(7),
+        .lost_reported = load_acquire(&ring->lost_reported),
+        .lost_at_source_reported = load_acquire(&ring->lost_at_source_reported),
+        .kept_taken_before = load_acquire(&ring->kept_taken),
+    };
+    return 0;
+}
+
+void ring_reader_close(struct ring_reader *reader)
+{
+    if (reader->ring)
+        munmap(reader->ring, sizeof(struct ring) + reader->capacity);
+    reader->ring = NULL;
+    buffer_free(&reader->open);
+}
+
+/* False if a span is half way into it or out of it. */
+static bool copy_slot(struct ring_reader *reader, size_t index)
+{
+    const struct ring_slot *slot = &reader->ring->slots[index];
+    uint32_t serial = load_acquire(&slot->published);
+    struct ring_slot *copy = serial ? buffer_grow(&reader->open, sizeof(*copy)) : NULL;
+
+    if (!copy)
+        return !serial && load_acquire(&slot->uses) % 2 == 0;
+    *copy = *slot;
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    if (load_acquire(&slot->published) != serial) {
+        reader->open.size -= sizeof(*copy);
+        return false;
+    }
+    copy->span.slot = (uint16_t)index;
+    copy->span.serial = serial;
+    copy->span.size = MIN(copy->span.size, sizeof(copy->span) + sizeof(copy->rest) - 1);
+    copy->rest[sizeof(copy->rest) - 1] = '\0';
+    return true;
+}
+
+/* Before the ring is read: a slot is freed only after its record is in the ring. */
+static void copy_open_spans(struct ring_reader *reader, struct ring_drain *drain)
+{
+    reader->open.size = 0;
+    for (size_t word = 0; word < COUNT_OF(reader->ring->touched); word++)
+        for (uint64_t bits = load_acquire(&reader->ring->touched[word]); bits; bits &= bits - 1)
+            drain->half_written |= !copy_slot(reader, word * 64 + (size_t)__builtin_ctzll(bits));
+}
+
+struct ring_span *ring_reader_next_open(const struct ring_reader *reader, size_t *index)
+{
+    struct ring_slot *slots = reader->open.data;
+
+    while (*index < BUFFER_COUNT(&reader->open, struct ring_slot)) {
+        struct ring_span *span = &slots[(*index)++].span;
+        uint32_t ended = reader->ended[span->slot];
+
+        if (span->type && (!ended || (int32_t)(span->serial - ended) > 0))
+            return span;
+    }
+    return NULL;
+}
+
+/* The size of the payload of the record at `position`, or 0 if no whole record is there. */
+static size_t payload_at(const struct ring_reader *reader, uint64_t position, uint64_t head)
+{
+    uint64_t stamp =
+        load_acquire((const uint64_t *)(reader->ring->data + (position & (reader->capacity - 1))));
+    size_t size = stamp & 0xffff;
+
+    if (stamp != ring_stamp(position, size) || size > RING_MAX_PAYLOAD ||
+        ring_record_size(size) > head - position)
+        return 0;
+    return size;
+}
+
+static bool stood_in_slot(uint16_t type)
+{
+    return type <= RING_COLLECTIVE || type == RING_ASYNC_COLLECTIVE;
+}
+
+static bool take_record(struct ring_reader *reader, struct ring_drain *drain, size_t size)
+{
+    union {
+        struct ring_span span;
+        uint8_t bytes[RING_MAX_PAYLOAD + 1];
+    } copy;
+    size_t at = (reader->tail + RING_STAMP_BYTES) & (reader->capacity - 1);
+    size_t first = MIN(size, reader->capacity - at);
+
+    memcpy(copy.bytes, reader->ring->data + at, first);
+    if (first < size)
+        memcpy(copy.bytes + first, reader->ring->data, size - first);
+    copy.bytes[size] = '\0';
+    if (size >= sizeof(copy.span) && stood_in_slot(copy.span.type) && copy.span.slot < RING_SLOTS)
+        reader->ended[copy.span.slot] = copy.span.serial;
+    return size >= sizeof(uint16_t) && drain->on_record(drain->context, &copy, size);
+}
+
+/* Steps over a record that will never be finished. False if it is too early to say so. */
+static bool skip_hole(struct ring_reader *reader, const struct ring_drain *drain, uint64_t head)
+{
+    int64_t now_ns = monotonic_ns();
+    uint64_t next = reader->tail + 8;
+
+    if (!reader->stuck_since_ns)
+        reader->stuck_since_ns = now_ns;
+    if (!drain->writer_is_gone && now_ns - reader->stuck_since_ns < STUCK_NS)
+        return false;
+    while (next != head && !payload_at(reader, next, head))
+        next += 8;
+    /* With nothing behind it, the writer may only be stopped, and waiting costs nothing. */
+    if (next == head && !drain->writer_is_gone && head - reader->tail <= RING_MAX_PAYLOAD + 8)
+        return false;
+    reader->tail = next;
+    return true;
+}
+
+/* False if the entry at `at` is not ready. */
+static bool take_kept(struct ring_reader *reader, struct ring_drain *drain, size_t at)
+{
+    const struct kept_entry *entry = (const struct kept_entry *)(reader->ring->kept.data + at);
+    struct {
+        struct kept_entry head;
+        uint8_t bytes[RING_LINE_BYTES];
+    } copy;
+
+    if (!load_acquire(&entry->channel))
+        return false;
+    copy.head = *entry;
+    if (copy.head.size > sizeof(copy.bytes) ||
+        at + kept_entry_size(copy.head.size) > RING_KEPT_BYTES) {
+        drain->damaged++;
+        return true;
+    }
+    memcpy(copy.bytes, entry + 1, copy.head.size);
+    drain->damaged += !drain->on_kept(drain->context, &copy.head, at < reader->kept_taken_before);
+    return true;
+}
+
+static void take_unready(struct ring_reader *reader, struct ring_drain *drain)
+{
+    size_t left = 0;
+
+    for (size_t i = 0; i < reader->unready_count; i++) {
+        if (take_kept(reader, drain, reader->unready[i]))
+            continue;
+        if (drain->writer_is_gone)
+            drain->damaged++;
+        else
+            reader->unready[left++] = reader->unready[i];
+    }
+    reader->unready_count = left;
+}
+
+/* Takes the log's entries that precede the ring's record at `position`. */
+static void take_kept_until(struct ring_reader *reader, struct ring_drain *drain, uint64_t position)
+{
+    const struct ring_kept *kept = &reader->ring->kept;
+    uint64_t end = load_acquire(&kept->end);
+
+    if (reader->unready_count)
+        take_unready(reader, drain);
+    while (reader->kept_next + sizeof(struct kept_entry) <= MIN(end, RING_KEPT_BYTES)) {
+        const struct kept_entry *entry =
+            (const struct kept_entry *)(kept->data + reader->kept_next);
+        size_t size = load_acquire(&entry->size);
+
+        if (!size || (load_acquire(&entry->channel) && entry->position > position))
+            return;
+        if (!take_kept(reader, drain, reader->kept_next)) {
+            if (drain->writer_is_gone || reader->unready_count == MAX_UNREADY_ENTRIES)
+                drain->damaged++;
+            else
+                reader->unready[reader->unready_count++] = (uint32_t)reader->kept_next;
+        }
+        reader->kept_next += kept_entry_size(size);
+    }
+}
+
+/* How far the writers' counter has risen since a monitor last looked. */
+static uint64_t take_count(const uint64_t *counter, uint64_t *ours, uint64_t *shared)
+{
+    uint64_t count = load_acquire(counter), rise = count > *ours ? count - *ours : 0;
+
+    *ours = count;
+    store_release(shared, count);
+    return rise;
+}
+
+void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
+{
+    struct ring *ring = reader->ring;
+    uint64_t head, taken = 0;
+
+    copy_open_spans(reader, drain);
+    head = load_acquire(&ring->head) & ~UINT64_C(7);
+    if (head - reader->tail > reader->capacity) {
+        drain->damaged++;
+        reader->tail = head;
+    }
+    while (reader->tail != head) {
+        size_t size = payload_at(reader, reader->tail, head);
+
+        if (size) {
+            if (reader->unready_count || reader->kept_next < load_acquire(&ring->kept.end))
+                take_kept_until(reader, drain, reader->tail);
+            drain->damaged += !take_record(reader, drain, size);
+            reader->tail += ring_record_size(size);
+            reader->stuck_since_ns = 0;
+            if (++taken % 1024 == 0)
+                move_tail(ring, reader->tail, 1024);
+        } else if (skip_hole(reader, drain, head)) {
+            drain->damaged++;
+        } else {
+            drain->half_written = true;
+            break;
+        }
+    }
+    take_kept_until(reader, drain, reader->tail);
+    if (reader->kept_next > reader->kept_taken_before)
+        store_release(&ring->kept_taken, reader->kept_next);
+    drain->lost = take_count(&ring->lost, &reader->lost_reported, &ring->lost_reported);
+    drain->lost_at_source = take_count(&ring->lost_at_source, &reader->lost_at_source_reported,
+                                       &ring->lost_at_source_reported);
+    move_tail(ring, reader->tail, taken % 1024);
+    store_release(&ring->nudged, 0);
+}

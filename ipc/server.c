@@ -1,0 +1,385 @@
+/* The control socket: frames each connection's requests and replies, and gives users turns. */
+#include "ipc/server_private.h"
+#include "ipc/tls.h"
+#include "proto/text.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <utlist.h>
+
+#define RECEIVE_BYTES (4 * KIB)
+#define REQUEST_ARENA_BYTES MIB
+#define MAX_HELD_BYTES_OF_USER (64 * MIB)
+#define TURN_NS (5 * MS_NS)
+
+static size_t head_bytes(const struct server *server)
+{
+    return server->is_remote ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
+}
+
+static void operation_prepare(struct operation *operation, void *data, size_t size, bool timed)
+{
+    struct connection *connection = operation->owner;
+
+    /* A client inside our own process is stopped together with us, and must not seem late. */
+    timed &= connection->peer.pid != getpid();
+    /* nng cannot time a TLS operation out while it waits for the other direction; see
+     * admission_sweep(). */
+    timed &= !connection->server->is_remote;
+    if (connection->greeted)
+        connection->since_ns = monotonic_ns();
+    operation->busy = true;
+    nng_aio_set_iov(operation->aio, 1, &(nng_iov){data, size});
+    nng_aio_set_timeout(operation->aio,
+                        timed ? connection->server->options.timeout_ms : NNG_DURATION_INFINITE);
+}
+
+static void make_due(struct server *server, struct connection *connection)
+{
+    if (!connection->user->due)
+        DL_APPEND(server->turns, connection->user);
+    if (!connection->prev_due)
+        DL_APPEND2(connection->user->due, connection, prev_due, next_due);
+}
+
+/* Its user goes to the back. */
+static void end_turn(struct server *server, struct connection *connection)
+{
+    struct user *user = connection->user;
+
+    if (!connection->prev_due)
+        return;
+    DL_DELETE2(user->due, connection, prev_due, next_due);
+    connection->prev_due = NULL;
+    DL_DELETE(server->turns, user);
+    if (user->due)
+        DL_APPEND(server->turns, user);
+}
+
+void connection_free(struct server *server, struct connection *connection)
+{
+    end_turn(server, connection);
+    if (!--connection->user->connections)
+        table_remove(&server->users, connection->user);
+    DL_DELETE(server->connections, connection);
+    nng_stream_close(connection->stream);
+    operation_free(&connection->receive);
+    operation_free(&connection->send);
+    nng_stream_free(connection->stream);
+    buffer_free(&connection->input);
+    buffer_free(&connection->sending);
+    buffer_free(&connection->queued);
+    free(connection);
+}
+
+void connection_drop(struct server *server, struct connection *connection, const char *why)
+{
+    if (server->is_remote && !connection->greeted) {
+        origins_charge(&server->origins, &connection->origin);
+        server->options.on_refusal(server->options.context, connection->origin.text, why);
+    }
+    server->options.on_close(server->options.context, connection);
+    connection_free(server, connection);
+}
+
+void connection_send_more(struct connection *connection)
+{
+    if (connection->send.busy)
+        return;
+    if (connection->sent == connection->sending.size) {
+        buffer_free(&connection->sending);
+        connection->sending = connection->queued;
+        connection->queued = (struct buffer){0};
+        connection->sent = 0;
+    }
+    if (!connection->sending.size)
+        return;
+    operation_prepare(&connection->send, (char *)connection->sending.data + connection->sent,
+                      connection->sending.size - connection->sent, true);
+    nng_stream_send(connection->stream, connection->send.aio);
+}
+
+const struct peer *call_peer(const struct call *call)
+{
+    return &call->connection->peer;
+}
+
+void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase which, void *result)
+{
+    Rankscope__V1__Response response = RANKSCOPE__V1__RESPONSE__INIT;
+    const struct server *server = call->connection->server;
+    uint8_t *message;
+    size_t size;
+
+    response.result_case = which;
+    response.error = result; /* the members of the oneof share one pointer */
+    size = call->hops_size + rankscope__v1__response__get_packed_size(&response);
+    message = buffer_grow(&call->connection->queued, head_bytes(server) + size);
+    if (!message) {
+        nng_stream_close(call->connection->stream);
+        return;
+    }
+    (server->is_remote ? sp_put_length : sp_put_head)(message, size);
+    rankscope__v1__response__pack(
+        &response, mempcpy(message + head_bytes(server), call->hops, call->hops_size));
+    connection_send_more(call->connection);
+}
+
+static Rankscope__V1__Error__Code error_code(int code)
+{
+    switch (-code) {
+    case EINVAL:
+        return RANKSCOPE__V1__ERROR__CODE__BAD_REQUEST;
+    case EPERM:
+        return RANKSCOPE__V1__ERROR__CODE__DENIED;
+    case ENOENT:
+        return RANKSCOPE__V1__ERROR__CODE__NOT_FOUND;
+    case EDQUOT:
+        return RANKSCOPE__V1__ERROR__CODE__LIMIT;
+    case EAGAIN:
+        return RANKSCOPE__V1__ERROR__CODE__TRY_AGAIN;
+    default:
+        return RANKSCOPE__V1__ERROR__CODE__INTERNAL;
+    }
+}
+
+void call_fail(const struct call *call, int code, const char *message)
+{
+    Rankscope__V1__Error error = RANKSCOPE__V1__ERROR__INIT;
+    char text[sizeof(error_text)];
+
+    error.code = error_code(code);
+    error.message = text_repair(text, sizeof(text), message);
+    call_reply(call, RANKSCOPE__V1__RESPONSE__RESULT_ERROR, &error);
+}
+
+static void dispatch(struct server *server, const struct call *call, const void *body, size_t size)
+{
+    const Rankscope__V1__Request *request;
+    struct arena arena;
+
+    arena_init(&arena, REQUEST_ARENA_BYTES);
+    request = arena_unpack(&arena, &rankscope__v1__request__descriptor, body, size);
+    if (request)
+        server->options.on_request(server->options.context, call, request);
+    else
+        call_fail(call, -EINVAL, "the request is not a rankscope.v1.Request; see control.proto");
+    arena_release(&arena);
+}
+
+/* Returns how many bytes of input it used; 0 if it needs more. */
+static size_t take_message(struct server *server, struct connection *connection)
+{
+    const uint8_t *head = connection->input.data;
+    size_t available = connection->input.size, head_size = head_bytes(server);
+    struct call call = {.connection = connection};
+    uint64_t length;
+
+    if (available < head_size)
+        return 0;
+    length = server->is_remote ? sp_get_length(head) : sp_get_head(head);
+    available -= head_size;
+    connection->broken |= length > MAX_RESPONSE_BYTES;
+    if (connection->broken || available < (length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length))
+        return 0;
+    do {
+        if (call.hops_size + SP_HOP_BYTES > MIN(length, sizeof(call.hops))) {
+            connection->broken = true;
+            return 0;
+        }
+        call.hops_size += SP_HOP_BYTES;
+    } while (!(head[head_size + call.hops_size - SP_HOP_BYTES] & SP_LAST_HOP));
+    memcpy(call.hops, head + head_size, call.hops_size);
+
+    /* An answer, not a hang-up: a stock REQ socket would reconnect and send it again. */
+    if (length > MAX_REQUEST_BYTES) {
+        call_fail(&call, -EDQUOT, "the request is too large; the limit is 64 KiB");
+        connection->to_discard = length;
+        return head_size;
+    }
+    dispatch(server, &call, head + head_size + call.hops_size, length - call.hops_size);
+    return head_size + length;
+}
+
+static bool is_verified(const struct connection *connection)
+{
+    bool verified = false;
+
+    return !nng_stream_get_bool(connection->stream, NNG_OPT_TLS_VERIFIED, &verified) && verified;
+}
+
+static size_t take_input(struct server *server, struct connection *connection)
+{
+    size_t used = MIN(connection->to_discard, connection->input.size);
+
+    if (connection->to_discard) {
+        connection->to_discard -= used;
+        return used;
+    }
+    if (connection->greeted)
+        return take_message(server, connection);
+    if (connection->input.size < SP_GREETING_BYTES)
+        return 0;
+    connection->greeted = !memcmp(connection->input.data, SP_REQ_GREETING, SP_GREETING_BYTES) &&
+                          (!server->is_remote || is_verified(connection));
+    connection->broken |= !connection->greeted;
+    return SP_GREETING_BYTES;
+}
+
+static size_t held_bytes(const struct connection *connection)
+{
+    return connection->input.capacity + connection->sending.capacity + connection->queued.capacity;
+}
+
+/* Unfinished requests and unread replies. A connection that holds little is never to blame. */
+static bool holds_too_much(const struct server *server, const struct connection *connection)
+{
+    const struct connection *other;
+    size_t held = 0;
+
+    if (held_bytes(connection) <= 4 * RECEIVE_BYTES || !connection->peer.uid)
+        return false;
+    DL_FOREACH(server->connections, other)
+        held += other->user == connection->user ? held_bytes(other) : 0;
+    return held > MAX_HELD_BYTES_OF_USER;
+}
+
+/* A peer that does not read its replies gets no more requests served, which bounds its memory. */
+static void advance(struct server *server, struct connection *connection)
+{
+    while (!connection->broken && !connection->receive.busy && !connection->send.busy) {
+        size_t used = take_input(server, connection);
+        void *space;
+
+        buffer_drop_front(&connection->input, used);
+        if (used || connection->broken)
+            continue;
+        space = buffer_grow(&connection->input, RECEIVE_BYTES);
+        connection->broken = !space;
+        if (space) {
+            operation_prepare(&connection->receive, space, RECEIVE_BYTES, !connection->greeted);
+            nng_stream_recv(connection->stream, connection->receive.aio);
+        }
+    }
+    if (connection->broken || holds_too_much(server, connection))
+        connection_drop(
+            server, connection,
+            !server->is_remote || connection->greeted || is_verified(connection)
+                ? "it hung up, or is no nng REQ client with TLS"
+                : "its certificate is missing, expired, revoked, not for clients, or of another "
+                  "CA");
+}
+
+static void on_io(struct server *server, struct operation *operation)
+{
+    struct connection *connection = operation->owner;
+    size_t count = nng_aio_count(operation->aio);
+
+    operation->busy = false;
+    if (nng_aio_result(operation->aio)) {
+        connection->broken = true;
+    } else if (operation == &connection->receive) {
+        connection->input.size -= RECEIVE_BYTES - count;
+    } else {
+        connection->sent += count;
+        connection_send_more(connection);
+    }
+    make_due(server, connection);
+}
+
+static void take_turn(struct server *server)
+{
+    struct connection *connection = server->turns->due;
+
+    end_turn(server, connection);
+    advance(server, connection);
+}
+
+int server_fd(const struct server *server)
+{
+    return server->queue.event_fd;
+}
+
+void server_run(struct server *server)
+{
+    struct operation *operation;
+    eventfd_t ignored;
+
+    eventfd_read(server->queue.event_fd, &ignored);
+    /* A flood of requests must not keep the thread from its rings. */
+    for (int64_t until_ns = monotonic_ns() + TURN_NS; monotonic_ns() < until_ns;) {
+        operation = operation_queue_take(&server->queue);
+        if (!operation && !server->turns)
+            return;
+        if (operation && operation->owner) {
+            on_io(server, operation);
+            continue;
+        }
+        if (operation == &server->sweep)
+            admission_sweep(server);
+        else if (operation)
+            admission_on_accept(server);
+        if (server->turns)
+            take_turn(server);
+    }
+    eventfd_write(server->queue.event_fd, 1);
+}
+
+static int local_listener_new(nng_stream_listener **listener, const char *path)
+{
+    char url[sizeof(struct sockaddr_un) + sizeof("ipc://")];
+    int result;
+
+    snprintf(url, sizeof(url), "ipc://%s", path);
+    result = nng_stream_listener_alloc(listener, url);
+    /* Any user may connect; what they may do depends on their uid. */
+    return result ? result : nng_stream_listener_set_int(*listener, NNG_OPT_IPC_PERMISSIONS, 0666);
+}
+
+int server_new(struct server **out, const struct server_options *options, error_text *error)
+{
+    struct server *server = calloc(1, sizeof(*server));
+    int result;
+
+    if (!server)
+        return fail_memory(error);
+    server->options = *options;
+    server->is_remote = options->tls;
+    result = operation_queue_init(&server->queue);
+    if (!result)
+        result = options->tls ? tls_listener_new(&server->listener, options->path, options->tls)
+                              : local_listener_new(&server->listener, options->path);
+    if (!result)
+        result = nng_stream_listener_listen(server->listener);
+    if (!result)
+        result = operation_init(&server->accept, &server->queue, NULL);
+    if (!result)
+        result = operation_init(&server->sweep, &server->queue, NULL);
+    if (result) {
+        server_free(server);
+        return fail(error, -EIO, "cannot listen on %s: %s", options->path, nng_strerror(result));
+    }
+    admission_accept_next(server, false);
+    *out = server;
+    return 0;
+}
+
+void server_free(struct server *server)
+{
+    if (!server)
+        return;
+    operation_free_with_stream(&server->accept);
+    operation_free(&server->sweep);
+    if (server->listener)
+        nng_stream_listener_free(server->listener);
+    while (server->connections) {
+        server->options.on_close(server->options.context, server->connections);
+        connection_free(server, server->connections);
+    }
+    operation_queue_free(&server->queue);
+    table_clear(&server->users);
+    table_clear(&server->origins.debts);
+    free(server);
+}

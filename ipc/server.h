@@ -1,0 +1,71 @@
+/*
+ * The REP end of nng's request/reply protocol, built on nng's IPC or TLS streams.
+ *
+ * It does not use nng's own REP socket, because before nng 1.6 one peer that hangs up during the
+ * greeting ends that socket's listener for good, and any other failed greeting pauses it. Here the
+ * accept loop is ours, so neither can happen, and nothing in the host process is interposed.
+ *
+ * All calls and callbacks belong to one thread. nng's threads only report finished I/O.
+ */
+#pragma once
+
+#include "control.pb-c.h"
+#include "ipc/sp.h"
+
+#include <sys/types.h>
+
+#define MAX_HOPS 8
+
+struct server;
+struct connection;
+struct tls_files;
+
+/* From the kernel, at the time of the connection, in the monitor's namespaces. */
+struct peer {
+    pid_t pid; /* 0 if it is outside our PID namespace */
+    uid_t uid;
+    gid_t gid;
+};
+
+/* Whoever has shown a certificate: no process and no user of this host. */
+#define REMOTE_PEER ((struct peer){INT32_MIN, (uid_t)-1, (gid_t)-1})
+
+static inline bool peer_is_remote(const struct peer *peer)
+{
+    return peer->pid == REMOTE_PEER.pid;
+}
+
+/* Copy it to answer later. It is valid until on_close for its connection. */
+struct call {
+    struct connection *connection;
+    uint8_t hops[MAX_HOPS * SP_HOP_BYTES];
+    size_t hops_size;
+};
+
+struct server_options {
+    const char *path;                  /* claimed by the caller; or with `tls`, a tls+tcp:// URL */
+    const struct tls_files *tls;       /* loaded; only server_new() looks at it */
+    unsigned max_connections_per_user; /* remote peers are one user */
+    int timeout_ms; /* for a greeting, and for a reply that the peer does not read */
+    /* The request is borrowed. */
+    void (*on_request)(void *context, const struct call *call,
+                       const Rankscope__V1__Request *request);
+    void (*on_close)(void *context, struct connection *connection);
+    /* With `tls`: a peer has left, or was dropped, before it had greeted. */
+    void (*on_refusal)(void *context, const char *address, const char *why);
+    /* It has stopped accepting for want of descriptors, or has begun again. */
+    void (*on_shortage)(void *context, bool is_short);
+    void *context;
+};
+
+int server_new(struct server **server, const struct server_options *options, error_text *error);
+void server_free(struct server *server);
+/* Call server_run() whenever this descriptor is readable. */
+int server_fd(const struct server *server);
+void server_run(struct server *server);
+
+const struct peer *call_peer(const struct call *call);
+/* Neither waits, and neither calls back. `result` is the message for that member of the oneof. */
+void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase which, void *result);
+/* `code` is a negative errno. */
+void call_fail(const struct call *call, int code, const char *message);

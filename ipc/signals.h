@@ -1,0 +1,21 @@
+/*
+ * A new thread inherits its creator's signal mask. Block signals around making one, and around the
+ * first call of nng, which makes many, so that none of them takes a signal meant for the host.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+
+static inline void signals_block(sigset_t *before)
+{
+    sigset_t all;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, before);
+}
+
+static inline void signals_restore(const sigset_t *before)
+{
+    pthread_sigmask(SIG_SETMASK, before, NULL);
+}

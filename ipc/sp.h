@@ -1,0 +1,59 @@
+/* nng's REQ/REP wire format on an IPC socket, and the addresses that both ends agree on. */
+#pragma once
+
+#include "proto/base.h"
+
+#include <endian.h>
+#include <string.h>
+#include <sys/un.h>
+
+#define SP_GREETING_BYTES 8
+#define SP_REQ_GREETING "\0SP\0\0\x30\0"
+#define SP_REP_GREETING "\0SP\0\0\x31\0"
+
+/* A message is this head, then 4-byte hops of which the last has its top bit set, then the body. */
+#define SP_HEAD_BYTES 9
+#define SP_TLS_HEAD_BYTES 8 /* over TCP, it is only the length */
+#define SP_HOP_BYTES 4
+#define SP_LAST_HOP 0x80
+
+#define MAX_REQUEST_BYTES (64 * KIB)
+#define MAX_RESPONSE_BYTES (16 * MIB)
+#define MAX_JOB_BYTES 255
+
+/* Beside the monitor's socket: where an agent sends a ring that the monitor may not take. */
+#define RING_SOCKET_SUFFIX ".ring"
+
+static inline void sp_put_length(uint8_t *at, uint64_t length)
+{
+    length = htobe64(length);
+    memcpy(at, &length, sizeof(length));
+}
+
+static inline void sp_put_head(uint8_t *head, uint64_t length)
+{
+    head[0] = 1;
+    sp_put_length(head + 1, length);
+}
+
+static inline uint64_t sp_get_length(const uint8_t *at)
+{
+    uint64_t length;
+
+    memcpy(&length, at, sizeof(length));
+    return be64toh(length);
+}
+
+/* The length of what follows, or UINT64_MAX if this is no head. */
+static inline uint64_t sp_get_head(const uint8_t *head)
+{
+    return head[0] == 1 ? sp_get_length(head + 1) : UINT64_MAX;
+}
+
+/* `given` if it is not NULL, else $RANKSCOPE_SOCKET, else the default. */
+const char *socket_path(const char *given);
+/* Fails if the path, with room for the ring socket's suffix, is too long for a socket. */
+int socket_address(struct sockaddr_un *address, const char *path, const char *suffix,
+                   error_text *error);
+/* A connected socket that does not block, or a negative errno. Never waits. */
+int socket_connect(const char *path, error_text *error);

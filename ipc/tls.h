@@ -1,0 +1,30 @@
+/* Certificates and keys for nng's TLS transport, checked so that a mistake gets a clear error. */
+#pragma once
+
+#include "proto/host_list.h"
+
+#include <nng/nng.h>
+
+#define DEFAULT_TLS_PORT 9743
+#define TLS_URL_BYTES (MAX_HOST_NAME_BYTES + sizeof("tls+tcp://[]:65535"))
+
+/* Paths before tls_load(), and PEM text after it. */
+struct tls_files {
+    const char *cert, *key;
+    const char *ca;  /* whose certificates the other side may show */
+    const char *crl; /* may be NULL */
+};
+
+/* Call tls_unload() even on failure. */
+int tls_load(struct tls_files *pem, const struct tls_files *paths, error_text *error);
+void tls_unload(struct tls_files *pem);
+
+/*
+ * Both demand the other side's certificate, and return nng's error code. They may start nng's
+ * threads. Free the result even on failure.
+ */
+int tls_listener_new(nng_stream_listener **listener, const char *url, const struct tls_files *pem);
+int tls_dialer_new(nng_stream_dialer **dialer, const char *url, const struct tls_files *pem,
+                   const char *server_name);
+
+void tls_url(char url[TLS_URL_BYTES], const struct listed_host *host, uint16_t default_port);

@@ -1,0 +1,85 @@
+/* What the driver's three files share: driver.c schedules, shard.c feeds, intervals.c merges. */
+#pragma once
+
+#include "plugin/analysis/driver.h"
+#include "plugin/analysis/spool.h"
+#include "plugin/analysis/stream.h"
+
+#include <pthread.h>
+
+/* So many intervals in a row may pass without a new record. The rest of a silence is left out. */
+#define MAX_QUIET_INTERVALS 1000
+
+struct tool_run {
+    struct rankscope_analysis view; /* first, so that note() finds the rest */
+    struct rankscope_tool ops;
+    const struct analysis_listener *listener;
+    bool has_begun, takes_snapshots;
+    FILE *serial_out;
+    struct spool_chain serial_output;
+};
+
+/* One tool on one shard. */
+struct seat {
+    struct rankscope_shard view;
+    bool has_begun;
+    FILE *own_out, *snapshot_out;
+    void *snapshot;
+    struct spool_chain output;
+    struct spool_chain snapshots; /* each is an interval's int64_t number, then the tool's bytes */
+};
+
+struct shard {
+    struct driver *driver;
+    const struct catalog_shard *source;
+    size_t index;
+    char *label, *json;
+    struct seat *seats; /* one for each tool */
+
+    struct stream *stream;
+    struct stream_record next;
+    bool has_next;
+    int64_t from_ns;       /* where the skipped steps end */
+    int64_t interval;      /* the next that is owed a snapshot, or -1 */
+    int64_t last_interval; /* the last that the records so far reach */
+    int64_t quiet_after;   /* those from here to the last get none, unless a record starts */
+    uint64_t lost;
+
+    bool is_done; /* guarded by the driver's lock, and publishes the rest */
+    int result;
+    error_text error;
+};
+
+struct driver {
+    const struct analysis_options *options;
+    struct catalog catalog;
+    struct spool spool;
+    struct tool_run *tools;
+    struct shard *shards;
+    size_t tool_count, shard_count;
+    bool has_intervals;
+
+    /* Atomic. Shards from `give_up_from` on are no longer worth finishing. */
+    uint64_t read_bytes;
+    size_t next_shard, give_up_from;
+    pthread_mutex_t lock; /* guards each shard's is_done */
+    pthread_cond_t shard_done;
+};
+
+/* Each of these leaves its error in the shard. */
+int shard_begin(struct shard *shard);
+/* When the shard's next record starts or its next snapshot is due; INT64_MAX if neither is left. */
+int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot);
+/* Gives the tools that record, or takes that snapshot. */
+int shard_step(struct shard *shard);
+int shard_end(struct shard *shard);
+int shard_merge(struct shard *shard);
+/* Keeps what the shard has spooled. */
+void shard_release(struct shard *shard);
+
+/* Calls one tool's interval hook with the merged snapshots, in order of time. */
+int intervals_report(struct driver *driver, size_t tool, error_text *error);
+
+/* Passes on a hook's result, and names the tool in the error. `shard` may be NULL. */
+int tool_result(const struct tool_run *tool, const struct shard *shard, int result,
+                error_text *reason, error_text *error);

@@ -1,0 +1,21 @@
+/* A binary heap of pointers, for merging ordered sequences. */
+#pragma once
+
+#include "proto/buffer.h"
+
+struct heap {
+    bool (*is_before)(const void *left, const void *right);
+    struct buffer items; /* of void * */
+};
+
+/* NULL if the heap is empty. */
+static inline void *heap_top(const struct heap *heap)
+{
+    return heap->items.size ? *(void **)heap->items.data : NULL;
+}
+
+/* False when out of memory. */
+bool heap_push(struct heap *heap, void *item);
+void heap_pop(struct heap *heap);
+/* Restores the order after the top item's key has grown. */
+void heap_sink_top(struct heap *heap);

@@ -1,0 +1,16 @@
+/* Percentiles of durations, in memory that does not grow with their number. */
+#pragma once
+
+#include "proto/buffer.h"
+
+/* All zeros is an empty histogram. */
+struct histogram {
+    struct buffer bins; /* those in use, in order */
+};
+
+/* Both return false when out of memory. */
+bool histogram_add(struct histogram *histogram, uint64_t value, uint64_t count);
+bool histogram_merge(struct histogram *histogram, const struct histogram *other);
+/* A value that was added, and is under 1% above the nearest-rank percentile. 100 is exact. */
+uint64_t histogram_percentile(const struct histogram *histogram, unsigned percent);
+void histogram_free(struct histogram *histogram);

@@ -1,0 +1,73 @@
+/* Divides the training thread's time in each step into parts that sum to its length exactly. */
+#pragma once
+
+#include "proto/activity.h"
+#include "proto/buffer.h"
+
+enum ledger_part {
+    PART_RUNNING,
+    PART_RUN_QUEUE,
+    PART_THROTTLED,
+    PART_IRQ,
+    PART_PAGE_FAULT,
+    PART_SWAP,
+    PART_RECLAIM,
+    PART_COMPACTION,
+    PART_IO_WAIT,
+    PART_GC,
+    PART_DATA_WAIT,
+    PART_PEER_WAIT,
+    PART_LOCK_WAIT,
+    PART_STOPPED,
+    PART_SLEEP,
+    PART_UNKNOWN,
+    PART_COUNT,
+};
+
+extern const char *const ledger_part_names[PART_COUNT];
+
+struct ledger_step {
+    uint64_t number;
+    uint32_t tid;
+    int64_t start_ns, end_ns;
+    int64_t parts[PART_COUNT];
+    uint64_t lead_ns;     /* of its preemptions */
+    bool has_gap;         /* records of some source were lost during it */
+    bool is_contradicted; /* its records claim more time than it had, so all of it is unknown */
+};
+
+/* One trainer's. Set the first two members, and zero the rest. */
+struct ledger {
+    void (*on_step)(void *context, const struct ledger_step *step);
+    void *context;
+
+    struct ledger_step step;
+    bool in_step;
+    int64_t now_ns;      /* the time before this is divided */
+    int64_t since_ns;    /* the trace has the scheduler's events from here on */
+    int64_t blind_ns;    /* from now_ns until here, some of them may be lost */
+    int64_t gap_ns;      /* where the latest loss of any source ends */
+    int64_t stall_ns;    /* where the training thread's latest memory stall ends */
+    struct buffer own;   /* the training thread's claims that reach past now_ns */
+    struct buffer other; /* those of other threads, one of which may end the next step */
+    size_t other_limit;
+    uint32_t prefetch_tid; /* the other thread that last waited for a loader */
+};
+
+/* Takes the records in order of start time. Fails only when out of memory. */
+int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
+               const activity_t *activity);
+/* Gives the step in hand if it has ended by `ns`, before which no more records may start. */
+void ledger_reach(struct ledger *ledger, int64_t ns);
+/* Brings the parts of the step in hand up to `ns`, on the same condition. */
+void ledger_divide(struct ledger *ledger, int64_t ns);
+/* The part that a sleep goes to if it begins with the last record; PART_RUNNING outside ranges. */
+enum ledger_part ledger_range(const struct ledger *ledger);
+void ledger_free(struct ledger *ledger);
+
+/* The three phases of an OffCpu record or of a Sum of them, which add up to its time. */
+struct off_cpu_phases {
+    int64_t blocked_ns, throttled_ns, run_delay_ns;
+};
+
+struct off_cpu_phases off_cpu_phases_of(const activity_t *activity);

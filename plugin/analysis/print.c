@@ -1,0 +1,60 @@
+/* Heads of JSON lines, and cells of tables. */
+#include "plugin/analysis/print.h"
+
+#include <inttypes.h>
+
+void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *shard)
+{
+    json_raw(out, "{\"tool\":");
+    json_string(out, tool);
+    if (shard) {
+        json_raw(out, ",");
+        json_raw(out, shard->json);
+    }
+}
+
+void print_json_number(FILE *out, const char *label, uint64_t value)
+{
+    json_key(out, label);
+    json_number(out, value);
+}
+
+void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval)
+{
+    print_json_head(out, tool, NULL);
+    print_json_number(out, "interval", interval->index);
+    print_json_number(out, "startNs", (uint64_t)interval->start_ns);
+    print_json_number(out, "endNs", (uint64_t)interval->end_ns);
+    print_json_number(out, "activeRanks", interval->active_shards);
+}
+
+struct short_text text_of_share(uint64_t part, uint64_t whole)
+{
+    double percent = 100 * (double)part / (double)MAX(whole, 1);
+    struct short_text share = {"-"};
+
+    if (part)
+        snprintf(share.text, sizeof(share.text), percent < 0.05 ? "<0.1%%" : "%.1f%%", percent);
+    return share;
+}
+
+struct short_text text_of_time(uint64_t ns)
+{
+    return ns ? text_of_duration((int64_t)MIN(ns, INT64_MAX)) : (struct short_text){"-"};
+}
+
+struct short_text text_of_interval(const struct rankscope_interval *interval)
+{
+    int64_t length_ns = interval->end_ns - interval->start_ns;
+    int64_t fraction_ns = interval->start_ns % SECOND_NS;
+    time_t seconds = interval->start_ns / SECOND_NS;
+    struct short_text clock;
+    struct tm parts;
+    size_t used = strftime(clock.text, sizeof(clock.text), "%F %T", gmtime_r(&seconds, &parts));
+
+    if (length_ns % MS_NS)
+        snprintf(clock.text + used, sizeof(clock.text) - used, ".%06" PRId64, fraction_ns / US_NS);
+    else if (length_ns % SECOND_NS)
+        snprintf(clock.text + used, sizeof(clock.text) - used, ".%03" PRId64, fraction_ns / MS_NS);
+    return clock;
+}

@@ -1,0 +1,22 @@
+/* What the built-in tools' output has in common. */
+#pragma once
+
+#include "plugin/sinks/json.h"
+#include "proto/text.h"
+
+#include <rankscope/tool.h>
+
+#define CLOCK_HEADING "FROM (UTC)"
+#define CLOCK_COLUMN "%-26s"
+
+/* Each opens a JSON line, for the caller to add members and close. `shard` may be NULL. */
+void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *shard);
+void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval);
+void print_json_number(FILE *out, const char *label, uint64_t value);
+
+/* "12.5%", or "-" for none at all. */
+struct short_text text_of_share(uint64_t part, uint64_t whole);
+/* "12.5 ms", or "-" for none at all. */
+struct short_text text_of_time(uint64_t ns);
+/* The date and time of day at an interval's start, as finely as its length calls for. */
+struct short_text text_of_interval(const struct rankscope_interval *interval);

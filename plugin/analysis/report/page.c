@@ -1,0 +1,249 @@
+/* Fills in page.html. The verdict and the ledgers are plain HTML; page.js draws the charts. */
+#include "plugin/analysis/report/page.h"
+
+#include "plugin/analysis/print.h"
+#include "plugin/analysis/report/grid.h"
+#include "plugin/analysis/report/standing.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_CHARTED_JOBS 16
+#define PAGE_LEDGERS 2048
+#define MAX_INPUT_NOTES 4
+#define OPEN_LEDGERS 16 /* of a job; the others are folded away */
+
+#define EMBED(name, file)                                                                          \
+    __asm__(".pushsection .rodata\n" #name ":\n.incbin \"plugin/analysis/report/" file "\"\n"      \
+            ".byte 0\n.popsection");                                                               \
+    extern const char name[] __attribute__((visibility("hidden"))) /* NOLINT: a declarator */
+
+EMBED(page_html, "page.html");
+EMBED(page_css, "page.css");
+EMBED(page_js, "page.js");
+
+/* Good for an element's content and for a quoted attribute. */
+static void put_text(FILE *out, const char *text)
+{
+    char printable[8 * KIB];
+
+    for (const char *at = text_printable(printable, sizeof(printable), text); *at; at++)
+        if (strchr("<>&\"'", *at))
+            fprintf(out, "&#%d;", *at);
+        else
+            putc(*at, out);
+}
+
+static void put_line(void *out, const char *line)
+{
+    int label = (int)strcspn(line, " ");
+
+    fprintf(out, "<div class=\"%.*s\"><dt>%.*s</dt><dd>", label, line, label, line);
+    put_text(out, line + label + strspn(line + label, " "));
+    fputs("</dd></div>\n", out);
+}
+
+struct ledgers {
+    FILE *out;
+    struct standing *ranks;
+    bool has_part[PART_COUNT];
+    double longest_ns; /* of the ranks' mean steps */
+};
+
+static double mean_ns(const struct standing *rank, int64_t total_ns)
+{
+    return (double)total_ns / (double)MAX(rank->step_count, 1);
+}
+
+static void put_ledger(const struct ledgers *ledgers, const struct standing *rank)
+{
+    static const char *const classes[] = {"", " class=\"hit\"", " class=\"named\""};
+    FILE *out = ledgers->out;
+
+    fprintf(out, "<tr%s><th>%u<td class=\"text\">", classes[rank->blame],
+            rank->account->trainer.rank);
+    put_text(out, rank->account->trainer.host);
+    fprintf(out, "<td class=\"text\">%s<td>%s<td><div class=\"bar\" style=\"width:%.1f%%\">",
+            rank->blame ? cause_names[rank->cause] : "",
+            text_of_time((uint64_t)mean_ns(rank, rank->wall_ns)).text,
+            100 * mean_ns(rank, rank->wall_ns) / ledgers->longest_ns);
+    for (int part = 0; part < PART_COUNT; part++)
+        if (rank->parts[part] > rank->wall_ns / 1000)
+            fprintf(out, "<i class=\"%s\" style=\"flex:%.1f\"></i>", ledger_part_names[part],
+                    100 * (double)rank->parts[part] / (double)MAX(rank->wall_ns, 1));
+    fputs("</div>", out);
+    for (int part = 0; part < PART_COUNT; part++)
+        if (ledgers->has_part[part]) {
+            fputs("<td>", out);
+            put_text(out, text_of_share((uint64_t)rank->parts[part], (uint64_t)rank->wall_ns).text);
+        }
+    fprintf(out, "<td>%s", rank->account->lost ? "" : "-");
+    if (rank->account->lost)
+        json_number(out, rank->account->lost);
+    putc('\n', out);
+}
+
+static void put_table(const struct ledgers *ledgers, size_t first, size_t end)
+{
+    FILE *out = ledgers->out;
+
+    fputs("<div class=\"scroll\"><table><thead><tr><th>rank<th class=\"text\">host"
+          "<th class=\"text\">finding<th>mean step<th class=\"bars\">",
+          out);
+    for (int part = 0; part < PART_COUNT; part++)
+        if (ledgers->has_part[part])
+            fprintf(out, "<th><i class=\"key %s\"></i>%s", ledger_part_names[part],
+                    ledger_part_names[part]);
+    fputs("<th>lost records<tbody>\n", out);
+    for (size_t r = first; r < end; r++)
+        put_ledger(ledgers, &ledgers->ranks[r]);
+    fputs("</table></div>\n", out);
+}
+
+static int put_ledgers(FILE *out, const struct verdict *verdict, const struct judged_job *job,
+                       size_t most)
+{
+    struct ledgers ledgers = {out, calloc(job->rank_count, sizeof(struct standing)), {0}, 1};
+    size_t count = MIN(job->rank_count, most);
+
+    if (!ledgers.ranks)
+        return -ENOMEM;
+    for (size_t r = 0; r < job->rank_count; r++) {
+        struct standing *rank = &ledgers.ranks[r];
+
+        *rank = standing_of(verdict, job, job->ranks[r], 0);
+        ledgers.longest_ns = MAX(ledgers.longest_ns, mean_ns(rank, rank->wall_ns));
+        for (int part = 0; part < PART_COUNT; part++)
+            ledgers.has_part[part] |= rank->parts[part] > rank->wall_ns / 1000;
+    }
+    qsort(ledgers.ranks, job->rank_count, sizeof(*ledgers.ranks), standing_order);
+    fprintf(out,
+            "<h3>Ledgers</h3><p class=\"hint\">Where each training thread's time went in its %s "
+            "steps. Ranks with a finding come first, then those that waited least.</p>\n",
+            job->judged_count ? "judged" : "finished");
+    put_table(&ledgers, 0, MIN(count, OPEN_LEDGERS));
+    if (count > OPEN_LEDGERS) {
+        fprintf(out, "<details><summary>%zu more ranks</summary>", count - OPEN_LEDGERS);
+        put_table(&ledgers, OPEN_LEDGERS, count);
+        fputs("</details>\n", out);
+    }
+    if (count < job->rank_count)
+        fprintf(out,
+                "<p class=\"hint\">%zu more ranks are left out; <code>rankscope analyze --tool "
+                "ledger</code> has them.</p>\n",
+                job->rank_count - count);
+    free(ledgers.ranks);
+    return 0;
+}
+
+static void put_verdict(FILE *out, const struct verdict *verdict, const struct judged_job *job)
+{
+    const struct rankscope_trainer *trainer = &job->ranks[0]->trainer;
+    time_t seconds = job->ranks[0]->first_ns / SECOND_NS;
+    struct tm parts = {0};
+    char date[64];
+
+    gmtime_r(&seconds, &parts);
+    strftime(date, sizeof(date), "%F %T", &parts);
+    fputs("<h2>Job <bdi>", out);
+    put_text(out, trainer->job);
+    fprintf(out,
+            "</bdi> <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
+            "<dl class=\"verdict %s\">\n",
+            trainer->attempt, job->rank_count, job->rank_count == 1 ? "" : "s", job->step_count,
+            date, outcome_names[job->outcome]);
+    verdict_each_line_of(verdict, job, put_line, out);
+    fputs("</dl>\n", out);
+}
+
+static int put_job(FILE *out, const struct verdict *verdict, const struct judged_job *job)
+{
+    size_t share_count = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
+
+    if (job->step_count) {
+        fputs("<script type=\"application/json\">", out);
+        grid_write(out, verdict, job, share_count);
+        fputs("</script><noscript><p class=\"hint\">The step times and the heat map need "
+              "JavaScript.</p></noscript>\n",
+              out);
+    } else {
+        fputs("<p class=\"hint\">There are no charts, as no step was finished by all ranks.</p>\n",
+              out);
+    }
+    return put_ledgers(out, verdict, job, PAGE_LEDGERS / MAX(share_count, 1));
+}
+
+static void put_input_notes(FILE *out, const struct verdict *verdict)
+{
+    size_t count = 0;
+
+    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+        if (!note->job && count++ < MAX_INPUT_NOTES) {
+            fputs("<p class=\"hint input\">Note: ", out);
+            put_text(out, note->text);
+            fputs("</p>\n", out);
+        }
+    if (count > MAX_INPUT_NOTES)
+        fprintf(out, "<p class=\"hint\"><code>rankscope why</code> has %zu more notes.</p>\n",
+                count - MAX_INPUT_NOTES);
+}
+
+static int put_jobs(FILE *out, const struct verdict *verdict)
+{
+    size_t count = 0;
+    int result = 0;
+
+    put_input_notes(out, verdict);
+    for (int outcome = OUTCOME_FAILED; outcome >= 0; outcome--)
+        BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
+            if (result || (int)(*job)->outcome != outcome)
+                continue;
+            fputs("<section>", out);
+            put_verdict(out, verdict, *job);
+            if (count++ < MAX_CHARTED_JOBS)
+                result = put_job(out, verdict, *job);
+            else
+                fputs("<p class=\"hint\">For its charts, make a report of fewer jobs.</p>", out);
+            fputs("</section>\n", out);
+        }
+    return result;
+}
+
+static void put_title(FILE *out, const struct verdict *verdict)
+{
+    const struct finding *gravest = verdict->findings.size ? verdict->findings.data : NULL;
+
+    if (!gravest) {
+        fputs(verdict->outcome ? "Too little data" : "Healthy", out);
+        return;
+    }
+    if (gravest->rank && !gravest->hits_every_rank)
+        fprintf(out, "Rank %u of ", gravest->rank->trainer.rank);
+    fputs(gravest->rank && !gravest->hits_every_rank ? "job " : "Job ", out);
+    put_text(out, gravest->job->ranks[0]->trainer.job);
+    fprintf(out, ": %s, %s", outcome_names[gravest->outcome], cause_names[gravest->cause]);
+}
+
+static bool is_slot(const char *at, const char *slot)
+{
+    return !strncmp(at, slot, strlen(slot));
+}
+
+int page_write(FILE *out, const struct verdict *verdict)
+{
+    const char *rest = page_html, *slot;
+    int result = 0;
+
+    while (!result && (slot = strstr(rest, "{{"))) {
+        fwrite(rest, 1, (size_t)(slot - rest), out);
+        if (is_slot(slot, "{{title}}"))
+            put_title(out, verdict);
+        else if (is_slot(slot, "{{jobs}}"))
+            result = put_jobs(out, verdict);
+        else
+            fputs(is_slot(slot, "{{style}}") ? page_css : page_js, out);
+        rest = strstr(slot, "}}") + strlen("}}");
+    }
+    fputs(rest, out);
+    return result;
+}

@@ -1,0 +1,79 @@
+/* A rank's totals, and its place in the findings. */
+#include "plugin/analysis/report/standing.h"
+
+int64_t standing_busy_ns(const struct step_row *row)
+{
+    int64_t peers_ns = row->parts[PART_PEER_WAIT];
+
+    /* The share knows more, such as waits through a device, but only the part is exact. */
+    if (row->shares[SHARE_PEERS] != (float)peers_ns)
+        peers_ns = (int64_t)row->shares[SHARE_PEERS];
+    return MAX(0, row->wall_ns - peers_ns);
+}
+
+void standing_add(struct standing *standing, const struct step_row *row)
+{
+    standing->step_count++;
+    standing->wall_ns = MIN(standing->wall_ns + row->wall_ns, MAX_TIME_NS);
+    standing->busy_ns = MIN(standing->busy_ns + standing_busy_ns(row), MAX_TIME_NS);
+    for (int part = 0; part < PART_COUNT; part++)
+        standing->parts[part] = MIN(standing->parts[part] + row->parts[part], MAX_TIME_NS);
+}
+
+static enum blame blame_in(const struct finding *finding, const struct account *account)
+{
+    if (finding->rank == account)
+        return BLAME_NAMED;
+    BUFFER_EACH(const uint32_t, rank, &finding->ranks)
+        if (*rank == account->trainer.rank)
+            return BLAME_HIT;
+    return BLAME_NONE;
+}
+
+struct standing standing_of(const struct verdict *verdict, const struct judged_job *job,
+                            const struct account *account, int64_t since_ns)
+{
+    struct standing standing = {.account = account};
+    size_t rank = 0;
+
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->job == job && blame_in(finding, account) > standing.blame) {
+            standing.blame = blame_in(finding, account);
+            standing.cause = finding->cause;
+        }
+    while (rank < job->stepping_count && job->stepping[rank] != account)
+        rank++;
+    for (size_t step = 0; rank < job->stepping_count && step < job->step_count; step++)
+        if (job->uses[step] == STEP_JUDGED && job_row(job, rank, step)->start_ns >= since_ns)
+            standing_add(&standing, job_row(job, rank, step));
+    if (!standing.step_count)
+        BUFFER_EACH(const struct step_row, row, &account->steps)
+            standing_add(&standing, row);
+    return standing;
+}
+
+int standing_order(const void *left, const void *right)
+{
+    const struct standing *a = left, *b = right;
+    int order = ORDER(b->blame, a->blame);
+
+    return order ? order
+                 : ORDER(b->busy_ns / (int64_t)MAX(b->step_count, 1),
+                         a->busy_ns / (int64_t)MAX(a->step_count, 1));
+}
+
+void verdict_each_line_of(const struct verdict *verdict, const struct judged_job *job,
+                          verdict_line_fn on_line, void *context)
+{
+    struct verdict view = *verdict;
+
+    /* A job's notes lie together. */
+    view.notes = (struct buffer){0};
+    BUFFER_EACH(struct verdict_note, note, &verdict->notes)
+        if (note->job == job) {
+            view.notes.data = view.notes.data ? view.notes.data : note;
+            view.notes.size = (size_t)((char *)(note + 1) - (char *)view.notes.data);
+        }
+    view.jobs = (struct buffer){.data = &job, .size = sizeof(void *)};
+    verdict_each_line(&view, on_line, context);
+}

@@ -1,0 +1,276 @@
+/* Feeds one trainer's records to the tools, and takes their snapshots as intervals end. */
+#include "plugin/analysis/driver_private.h"
+#include "plugin/sinks/json.h"
+#include "proto/text.h"
+
+int tool_result(const struct tool_run *tool, const struct shard *shard, int result,
+                error_text *reason, error_text *error)
+{
+    const char *text = reason->text;
+
+    if (!result)
+        return 0;
+    result = result < 0 && result > -4096 ? result : -EINVAL;
+    reason->text[sizeof(reason->text) - 1] = '\0';
+    text = *text ? text : strerror(-result);
+    if (!shard)
+        return fail(error, result, "tool %s failed: %s", tool->ops.name, text);
+    return fail(error, result, "tool %s failed on %s (pid %u on %.64s): %s", tool->ops.name,
+                shard->label, shard->source->trainer.pid, shard->source->trainer.host, text);
+}
+
+static int seat_result(struct shard *shard, size_t tool, int result)
+{
+    return tool_result(&shard->driver->tools[tool], shard, result, &shard->seats[tool].view.error,
+                       &shard->error);
+}
+
+static bool describe(struct shard *shard)
+{
+    const struct rankscope_trainer *trainer = &shard->source->trainer;
+    char job[128], attempt[32] = "";
+    error_text label;
+    size_t size;
+    FILE *out;
+
+    if (trainer->attempt)
+        snprintf(attempt, sizeof(attempt), ", attempt %u", trainer->attempt);
+    error_format(&label, "rank %u%s%s%s", trainer->rank, *trainer->job ? " of job " : "",
+                 text_printable(job, sizeof(job), trainer->job), attempt);
+    shard->label = strdup(label.text);
+    out = open_memstream(&shard->json, &size);
+    if (!out)
+        return false;
+    json_raw(out, "\"host\":");
+    json_string(out, trainer->host);
+    json_key(out, "job");
+    json_string(out, trainer->job);
+    fprintf(out, ",\"attempt\":%u,\"rank\":%u,\"pid\":%u", trainer->attempt, trainer->rank,
+            trainer->pid);
+    return !fclose(out) && shard->label;
+}
+
+static int take_seat(struct shard *shard, size_t index)
+{
+    struct tool_run *tool = &shard->driver->tools[index];
+    struct spool *spool = &shard->driver->spool;
+    struct seat *seat = &shard->seats[index];
+
+    if (!tool->serial_out)
+        seat->own_out = spool_writer(spool, &seat->output);
+    if (tool->takes_snapshots) {
+        seat->snapshot_out = spool_writer(spool, &seat->snapshots);
+        seat->snapshot = malloc(tool->ops.snapshot_size);
+    }
+    seat->view = (struct rankscope_shard){
+        .state = calloc(1, MAX(tool->ops.shard_state_size, 1)),
+        .analysis = &tool->view,
+        .trainer = &shard->source->trainer,
+        .index = shard->index,
+        .label = shard->label,
+        .json = shard->json,
+        .out = tool->serial_out ? tool->serial_out : seat->own_out,
+    };
+    if (!seat->view.state || !seat->view.out ||
+        (tool->takes_snapshots && (!seat->snapshot_out || !seat->snapshot)))
+        return fail_memory(&shard->error);
+    seat->has_begun = true;
+    return tool->ops.shard_begin ? seat_result(shard, index, tool->ops.shard_begin(&seat->view))
+                                 : 0;
+}
+
+/* Reads ahead to where the skipped steps end, because spans that begin earlier may reach past it.
+ */
+static int find_beginning(struct shard *shard)
+{
+    uint64_t left = shard->driver->options->skip_steps;
+    struct stream *stream = stream_new(&shard->driver->catalog, shard->source, NULL);
+    struct stream_record record;
+    int result = 0;
+
+    if (!stream)
+        return fail_memory(&shard->error);
+    while (left && (result = stream_next(stream, &record, &shard->error)) > 0) {
+        if (activity_is_step(&record.activity) && !record.activity.unfinished) {
+            shard->from_ns = record.activity.end_ns;
+            left--;
+        }
+    }
+    stream_free(stream);
+    if (left)
+        shard->from_ns = INT64_MAX;
+    return MIN(result, 0);
+}
+
+/* Work that began in a skipped step is skipped. A wait, a range or a loss is cut instead. */
+static bool cut_to(activity_t *record, int64_t from_ns)
+{
+    const uint32_t kinds = KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_MARKER) |
+                           KIND_BIT(RANKSCOPE_COMMUNICATION) | KIND_BIT(RANKSCOPE_GAP);
+    uint64_t left_ns;
+
+    if (record->start_ns >= from_ns)
+        return true;
+    if (record->end_ns <= from_ns || !(KIND_BIT(record->kind) & kinds) || activity_is_step(record))
+        return false;
+    left_ns = (uint64_t)(record->end_ns - from_ns);
+    record->start_ns = from_ns;
+    if (record->run_delay_ns > left_ns) {
+        record->run_delay_ns = left_ns;
+        record->holder_count = 0;
+    }
+    record->throttled_ns = MIN(record->throttled_ns, left_ns - record->run_delay_ns);
+    return true;
+}
+
+static int read_next(struct shard *shard)
+{
+    int result;
+
+    do
+        result = stream_next(shard->stream, &shard->next, &shard->error);
+    while (result > 0 && !cut_to(&shard->next.activity, shard->from_ns));
+    shard->has_next = result > 0;
+    return MIN(result, 0);
+}
+
+int shard_begin(struct shard *shard)
+{
+    struct driver *driver = shard->driver;
+    int result = 0;
+
+    shard->interval = -1;
+    shard->seats = calloc(driver->tool_count, sizeof(struct seat));
+    shard->stream = stream_new(&driver->catalog, shard->source, &driver->read_bytes);
+    if (!shard->seats || !shard->stream || !describe(shard))
+        return fail_memory(&shard->error);
+    if (driver->options->skip_steps)
+        result = find_beginning(shard);
+    for (size_t i = 0; !result && i < driver->tool_count; i++)
+        result = take_seat(shard, i);
+    return result ? result : read_next(shard);
+}
+
+int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot)
+{
+    int64_t record_ns = shard->has_next ? shard->next.activity.start_ns : INT64_MAX;
+    int64_t snapshot_ns = (shard->interval + 1) * shard->driver->options->interval_ns;
+
+    *is_snapshot = shard->interval >= 0 && snapshot_ns <= record_ns;
+    return *is_snapshot ? snapshot_ns : record_ns;
+}
+
+static int take_snapshots(struct shard *shard, int64_t end_ns)
+{
+    for (size_t i = 0; i < shard->driver->tool_count; i++) {
+        const struct tool_run *tool = &shard->driver->tools[i];
+        struct seat *seat = &shard->seats[i];
+        int result;
+
+        if (!tool->takes_snapshots)
+            continue;
+        memset(seat->snapshot, 0, tool->ops.snapshot_size);
+        result = tool->ops.snapshot(&seat->view, end_ns, seat->snapshot);
+        if (result)
+            return seat_result(shard, i, result);
+        fwrite(&shard->interval, sizeof(shard->interval), 1, seat->snapshot_out);
+        fwrite(seat->snapshot, tool->ops.snapshot_size, 1, seat->snapshot_out);
+    }
+    if (shard->interval >= shard->last_interval)
+        shard->interval = -1;
+    else if (++shard->interval > shard->quiet_after)
+        shard->interval = shard->last_interval;
+    return spool_check(&shard->driver->spool, &shard->error);
+}
+
+/* A shard is active in each interval that one of its records touches. A loss is no activity. */
+static void extend_activity(struct shard *shard, const activity_t *record)
+{
+    int64_t interval_ns = shard->driver->options->interval_ns;
+    int64_t first = record->start_ns / interval_ns;
+    int64_t last = record->kind == RANKSCOPE_GAP ? first : (record->end_ns - 1) / interval_ns;
+
+    shard->interval = first;
+    shard->quiet_after = first + MAX_QUIET_INTERVALS;
+    shard->last_interval = MAX(shard->last_interval, last);
+}
+
+int shard_step(struct shard *shard)
+{
+    const activity_t *record = &shard->next.activity;
+    bool is_snapshot;
+    int64_t at_ns = shard_next_ns(shard, &is_snapshot);
+
+    if (is_snapshot)
+        return take_snapshots(shard, at_ns);
+    if (shard->driver->has_intervals)
+        extend_activity(shard, record);
+    shard->lost += record->lost;
+    for (size_t i = 0; i < shard->driver->tool_count; i++) {
+        const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
+        int result = ops->kinds && !(ops->kinds & KIND_BIT(record->kind))
+                         ? 0
+                         : ops->record(&shard->seats[i].view, shard->next.trainer, record);
+
+        if (result)
+            return seat_result(shard, i, result);
+    }
+    return read_next(shard);
+}
+
+static void close_stream(FILE **stream)
+{
+    if (*stream)
+        fclose(*stream);
+    *stream = NULL;
+}
+
+int shard_end(struct shard *shard)
+{
+    int result = 0;
+
+    stream_free(shard->stream);
+    shard->stream = NULL;
+    for (size_t i = 0; !result && i < shard->driver->tool_count; i++) {
+        const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
+
+        close_stream(&shard->seats[i].snapshot_out);
+        if (ops->shard_end)
+            result = seat_result(shard, i, ops->shard_end(&shard->seats[i].view));
+    }
+    return result;
+}
+
+int shard_merge(struct shard *shard)
+{
+    int result = 0;
+
+    for (size_t i = 0; !result && i < shard->driver->tool_count; i++) {
+        const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
+
+        if (ops->shard_merge)
+            result = seat_result(shard, i, ops->shard_merge(&shard->seats[i].view));
+    }
+    return result;
+}
+
+void shard_release(struct shard *shard)
+{
+    for (size_t i = 0; shard->seats && i < shard->driver->tool_count; i++) {
+        const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
+        struct seat *seat = &shard->seats[i];
+
+        if (seat->has_begun && ops->shard_free)
+            ops->shard_free(&seat->view);
+        close_stream(&seat->own_out);
+        close_stream(&seat->snapshot_out);
+        free(seat->view.state);
+        free(seat->snapshot);
+        *seat = (struct seat){.output = seat->output, .snapshots = seat->snapshots};
+    }
+    stream_free(shard->stream);
+    free(shard->label);
+    free(shard->json);
+    shard->stream = NULL;
+    shard->label = shard->json = NULL;
+}

@@ -1,0 +1,11 @@
+/* Finds tools by name: the built-in ones, and those in shared objects. */
+#pragma once
+
+#include "proto/base.h"
+
+#include <rankscope/tool.h>
+
+extern const struct rankscope_tool ledger_tool, summary_tool, offcpu_tool, device_tool;
+
+/* A name with a slash or with the ending .so is a file. It is loaded, and stays loaded. */
+int toolbox_find(const char *name, const struct rankscope_tool **tool, error_text *error);

@@ -1,0 +1,308 @@
+/* The tool `summary`: the count, total, p50, p99 and maximum of the spans of each name. */
+#include "plugin/analysis/catalog.h"
+#include "plugin/analysis/histogram.h"
+#include "plugin/analysis/print.h"
+#include "plugin/analysis/toolbox.h"
+
+#include <inttypes.h>
+
+/* Names such as "batch 1234" never repeat. Past this many, the rest of a kind share one row. */
+#define MAX_NAMES 16384
+#define OTHER_NAMES "(other names)"
+#define ROWS_FOR_KIND 20
+
+/* Its key is the kind in one byte, then the domain, a NUL and the name. */
+struct row {
+    struct entry entry;
+    uint64_t count, total_ns, summed, unfinished, unfinished_ns;
+    struct histogram lengths;
+};
+
+/* Also the snapshot. */
+struct by_kind {
+    uint64_t count[KIND_COUNT], total_ns[KIND_COUNT], lost;
+};
+
+/* A shard's, and the whole trace's. */
+struct summary {
+    struct table rows;
+    struct buffer key;
+    struct by_kind kinds;
+    bool is_crowded;
+    struct row *recent[1024]; /* by where the name lay: a chunk has each name once */
+};
+
+static uint8_t kind_of(const struct row *row)
+{
+    return *(const uint8_t *)table_key(row);
+}
+
+static const char *domain_of(const struct row *row)
+{
+    return (const char *)table_key(row) + 1;
+}
+
+static const char *name_of(const struct row *row)
+{
+    return domain_of(row) + (*domain_of(row) ? strlen(domain_of(row)) : 0) + 1;
+}
+
+static struct row *find_row(struct summary *summary, uint8_t kind, const char *domain,
+                            const char *name, size_t limit)
+{
+    struct buffer *key = &summary->key;
+    size_t domain_size = strlen(domain) + 1, name_size = strlen(name) + 1;
+    char *at;
+
+    key->size = 0;
+    at = buffer_grow(key, 1 + domain_size + name_size);
+    if (!at)
+        return NULL;
+    *at = (char)kind;
+    memcpy(mempcpy(at + 1, domain, domain_size), name, name_size);
+    return table_get(&summary->rows, key->data, key->size - 1, sizeof(struct row), limit);
+}
+
+static struct row *row_for(struct summary *summary, uint8_t kind, const char *domain,
+                           const char *name)
+{
+    struct row **recent = &summary->recent[((uintptr_t)name + kind) % COUNT_OF(summary->recent)];
+    struct row *row = *recent;
+
+    if (!row || kind_of(row) != kind || strcmp(name_of(row), name) != 0 ||
+        ((*domain || *domain_of(row)) && strcmp(domain_of(row), domain) != 0))
+        row = *recent = find_row(summary, kind, domain, name, MAX_NAMES);
+    summary->is_crowded |= !row;
+    return row ? row : find_row(summary, kind, "", OTHER_NAMES, SIZE_MAX);
+}
+
+static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
+                  const activity_t *activity)
+{
+    struct summary *summary = shard->state;
+    bool is_sum = activity->kind == RANKSCOPE_SUM;
+    uint32_t kind = is_sum ? activity->of : activity->kind;
+    uint64_t count = is_sum ? activity->count : 1;
+    uint64_t total_ns =
+        is_sum ? activity->total_ns : (uint64_t)(activity->end_ns - activity->start_ns);
+    const char *name =
+        kind == RANKSCOPE_OFF_CPU ? thread_state_name(activity->state) : activity->name;
+    struct row *row;
+
+    summary->kinds.lost += activity->lost;
+    if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
+        kind == RANKSCOPE_SAMPLE || !count)
+        return 0;
+    row =
+        row_for(summary, (uint8_t)kind, activity->domain ? activity->domain : "", name ? name : "");
+    if (!row)
+        return -ENOMEM;
+    if (activity->unfinished) {
+        row->unfinished += count;
+        row->unfinished_ns += total_ns;
+        return 0;
+    }
+    row->count += count;
+    row->total_ns += total_ns;
+    row->summed += is_sum ? count : 0;
+    summary->kinds.count[kind] += count;
+    summary->kinds.total_ns[kind] += total_ns;
+    return histogram_add(&row->lengths, total_ns / count, count) ? 0 : -ENOMEM;
+}
+
+static int snapshot(struct rankscope_shard *shard, int64_t end_ns, void *kinds)
+{
+    *(struct by_kind *)kinds = ((struct summary *)shard->state)->kinds;
+    return 0;
+}
+
+static int shard_merge(struct rankscope_shard *shard)
+{
+    struct summary *all = shard->analysis->state, *one = shard->state;
+
+    all->is_crowded |= one->is_crowded;
+    TABLE_EACH(row, row, &one->rows) {
+        struct row *sum = row_for(all, kind_of(row), domain_of(row), name_of(row));
+
+        if (!sum || !histogram_merge(&sum->lengths, &row->lengths))
+            return -ENOMEM;
+        sum->count += row->count;
+        sum->total_ns += row->total_ns;
+        sum->summed += row->summed;
+        sum->unfinished += row->unfinished;
+        sum->unfinished_ns += row->unfinished_ns;
+    }
+    return 0;
+}
+
+static void empty(struct summary *summary)
+{
+    TABLE_EACH(row, row, &summary->rows)
+        histogram_free(&row->lengths);
+    table_clear(&summary->rows);
+    buffer_free(&summary->key);
+}
+
+static void shard_free(struct rankscope_shard *shard)
+{
+    empty(shard->state);
+}
+
+static void snapshot_merge(void *total, const void *snapshot)
+{
+    const struct by_kind *more = snapshot;
+    struct by_kind *kinds = total;
+
+    kinds->lost += more->lost;
+    for (int kind = 0; kind < KIND_COUNT; kind++) {
+        kinds->count[kind] += more->count[kind];
+        kinds->total_ns[kind] += more->total_ns[kind];
+    }
+}
+
+static int interval(struct rankscope_analysis *analysis, const struct rankscope_interval *interval,
+                    FILE *out)
+{
+    const struct by_kind *now = interval->total, *before = interval->before;
+    bool is_first = true;
+
+    if (analysis->json) {
+        print_json_interval(out, "summary", interval);
+        print_json_number(out, "lost", now->lost - before->lost);
+        json_raw(out, ",\"kinds\":{");
+    } else {
+        if (!interval->index)
+            fprintf(out, CLOCK_COLUMN " %5s %7s  %s\n", CLOCK_HEADING, "RANKS", "LOST", "SPANS");
+        fprintf(out, CLOCK_COLUMN " %5zu %7" PRIu64, text_of_interval(interval).text,
+                interval->active_shards, now->lost - before->lost);
+    }
+    for (uint32_t kind = 1; kind < KIND_COUNT; kind++) {
+        uint64_t count = now->count[kind] - before->count[kind];
+        uint64_t total_ns = now->total_ns[kind] - before->total_ns[kind];
+
+        if (!count)
+            continue;
+        if (analysis->json)
+            fprintf(out, "%s\"%s\":{\"count\":%" PRIu64 ",\"totalNs\":%" PRIu64 "}",
+                    is_first ? "" : ",", kind_name(kind), count, total_ns);
+        else
+            fprintf(out, "%s%" PRIu64 " %s (%s)", is_first ? "  " : ", ", count, kind_name(kind),
+                    text_of_time(total_ns).text);
+        is_first = false;
+    }
+    fputs(analysis->json ? "}}\n" : "\n", out);
+    return 0;
+}
+
+static int by_kind_and_total(const void *left, const void *right)
+{
+    const struct row *a = *(struct row *const *)left, *b = *(struct row *const *)right;
+    int order = ORDER(kind_of(a), kind_of(b));
+
+    order = order ? order : ORDER(b->total_ns + b->unfinished_ns, a->total_ns + a->unfinished_ns);
+    order = order ? order : strcmp(name_of(a), name_of(b));
+    return order ? order : strcmp(domain_of(a), domain_of(b));
+}
+
+static void print_json(FILE *out, const struct row *row)
+{
+    print_json_head(out, "summary", NULL);
+    json_key(out, "kind");
+    json_string(out, kind_name(kind_of(row)));
+    json_key(out, "name");
+    json_string(out, name_of(row));
+    if (kind_of(row) == RANKSCOPE_MARKER) {
+        json_key(out, "domain");
+        json_string(out, domain_of(row));
+    }
+    print_json_number(out, "count", row->count);
+    print_json_number(out, "totalNs", row->total_ns);
+    print_json_number(out, "p50Ns", histogram_percentile(&row->lengths, 50));
+    print_json_number(out, "p99Ns", histogram_percentile(&row->lengths, 99));
+    print_json_number(out, "maxNs", histogram_percentile(&row->lengths, 100));
+    print_json_number(out, "summed", row->summed);
+    print_json_number(out, "unfinished", row->unfinished);
+    print_json_number(out, "unfinishedNs", row->unfinished_ns);
+    json_raw(out, "}\n");
+}
+
+static void print_text(FILE *out, const struct row *row)
+{
+    char text[1024];
+
+    fprintf(out, "%-13s %9" PRIu64 " %9s %9s %9s %9s", kind_name(kind_of(row)), row->count,
+            text_of_time(row->total_ns).text,
+            text_of_time(histogram_percentile(&row->lengths, 50)).text,
+            text_of_time(histogram_percentile(&row->lengths, 99)).text,
+            text_of_time(histogram_percentile(&row->lengths, 100)).text);
+    if (*name_of(row))
+        fprintf(out, "  %s", text_printable(text, sizeof(text), name_of(row)));
+    if (*domain_of(row) && strcmp(domain_of(row), name_of(row)) != 0)
+        fprintf(out, " [%s]", text_printable(text, sizeof(text), domain_of(row)));
+    if (row->unfinished)
+        fprintf(out, " (and %" PRIu64 " unfinished after %s)", row->unfinished,
+                text_of_time(row->unfinished_ns).text);
+    fputc('\n', out);
+}
+
+static void print_table(FILE *out, const struct row *const *rows, size_t count)
+{
+    fprintf(out, "%-13s %9s %9s %9s %9s %9s  %s\n", "KIND", "COUNT", "TOTAL", "P50", "P99", "MAX",
+            "NAME");
+    for (size_t i = 0, of_kind = 0; i < count; i++) {
+        if (++of_kind <= ROWS_FOR_KIND)
+            print_text(out, rows[i]);
+        if (i + 1 < count && kind_of(rows[i + 1]) == kind_of(rows[i]))
+            continue;
+        if (of_kind > ROWS_FOR_KIND)
+            fprintf(out, "%-13s and %zu more name(s), which --json lists\n",
+                    kind_name(kind_of(rows[i])), of_kind - ROWS_FOR_KIND);
+        of_kind = 0;
+    }
+}
+
+static int end(struct rankscope_analysis *analysis, FILE *out)
+{
+    const struct summary *summary = analysis->state;
+    const struct row **rows = calloc(table_count(&summary->rows) + 1, sizeof(void *));
+    size_t count = 0;
+
+    if (!rows)
+        return -ENOMEM;
+    TABLE_EACH(row, row, &summary->rows)
+        rows[count++] = row;
+    qsort(rows, count, sizeof(void *), by_kind_and_total);
+    for (size_t i = 0; analysis->json && i < count; i++)
+        print_json(out, rows[i]);
+    if (!analysis->json && count) {
+        fputs(analysis->interval_ns ? "\n" : "", out);
+        print_table(out, rows, count);
+    }
+    if (!count)
+        analysis->note(analysis, "the trace has no spans");
+    if (summary->is_crowded)
+        analysis->note(analysis, "there are too many names to keep apart; see " OTHER_NAMES);
+    free(rows);
+    return 0;
+}
+
+static void free_summary(struct rankscope_analysis *analysis)
+{
+    empty(analysis->state);
+}
+
+const struct rankscope_tool summary_tool = {
+    .size = sizeof(struct rankscope_tool),
+    .name = "summary",
+    .state_size = sizeof(struct summary),
+    .shard_state_size = sizeof(struct summary),
+    .snapshot_size = sizeof(struct by_kind),
+    .record = record,
+    .snapshot = snapshot,
+    .shard_merge = shard_merge,
+    .shard_free = shard_free,
+    .snapshot_merge = snapshot_merge,
+    .interval = interval,
+    .end = end,
+    .free = free_summary,
+};

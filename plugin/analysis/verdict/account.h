@@ -1,0 +1,193 @@
+/* One trainer's records, reduced to a row a step and a few leads. The verdict reads only this. */
+#pragma once
+
+#include "plugin/analysis/ledger.h"
+#include "proto/holders.h"
+#include "proto/table.h"
+
+/* The ledger's parts, told apart as finely as causes need. A step's shares add up to its length. */
+enum share {
+    SHARE_WORK,
+    SHARE_UNSEEN,
+    SHARE_SLEEP,
+    SHARE_LOCK,
+    SHARE_IN_API,      /* asleep in a call to the device's runtime */
+    SHARE_KERNELS,     /* its device was computing. From here on, each share shows its own cause. */
+    SHARE_FOREIGN_CPU, /* waiting for a CPU behind a process that is not the job's */
+    SHARE_OWN_CPU,     /* behind the rank's own threads and workers */
+    SHARE_JOB_CPU,     /* behind other ranks, or nobody that is known */
+    SHARE_THROTTLED,
+    SHARE_IRQ,
+    SHARE_MINOR_FAULTS,
+    SHARE_MAJOR_FAULTS,
+    SHARE_SWAP,
+    SHARE_RECLAIM,
+    SHARE_COMPACTION,
+    SHARE_IO,
+    SHARE_GC,
+    SHARE_GIL,
+    SHARE_DATA,
+    SHARE_STOPPED,
+    SHARE_PEERS, /* the only one in which the rank holds nobody up */
+    SHARE_COUNT,
+};
+
+/* What a lead says of its actor. Below SHARE_COUNT: that this other thread had that share. */
+enum lead_type {
+    LEAD_HELD_CPU = SHARE_COUNT, /* it held the CPU that the training thread waited for */
+    LEAD_HELD_WORKER, /* or that another thread did, while it was not known as the trainer's */
+    LEAD_WOKE,        /* it ended so much of the training thread's sleep */
+    LEAD_FED,         /* the same, inside loader waits */
+    LEAD_RANGE,       /* the training thread was in it */
+    LEAD_TYPE_COUNT,
+};
+
+/* A thread, a process (as its main thread), or the name of a range. */
+struct actor {
+    struct entry entry;
+    uint32_t pid, tid;
+    char comm[COMM_BYTES];
+    const char *name, *domain; /* of a range, without digits; else NULL */
+    bool is_own;               /* the trainer has records of it */
+    bool has_open_range;
+    uint32_t steps_seen, votes, usual_count; /* of a range; the last is 0 if most steps lack it */
+    uint32_t cpu;                            /* where it last held the training thread up */
+    int64_t back_ns;                         /* when its latest span off the CPU ended */
+    activity_t wait;    /* its latest long one, without text; of kind 0 if it had none */
+    char *native_stack; /* the kernel's, of that wait */
+    char *python_stack, *python_name; /* from its latest Sample */
+
+    uint32_t leads[LEAD_TYPE_COUNT]; /* where each stands, if the step in hand has it */
+};
+
+struct lead {
+    struct actor *actor;
+    float ns;
+    uint16_t type, count;
+};
+
+/* Collectives are dealt into so many piles, by their numbers or else by their order in the step. */
+#define PILES 8
+
+struct step_row {
+    uint64_t number;
+    int64_t start_ns, wall_ns;
+    int64_t parts[PART_COUNT];
+    float shares[SHARE_COUNT];
+    float arrival_ns; /* from its start to its last collective's */
+    float collectives_ns[PILES];
+    uint32_t kernels, calls; /* that the device ran, and that any thread made */
+    uint32_t first_lead, lead_count;
+    bool is_unsound; /* it may lack markers or collectives */
+    bool has_gap;
+    bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
+};
+
+/* How far the trainer has come in one communicator. */
+struct channel {
+    struct entry entry; /* by the communicator's name */
+    uint64_t last_seq;
+    /* Its oldest collective that had not ended, or else its latest. */
+    uint64_t seq;
+    int64_t since_ns, until_ns;
+    char name[64];
+    bool is_open, is_async;
+    bool is_unnumbered; /* its numbers count from where recording began, which differs by rank */
+};
+
+/* The oldest kernel that had not ended. */
+struct running_kernel {
+    int64_t since_ns, until_ns; /* 0: there is none */
+    uint32_t device_id, stream_id, task_id, steps_outlasted;
+    char name[96];
+};
+
+struct account {
+    struct rankscope_trainer trainer; /* owns its text */
+    struct buffer steps;              /* of struct step_row, in order of time */
+    struct buffer leads;              /* of struct lead */
+    struct table threads, ranges;     /* of struct actor */
+    struct table channels;
+    uint32_t tid; /* of the training thread */
+    uint64_t lost;
+    bool lacks_scheduler, lacks_memory;
+    bool saw_start; /* the trace holds the trainer's first step */
+
+    int64_t first_ns, last_ns; /* of its records */
+    /* What came after its last finished step. */
+    bool lacks_ending; /* nothing is known of it, as in a database while the rank steps on */
+    struct step_row tail;
+    bool has_open_step;
+    int64_t began_ns; /* when the training thread last began a step, range or collective */
+    int64_t saved_ns; /* the end of its last checkpoint */
+    const struct channel *last_channel;
+    struct running_kernel running_kernel;
+    activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
+    char worker_comm[COMM_BYTES];
+
+    size_t first_new, booked_count; /* in the monitor's books: see struct books_reader */
+    bool has_new_standstill, is_exit_booked;
+};
+
+/* Builds an account from records in order of start time. */
+struct accountant;
+
+struct accountant *accountant_new(const struct rankscope_trainer *trainer);
+int accountant_add(struct accountant *accountant, const struct rankscope_trainer *trainer,
+                   const activity_t *activity);
+/* Hands the account over, and may then only be freed. NULL when out of memory. */
+struct account *accountant_finish(struct accountant *accountant);
+void accountant_free(struct accountant *accountant);
+
+struct account *account_new(const struct rankscope_trainer *trainer);
+void account_free(struct account *account);
+/* These three add what is not there. NULL past the limit of each. */
+struct actor *account_get_thread(struct account *account, uint32_t pid, uint32_t tid,
+                                 const char *comm);
+struct actor *account_get_range(struct account *account, const char *domain, const char *name);
+struct channel *account_get_channel(struct account *account, const char *name);
+/* Copies the lead and its actor. A row's leads must be added one after the other. */
+bool account_add_lead(struct account *account, struct step_row *row, const struct lead *lead);
+bool account_copy_steps(struct account *account, const struct account *from, size_t first,
+                        size_t end);
+void account_set_channel(struct account *account, const char *name, const struct channel *original,
+                         bool is_last);
+void account_copy_channels(struct account *account, const struct account *from);
+/* All that came after its last finished step, but for stacks. */
+bool account_copy_ending(struct account *account, const struct account *from);
+
+static inline size_t account_step_count(const struct account *account)
+{
+    return BUFFER_COUNT(&account->steps, struct step_row);
+}
+
+static inline struct step_row *account_step(const struct account *account, size_t index)
+{
+    return (struct step_row *)account->steps.data + index;
+}
+
+static inline struct actor *account_thread(const struct account *account, uint32_t tid)
+{
+    return table_find(&account->threads, &tid, sizeof(tid));
+}
+
+/* Visits each lead of a row as `const struct lead *name`. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
+#define EACH_LEAD(name, account, row)                                                              \
+    for (const struct lead *                                                                       \
+             name = (row)->lead_count                                                              \
+                        ? (const struct lead *)(account)->leads.data + (row)->first_lead           \
+                        : NULL,                                                                    \
+            *name##_end = name ? name + (row)->lead_count : NULL;                                  \
+         name != name##_end; name++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Moves up to `ns` from one share to another, and returns how much that was. */
+static inline float share_move(struct step_row *row, enum share from, enum share to, double ns)
+{
+    float moved = (float)MAX(0, MIN(ns, row->shares[from]));
+
+    row->shares[from] -= moved;
+    row->shares[to] += moved;
+    return moved;
+}

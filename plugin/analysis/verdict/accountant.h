@@ -1,0 +1,66 @@
+/* What account.c, which makes the rows, shares with leads.c and device.c, which read records. */
+#pragma once
+
+#include "plugin/analysis/verdict/account.h"
+
+/* Of the step in hand: what the ledger's parts do not tell. */
+struct step_extras {
+    int64_t paging_ns;          /* waiting for a disk inside faults */
+    int64_t uninterruptible_ns; /* outside ranges, like the next two */
+    int64_t api_sleep_ns, api_lock_ns;
+    int64_t timeouts_ns[PART_COUNT]; /* futex waits that nobody ended, by the part that has them */
+    int64_t arrival_ns;
+    float collectives_ns[PILES];
+    uint32_t calls;
+    uint32_t transfers; /* collectives on the device */
+    bool is_unsound;
+};
+
+struct device_step {
+    int64_t kernels_ns, transfers_ns;
+    uint32_t kernels;
+    int64_t hidden_ns[PART_COUNT]; /* of the ledger's parts: as much in all as those two times */
+    int64_t debts_ns[PART_COUNT];  /* hidden stalls that the thread has not made up for */
+    int64_t taken_ns[PART_COUNT];  /* the parts when the device last turned busy or idle */
+};
+
+struct device_view {
+    struct device_step step;
+    bool is_busy;
+    int64_t now_ns, kernels_until_ns, transfers_until_ns;
+    int64_t waits_until_ns; /* the training thread sleeps, or blocks in a call */
+    unsigned steps_outlasted;
+};
+
+struct accountant {
+    struct account *account;
+    struct ledger ledger;
+    struct step_extras seen;
+    struct device_view device;
+    size_t first_lead;
+    struct actor *recent[256]; /* threads, by the last bits of their ids */
+    bool in_tail;              /* the ledger's step is none, but the time after one */
+    bool is_out_of_memory;
+    enum {
+        NO_STEPS,
+        DEVICE_STEPS,
+        HOST_STEPS
+    } steps;
+    uint32_t stepping_device;
+    int64_t api_until_ns, fault_until_ns, unsound_until_ns;
+};
+
+void leads_add_off_cpu(struct accountant *accountant, const activity_t *record);
+void leads_add_stall(struct accountant *accountant, const activity_t *record);
+void leads_add_range(struct accountant *accountant, const activity_t *record);
+void leads_add_sample(struct accountant *accountant, const activity_t *record);
+/* Gives the row the leads that are worth keeping. */
+void leads_close(struct accountant *accountant, struct step_row *row);
+
+/* Comes before the ledger sees a record that starts at `ns`. */
+void device_reach(struct accountant *accountant, int64_t ns);
+/* A kernel, another task, or a collective on the device. */
+void device_add(struct accountant *accountant, const activity_t *record);
+/* A call or a sleep of the training thread. */
+void device_add_wait(struct accountant *accountant, const activity_t *record);
+struct device_step device_end_step(struct accountant *accountant, const struct ledger_step *step);

@@ -1,0 +1,203 @@
+/*
+ * In each step the job waits for its busiest rank: the one that spent least time waiting for peers.
+ * That rank is charged first, and nobody with more than the step grew. No clocks are compared.
+ */
+#include "plugin/analysis/verdict/private.h"
+
+#include <math.h>
+
+/* Ranks whose busy times are within this share of the loss may be the cause or its echo. */
+#define TIE 0.15
+#define LEAST_CHARGE 0.002
+
+/* One rank in the step in hand. */
+struct suspect {
+    uint32_t rank;
+    double busy_ns, excess_ns[SHARE_PEERS];
+    double proof_ns; /* how much of its excess cannot be an unmarked wait for another rank */
+};
+
+/* A rank that ended the last step early must wait that long in this one, marked or not. */
+static double head_start_ns(const struct judged_job *job, size_t rank, size_t step,
+                            double longest_ns)
+{
+    return step ? longest_ns - (double)job_row(job, rank, step - 1)->wall_ns : 0;
+}
+
+static void examine(const struct bill *bill, size_t step, double longest_before_ns, bool has_device,
+                    struct suspect *suspect)
+{
+    const struct step_row *row = job_row(bill->job, suspect->rank, step);
+    const double *norm = bill->norm.shares[suspect->rank];
+    double *excess_ns = suspect->excess_ns;
+    double unmarked_ns =
+        head_start_ns(bill->job, suspect->rank, step, longest_before_ns) - row->shares[SHARE_PEERS];
+
+    /* Its peers' waits are on their devices, and nothing is known of its own device. */
+    if (has_device && !row->shares[SHARE_KERNELS] && !norm[SHARE_KERNELS])
+        unmarked_ns = INFINITY;
+    for (int share = 0; share < SHARE_PEERS; share++)
+        excess_ns[share] = row->shares[share] - norm[share];
+    /* Time that the probes missed in this step is no new time. */
+    excess_ns[SHARE_UNSEEN] +=
+        norm[SHARE_UNSEEN] ? 0 : MIN(0, excess_ns[SHARE_WORK] + excess_ns[SHARE_SLEEP]);
+    suspect->busy_ns = row_busy_ns(row);
+    suspect->proof_ns =
+        (row->arrival_ns - bill->norm.arrival_ns[suspect->rank]) / 2 + excess_ns[SHARE_WORK] / 4;
+    for (int share = SHARE_PEERS - 1; share >= 0; share--) {
+        double waited_ns = share < SHARE_KERNELS ? MAX(0, MIN(unmarked_ns, excess_ns[share])) : 0;
+
+        excess_ns[share] = MAX(0, excess_ns[share] - waited_ns);
+        unmarked_ns -= waited_ns;
+        suspect->busy_ns -= waited_ns;
+        suspect->proof_ns += share < SHARE_KERNELS ? 0 : excess_ns[share];
+    }
+}
+
+static int busiest_first(const void *left, const void *right)
+{
+    const struct suspect *a = left, *b = right;
+
+    return a->busy_ns != b->busy_ns ? ORDER(b->busy_ns, a->busy_ns) : ORDER(a->rank, b->rank);
+}
+
+static void break_tie(struct suspect *suspects, size_t count, double loss_ns)
+{
+    struct suspect first = suspects[0];
+    size_t best = 0;
+
+    for (size_t i = 1; i < count && suspects[i].busy_ns >= first.busy_ns - TIE * loss_ns; i++)
+        if (suspects[i].proof_ns > suspects[best].proof_ns + TIE * loss_ns)
+            best = i;
+    suspects[0] = suspects[best];
+    suspects[best] = first;
+}
+
+static bool add_charge(struct bill *bill, size_t step, uint32_t rank, enum share share, double ns)
+{
+    const struct charge charge = {(uint32_t)step, rank, share, (float)ns};
+
+    return ns <= LEAST_CHARGE * bill->norm.wall_ns ||
+           buffer_append(&bill->charges, &charge, sizeof(charge));
+}
+
+/* Charges up to `*ns` in proportion to the rank's excess, and sets it to what that came to. */
+static bool charge_rank(struct bill *bill, size_t step, const struct suspect *suspect, double *ns)
+{
+    double all_ns = 0;
+    bool fits = true;
+
+    for (int share = 0; share < SHARE_PEERS; share++)
+        all_ns += suspect->excess_ns[share];
+    *ns = MAX(0, MIN(*ns, all_ns));
+    for (int share = 0; *ns > 0 && share < SHARE_PEERS; share++)
+        fits &=
+            add_charge(bill, step, suspect->rank, share, *ns * suspect->excess_ns[share] / all_ns);
+    return fits;
+}
+
+/* What starves the training thread starves the rank's threads that do its transfers, too. */
+static enum share starving_share(const struct suspect *suspect, double rest_ns)
+{
+    static const enum share shares[] = {SHARE_FOREIGN_CPU, SHARE_OWN_CPU, SHARE_THROTTLED,
+                                        SHARE_IRQ,         SHARE_GIL,     SHARE_STOPPED};
+    enum share most = shares[0];
+
+    for (size_t i = 1; i < COUNT_OF(shares); i++)
+        if (suspect->excess_ns[shares[i]] > suspect->excess_ns[most])
+            most = shares[i];
+    return suspect->excess_ns[most] >= rest_ns / 2 ? most : SHARE_PEERS;
+}
+
+static double growth_ns(const struct bill *bill, const struct suspect *suspect)
+{
+    return MAX(0, suspect->busy_ns - norm_busy_ns(&bill->norm, suspect->rank));
+}
+
+/* Even the busiest rank waited longer: for the network, or for ranks that were late elsewhere. */
+static bool charge_rest(struct bill *bill, size_t step, const struct suspect *suspects,
+                        double rest_ns)
+{
+    const struct judged_job *job = bill->job;
+    enum share starving = starving_share(suspects, rest_ns);
+    double late_ns = rest_ns - MAX(0, step_transfer_ns(job, step) - bill->norm.transfer_ns),
+           all_ns = 0;
+    bool fits = true;
+
+    if (starving != SHARE_PEERS)
+        return add_charge(bill, step, suspects[0].rank, starving, rest_ns);
+    for (size_t i = 1; i < job->stepping_count && job->stepping_count == job->world_size; i++)
+        all_ns += growth_ns(bill, &suspects[i]);
+    for (size_t i = 1; i < job->stepping_count && late_ns > 0 && all_ns > 0; i++) {
+        double ns = growth_ns(bill, &suspects[i]) * MIN(1, late_ns / all_ns);
+
+        fits &= charge_rank(bill, step, &suspects[i], &ns);
+        rest_ns -= ns;
+    }
+    return fits && add_charge(bill, step, NO_RANK, SHARE_PEERS, rest_ns);
+}
+
+/* With ranks missing, the busiest here may itself have waited for one of them. */
+static bool waited_for_the_absent(const struct bill *bill, size_t step, uint32_t rank,
+                                  double loss_ns)
+{
+    const struct judged_job *job = bill->job;
+    const struct step_row *row = job_row(job, rank, step);
+    double waited_ns = row->shares[SHARE_PEERS], usual_ns = bill->norm.shares[rank][SHARE_PEERS];
+
+    return job->stepping_count < job->world_size &&
+           (waited_ns - usual_ns > loss_ns / 2 ||
+            waited_ns > MAX(2 * loss_ns, 0.25 * (double)row->wall_ns));
+}
+
+static bool charge_step(struct bill *bill, size_t step, struct suspect *suspects)
+{
+    const struct judged_job *job = bill->job;
+    double before_ns = 0, longest_ns = 0, shortest_ns = INFINITY, loss_ns;
+    bool has_device = step_has_device(job, step);
+
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        before_ns = step ? MAX(before_ns, (double)job_row(job, r, step - 1)->wall_ns) : 0;
+        longest_ns = MAX(longest_ns, (double)job_row(job, r, step)->wall_ns);
+        shortest_ns = MIN(shortest_ns, (double)job_row(job, r, step)->wall_ns);
+    }
+    for (uint32_t r = 0; r < job->stepping_count; r++) {
+        suspects[r].rank = r;
+        examine(bill, step, before_ns, has_device, &suspects[r]);
+    }
+    qsort(suspects, job->stepping_count, sizeof(*suspects), busiest_first);
+    loss_ns = MIN(suspects[0].busy_ns - bill->norm.critical_ns, longest_ns - bill->norm.wall_ns);
+    break_tie(suspects, job->stepping_count, MAX(loss_ns, 0));
+    bill->last_ranks[step] = suspects[0].rank;
+    bill->gains_ns[step] = (float)MAX(0, MIN(-loss_ns, bill->norm.wall_ns - shortest_ns));
+    if (waited_for_the_absent(bill, step, suspects[0].rank, loss_ns))
+        return add_charge(bill, step, NO_RANK, SHARE_PEERS, shortest_ns - bill->norm.wall_ns);
+    return charge_rank(bill, step, &suspects[0], &loss_ns) &&
+           (shortest_ns - bill->norm.wall_ns <= loss_ns ||
+            charge_rest(bill, step, suspects, shortest_ns - bill->norm.wall_ns - loss_ns));
+}
+
+bool bill_make(struct bill *bill, const struct judged_job *job)
+{
+    struct suspect *suspects = calloc(job->stepping_count, sizeof(*suspects));
+    bool fits;
+
+    *bill = (struct bill){
+        .job = job,
+        .gains_ns = calloc(job->step_count, sizeof(float)),
+        .last_ranks = calloc(job->step_count, sizeof(uint32_t)),
+    };
+    fits = suspects && bill->gains_ns && bill->last_ranks && norm_find(&bill->norm, job);
+    for (size_t s = 0; fits && s < job->step_count; s++)
+        fits = job->uses[s] != STEP_JUDGED || charge_step(bill, s, suspects);
+    free(suspects);
+    return fits;
+}
+
+void bill_free(struct bill *bill)
+{
+    norm_free(&bill->norm);
+    buffer_free(&bill->charges);
+    free(bill->gains_ns);
+    free(bill->last_ranks);
+}

@@ -1,0 +1,173 @@
+/*
+ * Sets the training thread's time against its device's. The thread runs ahead of the device, so
+ * what it does while the device is busy costs nothing, unless the device later runs dry for it.
+ */
+#include "plugin/analysis/verdict/accountant.h"
+#include "proto/text.h"
+
+/* A device takes up to this long to start a task that is already in its queue. */
+#define DISPATCH_NS (10 * US_NS)
+/* A call that lasts so long is waiting for the device. */
+#define BLOCKING_CALL_NS MS_NS
+/* No host gets further ahead. A task that outlasts so many steps runs beside the job's work. */
+#define MAX_STEPS_AHEAD 3
+
+static int64_t busy_until_ns(const struct device_view *view)
+{
+    return MAX(view->kernels_until_ns, view->transfers_until_ns);
+}
+
+static bool is_stall(enum ledger_part part)
+{
+    return part != PART_RUNNING && part != PART_UNKNOWN && part != PART_PEER_WAIT &&
+           part != PART_SLEEP && part != PART_LOCK_WAIT;
+}
+
+/* The thread ran and the device had nothing to do: it was catching up on its earlier stalls. */
+static void pay_debts(struct device_step *step, int64_t running_ns)
+{
+    int64_t owed_ns = 0;
+
+    if (running_ns <= 0)
+        return;
+#pragma GCC unroll 16
+    for (int part = 0; part < PART_COUNT; part++)
+        owed_ns += MAX(0, step->debts_ns[part]);
+    for (int part = 0; owed_ns && part < PART_COUNT; part++)
+        if (step->debts_ns[part] > 0) {
+            int64_t paid_ns = (int64_t)((double)step->debts_ns[part] *
+                                        MIN(1, (double)running_ns / (double)owed_ns));
+
+            step->debts_ns[part] -= paid_ns;
+            step->hidden_ns[part] -= paid_ns;
+            step->hidden_ns[PART_RUNNING] += paid_ns;
+        }
+}
+
+/* Takes what the ledger has divided since the last call, all of it busy or all of it idle. */
+static void take_parts(struct device_view *view, const int64_t parts[PART_COUNT])
+{
+    struct device_step *step = &view->step;
+
+    if (!view->is_busy) {
+        pay_debts(step, parts[PART_RUNNING] - step->taken_ns[PART_RUNNING]);
+    } else {
+#pragma GCC unroll 16
+        for (int part = 0; part < PART_COUNT; part++) {
+            int64_t new_ns = parts[part] - step->taken_ns[part];
+
+            step->hidden_ns[part] += new_ns;
+            step->debts_ns[part] += is_stall(part) ? new_ns : 0;
+        }
+    }
+    memcpy(step->taken_ns, parts, sizeof(step->taken_ns));
+}
+
+/* Where a kernel and a transfer overlap, the rank is waiting for nobody. */
+static void count_until(struct device_view *view, int64_t ns)
+{
+    int64_t from_ns = view->now_ns, transfers_ns;
+
+    view->now_ns = MAX(from_ns, ns);
+    if (!view->is_busy)
+        return;
+    transfers_ns = MAX(0, MIN(ns, view->transfers_until_ns) - MAX(from_ns, view->kernels_until_ns));
+    view->step.transfers_ns += transfers_ns;
+    view->step.kernels_ns += view->now_ns - from_ns - transfers_ns;
+}
+
+static void turn(struct accountant *accountant, int64_t ns, bool is_busy)
+{
+    struct device_view *view = &accountant->device;
+
+    ledger_reach(&accountant->ledger, ns);
+    count_until(view, ns);
+    if (accountant->ledger.in_step) {
+        ledger_divide(&accountant->ledger, ns);
+        take_parts(view, accountant->ledger.step.parts);
+    }
+    view->is_busy = is_busy;
+}
+
+void device_reach(struct accountant *accountant, int64_t ns)
+{
+    struct device_view *view = &accountant->device;
+    int64_t until_ns = busy_until_ns(view);
+
+    if (!view->is_busy || ns <= until_ns + DISPATCH_NS)
+        return;
+    turn(accountant, MAX(until_ns, view->now_ns), false);
+    /* It had to wait for the device all the same, so its stalls were free. */
+    if (view->waits_until_ns >= until_ns)
+        memset(view->step.debts_ns, 0, sizeof(view->step.debts_ns));
+}
+
+static void note_running_kernel(struct accountant *accountant, const activity_t *record)
+{
+    struct running_kernel *running = &accountant->account->running_kernel;
+
+    /* A stream runs one task at a time, so only that kernel's last record is missing. */
+    if (running->since_ns && record->start_ns > running->since_ns &&
+        record->device_id == running->device_id && record->stream_id == running->stream_id &&
+        record->task_id != running->task_id)
+        running->since_ns = 0;
+    if (record->kind != RANKSCOPE_KERNEL || !record->unfinished || running->since_ns)
+        return;
+    *running = (struct running_kernel){.since_ns = record->start_ns,
+                                       .until_ns = MAX(record->end_ns, accountant->api_until_ns),
+                                       .device_id = record->device_id,
+                                       .stream_id = record->stream_id,
+                                       .task_id = record->task_id};
+    text_repair(running->name, sizeof(running->name), record->name);
+}
+
+void device_add(struct accountant *accountant, const activity_t *record)
+{
+    struct device_view *view = &accountant->device;
+    bool is_kernel = record->kind == RANKSCOPE_KERNEL;
+    int64_t *until_ns = is_kernel ? &view->kernels_until_ns : &view->transfers_until_ns;
+
+    if (record->kind != RANKSCOPE_COMMUNICATION)
+        note_running_kernel(accountant, record);
+    /* What the thread did meanwhile helps to tell whether an unfinished kernel is stuck. */
+    if (record->kind == RANKSCOPE_DEVICE_TASK || (is_kernel && record->unfinished))
+        return;
+    if (view->is_busy)
+        count_until(view, record->start_ns);
+    else
+        turn(accountant, record->start_ns, true);
+    view->step.kernels += is_kernel;
+    if (is_kernel && record->end_ns > *until_ns)
+        view->steps_outlasted = 0;
+    *until_ns = MAX(*until_ns, record->end_ns);
+}
+
+void device_add_wait(struct accountant *accountant, const activity_t *record)
+{
+    struct running_kernel *running = &accountant->account->running_kernel;
+
+    /* A capture's log ends where a kernel stuck. The call that waited for it shows for how long. */
+    if (record->kind == RANKSCOPE_API && record->start_ns < running->since_ns + SECOND_NS)
+        running->until_ns = MAX(running->until_ns, record->end_ns);
+    if (record->kind != RANKSCOPE_API || record->end_ns - record->start_ns >= BLOCKING_CALL_NS)
+        accountant->device.waits_until_ns = MAX(accountant->device.waits_until_ns, record->end_ns);
+}
+
+struct device_step device_end_step(struct accountant *accountant, const struct ledger_step *step)
+{
+    struct running_kernel *running = &accountant->account->running_kernel;
+    struct device_view *view = &accountant->device;
+    struct device_step ended;
+
+    count_until(view, step->end_ns);
+    take_parts(view, step->parts);
+    ended = view->step;
+    view->step = (struct device_step){0};
+    if (accountant->in_tail)
+        return ended;
+    if (view->kernels_until_ns > step->end_ns && ++view->steps_outlasted > MAX_STEPS_AHEAD)
+        view->kernels_until_ns = step->end_ns;
+    if (running->since_ns && ++running->steps_outlasted > MAX_STEPS_AHEAD)
+        running->since_ns = 0;
+    return ended;
+}

@@ -1,0 +1,323 @@
+/* Puts a hang or a death into words: who entered which collective, and what the rest did. */
+#include "plugin/analysis/verdict/ending.h"
+
+#include <inttypes.h>
+
+/* As when all meet the same error: none has a rank to wait for, and each exits by itself. */
+static bool all_failed_alike(const struct ending *ending)
+{
+    for (size_t r = 0; r < ending->count; r++)
+        if (!ending->stands[r].account->exit.status ||
+            ending->stands[r].account->exit.status != ending->stands[0].account->exit.status)
+            return false;
+    return !ending->waiter;
+}
+
+static struct finding begin(struct verdict *verdict, const struct ending *ending,
+                            const struct stand *stand, enum outcome outcome)
+{
+    const struct account *account = (stand            ? stand
+                                     : ending->waiter ? ending->waiter
+                                                      : ending->stands)
+                                        ->account;
+    struct finding finding = {
+        .job = ending->job,
+        .outcome = outcome,
+        .culprit_cpu = -1,
+        .rank = stand ? account : NULL,
+        .first_step = account->tail.wall_ns || !account_step_count(account)
+                          ? account->tail.number
+                          : account_step(account, account_step_count(account) - 1)->number + 1,
+    };
+    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(ending);
+
+    finding.last_step = finding.first_step;
+    for (size_t r = 0; r < ending->count; r++) {
+        const struct stand *other = &ending->stands[r];
+
+        finding.cost_ns = MAX(finding.cost_ns, other->account->tail.wall_ns);
+        if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
+            verdict_append(verdict, &finding.ranks, &other->account->trainer.rank,
+                           sizeof(uint32_t));
+    }
+    finding.hits_every_rank =
+        ending->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == ending->count;
+    return finding;
+}
+
+static bool has_entered(const struct channel *own, const struct channel *awaited)
+{
+    return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
+}
+
+static void tell_entrants(struct verdict *verdict, const struct ending *ending,
+                          const struct stand *guilty, FILE *out)
+{
+    const struct channel *awaited = ending->waiter->waits_in;
+    struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
+    const char *name;
+
+    /* Of a chain of waits, the link that ends at the guilty rank. */
+    for (size_t r = 0; guilty && r < ending->count; r++) {
+        const struct channel *theirs = ending->stands[r].waits_in;
+        const struct channel *own = theirs
+                                        ? table_find(&guilty->account->channels, table_key(theirs),
+                                                     strlen(table_key(theirs)))
+                                        : NULL;
+
+        awaited = own && !has_entered(own, theirs) ? theirs : awaited;
+    }
+    name = table_key(awaited);
+    for (size_t r = 0; r < ending->count; r++) {
+        const struct stand *stand = &ending->stands[r];
+        const struct channel *own = table_find(&stand->account->channels, name, strlen(name));
+
+        if (own || stand->is_guilty)
+            verdict_append(verdict, &lists[own && has_entered(own, awaited)],
+                           &stand->account->trainer.rank, sizeof(uint32_t));
+    }
+    fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
+            lists[1].size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&lists[1]).text,
+            awaited->name, awaited->seq, *name ? " of \"" : "", name, *name ? "\"" : "");
+    if (lists[0].size)
+        fprintf(out, ", and %s did not", text_of_ranks(&lists[0]).text);
+    buffer_free(&lists[0]);
+    buffer_free(&lists[1]);
+}
+
+static void tell_who(struct verdict *verdict, const struct ending *ending,
+                     const struct stand *stand, struct finding *finding)
+{
+    struct prose prose;
+
+    if (!prose_open(&prose, verdict))
+        return;
+    if (!stand)
+        fputs("none of the ranks here", prose.out);
+    else if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
+        fprintf(prose.out, "%s%s; first of all ",
+                finding->hits_every_rank ? "every rank" : "ranks ",
+                finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text);
+    if (stand)
+        fprintf(prose.out, "rank %u on %s", stand->account->trainer.rank,
+                stand->account->trainer.host);
+    if (ending->waiter && ending->count > 1) {
+        fputs("; ", prose.out);
+        tell_entrants(verdict, ending, stand, prose.out);
+    }
+    finding->who = prose_close(&prose);
+}
+
+static void tell_exit(const activity_t *exit, FILE *out)
+{
+    if (exit->oom_killed)
+        fputs("was killed by the kernel, out of memory", out);
+    else if (exit->signal)
+        fprintf(out, "was killed by signal %u (%s)", exit->signal, strsignal((int)exit->signal));
+    else if (exit->kind)
+        fprintf(out, "exited with status %u", exit->status);
+    else
+        fputs("ended; how, only kernel events would say", out);
+}
+
+/* The others that have died did so after it, and are not to blame. */
+static const char *tell_followers(struct verdict *verdict, const struct ending *ending,
+                                  const struct stand *first)
+{
+    struct buffer ranks = {0};
+    const char *text;
+
+    for (const struct stand *stand = ending->stands; stand < ending->stands + ending->count;
+         stand++)
+        if (stand != first && (stand->account->exit.signal || stand->account->exit.status))
+            verdict_append(verdict, &ranks, &stand->account->trainer.rank, sizeof(uint32_t));
+    text = ranks.size && first
+               ? verdict_text(verdict, "rank%s %s, which failed or timed out as a result",
+                              ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text)
+               : NULL;
+    buffer_free(&ranks);
+    return text;
+}
+
+void ending_tell_death(struct verdict *verdict, const struct ending *ending,
+                       const struct stand *dead)
+{
+    const struct account *account = dead->account;
+    const activity_t *worker = &account->worker_exit;
+    struct finding finding = begin(verdict, ending, dead, OUTCOME_FAILED);
+    bool ran_out = account->exit.oom_killed;
+    struct prose prose;
+
+    finding.cause = CAUSE_DIED;
+    /* All that it has done since its last checkpoint, as far back as the trace goes. */
+    finding.cost_ns =
+        MAX(finding.cost_ns, account->last_ns - MAX(account->saved_ns, account->first_ns));
+    finding.headline = verdict_text(verdict, "in step %" PRIu64, finding.first_step);
+    tell_who(verdict, ending, dead, &finding);
+    if (prose_open(&prose, verdict)) {
+        fprintf(prose.out, "pid %u ", account->trainer.pid);
+        tell_exit(&account->exit, prose.out);
+        if (!account->exit.signal && worker->signal &&
+            worker->end_ns >= account->tail.start_ns - 5 * SECOND_NS) {
+            fprintf(prose.out, ", after its worker %s, pid %u, ", account->worker_comm,
+                    worker->pid);
+            tell_exit(worker, prose.out);
+            finding.culprit_pid = finding.culprit_tid = worker->pid;
+            memcpy(finding.culprit_comm, account->worker_comm, sizeof(finding.culprit_comm));
+            ran_out |= worker->oom_killed;
+        }
+        finding.evidence = prose_close(&prose);
+    }
+    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, ending, dead);
+    if (ran_out)
+        finding.advice = verdict_text(
+            verdict,
+            "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report");
+    else if (account->exit.kind && !account->exit.signal && !account->exit.status)
+        finding.advice = verdict_text(
+            verdict,
+            "make every rank take the same number of steps; this one may have had less data");
+    verdict_add(verdict, &finding);
+}
+
+/* Idle workers wait on a pipe. One that is stopped, or stuck on a lock or a disk, is not idle. */
+static const struct actor *find_stuck_worker(const struct stand *stand)
+{
+    const struct account *account = stand->account;
+    const struct actor *found = NULL;
+    int most = 0;
+
+    TABLE_EACH(actor, thread, &account->threads) {
+        const activity_t *wait = &thread->wait;
+        bool is_waiting = wait->end_ns >= account->began_ns + stand->still_ns / 2 &&
+                          2 * (wait->end_ns - wait->start_ns) >= stand->still_ns;
+        int score = thread->has_open_range;
+
+        if (is_waiting && (wait->on_lock || wait->state != RANKSCOPE_SLEEPING))
+            score += wait->state == RANKSCOPE_STOPPED ? 4 : 2;
+        if (thread->is_own && thread->tid == thread->pid && thread->pid != account->trainer.pid &&
+            score > most) {
+            most = score;
+            found = thread;
+        }
+    }
+    return found;
+}
+
+static void tell_stuck_worker(const struct stand *stand, struct finding *finding, FILE *out)
+{
+    const struct actor *worker = find_stuck_worker(stand);
+    const activity_t *wait = worker ? &worker->wait : NULL;
+    const char *state = "is still loading";
+
+    if (!worker)
+        return;
+    if (wait->end_ns > stand->account->began_ns &&
+        (wait->on_lock || wait->state != RANKSCOPE_SLEEPING)) {
+        finding->cause = wait->state == RANKSCOPE_STOPPED ? CAUSE_STOPPED
+                         : wait->state == RANKSCOPE_IO    ? CAUSE_IO_WAIT
+                                                          : CAUSE_BLOCKED;
+        state = wait->state == RANKSCOPE_STOPPED ? "is stopped"
+                : wait->state == RANKSCOPE_IO    ? "waits for I/O"
+                                                 : "is blocked on a lock";
+    }
+    finding_blame(finding, worker);
+    fprintf(out, "; %s, %s", text_of_actor(stand->account, worker).text, state);
+    source_print_stack(worker, out);
+}
+
+static void tell_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
+                       FILE *out)
+{
+    const struct account *account = stand->account;
+    const struct step_row *tail = &account->tail;
+    const struct actor *thread = account_thread(account, account->tid);
+    struct inquiry inquiry = {.account = account,
+                              .rows = &tail,
+                              .row_count = 1,
+                              .share = stand->is_stopped ? SHARE_STOPPED : stand->doing};
+
+    inquiry.excess_ns = MAX(tail->shares[inquiry.share], 1);
+    finding->cause = share_words[inquiry.share].cause;
+    if (inquiry.share == SHARE_PEERS) {
+        finding->cause = CAUSE_BLOCKED;
+        fprintf(out, "waited %s in another collective", TIME(inquiry.excess_ns));
+        if (stand->waits_in)
+            fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->name, stand->waits_in->seq,
+                    (const char *)table_key(stand->waits_in));
+        finding->advice =
+            verdict_text(verdict, "make every rank call the same collectives in the same order");
+    } else {
+        fprintf(out, "%s %s %s", share_words[inquiry.share].verb, TIME(inquiry.excess_ns),
+                share_words[inquiry.share].rest);
+    }
+    source_print_stack(thread, out);
+    if (thread && thread->native_stack && thread->wait.state != RANKSCOPE_SLEEPING &&
+        !stand->is_stopped)
+        fprintf(out, ", in the kernel's %s", thread->native_stack);
+    verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
+    if (finding->cause == CAUSE_DATALOADER ||
+        (finding->cause == CAUSE_BLOCKED && inquiry.share != SHARE_PEERS))
+        tell_stuck_worker(stand, finding, out);
+}
+
+static void tell_kernel(struct verdict *verdict, const struct stand *stand, struct finding *finding,
+                        FILE *out)
+{
+    const struct running_kernel *kernel = &stand->account->running_kernel;
+
+    finding->cause = CAUSE_SLOW_DEVICE;
+    fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
+            kernel->name, TIME(kernel->until_ns - kernel->since_ns), kernel->device_id,
+            kernel->stream_id);
+    finding->advice = verdict_text(
+        verdict, "check that device's health and error log, and then the kernel's inputs");
+}
+
+void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
+                      const struct stand *guilty)
+{
+    const struct judged_job *job = ending->job;
+    bool has_all = ending->count == job->world_size;
+    struct finding finding = begin(verdict, ending, guilty, OUTCOME_HUNG);
+    struct prose prose;
+
+    /* It is still getting through ranges, and may yet arrive. */
+    if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
+        guilty->still_ns < MIN(ending->limit_ns, finding.cost_ns) / 4)
+        finding.outcome = OUTCOME_SLOW;
+    finding.headline =
+        verdict_text(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
+                     finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
+    tell_who(verdict, ending, guilty, &finding);
+    /* Any of them may only be waiting for another, in something that is not marked. */
+    if (finding.hits_every_rank) {
+        finding.rank = NULL;
+        finding.who = verdict_text(verdict, "every rank alike");
+    }
+    if (!guilty) {
+        finding.cause = has_all ? CAUSE_SLOW_COMMUNICATION : CAUSE_UNKNOWN;
+        finding.evidence =
+            has_all ? verdict_text(verdict,
+                                   "every rank has entered a collective, and none has come out")
+                    : verdict_text(verdict,
+                                   "all wait in a collective, for the network or for one of the "
+                                   "%zu missing rank(s)",
+                                   job->world_size - ending->count);
+        finding.advice = has_all ? NULL : verdict_text(verdict, ADVICE_FOR_ABSENT_RANKS);
+    } else if (prose_open(&prose, verdict)) {
+        (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
+            verdict, guilty, &finding, prose.out);
+        if (guilty->account->exit.kind) {
+            fputs("; then it ", prose.out);
+            tell_exit(&guilty->account->exit, prose.out);
+        }
+        finding.evidence = prose_close(&prose);
+    }
+    if (guilty && finding.cause == CAUSE_BLOCKED && !finding.advice &&
+        strstr(finding.evidence ? finding.evidence : "", ", at "))
+        finding.advice = verdict_text(
+            verdict, "look at that line; a lock that was held at a fork stays held in the child");
+    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, ending, guilty);
+    verdict_add(verdict, &finding);
+}

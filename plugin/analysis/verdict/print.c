@@ -1,0 +1,183 @@
+/* The verdict for a person, and as JSON. */
+#include "plugin/analysis/print.h"
+
+#include "plugin/analysis/verdict/private.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+
+#define MAX_FINDINGS_SHOWN 5
+#define MAX_LINE_BYTES 2048
+
+static const char *const labels[] = {"OK", "UNSURE", "SLOW", "HUNG", "FAILED"};
+
+struct printer {
+    verdict_line_fn on_line;
+    void *context;
+};
+
+PRINTF_LIKE(3, 4)
+static void print_line(const struct printer *printer, const char *label, const char *format, ...)
+{
+    char line[MAX_LINE_BYTES], printable[4 * MAX_LINE_BYTES];
+    int used = snprintf(line, sizeof(line), "%-5s ", label);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(line + used, sizeof(line) - (size_t)used, format, arguments);
+    va_end(arguments);
+    printer->on_line(printer->context, text_printable(printable, sizeof(printable), line));
+}
+
+static void print_finding(const struct printer *printer, const struct finding *finding)
+{
+    print_line(printer, labels[finding->outcome], "%s: %s", finding->headline,
+               cause_names[finding->cause]);
+    print_line(printer, "WHO", "%s", finding->who);
+    print_line(printer, "WHY", "%s", finding->evidence);
+    if (*finding->ruled_out)
+        print_line(printer, "NOT", "%s", finding->ruled_out);
+    print_line(printer, "DO", "%s", finding->advice);
+}
+
+static void print_notes(const struct printer *printer, const struct verdict *verdict,
+                        const struct judged_job *job)
+{
+    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+        if (note->job == job)
+            print_line(printer, "NOTE", "%s", note->text);
+}
+
+static void print_job(const struct printer *printer, const struct verdict *verdict,
+                      const struct judged_job *job)
+{
+    const struct rankscope_trainer *trainer = &job->ranks[0]->trainer;
+    size_t count = 0;
+
+    if (BUFFER_COUNT(&verdict->jobs, void *) > 1)
+        print_line(printer, "JOB", trainer->attempt ? "%s, attempt %u" : "%s", trainer->job,
+                   trainer->attempt);
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->job == job && count++ < MAX_FINDINGS_SHOWN)
+            print_finding(printer, finding);
+    if (count > MAX_FINDINGS_SHOWN)
+        print_line(printer, "MORE", "%zu smaller finding(s); --json has them",
+                   count - MAX_FINDINGS_SHOWN);
+    if (!count && job->judged_count >= MIN_STEPS)
+        print_line(printer, labels[job->outcome], "%s: no slowdown in %zu steps of %s",
+                   job->outcome ? "too little data" : "healthy", job->judged_count,
+                   TIME(job->normal_ns));
+    else if (!count)
+        print_line(printer, labels[job->outcome], "too little data");
+    print_line(printer, "DATA", "%zu of %u ranks, %" PRIu64 " records lost",
+               job->rank_count + job->unread_count, job->world_size + job->unread_count, job->lost);
+    print_notes(printer, verdict, job);
+}
+
+void verdict_each_line(const struct verdict *verdict, verdict_line_fn on_line, void *context)
+{
+    const struct printer printer = {on_line, context};
+    size_t shown = 0;
+
+    for (int outcome = OUTCOME_FAILED; outcome >= 0; outcome--)
+        BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
+            if ((int)(*job)->outcome != outcome)
+                continue;
+            if (shown++)
+                on_line(context, "");
+            print_job(&printer, verdict, *job);
+        }
+    if (!shown)
+        print_line(&printer, labels[verdict->outcome], "too little data");
+    print_notes(&printer, verdict, NULL);
+}
+
+static void to_stream(void *out, const char *line)
+{
+    fprintf(out, "%s\n", line);
+}
+
+void verdict_print(const struct verdict *verdict, FILE *out)
+{
+    verdict_each_line(verdict, to_stream, out);
+}
+
+static void json_text(FILE *out, const char *label, const char *text)
+{
+    json_key(out, label);
+    json_string(out, text);
+}
+
+static void json_job(FILE *out, const struct judged_job *job, enum outcome outcome)
+{
+    json_raw(out, "{\"job\":");
+    json_string(out, job->ranks[0]->trainer.job);
+    print_json_number(out, "attempt", job->ranks[0]->trainer.attempt);
+    json_text(out, "verdict", outcome_names[outcome]);
+}
+
+static void json_finding(FILE *out, const struct finding *finding)
+{
+    json_job(out, finding->job, finding->outcome);
+    if (finding->rank) {
+        print_json_number(out, "rank", finding->rank->trainer.rank);
+        json_text(out, "host", finding->rank->trainer.host);
+    } else {
+        json_raw(out, ",\"rank\":null");
+    }
+    json_raw(out, ",\"ranks\":[");
+    BUFFER_EACH(const uint32_t, rank, &finding->ranks)
+        fprintf(out, "%s%u", rank == finding->ranks.data ? "" : ",", *rank);
+    fprintf(out, "],\"everyRank\":%s", finding->hits_every_rank ? "true" : "false");
+    json_text(out, "cause", cause_names[finding->cause]);
+    print_json_number(out, "costNs", (uint64_t)finding->cost_ns);
+    fprintf(out, ",\"steps\":[%" PRIu64 ",%" PRIu64 "]", finding->first_step, finding->last_step);
+    if (finding->culprit_pid) {
+        fprintf(out, ",\"culprit\":{\"pid\":%u,\"tid\":%u", finding->culprit_pid,
+                finding->culprit_tid);
+        json_text(out, "comm", finding->culprit_comm);
+        json_raw(out, "}");
+    }
+    json_text(out, "summary", finding->headline);
+    json_text(out, "who", finding->who);
+    json_text(out, "evidence", finding->evidence);
+    json_text(out, "ruledOut", finding->ruled_out);
+    json_text(out, "advice", finding->advice);
+    json_raw(out, "}");
+}
+
+static void json_notes(FILE *out, const struct verdict *verdict, const struct judged_job *job)
+{
+    size_t count = 0;
+
+    json_raw(out, ",\"notes\":[");
+    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+        if (note->job == job) {
+            json_raw(out, count++ ? "," : "");
+            json_string(out, note->text);
+        }
+    json_raw(out, "]}");
+}
+
+void verdict_print_json(const struct verdict *verdict, FILE *out)
+{
+    fprintf(out, "{\"verdict\":\"%s\",\"findings\":[", outcome_names[verdict->outcome]);
+    BUFFER_EACH(const struct finding, finding, &verdict->findings) {
+        json_raw(out, finding == verdict->findings.data ? "" : ",");
+        json_finding(out, finding);
+    }
+    json_raw(out, "],\"jobs\":[");
+    BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
+        json_raw(out, job == verdict->jobs.data ? "" : ",");
+        json_job(out, *job, (*job)->outcome);
+        print_json_number(out, "ranks", (*job)->rank_count + (*job)->unread_count);
+        print_json_number(out, "worldSize", (*job)->world_size + (*job)->unread_count);
+        print_json_number(out, "judgedSteps", (*job)->judged_count);
+        print_json_number(out, "medianStepNs", (uint64_t)(*job)->normal_ns);
+        print_json_number(out, "lost", (*job)->lost);
+        json_notes(out, verdict, *job);
+    }
+    json_raw(out, "]");
+    json_notes(out, verdict, NULL);
+    json_raw(out, "\n");
+}

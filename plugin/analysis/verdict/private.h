@@ -1,0 +1,160 @@
+/* The stages of a verdict, in the order of their calls. Running out of memory sets a flag. */
+#pragma once
+
+#include "plugin/analysis/verdict/verdict.h"
+#include "proto/text.h"
+
+/* Fewer steps than this say nothing of a job's health. */
+#define MIN_STEPS 4
+#define SEVERAL 3 /* steps */
+#define ADVICE_FOR_ABSENT_RANKS                                                                    \
+    "trace the job's other nodes too, and give `rankscope why` all the files"
+
+/* verdict.c: puts the findings in order. */
+void verdict_sort(struct verdict *verdict);
+
+/* jobs.c: sorts the accounts into jobs. */
+void jobs_gather(struct verdict *verdict);
+void job_free(struct judged_job *job);
+
+/* steps.c: matches the ranks' steps by number, and sets aside those that must not be judged. */
+void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_cut);
+/* The mean over its ranks. */
+double step_wall_ns(const struct judged_job *job, size_t step);
+/* How long its collectives took for whichever rank came last to each. */
+double step_transfer_ns(const struct judged_job *job, size_t step);
+/* The time in the longest range that this row has and most steps do not. */
+double row_pause_ns(const struct account *account, const struct step_row *row);
+
+/* norm.c: what each rank's step would be without its faults. */
+struct norm {
+    double (*shares)[SHARE_COUNT]; /* by rank */
+    double *arrival_ns;            /* by rank */
+    double critical_ns;            /* how long the busiest rank would be busy */
+    double wall_ns;                /* how long the step would be */
+    double transfer_ns;            /* see step_transfer_ns() */
+    double noise_ns;               /* how much one step differs from the next */
+};
+
+bool norm_find(struct norm *norm, const struct judged_job *job);
+double norm_busy_ns(const struct norm *norm, size_t rank);
+void norm_free(struct norm *norm);
+
+/* charges.c: divides what the job lost in each step among ranks and shares. */
+#define NO_RANK UINT32_MAX
+
+struct charge {
+    uint32_t step, rank; /* indexes */
+    enum share share;
+    float ns;
+};
+
+struct bill {
+    const struct judged_job *job;
+    struct norm norm;
+    struct buffer charges; /* of struct charge, in order of steps */
+    float *gains_ns;       /* by step: how much quicker than its norm the job was */
+    uint32_t *last_ranks;  /* by step: the one that the others waited for */
+};
+
+bool bill_make(struct bill *bill, const struct judged_job *job);
+void bill_free(struct bill *bill);
+
+/* slowdowns.c: finds the stretches of steps whose charges amount to a finding. */
+struct slowdown {
+    enum cause cause;
+    enum share share;               /* the costliest of the cause's */
+    uint32_t rank;                  /* an index */
+    bool *is_hit;                   /* by rank, if it is a finding for several */
+    size_t first, last, step_count; /* its steps, and how many of them were judged */
+    size_t hit_count;               /* those of them that lost time */
+    double cost_ns, wall_ns;
+    bool is_stall; /* one step has most of its cost */
+};
+
+void slowdowns_find(struct verdict *verdict, const struct judged_job *job);
+/* A rank's mean share beyond its norm, in the slowdown's steps. */
+double slowdown_excess_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank,
+                          enum share share);
+
+/* jitter.c. `values` has room for one a step, and for one a rank. */
+bool share_follows_cpu_speed(enum share share);
+/* How much one step differs from another. */
+double jitter_of_steps(const struct judged_job *job, double *values);
+/* By what share a rank's time on the CPU must grow to stand out in this job. */
+double jitter_bar(const struct judged_job *job, double *values);
+bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slowdown, double bar,
+                        double *values);
+
+/* explain.c: makes a finding of a slowdown. */
+void slowdown_explain(struct verdict *verdict, const struct bill *bill,
+                      const struct slowdown *slowdown);
+
+/* ending.c: finds a hang or a death. Returns whether it is too soon to rule out a hang. */
+bool ending_find(struct verdict *verdict, const struct judged_job *job);
+
+/* source.c: follows a rank's lost time to the process or thread behind it. */
+struct inquiry {
+    const struct account *account;
+    const struct step_row *const *rows, *const *other_rows; /* in the slowdown, and outside it */
+    size_t row_count, other_count;
+    enum share share;
+    double excess_ns; /* of that share, in a mean row */
+};
+
+/* May correct the finding's cause. Sets its culprit, and adds clauses to `evidence`. */
+bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *evidence);
+/* Adds where the thread stands in its code, if the trace has stacks. */
+void source_print_stack(const struct actor *thread, FILE *evidence);
+error_text text_of_actor(const struct account *account, const struct actor *actor);
+void finding_blame(struct finding *finding, const struct actor *culprit);
+
+/* causes.c */
+struct share_words {
+    enum cause cause;
+    const char *verb, *rest; /* around a time: "waited", "for a CPU" */
+};
+
+extern const struct share_words share_words[SHARE_COUNT];
+extern const char *const cause_advice[CAUSE_COUNT];
+
+/* prose.c. The verdict owns each text, which is "" when out of memory. */
+struct prose {
+    struct verdict *verdict;
+    FILE *out;
+    char *text;
+    size_t size;
+};
+
+bool prose_open(struct prose *prose, struct verdict *verdict);
+const char *prose_close(struct prose *prose);
+const char *verdict_text(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
+void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+/* Takes the finding's list of ranks. Without advice, it gets its cause's. */
+void verdict_add(struct verdict *verdict, struct finding *finding);
+void verdict_append(struct verdict *verdict, struct buffer *buffer, const void *item, size_t size);
+/* "0-3, 8", from sorted uint32_t, cut short with "..." if it is long. */
+error_text text_of_ranks(const struct buffer *ranks);
+
+bool step_has_device(const struct judged_job *job, size_t step);
+/* `values` has room for one a step. */
+void device_steps_set_aside(struct verdict *verdict, struct judged_job *job, double *values);
+bool unlike_steps_are_slower(const struct judged_job *job);
+bool is_only_the_queue(const struct judged_job *job, const struct slowdown *slowdown);
+
+/* The lower one, of an even number. Sorts the values. */
+double median_of(double *values, size_t count);
+
+/* Steps in a damaged or forged trace may overlap, and add up to more than a time can hold. */
+static inline int64_t whole_ns(double ns)
+{
+    return ns >= (double)MAX_TIME_NS ? MAX_TIME_NS : ns > -(double)MAX_TIME_NS ? (int64_t)ns : 0;
+}
+
+#define TIME(ns) text_of_duration(whole_ns((double)(ns))).text
+
+static inline double row_busy_ns(const struct step_row *row)
+{
+    return (double)row->wall_ns - row->shares[SHARE_PEERS];
+}

@@ -1,0 +1,111 @@
+/* The verdict's texts and lists, and the small helpers that its stages share. */
+#include "plugin/analysis/verdict/private.h"
+
+#include <stdarg.h>
+
+void verdict_append(struct verdict *verdict, struct buffer *buffer, const void *item, size_t size)
+{
+    verdict->is_out_of_memory |= !buffer_append(buffer, item, size);
+}
+
+/* A note may quote a path, and a long name may have been cut inside a character. */
+static const char *keep(struct verdict *verdict, char *text)
+{
+    size_t size = text ? TEXT_REPAIRED_SIZE(strlen(text)) : 0;
+    char *repaired = text ? malloc(size) : NULL;
+
+    if (repaired && buffer_append(&verdict->texts, &repaired, sizeof(repaired))) {
+        text_repair(repaired, size, text);
+    } else {
+        verdict->is_out_of_memory = true;
+        free(repaired);
+        repaired = NULL;
+    }
+    free(text);
+    return repaired ? repaired : "";
+}
+
+PRINTF_LIKE(2, 0)
+static const char *format_text(struct verdict *verdict, const char *format, va_list arguments)
+{
+    char *text;
+
+    return keep(verdict, vasprintf(&text, format, arguments) < 0 ? NULL : text);
+}
+
+const char *verdict_text(struct verdict *verdict, const char *format, ...)
+{
+    va_list arguments;
+    const char *text;
+
+    va_start(arguments, format);
+    text = format_text(verdict, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+bool prose_open(struct prose *prose, struct verdict *verdict)
+{
+    *prose = (struct prose){.verdict = verdict};
+    prose->out = open_memstream(&prose->text, &prose->size);
+    verdict->is_out_of_memory |= !prose->out;
+    return prose->out;
+}
+
+const char *prose_close(struct prose *prose)
+{
+    prose->verdict->is_out_of_memory |= fclose(prose->out) != 0;
+    return keep(prose->verdict, prose->text);
+}
+
+void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
+{
+    struct verdict_note note = {.job = job};
+    va_list arguments;
+
+    va_start(arguments, format);
+    note.text = format_text(verdict, format, arguments);
+    va_end(arguments);
+    verdict_append(verdict, &verdict->notes, &note, sizeof(note));
+}
+
+void verdict_add(struct verdict *verdict, struct finding *finding)
+{
+    finding->advice = finding->advice ? finding->advice : cause_advice[finding->cause];
+    finding->ruled_out = finding->ruled_out ? finding->ruled_out : "";
+    if (buffer_append(&verdict->findings, finding, sizeof(*finding)))
+        return;
+    verdict->is_out_of_memory = true;
+    buffer_free(&finding->ranks);
+}
+
+error_text text_of_ranks(const struct buffer *ranks)
+{
+    const uint32_t *numbers = ranks->data;
+    size_t count = BUFFER_COUNT(ranks, uint32_t), used = 0, first = 0;
+    error_text text = {""};
+
+    for (size_t last = 0; first < count && used < 60; first = ++last) {
+        while (last + 1 < count && numbers[last + 1] == numbers[last] + 1)
+            last++;
+        used += (size_t)snprintf(text.text + used, sizeof(text.text) - used,
+                                 last > first ? "%s%u-%u" : "%s%u", used ? ", " : "",
+                                 numbers[first], numbers[last]);
+    }
+    if (first < count)
+        snprintf(text.text + used, sizeof(text.text) - used, " and %zu more", count - first);
+    return text;
+}
+
+static int by_value(const void *left, const void *right)
+{
+    return ORDER(*(const double *)left, *(const double *)right);
+}
+
+double median_of(double *values, size_t count)
+{
+    if (!count)
+        return 0;
+    qsort(values, count, sizeof(*values), by_value);
+    return values[(count - 1) / 2];
+}

@@ -1,0 +1,366 @@
+/* Finds, for each cause, the steps in which it cost enough to matter, and the ranks that it hit. */
+#include "plugin/analysis/verdict/private.h"
+
+#include <math.h>
+
+#define LEAST_SHARE 0.05
+#define SUSTAINED 10
+/* Any machine stalls a process for this long now and then, however short its steps are. */
+#define LEAST_STALL_NS (150.0 * MS_NS)
+#define LEAST_COST_NS (40.0 * MS_NS)
+#define STALL_SHARE 0.7
+#define MAX_RANKS_APART 3
+#define ANY_RANK (NO_RANK - 1)
+
+struct search {
+    struct verdict *verdict;
+    struct bill bill;
+    double *costs_ns; /* by step, of the cause and rank in hand */
+    double *by_rank_ns;
+    double *values;      /* scratch, for the steps or the ranks */
+    double bar;          /* see jitter_bar() */
+    bool has_doubts;     /* a slowdown did not reach that */
+    bool counts_gains;   /* against the costs in hand, which noise may have made */
+    double total_ns;     /* of the judged steps */
+    struct buffer found; /* of struct slowdown */
+};
+
+struct stretch {
+    size_t first, last, steps, hits;
+    double cost_ns, wall_ns, worst_ns;
+};
+
+/* These are also how a busy or noisy machine looks, so they need more to be believed. */
+static bool is_vague(enum share share)
+{
+    return share < SHARE_KERNELS || share_follows_cpu_speed(share) || share == SHARE_PEERS;
+}
+
+static bool matters(const struct search *search, const struct stretch *stretch, enum share share)
+{
+    const struct norm *norm = &search->bill.norm;
+    double stall_ns = MAX(SEVERAL * norm->wall_ns, LEAST_STALL_NS);
+
+    if (stretch->cost_ns < MAX(LEAST_SHARE * stretch->wall_ns, LEAST_COST_NS))
+        return false;
+    if (stretch->worst_ns >= stall_ns)
+        return true;
+    /* Ranks that share CPUs take them from each other by chance. */
+    if (share == SHARE_JOB_CPU && stretch->cost_ns < 3 * LEAST_SHARE * stretch->wall_ns)
+        return false;
+    if (stretch->hits < SEVERAL ||
+        (is_vague(share) && !share_follows_cpu_speed(share) &&
+         stretch->cost_ns < 3 * norm->noise_ns * sqrt((double)stretch->steps)))
+        return false;
+    return stretch->cost_ns >= MIN(LEAST_SHARE * search->total_ns, stall_ns) ||
+           stretch->hits >= (is_vague(share) ? 2 * SUSTAINED : SUSTAINED);
+}
+
+static void add_step(const struct search *search, struct stretch *stretch, size_t step)
+{
+    double cost_ns = search->costs_ns[step];
+
+    stretch->first = stretch->steps++ ? stretch->first : step;
+    stretch->last = step;
+    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->bill.norm.wall_ns;
+    stretch->cost_ns += cost_ns - (search->counts_gains ? search->bill.gains_ns[step] : 0);
+    stretch->wall_ns += step_wall_ns(search->bill.job, step);
+    stretch->worst_ns = MAX(stretch->worst_ns, cost_ns);
+}
+
+/* A stretch goes on while it costs half of what a finding must. */
+static double score_of(const struct stretch *stretch)
+{
+    return stretch->cost_ns - LEAST_SHARE / 2 * stretch->wall_ns;
+}
+
+static void join(const struct search *search, const struct stretch *stretch,
+                 struct slowdown *slowdown, double *worst_ns)
+{
+    if (!stretch->steps || !matters(search, stretch, slowdown->share))
+        return;
+    slowdown->first = slowdown->cost_ns ? slowdown->first : stretch->first;
+    slowdown->last = stretch->last;
+    slowdown->cost_ns += stretch->cost_ns;
+    *worst_ns = MAX(*worst_ns, stretch->worst_ns);
+}
+
+/* Noise beside a fault widens it. What is left is the steps that cost most beyond half its mean. */
+static void narrow(const struct search *search, struct slowdown *slowdown, double least_ns)
+{
+    const struct judged_job *job = search->bill.job;
+    struct stretch going = {0}, best = {0};
+
+    for (size_t s = slowdown->first; s <= slowdown->last; s++) {
+        if (job->uses[s] != STEP_JUDGED)
+            continue;
+        add_step(search, &going, s);
+        if (!best.steps || going.cost_ns - least_ns * (double)going.steps >
+                               best.cost_ns - least_ns * (double)best.steps)
+            best = going;
+        if (going.cost_ns <= least_ns * (double)going.steps)
+            going = (struct stretch){0};
+    }
+    slowdown->first = best.first;
+    slowdown->last = best.last;
+    slowdown->step_count = best.steps;
+    slowdown->hit_count = best.hits;
+    slowdown->is_stall = best.worst_ns >= STALL_SHARE * best.cost_ns;
+    slowdown->cost_ns = best.cost_ns;
+    slowdown->wall_ns = best.wall_ns;
+}
+
+static bool is_charge_for(const struct charge *charge, enum cause cause, uint32_t rank)
+{
+    return share_words[charge->share].cause == cause && (rank == ANY_RANK || charge->rank == rank);
+}
+
+/* Fills in the costs by step, and returns the costliest share. */
+static enum share gather(struct search *search, enum cause cause, uint32_t rank)
+{
+    double by_share_ns[SHARE_COUNT] = {0};
+    enum share most = 0;
+
+    memset(search->costs_ns, 0, search->bill.job->step_count * sizeof(double));
+    BUFFER_EACH(const struct charge, charge, &search->bill.charges)
+        if (is_charge_for(charge, cause, rank)) {
+            search->costs_ns[charge->step] += charge->ns;
+            by_share_ns[charge->share] += charge->ns;
+        }
+    for (int share = 1; share < SHARE_COUNT; share++)
+        if (by_share_ns[share] > by_share_ns[most])
+            most = share;
+    return most;
+}
+
+static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slowdown)
+{
+    const struct judged_job *job = search->bill.job;
+    struct stretch going = {0}, best = {0}, whole = {0};
+    double worst_ns = 0;
+
+    *slowdown =
+        (struct slowdown){.cause = cause, .rank = rank, .share = gather(search, cause, rank)};
+    search->counts_gains = is_vague(slowdown->share);
+    for (size_t s = 0; s < job->step_count; s++) {
+        if (job->uses[s] != STEP_JUDGED)
+            continue;
+        add_step(search, &going, s);
+        add_step(search, &whole, s);
+        if (score_of(&going) > score_of(&best))
+            best = going;
+        /* A long stall must not carry the stretch over the healthy steps that follow it. */
+        if (score_of(&going) <= 0 || going.steps > best.steps + 5 * SUSTAINED) {
+            join(search, &best, slowdown, &worst_ns);
+            going = best = (struct stretch){0};
+        }
+    }
+    join(search, &best, slowdown, &worst_ns);
+    /* Stalls that are too far apart to make a stretch, and each too short to count. */
+    if (!slowdown->cost_ns && !is_vague(slowdown->share))
+        join(search, &whole, slowdown, &worst_ns);
+    if (!slowdown->cost_ns)
+        return false;
+    slowdown->is_stall = worst_ns >= STALL_SHARE * slowdown->cost_ns;
+    slowdown->step_count = slowdown->last - slowdown->first + 1;
+    for (int pass = 0; pass < 2; pass++)
+        narrow(search, slowdown,
+               slowdown->is_stall ? worst_ns / 4
+                                  : slowdown->cost_ns / (double)slowdown->step_count / 2);
+    return slowdown->cost_ns > 0;
+}
+
+double slowdown_excess_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank,
+                          enum share share)
+{
+    double sum_ns = 0;
+
+    for (size_t s = slowdown->first; s <= slowdown->last; s++)
+        if (bill->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(bill->job, rank, s)->shares[share];
+    return sum_ns / (double)slowdown->step_count - bill->norm.shares[rank][share];
+}
+
+static double lateness_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank)
+{
+    double sum_ns = 0;
+
+    for (size_t s = slowdown->first; s <= slowdown->last; s++)
+        if (bill->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(bill->job, rank, s)->arrival_ns;
+    return sum_ns / (double)slowdown->step_count - bill->norm.arrival_ns[rank];
+}
+
+static void add_up_by_rank(struct search *search, enum cause cause, size_t first, size_t last)
+{
+    memset(search->by_rank_ns, 0, search->bill.job->stepping_count * sizeof(double));
+    BUFFER_EACH(const struct charge, charge, &search->bill.charges)
+        if (is_charge_for(charge, cause, ANY_RANK) && charge->step >= first && charge->step <= last)
+            search->by_rank_ns[charge->rank] += charge->ns;
+}
+
+static size_t mark_ranks(const struct bill *bill, struct slowdown *slowdown, double least_ns)
+{
+    /* A rank that reached its collective on time, and ran or slept after it, was only waiting. */
+    bool must_be_late =
+        slowdown->share < SHARE_KERNELS && lateness_ns(bill, slowdown, slowdown->rank) >= least_ns;
+    size_t hit = 0;
+
+    for (size_t r = 0; r < bill->job->stepping_count; r++) {
+        slowdown->is_hit[r] =
+            r == slowdown->rank ||
+            (least_ns > 0 && slowdown_excess_ns(bill, slowdown, r, slowdown->share) >= least_ns &&
+             (!must_be_late || lateness_ns(bill, slowdown, r) >= least_ns / 2));
+        hit += slowdown->is_hit[r];
+    }
+    return hit;
+}
+
+/* Sets the costliest rank, and marks those that have at least half of its excess. Counts them. */
+static size_t find_ranks(struct search *search, struct slowdown *slowdown)
+{
+    size_t count = search->bill.job->stepping_count, hit;
+    double most_ns;
+
+    add_up_by_rank(search, slowdown->cause, slowdown->first, slowdown->last);
+    slowdown->rank = 0;
+    for (uint32_t r = 1; r < count; r++)
+        if (search->by_rank_ns[r] > search->by_rank_ns[slowdown->rank])
+            slowdown->rank = r;
+    most_ns = slowdown_excess_ns(&search->bill, slowdown, slowdown->rank, slowdown->share);
+    hit = mark_ranks(&search->bill, slowdown, most_ns / 2);
+    /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
+    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->bill, slowdown, most_ns / 6) : hit;
+}
+
+/* Every so many steps, from the first to the last: an evaluation, say, that nobody has marked. */
+static bool is_routine(const struct judged_job *job, const struct slowdown *slowdown)
+{
+    size_t period, before = 0;
+
+    if (!is_vague(slowdown->share) || slowdown->is_stall || slowdown->hit_count < 2)
+        return false;
+    period = slowdown->step_count / (slowdown->hit_count - 1);
+    for (size_t s = 0; s < slowdown->first; s++)
+        before += job->uses[s] == STEP_JUDGED;
+    return period > 1 && before <= period && job->step_count - 1 - slowdown->last <= period;
+}
+
+static bool stands_out(struct search *search, const struct slowdown *slowdown)
+{
+    /* No change in a CPU's speed makes a rank's own workers take so much of it. */
+    bool is_crowded =
+        slowdown->share == SHARE_OWN_CPU && 4 * slowdown->cost_ns >= slowdown->wall_ns;
+    bool stands = !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
+                  jitter_is_exceeded(search->bill.job, slowdown, search->bar, search->values);
+
+    search->has_doubts |= !stands;
+    return stands && !is_only_the_queue(search->bill.job, slowdown);
+}
+
+/* Takes its `is_hit`. */
+static void keep(struct search *search, const struct slowdown *slowdown)
+{
+    if (buffer_append(&search->found, slowdown, sizeof(*slowdown)))
+        return;
+    search->verdict->is_out_of_memory = true;
+    free(slowdown->is_hit);
+}
+
+static void search_cause(struct search *search, enum cause cause)
+{
+    size_t count = search->bill.job->stepping_count, before = search->found.size, hit;
+    struct slowdown all, one;
+    bool is_shared, is_wide;
+
+    if (!find(search, cause, cause == CAUSE_SLOW_COMMUNICATION ? NO_RANK : ANY_RANK, &all))
+        return;
+    if (all.rank == NO_RANK) {
+        if (!is_routine(search->bill.job, &all))
+            keep(search, &all);
+        return;
+    }
+    all.is_hit = calloc(count, sizeof(bool));
+    search->verdict->is_out_of_memory |= !all.is_hit;
+    hit = all.is_hit ? find_ranks(search, &all) : 0;
+    /* All ranks collect their garbage in one step: a marked pause that they take together. */
+    if (hit == count && (cause == CAUSE_GC ? all.is_stall : is_routine(search->bill.job, &all)))
+        hit = 0;
+    is_shared = hit > 1 && stands_out(search, &all);
+    is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
+    add_up_by_rank(search, cause, 0, SIZE_MAX);
+    for (uint32_t r = 0; hit && r < count; r++)
+        if (!(is_wide && all.is_hit[r]) && search->by_rank_ns[r] >= LEAST_COST_NS &&
+            find(search, cause, r, &one) && stands_out(search, &one))
+            keep(search, &one);
+    if (is_wide || (is_shared && search->found.size == before))
+        keep(search, &all);
+    else
+        free(all.is_hit);
+}
+
+/*
+ * A fault has side effects. A thread that is preempted, or that copies what it writes, also runs
+ * for longer, and one that runs for longer also waits longer behind the other ranks.
+ */
+static bool is_side_effect(const struct slowdown *effect, const struct slowdown *fault)
+{
+    size_t from = MAX(effect->first, fault->first), to = MIN(effect->last, fault->last) + 1;
+
+    if (effect == fault || !is_vague(effect->share) || to < from ||
+        2 * (to - from) < effect->last - effect->first + 1)
+        return false;
+    if (effect->rank == fault->rank && !is_vague(fault->share) &&
+        (effect->share == SHARE_WORK || effect->share == SHARE_MINOR_FAULTS))
+        return fault->cost_ns >= effect->cost_ns / 2;
+    return fault->cost_ns >= 3 * effect->cost_ns &&
+           (effect->rank == fault->rank || effect->share >= SHARE_KERNELS);
+}
+
+/* The fault is charged with them, and their own cost becomes 0. */
+static void fold_side_effects(struct search *search)
+{
+    BUFFER_EACH(struct slowdown, effect, &search->found)
+        BUFFER_EACH(struct slowdown, fault, &search->found)
+            if (effect->cost_ns && is_side_effect(effect, fault)) {
+                double share = MIN(1, (double)fault->step_count / (double)effect->step_count);
+
+                fault->cost_ns += effect->rank == fault->rank ? share * effect->cost_ns : 0;
+                effect->cost_ns = 0;
+            }
+}
+
+void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
+{
+    struct search search = {
+        .verdict = verdict,
+        .costs_ns = calloc(job->step_count, sizeof(double)),
+        .by_rank_ns = calloc(job->stepping_count, sizeof(double)),
+        .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
+    };
+    bool has_room =
+        bill_make(&search.bill, job) && search.costs_ns && search.by_rank_ns && search.values;
+
+    verdict->is_out_of_memory |= !has_room;
+    search.bar = has_room ? jitter_bar(job, search.values) : 0;
+    for (size_t s = 0; s < job->step_count; s++)
+        search.total_ns += job->uses[s] == STEP_JUDGED ? step_wall_ns(job, s) : 0;
+    for (int cause = 0; has_room && cause < CAUSE_COUNT; cause++)
+        search_cause(&search, cause);
+    fold_side_effects(&search);
+    BUFFER_EACH(struct slowdown, slowdown, &search.found) {
+        if (slowdown->cost_ns)
+            slowdown_explain(verdict, &search.bill, slowdown);
+        free(slowdown->is_hit);
+    }
+    if (search.has_doubts && !search.found.size)
+        verdict_note(verdict, job,
+                     "time on the CPU varies from step to step here, so a rise of less than %.0f%% "
+                     "in it is taken for noise",
+                     100 * search.bar);
+    buffer_free(&search.found);
+    bill_free(&search.bill);
+    free(search.costs_ns);
+    free(search.by_rank_ns);
+    free(search.values);
+}

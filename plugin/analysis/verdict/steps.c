@@ -1,0 +1,262 @@
+/* Matches steps by number, and sets aside the warm-up, pauses, and steps that have lost records. */
+#include "plugin/analysis/verdict/private.h"
+
+#define MAX_WARM_UP_STEPS 10
+#define WARM_RATIO 1.08
+
+/* A counter that goes back, as at each epoch, begins a new lap. */
+struct cursor {
+    size_t at;
+    uint64_t lap;
+};
+
+static int cursor_order(const struct judged_job *job, const struct cursor *cursors, size_t a,
+                        size_t b)
+{
+    int order = ORDER(cursors[a].lap, cursors[b].lap);
+
+    return order ? order
+                 : ORDER(account_step(job->stepping[a], cursors[a].at)->number,
+                         account_step(job->stepping[b], cursors[b].at)->number);
+}
+
+static bool cursor_next(struct cursor *cursor, const struct account *account)
+{
+    if (++cursor->at == account_step_count(account))
+        return false;
+    cursor->lap +=
+        account_step(account, cursor->at)->number <= account_step(account, cursor->at - 1)->number;
+    return true;
+}
+
+/* One rank's records may begin at the end of an epoch, and another's at the start of the next. */
+static void find_first_laps(const struct judged_job *job, struct cursor *cursors)
+{
+    uint64_t least = UINT64_MAX;
+
+    for (size_t r = 0; r < job->stepping_count; r++)
+        least = MIN(least, account_step(job->stepping[r], 0)->number);
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        const struct account *account = job->stepping[r];
+        struct cursor ahead = {0};
+
+        while (cursor_next(&ahead, account) && !ahead.lap)
+            continue;
+        cursors[r].lap = !ahead.lap || account_step(account, 0)->number - least <=
+                                           account_step(account, ahead.at - 1)->number / 2;
+    }
+}
+
+static void match(struct judged_job *job, struct cursor *cursors)
+{
+    find_first_laps(job, cursors);
+    for (bool has_more = true; has_more;) {
+        size_t latest = 0;
+        bool is_common = true;
+
+        for (size_t r = 1; r < job->stepping_count; r++)
+            if (cursor_order(job, cursors, r, latest) > 0)
+                latest = r;
+        for (size_t r = 0; r < job->stepping_count; r++)
+            if (cursor_order(job, cursors, r, latest) < 0) {
+                is_common = false;
+                has_more &= cursor_next(&cursors[r], job->stepping[r]);
+            }
+        for (size_t r = 0; is_common && r < job->stepping_count; r++) {
+            job->rows[job->step_count * job->stepping_count + r] =
+                account_step(job->stepping[r], cursors[r].at);
+            has_more &= cursor_next(&cursors[r], job->stepping[r]);
+        }
+        job->step_count += is_common;
+    }
+}
+
+double step_wall_ns(const struct judged_job *job, size_t step)
+{
+    double sum_ns = 0;
+
+    for (size_t r = 0; r < job->stepping_count; r++)
+        sum_ns += (double)job_row(job, r, step)->wall_ns;
+    return sum_ns / (double)job->stepping_count;
+}
+
+double step_transfer_ns(const struct judged_job *job, size_t step)
+{
+    double sum_ns = 0;
+
+    for (int pile = 0; pile < PILES; pile++) {
+        float least_ns = job_row(job, 0, step)->collectives_ns[pile];
+
+        for (size_t r = 1; r < job->stepping_count; r++)
+            least_ns = MIN(least_ns, job_row(job, r, step)->collectives_ns[pile]);
+        sum_ns += least_ns;
+    }
+    return sum_ns;
+}
+
+/* Neither a pause nor a warm-up excuses a step that was slow mostly for one of these. */
+static bool has_hard_stall(const struct judged_job *job, size_t step, double usual_ns)
+{
+    double least_ns = MAX(usual_ns / 5, (step_wall_ns(job, step) - usual_ns) / 2);
+
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        const float *shares = job_row(job, r, step)->shares;
+
+        if (shares[SHARE_STOPPED] + shares[SHARE_SWAP] + shares[SHARE_THROTTLED] +
+                shares[SHARE_FOREIGN_CPU] >=
+            least_ns)
+            return true;
+    }
+    return false;
+}
+
+/* How often a range comes in a step, as a rule. */
+static void count_ranges(const struct account *account)
+{
+    size_t step_count = account_step_count(account);
+
+    BUFFER_EACH(const struct step_row, row, &account->steps)
+        EACH_LEAD(lead, account, row)
+            if (lead->type == LEAD_RANGE) {
+                struct actor *range = lead->actor;
+
+                range->steps_seen++;
+                /* Boyer and Moore's vote: the count that most of those steps have, if one does. */
+                if (!range->votes)
+                    range->usual_count = lead->count;
+                range->votes += range->usual_count == lead->count ? 1 : -1;
+            }
+    TABLE_EACH(actor, range, &account->ranges)
+        if (5 * range->steps_seen <= 2 * step_count || !strcmp(range->domain, DOMAIN_CHECKPOINT))
+            range->usual_count = 0;
+}
+
+double row_pause_ns(const struct account *account, const struct step_row *row)
+{
+    double longest_ns = 0;
+
+    EACH_LEAD(lead, account, row) {
+        const struct actor *range = lead->actor;
+
+        if (lead->type != LEAD_RANGE || lead->count <= 2 * range->usual_count)
+            continue;
+        /* With no steps to compare, only a checkpoint is known to be rare. */
+        if (!account_step_count(account) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
+            continue;
+        /* A new epoch: the loader's start is brief, and the wait for its first batch is not. */
+        longest_ns =
+            MAX(longest_ns,
+                lead->ns + (strcmp(range->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]));
+    }
+    return longest_ns;
+}
+
+static bool is_pause(const struct judged_job *job, size_t step, double usual_ns)
+{
+    double longest_ns = 0;
+
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        double pause_ns = row_pause_ns(job->stepping[r], job_row(job, r, step));
+
+        if (!pause_ns)
+            return false;
+        longest_ns = MAX(longest_ns, pause_ns);
+    }
+    /* A brief range that happens to fall in a slow step does not excuse it. */
+    return longest_ns >= MAX(usual_ns / 50, (step_wall_ns(job, step) - usual_ns) / 3);
+}
+
+/* A rank that leaves a pause late keeps the others waiting in the step that follows. */
+static void set_aside_pauses(struct judged_job *job, double usual_ns)
+{
+    for (size_t s = 0; s < job->step_count; s++) {
+        double least_ns = 0, most_ns = 0;
+
+        if (!is_pause(job, s, usual_ns) || has_hard_stall(job, s, usual_ns))
+            continue;
+        job->uses[s] = STEP_PAUSE;
+        for (size_t r = 0; r < job->stepping_count; r++) {
+            double wall_ns = (double)job_row(job, r, s)->wall_ns;
+
+            least_ns = r ? MIN(least_ns, wall_ns) : wall_ns;
+            most_ns = MAX(most_ns, wall_ns);
+        }
+        if (s + 1 < job->step_count && most_ns - least_ns > usual_ns / 20 &&
+            step_wall_ns(job, s + 1) < usual_ns + 1.5 * (most_ns - least_ns))
+            job->uses[s + 1] = STEP_PAUSE;
+    }
+}
+
+/* The first step holds the start-up. Those after it are warm-up for as long as they are slow. */
+static void set_aside_warm_up(struct judged_job *job, double *walls_ns)
+{
+    uint64_t first = job_row(job, 0, 0)->number;
+    size_t most = MIN(MAX_WARM_UP_STEPS, (job->step_count + 1) / 3),
+           count = MIN(job->step_count - most, 2 * MAX_WARM_UP_STEPS);
+    double warm_ns;
+
+    if (job->stepping[0]->saw_start)
+        first = 0;
+    if (first >= MAX_WARM_UP_STEPS)
+        return;
+    for (size_t s = 0; s < count; s++)
+        walls_ns[s] = step_wall_ns(job, most + s);
+    warm_ns = median_of(walls_ns, count);
+    if (!first)
+        job->uses[0] = STEP_WARM_UP;
+    for (size_t s = 0; s < most; s++)
+        if (job->uses[s] ||
+            (step_wall_ns(job, s) > WARM_RATIO * warm_ns && !has_hard_stall(job, s, warm_ns)))
+            job->uses[s] = STEP_WARM_UP;
+        else
+            break;
+}
+
+static void choose_uses(struct verdict *verdict, struct judged_job *job, double *walls_ns,
+                        bool input_is_cut)
+{
+    for (size_t s = 0; s < job->step_count; s++)
+        walls_ns[s] = step_wall_ns(job, s);
+    job->normal_ns = median_of(walls_ns, job->step_count);
+    set_aside_pauses(job, job->normal_ns);
+    set_aside_warm_up(job, walls_ns);
+    for (size_t s = 0; s < job->step_count; s++)
+        for (size_t r = 0; r < job->stepping_count; r++)
+            if (job_row(job, r, s)->is_unsound || (input_is_cut && s == job->step_count - 1))
+                job->uses[s] = STEP_UNSOUND;
+    device_steps_set_aside(verdict, job, walls_ns);
+    for (size_t s = 0; s < job->step_count; s++)
+        job->judged_count += job->uses[s] == STEP_JUDGED;
+}
+
+void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_cut)
+{
+    size_t fewest = SIZE_MAX;
+    struct cursor *cursors;
+    double *walls_ns;
+
+    job->stepping_count = 0;
+    job->stepping = calloc(job->rank_count, sizeof(void *));
+    verdict->is_out_of_memory |= !job->stepping;
+    for (size_t r = 0; job->stepping && r < job->rank_count; r++)
+        if (account_step_count(job->ranks[r])) {
+            job->stepping[job->stepping_count++] = job->ranks[r];
+            fewest = MIN(fewest, account_step_count(job->ranks[r]));
+            count_ranges(job->ranks[r]);
+        }
+    if (!job->stepping || !job->stepping_count)
+        return;
+    job->rows = calloc(fewest * job->stepping_count, sizeof(void *));
+    job->uses = calloc(fewest, sizeof(*job->uses));
+    cursors = calloc(job->stepping_count, sizeof(*cursors));
+    walls_ns = calloc(fewest, sizeof(*walls_ns));
+    if (job->rows && job->uses && cursors && walls_ns) {
+        match(job, cursors);
+        if (job->step_count)
+            choose_uses(verdict, job, walls_ns, input_is_cut);
+    } else {
+        verdict->is_out_of_memory = true;
+    }
+    free(cursors);
+    free(walls_ns);
+}

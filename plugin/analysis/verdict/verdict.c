@@ -1,0 +1,242 @@
+/* Reads the accounts, takes each job through the stages, and says what the data lacks. */
+#include "plugin/analysis/driver.h"
+#include "plugin/analysis/verdict/private.h"
+
+#include <inttypes.h>
+
+struct reading {
+    struct verdict *verdict;
+    const struct analysis_listener *listener;
+    const char *only_path; /* which notes then need not name */
+    bool is_cut;
+    struct table missing_hosts;
+};
+
+static int shard_begin(struct rankscope_shard *shard)
+{
+    struct accountant **accountant = shard->state;
+
+    *accountant = accountant_new(shard->trainer);
+    return *accountant ? 0 : -ENOMEM;
+}
+
+static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
+                  const activity_t *activity)
+{
+    return accountant_add(*(struct accountant **)shard->state, trainer, activity);
+}
+
+static int shard_merge(struct rankscope_shard *shard)
+{
+    struct reading *reading = shard->analysis->context;
+    struct account *account = accountant_finish(*(struct accountant **)shard->state);
+
+    reading->is_cut = shard->analysis->input_is_cut;
+    /* Where its records stop is not where it stopped. */
+    if (account &&
+        table_find(&reading->missing_hosts, account->trainer.host, strlen(account->trainer.host)))
+        account->lacks_ending = true;
+    if (account && buffer_append(&reading->verdict->accounts, &account, sizeof(void *)))
+        return 0;
+    account_free(account);
+    return -ENOMEM;
+}
+
+static void shard_free(struct rankscope_shard *shard)
+{
+    accountant_free(*(struct accountant **)shard->state);
+}
+
+static const struct rankscope_tool accounts_tool = {
+    .size = sizeof(struct rankscope_tool),
+    .name = "why",
+    .shard_state_size = sizeof(struct accountant *),
+    .shard_begin = shard_begin,
+    .record = record,
+    .shard_merge = shard_merge,
+    .shard_free = shard_free,
+};
+
+static void on_note(void *context, const char *text)
+{
+    const struct reading *reading = context;
+    size_t length = reading->only_path ? strlen(reading->only_path) : 0;
+
+    if (length && !strncmp(text, reading->only_path, length) && text[length] == ':')
+        text += length + strlen(": ");
+    /* Traces that have been joined may each say the same. */
+    BUFFER_EACH(const struct verdict_note, note, &reading->verdict->notes)
+        if (length && !strcmp(note->text, text))
+            return;
+    verdict_note(reading->verdict, NULL, "%s", text);
+}
+
+static void on_missing_host(void *context, const char *host)
+{
+    struct reading *reading = context;
+
+    if (!table_get(&reading->missing_hosts, host, strlen(host), sizeof(struct entry), SIZE_MAX))
+        reading->verdict->is_out_of_memory = true;
+}
+
+static void on_progress(void *context, const char *verb, uint64_t done, uint64_t total)
+{
+    const struct analysis_listener *listener = ((const struct reading *)context)->listener;
+
+    if (listener && listener->progress)
+        listener->progress(listener->context, verb, done, total);
+}
+
+static bool note_ranks(struct verdict *verdict, const struct judged_job *job, struct buffer *ranks,
+                       const char *what)
+{
+    bool has_any = ranks->size;
+
+    if (has_any)
+        verdict_note(verdict, job, "rank%s %s: %s", ranks->size > sizeof(uint32_t) ? "s" : "",
+                     text_of_ranks(ranks).text, what);
+    buffer_free(ranks);
+    return has_any;
+}
+
+/* Returns whether a fault could be hiding in what is missing. */
+static bool note_missing(struct verdict *verdict, const struct judged_job *job)
+{
+    struct buffer stepless = {0}, unprobed = {0};
+    size_t with_gaps = 0, most_steps = 0;
+    bool is_missing = job->rank_count < job->world_size;
+
+    if (is_missing)
+        verdict_note(verdict, job, "%zu of %u ranks are not in the trace",
+                     job->world_size - job->rank_count, job->world_size + job->unread_count);
+    for (size_t r = 0; r < job->rank_count; r++) {
+        const struct account *account = job->ranks[r];
+
+        if (!account_step_count(account))
+            verdict_append(verdict, &stepless, &account->trainer.rank, sizeof(uint32_t));
+        else if (account->lacks_scheduler || account->lacks_memory)
+            verdict_append(verdict, &unprobed, &account->trainer.rank, sizeof(uint32_t));
+        is_missing |= account->tail.has_gap;
+        most_steps = MAX(most_steps, account_step_count(account));
+    }
+    /* A window may cut the ranks a step apart at each end. */
+    if (most_steps > job->step_count + 2 + job->step_count / 10) {
+        verdict_note(verdict, job, "only %zu of %zu steps are there for every rank",
+                     job->step_count, most_steps);
+        is_missing = true;
+    }
+    is_missing |= unlike_steps_are_slower(job);
+    is_missing |= note_ranks(verdict, job, &stepless, "no step has ended");
+    is_missing |= note_ranks(
+        verdict, job, &unprobed,
+        "Linux's kernel events are missing, so only step times and waits could be compared");
+    for (size_t s = 0; s < job->step_count; s++) {
+        bool has_gap = job->uses[s] == STEP_UNSOUND;
+
+        for (size_t r = 0; r < job->stepping_count; r++)
+            has_gap |= job->uses[s] == STEP_JUDGED && job_row(job, r, s)->has_gap;
+        with_gaps += has_gap;
+    }
+    if (with_gaps)
+        verdict_note(verdict, job, "%zu step(s) have lost records", with_gaps);
+    if (job->stepping_count && job->judged_count < MIN_STEPS)
+        verdict_note(verdict, job,
+                     "only %zu step(s) that all ranks finished can be judged, and %d are needed",
+                     job->judged_count, MIN_STEPS);
+    return is_missing || with_gaps || job->judged_count < MIN_STEPS;
+}
+
+static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
+{
+    bool may_hang;
+
+    steps_match(verdict, job, is_cut);
+    if (verdict->is_out_of_memory)
+        return;
+    if (job->judged_count >= MIN_STEPS)
+        slowdowns_find(verdict, job);
+    may_hang = ending_find(verdict, job);
+    job->outcome =
+        note_missing(verdict, job) || is_cut || may_hang ? OUTCOME_INSUFFICIENT : OUTCOME_HEALTHY;
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->job == job)
+            job->outcome = MAX(job->outcome, finding->outcome);
+    verdict->outcome = MAX(verdict->outcome, job->outcome);
+}
+
+static int gravest_first(const void *left, const void *right)
+{
+    const struct finding *a = left, *b = right;
+    int order = ORDER(b->outcome > OUTCOME_SLOW, a->outcome > OUTCOME_SLOW);
+
+    order = order ? order : ORDER(b->cost_ns, a->cost_ns);
+    return order ? order : strcmp(a->who, b->who);
+}
+
+void verdict_sort(struct verdict *verdict)
+{
+    if (verdict->findings.size)
+        qsort(verdict->findings.data, BUFFER_COUNT(&verdict->findings, struct finding),
+              sizeof(struct finding), gravest_first);
+}
+
+int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
+                 unsigned workers, const struct analysis_listener *listener, error_text *error)
+{
+    struct reading reading = {verdict, listener, path_count == 1 ? paths[0] : NULL, false, {0}};
+    const struct analysis_options options = {
+        .paths = paths,
+        .path_count = path_count,
+        .tools = (const struct rankscope_tool *const[]){&accounts_tool},
+        .tool_count = 1,
+        .workers = workers,
+        .listener = {on_note, on_progress, &reading, on_missing_host},
+        .context = &reading,
+    };
+    int result;
+
+    *verdict = (struct verdict){0};
+    result = analysis_run(&options, error);
+    if (!result)
+        result = verdict_judge(verdict, reading.is_cut, error);
+    /* Any job may have a rank on a host that has not answered. */
+    if (table_count(&reading.missing_hosts)) {
+        verdict->outcome = MAX(verdict->outcome, OUTCOME_INSUFFICIENT);
+        BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
+            (*job)->outcome = MAX((*job)->outcome, OUTCOME_INSUFFICIENT);
+    }
+    table_clear(&reading.missing_hosts);
+    return result;
+}
+
+int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error)
+{
+    jobs_gather(verdict);
+    BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
+        judge(verdict, *job, is_cut);
+    if (!verdict->jobs.size) {
+        verdict->outcome = OUTCOME_INSUFFICIENT;
+        verdict_note(verdict, NULL, "there is no trainer; see `rankscope ps`");
+    }
+    if (verdict->is_out_of_memory)
+        return fail_memory(error);
+    verdict_sort(verdict);
+    return 0;
+}
+
+void verdict_free(struct verdict *verdict)
+{
+    BUFFER_EACH(struct finding, finding, &verdict->findings)
+        buffer_free(&finding->ranks);
+    BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
+        job_free(*job);
+    BUFFER_EACH(struct account *, account, &verdict->accounts)
+        account_free(*account);
+    BUFFER_EACH(char *, text, &verdict->texts)
+        free(*text);
+    buffer_free(&verdict->findings);
+    buffer_free(&verdict->jobs);
+    buffer_free(&verdict->accounts);
+    buffer_free(&verdict->notes);
+    buffer_free(&verdict->texts);
+}

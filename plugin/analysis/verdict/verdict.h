@@ -1,0 +1,125 @@
+/* Which rank held a job up, and why. docs/why.md has the method. */
+#pragma once
+
+#include "plugin/analysis/catalog.h"
+#include "plugin/analysis/verdict/account.h"
+
+#include <stdio.h>
+
+/* So long a trace with stacks gives each thread a sample or two. */
+#define STACKS_MOMENT_NS (250 * MS_NS)
+
+/* From the best to the worst. */
+enum outcome {
+    OUTCOME_HEALTHY,
+    OUTCOME_INSUFFICIENT,
+    OUTCOME_SLOW,
+    OUTCOME_HUNG,
+    OUTCOME_FAILED
+};
+
+enum cause {
+    CAUSE_UNKNOWN,
+    CAUSE_CPU_CONTENTION,
+    CAUSE_CPU_THROTTLED,
+    CAUSE_IRQ,
+    CAUSE_PAGE_FAULTS,
+    CAUSE_SWAP,
+    CAUSE_RECLAIM,
+    CAUSE_COMPACTION,
+    CAUSE_IO_WAIT,
+    CAUSE_GC,
+    CAUSE_GIL,
+    CAUSE_DATALOADER,
+    CAUSE_MORE_WORK,
+    CAUSE_SLOW_DEVICE,
+    CAUSE_SLOW_COMMUNICATION,
+    CAUSE_STOPPED,
+    CAUSE_BLOCKED,
+    CAUSE_DIED,
+    CAUSE_COUNT,
+};
+
+extern const char *const outcome_names[], *const cause_names[CAUSE_COUNT];
+
+enum step_use {
+    STEP_JUDGED,
+    STEP_WARM_UP,
+    STEP_PAUSE,
+    STEP_UNLIKE, /* it has device records and most do not, or the reverse */
+    STEP_UNSOUND
+};
+
+/* One attempt of one user's job. */
+struct judged_job {
+    struct account **ranks; /* in order of rank; at least one, and one for each number */
+    size_t rank_count;
+    uint32_t world_size; /* at least rank_count */
+    uint32_t
+        unread_count; /* ranks that a database has compared, and that neither number includes */
+    uint64_t lost;
+    enum outcome outcome;
+
+    /* The steps that all ranks with any have finished. */
+    struct account **stepping; /* those ranks */
+    size_t stepping_count, step_count;
+    struct step_row **rows; /* see job_row() */
+    enum step_use *uses;    /* for each step */
+    size_t judged_count;
+    double normal_ns; /* the median step's length; 0 with no steps */
+};
+
+static inline struct step_row *job_row(const struct judged_job *job, size_t rank, size_t step)
+{
+    return job->rows[step * job->stepping_count + rank];
+}
+
+/* Its text is UTF-8, quotes users' names as they are, and is never NULL. */
+struct finding {
+    const struct judged_job *job;
+    enum outcome outcome;
+    enum cause cause;
+    const struct account *rank; /* NULL if none is to blame */
+    struct buffer ranks;        /* of uint32_t: all that the cause hits, that one among them */
+    bool hits_every_rank;
+    int64_t cost_ns;
+    uint64_t first_step, last_step;
+    size_t first_index, end_index; /* among the job's steps, whose numbers may repeat; or both 0 */
+    uint32_t culprit_pid, culprit_tid; /* 0: none */
+    char culprit_comm[COMM_BYTES];
+    int culprit_cpu; /* where a stranger held the rank up; else -1 */
+    const char *headline, *who, *evidence, *ruled_out, *advice;
+};
+
+/* What is missing, or was left out. */
+struct verdict_note {
+    const struct judged_job *job; /* NULL: it is about the input */
+    const char *text;
+};
+
+struct verdict {
+    enum outcome outcome;
+    struct buffer
+        accounts;       /* of struct account *: every trainer, in order of job, attempt and rank */
+    struct buffer jobs; /* of struct judged_job * */
+    struct buffer findings; /* of struct finding: a hang or death, then the costliest first */
+    struct buffer notes;    /* of struct verdict_note */
+    struct buffer texts;    /* of char *, which those two point to */
+    uint32_t unread_count;  /* for its one job; see there */
+    bool is_out_of_memory;
+};
+
+/* `workers` is as for an analysis. Only the listener's progress is called, and it may be NULL. Free
+ * the verdict even on failure. */
+int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
+                 unsigned workers, const struct analysis_listener *listener, error_text *error);
+/* For a verdict that has its accounts and nothing else. */
+int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error);
+void verdict_free(struct verdict *verdict);
+
+/* For a person, safe for a terminal. A line has no newline. */
+typedef void (*verdict_line_fn)(void *context, const char *line);
+void verdict_each_line(const struct verdict *verdict, verdict_line_fn on_line, void *context);
+void verdict_print(const struct verdict *verdict, FILE *out);
+/* One object on one line. */
+void verdict_print_json(const struct verdict *verdict, FILE *out);

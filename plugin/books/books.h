@@ -1,0 +1,60 @@
+/*
+ * Keeps the node's books. At each interval it turns the new records into a row for each rank and
+ * step, once, and judges each job's latest rows. Metrics and databases are fed from here.
+ */
+#pragma once
+
+#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/service/service.h"
+
+/* A job's verdict, and a rank's totals, stay this long after it has gone. */
+#define BOOKS_KEEP_NS (300 * SECOND_NS)
+
+/* Of one user's job and rank, through all its attempts. */
+struct rank_totals {
+    struct entry entry;
+    char job[MAX_JOB_BYTES + 1];
+    struct tenant *tenant;
+    uint32_t uid, rank;
+    bool is_running;
+    int64_t seen_ns, stepped_ns; /* monotonic; the latter is 0 before its first step */
+    uint64_t steps, step, records, lost;
+    int64_t wall_ns, last_wall_ns;
+    double shares_ns[SHARE_COUNT];
+};
+
+/* All jobs of one name. */
+struct book {
+    struct entry entry; /* by the name */
+    struct verdict verdict;
+    int64_t written_ns;
+};
+
+struct books_reader {
+    struct books_reader *next;
+    /*
+     * Optional, as is the next. Called on the loop when a book has been brought up to date. Rows
+     * `first_new` to `booked_count` of each of its accounts have never been given before.
+     * `has_new_standstill` says that it runs and has no such row, or, once, that it has exited.
+     */
+    void (*on_book)(void *context, const struct book *book);
+    /* After all the books of a round. */
+    void (*on_round)(void *context);
+    void *context;
+};
+
+struct books;
+
+/* Nothing is done, and no timer runs, unless someone makes the books. */
+int books_new(struct books **books, struct service *service, error_text *error);
+void books_free(struct books *books);
+/* The reader must outlive the books' last round. */
+void books_add_reader(struct books *books, struct books_reader *reader);
+/* When the loop has stopped: books the last steps, and runs the loop until it has. Accepts NULL. */
+void books_close(struct books *books);
+
+const struct service *books_service(const struct books *books);
+const struct table *books_totals(const struct books *books); /* of struct rank_totals */
+const struct table *books_by_job(const struct books *books); /* of struct book */
+/* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
+bool finding_is_active(const struct finding *finding);

@@ -1,0 +1,25 @@
+/* Joins a job's earlier rows with those of its latest records. */
+#pragma once
+
+#include "plugin/analysis/verdict/verdict.h"
+
+struct trainer_key {
+    uint32_t uid, pid, rank, attempt;
+};
+
+/* A trainer whose records are to be booked in this round. */
+struct due_trainer {
+    struct entry entry;      /* by struct trainer_key */
+    int64_t booked_until_ns; /* in Unix time: the end of its last booked step */
+    struct account *earlier, *fresh;
+};
+
+struct trainer_key trainer_key_of(const struct rankscope_trainer *trainer);
+
+/*
+ * Replaces `verdict`, which is of the latest records alone, with one that has the earlier rows too.
+ * Steps that ended by `settled_ns` become booked, and `due` is moved on to say so. Trainers that
+ * are not due are carried over if they had a record after `since_ns`.
+ */
+int history_join(struct verdict *verdict, const struct verdict *earlier, struct table *due,
+                 int64_t settled_ns, int64_t since_ns, error_text *error);

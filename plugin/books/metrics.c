@@ -1,0 +1,236 @@
+/* Lists the metrics: of each rank, of each finding, and of the monitor itself. */
+#include "plugin/books/metrics.h"
+
+#include "plugin/analysis/verdict/private.h"
+#include "plugin/core/proc.h"
+
+#include <unistd.h>
+
+#define ARENA_BYTES (64 * MIB)
+#define SECONDS(ns) ((double)(ns) / SECOND_NS)
+
+struct listing {
+    const struct books *books;
+    struct arena arena;
+    struct buffer metrics;
+    struct rankscope_metric next; /* its name, help and type */
+    bool is_out_of_memory;
+};
+
+static void declare(struct listing *listing, const char *name, const char *help)
+{
+    size_t length = strlen(name);
+
+    listing->next = (struct rankscope_metric){
+        .name = name,
+        .help = help,
+        .is_counter = !strcmp(name + length - strlen("_total"), "_total")};
+}
+
+static void add(struct listing *listing, const struct rankscope_label *labels, size_t count,
+                double value)
+{
+    struct rankscope_label *copies =
+        count ? arena_alloc(&listing->arena, count * sizeof(*labels)) : NULL;
+    struct rankscope_metric *metric =
+        copies || !count ? buffer_grow(&listing->metrics, sizeof(*metric)) : NULL;
+
+    listing->is_out_of_memory |= !metric;
+    if (!metric)
+        return;
+    for (size_t i = 0; i < count; i++)
+        copies[i] = labels[i];
+    *metric = listing->next;
+    metric->labels = copies;
+    metric->label_count = count;
+    metric->value = value;
+}
+
+static const char *number_text(struct listing *listing, uint32_t number)
+{
+    char text[16];
+    const char *kept;
+
+    snprintf(text, sizeof(text), "%u", number);
+    kept = arena_text(&listing->arena, text);
+    listing->is_out_of_memory |= !kept;
+    return kept;
+}
+
+static void add_of_rank(struct listing *listing, const struct rank_totals *totals,
+                        const char *cause, double value)
+{
+    const struct rankscope_label labels[] = {{"training_job", totals->job},
+                                             {"uid", number_text(listing, totals->uid)},
+                                             {"rank", number_text(listing, totals->rank)},
+                                             {"cause", cause}};
+
+    add(listing, labels, COUNT_OF(labels) - !cause, value);
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `rank` is being declared. */
+#define OF_EACH_RANK(listing, name, help, condition, value)                                        \
+    do {                                                                                           \
+        declare(listing, name, help);                                                              \
+        TABLE_EACH(rank_totals, rank, books_totals((listing)->books))                              \
+            if (condition)                                                                         \
+                add_of_rank(listing, rank, NULL, (double)(value));                                 \
+    } while (0)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+static void add_stalls(struct listing *listing, const struct rank_totals *totals)
+{
+    double causes_ns[CAUSE_COUNT] = {0};
+    bool is_stall[CAUSE_COUNT] = {0};
+
+    for (int share = 0; share < SHARE_PEERS; share++) {
+        causes_ns[share_words[share].cause] += totals->shares_ns[share];
+        is_stall[share_words[share].cause] |= share > SHARE_KERNELS || share == SHARE_SLEEP;
+    }
+    for (int cause = 0; cause < CAUSE_COUNT; cause++)
+        if (is_stall[cause])
+            add_of_rank(listing, totals, cause_names[cause], SECONDS(causes_ns[cause]));
+}
+
+static void add_ranks(struct listing *listing)
+{
+    int64_t now_ns = monotonic_ns();
+
+    OF_EACH_RANK(listing, "rankscope_rank_running", "1 while the rank's process lives.", true,
+                 rank->is_running);
+    OF_EACH_RANK(listing, "rankscope_steps_total", "Steps that have ended.", true, rank->steps);
+    OF_EACH_RANK(listing, "rankscope_step_seconds_total",
+                 "The length of the steps that have ended.", true, SECONDS(rank->wall_ns));
+    OF_EACH_RANK(listing, "rankscope_last_step_seconds", "The length of the latest step.",
+                 rank->steps, SECONDS(rank->last_wall_ns));
+    OF_EACH_RANK(listing, "rankscope_last_step_number", "The number of the latest step.",
+                 rank->steps, rank->step);
+    OF_EACH_RANK(listing, "rankscope_last_step_age_seconds",
+                 "The time since the latest step ended.", rank->steps && rank->is_running,
+                 SECONDS(now_ns - rank->stepped_ns));
+    OF_EACH_RANK(listing, "rankscope_peer_wait_seconds_total",
+                 "Time in steps spent waiting for other ranks.", true,
+                 SECONDS(rank->shares_ns[SHARE_PEERS]));
+    OF_EACH_RANK(listing, "rankscope_kernel_seconds_total",
+                 "Time in steps in which its device ran kernels.", true,
+                 SECONDS(rank->shares_ns[SHARE_KERNELS]));
+    declare(listing, "rankscope_stall_seconds_total",
+            "Time in steps in which the training thread was held up.");
+    TABLE_EACH(rank_totals, rank, books_totals(listing->books))
+        add_stalls(listing, rank);
+    OF_EACH_RANK(listing, "rankscope_records_total", "Records taken.", true, rank->records);
+    OF_EACH_RANK(listing, "rankscope_lost_records_total", "Records lost on the way.", true,
+                 rank->lost);
+}
+
+static bool have_same_labels(const struct finding *a, const struct finding *b)
+{
+    return a->outcome == b->outcome && a->cause == b->cause &&
+           a->job->ranks[0]->trainer.uid == b->job->ranks[0]->trainer.uid && !a->rank == !b->rank &&
+           (!a->rank || a->rank->trainer.rank == b->rank->trainer.rank);
+}
+
+/* Two stretches of steps, or two attempts, may have the same finding. The gravest comes first. */
+static bool is_repeat(const struct verdict *verdict, const struct finding *finding)
+{
+    for (const struct finding *other = verdict->findings.data; other < finding; other++)
+        if (have_same_labels(other, finding) && finding_is_active(other))
+            return true;
+    return false;
+}
+
+static void add_findings(struct listing *listing, const struct book *book)
+{
+    BUFFER_EACH(const struct finding, finding, &book->verdict.findings) {
+        const struct rankscope_label labels[] = {
+            {"training_job", table_key(book)},
+            {"uid", number_text(listing, finding->job->ranks[0]->trainer.uid)},
+            {"rank", finding->rank ? number_text(listing, finding->rank->trainer.rank) : "none"},
+            {"cause", cause_names[finding->cause]},
+            {"verdict", outcome_names[finding->outcome]},
+        };
+
+        if (finding_is_active(finding) && !is_repeat(&book->verdict, finding))
+            add(listing, labels, COUNT_OF(labels), SECONDS(finding->cost_ns));
+    }
+}
+
+static void add_one(struct listing *listing, const char *name, const char *help, double value)
+{
+    declare(listing, name, help);
+    add(listing, NULL, 0, value);
+}
+
+static uint64_t resident_bytes(void)
+{
+    char pages[128], *second;
+
+    proc_read(getpid(), 0, "statm", pages, sizeof(pages));
+    second = strchr(pages, ' ');
+    return second ? strtoull(second, NULL, 10) * (uint64_t)getpagesize() : 0;
+}
+
+static void add_monitor(struct listing *listing)
+{
+    const struct service *service = books_service(listing->books);
+    const struct registry *registry = service->registry;
+    const struct trainer *trainer;
+    struct timespec used;
+    size_t running = 0;
+
+    DL_FOREACH(registry->trainers, trainer)
+        running += !trainer->exited_ns;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    declare(listing, "rankscope_build_info", "1, with the monitor's version.");
+    add(listing, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
+    add_one(listing, "rankscope_trainers", "Trainers that are running.", (double)running);
+    add_one(listing, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
+            (double)table_count(books_totals(listing->books)));
+    add_one(listing, "rankscope_kernel_events_available", "1 if the probes are loaded.",
+            !!service->collector->kernel.probes);
+    add_one(listing, "rankscope_store_bytes", "What the flight recorder holds.",
+            (double)registry->store.used_bytes);
+    add_one(listing, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
+            (double)registry->store.limit_bytes);
+    add_one(listing, "rankscope_monitor_uptime_seconds",
+            "The monitor's age when these metrics were brought up to date.",
+            service->started_ns ? SECONDS(monotonic_ns() - service->started_ns) : 0);
+    add_one(listing, "rankscope_monitor_cpu_seconds_total", "CPU time of the monitor's process.",
+            (double)used.tv_sec + SECONDS(used.tv_nsec));
+    add_one(listing, "rankscope_monitor_resident_bytes",
+            "Resident memory of the monitor's process.", (double)resident_bytes());
+}
+
+static void add_feed(struct listing *listing, const struct feed_status *feed)
+{
+    if (!feed->is_on)
+        return;
+    add_one(listing, "rankscope_clickhouse_sent_rows_total", "Rows that ClickHouse has taken.",
+            (double)feed->sent);
+    add_one(listing, "rankscope_clickhouse_spooled_rows", "Rows that wait for it.",
+            (double)feed->spooled);
+    add_one(listing, "rankscope_clickhouse_refused_rows", "Those of them that it has refused.",
+            (double)feed->refused);
+    add_one(listing, "rankscope_clickhouse_dropped_rows_total", "Rows that were given up.",
+            (double)feed->dropped);
+}
+
+bool metrics_report(const struct books *books, rankscope_metrics_fn report, void *context)
+{
+    struct listing listing = {.books = books};
+
+    arena_init(&listing.arena, ARENA_BYTES);
+    add_ranks(&listing);
+    declare(&listing, "rankscope_finding_cost_seconds",
+            "What the job has lost to an active finding.");
+    TABLE_EACH(book, book, books_by_job(books))
+        add_findings(&listing, book);
+    add_monitor(&listing);
+    add_feed(&listing, &books_service(books)->feed);
+    if (!listing.is_out_of_memory)
+        report(context, listing.metrics.data,
+               BUFFER_COUNT(&listing.metrics, struct rankscope_metric));
+    buffer_free(&listing.metrics);
+    arena_release(&listing.arena);
+    return !listing.is_out_of_memory;
+}

@@ -1,0 +1,9 @@
+/* The books as named numbers. docs/metrics.md lists them. */
+#pragma once
+
+#include "plugin/books/books.h"
+
+#include <rankscope/monitor.h>
+
+/* Gives all of them in one call, those of one name together. False when out of memory. */
+bool metrics_report(const struct books *books, rankscope_metrics_fn report, void *context);

@@ -1,0 +1,107 @@
+/* rankscope analyze: runs analysis tools over trace files. */
+#include "plugin/analysis/driver.h"
+#include "plugin/analysis/toolbox.h"
+#include "plugin/cli/cli.h"
+#include "proto/text.h"
+
+#include <inttypes.h>
+#include <limits.h>
+
+#define MAX_TOOLS 64
+#define MAX_WORKERS 1024
+
+static const struct argp_option options[] = {
+    {"tool", 't', "NAME", 0,
+     "ledger, summary, offcpu, device, or the path of a shared object. Repeat it to run several in "
+     "one pass",
+     0},
+    {"interval", 'i', "TIME", 0, "Also report on each interval of this length, such as 1s", 0},
+    {"skip-steps", 's', "N", 0, "Leave out each rank's first N steps", 0},
+    {"workers", 'w', "N", 0, "How many ranks to analyze at once. Default: one for each CPU", 0},
+    {"json", 'j', NULL, 0, "Print JSON Lines", 0},
+    {0},
+};
+
+struct request {
+    struct analysis_options options;
+    const struct rankscope_tool *tools[MAX_TOOLS];
+};
+
+static uint64_t number(const char *option, const char *value, uint64_t least, uint64_t most)
+{
+    uint64_t result;
+
+    if (!text_to_number(value, most, &result) || result < least)
+        cli_die("%s takes a number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", option, least,
+                most, value);
+    return result;
+}
+
+static void add_tool(struct request *request, const char *name)
+{
+    size_t *count = &request->options.tool_count;
+    const struct rankscope_tool *tool;
+    error_text error;
+
+    if (toolbox_find(name, &tool, &error))
+        cli_die("%s", error.text);
+    for (size_t i = 0; i < *count; i++)
+        if (request->tools[i] == tool)
+            return;
+    if (*count == MAX_TOOLS)
+        cli_die("analyze: give at most %d tools at a time", MAX_TOOLS);
+    request->tools[(*count)++] = tool;
+}
+
+static void take(void *context, int key, char *value)
+{
+    struct request *request = context;
+
+    if (key == 't')
+        add_tool(request, value);
+    else if (key == 'i')
+        request->options.interval_ns = cli_duration("--interval", value);
+    else if (key == 's')
+        request->options.skip_steps = number("--skip-steps", value, 0, UINT32_MAX);
+    else if (key == 'w')
+        request->options.workers = (unsigned)number("--workers", value, 1, MAX_WORKERS);
+    else
+        request->options.json = true;
+}
+
+/* On a terminal, a note then follows the results that came before it. */
+static void note(void *unused, const char *text)
+{
+    fflush(stdout);
+    cli_say("%s", text);
+}
+
+static int analyze(const struct command *command, int argc, char **argv)
+{
+    struct request request = {
+        .options = {.tools = request.tools,
+                    .out = stdout,
+                    .listener = {note, cli_progress_of_analysis}},
+    };
+    char **files = cli_parse(command, argc, argv, take, &request);
+    error_text error;
+
+    cli_expect_operands(command, files, 1, INT_MAX);
+    if (!request.options.tool_count)
+        cli_die("analyze: choose a tool, such as --tool ledger; see `rankscope analyze --help`");
+    request.options.paths = (const char *const *)files;
+    while (files[request.options.path_count])
+        request.options.path_count++;
+    if (analysis_run(&request.options, &error))
+        cli_die("%s", error.text);
+    cli_flush_output();
+    return 0;
+}
+
+const struct command analyze_command = {
+    .name = "analyze",
+    .arguments = "FILE... --tool NAME...",
+    .summary = "Say where the time in trace files went.",
+    .options = options,
+    .run = analyze,
+};

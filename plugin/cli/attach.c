@@ -1,0 +1,107 @@
+/* rankscope attach: follows a running process that has no agent. */
+#include "ipc/identity.h"
+#include "plugin/cli/cli.h"
+#include "proto/buffer.h"
+#include "proto/text.h"
+
+#include <rankscope/client.h>
+#include <stdlib.h>
+
+enum {
+    RANK = 256,
+    JOB,
+    DETACH,
+    SOCKET,
+};
+
+static const struct argp_option options[] = {
+    {"rank", RANK, "N", 0, "Default: what the process's environment says, or 0", 0},
+    {"job", JOB, "JOB", 0, "Default: what the process's environment says", 0},
+    {"detach", DETACH, NULL, 0, "Stop following it", 0},
+    {"socket", SOCKET, "PATH", 0, "The monitor's socket", 0},
+    {0},
+};
+
+struct arguments {
+    struct rankscope_client_options client;
+    struct rankscope_identity given;
+    bool detach;
+};
+
+static void take(void *context, int key, char *value)
+{
+    struct arguments *arguments = context;
+    uint64_t rank;
+
+    if (key == RANK) {
+        if (!text_to_number(value, INT32_MAX, &rank))
+            cli_die("--rank takes a whole number, not \"%s\"", value);
+        arguments->given.rank = (uint32_t)rank;
+        arguments->given.given |= RANKSCOPE_GIVEN_RANK;
+    } else if (key == JOB) {
+        arguments->given.job = value;
+    } else if (key == SOCKET) {
+        arguments->client.socket = value;
+    } else {
+        arguments->detach = true;
+    }
+}
+
+/* As its own agent would have: from its environment, where we may read that. */
+static void identify(pid_t pid, const struct rankscope_identity *given, struct identity *identity)
+{
+    char path[32], *text = NULL;
+    struct buffer variables = {0};
+    size_t size = 0;
+    FILE *file;
+
+    snprintf(path, sizeof(path), "/proc/%d/environ", pid);
+    file = fopen(path, "re");
+    for (ssize_t length; file && (length = getdelim(&text, &size, '\0', file)) > 0;)
+        buffer_append(&variables, text, (size_t)length + !!text[length - 1]);
+    identity_resolve_in(identity, given, variables.data ? variables.data : "", variables.size);
+    buffer_free(&variables);
+    free(text);
+    if (file)
+        fclose(file);
+}
+
+static int attach(const struct command *command, int argc, char **argv)
+{
+    struct arguments arguments = {.client.size = sizeof(arguments.client)};
+    char **operands = cli_parse(command, argc, argv, take, &arguments);
+    struct rankscope_attachment attachment = {.size = sizeof(attachment)};
+    struct rankscope_client *client;
+    struct identity identity;
+    error_text error;
+    uint64_t pid;
+
+    cli_expect_operands(command, operands, 1, 1);
+    if (!text_to_number(operands[0], INT32_MAX, &pid) || !pid)
+        cli_die("attach: \"%s\" is not a process id", operands[0]);
+    identify((pid_t)pid, &arguments.given, &identity);
+    attachment.pid = (uint32_t)pid;
+    attachment.job = identity.job;
+    attachment.rank = identity.rank;
+    attachment.attempt = identity.attempt;
+    attachment.detach = arguments.detach;
+    if (rankscope_client_open(&client, &arguments.client, &error) ||
+        rankscope_client_attach(client, &attachment, &error))
+        cli_die("%s", error.text);
+    rankscope_client_close(client);
+    if (arguments.detach)
+        cli_say("no longer following process %s", operands[0]);
+    else
+        cli_say("following process %s as rank %u of job %s", operands[0], identity.rank,
+                identity.job);
+    return 0;
+}
+
+const struct command attach_command = {
+    .name = "attach",
+    .arguments = "PID",
+    .summary = "Follow a running process that has no agent, with its threads and children.\v"
+               "It gives kernel events, but no steps or markers.",
+    .options = options,
+    .run = attach,
+};

@@ -1,0 +1,138 @@
+/*
+ * rankscope companion: does for Python's Monitor what needs nng, which must stay out of a trainer.
+ *
+ * Standard input is a socket to the trainer. Once it is ready, the companion sends one line there:
+ * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
+ * side to have it finish, and closes the socket or dies to have it give up.
+ */
+#include "plugin/cli/cli.h"
+#include "plugin/cli/download.h"
+#include "plugin/cli/private_monitor.h"
+
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+struct companion {
+    int trainer_pidfd; /* negative without pidfds; then only the socket tells of its death */
+    int leash;         /* the process that the trainer started exits when this closes */
+    bool must_finish;  /* atomic */
+};
+
+/*
+ * Goes on in a grandchild, which the trainer's wait() neither sees nor waits for. The child stays
+ * until that is ready, since a monitor finds the trainer among the companion's ancestors.
+ */
+static void detach(struct companion *companion)
+{
+    sigset_t all;
+    int ends[2];
+    pid_t pid;
+    char byte;
+
+    /* A batch system signals every process of a job, and the trainer may still want its records. */
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    companion->trainer_pidfd = (int)syscall(SYS_pidfd_open, getppid(), 0);
+    pid = pipe(ends) ? -1 : fork();
+    if (pid < 0)
+        cli_die("cannot start a process: %s", strerror(errno));
+    close(ends[pid ? 1 : 0]);
+    if (pid)
+        _exit(read(ends[0], &byte, 1) ? EXIT_ERROR : 0);
+    companion->leash = ends[1];
+}
+
+static void say_ready(const struct companion *companion, const char *socket)
+{
+    dprintf(STDIN_FILENO, "%d %s\n", getpid(), socket);
+    close(companion->leash);
+}
+
+/* Returns at those events on the socket, when it is closed, or when the trainer has died. */
+static void await_trainer(const struct companion *companion, short events)
+{
+    struct pollfd fds[] = {{STDIN_FILENO, events, 0}, {companion->trainer_pidfd, POLLIN, 0}};
+
+    while (poll(fds, COUNT_OF(fds), -1) < 0 && errno == EINTR)
+        continue;
+}
+
+static void host_monitor(const struct companion *companion)
+{
+    struct private_monitor own;
+    error_text error;
+    /* None of Monitor's kinds comes from the probes. */
+    int result = private_monitor_start(&own, NULL, "bpf=off", &error);
+
+    if (!result) {
+        say_ready(companion, own.socket);
+        await_trainer(companion, POLLRDHUP);
+    }
+    private_monitor_stop(&own);
+    if (result)
+        cli_die("%s", error.text);
+}
+
+static void *watch_trainer(void *context)
+{
+    struct companion *companion = context;
+
+    await_trainer(companion, POLLRDHUP);
+    __atomic_store_n(&companion->must_finish, true, __ATOMIC_RELEASE);
+    await_trainer(companion, 0);
+    _exit(EXIT_ERROR);
+}
+
+static void record(struct companion *companion, char **kinds)
+{
+    /* No time-out, since Ctrl-Z stops the monitor of `run`, and not us. The trainer has one. */
+    const struct rankscope_client_options client = {.size = sizeof(client), .timeout_ms = -1};
+    struct rankscope_trace_request request = {.size = sizeof(request),
+                                              .until_stopped = true,
+                                              .own_trainer = true,
+                                              .kinds = (const char *const *)kinds};
+    struct download download = {.stop = &companion->must_finish};
+    pthread_t watcher;
+    int result = pthread_create(&watcher, NULL, watch_trainer, companion);
+
+    if (result)
+        cli_die("cannot start a thread: %s", strerror(result));
+    while (kinds[request.kind_count])
+        request.kind_count++;
+    output_open(&download.output, "-");
+    if (rankscope_client_open(&download.client, &client, &download.error) ||
+        rankscope_trace_start(download.client, &request, &download.error))
+        cli_die("%s", download.error.text);
+    say_ready(companion, "");
+    if (download_run(&download))
+        cli_die("%s", download.error.text);
+    rankscope_client_close(download.client);
+}
+
+static int accompany(const struct command *command, int argc, char **argv)
+{
+    static struct companion companion; /* its thread outlives this call */
+    char **operands = cli_parse(command, argc, argv, NULL, NULL);
+
+    cli_expect_operands(command, operands, 1, INT_MAX);
+    if (strcmp(operands[0], "serve") != 0 && strcmp(operands[0], "record") != 0)
+        cli_die("companion: use `rankscope companion %s`", command->arguments);
+    detach(&companion);
+    if (!strcmp(operands[0], "serve"))
+        host_monitor(&companion);
+    else
+        record(&companion, operands + 1);
+    return 0;
+}
+
+const struct command companion_command = {
+    .name = "companion",
+    .arguments = "(serve | record KIND...)",
+    .summary = "Host a monitor for the Python package's Monitor, or write its trace.",
+    .run = accompany,
+};

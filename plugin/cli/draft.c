@@ -1,0 +1,189 @@
+/* Temporary files beside their targets, and their removal. */
+#include "plugin/cli/draft.h"
+
+#include "plugin/cli/cli.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The signal handler reads the list, so an entry is whole before it is added. */
+static struct draft *volatile drafts;
+
+static void remove_drafts(void)
+{
+    for (const struct draft *draft = drafts; draft; draft = draft->next)
+        if (draft->path)
+            unlink(draft->path);
+}
+
+static void on_signal(int number)
+{
+    remove_drafts();
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static void arrange_removal(void)
+{
+    static const int fatal[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGPIPE};
+
+    atexit(remove_drafts);
+    for (size_t i = 0; i < COUNT_OF(fatal); i++)
+        if (signal(fatal[i], on_signal) == SIG_IGN)
+            signal(fatal[i], SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+}
+
+static void *needed(void *memory)
+{
+    if (!memory)
+        cli_die("out of memory");
+    return memory;
+}
+
+void draft_fail(const struct draft *draft, const char *cause)
+{
+    if (draft->stream)
+        cli_die("cannot write a temporary file for %s: %s; set TMPDIR to another folder",
+                draft->name, cause);
+    cli_die("cannot write %s: %s; choose another place with -o", draft->name, cause);
+}
+
+/* The name is hidden and has no extension, so that no tool that reads the folder takes it. */
+static void create_in(struct draft *draft, const char *folder, size_t length)
+{
+    char *path;
+    int fd;
+
+    /* SQLite would take a name that begins with "file:" for a URI. */
+    if (asprintf(&path, "%s%.*s/.rankscope-XXXXXX", *folder == '/' ? "" : "./", (int)length,
+                 folder) < 0)
+        cli_die("out of memory");
+    draft->path = path;
+    fd = mkostemp(path, O_CLOEXEC);
+    if (fd < 0)
+        draft_fail(draft, strerror(errno));
+    draft->out = needed(fdopen(fd, "w+"));
+}
+
+/* `old` is NULL if there is no such file yet. */
+static void open_beside(struct draft *draft, const struct stat *old)
+{
+    const char *slash = strrchr(draft->target, '/');
+    mode_t mask = umask(0);
+
+    umask(mask);
+    if (old && access(draft->target, W_OK))
+        draft_fail(draft, strerror(errno));
+    create_in(draft, draft->target, slash ? (size_t)(slash - draft->target) : 0);
+    /* Only root can keep another's ownership, and some file systems have no modes. */
+    if (old && fchown(fileno(draft->out), old->st_uid, old->st_gid))
+        errno = 0;
+    fchmod(fileno(draft->out), old ? old->st_mode & 0777 : 0666 & ~mask);
+}
+
+static void open_stream(struct draft *draft, const char *path, bool needs_path)
+{
+    const char *folder = secure_getenv("TMPDIR");
+
+    draft->out = path ? fopen(path, "we") : stdout;
+    if (!draft->out)
+        draft_fail(draft, strerror(errno));
+    if (!needs_path)
+        return;
+    draft->stream = draft->out;
+    folder = folder && *folder ? folder : "/tmp";
+    create_in(draft, folder, strlen(folder));
+}
+
+static bool is_standard_output(const struct stat *file)
+{
+    struct stat output;
+
+    return !fstat(STDOUT_FILENO, &output) && output.st_dev == file->st_dev &&
+           output.st_ino == file->st_ino;
+}
+
+void draft_refuse_inputs(const char *path, char *const *inputs)
+{
+    struct stat input, output;
+
+    if (path ? stat(path, &output) : fstat(STDOUT_FILENO, &output))
+        return;
+    for (char *const *file = inputs; S_ISREG(output.st_mode) && *file; file++)
+        if (!stat(*file, &input) && input.st_dev == output.st_dev && input.st_ino == output.st_ino)
+            cli_die("%s is both input and output; choose another file with -o", *file);
+}
+
+struct draft *draft_open(const char *path, bool needs_path)
+{
+    struct draft *draft = needed(calloc(1, sizeof(*draft)));
+    struct stat old;
+    bool exists = path && !stat(path, &old);
+
+    if (!drafts)
+        arrange_removal();
+    draft->name = needed(strdup(path ? path : "standard output"));
+    draft->next = drafts;
+    drafts = draft;
+    if (exists && is_standard_output(&old))
+        path = NULL;
+    else if (exists && S_ISREG(old.st_mode))
+        draft->target = realpath(path, NULL); /* a link stays a link */
+    else if (path && lstat(path, &old) && errno == ENOENT)
+        draft->target = needed(strdup(path));
+    if (draft->target)
+        open_beside(draft, exists ? &old : NULL);
+    else
+        open_stream(draft, path, needs_path);
+    return draft;
+}
+
+bool draft_is_for_terminal(const struct draft *draft)
+{
+    return isatty(fileno(draft->stream ? draft->stream : draft->out));
+}
+
+static void copy_to_stream(struct draft *draft)
+{
+    char bytes[64 * KIB];
+    size_t size;
+
+    while ((size = fread(bytes, 1, sizeof(bytes), draft->out)) &&
+           fwrite(bytes, 1, size, draft->stream) == size)
+        ;
+    if (ferror(draft->out) || fclose(draft->out))
+        draft_fail(draft, strerror(errno));
+    draft->out = draft->stream;
+    draft->stream = NULL;
+}
+
+void draft_close(struct draft *draft)
+{
+    if (draft->stream)
+        copy_to_stream(draft);
+    if (ferror(draft->out) || fclose(draft->out))
+        draft_fail(draft, strerror(errno));
+    draft->out = NULL;
+}
+
+void drafts_publish(void)
+{
+    while (drafts) {
+        struct draft *draft = drafts;
+
+        if (draft->target && rename(draft->path, draft->target))
+            draft_fail(draft, strerror(errno));
+        if (draft->path && !draft->target)
+            unlink(draft->path);
+        drafts = draft->next;
+        free(draft->path);
+        free(draft->name);
+        free(draft->target);
+        free(draft);
+    }
+}

@@ -1,0 +1,33 @@
+/*
+ * Output that takes its name only when it is whole, so that a failure leaves an older file as it
+ * was. Drafts are removed if the command exits or is interrupted first. Every call exits on an
+ * error.
+ */
+#pragma once
+
+#include "proto/base.h"
+
+#include <stdio.h>
+
+struct draft {
+    FILE *out;
+    char *path;   /* of the temporary file, if there is one */
+    char *name;   /* for messages */
+    char *target; /* what `path` will be renamed to; NULL for a stream */
+    FILE *stream; /* where `path` will be copied to, if it will */
+    struct draft *next;
+};
+
+/*
+ * NULL is standard output. That, a pipe or a device is written directly, unless the writer
+ * `needs_path`: the draft is then in $TMPDIR.
+ */
+struct draft *draft_open(const char *path, bool needs_path);
+/* Exits if that path is one of `inputs`, which end with NULL. */
+void draft_refuse_inputs(const char *path, char *const *inputs);
+bool draft_is_for_terminal(const struct draft *draft);
+_Noreturn void draft_fail(const struct draft *draft, const char *cause);
+/* Ends the writing. */
+void draft_close(struct draft *draft);
+/* Gives every draft its name, and frees it. All must be closed. */
+void drafts_publish(void);

@@ -1,0 +1,361 @@
+/* rankscope export: trace files in formats that other tools open. */
+#include "plugin/analysis/stream.h"
+#include "plugin/cli/cli.h"
+#include "plugin/cli/draft.h"
+#include "plugin/sinks/sink.h"
+#include "plugin/sources/kineto.h"
+#include "proto/text.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const struct argp_option options[] = {
+    {"format", 'f', "FORMAT", 0,
+     "perfetto (for ui.perfetto.dev), chrome (also for HolisticTraceAnalysis), sqlite, csv or "
+     "jsonl",
+     0},
+    {"output", 'o', "OUT", 0, "Default: standard output. FOLDER/ gets a file for each trainer", 0},
+    {0},
+};
+
+struct exporter {
+    const char *path;
+    const struct sink_format *format;
+    char **files;
+    struct buffer notes; /* of error_text */
+    uint64_t done_bytes, total_bytes;
+
+    struct catalog catalog;
+    struct rankscope_trainer *trainers; /* those of its shards */
+
+    /* The file that is being written. */
+    struct draft *draft;
+    struct sink_setup setup;
+    void *sink;
+    error_text error;
+    bool shows_progress;
+};
+
+static void take(void *context, int key, char *value)
+{
+    struct exporter *exporter = context;
+    error_text error;
+
+    if (key == 'o') {
+        exporter->path = strcmp(value, "-") ? value : NULL;
+        return;
+    }
+    exporter->format = sink_format_named(value, &error);
+    if (!exporter->format)
+        cli_die("%s", error.text);
+}
+
+static void keep_note(void *context, const char *text)
+{
+    error_text *note = buffer_grow(&((struct exporter *)context)->notes, sizeof(*note));
+
+    if (!note)
+        cli_die("out of memory");
+    text_repair(note->text, sizeof(note->text), text);
+}
+
+static void check_sink(const struct exporter *exporter, int result)
+{
+    if (result && !*exporter->error.text)
+        cli_die("out of memory");
+    if (result || ferror_unlocked(exporter->draft->out))
+        draft_fail(exporter->draft, result ? exporter->error.text : strerror(errno));
+}
+
+static void begin_file(struct exporter *exporter, const char *path)
+{
+    const struct sink_format *format = exporter->format;
+
+    draft_refuse_inputs(path, exporter->files);
+    exporter->draft = draft_open(path, format->needs_path);
+    exporter->shows_progress = !draft_is_for_terminal(exporter->draft);
+    if (format->is_binary && !exporter->shows_progress)
+        cli_die("--format %s is not text, and %s is a terminal; name a file with -o", format->name,
+                exporter->draft->name);
+    exporter->setup.out = exporter->draft->out;
+    exporter->setup.path = exporter->draft->path;
+    exporter->setup.error = &exporter->error;
+    exporter->sink = format->open(&exporter->setup);
+    check_sink(exporter, !exporter->sink);
+}
+
+static void end_file(struct exporter *exporter)
+{
+    const struct sink_format *format = exporter->format;
+    const error_text *notes = exporter->notes.data;
+
+    for (size_t i = 0; format->note && i < BUFFER_COUNT(&exporter->notes, error_text); i++)
+        check_sink(exporter, format->note(exporter->sink, notes[i].text));
+    if (format->close)
+        check_sink(exporter, format->close(exporter->sink));
+    draft_close(exporter->draft);
+}
+
+static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
+{
+    if (exporter->shows_progress)
+        cli_progress_bytes("exporting", done_bytes, exporter->total_bytes);
+}
+
+/* Before anything is written, so that a mistake in one name costs no output. */
+static void survey(struct exporter *exporter, const char *path)
+{
+    struct trace_reader reader;
+    struct stat status;
+    error_text error;
+
+    if (!stat(path, &status) && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
+        return; /* a pipe cannot be read twice */
+    if (trace_reader_open(&reader, path, &error))
+        cli_die("%s", error.text);
+    exporter->total_bytes += reader.size;
+    trace_reader_close(&reader);
+}
+
+static void copy_file(struct exporter *exporter, const char *path)
+{
+    struct trace_reader reader;
+    struct chunk chunk;
+    error_text error;
+    int result = trace_reader_open(&reader, path, &error);
+
+    while (!result && (result = trace_reader_next(&reader, false, &chunk, &error)) > 0) {
+        check_sink(exporter, chunk_each(&chunk, exporter->format->write, exporter->sink));
+        show_progress(exporter, exporter->done_bytes + reader.offset);
+        result = 0;
+    }
+    if (result)
+        cli_die("%s", error.text);
+    trace_reader_report(&reader, keep_note, exporter);
+    exporter->done_bytes += reader.size;
+    trace_reader_close(&reader);
+}
+
+static void export_as_they_come(struct exporter *exporter)
+{
+    for (char **file = exporter->files; *file; file++)
+        survey(exporter, *file);
+    begin_file(exporter, exporter->path);
+    for (char **file = exporter->files; *file; file++)
+        copy_file(exporter, *file);
+    end_file(exporter);
+}
+
+static void read_catalog(struct exporter *exporter)
+{
+    const struct analysis_listener listener = {
+        .note = keep_note, .progress = cli_progress_of_analysis, .context = exporter};
+    struct catalog *catalog = &exporter->catalog;
+    int64_t *start_ns = &exporter->setup.start_ns;
+    size_t count = 0;
+    error_text error;
+
+    while (exporter->files[count])
+        count++;
+    if (catalog_read(catalog, (const char *const *)exporter->files, count, &listener, &error))
+        cli_die("%s", error.text);
+    cli_progress_end();
+    exporter->total_bytes = catalog->chunk_bytes;
+    exporter->trainers = calloc(catalog->shard_count + 1, sizeof(*exporter->trainers));
+    if (!exporter->trainers)
+        cli_die("out of memory");
+    for (size_t i = 0; i < catalog->shard_count; i++) {
+        const struct buffer *places = &catalog->shards[i]->places;
+        const struct chunk_place *place = places->data;
+
+        exporter->trainers[i] = catalog->shards[i]->trainer;
+        for (size_t left = BUFFER_COUNT(places, struct chunk_place); left; left--, place++)
+            if (place->start_ns && (!*start_ns || place->start_ns < *start_ns))
+                *start_ns = place->start_ns;
+    }
+}
+
+static void copy_trainer(struct exporter *exporter, size_t index)
+{
+    struct stream *stream =
+        stream_new(&exporter->catalog, exporter->catalog.shards[index], &exporter->done_bytes);
+    struct stream_record record;
+    activity_t *activity = &record.activity;
+    uint64_t shown_bytes = 0;
+    error_text error;
+    int result;
+
+    if (!stream)
+        cli_die("out of memory");
+    while ((result = stream_next(stream, &record, &error)) > 0) {
+        /* A loss with no known end would stretch a timeline to the end of time. */
+        if (activity->kind == RANKSCOPE_GAP && activity->end_ns == MAX_TIME_NS) {
+            activity->end_ns = activity->start_ns;
+            activity->unfinished = true;
+        }
+        check_sink(exporter,
+                   exporter->format->write(exporter->sink, &exporter->trainers[index], activity));
+        if (shown_bytes != exporter->done_bytes)
+            show_progress(exporter, shown_bytes = exporter->done_bytes);
+    }
+    stream_free(stream);
+    if (result)
+        cli_die("%s", error.text);
+}
+
+static void export_trainers(struct exporter *exporter, const char *path, size_t first, size_t count)
+{
+    exporter->setup.trainers = exporter->trainers + first;
+    exporter->setup.trainer_count = count;
+    begin_file(exporter, path);
+    for (size_t index = first; index < first + count; index++)
+        copy_trainer(exporter, index);
+    end_file(exporter);
+}
+
+static bool names_folder(const char *path)
+{
+    struct stat status;
+
+    return path && *path &&
+           (path[strlen(path) - 1] == '/' || (!stat(path, &status) && S_ISDIR(status.st_mode)));
+}
+
+static void make_folder(const char *path)
+{
+    if (mkdir(path, 0777) && errno != EEXIST)
+        cli_die("cannot make the folder %s: %s; choose another with -o", path, strerror(errno));
+}
+
+/* HolisticTraceAnalysis reads every file in a folder, and would mix two runs without a word. */
+static void warn_of_other_files(const struct exporter *exporter, const char *folder, char **paths,
+                                size_t count)
+{
+    DIR *listing = opendir(folder);
+    const struct dirent *entry;
+    size_t others = 0;
+
+    while (listing && (entry = readdir(listing))) {
+        const char *dot = strrchr(entry->d_name, '.');
+
+        others += dot && !strcmp(dot + 1, exporter->format->extension);
+    }
+    for (size_t i = 0; others && i < count; i++)
+        others -= !access(paths[i], F_OK);
+    if (others)
+        cli_say("%s also holds %zu .%s file(s) from before, which tools will read with these",
+                folder, others, exporter->format->extension);
+    if (listing)
+        closedir(listing);
+}
+
+static void export_job(struct exporter *exporter, const char *folder, size_t first, size_t count)
+{
+    const struct rankscope_trainer *trainers = exporter->trainers + first;
+    char **paths = calloc(count + 1, sizeof(*paths));
+    size_t copy = 1;
+
+    make_folder(folder);
+    for (size_t i = 0; i < count; i++) {
+        char suffix[24] = "";
+
+        copy = i && trainers[i].rank == trainers[i - 1].rank ? copy + 1 : 1;
+        if (copy > 1)
+            snprintf(suffix, sizeof(suffix), "-%zu", copy);
+        if (!paths || asprintf(&paths[i], "%s%srank-%u%s.%s", folder,
+                               folder[strlen(folder) - 1] == '/' ? "" : "/", trainers[i].rank,
+                               suffix, exporter->format->extension) < 0)
+            cli_die("out of memory");
+        export_trainers(exporter, paths[i], first + i, 1);
+        if (copy > 1)
+            cli_say("another trainer also has rank %u, so this one is in %s", trainers[i].rank,
+                    paths[i]);
+    }
+    warn_of_other_files(exporter, folder, paths, count);
+    for (size_t i = 0; i < count; i++)
+        free(paths[i]);
+    free(paths);
+}
+
+/* The number keeps apart the jobs whose names differ only in what a file name cannot hold. */
+static char *folder_of_job(const char *top, size_t number, const struct rankscope_trainer *trainer)
+{
+    char job[64], *folder;
+
+    snprintf(job, sizeof(job), "%s", trainer->job);
+    for (char *at = job; *at; at++)
+        if (!isalnum((unsigned char)*at) && !strchr("-.", *at))
+            *at = '_';
+    if (asprintf(&folder, "%s/%zu-%s-attempt-%u", top, number, job, trainer->attempt) < 0)
+        cli_die("out of memory");
+    return folder;
+}
+
+/* Jobs and attempts repeat each other's ranks, so if there are several, each gets a folder. */
+static void export_to_folder(struct exporter *exporter)
+{
+    const struct rankscope_trainer *trainers = exporter->trainers;
+    size_t total = exporter->catalog.shard_count, number = 0;
+
+    if (!total)
+        cli_die("there is no trainer in the trace, and so no file for %s; name a file with -o",
+                exporter->path);
+    if (exporter->catalog.job_count == 1) {
+        export_job(exporter, exporter->path, 0, total);
+        return;
+    }
+    make_folder(exporter->path);
+    for (size_t first = 0, end = 0; first < total; first = end) {
+        char *folder = folder_of_job(exporter->path, ++number, &trainers[first]);
+
+        while (end < total && trainers_share_job(&trainers[first], &trainers[end]))
+            end++;
+        export_job(exporter, folder, first, end - first);
+        free(folder);
+    }
+    cli_say("the trace has %zu jobs or attempts; each has a folder in %s", number, exporter->path);
+}
+
+static int export_files(const struct command *command, int argc, char **argv)
+{
+    struct exporter exporter = {0};
+    bool is_split, needs_order;
+
+    exporter.files = cli_parse(command, argc, argv, take, &exporter);
+    cli_expect_operands(command, exporter.files, 1, INT_MAX);
+    if (!exporter.format)
+        cli_die("export: choose a format, such as --format jsonl; see `rankscope export --help`");
+    is_split = names_folder(exporter.path);
+    needs_order = exporter.format->needs_order;
+    for (char **file = exporter.files; *file; file++)
+        needs_order |= kineto_recognizes(*file);
+    if (is_split || needs_order)
+        read_catalog(&exporter);
+    if (is_split)
+        export_to_folder(&exporter);
+    else if (needs_order)
+        export_trainers(&exporter, exporter.path, 0, exporter.catalog.shard_count);
+    else
+        export_as_they_come(&exporter);
+    drafts_publish();
+    cli_progress_end();
+    for (size_t i = 0; i < BUFFER_COUNT(&exporter.notes, error_text); i++)
+        cli_say("%s", ((error_text *)exporter.notes.data)[i].text);
+    buffer_free(&exporter.notes);
+    catalog_free(&exporter.catalog);
+    free(exporter.trainers);
+    return 0;
+}
+
+const struct command export_command = {
+    .name = "export",
+    .arguments = "FILE... --format FORMAT",
+    .summary = "Convert trace files to a timeline, a database, CSV or JSON Lines.",
+    .options = options,
+    .run = export_files,
+};

@@ -1,0 +1,145 @@
+/* The rankscope command: finds the subcommand and parses its arguments. */
+#include "plugin/cli/cli.h"
+#include "proto/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const struct command *const commands[] = {
+    &run_command,    &why_command,    &serve_command,   &ps_command,     &attach_command,
+    &trace_command,  &export_command, &analyze_command, &decode_command, &replay_command,
+    &doctor_command, &top_command,    &report_command,
+};
+
+struct parsing {
+    const struct command *command;
+    void (*take)(void *context, int key, char *value);
+    void *context;
+    char **operands;
+    int accepted_until;
+};
+
+static bool is_own_option(const struct command *command, int key)
+{
+    for (const struct argp_option *option = command->options; option && option->name; option++)
+        if (option->key == key)
+            return true;
+    return false;
+}
+
+static error_t on_argument(int key, char *value, struct argp_state *state)
+{
+    struct parsing *parsing = state->input;
+    const struct command *command = parsing->command;
+    char name[64];
+
+    if (key == 'h') {
+        snprintf(name, sizeof(name), "rankscope %s", command->name);
+        argp_help(state->root_argp, stdout, ARGP_HELP_STD_HELP & ~ARGP_HELP_EXIT_OK, name);
+        cli_flush_output();
+        exit(0);
+    }
+    /* Inside a cluster such as -zz, getopt has not yet moved on from the word. */
+    if (key == ARGP_KEY_ERROR)
+        cli_die("%s: \"%s\" is an unknown option, or lacks its value; see `rankscope %s --help`",
+                command->name,
+                state->argv[MIN(MAX(state->next - 1, parsing->accepted_until), state->argc - 1)],
+                command->name);
+    if (key == ARGP_KEY_ARGS) {
+        parsing->operands = state->argv + state->next;
+        state->next = state->argc;
+        return 0;
+    }
+    if (!is_own_option(command, key))
+        return ARGP_ERR_UNKNOWN;
+    parsing->accepted_until = state->next;
+    parsing->take(parsing->context, key, value);
+    return 0;
+}
+
+static error_t on_common_argument(int key, char *value, struct argp_state *state)
+{
+    if (key == ARGP_KEY_INIT)
+        state->child_inputs[0] = state->input;
+    return key == 'h' ? on_argument(key, value, state) : ARGP_ERR_UNKNOWN;
+}
+
+char **cli_parse(const struct command *command, int argc, char **argv,
+                 void (*take)(void *context, int key, char *value), void *context)
+{
+    static const struct argp_option help[] = {{"help", 'h', NULL, 0, "Show this help", -1}, {0}};
+    const struct argp own = {.options = command->options, .parser = on_argument};
+    const struct argp_child children[] = {{.argp = &own}, {0}};
+    const struct argp all = {
+        help, on_common_argument, command->arguments, command->summary, children, NULL, NULL};
+    struct parsing parsing = {command, take, context, argv + argc, 1};
+
+    /* argp's own messages take two lines and another exit status. */
+    argp_parse(&all, argc, argv,
+               ARGP_NO_ERRS | ARGP_NO_HELP | (command->ends_at_operand ? ARGP_IN_ORDER : 0), NULL,
+               &parsing);
+    return parsing.operands;
+}
+
+void cli_expect_operands(const struct command *command, char **operands, int least, int most)
+{
+    int count = 0;
+
+    while (operands[count])
+        count++;
+    if (count < least)
+        cli_die("%s: an argument is missing; use `rankscope %s %s`", command->name, command->name,
+                command->arguments);
+    if (count > most)
+        cli_die("%s: unexpected argument \"%s\"; see `rankscope %s --help`", command->name,
+                operands[most], command->name);
+}
+
+int64_t cli_duration(const char *option, const char *value)
+{
+    int64_t ns;
+
+    if (!text_to_duration(value, &ns) || !ns)
+        cli_die("%s takes a time above zero with its unit, such as 500ms, 2s or 5m, not \"%s\"",
+                option, value);
+    return ns;
+}
+
+bool cli_is_full_detail(const char *value)
+{
+    if (strcmp(value, "full") != 0 && strcmp(value, "normal") != 0)
+        cli_die("--detail takes normal or full, not \"%s\"", value);
+    return !strcmp(value, "full");
+}
+
+static void print_commands(void)
+{
+    puts("Usage: rankscope COMMAND [OPTION...]\n"
+         "Records what each rank of a training job did, and what the kernel did to it.\n");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        printf("  %-8s %.*s\n", commands[i]->name, (int)strcspn(commands[i]->summary, "\v"),
+               commands[i]->summary);
+    puts("\n`rankscope COMMAND --help` gives a command's options.");
+}
+
+int main(int argc, char **argv)
+{
+    const char *name = argc > 1 ? argv[1] : "";
+
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (!strcmp(name, commands[i]->name))
+            return commands[i]->run(commands[i], argc - 1, argv + 1);
+    /* Not in the table, since it is for the Python package and not for people. */
+    if (!strcmp(name, companion_command.name))
+        return companion_command.run(&companion_command, argc - 1, argv + 1);
+    if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help"))
+        print_commands();
+    else if (!strcmp(name, "--version") || !strcmp(name, "version"))
+        puts("rankscope " RANKSCOPE_VERSION);
+    else if (argc > 1)
+        cli_die("unknown command \"%s\"; see `rankscope --help`", name);
+    else
+        cli_die("no command was given; see `rankscope --help`");
+    cli_flush_output();
+    return 0;
+}

@@ -1,0 +1,23 @@
+/* A monitor inside this process, on a socket of its own, with a client connected to it. */
+#pragma once
+
+#include "proto/base.h"
+
+#include <rankscope/client.h>
+#include <rankscope/monitor.h>
+
+struct private_monitor {
+    char folder[64], socket[100];
+    struct rankscope_monitor *monitor;
+    struct rankscope_client *client;
+};
+
+/* Stop it even on failure. `config_path` and `setting`, a "key=value", may be NULL. */
+int private_monitor_start(struct private_monitor *own, const char *config_path, const char *setting,
+                          error_text *error);
+void private_monitor_stop(struct private_monitor *own);
+
+/* Each trainer takes descriptors, and each CPU three, so a monitor wants all that it may have. */
+void raise_descriptor_limit(void);
+/* A rankscope_log_fn that writes to standard error. */
+void log_to_terminal(void *unused, enum rankscope_log_level level, const char *line);

@@ -1,0 +1,40 @@
+/* Reads --hosts and the options that go with it. */
+#include "plugin/cli/reach.h"
+
+#include "plugin/cli/private_monitor.h"
+
+void reach_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
+{
+    client->timeout_ms = (int)MIN(INT32_MAX, MAX(1, timeout_ns / MS_NS));
+}
+
+bool reach_take(struct rankscope_client_options *client, int key, const char *value)
+{
+    if (key == REACH_HOSTS && client->hosts)
+        cli_die("--hosts is given twice; join the lists with a comma");
+    if (key == REACH_HOSTS)
+        client->hosts = value;
+    else if (key == REACH_TIMEOUT)
+        reach_set_timeout(client, cli_duration("a host's time-out", value));
+    else if (key == REACH_CERT)
+        client->tls_cert = value;
+    else if (key == REACH_KEY)
+        client->tls_key = value;
+    else if (key == REACH_CA)
+        client->tls_ca = value;
+    else if (key == REACH_NAME)
+        client->tls_name = value;
+    else
+        return false;
+    return true;
+}
+
+void reach_complete(const struct rankscope_client_options *client)
+{
+    if (client->hosts && client->socket)
+        cli_die("give either --hosts or --socket");
+    if (client->hosts)
+        raise_descriptor_limit();
+    else if (client->tls_cert || client->tls_key || client->tls_ca || client->tls_name)
+        cli_die("the --tls options go only with --hosts");
+}

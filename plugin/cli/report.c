@@ -1,0 +1,52 @@
+/* rankscope report: the verdict, step times and ledgers as one page to share. */
+#include "plugin/analysis/report/page.h"
+#include "plugin/cli/cli.h"
+#include "plugin/cli/draft.h"
+#include "plugin/cli/judge.h"
+
+#include <limits.h>
+#include <string.h>
+
+static const struct argp_option options[] = {
+    {"output", 'o', "OUT.html", 0, "The page to write; - is standard output", 0},
+    {0},
+};
+
+static void take(void *path, int key, char *value)
+{
+    *(char **)path = value;
+}
+
+static int report(const struct command *command, int argc, char **argv)
+{
+    char *path = NULL;
+    char **files = cli_parse(command, argc, argv, take, &path);
+    struct verdict verdict = {0};
+    struct draft *draft;
+    error_text error;
+    int result;
+
+    cli_expect_operands(command, files, 1, INT_MAX);
+    if (!path || !*path)
+        cli_die("report: the page has no name; give it one, such as -o report.html");
+    path = strcmp(path, "-") ? path : NULL;
+    draft_refuse_inputs(path, files);
+    draft = draft_open(path, false);
+    result = judge_files(&verdict, files, &error);
+    if (!result && page_write(draft->out, &verdict))
+        result = fail_memory(&error);
+    verdict_free(&verdict);
+    if (result)
+        cli_die("%s", error.text);
+    draft_close(draft);
+    drafts_publish();
+    return 0;
+}
+
+const struct command report_command = {
+    .name = "report",
+    .arguments = "FILE... -o OUT.html",
+    .summary = "Write one HTML page with the verdict, a heat map and the ledgers.",
+    .options = options,
+    .run = report,
+};

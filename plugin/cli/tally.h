@@ -1,0 +1,11 @@
+/* The table that `run` ends with: each trainer's steps, its main stalls, and its losses. */
+#pragma once
+
+#include "proto/activity.h"
+#include "proto/table.h"
+
+#include <stdio.h>
+
+/* A rankscope_activity_fn whose context is a table that starts as zeros. */
+int tally_add(void *table, const struct rankscope_trainer *trainer, const activity_t *activity);
+void tally_print(const struct table *table, FILE *out);

@@ -1,0 +1,95 @@
+/* Messages and progress on standard error. */
+#include "plugin/cli/cli.h"
+#include "proto/text.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PROGRESS_DELAY_NS (300 * MS_NS)
+#define PROGRESS_PERIOD_NS (100 * MS_NS)
+
+static int64_t next_progress_ns;
+static bool progress_is_shown;
+
+void cli_progress_end(void)
+{
+    if (progress_is_shown)
+        fputs("\r\033[K", stderr);
+    progress_is_shown = false;
+}
+
+PRINTF_LIKE(1, 0) static void say(const char *format, va_list arguments)
+{
+    char raw[2048], line[4096];
+
+    vsnprintf(raw, sizeof(raw), format, arguments);
+    cli_progress_end();
+    fprintf(stderr, "rankscope: %s\n", text_printable(line, sizeof(line), raw));
+}
+
+void cli_say(const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    say(format, arguments);
+    va_end(arguments);
+}
+
+void cli_die(const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    say(format, arguments);
+    va_end(arguments);
+    exit(EXIT_ERROR);
+}
+
+void cli_note(void *unused, const char *text)
+{
+    cli_say("%s", text);
+}
+
+void cli_flush_output(void)
+{
+    if (fflush(stdout) || ferror(stdout))
+        cli_die("cannot write to standard output: %s", strerror(errno));
+}
+
+void cli_progress(const char *format, ...)
+{
+    int64_t now_ns = monotonic_ns();
+    va_list arguments;
+    char line[80];
+
+    if (!next_progress_ns)
+        next_progress_ns = isatty(STDERR_FILENO) ? now_ns + PROGRESS_DELAY_NS : INT64_MAX;
+    if (now_ns < next_progress_ns)
+        return;
+    next_progress_ns = now_ns + PROGRESS_PERIOD_NS;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof(line), format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "\r%s\033[K", line);
+    progress_is_shown = true;
+}
+
+void cli_progress_bytes(void *verb, uint64_t done, uint64_t total)
+{
+    if (total)
+        cli_progress("%s: %u%% of %s", (const char *)verb,
+                     (unsigned)(MIN(done, total) * 100 / total), text_of_size(total).text);
+    else
+        cli_progress("%s: %s", (const char *)verb, text_of_size(done).text);
+}
+
+void cli_progress_of_analysis(void *unused, const char *verb, uint64_t done, uint64_t total)
+{
+    if (verb)
+        cli_progress_bytes((void *)verb, done, total);
+    else
+        cli_progress_end();
+}

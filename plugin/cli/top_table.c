@@ -1,0 +1,259 @@
+/* Lays the jobs out as lines: for each a title, its verdict, and as many ranks as fit. */
+#include "plugin/cli/top.h"
+#include "proto/text.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_LINE_BYTES 2048
+#define VERDICT_LINES 3
+#define MIN_JOB_LINES                                                                              \
+    9 /* a gap, the title, the verdict, headings, two ranks, how many are hidden */
+#define MAX_RANKS_IN_ORDER 32
+#define MAX_PARTS 6
+#define DETAIL_COLUMNS 22
+#define ROW_FORMAT "%c%4s %-7s %7s %8s %4s"
+#define ROW_COLUMNS 36
+#define SHARE_COLUMNS 4
+
+struct line {
+    char text[MAX_LINE_BYTES];
+    size_t size;
+};
+
+struct panel {
+    const struct sheet *sheet;
+    struct watched_job *job;
+    size_t lines_left, verdict_lines_left;
+    bool has_part[PART_COUNT], has_lost, has_detail;
+};
+
+PRINTF_LIKE(2, 3) static void line_add(struct line *line, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(line->text + line->size, sizeof(line->text) - line->size, format, arguments);
+    va_end(arguments);
+    line->size = strlen(line->text);
+}
+
+static void put(struct panel *panel, enum line_style style, const char *text)
+{
+    char printable[4 * MAX_LINE_BYTES];
+
+    if (!panel->lines_left)
+        return;
+    panel->lines_left--;
+    panel->sheet->on_line(style, text_printable(printable, sizeof(printable), text));
+}
+
+/* A mean of the steps before would show a hung rank at work. */
+static bool is_overdue(const struct watched_rank *rank)
+{
+    const struct standing *standing = &rank->standing;
+    int64_t mean_ns = standing->wall_ns / (int64_t)MAX(standing->step_count, 1);
+
+    return standing->account && !rank->has_exited && standing->account->tail.number == rank->step &&
+           standing->account->tail.wall_ns > (mean_ns ? MAX(2 * mean_ns, SECOND_NS) : 0);
+}
+
+static struct standing shown_of(const struct watched_rank *rank)
+{
+    struct standing tail = {0};
+
+    if (!is_overdue(rank))
+        return rank->standing;
+    standing_add(&tail, &rank->standing.account->tail);
+    return tail;
+}
+
+static int by_rank(const void *left, const void *right)
+{
+    const struct watched_rank *a = left, *b = right;
+
+    return a->rank != b->rank ? ORDER(a->rank, b->rank) : ORDER(a->pid, b->pid);
+}
+
+static int by_interest(const void *left, const void *right)
+{
+    const struct watched_rank *a = left, *b = right;
+    const int orders[] = {
+        ORDER(b->standing.blame, a->standing.blame), ORDER(b->is_stopped, a->is_stopped),
+        ORDER(b->has_exited, a->has_exited),         ORDER(b->lost > 0, a->lost > 0),
+        standing_order(&a->standing, &b->standing),
+    };
+    size_t first = 0;
+
+    while (first < COUNT_OF(orders) && !orders[first])
+        first++;
+    return first < COUNT_OF(orders) ? orders[first] : by_rank(a, b);
+}
+
+static int part_columns(int part)
+{
+    return (int)MAX(strlen(ledger_part_names[part]), SHARE_COLUMNS);
+}
+
+/* The parts with the largest share of some rank's time, for as long as they fit. */
+static void choose_columns(struct panel *panel)
+{
+    double most[PART_COUNT] = {0};
+    size_t used = ROW_COLUMNS;
+
+    BUFFER_EACH(const struct watched_rank, rank, &panel->job->ranks) {
+        struct standing shown = shown_of(rank);
+
+        panel->has_lost |= rank->lost > 0;
+        panel->has_detail |= *rank->detail || rank->waiting_ns;
+        for (int part = 0; shown.wall_ns && part < PART_COUNT; part++)
+            most[part] = MAX(most[part], (double)shown.parts[part] / (double)shown.wall_ns);
+    }
+    used += (panel->has_lost ? 8 : 0) + (panel->has_detail ? DETAIL_COLUMNS : 0);
+    /* BUSY tells nearly the same, so this one gives way. */
+    most[PART_PEER_WAIT] = MIN(most[PART_PEER_WAIT], 0.02);
+    for (int count = 0; count < MAX_PARTS; count++) {
+        int best = 0;
+
+        for (int part = 1; part < PART_COUNT; part++)
+            best = most[part] > most[best] ? part : best;
+        used += 1 + (size_t)part_columns(best);
+        if (most[best] < 0.005 || used > panel->sheet->width)
+            break;
+        panel->has_part[best] = true;
+        most[best] = 0;
+    }
+}
+
+static struct short_text percent_of(int64_t part_ns, int64_t whole_ns)
+{
+    struct short_text share = {"-"};
+
+    if (part_ns && whole_ns)
+        snprintf(share.text, sizeof(share.text), "%.0f%%",
+                 100 * (double)part_ns / (double)whole_ns);
+    return share;
+}
+
+static void put_headings(struct panel *panel)
+{
+    struct line line = {0};
+
+    line_add(&line, ROW_FORMAT, ' ', "RANK", "STATE", "STEP", "MEAN", "BUSY");
+    for (int part = 0; part < PART_COUNT; part++)
+        if (panel->has_part[part])
+            line_add(&line, " %*s", part_columns(part), ledger_part_names[part]);
+    line_add(&line, "%s%s", panel->has_lost ? "    LOST" : "", panel->has_detail ? "  DETAIL" : "");
+    put(panel, LINE_STRONG, line.text);
+}
+
+static void put_rank(struct panel *panel, const struct watched_rank *rank)
+{
+    static const char marks[] = {[BLAME_NONE] = ' ', [BLAME_HIT] = '+', [BLAME_NAMED] = '>'};
+    struct standing shown = shown_of(rank);
+    char number[16], step[24], mean[40] = "-";
+    struct line line = {0};
+
+    snprintf(number, sizeof(number), "%u", rank->rank);
+    snprintf(step, sizeof(step), "%" PRIu64, rank->step);
+    if (shown.step_count)
+        snprintf(mean, sizeof(mean), "%s%s", is_overdue(rank) ? ">" : "",
+                 text_of_duration(shown.wall_ns / (int64_t)shown.step_count).text);
+    line_add(&line, ROW_FORMAT, marks[rank->standing.blame], number, rank->state, step, mean,
+             percent_of(shown.busy_ns, shown.wall_ns).text);
+    for (int part = 0; part < PART_COUNT; part++)
+        if (panel->has_part[part])
+            line_add(&line, " %*s", part_columns(part),
+                     percent_of(shown.parts[part], shown.wall_ns).text);
+    if (panel->has_lost)
+        line_add(&line, " %7" PRIu64, rank->lost);
+    /* The time comes first, since a narrow screen cuts the end. */
+    if (rank->waiting_ns)
+        line_add(&line, "  %s", text_of_duration(rank->waiting_ns).text);
+    if (*rank->detail)
+        line_add(&line, "%s %s", rank->waiting_ns ? "" : " ", rank->detail);
+    put(panel, rank->standing.blame == BLAME_NAMED ? LINE_MARKED : LINE_PLAIN, line.text);
+}
+
+static void put_ranks(struct panel *panel)
+{
+    struct watched_rank *ranks = panel->job->ranks.data;
+    size_t count = BUFFER_COUNT(&panel->job->ranks, *ranks);
+    size_t shown = count <= panel->lines_left ? count : MAX(panel->lines_left, 2) - 1;
+    struct line line = {0};
+
+    qsort(ranks, count, sizeof(*ranks),
+          shown < count || count > MAX_RANKS_IN_ORDER ? by_interest : by_rank);
+    for (size_t r = 0; r < shown; r++)
+        put_rank(panel, &ranks[r]);
+    line_add(&line, "%zu more rank(s) hidden; --once lists all", count - shown);
+    if (shown < count)
+        put(panel, LINE_PLAIN, line.text);
+}
+
+static void put_verdict_line(void *context, const char *line)
+{
+    struct panel *panel = context;
+
+    if (!panel->verdict_lines_left)
+        return;
+    put(panel, LINE_PLAIN, line);
+    panel->verdict_lines_left--;
+}
+
+static void put_title_and_verdict(struct panel *panel)
+{
+    const struct watched_job *job = panel->job;
+    const struct judged_job *worst = NULL;
+    int64_t age_ns = clock_ns(CLOCK_REALTIME) - job->judged_ns;
+    struct line line = {0};
+    uint32_t attempt = 0;
+
+    BUFFER_EACH(const struct watched_rank, rank, &job->ranks) {
+        attempt = MAX(attempt, rank->attempt);
+        if (rank->job && (!worst || rank->job->outcome > worst->outcome))
+            worst = rank->job;
+    }
+    line_add(&line, attempt ? "job %s, attempt %u" : "job %s", job->name, attempt);
+    line_add(&line, ": %zu rank(s), ", BUFFER_COUNT(&job->ranks, struct watched_rank));
+    line_add(&line, job->is_live ? "the last %s" : "ended", text_of_duration(job->window_ns).text);
+    if (job->is_live && age_ns > 3 * SECOND_NS)
+        line_add(&line, ", as of %" PRId64 " s ago", age_ns / SECOND_NS);
+    put(panel, LINE_STRONG, line.text);
+    /* On a very low screen, the ranks come before the verdict's reasons. */
+    panel->verdict_lines_left = panel->lines_left < VERDICT_LINES + 3 ? 1 : VERDICT_LINES;
+    if (worst)
+        verdict_each_line_of(&job->verdict, worst, put_verdict_line, panel);
+}
+
+void table_draw(const struct sheet *sheet, struct watch *watch)
+{
+    size_t jobs_left = BUFFER_COUNT(&watch->jobs, struct watched_job), lines_left = sheet->height;
+    struct line line = {0};
+
+    if (!jobs_left)
+        sheet->on_line(LINE_PLAIN, watch->only_job ? "No trainer that you may see matches --job."
+                                                   : "No trainer that you may see is registered.");
+    BUFFER_EACH(struct watched_job, job, &watch->jobs) {
+        /* While there are others, a line stays free to say how many of them are hidden. */
+        size_t room = lines_left - (lines_left && jobs_left > 1);
+        size_t share = MIN(room, MAX(room / MAX(jobs_left, 1), MIN_JOB_LINES));
+        struct panel panel = {.sheet = sheet, .job = job, .lines_left = share};
+
+        if (job != watch->jobs.data && share < MIN_JOB_LINES - 1)
+            break;
+        if (job != watch->jobs.data)
+            put(&panel, LINE_PLAIN, "");
+        put_title_and_verdict(&panel);
+        choose_columns(&panel);
+        put_headings(&panel);
+        put_ranks(&panel);
+        lines_left -= share - panel.lines_left;
+        jobs_left--;
+    }
+    line_add(&line, "%zu more job(s) hidden; choose one with --job", jobs_left);
+    if (jobs_left)
+        sheet->on_line(LINE_PLAIN, line.text);
+}

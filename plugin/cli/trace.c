@@ -1,0 +1,233 @@
+/* rankscope trace: an on-demand trace, of the future or the past. */
+#include "plugin/cli/cli.h"
+#include "plugin/cli/download.h"
+#include "plugin/cli/reach.h"
+#include "proto/buffer.h"
+#include "proto/text.h"
+
+#include <signal.h>
+#include <string.h>
+
+#define MAX_RANKS 16384
+
+enum {
+    DURATION = 256,
+    STEPS,
+    LAST,
+    TIMEOUT,
+    JOB,
+    RANKS,
+    KINDS,
+    FILTER,
+    DETAIL,
+    STACKS,
+    DEVICE,
+    SOCKET,
+};
+
+static const struct argp_option options[] = {
+    {"duration", DURATION, "TIME", 0, "From now, such as 2s", 1},
+    {"steps", STEPS, "N", 0, "The next N whole steps, the same on each rank", 1},
+    {"last", LAST, "TIME", 0, "Up to now, from the flight recorder", 1},
+    {"output", 'o', "FILE", 0, "The trace file", 2},
+    {"job", JOB, "JOB", 0, "Only this job", 3},
+    {"ranks", RANKS, "LIST", 0, "Only these ranks, such as 0,3,8-11", 3},
+    {"kinds", KINDS, "LIST", 0, "Only these kinds, such as Marker,OffCpu", 3},
+    {"filter", FILTER, "KIND:WORD", 0, "Of that kind, only names with the word; repeat it for more",
+     3},
+    {"detail", DETAIL, "full", 0, "Keep short kernel spans one by one; not with --last", 3},
+    {"stacks", STACKS, NULL, 0,
+     "Sample Python's stacks, and take those of long off-CPU spans; not with --last", 3},
+    {"device", DEVICE, "SOURCE", OPTION_ARG_OPTIONAL,
+     "Start a live Ascend source: auto, driver, mspti or off (auto); not with --last", 3},
+    {"timeout", TIMEOUT, "TIME", 0, "How long to wait for --steps (10m); without that, for a host",
+     3},
+    {"socket", SOCKET, "PATH", 0, "The monitor's socket", 3},
+    REACH_OPTIONS,
+    {0},
+};
+
+struct arguments {
+    const char *path;
+    struct rankscope_client_options client;
+    struct rankscope_trace_request request;
+    struct buffer ranks, kinds, filters;
+};
+
+static bool interrupted;
+
+static void append(struct buffer *list, const void *item, size_t size)
+{
+    if (!buffer_append(list, item, size))
+        cli_die("out of memory");
+}
+
+static char *next_item(char **list)
+{
+    char *item = strsep(list, ",");
+    size_t length;
+
+    item += strspn(item, " ");
+    for (length = strlen(item); length && item[length - 1] == ' ';)
+        item[--length] = '\0';
+    return item;
+}
+
+static void take_ranks(struct buffer *ranks, char *list)
+{
+    while (list) {
+        char *last = next_item(&list);
+        const char *first = strsep(&last, "-");
+        uint64_t from, to;
+
+        if (!text_to_number(first, INT32_MAX, &from) ||
+            !text_to_number(last ? last : first, INT32_MAX, &to) || to < from)
+            cli_die("--ranks takes numbers and ranges, such as 0,3,8-11, not \"%s%s%s\"", first,
+                    last ? "-" : "", last ? last : "");
+        if (BUFFER_COUNT(ranks, uint32_t) + to - from >= MAX_RANKS)
+            cli_die("--ranks takes at most %d ranks; leave it out to get all", MAX_RANKS);
+        for (uint32_t rank = (uint32_t)from; rank <= to; rank++)
+            append(ranks, &rank, sizeof(rank));
+    }
+}
+
+static void take_filter(struct buffer *filters, char *value)
+{
+    const char *kind = strsep(&value, ":");
+
+    if (!value || !*value)
+        cli_die("--filter takes a kind and a word, such as Marker:forward, not \"%s\"", kind);
+    append(filters, &(struct rankscope_filter){kind, value}, sizeof(struct rankscope_filter));
+}
+
+static void take(void *context, int key, char *value)
+{
+    struct arguments *arguments = context;
+    struct rankscope_trace_request *request = &arguments->request;
+
+    if (reach_take(&arguments->client, key, value))
+        return;
+    switch (key) {
+    case DURATION:
+        request->duration_ns = (uint64_t)cli_duration("--duration", value);
+        break;
+    case LAST:
+        request->last_ns = (uint64_t)cli_duration("--last", value);
+        break;
+    case TIMEOUT:
+        request->timeout_ns = (uint64_t)cli_duration("--timeout", value);
+        break;
+    case STEPS:
+        if (!text_to_number(value, INT32_MAX, &request->steps) || !request->steps)
+            cli_die("--steps takes a whole number above zero, not \"%s\"", value);
+        break;
+    case JOB:
+        request->job = value;
+        break;
+    case RANKS:
+        take_ranks(&arguments->ranks, value);
+        break;
+    case KINDS:
+        while (value)
+            append(&arguments->kinds, &(char *){next_item(&value)}, sizeof(char *));
+        break;
+    case FILTER:
+        take_filter(&arguments->filters, value);
+        break;
+    case DETAIL:
+        request->full_detail = cli_is_full_detail(value);
+        break;
+    case STACKS:
+        request->stacks = true;
+        break;
+    case DEVICE:
+        request->device = value ? value : "auto";
+        break;
+    case SOCKET:
+        arguments->client.socket = value;
+        break;
+    default:
+        arguments->path = value;
+    }
+}
+
+static void complete_request(struct arguments *arguments)
+{
+    struct rankscope_trace_request *request = &arguments->request;
+
+    if (!!request->duration_ns + !!request->steps + !!request->last_ns != 1)
+        cli_die("trace: give exactly one of --duration, --steps and --last");
+    if (request->last_ns && request->full_detail)
+        cli_die("trace: --detail full cannot be combined with --last, since past spans are already "
+                "summed; use --duration");
+    if (request->timeout_ns && !request->steps && !arguments->client.hosts)
+        cli_die("trace: --timeout goes only with --steps or --hosts");
+    if (request->timeout_ns && !request->steps && !arguments->client.timeout_ms)
+        reach_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
+    reach_complete(&arguments->client);
+    if (!arguments->path)
+        cli_die("trace: name the file to write, with -o FILE");
+    request->ranks = arguments->ranks.data;
+    request->rank_count = BUFFER_COUNT(&arguments->ranks, uint32_t);
+    request->kinds = arguments->kinds.data;
+    request->kind_count = BUFFER_COUNT(&arguments->kinds, char *);
+    request->filters = arguments->filters.data;
+    request->filter_count = BUFFER_COUNT(&arguments->filters, struct rankscope_filter);
+}
+
+static void on_interrupt(int number)
+{
+    __atomic_store_n(&interrupted, true, __ATOMIC_RELEASE);
+}
+
+static int trace(const struct command *command, int argc, char **argv)
+{
+    struct arguments arguments = {.client.size = sizeof(arguments.client),
+                                  .request.size = sizeof(arguments.request)};
+    /* The first signal ends the window and keeps the trace. A second ends the command. */
+    const struct sigaction action = {.sa_handler = on_interrupt,
+                                     .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
+    struct download download = {.stop = &interrupted, .shows_progress = true};
+    int result;
+
+    cli_expect_operands(command, cli_parse(command, argc, argv, take, &arguments), 0, 0);
+    complete_request(&arguments);
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    signal(SIGXFSZ, SIG_IGN);
+    if (rankscope_client_open(&download.client, &arguments.client, &download.error))
+        cli_die("%s", download.error.text);
+    result = rankscope_trace_start(download.client, &arguments.request, &download.error);
+    /* What matches may be on a host that has not answered. */
+    if (result == -ENOENT)
+        rankscope_client_troubles(download.client, cli_note, NULL, NULL);
+    if (result)
+        cli_die("%s", download.error.text);
+    output_open(&download.output, arguments.path);
+    download.needs_trainer = arguments.request.job || arguments.request.rank_count;
+    result = download_run(&download);
+    if (result == -ESRCH) {
+        rankscope_client_troubles(download.client, cli_note, NULL, NULL);
+        cli_die("no trainer that you may see matches --job and --ranks; see `rankscope ps`");
+    }
+    if (result)
+        cli_die("%s; %s is %s", download.error.text, arguments.path,
+                download.output.size ? "cut short" : "not written");
+    if (!download.last->trainers)
+        cli_say("no trainer that you may see was registered in this window");
+    download_report(&download);
+    rankscope_client_close(download.client);
+    buffer_free(&arguments.ranks);
+    buffer_free(&arguments.kinds);
+    buffer_free(&arguments.filters);
+    return 0;
+}
+
+const struct command trace_command = {
+    .name = "trace",
+    .arguments = "(--duration TIME | --steps N | --last TIME) -o FILE",
+    .summary = "Ask the monitor for a trace, of the future or the past.\v"
+               "Ctrl-C ends the window early, and keeps what it holds.",
+    .options = options,
+    .run = trace,
+};

@@ -1,0 +1,73 @@
+/* Numbers are little-endian, and texts and arrays begin with their length as a varint. */
+#include "plugin/clickhouse/codec.h"
+
+#include "proto/base.h"
+#include "proto/text.h"
+
+#include <string.h>
+
+#define MAX_TEXT_BYTES 4096
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
+
+static void put(struct codec *codec, const void *data, size_t size)
+{
+    codec->has_failed |= !buffer_append(codec->out, data, size);
+}
+
+static void put_name(struct codec *codec, const char *name)
+{
+    if (!name)
+        return;
+    if (codec->has_name)
+        put(codec, ", ", 2);
+    put(codec, name, strlen(name));
+    codec->has_name = true;
+}
+
+void codec_bytes(struct codec *codec, const char *name, void *value, size_t size)
+{
+    if (codec->mode == CODEC_NAME) {
+        put_name(codec, name);
+    } else if (codec->mode == CODEC_WRITE) {
+        put(codec, value, size);
+    } else if (codec->has_failed || (size_t)(codec->end - codec->at) < size) {
+        codec->has_failed = true;
+        memset(value, 0, size);
+    } else {
+        memcpy(value, codec->at, size);
+        codec->at += size;
+    }
+}
+
+size_t codec_array(struct codec *codec, const char *name, size_t count, size_t limit)
+{
+    uint64_t length = 0;
+    uint8_t byte = 0x80;
+
+    if (codec->mode == CODEC_NAME) {
+        put_name(codec, name);
+        return 0;
+    }
+    for (unsigned shift = 0; byte & 0x80 && shift < 64; shift += 7) {
+        byte = (uint8_t)((count >> shift & 0x7f) | (count >> shift > 0x7f ? 0x80 : 0));
+        CODEC_NUMBER(codec, NULL, byte);
+        length |= (uint64_t)(byte & 0x7f) << shift;
+    }
+    codec->has_failed |= length > limit;
+    return codec->has_failed ? 0 : length;
+}
+
+void codec_text(struct codec *codec, const char *name, char *text, size_t size)
+{
+    size_t length = codec_array(codec, name, codec->mode == CODEC_WRITE ? strnlen(text, size) : 0,
+                                MAX_TEXT_BYTES);
+    char given[MAX_TEXT_BYTES + 1];
+
+    if (length)
+        codec_bytes(codec, NULL, codec->mode == CODEC_READ ? given : text, length);
+    if (codec->mode != CODEC_READ)
+        return;
+    given[length] = '\0';
+    text_repair(text, size, given);
+}

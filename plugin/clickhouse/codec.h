@@ -1,0 +1,40 @@
+/*
+ * ClickHouse's RowBinary format. One description of a row serves to name its columns, to write it
+ * and to read it, so the three cannot disagree.
+ */
+#pragma once
+
+#include "proto/buffer.h"
+
+struct codec {
+    enum {
+        CODEC_NAME,
+        CODEC_WRITE,
+        CODEC_READ
+    } mode;
+    struct buffer *out;      /* for names and for writing */
+    const uint8_t *at, *end; /* for reading */
+    bool has_name;
+    bool has_failed; /* out of memory or of bytes; what is read from then on is zero */
+};
+
+/* A number of the column's own size. `name` is NULL for the elements of an array. */
+void codec_bytes(struct codec *codec, const char *name, void *value, size_t size);
+#define CODEC_NUMBER(codec, name, member) codec_bytes(codec, name, &(member), sizeof(member))
+/* What is read is cut to fit, and repaired to UTF-8. */
+void codec_text(struct codec *codec, const char *name, char *text, size_t size);
+#define CODEC_TEXT(codec, name, member) codec_text(codec, name, member, sizeof(member))
+/* Returns how many elements follow: `count`, or in reading what the bytes say, up to `limit`. */
+size_t codec_array(struct codec *codec, const char *name, size_t count, size_t limit);
+
+static inline struct codec codec_reader(const struct buffer *bytes)
+{
+    const uint8_t *data = bytes->data;
+
+    return (struct codec){.mode = CODEC_READ, .at = data, .end = data ? data + bytes->size : NULL};
+}
+
+static inline bool codec_has_more(const struct codec *codec)
+{
+    return !codec->has_failed && codec->at != codec->end;
+}

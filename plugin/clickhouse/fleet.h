@@ -1,0 +1,16 @@
+/* The verdict on a whole job, from the rows that its nodes have sent. */
+#pragma once
+
+#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/clickhouse/http.h"
+
+struct fleet_request {
+    const char *job;
+    int64_t last_ns;           /* 0: its last thousand steps */
+    int64_t flush_ns;          /* how often the monitors send */
+    const struct table *hosts; /* of struct listed_host: the nodes that should have data; or NULL */
+};
+
+/* Free the verdict even on failure. */
+int fleet_judge(struct verdict *verdict, struct clickhouse *server,
+                const struct fleet_request *request, error_text *error);

@@ -1,0 +1,367 @@
+/* libcurl brings in thirty more libraries, so it is loaded only by those who use ClickHouse. */
+#include "plugin/clickhouse/http.h"
+
+#include "plugin/clickhouse/credentials.h"
+#include "proto/text.h"
+
+#define CURL_DISABLE_TYPECHECK
+#include <arpa/inet.h>
+#include <curl/curl.h>
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CONNECT_MS 10000L
+#define MAX_COMPLAINT_BYTES (16 * KIB)
+
+/* clang-format off */
+#define EACH_FUNCTION(X) \
+    X(easy_init) X(easy_setopt) X(easy_perform) X(easy_getinfo) X(easy_cleanup) X(easy_strerror) \
+    X(slist_append) X(slist_free_all) X(url) X(url_set) X(url_get) X(url_dup) X(url_cleanup) X(free)
+/* clang-format on */
+#define DECLARE(name) typeof(curl_##name) *(name);
+#define LOAD(name) found &= (server->curl.name = dlsym(library, "curl_" #name)) != NULL;
+#define SET(server, option, value)                                                                 \
+    (server)->curl.easy_setopt((server)->easy, CURLOPT_##option, value)
+
+struct clickhouse {
+    struct {
+        EACH_FUNCTION(DECLARE)
+    } curl;
+    CURL *easy;
+    CURLU *url;
+    char name[160]; /* the URL, for messages */
+    char *credentials_path;
+    struct credentials credentials;
+    const _Atomic int64_t *deadline_ns;
+
+    /* Of the query in hand. */
+    struct buffer *reply, complaint;
+    size_t max_bytes;
+    char detail[CURL_ERROR_SIZE];
+};
+
+static bool append_text(struct buffer *buffer, const void *data, size_t size)
+{
+    if ((size && !buffer_append(buffer, data, size)) || !buffer_append(buffer, "", 1))
+        return false;
+    buffer->size--;
+    return true;
+}
+
+bool sql_printf(struct buffer *sql, const char *format, ...)
+{
+    va_list arguments;
+    char *text;
+    bool fits;
+
+    va_start(arguments, format);
+    fits = vasprintf(&text, format, arguments) >= 0;
+    va_end(arguments);
+    if (!fits)
+        return false;
+    fits = append_text(sql, text, strlen(text));
+    free(text);
+    return fits;
+}
+
+bool sql_quote(struct buffer *sql, const char *text)
+{
+    bool fits = append_text(sql, "'", 1);
+
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        fits &= *at < ' ' || *at > '~' || *at == '\'' || *at == '\\'
+                    ? sql_printf(sql, "\\x%02x", *at)
+                    : append_text(sql, at, 1);
+    return fits && append_text(sql, "'", 1);
+}
+
+static long status_of(struct clickhouse *server)
+{
+    long status = 0;
+
+    server->curl.easy_getinfo(server->easy, CURLINFO_RESPONSE_CODE, &status);
+    return status;
+}
+
+static size_t on_bytes(char *data, size_t one, size_t size, void *context)
+{
+    struct clickhouse *server = context;
+
+    if (status_of(server) != 200)
+        append_text(&server->complaint, data,
+                    MIN(size, MAX_COMPLAINT_BYTES - server->complaint.size));
+    else if (server->reply && (size > server->max_bytes - server->reply->size ||
+                               !append_text(server->reply, data, size)))
+        return 0;
+    return size;
+}
+
+static int on_progress(void *context, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
+                       curl_off_t sent)
+{
+    const struct clickhouse *server = context;
+    int64_t deadline_ns = server->deadline_ns ? *server->deadline_ns : 0;
+
+    return deadline_ns && monotonic_ns() > deadline_ns;
+}
+
+static int load(struct clickhouse *server, error_text *error)
+{
+    void *library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_NODELETE);
+    bool found = true;
+
+    if (!library)
+        return fail(error, -ELIBACC, "%s; install libcurl to use ClickHouse", dlerror());
+    EACH_FUNCTION(LOAD)
+    if (!found)
+        return fail(error, -ELIBBAD, "libcurl is too old for ClickHouse; install 7.62 or later");
+    server->easy = server->curl.easy_init();
+    server->url = server->curl.url();
+    return server->easy && server->url ? 0 : fail_memory(error);
+}
+
+static bool add_parameter(struct clickhouse *server, CURLU *url, const char *name,
+                          const char *value)
+{
+    struct buffer pair = {0};
+    bool fits =
+        sql_printf(&pair, "%s=%s", name, value) &&
+        !server->curl.url_set(url, CURLUPART_QUERY, pair.data, CURLU_APPENDQUERY | CURLU_URLENCODE);
+
+    buffer_free(&pair);
+    return fits;
+}
+
+static bool is_loopback(const char *host)
+{
+    struct in_addr address;
+
+    return strcasecmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0 ||
+           (inet_aton(host, &address) && ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET);
+}
+
+/* A URL that is refused may hold a password, so it is not shown. */
+static int set_url(struct clickhouse *server, const char *url, error_text *error)
+{
+    char *host;
+
+    if (strpbrk(url, "@?#"))
+        return fail(error, -EINVAL,
+                    "ClickHouse's URL takes no user, password or parameters; put USER:PASSWORD in "
+                    "a credentials file");
+    if ((strncasecmp(url, "http://", 7) != 0 && strncasecmp(url, "https://", 8) != 0) ||
+        server->curl.url_set(server->url, CURLUPART_URL, url, 0) ||
+        server->curl.url_get(server->url, CURLUPART_HOST, &host, 0))
+        return fail(error, -EINVAL,
+                    "ClickHouse's URL must be like http://HOST:8123 or https://HOST:8443");
+    if (is_loopback(host))
+        SET(server, PROXY, "");
+    server->curl.free(host);
+    text_printable(server->name, sizeof(server->name), url);
+    return 0;
+}
+
+static int set_files(struct clickhouse *server, const struct clickhouse_options *options,
+                     error_text *error)
+{
+    if (options->ca_path && *options->ca_path) {
+        if (strncasecmp(options->url, "https://", 8) != 0)
+            return fail(error, -EINVAL, "a CA file is given, but %s is not encrypted; use https://",
+                        server->name);
+        if (eaccess(options->ca_path, R_OK))
+            return fail_errno(error, "cannot read the CA file %s", options->ca_path);
+        SET(server, CAINFO, options->ca_path);
+        SET(server, CAPATH, NULL);
+    }
+    if (!options->credentials_path || !*options->credentials_path)
+        return 0;
+    server->credentials_path = strdup(options->credentials_path);
+    return server->credentials_path
+               ? credentials_read(&server->credentials, server->credentials_path, error)
+               : fail_memory(error);
+}
+
+int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *options,
+                    error_text *error)
+{
+    struct clickhouse *server = *out = calloc(1, sizeof(*server));
+    const char *database =
+        options->database && *options->database ? options->database : "rankscope";
+    int result = server ? load(server, error) : fail_memory(error);
+
+    if (result || (result = set_url(server, options->url, error)) ||
+        (result = set_files(server, options, error)))
+        return result;
+    server->deadline_ns = options->deadline_ns;
+    SET(server, NOSIGNAL, 1L);
+    /* If a connection that it has used before breaks, libcurl sends the request again unasked. */
+    SET(server, FORBID_REUSE, 1L);
+    SET(server, HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+    SET(server, CONNECTTIMEOUT_MS, CONNECT_MS);
+    SET(server, USERAGENT, "rankscope/" RANKSCOPE_VERSION);
+    SET(server, ERRORBUFFER, server->detail);
+    SET(server, WRITEFUNCTION, on_bytes);
+    SET(server, WRITEDATA, server);
+    SET(server, XFERINFOFUNCTION, on_progress);
+    SET(server, XFERINFODATA, server);
+    SET(server, NOPROGRESS, 0L);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    SET(server, QUICK_EXIT, 1L); /* a time-out does not wait for a name server */
+#endif
+    /* Without the latter, an error that comes late is appended to a reply that says 200. */
+    return add_parameter(server, server->url, "database", database) &&
+                   add_parameter(server, server->url, "wait_end_of_query", "1")
+               ? 0
+               : fail_memory(error);
+}
+
+void clickhouse_close(struct clickhouse *server)
+{
+    if (!server)
+        return;
+    if (server->easy)
+        server->curl.easy_cleanup(server->easy);
+    if (server->url)
+        server->curl.url_cleanup(server->url);
+    buffer_free(&server->complaint);
+    free(server->credentials_path);
+    explicit_bzero(&server->credentials, sizeof(server->credentials));
+    free(server);
+}
+
+static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t timeout_ns,
+                            error_text *error)
+{
+    const char *detail = *server->detail ? server->detail : server->curl.easy_strerror(code);
+    long sent = 0;
+
+    server->curl.easy_getinfo(server->easy, CURLINFO_REQUEST_SIZE, &sent);
+    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
+        return fail(error, -ENOTCONN,
+                    "cannot trust the certificate of ClickHouse at %s (%s); give the PEM file of "
+                    "its CA, and the host name that it is made out to",
+                    server->name, detail);
+    if (code == CURLE_SSL_CONNECT_ERROR)
+        return fail(error, -ENOTCONN,
+                    "no TLS with ClickHouse at %s (%s); check that this is its https_port",
+                    server->name, detail);
+    if (code == CURLE_COULDNT_CONNECT)
+        return fail(
+            error, -ENOTCONN,
+            "ClickHouse at %s refuses connections or is out of reach; start it, or correct the URL",
+            server->name);
+    if (code == CURLE_ABORTED_BY_CALLBACK)
+        return fail(error, -ETIMEDOUT, "ClickHouse at %s had not answered when time was up",
+                    server->name);
+    if (!sent)
+        return fail(error, -ENOTCONN,
+                    "cannot reach ClickHouse at %s (%s); check the URL and the network",
+                    server->name, detail);
+    if (code == CURLE_WRITE_ERROR)
+        return fail(error, -EMSGSIZE, "the reply of ClickHouse at %s is over %s; ask for less",
+                    server->name, text_of_size(server->max_bytes).text);
+    if (code == CURLE_OPERATION_TIMEDOUT)
+        return fail(error, -ETIMEDOUT,
+                    "ClickHouse at %s did not answer in time (at most %s); check its load",
+                    server->name, text_of_duration(timeout_ns).text);
+    return fail(error, -EIO,
+                "no whole reply from ClickHouse at %s (%s); check that it runs, and the URL's "
+                "scheme and port",
+                server->name, detail);
+}
+
+/* Each list is of the server's error codes, and ends with 0. */
+static const struct {
+    int result;
+    const char *remedy;
+    short codes[16];
+} refusals[] = {
+    {-EACCES,
+     "check USER:PASSWORD in the credentials file, and that user's rights",
+     {164, 192, 193, 194, 195, 291, 497, 516}},
+    {-ENOENT, "load this version's schema.sql, or name the database that has it", {16, 47, 60, 81}},
+    {-EINVAL,
+     "compare its tables with schema.sql",
+     {6, 26, 27, 33, 41, 43, 53, 62, 70, 117, 128, 131, 190, 354, 395, 469}},
+    {-EBUSY, "wait for that query", {216}},
+};
+
+static int explain_refusal(struct clickhouse *server, error_text *error)
+{
+    char *said = server->complaint.size ? server->complaint.data : (char[]){""}, *at, line[240];
+    const char *password = server->credentials.password, *remedy = "see its log";
+    long status = status_of(server), code = 0;
+    int result = -EIO;
+
+    if (strncmp(said, "Code: ", 6) == 0)
+        code = strtol(said + 6, NULL, 10);
+    else if (status == 401 || status == 403)
+        code = 516;
+    else
+        remedy = "check that the URL is that of its HTTP interface, with no redirect";
+    for (size_t i = 0; i < COUNT_OF(refusals); i++)
+        for (const short *known = refusals[i].codes; *known; known++)
+            if (*known == code) {
+                result = refusals[i].result;
+                remedy = refusals[i].remedy;
+            }
+    for (at = said; *password && (at = strstr(at, password)); at += strlen(password))
+        memset(at, '*', strlen(password));
+    if ((at = strstr(said, "DB::Exception: ")))
+        said = at + strlen("DB::Exception: ");
+    if ((at = strstr(said, ", e.what()")))
+        *at = '\0';
+    said[strcspn(said, "\r\n")] = '\0';
+    return fail(error, result, "ClickHouse at %s answers %ld (%s); %s", server->name, status,
+                text_printable(line, sizeof(line), said), remedy);
+}
+
+int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
+                     struct buffer *reply, error_text *error)
+{
+    int64_t timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
+    struct curl_slist *headers = server->curl.slist_append(NULL, "Expect:");
+    CURLU *url = server->curl.url_dup(server->url);
+    struct credentials latest;
+    CURLcode code = CURLE_OUT_OF_MEMORY;
+
+    /* The password may have been changed meanwhile. */
+    if (server->credentials_path) {
+        if (!credentials_read(&latest, server->credentials_path, NULL))
+            server->credentials = latest;
+        explicit_bzero(&latest, sizeof(latest));
+        SET(server, USERNAME, server->credentials.user);
+        SET(server, PASSWORD, server->credentials.password);
+    }
+    server->reply = reply;
+    server->max_bytes = query->max_bytes ? query->max_bytes : MIB;
+    server->complaint.size = 0;
+    if (reply)
+        reply->size = 0;
+    if (headers && url && (!reply || append_text(reply, "", 0)) &&
+        server->curl.slist_append(headers, "Content-Type: application/octet-stream") &&
+        (!query->is_gzipped || server->curl.slist_append(headers, "Content-Encoding: gzip")) &&
+        (!query->body || add_parameter(server, url, "query", query->sql)) &&
+        /* Else a Distributed table answers before the shards have the rows. */
+        (!query->body || add_parameter(server, url, "insert_distributed_sync", "1")) &&
+        (!query->id || add_parameter(server, url, "query_id", query->id))) {
+        SET(server, CURLU, url);
+        SET(server, HTTPHEADER, headers);
+        SET(server, TIMEOUT_MS, (long)MAX(timeout_ns / MS_NS, 1));
+        SET(server, POSTFIELDSIZE_LARGE,
+            (curl_off_t)(query->body ? query->body->size : strlen(query->sql)));
+        SET(server, POSTFIELDS, query->body && query->body->size ? query->body->data : query->sql);
+        code = server->curl.easy_perform(server->easy);
+    }
+    server->curl.slist_free_all(headers);
+    server->curl.url_cleanup(url);
+    if (code == CURLE_OUT_OF_MEMORY)
+        return fail_memory(error);
+    if (code)
+        return explain_transfer(server, code, timeout_ns, error);
+    return status_of(server) == 200 ? 0 : explain_refusal(server, error);
+}

@@ -1,0 +1,51 @@
+/* A small blocking client of ClickHouse's HTTP interface. One thread uses it at a time. */
+#pragma once
+
+#include "proto/base.h"
+#include "proto/buffer.h"
+
+#include <stdatomic.h>
+
+/* All but the URL may be NULL or empty. */
+struct clickhouse_options {
+    const char *url;
+    const char *credentials_path; /* see credentials.h */
+    const char *ca_path;          /* else the system's authorities */
+    const char *database;         /* else "rankscope" */
+    /* While not 0, the monotonic time after which every query is given up within a second. */
+    const _Atomic int64_t *deadline_ns;
+};
+
+struct clickhouse_query {
+    const char *sql;
+    const struct buffer *body; /* optional: the rows of an INSERT */
+    bool is_gzipped;           /* the body */
+    const char *id;            /* optional: the server runs one query with an id at a time */
+    int64_t timeout_ns;        /* 0: a minute */
+    size_t max_bytes;          /* of the reply; 0: 1 MiB */
+};
+
+struct clickhouse;
+
+/* Loads libcurl, and checks the options and the files. It does not connect. Close even on failure.
+ */
+int clickhouse_open(struct clickhouse **server, const struct clickhouse_options *options,
+                    error_text *error);
+void clickhouse_close(struct clickhouse *server);
+
+/*
+ * Sends the query once, and replaces what `reply` holds, if that is not NULL. A NUL follows the
+ * reply's last byte. No error shows the password. Among them:
+ *   -ENOTCONN  nothing was sent: no connection, or no trust in the certificate
+ *   -EACCES    the user or the password is wrong, or the user lacks a right
+ *   -ENOENT    the database, a table or a column is missing
+ *   -EINVAL    the server cannot take this SQL or these rows, and never will
+ *   -EBUSY     a query with this id is still running
+ *   -EMSGSIZE, -ETIMEDOUT, and -EIO for the rest
+ */
+int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
+                     struct buffer *reply, error_text *error);
+
+/* These append, and return false when out of memory. A NUL follows, which `size` leaves out. */
+bool sql_printf(struct buffer *sql, const char *format, ...) PRINTF_LIKE(2, 3);
+bool sql_quote(struct buffer *sql, const char *text); /* as a literal, with its quotes */

@@ -1,0 +1,34 @@
+/* An account's rows as those of schema.sql's tables, in ClickHouse's RowBinary format. */
+#pragma once
+
+#include "plugin/analysis/verdict/account.h"
+#include "plugin/clickhouse/codec.h"
+
+enum row_table {
+    TABLE_STEPS,
+    TABLE_STANDSTILLS,
+};
+
+/* The bits of the column `flags`. */
+enum {
+    ROW_IS_UNSOUND = 1,
+    ROW_HAS_GAP = 2,
+    ROW_LACKS_SCHEDULER = 4,
+    ROW_LACKS_MEMORY = 8,
+    ROW_IS_FIRST = 16, /* of its trainer */
+    ROW_IS_OPEN = 32,
+};
+
+/* These three append, and return false when out of memory. "a, b, c", with no NUL. */
+bool rows_put_columns(struct buffer *out, enum row_table table);
+bool rows_put_step(struct buffer *out, const struct account *account, const struct step_row *row);
+bool rows_put_standstill(struct buffer *out, const struct account *account);
+
+/*
+ * Reads a row, and adds it to the account that `find` gives for its trainer. Steps must come in
+ * order of time, and before the standstill. A repeat of the last step, and a standstill that a step
+ * has overtaken, are left out. A failure shows in the codec.
+ */
+void rows_take(struct codec *in, enum row_table table,
+               struct account *(*find)(void *context, const struct rankscope_trainer *trainer),
+               void *context);

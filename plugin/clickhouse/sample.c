@@ -1,0 +1,153 @@
+/* The verdict compares a rank with the median one, so the sample must have the job's median. */
+#include "plugin/clickhouse/sample.h"
+
+#include "plugin/analysis/catalog.h"
+
+#define WHOLE_JOB 64
+#define BY_COST 12
+#define BY_MEAN 4
+#define OF_EACH_STATE 4
+#define MAX_STANDING 24
+#define MIN_OF_HALF 24
+#define NEIGHBOURS 4
+#define MAX_HOST_MATES 16
+/* Some rank is the busiest in every step. By less than this share, that is chance. */
+#define LEAST_LEAD 0.01
+
+struct candidate {
+    struct surveyed_rank *rank;
+    double score;
+};
+
+static int highest_first(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+
+    return a->score != b->score ? ORDER(b->score, a->score) : ORDER(a->rank->rank, b->rank->rank);
+}
+
+/* By state; in each, those that have come least far, and then those that ended soonest. */
+static int by_standing(const void *left, const void *right)
+{
+    const struct surveyed_rank *a = ((const struct candidate *)left)->rank,
+                               *b = ((const struct candidate *)right)->rank;
+    const int orders[] = {strcmp(a->state, b->state), ORDER(a->still_step, b->still_step),
+                          ORDER(a->progress, b->progress), ORDER(a->still_ns, b->still_ns),
+                          ORDER(a->rank, b->rank)};
+
+    for (size_t i = 0; i < COUNT_OF(orders); i++)
+        if (orders[i])
+            return orders[i];
+    return 0;
+}
+
+static void choose_highest(struct candidate *candidates, size_t count, size_t wanted)
+{
+    qsort(candidates, count, sizeof(*candidates), highest_first);
+    for (size_t i = 0; i < MIN(count, wanted) && candidates[i].score > 0; i++)
+        candidates[i].rank->is_chosen = true;
+}
+
+static void choose_standing(struct candidate *candidates, size_t count)
+{
+    size_t chosen = 0;
+
+    qsort(candidates, count, sizeof(*candidates), by_standing);
+    for (size_t i = 0, place = 0; i < count && chosen < MAX_STANDING; i++) {
+        struct surveyed_rank *rank = candidates[i].rank;
+
+        place = i && !strcmp(rank->state, candidates[i - 1].rank->state) ? place + 1 : 0;
+        chosen += place < OF_EACH_STATE && !rank->is_chosen;
+        rank->is_chosen |= place < OF_EACH_STATE;
+    }
+}
+
+/* What slows a whole node lets one of its ranks come last every time. */
+static void choose_host_mates(struct candidate *candidates, size_t count, const char *host)
+{
+    for (size_t i = 0; i < count; i++)
+        candidates[i].score = !strcmp(candidates[i].rank->host, host);
+    choose_highest(candidates, count, MAX_HOST_MATES);
+}
+
+static void choose_suspects(struct survey *survey, struct candidate *candidates, size_t count)
+{
+    /* Where waits are not marked, all ranks are as busy, and only the others tell them apart. */
+    static const size_t means[] = {
+        offsetof(struct surveyed_rank, busy_ns), offsetof(struct surveyed_rank, stall_ns),
+        offsetof(struct surveyed_rank, running_ns), offsetof(struct surveyed_rank, arrival_ns)};
+
+    TABLE_EACH(surveyed_step, step, &survey->steps) {
+        struct surveyed_rank *rank = table_find(&survey->ranks, &step->rank, sizeof(step->rank));
+
+        if (rank && step->most_busy_ns > (1 + LEAST_LEAD) * step->mean_busy_ns)
+            rank->cost_ns += step->most_busy_ns - step->mean_busy_ns;
+    }
+    for (size_t i = 0; i < count; i++)
+        candidates[i].score = candidates[i].rank->cost_ns;
+    choose_highest(candidates, count, BY_COST);
+    if (candidates->score > 0)
+        choose_host_mates(candidates, count, candidates->rank->host);
+    for (size_t m = 0; m < COUNT_OF(means); m++) {
+        for (size_t i = 0; i < count; i++)
+            memcpy(&candidates[i].score, (const char *)candidates[i].rank + means[m],
+                   sizeof(double));
+        choose_highest(candidates, count, BY_MEAN);
+    }
+    choose_standing(candidates, count);
+}
+
+static size_t count_chosen(const struct candidate *candidates, size_t count)
+{
+    size_t chosen = 0;
+
+    for (size_t i = 0; i < count; i++)
+        chosen += candidates[i].rank->is_chosen;
+    return chosen;
+}
+
+/* Until so many are chosen. A fixed shuffle, in runs of neighbours, as their rows lie together. */
+static void choose_ordinary(struct candidate *candidates, size_t count, size_t wanted)
+{
+    for (size_t i = 0; i < count; i++)
+        candidates[i].score =
+            candidates[i].rank->is_chosen
+                ? 0
+                : 1.0 + (uint32_t)((candidates[i].rank->rank / NEIGHBOURS + 1) * 2654435761U);
+    choose_highest(candidates, count, wanted - count_chosen(candidates, count));
+}
+
+/* The job's median rank, and as many that are busier as are less busy. */
+static void choose_balance(struct candidate *candidates, size_t count)
+{
+    size_t busier = count / 2, others = count - busier - 1, each;
+    struct candidate *rest = candidates + busier + 1;
+
+    for (size_t i = 0; i < count; i++)
+        candidates[i].score = candidates[i].rank->busy_ns;
+    qsort(candidates, count, sizeof(*candidates), highest_first);
+    candidates[busier].rank->is_chosen = true;
+    each = MAX(MIN_OF_HALF, MAX(count_chosen(candidates, busier), count_chosen(rest, others)));
+    choose_ordinary(candidates, busier, each);
+    choose_ordinary(rest, others, each);
+}
+
+bool sample_choose(struct survey *survey)
+{
+    struct candidate *candidates = calloc(table_count(&survey->ranks) + 1, sizeof(*candidates));
+    size_t count = 0;
+
+    if (!candidates)
+        return false;
+    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+        if (rank_has_data(rank))
+            candidates[count++].rank = rank;
+    if (count <= WHOLE_JOB) {
+        choose_ordinary(candidates, count, count);
+    } else {
+        choose_suspects(survey, candidates, count);
+        choose_balance(candidates, count);
+    }
+    free(candidates);
+    return true;
+}

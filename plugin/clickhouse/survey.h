@@ -1,0 +1,74 @@
+/* What the database says of a job as a whole: a line for each rank, and one for each step. */
+#pragma once
+
+#include "plugin/clickhouse/http.h"
+#include "plugin/clickhouse/rows.h"
+
+#include <limits.h>
+
+struct surveyed_rank {
+    struct entry entry; /* by rank */
+    uint32_t rank, pid, world_size;
+    char host[HOST_NAME_MAX + 1];
+    int64_t seen_ns; /* the start of its latest row of either table, on its own host's clock */
+
+    bool has_steps;
+    uint64_t last_step;
+    int64_t last_start_ns;
+    double skew_ns; /* of its clock, from that of the rank that gives the window */
+    double busy_ns, stall_ns, running_ns, arrival_ns; /* of its mean step */
+    double cost_ns; /* its lead over the mean rank, in the steps in which it was the busiest */
+
+    /* Its standstill, if no step has overtaken that. */
+    char state[32]; /* "" if it has none */
+    uint64_t still_step, progress;
+    int64_t still_ns;
+
+    bool is_stale; /* its rows end well before the others' */
+    bool is_chosen;
+    struct account *account;
+};
+
+static inline bool rank_is_compared(const struct surveyed_rank *rank)
+{
+    return rank->has_steps && !rank->is_stale;
+}
+
+static inline bool rank_has_ended(const struct surveyed_rank *rank)
+{
+    return !strcmp(rank->state, "exited") || !strcmp(rank->state, "died");
+}
+
+struct surveyed_step {
+    struct entry entry; /* by number */
+    uint64_t number;
+    uint64_t rows, incomplete; /* the latter lack kernel events or have lost records */
+    double mean_busy_ns, most_busy_ns;
+    /* Of the busiest rank. */
+    uint32_t rank;
+    double stall_ns;
+    char stall_cause[32];
+};
+
+/* Set the first four; the rest starts as zeros. */
+struct survey {
+    struct clickhouse *server;
+    const char *job;
+    int64_t last_ns; /* 0: the last thousand steps */
+    int64_t flush_ns;
+
+    struct buffer where; /* SQL for the job's latest attempt; empty if it has no rows */
+    uint32_t world_size;
+    int64_t latest_ns;
+    struct table ranks, steps;
+    /* The window. Its time is only a bound that spares reading, as the hosts' clocks differ. */
+    bool has_steps;
+    uint64_t first_step, last_step;
+    int64_t from_ns;
+    struct buffer lap; /* SQL that keeps out earlier steps of the same numbers */
+};
+
+int survey_take(struct survey *survey, error_text *error);
+void survey_free(struct survey *survey);
+/* Gives each chosen rank an account with its rows. The caller frees those, even on failure. */
+int survey_fetch(struct survey *survey, error_text *error);

@@ -1,0 +1,23 @@
+/* One rank, the reference, gives the steps to compare. This finds them on the others' clocks. */
+#pragma once
+
+#include "plugin/clickhouse/survey.h"
+
+#define MAX_STEPS 20000
+/* Ranks are first looked for among the rows of so long before the window. */
+#define USUAL_SKEW_NS (60 * SECOND_NS)
+
+#define TEXT(buffer) ((const char *)(buffer).data)
+
+struct reference {
+    uint32_t rank, pid;
+    struct buffer steps; /* of struct reference_step: its window, the latest first */
+};
+
+struct reference_step {
+    uint64_t number;
+    int64_t start_ns, wall_ns;
+};
+
+/* Ends the window at the last step that every rank has sent, but for those that are far behind. */
+bool window_close(struct survey *survey, const struct reference *reference);

@@ -1,0 +1,310 @@
+/*
+ * Packs a record into 10 to 30 bytes: its kind and flags, its times, a bit for each field that
+ * follows, and those fields. Most fields repeat the last value, and take no more than their bit.
+ */
+#include "plugin/core/block.h"
+
+#include "proto/fields.h"
+#include "proto/wire.h"
+
+#include <string.h>
+
+#define KIND_MASK 0x1f
+#define FLAG_UNFINISHED 0x20
+#define FLAG_UNIX_TIME 0x40
+#define FLAG_HAS_DETAIL 0x80
+
+/* A text is one of these, or else the offset of its first copy, which is always larger. */
+#define TEXT_EMPTY 0
+#define TEXT_FOLLOWS 1
+
+/* The most that a record takes, less its holders and new texts. So only those check for room. */
+#define NUMBERS_BYTES (4 + (3 + MAX_FIELDS) * VARINT_MAX_BYTES)
+#define HOLDER_BYTES (3 * VARINT_MAX_BYTES)
+
+/* Each kind gets code of its own, in which its table of fields is constants. */
+#define UNROLLED static inline __attribute__((always_inline))
+
+_Static_assert(sizeof(struct block) == BLOCK_BYTES, "blocks are counted by this size");
+_Static_assert(KIND_COUNT <= KIND_MASK + 1, "a kind shares its byte with the flags");
+_Static_assert(MAX_FIELDS <= 24, "the fields' bits have three bytes at most");
+
+static bool has_room(const struct block *block, const uint8_t *at, size_t size)
+{
+    return size + NUMBERS_BYTES + HOLDER_BYTES <=
+           (size_t)(block->bytes + sizeof(block->bytes) - at);
+}
+
+/* Of a difference that may have wrapped. */
+static uint64_t zigzag(uint64_t value)
+{
+    return value << 1 ^ -(value >> 63);
+}
+
+static uint64_t unzigzag(uint64_t value)
+{
+    return value >> 1 ^ -(value & 1);
+}
+
+UNROLLED uint8_t *put_change(uint8_t *at, uint64_t *last, uint64_t value)
+{
+    uint64_t change = zigzag(value - *last);
+
+    *last = value;
+    return varint_put(at, change);
+}
+
+static size_t hash_text(const char *text, size_t length)
+{
+    uint64_t hash = 0, word;
+    size_t done = 0;
+
+    for (; done + sizeof(word) <= length; done += sizeof(word)) {
+        memcpy(&word, text + done, sizeof(word));
+        hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+    }
+    for (word = 0; done < length; done++)
+        word = word << 8 | (uint8_t)text[done];
+    return ((hash ^ hash >> 32 ^ word) * UINT64_C(0x9e3779b97f4a7c15) >> 40) % TEXT_CACHE_SIZE;
+}
+
+UNROLLED bool is_text_at(const struct block *block, uint64_t where, const char *text)
+{
+    if (where == TEXT_EMPTY)
+        return !*text;
+    return block->bytes[where] == (uint8_t)*text &&
+           !strcmp((const char *)block->bytes + where, text);
+}
+
+/* NULL if there is no room, as for the others that put. */
+static uint8_t *put_text(struct block *block, struct block_writer *writer, uint8_t *at,
+                         const char *text, uint64_t *where)
+{
+    size_t length = strlen(text);
+    uint16_t *cached = &writer->texts[hash_text(text, length)];
+
+    *where = length ? *cached : TEXT_EMPTY;
+    if (is_text_at(block, *where, text))
+        return varint_put(at, *where);
+    if (!has_room(block, at, length + 2))
+        return NULL;
+    *at++ = TEXT_FOLLOWS;
+    *where = *cached = (uint16_t)(at - block->bytes);
+    return mempcpy(at, text, length + 1);
+}
+
+/* Training repeats itself, so a field's text is mostly the one that followed its last one before.
+ */
+UNROLLED uint8_t *put_next_text(struct block *block, struct block_writer *writer, uint8_t *at,
+                                const char *text, uint64_t *last, size_t salt)
+{
+    uint16_t *successor = &writer->successors[(*last + salt) % TEXT_CACHE_SIZE];
+
+    if (!is_text_at(block, *successor, text)) {
+        at = put_text(block, writer, at, text, last);
+        *successor = (uint16_t)*last;
+    } else if (*last != *successor) {
+        *last = *successor;
+        at = varint_put(at, *last);
+    }
+    return at;
+}
+
+static uint8_t *put_holders(struct block *block, struct block_writer *writer, uint8_t *at,
+                            const activity_t *activity)
+{
+    at = varint_put(at, activity->holder_count);
+    for (uint32_t i = 0; at && i < activity->holder_count; i++) {
+        const struct rankscope_holder *holder = &activity->holders[i];
+
+        if (!has_room(block, at, 0))
+            return NULL;
+        at = varint_put(varint_put(at, holder->pid), holder->held_ns);
+        at = put_text(block, writer, at, holder->comm ?: "", &(uint64_t){0});
+    }
+    return at;
+}
+
+/* Writes nothing for a value that is the last, or for no time or holders. */
+UNROLLED uint8_t *put_field(struct block *block, struct block_writer *writer, uint8_t *at,
+                            const activity_t *activity, const struct field *field)
+{
+    uint64_t *last = &writer->place.values[field->offset / 4], value;
+
+    if (field->type == FIELD_TEXT)
+        return put_next_text(block, writer, at, field_text(activity, field), last, field->offset);
+    if (field->type == FIELD_HOLDERS)
+        return activity->holder_count ? put_holders(block, writer, at, activity) : at;
+    value = field_number(activity, field);
+    if (field->type == FIELD_TIME)
+        return value ? varint_put(at, zigzag(value - (uint64_t)activity->start_ns)) : at;
+    return value == *last ? at : put_change(at, last, value);
+}
+
+UNROLLED uint8_t *put_fields(struct block *block, struct block_writer *writer, uint8_t *bits_at,
+                             const activity_t *activity, const struct field *fields, size_t count)
+{
+    uint8_t *at = bits_at + howmany(count, 8);
+    uint32_t bits = 0;
+
+#pragma GCC unroll 24
+    for (size_t i = 0; i < count; i++) {
+        uint8_t *next = put_field(block, writer, at, activity, &fields[i]);
+
+        if (!next)
+            return NULL;
+        if (next != at)
+            bits |= 1U << i;
+        at = next;
+    }
+    for (size_t i = 0; i < count; i += 8)
+        *bits_at++ = (uint8_t)(bits >> i);
+    return at;
+}
+
+static uint8_t *put_record(struct block *block, struct block_writer *writer,
+                           const activity_t *activity, int64_t at_ns, bool has_detail)
+{
+    uint8_t *at = block->bytes + block->used;
+
+    if (!has_room(block, at, 0))
+        return NULL;
+    *at++ =
+        (uint8_t)(activity->kind | (activity->unfinished ? FLAG_UNFINISHED : 0) |
+                  (activity->unix_time ? FLAG_UNIX_TIME : 0) | (has_detail ? FLAG_HAS_DETAIL : 0));
+    at = put_change(at, &writer->place.at_ns, (uint64_t)at_ns);
+    at =
+        put_change(at, &writer->place.end_less_at_ns, (uint64_t)activity->end_ns - (uint64_t)at_ns);
+    at = varint_put(at, (uint64_t)activity->end_ns - (uint64_t)activity->start_ns);
+#define PUT(kind, label, member, fields)                                                           \
+    case kind:                                                                                     \
+        return put_fields(block, writer, at, activity, fields, COUNT_OF(fields));
+    switch (activity->kind) {
+        EACH_KIND(PUT) /* NOLINT(bugprone-branch-clone): some kinds share their fields */
+    default:
+        return at;
+    }
+}
+
+bool block_append(struct block *block, struct block_writer *writer, const activity_t *activity,
+                  int64_t at_ns, bool has_detail)
+{
+    const uint8_t *end;
+
+    if (!block->count)
+        memset(writer, 0, sizeof(*writer));
+    end = put_record(block, writer, activity, at_ns, has_detail);
+    if (!end) {
+        /* The writer has noted values that the block does not have. */
+        block->used = block->count ? sizeof(block->bytes) : 0;
+        return false;
+    }
+    block->min_at_ns = block->count ? MIN(block->min_at_ns, at_ns) : at_ns;
+    block->max_at_ns = block->count ? MAX(block->max_at_ns, at_ns) : at_ns;
+    block->used = (uint32_t)(end - block->bytes);
+    block->count++;
+    return true;
+}
+
+UNROLLED uint64_t get(const struct block *block, size_t *offset)
+{
+    uint64_t value = 0;
+
+    for (unsigned shift = 0;; shift += 7) {
+        uint8_t byte = block->bytes[(*offset)++];
+
+        value |= (uint64_t)(byte & 0x7f) << shift;
+        if (byte < 0x80)
+            return value;
+    }
+}
+
+/* Returns where it is. */
+static uint64_t get_text(const struct block *block, size_t *offset)
+{
+    uint64_t where = get(block, offset);
+
+    if (where == TEXT_FOLLOWS) {
+        where = *offset;
+        *offset += strlen((const char *)block->bytes + where) + 1;
+    }
+    return where;
+}
+
+static const char *text_at(const struct block *block, uint64_t where)
+{
+    return where == TEXT_EMPTY ? "" : (const char *)block->bytes + where;
+}
+
+static void get_holders(const struct block *block, size_t *offset, struct stored *out)
+{
+    out->activity.holder_count = (uint32_t)get(block, offset);
+    for (uint32_t i = 0; i < out->activity.holder_count; i++) {
+        out->holders[i].pid = (uint32_t)get(block, offset);
+        out->holders[i].held_ns = get(block, offset);
+        out->holders[i].comm = text_at(block, get_text(block, offset));
+    }
+}
+
+UNROLLED void get_field(const struct block *block, struct block_place *place,
+                        const struct field *field, bool follows, struct stored *out)
+{
+    uint64_t *last = &place->values[field->offset / 4];
+    activity_t *activity = &out->activity;
+
+    if (field->type == FIELD_TEXT) {
+        if (follows)
+            *last = get_text(block, &place->offset);
+        field_set_text(activity, field, text_at(block, *last));
+    } else if (field->type == FIELD_HOLDERS) {
+        activity->holders = out->holders;
+        if (follows)
+            get_holders(block, &place->offset, out);
+    } else if (field->type == FIELD_TIME) {
+        if (follows)
+            field_set_number(activity, field,
+                             (uint64_t)activity->start_ns + unzigzag(get(block, &place->offset)));
+    } else {
+        if (follows)
+            *last += unzigzag(get(block, &place->offset));
+        field_set_number(activity, field, *last);
+    }
+}
+
+UNROLLED void get_fields(const struct block *block, struct block_place *place,
+                         const struct field *fields, size_t count, struct stored *out)
+{
+    uint32_t bits = 0;
+
+    for (size_t i = 0; i < count; i += 8)
+        bits |= (uint32_t)block->bytes[place->offset++] << i;
+#pragma GCC unroll 24
+    for (size_t i = 0; i < count; i++)
+        get_field(block, place, &fields[i], bits >> i & 1, out);
+}
+
+void block_read(const struct block *block, struct block_place *place, struct stored *out)
+{
+    uint8_t head = block->bytes[place->offset++];
+    activity_t *activity = &out->activity;
+
+    explicit_bzero(activity, sizeof(*activity)); /* quicker than the compiler's own way */
+    activity->kind = head & KIND_MASK;
+    activity->unfinished = head & FLAG_UNFINISHED;
+    activity->unix_time = head & FLAG_UNIX_TIME;
+    out->has_detail = head & FLAG_HAS_DETAIL;
+    place->at_ns += unzigzag(get(block, &place->offset));
+    place->end_less_at_ns += unzigzag(get(block, &place->offset));
+    out->at_ns = (int64_t)place->at_ns;
+    activity->end_ns = (int64_t)(place->at_ns + place->end_less_at_ns);
+    activity->start_ns = (int64_t)((uint64_t)activity->end_ns - get(block, &place->offset));
+#define GET(kind, label, member, fields)                                                           \
+    case kind:                                                                                     \
+        get_fields(block, place, fields, COUNT_OF(fields), out);                                   \
+        break;
+    switch (activity->kind) {
+        EACH_KIND(GET) /* NOLINT(bugprone-branch-clone) */
+    default:
+        break;
+    }
+}

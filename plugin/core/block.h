@@ -1,0 +1,29 @@
+/* A block of the store: each record as varints of what has changed, and each text once. */
+#pragma once
+
+#include "plugin/core/store.h"
+
+#define BLOCK_BYTES (32 * KIB)
+#define TEXT_CACHE_SIZE 256
+
+struct block {
+    struct block *next;
+    uint64_t first;  /* the number of its first record */
+    uint64_t weight; /* of its records; see store.c */
+    uint32_t count, used;
+    int64_t min_at_ns, max_at_ns;
+    uint8_t bytes[BLOCK_BYTES - 48];
+};
+
+/* For the block that is being filled. */
+struct block_writer {
+    struct block_place place;
+    uint16_t texts[TEXT_CACHE_SIZE];      /* by hash: where a text was last written */
+    uint16_t successors[TEXT_CACHE_SIZE]; /* by where a text is: where the next one was */
+};
+
+/* False if it does not fit. A block that has records then takes no more. */
+bool block_append(struct block *block, struct block_writer *writer, const activity_t *activity,
+                  int64_t at_ns, bool has_detail);
+/* Reads the record at `place`, and advances that. */
+void block_read(const struct block *block, struct block_place *place, struct stored *out);

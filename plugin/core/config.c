@@ -1,0 +1,151 @@
+/* Gathers the settings: the defaults, a JSON file, and "key=value" pairs. */
+#include "plugin/core/config.h"
+
+#include "bpf/shared.h"
+#include "ipc/sp.h"
+#include "plugin/core/config_keys.h"
+#include "proto/text.h"
+
+#include <json-c/json.h>
+#include <rankscope/monitor.h>
+#include <stdio.h>
+#include <string.h>
+
+#define MAX_FILE_BYTES (16 * KIB)
+
+/* json-c keeps the last of two equal keys. To see the other, rename one mention and parse again. */
+static bool is_repeated(char *text, const char *name)
+{
+    bool repeated = false;
+
+    for (char *at = text; !repeated && (at = strstr(at, name)); at++) {
+        json_object *root;
+        char renamed[32];
+
+        *at = '#';
+        snprintf(renamed, sizeof(renamed), "#%s", name + 1);
+        root = json_tokener_parse(text);
+        repeated = json_object_object_get_ex(root, name, NULL) &&
+                   json_object_object_get_ex(root, renamed, NULL);
+        json_object_put(root);
+        *at = name[0];
+    }
+    return repeated;
+}
+
+static int apply_object(struct config *config, json_object *root, char *text, const char *path,
+                        error_text *error)
+{
+    if (!json_object_is_type(root, json_type_object))
+        return fail(error, -EINVAL, "%s: the configuration must be one JSON object", path);
+    json_object_object_foreach(root, name, value) {
+        const struct config_key *key = config_key_find(name, strlen(name), path, error);
+        bool is_text = json_object_is_type(value, json_type_string);
+
+        if (!key)
+            return -EINVAL;
+        if (is_repeated(text, name))
+            return fail(error, -EINVAL, "%s: \"%s\" is given twice; keep one", path, name);
+        if (!value || (key->only_text && !is_text) ||
+            (is_text &&
+             strlen(json_object_get_string(value)) != (size_t)json_object_get_string_len(value)) ||
+            !key->set(config, json_object_get_string(value)))
+            return config_key_refuse(
+                key, json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE), path,
+                error);
+    }
+    return 0;
+}
+
+static int apply_text(struct config *config, char *text, size_t size, const char *path,
+                      error_text *error)
+{
+    json_tokener *tokener = json_tokener_new();
+    json_object *root = tokener ? json_tokener_parse_ex(tokener, text, (int)size + 1) : NULL;
+    enum json_tokener_error status;
+    size_t end, line = 1;
+    int result;
+
+    if (!tokener)
+        return fail_memory(error);
+    status = json_tokener_get_error(tokener);
+    end = MIN(json_tokener_get_parse_end(tokener), size);
+    json_tokener_free(tokener);
+    for (const char *at = text; (at = strchr(at, '\n')) && at < text + end; at++)
+        line++;
+    if (status != json_tokener_success || end < size)
+        result = fail(error, -EINVAL, "%s: line %zu is not valid JSON: %s", path, line,
+                      status ? json_tokener_error_desc(status) : "text follows the object");
+    else
+        result = apply_object(config, root, text, path, error);
+    json_object_put(root);
+    return result;
+}
+
+static int apply_file(struct config *config, const char *path, error_text *error)
+{
+    char text[MAX_FILE_BYTES + 2] = "";
+    FILE *file = fopen(path, "re");
+    size_t size = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0, skip;
+    int result = !file || ferror(file) ? fail_errno(error, "cannot read %s", path) : 0;
+
+    if (file)
+        fclose(file);
+    if (result)
+        return result;
+    if (size > MAX_FILE_BYTES)
+        return fail(error, -EFBIG, "%s is larger than a configuration may be, 16 KiB", path);
+    if (memchr(text, '\0', size))
+        return fail(error, -EINVAL, "%s is not UTF-8 text; save it as UTF-8", path);
+    skip = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
+    return apply_text(config, text + skip, size - skip, path, error);
+}
+
+int config_load(struct config *config, const char *path, const char *const *settings,
+                error_text *error)
+{
+    int result;
+
+    *config = (struct config){
+        .group = NO_GROUP,
+        .store_bytes = 48 * MIB,
+        .ring_bytes = 2 * MIB,
+        .max_trainers = PROBE_LEASES,
+        .sum_below_ns = 100 * US_NS,
+        .keep_exited_ns = 3600 * SECOND_NS,
+        .incident_bytes = 256 * MIB,
+        .incident_interval_ns = 300 * SECOND_NS,
+        .dynolog_dir = "/tmp",
+        .interval_ns = 5 * SECOND_NS,
+        .tls_cert = "/etc/rankscope/tls/node.crt",
+        .tls_key = "/etc/rankscope/tls/node.key",
+        .tls_ca = "/etc/rankscope/tls/ca.crt",
+        .clickhouse_flush_ns = 10 * SECOND_NS,
+        .clickhouse_spool_bytes = 256 * MIB,
+        .scheduler = true,
+        .memory = true,
+        .log_level = RANKSCOPE_LOG_INFO,
+    };
+    snprintf(config->socket, sizeof(config->socket), "%s", socket_path(NULL));
+    result = path ? apply_file(config, path, error) : 0;
+    for (; !result && settings && *settings; settings++) {
+        const char *value = strchrnul(*settings, '=');
+        const struct config_key *key =
+            config_key_find(*settings, (size_t)(value - *settings), "settings", error);
+
+        value += *value == '=';
+        if (!key)
+            result = -EINVAL;
+        else if (!key->set(config, value))
+            result = config_key_refuse(key, *value ? value : "empty", "settings", error);
+    }
+    if (!*config->incident_dir)
+        snprintf(config->incident_dir, sizeof(config->incident_dir), "%s.incidents",
+                 config->socket);
+    /* The usual socket is in a folder that a reboot empties. */
+    if (!*config->clickhouse_spool)
+        snprintf(config->clickhouse_spool, sizeof(config->clickhouse_spool),
+                 strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET) != 0 ? "%s.spool" : DEFAULT_SPOOL,
+                 config->socket);
+    return result;
+}

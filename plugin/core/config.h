@@ -1,0 +1,53 @@
+/* The monitor's settings, from a JSON file and from "key=value" pairs. */
+#pragma once
+
+#include "proto/base.h"
+
+#include <sys/types.h>
+
+#define NO_GROUP ((gid_t)-1)
+#define STATE_FOLDER "/var/lib/rankscope"
+#define DEFAULT_SPOOL STATE_FOLDER "/spool"
+
+enum bpf_use {
+    BPF_AUTO,
+    BPF_REQUIRED,
+    BPF_OFF,
+};
+
+enum triggers_use {
+    TRIGGERS_ALL,
+    TRIGGERS_HANGS,
+    TRIGGERS_OFF,
+};
+
+struct config {
+    char socket[256];
+    gid_t group;
+    uint64_t store_bytes, ring_bytes, max_trainers;
+    int64_t sum_below_ns, keep_exited_ns;
+    bool scheduler, memory, is_private;
+    char incident_dir[1024], dynolog_dir[1024];
+    uint64_t incident_bytes;
+    bool dynolog;
+    uint16_t dynolog_port;
+    uid_t dynolog_user; /* besides root, who is 0 */
+    char dynolog_address[64], dynolog_sockets[100];
+    bool metrics;
+    uint16_t metrics_port;
+    char metrics_host[256]; /* empty: every address */
+    int64_t incident_interval_ns, interval_ns;
+    char listen[300], tls_cert[1024], tls_key[1024], tls_ca[1024], tls_crl[1024];
+    char clickhouse[1024], clickhouse_database[128];
+    char clickhouse_credentials[1024], clickhouse_ca[1024], clickhouse_spool[1024];
+    uint64_t clickhouse_spool_bytes;
+    int64_t clickhouse_flush_ns;
+    int triggers;  /* enum triggers_use */
+    int bpf;       /* enum bpf_use */
+    int device;    /* enum live_source */
+    int log_level; /* enum rankscope_log_level */
+};
+
+/* Starts from the defaults. `path` and `settings` may be NULL. */
+int config_load(struct config *config, const char *path, const char *const *settings,
+                error_text *error);

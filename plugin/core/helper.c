@@ -1,0 +1,102 @@
+/* Starts and ends helpers, with no signal handler, since the monitor may be another's guest. */
+#include "plugin/core/helper.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
+#include <linux/capability.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* Beside the monitor's library, in a build tree as where it is installed. */
+static int spawn(const char *name, unsigned first, unsigned second, int socket, pid_t *pid)
+{
+    static const char anchor;
+    char path[PATH_MAX], first_text[16], second_text[16];
+    posix_spawn_file_actions_t actions;
+    Dl_info library;
+    int result;
+
+    if (!dladdr(&anchor, &library))
+        return -ENOENT;
+    snprintf(path, sizeof(path), "%.*srankscope/%s",
+             (int)(basename(library.dli_fname) - library.dli_fname), library.dli_fname, name);
+    snprintf(first_text, sizeof(first_text), "%u", first);
+    snprintf(second_text, sizeof(second_text), "%u", second);
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+    posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+    result = posix_spawn(pid, path, &actions, NULL, (char *[]){path, first_text, second_text, NULL},
+                         (char *[]){NULL});
+    posix_spawn_file_actions_destroy(&actions);
+    return -result;
+}
+
+int helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
+                 int *socket)
+{
+    int pair[2], result;
+
+    *pid = 0;
+    *socket = -1;
+    if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, pair))
+        return -errno;
+    result = spawn(name, first, second, pair[1], pid);
+    close(pair[1]);
+    if (result)
+        close(pair[0]);
+    else
+        *socket = pair[0];
+    return result;
+}
+
+void helper_kill(pid_t pid, struct buffer *killed)
+{
+    /* A host daemon may have reaped it, and then the pid is no longer ours to signal. */
+    if (pid && !waitpid(pid, NULL, WNOHANG)) {
+        kill(pid, SIGKILL);
+        buffer_append(killed, &pid, sizeof(pid));
+    }
+}
+
+void helpers_reap(struct buffer *killed, int patience_ms)
+{
+    pid_t *pids = killed->data;
+    size_t count = BUFFER_COUNT(killed, pid_t);
+
+    for (int attempt = 0; count && attempt <= patience_ms; attempt++) {
+        poll(NULL, 0, attempt > 0);
+        for (size_t i = count; i-- > 0;)
+            if (waitpid(pids[i], NULL, WNOHANG))
+                pids[i] = pids[--count];
+    }
+    killed->size = count * sizeof(pid_t);
+    if (!count)
+        buffer_free(killed);
+}
+
+bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    bool is_own = uid == geteuid();
+
+    /* A monitor without privileges cannot change its groups, and need not for its own user. */
+    if ((setgroups(group_count, groups) || setresgid(gid, gid, gid) || setresuid(uid, uid, uid)) &&
+        !is_own)
+        return false;
+    return !syscall(SYS_capset, &header, none) && !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
+           !prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+}

@@ -1,0 +1,20 @@
+/* The programs in lib/rankscope, which touch users' files with only that user's rights. */
+#pragma once
+
+#include "proto/buffer.h"
+
+#include <sys/types.h>
+
+/*
+ * Starts one with two numbers as its arguments. Its standard input is the other end of `*socket`,
+ * which is of `type`, and it inherits nothing else. On failure `*pid` is 0 and `*socket` is -1.
+ */
+int helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
+                 int *socket);
+/* Adds it to `killed`, of pid_t, unless it has been reaped. */
+void helper_kill(pid_t pid, struct buffer *killed);
+/* Waits up to about `patience_ms`. One that is stuck on a dead file system stays in `killed`. */
+void helpers_reap(struct buffer *killed, int patience_ms);
+
+/* For the helper itself. It keeps no capability, even where the user is root. */
+bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count);

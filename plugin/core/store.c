@@ -1,0 +1,296 @@
+/* Logs of blocks, fair eviction, and cursors that count what they missed. */
+#include "plugin/core/block.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#define MAX_ERAS 32
+/* A record in a trace file is larger by about this, as it repeats what has not changed. */
+#define FILE_EXTRA_BYTES 18
+
+/* Evicted records, so that a trace of the past can say how many it lacks. */
+struct era {
+    uint64_t count;
+    int64_t min_at_ns, max_at_ns;
+};
+
+/* One user's logs. */
+struct store_share {
+    struct store_share *prev, *next;
+    uint32_t uid;
+    size_t block_count;
+    struct store_log *logs;
+};
+
+struct store_log {
+    struct store_log *prev, *next;
+    struct store *store;
+    struct store_share *share;
+    struct block *oldest, *newest;
+    size_t block_count;
+    uint64_t first, end;               /* the numbers of the records that it holds */
+    uint64_t first_weight, end_weight; /* of the records before those two */
+    struct block_writer writer;
+    struct era eras[MAX_ERAS];
+    size_t era_count;
+};
+
+struct store_log *store_log_new(struct store *store, uint32_t uid)
+{
+    struct store_log *log = calloc(1, sizeof(*log));
+    struct store_share *share;
+
+    DL_SEARCH_SCALAR(store->shares, share, uid, uid);
+    if (log && !share && (share = calloc(1, sizeof(*share)))) {
+        share->uid = uid;
+        DL_APPEND(store->shares, share);
+    }
+    if (!log || !share) {
+        free(log);
+        return NULL;
+    }
+    log->store = store;
+    log->share = share;
+    DL_APPEND(share->logs, log);
+    return log;
+}
+
+/* How many records are missing if this one is. */
+static uint64_t weight_of(const activity_t *activity)
+{
+    return activity->kind == RANKSCOPE_GAP ? activity->lost : 1;
+}
+
+static void extend_era(struct era *era, const struct era *more)
+{
+    era->min_at_ns = era->count ? MIN(era->min_at_ns, more->min_at_ns) : more->min_at_ns;
+    era->max_at_ns = MAX(era->max_at_ns, more->max_at_ns);
+    era->count += more->count;
+}
+
+/* Joins the two eras that are shortest for their age, so that the recent past stays fine-grained.
+ */
+static void join_eras(struct store_log *log)
+{
+    int64_t latest_ns = log->eras[MAX_ERAS - 1].max_at_ns;
+    double best_ratio = 0;
+    size_t best = 0;
+
+    for (size_t i = 0; i + 1 < MAX_ERAS; i++) {
+        int64_t end_ns = log->eras[i + 1].max_at_ns;
+        double ratio =
+            (double)(latest_ns - end_ns) / (double)MAX(end_ns - log->eras[i].min_at_ns, 1);
+
+        if (ratio > best_ratio) {
+            best_ratio = ratio;
+            best = i;
+        }
+    }
+    extend_era(&log->eras[best], &log->eras[best + 1]);
+    log->era_count--;
+    memmove(&log->eras[best + 1], &log->eras[best + 2],
+            (log->era_count - best - 1) * sizeof(struct era));
+}
+
+static struct block *take_oldest(struct store_log *log)
+{
+    struct block *block = log->oldest;
+
+    if (log->era_count == MAX_ERAS)
+        join_eras(log);
+    if (block->count)
+        log->eras[log->era_count++] =
+            (struct era){block->weight, block->min_at_ns, block->max_at_ns};
+    log->first += block->count;
+    log->first_weight += block->weight;
+    log->oldest = block->next;
+    if (!log->oldest)
+        log->newest = NULL;
+    log->block_count--;
+    log->share->block_count--;
+    log->store->used_bytes -= sizeof(*block);
+    return block;
+}
+
+void store_log_free(struct store_log *log)
+{
+    if (!log)
+        return;
+    while (log->oldest)
+        free(take_oldest(log));
+    DL_DELETE(log->share->logs, log);
+    if (!log->share->logs) {
+        DL_DELETE(log->store->shares, log->share);
+        free(log->share);
+    }
+    free(log);
+}
+
+static struct block *get_block(struct store *store)
+{
+    const struct store_share *share, *largest = store->shares;
+    struct store_log *log, *richest = NULL;
+
+    if (store->used_bytes + sizeof(struct block) <= store->limit_bytes)
+        return malloc(sizeof(struct block));
+    DL_FOREACH(store->shares, share)
+        if (share->block_count > largest->block_count)
+            largest = share;
+    if (!largest)
+        return NULL;
+    DL_FOREACH(largest->logs, log)
+        if (log->oldest && (!richest || log->block_count > richest->block_count ||
+                            (log->block_count == richest->block_count &&
+                             log->oldest->max_at_ns < richest->oldest->max_at_ns)))
+            richest = log;
+    return richest ? take_oldest(richest) : NULL;
+}
+
+static bool add_block(struct store_log *log)
+{
+    struct block *block = get_block(log->store);
+
+    if (!block)
+        return false;
+    memset(block, 0, offsetof(struct block, bytes));
+    block->first = log->end;
+    *(log->newest ? &log->newest->next : &log->oldest) = block;
+    log->newest = block;
+    log->block_count++;
+    log->share->block_count++;
+    log->store->used_bytes += sizeof(*block);
+    return true;
+}
+
+bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns, bool has_detail)
+{
+    bool kept = log->newest && block_append(log->newest, &log->writer, activity, at_ns, has_detail);
+
+    if (!kept && ((log->newest && !log->newest->count) || add_block(log)))
+        kept = block_append(log->newest, &log->writer, activity, at_ns, has_detail);
+    if (!kept)
+        return false;
+    log->end++;
+    log->end_weight += weight_of(activity);
+    log->newest->weight += weight_of(activity);
+    return true;
+}
+
+void store_cursor_open(struct store_cursor *cursor, struct store_log *log, int64_t now_ns)
+{
+    *cursor = (struct store_cursor){.log = log,
+                                    .next = log->end,
+                                    .next_weight = log->end_weight,
+                                    .end = UINT64_MAX,
+                                    .read_until_ns = now_ns};
+}
+
+void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, int64_t from_ns)
+{
+    const struct block *block = log->oldest;
+    struct era missed = {0};
+
+    store_cursor_open(cursor, log, from_ns);
+    for (cursor->next_weight = log->first_weight; block && block->max_at_ns < from_ns;
+         block = block->next)
+        cursor->next_weight += block->weight;
+    if (block)
+        cursor->next = block->first;
+    for (size_t i = 0; i < log->era_count; i++)
+        if (log->eras[i].max_at_ns >= from_ns)
+            extend_era(&missed, &log->eras[i]);
+    cursor->gap = activity_gap("store", missed.count, missed.min_at_ns, missed.max_at_ns);
+}
+
+void store_cursor_close(struct store_cursor *cursor)
+{
+    if (cursor->end != UINT64_MAX)
+        return;
+    cursor->end = cursor->log->end;
+    cursor->end_weight = cursor->log->end_weight;
+}
+
+uint64_t store_cursor_backlog(const struct store_cursor *cursor)
+{
+    return cursor->log ? MIN(cursor->end, cursor->log->end) - cursor->next + !!cursor->gap.lost : 0;
+}
+
+uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor)
+{
+    const struct store_log *log = cursor->log;
+    uint64_t held = log->end - log->first;
+
+    return held ? MIN(store_cursor_backlog(cursor), held) *
+                      (log->block_count * BLOCK_BYTES / held + FILE_EXTRA_BYTES)
+                : 0;
+}
+
+/* Moves on to the record `next`, and adds those between to the Gap that is to be given. */
+static void skip_to(struct store_cursor *cursor, uint64_t next, uint64_t weight, int64_t until_ns)
+{
+    const activity_t *gap = &cursor->gap;
+    /* A trainer may claim any loss, and so make the weight wrap to nothing. */
+    uint64_t lost = MAX(gap->lost + weight - cursor->next_weight, next - cursor->next);
+
+    cursor->gap = activity_gap("store", lost, gap->lost ? gap->start_ns : cursor->read_until_ns,
+                               MAX(gap->lost ? gap->end_ns : cursor->read_until_ns, until_ns));
+    cursor->next = next;
+    cursor->next_weight = weight;
+}
+
+void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes)
+{
+    const struct store_log *log = cursor->log;
+    uint64_t end = MIN(cursor->end, log->end), weight = log->first_weight;
+
+    for (const struct block *block = log->oldest;
+         block && block->first + block->count < end && store_cursor_backlog_bytes(cursor) > bytes;
+         block = block->next) {
+        weight += block->weight;
+        if (block->first + block->count > cursor->next)
+            skip_to(cursor, block->first + block->count, weight, block->max_at_ns);
+    }
+}
+
+/* A block that has been evicted may be in use again, so it is told by its number and not read. */
+static void seek(struct store_cursor *cursor, struct stored *scratch)
+{
+    struct block *block =
+        cursor->block && cursor->block_first >= cursor->log->first ? cursor->block : NULL;
+
+    if (block && cursor->next < block->first + block->count)
+        return;
+    for (block = block ? block : cursor->log->oldest; cursor->next >= block->first + block->count;)
+        block = block->next;
+    cursor->block = block;
+    cursor->block_first = block->first;
+    cursor->place = (struct block_place){0};
+    for (uint64_t skipped = block->first; skipped < cursor->next; skipped++)
+        block_read(block, &cursor->place, scratch);
+}
+
+bool store_cursor_next(struct store_cursor *cursor, struct stored *out)
+{
+    const struct store_log *log = cursor->log;
+
+    if (!store_cursor_backlog(cursor))
+        return false;
+    if (!cursor->gap.lost && cursor->next < log->first)
+        skip_to(cursor, MIN(log->first, cursor->end),
+                log->first < cursor->end ? log->first_weight : cursor->end_weight,
+                log->eras[log->era_count - 1].max_at_ns);
+    if (cursor->gap.lost) {
+        out->activity = cursor->gap;
+        out->at_ns = cursor->gap.end_ns;
+        out->has_detail = false;
+        cursor->gap.lost = 0;
+        return true;
+    }
+    seek(cursor, out);
+    block_read(cursor->block, &cursor->place, out);
+    cursor->next++;
+    cursor->next_weight += weight_of(&out->activity);
+    cursor->read_until_ns = MAX(cursor->read_until_ns, out->at_ns);
+    return true;
+}

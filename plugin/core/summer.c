@@ -1,0 +1,226 @@
+/* Sums of short spans. */
+#include "plugin/core/summer.h"
+
+#include "proto/holders.h"
+
+#include <stdio.h>
+
+#define MAX_SUM_AGE_NS SECOND_NS
+/* Longer than the longest span that may be summed. */
+#define BOUNDARY_MEMORY_NS (150 * MS_NS)
+#define MAX_SUMS 4096
+#define SUM_HOLDERS 4
+
+struct sum_key {
+    uint32_t pid, tid;
+    uint8_t kind, state, on_lock, nested;
+};
+
+struct short_span {
+    struct sum_key key;
+    uint32_t next_pid, waker_pid, waker_tid, cpu;
+    int64_t start_ns, end_ns;
+    uint64_t own_ns, run_delay_ns, throttled_ns, lead_ns;
+    struct holder_share holder;
+    char comm[COMM_BYTES], next_comm[COMM_BYTES], waker_comm[COMM_BYTES];
+};
+
+struct sum {
+    struct entry entry;
+    activity_t activity;
+    int64_t limit_ns; /* the first boundary after its start */
+    uint32_t holder_count;
+    struct holder_share holders[SUM_HOLDERS];
+};
+
+static void copy_comm(char out[COMM_BYTES], const char *comm)
+{
+    if (comm)
+        memcpy(out, comm, strnlen(comm, COMM_BYTES - 1));
+}
+
+void summer_add_span(struct summer *summer, const activity_t *span)
+{
+    struct short_span *copy = buffer_grow(&summer->spans, sizeof(*copy));
+    uint32_t holders = 0;
+
+    if (!copy) {
+        summer->sink(summer->context, span);
+        return;
+    }
+    *copy = (struct short_span){
+        .key = {span->pid, span->tid, (uint8_t)span->kind, (uint8_t)span->state, span->on_lock,
+                span->nested},
+        .next_pid = span->next_pid,
+        .waker_pid = span->waker_pid,
+        .waker_tid = span->waker_tid,
+        .cpu = span->cpu,
+        .start_ns = span->start_ns,
+        .end_ns = span->end_ns,
+        .own_ns = span->own_ns,
+        .run_delay_ns = span->run_delay_ns,
+        .throttled_ns = span->throttled_ns,
+        .lead_ns = span->lead_ns,
+    };
+    copy_comm(copy->comm, span->comm);
+    copy_comm(copy->next_comm, span->next_comm);
+    copy_comm(copy->waker_comm, span->waker_comm);
+    if (span->holder_count)
+        holders_add(&copy->holder, &holders, 1, span->holders[0].pid, span->holders[0].comm,
+                    span->holders[0].held_ns);
+}
+
+void summer_add_boundary(struct summer *summer, int64_t at_ns)
+{
+    if (at_ns >= summer->horizon_ns && !buffer_append(&summer->boundaries, &at_ns, sizeof(at_ns)))
+        summer->horizon_ns = at_ns;
+}
+
+size_t summer_backlog(const struct summer *summer)
+{
+    return BUFFER_COUNT(&summer->spans, struct short_span) +
+           BUFFER_COUNT(&summer->boundaries, int64_t);
+}
+
+static size_t boundaries_until(const struct summer *summer, int64_t ns)
+{
+    return buffer_count_below(&summer->boundaries, sizeof(int64_t), 0, (uint64_t)ns + 1);
+}
+
+static int64_t boundary_after(const struct summer *summer, int64_t ns)
+{
+    size_t index = boundaries_until(summer, ns);
+
+    return index < BUFFER_COUNT(&summer->boundaries, int64_t)
+               ? ((const int64_t *)summer->boundaries.data)[index]
+               : INT64_MAX;
+}
+
+static activity_t record_of(const struct short_span *span)
+{
+    return (activity_t){
+        .kind = span->key.kind,
+        .pid = span->key.pid,
+        .tid = span->key.tid,
+        .state = span->key.state,
+        .on_lock = span->key.on_lock,
+        .nested = span->key.nested,
+        .start_ns = span->start_ns,
+        .end_ns = span->end_ns,
+    };
+}
+
+static void give_alone(struct summer *summer, struct short_span *span)
+{
+    activity_t activity = record_of(span);
+    struct rankscope_holder holder;
+
+    activity.comm = span->comm;
+    activity.next_pid = span->next_pid;
+    activity.next_comm = span->next_comm;
+    activity.waker_pid = span->waker_pid;
+    activity.waker_tid = span->waker_tid;
+    activity.waker_comm = span->waker_comm;
+    activity.cpu = span->cpu;
+    activity.own_ns = span->own_ns;
+    activity.run_delay_ns = span->run_delay_ns;
+    activity.throttled_ns = span->throttled_ns;
+    activity.lead_ns = span->lead_ns;
+    holders_lend(&span->holder, span->holder.pid != 0, &holder, &activity);
+    summer->sink(summer->context, &activity);
+}
+
+static void give_sum(struct summer *summer, struct sum *sum)
+{
+    struct rankscope_holder holders[SUM_HOLDERS];
+
+    holders_lend(sum->holders, sum->holder_count, holders, &sum->activity);
+    summer->sink(summer->context, &sum->activity);
+    table_remove(&summer->sums, sum);
+}
+
+static struct sum *sum_for(struct summer *summer, const struct short_span *span)
+{
+    struct sum *sum = table_find(&summer->sums, &span->key, sizeof(span->key));
+    int64_t limit_ns;
+
+    if (sum && span->start_ns >= sum->activity.start_ns && span->end_ns <= sum->limit_ns)
+        return sum;
+    if (sum)
+        give_sum(summer, sum);
+    limit_ns = boundary_after(summer, span->start_ns);
+    if (span->start_ns < summer->horizon_ns || span->end_ns > limit_ns)
+        return NULL;
+    if (table_count(&summer->sums) >= MAX_SUMS)
+        give_sum(summer, table_oldest(&summer->sums));
+    sum = table_add(&summer->sums, &span->key, sizeof(span->key), sizeof(*sum));
+    if (sum) {
+        sum->activity = record_of(span);
+        sum->activity.kind = RANKSCOPE_SUM;
+        sum->activity.of = span->key.kind;
+        sum->limit_ns = limit_ns;
+    }
+    return sum;
+}
+
+static void add_to_sum(struct summer *summer, struct short_span *span)
+{
+    struct sum *sum = sum_for(summer, span);
+
+    if (!sum) {
+        give_alone(summer, span);
+        return;
+    }
+    sum->activity.end_ns = MAX(sum->activity.end_ns, span->end_ns);
+    sum->activity.count++;
+    sum->activity.total_ns += (uint64_t)(span->end_ns - span->start_ns);
+    sum->activity.own_ns += span->own_ns;
+    sum->activity.run_delay_ns += span->run_delay_ns;
+    sum->activity.throttled_ns += span->throttled_ns;
+    sum->activity.lead_ns += span->lead_ns;
+    holders_add(sum->holders, &sum->holder_count, SUM_HOLDERS, span->holder.pid, span->holder.comm,
+                span->holder.held_ns);
+}
+
+static int earliest_first(const void *left, const void *right)
+{
+    int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
+
+    return ORDER(a, b);
+}
+
+void summer_settle(struct summer *summer, int64_t read_ns)
+{
+    struct short_span *spans = summer->spans.data;
+
+    if (summer->boundaries.size)
+        qsort(summer->boundaries.data, BUFFER_COUNT(&summer->boundaries, int64_t), sizeof(int64_t),
+              earliest_first);
+    TABLE_EACH(sum, sum, &summer->sums)
+        sum->limit_ns = MIN(sum->limit_ns, boundary_after(summer, sum->activity.start_ns));
+    for (size_t i = 0; i < BUFFER_COUNT(&summer->spans, struct short_span); i++)
+        add_to_sum(summer, &spans[i]);
+    summer->spans.size = 0;
+    if (summer->spans.capacity > 256 * KIB)
+        buffer_free(&summer->spans);
+
+    TABLE_EACH(sum, sum, &summer->sums)
+        if (sum->limit_ns < read_ns || read_ns - sum->activity.start_ns >= MAX_SUM_AGE_NS)
+            give_sum(summer, sum);
+    summer->horizon_ns = MAX(summer->horizon_ns, read_ns - BOUNDARY_MEMORY_NS);
+    buffer_drop_front(&summer->boundaries,
+                      boundaries_until(summer, summer->horizon_ns) * sizeof(int64_t));
+}
+
+void summer_flush(struct summer *summer)
+{
+    TABLE_EACH(sum, sum, &summer->sums)
+        give_sum(summer, sum);
+}
+
+void summer_free(struct summer *summer)
+{
+    buffer_free(&summer->spans);
+    buffer_free(&summer->boundaries);
+    table_clear(&summer->sums);
+}

@@ -1,0 +1,178 @@
+/* Matches as dynolog does, but by the ancestors that /proc gives, and without launchers. */
+#include "plugin/frontends/dynolog/choice.h"
+
+#include <stdio.h>
+
+#define DEFAULT_LIMIT 1000
+#define MAX_PIDS 256
+#define MAX_JOBS_NAMED 16
+
+static bool is_within(json_object *value, int64_t max)
+{
+    return json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= 0 &&
+           json_object_get_uint64(value) <= (uint64_t)max;
+}
+
+static int read_number(json_object *request, const char *name, int64_t *number, error_text *error)
+{
+    json_object *value;
+
+    if (!json_object_object_get_ex(request, name, &value))
+        return 0;
+    if (!is_within(value, INT64_MAX))
+        return fail(error, -EINVAL, "\"%s\" must be a whole number from 0 to 2^63 - 1", name);
+    *number = json_object_get_int64(value);
+    return 0;
+}
+
+int choice_read(struct choice *choice, const struct rpc_caller *caller, json_object *request,
+                error_text *error)
+{
+    json_object *pids = json_object_object_get(request, "pids");
+    int result;
+
+    *choice = (struct choice){.viewer = caller->viewer, .limit = DEFAULT_LIMIT};
+    if (!caller->is_known && !caller->viewer.sees_all)
+        return fail(error, -EPERM,
+                    "the kernel does not say whose connection this is; it needs "
+                    "sock_diag for TCP (the tcp_diag module), and a socket not bound to a device");
+    if (!json_object_is_type(pids, json_type_array) || json_object_array_length(pids) > MAX_PIDS)
+        return fail(error, -EINVAL, "\"pids\" must be an array of at most %d; [0] is the whole job",
+                    MAX_PIDS);
+    for (size_t i = 0; i < json_object_array_length(pids); i++) {
+        json_object *item = json_object_array_get_idx(pids, i);
+        pid_t pid = json_object_get_int(item);
+
+        if (!is_within(item, INT32_MAX))
+            return fail(error, -EINVAL, "\"pids\" must hold process ids");
+        if (pid && !buffer_append(&choice->pids, &pid, sizeof(pid)))
+            return fail_memory(error);
+    }
+    result = read_number(request, "job_id", &choice->job_id, error);
+    return result ? result : read_number(request, "process_limit", &choice->limit, error);
+}
+
+static bool is_visible(const struct choice *choice, const struct poller *poller)
+{
+    return choice->viewer.sees_all || choice->viewer.uid == poller->lineage.uid;
+}
+
+/* Whether a pid of the request is among the first `depth` of the process and its ancestors. */
+static bool is_named(const struct choice *choice, const struct poller *poller, size_t depth)
+{
+    const struct lineage *lineage = &poller->lineage;
+
+    BUFFER_EACH(const pid_t, pid, &choice->pids)
+        for (size_t i = 0; i < depth && lineage->pids[i]; i++)
+            if (*pid == lineage->pids[i] || *pid == lineage->own_pids[i])
+                return true;
+    return false;
+}
+
+static bool is_asked_for(const struct choice *choice, const struct poller *poller)
+{
+    return !choice->pids.size || is_named(choice, poller, LINEAGE_DEPTH);
+}
+
+/* One that is a launcher only by inference can still be had by its pid. */
+static bool trains(const struct choice *choice, const struct poller *poller)
+{
+    return poller->role == POLLER_RANK || poller->role == POLLER_CHILD ||
+           (!poller->lineage.runs_launcher && is_named(choice, poller, 1));
+}
+
+bool choice_is_ready(const struct choice *choice, const struct service *service)
+{
+    TABLE_EACH(poller, poller, &service->pollers->table)
+        if (poller->role == POLLER_UNREAD && poller->job_id == choice->job_id &&
+            is_visible(choice, poller))
+            return false;
+    return true;
+}
+
+static int name_other_jobs(const struct choice *choice, const struct service *service,
+                           error_text *error)
+{
+    char ids[MAX_JOBS_NAMED * 24] = "";
+    struct table seen = {0};
+    size_t used = 0;
+
+    TABLE_EACH(poller, poller, &service->pollers->table)
+        if (is_visible(choice, poller) && !table_find(&seen, &poller->job_id, sizeof(int64_t)) &&
+            table_get(&seen, &poller->job_id, sizeof(int64_t), sizeof(struct entry),
+                      MAX_JOBS_NAMED))
+            used += (size_t)snprintf(ids + used, sizeof(ids) - used, "%s%lld", used ? ", " : "",
+                                     (long long)poller->job_id);
+    table_clear(&seen);
+    if (used)
+        return fail(error, -ENOENT, "no process%s has the job id %lld; give --job-id one of: %s",
+                    choice->viewer.sees_all ? "" : " of yours", (long long)choice->job_id, ids);
+    return fail(error, -ENOENT,
+                "no process%s has polled this monitor; start PyTorch with KINETO_USE_DAEMON=1, in "
+                "the monitor's network namespace or with its KINETO_IPC_SOCKET_DIR",
+                choice->viewer.sees_all ? "" : " of yours");
+}
+
+static int explain(const struct choice *choice, const struct service *service, error_text *error)
+{
+    const struct poller *in_job = NULL, *elsewhere = NULL;
+
+    TABLE_EACH(poller, poller, &service->pollers->table) {
+        if (!is_visible(choice, poller))
+            continue;
+        if (poller->job_id == choice->job_id && is_asked_for(choice, poller))
+            return fail(error, -ENOENT,
+                        "only launchers and helpers, such as process %d, have polled; a rank first "
+                        "does when it imports torch",
+                        poller->lineage.pid);
+        if (poller->job_id == choice->job_id)
+            in_job = poller;
+        else if (is_named(choice, poller, LINEAGE_DEPTH))
+            elsewhere = poller;
+    }
+    if (elsewhere)
+        return fail(error, -ENOENT, "process %d has another job id; give --job-id %lld",
+                    elsewhere->lineage.pid, (long long)elsewhere->job_id);
+    if (in_job)
+        return fail(error, -ENOENT,
+                    "none of those pids is a process of job %lld, such as %d, or its ancestor",
+                    (long long)choice->job_id, in_job->lineage.pid);
+    return name_other_jobs(choice, service, error);
+}
+
+static int compare(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+
+    if (a->role != b->role)
+        return (int)a->role - (int)b->role;
+    return a->rank != b->rank ? ORDER(a->rank, b->rank) : a->pid - b->pid;
+}
+
+int choice_list(const struct choice *choice, const struct service *service,
+                struct buffer *candidates, error_text *error)
+{
+    size_t ranks = 0;
+
+    TABLE_EACH(poller, poller, &service->pollers->table) {
+        const struct lineage *lineage = &poller->lineage;
+        const struct candidate candidate = {
+            lineage->pid, lineage->own_pids[0], lineage->identity.rank, poller->role,
+            poller->role != POLLER_LAUNCHER && !poller->has_children};
+
+        if (!is_visible(choice, poller) || poller->job_id != choice->job_id ||
+            !is_asked_for(choice, poller) || !trains(choice, poller))
+            continue;
+        if (!buffer_append(candidates, &candidate, sizeof(candidate)))
+            return fail_memory(error);
+        ranks += poller->role == POLLER_RANK;
+    }
+    if (!candidates->size)
+        return explain(choice, service, error);
+    /* Only a lone parent may be the launcher of its children. */
+    BUFFER_EACH(struct candidate, candidate, candidates)
+        candidate->is_counted |= ranks > 1 && candidate->role != POLLER_LAUNCHER;
+    qsort(candidates->data, BUFFER_COUNT(candidates, struct candidate), sizeof(struct candidate),
+          compare);
+    return 0;
+}

@@ -1,0 +1,20 @@
+/* msMonitor's `dyno npu-monitor`, `nputrace` and `status`, for the trainers that have an agent. */
+#pragma once
+
+#include "plugin/frontends/dynolog/msmonitor_request.h"
+#include "plugin/frontends/dynolog/rpc.h"
+#include "plugin/service/recording.h"
+
+struct msmonitor;
+
+/* NULL when out of memory. */
+struct msmonitor *msmonitor_new(struct service *service);
+/* Before the recorder, which finishes the files. Calls that are waiting get no reply. */
+void msmonitor_free(struct msmonitor *msmonitor);
+
+/* For a config that msmonitor_is_request(). It replies when the files are made, or finished. */
+void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_object *request,
+                      const struct kineto_config *config);
+/* Adds its members to the reply of getStatus. */
+void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer *viewer,
+                          json_object *reply);

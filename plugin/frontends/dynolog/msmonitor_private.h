@@ -1,0 +1,55 @@
+/* What the requests and the status of msMonitor's front end share. */
+#pragma once
+
+#include "plugin/frontends/dynolog/msmonitor.h"
+
+/* One trainer's recording. A few are kept after their end, for the status. */
+struct session {
+    struct session *prev, *next;
+    struct msmonitor *msmonitor;
+    struct recording *recording; /* these two are NULL after the end */
+    struct trainer *trainer;
+    struct answer *answer; /* that waits for it to be ready or, once it is stopping, to end */
+    uid_t uid;
+    pid_t pid;
+    uint32_t rank;
+    char job[MAX_JOB_BYTES + 1];
+    bool is_trace, is_stopping;
+
+    char directory[PATH_MAX], path[PATH_MAX];
+    int64_t duration_ns, start_unix_ns;
+    uint64_t steps;
+    bool is_database;
+    uint32_t interval_s, lines_a_file, kept_files;
+
+    enum recording_end end;
+    error_text outcome;
+};
+
+struct msmonitor {
+    struct service *service;
+    struct session *running, *ended;
+    struct answer *answers;
+};
+
+struct matching {
+    const struct viewer *viewer;
+    const struct buffer *ranks;
+    json_object *pids;
+    int64_t job_id, limit;
+};
+
+static inline bool has_living_agent(const struct trainer *trainer)
+{
+    return !trainer->is_attached && !trainer->exited_ns;
+}
+
+/* Set `viewer` and `ranks` before. The rest is borrowed from `request`. */
+int msmonitor_read_matching(struct matching *matching, json_object *request, error_text *error);
+bool msmonitor_matches(const struct matching *matching, const struct trainer *trainer);
+
+/* Appends an object that names the trainer, and returns it. */
+json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
+                                const char *outcome);
+json_object *msmonitor_add_session(json_object *array, const struct session *session,
+                                   const char *outcome);

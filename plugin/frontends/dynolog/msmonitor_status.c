@@ -1,0 +1,86 @@
+/* The state of the recordings, in msMonitor's words and then rank by rank. */
+#include "plugin/frontends/dynolog/msmonitor_private.h"
+
+json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
+                                const char *outcome)
+{
+    json_object *entry = json_object_new_object();
+
+    rpc_add_text(entry, "job", job);
+    rpc_add_number(entry, "rank", rank);
+    rpc_add_number(entry, "pid", pid);
+    rpc_add_text(entry, "outcome", outcome);
+    /* So that it is still there if the array could not take it. */
+    rpc_append(array, json_object_get(entry));
+    return json_object_put(entry) ? NULL : entry;
+}
+
+json_object *msmonitor_add_session(json_object *array, const struct session *session,
+                                   const char *outcome)
+{
+    json_object *entry =
+        msmonitor_add_rank(array, session->job, session->rank, session->pid, outcome);
+
+    if (!session->recording) {
+        rpc_add_text(entry, "detail", session->outcome.text);
+        return entry;
+    }
+    if (*session->path)
+        rpc_add_text(entry, "path", session->path);
+    if (session->steps)
+        rpc_add_number(entry, "start_step", (int64_t)recording_first_step(session->recording));
+    if (session->trainer->device.state != LIVE_ON && *session->trainer->device.reason)
+        rpc_add_text(entry, "noDeviceRecords", session->trainer->device.reason);
+    return entry;
+}
+
+static bool is_waiting(const struct session *session)
+{
+    return session->steps ? session->trainer->step < recording_first_step(session->recording)
+                          : clock_ns(CLOCK_REALTIME) < session->start_unix_ns;
+}
+
+void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer *viewer,
+                          json_object *reply)
+{
+    const struct session *session, *traced = NULL;
+    const struct trainer *trainer, *latest = NULL;
+    const char *at_rest;
+    json_object *ranks = NULL;
+    bool is_monitoring = false;
+
+    DL_FOREACH(msmonitor->service->registry->trainers, trainer)
+        if (has_living_agent(trainer) && viewer_sees(viewer, trainer) &&
+            (!latest || trainer->pace.stepped_ns > latest->pace.stepped_ns))
+            latest = trainer;
+    DL_FOREACH(msmonitor->running, session) {
+        if (!viewer_sees(viewer, session->trainer))
+            continue;
+        is_monitoring |= !session->is_trace;
+        if (session->is_trace && (!traced || is_waiting(traced)))
+            traced = session;
+    }
+    at_rest = latest ? "Idle" : "Uninitialized";
+    latest = traced ? traced->trainer : latest;
+    rpc_add_text(reply, "nputrace", !traced ? at_rest : is_waiting(traced) ? "Ready" : "Running");
+    rpc_add_text(reply, "npumonitor", is_monitoring ? "Running" : at_rest);
+    rpc_add_number(reply, "current_step", latest ? (int64_t)latest->step : -1);
+    if (traced) {
+        int64_t first = traced->steps ? (int64_t)recording_first_step(traced->recording) : -1;
+
+        rpc_add_number(reply, "start_step", first);
+        rpc_add_number(reply, "stop_step", first + (int64_t)traced->steps);
+    }
+    for (int is_running = 0; is_running < 2; is_running++) {
+        DL_FOREACH(is_running ? msmonitor->running : msmonitor->ended, session) {
+            if (!viewer->sees_all && viewer->uid != session->uid)
+                continue;
+            ranks = ranks ?: rpc_add_array(reply, "npuRanks");
+            rpc_add_text(msmonitor_add_session(ranks, session,
+                                               !is_running ? recording_end_name(session->end)
+                                               : is_waiting(session) ? "waiting"
+                                                                     : "recording"),
+                         "command", session->is_trace ? "nputrace" : "npu-monitor");
+        }
+    }
+}

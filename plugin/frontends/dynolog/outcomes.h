@@ -1,0 +1,11 @@
+/* The members that our replies have beyond dynolog's. dyno prints them. */
+#pragma once
+
+#include "plugin/frontends/dynolog/rpc.h"
+#include "plugin/service/delivery.h"
+
+json_object *outcome_new(pid_t pid, uint32_t rank, const char *state, const char *note);
+json_object *outcome_of(const struct delivery *delivery);
+/* Adds "jobs" and "outcomes", unless the viewer has none. */
+void outcomes_add_status(json_object *reply, const struct service *service,
+                         const struct viewer *viewer);

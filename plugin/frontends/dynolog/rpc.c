@@ -1,0 +1,379 @@
+/* Listens, frames, limits and dispatches. A frame is its length in host order, and then JSON. */
+#include "plugin/frontends/dynolog/rpc.h"
+
+#include "plugin/frontends/dynolog/tcp_peer.h"
+#include "plugin/service/errand.h"
+#include "proto/text.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/listener.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define MAX_REQUEST_BYTES (64 * KIB)
+#define MAX_CALLS 256
+#define MAX_CALLS_OF_USER 32
+#define MAX_DEPTH 8
+#define CLIENT_TIMEOUT_NS (5 * SECOND_NS)
+#define ACCEPT_PAUSE_NS (100 * MS_NS)
+#define NOBODY ((uid_t)-1)
+#define TLS_HANDSHAKE "\x16\x03"
+
+struct rpc_server {
+    struct service *service;
+    const struct rpc_handler *handlers;
+    void *context;
+    struct evconnlistener *listeners[2];
+    struct event *resume;
+    struct rpc_call *calls;
+    uint16_t port;
+};
+
+struct rpc_call {
+    struct rpc_call *prev, *next;
+    struct rpc_server *server;
+    struct bufferevent *stream;
+    struct event *deadline; /* for the whole request, and then for the whole reply */
+    struct errand *search;
+    struct tcp_peer tcp;
+    int identified; /* what tcp_peer_identify() gave */
+    struct rpc_caller caller;
+    json_object *request;
+};
+
+static void add(json_object *object, const char *name, json_object *value)
+{
+    if (!object || json_object_object_add(object, name, value))
+        json_object_put(value);
+}
+
+void rpc_add_text(json_object *object, const char *name, const char *text)
+{
+    char repaired[2 * PATH_MAX];
+
+    add(object, name, json_object_new_string(text_repair(repaired, sizeof(repaired), text)));
+}
+
+void rpc_add_number(json_object *object, const char *name, int64_t number)
+{
+    add(object, name, json_object_new_int64(number));
+}
+
+json_object *rpc_add_array(json_object *object, const char *name)
+{
+    add(object, name, json_object_new_array());
+    return json_object_object_get(object, name);
+}
+
+void rpc_append(json_object *array, json_object *item)
+{
+    if (!array || json_object_array_add(array, item))
+        json_object_put(item);
+}
+
+static void end_call(struct rpc_call *call)
+{
+    DL_DELETE(call->server->calls, call);
+    errand_cancel(call->search);
+    if (call->deadline)
+        event_free(call->deadline);
+    bufferevent_free(call->stream);
+    json_object_put(call->request);
+    free(call);
+}
+
+static void on_deadline(evutil_socket_t fd, short what, void *call)
+{
+    end_call(call);
+}
+
+static void on_broken(struct bufferevent *stream, short what, void *call)
+{
+    end_call(call);
+}
+
+static void on_written(struct bufferevent *stream, void *call)
+{
+    end_call(call);
+}
+
+static bool set_deadline(struct rpc_call *call)
+{
+    const struct timeval timeout = timeval_of(CLIENT_TIMEOUT_NS);
+
+    return call->deadline && !event_add(call->deadline, &timeout);
+}
+
+const struct rpc_caller *rpc_call_caller(const struct rpc_call *call)
+{
+    return &call->caller;
+}
+
+void rpc_reply(struct rpc_call *call, json_object *reply)
+{
+    size_t size = 0;
+    const char *text = json_object_to_json_string_length(
+        reply, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE, &size);
+
+    bufferevent_setcb(call->stream, NULL, on_written, on_broken, call);
+    if (!reply || !text || !set_deadline(call) ||
+        bufferevent_write(call->stream, &(int32_t){(int32_t)size}, sizeof(int32_t)) ||
+        bufferevent_write(call->stream, text, size))
+        end_call(call);
+    json_object_put(reply);
+}
+
+void rpc_fail(struct rpc_call *call, const char *reason)
+{
+    json_object *reply = json_object_new_object();
+
+    rpc_add_text(reply, "status", "failed");
+    rpc_add_text(reply, "reason", reason);
+    rpc_add_array(reply, "processesMatched");
+    rpc_reply(call, reply);
+}
+
+static void dispatch(struct rpc_call *call)
+{
+    const struct rpc_server *server = call->server;
+    const char *fn = json_object_get_string(json_object_object_get(call->request, "fn"));
+    error_text error;
+
+    call->caller = (struct rpc_caller){.is_known = !call->identified, .peer = call->tcp.peer};
+    if (call->caller.is_known)
+        call->caller.viewer = viewer_of(server->service, &call->caller.peer);
+    else
+        call->caller.viewer = (struct viewer){NOBODY, .sees_all = call->identified == -EREMOTE};
+    for (const struct rpc_handler *handler = server->handlers; fn && handler->fn; handler++)
+        if (!strcmp(handler->fn, fn)) {
+            handler->handle(server->context, call, call->request);
+            return;
+        }
+    error_format(&error, "rankscope has no call named \"%.64s\" in \"fn\"", fn ? fn : "");
+    rpc_fail(call, error.text);
+}
+
+static void on_process_found(void *context, const void *tcp_peer)
+{
+    struct rpc_call *call = context;
+
+    call->search = NULL;
+    if (tcp_peer)
+        call->tcp = *(const struct tcp_peer *)tcp_peer;
+    dispatch(call);
+}
+
+static int parse(struct rpc_call *call, const char *text, int size, error_text *error)
+{
+    json_tokener *tokener = text ? json_tokener_new_ex(MAX_DEPTH) : NULL;
+    enum json_tokener_error status;
+
+    if (!tokener)
+        return fail_memory(error);
+    call->request = json_tokener_parse_ex(tokener, text, size);
+    status = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (json_object_is_type(call->request, json_type_object))
+        return 0;
+    return fail(error, -EINVAL,
+                "the request is not a JSON object (%s); dyno does not escape a \" or \\ in a name",
+                status == json_tokener_continue ? "it ends early"
+                : status                        ? json_tokener_error_desc(status)
+                                                : "it is another value");
+}
+
+static void on_readable(struct bufferevent *stream, void *context)
+{
+    struct rpc_call *call = context;
+    const struct service *service = call->server->service;
+    struct evbuffer *input = bufferevent_get_input(stream);
+    error_text error;
+    uint32_t size;
+    bool fits;
+
+    if (evbuffer_copyout(input, &size, sizeof(size)) != (ssize_t)sizeof(size))
+        return;
+    fits = size && size <= MAX_REQUEST_BYTES;
+    if (fits && evbuffer_get_length(input) < sizeof(size) + size)
+        return;
+    bufferevent_disable(stream, EV_READ);
+    event_del(call->deadline);
+    evbuffer_drain(input, sizeof(size));
+    if (!fits) {
+        const char *why = memcmp(&size, TLS_HANDSHAKE, strlen(TLS_HANDSHAKE))
+                              ? "a request must be from 1 byte to 64 KiB long"
+                              : "there is no TLS on this port; leave --certs-dir at NO_CERTS";
+
+        /* Such a client cannot read the reply. */
+        log_warning_for(service->registry->log, call->tcp.peer.uid,
+                        "dynolog: a request of user %d is refused: %s", (int)call->tcp.peer.uid,
+                        why);
+        rpc_fail(call, why);
+        return;
+    }
+    if (parse(call, (const char *)evbuffer_pullup(input, size), (int)size, &error)) {
+        rpc_fail(call, error.text);
+        return;
+    }
+    /* Groups belong to a process, which the socket does not name. */
+    if (!call->identified && call->tcp.peer.uid && service->registry->config->group != NO_GROUP)
+        call->search = errand_start(service->collector->events,
+                                    &(struct errand_order){tcp_peer_find_process, &call->tcp,
+                                                           sizeof(call->tcp), on_process_found,
+                                                           call, call->tcp.peer.uid});
+    if (!call->search)
+        dispatch(call);
+}
+
+static bool has_room(const struct rpc_server *server, uid_t uid)
+{
+    const struct rpc_call *call;
+    unsigned all = 0, own = 0;
+
+    DL_FOREACH(server->calls, call) {
+        all++;
+        own += call->tcp.peer.uid == uid;
+    }
+    return own < MAX_CALLS_OF_USER && (all < MAX_CALLS || !uid);
+}
+
+static void on_accept(struct evconnlistener *listener, evutil_socket_t fd, struct sockaddr *address,
+                      int address_size, void *context)
+{
+    struct rpc_server *server = context;
+    struct event_base *events = server->service->collector->events;
+    struct tcp_peer tcp = {.peer = {.uid = NOBODY, .gid = NO_GROUP}};
+    int identified = tcp_peer_identify(fd, &tcp);
+    struct rpc_call *call = has_room(server, tcp.peer.uid) ? malloc(sizeof(*call)) : NULL;
+    struct bufferevent *stream =
+        call ? bufferevent_socket_new(events, fd, BEV_OPT_CLOSE_ON_FREE) : NULL;
+
+    if (!stream) {
+        log_warning_for(server->service->registry->log, tcp.peer.uid,
+                        "dynolog: too many connections; one of user %d is closed",
+                        (int)tcp.peer.uid);
+        free(call);
+        close(fd);
+        return;
+    }
+    *call =
+        (struct rpc_call){.server = server, .stream = stream, .tcp = tcp, .identified = identified};
+    DL_APPEND(server->calls, call);
+    call->deadline = evtimer_new(events, on_deadline, call);
+    bufferevent_setcb(stream, on_readable, NULL, on_broken, call);
+    if (!set_deadline(call) || bufferevent_enable(stream, EV_READ))
+        end_call(call);
+}
+
+/* Without a free descriptor the listener stays readable, and the loop would spin. */
+static void on_accept_error(struct evconnlistener *listener, void *context)
+{
+    const struct timeval pause = timeval_of(ACCEPT_PAUSE_NS);
+
+    evconnlistener_disable(listener);
+    event_add(((struct rpc_server *)context)->resume, &pause);
+}
+
+static void on_resume(evutil_socket_t fd, short what, void *context)
+{
+    struct rpc_server *server = context;
+
+    for (size_t i = 0; i < COUNT_OF(server->listeners); i++)
+        if (server->listeners[i])
+            evconnlistener_enable(server->listeners[i]);
+}
+
+static int listen_on(struct rpc_server *server, size_t index, const char *address,
+                     error_text *error)
+{
+    const struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+    struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
+    struct addrinfo *found;
+    char port[8];
+    int fd, result = 0;
+
+    snprintf(port, sizeof(port), "%u", server->port);
+    if (getaddrinfo(address, port, &hints, &found))
+        return fail(error, -EINVAL, "%s is not a numeric address", address);
+    fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
+        bind(fd, found->ai_addr, found->ai_addrlen) || listen(fd, SOMAXCONN) ||
+        getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof(bound)}))
+        result = errno == EADDRINUSE
+                     ? fail(error, -EADDRINUSE,
+                            "port %s of %s is taken, probably by dynolog; stop that, or run inside "
+                            "it with librankscope-dynolog.so",
+                            port, address)
+                     : fail_errno(error, "cannot listen on port %s of %s", port, address);
+    freeaddrinfo(found);
+    if (!result)
+        server->listeners[index] =
+            evconnlistener_new(server->service->collector->events, on_accept, server,
+                               LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
+    if (!server->listeners[index]) {
+        if (fd >= 0)
+            close(fd);
+        return result ? result : fail_memory(error);
+    }
+    evconnlistener_set_error_cb(server->listeners[index], on_accept_error);
+    server->port = ntohs(bound.sin6_port);
+    return 0;
+}
+
+/* dyno tries only the first address of "localhost", which may be either. */
+static int listen_on_loopback(struct rpc_server *server, error_text *error)
+{
+    int result = listen_on(server, 0, "127.0.0.1", error);
+
+    if (result)
+        return result;
+    result = listen_on(server, 1, "::1", error);
+    return result == -EAFNOSUPPORT || result == -EADDRNOTAVAIL ? 0 : result;
+}
+
+int rpc_server_new(struct rpc_server **out, struct service *service, const char *address,
+                   uint16_t port, const struct rpc_handler *handlers, void *context,
+                   error_text *error)
+{
+    struct rpc_server *server = malloc(sizeof(*server));
+    int result;
+
+    if (!server)
+        return fail_memory(error);
+    *server = (struct rpc_server){
+        .service = service, .handlers = handlers, .context = context, .port = port};
+    server->resume = evtimer_new(service->collector->events, on_resume, server);
+    if (!server->resume)
+        result = fail_memory(error);
+    else
+        result =
+            *address ? listen_on(server, 0, address, error) : listen_on_loopback(server, error);
+    if (result)
+        rpc_server_free(server);
+    else
+        *out = server;
+    return result;
+}
+
+void rpc_server_free(struct rpc_server *server)
+{
+    struct rpc_call *call, *next;
+
+    if (!server)
+        return;
+    DL_FOREACH_SAFE(server->calls, call, next)
+        end_call(call);
+    for (size_t i = 0; i < COUNT_OF(server->listeners); i++)
+        if (server->listeners[i])
+            evconnlistener_free(server->listeners[i]);
+    if (server->resume)
+        event_free(server->resume);
+    free(server);
+}
+
+uint16_t rpc_server_port(const struct rpc_server *server)
+{
+    return server->port;
+}

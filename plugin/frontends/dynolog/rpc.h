@@ -1,0 +1,42 @@
+/* dynolog's TCP RPC: a connection carries one JSON request, with its name in "fn", and one reply.
+ */
+#pragma once
+
+#include "plugin/service/service.h"
+
+#include <json-c/json.h>
+
+struct rpc_server;
+struct rpc_call;
+
+struct rpc_caller {
+    bool is_known;        /* false for one on another host, who sees all and is nobody's owner */
+    struct peer peer;     /* only the uid is sure: the pid may be 0, and the gid NO_GROUP */
+    struct viewer viewer; /* whose trainers it may reach */
+};
+
+struct rpc_handler {
+    const char *fn; /* NULL ends a table */
+    /* Must lead to one rpc_reply(), now or later. `request` is borrowed until then. */
+    void (*handle)(void *context, struct rpc_call *call, json_object *request);
+};
+
+/* `address` is numeric; "" is both loopback addresses. Port 0 takes a free one. */
+int rpc_server_new(struct rpc_server **server, struct service *service, const char *address,
+                   uint16_t port, const struct rpc_handler *handlers, void *context,
+                   error_text *error);
+/* Calls that have no reply yet end here. */
+void rpc_server_free(struct rpc_server *server);
+uint16_t rpc_server_port(const struct rpc_server *server);
+
+const struct rpc_caller *rpc_call_caller(const struct rpc_call *call);
+/* Takes `reply`, and ends the call. */
+void rpc_reply(struct rpc_call *call, json_object *reply);
+/* Replies with "status": "failed" and the "reason", in a form that `dyno gputrace` survives. */
+void rpc_fail(struct rpc_call *call, const char *reason);
+
+/* Members of a reply. Text is repaired to UTF-8; rpc_add_array() returns the new array. */
+void rpc_add_text(json_object *object, const char *name, const char *text);
+void rpc_add_number(json_object *object, const char *name, int64_t number);
+json_object *rpc_add_array(json_object *object, const char *name);
+void rpc_append(json_object *array, json_object *item);

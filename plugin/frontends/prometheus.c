@@ -1,0 +1,337 @@
+/* Writes one page at each round of the books. A scrape only refers to it, and so costs no work. */
+#include "plugin/frontends/prometheus.h"
+
+#include "plugin/books/metrics.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <locale.h>
+#include <netdb.h>
+#include <stdio.h>
+
+#define MAX_CLIENTS 64
+#define MAX_HEADER_BYTES (8 * KIB)
+#define CLIENT_TIMEOUT_NS (10 * SECOND_NS)
+#define ACCEPT_PAUSE_NS (100 * MS_NS)
+
+struct prometheus {
+    struct books *books;
+    struct books_reader reader;
+    struct log *log;
+    struct event_base *events;
+    struct evhttp *http;
+    struct evbuffer *page;  /* NULL if there was no memory for it */
+    struct client *clients; /* the oldest first */
+    uint16_t port;
+};
+
+/* libevent 2.1 neither counts its connections nor limits their whole time, so these do. */
+struct client {
+    struct client *prev, *next;
+    struct prometheus *server;
+    struct bufferevent *stream;
+    struct evhttp_connection
+        *connection; /* NULL until it is adopted; the stream is held till then */
+    struct event *timer;
+};
+
+static bool write_label(struct evbuffer *page, char before, const struct rankscope_label *label)
+{
+    char escaped[2 * MAX_JOB_BYTES + 1], *to = escaped; /* a job's name is the longest */
+
+    for (const char *at = label->value; *at && at < label->value + MAX_JOB_BYTES; at++) {
+        if (strchr("\\\"\n", *at))
+            *to++ = '\\';
+        *to++ = (char)(*at == '\n' ? 'n' : *at);
+    }
+    *to = '\0';
+    return evbuffer_add_printf(page, "%c%s=\"%s\"", before, label->name, escaped) > 0;
+}
+
+static bool write_metric(struct evbuffer *page, const struct rankscope_metric *metric,
+                         bool is_first)
+{
+    bool ok = !is_first ||
+              evbuffer_add_printf(page, "# HELP %s %s\n# TYPE %s %s\n", metric->name, metric->help,
+                                  metric->name, metric->is_counter ? "counter" : "gauge") > 0;
+
+    ok = ok && !evbuffer_add(page, metric->name, strlen(metric->name));
+    for (size_t i = 0; ok && i < metric->label_count; i++)
+        ok = write_label(page, i ? ',' : '{', &metric->labels[i]);
+    return ok && evbuffer_add_printf(page, "%s %.15g\n", metric->label_count ? "}" : "",
+                                     metric->value) > 0;
+}
+
+static void drop_page(struct prometheus *server)
+{
+    if (server->page)
+        evbuffer_free(server->page); /* replies that are on their way keep it */
+    server->page = NULL;
+}
+
+static void write_page(void *context, const struct rankscope_metric *metrics, size_t count)
+{
+    struct prometheus *server = context;
+    /* A host daemon may have a locale with a decimal comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL), before = uselocale(plain);
+
+    server->page = evbuffer_new();
+    for (size_t i = 0; server->page && i < count; i++)
+        if (!write_metric(server->page, &metrics[i],
+                          !i || strcmp(metrics[i].name, metrics[i - 1].name) != 0))
+            drop_page(server);
+    uselocale(before);
+    if (plain)
+        freelocale(plain);
+}
+
+static void on_round(void *context)
+{
+    struct prometheus *server = context;
+
+    drop_page(server);
+    metrics_report(server->books, write_page, server);
+}
+
+static void on_request(struct evhttp_request *request, void *context)
+{
+    const struct prometheus *server = context;
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    struct evbuffer *body = evhttp_request_get_output_buffer(request);
+    bool wants_body = evhttp_request_get_command(request) == EVHTTP_REQ_GET;
+
+    if (!path || strcmp(path, "/metrics") != 0) {
+        evhttp_send_error(request, HTTP_NOTFOUND, "Not Found: the metrics are at /metrics");
+    } else if (!server->page || (wants_body && evbuffer_add_buffer_reference(body, server->page))) {
+        evhttp_send_error(request, HTTP_SERVUNAVAIL, "The monitor is out of memory");
+    } else {
+        evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
+        evhttp_add_header(headers, "Connection", "close");
+        evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+    }
+}
+
+/* libevent keeps whatever follows a request, and a chunk's size line of any length. */
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *client)
+{
+    if (evbuffer_get_length(input) > 2 * MAX_HEADER_BYTES)
+        event_active(((struct client *)client)->timer, EV_TIMEOUT, 0);
+}
+
+static void forget(struct client *client)
+{
+    evbuffer_remove_cb(bufferevent_get_input(client->stream), on_input, client);
+    DL_DELETE(client->server->clients, client);
+    event_free(client->timer);
+    free(client);
+}
+
+static void on_closed(struct evhttp_connection *connection, void *client)
+{
+    forget(client);
+}
+
+static void end_client(struct client *client)
+{
+    struct evhttp_connection *connection = client->connection;
+    struct bufferevent *stream = client->stream;
+
+    forget(client);
+    if (connection) {
+        evhttp_connection_set_closecb(connection, NULL, NULL);
+        evhttp_connection_free(connection);
+    } else {
+        bufferevent_decref(stream);
+    }
+}
+
+/* The oldest that is not being answered gives way, so silent clients cannot keep a scraper out. */
+static void make_room(struct prometheus *server, const struct client *newcomer)
+{
+    struct client *client, *idle = NULL;
+    size_t count = 0;
+
+    DL_FOREACH(server->clients, client) {
+        count++;
+        if (!idle && client != newcomer && client->connection &&
+            !evbuffer_get_length(bufferevent_get_output(client->stream)))
+            idle = client;
+    }
+    if (count > MAX_CLIENTS)
+        end_client(idle ? idle : server->clients);
+}
+
+static void switch_listener(struct evhttp_bound_socket *socket, void *is_on)
+{
+    (*(bool *)is_on ? evconnlistener_enable
+                    : evconnlistener_disable)(evhttp_bound_socket_get_listener(socket));
+}
+
+/* First just after the accept, when the connection has become the stream's context. */
+static void on_timer(evutil_socket_t fd, short what, void *context)
+{
+    const struct timeval timeout = timeval_of(CLIENT_TIMEOUT_NS);
+    struct client *client = context;
+    void *connection;
+
+    evhttp_foreach_bound_socket(client->server->http, switch_listener, &(bool){true});
+    bufferevent_getcb(client->stream, NULL, NULL, NULL, &connection);
+    if (client->connection || !connection || event_add(client->timer, &timeout)) {
+        end_client(client);
+        return;
+    }
+    client->connection = connection;
+    evhttp_connection_set_closecb(connection, on_closed, client);
+    bufferevent_decref(client->stream);
+    make_room(client->server, client);
+}
+
+static struct bufferevent *on_accept(struct event_base *events, void *context)
+{
+    struct prometheus *server = context;
+    struct client *client = calloc(1, sizeof(*client));
+    struct event *timer = client ? evtimer_new(events, on_timer, client) : NULL;
+    struct bufferevent *stream =
+        timer ? bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE) : NULL;
+
+    if (!stream) {
+        if (timer)
+            event_free(timer);
+        free(client);
+        return NULL;
+    }
+    *client = (struct client){.server = server, .stream = stream, .timer = timer};
+    DL_APPEND(server->clients, client);
+    bufferevent_incref(stream);
+    evbuffer_add_cb(bufferevent_get_input(stream), on_input, client);
+    /* One for each turn of the loop: libevent would accept for as long as they come. */
+    evhttp_foreach_bound_socket(server->http, switch_listener, &(bool){false});
+    event_active(timer, EV_TIMEOUT, 0);
+    return stream;
+}
+
+static void on_resume(evutil_socket_t fd, short what, void *listener)
+{
+    evconnlistener_enable(listener);
+}
+
+/* Without a free descriptor the listener stays readable, and the loop would spin. */
+static void on_accept_error(struct evconnlistener *listener, void *http)
+{
+    const struct timeval pause = timeval_of(ACCEPT_PAUSE_NS);
+
+    if (!event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, on_resume, listener,
+                         &pause))
+        evconnlistener_disable(listener);
+}
+
+static int listen_on(struct prometheus *server, const struct addrinfo *address, bool is_only)
+{
+    struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
+    struct evconnlistener *listener;
+    char host[NI_MAXHOST] = "";
+    bool is_v6 = address->ai_family == AF_INET6;
+
+    memcpy(&bound, address->ai_addr, MIN(address->ai_addrlen, sizeof(bound)));
+    bound.sin6_port = htons(server->port);
+    listener =
+        evconnlistener_new_bind(server->events, NULL, NULL,
+                                LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE |
+                                    (is_v6 && !is_only ? LEV_OPT_BIND_IPV6ONLY : 0),
+                                SOMAXCONN, (struct sockaddr *)&bound, (int)address->ai_addrlen);
+    if (!listener)
+        return -errno;
+    if (!evhttp_bind_listener(server->http, listener)) {
+        evconnlistener_free(listener);
+        return -ENOMEM;
+    }
+    evconnlistener_set_error_cb(listener, on_accept_error);
+    getsockname(evconnlistener_get_fd(listener), (struct sockaddr *)&bound,
+                &(socklen_t){sizeof(bound)});
+    server->port = ntohs(bound.sin6_port);
+    getnameinfo(address->ai_addr, address->ai_addrlen, host, sizeof(host), NULL, 0, NI_NUMERICHOST);
+    log_info(server->log, "metrics are at http://%s%s%s:%u/metrics", is_v6 ? "[" : "", host,
+             is_v6 ? "]" : "", server->port);
+    return 0;
+}
+
+static bool comes_again(const struct addrinfo *address)
+{
+    for (const struct addrinfo *other = address->ai_next; other; other = other->ai_next)
+        if (other->ai_addrlen == address->ai_addrlen &&
+            !memcmp(other->ai_addr, address->ai_addr, address->ai_addrlen))
+            return true;
+    return false;
+}
+
+/* On each of the name's addresses that this host has. */
+static int listen_on_all(struct prometheus *server, const char *host, error_text *error)
+{
+    const struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    int result = getaddrinfo(*host ? host : NULL, "0", &hints, &found);
+    bool has_any = false;
+
+    if (result)
+        return fail(error, -EINVAL, "cannot serve metrics on %s (%s); give --metrics an address",
+                    host, gai_strerror(result));
+    for (const struct addrinfo *address = found; address && !result; address = address->ai_next) {
+        if (comes_again(address))
+            continue;
+        result = listen_on(server, address, !found->ai_next);
+        has_any |= !result;
+        if ((result == -EAFNOSUPPORT || result == -EADDRNOTAVAIL) && (has_any || address->ai_next))
+            result = 0;
+    }
+    freeaddrinfo(found);
+    return result
+               ? fail(error, result,
+                      "cannot serve metrics on port %u of %s (%s); choose another with --metrics",
+                      server->port, *host ? host : "this host", strerror(-result))
+               : 0;
+}
+
+int prometheus_new(struct prometheus **out, struct books *books, error_text *error)
+{
+    const struct service *service = books_service(books);
+    const struct config *config = service->registry->config;
+    struct prometheus *server = *out = malloc(sizeof(*server));
+
+    if (!server)
+        return fail_memory(error);
+    *server = (struct prometheus){
+        .books = books,
+        .reader = {.on_round = on_round, .context = server},
+        .log = service->registry->log,
+        .events = service->collector->events,
+        .http = evhttp_new(service->collector->events),
+        .port = config->metrics_port,
+    };
+    if (!server->http)
+        return fail_memory(error);
+    evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
+    evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(server->http, 0);
+    evhttp_set_bevcb(server->http, on_accept, server);
+    evhttp_set_gencb(server->http, on_request, server);
+    books_add_reader(books, &server->reader);
+    on_round(server);
+    return listen_on_all(server, config->metrics_host, error);
+}
+
+void prometheus_free(struct prometheus *server)
+{
+    struct client *client, *next;
+
+    if (!server)
+        return;
+    DL_FOREACH_SAFE(server->clients, client, next)
+        end_client(client);
+    if (server->http)
+        evhttp_free(server->http);
+    drop_page(server);
+    free(server);
+}

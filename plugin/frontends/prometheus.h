@@ -1,0 +1,13 @@
+/* Serves the metrics over HTTP, in Prometheus's text format. */
+#pragma once
+
+#include "plugin/books/books.h"
+
+struct prometheus;
+
+/*
+ * Listens where the configuration says, and becomes a reader of the books. Free it even on failure,
+ * and only when the loop has stopped for good.
+ */
+int prometheus_new(struct prometheus **prometheus, struct books *books, error_text *error);
+void prometheus_free(struct prometheus *prometheus);

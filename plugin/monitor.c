@@ -1,0 +1,223 @@
+/* Wires the monitor together, and runs it on one thread. */
+#include "ipc/signals.h"
+#include "ipc/socket_claim.h"
+#include "plugin/books/metrics.h"
+#include "plugin/clickhouse/feed.h"
+#include "plugin/frontends/dynolog/dynolog.h"
+#include "plugin/frontends/nng.h"
+#include "plugin/frontends/prometheus.h"
+#include "plugin/service/delivery.h"
+#include "plugin/service/recording.h"
+#include "plugin/service/trace.h"
+#include "plugin/triggers/triggers.h"
+#include "proto/text.h"
+
+#include <malloc.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+struct rankscope_monitor {
+    struct config config;
+    struct log log;
+    struct registry registry;
+    struct collector collector;
+    struct service service;
+    struct triggers *triggers;
+    struct books *books;
+    struct feed *feed;
+    struct books_reader for_host;
+    struct rankscope_monitor_options options;
+    struct nng_frontend *frontend;
+    struct dynolog_frontend *dynolog;
+    struct prometheus *prometheus;
+    struct event_base *events;
+    struct event *on_stop;
+    int lock_fd, stop_fd;
+    pthread_t thread;
+    bool is_running;
+};
+
+/* In a host with another allocator, two threads' first trims would both set glibc's up, and abort.
+ */
+__attribute__((constructor)) static void on_load(void)
+{
+    malloc_trim(0);
+}
+
+static void on_stop(evutil_socket_t fd, short what, void *events)
+{
+    event_base_loopbreak(events);
+}
+
+static void on_step(void *context, const struct trainer *trainer, const activity_t *step)
+{
+    traces_on_step(&((struct rankscope_monitor *)context)->service, trainer, step);
+}
+
+static void report_to_host(void *context)
+{
+    struct rankscope_monitor *monitor = context;
+
+    if (!metrics_report(monitor->books, monitor->options.metrics, monitor->options.metrics_context))
+        log_warning(&monitor->log, "no metrics this time: out of memory");
+}
+
+static int open_books(struct rankscope_monitor *monitor, error_text *error)
+{
+    bool are_wanted =
+        monitor->options.metrics || monitor->config.metrics || *monitor->config.clickhouse;
+    int result = are_wanted ? books_new(&monitor->books, &monitor->service, error) : 0;
+
+    if (!result && *monitor->config.clickhouse)
+        result = feed_new(&monitor->feed, &monitor->service, monitor->books, error);
+    monitor->for_host = (struct books_reader){.on_round = report_to_host, .context = monitor};
+    if (!result && monitor->options.metrics)
+        books_add_reader(monitor->books, &monitor->for_host);
+    if (!result && monitor->config.metrics)
+        result = prometheus_new(&monitor->prometheus, monitor->books, error);
+    return result;
+}
+
+static void *run(void *context)
+{
+    struct rankscope_monitor *monitor = context;
+
+    pthread_setname_np(pthread_self(), "rankscope-mon");
+    event_base_dispatch(monitor->events);
+    books_close(monitor->books);
+    return NULL;
+}
+
+static int open_loop(struct rankscope_monitor *monitor, error_text *error)
+{
+    struct event_config *config = event_config_new();
+
+    if (config) {
+        event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV |
+                                          EVENT_BASE_FLAG_NO_CACHE_TIME);
+        monitor->events = event_base_new_with_config(config);
+        event_config_free(config);
+    }
+    monitor->stop_fd = eventfd(0, EFD_CLOEXEC);
+    if (monitor->events && monitor->stop_fd >= 0)
+        monitor->on_stop =
+            event_new(monitor->events, monitor->stop_fd, EV_READ, on_stop, monitor->events);
+    if (!monitor->on_stop || event_add(monitor->on_stop, NULL))
+        return fail_errno(error, "cannot make the event loop");
+    return 0;
+}
+
+/* Peers are known by pid, and looked up in /proc, so the two must count alike. */
+static int check_proc(error_text *error)
+{
+    char link[32] = "";
+    uint64_t pid;
+
+    if (readlink("/proc/self", link, sizeof(link) - 1) > 0 &&
+        text_to_number(link, INT32_MAX, &pid) && (pid_t)pid == getpid())
+        return 0;
+    return fail(error, -ENOTSUP, "/proc is not that of the monitor's PID namespace; mount it");
+}
+
+static int start(struct rankscope_monitor *monitor, const struct rankscope_monitor_options *options,
+                 error_text *error)
+{
+    int result = config_load(&monitor->config, options->config_path, options->settings, error);
+    sigset_t signals;
+
+    if (!result)
+        result = check_proc(error);
+    if (result)
+        return result;
+    monitor->log = (struct log){
+        .write = options->log, .context = options->log_context, .level = monitor->config.log_level};
+    monitor->lock_fd = socket_claim(monitor->config.socket, error);
+    if (monitor->lock_fd < 0)
+        return monitor->lock_fd;
+    registry_init(&monitor->registry, &monitor->config, &monitor->log);
+    monitor->service =
+        (struct service){.registry = &monitor->registry, .collector = &monitor->collector};
+    monitor->registry.on_step = on_step;
+    monitor->registry.context = monitor;
+
+    result = open_loop(monitor, error);
+    if (!result)
+        result = collector_open(&monitor->collector, &monitor->registry, monitor->events, error);
+    if (!result && !(monitor->service.recorder = recorder_new(&monitor->service)))
+        result = fail_memory(error);
+    if (!result)
+        result = pollers_new(&monitor->service, error);
+    if (!result)
+        result = triggers_new(&monitor->triggers, &monitor->service, error);
+    if (!result)
+        result = dynolog_frontend_new(&monitor->dynolog, &monitor->service, error);
+    if (!result)
+        result = open_books(monitor, error);
+    if (!result)
+        result =
+            nng_frontend_new(&monitor->frontend, &monitor->service, monitor->config.socket, error);
+    if (result)
+        return result;
+    malloc_trim(0); /* reading the kernel's BTF took some megabytes */
+    monitor->service.started_ns = monotonic_ns();
+    log_info(&monitor->log, "listening on %s", monitor->config.socket);
+    signals_block(&signals);
+    result = pthread_create(&monitor->thread, NULL, run, monitor);
+    signals_restore(&signals);
+    monitor->is_running = !result;
+    return result ? fail(error, -result, "cannot start the monitor's thread: %s", strerror(result))
+                  : 0;
+}
+
+int rankscope_monitor_start(struct rankscope_monitor **out,
+                            const struct rankscope_monitor_options *options,
+                            struct rankscope_error *error)
+{
+    struct rankscope_monitor_options given;
+    struct rankscope_monitor *monitor;
+    int result;
+
+    if (!options_copy(&given, sizeof(given), options))
+        return fail(error, -EINVAL, "rankscope_monitor_options.size is not set");
+    monitor = calloc(1, sizeof(*monitor));
+    if (!monitor)
+        return fail_memory(error);
+    monitor->lock_fd = monitor->stop_fd = -1;
+    monitor->options = given;
+    result = start(monitor, &given, error);
+    if (result)
+        rankscope_monitor_stop(monitor);
+    else
+        *out = monitor;
+    return result;
+}
+
+void rankscope_monitor_stop(struct rankscope_monitor *monitor)
+{
+    if (!monitor)
+        return;
+    if (monitor->is_running) {
+        eventfd_write(monitor->stop_fd, 1);
+        pthread_join(monitor->thread, NULL);
+    }
+    dynolog_frontend_free(monitor->dynolog);
+    deliveries_free(&monitor->service);
+    recorder_free(monitor->service.recorder);
+    nng_frontend_free(monitor->frontend);
+    triggers_free(monitor->triggers);
+    prometheus_free(monitor->prometheus);
+    feed_free(monitor->feed);
+    books_free(monitor->books);
+    pollers_free(&monitor->service);
+    collector_close(&monitor->collector);
+    registry_free(&monitor->registry);
+    if (monitor->on_stop)
+        event_free(monitor->on_stop);
+    if (monitor->events)
+        event_base_free(monitor->events);
+    if (monitor->stop_fd >= 0)
+        close(monitor->stop_fd);
+    if (monitor->lock_fd >= 0)
+        socket_release(monitor->config.socket, monitor->lock_fd);
+    free(monitor);
+}

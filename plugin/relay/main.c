@@ -1,0 +1,209 @@
+/*
+ * rankscope-relay: the process beside a dynolog that has loaded librankscope-dynolog.so. It passes
+ * the library's notes to the monitor, hosts a monitor if none runs, and ends with dynolog.
+ */
+#include "ipc/client/channel.h"
+#include "ipc/sp.h"
+#include "plugin/cli/private_monitor.h"
+#include "plugin/core/log.h"
+#include "plugin/relay/poll.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define CALL_TIMEOUT_MS 2000
+#define RETRY_MS 10
+#define CHECK_NS SECOND_NS
+#define LONGEST_PAUSE_NS (60 * SECOND_NS)
+/* Another's monitor may only be restarting, and could not come back if we had taken its socket. */
+#define LONGEST_GRACE_NS (30 * SECOND_NS)
+/* By then the process has polled again. */
+#define STALE_POLL_NS (5 * SECOND_NS)
+
+struct relay {
+    struct log log;
+    const char *socket;
+    bool may_start;
+    struct rankscope_monitor *own;
+    struct channel *channel; /* NULL while there is no monitor */
+    bool is_silent;          /* the latest call got no answer */
+    int64_t check_ns, found_ns, start_ns, pause_ns;
+    uint32_t refused[1024]; /* pids whose polls have had their line in the log, plus one */
+};
+
+static void start_monitor(struct relay *relay)
+{
+    const char *config = getenv("RANKSCOPE_DYNOLOG_CONFIG");
+    char socket[sizeof("socket=") + sizeof(struct sockaddr_un)];
+    const struct rankscope_monitor_options options = {
+        .size = sizeof(options),
+        .config_path = config && *config ? config : NULL,
+        .settings = (const char *const[]){socket, "dynolog=off", NULL},
+        .log = log_to_terminal,
+    };
+    error_text error;
+
+    snprintf(socket, sizeof(socket), "socket=%s", relay->socket);
+    raise_descriptor_limit();
+    if (!rankscope_monitor_start(&relay->own, &options, &error)) {
+        log_info(&relay->log, "started a monitor for dynolog, as pid %d", getpid());
+        return;
+    }
+    relay->pause_ns = MIN(MAX(2 * relay->pause_ns, CHECK_NS), LONGEST_PAUSE_NS);
+    relay->start_ns = monotonic_ns() + relay->pause_ns;
+    log_warning(&relay->log, "cannot start a monitor for dynolog: %s", error.text);
+}
+
+static bool is_listening(const struct relay *relay, error_text *error)
+{
+    int fd = socket_connect(relay->socket, error);
+
+    if (fd >= 0)
+        close(fd);
+    return fd >= 0 || fd == -EAGAIN;
+}
+
+static void find_monitor(struct relay *relay)
+{
+    int64_t now_ns = monotonic_ns();
+    bool is_first = !relay->check_ns;
+    error_text error;
+    bool is_there = relay->own || is_listening(relay, &error);
+
+    relay->check_ns = now_ns + CHECK_NS;
+    if (!is_there && relay->channel) {
+        log_warning(&relay->log, "dynolog has lost the monitor at %s", relay->socket);
+        channel_close(relay->channel);
+        relay->channel = NULL;
+        /* One that we hardly knew was the last dynolog's, on its way out. */
+        relay->start_ns = now_ns + MIN(now_ns - relay->found_ns, LONGEST_GRACE_NS);
+    }
+    if (!is_there && !relay->may_start && is_first)
+        log_warning(&relay->log, "dynolog waits for a monitor: %s", error.text);
+    if (!is_there && relay->may_start && now_ns >= relay->start_ns)
+        start_monitor(relay);
+    if (relay->channel || !(is_there || relay->own))
+        return;
+    relay->found_ns = now_ns;
+    if (channel_open(&relay->channel, relay->socket, CALL_TIMEOUT_MS, &error))
+        log_warning(&relay->log, "dynolog: %s", error.text);
+    else if (!relay->own)
+        log_info(&relay->log, "dynolog uses the monitor at %s", relay->socket);
+}
+
+/* A poll comes again every few seconds, so what is wrong with it is said once. */
+static void complain(struct relay *relay, const struct note *note, const char *why)
+{
+    uint32_t *refused = &relay->refused[note->pid % COUNT_OF(relay->refused)];
+
+    if (note->reply_size)
+        log_warning(&relay->log, "no trace of pid %u beside Kineto's: %s", note->pid, why);
+    else if (*refused != note->pid + 1)
+        log_warning(&relay->log, "pid %u polls dynolog, and is not followed: %s", note->pid, why);
+    if (!note->reply_size)
+        *refused = note->pid + 1;
+}
+
+static bool is_stale(const struct note *note)
+{
+    return clock_ns(CLOCK_REALTIME) - note->unix_ns > STALE_POLL_NS;
+}
+
+static void call(struct relay *relay, const struct note *note, Rankscope__V1__DynologPoll *request)
+{
+    Rankscope__V1__Done *done;
+    error_text error;
+    bool is_silent;
+    int result;
+
+    while ((result = channel_call(relay->channel, RANKSCOPE__V1__REQUEST__CALL_DYNOLOG_POLL,
+                                  request, RANKSCOPE__V1__RESPONSE__RESULT_DONE, &done, &error)) ==
+               -EAGAIN &&
+           !is_stale(note))
+        poll(NULL, 0, RETRY_MS);
+    is_silent = result == -ETIMEDOUT || result == -ECONNRESET;
+    if (is_silent && note->reply_size)
+        log_warning(&relay->log, "pid %u may get no trace beside Kineto's: %s", note->pid,
+                    error.text);
+    else if (is_silent && !relay->is_silent)
+        log_warning(&relay->log, "dynolog: %s", error.text);
+    else if (result && !is_silent)
+        complain(relay, note, error.text);
+    relay->is_silent = is_silent;
+}
+
+static void pass_on(struct relay *relay, const struct note *note, uint8_t *bytes, size_t size)
+{
+    Rankscope__V1__DynologPoll request;
+
+    if (note->lost_polls || note->lost_replies)
+        log_warning(&relay->log, "fell behind dynolog, and missed %u polls and %u trace requests",
+                    note->lost_polls, note->lost_replies);
+    if (!poll_read(note, bytes, size, &request))
+        return;
+    if (!note->pid)
+        complain(relay, note, "it is outside dynolog's PID namespace");
+    else if (note->reply_size && !request.config.len)
+        complain(relay, note, "the config is longer than 8 KiB");
+    else if (note->reply_size && !relay->channel)
+        complain(relay, note, "there is no monitor");
+    else if (relay->channel && (note->reply_size || !is_stale(note)))
+        call(relay, note, &request);
+}
+
+/* False once dynolog has gone. */
+static bool take_note(struct relay *relay)
+{
+    static struct {
+        struct note note;
+        uint8_t bytes[NOTE_MAX_POLL_BYTES + NOTE_MAX_REPLY_BYTES];
+    } packet;
+    ssize_t size = recv(STDIN_FILENO, &packet, sizeof(packet), MSG_DONTWAIT);
+
+    if (size < 0)
+        return errno == EAGAIN;
+    if ((size_t)size < sizeof(packet.note) + packet.note.poll_size)
+        return false;
+    if (!relay->channel && packet.note.reply_size)
+        find_monitor(relay);
+    pass_on(relay, &packet.note, packet.bytes, (size_t)size - sizeof(packet.note));
+    return true;
+}
+
+int main(void)
+{
+    const char *start = getenv("RANKSCOPE_DYNOLOG_START");
+    struct relay relay = {.log = {.write = log_to_terminal, .level = RANKSCOPE_LOG_INFO},
+                          .socket = socket_path(NULL),
+                          .may_start = !start || strcmp(start, "0") != 0};
+    struct pollfd fds[] = {{STDIN_FILENO, POLLIN, 0}, {-1, POLLIN, 0}};
+    sigset_t ending;
+    int type = 0;
+
+    getsockopt(STDIN_FILENO, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof(type)});
+    if (type != SOCK_SEQPACKET) {
+        fputs("rankscope: this program is for librankscope-dynolog.so to start\n", stderr);
+        return 2;
+    }
+    sigemptyset(&ending);
+    sigaddset(&ending, SIGINT);
+    sigaddset(&ending, SIGTERM);
+    fds[1].fd = signalfd(-1, &ending, SFD_CLOEXEC);
+    if (fds[1].fd >= 0)
+        sigprocmask(SIG_BLOCK, &ending, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGCHLD, SIG_DFL); /* the monitor waits for its helpers */
+    do {
+        if (monotonic_ns() >= relay.check_ns)
+            find_monitor(&relay);
+        poll(fds, COUNT_OF(fds), (int)(CHECK_NS / MS_NS));
+    } while (!fds[1].revents && !(fds[0].revents & POLLHUP) && take_note(&relay));
+    channel_close(relay.channel);
+    rankscope_monitor_stop(relay.own);
+    return 0;
+}

@@ -1,0 +1,40 @@
+/* What the monitor and `scribe` say to each other, over a stream socket. */
+#pragma once
+
+#include "plugin/sinks/msmonitor.h"
+
+#include <limits.h>
+
+#define SCRIBE_MAX_PAYLOAD (16 * MIB)
+
+/* From the monitor: an order, then pages, then an end or a cancel. Hanging up counts as an end. */
+enum scribe_verb {
+    SCRIBE_ORDER,  /* struct scribe_order */
+    SCRIBE_PAGE,   /* a page of a trace */
+    SCRIBE_CHANGE, /* struct msmonitor_rule, for the pages that follow */
+    SCRIBE_END,
+    SCRIBE_CANCEL,
+};
+
+struct scribe_header {
+    uint32_t verb, size;
+};
+
+struct scribe_order {
+    char path[PATH_MAX]; /* absolute, in the trainer's view */
+    bool makes_directories;
+
+    bool is_msmonitor; /* else a trace, which needs none of the rest */
+    struct msmonitor_output msmonitor;
+    pid_t pid;
+    uint32_t rank;
+    char host[HOST_NAME_MAX + 1], time_zone[256];
+};
+
+/* From the scribe: one when the file has been made, and one at the end; a failure is the last. */
+struct scribe_report {
+    int result;
+    uint64_t left_out; /* records of the pages that msMonitor's rule did not want */
+    error_text error;
+    char path[PATH_MAX];
+};

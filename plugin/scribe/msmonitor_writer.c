@@ -1,0 +1,236 @@
+/* msMonitor's files in a directory: JSON Lines that rotate, or one database. */
+#include "plugin/scribe/folder.h"
+#include "plugin/scribe/writer.h"
+#include "proto/trace_file.h"
+
+#include <fcntl.h>
+#include <sqlite3.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* What has not been committed is in memory. */
+#define MAX_UNCOMMITTED 50000
+
+static const struct scribe_order *order;
+static struct msmonitor_rule rule;
+static struct folder folder;
+static struct msmonitor_name name; /* of the latest file */
+static int64_t named_ms;
+static uint64_t devices, left_out;
+
+static FILE *file;
+static uint32_t lines;
+static struct buffer
+    kept; /* of int64_t: the times in the names of the files, if they are limited */
+
+static struct msmonitor_db *db;
+static uint32_t uncommitted;
+static int64_t uncommitted_since_ns;
+
+static struct msmonitor_name name_at(int64_t unix_ms)
+{
+    return msmonitor_name("msmonitor", order->pid, unix_ms, order->rank,
+                          order->msmonitor.is_database ? "db" : "jsonl");
+}
+
+static int create_next(error_text *error)
+{
+    named_ms = MAX(named_ms + 1, clock_ns(CLOCK_REALTIME) / MS_NS);
+    name = name_at(named_ms);
+    return folder_create(&folder, name.text, error);
+}
+
+static int check_write(int result, error_text *error)
+{
+    errno = -result;
+    return result ? folder_fail(&folder, "write", name.text, error) : 0;
+}
+
+static int flush_lines(error_text *error)
+{
+    return check_write(fflush(file) || ferror(file) ? -(errno ?: EIO) : 0, error);
+}
+
+static int close_lines(error_text *error)
+{
+    int result = flush_lines(error);
+
+    return result ?: check_write(fclose(file) ? -errno : 0, error);
+}
+
+static int open_lines(error_text *error)
+{
+    uint32_t limit = order->msmonitor.kept_files;
+    int fd;
+
+    if (limit && BUFFER_COUNT(&kept, int64_t) >= limit) {
+        unlinkat(folder.fd, name_at(*(int64_t *)kept.data).text, 0);
+        buffer_drop_front(&kept, sizeof(int64_t));
+    }
+    fd = create_next(error);
+    if (fd < 0)
+        return fd;
+    lines = 0;
+    file = fdopen(fd, "w");
+    return file && (!limit || buffer_append(&kept, &named_ms, sizeof(named_ms)))
+               ? 0
+               : fail_memory(error);
+}
+
+static int begin_line(error_text *error)
+{
+    int result = lines < order->msmonitor.lines_a_file ? 0 : close_lines(error) ?: open_lines(error);
+
+    lines++;
+    return result;
+}
+
+static int keep_path(sqlite3_vfs *vfs, const char *path, int size, char *out)
+{
+    sqlite3_snprintf(size, out, "%s", path);
+    return SQLITE_OK;
+}
+
+static int open_following(const char *path, int flags, int mode)
+{
+    return open(path, flags & ~O_NOFOLLOW, mode);
+}
+
+/*
+ * SQLite takes only a path, and would look that up anew in the monitor's view of the file system.
+ * This has it open /proc/self/fd/N as it stands. Locks fail on some clusters' file systems.
+ */
+static int open_database(error_text *error)
+{
+    static sqlite3_vfs vfs;
+    int fd = create_next(error);
+    char path[64];
+
+    if (fd < 0)
+        return fd;
+    vfs = *sqlite3_vfs_find("unix-none");
+    vfs.zName = "descriptor";
+    vfs.xFullPathname = keep_path;
+    vfs.xSetSystemCall(&vfs, "open", (sqlite3_syscall_ptr)open_following);
+    sqlite3_vfs_register(&vfs, true);
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return check_write(msmonitor_db_open(&db, path, order->host, order->rank, order->pid), error);
+}
+
+static int commit(error_text *error)
+{
+    uncommitted = 0;
+    return check_write(msmonitor_db_commit(db, devices), error);
+}
+
+static void remove_file(void)
+{
+    unlinkat(folder.fd, name.text, 0);
+}
+
+static int open_files(int root_fd, const struct scribe_order *given, struct scribe_report *report)
+{
+    int result = folder_open(&folder, root_fd, given->path, strlen(given->path),
+                             given->makes_directories, &report->error);
+
+    order = given;
+    rule = order->msmonitor.rule;
+    if (*order->time_zone)
+        setenv("TZ", order->time_zone, true);
+    if (!result)
+        result = (order->msmonitor.is_database ? open_database : open_lines)(&report->error);
+    if (result && db)
+        remove_file();
+    /* No one file of a rotation stands for the rest. */
+    snprintf(report->path, sizeof(report->path), "%.3800s/%s", folder.path, db ? name.text : "");
+    return result;
+}
+
+static int write_record(void *error, const struct rankscope_trainer *trainer,
+                        const activity_t *activity)
+{
+    uint32_t kinds = msmonitor_rule_match(&rule, activity);
+    int result = 0;
+
+    if (!kinds && activity->kind != RANKSCOPE_GAP) {
+        left_out++;
+        return 0;
+    }
+    devices |= msmonitor_device_bit(activity);
+    if (db) {
+        if (!uncommitted++)
+            uncommitted_since_ns = monotonic_ns();
+        return check_write(msmonitor_db_record(db, activity), error);
+    }
+    if (!kinds && !(result = begin_line(error)))
+        msmonitor_jsonl_gap(file, activity);
+    for (; kinds && !(result = begin_line(error)); kinds &= kinds - 1)
+        msmonitor_jsonl_record(file, __builtin_ctz(kinds), activity);
+    return result;
+}
+
+static int write_note(const char *text, error_text *error)
+{
+    int result = db ? check_write(msmonitor_db_note(db, text), error) : begin_line(error);
+
+    if (!db && !result)
+        msmonitor_jsonl_note(file, text);
+    return result;
+}
+
+static int write_page(const void *page, size_t size, error_text *error)
+{
+    struct trace_reader reader;
+    int result = trace_reader_open_page(&reader, page, size)
+                     ? fail_memory(error)
+                     : trace_reader_each(&reader, write_record, error, error);
+
+    for (size_t at = 0; !result && at < reader.notes.size;
+         at += strlen((char *)reader.notes.data + at) + 1)
+        result = write_note((char *)reader.notes.data + at, error);
+    trace_reader_close(&reader);
+    return result || db ? result : flush_lines(error);
+}
+
+static int tend(int *wait_ms, error_text *error)
+{
+    int64_t left_ns = uncommitted_since_ns + rule.interval_s * SECOND_NS - monotonic_ns();
+
+    if (uncommitted && (left_ns <= 0 || uncommitted >= MAX_UNCOMMITTED))
+        return commit(error);
+    if (uncommitted)
+        *wait_ms = (int)MIN(left_ns / MS_NS + 1, INT32_MAX);
+    return 0;
+}
+
+static void change_rule(const struct msmonitor_rule *given)
+{
+    rule = *given;
+}
+
+static int close_files(struct scribe_report *report)
+{
+    error_text *error = &report->error;
+    int result;
+
+    report->left_out = left_out;
+    if (db) {
+        result = commit(error);
+        msmonitor_db_free(db);
+        return result;
+    }
+    result = devices ? begin_line(error) : 0;
+    if (devices && !result)
+        msmonitor_jsonl_devices(file, order->rank, devices);
+    return result ?: close_lines(error);
+}
+
+const struct writer msmonitor_writer = {
+    .open = open_files,
+    .write = write_page,
+    .close = close_files,
+    .cancel = remove_file,
+    .tend = tend,
+    .change = change_rule,
+};

@@ -1,0 +1,55 @@
+/* A rankscope trace. Like Kineto's file, it is NAME.tmp until it is whole. */
+#include "plugin/scribe/folder.h"
+#include "plugin/scribe/writer.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct folder folder;
+static char name[PATH_MAX], draft[PATH_MAX + 4];
+static FILE *file;
+
+static int open_trace(int root_fd, const struct scribe_order *order, struct scribe_report *report)
+{
+    const char *last = strrchr(order->path, '/');
+    int result = folder_open(&folder, root_fd, order->path, (size_t)(last - order->path),
+                             order->makes_directories, &report->error);
+
+    snprintf(name, sizeof(name), "%s", last + 1);
+    snprintf(draft, sizeof(draft), "%s.tmp", name);
+    snprintf(report->path, sizeof(report->path), "%s", order->path);
+    if (!result)
+        result = folder_check_free(&folder, name, &report->error);
+    if (!result)
+        result = folder_create(&folder, draft, &report->error);
+    if (result < 0)
+        return result;
+    file = fdopen(result, "w");
+    return file ? 0 : fail_memory(&report->error);
+}
+
+static int write_trace(const void *page, size_t size, error_text *error)
+{
+    return fwrite(page, 1, size, file) == size && !fflush(file)
+               ? 0
+               : folder_fail(&folder, "write", draft, error);
+}
+
+static int close_trace(struct scribe_report *report)
+{
+    return fclose(file) ? folder_fail(&folder, "write", draft, &report->error)
+                        : folder_rename(&folder, draft, name, &report->error);
+}
+
+static void cancel_trace(void)
+{
+    unlinkat(folder.fd, draft, 0);
+}
+
+const struct writer trace_writer = {
+    .open = open_trace,
+    .write = write_trace,
+    .close = close_trace,
+    .cancel = cancel_trace,
+};

@@ -1,0 +1,20 @@
+/* One format of the scribe. A scribe has one job, so each keeps its state to itself. */
+#pragma once
+
+#include "plugin/scribe/messages.h"
+
+/* Each returns 0 or a negative errno. After a failure none is called. */
+struct writer {
+    /* Makes the file, and puts its path in the report. */
+    int (*open)(int root_fd, const struct scribe_order *order, struct scribe_report *report);
+    int (*write)(const void *page, size_t size, error_text *error);
+    int (*close)(struct scribe_report *report);
+    /* Removes what it has made. */
+    void (*cancel)(void);
+    /* Optional. Called before each wait for a message, which it may shorten. */
+    int (*tend)(int *wait_ms, error_text *error);
+    /* Optional. */
+    void (*change)(const struct msmonitor_rule *rule);
+};
+
+extern const struct writer trace_writer, msmonitor_writer;

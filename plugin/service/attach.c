@@ -1,0 +1,97 @@
+/* Makes a trainer of a running process that has no agent. */
+#include "plugin/core/proc.h"
+#include "plugin/service/trace.h"
+
+#include <unistd.h>
+
+static int check_target(const struct peer *peer, pid_t pid, uid_t *uid, error_text *error)
+{
+    struct proc_stat stat;
+    gid_t gid;
+
+    if (!proc_stat(pid, pid, &stat) || !proc_ids(pid, uid, &gid) || stat.has_ended)
+        return fail(error, -ENOENT, "there is no process %d", pid);
+    /* A process that the user could not trace with ptrace is not theirs to watch. */
+    if (peer->uid && (!proc_belongs_to(pid, peer->uid) || !proc_is_dumpable_by(pid, peer->uid)))
+        return fail(error, -EPERM, "process %d is not a plain process of yours; attach it as root",
+                    pid);
+    if (proc_process_of(pid) != pid)
+        return fail(error, -EINVAL, "%d is a thread; attach its process, %d", pid,
+                    proc_process_of(pid));
+    /* Each event that the monitor read of itself would make another. */
+    if (pid == getpid())
+        return fail(error, -EINVAL, "process %d is the monitor itself", pid);
+    return 0;
+}
+
+static int attach(struct service *service, const struct peer *peer,
+                  const Rankscope__V1__Attach *request, struct process *process, error_text *error)
+{
+    struct identity identity = {
+        .rank = request->rank, .attempt = request->attempt, .automatic = true};
+    struct trainer *trainer = process->source.trainer;
+    pid_t pid = process->source.pid;
+    uid_t uid;
+    int result = check_target(peer, pid, &uid, error);
+
+    if (!result)
+        result = service_read_job(&identity, request->job, error);
+    if (result)
+        return result;
+    if (trainer && (!trainer->is_attached || !request->detach))
+        return fail(error, -EINVAL, "process %d is already rank %u of job %s%s", pid,
+                    trainer->identity.rank, trainer->identity.job,
+                    trainer->is_attached ? "; detach it first" : ", through its agent");
+    if (request->detach) {
+        if (!trainer)
+            return fail(error, -ENOENT, "process %d is not attached", pid);
+        trainer->is_detached = true;
+        return 0;
+    }
+    /* It would be taken from its rank, whose account would then have a hole. */
+    trainer = probes_owner_of(service->collector->kernel.probes, pid);
+    if (trainer && !trainer->is_attached)
+        return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
+                    pid, trainer->pid);
+    result = registry_add(service->registry, &identity, uid, pid, &trainer, error);
+    if (result)
+        return result;
+    trainer->is_attached = true;
+    log_info_for(service->registry->log, uid, "job %s rank %u (pid %d) is attached", identity.job,
+                 identity.rank, pid);
+    collector_assign(service->collector, process, trainer);
+    traces_add_trainer(service, trainer);
+    return 0;
+}
+
+int service_attach(struct service *service, const struct peer *peer,
+                   const Rankscope__V1__Attach *request, error_text *error)
+{
+    const struct kernel_source *kernel = &service->collector->kernel;
+    pid_t pid = (pid_t)MIN(request->pid, INT32_MAX);
+    struct process *process;
+    uid_t uid;
+    int result;
+
+    if (!kernel->probes)
+        return fail(error, -EPERM,
+                    "without an agent there are only kernel events, and this monitor has none: %s",
+                    kernel->missing.text);
+    if (!peer->pid || proc_own_thread_id(peer->pid, 0))
+        return fail(error, -EPERM,
+                    "a pid from inside a container means another process to the monitor; attach "
+                    "from the host");
+    /* Now for the message, and again once the pidfd is open, so that what is checked is what is
+     * watched. */
+    result = check_target(peer, pid, &uid, error);
+    if (result)
+        return result;
+    process = collector_find(service->collector, pid);
+    result = process ? 0 : collector_watch(service->collector, pid, &process, error);
+    if (result)
+        return result;
+    result = attach(service, peer, request, process, error);
+    if (!process->source.trainer || process->source.trainer->is_detached)
+        collector_drop(service->collector, process);
+    return result;
+}

@@ -1,0 +1,227 @@
+/* The monitor's side of the live device sources. */
+#include "plugin/service/devices.h"
+
+#include "plugin/service/trace.h"
+#include "proto/text.h"
+
+#include <strings.h>
+
+/* Markers come from these sources too, but a trace of steps must not start a profiler. */
+#define DEVICE_KINDS                                                                               \
+    (KIND_BIT(RANKSCOPE_API) | KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_COMMUNICATION) |    \
+     KIND_BIT(RANKSCOPE_DEVICE_TASK) | KIND_BIT(RANKSCOPE_DEVICE_BLOCK))
+
+static const char *const source_words[LIVE_SOURCE_COUNT] = {LIVE_SOURCE_WORDS};
+
+int device_demand_parse(struct device_demand *demand, const struct selection *selection,
+                        const Rankscope__V1__StartTrace *request, error_text *error)
+{
+    bool is_past = request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_LAST_NS;
+
+    *demand = (struct device_demand){.is_explicit = *request->device};
+    if (!demand->is_explicit) {
+        if (!is_past && request->n_kinds && selection->kinds & DEVICE_KINDS)
+            demand->source = LIVE_AUTO;
+        return 0;
+    }
+    while (strcasecmp(request->device, source_words[demand->source]) != 0)
+        if (++demand->source == LIVE_SOURCE_COUNT)
+            return fail(error, -EINVAL,
+                        "the device source must be " LIVE_SOURCE_CHOICES ", not \"%.64s\"",
+                        request->device);
+    if (is_past && demand->source)
+        return fail(error, -EINVAL,
+                    "a device source cannot be started in the past; trace the future, or set the "
+                    "monitor's \"device\"");
+    return 0;
+}
+
+static void ask(struct service *service, struct trainer *trainer, bool is_ending)
+{
+    trainer->device.is_ending = is_ending;
+    trainer->device.serial++;
+    if (service->on_agents_changed)
+        service->on_agents_changed(service->frontend);
+}
+
+/* There is one source at a time, and one that was named stays for as long as it is wanted. */
+static enum live_source choose_source(const struct trainer *trainer)
+{
+    const struct trainer_device *device = &trainer->device;
+    enum live_source configured = trainer->registry->config->device;
+
+    if (configured > LIVE_AUTO)
+        return configured;
+    if (device->asked > LIVE_AUTO && device->wanted[device->asked])
+        return device->asked;
+    for (enum live_source source = LIVE_MSPTI; source > LIVE_NONE; source--)
+        if (device->wanted[source])
+            return source;
+    return configured;
+}
+
+void devices_meet(struct service *service, struct trainer *trainer)
+{
+    trainer->device.has_agent = true;
+    trainer->device.state = LIVE_OFF;
+    trainer->device.asked = choose_source(trainer);
+    if (trainer->device.asked)
+        ask(service, trainer, false);
+}
+
+void devices_want(struct service *service, struct trainer *trainer, enum live_source source,
+                  int change)
+{
+    enum live_source before = trainer->device.asked;
+
+    if (!source)
+        return;
+    trainer->device.wanted[source] += (unsigned)change;
+    trainer->device.asked = choose_source(trainer);
+    if (trainer->device.asked != before)
+        ask(service, trainer, false);
+}
+
+void devices_flush(struct service *service, struct trainer *trainer, enum live_source own)
+{
+    unsigned windows = 0;
+
+    for (size_t source = 0; source < LIVE_SOURCE_COUNT; source++)
+        windows += trainer->device.wanted[source];
+    if (trainer->device.state == LIVE_ON && trainer->device.asked)
+        ask(service, trainer, own && windows == 1 && !service->registry->config->device);
+}
+
+bool devices_are_awaited(const struct trainer *trainer, uint64_t serial)
+{
+    const struct trainer_device *device = &trainer->device;
+
+    return device->has_agent && device->asked && !trainer->exited_ns && device->answered < serial;
+}
+
+static bool is_trouble(enum live_state state)
+{
+    return state == LIVE_BUSY || state == LIVE_FAILED;
+}
+
+static void log_state(const struct trainer *trainer)
+{
+    const struct trainer_device *device = &trainer->device;
+    const struct identity *identity = &trainer->identity;
+
+    if (is_trouble(device->state))
+        log_warning_for(trainer->registry->log, trainer->uid,
+                        "job %s rank %u gives no device records: %s", identity->job, identity->rank,
+                        device->reason);
+    else if (device->state == LIVE_ON || device->state == LIVE_OFF)
+        log_info_for(trainer->registry->log, trainer->uid,
+                     "job %s rank %u: the device source (%s) is %s", identity->job, identity->rank,
+                     source_words[device->source], device->state == LIVE_ON ? "on" : "off");
+}
+
+int service_report_device(struct service *service, const struct peer *peer,
+                          const Rankscope__V1__DeviceReport *report, error_text *error)
+{
+    const struct process *process =
+        table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid));
+    struct trainer *trainer = process ? process->source.trainer : NULL;
+    struct trainer_device *device;
+
+    if (!trainer || trainer->pid != peer->pid)
+        return fail(error, -ENOENT, "only a registered trainer has a device source");
+    if ((unsigned)report->source >= LIVE_SOURCE_COUNT ||
+        (unsigned)report->state >= LIVE_STATE_COUNT)
+        return fail(error, -EINVAL, "the report names an unknown source or state");
+    device = &trainer->device;
+    device->answered = report->serial;
+    if (*report->reason)
+        text_printable(device->reason, sizeof(device->reason), report->reason);
+    if (device->state != (enum live_state)report->state ||
+        device->source != (enum live_source)report->source) {
+        bool is_news = report->state || device->state == LIVE_ON;
+
+        device->before = device->state;
+        device->state = (enum live_state)report->state;
+        device->source = (enum live_source)report->source;
+        device->since_ns = monotonic_ns();
+        if (is_news)
+            log_state(trainer);
+    }
+    if (report->devices & ~device->used) {
+        device->used |= report->devices;
+        kernel_follow_drivers(&service->collector->kernel);
+    }
+    traces_on_device_report(service);
+    return 0;
+}
+
+static void add(struct device_note *note, const struct trainer *trainer, const error_text *what)
+{
+    if (!note->trainers++)
+        error_format(&note->text, "job %s rank %u %s", trainer->identity.job,
+                     trainer->identity.rank, what->text);
+}
+
+void devices_note(struct device_notes *notes, const struct trainer *trainer,
+                  const struct device_demand *demand, const struct selection *selection,
+                  int64_t from_ns, bool is_unflushed)
+{
+    const struct trainer_device *device = &trainer->device;
+    const struct short_text offset = text_of_duration(MAX(device->since_ns - from_ns, 0));
+    bool was_named = demand->source && demand->is_explicit;
+    bool has_changed = device->since_ns > from_ns;
+    struct device_note *note = &notes->missing;
+    error_text what;
+
+    if (!demand->source && !(trainer->registry->config->device && selection->kinds & DEVICE_KINDS))
+        return;
+    if (device->state == LIVE_ON && is_unflushed) {
+        note = &notes->unflushed;
+        error_format(&what, "did not flush its device source, so its last records may be missing");
+    } else if (device->state == LIVE_ON && has_changed) {
+        note = &notes->late;
+        error_format(&what, "has had its device source (%s) on since %s into the window%s%s",
+                     source_words[device->source], offset.text,
+                     is_trouble(device->before) ? "; before that, " : "",
+                     is_trouble(device->before) ? device->reason : "");
+    } else if (device->state == LIVE_ON && demand->source > LIVE_AUTO &&
+               demand->source != device->source) {
+        note = &notes->late;
+        error_format(&what, "gives its device records through %s, which was asked for first",
+                     source_words[device->source]);
+    } else if (is_trouble(device->state) && has_changed && device->before == LIVE_ON) {
+        error_format(&what, "gives no device records from %s into the window: %s", offset.text,
+                     device->reason);
+    } else if (is_trouble(device->state) || device->state == LIVE_WAITING ||
+               (device->state == LIVE_ABSENT && was_named)) {
+        error_format(&what, "gives no device records: %s", device->reason);
+    } else if (device->state == LIVE_OFF && was_named) {
+        error_format(&what, "gives no device records: %s",
+                     device->has_agent ? "its agent did not answer" : "it has no agent");
+    } else {
+        return;
+    }
+    add(note, trainer, &what);
+}
+
+bool devices_describe(const struct service *service, const struct viewer *viewer, error_text *line)
+{
+    const struct trainer *trainer, *example = NULL;
+    unsigned on = 0, troubled = 0;
+
+    DL_FOREACH(service->registry->trainers, trainer) {
+        if (trainer->exited_ns || !viewer_sees(viewer, trainer))
+            continue;
+        on += trainer->device.state == LIVE_ON;
+        if (is_trouble(trainer->device.state) && !troubled++)
+            example = trainer;
+    }
+    if (example)
+        error_format(line, "on in %u trainer(s), and not in %u, such as job %s rank %u: %s", on,
+                     troubled, example->identity.job, example->identity.rank,
+                     example->device.reason);
+    else
+        error_format(line, "on in %u trainer(s); the setting \"device\" is %s", on,
+                     source_words[service->registry->config->device]);
+    return !example;
+}

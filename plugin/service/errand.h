@@ -1,0 +1,25 @@
+/* Work that may block, as on a user's memory or file system, done off the monitor's thread. */
+#pragma once
+
+#include "proto/base.h"
+
+#include <event2/event.h>
+#include <sys/types.h>
+
+struct errand;
+
+struct errand_order {
+    /* Runs on a thread of its own, which may outlive the monitor. It may touch only `data`. */
+    void (*work)(void *data);
+    const void *data; /* copied; at most 64 KiB */
+    size_t size;
+    /* Gets what `work` left in the copy, or NULL after 3 s. The errand is then already freed. */
+    void (*done)(void *context, const void *data);
+    void *context;
+    uid_t uid; /* who could make it block; a user has at most 16 threads */
+};
+
+/* NULL if no thread can be had now. */
+struct errand *errand_start(struct event_base *events, const struct errand_order *order);
+/* `done` will not be called. Accepts NULL. */
+void errand_cancel(struct errand *errand);

@@ -1,0 +1,311 @@
+/* Kineto drops a request with a bad line or value and tells nobody, so they are found here. */
+#include "plugin/service/kineto_config.h"
+
+#include "proto/text.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define LOG_FILE "ACTIVITIES_LOG_FILE"
+/* Kineto looks at a new request after a second. */
+#define NOTICE_NS (1100 * MS_NS)
+#define MAX_LINES 256
+#define MAX_PATH_BYTES 1024
+#define MAX_UNIX_MS (INT64_MAX / MS_NS / 2)
+
+static const char *const number_keys[] = {
+    "ACTIVITIES_DURATION_MSECS",
+    "ACTIVITIES_DURATION_SECS",
+    "ACTIVITIES_ITERATIONS",
+    "ACTIVITIES_WARMUP_ITERATIONS",
+    "ACTIVITIES_WARMUP_PERIOD_SECS",
+    "PROFILE_START_ITERATION",
+    "PROFILE_START_ITERATION_ROUNDUP",
+    "PROFILE_MEMORY_DURATION_MSECS",
+    "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB",
+    NULL,
+};
+static const char *const switch_keys[] = {
+    "PROFILE_REPORT_INPUT_SHAPES",
+    "PROFILE_WITH_STACK",
+    "PROFILE_WITH_FLOPS",
+    "PROFILE_WITH_MODULES",
+    "PROFILE_PROFILE_MEMORY",
+    "PROFILE_MEMORY",
+    NULL,
+};
+static const char *const other_keys[] = {
+    LOG_FILE,           "PROFILE_START_TIME",     "ACTIVITY_TYPES",
+    "REQUEST_TRACE_ID", "REQUEST_GROUP_TRACE_ID", NULL,
+};
+
+/* Those of PyTorch 2.13, and of the releases before it. */
+static const char *const activity_types[] = {
+    "cpu_op",
+    "user_annotation",
+    "gpu_user_annotation",
+    "gpu_memcpy",
+    "gpu_memset",
+    "kernel",
+    "external_correlation",
+    "cuda_runtime",
+    "cuda_driver",
+    "cpu_instant_event",
+    "python_function",
+    "overhead",
+    "mtia_runtime",
+    "mtia_ccp_events",
+    "mtia_insight",
+    "mtia_counters",
+    "mtia_workloadd",
+    "cuda_sync",
+    "cuda_event",
+    "glow_runtime",
+    "cuda_profiler_range",
+    "hpu_op",
+    "xpu_runtime",
+    "xpu_driver",
+    "xpu_scope_profiler",
+    "collective_comm",
+    "privateuse1_runtime",
+    "privateuse1_driver",
+};
+
+static bool is_among(const char *key, const char *const *keys)
+{
+    while (*keys && strcmp(*keys, key) != 0)
+        keys++;
+    return *keys;
+}
+
+static char *trim(char *text)
+{
+    char *end = text + strlen(text);
+
+    while (end > text && strchr(" \t", end[-1]))
+        *--end = '\0';
+    return text + strspn(text, " \t");
+}
+
+static struct kineto_line *find(const struct kineto_config *config, const char *key)
+{
+    BUFFER_EACH(struct kineto_line, line, &config->lines)
+        if (!strcmp(line->key, key))
+            return line;
+    return NULL;
+}
+
+static int add_line(struct kineto_config *config, char *text, error_text *error)
+{
+    struct kineto_line line, *earlier;
+    char *equals;
+
+    *strchrnul(text, '#') = '\0';
+    text = trim(text);
+    if (!*text)
+        return 0;
+    equals = strchr(text, '=');
+    if (!equals || strchr(equals + 1, '='))
+        return fail(error, -EINVAL, "Kineto needs exactly one = in a line, unlike \"%.100s\"",
+                    text);
+    *equals = '\0';
+    line = (struct kineto_line){trim(text), trim(equals + 1)};
+    earlier = find(config, line.key);
+    if (earlier) {
+        config->lines.size -= sizeof(line);
+        memmove(earlier, earlier + 1,
+                config->lines.size - (size_t)((char *)earlier - (char *)config->lines.data));
+    }
+    if (BUFFER_COUNT(&config->lines, struct kineto_line) >= MAX_LINES)
+        return fail(error, -E2BIG, "the config has more than %d keys", MAX_LINES);
+    return buffer_append(&config->lines, &line, sizeof(line)) ? 0 : fail_memory(error);
+}
+
+int kineto_config_parse(struct kineto_config *config, const char *text, size_t size,
+                        error_text *error)
+{
+    int result = 0;
+
+    *config = (struct kineto_config){0};
+    if (size > KINETO_MAX_CONFIG_BYTES)
+        return fail(error, -E2BIG, "the config is longer than 8 KiB");
+    for (size_t i = 0; i < size; i++)
+        if ((unsigned char)text[i] < ' ' && text[i] != '\n' && text[i] != '\t')
+            return fail(error, -EINVAL, "the config has the control character 0x%02x", text[i]);
+    config->text = strndup(text, size);
+    if (!config->text)
+        return fail_memory(error);
+    for (char *rest = config->text; rest && !result;)
+        result = add_line(config, strsep(&rest, "\n"), error);
+    return result;
+}
+
+void kineto_config_free(struct kineto_config *config)
+{
+    free(config->text);
+    buffer_free(&config->lines);
+    config->text = NULL;
+}
+
+const char *kineto_config_get(const struct kineto_config *config, const char *key)
+{
+    const struct kineto_line *line = find(config, key);
+
+    return line ? line->value : NULL;
+}
+
+int kineto_config_number(const struct kineto_config *config, const char *key, int64_t max,
+                         int64_t *value, error_text *error)
+{
+    const char *text = kineto_config_get(config, key);
+    uint64_t number;
+
+    if (!text || !*text)
+        return 0;
+    if (!text_to_number(text, (uint64_t)max, &number))
+        return fail(error, -EINVAL, "%s must be a whole number from 0 to %lld, not \"%.40s\"", key,
+                    (long long)max, text);
+    *value = (int64_t)number;
+    return 0;
+}
+
+int kineto_config_switch(const struct kineto_config *config, const char *key, bool *value,
+                         error_text *error)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "f", "t", "n", "y", "0", "1"};
+    const char *text = kineto_config_get(config, key);
+
+    if (!text || !*text)
+        return 0;
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        if (!strcasecmp(text, words[i])) {
+            *value = i % 2;
+            return 0;
+        }
+    return fail(error, -EINVAL, "%s must be true or false, not \"%.40s\"", key, text);
+}
+
+const char *kineto_config_unknown_key(const struct kineto_config *config)
+{
+    BUFFER_EACH(const struct kineto_line, line, &config->lines)
+        if (!is_among(line->key, number_keys) && !is_among(line->key, switch_keys) &&
+            !is_among(line->key, other_keys))
+            return line->key;
+    return NULL;
+}
+
+/* Lines take effect in their order, as two keys set the duration and two the file. */
+static int read_line(struct kineto_request *request, const struct kineto_config *config,
+                     const struct kineto_line *line, error_text *error)
+{
+    const char *key = line->key;
+    bool is_start = !strcmp(key, "PROFILE_START_TIME"), is_file = !strcmp(key, LOG_FILE),
+         on = false;
+    int64_t number = 0;
+    int result = 0;
+
+    if (is_start || is_among(key, number_keys))
+        result =
+            kineto_config_number(config, key, is_start ? MAX_UNIX_MS : INT32_MAX, &number, error);
+    else if (is_among(key, switch_keys))
+        result = kineto_config_switch(config, key, &on, error);
+    else if (!is_file)
+        return 0;
+    if (!*line->value)
+        return fail(error, -EINVAL, "%s has no value", key);
+    if (is_file && strlen(line->value) > MAX_PATH_BYTES)
+        return fail(error, -ENAMETOOLONG, "%s is longer than %d bytes", key, MAX_PATH_BYTES);
+    if (is_file)
+        request->log_file = line->value;
+    else if (is_start)
+        request->start_unix_ns = number * MS_NS;
+    else if (!strcmp(key, "ACTIVITIES_DURATION_MSECS"))
+        request->duration_ns = number * MS_NS;
+    else if (!strcmp(key, "ACTIVITIES_DURATION_SECS"))
+        request->duration_ns = number * SECOND_NS;
+    else if (!strcmp(key, "ACTIVITIES_WARMUP_PERIOD_SECS"))
+        request->warmup_ns = number * SECOND_NS;
+    else if (!strcmp(key, "ACTIVITIES_ITERATIONS"))
+        request->iterations = number;
+    else if (!strcmp(key, "ACTIVITIES_WARMUP_ITERATIONS"))
+        request->warmup_iterations = number;
+    else if (!strcmp(key, "PROFILE_START_ITERATION"))
+        request->start_iteration = number;
+    else if (!strcmp(key, "PROFILE_START_ITERATION_ROUNDUP"))
+        request->roundup = number;
+    else if (!strcmp(key, "PROFILE_MEMORY") && on) {
+        request->is_memory_snapshot = true;
+        request->log_file = NULL;
+    }
+    return result;
+}
+
+int kineto_config_check_effect(const struct kineto_config *config, error_text *doubt,
+                               error_text *error)
+{
+    const char *name = kineto_config_get(config, "ACTIVITY_TYPES");
+    bool is_enabled = true;
+    int result = kineto_config_switch(config, "ACTIVITIES_ENABLED", &is_enabled, error);
+
+    if (!is_enabled)
+        return fail(error, -EINVAL, "with ACTIVITIES_ENABLED off, Kineto writes no trace");
+    for (size_t length; name && *(name += strspn(name, ", \t")); name += length) {
+        bool is_known = false;
+
+        length = strcspn(name, ",");
+        while (strchr(" \t", name[length - 1]))
+            length--;
+        for (size_t i = 0; i < COUNT_OF(activity_types); i++)
+            is_known |= strlen(activity_types[i]) == length &&
+                        !strncasecmp(name, activity_types[i], length);
+        if (!is_known)
+            error_format(doubt,
+                         "ACTIVITY_TYPES has \"%.*s\", which PyTorch 2.13 lacks; a Kineto without "
+                         "that type may write no file",
+                         (int)MIN(length, 64), name);
+    }
+    return result;
+}
+
+int kineto_request_read(struct kineto_request *request, const struct kineto_config *config,
+                        error_text *error)
+{
+    int result = 0;
+
+    *request = (struct kineto_request){.duration_ns = 500 * MS_NS, .warmup_ns = 5 * SECOND_NS};
+    BUFFER_EACH(const struct kineto_line, line, &config->lines)
+        if (!result)
+            result = read_line(request, config, line, error);
+    /* Without a step to start at, Kineto goes by time. */
+    if (!kineto_config_get(config, "PROFILE_START_ITERATION"))
+        request->iterations = 0;
+    return result;
+}
+
+bool kineto_request_is_late(const struct kineto_request *request, int64_t unix_ns)
+{
+    return request->start_unix_ns && !request->iterations && !request->is_memory_snapshot &&
+           request->start_unix_ns < unix_ns + NOTICE_NS + request->warmup_ns;
+}
+
+void kineto_request_file(const struct kineto_request *request, pid_t own_pid, char path[PATH_MAX])
+{
+    const char *name = request->log_file, *suffix;
+
+    if (!name) {
+        snprintf(path, PATH_MAX,
+                 request->is_memory_snapshot ? "/tmp/memory_snapshot_%d.pickle"
+                                             : "/tmp/libkineto_activities_%d.json",
+                 own_pid);
+        return;
+    }
+    suffix = strstr(name, ".pt.trace.json");
+    if (!suffix)
+        suffix = strstr(name, ".json");
+    if (suffix)
+        snprintf(path, PATH_MAX, "%.*s_%d%s", (int)(suffix - name), name, own_pid, suffix);
+    else
+        snprintf(path, PATH_MAX, "%s", name);
+}

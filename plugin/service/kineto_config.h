@@ -1,0 +1,57 @@
+/* The KEY=VALUE text that dynolog carries to a trainer, read as Kineto reads it. */
+#pragma once
+
+#include "proto/base.h"
+#include "proto/buffer.h"
+
+#include <limits.h>
+#include <sys/types.h>
+
+#define KINETO_MAX_CONFIG_BYTES (8 * KIB)
+/* Kineto begins so long after its warm-up, when it is given no start time. */
+#define KINETO_SLACK_NS (2 * SECOND_NS)
+#define KINETO_TOO_LATE "it polled after the start time, or too near it for Kineto's warm-up"
+
+struct kineto_line {
+    const char *key, *value;
+};
+
+struct kineto_config {
+    char *text;
+    struct buffer lines; /* of struct kineto_line, in order; of equal keys only the last */
+};
+
+/* Refuses a line at which Kineto would stop, and control characters. Free it either way. */
+int kineto_config_parse(struct kineto_config *config, const char *text, size_t size,
+                        error_text *error);
+void kineto_config_free(struct kineto_config *config);
+/* NULL if the key is absent. */
+const char *kineto_config_get(const struct kineto_config *config, const char *key);
+/* These leave `*value` alone if the key is absent or empty, and name the key in their error. */
+int kineto_config_number(const struct kineto_config *config, const char *key, int64_t max,
+                         int64_t *value, error_text *error);
+int kineto_config_switch(const struct kineto_config *config, const char *key, bool *value,
+                         error_text *error);
+/* The first key that is not known to be harmless in another's trainer, or NULL. */
+const char *kineto_config_unknown_key(const struct kineto_config *config);
+/* Refuses a config that turns the trace off. An unknown activity type, which may be new, is a
+ * doubt. */
+int kineto_config_check_effect(const struct kineto_config *config, error_text *doubt,
+                               error_text *error);
+
+/* What a text asks of Kineto, with Kineto's defaults. */
+struct kineto_request {
+    const char *log_file;  /* borrowed from the config; NULL for Kineto's own choice */
+    int64_t start_unix_ns; /* 0: when it is ready */
+    int64_t duration_ns, warmup_ns;
+    int64_t iterations, warmup_iterations, start_iteration, roundup; /* 0 iterations: by time */
+    bool is_memory_snapshot;
+};
+
+/* Refuses a value that Kineto would refuse. */
+int kineto_request_read(struct kineto_request *request, const struct kineto_config *config,
+                        error_text *error);
+/* Whether Kineto, given it at that time, would drop it for want of time to warm up. */
+bool kineto_request_is_late(const struct kineto_request *request, int64_t unix_ns);
+/* The file that a process writes, which knows itself as `own_pid`. */
+void kineto_request_file(const struct kineto_request *request, pid_t own_pid, char path[PATH_MAX]);

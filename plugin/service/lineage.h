@@ -1,0 +1,24 @@
+/* What /proc tells of a process that has no agent: its rank, its ancestors, and what it runs. */
+#pragma once
+
+#include "ipc/identity.h"
+
+#include <sys/types.h>
+
+#define LINEAGE_DEPTH 16
+
+struct lineage {
+    pid_t pid;
+    uid_t uid;
+    uint64_t start_ticks;
+
+    /* The process and then its ancestors, as the host numbers them and as they do; 0 ends them. */
+    pid_t pids[LINEAGE_DEPTH], own_pids[LINEAGE_DEPTH];
+    struct identity identity;
+    bool has_environment; /* it could be read */
+    bool has_agent, runs_launcher, runs_compiler;
+};
+
+/* Fills in the rest from the first three. It waits for the process's memory: run it as an errand.
+ */
+void lineage_read(void *lineage);

@@ -1,0 +1,352 @@
+/* Tells ranks from their launchers and workers, all of which poll, and follows the ranks. */
+#include "plugin/service/pollers.h"
+
+#include "plugin/core/proc.h"
+#include "plugin/service/errand.h"
+#include "plugin/service/trace.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+#define MAX_POLLERS 8192
+#define MAX_POLLERS_OF_USER 2048
+#define SWEEP_NS SECOND_NS
+/* An agent finds the monitor sooner, if it can reach it at all. */
+#define AGENT_WAIT_NS (3 * SECOND_NS)
+#define LOADER_COMM "pt_data_worker"
+
+static void read_next(struct pollers *pollers);
+
+static void remove_poller(struct poller *poller)
+{
+    errand_cancel(poller->reading);
+    table_remove(&poller->pollers->table, poller);
+}
+
+struct poller *pollers_find(struct service *service, pid_t pid)
+{
+    struct poller *poller = table_find(&service->pollers->table, &pid, sizeof(pid));
+    struct proc_stat stat;
+
+    if (!poller)
+        return NULL;
+    if (!proc_stat(pid, pid, &stat) || stat.has_ended ||
+        stat.start_ticks != poller->lineage.start_ticks) {
+        remove_poller(poller);
+        return NULL;
+    }
+    /* A worker takes this name only after its first poll. */
+    poller->is_loader = !strcmp(stat.comm, LOADER_COMM);
+    if (poller->role == POLLER_CHILD && poller->is_loader)
+        poller->role = POLLER_HELPER;
+    return poller;
+}
+
+struct trainer *poller_trainer(const struct poller *poller)
+{
+    const struct process *process =
+        service_nearest_process(poller->pollers->service, poller->lineage.pid);
+    struct trainer *trainer = process ? process->source.trainer : NULL;
+
+    return trainer && trainer->uid == poller->lineage.uid ? trainer : NULL;
+}
+
+bool poller_is_silent(const struct poller *poller)
+{
+    return monotonic_ns() - poller->polled_ns > 3 * MAX(poller->period_ns, DEFAULT_POLL_PERIOD_NS);
+}
+
+/* The trainer whose own process it is. */
+static struct trainer *own_trainer(const struct poller *poller)
+{
+    pid_t pid = poller->lineage.pid;
+    const struct process *process = collector_find(poller->pollers->service->collector, pid);
+    struct trainer *trainer = process ? process->source.trainer : NULL;
+
+    return trainer && trainer->pid == pid ? trainer : NULL;
+}
+
+static bool has_registered(const struct poller *poller)
+{
+    const struct trainer *trainer = own_trainer(poller);
+
+    return trainer && !trainer->is_attached;
+}
+
+/* What was taken for a rank must not stay behind as one that died. */
+static void demote(struct poller *poller, enum poller_role role)
+{
+    struct service *service = poller->pollers->service;
+    struct trainer *trainer = own_trainer(poller);
+
+    if (trainer && !trainer->is_attached)
+        return;
+    poller->role = role;
+    poller->is_settled = true;
+    if (!trainer || !trainer->is_polled)
+        return;
+    log_info_for(service->registry->log, trainer->uid, "pid %d is no rank, but a %s", trainer->pid,
+                 role == POLLER_LAUNCHER ? "launcher" : "worker");
+    trainer->is_mistaken = trainer->is_detached = true;
+    collector_drop(service->collector,
+                   table_find(&service->collector->processes, &trainer->pid, sizeof(pid_t)));
+    registry_expire(service->registry);
+}
+
+static struct poller *polling_ancestor(const struct poller *poller)
+{
+    const struct lineage *lineage = &poller->lineage;
+
+    for (size_t i = 1; i < LINEAGE_DEPTH && lineage->pids[i]; i++) {
+        struct poller *found =
+            table_find(&poller->pollers->table, &lineage->pids[i], sizeof(pid_t));
+
+        if (found && found->lineage.uid == lineage->uid &&
+            found->lineage.start_ticks <= lineage->start_ticks)
+            return found;
+    }
+    return NULL;
+}
+
+/* A rank may start its peers. A launcher has no rank, or one from another level, such as Slurm's.
+ */
+static bool launches(const struct identity *parent, const struct identity *child)
+{
+    return !parent->has_environment_rank || parent->rank == child->rank ||
+           parent->world_size != child->world_size;
+}
+
+static void compare_with_parent(struct poller *poller, struct poller *parent)
+{
+    const struct identity *own = &poller->lineage.identity, *theirs = &parent->lineage.identity;
+
+    if (has_registered(poller)) {
+        if (!parent->lineage.has_agent)
+            demote(parent, POLLER_LAUNCHER);
+    } else if (own->has_environment_rank && !identity_equals(own, theirs)) {
+        if (launches(theirs, own))
+            demote(parent, POLLER_LAUNCHER);
+    } else {
+        demote(poller, poller->is_loader ? POLLER_HELPER : POLLER_CHILD);
+        parent->has_children |= !poller->is_loader;
+    }
+}
+
+/* Whether a descendant has registered as the rank that this one only seems to be. */
+static bool is_displaced(const struct poller *poller, const struct trainer *own)
+{
+    struct service *service = poller->pollers->service;
+    const struct trainer *other;
+    struct proc_stat stat;
+
+    DL_FOREACH(service->registry->trainers, other) {
+        pid_t pid = other->pid;
+
+        if (other->is_attached || other->exited_ns || other->identity.rank != own->identity.rank ||
+            other->uid != own->uid || strcmp(other->identity.job, own->identity.job) != 0)
+            continue;
+        for (int i = 0; i < LINEAGE_DEPTH && pid != own->pid && proc_stat(pid, pid, &stat); i++)
+            pid = stat.parent;
+        if (pid == own->pid)
+            return true;
+    }
+    return false;
+}
+
+static bool works_for_agent(const struct poller *poller)
+{
+    const struct identity *identity = &poller->lineage.identity;
+    const struct trainer *trainer = poller_trainer(poller);
+
+    return trainer && !trainer->is_attached &&
+           (!identity->has_environment_rank || identity->rank == trainer->identity.rank);
+}
+
+static int follow(struct service *service, const struct lineage *lineage, error_text *error)
+{
+    struct process *process;
+    struct trainer *trainer;
+    int result = collector_watch(service->collector, lineage->pid, &process, error);
+
+    if (result)
+        return result;
+    /* After the pidfd is open, so that what is checked is what is watched. */
+    if (process->start_ticks != lineage->start_ticks ||
+        (lineage->uid && !proc_belongs_to(lineage->pid, lineage->uid)))
+        result = fail(error, -EPERM, "it is no longer a plain process of user %u", lineage->uid);
+    else if (!lineage->has_environment)
+        result = fail(error, -EPERM, "its environment, and so its rank, cannot be read");
+    else
+        result = registry_add(service->registry, &lineage->identity, lineage->uid, lineage->pid,
+                              &trainer, error);
+    if (result) {
+        collector_drop(service->collector, process);
+        return result;
+    }
+    trainer->is_attached = trainer->is_polled = true;
+    log_info_for(service->registry->log, trainer->uid,
+                 "job %s rank %u (pid %d) polls dynolog, and is followed", trainer->identity.job,
+                 trainer->identity.rank, trainer->pid);
+    collector_assign(service->collector, process, trainer);
+    traces_add_trainer(service, trainer);
+    return 0;
+}
+
+static void settle(struct poller *poller)
+{
+    struct service *service = poller->pollers->service;
+    const struct lineage *lineage = &poller->lineage;
+    struct poller *parent = polling_ancestor(poller);
+    const struct trainer *trainer = own_trainer(poller);
+    error_text error;
+
+    if (poller->role == POLLER_UNREAD || (parent && parent->role == POLLER_UNREAD))
+        return;
+    if (trainer && !trainer->is_attached)
+        poller->role = POLLER_RANK;
+    else if (trainer && is_displaced(poller, trainer))
+        demote(poller, POLLER_LAUNCHER);
+    if (poller->role == POLLER_RANK && parent && parent->role != POLLER_LAUNCHER)
+        compare_with_parent(poller, parent);
+    if (poller->is_settled ||
+        (lineage->has_agent && monotonic_ns() - poller->first_ns < AGENT_WAIT_NS))
+        return;
+    poller->is_settled = true;
+    if (poller->role != POLLER_RANK || !service->collector->kernel.probes ||
+        (service->registry->config->is_private && lineage->uid != geteuid()) ||
+        collector_find(service->collector, lineage->pid) || works_for_agent(poller))
+        return;
+    if (follow(service, lineage, &error))
+        log_warning_for(service->registry->log, lineage->uid,
+                        "pid %d polls dynolog, and is not followed: %s", lineage->pid, error.text);
+}
+
+static void on_read(void *context, const void *lineage)
+{
+    struct poller *poller = context;
+
+    poller->reading = NULL;
+    if (lineage)
+        poller->lineage = *(const struct lineage *)lineage;
+    poller->role = poller->lineage.runs_launcher   ? POLLER_LAUNCHER
+                   : poller->lineage.runs_compiler ? POLLER_HELPER
+                                                   : POLLER_RANK;
+    settle(poller);
+    read_next(poller->pollers);
+}
+
+/* One at a time for each user, so that a job's start does not crowd out the answers to polls. */
+static void read_next(struct pollers *pollers)
+{
+    struct table users = {0};
+
+    TABLE_EACH(poller, poller, &pollers->table) {
+        const struct lineage *lineage = &poller->lineage;
+
+        if (poller->role != POLLER_UNREAD || table_find(&users, &lineage->uid, sizeof(uid_t)))
+            continue;
+        table_add(&users, &lineage->uid, sizeof(uid_t), sizeof(struct entry));
+        if (!poller->reading)
+            poller->reading =
+                errand_start(pollers->service->collector->events,
+                             &(struct errand_order){lineage_read, lineage, sizeof(*lineage),
+                                                    on_read, poller, lineage->uid});
+    }
+    table_clear(&users);
+}
+
+static void on_sweep(evutil_socket_t fd, short what, void *context)
+{
+    struct pollers *pollers = context;
+
+    TABLE_EACH(poller, poller, &pollers->table) {
+        if (kill(poller->lineage.pid, 0) && errno == ESRCH)
+            remove_poller(poller);
+        else if (!poller->is_settled)
+            settle(poller);
+    }
+    read_next(pollers);
+    if (!table_count(&pollers->table))
+        event_del(pollers->sweep);
+}
+
+static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, error_text *error)
+{
+    const struct timeval period = timeval_of(SWEEP_NS);
+    struct poller *poller;
+    struct proc_stat stat;
+    unsigned own = 0;
+    uid_t uid;
+    gid_t gid;
+
+    if (pid <= 0 || pid == getpid() || !proc_stat(pid, pid, &stat) || stat.has_ended ||
+        !proc_ids(pid, &uid, &gid) || proc_process_of(pid) != pid)
+        return fail(error, -ENOENT, "the monitor sees no process %d", pid);
+    if (uid && !proc_belongs_to(pid, uid))
+        return fail(error, -EPERM, "process %d is not a plain process of user %u", pid, uid);
+    TABLE_EACH(poller, other, &pollers->table)
+        own += other->lineage.uid == uid;
+    poller = uid && own >= MAX_POLLERS_OF_USER
+                 ? NULL
+                 : table_get(&pollers->table, &pid, sizeof(pid), sizeof(*poller), MAX_POLLERS);
+    if (!poller)
+        return fail(error, -EDQUOT, "at most %d processes may poll, and %d of one user",
+                    MAX_POLLERS, MAX_POLLERS_OF_USER);
+    poller->pollers = pollers;
+    poller->lineage = (struct lineage){.pid = pid,
+                                       .uid = uid,
+                                       .start_ticks = stat.start_ticks,
+                                       .pids = {pid},
+                                       .own_pids = {proc_own_thread_id(pid, 0) ?: pid}};
+    poller->is_loader = !strcmp(stat.comm, LOADER_COMM);
+    poller->first_ns = monotonic_ns();
+    if (!event_pending(pollers->sweep, EV_TIMEOUT, NULL))
+        event_add(pollers->sweep, &period);
+    read_next(pollers);
+    *out = poller;
+    return 0;
+}
+
+int pollers_on_poll(struct service *service, pid_t pid, int64_t job_id, struct poller **out,
+                    error_text *error)
+{
+    struct poller *poller = pollers_find(service, pid);
+    int result = poller ? 0 : add_poller(service->pollers, pid, &poller, error);
+    int64_t now_ns = monotonic_ns();
+
+    if (result)
+        return result;
+    if (poller->polled_ns)
+        poller->period_ns = now_ns - poller->polled_ns;
+    poller->polled_ns = now_ns;
+    poller->job_id = job_id;
+    settle(poller);
+    if (out)
+        *out = poller;
+    return 0;
+}
+
+int pollers_new(struct service *service, error_text *error)
+{
+    struct pollers *pollers = service->pollers = calloc(1, sizeof(*pollers));
+
+    if (!pollers)
+        return fail_memory(error);
+    pollers->service = service;
+    pollers->sweep = event_new(service->collector->events, -1, EV_PERSIST, on_sweep, pollers);
+    return pollers->sweep ? 0 : fail_memory(error);
+}
+
+void pollers_free(struct service *service)
+{
+    struct pollers *pollers = service->pollers;
+
+    if (!pollers)
+        return;
+    TABLE_EACH(poller, poller, &pollers->table)
+        remove_poller(poller);
+    if (pollers->sweep)
+        event_free(pollers->sweep);
+    free(pollers);
+    service->pollers = NULL;
+}

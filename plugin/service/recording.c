@@ -1,0 +1,365 @@
+/* Moves the pages of a trace to its scribe, and says what came of it. */
+#include "plugin/core/helper.h"
+#include "plugin/service/recording_private.h"
+#include "plugin/service/trace.h"
+#include "proto/text.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+
+#define TICK_NS (200 * MS_NS)
+#define REAP_NS (20 * MS_NS)
+#define CLOSING_PATIENCE_NS (5 * SECOND_NS)
+#define MAX_STEPS UINT64_C(1000000000000)
+#define MAX_UNSENT_BYTES (2 * MIB)
+#define NOTES_ARENA_BYTES MIB
+
+const char *recording_end_name(enum recording_end end)
+{
+    static const char *const names[] = {
+        [RECORDING_DONE] = "done",
+        [RECORDING_SHORT] = "short",
+        [RECORDING_TRAINER_GONE] = "trainer-gone",
+        [RECORDING_REFUSED] = "refused",
+        [RECORDING_DISK_FULL] = "disk-full",
+        [RECORDING_WRITER_STALLED] = "writer-stalled",
+        [RECORDING_WRITER_KILLED] = "writer-killed",
+        [RECORDING_FAILED] = "failed",
+    };
+
+    return names[end];
+}
+
+static void set_timer(struct event *timer, int64_t delay_ns)
+{
+    const struct timeval delay = timeval_of(delay_ns);
+
+    event_add(timer, &delay);
+}
+
+void recording_wake(void *recording)
+{
+    set_timer(((struct recording *)recording)->timer, 0);
+}
+
+static void on_reap(evutil_socket_t fd, short what, void *context)
+{
+    struct recorder *recorder = context;
+
+    helpers_reap(&recorder->killed, 0);
+    if (recorder->killed.size)
+        set_timer(recorder->on_reap, TICK_NS);
+}
+
+static void drop_trace(struct recording *recording)
+{
+    traces_drop(recording->recorder->service, recording);
+    recording->trace = NULL;
+}
+
+static void free_recording(struct recording *recording)
+{
+    struct recorder *recorder = recording->recorder;
+
+    drop_trace(recording);
+    scribe_close(&recording->scribe, &recorder->killed);
+    set_timer(recorder->on_reap, REAP_NS);
+    if (recording->timer)
+        event_free(recording->timer);
+    recording->request.trainer->readers--;
+    free(recording);
+}
+
+static void log_about(const struct recording *recording, enum rankscope_log_level level,
+                      const char *what, const char *text)
+{
+    const struct trainer *trainer = recording->request.trainer;
+
+    log_for(trainer->registry->log, trainer->uid, level,
+            "recording of job %s rank %u (pid %d): %s: %s", trainer->identity.job,
+            trainer->identity.rank, trainer->pid, what, text);
+}
+
+static void finish(struct recording *recording, enum recording_end end, const char *text)
+{
+    const struct recording_outcome outcome = {end, recording->path, text, recording->records,
+                                              recording->lost};
+
+    /* First, so that the callback may start another in its place. */
+    DL_DELETE(recording->recorder->recordings, recording);
+    drop_trace(recording);
+    log_about(recording, end == RECORDING_DONE ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
+              recording_end_name(end), text);
+    if (recording->request.on_done)
+        recording->request.on_done(recording->request.context, &outcome);
+    free_recording(recording);
+}
+
+static void finish_written(struct recording *recording)
+{
+    bool is_short = recording->is_short || recording->began_late;
+    enum recording_end end = recording->lost_trainer ? RECORDING_TRAINER_GONE
+                             : is_short              ? RECORDING_SHORT
+                                                     : RECORDING_DONE;
+    error_text text;
+
+    if (*recording->failure.text) {
+        finish(recording, recording->lost_trainer ? end : RECORDING_FAILED,
+               recording->failure.text);
+        return;
+    }
+    recording->records -= recording->scribe.report.left_out;
+    error_format(&text, "wrote %.300s: %" PRIu64 " records, %" PRIu64 " lost%s", recording->path,
+                 recording->records, recording->lost,
+                 recording->lost_trainer ? "; the trainer ended first"
+                 : is_short              ? "; it lacks some of the steps"
+                                         : "");
+    finish(recording, end, text.text);
+}
+
+static enum recording_end end_of_failure(const struct scribe *scribe, enum scribe_news news)
+{
+    if (news != SCRIBE_FAILED)
+        return news == SCRIBE_STALLED ? RECORDING_WRITER_STALLED : RECORDING_WRITER_KILLED;
+    if (scribe->report.result == -ENOSPC || scribe->report.result == -EDQUOT)
+        return RECORDING_DISK_FULL;
+    return scribe->is_ready ? RECORDING_FAILED : RECORDING_REFUSED;
+}
+
+static int move_page(struct recording *recording, error_text *error)
+{
+    Rankscope__V1__TracePage page = RANKSCOPE__V1__TRACE_PAGE__INIT;
+    struct buffer data = {0};
+    struct arena arena;
+    int result;
+
+    arena_init(&arena, NOTES_ARENA_BYTES);
+    result = trace_read(recording->trace, &data, &arena, &page, error);
+    recording->records = page.records;
+    recording->lost = page.lost;
+    for (size_t i = 0; i < page.n_notes; i++)
+        log_about(recording, RANKSCOPE_LOG_INFO, "note", page.notes[i]);
+    /* A monitor that is stopping cannot wait for device sources, so that trace stays cut. */
+    if (result || page.last || (recording->recorder->is_closing && !data.size))
+        drop_trace(recording);
+    if (!result && data.size && !scribe_tell(&recording->scribe, SCRIBE_PAGE, data.data, data.size))
+        result = fail_memory(error);
+    if (!result && !recording->trace && !scribe_tell(&recording->scribe, SCRIBE_END, NULL, 0))
+        result = fail_memory(error);
+    buffer_free(&data);
+    arena_release(&arena);
+    return result;
+}
+
+static void dismiss(struct recording *recording)
+{
+    drop_trace(recording);
+    if (!recording->scribe.is_dismissed)
+        scribe_tell(&recording->scribe, SCRIBE_CANCEL, NULL, 0);
+}
+
+static void announce(struct recording *recording)
+{
+    if (recording->is_announced || !recording->scribe.is_ready || recording->scribe.is_dismissed ||
+        (recording_is_opening(recording) && !recording->recorder->is_closing))
+        return;
+    recording->is_announced = true;
+    if (recording->request.on_ready)
+        recording->request.on_ready(recording->request.context, recording->path);
+}
+
+/* One page at most is under way. Behind a slow disk the rest waits in the store, or is a Gap. */
+static void pump(struct recording *recording)
+{
+    int64_t now_ns = monotonic_ns(), delay_ns = TICK_NS;
+    bool has_room = recording->scribe.is_ready && !recording->scribe.unsent.size;
+    int result =
+        recording->scribe.is_dismissed ? 0 : recording_steer(recording, &recording->failure);
+
+    if (!result)
+        announce(recording);
+    if (!result && has_room && recording->is_announced && recording->trace &&
+        (trace_is_ready(recording->trace) || now_ns >= recording->next_page_ns ||
+         recording->recorder->is_closing)) {
+        recording->next_page_ns = now_ns + TICK_NS / 2;
+        result = move_page(recording, &recording->failure);
+    }
+    if (result)
+        dismiss(recording);
+    if (recording->trace && has_room && recording->is_announced && trace_is_ready(recording->trace))
+        delay_ns = 0;
+    else if (now_ns < recording->start_ns)
+        delay_ns = MIN(delay_ns, recording->start_ns - now_ns);
+    set_timer(recording->timer, delay_ns);
+}
+
+static void advance(evutil_socket_t fd, short what, void *context)
+{
+    struct recording *recording = context;
+    struct scribe *scribe = &recording->scribe;
+    enum scribe_news news = scribe_poll(scribe);
+
+    if (news == SCRIBE_FINISHED) {
+        finish_written(recording);
+    } else if (news > SCRIBE_FINISHED) {
+        finish(recording, end_of_failure(scribe, news), scribe->report.error.text);
+    } else {
+        if (news == SCRIBE_READY)
+            memcpy(recording->path, scribe->report.path, sizeof(recording->path));
+        pump(recording);
+    }
+}
+
+static int check_request(const struct recorder *recorder, const struct recording_request *request,
+                         error_text *error)
+{
+    const struct trainer *trainer = request->trainer;
+    size_t all = BUFFER_COUNT(&recorder->killed, pid_t), own = 0;
+    const struct recording *other;
+
+    DL_FOREACH(recorder->recordings, other) {
+        all++;
+        own += other->request.trainer->uid == trainer->uid;
+    }
+    if (own >= MAX_RECORDINGS_OF_USER || all >= MAX_RECORDINGS)
+        return fail(error, -EDQUOT,
+                    "too many recordings at once; the limit is %d for a user and %d in all",
+                    MAX_RECORDINGS_OF_USER, MAX_RECORDINGS);
+    if (request->steps && trainer->is_attached)
+        return fail(error, -ENOTSUP,
+                    "process %d has no agent, so its steps cannot be counted; ask for a duration",
+                    trainer->pid);
+    if (MAX(request->steps, MAX(request->first_step, request->step_multiple)) > MAX_STEPS)
+        return fail(error, -EINVAL, "a step's number may be at most %" PRIu64, MAX_STEPS);
+    if (request->duration_ns < 0 || request->duration_ns > YEAR_NS ||
+        request->start_unix_ns > clock_ns(CLOCK_REALTIME) + YEAR_NS)
+        return fail(error, -EINVAL, "the window must begin within a year, and last at most one");
+    return 0;
+}
+
+int recording_start(struct recorder *recorder, const struct recording_request *request,
+                    struct recording **out, error_text *error)
+{
+    struct scribe_order order = {.makes_directories = request->makes_directories};
+    struct event_base *events = recorder->service->collector->events;
+    struct trainer *trainer = request->trainer;
+    int64_t now_ns = clock_ns(CLOCK_REALTIME);
+    struct recording *recording;
+    int result = check_request(recorder, request, error);
+
+    if (!result)
+        result = recording_locate(trainer->registry->config, trainer->pid, request->path,
+                                  order.path, error);
+    if (result)
+        return result;
+    recording = calloc(1, sizeof(*recording));
+    if (!recording)
+        return fail_memory(error);
+    recording->recorder = recorder;
+    recording->request = *request;
+    recording->start_ns = monotonic_ns() + (MAX(request->start_unix_ns, now_ns) - now_ns);
+    memcpy(recording->path, order.path, sizeof(order.path));
+    snprintf(recording->device, sizeof(recording->device), "%s", request->device ?: "");
+    if (request->msmonitor) {
+        order.is_msmonitor = true;
+        order.msmonitor = *request->msmonitor;
+        order.pid = trainer->pid;
+        order.rank = trainer->identity.rank;
+        text_repair(order.host, sizeof(order.host), trainer->registry->host);
+        snprintf(order.time_zone, sizeof(order.time_zone), "%s", getenv("TZ") ?: "");
+        recording->request.kinds = msmonitor_rule_needs(&order.msmonitor.rule);
+    }
+    if (request->steps && request->first_step > trainer->step)
+        recording->named_step = recording_first_step(recording);
+    trainer->readers++;
+    recording->timer = evtimer_new(events, advance, recording);
+    result = recording->timer ? recording_steer(recording, error) : fail_memory(error);
+    if (!result)
+        result = scribe_open(&recording->scribe, trainer, events, advance, recording, error);
+    if (!result && !scribe_tell(&recording->scribe, SCRIBE_ORDER, &order, sizeof(order)))
+        result = fail_memory(error);
+    if (result) {
+        free_recording(recording);
+        return result;
+    }
+    DL_APPEND(recorder->recordings, recording);
+    *out = recording;
+    return 0;
+}
+
+int recording_change(struct recording *recording, const struct msmonitor_rule *rule,
+                     error_text *error)
+{
+    if (recording->scribe.unsent.size > MAX_UNSENT_BYTES)
+        return fail(error, -EAGAIN, "its file is behind with writing; try again");
+    /* What has happened so far goes under the old rule. */
+    collector_drain(recording->recorder->service->collector, DRAIN_NOW);
+    if (recording->trace && recording->is_announced && move_page(recording, &recording->failure))
+        dismiss(recording);
+    if (recording->scribe.is_dismissed)
+        return fail(error, -ESRCH, "its recording has just ended");
+    if (!scribe_tell(&recording->scribe, SCRIBE_CHANGE, rule, sizeof(*rule)))
+        return fail_memory(error);
+    recording_set_kinds(recording, msmonitor_rule_needs(rule));
+    return 0;
+}
+
+void recording_stop(struct recording *recording)
+{
+    recording->is_stopped = true;
+    recording->start_ns = MIN(recording->start_ns, monotonic_ns());
+    recording_wake(recording);
+}
+
+void recording_detach(struct recording *recording)
+{
+    recording->request.on_ready = NULL;
+    recording->request.on_done = NULL;
+}
+
+struct recorder *recorder_new(struct service *service)
+{
+    struct recorder *recorder = calloc(1, sizeof(*recorder));
+
+    if (!recorder)
+        return NULL;
+    recorder->service = service;
+    recorder->on_reap = evtimer_new(service->collector->events, on_reap, recorder);
+    if (recorder->on_reap)
+        return recorder;
+    free(recorder);
+    return NULL;
+}
+
+void recorder_free(struct recorder *recorder)
+{
+    int64_t deadline_ns = monotonic_ns() + CLOSING_PATIENCE_NS;
+    struct recording *recording, *next;
+
+    if (!recorder)
+        return;
+    recorder->is_closing = true;
+    DL_FOREACH(recorder->recordings, recording) {
+        recording_detach(recording);
+        recording_stop(recording);
+        if (!recording->has_begun && !*recording->failure.text) {
+            error_format(&recording->failure, "the monitor stopped before the window began");
+            dismiss(recording);
+        }
+    }
+    /* NOLINTBEGIN(clang-analyzer-unix.Malloc): finish() takes a recording out of this list. */
+    while (recorder->recordings && monotonic_ns() < deadline_ns) {
+        DL_FOREACH_SAFE(recorder->recordings, recording, next)
+            advance(-1, 0, recording);
+        poll(NULL, 0, 1);
+    }
+    DL_FOREACH_SAFE(recorder->recordings, recording, next)
+        finish(recording, RECORDING_WRITER_STALLED,
+               "the monitor stopped before the file was whole");
+    /* NOLINTEND(clang-analyzer-unix.Malloc) */
+    helpers_reap(&recorder->killed, 500);
+    buffer_free(&recorder->killed);
+    event_free(recorder->on_reap);
+    free(recorder);
+}

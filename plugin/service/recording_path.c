@@ -1,0 +1,78 @@
+/* Which paths a request may name. The scribe refuses symbolic links, so the text decides. */
+#include "plugin/service/recording.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+/* Appends the names of `path` to `out`, each after one slash. */
+static int append_names(char out[PATH_MAX], const char *path, error_text *error)
+{
+    size_t used = strlen(out), length;
+
+    for (const char *name = path; *name; name += length + (name[length] == '/')) {
+        length = strcspn(name, "/");
+        if (length == 2 && !memcmp(name, "..", 2))
+            return fail(error, -EINVAL, "the path %.300s has \"..\"; name it directly", path);
+        if (!length || (length == 1 && *name == '.'))
+            continue;
+        if (used + length + 1 >= PATH_MAX)
+            return fail(error, -ENAMETOOLONG, "the path is longer than %d bytes", PATH_MAX - 1);
+        used += (size_t)snprintf(out + used, PATH_MAX - used, "/%.*s", (int)length, name);
+    }
+    return 0;
+}
+
+static bool read_link(pid_t pid, const char *name, char out[PATH_MAX])
+{
+    char link[64];
+    ssize_t length;
+
+    snprintf(link, sizeof(link), "/proc/%d/%s", pid, name);
+    length = readlink(link, out, PATH_MAX - 1);
+    out[MAX(length, 0)] = '\0';
+    return length > 0;
+}
+
+/* What follows `directory` in `path`; NULL if it is not there or under it. */
+static const char *beneath(const char *path, const char *directory)
+{
+    size_t length = strcmp(directory, "/") ? strlen(directory) : 0;
+
+    return !strncmp(path, directory, length) && (!path[length] || path[length] == '/')
+               ? path + length
+               : NULL;
+}
+
+int recording_locate(const struct config *config, pid_t pid, const char *path, char out[PATH_MAX],
+                     error_text *error)
+{
+    char root[PATH_MAX], working[PATH_MAX], allowed[PATH_MAX] = "";
+    const char *start = "";
+    int result;
+
+    *out = '\0';
+    if (!*path)
+        return fail(error, -EINVAL, "the path is empty");
+    if (*path != '/')
+        start = read_link(pid, "root", root) && read_link(pid, "cwd", working)
+                    ? beneath(working, root)
+                    : NULL;
+    if (!start)
+        return fail(error, -ENOENT,
+                    "cannot tell the working directory of process %d; give a path that begins "
+                    "with /",
+                    pid);
+    result = append_names(allowed, config->dynolog_dir, error);
+    if (!result)
+        result = append_names(out, start, error);
+    if (!result)
+        result = append_names(out, path, error);
+    if (!*out)
+        snprintf(out, PATH_MAX, "/");
+    if (!result && !beneath(out, allowed))
+        result = fail(error, -EACCES,
+                      "%.200s is outside %.200s; choose a path there, or set the monitor's "
+                      "dynolog_dir",
+                      out, config->dynolog_dir);
+    return result;
+}

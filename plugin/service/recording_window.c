@@ -1,0 +1,176 @@
+/* Steers a recording's trace, for windows that begin later than a trace's can. */
+#include "plugin/service/recording_private.h"
+#include "plugin/service/trace_private.h"
+
+/* So long before its first step a trace opens, which leaves device sources the time to start. */
+#define LEAD_NS (6 * DEVICE_PATIENCE_NS)
+#define LEAD_STEPS 3
+#define FIRST_STEP_PATIENCE_NS (600 * SECOND_NS)
+#define STEP_PATIENCE_NS (3600 * SECOND_NS)
+#define NO_STEP (UINT64_MAX / 2)
+
+uint64_t recording_first_step(const struct recording *recording)
+{
+    const struct recording_request *request = &recording->request;
+    uint64_t first = request->first_step, multiple = MAX(request->step_multiple, 1);
+    const struct trainer *peer;
+
+    if (recording->first_step)
+        return recording->first_step;
+    DL_FOREACH(request->trainer->registry->trainers, peer)
+        if (peer == request->trainer ||
+            (!peer->exited_ns && trainer_is_same_job(peer, request->trainer)))
+            first = MAX(first, MIN(peer->step, NO_STEP) + 1);
+    return roundup(first, multiple);
+}
+
+static void set_steps(struct recording *recording, uint64_t first_step)
+{
+    struct part *part;
+
+    DL_FOREACH(recording->trace->parts, part) {
+        part->first_step = first_step;
+        part->last_step = first_step + recording->request.steps - 1;
+    }
+}
+
+/* The trace has just chosen steps for its one trainer. They wait for settle_steps(). */
+static void on_open(void *context)
+{
+    struct recording *recording = context;
+
+    if (recording->request.steps)
+        set_steps(recording, NO_STEP);
+    recording_wake(recording);
+}
+
+static bool is_unsettled_beside(const struct recording *other, const struct recording *recording)
+{
+    return other->request.steps && other->trace && !other->first_step &&
+           trainer_is_same_job(other->request.trainer, recording->request.trainer);
+}
+
+/* For all ranks at once, when the last of their device sources has started. */
+static void settle_steps(const struct recording *recording)
+{
+    struct recorder *recorder = recording->recorder;
+    struct recording *other;
+
+    DL_FOREACH(recorder->recordings, other)
+        if (is_unsettled_beside(other, recording) && trace_is_opening(other->trace))
+            return;
+    collector_drain(recorder->service->collector, DRAIN_NOW);
+    DL_FOREACH(recorder->recordings, other) {
+        if (is_unsettled_beside(other, recording)) {
+            other->first_step = recording_first_step(other);
+            other->began_late = other->named_step && other->first_step != other->named_step;
+            set_steps(other, other->first_step);
+            recording_wake(other);
+        }
+    }
+}
+
+bool recording_is_opening(const struct recording *recording)
+{
+    return recording->trace && (trace_is_opening(recording->trace) ||
+                                (recording->request.steps && !recording->first_step));
+}
+
+void recording_set_kinds(struct recording *recording, uint32_t kinds)
+{
+    recording->request.kinds = kinds;
+    if (recording->trace)
+        recording->trace->selection.kinds = kinds;
+}
+
+static bool is_near(const struct recording *recording)
+{
+    const struct trainer *trainer = recording->request.trainer;
+    const struct pace *pace = &trainer->pace;
+    int64_t step_ns = pace->steps ? MIN(pace->usual_ns, pace->latest_ns) : SECOND_NS;
+    uint64_t steps_left = MAX(recording->request.first_step, trainer->step) - trainer->step;
+
+    if (monotonic_ns() < recording->start_ns)
+        return false;
+    return !recording->request.steps || steps_left <= LEAD_STEPS ||
+           steps_left <= (uint64_t)(LEAD_NS / MAX(1, step_ns));
+}
+
+static int begin(struct recording *recording, error_text *error)
+{
+    const struct recording_request *request = &recording->request;
+    /* The file is that user's, so it holds what that user may see. */
+    const struct peer peer = {request->trainer->pid, request->trainer->uid, NO_GROUP};
+    Rankscope__V1__StartTrace start = RANKSCOPE__V1__START_TRACE__INIT;
+    struct service *service = recording->recorder->service;
+    char *kinds[KIND_COUNT];
+    uint64_t id;
+    int result;
+
+    start.own_trainer = true;
+    start.stacks = request->stacks;
+    start.device = recording->device;
+    start.kinds = kinds;
+    for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
+        if (request->kinds & KIND_BIT(kind))
+            kinds[start.n_kinds++] = (char *)kind_name(kind);
+    if (request->steps) {
+        start.window_case = RANKSCOPE__V1__START_TRACE__WINDOW_STEPS;
+        start.steps = request->steps;
+        start.timeout_ns = YEAR_NS;
+    } else if (request->duration_ns) {
+        start.window_case = RANKSCOPE__V1__START_TRACE__WINDOW_DURATION_NS;
+        start.duration_ns = (uint64_t)request->duration_ns;
+    } else {
+        start.window_case = RANKSCOPE__V1__START_TRACE__WINDOW_UNTIL_STOPPED;
+    }
+    result = trace_start(service, recording, &peer, &start, &id, error);
+    if (result)
+        return result;
+    recording->has_begun = true;
+    recording->trace = trace_find(service, recording, id);
+    trace_notify(recording->trace, recording_wake, recording);
+    if (trace_is_opening(recording->trace))
+        trace_notify_open(recording->trace, on_open, recording);
+    else
+        on_open(recording);
+    return 0;
+}
+
+static bool has_stopped_stepping(const struct recording *recording)
+{
+    const struct trainer *trainer = recording->request.trainer;
+
+    return recording->request.steps &&
+           monotonic_ns() - MAX(trainer->pace.stepped_ns, recording->start_ns) >
+               (trainer->has_stepped ? STEP_PATIENCE_NS : FIRST_STEP_PATIENCE_NS);
+}
+
+int recording_steer(struct recording *recording, error_text *error)
+{
+    const struct trainer *trainer = recording->request.trainer;
+    bool is_gone = trainer->exited_ns || trainer->is_detached;
+    struct trace *trace = recording->trace;
+
+    if (!recording->has_begun && is_gone) {
+        recording->lost_trainer = true;
+        return fail(error, -ESRCH, "the trainer ended before the window began");
+    }
+    if (!recording->has_begun)
+        return recording->is_stopped || has_stopped_stepping(recording) || is_near(recording)
+                   ? begin(recording, error)
+                   : 0;
+    if (!trace)
+        return 0;
+    if (recording->request.steps && !recording->first_step)
+        settle_steps(recording);
+    if (is_gone && !recording->request.steps && !trace->is_ended)
+        recording->lost_trainer = true;
+    if (is_gone || recording->is_stopped || has_stopped_stepping(recording))
+        trace_stop(trace);
+    if (trace->short_of_steps && !recording->is_short) {
+        recording->is_short = true;
+        recording->lost_trainer = is_gone;
+    }
+    return 0;
+}

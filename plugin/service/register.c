@@ -1,0 +1,333 @@
+/* Decides whether a process is a trainer or a worker, and takes its ring. */
+#include "plugin/core/proc.h"
+#include "plugin/service/devices.h"
+#include "plugin/service/trace.h"
+#include "proto/text.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define MAX_ANCESTORS 64
+/* Not a round number, so that samples do not fall on one place in every step. */
+#define SAMPLE_PERIOD_MS 97
+/* By so long after a monitor has started, every running agent has found it. */
+#define DISCOVERY_NS (1200 * MS_NS)
+#define MAX_PROCESSES_OF_USER 2048
+/* How long after a trainer's exit a child that it forked still counts as its worker. */
+#define ORPHAN_NS (60 * SECOND_NS)
+
+int service_read_job(struct identity *identity, const char *job, error_text *error)
+{
+    if (strlen(job) > MAX_JOB_BYTES)
+        return fail(error, -EINVAL, "the job's name is longer than %d bytes", MAX_JOB_BYTES);
+    text_repair(identity->job, sizeof(identity->job), *job ? job : DEFAULT_JOB);
+    return 0;
+}
+
+static int read_identity(const Rankscope__V1__Register *request, struct identity *identity,
+                         error_text *error)
+{
+    *identity = (struct identity){
+        .rank = request->rank,
+        .attempt = request->attempt,
+        .local_rank = request->local_rank,
+        .world_size = request->world_size,
+        .device_id = request->device_id,
+        .has_device = request->device_case,
+        .environment_rank = request->environment_rank,
+        .has_environment_rank = request->environment_case,
+        .rank_is_default = request->rank_is_default,
+        .automatic = request->automatic,
+        .forked = request->forked,
+    };
+    return service_read_job(identity, request->job, error);
+}
+
+static bool has_key(const struct trainer *trainer, uid_t uid, const struct identity *identity)
+{
+    return trainer->uid == uid && trainer->identity.rank == identity->rank &&
+           trainer->identity.attempt == identity->attempt &&
+           !strcmp(trainer->identity.job, identity->job);
+}
+
+/* Whether all that a descendant's environment says of its rank could have come from the trainer. */
+static bool inherits_rank(const struct identity *child, const struct identity *trainer)
+{
+    return !child->has_environment_rank ||
+           (!trainer->rank_is_default && child->environment_rank == trainer->rank) ||
+           (trainer->has_environment_rank && child->environment_rank == trainer->environment_rank);
+}
+
+/* An attached process may be a launcher, whose children are the real trainers. */
+static struct trainer *if_employer(struct trainer *trainer, uid_t uid,
+                                   const struct identity *identity)
+{
+    return !trainer->is_attached && trainer->uid == uid &&
+                   inherits_rank(identity, &trainer->identity)
+               ? trainer
+               : NULL;
+}
+
+/* The agent of a process from before a private monitor looks for another, and will never come. */
+static bool may_come(const struct service *service, pid_t pid)
+{
+    struct proc_stat theirs, ours;
+
+    if (service->registry->config->is_private && proc_stat(pid, pid, &theirs) &&
+        proc_stat(getpid(), 0, &ours) && theirs.start_ticks < ours.start_ticks)
+        return false;
+    return proc_has_descriptor(pid, "/memfd:" RING_MEMFD_NAME);
+}
+
+/* Leaves `*found` NULL if the process is a trainer itself. */
+static int find_own_trainer(struct service *service, const struct peer *peer,
+                            const struct identity *identity, bool was_worker,
+                            struct trainer **found, error_text *error)
+{
+    /* When a monitor starts, a worker may find it before its trainer does. */
+    bool may_be_early =
+        was_worker || identity->forked || monotonic_ns() - service->started_ns < DISCOVERY_NS;
+    const struct probes *probes = service->collector->kernel.probes;
+    struct trainer *trainer;
+    struct proc_stat stat;
+    pid_t pid = peer->pid;
+
+    for (int i = 0; i < MAX_ANCESTORS && proc_stat(pid, pid, &stat) && stat.parent; i++) {
+        const struct process *ancestor = collector_find(service->collector, pid = stat.parent);
+
+        if (ancestor) {
+            *found = if_employer(ancestor->source.trainer, peer->uid, identity);
+            return 0;
+        }
+        if (pid == getpid())
+            break;
+        if (may_be_early && may_come(service, pid))
+            return fail(error, -EAGAIN,
+                        "process %d, an ancestor, has an agent and has yet to register", pid);
+    }
+    /* Its parent has exited. The probes still know where it came from. */
+    trainer = probes ? probes_owner_of(probes, peer->pid) : NULL;
+    if (trainer) {
+        *found = if_employer(trainer, peer->uid, identity);
+        return 0;
+    }
+    DL_FOREACH(service->registry->trainers, trainer)
+        if (identity->forked && has_key(trainer, peer->uid, identity) &&
+            (!trainer->retired_ns || monotonic_ns() - trainer->retired_ns < ORPHAN_NS))
+            *found = trainer;
+    return 0;
+}
+
+const struct process *service_nearest_process(struct service *service, pid_t pid)
+{
+    const struct process *process = collector_find(service->collector, pid);
+    struct proc_stat stat;
+
+    for (int i = 0; i < MAX_ANCESTORS && !process && pid && proc_stat(pid, pid, &stat); i++)
+        process = collector_find(service->collector, pid = stat.parent);
+    return process;
+}
+
+static bool descends_from_us(pid_t pid)
+{
+    struct proc_stat stat;
+
+    for (int i = 0; i < MAX_ANCESTORS && pid != getpid() && proc_stat(pid, pid, &stat); i++)
+        pid = stat.parent;
+    return pid == getpid();
+}
+
+static int check_peer(const struct service *service, const struct peer *peer, error_text *error)
+{
+    unsigned count = 0;
+
+    if (!peer->pid)
+        return fail(error, -EPERM,
+                    "the monitor cannot see this process; run it in the host's PID namespace");
+    if (service->registry->config->is_private && peer->uid != geteuid() &&
+        !descends_from_us(peer->pid))
+        return fail(error, -EPERM, "this monitor is private to another user's job");
+    /* The pid is from the time of the connection, and may since have run a setuid program. */
+    if (peer->uid && !proc_belongs_to(peer->pid, peer->uid))
+        return fail(error, -EPERM, "process %d is not, or no longer, a plain process of user %u",
+                    peer->pid, peer->uid);
+    TABLE_EACH(process, process, &service->collector->processes)
+        count += process->source.pid != peer->pid && process->source.trainer &&
+                 process->source.trainer->uid == peer->uid;
+    if (peer->uid && count >= MAX_PROCESSES_OF_USER)
+        return fail(error, -EDQUOT, "one user may register at most %d processes",
+                    MAX_PROCESSES_OF_USER);
+    return 0;
+}
+
+/* A call before register() has given it a wrong name, which must not stay as a rank that died. */
+static void rename_trainer(struct service *service, struct trainer *trainer,
+                           const struct identity *identity)
+{
+    log_info_for(service->registry->log, trainer->uid,
+                 "job %s rank %u (pid %d) is now job %s rank %u", trainer->identity.job,
+                 trainer->identity.rank, trainer->pid, identity->job, identity->rank);
+    trainer->identity = *identity;
+    kernel_follow(&service->collector->kernel, trainer);
+    traces_add_trainer(service, trainer);
+}
+
+static int choose_trainer(struct service *service, const struct peer *peer,
+                          const Rankscope__V1__Register *request, const struct process *process,
+                          struct trainer **trainer, error_text *error)
+{
+    struct trainer *current = process->source.trainer;
+    struct identity identity;
+    int result = read_identity(request, &identity, error);
+
+    *trainer = NULL;
+    if (result)
+        return result;
+    if (current && (current->pid == peer->pid
+                        ? has_key(current, peer->uid, &identity)
+                        : identity.automatic && inherits_rank(&identity, &current->identity))) {
+        if (current->pid == peer->pid)
+            current->identity = identity;
+        *trainer = current;
+        return 0;
+    }
+    if (current && current->pid == peer->pid && current->uid == peer->uid &&
+        current->identity.automatic && !current->has_stepped) {
+        rename_trainer(service, current, &identity);
+        *trainer = current;
+        return 0;
+    }
+    if (identity.automatic)
+        result = find_own_trainer(service, peer, &identity, request->was_worker, trainer, error);
+    if (result || *trainer)
+        return result;
+    result = registry_add(service->registry, &identity, peer->uid, peer->pid, trainer, error);
+    if (!result)
+        log_info_for(service->registry->log, peer->uid, "job %s rank %u (pid %d) has registered",
+                     identity.job, identity.rank, peer->pid);
+    return result;
+}
+
+/* Taken before the reply, since it cannot be once the process has died. */
+static int take_ring(struct process *process, int ring_fd, bool *hand_over, error_text *error)
+{
+    int result,
+        fd = process->pidfd < 0 ? -1 : (int)syscall(SYS_pidfd_getfd, process->pidfd, ring_fd, 0);
+
+    if (fd < 0 && process->pidfd >= 0 && errno == EBADF)
+        return fail(error, -EINVAL, "ring_fd %d is not open in process %d", ring_fd,
+                    process->source.pid);
+    *hand_over = fd < 0;
+    if (fd < 0)
+        return 0;
+    result = agent_source_open(&process->source, fd, error);
+    close(fd);
+    return result;
+}
+
+static void go_without_ring(struct service *service, struct process *process, const char *why)
+{
+    int64_t now_ns = monotonic_ns();
+
+    log_warning_for(service->registry->log, process->source.trainer->uid,
+                    "pid %d gives no steps, markers or device records: %s", process->source.pid,
+                    why);
+    process->source.trainer->ringless = process->source.pid;
+    trainer_add_gap(process->source.trainer, "agent", 1, now_ns, now_ns);
+}
+
+static int admit(struct service *service, const struct peer *peer,
+                 const Rankscope__V1__Register *request, Rankscope__V1__Registered *reply,
+                 error_text *error)
+{
+    struct process *process = collector_find(service->collector, peer->pid);
+    bool is_new = !process, hand_over = false;
+    struct trainer *trainer = NULL;
+    int result = process ? 0 : collector_watch(service->collector, peer->pid, &process, error);
+
+    if (result)
+        return result;
+    /* After the pidfd is open, so that what is checked is what is watched. */
+    result = check_peer(service, peer, error);
+    if (!result && !is_new)
+        collector_drain(service->collector, DRAIN_NOW);
+    if (!result)
+        result = choose_trainer(service, peer, request, process, &trainer, error);
+    if (!result && trainer != process->source.trainer) {
+        bool was_running = trainer->processes;
+
+        trainer->retired_ns = 0;
+        collector_assign(service->collector, process, trainer);
+        if (!was_running)
+            traces_add_trainer(service, trainer);
+    }
+    if (!result) {
+        reply->worker = process->source.trainer->pid != peer->pid;
+        process->source.trainer->is_attached &= reply->worker;
+    }
+    if (!result && request->ring_case)
+        result = take_ring(process, (int)request->ring_fd, &hand_over, error);
+    if (!result && request->ring_is_closed && !process->source.reader.ring)
+        go_without_ring(service, process, "it has closed the agent's descriptors");
+    if (!result && request->ring_case && !reply->worker)
+        devices_meet(service, process->source.trainer);
+    if (result && is_new)
+        collector_drop(service->collector, process);
+    reply->hand_over_ring = hand_over;
+    return result;
+}
+
+int service_register(struct service *service, const struct peer *peer,
+                     const Rankscope__V1__Register *request, Rankscope__V1__Registered *reply,
+                     error_text *error)
+{
+    int result =
+        peer->pid ? admit(service, peer, request, reply, error) : check_peer(service, peer, error);
+
+    if (result && result != -EAGAIN)
+        log_warning_for(service->registry->log, peer->uid, "pid %d of user %u may not register: %s",
+                        peer->pid, peer->uid, error->text);
+    return result;
+}
+
+void service_take_ring(struct service *service, pid_t pid, int ring_fd)
+{
+    struct process *process = table_find(&service->collector->processes, &pid, sizeof(pid));
+    error_text error;
+
+    if (process && process->source.trainer && agent_source_open(&process->source, ring_fd, &error))
+        go_without_ring(service, process, error.text);
+}
+
+Rankscope__V1__AgentState service_agent_state(const struct service *service,
+                                              const struct peer *peer)
+{
+    Rankscope__V1__AgentState state = RANKSCOPE__V1__AGENT_STATE__INIT;
+    const struct process *process =
+        table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid));
+    const struct trainer *trainer = process ? process->source.trainer : NULL;
+
+    if (trainer && trainer->samples_wanted)
+        state.sample_period_ms = SAMPLE_PERIOD_MS;
+    if (trainer && trainer->pid == peer->pid) {
+        state.device = (Rankscope__V1__DeviceReport__Source)trainer->device.asked;
+        state.device_is_ending = trainer->device.is_ending;
+        state.device_serial = trainer->device.serial;
+    }
+    /* It need only differ where the states do. */
+    state.generation = 1 + state.sample_period_ms + (state.device_serial << 16);
+    return state;
+}
+
+void service_want_samples(struct service *service, struct trainer *trainer, int change)
+{
+    trainer->samples_wanted += (unsigned)change;
+    if (change && service->on_agents_changed)
+        service->on_agents_changed(service->frontend);
+}
+
+void service_drain(struct service *service, const struct peer *peer)
+{
+    if (table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid)))
+        collector_drain(service->collector, DRAIN_ROUTINE);
+}

@@ -1,0 +1,71 @@
+/* What the monitor does for others, whichever front end they come through. One thread calls it. */
+#pragma once
+
+#include "control.pb-c.h"
+#include "ipc/server.h"
+#include "plugin/sources/collector.h"
+
+/* Of the rows for ClickHouse, as of the books' last round. */
+struct feed_status {
+    bool is_on, works;
+    uint64_t sent, spooled, refused, dropped;
+    error_text detail;
+};
+
+struct service {
+    struct registry *registry;
+    struct collector *collector;
+    struct trace *traces;
+    struct pollers *pollers;
+    struct delivery *deliveries;
+    struct recorder *recorder;
+    uint64_t last_trace_id;
+    int64_t started_ns;
+    struct feed_status feed;
+    /* Tells the front end that service_agent_state() may now give another answer. */
+    void (*on_agents_changed)(void *frontend);
+    void *frontend;
+};
+
+/* Whose trainers a caller may see. */
+struct viewer {
+    uid_t uid;
+    bool sees_all;
+    bool sees_foreign_names; /* of other users' processes, as it would in /proc */
+};
+
+struct viewer viewer_of(const struct service *service, const struct peer *peer);
+
+static inline bool viewer_sees(const struct viewer *viewer, const struct trainer *trainer)
+{
+    return viewer->sees_all || viewer->uid == trainer->uid;
+}
+
+int service_register(struct service *service, const struct peer *peer,
+                     const Rankscope__V1__Register *request, Rankscope__V1__Registered *reply,
+                     error_text *error);
+/* The nearest registered process among `pid` and its ancestors, or NULL. */
+const struct process *service_nearest_process(struct service *service, pid_t pid);
+int service_attach(struct service *service, const struct peer *peer,
+                   const Rankscope__V1__Attach *request, error_text *error);
+int service_dynolog_poll(struct service *service, const struct peer *peer,
+                         const Rankscope__V1__DynologPoll *request, error_text *error);
+/* Checks a job's name from a request, and puts it in the identity. */
+int service_read_job(struct identity *identity, const char *job, error_text *error);
+/* A ring that `pid` has sent. The descriptor stays the caller's. */
+void service_take_ring(struct service *service, pid_t pid, int ring_fd);
+/* What the monitor wants of that process's agent. */
+Rankscope__V1__AgentState service_agent_state(const struct service *service,
+                                              const struct peer *peer);
+/* Counts those who want samples of the trainer's Python stacks. */
+void service_want_samples(struct service *service, struct trainer *trainer, int change);
+int service_report_device(struct service *service, const struct peer *peer,
+                          const Rankscope__V1__DeviceReport *report, error_text *error);
+/* Reads that process's ring now. */
+void service_drain(struct service *service, const struct peer *peer);
+
+/* Both build their reply in the arena, and fail only when it runs out. */
+bool service_list(struct service *service, const struct peer *peer, struct arena *arena,
+                  Rankscope__V1__TrainerList *reply);
+bool service_status(struct service *service, const struct peer *peer, struct arena *arena,
+                    Rankscope__V1__Status *reply);

@@ -1,0 +1,182 @@
+/* The list of trainers, and what the monitor can observe. */
+#include "plugin/core/proc.h"
+#include "plugin/service/devices.h"
+#include "proto/text.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+/* A shorter wait is part of any step, and `ps` would only flicker. */
+#define WAITING_NS SECOND_NS
+
+struct wait {
+    const struct trainer *trainer;
+    int64_t length_ns;
+    bool named; /* by the agent, which says more than the kernel can */
+    error_text what;
+};
+
+static void consider_span(void *context, const activity_t *span)
+{
+    struct wait *wait = context;
+    int64_t length_ns = span->end_ns - span->start_ns;
+
+    if (length_ns < WAITING_NS || (span->pid && (pid_t)span->pid != wait->trainer->pid) ||
+        activity_is_step(span) || wait->named)
+        return;
+    /* One that is older than the step runs beside the job's work. */
+    if (span->kind == RANKSCOPE_KERNEL &&
+        length_ns <= monotonic_ns() - wait->trainer->pace.stepped_ns + WAITING_NS) {
+        error_format(&wait->what, "in kernel %s", span->name);
+    } else if (span->kind == RANKSCOPE_COMMUNICATION) {
+        error_format(&wait->what, "in %s %llu%s%s", span->name, (unsigned long long)span->seq,
+                     *span->comm_name ? " of " : "", span->comm_name);
+    } else if (activity_divides_time(span)) {
+        error_format(&wait->what, "in %s (%s)", span->name, span->domain);
+    } else if (span->kind == RANKSCOPE_OFF_CPU && (pid_t)span->tid == wait->trainer->step_tid) {
+        error_format(&wait->what, "%s",
+                     span->on_lock ? "on a lock" : thread_state_name(span->state));
+    } else {
+        return;
+    }
+    wait->length_ns = length_ns;
+    wait->named = span->kind != RANKSCOPE_OFF_CPU;
+}
+
+static void describe_exit(const activity_t *exit, error_text *what)
+{
+    if (exit->signal)
+        error_format(what, "killed by signal %u%s", exit->signal,
+                     exit->oom_killed ? ", out of memory" : "");
+    else if (exit->kind)
+        error_format(what, "status %u", exit->status);
+}
+
+static void find_state(struct service *service, const struct trainer *trainer, struct arena *arena,
+                       Rankscope__V1__TrainerInfo *info)
+{
+    int64_t silent_ns = monotonic_ns() - trainer->last_agent_record_ns;
+    struct wait wait = {.trainer = trainer};
+    struct proc_stat stat = {0};
+
+    if (trainer->exited_ns) {
+        info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__EXITED;
+        describe_exit(&trainer->exit, &wait.what);
+        info->detail = arena_text(arena, trainer->is_detached ? "detached" : wait.what.text);
+        return;
+    }
+    collector_each_open(service->collector, trainer, consider_span, &wait);
+    if (!proc_stat(trainer->pid, trainer->step_tid, &stat))
+        proc_stat(trainer->pid, trainer->pid, &stat);
+    /* Without the scheduler's events, silence is the only sign of how long a sleep has lasted. */
+    if (!wait.length_ns &&
+        (trainer->lease == NO_LEASE || !service->collector->kernel.on_since_ns[CLASS_SCHEDULER]) &&
+        silent_ns >= WAITING_NS && (stat.state == 'S' || stat.state == 'D'))
+        wait.length_ns = silent_ns;
+    if (stat.state == 'T' || stat.state == 't' ||
+        !strcmp(wait.what.text, thread_state_name(RANKSCOPE_STOPPED)))
+        info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__STOPPED;
+    else if (wait.length_ns)
+        info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__WAITING;
+    info->waiting_ns = (uint64_t)wait.length_ns;
+    info->detail = arena_text(arena, wait.what.text);
+}
+
+static int by_job_and_rank(const void *left, const void *right)
+{
+    const Rankscope__V1__TrainerInfo *a = *(void *const *)left, *b = *(void *const *)right;
+    const uint32_t x[] = {a->uid, a->attempt, a->rank, a->pid},
+                   y[] = {b->uid, b->attempt, b->rank, b->pid};
+    int order = strcmp(a->job, b->job);
+
+    for (size_t i = 0; !order && i < COUNT_OF(x); i++)
+        order = ORDER(x[i], y[i]);
+    return order;
+}
+
+bool service_list(struct service *service, const struct peer *peer, struct arena *arena,
+                  Rankscope__V1__TrainerList *reply)
+{
+    const struct viewer viewer = viewer_of(service, peer);
+    struct trainer *trainer;
+    size_t count;
+
+    registry_expire(service->registry);
+    collector_drain(service->collector, DRAIN_WITH_OPEN);
+    DL_COUNT(service->registry->trainers, trainer, count);
+    reply->trainers = arena_alloc(arena, count * sizeof(void *));
+    if (!reply->trainers)
+        return false;
+    DL_FOREACH(service->registry->trainers, trainer) {
+        Rankscope__V1__TrainerInfo *info;
+
+        if (!viewer_sees(&viewer, trainer))
+            continue;
+        info = reply->trainers[reply->n_trainers++] = arena_alloc(arena, sizeof(*info));
+        if (!info)
+            return false;
+        rankscope__v1__trainer_info__init(info);
+        info->job = trainer->identity.job;
+        info->rank = trainer->identity.rank;
+        info->attempt = trainer->identity.attempt;
+        info->pid = (uint32_t)trainer->pid;
+        info->uid = trainer->uid;
+        info->step = trainer->step;
+        info->lost = trainer->lost;
+        info->records = trainer->records;
+        if (trainer->lease != NO_LEASE) {
+            info->lease_case = RANKSCOPE__V1__TRAINER_INFO__LEASE_RING;
+            info->ring = probes_ring_of(service->collector->kernel.probes, trainer->lease);
+        }
+        find_state(service, trainer, arena, info);
+    }
+    qsort(reply->trainers, reply->n_trainers, sizeof(void *), by_job_and_rank);
+    return true;
+}
+
+static void add_feature(Rankscope__V1__Status *reply, Rankscope__V1__Feature *features,
+                        const char *name, bool works, const char *detail)
+{
+    Rankscope__V1__Feature *feature = &features[reply->n_features];
+
+    rankscope__v1__feature__init(feature);
+    feature->name = (char *)name;
+    feature->works = works;
+    feature->detail = (char *)detail;
+    reply->features[reply->n_features++] = feature;
+}
+
+bool service_status(struct service *service, const struct peer *peer, struct arena *arena,
+                    Rankscope__V1__Status *reply)
+{
+    const struct kernel_source *kernel = &service->collector->kernel;
+    Rankscope__V1__Feature *features = arena_alloc(arena, (3 + HOOK_COUNT) * sizeof(*features));
+    const struct viewer viewer = viewer_of(service, peer);
+    const struct trainer *trainer;
+    error_text devices;
+    bool devices_work;
+
+    reply->features = arena_alloc(arena, (3 + HOOK_COUNT) * sizeof(void *));
+    if (!features || !reply->features)
+        return false;
+    reply->version = RANKSCOPE_VERSION;
+    reply->pid = (uint32_t)getpid();
+    reply->store_used_bytes = service->registry->store.used_bytes;
+    reply->store_limit_bytes = service->registry->store.limit_bytes;
+    DL_FOREACH(service->registry->trainers, trainer)
+        reply->trainers += !trainer->exited_ns && viewer_sees(&viewer, trainer);
+    add_feature(reply, features, "kernel events (BPF)", kernel->probes,
+                kernel->probes ? "" : kernel->missing.text);
+    for (size_t i = 0; kernel->probes && i < HOOK_COUNT; i++) {
+        const struct hook *hook = &probes_hooks(kernel->probes)[i];
+
+        add_feature(reply, features, hook->name, hook->works, hook->works ? "" : hook->reason);
+    }
+    devices_work = devices_describe(service, &viewer, &devices);
+    add_feature(reply, features, "live device sources", devices_work,
+                arena_text(arena, devices.text));
+    if (service->feed.is_on)
+        add_feature(reply, features, "ClickHouse", service->feed.works,
+                    arena_text(arena, service->feed.detail.text));
+    return true;
+}

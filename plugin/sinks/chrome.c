@@ -1,0 +1,251 @@
+/* Chrome's trace event JSON, in Kineto's dialect, which HolisticTraceAnalysis (HTA) requires. */
+#include "plugin/sinks/json.h"
+#include "plugin/sinks/timeline.h"
+
+#include <inttypes.h>
+
+#define LANES_A_SECTION 10000000
+
+struct chrome {
+    struct timeline timeline;
+    FILE *out;
+    int64_t base_ns;
+    bool has_events;
+};
+
+/* Viewers take pid 0 for the idle task. */
+static uint32_t pid_of(const struct lane *lane)
+{
+    return lane->group + 1;
+}
+
+/* Perfetto orders threads by id, and ignores their sort index. */
+static uint32_t tid_of(const struct lane *lane)
+{
+    return lane->number ? (lane->leads ? 1 : lane->section + 2) * LANES_A_SECTION + lane->number
+                        : 0;
+}
+
+static void put_text(FILE *out, const char *label, const char *text)
+{
+    json_key(out, label);
+    json_string(out, text);
+}
+
+static void put_number(FILE *out, const char *label, uint64_t value)
+{
+    json_key(out, label);
+    json_number(out, value);
+}
+
+static void begin_event(struct chrome *chrome, const char *phase, const char *name,
+                        const struct lane *lane)
+{
+    json_raw(chrome->out, chrome->has_events ? ",\n{\"ph\":" : "\n{\"ph\":");
+    chrome->has_events = true;
+    json_string(chrome->out, phase);
+    put_text(chrome->out, "name", name);
+    put_number(chrome->out, "pid", pid_of(lane));
+    put_number(chrome->out, "tid", tid_of(lane));
+}
+
+static void put_category_and_time(struct chrome *chrome, const char *category, int64_t at_ns)
+{
+    put_text(chrome->out, "cat", category);
+    json_key(chrome->out, "ts");
+    json_microseconds(chrome->out, MAX(at_ns - chrome->base_ns, 0));
+}
+
+static void paint_lane(void *context, const struct lane *lane, const char *name)
+{
+    struct chrome *chrome = context;
+
+    begin_event(chrome, "M", lane->number ? "thread_name" : "process_name", lane);
+    json_raw(chrome->out, ",\"args\":{\"name\":");
+    json_string(chrome->out, name);
+    json_raw(chrome->out, "}}");
+    begin_event(chrome, "M", lane->number ? "thread_sort_index" : "process_sort_index", lane);
+    fprintf(chrome->out, ",\"args\":{\"sort_index\":%u}}", lane->place);
+}
+
+static void paint_group(void *context, uint32_t group, const char *name)
+{
+    paint_lane(context, &(struct lane){.group = group, .place = group}, name);
+}
+
+/* How Kineto would show a record. */
+struct guise {
+    const char *category;
+    const char *prefix; /* HTA tells copies and collectives from computation by their names */
+    bool keeps_device_busy;
+};
+
+static struct guise guise_of(const activity_t *activity)
+{
+    switch (activity->kind) {
+    case RANKSCOPE_API:
+        return (struct guise){"cuda_runtime", "", false};
+    case RANKSCOPE_MARKER:
+        return (struct guise){activity->source_kind == RANKSCOPE_DEVICE ? "gpu_user_annotation"
+                                                                        : "user_annotation",
+                              "", false};
+    case RANKSCOPE_KERNEL:
+        return (struct guise){"kernel", "", true};
+    case RANKSCOPE_COMMUNICATION:
+        if (activity_is_on_stream(activity))
+            return (struct guise){"kernel", "ncclKernel_", true};
+        return (struct guise){"user_annotation", "", false};
+    case RANKSCOPE_DEVICE_TASK:
+        if (strcasestr(activity->type, "memcpy") || strstr(activity->type, "SDMA"))
+            return (struct guise){"gpu_memcpy", "Memcpy ", true};
+        if (strcasestr(activity->type, "memset"))
+            return (struct guise){"gpu_memset", "Memset ", true};
+        break; /* HTA would count a wait for an event as computation */
+    default:
+        break;
+    }
+    return (struct guise){kind_name(activity->kind), "", false};
+}
+
+static void put_kineto_args(FILE *out, const activity_t *activity, const struct guise *guise)
+{
+    if (guise->keeps_device_busy) {
+        put_number(out, "device", activity->device_id);
+        put_number(out, "stream", activity->stream_id);
+    }
+    /* HTA counts a kernel once for each host event with its id. It must stay a number, too. */
+    if (guise->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
+        put_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
+    if (activity->kind == RANKSCOPE_COMMUNICATION) {
+        put_text(out, "Collective name", activity->name);
+        put_text(out, "dtype", activity->data_type);
+        put_text(out, "Process Group Name", activity->comm_name);
+        if (activity->count <= MAX_EXACT_DOUBLE)
+            put_number(out, "In msg nelems", activity->count);
+    }
+}
+
+static void paint_record(struct chrome *chrome, const struct slice *slice)
+{
+    const activity_t *activity = slice->activity;
+    const struct guise guise = guise_of(activity);
+    const char *title = slice->title;
+    FILE *out = chrome->out;
+    error_text room;
+
+    if (activity_is_step(activity)) {
+        error_format(&room, "ProfilerStep#%" PRIu64, activity->id);
+        title = room.text;
+    } else if (*guise.prefix && strlen(title) < sizeof(room.text) - strlen(guise.prefix)) {
+        error_format(&room, "%s%s", guise.prefix, title);
+        title = room.text;
+    }
+    begin_event(chrome, "X", title, &slice->lane);
+    put_category_and_time(chrome, guise.category, slice->start_ns);
+    json_key(out, "dur");
+    json_microseconds(out, slice->end_ns - slice->start_ns);
+    json_raw(out, ",\"args\":{\"kind\":");
+    json_string(out, slice->category);
+    put_number(out, "rank", chrome->timeline.setup->trainers[slice->lane.group - 1].rank);
+    json_fields(out, activity, true);
+    put_kineto_args(out, activity, &guise);
+    if (slice->is_cut)
+        put_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
+    json_raw(out, "}}");
+}
+
+static void paint_arrow(struct chrome *chrome, const struct slice *to)
+{
+    const char *name = to->activity ? "ac2g" : to->category;
+    const struct origin *from = &to->arrow_in;
+
+    begin_event(chrome, "s", name, &from->lane);
+    put_category_and_time(chrome, name, from->at_ns);
+    put_number(chrome->out, "id", from->arrow);
+    json_raw(chrome->out, "}");
+    begin_event(chrome, "f", name, &to->lane);
+    put_category_and_time(chrome, name, to->start_ns);
+    put_number(chrome->out, "id", from->arrow);
+    json_raw(chrome->out, ",\"bp\":\"e\"}");
+}
+
+static void paint_slice(void *context, const struct slice *slice)
+{
+    struct chrome *chrome = context;
+
+    if (slice->activity) {
+        paint_record(chrome, slice);
+    } else {
+        begin_event(chrome, "i", slice->title, &slice->lane);
+        put_category_and_time(chrome, slice->category, slice->start_ns);
+        json_raw(chrome->out, ",\"s\":\"t\"}");
+    }
+    if (slice->arrow_in.arrow)
+        paint_arrow(chrome, slice);
+}
+
+static int close_chrome(void *context)
+{
+    struct chrome *chrome = context;
+
+    json_raw(chrome->out, "\n]}\n");
+    timeline_free(&chrome->timeline);
+    free(chrome);
+    return 0;
+}
+
+/* So that the file can be read back. */
+static void put_trainers(FILE *out, const struct sink_setup *setup)
+{
+    json_raw(out, "\"rankscopeTrainers\":[");
+    for (size_t i = 0; i < setup->trainer_count; i++) {
+        const struct rankscope_trainer *who = &setup->trainers[i];
+
+        json_raw(out, i ? ",{\"host\":" : "{\"host\":");
+        json_string(out, who->host);
+        json_raw(out, ",\"job\":");
+        json_string(out, who->job);
+        fprintf(
+            out,
+            ",\"attempt\":%u,\"rank\":%u,\"uid\":%u,\"pid\":%u,\"localRank\":%u,\"worldSize\":%u,"
+            "\"schedulerSinceNs\":\"%" PRId64 "\",\"memorySinceNs\":\"%" PRId64 "\"}",
+            who->attempt, who->rank, who->uid, who->pid, who->local_rank, who->world_size,
+            who->scheduler_since_ns, who->memory_since_ns);
+    }
+    json_raw(out, "],");
+}
+
+static void *open_chrome(const struct sink_setup *setup)
+{
+    static const struct painter painter = {paint_group, paint_lane, paint_slice};
+    struct chrome *chrome = calloc(1, sizeof(*chrome));
+
+    if (!chrome)
+        return NULL;
+    /* Readers keep times in doubles, which hold Unix microseconds only to a quarter of one. */
+    chrome->base_ns = setup->start_ns / SECOND_NS * SECOND_NS;
+    chrome->out = setup->out;
+    json_raw(chrome->out, "{\"schemaVersion\":1,");
+    /* HTA searches the text for the rank, and needs the space. */
+    if (setup->trainer_count == 1)
+        fprintf(chrome->out, "\"distributedInfo\": {\"rank\": %u, \"world_size\": %u},",
+                setup->trainers->rank, setup->trainers->world_size);
+    put_trainers(chrome->out, setup);
+    fprintf(chrome->out,
+            "\"displayTimeUnit\":\"ms\",\"baseTimeNanoseconds\":%" PRId64 ",\"traceEvents\":[",
+            chrome->base_ns);
+    if (!timeline_open(&chrome->timeline, setup, &painter))
+        return chrome;
+    close_chrome(chrome);
+    return NULL;
+}
+
+const struct sink_format chrome_format = {
+    .name = "chrome",
+    .extension = "json",
+    .needs_order = true,
+    .open = open_chrome,
+    .write = timeline_write,
+    .note = timeline_note,
+    .close = close_chrome,
+};

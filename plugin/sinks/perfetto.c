@@ -1,0 +1,427 @@
+/* Perfetto's protobuf trace: one sequence of track events, with interned text. */
+#include "plugin/sinks/fields.h"
+#include "plugin/sinks/timeline.h"
+#include "proto/wire.h"
+
+#include <endian.h>
+#include <inttypes.h>
+
+/* Past this much interned text, the sequence starts afresh. */
+#define MAX_INTERNED_BYTES (4 * MIB)
+
+/* Field numbers and values, by message. */
+enum {
+    TRACE_PACKET = 1
+};
+enum {
+    PACKET_CLOCKS = 6,
+    PACKET_TIME = 8,
+    PACKET_SEQUENCE = 10,
+    PACKET_EVENT = 11,
+    PACKET_INTERNED = 12,
+    PACKET_FLAGS = 13,
+    PACKET_TRACK = 60,
+};
+enum {
+    FLAG_CLEARS_STATE = 1,
+    FLAG_NEEDS_STATE = 2
+};
+enum {
+    CLOCKS_CLOCK = 1,
+    CLOCK_ID = 1,
+    CLOCK_TIME = 2,
+    CLOCK_ID_REAL = 1,
+    CLOCK_ID_BOOT = 6
+};
+enum {
+    TRACK_ID = 1,
+    TRACK_NAME = 2,
+    TRACK_PARENT = 5,
+    TRACK_ORDERING = 11,
+    TRACK_PLACE = 12
+};
+enum {
+    ORDERING_EXPLICIT = 3
+};
+enum {
+    EVENT_CATEGORY = 3,
+    EVENT_ARGUMENT = 4,
+    EVENT_TYPE = 9,
+    EVENT_NAME = 10,
+    EVENT_TRACK = 11,
+    EVENT_FLOW = 47,
+    EVENT_ENDING_FLOW = 48,
+};
+enum {
+    TYPE_BEGIN = 1,
+    TYPE_END = 2,
+    TYPE_INSTANT = 3
+};
+enum {
+    ARGUMENT_NAME = 1,
+    ARGUMENT_BOOL = 2,
+    ARGUMENT_NUMBER = 3,
+    ARGUMENT_MEMBER = 11,
+    ARGUMENT_ITEM = 12,
+    ARGUMENT_TEXT = 17,
+};
+enum {
+    INTERNED_ID = 1,
+    INTERNED_TEXT = 2
+};
+
+enum dictionary {
+    CATEGORIES,
+    NAMES,
+    LABELS,
+    VALUES,
+    DICTIONARY_COUNT
+};
+static const uint32_t dictionary_fields[] = {
+    [CATEGORIES] = 1, [NAMES] = 2, [LABELS] = 3, [VALUES] = 29};
+
+struct word {
+    struct entry entry;
+    uint64_t id;
+};
+
+/* Bytes of a message. It remembers a lack of memory, so that only the end need check. */
+struct message {
+    struct buffer bytes;
+    bool failed;
+};
+
+struct perfetto {
+    struct timeline timeline;
+    FILE *out;
+    struct message packet, new_words;
+    struct table dictionaries[DICTIONARY_COUNT];
+    size_t interned_bytes;
+};
+
+static void put_raw(struct message *message, const void *data, size_t size)
+{
+    message->failed |= size && !buffer_append(&message->bytes, data, size);
+}
+
+static void put_head(struct message *message, uint32_t tag, uint64_t value)
+{
+    uint8_t head[2 * VARINT_MAX_BYTES];
+
+    put_raw(message, head, (size_t)(varint_put(varint_put(head, tag), value) - head));
+}
+
+static void put_number(struct message *message, uint32_t field, uint64_t value)
+{
+    put_head(message, WIRE_TAG(field, WIRE_VARINT), value);
+}
+
+static void put_bytes(struct message *message, uint32_t field, const void *data, size_t size)
+{
+    put_head(message, WIRE_TAG(field, WIRE_BYTES), size);
+    put_raw(message, data, size);
+}
+
+static void put_flow(struct message *message, uint32_t field, uint64_t id)
+{
+    uint8_t tag[VARINT_MAX_BYTES];
+
+    put_raw(message, tag, (size_t)(varint_put(tag, WIRE_TAG(field, WIRE_FIXED64)) - tag));
+    put_raw(message, &(uint64_t){htole64(id)}, sizeof(id));
+}
+
+/* Leaves one byte for the length, which is enough for most. Returns where the content starts. */
+static size_t begin_nested(struct message *message, uint32_t field)
+{
+    put_head(message, WIRE_TAG(field, WIRE_BYTES), 0);
+    return message->bytes.size;
+}
+
+static void end_nested(struct message *message, size_t start)
+{
+    uint8_t length[VARINT_MAX_BYTES], *content;
+    size_t size = message->bytes.size - start;
+    size_t more = (size_t)(varint_put(length, size) - length) - 1;
+
+    put_raw(message, length, more);
+    if (message->failed)
+        return;
+    content = (uint8_t *)message->bytes.data + start;
+    if (more)
+        memmove(content + more, content, size);
+    memcpy(content - 1, length, more + 1);
+}
+
+static void put_word(struct perfetto *perfetto, uint32_t field, enum dictionary dictionary,
+                     const char *text)
+{
+    struct table *words = &perfetto->dictionaries[dictionary];
+    size_t size = strlen(text);
+    struct word *word = table_get(words, text, size, sizeof(*word), SIZE_MAX);
+
+    if (!word) {
+        perfetto->packet.failed = true;
+        return;
+    }
+    if (!word->id) {
+        size_t start = begin_nested(&perfetto->new_words, dictionary_fields[dictionary]);
+
+        word->id = table_count(words);
+        put_number(&perfetto->new_words, INTERNED_ID, word->id);
+        put_bytes(&perfetto->new_words, INTERNED_TEXT, text, size);
+        end_nested(&perfetto->new_words, start);
+        perfetto->interned_bytes += sizeof(*word) + size;
+    }
+    put_number(&perfetto->packet, field, word->id);
+}
+
+static size_t begin_packet(struct perfetto *perfetto, uint32_t flags)
+{
+    size_t start;
+
+    perfetto->packet.bytes.size = 0;
+    start = begin_nested(&perfetto->packet, TRACE_PACKET);
+    put_number(&perfetto->packet, PACKET_SEQUENCE, 1);
+    if (flags)
+        put_number(&perfetto->packet, PACKET_FLAGS, flags);
+    return start;
+}
+
+static void end_packet(struct perfetto *perfetto, size_t start)
+{
+    struct message *packet = &perfetto->packet, *words = &perfetto->new_words;
+
+    if (words->bytes.size)
+        put_bytes(packet, PACKET_INTERNED, words->bytes.data, words->bytes.size);
+    words->bytes.size = 0;
+    packet->failed |= words->failed;
+    end_nested(packet, start);
+    if (!packet->failed)
+        fwrite_unlocked(packet->bytes.data, 1, packet->bytes.size, perfetto->out);
+}
+
+static void forget_words(struct perfetto *perfetto)
+{
+    for (size_t i = 0; i < DICTIONARY_COUNT; i++)
+        table_clear(&perfetto->dictionaries[i]);
+    perfetto->interned_bytes = 0;
+}
+
+/* Events are on the default clock. Equating that with Unix time lets the viewer show dates. */
+static void put_clocks(struct perfetto *perfetto, int64_t start_ns)
+{
+    static const uint32_t ids[] = {CLOCK_ID_BOOT, CLOCK_ID_REAL};
+    struct message *packet = &perfetto->packet;
+    size_t start = begin_packet(perfetto, FLAG_CLEARS_STATE);
+    size_t clocks = begin_nested(packet, PACKET_CLOCKS);
+
+    for (size_t i = 0; i < COUNT_OF(ids); i++) {
+        size_t clock = begin_nested(packet, CLOCKS_CLOCK);
+
+        put_number(packet, CLOCK_ID, ids[i]);
+        put_number(packet, CLOCK_TIME, (uint64_t)start_ns);
+        end_nested(packet, clock);
+    }
+    end_nested(packet, clocks);
+    end_packet(perfetto, start);
+}
+
+static uint64_t track_of_group(uint32_t group)
+{
+    return (uint64_t)group * 2 + 1;
+}
+
+/* A group's own track shows even while the group is folded, so the training thread goes there. */
+static uint64_t track_of(const struct lane *lane)
+{
+    return lane->leads ? track_of_group(lane->group) : (uint64_t)lane->number * 2;
+}
+
+/* Without a lane, it is a group. The viewer draws lanes of one name as one track. */
+static void put_track(struct perfetto *perfetto, uint64_t id, const char *name,
+                      const struct lane *lane)
+{
+    struct message *packet = &perfetto->packet;
+    size_t start = begin_packet(perfetto, 0), track = begin_nested(packet, PACKET_TRACK);
+
+    put_number(packet, TRACK_ID, id);
+    put_bytes(packet, TRACK_NAME, name, strlen(name));
+    if (lane) {
+        put_number(packet, TRACK_PARENT, track_of_group(lane->group));
+        put_number(packet, TRACK_PLACE, lane->place);
+    } else {
+        put_number(packet, TRACK_ORDERING, ORDERING_EXPLICIT);
+    }
+    end_nested(packet, track);
+    end_packet(perfetto, start);
+}
+
+static void paint_group(void *perfetto, uint32_t group, const char *name)
+{
+    put_track(perfetto, track_of_group(group), name, NULL);
+}
+
+static void paint_lane(void *perfetto, const struct lane *lane, const char *name)
+{
+    if (!lane->leads)
+        put_track(perfetto, track_of(lane), name, lane);
+}
+
+static size_t begin_argument(struct perfetto *perfetto, uint32_t field, const char *label)
+{
+    size_t start = begin_nested(&perfetto->packet, field);
+
+    put_word(perfetto, ARGUMENT_NAME, LABELS, label);
+    return start;
+}
+
+static void put_text_argument(struct perfetto *perfetto, uint32_t field, const char *label,
+                              const char *text)
+{
+    size_t start = begin_argument(perfetto, field, label);
+
+    put_word(perfetto, ARGUMENT_TEXT, VALUES, text);
+    end_nested(&perfetto->packet, start);
+}
+
+static void put_scalar_argument(struct perfetto *perfetto, uint32_t field, const char *label,
+                                uint32_t type, uint64_t value)
+{
+    char digits[24];
+    size_t start;
+
+    /* The trace processor's integers are signed. */
+    if (value > INT64_MAX) {
+        snprintf(digits, sizeof(digits), "%" PRIu64, value);
+        put_text_argument(perfetto, field, label, digits);
+        return;
+    }
+    start = begin_argument(perfetto, field, label);
+    put_number(&perfetto->packet, type, value);
+    end_nested(&perfetto->packet, start);
+}
+
+static void put_holders(struct perfetto *perfetto, const char *label, const activity_t *activity)
+{
+    size_t start = begin_argument(perfetto, EVENT_ARGUMENT, label);
+
+    for (uint32_t i = 0; i < activity->holder_count; i++) {
+        const struct rankscope_holder *holder = &activity->holders[i];
+        size_t item = begin_nested(&perfetto->packet, ARGUMENT_ITEM);
+
+        put_scalar_argument(perfetto, ARGUMENT_MEMBER, "pid", ARGUMENT_NUMBER, holder->pid);
+        put_text_argument(perfetto, ARGUMENT_MEMBER, "comm", holder->comm);
+        put_scalar_argument(perfetto, ARGUMENT_MEMBER, "heldNs", ARGUMENT_NUMBER, holder->held_ns);
+        end_nested(&perfetto->packet, item);
+    }
+    end_nested(&perfetto->packet, start);
+}
+
+static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
+{
+    const activity_t *activity = slice->activity;
+
+    put_scalar_argument(perfetto, EVENT_ARGUMENT, "rank", ARGUMENT_NUMBER,
+                        perfetto->timeline.setup->trainers[slice->lane.group - 1].rank);
+    FIELD_EACH(field, activity->kind) {
+        const char *words = field_words(activity, field);
+
+        if (field_is_left_out(activity, field))
+            continue;
+        if (words)
+            put_text_argument(perfetto, EVENT_ARGUMENT, field->label, words);
+        else if (field->type == FIELD_HOLDERS)
+            put_holders(perfetto, field->label, activity);
+        else
+            put_scalar_argument(perfetto, EVENT_ARGUMENT, field->label,
+                                field->type == FIELD_BOOL ? ARGUMENT_BOOL : ARGUMENT_NUMBER,
+                                field_number(activity, field));
+    }
+    if (activity->unfinished)
+        put_scalar_argument(perfetto, EVENT_ARGUMENT, "unfinished", ARGUMENT_BOOL, true);
+    if (slice->is_cut)
+        put_scalar_argument(perfetto, EVENT_ARGUMENT, "durationNs", ARGUMENT_NUMBER,
+                            (uint64_t)(activity->end_ns - activity->start_ns));
+}
+
+static void put_event(struct perfetto *perfetto, const struct slice *slice, uint32_t type)
+{
+    struct message *packet = &perfetto->packet;
+    size_t start = begin_packet(perfetto, FLAG_NEEDS_STATE), event;
+
+    put_number(packet, PACKET_TIME, (uint64_t)(type == TYPE_END ? slice->end_ns : slice->start_ns));
+    event = begin_nested(packet, PACKET_EVENT);
+    put_number(packet, EVENT_TYPE, type);
+    put_number(packet, EVENT_TRACK, track_of(&slice->lane));
+    if (type != TYPE_END) {
+        put_word(perfetto, EVENT_NAME, NAMES, slice->title);
+        put_word(perfetto, EVENT_CATEGORY, CATEGORIES, slice->category);
+        if (slice->arrow_out)
+            put_flow(packet, EVENT_FLOW, slice->arrow_out);
+        if (slice->arrow_in.arrow)
+            put_flow(packet, EVENT_ENDING_FLOW, slice->arrow_in.arrow);
+        if (slice->activity)
+            put_arguments(perfetto, slice);
+    }
+    end_nested(packet, event);
+    end_packet(perfetto, start);
+}
+
+/*
+ * The end follows at once. The reader sorts by time and keeps the order of ties, in which an end
+ * then comes before a begin, and an outer begin before an inner one.
+ */
+static void paint_slice(void *context, const struct slice *slice)
+{
+    struct perfetto *perfetto = context;
+
+    if (perfetto->interned_bytes > MAX_INTERNED_BYTES) {
+        forget_words(perfetto);
+        end_packet(perfetto, begin_packet(perfetto, FLAG_CLEARS_STATE));
+    }
+    if (slice->start_ns == slice->end_ns) {
+        put_event(perfetto, slice, TYPE_INSTANT);
+    } else {
+        put_event(perfetto, slice, TYPE_BEGIN);
+        put_event(perfetto, slice, TYPE_END);
+    }
+}
+
+static int close_perfetto(void *context)
+{
+    struct perfetto *perfetto = context;
+    int result = perfetto->packet.failed ? -ENOMEM : 0;
+
+    forget_words(perfetto);
+    buffer_free(&perfetto->packet.bytes);
+    buffer_free(&perfetto->new_words.bytes);
+    timeline_free(&perfetto->timeline);
+    free(perfetto);
+    return result;
+}
+
+static void *open_perfetto(const struct sink_setup *setup)
+{
+    static const struct painter painter = {paint_group, paint_lane, paint_slice};
+    struct perfetto *perfetto = calloc(1, sizeof(*perfetto));
+
+    if (!perfetto)
+        return NULL;
+    perfetto->out = setup->out;
+    put_clocks(perfetto, setup->start_ns);
+    if (!timeline_open(&perfetto->timeline, setup, &painter))
+        return perfetto;
+    close_perfetto(perfetto);
+    return NULL;
+}
+
+const struct sink_format perfetto_format = {
+    .name = "perfetto",
+    .extension = "pftrace",
+    .is_binary = true,
+    .needs_order = true,
+    .open = open_perfetto,
+    .write = timeline_write,
+    .note = timeline_note,
+    .close = close_perfetto,
+};

@@ -1,0 +1,220 @@
+/* Turns records into titled slices, and joins calls to kernels and wakers to the woken. */
+#include "plugin/sinks/timeline.h"
+
+#include "proto/text.h"
+
+#include <inttypes.h>
+
+/* A kernel that starts more calls than this after its own gets no arrow. */
+#define MAX_CALLS 65536
+
+struct group {
+    struct entry entry;
+    uint32_t number;
+};
+
+struct call {
+    struct entry entry;
+    struct origin origin; /* its arrow is 0 once a kernel has taken it */
+};
+
+/* Text that was cut to fit may end inside a character. */
+static const char *repaired(error_text *text)
+{
+    const error_text raw = *text;
+
+    return text_repair(text->text, sizeof(text->text), raw.text);
+}
+
+/* Tells a process from those on other hosts, and from one that had its pid in another attempt. */
+static size_t process_key(const struct rankscope_trainer *trainer, uint32_t pid, error_text *key)
+{
+    error_format(key, "%u %u %s %s", pid, trainer->attempt, trainer->host, trainer->job);
+    return strlen(key->text);
+}
+
+int timeline_open(struct timeline *timeline, const struct sink_setup *setup,
+                  const struct painter *painter)
+{
+    uint32_t last_rank = 0;
+    int digits = 1;
+
+    *timeline = (struct timeline){
+        .setup = setup,
+        .painter = painter,
+        .rows = {.trainers = setup->trainers, .on_lane = painter->lane, .context = timeline},
+    };
+    /* Perfetto sorts groups by name, so ranks are padded to one width. */
+    for (size_t i = 0; i < setup->trainer_count; i++)
+        last_rank = MAX(last_rank, setup->trainers[i].rank);
+    while (last_rank /= 10)
+        digits++;
+    for (uint32_t i = 0; i < setup->trainer_count; i++) {
+        const struct rankscope_trainer *trainer = &setup->trainers[i];
+        error_text text;
+        size_t size = process_key(trainer, trainer->pid, &text);
+        struct group *group =
+            table_get(&timeline->groups, text.text, size, sizeof(*group), SIZE_MAX);
+
+        if (!group)
+            return -ENOMEM;
+        group->number = i + 1;
+        error_format(&text, "rank %0*u of %s, attempt %u (%s, pid %u)", digits, trainer->rank,
+                     trainer->job, trainer->attempt, trainer->host, trainer->pid);
+        painter->group(timeline, i + 1, repaired(&text));
+    }
+    return 0;
+}
+
+void timeline_free(struct timeline *timeline)
+{
+    rows_free(&timeline->rows);
+    table_clear(&timeline->groups);
+    table_clear(&timeline->calls);
+}
+
+static const char *title_of(const activity_t *activity, error_text *room)
+{
+    if (activity_is_step(activity))
+        error_format(room, "step %" PRIu64, activity->id);
+    else if (activity->kind == RANKSCOPE_OFF_CPU)
+        error_format(room, "OffCpu: %s", thread_state_name(activity->state));
+    else if (activity->kind == RANKSCOPE_SUM)
+        error_format(room, "Sum of %s", kind_name(activity->of));
+    else if (activity->kind == RANKSCOPE_GAP)
+        error_format(room, "Gap: %" PRIu64 " lost (%s)", activity->lost, activity->source);
+    else
+        return activity->name && *activity->name ? activity->name : kind_name(activity->kind);
+    return activity->kind == RANKSCOPE_GAP ? repaired(room) : room->text;
+}
+
+static struct slice instant(const char *title, const char *category, struct lane lane,
+                            int64_t at_ns)
+{
+    return (struct slice){
+        .title = title, .category = category, .lane = lane, .start_ns = at_ns, .end_ns = at_ns};
+}
+
+static struct origin begin_arrow(struct timeline *timeline, struct slice *from)
+{
+    from->arrow_out = ++timeline->arrow_count;
+    return (struct origin){from->arrow_out, from->lane, from->start_ns};
+}
+
+static int remember_call(struct timeline *timeline, struct slice *slice)
+{
+    const uint64_t *id = &slice->activity->correlation_id;
+    struct call *call = table_find(&timeline->calls, id, sizeof(*id));
+
+    if (call)
+        table_remove(&timeline->calls, call);
+    if (table_count(&timeline->calls) == MAX_CALLS)
+        table_remove(&timeline->calls, table_oldest(&timeline->calls));
+    call = table_add(&timeline->calls, id, sizeof(*id), sizeof(*call));
+    if (!call)
+        return -ENOMEM;
+    call->origin = begin_arrow(timeline, slice);
+    return 0;
+}
+
+static void join_to_call(struct timeline *timeline, struct slice *slice)
+{
+    const uint64_t *id = &slice->activity->correlation_id;
+    struct call *call = table_find(&timeline->calls, id, sizeof(*id));
+
+    if (!call)
+        return;
+    slice->arrow_in = call->origin;
+    call->origin.arrow = 0;
+    /* An arrow has one head, and the call has been painted. Further ones begin inside it. */
+    if (!slice->arrow_in.arrow) {
+        struct slice again = instant("launches", "launch", call->origin.lane, call->origin.at_ns);
+
+        slice->arrow_in = begin_arrow(timeline, &again);
+        timeline->painter->slice(timeline, &again);
+    }
+}
+
+static uint32_t group_of_waker(const struct timeline *timeline, uint32_t pid)
+{
+    const struct rankscope_trainer *trainer = &timeline->setup->trainers[timeline->group - 1];
+    const struct group *group = NULL;
+    error_text key;
+
+    if (pid != trainer->pid)
+        group = table_find(&timeline->groups, key.text, process_key(trainer, pid, &key));
+    return group ? group->number : timeline->group;
+}
+
+/* The thread was woken when its sleep ended, and its wait for a quota or a CPU began. */
+static int paint_wake_up(struct timeline *timeline, const struct slice *sleep)
+{
+    const activity_t *woken = sleep->activity;
+    uint64_t length_ns = (uint64_t)(sleep->end_ns - sleep->start_ns);
+    uint64_t awake_ns = MIN(woken->run_delay_ns, length_ns) + MIN(woken->throttled_ns, length_ns);
+    int64_t at_ns = sleep->end_ns - (int64_t)MIN(MAX(awake_ns, 1), length_ns);
+    struct slice to = instant("woken", "wakeup", sleep->lane, at_ns), from = to;
+    int result = rows_place_waker(&timeline->rows, group_of_waker(timeline, woken->waker_pid),
+                                  woken, &from.lane);
+    error_text title;
+
+    if (result)
+        return result;
+    error_format(&title, "%s wakes %s", woken->waker_comm, woken->comm);
+    from.title = repaired(&title);
+    to.arrow_in = begin_arrow(timeline, &from);
+    timeline->painter->slice(timeline, &from);
+    timeline->painter->slice(timeline, &to);
+    return 0;
+}
+
+static void paint_note(struct timeline *timeline, const char *text, int64_t at_ns)
+{
+    struct slice slice;
+
+    if (!timeline->notes.number) {
+        timeline->notes = (struct lane){NOTES_GROUP, ++timeline->rows.lane_count, .leads = true};
+        timeline->painter->group(timeline, NOTES_GROUP, "notes: what this trace lacks");
+        timeline->painter->lane(timeline, &timeline->notes, "notes");
+    }
+    slice = instant(text, "Note", timeline->notes, at_ns);
+    timeline->painter->slice(timeline, &slice);
+}
+
+int timeline_write(void *sink, const struct rankscope_trainer *trainer, const activity_t *activity)
+{
+    struct timeline *timeline = sink;
+    uint32_t group = (uint32_t)(trainer - timeline->setup->trainers) + 1;
+    struct slice slice = {.activity = activity, .start_ns = activity->start_ns};
+    int result = rows_place(&timeline->rows, group, activity, &slice.lane);
+    error_text title;
+
+    if (result < 0)
+        return result;
+    if (timeline->group != group)
+        table_clear(&timeline->calls);
+    timeline->group = group;
+    slice.title = title_of(activity, &title);
+    slice.category = kind_name(activity->kind);
+    slice.is_cut = result;
+    slice.end_ns = slice.is_cut ? activity->start_ns : activity->end_ns;
+    if (activity->correlation_id && activity_is_on_stream(activity))
+        join_to_call(timeline, &slice);
+    else if (activity->correlation_id && remember_call(timeline, &slice))
+        return -ENOMEM;
+    timeline->painter->slice(timeline, &slice);
+    /* In a folded group, a Gap would look like a quiet time. */
+    if (activity->kind == RANKSCOPE_GAP) {
+        error_format(&title, "rank %u lost %" PRIu64 " record(s)", trainer->rank, activity->lost);
+        paint_note(timeline, title.text, activity->start_ns);
+    }
+    return activity->waker_tid ? paint_wake_up(timeline, &slice) : 0;
+}
+
+int timeline_note(void *sink, const char *text)
+{
+    struct timeline *timeline = sink;
+
+    paint_note(timeline, text, timeline->setup->start_ns);
+    return 0;
+}

@@ -1,0 +1,263 @@
+/* Finds one capture's data files, sorts their slices, and reads whose they are. */
+#include "plugin/sources/capture_layout.h"
+
+#include "decoders/formats.h"
+#include "proto/text.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <json-c/json.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SLICE ".slice_"
+#define DATA "/data"
+#define FIRST_V6_CHIP 15
+#define V6_LOG_BYTES 32
+/* A larger folder is not a framework's, and would be listed again for each capture in it. */
+#define MAX_FRAMEWORK_ENTRIES 256
+
+/* By the name before ".slice_". */
+static const struct {
+    const char *pattern;
+    uint32_t channel, record_bytes;
+    bool has_tracks, goes_first;
+} kinds[] = {
+    {"stars_soc.data.*", RANKSCOPE_CHANNEL_STARS, 64, false, false},
+    {"hwts.data.*", RANKSCOPE_CHANNEL_HWTS, 64, false, false},
+    {"hwts.log.data.*", RANKSCOPE_CHANNEL_HWTS, 64, false, false},
+    {"hwts.aiv_data.*", RANKSCOPE_CHANNEL_HWTS_VECTOR, 64, false, false},
+    {"ts_track.data.*", RANKSCOPE_CHANNEL_TS_TRACK, 40, false, false},
+    {"*aging.api_event.data", RANKSCOPE_CHANNEL_API, 40, false, false},
+    {"*aging.compact.expand_stream_spec", RANKSCOPE_CHANNEL_COMPACT_UNAGING, 64, false, true},
+    {"*aging.compact.task_track", RANKSCOPE_CHANNEL_COMPACT, 64, true, false},
+    {"*aging.compact.task_track_v2", RANKSCOPE_CHANNEL_COMPACT, 64, true, false},
+    {"*aging.compact.node_basic_info", RANKSCOPE_CHANNEL_COMPACT, 64, false, false},
+    {"*aging.compact.hccl_op_info", RANKSCOPE_CHANNEL_COMPACT, 64, false, false},
+    {"*aging.additional.context_id_info", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
+    {"*aging.additional.hccl_info", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
+    {"*aging.additional.msproftx", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
+    {"*aging.additional.hash_dic", RANKSCOPE_CHANNEL_HASH_NAMES, 0, false, true},
+    {"*aging.additional.type_info_dic", RANKSCOPE_CHANNEL_TYPE_NAMES, 0, false, true},
+    {"Framework.host.vm.task_desc_info.*", RANKSCOPE_CHANNEL_TASK_NAMES, 0, true, true},
+};
+
+/* False if it is no data file that we decode. */
+static bool classify(const char *name, struct capture_file *file)
+{
+    const char *slice = strstr(name, SLICE), *number;
+    uint64_t device_id = RANKSCOPE_HOST_CLOCK;
+    char stem[NAME_MAX + 1];
+    size_t row = 0;
+
+    if (!slice || !text_to_number(slice + strlen(SLICE), UINT32_MAX, &file->slice))
+        return false;
+    snprintf(stem, sizeof(stem), "%.*s", (int)(slice - name), name);
+    while (row < COUNT_OF(kinds) && fnmatch(kinds[row].pattern, stem, 0))
+        row++;
+    if (row == COUNT_OF(kinds))
+        return false;
+    file->channel = kinds[row].channel;
+    file->record_bytes = kinds[row].record_bytes;
+    file->has_tracks = kinds[row].has_tracks;
+    file->goes_first = kinds[row].goes_first;
+    file->stem_length = strlen(stem);
+    if (file->channel == RANKSCOPE_CHANNEL_COMPACT && !fnmatch("unaging.*", stem, 0))
+        file->channel = RANKSCOPE_CHANNEL_COMPACT_UNAGING;
+    number = strrchr(stem, '.');
+    if (file->channel < RANKSCOPE_CHANNEL_API &&
+        (!number || !text_to_number(number + 1, RANKSCOPE_MAX_DEVICES - 1, &device_id)))
+        device_id = UINT32_MAX;
+    file->device_id = (uint32_t)device_id;
+    return true;
+}
+
+struct listing {
+    struct capture *capture;
+    const struct capture_sink *sink;
+    error_text *error;
+};
+
+static int add_file(const struct listing *listing, const char *path, const char *name)
+{
+    size_t folder_length = strlen(path) - strlen(name) - 1;
+    bool is_in_data = folder_length >= strlen(DATA) &&
+                      !strncmp(path + folder_length - strlen(DATA), DATA, strlen(DATA));
+    struct capture_file file = {.side_length = folder_length - (is_in_data ? strlen(DATA) : 0)};
+    struct stat status;
+
+    if (!classify(name, &file))
+        return 0;
+    if (file.device_id > RANKSCOPE_HOST_CLOCK)
+        return fail(listing->error, -EINVAL, "%s does not name a device from 0 to %d", path,
+                    RANKSCOPE_MAX_DEVICES - 1);
+    /* One that cannot be read is reported when its turn comes. */
+    if (!stat(path, &status) && S_ISREG(status.st_mode))
+        file.size = (uint64_t)status.st_size;
+    file.stem_length += folder_length + 1;
+    file.path = strdup(path);
+    if (file.path && buffer_append(&listing->capture->files, &file, sizeof(file)))
+        return 0;
+    free(file.path);
+    return fail_memory(listing->error);
+}
+
+enum level {
+    LEVEL_CAPTURE,
+    LEVEL_SIDE,
+    LEVEL_DATA
+};
+
+/* NOLINTNEXTLINE(misc-no-recursion): there are three levels */
+static int add_folder(const struct listing *listing, const char *folder, enum level level)
+{
+    DIR *entries = opendir(folder);
+    int result = 0;
+
+    if (!entries) {
+        if (errno != ENOTDIR)
+            capture_note(listing->capture, listing->sink, "%s is left out: %s", folder,
+                         strerror(errno));
+        return 0;
+    }
+    for (struct dirent *entry; !result && (entry = readdir(entries));) {
+        const char *name = entry->d_name;
+        char path[PATH_MAX];
+
+        if (snprintf(path, sizeof(path), "%s/%s", folder, name) >= (int)sizeof(path))
+            continue;
+        if (level < LEVEL_DATA && !strcmp(name, "data"))
+            result = add_folder(listing, path, LEVEL_DATA);
+        else if (level < LEVEL_SIDE && (!strcmp(name, "host") || !fnmatch("device_*", name, 0)))
+            result = add_folder(listing, path, LEVEL_SIDE);
+        else if (*name != '.')
+            result = add_file(listing, path, name);
+    }
+    closedir(entries);
+    return result;
+}
+
+int capture_add_files(struct capture *capture, const char *folder, const struct capture_sink *sink,
+                      error_text *error)
+{
+    return add_folder(&(struct listing){capture, sink, error}, folder, LEVEL_CAPTURE);
+}
+
+static int by_stream_and_slice(const void *left, const void *right)
+{
+    const struct capture_file *a = left, *b = right;
+    int order = strncmp(a->path, b->path, MAX(a->stem_length, b->stem_length) + strlen(SLICE));
+
+    return order ? order : ORDER(a->slice, b->slice);
+}
+
+/* For when no info.json names the chip. */
+static bool has_v6_log(const struct capture *capture)
+{
+    BUFFER_EACH(const struct capture_file, file, &capture->files) {
+        uint8_t bytes[4 * V6_LOG_BYTES];
+        bool is_v6;
+        int fd;
+
+        if (file->channel != RANKSCOPE_CHANNEL_STARS || file->size < sizeof(bytes))
+            continue;
+        fd = open(file->path, O_RDONLY | O_CLOEXEC);
+        if (fd < 0)
+            continue;
+        is_v6 = read(fd, bytes, sizeof(bytes)) == sizeof(bytes);
+        close(fd);
+        for (size_t at = 0; is_v6 && at < sizeof(bytes); at += V6_LOG_BYTES)
+            is_v6 = load16(bytes, at + 2) == DEVICE_LOG_MAGIC;
+        return is_v6;
+    }
+    return false;
+}
+
+static void use_v6_channels(struct capture *capture)
+{
+    BUFFER_EACH(struct capture_file, file, &capture->files) {
+        if (file->channel == RANKSCOPE_CHANNEL_STARS) {
+            file->channel = RANKSCOPE_CHANNEL_STARS_V6;
+            file->record_bytes = V6_LOG_BYTES;
+        } else if (file->channel == RANKSCOPE_CHANNEL_TS_TRACK) {
+            file->channel = RANKSCOPE_CHANNEL_TS_TRACK_V6;
+        }
+    }
+}
+
+/* PyTorch's and MindSpore's profilers put profiler_info_RANK.json beside the capture. */
+static bool read_framework_rank(const char *folder, uint64_t *rank)
+{
+    static const char prefix[] = "profiler_info_";
+    unsigned count = 0, seen = 0;
+    DIR *entries = opendir(folder);
+
+    for (struct dirent *entry; entries && (entry = readdir(entries));) {
+        char digits[NAME_MAX + 1];
+
+        if (++seen > MAX_FRAMEWORK_ENTRIES)
+            break;
+        if (fnmatch("profiler_info_*.json", entry->d_name, 0))
+            continue;
+        snprintf(digits, sizeof(digits), "%s", entry->d_name + strlen(prefix));
+        *strrchr(digits, '.') = '\0';
+        count += text_to_number(digits, INT32_MAX, rank);
+    }
+    if (entries)
+        closedir(entries);
+    return count == 1 && seen <= MAX_FRAMEWORK_ENTRIES;
+}
+
+/* The runtime copies the variable RANK_ID to info.json, and writes -1 where that is not set. */
+static bool read_rank(const struct capture *capture, json_object *info, uint64_t *rank)
+{
+    const char *slash = strrchr(capture->path, '/');
+    char folder[PATH_MAX];
+
+    /* The capture may be a link, and the file beside either end of it. */
+    snprintf(folder, sizeof(folder), "%.*s", (int)(slash - capture->path), capture->path);
+    if (read_framework_rank(capture->path, rank) || read_framework_rank(folder, rank))
+        return true;
+    snprintf(folder, sizeof(folder), "%s/..", capture->path);
+    return read_framework_rank(folder, rank) ||
+           capture_json_number(info, "/rank_id", INT32_MAX, rank);
+}
+
+void capture_describe(struct capture *capture)
+{
+    json_object *info, *start;
+    uint64_t number;
+
+    qsort(capture->files.data, BUFFER_COUNT(&capture->files, struct capture_file),
+          sizeof(struct capture_file), by_stream_and_slice);
+    info = capture_json(capture, capture->files.data, "info.json");
+    start = capture_json(capture, capture->files.data, "start_info");
+    capture_json_number(start, "/collectionTimeBegin", INT64_MAX, &capture->start_us);
+    text_repair(capture->host, sizeof(capture->host), capture_json_text(info, "/hostname"));
+    capture->pid = capture_json_number(info, "/pid", UINT32_MAX, &number) ? (uint32_t)number : 0;
+    capture->chip =
+        capture_json_number(info, "/platform_version", INT32_MAX, &number) ? (int)number : -1;
+    capture->states_rank = read_rank(capture, info, &number);
+    capture->identity.rank = capture->states_rank ? (uint32_t)number : 0;
+    json_object_put(info);
+    json_object_put(start);
+
+    if (capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP)
+        use_v6_channels(capture);
+    capture->device_id = RANKSCOPE_HOST_CLOCK;
+    BUFFER_EACH(const struct capture_file, file, &capture->files) {
+        capture->device_id = MIN(capture->device_id, file->device_id);
+        capture->bytes += file->size;
+    }
+}
+
+void capture_free(struct capture *capture)
+{
+    BUFFER_EACH(struct capture_file, file, &capture->files)
+        free(file->path);
+    buffer_free(&capture->files);
+    free(capture->path);
+}

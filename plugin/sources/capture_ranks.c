@@ -1,0 +1,152 @@
+/* Makes a set of captures the trainers of one job. */
+#include "plugin/sources/capture_layout.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static int by_host(const void *left, const void *right)
+{
+    return strverscmp(((const struct capture *)left)->host, ((const struct capture *)right)->host);
+}
+
+static int by_start(const void *left, const void *right)
+{
+    const struct capture *a = left, *b = right;
+
+    return a->start_us != b->start_us ? ORDER(a->start_us, b->start_us) : strcmp(a->path, b->path);
+}
+
+static int by_trainer(const void *left, const void *right)
+{
+    const struct identity *a = &((const struct capture *)left)->identity,
+                          *b = &((const struct capture *)right)->identity;
+
+    if (a->attempt != b->attempt)
+        return ORDER(a->attempt, b->attempt);
+    return a->rank != b->rank ? ORDER(a->rank, b->rank) : by_start(left, right);
+}
+
+static uint32_t device_of(const struct capture *capture)
+{
+    return capture->device_id % RANKSCOPE_HOST_CLOCK;
+}
+
+/* By device, as launchers do: each host's after the last host's, and all after the stated ranks. */
+static size_t guess_ranks(struct capture *captures, size_t count)
+{
+    uint32_t first = 0, devices = 0;
+    const char *host = NULL;
+    size_t guessed = 0;
+
+    qsort(captures, count, sizeof(*captures), by_host);
+    for (size_t i = 0; i < count; i++) {
+        if (captures[i].states_rank)
+            first = MAX(first, captures[i].identity.rank + 1);
+        else
+            devices = MAX(devices, device_of(&captures[i]) + 1);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (captures[i].states_rank)
+            continue;
+        if (host && strcmp(host, captures[i].host) != 0)
+            first += devices;
+        host = captures[i].host;
+        captures[i].identity.rank = first + device_of(&captures[i]);
+        guessed++;
+    }
+    return guessed;
+}
+
+/* Captures that began at the same moment are copies, and one trainer must not get both. */
+static bool is_later_stretch(const struct capture *earlier, const struct capture *later)
+{
+    return later->pid && later->pid == earlier->pid && !strcmp(later->host, earlier->host) &&
+           later->start_us > earlier->start_us;
+}
+
+/* The capture that follows the longest pause in (first, last]. */
+static size_t after_longest_pause(const struct capture *captures, size_t first, size_t last)
+{
+    size_t best = last;
+
+    for (size_t i = last - 1; i > first; i--)
+        if (captures[i].start_us - captures[i - 1].start_us >
+            captures[best].start_us - captures[best - 1].start_us)
+            best = i;
+    return best;
+}
+
+/* When another process has a rank, the job was started again. Returns how many times. */
+static uint32_t count_attempts(struct capture *captures, size_t count)
+{
+    uint32_t restarts = 0;
+    size_t first = 0;
+
+    qsort(captures, count, sizeof(*captures), by_start);
+    for (size_t i = 0; i < count; i++) {
+        size_t before = i;
+
+        while (before > first && captures[before - 1].identity.rank != captures[i].identity.rank)
+            before--;
+        captures[i].identity.attempt = restarts;
+        if (before == first || is_later_stretch(&captures[before - 1], &captures[i]))
+            continue;
+        restarts++;
+        first = after_longest_pause(captures, before - 1, i);
+        for (size_t moved = first; moved <= i; moved++)
+            captures[moved].identity.attempt = restarts;
+    }
+    return restarts;
+}
+
+static void join_job(struct capture *captures, size_t count, const struct identity *environment)
+{
+    uint32_t world_size = environment->world_size;
+
+    qsort(captures, count, sizeof(*captures), by_trainer);
+    for (size_t i = 0; count > 1 && i < count; i++)
+        world_size = MAX(world_size, captures[i].identity.rank + 1);
+    for (size_t i = 0; i < count; i++) {
+        struct identity identity = *environment;
+
+        identity.rank = captures[i].identity.rank;
+        identity.attempt += captures[i].identity.attempt;
+        identity.local_rank = device_of(&captures[i]);
+        identity.world_size = identity.rank < world_size ? world_size : 0;
+        captures[i].identity = identity;
+        captures[i].continues = i && identity.rank == captures[i - 1].identity.rank &&
+                                identity.attempt == captures[i - 1].identity.attempt;
+        if (!*captures[i].host)
+            gethostname(captures[i].host, HOST_NAME_MAX);
+    }
+}
+
+void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink *sink)
+{
+    const struct capture all = {.name = ""};
+    struct capture *captures = set->captures.data;
+    size_t count = BUFFER_COUNT(&set->captures, struct capture), guessed;
+    struct identity environment;
+    uint32_t restarts;
+
+    identity_resolve(&environment, NULL);
+    /* Of the launchers' variables only RANK overrules a capture: the others are set by chance. */
+    if (count == 1 && (!captures->states_rank || secure_getenv("RANK"))) {
+        captures->identity = environment;
+        gethostname(captures->host, HOST_NAME_MAX);
+        return;
+    }
+    guessed = guess_ranks(captures, count);
+    if (guessed)
+        capture_note(&all, sink,
+                     "%zu of the %zu captures state no rank, so theirs follow from their hosts and "
+                     "devices; to set one, put an empty profiler_info_RANK.json in its folder",
+                     guessed, count);
+    restarts = count_attempts(captures, count);
+    if (restarts)
+        capture_note(&all, sink,
+                     "several processes have the same rank, so the captures are taken as %u "
+                     "attempts of the job, in order of time",
+                     restarts + 1);
+    join_job(captures, count, &environment);
+}

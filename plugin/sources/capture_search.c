@@ -1,0 +1,214 @@
+/* Finds the captures that a user means by a path. */
+#include "plugin/sources/capture_layout.h"
+#include "proto/table.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAX_DEPTH 8
+#define MAX_FOLDERS 100000
+#define MAX_CAPTURES 16384
+
+struct search {
+    struct capture_set *set;
+    const struct capture_sink *sink;
+    error_text *error;
+    const char *top;
+    struct table seen; /* links may lead to a folder twice, or in a circle */
+};
+
+static const char *base_name(const char *path)
+{
+    return strrchr(path, '/') + 1;
+}
+
+static bool is_side(const char *path)
+{
+    return !strcmp(base_name(path), "host") || !fnmatch("device_[0-9]*", base_name(path), 0);
+}
+
+static void go_up(char *path)
+{
+    *strrchr(path, '/') = '\0';
+}
+
+static size_t capture_count(const struct search *search)
+{
+    return BUFFER_COUNT(&search->set->captures, struct capture);
+}
+
+/* Takes the capture over, if it has any files. */
+static int keep(struct search *search, struct capture *capture, const char *path, int result)
+{
+    if (!result && capture->files.size && capture_count(search) >= MAX_CAPTURES)
+        result = fail(search->error, -E2BIG, "%s holds more than %d captures; name a part of it",
+                      search->top, MAX_CAPTURES);
+    if (!result && capture->files.size) {
+        capture->path = strdup(path);
+        if (capture->path && buffer_append(&search->set->captures, capture, sizeof(*capture)))
+            return 0;
+        result = fail_memory(search->error);
+    }
+    capture_free(capture);
+    return result;
+}
+
+/* 1 if it is a folder that has not been seen before. */
+static int is_new_folder(struct search *search, const char *path)
+{
+    struct stat status;
+    uint64_t key[2];
+
+    if (stat(path, &status) || !S_ISDIR(status.st_mode))
+        return 0;
+    key[0] = status.st_dev;
+    key[1] = status.st_ino;
+    if (table_find(&search->seen, key, sizeof(key)))
+        return 0;
+    if (table_count(&search->seen) >= MAX_FOLDERS)
+        return fail(search->error, -E2BIG,
+                    "%s holds more than %d folders; name one that is nearer to the captures",
+                    search->top, MAX_FOLDERS);
+    return table_add(&search->seen, key, sizeof(key), sizeof(struct entry))
+               ? 1
+               : fail_memory(search->error);
+}
+
+static int may_be_folder(const struct dirent *entry)
+{
+    return entry->d_name[0] != '.' && entry->d_type != DT_REG;
+}
+
+static int search_folder(struct search *search, const char *path, int depth);
+
+/* NOLINTNEXTLINE(misc-no-recursion): MAX_DEPTH bounds it */
+static int search_below(struct search *search, const char *folder, int depth, bool is_capture)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, may_be_folder, alphasort), result = 0;
+
+    for (int i = 0; i < count; i++) {
+        char path[PATH_MAX];
+
+        if (!result &&
+            snprintf(path, sizeof(path), "%s/%s", folder, entries[i]->d_name) < (int)sizeof(path) &&
+            !(is_capture && (is_side(path) || !strcmp(base_name(path), "data"))))
+            result = search_folder(search, path, depth + 1);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return result;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): MAX_DEPTH bounds it */
+static int search_folder(struct search *search, const char *path, int depth)
+{
+    struct capture capture = {.name = ""};
+    size_t before = capture_count(search);
+    int result = is_new_folder(search, path);
+    bool is_named_so = !fnmatch("PROF_*", base_name(path), 0), is_capture;
+
+    if (result <= 0)
+        return result;
+    result = capture_add_files(&capture, path, search->sink, search->error);
+    result = keep(search, &capture, path, result);
+    is_capture = capture_count(search) > before;
+    /* A stray data file must not hide the captures beside it. */
+    if (!result && !(is_capture && is_named_so) && depth < MAX_DEPTH)
+        result = search_below(search, path, depth, is_capture);
+    if (!result && capture_count(search) == before && depth && is_named_so)
+        capture_note(&capture, search->sink, "%s is left out: it holds no profile data", path);
+    return result;
+}
+
+/* One side of a capture, or its data folder. A device takes the host's folder with it. */
+static int search_part(struct search *search, const char *path)
+{
+    struct capture capture = {.name = ""};
+    char side[PATH_MAX], host[PATH_MAX + sizeof("/host")];
+    int result;
+
+    snprintf(side, sizeof(side), "%s", path);
+    if (!strcmp(base_name(side), "data"))
+        go_up(side);
+    if (!*side || !is_side(side))
+        return 0;
+    result = capture_add_files(&capture, side, search->sink, search->error);
+    snprintf(host, sizeof(host), "%.*shost", (int)(base_name(side) - side), side);
+    if (!result && capture.files.size && strcmp(host, side) != 0 && !access(host, F_OK))
+        result = capture_add_files(&capture, host, search->sink, search->error);
+    go_up(side);
+    return keep(search, &capture, *side ? side : "/", result);
+}
+
+/* Absolute, and with its last name kept if it is a link: that name may tell what it is. */
+static int spell(const char *given, char *path, error_text *error)
+{
+    char folder[PATH_MAX] = "";
+    size_t length;
+
+    if (*given != '/' && !getcwd(folder, sizeof(folder)))
+        return fail_errno(error, "cannot read %s", given);
+    length = (size_t)snprintf(path, PATH_MAX, "%s%s%s", folder, *folder ? "/" : "", given);
+    if (length >= PATH_MAX)
+        return fail(error, -ENAMETOOLONG, "the path of %s is too long", given);
+    while (length > 1 && path[length - 1] == '/')
+        path[--length] = '\0';
+    return 0;
+}
+
+static int search_path(struct search *search, const char *given)
+{
+    char path[PATH_MAX], real[PATH_MAX];
+    int result = spell(given, path, search->error);
+
+    if (result)
+        return result;
+    if (!realpath(given, real) || access(real, R_OK))
+        return fail_errno(search->error, "cannot read %s", given);
+    if (*base_name(path) == '.')
+        strcpy(path, real); /* NOLINT(*insecureAPI.strcpy): they have one size */
+    result = search_part(search, path);
+    if (!result && !capture_count(search) && strcmp(path, real) != 0)
+        result = search_part(search, real);
+    if (!result && !capture_count(search))
+        result = search_folder(search, path, 0);
+    BUFFER_EACH(struct capture, capture, &search->set->captures)
+        if (capture_count(search) > 1)
+            capture->name = capture->path[strlen(path)] ? capture->path + strlen(path) + 1 : ".";
+    return result;
+}
+
+int capture_set_find(struct capture_set *set, const char *path, const struct capture_sink *sink,
+                     error_text *error)
+{
+    struct search search = {set, sink, error, path, {0}};
+    int result;
+
+    *set = (struct capture_set){0};
+    result = search_path(&search, path);
+    table_clear(&search.seen);
+    if (result)
+        return result;
+    if (!set->captures.size)
+        return fail(error, -ENOENT,
+                    "%s holds no Ascend profile data; name a PROF_ or JOB folder, or one above it",
+                    path);
+    BUFFER_EACH(struct capture, capture, &set->captures) {
+        capture_describe(capture);
+        set->total_bytes += capture->bytes;
+    }
+    capture_set_assign_ranks(set, sink);
+    return 0;
+}
+
+void capture_set_free(struct capture_set *set)
+{
+    BUFFER_EACH(struct capture, capture, &set->captures)
+        capture_free(capture);
+    buffer_free(&set->captures);
+}

@@ -1,0 +1,52 @@
+/*
+ * Finds the tokens of JSON text without copying or converting them. Kineto prints its JSON by hand,
+ * with control characters, stray bytes and bare words, which a validating parser stops at.
+ */
+#pragma once
+
+#include "proto/base.h"
+
+#include <string.h>
+
+#define SCAN_MAX_DEPTH 64
+
+/* Text that is yet to be scanned, or one value as it was written. All zeros is an absent one. */
+struct scan {
+    const char *at, *end;
+};
+
+/* Skips white space, and returns the next byte, or -1 at the end. */
+static inline int scan_peek(struct scan *scan)
+{
+    while (scan->at < scan->end && *scan->at && (unsigned char)*scan->at <= ' ')
+        scan->at++;
+    return scan->at < scan->end ? (unsigned char)*scan->at : -1;
+}
+
+static inline bool scan_take(struct scan *scan, char byte)
+{
+    if (scan_peek(scan) != byte)
+        return false;
+    scan->at++;
+    return true;
+}
+
+/* A string's value is without its quotes. On failure, the scan stands where the fault showed. */
+bool scan_value(struct scan *scan, struct scan *value);
+/* Inside an object: 1 with a key, and the scan at its value; 0 past the closing brace; else -1. */
+int scan_key(struct scan *scan, struct scan *key);
+/* Of the object that is all of `object`. */
+struct scan scan_member(struct scan object, const char *name);
+
+static inline bool scan_is(struct scan value, const char *text)
+{
+    return (size_t)(value.end - value.at) == strlen(text) && value.at &&
+           !memcmp(value.at, text, strlen(text));
+}
+
+/* The number times 10^decimals, exactly, and rounded towards zero. It must be below 2^64. */
+bool scan_number(struct scan value, int decimals, __int128 *number);
+/* `otherwise` if it is no number, or is negative. */
+uint64_t scan_unsigned(struct scan value, uint64_t otherwise);
+/* Undoes the escapes, and cuts the text to fit. The bytes need not be UTF-8. */
+char *scan_text(struct scan value, char *out, size_t size);

@@ -1,0 +1,226 @@
+/* Kernel symbols, a cache of users' symbols, and the joining of frames. */
+#include "plugin/sources/stacks.h"
+
+#include "plugin/core/proc.h"
+
+#define MAX_USER_NAMES 65536
+/* After so long, an address may mean another library or another process. */
+#define USER_NAME_LIFE_NS (10 * SECOND_NS)
+#define SYMBOLS_AT_ONCE 1024
+#define UNKNOWN_FRAME "[unknown]"
+
+_Static_assert(PROBE_USER_FRAMES <= SYMBOLIZER_FRAMES, "a stack fits in one question");
+
+struct kernel_symbol {
+    uint64_t address;
+    size_t name_at;
+};
+
+struct user_key {
+    uint64_t pid, address;
+    char comm[COMM_BYTES]; /* an exec changes it */
+};
+
+struct user_name {
+    struct entry entry;
+    char text[];
+};
+
+static int by_address(const void *left, const void *right)
+{
+    const struct kernel_symbol *a = left, *b = right;
+
+    return ORDER(a->address, b->address);
+}
+
+/* "ADDRESS TYPE NAME", and the address is 0 where the kernel keeps it from us. */
+static void add_kernel_symbol(struct stack_namer *namer, char *line)
+{
+    const struct kernel_symbol symbol = {strtoull(line, &line, 16), namer->kernel_names.size};
+
+    if (!symbol.address || strlen(line) < 4 || !strchr("tTwW", line[1]))
+        return;
+    line += 3;
+    line[strcspn(line, "\t\n")] = '\0';
+    if (buffer_append(&namer->kernel_names, line, strlen(line) + 1))
+        buffer_append(&namer->kernel_symbols, &symbol, sizeof(symbol));
+}
+
+static void close_kernel_listing(struct stack_namer *namer)
+{
+    if (namer->kernel_listing)
+        fclose(namer->kernel_listing);
+    namer->kernel_listing = NULL;
+}
+
+bool stack_namer_wake(struct stack_namer *namer)
+{
+    char line[1024];
+
+    if (namer->is_awake)
+        return true;
+    if (!namer->kernel_listing)
+        namer->kernel_listing = fopen("/proc/kallsyms", "re");
+    for (int count = 1; namer->kernel_listing && fgets(line, sizeof(line), namer->kernel_listing);
+         count++) {
+        add_kernel_symbol(namer, line);
+        if (count == SYMBOLS_AT_ONCE)
+            return false;
+    }
+    close_kernel_listing(namer);
+    if (namer->kernel_symbols.size)
+        qsort(namer->kernel_symbols.data,
+              BUFFER_COUNT(&namer->kernel_symbols, struct kernel_symbol),
+              sizeof(struct kernel_symbol), by_address);
+    namer->is_awake = true;
+    return true;
+}
+
+void stack_namer_rest(struct stack_namer *namer)
+{
+    symbolizer_rest(&namer->symbolizer);
+    table_clear(&namer->user_names);
+    close_kernel_listing(namer);
+    buffer_free(&namer->kernel_symbols);
+    buffer_free(&namer->kernel_names);
+    namer->is_awake = false;
+}
+
+static const char *kernel_name(const struct stack_namer *namer, uint64_t address)
+{
+    const struct kernel_symbol *symbols = namer->kernel_symbols.data;
+    /* Strictly below, since a return address may be the first byte of the next function. */
+    size_t low = BUFFER_COUNT_BELOW(&namer->kernel_symbols, struct kernel_symbol, address, address);
+
+    return low ? (const char *)namer->kernel_names.data + symbols[low - 1].name_at : UNKNOWN_FRAME;
+}
+
+/* The frames come innermost first. */
+static const char *join_frames(char *out, size_t size, const char *const *frames, size_t count)
+{
+    size_t used = 0;
+
+    while (count-- > 0 && used + 2 < size) {
+        if (used)
+            out[used++] = ';';
+        for (const char *at = frames[count]; *at && used + 1 < size; at++)
+            out[used++] = (char)(*at == ';' ? ':' : *at);
+    }
+    out[used] = '\0';
+    return out;
+}
+
+static bool is_our_own(const char *function)
+{
+    return strstr(function, "bpf_") || strstr(function, "__traceiter");
+}
+
+static void name_kernel_stack(struct stack_namer *namer, const struct probe_stacks *stacks,
+                              activity_t *span)
+{
+    const char *frames[PROBE_KERNEL_FRAMES];
+    char listing[4096], *rest = listing, *line;
+    size_t count = 0;
+
+    for (size_t i = 0; stacks && i < MIN(stacks->kernel_count, PROBE_KERNEL_FRAMES); i++) {
+        frames[count] = kernel_name(namer, stacks->kernel[i]);
+        count = i < 6 && is_our_own(frames[count]) ? 0 : count + 1;
+    }
+    /* "[<0>] NAME+OFFSET/SIZE", or a bare address, which is left out. */
+    if (!stacks && proc_read((pid_t)span->pid, (pid_t)span->tid, "stack", listing, sizeof(listing)))
+        while (count < PROBE_KERNEL_FRAMES && (line = strsep(&rest, "\n")))
+            if (strsep(&line, " ") && line && strchr(line, '+'))
+                frames[count++] = strsep(&line, "+");
+    span->kernel_stack = join_frames(namer->kernel_text, sizeof(namer->kernel_text), frames, count);
+}
+
+static struct user_key key_of(const activity_t *span, uint64_t address)
+{
+    struct user_key key = {.pid = span->pid, .address = address};
+
+    memcpy(key.comm, span->comm, strnlen(span->comm, sizeof(key.comm)));
+    return key;
+}
+
+static const struct user_name *find_user_name(const struct stack_namer *namer,
+                                              const activity_t *span, uint64_t address)
+{
+    const struct user_key key = key_of(span, address);
+
+    return table_find(&namer->user_names, &key, sizeof(key));
+}
+
+static void learn_user_names(struct stack_namer *namer, uid_t uid, const activity_t *span,
+                             const struct question *question)
+{
+    char names[SYMBOLIZER_FRAMES * SYMBOL_BYTES];
+    const char *text = names;
+
+    if (!symbolizer_ask(&namer->symbolizer, uid, question, names))
+        return;
+    for (size_t i = 0; i < question->count; i++, text += strlen(text) + 1) {
+        const struct user_key key = key_of(span, question->addresses[i]);
+        size_t length = strnlen(text, SYMBOL_BYTES - 1);
+        struct user_name *name =
+            find_user_name(namer, span, key.address)
+                ? NULL
+                : table_add(&namer->user_names, &key, sizeof(key), sizeof(*name) + length + 1);
+
+        if (name)
+            memcpy(name->text, text, length);
+    }
+}
+
+/* The last word of /proc/PID/syscall is where a blocked thread will go on. */
+static uint64_t resume_address(const activity_t *span)
+{
+    char text[256];
+    const char *last = proc_read((pid_t)span->pid, (pid_t)span->tid, "syscall", text, sizeof(text))
+                           ? strrchr(text, ' ')
+                           : NULL;
+
+    return last ? strtoull(last, NULL, 16) : 0;
+}
+
+static void name_user_stack(struct stack_namer *namer, uid_t uid, const struct probe_stacks *stacks,
+                            activity_t *span)
+{
+    struct question question = {.pid = (int32_t)span->pid};
+    const char *frames[PROBE_USER_FRAMES];
+    size_t count = 0;
+
+    question.count = stacks ? MIN(stacks->user_count, PROBE_USER_FRAMES) : 0;
+    /* Each but the first is a return address, and so just past its call. */
+    for (size_t i = 0; stacks && i < question.count; i++)
+        question.addresses[i] = stacks->user[i] - (i > 0);
+    if (!stacks) {
+        question.addresses[0] = resume_address(span);
+        question.count = question.addresses[0] != 0;
+    }
+    for (bool asked = false; count < question.count; count++) {
+        const struct user_name *name = find_user_name(namer, span, question.addresses[count]);
+
+        if (!name && !asked) {
+            asked = true;
+            learn_user_names(namer, uid, span, &question);
+            name = find_user_name(namer, span, question.addresses[count]);
+        }
+        frames[count] = name && *name->text ? name->text : UNKNOWN_FRAME;
+        /* Code without frame pointers sends the kernel's walk astray, and the rest is noise. */
+        if (count && (!name || !*name->text))
+            break;
+    }
+    span->user_stack = join_frames(namer->user_text, sizeof(namer->user_text), frames, count);
+}
+
+void stack_namer_name(struct stack_namer *namer, uid_t uid, const struct probe_stacks *stacks,
+                      activity_t *span)
+{
+    if (table_count(&namer->user_names) > MAX_USER_NAMES ||
+        span->end_ns - namer->user_names_since_ns > USER_NAME_LIFE_NS) {
+        table_clear(&namer->user_names);
+        namer->user_names_since_ns = span->end_ns;
+    }
+    name_kernel_stack(namer, stacks, span);
+    name_user_stack(namer, uid, stacks, span);
+}

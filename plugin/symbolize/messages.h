@@ -1,0 +1,23 @@
+/*
+ * What the monitor and its symbolizer say over a SOCK_SEQPACKET pair. A question carries two
+ * descriptors, of /proc/PID/maps and /proc/PID/root. The answer is a name for each address, each
+ * ended by a NUL; an address outside every mapped file has an empty one.
+ */
+#pragma once
+
+#include <stdint.h>
+#include <sys/socket.h>
+
+#define SYMBOLIZER_FRAMES 64
+#define SYMBOL_BYTES 160
+
+struct question {
+    int32_t pid;
+    uint32_t count;
+    uint64_t addresses[SYMBOLIZER_FRAMES];
+};
+
+union question_descriptors {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(2 * sizeof(int))];
+};

@@ -1,0 +1,150 @@
+/* The monitor is often root, so it writes only in a folder of its own, and only new files. */
+#include "plugin/triggers/incidents.h"
+
+#include "plugin/core/folder.h"
+#include "proto/buffer.h"
+#include "proto/table.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define NAMES "incident-*.pb"
+#define UID_MARK ".uid" /* absent for root */
+
+static int is_incident(const struct dirent *entry)
+{
+    return !fnmatch(NAMES, entry->d_name, 0);
+}
+
+/* The saved traces of one user's jobs. */
+struct hoard {
+    struct entry entry; /* by uid */
+    uint64_t bytes;
+    struct buffer files; /* of struct saved, the oldest last */
+};
+
+struct saved {
+    const char *name;
+    uint64_t bytes;
+};
+
+static struct hoard *hoard_of(struct table *hoards, const char *name)
+{
+    const char *mark = strstr(name, UID_MARK);
+    unsigned long uid = mark ? strtoul(mark + strlen(UID_MARK), NULL, 10) : 0;
+
+    return table_get(hoards, &uid, sizeof(uid), sizeof(struct hoard), SIZE_MAX);
+}
+
+/* Returns what has gone: the oldest file of the user who has most, or NULL. */
+static const struct saved *remove_one(int folder, const struct table *hoards)
+{
+    struct hoard *largest = NULL;
+    const struct saved *oldest;
+
+    TABLE_EACH(hoard, hoard, hoards)
+        if (hoard->files.size && (!largest || hoard->bytes > largest->bytes))
+            largest = hoard;
+    if (!largest)
+        return NULL;
+    largest->files.size -= sizeof(*oldest);
+    oldest = (const struct saved *)largest->files.data + BUFFER_COUNT(&largest->files, *oldest);
+    largest->bytes -= oldest->bytes;
+    unlinkat(folder, oldest->name, 0);
+    return oldest;
+}
+
+/* Names begin with the time, so the newest come last. */
+static void make_room(int folder, const struct saved *coming, uint64_t quota)
+{
+    struct dirent **entries = NULL;
+    int count = scandirat(folder, ".", &entries, is_incident, alphasort);
+    struct table hoards = {0};
+    struct hoard *hoard = hoard_of(&hoards, coming->name);
+    uint64_t used = coming->bytes;
+
+    if (hoard)
+        hoard->bytes = coming->bytes;
+    for (int i = count - 1; i >= 0; i--) {
+        const char *name = entries[i]->d_name;
+        struct stat status;
+
+        hoard =
+            fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) ? NULL : hoard_of(&hoards, name);
+        if (hoard && buffer_append(&hoard->files, &(struct saved){name, (uint64_t)status.st_size},
+                                   sizeof(struct saved))) {
+            hoard->bytes += (uint64_t)status.st_size;
+            used += (uint64_t)status.st_size;
+        }
+    }
+    for (const struct saved *gone; used > quota && (gone = remove_one(folder, &hoards));)
+        used -= gone->bytes;
+    TABLE_EACH(hoard, each, &hoards)
+        buffer_free(&each->files);
+    table_clear(&hoards);
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free(entries);
+}
+
+static void make_name(char name[NAME_MAX], const char *outcome, uid_t uid, const char *job)
+{
+    int64_t now_ns = clock_ns(CLOCK_REALTIME);
+    char stamp[32], word[48], whose[24] = "";
+    struct tm time;
+
+    strftime(stamp, sizeof(stamp), "%Y%m%dT%H%M%S", gmtime_r(&(time_t){now_ns / SECOND_NS}, &time));
+    snprintf(word, sizeof(word), "%.40s", job);
+    for (char *at = word; *at; at++)
+        if (!isascii(*at) || !isalnum((unsigned char)*at))
+            *at = '_';
+    if (uid)
+        snprintf(whose, sizeof(whose), UID_MARK "%u", uid);
+    snprintf(name, NAME_MAX, "incident-%s.%03dZ-%s-%s%s.pb", stamp,
+             (int)(now_ns % SECOND_NS / MS_NS), outcome, word, whose);
+}
+
+static bool copy(int from, int to, off_t size, gid_t group)
+{
+    off_t done = 0;
+
+    if (group != NO_GROUP && !fchown(to, (uid_t)-1, group))
+        fchmod(to, 0640);
+    while (done < size)
+        if (sendfile(to, from, &done, (size_t)(size - done)) <= 0)
+            return false;
+    return true;
+}
+
+int incident_save(const struct config *config, int fd, const char *outcome, uid_t uid,
+                  const char *job, char path[PATH_MAX], error_text *error)
+{
+    off_t size = lseek(fd, 0, SEEK_END);
+    int folder, file, result = 0;
+    char name[NAME_MAX];
+
+    if ((uint64_t)size > config->incident_bytes)
+        return fail(error, -EDQUOT, "its %lld bytes are more than incident_quota", (long long)size);
+    folder = folder_open_own(config->incident_dir, 0755, error);
+    if (folder < 0)
+        return folder;
+    make_name(name, outcome, uid, job);
+    make_room(folder, &(struct saved){name, (uint64_t)size}, config->incident_bytes);
+    snprintf(path, PATH_MAX, "%s/%s", config->incident_dir, name);
+    file = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (file < 0 || !copy(fd, file, size, config->group))
+        result = fail_errno(error, "cannot write %s", path);
+    if (file >= 0 && close(file) && !result)
+        result = fail_errno(error, "cannot write %s", path);
+    if (file >= 0 && result)
+        unlinkat(folder, name, 0);
+    close(folder);
+    return result;
+}

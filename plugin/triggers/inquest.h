@@ -1,0 +1,47 @@
+/*
+ * One verdict at a time inside the monitor. The loop copies the flight recorder into memory, a page
+ * a turn, and a thread judges and saves that copy, so `why` on the file says the same.
+ */
+#pragma once
+
+#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/service/service.h"
+
+#include <pthread.h>
+
+struct inquest {
+    struct service *service;
+    /* Called on the loop when a judging or a saving has ended, with `result` and `error` set. */
+    void (*on_done)(void *context);
+    void *context;
+    /* Optional. Called on the thread with the verdict on the copy, which it may replace. */
+    int (*amend)(void *context, struct verdict *verdict, error_text *error);
+    struct viewer viewer; /* whose jobs of that name are judged */
+    uint64_t most_bytes;  /* of the copy, which leaves the oldest records out; 0 for no limit */
+
+    char job[MAX_JOB_BYTES + 1];
+    struct verdict verdict;
+    char path[PATH_MAX]; /* where it was saved */
+    int result;
+    error_text error;
+    bool is_busy, has_stacks, is_saving;
+
+    int64_t last_ns; /* of the past, if that is still to be asked for; else 0 */
+    struct trace *trace;
+    int copy_fd, done_fd;
+    struct event *on_page, *on_thread;
+    pthread_t thread;
+    bool has_thread, is_reading;
+};
+
+/* Set the first six members before. Close it even on failure. */
+int inquest_open(struct inquest *inquest, error_text *error);
+/* Waits for the thread, if it runs. */
+void inquest_close(struct inquest *inquest);
+
+/* Both only while it is not busy. `stacks` samples them for a moment first. */
+void inquest_judge(struct inquest *inquest, const char *job, int64_t last_ns, bool stacks);
+/* Saves what was last judged. */
+void inquest_save(struct inquest *inquest);
+/* Frees the copy and its verdict. */
+void inquest_rest(struct inquest *inquest);

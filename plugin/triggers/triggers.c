@@ -1,0 +1,324 @@
+/* Chooses which job to look at, and which verdicts are news. */
+#include "plugin/triggers/triggers.h"
+
+#include "plugin/triggers/inquest.h"
+
+#define LOOK_AGAIN_NS (500 * MS_NS)
+/* Its peers fail soon after a rank dies, and the verdict should know of them. */
+#define AFTER_DEATH_NS SECOND_NS
+#define WINDOW_STEPS 120
+#define MIN_WINDOW_NS (15 * SECOND_NS)
+/* Looks at one user's slowdowns may take a hundredth of the time, and this much at a stretch. */
+#define DUTY_DIVISOR 100
+#define MAX_CREDIT_NS (5 * SECOND_NS)
+#define MAX_CASES 4096
+#define MAX_REPORTS 16
+
+/* A finding that has been logged. */
+struct report {
+    int64_t logged_ns;
+    uint64_t first_step, last_step;
+    uint32_t pid; /* of the rank that was named; 0 for none or several */
+    enum cause cause;
+    bool is_ending;
+};
+
+struct job_case {
+    struct entry entry; /* by the uid and the job's name */
+    int64_t looked_ns;
+    int64_t saved_ns[2]; /* of a slowdown, and of a hang or death */
+    struct report reports[MAX_REPORTS];
+};
+
+/* Users take turns, however many jobs each has. */
+struct turn {
+    struct entry entry; /* by uid */
+    int64_t looked_ns;
+    int64_t repaid_ns; /* when the time that its looks have taken will have been earned */
+};
+
+struct triggers {
+    struct registry *registry;
+    struct inquest inquest;
+    struct table cases, turns;
+    int64_t window_ns, began_ns; /* of the look in hand */
+};
+
+static struct job_case *case_of(struct triggers *triggers, uid_t uid, const char *job)
+{
+    char key[MAX_JOB_BYTES + 16];
+    size_t size = (size_t)snprintf(key, sizeof(key), "%u %s", uid, job);
+    struct job_case *found = table_find(&triggers->cases, key, size);
+
+    if (!found && table_count(&triggers->cases) >= MAX_CASES)
+        table_remove(&triggers->cases, table_oldest(&triggers->cases));
+    return found ? found : table_add(&triggers->cases, key, size, sizeof(*found));
+}
+
+static struct turn *turn_of(struct triggers *triggers, uid_t uid)
+{
+    return table_get(&triggers->turns, &uid, sizeof(uid), sizeof(struct turn), SIZE_MAX);
+}
+
+static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
+{
+    return trainer->uid == uid && !strcmp(trainer->identity.job, job);
+}
+
+static bool has_unseen_death(const struct trainer *trainer)
+{
+    return trainer->exited_ns && !trainer->pace.exit_was_looked_at &&
+           (trainer->exit.signal || trainer->exit.status);
+}
+
+/* 0: it needs no look; 1: it is slow; 2: it stands still, or is dead. */
+static int urgency_of(const struct triggers *triggers, const struct trainer *trainer,
+                      const struct turn *turn, int64_t now_ns)
+{
+    bool wants_all = triggers->registry->config->triggers == TRIGGERS_ALL;
+
+    if (trainer->exited_ns)
+        return wants_all && has_unseen_death(trainer) &&
+                       now_ns - trainer->exited_ns >= AFTER_DEATH_NS
+                   ? 2
+                   : 0;
+    if (!trainer->is_attached && pace_stands_still(&trainer->pace, now_ns))
+        return 2;
+    return wants_all && turn->repaid_ns < now_ns + MAX_CREDIT_NS * DUTY_DIVISOR &&
+           pace_is_slow(&trainer->pace);
+}
+
+static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64_t now_ns)
+{
+    struct trainer *trainer;
+
+    triggers->window_ns = MIN_WINDOW_NS;
+    DL_FOREACH(triggers->registry->trainers, trainer) {
+        struct pace *pace = &trainer->pace;
+
+        if (!is_of_job(trainer, uid, job) || (trainer->exited_ns && !has_unseen_death(trainer)))
+            continue;
+        triggers->window_ns =
+            MAX(triggers->window_ns,
+                now_ns - pace->stepped_ns + WINDOW_STEPS * MIN(pace->usual_ns, 3600 * SECOND_NS));
+        pace->exit_was_looked_at = trainer->exited_ns;
+        pace_note_look(pace, now_ns);
+    }
+    triggers->began_ns = now_ns;
+    triggers->inquest.viewer.uid = uid;
+    inquest_judge(&triggers->inquest, job, triggers->window_ns, false);
+}
+
+/* Of the user whose turn it is and the jobs that need a look most, the one longest without. */
+static void choose_job(struct triggers *triggers, int64_t now_ns)
+{
+    const struct trainer *trainer, *chosen = NULL;
+    struct turn *chosen_turn = NULL;
+    int64_t oldest_ns = 0;
+    int most = 0;
+
+    DL_FOREACH(triggers->registry->trainers, trainer) {
+        struct turn *turn = turn_of(triggers, trainer->uid);
+        int urgency = turn ? urgency_of(triggers, trainer, turn, now_ns) : 0;
+        const struct job_case *known =
+            urgency ? case_of(triggers, trainer->uid, trainer->identity.job) : NULL;
+
+        if (!known || now_ns - known->looked_ns < LOOK_AGAIN_NS)
+            continue;
+        if (turn != chosen_turn
+                ? !chosen_turn || turn->looked_ns < chosen_turn->looked_ns
+                : urgency > most || (urgency == most && known->looked_ns < oldest_ns)) {
+            chosen = trainer;
+            chosen_turn = turn;
+            most = urgency;
+            oldest_ns = known->looked_ns;
+        }
+    }
+    if (!chosen)
+        return;
+    chosen_turn->looked_ns = now_ns;
+    look_at(triggers, chosen->uid, chosen->identity.job, now_ns);
+}
+
+static bool check(void *context)
+{
+    struct triggers *triggers = context;
+    const struct trainer *trainer;
+
+    if (!triggers->inquest.is_busy)
+        choose_job(triggers, monotonic_ns());
+    DL_FOREACH(triggers->registry->trainers, trainer)
+        if (has_unseen_death(trainer) && triggers->registry->config->triggers == TRIGGERS_ALL)
+            return true;
+    return triggers->inquest.is_busy;
+}
+
+static struct report report_of(const struct finding *finding)
+{
+    return (struct report){
+        .logged_ns = monotonic_ns(),
+        .first_step = finding->first_step,
+        .last_step = finding->last_step,
+        .pid = finding->rank && finding->ranks.size == sizeof(uint32_t) ? finding->rank->trainer.pid
+                                                                        : 0,
+        .cause = finding->cause,
+        .is_ending = finding->outcome != OUTCOME_SLOW,
+    };
+}
+
+/* What a stuck rank is doing may read differently from one look to the next, until it dies. */
+static bool is_about_the_same(const struct report *a, const struct report *b)
+{
+    if (!a->logged_ns || a->is_ending != b->is_ending || a->pid != b->pid)
+        return false;
+    return a->is_ending ? a->first_step == b->first_step &&
+                              (a->cause == CAUSE_DIED) == (b->cause == CAUSE_DIED)
+                        : a->cause == b->cause;
+}
+
+/* Its earlier report, or else the oldest. */
+static struct report *place_for(struct job_case *known, const struct report *report)
+{
+    struct report *oldest = known->reports;
+
+    for (struct report *place = known->reports; place < known->reports + MAX_REPORTS; place++) {
+        if (is_about_the_same(place, report))
+            return place;
+        oldest = place->logged_ns < oldest->logged_ns ? place : oldest;
+    }
+    return oldest;
+}
+
+/* A window holds what has been reported already, and a fault that goes on is no new one. */
+static bool is_news(const struct config *config, struct job_case *known,
+                    const struct finding *finding)
+{
+    const struct report report = report_of(finding), *earlier = place_for(known, &report);
+
+    if (!report.is_ending && config->triggers != TRIGGERS_ALL)
+        return false;
+    return !is_about_the_same(earlier, &report) ||
+           (!report.is_ending && report.last_step != earlier->last_step &&
+            report.logged_ns - earlier->logged_ns >= config->incident_interval_ns);
+}
+
+#define log_of_job(triggers, ...)                                                                  \
+    log_warning_for((triggers)->registry->log, (triggers)->inquest.viewer.uid, __VA_ARGS__)
+
+static void log_verdict_line(void *context, const char *line)
+{
+    const struct triggers *triggers = context;
+
+    if (*line)
+        log_of_job(triggers, "  %s", line);
+}
+
+static void accept_pace(struct triggers *triggers)
+{
+    struct trainer *trainer;
+
+    DL_FOREACH(triggers->registry->trainers, trainer)
+        if (is_of_job(trainer, triggers->inquest.viewer.uid, triggers->inquest.job))
+            pace_accept(&trainer->pace);
+}
+
+/* The gravest that is news, or NULL. */
+static const struct finding *find_news(const struct triggers *triggers, struct job_case *known)
+{
+    BUFFER_EACH(const struct finding, finding, &triggers->inquest.verdict.findings)
+        if (is_news(triggers->registry->config, known, finding))
+            return finding;
+    return NULL;
+}
+
+static void report_news(struct triggers *triggers, struct job_case *known,
+                        const struct finding *news)
+{
+    int64_t now_ns = monotonic_ns(), *saved_ns = &known->saved_ns[news->outcome != OUTCOME_SLOW];
+    const struct config *config = triggers->registry->config;
+    struct inquest *inquest = &triggers->inquest;
+
+    if (news->outcome == OUTCOME_HUNG && !inquest->has_stacks) {
+        inquest_judge(inquest, strchr(table_key(known), ' ') + 1,
+                      triggers->window_ns + 2 * STACKS_MOMENT_NS, true);
+        return;
+    }
+    BUFFER_EACH(const struct finding, finding, &inquest->verdict.findings) {
+        const struct report report = report_of(finding);
+
+        *place_for(known, &report) = report;
+    }
+    accept_pace(triggers);
+    log_of_job(triggers, "job %s is %s:", inquest->job,
+               news->outcome == OUTCOME_FAILED ? "dead" : outcome_names[news->outcome]);
+    verdict_each_line(&inquest->verdict, log_verdict_line, triggers);
+    if (!config->incident_bytes)
+        return;
+    if (*saved_ns && now_ns - *saved_ns < config->incident_interval_ns) {
+        log_of_job(triggers, "job %s: its trace is not saved, as one was within incident_interval",
+                   inquest->job);
+        return;
+    }
+    *saved_ns = now_ns;
+    inquest_save(inquest);
+}
+
+static void on_done(void *context)
+{
+    struct triggers *triggers = context;
+    struct inquest *inquest = &triggers->inquest;
+    struct job_case *known = case_of(triggers, inquest->viewer.uid, inquest->job);
+    struct turn *turn = turn_of(triggers, inquest->viewer.uid);
+    const struct finding *news = inquest->result || !known ? NULL : find_news(triggers, known);
+    bool has_failed_to_save = inquest->result && inquest->is_saving;
+    int64_t now_ns = monotonic_ns();
+
+    if (inquest->result)
+        log_of_job(triggers, "job %s: %s: %s", inquest->job,
+                   inquest->is_saving ? "its trace is not saved" : "no verdict",
+                   inquest->error.text);
+    else if (inquest->is_saving)
+        log_of_job(triggers, "job %s: its trace is saved as %s", inquest->job, inquest->path);
+    else if (news)
+        report_news(triggers, known, news);
+    if (known && has_failed_to_save)
+        known->saved_ns[0] = known->saved_ns[1] = 0;
+    if (known)
+        known->looked_ns = now_ns;
+    if (inquest->is_busy)
+        return;
+    if (turn)
+        turn->repaid_ns =
+            MIN(MAX(turn->repaid_ns, now_ns) + (now_ns - triggers->began_ns) * DUTY_DIVISOR,
+                now_ns + 2 * MAX_CREDIT_NS * DUTY_DIVISOR);
+    inquest_rest(inquest);
+}
+
+int triggers_new(struct triggers **out, struct service *service, error_text *error)
+{
+    struct triggers *triggers;
+
+    if (service->registry->config->triggers == TRIGGERS_OFF)
+        return 0;
+    triggers = *out = calloc(1, sizeof(*triggers));
+    if (!triggers)
+        return fail_memory(error);
+    triggers->registry = service->registry;
+    triggers->inquest = (struct inquest){.service = service,
+                                         .on_done = on_done,
+                                         .context = triggers,
+                                         .most_bytes = service->registry->config->store_bytes};
+    service->collector->check = check;
+    service->collector->check_context = triggers;
+    return inquest_open(&triggers->inquest, error);
+}
+
+void triggers_free(struct triggers *triggers)
+{
+    if (!triggers)
+        return;
+    inquest_close(&triggers->inquest);
+    table_clear(&triggers->cases);
+    table_clear(&triggers->turns);
+    free(triggers);
+}

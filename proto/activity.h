@@ -1,0 +1,109 @@
+/*
+ * Describes the fields of each kind of record. The store, the protobuf codec and the exporters all
+ * walk these tables, so a new field is a struct member, a row here and a line in trace.proto.
+ */
+#pragma once
+
+#include "proto/base.h"
+
+#include <rankscope/activity.h>
+
+typedef struct rankscope_activity activity_t;
+
+#define KIND_COUNT (RANKSCOPE_SAMPLE + 1)
+#define KIND_BIT(kind) (1U << (kind))
+#define ALL_KINDS (KIND_BIT(KIND_COUNT) - 2)
+#define SCHEDULER_KINDS (KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_IRQ))
+#define MEMORY_KINDS                                                                               \
+    (KIND_BIT(RANKSCOPE_PAGE_FAULT) | KIND_BIT(RANKSCOPE_SWAP) | KIND_BIT(RANKSCOPE_COMPACTION) |  \
+     KIND_BIT(RANKSCOPE_RECLAIM))
+
+#define MAX_FIELDS 20
+#define MAX_HOLDERS 64
+/* Times lie in [0, MAX_TIME_NS], the year 2116, so that sums of two cannot overflow. */
+#define MAX_TIME_NS (INT64_MAX / 2)
+
+#define DOMAIN_STEP "step"
+#define DOMAIN_LOADER "dataloader"
+#define DOMAIN_GC "gc"
+#define DOMAIN_CHECKPOINT "checkpoint"
+
+/* Receives records inside the monitor. The record is borrowed. */
+typedef void (*activity_sink)(void *context, const activity_t *activity);
+
+enum field_type {
+    FIELD_U32,
+    FIELD_U64,
+    FIELD_BOOL,
+    FIELD_ENUM, /* a u32 with names */
+    FIELD_TIME, /* on the record's clock; 0 is none */
+    FIELD_TEXT,
+    FIELD_HOLDERS,
+};
+
+struct field {
+    const char *label;  /* in JSON */
+    const char *member; /* in the struct and in trace.proto */
+    size_t offset;
+    enum field_type type;
+    bool optional; /* exports leave it out when it is zero or empty */
+    const char *(*name_of)(uint32_t value);
+};
+
+struct kind {
+    const char *label;  /* in JSON and in --kinds */
+    const char *member; /* in the Activity message */
+    const struct field *fields;
+    size_t field_count;
+};
+
+extern const struct kind activity_kinds[KIND_COUNT];
+
+const char *kind_name(uint32_t kind);
+/* 0 if no kind has this name. Case does not matter. */
+uint32_t kind_by_name(const char *name);
+const char *thread_state_name(uint32_t state);
+
+/* Any field but text and holders. */
+static inline uint64_t field_number(const activity_t *activity, const struct field *field)
+{
+    const void *at = (const char *)activity + field->offset;
+
+    if (field->type == FIELD_U32 || field->type == FIELD_ENUM)
+        return *(const uint32_t *)at;
+    return field->type == FIELD_BOOL ? *(const bool *)at : *(const uint64_t *)at;
+}
+
+static inline void field_set_number(activity_t *activity, const struct field *field, uint64_t value)
+{
+    void *at = (char *)activity + field->offset;
+
+    if (field->type == FIELD_U32 || field->type == FIELD_ENUM)
+        *(uint32_t *)at = (uint32_t)value;
+    else if (field->type == FIELD_BOOL)
+        *(bool *)at = value != 0;
+    else
+        *(uint64_t *)at = value;
+}
+
+/* Never NULL. */
+static inline const char *field_text(const activity_t *activity, const struct field *field)
+{
+    const char *text = *(const char *const *)((const char *)activity + field->offset);
+
+    return text ? text : "";
+}
+
+static inline void field_set_text(activity_t *activity, const struct field *field, const char *text)
+{
+    *(const char **)((char *)activity + field->offset) = text;
+}
+
+bool field_is_empty(const activity_t *activity, const struct field *field);
+
+bool activity_is_step(const activity_t *activity);
+/* Steps, loader waits, collections and collectives: the spans that no Sum may cross. */
+bool activity_divides_time(const activity_t *activity);
+activity_t activity_gap(const char *source, uint64_t lost, int64_t start_ns, int64_t end_ns);
+/* Moves a record from the monotonic clock to Unix time, unless it is there already. */
+void activity_to_unix_time(activity_t *activity, int64_t offset_ns);

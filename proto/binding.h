@@ -1,0 +1,54 @@
+/*
+ * Ties each row of the field tables to the protobuf field of the same name. Records are packed and
+ * read by these numbers directly, as a message object for each takes several times as long.
+ */
+#pragma once
+
+#include "proto/activity.h"
+
+/* The fields of Chunk, Activity and Holder that are not in the tables. */
+enum {
+    CHUNK_STRINGS = 3,
+    CHUNK_ACTIVITIES
+};
+enum {
+    ACTIVITY_START = 1,
+    ACTIVITY_DURATION,
+    ACTIVITY_UNFINISHED
+};
+enum {
+    HOLDER_PID = 1,
+    HOLDER_COMM,
+    HOLDER_HELD
+};
+
+#define MAX_FIELD_NUMBER 63
+
+/* Where a field goes, if its tag is one byte and its type a common one. */
+struct shortcut {
+    uint16_t offset;
+    enum __attribute__((packed)) {
+        SHORTCUT_NONE,
+        SHORTCUT_U32,
+        SHORTCUT_U64,
+        SHORTCUT_TEXT,
+        SHORTCUT_BOOL,
+        SHORTCUT_HOLDER
+    } type;
+};
+
+struct binding {
+    uint8_t number; /* of the kind, in Activity's oneof */
+    uint8_t numbers[MAX_FIELDS];
+    const struct field *by_number[MAX_FIELD_NUMBER + 1];
+    struct shortcut by_tag[UINT8_MAX + 1];
+    activity_t blank; /* of this kind, with "" for each text */
+};
+
+struct bindings {
+    struct binding of_kind[KIND_COUNT];
+    const struct binding *by_number[MAX_FIELD_NUMBER + 1];
+    uint8_t kind_by_tag[UINT8_MAX + 1]; /* 0 unless the tag is one byte */
+};
+
+const struct bindings *bindings_get(void);

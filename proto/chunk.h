@@ -1,0 +1,57 @@
+/* Turns records into Chunk messages and back. */
+#pragma once
+
+#include "proto/activity.h"
+#include "proto/buffer.h"
+
+/* A reader refuses a chunk that is larger. A builder's stay under about 1 MiB. */
+#define CHUNK_MAX_BYTES (16 * MIB)
+#define CHUNK_MAX_RECORDS (1 << 20)
+
+struct chunk_builder;
+
+struct chunk_builder *chunk_builder_new(void);
+void chunk_builder_free(struct chunk_builder *builder);
+/* Copies a record, which is in Unix time, and repairs its text. */
+int chunk_builder_add(struct chunk_builder *builder, const activity_t *activity);
+size_t chunk_builder_count(const struct chunk_builder *builder);
+bool chunk_builder_is_full(const struct chunk_builder *builder);
+/*
+ * Appends the chunk to `out` as a field of Trace, and empties the builder. `clock_offset_ns` is
+ * Unix time less monotonic time, or 0 where the records have no monotonic clock.
+ */
+int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_trainer *trainer,
+                         int64_t clock_offset_ns, struct buffer *out);
+
+/* A chunk that has been read. What it points to lives in the arena. */
+struct chunk {
+    struct rankscope_trainer trainer;
+    int64_t start_ns; /* no record in it starts earlier */
+    char **strings;
+    size_t string_count, count;
+    const uint8_t *bytes;
+    const struct record_place {
+        uint32_t offset, size;
+    } * places; /* of each record in the bytes */
+    const struct bindings *bindings;
+};
+
+/* What is quick to read of a record, and where the rest is. */
+struct record_head {
+    int64_t start_ns, end_ns;
+    struct record_place body;
+    uint8_t kind;
+    bool unfinished;
+};
+
+/* How many of these first bytes make a chunk of the same trainer and start, but empty; else 0. */
+size_t chunk_head_size(const void *data, size_t size);
+/* Returns -EBADMSG for bytes that are no chunk. */
+int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, size_t size);
+size_t chunk_count(const struct chunk *chunk);
+/* Each is false if its part is damaged or of an unknown kind. The record may borrow `holders`. */
+bool chunk_record_head(const struct chunk *chunk, size_t index, struct record_head *head);
+bool chunk_record(const struct chunk *chunk, const struct record_head *head, activity_t *activity,
+                  struct rankscope_holder holders[MAX_HOLDERS]);
+/* Records that are damaged, or of a kind from a later version, are given as one Gap at the end. */
+int chunk_each(const struct chunk *chunk, rankscope_activity_fn visit, void *context);

@@ -1,0 +1,104 @@
+/* The Activity record, which every source yields. docs/records.md gives each kind's fields. */
+#ifndef RANKSCOPE_ACTIVITY_H
+#define RANKSCOPE_ACTIVITY_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* The values of these three enumerations are those of trace.proto. */
+enum rankscope_kind {
+    RANKSCOPE_API = 1,
+    RANKSCOPE_KERNEL,
+    RANKSCOPE_COMMUNICATION,
+    RANKSCOPE_MARKER,
+    RANKSCOPE_DEVICE_TASK,
+    RANKSCOPE_DEVICE_BLOCK,
+    RANKSCOPE_OFF_CPU,
+    RANKSCOPE_PAGE_FAULT,
+    RANKSCOPE_SWAP,
+    RANKSCOPE_COMPACTION,
+    RANKSCOPE_RECLAIM,
+    RANKSCOPE_IRQ,
+    RANKSCOPE_SUM,
+    RANKSCOPE_GAP,
+    RANKSCOPE_EXIT,
+    RANKSCOPE_SAMPLE,
+};
+
+enum rankscope_thread_state {
+    RANKSCOPE_PREEMPTED = 1,
+    RANKSCOPE_SLEEPING,
+    RANKSCOPE_IO,
+    RANKSCOPE_BLOCKED,
+    RANKSCOPE_THROTTLED,
+    RANKSCOPE_STOPPED,
+};
+
+enum rankscope_source_kind {
+    RANKSCOPE_HOST,
+    RANKSCOPE_DEVICE,
+};
+
+struct rankscope_trainer {
+    const char *host;
+    const char *job;
+    uint32_t attempt, rank, uid, pid, local_rank, world_size;
+    /* Unix times since which the trace has all these events of the trainer; 0 if it does not. */
+    int64_t scheduler_since_ns, memory_since_ns;
+};
+
+struct rankscope_holder {
+    const char *comm;
+    uint64_t held_ns;
+    uint32_t pid;
+};
+
+/*
+ * Fields that the kind does not have are zero or NULL. Text is borrowed: a record that is given to
+ * a callback is valid until the callback returns. Later versions add fields at the end.
+ */
+struct rankscope_activity {
+    uint32_t kind; /* enum rankscope_kind */
+    bool unfinished;
+    bool unix_time; /* always, outside the monitor; else the times are CLOCK_MONOTONIC */
+    int64_t start_ns, end_ns;
+
+    const char *name;
+    uint32_t pid, tid;
+    uint64_t correlation_id;
+    const char *op;
+
+    uint32_t device_id, stream_id, task_id, core_id, block_id;
+    uint32_t source_kind; /* enum rankscope_source_kind */
+    const char *type, *kernel_name;
+    int64_t core_start_ns, core_end_ns;
+    uint64_t warn_status;
+
+    const char *domain;
+    uint64_t id;
+
+    const char *data_type, *comm_name, *alg_type;
+    uint64_t count, seq;
+
+    const char *comm, *next_comm, *waker_comm;
+    uint32_t state; /* enum rankscope_thread_state */
+    uint32_t of;    /* enum rankscope_kind */
+    uint32_t next_pid, waker_pid, waker_tid, cpu;
+    uint64_t run_delay_ns, throttled_ns, lead_ns, own_ns, total_ns;
+    const struct rankscope_holder *holders;
+    uint32_t holder_count;
+    bool on_lock, nested, oom_killed, asynchronous;
+    uint32_t status, signal;
+
+    const char *source;
+    uint64_t lost;
+
+    const char *user_stack, *kernel_stack; /* frames, outermost first, joined by ';' */
+    const char *layer, *op_type;
+};
+
+/* Receives the records of a trace. A result other than 0 stops the reading and is passed on. */
+typedef int (*rankscope_activity_fn)(void *context, const struct rankscope_trainer *trainer,
+                                     const struct rankscope_activity *activity);
+
+#endif

@@ -1,0 +1,1 @@
+"""What rankscope costs. Each module in `measures/` has a `measure(bench)` that yields figures."""

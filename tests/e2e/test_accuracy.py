@@ -1,0 +1,41 @@
+"""A few of the accuracy benchmark's real faults, made strong enough to stand out on any machine."""
+
+import warnings
+
+import pytest
+from bench.accuracy.recorder import record
+from bench.accuracy.scenarios import scenario
+from bench.accuracy.score import Outcome, why
+
+from support.needs import need_root, need_torch
+
+pytestmark = pytest.mark.unsanitized
+
+
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("spinner", "synthetic"),
+        ("quota", "synthetic"),
+        ("busy-thread", "synthetic"),
+        ("cold-mapping-in-worker", "synthetic"),
+        ("out-of-memory", "synthetic"),
+        ("large-heap", "torch"),
+        ("inherited-lock", "torch"),
+    ],
+)
+def test_the_rank_the_cause_and_the_culprit_are_named(rig, bpf, name, job):
+    need_root()
+    need_torch()
+    # Whatever else runs on the machine meanwhile is a real fault too, and may be the costlier.
+    for attempt in range(3):
+        folder = rig.folder / str(attempt)
+        folder.mkdir()
+        truth, trace = record(scenario(2, name, job, strength=2), folder)
+        outcome = Outcome(truth, why(trace))
+        if outcome.is_right:
+            break
+        warnings.warn(str(outcome), stacklevel=1)
+    assert outcome.is_right, str(outcome)
+    culprits = outcome.named_first["culprits"]
+    assert not culprits or outcome.findings[0]["culprit"]["pid"] in culprits

@@ -1,0 +1,174 @@
+"""The metrics endpoint, and the shipped rules and dashboard in a real Prometheus."""
+
+import contextlib
+import json
+import os
+import re
+import resource
+import select
+import socket
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from e2e.test_triggers import start
+
+from support.metrics import ANY_PORT, fetch, port_of, values
+from support.needs import ROOT, need_program
+from support.rig import descriptors, until
+
+SHIPPED = ROOT / "scripts/packaging/prometheus"
+MAX_CLIENTS = 64
+
+
+def promtool(*arguments, **options):
+    subprocess.run([need_program("promtool"), *arguments], check=True, **options)
+
+
+def has_ipv6():
+    return "0" * 31 + "1" in "".join(p.read_text() for p in Path("/proc/net").glob("if_inet6"))
+
+
+def test_the_page_passes_promtool_and_names_stay_text(rig):
+    port = port_of(rig.serve(*ANY_PORT))
+    names = {
+        b'a"} 1\n# \\n': r"a\"} 1\n# \\n",
+        b"\xff\xc3": "\ufffd\ufffd",
+        b"\xfe\xc3": "\ufffd\ufffd",
+        b'"' * 255: r"\"" * 255,
+    }
+    source = "rankscope.register(timeout=30); rankscope.step(); rankscope.step(); hear()"
+    for name in names:
+        rig.trainer(source, env={"RANKSCOPE_JOB": name})
+    until(lambda: sorted(values(port, "rankscope_steps_total")) == [2, 2, 4], 60)
+
+    reply = fetch(port, "/metrics?x=1")
+    assert reply.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+    for shown in names.values():
+        labels = f'training_job="{shown}",uid="{os.getuid()}",rank="0"'
+        assert f"\nrankscope_rank_running{{{labels}}} 1\n" in reply.text
+    assert not re.search(r"[{,]job=", reply.text)
+    promtool("check", "metrics", input=reply.text.encode())
+    documented = (ROOT / "docs/metrics.md").read_text()
+    for name in re.findall(r"^# TYPE rankscope_(\w+)", reply.text, re.M):
+        assert f"{name}`" in documented
+
+
+def test_other_requests_are_refused(rig):
+    port = port_of(rig.serve(*ANY_PORT))
+    assert fetch(port, "/").status == 404
+    assert fetch(port, method="POST").status == 501
+    assert fetch(port, **{"Content-Length": "1"}).status == 413
+    assert fetch(port, Long="x" * 9000).status in (400, 413)
+    with socket.create_connection(("127.0.0.1", port), 60) as client:
+        client.sendall(b"HEAD /metrics HTTP/1.1\r\n\r\n" * 2)
+        assert re.fullmatch(rb"HTTP/1.1 200 OK\r\n(.+\r\n)+\r\n", client.makefile("rb").read())
+    with socket.create_connection(("127.0.0.1", port), 60) as client:
+        client.sendall(b"GET /metrics HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        with pytest.raises(ConnectionError):
+            client.sendall(b"0" * (64 << 20))
+    assert values(port, "rankscope_trainers") == [0]
+
+
+def test_silent_clients_are_bounded_and_keep_no_scraper_out(rig):
+    monitor = rig.serve(*ANY_PORT)
+    port, before = port_of(monitor), descriptors(monitor)
+    silent = [socket.create_connection(("127.0.0.1", port), 60) for _ in range(3 * MAX_CLIENTS)]
+    assert fetch(port).status == 200
+    assert all(client.recv(1) == b"" for client in silent[: 2 * MAX_CLIENTS])
+    for client in silent[:-1]:
+        client.close()
+    until(lambda: descriptors(monitor) <= before + 1, 60)
+    monitor.terminate()
+    assert monitor.wait(30) == 0
+    silent[-1].close()
+
+
+def test_it_answers_again_after_running_out_of_descriptors(rig):
+    monitor = rig.serve(*ANY_PORT)
+    limits = resource.prlimit(monitor.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(monitor.pid, resource.RLIMIT_NOFILE, (descriptors(monitor) + 2, limits[1]))
+    address = ("127.0.0.1", port_of(monitor))
+    waiting = [socket.create_connection(address, 60) for _ in range(8)]
+    until(lambda: descriptors(monitor) >= resource.prlimit(monitor.pid, resource.RLIMIT_NOFILE)[0])
+    for client in waiting:
+        client.close()
+    resource.prlimit(monitor.pid, resource.RLIMIT_NOFILE, limits)
+    assert fetch(address[1]).status == 200
+    assert "[warn]" not in monitor.log()
+
+
+@pytest.mark.parametrize("address", ["localhost:0", "[::1]:0"])
+def test_an_address_may_be_a_name_or_ipv6(rig, address):
+    if "[" in address and not has_ipv6():
+        pytest.skip("needs IPv6 on loopback")
+    port = port_of(rig.serve("--metrics", address))
+    assert fetch(port, host=address[:-2].strip("[]")).status == 200
+
+
+def test_a_wrong_or_taken_address_is_an_error(rig):
+    for wrong in ["9778", "on", "::1:9778", "[]:1", "[::1]", ":65536", "http://a:1", "a:"]:
+        assert '"metrics" must be ADDRESS:PORT' in rig.error("serve", "--metrics", wrong)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        taken = f"127.0.0.1:{other.getsockname()[1]}"
+        said = rig.cli("serve", "--bpf", "off", "--metrics", taken, status=2).stderr
+    assert "(Address already in use); choose another with --metrics" in said
+    assert "metrics are at" not in rig.serve("--metrics", "off").log()
+
+
+@pytest.mark.unsanitized
+def test_the_rules_pass_their_unit_tests():
+    promtool("check", "config", SHIPPED / "prometheus.yml")
+    promtool("test", "rules", ROOT / "tests/frontends/alerts_test.yml")
+
+
+def start_prometheus(rig, target):
+    """With the shipped rules, made impatient. Returns a function that asks its API."""
+    rules = re.sub(r"for: \d+m", "for: 1s", (SHIPPED / "alerts.yml").read_text())
+    (rig.folder / "alerts.yml").write_text(rules)
+    config = (SHIPPED / "prometheus.yml").read_text().replace("15s", "500ms")
+    (rig.folder / "p.yml").write_text(re.sub(r"targets: .*", f'targets: ["{target}"]', config))
+    log = rig.path(".log")
+    with log.open("wb") as stream:
+        argv = [need_program("prometheus"), "--config.file=p.yml", "--storage.tsdb.path=data"]
+        rig.start([*argv, "--web.listen-address=127.0.0.1:0"], stderr=stream)
+    until(lambda: "ready to receive web requests" in log.read_text(), 60)
+    port = int(until(lambda: re.search(r'Listening on" address=\S+:(\d+)', log.read_text()))[1])
+
+    def ask(query):
+        reply = json.loads(fetch(port, "/api/v1/query?" + urlencode({"query": query})).text)
+        assert reply["status"] == "success", (query, reply)
+        return [series["metric"] for series in reply["data"]["result"]]
+
+    return ask
+
+
+@pytest.mark.unsanitized
+def test_prometheus_alerts_on_a_real_fault_and_fills_the_dashboard(rig):
+    monitor = rig.serve(*ANY_PORT, bpf=True)
+    ask = start_prometheus(rig, f"127.0.0.1:{port_of(monitor)}")
+    # It begins to scrape after 5 s, and a client that never ends its request is due after 10.
+    dribbler = socket.create_connection(("127.0.0.1", port_of(monitor)), 60)
+    name = 'a "b"\\\né'
+    start(rig, name).stdin.write(b"slow_loader()\n")
+    firing = 'ALERTS{alertstate="firing", alertname="RankscopeRankSlow", cause="dataloader"}'
+    [alert] = until(lambda: ask(firing), 90)
+    assert (alert["training_job"], alert["rank"], alert["job"]) == (name, "1", "rankscope")
+
+    dashboard = json.loads((SHIPPED / "grafana-dashboard.json").read_text())
+    variables = {"__rate_interval": "1m", "__range": "1h"}
+    for variable in dashboard["templating"]["list"][1:]:
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+        assert ask(metric)[0][label]
+        variables[variable["name"]] = variable["allValue"]
+    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+        query = re.sub(r"\$(\w+)", lambda match: variables[match[1]], target["expr"])
+        until(lambda query=query: ask(query), 30)
+
+    with dribbler, contextlib.suppress(ConnectionError):
+        deadline = time.monotonic() + 60
+        while not select.select([dribbler], [], [], 0.2)[0]:
+            assert time.monotonic() < deadline
+            dribbler.send(b"G")

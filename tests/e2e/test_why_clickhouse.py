@@ -1,0 +1,181 @@
+"""`why --clickhouse` on a real job, and on made-up rows of more ranks than it reads in full."""
+
+import pytest
+from analysis.traces import why
+
+from support.fleet_rows import DATA, GC, MS, PEERS, SLEEP, WORK, MadeUpJob
+from support.rig import until
+
+WORLD = 256
+HOURS = "(intDiv(r, 8) % 5 - 3) * 3600000000000"
+
+
+def notes(verdict):
+    return "\n".join(verdict["jobs"][0]["notes"])
+
+
+@pytest.mark.unsanitized
+def test_one_straggler_is_named_with_its_culprit_whatever_the_clocks(rig, any_clickhouse):
+    job = MadeUpJob(any_clickhouse, WORLD, name="it's \\ a job")
+    job.skew = HOURS
+    verdict = why(rig, *job.run(20).run(30, "r = 203", ms=180).arguments())
+    [finding] = verdict["findings"]
+    assert (finding["rank"], finding["host"], finding["cause"]) == (203, "n25", "cpu-contention")
+    assert (finding["culprit"]["comm"], finding["steps"]) == ("fluent-bit", [20, 49])
+    assert finding["costNs"] / MS == pytest.approx(30 * 180, rel=0.02)
+    assert (verdict["jobs"][0]["ranks"], verdict["jobs"][0]["worldSize"]) == (WORLD, WORLD)
+
+
+def test_only_the_latest_run_is_judged_and_a_doubled_row_counts_once(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(40, "r = 5", ms=300)
+    job.step, job.pid = 0, 5000
+    job.run(20)
+    job.now -= 20 * 1000 * MS
+    job.step = 0
+    verdict = why(rig, *job.run(20).arguments())
+    assert (verdict["verdict"], verdict["jobs"][0]["judgedSteps"]) == ("healthy", 19)
+    job.attempt = 1
+    assert why(rig, *job.run(20, "r = 9", DATA, 400).arguments())["named"] == [(9, "dataloader")]
+
+
+def test_ranks_that_stall_in_turn_are_not_taken_for_the_network(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(20).run(100, "r = s * 7 % 256", GC, 200)
+    findings = why(rig, *job.arguments())["findings"]
+    assert {finding["cause"] for finding in findings} == {"gc"}
+    assert "ranks in turn" in findings[0]["who"]
+    assert set(findings[0]["ranks"]) <= {step * 7 % 256 for step in range(20, 120)}
+    job = MadeUpJob(clickhouse, WORLD).run(20).run(30, transfer_ms=200)
+    assert why(rig, *job.arguments())["named"] == [(None, "slow-communication")]
+
+
+def test_nodes_without_rows_are_named_and_the_job_is_not_called_healthy(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(100, where="intDiv(r, 8) != 30 AND (r > 23 OR s < 20)")
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["jobs"][0]["ranks"]) == ("insufficient-data", WORLD - 32)
+    assert verdict["jobs"][0]["judgedSteps"] == 99
+    assert "the rows end early for n[0-2], with ranks 0-23" in notes(verdict)
+    assert "there are no rows for ranks 240-247" in notes(verdict)
+
+
+@pytest.mark.unsanitized
+def test_a_hang_is_charged_to_the_one_rank_that_is_in_no_collective(rig, any_clickhouse):
+    job = MadeUpJob(any_clickhouse, WORLD).run(20)
+    job.stand("r != 77", "collective", PEERS).stand("r = 77", "dataloader", DATA)
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(77, "dataloader")])
+    assert why(rig, *job.run(20).arguments())["verdict"] == "healthy", "it has gone on since"
+
+
+def test_a_hang_blames_no_rank_that_waits_for_a_silent_node(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(20).stand("intDiv(r, 8) != 4", "collective", PEERS)
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(None, "unknown")])
+    assert "the rows end early for n4, with ranks 32-39" in notes(verdict)
+
+
+def test_of_many_deaths_the_first_is_named(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD)
+    job.skew = HOURS
+    job.run(20).stand("r != 150", "died", PEERS, 3, signal=15).stand(
+        "r = 150", "died", WORK, 0.5, 11
+    )
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["named"]) == ("failed", [(150, "died")])
+
+
+@pytest.mark.unsanitized
+def test_an_earlier_epoch_is_kept_out_whatever_the_clocks(rig, any_clickhouse):
+    job = MadeUpJob(any_clickhouse, WORLD)
+    job.skew = HOURS
+    job.run(30, "r = s * 7 % 256", GC, 300)
+    job.step = 0
+    verdict = why(rig, *job.run(30).arguments())
+    assert (verdict["verdict"], verdict["jobs"][0]["judgedSteps"]) == ("healthy", 29)
+
+
+def test_a_node_that_has_no_rows_of_a_rerun_is_not_judged_by_the_run_before(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 32).run(20).stand("r = 20", "died", WORK, 0.5, 11)
+    job.step, job.pid, job.now = 0, 5000, job.now + 30_000 * MS
+    verdict = why(rig, *job.run(20, where="intDiv(r, 8) != 2").arguments())
+    assert (verdict["verdict"], verdict["named"]) == ("insufficient-data", [])
+    assert "there are no rows for ranks 16-23" in notes(verdict)
+
+
+def test_a_late_node_does_not_hang_a_job_that_has_gone_on(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 32).run(20).stand("r != 9", "collective", PEERS)
+    job.stand("r = 9", "dataloader", DATA)
+    assert why(rig, *job.run(10, where="intDiv(r, 8) != 1").arguments())["named"] == []
+
+
+def test_neither_a_silent_node_that_is_ahead_nor_an_unknown_size_hides_a_rank(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 24)
+    job.skew, job.states_size = "-intDiv(r, 8) * 3600000000000", False
+    verdict = why(rig, *job.run(20).run(80, "r = 20", ms=400, where="r > 7").arguments())
+    assert verdict["named"] == [(20, "cpu-contention")]
+    assert verdict["findings"][0]["steps"] == [20, 99]
+
+
+def test_a_hole_in_the_rows_of_any_rank_is_not_healthy(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(40, where="r != 99 OR s NOT IN (20, 21)")
+    verdict = why(rig, *job.arguments())
+    assert verdict["verdict"] == "insufficient-data"
+    assert "2 step(s) lack the rows of some ranks" in notes(verdict)
+
+
+def test_the_sample_has_the_jobs_median_and_the_whole_of_a_slow_node(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(30, "r % 9 < 4", WORK, 900)
+    [finding] = why(rig, *job.arguments())["findings"]
+    assert (finding["cause"], finding["everyRank"]) == ("more-work", False)
+    assert {rank % 9 for rank in finding["ranks"]} <= {0, 1, 2, 3}
+    job = MadeUpJob(clickhouse, WORLD).run(20).run(10, "intDiv(r, 8) = 21", ms=300)
+    assert why(rig, *job.arguments())["findings"][0]["ranks"] == list(range(168, 176))
+
+
+def test_where_waits_are_not_marked_the_rank_that_works_longer_is_read(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD)
+    job.waits_in = SLEEP
+    job.run(20).run(30, "r = 203", WORK, 900)
+    assert why(rig, *job.arguments())["named"] == [(203, "more-work")]
+
+
+def test_what_is_wrong_with_the_request_or_the_rows_is_said(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 8)
+    assert "no rows of job big" in why(rig, *job.arguments())["notes"][0]
+    assert "needs --job" in rig.error("why", "--clickhouse", clickhouse.url)
+    job.run(10).query(
+        "INSERT INTO steps (job, start_ns, step, pid, wall_ns) "
+        f"SELECT 'big', {job.now - 500 * MS}, 9, 1000, -1"
+    )
+    assert "rows cannot be read" in rig.error("why", *job.arguments())
+
+
+@pytest.mark.unsanitized
+def test_a_straggler_and_then_a_hang_on_four_hosts(hosts, clickhouse):
+    where = ["--clickhouse", f"http://hub:{clickhouse.http}"]
+    where += ["--clickhouse-database", clickhouse.new_database()]
+
+    def verdict(*arguments):
+        return why(hosts.hub.rig, "--job", "demo", *where, *arguments)
+
+    with hosts.forward(clickhouse.http):
+        hosts.serve(*where, "--interval", "300ms", "--clickhouse-flush", "300ms", bpf=True)
+        job = hosts.job()
+        job.run(15)
+        job.slow_down(2, 0.1)
+        job.run(20)
+        until(lambda: verdict()["named"][:1] == [(2, "dataloader")], timeout=60)
+        found = verdict("--hosts", "node[1-5]")
+        assert (found["findings"][0]["host"], found["jobs"][0]["ranks"]) == ("node3", 4)
+        assert "there are no rows for node5" in notes(found)
+
+        job.hang(1)
+
+        def named_hang():
+            found = verdict()
+            assert found["verdict"] != "hung" or found["named"][0][0] in (1, None), found
+            return found["verdict"] == "hung" and found["named"][0] == (1, "dataloader")
+
+        until(named_hang, timeout=60)
+        for node in hosts.nodes:
+            node.monitor.terminate()
+            assert node.monitor.wait(30) == 0

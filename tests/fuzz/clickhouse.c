@@ -1,0 +1,163 @@
+/*
+ * ClickHouse's replies, to the verdict; and the spool's parcels, to their insert. The linker puts
+ * the pieces of the input in the server's place, one for each query.
+ */
+#include "plugin/clickhouse/courier.h"
+#include "plugin/clickhouse/fleet.h"
+#include "plugin/clickhouse/rows.h"
+#include "tests/fuzz/fuzz.h"
+
+#include <stdio.h>
+
+#define RANKS 2
+#define STEPS 8
+#define STEP_NS (100 * MS_NS)
+
+static struct input replies;
+
+typeof(clickhouse_query) __wrap_clickhouse_query;
+
+int __wrap_clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
+                            struct buffer *reply, error_text *error)
+{
+    struct input piece = take_piece(&replies);
+
+    REQUIRE(strlen(query->sql));
+    if (!reply)
+        return 0;
+    buffer_free(reply);
+    *reply = (struct buffer){copy_text(piece), piece.size, piece.size + 1};
+    return 0;
+}
+
+static void on_line(void *context, const char *line)
+{
+    REQUIRE(!strchr(line, '\033'));
+}
+
+static void judge(void)
+{
+    struct verdict verdict;
+
+    if (!fleet_judge(&verdict, NULL, &(struct fleet_request){.job = "job"}, NULL))
+        verdict_each_line(&verdict, on_line, NULL);
+    verdict_free(&verdict);
+}
+
+/* A parcel is packed here, or its checksum would stop every change to it. */
+static void deliver(unsigned table, struct input parcel)
+{
+    const struct buffer rows = {(void *)parcel.data, parcel.size, parcel.size};
+    struct courier courier = {.is_calm = true, .has_checked = true};
+    struct buffer packed = {0};
+    error_text path, error;
+
+    REQUIRE(gzip_pack(&packed, &rows));
+    for (unsigned serial = 0; serial < 2; serial++) {
+        error_format(&path, "spool/%016u-%u-1-%zu.rows", serial, table, parcel.size);
+        write_file(path.text, (struct input){packed.data, packed.size});
+    }
+    REQUIRE(!outbox_open(&courier.outbox, "spool", MIB, NULL));
+    courier_flush(&courier, &error);
+    outbox_free(courier.outbox, NULL);
+    remove_tree("spool");
+    buffer_free(&packed);
+}
+
+static void run(struct input input)
+{
+    unsigned choice = (unsigned)take_number(&input, 1);
+
+    replies = input;
+    if (choice < PARCEL_TABLES)
+        deliver(choice, take_piece(&replies));
+    else
+        judge();
+}
+
+/* Each letter is a column, and takes one argument: 4 bytes, 8, a double, or a text. */
+static void seed_row(const char *columns, ...)
+{
+    va_list values;
+
+    va_start(values, columns);
+    for (; *columns; columns++) {
+        const char *text = *columns == 't' ? va_arg(values, const char *) : NULL;
+
+        if (text)
+            seed_text("%c%s", (int)strlen(text), text);
+        else if (*columns == 'd')
+            seed_bytes(&(double){va_arg(values, double)}, sizeof(double));
+        else
+            seed_number(*columns == '4' ? va_arg(values, unsigned) : va_arg(values, uint64_t),
+                        (size_t)(*columns - '0'));
+    }
+    va_end(values);
+}
+
+static void seed_rows_of(unsigned rank, enum row_table table)
+{
+    struct account *account =
+        account_new(&(struct rankscope_trainer){.host = "h", .job = "job", .rank = rank, .pid = 1});
+    struct buffer bytes = {0};
+
+    for (int64_t step = 0; step <= STEPS; step++) {
+        struct step_row *row = &account->tail;
+
+        *row = (struct step_row){
+            .number = (uint64_t)step, .start_ns = SEED_NS + step * STEP_NS, .wall_ns = STEP_NS};
+        row->shares[SHARE_WORK] = row->shares[rank ? SHARE_GC : SHARE_PEERS] = STEP_NS / 2.0F;
+        if (table == TABLE_STEPS && step < STEPS)
+            rows_put_step(&bytes, account, row);
+    }
+    account_add_lead(account, &account->tail,
+                     &(struct lead){&(struct actor){.tid = 9}, 1e6F, LEAD_HELD_CPU, 1});
+    account_set_channel(account, "dp", &(struct channel){.is_open = true}, true);
+    if (table == TABLE_STANDSTILLS)
+        rows_put_standstill(&bytes, account);
+    seed_bytes(bytes.data, bytes.size);
+    buffer_free(&bytes);
+    account_free(account);
+}
+
+static void seed_replies(void)
+{
+    const int64_t last_ns = SEED_NS + (STEPS - 1) * STEP_NS;
+
+    seed_number(PARCEL_TABLES, 1);
+    seed_row("44448", 0, 0, 0, 1, last_ns);
+    seed_text(PIECE_END);
+    for (int64_t step = STEPS; step--;)
+        seed_row("888", step, SEED_NS + step * STEP_NS, STEP_NS);
+    seed_text(PIECE_END);
+    for (unsigned rank = 0; rank < RANKS; rank++)
+        seed_row("44t488dddd", rank, 1, "h", RANKS, last_ns, (int64_t)STEPS - 1, 1e8, 0., 1e8, 1e8);
+    seed_text(PIECE_END);
+    seed_row("44t48t888", 1, 1, "h", RANKS, last_ns + 1, "gc", (int64_t)STEPS, STEP_NS, STEP_NS);
+    seed_text(PIECE_END);
+    seed_row("88", (int64_t)0, SEED_NS);
+    seed_text(PIECE_END);
+    seed_row("888dd4dt", (int64_t)1, (int64_t)RANKS, (int64_t)0, 7e7, 1e8, 1, 5e7, "gc");
+    seed_text(PIECE_END);
+    for (unsigned rank = 0; rank < RANKS; rank++)
+        seed_rows_of(rank, TABLE_STEPS);
+    seed_text(PIECE_END);
+    seed_rows_of(1, TABLE_STANDSTILLS);
+    seed_end();
+}
+
+static void make_seeds(void)
+{
+    const struct row_key heading = {.size = 3, .version = HEADING}, key = {.size = 4};
+
+    seed_replies();
+    seed_number(PARCEL_STEPS, 1);
+    seed_bytes(&heading, sizeof(heading));
+    seed_text("job");
+    seed_bytes(&key, sizeof(key));
+    seed_text("\3job" PIECE_END);
+    seed_bytes(&key, sizeof(key));
+    seed_end();
+}
+
+const struct target clickhouse_target = {"clickhouse", run, make_seeds};

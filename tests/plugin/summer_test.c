@@ -1,0 +1,84 @@
+/* Where sums begin and end. */
+#include "plugin/core/summer.h"
+#include "tests/support/check.h"
+
+static void add_wait(struct summer *summer, int64_t start_ns, uint32_t tid, uint32_t holder_pid)
+{
+    const struct rankscope_holder holder = {"hog", 4, holder_pid};
+    const activity_t span = {
+        .kind = RANKSCOPE_OFF_CPU,
+        .start_ns = start_ns,
+        .end_ns = start_ns + 10,
+        .tid = tid,
+        .comm = "trainer",
+        .state = RANKSCOPE_SLEEPING,
+        .run_delay_ns = 4,
+        .holders = &holder,
+        .holder_count = 1,
+    };
+
+    summer_add_span(summer, &span);
+}
+
+static void
+sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole(void **state)
+{
+    struct records out = {0};
+    struct summer summer = {.sink = records_add, .context = &out};
+    const activity_t *first;
+
+    add_wait(&summer, 100, 1, 50);
+    add_wait(&summer, 200, 1, 60);
+    summer_settle(&summer, 300);
+    add_wait(&summer, 300, 1, 60);
+    add_wait(&summer, 395, 2, 60);
+    add_wait(&summer, 400, 1, 60);
+    summer_add_boundary(&summer, 900);
+    summer_add_boundary(&summer, 400);
+    summer_settle(&summer, 500);
+    summer_flush(&summer);
+
+    assert_int_equal(records_count(&out, 0), 3);
+    first = records_at(&out, RANKSCOPE_SUM, 0);
+    assert_int_equal(first->start_ns, 100);
+    assert_int_equal(first->end_ns, 310);
+    assert_int_equal(first->count, 3);
+    assert_int_equal(first->total_ns, 30);
+    assert_int_equal(first->run_delay_ns, 12);
+    assert_int_equal(first->holder_count, 2);
+    assert_int_equal(first->holders[0].pid, 60);
+    assert_int_equal(first->holders[0].held_ns, 8);
+    assert_int_equal(records_at(&out, RANKSCOPE_SUM, 1)->start_ns, 400);
+    assert_string_equal(records_at(&out, RANKSCOPE_OFF_CPU, 0)->comm, "trainer");
+    assert_int_equal(records_at(&out, RANKSCOPE_OFF_CPU, 0)->start_ns, 395);
+    summer_free(&summer);
+    records_free(&out);
+}
+
+static void a_sum_is_given_out_after_a_second_and_a_late_span_is_not_summed(void **state)
+{
+    struct records out = {0};
+    struct summer summer = {.sink = records_add, .context = &out};
+
+    add_wait(&summer, 100, 1, 50);
+    summer_settle(&summer, SECOND_NS / 2);
+    assert_int_equal(records_count(&out, 0), 0);
+    summer_settle(&summer, 2 * SECOND_NS);
+    assert_int_equal(records_count(&out, RANKSCOPE_SUM), 1);
+    add_wait(&summer, 200, 1, 50);
+    summer_settle(&summer, 2 * SECOND_NS);
+    assert_int_equal(records_count(&out, RANKSCOPE_OFF_CPU), 1);
+    summer_free(&summer);
+    records_free(&out);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(
+            sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole),
+        cmocka_unit_test(a_sum_is_given_out_after_a_second_and_a_late_span_is_not_summed),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,203 @@
+"""Runs the installed product as a user would: the command, monitors and Python trainers."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import textwrap
+import time
+from pathlib import Path
+
+from support.needs import need
+
+MS = 1_000_000
+# Not the interpreter that runs the tests, which other users may be unable to read.
+PYTHON = "/usr/bin/python3"
+ALICE, BOB = 61001, 61002
+
+# A trainer's script has these. `say` talks to the test, and `hear` waits for it.
+PRELUDE = """\
+import json, os, signal, sys, threading, time
+import rankscope
+def say(value=True): print(json.dumps(value), flush=True)
+def hear(): return sys.stdin.readline()
+def spin(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until: pass
+"""
+
+
+def until(condition, timeout=10.0):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true in time"
+        time.sleep(0.02)
+    return value
+
+
+def select_records(records, kind, **fields):
+    return [
+        r for r in records if r["kind"] == kind and all(r.get(k) == v for k, v in fields.items())
+    ]
+
+
+def steps(records, **fields):
+    """The numbers of the finished steps."""
+    found = select_records(records, "Marker", domain="step", unfinished=None, **fields)
+    return [r["id"] for r in found]
+
+
+def length(record):
+    return record["endNs"] - record["startNs"]
+
+
+def as_user(uid, *groups):
+    return {"user": uid, "group": uid, "extra_groups": list(groups)}
+
+
+def script(source, python=PYTHON):
+    return [python, "-c", PRELUDE + textwrap.dedent(source)]
+
+
+class Process(subprocess.Popen):
+    def hear(self, timeout=30):
+        assert select.select([self.stdout], [], [], timeout)[0], "the process said nothing"
+        line = self.stdout.readline()
+        assert line, f"the process ended with status {self.wait()}"
+        return json.loads(line)
+
+    def tell(self):
+        self.stdin.write(b"\n")
+
+
+class Rig:
+    """One test's folder, socket and processes."""
+
+    def __init__(self, prefix, folder):
+        self.prefix = prefix
+        self.folder = folder
+        self.command = str(prefix / "bin" / "rankscope")
+        self.socket = str(folder / "monitor.sock")
+        self.env = {
+            "PATH": "/usr/bin:/bin:/usr/sbin:/sbin",
+            "RANKSCOPE_SOCKET": self.socket,
+            "PYTHONPATH": str(prefix / "lib" / "rankscope" / "python"),
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        self.processes = []
+        self.monitors = []
+        self.files = 0
+
+    def path(self, suffix=".pb"):
+        self.files += 1
+        return self.folder / f"{self.files}{suffix}"
+
+    def start(self, argv, env=None, **options):
+        options.setdefault("stdin", subprocess.PIPE)
+        options.setdefault("stdout", subprocess.PIPE)
+        process = Process(
+            [a if isinstance(a, bytes) else str(a) for a in argv],
+            env={**self.env, **(env or {})},
+            cwd=self.folder,
+            bufsize=0,
+            start_new_session=True,
+            **options,
+        )
+        self.processes.append(process)
+        return process
+
+    def trainer(self, source, wrapper=(), **options):
+        return self.start([*wrapper, *script(source)], **options)
+
+    def call(self, argv, status=0, timeout=120, **options):
+        process = self.start(argv, stderr=subprocess.PIPE, **options)
+        out, err = process.communicate(timeout=timeout)
+        result = subprocess.CompletedProcess(argv, process.returncode, out.decode(), err.decode())
+        assert status is None or result.returncode == status, result.stderr
+        return result
+
+    def cli(self, *arguments, **options):
+        return self.call([self.command, *arguments], **options)
+
+    def error(self, *arguments, **options):
+        """The one line of a command that must fail."""
+        lines = self.cli(*arguments, status=2, **options).stderr.splitlines()
+        assert len(lines) == 1, lines
+        return lines[0]
+
+    def serve(self, *arguments, bpf=False, wrapper=(), **options):
+        """The triggers, and without `bpf` the probes, are off unless arguments say otherwise."""
+        log = self.path(".log")
+        defaults = ["--triggers", "off", *([] if bpf else ["--bpf", "off"])]
+        argv = [*wrapper, self.command, "serve", *defaults, *arguments]
+        with log.open("wb") as stream:
+            monitor = self.start(argv, stderr=stream, **options)
+        monitor.log = log.read_text
+        until(lambda: "listening on" in monitor.log() or monitor.poll() is not None)
+        assert monitor.poll() is None, monitor.log()
+        self.monitors.append(monitor)
+        need(not bpf or "no kernel events" not in monitor.log(), "the right to use BPF")
+        return monitor
+
+    def ps(self, **options):
+        return json.loads(self.cli("ps", "--json", **options).stdout)
+
+    def records(self, *paths):
+        lines = self.cli("export", *paths, "--format", "jsonl").stdout.split("\n")
+        return [json.loads(line) for line in lines if line]
+
+    def trace(self, *arguments, **options):
+        path = self.path()
+        self.cli("trace", *arguments, "-o", path, **options)
+        return self.records(path)
+
+    def start_trace(self, *arguments, **options):
+        """Returns once the window is open. Its `finish()` gives the records."""
+        path = self.path()
+        argv = [self.command, "trace", *arguments, "-o", path]
+        process = self.start(argv, stderr=subprocess.PIPE, **options)
+        until(lambda: path.exists() or process.poll() is not None)
+
+        def finish(interrupt=False):
+            if interrupt:
+                process.send_signal(signal.SIGINT)
+            process.said = process.communicate(timeout=60)[1].decode()
+            assert process.returncode == 0, process.said
+            return self.records(path)
+
+        process.finish = finish
+        process.path = path
+        return process
+
+    def run(self, argv, *arguments, **options):
+        """`rankscope run`. The result has the trace's `path` and `records`."""
+        path = self.path()
+        result = self.cli("run", "-o", path, *arguments, "--", *argv, **options)
+        result.path = path
+        result.records = self.records(path)
+        return result
+
+    def close(self):
+        """Every monitor must end in good order, which is when a sanitizer reports leaks."""
+        running = [m for m in self.monitors if m.poll() is None]
+        crashed = [m for m in self.monitors if m.poll() not in (None, 0, -signal.SIGKILL)]
+        try:
+            for monitor in running:
+                monitor.send_signal(signal.SIGCONT)
+                monitor.terminate()
+                assert monitor.wait(timeout=30) == 0, monitor.log()
+            assert not crashed, crashed[0].log()
+        finally:
+            for process in self.processes:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                for stream in (process.stdin, process.stdout, process.stderr):
+                    if stream:
+                        stream.close()
+
+
+def descriptors(process):
+    return len(list(Path(f"/proc/{process.pid}/fd").iterdir()))
