@@ -1,5 +1,6 @@
 """Runs the installed product as a user would: the command, monitors and Python trainers."""
 
+import contextlib
 import json
 import os
 import select
@@ -70,6 +71,12 @@ class Process(subprocess.Popen):
 
     def tell(self):
         self.stdin.write(b"\n")
+
+    def kill_group(self):
+        """Its children may outlive it. Once it is reaped, a process with its pid is a stranger."""
+        if self.poll() is None or not Path(f"/proc/{self.pid}").exists():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
 
 
 class Rig:
@@ -191,8 +198,7 @@ class Rig:
             assert not crashed, crashed[0].log()
         finally:
             for process in self.processes:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill_group()
                 process.wait()
                 for stream in (process.stdin, process.stdout, process.stderr):
                     if stream:
