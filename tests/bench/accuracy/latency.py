@@ -1,9 +1,11 @@
 """Times the live monitor's verdict, from the start of a sustained slowdown."""
 
 import contextlib
+import json
 import os
 import re
 import select
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -18,6 +20,7 @@ from .score import describe, share
 from .truth import truth
 
 TARGET_S = 5
+KEPT = ROOT / "build/latency"
 
 
 class Log:
@@ -47,10 +50,11 @@ class Log:
 
 
 @contextlib.contextmanager
-def serving():
+def serving(incidents):
     with tempfile.TemporaryDirectory() as folder:
         socket = Path(folder) / "monitor.sock"
         argv = [RANKSCOPE, "serve", "--socket", socket, "--bpf", "required"]
+        argv += ["--incident-dir", incidents]
         with subprocess.Popen(argv, stderr=subprocess.PIPE) as monitor:
             try:
                 log = Log(monitor.stderr)
@@ -62,9 +66,12 @@ def serving():
                 monitor.communicate()
 
 
-def measure(recorder, scenario):
-    """The truth, the delay (negative for an alarm before the fault), and the rank named."""
-    with serving() as (socket, log), recorder.running(scenario, socket, ROOT / "build") as run:
+def measure(recorder, scenario, folder):
+    """The truth, the delay (negative for an alarm before the fault), and the rank named.
+
+    The folder gets the truth and the trace that the monitor saved, to explain a surprise.
+    """
+    with serving(folder) as (socket, log), recorder.running(scenario, socket, folder) as run:
         slow = log.wait_for("SLOW", 60, unless=run.server.stdout)
         logged = time.monotonic()
         who = slow and log.wait_for("WHO", 1)
@@ -74,7 +81,9 @@ def measure(recorder, scenario):
     began = report["began"][0]
     delay_s = None if not slow else logged - began if began else -1
     named = re.search(r"rank (\d+)", who or "")
-    return truth(scenario, report), delay_s, int(named[1]) if named else None
+    known = truth(scenario, report)
+    (folder / "truth.json").write_text(json.dumps(known) + "\n")
+    return known, delay_s, int(named[1]) if named else None
 
 
 def latency(seeds):
@@ -82,7 +91,10 @@ def latency(seeds):
     counted = []
     with Recorder() as recorder:
         for seed in seeds:
-            known, delay_s, rank = measure(recorder, live_scenario(seed))
+            folder = KEPT / str(seed)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            known, delay_s, rank = measure(recorder, live_scenario(seed), folder)
             is_early = delay_s is not None and delay_s < 0
             if delay_s is None:
                 result = "no verdict"
@@ -90,10 +102,10 @@ def latency(seeds):
                 result = (
                     "a verdict before the fault" if is_early else f"{delay_s:.2f} s, rank {rank}"
                 )
-            if known["standing"] == "faulty" or is_early:
-                counted.append(
-                    (None if is_early else delay_s, [rank] == known["faults"][0]["ranks"])
-                )
+            if is_early:
+                counted.append((None, False))
+            elif known["standing"] == "faulty":
+                counted.append((delay_s, [rank] == known["faults"][0]["ranks"]))
             else:
                 result += " (under 10%, not counted)"
             print(f"- {describe(known)}: {result}", flush=True)
@@ -104,4 +116,5 @@ def latency(seeds):
     print(f"\nWithin {TARGET_S} s: {share(in_time)}. The right rank: {share(right)}.")
     if delays:
         print(f"Median {statistics.median(delays):.2f} s, longest {max(delays):.2f} s.")
+    print(f"Each run's truth and saved trace are in {KEPT}.")
     return bool(counted) and all(in_time) and all(right)
