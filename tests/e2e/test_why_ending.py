@@ -194,6 +194,59 @@ def test_a_rank_that_raises_failed_first_although_its_peers_exit_sooner(rig, tra
     assert (named, finding["evidence"]) == (["failed", 3, "died"], "pid 400 exited with status 1")
 
 
+def fails_in_a_posted_all_reduce(job, rank):
+    """As in DDP when a peer has gone: most of the step is work, and the wait ends at once."""
+    waits(job, rank, 5, spins=True, asynchronous=True, **OPEN)
+    rank.end_step(20, **OPEN)
+    rank.exit(status=1)
+
+
+@pytest.mark.parametrize("exits_after_ms", [20, 900])
+def test_a_rank_that_raises_and_not_peers_that_fail_at_once_in_a_posted_collective(
+    rig, traces, exits_after_ms
+):
+    job = Job(traces).run(20)
+    for rank in job.ranks[:3]:
+        fails_in_a_posted_all_reduce(job, rank)
+    job.ranks[3].work(exits_after_ms)
+    job.ranks[3].exit(status=1)
+    *named, finding = only(rig, job)
+    assert (named, finding["ranks"]) == (["failed", 3, "died"], [3])
+    assert finding["who"].endswith('ranks 0-2 entered all_reduce 20 of "dp", and 3 did not')
+
+
+@pytest.mark.parametrize(("how", "named"), [({"status": 1}, 3), ({"signal": signal.SIGABRT}, 0)])
+def test_a_rank_that_posted_fewer_buckets_failed_first_unless_a_watchdog_ended_it(
+    rig, traces, how, named
+):
+    job = Job(traces).run(20)
+    for rank in job.ranks:
+        ends = rank.now + (900 if rank.number == 3 else 100) * MS
+        for seq in [20] if rank.number == 3 else [20, 21]:
+            rank.work(40)
+            posted = {"name": "all_reduce", "comm_name": "dp", "asynchronous": True, **OPEN}
+            rank.add("communication", rank.now, ends, seq=seq, **posted)
+        rank.now = ends
+        rank.end_step(20, **OPEN)
+        rank.exit(**(how if rank.number == 3 else {"status": 1}))
+    *verdict, finding = only(rig, job)
+    assert (verdict, finding["ranks"]) == (["failed", named, "died"], [named])
+
+
+@pytest.mark.parametrize("peers", ["run on", "are ended", "fail in another group"])
+def test_a_rank_that_raises_after_it_posted_a_collective_is_not_waiting(rig, traces, peers):
+    job = Job(traces).run(20)
+    fails_in_a_posted_all_reduce(job, job.ranks[3])
+    for rank in job.ranks[:3]:
+        rank.work(150)
+        if peers == "fail in another group":
+            waits(job, rank, 5, comm_name="tp", **OPEN)
+        rank.end_step(20, **OPEN)
+        if peers != "run on":
+            rank.exit(**({"signal": signal.SIGTERM} if peers == "are ended" else {"status": 1}))
+    assert only(rig, job)[:3] == ("failed", 3, "died")
+
+
 @pytest.mark.parametrize("in_collective", [False, True])
 def test_a_killed_rank_and_not_those_that_the_launcher_then_ends(rig, traces, in_collective):
     job = Job(traces).run(20)

@@ -24,6 +24,7 @@
 struct front {
     struct entry entry; /* by communicator */
     uint64_t least_seq, most_seq;
+    uint64_t least_failed_seq; /* of the ranks that failed by themselves */
 };
 
 static bool has_died(const struct account *account)
@@ -55,21 +56,41 @@ static bool has_lost_count(const struct account *account)
     return account->tail.is_unsound || (count && account_step(account, count - 1)->is_unsound);
 }
 
+/*
+ * No peer's end can have caused it: it had no collective going, or it raised an error with only
+ * `own` posted, and so before the wait that the ranks ahead of it failed in. A watchdog aborts a
+ * rank for any collective that it has posted.
+ */
+static bool failed_by_itself(const struct account *account, const struct channel *own,
+                             size_t open_count)
+{
+    return has_died(account) && !was_ended_from_outside(account) && !has_lost_count(account) &&
+           open_count == (own->is_open && own->is_async && !account->exit.signal);
+}
+
 static bool find_fronts(struct table *fronts, const struct ending *ending)
 {
-    for (size_t r = 0; r < ending->count; r++)
-        TABLE_EACH(channel, channel, &ending->stands[r].account->channels) {
+    for (size_t r = 0; r < ending->count; r++) {
+        const struct account *account = ending->stands[r].account;
+        size_t open_count = 0;
+
+        TABLE_EACH(channel, channel, &account->channels)
+            open_count += channel->is_open;
+        TABLE_EACH(channel, channel, &account->channels) {
             const char *name = table_key(channel);
             struct front *front = table_find(fronts, name, strlen(name));
 
             if (!front && (front = table_add(fronts, name, strlen(name), sizeof(*front))))
-                front->least_seq = UINT64_MAX;
+                front->least_seq = front->least_failed_seq = UINT64_MAX;
             if (!front)
                 return false;
-            if (!has_lost_count(ending->stands[r].account))
+            if (!has_lost_count(account))
                 front->least_seq = MIN(front->least_seq, channel_place(channel));
+            if (failed_by_itself(account, channel, open_count))
+                front->least_failed_seq = MIN(front->least_failed_seq, channel_place(channel));
             front->most_seq = MAX(front->most_seq, channel_place(channel));
         }
+    }
     return true;
 }
 
@@ -90,10 +111,12 @@ static void take_stand(const struct ending *ending, const struct table *fronts, 
             channel == account->last_channel && channel_place(channel) > front->least_seq;
         bool timed_out = has_died(account) && channel->since_ns == account->began_ns &&
                          channel->until_ns - channel->since_ns >= ending->limit_ns;
+        /* A collective whose peer has gone fails at once, so the wait for it is short. */
+        bool lost_a_peer = has_died(account) && channel_place(channel) > front->least_failed_seq;
 
         stand->is_behind |= channel_place(channel) < front->most_seq && !has_lost_count(account);
         /* It has posted a receive, say, and gone on to something else. */
-        if (channel->is_open && channel->is_async && stand->doing != SHARE_PEERS)
+        if (channel->is_open && channel->is_async && stand->doing != SHARE_PEERS && !lost_a_peer)
             continue;
         if ((channel->is_open || is_ahead || timed_out) &&
             (!stand->waits_in || channel->since_ns > stand->waits_in->since_ns))
