@@ -135,12 +135,12 @@ static void take_stand(const struct ending *ending, const struct table *fronts, 
 /* Without the probes, a death shows as a step that was cut off while other ranks ran on. */
 static void find_unseen_deaths(struct ending *ending)
 {
-    const struct account *latest = NULL;
+    const struct account *latest = ending->count ? ending->stands[0].account : NULL;
 
-    for (size_t r = 0; r < ending->count; r++)
-        if (!latest || end_of(ending->stands[r].account) > end_of(latest))
+    for (size_t r = 1; r < ending->count; r++)
+        if (end_of(ending->stands[r].account) > end_of(latest))
             latest = ending->stands[r].account;
-    for (size_t r = 0; latest && r < ending->count; r++) {
+    for (size_t r = 0; r < ending->count; r++) {
         const struct account *account = ending->stands[r].account;
 
         ending->stands[r].has_ended |= account->lacks_scheduler &&
