@@ -8,6 +8,7 @@ import select
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -88,13 +89,18 @@ def measure(recorder, scenario, folder):
 
 def latency(seeds):
     """Prints each run and the totals, and returns whether the target was met."""
-    counted = []
+    counted, failed = [], []
     with Recorder() as recorder:
         for seed in seeds:
             folder = KEPT / str(seed)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            known, delay_s, rank = measure(recorder, live_scenario(seed), folder)
+            try:
+                known, delay_s, rank = measure(recorder, live_scenario(seed), folder)
+            except BenchmarkError as error:
+                print(f"seed {seed}: {error}", file=sys.stderr)
+                failed.append(seed)
+                continue
             is_early = delay_s is not None and delay_s < 0
             if delay_s is None:
                 result = "no verdict"
@@ -117,4 +123,6 @@ def latency(seeds):
     if delays:
         print(f"Median {statistics.median(delays):.2f} s, longest {max(delays):.2f} s.")
     print(f"Each run's truth and saved trace are in {KEPT}.")
+    if failed:
+        raise BenchmarkError(f"seeds {failed} were not measured")
     return bool(counted) and all(in_time) and all(right)
