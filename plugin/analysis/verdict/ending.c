@@ -64,8 +64,11 @@ static bool has_lost_count(const struct account *account)
 static bool failed_by_itself(const struct account *account, const struct channel *own,
                              size_t open_count)
 {
-    return has_died(account) && !was_ended_from_outside(account) && !has_lost_count(account) &&
-           open_count == (own->is_open && own->is_async && !account->exit.signal);
+    bool only_posted_own = open_count == 1 && own->is_open && own->is_async;
+
+    if (!has_died(account) || was_ended_from_outside(account) || has_lost_count(account))
+        return false;
+    return !open_count || (only_posted_own && !account->exit.signal);
 }
 
 static bool find_fronts(struct table *fronts, const struct ending *ending)

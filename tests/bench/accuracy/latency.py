@@ -101,14 +101,9 @@ def latency(seeds):
                 print(f"seed {seed}: {error}", file=sys.stderr)
                 failed.append(seed)
                 continue
-            is_early = delay_s is not None and delay_s < 0
-            if delay_s is None:
-                result = "no verdict"
-            else:
-                result = (
-                    "a verdict before the fault" if is_early else f"{delay_s:.2f} s, rank {rank}"
-                )
-            if is_early:
+            result = "no verdict" if delay_s is None else f"{delay_s:.2f} s, rank {rank}"
+            if delay_s is not None and delay_s < 0:
+                result = "a verdict before the fault"
                 counted.append((None, False))
             elif known["standing"] == "faulty":
                 counted.append((delay_s, [rank] == known["faults"][0]["ranks"]))
