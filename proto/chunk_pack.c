@@ -214,6 +214,7 @@ int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_t
     who.world_size = trainer->world_size;
     who.scheduler_since_unix_ns = trainer->scheduler_since_ns;
     who.memory_since_unix_ns = trainer->memory_since_ns;
+    who.container = trainer->container;
 
     chunk.trainer = &who;
     chunk.anchor = &anchor;

@@ -38,6 +38,7 @@ static int unpack_rest(struct chunk *chunk, struct arena *arena, const void *dat
         .world_size = who->world_size,
         .scheduler_since_ns = checked_time(who->scheduler_since_unix_ns),
         .memory_since_ns = checked_time(who->memory_since_unix_ns),
+        .container = who->container,
     };
     return checked_time(chunk->start_ns) == chunk->start_ns ? 0 : -EBADMSG;
 }

@@ -45,6 +45,7 @@ struct rankscope_trainer {
     uint32_t attempt, rank, uid, pid, local_rank, world_size;
     /* Unix times since which the trace has all these events of the trainer; 0 if it does not. */
     int64_t scheduler_since_ns, memory_since_ns;
+    uint64_t container; /* the number of its PID or user namespace; 0 for the monitor's own */
 };
 
 struct rankscope_holder {
