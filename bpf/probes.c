@@ -111,7 +111,8 @@ static void join_emptiest_ring(struct probes *probes, int lease)
     shares_divide_ring(probes, ring);
 }
 
-int probes_lease(struct probes *probes, void *owner, uid_t uid, uint32_t rank, error_text *error)
+int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t rank,
+                 error_text *error)
 {
     struct lease *lease = probes->leases;
     int index, result;
@@ -129,7 +130,7 @@ int probes_lease(struct probes *probes, void *owner, uid_t uid, uint32_t rank, e
     lease->owner = owner;
     lease->rank = rank;
     lease->lost_reported = probes->shared[index].lost;
-    shares_join(probes, index, uid);
+    shares_join(probes, index, tenant);
     join_emptiest_ring(probes, index);
     if (!++probes->last_generation)
         probes->last_generation++;

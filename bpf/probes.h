@@ -45,7 +45,8 @@ void probes_configure(struct probes *probes, const struct probe_settings *settin
 
 /* Returns a lease's number. The hooks are attached, and the rings mapped, only while there is one.
  */
-int probes_lease(struct probes *probes, void *owner, uid_t uid, uint32_t rank, error_text *error);
+int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t rank,
+                 error_text *error);
 /* Stops following all its processes. Events that have not been read are dropped. */
 void probes_release(struct probes *probes, int lease);
 /* The rank that proc_filter_map shows for the processes that are followed from now on. */

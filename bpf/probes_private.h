@@ -13,7 +13,7 @@ struct lease {
 
 /* A user who has leases. */
 struct lessee {
-    uid_t uid;
+    uint64_t tenant;
     unsigned leases;
     int32_t places;
     int64_t freed; /* places that were taken and are no longer in use, once they are counted */
@@ -48,7 +48,7 @@ void maps_sweep(struct probes *probes);
 int rings_open(struct probes *probes, error_text *error);
 void rings_close(struct probes *probes);
 
-void shares_join(struct probes *probes, int lease, uid_t uid);
+void shares_join(struct probes *probes, int lease, uint64_t tenant);
 void shares_leave(struct probes *probes, int lease);
 /* Equal budgets for the ring's users, and within those for their leases. */
 void shares_divide_ring(struct probes *probes, unsigned ring);

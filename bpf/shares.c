@@ -1,17 +1,16 @@
 /* Divides the rings and the places in the maps among users, so that one cannot fill them. */
 #include "bpf/probes_private.h"
-
-#include <unistd.h>
+#include "proto/tenant.h"
 
 #define PLACES_OF_USER (PROBE_THREADS / 4 * 3)
 #define CENSUS_NS (200 * MS_NS)
 
-void shares_join(struct probes *probes, int lease, uid_t uid)
+void shares_join(struct probes *probes, int lease, uint64_t tenant)
 {
     unsigned index = 0;
 
     while (index < probes->user_end &&
-           !(probes->users[index].leases && probes->users[index].uid == uid))
+           !(probes->users[index].leases && probes->users[index].tenant == tenant))
         index++;
     if (index == probes->user_end) {
         int32_t places = probes->options.places_of_user ?: PLACES_OF_USER;
@@ -19,8 +18,8 @@ void shares_join(struct probes *probes, int lease, uid_t uid)
         for (index = 0; probes->users[index].leases;)
             index++;
         probes->user_end = MAX(probes->user_end, index + 1);
-        probes->users[index] =
-            (struct lessee){.uid = uid, .places = !uid || uid == geteuid() ? INT32_MAX : places};
+        probes->users[index] = (struct lessee){
+            .tenant = tenant, .places = tenant_is_trusted(tenant) ? INT32_MAX : places};
         probes->shared[index].free_places = probes->users[index].places;
     }
     probes->users[index].leases++;

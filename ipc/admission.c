@@ -13,12 +13,13 @@
 #define REMOTE_IDLE_NS (600 * SECOND_NS)
 
 /* NULL if the user has no room for another connection. */
-static struct user *admit_user(struct server *server, uid_t uid)
+static struct user *admit_user(struct server *server, tenant_id tenant)
 {
-    struct user *user = table_get(&server->users, &uid, sizeof(uid), sizeof(*user), SIZE_MAX);
+    struct user *user = table_get(&server->users, &tenant, sizeof(tenant), sizeof(*user), SIZE_MAX);
 
-    return user && (!uid || user->connections < server->options.max_connections_per_user) ? user
-                                                                                          : NULL;
+    if (!user || tenant_is_root(tenant))
+        return user;
+    return user->connections < server->options.max_connections_per_user ? user : NULL;
 }
 
 /* Peers that never finish their handshakes make room, first for others of their own address. */
@@ -78,7 +79,8 @@ static bool identify(struct server *server, nng_stream *stream, struct peer *pee
         nng_stream_get_uint64(stream, NNG_OPT_IPC_PEER_UID, &uid) ||
         nng_stream_get_uint64(stream, NNG_OPT_IPC_PEER_GID, &gid))
         return false;
-    *peer = (struct peer){(pid_t)pid, (uid_t)uid, (gid_t)gid};
+    *peer = (struct peer){.pid = (pid_t)pid, .uid = (uid_t)uid, .gid = (gid_t)gid};
+    server->options.hold_container(server->options.context, peer);
     return true;
 }
 
@@ -86,13 +88,14 @@ static void admit(struct server *server, nng_stream *stream)
 {
     struct connection *connection = NULL;
     struct origin origin = {0};
-    struct peer peer;
+    struct peer peer = {0};
     struct user *user =
-        identify(server, stream, &peer, &origin) ? admit_user(server, peer.uid) : NULL;
+        identify(server, stream, &peer, &origin) ? admit_user(server, peer_tenant(&peer)) : NULL;
 
     if (user)
         connection = malloc(sizeof(*connection));
     if (!connection) {
+        server->options.release_container(server->options.context, &peer);
         nng_stream_free(stream);
         return;
     }

@@ -64,6 +64,7 @@ void connection_free(struct server *server, struct connection *connection)
     if (!--connection->user->connections)
         table_remove(&server->users, connection->user);
     DL_DELETE(server->connections, connection);
+    server->options.release_container(server->options.context, &connection->peer);
     nng_stream_close(connection->stream);
     operation_free(&connection->receive);
     operation_free(&connection->send);
@@ -239,7 +240,7 @@ static bool holds_too_much(const struct server *server, const struct connection 
     const struct connection *other;
     size_t held = 0;
 
-    if (held_bytes(connection) <= 4 * RECEIVE_BYTES || !connection->peer.uid)
+    if (held_bytes(connection) <= 4 * RECEIVE_BYTES || peer_is_root(&connection->peer))
         return false;
     DL_FOREACH(server->connections, other)
         held += other->user == connection->user ? held_bytes(other) : 0;
@@ -334,7 +335,7 @@ static int local_listener_new(nng_stream_listener **listener, const char *path)
 
     snprintf(url, sizeof(url), "ipc://%s", path);
     result = nng_stream_listener_alloc(listener, url);
-    /* Any user may connect; what they may do depends on their uid. */
+    /* Any user may connect; what they may do depends on their uid and container. */
     return result ? result : nng_stream_listener_set_int(*listener, NNG_OPT_IPC_PERMISSIONS, 0666);
 }
 

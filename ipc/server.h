@@ -11,6 +11,7 @@
 
 #include "control.pb-c.h"
 #include "ipc/sp.h"
+#include "proto/tenant.h"
 
 #include <sys/types.h>
 
@@ -25,14 +26,25 @@ struct peer {
     pid_t pid; /* 0 if it is outside our PID namespace */
     uid_t uid;
     gid_t gid;
+    struct container container;
 };
 
 /* Whoever has shown a certificate: no process and no user of this host. */
-#define REMOTE_PEER ((struct peer){INT32_MIN, (uid_t)-1, (gid_t)-1})
+#define REMOTE_PEER ((struct peer){.pid = INT32_MIN, .uid = (uid_t)-1, .gid = (gid_t)-1})
 
 static inline bool peer_is_remote(const struct peer *peer)
 {
     return peer->pid == REMOTE_PEER.pid;
+}
+
+static inline tenant_id peer_tenant(const struct peer *peer)
+{
+    return tenant_of(peer->uid, &peer->container);
+}
+
+static inline bool peer_is_root(const struct peer *peer)
+{
+    return tenant_is_root(peer_tenant(peer));
 }
 
 /* Copy it to answer later. It is valid until on_close for its connection. */
@@ -47,6 +59,9 @@ struct server_options {
     const struct tls_files *tls;       /* loaded; only server_new() looks at it */
     unsigned max_connections_per_user; /* remote peers are one user */
     int timeout_ms; /* for a greeting, and for a reply that the peer does not read */
+    /* Finds a local peer's container, which stays held until its connection has gone. */
+    void (*hold_container)(void *context, struct peer *peer);
+    void (*release_container)(void *context, const struct peer *peer);
     /* The request is borrowed. */
     void (*on_request)(void *context, const struct call *call,
                        const Rankscope__V1__Request *request);

@@ -8,7 +8,7 @@
 
 /* Users take turns, so one with many connections delays another by one request at most. */
 struct user {
-    struct entry entry;       /* by uid */
+    struct entry entry;       /* by tenant_id */
     struct user *prev, *next; /* in the server's `turns`, while it has a connection that is due */
     struct connection *due;
     unsigned connections;

@@ -14,8 +14,10 @@ static void end_second(struct log *log)
         char whose[32] = "", line[96];
 
         if (share->lines > MAX_LINES_A_SECOND) {
-            if (share != log->shares)
-                snprintf(whose, sizeof(whose), " for user %d", (int)share->uid);
+            if (share != log->shares && share->tenant > UINT32_MAX)
+                snprintf(whose, sizeof(whose), " for a container");
+            else if (share != log->shares)
+                snprintf(whose, sizeof(whose), " for user %d", (int)share->tenant);
             snprintf(line, sizeof(line), "%u log lines were dropped%s",
                      share->lines - MAX_LINES_A_SECOND, whose);
             log->write(log->context, RANKSCOPE_LOG_WARNING, line);
@@ -24,18 +26,18 @@ static void end_second(struct log *log)
     }
 }
 
-static struct log_share *share_of(struct log *log, int64_t uid)
+static struct log_share *share_of(struct log *log, tenant_id tenant)
 {
     for (struct log_share *share = log->shares + 1;
-         uid != LOG_OWN && share < log->shares + LOG_SHARES; share++)
-        if (!share->lines || share->uid == uid) {
-            share->uid = uid;
+         tenant != LOG_OWN && share < log->shares + LOG_SHARES; share++)
+        if (!share->lines || share->tenant == tenant) {
+            share->tenant = tenant;
             return share;
         }
     return log->shares;
 }
 
-static bool is_within_rate(struct log *log, int64_t uid)
+static bool is_within_rate(struct log *log, tenant_id tenant)
 {
     int64_t now_ns = monotonic_ns();
 
@@ -43,16 +45,17 @@ static bool is_within_rate(struct log *log, int64_t uid)
         end_second(log);
         log->second_began_ns = now_ns;
     }
-    return ++share_of(log, uid)->lines <= MAX_LINES_A_SECOND;
+    return ++share_of(log, tenant)->lines <= MAX_LINES_A_SECOND;
 }
 
-void log_for(struct log *log, int64_t uid, enum rankscope_log_level level, const char *format, ...)
+void log_for(struct log *log, tenant_id tenant, enum rankscope_log_level level, const char *format,
+             ...)
 {
     char raw[1024], line[2048];
     va_list arguments;
 
     if (!log->write || level > log->level ||
-        (level != RANKSCOPE_LOG_DEBUG && !is_within_rate(log, uid)))
+        (level != RANKSCOPE_LOG_DEBUG && !is_within_rate(log, tenant)))
         return;
     va_start(arguments, format);
     vsnprintf(raw, sizeof(raw), format, arguments);

@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define PF_KTHREAD 0x00200000 /* among a task's flags */
 #define MAX_DESCRIPTORS_SEARCHED 4096
 /* As many as the probes can follow. It ends the walk of a family that grows as fast. */
 #define MAX_DESCENDANTS ((size_t)32768)
@@ -87,6 +88,8 @@ bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat)
     for (int number = 2; (field = strsep(&rest, " ")); number++) {
         if (number == 4)
             stat->parent = (pid_t)strtol(field, NULL, 10);
+        else if (number == 9)
+            stat->is_kernel_thread = strtoul(field, NULL, 10) & PF_KTHREAD;
         else if (number == 20)
             stat->has_ended = stat->state == 'Z' && strtoul(field, NULL, 10) <= 1;
         else if (number == 22)

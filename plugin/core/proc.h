@@ -11,6 +11,7 @@ struct proc_stat {
     char state;           /* as ps shows it: R, S, D, T, t, Z */
     uint64_t start_ticks; /* with the pid, this names a process for good */
     bool has_ended;       /* a zombie, with no other thread still running */
+    bool is_kernel_thread;
     char comm[COMM_BYTES];
 };
 

@@ -29,6 +29,7 @@ static void remove_trainer(struct registry *registry, struct trainer *trainer)
     summer_free(&trainer->summer);
     trainer_forget_thread_ids(trainer);
     trainer->tenant->trainers--;
+    containers_release(&registry->containers, &trainer->container);
     free(trainer);
 }
 
@@ -39,13 +40,15 @@ void registry_free(struct registry *registry)
     table_clear(&registry->tenants);
 }
 
-struct tenant *registry_tenant(struct registry *registry, uid_t uid)
+struct tenant *registry_tenant(struct registry *registry, tenant_id id)
 {
     struct tenant *tenant =
-        table_get(&registry->tenants, &uid, sizeof(uid), sizeof(*tenant), SIZE_MAX);
+        table_get(&registry->tenants, &id, sizeof(id), sizeof(*tenant), SIZE_MAX);
 
-    if (tenant)
-        tenant->is_trusted = !uid || uid == geteuid();
+    if (!tenant)
+        return NULL;
+    tenant->id = id;
+    tenant->is_trusted = tenant_is_trusted(id);
     return tenant;
 }
 
@@ -69,7 +72,8 @@ static struct trainer *least_needed(const struct registry *registry)
     DL_FOREACH(registry->trainers, trainer) {
         if (!trainer->retired_ns || trainer->readers)
             continue;
-        tally = table_get(&users, &trainer->uid, sizeof(trainer->uid), sizeof(*tally), SIZE_MAX);
+        tally =
+            table_get(&users, &trainer->tenant->id, sizeof(tenant_id), sizeof(*tally), SIZE_MAX);
         if (!tally)
             break;
         if (!tally->count++ || trainer->retired_ns < tally->oldest->retired_ns)
@@ -100,6 +104,10 @@ void registry_expire(struct registry *registry)
     }
     for (; retired > MAX_RETIRED && (trainer = least_needed(registry)); retired--)
         forget(registry, trainer);
+    /* A process that has changed its container may still have a ring of the former tenant's. */
+    TABLE_EACH(tenant, tenant, &registry->tenants)
+        if (!tenant->trainers && !tenant->listed_ranks && !tenant->ring_bytes)
+            table_remove(&registry->tenants, tenant);
 }
 
 static void keep(struct trainer *trainer, struct store_log *log, const activity_t *activity,
@@ -116,18 +124,21 @@ static void on_sum(void *context, const activity_t *activity)
     keep(trainer, trainer->log, activity, activity->end_ns, trainer->detail_wanted);
 }
 
-int registry_add(struct registry *registry, const struct identity *identity, uid_t uid, pid_t pid,
-                 struct trainer **out, error_text *error)
+int registry_add(struct registry *registry, const struct identity *identity, uid_t uid,
+                 const struct container *container, pid_t pid, struct trainer **out,
+                 error_text *error)
 {
     uint64_t limit = registry->config->max_trainers, all = 0, own = 0;
-    struct tenant *tenant = registry_tenant(registry, uid);
     struct trainer *trainer;
+    struct tenant *tenant;
 
+    registry_expire(registry);
+    tenant = registry_tenant(registry, tenant_of(uid, container));
     if (!tenant)
         return fail_memory(error);
     DL_FOREACH(registry->trainers, trainer) {
         all += !trainer->retired_ns;
-        own += !trainer->retired_ns && trainer->uid == uid;
+        own += !trainer->retired_ns && trainer->tenant == tenant;
     }
     /* No one user may take every place. */
     if (all >= limit || (!tenant->is_trusted && own >= howmany(limit, 2)))
@@ -136,8 +147,6 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
             "this monitor holds at most %u trainers, and half that for one user; see max_trainers",
             (unsigned)limit);
     /* An exited trainer stays until each trace that has it has been read. */
-    if (tenant->trainers >= MAX_KEPT_OF_USER)
-        registry_expire(registry);
     if (tenant->trainers >= MAX_KEPT_OF_USER && !tenant->is_trusted)
         return fail(error, -EDQUOT,
                     "this monitor keeps at most %d of a user's trainers, with the exited ones that "
@@ -145,7 +154,7 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
                     MAX_KEPT_OF_USER);
     trainer = calloc(1, sizeof(*trainer));
     if (trainer)
-        trainer->log = store_log_new(&registry->store, uid);
+        trainer->log = store_log_new(&registry->store, tenant->id);
     if (!trainer || !trainer->log) {
         free(trainer);
         return fail_memory(error);
@@ -155,13 +164,14 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
     trainer->tenant = tenant;
     tenant->trainers++;
     trainer->uid = uid;
+    trainer->container = *container;
+    containers_hold_again(&registry->containers, container);
     trainer->pid = trainer->step_tid = pid;
     trainer->lease = NO_LEASE;
     trainer->last_agent_record_ns = trainer->pace.stepped_ns = monotonic_ns();
     trainer->summer = (struct summer){.sink = on_sum, .context = trainer};
     DL_APPEND(registry->trainers, trainer);
     *out = trainer;
-    registry_expire(registry);
     return 0;
 }
 
@@ -195,6 +205,7 @@ struct rankscope_trainer trainer_describe(const struct trainer *trainer)
         .pid = (uint32_t)trainer->pid,
         .local_rank = trainer->identity.local_rank,
         .world_size = trainer->identity.world_size,
+        .container = trainer->container.inode,
     };
 }
 

@@ -5,6 +5,7 @@
 #include "ipc/identity.h"
 #include "ipc/live.h"
 #include "plugin/core/config.h"
+#include "plugin/core/containers.h"
 #include "plugin/core/log.h"
 #include "plugin/core/pace.h"
 #include "plugin/core/store.h"
@@ -28,11 +29,12 @@ struct trainer_device {
     uint64_t used;                  /* a bit for each device */
 };
 
-/* What one user holds, of what all users share. It lasts as long as the registry. */
+/* What one user or container holds, of what all share. It lasts while it holds any. */
 struct tenant {
-    struct entry entry; /* by uid */
-    bool is_trusted;    /* root and the monitor's own user, who may take more than a share */
-    unsigned trainers;  /* running or not */
+    struct entry entry; /* by its id */
+    tenant_id id;
+    bool is_trusted;
+    unsigned trainers; /* running or not */
     unsigned decoders, listed_ranks;
     size_t ring_bytes, thread_ids;
     struct reading {
@@ -49,6 +51,7 @@ struct trainer {
     struct identity identity;
     struct tenant *tenant;
     uid_t uid;
+    struct container container;
     pid_t pid;
     bool is_attached, is_detached; /* it has no agent; and is no longer followed */
     bool is_polled;                /* it was attached because it polls dynolog */
@@ -96,6 +99,7 @@ struct registry {
     struct store scratch; /* for what only live traces need, so that they push out no history */
     struct trainer *trainers;
     struct table tenants;
+    struct containers containers;
     int64_t forgotten_until_ns; /* the latest end among the trainers that have been dropped */
     int64_t clock_offset_ns;
     void (*on_step)(void *context, const struct trainer *trainer, const activity_t *step);
@@ -105,9 +109,11 @@ struct registry {
 void registry_init(struct registry *registry, const struct config *config, struct log *log);
 void registry_free(struct registry *registry);
 /* NULL when out of memory. */
-struct tenant *registry_tenant(struct registry *registry, uid_t uid);
-int registry_add(struct registry *registry, const struct identity *identity, uid_t uid, pid_t pid,
-                 struct trainer **trainer, error_text *error);
+struct tenant *registry_tenant(struct registry *registry, tenant_id id);
+/* The container must be held. The trainer holds it too. */
+int registry_add(struct registry *registry, const struct identity *identity, uid_t uid,
+                 const struct container *container, pid_t pid, struct trainer **trainer,
+                 error_text *error);
 /* Drops the retired trainers that are too old or too many, unless a trace is reading them. */
 void registry_expire(struct registry *registry);
 /* Unix time less monotonic time. It changes only when the wall clock is set. */

@@ -18,7 +18,7 @@ struct era {
 /* One user's logs. */
 struct store_share {
     struct store_share *prev, *next;
-    uint32_t uid;
+    tenant_id tenant;
     size_t block_count;
     struct store_log *logs;
 };
@@ -36,14 +36,14 @@ struct store_log {
     size_t era_count;
 };
 
-struct store_log *store_log_new(struct store *store, uint32_t uid)
+struct store_log *store_log_new(struct store *store, tenant_id tenant)
 {
     struct store_log *log = calloc(1, sizeof(*log));
     struct store_share *share;
 
-    DL_SEARCH_SCALAR(store->shares, share, uid, uid);
+    DL_SEARCH_SCALAR(store->shares, share, tenant, tenant);
     if (log && !share && (share = calloc(1, sizeof(*share)))) {
-        share->uid = uid;
+        share->tenant = tenant;
         DL_APPEND(store->shares, share);
     }
     if (!log || !share) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "proto/activity.h"
+#include "proto/tenant.h"
 
 struct store {
     size_t limit_bytes, used_bytes;
@@ -22,7 +23,7 @@ struct stored {
     struct rankscope_holder holders[MAX_HOLDERS];
 };
 
-struct store_log *store_log_new(struct store *store, uint32_t uid);
+struct store_log *store_log_new(struct store *store, tenant_id tenant);
 void store_log_free(struct store_log *log);
 /* False if the record could not be kept: it is too large for a block, or memory ran out. */
 bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns,

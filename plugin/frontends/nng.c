@@ -242,6 +242,12 @@ static bool is_for_anywhere(const Rankscope__V1__Request *request)
     }
 }
 
+static bool shows_trainers(const Rankscope__V1__Request *request)
+{
+    return request->call_case == RANKSCOPE__V1__REQUEST__CALL_LIST_TRAINERS ||
+           request->call_case == RANKSCOPE__V1__REQUEST__CALL_START_TRACE;
+}
+
 static int serve(struct nng_frontend *frontend, const struct call *call,
                  const Rankscope__V1__Request *request, struct arena *arena, error_text *error)
 {
@@ -254,6 +260,10 @@ static int serve(struct nng_frontend *frontend, const struct call *call,
 
     if (peer_is_remote(peer) && !is_for_anywhere(request))
         return fail(error, -EPERM, "a remote client may only list, trace and ask for the status");
+    if (peer->container.serial == UNKNOWN_CONTAINER && shows_trainers(request))
+        return fail(error, -EPERM,
+                    "the monitor cannot tell which container this process is in; ask from the "
+                    "monitor's own, or run it in the host's PID namespace with CAP_SYS_PTRACE");
     switch (request->call_case) {
     case RANKSCOPE__V1__REQUEST__CALL_REGISTER_TRAINER:
         result = service_register(service, peer, request->register_trainer, &registered, error);
@@ -335,6 +345,21 @@ static void on_close(void *context, struct connection *connection)
         if (parked->call.connection == connection)
             unpark(parked);
     traces_drop(frontend->service, connection);
+}
+
+static void hold_container(void *context, struct peer *peer)
+{
+    const struct nng_frontend *frontend = context;
+
+    peer->container =
+        containers_hold(&frontend->service->registry->containers, peer->pid, peer->uid);
+}
+
+static void release_container(void *context, const struct peer *peer)
+{
+    const struct nng_frontend *frontend = context;
+
+    containers_release(&frontend->service->registry->containers, &peer->container);
 }
 
 static void take_rings(void *context)
@@ -430,6 +455,8 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, const c
         .path = path,
         .max_connections_per_user = MAX_CONNECTIONS_OF_USER,
         .timeout_ms = PEER_TIMEOUT_MS,
+        .hold_container = hold_container,
+        .release_container = release_container,
         .on_request = on_request,
         .on_close = on_close,
         .on_shortage = on_shortage,

@@ -2,18 +2,54 @@
 #include "plugin/core/proc.h"
 #include "plugin/service/service.h"
 
+static bool is_in_group(const struct peer *peer, gid_t group, bool is_there)
+{
+    /* Whoever starts a container chooses its groups. */
+    if (group == NO_GROUP || !container_is_host(&peer->container))
+        return false;
+    return peer->gid == group || (is_there && proc_is_in_group(peer->pid, group));
+}
+
 struct viewer viewer_of(const struct service *service, const struct peer *peer)
 {
-    gid_t group = service->registry->config->group;
-    /* The pid speaks for the peer only while it is still that user's. */
-    bool is_there = peer->uid && peer->pid > 0 && proc_belongs_to(peer->pid, peer->uid);
-    bool sees_all = !peer->uid || peer_is_remote(peer) ||
-                    (group != NO_GROUP &&
-                     (peer->gid == group || (is_there && proc_is_in_group(peer->pid, group))));
+    struct viewer viewer = {.uid = peer->uid, .container = peer->container};
+    bool is_there;
 
-    return (struct viewer){
-        .uid = peer->uid,
-        .sees_all = sees_all,
-        .sees_foreign_names = sees_all || (is_there && !proc_hides_others_from(peer->pid)),
-    };
+    if (peer_is_root(peer) || peer_is_remote(peer)) {
+        viewer.sees_all = viewer.sees_foreign_names = true;
+        return viewer;
+    }
+    /* The pid speaks for the peer only while it is still that user's. */
+    is_there = peer->pid > 0 && proc_belongs_to(peer->pid, peer->uid);
+    viewer.sees_all = is_in_group(peer, service->registry->config->group, is_there);
+    viewer.sees_foreign_names = viewer.sees_all || (is_there && !proc_hides_others_from(peer->pid));
+    return viewer;
+}
+
+bool viewer_sees_user(const struct viewer *viewer, uid_t uid, const struct container *container)
+{
+    if (viewer->sees_all)
+        return true;
+    if (container_is_host(&viewer->container))
+        return viewer->uid == uid || (container->maker && container->maker == viewer->uid);
+    if (viewer->container.serial == UNKNOWN_CONTAINER ||
+        viewer->container.serial != container->serial)
+        return false;
+    return viewer->uid == uid || !viewer->uid;
+}
+
+bool viewer_owns_process(const struct viewer *viewer, pid_t pid)
+{
+    if (!proc_belongs_to(pid, viewer->uid))
+        return false;
+    return container_is_host(&viewer->container) || container_has_process(&viewer->container, pid);
+}
+
+bool peer_may_watch(const struct peer *peer, pid_t pid)
+{
+    const struct viewer viewer = {.uid = peer->uid, .container = peer->container};
+
+    if (peer_is_root(peer))
+        return true;
+    return viewer_owns_process(&viewer, pid) && proc_is_dumpable_by(pid, peer->uid);
 }

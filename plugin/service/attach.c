@@ -11,8 +11,7 @@ static int check_target(const struct peer *peer, pid_t pid, uid_t *uid, error_te
 
     if (!proc_stat(pid, pid, &stat) || !proc_ids(pid, uid, &gid) || stat.has_ended)
         return fail(error, -ENOENT, "there is no process %d", pid);
-    /* A process that the user could not trace with ptrace is not theirs to watch. */
-    if (peer->uid && (!proc_belongs_to(pid, peer->uid) || !proc_is_dumpable_by(pid, peer->uid)))
+    if (!peer_may_watch(peer, pid))
         return fail(error, -EPERM, "process %d is not a plain process of yours; attach it as root",
                     pid);
     if (proc_process_of(pid) != pid)
@@ -31,6 +30,7 @@ static int attach(struct service *service, const struct peer *peer,
         .rank = request->rank, .attempt = request->attempt, .automatic = true};
     struct trainer *trainer = process->source.trainer;
     pid_t pid = process->source.pid;
+    struct container container;
     uid_t uid;
     int result = check_target(peer, pid, &uid, error);
 
@@ -53,12 +53,14 @@ static int attach(struct service *service, const struct peer *peer,
     if (trainer && !trainer->is_attached)
         return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
                     pid, trainer->pid);
-    result = registry_add(service->registry, &identity, uid, pid, &trainer, error);
+    container = containers_hold(&service->registry->containers, pid, uid);
+    result = registry_add(service->registry, &identity, uid, &container, pid, &trainer, error);
+    containers_release(&service->registry->containers, &container);
     if (result)
         return result;
     trainer->is_attached = true;
-    log_info_for(service->registry->log, uid, "job %s rank %u (pid %d) is attached", identity.job,
-                 identity.rank, pid);
+    log_info_for(service->registry->log, trainer->tenant->id, "job %s rank %u (pid %d) is attached",
+                 identity.job, identity.rank, pid);
     collector_assign(service->collector, process, trainer);
     traces_add_trainer(service, trainer);
     return 0;

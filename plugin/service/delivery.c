@@ -71,7 +71,7 @@ static void set_state(struct delivery *delivery, enum delivery_state state)
 {
     delivery->state = state;
     delivery->since_ns = monotonic_ns();
-    log_for(delivery->service->registry->log, delivery->file.uid,
+    log_for(delivery->service->registry->log, kineto_file_tenant(&delivery->file),
             state <= DELIVERY_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
             "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s", (long long)delivery->job_id,
             delivery->rank, delivery->file.pid, delivery_state_name(state), delivery->file.path,
@@ -132,10 +132,10 @@ static void on_looked(void *context, const void *file)
 
 static void look(struct delivery *delivery)
 {
-    delivery->look = errand_start(delivery->service->collector->events,
-                                  &(struct errand_order){kineto_file_look, &delivery->file,
-                                                         sizeof(delivery->file), on_looked,
-                                                         delivery, delivery->file.uid});
+    delivery->look = errand_start(
+        delivery->service->collector->events,
+        &(struct errand_order){kineto_file_look, &delivery->file, sizeof(delivery->file), on_looked,
+                               delivery, kineto_file_tenant(&delivery->file)});
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
@@ -163,7 +163,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 static void go_without_trace(struct delivery *delivery)
 {
     delivery->trace_state = "none";
-    log_info_for(delivery->service->registry->log, delivery->file.uid,
+    log_info_for(delivery->service->registry->log, kineto_file_tenant(&delivery->file),
                  "pid %d gets no rankscope trace: %s", delivery->file.pid,
                  delivery->trace_note.text);
 }
@@ -261,19 +261,19 @@ void delivery_begin(struct delivery *delivery, int64_t unix_ns)
     delivery->recorded_pid = request.trainer->pid;
 }
 
-static int make_room(struct service *service, uid_t uid, error_text *error)
+static int make_room(struct service *service, tenant_id tenant, error_text *error)
 {
     struct delivery *delivery, *next;
     unsigned open = 0, own = 0, kept = 0, own_kept = 0;
 
     DL_FOREACH(service->deliveries, delivery) {
         open += is_open(delivery);
-        own += is_open(delivery) && delivery->file.uid == uid;
+        own += is_open(delivery) && kineto_file_tenant(&delivery->file) == tenant;
         kept += !is_open(delivery);
-        own_kept += !is_open(delivery) && delivery->file.uid == uid;
+        own_kept += !is_open(delivery) && kineto_file_tenant(&delivery->file) == tenant;
     }
     DL_FOREACH_SAFE(service->deliveries, delivery, next) {
-        bool is_own = delivery->file.uid == uid;
+        bool is_own = kineto_file_tenant(&delivery->file) == tenant;
 
         if (!is_open(delivery) && (own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT)) {
             free_delivery(delivery);
@@ -293,7 +293,7 @@ int delivery_new(struct delivery **out, struct poller *poller, const struct kine
     const struct timeval period = timeval_of(LOOK_NS);
     struct service *service = poller->pollers->service;
     struct delivery *delivery;
-    int result = make_room(service, file->uid, error);
+    int result = make_room(service, kineto_file_tenant(file), error);
 
     if (result)
         return result;
@@ -338,7 +338,8 @@ int deliveries_on_config(struct service *service, pid_t pid, const char *text, s
     if (!result)
         result = kineto_request_read(&request, &config, error);
     if (!result) {
-        struct kineto_file file = {.pid = pid, .uid = poller->lineage.uid};
+        struct kineto_file file = {
+            .pid = pid, .uid = poller->lineage.uid, .container = poller->lineage.container};
 
         kineto_request_file(&request, poller->lineage.own_pids[0], file.path);
         result = delivery_new(&delivery, poller, &request, &file, error);

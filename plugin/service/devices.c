@@ -110,11 +110,11 @@ static void log_state(const struct trainer *trainer)
     const struct identity *identity = &trainer->identity;
 
     if (is_trouble(device->state))
-        log_warning_for(trainer->registry->log, trainer->uid,
+        log_warning_for(trainer->registry->log, trainer->tenant->id,
                         "job %s rank %u gives no device records: %s", identity->job, identity->rank,
                         device->reason);
     else if (device->state == LIVE_ON || device->state == LIVE_OFF)
-        log_info_for(trainer->registry->log, trainer->uid,
+        log_info_for(trainer->registry->log, trainer->tenant->id,
                      "job %s rank %u: the device source (%s) is %s", identity->job, identity->rank,
                      source_words[device->source], device->state == LIVE_ON ? "on" : "off");
 }

@@ -22,7 +22,7 @@ struct errand {
 
 struct runner {
     void (*work)(void *data);
-    uid_t uid;
+    tenant_id tenant;
     size_t size;
     int fd;
     alignas(max_align_t) char data[];
@@ -33,7 +33,7 @@ static struct table running;
 static pthread_mutex_t running_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* False, and nothing changes, if the user has no room for another thread. */
-static bool count_thread(uid_t uid, int change)
+static bool count_thread(tenant_id tenant, int change)
 {
     struct tally {
         struct entry entry;
@@ -42,7 +42,7 @@ static bool count_thread(uid_t uid, int change)
     bool fits;
 
     pthread_mutex_lock(&running_lock);
-    tally = table_get(&running, &uid, sizeof(uid), sizeof(*tally), SIZE_MAX);
+    tally = table_get(&running, &tenant, sizeof(tenant), sizeof(*tally), SIZE_MAX);
     fits = tally && tally->threads + change <= MAX_THREADS_OF_USER;
     if (fits && !(tally->threads += change))
         table_remove(&running, tally);
@@ -55,7 +55,7 @@ static void *run(void *context)
     struct runner *runner = context;
 
     runner->work(runner->data);
-    count_thread(runner->uid, -1);
+    count_thread(runner->tenant, -1);
     send(runner->fd, runner->data, runner->size, MSG_NOSIGNAL);
     close(runner->fd);
     free(runner);
@@ -95,8 +95,8 @@ static bool start_thread(const struct errand_order *order, int fd)
 
     if (!runner)
         return false;
-    *runner =
-        (struct runner){.work = order->work, .uid = order->uid, .size = order->size, .fd = fd};
+    *runner = (struct runner){
+        .work = order->work, .tenant = order->tenant, .size = order->size, .fd = fd};
     memcpy(runner->data, order->data, order->size);
     if (pthread_create(&thread, NULL, run, runner)) {
         free(runner);
@@ -131,10 +131,10 @@ struct errand *errand_start(struct event_base *events, const struct errand_order
 {
     struct errand *errand;
 
-    if (!count_thread(order->uid, 1))
+    if (!count_thread(order->tenant, 1))
         return NULL;
     errand = send_off(events, order);
     if (!errand)
-        count_thread(order->uid, -1);
+        count_thread(order->tenant, -1);
     return errand;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/base.h"
+#include "proto/tenant.h"
 
 #include <event2/event.h>
 #include <sys/types.h>
@@ -16,7 +17,7 @@ struct errand_order {
     /* Gets what `work` left in the copy, or NULL after 3 s. The errand is then already freed. */
     void (*done)(void *context, const void *data);
     void *context;
-    uid_t uid; /* who could make it block; a user has at most 16 threads */
+    tenant_id tenant; /* who could make it block; each has at most 16 threads */
 };
 
 /* NULL if no thread can be had now. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/base.h"
+#include "proto/tenant.h"
 
 #include <event2/event.h>
 #include <limits.h>
@@ -10,6 +11,7 @@
 struct kineto_file {
     pid_t pid;
     uid_t uid;
+    struct container container;
     char path[PATH_MAX]; /* made absolute by the first look */
     /*
      * For a request that is not the owner's: the folder in which `path` lies, through no link and
@@ -25,6 +27,11 @@ struct kineto_file {
     bool shares_our_root;
     int64_t changed_ns; /* of the file; 0 if it is missing, empty or another's */
 };
+
+static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
+{
+    return tenant_of(file->uid, &file->container);
+}
 
 /* Each may block, so run it as an errand: it also leaves its thread with the trainer's rights. */
 void kineto_file_check(void *file);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ipc/identity.h"
+#include "proto/tenant.h"
 
 #include <sys/types.h>
 
@@ -10,6 +11,7 @@
 struct lineage {
     pid_t pid;
     uid_t uid;
+    struct container container;
     uint64_t start_ticks;
 
     /* The process and then its ancestors, as the host numbers them and as they do; 0 ends them. */
@@ -19,6 +21,11 @@ struct lineage {
     bool has_agent, runs_launcher, runs_compiler;
 };
 
-/* Fills in the rest from the first three. It waits for the process's memory: run it as an errand.
+static inline tenant_id lineage_tenant(const struct lineage *lineage)
+{
+    return tenant_of(lineage->uid, &lineage->container);
+}
+
+/* Fills in the rest from the first four. It waits for the process's memory: run it as an errand.
  */
 void lineage_read(void *lineage);

@@ -21,7 +21,7 @@ struct part *part_new(struct service *service, struct trainer *trainer, int64_t 
     int64_t now_ns = monotonic_ns();
 
     if (part && in_full && !trainer->detail)
-        trainer->detail = store_log_new(&service->registry->scratch, trainer->uid);
+        trainer->detail = store_log_new(&service->registry->scratch, trainer->tenant->id);
     if (!part || (in_full && !trainer->detail)) {
         free(part);
         return NULL;
@@ -94,7 +94,8 @@ static void keep_waiting(void *context, const activity_t *task)
 
 void part_close(struct part *part)
 {
-    struct store_log *log = store_log_new(&part->service->registry->scratch, part->trainer->uid);
+    struct store_log *log =
+        store_log_new(&part->service->registry->scratch, part->trainer->tenant->id);
 
     if (log)
         store_cursor_open(&part->unfinished, log, MIN(part->from_ns, monotonic_ns()));

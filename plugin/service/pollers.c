@@ -20,6 +20,7 @@ static void read_next(struct pollers *pollers);
 static void remove_poller(struct poller *poller)
 {
     errand_cancel(poller->reading);
+    containers_release(&poller->pollers->service->registry->containers, &poller->lineage.container);
     table_remove(&poller->pollers->table, poller);
 }
 
@@ -85,8 +86,8 @@ static void demote(struct poller *poller, enum poller_role role)
     poller->is_settled = true;
     if (!trainer || !trainer->is_polled)
         return;
-    log_info_for(service->registry->log, trainer->uid, "pid %d is no rank, but a %s", trainer->pid,
-                 role == POLLER_LAUNCHER ? "launcher" : "worker");
+    log_info_for(service->registry->log, trainer->tenant->id, "pid %d is no rank, but a %s",
+                 trainer->pid, role == POLLER_LAUNCHER ? "launcher" : "worker");
     trainer->is_mistaken = trainer->is_detached = true;
     collector_drop(service->collector,
                    table_find(&service->collector->processes, &trainer->pid, sizeof(pid_t)));
@@ -177,14 +178,14 @@ static int follow(struct service *service, const struct lineage *lineage, error_
     else if (!lineage->has_environment)
         result = fail(error, -EPERM, "its environment, and so its rank, cannot be read");
     else
-        result = registry_add(service->registry, &lineage->identity, lineage->uid, lineage->pid,
-                              &trainer, error);
+        result = registry_add(service->registry, &lineage->identity, lineage->uid,
+                              &lineage->container, lineage->pid, &trainer, error);
     if (result) {
         collector_drop(service->collector, process);
         return result;
     }
     trainer->is_attached = trainer->is_polled = true;
-    log_info_for(service->registry->log, trainer->uid,
+    log_info_for(service->registry->log, trainer->tenant->id,
                  "job %s rank %u (pid %d) polls dynolog, and is followed", trainer->identity.job,
                  trainer->identity.rank, trainer->pid);
     collector_assign(service->collector, process, trainer);
@@ -217,7 +218,7 @@ static void settle(struct poller *poller)
         collector_find(service->collector, lineage->pid) || works_for_agent(poller))
         return;
     if (follow(service, lineage, &error))
-        log_warning_for(service->registry->log, lineage->uid,
+        log_warning_for(service->registry->log, lineage_tenant(lineage),
                         "pid %d polls dynolog, and is not followed: %s", lineage->pid, error.text);
 }
 
@@ -242,15 +243,16 @@ static void read_next(struct pollers *pollers)
 
     TABLE_EACH(poller, poller, &pollers->table) {
         const struct lineage *lineage = &poller->lineage;
+        tenant_id tenant = lineage_tenant(lineage);
 
-        if (poller->role != POLLER_UNREAD || table_find(&users, &lineage->uid, sizeof(uid_t)))
+        if (poller->role != POLLER_UNREAD || table_find(&users, &tenant, sizeof(tenant)))
             continue;
-        table_add(&users, &lineage->uid, sizeof(uid_t), sizeof(struct entry));
+        table_add(&users, &tenant, sizeof(tenant), sizeof(struct entry));
         if (!poller->reading)
             poller->reading =
                 errand_start(pollers->service->collector->events,
                              &(struct errand_order){lineage_read, lineage, sizeof(*lineage),
-                                                    on_read, poller, lineage->uid});
+                                                    on_read, poller, tenant});
     }
     table_clear(&users);
 }
@@ -273,8 +275,11 @@ static void on_sweep(evutil_socket_t fd, short what, void *context)
 static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, error_text *error)
 {
     const struct timeval period = timeval_of(SWEEP_NS);
+    struct containers *containers = &pollers->service->registry->containers;
+    struct container container;
     struct poller *poller;
     struct proc_stat stat;
+    tenant_id tenant;
     unsigned own = 0;
     uid_t uid;
     gid_t gid;
@@ -284,17 +289,22 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
         return fail(error, -ENOENT, "the monitor sees no process %d", pid);
     if (uid && !proc_belongs_to(pid, uid))
         return fail(error, -EPERM, "process %d is not a plain process of user %u", pid, uid);
+    container = containers_hold(containers, pid, uid);
+    tenant = tenant_of(uid, &container);
     TABLE_EACH(poller, other, &pollers->table)
-        own += other->lineage.uid == uid;
-    poller = uid && own >= MAX_POLLERS_OF_USER
+        own += lineage_tenant(&other->lineage) == tenant;
+    poller = !tenant_is_root(tenant) && own >= MAX_POLLERS_OF_USER
                  ? NULL
                  : table_get(&pollers->table, &pid, sizeof(pid), sizeof(*poller), MAX_POLLERS);
-    if (!poller)
+    if (!poller) {
+        containers_release(containers, &container);
         return fail(error, -EDQUOT, "at most %d processes may poll, and %d of one user",
                     MAX_POLLERS, MAX_POLLERS_OF_USER);
+    }
     poller->pollers = pollers;
     poller->lineage = (struct lineage){.pid = pid,
                                        .uid = uid,
+                                       .container = container,
                                        .start_ticks = stat.start_ticks,
                                        .pids = {pid},
                                        .own_pids = {proc_own_thread_id(pid, 0) ?: pid}};

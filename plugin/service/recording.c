@@ -76,7 +76,7 @@ static void log_about(const struct recording *recording, enum rankscope_log_leve
 {
     const struct trainer *trainer = recording->request.trainer;
 
-    log_for(trainer->registry->log, trainer->uid, level,
+    log_for(trainer->registry->log, trainer->tenant->id, level,
             "recording of job %s rank %u (pid %d): %s: %s", trainer->identity.job,
             trainer->identity.rank, trainer->pid, what, text);
 }
@@ -220,7 +220,7 @@ static int check_request(const struct recorder *recorder, const struct recording
 
     DL_FOREACH(recorder->recordings, other) {
         all++;
-        own += other->request.trainer->uid == trainer->uid;
+        own += other->request.trainer->tenant == trainer->tenant;
     }
     if (own >= MAX_RECORDINGS_OF_USER || all >= MAX_RECORDINGS)
         return fail(error, -EDQUOT,

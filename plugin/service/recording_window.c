@@ -100,7 +100,8 @@ static int begin(struct recording *recording, error_text *error)
 {
     const struct recording_request *request = &recording->request;
     /* The file is that user's, so it holds what that user may see. */
-    const struct peer peer = {request->trainer->pid, request->trainer->uid, NO_GROUP};
+    const struct peer peer = {request->trainer->pid, request->trainer->uid, NO_GROUP,
+                              request->trainer->container};
     Rankscope__V1__StartTrace start = RANKSCOPE__V1__START_TRACE__INIT;
     struct service *service = recording->recorder->service;
     char *kinds[KIND_COUNT];

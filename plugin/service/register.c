@@ -113,6 +113,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
     }
     DL_FOREACH(service->registry->trainers, trainer)
         if (identity->forked && has_key(trainer, peer->uid, identity) &&
+            trainer->container.serial == peer->container.serial &&
             (!trainer->retired_ns || monotonic_ns() - trainer->retired_ns < ORPHAN_NS))
             *found = trainer;
     return 0;
@@ -153,8 +154,8 @@ static int check_peer(const struct service *service, const struct peer *peer, er
                     peer->pid, peer->uid);
     TABLE_EACH(process, process, &service->collector->processes)
         count += process->source.pid != peer->pid && process->source.trainer &&
-                 process->source.trainer->uid == peer->uid;
-    if (peer->uid && count >= MAX_PROCESSES_OF_USER)
+                 process->source.trainer->tenant->id == peer_tenant(peer);
+    if (!peer_is_root(peer) && count >= MAX_PROCESSES_OF_USER)
         return fail(error, -EDQUOT, "one user may register at most %d processes",
                     MAX_PROCESSES_OF_USER);
     return 0;
@@ -164,7 +165,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
 static void rename_trainer(struct service *service, struct trainer *trainer,
                            const struct identity *identity)
 {
-    log_info_for(service->registry->log, trainer->uid,
+    log_info_for(service->registry->log, trainer->tenant->id,
                  "job %s rank %u (pid %d) is now job %s rank %u", trainer->identity.job,
                  trainer->identity.rank, trainer->pid, identity->job, identity->rank);
     trainer->identity = *identity;
@@ -201,10 +202,12 @@ static int choose_trainer(struct service *service, const struct peer *peer,
         result = find_own_trainer(service, peer, &identity, request->was_worker, trainer, error);
     if (result || *trainer)
         return result;
-    result = registry_add(service->registry, &identity, peer->uid, peer->pid, trainer, error);
+    result = registry_add(service->registry, &identity, peer->uid, &peer->container, peer->pid,
+                          trainer, error);
     if (!result)
-        log_info_for(service->registry->log, peer->uid, "job %s rank %u (pid %d) has registered",
-                     identity.job, identity.rank, peer->pid);
+        log_info_for(service->registry->log, peer_tenant(peer),
+                     "job %s rank %u (pid %d) has registered", identity.job, identity.rank,
+                     peer->pid);
     return result;
 }
 
@@ -229,7 +232,7 @@ static void go_without_ring(struct service *service, struct process *process, co
 {
     int64_t now_ns = monotonic_ns();
 
-    log_warning_for(service->registry->log, process->source.trainer->uid,
+    log_warning_for(service->registry->log, process->source.trainer->tenant->id,
                     "pid %d gives no steps, markers or device records: %s", process->source.pid,
                     why);
     process->source.trainer->ringless = process->source.pid;
@@ -285,8 +288,9 @@ int service_register(struct service *service, const struct peer *peer,
         peer->pid ? admit(service, peer, request, reply, error) : check_peer(service, peer, error);
 
     if (result && result != -EAGAIN)
-        log_warning_for(service->registry->log, peer->uid, "pid %d of user %u may not register: %s",
-                        peer->pid, peer->uid, error->text);
+        log_warning_for(service->registry->log, peer_tenant(peer),
+                        "pid %d of user %u may not register: %s", peer->pid, peer->uid,
+                        error->text);
     return result;
 }
 

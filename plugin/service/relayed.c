@@ -12,9 +12,10 @@
 
 static bool speaks_for(const struct service *service, const struct peer *peer, pid_t pid)
 {
-    return !peer->uid || peer->uid == geteuid() ||
-           peer->uid == service->registry->config->dynolog_user ||
-           (proc_belongs_to(pid, peer->uid) && proc_is_dumpable_by(pid, peer->uid));
+    if (container_is_host(&peer->container) &&
+        (peer->uid == geteuid() || peer->uid == service->registry->config->dynolog_user))
+        return true;
+    return peer_may_watch(peer, pid);
 }
 
 /* The pid may have become another's while the news was on its way. */

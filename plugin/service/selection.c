@@ -1,8 +1,6 @@
 /* Parses and applies a trace's selectors. */
 #include "plugin/service/selection.h"
 
-#include "plugin/core/proc.h"
-
 #include <stdio.h>
 
 #define MAX_CACHED_PIDS 4096
@@ -149,7 +147,7 @@ static void redact_name(struct selection *selection, const activity_t *activity,
             table_clear(&selection->visible_pids);
         known = table_add(&selection->visible_pids, &pid, sizeof(pid), sizeof(*known));
         if (known)
-            known->visible = proc_belongs_to((pid_t)pid, selection->viewer.uid);
+            known->visible = viewer_owns_process(&selection->viewer, (pid_t)pid);
     }
     if (!known || !known->visible)
         *name = "";

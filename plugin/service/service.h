@@ -30,15 +30,27 @@ struct service {
 /* Whose trainers a caller may see. */
 struct viewer {
     uid_t uid;
+    struct container container;
     bool sees_all;
     bool sees_foreign_names; /* of other users' processes, as it would in /proc */
 };
 
 struct viewer viewer_of(const struct service *service, const struct peer *peer);
+/* Whether it may see what that user does in that container. */
+bool viewer_sees_user(const struct viewer *viewer, uid_t uid, const struct container *container);
+/* Whether the process is the viewer's own, and in its container if it has one. */
+bool viewer_owns_process(const struct viewer *viewer, pid_t pid);
+/* Whether the peer could trace the process with ptrace. */
+bool peer_may_watch(const struct peer *peer, pid_t pid);
+
+static inline tenant_id viewer_tenant(const struct viewer *viewer)
+{
+    return tenant_of(viewer->uid, &viewer->container);
+}
 
 static inline bool viewer_sees(const struct viewer *viewer, const struct trainer *trainer)
 {
-    return viewer->sees_all || viewer->uid == trainer->uid;
+    return viewer_sees_user(viewer, trainer->uid, &trainer->container);
 }
 
 int service_register(struct service *service, const struct peer *peer,

@@ -430,9 +430,10 @@ int trace_start(struct service *service, const void *owner, const struct peer *p
             return 0;
         }
         all += !trace->is_monitors_own;
-        own += !trace->is_monitors_own && trace->selection.viewer.uid == peer->uid;
+        own +=
+            !trace->is_monitors_own && viewer_tenant(&trace->selection.viewer) == peer_tenant(peer);
     }
-    if (own >= MAX_TRACES_OF_USER || (peer->uid && all >= MAX_TRACES))
+    if (own >= MAX_TRACES_OF_USER || (!peer_is_root(peer) && all >= MAX_TRACES))
         return fail(error, -EDQUOT,
                     "too many traces at once; the limit is %d for a user and %d in all",
                     MAX_TRACES_OF_USER, MAX_TRACES);

@@ -33,7 +33,7 @@ static void on_setuid(void *owner, pid_t pid)
     struct trainer *trainer = owner;
     int64_t now_ns = monotonic_ns();
 
-    log_info_for(trainer->registry->log, trainer->uid,
+    log_info_for(trainer->registry->log, trainer->tenant->id,
                  "job %s rank %u: pid %d ran a privileged program, and is no longer followed",
                  trainer->identity.job, trainer->identity.rank, pid);
     if (pid == trainer->pid)
@@ -278,10 +278,10 @@ void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
         return;
     former = probes_owner_of(kernel->probes, trainer->pid);
     lease = trainer->lease != NO_LEASE ? trainer->lease
-                                       : probes_lease(kernel->probes, trainer, trainer->uid,
+                                       : probes_lease(kernel->probes, trainer, trainer->tenant->id,
                                                       trainer->identity.rank, &error);
     if (lease < 0) {
-        log_warning_for(kernel->registry->log, trainer->uid,
+        log_warning_for(kernel->registry->log, trainer->tenant->id,
                         "job %s rank %u gets no kernel events: %s", trainer->identity.job,
                         trainer->identity.rank, error.text);
         return;

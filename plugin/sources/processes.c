@@ -26,8 +26,9 @@ static void leave_trainer(struct collector *collector, struct trainer *trainer, 
 {
     if (trainer && pid == trainer->pid && !trainer->exited_ns) {
         trainer->exited_ns = monotonic_ns();
-        log_info_for(collector->registry->log, trainer->uid, "job %s rank %u (pid %d) has ended",
-                     trainer->identity.job, trainer->identity.rank, pid);
+        log_info_for(collector->registry->log, trainer->tenant->id,
+                     "job %s rank %u (pid %d) has ended", trainer->identity.job,
+                     trainer->identity.rank, pid);
     }
     if (trainer && !trainer->processes)
         retire(collector, trainer);

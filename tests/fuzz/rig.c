@@ -2,6 +2,7 @@
  */
 #include "tests/fuzz/rig.h"
 
+#include "plugin/frontends/dynolog/tcp_peer.h"
 #include "plugin/scribe/messages.h"
 #include "plugin/service/service.h"
 
@@ -40,6 +41,14 @@ static struct {
 typeof(service_dynolog_poll) __real_service_dynolog_poll, __wrap_service_dynolog_poll;
 int __wrap_helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                         int *socket);
+
+typeof(tcp_peer_find_process) __wrap_tcp_peer_find_process;
+
+/* The client is this process, which the real search leaves out. */
+void __wrap_tcp_peer_find_process(void *tcp_peer)
+{
+    ((struct tcp_peer *)tcp_peer)->peer.pid = getpid();
+}
 
 /* Every pid means the child. */
 int __wrap_service_dynolog_poll(struct service *service, const struct peer *peer,

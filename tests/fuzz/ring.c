@@ -179,8 +179,8 @@ static void run(struct input input)
 
     REQUIRE(!config_load(&config, NULL, NULL, NULL));
     registry_init(&registry, &config, &log);
-    REQUIRE(!registry_add(&registry, &(struct identity){.job = "job"}, getuid(), getpid(),
-                          &scene.source.trainer, NULL));
+    REQUIRE(!registry_add(&registry, &(struct identity){.job = "job"}, getuid(),
+                          &(struct container){0}, getpid(), &scene.source.trainer, NULL));
     scene.source.trainer->lease = 0; /* so that boundaries go to the summer */
     scene.fd = ring_new(&scene.ring);
     REQUIRE(!agent_source_open(&scene.source, scene.fd, NULL));

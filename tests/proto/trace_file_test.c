@@ -3,7 +3,7 @@
 #include "proto/wire.h"
 #include "tests/support/check.h"
 
-static const struct rankscope_trainer trainer = {"node0", "job", 2, 3, 1000, 77, 1, 8, 5, 6};
+static const struct rankscope_trainer trainer = {"node0", "job", 2, 3, 1000, 77, 1, 8, 5, 6, 7};
 
 static void write_trace(struct buffer *file, struct records *written, size_t chunks, size_t each,
                         size_t *ends)

@@ -158,7 +158,7 @@ static bool has_room(struct answerer *answerer, uid_t uid)
         unsigned count;
     } *share = table_get(&answerer->shares, &uid, sizeof(uid), sizeof(*share), MAX_UNCOLLECTED);
 
-    return share && (!uid || ++share->count <= MAX_UNCOLLECTED_OF_USER) &&
+    return share && ++share->count <= MAX_UNCOLLECTED_OF_USER &&
            BUFFER_COUNT(&answerer->answered, struct answered) < MAX_UNCOLLECTED;
 }
 

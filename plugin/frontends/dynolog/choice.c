@@ -35,7 +35,8 @@ int choice_read(struct choice *choice, const struct rpc_caller *caller, json_obj
     if (!caller->is_known && !caller->viewer.sees_all)
         return fail(error, -EPERM,
                     "the kernel does not say whose connection this is; it needs "
-                    "sock_diag for TCP (the tcp_diag module), and a socket not bound to a device");
+                    "sock_diag for TCP (the tcp_diag module), a socket not bound to a device, and "
+                    "a monitor that may look at the caller's process");
     if (!json_object_is_type(pids, json_type_array) || json_object_array_length(pids) > MAX_PIDS)
         return fail(error, -EINVAL, "\"pids\" must be an array of at most %d; [0] is the whole job",
                     MAX_PIDS);
@@ -54,7 +55,7 @@ int choice_read(struct choice *choice, const struct rpc_caller *caller, json_obj
 
 static bool is_visible(const struct choice *choice, const struct poller *poller)
 {
-    return choice->viewer.sees_all || choice->viewer.uid == poller->lineage.uid;
+    return viewer_sees_user(&choice->viewer, poller->lineage.uid, &poller->lineage.container);
 }
 
 /* Whether a pid of the request is among the first `depth` of the process and its ancestors. */

@@ -33,8 +33,8 @@ struct gputrace {
     struct errand *check;
     int64_t patient_until_ns, shared_start_ns;
     uint64_t polls_before;
-    uid_t checked_uid;
-    struct table stuck_users; /* whose folder has not answered, by uid */
+    tenant_id checked_tenant;
+    struct table stuck_users; /* whose folder has not answered, by tenant_id */
 
     json_object *reply;
     int64_t triggered, counted, busy, over_limit, refused;
@@ -69,7 +69,8 @@ static void finish(struct gputrace *gputrace, const char *reason)
     rpc_add_number(gputrace->reply, "activityProfilersBusy", gputrace->busy);
     if (*reason) {
         rpc_add_text(gputrace->reply, "reason", reason);
-        log_info_for(gputrace->owner->service->registry->log, gputrace->choice.viewer.uid,
+        log_info_for(gputrace->owner->service->registry->log,
+                     viewer_tenant(&gputrace->choice.viewer),
                      "dynolog: user %d asks for job id %lld, and %lld are triggered: %s",
                      (int)gputrace->choice.viewer.uid, (long long)gputrace->choice.job_id,
                      (long long)gputrace->triggered, reason);
@@ -176,6 +177,7 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
                     "every process would write the same file; end its name in .json");
     *file = (struct kineto_file){.pid = poller->lineage.pid,
                                  .uid = poller->lineage.uid,
+                                 .container = poller->lineage.container,
                                  .is_written_in_place = request->is_memory_snapshot};
     kineto_request_file(request, poller->lineage.own_pids[0], file->path);
     return caller->is_known && caller->peer.uid == file->uid ? 0 : confine(gputrace, file, error);
@@ -236,9 +238,17 @@ static void resume_in(struct gputrace *gputrace, int64_t delay_ns)
 /* The folder may be that user's own mount, so other users' trainers are still tried. */
 static void give_up_on_user(struct gputrace *gputrace)
 {
-    table_add(&gputrace->stuck_users, &gputrace->checked_uid, sizeof(uid_t), sizeof(struct entry));
+    table_add(&gputrace->stuck_users, &gputrace->checked_tenant, sizeof(tenant_id),
+              sizeof(struct entry));
     refuse(gputrace, STUCK);
     gputrace->patient_until_ns = monotonic_ns() + PATIENCE_NS;
+}
+
+static bool is_stuck(const struct gputrace *gputrace, const struct poller *poller)
+{
+    tenant_id tenant = lineage_tenant(&poller->lineage);
+
+    return table_find(&gputrace->stuck_users, &tenant, sizeof(tenant));
 }
 
 static void on_checked(void *context, const void *data)
@@ -268,16 +278,16 @@ static void consider(struct gputrace *gputrace)
     if (poller && is_busy(poller)) {
         gputrace->busy++;
         pass_over(gputrace, "busy", "");
-    } else if (poller && table_find(&gputrace->stuck_users, &poller->lineage.uid, sizeof(uid_t))) {
+    } else if (poller && is_stuck(gputrace, poller)) {
         refuse(gputrace, STUCK);
     } else if (prepare(gputrace, poller, &file, &error)) {
         refuse(gputrace, error.text);
     } else {
-        gputrace->checked_uid = file.uid;
+        gputrace->checked_tenant = kineto_file_tenant(&file);
         gputrace->check =
             errand_start(service->collector->events,
                          &(struct errand_order){kineto_file_check, &file, sizeof(file), on_checked,
-                                                gputrace, file.uid});
+                                                gputrace, gputrace->checked_tenant});
         if (gputrace->check)
             return;
         if (monotonic_ns() > gputrace->patient_until_ns)

@@ -27,8 +27,9 @@ static void send_answer(struct answer *answer)
     if (*answer->reason.text) {
         rpc_add_text(reply, "reason", answer->reason.text);
         log_warning_for(answer->msmonitor->service->registry->log,
-                        rpc_call_caller(answer->call)->viewer.uid, "msMonitor's request was %s: %s",
-                        is_effective ? "met in part" : "refused", answer->reason.text);
+                        viewer_tenant(&rpc_call_caller(answer->call)->viewer),
+                        "msMonitor's request was %s: %s", is_effective ? "met in part" : "refused",
+                        answer->reason.text);
     }
     if (is_effective && reply) {
         json_object_object_add(reply, "processesMatched", json_object_get(answer->effective));
@@ -95,6 +96,7 @@ static void on_ready(void *context, const char *path)
 
 static void keep_ended(struct msmonitor *msmonitor, struct session *session)
 {
+    tenant_id tenant = tenant_of(session->uid, &session->container);
     struct session *each, *own_oldest = NULL;
     size_t all = 0, own = 0;
 
@@ -102,7 +104,7 @@ static void keep_ended(struct msmonitor *msmonitor, struct session *session)
     DL_APPEND(msmonitor->ended, session);
     DL_FOREACH(msmonitor->ended, each) {
         all++;
-        if (each->uid == session->uid && !own++)
+        if (tenant_of(each->uid, &each->container) == tenant && !own++)
             own_oldest = each;
     }
     each = own > MAX_ENDED_OF_USER ? own_oldest : all > MAX_ENDED ? msmonitor->ended : NULL;
@@ -186,6 +188,7 @@ static void start(struct answer *answer, struct trainer *trainer,
         .trainer = trainer,
         .answer = answer,
         .uid = trainer->uid,
+        .container = trainer->container,
         .pid = trainer->pid,
         .rank = trainer->identity.rank,
         .is_trace = request->verb == MSMONITOR_TRACE,

@@ -11,6 +11,7 @@ struct session {
     struct trainer *trainer;
     struct answer *answer; /* that waits for it to be ready or, once it is stopping, to end */
     uid_t uid;
+    struct container container;
     pid_t pid;
     uint32_t rank;
     char job[MAX_JOB_BYTES + 1];

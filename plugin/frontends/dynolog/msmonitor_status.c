@@ -73,7 +73,7 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
     }
     for (int is_running = 0; is_running < 2; is_running++) {
         DL_FOREACH(is_running ? msmonitor->running : msmonitor->ended, session) {
-            if (!viewer->sees_all && viewer->uid != session->uid)
+            if (!viewer_sees_user(viewer, session->uid, &session->container))
                 continue;
             ranks = ranks ?: rpc_add_array(reply, "npuRanks");
             rpc_add_text(msmonitor_add_session(ranks, session,

@@ -46,7 +46,7 @@ static void add_jobs(json_object *reply, const struct service *service, const st
 
     TABLE_EACH(poller, poller, &service->pollers->table) {
         if (poller->role == POLLER_UNREAD ||
-            !(viewer->sees_all || viewer->uid == poller->lineage.uid))
+            !viewer_sees_user(viewer, poller->lineage.uid, &poller->lineage.container))
             continue;
         job = table_get(&jobs, &poller->job_id, sizeof(int64_t), sizeof(*job), MAX_JOBS_SHOWN);
         if (!job)
@@ -75,9 +75,10 @@ void outcomes_add_status(json_object *reply, const struct service *service,
 
     add_jobs(reply, service, viewer);
     DL_FOREACH(service->deliveries, delivery)
-        left += viewer->sees_all || viewer->uid == delivery->file.uid;
+        left += viewer_sees_user(viewer, delivery->file.uid, &delivery->file.container);
     array = left ? rpc_add_array(reply, "outcomes") : NULL;
     DL_FOREACH(service->deliveries, delivery)
-        if ((viewer->sees_all || viewer->uid == delivery->file.uid) && left-- <= MAX_OUTCOMES_SHOWN)
+        if (viewer_sees_user(viewer, delivery->file.uid, &delivery->file.container) &&
+            left-- <= MAX_OUTCOMES_SHOWN)
             rpc_append(array, outcome_of(delivery));
 }

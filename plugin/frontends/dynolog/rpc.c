@@ -36,7 +36,8 @@ struct rpc_call {
     struct rpc_server *server;
     struct bufferevent *stream;
     struct event *deadline; /* for the whole request, and then for the whole reply */
-    struct errand *search;
+    struct errand *search;  /* for the caller's process */
+    bool needs_search;
     struct tcp_peer tcp;
     int identified; /* what tcp_peer_identify() gave */
     struct rpc_caller caller;
@@ -77,6 +78,7 @@ static void end_call(struct rpc_call *call)
 {
     DL_DELETE(call->server->calls, call);
     errand_cancel(call->search);
+    containers_release(&call->server->service->registry->containers, &call->caller.peer.container);
     if (call->deadline)
         event_free(call->deadline);
     bufferevent_free(call->stream);
@@ -135,17 +137,30 @@ void rpc_fail(struct rpc_call *call, const char *reason)
     rpc_reply(call, reply);
 }
 
+static void identify_caller(struct rpc_call *call)
+{
+    struct service *service = call->server->service;
+    struct rpc_caller *caller = &call->caller;
+
+    caller->peer = call->tcp.peer;
+    if (!call->identified) {
+        caller->peer.container =
+            containers_hold(&service->registry->containers, caller->peer.pid, caller->peer.uid);
+        caller->is_known = caller->peer.container.serial != UNKNOWN_CONTAINER;
+    }
+    if (caller->is_known)
+        caller->viewer = viewer_of(service, &caller->peer);
+    else
+        caller->viewer = (struct viewer){NOBODY, .sees_all = call->identified == -EREMOTE};
+}
+
 static void dispatch(struct rpc_call *call)
 {
     const struct rpc_server *server = call->server;
     const char *fn = json_object_get_string(json_object_object_get(call->request, "fn"));
     error_text error;
 
-    call->caller = (struct rpc_caller){.is_known = !call->identified, .peer = call->tcp.peer};
-    if (call->caller.is_known)
-        call->caller.viewer = viewer_of(server->service, &call->caller.peer);
-    else
-        call->caller.viewer = (struct viewer){NOBODY, .sees_all = call->identified == -EREMOTE};
+    identify_caller(call);
     for (const struct rpc_handler *handler = server->handlers; fn && handler->fn; handler++)
         if (!strcmp(handler->fn, fn)) {
             handler->handle(server->context, call, call->request);
@@ -155,14 +170,36 @@ static void dispatch(struct rpc_call *call)
     rpc_fail(call, error.text);
 }
 
+static void start_searches(struct rpc_server *server);
+
 static void on_process_found(void *context, const void *tcp_peer)
 {
     struct rpc_call *call = context;
+    struct rpc_server *server = call->server;
 
     call->search = NULL;
     if (tcp_peer)
         call->tcp = *(const struct tcp_peer *)tcp_peer;
     dispatch(call);
+    start_searches(server);
+}
+
+/* A call for which there is no thread now gets one when another search ends, or times out. */
+static void start_searches(struct rpc_server *server)
+{
+    struct rpc_call *call;
+
+    DL_FOREACH(server->calls, call) {
+        if (!call->needs_search)
+            continue;
+        call->search = errand_start(server->service->collector->events,
+                                    &(struct errand_order){tcp_peer_find_process, &call->tcp,
+                                                           sizeof(call->tcp), on_process_found,
+                                                           call, call->tcp.peer.uid});
+        call->needs_search = !call->search;
+        if (call->search)
+            event_del(call->deadline);
+    }
 }
 
 static int parse(struct rpc_call *call, const char *text, int size, error_text *error)
@@ -217,14 +254,16 @@ static void on_readable(struct bufferevent *stream, void *context)
         rpc_fail(call, error.text);
         return;
     }
-    /* Groups belong to a process, which the socket does not name. */
-    if (!call->identified && call->tcp.peer.uid && service->registry->config->group != NO_GROUP)
-        call->search = errand_start(service->collector->events,
-                                    &(struct errand_order){tcp_peer_find_process, &call->tcp,
-                                                           sizeof(call->tcp), on_process_found,
-                                                           call, call->tcp.peer.uid});
-    if (!call->search)
+    if (call->identified) {
         dispatch(call);
+        return;
+    }
+    /* A container and groups belong to a process, which the socket does not name. */
+    call->needs_search = true;
+    if (set_deadline(call))
+        start_searches(call->server);
+    else
+        end_call(call);
 }
 
 static bool has_room(const struct rpc_server *server, uid_t uid)

@@ -11,7 +11,7 @@ struct rpc_call;
 
 struct rpc_caller {
     bool is_known;        /* false for one on another host, who sees all and is nobody's owner */
-    struct peer peer;     /* only the uid is sure: the pid may be 0, and the gid NO_GROUP */
+    struct peer peer;     /* if it is known */
     struct viewer viewer; /* whose trainers it may reach */
 };
 

@@ -132,11 +132,13 @@ void tcp_peer_find_process(void *tcp_peer)
 
     snprintf(link, sizeof(link), "socket:[%u]", wanted->inode);
     proc_list(0, &pids);
-    BUFFER_EACH(const pid_t, pid, &pids)
-        if (proc_is_dumpable_by(*pid, wanted->peer.uid) && proc_has_descriptor(*pid, link) &&
-            proc_ids(*pid, &uid, &gid) && uid == wanted->peer.uid) {
-            wanted->peer = (struct peer){*pid, uid, gid};
-            break;
-        }
+    /* A client has most often just started. The monitor may hold a socket that was sent to it. */
+    for (size_t i = BUFFER_COUNT(&pids, pid_t); i-- && !wanted->peer.pid;) {
+        pid_t pid = ((const pid_t *)pids.data)[i];
+
+        if (pid != getpid() && proc_is_dumpable_by(pid, wanted->peer.uid) &&
+            proc_has_descriptor(pid, link) && proc_ids(pid, &uid, &gid) && uid == wanted->peer.uid)
+            wanted->peer = (struct peer){.pid = pid, .uid = uid, .gid = gid};
+    }
     buffer_free(&pids);
 }

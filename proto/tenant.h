@@ -1,0 +1,48 @@
+/* Whom a process acts for. A uid alone does not say: root in a container is not the host's root. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <unistd.h>
+
+#define UNKNOWN_CONTAINER INT32_MAX
+
+/*
+ * The outermost PID namespace below the monitor's, or else the outermost user namespace. All zeros
+ * is the host: the monitor's own namespaces.
+ */
+struct container {
+    uint32_t serial; /* never given to another container, as its inode number may be */
+    uint32_t inode;
+    uid_t maker; /* the user who made it without privilege; else 0 */
+};
+
+/* What quotas count by. On the host it is the uid. */
+typedef uint64_t tenant_id;
+
+static inline bool container_is_host(const struct container *container)
+{
+    return !container->serial;
+}
+
+/* A user can make any number of containers, and a container's root can take any uid. */
+static inline tenant_id tenant_of(uid_t uid, const struct container *container)
+{
+    if (container_is_host(container))
+        return uid;
+    if (container->maker)
+        return container->maker;
+    return (tenant_id)container->serial << 32;
+}
+
+/* Root on the host. */
+static inline bool tenant_is_root(tenant_id tenant)
+{
+    return !tenant;
+}
+
+/* Root and the monitor's own user may take more than a share. */
+static inline bool tenant_is_trusted(tenant_id tenant)
+{
+    return tenant_is_root(tenant) || tenant == geteuid();
+}
