@@ -151,7 +151,9 @@ struct ring {
     struct ring_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
     /* The monitor's: those in force at `tail`. */
     struct ring_clock taken_clocks[RANKSCOPE_HOST_CLOCK + 1];
-    uint64_t unused3[1358];
+    /* The monitor's: 1 more than the records that monitors have had of it from their probes. */
+    uint64_t kernel_taken;
+    uint64_t unused3[1357];
     struct ring_slot slots[RING_SLOTS];
     struct ring_kept kept;
     uint8_t data[];

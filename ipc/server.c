@@ -273,13 +273,21 @@ static void advance(struct server *server, struct connection *connection)
                   "CA");
 }
 
+/* A local peer that has gone before it could be greeted may have left a request. */
+static bool is_our_greeting(const struct connection *connection, const struct operation *operation)
+{
+    return operation == &connection->send && !connection->greeted && !connection->server->is_remote;
+}
+
 static void on_io(struct server *server, struct operation *operation)
 {
     struct connection *connection = operation->owner;
     size_t count = nng_aio_count(operation->aio);
 
     operation->busy = false;
-    if (nng_aio_result(operation->aio)) {
+    if (nng_aio_result(operation->aio) && is_our_greeting(connection, operation)) {
+        connection->sent = connection->sending.size;
+    } else if (nng_aio_result(operation->aio)) {
         connection->broken = true;
     } else if (operation == &connection->receive) {
         connection->input.size -= RECEIVE_BYTES - count;

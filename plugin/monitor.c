@@ -123,6 +123,7 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
                  error_text *error)
 {
     int result = config_load(&monitor->config, options->config_path, options->settings, error);
+    bool follows_another;
     sigset_t signals;
 
     if (!result)
@@ -131,12 +132,15 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
         return result;
     monitor->log = (struct log){
         .write = options->log, .context = options->log_context, .level = monitor->config.log_level};
+    /* A monitor that is killed leaves its socket behind. */
+    follows_another = !access(monitor->config.socket, F_OK);
     monitor->lock_fd = socket_claim(monitor->config.socket, error);
     if (monitor->lock_fd < 0)
         return monitor->lock_fd;
     registry_init(&monitor->registry, &monitor->config, &monitor->log);
     monitor->service =
         (struct service){.registry = &monitor->registry, .collector = &monitor->collector};
+    monitor->registry.follows_another = follows_another;
     monitor->registry.on_step = on_step;
     monitor->registry.context = monitor;
 
@@ -192,6 +196,19 @@ int rankscope_monitor_start(struct rankscope_monitor **out,
     return result;
 }
 
+/* The next monitor will not hear of them. A private one has given its records to its trace. */
+static void log_dropped_trainers(struct rankscope_monitor *monitor)
+{
+    const struct trainer *trainer;
+    unsigned exited = 0;
+
+    DL_FOREACH(monitor->registry.trainers, trainer)
+        exited += trainer->exited_ns != 0;
+    if (exited && !monitor->config.is_private)
+        log_info(&monitor->log, "stopping, which drops the records of %u exited trainer(s)",
+                 exited);
+}
+
 void rankscope_monitor_stop(struct rankscope_monitor *monitor)
 {
     if (!monitor)
@@ -199,6 +216,7 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
     if (monitor->is_running) {
         eventfd_write(monitor->stop_fd, 1);
         pthread_join(monitor->thread, NULL);
+        log_dropped_trainers(monitor);
     }
     dynolog_frontend_free(monitor->dynolog);
     deliveries_free(&monitor->service);

@@ -11,7 +11,6 @@
 #define WORKER_RING_BYTES (512 * KIB)
 #define DEFAULT_TIMEOUT_MS 1000
 #define LOCK_PATIENCE_NS SECOND_NS
-#define FIRST_CALL_PATIENCE_NS (100 * MS_NS)
 
 struct agent *agent;
 int rankscope_idle;
@@ -58,10 +57,10 @@ void owned_fd_close(struct owned_fd *fd)
     fd->inode = 0;
 }
 
-void agent_set_recording(bool recording)
+void agent_set_recording(bool is_wanted)
 {
-    store_release(&agent->recording, recording);
-    store_release(&rankscope_idle, !recording);
+    store_release(&agent->recording, is_wanted && !agent->share_result);
+    store_release(&rankscope_idle, !is_wanted);
 }
 
 static void before_fork(void)
@@ -153,7 +152,7 @@ __attribute__((destructor)) static void on_exit_or_unload(void)
     step_abandon();
     if (!agent_lock_in_time())
         return;
-    if (!agent->ever_attached && agent->recording)
+    if (!agent->ever_attached && rankscope_enabled())
         wait_for_answer(agent->hope_until_ns);
     pthread_mutex_unlock(&agent->lock);
 }
@@ -191,15 +190,16 @@ static int start_locked(const struct rankscope_identity *given)
     memcpy(inherited.path, agent->path, sizeof(agent->path));
     agent->start_result =
         ring_create(identity.forked ? WORKER_RING_BYTES : TRAINER_RING_BYTES, &ring, &agent->error);
-    if (!agent->start_result) {
-        step_begin_first(ring);
-        agent->start_result = link_start();
-    }
-    if (agent->start_result)
+    if (agent->start_result) {
+        link_report_failure();
         agent_set_recording(false);
-    else
-        store_release(&agent->ring, ring);
-    return agent->start_result;
+        return agent->start_result;
+    }
+    step_begin_first(ring);
+    link_look_for_monitor();
+    store_release(&agent->ring, ring);
+    link_start();
+    return 0;
 }
 
 bool agent_start(void)
@@ -213,7 +213,7 @@ bool agent_start(void)
     is_first = !agent->ring;
     result = start_locked(NULL);
     /* A forked worker may be gone in a millisecond, through _exit, and its ring with it. */
-    if (!result && is_first && agent->recording)
+    if (!result && is_first && rankscope_enabled())
         wait_for_answer(monotonic_ns() + FIRST_CALL_PATIENCE_NS);
     pthread_mutex_unlock(&agent->lock);
     if (!result && is_first)
@@ -241,8 +241,6 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
     pthread_mutex_lock(&agent->lock);
     is_first = !agent->ring;
     if (is_first) {
-        if (agent->start_result == -EMFILE || agent->start_result == -ENFILE)
-            agent->start_result = 0; /* for want of a descriptor, nothing was made */
         result = start_locked(&given);
     } else {
         result = 0;

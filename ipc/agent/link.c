@@ -1,10 +1,12 @@
 /* The agent's thread, which finds a monitor, registers, and watches for it to go away. */
 #include "control.pb-c.h"
 #include "ipc/agent/live.h"
+#include "ipc/agent/writer.h"
 #include "ipc/handover.h"
 #include "proto/buffer.h"
 
 #include <poll.h>
+#include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -12,7 +14,8 @@
 #define BUSY_RETRY_NS (20 * MS_NS)
 #define EXIT_PATIENCE_NS SECOND_NS
 #define DEFERRED_RETRY_MS 200
-#define MAX_MESSAGE_BYTES 1024
+#define MAX_MESSAGE_BYTES 2048
+#define ARENA_BYTES (256 * KIB)
 
 /* With the lock held. A message is small enough that the socket takes all of it or none. */
 static int send_locked(const void *data, size_t size)
@@ -68,12 +71,23 @@ bool link_report_device(const struct live_status *status, uint64_t serial)
     return agent->may_nudge && !send_request_locked(&request);
 }
 
-static void await_bytes(void)
+/* False if a trainer's own thread, which stands in for ours, has waited long enough. */
+static bool await_bytes(void)
 {
-    poll(&(struct pollfd){.fd = agent->socket.number, .events = POLLIN}, 1, 1000);
+    struct pollfd socket = {.fd = agent->socket.number, .events = POLLIN};
+
+    if (load_acquire(&agent->lacks_thread))
+        return poll(&socket, 1, FIRST_CALL_PATIENCE_NS / MS_NS) > 0;
+    poll(&socket, 1, 1000);
     pthread_mutex_lock(&agent->lock);
     live_watch();
+    if (agent->share_result) {
+        ring_share();
+        if (!agent->share_result)
+            link_restart();
+    }
     pthread_mutex_unlock(&agent->lock);
+    return true;
 }
 
 /* Waits for as long as the monitor lives, even stopped: one that dies closes the socket. */
@@ -89,25 +103,33 @@ static int receive(void *data, size_t size)
             got += (size_t)count;
         else if (!count || (errno != EAGAIN && errno != EINTR))
             return -ECONNRESET;
-        else
-            await_bytes();
+        else if (!await_bytes())
+            return -ETIMEDOUT;
     }
     return 0;
 }
 
-static int call(const Rankscope__V1__Request *request, struct arena *arena,
-                const Rankscope__V1__Response **response)
+static int send_request(const Rankscope__V1__Request *request)
 {
-    uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
-    uint64_t size;
     int result;
 
     pthread_mutex_lock(&agent->lock);
     result = send_request_locked(request);
     pthread_mutex_unlock(&agent->lock);
+    return result;
+}
+
+static int receive_response(const Rankscope__V1__Request *request, struct arena *arena,
+                            const Rankscope__V1__Response **response)
+{
+    uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
+    uint64_t size;
+
     do {
-        if (result || receive(head, sizeof(head)))
-            return -ECONNRESET;
+        int result = receive(head, sizeof(head));
+
+        if (result)
+            return result;
         size = sp_get_head(head);
         if (size < SP_HOP_BYTES || size > sizeof(body) || receive(body, size))
             return -ECONNRESET;
@@ -118,7 +140,17 @@ static int call(const Rankscope__V1__Request *request, struct arena *arena,
     return *response ? 0 : -ECONNRESET;
 }
 
-static int greet(void)
+static int call(const Rankscope__V1__Request *request, struct arena *arena,
+                const Rankscope__V1__Response **response)
+{
+    int result = send_request(request);
+
+    return result ? result : receive_response(request, arena, response);
+}
+
+/* The request goes first, so that a monitor that is slow to answer learns who has come and gone. */
+static int greet_and_call(const Rankscope__V1__Request *request, struct arena *arena,
+                          const Rankscope__V1__Response **response)
 {
     char greeting[SP_GREETING_BYTES];
     int result;
@@ -126,10 +158,15 @@ static int greet(void)
     pthread_mutex_lock(&agent->lock);
     result = send_locked(SP_REQ_GREETING, SP_GREETING_BYTES);
     pthread_mutex_unlock(&agent->lock);
-    if (result || receive(greeting, sizeof(greeting)) ||
-        memcmp(greeting, SP_REP_GREETING, sizeof(greeting)) != 0)
+    if (!result)
+        result = send_request(request);
+    if (!result)
+        result = receive(greeting, sizeof(greeting));
+    if (result)
+        return result;
+    if (memcmp(greeting, SP_REP_GREETING, sizeof(greeting)) != 0)
         return -ECONNRESET;
-    return 0;
+    return receive_response(request, arena, response);
 }
 
 static void describe(Rankscope__V1__Register *message, struct identity *identity)
@@ -144,6 +181,8 @@ static void describe(Rankscope__V1__Register *message, struct identity *identity
     message->was_worker = agent->was_worker;
     message->rank_is_default = identity->rank_is_default;
     message->ring_is_closed = !owned_fd_is_ours(&agent->memfd);
+    if (agent->share_result)
+        message->ring_error = agent->share_error.text;
     if (identity->has_device) {
         message->device_case = RANKSCOPE__V1__REGISTER__DEVICE_DEVICE_ID;
         message->device_id = identity->device_id;
@@ -168,13 +207,18 @@ static int register_as(struct identity *identity, struct arena *arena, error_tex
     request.call_case = RANKSCOPE__V1__REQUEST__CALL_REGISTER_TRAINER;
     request.register_trainer = &message;
     describe(&message, identity);
-    while (!(result = call(&request, arena, &response)) &&
-           response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {
+    result = greet_and_call(&request, arena, &response);
+    while (!result && response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {
         if (response->error->code != RANKSCOPE__V1__ERROR__CODE__TRY_AGAIN)
             return fail(error, -EPERM, "the monitor refused: %s", response->error->message);
+        if (load_acquire(&agent->lacks_thread))
+            return fail(error, -EAGAIN, "%s", response->error->message);
         poll(NULL, 0, DEFERRED_RETRY_MS);
+        result = call(&request, arena, &response);
     }
-    if (result || response->result_case != RANKSCOPE__V1__RESPONSE__RESULT_REGISTERED)
+    if (result)
+        return result;
+    if (response->result_case != RANKSCOPE__V1__RESPONSE__RESULT_REGISTERED)
         return -ECONNRESET;
     agent->was_worker = response->registered->worker;
     if (response->registered->hand_over_ring)
@@ -204,6 +248,14 @@ static void poll_until_gone(struct arena *arena)
     }
 }
 
+/* Whether a monitor may be there, although an attempt to reach it has given `result`. */
+static bool may_be_listening(int result)
+{
+    if (result == -EMFILE || result == -ENFILE)
+        return !access(agent->path, F_OK);
+    return !result || result == -EAGAIN || result == -ETIMEDOUT;
+}
+
 /*
  * With the lock held. Once a monitor has had the ring, recording goes on without one, so that the
  * next monitor finds what happened meanwhile, or a count of it.
@@ -214,10 +266,14 @@ static void announce(uint64_t generation, int result, const error_text *error)
     agent->error = *error;
     agent->may_nudge = !result;
     agent->ever_attached |= !result;
+    if (!result && agent->share_result) {
+        agent->result = agent->share_result;
+        agent->error = agent->share_error;
+    }
     if (result == -EAGAIN || generation != agent->wanted)
         return;
     agent->answered = generation;
-    agent_set_recording(agent->ever_attached);
+    agent_set_recording(agent->ever_attached || may_be_listening(result));
     pthread_cond_broadcast(&agent->changed);
 }
 
@@ -231,24 +287,33 @@ static int connect_locked(error_text *error)
     return MIN(fd, 0);
 }
 
-/* Called with the lock held, which it lets go while it talks. Returns when the link has ended. */
-static int run_session(uint64_t generation, struct arena *arena)
+/* Both are called with the lock held, which they let go while they talk. */
+static int open_session(struct arena *arena, error_text *error)
 {
     struct identity identity = agent->identity;
-    bool first = !agent->ever_attached;
+    int result = agent->socket.inode ? 0 : connect_locked(error);
+
+    if (result)
+        return result;
+    error_format(error, "the monitor at %s closed the connection", agent->path);
+    pthread_mutex_unlock(&agent->lock);
+    result = register_as(&identity, arena, error);
+    pthread_mutex_lock(&agent->lock);
+    return result;
+}
+
+/* Returns when the link has ended. */
+static int run_session(uint64_t generation, struct arena *arena)
+{
+    bool touches = !agent->ever_attached && !agent->identity.forked && !agent->share_result;
     error_text error;
     int result;
 
-    error_format(&error, "the monitor at %s closed the connection", agent->path);
     agent->in_session = true;
-    result = agent->socket.inode ? 0 : connect_locked(&error);
-    if (!result) {
+    result = open_session(arena, &error);
+    if (!result && touches) {
         pthread_mutex_unlock(&agent->lock);
-        result = greet();
-        if (!result && first && !identity.forked)
-            ring_touch();
-        if (!result)
-            result = register_as(&identity, arena, &error);
+        ring_touch();
         pthread_mutex_lock(&agent->lock);
     }
     if (!result) {
@@ -267,41 +332,142 @@ static int run_session(uint64_t generation, struct arena *arena)
     return result;
 }
 
+/*
+ * The monitor may be out of reach for the same reason. Only our thread prints, since it blocks the
+ * signals that a failed write raises. Called with the lock held.
+ */
+static void warn_of_private_ring(void)
+{
+    char line[sizeof(error_text) + 80];
+    int size;
+
+    if (!agent->share_result || agent->has_warned || !rankscope_enabled())
+        return;
+    size = snprintf(line, sizeof(line),
+                    "rankscope: warning: not recording the steps of process %d: %s\n", getpid(),
+                    agent->share_error.text);
+    agent->has_warned = true;
+    pthread_mutex_unlock(&agent->lock);
+    while (write(STDERR_FILENO, line, (size_t)size) < 0 && errno == EINTR)
+        continue;
+    pthread_mutex_lock(&agent->lock);
+}
+
 static void *run_link(void *unused)
 {
     struct arena arena;
 
     pthread_setname_np(pthread_self(), "rankscope");
-    arena_init(&arena, 256 * KIB);
+    arena_init(&arena, ARENA_BYTES);
     pthread_mutex_lock(&agent->lock);
     for (;;) {
-        uint64_t generation = agent->wanted;
-        int result = run_session(generation, &arena);
-        int64_t retry_ns = monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : RETRY_NS);
+        uint64_t generation;
+        int64_t retry_ns;
+        int result;
 
+        ring_share();
+        warn_of_private_ring();
+        generation = agent->wanted;
+        result = run_session(generation, &arena);
+        retry_ns = monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : RETRY_NS);
         while (generation == agent->wanted && agent_wait_until(retry_ns))
             continue;
     }
     return NULL;
 }
 
-int link_start(void)
+void link_look_for_monitor(void)
 {
-    int result = connect_locked(NULL);
-
     /* If someone listens, record at once, so that the first steps are not missed. */
-    agent_set_recording(!result || result == -EAGAIN);
+    agent_set_recording(may_be_listening(connect_locked(NULL)));
     agent->hope_until_ns = monotonic_ns() + EXIT_PATIENCE_NS;
-    result = agent_start_thread(run_link);
-    if (!result)
-        return 0;
+}
+
+/*
+ * For a process that may start no thread. The monitor then reads the ring, and can ask for nothing.
+ * The socket stays open, to show when the monitor has gone.
+ */
+static void register_without_thread(void)
+{
+    uint64_t generation = agent->wanted;
+    struct arena arena;
+    error_text error;
+    int result;
+
+    arena_init(&arena, ARENA_BYTES);
+    agent->in_session = true;
+    result = open_session(&arena, &error);
+    agent->in_session = false;
+    arena_release(&arena);
+    if (result == -ETIMEDOUT)
+        error_format(&error, "the monitor at %s has not answered yet", agent->path);
+    announce(generation, result, &error);
+    agent->may_nudge = false; /* nobody would read the answers */
+    if (result && result != -ETIMEDOUT)
+        owned_fd_close(&agent->socket);
+}
+
+static bool start_thread(void)
+{
+    bool has_started = !agent_start_thread(run_link);
+
+    agent->tended_ns = monotonic_ns();
+    store_release(&agent->lacks_thread, !has_started);
+    return has_started;
+}
+
+void link_start(void)
+{
+    if (!start_thread())
+        register_without_thread();
+}
+
+void link_report_failure(void)
+{
+    store_release(&agent->lacks_thread, true);
+    register_without_thread();
+}
+
+static bool is_connected(void)
+{
+    struct pollfd socket = {.fd = agent->socket.number, .events = POLLRDHUP};
+
+    return owned_fd_is_ours(&agent->socket) && !poll(&socket, 1, 0);
+}
+
+static void tend(bool must_register)
+{
+    bool lacked_ring = agent->share_result;
+
+    if (agent->in_session)
+        return;
+    ring_share();
+    must_register |= lacked_ring && !agent->share_result;
+    if (!start_thread() && !must_register && is_connected())
+        return;
+    /* A thread that has just started waits for the lock, and then connects for itself. */
     owned_fd_close(&agent->socket);
-    return fail(&agent->error, -result, "cannot start the agent's thread: %s", strerror(result));
+    if (agent->lacks_thread)
+        register_without_thread();
+}
+
+void link_tend(void)
+{
+    int saved = errno;
+
+    if (pthread_mutex_trylock(&agent->lock))
+        return;
+    if (agent->lacks_thread && monotonic_ns() - agent->tended_ns >= RETRY_NS)
+        tend(false);
+    pthread_mutex_unlock(&agent->lock);
+    errno = saved;
 }
 
 void link_restart(void)
 {
-    if (agent->in_session && owned_fd_is_ours(&agent->socket))
+    if (agent->lacks_thread)
+        tend(true);
+    else if (agent->in_session && owned_fd_is_ours(&agent->socket))
         shutdown(agent->socket.number, SHUT_RDWR);
     pthread_cond_broadcast(&agent->changed);
 }

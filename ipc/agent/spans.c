@@ -266,6 +266,8 @@ static void begin_step(const uint64_t *number)
 
     if (!agent_is_started())
         return;
+    if (load_acquire(&agent->lacks_thread))
+        link_tend();
     slot = &agent->ring->slots[RING_STEP_SLOT];
     pthread_mutex_lock(&agent->step_lock);
     next = number ? *number : slot->span.id + 1;

@@ -8,6 +8,7 @@
 #include <sys/types.h>
 
 #define MAX_COMMUNICATORS 4096
+#define FIRST_CALL_PATIENCE_NS (100 * MS_NS)
 
 /* A trainer may close descriptors that are not its own, and then their numbers mean its files. */
 struct owned_fd {
@@ -51,6 +52,11 @@ struct agent {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     int start_result; /* not 0: starting failed, for good */
+    int share_result; /* not 0: the ring is private memory so far, and takes no records */
+    error_text share_error;
+    bool has_warned;   /* of that */
+    bool lacks_thread; /* read without the lock; the trainer's calls then register it */
+    int64_t tended_ns; /* when they last tried to start the thread */
     char path[256];
     struct identity identity;
     uint64_t wanted;   /* counts the changes of identity */
@@ -68,6 +74,7 @@ struct agent {
     /* Atomic. */
     uint32_t threads; /* that have begun a span */
     uint64_t open_devices;
+    uint64_t unrecorded;                                /* for want of a shared ring */
     uint64_t dropped[RANKSCOPE_CHANNEL_TASK_NAMES + 1]; /* a bit for each device */
     struct communicator {
         uint64_t hash, next_seq;
@@ -85,7 +92,8 @@ extern struct agent *agent __attribute__((visibility("hidden")));
 
 /* Registers automatically if nothing has yet. False if the agent cannot work in this process. */
 bool agent_start(void);
-void agent_set_recording(bool recording);
+/* With the lock held. Without a shared ring, records are counted instead. */
+void agent_set_recording(bool is_wanted);
 /* With the lock held: waits for `changed`. False once the deadline has passed. */
 bool agent_wait_until(int64_t deadline_ns);
 /* Gives up after a second: exit() in a signal handler may have interrupted the lock's holder. */
@@ -98,9 +106,16 @@ static inline bool agent_is_started(void)
     return (agent && load_acquire(&agent->ring)) || agent_start();
 }
 
+/* Ask once for each record: if a monitor wants it and the ring cannot take it, it is counted. */
 static inline bool agent_is_recording(void)
 {
-    return rankscope_enabled() && agent_is_started() && load_acquire(&agent->recording);
+    if (!rankscope_enabled() || !agent_is_started())
+        return false;
+    if (load_acquire(&agent->recording))
+        return true;
+    if (rankscope_enabled())
+        __atomic_fetch_add(&agent->unrecorded, 1, __ATOMIC_RELAXED);
+    return false;
 }
 
 /* Returns its number, which may have changed, or -1. */
@@ -117,8 +132,13 @@ void step_abandon(void);
 /* sampler.c. Called with the lock held. */
 void sampler_set_period(int64_t period_ns);
 
-/* link.c. The first two are called with the lock held. */
-int link_start(void);
+/* link.c. The first four are called with the lock held. */
+/* Tells a monitor, if one listens, why this process has no ring at all. */
+void link_report_failure(void);
+void link_look_for_monitor(void);
+void link_start(void);
 void link_restart(void);
+/* While the agent lacks its thread: tries again now and then, and registers with a new monitor. */
+void link_tend(void);
 /* Asks the monitor to read the ring now. False if the lock was taken, so that it could not. */
 bool link_nudge(void);

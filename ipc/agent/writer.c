@@ -8,10 +8,8 @@
 
 #define FLUSH_POLL_NS (200 * US_NS)
 
-int ring_create(size_t capacity, struct ring **ring, error_text *error)
+static int map_shared(size_t size, void **memory, error_text *error)
 {
-    size_t size = sizeof(struct ring) + capacity;
-    void *memory = MAP_FAILED;
     struct rlimit limit;
     int fd, result;
 
@@ -19,17 +17,32 @@ int ring_create(size_t capacity, struct ring **ring, error_text *error)
     if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size)
         return fail(error, -EFBIG, "the file size limit (ulimit -f) is below the ring's %zu bytes",
                     size);
+    *memory = MAP_FAILED;
     fd = memfd_create(RING_MEMFD_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0)
         fd = owned_fd_take(&agent->memfd, fd);
     if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
         !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (memory == MAP_FAILED) {
+        *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (*memory == MAP_FAILED) {
         result = fail_errno(error, "cannot make the agent's ring");
         owned_fd_close(&agent->memfd);
         return result;
     }
+    return 0;
+}
+
+int ring_create(size_t capacity, struct ring **ring, error_text *error)
+{
+    size_t size = sizeof(struct ring) + capacity;
+    void *memory = MAP_FAILED;
+
+    agent->share_result = map_shared(size, &memory, &agent->share_error);
+    if (agent->share_result)
+        memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED)
+        return fail_errno(error, "cannot make the agent's ring");
     madvise(memory, size, MADV_DONTFORK);
     *ring = memory;
     (*ring)->magic = RING_MAGIC;
@@ -37,6 +50,40 @@ int ring_create(size_t capacity, struct ring **ring, error_text *error)
     (*ring)->created_ns = monotonic_ns();
     agent->mask = capacity - 1;
     return 0;
+}
+
+/* So far the ring holds only the step, clocks and names. Its address stays the same. */
+static bool move_ring_to(void *memory, size_t size)
+{
+    struct ring *ring = agent->ring;
+    size_t used = offsetof(struct ring, kept.data) + load_acquire(&ring->kept.end);
+
+    memcpy(memory, ring, used);
+    madvise(memory, size, MADV_DONTFORK);
+    return mremap(memory, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, ring) != MAP_FAILED;
+}
+
+void ring_share(void)
+{
+    size_t size = sizeof(struct ring) + agent->mask + 1;
+    void *memory = MAP_FAILED;
+    bool has_moved;
+
+    if (!agent->share_result || map_shared(size, &memory, NULL))
+        return;
+    pthread_mutex_lock(&agent->step_lock);
+    pthread_mutex_lock(&agent->clocks_lock);
+    has_moved = move_ring_to(memory, size);
+    pthread_mutex_unlock(&agent->clocks_lock);
+    pthread_mutex_unlock(&agent->step_lock);
+    if (!has_moved) {
+        munmap(memory, size);
+        owned_fd_close(&agent->memfd);
+        return;
+    }
+    agent->share_result = 0;
+    agent_set_recording(rankscope_enabled());
+    __atomic_fetch_add(&agent->ring->lost, load_acquire(&agent->unrecorded), __ATOMIC_RELAXED);
 }
 
 /*
@@ -103,7 +150,7 @@ int rankscope_flush(uint32_t timeout_ms)
     int64_t deadline_ns = monotonic_ns() + timeout_ms * MS_NS;
     uint64_t head, kept_end;
 
-    if (!agent_is_recording())
+    if (!agent_is_started() || !load_acquire(&agent->recording))
         return -ENOTCONN;
     head = load_acquire(&agent->ring->head);
     kept_end = load_acquire(&agent->ring->kept.end);

@@ -5,7 +5,12 @@
 
 #define RING_PREFETCH_BYTES (2 * KIB)
 
+/*
+ * Both are called with the lock held. A ring that cannot be shared is made of private memory, so
+ * that steps are still numbered, and ring_share() tries again.
+ */
 int ring_create(size_t capacity, struct ring **ring, error_text *error);
+void ring_share(void);
 void ring_touch(void);
 void ring_write(uint64_t position, size_t offset, const void *data, size_t size);
 /* Copies a text or NULL, with a NUL, and returns its end. No cut falls inside a UTF-8 character. */

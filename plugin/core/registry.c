@@ -121,6 +121,7 @@ static void on_sum(void *context, const activity_t *activity)
     struct trainer *trainer = context;
 
     trainer->records++;
+    trainer->kernel_records++;
     keep(trainer, trainer->log, activity, activity->end_ns, trainer->detail_wanted);
 }
 
@@ -244,6 +245,7 @@ void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost,
 void trainer_add_kernel_span(struct trainer *trainer, const activity_t *span)
 {
     if (span->end_ns - span->start_ns >= trainer->registry->config->sum_below_ns) {
+        trainer->kernel_records++;
         trainer_add(trainer, span);
         return;
     }

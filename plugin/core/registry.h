@@ -76,7 +76,8 @@ struct trainer {
     pid_t ringless;        /* the last of its processes whose ring could not be had */
     pid_t step_tid;
     uint64_t records, lost;
-    uint64_t unkept; /* refused by the store, and not yet in a Gap */
+    uint64_t kernel_records; /* the spans and sums among those */
+    uint64_t unkept;         /* refused by the store, and not yet in a Gap */
     int64_t last_agent_record_ns;
     bool boundary_in_doubt; /* an agent was half way through a record at the last drain */
 
@@ -101,6 +102,7 @@ struct registry {
     struct table tenants;
     struct containers containers;
     int64_t forgotten_until_ns; /* the latest end among the trainers that have been dropped */
+    bool follows_another;       /* an earlier monitor is known to have had this socket */
     int64_t clock_offset_ns;
     void (*on_step)(void *context, const struct trainer *trainer, const activity_t *step);
     void *context;

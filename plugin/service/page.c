@@ -150,6 +150,11 @@ static bool finish(const struct trace *trace, struct buffer *data, struct arena 
     if (trace->is_past && trace->service->registry->forgotten_until_ns > trace->from_ns)
         add_note(page, arena,
                  "trainers that exited in this window may be missing; see keep_exited");
+    if (trace->is_past && trace->service->registry->follows_another &&
+        trace->service->started_ns > trace->from_ns)
+        add_note(
+            page, arena,
+            "the monitor was restarted in this window; trainers that exited before are missing");
     if (trace->stepping_worker)
         add_note(page, arena,
                  "the steps of process %d are left out, as it is a worker; if it is the trainer, "

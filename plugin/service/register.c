@@ -4,6 +4,7 @@
 #include "plugin/service/trace.h"
 #include "proto/text.h"
 
+#include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -228,15 +229,18 @@ static int take_ring(struct process *process, int ring_fd, bool *hand_over, erro
     return result;
 }
 
-static void go_without_ring(struct service *service, struct process *process, const char *why)
+static void note_missing_ring(struct process *process, const Rankscope__V1__Register *request)
 {
-    int64_t now_ns = monotonic_ns();
+    struct trainer *trainer = process->source.trainer;
+    pid_t pid = process->source.pid;
 
-    log_warning_for(service->registry->log, process->source.trainer->tenant->id,
-                    "pid %d gives no steps, markers or device records: %s", process->source.pid,
-                    why);
-    process->source.trainer->ringless = process->source.pid;
-    trainer_add_gap(process->source.trainer, "agent", 1, now_ns, now_ns);
+    /* After an exec it may have none, although the monitor still has the one from before. */
+    if (*request->ring_error)
+        trainer_note_lost_ring(trainer, pid, request->ring_error);
+    else if (request->ring_is_closed && !process->source.reader.ring)
+        trainer_note_lost_ring(trainer, pid, "it has closed the agent's descriptors");
+    else if (trainer->ringless == pid && request->ring_case)
+        trainer->ringless = 0;
 }
 
 static int admit(struct service *service, const struct peer *peer,
@@ -270,8 +274,10 @@ static int admit(struct service *service, const struct peer *peer,
     }
     if (!result && request->ring_case)
         result = take_ring(process, (int)request->ring_fd, &hand_over, error);
-    if (!result && request->ring_is_closed && !process->source.reader.ring)
-        go_without_ring(service, process, "it has closed the agent's descriptors");
+    if (!result) {
+        process->owes_ring = hand_over && !process->source.reader.ring;
+        note_missing_ring(process, request);
+    }
     if (!result && request->ring_case && !reply->worker)
         devices_meet(service, process->source.trainer);
     if (result && is_new)
@@ -280,13 +286,78 @@ static int admit(struct service *service, const struct peer *peer,
     return result;
 }
 
+static bool has_ended(pid_t pid)
+{
+    struct proc_stat stat;
+
+    if (proc_stat(pid, pid, &stat))
+        return stat.has_ended;
+    return kill(pid, 0) && errno == ESRCH;
+}
+
+static bool has_just_ended(const struct trainer *trainer)
+{
+    return !trainer->exited_ns || monotonic_ns() - trainer->exited_ns < ORPHAN_NS;
+}
+
+/* The trainer that a process which has ended worked for. NULL if there is none. */
+static struct trainer *find_former_trainer(const struct service *service, const struct peer *peer,
+                                           const struct identity *identity)
+{
+    struct trainer *trainer, *found = NULL;
+
+    DL_FOREACH(service->registry->trainers, trainer) {
+        if (has_key(trainer, peer->uid, identity) &&
+            (identity->forked || (identity->automatic && !trainer->exited_ns)))
+            found = trainer;
+    }
+    return found;
+}
+
+/* It ended while its request waited, as when the monitor was stopped. Its ring went with it. */
+static int note_missed_process(struct service *service, const struct peer *peer,
+                               const Rankscope__V1__Register *request, error_text *error)
+{
+    struct registry *registry = service->registry;
+    struct identity identity;
+    struct trainer *trainer;
+    int result = read_identity(request, &identity, error);
+
+    if (result)
+        return result;
+    if (registry->config->is_private && peer->uid != geteuid())
+        return fail(error, -ENOENT, "it has ended");
+    /* One that asked again, under another name, has had its ring read. */
+    DL_FOREACH(registry->trainers, trainer)
+        if (trainer->pid == peer->pid && has_just_ended(trainer))
+            return 0;
+    trainer = find_former_trainer(service, peer, &identity);
+    if (!trainer) {
+        result = registry_add(registry, &identity, peer->uid, &peer->container, peer->pid, &trainer,
+                              error);
+        if (result)
+            return result;
+        traces_add_trainer(service, trainer);
+    }
+    trainer_note_lost_ring(trainer, peer->pid, "it ended before the monitor could answer it");
+    if (!trainer->processes && !trainer->retired_ns)
+        trainer->exited_ns = trainer->retired_ns = monotonic_ns();
+    collector_tick_soon(service->collector);
+    return 0;
+}
+
 int service_register(struct service *service, const struct peer *peer,
                      const Rankscope__V1__Register *request, Rankscope__V1__Registered *reply,
                      error_text *error)
 {
-    int result =
-        peer->pid ? admit(service, peer, request, reply, error) : check_peer(service, peer, error);
+    int result;
 
+    if (!peer->pid)
+        result = check_peer(service, peer, error);
+    else if (has_ended(peer->pid))
+        result = note_missed_process(service, peer, request, error);
+    else
+        result = admit(service, peer, request, reply, error);
     if (result && result != -EAGAIN)
         log_warning_for(service->registry->log, peer_tenant(peer),
                         "pid %d of user %u may not register: %s", peer->pid, peer->uid,
@@ -299,8 +370,11 @@ void service_take_ring(struct service *service, pid_t pid, int ring_fd)
     struct process *process = table_find(&service->collector->processes, &pid, sizeof(pid));
     error_text error;
 
-    if (process && process->source.trainer && agent_source_open(&process->source, ring_fd, &error))
-        go_without_ring(service, process, error.text);
+    if (!process || !process->source.trainer)
+        return;
+    process->owes_ring = false;
+    if (agent_source_open(&process->source, ring_fd, &error))
+        trainer_note_lost_ring(process->source.trainer, pid, error.text);
 }
 
 Rankscope__V1__AgentState service_agent_state(const struct service *service,

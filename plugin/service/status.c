@@ -78,6 +78,8 @@ static void find_state(struct service *service, const struct trainer *trainer, s
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__STOPPED;
     else if (wait.length_ns)
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__WAITING;
+    if (!*wait.what.text && trainer->ringless == trainer->pid)
+        error_format(&wait.what, "its steps are not recorded");
     info->waiting_ns = (uint64_t)wait.length_ns;
     info->detail = arena_text(arena, wait.what.text);
 }

@@ -364,6 +364,9 @@ static void drain(struct agent_source *source, bool writer_is_gone)
     ring_reader_drain(&source->reader, &result);
     source->drained_ns = monotonic_ns();
     each_open(source, source->drained_ns, note_open_span, trainer);
+    if (trainer->followed_ns && !is_worker(source))
+        source->reader.ring->kernel_taken =
+            source->kernel_taken_before + trainer->kernel_records + 1;
     if (result.lost)
         take_clocks(source, false);
     trainer->boundary_in_doubt |= result.half_written;
@@ -407,17 +410,21 @@ void agent_source_drain(struct agent_source *source, int64_t began_ns)
 static void note_restart(struct agent_source *source)
 {
     const struct ring *ring = source->reader.ring;
+    struct trainer *trainer = source->trainer;
     int64_t created_ns, until_ns;
-    activity_t gap;
 
     source->drained_ns = source->drain_began_ns = monotonic_ns();
     if (!to_host_time(source, ring->created_ns, &created_ns))
         return;
     until_ns = MAX(created_ns, MIN(ring->taken_until_ns, source->drained_ns));
     source->drained_ns = MIN(source->drained_ns, until_ns);
-    gap = activity_gap("restart", ring->taken + source->reader.lost_reported, created_ns, until_ns);
-    if (gap.lost)
-        store_append(source->trainer->log, &gap, gap.end_ns, false);
+    trainer->registry->follows_another |= ring->taken || ring->kernel_taken;
+    trainer_add_gap(trainer, "restart", ring->taken + source->reader.lost_reported, created_ns,
+                    until_ns);
+    /* The events between the two monitors, which nobody counted, stand as one. */
+    source->kernel_taken_before = ring->kernel_taken;
+    if (!is_worker(source) && trainer->followed_ns > created_ns)
+        trainer_add_gap(trainer, "kernel", ring->kernel_taken, created_ns, trainer->followed_ns);
 }
 
 /* What found no room in the log went to an earlier monitor, or to none. */

@@ -10,16 +10,17 @@ struct agent_source {
     struct trainer *trainer;
     pid_t pid;
     struct ring_reader reader;
-    struct tenant *tenant;   /* whom the ring and the decoder count against */
-    struct decoder *decoder; /* made at the first device bytes */
-    bool in_container;       /* its thread ids are not the host's */
-    bool device_is_live;     /* its latest device record was fresh, so it is no replay */
-    bool threads_listed;     /* during this drain */
-    bool is_behind;          /* the last drain skipped it */
-    bool is_repeating;       /* the decoder is given what an earlier monitor has had */
-    bool has_stale_graphs;   /* the log had no room for later unaging records */
-    uint64_t stale_reports;  /* left out for that reason, during this drain */
-    uint32_t reports_pid;    /* whose host reports it sends; 0 for its own */
+    struct tenant *tenant;        /* whom the ring and the decoder count against */
+    struct decoder *decoder;      /* made at the first device bytes */
+    bool in_container;            /* its thread ids are not the host's */
+    bool device_is_live;          /* its latest device record was fresh, so it is no replay */
+    bool threads_listed;          /* during this drain */
+    bool is_behind;               /* the last drain skipped it */
+    bool is_repeating;            /* the decoder is given what an earlier monitor has had */
+    bool has_stale_graphs;        /* the log had no room for later unaging records */
+    uint64_t stale_reports;       /* left out for that reason, during this drain */
+    uint64_t kernel_taken_before; /* by earlier monitors */
+    uint32_t reports_pid;         /* whose host reports it sends; 0 for its own */
     int64_t clock_offset_ns, unix_offset_ns;
     int64_t drained_ns, drain_began_ns, fed_ns;
     uint64_t lap;              /* of its tenant, in which it was last read */

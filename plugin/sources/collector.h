@@ -16,7 +16,8 @@ struct process {
     struct collector *collector;
     struct agent_source source;
     uint64_t start_ticks;
-    int pidfd; /* -1 on a kernel that has none; then /proc is polled */
+    bool owes_ring; /* it has been asked to send it */
+    int pidfd;      /* -1 on a kernel that has none; then /proc is polled */
     struct event *on_exit;
 };
 
@@ -52,8 +53,13 @@ int collector_watch(struct collector *collector, pid_t pid, struct process **pro
 /* If it was a trainer itself, that trainer ends here. */
 void collector_assign(struct collector *collector, struct process *process,
                       struct trainer *trainer);
+/* Counts, and logs, that a process of the trainer has a ring that the monitor cannot read. */
+void trainer_note_lost_ring(struct trainer *trainer, pid_t pid, const char *why);
 /* Stops watching it, as if it had exited. */
 void collector_drop(struct collector *collector, struct process *process);
+
+/* Has the timer run, which it does not while there is no process. */
+void collector_tick_soon(struct collector *collector);
 
 enum drain {
     DRAIN_ROUTINE,

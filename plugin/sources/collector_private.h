@@ -3,8 +3,6 @@
 
 #include "plugin/sources/collector.h"
 
-void collector_tick_soon(struct collector *collector);
-
 bool process_has_exited(const struct process *process);
 /* Leaves what its ring holds for the next monitor. */
 void process_remove(struct collector *collector, struct process *process);

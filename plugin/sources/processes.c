@@ -46,6 +46,16 @@ void process_remove(struct collector *collector, struct process *process)
     table_remove(&collector->processes, process);
 }
 
+void trainer_note_lost_ring(struct trainer *trainer, pid_t pid, const char *why)
+{
+    int64_t now_ns = monotonic_ns();
+
+    log_warning_for(trainer->registry->log, trainer->tenant->id,
+                    "pid %d gives no steps, markers or device records: %s", pid, why);
+    trainer->ringless = pid;
+    trainer_add_gap(trainer, "agent", 1, now_ns, now_ns);
+}
+
 void collector_drop(struct collector *collector, struct process *process)
 {
     struct trainer *trainer = process->source.trainer;
@@ -54,6 +64,8 @@ void collector_drop(struct collector *collector, struct process *process)
     if (trainer) {
         if (collector->before_exit)
             collector->before_exit(collector->before_exit_context);
+        if (process->owes_ring)
+            trainer_note_lost_ring(trainer, pid, "it ended before it had sent its ring");
         kernel_drain(&collector->kernel, false);
         agent_source_finish(&process->source, trainer->exit.pid == (uint32_t)pid
                                                   ? trainer->exit.end_ns

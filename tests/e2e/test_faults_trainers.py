@@ -167,7 +167,7 @@ def test_a_trainer_without_descriptors_runs_on_and_registers_once_it_has_some(ri
     hog.ask("work()")
     hog.stdin.close()
     assert hog.wait(PATIENCE) == 0
-    assert tally(rig.trace("--last", "1h")) == ({0: 100}, {})
+    assert tally(rig.trace("--last", "1h")) == (({0: 200}, {}) if spare else ({0: 100}, {0: 100}))
     monitor.assert_leaks_nothing()
 
 
