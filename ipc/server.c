@@ -156,17 +156,32 @@ void call_fail(const struct call *call, int code, const char *message)
     call_reply(call, RANKSCOPE__V1__RESPONSE__RESULT_ERROR, &error);
 }
 
+/* A REQ socket sends a request again, under the same id, if the reply is slow to come. */
+static bool is_resent(const struct call *call)
+{
+    struct connection *connection = call->connection;
+    const struct call last = connection->last_call;
+    bool is_same =
+        last.hops_size == call->hops_size && !memcmp(last.hops, call->hops, last.hops_size);
+
+    connection->numbers_calls |= last.hops_size && !is_same;
+    connection->last_call = *call;
+    return is_same && connection->numbers_calls;
+}
+
 static void dispatch(struct server *server, const struct call *call, const void *body, size_t size)
 {
     const Rankscope__V1__Request *request;
+    bool is_repeat = is_resent(call);
     struct arena arena;
 
     arena_init(&arena, REQUEST_ARENA_BYTES);
     request = arena_unpack(&arena, &rankscope__v1__request__descriptor, body, size);
-    if (request)
-        server->options.on_request(server->options.context, call, request);
-    else
+    /* The client takes only the first reply to a request, so a second page would be lost. */
+    if (!request)
         call_fail(call, -EINVAL, "the request is not a rankscope.v1.Request; see control.proto");
+    else if (!is_repeat || request->call_case != RANKSCOPE__V1__REQUEST__CALL_READ_TRACE)
+        server->options.on_request(server->options.context, call, request);
     arena_release(&arena);
 }
 

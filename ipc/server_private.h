@@ -25,6 +25,8 @@ struct connection {
     int64_t since_ns;     /* when it came, or once it has greeted, when its last I/O began */
     struct operation receive, send;
     bool greeted, broken;
+    struct call last_call;
+    bool numbers_calls; /* its requests have had different ids */
     struct buffer input;
     uint64_t to_discard; /* of a request that is too large */
     struct buffer sending, queued;

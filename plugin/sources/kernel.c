@@ -251,7 +251,8 @@ void kernel_follow_drivers(struct kernel_source *kernel)
     DL_FOREACH(kernel->registry->trainers, trainer) {
         const struct identity *identity = &trainer->identity;
 
-        if (trainer->lease == NO_LEASE)
+        /* A container may claim any device, and cannot otherwise see the host's threads. */
+        if (trainer->lease == NO_LEASE || !container_is_host(&trainer->container))
             continue;
         for (unsigned device = 0; trainer->device.used && device < RANKSCOPE_MAX_DEVICES; device++)
             if (!seen[device] && trainer->device.used >> device & 1)

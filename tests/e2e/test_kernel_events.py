@@ -315,6 +315,13 @@ def test_a_user_process_cannot_pass_for_a_driver_thread(rig):
     assert impostor.pid not in {r["pid"] for r in rig.trace("--duration", "300ms")}
 
 
+def test_a_container_gets_no_driver_thread_by_naming_a_device(rig):
+    monitor = rig.serve(bpf=True)
+    rig.trainer(SLEEPER, wrapper=["unshare", "--pid", "--fork"], env={"DEVICE_ID": "12"}).hear()
+    assert len(rig.ps()) == 1
+    assert bpftool("map", "dump", "id", maps_of(monitor)["kernel_filter_m"]) == []
+
+
 def test_driver_threads_go_to_who_uses_the_device_and_then_to_who_named_it(rig):
     names = maps_of(rig.serve("--device", "driver", bpf=True))["kernel_filter_m"]
 

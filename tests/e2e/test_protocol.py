@@ -10,6 +10,7 @@ from pathlib import Path
 import pynng
 import pytest
 
+from support.faults import pause
 from support.needs import ROOT, need_program
 from support.rig import script, steps, until
 from support.wire import GREETING, connect, read_to_end
@@ -31,6 +32,29 @@ def ask(rig, pb):
             return pb.control.Response.FromString(req.recv())
 
         yield ask
+
+
+def test_a_stock_client_that_resends_to_a_stopped_monitor_loses_no_page(rig, pb):
+    monitor = rig.serve()
+    rig.call(script("for n in range(20_000): rankscope.mark(f'{n:0100}')"))
+    with pynng.Req0(dial=f"ipc://{rig.socket}", resend_time=100, recv_timeout=60_000) as req:
+
+        def reply():
+            return pb.control.Response.FromString(req.recv())
+
+        req.send(pb.control.Request(start_trace={"last_ns": 10**12}).SerializeToString())
+        read = pb.control.Request(read_trace={"trace_id": reply().trace_started.trace_id})
+        pause(monitor)
+        req.send(read.SerializeToString())
+        time.sleep(1.5)
+        monitor.send_signal(signal.SIGCONT)
+        pages = [reply().trace_page]
+        while not pages[-1].last:
+            req.send(read.SerializeToString())
+            pages.append(reply().trace_page)
+    chunks = pb.trace.Trace.FromString(b"".join(page.data for page in pages)).chunks
+    assert len(pages) > 1
+    assert sum(len(chunk.activities) for chunk in chunks) == pages[-1].records
 
 
 def memory_kib(process, field):
