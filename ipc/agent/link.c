@@ -1,9 +1,8 @@
 /* The agent's thread, which finds a monitor, registers, and watches for it to go away. */
-#include "control.pb-c.h"
 #include "ipc/agent/live.h"
+#include "ipc/agent/request.h"
 #include "ipc/agent/writer.h"
 #include "ipc/handover.h"
-#include "proto/buffer.h"
 
 #include <poll.h>
 #include <stdio.h>
@@ -14,160 +13,7 @@
 #define BUSY_RETRY_NS (20 * MS_NS)
 #define EXIT_PATIENCE_NS SECOND_NS
 #define DEFERRED_RETRY_MS 200
-#define MAX_MESSAGE_BYTES 2048
 #define ARENA_BYTES (256 * KIB)
-
-/* With the lock held. A message is small enough that the socket takes all of it or none. */
-static int send_locked(const void *data, size_t size)
-{
-    if (!owned_fd_is_ours(&agent->socket) ||
-        send(agent->socket.number, data, size, MSG_NOSIGNAL | MSG_DONTWAIT) != (ssize_t)size)
-        return -ECONNRESET;
-    return 0;
-}
-
-static int send_request_locked(const Rankscope__V1__Request *request)
-{
-    uint8_t message[MAX_MESSAGE_BYTES] = {0};
-    uint8_t *hop = message + SP_HEAD_BYTES;
-    size_t size = SP_HOP_BYTES + rankscope__v1__request__pack(request, hop + SP_HOP_BYTES);
-
-    sp_put_head(message, size);
-    /* We wait for one call of a kind at a time, so the kind serves as the request's id. */
-    hop[0] = SP_LAST_HOP;
-    hop[3] = (uint8_t)request->call_case;
-    return send_locked(message, SP_HEAD_BYTES + size);
-}
-
-bool link_nudge(void)
-{
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
-    Rankscope__V1__Drain drain = RANKSCOPE__V1__DRAIN__INIT;
-    int saved = errno;
-
-    if (pthread_mutex_trylock(&agent->lock))
-        return false;
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DRAIN;
-    request.drain = &drain;
-    if (agent->may_nudge)
-        send_request_locked(&request);
-    pthread_mutex_unlock(&agent->lock);
-    errno = saved;
-    return true;
-}
-
-bool link_report_device(const struct live_status *status, uint64_t serial)
-{
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
-    Rankscope__V1__DeviceReport report = RANKSCOPE__V1__DEVICE_REPORT__INIT;
-
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DEVICE_REPORT;
-    request.device_report = &report;
-    report.serial = serial;
-    report.source = (Rankscope__V1__DeviceReport__Source)status->source;
-    report.state = (Rankscope__V1__DeviceReport__State)status->state;
-    report.reason = (char *)(status->state > LIVE_ON ? status->reason : "");
-    report.devices = status->devices;
-    return agent->may_nudge && !send_request_locked(&request);
-}
-
-/* False if a trainer's own thread, which stands in for ours, has waited long enough. */
-static bool await_bytes(void)
-{
-    struct pollfd socket = {.fd = agent->socket.number, .events = POLLIN};
-
-    if (load_acquire(&agent->lacks_thread))
-        return poll(&socket, 1, FIRST_CALL_PATIENCE_NS / MS_NS) > 0;
-    poll(&socket, 1, 1000);
-    pthread_mutex_lock(&agent->lock);
-    live_watch();
-    if (agent->share_result) {
-        ring_share();
-        if (!agent->share_result)
-            link_restart();
-    }
-    pthread_mutex_unlock(&agent->lock);
-    return true;
-}
-
-/* Waits for as long as the monitor lives, even stopped: one that dies closes the socket. */
-static int receive(void *data, size_t size)
-{
-    for (size_t got = 0; got < size;) {
-        ssize_t count;
-
-        if (!owned_fd_is_ours(&agent->socket))
-            return -ECONNRESET;
-        count = recv(agent->socket.number, (char *)data + got, size - got, MSG_DONTWAIT);
-        if (count > 0)
-            got += (size_t)count;
-        else if (!count || (errno != EAGAIN && errno != EINTR))
-            return -ECONNRESET;
-        else if (!await_bytes())
-            return -ETIMEDOUT;
-    }
-    return 0;
-}
-
-static int send_request(const Rankscope__V1__Request *request)
-{
-    int result;
-
-    pthread_mutex_lock(&agent->lock);
-    result = send_request_locked(request);
-    pthread_mutex_unlock(&agent->lock);
-    return result;
-}
-
-static int receive_response(const Rankscope__V1__Request *request, struct arena *arena,
-                            const Rankscope__V1__Response **response)
-{
-    uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
-    uint64_t size;
-
-    do {
-        int result = receive(head, sizeof(head));
-
-        if (result)
-            return result;
-        size = sp_get_head(head);
-        if (size < SP_HOP_BYTES || size > sizeof(body) || receive(body, size))
-            return -ECONNRESET;
-    } while (body[3] != (uint8_t)request->call_case);
-    arena_release(arena);
-    *response = arena_unpack(arena, &rankscope__v1__response__descriptor, body + SP_HOP_BYTES,
-                             size - SP_HOP_BYTES);
-    return *response ? 0 : -ECONNRESET;
-}
-
-static int call(const Rankscope__V1__Request *request, struct arena *arena,
-                const Rankscope__V1__Response **response)
-{
-    int result = send_request(request);
-
-    return result ? result : receive_response(request, arena, response);
-}
-
-/* The request goes first, so that a monitor that is slow to answer learns who has come and gone. */
-static int greet_and_call(const Rankscope__V1__Request *request, struct arena *arena,
-                          const Rankscope__V1__Response **response)
-{
-    char greeting[SP_GREETING_BYTES];
-    int result;
-
-    pthread_mutex_lock(&agent->lock);
-    result = send_locked(SP_REQ_GREETING, SP_GREETING_BYTES);
-    pthread_mutex_unlock(&agent->lock);
-    if (!result)
-        result = send_request(request);
-    if (!result)
-        result = receive(greeting, sizeof(greeting));
-    if (result)
-        return result;
-    if (memcmp(greeting, SP_REP_GREETING, sizeof(greeting)) != 0)
-        return -ECONNRESET;
-    return receive_response(request, arena, response);
-}
 
 static void describe(Rankscope__V1__Register *message, struct identity *identity)
 {
@@ -207,14 +53,14 @@ static int register_as(struct identity *identity, struct arena *arena, error_tex
     request.call_case = RANKSCOPE__V1__REQUEST__CALL_REGISTER_TRAINER;
     request.register_trainer = &message;
     describe(&message, identity);
-    result = greet_and_call(&request, arena, &response);
+    result = request_greet_and_call(&request, arena, &response);
     while (!result && response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {
         if (response->error->code != RANKSCOPE__V1__ERROR__CODE__TRY_AGAIN)
             return fail(error, -EPERM, "the monitor refused: %s", response->error->message);
         if (load_acquire(&agent->lacks_thread))
             return fail(error, -EAGAIN, "%s", response->error->message);
         poll(NULL, 0, DEFERRED_RETRY_MS);
-        result = call(&request, arena, &response);
+        result = request_call(&request, arena, &response);
     }
     if (result)
         return result;
@@ -236,7 +82,7 @@ static void poll_until_gone(struct arena *arena)
 
     request.call_case = RANKSCOPE__V1__REQUEST__CALL_POLL;
     request.poll = &message;
-    while (!call(&request, arena, &response) &&
+    while (!request_call(&request, arena, &response) &&
            response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_AGENT_STATE) {
         const Rankscope__V1__AgentState *state = response->agent_state;
 

@@ -140,5 +140,6 @@ void link_start(void);
 void link_restart(void);
 /* While the agent lacks its thread: tries again now and then, and registers with a new monitor. */
 void link_tend(void);
-/* Asks the monitor to read the ring now. False if the lock was taken, so that it could not. */
+
+/* request.c. Asks the monitor to read the ring now. False if the lock was taken. */
 bool link_nudge(void);
