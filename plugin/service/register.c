@@ -212,21 +212,16 @@ static int choose_trainer(struct service *service, const struct peer *peer,
     return result;
 }
 
-/* Taken before the reply, since it cannot be once the process has died. */
-static int take_ring(struct process *process, int ring_fd, bool *hand_over, error_text *error)
+/* Leaves `*fd` at -1 if the agent must hand it over. */
+static int copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error)
 {
-    int result,
-        fd = process->pidfd < 0 ? -1 : (int)syscall(SYS_pidfd_getfd, process->pidfd, ring_fd, 0);
-
-    if (fd < 0 && process->pidfd >= 0 && errno == EBADF)
+    if (process->pidfd < 0)
+        return 0;
+    *fd = (int)syscall(SYS_pidfd_getfd, process->pidfd, ring_fd, 0);
+    if (*fd < 0 && errno == EBADF)
         return fail(error, -EINVAL, "ring_fd %d is not open in process %d", ring_fd,
                     process->source.pid);
-    *hand_over = fd < 0;
-    if (fd < 0)
-        return 0;
-    result = agent_source_open(&process->source, fd, error);
-    close(fd);
-    return result;
+    return 0;
 }
 
 static void note_missing_ring(struct process *process, const Rankscope__V1__Register *request)
@@ -248,7 +243,8 @@ static int admit(struct service *service, const struct peer *peer,
                  error_text *error)
 {
     struct process *process = collector_find(service->collector, peer->pid);
-    bool is_new = !process, hand_over = false;
+    bool is_new = !process;
+    int ring_fd = -1;
     struct trainer *trainer = NULL;
     int result = process ? 0 : collector_watch(service->collector, peer->pid, &process, error);
 
@@ -256,6 +252,9 @@ static int admit(struct service *service, const struct peer *peer,
         return result;
     /* After the pidfd is open, so that what is checked is what is watched. */
     result = check_peer(service, peer, error);
+    /* First, since attaching the probes can take longer than a brief process lives. */
+    if (!result && request->ring_case)
+        result = copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
     if (!result && !is_new)
         collector_drain(service->collector, DRAIN_NOW);
     if (!result)
@@ -272,17 +271,19 @@ static int admit(struct service *service, const struct peer *peer,
         reply->worker = process->source.trainer->pid != peer->pid;
         process->source.trainer->is_attached &= reply->worker;
     }
-    if (!result && request->ring_case)
-        result = take_ring(process, (int)request->ring_fd, &hand_over, error);
+    if (!result && ring_fd >= 0)
+        result = agent_source_open(&process->source, ring_fd, error);
+    if (ring_fd >= 0)
+        close(ring_fd);
+    reply->hand_over_ring = request->ring_case && ring_fd < 0;
     if (!result) {
-        process->owes_ring = hand_over && !process->source.reader.ring;
+        process->owes_ring = reply->hand_over_ring && !process->source.reader.ring;
         note_missing_ring(process, request);
     }
     if (!result && request->ring_case && !reply->worker)
         devices_meet(service, process->source.trainer);
     if (result && is_new)
         collector_drop(service->collector, process);
-    reply->hand_over_ring = hand_over;
     return result;
 }
 
