@@ -156,6 +156,31 @@ void containers_release(struct containers *containers, const struct container *c
     table_remove(&containers->held, held);
 }
 
+/* Each network namespace has entries of its own in /proc, which anyone may look at. */
+static bool shares_our_network(pid_t pid)
+{
+    struct stat ours, theirs;
+    int fd = proc_open(pid, "net/unix", O_PATH);
+    bool shares = fd >= 0 && !fstat(fd, &theirs) && !stat("/proc/self/net/unix", &ours) &&
+                  theirs.st_ino == ours.st_ino;
+
+    if (fd >= 0)
+        close(fd);
+    return shares;
+}
+
+bool containers_may_share_our_network(void)
+{
+    struct buffer pids = {0};
+    bool may_share = proc_hides_others_from(getpid());
+
+    proc_list(0, &pids);
+    BUFFER_EACH(const pid_t, pid, &pids)
+        may_share = may_share || (!looks_like_host(*pid) && shares_our_network(*pid));
+    buffer_free(&pids);
+    return may_share;
+}
+
 bool container_has_process(const struct container *container, pid_t pid)
 {
     int fd = open_container(pid);

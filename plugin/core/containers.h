@@ -23,5 +23,7 @@ struct container containers_hold(struct containers *containers, pid_t pid, uid_t
 void containers_hold_again(struct containers *containers, const struct container *container);
 void containers_release(struct containers *containers, const struct container *container);
 
+/* Whether a process in any container has the monitor's network. It reads all of /proc. */
+bool containers_may_share_our_network(void);
 /* The container must be held, and must not be the host. */
 bool container_has_process(const struct container *container, pid_t pid);

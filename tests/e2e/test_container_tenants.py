@@ -202,3 +202,11 @@ def test_a_monitor_that_cannot_tell_containers_apart_shows_them_nothing(rig):
     assert [host.train("host"), box.train("box")] == [True, True]
     assert host.jobs() == jobs(rig) == ["box", "host"]
     assert "cannot tell which container" in box.cli("ps")
+
+
+def test_dyno_is_not_taken_for_root_by_a_monitor_that_cannot_find_its_process(rig):
+    rig.env["KINETO_IPC_SOCKET_DIR"] = str(rig.folder)
+    monitor = rig.serve("--dynolog=0", **as_user(ALICE))
+    port = int(re.search(r"answered on port (\d+)", monitor.log())[1])
+    reply = Box(rig).ask(f"gputrace({port}, '{rig.path('.json')}')")
+    assert "does not say whose connection this is" in reply["reason"]

@@ -143,7 +143,9 @@ static void identify_caller(struct rpc_call *call)
     struct rpc_caller *caller = &call->caller;
 
     caller->peer = call->tcp.peer;
-    if (!call->identified) {
+    if (call->tcp.is_on_host) {
+        caller->is_known = true;
+    } else if (!call->identified) {
         caller->peer.container =
             containers_hold(&service->registry->containers, caller->peer.pid, caller->peer.uid);
         caller->is_known = caller->peer.container.serial != UNKNOWN_CONTAINER;

@@ -2,6 +2,7 @@
 #include "plugin/frontends/dynolog/tcp_peer.h"
 
 #include "plugin/core/config.h"
+#include "plugin/core/containers.h"
 #include "plugin/core/proc.h"
 
 #include <ifaddrs.h>
@@ -118,7 +119,8 @@ int tcp_peer_identify(int fd, struct tcp_peer *peer)
     /* A socket that has been closed has no inode, and reads as root's. */
     if (!found.idiag_inode)
         return -ENOTCONN;
-    *peer = (struct tcp_peer){{.uid = found.idiag_uid, .gid = NO_GROUP}, found.idiag_inode};
+    *peer = (struct tcp_peer){.peer = {.uid = found.idiag_uid, .gid = NO_GROUP},
+                              .inode = found.idiag_inode};
     return 0;
 }
 
@@ -141,4 +143,5 @@ void tcp_peer_find_process(void *tcp_peer)
             wanted->peer = (struct peer){.pid = pid, .uid = uid, .gid = gid};
     }
     buffer_free(&pids);
+    wanted->is_on_host = !wanted->peer.pid && !containers_may_share_our_network();
 }

@@ -5,7 +5,8 @@
 
 struct tcp_peer {
     struct peer peer;
-    uint32_t inode; /* of its socket */
+    uint32_t inode;  /* of its socket */
+    bool is_on_host; /* its process was not found, but can be in no container */
 };
 
 /* Gives the uid. -EREMOTE: not of this network namespace. Else it has gone, or cannot be told. */
