@@ -11,6 +11,10 @@
 
 /* What has not been committed is in memory. */
 #define MAX_UNCOMMITTED 50000
+#define MAX_UNWRITTEN_BYTES (64 * (long)KIB)
+#define JOURNAL_SUFFIX "-journal"
+/* In SQLite's file format, the byte that a writer locks for as long as it has a journal. */
+#define RESERVED_LOCK_BYTE 0x40000001
 
 static const struct scribe_order *order;
 static struct msmonitor_rule rule;
@@ -19,12 +23,18 @@ static struct msmonitor_name name; /* of the latest file */
 static int64_t named_ms;
 static uint64_t devices, left_out;
 
+/* Lines gather in `file`, which is in memory, so that each write ends with a whole line. */
 static FILE *file;
+static char *unwritten;
+static size_t unwritten_bytes;
+static int lines_fd;
+static off_t written_bytes;
 static uint32_t lines;
 static struct buffer
     kept; /* of int64_t: the times in the names of the files, if they are limited */
 
 static struct msmonitor_db *db;
+static char db_path[64], journal_name[sizeof(name.text) + sizeof(JOURNAL_SUFFIX)];
 static uint32_t uncommitted;
 static int64_t uncommitted_since_ns;
 
@@ -49,30 +59,50 @@ static int check_write(int result, error_text *error)
 
 static int flush_lines(error_text *error)
 {
-    return check_write(fflush(file) || ferror(file) ? -(errno ?: EIO) : 0, error);
+    if (fflush(file) || ferror(file))
+        return fail_memory(error);
+    for (size_t done = 0; done < unwritten_bytes;) {
+        ssize_t size = write(lines_fd, unwritten + done, unwritten_bytes - done);
+
+        if (size < 0) {
+            int result = -errno;
+            const char *line_end = memrchr(unwritten, '\n', done);
+
+            written_bytes += line_end ? line_end + 1 - unwritten : 0;
+            (void)!ftruncate(lines_fd, written_bytes);
+            return check_write(result, error);
+        }
+        done += (size_t)size;
+    }
+    written_bytes += (off_t)unwritten_bytes;
+    rewind(file);
+    return 0;
 }
 
 static int close_lines(error_text *error)
 {
     int result = flush_lines(error);
 
-    return result ?: check_write(fclose(file) ? -errno : 0, error);
+    if (result)
+        return result;
+    return check_write(close(lines_fd) ? -errno : 0, error);
 }
 
 static int open_lines(error_text *error)
 {
     uint32_t limit = order->msmonitor.kept_files;
-    int fd;
 
     if (limit && BUFFER_COUNT(&kept, int64_t) >= limit) {
         unlinkat(folder.fd, name_at(*(int64_t *)kept.data).text, 0);
         buffer_drop_front(&kept, sizeof(int64_t));
     }
-    fd = create_next(error);
-    if (fd < 0)
-        return fd;
+    lines_fd = create_next(error);
+    if (lines_fd < 0)
+        return lines_fd;
     lines = 0;
-    file = fdopen(fd, "w");
+    written_bytes = 0;
+    if (!file)
+        file = open_memstream(&unwritten, &unwritten_bytes);
     return file && (!limit || buffer_append(&kept, &named_ms, sizeof(named_ms)))
                ? 0
                : fail_memory(error);
@@ -80,8 +110,15 @@ static int open_lines(error_text *error)
 
 static int begin_line(error_text *error)
 {
-    int result = lines < order->msmonitor.lines_a_file ? 0 : close_lines(error) ?: open_lines(error);
+    int result = 0;
 
+    if (lines >= order->msmonitor.lines_a_file) {
+        result = close_lines(error);
+        if (!result)
+            result = open_lines(error);
+    } else if (ftell(file) >= MAX_UNWRITTEN_BYTES) {
+        result = flush_lines(error);
+    }
     lines++;
     return result;
 }
@@ -92,30 +129,68 @@ static int keep_path(sqlite3_vfs *vfs, const char *path, int size, char *out)
     return SQLITE_OK;
 }
 
-static int open_following(const char *path, int flags, int mode)
+static bool is_journal(const char *path)
 {
+    size_t length = strlen(db_path);
+
+    return strncmp(path, db_path, length) == 0 && strcmp(path + length, JOURNAL_SUFFIX) == 0;
+}
+
+/* The journal is always a new file. SQLite gives it the mode of the database. */
+static int open_for_sqlite(const char *path, int flags, int mode)
+{
+    if (is_journal(path))
+        return openat(folder.fd, journal_name, O_RDWR | O_CREAT | O_EXCL | O_NOFOLLOW, mode);
     return open(path, flags & ~O_NOFOLLOW, mode);
+}
+
+static int unlink_for_sqlite(const char *path)
+{
+    return is_journal(path) ? unlinkat(folder.fd, journal_name, 0) : unlink(path);
+}
+
+static int open_folder_for_sqlite(const char *path, int *fd)
+{
+    *fd = openat(folder.fd, ".", O_RDONLY | O_DIRECTORY);
+    return *fd < 0 ? SQLITE_CANTOPEN : SQLITE_OK;
+}
+
+/*
+ * Without this lock, a reader would take the journal for a dead writer's, and roll back a commit
+ * that is under way. No other lock is taken, so no reader can hold up a commit. It fails on some
+ * clusters' file systems, as do the readers' locks.
+ */
+static void mark_as_being_written(int fd)
+{
+    struct flock lock = {
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = RESERVED_LOCK_BYTE, .l_len = 1};
+
+    fcntl(fd, F_OFD_SETLK, &lock);
 }
 
 /*
  * SQLite takes only a path, and would look that up anew in the monitor's view of the file system.
- * This has it open /proc/self/fd/N as it stands. Locks fail on some clusters' file systems.
+ * This has it open /proc/self/fd/N as it stands, and keep the journal in the folder.
  */
 static int open_database(error_text *error)
 {
     static sqlite3_vfs vfs;
     int fd = create_next(error);
-    char path[64];
 
     if (fd < 0)
         return fd;
+    mark_as_being_written(fd);
     vfs = *sqlite3_vfs_find("unix-none");
     vfs.zName = "descriptor";
     vfs.xFullPathname = keep_path;
-    vfs.xSetSystemCall(&vfs, "open", (sqlite3_syscall_ptr)open_following);
+    vfs.xSetSystemCall(&vfs, "open", (sqlite3_syscall_ptr)open_for_sqlite);
+    vfs.xSetSystemCall(&vfs, "unlink", (sqlite3_syscall_ptr)unlink_for_sqlite);
+    vfs.xSetSystemCall(&vfs, "openDirectory", (sqlite3_syscall_ptr)open_folder_for_sqlite);
     sqlite3_vfs_register(&vfs, true);
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-    return check_write(msmonitor_db_open(&db, path, order->host, order->rank, order->pid), error);
+    snprintf(db_path, sizeof(db_path), "/proc/self/fd/%d", fd);
+    snprintf(journal_name, sizeof(journal_name), "%s" JOURNAL_SUFFIX, name.text);
+    return check_write(msmonitor_db_open(&db, db_path, order->host, order->rank, order->pid),
+                       error);
 }
 
 static int commit(error_text *error)
@@ -127,6 +202,8 @@ static int commit(error_text *error)
 static void remove_file(void)
 {
     unlinkat(folder.fd, name.text, 0);
+    if (db)
+        unlinkat(folder.fd, journal_name, 0);
 }
 
 static int open_files(int root_fd, const struct scribe_order *given, struct scribe_report *report)

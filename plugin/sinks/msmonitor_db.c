@@ -17,9 +17,12 @@
     add_row(db, statement, (const int64_t[]){__VA_ARGS__},                                         \
             COUNT_OF(((const int64_t[]){__VA_ARGS__})))
 
-/* Nothing reaches the file between commits, so a writer that is killed leaves a sound one. */
+/*
+ * Nothing reaches the file between commits. If the writer is killed during one, the next to open
+ * the file rolls it back from the journal. With syncs on, the journal is "hot" only then.
+ */
 static const char schema[] =
-    "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF; BEGIN;"
+    "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL; PRAGMA cache_spill = OFF; BEGIN;"
     "CREATE TABLE STRING_IDS (id INTEGER PRIMARY KEY, value TEXT UNIQUE);"
     "CREATE TABLE SESSION_TIME_INFO (startTimeNs INTEGER, endTimeNs INTEGER);"
     "CREATE TABLE META_DATA (name TEXT, value TEXT);"
