@@ -207,19 +207,29 @@ static bool note_incomplete(struct verdict *verdict, const struct survey *survey
     return count;
 }
 
+/* The count alone would let a doubled row stand in for a missing one. */
+static bool has_all_ranks(const struct surveyed_step *step, uint64_t ranks, uint64_t rank_sum)
+{
+    return step->rows == ranks ? step->rank_sum == rank_sum : step->rows > ranks;
+}
+
 /* A monitor that was away, or whose spool ran over, leaves a hole that no row speaks of. */
 static bool note_holes(struct verdict *verdict, const struct survey *survey,
                        const struct judged_job *job)
 {
-    uint64_t ranks = 0, first_whole = UINT64_MAX, leading = 0, holes = 0;
+    uint64_t ranks = 0, rank_sum = 0, first_whole = UINT64_MAX, leading = 0, holes = 0;
 
     TABLE_EACH(surveyed_rank, rank, &survey->ranks)
-        ranks += rank_is_compared(rank);
+        if (rank_is_compared(rank)) {
+            ranks++;
+            rank_sum += rank->rank;
+        }
     TABLE_EACH(surveyed_step, step, &survey->steps)
-        first_whole = step->rows >= ranks ? MIN(first_whole, step->number) : first_whole;
+        if (has_all_ranks(step, ranks, rank_sum))
+            first_whole = MIN(first_whole, step->number);
     TABLE_EACH(surveyed_step, step, &survey->steps) {
         leading += step->number < first_whole;
-        holes += step->number > first_whole && step->rows < ranks;
+        holes += step->number > first_whole && !has_all_ranks(step, ranks, rank_sum);
     }
     /* As in a trace, the ranks' records may begin a little apart. */
     holes += leading > 2 + table_count(&survey->steps) / 10 ? leading : 0;
@@ -256,14 +266,42 @@ static void allow_for_the_rest(struct verdict *verdict, const struct survey *sur
     verdict_sort(verdict);
 }
 
-/* The ranks that were compared and not read count as present, so the sample's world lacks them. */
+/* Nothing in the rows says which process belongs to which job, so none is judged. */
+static void note_clashes(struct verdict *verdict, const struct survey *survey)
+{
+    struct buffer hosts = {0}, ranks = {0};
+
+    BUFFER_EACH(const struct rank_clash, clash, &survey->clashes) {
+        const char *names[] = {clash->hosts[0], clash->hosts[1]};
+
+        verdict_append(verdict, &hosts, names, sizeof(names));
+        verdict_append(verdict, &ranks, &clash->rank, sizeof(clash->rank));
+    }
+    verdict->outcome = OUTCOME_INSUFFICIENT;
+    verdict_note(
+        verdict, NULL,
+        "two jobs named %s ran at the same time, and their rows cannot be told apart; give "
+        "each its own RANKSCOPE_JOB, or choose a later time with --last",
+        survey->job);
+    note_nodes(verdict, NULL, &hosts, &ranks, "two processes made steps as one rank on");
+}
+
+/*
+ * The ranks that were compared and not read count as present, so the sample's world lacks them.
+ * All get the highest of the nodes' attempts, since they are one run.
+ */
 static void hand_over_accounts(struct verdict *verdict, const struct survey *survey)
 {
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    uint32_t attempt = 0;
+
+    TABLE_EACH(surveyed_rank, rank, &survey->ranks) {
         verdict->unread_count += rank_has_data(rank) && !rank->is_chosen;
+        attempt = MAX(attempt, rank->attempt);
+    }
     TABLE_EACH(surveyed_rank, rank, &survey->ranks) {
         if (!rank->account)
             continue;
+        rank->account->trainer.attempt = attempt;
         rank->account->trainer.world_size = survey->world_size - verdict->unread_count;
         if (!buffer_append(&verdict->accounts, &rank->account, sizeof(void *))) {
             verdict->is_out_of_memory = true;
@@ -282,10 +320,12 @@ int fleet_judge(struct verdict *verdict, struct clickhouse *server,
     int result = survey_take(&survey, error);
 
     *verdict = (struct verdict){0};
-    if (!result)
+    if (!result && !survey.clashes.size)
         result = sample_choose(&survey) ? survey_fetch(&survey, error) : fail_memory(error);
     hand_over_accounts(verdict, &survey);
-    if (!result && !verdict->accounts.size) {
+    if (!result && survey.clashes.size) {
+        note_clashes(verdict, &survey);
+    } else if (!result && !verdict->accounts.size) {
         verdict->outcome = OUTCOME_INSUFFICIENT;
         verdict_note(verdict, NULL,
                      "the database has no rows of job %s; check the name, and the monitors' logs",

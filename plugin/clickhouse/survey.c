@@ -1,6 +1,7 @@
 /*
  * The queries, in SQL that ClickHouse 18.16 and today's both take. Ranks are lined up by step
- * numbers. A time is only ever compared with another of the same host.
+ * numbers. A time is only ever compared with another of the same host, except to tell runs apart.
+ * The attempt tells one process from another, but not one run: each node counts its own restarts.
  */
 #include "plugin/clickhouse/survey.h"
 
@@ -12,7 +13,7 @@
 #define DEFAULT_STEPS 1000
 #define MAX_RANKS (1 << 20)
 #define MAX_REPLY_BYTES (1024 * MIB)
-/* A few ranks, on several nodes, tell cheaply which attempt is the latest. */
+/* A few ranks, on several nodes, tell cheaply which run is the latest. */
 #define SCOUTS " AND rank IN (0, 1, 8, 16, 32, 64, 256, 1024, 4096)"
 
 typedef void (*row_fn)(struct survey *survey, struct codec *in, void *context);
@@ -42,37 +43,50 @@ static int ask(struct survey *survey, struct buffer *sql, bool fits, row_fn on_r
     return result;
 }
 
-static void take_attempt(struct survey *survey, struct codec *in, void *context)
+static void take_run(struct survey *survey, struct codec *in, void *context)
 {
     struct reference *reference = context;
-    uint32_t uid, attempt;
+    uint32_t uid, world_size;
 
     CODEC_NUMBER(in, NULL, uid);
-    CODEC_NUMBER(in, NULL, attempt);
+    CODEC_NUMBER(in, NULL, reference->attempt);
     CODEC_NUMBER(in, NULL, reference->rank);
     CODEC_NUMBER(in, NULL, reference->pid);
+    CODEC_TEXT(in, NULL, reference->host);
+    CODEC_NUMBER(in, NULL, world_size);
     CODEC_NUMBER(in, NULL, survey->latest_ns);
     in->has_failed |= survey->latest_ns < 0 || survey->latest_ns > MAX_TIME_NS ||
                       !sql_printf(&survey->where, "job = ") ||
                       !sql_quote(&survey->where, survey->job) ||
-                      !sql_printf(&survey->where, " AND uid = %u AND attempt = %u", uid, attempt);
+                      !sql_printf(&survey->where, " AND uid = %u", uid);
+    if (world_size > reference->rank)
+        in->has_failed |= !sql_printf(&survey->where, " AND world_size IN (0, %u)", world_size);
 }
 
-static int find_attempt(struct survey *survey, const char *among, struct reference *reference,
-                        error_text *error)
+static int find_run(struct survey *survey, const char *among, struct reference *reference,
+                    error_text *error)
 {
     struct buffer sql = {0};
-    bool fits = sql_printf(&sql, "SELECT uid, attempt, rank, process, latest FROM (");
+    bool fits = sql_printf(&sql, "SELECT uid, attempt, rank, process, node, size, latest FROM (");
 
     for (int i = 0; i < 2; i++)
         fits &= sql_printf(&sql,
                            "%sSELECT uid, attempt, rank, argMax(pid, start_ns) AS process, "
+                           "argMax(host, start_ns) AS node, argMax(world_size, start_ns) AS size, "
                            "max(start_ns) AS latest FROM %s WHERE job = ",
                            i ? " UNION ALL " : "", i ? "standstills" : "steps") &&
                 sql_quote(&sql, survey->job) &&
                 sql_printf(&sql, "%s GROUP BY uid, attempt, rank", among);
-    return ask(survey, &sql, fits && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"),
-               take_attempt, reference, error);
+    return ask(survey, &sql, fits && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"), take_run,
+               reference, error);
+}
+
+/* Appends the condition for the rows of the reference's process, among those of its rank. */
+static bool put_process(struct buffer *sql, const struct reference *reference)
+{
+    return sql_printf(sql, "pid = %u AND attempt = %u AND host = ", reference->pid,
+                      reference->attempt) &&
+           sql_quote(sql, reference->host);
 }
 
 static void take_reference_step(struct survey *survey, struct codec *in, void *context)
@@ -92,10 +106,10 @@ static int find_window(struct survey *survey, struct reference *reference, error
 {
     struct buffer sql = {0};
     bool fits =
-        sql_printf(&sql,
-                   "SELECT step, start_ns, wall_ns FROM steps WHERE %s AND rank = %u AND pid = %u "
-                   "AND start_ns >= %" PRId64 " ORDER BY start_ns DESC LIMIT %d",
-                   TEXT(survey->where), reference->rank, reference->pid,
+        sql_printf(&sql, "SELECT step, start_ns, wall_ns FROM steps WHERE %s AND rank = %u AND ",
+                   TEXT(survey->where), reference->rank) &&
+        put_process(&sql, reference) &&
+        sql_printf(&sql, " AND start_ns >= %" PRId64 " ORDER BY start_ns DESC LIMIT %d",
                    survey->last_ns ? survey->latest_ns - survey->last_ns : 0,
                    survey->last_ns ? MAX_STEPS : DEFAULT_STEPS);
     int result = ask(survey, &sql, fits, take_reference_step, reference, error);
@@ -112,40 +126,71 @@ static int find_window(struct survey *survey, struct reference *reference, error
     return result;
 }
 
-/* NULL if the rank has a later process. A rank that is run again keeps its job and attempt. */
-static struct surveyed_rank *take_rank(struct survey *survey, struct codec *in, int64_t *start_ns)
+static struct surveyed_rank read_process(struct codec *in)
 {
-    struct surveyed_rank given = {0}, *rank;
-    uint32_t world_size;
+    struct surveyed_rank process = {0};
 
-    CODEC_NUMBER(in, NULL, given.rank);
-    CODEC_NUMBER(in, NULL, given.pid);
-    CODEC_TEXT(in, NULL, given.host);
-    CODEC_NUMBER(in, NULL, world_size);
-    CODEC_NUMBER(in, NULL, *start_ns);
-    rank = *start_ns >= 0 && *start_ns <= MAX_TIME_NS && given.rank < MAX_RANKS
-               ? table_get(&survey->ranks, &given.rank, sizeof(given.rank), sizeof(*rank), SIZE_MAX)
-               : NULL;
+    CODEC_NUMBER(in, NULL, process.rank);
+    CODEC_NUMBER(in, NULL, process.pid);
+    CODEC_NUMBER(in, NULL, process.attempt);
+    CODEC_TEXT(in, NULL, process.host);
+    CODEC_NUMBER(in, NULL, process.world_size);
+    CODEC_NUMBER(in, NULL, process.seen_ns);
+    return process;
+}
+
+static bool is_same_process(const struct surveyed_rank *a, const struct surveyed_rank *b)
+{
+    return a->pid == b->pid && a->attempt == b->attempt && strcmp(a->host, b->host) == 0;
+}
+
+/* NULL if the rank has a later process. */
+static struct surveyed_rank *take_rank(struct survey *survey, struct codec *in,
+                                       struct surveyed_rank given)
+{
+    struct surveyed_rank *rank = NULL;
+
+    if (given.seen_ns >= 0 && given.seen_ns <= MAX_TIME_NS && given.rank < MAX_RANKS)
+        rank = table_get(&survey->ranks, &given.rank, sizeof(given.rank), sizeof(*rank), SIZE_MAX);
     in->has_failed |= !rank;
-    if (!rank || *start_ns < rank->seen_ns)
+    if (!rank || given.seen_ns < rank->seen_ns)
         return NULL;
     given.entry = rank->entry;
-    if (rank->pid != given.pid)
+    if (!is_same_process(rank, &given))
         *rank = given;
-    rank->seen_ns = *start_ns;
-    rank->world_size = MIN(world_size, MAX_RANKS);
+    rank->seen_ns = given.seen_ns;
+    rank->world_size = MIN(given.world_size, MAX_RANKS);
     return rank;
+}
+
+/* Notes if its rank has another process that made steps beside it, in the window. */
+static bool check_clash(struct survey *survey, const struct surveyed_rank *given)
+{
+    const struct surveyed_rank *known = table_find(&survey->ranks, &given->rank, sizeof(uint32_t));
+    struct rank_clash clash = {.rank = given->rank};
+
+    if (!known || !known->has_steps || is_same_process(known, given))
+        return true;
+    if (given->first_start_ns >= known->last_start_ns || known->first_start_ns >= given->seen_ns)
+        return true;
+    if (MIN(given->seen_ns, known->last_start_ns) < survey->from_ns)
+        return true;
+    memcpy(clash.hosts[0], known->host, sizeof(known->host));
+    memcpy(clash.hosts[1], given->host, sizeof(given->host));
+    return buffer_append(&survey->clashes, &clash, sizeof(clash));
 }
 
 static void take_stepping_rank(struct survey *survey, struct codec *in, void *context)
 {
-    struct surveyed_rank spare, *rank;
-    int64_t start_ns;
+    struct surveyed_rank given = read_process(in), *rank;
 
-    rank = take_rank(survey, in, &start_ns);
-    rank = rank ? rank : &spare;
+    CODEC_NUMBER(in, NULL, given.first_start_ns);
+    in->has_failed |= !check_clash(survey, &given);
+    rank = take_rank(survey, in, given);
+    rank = rank ? rank : &given;
     rank->has_steps = true;
-    rank->last_start_ns = start_ns;
+    rank->first_start_ns = given.first_start_ns;
+    rank->last_start_ns = given.seen_ns;
     CODEC_NUMBER(in, NULL, rank->last_step);
     CODEC_NUMBER(in, NULL, rank->busy_ns);
     CODEC_NUMBER(in, NULL, rank->stall_ns);
@@ -155,11 +200,9 @@ static void take_stepping_rank(struct survey *survey, struct codec *in, void *co
 
 static void take_standing_rank(struct survey *survey, struct codec *in, void *context)
 {
-    struct surveyed_rank spare, *rank;
-    int64_t start_ns;
+    struct surveyed_rank given = read_process(in), *rank = take_rank(survey, in, given);
 
-    rank = take_rank(survey, in, &start_ns);
-    rank = rank && start_ns > rank->last_start_ns ? rank : &spare;
+    rank = rank && given.seen_ns > rank->last_start_ns ? rank : &given;
     CODEC_TEXT(in, NULL, rank->state);
     CODEC_NUMBER(in, NULL, rank->still_step);
     CODEC_NUMBER(in, NULL, rank->progress);
@@ -169,8 +212,8 @@ static void take_standing_rank(struct survey *survey, struct codec *in, void *co
 static int find_ranks(struct survey *survey, const char *among, error_text *error)
 {
     static const char *const columns[] = {
-        ("argMax(step, start_ns), avg(busy_ns), avg(stall_ns), avg(running_ns), avg(arrival_ns) "
-         "FROM steps"),
+        ("min(start_ns), argMax(step, start_ns), avg(busy_ns), avg(stall_ns), avg(running_ns), "
+         "avg(arrival_ns) FROM steps"),
         ("argMax(state, start_ns + wall_ns), argMax(step, start_ns + wall_ns), "
          "argMax(arraySum(collective_last_seqs), start_ns + wall_ns), argMax(wall_ns, start_ns + "
          "wall_ns) FROM standstills"),
@@ -179,10 +222,11 @@ static int find_ranks(struct survey *survey, const char *among, error_text *erro
 
     for (int i = 0; i < 2 && !result; i++) {
         struct buffer sql = {0};
-        bool fits = sql_printf(&sql,
-                               "SELECT rank, pid, any(host), any(world_size), max(start_ns), %s "
-                               "WHERE %s AND %s GROUP BY rank, pid",
-                               columns[i], TEXT(survey->where), among);
+        bool fits =
+            sql_printf(&sql,
+                       "SELECT rank, pid, attempt, host, max(world_size), max(start_ns), %s "
+                       "WHERE %s AND %s GROUP BY rank, pid, attempt, host",
+                       columns[i], TEXT(survey->where), among);
 
         result = ask(survey, &sql, fits, i ? take_standing_rank : take_stepping_rank, NULL, error);
     }
@@ -241,26 +285,50 @@ static void take_runs(struct survey *survey, struct codec *in, void *context)
     CODEC_NUMBER(in, NULL, times_ns[1]);
 }
 
-/* A rank whose rows end when the reference's earlier process's did has none of the latest run. */
+/*
+ * Whether the rank's rows are from before the reference's process, which began at `began_ns`.
+ * `ended_ns` is when its process before that ended, or 0. As the clocks may differ, it takes more
+ * than that the rows end early.
+ */
+static bool is_of_earlier_run(const struct survey *survey, const struct surveyed_rank *latest,
+                              const struct surveyed_rank *rank, int64_t ended_ns, int64_t began_ns)
+{
+    int64_t after_end_ns = rank->seen_ns - ended_ns;
+
+    if (rank->seen_ns >= began_ns)
+        return false;
+    if (ended_ns > 0 && llabs(after_end_ns) < USUAL_SKEW_NS &&
+        after_end_ns < began_ns - rank->seen_ns)
+        return true;
+    if (!latest || rank->attempt == latest->attempt)
+        return false;
+    if (!rank_has_ended(rank))
+        return rank->has_steps && rank->last_step < survey->first_step;
+    /* Had it ended beside the reference, that would stand still within a step of it. */
+    if (!*latest->state)
+        return true;
+    return rank->still_step + 1 < latest->still_step || rank->still_step > latest->still_step + 1;
+}
+
+/* Leaves out the ranks that have no rows of the latest run. */
 static int drop_earlier_run(struct survey *survey, const struct reference *reference,
                             error_text *error)
 {
+    const struct surveyed_rank *latest =
+        table_find(&survey->ranks, &reference->rank, sizeof(uint32_t));
     struct buffer sql = {0};
-    int64_t times_ns[2] = {0}, ended_ns, began_ns;
-    bool fits = sql_printf(&sql,
-                           "SELECT maxIf(start_ns, pid != %u), minIf(start_ns, pid = %u) FROM "
-                           "(SELECT pid, start_ns FROM steps WHERE %s AND rank = %u UNION ALL "
-                           "SELECT pid, start_ns FROM standstills WHERE %s AND rank = %u)",
-                           reference->pid, reference->pid, TEXT(survey->where), reference->rank,
-                           TEXT(survey->where), reference->rank);
-    int result = ask(survey, &sql, fits, take_runs, times_ns, error);
+    int64_t times_ns[2] = {0};
+    bool fits = sql_printf(&sql, "SELECT maxIf(start_ns, NOT own), minIf(start_ns, own) FROM (");
+    int result;
 
-    ended_ns = times_ns[0];
-    began_ns = times_ns[1];
+    for (int i = 0; i < 2; i++)
+        fits &= sql_printf(&sql, "%sSELECT start_ns, ", i ? " UNION ALL " : "") &&
+                put_process(&sql, reference) &&
+                sql_printf(&sql, " AS own FROM %s WHERE %s AND rank = %u",
+                           i ? "standstills" : "steps", TEXT(survey->where), reference->rank);
+    result = ask(survey, &sql, fits && sql_printf(&sql, ")"), take_runs, times_ns, error);
     TABLE_EACH(surveyed_rank, rank, &survey->ranks)
-        if (ended_ns > 0 && rank->seen_ns < began_ns && rank->seen_ns - ended_ns < USUAL_SKEW_NS &&
-            ended_ns - rank->seen_ns < USUAL_SKEW_NS &&
-            rank->seen_ns - ended_ns < began_ns - rank->seen_ns)
+        if (rank != latest && is_of_earlier_run(survey, latest, rank, times_ns[0], times_ns[1]))
             table_remove(&survey->ranks, rank);
     find_world(survey, reference);
     return result;
@@ -287,6 +355,7 @@ static void take_step(struct survey *survey, struct codec *in, void *context)
         return;
     step->number = number;
     CODEC_NUMBER(in, NULL, step->rows);
+    CODEC_NUMBER(in, NULL, step->rank_sum);
     CODEC_NUMBER(in, NULL, step->incomplete);
     CODEC_NUMBER(in, NULL, step->mean_busy_ns);
     CODEC_NUMBER(in, NULL, step->most_busy_ns);
@@ -299,11 +368,12 @@ static int compare_ranks(struct survey *survey, error_text *error)
 {
     struct buffer sql = {0};
     bool fits =
-        sql_printf(&sql,
-                   "SELECT step, count(), countIf(bitAnd(flags, %d) != 0), avg(busy_ns), "
-                   "toFloat64(max(busy_ns)), argMax(rank, busy_ns), "
-                   "toFloat64(argMax(stall_ns, busy_ns)), argMax(stall_cause, busy_ns) FROM steps",
-                   ROW_IS_UNSOUND | ROW_HAS_GAP | ROW_LACKS_SCHEDULER | ROW_LACKS_MEMORY) &&
+        sql_printf(
+            &sql,
+            "SELECT step, count(), sum(rank), countIf(bitAnd(flags, %d) != 0), avg(busy_ns), "
+            "toFloat64(max(busy_ns)), argMax(rank, busy_ns), "
+            "toFloat64(argMax(stall_ns, busy_ns)), argMax(stall_cause, busy_ns) FROM steps",
+            ROW_IS_UNSOUND | ROW_HAS_GAP | ROW_LACKS_SCHEDULER | ROW_LACKS_MEMORY) &&
         put_window(survey, &sql) && sql_printf(&sql, " GROUP BY step");
 
     return ask(survey, &sql, fits, take_step, NULL, error);
@@ -335,8 +405,10 @@ static bool replace_reference(struct survey *survey, struct reference *reference
         return false;
     reference->rank = latest->rank;
     reference->pid = latest->pid;
+    reference->attempt = latest->attempt;
+    memcpy(reference->host, latest->host, sizeof(reference->host));
     survey->latest_ns = latest->seen_ns;
-    reference->steps.size = survey->lap.size = 0;
+    reference->steps.size = survey->lap.size = survey->clashes.size = 0;
     table_clear(&survey->ranks);
     return true;
 }
@@ -344,10 +416,10 @@ static bool replace_reference(struct survey *survey, struct reference *reference
 int survey_take(struct survey *survey, error_text *error)
 {
     struct reference reference = {0};
-    int result = find_attempt(survey, SCOUTS, &reference, error);
+    int result = find_run(survey, SCOUTS, &reference, error);
 
     if (!result && !survey->where.size)
-        result = find_attempt(survey, "", &reference, error);
+        result = find_run(survey, "", &reference, error);
     if (result || !survey->where.size)
         return result;
     result = line_up(survey, &reference, error);
@@ -415,6 +487,7 @@ void survey_free(struct survey *survey)
 {
     buffer_free(&survey->where);
     buffer_free(&survey->lap);
+    buffer_free(&survey->clashes);
     table_clear(&survey->ranks);
     table_clear(&survey->steps);
 }

@@ -8,13 +8,13 @@
 
 struct surveyed_rank {
     struct entry entry; /* by rank */
-    uint32_t rank, pid, world_size;
+    uint32_t rank, pid, attempt, world_size;
     char host[HOST_NAME_MAX + 1];
     int64_t seen_ns; /* the start of its latest row of either table, on its own host's clock */
 
     bool has_steps;
     uint64_t last_step;
-    int64_t last_start_ns;
+    int64_t first_start_ns, last_start_ns;
     double skew_ns; /* of its clock, from that of the rank that gives the window */
     double busy_ns, stall_ns, running_ns, arrival_ns; /* of its mean step */
     double cost_ns; /* its lead over the mean rank, in the steps in which it was the busiest */
@@ -43,11 +43,18 @@ struct surveyed_step {
     struct entry entry; /* by number */
     uint64_t number;
     uint64_t rows, incomplete; /* the latter lack kernel events or have lost records */
+    uint64_t rank_sum;         /* a checksum of whose rows they are */
     double mean_busy_ns, most_busy_ns;
     /* Of the busiest rank. */
     uint32_t rank;
     double stall_ns;
     char stall_cause[32];
+};
+
+/* Two processes that made steps as one rank at the same time. */
+struct rank_clash {
+    uint32_t rank;
+    char hosts[2][HOST_NAME_MAX + 1];
 };
 
 /* Set the first four; the rest starts as zeros. */
@@ -57,10 +64,11 @@ struct survey {
     int64_t last_ns; /* 0: the last thousand steps */
     int64_t flush_ns;
 
-    struct buffer where; /* SQL for the job's latest attempt; empty if it has no rows */
+    struct buffer where; /* SQL for the latest run's name, user and size; empty if it has no rows */
     uint32_t world_size;
     int64_t latest_ns;
     struct table ranks, steps;
+    struct buffer clashes; /* of struct rank_clash */
     /* The window. Its time is only a bound that spares reading, as the hosts' clocks differ. */
     bool has_steps;
     uint64_t first_step, last_step;

@@ -10,7 +10,8 @@
 #define TEXT(buffer) ((const char *)(buffer).data)
 
 struct reference {
-    uint32_t rank, pid;
+    uint32_t rank, pid, attempt;
+    char host[HOST_NAME_MAX + 1];
     struct buffer steps; /* of struct reference_step: its window, the latest first */
 };
 

@@ -38,6 +38,54 @@ def test_only_the_latest_run_is_judged_and_a_doubled_row_counts_once(rig, clickh
     assert why(rig, *job.run(20, "r = 9", DATA, 400).arguments())["named"] == [(9, "dataloader")]
 
 
+@pytest.mark.unsanitized
+def test_a_restart_that_each_node_counts_by_itself_is_one_run(rig, any_clickhouse):
+    job = MadeUpJob(any_clickhouse, 32).run(20).stand("r = 3", "died", WORK, 0.5, 11)
+    job.step, job.pid, job.now = 10, 5000, job.now + 30_000 * MS
+    job.attempt = "[1, 0, 2, 0][intDiv(r, 8) + 1]"
+    verdict = why(rig, *job.run(20).run(20, "r = 12", DATA, 400).arguments())
+    [judged] = verdict["jobs"]
+    assert (judged["ranks"], judged["attempt"], judged["judgedSteps"]) == (32, 2, 40)
+    assert (verdict["verdict"], verdict["named"]) == ("slow", [(12, "dataloader")])
+
+
+def test_a_node_that_is_silent_since_an_earlier_attempt_is_not_judged_by_it(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 32).run(20).stand("r = 20", "died", WORK, 0.5, 11)
+    for attempt in 1, 2:
+        job.attempt, job.pid = attempt, job.pid + 1000
+        job.run(100, where="intDiv(r, 8) != 2")
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["named"]) == ("insufficient-data", [])
+    assert "there are no rows for ranks 16-23" in notes(verdict)
+
+
+@pytest.mark.unsanitized
+def test_two_jobs_of_one_name_are_not_mixed(rig, any_clickhouse):
+    def two_jobs(other_world):
+        job = MadeUpJob(any_clickhouse, 16)
+        other = MadeUpJob(any_clickhouse, other_world, database=job.database)
+        other.hosts, other.now = "m", job.now - 500 * MS
+        other.run(20, "r = 2", DATA, 20)
+        return job.run(20)
+
+    job = two_jobs(16)
+    verdict = why(rig, *job.arguments())
+    assert (verdict["verdict"], verdict["jobs"]) == ("insufficient-data", [])
+    assert "two jobs named big ran at the same time" in verdict["notes"][0]
+    assert "on m0,m1,n0,n1, with ranks 0-15" in verdict["notes"][1]
+    assert why(rig, *job.run(30).arguments(), "--last", "20s")["verdict"] == "healthy"
+
+    verdict = why(rig, *two_jobs(8).arguments())
+    assert (verdict["verdict"], verdict["jobs"][0]["ranks"]) == ("healthy", 16)
+
+
+def test_a_doubled_row_does_not_hide_a_missing_one(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD, database=clickhouse.new_database(merges=False))
+    job.run(20, where="r != 99 OR s != 10")
+    job.query("INSERT INTO steps SELECT * FROM steps WHERE rank = 7 AND step = 10")
+    assert "1 step(s) lack the rows of some ranks" in notes(why(rig, *job.arguments()))
+
+
 def test_ranks_that_stall_in_turn_are_not_taken_for_the_network(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD).run(20).run(100, "r = s * 7 % 256", GC, 200)
     findings = why(rig, *job.arguments())["findings"]
@@ -143,8 +191,8 @@ def test_what_is_wrong_with_the_request_or_the_rows_is_said(rig, clickhouse):
     assert "no rows of job big" in why(rig, *job.arguments())["notes"][0]
     assert "needs --job" in rig.error("why", "--clickhouse", clickhouse.url)
     job.run(10).query(
-        "INSERT INTO steps (job, start_ns, step, pid, wall_ns) "
-        f"SELECT 'big', {job.now - 500 * MS}, 9, 1000, -1"
+        "INSERT INTO steps (job, host, start_ns, step, pid, wall_ns) "
+        f"SELECT 'big', 'n0', {job.now - 500 * MS}, 9, 1000, -1"
     )
     assert "rows cannot be read" in rig.error("why", *job.arguments())
 

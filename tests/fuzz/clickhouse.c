@@ -125,19 +125,22 @@ static void seed_replies(void)
     const int64_t last_ns = SEED_NS + (STEPS - 1) * STEP_NS;
 
     seed_number(PARCEL_TABLES, 1);
-    seed_row("44448", 0, 0, 0, 1, last_ns);
+    seed_row("4444t48", 0, 0, 0, 1, "h", RANKS, last_ns);
     seed_text(PIECE_END);
     for (int64_t step = STEPS; step--;)
         seed_row("888", step, SEED_NS + step * STEP_NS, STEP_NS);
     seed_text(PIECE_END);
     for (unsigned rank = 0; rank < RANKS; rank++)
-        seed_row("44t488dddd", rank, 1, "h", RANKS, last_ns, (int64_t)STEPS - 1, 1e8, 0., 1e8, 1e8);
+        seed_row("444t4888dddd", rank, 1, 0, "h", RANKS, last_ns, SEED_NS, (int64_t)STEPS - 1, 1e8,
+                 0., 1e8, 1e8);
     seed_text(PIECE_END);
-    seed_row("44t48t888", 1, 1, "h", RANKS, last_ns + 1, "gc", (int64_t)STEPS, STEP_NS, STEP_NS);
+    seed_row("444t48t888", 1, 1, 0, "h", RANKS, last_ns + 1, "gc", (int64_t)STEPS, STEP_NS,
+             STEP_NS);
     seed_text(PIECE_END);
     seed_row("88", (int64_t)0, SEED_NS);
     seed_text(PIECE_END);
-    seed_row("888dd4dt", (int64_t)1, (int64_t)RANKS, (int64_t)0, 7e7, 1e8, 1, 5e7, "gc");
+    seed_row("8888dd4dt", (int64_t)1, (int64_t)RANKS, (int64_t)1, (int64_t)0, 7e7, 1e8, 1, 5e7,
+             "gc");
     seed_text(PIECE_END);
     for (unsigned rank = 0; rank < RANKS; rank++)
         seed_rows_of(rank, TABLE_STEPS);

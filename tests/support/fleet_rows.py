@@ -23,6 +23,7 @@ class MadeUpJob:
         self.now = time.time_ns() - 300_000 * MS
         self.step = self.attempt = 0
         self.pid = 1000
+        self.hosts = "n"
         self.skew = "0"
         self.waits_in = PEERS
         self.states_size = True
@@ -32,7 +33,7 @@ class MadeUpJob:
 
     def trainer(self):
         name = self.name.replace("\\", "\\\\").replace("'", "\\'")
-        host = "concat('n', toString(intDiv(r, 8)))"
+        host = f"concat('{self.hosts}', toString(intDiv(r, 8)))"
         size = self.world * self.states_size
         return f"'{name}', {self.attempt}, r, {size}, {host}, {self.pid} + r, {self.pid} + r"
 
