@@ -16,6 +16,8 @@
 
 #define CONNECT_MS 10000L
 #define MAX_COMPLAINT_BYTES (16 * KIB)
+#define UNKNOWN_SETTING 115
+#define AUTHENTICATION_FAILED 516
 
 /* clang-format off */
 #define EACH_FUNCTION(X) \
@@ -37,9 +39,13 @@ struct clickhouse {
     char *credentials_path;
     struct credentials credentials;
     const _Atomic int64_t *deadline_ns;
+    bool has_async_insert; /* the server has said that it knows this setting */
 
     /* Of the query in hand. */
-    struct buffer *reply, complaint;
+    struct buffer *reply;
+    struct buffer complaint; /* the start of the body, whatever the status */
+    bool is_from_clickhouse;
+    long exception_code; /* from the header; else 0 */
     size_t max_bytes;
     char detail[CURL_ERROR_SIZE];
 };
@@ -91,12 +97,35 @@ static size_t on_bytes(char *data, size_t one, size_t size, void *context)
 {
     struct clickhouse *server = context;
 
-    if (status_of(server) != 200)
-        append_text(&server->complaint, data,
-                    MIN(size, MAX_COMPLAINT_BYTES - server->complaint.size));
-    else if (server->reply && (size > server->max_bytes - server->reply->size ||
-                               !append_text(server->reply, data, size)))
+    if (!append_text(&server->complaint, data,
+                     MIN(size, MAX_COMPLAINT_BYTES - server->complaint.size)))
         return 0;
+    if (!server->reply || !server->is_from_clickhouse || status_of(server) != 200)
+        return size;
+    if (size > server->max_bytes - server->reply->size)
+        return 0;
+    return append_text(server->reply, data, size) ? size : 0;
+}
+
+/* Returns what follows the prefix, in any case; or NULL. */
+static const char *after_prefix(const char *text, const char *prefix)
+{
+    return strncasecmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+}
+
+/* Every version puts at least one header of its own on the reply to a query. */
+static size_t on_header(char *data, size_t one, size_t size, void *context)
+{
+    struct clickhouse *server = context;
+    const char *code;
+    char line[64];
+
+    snprintf(line, sizeof(line), "%.*s", (int)MIN(size, sizeof(line) - 1), data);
+    if (after_prefix(line, "X-ClickHouse-"))
+        server->is_from_clickhouse = true;
+    code = after_prefix(line, "X-ClickHouse-Exception-Code:");
+    if (code)
+        server->exception_code = strtol(code, NULL, 10);
     return size;
 }
 
@@ -206,6 +235,8 @@ int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *op
     SET(server, ERRORBUFFER, server->detail);
     SET(server, WRITEFUNCTION, on_bytes);
     SET(server, WRITEDATA, server);
+    SET(server, HEADERFUNCTION, on_header);
+    SET(server, HEADERDATA, server);
     SET(server, XFERINFOFUNCTION, on_progress);
     SET(server, XFERINFODATA, server);
     SET(server, NOPROGRESS, 0L);
@@ -278,7 +309,7 @@ static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t ti
 static const struct {
     int result;
     const char *remedy;
-    short codes[16];
+    short codes[20];
 } refusals[] = {
     {-EACCES,
      "check USER:PASSWORD in the credentials file, and that user's rights",
@@ -287,22 +318,51 @@ static const struct {
     {-EINVAL,
      "compare its tables with schema.sql",
      {6, 26, 27, 33, 41, 43, 53, 62, 70, 117, 128, 131, 190, 354, 395, 469}},
+    {-EACCES, "let that user set async_insert, wait_for_async_insert and the like", {452}},
     {-EBUSY, "wait for that query", {216}},
+    /* It is short of time, memory, disk or merges, or of its replicas, shards or ZooKeeper. */
+    {-EBUSY,
+     "check its load and its health",
+     {159, 201, 202, 203, 209, 210, 225, 241, 242, 243, 252, 279, 285, 286, 319, 439, 745, 999}},
+    /* It has been replaced by an older version. The next insert asks what it knows. */
+    {-EBUSY, "try again", {UNKNOWN_SETTING}},
 };
+
+/* ClickHouse's code for the error, or 0. After headers that say 200, only the body may have it. */
+static long error_code(const struct clickhouse *server)
+{
+    const char *code;
+
+    if (server->exception_code || !server->complaint.size)
+        return server->exception_code;
+    code = after_prefix(server->complaint.data, "Code: ");
+    return code ? strtol(code, NULL, 10) : 0;
+}
+
+/* For a reply with no error code of ClickHouse's. Only -EIO may be the fault of the rows. */
+static int result_of_status(long status)
+{
+    if (status == 429 || (status >= 502 && status <= 504))
+        return -EBUSY;
+    if (status < 400 || status == 404 || status == 405 || status == 407)
+        return -EPROTO;
+    return -EIO;
+}
 
 static int explain_refusal(struct clickhouse *server, error_text *error)
 {
     char *said = server->complaint.size ? server->complaint.data : (char[]){""}, *at, line[240];
     const char *password = server->credentials.password, *remedy = "see its log";
-    long status = status_of(server), code = 0;
+    long status = status_of(server), code = error_code(server);
     int result = -EIO;
 
-    if (strncmp(said, "Code: ", 6) == 0)
-        code = strtol(said + 6, NULL, 10);
-    else if (status == 401 || status == 403)
-        code = 516;
-    else
-        remedy = "check that the URL is that of its HTTP interface, with no redirect";
+    if (!code && (status == 401 || status == 403))
+        code = AUTHENTICATION_FAILED;
+    if (!code) {
+        result = result_of_status(status);
+        remedy = "that is not its own reply; check that the URL is that of its HTTP interface, "
+                 "with no redirect or sign-in, and that a proxy passes on the X-ClickHouse headers";
+    }
     for (size_t i = 0; i < COUNT_OF(refusals); i++)
         for (const short *known = refusals[i].codes; *known; known++)
             if (*known == code) {
@@ -320,8 +380,39 @@ static int explain_refusal(struct clickhouse *server, error_text *error)
                 text_printable(line, sizeof(line), said), remedy);
 }
 
-int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
-                     struct buffer *reply, error_text *error)
+/* An insert that has succeeded has no body. */
+static bool has_succeeded(struct clickhouse *server, const struct clickhouse_query *query)
+{
+    if (status_of(server) != 200 || !server->is_from_clickhouse)
+        return false;
+    if (error_code(server))
+        return false;
+    return !query->body || !server->complaint.size;
+}
+
+/* Whatever the user's profile says, the rows must be stored or lost by the time an insert ends. */
+static bool add_settings(struct clickhouse *server, CURLU *url,
+                         const struct clickhouse_query *query)
+{
+    bool ok = true;
+
+    if (query->id) {
+        ok &= add_parameter(server, url, "query_id", query->id);
+        ok &= add_parameter(server, url, "replace_running_query", "0");
+    }
+    if (query->body) {
+        ok &= add_parameter(server, url, "query", query->sql);
+        ok &= add_parameter(server, url, "insert_distributed_sync", "1");
+    }
+    if (query->body && server->has_async_insert) {
+        ok &= add_parameter(server, url, "async_insert", "0");
+        ok &= add_parameter(server, url, "wait_for_async_insert", "1");
+    }
+    return ok;
+}
+
+static int send_query(struct clickhouse *server, const struct clickhouse_query *query,
+                      struct buffer *reply, error_text *error)
 {
     int64_t timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
     struct curl_slist *headers = server->curl.slist_append(NULL, "Expect:");
@@ -340,15 +431,14 @@ int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *q
     server->reply = reply;
     server->max_bytes = query->max_bytes ? query->max_bytes : MIB;
     server->complaint.size = 0;
+    server->is_from_clickhouse = false;
+    server->exception_code = 0;
     if (reply)
         reply->size = 0;
     if (headers && url && (!reply || append_text(reply, "", 0)) &&
         server->curl.slist_append(headers, "Content-Type: application/octet-stream") &&
         (!query->is_gzipped || server->curl.slist_append(headers, "Content-Encoding: gzip")) &&
-        (!query->body || add_parameter(server, url, "query", query->sql)) &&
-        /* Else a Distributed table answers before the shards have the rows. */
-        (!query->body || add_parameter(server, url, "insert_distributed_sync", "1")) &&
-        (!query->id || add_parameter(server, url, "query_id", query->id))) {
+        add_settings(server, url, query)) {
         SET(server, CURLU, url);
         SET(server, HTTPHEADER, headers);
         SET(server, TIMEOUT_MS, (long)MAX(timeout_ns / MS_NS, 1));
@@ -363,5 +453,33 @@ int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *q
         return fail_memory(error);
     if (code)
         return explain_transfer(server, code, timeout_ns, error);
-    return status_of(server) == 200 ? 0 : explain_refusal(server, error);
+    if (error_code(server) == UNKNOWN_SETTING)
+        server->has_async_insert = false;
+    return has_succeeded(server, query) ? 0 : explain_refusal(server, error);
+}
+
+/* A server refuses a setting that it does not know. A no is not kept, as it may be upgraded. */
+static int ask_about_async_insert(struct clickhouse *server, int64_t timeout_ns, error_text *error)
+{
+    const struct clickhouse_query query = {
+        .sql = "SELECT name FROM system.settings WHERE name = 'async_insert' FORMAT TabSeparated",
+        .timeout_ns = timeout_ns};
+    struct buffer reply = {0};
+    int result = send_query(server, &query, &reply, error);
+
+    server->has_async_insert = !result && reply.size;
+    buffer_free(&reply);
+    return result;
+}
+
+int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
+                     struct buffer *reply, error_text *error)
+{
+    if (query->body && !server->has_async_insert) {
+        int result = ask_about_async_insert(server, query->timeout_ns, error);
+
+        if (result)
+            return result;
+    }
+    return send_query(server, query, reply, error);
 }

@@ -35,12 +35,14 @@ void clickhouse_close(struct clickhouse *server);
 
 /*
  * Sends the query once, and replaces what `reply` holds, if that is not NULL. A NUL follows the
- * reply's last byte. No error shows the password. Among them:
+ * reply's last byte. It succeeds only on ClickHouse's own word, which for an insert means that the
+ * rows are stored. No error shows the password. Among them:
  *   -ENOTCONN  nothing was sent: no connection, or no trust in the certificate
  *   -EACCES    the user or the password is wrong, or the user lacks a right
  *   -ENOENT    the database, a table or a column is missing
  *   -EINVAL    the server cannot take this SQL or these rows, and never will
- *   -EBUSY     a query with this id is still running
+ *   -EBUSY     a query with this id is still running, or the server cannot take any just now
+ *   -EPROTO    something else answered in ClickHouse's place
  *   -EMSGSIZE, -ETIMEDOUT, and -EIO for the rest
  */
 int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,

@@ -1,5 +1,7 @@
 -- rankscope's tables on one server. docs/clickhouse.md describes the columns.
 --   clickhouse-client --multiquery < schema.sql
+-- Each table syncs an insert to disk before the server answers. Old servers refuse those settings, so they
+-- follow a nested comment: a server too old for nested comments takes the whole line for a comment.
 CREATE DATABASE IF NOT EXISTS rankscope;
 
 CREATE TABLE IF NOT EXISTS rankscope.steps (
@@ -16,7 +18,9 @@ CREATE TABLE IF NOT EXISTS rankscope.steps (
 ) ENGINE = ReplacingMergeTree
 PARTITION BY day
 ORDER BY (job, uid, attempt, rank, start_ns, pid)
-SETTINGS index_granularity = 1024;
+SETTINGS index_granularity = 1024
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;
 
 -- Where a rank stood when it had ended no step for an interval, or had exited. The latest replaces the earlier.
 CREATE TABLE IF NOT EXISTS rankscope.standstills (
@@ -38,7 +42,9 @@ CREATE TABLE IF NOT EXISTS rankscope.standstills (
 ) ENGINE = ReplacingMergeTree(wall_ns)
 PARTITION BY day
 ORDER BY (job, uid, attempt, rank, start_ns, pid)
-SETTINGS index_granularity = 1024;
+SETTINGS index_granularity = 1024
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;
 
 -- What each node's own verdict found. A finding that has grown replaces its earlier row.
 CREATE TABLE IF NOT EXISTS rankscope.findings (
@@ -48,4 +54,7 @@ CREATE TABLE IF NOT EXISTS rankscope.findings (
     day Date MATERIALIZED toDate(toDateTime(intDiv(found_ns, 1000000000)))
 ) ENGINE = ReplacingMergeTree(seen_ns)
 PARTITION BY toYYYYMM(day)
-ORDER BY (job, uid, attempt, rank, found_ns, host);
+ORDER BY (job, uid, attempt, rank, found_ns, host)
+SETTINGS index_granularity = 8192
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;

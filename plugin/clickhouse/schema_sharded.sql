@@ -8,18 +8,25 @@ CREATE TABLE IF NOT EXISTS rankscope.steps_local AS rankscope_template.steps
 ENGINE = ReplicatedReplacingMergeTree('/clickhouse/tables/{shard}/rankscope/steps', '{replica}')
 PARTITION BY day
 ORDER BY (job, uid, attempt, rank, start_ns, pid)
-SETTINGS index_granularity = 1024;
+SETTINGS index_granularity = 1024
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;
 
 CREATE TABLE IF NOT EXISTS rankscope.standstills_local AS rankscope_template.standstills
 ENGINE = ReplicatedReplacingMergeTree('/clickhouse/tables/{shard}/rankscope/standstills', '{replica}', wall_ns)
 PARTITION BY day
 ORDER BY (job, uid, attempt, rank, start_ns, pid)
-SETTINGS index_granularity = 1024;
+SETTINGS index_granularity = 1024
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;
 
 CREATE TABLE IF NOT EXISTS rankscope.findings_local AS rankscope_template.findings
 ENGINE = ReplicatedReplacingMergeTree('/clickhouse/tables/{shard}/rankscope/findings', '{replica}', seen_ns)
 PARTITION BY toYYYYMM(day)
-ORDER BY (job, uid, attempt, rank, found_ns, host);
+ORDER BY (job, uid, attempt, rank, found_ns, host)
+SETTINGS index_granularity = 8192
+/* /* */ -- */ , fsync_after_insert = 1, fsync_part_directory = 1
+;
 
 CREATE TABLE IF NOT EXISTS rankscope.steps AS rankscope_template.steps
 ENGINE = Distributed(rankscope, rankscope, steps_local, cityHash64(job, host));

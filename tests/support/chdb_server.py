@@ -9,6 +9,19 @@ from urllib.parse import parse_qsl, urlsplit
 
 from chdb.session import Session
 
+NO_SETTINGS = {"database", "query", "query_id", "wait_end_of_query"}
+
+
+def run_with_settings(session, parameters, body):
+    names = parameters.keys() - NO_SETTINGS
+    for name in names:
+        session.query(f"SET {name} = '{parameters[name]}'")
+    try:
+        return run(session, parameters, body)
+    finally:
+        for name in names:
+            session.query(f"SET {name} = DEFAULT")
+
 
 def run(session, parameters, body):
     session.query(f"USE `{parameters.get('database', 'default')}`")
@@ -32,10 +45,11 @@ class Handler(BaseHTTPRequestHandler):
             body = gzip.decompress(body)
         try:
             parameters = dict(parse_qsl(urlsplit(self.path).query))
-            status, reply = 200, run(self.server.session, parameters, body)
+            status, reply = 200, run_with_settings(self.server.session, parameters, body)
         except RuntimeError as error:
             status, reply = 500, str(error).encode()
         self.send_response(status)
+        self.send_header("X-ClickHouse-Server-Display-Name", "chdb")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
