@@ -153,7 +153,12 @@ struct ring {
     struct ring_clock taken_clocks[RANKSCOPE_HOST_CLOCK + 1];
     /* The monitor's: 1 more than the records that monitors have had of it from their probes. */
     uint64_t kernel_taken;
-    uint64_t unused3[1357];
+    /* The monitor's: the step that follows those that it has read or counted as lost. */
+    uint64_t next_step;
+    uint32_t next_step_serial; /* 0: no monitor has said */
+    /* The monitor's: so many of those steps are lost if it is killed now. */
+    uint32_t unsaved_steps;
+    uint64_t unused3[1355];
     struct ring_slot slots[RING_SLOTS];
     struct ring_kept kept;
     uint8_t data[];

@@ -23,6 +23,7 @@ struct books {
     struct table waiting; /* the names of the jobs that this round has yet to come to */
     int64_t round_ns;     /* when it began */
     bool is_closing;
+    bool has_saver; /* a reader that saves rows */
 
     /* The job in hand. The inquest's thread has these, and reads its book, while it runs. */
     struct book *book;
@@ -46,17 +47,41 @@ static struct due_trainer *find_due(struct books *books, const struct trainer *t
                      adds ? SIZE_MAX : 0);
 }
 
+/* The trainer is not forgotten until the round knows which of its steps are lost. */
+static void add_due(struct books *books, struct trainer *trainer)
+{
+    struct due_trainer *due = find_due(books, trainer, true);
+
+    if (!due)
+        return;
+    trainer->is_being_booked = true;
+    trainer->readers++;
+    due->unbooked_steps += trainer->steps.unbooked;
+    due->stepped_ns = MAX(due->stepped_ns, trainer->pace.stepped_ns + books->offset_ns);
+}
+
+static void clear_due(struct books *books)
+{
+    struct trainer *trainer;
+
+    DL_FOREACH(books->registry->trainers, trainer) {
+        trainer->readers -= trainer->is_being_booked;
+        trainer->is_being_booked = false;
+    }
+    table_clear(&books->due);
+}
+
 /* Returns how far back the job's records are needed. */
 static int64_t gather_due(struct books *books)
 {
     int64_t from_ns = books->began_ns,
             tail_ns = from_ns - MAX_TAIL_NS - books->registry->config->interval_ns;
-    const struct trainer *trainer;
+    struct trainer *trainer;
     struct due_trainer *due;
 
     DL_FOREACH(books->registry->trainers, trainer)
         if (!is_closed(trainer))
-            find_due(books, trainer, true);
+            add_due(books, trainer);
     /* A process that returns to an earlier rank is two trainers, whose records make one account. */
     DL_FOREACH(books->registry->trainers, trainer)
         if ((due = find_due(books, trainer, false)))
@@ -119,13 +144,56 @@ static void add_rows(struct books *books, const struct account *account)
     }
 }
 
-static void note_trainer(struct books *books, struct trainer *trainer,
-                         const struct due_trainer *due)
+static void count_lost_steps(struct books *books, struct trainer *trainer)
+{
+    const struct rankscope_trainer described = trainer_describe(trainer);
+    const struct books_reader *reader;
+    uint64_t count = trainer->steps.lost;
+    struct rank_totals *totals;
+
+    if (!count)
+        return;
+    trainer->steps.lost = 0;
+    trainer->steps.unsaved += count;
+    totals = totals_of(books, &described);
+    if (totals) {
+        totals->lost_steps += count;
+        totals->seen_ns = monotonic_ns();
+    }
+    LL_FOREACH(books->readers, reader)
+    if (reader->on_lost_steps)
+        reader->on_lost_steps(reader->context, count);
+}
+
+/* For a trainer that no round will come to. */
+static void give_up_steps(void *context, struct trainer *trainer)
+{
+    trainer->steps.lost += trainer->steps.unbooked;
+    trainer->steps.unbooked = 0;
+    count_lost_steps(context, trainer);
+}
+
+/* Takes its share of the round's new rows and lost steps, which may be of several trainers. */
+static void move_steps(struct step_counts *steps, struct due_trainer *due)
+{
+    uint64_t booked = MIN(steps->unbooked, due->new_rows);
+    uint64_t lost = MIN(steps->unbooked - booked, due->lost_steps);
+
+    due->new_rows -= booked;
+    due->lost_steps -= lost;
+    steps->unbooked -= booked + lost;
+    steps->unsaved += booked;
+    steps->lost += lost;
+}
+
+static void note_trainer(struct books *books, struct trainer *trainer, struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
     struct rank_totals *totals = totals_of(books, &described);
     struct booking *booking = &trainer->booking;
 
+    move_steps(&trainer->steps, due);
+    count_lost_steps(books, trainer);
     if (totals) {
         /* A rank's earlier attempt comes before it in the list. */
         totals->is_running = !trainer->exited_ns;
@@ -154,7 +222,7 @@ static void take_verdict(struct books *books)
     BUFFER_EACH(struct account *const, account, &book->verdict.accounts)
         add_rows(books, *account);
     DL_FOREACH(books->registry->trainers, trainer) {
-        const struct due_trainer *due = find_due(books, trainer, false);
+        struct due_trainer *due = find_due(books, trainer, false);
 
         if (due)
             note_trainer(books, trainer, due);
@@ -164,10 +232,24 @@ static void take_verdict(struct books *books)
         reader->on_book(reader->context, book);
 }
 
+void books_note_saved(struct books *books)
+{
+    struct trainer *trainer;
+    struct process *process;
+
+    DL_FOREACH(books->registry->trainers, trainer) {
+        trainer->steps.unsaved = 0;
+        DL_FOREACH(trainer->processes, process)
+            agent_source_note_unsaved(&process->source);
+    }
+}
+
 static void end_round(struct books *books)
 {
     const struct books_reader *reader;
 
+    if (!books->has_saver)
+        books_note_saved(books);
     TABLE_EACH(book, book, &books->by_job)
         if (book->written_ns < books->round_ns - BOOKS_KEEP_NS) {
             verdict_free(&book->verdict);
@@ -213,7 +295,7 @@ static void on_done(void *context)
     else if (books->offset_ns == registry_clock_offset_ns(books->registry))
         take_verdict(books);
     inquest_rest(&books->inquest);
-    table_clear(&books->due);
+    clear_due(books);
     next_job(books);
 }
 
@@ -237,18 +319,30 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
         begin_round(books);
 }
 
+static void wait_for_round(struct books *books)
+{
+    while (books->book && !event_base_loop(event_get_base(books->timer), EVLOOP_ONCE))
+        continue;
+}
+
 void books_close(struct books *books)
 {
+    struct trainer *trainer;
+
     if (!books)
         return;
     event_del(books->timer);
-    for (int round = 0; round < 2; round++) {
-        while (books->book && !event_base_loop(event_get_base(books->timer), EVLOOP_ONCE))
-            continue;
-        books->is_closing = true;
-        if (!round)
-            begin_round(books);
-    }
+    wait_for_round(books);
+    collector_drain(books->inquest.service->collector, DRAIN_WITH_OPEN);
+    /* A step that is read during the last round would come too late for it. */
+    books->registry->is_stopping = true;
+    books->is_closing = true;
+    begin_round(books);
+    wait_for_round(books);
+    books->registry->is_stopping = false;
+    DL_FOREACH(books->registry->trainers, trainer)
+        if (trainer->exited_ns)
+            give_up_steps(books, trainer);
 }
 
 bool finding_is_active(const struct finding *finding)
@@ -272,6 +366,8 @@ int books_new(struct books **out, struct service *service, error_text *error)
     if (!books)
         return fail_memory(error);
     books->registry = service->registry;
+    books->registry->on_forget = give_up_steps;
+    books->registry->books = books;
     books->inquest = (struct inquest){.service = service,
                                       .on_done = on_done,
                                       .context = books,
@@ -288,6 +384,8 @@ void books_free(struct books *books)
     if (!books)
         return;
     inquest_close(&books->inquest);
+    books->registry->on_forget = NULL;
+    books->registry->books = NULL;
     if (books->timer)
         event_free(books->timer);
     TABLE_EACH(book, book, &books->by_job)
@@ -302,6 +400,7 @@ void books_free(struct books *books)
 void books_add_reader(struct books *books, struct books_reader *reader)
 {
     LL_APPEND(books->readers, reader);
+    books->has_saver |= reader->saves_rows;
 }
 
 const struct service *books_service(const struct books *books)

@@ -18,7 +18,7 @@ struct rank_totals {
     uint32_t uid, rank;
     bool is_running;
     int64_t seen_ns, stepped_ns; /* monotonic; the latter is 0 before its first step */
-    uint64_t steps, step, records, lost;
+    uint64_t steps, step, records, lost, lost_steps;
     int64_t wall_ns, last_wall_ns;
     double shares_ns[SHARE_COUNT];
 };
@@ -33,14 +33,17 @@ struct book {
 struct books_reader {
     struct books_reader *next;
     /*
-     * Optional, as is the next. Called on the loop when a book has been brought up to date. Rows
+     * Optional, as are the rest. Called on the loop when a book has been brought up to date. Rows
      * `first_new` to `booked_count` of each of its accounts have never been given before.
      * `has_new_standstill` says that it runs and has no such row, or, once, that it has exited.
      */
     void (*on_book)(void *context, const struct book *book);
+    /* So many steps will never have a row. */
+    void (*on_lost_steps)(void *context, uint64_t count);
     /* After all the books of a round. */
     void (*on_round)(void *context);
     void *context;
+    bool saves_rows; /* it calls books_note_saved(); else each round does */
 };
 
 struct books;
@@ -50,6 +53,8 @@ int books_new(struct books **books, struct service *service, error_text *error);
 void books_free(struct books *books);
 /* The reader must outlive the books' last round. */
 void books_add_reader(struct books *books, struct books_reader *reader);
+/* Every row so far would outlast the monitor, so the next one must not count its step as lost. */
+void books_note_saved(struct books *books);
 /* When the loop has stopped: books the last steps, and runs the loop until it has. Accepts NULL. */
 void books_close(struct books *books);
 

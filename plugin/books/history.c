@@ -67,10 +67,14 @@ static bool add_due(struct verdict *joined, struct due_trainer *due, size_t most
     const struct account *fresh = due->fresh, *earlier = due->earlier;
     struct account *account = begin_account(joined, earlier ? earlier : fresh, earlier, most_rows);
     size_t first = count_ended(fresh, due->booked_until_ns), end = count_ended(fresh, settled_ns);
+    size_t read_end = count_ended(fresh, due->stepped_ns);
 
     if (!account)
         return false;
+    if (read_end > first)
+        due->lost_steps -= MIN(due->lost_steps, read_end - first);
     if (end > first) {
+        due->new_rows = end - first;
         account->booked_count += end - first;
         due->booked_until_ns =
             account_step(fresh, end - 1)->start_ns + account_step(fresh, end - 1)->wall_ns;
@@ -121,8 +125,11 @@ int history_join(struct verdict *verdict, const struct verdict *earlier, struct 
         else if ((*account)->last_ns > since_ns)
             fits &= carry_over(&joined, *account, most_rows);
     }
-    TABLE_EACH(due_trainer, trainer, due)
+    TABLE_EACH(due_trainer, trainer, due) {
+        /* Those that are not among the fresh steps have been evicted. */
+        trainer->lost_steps = trainer->unbooked_steps;
         fits &= !trainer->fresh || add_due(&joined, trainer, most_rows, settled_ns);
+    }
     verdict_free(verdict);
     *verdict = joined;
     return fits ? verdict_judge(verdict, false, error) : fail_memory(error);

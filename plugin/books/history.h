@@ -12,6 +12,10 @@ struct due_trainer {
     struct entry entry;      /* by struct trainer_key */
     int64_t booked_until_ns; /* in Unix time: the end of its last booked step */
     struct account *earlier, *fresh;
+    /* The steps that had been read and not booked when the round began; and the last one's end. */
+    uint64_t unbooked_steps;
+    int64_t stepped_ns;
+    uint64_t new_rows, lost_steps; /* what became of steps in this round */
 };
 
 struct trainer_key trainer_key_of(const struct rankscope_trainer *trainer);

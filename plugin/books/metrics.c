@@ -99,6 +99,9 @@ static void add_ranks(struct listing *listing)
     OF_EACH_RANK(listing, "rankscope_rank_running", "1 while the rank's process lives.", true,
                  rank->is_running);
     OF_EACH_RANK(listing, "rankscope_steps_total", "Steps that have ended.", true, rank->steps);
+    OF_EACH_RANK(listing, "rankscope_lost_steps_total",
+                 "Steps that ended, and were lost before they could be counted.", true,
+                 rank->lost_steps);
     OF_EACH_RANK(listing, "rankscope_step_seconds_total",
                  "The length of the steps that have ended.", true, SECONDS(rank->wall_ns));
     OF_EACH_RANK(listing, "rankscope_last_step_seconds", "The length of the latest step.",

@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <limits.h>
+#include <sys/eventfd.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,7 +21,9 @@
 
 struct feed {
     struct service *service;
+    struct books *books;
     struct books_reader reader;
+    struct event *on_saved;
     struct findings findings;
     struct parcel *open[PARCEL_TABLES];
     uint64_t logged_dropped, logged_refused;
@@ -123,6 +126,32 @@ static void on_book(void *context, const struct book *book)
     buffer_free(&row);
 }
 
+static void on_lost_steps(void *context, uint64_t count)
+{
+    struct feed *feed = context;
+
+    outbox_count_dropped(feed->courier.outbox, count,
+                         "their steps were lost in a full ring or store, past keep_exited, or with "
+                         "an earlier monitor");
+}
+
+/* Tells the books if no row of a step is left in memory alone. */
+static void check_saved(struct feed *feed)
+{
+    const struct parcel *open = feed->open[PARCEL_STEPS];
+
+    if (open && open->rows)
+        return;
+    if (!outbox_counts(feed->courier.outbox).unsaved_steps)
+        books_note_saved(feed->books);
+}
+
+static void on_saved(evutil_socket_t fd, short what, void *context)
+{
+    eventfd_read(fd, &(eventfd_t){0});
+    check_saved(context);
+}
+
 static void log_news(struct feed *feed, const struct outbox_counts *counts, int result,
                      const char *trouble, const char *refusal)
 {
@@ -187,6 +216,7 @@ static void on_round(void *context)
 
     for (enum parcel_table table = 0; table < PARCEL_TABLES; table++)
         close_parcel(feed, table);
+    check_saved(feed);
     findings_forget(&feed->findings,
                     monotonic_ns() -
                         3 * MAX(BOOKS_KEEP_NS, feed->service->registry->config->interval_ns));
@@ -268,7 +298,12 @@ int feed_new(struct feed **out, struct service *service, struct books *books, er
     if (!feed)
         return fail_memory(error);
     *feed = (struct feed){.service = service,
-                          .reader = {.on_book = on_book, .on_round = on_round, .context = feed},
+                          .books = books,
+                          .reader = {.on_book = on_book,
+                                     .on_lost_steps = on_lost_steps,
+                                     .on_round = on_round,
+                                     .context = feed,
+                                     .saves_rows = true},
                           .flush_ns = config->clickhouse_flush_ns,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .on_stop = PTHREAD_COND_INITIALIZER};
@@ -276,6 +311,10 @@ int feed_new(struct feed **out, struct service *service, struct books *books, er
     if ((result = clickhouse_open(&feed->courier.server, &options, error)) ||
         (result = open_spool(feed, config, error)))
         return result;
+    feed->on_saved = event_new(service->collector->events, outbox_saved_fd(feed->courier.outbox),
+                               EV_READ | EV_PERSIST, on_saved, feed);
+    if (!feed->on_saved || event_add(feed->on_saved, NULL))
+        return fail_memory(error);
     signals_block(&signals);
     result = pthread_create(&feed->sender, NULL, send_all, feed);
     signals_restore(&signals);
@@ -294,8 +333,11 @@ void feed_free(struct feed *feed)
 
     if (!feed)
         return;
+    if (feed->on_saved)
+        event_free(feed->on_saved);
     if (feed->is_sending) {
         outbox_drain(feed->courier.outbox);
+        check_saved(feed);
         pthread_mutex_lock(&feed->lock);
         feed->deadline_ns = monotonic_ns() + STOP_NS;
         pthread_cond_signal(&feed->on_stop);
@@ -304,6 +346,8 @@ void feed_free(struct feed *feed)
     }
     outbox_free(feed->courier.outbox, &counts);
     if (feed->is_sending && feed->service->started_ns) {
+        /* Each row is now sent, on disk, or counted as dropped. */
+        books_note_saved(feed->books);
         report(feed, &counts);
         log_info(feed->service->registry->log, "ClickHouse: %s", feed->service->feed.detail.text);
     }

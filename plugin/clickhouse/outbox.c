@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -22,7 +23,7 @@
 #define REFUSED PARCEL_TABLES
 
 struct outbox {
-    int folder;
+    int folder, saved_fd;
     char *path;
     uint64_t limit_bytes, last_serial;
     pthread_t writer;
@@ -77,9 +78,30 @@ void outbox_count_dropped(struct outbox *outbox, uint64_t rows, const char *why)
     pthread_mutex_unlock(&outbox->lock);
 }
 
+static void set_unsaved(struct outbox *outbox, struct parcel *parcel, bool is_unsaved)
+{
+    if (parcel->table != PARCEL_STEPS || parcel->is_unsaved == is_unsaved)
+        return;
+    parcel->is_unsaved = is_unsaved;
+    pthread_mutex_lock(&outbox->lock);
+    if (is_unsaved)
+        outbox->counts.unsaved_steps += parcel->rows;
+    else
+        outbox->counts.unsaved_steps -= parcel->rows;
+    if (!outbox->counts.unsaved_steps)
+        eventfd_write(outbox->saved_fd, 1);
+    pthread_mutex_unlock(&outbox->lock);
+}
+
+int outbox_saved_fd(const struct outbox *outbox)
+{
+    return outbox->saved_fd;
+}
+
 /* Of a parcel that is in no queue. Without a reason to drop it, it has been sent. */
 static void discard(struct outbox *outbox, struct parcel *parcel, const char *why_dropped)
 {
+    set_unsaved(outbox, parcel, false);
     if (parcel->disk_bytes)
         unlinkat(outbox->folder, name_of(parcel).text, 0);
     pthread_mutex_lock(&outbox->lock);
@@ -133,20 +155,34 @@ static void enqueue(struct outbox *outbox, struct parcel *parcel, const error_te
     pthread_mutex_unlock(&outbox->lock);
 }
 
+/* EINVAL is from a file system that has nothing to sync. */
+static bool sync_file(int fd)
+{
+    return !fsync(fd) || errno == EINVAL;
+}
+
+/* On failure errno says why. */
+static bool write_and_sync(struct outbox *outbox, struct parcel *parcel, int fd)
+{
+    errno = ENOSPC; /* which a short write does not say */
+    if (write(fd, parcel->bytes.data, parcel->bytes.size) != (ssize_t)parcel->bytes.size)
+        return false;
+    /* The next monitor would find it even now. */
+    set_unsaved(outbox, parcel, false);
+    return sync_file(fd) && sync_file(outbox->folder);
+}
+
 static bool write_file(struct outbox *outbox, struct parcel *parcel, error_text *error)
 {
     const struct file_name name = name_of(parcel);
     int fd = openat(outbox->folder, name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    bool is_whole;
+    bool is_whole = fd >= 0 && write_and_sync(outbox, parcel, fd);
 
-    if (fd >= 0)
-        errno = ENOSPC; /* which a short write does not say */
-    is_whole =
-        fd >= 0 && write(fd, parcel->bytes.data, parcel->bytes.size) == (ssize_t)parcel->bytes.size;
     if ((fd >= 0 && close(fd)) || !is_whole) {
         fail_errno(error, "cannot write to the spool %s", outbox->path);
         if (fd >= 0)
             unlinkat(outbox->folder, name.text, 0);
+        set_unsaved(outbox, parcel, true);
         return false;
     }
     parcel->disk_bytes = in_blocks(parcel->bytes.size);
@@ -168,6 +204,7 @@ static void store(struct outbox *outbox, struct parcel *parcel)
     buffer_free(&packed);
     if (!fits) {
         outbox_count_dropped(outbox, parcel->rows, "out of memory");
+        set_unsaved(outbox, parcel, false);
         parcel_free(parcel);
         return;
     }
@@ -180,11 +217,23 @@ static void store(struct outbox *outbox, struct parcel *parcel)
     enqueue(outbox, parcel, &trouble);
 }
 
+/* The spool's folder may have just been made. */
+static void sync_parent(const struct outbox *outbox)
+{
+    int fd = openat(outbox->folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+    if (fd < 0)
+        return;
+    sync_file(fd);
+    close(fd);
+}
+
 static void *write_all(void *context)
 {
     struct outbox *outbox = context;
 
     pthread_setname_np(pthread_self(), "rankscope-spool");
+    sync_parent(outbox);
     pthread_mutex_lock(&outbox->lock);
     while (outbox->incoming || !outbox->is_draining) {
         struct parcel *parcel = outbox->incoming;
@@ -207,6 +256,7 @@ void outbox_put(struct outbox *outbox, struct parcel *parcel)
 {
     bool fits;
 
+    set_unsaved(outbox, parcel, true);
     pthread_mutex_lock(&outbox->lock);
     fits = outbox->incoming_bytes + parcel->bytes.size <= MAX_INCOMING_BYTES;
     if (fits) {
@@ -217,6 +267,7 @@ void outbox_put(struct outbox *outbox, struct parcel *parcel)
     pthread_mutex_unlock(&outbox->lock);
     if (!fits) {
         outbox_count_dropped(outbox, parcel->rows, "the spool's disk was too slow");
+        set_unsaved(outbox, parcel, false);
         parcel_free(parcel);
     }
 }
@@ -367,6 +418,7 @@ int outbox_open(struct outbox **out, const char *path, uint64_t limit_bytes, err
     if (!outbox)
         return fail_memory(error);
     *outbox = (struct outbox){.folder = folder_open_own(path, 0700, error),
+                              .saved_fd = -1,
                               .path = strdup(path),
                               .limit_bytes = limit_bytes,
                               .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -376,6 +428,9 @@ int outbox_open(struct outbox **out, const char *path, uint64_t limit_bytes, err
     if (flock(outbox->folder, LOCK_EX | LOCK_NB))
         return errno == EWOULDBLOCK ? fail(error, -EBUSY, "another monitor uses the spool %s", path)
                                     : fail_errno(error, "cannot lock the spool %s", path);
+    outbox->saved_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (outbox->saved_fd < 0)
+        return fail_errno(error, "cannot make an eventfd");
     if ((result = find_files(outbox, error)))
         return result;
     signals_block(&signals);
@@ -416,6 +471,8 @@ void outbox_free(struct outbox *outbox, struct outbox_counts *last)
         *last = outbox->counts;
     if (outbox->folder >= 0)
         close(outbox->folder);
+    if (outbox->saved_fd >= 0)
+        close(outbox->saved_fd);
     free(outbox->path);
     free(outbox);
 }

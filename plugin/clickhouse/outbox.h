@@ -1,6 +1,6 @@
 /*
  * The spool: parcels that wait for the server, a file each, in a folder of bounded size. A thread
- * of its own writes them. One other thread puts, and one takes.
+ * of its own writes and syncs them. One other thread puts, and one takes.
  */
 #pragma once
 
@@ -12,6 +12,7 @@
 
 struct outbox_counts {
     uint64_t sent, spooled, refused, dropped; /* rows; those refused are among those spooled */
+    uint64_t unsaved_steps;                   /* rows of `steps` that are only in memory */
     error_text why_dropped;                   /* the last time */
     error_text disk_trouble;                  /* empty while files can be written */
 };
@@ -30,6 +31,8 @@ void outbox_free(struct outbox *outbox, struct outbox_counts *last);
 void outbox_put(struct outbox *outbox, struct parcel *parcel);
 void outbox_count_dropped(struct outbox *outbox, uint64_t rows, const char *why);
 struct outbox_counts outbox_counts(struct outbox *outbox);
+/* An eventfd, which is signalled when `unsaved_steps` falls to 0. The outbox owns it. */
+int outbox_saved_fd(const struct outbox *outbox);
 
 /* A list of the oldest parcels of a table, or NULL. Each list must be settled before the next. */
 struct parcel *outbox_take(struct outbox *outbox, enum parcel_table table, size_t max_bytes);

@@ -32,6 +32,7 @@ struct parcel {
     struct buffer bytes; /* while it has none */
     bool is_doubtful;    /* the server may have some of its rows */
     bool is_refused;
+    bool is_unsaved; /* it has steps that a kill would lose */
 };
 
 void parcel_free(struct parcel *parcel);

@@ -55,6 +55,8 @@ struct tenant *registry_tenant(struct registry *registry, tenant_id id)
 static void forget(struct registry *registry, struct trainer *trainer)
 {
     registry->forgotten_until_ns = MAX(registry->forgotten_until_ns, trainer->retired_ns);
+    if (registry->on_forget)
+        registry->on_forget(registry->books, trainer);
     remove_trainer(registry, trainer);
 }
 
@@ -221,6 +223,7 @@ void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t
     keep(trainer, trainer->log, activity, at_ns, false);
     if (!activity_is_step(activity) || activity->unfinished)
         return;
+    trainer->steps.unbooked++;
     pace_add_step(&trainer->pace, activity->start_ns, activity->end_ns);
     if (registry->on_step)
         registry->on_step(registry->context, trainer, activity);

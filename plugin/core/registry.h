@@ -71,6 +71,13 @@ struct trainer {
         uint64_t records, lost;
         int64_t retired_ns; /* the retirement up to which all is booked; a worker may revive it */
     } booking;
+    /* Each step passes through `unbooked` or `lost`, and then through `unsaved`. */
+    struct step_counts {
+        uint64_t unbooked; /* read, and not yet made into a row */
+        uint64_t lost;     /* never read by this monitor, and not yet in the metrics */
+        uint64_t unsaved;  /* made into a row or counted as lost, but only in memory */
+    } steps;
+    bool is_being_booked; /* the books are among its readers */
     bool has_stepped;
     pid_t stepping_worker; /* the last whose steps were ignored */
     pid_t ringless;        /* the last of its processes whose ring could not be had */
@@ -106,6 +113,10 @@ struct registry {
     int64_t clock_offset_ns;
     void (*on_step)(void *context, const struct trainer *trainer, const activity_t *step);
     void *context;
+    /* Set while there are books. Called before a trainer is forgotten. */
+    void (*on_forget)(void *books, struct trainer *trainer);
+    void *books;
+    bool is_stopping; /* what is in the agents' rings is left for the next monitor */
 };
 
 void registry_init(struct registry *registry, const struct config *config, struct log *log);

@@ -27,6 +27,11 @@ struct agent_source {
     int64_t device_reached_ns; /* when the latest task that has been decoded ended */
     activity_t span;           /* the last that was taken, whose texts are gone */
     uint16_t span_type;
+    /* The step that follows those that have been read or counted as lost. */
+    uint64_t next_step;
+    uint32_t next_step_serial; /* 0 if it is not known */
+    uint64_t missing_steps;    /* found during this drain */
+    uint64_t recently_lost;    /* records, among which there may be steps not yet missed */
 };
 
 /* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
@@ -36,6 +41,8 @@ void agent_source_drain(struct agent_source *source, int64_t began_ns);
 /* Gives the spans that were open when it was last read, and a Gap if a drain has skipped it since.
  */
 void agent_source_each_open(struct agent_source *source, activity_sink sink, void *context);
+/* Notes in the ring how many of its trainer's steps would be lost with this monitor. */
+void agent_source_note_unsaved(struct agent_source *source);
 /* Takes the last records. What was still open is stored as unfinished, up to `end_ns`. */
 void agent_source_finish(struct agent_source *source, int64_t end_ns);
 /* Lets go of the ring, and leaves what it holds for the next monitor. */

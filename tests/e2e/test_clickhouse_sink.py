@@ -13,7 +13,7 @@ from itertools import product
 import pytest
 
 from support.clickhouse import OPENER, PASSWORD, SCHEMA, USER, Debian, statements
-from support.needs import ROOT
+from support.needs import ROOT, need_program
 from support.rig import until
 
 unsanitized = pytest.mark.unsanitized
@@ -29,6 +29,7 @@ STEPS_WHEN_TOLD = """
             rankscope.step()
         say()
 """
+OWN_HEADER = {"X-ClickHouse-Server-Display-Name": "db"}
 
 
 class Sink:
@@ -102,7 +103,10 @@ def sink(rig, clickhouse):
 
 @pytest.fixture
 def proxy(clickhouse):
-    """Gives each insert into `steps` to the next of its `faults`, which may call `forward`."""
+    """Gives each request that `matches` to the next of its `faults`, which may call `forward`.
+
+    An answer is a status, a body and perhaps headers. At first, inserts into `steps` match.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -115,18 +119,22 @@ def proxy(clickhouse):
                 except urllib.error.HTTPError as error:
                     reply = error
                 with reply:
-                    return reply.status, reply.read()
+                    own = {k: v for k, v in reply.headers.items() if k.startswith("X-")}
+                    return reply.status, reply.read(), own
 
-            is_faulty = server.faults and re.search(r"INTO(\+|%20)steps", self.path)
+            is_faulty = server.faults and re.search(server.matches, self.path.encode() + body)
             answer = server.faults.pop(0)(forward) if is_faulty else forward()
             if answer:
                 self.send_response(answer[0])
+                for header in dict(*answer[2:]).items():
+                    self.send_header(*header)
                 self.send_header("Content-Length", str(len(answer[1])))
                 self.end_headers()
                 self.wfile.write(answer[1])
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.faults, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.matches = rb"INTO(\+|%20)steps"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         yield server
         server.shutdown()
@@ -212,8 +220,88 @@ def test_a_killed_monitor_leaves_its_rows_to_the_next_and_a_stop_flushes(sink, p
         sink.serve()
         until(lambda: 19 in sink.steps(), PATIENCE)
     steps = sink.steps()
-    assert steps[:booked] == list(range(booked)) and steps[-9:] == list(range(11, 20))
+    assert steps[:booked] == list(range(booked)) and steps[-10:] == list(range(10, 20))
     assert len(steps) == len(set(steps))
+
+
+@unsanitized
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (200, b"<html>Please sign in</html>"),
+        (200, b""),
+        (200, b"", {**OWN_HEADER, "X-ClickHouse-Exception-Code": "252"}),
+        (200, b"Ok.\n", OWN_HEADER),
+    ],
+    ids=["sign-in", "empty", "exception", "body"],
+)
+def test_only_clickhouses_own_word_counts_as_stored(sink, proxy, answer):
+    sink.leave_in_spool([0, 1, 2])
+    proxy.faults = [lambda _: answer]
+    sink.serve(url=proxy.url)
+    sink.wait_for(r"ok .* 3 rows sent, 0 spooled")
+    assert not proxy.faults and sink.steps() == [0, 1, 2]
+
+
+def test_a_proxys_empty_answer_is_not_taken_for_a_table_without_the_rows(sink, proxy):
+    sink.leave_in_spool([0, 1])
+    monitor = sink.serve()
+    sink.expect(2)
+    stop(monitor)
+    sink.leave_in_spool([0, 1])
+    proxy.matches, proxy.faults = b"SELECT uid", [lambda _: (200, b"")] * 2
+    sink.serve(url=proxy.url)
+    sink.wait_for(r"ok .* 2 rows sent, 0 spooled")
+    assert sink.steps() == [0, 1]
+
+    late_error = b"Code: 241. DB::Exception: Memory limit exceeded"
+    proxy.faults = [lambda _: (200, b""), lambda _: (200, late_error, OWN_HEADER)]
+    for words in "not its own reply", "Memory limit exceeded":
+        assert words in sink.rig.error("why", "--job", "j", "--clickhouse", proxy.url)
+
+
+@unsanitized
+def test_a_server_that_is_too_busy_gets_no_rows_blamed(sink, proxy):
+    def too_many_parts(_):
+        statuses.append(sink.status())
+        return 500, b"Code: 252. DB::Exception: Too many parts", OWN_HEADER
+
+    statuses = []
+    sink.leave_in_spool([0])
+    proxy.faults = [too_many_parts] * 4
+    monitor = sink.serve(url=proxy.url)
+    sink.expect(1)
+    assert len(statuses) == 4 and all("(0 refused)" in status for status in statuses)
+    assert "set aside" not in stop(monitor)
+
+
+@unsanitized
+def test_a_current_server_stores_and_syncs_an_insert_before_it_answers(rig, current_clickhouse):
+    sink = Sink(rig, current_clickhouse)
+    for name in "async_insert", "wait_for_async_insert":
+        sink.query(f"ALTER TABLE steps ADD COLUMN {name} UInt8 DEFAULT getSetting('{name}')")
+    sink.leave_in_spool([0])
+    sink.serve()
+    sink.expect(1)
+    assert sink.query("SELECT async_insert, wait_for_async_insert FROM steps") == "0\t1"
+    for table in "steps", "standstills", "findings":
+        settings = "fsync_after_insert = 1, fsync_part_directory = 1"
+        assert settings in sink.query(f"SHOW CREATE TABLE {table}")
+
+
+@unsanitized
+def test_the_spools_own_thread_syncs_each_file_and_the_folder(sink):
+    calls = sink.rig.path(".txt")
+    strace = [need_program("strace"), "-DfYy", "--seccomp-bpf", "-e", "trace=fsync", "-o", calls]
+    monitor = sink.serve(wrapper=strace)
+    ten_steps(sink.trainer())
+    sink.expect(10)
+    stop(monitor)
+    synced = re.findall(r"<(.*?)> +fsync\(\d+<(.*?)>", calls.read_text())
+    assert {thread for thread, _ in synced} == {"rankscope-spool"}
+    paths = [path for _, path in synced]
+    assert paths[0] == str(sink.spool.parent) and set(paths[2::2]) == {str(sink.spool)}
+    assert sum(int(n) for n in re.findall(r"-0-(\d+)-\d+\.rows", " ".join(paths[1::2]))) == 10
 
 
 def test_of_a_batch_in_doubt_only_the_missing_partition_is_sent_again(sink, proxy):
