@@ -56,6 +56,7 @@ static void add_due(struct books *books, struct trainer *trainer)
         return;
     trainer->is_being_booked = true;
     trainer->readers++;
+    due->tenant = trainer->tenant;
     due->unbooked_steps += trainer->steps.unbooked;
     due->stepped_ns = MAX(due->stepped_ns, trainer->pace.stepped_ns + books->offset_ns);
 }
@@ -107,12 +108,12 @@ static int join_history(void *context, struct verdict *verdict, error_text *erro
                         error);
 }
 
-static struct rank_totals *totals_of(struct books *books, const struct rankscope_trainer *trainer)
+static struct rank_totals *totals_of(struct books *books, const struct rankscope_trainer *trainer,
+                                     struct tenant *tenant)
 {
     char key[MAX_JOB_BYTES + 32];
     int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
-    struct tenant *tenant = registry_tenant(books->registry, trainer->uid);
-    bool has_room = tenant && (tenant->is_trusted || tenant->listed_ranks < MAX_TOTALS_OF_USER);
+    bool has_room = tenant->is_trusted || tenant->listed_ranks < MAX_TOTALS_OF_USER;
     struct rank_totals *totals = table_get(&books->totals, key, strnlen(key, (size_t)size),
                                            sizeof(*totals), has_room ? MAX_TOTALS : 0);
 
@@ -128,9 +129,13 @@ static struct rank_totals *totals_of(struct books *books, const struct rankscope
 
 static void add_rows(struct books *books, const struct account *account)
 {
-    struct rank_totals *totals =
-        account->first_new < account->booked_count ? totals_of(books, &account->trainer) : NULL;
+    const struct trainer_key key = trainer_key_of(&account->trainer);
+    const struct due_trainer *due = table_find(&books->due, &key, sizeof(key));
+    struct rank_totals *totals;
 
+    if (!due || account->first_new >= account->booked_count)
+        return;
+    totals = totals_of(books, &account->trainer, due->tenant);
     for (size_t i = account->first_new; totals && i < account->booked_count; i++) {
         const struct step_row *row = account_step(account, i);
 
@@ -155,7 +160,7 @@ static void count_lost_steps(struct books *books, struct trainer *trainer)
         return;
     trainer->steps.lost = 0;
     trainer->steps.unsaved += count;
-    totals = totals_of(books, &described);
+    totals = totals_of(books, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
         totals->seen_ns = monotonic_ns();
@@ -189,7 +194,7 @@ static void move_steps(struct step_counts *steps, struct due_trainer *due)
 static void note_trainer(struct books *books, struct trainer *trainer, struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    struct rank_totals *totals = totals_of(books, &described);
+    struct rank_totals *totals = totals_of(books, &described, trainer->tenant);
     struct booking *booking = &trainer->booking;
 
     move_steps(&trainer->steps, due);

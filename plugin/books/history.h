@@ -11,6 +11,7 @@ struct trainer_key {
 struct due_trainer {
     struct entry entry;      /* by struct trainer_key */
     int64_t booked_until_ns; /* in Unix time: the end of its last booked step */
+    struct tenant *tenant;
     struct account *earlier, *fresh;
     /* The steps that had been read and not booked when the round began; and the last one's end. */
     uint64_t unbooked_steps;

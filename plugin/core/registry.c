@@ -40,7 +40,8 @@ void registry_free(struct registry *registry)
     table_clear(&registry->tenants);
 }
 
-struct tenant *registry_tenant(struct registry *registry, tenant_id id)
+/* NULL when out of memory. */
+static struct tenant *registry_tenant(struct registry *registry, tenant_id id)
 {
     struct tenant *tenant =
         table_get(&registry->tenants, &id, sizeof(id), sizeof(*tenant), SIZE_MAX);

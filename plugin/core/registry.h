@@ -121,8 +121,6 @@ struct registry {
 
 void registry_init(struct registry *registry, const struct config *config, struct log *log);
 void registry_free(struct registry *registry);
-/* NULL when out of memory. */
-struct tenant *registry_tenant(struct registry *registry, tenant_id id);
 /* The container must be held. The trainer holds it too. */
 int registry_add(struct registry *registry, const struct identity *identity, uid_t uid,
                  const struct container *container, pid_t pid, struct trainer **trainer,
