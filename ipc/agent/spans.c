@@ -117,23 +117,47 @@ INLINE int64_t record(const struct ring_slot *slot, bool instant)
     return end_ns;
 }
 
-INLINE void end_span(rankscope_span span, bool instant)
+/* NULL for a span from before a fork, or one that has been ended: neither is ours to end. */
+INLINE struct ring_slot *find_open_slot(rankscope_span span)
 {
     struct ring *ring = agent ? load_acquire(&agent->ring) : NULL;
     uint32_t index = span >> 32 & 0xffff, serial = (uint32_t)span;
 
-    /* A span from before a fork, or one that has been ended, is not ours to end. */
     if (!serial || !ring || span >> 48 != (uint16_t)agent->life || index == RING_STEP_SLOT ||
         index >= RING_SLOTS || load_acquire(&ring->slots[index].published) != serial)
+        return NULL;
+    return &ring->slots[index];
+}
+
+INLINE void release_slot(struct ring_slot *slot, rankscope_span span)
+{
+    store_release(&slot->published, 0);
+    store_release(&slot->uses, (uint32_t)span + 1);
+}
+
+INLINE void end_span(rankscope_span span, bool instant)
+{
+    struct ring_slot *slot = find_open_slot(span);
+
+    if (!slot)
         return;
-    record(&ring->slots[index], instant);
-    store_release(&ring->slots[index].published, 0);
-    store_release(&ring->slots[index].uses, serial + 1);
+    record(slot, instant);
+    release_slot(slot, span);
 }
 
 void rankscope_end(rankscope_span span)
 {
     end_span(span, false);
+}
+
+void rankscope_discard(rankscope_span span)
+{
+    struct ring_slot *slot = find_open_slot(span);
+
+    if (!slot)
+        return;
+    __atomic_fetch_add(&agent->ring->lost, 1, __ATOMIC_RELAXED);
+    release_slot(slot, span);
 }
 
 rankscope_span rankscope_range_begin(const char *name, const char *domain)
@@ -258,11 +282,29 @@ void step_abandon(void)
     pthread_mutex_unlock(&agent->step_lock);
 }
 
-static void begin_step(const uint64_t *number)
+static void replace_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
+{
+    store_release(&slot->published, 0);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    publish_step(slot, number, start_ns);
+}
+
+/* Records the step in progress, and begins step `number` at its end. */
+static void begin_step(struct ring_slot *slot, uint64_t number)
+{
+    int64_t now_ns;
+
+    slot->span.tid = this_thread().tid;
+    if (slot->span.type && agent_is_recording())
+        now_ns = record(slot, false);
+    else
+        now_ns = monotonic_ns();
+    replace_step(slot, number, now_ns);
+}
+
+static void begin_next_step(enum step_origin origin)
 {
     struct ring_slot *slot;
-    uint64_t next;
-    int64_t now_ns;
 
     if (!agent_is_started())
         return;
@@ -270,24 +312,59 @@ static void begin_step(const uint64_t *number)
         link_tend();
     slot = &agent->ring->slots[RING_STEP_SLOT];
     pthread_mutex_lock(&agent->step_lock);
-    next = number ? *number : slot->span.id + 1;
-    slot->span.tid = this_thread().tid;
-    if (slot->span.type && next == slot->span.id + 1 && agent_is_recording())
-        now_ns = record(slot, false);
-    else
-        now_ns = monotonic_ns();
-    store_release(&slot->published, 0);
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    publish_step(slot, next, now_ns);
+    begin_step(slot, slot->span.id + 1);
+    agent->numbering.may_be_repeated =
+        origin == STEP_INFERRED && agent->numbering.origin == STEP_NUMBERED;
+    agent->numbering.origin = origin;
     pthread_mutex_unlock(&agent->step_lock);
 }
 
 void rankscope_step(void)
 {
-    begin_step(NULL);
+    begin_next_step(STEP_COUNTED);
+}
+
+void rankscope_step_inferred(void)
+{
+    begin_next_step(STEP_INFERRED);
+}
+
+/* Whether `number` leaves the step in progress, which is step `current`, as it is. */
+static bool changes_nothing(const struct step_numbering *numbering, uint64_t current,
+                            uint64_t number)
+{
+    if (number == current)
+        return true;
+    if (numbering->may_be_repeated && number == numbering->last_given)
+        return true;
+    /* At the bottom of a loop, the program names the step that the hook has just ended. */
+    return numbering->origin == STEP_INFERRED && number + 1 == current;
+}
+
+/* Whether `number` ends step `current`. If not, that step has just begun and takes the number. */
+static bool ends_step(const struct step_numbering *numbering, uint64_t current, uint64_t number)
+{
+    if (numbering->origin == STEP_COUNTED)
+        return number == current + 1;
+    return numbering->origin != STEP_INFERRED;
 }
 
 void rankscope_step_set(uint64_t number)
 {
-    begin_step(&number);
+    /* If this call starts the agent, there is no start-up to record as step 0. */
+    bool was_started = agent && load_acquire(&agent->ring);
+    struct ring_slot *slot;
+
+    if (!agent_is_started())
+        return;
+    slot = &agent->ring->slots[RING_STEP_SLOT];
+    pthread_mutex_lock(&agent->step_lock);
+    if (changes_nothing(&agent->numbering, slot->span.id, number))
+        replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */
+    else if (was_started && ends_step(&agent->numbering, slot->span.id, number))
+        begin_step(slot, number);
+    else
+        replace_step(slot, number, slot->span.start_ns);
+    agent->numbering = (struct step_numbering){STEP_NUMBERED, number, .may_be_repeated = true};
+    pthread_mutex_unlock(&agent->step_lock);
 }

@@ -38,6 +38,20 @@ struct partial_line {
     char text[RING_LINE_BYTES];
 };
 
+/* What last began or numbered the step in progress. */
+enum step_origin {
+    STEP_FIRST,    /* the agent's start */
+    STEP_COUNTED,  /* rankscope_step() */
+    STEP_INFERRED, /* rankscope_step_inferred() */
+    STEP_NUMBERED, /* rankscope_step_set() */
+};
+
+struct step_numbering {
+    enum step_origin origin;
+    uint64_t last_given;  /* to rankscope_step_set() */
+    bool may_be_repeated; /* no step but one that was inferred has ended since */
+};
+
 /* It lives in memory that a fork wipes, so a child starts as a process that has never called us. */
 struct agent {
     struct ring *ring; /* set once, last of all that starting sets; read without the lock */
@@ -46,7 +60,8 @@ struct agent {
     bool recording;  /* read without the lock */
     bool was_worker; /* only the agent's thread uses it */
 
-    pthread_mutex_t step_lock; /* guards the step's slot */
+    pthread_mutex_t step_lock; /* guards the step's slot and `numbering` */
+    struct step_numbering numbering;
 
     /* `lock` guards the rest, and is never held across a call that waits. */
     pthread_mutex_t lock;

@@ -55,7 +55,14 @@ bool rankscope_register_if_trainer(void);
 
 /* Ends a step and begins the next. Step 0 began at the first registration. */
 void rankscope_step(void);
-/* Begins step `number` now. The step in progress is recorded only if it is the one before. */
+/* The same for a framework's hook, which infers steps that the program may also number. */
+void rankscope_step_inferred(void);
+/*
+ * Ends the step in progress and begins step `number`. But a step that one of the calls above began,
+ * and that has not been given a number, takes `number` and keeps its start; the exception is
+ * rankscope_step() followed by the next number. Nothing changes for the number of the step in
+ * progress, for one that is repeated, or for that of an inferred step that has just ended.
+ */
 void rankscope_step_set(uint64_t number);
 
 /* A span that has begun; 0 if it is not being recorded. Any thread may end it, in any order. */
@@ -76,6 +83,8 @@ struct rankscope_collective {
 /* Call this for every collective, recorded or not: it numbers them within their communicator. */
 rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective);
 void rankscope_end(rankscope_span span);
+/* For a span whose end will not be seen: it gives no record, and is counted in a Gap. */
+void rankscope_discard(rankscope_span span);
 /* An instant. */
 void rankscope_mark(const char *name, const char *domain);
 
