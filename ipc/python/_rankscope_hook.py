@@ -11,14 +11,13 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import CodeType, ModuleType
     from typing import Any, Callable
 
 _RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 _warned: set[str] = set()
-_sites_seen: set[str] = set()
 
 
 def warn(what: str, cause: object) -> None:
@@ -41,6 +40,11 @@ def attempt(what: str, action: Callable[..., object], *arguments: object) -> Non
         action(*arguments)
     except Exception as error:
         warn_of(what, error)
+
+
+def hidden_from_warnings(code: CodeType) -> CodeType:
+    """`stacklevel` does not count a frame whose file name has "importlib" and "_bootstrap"."""
+    return code.replace(co_filename=f"{code.co_filename} (as importlib._bootstrap)")
 
 
 class _ImportWatcher:
@@ -74,6 +78,7 @@ class _ImportWatcher:
                 for what, action in self.waiting.pop(name, ()):
                     attempt(what, action, module)
 
+        exec_module.__code__ = hidden_from_warnings(exec_module.__code__)
         loader.exec_module = exec_module
 
 
@@ -88,20 +93,6 @@ def when_imported(name: str, what: str, action: Callable[[ModuleType], object]) 
     _watcher.waiting.setdefault(name, []).append((what, action))
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
-
-
-def run_hidden_sitecustomize(ours: str) -> None:
-    """Imports the sitecustomize that Python would have found without ours."""
-    from importlib.machinery import PathFinder
-
-    _sites_seen.add(os.path.realpath(os.path.dirname(ours)))
-    others = [p for p in sys.path if os.path.realpath(p) not in _sites_seen]
-    spec = PathFinder.find_spec("sitecustomize", others)
-    if spec and spec.loader:
-        from importlib.util import module_from_spec
-
-        module = sys.modules["sitecustomize"] = module_from_spec(spec)
-        spec.loader.exec_module(module)
 
 
 def _register() -> None:

@@ -2,28 +2,9 @@
  * The agent's calls of every step, as built-in functions of Python. A step's work leaves the caches
  * cold, and ctypes then takes many times longer than the agent does.
  */
-#include <rankscope/agent.h>
-#include <sys/types.h>
+#include "ipc/python/intercept.h"
 
-/* From Python's stable ABI, so that one build serves every version and needs no headers. */
-typedef struct object object;
-struct method {
-    const char *name;
-    object *(*call)(object *self, object *const *arguments, ssize_t count);
-    int flags;
-    const char *doc;
-};
-#define METH_FASTCALL 0x80
-extern object *PyExc_TypeError;
-object *Py_BuildValue(const char *format, ...);
-object *PyCFunction_NewEx(struct method *method, object *self, object *module);
-object *PyDict_GetItemString(object *dict, const char *key);
-object *PyErr_Format(object *kind, const char *format, ...);
-object *PyErr_Occurred(void);
-object *PyLong_FromUnsignedLongLong(unsigned long long number);
-char *PyBytes_AsString(object *bytes);
-unsigned long long PyLong_AsUnsignedLongLongMask(object *number);
-int PyUnicode_CompareWithASCIIString(object *text, const char *other);
+#include <rankscope/agent.h>
 
 object *rankscope_python_function(size_t index);
 
@@ -40,6 +21,12 @@ static object *wrong_count(int wanted)
 static object *step(object *self, object *const *arguments, ssize_t count)
 {
     rankscope_step();
+    return none();
+}
+
+static object *step_inferred(object *self, object *const *arguments, ssize_t count)
+{
+    rankscope_step_inferred();
     return none();
 }
 
@@ -126,15 +113,22 @@ static object *on_collection(object *self, object *const *arguments, ssize_t cou
     return none();
 }
 
+static object *in_phase(object *self, object *const *arguments, ssize_t count)
+{
+    return PyBool_FromLong(thread_is_in_phase());
+}
+
 /* In the order in which _native.py takes them. */
 object *rankscope_python_function(size_t index)
 {
     static struct method methods[] = {
         {"step", step, METH_FASTCALL, NULL},
+        {"step_inferred", step_inferred, METH_FASTCALL, NULL},
         {"range_begin", range_begin, METH_FASTCALL, NULL},
         {"collective_begin", collective_begin, METH_FASTCALL, NULL},
         {"end", end, METH_FASTCALL, NULL},
         {"on_collection", on_collection, METH_FASTCALL, NULL},
+        {"in_phase", in_phase, METH_FASTCALL, NULL},
     };
 
     return index < sizeof(methods) / sizeof(*methods)

@@ -1,10 +1,12 @@
 """The start-up hook and its LD_PRELOAD form, and samples of Python's stacks. None needs PyTorch."""
 
 import re
+import shutil
 import signal
 
 import pytest
 
+from support.needs import ROOT, need
 from support.rig import PYTHON, script, select_records, until
 
 
@@ -22,6 +24,52 @@ def test_the_users_sitecustomize_still_runs_and_torch_is_not_imported(rig, switc
     result = rig.run([PYTHON, "-c", source], env=env)
     assert result.stdout == "theirs ran\n7 False\n"
     assert trainers(result) == 0
+
+
+def test_a_python_too_old_for_the_hook_runs_its_own_sitecustomize_and_says_nothing(rig):
+    python = ROOT / "build/old-python/bin/python"
+    need(python.exists(), "Python 3.8; run scripts/install-torch with micromamba")
+    ours = rig.env["PYTHONPATH"]
+    for folder in ("site", "another"):
+        (rig.folder / folder).mkdir()
+    (rig.folder / "site/sitecustomize.py").write_text("VALUE = 7")
+    shutil.copy(f"{ours}/sitecustomize.py", rig.folder / "another")
+    source = (
+        f"import site, sitecustomize, sys; site.addsitedir({ours!r});"  # which runs our .pth
+        "print((sitecustomize.VALUE, '_rankscope_hook' in sys.modules))"
+    )
+    env = {"PYTHONPATH": f"{ours}:another:site", "RANKSCOPE_HOOK": "1", "RANK": "0"}
+    result = rig.call([python, "-c", source], env=env)
+    assert (result.stdout, result.stderr) == ("(7, False)\n", "")
+
+
+def test_a_warning_from_a_watched_import_names_the_line_that_imports(rig):
+    (rig.folder / "torch.py").write_text("import warnings; warnings.warn('old', stacklevel=2)")
+    result = rig.call([PYTHON, "-c", "pass\nimport torch"], env={"RANKSCOPE_HOOK": "1"})
+    assert result.stderr.startswith("<string>:2: UserWarning: old")
+
+
+def test_a_hooked_function_is_recorded_and_its_warnings_name_its_caller(rig):
+    """On the system's Python, which may not be the version that has PyTorch."""
+    (rig.folder / "safetensors").mkdir()
+    (rig.folder / "safetensors/torch.py").write_text(
+        "import warnings\ndef save_file(tensors, path): warnings.warn('old', stacklevel=2)"
+    )
+    source = """
+        import inspect, pickle, warnings, safetensors.torch as module
+        from rankscope._torch import phases
+        def save(): module.save_file({}, "path")
+        phases.hook_safetensors(module)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(100): save()
+        assert {(w.filename, w.lineno) for w in caught} == {
+            ("<string>", save.__code__.co_firstlineno)
+        }
+        assert pickle.loads(pickle.dumps(module.save_file)) is module.save_file
+        assert inspect.getfullargspec(module.save_file).args == ["tensors", "path"]
+    """
+    assert len(select_records(rig.run(script(source)).records, "Marker", name="save")) == 100
 
 
 def test_a_torch_that_is_nothing_like_ours_still_imports(rig):
@@ -92,6 +140,57 @@ def test_a_hang_has_a_file_and_a_line_on_request_and_only_then(rig):
 
     trainer.send_signal(signal.SIGSTOP)
     said = rig.cli("trace", "--duration", "300ms", "--kinds", "Sample", "-o", "t.pb").stderr
+    assert "1 trainer(s) gave no Python stack" in said
+
+
+def test_a_sample_starts_no_collection_and_leaves_the_collector_as_it_was(rig):
+    """Python 3.11 deadlocks if a collection in sys._current_frames() frees a threading.local."""
+    source = """
+        import gc
+        class Garbage:
+            def __init__(self): self.cycle, self.local = self, threading.local()
+            def __del__(self): finalized_on.add(threading.get_ident())
+        def rest(): time.sleep(0.01)
+        def finish(): hear(); done.append(True)
+        finalized_on, done = set(), []
+        reader = threading.Thread(target=finish)
+        reader.start()
+        say(rankscope.register())
+        gc.set_threshold(1)
+        while not done:
+            assert gc.isenabled()
+            gc.disable()
+            garbage = [Garbage() for _ in range(10)]
+            rest()
+            assert not gc.isenabled()
+            del garbage
+            gc.enable()
+            time.sleep(0.03)
+        say(finalized_on <= {threading.get_ident(), reader.ident})
+    """
+    rig.serve()
+    trainer = rig.trainer(source)
+    assert trainer.hear()
+    records = rig.trace("--duration", "1500ms", "--kinds", "Sample")
+    trainer.tell()
+    assert trainer.hear(timeout=10)
+    assert select_records(records, "Sample", tid=trainer.pid)
+
+
+def test_a_thread_that_is_stuck_with_the_lock_of_the_thread_list_is_sampled(rig):
+    rig.serve()
+    trainer = rig.trainer("with threading._active_limbo_lock: say(rankscope.register()); hear()")
+    assert trainer.hear()
+    samples = until(lambda: rig.trace("--duration", "400ms", "--kinds", "Sample"), timeout=5)
+    assert samples[-1]["userStack"].split(";")[-1].startswith("hear (")
+
+
+def test_a_free_threaded_build_gives_no_samples_and_the_trace_says_so(rig):
+    rig.serve()
+    source = "import sys; sys.abiflags += 't'\n" + script("say(rankscope.register()); hear()")[-1]
+    assert rig.start([PYTHON, "-c", source]).hear()
+    said = rig.cli("trace", "--duration", "700ms", "--kinds", "Sample", "-o", "t.pb").stderr
+    assert not select_records(rig.records("t.pb"), "Sample")
     assert "1 trainer(s) gave no Python stack" in said
 
 

@@ -1,8 +1,9 @@
-"""The hook on real PyTorch, over gloo. The jobs in tests/torch do not import rankscope."""
+"""The hook on real PyTorch, over gloo. Few jobs in tests/torch import rankscope."""
 
 import json
 import re
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -181,6 +182,64 @@ def test_compilers_and_pickles_see_the_same_model(rig, python):
     assert json.loads(traced.stdout) == json.loads(rig.call([python, JOBS / "tracers.py"]).stdout)
     assert steps(traced.records) == list(range(10))
     assert markers(traced.records)["phase forward"] >= 6
+
+
+def test_pytorchs_api_gives_the_same_results_and_warnings(rig, python):
+    for name in ("plain", "hooked"):
+        (rig.folder / name).mkdir()
+    plain = rig.start([python, JOBS / "public_api.py", rig.folder / "plain"])
+    traced = rig.run([python, JOBS / "public_api.py", rig.folder / "hooked"])
+    expected, found = json.loads(plain.communicate(timeout=120)[0]), json.loads(traced.stdout)
+    assert not [outcome for outcome in expected.values() if isinstance(outcome, dict)]
+    assert found == expected
+    assert "warning: not recording" not in traced.stderr
+    assert set(markers(traced.records)) >= {
+        *("phase forward", "phase backward", "phase optimizer", "step step"),
+        *("dataloader start", "dataloader next", "checkpoint save"),
+    }
+
+
+def test_a_program_that_numbers_its_steps_keeps_every_wait_for_a_batch(rig, python):
+    records = rig.run([python, JOBS / "numbered.py"]).records
+    found, numbers = {}, []
+    for marker in sorted(select_records(records, "Marker"), key=lambda r: r["endNs"]):
+        if marker["domain"] == "step":
+            numbers.append(marker["id"])
+        elif marker["domain"] == "default":
+            found[marker["name"]], numbers = numbers, []
+    assert found == {
+        "at the top": [0, 1, 2, 3, 4, 5],
+        "from 1 again": [1, 2, 3, 4, 5, 6],
+        "in twos": [20, 22, 24, 26, 28, 30],
+        "every third": [40, 41, 42, 43, 44, 45],
+        "repeated": [50, 51, 52, 53, 54, 55],
+        "the one that ended, at the bottom": [56, 57, 58, 59, 60, 61],
+        "the next, at the bottom": [62, 63, 64, 65, 66, 67],
+        "after a resume": [68, 100, 101, 102, 103, 104, 105],
+        "after the same resume": [100, 101, 102, 103, 104, 105],
+    }
+    all_steps = select_records(records, "Marker", domain="step")
+    assert all(a["endNs"] == b["startNs"] for a, b in pairwise(all_steps))
+
+
+def test_a_collective_that_was_not_seen_to_end_is_unfinished_or_counted(rig, python):
+    traced = rig.run([python, JOBS / "unfinished.py", rig.folder])
+    assert "warning: not recording" not in traced.stderr
+    joined = [r["startNs"] for r in select_records(traced.records, "Marker", name="save")]
+
+    def calls(count):
+        return select_records(traced.records, "Communication", rank=0, count=count)
+
+    many, [timed_out], scatters, receives = calls(1), calls(2), calls(3), calls(4)
+    assert min(r["endNs"] for r in many) > joined[0]
+    assert {r["seq"] for r in many} >= set(range(512))
+    assert timed_out["endNs"] > joined[1]
+    assert [r.get("unfinished") for r in scatters] == [None] * 20
+    assert [r.get("unfinished") for r in receives] == [True] * 8
+    gaps = select_records(traced.records, "Gap", rank=0, source="agent")
+    assert sum(gap["lost"] for gap in gaps) == (600 - len(many)) + (20 - len(receives))
+    verdict = json.loads(rig.cli("why", "--json", traced.path, status=None).stdout)
+    assert verdict["verdict"] not in ("hung", "failed")
 
 
 def test_a_private_call_that_has_changed_costs_one_warning(rig, python):

@@ -76,7 +76,11 @@ def register(
 
 
 def step(n: int | None = None) -> None:
-    """End a step and begin the next; or, after a resume, begin step `n` now."""
+    """End a step and begin the next, or step `n`.
+
+    Give `n` once after a resume, or anywhere in the loop. A step that the PyTorch hook has just
+    begun takes the number and keeps its start.
+    """
     if n is not None:
         _native.step_set(_checked("the step number", n, 63))
     elif _program.steps or not _program.hook_has_stepped:

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
 from typing import Any
 
 
@@ -33,6 +43,18 @@ class Clock(ctypes.Structure):
     )
 
 
+class Hook(ctypes.Structure):
+    """The struct of intercept.c."""
+
+    _fields_ = (
+        ("before", py_object),
+        ("after", py_object),
+        ("domain", py_object),
+        ("only_outside_phases", ctypes.c_bool),
+        ("may_hold_phases", ctypes.c_bool),
+    )
+
+
 _FOLDER = os.path.dirname(__file__)
 _SONAME = "librankscope-agent.so.1"
 
@@ -58,16 +80,18 @@ register = _bind(_releasing_gil, "register", c_int, POINTER(Identity), c_char_p)
 reconnect = _bind(_releasing_gil, "reconnect", c_int, c_uint32, c_char_p)
 flush = _bind(_releasing_gil, "flush", c_int, c_uint32)
 register_if_trainer = _bind(_releasing_gil, "register_if_trainer", ctypes.c_bool)
-Sampler = ctypes.CFUNCTYPE(None)
-set_sampler = _bind(_releasing_gil, "set_sampler", None, Sampler)
-sample = _bind(_holding_gil, "sample", None, c_uint32, c_char_p, c_char_p)
+set_sampler = _bind(_releasing_gil, "set_sampler", None, c_void_p)
+discard = _bind(_holding_gil, "discard", None, c_uint64)
 step_set = _bind(_holding_gil, "step_set", None, c_uint64)
 api_begin = _bind(_holding_gil, "api_begin", c_uint64, c_char_p, c_uint64)
 mark = _bind(_holding_gil, "mark", None, c_char_p, c_char_p)
 device_clock = _bind(_holding_gil, "device_clock", c_int, POINTER(Clock))
 device_buffer = _bind(_holding_gil, "device_buffer", c_int, c_int, c_uint32, c_char_p, c_size_t)
-_built_in = _bind(_calls, "python_function", ctypes.py_object, c_size_t)
-step, range_begin, collective_begin, end, on_collection = map(_built_in, range(5))
+sampler = _bind(_calls, "python_sampler", c_void_p, py_object, py_object, py_object, c_char_p)
+intercept = _bind(_calls, "python_intercept", c_int, py_object, POINTER(Hook))
+leave_phase = _bind(_calls, "python_leave_phase", None)
+_built_ins = map(_bind(_calls, "python_function", py_object, c_size_t), range(7))
+step, step_inferred, range_begin, collective_begin, end, on_collection, in_phase = _built_ins
 idle = c_int.in_dll(_holding_gil, "rankscope_idle")
 
 

@@ -10,7 +10,8 @@ from . import collectives, phases, ranks, steps, wrapping
 
 
 def install(torch: Any) -> None:
-    wrapping.prepare(torch)
+    is_distributed = torch.distributed.is_available()  # first: any other `torch` gets one warning
+    wrapping.prepare()
     attempt("forward passes", phases.hook_forward, torch)
     attempt("backward passes", phases.hook_backward, torch)
     attempt("steps", steps.hook_optimizers, torch)
@@ -19,6 +20,6 @@ def install(torch: Any) -> None:
     attempt("checkpoints", phases.hook_save, torch)
     when_imported("torch.distributed.checkpoint", "checkpoints", phases.hook_distributed_save)
     when_imported("safetensors.torch", "checkpoints", phases.hook_safetensors)
-    if torch.distributed.is_available():
+    if is_distributed:
         attempt("ranks", ranks.hook_process_groups, torch)
         attempt("collectives", collectives.hook_operators, torch)

@@ -14,7 +14,7 @@ from _rankscope_hook import attempt, warn_of
 
 from .. import _gc, _native
 from . import works
-from .wrapping import Function, replace
+from .wrapping import Hook, replace
 
 # By operator: its name in records, and the argument whose elements are counted.
 _OPERATORS = {
@@ -62,6 +62,8 @@ class _Operator:
         self._async, self._tag = places.get("async_op"), places.get("tag")
         self._source, self._target = places.get("src"), places.get("dst")
         self._redispatch = operator._handle.redispatch_boxed
+        c10d = torch._C._distributed_c10d
+        self._count_registered_works = getattr(c10d, "_get_work_registry_size", lambda: 0)
         self._below, self._needs_a_wait = _below_us(torch), name in _NEED_A_WAIT
 
     def _communicator(self, args: tuple[Any, ...]) -> str:
@@ -94,7 +96,7 @@ class _Operator:
         else:
             is_async = self._async >= len(args) or args[self._async]  # defaults are left out
         if works.watch.pending:
-            works.watch.end_forgotten()
+            works.watch.trim(self._count_registered_works())
         if not _gc.watching:
             _gc.watch()
         comm_name = _native.encode(self._communicator(args))
@@ -130,6 +132,7 @@ class _Operator:
                         span = 0
             except Exception as error:
                 warn_of("the ends of collectives", error)
+                _native.discard(span)
             return result
         finally:
             if span:
@@ -156,23 +159,19 @@ def _hook_wait_tensor(torch: Any) -> None:
     redispatch, below = torch.ops._c10d_functional.wait_tensor.default.redispatch, _below_us(torch)
 
     def wait_tensor(keys: Any, tensor: Any) -> Any:
-        try:
-            return redispatch(keys & below, tensor)
-        finally:
-            if works.watch.pending and tensor.is_cpu and not tensor.is_sparse:
-                attempt("the ends of functional collectives", _end_waited_for, tensor)
+        result = redispatch(keys & below, tensor)
+        if works.watch.pending and tensor.is_cpu and not tensor.is_sparse:
+            attempt("the ends of functional collectives", _end_waited_for, tensor)
+        return result
 
     library.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
 
 
-def _wrap_wait(original: Function) -> Function:
-    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            works.watch.end(id(self))
-
-    return wait
+def _after_wait(work: Any, has_returned: bool) -> None:
+    if has_returned:
+        works.watch.end(id(work))
+    else:  # after a timeout, the collective may still be going
+        attempt("the ends of collectives", works.watch.end_completed)
 
 
 def hook_operators(torch: Any) -> None:
@@ -181,7 +180,7 @@ def hook_operators(torch: Any) -> None:
         library.impl(operator, kernel.run, "BackendSelect", with_keyset=True)
 
     library = _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
-    replace([torch.distributed.Work], "wait", _wrap_wait)
+    replace([torch.distributed.Work], "wait", Hook(None, _after_wait, b""))
     for operator, (name, counted) in _OPERATORS.items():
         if hasattr(torch.ops.c10d, operator):
             attempt("collectives", hook, operator, name, counted)

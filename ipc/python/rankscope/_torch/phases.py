@@ -7,109 +7,93 @@ from typing import Any, Callable
 
 from _rankscope_hook import attempt
 
-from . import steps, works, wrapping
-from .wrapping import Function, replace, run_phase, this_thread
+from .. import _native
+from . import steps, works
+from .wrapping import BYPASSES_ENTRY_POINTS, NO_RANGE, Hook, intercept, replace, watch_collections
 
 
-def _phase(
-    name: bytes, domain: bytes, is_wanted: Callable[..., bool]
-) -> Callable[[Function], Function]:
-    """`is_wanted` gets the call's arguments."""
+def _always(name: bytes) -> Callable[..., bytes]:
+    def before(*args: Any, **kwargs: Any) -> bytes:
+        watch_collections()
+        return name
 
-    def wrap(original: Function) -> Function:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if wrapping.is_compiling() or not is_wanted(*args, **kwargs):
-                return original(*args, **kwargs)
-            return run_phase(name, domain, original, args, kwargs)
-
-        return wrapper
-
-    return wrap
-
-
-def _always(*args: Any, **kwargs: Any) -> bool:
-    return True
-
-
-def _outside_phases(*args: Any, **kwargs: Any) -> bool:
-    return not this_thread.in_phase
+    return before
 
 
 def hook_forward(torch: Any) -> None:
     """Hooks on modules would send each down a slower path, and be pickled with the model."""
-    is_compiling, is_grad_enabled = wrapping.is_compiling, torch.is_grad_enabled
+    is_grad_enabled = torch.is_grad_enabled
 
-    def wrap(original: Function) -> Function:
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or this_thread.in_phase:
-                return original(self, *args, **kwargs)
-            # A loss or an activation is no model.
-            if not (getattr(self, "_modules", None) or getattr(self, "_parameters", None)):
-                return original(self, *args, **kwargs)
-            name = b"forward" if is_grad_enabled() else b"evaluate"
-            return run_phase(name, b"phase", original, (self, *args), kwargs)
+    def before(module: Any = None, /, *args: Any, **kwargs: Any) -> bytes | None:
+        # A loss or an activation is no model.
+        if not (getattr(module, "_modules", None) or getattr(module, "_parameters", None)):
+            return None
+        watch_collections()
+        return b"forward" if is_grad_enabled() else b"evaluate"
 
-        return call
-
-    replace([torch.nn.Module], "__call__", wrap)
-    torch.nn.Module.__call__.__qualname__ = "Module.__call__"  # where pickle must find it
+    hook = Hook(before, None, b"phase", only_outside_phases=True)
+    if not BYPASSES_ENTRY_POINTS:
+        replace([torch.nn.Module], "__call__", hook)
+        return
+    # This needs no forwarder: `module(x)` is seen, and `super().__call__(x)` one level down.
+    intercept(torch.nn.Module.__call__, hook)
+    intercept(torch.nn.Module._call_impl, hook)
 
 
 def hook_backward(torch: Any) -> None:
-    def wrap(original: Function) -> Function:
-        def and_its_collectives(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if works.watch.pending or works.watch.launched:
-                attempt("the ends of collectives", works.watch.end_pass)
-            return result
+    def before(*args: Any, **kwargs: Any) -> bytes:
+        watch_collections()
+        return NO_RANGE if _native.in_phase() else b"backward"
 
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            if wrapping.is_compiling():
-                return original(*args, **kwargs)
-            if this_thread.in_phase:
-                return and_its_collectives(*args, **kwargs)
-            return run_phase(b"backward", b"phase", and_its_collectives, args, kwargs)
+    def after(tensors: object, has_returned: bool) -> None:
+        if has_returned and (works.watch.pending or works.watch.launched):
+            attempt("the ends of collectives", works.watch.end_pass)
 
-        return backward
-
-    replace([torch.autograd], "backward", wrap)
+    replace([torch.autograd], "backward", Hook(before, after, b"phase"))
 
 
 def hook_loader(torch: Any) -> None:
-    def wrap_next(original: Function) -> Function:
-        def next_batch(self: Any) -> Any:
-            if wrapping.is_compiling() or this_thread.in_phase:
-                return original(self)
-            steps.counter.before_batch()
-            batch = run_phase(b"next", b"dataloader", original, (self,), {})
-            steps.counter.after_batch()
-            return batch
+    def before_next(*args: Any, **kwargs: Any) -> bytes:
+        watch_collections()
+        steps.counter.before_batch()
+        return b"next"
 
-        return next_batch
+    def after_next(iterator: object, has_returned: bool) -> None:
+        if has_returned:
+            steps.counter.after_batch()
 
     module = torch.utils.data.dataloader
-    replace([module._BaseDataLoaderIter], "__next__", wrap_next)
-    replace([module.DataLoader], "__iter__", _phase(b"start", b"dataloader", _outside_phases))
+    hook = Hook(before_next, after_next, b"dataloader", only_outside_phases=True)
+    replace([module._BaseDataLoaderIter], "__next__", hook)
+    hook = Hook(_always(b"start"), None, b"dataloader", only_outside_phases=True)
+    replace([module.DataLoader], "__iter__", hook)
 
 
 def hook_loader_workers(torch: Any) -> None:
     module = torch.utils.data._utils.fetch
+    hook = Hook(_always(b"load"), None, b"worker", only_outside_phases=True)
     for fetcher in (module._MapDatasetFetcher, module._IterableDatasetFetcher):
-        replace([fetcher], "fetch", _phase(b"load", b"worker", _outside_phases))
+        replace([fetcher], "fetch", hook)
+
+
+_SAVE = Hook(_always(b"save"), None, b"checkpoint")
+_ASYNC_SAVE = Hook(_always(b"async_save"), None, b"checkpoint")
 
 
 def hook_save(torch: Any) -> None:
-    def is_to_file(obj: Any = None, f: Any = None, *args: Any, **kwargs: Any) -> bool:
-        return not isinstance(f, io.BytesIO)  # which is how a tensor pickles itself
+    def before(obj: Any = None, f: Any = None, *args: Any, **kwargs: Any) -> bytes | None:
+        if isinstance(f, io.BytesIO):  # which is how a tensor pickles itself
+            return None
+        watch_collections()
+        return b"save"
 
-    replace([torch.serialization, torch], "save", _phase(b"save", b"checkpoint", is_to_file))
+    replace([torch.serialization, torch], "save", Hook(before, None, b"checkpoint"))
 
 
 def hook_distributed_save(module: Any) -> None:
-    for name in ("save", "async_save"):
-        wrap = _phase(name.encode(), b"checkpoint", _always)
-        replace([module.state_dict_saver, module], name, wrap)
+    replace([module.state_dict_saver, module], "save", _SAVE)
+    replace([module.state_dict_saver, module], "async_save", _ASYNC_SAVE)
 
 
 def hook_safetensors(module: Any) -> None:
-    replace([module], "save_file", _phase(b"save", b"checkpoint", _always))
+    replace([module], "save_file", _SAVE)

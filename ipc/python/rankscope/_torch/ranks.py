@@ -10,7 +10,7 @@ from typing import Any
 from _rankscope_hook import attempt
 
 from .. import _program, register
-from .wrapping import Function, replace
+from .wrapping import NO_RANGE, Hook, replace
 
 _PATIENCE_S = 0.1
 
@@ -41,16 +41,15 @@ def hook_process_groups(torch: Any) -> None:
     def take_actual_rank() -> None:
         _take_rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
-    def wrap_init(original: Function) -> Function:
-        def init_process_group(*args: Any, **kwargs: Any) -> Any:
-            # First too, so that a rank that never meets its peers is seen.
-            attempt("ranks", functools.partial(take_given_rank, *args, **kwargs))
-            result = original(*args, **kwargs)
-            attempt("ranks", take_actual_rank)
-            return result
+    def before_init(*args: Any, **kwargs: Any) -> bytes:
+        """So that a rank that never meets its peers is seen."""
+        attempt("ranks", functools.partial(take_given_rank, *args, **kwargs))
+        return NO_RANGE
 
-        return init_process_group
+    def after_init(backend: object, has_returned: bool) -> None:
+        if has_returned:
+            attempt("ranks", take_actual_rank)
 
     owners = [torch.distributed.distributed_c10d, torch.distributed]
     os.register_at_fork(after_in_child=_note_inherited_rank)
-    replace(owners, "init_process_group", wrap_init)
+    replace(owners, "init_process_group", Hook(before_init, after_init, b""))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import os
 import threading
 import weakref
 from typing import Any
@@ -10,8 +10,7 @@ from typing import Any
 from _rankscope_hook import attempt
 
 from .. import _native, _program
-from . import wrapping
-from .wrapping import Function, replace, run_phase, this_thread
+from .wrapping import Hook, replace, watch_collections
 
 # On one batch, a critic may be trained several times before its generator is.
 _MAX_REPEATS = 16
@@ -77,64 +76,54 @@ class Counter:
         self._repeats_left = 0
         if not _program.steps:
             _program.hook_has_stepped = True
-            _native.step()
+            _native.step_inferred()
 
 
 counter = Counter()
 
 
-def _wrap_step(original: Function) -> Function:
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if wrapping.is_compiling():
-            return original(self, *args, **kwargs)
-        outer = this_thread.optimizer
-        if outer is not None:
-            if outer is not self:
-                counter.drop(self)
-            return original(self, *args, **kwargs)
-        counter.before_run(self)
-        try:
-            this_thread.optimizer = self
-            # Lightning and LBFGS run the forward and backward passes inside, as a closure.
-            result = run_phase(b"optimizer", b"phase", original, (self, *args), kwargs, True)
-        finally:
-            this_thread.optimizer = None
-        counter.after_run(self)
-        return result
-
-    return step
+class _Thread(threading.local):
+    optimizer: object = None
+    """The outermost whose step is running."""
 
 
-class _LeftOutOfPickles:
-    """Holds our `step` in a class that cloudpickle copies by value, as Ray and submitit have it."""
+_this_thread = _Thread()
 
-    def __init__(self, step: Function) -> None:
-        self._step = step
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._step.__get__(instance, owner)
+def _before_step(optimizer: Any = None, /, *args: Any, **kwargs: Any) -> bytes | None:
+    outer = _this_thread.optimizer
+    if outer is not None:
+        if outer is not optimizer:
+            counter.drop(optimizer)
+        return None
+    watch_collections()
+    counter.before_run(optimizer)
+    _this_thread.optimizer = optimizer
+    return b"optimizer"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ((vars(self._step)["__wrapped__"],),)
+
+def _after_step(optimizer: Any, has_returned: bool) -> None:
+    _this_thread.optimizer = None
+    if has_returned:
+        counter.after_run(optimizer)
+
+
+# Lightning and LBFGS run the forward and backward passes inside, as a closure.
+_STEP = Hook(_before_step, _after_step, b"phase", may_hold_phases=True)
 
 
 def _follow(optimizer: Any) -> None:
-    kind = type(optimizer)
-    if getattr(kind.step, "__globals__", None) is not globals():
-        replace([kind], "step", _wrap_step)
-        if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
-            kind.step = _LeftOutOfPickles(kind.step)
+    replace([type(optimizer)], "step", _STEP)
     counter.add(optimizer)
 
 
 def hook_optimizers(torch: Any) -> None:
     """PyTorch's own hooks would be compiled with the step, and are not called after an error."""
 
-    def wrap_patch(original: Function) -> Function:
-        def patch(self: Any) -> None:
-            original(self)
-            attempt("steps", _follow, self)
+    def after_patch(optimizer: Any, has_returned: bool) -> None:
+        if has_returned:
+            attempt("steps", _follow, optimizer)
 
-        return patch
-
-    replace([torch.optim.Optimizer], "_patch_step_function", wrap_patch)
+    # A loader's worker may be forked inside a step, and never returns from it.
+    os.register_at_fork(after_in_child=lambda: vars(_this_thread).clear())
+    replace([torch.optim.Optimizer], "_patch_step_function", Hook(None, after_patch, b""))

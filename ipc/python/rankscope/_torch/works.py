@@ -98,13 +98,25 @@ class _Watch:
             if storage in entry.storages:
                 self.end(key)
 
-    def end_forgotten(self) -> None:
-        """A work keeps its tensors, so those that nobody is seen to wait for must not pile up."""
+    def _discard(self, key: int) -> None:
+        """Its end will not be seen. Left open, its span would look like a hang."""
+        found = self.pending.pop(key, None)
+        if found:
+            _native.discard(found.span)
+
+    def trim(self, registered: int) -> None:
+        """A work keeps its tensors, so those that nobody is seen to wait for must not pile up.
+
+        PyTorch itself keeps `registered` works, for the waits of functional collectives.
+        """
         self.end_completed()
         entries = list(self.pending.items())
         orphans = [k for k, e in entries if e.storages and sys.getrefcount(e.work) <= 2]
-        for key in orphans[:-_MAX_ORPHANS] + [key for key, _ in entries[:-_MAX_WORKS]]:
-            self.end(key)
+        for key in orphans[: -(_MAX_ORPHANS + registered)]:
+            self._discard(key)
+        # The oldest stay, since a hang is in the first that did not complete.
+        for key in list(self.pending)[_MAX_WORKS:]:
+            self._discard(key)
 
     def _look(self) -> float:
         """Returns when the youngest that is left began, or 0."""

@@ -1,4 +1,12 @@
-"""Puts a range around a function of PyTorch's, out of torch.compile's sight."""
+"""Runs our code around a function of PyTorch's, and leaves the function as it was.
+
+Only the function's C entry point changes (see intercept.c). It keeps its identity, code and
+attributes, and no frame of ours is on the stack while it runs. So whatever inspects, pickles,
+scripts or compiles it, or counts frames for a warning, finds what it would without the hook.
+
+A forwarder takes the place of a function that has no such entry point, and on Python 3.11 of one
+whose callers would bypass it.
+"""
 
 from __future__ import annotations
 
@@ -7,28 +15,24 @@ import functools
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, Callable
 
-from _rankscope_hook import when_imported
+from _rankscope_hook import hidden_from_warnings, when_imported
 
 from .. import _gc, _native
 
-Function = Callable[..., Any]
+Hook = _native.Hook
+NO_RANGE = b""
+"""From a hook's `before`: record no range, but call its `after`."""
+BYPASSES_ENTRY_POINTS = sys.version_info[:2] == (3, 11)
+"""Python 3.11 runs `f(x)` without f's entry point. It uses it for `f(*x)`, and for operators."""
 
 
-class _Thread(threading.local):
-    in_phase = False
-    """Inside a phase, a module's call is part of it and no forward pass of its own."""
-    optimizer: object = None
-    """The outermost whose step is running."""
-
-
-this_thread = _Thread()
-is_compiling: Callable[[], bool]
-"""True to the compiler, which so reads a wrapper as the plain call that it wraps."""
+def watch_collections() -> None:
+    if not _gc.watching:
+        _gc.watch()
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -40,8 +44,11 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 def _hide_from_compiler(dynamo: Any) -> None:
     """It would otherwise compile each of our functions that runs after a break in a graph."""
+    dynamo.eval_frame.skip_code(_forwarder_code)
     for name, module in list(sys.modules.items()):
-        if not name.startswith((__package__, "rankscope._gc", "rankscope._native")):
+        if not name.startswith(
+            (__package__, "rankscope._gc", "rankscope._native", "_rankscope_hook")
+        ):
             continue
         own = [v for v in vars(module).values() if getattr(v, "__module__", None) == name]
         for value in own + [m for v in own if isinstance(v, type) for m in vars(v).values()]:
@@ -49,43 +56,59 @@ def _hide_from_compiler(dynamo: Any) -> None:
                 dynamo.eval_frame.skip_code(code)
 
 
-def _leave_phase() -> None:
-    """A loader's worker is forked inside a phase, and never returns from it."""
-    vars(this_thread).clear()
-
-
-def prepare(torch: Any) -> None:
-    global is_compiling
-    is_compiling = torch.compiler.is_dynamo_compiling
-    os.register_at_fork(after_in_child=_leave_phase)
+def prepare() -> None:
+    # A loader's worker is forked inside a phase, and never returns from it.
+    os.register_at_fork(after_in_child=_native.leave_phase)
     when_imported("torch._dynamo", "compiled code", _hide_from_compiler)
 
 
-def run_phase(
-    name: bytes,
-    domain: bytes,
-    function: Function,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    may_hold_phases: bool = False,
-) -> Any:
-    was_in_phase = this_thread.in_phase
-    if not _gc.watching:
-        _gc.watch()
-    span = _native.range_begin(name, domain)
-    try:
-        this_thread.in_phase = was_in_phase or not may_hold_phases
-        return function(*args, **kwargs)
-    finally:
-        this_thread.in_phase = was_in_phase
-        _native.end(span)
+def _forward_to(original: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    return forward
 
 
-def replace(owners: list[Any], name: str, wrap: Callable[[Function], Function]) -> None:
-    """The first owner defines the function, and the others have imported it."""
-    original = getattr(owners[0], name)
-    wrapper = functools.wraps(original)(wrap(original))
+_forwarder_code = hidden_from_warnings(_forward_to(None).__code__)
+
+
+def _make_forwarder(original: Any) -> Any:
+    """A Python function that only calls `original`, and resembles it as far as one can."""
+    forwarder = _forward_to(original)
+    forwarder.__code__ = _forwarder_code
+    functools.update_wrapper(forwarder, original)
     with contextlib.suppress(ValueError):  # an extension's function has none
-        vars(wrapper)["__signature__"] = inspect.signature(original)
-    for owner in owners:
-        setattr(owner, name, wrapper)
+        forwarder.__signature__ = inspect.signature(original)
+    return forwarder
+
+
+def _stand_in(forwarder: Any, original: Any, owner: Any, name: str) -> None:
+    """Lets pickle find the forwarder by its name, and TorchScript by its identity."""
+    if isinstance(owner, type):
+        forwarder.__module__ = owner.__module__
+        forwarder.__qualname__ = f"{owner.__qualname__}.{name}"
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins and (operator := builtins._find_builtin(original)):
+        builtins._register_builtin(forwarder, operator)
+
+
+def intercept(function: Callable[..., Any], hook: _native.Hook) -> None:
+    if _native.intercept(function, hook) != 0:
+        raise RuntimeError(f"cannot intercept {function.__qualname__}")
+
+
+def replace(owners: list[Any], name: str, hook: _native.Hook) -> None:
+    """Hooks a function, once. The first owner defines it, and the others have imported it."""
+    original = function = getattr(owners[0], name)
+    if BYPASSES_ENTRY_POINTS and getattr(original, "__code__", None) == _forwarder_code:
+        intercept(original.__wrapped__, hook)  # which may be a copy, from cloudpickle
+        return
+    if type(function) is not FunctionType:
+        function = _make_forwarder(function)
+    intercept(function, hook)
+    if BYPASSES_ENTRY_POINTS:
+        function = _make_forwarder(function)
+    if function is not original:
+        _stand_in(function, original, owners[0], name)
+        for owner in owners:
+            setattr(owner, name, function)

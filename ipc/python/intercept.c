@@ -1,0 +1,174 @@
+/*
+ * Intercepts calls of a Python function by changing its vectorcall pointer (PEP 590), the C entry
+ * point through which the interpreter calls it.
+ */
+#include "ipc/python/intercept.h"
+
+#include <errno.h>
+#include <rankscope/agent.h>
+
+#define MAX_HOOKS 16
+
+/* Written with the GIL, and never removed. */
+static struct hook hooks[MAX_HOOKS];
+static size_t hook_count;
+static size_t entry_offset;         /* of the vectorcall pointer in a function */
+static vectorcall interpreter_call; /* the entry point of a function that nobody has changed */
+
+/* Inside a phase, such as a forward pass, a module's call is no forward pass of its own. */
+static __thread bool in_phase;
+
+bool thread_is_in_phase(void)
+{
+    return in_phase;
+}
+
+void rankscope_python_leave_phase(void)
+{
+    in_phase = false;
+}
+
+static vectorcall *entry_of(object *function)
+{
+    return (vectorcall *)((char *)function + entry_offset);
+}
+
+/* Takes `result`, which is NULL if the function raised. Returns it, or NULL if `after` raises. */
+static object *run_after(const struct hook *hook, object *first, object *result)
+{
+    object *has_returned = PyBool_FromLong(result != NULL);
+    object *kind, *value, *traceback, *outcome;
+
+    PyErr_Fetch(&kind, &value, &traceback);
+    outcome = PyObject_CallFunctionObjArgs(hook->after, first, has_returned, NULL);
+    Py_DecRef(has_returned);
+    if (!outcome) {
+        Py_DecRef(kind);
+        Py_DecRef(value);
+        Py_DecRef(traceback);
+        Py_DecRef(result);
+        return NULL;
+    }
+    Py_DecRef(outcome);
+    PyErr_Restore(kind, value, traceback);
+    return result;
+}
+
+static object *call_with_hook(const struct hook *hook, object *function, object *const *arguments,
+                              size_t count_and_flag, object *keywords)
+{
+    const bool was_in_phase = in_phase;
+    rankscope_span span = 0;
+    object *result;
+
+    if (hook->only_outside_phases && was_in_phase)
+        return interpreter_call(function, arguments, count_and_flag, keywords);
+    if (hook->before != Py_None) {
+        object *name = interpreter_call(hook->before, arguments, count_and_flag, keywords);
+        const char *text;
+
+        if (!name)
+            return NULL;
+        if (name == Py_None) {
+            Py_DecRef(name);
+            return interpreter_call(function, arguments, count_and_flag, keywords);
+        }
+        text = PyBytes_AsString(name);
+        if (text && *text) {
+            span = rankscope_range_begin(text, PyBytes_AsString(hook->domain));
+            in_phase = was_in_phase || !hook->may_hold_phases;
+        }
+        Py_DecRef(name);
+        if (!text)
+            return NULL;
+    }
+    result = interpreter_call(function, arguments, count_and_flag, keywords);
+    in_phase = was_in_phase;
+    rankscope_end(span);
+    if (hook->after == Py_None)
+        return result;
+    return run_after(hook, count_and_flag & ~VECTORCALL_FLAG ? arguments[0] : Py_None, result);
+}
+
+/*
+ * A function has no room for a pointer to its hook, so each hook has an entry point of its own. A
+ * table of functions would cost a look-up for each call, and keep the functions alive.
+ */
+/* clang-format off */
+#define FOR_EACH_HOOK(X) \
+    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
+/* clang-format on */
+#define DEFINE_ENTRY(index)                                                                        \
+    static object *entry_##index(object *function, object *const *arguments,                       \
+                                 size_t count_and_flag, object *keywords)                          \
+    {                                                                                              \
+        return call_with_hook(&hooks[index], function, arguments, count_and_flag, keywords);       \
+    }
+#define LIST_ENTRY(index) entry_##index,
+
+FOR_EACH_HOOK(DEFINE_ENTRY)
+static const vectorcall entries[MAX_HOOKS] = {FOR_EACH_HOOK(LIST_ENTRY)};
+
+/* Reads the function type's tp_vectorcall_offset. The size of an object's header varies by build.
+ */
+static size_t find_entry_offset(void)
+{
+    struct type_after_header {
+        ssize_t size;
+        const char *name;
+        ssize_t basic_size, item_size;
+        void (*dealloc)(object *);
+        ssize_t vectorcall_offset;
+    };
+    object *header_size = PyObject_GetAttrString(&PyBaseObject_Type, "__basicsize__");
+    const char *type = (char *)&PyFunction_Type + PyLong_AsUnsignedLongLongMask(header_size);
+
+    Py_DecRef(header_size);
+    return (size_t)((const struct type_after_header *)type)->vectorcall_offset;
+}
+
+static bool hook_equals(const struct hook *a, const struct hook *b)
+{
+    return a->before == b->before && a->after == b->after && a->domain == b->domain &&
+           a->only_outside_phases == b->only_outside_phases &&
+           a->may_hold_phases == b->may_hold_phases;
+}
+
+/* Adds the hook to the table if it is new. NULL if there is no room. */
+static vectorcall entry_for_hook(const struct hook *hook)
+{
+    for (size_t i = 0; i < hook_count; i++)
+        if (hook_equals(&hooks[i], hook))
+            return entries[i];
+    if (hook_count == MAX_HOOKS)
+        return NULL;
+    Py_IncRef(hook->before);
+    Py_IncRef(hook->after);
+    Py_IncRef(hook->domain);
+    hooks[hook_count] = *hook;
+    return entries[hook_count++];
+}
+
+int rankscope_python_intercept(object *function, const struct hook *hook)
+{
+    vectorcall entry;
+
+    if (!entry_offset) {
+        entry_offset = find_entry_offset();
+        interpreter_call = *entry_of(hook->before != Py_None ? hook->before : hook->after);
+    }
+    for (size_t i = 0; i < hook_count; i++)
+        if (*entry_of(function) == entries[i])
+            return 0;
+    if (*entry_of(function) != interpreter_call)
+        return -EBUSY;
+    entry = entry_for_hook(hook);
+    if (!entry)
+        return -ENOSPC;
+    /* It also undoes the shortcuts that the interpreter has taken at the function's callers. */
+    if (PyFunction_SetVectorcall)
+        PyFunction_SetVectorcall(function, entry);
+    else
+        *entry_of(function) = entry;
+    return 0;
+}

@@ -1,0 +1,31 @@
+/* Runs hooks around Python functions, without adding a frame or replacing the function. */
+#pragma once
+
+#include "ipc/python/python_api.h"
+
+#include <stdbool.h>
+
+/* _native.py has the same layout. What `before` or `after` raises reaches the function's caller. */
+struct hook {
+    /*
+     * A Python function that gets the call's arguments. It returns the name of a range to record,
+     * as bytes; b"" for no range; or None for neither a range nor `after`. None in its place is
+     * b"".
+     */
+    object *before;
+    /* Gets the first argument or None, and whether the function returned. May be None. */
+    object *after;
+    object *domain;           /* of the range, as bytes */
+    bool only_outside_phases; /* inside a phase, the function is called without the hook */
+    bool may_hold_phases;     /* if false, the thread is in a phase while the range is open */
+};
+
+/*
+ * From now on, `hook` runs around each call of `function`, which must be a plain Python function.
+ * Does nothing if a hook already does. The hook is copied. Call it with the GIL. Returns 0, -ENOSPC
+ * for too many different hooks, or -EBUSY if someone else has changed the function's entry point.
+ */
+int rankscope_python_intercept(object *function, const struct hook *hook);
+
+bool thread_is_in_phase(void);
+void rankscope_python_leave_phase(void);
