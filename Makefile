@@ -142,7 +142,7 @@ $(BUILD)/python/%: ipc/python/%
 $(BUILD)/python/rankscope/librankscope-agent.so: $(BUILD)/lib/librankscope-agent.so.1
 	install -Dm755 $< $@
 
-$(BUILD)/python/rankscope/librankscope-python.so: $(call objects,ipc/python/calls.c) $(BUILD)/lib/librankscope-agent.so
+$(BUILD)/python/rankscope/librankscope-python.so: $(call objects,$(wildcard ipc/python/*.c)) $(BUILD)/lib/librankscope-agent.so
 	@mkdir -p $(@D)
 	$(LINK) -shared $^ -o $@
 
@@ -238,8 +238,8 @@ test-programs: all $(STANDINS) $(TESTS) $(TEST_PROGRAMS) $(BENCHMARKS)
 test: test-programs
 	@status=0; for test in $(TESTS); do echo "$$test"; $$test || status=1; done; exit $$status
 
-ALL_C := $(AGENT) $(CLIENT) $(CLI) $(SYMBOLIZE) $(SCRIBE) $(RELAY) $(TAP) $(PARTS) plugin/monitor.c ipc/python/calls.c \
-	ipc/preload/preload.c ipc/double/double.c $(wildcard tests/*/*.c)
+ALL_C := $(AGENT) $(CLIENT) $(CLI) $(SYMBOLIZE) $(SCRIBE) $(RELAY) $(TAP) $(PARTS) plugin/monitor.c \
+	$(wildcard ipc/python/*.c) ipc/preload/preload.c ipc/double/double.c $(wildcard tests/*/*.c)
 
 tidy: $(ALL_C:%=tidy/%) tidy/bpf
 

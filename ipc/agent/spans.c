@@ -302,15 +302,22 @@ static void begin_step(struct ring_slot *slot, uint64_t number)
     replace_step(slot, number, now_ns);
 }
 
-static void begin_next_step(enum step_origin origin)
+/* For the program's calls about steps. NULL if the agent cannot start. */
+static struct ring_slot *find_step_slot(void)
 {
-    struct ring_slot *slot;
-
     if (!agent_is_started())
-        return;
+        return NULL;
     if (load_acquire(&agent->lacks_thread))
         link_tend();
-    slot = &agent->ring->slots[RING_STEP_SLOT];
+    return &agent->ring->slots[RING_STEP_SLOT];
+}
+
+static void begin_next_step(enum step_origin origin)
+{
+    struct ring_slot *slot = find_step_slot();
+
+    if (!slot)
+        return;
     pthread_mutex_lock(&agent->step_lock);
     begin_step(slot, slot->span.id + 1);
     agent->numbering.may_be_repeated =
@@ -353,11 +360,10 @@ void rankscope_step_set(uint64_t number)
 {
     /* If this call starts the agent, there is no start-up to record as step 0. */
     bool was_started = agent && load_acquire(&agent->ring);
-    struct ring_slot *slot;
+    struct ring_slot *slot = find_step_slot();
 
-    if (!agent_is_started())
+    if (!slot)
         return;
-    slot = &agent->ring->slots[RING_STEP_SLOT];
     pthread_mutex_lock(&agent->step_lock);
     if (changes_nothing(&agent->numbering, slot->span.id, number))
         replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */

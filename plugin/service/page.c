@@ -167,8 +167,8 @@ static bool finish(const struct trace *trace, struct buffer *data, struct arena 
                  trace->ringless);
     if (trace->unsampled)
         add_note(page, arena,
-                 "%u trainer(s) gave no Python stack: they are not Python, are stopped, or have a "
-                 "thread that keeps the GIL",
+                 "%u trainer(s) gave no Python stack: they are not Python, are a free-threaded "
+                 "build, are stopped, or have a thread that keeps the GIL",
                  trace->unsampled);
     if (trace->out_of_memory)
         add_note(page, arena, "%u trainer(s) are missing: the monitor ran out of memory",
