@@ -1,39 +1,35 @@
 /* Starts the job so that it cannot tell it is being watched, but for three variables. */
 #include "plugin/cli/job.h"
 
-#include "plugin/core/proc.h"
-
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <poll.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+/* A batch system signals a job's processes one after another. */
 #define WITNESS_WAIT_MS 30
+#define MAX_SIGNALS_AT_ONCE 256
 
 void job_prepare(struct job *job)
 {
-    static const int relayed[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD};
-    sigset_t blocked;
+    sigset_t all;
 
     *job = (struct job){0};
     getrlimit(RLIMIT_NOFILE, &job->descriptors);
     getrlimit(RLIMIT_MEMLOCK, &job->locked_memory);
+    getrlimit(RLIMIT_CPU, &job->cpu_time);
     /* If it were ignored, the job's status would be thrown away. */
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &job->on_child);
-    sigemptyset(&job->awaited);
-    for (size_t i = 0; i < COUNT_OF(relayed); i++)
-        sigaddset(&job->awaited, relayed[i]);
-    /* A trace that cannot be written must not end the wait for the job. */
-    blocked = job->awaited;
-    sigaddset(&blocked, SIGPIPE);
-    sigaddset(&blocked, SIGXFSZ);
-    sigprocmask(SIG_BLOCK, &blocked, &job->mask);
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, &job->mask);
+    /* A soft limit is a warning for the job, about the job's own time. */
+    setrlimit(RLIMIT_CPU, &(struct rlimit){job->cpu_time.rlim_max, job->cpu_time.rlim_max});
 }
 
 /* Beside the command: in a build tree, or where `make install` puts it. */
@@ -62,8 +58,11 @@ static void add_python_package(void)
 int job_start(struct job *job, char **argv, const char *socket, error_text *error)
 {
     int report[2], number = 0;
+    sigset_t all;
 
-    if (pipe2(report, O_CLOEXEC))
+    sigfillset(&all);
+    job->signal_fd = signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (job->signal_fd < 0 || pipe2(report, O_CLOEXEC))
         return fail_errno(error, "cannot run %s", argv[0]);
     /* Before the fork, since the child of a process with threads should not allocate. */
     setenv("RANKSCOPE_SOCKET", socket, 1);
@@ -73,6 +72,7 @@ int job_start(struct job *job, char **argv, const char *socket, error_text *erro
     if (!job->pid) {
         setrlimit(RLIMIT_NOFILE, &job->descriptors);
         setrlimit(RLIMIT_MEMLOCK, &job->locked_memory);
+        setrlimit(RLIMIT_CPU, &job->cpu_time);
         sigaction(SIGCHLD, &job->on_child, NULL);
         sigprocmask(SIG_SETMASK, &job->mask, NULL);
         execvp(argv[0], argv);
@@ -81,91 +81,138 @@ int job_start(struct job *job, char **argv, const char *socket, error_text *erro
     }
     number = job->pid < 0 ? errno : 0;
     close(report[1]);
+    /* After the job, so that it has seen no signal that the job has missed. */
+    witness_start(&job->witness);
     if (job->pid > 0 && read(report[0], &number, sizeof(number)) > 0)
         waitpid(job->pid, NULL, 0);
     close(report[0]);
-    return number ? fail(error, -number, "cannot run %s: %s", argv[0], strerror(number)) : 0;
+    if (!number)
+        return 0;
+    witness_stop(&job->witness);
+    return fail(error, -number, "cannot run %s: %s", argv[0], strerror(number));
+}
+
+static bool is_pending(int number)
+{
+    sigset_t pending;
+
+    sigpending(&pending);
+    return sigismember(&pending, number);
+}
+
+static bool is_stop_signal(int number)
+{
+    return number == SIGTSTP || number == SIGTTIN || number == SIGTTOU;
+}
+
+/* News of our own children, and the SIGPIPE or SIGXFSZ of our own writes. */
+static bool is_about_us(const struct signalfd_siginfo *info)
+{
+    if (info->ssi_signo == SIGCHLD && info->ssi_code > 0)
+        return true;
+    return info->ssi_pid == (uint32_t)getpid();
+}
+
+/* What our group got has reached the job already, and a second could break into its checkpoint. */
+static void relay(struct job *job, const struct signalfd_siginfo *info)
+{
+    int number = (int)info->ssi_signo;
+    bool was_for_group = job->witness.seen[number] > 0;
+    pid_t group = getpgid(job->pid);
+
+    if (is_about_us(info))
+        return;
+    if (was_for_group)
+        job->witness.seen[number]--;
+    if (number == SIGCONT)
+        job->stop_request = 0;
+    if (is_stop_signal(number)) {
+        /* As in the kernel, a later SIGCONT cancels it. */
+        if (is_pending(SIGCONT))
+            return;
+        job->stop_request = number;
+        job->stop_is_from_terminal = info->ssi_code == SI_KERNEL;
+    }
+    if (was_for_group && group == getpgrp())
+        return;
+    if (was_for_group && group == job->pid)
+        killpg(group, number); /* it has left our group for one of its own */
+    else if (info->ssi_code == SI_QUEUE)
+        sigqueue(job->pid, number, (union sigval){.sival_int = info->ssi_int});
+    else
+        kill(job->pid, number);
+}
+
+static void relay_pending(struct job *job)
+{
+    struct signalfd_siginfo infos[MAX_SIGNALS_AT_ONCE];
+    ssize_t size;
+
+    poll(NULL, 0, WITNESS_WAIT_MS);
+    size = read(job->signal_fd, infos, sizeof(infos));
+    witness_update(&job->witness);
+    for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
+        relay(job, &infos[i]);
+    /* The rest were for the witness alone, or merged while they were pending here. */
+    for (int number = 1; number < NSIG; number++)
+        if (!is_pending(number))
+            job->witness.seen[number] = 0;
 }
 
 /*
- * A signal that was sent to our whole group has reached the job already, and a second could break
- * into its checkpoint. Nothing in a signal says how it was sent, so an idle process stands by in
- * the group with all of them blocked. It is not rankscope, so that pkill does not mistake it for
- * us.
+ * A shell learns that the job has stopped from our stopping. If the job alone was stopped, as by a
+ * debugger, the monitor must go on, and nobody would continue us.
  */
-struct witness {
-    pid_t pid;
-    int input;     /* it ends when this closes */
-    uint64_t seen; /* signals that an earlier witness had, and that we have yet to take */
-};
-
-static void witness_start(struct witness *witness)
+static void stop_with_job(struct job *job)
 {
-    posix_spawn_file_actions_t actions;
-    int ends[2];
+    int number = job->stop_request;
+    sigset_t only;
 
-    witness->pid = 0;
-    witness->input = -1;
-    if (pipe2(ends, O_CLOEXEC))
+    if (!number || !job->stopped_by)
         return;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[0], STDIN_FILENO);
-    /* With no environment, or a preloaded hook would take it for a trainer. */
-    if (posix_spawnp(&witness->pid, "cat", &actions, NULL, (char *[]){"cat", NULL},
-                     (char *[]){NULL}))
-        witness->pid = 0;
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[0]);
-    witness->input = ends[1];
+    if (job->stopped_by != number && !job->stop_is_from_terminal)
+        return;
+    if (is_pending(SIGCONT))
+        return;
+    job->stop_request = 0;
+    sigemptyset(&only);
+    sigaddset(&only, number);
+    raise(number);
+    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
+    pthread_sigmask(SIG_BLOCK, &only, NULL);
 }
 
-static void witness_stop(const struct witness *witness)
+/* False once the job has exited. */
+static bool update_state(struct job *job)
 {
-    if (witness->pid && !kill(witness->pid, SIGKILL))
-        waitpid(witness->pid, NULL, 0);
-    if (witness->input >= 0)
-        close(witness->input);
-}
+    int status = 0;
 
-static bool witness_saw(struct witness *witness, int number)
-{
-    const struct witness before = *witness;
-    char status[4096];
-    uint64_t signals, bit = UINT64_C(1) << (number - 1);
-    const char *pending;
-
-    /* A batch system signals a job's processes one after another. */
-    poll(NULL, 0, WITNESS_WAIT_MS);
-    pending = proc_read(witness->pid, 0, "status", status, sizeof(status))
-                  ? strstr(status, "ShdPnd:")
-                  : NULL;
-    signals = pending ? strtoull(pending + strlen("ShdPnd:"), NULL, 16) : 0;
-    if (signals) {
-        witness_start(witness);
-        witness_stop(&before);
+    while (waitpid(job->pid, &status, WNOHANG | WUNTRACED | WCONTINUED)) {
+        if (WIFSTOPPED(status)) {
+            job->stopped_by = WSTOPSIG(status);
+        } else if (WIFCONTINUED(status)) {
+            job->stopped_by = 0;
+        } else {
+            job->exit_status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+            return false;
+        }
+        status = 0;
     }
-    signals |= witness->seen;
-    witness->seen = signals & ~bit;
-    return signals & bit;
+    return true;
 }
 
 void job_wait(struct job *job)
 {
-    struct witness witness = {0};
-    int status = 0;
+    while (update_state(job)) {
+        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {job->witness.fd, POLLIN, 0}};
 
-    witness_start(&witness);
-    while (!waitpid(job->pid, &status, WNOHANG)) {
-        int number = sigwaitinfo(&job->awaited, NULL);
-
-        if (number <= 0 || number == SIGCHLD)
-            continue;
-        if (!witness_saw(&witness, number))
-            kill(job->pid, number);
-        else if (getpgid(job->pid) == job->pid)
-            killpg(job->pid, number); /* it has left our group for one of its own */
+        stop_with_job(job);
+        poll(fds, COUNT_OF(fds), -1);
+        if (!update_state(job))
+            break;
+        relay_pending(job);
     }
-    witness_stop(&witness);
-    job->exit_status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    witness_stop(&job->witness);
+    close(job->signal_fd);
     __atomic_store_n(&job->has_exited, true, __ATOMIC_RELEASE);
 }
