@@ -17,11 +17,22 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+static const struct argp_option options[] = {
+    {"device", 256, "SOURCE", 0, "The live Ascend source to start for the recording", 0},
+    {0},
+};
+
 struct companion {
+    const char *device;
     int trainer_pidfd; /* negative without pidfds; then only the socket tells of its death */
     int leash;         /* the process that the trainer started exits when this closes */
     bool must_finish;  /* atomic */
 };
+
+static void take(void *context, int key, char *value)
+{
+    ((struct companion *)context)->device = value;
+}
 
 /*
  * Goes on in a grandchild, which the trainer's wait() neither sees nor waits for. The child stays
@@ -95,6 +106,7 @@ static void record(struct companion *companion, char **kinds)
     struct rankscope_trace_request request = {.size = sizeof(request),
                                               .until_stopped = true,
                                               .own_trainer = true,
+                                              .device = companion->device,
                                               .kinds = (const char *const *)kinds};
     struct download download = {.stop = &companion->must_finish};
     pthread_t watcher;
@@ -117,7 +129,7 @@ static void record(struct companion *companion, char **kinds)
 static int accompany(const struct command *command, int argc, char **argv)
 {
     static struct companion companion; /* its thread outlives this call */
-    char **operands = cli_parse(command, argc, argv, NULL, NULL);
+    char **operands = cli_parse(command, argc, argv, take, &companion);
 
     cli_expect_operands(command, operands, 1, INT_MAX);
     if (strcmp(operands[0], "serve") != 0 && strcmp(operands[0], "record") != 0)
@@ -134,5 +146,6 @@ const struct command companion_command = {
     .name = "companion",
     .arguments = "(serve | record KIND...)",
     .summary = "Host a monitor for the Python package's Monitor, or write its trace.",
+    .options = options,
     .run = accompany,
 };

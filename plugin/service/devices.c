@@ -6,10 +6,11 @@
 
 #include <strings.h>
 
-/* Markers come from these sources too, but a trace of steps must not start a profiler. */
+#define DEVICE_ONLY_KINDS                                                                          \
+    (KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_DEVICE_TASK) |                                \
+     KIND_BIT(RANKSCOPE_DEVICE_BLOCK))
 #define DEVICE_KINDS                                                                               \
-    (KIND_BIT(RANKSCOPE_API) | KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_COMMUNICATION) |    \
-     KIND_BIT(RANKSCOPE_DEVICE_TASK) | KIND_BIT(RANKSCOPE_DEVICE_BLOCK))
+    (DEVICE_ONLY_KINDS | KIND_BIT(RANKSCOPE_API) | KIND_BIT(RANKSCOPE_COMMUNICATION))
 
 static const char *const source_words[LIVE_SOURCE_COUNT] = {LIVE_SOURCE_WORDS};
 
@@ -18,10 +19,9 @@ int device_demand_parse(struct device_demand *demand, const struct selection *se
 {
     bool is_past = request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_LAST_NS;
 
-    *demand = (struct device_demand){.is_explicit = *request->device};
-    if (!demand->is_explicit) {
-        if (!is_past && request->n_kinds && selection->kinds & DEVICE_KINDS)
-            demand->source = LIVE_AUTO;
+    *demand = (struct device_demand){.is_past = is_past};
+    if (!*request->device) {
+        demand->lacks_option = request->n_kinds && selection->kinds & DEVICE_ONLY_KINDS;
         return 0;
     }
     while (strcasecmp(request->device, source_words[demand->source]) != 0)
@@ -162,17 +162,42 @@ static void add(struct device_note *note, const struct trainer *trainer, const e
                      trainer->identity.rank, what->text);
 }
 
+/* A program may hand its device's buffers to the agent itself. */
+static bool sends_device_buffers(const struct trainer *trainer)
+{
+    for (const struct process *process = trainer->processes; process; process = process->next)
+        if (process->source.decoder)
+            return true;
+    return false;
+}
+
+static void note_no_source(struct device_notes *notes, const struct trainer *trainer,
+                           const struct device_demand *demand)
+{
+    error_text what;
+
+    if (trainer->device.state == LIVE_ON || sends_device_buffers(trainer))
+        return;
+    error_format(&what, "has no live device source on; %s",
+                 demand->is_past
+                     ? "for device records of the past, run `rankscope serve --device auto`"
+                     : "for its device records, add --device (in Python, device=True)");
+    add(&notes->missing, trainer, &what);
+}
+
 void devices_note(struct device_notes *notes, const struct trainer *trainer,
                   const struct device_demand *demand, const struct selection *selection,
                   int64_t from_ns, bool is_unflushed)
 {
     const struct trainer_device *device = &trainer->device;
     const struct short_text offset = text_of_duration(MAX(device->since_ns - from_ns, 0));
-    bool was_named = demand->source && demand->is_explicit;
+    bool was_named = demand->source != LIVE_NONE;
     bool has_changed = device->since_ns > from_ns;
     struct device_note *note = &notes->missing;
     error_text what;
 
+    if (demand->lacks_option && !trainer->registry->config->device)
+        note_no_source(notes, trainer, demand);
     if (!demand->source && !(trainer->registry->config->device && selection->kinds & DEVICE_KINDS))
         return;
     if (device->state == LIVE_ON && is_unflushed) {

@@ -10,7 +10,8 @@
 /* What one trace asks. */
 struct device_demand {
     enum live_source source;
-    bool is_explicit; /* it was named, and does not just follow from the kinds */
+    bool lacks_option; /* it names kinds that only a device has, and says nothing of a source */
+    bool is_past;
 };
 
 /* Of each sort of shortfall: how many trainers had it, and the words for the first. */

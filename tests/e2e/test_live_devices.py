@@ -83,14 +83,44 @@ def test_the_chip_chooses_the_channels(rig, chip):
     assert_live_equals_decode(rig, write_job(rig.path(""), ranks=2, steps=2, chip=chip)[1].folder)
 
 
+def test_no_kind_starts_a_source(rig):
+    rig.serve()
+    trainer = Trainer(rig)
+    assert "device" not in said(rig, "--kinds", "API,Communication")
+    for kind in ("Kernel", "DeviceTask", "DeviceBlock"):
+        assert "no live device source on; for its device records, add --device" in said(
+            rig, "--kinds", kind
+        )
+    past = rig.cli("trace", "--last", "1s", "--kinds", "Kernel", "-o", rig.path())
+    assert "rankscope serve --device auto" in past.stderr
+    assert trainer("npu.variable(npu.hal, 'counter_reads').value") == 0
+    trainer.exit()
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"), [("Communication", 0), ("API", 0), ("Kernel", 1), ("AclAPI", 1)]
+)
+def test_no_kind_of_pythons_monitor_starts_a_source(rig, kind, advice):
+    source = f"""
+        import warnings
+        npu.open_device()
+        rankscope.Monitor().start([{kind!r}])
+        rankscope.Monitor().stop()
+        with warnings.catch_warnings(record=True) as caught: rankscope.Monitor().get_result()
+        reads = npu.variable(npu.hal, "counter_reads").value
+        say([reads, sum("device=True" in str(warning.message) for warning in caught)])
+    """
+    assert rig.trainer(PRELUDE + textwrap.dedent(source), env=ENV).hear(60) == [0, advice]
+
+
 def test_the_source_is_on_just_while_a_trace_asks_and_its_last_records_come(rig):
     monitor = rig.serve()
     trainer = Trainer(rig, "npu.open_device(3)")
     for arguments in ([], ["--kinds", "Marker"], ["--kinds", "Kernel", "--device=off"]):
-        said(rig, *arguments)
+        assert "device" not in said(rig, *arguments)
     assert trainer("npu.variable(npu.hal, 'counter_reads').value") == 0
 
-    for task, arguments in enumerate((["--kinds", "Kernel"], ["--device"])):
+    for task, arguments in enumerate((["--kinds", "Kernel", "--device"], ["--device"])):
         trace = rig.start_trace("--duration", "1h", *arguments)
         assert trainer("npu.is_on()")
         began = trainer(f"npu.kernel({task}, 3)")
@@ -244,7 +274,7 @@ def test_a_trainer_without_the_runtime_is_mentioned_only_if_a_source_was_named(r
     rig.serve()
     rig.trainer("say(rankscope.register(timeout=30)); hear()", env=ENV).hear()
     assert "has not loaded the Ascend runtime" in said(rig, "--device")
-    assert "device" not in said(rig, "--kinds", "Kernel")
+    assert "runtime" not in said(rig, "--kinds", "Kernel")
     arguments = "trace", "-o", rig.path(), "--last", "1s"
     assert "cannot be started in the past" in rig.error(*arguments, "--device")
     assert "off, auto, driver or mspti" in rig.error(*arguments, "--device=cuda")
@@ -340,7 +370,7 @@ def test_pythons_monitor_starts_the_source_and_divides_calls_by_layer(rig, last_
     source = f"""
         import warnings; warnings.simplefilter("error")
         m = npu.Mspti(last_kind={last_kind})
-        rankscope.Monitor().start(["Kernel", "AclAPI", "NodeAPI", "RuntimeAPI"])
+        rankscope.Monitor().start(["Kernel", "AclAPI", "NodeAPI", "RuntimeAPI"], device=True)
         m.kernel("Add", time.time_ns())
         for kind in (3, 10, 11, 12): m.call(kind, f"call{{kind}}", time.time_ns())
         time.sleep(0.001)

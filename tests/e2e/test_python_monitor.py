@@ -351,7 +351,7 @@ def test_the_workbook_has_a_sheet_a_kind_and_changes_no_value(rig):
     source = f"""
         import gc
         gc.disable()
-        Monitor().start(["Marker", "API", "Kernel"])
+        Monitor().start(["Marker", "API", "Kernel"], device=False)
         for text in {texts!r}:
             rankscope.mark(text)
         with rankscope.api("copy", correlation_id=2**64 - 1): pass
@@ -415,3 +415,21 @@ def test_mistakes_raise_errors_that_name_the_remedy(rig):
     assert no_library.startswith("ImportError") and "'rankscope[xlsx]'" in no_library
     assert moved.startswith(f"RankscopeError: this process has the monitor at {rig.socket};")
     assert not (rig.folder / "out.xlsx").exists()
+
+
+def test_a_signal_for_the_whole_job_ends_no_helper_even_as_it_starts(rig):
+    source = """
+        import subprocess
+        class Signalled(subprocess.Popen):
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options)
+                for number in (signal.SIGUSR1, signal.SIGXCPU, signal.SIGTERM, signal.SIGRTMIN):
+                    os.kill(self.pid, number)
+        subprocess.Popen = Signalled
+        Monitor().start(["Marker"])
+        rankscope.mark("kept")
+        Monitor().stop()
+        names = [marker.name for marker in Monitor().get_result()["Marker"]]
+        say(["kept" in names, len(signal.pthread_sigmask(signal.SIG_BLOCK, []))])
+    """
+    assert answer(rig, source) == [True, 0]

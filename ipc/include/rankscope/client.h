@@ -103,10 +103,7 @@ struct rankscope_trace_request {
     const struct rankscope_filter *filters;
     size_t filter_count;
     bool own_trainer; /* only the trainer that the caller is, or descends from */
-    /*
-     * The live device source to start: "off", "auto", "driver" or "mspti". NULL: auto if `kinds`
-     * names API, Kernel, Communication, DeviceTask or DeviceBlock.
-     */
+    /* The live device source to start: "off", "auto", "driver" or "mspti". NULL: none. */
     const char *device;
 };
 

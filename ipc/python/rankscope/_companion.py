@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from typing import IO
 
 from . import _command
 
 PATIENCE_S = 20.0
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A process started meanwhile inherits the mask, and so outlives a signal to the whole job."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Companion:
@@ -23,7 +36,7 @@ class Companion:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - close() does
         self._link, theirs = socket.socketpair()
         try:
-            with theirs:
+            with theirs, signals_blocked():
                 starter = _command.start(
                     ["companion", *arguments],
                     stdin=theirs,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from . import _command
+from ._companion import signals_blocked
 
 
 @dataclass
@@ -27,9 +29,14 @@ class Shortfall:
 def records(
     paths: Sequence[str], shortfall: Shortfall, stdin: IO[bytes] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """`shortfall` is complete once the last record has been taken."""
+    """`shortfall` is complete once the last record has been taken.
+
+    `stdin` is a Monitor's recording, whose reader must outlive the signals that the job handles.
+    """
     arguments = ["export", "--format=jsonl", "--", *paths]
-    with _command.run(arguments, shortfall.notes, stdin) as lines:
+    with contextlib.ExitStack() as stack:
+        with signals_blocked() if stdin else contextlib.nullcontext():
+            lines = stack.enter_context(_command.run(arguments, shortfall.notes, stdin))
         for line in lines:
             if not line.endswith(b"\n"):  # the command has died, which its status will say
                 break

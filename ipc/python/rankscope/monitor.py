@@ -41,13 +41,17 @@ def _connect() -> str | None:
 class _Recording:
     """A companion reads the monitor all the while, into a file that has no name."""
 
-    def __init__(self, kinds: list[ActivityKind]) -> None:
+    def __init__(self, kinds: list[ActivityKind], device: str | None) -> None:
         self.kinds = kinds
+        self.device = device
         self.problems: list[str] = []
         self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - close() does
         try:
             names = dict.fromkeys(CLASSES[kind].__name__ for kind in kinds)
-            self.recorder: Companion | None = Companion("record", *names, output=self.file)
+            options = [f"--device={device}"] if device else []
+            self.recorder: Companion | None = Companion(
+                *options, "record", *names, output=self.file
+            )
         except BaseException:
             self.file.close()
             raise
@@ -74,10 +78,21 @@ class _Recording:
                     result.setdefault(kind, []).append(activity)
         for activities in result.values():
             activities.sort(key=attrgetter("startNs"))
-        # Notes come at a trace's end. Before that, the only one says that it has no end.
-        notes = [] if self.recorder else shortfall.notes
-        shortfall.notes = self.problems + [n.replace("/dev/stdin", "the recording") for n in notes]
+        notes = [note.replace("/dev/stdin", "the recording") for note in shortfall.notes]
+        if self.recorder:  # its file has no end yet
+            notes = [note for note in notes if not note.startswith("the recording is cut short")]
+        else:
+            notes += self._device_advice(result)
+        shortfall.notes = self.problems + notes
         return result, shortfall.lines()
+
+    def _device_advice(self, result: dict[ActivityKind, list[Activity]]) -> list[str]:
+        """The monitor says as much for Kernel, but knows the layers only as API."""
+        layers = [kind for kind in self.kinds if kind in LAYERS.values()]
+        if self.device or not layers or any(result[kind] for kind in layers):
+            return []
+        names = ", ".join(kind.name for kind in layers)
+        return [f"there is no record of {names}; for a device's records, start with device=True"]
 
     def close(self) -> None:
         if self.recorder:
@@ -96,8 +111,15 @@ class Monitor:
     def __new__(cls) -> Monitor:
         return cls._instance
 
-    def start(self, kinds: Iterable[ActivityKind | str]) -> None:
-        """Begins a recording in place of the last, with a private monitor if no other runs."""
+    def start(
+        self, kinds: Iterable[ActivityKind | str], *, device: bool | str | None = None
+    ) -> None:
+        """Begins a recording in place of the last, with a private monitor if no other runs.
+
+        `device` starts a live Ascend source: True or "auto", "driver" or "mspti".
+        """
+        if isinstance(device, bool):
+            device = "auto" if device else "off"
         listed = [kinds] if isinstance(kinds, str) else kinds
         wanted = list(dict.fromkeys(ActivityKind(kind) for kind in listed))
         if not wanted:
@@ -109,7 +131,7 @@ class Monitor:
             if _connect():
                 self._start_private()
             _gc.watch()
-            before, self._recording = self._recording, _Recording(wanted)
+            before, self._recording = self._recording, _Recording(wanted, device)
             if before:
                 before.close()
 
