@@ -31,6 +31,11 @@ struct piece {
     struct chunk chunk;
 };
 
+enum {
+    TIE_KIND,
+    TIE_TID
+}; /* the first of a tie's identity */
+
 /* What tells a record from the others that start at the same time. */
 struct tie {
     uint64_t identity[13];
@@ -208,7 +213,6 @@ static int load(struct stream *stream, struct piece *piece, error_text *error)
     size_t records, count;
     int result;
 
-    make_room(stream);
     arena_init(&piece->arena, CHUNK_ARENA_BYTES);
     result = catalog_load(stream->catalog, &stream->places[piece->place], &piece->chunk,
                           &piece->arena, error);
@@ -245,6 +249,7 @@ static int join(struct stream *stream, size_t place, error_text *error)
         __atomic_fetch_add(stream->read_bytes, stream->places[place].size, __ATOMIC_RELAXED);
     piece->place = place;
     piece->overlay = overlay_of(stream->catalog, stream->places[place].trace);
+    make_room(stream);
     result = load(stream, piece, error);
     if (!result && piece->count) {
         piece->next_slot = piece->slots[0];
@@ -296,14 +301,17 @@ static __attribute__((noinline)) int advance(struct stream *stream, error_text *
     }
     stream->top = top;
     stream->rival_ns = find_rival_ns(stream);
-    return top && !top->slots ? load(stream, top, error) : 0;
+    if (!top || top->slots)
+        return 0;
+    make_room(stream);
+    return load(stream, top, error);
 }
 
 /* Traces of one trainer may overlap, and a span that one left unfinished may end in the next. */
 static bool is_repeat(struct stream *stream, const activity_t *record, uint32_t trace)
 {
     const struct tie tie = {
-        {record->kind, record->of, record->pid, record->tid, record->device_id, record->stream_id,
+        {record->kind, record->tid, record->of, record->pid, record->device_id, record->stream_id,
          record->task_id, record->core_id, record->block_id, record->id, record->seq,
          record->correlation_id, record->lost},
         record->end_ns,
@@ -323,11 +331,74 @@ static bool is_repeat(struct stream *stream, const activity_t *record, uint32_t 
     return false;
 }
 
+static bool is_first_span(const struct record_head *head, const activity_t *sum)
+{
+    return head->kind == sum->of && !head->unfinished && head->end_ns <= sum->end_ns;
+}
+
+static bool holds_first_span(const struct piece *piece, const activity_t *sum)
+{
+    struct rankscope_holder holders[MAX_HOLDERS];
+    activity_t span;
+
+    for (size_t at = piece->position; at < piece->count; at++) {
+        const struct record_head *head = &piece->slots[at].head;
+
+        if (head->start_ns != sum->start_ns)
+            break;
+        if (!is_first_span(head, sum) || !chunk_record(&piece->chunk, head, &span, holders))
+            continue;
+        if (span.tid == sum->tid)
+            return true;
+    }
+    return false;
+}
+
+/*
+ * Returns 1 if a trace with full detail has the spans that this Sum stands for. It has all of them
+ * or none, and the first starts when the Sum does.
+ */
+static int has_detail(struct stream *stream, const activity_t *sum, uint32_t trace,
+                      error_text *error)
+{
+    /* The span of a Sum of one may have been given already. */
+    BUFFER_EACH(const struct tie, tie, &stream->ties)
+        if (tie->trace != trace && tie->identity[TIE_KIND] == sum->of &&
+            tie->identity[TIE_TID] == sum->tid && tie->end_ns == sum->end_ns)
+            return 1;
+    BUFFER_EACH(struct piece *const, each, &stream->pieces.items) {
+        struct piece *piece = *each;
+        int result;
+
+        if (stream->places[piece->place].trace == trace)
+            continue;
+        if (piece->next_slot.head.start_ns != sum->start_ns)
+            continue;
+        result = piece->slots ? 0 : load(stream, piece, error);
+        if (result)
+            return result;
+        if (holds_first_span(piece, sum))
+            return 1;
+    }
+    return 0;
+}
+
+/* Returns 1 if the record on top is to be left out, as another trace has it. */
+static int is_elsewhere(struct stream *stream, const activity_t *record, error_text *error)
+{
+    uint32_t trace = stream->places[stream->top->place].trace;
+
+    if (is_repeat(stream, record, trace))
+        return 1;
+    return record->kind == RANKSCOPE_SUM ? has_detail(stream, record, trace, error) : 0;
+}
+
 int stream_next(struct stream *stream, struct stream_record *record, error_text *error)
 {
     const struct overlay *overlay;
     const struct record_head *head;
     struct piece *top;
+    int is_left_out;
 
     do {
         top = stream->top;
@@ -347,8 +418,9 @@ int stream_next(struct stream *stream, struct stream_record *record, error_text 
                 activity_gap("file", head->kind ? 1 : top->lost, head->start_ns, head->end_ns);
             record->activity.unix_time = true;
         }
-    } while ((overlay && !overlay_apply(overlay, &stream->overlaid, &record->activity)) ||
-             (stream->may_repeat &&
-              is_repeat(stream, &record->activity, stream->places[top->place].trace)));
-    return 1;
+        is_left_out = overlay && !overlay_apply(overlay, &stream->overlaid, &record->activity);
+        if (!is_left_out && stream->may_repeat)
+            is_left_out = is_elsewhere(stream, &record->activity, error);
+    } while (is_left_out > 0);
+    return is_left_out < 0 ? is_left_out : 1;
 }
