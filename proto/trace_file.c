@@ -46,6 +46,20 @@ static int check_version(const struct trace_reader *reader, uint64_t version, er
                 reader->path, version, TRACE_FORMAT_VERSION);
 }
 
+/* Traces are private, so this is what a command meets after `sudo rankscope run`. */
+static int fail_to_open(const char *path, error_text *error)
+{
+    int result = fail_errno(error, "cannot open %s", path);
+    struct stat status;
+
+    if (result != -EACCES || stat(path, &status) || status.st_uid == geteuid())
+        return result;
+    return fail(error, result,
+                "cannot open %s: it belongs to user %u%s, and traces are private; run this as "
+                "that user, or take the file with `sudo chown %u %s`",
+                path, status.st_uid, status.st_uid ? "" : " (root)", geteuid(), path);
+}
+
 int trace_reader_open(struct trace_reader *reader, const char *path, error_text *error)
 {
     struct stat status;
@@ -55,7 +69,7 @@ int trace_reader_open(struct trace_reader *reader, const char *path, error_text 
     *reader = (struct trace_reader){.path = path, .file = fopen(path, "rbe")};
     arena_init(&reader->arena, CHUNK_ARENA_BYTES);
     if (!reader->file || fstat(fileno(reader->file), &status))
-        return fail_errno(error, "cannot open %s", path);
+        return fail_to_open(path, error);
     reader->size = S_ISREG(status.st_mode) ? (uint64_t)status.st_size : 0;
     got = fread(head, 1, sizeof(head), reader->file);
     if (ferror(reader->file))

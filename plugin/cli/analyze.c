@@ -2,6 +2,7 @@
 #include "plugin/analysis/driver.h"
 #include "plugin/analysis/toolbox.h"
 #include "plugin/cli/cli.h"
+#include "plugin/cli/inputs.h"
 #include "proto/text.h"
 
 #include <inttypes.h>
@@ -85,14 +86,17 @@ static int analyze(const struct command *command, int argc, char **argv)
     };
     char **files = cli_parse(command, argc, argv, take, &request);
     error_text error;
+    int result;
 
     cli_expect_operands(command, files, 1, INT_MAX);
     if (!request.options.tool_count)
         cli_die("analyze: choose a tool, such as --tool ledger; see `rankscope analyze --help`");
+    files = inputs_distinct(files);
     request.options.paths = (const char *const *)files;
-    while (files[request.options.path_count])
-        request.options.path_count++;
-    if (analysis_run(&request.options, &error))
+    request.options.path_count = inputs_count(files);
+    result = analysis_run(&request.options, &error);
+    free(files);
+    if (result)
         cli_die("%s", error.text);
     cli_flush_output();
     return 0;

@@ -70,27 +70,40 @@ static void create_in(struct draft *draft, const char *folder, size_t length)
     draft->out = needed(fdopen(fd, "w+"));
 }
 
-/* `old` is NULL if there is no such file yet. */
-static void open_beside(struct draft *draft, const struct stat *old)
+/* `old` is NULL if there is no such file yet. Its owner may have no right to the inputs. */
+static void open_beside(struct draft *draft, const struct stat *old, struct permissions permissions)
 {
     const char *slash = strrchr(draft->target, '/');
-    mode_t mask = umask(0);
 
-    umask(mask);
     if (old && access(draft->target, W_OK))
         draft_fail(draft, strerror(errno));
     create_in(draft, draft->target, slash ? (size_t)(slash - draft->target) : 0);
-    /* Only root can keep another's ownership, and some file systems have no modes. */
-    if (old && fchown(fileno(draft->out), old->st_uid, old->st_gid))
-        errno = 0;
-    fchmod(fileno(draft->out), old ? old->st_mode & 0777 : 0666 & ~mask);
+    if (old)
+        permissions_limit(&permissions, draft->target);
+    if (old && fchown(fileno(draft->out), (uid_t)-1, old->st_gid))
+        errno = 0; /* we are not in that group */
+    permissions_apply(&permissions, fileno(draft->out));
 }
 
-static void open_stream(struct draft *draft, const char *path, bool needs_path)
+/* It may prove to be a file after all, as behind a link that led nowhere. */
+static FILE *open_directly(const char *path, const struct permissions *permissions)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    struct stat status;
+
+    if (fd < 0)
+        return NULL;
+    if (!fstat(fd, &status) && S_ISREG(status.st_mode))
+        permissions_apply(permissions, fd);
+    return fdopen(fd, "w");
+}
+
+static void open_stream(struct draft *draft, const char *path, bool needs_path,
+                        const struct permissions *permissions)
 {
     const char *folder = secure_getenv("TMPDIR");
 
-    draft->out = path ? fopen(path, "we") : stdout;
+    draft->out = path ? open_directly(path, permissions) : stdout;
     if (!draft->out)
         draft_fail(draft, strerror(errno));
     if (!needs_path)
@@ -100,14 +113,6 @@ static void open_stream(struct draft *draft, const char *path, bool needs_path)
     create_in(draft, folder, strlen(folder));
 }
 
-static bool is_standard_output(const struct stat *file)
-{
-    struct stat output;
-
-    return !fstat(STDOUT_FILENO, &output) && output.st_dev == file->st_dev &&
-           output.st_ino == file->st_ino;
-}
-
 void draft_refuse_inputs(const char *path, char *const *inputs)
 {
     struct stat input, output;
@@ -115,11 +120,11 @@ void draft_refuse_inputs(const char *path, char *const *inputs)
     if (path ? stat(path, &output) : fstat(STDOUT_FILENO, &output))
         return;
     for (char *const *file = inputs; S_ISREG(output.st_mode) && *file; file++)
-        if (!stat(*file, &input) && input.st_dev == output.st_dev && input.st_ino == output.st_ino)
+        if (!stat(*file, &input) && files_are_same(&input, &output))
             cli_die("%s is both input and output; choose another file with -o", *file);
 }
 
-struct draft *draft_open(const char *path, bool needs_path)
+struct draft *draft_open(const char *path, bool needs_path, const struct permissions *permissions)
 {
     struct draft *draft = needed(calloc(1, sizeof(*draft)));
     struct stat old;
@@ -130,16 +135,16 @@ struct draft *draft_open(const char *path, bool needs_path)
     draft->name = needed(strdup(path ? path : "standard output"));
     draft->next = drafts;
     drafts = draft;
-    if (exists && is_standard_output(&old))
+    if (exists && file_is_standard_output(&old))
         path = NULL;
     else if (exists && S_ISREG(old.st_mode))
         draft->target = realpath(path, NULL); /* a link stays a link */
     else if (path && lstat(path, &old) && errno == ENOENT)
         draft->target = needed(strdup(path));
     if (draft->target)
-        open_beside(draft, exists ? &old : NULL);
+        open_beside(draft, exists ? &old : NULL, *permissions);
     else
-        open_stream(draft, path, needs_path);
+        open_stream(draft, path, needs_path, permissions);
     return draft;
 }
 

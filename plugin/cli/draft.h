@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "proto/base.h"
+#include "plugin/cli/inputs.h"
 
 #include <stdio.h>
 
@@ -20,9 +20,10 @@ struct draft {
 
 /*
  * NULL is standard output. That, a pipe or a device is written directly, unless the writer
- * `needs_path`: the draft is then in $TMPDIR.
+ * `needs_path`: the draft is then in $TMPDIR. A file gets no more than `permissions`, and no more
+ * than the one that it replaces had.
  */
-struct draft *draft_open(const char *path, bool needs_path);
+struct draft *draft_open(const char *path, bool needs_path, const struct permissions *permissions);
 /* Exits if that path is one of `inputs`, which end with NULL. */
 void draft_refuse_inputs(const char *path, char *const *inputs);
 bool draft_is_for_terminal(const struct draft *draft);

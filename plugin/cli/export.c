@@ -8,6 +8,7 @@
 
 #include <ctype.h>
 #include <dirent.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,15 +24,28 @@ static const struct argp_option options[] = {
     {0},
 };
 
+/* When one trainer's records start, in the traces before this one and in all so far. */
+struct period {
+    struct entry entry;
+    uint64_t trace;
+    int64_t earlier_first_ns, earlier_last_ns, first_ns, last_ns;
+};
+
 struct exporter {
     const char *path;
     const struct sink_format *format;
-    char **files;
+    char **operands, **files; /* as they were given, and each file once */
+    struct permissions permissions;
     struct buffer notes; /* of error_text */
     uint64_t done_bytes, total_bytes;
 
     struct catalog catalog;
     struct rankscope_trainer *trainers; /* those of its shards */
+
+    /* While records are copied as they come. */
+    uint64_t traces;       /* how many have ended; a file may hold several */
+    struct table periods;  /* of struct period, by shard */
+    struct period *period; /* of the chunk in hand */
 
     /* The file that is being written. */
     struct draft *draft;
@@ -76,8 +90,8 @@ static void begin_file(struct exporter *exporter, const char *path)
 {
     const struct sink_format *format = exporter->format;
 
-    draft_refuse_inputs(path, exporter->files);
-    exporter->draft = draft_open(path, format->needs_path);
+    draft_refuse_inputs(path, exporter->operands);
+    exporter->draft = draft_open(path, format->needs_path, &exporter->permissions);
     exporter->shows_progress = !draft_is_for_terminal(exporter->draft);
     if (format->is_binary && !exporter->shows_progress)
         cli_die("--format %s is not text, and %s is a terminal; name a file with -o", format->name,
@@ -107,19 +121,62 @@ static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
         cli_progress_bytes("exporting", done_bytes, exporter->total_bytes);
 }
 
+/* Or anything else that cannot be read twice. */
+static bool is_pipe(const char *path)
+{
+    struct stat status;
+
+    return !stat(path, &status) && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode);
+}
+
 /* Before anything is written, so that a mistake in one name costs no output. */
 static void survey(struct exporter *exporter, const char *path)
 {
     struct trace_reader reader;
-    struct stat status;
     error_text error;
 
-    if (!stat(path, &status) && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
-        return; /* a pipe cannot be read twice */
+    if (is_pipe(path))
+        return;
     if (trace_reader_open(&reader, path, &error))
         cli_die("%s", error.text);
     exporter->total_bytes += reader.size;
     trace_reader_close(&reader);
+}
+
+static void find_period(struct exporter *exporter, const struct rankscope_trainer *trainer,
+                        uint64_t trace)
+{
+    const struct catalog_shard *shard = catalog_shard_of(&exporter->catalog, trainer);
+    struct period *period =
+        table_get(&exporter->periods, &shard, sizeof(void *), sizeof(*period), SIZE_MAX);
+
+    if (!shard || !period)
+        cli_die("out of memory");
+    if (period->trace != trace) {
+        period->trace = trace;
+        period->earlier_first_ns = period->first_ns;
+        period->earlier_last_ns = period->last_ns;
+    }
+    exporter->period = period;
+}
+
+/* Repeats are found by merging in order of time, which a pipe does not allow. */
+static int copy_record(void *context, const struct rankscope_trainer *trainer,
+                       const activity_t *record)
+{
+    struct exporter *exporter = context;
+    struct period *period = exporter->period;
+
+    /* The repeat of a record starts when that did. */
+    if (record->start_ns >= period->earlier_first_ns &&
+        record->start_ns <= period->earlier_last_ns && period->earlier_last_ns)
+        cli_die("traces of job %s rank %u overlap, and cannot be merged from a pipe; save them to "
+                "files first",
+                trainer->job, trainer->rank);
+    if (!period->last_ns || record->start_ns < period->first_ns)
+        period->first_ns = record->start_ns;
+    period->last_ns = MAX(period->last_ns, record->start_ns);
+    return exporter->format->write(exporter->sink, trainer, record);
 }
 
 static void copy_file(struct exporter *exporter, const char *path)
@@ -130,7 +187,8 @@ static void copy_file(struct exporter *exporter, const char *path)
     int result = trace_reader_open(&reader, path, &error);
 
     while (!result && (result = trace_reader_next(&reader, false, &chunk, &error)) > 0) {
-        check_sink(exporter, chunk_each(&chunk, exporter->format->write, exporter->sink));
+        find_period(exporter, &chunk.trainer, exporter->traces + reader.ends);
+        check_sink(exporter, chunk_each(&chunk, copy_record, exporter));
         show_progress(exporter, exporter->done_bytes + reader.offset);
         result = 0;
     }
@@ -138,11 +196,15 @@ static void copy_file(struct exporter *exporter, const char *path)
         cli_die("%s", error.text);
     trace_reader_report(&reader, keep_note, exporter);
     exporter->done_bytes += reader.size;
+    exporter->traces += reader.ends + 1;
     trace_reader_close(&reader);
 }
 
 static void export_as_they_come(struct exporter *exporter)
 {
+    /* If the catalog has been read, the same notes and bytes are about to come again. */
+    exporter->notes.size = 0;
+    exporter->total_bytes = 0;
     for (char **file = exporter->files; *file; file++)
         survey(exporter, *file);
     begin_file(exporter, exporter->path);
@@ -157,11 +219,9 @@ static void read_catalog(struct exporter *exporter)
         .note = keep_note, .progress = cli_progress_of_analysis, .context = exporter};
     struct catalog *catalog = &exporter->catalog;
     int64_t *start_ns = &exporter->setup.start_ns;
-    size_t count = 0;
+    size_t count = inputs_count(exporter->files);
     error_text error;
 
-    while (exporter->files[count])
-        count++;
     if (catalog_read(catalog, (const char *const *)exporter->files, count, &listener, &error))
         cli_die("%s", error.text);
     cli_progress_end();
@@ -226,10 +286,21 @@ static bool names_folder(const char *path)
            (path[strlen(path) - 1] == '/' || (!stat(path, &status) && S_ISDIR(status.st_mode)));
 }
 
-static void make_folder(const char *path)
+/* One that exists keeps its mode. */
+static void make_folder(const struct exporter *exporter, const char *path)
 {
-    if (mkdir(path, 0777) && errno != EEXIST)
+    int fd;
+
+    if (mkdir(path, 0700)) {
+        if (errno == EEXIST)
+            return;
         cli_die("cannot make the folder %s: %s; choose another with -o", path, strerror(errno));
+    }
+    fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    permissions_apply(&exporter->permissions, fd);
+    close(fd);
 }
 
 /* HolisticTraceAnalysis reads every file in a folder, and would mix two runs without a word. */
@@ -260,7 +331,7 @@ static void export_job(struct exporter *exporter, const char *folder, size_t fir
     char **paths = calloc(count + 1, sizeof(*paths));
     size_t copy = 1;
 
-    make_folder(folder);
+    make_folder(exporter, folder);
     for (size_t i = 0; i < count; i++) {
         char suffix[24] = "";
 
@@ -309,7 +380,7 @@ static void export_to_folder(struct exporter *exporter)
         export_job(exporter, exporter->path, 0, total);
         return;
     }
-    make_folder(exporter->path);
+    make_folder(exporter, exporter->path);
     for (size_t first = 0, end = 0; first < total; first = end) {
         char *folder = folder_of_job(exporter->path, ++number, &trainers[first]);
 
@@ -321,21 +392,39 @@ static void export_to_folder(struct exporter *exporter)
     cli_say("the trace has %zu jobs or attempts; each has a folder in %s", number, exporter->path);
 }
 
+/* Then the same record may be in more than one. */
+static bool has_trainer_in_several_traces(const struct catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->shard_count; i++) {
+        const struct buffer *places = &catalog->shards[i]->places;
+
+        BUFFER_EACH(const struct chunk_place, place, places)
+            if (place->trace != ((const struct chunk_place *)places->data)->trace)
+                return true;
+    }
+    return false;
+}
+
 static int export_files(const struct command *command, int argc, char **argv)
 {
     struct exporter exporter = {0};
-    bool is_split, needs_order;
+    bool is_split, needs_order, has_pipe = false;
 
-    exporter.files = cli_parse(command, argc, argv, take, &exporter);
-    cli_expect_operands(command, exporter.files, 1, INT_MAX);
+    exporter.operands = cli_parse(command, argc, argv, take, &exporter);
+    cli_expect_operands(command, exporter.operands, 1, INT_MAX);
     if (!exporter.format)
         cli_die("export: choose a format, such as --format jsonl; see `rankscope export --help`");
+    exporter.files = inputs_distinct(exporter.operands);
+    exporter.permissions = inputs_permissions(exporter.operands);
     is_split = names_folder(exporter.path);
     needs_order = exporter.format->needs_order;
-    for (char **file = exporter.files; *file; file++)
+    for (char **file = exporter.files; *file; file++) {
         needs_order |= kineto_recognizes(*file);
-    if (is_split || needs_order)
+        has_pipe |= is_pipe(*file);
+    }
+    if (is_split || needs_order || !has_pipe)
         read_catalog(&exporter);
+    needs_order |= has_trainer_in_several_traces(&exporter.catalog);
     if (is_split)
         export_to_folder(&exporter);
     else if (needs_order)
@@ -348,7 +437,9 @@ static int export_files(const struct command *command, int argc, char **argv)
         cli_say("%s", ((error_text *)exporter.notes.data)[i].text);
     buffer_free(&exporter.notes);
     catalog_free(&exporter.catalog);
+    table_clear(&exporter.periods);
     free(exporter.trainers);
+    free(exporter.files);
     return 0;
 }
 

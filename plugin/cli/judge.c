@@ -2,23 +2,133 @@
 #include "plugin/cli/judge.h"
 
 #include "plugin/cli/cli.h"
+#include "plugin/cli/inputs.h"
+#include "proto/text.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define ENOUGH_STEPS 20
 #define MAX_SAMPLED_RANKS 16
+#define EMPTY_END_BYTES 2
 
 int judge_files(struct verdict *verdict, char *const *files, error_text *error)
 {
-    size_t count = 0;
+    const struct analysis_listener listener = {.progress = cli_progress_of_analysis};
+    char **distinct = inputs_distinct(files);
+    int result = verdict_read(verdict, (const char *const *)distinct, inputs_count(distinct), 0,
+                              &listener, error);
 
-    while (files[count])
-        count++;
-    return verdict_read(verdict, (const char *const *)files, count, 0,
-                        &(struct analysis_listener){.progress = cli_progress_of_analysis}, error);
+    free(distinct);
+    return result;
+}
+
+static int append_to_last(struct memory_trace *trace, const void *data, size_t size,
+                          error_text *error)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t count = write(trace->last_fd, (const char *)data + done, size - done);
+
+        if (count < 0)
+            return fail_errno(error, "cannot hold the trace in memory");
+        done += (size_t)count;
+    }
+    trace->last_size += size;
+    return 0;
+}
+
+static int add_file(struct memory_trace *trace, error_text *error)
+{
+    int fd = memfd_create("rankscope-trace", MFD_CLOEXEC);
+
+    if (fd < 0)
+        return fail_errno(error, "cannot hold the trace in memory");
+    if (!buffer_append(&trace->fds, &fd, sizeof(fd))) {
+        close(fd);
+        return fail_memory(error);
+    }
+    trace->last_fd = fd;
+    trace->last_size = 0;
+    return 0;
+}
+
+/* Ends the last file, and begins another, so that each is a whole trace. */
+static int roll_over(struct memory_trace *trace, error_text *error)
+{
+    struct buffer end = {0}, version = {0};
+    int result = 0;
+
+    if (!trace_append_end(&end, NULL, 0) || !trace_append_version(&version))
+        result = fail_memory(error);
+    if (!result)
+        result = append_to_last(trace, end.data, end.size, error);
+    if (!result)
+        result = add_file(trace, error);
+    if (!result)
+        result = append_to_last(trace, version.data, version.size, error);
+    buffer_free(&end);
+    buffer_free(&version);
+    return result;
+}
+
+static int add_page(struct memory_trace *trace, const struct rankscope_page *page,
+                    error_text *error)
+{
+    struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
+    int result = 0;
+
+    getrlimit(RLIMIT_FSIZE, &limit);
+    if (!trace->fds.size)
+        result = add_file(trace, error);
+    else if (trace->last_size + page->size + EMPTY_END_BYTES > limit.rlim_cur)
+        result = roll_over(trace, error);
+    if (result)
+        return result;
+    return append_to_last(trace, page->data, page->size, error);
+}
+
+int memory_trace_fetch(struct memory_trace *trace, struct rankscope_client *client,
+                       const struct rankscope_trace_request *request, error_text *error)
+{
+    const struct rankscope_page *page = NULL;
+    int result = rankscope_trace_start(client, request, error);
+
+    while (!result && !(page && page->last)) {
+        result = rankscope_trace_next(client, &page, error);
+        if (!result)
+            result = add_page(trace, page, error);
+    }
+    return result;
+}
+
+void memory_trace_free(struct memory_trace *trace)
+{
+    BUFFER_EACH(const int, fd, &trace->fds)
+        close(*fd);
+    buffer_free(&trace->fds);
+}
+
+int judge_memory(struct verdict *verdict, const struct memory_trace *trace, error_text *error)
+{
+    size_t count = BUFFER_COUNT(&trace->fds, int);
+    struct short_text *names = calloc(count + 1, sizeof(*names));
+    const char **paths = calloc(count + 1, sizeof(*paths));
+    int result = names && paths ? 0 : fail_memory(error);
+
+    *verdict = (struct verdict){0};
+    for (size_t i = 0; !result && i < count; i++) {
+        snprintf(names[i].text, sizeof(names[i].text), "/proc/self/fd/%d",
+                 ((const int *)trace->fds.data)[i]);
+        paths[i] = names[i].text;
+    }
+    if (!result)
+        result = verdict_read(verdict, paths, count, 0, NULL, error);
+    free(names);
+    free(paths);
+    return result;
 }
 
 static int fetch(struct rankscope_client *client, const struct rankscope_trace_request *request,
@@ -50,18 +160,15 @@ int judge_monitor(struct verdict *verdict, struct rankscope_client *client, cons
         .size = sizeof(moment), .job = job, .duration_ns = STACKS_MOMENT_NS, .stacks = true};
     const struct rankscope_trace_request past = {
         .size = sizeof(past), .job = job, .last_ns = (uint64_t)last_ns};
-    FILE *out = fdopen(memfd_create("rankscope-trace", MFD_CLOEXEC), "w");
-    int result;
+    struct memory_trace trace = {0};
+    int result = stacks ? memory_trace_fetch(&trace, client, &moment, error) : 0;
 
     *verdict = (struct verdict){0};
-    if (!out)
-        return fail_errno(error, "cannot hold the trace in memory");
-    result = stacks ? fetch(client, &moment, out, error) : 0;
     if (!result)
-        result = fetch(client, &past, out, error);
+        result = memory_trace_fetch(&trace, client, &past, error);
     if (!result)
-        result = judge_fetched(verdict, out, error);
-    fclose(out);
+        result = judge_memory(verdict, &trace, error);
+    memory_trace_free(&trace);
     return result;
 }
 

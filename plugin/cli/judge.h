@@ -9,8 +9,22 @@
 /* For long steps, and for a hang that began before the window. */
 #define WIDE_LAST_NS (3600 * SECOND_NS)
 
+/* A trace in memory. `ulimit -f` holds there too, so it may take several files. */
+struct memory_trace {
+    struct buffer fds; /* of int */
+    int last_fd;
+    uint64_t last_size;
+};
+
+/* Adds the answer to the request. All zeros is an empty trace. Free it even on failure. */
+int memory_trace_fetch(struct memory_trace *trace, struct rankscope_client *client,
+                       const struct rankscope_trace_request *request, error_text *error);
+void memory_trace_free(struct memory_trace *trace);
+
 /* `files` ends with NULL. Shows its progress. Free the verdict even on failure. */
 int judge_files(struct verdict *verdict, char *const *files, error_text *error);
+/* Free the verdict even on failure. */
+int judge_memory(struct verdict *verdict, const struct memory_trace *trace, error_text *error);
 /*
  * On the last `last_ns` of `job`, or of every job if that is NULL. With `stacks`, it first samples
  * them for a moment. Free the verdict even on failure.

@@ -22,6 +22,7 @@ static int report(const struct command *command, int argc, char **argv)
     char *path = NULL;
     char **files = cli_parse(command, argc, argv, take, &path);
     struct verdict verdict = {0};
+    struct permissions permissions;
     struct draft *draft;
     error_text error;
     int result;
@@ -31,7 +32,8 @@ static int report(const struct command *command, int argc, char **argv)
         cli_die("report: the page has no name; give it one, such as -o report.html");
     path = strcmp(path, "-") ? path : NULL;
     draft_refuse_inputs(path, files);
-    draft = draft_open(path, false);
+    permissions = inputs_permissions(files);
+    draft = draft_open(path, false, &permissions);
     result = judge_files(&verdict, files, &error);
     if (!result && page_write(draft->out, &verdict))
         result = fail_memory(&error);

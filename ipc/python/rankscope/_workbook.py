@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import stat
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import IO, Any
 
 from .activity import CLASSES, TIMES, Activity, ActivityKind
 from .errors import import_extra
@@ -48,13 +50,34 @@ def _write_row(sheet: Any, row: int, cells: Sequence[str | float]) -> None:
             sheet.write_string(row, column, text)
 
 
+def _open_private(path: str) -> IO[bytes]:
+    """Only its owner may read the file, like the recording. A pipe or a device stays as it is."""
+    file = open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115 - returned
+    old = os.fstat(file.fileno())
+    if not stat.S_ISREG(old.st_mode):
+        return file
+    target = os.path.realpath(path)
+    is_own = old.st_uid == os.geteuid()
+    if is_own and not os.access(os.path.dirname(target), os.W_OK):
+        os.fchmod(file.fileno(), 0o600)
+        file.truncate()
+        return file
+    if is_own and not old.st_mode & 0o077:
+        file.truncate()
+        return file
+    # Others may have it open, so a change of mode would not do.
+    file.close()
+    os.unlink(target)
+    return open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
 def write(
     path: str, result: Mapping[ActivityKind, Sequence[Activity]], notes: Sequence[str]
 ) -> None:
     """A sheet for each kind, continued as "Kind 2" where it is full, and one for any notes."""
     xlsxwriter = import_extra("xlsxwriter", "xlsx")
     options = {"constant_memory": True, "use_zip64": True}
-    with open(path, "wb") as file, xlsxwriter.Workbook(file, options) as book:
+    with _open_private(path) as file, xlsxwriter.Workbook(file, options) as book:
         for kind, records in result.items():
             headings = [_HEADINGS.get(n, n[0].upper() + n[1:]) for n in CLASSES[kind].ORDER]
             room = SHEET_ROWS - 1

@@ -97,7 +97,7 @@ def _options(**values: object) -> list[str]:
 
 
 def read(*paths: Path) -> Trace:
-    """Opens trace files, to be read one after another."""
+    """Opens trace files. A record that several of them hold is read once."""
     return Trace(*paths)
 
 

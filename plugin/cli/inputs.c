@@ -1,0 +1,157 @@
+/* Compares input files, and intersects their permissions. */
+#include "plugin/cli/inputs.h"
+
+#include "plugin/cli/cli.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+/* With an access control list, the mode no longer says who may read. */
+#define ACL_ATTRIBUTE "system.posix_acl_access"
+
+bool files_are_same(const struct stat *a, const struct stat *b)
+{
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+bool file_is_standard_output(const struct stat *file)
+{
+    struct stat output;
+
+    return !fstat(STDOUT_FILENO, &output) && files_are_same(&output, file);
+}
+
+size_t inputs_count(char *const *paths)
+{
+    size_t count = 0;
+
+    while (paths[count])
+        count++;
+    return count;
+}
+
+static bool streams_are_equal(FILE *a, FILE *b)
+{
+    char a_bytes[BUFSIZ], b_bytes[BUFSIZ];
+    size_t size;
+
+    do {
+        size = fread(a_bytes, 1, sizeof(a_bytes), a);
+        if (fread(b_bytes, 1, sizeof(b_bytes), b) != size)
+            return false;
+        if (memcmp(a_bytes, b_bytes, size) != 0)
+            return false;
+    } while (size == sizeof(a_bytes));
+    return !ferror(a) && !ferror(b);
+}
+
+struct input {
+    const char *path;
+    struct stat status;
+};
+
+static bool inputs_are_equal(const struct input *a, const struct input *b)
+{
+    FILE *a_file, *b_file;
+    bool are_equal;
+
+    if (files_are_same(&a->status, &b->status))
+        return true;
+    if (!S_ISREG(a->status.st_mode) || !S_ISREG(b->status.st_mode))
+        return false;
+    if (a->status.st_size != b->status.st_size)
+        return false;
+    a_file = fopen(a->path, "rbe");
+    b_file = fopen(b->path, "rbe");
+    are_equal = a_file && b_file && streams_are_equal(a_file, b_file);
+    if (a_file)
+        fclose(a_file);
+    if (b_file)
+        fclose(b_file);
+    return are_equal;
+}
+
+static bool is_among(const struct input *input, const struct input *others, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (inputs_are_equal(input, &others[i]))
+            return true;
+    return false;
+}
+
+char **inputs_distinct(char *const *paths)
+{
+    size_t count = inputs_count(paths), distinct_count = 0, seen_count = 0;
+    char **distinct = calloc(count + 1, sizeof(*distinct));
+    struct input *seen = calloc(count + 1, sizeof(*seen));
+
+    if (!distinct || !seen)
+        cli_die("out of memory");
+    for (size_t i = 0; i < count; i++) {
+        struct input input = {.path = paths[i]};
+        bool exists = !stat(input.path, &input.status);
+
+        if (exists && is_among(&input, seen, seen_count))
+            continue;
+        if (exists)
+            seen[seen_count++] = input;
+        distinct[distinct_count++] = paths[i];
+    }
+    free(seen);
+    return distinct;
+}
+
+/* For a file of another group. The members of this one count as others there. */
+static mode_t without_group(mode_t mode)
+{
+    return mode & S_IRWXO;
+}
+
+void permissions_limit(struct permissions *permissions, const char *path)
+{
+    struct stat file;
+
+    if (stat(path, &file) || !S_ISREG(file.st_mode) || getxattr(path, ACL_ATTRIBUTE, NULL, 0) > 0) {
+        permissions->mode = 0;
+        return;
+    }
+    /* What the file denies its own group must not be given to everyone. */
+    permissions->mode &= file.st_mode & (S_IRWXG | (file.st_mode & S_IRWXG) >> 3);
+    if (file.st_gid != permissions->group)
+        permissions->mode = without_group(permissions->mode);
+}
+
+struct permissions inputs_permissions(char *const *paths)
+{
+    struct permissions permissions = {0};
+    mode_t mask = umask(0);
+    struct stat first;
+
+    umask(mask);
+    if (stat(paths[0], &first))
+        return permissions;
+    permissions.mode = 0066 & ~mask;
+    permissions.group = first.st_gid;
+    for (char *const *path = paths; *path; path++)
+        permissions_limit(&permissions, *path);
+    return permissions;
+}
+
+void permissions_apply(const struct permissions *permissions, int fd)
+{
+    mode_t mode = permissions->mode;
+    struct stat file;
+
+    if (fstat(fd, &file))
+        return;
+    if (file.st_gid != permissions->group || fgetxattr(fd, ACL_ATTRIBUTE, NULL, 0) > 0)
+        mode = without_group(mode);
+    /* Whoever may list a folder may enter it. */
+    if (S_ISDIR(file.st_mode))
+        mode |= (mode & (S_IRGRP | S_IROTH)) >> 2;
+    /* Some file systems have no modes, and refuse. */
+    fchmod(fd, (file.st_mode & (S_ISGID | S_IRWXU)) | mode);
+}
