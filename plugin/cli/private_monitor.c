@@ -41,10 +41,32 @@ static void log_once_started(void *context, enum rankscope_log_level level, cons
         log_to_terminal(NULL, level, line);
 }
 
+/* A full disk must not keep a job from starting, so the usual places are tried too. */
+static int make_folder(struct private_monitor *own, error_text *error)
+{
+    const char *places[] = {getenv("TMPDIR"), "/tmp", "/dev/shm"};
+    int result = 0;
+
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        if (!places[i] || *places[i] != '/')
+            continue;
+        if (strlen(places[i]) >= sizeof(own->folder) - sizeof("/rankscope-XXXXXX"))
+            continue;
+        snprintf(own->folder, sizeof(own->folder), "%s/rankscope-XXXXXX", places[i]);
+        /* Others may enter, since the job may change its user. */
+        if (mkdtemp(own->folder) && !chmod(own->folder, 0711))
+            return 0;
+        result =
+            fail_errno(error, "cannot make a folder for the socket in %s (set TMPDIR)", places[i]);
+        if (result != -ENOSPC && result != -EDQUOT)
+            break;
+    }
+    return result;
+}
+
 int private_monitor_start(struct private_monitor *own, const char *config_path, const char *setting,
                           error_text *error)
 {
-    const char *temporary = getenv("TMPDIR");
     char socket_setting[sizeof(own->socket) + sizeof("socket=")];
     const struct rankscope_monitor_options options = {
         .size = sizeof(options),
@@ -62,14 +84,9 @@ int private_monitor_start(struct private_monitor *own, const char *config_path, 
     int result;
 
     *own = (struct private_monitor){0};
-    if (!temporary || *temporary != '/' ||
-        strlen(temporary) >= sizeof(own->folder) - sizeof("/rankscope-XXXXXX"))
-        temporary = "/tmp";
-    snprintf(own->folder, sizeof(own->folder), "%s/rankscope-XXXXXX", temporary);
-    /* Others may enter, since the job may change its user. */
-    if (!mkdtemp(own->folder) || chmod(own->folder, 0711))
-        return fail_errno(error, "cannot make a folder for the socket in %s (set TMPDIR)",
-                          temporary);
+    result = make_folder(own, error);
+    if (result)
+        return result;
     snprintf(own->socket, sizeof(own->socket), "%s/monitor.sock", own->folder);
     snprintf(socket_setting, sizeof(socket_setting), "socket=%s", own->socket);
     raise_descriptor_limit();

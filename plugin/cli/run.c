@@ -8,6 +8,7 @@
 
 #include <limits.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static const struct argp_option options[] = {
@@ -27,8 +28,13 @@ struct run {
     struct job job;
     struct download download;
     struct table tally;
-    int result;
-    bool has_trainers; /* and its trace is whole */
+    int result; /* of the download */
+    bool has_trainers;
+    /* For the verdict, if the file does not hold the whole job. */
+    bool uses_recorder;
+    struct memory_trace recorded;
+    int recorder_result;
+    error_text recorder_error;
 };
 
 static void take(void *context, int key, char *value)
@@ -45,6 +51,12 @@ static void take(void *context, int key, char *value)
         run->request.full_detail = cli_is_full_detail(value);
     else
         run->request.stacks = true;
+}
+
+static void on_write_failure(const error_text *why)
+{
+    cli_say("%s; the trace ends here, the job runs on, and the verdict will cover its end",
+            why->text);
 }
 
 static void *record(void *context)
@@ -68,33 +80,83 @@ static void give_up_verdict(int number)
 }
 
 /* The job's status stands whatever comes of this, even if Ctrl-C cuts a long reading short. */
+static void allow_interruption(const struct job *job)
+{
+    static const int numbers[] = {SIGINT, SIGTERM};
+    sigset_t signals;
+
+    job_status = job->exit_status;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        /* Discards one that is pending, which was meant for the job. */
+        signal(numbers[i], SIG_IGN);
+        signal(numbers[i], give_up_verdict);
+        sigaddset(&signals, numbers[i]);
+    }
+    sigprocmask(SIG_UNBLOCK, &signals, NULL);
+}
+
 static void print_verdict(const struct run *run)
 {
     char *path = (char *)run->download.output.path;
     struct verdict verdict = {0};
-    error_text error;
-    sigset_t signals;
+    error_text error = run->recorder_error;
+    int result = run->recorder_result;
 
-    job_status = run->job.exit_status;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    sigaddset(&signals, SIGTERM);
-    signal(SIGINT, give_up_verdict);
-    signal(SIGTERM, give_up_verdict);
-    sigprocmask(SIG_UNBLOCK, &signals, NULL);
-    if (!strcmp(path, "-"))
-        cli_say("no verdict, as the trace went to standard output; give it to `rankscope why`");
-    else if (judge_files(&verdict, (char *[]){path, NULL}, &error))
+    if (!run->uses_recorder)
+        result = judge_files(&verdict, (char *[]){path, NULL}, &error);
+    else if (!result)
+        result = judge_memory(&verdict, &run->recorded, &error);
+    if (result)
         cli_say("no verdict: %s", error.text);
     else
         verdict_print(&verdict, stderr);
     verdict_free(&verdict);
 }
 
+/* The job may have removed it, as by emptying its output folder. */
+static bool file_holds_whole_trace(const struct download *download)
+{
+    const struct output *output = &download->output;
+    struct stat status;
+
+    if (download->write_result || !output->is_regular || output->is_stdout)
+        return false;
+    return !stat(output->path, &status) && (uint64_t)status.st_size == output->size;
+}
+
+static void fetch_flight_recorder(struct run *run)
+{
+    const struct rankscope_trace_request all = {.size = sizeof(all), .last_ns = YEAR_NS};
+    struct rlimit limit;
+
+    /* The limit on files holds for those in memory too. */
+    if (!getrlimit(RLIMIT_FSIZE, &limit))
+        setrlimit(RLIMIT_FSIZE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    run->uses_recorder = true;
+    run->recorder_result =
+        memory_trace_fetch(&run->recorded, run->own.client, &all, &run->recorder_error);
+}
+
+static void summarize(struct run *run)
+{
+    run->has_trainers = run->download.last->trainers;
+    if (table_count(&run->tally))
+        tally_print(&run->tally, stderr);
+    if (!run->has_trainers)
+        cli_say("no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
+                "rankscope.step()");
+    download_report(&run->download);
+    if (run->has_trainers && !file_holds_whole_trace(&run->download))
+        fetch_flight_recorder(run);
+}
+
+/* Fails only if the job has not been started. */
 static int watch_job(struct run *run, char **argv, error_text *error)
 {
     pthread_t recorder;
-    int result = private_monitor_start(&run->own, run->config_path, NULL, error);
+    /* A rank may die long before the job ends, and the verdict may need the flight recorder. */
+    int result = private_monitor_start(&run->own, run->config_path, "keep_exited=8760h", error);
 
     if (!result)
         result = rankscope_trace_start(run->own.client, &run->request, error);
@@ -104,20 +166,16 @@ static int watch_job(struct run *run, char **argv, error_text *error)
         return result;
     run->download.client = run->own.client;
     result = pthread_create(&recorder, NULL, record, run);
+    if (result)
+        cli_say("cannot start a thread: %s; the trace is written when the job has ended",
+                strerror(result));
     job_wait(&run->job);
     if (result)
-        return fail(error, -result, "cannot start a thread to write the trace: %s",
-                    strerror(result));
-    pthread_join(recorder, NULL);
-    if (run->result)
-        return 0;
-    if (table_count(&run->tally))
-        tally_print(&run->tally, stderr);
-    if (!run->download.last->trainers)
-        cli_say("no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
-                "rankscope.step()");
-    download_report(&run->download);
-    run->has_trainers = run->download.last->trainers;
+        record(run);
+    else
+        pthread_join(recorder, NULL);
+    if (!run->result)
+        summarize(run);
     return 0;
 }
 
@@ -132,8 +190,10 @@ static int run_job(const struct command *command, int argc, char **argv)
     cli_expect_operands(command, operands, 1, INT_MAX);
     strftime(stamp, sizeof(stamp), "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
     snprintf(default_path, sizeof(default_path), "rankscope-%s-%d.pb", stamp, getpid());
-    run.download =
-        (struct download){.stop = &run.job.has_exited, .visit = tally_add, .context = &run.tally};
+    run.download = (struct download){.stop = &run.job.has_exited,
+                                     .visit = tally_add,
+                                     .on_write_failure = on_write_failure,
+                                     .context = &run.tally};
     output_open(&run.download.output, run.path ? run.path : default_path);
     job_prepare(&run.job);
     result = watch_job(&run, operands, &error);
@@ -143,8 +203,11 @@ static int run_job(const struct command *command, int argc, char **argv)
         output_abandon(&run.download.output);
         cli_die("%s", error.text);
     }
-    if (run.has_trainers)
+    if (run.has_trainers) {
+        allow_interruption(&run.job);
         print_verdict(&run);
+    }
+    memory_trace_free(&run.recorded);
     /* Even if the trace failed: a scheduler must not rerun a good job for want of disk space. */
     return run.job.exit_status;
 }

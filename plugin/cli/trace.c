@@ -210,9 +210,11 @@ static int trace(const struct command *command, int argc, char **argv)
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);
         cli_die("no trainer that you may see matches --job and --ranks; see `rankscope ps`");
     }
+    if (result && !download.output.size)
+        cli_die("%s; %s is not written", download.error.text, arguments.path);
     if (result)
-        cli_die("%s; %s is %s", download.error.text, arguments.path,
-                download.output.size ? "cut short" : "not written");
+        cli_die("%s; %s %s", download.error.text, arguments.path,
+                download.write_result ? "ends early" : "is cut short");
     if (!download.last->trainers)
         cli_say("no trainer that you may see was registered in this window");
     download_report(&download);
