@@ -3,17 +3,21 @@
 #include "ipc/socket_claim.h"
 #include "plugin/books/metrics.h"
 #include "plugin/clickhouse/feed.h"
+#include "plugin/core/folder.h"
 #include "plugin/frontends/dynolog/dynolog.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"
 #include "plugin/service/delivery.h"
 #include "plugin/service/recording.h"
 #include "plugin/service/trace.h"
+#include "plugin/triggers/incidents.h"
 #include "plugin/triggers/triggers.h"
 #include "proto/text.h"
 
 #include <malloc.h>
+#include <stdio.h>
 #include <sys/eventfd.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 struct rankscope_monitor {
@@ -34,7 +38,7 @@ struct rankscope_monitor {
     struct event *on_stop;
     int lock_fd, stop_fd;
     pthread_t thread;
-    bool is_running;
+    bool is_running, has_default_spool;
 };
 
 /* In a host with another allocator, two threads' first trims would both set glibc's up, and abort.
@@ -49,9 +53,31 @@ static void on_stop(evutil_socket_t fd, short what, void *events)
     event_base_loopbreak(events);
 }
 
+/* Not at registration: a launcher may seem to be a rank, and a rank may yet give its number. */
+static void warn_of_shared_rank(struct rankscope_monitor *monitor, const struct trainer *trainer)
+{
+    const struct trainer *other;
+
+    DL_FOREACH(monitor->registry.trainers, other) {
+        if (other == trainer || other->exited_ns || !other->pace.steps)
+            continue;
+        if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
+            continue;
+        log_warning_for(&monitor->log, trainer->uid,
+                        "pids %d and %d are both job %s rank %u, so their metrics are mixed; give "
+                        "each job its own RANKSCOPE_JOB, and each process its RANK",
+                        other->pid, trainer->pid, trainer->identity.job, trainer->identity.rank);
+        return;
+    }
+}
+
 static void on_step(void *context, const struct trainer *trainer, const activity_t *step)
 {
-    traces_on_step(&((struct rankscope_monitor *)context)->service, trainer, step);
+    struct rankscope_monitor *monitor = context;
+
+    if (trainer->pace.steps == 1)
+        warn_of_shared_rank(monitor, trainer);
+    traces_on_step(&monitor->service, trainer, step);
 }
 
 static void report_to_host(void *context)
@@ -62,12 +88,74 @@ static void report_to_host(void *context)
         log_warning(&monitor->log, "no metrics this time: out of memory");
 }
 
+/* Takes the rows that version 0.1.0 left in its default spool, so that they are still sent. */
+static void empty_old_spool(const struct config *config, int spool, struct log *log)
+{
+    char path[sizeof(config->socket) + sizeof(".spool")] = STATE_FOLDER "/spool";
+    error_text error;
+    int old, moved;
+
+    if (strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET) != 0)
+        snprintf(path, sizeof(path), "%s.spool", config->socket);
+    if (!strcmp(path, config->clickhouse_spool))
+        return;
+    old = folder_open_existing(path, &error);
+    if (old == -ENOENT)
+        return;
+    if (old < 0)
+        moved = old;
+    else if (flock(old, LOCK_EX | LOCK_NB))
+        moved = fail_errno(&error, "another monitor may be using it");
+    else
+        moved = folder_move_files(old, spool, "*.rows", &error);
+    if (moved < 0)
+        log_warning(log, "rows in %s are not sent until a later start can move them: %s", path,
+                    error.text);
+    else
+        rmdir(path);
+    if (old >= 0)
+        close(old);
+}
+
+static int make_default_spool(struct rankscope_monitor *monitor, error_text *error)
+{
+    const struct config *config = &monitor->config;
+    error_text cause;
+    int result = folder_make_state(config, &cause);
+    int spool = result ? result : folder_open_own(config->clickhouse_spool, 0700, &cause);
+
+    if (spool < 0)
+        return fail(error, spool, "%s; set clickhouse_spool to a folder for this monitor alone",
+                    cause.text);
+    monitor->has_default_spool = true;
+    empty_old_spool(config, spool, &monitor->log);
+    close(spool);
+    return 0;
+}
+
+/* A job's own monitor has a new socket each time, so no later one would use its spool. */
+static void remove_private_spool(struct rankscope_monitor *monitor)
+{
+    const struct config *config = &monitor->config;
+
+    if (!monitor->has_default_spool || !config->is_private)
+        return;
+    if (rmdir(config->clickhouse_spool) && errno == ENOTEMPTY)
+        log_warning(&monitor->log,
+                    "rows for ClickHouse stay in %s; to send them, give that to a monitor as "
+                    "clickhouse_spool",
+                    config->clickhouse_spool);
+    folder_remove_state(config);
+}
+
 static int open_books(struct rankscope_monitor *monitor, error_text *error)
 {
     bool are_wanted =
         monitor->options.metrics || monitor->config.metrics || *monitor->config.clickhouse;
     int result = are_wanted ? books_new(&monitor->books, &monitor->service, error) : 0;
 
+    if (!result && *monitor->config.clickhouse && monitor->config.spool_is_default)
+        result = make_default_spool(monitor, error);
     if (!result && *monitor->config.clickhouse)
         result = feed_new(&monitor->feed, &monitor->service, monitor->books, error);
     monitor->for_host = (struct books_reader){.on_round = report_to_host, .context = monitor};
@@ -137,6 +225,7 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
     monitor->lock_fd = socket_claim(monitor->config.socket, error);
     if (monitor->lock_fd < 0)
         return monitor->lock_fd;
+    incidents_prepare(&monitor->config, &monitor->log);
     registry_init(&monitor->registry, &monitor->config, &monitor->log);
     monitor->service =
         (struct service){.registry = &monitor->registry, .collector = &monitor->collector};
@@ -225,6 +314,7 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
     triggers_free(monitor->triggers);
     prometheus_free(monitor->prometheus);
     feed_free(monitor->feed);
+    remove_private_spool(monitor);
     books_free(monitor->books);
     pollers_free(&monitor->service);
     collector_close(&monitor->collector);

@@ -7,11 +7,17 @@
 #include "proto/text.h"
 
 #include <json-c/json.h>
+#include <limits.h>
 #include <rankscope/monitor.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
 
 #define MAX_FILE_BYTES (16 * KIB)
+#define MAX_HOME_BYTES 700
 
 /* json-c keeps the last of two equal keys. To see the other, rename one mention and parse again. */
 static bool is_repeated(char *text, const char *name)
@@ -101,6 +107,82 @@ static int apply_file(struct config *config, const char *path, error_text *error
     return apply_text(config, text + skip, size - skip, path, error);
 }
 
+static bool is_own_folder(const char *path)
+{
+    struct stat status;
+
+    if (stat(path, &status))
+        return false;
+    return status.st_uid == geteuid() && !access(path, W_OK);
+}
+
+static bool can_use_system_state(void)
+{
+    if (access(STATE_FOLDER, F_OK))
+        return is_own_folder("/var/lib");
+    return is_own_folder(STATE_FOLDER);
+}
+
+/* NULL unless the variable has an absolute path that is short enough. */
+static const char *folder_from(const char *variable)
+{
+    const char *path = secure_getenv(variable);
+
+    return path && *path == '/' && strlen(path) < MAX_HOME_BYTES ? path : NULL;
+}
+
+static void choose_state_root(struct config *config, bool has_usual_socket)
+{
+    const char *state_home = folder_from("XDG_STATE_HOME"), *home = folder_from("HOME");
+    size_t size = sizeof(config->state_root);
+
+    if (can_use_system_state() && (has_usual_socket || !state_home))
+        snprintf(config->state_root, size, STATE_FOLDER);
+    else if (state_home)
+        snprintf(config->state_root, size, "%s/rankscope", state_home);
+    else if (home && is_own_folder(home))
+        snprintf(config->state_root, size, "%s/.local/state/rankscope", home);
+    else
+        snprintf(config->state_root, size, "/var/tmp/rankscope-%u", geteuid());
+}
+
+/* Tells apart the sockets of one file name, and the nodes that share a home folder. */
+static uint32_t hash_socket(const char *socket, bool with_host)
+{
+    char host[HOST_NAME_MAX + 1] = "", folder[PATH_MAX] = "";
+    uLong hash;
+
+    if (with_host)
+        gethostname(host, sizeof(host) - 1);
+    if (*socket != '/' && !getcwd(folder, sizeof(folder)))
+        *folder = '\0';
+    hash = crc32(0, (const Bytef *)host, (uInt)strlen(host));
+    hash = crc32(hash, (const Bytef *)folder, (uInt)strlen(folder));
+    return (uint32_t)crc32(hash, (const Bytef *)socket, (uInt)strlen(socket));
+}
+
+/* Never the socket's folder: containers mount that, and a reboot empties the usual one. */
+static void choose_state_folders(struct config *config)
+{
+    bool has_usual_socket = !strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET), is_system;
+
+    choose_state_root(config, has_usual_socket);
+    is_system = !strcmp(config->state_root, STATE_FOLDER);
+    if (is_system && has_usual_socket)
+        snprintf(config->state_dir, sizeof(config->state_dir), STATE_FOLDER);
+    else
+        snprintf(config->state_dir, sizeof(config->state_dir), "%s/%.102s-%08x", config->state_root,
+                 basename(config->socket), hash_socket(config->socket, !is_system));
+    config->incident_dir_is_default = !*config->incident_dir;
+    if (config->incident_dir_is_default)
+        snprintf(config->incident_dir, sizeof(config->incident_dir), "%s/incidents",
+                 config->state_dir);
+    config->spool_is_default = !*config->clickhouse_spool;
+    if (config->spool_is_default)
+        snprintf(config->clickhouse_spool, sizeof(config->clickhouse_spool), "%s/spool",
+                 config->state_dir);
+}
+
 int config_load(struct config *config, const char *path, const char *const *settings,
                 error_text *error)
 {
@@ -139,13 +221,6 @@ int config_load(struct config *config, const char *path, const char *const *sett
         else if (!key->set(config, value))
             result = config_key_refuse(key, *value ? value : "empty", "settings", error);
     }
-    if (!*config->incident_dir)
-        snprintf(config->incident_dir, sizeof(config->incident_dir), "%s.incidents",
-                 config->socket);
-    /* The usual socket is in a folder that a reboot empties. */
-    if (!*config->clickhouse_spool)
-        snprintf(config->clickhouse_spool, sizeof(config->clickhouse_spool),
-                 strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET) != 0 ? "%s.spool" : DEFAULT_SPOOL,
-                 config->socket);
+    choose_state_folders(config);
     return result;
 }

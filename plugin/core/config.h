@@ -29,6 +29,12 @@ struct config {
     bool scheduler, memory, is_private;
     char incident_dir[1024], dynolog_dir[1024];
     uint64_t incident_bytes;
+    /*
+     * The default incident_dir and spool are in `state_dir`. That is `state_root`, which the user's
+     * monitors share, or this socket's folder in it. Neither is made until it is needed.
+     */
+    char state_root[768], state_dir[1000];
+    bool incident_dir_is_default, spool_is_default;
     bool dynolog;
     uint16_t dynolog_port;
     uid_t dynolog_user; /* besides root, who is 0 */
@@ -36,6 +42,8 @@ struct config {
     bool metrics;
     uint16_t metrics_port;
     char metrics_host[256]; /* empty: every address */
+    char metrics_token_file[1024];
+    bool metrics_public;
     int64_t incident_interval_ns, interval_ns;
     char listen[300], tls_cert[1024], tls_key[1024], tls_ca[1024], tls_crl[1024];
     char clickhouse[1024], clickhouse_database[128];

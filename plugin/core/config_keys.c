@@ -249,6 +249,16 @@ static bool parse_path(const char *text, char *out, size_t size)
     return *text && snprintf(out, size, "%s", text) < (int)size;
 }
 
+static bool set_metrics_token_file(struct config *config, const char *text)
+{
+    return parse_path(text, config->metrics_token_file, sizeof(config->metrics_token_file));
+}
+
+static bool set_metrics_public(struct config *config, const char *text)
+{
+    return parse_switch(text, &config->metrics_public);
+}
+
 static bool set_tls_cert(struct config *config, const char *text)
 {
     return parse_path(text, config->tls_cert, sizeof(config->tls_cert));
@@ -342,6 +352,8 @@ static const struct config_key keys[] = {
     {"dynolog_dir", set_dynolog_dir, "a path that begins with / and has no ..", true},
     {"metrics", set_metrics, "ADDRESS:PORT, such as :9778, 10.0.0.5:9778 or [::1]:9778, or off",
      false},
+    {"metrics_token_file", set_metrics_token_file, "the path of a file with the token", true},
+    {"metrics_public", set_metrics_public, "true or false", false},
     {"interval", set_interval, "a time from 100ms to 10m", false},
     {"dynolog_user", set_dynolog_user, "the name or number of a user", false},
     {"listen", set_listen, "true, false, a port or an address, such as 10.0.0.5 or [::]:9743",

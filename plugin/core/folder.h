@@ -1,9 +1,25 @@
 /* The monitor is often root, so it writes only in folders of its own. */
 #pragma once
 
-#include "proto/base.h"
+#include "plugin/core/config.h"
 
 #include <sys/types.h>
 
 /* Makes it with `mode` if it is not there. Returns its descriptor, or a negative errno. */
 int folder_open_own(const char *path, mode_t mode, error_text *error);
+/* The same, but -ENOENT if it is not there. */
+int folder_open_existing(const char *path, error_text *error);
+/* Mode 0700, or 0750 if the folder can be given to `group`, which may be NO_GROUP. */
+int folder_make_private(int folder, const char *path, gid_t group, error_text *error);
+
+/* Makes the configuration's `state_dir`, with the folders above it. */
+int folder_make_state(const struct config *config, error_text *error);
+/* Removes `state_dir` and `state_root` if they are empty. */
+void folder_remove_state(const struct config *config);
+
+/*
+ * Moves the monitor's own plain files whose names match `pattern`, across file systems too. Each is
+ * on the disk in `to` before it leaves `from`, and none replaces another. Returns how many were
+ * moved; or, having tried them all, the last failure. Calling it again takes the rest.
+ */
+int folder_move_files(int from, int to, const char *pattern, error_text *error);

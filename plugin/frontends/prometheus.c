@@ -2,6 +2,8 @@
 #include "plugin/frontends/prometheus.h"
 
 #include "plugin/books/metrics.h"
+#include "plugin/frontends/dynolog/tcp_peer.h"
+#include "plugin/frontends/token.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -9,14 +11,24 @@
 #include <event2/listener.h>
 #include <locale.h>
 #include <netdb.h>
+#include <pwd.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define MAX_CLIENTS 64
 #define MAX_HEADER_BYTES (8 * KIB)
 #define CLIENT_TIMEOUT_NS (10 * SECOND_NS)
 #define ACCEPT_PAUSE_NS (100 * MS_NS)
+#define MAX_SYSTEM_UID 999
+#define NOBODY_UID 65534
+#define STATUS_UNAUTHORIZED 401
+#define STATUS_FORBIDDEN 403
+#define REMEDIES                                                                                   \
+    "give --metrics-token-file a file with a token for the scraper, or show every user's jobs "    \
+    "to all with --metrics-public=on"
 
 struct prometheus {
+    const struct config *config;
     struct books *books;
     struct books_reader reader;
     struct log *log;
@@ -25,6 +37,8 @@ struct prometheus {
     struct evbuffer *page;  /* NULL if there was no memory for it */
     struct client *clients; /* the oldest first */
     uint16_t port;
+    uid_t prometheus_uid;     /* of the user of that name, else 0 */
+    bool token_is_unreadable; /* that has been logged */
 };
 
 /* libevent 2.1 neither counts its connections nor limits their whole time, so these do. */
@@ -95,23 +109,111 @@ static void on_round(void *context)
     metrics_report(server->books, write_page, server);
 }
 
-static void on_request(struct evhttp_request *request, void *context)
+static bool token_from_request(struct token *token, struct evhttp_request *request)
 {
-    const struct prometheus *server = context;
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    const char *header =
+        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+
+    if (!header || strncasecmp(header, "Bearer ", strlen("Bearer ")) != 0)
+        return false;
+    return token_parse(token, header + strlen("Bearer "));
+}
+
+/* The file is read each time, so that a new token needs no restart. Returns an HTTP status. */
+static int check_token(struct prometheus *server, struct evhttp_request *request)
+{
+    struct token given = {0}, wanted = {0};
+    error_text error;
+
+    if (!token_from_request(&given, request))
+        return STATUS_UNAUTHORIZED;
+    if (token_read(&wanted, server->config->metrics_token_file, &error)) {
+        if (!server->token_is_unreadable)
+            log_warning(server->log, "no metrics are served: %s", error.text);
+        server->token_is_unreadable = true;
+        return HTTP_SERVUNAVAIL;
+    }
+    server->token_is_unreadable = false;
+    return token_equals(&given, &wanted) ? HTTP_OK : STATUS_UNAUTHORIZED;
+}
+
+/* Scrapers and proxies run under service accounts, and tenants do not. */
+static bool is_from_service_account(const struct prometheus *server, struct evhttp_request *request)
+{
+    struct bufferevent *stream =
+        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    struct tcp_peer client;
+    uid_t uid;
+
+    if (tcp_peer_identify(bufferevent_getfd(stream), &client))
+        return false;
+    uid = client.peer.uid;
+    return uid <= MAX_SYSTEM_UID || uid == NOBODY_UID || uid == server->prometheus_uid ||
+           uid == geteuid();
+}
+
+/* Returns an HTTP status. */
+static int check_access(struct prometheus *server, struct evhttp_request *request)
+{
+    if (*server->config->metrics_token_file)
+        return check_token(server, request);
+    if (server->config->metrics_public || is_from_service_account(server, request))
+        return HTTP_OK;
+    return STATUS_FORBIDDEN;
+}
+
+static void send_text(struct evhttp_request *request, int status, const char *text)
+{
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+
+    evhttp_add_header(headers, "Content-Type", "text/plain; charset=utf-8");
+    evhttp_add_header(headers, "Connection", "close");
+    if (status == STATUS_UNAUTHORIZED)
+        evhttp_add_header(headers, "WWW-Authenticate", "Bearer realm=\"rankscope\"");
+    if (evhttp_request_get_command(request) == EVHTTP_REQ_GET)
+        evbuffer_add_printf(evhttp_request_get_output_buffer(request), "%s\n", text);
+    evhttp_send_reply(request, status, NULL, NULL);
+}
+
+static void send_page(const struct prometheus *server, struct evhttp_request *request)
+{
     struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
     struct evbuffer *body = evhttp_request_get_output_buffer(request);
     bool wants_body = evhttp_request_get_command(request) == EVHTTP_REQ_GET;
 
-    if (!path || strcmp(path, "/metrics") != 0) {
-        evhttp_send_error(request, HTTP_NOTFOUND, "Not Found: the metrics are at /metrics");
-    } else if (!server->page || (wants_body && evbuffer_add_buffer_reference(body, server->page))) {
+    if (!server->page || (wants_body && evbuffer_add_buffer_reference(body, server->page))) {
         evhttp_send_error(request, HTTP_SERVUNAVAIL, "The monitor is out of memory");
     } else {
         evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
         evhttp_add_header(headers, "Connection", "close");
         evhttp_send_reply(request, HTTP_OK, "OK", NULL);
     }
+}
+
+static void answer_scrape(struct prometheus *server, struct evhttp_request *request)
+{
+    int status = check_access(server, request);
+
+    if (status == HTTP_OK)
+        send_page(server, request);
+    else if (status == STATUS_UNAUTHORIZED)
+        send_text(request, status, "Send the token of metrics_token_file as a bearer token.");
+    else if (status == STATUS_FORBIDDEN)
+        send_text(request, status, "Only service accounts may read this. For others, " REMEDIES);
+    else
+        send_text(request, status, "The monitor cannot read its token file; see its log.");
+}
+
+static void on_request(struct evhttp_request *request, void *server)
+{
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+
+    if (path && !strcmp(path, "/metrics"))
+        answer_scrape(server, request);
+    else if (path && !strcmp(path, "/healthz"))
+        send_text(request, HTTP_OK, "ok");
+    else
+        evhttp_send_error(request, HTTP_NOTFOUND, "Not Found: the metrics are at /metrics");
 }
 
 /* libevent keeps whatever follows a request, and a chunk's size line of any length. */
@@ -267,6 +369,28 @@ static bool comes_again(const struct addrinfo *address)
     return false;
 }
 
+static bool is_loopback(const struct addrinfo *address)
+{
+    const struct sockaddr_in *four = (const void *)address->ai_addr;
+    const struct sockaddr_in6 *six = (const void *)address->ai_addr;
+
+    if (address->ai_family == AF_INET)
+        return ntohl(four->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    if (IN6_IS_ADDR_V4MAPPED(&six->sin6_addr))
+        return six->sin6_addr.s6_addr[12] == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&six->sin6_addr);
+}
+
+static bool may_listen_on(const struct config *config, const struct addrinfo *addresses)
+{
+    if (*config->metrics_token_file || config->metrics_public)
+        return true;
+    for (const struct addrinfo *address = addresses; address; address = address->ai_next)
+        if (!is_loopback(address))
+            return false;
+    return true;
+}
+
 /* On each of the name's addresses that this host has. */
 static int listen_on_all(struct prometheus *server, const char *host, error_text *error)
 {
@@ -278,6 +402,10 @@ static int listen_on_all(struct prometheus *server, const char *host, error_text
     if (result)
         return fail(error, -EINVAL, "cannot serve metrics on %s (%s); give --metrics an address",
                     host, gai_strerror(result));
+    if (!may_listen_on(server->config, found)) {
+        freeaddrinfo(found);
+        return fail(error, -EPERM, "metrics off loopback need a token; " REMEDIES);
+    }
     for (const struct addrinfo *address = found; address && !result; address = address->ai_next) {
         if (comes_again(address))
             continue;
@@ -294,6 +422,16 @@ static int listen_on_all(struct prometheus *server, const char *host, error_text
                : 0;
 }
 
+/* An account that was made by hand has no system uid. */
+static uid_t find_prometheus_uid(void)
+{
+    char strings[16 * KIB];
+    struct passwd entry, *found = NULL;
+
+    getpwnam_r("prometheus", &entry, strings, sizeof(strings), &found);
+    return found ? entry.pw_uid : 0;
+}
+
 int prometheus_new(struct prometheus **out, struct books *books, error_text *error)
 {
     const struct service *service = books_service(books);
@@ -303,6 +441,7 @@ int prometheus_new(struct prometheus **out, struct books *books, error_text *err
     if (!server)
         return fail_memory(error);
     *server = (struct prometheus){
+        .config = config,
         .books = books,
         .reader = {.on_round = on_round, .context = server},
         .log = service->registry->log,
@@ -312,6 +451,14 @@ int prometheus_new(struct prometheus **out, struct books *books, error_text *err
     };
     if (!server->http)
         return fail_memory(error);
+    if (*config->metrics_token_file) {
+        int result = token_read(&(struct token){0}, config->metrics_token_file, error);
+
+        if (result)
+            return result;
+    } else {
+        server->prometheus_uid = find_prometheus_uid();
+    }
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
     evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(server->http, 0);

@@ -1,4 +1,4 @@
-/* Serves the metrics over HTTP, in Prometheus's text format. */
+/* Serves the metrics over HTTP, in Prometheus's text format, to those who may see every job. */
 #pragma once
 
 #include "plugin/books/books.h"

@@ -123,6 +123,122 @@ static bool copy(int from, int to, off_t size, gid_t group)
     return true;
 }
 
+/* The files' names have the jobs' names and users in them, so others may not list it. */
+static int open_folder(const struct config *config, error_text *error)
+{
+    int result = config->incident_dir_is_default ? folder_make_state(config, error) : 0, folder;
+
+    if (result)
+        return result;
+    folder = folder_open_own(config->incident_dir, 0700, error);
+    if (folder < 0)
+        return folder;
+    result = folder_make_private(folder, config->incident_dir, config->group, error);
+    if (result)
+        close(folder);
+    return result ? result : folder;
+}
+
+static bool may_serve_others(int folder, const char *name)
+{
+    struct stat status;
+
+    if (!strcmp(name, ".") || !strcmp(name, "..") || !strcmp(name, "lost+found"))
+        return false;
+    if (fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW))
+        return false;
+    /* The monitor's own socket is not there yet, but its lock is. */
+    if (!fnmatch("*.lock", name, 0))
+        return true;
+    return !S_ISREG(status.st_mode) || status.st_uid != geteuid();
+}
+
+/* Such as /var/log or the socket's folder: closing it to others would break their programs. */
+static bool is_shared(int folder)
+{
+    struct dirent **entries = NULL;
+    struct stat status;
+    bool shared = false;
+    int count;
+
+    if (fstat(folder, &status) || !(status.st_mode & S_IRWXO))
+        return false;
+    count = scandirat(folder, ".", &entries, NULL, NULL);
+    for (int i = 0; i < count; i++) {
+        shared |= may_serve_others(folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return shared;
+}
+
+static void take_files(const struct config *config, int from, const char *path, struct log *log)
+{
+    error_text error;
+    int folder = open_folder(config, &error);
+    int moved = folder < 0 ? folder : folder_move_files(from, folder, NAMES, &error);
+
+    if (moved < 0)
+        log_warning(log, "saved traces stay in %s until the next start: %s", path, error.text);
+    else if (moved)
+        log_info(log, "moved %d saved trace(s) from %s to %s", moved, path, config->incident_dir);
+    if (folder >= 0)
+        close(folder);
+}
+
+static void close_to_others(struct config *config, struct log *log)
+{
+    char path[sizeof(config->incident_dir)];
+    /* If it is unfit, that is said when a trace is to be saved. */
+    int folder = folder_open_existing(config->incident_dir, NULL);
+    size_t length = strlen(config->incident_dir);
+    error_text error;
+
+    if (folder < 0)
+        return;
+    memcpy(path, config->incident_dir, sizeof(path));
+    if (!config->incident_dir_is_default && is_shared(folder)) {
+        snprintf(config->incident_dir + length, sizeof(path) - length, "/incidents");
+        log_info(log, "%s has other uses, so traces are saved in %s", path, config->incident_dir);
+        take_files(config, folder, path, log);
+    } else if (folder_make_private(folder, path, config->group, &error)) {
+        log_warning(log, "%s", error.text);
+    }
+    close(folder);
+}
+
+static void empty_old_folder(const struct config *config, struct log *log)
+{
+    char path[sizeof(config->socket) + sizeof(".incidents")];
+    error_text error;
+    int folder;
+
+    snprintf(path, sizeof(path), "%s.incidents", config->socket);
+    if (!strcmp(path, config->incident_dir))
+        return;
+    folder = folder_open_existing(path, &error);
+    if (folder < 0) {
+        if (folder != -ENOENT)
+            log_warning(log, "no saved traces are moved: %s", error.text);
+        return;
+    }
+    /* For the files that stay. */
+    if (folder_make_private(folder, path, config->group, &error))
+        log_warning(log, "%s", error.text);
+    take_files(config, folder, path, log);
+    close(folder);
+    rmdir(path);
+}
+
+void incidents_prepare(struct config *config, struct log *log)
+{
+    /* A job's own monitor saves nothing, and may have been given the settings of the node's. */
+    if (config->is_private && !config->incident_bytes)
+        return;
+    close_to_others(config, log);
+    empty_old_folder(config, log);
+}
+
 int incident_save(const struct config *config, int fd, const char *outcome, uid_t uid,
                   const char *job, char path[PATH_MAX], error_text *error)
 {
@@ -132,7 +248,7 @@ int incident_save(const struct config *config, int fd, const char *outcome, uid_
 
     if ((uint64_t)size > config->incident_bytes)
         return fail(error, -EDQUOT, "its %lld bytes are more than incident_quota", (long long)size);
-    folder = folder_open_own(config->incident_dir, 0755, error);
+    folder = open_folder(config, error);
     if (folder < 0)
         return folder;
     make_name(name, outcome, uid, job);

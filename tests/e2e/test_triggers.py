@@ -60,10 +60,8 @@ def test_a_slowdown_is_logged_and_saved_and_the_file_says_the_same(rig):
     job.stdin.write(b"slow_loader()\n")
     until(lambda: ": dataloader" in monitor.log(), 40)
     path = Path(until(lambda: re.search(r": dataloader.*?saved as (\S+)", monitor.log(), re.S))[1])
-    assert (path.parent, stat.S_IMODE(path.stat().st_mode)) == (
-        Path(f"{rig.socket}.incidents"),
-        0o600,
-    )
+    assert path.parent == rig.state_folder() / "incidents"
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o600]
     assert "WHO   rank 1 on " in assert_logged(rig, monitor, path)
     until(lambda: why(rig)["named"][:1] == [(1, "dataloader")], 40)
     assert why(rig, "--job", "another")["verdict"] == "insufficient-data"
@@ -120,7 +118,8 @@ def test_a_death_is_logged_and_the_oldest_incident_makes_room(rig):
 
 
 def test_a_folder_that_others_could_have_planted_is_refused_and_the_verdict_still_comes(rig):
-    Path(f"{rig.socket}.incidents").symlink_to(rig.folder)
+    rig.state_folder().mkdir(parents=True)
+    (rig.state_folder() / "incidents").symlink_to(rig.folder)
     monitor = rig.serve(*ON)
     start(rig).stdin.write(b"deadlock()\n")
     until(lambda: "its trace is not saved: cannot open" in monitor.log(), 40)
@@ -136,7 +135,7 @@ def test_a_second_slowdown_within_the_interval_is_logged_and_not_saved(rig):
     saved(monitor, "slow")
     job.stdin.write(b"time.sleep(0.6)\n")
     until(lambda: re.search(": unknown.*within incident_interval", monitor.log(), re.S), 60)
-    assert len(list(Path(f"{rig.socket}.incidents").glob("*-slow-*"))) == 1
+    assert len(list(rig.state_folder().glob("incidents/*-slow-*"))) == 1
 
 
 def test_without_triggers_a_stopped_rank_is_still_found_on_request(rig):

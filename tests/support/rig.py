@@ -4,10 +4,13 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
+import tempfile
 import textwrap
 import time
+import zlib
 from pathlib import Path
 
 from support.needs import need
@@ -93,6 +96,9 @@ class Rig:
             "PYTHONPATH": str(prefix / "lib" / "rankscope" / "python"),
             "PYTHONDONTWRITEBYTECODE": "1",
         }
+        # In place of /var/lib and the home folders. Like them, it is outside the socket's folder.
+        self.state = Path(tempfile.mkdtemp(prefix="rs-state-", dir="/tmp"))
+        self.state.chmod(0o1777)
         self.processes = []
         self.monitors = []
         self.files = 0
@@ -101,12 +107,22 @@ class Rig:
         self.files += 1
         return self.folder / f"{self.files}{suffix}"
 
+    def state_home(self, uid=None):
+        """The XDG_STATE_HOME of that user's processes."""
+        return self.state / str(os.geteuid() if uid is None else uid)
+
+    def state_folder(self, uid=None):
+        """Where that user's monitor on the rig's socket has its `incidents` and its `spool`."""
+        checksum = zlib.crc32((os.uname().nodename + self.socket).encode())
+        return self.state_home(uid) / "rankscope" / f"{Path(self.socket).name}-{checksum:08x}"
+
     def start(self, argv, env=None, **options):
         options.setdefault("stdin", subprocess.PIPE)
         options.setdefault("stdout", subprocess.PIPE)
+        state = {"XDG_STATE_HOME": str(self.state_home(options.get("user")))}
         process = Process(
             [a if isinstance(a, bytes) else str(a) for a in argv],
-            env={**self.env, **(env or {})},
+            env={**state, **self.env, **(env or {})},
             cwd=self.folder,
             bufsize=0,
             start_new_session=True,
@@ -203,6 +219,7 @@ class Rig:
                 for stream in (process.stdin, process.stdout, process.stderr):
                     if stream:
                         stream.close()
+            shutil.rmtree(self.state, ignore_errors=True)
 
 
 def descriptors(process):

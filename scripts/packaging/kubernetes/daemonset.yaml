@@ -1,4 +1,10 @@
 # A monitor on each node. Put your registry before the image's name.
+#
+# Its pods wait for the token that a scrape must send, as prometheus-kubernetes.yml does:
+#   kubectl -n rankscope create secret generic rankscope-metrics \
+#       --from-literal=token="$(openssl rand -hex 32)"
+#
+# Their logs name every tenant's jobs, so give tenants no rights in this namespace.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -23,9 +29,6 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: rankscope
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9778"
     spec:
       hostPID: true # the probes and the trainers' sockets give the host's process ids
       hostNetwork: true # so that records carry the node's name, and not the pod's
@@ -37,7 +40,11 @@ spec:
       containers:
         - name: monitor
           image: rankscope:0.1.0
-          args: [serve, --config, /etc/rankscope.json, --metrics, "[$(NODE_IP)]:9778"]
+          args:
+            - serve
+            - --config=/etc/rankscope.json
+            - --metrics=[$(NODE_IP)]:9778
+            - --metrics-token-file=/etc/rankscope/metrics/token
           env:
             - name: NODE_IP
               valueFrom:
@@ -48,7 +55,7 @@ spec:
               containerPort: 9778
           readinessProbe:
             httpGet:
-              path: /metrics
+              path: /healthz
               port: metrics
           resources: # no CPU limit: a throttled monitor loses records
             requests:
@@ -71,6 +78,8 @@ spec:
             - {name: socket, mountPath: /run/rankscope}
             - {name: state, mountPath: /var/lib/rankscope}
             - {name: tmp, mountPath: /tmp}
+            # Not a subPath, which would never see a new token.
+            - {name: metrics-token, mountPath: /etc/rankscope/metrics, readOnly: true}
       volumes:
         - name: socket
           hostPath: {path: /run/rankscope, type: DirectoryOrCreate}
@@ -78,3 +87,5 @@ spec:
           hostPath: {path: /var/lib/rankscope, type: DirectoryOrCreate}
         - name: tmp
           emptyDir: {}
+        - name: metrics-token
+          secret: {secretName: rankscope-metrics, defaultMode: 0400}

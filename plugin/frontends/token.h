@@ -1,0 +1,21 @@
+/* The bearer token that a scrape must send. */
+#pragma once
+
+#include "proto/base.h"
+
+#define MAX_TOKEN_BYTES 4096
+
+/* Zeros follow the text, so that a comparison takes as long for any two. */
+struct token {
+    char text[MAX_TOKEN_BYTES + 1];
+};
+
+/*
+ * Takes one word of printable ASCII. It ignores the space around it, and a byte order mark, which
+ * Prometheus sends if its own file has one.
+ */
+bool token_parse(struct token *token, const char *text);
+/* Refuses a file that every user may open. */
+int token_read(struct token *token, const char *path, error_text *error);
+/* In constant time. */
+bool token_equals(const struct token *a, const struct token *b);
