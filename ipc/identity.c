@@ -1,16 +1,30 @@
-/* The environment variables of torchrun, Slurm, Open MPI, Ascend and Kubernetes. */
+/* The environment variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes. */
 #include "ipc/identity.h"
 
 #include "proto/text.h"
 
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define DIGITS "0123456789"
+#define MAX_ANCESTORS 8
+#define MAX_COMMAND_BYTES 4096
+#define RENDEZVOUS_PORT "29400" /* torchrun's, for an endpoint that names none */
+
+/* A job's name, or a part of it. Empty if there is none. */
+struct name {
+    char text[MAX_JOB_BYTES + 1];
+};
 
 /* Variables, each ended by a NUL. With no text, those of this process. */
 struct environment {
     const char *text;
     size_t size;
+    pid_t pid; /* 0 if it is not known */
 };
 
 static const char *look_up(const struct environment *environment, const char *name)
@@ -41,39 +55,258 @@ static bool first_number(const struct environment *environment, const char *cons
     return false;
 }
 
-static const char *job_from(const struct environment *environment)
+/* NULL if it is empty, or "none", which is torchrun's id for a run that was given none. */
+static const char *word_of(const struct environment *environment, const char *variable)
 {
-    const char *const names[] = {
-        "RANKSCOPE_JOB",  "SLURM_JOB_ID",
-        "SLURM_JOB_NAME", "TORCHELASTIC_RUN_ID",
-        "POD_NAME",       look_up(environment, "KUBERNETES_SERVICE_HOST") ? "HOSTNAME" : "POD_NAME",
-    };
+    const char *text = look_up(environment, variable);
 
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        const char *job = look_up(environment, names[i]);
-
-        /* "none" is torchrun's id for a run that was given none. */
-        if (job && *job && (i == 0 || strcmp(job, "none") != 0))
-            return job;
-    }
-    return DEFAULT_JOB;
+    return text && *text && strcmp(text, "none") != 0 ? text : NULL;
 }
 
-void identity_resolve_in(struct identity *identity, const struct rankscope_identity *given,
-                         const char *variables, size_t size)
+static struct name name_of(const char *text)
 {
-    const struct environment environment = {variables, size};
+    struct name name;
+
+    text_repair(name.text, sizeof(name.text), text ? text : "");
+    return name;
+}
+
+/* Just `first` if `second` is empty. */
+static struct name join(const char *first, char separator, const char *second)
+{
+    char text[2 * sizeof(struct name)];
+
+    if (!*second)
+        return name_of(first);
+    snprintf(text, sizeof(text), "%.255s%c%.255s", first, separator, second);
+    return name_of(text);
+}
+
+static const char *pod_name(const struct environment *environment)
+{
+    const char *name = word_of(environment, "POD_NAME");
+
+    if (!name && look_up(environment, "KUBERNETES_SERVICE_HOST"))
+        return word_of(environment, "HOSTNAME");
+    return name;
+}
+
+static bool means_this_host(const char *host)
+{
+    static const char *const names[] = {
+        "localhost", "localhost.localdomain", "0.0.0.0", "::", "::1", "[::]", "[::1]",
+    };
+
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (!strcasecmp(host, names[i]))
+            return true;
+    return !strncmp(host, "127.", strlen("127."));
+}
+
+/* Loopback is the same address on every node, so the host's name takes its place. */
+static struct name address_name(const struct environment *environment, const char *host,
+                                const char *port)
+{
+    char own[HOST_NAME_MAX + 1] = "";
+
+    if (!host || !port)
+        return name_of(NULL);
+    if (!means_this_host(host))
+        return join(host, ':', port);
+    if (pod_name(environment))
+        return join(pod_name(environment), ':', port);
+    gethostname(own, sizeof(own) - 1);
+    return join(own, ':', port);
+}
+
+/* `out` holds a NUL after the bytes, whose number is returned. */
+static size_t read_proc(pid_t pid, const char *file, char *out, size_t size)
+{
+    char path[64];
+    ssize_t count = 0;
+    int fd;
+
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, file);
+    fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        count = read(fd, out, size - 1);
+        close(fd);
+    }
+    count = MAX(count, 0);
+    out[count] = '\0';
+    return (size_t)count;
+}
+
+/* 0 if it has none that can be seen. */
+static pid_t parent_of(pid_t pid)
+{
+    char stat[128];
+    const char *after_name;
+
+    read_proc(pid, "stat", stat, sizeof(stat));
+    after_name = strrchr(stat, ')');
+    if (!after_name || strlen(after_name) < strlen(") S 1"))
+        return 0;
+    return (pid_t)strtol(after_name + strlen(") S "), NULL, 10);
+}
+
+static struct name endpoint_in_command(pid_t pid)
+{
+    const size_t length = strlen("--rdzv-endpoint");
+    char command[MAX_COMMAND_BYTES];
+    const char *end = command + read_proc(pid, "cmdline", command, sizeof(command));
+
+    for (const char *at = command; at < end; at += strlen(at) + 1) {
+        if (strncmp(at, "--rdzv-endpoint", length) != 0 &&
+            strncmp(at, "--rdzv_endpoint", length) != 0)
+            continue;
+        /* The value follows an equals sign, or the argument's NUL. */
+        if (at + length < end)
+            return name_of(at + length + 1);
+    }
+    return name_of(NULL);
+}
+
+/*
+ * After a restart, torchrun may choose another MASTER_ADDR and MASTER_PORT. Its rendezvous endpoint
+ * stays, but it does not pass that on to the ranks.
+ */
+static struct name rendezvous_name(const struct environment *environment)
+{
+    struct name endpoint = {""};
+    pid_t launcher = environment->pid;
+    char *colon, process[32];
+
+    for (int i = 0; i < MAX_ANCESTORS && launcher && !*endpoint.text; i++) {
+        launcher = parent_of(launcher);
+        endpoint = endpoint_in_command(launcher);
+    }
+    if (!*endpoint.text) {
+        endpoint = name_of(word_of(environment, "PET_RDZV_ENDPOINT"));
+        launcher = 0;
+    }
+    if (!*endpoint.text)
+        return endpoint;
+    colon = strrchr(endpoint.text, ':');
+    if (!colon || strchr(colon, ']'))
+        return address_name(environment, endpoint.text, RENDEZVOUS_PORT);
+    *colon = '\0';
+    if (strcmp(colon + 1, "0") != 0)
+        return address_name(environment, endpoint.text, colon + 1);
+    /* Port 0 is any free one, so the job has no other node and no other launcher. */
+    snprintf(process, sizeof(process), "pid%d", launcher);
+    return address_name(environment, endpoint.text, launcher ? process : NULL);
+}
+
+static bool is_under_torchrun(const struct environment *environment)
+{
+    return look_up(environment, "TORCHELASTIC_RUN_ID");
+}
+
+static bool is_under_mpirun(const struct environment *environment)
+{
+    return look_up(environment, "OMPI_COMM_WORLD_RANK");
+}
+
+/* What the ranks of a job with no id have in common: the place where they meet. */
+static struct name meeting_name(const struct environment *environment)
+{
+    const char *mpi_job = word_of(environment, "PMIX_NAMESPACE");
+    struct name name = {""};
+
+    if (is_under_torchrun(environment))
+        name = rendezvous_name(environment);
+    if (!*name.text)
+        name = address_name(environment, word_of(environment, "MASTER_ADDR"),
+                            word_of(environment, "MASTER_PORT"));
+    if (!*name.text)
+        name = address_name(environment, word_of(environment, "MS_SCHED_HOST"),
+                            word_of(environment, "MS_SCHED_PORT"));
+    if (!*name.text && mpi_job && is_under_mpirun(environment))
+        name = join("mpi", '-', mpi_job);
+    return name;
+}
+
+/* Whether all the ranks are in this process's Slurm step. */
+static bool step_holds_job(const struct environment *environment)
+{
+    uint32_t step, tasks, members = 0;
+
+    /* The shell of salloc has a number near 2^32, which does not count. */
+    if (!first_number(environment, NAMES("SLURM_STEP_ID"), &step))
+        return false;
+    /* mpirun has a step only for the other nodes, and Ray has one for each node. */
+    if (is_under_mpirun(environment) || look_up(environment, "RAY_JOB_ID"))
+        return false;
+    if (!first_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks))
+        return true;
+    /* A script may start each node's torchrun, or each rank, with an srun of its own. */
+    first_number(environment, NAMES("GROUP_WORLD_SIZE", "WORLD_SIZE"), &members);
+    return members <= tasks;
+}
+
+/* The job's id, then what tells this training from others in the allocation. */
+static struct name slurm_name(const struct environment *environment, const char *job_id)
+{
+    const char *run_id = word_of(environment, "TORCHELASTIC_RUN_ID");
+    bool has_step = step_holds_job(environment);
+    struct name name = join(job_id, '.', has_step ? look_up(environment, "SLURM_STEP_ID") : "");
+    uint32_t tasks = 0;
+
+    if (run_id)
+        return join(name.text, '.', strcmp(run_id, job_id) != 0 ? run_id : "");
+    /* A step of one task may be a shell, in which several jobs are started. */
+    first_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks);
+    if (!has_step || (tasks == 1 && is_under_torchrun(environment)))
+        return join(name.text, '.', meeting_name(environment).text);
+    return name;
+}
+
+static struct name job_from(const struct environment *environment)
+{
+    const char *chosen = look_up(environment, "RANKSCOPE_JOB");
+    const char *slurm_id = word_of(environment, "SLURM_JOB_ID");
+    struct name name;
+
+    if (chosen && *chosen)
+        return name_of(chosen);
+    if (slurm_id)
+        return slurm_name(environment, slurm_id);
+    name = name_of(word_of(environment, "SLURM_JOB_NAME"));
+    if (!*name.text)
+        name = name_of(word_of(environment, "TORCHELASTIC_RUN_ID"));
+    if (!*name.text)
+        name = meeting_name(environment);
+    if (!*name.text)
+        name = name_of(pod_name(environment));
+    return *name.text ? name : name_of(DEFAULT_JOB);
+}
+
+/* torchrun counts from 0 again when Slurm has requeued the job, so the two counts add up. */
+static uint32_t attempt_from(const struct environment *environment)
+{
+    uint32_t chosen, restarts = 0, requeues = 0;
+
+    if (first_number(environment, NAMES("RANKSCOPE_ATTEMPT"), &chosen))
+        return chosen;
+    first_number(environment, NAMES("TORCHELASTIC_RESTART_COUNT"), &restarts);
+    first_number(environment, NAMES("SLURM_RESTART_COUNT"), &requeues);
+    return MIN(restarts + requeues, INT32_MAX);
+}
+
+void identity_resolve_of(struct identity *identity, const struct rankscope_identity *given,
+                         pid_t pid, const char *variables, size_t size)
+{
+    const struct environment environment = {variables, size, pid};
 
     memset(identity, 0, sizeof(*identity));
     text_repair(identity->job, sizeof(identity->job),
-                given && given->job && *given->job ? given->job : job_from(&environment));
+                given && given->job && *given->job ? given->job : job_from(&environment).text);
     identity->has_environment_rank =
         first_number(&environment, NAMES("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
                      &identity->environment_rank);
     identity->rank = identity->environment_rank;
-    first_number(&environment,
-                 NAMES("RANKSCOPE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"),
-                 &identity->attempt);
+    identity->attempt = attempt_from(&environment);
     first_number(&environment,
                  NAMES("LOCAL_RANK", "DEVICE_ID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
                  &identity->local_rank);
@@ -100,9 +333,48 @@ void identity_resolve_in(struct identity *identity, const struct rankscope_ident
     }
 }
 
+void identity_resolve_in(struct identity *identity, const struct rankscope_identity *given,
+                         const char *variables, size_t size)
+{
+    identity_resolve_of(identity, given, 0, variables, size);
+}
+
 void identity_resolve(struct identity *identity, const struct rankscope_identity *given)
 {
-    identity_resolve_in(identity, given, NULL, 0);
+    int saved = errno;
+
+    identity_resolve_of(identity, given, getpid(), NULL, 0);
+    errno = saved;
+}
+
+bool job_name_has_parts(const char *name)
+{
+    return strspn(name, DIGITS) && !name[strspn(name, DIGITS ".")];
+}
+
+bool job_name_selects(const char *wanted, const char *job)
+{
+    size_t length = strlen(wanted);
+
+    if (strncmp(job, wanted, length) != 0)
+        return false;
+    return !job[length] || (job[length] == '.' && job_name_has_parts(wanted));
+}
+
+bool job_name_adds_address(const char *job, const char *earlier)
+{
+    const char *colon = strrchr(job, ':');
+    size_t length = strlen(earlier), slurm_id = strspn(earlier, DIGITS);
+    uint64_t port;
+
+    if (!colon || !text_to_number(colon + 1, UINT16_MAX, &port))
+        return false;
+    if (!strcmp(earlier, DEFAULT_JOB))
+        return true;
+    if (job_name_has_parts(earlier))
+        return !strncmp(job, earlier, slurm_id) && job[slurm_id] == '.';
+    /* A pod's name, and a port. */
+    return !strncmp(job, earlier, length) && job + length == colon;
 }
 
 bool identity_equals(const struct identity *a, const struct identity *b)

@@ -4,6 +4,7 @@
 #include "ipc/sp.h"
 
 #include <rankscope/agent.h>
+#include <sys/types.h>
 
 #define DEFAULT_JOB "default"
 
@@ -22,5 +23,14 @@ void identity_resolve(struct identity *identity, const struct rankscope_identity
 /* The same for another process, whose variables are each ended by a NUL. */
 void identity_resolve_in(struct identity *identity, const struct rankscope_identity *given,
                          const char *variables, size_t size);
+/* The same, and it may also read the command line of that process's launcher. */
+void identity_resolve_of(struct identity *identity, const struct rankscope_identity *given,
+                         pid_t pid, const char *variables, size_t size);
+/* Whether `name` is that of a Slurm job or step, whose parts are named `name`, a dot, and more. */
+bool job_name_has_parts(const char *name);
+/* Whether `--job wanted` means this job: itself, or a part of it, as 123.0 is of 123. */
+bool job_name_selects(const char *wanted, const char *job);
+/* Whether a process named `job` would have been named `earlier` before it set MASTER_ADDR. */
+bool job_name_adds_address(const char *job, const char *earlier);
 /* Whether registering as one would change nothing after registering as the other. */
 bool identity_equals(const struct identity *a, const struct identity *b);

@@ -174,6 +174,38 @@ static void rename_trainer(struct service *service, struct trainer *trainer,
     traces_add_trainer(service, trainer);
 }
 
+/*
+ * A script may register, set MASTER_ADDR, and only then start its ranks, as with Lightning or
+ * mp.spawn. They are named after that address, and it is of their job.
+ */
+static void name_after_child(struct service *service, struct trainer *parent,
+                             const struct trainer *child)
+{
+    struct identity identity;
+    struct proc_stat stat;
+
+    if (parent->uid != child->uid || parent->exited_ns || child->exited_ns)
+        return;
+    if (!job_name_adds_address(child->identity.job, parent->identity.job))
+        return;
+    if (!proc_stat(child->pid, child->pid, &stat) || stat.parent != parent->pid)
+        return;
+    identity = parent->identity;
+    memcpy(identity.job, child->identity.job, sizeof(identity.job));
+    rename_trainer(service, parent, &identity);
+}
+
+/* After a restart of the monitor, a child may come before its parent. */
+static void share_name_with_relatives(struct service *service, struct trainer *trainer)
+{
+    struct trainer *other;
+
+    DL_FOREACH(service->registry->trainers, other) {
+        name_after_child(service, other, trainer);
+        name_after_child(service, trainer, other);
+    }
+}
+
 static int choose_trainer(struct service *service, const struct peer *peer,
                           const Rankscope__V1__Register *request, const struct process *process,
                           struct trainer **trainer, error_text *error)
@@ -271,6 +303,8 @@ static int admit(struct service *service, const struct peer *peer,
         reply->worker = process->source.trainer->pid != peer->pid;
         process->source.trainer->is_attached &= reply->worker;
     }
+    if (!result && !reply->worker)
+        share_name_with_relatives(service, process->source.trainer);
     if (!result && ring_fd >= 0)
         result = agent_source_open(&process->source, ring_fd, error);
     if (ring_fd >= 0)

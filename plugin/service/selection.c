@@ -90,6 +90,15 @@ void selection_free(struct selection *selection)
     table_clear(&selection->visible_pids);
 }
 
+static bool has_job(const struct selection *selection, const char *job)
+{
+    if (!*selection->job)
+        return true;
+    if (selection->job_is_exact)
+        return !strcmp(selection->job, job);
+    return job_name_selects(selection->job, job);
+}
+
 bool selection_has_trainer(const struct selection *selection, const struct trainer *trainer)
 {
     size_t count = BUFFER_COUNT(&selection->ranks, uint32_t);
@@ -97,7 +106,7 @@ bool selection_has_trainer(const struct selection *selection, const struct train
     return viewer_sees(&selection->viewer, trainer) &&
            (!selection->own_pid || trainer->pid == selection->own_pid ||
             trainer->pid == selection->own_trainer_pid) &&
-           (!*selection->job || !strcmp(selection->job, trainer->identity.job)) &&
+           has_job(selection, trainer->identity.job) &&
            (!count || bsearch(&trainer->identity.rank, selection->ranks.data, count,
                               sizeof(uint32_t), by_value));
 }

@@ -8,6 +8,7 @@
 struct selection {
     struct viewer viewer;
     char job[MAX_JOB_BYTES + 1];
+    bool job_is_exact;   /* else a Slurm job's id also selects its steps */
     struct buffer ranks; /* of uint32_t, sorted */
     /* If set, only these processes' trainers. They differ for a worker, which may yet register. */
     pid_t own_pid, own_trainer_pid;

@@ -49,6 +49,29 @@ tests:
           - {labels: '{alertname="RankscopeRankHung", training_job="j"}', value: 1}
           - {labels: '{alertname="RankscopeJobHung", training_job="k"}', value: 1}
 
+  - name: a blamed rank does not silence another job of the same name, on other nodes or on its own
+    interval: 1m
+    input_series:
+      - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="apart", uid="1", rank="0", cause="blocked", verdict="hung"}', values: 0+60x10}
+      - {series: 'rankscope_finding_cost_seconds{instance="b", training_job="apart", uid="1", rank="none", cause="unknown", verdict="hung"}', values: 0+60x10}
+      - {series: 'rankscope_rank_running{instance="a", training_job="apart", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_rank_running{instance="b", training_job="apart", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="beside", uid="1", rank="0", cause="gc", verdict="slow"}', values: 9x10}
+      - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="beside", uid="1", rank="none", cause="unknown", verdict="slow"}', values: 9x10}
+      - {series: 'rankscope_rank_running{instance="a", training_job="beside", uid="1", rank="0"}', values: 2x10}
+      - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="moved", uid="1", rank="0", cause="blocked", verdict="hung"}', values: 0+60x10}
+      - {series: 'rankscope_finding_cost_seconds{instance="b", training_job="moved", uid="1", rank="none", cause="unknown", verdict="hung"}', values: 0+60x10}
+      - {series: 'rankscope_rank_running{instance="a", training_job="moved", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_rank_running{instance="b", training_job="moved", uid="1", rank="0"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname, training_job) (ALERTS{alertstate="firing", alertname=~"RankscopeJob.*"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RankscopeJobHung", training_job="apart"}', value: 1}
+          - {labels: '{alertname="RankscopeJobSlow", training_job="beside"}', value: 1}
+          - {labels: '{alertname="RankscopeJobNameShared", training_job="apart"}', value: 1}
+          - {labels: '{alertname="RankscopeJobNameShared", training_job="beside"}', value: 1}
+
   - name: deaths on two nodes, and a third node that waits, are one alert
     interval: 1m
     input_series:

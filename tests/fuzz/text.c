@@ -5,6 +5,7 @@
 #include "plugin/core/config.h"
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/msmonitor_request.h"
+#include "plugin/frontends/token.h"
 #include "proto/host_list.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -95,12 +96,23 @@ static void read_credentials(const char *text, struct input bytes)
     credentials_read(&credentials, "credentials", &error);
 }
 
+static void read_token(const char *text, struct input bytes)
+{
+    struct token saved, sent;
+    error_text error;
+
+    write_file("token", bytes);
+    if (!token_read(&saved, "token", &error))
+        REQUIRE(token_parse(&sent, text) && *sent.text && token_equals(&saved, &sent));
+}
+
 static void read_environment(const char *text, struct input bytes)
 {
     struct identity identity;
 
     identity_resolve_in(&identity, NULL, text, bytes.size);
-    REQUIRE(*identity.job);
+    REQUIRE(*identity.job && job_name_selects(identity.job, identity.job));
+    job_name_adds_address(identity.job, text);
 }
 
 /* Of the text in /proc, a user chooses only the name. It must not shift the fields behind it. */
@@ -140,18 +152,19 @@ static void read_kineto_config(const char *text, struct input bytes)
 
 static const struct {
     void (*read)(const char *text, struct input bytes);
-    const char *seeds[2];
+    const char *seeds[3];
 } parsers[] = {
     {read_config, {"{\"store_size\":\"96MiB\",\"max_trainers\":8.0,\n\"memory\":false}"}},
     {read_setting, {"metrics=[::1]:9778", "listen=9743"}},
     {read_hosts, {"node[01-03,7],gpu[1-2]-ib[0-1]:7000 [::1]:80"}},
     {read_quantities, {"1.5ms", "64MiB"}},
     {read_credentials, {"# a note\r\nuser : pass:word\n"}},
-    {read_environment, {"RANK=3", "SLURM_JOB_NAME=none"}},
+    {read_environment, {"RANK=3", "SLURM_JOB_NAME=none", "SLURM_JOB_ID=7"}},
     {read_proc, {"a) Z 1 (\nUid: 9"}},
     {read_kineto_config,
      {"NPU_MONITOR_START=true\nDURATION=2\nNPU_MONITOR_FILTER=Kernel:a,b;API:c",
       "ACTIVITIES_LOG_FILE=a.json\nPROFILE_ACTIVITIES=NPU\nPROFILE_RANK_LIST=0,1"}},
+    {read_token, {BYTE_ORDER_MARK " token\r\n"}},
 };
 
 static void run(struct input input)

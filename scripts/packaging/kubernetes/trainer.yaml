@@ -14,12 +14,32 @@ spec:
   containers:
     - name: train
       image: your-trainer:1
-      command: [torchrun, --nproc-per-node, "8", train.py]
+      # No `command`, so the image's entry point still sets up its environment and then runs these.
+      # The shell adds to the image's PYTHONPATH, which a value under `env` would replace.
+      args:
+        - sh
+        - -c
+        - PYTHONPATH=/opt/rankscope${PYTHONPATH:+:$PYTHONPATH} exec "$@"
+        - sh
+        - torchrun
+        - --nproc-per-node=8
+        - train.py
       env:
-        - {name: PYTHONPATH, value: /opt/rankscope}
         - {name: RANKSCOPE_HOOK, value: "1"}
-        # The same in all the job's pods. Without it, each pod is a job of its own name.
-        - {name: RANKSCOPE_JOB, value: train}
+        - name: JOB_NAMESPACE
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.namespace
+        # It must be the same in all the job's pods. In an operator's pod template, use its label:
+        #   PyTorchJob  metadata.labels['training.kubeflow.org/job-name']
+        #   JobSet      metadata.labels['jobset.sigs.k8s.io/jobset-name']
+        #   Volcano     metadata.labels['volcano.sh/job-name']
+        #   KubeRay     metadata.labels['ray.io/cluster']
+        - name: JOB_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
+        - {name: RANKSCOPE_JOB, value: $(JOB_NAMESPACE)/$(JOB_NAME)}
       volumeMounts:
         - {name: agent, mountPath: /opt/rankscope, readOnly: true}
         # The folder and not the socket, so that a restarted monitor is found.

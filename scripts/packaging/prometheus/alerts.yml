@@ -3,6 +3,19 @@
 groups:
   - name: rankscope-jobs
     rules:
+      # Above 1, several jobs have the name, and a rank that is blamed may be the other job's.
+      - record: rankscope:running_per_rank:max
+        expr: max by (training_job, uid) (sum by (job, training_job, uid, rank) (rankscope_rank_running))
+
+      - alert: RankscopeJobNameShared
+        expr: rankscope:running_per_rank:max > 1
+        for: 5m
+        labels:
+          severity: info
+        annotations:
+          summary: "Several running jobs are named {{ $labels.training_job }}"
+          description: "Their metrics are mixed. Give each its own RANKSCOPE_JOB."
+
       - alert: RankscopeRankSlow
         expr: rankscope_finding_cost_seconds{verdict="slow", rank!="none"}
         for: 2m
@@ -15,7 +28,10 @@ groups:
       - alert: RankscopeJobSlow
         expr: |
           max by (training_job, uid) (rankscope_finding_cost_seconds{verdict="slow", rank="none"})
-            unless on (training_job, uid) rankscope_finding_cost_seconds{rank!="none"}
+            unless on (training_job, uid) (
+              rankscope_finding_cost_seconds{rank!="none"}
+                unless on (training_job, uid) rankscope:running_per_rank:max > 1
+            )
         for: 5m
         labels:
           severity: warning
@@ -35,7 +51,10 @@ groups:
       - alert: RankscopeJobHung
         expr: |
           max by (training_job, uid) (rankscope_finding_cost_seconds{verdict="hung", rank="none"})
-            unless on (training_job, uid) rankscope_finding_cost_seconds{verdict!="slow", rank!="none"}
+            unless on (training_job, uid) (
+              rankscope_finding_cost_seconds{verdict!="slow", rank!="none"}
+                unless on (training_job, uid) rankscope:running_per_rank:max > 1
+            )
         for: 3m
         labels:
           severity: critical
