@@ -55,14 +55,21 @@ tests:
       - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="apart", uid="1", rank="0", cause="blocked", verdict="hung"}', values: 0+60x10}
       - {series: 'rankscope_finding_cost_seconds{instance="b", training_job="apart", uid="1", rank="none", cause="unknown", verdict="hung"}', values: 0+60x10}
       - {series: 'rankscope_rank_running{instance="a", training_job="apart", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_steps_total{instance="a", training_job="apart", uid="1", rank="0"}', values: 9x10}
       - {series: 'rankscope_rank_running{instance="b", training_job="apart", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_steps_total{instance="b", training_job="apart", uid="1", rank="0"}', values: 9x10}
       - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="beside", uid="1", rank="0", cause="gc", verdict="slow"}', values: 9x10}
       - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="beside", uid="1", rank="none", cause="unknown", verdict="slow"}', values: 9x10}
       - {series: 'rankscope_rank_running{instance="a", training_job="beside", uid="1", rank="0"}', values: 2x10}
+      - {series: 'rankscope_steps_total{instance="a", training_job="beside", uid="1", rank="0"}', values: 9x10}
       - {series: 'rankscope_finding_cost_seconds{instance="a", training_job="moved", uid="1", rank="0", cause="blocked", verdict="hung"}', values: 0+60x10}
       - {series: 'rankscope_finding_cost_seconds{instance="b", training_job="moved", uid="1", rank="none", cause="unknown", verdict="hung"}', values: 0+60x10}
       - {series: 'rankscope_rank_running{instance="a", training_job="moved", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_steps_total{instance="a", training_job="moved", uid="1", rank="0"}', values: 9x10}
       - {series: 'rankscope_rank_running{instance="b", training_job="moved", uid="1", rank="0"}', values: 0x10}
+      - {series: 'rankscope_steps_total{instance="b", training_job="moved", uid="1", rank="0"}', values: 9x10}
+      - {series: 'rankscope_rank_running{instance="launcher", training_job="moved", uid="1", rank="0"}', values: 1x10}
+      - {series: 'rankscope_steps_total{instance="launcher", training_job="moved", uid="1", rank="0"}', values: 0x10}
     promql_expr_test:
       - expr: count by (alertname, training_job) (ALERTS{alertstate="firing", alertname=~"RankscopeJob.*"})
         eval_time: 10m

@@ -5,7 +5,10 @@ groups:
     rules:
       # Above 1, several jobs have the name, and a rank that is blamed may be the other job's.
       - record: rankscope:running_per_rank:max
-        expr: max by (training_job, uid) (sum by (job, training_job, uid, rank) (rankscope_rank_running))
+        expr: |
+          max by (training_job, uid) (
+            sum by (job, training_job, uid, rank) (rankscope_rank_running and rankscope_steps_total > 0)
+          )
 
       - alert: RankscopeJobNameShared
         expr: rankscope:running_per_rank:max > 1
