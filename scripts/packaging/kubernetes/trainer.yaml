@@ -26,7 +26,7 @@ spec:
         - train.py
       env:
         - {name: RANKSCOPE_HOOK, value: "1"}
-        - name: JOB_NAMESPACE
+        - name: RANKSCOPE_K8S_NAMESPACE
           valueFrom:
             fieldRef:
               fieldPath: metadata.namespace
@@ -35,11 +35,11 @@ spec:
         #   JobSet      metadata.labels['jobset.sigs.k8s.io/jobset-name']
         #   Volcano     metadata.labels['volcano.sh/job-name']
         #   KubeRay     metadata.labels['ray.io/cluster']
-        - name: JOB_NAME
+        - name: RANKSCOPE_K8S_NAME
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
-        - {name: RANKSCOPE_JOB, value: $(JOB_NAMESPACE)/$(JOB_NAME)}
+        - {name: RANKSCOPE_JOB, value: $(RANKSCOPE_K8S_NAMESPACE)/$(RANKSCOPE_K8S_NAME)}
       volumeMounts:
         - {name: agent, mountPath: /opt/rankscope, readOnly: true}
         # The folder and not the socket, so that a restarted monitor is found.
