@@ -63,7 +63,7 @@ static void warn_of_shared_rank(struct rankscope_monitor *monitor, const struct 
             continue;
         if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
             continue;
-        log_warning_for(&monitor->log, trainer->uid,
+        log_warning_for(&monitor->log, trainer->tenant->id,
                         "pids %d and %d are both job %s rank %u, so their metrics are mixed; give "
                         "each job its own RANKSCOPE_JOB, and each process its RANK",
                         other->pid, trainer->pid, trainer->identity.job, trainer->identity.rank);

@@ -200,8 +200,12 @@ static void note_trainer(struct books *books, struct trainer *trainer, struct du
     move_steps(&trainer->steps, due);
     count_lost_steps(books, trainer);
     if (totals) {
-        /* A rank's earlier attempt comes before it in the list. */
-        totals->is_running = !trainer->exited_ns;
+        if (totals->seen_ns != books->began_ns) {
+            totals->is_running = false;
+            totals->stepping = 0;
+        }
+        totals->is_running |= !trainer->exited_ns;
+        totals->stepping += !trainer->exited_ns && trainer->has_stepped;
         totals->seen_ns = books->began_ns;
         totals->records += trainer->records - booking->records;
         totals->lost += trainer->lost - booking->lost;

@@ -17,6 +17,7 @@ struct rank_totals {
     struct tenant *tenant;
     uint32_t uid, rank;
     bool is_running;
+    uint32_t stepping; /* running trainers that have stepped; above 1, jobs share the name */
     int64_t seen_ns, stepped_ns; /* monotonic; the latter is 0 before its first step */
     uint64_t steps, step, records, lost, lost_steps;
     int64_t wall_ns, last_wall_ns;

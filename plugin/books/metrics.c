@@ -96,8 +96,9 @@ static void add_ranks(struct listing *listing)
 {
     int64_t now_ns = monotonic_ns();
 
-    OF_EACH_RANK(listing, "rankscope_rank_running", "1 while the rank's process lives.", true,
-                 rank->is_running);
+    OF_EACH_RANK(listing, "rankscope_rank_running",
+                 "1 while the rank's process lives; more if several step under its name.", true,
+                 MAX(rank->stepping, rank->is_running ? 1U : 0U));
     OF_EACH_RANK(listing, "rankscope_steps_total", "Steps that have ended.", true, rank->steps);
     OF_EACH_RANK(listing, "rankscope_lost_steps_total",
                  "Steps that ended, and were lost before they could be counted.", true,

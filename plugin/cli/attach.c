@@ -59,7 +59,7 @@ static void identify(pid_t pid, const struct rankscope_identity *given, struct i
     file = fopen(path, "re");
     for (ssize_t length; file && (length = getdelim(&text, &size, '\0', file)) > 0;)
         buffer_append(&variables, text, (size_t)length + !!text[length - 1]);
-    identity_resolve_in(identity, given, variables.data ? variables.data : "", variables.size);
+    identity_resolve_of(identity, given, pid, variables.data ? variables.data : "", variables.size);
     buffer_free(&variables);
     free(text);
     if (file)

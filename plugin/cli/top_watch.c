@@ -1,4 +1,5 @@
 /* Keeps a verdict on each job's latest steps, and fetches no more records than that takes. */
+#include "ipc/identity.h"
 #include "plugin/cli/cli.h"
 #include "plugin/cli/judge.h"
 #include "plugin/cli/top.h"
@@ -59,7 +60,7 @@ static void add_trainer(void *context, const struct rankscope_trainer_status *tr
     };
     struct watched_job *job;
 
-    if (watch->only_job && strcmp(watch->only_job, trainer->job) != 0)
+    if (watch->only_job && !job_name_selects(watch->only_job, trainer->job))
         return;
     text_repair(rank.state, sizeof(rank.state), trainer->state);
     text_repair(rank.detail, sizeof(rank.detail), trainer->detail);

@@ -10,7 +10,6 @@
 #include <limits.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -272,8 +271,6 @@ static int open_spool(struct feed *feed, const struct config *config, error_text
     error_text cause;
     int result;
 
-    if (strcmp(path, DEFAULT_SPOOL) == 0)
-        mkdir(STATE_FOLDER, 0755);
     result = outbox_open(&feed->courier.outbox, path, config->clickhouse_spool_bytes, &cause);
     gethostname(host, sizeof(host) - 1);
     snprintf(feed->courier.id, sizeof(feed->courier.id), "rankscope-%s-%08lx", host,

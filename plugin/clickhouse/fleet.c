@@ -334,6 +334,11 @@ int fleet_judge(struct verdict *verdict, struct clickhouse *server,
         allow_for_the_rest(verdict, &survey, request->hosts,
                            *(struct judged_job **)verdict->jobs.data);
     }
+    if (!result && survey.part_count > 1)
+        verdict_note(verdict, NULL,
+                     "job %s has %" PRIu64
+                     " Slurm steps or other parts with rows; only the latest, %s, is judged",
+                     request->job, survey.part_count, survey.job);
     survey_free(&survey);
     return result || !verdict->is_out_of_memory ? result : fail_memory(error);
 }

@@ -5,6 +5,7 @@
  */
 #include "plugin/clickhouse/survey.h"
 
+#include "ipc/identity.h"
 #include "plugin/analysis/verdict/private.h"
 #include "plugin/clickhouse/window.h"
 
@@ -87,6 +88,32 @@ static bool put_process(struct buffer *sql, const struct reference *reference)
     return sql_printf(sql, "pid = %u AND attempt = %u AND host = ", reference->pid,
                       reference->attempt) &&
            sql_quote(sql, reference->host);
+}
+
+static void take_part(struct survey *survey, struct codec *in, void *context)
+{
+    CODEC_TEXT(in, NULL, survey->latest_part);
+    CODEC_NUMBER(in, NULL, survey->part_count);
+}
+
+/* A Slurm job's id stands for the step that has the latest row. */
+static int find_part(struct survey *survey, error_text *error)
+{
+    struct buffer sql = {0};
+    bool fits = sql_printf(&sql, "SELECT argMax(job, latest), uniqExact(job) FROM (");
+    int result;
+
+    /* The name has only digits and dots, so it needs no quoting. */
+    for (int i = 0; i < 2; i++)
+        fits &= sql_printf(&sql,
+                           "%sSELECT job, max(start_ns) AS latest FROM %s "
+                           "WHERE job = '%s' OR job LIKE '%s.%%' GROUP BY job",
+                           i ? " UNION ALL " : "", i ? "standstills" : "steps", survey->job,
+                           survey->job);
+    result = ask(survey, &sql, fits && sql_printf(&sql, ")"), take_part, NULL, error);
+    if (!result && survey->part_count)
+        survey->job = survey->latest_part;
+    return result;
 }
 
 static void take_reference_step(struct survey *survey, struct codec *in, void *context)
@@ -416,8 +443,10 @@ static bool replace_reference(struct survey *survey, struct reference *reference
 int survey_take(struct survey *survey, error_text *error)
 {
     struct reference reference = {0};
-    int result = find_run(survey, SCOUTS, &reference, error);
+    int result = job_name_has_parts(survey->job) ? find_part(survey, error) : 0;
 
+    if (!result)
+        result = find_run(survey, SCOUTS, &reference, error);
     if (!result && !survey->where.size)
         result = find_run(survey, "", &reference, error);
     if (result || !survey->where.size)

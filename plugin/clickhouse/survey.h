@@ -1,6 +1,7 @@
 /* What the database says of a job as a whole: a line for each rank, and one for each step. */
 #pragma once
 
+#include "ipc/sp.h"
 #include "plugin/clickhouse/http.h"
 #include "plugin/clickhouse/rows.h"
 
@@ -64,6 +65,8 @@ struct survey {
     int64_t last_ns; /* 0: the last thousand steps */
     int64_t flush_ns;
 
+    char latest_part[MAX_JOB_BYTES + 1]; /* of a Slurm job; `job` then points here */
+    uint64_t part_count;
     struct buffer where; /* SQL for the latest run's name, user and size; empty if it has no rows */
     uint32_t world_size;
     int64_t latest_ns;

@@ -7,7 +7,6 @@
 
 #define NO_GROUP ((gid_t)-1)
 #define STATE_FOLDER "/var/lib/rankscope"
-#define DEFAULT_SPOOL STATE_FOLDER "/spool"
 
 enum bpf_use {
     BPF_AUTO,

@@ -69,7 +69,7 @@ int folder_check_free(const struct folder *folder, const char *name, error_text 
 
 int folder_create(const struct folder *folder, const char *name, error_text *error)
 {
-    int fd = openat(folder->fd, name, O_RDWR | O_CREAT | O_EXCL | O_NOFOLLOW, 0640);
+    int fd = openat(folder->fd, name, O_RDWR | O_CREAT | O_EXCL | O_NOFOLLOW, 0600);
 
     if (fd >= 0)
         return fd;

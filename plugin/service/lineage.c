@@ -55,7 +55,7 @@ void lineage_read(void *data)
     if (!text)
         return;
     size = proc_read(lineage->pid, 0, "environ", text, MAX_ENVIRONMENT_BYTES);
-    identity_resolve_in(&lineage->identity, NULL, text, size);
+    identity_resolve_of(&lineage->identity, NULL, lineage->pid, text, size);
     lineage->has_environment = size;
     read_command(lineage, text);
     lineage->has_agent = proc_has_descriptor(lineage->pid, "/memfd:" RING_MEMFD_NAME);

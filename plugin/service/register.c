@@ -184,7 +184,7 @@ static void name_after_child(struct service *service, struct trainer *parent,
     struct identity identity;
     struct proc_stat stat;
 
-    if (parent->uid != child->uid || parent->exited_ns || child->exited_ns)
+    if (parent->tenant != child->tenant || parent->exited_ns || child->exited_ns)
         return;
     if (!job_name_adds_address(child->identity.job, parent->identity.job))
         return;

@@ -392,6 +392,7 @@ static int start(struct service *service, const void *owner, const struct peer *
                             .is_monitors_own = !peer};
     DL_APPEND(service->traces, trace);
     result = selection_parse(&trace->selection, viewer, request, error);
+    trace->selection.job_is_exact = trace->is_monitors_own;
     if (!result)
         result = device_demand_parse(&trace->device, &trace->selection, request, error);
     if (!result && peer && request->own_trainer)

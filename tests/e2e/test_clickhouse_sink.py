@@ -38,7 +38,7 @@ class Sink:
     def __init__(self, rig, server, database=None):
         self.rig, self.server = rig, server
         self.database = database or server.new_database(merges=False)
-        self.spool = rig.folder / "monitor.sock.spool"
+        self.spool = rig.state_folder() / "spool"
         self.files = 0
 
     def serve(self, *arguments, url=None, **options):
@@ -79,7 +79,7 @@ class Sink:
             row = spoil + struct.pack("<BcQq", 1, job.encode(), step, start) + b"\7\0\0\0" * calls
             raw += struct.pack("4I3q", 0, 0, 0, len(row), 0, start, 0) + row
         self.files += 1
-        self.spool.mkdir(exist_ok=True)
+        self.spool.mkdir(parents=True, exist_ok=True)
         path = self.spool / f"{self.files:016}-0-{len(numbers) * len(jobs)}-{len(raw)}.rows"
         path.write_bytes(gzip.compress(raw)[: -cut or None])
         return path

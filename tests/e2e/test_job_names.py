@@ -6,7 +6,9 @@ import re
 
 import pytest
 import yaml
+from analysis.traces import why
 
+from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_torch
 from support.rig import PRELUDE, PYTHON, script, until
 
@@ -92,6 +94,19 @@ def test_a_slurm_jobs_id_selects_its_steps_and_no_other_name_is_a_prefix(rig):
     assert selected("llama") == {"llama"}
 
 
+def test_a_step_is_booked_apart_from_its_job_and_top_finds_it(rig):
+    port = port_of(rig.serve(*ANY_PORT))
+    source = "for _ in range(int(os.environ['N'])): rankscope.step()\nsay(); hear()"
+    rig.trainer(source, env=variables("SLURM_JOB_ID=123 N=2")).hear()
+    first, _ = (rig.trainer(source, env=variables(f"{STEP}=0 N=3")) for _ in range(2))
+    until(lambda: values(port, "rankscope_steps_total") == [2, 6], 30)
+    assert values(port, "rankscope_rank_running") == [1, 2]
+    first.communicate()
+    until(lambda: values(port, "rankscope_rank_running") == [1, 1], 30)
+    assert values(port, "rankscope_steps_total") == [2, 6]
+    assert "123.0" in rig.cli("top", "--once", "--job", "123").stdout
+
+
 # The script is rank 0, and starts rank 1 as Lightning does. Each has a worker of each kind.
 SETS_ITS_ADDRESS = """
 import multiprocessing, subprocess
@@ -130,6 +145,17 @@ def test_a_rank_that_sets_the_address_after_it_registered_shares_its_peers_name(
     monitor.wait(30)
     rig.serve()
     until(lambda: ranks() == [(name, 0), (name, 1)], 30)
+
+
+def test_the_name_that_the_hook_gave_before_the_script_set_its_address_is_no_job(rig):
+    source = """
+        rankscope.mark("start"); rankscope.flush(30); time.sleep(0.5)
+        os.environ.update(MASTER_ADDR="n1", MASTER_PORT="5")
+        rankscope.register(timeout=30)
+        for _ in range(3): rankscope.step()
+    """
+    result = rig.run(script(source), env=variables("SLURM_JOB_ID=123 SLURM_PROCID=0"))
+    assert [job["job"] for job in why(rig, result.path)["jobs"]] == ["123.n1:5"]
 
 
 def test_two_running_trainers_with_one_job_and_rank_are_warned_of(rig):

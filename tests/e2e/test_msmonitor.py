@@ -228,7 +228,7 @@ def test_nputrace_gives_the_same_steps_of_each_listed_rank(rig):
 
 def test_nputrace_waits_for_its_start_step_and_selects_by_job_and_pid(rig):
     dyno = Dyno(rig)
-    trainer = Trainer(rig, env={"RANKSCOPE_JOB": "4711"})
+    trainer = Trainer(rig, env={"SLURM_JOB_ID": "4711", "SLURM_STEP_ID": "0"})
     other = Trainer(rig, 1)
     trainer("step(5)")
     assert "--start-step 5 has begun" in dyno.nputrace(5, job_id=4711)["reason"]

@@ -50,7 +50,8 @@ def test_the_page_passes_promtool_and_names_stay_text(rig):
     assert reply.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
     for shown in names.values():
         labels = f'training_job="{shown}",uid="{os.getuid()}",rank="0"'
-        assert f"\nrankscope_rank_running{{{labels}}} 1\n" in reply.text
+        running = list(names.values()).count(shown)
+        assert f"\nrankscope_rank_running{{{labels}}} {running}\n" in reply.text
     assert not re.search(r"[{,]job=", reply.text)
     promtool("check", "metrics", input=reply.text.encode())
     documented = (ROOT / "docs/metrics.md").read_text()

@@ -46,7 +46,7 @@ def test_each_file_is_its_trainers_and_a_user_reaches_only_their_own(rig):
     made = [path.stat() for path in dyno.folder.iterdir()]
     assert sorted((s.st_uid, s.st_gid, s.st_mode & 0o777) for s in made) == [
         (ALICE, ALICE, 0o600),
-        (BOB, BOB, 0o640),
+        (BOB, BOB, 0o600),
     ]
 
     team = dyno.folder / "team"

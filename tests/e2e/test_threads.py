@@ -77,7 +77,7 @@ def test_the_monitors_threads_all_at_once(rig, clickhouse):
     until(lambda: "saved as" in monitor.log(), PATIENCE)
     # The rows then go to the spool, whose writer is another thread.
     clickhouse.kill()
-    until(lambda: list((rig.folder / "monitor.sock.spool").glob("*.rows")), PATIENCE)
+    until(lambda: list(rig.state_folder().glob("spool/*.rows")), PATIENCE)
     for trace in traces:
         assert select_records(trace.finish(interrupt=True), "Exit", pid=trainers[1].pid)
     rig.cli("analyze", traces[0].path, "--tool", "ledger", "--workers", "2")

@@ -227,3 +227,19 @@ def test_a_straggler_and_then_a_hang_on_four_hosts(hosts, clickhouse):
         for node in hosts.nodes:
             node.monitor.terminate()
             assert node.monitor.wait(30) == 0
+
+
+def test_a_slurm_jobs_id_stands_for_its_latest_step(rig, any_clickhouse):
+    job = MadeUpJob(any_clickhouse, 8, name="123.0").run(20)
+    job.name, job.step = "123.1", 0
+    job.run(20).run(20, "r = 3", DATA, 400)
+    job.name = "1234.0"
+    job.run(20)
+    job.name = "123"
+    verdict = why(rig, *job.arguments())
+    assert (verdict["jobs"][0]["job"], verdict["named"]) == ("123.1", [(3, "dataloader")])
+    assert "only the latest, 123.1, is judged" in verdict["notes"][0]
+    job.name = "123.0"
+    assert why(rig, *job.arguments())["verdict"] == "healthy"
+    job.name = "12"
+    assert "no rows of job 12;" in why(rig, *job.arguments())["notes"][0]

@@ -97,7 +97,7 @@ static void a_stepped_clock_loses_repeats_and_stretches_nothing(void **state)
     static const int64_t changes_ns[] = {DAY_NS, -2 * DAY_NS, DAY_NS};
     const struct rankscope_monitor_options options = {
         .size = sizeof(options),
-        .settings = (const char *const[]){"bpf=off", "interval=100ms", NULL},
+        .settings = (const char *const[]){"bpf=off", "interval=100ms", "incident_quota=0", NULL},
         .metrics = on_metrics,
     };
     const struct rankscope_identity identity = {.size = sizeof(identity),

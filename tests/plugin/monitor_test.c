@@ -30,7 +30,8 @@ static struct rankscope_monitor *start(const char *name)
 {
     char setting[80];
     const struct rankscope_monitor_options options = {
-        .size = sizeof(options), .settings = (const char *const[]){setting, NULL}};
+        .size = sizeof(options),
+        .settings = (const char *const[]){setting, "incident_quota=0", NULL}};
     struct rankscope_monitor *monitor = NULL;
 
     snprintf(setting, sizeof(setting), "socket=%s", path_of(name));

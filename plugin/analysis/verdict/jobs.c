@@ -1,4 +1,5 @@
 /* Sorts trainers into jobs, with one for each rank, and tells a job's processes from strangers. */
+#include "ipc/identity.h"
 #include "plugin/analysis/verdict/private.h"
 
 static int by_job_and_start(const void *left, const void *right)
@@ -117,6 +118,48 @@ static struct process_key key_of(const struct account *account, uint32_t pid)
 
     strncpy(key.host, account->trainer.host, sizeof(key.host) - 1);
     return key;
+}
+
+struct addressed_process {
+    struct entry entry; /* by struct process_key */
+    char job[MAX_JOB_BYTES + 1];
+};
+
+static bool is_earlier_name(const struct table *addressed, const struct account *account)
+{
+    const struct process_key key = key_of(account, account->trainer.pid);
+    const struct addressed_process *later = table_find(addressed, &key, sizeof(key));
+
+    if (!later || account_step_count(account))
+        return false;
+    return job_name_adds_address(later->job, account->trainer.job);
+}
+
+void jobs_drop_earlier_names(struct verdict *verdict)
+{
+    struct account **kept = verdict->accounts.data;
+    struct table addressed = {0};
+    size_t count = 0;
+
+    BUFFER_EACH(struct account *, account, &verdict->accounts) {
+        const struct process_key key = key_of(*account, (*account)->trainer.pid);
+        struct addressed_process *process;
+
+        if (!strchr((*account)->trainer.job, ':'))
+            continue;
+        process = table_get(&addressed, &key, sizeof(key), sizeof(*process), SIZE_MAX);
+        verdict->is_out_of_memory |= !process;
+        if (process)
+            snprintf(process->job, sizeof(process->job), "%s", (*account)->trainer.job);
+    }
+    BUFFER_EACH(struct account *, account, &verdict->accounts) {
+        if (is_earlier_name(&addressed, *account))
+            account_free(*account);
+        else
+            kept[count++] = *account;
+    }
+    verdict->accounts.size = count * sizeof(void *);
+    table_clear(&addressed);
 }
 
 static void share_out_row(const struct table *members, const struct account *account,

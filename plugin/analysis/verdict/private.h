@@ -14,6 +14,8 @@
 void verdict_sort(struct verdict *verdict);
 
 /* jobs.c: sorts the accounts into jobs. */
+/* A process that was renamed when its script set MASTER_ADDR is no job under its earlier name. */
+void jobs_drop_earlier_names(struct verdict *verdict);
 void jobs_gather(struct verdict *verdict);
 void job_free(struct judged_job *job);
 

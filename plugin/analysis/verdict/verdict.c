@@ -211,6 +211,7 @@ int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_
 
 int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error)
 {
+    jobs_drop_earlier_names(verdict);
     jobs_gather(verdict);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         judge(verdict, *job, is_cut);

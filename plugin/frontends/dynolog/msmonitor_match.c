@@ -29,13 +29,13 @@ static bool has_pid(json_object *pids, pid_t pid)
 bool msmonitor_matches(const struct matching *matching, const struct trainer *trainer)
 {
     bool has_rank = !matching->ranks->size;
-    uint64_t job_id;
+    char job[24];
 
+    snprintf(job, sizeof(job), "%lld", (long long)matching->job_id);
     BUFFER_EACH(uint32_t, rank, matching->ranks)
         has_rank |= *rank == trainer->identity.rank;
     return has_rank && has_living_agent(trainer) && viewer_sees(matching->viewer, trainer) &&
-           (!matching->job_id || (text_to_number(trainer->identity.job, INT64_MAX, &job_id) &&
-                                  (int64_t)job_id == matching->job_id)) &&
+           (!matching->job_id || job_name_selects(job, trainer->identity.job)) &&
            has_pid(matching->pids, trainer->pid);
 }
 

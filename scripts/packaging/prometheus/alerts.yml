@@ -113,6 +113,10 @@ groups:
             (rankscope_lost_records_total unless rankscope_lost_records_total offset 10m)
               or increase(rankscope_lost_records_total[10m])
           ) > 0
+          or sum by (job, instance) (
+            (rankscope_lost_steps_total unless rankscope_lost_steps_total offset 10m)
+              or increase(rankscope_lost_steps_total[10m])
+          ) > 0
         labels:
           severity: info
         annotations:
