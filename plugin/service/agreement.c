@@ -1,12 +1,29 @@
 /* Has several nodes record the same steps: each proposes a first one, and is told the highest. */
 #include "plugin/service/trace_private.h"
 
+/* A process that a restart has replaced may live on for a while, at a far higher step. */
+static bool is_replaced(const struct trace *trace, const struct trainer *trainer)
+{
+    const struct part *part;
+
+    DL_FOREACH(trace->parts, part) {
+        const struct trainer *other = part->trainer;
+
+        if (other->uid != trainer->uid || other->identity.rank != trainer->identity.rank)
+            continue;
+        if (other->identity.attempt > trainer->identity.attempt &&
+            !strcmp(other->identity.job, trainer->identity.job))
+            return true;
+    }
+    return false;
+}
+
+/* Each node counts a job's restarts by itself, so the attempt is no part of a proposal. */
 static Rankscope__V1__FirstStep *step_of(const struct trainer *trainer,
                                          Rankscope__V1__FirstStep **steps, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (steps[i]->uid == trainer->uid && steps[i]->attempt == trainer->identity.attempt &&
-            !strcmp(steps[i]->job, trainer->identity.job))
+        if (steps[i]->uid == trainer->uid && !strcmp(steps[i]->job, trainer->identity.job))
             return steps[i];
     return NULL;
 }
@@ -23,16 +40,20 @@ bool trace_propose_steps(const struct trace *trace, struct arena *arena,
         return false;
     DL_FOREACH(trace->parts, part) {
         const struct trainer *trainer = part->trainer;
-        Rankscope__V1__FirstStep *first;
+        Rankscope__V1__FirstStep *first =
+            step_of(trainer, reply->first_steps, reply->n_first_steps);
 
-        if (step_of(trainer, reply->first_steps, reply->n_first_steps))
+        if (is_replaced(trace, trainer))
             continue;
+        if (first) {
+            first->step = MAX(first->step, part->first_step);
+            continue;
+        }
         first = reply->first_steps[reply->n_first_steps++] = arena_alloc(arena, sizeof(*first));
         if (!first)
             return false;
         rankscope__v1__first_step__init(first);
         first->job = (char *)trainer->identity.job;
-        first->attempt = trainer->identity.attempt;
         first->uid = trainer->uid;
         first->step = part->first_step;
     }
@@ -72,7 +93,8 @@ int trace_agree_on_steps(struct trace *trace, const Rankscope__V1__AgreeOnSteps 
         const Rankscope__V1__FirstStep *first =
             step_of(part->trainer, request->first_steps, request->n_first_steps);
 
-        part->first_step = MAX(part->first_step, first ? first->step : 0);
+        if (first && !is_replaced(trace, part->trainer))
+            part->first_step = MAX(part->first_step, first->step);
         part->last_step = part->first_step + trace->steps - 1;
         catch_up(trace, part);
     }

@@ -103,6 +103,27 @@ def test_one_list_one_trace_of_the_same_steps_and_a_hang_with_its_stack(hosts, h
     assert json.dumps(verdict).count("hub: missing") == 1
 
 
+def test_nodes_whose_restart_counts_differ_agree_on_the_first_step(hosts, hub, certs):
+    serve(hosts.nodes[:2], certs)
+    source = """
+        rankscope.register(job="j", world_size=2, timeout=30)
+        rankscope.step(1000 * int(os.environ["RANK"]))
+        rankscope.flush(30), say(), hear()
+        for _ in range(1010): rankscope.step()
+        hear()
+    """
+    ranks = [
+        node.rig.trainer(source, env={"RANK": str(n), "TORCHELASTIC_RESTART_COUNT": str(n)})
+        for n, node in enumerate(hosts.nodes[:2])
+    ]
+    for rank in ranks:
+        rank.hear()
+    trace = hub.start_trace("--hosts", "node[1-2]", "--steps", "2")
+    for rank in ranks:
+        rank.tell()
+    assert steps_by_host(trace.finish()) == {"node1": [1001, 1002], "node2": [1001, 1002]}
+
+
 def test_each_kind_of_dead_node_costs_a_line(hosts, hub, certs, pb):
     serve(hosts.nodes, certs)
     job = hosts.job()
