@@ -10,6 +10,8 @@
 /* A job can have more files than a process descriptors. The rest are opened for each chunk. */
 #define MAX_OPEN_FILES 16
 #define CHUNKS_FOR_PROGRESS 64
+/* Two traces that touch may differ by this much in their conversion to Unix time. */
+#define MIN_HOLE_NS MS_NS
 
 struct survey {
     struct catalog *catalog;
@@ -190,6 +192,44 @@ static int by_job_and_rank(const void *left, const void *right)
     return 0;
 }
 
+/* Each node counts restarts by itself, so attempts of one size that share no rank are one job. */
+static bool attempts_are_one_job(struct catalog_shard *const *shards, size_t count)
+{
+    uint32_t world_size = shards[0]->trainer.world_size;
+    struct table ranks = {0};
+    bool is_one = world_size != 0;
+
+    for (size_t i = 0; i < count && is_one; i++) {
+        const struct rankscope_trainer *trainer = &shards[i]->trainer;
+        const uint32_t *rank = &trainer->rank;
+
+        if (i && *rank == shards[i - 1]->trainer.rank &&
+            trainers_share_job(trainer, &shards[i - 1]->trainer))
+            continue;
+        if (trainer->world_size != world_size || table_find(&ranks, rank, sizeof(*rank)))
+            is_one = false;
+        else
+            is_one = table_add(&ranks, rank, sizeof(*rank), sizeof(struct entry)) != NULL;
+    }
+    table_clear(&ranks);
+    return is_one;
+}
+
+static size_t count_jobs(struct catalog_shard *const *shards, size_t count)
+{
+    size_t jobs = 0;
+
+    for (size_t first = 0, end; first < count; first = end) {
+        const char *name = shards[first]->trainer.job;
+        size_t attempts = 1;
+
+        for (end = first + 1; end < count && !strcmp(shards[end]->trainer.job, name); end++)
+            attempts += shards[end]->trainer.attempt != shards[end - 1]->trainer.attempt;
+        jobs += attempts_are_one_job(shards + first, end - first) ? 1 : attempts;
+    }
+    return jobs;
+}
+
 static int sort_shards(struct catalog *catalog, error_text *error)
 {
     struct catalog_shard **shards = calloc(table_count(&catalog->by_trainer) + 1, sizeof(void *));
@@ -200,10 +240,95 @@ static int sort_shards(struct catalog *catalog, error_text *error)
     TABLE_EACH(catalog_shard, shard, &catalog->by_trainer)
         shards[catalog->shard_count++] = shard;
     qsort(shards, catalog->shard_count, sizeof(void *), by_job_and_rank);
-    for (size_t i = 0; i < catalog->shard_count; i++)
-        catalog->job_count +=
-            !i || !trainers_share_job(&shards[i - 1]->trainer, &shards[i]->trainer);
+    catalog->job_count = count_jobs(shards, catalog->shard_count);
     return 0;
+}
+
+/* The time in which one trace followed one trainer. */
+struct window {
+    int64_t from_ns, to_ns;
+};
+
+static int by_start(const void *left, const void *right)
+{
+    return ORDER(((const struct window *)left)->from_ns, ((const struct window *)right)->from_ns);
+}
+
+/* A trace's last chunk has the spans that were open at its end. False if it cannot be read. */
+static bool read_window(const struct catalog *catalog, const struct chunk_place *last,
+                        struct window *window)
+{
+    struct record_head head;
+    struct arena arena;
+    struct chunk chunk = {0};
+    bool is_read;
+
+    arena_init(&arena, CHUNK_ARENA_BYTES);
+    is_read = !catalog_load(catalog, last, &chunk, &arena, NULL);
+    if (is_read) {
+        window->from_ns = chunk.trainer.scheduler_since_ns;
+        for (size_t i = 0; i < chunk_count(&chunk); i++)
+            if (chunk_record_head(&chunk, i, &head))
+                window->to_ns = MAX(window->to_ns, head.end_ns);
+    }
+    arena_release(&arena);
+    return is_read;
+}
+
+static bool find_windows(const struct catalog *catalog, const struct catalog_shard *shard,
+                         struct buffer *windows)
+{
+    const struct chunk_place *places = shard->places.data;
+    size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
+
+    if (!count || places[0].trace == places[count - 1].trace)
+        return true;
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        struct window window = {0};
+
+        while (end < count && places[end].trace == places[first].trace)
+            end++;
+        if (overlay_of(catalog, places[first].trace))
+            continue;
+        /* The very last may be empty. */
+        for (size_t i = end; i > first && !window.to_ns; i--)
+            if (!read_window(catalog, &places[i - 1], &window))
+                break;
+        /* Without kernel events it does not say, and its earliest record must do. */
+        if (!window.from_ns) {
+            window.from_ns = INT64_MAX;
+            for (size_t i = first; i < end; i++)
+                window.from_ns = MIN(window.from_ns, places[i].start_ns);
+        }
+        if (window.to_ns && !buffer_append(windows, &window, sizeof(window)))
+            return false;
+    }
+    return true;
+}
+
+static int report_holes(const struct catalog *catalog, const struct analysis_listener *listener,
+                        error_text *error)
+{
+    struct buffer windows = {0};
+    bool fits = true;
+
+    for (size_t i = 0; fits && i < catalog->shard_count; i++) {
+        int64_t seen_until_ns = 0;
+
+        windows.size = 0;
+        fits = find_windows(catalog, catalog->shards[i], &windows);
+        if (windows.size)
+            qsort(windows.data, BUFFER_COUNT(&windows, struct window), sizeof(struct window),
+                  by_start);
+        BUFFER_EACH(const struct window, window, &windows) {
+            if (seen_until_ns && window->from_ns - seen_until_ns > MIN_HOLE_NS)
+                listener->hole(listener->context, &catalog->shards[i]->trainer, seen_until_ns,
+                               window->from_ns);
+            seen_until_ns = MAX(seen_until_ns, window->to_ns);
+        }
+    }
+    buffer_free(&windows);
+    return fits ? 0 : fail_memory(error);
 }
 
 int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_count,
@@ -234,7 +359,11 @@ int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_
     buffer_free(&kineto_paths);
     if (!result)
         result = overlays_place(catalog, listener, error);
-    return result ? result : sort_shards(catalog, error);
+    if (!result)
+        result = sort_shards(catalog, error);
+    if (!result && listener->hole)
+        result = report_holes(catalog, listener, error);
+    return result;
 }
 
 void catalog_free(struct catalog *catalog)

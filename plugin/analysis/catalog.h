@@ -42,6 +42,12 @@ struct analysis_listener {
     void *context;
     /* A host that was asked for the trace, and gave nothing or only a beginning. */
     void (*missing_host)(void *context, const char *host);
+    /*
+     * The time between two traces of a trainer that neither has, in order of time. The trainer is
+     * its shard's own.
+     */
+    void (*hole)(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
+                 int64_t to_ns);
 };
 
 /*

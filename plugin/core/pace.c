@@ -75,6 +75,11 @@ void pace_note_look(struct pace *pace, int64_t now_ns)
         pace_accept(pace);
 }
 
+void pace_look_again(struct pace *pace, int64_t now_ns, int64_t within_ns)
+{
+    pace->patience_ns = MIN(pace->patience_ns, now_ns - pace->stepped_ns + within_ns);
+}
+
 void pace_accept(struct pace *pace)
 {
     pace->usual_ns = pace->debt_ns ? pace->latest_ns : pace->usual_ns;

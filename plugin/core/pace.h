@@ -21,5 +21,7 @@ bool pace_is_slow(const struct pace *pace);
 bool pace_stands_still(const struct pace *pace, int64_t now_ns);
 /* A verdict is being made. It will take more of the same to ask for another. */
 void pace_note_look(struct pace *pace, int64_t now_ns);
+/* The standstill may yet become a hang, so it asks for a look within that time. */
+void pace_look_again(struct pace *pace, int64_t now_ns, int64_t within_ns);
 /* The steps are as long as they are, and only a further change is news. */
 void pace_accept(struct pace *pace);

@@ -6,6 +6,9 @@
 #define LOOK_AGAIN_NS (500 * MS_NS)
 /* Its peers fail soon after a rank dies, and the verdict should know of them. */
 #define AFTER_DEATH_NS SECOND_NS
+/* A step that is overdue is looked at this often, if that takes a twentieth of the time at most. */
+#define OVERDUE_LOOK_NS (2 * SECOND_NS)
+#define OVERDUE_DUTY_DIVISOR 20
 #define WINDOW_STEPS 120
 #define MIN_WINDOW_NS (15 * SECOND_NS)
 /* Looks at one user's slowdowns may take a hundredth of the time, and this much at a stretch. */
@@ -26,7 +29,8 @@ struct report {
 struct job_case {
     struct entry entry; /* by the uid and the job's name */
     int64_t looked_ns;
-    int64_t saved_ns[2]; /* of a slowdown, and of a hang or death */
+    int64_t saved_ns[2];   /* of a slowdown, and of a hang or death */
+    int64_t noted_wait_ns; /* when it was last logged that the job waits for other nodes */
     struct report reports[MAX_REPORTS];
 };
 
@@ -195,6 +199,8 @@ static bool is_news(const struct config *config, struct job_case *known,
 {
     const struct report report = report_of(finding), *earlier = place_for(known, &report);
 
+    if (finding->may_be_remote_pause)
+        return false;
     if (!report.is_ending && config->triggers != TRIGGERS_ALL)
         return false;
     return !is_about_the_same(earlier, &report) ||
@@ -246,7 +252,8 @@ static void report_news(struct triggers *triggers, struct job_case *known,
     BUFFER_EACH(const struct finding, finding, &inquest->verdict.findings) {
         const struct report report = report_of(finding);
 
-        *place_for(known, &report) = report;
+        if (!finding->may_be_remote_pause)
+            *place_for(known, &report) = report;
     }
     accept_pace(triggers);
     log_of_job(triggers, "job %s is %s:", inquest->job,
@@ -261,6 +268,51 @@ static void report_news(struct triggers *triggers, struct job_case *known,
     }
     *saved_ns = now_ns;
     inquest_save(inquest);
+}
+
+static const struct finding *find_remote_wait(const struct verdict *verdict)
+{
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->may_be_remote_pause)
+            return finding;
+    return NULL;
+}
+
+/* Only the other nodes can tell their saves from their hangs, and they log the latter. */
+static void note_remote_wait(struct triggers *triggers, struct job_case *known, int64_t now_ns)
+{
+    const struct finding *wait = find_remote_wait(&triggers->inquest.verdict);
+    int64_t interval_ns = triggers->registry->config->incident_interval_ns;
+
+    if (!wait)
+        return;
+    if (known->noted_wait_ns && now_ns - known->noted_wait_ns < MAX(interval_ns, wait->cost_ns))
+        return;
+    known->noted_wait_ns = now_ns;
+    log_of_job(triggers,
+               "job %s waits %s for ranks on other nodes; `rankscope why --hosts` says what they "
+               "are doing",
+               triggers->inquest.job, wait->headline);
+}
+
+static bool may_become_hang(const struct verdict *verdict)
+{
+    BUFFER_EACH(struct judged_job *const, job, &verdict->jobs)
+        if ((*job)->is_overdue)
+            return true;
+    return find_remote_wait(verdict) != NULL;
+}
+
+/* Looks at a standstill grow rarer, but not while it is a pause that has yet to run out. */
+static void look_again_soon(struct triggers *triggers, int64_t now_ns)
+{
+    int64_t within_ns = MAX(OVERDUE_LOOK_NS, OVERDUE_DUTY_DIVISOR * (now_ns - triggers->began_ns));
+    struct trainer *trainer;
+
+    DL_FOREACH(triggers->registry->trainers, trainer)
+        if (is_of_job(trainer, triggers->inquest.viewer.uid, triggers->inquest.job) &&
+            triggers->began_ns - trainer->pace.stepped_ns < PAUSE_HANG_NS + OVERDUE_LOOK_NS)
+            pace_look_again(&trainer->pace, now_ns, within_ns);
 }
 
 static void on_done(void *context)
@@ -281,12 +333,16 @@ static void on_done(void *context)
         log_of_job(triggers, "job %s: its trace is saved as %s", inquest->job, inquest->path);
     else if (news)
         report_news(triggers, known, news);
+    else if (known)
+        note_remote_wait(triggers, known, now_ns);
     if (known && has_failed_to_save)
         known->saved_ns[0] = known->saved_ns[1] = 0;
     if (known)
         known->looked_ns = now_ns;
     if (inquest->is_busy)
         return;
+    if (may_become_hang(&inquest->verdict))
+        look_again_soon(triggers, now_ns);
     if (turn)
         turn->repaid_ns =
             MIN(MAX(turn->repaid_ns, now_ns) + (now_ns - triggers->began_ns) * DUTY_DIVISOR,

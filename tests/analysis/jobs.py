@@ -2,7 +2,7 @@
 
 import contextlib
 
-from analysis.traces import span
+from analysis.traces import EPOCH, span
 
 MS = 1_000_000
 
@@ -120,3 +120,19 @@ class Job:
 
     def write(self, **options):
         return self.traces.write(*self.chunks(**options))
+
+    def window(self, start_ms, end_ms, only=None):
+        """Writes the trace that a monitor would give of that time."""
+        start, end = start_ms * MS, end_ms * MS
+        since = dict.fromkeys(("scheduler_since_unix_ns", "memory_since_unix_ns"), EPOCH + start)
+        chunks = []
+        for rank in self.ranks:
+            records = [
+                (kind, a, min(b, end), {**fields, "unfinished": b > end})
+                for kind, a, b, fields in rank.records
+                if b > start and a < end
+            ]
+            who = {"rank": rank.number, "pid": rank.pid, "world_size": len(self.ranks)}
+            if only is None or rank.number in only:
+                chunks.append(self.traces.chunk(records, **who, **since))
+        return self.traces.write(*chunks)

@@ -377,9 +377,9 @@ def test_a_cpu_whose_speed_wanders_raises_the_bar_for_more_work_and_says_so(rig,
     assert job(400, faster_peer=True)["named"] == [(0, "more-work")]
 
 
-def test_a_checkpoint_that_one_rank_takes_alone_is_a_finding(rig, traces):
-    [finding] = why(rig, Job(traces).run(20).run(1, {0: saves}).run(20).write())["findings"]
-    assert (finding["rank"], finding["cause"], finding["steps"]) == (0, "io-wait", [20, 20])
+def test_a_checkpoint_that_one_rank_takes_in_every_step_is_a_finding(rig, traces):
+    [finding] = why(rig, Job(traces).run(30).run(10, {0: saves}).write())["findings"]
+    assert (finding["rank"], finding["cause"], finding["steps"]) == (0, "io-wait", [30, 39])
     assert 'in "save"' in finding["evidence"]
 
 

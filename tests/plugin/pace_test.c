@@ -47,11 +47,26 @@ static void uneven_steps_get_few_looks_and_a_slowdown_among_them_still_gets_one(
     assert_int_equal(run(&pace, 6, 117), 1);
 }
 
+static void a_long_pause_is_looked_at_again_soon_and_a_long_hang_is_not(void **state)
+{
+    struct pace pace = {0};
+    int64_t now_ns;
+
+    run(&pace, 100, 100);
+    now_ns = pace.stepped_ns + 300 * SECOND_NS;
+    pace_note_look(&pace, now_ns);
+    assert_false(pace_stands_still(&pace, now_ns + 100 * SECOND_NS));
+    pace_look_again(&pace, now_ns, 2 * SECOND_NS);
+    assert_false(pace_stands_still(&pace, now_ns + SECOND_NS));
+    assert_true(pace_stands_still(&pace, now_ns + 2 * SECOND_NS));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(even_steps_get_one_look_and_a_slowdown_gets_one_within_six_steps),
         cmocka_unit_test(uneven_steps_get_few_looks_and_a_slowdown_among_them_still_gets_one),
+        cmocka_unit_test(a_long_pause_is_looked_at_again_soon_and_a_long_hang_is_not),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -150,8 +150,8 @@ static void put_verdict(FILE *out, const struct verdict *verdict, const struct j
     fprintf(out,
             "</bdi> <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
             "<dl class=\"verdict %s\">\n",
-            trainer->attempt, job->rank_count, job->rank_count == 1 ? "" : "s", job->step_count,
-            date, outcome_names[job->outcome]);
+            job->attempt, job->rank_count, job->rank_count == 1 ? "" : "s", job->step_count, date,
+            outcome_names[job->outcome]);
     verdict_each_line_of(verdict, job, put_line, out);
     fputs("</dl>\n", out);
 }

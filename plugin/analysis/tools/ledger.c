@@ -1,8 +1,8 @@
 /* The tool `ledger`: where the training thread's time went, by step as JSON and by rank as text. */
 #include "plugin/analysis/ledger.h"
 
-#include "plugin/analysis/catalog.h"
 #include "plugin/analysis/print.h"
+#include "plugin/analysis/runs.h"
 #include "plugin/analysis/toolbox.h"
 
 #include <inttypes.h>
@@ -17,7 +17,7 @@ struct totals {
 };
 
 struct row {
-    const struct rankscope_trainer *trainer;
+    struct run_member member;
     struct totals totals;
     uint64_t slowest_step, slowest_ns;
 };
@@ -62,10 +62,17 @@ static void on_step(void *context, const struct ledger_step *step)
 {
     struct rankscope_shard *shard = context;
     struct rank *rank = shard->state;
+    struct run_member *member = &rank->row.member;
     struct totals one = {.steps = 1, .wall_ns = (uint64_t)(step->end_ns - step->start_ns)};
 
     for (int part = 0; part < PART_COUNT; part++)
         one.parts[part] = (uint64_t)step->parts[part];
+    if (!rank->row.totals.steps) {
+        member->first_ns = step->start_ns;
+        member->first_step = step->number;
+    }
+    member->last_ns = step->end_ns;
+    member->last_step = step->number;
     add_totals(&rank->row.totals, &one);
     rank->contradicted += step->is_contradicted;
     if (one.wall_ns > rank->row.slowest_ns) {
@@ -89,7 +96,7 @@ static int shard_begin(struct rankscope_shard *shard)
     struct rank *rank = shard->state;
 
     rank->ledger = (struct ledger){.on_step = on_step, .context = shard};
-    rank->row.trainer = shard->trainer;
+    rank->row.member = (struct run_member){.trainer = shard->trainer, .signs = SIGNS_STEPS};
     return 0;
 }
 
@@ -102,6 +109,8 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
         rank->lacks_scheduler |= !trainer->scheduler_since_ns;
         rank->lacks_memory |= trainer->scheduler_since_ns && !trainer->memory_since_ns;
     }
+    if (activity->kind == RANKSCOPE_EXIT && activity->pid == trainer->pid)
+        rank->row.member.has_exited = true;
     return ledger_add(&rank->ledger, trainer, activity);
 }
 
@@ -187,35 +196,67 @@ static int column_width(int part)
     return (int)MAX(strlen(ledger_part_names[part]), strlen("100.0%"));
 }
 
+struct tables {
+    FILE *out;
+    bool follows_text;
+};
+
 /* A part has a column if it took a thousandth of some rank's time. */
-static void print_table(FILE *out, const struct row *rows, size_t count)
+static bool print_table(void *context, const struct run *run)
 {
-    const struct rankscope_trainer *first = rows[0].trainer;
+    struct tables *tables = context;
+    FILE *out = tables->out;
     bool shown[PART_COUNT] = {0};
     char job[1024];
 
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < run->count; i++) {
+        const struct row *row = run->members[i]->item;
+
         for (int part = 0; part < PART_COUNT; part++)
-            shown[part] |= rows[i].totals.parts[part] > rows[i].totals.wall_ns / 1000;
+            shown[part] |= row->totals.parts[part] > row->totals.wall_ns / 1000;
+    }
+    if (tables->follows_text)
+        fputc('\n', out);
+    tables->follows_text = true;
     fprintf(out, "job %s, attempt %u: shares of the training thread's time\n",
-            text_printable(job, sizeof(job), first->job), first->attempt);
+            text_printable(job, sizeof(job), run->members[0]->trainer->job), run->attempt);
     fprintf(out, "%5s %7s %10s %10s %8s", "RANK", "STEPS", "MEAN STEP", "SLOWEST", "AT STEP");
     for (int part = 0; part < PART_COUNT; part++)
         if (shown[part])
             fprintf(out, "  %*s", column_width(part), ledger_part_names[part]);
     fputs("  HOST\n", out);
-    for (const struct row *row = rows; row < rows + count; row++) {
+    for (size_t i = 0; i < run->count; i++) {
+        const struct row *row = run->members[i]->item;
         const struct totals *totals = &row->totals;
 
-        fprintf(out, "%5u %7" PRIu64 " %10s %10s %8" PRIu64, row->trainer->rank, totals->steps,
-                text_of_time(totals->wall_ns / totals->steps).text,
+        fprintf(out, "%5u %7" PRIu64 " %10s %10s %8" PRIu64, row->member.trainer->rank,
+                totals->steps, text_of_time(totals->wall_ns / totals->steps).text,
                 text_of_time(row->slowest_ns).text, row->slowest_step);
         for (int part = 0; part < PART_COUNT; part++)
             if (shown[part])
                 fprintf(out, "  %*s", column_width(part),
                         text_of_share(totals->parts[part], totals->wall_ns).text);
-        fprintf(out, "  %s\n", text_printable(job, sizeof(job), row->trainer->host));
+        fprintf(out, "  %s\n", text_printable(job, sizeof(job), row->member.trainer->host));
     }
+    return true;
+}
+
+static bool print_tables(const struct rankscope_analysis *analysis, FILE *out)
+{
+    const struct job *job = analysis->state;
+    struct tables tables = {.out = out, .follows_text = analysis->interval_ns != 0};
+    struct buffer members = {0};
+    bool fits = true;
+
+    BUFFER_EACH(struct row, row, &job->rows) {
+        row->member.item = row;
+        fits &= buffer_append(&members, &row->member, sizeof(row->member));
+    }
+    if (fits)
+        fits = runs_each(members.data, BUFFER_COUNT(&members, struct run_member), print_table,
+                         &tables);
+    buffer_free(&members);
+    return fits;
 }
 
 static void note_count(const struct rankscope_analysis *analysis, uint64_t count, const char *text)
@@ -230,17 +271,9 @@ static void note_count(const struct rankscope_analysis *analysis, uint64_t count
 static int end(struct rankscope_analysis *analysis, FILE *out)
 {
     const struct job *job = analysis->state;
-    const struct row *rows = job->rows.data;
-    size_t count = analysis->json ? 0 : BUFFER_COUNT(&job->rows, struct row);
 
-    for (size_t first = 0, next = 1; next <= count; next++) {
-        if (next < count && trainers_share_job(rows[first].trainer, rows[next].trainer))
-            continue;
-        if (first || analysis->interval_ns)
-            fputc('\n', out);
-        print_table(out, rows + first, next - first);
-        first = next;
-    }
+    if (!analysis->json && !print_tables(analysis, out))
+        return -ENOMEM;
     note_count(analysis, job->stepless,
                "rank(s) finished no step; a trainer ends each with rankscope.step()");
     note_count(analysis, job->without_scheduler,

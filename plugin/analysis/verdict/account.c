@@ -4,6 +4,11 @@
 
 #include <signal.h>
 
+/* Some dozens of page faults, or one that fills a huge page or reads a disk. */
+#define MIN_FAULTS_NS (50 * US_NS)
+/* Signs of progress that are no further apart count for the time between them. */
+#define PROGRESS_GAP_NS (500 * MS_NS)
+
 static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_COUNT])
 {
     static const enum share shares[PART_COUNT] = {
@@ -64,6 +69,20 @@ static void share_out_device(const struct step_extras *seen, const struct device
     row->shares[SHARE_PEERS] += (float)device->transfers_ns;
 }
 
+static int64_t hole_time_ns(const struct hole *hole, int64_t from_ns, int64_t to_ns)
+{
+    return MAX(0, MIN(hole->to_ns, to_ns) - MAX(hole->from_ns, from_ns));
+}
+
+static int64_t holes_in_step_ns(const struct accountant *accountant, const struct ledger_step *step)
+{
+    int64_t sum_ns = 0;
+
+    BUFFER_EACH(const struct hole, hole, &accountant->holes)
+        sum_ns += hole_time_ns(hole, step->start_ns, step->end_ns);
+    return MAX(sum_ns, accountant->seen.hole_ns);
+}
+
 static void fill_row(struct accountant *accountant, const struct ledger_step *step,
                      struct step_row *row)
 {
@@ -77,6 +96,8 @@ static void fill_row(struct accountant *accountant, const struct ledger_step *st
         .arrival_ns = (float)MAX(0, seen->arrival_ns - step->start_ns),
         .kernels = device.kernels,
         .calls = seen->calls,
+        .hole_ns = holes_in_step_ns(accountant, step),
+        .progress_ns = seen->progress_ns,
         .is_unsound = seen->is_unsound || step->is_contradicted,
         .has_gap = step->has_gap,
     };
@@ -184,6 +205,13 @@ static void add_device_step(struct accountant *accountant, const activity_t *mar
     account->has_open_step |= marker->unfinished;
     if (!accountant->in_tail)
         return;
+    /* Steps are missing before it, and the time that they took is no wait for the host. */
+    if (account_step_count(account) && marker->id > accountant->ledger.step.number) {
+        int64_t before_ns = marker->start_ns - accountant->ledger.step.start_ns;
+
+        if (before_ns > marker->end_ns - marker->start_ns)
+            accountant->seen.hole_ns = before_ns;
+    }
     accountant->ledger.step.number = marker->id;
     if (marker->unfinished)
         return;
@@ -264,6 +292,36 @@ static void add_gap(struct accountant *accountant, const activity_t *gap)
     accountant->unsound_until_ns = MAX(accountant->unsound_until_ns, gap->end_ns);
 }
 
+/* A thread that spins, polls or waits for a lock ends none of these. */
+static bool shows_progress(const activity_t *record)
+{
+    if (record->unfinished)
+        return false;
+    switch (record->kind == RANKSCOPE_SUM ? record->of : record->kind) {
+    case RANKSCOPE_PAGE_FAULT:
+        return record->own_ns >= MIN_FAULTS_NS;
+    case RANKSCOPE_OFF_CPU:
+        return record->state == RANKSCOPE_IO;
+    case RANKSCOPE_KERNEL:
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void add_progress(struct accountant *accountant, const activity_t *record)
+{
+    struct account *account = accountant->account;
+    int64_t from_ns = MAX(account->progressed_ns, accountant->ledger.step.start_ns);
+    /* A Sum's spans ended all through it. One long span shows nothing until its end. */
+    int64_t first_end_ns = record->kind == RANKSCOPE_SUM ? record->start_ns : record->end_ns;
+
+    if (first_end_ns - from_ns > PROGRESS_GAP_NS)
+        from_ns = first_end_ns;
+    accountant->seen.progress_ns += MAX(0, record->end_ns - from_ns);
+    account->progressed_ns = MAX(account->progressed_ns, record->end_ns);
+}
+
 static void add_record(struct accountant *accountant, const activity_t *record)
 {
     switch (record->kind == RANKSCOPE_SUM && record->of == RANKSCOPE_OFF_CPU ? record->of
@@ -323,23 +381,59 @@ int accountant_add(struct accountant *accountant, const struct rankscope_trainer
     if (!result)
         result = ledger_add(&accountant->ledger, trainer, activity);
     add_record(accountant, activity);
+    if (shows_progress(activity))
+        add_progress(accountant, activity);
     if (accountant->steps == DEVICE_STEPS)
         note_coverage(account, trainer);
     return accountant->is_out_of_memory ? -ENOMEM : result;
 }
 
-struct accountant *accountant_new(const struct rankscope_trainer *trainer)
+struct accountant *accountant_new(const struct rankscope_trainer *trainer,
+                                  const struct buffer *holes)
 {
     struct accountant *accountant = calloc(1, sizeof(*accountant));
 
     if (accountant) {
         accountant->account = account_new(trainer);
         accountant->ledger = (struct ledger){.on_step = on_step, .context = accountant};
+        if (holes)
+            accountant->holes = *holes;
     }
     if (accountant && accountant->account)
         return accountant;
     accountant_free(accountant);
     return NULL;
+}
+
+/* Whether the training thread is known, or safely taken, to have begun nothing in the hole. */
+static bool stood_still_in(const struct account *account, const struct hole *hole)
+{
+    const struct actor *thread = account_thread(account, account->tid);
+
+    if (thread && thread->wait.start_ns <= hole->from_ns && thread->wait.end_ns >= hole->to_ns)
+        return true;
+    TABLE_EACH(channel, channel, &account->channels)
+        if (channel->since_ns <= hole->from_ns && channel->until_ns >= hole->to_ns)
+            return true;
+    /* As when the stacks of a hang are fetched after its trace. */
+    return hole->from_ns - account->began_ns > hole->to_ns - hole->from_ns;
+}
+
+static void allow_for_hole(struct account *account, const struct hole *hole)
+{
+    struct running_kernel *kernel = &account->running_kernel;
+
+    /* What the later trace does not have ended before it. */
+    TABLE_EACH(channel, channel, &account->channels)
+        if (channel->until_ns < hole->to_ns)
+            channel->is_open = false;
+    if (kernel->until_ns < hole->to_ns)
+        *kernel = (struct running_kernel){0};
+    if (hole->to_ns <= account->tail.start_ns || stood_still_in(account, hole))
+        return;
+    account->tail.is_unsound = true;
+    account->unwatched_ns +=
+        hole_time_ns(hole, MAX(account->began_ns, account->tail.start_ns), account_end_ns(account));
 }
 
 struct account *accountant_finish(struct accountant *accountant)
@@ -350,6 +444,8 @@ struct account *accountant_finish(struct accountant *accountant)
     device_reach(accountant, end_ns);
     end_tail(accountant, end_ns);
     ledger_reach(&accountant->ledger, INT64_MAX);
+    BUFFER_EACH(const struct hole, hole, &accountant->holes)
+        allow_for_hole(account, hole);
     if (accountant->is_out_of_memory)
         return NULL;
     accountant->account = NULL;

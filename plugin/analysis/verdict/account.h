@@ -78,7 +78,9 @@ struct step_row {
     float collectives_ns[PILES];
     uint32_t kernels, calls; /* that the device ran, and that any thread made */
     uint32_t first_lead, lead_count;
-    bool is_unsound; /* it may lack markers or collectives */
+    int64_t hole_ns;     /* of its time, which no trace has */
+    int64_t progress_ns; /* of its time, in which page faults, I/O or kernels kept ending */
+    bool is_unsound;     /* it may lack markers or collectives */
     bool has_gap;
     bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
 };
@@ -118,8 +120,10 @@ struct account {
     bool lacks_ending; /* nothing is known of it, as in a database while the rank steps on */
     struct step_row tail;
     bool has_open_step;
-    int64_t began_ns; /* when the training thread last began a step, range or collective */
-    int64_t saved_ns; /* the end of its last checkpoint */
+    int64_t began_ns;      /* when the training thread last began a step, range or collective */
+    int64_t progressed_ns; /* when the latest of those faults, I/O waits or kernels ended */
+    int64_t unwatched_ns;  /* the holes since began_ns, in which it may have begun more */
+    int64_t saved_ns;      /* the end of its last checkpoint */
     const struct channel *last_channel;
     struct running_kernel running_kernel;
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
@@ -132,7 +136,13 @@ struct account {
 /* Builds an account from records in order of start time. */
 struct accountant;
 
-struct accountant *accountant_new(const struct rankscope_trainer *trainer);
+struct hole {
+    int64_t from_ns, to_ns;
+};
+
+/* `holes` is of struct hole, in order of time, or NULL. It is borrowed until the end. */
+struct accountant *accountant_new(const struct rankscope_trainer *trainer,
+                                  const struct buffer *holes);
 int accountant_add(struct accountant *accountant, const struct rankscope_trainer *trainer,
                    const activity_t *activity);
 /* Hands the account over, and may then only be freed. NULL when out of memory. */
@@ -164,6 +174,16 @@ static inline size_t account_step_count(const struct account *account)
 static inline struct step_row *account_step(const struct account *account, size_t index)
 {
     return (struct step_row *)account->steps.data + index;
+}
+
+static inline int64_t account_end_ns(const struct account *account)
+{
+    return account->tail.start_ns + account->tail.wall_ns;
+}
+
+static inline bool account_has_died(const struct account *account)
+{
+    return account->exit.signal || account->exit.status;
 }
 
 static inline struct actor *account_thread(const struct account *account, uint32_t tid)

@@ -10,6 +10,7 @@ struct step_extras {
     int64_t api_sleep_ns, api_lock_ns;
     int64_t timeouts_ns[PART_COUNT]; /* futex waits that nobody ended, by the part that has them */
     int64_t arrival_ns;
+    int64_t hole_ns, progress_ns;
     float collectives_ns[PILES];
     uint32_t calls;
     uint32_t transfers; /* collectives on the device */
@@ -34,6 +35,7 @@ struct device_view {
 
 struct accountant {
     struct account *account;
+    struct buffer holes; /* borrowed */
     struct ledger ledger;
     struct step_extras seen;
     struct device_view device;

@@ -6,31 +6,22 @@
 
 #include <signal.h>
 
-/* A job hangs once it has stood still for so many steps' length, and at least for so long. */
-#define HANG_STEPS 5
-#define HANG_NS SECOND_NS
 /* Start-up has long waits, and no steps to compare them with. */
 #define START_HANG_NS (10 * SECOND_NS)
 /* With nobody waiting for it, a rank may be saving, evaluating or shutting down. */
 #define LONE_SLEEP_FACTOR 2
 #define LONE_WORK_FACTOR 30
-#define PAUSE_HANG_NS (600 * SECOND_NS)
+/* A rank that others wait for, and that runs with no sign of progress, may be about to show one. */
+#define AWAITED_WORK_FACTOR 4
 /* A rank that has raised an error may take so long to exit. */
 #define TEARDOWN_NS (2 * SECOND_NS)
 #define AT_ONCE_NS (50 * MS_NS)
-/* A trace sees the open steps of one host's living ranks within so long of each other. */
-#define SEEN_WITHIN_NS (500 * MS_NS)
 
 struct front {
     struct entry entry; /* by communicator */
     uint64_t least_seq, most_seq;
     uint64_t least_failed_seq; /* of the ranks that failed by themselves */
 };
-
-static bool has_died(const struct account *account)
-{
-    return account->exit.signal || account->exit.status;
-}
 
 /* Such a signal comes from a person, a launcher or a scheduler, not from the rank's own fault. */
 static bool was_ended_from_outside(const struct account *account)
@@ -43,9 +34,9 @@ static bool was_ended_from_outside(const struct account *account)
            (number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGKILL);
 }
 
-static int64_t end_of(const struct account *account)
+static bool has_left(const struct stand *stand)
 {
-    return account->tail.start_ns + account->tail.wall_ns;
+    return stand->has_ended && !account_has_died(stand->account);
 }
 
 /* Its latest collectives may be among the records that it lost. */
@@ -66,7 +57,7 @@ static bool failed_by_itself(const struct account *account, const struct channel
 {
     bool only_posted_own = open_count == 1 && own->is_open && own->is_async;
 
-    if (!has_died(account) || was_ended_from_outside(account) || has_lost_count(account))
+    if (!account_has_died(account) || was_ended_from_outside(account) || has_lost_count(account))
         return false;
     return !open_count || (only_posted_own && !account->exit.signal);
 }
@@ -112,10 +103,11 @@ static void take_stand(const struct ending *ending, const struct table *fronts, 
         /* On a device, a collective returns at once, and after a time-out it has ended too. */
         bool is_ahead =
             channel == account->last_channel && channel_place(channel) > front->least_seq;
-        bool timed_out = has_died(account) && channel->since_ns == account->began_ns &&
+        bool timed_out = account_has_died(account) && channel->since_ns == account->began_ns &&
                          channel->until_ns - channel->since_ns >= ending->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
-        bool lost_a_peer = has_died(account) && channel_place(channel) > front->least_failed_seq;
+        bool lost_a_peer =
+            account_has_died(account) && channel_place(channel) > front->least_failed_seq;
 
         stand->is_behind |= channel_place(channel) < front->most_seq && !has_lost_count(account);
         /* It has posted a receive, say, and gone on to something else. */
@@ -126,13 +118,16 @@ static void take_stand(const struct ending *ending, const struct table *fronts, 
             stand->waits_in = channel;
     }
     stand->has_ended = account->exit.kind || (!account->has_open_step && account->began_ns);
-    stand->still_ns =
-        account->tail.wall_ns ? MIN(end_of(account) - account->began_ns, account->tail.wall_ns) : 0;
-    stand->is_stopped = 2 * account->tail.parts[PART_STOPPED] > stand->still_ns;
+    stand->still_ns = account->tail.wall_ns
+                          ? MIN(account_end_ns(account) - account->began_ns, account->tail.wall_ns)
+                          : 0;
+    stand->still_ns -= MIN(stand->still_ns, account->unwatched_ns);
+    stand->is_stopped = 2 * account->tail.parts[PART_STOPPED] > stand->still_ns ||
+                        progress_stopped_ns(account) >= ending->limit_ns;
     stand->is_in_kernel = kernel->since_ns &&
                           kernel->until_ns - kernel->since_ns >= ending->limit_ns &&
                           (stand->doing <= SHARE_KERNELS || stand->doing == SHARE_PEERS) &&
-                          (!account->exit.kind || has_died(account));
+                          (!account->exit.kind || account_has_died(account));
 }
 
 /* Without the probes, a death shows as a step that was cut off while other ranks ran on. */
@@ -141,84 +136,152 @@ static void find_unseen_deaths(struct ending *ending)
     const struct account *latest = ending->count ? ending->stands[0].account : NULL;
 
     for (size_t r = 1; r < ending->count; r++)
-        if (end_of(ending->stands[r].account) > end_of(latest))
+        if (account_end_ns(ending->stands[r].account) > account_end_ns(latest))
             latest = ending->stands[r].account;
     for (size_t r = 0; r < ending->count; r++) {
         const struct account *account = ending->stands[r].account;
 
-        ending->stands[r].has_ended |= account->lacks_scheduler &&
-                                       !strcmp(account->trainer.host, latest->trainer.host) &&
-                                       end_of(account) < end_of(latest) - SEEN_WITHIN_NS;
+        ending->stands[r].has_ended |=
+            account->lacks_scheduler && !strcmp(account->trainer.host, latest->trainer.host) &&
+            account_end_ns(account) < account_end_ns(latest) - SEEN_WITHIN_NS;
     }
+}
+
+static bool has_stepped(const struct account *account)
+{
+    return account->tail.number || account_step_count(account);
 }
 
 static bool is_stuck(const struct ending *ending, const struct stand *stand)
 {
     const struct account *account = stand->account;
     const struct step_row *tail = &account->tail;
-    bool works =
-        2 * (tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN]) > (double)tail->wall_ns;
+    double runnable_ns =
+        tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN] + row_cpu_wait_ns(tail);
+    int64_t sleep_limit_ns = ending->limit_ns * LONE_SLEEP_FACTOR;
+    int64_t work_limit_ns = MIN(ending->limit_ns * LONE_WORK_FACTOR, PAUSE_HANG_NS);
 
     if (stand->is_in_kernel)
         return true;
     /* Without an agent nothing marks its progress, and after a good exit nothing is wrong. */
-    if (!account->began_ns || (stand->has_ended && !has_died(account)))
+    if (!account->began_ns || has_left(stand))
         return stand->is_stopped && !stand->has_ended && stand->still_ns >= HANG_NS;
     if (stand->is_stopped)
         return stand->still_ns >= MAX(HANG_NS, (int64_t)ending->job->normal_ns);
     if (stand->waits_in)
         return stand->still_ns >= ending->limit_ns;
-    return tail->number &&
-           stand->still_ns >= ending->limit_ns * (works ? LONE_WORK_FACTOR : LONE_SLEEP_FACTOR);
+    if (!has_stepped(account) || stand->still_ns < sleep_limit_ns)
+        return false;
+    if (stand->is_asleep || 2 * runnable_ns <= (double)tail->wall_ns)
+        return true;
+    return stand->still_ns >= work_limit_ns;
 }
 
-static bool sleeps(const struct stand *stand)
+static bool is_overdue(const struct ending *ending, const struct stand *stand)
 {
-    return stand->doing == SHARE_SLEEP || stand->doing == SHARE_LOCK;
+    const struct account *account = stand->account;
+
+    if (has_left(stand))
+        return false;
+    if (stand->waits_in && stand->still_ns >= MAX(HANG_NS, ending->limit_ns / 2))
+        return true;
+    return account->began_ns && has_stepped(account) && account->tail.wall_ns >= ending->limit_ns;
 }
 
-/* In a pause that all take, a rank that is saving or computing is given time. */
-static enum hang find_hang(const struct ending *ending)
+static bool has_just_begun_to_spin(const struct ending *ending, const struct stand *stand)
 {
-    bool any_stuck = false, any_asleep = false, all_pause = true;
+    const struct step_row *tail = &stand->account->tail;
+
+    if (stand->is_asleep || stand->has_ended)
+        return false;
+    if (2 * (tail->shares[SHARE_WORK] + row_cpu_wait_ns(tail)) <= (double)tail->wall_ns)
+        return false;
+    return tail->wall_ns >= ending->limit_ns / 2 &&
+           stand->still_ns < MIN(AWAITED_WORK_FACTOR * ending->limit_ns, PAUSE_HANG_NS);
+}
+
+/* Whether the ranks that stand still may only be waiting for one that is getting on. */
+static bool may_be_pause(const struct ending *ending)
+{
+    bool any_busy = false;
 
     for (const struct stand *stand = ending->stands; stand < ending->stands + ending->count;
          stand++) {
         const struct account *account = stand->account;
 
-        any_stuck |= is_stuck(ending, stand);
-        if (stand->has_ended && !has_died(account) && !ending->waiter && !stand->is_in_kernel)
+        if (stand->is_in_kernel || (stand->is_stopped && !has_left(stand)))
+            return false;
+        if (account->tail.wall_ns >= PAUSE_HANG_NS && !has_left(stand))
+            return false;
+        any_busy |= stand->progress != PROGRESS_NONE;
+        /* With no wait marked, one that sleeps may be waiting in a way that is not. */
+        if (stand->progress || stand->waits_in || !ending->waiter)
             continue;
-        any_asleep |= !stand->waits_in && sleeps(stand) &&
-                      stand->still_ns >= LONE_SLEEP_FACTOR * ending->limit_ns;
-        all_pause &= !stand->is_stopped && !stand->is_in_kernel && !stand->has_ended &&
-                     account->tail.wall_ns < PAUSE_HANG_NS &&
-                     2 * row_pause_ns(account, &account->tail) > (double)stand->still_ns;
+        if (!has_just_begun_to_spin(ending, stand))
+            return false;
+        any_busy = true;
     }
-    if (!any_stuck)
-        return ending->waiter && ending->waiter->still_ns >= MAX(HANG_NS, ending->limit_ns / 2)
-                   ? MAY_HANG
-                   : NO_HANG;
-    if (!all_pause || (any_asleep && ending->waiter))
+    return any_busy;
+}
+
+/* With nobody waiting, a pause that all take is given time even if they sleep in it. */
+static bool all_are_in_rare_ranges(const struct ending *ending)
+{
+    for (const struct stand *stand = ending->stands; stand < ending->stands + ending->count;
+         stand++) {
+        const struct account *account = stand->account;
+
+        if (stand->is_in_kernel)
+            return false;
+        if (has_left(stand))
+            continue;
+        if (stand->is_stopped || account->tail.wall_ns >= PAUSE_HANG_NS)
+            return false;
+        if (2 * row_pause_ns(account, &account->tail) <= (double)stand->still_ns)
+            return false;
+    }
+    return !ending->waiter;
+}
+
+static bool all_write_checkpoints(const struct ending *ending)
+{
+    for (const struct stand *stand = ending->stands; stand < ending->stands + ending->count;
+         stand++)
+        if (!has_left(stand) && !(progress_is_save(stand) && stand->doing == SHARE_IO))
+            return false;
+    return all_are_in_rare_ranges(ending);
+}
+
+static enum hang find_hang(const struct ending *ending)
+{
+    bool any_stuck = false, any_overdue = false;
+
+    for (size_t r = 0; r < ending->count; r++) {
+        any_stuck |= is_stuck(ending, &ending->stands[r]);
+        any_overdue |= is_overdue(ending, &ending->stands[r]);
+    }
+    if (all_write_checkpoints(ending))
+        return NO_HANG;
+    if (any_stuck && !may_be_pause(ending) && !all_are_in_rare_ranges(ending))
         return HANGS;
-    return any_asleep || ending->waiter ? MAY_HANG : NO_HANG;
+    return any_stuck || any_overdue ? MAY_HANG : NO_HANG;
 }
 
 /* The higher, the surer it is that this rank is what the others wait for. */
 static int guilt_of(const struct ending *ending, const struct stand *stand)
 {
     if (stand->is_stopped)
-        return 7;
+        return 8;
     /* A kernel that has a transfer fused into it waits for peers, and then most ranks are in one.
      */
     if (stand->is_in_kernel)
-        return 2 * ending->in_kernels > ending->count ? 1 : 6;
+        return 2 * ending->in_kernels > ending->count ? 1 : 7;
     if (stand->waits_in)
         return stand->is_behind;
-    if (stand->has_ended && !has_died(stand->account) && !ending->waiter)
+    if (has_left(stand) && !ending->waiter)
         return 0;
     if (stand->is_behind)
-        return 5;
+        return stand->progress >= PROGRESS_WORK ? 5 : 6;
     /* A wait that is not marked looks like sleep or work, and alike on the ranks that wait. */
     if (stand->doing >= SHARE_KERNELS && stand->doing != SHARE_PEERS)
         return 4;
@@ -252,7 +315,7 @@ static struct stand *first_dead(const struct ending *ending)
         const struct account *account = stand->account;
         bool is_sooner;
 
-        if (!has_died(account))
+        if (!account_has_died(account))
             continue;
         /* Two hosts' clocks may differ, but the ranks of both began the step together. */
         is_sooner = !first || (!strcmp(account->trainer.host, first->account->trainer.host)
@@ -307,6 +370,15 @@ static bool hung_before(const struct ending *ending, const struct stand *guilty,
     return MIN(guilty->still_ns, dead->still_ns) >= ending->limit_ns + TEARDOWN_NS;
 }
 
+static void decide_after_timeout(struct verdict *verdict, const struct ending *ending,
+                                 const struct stand *busy, const struct stand *dead)
+{
+    if (account_has_died(busy->account) && !was_ended_from_outside(busy->account))
+        ending_tell_death(verdict, ending, busy);
+    else
+        ending_tell_timeout(verdict, ending, busy, dead);
+}
+
 static void decide_after_death(struct verdict *verdict, const struct ending *ending,
                                const struct stand *guilty, const struct stand *dead)
 {
@@ -315,10 +387,13 @@ static void decide_after_death(struct verdict *verdict, const struct ending *end
     bool was_waiting = fell_while_waiting(ending, dead);
     bool was_put_down = ended_whole || (dead->is_guilty && was_ended_from_outside(dead->account) &&
                                         dead->still_ns >= ending->limit_ns);
+    bool was_busy = guilty && guilty != dead && guilty->progress && !hung;
 
-    if ((hung && (was_put_down || (guilty && guilty->is_in_kernel))) ||
-        (was_waiting && !ended_whole &&
-         (guilty ? guilty != dead && hung_before(ending, guilty, dead) : hung)))
+    if (was_waiting && was_busy && !ended_whole && hung_before(ending, guilty, dead))
+        decide_after_timeout(verdict, ending, guilty, dead);
+    else if ((hung && (was_put_down || (guilty && guilty->is_in_kernel))) ||
+             (was_waiting && !ended_whole &&
+              (guilty ? guilty != dead && hung_before(ending, guilty, dead) : hung)))
         ending_tell_hang(verdict, ending, guilty);
     else if (ended_whole && ending->count > 1)
         verdict_note(verdict, ending->job, "all ranks were ended together, by signal %u",
@@ -329,11 +404,23 @@ static void decide_after_death(struct verdict *verdict, const struct ending *end
                                                                                             : dead);
 }
 
+/* Among ranks that may be of two jobs, only a death or a stop speaks for itself. */
+static void decide_in_mixed_job(struct verdict *verdict, const struct ending *ending,
+                                const struct stand *guilty, const struct stand *dead)
+{
+    if (dead && !all_were_ended(ending, dead))
+        ending_tell_death(verdict, ending, dead);
+    else if (ending->hang == HANGS && guilty && guilty->is_stopped)
+        ending_tell_hang(verdict, ending, guilty);
+}
+
 static void decide(struct verdict *verdict, struct ending *ending)
 {
     const struct stand *guilty = most_guilty(ending), *dead = first_dead(ending);
 
-    if (dead)
+    if (ending->job->is_mixed)
+        decide_in_mixed_job(verdict, ending, guilty, dead);
+    else if (dead)
         decide_after_death(verdict, ending, guilty, dead);
     else if (ending->hang == HANGS)
         (guilty && guilty->has_ended && !guilty->is_in_kernel
@@ -341,9 +428,19 @@ static void decide(struct verdict *verdict, struct ending *ending)
              : ending_tell_hang)(verdict, ending, guilty);
 }
 
-bool ending_find(struct verdict *verdict, const struct judged_job *job)
+static void find_busy_rank(struct ending *ending)
+{
+    for (struct stand *stand = ending->stands; stand < ending->stands + ending->count; stand++) {
+        progress_find(ending, stand);
+        if (stand->progress > (ending->busy ? ending->busy->progress : PROGRESS_NONE))
+            ending->busy = stand;
+    }
+}
+
+void ending_find(struct verdict *verdict, struct judged_job *job)
 {
     struct ending ending = {.job = job, .stands = calloc(job->rank_count, sizeof(struct stand))};
+    size_t findings_size = verdict->findings.size;
     struct table fronts = {0};
 
     ending.limit_ns =
@@ -361,20 +458,22 @@ bool ending_find(struct verdict *verdict, const struct judged_job *job)
             take_stand(&ending, &fronts, stand);
             ending.counts[stand->doing]++;
             ending.in_kernels += stand->is_in_kernel;
-            if (stand->waits_in && !(stand->has_ended && !has_died(stand->account)) &&
+            if (stand->waits_in && !has_left(stand) &&
                 (!ending.waiter || stand->still_ns > ending.waiter->still_ns))
                 ending.waiter = stand;
         }
         find_unseen_deaths(&ending);
+        find_busy_rank(&ending);
         ending.hang = find_hang(&ending);
         decide(verdict, &ending);
     } else {
         verdict->is_out_of_memory = true;
     }
+    job->is_overdue = ending.hang != NO_HANG && verdict->findings.size == findings_size;
+    if (job->is_overdue && ending.busy && !ending.busy->has_ended)
+        job->is_paused = ending.busy->account->tail.wall_ns < PAUSE_HANG_NS;
+    if (job->is_overdue)
+        ending_tell_overdue(verdict, &ending);
     table_clear(&fronts);
     free(ending.stands);
-    if (ending.hang == MAY_HANG)
-        verdict_note(verdict, job,
-                     "the step in progress is overdue: it may be a long one, or a hang");
-    return ending.hang == MAY_HANG;
 }

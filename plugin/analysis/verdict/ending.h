@@ -3,13 +3,25 @@
 
 #include "plugin/analysis/verdict/private.h"
 
+/* A trace sees the open steps of one host's living ranks within so long of each other. */
+#define SEEN_WITHIN_NS (500 * MS_NS)
+
+/* What shows that a rank in an overdue step is not stuck. The later ones say more. */
+enum progress {
+    PROGRESS_NONE,
+    PROGRESS_RANGES, /* it has lately begun a range or a collective */
+    PROGRESS_WORK,   /* its page faults, I/O or kernels keep ending, or its workers' do */
+    PROGRESS_PAUSE,  /* it is awake in a checkpoint, or in another rare range */
+};
+
 struct stand {
     const struct account *account;
     const struct channel *waits_in; /* NULL if in no collective */
     int64_t still_ns;               /* since it last began anything */
     enum share doing;               /* what it has spent most time on since its last step */
     bool is_behind;                 /* another rank has entered a collective that it has not */
-    bool is_stopped, has_ended;
+    enum progress progress;
+    bool is_stopped, is_asleep, has_ended;
     bool is_in_kernel; /* one that is overdue, while its thread waits or spins */
     bool is_guilty;
 };
@@ -25,6 +37,7 @@ struct ending {
     struct stand *stands; /* by rank */
     size_t count;
     const struct stand *waiter; /* the one that has waited longest in a collective, if any has */
+    const struct stand *busy;   /* the one with the best sign of progress, if any has one */
     size_t counts[SHARE_COUNT]; /* of the ranks that are doing each */
     size_t in_kernels;
     enum hang hang;
@@ -38,8 +51,20 @@ static inline uint64_t channel_place(const struct channel *channel)
     return channel->is_unnumbered ? channel->is_open : channel->last_seq;
 }
 
+/* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */
+void progress_find(const struct ending *ending, struct stand *stand);
+/* How long the stop that it is now in has lasted. */
+int64_t progress_stopped_ns(const struct account *account);
+bool progress_is_save(const struct stand *stand);
+/* It follows "is" or "was". */
+error_text text_of_progress(const struct stand *stand);
+
 /* `guilty` is NULL if all ranks wait alike. */
 void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
                       const struct stand *guilty);
 void ending_tell_death(struct verdict *verdict, const struct ending *ending,
                        const struct stand *dead);
+/* `dead` gave up its wait for `busy`, which was making progress. */
+void ending_tell_timeout(struct verdict *verdict, const struct ending *ending,
+                         const struct stand *busy, const struct stand *dead);
+void ending_tell_overdue(struct verdict *verdict, const struct ending *ending);

@@ -1,110 +1,59 @@
 /* Sorts trainers into jobs, with one for each rank, and tells a job's processes from strangers. */
 #include "ipc/identity.h"
+#include "plugin/analysis/runs.h"
 #include "plugin/analysis/verdict/private.h"
 
-static int by_job_and_start(const void *left, const void *right)
+static struct run_member member_of(struct account *account)
 {
-    const struct account *a = *(struct account *const *)left, *b = *(struct account *const *)right;
-    const int orders[] = {
-        strcmp(a->trainer.job, b->trainer.job),        ORDER(a->trainer.uid, b->trainer.uid),
-        ORDER(a->trainer.attempt, b->trainer.attempt), ORDER(a->first_ns, b->first_ns),
-        ORDER(a->trainer.rank, b->trainer.rank),       ORDER(a->trainer.pid, b->trainer.pid),
+    size_t step_count = account_step_count(account);
+    struct run_member member = {
+        .trainer = &account->trainer,
+        .item = account,
+        .first_ns = account->first_ns,
+        .last_ns = account->last_ns,
+        .first_step = account->tail.number,
+        .last_step = account->tail.number,
+        .has_exited = account->exit.kind != 0,
     };
 
-    for (size_t i = 0; i < COUNT_OF(orders); i++)
-        if (orders[i])
-            return orders[i];
-    return strcmp(a->trainer.host, b->trainer.host);
+    if (step_count) {
+        member.first_step = account_step(account, 0)->number;
+        member.last_step = account_step(account, step_count - 1)->number;
+    }
+    if (step_count || account->tail.number)
+        member.signs = SIGNS_STEPS;
+    else if (account->last_channel)
+        member.signs = SIGNS_COLLECTIVES;
+    return member;
 }
 
-static int by_rank(const void *left, const void *right)
+static bool add_job(void *context, const struct run *run)
 {
-    return ORDER((*(struct account *const *)left)->trainer.rank,
-                 (*(struct account *const *)right)->trainer.rank);
-}
+    struct verdict *verdict = context;
+    struct judged_job *job = calloc(1, sizeof(*job));
+    struct account **ranks = calloc(run->count, sizeof(void *));
 
-/* A launcher or a helper may have registered under a rank too, but only its trainer does these. */
-enum signs {
-    NONE,
-    COLLECTIVES,
-    STEPS
-};
-
-static enum signs signs_of_training(const struct account *account)
-{
-    if (account_step_count(account) || account->tail.number)
-        return STEPS;
-    return account->last_channel ? COLLECTIVES : NONE;
-}
-
-struct seat {
-    struct entry entry; /* by rank */
-    struct account *account;
-};
-
-static void close_job(struct verdict *verdict, struct table *seats)
-{
-    struct judged_job *job = table_count(seats) ? calloc(1, sizeof(*job)) : NULL;
-    struct account **ranks = job ? calloc(table_count(seats), sizeof(void *)) : NULL;
-
-    if (ranks && buffer_append(&verdict->jobs, &job, sizeof(void *))) {
-        job->ranks = ranks;
-        job->unread_count = verdict->unread_count;
-        TABLE_EACH(seat, seat, seats) {
-            ranks[job->rank_count++] = seat->account;
-            job->lost += seat->account->lost;
-            job->world_size = MAX(job->world_size, seat->account->trainer.world_size);
-        }
-        qsort(ranks, job->rank_count, sizeof(void *), by_rank);
-        /* Where nobody says how many there are, ranks 0 and 2 still show that 1 is missing. */
-        if (!job->world_size && job->rank_count > 1)
-            job->world_size = ranks[job->rank_count - 1]->trainer.rank + 1;
-        job->world_size = MAX(job->world_size, (uint32_t)job->rank_count);
-    } else if (table_count(seats)) {
-        verdict->is_out_of_memory = true;
+    if (!job || !ranks || !buffer_append(&verdict->jobs, &job, sizeof(void *))) {
         free(ranks);
         free(job);
+        return false;
     }
-    table_clear(seats);
-}
-
-static bool is_same_job(const struct account *a, const struct account *b)
-{
-    return a->trainer.uid == b->trainer.uid && trainers_share_job(&a->trainer, &b->trainer);
-}
-
-/* A job that is run again keeps its name and attempt, so a rank that comes twice begins another. */
-static bool is_another_run(const struct account *first, const struct account *second)
-{
-    if (second->first_ns >= first->last_ns)
-        return signs_of_training(first);
-    return signs_of_training(first) == STEPS && signs_of_training(second) == STEPS;
-}
-
-static bool takes_seat(const struct account *first, const struct account *second)
-{
-    int order = ORDER(signs_of_training(second), signs_of_training(first));
-
-    return order ? order > 0 : second->last_ns >= first->last_ns;
-}
-
-static void seat_accounts(struct verdict *verdict, struct account **accounts, size_t count)
-{
-    struct table seats = {0};
-
-    for (size_t i = 0; i < count; i++) {
-        const uint32_t *rank = &accounts[i]->trainer.rank;
-        struct seat *seat = table_find(&seats, rank, sizeof(*rank));
-
-        if (i && (!is_same_job(accounts[i], accounts[i - 1]) ||
-                  (seat && is_another_run(seat->account, accounts[i]))))
-            close_job(verdict, &seats);
-        seat = table_get(&seats, rank, sizeof(*rank), sizeof(*seat), SIZE_MAX);
-        verdict->is_out_of_memory |= !seat;
-        if (seat && (!seat->account || takes_seat(seat->account, accounts[i])))
-            seat->account = accounts[i];
+    *job = (struct judged_job){.ranks = ranks,
+                               .rank_count = run->count,
+                               .attempt = run->attempt,
+                               .shares_name = run->shares_name,
+                               .is_mixed = run->is_mixed,
+                               .unread_count = verdict->unread_count};
+    for (size_t r = 0; r < run->count; r++) {
+        ranks[r] = run->members[r]->item;
+        job->lost += ranks[r]->lost;
+        job->world_size = MAX(job->world_size, ranks[r]->trainer.world_size);
     }
-    close_job(verdict, &seats);
+    /* Where nobody says how many there are, ranks 0 and 2 still show that 1 is missing. */
+    if (!job->world_size && job->rank_count > 1)
+        job->world_size = ranks[job->rank_count - 1]->trainer.rank + 1;
+    job->world_size = MAX(job->world_size, (uint32_t)job->rank_count);
+    return true;
 }
 
 struct process_key {
@@ -215,13 +164,16 @@ static void share_out_members(struct verdict *verdict, const struct judged_job *
 
 void jobs_gather(struct verdict *verdict)
 {
-    struct buffer sorted = {0};
+    struct buffer members = {0};
 
-    verdict_append(verdict, &sorted, verdict->accounts.data, verdict->accounts.size);
-    if (sorted.size)
-        qsort(sorted.data, BUFFER_COUNT(&sorted, void *), sizeof(void *), by_job_and_start);
-    seat_accounts(verdict, sorted.data, BUFFER_COUNT(&sorted, void *));
-    buffer_free(&sorted);
+    BUFFER_EACH(struct account *, account, &verdict->accounts) {
+        const struct run_member member = member_of(*account);
+
+        verdict_append(verdict, &members, &member, sizeof(member));
+    }
+    if (!runs_each(members.data, BUFFER_COUNT(&members, struct run_member), add_job, verdict))
+        verdict->is_out_of_memory = true;
+    buffer_free(&members);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         share_out_members(verdict, *job);
 }

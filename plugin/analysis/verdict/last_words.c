@@ -237,6 +237,10 @@ static void tell_state(struct verdict *verdict, const struct stand *stand, struc
                               .row_count = 1,
                               .share = stand->is_stopped ? SHARE_STOPPED : stand->doing};
 
+    /* It worked for most of the step, and has slept since. */
+    if (stand->is_asleep && inquiry.share == SHARE_WORK)
+        inquiry.share =
+            tail->shares[SHARE_LOCK] > tail->shares[SHARE_SLEEP] ? SHARE_LOCK : SHARE_SLEEP;
     inquiry.excess_ns = MAX(tail->shares[inquiry.share], 1);
     finding->cause = share_words[inquiry.share].cause;
     if (inquiry.share == SHARE_PEERS) {
@@ -274,6 +278,14 @@ static void tell_kernel(struct verdict *verdict, const struct stand *stand, stru
         verdict, "check that device's health and error log, and then the kernel's inputs");
 }
 
+static bool any_has_ended(const struct ending *ending)
+{
+    for (size_t r = 0; r < ending->count; r++)
+        if (ending->stands[r].has_ended)
+            return true;
+    return false;
+}
+
 void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
                       const struct stand *guilty)
 {
@@ -284,6 +296,7 @@ void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
 
     /* It is still getting through ranges, and may yet arrive. */
     if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
+        finding.cost_ns < PAUSE_HANG_NS &&
         guilty->still_ns < MIN(ending->limit_ns, finding.cost_ns) / 4)
         finding.outcome = OUTCOME_SLOW;
     finding.headline =
@@ -302,8 +315,10 @@ void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
                                    "every rank has entered a collective, and none has come out")
                     : verdict_text(verdict,
                                    "all wait in a collective, for the network or for one of the "
-                                   "%zu missing rank(s)",
+                                   "%zu missing rank(s), which may only be saving or evaluating",
                                    job->world_size - ending->count);
+        finding.may_be_remote_pause =
+            !has_all && finding.cost_ns < PAUSE_HANG_NS && !any_has_ended(ending);
         finding.advice = has_all ? NULL : verdict_text(verdict, ADVICE_FOR_ABSENT_RANKS);
     } else if (prose_open(&prose, verdict)) {
         (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
@@ -320,4 +335,38 @@ void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
             verdict, "look at that line; a lock that was held at a fork stays held in the child");
     finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, ending, guilty);
     verdict_add(verdict, &finding);
+}
+
+void ending_tell_timeout(struct verdict *verdict, const struct ending *ending,
+                         const struct stand *busy, const struct stand *dead)
+{
+    struct finding finding = begin(verdict, ending, busy, OUTCOME_FAILED);
+    const struct account *account = dead->account;
+
+    finding.cause = CAUSE_DIED;
+    finding.cost_ns =
+        MAX(finding.cost_ns, account->last_ns - MAX(account->saved_ns, account->first_ns));
+    finding.headline = verdict_text(verdict, "in step %" PRIu64, finding.first_step);
+    tell_who(verdict, ending, busy, &finding);
+    finding.evidence =
+        verdict_text(verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
+                     text_of_progress(busy).text, account->trainer.rank,
+                     TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
+    finding.ruled_out = tell_followers(verdict, ending, busy);
+    finding.advice = verdict_text(
+        verdict, "raise the process group's time-out, or share that work among the ranks");
+    verdict_add(verdict, &finding);
+}
+
+void ending_tell_overdue(struct verdict *verdict, const struct ending *ending)
+{
+    const struct stand *busy = ending->busy;
+
+    if (busy)
+        verdict_note(verdict, ending->job, "the step in progress is overdue, at %s: rank %u is %s",
+                     TIME(busy->account->tail.wall_ns), busy->account->trainer.rank,
+                     text_of_progress(busy).text);
+    else
+        verdict_note(verdict, ending->job,
+                     "the step in progress is overdue: it may be a long one, or a hang");
 }

@@ -55,8 +55,8 @@ static void print_job(const struct printer *printer, const struct verdict *verdi
     size_t count = 0;
 
     if (BUFFER_COUNT(&verdict->jobs, void *) > 1)
-        print_line(printer, "JOB", trainer->attempt ? "%s, attempt %u" : "%s", trainer->job,
-                   trainer->attempt);
+        print_line(printer, "JOB", job->attempt ? "%s, attempt %u" : "%s", trainer->job,
+                   job->attempt);
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
         if (finding->job == job && count++ < MAX_FINDINGS_SHOWN)
             print_finding(printer, finding);
@@ -112,7 +112,7 @@ static void json_job(FILE *out, const struct judged_job *job, enum outcome outco
 {
     json_raw(out, "{\"job\":");
     json_string(out, job->ranks[0]->trainer.job);
-    print_json_number(out, "attempt", job->ranks[0]->trainer.attempt);
+    print_json_number(out, "attempt", job->attempt);
     json_text(out, "verdict", outcome_names[outcome]);
 }
 

@@ -7,6 +7,9 @@
 /* Fewer steps than this say nothing of a job's health. */
 #define MIN_STEPS 4
 #define SEVERAL 3 /* steps */
+/* A step is overdue after so many steps' length, and at least so long. */
+#define HANG_STEPS 5
+#define HANG_NS SECOND_NS
 #define ADVICE_FOR_ABSENT_RANKS                                                                    \
     "trace the job's other nodes too, and give `rankscope why` all the files"
 
@@ -25,8 +28,13 @@ void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_
 double step_wall_ns(const struct judged_job *job, size_t step);
 /* How long its collectives took for whichever rank came last to each. */
 double step_transfer_ns(const struct judged_job *job, size_t step);
-/* The time in the longest range that this row has and most steps do not. */
+/* The longest range that this row has and most steps do not, or NULL; and the time in it. */
+const struct lead *row_pause(const struct account *account, const struct step_row *row);
 double row_pause_ns(const struct account *account, const struct step_row *row);
+
+/* holes.c: the time between a rank's records. The note returns whether there is any. */
+bool step_touches_hole(const struct judged_job *job, size_t step);
+bool holes_note(struct verdict *verdict, const struct judged_job *job);
 
 /* norm.c: what each rank's step would be without its faults. */
 struct norm {
@@ -92,8 +100,8 @@ bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slo
 void slowdown_explain(struct verdict *verdict, const struct bill *bill,
                       const struct slowdown *slowdown);
 
-/* ending.c: finds a hang or a death. Returns whether it is too soon to rule out a hang. */
-bool ending_find(struct verdict *verdict, const struct judged_job *job);
+/* ending.c: finds a hang or a death, or that the job is overdue. */
+void ending_find(struct verdict *verdict, struct judged_job *job);
 
 /* source.c: follows a rank's lost time to the process or thread behind it. */
 struct inquiry {
@@ -155,6 +163,13 @@ static inline int64_t whole_ns(double ns)
 }
 
 #define TIME(ns) text_of_duration(whole_ns((double)(ns))).text
+
+/* The thread could have run. */
+static inline double row_cpu_wait_ns(const struct step_row *row)
+{
+    return row->shares[SHARE_FOREIGN_CPU] + row->shares[SHARE_OWN_CPU] +
+           row->shares[SHARE_JOB_CPU] + row->shares[SHARE_THROTTLED];
+}
 
 static inline double row_busy_ns(const struct step_row *row)
 {

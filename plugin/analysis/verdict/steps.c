@@ -94,10 +94,19 @@ double step_transfer_ns(const struct judged_job *job, size_t step)
     return sum_ns;
 }
 
+static double longest_wall_ns(const struct judged_job *job, size_t step)
+{
+    int64_t longest_ns = 0;
+
+    for (size_t r = 0; r < job->stepping_count; r++)
+        longest_ns = MAX(longest_ns, job_row(job, r, step)->wall_ns);
+    return (double)longest_ns;
+}
+
 /* Neither a pause nor a warm-up excuses a step that was slow mostly for one of these. */
 static bool has_hard_stall(const struct judged_job *job, size_t step, double usual_ns)
 {
-    double least_ns = MAX(usual_ns / 5, (step_wall_ns(job, step) - usual_ns) / 2);
+    double least_ns = MAX(usual_ns / 5, (longest_wall_ns(job, step) - usual_ns) / 2);
 
     for (size_t r = 0; r < job->stepping_count; r++) {
         const float *shares = job_row(job, r, step)->shares;
@@ -131,9 +140,17 @@ static void count_ranges(const struct account *account)
             range->usual_count = 0;
 }
 
-double row_pause_ns(const struct account *account, const struct step_row *row)
+/* At a new epoch the loader's start is brief, and the wait for its first batch is not. */
+static double range_ns(const struct step_row *row, const struct lead *lead)
 {
-    double longest_ns = 0;
+    if (!lead)
+        return 0;
+    return lead->ns + (strcmp(lead->actor->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]);
+}
+
+const struct lead *row_pause(const struct account *account, const struct step_row *row)
+{
+    const struct lead *longest = NULL;
 
     EACH_LEAD(lead, account, row) {
         const struct actor *range = lead->actor;
@@ -143,15 +160,18 @@ double row_pause_ns(const struct account *account, const struct step_row *row)
         /* With no steps to compare, only a checkpoint is known to be rare. */
         if (!account_step_count(account) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
             continue;
-        /* A new epoch: the loader's start is brief, and the wait for its first batch is not. */
-        longest_ns =
-            MAX(longest_ns,
-                lead->ns + (strcmp(range->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]));
+        if (range_ns(row, lead) > range_ns(row, longest))
+            longest = lead;
     }
-    return longest_ns;
+    return longest;
 }
 
-static bool is_pause(const struct judged_job *job, size_t step, double usual_ns)
+double row_pause_ns(const struct account *account, const struct step_row *row)
+{
+    return range_ns(row, row_pause(account, row));
+}
+
+static bool all_pause(const struct judged_job *job, size_t step, double usual_ns)
 {
     double longest_ns = 0;
 
@@ -164,6 +184,82 @@ static bool is_pause(const struct judged_job *job, size_t step, double usual_ns)
     }
     /* A brief range that happens to fall in a slow step does not excuse it. */
     return longest_ns >= MAX(usual_ns / 50, (step_wall_ns(job, step) - usual_ns) / 3);
+}
+
+/* A save, or a rare range that is no mere wait, which took a third or more of the delay. */
+static bool has_marked_pause(const struct account *account, const struct step_row *row,
+                             double usual_ns, double delay_ns)
+{
+    const struct lead *range = row_pause(account, row);
+
+    if (!range || range_ns(row, range) < MAX(usual_ns / 50, delay_ns / 3))
+        return false;
+    if (!strcmp(range->actor->domain, DOMAIN_CHECKPOINT))
+        return true;
+    /* An evaluation loads many batches. One long wait for a batch is a stall. */
+    if (!strcmp(range->actor->domain, DOMAIN_LOADER))
+        return range->count > SEVERAL;
+    return row->shares[SHARE_SLEEP] + row->shares[SHARE_LOCK] < usual_ns + delay_ns / 2;
+}
+
+static double overdue_ns(double usual_ns)
+{
+    return MAX(HANG_NS, HANG_STEPS * usual_ns);
+}
+
+/* Work that made the step overdue and showed progress all the while, as preparing data does. */
+static bool has_unmarked_pause(const struct step_row *row, double usual_ns, double delay_ns)
+{
+    const float *shares = row->shares;
+    double stalls_ns = shares[SHARE_DATA] + shares[SHARE_MAJOR_FAULTS] + shares[SHARE_RECLAIM] +
+                       shares[SHARE_COMPACTION];
+
+    if (stalls_ns + shares[SHARE_PEERS] >= delay_ns / 2)
+        return false;
+    return (double)row->progress_ns - usual_ns >= MAX(overdue_ns(usual_ns), delay_ns / 2);
+}
+
+/* The time of a rank's first step that lies before its trace, and that no long span explains. */
+static double unseen_start_ns(const struct account *account, const struct step_row *row)
+{
+    if (row != account_step(account, 0) || account->lacks_scheduler || row->has_gap)
+        return 0;
+    return row->shares[SHARE_UNSEEN];
+}
+
+static bool some_rank_pauses(const struct judged_job *job, size_t step, double usual_ns)
+{
+    double whole_delay_ns = longest_wall_ns(job, step) - usual_ns;
+
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        const struct step_row *row = job_row(job, r, step);
+        double unseen_ns = unseen_start_ns(job->stepping[r], row);
+        double delay_ns = whole_delay_ns - unseen_ns;
+
+        /* The trace begins at the very end of a long step, too late to say what it was. */
+        if (unseen_ns > overdue_ns(usual_ns) && delay_ns < 2 * overdue_ns(usual_ns))
+            return true;
+        if (has_marked_pause(job->stepping[r], row, usual_ns, delay_ns))
+            return true;
+        if (has_unmarked_pause(row, usual_ns, delay_ns))
+            return true;
+    }
+    return false;
+}
+
+/* What only some ranks do in most of the steps around this one is a slowdown. */
+static bool is_pause(const struct judged_job *job, size_t step, double usual_ns)
+{
+    size_t first = step - MIN(step, SEVERAL - 1), end = MIN(step + SEVERAL, job->step_count);
+    size_t nearby = 0;
+
+    if (all_pause(job, step, usual_ns))
+        return true;
+    if (!some_rank_pauses(job, step, usual_ns))
+        return false;
+    for (size_t s = first; s < end; s++)
+        nearby += some_rank_pauses(job, s, usual_ns);
+    return nearby < SEVERAL;
 }
 
 /* A rank that leaves a pause late keeps the others waiting in the step that follows. */
@@ -224,6 +320,9 @@ static void choose_uses(struct verdict *verdict, struct judged_job *job, double 
         for (size_t r = 0; r < job->stepping_count; r++)
             if (job_row(job, r, s)->is_unsound || (input_is_cut && s == job->step_count - 1))
                 job->uses[s] = STEP_UNSOUND;
+    for (size_t s = 0; s < job->step_count; s++)
+        if (step_touches_hole(job, s))
+            job->uses[s] = STEP_UNSOUND;
     device_steps_set_aside(verdict, job, walls_ns);
     for (size_t s = 0; s < job->step_count; s++)
         job->judged_count += job->uses[s] == STEP_JUDGED;

@@ -10,13 +10,22 @@ struct reading {
     const char *only_path; /* which notes then need not name */
     bool is_cut;
     struct table missing_hosts;
+    struct table holes; /* the workers only read it */
+};
+
+struct trainer_holes {
+    struct entry entry;  /* by the address of its shard's trainer */
+    struct buffer holes; /* of struct hole */
 };
 
 static int shard_begin(struct rankscope_shard *shard)
 {
+    const struct reading *reading = shard->analysis->context;
+    const struct trainer_holes *found =
+        table_find(&reading->holes, &shard->trainer, sizeof(void *));
     struct accountant **accountant = shard->state;
 
-    *accountant = accountant_new(shard->trainer);
+    *accountant = accountant_new(shard->trainer, found ? &found->holes : NULL);
     return *accountant ? 0 : -ENOMEM;
 }
 
@@ -79,6 +88,18 @@ static void on_missing_host(void *context, const char *host)
         reading->verdict->is_out_of_memory = true;
 }
 
+static void on_hole(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
+                    int64_t to_ns)
+{
+    struct reading *reading = context;
+    struct trainer_holes *found =
+        table_get(&reading->holes, &trainer, sizeof(void *), sizeof(*found), SIZE_MAX);
+
+    if (!found ||
+        !buffer_append(&found->holes, &(struct hole){from_ns, to_ns}, sizeof(struct hole)))
+        reading->verdict->is_out_of_memory = true;
+}
+
 static void on_progress(void *context, const char *verb, uint64_t done, uint64_t total)
 {
     const struct analysis_listener *listener = ((const struct reading *)context)->listener;
@@ -131,10 +152,11 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
         verdict, job, &unprobed,
         "Linux's kernel events are missing, so only step times and waits could be compared");
     for (size_t s = 0; s < job->step_count; s++) {
-        bool has_gap = job->uses[s] == STEP_UNSOUND;
+        bool has_gap = job->uses[s] == STEP_UNSOUND && !step_touches_hole(job, s);
+        bool is_unexcused = job->uses[s] == STEP_JUDGED || job->uses[s] == STEP_UNSOUND;
 
         for (size_t r = 0; r < job->stepping_count; r++)
-            has_gap |= job->uses[s] == STEP_JUDGED && job_row(job, r, s)->has_gap;
+            has_gap |= is_unexcused && job_row(job, r, s)->has_gap;
         with_gaps += has_gap;
     }
     if (with_gaps)
@@ -146,21 +168,36 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
     return is_missing || with_gaps || job->judged_count < MIN_STEPS;
 }
 
+static void note_shared_name(struct verdict *verdict, const struct judged_job *job)
+{
+    if (job->shares_name)
+        verdict_note(verdict, job,
+                     "another job ran at the same time with this name, user and ranks%s; "
+                     "set RANKSCOPE_JOB to give each its own name",
+                     job->is_mixed ? ", so these ranks may be of either and are not compared" : "");
+}
+
 static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
 {
-    bool may_hang;
+    bool is_unsure = is_cut || job->is_mixed;
 
+    note_shared_name(verdict, job);
     steps_match(verdict, job, is_cut);
     if (verdict->is_out_of_memory)
         return;
-    if (job->judged_count >= MIN_STEPS)
+    if (job->judged_count >= MIN_STEPS && !job->is_mixed)
         slowdowns_find(verdict, job);
-    may_hang = ending_find(verdict, job);
-    job->outcome =
-        note_missing(verdict, job) || is_cut || may_hang ? OUTCOME_INSUFFICIENT : OUTCOME_HEALTHY;
+    ending_find(verdict, job);
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
         if (finding->job == job)
             job->outcome = MAX(job->outcome, finding->outcome);
+    is_unsure |= job->is_overdue;
+    /* The stacks of a hang may come in a later trace, whose hole is not worth a note. */
+    if (job->outcome != OUTCOME_HUNG)
+        is_unsure |= holes_note(verdict, job);
+    is_unsure |= note_missing(verdict, job);
+    if (is_unsure)
+        job->outcome = MAX(job->outcome, OUTCOME_INSUFFICIENT);
     verdict->outcome = MAX(verdict->outcome, job->outcome);
 }
 
@@ -183,14 +220,15 @@ void verdict_sort(struct verdict *verdict)
 int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
                  unsigned workers, const struct analysis_listener *listener, error_text *error)
 {
-    struct reading reading = {verdict, listener, path_count == 1 ? paths[0] : NULL, false, {0}};
+    struct reading reading = {
+        .verdict = verdict, .listener = listener, .only_path = path_count == 1 ? paths[0] : NULL};
     const struct analysis_options options = {
         .paths = paths,
         .path_count = path_count,
         .tools = (const struct rankscope_tool *const[]){&accounts_tool},
         .tool_count = 1,
         .workers = workers,
-        .listener = {on_note, on_progress, &reading, on_missing_host},
+        .listener = {on_note, on_progress, &reading, on_missing_host, on_hole},
         .context = &reading,
     };
     int result;
@@ -206,6 +244,9 @@ int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_
             (*job)->outcome = MAX((*job)->outcome, OUTCOME_INSUFFICIENT);
     }
     table_clear(&reading.missing_hosts);
+    TABLE_EACH(trainer_holes, found, &reading.holes)
+        buffer_free(&found->holes);
+    table_clear(&reading.holes);
     return result;
 }
 

@@ -9,6 +9,9 @@
 /* So long a trace with stacks gives each thread a sample or two. */
 #define STACKS_MOMENT_NS (250 * MS_NS)
 
+/* A save or an evaluation that keeps a rank waiting for so long is a hang. */
+#define PAUSE_HANG_NS (600 * SECOND_NS)
+
 /* From the best to the worst. */
 enum outcome {
     OUTCOME_HEALTHY,
@@ -50,15 +53,19 @@ enum step_use {
     STEP_UNSOUND
 };
 
-/* One attempt of one user's job. */
+/* One run of one user's job; see runs.h. */
 struct judged_job {
     struct account **ranks; /* in order of rank; at least one, and one for each number */
     size_t rank_count;
     uint32_t world_size; /* at least rank_count */
     uint32_t
         unread_count; /* ranks that a database has compared, and that neither number includes */
+    uint32_t attempt; /* the highest of its ranks' */
+    bool shares_name, is_mixed; /* see struct run */
     uint64_t lost;
     enum outcome outcome;
+    bool is_overdue; /* its step in progress, which may yet end or become a hang */
+    bool is_paused;  /* and that is because a rank is busy with something else */
 
     /* The steps that all ranks with any have finished. */
     struct account **stepping; /* those ranks */
@@ -82,6 +89,7 @@ struct finding {
     const struct account *rank; /* NULL if none is to blame */
     struct buffer ranks;        /* of uint32_t: all that the cause hits, that one among them */
     bool hits_every_rank;
+    bool may_be_remote_pause; /* a hang in which all wait for absent ranks, which may be saving */
     int64_t cost_ns;
     uint64_t first_step, last_step;
     size_t first_index, end_index; /* among the job's steps, whose numbers may repeat; or both 0 */

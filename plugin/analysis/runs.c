@@ -1,0 +1,340 @@
+/* Groups the trainers of each host and container, and then joins groups, the surest first. */
+#include "plugin/analysis/runs.h"
+
+#include "proto/table.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Ranks that end together are at most so many steps apart. */
+#define LAST_STEP_SLACK 2
+
+struct rank_entry {
+    struct entry entry; /* by rank */
+    const struct run_member *member;
+};
+
+struct group {
+    struct table ranks; /* empty once it has joined another */
+    int64_t first_ns, last_ns;
+    uint64_t first_step, last_step;
+    uint32_t attempt, world_size;
+    bool has_steps, has_exit, shares_name, is_mixed;
+    size_t order; /* of its making, which breaks ties */
+};
+
+static int first_order(const int *orders, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (orders[i])
+            return orders[i];
+    return 0;
+}
+
+static int job_order(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
+{
+    const int orders[] = {strcmp(a->job, b->job), ORDER(a->uid, b->uid)};
+
+    return first_order(orders, COUNT_OF(orders));
+}
+
+/* One launcher gives all its processes the same of these. */
+static int launch_order(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
+{
+    const int orders[] = {strcmp(a->host, b->host), ORDER(a->container, b->container),
+                          ORDER(a->attempt, b->attempt), ORDER(a->world_size, b->world_size)};
+
+    return first_order(orders, COUNT_OF(orders));
+}
+
+static int by_launch_and_start(const void *left, const void *right)
+{
+    const struct run_member *a = left, *b = right;
+    const int orders[] = {
+        job_order(a->trainer, b->trainer),       launch_order(a->trainer, b->trainer),
+        ORDER(a->first_ns, b->first_ns),         ORDER(a->trainer->rank, b->trainer->rank),
+        ORDER(a->trainer->pid, b->trainer->pid),
+    };
+
+    return first_order(orders, COUNT_OF(orders));
+}
+
+static int by_attempt_and_start(const void *left, const void *right)
+{
+    const struct group *a = left, *b = right;
+    const int orders[] = {ORDER(a->attempt, b->attempt), ORDER(a->first_ns, b->first_ns),
+                          ORDER(a->order, b->order)};
+
+    return first_order(orders, COUNT_OF(orders));
+}
+
+static int by_rank(const void *left, const void *right)
+{
+    const struct run_member *a = *(const struct run_member *const *)left;
+    const struct run_member *b = *(const struct run_member *const *)right;
+
+    return ORDER(a->trainer->rank, b->trainer->rank);
+}
+
+static const struct run_member *group_find(const struct group *group, uint32_t rank)
+{
+    const struct rank_entry *found = table_find(&group->ranks, &rank, sizeof(rank));
+
+    return found ? found->member : NULL;
+}
+
+/* For two with one rank: whether they are of two runs, and not a trainer and its helper. */
+static bool are_of_two_runs(const struct run_member *a, const struct run_member *b)
+{
+    if (a->trainer->attempt != b->trainer->attempt)
+        return true;
+    if (b->first_ns >= a->last_ns)
+        return a->signs != SIGNS_NONE;
+    if (a->first_ns >= b->last_ns)
+        return b->signs != SIGNS_NONE;
+    return a->signs == SIGNS_STEPS && b->signs == SIGNS_STEPS;
+}
+
+static bool group_has_room(const struct group *group, const struct run_member *member)
+{
+    const struct run_member *holder = group_find(group, member->trainer->rank);
+
+    return !holder || !are_of_two_runs(holder, member);
+}
+
+static bool replaces(const struct run_member *member, const struct run_member *holder)
+{
+    if (member->signs != holder->signs)
+        return member->signs > holder->signs;
+    return member->last_ns >= holder->last_ns;
+}
+
+static bool group_add(struct group *group, const struct run_member *member)
+{
+    const struct rankscope_trainer *trainer = member->trainer;
+    struct rank_entry *entry =
+        table_get(&group->ranks, &trainer->rank, sizeof(trainer->rank), sizeof(*entry), SIZE_MAX);
+
+    if (!entry)
+        return false;
+    if (entry->member && !replaces(member, entry->member))
+        return true;
+    entry->member = member;
+    group->first_ns = MIN(group->first_ns, member->first_ns);
+    group->last_ns = MAX(group->last_ns, member->last_ns);
+    group->attempt = MAX(group->attempt, trainer->attempt);
+    group->world_size = MAX(group->world_size, trainer->world_size);
+    group->has_exit |= member->has_exited;
+    if (member->signs == SIGNS_STEPS) {
+        group->has_steps = true;
+        group->first_step = MIN(group->first_step, member->first_step);
+        group->last_step = MAX(group->last_step, member->last_step);
+    }
+    return true;
+}
+
+/* A group ends where the launch changes, a rank comes again, or all its members have ended. */
+static bool group_by_launch(struct buffer *groups, const struct run_member *members, size_t count)
+{
+    struct group *group = NULL;
+
+    for (const struct run_member *member = members; member < members + count; member++) {
+        bool continues = group && !launch_order(member[-1].trainer, member->trainer) &&
+                         member->first_ns <= group->last_ns && group_has_room(group, member);
+
+        if (!continues) {
+            group = buffer_grow(groups, sizeof(*group));
+            if (!group)
+                return false;
+            *group = (struct group){.first_ns = INT64_MAX,
+                                    .first_step = UINT64_MAX,
+                                    .order = (size_t)(member - members)};
+        }
+        if (!group_add(group, member))
+            return false;
+    }
+    return true;
+}
+
+/* By half of the shorter, as clocks that differ a little make a run touch the next. */
+static bool times_overlap(const struct group *a, const struct group *b)
+{
+    int64_t shared_ns = MIN(a->last_ns, b->last_ns) - MAX(a->first_ns, b->first_ns);
+
+    return shared_ns >= MIN(a->last_ns - a->first_ns, b->last_ns - b->first_ns) / 2;
+}
+
+static bool steps_agree(const struct group *a, const struct group *b)
+{
+    uint64_t least_last = MIN(a->last_step, b->last_step);
+
+    if (!a->has_steps || !b->has_steps)
+        return false;
+    if (a->has_exit || b->has_exit)
+        return MAX(a->last_step, b->last_step) - least_last <= LAST_STEP_SLACK;
+    return MAX(a->first_step, b->first_step) <= least_last;
+}
+
+static bool have_one_size(const struct group *a, const struct group *b)
+{
+    return a->world_size && a->world_size == b->world_size;
+}
+
+static bool ran_together(const struct group *a, const struct group *b)
+{
+    if (!have_one_size(a, b) || !times_overlap(a, b))
+        return false;
+    return !a->has_steps || !b->has_steps || steps_agree(a, b);
+}
+
+static bool ran_together_in_one_attempt(const struct group *a, const struct group *b)
+{
+    return a->attempt == b->attempt && a->world_size == b->world_size && times_overlap(a, b);
+}
+
+static bool have_one_attempt(const struct group *a, const struct group *b)
+{
+    return a->attempt == b->attempt;
+}
+
+static bool have_the_same_steps(const struct group *a, const struct group *b)
+{
+    return have_one_size(a, b) && a->has_exit == b->has_exit && steps_agree(a, b);
+}
+
+typedef bool (*join_rule)(const struct group *a, const struct group *b);
+
+/* The last two are for hosts whose clocks disagree. */
+static const join_rule join_rules[] = {ran_together_in_one_attempt, ran_together, have_one_attempt,
+                                       have_the_same_steps};
+
+static bool group_has_room_for_all(const struct group *group, const struct group *other)
+{
+    TABLE_EACH(rank_entry, entry, &other->ranks)
+        if (!group_has_room(group, entry->member))
+            return false;
+    return true;
+}
+
+/* Each group joins the first that the rule allows. Those that remain are put in order. */
+static bool join_groups(struct buffer *buffer, join_rule may_join)
+{
+    struct group *groups = buffer->data;
+    size_t count = BUFFER_COUNT(buffer, struct group), kept = 0;
+    bool fits = true;
+
+    qsort(groups, count, sizeof(*groups), by_attempt_and_start);
+    for (struct group *group = groups; group < groups + count; group++) {
+        struct group *target = groups;
+
+        while (target < groups + kept &&
+               !(may_join(target, group) && group_has_room_for_all(target, group)))
+            target++;
+        if (target == groups + kept) {
+            groups[kept++] = *group;
+            continue;
+        }
+        TABLE_EACH(rank_entry, entry, &group->ranks)
+            fits &= group_add(target, entry->member);
+        table_clear(&group->ranks);
+    }
+    buffer->size = kept * sizeof(*groups);
+    qsort(groups, kept, sizeof(*groups), by_attempt_and_start);
+    return fits;
+}
+
+static bool is_same_place(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
+{
+    return a->container == b->container && !strcmp(a->host, b->host);
+}
+
+/* For two with one rank. Of two attempts, one may only be slow to exit. */
+static bool collide(const struct run_member *a, const struct run_member *b)
+{
+    if (a->signs != SIGNS_STEPS || b->signs != SIGNS_STEPS)
+        return false;
+    if (a->trainer->attempt != b->trainer->attempt)
+        return false;
+    return a->first_ns < b->last_ns && b->first_ns < a->last_ns;
+}
+
+/* Whether the rest of the group can only belong with `own`, and not with `rival`. */
+static bool is_told_apart(const struct group *group, const struct rankscope_trainer *own,
+                          const struct rankscope_trainer *rival)
+{
+    bool by_place = !is_same_place(own, rival), by_size = own->world_size != rival->world_size;
+
+    TABLE_EACH(rank_entry, entry, &group->ranks) {
+        by_place &= is_same_place(own, entry->member->trainer);
+        by_size &= own->world_size == entry->member->trainer->world_size;
+    }
+    return by_place || by_size || table_count(&group->ranks) == 1;
+}
+
+static void find_collisions(struct group *group, const struct group *other)
+{
+    TABLE_EACH(rank_entry, entry, &group->ranks) {
+        const struct run_member *own = entry->member;
+        const struct run_member *rival = group_find(other, own->trainer->rank);
+
+        if (!rival || !collide(own, rival))
+            continue;
+        group->shares_name = true;
+        if (!group->is_mixed)
+            group->is_mixed = !is_told_apart(group, own->trainer, rival->trainer);
+    }
+}
+
+static bool give_run(const struct group *group, bool (*on_run)(void *, const struct run *),
+                     void *context)
+{
+    const struct run_member **members = calloc(table_count(&group->ranks) + 1, sizeof(void *));
+    struct run run = {.members = members,
+                      .attempt = group->attempt,
+                      .shares_name = group->shares_name,
+                      .is_mixed = group->is_mixed};
+    bool fits;
+
+    if (!members)
+        return false;
+    TABLE_EACH(rank_entry, entry, &group->ranks)
+        members[run.count++] = entry->member;
+    qsort(members, run.count, sizeof(void *), by_rank);
+    fits = on_run(context, &run);
+    free(members);
+    return fits;
+}
+
+static bool each_run_of_job(const struct run_member *members, size_t count,
+                            bool (*on_run)(void *, const struct run *), void *context)
+{
+    struct buffer groups = {0};
+    bool fits = group_by_launch(&groups, members, count);
+
+    for (size_t i = 0; fits && i < COUNT_OF(join_rules); i++)
+        fits = join_groups(&groups, join_rules[i]);
+    BUFFER_EACH(struct group, group, &groups) {
+        BUFFER_EACH(const struct group, other, &groups)
+            if (other != group)
+                find_collisions(group, other);
+        fits = fits && give_run(group, on_run, context);
+    }
+    BUFFER_EACH(struct group, group, &groups)
+        table_clear(&group->ranks);
+    buffer_free(&groups);
+    return fits;
+}
+
+bool runs_each(struct run_member *members, size_t count,
+               bool (*on_run)(void *context, const struct run *run), void *context)
+{
+    if (count)
+        qsort(members, count, sizeof(*members), by_launch_and_start);
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && !job_order(members[first].trainer, members[end].trainer))
+            end++;
+        if (!each_run_of_job(members + first, end - first, on_run, context))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,39 @@
+/*
+ * Sorts trainers into runs: the processes of one job that trained together. A name may stand for
+ * several runs, one after another or at once, and each node counts a job's restarts by itself.
+ */
+#pragma once
+
+#include "proto/activity.h"
+#include "proto/buffer.h"
+
+/* A launcher or a helper may have registered under a rank too, but only its trainer does these. */
+enum training_signs {
+    SIGNS_NONE,
+    SIGNS_COLLECTIVES,
+    SIGNS_STEPS
+};
+
+struct run_member {
+    const struct rankscope_trainer *trainer;
+    void *item;                     /* the caller's */
+    int64_t first_ns, last_ns;      /* of its records, by its host's clock */
+    uint64_t first_step, last_step; /* with SIGNS_STEPS */
+    enum training_signs signs;
+    bool has_exited;
+};
+
+struct run {
+    const struct run_member *const *members; /* in order of rank, and one for each */
+    size_t count;
+    uint32_t attempt; /* the highest of its members' */
+    bool shares_name; /* another run had its name, user and one of its ranks at the same time */
+    bool is_mixed;    /* and nothing tells whose some of these members are */
+};
+
+/*
+ * Gives `on_run` each run, in order of job, user, attempt and time. It returns false when out of
+ * memory, and so does this. The members are reordered.
+ */
+bool runs_each(struct run_member *members, size_t count,
+               bool (*on_run)(void *context, const struct run *run), void *context);

@@ -1,0 +1,276 @@
+"""Steps that are overdue: one rank's save, evaluation or data preparation, and ranks that spin."""
+
+import contextlib
+import signal
+
+import pytest
+from analysis.jobs import MS, Job
+from analysis.traces import why
+
+from support.metrics import ANY_PORT, fetch, port_of
+from support.needs import ROOT, need_torch
+from support.rig import until
+
+OPEN = {"unfinished": True}
+
+
+def spins(rank, ms):
+    rank.work(ms)
+
+
+def naps(rank, ms):
+    for _ in range(ms // 100):
+        rank.work(0.1)
+        rank.off(99.9)
+
+
+def saves(rank, ms):
+    with rank.range("save", "checkpoint"):
+        rank.work(ms)
+
+
+def spins_in_a_range(rank, ms):
+    with rank.range("retry", **OPEN):
+        rank.work(ms)
+
+
+def evaluates(rank, ms):
+    for _ in range(ms // 200):
+        with rank.range("next", "dataloader"):
+            rank.off(120)
+        with rank.range("evaluate"):
+            rank.work(80)
+
+
+def writes_files(rank, ms):
+    for _ in range(ms // 200):
+        rank.work(150)
+        rank.off(50, "IO")
+
+
+def fills_memory(rank, ms):
+    for _ in range(ms // 1000):
+        rank.spend("sum", 1000, of="KIND_PAGE_FAULT", count=900, total_ns=2 * MS, own_ns=2 * MS)
+
+
+def waits_for_workers(rank, ms):
+    worker = {"pid": rank.pid + 1, "tid": rank.pid + 1}
+    for at in range(rank.now, rank.now + ms * MS, 200 * MS):
+        rank.add("off_cpu", at + 150 * MS, at + 200 * MS, state="IO", **worker)
+    rank.off(ms, on_lock=True, **OPEN)
+
+
+PAUSES = [
+    (saves, "saving a checkpoint"),
+    (evaluates, "going through a loader's batches"),
+    (writes_files, "working"),
+    (fills_memory, "working"),
+    (waits_for_workers, "working"),
+]
+
+
+def others_wait(traces, act, steps=20, **collective):
+    """Rank 0 acts, and the trace ends while the others wait for it."""
+    job = Job(traces).run(steps)
+    act(job.ranks[0])
+    for rank in job.ranks:
+        if rank.number:
+            began, end = rank.now, job.ranks[0].now
+            rank.all_reduce(end, job.seq, spins=True, **collective, **OPEN)
+            rank.add("off_cpu", began, end, state="SLEEPING", **OPEN)
+        rank.end_step(steps, **OPEN)
+    return job
+
+
+def all_do(traces, act, ms, world=4):
+    job = Job(traces, world).run(20)
+    for rank in job.ranks:
+        act(rank, ms)
+        rank.end_step(20, **OPEN)
+    return job
+
+
+def unsure_note(rig, path):
+    verdict = why(rig, path)
+    assert (verdict["verdict"], verdict["findings"]) == ("insufficient-data", [])
+    return verdict["jobs"][0]["notes"][0]
+
+
+@pytest.mark.parametrize("world", [1, 4])
+@pytest.mark.parametrize(
+    ("act", "hung_ms"), [(spins, 31_000), (naps, 2100), (spins_in_a_range, 601_000)]
+)
+def test_an_overdue_step_is_not_healthy_and_later_hung(rig, traces, world, act, hung_ms):
+    assert why(rig, all_do(traces, act, 800, world).write())["verdict"] == "healthy"
+    for ms in (1200, hung_ms * 9 // 10):
+        assert "overdue" in unsure_note(rig, all_do(traces, act, ms, world).write())
+    assert why(rig, all_do(traces, act, hung_ms, world).write())["verdict"] == "hung"
+
+
+def test_an_overdue_step_with_ranges_that_keep_ending_or_a_counter_at_0(rig, traces):
+    assert "overdue" in unsure_note(rig, all_do(traces, evaluates, 20_000).write())
+    job = Job(traces).run(20)
+    for rank in job.ranks:
+        rank.work(31_000)
+        rank.end_step(0, **OPEN)
+    assert why(rig, job.write())["verdict"] == "hung"
+
+
+def test_a_job_that_works_on_after_its_loop_and_exits_well_is_healthy(rig, traces):
+    job = all_do(traces, spins, 20_000)
+    for rank in job.ranks:
+        rank.exit()
+    assert why(rig, job.write())["verdict"] == "healthy"
+
+
+@pytest.mark.parametrize(("act", "doing"), PAUSES)
+def test_one_ranks_pause_is_no_hang_until_ten_minutes_and_no_finding_after(rig, traces, act, doing):
+    for wait in ({"name": "barrier"}, {"asynchronous": True}):
+        job = others_wait(traces, lambda rank: act(rank, 60_000), **wait)
+        assert f"overdue, at 60.0 s: rank 0 is {doing}" in unsure_note(rig, job.write())
+    verdict = why(rig, others_wait(traces, lambda rank: act(rank, 601_000)).write())
+    assert (verdict["verdict"], verdict["findings"][0]["rank"]) == ("hung", 0)
+
+    job = Job(traces).run(20).run(1, {0: lambda rank: act(rank, 5000)}).run(20)
+    # This one comes after the step's collective, so the others wait in their next step.
+    job.meet(100)
+    act(job.ranks[0], 5000)
+    job.end_step()
+    assert why(rig, job.run(20).write())["verdict"] == "healthy"
+
+
+@pytest.mark.parametrize("act", [saves, evaluates, writes_files])
+@pytest.mark.parametrize("from_ms", [30_000, 55_000, 62_050])
+def test_a_window_that_begins_inside_a_pause(rig, traces, act, from_ms):
+    job = Job(traces).run(20).run(1, {0: lambda rank: (act(rank, 59_800), rank.work(200))}).run(30)
+    assert why(rig, job.window(from_ms, 70_000))["verdict"] == "healthy"
+
+
+def test_data_preparation_before_the_first_step(rig, traces):
+    job = others_wait(traces, lambda rank: writes_files(rank, 60_000), steps=0)
+    assert "rank 0 is working" in unsure_note(rig, job.write())
+
+
+@pytest.mark.parametrize("in_save", [False, True])
+@pytest.mark.parametrize(
+    ("state", "cause"), [({"state": "STOPPED"}, "stopped"), ({"on_lock": True}, "blocked")]
+)
+def test_a_pause_that_turns_into_a_hang_is_called_at_once(rig, traces, in_save, state, cause):
+    def act(rank):
+        with rank.range("save", "checkpoint", **OPEN) if in_save else contextlib.nullcontext():
+            writes_files(rank, 60_000)
+            rank.off(1300, **state, **OPEN)
+
+    verdict = why(rig, others_wait(traces, act).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, cause)])
+
+
+def test_a_spin_or_naps_after_some_work_are_a_hang(rig, traces):
+    for act in (
+        lambda rank: (fills_memory(rank, 60_000), spins(rank, 4100)),
+        lambda rank: naps(rank, 1100),
+    ):
+        verdict = why(rig, others_wait(traces, act).write())
+        assert (verdict["verdict"], verdict["findings"][0]["rank"]) == ("hung", 0)
+
+
+def test_a_save_does_not_excuse_another_rank_that_is_stuck(rig, traces):
+    job = Job(traces, 3).run(20)
+    saves(job.ranks[0], 5000)
+    job.ranks[1].off(5000, on_lock=True, **OPEN)
+    job.ranks[2].all_reduce(job.ranks[0].now, job.seq, **OPEN)
+    for rank in job.ranks:
+        rank.end_step(20, **OPEN)
+    [finding] = why(rig, job.write())["findings"]
+    assert (finding["verdict"], finding["ranks"], finding["cause"]) == ("hung", [1], "blocked")
+
+
+def test_a_time_out_that_is_shorter_than_an_evaluation(rig, traces):
+    job = Job(traces, 2).run(20)
+    evaluates(job.ranks[0], 6400)
+    job.ranks[0].exit(signal=signal.SIGTERM)
+    job.ranks[1].all_reduce(job.ranks[1].now + 6000 * MS, job.seq, name="barrier")
+    job.ranks[1].exit(status=1)
+    [finding] = why(rig, job.write())["findings"]
+    assert (finding["verdict"], finding["rank"]) == ("failed", 0)
+    assert "rank 1 failed after waiting 6.00 s" in finding["evidence"]
+    assert "time-out" in finding["advice"]
+
+
+# In step 20, rank 0 saves until there is a file `go`, and then deadlocks inside its save.
+LIVE = """
+    import multiprocessing, socket
+    def work():
+        while not os.path.exists("go"): pass
+    def save_and_deadlock():
+        with rankscope.range("save", domain="checkpoint"):
+            work()
+            threading.Event().wait()
+    def train(rank, link):
+        if str(rank) in os.environ.get("RANKS_HERE", "01"):
+            rankscope.register(rank=rank, world_size=2, job="j", timeout=30)
+        for step in range(10**6):
+            time.sleep(0.02)
+            if step == 20 and rank == 0:
+                save_and_deadlock()
+            with rankscope.collective("barrier", comm_name="dp"):
+                link.send(b"x"), link.recv(1)
+            rankscope.step()
+    for arguments in enumerate(socket.socketpair()):
+        multiprocessing.Process(target=train, args=arguments).start()
+"""
+
+
+def waiting_ns(rig):
+    return max((trainer["waitingNs"] for trainer in rig.ps()), default=0)
+
+
+def test_the_triggers_log_a_save_only_once_it_has_become_a_hang(rig):
+    monitor = rig.serve("--triggers", "hangs", *ANY_PORT, bpf=True)
+    rig.trainer(LIVE)
+    until(lambda: waiting_ns(rig) > 1.2e9, 30)
+    while waiting_ns(rig) < 2.5e9:
+        [job] = why(rig)["jobs"]
+        assert job["verdict"] != "hung"
+        assert 'verdict="hung"' not in fetch(port_of(monitor)).text
+    assert "rank 0 is saving a checkpoint" in rig.cli("why", status=None).stdout
+    assert "is hung" not in monitor.log()
+    (rig.folder / "go").touch()
+    until(lambda: "WHO   rank 0 on" in monitor.log(), 30)
+    assert "job j is hung" in monitor.log()
+
+
+@pytest.mark.unsanitized
+def test_a_node_that_waits_for_another_does_not_log_a_hang(rig):
+    monitor = rig.serve("--triggers", "hangs")
+    rig.trainer(LIVE, env={"RANKS_HERE": "1"})
+    until(lambda: "warning: job j " in monitor.log(), 30)
+    assert "for ranks on other nodes" in monitor.log()
+    assert "is hung" not in monitor.log()
+
+
+@pytest.mark.unsanitized
+def test_top_and_why_doubt_a_live_job_that_spins(rig):
+    rig.serve(bpf=True)
+    rig.trainer("""
+        rankscope.register(timeout=30)
+        for _ in range(8): time.sleep(0.02), rankscope.step()
+        spin(1.1), say(), spin(60)
+    """).hear()
+    [job] = why(rig)["jobs"]
+    assert job["verdict"] != "healthy"
+    assert "overdue" in job["notes"][0]
+    assert "healthy" not in rig.cli("top", "--once").stdout
+
+
+@pytest.mark.unsanitized
+def test_pytorch_saves_evaluates_and_prepares_data_on_rank_0(rig, bpf):
+    rig.env.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torchrun = need_torch().with_name("torchrun")
+    script = ROOT / "tests/torch/lone_pauses.py"
+    result = rig.run([torchrun, "--nproc-per-node", "2", "--master-addr", "127.0.0.1", script])
+    assert "hung" not in result.stderr.lower()
+    # A busy machine may slow the other steps, but by far less than a pause.
+    findings = why(rig, result.path)["findings"]
+    own = [f for f in findings if f["cause"] != "cpu-contention"]
+    assert [f for f in own if f["verdict"] != "slow" or f["costNs"] > 1e9] == []
