@@ -15,6 +15,15 @@ from .stage import FORK, rounds_a_second
 WIDTH = 96
 
 
+class ActsWhenPickled:
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return dict, ()
+
+
 class Batches(Dataset):
     def __init__(self, rank, count):
         self.rank = rank
@@ -83,6 +92,8 @@ class Job:
         net = Net()
         model = nn.parallel.DistributedDataParallel(net)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        path = rank.stage.folder / f"lone{rank.number}"
+        rank.stage.in_checkpoint = lambda action: torch.save(ActsWhenPickled(action), path)
         rank.start()
 
         for first, end in itertools.pairwise([0, *scenario.epochs, scenario.steps]):

@@ -360,14 +360,16 @@ class Fsync(Chore, name="fsync"):
 
 
 class LongSave(Fsync, name="long-save"):
+    """One rank saves while the others wait, which is a pause and no fault."""
+
+    cause = None
     course = "once"
-    needs_peers = True  # a lone rank's checkpoint is one that all ranks take
+    needs_peers = True
     block = b"\1" * MIB
 
     def each_step(self, age):
         if age == 0:
-            with self.stage.marked("save", "checkpoint"):
-                self.repeat_for(self.stall_s)
+            self.stage.in_checkpoint(lambda: self.repeat_for(self.stall_s))
 
 
 class LargeHeap(Chore, name="large-heap"):

@@ -23,7 +23,7 @@ FAULTY = {
     "cold-mapping-in-worker": 2,
     "small-memory": 2,
     "fsync": 2,
-    "long-save": 1,
+    "long-save": 1,  # harmless; moving it would give each seed another scenario
     "large-heap": 3,
     "busy-thread": 3,
     "slow-worker": 2,

@@ -1,6 +1,5 @@
 """What the processes of one run share: the scenario, the CPUs, and the job's own clock."""
 
-import contextlib
 import ctypes
 import mmap
 import multiprocessing
@@ -51,8 +50,8 @@ class Stage:
         self.start_line = FORK.Barrier(scenario.world)
         self.injectors = []
         self.neighbours = []
-        # A job that marks its phases puts its own context manager here.
-        self.marked = lambda name, domain: contextlib.nullcontext()
+        # Each job puts here its way to call a function from inside a save.
+        self.in_checkpoint = None
 
     def cpu_of(self, rank):
         scenario = self.scenario

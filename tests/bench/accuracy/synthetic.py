@@ -12,6 +12,11 @@ from .stage import FORK, compute, rounds_a_second
 GRADIENT_BYTES = 32 << 10
 
 
+def in_checkpoint(action):
+    with rankscope.range("save", domain="checkpoint"):
+        action()
+
+
 class Job:
     def __init__(self):
         self.speed = rounds_a_second(compute, 50_000)
@@ -76,7 +81,7 @@ class Job:
         self.close_links(keep=self.peers)
         for link in self.peers:
             link.settimeout(rank.timeout_s)
-        rank.stage.marked = lambda name, domain: rankscope.range(name, domain=domain)
+        rank.stage.in_checkpoint = in_checkpoint
         lead_s = 0.3 * scenario.step_s * rank.stage.turn_of(rank.number)
 
         rankscope.register(rank=rank.number, world_size=scenario.world)

@@ -49,6 +49,8 @@ def truth(scenario, report, calibrated_s=None):
 
     if faults:
         standing = "faulty" if stopped or (cost or 0) >= QUALIFYING else "weak"
+    elif scenario.name == "long-save":  # its cost is that of a pause
+        standing = "healthy"
     else:
         standing = "healthy" if (cost or 0) < HARMLESS else "disturbed"
     return {
