@@ -159,6 +159,28 @@ static void add_findings(struct listing *listing, const struct book *book)
     }
 }
 
+/* Two runs of one user may be paused at once, and must give one series. */
+static bool is_first_pause_of_user(const struct verdict *verdict, const struct judged_job *job)
+{
+    BUFFER_EACH(struct judged_job *const, other, &verdict->jobs)
+        if ((*other)->is_paused && (*other)->ranks[0]->trainer.uid == job->ranks[0]->trainer.uid)
+            return *other == job;
+    return false;
+}
+
+static void add_pauses(struct listing *listing, const struct book *book)
+{
+    BUFFER_EACH(struct judged_job *const, job, &book->verdict.jobs) {
+        const struct rankscope_label labels[] = {
+            {"training_job", table_key(book)},
+            {"uid", number_text(listing, (*job)->ranks[0]->trainer.uid)},
+        };
+
+        if (is_first_pause_of_user(&book->verdict, *job))
+            add(listing, labels, COUNT_OF(labels), 1);
+    }
+}
+
 static void add_one(struct listing *listing, const char *name, const char *help, double value)
 {
     declare(listing, name, help);
@@ -229,6 +251,10 @@ bool metrics_report(const struct books *books, rankscope_metrics_fn report, void
             "What the job has lost to an active finding.");
     TABLE_EACH(book, book, books_by_job(books))
         add_findings(&listing, book);
+    declare(&listing, "rankscope_job_paused",
+            "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
+    TABLE_EACH(book, book, books_by_job(books))
+        add_pauses(&listing, book);
     add_monitor(&listing);
     add_feed(&listing, &books_service(books)->feed);
     if (!listing.is_out_of_memory)

@@ -234,6 +234,7 @@ def test_the_triggers_log_a_save_only_once_it_has_become_a_hang(rig):
         assert job["verdict"] != "hung"
         assert 'verdict="hung"' not in fetch(port_of(monitor)).text
     assert "rank 0 is saving a checkpoint" in rig.cli("why", status=None).stdout
+    until(lambda: 'rankscope_job_paused{training_job="j"' in fetch(port_of(monitor)).text, 30)
     assert "is hung" not in monitor.log()
     (rig.folder / "go").touch()
     until(lambda: "WHO   rank 0 on" in monitor.log(), 30)

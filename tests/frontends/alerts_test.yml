@@ -79,6 +79,16 @@ tests:
           - {labels: '{alertname="RankscopeJobNameShared", training_job="apart"}', value: 1}
           - {labels: '{alertname="RankscopeJobNameShared", training_job="beside"}', value: 1}
 
+  - name: a node that waits for a save on another raises no alert
+    interval: 1m
+    input_series:
+      - {series: 'rankscope_job_paused{instance="a", training_job="j", uid="1"}', values: 1x9}
+      - {series: 'rankscope_finding_cost_seconds{instance="b", training_job="j", uid="1", rank="none", cause="unknown", verdict="hung"}', values: 0+60x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: []
+
   - name: deaths on two nodes, and a third node that waits, are one alert
     interval: 1m
     input_series:

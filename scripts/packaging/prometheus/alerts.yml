@@ -58,6 +58,7 @@ groups:
               rankscope_finding_cost_seconds{verdict!="slow", rank!="none"}
                 unless on (training_job, uid) rankscope:running_per_rank:max > 1
             )
+            unless on (training_job, uid) rankscope_job_paused
         for: 3m
         labels:
           severity: critical
