@@ -21,7 +21,7 @@ static struct job_start *start_of(struct table *jobs, const Rankscope__V1__First
 {
     error_text key;
 
-    error_format(&key, "%u %u %s", first->uid, first->attempt, first->job);
+    error_format(&key, "%u %s", first->uid, first->job);
     return table_get(jobs, key.text, strlen(key.text), sizeof(struct job_start), SIZE_MAX);
 }
 

@@ -16,16 +16,17 @@
 #include <unistd.h>
 
 #define NAMES "incident-*.pb"
-#define UID_MARK ".uid" /* absent for root */
+#define CONTAINER_MARK ".container" /* only for one that is a tenant of its own */
+#define UID_MARK ".uid"             /* absent for root */
 
 static int is_incident(const struct dirent *entry)
 {
     return !fnmatch(NAMES, entry->d_name, 0);
 }
 
-/* The saved traces of one user's jobs. */
+/* The saved traces of one tenant's jobs. */
 struct hoard {
-    struct entry entry; /* by uid */
+    struct entry entry; /* by the container's number, else the uid */
     uint64_t bytes;
     struct buffer files; /* of struct saved, the oldest last */
 };
@@ -37,10 +38,14 @@ struct saved {
 
 static struct hoard *hoard_of(struct table *hoards, const char *name)
 {
-    const char *mark = strstr(name, UID_MARK);
-    unsigned long uid = mark ? strtoul(mark + strlen(UID_MARK), NULL, 10) : 0;
+    const char *container = strstr(name, CONTAINER_MARK), *uid = strstr(name, UID_MARK);
+    uint64_t key = 0;
 
-    return table_get(hoards, &uid, sizeof(uid), sizeof(struct hoard), SIZE_MAX);
+    if (container)
+        key = strtoull(container + strlen(CONTAINER_MARK), NULL, 10) << 32;
+    else if (uid)
+        key = strtoull(uid + strlen(UID_MARK), NULL, 10);
+    return table_get(hoards, &key, sizeof(key), sizeof(struct hoard), SIZE_MAX);
 }
 
 /* Returns what has gone: the oldest file of the user who has most, or NULL. */
@@ -94,10 +99,11 @@ static void make_room(int folder, const struct saved *coming, uint64_t quota)
     free(entries);
 }
 
-static void make_name(char name[NAME_MAX], const char *outcome, uid_t uid, const char *job)
+static void make_name(char name[NAME_MAX], const char *outcome, uid_t uid,
+                      const struct container *container, const char *job)
 {
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
-    char stamp[32], word[48], whose[24] = "";
+    char stamp[32], word[48], where[24] = "", whose[24] = "";
     struct tm time;
 
     strftime(stamp, sizeof(stamp), "%Y%m%dT%H%M%S", gmtime_r(&(time_t){now_ns / SECOND_NS}, &time));
@@ -105,10 +111,12 @@ static void make_name(char name[NAME_MAX], const char *outcome, uid_t uid, const
     for (char *at = word; *at; at++)
         if (!isascii(*at) || !isalnum((unsigned char)*at))
             *at = '_';
+    if (!container_is_host(container) && !container->maker)
+        snprintf(where, sizeof(where), CONTAINER_MARK "%u", container->inode);
     if (uid)
         snprintf(whose, sizeof(whose), UID_MARK "%u", uid);
-    snprintf(name, NAME_MAX, "incident-%s.%03dZ-%s-%s%s.pb", stamp,
-             (int)(now_ns % SECOND_NS / MS_NS), outcome, word, whose);
+    snprintf(name, NAME_MAX, "incident-%s.%03dZ-%s-%s%s%s.pb", stamp,
+             (int)(now_ns % SECOND_NS / MS_NS), outcome, word, where, whose);
 }
 
 static bool copy(int from, int to, off_t size, gid_t group)
@@ -240,7 +248,8 @@ void incidents_prepare(struct config *config, struct log *log)
 }
 
 int incident_save(const struct config *config, int fd, const char *outcome, uid_t uid,
-                  const char *job, char path[PATH_MAX], error_text *error)
+                  const struct container *container, const char *job, char path[PATH_MAX],
+                  error_text *error)
 {
     off_t size = lseek(fd, 0, SEEK_END);
     int folder, file, result = 0;
@@ -251,7 +260,7 @@ int incident_save(const struct config *config, int fd, const char *outcome, uid_
     folder = open_folder(config, error);
     if (folder < 0)
         return folder;
-    make_name(name, outcome, uid, job);
+    make_name(name, outcome, uid, container, job);
     make_room(folder, &(struct saved){name, (uint64_t)size}, config->incident_bytes);
     snprintf(path, PATH_MAX, "%s/%s", config->incident_dir, name);
     file = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);

@@ -16,4 +16,5 @@ void incidents_prepare(struct config *config, struct log *log);
 
 /* Copies the trace that `fd` holds to a new file, whose path it gives. It blocks on the disk. */
 int incident_save(const struct config *config, int fd, const char *outcome, uid_t uid,
-                  const char *job, char path[PATH_MAX], error_text *error);
+                  const struct container *container, const char *job, char path[PATH_MAX],
+                  error_text *error);

@@ -32,7 +32,7 @@ static void *work(void *context)
         inquest->is_saving
             ? incident_save(inquest->service->registry->config, inquest->copy_fd,
                             outcome_names[inquest->verdict.outcome], inquest->viewer.uid,
-                            inquest->job, inquest->path, &inquest->error)
+                            &inquest->container, inquest->job, inquest->path, &inquest->error)
             : verdict_read(&inquest->verdict, (const char *const[]){path}, 1, 1, NULL,
                            &inquest->error);
     if (!inquest->result && inquest->amend)

@@ -19,6 +19,7 @@ struct inquest {
     struct viewer viewer; /* whose jobs of that name are judged */
     uint64_t most_bytes;  /* of the copy, which leaves the oldest records out; 0 for no limit */
 
+    struct container container; /* against which a saved trace counts */
     char job[MAX_JOB_BYTES + 1];
     struct verdict verdict;
     char path[PATH_MAX]; /* where it was saved */

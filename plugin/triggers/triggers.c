@@ -36,7 +36,7 @@ struct job_case {
 
 /* Users take turns, however many jobs each has. */
 struct turn {
-    struct entry entry; /* by uid */
+    struct entry entry; /* by tenant_id */
     int64_t looked_ns;
     int64_t repaid_ns; /* when the time that its looks have taken will have been earned */
 };
@@ -59,9 +59,14 @@ static struct job_case *case_of(struct triggers *triggers, uid_t uid, const char
     return found ? found : table_add(&triggers->cases, key, size, sizeof(*found));
 }
 
-static struct turn *turn_of(struct triggers *triggers, uid_t uid)
+static struct turn *turn_of(struct triggers *triggers, tenant_id tenant)
 {
-    return table_get(&triggers->turns, &uid, sizeof(uid), sizeof(struct turn), SIZE_MAX);
+    return table_get(&triggers->turns, &tenant, sizeof(tenant), sizeof(struct turn), SIZE_MAX);
+}
+
+static tenant_id tenant_in_hand(const struct triggers *triggers)
+{
+    return tenant_of(triggers->inquest.viewer.uid, &triggers->inquest.container);
 }
 
 static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
@@ -121,8 +126,11 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
     int64_t oldest_ns = 0;
     int most = 0;
 
+    /* Containers come and go without end. */
+    while (table_count(&triggers->turns) > MAX_CASES)
+        table_remove(&triggers->turns, table_oldest(&triggers->turns));
     DL_FOREACH(triggers->registry->trainers, trainer) {
-        struct turn *turn = turn_of(triggers, trainer->uid);
+        struct turn *turn = turn_of(triggers, trainer->tenant->id);
         int urgency = turn ? urgency_of(triggers, trainer, turn, now_ns) : 0;
         const struct job_case *known =
             urgency ? case_of(triggers, trainer->uid, trainer->identity.job) : NULL;
@@ -141,6 +149,7 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
     if (!chosen)
         return;
     chosen_turn->looked_ns = now_ns;
+    triggers->inquest.container = chosen->container;
     look_at(triggers, chosen->uid, chosen->identity.job, now_ns);
 }
 
@@ -209,7 +218,7 @@ static bool is_news(const struct config *config, struct job_case *known,
 }
 
 #define log_of_job(triggers, ...)                                                                  \
-    log_warning_for((triggers)->registry->log, (triggers)->inquest.viewer.uid, __VA_ARGS__)
+    log_warning_for((triggers)->registry->log, tenant_in_hand(triggers), __VA_ARGS__)
 
 static void log_verdict_line(void *context, const char *line)
 {
@@ -320,7 +329,7 @@ static void on_done(void *context)
     struct triggers *triggers = context;
     struct inquest *inquest = &triggers->inquest;
     struct job_case *known = case_of(triggers, inquest->viewer.uid, inquest->job);
-    struct turn *turn = turn_of(triggers, inquest->viewer.uid);
+    struct turn *turn = turn_of(triggers, tenant_in_hand(triggers));
     const struct finding *news = inquest->result || !known ? NULL : find_news(triggers, known);
     bool has_failed_to_save = inquest->result && inquest->is_saving;
     int64_t now_ns = monotonic_ns();

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from analysis.traces import why
 
+from support.needs import need_root
 from support.rig import script, select_records, until
 
 ON = ("--triggers", "all")
@@ -115,6 +116,21 @@ def test_a_death_is_logged_and_the_oldest_incident_makes_room(rig):
     assert "was killed by signal 9" in monitor.log()
     assert {"incident-2.pb", "notes.pb"} <= {p.name for p in folder.iterdir()}
     assert not (folder / "incident-1.pb").exists()
+
+
+def test_a_containers_traces_make_room_before_those_of_another_with_the_same_uid(rig):
+    need_root()
+    folder = rig.folder / "kept"
+    folder.mkdir()
+    sizes = {"incident-1.container7.pb": 300_000, "incident-2.container8.pb": 748_000}
+    for name, size in sizes.items():
+        (folder / name).write_bytes(bytes(size))
+    monitor = rig.serve(*ON, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True)
+    container = ["unshare", "--pid", "--fork", "--mount-proc"]
+    rig.trainer(JOB, wrapper=container, env={"FAULT": "os.kill(os.getpid(), 9)"})
+    path = Path(saved(monitor, "failed"))
+    assert re.search(r"-j\.container\d+\.pb$", path.name)
+    assert {p.name for p in folder.iterdir()} == {"incident-1.container7.pb", path.name}
 
 
 def test_a_folder_that_others_could_have_planted_is_refused_and_the_verdict_still_comes(rig):

@@ -23,7 +23,8 @@ struct rankscope_analysis {
     bool json;                    /* print one JSON object a line, and nothing else */
     int64_t interval_ns;          /* 0 without intervals */
     size_t shard_count;
-    size_t job_count; /* each attempt of a job counts as one */
+    size_t
+        job_count; /* each attempt is one, unless they have one world size and no rank in common */
     /* Tells the user one line, apart from the results. For hooks on the main thread only. */
     void (*note)(const struct rankscope_analysis *analysis, const char *text);
     bool input_is_cut; /* a file ends early, or has damaged chunks */
