@@ -27,6 +27,7 @@ struct peer {
     uid_t uid;
     gid_t gid;
     struct container container;
+    uint64_t start_ticks; /* of the process that had the pid then; 0 if that was not noted */
 };
 
 /* Whoever has shown a certificate: no process and no user of this host. */

@@ -32,7 +32,8 @@ static inline tenant_id tenant_of(uid_t uid, const struct container *container)
         return uid;
     if (container->maker)
         return container->maker;
-    return (tenant_id)container->serial << 32;
+    /* Not the serial, which a container with no trainer could renew by connecting again. */
+    return (tenant_id)(container->inode ? container->inode : UNKNOWN_CONTAINER) << 32;
 }
 
 /* Root on the host. */

@@ -274,11 +274,14 @@ void link_report_failure(void)
     register_without_thread();
 }
 
-static bool is_connected(void)
+/* A late answer may have been a request to try again, or to hand the ring over. */
+static bool needs_new_session(void)
 {
     struct pollfd socket = {.fd = agent->socket.number, .events = POLLRDHUP};
 
-    return owned_fd_is_ours(&agent->socket) && !poll(&socket, 1, 0);
+    if (agent->result == -ETIMEDOUT)
+        socket.events |= POLLIN;
+    return !owned_fd_is_ours(&agent->socket) || poll(&socket, 1, 0);
 }
 
 static void tend(bool must_register)
@@ -289,7 +292,7 @@ static void tend(bool must_register)
         return;
     ring_share();
     must_register |= lacked_ring && !agent->share_result;
-    if (!start_thread() && !must_register && is_connected())
+    if (!start_thread() && !must_register && !needs_new_session())
         return;
     /* A thread that has just started waits for the lock, and then connects for itself. */
     owned_fd_close(&agent->socket);

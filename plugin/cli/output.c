@@ -28,8 +28,10 @@ void output_open(struct output *output, const char *path)
     if (output->is_stdout) {
         output->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
     } else {
-        output->is_new = lstat(path, &status) != 0;
-        output->fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, PRIVATE_MODE);
+        output->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
+        output->is_new = output->fd >= 0;
+        if (!output->is_new && errno == EEXIST)
+            output->fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, PRIVATE_MODE);
     }
     if (output->fd < 0 && is_out_of_room(errno)) {
         output->open_errno = errno;
@@ -43,7 +45,7 @@ void output_open(struct output *output, const char *path)
     if (output->is_stdout)
         output->start = (uint64_t)status.st_size;
     else
-        output->has_old = output->is_regular && exists;
+        output->has_old = output->is_regular && !output->is_new;
 }
 
 void output_abandon(struct output *output)
@@ -52,17 +54,36 @@ void output_abandon(struct output *output)
         unlink(output->path);
 }
 
-/* A link stays a link. False, with the old file still open, if its folder does not allow it. */
-static bool recreate(struct output *output)
+/* Through the folder's descriptor, since whoever may write above it could swap a link in. */
+static bool recreate_in(struct output *output, int folder, const char *name, const struct stat *old)
 {
-    char *target = realpath(output->path, NULL);
-    bool is_removed = target && !unlink(target);
+    struct stat named;
 
-    if (is_removed) {
-        close(output->fd);
-        output->fd = open(target, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
-        output->open_errno = output->fd < 0 ? errno : 0;
-    }
+    if (fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW))
+        return false;
+    if (named.st_dev != old->st_dev || named.st_ino != old->st_ino || unlinkat(folder, name, 0))
+        return false;
+    close(output->fd);
+    output->fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
+    output->open_errno = output->fd < 0 ? errno : 0;
+    return true;
+}
+
+/* A link stays a link. False, with the old file still open, if its folder does not allow it. */
+static bool recreate(struct output *output, const struct stat *old)
+{
+    char *target = realpath(output->path, NULL), *slash;
+    bool is_removed;
+    int folder;
+
+    if (!target)
+        return false;
+    slash = strrchr(target, '/');
+    *slash = '\0';
+    folder = open(*target ? target : "/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    is_removed = folder >= 0 && recreate_in(output, folder, slash + 1, old);
+    if (folder >= 0)
+        close(folder);
     free(target);
     return is_removed;
 }
@@ -77,7 +98,7 @@ static int replace_old(struct output *output, error_text *error)
         return fail_errno(error, "cannot write %s", output->path);
     is_own = old.st_uid == geteuid();
     is_private = is_own && !(old.st_mode & (S_IRWXG | S_IRWXO));
-    if (!is_private && recreate(output))
+    if (!is_private && recreate(output, &old))
         return 0;
     if (!is_own)
         return fail(error, -EPERM, "cannot replace %s, which another user owns and could read",

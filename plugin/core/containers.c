@@ -157,16 +157,19 @@ void containers_release(struct containers *containers, const struct container *c
 }
 
 /* Each network namespace has entries of its own in /proc, which anyone may look at. */
-static bool shares_our_network(pid_t pid)
+static bool may_share_our_network(pid_t pid)
 {
-    struct stat ours, theirs;
     int fd = proc_open(pid, "net/unix", O_PATH);
-    bool shares = fd >= 0 && !fstat(fd, &theirs) && !stat("/proc/self/net/unix", &ours) &&
-                  theirs.st_ino == ours.st_ino;
+    struct proc_stat process;
+    struct stat ours, theirs;
+    bool is_known = fd >= 0 && !fstat(fd, &theirs) && !stat("/proc/self/net/unix", &ours);
 
     if (fd >= 0)
         close(fd);
-    return shares;
+    if (is_known)
+        return theirs.st_ino == ours.st_ino;
+    /* It shows none once its main thread has ended, although other threads go on. */
+    return proc_stat(pid, pid, &process) && !process.has_ended;
 }
 
 bool containers_may_share_our_network(void)
@@ -176,7 +179,7 @@ bool containers_may_share_our_network(void)
 
     proc_list(0, &pids);
     BUFFER_EACH(const pid_t, pid, &pids)
-        may_share = may_share || (!looks_like_host(*pid) && shares_our_network(*pid));
+        may_share = may_share || (!looks_like_host(*pid) && may_share_our_network(*pid));
     buffer_free(&pids);
     return may_share;
 }

@@ -86,8 +86,11 @@ int folder_make_state(const struct config *config, error_text *error)
 
 void folder_remove_state(const struct config *config)
 {
-    rmdir(config->state_dir);
-    rmdir(config->state_root);
+    /* The service and the DaemonSet have that one mounted. */
+    if (strcmp(config->state_dir, STATE_FOLDER) != 0)
+        rmdir(config->state_dir);
+    if (strcmp(config->state_root, STATE_FOLDER) != 0)
+        rmdir(config->state_root);
 }
 
 static int open_to_read(int folder, const char *name)

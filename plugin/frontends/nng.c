@@ -3,6 +3,7 @@
 
 #include "ipc/handover.h"
 #include "ipc/tls.h"
+#include "plugin/core/proc.h"
 #include "plugin/service/trace.h"
 
 #include <sys/random.h>
@@ -350,7 +351,9 @@ static void on_close(void *context, struct connection *connection)
 static void hold_container(void *context, struct peer *peer)
 {
     const struct nng_frontend *frontend = context;
+    struct proc_stat stat;
 
+    peer->start_ticks = proc_stat(peer->pid, peer->pid, &stat) ? stat.start_ticks : UINT64_MAX;
     peer->container =
         containers_hold(&frontend->service->registry->containers, peer->pid, peer->uid);
 }

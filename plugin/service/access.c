@@ -2,6 +2,17 @@
 #include "plugin/core/proc.h"
 #include "plugin/service/service.h"
 
+#include <signal.h>
+
+bool peer_has_ended(const struct peer *peer)
+{
+    struct proc_stat stat;
+
+    if (!proc_stat(peer->pid, peer->pid, &stat))
+        return kill(peer->pid, 0) && errno == ESRCH;
+    return stat.has_ended || (peer->start_ticks && stat.start_ticks != peer->start_ticks);
+}
+
 static bool is_in_group(const struct peer *peer, gid_t group, bool is_there)
 {
     /* Whoever starts a container chooses its groups. */
@@ -20,7 +31,7 @@ struct viewer viewer_of(const struct service *service, const struct peer *peer)
         return viewer;
     }
     /* The pid speaks for the peer only while it is still that user's. */
-    is_there = peer->pid > 0 && proc_belongs_to(peer->pid, peer->uid);
+    is_there = peer->pid > 0 && !peer_has_ended(peer) && proc_belongs_to(peer->pid, peer->uid);
     viewer.sees_all = is_in_group(peer, service->registry->config->group, is_there);
     viewer.sees_foreign_names = viewer.sees_all || (is_there && !proc_hides_others_from(peer->pid));
     return viewer;

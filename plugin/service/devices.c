@@ -127,7 +127,7 @@ int service_report_device(struct service *service, const struct peer *peer,
     struct trainer *trainer = process ? process->source.trainer : NULL;
     struct trainer_device *device;
 
-    if (!trainer || trainer->pid != peer->pid)
+    if (!trainer || trainer->pid != peer->pid || peer_has_ended(peer))
         return fail(error, -ENOENT, "only a registered trainer has a device source");
     if ((unsigned)report->source >= LIVE_SOURCE_COUNT ||
         (unsigned)report->state >= LIVE_STATE_COUNT)

@@ -19,7 +19,8 @@ uint64_t recording_first_step(const struct recording *recording)
         return recording->first_step;
     DL_FOREACH(request->trainer->registry->trainers, peer)
         if (peer == request->trainer ||
-            (!peer->exited_ns && trainer_is_same_job(peer, request->trainer)))
+            (!peer->exited_ns && peer->tenant == request->trainer->tenant &&
+             trainer_is_same_job(peer, request->trainer)))
             first = MAX(first, MIN(peer->step, NO_STEP) + 1);
     return roundup(first, multiple);
 }
@@ -100,8 +101,10 @@ static int begin(struct recording *recording, error_text *error)
 {
     const struct recording_request *request = &recording->request;
     /* The file is that user's, so it holds what that user may see. */
-    const struct peer peer = {request->trainer->pid, request->trainer->uid, NO_GROUP,
-                              request->trainer->container};
+    const struct peer peer = {.pid = request->trainer->pid,
+                              .uid = request->trainer->uid,
+                              .gid = NO_GROUP,
+                              .container = request->trainer->container};
     Rankscope__V1__StartTrace start = RANKSCOPE__V1__START_TRACE__INIT;
     struct service *service = recording->recorder->service;
     char *kinds[KIND_COUNT];

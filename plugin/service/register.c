@@ -4,7 +4,6 @@
 #include "plugin/service/trace.h"
 #include "proto/text.h"
 
-#include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -150,7 +149,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
         !descends_from_us(peer->pid))
         return fail(error, -EPERM, "this monitor is private to another user's job");
     /* The pid is from the time of the connection, and may since have run a setuid program. */
-    if (peer->uid && !proc_belongs_to(peer->pid, peer->uid))
+    if (peer_has_ended(peer) || (!peer_is_root(peer) && !proc_belongs_to(peer->pid, peer->uid)))
         return fail(error, -EPERM, "process %d is not, or no longer, a plain process of user %u",
                     peer->pid, peer->uid);
     TABLE_EACH(process, process, &service->collector->processes)
@@ -321,15 +320,6 @@ static int admit(struct service *service, const struct peer *peer,
     return result;
 }
 
-static bool has_ended(pid_t pid)
-{
-    struct proc_stat stat;
-
-    if (proc_stat(pid, pid, &stat))
-        return stat.has_ended;
-    return kill(pid, 0) && errno == ESRCH;
-}
-
 static bool has_just_ended(const struct trainer *trainer)
 {
     return !trainer->exited_ns || monotonic_ns() - trainer->exited_ns < ORPHAN_NS;
@@ -367,6 +357,11 @@ static int note_missed_process(struct service *service, const struct peer *peer,
         if (trainer->pid == peer->pid && has_just_ended(trainer))
             return 0;
     trainer = find_former_trainer(service, peer, &identity);
+    /* Anyone may claim to have worked for it. */
+    if (trainer && (trainer->container.serial != peer->container.serial ||
+                    peer->container.serial == UNKNOWN_CONTAINER))
+        return fail(error, -ENOENT, "it has ended, and its records as a worker of pid %d are lost",
+                    trainer->pid);
     if (!trainer) {
         result = registry_add(registry, &identity, peer->uid, &peer->container, peer->pid, &trainer,
                               error);
@@ -389,7 +384,7 @@ int service_register(struct service *service, const struct peer *peer,
 
     if (!peer->pid)
         result = check_peer(service, peer, error);
-    else if (has_ended(peer->pid))
+    else if (peer_has_ended(peer))
         result = note_missed_process(service, peer, request, error);
     else
         result = admit(service, peer, request, reply, error);

@@ -40,6 +40,8 @@ struct viewer viewer_of(const struct service *service, const struct peer *peer);
 bool viewer_sees_user(const struct viewer *viewer, uid_t uid, const struct container *container);
 /* Whether the process is the viewer's own, and in its container if it has one. */
 bool viewer_owns_process(const struct viewer *viewer, pid_t pid);
+/* A connection outlives its process if a child has it, and the pid may by now be another's. */
+bool peer_has_ended(const struct peer *peer);
 /* Whether the peer could trace the process with ptrace. */
 bool peer_may_watch(const struct peer *peer, pid_t pid);
 

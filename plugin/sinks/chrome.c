@@ -208,9 +208,10 @@ static void put_trainers(FILE *out, const struct sink_setup *setup)
         fprintf(
             out,
             ",\"attempt\":%u,\"rank\":%u,\"uid\":%u,\"pid\":%u,\"localRank\":%u,\"worldSize\":%u,"
-            "\"schedulerSinceNs\":\"%" PRId64 "\",\"memorySinceNs\":\"%" PRId64 "\"}",
+            "\"container\":%" PRIu64 ",\"schedulerSinceNs\":\"%" PRId64
+            "\",\"memorySinceNs\":\"%" PRId64 "\"}",
             who->attempt, who->rank, who->uid, who->pid, who->local_rank, who->world_size,
-            who->scheduler_since_ns, who->memory_since_ns);
+            who->container, who->scheduler_since_ns, who->memory_since_ns);
     }
     json_raw(out, "],");
 }

@@ -90,6 +90,22 @@ static bool shows_its_loss(const struct capture_stream *stream)
            ((log->counter_of(first) + count - 1) & 0xf) != log->counter_of(last);
 }
 
+/* Only its side file tells of a slice that was the last. */
+static void note_lost_last_slice(struct capture_stream *stream)
+{
+    const struct capture_file *file = current(stream);
+    char path[PATH_MAX + 32];
+    uint64_t written;
+
+    snprintf(path, sizeof(path), "%.*s.slice_%" PRIu64 ".done", (int)file->stem_length, file->path,
+             file->slice + 1);
+    if (!capture_log_number(path, "filesize", &written) || !written)
+        return;
+    capture_note(stream->capture, stream->sink, "the slice after %s is missing, with its records",
+                 capture_file_name(file));
+    stream->missing_records++;
+}
+
 /* The side file says how long the slice was. A part of a record is for the decoder to find. */
 static void end_file(struct capture_stream *stream)
 {
@@ -112,6 +128,8 @@ static void end_file(struct capture_stream *stream)
             stream->missing_records +=
                 file->record_bytes ? (written - stream->offset) / file->record_bytes : 1;
     }
+    if (is_last)
+        note_lost_last_slice(stream);
     capture_stream_close(stream);
 }
 

@@ -233,6 +233,7 @@ static bool add_exported(struct converter *converter, struct scan object)
     who->pid = (uint32_t)scan_unsigned(scan_member(object, "pid"), 0);
     who->local_rank = (uint32_t)scan_unsigned(scan_member(object, "localRank"), 0);
     who->world_size = (uint32_t)scan_unsigned(scan_member(object, "worldSize"), 0);
+    who->container = scan_unsigned(scan_member(object, "container"), 0);
     who->scheduler_since_ns =
         (int64_t)MIN(scan_unsigned(scan_member(object, "schedulerSinceNs"), 0), MAX_TIME_NS);
     who->memory_since_ns =

@@ -29,7 +29,10 @@ struct report {
 struct job_case {
     struct entry entry; /* by the uid and the job's name */
     int64_t looked_ns;
-    int64_t saved_ns[2];   /* of a slowdown, and of a hang or death */
+    struct saving {
+        int64_t at_ns;
+        tenant_id tenant;  /* jobs of one name and uid may be several tenants' */
+    } saved[2];            /* of a slowdown, and of a hang or death */
     int64_t noted_wait_ns; /* when it was last logged that the job waits for other nodes */
     struct report reports[MAX_REPORTS];
 };
@@ -246,10 +249,22 @@ static const struct finding *find_news(const struct triggers *triggers, struct j
     return NULL;
 }
 
+/* Any of the job's trainers may have asked for the look. The trace counts against the one named. */
+static void take_container_of(struct triggers *triggers, const struct finding *finding)
+{
+    const struct account *named = finding->rank ? finding->rank : finding->job->ranks[0];
+    const struct trainer *trainer;
+
+    DL_FOREACH(triggers->registry->trainers, trainer)
+        if ((uint32_t)trainer->pid == named->trainer.pid)
+            triggers->inquest.container = trainer->container;
+}
+
 static void report_news(struct triggers *triggers, struct job_case *known,
                         const struct finding *news)
 {
-    int64_t now_ns = monotonic_ns(), *saved_ns = &known->saved_ns[news->outcome != OUTCOME_SLOW];
+    struct saving *saved = &known->saved[news->outcome != OUTCOME_SLOW];
+    int64_t now_ns = monotonic_ns();
     const struct config *config = triggers->registry->config;
     struct inquest *inquest = &triggers->inquest;
 
@@ -265,17 +280,19 @@ static void report_news(struct triggers *triggers, struct job_case *known,
             *place_for(known, &report) = report;
     }
     accept_pace(triggers);
+    take_container_of(triggers, news);
     log_of_job(triggers, "job %s is %s:", inquest->job,
                news->outcome == OUTCOME_FAILED ? "dead" : outcome_names[news->outcome]);
     verdict_each_line(&inquest->verdict, log_verdict_line, triggers);
     if (!config->incident_bytes)
         return;
-    if (*saved_ns && now_ns - *saved_ns < config->incident_interval_ns) {
+    if (saved->at_ns && saved->tenant == tenant_in_hand(triggers) &&
+        now_ns - saved->at_ns < config->incident_interval_ns) {
         log_of_job(triggers, "job %s: its trace is not saved, as one was within incident_interval",
                    inquest->job);
         return;
     }
-    *saved_ns = now_ns;
+    *saved = (struct saving){now_ns, tenant_in_hand(triggers)};
     inquest_save(inquest);
 }
 
@@ -345,7 +362,7 @@ static void on_done(void *context)
     else if (known)
         note_remote_wait(triggers, known, now_ns);
     if (known && has_failed_to_save)
-        known->saved_ns[0] = known->saved_ns[1] = 0;
+        known->saved[0].at_ns = known->saved[1].at_ns = 0;
     if (known)
         known->looked_ns = now_ns;
     if (inquest->is_busy)

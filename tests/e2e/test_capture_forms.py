@@ -164,11 +164,12 @@ def make_fifo(path):
     [
         (0, remove, "1 slice(s) before stars_soc.data.0.slice_1 are missing"),
         (2, remove, "1 slice(s) before stars_soc.data.0.slice_3 are missing"),
+        (3, remove, "the slice after stars_soc.data.0.slice_2 is missing"),
         (2, lambda path: path.write_bytes(b""), "has 0 of its"),
         (3, lambda path: os.truncate(path, 128), "has 128 of its"),
         (2, make_fifo, "not a regular file"),
     ],
-    ids=["first", "middle", "emptied", "truncated", "unreadable"],
+    ids=["first", "middle", "last", "emptied", "truncated", "unreadable"],
 )
 def test_a_lost_slice_is_a_gap_and_costs_only_its_own_tasks(
     rig, slice_bytes, number, harm, message

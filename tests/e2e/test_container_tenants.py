@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
 
 from support import dyno
 from support.needs import need_root
-from support.rig import ALICE, BOB, as_user, descriptors, script, select_records, until
+from support.rig import ALICE, BOB, REUSE_PID, as_user, descriptors, script, select_records, until
+from support.wire import GREETING, request
 
 OPERATORS = 61100
 PID_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -151,23 +153,58 @@ def test_a_user_gets_no_larger_share_by_making_containers(rig):
     assert answers == [True, True, False]
 
 
-def test_a_container_cannot_pass_for_a_worker_of_anothers_trainer(rig, pb):
-    rig.serve()
-    assert Box(rig).train("victim")
-    message = pb.control.Request(
-        register_trainer={"job": "victim", "automatic": True, "forked": True}
-    )
+def start_impostor(rig, pb, outlives_its_process, **claim):
+    """In a container, it connects, and sends a registration when it is told to."""
+    message = request(pb, register_trainer=claim)
     source = f"""
-        import socket, struct
+        import socket
+        connected, ended = os.pipe()
+        if os.fork():
+            os.close(ended)
+            os.wait()
+            os.read(connected, 1)
+            sys.exit()
         link = socket.socket(socket.AF_UNIX)
         link.connect(os.environ["RANKSCOPE_SOCKET"])
-        body = b"\\x80\\0\\0\\1" + {message.SerializeToString()!r}
-        link.sendall(b"\\0SP\\0\\0\\x30\\0\\0\\1" + struct.pack(">Q", len(body)) + body)
-        say(len(link.makefile("rb").read(8 + 9 + 4)))
+        link.sendall({GREETING!r})
+        link.recv(8)
+        pid = int(os.readlink("/proc/self"))
+        if {outlives_its_process} and os.fork(): os._exit(0)
+        say(pid)
+        hear()
+        link.sendall({message!r})
+        say(len(link.recv(4096)) > 0)
         hear()
     """
-    assert rig.trainer(source, wrapper=PID_NAMESPACE).hear() == 21
-    assert jobs(rig) == ["victim", "victim"]
+    impostor = rig.trainer(source, wrapper=["unshare", "--pid", "--fork"])
+    impostor.connected_pid = impostor.hear()
+    until(lambda: Path(f"/proc/{impostor.connected_pid}").exists() != outlives_its_process)
+    return impostor
+
+
+@pytest.mark.parametrize("outlives_its_process", [False, True])
+def test_a_container_cannot_pass_for_a_worker_of_anothers_trainer(rig, pb, outlives_its_process):
+    rig.serve()
+    assert Box(rig).train("victim")
+    [before] = rig.ps()
+    claim = {"job": "victim", "automatic": True, "forked": True}
+    impostor = start_impostor(rig, pb, outlives_its_process, **claim)
+    impostor.tell()
+    assert impostor.hear()
+    listed = {trainer["pid"]: trainer for trainer in rig.ps()}
+    assert listed[before["pid"]]["lost"] == 0
+    assert (impostor.connected_pid in listed) != outlives_its_process
+
+
+def test_a_connection_does_not_speak_for_the_next_process_with_its_pid(rig, pb):
+    rig.serve()
+    impostor = start_impostor(rig, pb, True, job="stolen")
+    time.sleep(0.02)  # start times are in ticks of 10 ms
+    victim = script("say(rankscope.register(job='victim', timeout=60)); hear()")
+    assert rig.start([*script(REUSE_PID), impostor.connected_pid, *victim]).hear()
+    impostor.tell()
+    assert impostor.hear()
+    assert [(t["job"], t["lost"]) for t in rig.ps() if t["state"] != "exited"] == [("victim", 0)]
 
 
 def test_a_root_container_neither_attaches_nor_learns_the_names_of_the_hosts_processes(rig):

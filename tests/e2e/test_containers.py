@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.needs import need, need_root
-from support.rig import ALICE, MS, as_user, length, script, select_records, steps, until
+from support.rig import ALICE, MS, REUSE_PID, as_user, length, script, select_records, steps, until
 
 # All that it has of the host's /tmp is the package and, read-only, the socket's folder.
 ENTER = """
@@ -108,24 +108,14 @@ def test_an_elastic_restart_is_another_trainer_even_while_the_first_lingers(rig)
     assert [r["attempt"] for r in select_records(records, "Exit", signal=9)] == [0]
 
 
-# clone3 can ask for a pid, which saves running through all of them.
-REUSE = """
-    import ctypes, struct
-    wanted = ctypes.c_int(int(sys.argv[1]))
-    fields = [0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(wanted), 1]
-    child = ctypes.CDLL(None).syscall(435, struct.pack("10Q", *fields), 80)
-    if not child: os.execv(sys.argv[2], sys.argv[2:])
-    assert child == wanted.value
-    os.wait()
-"""
-
-
 def test_a_reused_pid_is_a_stranger_until_it_registers_and_then_another_trainer(rig):
     rig.serve(bpf=True)
     pid = json.loads(rig.call(script(NAPPER), env={"RANK": "0"}).stdout)
     rig.trainer("say(rankscope.register(rank=9)); hear()").hear()
-    rig.call([*script(REUSE), pid, "/bin/sleep", "0.05"])
-    assert rig.call([*script(REUSE), pid, *script(NAPPER)], env={"RANK": "1"}).stdout == f"{pid}\n"
+    rig.call([*script(REUSE_PID), pid, "/bin/sleep", "0.05"])
+    assert (
+        rig.call([*script(REUSE_PID), pid, *script(NAPPER)], env={"RANK": "1"}).stdout == f"{pid}\n"
+    )
     records = rig.trace("--last", "60s")
     assert not select_records(records, "OffCpu", comm="sleep")
     assert [(t["rank"], t["pid"]) for t in rig.ps()][:2] == [(0, pid), (1, pid)]

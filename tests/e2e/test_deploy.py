@@ -15,7 +15,7 @@ from e2e.test_triggers import JOB, start
 
 from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_program, need_root
-from support.rig import ALICE, BOB, PYTHON, as_user, script, steps, until
+from support.rig import ALICE, BOB, PYTHON, as_user, script, select_records, steps, until
 
 pytestmark = pytest.mark.unsanitized
 
@@ -181,7 +181,9 @@ def test_an_upgrade_and_a_restart_leave_a_job_running(rig, usr, deb):
     for trainer in rig.ps():
         if trainer["job"] == "j":
             rank = trainer["rank"]
-            assert (trainer["pid"], trainer["lost"]) == (before[rank]["pid"], 0)
+            lost = {gap["source"]: gap["lost"] for gap in select_records(after, "Gap", rank=rank)}
+            assert set(lost) == {"restart", "kernel"}
+            assert (trainer["pid"], trainer["lost"]) == (before[rank]["pid"], sum(lost.values()))
             numbers = steps(after, rank=rank)
             assert numbers == list(range(numbers[0], numbers[-1] + 1))
             assert numbers[0] > steps(seen, rank=rank)[-1]

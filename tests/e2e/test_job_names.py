@@ -224,14 +224,8 @@ def test_the_shipped_pod_keeps_its_images_path_and_entry_point(rig, prefix, imag
     pod = yaml.safe_load((SHIPPED / "kubernetes/trainer.yaml").read_text())["spec"]
     rig.call([local(word) for word in pod["initContainers"][0]["command"]])
     [container] = pod["containers"]
-    fields = {"metadata.namespace": "team", "metadata.name": "train-0"}
-    env = {}
-    for variable in container["env"]:
-        if "valueFrom" in variable:
-            env[variable["name"]] = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
-        else:
-            value = re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], variable["value"])
-            env[variable["name"]] = local(value)
+    env = {variable["name"]: local(variable["value"]) for variable in container["env"]}
+    env |= {"POD_NAME": "train-0", "MASTER_ADDR": "train-master", "MASTER_PORT": "23456"}
 
     # The image: its ENV, its ENTRYPOINT, and its files.
     del rig.env["PYTHONPATH"]
@@ -248,7 +242,7 @@ def test_the_shipped_pod_keeps_its_images_path_and_entry_point(rig, prefix, imag
     path, toolkit = json.loads(rig.call([local(word) for word in argv], env=env).stdout)
     assert path.split(":") == [f"{rig.folder}/agent", *filter(None, [image_path])]
     assert toolkit == "ready"
-    assert [trainer["job"] for trainer in rig.ps()] == ["team/train-0"]
+    assert [trainer["job"] for trainer in rig.ps()] == ["train-master:23456"]
 
 
 def test_the_shipped_slurm_script_finds_its_step_and_keeps_the_jobs_variables(rig):

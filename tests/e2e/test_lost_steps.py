@@ -81,7 +81,7 @@ def test_the_next_monitor_counts_what_a_killed_one_had_not_stored(rig, node):
 @pytest.mark.unsanitized
 def test_rows_that_were_only_in_memory_are_counted_after_a_kill(rig, node):
     node.serve("--clickhouse-database", "missing")
-    (rig.folder / "monitor.sock.spool").rmdir()
+    (rig.state_folder() / "spool").rmdir()
     trainer = Trainer(rig)
     trainer("step(5)")
     until(lambda: node.counts()[0] == 5, PATIENCE)

@@ -30,6 +30,16 @@ def spin(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until: pass
 """
+# A script that runs its arguments under the pid that comes first. clone3 can ask for one.
+REUSE_PID = """
+    import ctypes, struct
+    wanted = ctypes.c_int(int(sys.argv[1]))
+    fields = [0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(wanted), 1]
+    child = ctypes.CDLL(None).syscall(435, struct.pack("10Q", *fields), 80)
+    if not child: os.execv(sys.argv[2], sys.argv[2:])
+    assert child == wanted.value
+    os.wait()
+"""
 
 
 def until(condition, timeout=10.0):

@@ -26,20 +26,8 @@ spec:
         - train.py
       env:
         - {name: RANKSCOPE_HOOK, value: "1"}
-        - name: RANKSCOPE_K8S_NAMESPACE
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.namespace
-        # It must be the same in all the job's pods. In an operator's pod template, use its label:
-        #   PyTorchJob  metadata.labels['training.kubeflow.org/job-name']
-        #   JobSet      metadata.labels['jobset.sigs.k8s.io/jobset-name']
-        #   Volcano     metadata.labels['volcano.sh/job-name']
-        #   KubeRay     metadata.labels['ray.io/cluster']
-        - name: RANKSCOPE_K8S_NAME
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.name
-        - {name: RANKSCOPE_JOB, value: $(RANKSCOPE_K8S_NAMESPACE)/$(RANKSCOPE_K8S_NAME)}
+        # The job is named after the address at which its pods meet. To name it after an operator's
+        # label, set RANKSCOPE_JOB as "Job names" in docs/deploy.md shows.
       volumeMounts:
         - {name: agent, mountPath: /opt/rankscope, readOnly: true}
         # The folder and not the socket, so that a restarted monitor is found.
