@@ -107,6 +107,15 @@ def test_an_overdue_step_is_not_healthy_and_later_hung(rig, traces, world, act, 
     assert why(rig, all_do(traces, act, hung_ms, world).write())["verdict"] == "hung"
 
 
+def test_a_step_of_over_ten_minutes_is_no_hang_where_all_are_so_long(rig, traces):
+    job = Job(traces)
+    job.run(8, job.everyone(lambda rank: rank.work(900_000)))
+    for rank in job.ranks:
+        rank.work(800_000)
+        rank.end_step(job.step, **OPEN)
+    assert why(rig, job.write())["verdict"] == "healthy"
+
+
 def test_an_overdue_step_with_ranges_that_keep_ending_or_a_counter_at_0(rig, traces):
     assert "overdue" in unsure_note(rig, all_do(traces, evaluates, 20_000).write())
     job = Job(traces).run(20)

@@ -159,7 +159,7 @@ static bool is_stuck(const struct ending *ending, const struct stand *stand)
     double runnable_ns =
         tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN] + row_cpu_wait_ns(tail);
     int64_t sleep_limit_ns = ending->limit_ns * LONE_SLEEP_FACTOR;
-    int64_t work_limit_ns = MIN(ending->limit_ns * LONE_WORK_FACTOR, PAUSE_HANG_NS);
+    int64_t work_limit_ns = MIN(ending->limit_ns * LONE_WORK_FACTOR, ending->pause_limit_ns);
 
     if (stand->is_in_kernel)
         return true;
@@ -197,7 +197,7 @@ static bool has_just_begun_to_spin(const struct ending *ending, const struct sta
     if (2 * (tail->shares[SHARE_WORK] + row_cpu_wait_ns(tail)) <= (double)tail->wall_ns)
         return false;
     return tail->wall_ns >= ending->limit_ns / 2 &&
-           stand->still_ns < MIN(AWAITED_WORK_FACTOR * ending->limit_ns, PAUSE_HANG_NS);
+           stand->still_ns < MIN(AWAITED_WORK_FACTOR * ending->limit_ns, ending->pause_limit_ns);
 }
 
 /* Whether the ranks that stand still may only be waiting for one that is getting on. */
@@ -211,7 +211,7 @@ static bool may_be_pause(const struct ending *ending)
 
         if (stand->is_in_kernel || (stand->is_stopped && !has_left(stand)))
             return false;
-        if (account->tail.wall_ns >= PAUSE_HANG_NS && !has_left(stand))
+        if (account->tail.wall_ns >= ending->pause_limit_ns && !has_left(stand))
             return false;
         any_busy |= stand->progress != PROGRESS_NONE;
         /* With no wait marked, one that sleeps may be waiting in a way that is not. */
@@ -235,7 +235,7 @@ static bool all_are_in_rare_ranges(const struct ending *ending)
             return false;
         if (has_left(stand))
             continue;
-        if (stand->is_stopped || account->tail.wall_ns >= PAUSE_HANG_NS)
+        if (stand->is_stopped || account->tail.wall_ns >= ending->pause_limit_ns)
             return false;
         if (2 * row_pause_ns(account, &account->tail) <= (double)stand->still_ns)
             return false;
@@ -448,6 +448,7 @@ void ending_find(struct verdict *verdict, struct judged_job *job)
             job->step_count && job_row(job, 0, job->step_count - 1)->number
                 ? MIN(whole_ns(HANG_STEPS * job->normal_ns), MAX_TIME_NS / LONE_WORK_FACTOR)
                 : 0);
+    ending.pause_limit_ns = MAX(PAUSE_HANG_NS, AWAITED_WORK_FACTOR * ending.limit_ns);
     for (size_t r = 0; ending.stands && r < job->rank_count; r++)
         if (!job->ranks[r]->lacks_ending)
             ending.stands[ending.count++].account = job->ranks[r];
@@ -471,7 +472,7 @@ void ending_find(struct verdict *verdict, struct judged_job *job)
     }
     job->is_overdue = ending.hang != NO_HANG && verdict->findings.size == findings_size;
     if (job->is_overdue && ending.busy && !ending.busy->has_ended)
-        job->is_paused = ending.busy->account->tail.wall_ns < PAUSE_HANG_NS;
+        job->is_paused = ending.busy->account->tail.wall_ns < ending.pause_limit_ns;
     if (job->is_overdue)
         ending_tell_overdue(verdict, &ending);
     table_clear(&fronts);

@@ -41,7 +41,8 @@ struct ending {
     size_t counts[SHARE_COUNT]; /* of the ranks that are doing each */
     size_t in_kernels;
     enum hang hang;
-    int64_t limit_ns; /* a wait that long is a hang */
+    int64_t limit_ns;       /* a wait that long is a hang */
+    int64_t pause_limit_ns; /* after which even a rank that shows progress is hung */
 };
 
 /* How far its rank has come. Without numbers, a rank inside a collective is ahead of one outside.

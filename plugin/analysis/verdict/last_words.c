@@ -296,7 +296,7 @@ void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
 
     /* It is still getting through ranges, and may yet arrive. */
     if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
-        finding.cost_ns < PAUSE_HANG_NS &&
+        finding.cost_ns < ending->pause_limit_ns &&
         guilty->still_ns < MIN(ending->limit_ns, finding.cost_ns) / 4)
         finding.outcome = OUTCOME_SLOW;
     finding.headline =
@@ -318,7 +318,7 @@ void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
                                    "%zu missing rank(s), which may only be saving or evaluating",
                                    job->world_size - ending->count);
         finding.may_be_remote_pause =
-            !has_all && finding.cost_ns < PAUSE_HANG_NS && !any_has_ended(ending);
+            !has_all && finding.cost_ns < ending->pause_limit_ns && !any_has_ended(ending);
         finding.advice = has_all ? NULL : verdict_text(verdict, ADVICE_FOR_ABSENT_RANKS);
     } else if (prose_open(&prose, verdict)) {
         (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
