@@ -2,6 +2,7 @@
 #include "plugin/sources/agent_ring.h"
 
 #include "plugin/core/proc.h"
+#include "plugin/sources/lost_steps.h"
 #include "plugin/sources/ring_activity.h"
 
 #include <sys/stat.h>
@@ -11,11 +12,6 @@
 #define MAX_RING_BYTES_OF_USER (4096 * MIB)
 #define MAX_BYTES_OF_USER_A_DRAIN (64 * MIB)
 #define MAX_DECODERS_OF_USER RANKSCOPE_MAX_DEVICES
-
-static bool is_worker(const struct agent_source *source)
-{
-    return source->pid != source->trainer->pid;
-}
 
 static void list_threads(struct agent_source *source)
 {
@@ -114,25 +110,6 @@ static bool read_span(struct agent_source *source, const struct ring_span *span,
     return to_host_time(source, span->start_ns, &activity->start_ns);
 }
 
-/*
- * Counts the steps between the expected one and this one. Their serial rises by 2 whenever one
- * begins. A call that only sets the number raises it too, and ends no step.
- */
-static void skip_to_step(struct agent_source *source, const struct ring_span *step)
-{
-    int32_t begun = (int32_t)(step->serial - source->next_step_serial) / 2;
-    uint64_t numbers = step->id - source->next_step;
-
-    if (source->next_step_serial) {
-        if (begun <= 0)
-            return;
-        /* If the number has risen by more, at least one of the calls was a jump. */
-        source->missing_steps += numbers <= (uint64_t)begun ? numbers : (uint64_t)begun - 1;
-    }
-    source->next_step = step->id;
-    source->next_step_serial = step->serial;
-}
-
 static bool take_span(struct agent_source *source, const struct ring_span *span, size_t size)
 {
     struct trainer *trainer = source->trainer;
@@ -146,16 +123,14 @@ static bool take_span(struct agent_source *source, const struct ring_span *span,
         !to_host_time(source, span->end_ns, &activity->end_ns) ||
         activity->end_ns < activity->start_ns)
         return false;
-    if (span->type == RING_STEP && is_worker(source)) {
+    if (span->type == RING_STEP && agent_source_is_worker(source)) {
         trainer->stepping_worker = source->pid;
         return true;
     }
     if (span->type == RING_STEP) {
         trainer->step = span->id + 1;
         trainer->has_stepped = true;
-        skip_to_step(source, span);
-        source->next_step = span->id + 1;
-        source->next_step_serial = span->serial + 2;
+        lost_steps_on_step(source, span);
     }
     if (trainer->lease != NO_LEASE && activity_divides_time(activity)) {
         summer_add_boundary(&trainer->summer, activity->start_ns);
@@ -318,7 +293,7 @@ static void each_open(struct agent_source *source, int64_t end_ns, activity_sink
         activity_t activity = {0};
 
         if (!read_span(source, span, span->size, &activity) ||
-            (span->type == RING_STEP && is_worker(source)))
+            (span->type == RING_STEP && agent_source_is_worker(source)))
             continue;
         activity.unfinished = true;
         activity.end_ns = MAX(end_ns, activity.start_ns);
@@ -370,38 +345,6 @@ static void note_open_span(void *context, const activity_t *span)
         summer_add_boundary(&trainer->summer, span->start_ns);
 }
 
-void agent_source_note_unsaved(struct agent_source *source)
-{
-    const struct step_counts *steps = &source->trainer->steps;
-    struct ring *ring = source->reader.ring;
-    uint64_t unsaved = steps->unbooked + steps->lost + steps->unsaved;
-
-    if (!ring || is_worker(source))
-        return;
-    ring->next_step = source->next_step;
-    ring->next_step_serial = source->next_step_serial;
-    /* Without books, nobody wants them. */
-    ring->unsaved_steps = source->trainer->registry->books ? (uint32_t)unsaved : 0;
-}
-
-/* A missing step is lost only if the ring has lost records. The agent may have been paused. */
-static void count_lost_steps(struct agent_source *source, const struct ring_drain *result)
-{
-    const struct ring_slot *first_open = source->reader.open.data;
-    uint64_t lost = result->lost + result->damaged;
-
-    if (is_worker(source))
-        return;
-    /* Each step before the open one has by now been read, or never will be. */
-    if (!result->half_written && source->reader.open.size &&
-        first_open->span.slot == RING_STEP_SLOT)
-        skip_to_step(source, &first_open->span);
-    source->trainer->steps.lost += MIN(source->missing_steps, source->recently_lost + lost);
-    source->missing_steps = 0;
-    source->recently_lost = result->half_written ? source->recently_lost + lost : lost;
-    agent_source_note_unsaved(source);
-}
-
 static void drain(struct agent_source *source, bool writer_is_gone)
 {
     struct ring_drain result = {.on_record = on_record,
@@ -416,10 +359,10 @@ static void drain(struct agent_source *source, bool writer_is_gone)
     source->drain_began_ns = monotonic_ns();
     source->threads_listed = false;
     ring_reader_drain(&source->reader, &result);
-    count_lost_steps(source, &result);
+    lost_steps_on_drain(source, &result);
     source->drained_ns = monotonic_ns();
     each_open(source, source->drained_ns, note_open_span, trainer);
-    if (trainer->followed_ns && !is_worker(source))
+    if (trainer->followed_ns && !agent_source_is_worker(source))
         source->reader.ring->kernel_taken =
             source->kernel_taken_before + trainer->kernel_records + 1;
     if (result.lost)
@@ -479,20 +422,8 @@ static void note_restart(struct agent_source *source)
                     until_ns);
     /* The events between the two monitors, which nobody counted, stand as one. */
     source->kernel_taken_before = ring->kernel_taken;
-    if (!is_worker(source) && trainer->followed_ns > created_ns)
+    if (!agent_source_is_worker(source) && trainer->followed_ns > created_ns)
         trainer_add_gap(trainer, "kernel", ring->kernel_taken, created_ns, trainer->followed_ns);
-}
-
-/* Carries on from where an earlier monitor was, or from a new ring's first step. */
-static void resume_steps(struct agent_source *source)
-{
-    const struct ring *ring = source->reader.ring;
-    bool is_unread = !ring->taken && !source->reader.lost_reported;
-
-    source->next_step = is_unread ? 0 : ring->next_step;
-    source->next_step_serial = is_unread ? 1 : ring->next_step_serial;
-    if (!is_worker(source))
-        source->trainer->steps.lost += ring->unsaved_steps;
 }
 
 /* What found no room in the log went to an earlier monitor, or to none. */
@@ -530,7 +461,7 @@ int agent_source_open(struct agent_source *source, int ring_fd, error_text *erro
     if (source->in_container)
         list_threads(source);
     note_restart(source);
-    resume_steps(source);
+    lost_steps_resume(source);
     note_unkept(source);
     take_clocks(source, true);
     return 0;

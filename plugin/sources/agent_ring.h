@@ -34,6 +34,11 @@ struct agent_source {
     uint64_t recently_lost;    /* records, among which there may be steps not yet missed */
 };
 
+static inline bool agent_source_is_worker(const struct agent_source *source)
+{
+    return source->pid != source->trainer->pid;
+}
+
 /* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
 int agent_source_open(struct agent_source *source, int ring_fd, error_text *error);
 /* One drain, which began at `began_ns`, reads only so much of one user's rings. */

@@ -1,0 +1,71 @@
+/* Compares the numbers and serials of the steps that are read with those that were expected. */
+#include "plugin/sources/lost_steps.h"
+
+/*
+ * Counts the steps between the expected one and this one. Their serial rises by 2 whenever one
+ * begins. A call that only sets the number raises it too, and ends no step.
+ */
+static void skip_to_step(struct agent_source *source, const struct ring_span *step)
+{
+    int32_t begun = (int32_t)(step->serial - source->next_step_serial) / 2;
+    uint64_t numbers = step->id - source->next_step;
+
+    if (source->next_step_serial) {
+        if (begun <= 0)
+            return;
+        /* If the number has risen by more, at least one of the calls was a jump. */
+        source->missing_steps += numbers <= (uint64_t)begun ? numbers : (uint64_t)begun - 1;
+    }
+    source->next_step = step->id;
+    source->next_step_serial = step->serial;
+}
+
+void lost_steps_on_step(struct agent_source *source, const struct ring_span *step)
+{
+    skip_to_step(source, step);
+    source->next_step = step->id + 1;
+    source->next_step_serial = step->serial + 2;
+}
+
+void agent_source_note_unsaved(struct agent_source *source)
+{
+    const struct step_counts *steps = &source->trainer->steps;
+    struct ring *ring = source->reader.ring;
+    uint64_t unsaved = steps->unbooked + steps->lost + steps->unsaved;
+
+    if (!ring || agent_source_is_worker(source))
+        return;
+    ring->next_step = source->next_step;
+    ring->next_step_serial = source->next_step_serial;
+    /* Without books, nobody wants them. */
+    ring->unsaved_steps = source->trainer->registry->books ? (uint32_t)unsaved : 0;
+}
+
+/* A missing step is lost only if the ring has lost records. The agent may have been paused. */
+void lost_steps_on_drain(struct agent_source *source, const struct ring_drain *result)
+{
+    const struct ring_slot *first_open = source->reader.open.data;
+    uint64_t lost = result->lost + result->damaged;
+
+    if (agent_source_is_worker(source))
+        return;
+    /* Each step before the open one has by now been read, or never will be. */
+    if (!result->half_written && source->reader.open.size &&
+        first_open->span.slot == RING_STEP_SLOT)
+        skip_to_step(source, &first_open->span);
+    source->trainer->steps.lost += MIN(source->missing_steps, source->recently_lost + lost);
+    source->missing_steps = 0;
+    source->recently_lost = result->half_written ? source->recently_lost + lost : lost;
+    agent_source_note_unsaved(source);
+}
+
+void lost_steps_resume(struct agent_source *source)
+{
+    const struct ring *ring = source->reader.ring;
+    bool is_unread = !ring->taken && !source->reader.lost_reported;
+
+    source->next_step = is_unread ? 0 : ring->next_step;
+    source->next_step_serial = is_unread ? 1 : ring->next_step_serial;
+    if (!agent_source_is_worker(source))
+        source->trainer->steps.lost += ring->unsaved_steps;
+}
