@@ -10,7 +10,7 @@
 
 typedef struct rankscope_activity activity_t;
 
-#define KIND_COUNT (RANKSCOPE_SAMPLE + 1)
+#define KIND_COUNT (RANKSCOPE_COUNTER + 1)
 #define KIND_BIT(kind) (1U << (kind))
 #define ALL_KINDS (KIND_BIT(KIND_COUNT) - 2)
 #define SCHEDULER_KINDS (KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_IRQ))
@@ -23,6 +23,8 @@ typedef struct rankscope_activity activity_t;
 /* Times lie in [0, MAX_TIME_NS], the year 2116, so that sums of two cannot overflow. */
 #define MAX_TIME_NS (INT64_MAX / 2)
 
+#define COUNTER_IO_BYTES "io_bytes"
+#define COUNTER_WORKER_CPU "worker_cpu_ns"
 #define DOMAIN_STEP "step"
 #define DOMAIN_LOADER "dataloader"
 #define DOMAIN_GC "gc"

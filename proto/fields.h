@@ -135,6 +135,13 @@ static const struct field sample_fields[] = {
     ALWAYS("userStack", user_stack, TEXT),
 };
 
+static const struct field counter_fields[] = {
+    ALWAYS("name", name, TEXT),
+    ALWAYS("scope", scope, TEXT),
+    ALWAYS("value", value, U64),
+    IF_SET("pid", pid, U32),
+};
+
 #define EACH_KIND(do) \
     do(RANKSCOPE_API, "API", "api", api_fields) \
     do(RANKSCOPE_KERNEL, "Kernel", "kernel", task_fields) \
@@ -151,5 +158,6 @@ static const struct field sample_fields[] = {
     do(RANKSCOPE_SUM, "Sum", "sum", sum_fields) \
     do(RANKSCOPE_GAP, "Gap", "gap", gap_fields) \
     do(RANKSCOPE_EXIT, "Exit", "exit", exit_fields) \
-    do(RANKSCOPE_SAMPLE, "Sample", "sample", sample_fields)
+    do(RANKSCOPE_SAMPLE, "Sample", "sample", sample_fields) \
+    do(RANKSCOPE_COUNTER, "Counter", "counter", counter_fields)
 /* clang-format on */

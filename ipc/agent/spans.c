@@ -319,10 +319,13 @@ static void begin_next_step(enum step_origin origin)
     if (!slot)
         return;
     pthread_mutex_lock(&agent->step_lock);
-    begin_step(slot, slot->span.id + 1);
-    agent->numbering.may_be_repeated =
-        origin == STEP_INFERRED && agent->numbering.origin == STEP_NUMBERED;
-    agent->numbering.origin = origin;
+    if (origin != STEP_INFERRED || !agent->numbering.skips_inferred) {
+        begin_step(slot, slot->span.id + 1);
+        agent->numbering.may_be_repeated =
+            origin == STEP_INFERRED && agent->numbering.origin == STEP_NUMBERED;
+        agent->numbering.origin = origin;
+    }
+    agent->numbering.skips_inferred = false;
     pthread_mutex_unlock(&agent->step_lock);
 }
 
@@ -361,16 +364,20 @@ void rankscope_step_set(uint64_t number)
     /* If this call starts the agent, there is no start-up to record as step 0. */
     bool was_started = agent && load_acquire(&agent->ring);
     struct ring_slot *slot = find_step_slot();
+    bool is_in_loop;
 
     if (!slot)
         return;
     pthread_mutex_lock(&agent->step_lock);
+    /* As when it numbers each micro-batch: an inferred end would cut its steps unevenly. */
+    is_in_loop = agent->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
     if (changes_nothing(&agent->numbering, slot->span.id, number))
         replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */
     else if (was_started && ends_step(&agent->numbering, slot->span.id, number))
         begin_step(slot, number);
     else
         replace_step(slot, number, slot->span.start_ns);
-    agent->numbering = (struct step_numbering){STEP_NUMBERED, number, .may_be_repeated = true};
+    agent->numbering = (struct step_numbering){STEP_NUMBERED, number, .skips_inferred = is_in_loop,
+                                               .may_be_repeated = true};
     pthread_mutex_unlock(&agent->step_lock);
 }

@@ -49,6 +49,7 @@ enum step_origin {
 struct step_numbering {
     enum step_origin origin;
     uint64_t last_given;  /* to rankscope_step_set() */
+    bool skips_inferred;  /* the program's own calls are ending its steps */
     bool may_be_repeated; /* no step but one that was inferred has ended since */
 };
 

@@ -74,6 +74,11 @@ static size_t read_numbers(pid_t pid, pid_t tid, const char *name, const char *k
     return BUFFER_COUNT(numbers, int64_t);
 }
 
+static int64_t ticks_to_ns(const char *ticks)
+{
+    return strtoll(ticks, NULL, 10) * (SECOND_NS / sysconf(_SC_CLK_TCK));
+}
+
 bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat)
 {
     char text[1024], *open, *rest, *field;
@@ -90,6 +95,10 @@ bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat)
             stat->parent = (pid_t)strtol(field, NULL, 10);
         else if (number == 9)
             stat->is_kernel_thread = strtoul(field, NULL, 10) & PF_KTHREAD;
+        else if (number == 14 || number == 15)
+            stat->cpu_ns += ticks_to_ns(field);
+        else if (number == 16 || number == 17)
+            stat->children_cpu_ns += ticks_to_ns(field);
         else if (number == 20)
             stat->has_ended = stat->state == 'Z' && strtoul(field, NULL, 10) <= 1;
         else if (number == 22)
@@ -193,6 +202,19 @@ pid_t proc_own_thread_id(pid_t pid, pid_t tid)
 
     buffer_free(&ids);
     return own;
+}
+
+int64_t proc_io_bytes(pid_t pid)
+{
+    struct buffer counts = {0};
+    int64_t bytes = 0;
+
+    read_numbers(pid, 0, "io", "rchar:", &counts);
+    read_numbers(pid, 0, "io", "wchar:", &counts);
+    BUFFER_EACH(const int64_t, count, &counts)
+        bytes += *count;
+    buffer_free(&counts);
+    return bytes;
 }
 
 bool proc_sleeps_on_futex(pid_t pid, pid_t tid)

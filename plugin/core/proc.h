@@ -12,6 +12,7 @@ struct proc_stat {
     uint64_t start_ticks; /* with the pid, this names a process for good */
     bool has_ended;       /* a zombie, with no other thread still running */
     bool is_kernel_thread;
+    int64_t cpu_ns, children_cpu_ns; /* the latter of those that it has waited for */
     char comm[COMM_BYTES];
 };
 
@@ -33,6 +34,8 @@ void proc_groups(pid_t pid, struct buffer *groups);
 mode_t proc_umask(pid_t pid);
 /* The id by which a thread knows itself; 0 if it shares our PID namespace or is gone. */
 pid_t proc_own_thread_id(pid_t pid, pid_t tid);
+/* What it, and the children that it has waited for, have read and written; 0 if that is hidden. */
+int64_t proc_io_bytes(pid_t pid);
 bool proc_sleeps_on_futex(pid_t pid, pid_t tid);
 /* How far its CLOCK_MONOTONIC is ahead of the host's, as in a restored container. */
 int64_t proc_clock_offset_ns(pid_t pid);

@@ -35,7 +35,7 @@ struct tenant {
     tenant_id id;
     bool is_trusted;
     unsigned trainers; /* running or not */
-    unsigned decoders, listed_ranks;
+    unsigned decoders, listed_ranks, usage_readings;
     size_t ring_bytes, thread_ids;
     struct reading {
         int64_t began_ns; /* of the latest drain */
@@ -66,6 +66,11 @@ struct trainer {
 
     uint64_t step;
     struct pace pace;
+    /* Totals of its processes, as last read while its step was overdue. */
+    struct usage {
+        int64_t read_ns, due_ns;
+        int64_t io_bytes, worker_cpu_ns;
+    } usage;
     struct booking {
         int64_t until_ns; /* the end of its last step that is in the books */
         uint64_t records, lost;

@@ -1,5 +1,6 @@
 /* The loop that reads every source, and how often it runs. */
 #include "plugin/sources/collector_private.h"
+#include "plugin/sources/standstill.h"
 
 #include <malloc.h>
 #include <poll.h>
@@ -149,6 +150,7 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
     }
     if (collector->period_ns != QUICK_TICK_NS || now_ns - collector->checked_ns >= SLOW_TICK_NS) {
         collector->checked_ns = now_ns;
+        standstill_sample(&collector->kernel);
         is_wanted = collector->check && collector->check(collector->check_context);
     }
     if (now_ns - collector->trimmed_ns >= TRIM_NS) {

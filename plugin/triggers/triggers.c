@@ -111,8 +111,8 @@ static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64
         if (!is_of_job(trainer, uid, job) || (trainer->exited_ns && !has_unseen_death(trainer)))
             continue;
         triggers->window_ns =
-            MAX(triggers->window_ns,
-                now_ns - pace->stepped_ns + WINDOW_STEPS * MIN(pace->usual_ns, 3600 * SECOND_NS));
+            MAX(triggers->window_ns, now_ns - pace->stepped_ns + pace->debt_ns +
+                                         WINDOW_STEPS * MIN(pace->usual_ns, 3600 * SECOND_NS));
         pace->exit_was_looked_at = trainer->exited_ns;
         pace_note_look(pace, now_ns);
     }

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from support.needs import ROOT, need_torch
-from support.rig import MS, length, select_records, steps, until
+from support.rig import MS, length, script, select_records, steps, until
 
 pytestmark = pytest.mark.unsanitized
 JOBS = ROOT / "tests/torch"
@@ -215,6 +215,7 @@ def test_a_program_that_numbers_its_steps_keeps_every_wait_for_a_batch(rig, pyth
         "repeated": [50, 51, 52, 53, 54, 55],
         "the one that ended, at the bottom": [56, 57, 58, 59, 60, 61],
         "the next, at the bottom": [62, 63, 64, 65, 66, 67],
+        "each micro-batch": [200, 201, 202, 203, 204],
         "after a resume": [68, 100, 101, 102, 103, 104, 105],
         "after the same resume": [100, 101, 102, 103, 104, 105],
     }
@@ -257,3 +258,19 @@ def test_a_private_call_that_has_changed_costs_one_warning(rig, python):
     )
     assert traced.stderr.count("rankscope: warning: not recording collectives: TypeError") == 1
     assert steps(traced.records) == [0, 1, 2]
+
+
+def test_a_job_that_mocks_the_clock_gets_its_own_values(rig, python):
+    source = """
+        from unittest import mock
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with mock.patch("time.monotonic", side_effect=[10.0, 15.0]):
+            began = time.monotonic()
+            dist.all_reduce(torch.ones(2)), dist.all_reduce(torch.ones(2))
+            say(time.monotonic() - began)
+        dist.destroy_process_group()
+    """
+    result = rig.run(script(source, python))
+    assert result.stdout == "5.0\n"
+    assert len(select_records(result.records, "Communication")) == 2

@@ -183,6 +183,19 @@ def test_a_spin_or_naps_after_some_work_are_a_hang(rig, traces):
         assert (verdict["verdict"], verdict["findings"][0]["rank"]) == ("hung", 0)
 
 
+def test_a_deadlock_beside_a_logger_that_syncs_is_a_hang_and_then_a_stall(rig, traces):
+    def act(rank, **fields):
+        logger = {"pid": rank.pid, "tid": rank.pid + 1}
+        for at in range(rank.now, rank.now + 5000 * MS, 250 * MS):
+            rank.add("off_cpu", at + 248 * MS, at + 250 * MS, state="IO", **logger)
+        rank.off(5000, on_lock=True, **fields)
+
+    verdict = why(rig, others_wait(traces, lambda rank: act(rank, **OPEN)).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "blocked")])
+    verdict = why(rig, Job(traces).run(20).run(1, {0: act}).run(20).write())
+    assert (verdict["verdict"], verdict["named"]) == ("slow", [(0, "blocked")])
+
+
 def test_a_save_does_not_excuse_another_rank_that_is_stuck(rig, traces):
     job = Job(traces, 3).run(20)
     saves(job.ranks[0], 5000)
@@ -245,6 +258,42 @@ def test_the_triggers_log_a_save_only_once_it_has_become_a_hang(rig):
     assert "rank 0 is saving a checkpoint" in rig.cli("why", status=None).stdout
     until(lambda: 'rankscope_job_paused{training_job="j"' in fetch(port_of(monitor)).text, 30)
     assert "is hung" not in monitor.log()
+    (rig.folder / "go").touch()
+    until(lambda: "WHO   rank 0 on" in monitor.log(), 30)
+    assert "job j is hung" in monitor.log()
+
+
+# Work that leaves no kernel event, in place of the save.
+UNMARKED = {
+    "io_bytes": """
+    def save_and_deadlock():
+        def read():
+            with open("/dev/zero", "rb", 0) as file:
+                while not os.path.exists("go"): file.read(4096)
+        thread = threading.Thread(target=read)
+        thread.start(), thread.join()
+        threading.Event().wait()
+""",
+    "worker_cpu_ns": """
+    def save_and_deadlock():
+        worker = multiprocessing.Process(target=work)
+        worker.start(), worker.join()
+        threading.Event().wait()
+""",
+}
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("counter", UNMARKED)
+def test_a_wait_for_a_busy_thread_or_worker_is_a_hang_only_once_that_has_stopped(rig, counter):
+    monitor = rig.serve("--triggers", "hangs", bpf=True)
+    rig.trainer(LIVE.replace("    def train(", UNMARKED[counter] + "    def train("))
+    until(lambda: waiting_ns(rig) > 1.2e9, 30)
+    while waiting_ns(rig) < 3e9:
+        assert why(rig)["verdict"] != "hung"
+    assert "is hung" not in monitor.log()
+    counters = rig.trace("--last", "1m", "--kinds", "Counter")
+    assert {(r["rank"], r["name"], r["scope"]) for r in counters} == {(0, counter, "process")}
     (rig.folder / "go").touch()
     until(lambda: "WHO   rank 0 on" in monitor.log(), 30)
     assert "job j is hung" in monitor.log()

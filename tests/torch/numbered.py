@@ -41,3 +41,10 @@ for name in ("after a resume", "after the same resume"):
     rankscope.step(100)
     train()
     rankscope.mark(name)
+rankscope.step(200)
+for index, batch in enumerate(DataLoader(torch.ones(6, 2))):
+    rankscope.step(200 + index)
+    model(batch).sum().backward()
+    if index % 2:
+        optimizer.step()
+rankscope.mark("each micro-batch")

@@ -98,6 +98,7 @@ static void fill_row(struct accountant *accountant, const struct ledger_step *st
         .calls = seen->calls,
         .hole_ns = holes_in_step_ns(accountant, step),
         .progress_ns = seen->progress_ns,
+        .effort_ns = seen->effort_ns,
         .is_unsound = seen->is_unsound || step->is_contradicted,
         .has_gap = step->has_gap,
     };
@@ -303,19 +304,37 @@ static bool shows_progress(const activity_t *record)
     case RANKSCOPE_OFF_CPU:
         return record->state == RANKSCOPE_IO;
     case RANKSCOPE_KERNEL:
+    case RANKSCOPE_COUNTER:
         return true;
     default:
         return false;
     }
 }
 
+/* The time that such a record accounts for. */
+static float effort_ns(const activity_t *record)
+{
+    if (record->kind == RANKSCOPE_SUM)
+        return (float)record->total_ns;
+    return (float)(record->end_ns - record->start_ns);
+}
+
 static void add_progress(struct accountant *accountant, const activity_t *record)
 {
     struct account *account = accountant->account;
     int64_t from_ns = MAX(account->progressed_ns, accountant->ledger.step.start_ns);
-    /* A Sum's spans ended all through it. One long span shows nothing until its end. */
-    int64_t first_end_ns = record->kind == RANKSCOPE_SUM ? record->start_ns : record->end_ns;
+    /* What a Sum or a Counter adds up ended all through it. One long span shows nothing until its
+     * end. */
+    bool is_spread = record->kind == RANKSCOPE_SUM || record->kind == RANKSCOPE_COUNTER;
+    int64_t first_end_ns = is_spread ? record->start_ns : record->end_ns;
 
+    /* A busy worker for which the loader waits may be in an endless loop. */
+    if (record->kind == RANKSCOPE_COUNTER && !strcmp(record->name, COUNTER_WORKER_CPU) &&
+        ledger_range(&accountant->ledger) == PART_DATA_WAIT)
+        return;
+    if (record->kind == RANKSCOPE_COUNTER)
+        account->counted_ns = MAX(account->counted_ns, record->end_ns);
+    accountant->seen.effort_ns += effort_ns(record);
     if (first_end_ns - from_ns > PROGRESS_GAP_NS)
         from_ns = first_end_ns;
     accountant->seen.progress_ns += MAX(0, record->end_ns - from_ns);
@@ -348,6 +367,8 @@ static void add_record(struct accountant *accountant, const activity_t *record)
         break;
     case RANKSCOPE_SAMPLE:
         leads_add_sample(accountant, record);
+        break;
+    case RANKSCOPE_COUNTER:
         break;
     case RANKSCOPE_EXIT:
         add_exit(accountant->account, record);

@@ -80,6 +80,7 @@ struct step_row {
     uint32_t first_lead, lead_count;
     int64_t hole_ns;     /* of its time, which no trace has */
     int64_t progress_ns; /* of its time, in which page faults, I/O or kernels kept ending */
+    float effort_ns;     /* the time that those took, on all its threads */
     bool is_unsound;     /* it may lack markers or collectives */
     bool has_gap;
     bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
@@ -122,8 +123,9 @@ struct account {
     bool has_open_step;
     int64_t began_ns;      /* when the training thread last began a step, range or collective */
     int64_t progressed_ns; /* when the latest of those faults, I/O waits or kernels ended */
-    int64_t unwatched_ns;  /* the holes since began_ns, in which it may have begun more */
-    int64_t saved_ns;      /* the end of its last checkpoint */
+    int64_t counted_ns;   /* the end of its latest Counter, which shows heavy I/O or busy workers */
+    int64_t unwatched_ns; /* the holes since began_ns, in which it may have begun more */
+    int64_t saved_ns;     /* the end of its last checkpoint */
     const struct channel *last_channel;
     struct running_kernel running_kernel;
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
@@ -179,6 +181,12 @@ static inline struct step_row *account_step(const struct account *account, size_
 static inline int64_t account_end_ns(const struct account *account)
 {
     return account->tail.start_ns + account->tail.wall_ns;
+}
+
+/* While the training thread sleeps, the I/O and faults of a logger or a poll are no progress. */
+static inline bool row_shows_effort(const struct step_row *row, double during_ns)
+{
+    return row->effort_ns >= during_ns / 10;
 }
 
 static inline bool account_has_died(const struct account *account)

@@ -11,6 +11,7 @@ struct step_extras {
     int64_t timeouts_ns[PART_COUNT]; /* futex waits that nobody ended, by the part that has them */
     int64_t arrival_ns;
     int64_t hole_ns, progress_ns;
+    float effort_ns;
     float collectives_ns[PILES];
     uint32_t calls;
     uint32_t transfers; /* collectives on the device */

@@ -48,13 +48,25 @@ static void print_notes(const struct printer *printer, const struct verdict *ver
             print_line(printer, "NOTE", "%s", note->text);
 }
 
+static bool has_namesake(const struct verdict *verdict, const struct judged_job *job)
+{
+    BUFFER_EACH(struct judged_job *const, other, &verdict->jobs)
+        if (*other != job && (*other)->attempt == job->attempt &&
+            !strcmp((*other)->ranks[0]->trainer.job, job->ranks[0]->trainer.job))
+            return true;
+    return false;
+}
+
 static void print_job(const struct printer *printer, const struct verdict *verdict,
                       const struct judged_job *job)
 {
     const struct rankscope_trainer *trainer = &job->ranks[0]->trainer;
     size_t count = 0;
 
-    if (BUFFER_COUNT(&verdict->jobs, void *) > 1)
+    if (has_namesake(verdict, job))
+        print_line(printer, "JOB", "%s, attempt %u, with pid %u on %s", trainer->job, job->attempt,
+                   trainer->pid, trainer->host);
+    else if (BUFFER_COUNT(&verdict->jobs, void *) > 1)
         print_line(printer, "JOB", job->attempt ? "%s, attempt %u" : "%s", trainer->job,
                    job->attempt);
     BUFFER_EACH(const struct finding, finding, &verdict->findings)

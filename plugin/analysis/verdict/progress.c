@@ -50,6 +50,10 @@ static bool keeps_working(const struct ending *ending, const struct stand *stand
 
     if (account->progressed_ns < account_end_ns(account) - recent_ns)
         return false;
+    if (account->counted_ns >= account_end_ns(account) - recent_ns)
+        return true;
+    if (stand->is_asleep && !row_shows_effort(&account->tail, (double)stand->still_ns))
+        return false;
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
 }
 
@@ -93,7 +97,7 @@ error_text text_of_progress(const struct stand *stand)
     error_text text;
 
     if (stand->progress == PROGRESS_WORK)
-        error_format(&text, "working, with I/O, page faults or kernels that keep ending");
+        error_format(&text, "working, with I/O, page faults, kernels or busy workers");
     else if (stand->progress != PROGRESS_PAUSE || !range)
         error_format(&text, "still beginning ranges or collectives");
     else if (!strcmp(range->actor->domain, DOMAIN_CHECKPOINT))

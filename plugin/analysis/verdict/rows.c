@@ -179,6 +179,7 @@ bool account_copy_ending(struct account *account, const struct account *from)
     account->has_open_step = from->has_open_step;
     account->began_ns = from->began_ns;
     account->progressed_ns = from->progressed_ns;
+    account->counted_ns = from->counted_ns;
     account->unwatched_ns = from->unwatched_ns;
     account->saved_ns = MAX(account->saved_ns, from->saved_ns);
     account->running_kernel = from->running_kernel;

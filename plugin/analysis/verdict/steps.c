@@ -216,6 +216,9 @@ static bool has_unmarked_pause(const struct step_row *row, double usual_ns, doub
 
     if (stalls_ns + shares[SHARE_PEERS] >= delay_ns / 2)
         return false;
+    if (shares[SHARE_SLEEP] + shares[SHARE_LOCK] >= delay_ns / 2 &&
+        !row_shows_effort(row, delay_ns))
+        return false;
     return (double)row->progress_ns - usual_ns >= MAX(overdue_ns(usual_ns), delay_ns / 2);
 }
 

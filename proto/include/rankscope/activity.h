@@ -23,6 +23,7 @@ enum rankscope_kind {
     RANKSCOPE_GAP,
     RANKSCOPE_EXIT,
     RANKSCOPE_SAMPLE,
+    RANKSCOPE_COUNTER,
 };
 
 enum rankscope_thread_state {
@@ -96,6 +97,9 @@ struct rankscope_activity {
 
     const char *user_stack, *kernel_stack; /* frames, outermost first, joined by ';' */
     const char *layer, *op_type;
+
+    const char *scope;
+    uint64_t value;
 };
 
 /* Receives the records of a trace. A result other than 0 stops the reading and is passed on. */

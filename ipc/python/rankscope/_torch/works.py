@@ -14,7 +14,7 @@ import _thread
 import atexit
 import os
 import sys
-import time
+from time import monotonic, sleep  # bound now, as the job's tests may mock them
 from typing import Any
 
 from _rankscope_hook import attempt
@@ -35,7 +35,7 @@ class _Pending:
 
     def __init__(self, work: Any, span: int, is_polled: bool, storages: tuple[int, ...]) -> None:
         self.work, self.span, self.is_polled, self.storages = work, span, is_polled, storages
-        self.began_s = time.monotonic()
+        self.began_s = monotonic()
 
 
 class _Watch:
@@ -44,7 +44,7 @@ class _Watch:
         self.launched = 0  # polled works since a backward pass last ended
         self._last_of_pass = 0  # which of them a pass is trusted to end with, if any
         self._trust_left = 0
-        self._passed_s = time.monotonic()
+        self._passed_s = monotonic()
         self._looked_s = 0.0  # when the thread last found any pending
         self._alarm = _thread.allocate_lock()  # held while the thread has nothing to do
         self._looking = _thread.allocate_lock()
@@ -68,7 +68,7 @@ class _Watch:
     def end_pass(self) -> None:
         """A backward pass has returned, so DDP has waited for its collectives."""
         launched, self.launched = self.launched, 0
-        before_s, self._passed_s = self._passed_s, time.monotonic()
+        before_s, self._passed_s = self._passed_s, monotonic()
         slack_s = max(_SHORTEST_PAUSE_S, _SLACK_BY_STEP * (self._passed_s - before_s))
         ends_with_it = bool(self.pending) or self._passed_s - self._looked_s < slack_s
         self.end_completed()
@@ -123,7 +123,7 @@ class _Watch:
         with self._looking:
             if self.pending:
                 self.end_completed()
-                self._looked_s = time.monotonic()
+                self._looked_s = monotonic()
             return max((e.began_s for e in list(self.pending.values()) if e.is_polled), default=0)
 
     def _poll(self) -> None:
@@ -135,11 +135,11 @@ class _Watch:
             while True:
                 # A new work cuts a long pause short.
                 if self._alarm.acquire(timeout=pause_s):
-                    time.sleep(_SHORTEST_PAUSE_S)
+                    sleep(_SHORTEST_PAUSE_S)
                 began_s = self._look()
                 if not began_s:
                     break
-                pause_s = _PAUSE_BY_AGE * (time.monotonic() - began_s)
+                pause_s = _PAUSE_BY_AGE * (monotonic() - began_s)
                 pause_s = min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def close(self) -> None:

@@ -1,0 +1,111 @@
+/* Reads /proc for the processes of a late trainer, and records what has grown fast. */
+#include "plugin/sources/standstill.h"
+
+#include "plugin/core/proc.h"
+
+/* Well before a hang can be called: at 1 s and five steps, or at 10 s before the second step. */
+#define LATE_NS (250 * MS_NS)
+#define LATE_STEPS 2
+#define LATE_AT_START_NS (5 * SECOND_NS)
+/* After this long, and so many steps, it is a hang whatever the counters say. */
+#define GIVE_UP_NS (660 * SECOND_NS)
+#define GIVE_UP_STEPS 25
+#define FIRST_PERIOD_NS (200 * MS_NS)
+#define PERIOD_NS (700 * MS_NS)
+/* One trainer's readings take a hundredth of the time at most. */
+#define DUTY_DIVISOR 100
+#define MAX_READINGS_OF_TENANT 16 /* in one call */
+/* More than a log or a heartbeat writes, and less than the slowest compression. */
+#define MIN_BYTES_A_SECOND (256 * KIB)
+
+static bool is_late(const struct trainer *trainer, int64_t now_ns)
+{
+    const struct pace *pace = &trainer->pace;
+    int64_t age_ns = now_ns - pace->stepped_ns;
+
+    if (trainer->exited_ns || trainer->is_attached)
+        return false;
+    if (age_ns > GIVE_UP_NS && age_ns / GIVE_UP_STEPS > pace->usual_ns)
+        return false;
+    if (pace->steps < 2)
+        return age_ns >= LATE_AT_START_NS;
+    return age_ns >= LATE_NS && age_ns / LATE_STEPS >= pace->usual_ns;
+}
+
+static void add_process(struct usage *usage, pid_t pid, bool is_worker)
+{
+    struct proc_stat stat;
+
+    if (!proc_stat(pid, 0, &stat))
+        return;
+    usage->io_bytes += proc_io_bytes(pid);
+    usage->worker_cpu_ns += stat.children_cpu_ns + (is_worker ? stat.cpu_ns : 0);
+}
+
+/* A descendant may be another rank, which only the probes can say. */
+static struct usage read_usage(struct kernel_source *kernel, const struct trainer *trainer)
+{
+    struct usage usage = {.read_ns = monotonic_ns()};
+    struct buffer pids = {0};
+
+    add_process(&usage, trainer->pid, false);
+    if (kernel->probes)
+        proc_descendants(trainer->pid, &pids);
+    BUFFER_EACH(const pid_t, pid, &pids)
+        if (*pid != trainer->pid && probes_owner_of(kernel->probes, *pid) == trainer)
+            add_process(&usage, *pid, true);
+    buffer_free(&pids);
+    return usage;
+}
+
+static void add_counter(struct trainer *trainer, const char *name, int64_t value, int64_t end_ns)
+{
+    const activity_t counter = {.kind = RANKSCOPE_COUNTER,
+                                .start_ns = trainer->usage.read_ns,
+                                .end_ns = end_ns,
+                                .name = name,
+                                .scope = "process",
+                                .pid = (uint32_t)trainer->pid,
+                                .value = (uint64_t)value};
+
+    trainer_add(trainer, &counter);
+}
+
+static void record_growth(struct trainer *trainer, const struct usage *now)
+{
+    int64_t interval_ns = now->read_ns - trainer->usage.read_ns;
+    int64_t bytes = now->io_bytes - trainer->usage.io_bytes;
+    int64_t cpu_ns = now->worker_cpu_ns - trainer->usage.worker_cpu_ns;
+
+    if ((double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_A_SECOND)
+        add_counter(trainer, COUNTER_IO_BYTES, bytes, now->read_ns);
+    if (cpu_ns >= interval_ns / 3)
+        add_counter(trainer, COUNTER_WORKER_CPU, cpu_ns, now->read_ns);
+}
+
+static void sample(struct kernel_source *kernel, struct trainer *trainer)
+{
+    bool is_first = trainer->usage.read_ns < trainer->pace.stepped_ns;
+    struct usage now = read_usage(kernel, trainer);
+    int64_t took_ns = monotonic_ns() - now.read_ns;
+
+    if (!is_first)
+        record_growth(trainer, &now);
+    now.due_ns = now.read_ns + MAX(is_first ? FIRST_PERIOD_NS : PERIOD_NS, DUTY_DIVISOR * took_ns);
+    trainer->usage = now;
+}
+
+void standstill_sample(struct kernel_source *kernel)
+{
+    int64_t now_ns = monotonic_ns();
+    struct trainer *trainer;
+
+    TABLE_EACH(tenant, tenant, &kernel->registry->tenants)
+        tenant->usage_readings = 0;
+    DL_FOREACH(kernel->registry->trainers, trainer) {
+        if (now_ns < trainer->usage.due_ns || !is_late(trainer, now_ns))
+            continue;
+        if (trainer->tenant->usage_readings++ < MAX_READINGS_OF_TENANT)
+            sample(kernel, trainer);
+    }
+}
