@@ -159,7 +159,8 @@ static bool is_stuck(const struct ending *ending, const struct stand *stand)
     double runnable_ns =
         tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN] + row_cpu_wait_ns(tail);
     int64_t sleep_limit_ns = ending->limit_ns * LONE_SLEEP_FACTOR;
-    int64_t work_limit_ns = MIN(ending->limit_ns * LONE_WORK_FACTOR, ending->pause_limit_ns);
+    int64_t work_limit_ns =
+        MIN(whole_ns((double)ending->limit_ns * LONE_WORK_FACTOR), ending->pause_limit_ns);
 
     if (stand->is_in_kernel)
         return true;
@@ -446,7 +447,7 @@ void ending_find(struct verdict *verdict, struct judged_job *job)
     ending.limit_ns =
         MAX(job->step_count > 1 ? HANG_NS : START_HANG_NS,
             job->step_count && job_row(job, 0, job->step_count - 1)->number
-                ? MIN(whole_ns(HANG_STEPS * job->normal_ns), MAX_TIME_NS / LONE_WORK_FACTOR)
+                ? MIN(whole_ns(HANG_STEPS * job->normal_ns), MAX_TIME_NS / AWAITED_WORK_FACTOR)
                 : 0);
     ending.pause_limit_ns = MAX(PAUSE_HANG_NS, AWAITED_WORK_FACTOR * ending.limit_ns);
     for (size_t r = 0; ending.stands && r < job->rank_count; r++)
