@@ -22,7 +22,7 @@ TRIPLE := $(shell $(CC) -dumpmachine)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla \
 	-Wno-unused-parameter -Wno-format-nonliteral $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -I. -Iproto/include -Iipc/include -Iplugin/include \
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -I. -Iproto/include \
 	-isystem $(BUILD)/gen -DPROBES_OBJECT='"$(BUILD)/obj/probes.bpf.o"'
 COMPILE = $(CC) $(SOURCE_FLAGS) $(CPPFLAGS) $(WARNINGS) $(SANITIZERS) -fPIC -pthread \
 	-fno-semantic-interposition -fno-strict-aliasing -ffunction-sections -fdata-sections -MMD -MP $(CFLAGS)
@@ -32,24 +32,26 @@ BPF_FLAGS := -target bpf -O2 -g -I. -D__$(firstword $(subst -, ,$(TRIPLE)))__ \
 	-Wall -Wextra -Wno-unused-parameter $(if $(WERROR),-Werror)
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+sources = $(sort $(shell find $(1) -name '*.c' ! -name '*.bpf.c'))
+objects_in = $(call objects,$(call sources,$(1)))
+SOURCES := $(call sources,proto ipc bpf decoders plugin)
+TEST_SOURCES := $(call sources,tests)
+PRELOAD_SOURCES := $(call sources,ipc/agent/preload)
+DOUBLE_SOURCES := $(call sources,ipc/agent/devices/ascend/double)
 GENERATED := $(patsubst proto/%.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.proto))
-AGENT := $(wildcard ipc/agent/*.c)
-CLIENT := $(wildcard ipc/client/*.c)
-CLI := $(wildcard plugin/cli/*.c)
-SYMBOLIZE := $(wildcard plugin/symbolize/*.c)
-SCRIBE := $(wildcard plugin/scribe/*.c)
-RELAY := $(wildcard plugin/relay/*.c)
-TAP := $(wildcard ipc/dynolog/*.c)
+AGENT := $(filter-out $(PRELOAD_SOURCES) $(DOUBLE_SOURCES),$(call sources,ipc/agent))
+CLIENT := $(call sources,ipc/client)
+CLI := $(call sources,plugin/cli)
 HELPERS := $(addprefix $(BUILD)/lib/rankscope/,symbolize scribe rankscope-relay)
-# The rest is one archive, from which each product takes what it uses.
-PARTS := $(wildcard proto/*.c ipc/*.c bpf/*.c decoders/*.c) \
-	$(filter-out $(CLI) $(SYMBOLIZE) $(SCRIBE) $(RELAY),$(wildcard plugin/*/*.c plugin/analysis/*/*.c plugin/frontends/*/*.c))
+# What is not a product's own is one archive, from which each product takes what it uses.
+PARTS := $(filter-out ipc/agent/% ipc/client/% ipc/dynolog/% ipc/python/% plugin/cli/% plugin/helpers/% \
+	plugin/monitor.c,$(SOURCES))
 ARCHIVE := $(BUILD)/obj/parts.a
 SYSTEM_LIBRARIES := -lnng -lmbedtls -lmbedx509 -lmbedcrypto -lprotobuf-c -ljson-c -lbpf -levent_extra -levent_core \
 	-lsqlite3 -lz -ldl -lm
 
 LIBRARIES := $(foreach name,agent client monitor,$(BUILD)/lib/librankscope-$(name).so)
-HEADERS := $(wildcard $(addsuffix /include/rankscope/*.h,proto ipc plugin))
+HEADERS := $(wildcard proto/include/rankscope/*.h)
 PRELOAD := $(BUILD)/lib/librankscope-preload.so
 DYNOLOG := $(BUILD)/lib/librankscope-dynolog.so
 DOUBLE := $(BUILD)/lib/librankscope-reporter-double.so
@@ -84,7 +86,7 @@ $(BUILD)/obj/probes.bpf.o: $(wildcard bpf/programs/*) bpf/shared.h
 	$(LLVM_STRIP) -g $@
 
 $(BUILD)/obj/bpf/loader.o: $(BUILD)/obj/probes.bpf.o
-$(BUILD)/obj/plugin/analysis/report/page.o: $(addprefix plugin/analysis/report/page.,html css js)
+$(BUILD)/obj/plugin/verdict/output/page.o: $(addprefix plugin/verdict/output/page.,html css js)
 
 $(ARCHIVE): $(call objects,$(PARTS)) $(GENERATED:$(BUILD)/gen/%.c=$(BUILD)/obj/%.o)
 	@rm -f $@
@@ -106,16 +108,16 @@ $(BUILD)/lib/librankscope-client.so.1: $(call objects,$(CLIENT)) $(ARCHIVE) ipc/
 $(BUILD)/lib/librankscope-monitor.so.1: $(call objects,plugin/monitor.c) $(ARCHIVE) plugin/monitor.map
 	$(call link_library,$(SYSTEM_LIBRARIES))
 
-$(DOUBLE).1: $(call objects,ipc/double/double.c) $(ARCHIVE) ipc/double/double.map
+$(DOUBLE).1: $(call objects,$(DOUBLE_SOURCES)) $(ARCHIVE) ipc/agent/devices/ascend/double/double.map
 	$(call link_library)
 
-$(DYNOLOG): $(call objects,$(TAP)) ipc/dynolog/dynolog.map
+$(DYNOLOG): $(call objects_in,ipc/dynolog) ipc/dynolog/dynolog.map
 	$(call link_library,-ldl)
 
 $(BUILD)/lib/%.so: $(BUILD)/lib/%.so.1
 	ln -sf $(<F) $@
 
-$(PRELOAD): $(call objects,ipc/preload/preload.c) $(BUILD)/lib/librankscope-agent.so
+$(PRELOAD): $(call objects,$(PRELOAD_SOURCES)) $(BUILD)/lib/librankscope-agent.so
 	$(LINK) -shared $^ -Wl,-soname,$(@F),-rpath,'$$ORIGIN' -o $@
 
 $(BUILD)/bin/rankscope: $(call objects,$(CLI)) $(ARCHIVE) $(LIBRARIES)
@@ -123,16 +125,17 @@ $(BUILD)/bin/rankscope: $(call objects,$(CLI)) $(ARCHIVE) $(LIBRARIES)
 	$(LINK) $^ $(SYSTEM_LIBRARIES) -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
 # libstdc++ is there for its demangler.
-$(BUILD)/lib/rankscope/symbolize: $(call objects,$(SYMBOLIZE)) $(ARCHIVE)
+$(BUILD)/lib/rankscope/symbolize: $(call objects_in,plugin/helpers/symbolize) $(ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ -ldw -l:libstdc++.so.6 -o $@
 
-$(BUILD)/lib/rankscope/scribe: $(call objects,$(SCRIBE)) $(ARCHIVE)
+# The file writer. docs/security.md gives users its installed name.
+$(BUILD)/lib/rankscope/scribe: $(call objects_in,plugin/helpers/file_writer) $(ARCHIVE)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(SYSTEM_LIBRARIES) -o $@
 
-$(BUILD)/lib/rankscope/rankscope-relay: $(call objects,$(RELAY) ipc/client/channel.c \
-		plugin/cli/private_monitor.c) $(ARCHIVE) $(LIBRARIES)
+$(BUILD)/lib/rankscope/rankscope-relay: $(call objects_in,plugin/helpers/relay ipc/client/channel.c) \
+		$(ARCHIVE) $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(SYSTEM_LIBRARIES) -Wl,-rpath,'$$ORIGIN/..' -o $@
 
@@ -142,7 +145,7 @@ $(BUILD)/python/%: ipc/python/%
 $(BUILD)/python/rankscope/librankscope-agent.so: $(BUILD)/lib/librankscope-agent.so.1
 	install -Dm755 $< $@
 
-$(BUILD)/python/rankscope/librankscope-python.so: $(call objects,$(wildcard ipc/python/*.c)) $(BUILD)/lib/librankscope-agent.so
+$(BUILD)/python/rankscope/librankscope-python.so: $(call objects_in,ipc/python) $(BUILD)/lib/librankscope-agent.so
 	@mkdir -p $(@D)
 	$(LINK) -shared $^ -o $@
 
@@ -190,22 +193,22 @@ install: all $(BUILD)/share/man/man1/rankscope.1
 clean:
 	rm -rf $(BUILD)
 
-# tests/*/*_test.c are cmocka programs. tests/programs/*.c are run by the end-to-end tests.
-TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c))
-TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/programs/*.c) tests/kernels/trainer.c)
+# Files named *_test.c are cmocka programs. tests/programs/*.c are run by the end-to-end tests.
+TESTS := $(patsubst %.c,$(BUILD)/%,$(filter %_test.c,$(TEST_SOURCES)))
+TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/programs/*.c) tests/bpf/trainer.c)
 BENCHMARKS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/bench/*.c))
 TEST_SUPPORT := $(call objects,$(wildcard tests/support/*.c))
 
 $(TESTS) $(BENCHMARKS): $(BUILD)/%: $(BUILD)/obj/%.o $(TEST_SUPPORT) $(ARCHIVE) $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $(filter %.o,$^) $(filter-out %.o,$^) $(SYSTEM_LIBRARIES) -lcmocka \
-		-Wl,-rpath,'$$ORIGIN/../../lib' -o $@
+		-Wl,-rpath,'$$ORIGIN/$(shell realpath -m --relative-to=$(@D) $(BUILD)/lib)' -o $@
 
-$(filter $(BUILD)/tests/kernels/%,$(TESTS)): $(call objects,tests/kernels/machine.c tests/kernels/rig.c)
+$(filter $(BUILD)/tests/bpf/%,$(TESTS)): $(call objects,tests/bpf/machine.c tests/bpf/rig.c)
 
 # scripts/fuzz builds the fuzzer, with clang. Its targets are also linked into an ordinary test.
 FUZZ_TARGETS := $(call objects,$(filter-out %_test.c %/libfuzzer.c,$(wildcard tests/fuzz/*.c)) \
-	$(AGENT) plugin/monitor.c plugin/relay/poll.c)
+	$(AGENT) plugin/monitor.c plugin/helpers/relay/poll.c)
 $(BUILD)/tests/fuzz/replay_test: $(FUZZ_TARGETS)
 $(BUILD)/tests/fuzz/replay_test $(BUILD)/bin/fuzzer: private LINK += \
 	$(foreach name,helper_start service_dynolog_poll tcp_peer_find_process clickhouse_query \
@@ -215,8 +218,8 @@ $(BUILD)/bin/fuzzer: $(call objects,tests/fuzz/libfuzzer.c) $(FUZZ_TARGETS) $(TE
 	@mkdir -p $(@D)
 	$(LINK) -fsanitize=fuzzer $^ $(SYSTEM_LIBRARIES) -lcmocka -o $@
 
-$(BUILD)/tests/ipc/reporter_double_test: $(DOUBLE)
-$(BUILD)/tests/ipc/reporter_test: $(call objects,$(AGENT))
+$(BUILD)/tests/ipc/agent/devices/ascend/reporter_double_test: $(DOUBLE)
+$(BUILD)/tests/ipc/agent/devices/ascend/reporter_test: $(call objects,$(AGENT))
 
 $(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(LIBRARIES)
 	@mkdir -p $(@D)
@@ -238,8 +241,7 @@ test-programs: all $(STANDINS) $(TESTS) $(TEST_PROGRAMS) $(BENCHMARKS)
 test: test-programs
 	@status=0; for test in $(TESTS); do echo "$$test"; $$test || status=1; done; exit $$status
 
-ALL_C := $(AGENT) $(CLIENT) $(CLI) $(SYMBOLIZE) $(SCRIBE) $(RELAY) $(TAP) $(PARTS) plugin/monitor.c \
-	$(wildcard ipc/python/*.c) ipc/preload/preload.c ipc/double/double.c $(wildcard tests/*/*.c)
+ALL_C := $(SOURCES) $(TEST_SOURCES)
 
 tidy: $(ALL_C:%=tidy/%) tidy/bpf
 

@@ -1,8 +1,8 @@
 /* Loads the embedded BPF object, and attaches the hooks that this kernel allows. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 enum hook_class {
     HOOKS_CORE,   /* attached while any trainer is followed */

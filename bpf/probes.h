@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bpf/loader.h"
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <sys/types.h>
 

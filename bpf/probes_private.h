@@ -3,7 +3,7 @@
 
 #include "bpf/probes.h"
 #include "bpf/shared.h"
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 struct lease {
     void *owner; /* NULL: free */

@@ -1,6 +1,6 @@
 /* Reads the 16 rings and turns their events into records. */
 #include "bpf/probes_private.h"
-#include "proto/holders.h"
+#include "proto/record/holders.h"
 
 #include <bpf/bpf.h>
 #include <bpf/libbpf.h>

@@ -1,6 +1,6 @@
 /* Divides the rings and the places in the maps among users, so that one cannot fill them. */
 #include "bpf/probes_private.h"
-#include "proto/tenant.h"
+#include "proto/util/tenant.h"
 
 #define PLACES_OF_USER (PROBE_THREADS / 4 * 3)
 #define CENSUS_NS (200 * MS_NS)

@@ -1,7 +1,7 @@
 /* The environment variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes. */
 #include "ipc/identity.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
 /* Who a process is in its job, from what it says and from what its launcher set. */
 #pragma once
 
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 
 #include <rankscope/agent.h>
 #include <sys/types.h>

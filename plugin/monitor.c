@@ -1,18 +1,18 @@
 /* Wires the monitor together, and runs it on one thread. */
-#include "ipc/signals.h"
-#include "ipc/socket_claim.h"
-#include "plugin/books/metrics.h"
-#include "plugin/clickhouse/feed.h"
+#include "ipc/transport/socket_claim.h"
 #include "plugin/core/folder.h"
 #include "plugin/frontends/dynolog/dynolog.h"
+#include "plugin/frontends/dynolog/kineto/kineto_request.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"
-#include "plugin/service/delivery.h"
-#include "plugin/service/recording.h"
 #include "plugin/service/trace.h"
-#include "plugin/triggers/incidents.h"
-#include "plugin/triggers/triggers.h"
-#include "proto/text.h"
+#include "plugin/watch/clickhouse_sink.h"
+#include "plugin/watch/incidents.h"
+#include "plugin/watch/metrics.h"
+#include "plugin/watch/triggers.h"
+#include "proto/util/signals.h"
+#include "proto/util/text.h"
 
 #include <malloc.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Hosting a monitor in the command. */
-#include "plugin/cli/private_monitor.h"
+#include "plugin/private_monitor.h"
 
 #include <stdio.h>
 #include <stdlib.h>

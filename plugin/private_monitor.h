@@ -1,7 +1,7 @@
 /* A monitor inside this process, on a socket of its own, with a client connected to it. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <rankscope/client.h>
 #include <rankscope/monitor.h>

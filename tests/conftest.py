@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from analysis.traces import Traces
 
 from support.needs import ROOT, need, need_program
 from support.rig import Rig
+from support.synthetic.traces import Traces
 
 pytest_plugins = ["support.browser", "support.clickhouse", "support.hosts"]
 

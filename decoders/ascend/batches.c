@@ -1,5 +1,5 @@
 /* Counts a stream's batches on the host, and pairs the device's flips with the host's. */
-#include "decoders/batches.h"
+#include "decoders/ascend/batches.h"
 
 #define STREAM_DESTROYED 0xffff /* as a flip's number */
 

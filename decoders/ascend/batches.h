@@ -6,9 +6,9 @@
  */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/bound.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
 
 #include <stdlib.h>
 

@@ -1,9 +1,9 @@
 /* Keeps calls in order of their ends, and finds the one around a track. */
-#include "decoders/calls.h"
+#include "decoders/ascend/calls.h"
 
-#include "proto/base.h"
-#include "proto/bound.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
 
 #include <utlist.h>
 

@@ -1,7 +1,7 @@
 /* Each thread's latest calls, among which a track finds the one that encloses it. */
 #pragma once
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <stdbool.h>
 #include <stdint.h>

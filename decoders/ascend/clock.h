@@ -1,7 +1,7 @@
 /* Counter ticks to Unix time. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <rankscope/device.h>
 

@@ -1,8 +1,8 @@
 /* Follows each collective from its launch to the end of its tasks. */
-#include "decoders/collectives.h"
+#include "decoders/ascend/collectives.h"
 
-#include "proto/bound.h"
-#include "proto/buffer.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
 
 #define MAX_WEIGHT BOUND((size_t)1 << 17, (size_t)16)
 #define MAX_CALLS (MAX_WEIGHT / 4) /* of one launch */

@@ -4,10 +4,10 @@
  */
 #pragma once
 
-#include "decoders/launches.h"
-#include "decoders/names.h"
-#include "decoders/notes.h"
-#include "decoders/outlet.h"
+#include "decoders/ascend/launches.h"
+#include "decoders/ascend/names.h"
+#include "decoders/ascend/notes.h"
+#include "decoders/ascend/output.h"
 
 /* Set the first two; the rest starts as zeros. */
 struct collectives {

@@ -1,9 +1,9 @@
 /* Routes each channel's bytes through framing, pairing and the join. */
-#include "decoders/decoder.h"
+#include "decoders/ascend/decoder.h"
 
-#include "decoders/framer.h"
-#include "decoders/join.h"
-#include "proto/bound.h"
+#include "decoders/ascend/framer.h"
+#include "decoders/ascend/join.h"
+#include "proto/util/bound.h"
 
 #define MAX_WAITING BOUND(8192, 8)
 #define RELEASE_BATCH BOUND(256, 2)

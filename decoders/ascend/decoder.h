@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <rankscope/device.h>
 

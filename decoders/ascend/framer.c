@@ -1,7 +1,7 @@
 /* Record framing and recovery. */
-#include "decoders/framer.h"
+#include "decoders/ascend/framer.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #define STEP_BYTES (16 * KIB)
 #define WAIT SIZE_MAX

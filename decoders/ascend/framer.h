@@ -1,8 +1,8 @@
 /* Cuts a byte stream into records, finds its way back after damage, and counts what that cost. */
 #pragma once
 
-#include "decoders/formats.h"
-#include "proto/buffer.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/buffer.h"
 
 /*
  * A record is passed on once the head of the next has been seen, because only that shows that it

@@ -1,8 +1,8 @@
 /* Decodes Api, Event, compact and additional reports. */
-#include "decoders/host.h"
+#include "decoders/ascend/host.h"
 
-#include "decoders/formats.h"
-#include "proto/bound.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/bound.h"
 
 #include <stdio.h>
 

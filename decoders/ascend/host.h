@@ -1,10 +1,10 @@
 /* The runtime's reports from the host: calls, the tasks that they submit, and markers. */
 #pragma once
 
-#include "decoders/clock.h"
-#include "decoders/collectives.h"
-#include "decoders/markers.h"
-#include "decoders/task_streams.h"
+#include "decoders/ascend/clock.h"
+#include "decoders/ascend/collectives.h"
+#include "decoders/ascend/markers.h"
+#include "decoders/ascend/task_streams.h"
 
 #define LEVEL_RUNTIME 5000
 #define KNOWN_TYPES 256

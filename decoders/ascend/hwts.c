@@ -1,5 +1,5 @@
 /* The HWTS log of the 910A and 310P: tasks, and their blocks on single cores. */
-#include "decoders/formats.h"
+#include "decoders/ascend/formats.h"
 
 enum {
     TASK_START,

@@ -1,8 +1,8 @@
 /* Makes records of device spans, with what the host's reports say about them. */
 #pragma once
 
-#include "decoders/host.h"
-#include "decoders/keypoints.h"
+#include "decoders/ascend/host.h"
+#include "decoders/ascend/keypoints.h"
 
 /* Set the host; the rest starts as zeros. */
 struct join {

@@ -1,6 +1,6 @@
 /* Chooses the spans that are steps, and pairs the start of a forward pass with its backward pass.
  */
-#include "decoders/keypoints.h"
+#include "decoders/ascend/keypoints.h"
 
 #define DOMAIN_PHASE "phase"
 #define DOMAIN_KEYPOINT "keypoint"

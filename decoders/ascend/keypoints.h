@@ -1,8 +1,8 @@
 /* Makes steps and phases of the keypoints that a framework puts on a device's streams. */
 #pragma once
 
-#include "decoders/outlet.h"
-#include "decoders/pairing.h"
+#include "decoders/ascend/output.h"
+#include "decoders/ascend/pairing.h"
 
 /* One for each device. It starts as zeros. */
 struct keypoints {

@@ -1,7 +1,7 @@
 /* Keeps tracks until their tasks have run, and chooses among those that have the same ids. */
-#include "decoders/launches.h"
+#include "decoders/ascend/launches.h"
 
-#include "proto/bound.h"
+#include "proto/util/bound.h"
 
 #define MAX_STREAMS BOUND(8192, 4)
 #define MAX_GRAPHS_OF_TASK BOUND(64, 4)

@@ -1,8 +1,8 @@
 /* Remembers which host call submitted which device task, until the device reports the task. */
 #pragma once
 
-#include "decoders/batches.h"
-#include "decoders/tracks.h"
+#include "decoders/ascend/batches.h"
+#include "decoders/ascend/tracks.h"
 
 /* All zeros is empty. When it is full the oldest are forgotten, and their tasks stay unnamed. */
 struct launches {

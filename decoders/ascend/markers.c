@@ -1,9 +1,9 @@
 /* Joins the segments of a marker's text, and pairs and names its keypoints. */
-#include "decoders/markers.h"
+#include "decoders/ascend/markers.h"
 
-#include "decoders/clock.h"
-#include "proto/bound.h"
-#include "proto/buffer.h"
+#include "decoders/ascend/clock.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
 
 #define SEGMENT_BYTES 155
 #define MAX_SEGMENTS 32

@@ -1,9 +1,9 @@
 /* The user's marks and ranges: msproftx and mstx on the host, and their keypoints on a stream. */
 #pragma once
 
-#include "decoders/names.h"
-#include "decoders/outlet.h"
-#include "decoders/pairing.h"
+#include "decoders/ascend/names.h"
+#include "decoders/ascend/output.h"
+#include "decoders/ascend/pairing.h"
 
 /* Set the first three; the rest starts as zeros. */
 struct markers {

@@ -1,10 +1,10 @@
 /* Parses dictionary lines. */
-#include "decoders/names.h"
+#include "decoders/ascend/names.h"
 
-#include "decoders/formats.h"
-#include "proto/base.h"
-#include "proto/bound.h"
-#include "proto/text.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/base.h"
+#include "proto/util/bound.h"
+#include "proto/util/text.h"
 
 #define MAX_TABLE_BYTES BOUND(32 * MIB, KIB)
 

@@ -1,7 +1,7 @@
 /* The runtime's text dictionaries: names by hash, by level and type, and by task id. */
 #pragma once
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <rankscope/device.h>
 #include <stdbool.h>

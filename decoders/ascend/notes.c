@@ -1,9 +1,9 @@
 /* Sorted lists that share one bound. */
-#include "decoders/notes.h"
+#include "decoders/ascend/notes.h"
 
-#include "proto/base.h"
-#include "proto/bound.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
 
 #define MAX_OWNERS BOUND(4096, 2)
 /* Threads report nearly in order. A note that is further out than this is left out. */

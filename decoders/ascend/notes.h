@@ -1,7 +1,7 @@
 /* Keeps what the host said during its launches, in order of time, until the device has run them. */
 #pragma once
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <stdbool.h>
 #include <stdint.h>

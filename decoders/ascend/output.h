@@ -1,7 +1,7 @@
 /* Where the decoders' records go. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 struct outlet {
     activity_sink sink;

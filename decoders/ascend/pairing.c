@@ -1,8 +1,8 @@
 /* The table of spans that have started, and the folding of a lone subtask into its task. */
-#include "decoders/pairing.h"
+#include "decoders/ascend/pairing.h"
 
-#include "decoders/clock.h"
-#include "proto/bound.h"
+#include "decoders/ascend/clock.h"
+#include "proto/util/bound.h"
 
 #define MAX_OPEN BOUND(16384, PAIRING_SEATS + 4)
 

@@ -1,8 +1,8 @@
 /* Pairs the device's starts with their ends. */
 #pragma once
 
-#include "decoders/formats.h"
-#include "proto/table.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/table.h"
 
 struct device_span {
     struct event_key key;

@@ -1,6 +1,6 @@
 /* The STARS log of the 910B, the 310B and v6 chips: ACSQ tasks and FFTS+ subtasks. */
-#include "decoders/formats.h"
-#include "proto/base.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/base.h"
 
 enum {
     LOG_TASK_START = 0,

@@ -1,7 +1,7 @@
 /* Ids count up, so the recent ones fit an array in which each overwrites an old one. */
-#include "decoders/task_streams.h"
+#include "decoders/ascend/task_streams.h"
 
-#include "proto/bound.h"
+#include "proto/util/bound.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* Ids come and go in order, so neighbours share a page, which is in the cache when they are next.
  */
-#include "decoders/tracks.h"
+#include "decoders/ascend/tracks.h"
 
-#include "proto/bound.h"
+#include "proto/util/bound.h"
 
 #define PAGE_TRACKS 16
 #define MAX_PAGES BOUND(16384, 4)

@@ -1,5 +1,5 @@
 /* The task scheduler's reports: timelines, keypoints and flips. Others are skipped by size. */
-#include "decoders/formats.h"
+#include "decoders/ascend/formats.h"
 
 enum {
     REPORT_TIMELINE = 3,

@@ -1,6 +1,6 @@
 /* The agent's life: loading, starting, registering, forking and exiting. */
 #include "ipc/agent/writer.h"
-#include "ipc/signals.h"
+#include "proto/util/signals.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,8 +1,8 @@
 /* The agent's thread, which finds a monitor, registers, and watches for it to go away. */
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/live.h"
 #include "ipc/agent/request.h"
 #include "ipc/agent/writer.h"
-#include "ipc/handover.h"
+#include "ipc/ring/handover.h"
 
 #include <poll.h>
 #include <stdio.h>

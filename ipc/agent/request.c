@@ -1,7 +1,7 @@
 /* Sends the agent's requests over its socket in nng's framing, and reads the replies. */
 #include "ipc/agent/request.h"
 
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/live.h"
 #include "ipc/agent/writer.h"
 
 #include <poll.h>

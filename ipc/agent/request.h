@@ -2,7 +2,7 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 /*
  * The response lives in the arena until the next call. Returns -ECONNRESET once the link has ended.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ipc/identity.h"
-#include "ipc/ring.h"
+#include "ipc/ring/ring.h"
 
 #include <pthread.h>
 #include <sys/types.h>

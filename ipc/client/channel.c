@@ -1,9 +1,9 @@
 /* The client's use of nng. */
 #include "ipc/client/channel.h"
 
-#include "ipc/operation.h"
-#include "ipc/sp.h"
-#include "proto/buffer.h"
+#include "ipc/transport/operation.h"
+#include "ipc/transport/sp.h"
+#include "proto/util/buffer.h"
 
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>

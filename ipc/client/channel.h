@@ -2,7 +2,7 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 struct channel;
 

@@ -1,8 +1,8 @@
 /* The client library's calls. */
 #include "ipc/client/channel.h"
 #include "ipc/client/fleet.h"
-#include "ipc/sp.h"
-#include "proto/trace_file.h"
+#include "ipc/transport/sp.h"
+#include "proto/codec/trace_file.h"
 
 #include <rankscope/client.h>
 #include <stdlib.h>

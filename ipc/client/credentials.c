@@ -1,7 +1,7 @@
 /* nng does not say why it rejects a certificate, so the diagnosis asks Mbed TLS itself. */
 #include "ipc/client/credentials.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <limits.h>
 #include <mbedtls/ssl.h>

@@ -1,7 +1,7 @@
 /* What a client needs to reach other hosts, and why a handshake with one has failed. */
 #pragma once
 
-#include "ipc/tls.h"
+#include "ipc/transport/tls.h"
 
 #include <rankscope/client.h>
 

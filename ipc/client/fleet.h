@@ -1,8 +1,8 @@
 /* Many monitors, asked as one. The calls are those of client.h. */
 #pragma once
 
+#include "ipc/client/host_messages.h"
 #include "ipc/client/links.h"
-#include "ipc/client/remarks.h"
 
 struct fleet_node {
     struct link *link;

@@ -1,8 +1,8 @@
 /* One trace from many monitors: agrees on its steps, and merges their pages into one file. */
 #include "ipc/client/channel.h"
 #include "ipc/client/fleet.h"
-#include "proto/trace_file.h"
-#include "proto/wire.h"
+#include "proto/codec/trace_file.h"
+#include "proto/codec/wire.h"
 #include "trace.pb-c.h"
 
 #include <stdlib.h>

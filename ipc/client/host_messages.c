@@ -1,7 +1,7 @@
 /* Groups hosts by their remark. */
-#include "ipc/client/remarks.h"
+#include "ipc/client/host_messages.h"
 
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 
 #include <stdio.h>
 

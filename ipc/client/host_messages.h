@@ -1,8 +1,8 @@
 /* What many hosts have to say, with those that say the same on one line. */
 #pragma once
 
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 /* All zeros is none. */
 struct remarks {

@@ -2,8 +2,8 @@
 #include "ipc/client/links.h"
 
 #include "ipc/client/credentials.h"
-#include "ipc/sp.h"
-#include "proto/text.h"
+#include "ipc/transport/sp.h"
+#include "proto/util/text.h"
 
 #include <poll.h>
 #include <stdarg.h>

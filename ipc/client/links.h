@@ -5,9 +5,9 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "ipc/operation.h"
-#include "ipc/tls.h"
-#include "proto/buffer.h"
+#include "ipc/transport/operation.h"
+#include "ipc/transport/tls.h"
+#include "proto/util/buffer.h"
 
 #include <rankscope/client.h>
 

@@ -2,8 +2,8 @@
  * librankscope-dynolog.so: stands between dynolog and libc, and copies what crosses the ipcfabric
  * socket. It parses nothing, and does nothing at all in a process that does not bind that socket.
  */
-#include "ipc/dynolog/keeper.h"
-#include "proto/base.h"
+#include "ipc/dynolog/supervisor.h"
+#include "proto/util/base.h"
 
 #include <dlfcn.h>
 #include <string.h>

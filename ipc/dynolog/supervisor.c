@@ -1,8 +1,8 @@
 /* One thread, which starts the relay, waits for it to end, and starts it again. */
-#include "ipc/dynolog/keeper.h"
+#include "ipc/dynolog/supervisor.h"
 
-#include "ipc/signals.h"
-#include "proto/base.h"
+#include "proto/util/base.h"
+#include "proto/util/signals.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>

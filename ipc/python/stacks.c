@@ -8,7 +8,7 @@
  * that we hold.
  */
 #include "ipc/python/python_api.h"
-#include "ipc/ring.h"
+#include "ipc/ring/ring.h"
 
 #include <limits.h>
 #include <rankscope/agent.h>

@@ -1,7 +1,7 @@
 /* Both ends of the ring socket. */
-#include "ipc/handover.h"
+#include "ipc/ring/handover.h"
 
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 
 #include <sys/socket.h>
 #include <sys/stat.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <sys/types.h>
 

@@ -1,5 +1,5 @@
 /* Copies records out of shared memory before anything looks at them. */
-#include "ipc/ring_reader.h"
+#include "ipc/ring/reader.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>

@@ -1,8 +1,8 @@
 /* The monitor's end of an agent's ring. The other end may be hostile, dead, or half way through. */
 #pragma once
 
-#include "ipc/ring.h"
-#include "proto/buffer.h"
+#include "ipc/ring/ring.h"
+#include "proto/util/buffer.h"
 
 #include <sys/types.h>
 

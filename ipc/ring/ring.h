@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <rankscope/device.h>
 #include <string.h>

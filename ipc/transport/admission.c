@@ -1,6 +1,6 @@
 /* Accepts the control socket's connections, within its limits, and ends silent remote ones. */
-#include "ipc/descriptors.h"
-#include "ipc/server_private.h"
+#include "ipc/transport/descriptors.h"
+#include "ipc/transport/server_private.h"
 
 #include <stdlib.h>
 #include <utlist.h>

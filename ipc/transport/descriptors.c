@@ -1,7 +1,7 @@
 /* Counts free descriptors without taking any, since the host's threads may need them. */
-#include "ipc/descriptors.h"
+#include "ipc/transport/descriptors.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <limits.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* Each failure is a debt of time, and past a limit of debt an address is not let in. */
-#include "ipc/origins.h"
+#include "ipc/transport/handshake_limit.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #define FAILURE_NS (100 * MS_NS)
 #define MAX_DEBT_NS (32 * FAILURE_NS)

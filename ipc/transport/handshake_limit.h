@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <arpa/inet.h>
 #include <nng/nng.h>

@@ -1,7 +1,7 @@
 /* The queue of finished operations. */
-#include "ipc/operation.h"
+#include "ipc/transport/operation.h"
 
-#include "ipc/signals.h"
+#include "proto/util/signals.h"
 
 #include <sys/eventfd.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 /* The control socket: frames each connection's requests and replies, and gives users turns. */
-#include "ipc/server_private.h"
-#include "ipc/tls.h"
-#include "proto/text.h"
+#include "ipc/transport/server_private.h"
+#include "ipc/transport/tls.h"
+#include "proto/util/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -10,8 +10,8 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "ipc/sp.h"
-#include "proto/tenant.h"
+#include "ipc/transport/sp.h"
+#include "proto/util/tenant.h"
 
 #include <sys/types.h>
 

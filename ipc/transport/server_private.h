@@ -1,10 +1,10 @@
 /* Between server.c and admission.c. */
 #pragma once
 
-#include "ipc/operation.h"
-#include "ipc/origins.h"
-#include "ipc/server.h"
-#include "proto/buffer.h"
+#include "ipc/transport/handshake_limit.h"
+#include "ipc/transport/operation.h"
+#include "ipc/transport/server.h"
+#include "proto/util/buffer.h"
 
 /* Users take turns, so one with many connections delays another by one request at most. */
 struct user {

@@ -1,7 +1,7 @@
 /* The checks that nng leaves out: it would delete a regular file at the path without a word. */
-#include "ipc/socket_claim.h"
+#include "ipc/transport/socket_claim.h"
 
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 
 #include <fcntl.h>
 #include <libgen.h>

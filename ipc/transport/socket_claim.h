@@ -1,7 +1,7 @@
 /* Makes a socket path safe to listen on, and keeps a second monitor off it. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 /* Returns a descriptor that holds the lock. Stale sockets are removed; nothing else is. */
 int socket_claim(const char *path, error_text *error);

@@ -1,5 +1,5 @@
 /* Finding and reaching the monitor's socket. */
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* nng's REQ/REP wire format on an IPC socket, and the addresses that both ends agree on. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <endian.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* nng says only "cryptographic error", so each file is first tried with its library, Mbed TLS. */
-#include "ipc/tls.h"
+#include "ipc/transport/tls.h"
 
-#include "ipc/operation.h"
+#include "ipc/transport/operation.h"
 
 #include <fcntl.h>
 #include <nng/supplemental/tls/tls.h>

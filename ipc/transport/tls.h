@@ -1,7 +1,7 @@
 /* Certificates and keys for nng's TLS transport, checked so that a mistake gets a clear error. */
 #pragma once
 
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 
 #include <nng/nng.h>
 

@@ -1,8 +1,8 @@
 /* Which trainers some trace files hold, and where each one's chunks are. */
 #pragma once
 
-#include "proto/table.h"
-#include "proto/trace_file.h"
+#include "proto/codec/trace_file.h"
+#include "proto/util/table.h"
 
 struct chunk_place {
     int64_t start_ns;

@@ -1,6 +1,6 @@
 /* Shares the shards among workers, or interleaves them on one thread, and prints the results. */
 #include "plugin/analysis/driver_private.h"
-#include "plugin/analysis/heap.h"
+#include "proto/util/heap.h"
 
 #include <inttypes.h>
 #include <sched.h>

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "plugin/analysis/driver.h"
-#include "plugin/analysis/spool.h"
 #include "plugin/analysis/stream.h"
+#include "proto/util/temp_streams.h"
 
 #include <pthread.h>
 

@@ -1,7 +1,7 @@
 /* Values share a bin if their eight leading bits are the same. */
 #include "plugin/analysis/histogram.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Percentiles of durations, in memory that does not grow with their number. */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 /* All zeros is an empty histogram. */
 struct histogram {

@@ -1,8 +1,8 @@
 /* Divides the training thread's time in each step into parts that sum to its length exactly. */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/buffer.h"
+#include "proto/record/activity.h"
+#include "proto/util/buffer.h"
 
 enum ledger_part {
     PART_RUNNING,

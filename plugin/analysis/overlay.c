@@ -1,8 +1,8 @@
 /* Joins Kineto's processes to our own trainers, and makes jobs of the rest. */
 #include "plugin/analysis/overlay.h"
 
-#include "plugin/analysis/spool.h"
 #include "plugin/analysis/stream.h"
+#include "proto/util/temp_streams.h"
 
 #define MAX_NOTES_OF_A_SORT 4
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "plugin/analysis/catalog.h"
-#include "plugin/sources/kineto.h"
+#include "plugin/import/kineto/kineto.h"
 
 /* What our own trace has of a trainer. */
 struct own_trace {

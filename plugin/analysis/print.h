@@ -1,8 +1,8 @@
 /* What the built-in tools' output has in common. */
 #pragma once
 
-#include "plugin/sinks/json.h"
-#include "proto/text.h"
+#include "proto/util/json.h"
+#include "proto/util/text.h"
 
 #include <rankscope/tool.h>
 

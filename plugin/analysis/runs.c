@@ -1,7 +1,7 @@
 /* Groups the trainers of each host and container, and then joins groups, the surest first. */
 #include "plugin/analysis/runs.h"
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <stdlib.h>
 #include <string.h>

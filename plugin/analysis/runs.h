@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/buffer.h"
+#include "proto/record/activity.h"
+#include "proto/util/buffer.h"
 
 /* A launcher or a helper may have registered under a rank too, but only its trainer does these. */
 enum training_signs {

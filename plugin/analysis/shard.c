@@ -1,7 +1,7 @@
 /* Feeds one trainer's records to the tools, and takes their snapshots as intervals end. */
 #include "plugin/analysis/driver_private.h"
-#include "plugin/sinks/json.h"
-#include "proto/text.h"
+#include "proto/util/json.h"
+#include "proto/util/text.h"
 
 int tool_result(const struct tool_run *tool, const struct shard *shard, int result,
                 error_text *reason, error_text *error)

@@ -5,9 +5,9 @@
  */
 #include "plugin/analysis/stream.h"
 
-#include "plugin/analysis/heap.h"
 #include "plugin/analysis/overlay.h"
 #include "plugin/analysis/slots.h"
+#include "proto/util/heap.h"
 
 #include <utlist.h>
 

@@ -1,5 +1,5 @@
 /* The table of built-in tools, and the loader of the others. */
-#include "plugin/analysis/toolbox.h"
+#include "plugin/analysis/tool_table.h"
 
 #include <dlfcn.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
 /* Finds tools by name: the built-in ones, and those in shared objects. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <rankscope/tool.h>
 

@@ -1,9 +1,9 @@
 /* rankscope analyze: runs analysis tools over trace files. */
 #include "plugin/analysis/driver.h"
-#include "plugin/analysis/toolbox.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/inputs.h"
-#include "proto/text.h"
+#include "plugin/analysis/tool_table.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/inputs.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <limits.h>

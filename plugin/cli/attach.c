@@ -1,8 +1,8 @@
 /* rankscope attach: follows a running process that has no agent. */
 #include "ipc/identity.h"
-#include "plugin/cli/cli.h"
-#include "proto/buffer.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "proto/util/buffer.h"
+#include "proto/util/text.h"
 
 #include <rankscope/client.h>
 #include <stdlib.h>

@@ -5,9 +5,9 @@
  * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
  * side to have it finish, and closes the socket or dies to have it give up.
  */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/download.h"
-#include "plugin/cli/private_monitor.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/download.h"
+#include "plugin/private_monitor.h"
 
 #include <limits.h>
 #include <poll.h>

@@ -1,10 +1,10 @@
 /* rankscope decode: Ascend captures as a trace file, with no monitor. */
-#include "decoders/decoder.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/output.h"
-#include "plugin/sources/capture.h"
-#include "proto/text.h"
-#include "proto/trace_file.h"
+#include "decoders/ascend/decoder.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/output.h"
+#include "plugin/import/ascend/capture.h"
+#include "proto/codec/trace_file.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <unistd.h>

@@ -5,7 +5,7 @@
  * The command is still linked with both, as needed: a function that is missing here only costs
  * that.
  */
-#include "plugin/cli/cli.h"
+#include "plugin/cli/common/cli.h"
 
 #include <dlfcn.h>
 #include <limits.h>

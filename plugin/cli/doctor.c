@@ -1,9 +1,9 @@
 /* rankscope doctor: what works on this host. */
 #include "ipc/live.h"
-#include "ipc/sp.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/private_monitor.h"
-#include "proto/text.h"
+#include "ipc/transport/sp.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/private_monitor.h"
+#include "proto/util/text.h"
 
 #include <dlfcn.h>
 #include <sys/utsname.h>

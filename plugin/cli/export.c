@@ -1,10 +1,10 @@
 /* rankscope export: trace files in formats that other tools open. */
 #include "plugin/analysis/stream.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/draft.h"
+#include "plugin/cli/common/atomic_file.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/import/kineto/kineto.h"
 #include "plugin/sinks/sink.h"
-#include "plugin/sources/kineto.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 #include <dirent.h>

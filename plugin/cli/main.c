@@ -1,6 +1,6 @@
 /* The rankscope command: finds the subcommand and parses its arguments. */
-#include "plugin/cli/cli.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

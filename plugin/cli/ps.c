@@ -1,8 +1,8 @@
 /* rankscope ps: the registered trainers. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/reach.h"
-#include "plugin/sinks/json.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/hosts_options.h"
+#include "proto/util/json.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <rankscope/client.h>

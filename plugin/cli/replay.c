@@ -1,6 +1,6 @@
 /* rankscope replay: acts as a trainer, and sends a capture's raw buffers through the agent. */
-#include "plugin/cli/cli.h"
-#include "plugin/sources/capture.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/import/ascend/capture.h"
 
 #include <rankscope/agent.h>
 #include <stdlib.h>

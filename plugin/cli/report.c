@@ -1,8 +1,8 @@
 /* rankscope report: the verdict, step times and ledgers as one page to share. */
-#include "plugin/analysis/report/page.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/draft.h"
-#include "plugin/cli/judge.h"
+#include "plugin/cli/common/atomic_file.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/judge.h"
+#include "plugin/verdict/output/page.h"
 
 #include <limits.h>
 #include <string.h>

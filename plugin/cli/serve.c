@@ -1,7 +1,7 @@
 /* rankscope serve: the monitor's thinnest host. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/private_monitor.h"
-#include "proto/buffer.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/private_monitor.h"
+#include "proto/util/buffer.h"
 
 #include <malloc.h>
 #include <signal.h>

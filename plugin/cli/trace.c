@@ -1,9 +1,9 @@
 /* rankscope trace: an on-demand trace, of the future or the past. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/download.h"
-#include "plugin/cli/reach.h"
-#include "proto/buffer.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/download.h"
+#include "plugin/cli/common/hosts_options.h"
+#include "proto/util/buffer.h"
+#include "proto/util/text.h"
 
 #include <signal.h>
 #include <string.h>

@@ -1,9 +1,9 @@
 /* rankscope why: the verdict. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/judge.h"
-#include "plugin/cli/reach.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/hosts_options.h"
+#include "plugin/cli/common/judge.h"
 #include "plugin/clickhouse/fleet.h"
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 
 static const struct argp_option options[] = {
     {"json", 'j', NULL, 0, "Print one JSON object", 0},

@@ -1,5 +1,5 @@
 /* gzip serves on disk and on the wire: its checksum shows a torn file, and a cut request. */
-#include "plugin/clickhouse/parcel.h"
+#include "plugin/clickhouse/batch.h"
 
 #include "plugin/clickhouse/findings.h"
 #include "plugin/clickhouse/rows.h"

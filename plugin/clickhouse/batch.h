@@ -1,7 +1,7 @@
 /* Some rows of one table, each behind what tells it from every other row. */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 enum parcel_table {
     PARCEL_STEPS,

@@ -1,8 +1,8 @@
 /* Numbers are little-endian, and texts and arrays begin with their length as a varint. */
 #include "plugin/clickhouse/codec.h"
 
-#include "proto/base.h"
-#include "proto/text.h"
+#include "proto/util/base.h"
+#include "proto/util/text.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 struct codec {
     enum {

@@ -1,6 +1,6 @@
 /* Empty lines, lines that begin with #, and space around the user and the password are left out. */
 #include "plugin/clickhouse/credentials.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* A file of one line, USER:PASSWORD, that only its owner and its group may read. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 struct credentials {
     char user[256], password[1024];

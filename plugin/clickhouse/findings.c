@@ -3,7 +3,7 @@
 
 #include "ipc/identity.h"
 #include "plugin/clickhouse/codec.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <limits.h>
 

@@ -1,8 +1,8 @@
 /* Follows each finding from round to round, so that it is one row of the table `findings`. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
-#include "plugin/clickhouse/parcel.h"
+#include "plugin/clickhouse/batch.h"
+#include "plugin/verdict/verdict.h"
 
 /* All zeros knows of none. */
 struct findings {

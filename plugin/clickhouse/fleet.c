@@ -1,9 +1,9 @@
 /* Judges the sample as a job of its own, and then allows for the ranks that are not in it. */
 #include "plugin/clickhouse/fleet.h"
 
-#include "plugin/analysis/verdict/private.h"
 #include "plugin/clickhouse/sample.h"
-#include "proto/host_list.h"
+#include "plugin/verdict/private.h"
+#include "proto/util/host_list.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* The verdict on a whole job, from the rows that its nodes have sent. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
 #include "plugin/clickhouse/http.h"
+#include "plugin/verdict/verdict.h"
 
 struct fleet_request {
     const char *job;

@@ -2,7 +2,7 @@
 #include "plugin/clickhouse/http.h"
 
 #include "plugin/clickhouse/credentials.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #define CURL_DISABLE_TYPECHECK
 #include <arpa/inet.h>

@@ -1,8 +1,8 @@
 /* A small blocking client of ClickHouse's HTTP interface. One thread uses it at a time. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 #include <stdatomic.h>
 

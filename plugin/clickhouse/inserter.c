@@ -3,11 +3,11 @@
  * commits by itself. So the server is asked which of them it has, and only the rest go again. The
  * question has the insert's id, and the server refuses it for as long as that insert runs.
  */
-#include "plugin/clickhouse/courier.h"
+#include "plugin/clickhouse/inserter.h"
 
 #include "ipc/identity.h"
 #include "plugin/clickhouse/codec.h"
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/clickhouse/http.h"
-#include "plugin/clickhouse/outbox.h"
+#include "plugin/clickhouse/spool.h"
 
 /* Its user sets the first three members, and zeroes the rest. */
 struct courier {

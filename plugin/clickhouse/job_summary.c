@@ -3,11 +3,11 @@
  * numbers. A time is only ever compared with another of the same host, except to tell runs apart.
  * The attempt tells one process from another, but not one run: each node counts its own restarts.
  */
-#include "plugin/clickhouse/survey.h"
+#include "plugin/clickhouse/job_summary.h"
 
 #include "ipc/identity.h"
-#include "plugin/analysis/verdict/private.h"
 #include "plugin/clickhouse/window.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* What the database says of a job as a whole: a line for each rank, and one for each step. */
 #pragma once
 
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 #include "plugin/clickhouse/http.h"
 #include "plugin/clickhouse/rows.h"
 

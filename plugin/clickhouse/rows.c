@@ -2,7 +2,7 @@
 #include "plugin/clickhouse/rows.h"
 
 #include "ipc/identity.h"
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <limits.h>
 #include <math.h>

@@ -1,8 +1,8 @@
 /* An account's rows as those of schema.sql's tables, in ClickHouse's RowBinary format. */
 #pragma once
 
-#include "plugin/analysis/verdict/account.h"
 #include "plugin/clickhouse/codec.h"
+#include "plugin/verdict/steps/rank_steps.h"
 
 enum row_table {
     TABLE_STEPS,

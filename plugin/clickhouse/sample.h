@@ -1,7 +1,7 @@
 /* Which ranks of a large job are read row by row. */
 #pragma once
 
-#include "plugin/clickhouse/survey.h"
+#include "plugin/clickhouse/job_summary.h"
 
 /* Sets `is_chosen`: on every rank of a small job, else on the suspects and on ordinary ones. */
 bool sample_choose(struct survey *survey);

@@ -1,8 +1,8 @@
 /* A file's name says how many rows it has, so that even one that is torn can be counted. */
-#include "plugin/clickhouse/outbox.h"
+#include "plugin/clickhouse/spool.h"
 
-#include "ipc/signals.h"
 #include "plugin/core/folder.h"
+#include "proto/util/signals.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "plugin/clickhouse/parcel.h"
-#include "proto/base.h"
+#include "plugin/clickhouse/batch.h"
+#include "proto/util/base.h"
 
 /* A parcel is closed when it has reached this size. */
 #define PARCEL_BYTES MIB

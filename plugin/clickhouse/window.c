@@ -1,7 +1,7 @@
 /* Works out each rank's skew from its last step, and from that which of its rows are meant. */
 #include "plugin/clickhouse/window.h"
 
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,7 +1,7 @@
 /* One rank, the reference, gives the steps to compare. This finds them on the others' clocks. */
 #pragma once
 
-#include "plugin/clickhouse/survey.h"
+#include "plugin/clickhouse/job_summary.h"
 
 #define MAX_STEPS 20000
 /* Ranks are first looked for among the rows of so long before the window. */

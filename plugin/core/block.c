@@ -4,8 +4,8 @@
  */
 #include "plugin/core/block.h"
 
-#include "proto/fields.h"
-#include "proto/wire.h"
+#include "proto/codec/wire.h"
+#include "proto/record/fields.h"
 
 #include <string.h>
 

@@ -2,9 +2,9 @@
 #include "plugin/core/config.h"
 
 #include "bpf/shared.h"
-#include "ipc/sp.h"
+#include "ipc/transport/sp.h"
 #include "plugin/core/config_keys.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <json-c/json.h>
 #include <limits.h>

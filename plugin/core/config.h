@@ -1,7 +1,7 @@
 /* The monitor's settings, from a JSON file and from "key=value" pairs. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <sys/types.h>
 

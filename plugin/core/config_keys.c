@@ -3,9 +3,9 @@
 
 #include "bpf/shared.h"
 #include "ipc/live.h"
-#include "ipc/sp.h"
-#include "proto/host_list.h"
-#include "proto/text.h"
+#include "ipc/transport/sp.h"
+#include "proto/util/host_list.h"
+#include "proto/util/text.h"
 
 #include <arpa/inet.h>
 #include <grp.h>

@@ -1,8 +1,8 @@
 /* Finds the container that a process is in. */
 #pragma once
 
-#include "proto/table.h"
-#include "proto/tenant.h"
+#include "proto/util/table.h"
+#include "proto/util/tenant.h"
 
 /*
  * The kernel gives the inode number of a namespace that has ended to the next one. So each

@@ -1,7 +1,7 @@
 /* The programs in lib/rankscope, which touch users' files with only that user's rights. */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 #include <sys/types.h>
 

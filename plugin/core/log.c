@@ -1,7 +1,7 @@
 /* Formatting and rate limiting of log lines. */
 #include "plugin/core/log.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <stdarg.h>
 #include <stdio.h>

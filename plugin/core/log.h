@@ -1,8 +1,8 @@
 /* The monitor's log, which is the host's callback. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/tenant.h"
+#include "proto/util/base.h"
+#include "proto/util/tenant.h"
 
 #include <rankscope/monitor.h>
 

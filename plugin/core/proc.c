@@ -1,7 +1,7 @@
 /* Readers of /proc. None takes a lock that a stalled trainer could hold for long. */
 #include "plugin/core/proc.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <dirent.h>
 #include <elf.h>

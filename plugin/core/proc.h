@@ -1,8 +1,8 @@
 /* What /proc says about a process. Any of it may be gone by the time it is asked for. */
 #pragma once
 
-#include "proto/buffer.h"
-#include "proto/holders.h"
+#include "proto/record/holders.h"
+#include "proto/util/buffer.h"
 
 #include <sys/types.h>
 

@@ -7,9 +7,9 @@
 #include "plugin/core/config.h"
 #include "plugin/core/containers.h"
 #include "plugin/core/log.h"
-#include "plugin/core/pace.h"
+#include "plugin/core/span_aggregator.h"
+#include "plugin/core/step_time_detector.h"
 #include "plugin/core/store.h"
-#include "plugin/core/summer.h"
 
 #include <limits.h>
 #include <utlist.h>

@@ -1,7 +1,7 @@
 /* Sums of short spans. */
-#include "plugin/core/summer.h"
+#include "plugin/core/span_aggregator.h"
 
-#include "proto/holders.h"
+#include "proto/record/holders.h"
 
 #include <stdio.h>
 

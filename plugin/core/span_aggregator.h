@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "proto/record/activity.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 /* Set the first two; the rest starts as zeros. */
 struct summer {

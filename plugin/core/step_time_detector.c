@@ -1,5 +1,5 @@
 /* A cumulative sum of the steps' excess over a slowly moving mean. */
-#include "plugin/core/pace.h"
+#include "plugin/core/step_time_detector.h"
 
 #define LEARNING_STEPS 4
 #define FIRST_LOOK_STEPS 30

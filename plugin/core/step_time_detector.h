@@ -1,7 +1,7 @@
 /* Notices cheaply that a trainer's steps have grown longer, or have stopped. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 /* All zeros is a trainer that has not stepped. */
 struct pace {

@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/tenant.h"
+#include "proto/record/activity.h"
+#include "proto/util/tenant.h"
 
 struct store {
     size_t limit_bytes, used_bytes;

@@ -1,8 +1,8 @@
 /* Dispatches requests, and keeps the calls that are answered later. */
 #include "plugin/frontends/nng.h"
 
-#include "ipc/handover.h"
-#include "ipc/tls.h"
+#include "ipc/ring/handover.h"
+#include "ipc/transport/tls.h"
 #include "plugin/core/proc.h"
 #include "plugin/service/trace.h"
 

@@ -1,9 +1,9 @@
 /* Writes one page at each round of the books. A scrape only refers to it, and so costs no work. */
 #include "plugin/frontends/prometheus.h"
 
-#include "plugin/books/metrics.h"
-#include "plugin/frontends/dynolog/tcp_peer.h"
+#include "plugin/frontends/tcp_peer.h"
 #include "plugin/frontends/token.h"
+#include "plugin/watch/metrics.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>

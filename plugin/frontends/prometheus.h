@@ -1,7 +1,7 @@
 /* Serves the metrics over HTTP, in Prometheus's text format, to those who may see every job. */
 #pragma once
 
-#include "plugin/books/books.h"
+#include "plugin/watch/step_table.h"
 
 struct prometheus;
 

@@ -1,5 +1,5 @@
 /* Asks sock_diag for the other end's socket. */
-#include "plugin/frontends/dynolog/tcp_peer.h"
+#include "plugin/frontends/tcp_peer.h"
 
 #include "plugin/core/config.h"
 #include "plugin/core/containers.h"

@@ -1,7 +1,7 @@
 /* Who is at the other end of a TCP connection, as the kernel knows it. */
 #pragma once
 
-#include "ipc/server.h"
+#include "ipc/transport/server.h"
 
 struct tcp_peer {
     struct peer peer;

@@ -1,7 +1,7 @@
 /* Reads a token from a file as people and Kubernetes save it. */
 #include "plugin/frontends/token.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <limits.h>

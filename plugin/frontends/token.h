@@ -1,7 +1,7 @@
 /* The bearer token that a scrape must send. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #define MAX_TOKEN_BYTES 4096
 

@@ -2,7 +2,7 @@
 #include "plugin/service/devices.h"
 
 #include "plugin/service/trace.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <strings.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/service/selection.h"
-#include "proto/bound.h"
+#include "proto/util/bound.h"
 
 /* How long a trace waits for agents to start their sources, and again to flush them. */
 #define DEVICE_PATIENCE_NS BOUND(5 * SECOND_NS, 5 * MS_NS)

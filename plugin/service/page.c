@@ -1,6 +1,6 @@
 /* Builds the pages of a trace, and the notes on its last one. */
 #include "plugin/service/trace_private.h"
-#include "proto/trace_file.h"
+#include "proto/codec/trace_file.h"
 
 #include <stdarg.h>
 #include <stdio.h>

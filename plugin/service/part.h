@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/service/devices.h"
-#include "proto/chunk.h"
+#include "proto/codec/chunk.h"
 
 #define NOT_YET INT64_MAX
 

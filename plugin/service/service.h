@@ -2,7 +2,7 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "ipc/server.h"
+#include "ipc/transport/server.h"
 #include "plugin/sources/collector.h"
 
 /* Of the rows for ClickHouse, as of the books' last round. */

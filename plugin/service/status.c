@@ -1,7 +1,7 @@
 /* The list of trainers, and what the monitor can observe. */
 #include "plugin/core/proc.h"
 #include "plugin/service/devices.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <signal.h>
 #include <unistd.h>

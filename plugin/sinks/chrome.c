@@ -1,6 +1,6 @@
 /* Chrome's trace event JSON, in Kineto's dialect, which HolisticTraceAnalysis (HTA) requires. */
-#include "plugin/sinks/json.h"
 #include "plugin/sinks/timeline.h"
+#include "proto/util/json.h"
 
 #include <inttypes.h>
 

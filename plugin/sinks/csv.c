@@ -1,8 +1,8 @@
 /* CSV by RFC 4180: a row for each record, and a column for each field that any kind has. */
 #include "plugin/sinks/fields.h"
-#include "plugin/sinks/json.h"
 #include "plugin/sinks/sink.h"
-#include "proto/text.h"
+#include "proto/util/json.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Walks the field tables as every export does. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
 #define FIELD_EACH(name, kind)                                                                     \

@@ -1,6 +1,6 @@
 /* JSON Lines: one flat object for each record. */
-#include "plugin/sinks/json.h"
 #include "plugin/sinks/sink.h"
+#include "proto/util/json.h"
 
 static void *open_jsonl(const struct sink_setup *setup)
 {

@@ -1,7 +1,7 @@
 /* Perfetto's protobuf trace: one sequence of track events, with interned text. */
 #include "plugin/sinks/fields.h"
 #include "plugin/sinks/timeline.h"
-#include "proto/wire.h"
+#include "proto/codec/wire.h"
 
 #include <endian.h>
 #include <inttypes.h>

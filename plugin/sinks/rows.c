@@ -1,7 +1,7 @@
 /* Chooses each record's row, and the lane inside it. */
 #include "plugin/sinks/rows.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 /* These bound the time for each record, and the depth that a viewer must draw. */
 #define MAX_LANES 256

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "plugin/sinks/sink.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 /* The parts of a trainer's group, from the top. */
 enum section {

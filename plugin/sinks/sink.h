@@ -1,7 +1,7 @@
 /* An export format. Each is one file, and one row in sink.c. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* An SQLite database: a table for each kind, the trainers, the notes, and views across them. */
 #include "plugin/sinks/fields.h"
-#include "plugin/sinks/json.h"
 #include "plugin/sinks/sink.h"
+#include "proto/util/json.h"
 
 #include <inttypes.h>
 #include <sqlite3.h>

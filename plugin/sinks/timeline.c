@@ -1,7 +1,7 @@
 /* Turns records into titled slices, and joins calls to kernels and wakers to the woken. */
 #include "plugin/sinks/timeline.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* One process's agent as a source of records. */
 #pragma once
 
-#include "decoders/decoder.h"
-#include "ipc/ring_reader.h"
+#include "decoders/ascend/decoder.h"
+#include "ipc/ring/reader.h"
 #include "plugin/core/registry.h"
 
 /* Set `trainer` and `pid`; the rest starts as zeros. */

@@ -1,5 +1,5 @@
 /* Watches each registered process, and ends a trainer's life with its last one. */
-#include "ipc/descriptors.h"
+#include "ipc/transport/descriptors.h"
 #include "plugin/core/proc.h"
 #include "plugin/sources/collector_private.h"
 

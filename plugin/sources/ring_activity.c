@@ -1,7 +1,7 @@
 /* Takes from a finished activity only the fields of its kind. */
 #include "plugin/sources/ring_activity.h"
 
-#include "decoders/clock.h"
+#include "decoders/ascend/clock.h"
 
 bool ring_activity_read(const struct ring_activity *given, size_t size, activity_t *out)
 {

@@ -3,7 +3,7 @@
 
 #include "bpf/shared.h"
 #include "plugin/sources/symbolizer.h"
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <stdio.h>
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "plugin/core/log.h"
-#include "plugin/symbolize/messages.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "plugin/sources/symbolizer_messages.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <sys/types.h>
 

@@ -1,8 +1,8 @@
 /* The stages of a verdict, in the order of their calls. Running out of memory sets a flag. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
-#include "proto/text.h"
+#include "plugin/verdict/verdict.h"
+#include "proto/util/text.h"
 
 /* Fewer steps than this say nothing of a job's health. */
 #define MIN_STEPS 4

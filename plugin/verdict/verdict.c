@@ -1,6 +1,6 @@
 /* Reads the accounts, takes each job through the stages, and says what the data lacks. */
 #include "plugin/analysis/driver.h"
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 

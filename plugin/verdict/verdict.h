@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/analysis/catalog.h"
-#include "plugin/analysis/verdict/account.h"
+#include "plugin/verdict/steps/rank_steps.h"
 
 #include <stdio.h>
 

@@ -1,10 +1,10 @@
 /* The loop only encodes rows. The outbox's thread writes them down, and the one here sends them. */
-#include "plugin/clickhouse/feed.h"
+#include "plugin/watch/clickhouse_sink.h"
 
-#include "ipc/signals.h"
-#include "plugin/clickhouse/courier.h"
 #include "plugin/clickhouse/findings.h"
+#include "plugin/clickhouse/inserter.h"
 #include "plugin/clickhouse/rows.h"
+#include "proto/util/signals.h"
 
 #include <inttypes.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
 /* The ClickHouse sink: feeds the books' new rows and findings to the server. */
 #pragma once
 
-#include "plugin/books/books.h"
+#include "plugin/watch/step_table.h"
 
 struct feed;
 

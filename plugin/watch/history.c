@@ -1,5 +1,5 @@
 /* Each round builds its accounts anew, so that threads and ranges of dropped rows go with them. */
-#include "plugin/books/history.h"
+#include "plugin/watch/history.h"
 
 #define MAX_ROWS_OF_RANK 512
 #define MAX_ROWS_OF_JOB 32768

@@ -1,7 +1,7 @@
 /* Joins a job's earlier rows with those of its latest records. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/verdict/verdict.h"
 
 struct trainer_key {
     uint32_t uid, pid, rank, attempt;

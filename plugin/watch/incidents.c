@@ -1,9 +1,9 @@
 /* The monitor is often root, so it writes only in a folder of its own, and only new files. */
-#include "plugin/triggers/incidents.h"
+#include "plugin/watch/incidents.h"
 
 #include "plugin/core/folder.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <ctype.h>
 #include <dirent.h>

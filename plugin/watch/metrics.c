@@ -1,8 +1,8 @@
 /* Lists the metrics: of each rank, of each finding, and of the monitor itself. */
-#include "plugin/books/metrics.h"
+#include "plugin/watch/metrics.h"
 
-#include "plugin/analysis/verdict/private.h"
 #include "plugin/core/proc.h"
+#include "plugin/verdict/private.h"
 
 #include <unistd.h>
 

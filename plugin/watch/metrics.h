@@ -1,7 +1,7 @@
 /* The books as named numbers. docs/metrics.md lists them. */
 #pragma once
 
-#include "plugin/books/books.h"
+#include "plugin/watch/step_table.h"
 
 #include <rankscope/monitor.h>
 

@@ -1,8 +1,8 @@
 /* Runs the rounds: one job at a time, through an inquest of its own, and then adds up the rows. */
-#include "plugin/books/books.h"
+#include "plugin/watch/step_table.h"
 
-#include "plugin/books/history.h"
-#include "plugin/triggers/inquest.h"
+#include "plugin/watch/history.h"
+#include "plugin/watch/verdict_worker.h"
 
 /* By then a step's device records, and the spans that reach past its end, have come. */
 #define SETTLE_NS (500 * MS_NS)

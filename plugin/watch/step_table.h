@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
 #include "plugin/service/service.h"
+#include "plugin/verdict/verdict.h"
 
 /* A job's verdict, and a rank's totals, stay this long after it has gone. */
 #define BOOKS_KEEP_NS (300 * SECOND_NS)

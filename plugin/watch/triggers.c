@@ -1,7 +1,7 @@
 /* Chooses which job to look at, and which verdicts are news. */
-#include "plugin/triggers/triggers.h"
+#include "plugin/watch/triggers.h"
 
-#include "plugin/triggers/inquest.h"
+#include "plugin/watch/verdict_worker.h"
 
 #define LOOK_AGAIN_NS (500 * MS_NS)
 /* Its peers fail soon after a rank dies, and the verdict should know of them. */

@@ -1,8 +1,8 @@
 /* The monitor as a client of its own service. */
-#include "plugin/triggers/inquest.h"
+#include "plugin/watch/verdict_worker.h"
 
 #include "plugin/service/trace.h"
-#include "plugin/triggers/incidents.h"
+#include "plugin/watch/incidents.h"
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
 #include "plugin/service/service.h"
+#include "plugin/verdict/verdict.h"
 
 #include <pthread.h>
 

@@ -1,7 +1,7 @@
 /* Looks the protobuf fields up once. */
-#include "proto/binding.h"
+#include "proto/codec/binding.h"
 
-#include "proto/wire.h"
+#include "proto/codec/wire.h"
 #include "trace.pb-c.h"
 
 #include <assert.h>

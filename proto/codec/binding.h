@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 /* The fields of Chunk, Activity and Holder that are not in the tables. */
 enum {

@@ -1,8 +1,8 @@
 /* Turns records into Chunk messages and back. */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/buffer.h"
+#include "proto/record/activity.h"
+#include "proto/util/buffer.h"
 
 /* A reader refuses a chunk that is larger. A builder's stay under about 1 MiB. */
 #define CHUNK_MAX_BYTES (16 * MIB)

@@ -1,8 +1,8 @@
 /* Builds Chunk messages from records. */
-#include "proto/binding.h"
-#include "proto/chunk.h"
-#include "proto/table.h"
-#include "proto/wire.h"
+#include "proto/codec/binding.h"
+#include "proto/codec/chunk.h"
+#include "proto/codec/wire.h"
+#include "proto/util/table.h"
 #include "trace.pb-c.h"
 
 #define FULL_RECORDS 8192

@@ -1,8 +1,8 @@
 /* Reads records out of Chunk messages, trusting nothing in them. */
-#include "proto/binding.h"
-#include "proto/chunk.h"
-#include "proto/table_hash.h"
-#include "proto/wire.h"
+#include "proto/codec/binding.h"
+#include "proto/codec/chunk.h"
+#include "proto/codec/wire.h"
+#include "proto/util/table_hash.h"
 #include "trace.pb-c.h"
 
 #include <endian.h>

@@ -1,7 +1,7 @@
 /* Writes and reads the top-level fields of the Trace message. */
-#include "proto/trace_file.h"
+#include "proto/codec/trace_file.h"
 
-#include "proto/wire.h"
+#include "proto/codec/wire.h"
 #include "trace.pb-c.h"
 
 #include <inttypes.h>

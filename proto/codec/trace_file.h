@@ -1,7 +1,7 @@
 /* The framing of a trace file: a version, chunks, and an end. */
 #pragma once
 
-#include "proto/chunk.h"
+#include "proto/codec/chunk.h"
 
 #include <stdio.h>
 

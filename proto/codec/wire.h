@@ -1,7 +1,7 @@
 /* Protobuf varints and length-delimited fields, for framing and for records. */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 #define VARINT_MAX_BYTES 10
 #define WIRE_VARINT 0

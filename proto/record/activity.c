@@ -1,5 +1,5 @@
 /* The kinds of the Activity record, and what to ask of one. */
-#include "proto/fields.h"
+#include "proto/record/fields.h"
 
 #include <string.h>
 #include <strings.h>

@@ -1,7 +1,7 @@
 /* The fields of each kind. Only code that is unrolled for each kind needs more than activity.h. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 static inline const char *source_kind_name(uint32_t source_kind)
 {

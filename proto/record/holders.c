@@ -1,5 +1,5 @@
 /* Shares of a CPU. */
-#include "proto/holders.h"
+#include "proto/record/holders.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Adds up, by process, who held a CPU. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #define COMM_BYTES 16
 

@@ -1,5 +1,5 @@
 /* Error messages and versioned option structs. */
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* The byte buffer and the arena. */
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
-#include "proto/base.h"
-#include "proto/text.h"
+#include "proto/util/base.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

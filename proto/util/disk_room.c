@@ -1,7 +1,7 @@
 /* Compares a file's size with the free space, the quotas, and the limit on file size. */
-#include "proto/disk_room.h"
+#include "proto/util/disk_room.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <sys/quota.h>
 #include <sys/resource.h>

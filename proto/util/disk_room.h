@@ -1,7 +1,7 @@
 /* Whether a file may grow without taking the room that a job needs for its checkpoints. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 /*
  * Returns 0 if `more_bytes` may be added to the file, as always for a pipe or a device. Otherwise

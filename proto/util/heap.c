@@ -1,5 +1,5 @@
 /* The heap. */
-#include "plugin/analysis/heap.h"
+#include "proto/util/heap.h"
 
 bool heap_push(struct heap *heap, void *item)
 {

@@ -1,7 +1,7 @@
 /* A binary heap of pointers, for merging ordered sequences. */
 #pragma once
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 struct heap {
     bool (*is_before)(const void *left, const void *right);

@@ -1,5 +1,5 @@
 /* Expands host lists, and folds names into one. */
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>

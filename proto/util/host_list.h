@@ -1,8 +1,8 @@
 /* Slurm's host lists, such as "node[01-04,7],gpu[1-2]-ib[0-1]": read, and written for messages. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/table.h"
+#include "proto/util/base.h"
+#include "proto/util/table.h"
 
 #define MAX_HOSTS 65536
 #define MAX_HOST_NAME_BYTES 253

@@ -1,5 +1,5 @@
 /* JSON values, and records' fields by their tables. */
-#include "plugin/sinks/json.h"
+#include "proto/util/json.h"
 
 #include "plugin/sinks/fields.h"
 

@@ -1,7 +1,7 @@
 /* Streams JSON. A json-c tree for each record would cost thirty times as much. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <stdio.h>
 

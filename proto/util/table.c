@@ -1,5 +1,5 @@
 /* The hash table. An element and its key are one allocation. */
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <sys/random.h>
 

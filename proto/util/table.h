@@ -1,7 +1,7 @@
 /* uthash behind functions, so that running out of memory is a result and not an exit. */
 #pragma once
 
-#include "proto/table_hash.h"
+#include "proto/util/table_hash.h"
 
 #define HASH_NONFATAL_OOM 1
 #define HASH_FUNCTION(key, size, hash) ((hash) = table_hash(key, size))

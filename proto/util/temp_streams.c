@@ -1,5 +1,5 @@
 /* Chains of blocks behind stdio streams. Writers share only the file's size. */
-#include "plugin/analysis/spool.h"
+#include "proto/util/temp_streams.h"
 
 #include <fcntl.h>
 #include <limits.h>

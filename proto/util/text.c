@@ -1,7 +1,7 @@
 /* UTF-8 repair, terminal escaping, and quantities with units. */
-#include "proto/text.h"
+#include "proto/util/text.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <ctype.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
  * Measures the decoders alone, on one thread: `decoders [MEGABYTES [LOAD]]`. Each load is run at
  * that size (100 by default) and at ten times it, and fails if what comes out is not what went in.
  */
-#include "decoders/decoder.h"
-#include "proto/text.h"
+#include "decoders/ascend/decoder.h"
+#include "proto/util/text.h"
 #include "tests/support/ascend.h"
 
 #include <stdio.h>

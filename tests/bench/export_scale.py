@@ -1,6 +1,6 @@
 """Measures the time and memory of export on growing traces. It asserts nothing.
 
-PYTHONPATH=tests build/venv/bin/python tests/analysis/scale.py FORMAT...
+PYTHONPATH=tests build/venv/bin/python tests/bench/export_scale.py FORMAT...
 """
 
 import importlib
@@ -12,9 +12,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from analysis.traces import TID, Traces, off_cpu, span, step
-
 from support.needs import ROOT
+from support.synthetic.traces import TID, Traces, off_cpu, span, step
 
 MS = 1_000_000
 RANKS = 16

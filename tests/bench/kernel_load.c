@@ -3,7 +3,7 @@
  * CPU that it is pinned to. With RANK set it is a trainer. Each line of input is a number of bursts
  * of a millisecond or so, and is answered by the median CPU time of one event and their number.
  */
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <err.h>
 #include <rankscope/agent.h>

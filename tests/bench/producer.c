@@ -7,7 +7,7 @@
  *   pace RATE MS            makes so many records a second; gives their count and the time taken
  *   train RANGES STEPS      makes steps of 100 ms that wait, fault and reduce
  */
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <pthread.h>
 #include <rankscope/agent.h>

@@ -1,5 +1,5 @@
 /* A wall clock that is stepped under a trainer, an open trace and the books. */
-#include "tests/kernels/machine.h"
+#include "tests/bpf/machine.h"
 
 #include <rankscope/agent.h>
 #include <rankscope/client.h>

@@ -1,5 +1,5 @@
 /* Who or what took a rank's CPU, and for how long, against the scheduler's own counters. */
-#include "tests/kernels/rig.h"
+#include "tests/bpf/rig.h"
 
 #include <sched.h>
 #include <stdio.h>

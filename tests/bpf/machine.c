@@ -1,5 +1,5 @@
 /* Rights, the files of /proc and /sys, and control groups of either version. */
-#include "tests/kernels/machine.h"
+#include "tests/bpf/machine.h"
 
 #include <dirent.h>
 #include <fcntl.h>

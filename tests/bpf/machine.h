@@ -1,7 +1,7 @@
 /* What the tests ask of the machine: rights, the files of /proc and /sys, and control groups. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <limits.h>
 #include <setjmp.h>

@@ -1,5 +1,5 @@
 /* Page faults, swap, reclaim and compaction, each provoked in one rank while another looks on. */
-#include "tests/kernels/rig.h"
+#include "tests/bpf/rig.h"
 
 #include <sched.h>
 #include <sys/swap.h>

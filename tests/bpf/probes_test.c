@@ -1,6 +1,6 @@
 /* The probes without a monitor: which hooks attach, whom they follow, batches, and users' places.
  */
-#include "tests/kernels/machine.h"
+#include "tests/bpf/machine.h"
 
 #include "bpf/probes.h"
 

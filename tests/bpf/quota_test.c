@@ -1,6 +1,6 @@
 /* A user's disk quota, which `df` does not show, against the room that a trace leaves. */
-#include "proto/disk_room.h"
-#include "tests/kernels/machine.h"
+#include "proto/util/disk_room.h"
+#include "tests/bpf/machine.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Runs the monitor and the children, and keeps the trace. */
-#include "tests/kernels/rig.h"
+#include "tests/bpf/rig.h"
 
-#include "proto/buffer.h"
+#include "proto/util/buffer.h"
 
 #include <fcntl.h>
 #include <libgen.h>

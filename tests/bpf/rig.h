@@ -1,8 +1,8 @@
 /* An embedded monitor, real trainers under it, and a trace of them through the client library. */
 #pragma once
 
-#include "tests/kernels/machine.h"
-#include "tests/kernels/orders.h"
+#include "tests/bpf/machine.h"
+#include "tests/bpf/orders.h"
 
 #include <rankscope/activity.h>
 

@@ -1,5 +1,5 @@
 /* Why a thread left its CPU, who woke it, and how a trainer ended. */
-#include "tests/kernels/rig.h"
+#include "tests/bpf/rig.h"
 
 #include <signal.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * The kernel tests' trainer: takes orders on standard input, and answers with its counters.
  *   trainer NAME CPU DATA_FILE [RANK]     without a rank it is a bystander, and never registers
  */
-#include "proto/base.h"
-#include "tests/kernels/orders.h"
+#include "proto/util/base.h"
+#include "tests/bpf/orders.h"
 
 #include <err.h>
 #include <fcntl.h>

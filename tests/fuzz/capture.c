@@ -1,6 +1,6 @@
 /* Capture folders, to their records. Each piece of an input is a file: its number, and its bytes.
  */
-#include "plugin/sources/capture.h"
+#include "plugin/import/ascend/capture.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/ascend.h"
 

@@ -2,8 +2,8 @@
  * ClickHouse's replies, to the verdict; and the spool's parcels, to their insert. The linker puts
  * the pieces of the input in the server's place, one for each query.
  */
-#include "plugin/clickhouse/courier.h"
 #include "plugin/clickhouse/fleet.h"
+#include "plugin/clickhouse/inserter.h"
 #include "plugin/clickhouse/rows.h"
 #include "tests/fuzz/fuzz.h"
 

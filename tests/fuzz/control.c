@@ -3,8 +3,8 @@
  * piece is a message, which gets its frame unless it begins with 1, as a frame does.
  */
 #include "ipc/agent/state.h"
-#include "ipc/sp.h"
-#include "proto/wire.h"
+#include "ipc/transport/sp.h"
+#include "proto/codec/wire.h"
 #include "tests/fuzz/rig.h"
 
 #include <sys/socket.h>

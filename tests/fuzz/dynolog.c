@@ -2,7 +2,7 @@
  * Both of dynolog's protocols. Each piece begins with a byte that says what it is. The target
  * `dyno` has only requests, after one sound poll, and `fabric` has datagrams and notes too.
  */
-#include "plugin/relay/poll.h"
+#include "plugin/helpers/relay/poll.h"
 #include "tests/fuzz/rig.h"
 
 #include <json-c/json.h>

@@ -1,7 +1,7 @@
 /* Each fuzz target runs its seeds, whole and damaged; and the faults that were found stay fixed. */
-#include "plugin/analysis/report/page.h"
-#include "plugin/analysis/report/standing.h"
 #include "plugin/clickhouse/window.h"
+#include "plugin/verdict/output/page.h"
+#include "plugin/verdict/output/rank_summary.h"
 #include "tests/fuzz/fuzz.h"
 
 #define DAMAGED_COPIES 4

@@ -2,8 +2,8 @@
  */
 #include "tests/fuzz/rig.h"
 
-#include "plugin/frontends/dynolog/tcp_peer.h"
-#include "plugin/scribe/messages.h"
+#include "plugin/frontends/dynolog/recording/file_writer_messages.h"
+#include "plugin/frontends/tcp_peer.h"
 #include "plugin/service/service.h"
 
 #include <arpa/inet.h>

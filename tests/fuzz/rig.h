@@ -5,7 +5,7 @@
 #pragma once
 
 #include "control.pb-c.h"
-#include "ipc/ring.h"
+#include "ipc/ring/ring.h"
 #include "tests/fuzz/fuzz.h"
 
 /* Of the trainer's ring, so that a seed can name it. */

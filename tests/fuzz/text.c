@@ -1,12 +1,12 @@
 /* The small parsers of text. The first byte chooses one. */
-#include "proto/text.h"
+#include "proto/util/text.h"
 #include "ipc/identity.h"
 #include "plugin/clickhouse/credentials.h"
 #include "plugin/core/config.h"
 #include "plugin/core/proc.h"
-#include "plugin/frontends/dynolog/msmonitor_request.h"
+#include "plugin/frontends/dynolog/msmonitor/request.h"
 #include "plugin/frontends/token.h"
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <grp.h>

@@ -3,10 +3,10 @@
  * The first piece is the file, or else a script that writes one. A second is a Kineto trace.
  */
 #include "plugin/analysis/driver.h"
-#include "plugin/analysis/report/page.h"
 #include "plugin/analysis/stream.h"
-#include "plugin/analysis/toolbox.h"
+#include "plugin/analysis/tool_table.h"
 #include "plugin/sinks/sink.h"
+#include "plugin/verdict/output/page.h"
 #include "tests/fuzz/trace_script.h"
 
 #include <json-c/json.h>

@@ -1,7 +1,7 @@
 /* Orders fill a pattern of records, which is then played for some steps on each rank. */
 #include "tests/fuzz/trace_script.h"
 
-#include "proto/trace_file.h"
+#include "proto/codec/trace_file.h"
 
 #define RANKS 4
 #define MAX_PATTERN 24

@@ -2,7 +2,7 @@
  * A trainer whose threads make every call of the agent at once, beside its link, sampler and live
  * device source, until a line comes. It then says how many "work" ranges it has made.
  */
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <dlfcn.h>
 #include <err.h>

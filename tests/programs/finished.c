@@ -1,5 +1,5 @@
 /* A device source inside the agent, which puts finished activities, good and bad, into the ring. */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #include <unistd.h>
 

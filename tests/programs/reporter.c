@@ -3,8 +3,8 @@
  * sends its device logs as buffers. FORM is `slots`, `tags` or `operations`.
  */
 #define RANKSCOPE_DECLARE_MSPROF
-#include "plugin/sources/capture.h"
-#include "proto/buffer.h"
+#include "plugin/import/ascend/capture.h"
+#include "proto/util/buffer.h"
 
 #include <err.h>
 #include <rankscope/agent.h>

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from e2e.test_stacks import PROGRAM, attached, helpers_of, sleeps
-from e2e.test_triggers import JOB, start
+from plugin.sources.test_stacks import PROGRAM, attached, helpers_of, sleeps
+from plugin.watch.test_triggers import JOB, start
 
 from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_program, need_root

@@ -1,7 +1,7 @@
 /* What the stand-ins for the vendor's libraries share. A wrong argument or order aborts. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <pthread.h>
 #include <stdio.h>

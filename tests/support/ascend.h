@@ -1,7 +1,7 @@
 /* Writes Ascend records, for what no real capture has and for damaging on purpose. */
 #pragma once
 
-#include "decoders/decoder.h"
+#include "decoders/ascend/decoder.h"
 #include "tests/support/check.h"
 
 /* The test clocks: the device ticks every 10 ns and the host every 1, both from this time. */

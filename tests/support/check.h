@@ -1,8 +1,8 @@
 /* cmocka, and what the C tests share: a list of records, and seeded random ones. */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/buffer.h"
+#include "proto/record/activity.h"
+#include "proto/util/buffer.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -79,7 +79,7 @@ def printers(node):
 
 def c_facts(prefix, folder):
     """The public headers, and the ring that agents of earlier releases write."""
-    headers = [*sorted(prefix.glob("include/rankscope/*.h")), ROOT / "ipc/ring.h"]
+    headers = [*sorted(prefix.glob("include/rankscope/*.h")), ROOT / "ipc/ring/ring.h"]
     source = "#include <stdio.h>\n" + "".join(f'#include "{path}"\n' for path in headers)
     clang = ["clang", "-D_GNU_SOURCE", f"-I{prefix}/include", f"-I{ROOT}", "-w", "-xc", "-"]
     tree = json.loads(output(*clang, "-fsyntax-only", "-Xclang", "-ast-dump=json", input=source))

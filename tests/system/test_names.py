@@ -12,13 +12,13 @@ import unicodedata
 
 import openpyxl
 import pytest
-from analysis.jobs import Job
 from openpyxl.utils.escape import unescape
 
 from support import metrics
 from support.msmonitor import Dyno
 from support.needs import need_root
 from support.rig import script, until
+from support.synthetic.jobs import Job
 
 # A formula, markup, quotes, two escape codes, a line break, and a byte that is not UTF-8. A
 # thread's name has 15 bytes, so each name is also a mark of two letters, and this.

@@ -1,6 +1,6 @@
 /* Raw device buffers and their clocks. The monitor decodes them, so the trainer only copies. */
-#include "ipc/agent/reporter.h"
-#include "proto/activity.h"
+#include "ipc/agent/devices/ascend/reporter.h"
+#include "proto/record/activity.h"
 
 void device_put_clock(struct ring_clock clock)
 {

@@ -1,5 +1,5 @@
 /* The thread that starts, runs and stops a live device source as the monitor asks. */
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/live.h"
 
 #include <stdarg.h>
 #include <stdio.h>

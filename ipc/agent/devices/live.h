@@ -1,7 +1,7 @@
 /* The live device sources. One thread of the agent's makes every call into a vendor library. */
 #pragma once
 
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 #include "ipc/live.h"
 
 struct live_status {

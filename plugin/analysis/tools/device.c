@@ -1,7 +1,7 @@
 /* The tool `device`: busy and idle time, and the communication that computation does not hide. */
 #include "plugin/analysis/print.h"
-#include "plugin/analysis/toolbox.h"
-#include "proto/table.h"
+#include "plugin/analysis/tool_table.h"
+#include "proto/util/table.h"
 
 #include <inttypes.h>
 

@@ -3,7 +3,7 @@
 
 #include "plugin/analysis/print.h"
 #include "plugin/analysis/runs.h"
-#include "plugin/analysis/toolbox.h"
+#include "plugin/analysis/tool_table.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* The tool `offcpu`: the time that threads spent off their CPUs, as folded stacks. */
 #include "plugin/analysis/ledger.h"
 #include "plugin/analysis/print.h"
-#include "plugin/analysis/toolbox.h"
-#include "proto/table.h"
+#include "plugin/analysis/tool_table.h"
+#include "proto/util/table.h"
 
 #include <inttypes.h>
 

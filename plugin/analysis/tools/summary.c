@@ -2,7 +2,7 @@
 #include "plugin/analysis/catalog.h"
 #include "plugin/analysis/histogram.h"
 #include "plugin/analysis/print.h"
-#include "plugin/analysis/toolbox.h"
+#include "plugin/analysis/tool_table.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* Temporary files beside their targets, and their removal. */
-#include "plugin/cli/draft.h"
+#include "plugin/cli/common/atomic_file.h"
 
-#include "plugin/cli/cli.h"
+#include "plugin/cli/common/cli.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "plugin/cli/inputs.h"
+#include "plugin/cli/common/inputs.h"
 
 #include <stdio.h>
 

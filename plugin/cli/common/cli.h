@@ -1,7 +1,7 @@
 /* What the commands share: their table, their arguments, and how they talk to a person. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <argp.h>
 

@@ -1,9 +1,9 @@
 /* The loop over a trace's pages. */
-#include "plugin/cli/download.h"
+#include "plugin/cli/common/download.h"
 
-#include "plugin/cli/cli.h"
-#include "proto/text.h"
-#include "proto/trace_file.h"
+#include "plugin/cli/common/cli.h"
+#include "proto/codec/trace_file.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 

@@ -1,9 +1,9 @@
 /* Reads a started trace into its file, and says what came of it. */
 #pragma once
 
-#include "plugin/cli/output.h"
-#include "plugin/cli/unwritten.h"
-#include "proto/buffer.h"
+#include "plugin/cli/common/output.h"
+#include "plugin/cli/common/unwritten.h"
+#include "proto/util/buffer.h"
 
 #include <rankscope/client.h>
 

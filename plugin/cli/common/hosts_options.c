@@ -1,7 +1,7 @@
 /* Reads --hosts and the options that go with it. */
-#include "plugin/cli/reach.h"
+#include "plugin/cli/common/hosts_options.h"
 
-#include "plugin/cli/private_monitor.h"
+#include "plugin/private_monitor.h"
 
 void reach_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
 {

@@ -1,7 +1,7 @@
 /* The options that make a command ask other hosts' monitors. */
 #pragma once
 
-#include "plugin/cli/cli.h"
+#include "plugin/cli/common/cli.h"
 
 #include <rankscope/client.h>
 

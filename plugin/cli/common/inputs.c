@@ -1,7 +1,7 @@
 /* Compares input files, and intersects their permissions. */
-#include "plugin/cli/inputs.h"
+#include "plugin/cli/common/inputs.h"
 
-#include "plugin/cli/cli.h"
+#include "plugin/cli/common/cli.h"
 
 #include <stdio.h>
 #include <stdlib.h>

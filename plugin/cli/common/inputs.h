@@ -1,7 +1,7 @@
 /* The files that a command reads: which of them differ, and who may read what is made of them. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <sys/stat.h>
 

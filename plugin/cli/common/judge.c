@@ -1,9 +1,9 @@
 /* The live verdict is the one on a file: the monitor's trace is fetched into memory first. */
-#include "plugin/cli/judge.h"
+#include "plugin/cli/common/judge.h"
 
-#include "plugin/cli/cli.h"
-#include "plugin/cli/inputs.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/inputs.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

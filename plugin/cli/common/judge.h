@@ -1,7 +1,7 @@
 /* A verdict for a command: on files, or on what the running monitor remembers. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/verdict/verdict.h"
 
 #include <rankscope/client.h>
 

@@ -1,9 +1,9 @@
 /* Unbuffered writing of a trace file. */
-#include "plugin/cli/output.h"
+#include "plugin/cli/common/output.h"
 
-#include "plugin/cli/cli.h"
-#include "plugin/cli/inputs.h"
-#include "proto/disk_room.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/inputs.h"
+#include "proto/util/disk_room.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Messages and progress on standard error. */
-#include "plugin/cli/cli.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "proto/util/text.h"
 
 #include <stdarg.h>
 #include <stdlib.h>

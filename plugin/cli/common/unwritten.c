@@ -1,7 +1,7 @@
 /* Turns pages into one Gap for each trainer. */
-#include "plugin/cli/unwritten.h"
+#include "plugin/cli/common/unwritten.h"
 
-#include "proto/trace_file.h"
+#include "proto/codec/trace_file.h"
 
 struct trainer_key {
     char host[256], job[256];

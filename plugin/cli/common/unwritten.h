@@ -1,9 +1,9 @@
 /* Counts the records that a trace file had no room for, so that it can end with their Gaps. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <rankscope/client.h>
 

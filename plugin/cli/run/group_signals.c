@@ -2,9 +2,9 @@
  * The witness is `cat`, copying its own signalfd to a pipe. It is not rankscope, so that pkill,
  * killall and pidof do not take it for us.
  */
-#include "plugin/cli/witness.h"
+#include "plugin/cli/run/group_signals.h"
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <fcntl.h>
 #include <poll.h>

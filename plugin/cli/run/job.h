@@ -1,8 +1,8 @@
 /* The command that `run` runs: its environment, its signals and its exit status. */
 #pragma once
 
-#include "plugin/cli/witness.h"
-#include "proto/base.h"
+#include "plugin/cli/run/group_signals.h"
+#include "proto/util/base.h"
 
 #include <signal.h>
 #include <sys/resource.h>

@@ -1,10 +1,10 @@
 /* rankscope run: a job under a monitor of its own. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/download.h"
-#include "plugin/cli/job.h"
-#include "plugin/cli/judge.h"
-#include "plugin/cli/private_monitor.h"
-#include "plugin/cli/tally.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/download.h"
+#include "plugin/cli/common/judge.h"
+#include "plugin/cli/run/job.h"
+#include "plugin/cli/run/run_summary.h"
+#include "plugin/private_monitor.h"
 
 #include <limits.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Counts records by trainer. */
-#include "plugin/cli/tally.h"
+#include "plugin/cli/run/run_summary.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 

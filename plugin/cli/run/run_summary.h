@@ -1,8 +1,8 @@
 /* The table that `run` ends with: each trainer's steps, its main stalls, and its losses. */
 #pragma once
 
-#include "proto/activity.h"
-#include "proto/table.h"
+#include "proto/record/activity.h"
+#include "proto/util/table.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* Takes the terminal over, and gives it back as it was, however the command ends or pauses. */
-#include "plugin/cli/cli.h"
-#include "plugin/cli/top.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/top/top.h"
 
 #include <locale.h>
 #include <poll.h>

@@ -1,6 +1,6 @@
 /* Lays the jobs out as lines: for each a title, its verdict, and as many ranks as fit. */
-#include "plugin/cli/top.h"
-#include "proto/text.h"
+#include "plugin/cli/top/top.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

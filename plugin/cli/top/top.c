@@ -1,8 +1,8 @@
 /* rankscope top: a live table of each rank's step time and ledger. */
-#include "plugin/cli/top.h"
+#include "plugin/cli/top/top.h"
 
-#include "plugin/cli/cli.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

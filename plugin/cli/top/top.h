@@ -1,7 +1,7 @@
 /* The parts of `rankscope top`: what it knows of the jobs, their table, and the screen. */
 #pragma once
 
-#include "plugin/analysis/report/standing.h"
+#include "plugin/verdict/output/rank_summary.h"
 
 #include <rankscope/client.h>
 

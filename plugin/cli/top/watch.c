@@ -1,9 +1,9 @@
 /* Keeps a verdict on each job's latest steps, and fetches no more records than that takes. */
 #include "ipc/identity.h"
-#include "plugin/cli/cli.h"
-#include "plugin/cli/judge.h"
-#include "plugin/cli/top.h"
-#include "proto/text.h"
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/judge.h"
+#include "plugin/cli/top/top.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* A detached thread for each errand. It shares only a socket with the monitor, so neither waits. */
-#include "plugin/service/errand.h"
+#include "plugin/frontends/dynolog/background_task.h"
 
-#include "proto/table.h"
+#include "proto/util/table.h"
 
 #include <pthread.h>
 #include <stdalign.h>

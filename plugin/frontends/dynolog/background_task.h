@@ -1,8 +1,8 @@
 /* Work that may block, as on a user's memory or file system, done off the monitor's thread. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/tenant.h"
+#include "proto/util/base.h"
+#include "proto/util/tenant.h"
 
 #include <event2/event.h>
 #include <sys/types.h>

@@ -1,9 +1,9 @@
 /* The calls that dyno makes, and what they are wired to. */
 #include "plugin/frontends/dynolog/dynolog.h"
 
-#include "plugin/frontends/dynolog/gputrace.h"
-#include "plugin/frontends/dynolog/msmonitor.h"
-#include "plugin/frontends/dynolog/outcomes.h"
+#include "plugin/frontends/dynolog/kineto/gputrace.h"
+#include "plugin/frontends/dynolog/kineto/outcomes.h"
+#include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
 struct dynolog_frontend {
     struct service *service;

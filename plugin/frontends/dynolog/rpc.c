@@ -1,9 +1,9 @@
 /* Listens, frames, limits and dispatches. A frame is its length in host order, and then JSON. */
 #include "plugin/frontends/dynolog/rpc.h"
 
-#include "plugin/frontends/dynolog/tcp_peer.h"
-#include "plugin/service/errand.h"
-#include "proto/text.h"
+#include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/tcp_peer.h"
+#include "proto/util/text.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>

@@ -1,5 +1,5 @@
 /* Walks a name at a time, as openat2() is missing before Linux 5.6 and under some sandboxes. */
-#include "plugin/scribe/folder.h"
+#include "plugin/helpers/file_writer/folder.h"
 
 #include <fcntl.h>
 #include <stdio.h>

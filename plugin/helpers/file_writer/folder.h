@@ -1,7 +1,7 @@
 /* A directory in the trainer's view, reached and used through no symbolic link. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #include <limits.h>
 

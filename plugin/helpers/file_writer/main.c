@@ -5,8 +5,8 @@
  */
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
-#include "plugin/scribe/writer.h"
-#include "proto/text.h"
+#include "plugin/helpers/file_writer/writer.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <poll.h>

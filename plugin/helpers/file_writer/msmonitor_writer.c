@@ -1,7 +1,7 @@
 /* msMonitor's files in a directory: JSON Lines that rotate, or one database. */
-#include "plugin/scribe/folder.h"
-#include "plugin/scribe/writer.h"
-#include "proto/trace_file.h"
+#include "plugin/helpers/file_writer/folder.h"
+#include "plugin/helpers/file_writer/writer.h"
+#include "proto/codec/trace_file.h"
 
 #include <fcntl.h>
 #include <sqlite3.h>

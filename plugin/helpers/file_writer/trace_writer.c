@@ -1,6 +1,6 @@
 /* A rankscope trace. Like Kineto's file, it is NAME.tmp until it is whole. */
-#include "plugin/scribe/folder.h"
-#include "plugin/scribe/writer.h"
+#include "plugin/helpers/file_writer/folder.h"
+#include "plugin/helpers/file_writer/writer.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* One format of the scribe. A scribe has one job, so each keeps its state to itself. */
 #pragma once
 
-#include "plugin/scribe/messages.h"
+#include "plugin/frontends/dynolog/recording/file_writer_messages.h"
 
 /* Each returns 0 or a negative errno. After a failure none is called. */
 struct writer {

@@ -3,10 +3,10 @@
  * the library's notes to the monitor, hosts a monitor if none runs, and ends with dynolog.
  */
 #include "ipc/client/channel.h"
-#include "ipc/sp.h"
-#include "plugin/cli/private_monitor.h"
+#include "ipc/transport/sp.h"
 #include "plugin/core/log.h"
-#include "plugin/relay/poll.h"
+#include "plugin/helpers/relay/poll.h"
+#include "plugin/private_monitor.h"
 
 #include <poll.h>
 #include <signal.h>

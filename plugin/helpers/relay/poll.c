@@ -1,5 +1,5 @@
 /* Takes for a poll what dynolog does. It looks at no more of the type than its first letters. */
-#include "plugin/relay/poll.h"
+#include "plugin/helpers/relay/poll.h"
 
 #include <string.h>
 

@@ -4,10 +4,10 @@
  * root's.
  */
 #include "plugin/core/helper.h"
-#include "plugin/symbolize/messages.h"
-#include "proto/base.h"
-#include "proto/table.h"
-#include "proto/text.h"
+#include "plugin/sources/symbolizer_messages.h"
+#include "proto/util/base.h"
+#include "proto/util/table.h"
+#include "proto/util/text.h"
 
 #include <elfutils/libdwfl.h>
 #include <fcntl.h>

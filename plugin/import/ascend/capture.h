@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ipc/identity.h"
-#include "proto/base.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 #include <limits.h>
 #include <rankscope/device.h>

@@ -1,6 +1,6 @@
 /* Works out a capture's clock anchors from info.json, start_info and the two start logs. */
-#include "plugin/sources/capture_layout.h"
-#include "proto/activity.h"
+#include "plugin/import/ascend/capture_layout.h"
+#include "proto/record/activity.h"
 
 #include <json-c/json.h>
 

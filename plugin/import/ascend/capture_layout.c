@@ -1,8 +1,8 @@
 /* Finds one capture's data files, sorts their slices, and reads whose they are. */
-#include "plugin/sources/capture_layout.h"
+#include "plugin/import/ascend/capture_layout.h"
 
-#include "decoders/formats.h"
-#include "proto/text.h"
+#include "decoders/ascend/formats.h"
+#include "proto/util/text.h"
 
 #include <dirent.h>
 #include <fcntl.h>

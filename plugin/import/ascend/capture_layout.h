@@ -1,7 +1,7 @@
 /* Where things are in a capture folder: its data files, and the text files beside them. */
 #pragma once
 
-#include "plugin/sources/capture.h"
+#include "plugin/import/ascend/capture.h"
 
 struct json_object;
 

@@ -1,6 +1,6 @@
 /* Finds the captures that a user means by a path. */
-#include "plugin/sources/capture_layout.h"
-#include "proto/table.h"
+#include "plugin/import/ascend/capture_layout.h"
+#include "proto/util/table.h"
 
 #include <dirent.h>
 #include <fnmatch.h>

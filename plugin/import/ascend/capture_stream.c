@@ -1,9 +1,9 @@
 /* Reads slices, notices what is missing between them, and chooses where to cut. */
-#include "plugin/sources/capture_stream.h"
+#include "plugin/import/ascend/capture_stream.h"
 
-#include "decoders/clock.h"
-#include "decoders/decoder.h"
-#include "decoders/formats.h"
+#include "decoders/ascend/clock.h"
+#include "decoders/ascend/decoder.h"
+#include "decoders/ascend/formats.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

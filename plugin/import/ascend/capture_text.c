@@ -1,6 +1,6 @@
 /* Reads a capture's small text files, which may have been through an editor or another system. */
-#include "plugin/sources/capture_layout.h"
-#include "proto/text.h"
+#include "plugin/import/ascend/capture_layout.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <json-c/json.h>

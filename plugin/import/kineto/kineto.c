@@ -1,7 +1,7 @@
 /* Takes the events in order, finds the steps, and writes the chunks. */
-#include "plugin/sources/kineto_private.h"
-#include "proto/text.h"
-#include "proto/wire.h"
+#include "plugin/import/kineto/kineto_private.h"
+#include "proto/codec/wire.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

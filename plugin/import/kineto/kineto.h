@@ -1,7 +1,7 @@
 /* Converts a trace of PyTorch's profiler, Kineto, into chunks of records. */
 #pragma once
 
-#include "proto/chunk.h"
+#include "proto/codec/chunk.h"
 
 #include <stdio.h>
 

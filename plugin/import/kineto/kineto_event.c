@@ -1,6 +1,6 @@
 /* Makes a record of one of Kineto's events. */
-#include "plugin/sources/kineto_private.h"
-#include "proto/text.h"
+#include "plugin/import/kineto/kineto_private.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 

@@ -2,10 +2,10 @@
  */
 #pragma once
 
-#include "plugin/analysis/heap.h"
-#include "plugin/analysis/spool.h"
-#include "plugin/sources/kineto.h"
-#include "plugin/sources/kineto_scan.h"
+#include "plugin/import/kineto/kineto.h"
+#include "plugin/import/kineto/kineto_scan.h"
+#include "proto/util/heap.h"
+#include "proto/util/temp_streams.h"
 
 #define MAX_NAME_BYTES (16 * KIB)
 #define MAX_EXPORTED_TRAINERS 65536

@@ -1,7 +1,7 @@
 /* Reads the file through a window, finds its events, and finds its way on after a damaged one. */
-#include "plugin/sources/kineto_private.h"
-#include "proto/bound.h"
-#include "proto/text.h"
+#include "plugin/import/kineto/kineto_private.h"
+#include "proto/util/bound.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /* A merge sort through a temporary file. */
-#include "plugin/sources/kineto_private.h"
-#include "proto/bound.h"
+#include "plugin/import/kineto/kineto_private.h"
+#include "proto/util/bound.h"
 
 #include <stdlib.h>
 

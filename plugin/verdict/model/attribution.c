@@ -2,7 +2,7 @@
  * In each step the job waits for its busiest rank: the one that spent least time waiting for peers.
  * That rank is charged first, and nobody with more than the step grew. No clocks are compared.
  */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <math.h>
 

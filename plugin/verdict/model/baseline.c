@@ -2,7 +2,7 @@
  * A rank's norm is its own step in the job's best stretch, less what it spent even then beyond its
  * peers, and less any share that no healthy job has so much of.
  */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* The words for each cause: its name, how its time reads, and what to do about it. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 const char *const outcome_names[] = {"healthy", "insufficient-data", "slow", "hung", "failed"};
 

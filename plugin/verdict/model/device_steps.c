@@ -1,5 +1,5 @@
 /* What device records mean for whole steps: which can be compared, and which only seem slow. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 /* Half of the least that a finding costs. */
 #define LEAST_RISE 0.025

@@ -2,7 +2,7 @@
  * Hangs and deaths. A rank that has entered a collective which another has not is waiting, and
  * whatever then becomes of it, a time-out or a kill, is a consequence. The other failed first.
  */
-#include "plugin/analysis/verdict/ending.h"
+#include "plugin/verdict/model/hang.h"
 
 #include <signal.h>
 

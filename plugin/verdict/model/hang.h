@@ -1,7 +1,7 @@
 /* Where each rank stood when the trace ended, for ending.c to judge and last_words.c to tell. */
 #pragma once
 
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 /* A trace sees the open steps of one host's living ranks within so long of each other. */
 #define SEEN_WITHIN_NS (500 * MS_NS)

@@ -1,5 +1,5 @@
 /* Finds the steps and the time that lie between a rank's records, and that no Gap speaks of. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 

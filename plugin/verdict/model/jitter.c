@@ -2,7 +2,7 @@
  * On a shared machine the same work takes longer for seconds at a time, by as much as a fault would
  * add. Such a machine also shows it from step to step, so that sets the bar for time on the CPU.
  */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <math.h>
 

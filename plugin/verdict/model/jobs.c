@@ -1,7 +1,7 @@
 /* Sorts trainers into jobs, with one for each rank, and tells a job's processes from strangers. */
 #include "ipc/identity.h"
 #include "plugin/analysis/runs.h"
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 static struct run_member member_of(struct account *account)
 {

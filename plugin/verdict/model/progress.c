@@ -1,6 +1,6 @@
 /* Tells a rank that is getting on with something, in a step that is overdue, from one that is
  * stuck. */
-#include "plugin/analysis/verdict/ending.h"
+#include "plugin/verdict/model/hang.h"
 
 /* Faults, I/O or kernels must have gone on for half of the standstill, or for this long. */
 #define SUSTAINED_NS (10 * SECOND_NS)

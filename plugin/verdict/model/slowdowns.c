@@ -1,5 +1,5 @@
 /* Finds, for each cause, the steps in which it cost enough to matter, and the ranks that it hit. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <math.h>
 

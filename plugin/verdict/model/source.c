@@ -1,5 +1,5 @@
 /* Adds up a slowdown's leads, and follows them from the training thread to a culprit. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 /* An actor's mean times in a step: in the slowdown, and outside it. */
 struct tally {

@@ -1,5 +1,5 @@
 /* Matches steps by number, and sets aside the warm-up, pauses, and steps that have lost records. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #define MAX_WARM_UP_STEPS 10
 #define WARM_RATIO 1.08

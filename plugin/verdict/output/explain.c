@@ -1,5 +1,5 @@
 /* Puts a slowdown into words: how slow, who, why, what it was not, and what to do. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 

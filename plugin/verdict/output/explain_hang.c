@@ -1,5 +1,5 @@
 /* Puts a hang or a death into words: who entered which collective, and what the rest did. */
-#include "plugin/analysis/verdict/ending.h"
+#include "plugin/verdict/model/hang.h"
 
 #include <inttypes.h>
 

@@ -2,10 +2,10 @@
  * A merged cell keeps its worst value and whose that was, since a mean would hide one slow rank or
  * step. The JSON has none of the users' text, so it can stand in a script element as it is.
  */
-#include "plugin/analysis/report/grid.h"
+#include "plugin/verdict/output/grid.h"
 
 #include "plugin/analysis/print.h"
-#include "plugin/analysis/report/standing.h"
+#include "plugin/verdict/output/rank_summary.h"
 
 #include <inttypes.h>
 

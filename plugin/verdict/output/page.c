@@ -1,9 +1,9 @@
 /* Fills in page.html. The verdict and the ledgers are plain HTML; page.js draws the charts. */
-#include "plugin/analysis/report/page.h"
+#include "plugin/verdict/output/page.h"
 
 #include "plugin/analysis/print.h"
-#include "plugin/analysis/report/grid.h"
-#include "plugin/analysis/report/standing.h"
+#include "plugin/verdict/output/grid.h"
+#include "plugin/verdict/output/rank_summary.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +14,7 @@
 #define OPEN_LEDGERS 16 /* of a job; the others are folded away */
 
 #define EMBED(name, file)                                                                          \
-    __asm__(".pushsection .rodata\n" #name ":\n.incbin \"plugin/analysis/report/" file "\"\n"      \
+    __asm__(".pushsection .rodata\n" #name ":\n.incbin \"plugin/verdict/output/" file "\"\n"       \
             ".byte 0\n.popsection");                                                               \
     extern const char name[] __attribute__((visibility("hidden"))) /* NOLINT: a declarator */
 

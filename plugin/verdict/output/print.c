@@ -1,7 +1,7 @@
 /* The verdict for a person, and as JSON. */
 #include "plugin/analysis/print.h"
 
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

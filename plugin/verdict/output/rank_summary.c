@@ -1,5 +1,5 @@
 /* A rank's totals, and its place in the findings. */
-#include "plugin/analysis/report/standing.h"
+#include "plugin/verdict/output/rank_summary.h"
 
 int64_t standing_busy_ns(const struct step_row *row)
 {

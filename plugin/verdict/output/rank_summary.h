@@ -1,7 +1,7 @@
 /* What the page and the live table both say of a rank, and of one job among several. */
 #pragma once
 
-#include "plugin/analysis/verdict/verdict.h"
+#include "plugin/verdict/verdict.h"
 
 enum blame {
     BLAME_NONE,

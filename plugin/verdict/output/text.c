@@ -1,5 +1,5 @@
 /* The verdict's texts and lists, and the small helpers that its stages share. */
-#include "plugin/analysis/verdict/private.h"
+#include "plugin/verdict/private.h"
 
 #include <stdarg.h>
 

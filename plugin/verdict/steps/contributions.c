@@ -1,6 +1,6 @@
 /* Notes who held the training thread up, who woke it, and what those were doing meanwhile. */
-#include "plugin/analysis/verdict/accountant.h"
-#include "proto/text.h"
+#include "plugin/verdict/steps/rank_steps_builder.h"
+#include "proto/util/text.h"
 
 #define LONG_WAIT_NS (200 * MS_NS)
 /* A thread that wants the GIL waits for one switch interval, 5 ms by default, before it asks. */

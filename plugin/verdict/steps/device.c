@@ -2,8 +2,8 @@
  * Sets the training thread's time against its device's. The thread runs ahead of the device, so
  * what it does while the device is busy costs nothing, unless the device later runs dry for it.
  */
-#include "plugin/analysis/verdict/accountant.h"
-#include "proto/text.h"
+#include "plugin/verdict/steps/rank_steps_builder.h"
+#include "proto/util/text.h"
 
 /* A device takes up to this long to start a task that is already in its queue. */
 #define DISPATCH_NS (10 * US_NS)

@@ -1,6 +1,6 @@
 /* Turns the ledger's steps into rows, and keeps how far the trainer came after the last. */
-#include "plugin/analysis/verdict/accountant.h"
-#include "proto/text.h"
+#include "plugin/verdict/steps/rank_steps_builder.h"
+#include "proto/util/text.h"
 
 #include <signal.h>
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "plugin/analysis/ledger.h"
-#include "proto/holders.h"
-#include "proto/table.h"
+#include "proto/record/holders.h"
+#include "proto/util/table.h"
 
 /* The ledger's parts, told apart as finely as causes need. A step's shares add up to its length. */
 enum share {

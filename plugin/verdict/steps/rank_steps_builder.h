@@ -1,7 +1,7 @@
 /* What account.c, which makes the rows, shares with leads.c and device.c, which read records. */
 #pragma once
 
-#include "plugin/analysis/verdict/account.h"
+#include "plugin/verdict/steps/rank_steps.h"
 
 /* Of the step in hand: what the ledger's parts do not tell. */
 struct step_extras {

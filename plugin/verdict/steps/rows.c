@@ -1,6 +1,6 @@
 /* Makes, frees and copies accounts, for those who keep rows longer than the records behind them. */
-#include "plugin/analysis/verdict/account.h"
-#include "proto/text.h"
+#include "plugin/verdict/steps/rank_steps.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 

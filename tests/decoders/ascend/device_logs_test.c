@@ -1,5 +1,5 @@
 /* What each device format decodes to. */
-#include "decoders/clock.h"
+#include "decoders/ascend/clock.h"
 #include "tests/support/ascend.h"
 
 static void assert_span(const activity_t *activity, int64_t start_ticks, int64_t end_ticks)

@@ -1,5 +1,5 @@
 /* The short cuts that make the decoders fast must give what the long way does. */
-#include "decoders/clock.h"
+#include "decoders/ascend/clock.h"
 #include "tests/support/ascend.h"
 
 static int64_t plain_unix_ns(const struct rankscope_clock *clock, uint64_t ticks)

@@ -6,11 +6,11 @@ import re
 
 import pytest
 import yaml
-from analysis.traces import why
 
 from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_torch
 from support.rig import PRELUDE, PYTHON, script, until
+from support.synthetic.traces import why
 
 HOST = os.uname().nodename
 SHIPPED = ROOT / "scripts/packaging"

@@ -4,11 +4,11 @@ import json
 import signal
 
 import pytest
-from analysis.jobs import Job
 
 from support.certificates import listening
 from support.needs import need_program
 from support.rig import select_records, steps, until
+from support.synthetic.jobs import Job
 
 ALL = ("--hosts", "node[1-4]")
 # Only this monitor's idea of the date changes.

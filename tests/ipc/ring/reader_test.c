@@ -1,5 +1,5 @@
 /* Rings that are unsafe to map, half written, or scribbled over. */
-#include "ipc/ring_reader.h"
+#include "ipc/ring/reader.h"
 #include "tests/support/check.h"
 
 #include <fcntl.h>

@@ -7,10 +7,10 @@ import random
 import shutil
 
 import pytest
-from analysis.traces import EPOCH, TID, off_cpu, parts, span, step
 
 from support.needs import ROOT, need_program
 from support.rig import MS
+from support.synthetic.traces import EPOCH, TID, off_cpu, parts, span, step
 
 ALL_TOOLS = [f"--tool={name}" for name in ("ledger", "summary", "offcpu", "device")]
 TOOL = """

@@ -3,10 +3,9 @@
 import math
 import random
 
-from analysis.traces import EPOCH, TID, off_cpu, parts, span, step
-
 from support.needs import capture
 from support.rig import MS, select_records
+from support.synthetic.traces import EPOCH, TID, off_cpu, parts, span, step
 
 HOSTILE = 'a;b\n\x1b[2J"c'
 

@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from analysis.traces import TID, off_cpu, span, step
 
 from support.rig import script, steps
+from support.synthetic.traces import TID, off_cpu, span, step
 
 READERS = [
     *(["export", "--format", name] for name in ("jsonl", "perfetto", "chrome", "sqlite", "csv")),

@@ -6,11 +6,11 @@ import struct
 import sys
 
 import pytest
-from analysis.traces import step
 
 from support.needs import need, need_root
 from support.prof_job import write_job
 from support.rig import ALICE, BOB, as_user, script
+from support.synthetic.traces import step
 
 WRITERS = [
     *(["export", "--format", name] for name in ("jsonl", "perfetto", "chrome", "sqlite", "csv")),

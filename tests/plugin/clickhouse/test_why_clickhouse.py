@@ -1,10 +1,10 @@
 """`why --clickhouse` on a real job, and on made-up rows of more ranks than it reads in full."""
 
 import pytest
-from analysis.traces import why
 
 from support.fleet_rows import DATA, GC, MS, PEERS, SLEEP, WORK, MadeUpJob
 from support.rig import until
+from support.synthetic.traces import why
 
 WORLD = 256
 HOURS = "(intDiv(r, 8) % 5 - 3) * 3600000000000"

@@ -1,5 +1,5 @@
 /* Where sums begin and end. */
-#include "plugin/core/summer.h"
+#include "plugin/core/span_aggregator.h"
 #include "tests/support/check.h"
 
 static void add_wait(struct summer *summer, int64_t start_ns, uint32_t tid, uint32_t holder_pid)

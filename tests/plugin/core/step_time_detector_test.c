@@ -1,5 +1,5 @@
 /* When a trainer's steps ask for a verdict. */
-#include "plugin/core/pace.h"
+#include "plugin/core/step_time_detector.h"
 #include "tests/support/check.h"
 
 /* Returns how many looks those steps asked for. */

@@ -7,8 +7,8 @@ import stat
 from pathlib import Path
 
 import pytest
-from e2e.test_clickhouse_sink import Sink
-from e2e.test_triggers import ON, saved
+from plugin.clickhouse.test_clickhouse_sink import Sink
+from plugin.watch.test_triggers import ON, saved
 
 from support.needs import ROOT, need_root
 from support.rig import ALICE, BOB, as_user, script

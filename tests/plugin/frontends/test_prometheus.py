@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 import yaml
-from e2e.test_triggers import start
+from plugin.watch.test_triggers import start
 
 from support.metrics import ANY_PORT, fetch, port_of, values
 from support.needs import ROOT, need_program, need_root
@@ -267,7 +267,7 @@ def test_the_rules_pass_their_unit_tests(tmp_path):
     del config["scrape_configs"][0]["kubernetes_sd_configs"]
     (tmp_path / "p.yml").write_text(yaml.safe_dump(config))
     promtool("check", "config", "--syntax-only", tmp_path / "p.yml")
-    promtool("test", "rules", ROOT / "tests/frontends/alerts_test.yml")
+    promtool("test", "rules", ROOT / "tests/plugin/frontends/alerts_test.yml")
 
 
 def start_prometheus(rig, target):

@@ -13,9 +13,9 @@ from contextlib import closing
 
 import pandas as pd
 import pytest
-from analysis.traces import EPOCH, off_cpu, span, step
 
 from support.rig import until
+from support.synthetic.traces import EPOCH, off_cpu, span, step
 
 FORMATS = ["jsonl", "perfetto", "chrome", "sqlite", "csv"]
 NASTY = '=cmd|"a",b;\r\n\x1b[2J<i>\'); DROP TABLE notes; -- 前向'

@@ -7,11 +7,11 @@ from collections import defaultdict
 from decimal import Decimal
 
 import pytest
-from analysis.traces import EPOCH, TID, off_cpu, span, step
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as perfetto
 
 from support.browser import Perfetto
 from support.rig import script
+from support.synthetic.traces import EPOCH, TID, off_cpu, span, step
 
 US = 1000
 NASTY = 'a"b\\c\n\x1b[2J<img src=x>=1+1 "rank": 7 前向'

@@ -7,10 +7,10 @@ import re
 import resource
 
 import pytest
-from analysis.jobs import Job
-from analysis.traces import TID, off_cpu, span, step
 
 from support.rig import MS
+from support.synthetic.jobs import Job
+from support.synthetic.traces import TID, off_cpu, span, step
 
 NASTY = "</script><img src=x onerror=alert(1)>\"'&amp;{{jobs}}<!--"
 LIGHTNESS = """async ([png, columns, rows]) => {

@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from analysis.devices import DeviceJob
-from analysis.jobs import MS
-from analysis.traces import span, why
 
 from support.rig import until
+from support.synthetic.devices import DeviceJob
+from support.synthetic.jobs import MS
+from support.synthetic.traces import span, why
 
 
 def collects(ms):

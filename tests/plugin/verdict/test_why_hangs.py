@@ -3,8 +3,9 @@
 import signal
 
 import pytest
-from analysis.jobs import MS, Job
-from analysis.traces import why
+
+from support.synthetic.jobs import MS, Job
+from support.synthetic.traces import why
 
 OPEN = {"unfinished": True}
 

@@ -1,11 +1,11 @@
 """Traces with a hole between them: never healthy, and never a fault that was not seen."""
 
 import pytest
-from analysis.jobs import Job
-from analysis.traces import why
 
 from support.fleet_rows import MadeUpJob
 from support.rig import until
+from support.synthetic.jobs import Job
+from support.synthetic.traces import why
 
 
 def unsure_notes(rig, *paths):

@@ -4,12 +4,12 @@ import contextlib
 import signal
 
 import pytest
-from analysis.jobs import MS, Job
-from analysis.traces import why
 
 from support.metrics import ANY_PORT, fetch, port_of
 from support.needs import ROOT, need_torch
 from support.rig import until
+from support.synthetic.jobs import MS, Job
+from support.synthetic.traces import why
 
 OPEN = {"unfinished": True}
 

@@ -3,8 +3,9 @@
 import signal
 
 import pytest
-from analysis.jobs import MS, Job
-from analysis.traces import why
+
+from support.synthetic.jobs import MS, Job
+from support.synthetic.traces import why
 
 HOG = {2: lambda rank: rank.preempted(40)}
 HOUR_MS = 3_600_000

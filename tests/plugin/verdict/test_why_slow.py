@@ -3,8 +3,9 @@
 import random
 
 import pytest
-from analysis.jobs import MS, Job
-from analysis.traces import why
+
+from support.synthetic.jobs import MS, Job
+from support.synthetic.traces import why
 
 
 def in_range(domain, ms):

@@ -1,5 +1,5 @@
 /* How a round's accounts are joined with those of the round before. */
-#include "plugin/books/history.h"
+#include "plugin/watch/history.h"
 #include "tests/support/check.h"
 
 #define START_NS (1000 * SECOND_NS)

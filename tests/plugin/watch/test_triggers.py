@@ -7,10 +7,10 @@ import stat
 from pathlib import Path
 
 import pytest
-from analysis.traces import why
 
 from support.needs import need_root
 from support.rig import script, select_records, until
+from support.synthetic.traces import why
 
 ON = ("--triggers", "all")
 # Two ranks that mostly sleep. Each line on standard input is a fault for rank 1, as Python.

@@ -7,9 +7,8 @@ their messages. One is of a rank that was stopped for good.
 
 import json
 
-from analysis.traces import why
-
 from support.needs import ROOT
+from support.synthetic.traces import why
 
 FOLDER = ROOT / "tests/proto/format-1"
 TRACE = FOLDER / "trace.pb"

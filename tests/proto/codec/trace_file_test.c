@@ -1,6 +1,6 @@
 /* Records through chunks and files, whole and broken. */
-#include "proto/trace_file.h"
-#include "proto/wire.h"
+#include "proto/codec/trace_file.h"
+#include "proto/codec/wire.h"
 #include "tests/support/check.h"
 
 static const struct rankscope_trainer trainer = {"node0", "job", 2, 3, 1000, 77, 1, 8, 5, 6, 7};

@@ -1,5 +1,5 @@
 /* Host lists, read and written. */
-#include "proto/host_list.h"
+#include "proto/util/host_list.h"
 #include "tests/support/check.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Repairing and escaping text, and quantities as people type them. */
-#include "proto/text.h"
+#include "proto/util/text.h"
 #include "tests/support/check.h"
 
 #define BAD "\xef\xbf\xbd"

@@ -1,7 +1,7 @@
 """Plays a job on paper whose hosts launch kernels and run ahead of their devices."""
 
-from analysis.jobs import MS, Job
-from analysis.traces import span
+from support.synthetic.jobs import MS, Job
+from support.synthetic.traces import span
 
 
 class DeviceJob(Job):

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from analysis.traces import EPOCH, span
+from support.synthetic.traces import EPOCH, span
 
 MS = 1_000_000
 

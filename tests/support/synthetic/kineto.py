@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from analysis.traces import EPOCH, TID
+from support.synthetic.traces import EPOCH, TID
 
 US, MS = 10**3, 10**6
 BASE = EPOCH - EPOCH % (7_889_238 * 10**9)
@@ -101,7 +101,7 @@ def write_large(path, size):
 
 
 if __name__ == "__main__":
-    from analysis.scale import measure
+    from support.synthetic.scale import measure
 
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or ["100.json", "1000.json", "1000.json.gz"]:

@@ -2,7 +2,7 @@
  * Reads the driver's profile channels of the devices that this process has open. It reads on a
  * timer: prof_channel_poll() waits in whole seconds, and takes the events of others' channels too.
  */
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/live.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 /* Subscribes to the MSPTI activity API, and passes its records on. */
-#include "ipc/agent/live_mspti.h"
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/ascend/live_mspti.h"
+#include "ipc/agent/devices/live.h"
 
 #include <dlfcn.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* MSPTI's activity records. Only the live thread calls these. */
 #pragma once
 
-#include "proto/base.h"
+#include "proto/util/base.h"
 
 #define MIN_RECORD_BYTES 48
 

@@ -1,7 +1,7 @@
 /* Turns MSPTI's activity records into the agent's. */
-#include "ipc/agent/live_mspti.h"
-#include "ipc/agent/reporter.h"
-#include "proto/table.h"
+#include "ipc/agent/devices/ascend/live_mspti.h"
+#include "ipc/agent/devices/ascend/reporter.h"
+#include "proto/util/table.h"
 
 #define MAX_OPEN_MARKERS 16384
 #define ACTIVITY_STRUCT __attribute__((packed, aligned(8)))

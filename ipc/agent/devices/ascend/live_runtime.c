@@ -1,5 +1,5 @@
 /* Switches the Ascend runtime's reports on and off, and sees other profilers do the same. */
-#include "ipc/agent/live.h"
+#include "ipc/agent/devices/live.h"
 
 #include <dlfcn.h>
 #include <poll.h>

@@ -1,5 +1,5 @@
 /* Writes the log of what stays valid, without a lock, and knows what is in it. */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #include <sys/mman.h>
 

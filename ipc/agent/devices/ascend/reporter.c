@@ -1,5 +1,5 @@
 /* The collector slots that take the Ascend runtime's records. */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #define REPORT_MAGIC 0x5a5a
 #define MAX_ADDITIONAL_BYTES (64 * KIB)

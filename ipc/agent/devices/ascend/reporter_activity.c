@@ -1,5 +1,5 @@
 /* Records that a device source has already decoded. */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 void reporter_count_lost(uint64_t records)
 {

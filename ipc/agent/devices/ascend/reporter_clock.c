@@ -2,7 +2,7 @@
  * Ties the counter that stamps the runtime's records to the wall clock. A task is matched to its
  * launch by times a microsecond apart, so a new anchor continues the last and steers by its rate.
  */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 /* The legacy reporter callback, in terms of the collector slots. */
-#include "ipc/agent/reporter.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #define MAX_REPORT_BYTES (64 * KIB)
 

@@ -1,6 +1,6 @@
 /* Turns hashed texts, type names and pieces of dictionaries into whole lines, each kept once. */
-#include "ipc/agent/reporter.h"
-#include "ipc/name_hash.h"
+#include "ipc/agent/devices/ascend/name_hash.h"
+#include "ipc/agent/devices/ascend/reporter.h"
 
 #include <inttypes.h>
 #include <stdio.h>

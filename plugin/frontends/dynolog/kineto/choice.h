@@ -1,8 +1,8 @@
 /* Which pollers a request is about, and why none. */
 #pragma once
 
+#include "plugin/frontends/dynolog/kineto/pollers.h"
 #include "plugin/frontends/dynolog/rpc.h"
-#include "plugin/service/pollers.h"
 
 struct choice {
     struct viewer viewer;

@@ -1,7 +1,7 @@
 /* Owns the socket, and tells the service of the polls that the answerer has answered. */
-#include "plugin/frontends/dynolog/fabric.h"
+#include "plugin/frontends/dynolog/kineto/fabric.h"
 
-#include "plugin/frontends/dynolog/answerer.h"
+#include "plugin/frontends/dynolog/kineto/fabric_thread.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* dynolog's ipcfabric: the datagrams with which Kineto polls for a config. */
 #pragma once
 
-#include "plugin/service/delivery.h"
+#include "plugin/frontends/dynolog/kineto/kineto_request.h"
 
 struct fabric;
 

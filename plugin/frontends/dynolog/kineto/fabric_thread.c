@@ -1,9 +1,9 @@
 /* The wire format, and the thread. It touches nothing of the service, not even the log. */
-#include "plugin/frontends/dynolog/answerer.h"
+#include "plugin/frontends/dynolog/kineto/fabric_thread.h"
 
-#include "ipc/signals.h"
 #include "plugin/core/proc.h"
-#include "proto/table.h"
+#include "proto/util/signals.h"
+#include "proto/util/table.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "plugin/service/kineto_config.h"
+#include "plugin/frontends/dynolog/kineto/kineto_config.h"
 
 struct answerer;
 struct delivery;

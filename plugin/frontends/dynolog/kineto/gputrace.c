@@ -1,10 +1,10 @@
 /* dyno prints a file name for every pid in "processesMatched", so that lists only the triggered. */
-#include "plugin/frontends/dynolog/gputrace.h"
+#include "plugin/frontends/dynolog/kineto/gputrace.h"
 
-#include "plugin/frontends/dynolog/choice.h"
-#include "plugin/frontends/dynolog/outcomes.h"
-#include "plugin/service/errand.h"
-#include "plugin/service/recording.h"
+#include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/dynolog/kineto/choice.h"
+#include "plugin/frontends/dynolog/kineto/outcomes.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>
 #include <sys/random.h>

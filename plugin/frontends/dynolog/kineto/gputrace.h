@@ -1,9 +1,9 @@
 /* `dyno gputrace`: checks a config against each chosen process, and leaves it for the next poll. */
 #pragma once
 
-#include "plugin/frontends/dynolog/fabric.h"
+#include "plugin/frontends/dynolog/kineto/fabric.h"
+#include "plugin/frontends/dynolog/kineto/kineto_config.h"
 #include "plugin/frontends/dynolog/rpc.h"
-#include "plugin/service/kineto_config.h"
 
 struct gputraces {
     struct service *service;

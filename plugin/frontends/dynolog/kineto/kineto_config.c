@@ -1,7 +1,7 @@
 /* Kineto drops a request with a bad line or value and tells nobody, so they are found here. */
-#include "plugin/service/kineto_config.h"
+#include "plugin/frontends/dynolog/kineto/kineto_config.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>

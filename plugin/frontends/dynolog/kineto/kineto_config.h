@@ -1,8 +1,8 @@
 /* The KEY=VALUE text that dynolog carries to a trainer, read as Kineto reads it. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/buffer.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 #include <limits.h>
 #include <sys/types.h>

@@ -1,8 +1,8 @@
 /* Kineto opens whatever it is told to, follows links, and reports a failure only in its own log. */
-#include "plugin/service/kineto_file.h"
+#include "plugin/frontends/dynolog/kineto/kineto_file.h"
 
 #include "plugin/core/proc.h"
-#include "plugin/service/errand.h"
+#include "plugin/frontends/dynolog/background_task.h"
 
 #include <fcntl.h>
 #include <linux/openat2.h>

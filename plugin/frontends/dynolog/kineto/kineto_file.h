@@ -1,8 +1,8 @@
 /* The file that a trainer's Kineto is to write, seen with that trainer's rights and mounts. */
 #pragma once
 
-#include "proto/base.h"
-#include "proto/tenant.h"
+#include "proto/util/base.h"
+#include "proto/util/tenant.h"
 
 #include <event2/event.h>
 #include <limits.h>

@@ -1,8 +1,8 @@
 /* Kineto sends no result back, so the outcome is read from its file, its polls and its process. */
-#include "plugin/service/delivery.h"
+#include "plugin/frontends/dynolog/kineto/kineto_request.h"
 
-#include "plugin/service/errand.h"
-#include "plugin/service/recording.h"
+#include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>
 

@@ -1,9 +1,9 @@
 /* One config for one process: what becomes of Kineto's file, and our own trace beside it. */
 #pragma once
 
-#include "plugin/service/kineto_config.h"
-#include "plugin/service/kineto_file.h"
-#include "plugin/service/pollers.h"
+#include "plugin/frontends/dynolog/kineto/kineto_config.h"
+#include "plugin/frontends/dynolog/kineto/kineto_file.h"
+#include "plugin/frontends/dynolog/kineto/pollers.h"
 
 enum delivery_state {
     DELIVERY_WAITING, /* for the next poll */

@@ -1,5 +1,5 @@
 /* Who polls, and what came of each config. */
-#include "plugin/frontends/dynolog/outcomes.h"
+#include "plugin/frontends/dynolog/kineto/outcomes.h"
 
 #define MAX_JOBS_SHOWN 256
 #define MAX_OUTCOMES_SHOWN 256

@@ -1,8 +1,8 @@
 /* Tells ranks from their launchers and workers, all of which poll, and follows the ranks. */
-#include "plugin/service/pollers.h"
+#include "plugin/frontends/dynolog/kineto/pollers.h"
 
 #include "plugin/core/proc.h"
-#include "plugin/service/errand.h"
+#include "plugin/frontends/dynolog/background_task.h"
 #include "plugin/service/trace.h"
 
 #include <signal.h>

@@ -1,7 +1,7 @@
 /* Reads a process's environment and command line, which may be anything that its user likes. */
-#include "plugin/service/lineage.h"
+#include "plugin/frontends/dynolog/kineto/proc_ancestry.h"
 
-#include "ipc/ring.h"
+#include "ipc/ring/ring.h"
 #include "plugin/core/proc.h"
 
 #include <stdlib.h>

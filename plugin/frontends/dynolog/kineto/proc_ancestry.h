@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ipc/identity.h"
-#include "proto/tenant.h"
+#include "proto/util/tenant.h"
 
 #include <sys/types.h>
 

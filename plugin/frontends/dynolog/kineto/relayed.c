@@ -1,6 +1,6 @@
 /* What a real dynolog has seen of a process, on the word of the relay beside it. */
 #include "plugin/core/proc.h"
-#include "plugin/service/delivery.h"
+#include "plugin/frontends/dynolog/kineto/kineto_request.h"
 
 #include <unistd.h>
 

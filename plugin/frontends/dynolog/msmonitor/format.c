@@ -1,5 +1,5 @@
 /* What msMonitor's two formats share. */
-#include "plugin/sinks/msmonitor.h"
+#include "plugin/frontends/dynolog/msmonitor/format.h"
 
 #include <string.h>
 

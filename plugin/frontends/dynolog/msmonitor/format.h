@@ -1,7 +1,7 @@
 /* The files of msMonitor's `npu-monitor`: its kinds, its filter, its names and its two formats. */
 #pragma once
 
-#include "proto/activity.h"
+#include "proto/record/activity.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* msMonitor's SQLite tables, in which a name is a key into STRING_IDS. */
-#include "plugin/sinks/msmonitor.h"
+#include "plugin/frontends/dynolog/msmonitor/format.h"
 
 #include <inttypes.h>
 #include <sqlite3.h>

@@ -1,6 +1,6 @@
 /* msMonitor's JSON Lines. Gaps and notes are kinds of ours, since it has no word for a loss. */
-#include "plugin/sinks/json.h"
-#include "plugin/sinks/msmonitor.h"
+#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "proto/util/json.h"
 
 static void put_text(FILE *out, const char *label, const char *text)
 {

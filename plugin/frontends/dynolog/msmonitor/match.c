@@ -1,7 +1,7 @@
 /* Which trainers a request of msMonitor's is for. */
 #include "plugin/core/proc.h"
-#include "plugin/frontends/dynolog/msmonitor_private.h"
-#include "proto/text.h"
+#include "plugin/frontends/dynolog/msmonitor/private.h"
+#include "proto/util/text.h"
 
 #define MAX_ANCESTORS 10
 /* dyno sends it where its user has said nothing, and npu-monitor has no flag for another. */

@@ -1,6 +1,6 @@
 /* Carries a request out on each trainer that it matches, and gathers their outcomes in one reply.
  */
-#include "plugin/frontends/dynolog/msmonitor_private.h"
+#include "plugin/frontends/dynolog/msmonitor/private.h"
 
 #include <inttypes.h>
 

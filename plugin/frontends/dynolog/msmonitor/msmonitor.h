@@ -1,9 +1,9 @@
 /* msMonitor's `dyno npu-monitor`, `nputrace` and `status`, for the trainers that have an agent. */
 #pragma once
 
-#include "plugin/frontends/dynolog/msmonitor_request.h"
+#include "plugin/frontends/dynolog/msmonitor/request.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 #include "plugin/frontends/dynolog/rpc.h"
-#include "plugin/service/recording.h"
 
 struct msmonitor;
 

@@ -1,7 +1,7 @@
 /* What the requests and the status of msMonitor's front end share. */
 #pragma once
 
-#include "plugin/frontends/dynolog/msmonitor.h"
+#include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
 /* One trainer's recording. A few are kept after their end, for the status. */
 struct session {

@@ -1,7 +1,7 @@
 /* dyno sends every option every time, so one that we cannot honour passes only at its default. */
-#include "plugin/frontends/dynolog/msmonitor_request.h"
+#include "plugin/frontends/dynolog/msmonitor/request.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* What the config text of msMonitor's `dyno npu-monitor` or `dyno nputrace` asks. */
 #pragma once
 
-#include "plugin/service/kineto_config.h"
-#include "plugin/sinks/msmonitor.h"
+#include "plugin/frontends/dynolog/kineto/kineto_config.h"
+#include "plugin/frontends/dynolog/msmonitor/format.h"
 
 #define MSMONITOR_DEFAULT_LINES 10000
 

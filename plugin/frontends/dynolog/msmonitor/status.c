@@ -1,5 +1,5 @@
 /* The state of the recordings, in msMonitor's words and then rank by rank. */
-#include "plugin/frontends/dynolog/msmonitor_private.h"
+#include "plugin/frontends/dynolog/msmonitor/private.h"
 
 json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
                                 const char *outcome)

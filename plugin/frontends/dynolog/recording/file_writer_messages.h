@@ -1,7 +1,7 @@
 /* What the monitor and `scribe` say to each other, over a stream socket. */
 #pragma once
 
-#include "plugin/sinks/msmonitor.h"
+#include "plugin/frontends/dynolog/msmonitor/format.h"
 
 #include <limits.h>
 

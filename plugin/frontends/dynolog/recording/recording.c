@@ -1,8 +1,8 @@
 /* Moves the pages of a trace to its scribe, and says what came of it. */
 #include "plugin/core/helper.h"
-#include "plugin/service/recording_private.h"
+#include "plugin/frontends/dynolog/recording/recording_private.h"
 #include "plugin/service/trace.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <poll.h>

@@ -1,5 +1,5 @@
 /* Which paths a request may name. The scribe refuses symbolic links, so the text decides. */
-#include "plugin/service/recording.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
 /* What a recording's window and its link to the scribe share. */
 #pragma once
 
-#include "plugin/scribe/messages.h"
-#include "plugin/service/recording.h"
+#include "plugin/frontends/dynolog/recording/file_writer_messages.h"
+#include "plugin/frontends/dynolog/recording/recording.h"
 
 struct recorder {
     struct service *service;

@@ -1,5 +1,5 @@
 /* Steers a recording's trace, for windows that begin later than a trace's can. */
-#include "plugin/service/recording_private.h"
+#include "plugin/frontends/dynolog/recording/recording_private.h"
 #include "plugin/service/trace_private.h"
 
 /* So long before its first step a trace opens, which leaves device sources the time to start. */

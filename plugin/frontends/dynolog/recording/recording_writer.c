@@ -1,8 +1,8 @@
 /* Talks to a scribe, which its user may stop or kill at any time. */
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
-#include "plugin/service/recording_private.h"
-#include "proto/text.h"
+#include "plugin/frontends/dynolog/recording/recording_private.h"
+#include "proto/util/text.h"
 
 #include <sys/socket.h>
 #include <unistd.h>

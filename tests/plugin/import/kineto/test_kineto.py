@@ -5,8 +5,11 @@ import json
 import os
 
 import pytest
-from analysis.jobs import Job
-from analysis.kineto import (
+
+from support.needs import dynolog_wire
+from support.rig import length, script, select_records, steps
+from support.synthetic.jobs import Job
+from support.synthetic.kineto import (
     BASE,
     GEMM,
     MS,
@@ -19,10 +22,7 @@ from analysis.kineto import (
     on_device,
     write_large,
 )
-from analysis.traces import EPOCH, TID, off_cpu, parts, span, step, why
-
-from support.needs import dynolog_wire
-from support.rig import length, script, select_records, steps
+from support.synthetic.traces import EPOCH, TID, off_cpu, parts, span, step, why
 
 
 @pytest.fixture

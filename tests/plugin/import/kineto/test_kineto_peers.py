@@ -5,11 +5,11 @@ import json
 from statistics import median
 
 import pytest
-from analysis.kineto import MS, document, gpu_job
-from analysis.traces import why
 
 from support.needs import ROOT, hta_traces, need_torch
 from support.rig import select_records, steps
+from support.synthetic.kineto import MS, document, gpu_job
+from support.synthetic.traces import why
 
 pytestmark = [
     pytest.mark.unsanitized,

@@ -1,9 +1,9 @@
 /* The vendor's reporter entry points, as a test double that records and passes on. */
 #define RANKSCOPE_DECLARE_MSPROF
-#include "ipc/name_hash.h"
-#include "proto/base.h"
-#include "proto/buffer.h"
-#include "proto/table.h"
+#include "ipc/agent/devices/ascend/name_hash.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <pthread.h>
 #include <rankscope/device.h>

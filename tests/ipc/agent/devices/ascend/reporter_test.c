@@ -1,7 +1,7 @@
 /* The reporter interface of an agent that has no monitor, and its log as a monitor would read it.
  */
-#include "ipc/agent/reporter.h"
-#include "ipc/ring_reader.h"
+#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/ring/reader.h"
 #include "tests/support/check.h"
 
 #include <limits.h>
