@@ -12,7 +12,7 @@ struct lease {
 };
 
 /* A user who has leases. */
-struct lessee {
+struct ring_user {
     uint64_t tenant;
     unsigned leases;
     int32_t places;
@@ -30,7 +30,7 @@ struct probes {
     int lease_end; /* no lease from here on has been used */
     unsigned sharers[PROBE_RINGS], lease_count;
     uint32_t last_generation, epoch;
-    struct lessee users[PROBE_LEASES];
+    struct ring_user users[PROBE_LEASES];
     unsigned user_end;
     int64_t counted_ns, swept_ns;
     bool is_unswept; /* the maps have entries of leases that have ended */

@@ -18,7 +18,7 @@ void shares_join(struct probes *probes, int lease, uint64_t tenant)
         for (index = 0; probes->users[index].leases;)
             index++;
         probes->user_end = MAX(probes->user_end, index + 1);
-        probes->users[index] = (struct lessee){
+        probes->users[index] = (struct ring_user){
             .tenant = tenant, .places = tenant_is_trusted(tenant) ? INT32_MAX : places};
         probes->shared[index].free_places = probes->users[index].places;
     }
@@ -86,7 +86,7 @@ void shares_return_places(struct probes *probes)
     bool is_short = false;
 
     for (unsigned i = 0; i < probes->user_end; i++) {
-        struct lessee *user = &probes->users[i];
+        struct ring_user *user = &probes->users[i];
         int32_t free_places = __atomic_load_n(&probes->shared[i].free_places, __ATOMIC_RELAXED);
 
         user->freed = (int64_t)user->places - free_places;

@@ -27,9 +27,9 @@ struct rankscope_monitor {
     struct collector collector;
     struct service service;
     struct triggers *triggers;
-    struct books *books;
-    struct feed *feed;
-    struct books_reader for_host;
+    struct step_table *step_table;
+    struct clickhouse_sink *sink;
+    struct step_table_reader for_host;
     struct rankscope_monitor_options options;
     struct nng_frontend *frontend;
     struct dynolog_frontend *dynolog;
@@ -59,7 +59,7 @@ static void warn_of_shared_rank(struct rankscope_monitor *monitor, const struct 
     const struct trainer *other;
 
     DL_FOREACH(monitor->registry.trainers, other) {
-        if (other == trainer || other->exited_ns || !other->pace.steps)
+        if (other == trainer || other->exited_ns || !other->step_times.steps)
             continue;
         if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
             continue;
@@ -75,7 +75,7 @@ static void on_step(void *context, const struct trainer *trainer, const activity
 {
     struct rankscope_monitor *monitor = context;
 
-    if (trainer->pace.steps == 1)
+    if (trainer->step_times.steps == 1)
         warn_of_shared_rank(monitor, trainer);
     traces_on_step(&monitor->service, trainer, step);
 }
@@ -84,7 +84,8 @@ static void report_to_host(void *context)
 {
     struct rankscope_monitor *monitor = context;
 
-    if (!metrics_report(monitor->books, monitor->options.metrics, monitor->options.metrics_context))
+    if (!metrics_report(monitor->step_table, monitor->options.metrics,
+                        monitor->options.metrics_context))
         log_warning(&monitor->log, "no metrics this time: out of memory");
 }
 
@@ -148,21 +149,21 @@ static void remove_private_spool(struct rankscope_monitor *monitor)
     folder_remove_state(config);
 }
 
-static int open_books(struct rankscope_monitor *monitor, error_text *error)
+static int open_step_table(struct rankscope_monitor *monitor, error_text *error)
 {
     bool are_wanted =
         monitor->options.metrics || monitor->config.metrics || *monitor->config.clickhouse;
-    int result = are_wanted ? books_new(&monitor->books, &monitor->service, error) : 0;
+    int result = are_wanted ? step_table_new(&monitor->step_table, &monitor->service, error) : 0;
 
     if (!result && *monitor->config.clickhouse && monitor->config.spool_is_default)
         result = make_default_spool(monitor, error);
     if (!result && *monitor->config.clickhouse)
-        result = feed_new(&monitor->feed, &monitor->service, monitor->books, error);
-    monitor->for_host = (struct books_reader){.on_round = report_to_host, .context = monitor};
+        result = clickhouse_sink_new(&monitor->sink, &monitor->service, monitor->step_table, error);
+    monitor->for_host = (struct step_table_reader){.on_round = report_to_host, .context = monitor};
     if (!result && monitor->options.metrics)
-        books_add_reader(monitor->books, &monitor->for_host);
+        step_table_add_reader(monitor->step_table, &monitor->for_host);
     if (!result && monitor->config.metrics)
-        result = prometheus_new(&monitor->prometheus, monitor->books, error);
+        result = prometheus_new(&monitor->prometheus, monitor->step_table, error);
     return result;
 }
 
@@ -172,7 +173,7 @@ static void *run(void *context)
 
     pthread_setname_np(pthread_self(), "rankscope-mon");
     event_base_dispatch(monitor->events);
-    books_close(monitor->books);
+    step_table_close(monitor->step_table);
     return NULL;
 }
 
@@ -245,7 +246,7 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
     if (!result)
         result = dynolog_frontend_new(&monitor->dynolog, &monitor->service, error);
     if (!result)
-        result = open_books(monitor, error);
+        result = open_step_table(monitor, error);
     if (!result)
         result =
             nng_frontend_new(&monitor->frontend, &monitor->service, monitor->config.socket, error);
@@ -308,14 +309,14 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
         log_dropped_trainers(monitor);
     }
     dynolog_frontend_free(monitor->dynolog);
-    deliveries_free(&monitor->service);
+    kineto_requests_free(&monitor->service);
     recorder_free(monitor->service.recorder);
     nng_frontend_free(monitor->frontend);
     triggers_free(monitor->triggers);
     prometheus_free(monitor->prometheus);
-    feed_free(monitor->feed);
+    clickhouse_sink_free(monitor->sink);
     remove_private_spool(monitor);
-    books_free(monitor->books);
+    step_table_free(monitor->step_table);
     pollers_free(&monitor->service);
     collector_close(&monitor->collector);
     registry_free(&monitor->registry);

@@ -122,7 +122,7 @@ static void identify(struct collectives *collectives, struct collective *collect
 }
 
 static void show(const struct collectives *collectives, const struct collective *collective,
-                 const struct extent *extent, bool unfinished, const struct outlet *outlet)
+                 const struct extent *extent, bool unfinished, const struct output *output)
 {
     const char *name = names_by_hash(collectives->names, collective->launch.op_hash);
     const activity_t activity = {
@@ -142,7 +142,7 @@ static void show(const struct collectives *collectives, const struct collective 
         .seq = collective->seq,
     };
 
-    outlet_give(outlet, &activity);
+    output_record(output, &activity);
 }
 
 static void end_run(struct collectives *collectives, struct collective *collective)
@@ -164,9 +164,9 @@ static void give_run(struct collectives *collectives, const struct collective *c
 
     if (collective->parts[collective->first_master].has_ended &&
         collective->parts[collective->last_master].has_ended)
-        show(collectives, collective, ended, false, collectives->outlet);
+        show(collectives, collective, ended, false, collectives->output);
     else
-        outlet_give_gap(collectives->outlet, "collectives", 1, ended->start_ns, ended->end_ns);
+        output_gap(collectives->output, "collectives", 1, ended->start_ns, ended->end_ns);
 }
 
 static void conclude(struct collectives *collectives, struct collective *collective)
@@ -201,7 +201,7 @@ static void report_forgotten(struct collectives *collectives, const activity_t *
         task->correlation_id == collectives->reported_id)
         return;
     collectives->reported_id = task->correlation_id;
-    outlet_give_gap(collectives->outlet, "collectives", 1, task->start_ns, task->end_ns);
+    output_gap(collectives->output, "collectives", 1, task->start_ns, task->end_ns);
 }
 
 void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
@@ -254,7 +254,7 @@ bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
     collective = table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
                            sizeof(*collective) + calls.count * sizeof(struct part));
     if (!collective) {
-        outlet_give_gap(collectives->outlet, "collectives", 1, launch->begin_ns, launch->end_ns);
+        output_gap(collectives->output, "collectives", 1, launch->begin_ns, launch->end_ns);
         return true;
     }
     collectives->weight += 1 + calls.count;
@@ -368,7 +368,7 @@ static bool is_open(const struct collectives *collectives, const struct collecti
 }
 
 static void show_open(struct collectives *collectives, struct collective *collective,
-                      const struct outlet *viewer, bool counts)
+                      const struct output *viewer, bool counts)
 {
     struct extent extent = collective->ended;
 
@@ -380,7 +380,7 @@ static void show_open(struct collectives *collectives, struct collective *collec
     collective->running = (struct extent){0};
 }
 
-void collectives_each_open(struct collectives *collectives, const struct outlet *viewer)
+void collectives_each_open(struct collectives *collectives, const struct output *viewer)
 {
     TABLE_EACH(collective, collective, &collectives->launched)
         if (is_open(collectives, collective))
@@ -391,7 +391,7 @@ void collectives_finish(struct collectives *collectives)
 {
     TABLE_EACH(collective, collective, &collectives->launched) {
         if (is_open(collectives, collective)) {
-            show_open(collectives, collective, collectives->outlet, true);
+            show_open(collectives, collective, collectives->output, true);
             end_run(collectives, collective);
         } else if (collective->ended_count) {
             conclude(collectives, collective);

@@ -12,7 +12,7 @@
 /* Set the first two; the rest starts as zeros. */
 struct collectives {
     const struct names *names;
-    const struct outlet *outlet;
+    const struct output *output;
 
     struct notes calls, infos[2]; /* by thread; aging and unaging */
     struct notes order;           /* by communicator */
@@ -33,7 +33,7 @@ bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
 void collectives_take_task(struct collectives *collectives, const struct track *track,
                            const activity_t *task);
 /* Shows those that have begun and not ended, as unfinished. */
-void collectives_each_open(struct collectives *collectives, const struct outlet *viewer);
+void collectives_each_open(struct collectives *collectives, const struct output *viewer);
 /* Gives out all that have begun. */
 void collectives_finish(struct collectives *collectives);
 void collectives_free(struct collectives *collectives);

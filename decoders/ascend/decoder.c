@@ -61,9 +61,8 @@ static void report_loss(struct stream *stream, int64_t next_ns)
     int64_t start_ns =
         stream->latest_ticks ? clock_to_unix_ns(stream->clock, stream->latest_ticks) : next_ns;
 
-    outlet_give_gap(
-        &host->outlet, stream->clock->frequency_hz ? stream->framer.format->name : "clock",
-        stream->lost, span_is_plausible(start_ns, next_ns) ? start_ns : next_ns, next_ns);
+    output_gap(&host->output, stream->clock->frequency_hz ? stream->framer.format->name : "clock",
+               stream->lost, span_is_plausible(start_ns, next_ns) ? start_ns : next_ns, next_ns);
     host->collectives.lost_until_ns = MAX(host->collectives.lost_until_ns, next_ns);
     stream->lost = 0;
 }
@@ -92,7 +91,7 @@ static void release_spans(struct decoder *decoder, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         join_span(&decoder->join, &decoder->waiting[(decoder->first_waiting + i) % MAX_WAITING],
-                  &decoder->host.outlet);
+                  &decoder->host.output);
     decoder->waiting_count -= count;
     decoder->first_waiting =
         decoder->waiting_count ? (decoder->first_waiting + count) % MAX_WAITING : 0;
@@ -213,7 +212,7 @@ static void names_changed(struct decoder *decoder, uint64_t lost_lines)
     struct host_reports *host = &decoder->host;
 
     host->names_version++;
-    outlet_give_gap(&host->outlet, "names", lost_lines, host->clock.unix_ns, host->clock.unix_ns);
+    output_gap(&host->output, "names", lost_lines, host->clock.unix_ns, host->clock.unix_ns);
 }
 
 struct decoder *decoder_new(activity_sink sink, void *context)
@@ -334,14 +333,14 @@ bool decoder_holds_records(const struct decoder *decoder)
 
 struct viewing {
     struct join *join;
-    struct outlet outlet;
+    struct output output;
 };
 
 static void show_open_span(void *context, const struct device_span *span)
 {
     const struct viewing *viewing = context;
 
-    join_span(viewing->join, span, &viewing->outlet);
+    join_span(viewing->join, span, &viewing->output);
 }
 
 void decoder_each_open(struct decoder *decoder, activity_sink sink, void *context)
@@ -355,14 +354,14 @@ void decoder_each_open(struct decoder *decoder, activity_sink sink, void *contex
         is_live |= !stream->has_ended && stream->framer.format->decode;
     }
     if (is_live)
-        collectives_each_open(&decoder->host.collectives, &viewing.outlet);
+        collectives_each_open(&decoder->host.collectives, &viewing.output);
 }
 
 void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context)
 {
     for (size_t i = 0; i < decoder->waiting_count; i++)
         join_preview(&decoder->join, &decoder->waiting[(decoder->first_waiting + i) % MAX_WAITING],
-                     &(struct outlet){sink, context});
+                     &(struct output){sink, context});
 }
 
 void decoder_reach(struct decoder *decoder, int64_t unix_ns)

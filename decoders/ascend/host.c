@@ -106,9 +106,9 @@ struct open_event {
 
 void host_init(struct host_reports *host, activity_sink sink, void *context)
 {
-    host->outlet = (struct outlet){sink, context};
+    host->output = (struct output){sink, context};
     host->collectives.names = host->markers.names = &host->names;
-    host->collectives.outlet = host->markers.outlet = &host->outlet;
+    host->collectives.output = host->markers.output = &host->output;
     host->markers.clock = &host->clock;
     host->call.kind = RANKSCOPE_API;
     host->call.unix_time = true;
@@ -212,7 +212,7 @@ static bool give_call(struct host_reports *host, const uint8_t *record, uint64_t
     call->tid = load32(record, 8);
     call->correlation_id++;
     keep_call(host, level, type, item);
-    outlet_give(&host->outlet, call);
+    output_record(&host->output, call);
     return true;
 }
 
@@ -323,7 +323,7 @@ void host_finish(struct host_reports *host)
         lost += !give_call(host, open->record, ticks_of(open->record), ticks_of(open->record));
     host->call.unfinished = false;
     table_clear(&host->open_events);
-    outlet_give_gap(&host->outlet, api_format.name, lost, host->clock.unix_ns, host->clock.unix_ns);
+    output_gap(&host->output, api_format.name, lost, host->clock.unix_ns, host->clock.unix_ns);
     collectives_finish(&host->collectives);
     markers_finish(&host->markers);
 }

@@ -18,7 +18,7 @@ struct known_type {
 };
 
 struct host_reports {
-    struct outlet outlet;
+    struct output output;
     struct rankscope_clock clock;
     struct names names;
     uint64_t names_version; /* the caller raises it whenever `names` may have changed */

@@ -121,7 +121,7 @@ static inline bool make_task(struct join *join, const struct device_span *span, 
     return true;
 }
 
-void join_span(struct join *join, const struct device_span *span, const struct outlet *outlet)
+void join_span(struct join *join, const struct device_span *span, const struct output *output)
 {
     const struct event_key *key = &span->key;
 
@@ -129,14 +129,14 @@ void join_span(struct join *join, const struct device_span *span, const struct o
         if (key->task_id == TAG_MARK || key->task_id == TAG_RANGE)
             markers_take_keypoint(&join->host->markers, span);
         else
-            keypoints_take(&join->keypoints[key->device_id], span, outlet);
+            keypoints_take(&join->keypoints[key->device_id], span, output);
         return;
     }
     if (make_task(join, span, false))
-        outlet_give(outlet, &join->task);
+        output_record(output, &join->task);
 }
 
-void join_preview(struct join *join, const struct device_span *span, const struct outlet *outlet)
+void join_preview(struct join *join, const struct device_span *span, const struct output *output)
 {
     struct device_span peek = *span;
 
@@ -144,7 +144,7 @@ void join_preview(struct join *join, const struct device_span *span, const struc
     if (span->key.subject == SUBJECT_KEYPOINT || !make_task(join, &peek, true))
         return;
     join->task.unfinished = span->unfinished;
-    outlet_give(outlet, &join->task);
+    output_record(output, &join->task);
 }
 
 bool join_is_ready(struct join *join, const struct device_span *span)
@@ -169,6 +169,6 @@ bool join_is_ready(struct join *join, const struct device_span *span)
 void join_finish(struct join *join)
 {
     for (size_t i = 0; i < COUNT_OF(join->keypoints); i++)
-        keypoints_finish(&join->keypoints[i], &join->host->outlet);
+        keypoints_finish(&join->keypoints[i], &join->host->output);
     host_finish(join->host);
 }

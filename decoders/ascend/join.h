@@ -13,9 +13,9 @@ struct join {
 };
 
 /* An unfinished span uses nothing up, so it may be given again. */
-void join_span(struct join *join, const struct device_span *span, const struct outlet *outlet);
+void join_span(struct join *join, const struct device_span *span, const struct output *output);
 /* Shows a task as far as it can be named now. It uses nothing up, and counts for no collective. */
-void join_preview(struct join *join, const struct device_span *span, const struct outlet *outlet);
+void join_preview(struct join *join, const struct device_span *span, const struct output *output);
 /* Whether the host's reports that the span waits for have come. */
 bool join_is_ready(struct join *join, const struct device_span *span);
 /* Gives out all that is held, the host's too. */

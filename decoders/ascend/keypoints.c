@@ -5,7 +5,7 @@
 #define DOMAIN_PHASE "phase"
 #define DOMAIN_KEYPOINT "keypoint"
 
-static void give(const struct outlet *outlet, const struct device_span *span, const char *domain,
+static void give(const struct output *output, const struct device_span *span, const char *domain,
                  const char *name)
 {
     const activity_t activity = {
@@ -22,7 +22,7 @@ static void give(const struct outlet *outlet, const struct device_span *span, co
         .stream_id = span->stream_id,
     };
 
-    outlet_give(outlet, &activity);
+    output_record(output, &activity);
 }
 
 /* Several models may run, but steps must neither overlap nor take their numbers from each in turn.
@@ -49,34 +49,34 @@ static bool follows_forward(const struct keypoints *keypoints, const struct devi
 }
 
 /* An evaluation has no backward pass, so a start that stays alone is an instant and no hang. */
-void keypoints_finish(struct keypoints *keypoints, const struct outlet *outlet)
+void keypoints_finish(struct keypoints *keypoints, const struct output *output)
 {
     if (keypoints->has_forward)
-        give(outlet, &keypoints->forward, DOMAIN_KEYPOINT, keypoints->forward.label);
+        give(output, &keypoints->forward, DOMAIN_KEYPOINT, keypoints->forward.label);
     keypoints->has_forward = false;
 }
 
 void keypoints_take(struct keypoints *keypoints, const struct device_span *span,
-                    const struct outlet *outlet)
+                    const struct output *output)
 {
     unsigned tag = span->key.task_id;
 
     if (tag == TAG_FORWARD_START) {
-        keypoints_finish(keypoints, outlet);
+        keypoints_finish(keypoints, output);
         keypoints->forward = *span;
         keypoints->has_forward = true;
     } else if (tag == TAG_BACKWARD_END && follows_forward(keypoints, span)) {
         keypoints->forward.end_ns = span->end_ns;
         keypoints->has_forward = false;
-        give(outlet, &keypoints->forward, DOMAIN_PHASE, "forward-backward");
+        give(output, &keypoints->forward, DOMAIN_PHASE, "forward-backward");
     } else if (is_step(keypoints, span)) {
         if (!span->unfinished) {
             keypoints->iteration = *span;
             keypoints->has_iteration = true;
         }
-        give(outlet, span, DOMAIN_STEP, DOMAIN_STEP);
+        give(output, span, DOMAIN_STEP, DOMAIN_STEP);
     } else {
-        give(outlet, span, tag >= TAG_ALL_REDUCE && tag < TAG_STEP ? DOMAIN_PHASE : DOMAIN_KEYPOINT,
+        give(output, span, tag >= TAG_ALL_REDUCE && tag < TAG_STEP ? DOMAIN_PHASE : DOMAIN_KEYPOINT,
              span->label);
     }
 }

@@ -13,6 +13,6 @@ struct keypoints {
 };
 
 void keypoints_take(struct keypoints *keypoints, const struct device_span *span,
-                    const struct outlet *outlet);
+                    const struct output *output);
 /* Gives out what is held. */
-void keypoints_finish(struct keypoints *keypoints, const struct outlet *outlet);
+void keypoints_finish(struct keypoints *keypoints, const struct output *output);

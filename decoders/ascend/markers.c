@@ -75,7 +75,7 @@ static void give_host(const struct markers *markers, const struct host_side *hos
         .tid = host->tid,
     };
 
-    outlet_give(markers->outlet, &activity);
+    output_record(markers->output, &activity);
 }
 
 static void give_point(const struct markers *markers, struct marker *marker, int64_t other_ns,
@@ -97,9 +97,9 @@ static void give_point(const struct markers *markers, struct marker *marker, int
 
     marker->point.is_set = false;
     if (span_is_plausible(activity.start_ns, activity.end_ns))
-        outlet_give(markers->outlet, &activity);
+        output_record(markers->output, &activity);
     else
-        outlet_give_gap(markers->outlet, "markers", 1, activity.start_ns, activity.start_ns);
+        output_gap(markers->output, "markers", 1, activity.start_ns, activity.start_ns);
 }
 
 static void give_lone_point(const struct markers *markers, struct marker *marker)
@@ -128,9 +128,8 @@ static void join_text(struct markers *markers, struct marker *marker)
     }
     marker->is_joined = true;
     markers->partial_count--;
-    outlet_give_gap(markers->outlet, "markers",
-                    count - (size_t)__builtin_popcount(marker->segments), marker->host.end_ns,
-                    marker->host.end_ns);
+    output_gap(markers->output, "markers", count - (size_t)__builtin_popcount(marker->segments),
+               marker->host.end_ns, marker->host.end_ns);
     give_host(markers, &marker->host, marker->id, text);
     if (!marker->host.is_range && !marker->point.starts_range)
         give_lone_point(markers, marker);
@@ -270,7 +269,7 @@ void markers_take_keypoint(struct markers *markers, const struct device_span *po
     bool is_instant;
 
     if (!marker) {
-        outlet_give_gap(markers->outlet, "markers", 1, point->start_ns, point->end_ns);
+        output_gap(markers->output, "markers", 1, point->start_ns, point->end_ns);
         return;
     }
     markers->has_range_tags |= has_range_tag;
@@ -282,7 +281,7 @@ void markers_take_keypoint(struct markers *markers, const struct device_span *po
     }
     give_lone_point(markers, marker);
     if (flag == FLAG_END) {
-        outlet_give_gap(markers->outlet, "markers", 1, point->start_ns, point->end_ns);
+        output_gap(markers->output, "markers", 1, point->start_ns, point->end_ns);
         return;
     }
     marker->point =

@@ -9,7 +9,7 @@
 struct markers {
     const struct names *names;
     const struct rankscope_clock *clock; /* the host's */
-    const struct outlet *outlet;
+    const struct output *output;
 
     struct table by_id;
     size_t bytes;

@@ -3,24 +3,24 @@
 
 #include "proto/record/activity.h"
 
-struct outlet {
+struct output {
     activity_sink sink;
     void *context;
 };
 
-static inline void outlet_give(const struct outlet *outlet, const activity_t *activity)
+static inline void output_record(const struct output *output, const activity_t *activity)
 {
-    outlet->sink(outlet->context, activity);
+    output->sink(output->context, activity);
 }
 
 /* Does nothing if none was lost. */
-static inline void outlet_give_gap(const struct outlet *outlet, const char *source, uint64_t lost,
-                                   int64_t start_ns, int64_t end_ns)
+static inline void output_gap(const struct output *output, const char *source, uint64_t lost,
+                              int64_t start_ns, int64_t end_ns)
 {
     if (lost) {
         activity_t gap = activity_gap(source, lost, start_ns, end_ns);
 
         gap.unix_time = true;
-        outlet_give(outlet, &gap);
+        output_record(output, &gap);
     }
 }

@@ -1,5 +1,5 @@
 /* The client library's calls. */
-#include "ipc/client/channel.h"
+#include "ipc/client/connection.h"
 #include "ipc/client/fleet.h"
 #include "ipc/transport/sp.h"
 #include "proto/codec/trace_file.h"
@@ -14,7 +14,7 @@
                RANKSCOPE__V1__RESPONSE__RESULT_##expected, result, error)
 
 struct rankscope_client {
-    struct channel *channel; /* or: */
+    struct connection *connection; /* or: */
     struct fleet *fleet;
     uint64_t trace_id; /* 0: none */
     struct rankscope_page page;
@@ -26,7 +26,7 @@ static int call_local(struct rankscope_client *client, Rankscope__V1__Request__C
 {
     if (client->fleet)
         return fail(error, -ENOTSUP, "a client with hosts can only list and trace");
-    return channel_call(client->channel, call, message, expected, result, error);
+    return connection_call(client->connection, call, message, expected, result, error);
 }
 
 int rankscope_client_open(struct rankscope_client **out,
@@ -44,8 +44,8 @@ int rankscope_client_open(struct rankscope_client **out,
         return fail_memory(error);
     given.timeout_ms = given.timeout_ms ? given.timeout_ms : DEFAULT_TIMEOUT_MS;
     result = given.hosts ? fleet_open(&client->fleet, &given, error)
-                         : channel_open(&client->channel, socket_path(given.socket),
-                                        given.timeout_ms, error);
+                         : connection_open(&client->connection, socket_path(given.socket),
+                                           given.timeout_ms, error);
     if (result)
         free(client);
     else
@@ -57,7 +57,7 @@ void rankscope_client_close(struct rankscope_client *client)
 {
     if (!client)
         return;
-    channel_close(client->channel);
+    connection_close(client->connection);
     fleet_close(client->fleet);
     free(client);
 }
@@ -68,15 +68,15 @@ int rankscope_client_troubles(struct rankscope_client *client,
 {
     struct buffer lines = {0};
     struct arena arena;
-    bool fits;
+    bool ok;
 
     arena_init(&arena, MIB);
-    fits = !client->fleet || fleet_troubles(client->fleet, &arena, &lines);
+    ok = !client->fleet || fleet_troubles(client->fleet, &arena, &lines);
     BUFFER_EACH(char *, line, &lines)
         visit(context, *line);
     buffer_free(&lines);
     arena_release(&arena);
-    return fits ? 0 : fail_memory(error);
+    return ok ? 0 : fail_memory(error);
 }
 
 static struct rankscope_trainer_status status_of(const Rankscope__V1__TrainerInfo *info,

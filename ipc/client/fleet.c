@@ -30,8 +30,8 @@ const void *fleet_expect(struct link *link, const Rankscope__V1__Response *reply
 
 bool fleet_troubles(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
 {
-    struct remarks remarks = {0};
-    bool fits;
+    struct host_messages host_messages = {0};
+    bool ok;
 
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         error_text text;
@@ -40,11 +40,11 @@ bool fleet_troubles(const struct fleet *fleet, struct arena *arena, struct buffe
             continue;
         error_format(&text, "%s: %s", node->share.trace_id ? "cut short" : "missing",
                      node->link->trouble);
-        remarks_add(&remarks, node->link->label, text.text);
+        host_messages_add(&host_messages, node->link->label, text.text);
     }
-    fits = remarks_write(&remarks, arena, lines);
-    remarks_clear(&remarks);
-    return fits;
+    ok = host_messages_write(&host_messages, arena, lines);
+    host_messages_clear(&host_messages);
+    return ok;
 }
 
 int fleet_check_any_left(struct fleet *fleet, error_text *error)
@@ -65,11 +65,11 @@ int fleet_check_any_left(struct fleet *fleet, error_text *error)
 }
 
 /* Whether the key was there already; also without memory, which `fits` then says. */
-static bool is_repeat(struct table *seen, const void *key, size_t size, bool *fits)
+static bool is_repeat(struct table *seen, const void *key, size_t size, bool *ok)
 {
     if (table_find(seen, key, size))
         return true;
-    *fits &= table_add(seen, key, size, sizeof(struct entry)) != NULL;
+    *ok &= table_add(seen, key, size, sizeof(struct entry)) != NULL;
     return false;
 }
 
@@ -77,24 +77,24 @@ static bool is_repeat(struct table *seen, const void *key, size_t size, bool *fi
 static bool tell_apart(struct fleet *fleet)
 {
     struct table instances = {0}, names = {0};
-    bool fits = true, names_clash = false;
+    bool ok = true, names_clash = false;
 
     for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         if (!node->host)
             continue;
-        node->is_alias = is_repeat(&instances, &node->instance, sizeof(node->instance), &fits);
-        names_clash |= !node->is_alias && is_repeat(&names, node->host, strlen(node->host), &fits);
+        node->is_alias = is_repeat(&instances, &node->instance, sizeof(node->instance), &ok);
+        names_clash |= !node->is_alias && is_repeat(&names, node->host, strlen(node->host), &ok);
     }
     for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         if (!node->host || !names_clash)
             continue;
         free(node->host);
         node->host = strdup(node->link->label);
-        fits &= node->host != NULL;
+        ok &= node->host != NULL;
     }
     table_clear(&instances);
     table_clear(&names);
-    return fits;
+    return ok;
 }
 
 static int meet(struct fleet *fleet, error_text *error)
@@ -154,7 +154,7 @@ void fleet_close(struct fleet *fleet)
     free(fleet->nodes);
     arena_release(&fleet->arena);
     table_clear(&fleet->unseen_ranks);
-    remarks_clear(&fleet->notes);
+    host_messages_clear(&fleet->notes);
     buffer_free(&fleet->data);
     buffer_free(&fleet->lines);
     free(fleet);
@@ -178,7 +178,7 @@ int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)
     Rankscope__V1__ListTrainers request = RANKSCOPE__V1__LIST_TRAINERS__INIT;
     const Rankscope__V1__Response *reply;
     struct link *link;
-    bool fits = true;
+    bool ok = true;
 
     if (fleet->is_tracing)
         return fail(error, -EBUSY, "this client's trace has not been read to its last page");
@@ -190,11 +190,11 @@ int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)
         for (size_t i = 0; list && i < list->n_trainers; i++) {
             const struct fleet_trainer one = {fleet->nodes[link->index].host, list->trainers[i]};
 
-            fits &= buffer_append(trainers, &one, sizeof(one));
+            ok &= buffer_append(trainers, &one, sizeof(one));
         }
     }
     if (trainers->size)
         qsort(trainers->data, BUFFER_COUNT(trainers, struct fleet_trainer),
               sizeof(struct fleet_trainer), by_job_and_rank);
-    return fits ? fleet_check_any_left(fleet, error) : fail_memory(error);
+    return ok ? fleet_check_any_left(fleet, error) : fail_memory(error);
 }

@@ -27,7 +27,7 @@ struct fleet {
     /* The trace. */
     bool is_tracing, has_version, wants_stop;
     struct table unseen_ranks;
-    struct remarks notes;
+    struct host_messages notes;
     struct buffer data, lines;
     struct rankscope_page page;
 };

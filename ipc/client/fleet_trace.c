@@ -1,5 +1,5 @@
 /* One trace from many monitors: agrees on its steps, and merges their pages into one file. */
-#include "ipc/client/channel.h"
+#include "ipc/client/connection.h"
 #include "ipc/client/fleet.h"
 #include "proto/codec/trace_file.h"
 #include "proto/codec/wire.h"
@@ -31,7 +31,7 @@ static bool agree(struct fleet *fleet, const Rankscope__V1__TraceStarted *const 
     const Rankscope__V1__Response *reply;
     struct table jobs = {0};
     struct link *link;
-    bool fits = true;
+    bool ok = true;
 
     for (int sends = 0; sends < 2; sends++) {
         for (size_t i = 0; i < fleet->count; i++) {
@@ -46,7 +46,7 @@ static bool agree(struct fleet *fleet, const Rankscope__V1__TraceStarted *const 
                 Rankscope__V1__FirstStep *first = request.first_steps[j];
                 struct job_start *job = start_of(&jobs, first);
 
-                fits &= job != NULL;
+                ok &= job != NULL;
                 if (job)
                     first->step = job->step = MAX(job->step, first->step);
             }
@@ -58,7 +58,7 @@ static bool agree(struct fleet *fleet, const Rankscope__V1__TraceStarted *const 
     table_clear(&jobs);
     while ((link = links_next(fleet->links, INT64_MAX, &fleet->arena, &reply)))
         fleet_expect(link, reply, RANKSCOPE__V1__RESPONSE__RESULT_DONE);
-    return fits;
+    return ok;
 }
 
 static void ask_for_more(const struct fleet *fleet, struct fleet_node *node)
@@ -98,14 +98,14 @@ static int take_starts(struct fleet *fleet, const Rankscope__V1__TraceStarted **
     }
     for (size_t i = 0; has_any && refusal && i < fleet->count; i++) {
         if (refusals[i] && refusals[i]->code == RANKSCOPE__V1__ERROR__CODE__NOT_FOUND)
-            remarks_add(&fleet->notes, fleet->nodes[i].link->label, refusals[i]->message);
+            host_messages_add(&fleet->notes, fleet->nodes[i].link->label, refusals[i]->message);
         else if (refusals[i])
             link_fail(fleet->nodes[i].link, "%.400s", refusals[i]->message);
     }
     free(refusals);
     if (has_any)
         return 0;
-    return refusal ? channel_refusal(refusal, error) : fleet_check_any_left(fleet, error);
+    return refusal ? connection_refusal(refusal, error) : fleet_check_any_left(fleet, error);
 }
 
 int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, error_text *error)
@@ -116,7 +116,7 @@ int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, e
     if (fleet->is_tracing)
         return fail(error, -EBUSY, "this client's trace has not been read to its last page");
     fleet->has_version = fleet->wants_stop = false;
-    remarks_clear(&fleet->notes);
+    host_messages_clear(&fleet->notes);
     table_clear(&fleet->unseen_ranks);
     for (size_t i = 0; i < request->n_ranks; i++)
         if (!table_get(&fleet->unseen_ranks, &request->ranks[i], sizeof(uint32_t),
@@ -152,7 +152,7 @@ static int take_chunk(struct fleet *fleet, const struct fleet_node *node,
     struct buffer first = {0};
     struct entry *unseen;
     uint64_t size;
-    bool fits;
+    bool ok;
 
     at = at < end && *at == WIRE_TAG(1, WIRE_BYTES) ? varint_get(at + 1, end, &size) : NULL;
     if (at && size <= (size_t)(end - at))
@@ -165,13 +165,13 @@ static int take_chunk(struct fleet *fleet, const struct fleet_node *node,
     if (unseen)
         table_remove(&fleet->unseen_ranks, unseen);
     trainer->host = node->host;
-    fits = wire_append_message(&first, WIRE_TAG(1, WIRE_BYTES), trainer) &&
-           buffer_append(&fleet->data, head,
-                         (size_t)(varint_put(head + 1, first.size + size) - head)) &&
-           buffer_append(&fleet->data, first.data, first.size) &&
-           buffer_append(&fleet->data, at, size);
+    ok = wire_append_message(&first, WIRE_TAG(1, WIRE_BYTES), trainer) &&
+         buffer_append(&fleet->data, head,
+                       (size_t)(varint_put(head + 1, first.size + size) - head)) &&
+         buffer_append(&fleet->data, first.data, first.size) &&
+         buffer_append(&fleet->data, at, size);
     buffer_free(&first);
-    return fits ? 0 : -ENOMEM;
+    return ok ? 0 : -ENOMEM;
 }
 
 /* Keeps the chunks, and drops the node's own version and end. */
@@ -217,7 +217,7 @@ static void take_reply(struct fleet *fleet, struct fleet_node *node,
     share->trainers = page->trainers;
     share->percent = page->percent;
     for (size_t i = 0; page->trainers && i < page->n_notes; i++)
-        remarks_add(&fleet->notes, node->link->label, page->notes[i]);
+        host_messages_add(&fleet->notes, node->link->label, page->notes[i]);
     if (!page->last)
         ask_for_more(fleet, node);
 }
@@ -246,7 +246,8 @@ static bool finish(struct fleet *fleet)
     fleet->lines.size = 0;
     end.missing_hosts = arena_alloc(&fleet->arena, fleet->count * sizeof(char *));
     if (!end.missing_hosts || !fleet_troubles(fleet, &fleet->arena, &fleet->lines) ||
-        !note_unseen_ranks(fleet) || !remarks_write(&fleet->notes, &fleet->arena, &fleet->lines))
+        !note_unseen_ranks(fleet) ||
+        !host_messages_write(&fleet->notes, &fleet->arena, &fleet->lines))
         return false;
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++)
         if (node->link->trouble)

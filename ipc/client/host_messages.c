@@ -5,19 +5,20 @@
 
 #include <stdio.h>
 
-#define MAX_REMARKS 32
+#define MAX_HOST_MESSAGES 32
 
-struct remark {
+struct host_message {
     struct entry entry;
     struct buffer labels;
 };
 
-void remarks_add(struct remarks *remarks, const char *label, const char *text)
+void host_messages_add(struct host_messages *host_messages, const char *label, const char *text)
 {
-    struct remark *remark =
-        table_get(&remarks->by_text, text, strlen(text), sizeof(*remark), MAX_REMARKS);
+    struct host_message *host_message = table_get(&host_messages->by_text, text, strlen(text),
+                                                  sizeof(*host_message), MAX_HOST_MESSAGES);
 
-    remarks->left_out += !remark || !buffer_append(&remark->labels, &label, sizeof(label));
+    host_messages->left_out +=
+        !host_message || !buffer_append(&host_message->labels, &label, sizeof(label));
 }
 
 static bool add_line(struct arena *arena, struct buffer *lines, const char *text)
@@ -27,25 +28,26 @@ static bool add_line(struct arena *arena, struct buffer *lines, const char *text
     return *line && buffer_append(lines, &line, sizeof(line));
 }
 
-bool remarks_write(const struct remarks *remarks, struct arena *arena, struct buffer *lines)
+bool host_messages_write(const struct host_messages *host_messages, struct arena *arena,
+                         struct buffer *lines)
 {
     char hosts[200], line[1024];
 
-    TABLE_EACH(remark, remark, &remarks->by_text) {
-        host_list_fold(hosts, sizeof(hosts), remark->labels.data,
-                       BUFFER_COUNT(&remark->labels, char *));
-        snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(remark));
+    TABLE_EACH(host_message, host_message, &host_messages->by_text) {
+        host_list_fold(hosts, sizeof(hosts), host_message->labels.data,
+                       BUFFER_COUNT(&host_message->labels, char *));
+        snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(host_message));
         if (!add_line(arena, lines, line))
             return false;
     }
-    snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", remarks->left_out);
-    return !remarks->left_out || add_line(arena, lines, line);
+    snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", host_messages->left_out);
+    return !host_messages->left_out || add_line(arena, lines, line);
 }
 
-void remarks_clear(struct remarks *remarks)
+void host_messages_clear(struct host_messages *host_messages)
 {
-    TABLE_EACH(remark, remark, &remarks->by_text)
-        buffer_free(&remark->labels);
-    table_clear(&remarks->by_text);
-    remarks->left_out = 0;
+    TABLE_EACH(host_message, host_message, &host_messages->by_text)
+        buffer_free(&host_message->labels);
+    table_clear(&host_messages->by_text);
+    host_messages->left_out = 0;
 }

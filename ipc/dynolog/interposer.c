@@ -96,7 +96,7 @@ int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
     int result = NEXT(bind)(fd, address, size), saved = errno;
 
     if (!result && has_fabric_name(fd) &&
-        !__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED) && keeper_start()) {
+        !__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED) && supervisor_start()) {
         ask_for_credentials(fd);
         fabric = held_of(fd);
         __atomic_store_n(&is_watching, true, __ATOMIC_RELEASE);
@@ -157,7 +157,7 @@ static void note_poll(const struct msghdr *message, size_t size, socklen_t room_
     if (last_poll.address_size)
         memcpy(&last_poll.address, message->msg_name,
                MIN(last_poll.address_size, sizeof(last_poll.address)));
-    keeper_tell(last_poll.note, last_poll.bytes, NULL, 0);
+    supervisor_tell(last_poll.note, last_poll.bytes, NULL, 0);
 }
 
 /* Receives with room for the sender's credentials, and gives the host what it would have got. */
@@ -213,7 +213,7 @@ ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
     if (size > NOTE_HEADER_BYTES && is_fabric(fd) && answers_last_poll(message)) {
         last_poll.note.reply_size = (uint32_t)size;
         last_poll.address_size = 0;
-        keeper_tell(last_poll.note, last_poll.bytes, message->msg_iov, message->msg_iovlen);
+        supervisor_tell(last_poll.note, last_poll.bytes, message->msg_iov, message->msg_iovlen);
     }
     errno = saved;
     return size;

@@ -131,7 +131,7 @@ static void close_ends(void)
     our_end.fd = relay_end.fd = -1;
 }
 
-bool keeper_start(void)
+bool supervisor_start(void)
 {
     sigset_t signals;
     pthread_t thread;
@@ -158,7 +158,8 @@ bool keeper_start(void)
     return !result;
 }
 
-void keeper_tell(struct note note, const void *poll, const struct iovec *reply, size_t reply_parts)
+void supervisor_tell(struct note note, const void *poll, const struct iovec *reply,
+                     size_t reply_parts)
 {
     struct iovec parts[2 + MAX_REPLY_PARTS] = {{&note, sizeof(note)},
                                                {(void *)poll, note.poll_size}};

@@ -70,7 +70,7 @@ static bool identify(struct server *server, nng_stream *stream, struct peer *pee
     if (server->is_remote) {
         *peer = REMOTE_PEER;
         *origin = origin_of(stream);
-        if (!origins_admit(&server->origins, origin))
+        if (!handshake_limit_admit(&server->handshake_limit, origin))
             return false;
         make_room_for(server, origin);
         return true;

@@ -28,23 +28,28 @@ struct origin origin_of(nng_stream *stream)
     return origin;
 }
 
-bool origins_admit(const struct origins *origins, const struct origin *origin)
+bool handshake_limit_admit(const struct handshake_limit *handshake_limit,
+                           const struct origin *origin)
 {
-    const struct debt *debt = table_find(&origins->debts, origin->text, strlen(origin->text));
+    const struct debt *debt =
+        table_find(&handshake_limit->debts, origin->text, strlen(origin->text));
 
-    return !debt || MAX(debt->until_ns, origins->all_until_ns) < monotonic_ns() + MAX_DEBT_NS;
+    return !debt ||
+           MAX(debt->until_ns, handshake_limit->all_until_ns) < monotonic_ns() + MAX_DEBT_NS;
 }
 
-void origins_charge(struct origins *origins, const struct origin *origin)
+void handshake_limit_count_failure(struct handshake_limit *handshake_limit,
+                                   const struct origin *origin)
 {
     int64_t now_ns = monotonic_ns();
     struct debt *debt;
 
-    if (table_count(&origins->debts) == MAX_DEBTORS)
-        table_remove(&origins->debts, table_oldest(&origins->debts));
-    debt = table_get(&origins->debts, origin->text, strlen(origin->text), sizeof(*debt), SIZE_MAX);
+    if (table_count(&handshake_limit->debts) == MAX_DEBTORS)
+        table_remove(&handshake_limit->debts, table_oldest(&handshake_limit->debts));
+    debt = table_get(&handshake_limit->debts, origin->text, strlen(origin->text), sizeof(*debt),
+                     SIZE_MAX);
     if (debt)
         debt->until_ns = MIN(MAX(debt->until_ns, now_ns), now_ns + MAX_DEBT_NS) + FAILURE_NS;
-    origins->all_until_ns =
-        MIN(MAX(origins->all_until_ns, now_ns), now_ns + MAX_DEBT_NS) + SHARED_FAILURE_NS;
+    handshake_limit->all_until_ns =
+        MIN(MAX(handshake_limit->all_until_ns, now_ns), now_ns + MAX_DEBT_NS) + SHARED_FAILURE_NS;
 }

@@ -14,12 +14,14 @@ struct origin {
 };
 
 /* All zeros is a fresh one. Free it with table_clear(&origins->debts). */
-struct origins {
+struct handshake_limit {
     struct table debts;
     int64_t all_until_ns;
 };
 
 struct origin origin_of(nng_stream *stream);
-bool origins_admit(const struct origins *origins, const struct origin *origin);
+bool handshake_limit_admit(const struct handshake_limit *handshake_limit,
+                           const struct origin *origin);
 /* For a connection that ended before it had greeted. */
-void origins_charge(struct origins *origins, const struct origin *origin);
+void handshake_limit_count_failure(struct handshake_limit *handshake_limit,
+                                   const struct origin *origin);

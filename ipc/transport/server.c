@@ -78,7 +78,7 @@ void connection_free(struct server *server, struct connection *connection)
 void connection_drop(struct server *server, struct connection *connection, const char *why)
 {
     if (server->is_remote && !connection->greeted) {
-        origins_charge(&server->origins, &connection->origin);
+        handshake_limit_count_failure(&server->handshake_limit, &connection->origin);
         server->options.on_refusal(server->options.context, connection->origin.text, why);
     }
     server->options.on_close(server->options.context, connection);
@@ -404,6 +404,6 @@ void server_free(struct server *server)
     }
     operation_queue_free(&server->queue);
     table_clear(&server->users);
-    table_clear(&server->origins.debts);
+    table_clear(&server->handshake_limit.debts);
     free(server);
 }

@@ -42,7 +42,7 @@ struct server {
     struct user *turns;
     struct operation_queue queue;
     bool is_remote, is_short;
-    struct origins origins;
+    struct handshake_limit handshake_limit;
 };
 
 void connection_send_more(struct connection *connection);

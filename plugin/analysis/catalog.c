@@ -82,14 +82,14 @@ static bool take_missing_hosts(struct survey *survey, const struct buffer *names
 {
     const struct analysis_listener *listener = survey->listener;
     struct table hosts = {0};
-    bool fits = true;
+    bool ok = true;
 
     for (size_t at = 0; at < names->size;) {
         const char *host = (const char *)names->data + at;
 
         if (listener->missing_host)
             listener->missing_host(listener->context, host);
-        fits &= table_get(&hosts, host, strlen(host), sizeof(struct entry), SIZE_MAX) != NULL;
+        ok &= table_get(&hosts, host, strlen(host), sizeof(struct entry), SIZE_MAX) != NULL;
         at += strlen(host) + 1;
     }
     if (names->size)
@@ -97,7 +97,7 @@ static bool take_missing_hosts(struct survey *survey, const struct buffer *names
             if (table_find(&hosts, shard->trainer.host, strlen(shard->trainer.host)))
                 survey->catalog->is_cut = true;
     table_clear(&hosts);
-    return fits;
+    return ok;
 }
 
 static bool add_trace(struct catalog *catalog, const char *path)
@@ -310,13 +310,13 @@ static int report_holes(const struct catalog *catalog, const struct analysis_lis
                         error_text *error)
 {
     struct buffer windows = {0};
-    bool fits = true;
+    bool ok = true;
 
-    for (size_t i = 0; fits && i < catalog->shard_count; i++) {
+    for (size_t i = 0; ok && i < catalog->shard_count; i++) {
         int64_t seen_until_ns = 0;
 
         windows.size = 0;
-        fits = find_windows(catalog, catalog->shards[i], &windows);
+        ok = find_windows(catalog, catalog->shards[i], &windows);
         if (windows.size)
             qsort(windows.data, BUFFER_COUNT(&windows, struct window), sizeof(struct window),
                   by_start);
@@ -328,7 +328,7 @@ static int report_holes(const struct catalog *catalog, const struct analysis_lis
         }
     }
     buffer_free(&windows);
-    return fits ? 0 : fail_memory(error);
+    return ok ? 0 : fail_memory(error);
 }
 
 int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_count,

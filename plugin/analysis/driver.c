@@ -78,7 +78,8 @@ static int begin_tool(struct driver *driver, struct tool_run *tool, error_text *
 
     tool->listener = &options->listener;
     tool->takes_snapshots = options->interval_ns && tool->ops.snapshot_size;
-    tool->serial_out = is_serial ? spool_writer(&driver->spool, &tool->serial_output) : NULL;
+    tool->serial_out =
+        is_serial ? temp_stream_writer(&driver->temp_streams, &tool->serial_output) : NULL;
     tool->view = (struct rankscope_analysis){
         .state = calloc(1, MAX(tool->ops.state_size, 1)),
         .json = options->json,
@@ -285,7 +286,7 @@ static int run_shards(struct driver *driver, error_text *error)
     for (size_t i = 0; i < driver->tool_count; i++)
         if (driver->tools[i].serial_out)
             fflush(driver->tools[i].serial_out);
-    return spool_check(&driver->spool, error);
+    return temp_streams_check(&driver->temp_streams, error);
 }
 
 static int print_results(struct driver *driver, size_t index, error_text *error)
@@ -296,14 +297,14 @@ static int print_results(struct driver *driver, size_t index, error_text *error)
 
     if (driver->tool_count > 1 && !driver->options->json)
         fprintf(out, "%s== %s\n", index ? "\n" : "", tool->ops.name);
-    spool_copy(&driver->spool, &tool->serial_output, out);
+    temp_stream_copy(&driver->temp_streams, &tool->serial_output, out);
     for (size_t i = 0; i < driver->shard_count; i++)
-        spool_copy(&driver->spool, &driver->shards[i].seats[index].output, out);
+        temp_stream_copy(&driver->temp_streams, &driver->shards[i].seats[index].output, out);
     if (tool->takes_snapshots)
         result = intervals_report(driver, index, error);
     if (!result && tool->ops.end)
         result = tool_result(tool, NULL, tool->ops.end(&tool->view, out), &tool->view.error, error);
-    return result ? result : spool_check(&driver->spool, error);
+    return result ? result : temp_streams_check(&driver->temp_streams, error);
 }
 
 static void release(struct driver *driver)
@@ -324,7 +325,7 @@ static void release(struct driver *driver)
     free(driver->shards);
     free(driver->tools);
     catalog_free(&driver->catalog);
-    spool_close(&driver->spool);
+    temp_streams_close(&driver->temp_streams);
 }
 
 int analysis_run(const struct analysis_options *options, error_text *error)
@@ -332,7 +333,7 @@ int analysis_run(const struct analysis_options *options, error_text *error)
     const struct analysis_listener *listener = &options->listener;
     struct driver driver = {
         .options = options,
-        .spool.fd = -1,
+        .temp_streams.fd = -1,
         .tool_count = options->tool_count,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .shard_done = PTHREAD_COND_INITIALIZER,
@@ -347,7 +348,7 @@ int analysis_run(const struct analysis_options *options, error_text *error)
     for (size_t i = 0; !result && i < driver.tool_count; i++)
         result = adopt_tool(&driver.tools[i], options->tools[i], error);
     if (!result && options->out)
-        result = spool_open(&driver.spool, error);
+        result = temp_streams_open(&driver.temp_streams, error);
     if (!result)
         result =
             catalog_read(&driver.catalog, options->paths, options->path_count, listener, error);

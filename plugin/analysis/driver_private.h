@@ -16,7 +16,7 @@ struct tool_run {
     const struct analysis_listener *listener;
     bool has_begun, takes_snapshots;
     FILE *serial_out;
-    struct spool_chain serial_output;
+    struct temp_stream serial_output;
 };
 
 /* One tool on one shard. */
@@ -25,8 +25,8 @@ struct seat {
     bool has_begun;
     FILE *own_out, *snapshot_out;
     void *snapshot;
-    struct spool_chain output;
-    struct spool_chain snapshots; /* each is an interval's int64_t number, then the tool's bytes */
+    struct temp_stream output;
+    struct temp_stream snapshots; /* each is an interval's int64_t number, then the tool's bytes */
 };
 
 struct shard {
@@ -53,7 +53,7 @@ struct shard {
 struct driver {
     const struct analysis_options *options;
     struct catalog catalog;
-    struct spool spool;
+    struct temp_streams temp_streams;
     struct tool_run *tools;
     struct shard *shards;
     size_t tool_count, shard_count;

@@ -92,8 +92,8 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
     for (; merge.series && merge.count < driver->shard_count; merge.count++) {
         struct series *series = &merge.series[merge.count];
 
-        series->in =
-            spool_reader(&driver->spool, &driver->shards[merge.count].seats[tool].snapshots);
+        series->in = temp_stream_reader(&driver->temp_streams,
+                                        &driver->shards[merge.count].seats[tool].snapshots);
         if (!series->in)
             break;
         read_number(series);

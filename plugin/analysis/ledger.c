@@ -211,25 +211,25 @@ static bool change_thread(struct ledger *ledger, uint32_t tid)
 {
     struct claim *claims;
     size_t kept = 0;
-    bool fits = buffer_append(&ledger->other, ledger->own.data, ledger->own.size);
+    bool ok = buffer_append(&ledger->other, ledger->own.data, ledger->own.size);
 
     ledger->own.size = 0;
     ledger->stall_ns = 0;
     claims = ledger->other.data;
     for (size_t i = 0; i < BUFFER_COUNT(&ledger->other, struct claim); i++) {
         if (claims[i].tid == tid)
-            fits &= keep_own(ledger, claims[i]);
+            ok &= keep_own(ledger, claims[i]);
         else if (claims[i].end_ns > ledger->now_ns)
             claims[kept++] = claims[i];
     }
     ledger->other.size = kept * sizeof(struct claim);
-    return fits;
+    return ok;
 }
 
 static bool begin_step(struct ledger *ledger, const struct rankscope_trainer *trainer,
                        const activity_t *marker)
 {
-    bool fits = true;
+    bool ok = true;
 
     if (ledger->in_step && marker->id == ledger->step.number)
         return true;
@@ -237,7 +237,7 @@ static bool begin_step(struct ledger *ledger, const struct rankscope_trainer *tr
     ledger_reach(ledger, INT64_MAX);
     ledger_divide(ledger, marker->start_ns);
     if (marker->tid != ledger->step.tid)
-        fits = change_thread(ledger, marker->tid);
+        ok = change_thread(ledger, marker->tid);
     ledger->step = (struct ledger_step){
         .number = marker->id,
         .tid = marker->tid,
@@ -249,7 +249,7 @@ static bool begin_step(struct ledger *ledger, const struct rankscope_trainer *tr
     ledger->in_step = true;
     ledger->since_ns =
         trainer->scheduler_since_ns && marker->tid ? trainer->scheduler_since_ns : INT64_MAX;
-    return fits;
+    return ok;
 }
 
 /*
@@ -386,17 +386,17 @@ static bool add_span(struct ledger *ledger, const activity_t *record)
 int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
                const activity_t *activity)
 {
-    bool fits = true;
+    bool ok = true;
 
     if (activity->start_ns >= ledger->step.end_ns)
         ledger_reach(ledger, activity->start_ns);
     if (activity->kind == RANKSCOPE_GAP)
         add_gap(ledger, activity);
     else if (activity->kind != RANKSCOPE_MARKER || !activity_is_step(activity))
-        fits = add_span(ledger, activity);
+        ok = add_span(ledger, activity);
     else if (!activity->unfinished)
-        fits = begin_step(ledger, trainer, activity);
-    return fits ? 0 : -ENOMEM;
+        ok = begin_step(ledger, trainer, activity);
+    return ok ? 0 : -ENOMEM;
 }
 
 void ledger_free(struct ledger *ledger)

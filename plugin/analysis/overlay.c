@@ -44,13 +44,13 @@ static void note(struct placer *placer, enum note_sort sort, const struct overla
 
 static int open_converted(struct catalog *catalog, error_text *error)
 {
-    struct spool spool;
-    int result = spool_open(&spool, error);
+    struct temp_streams temp_streams;
+    int result = temp_streams_open(&temp_streams, error);
 
-    catalog->converted = result ? NULL : fdopen(spool.fd, "w+");
+    catalog->converted = result ? NULL : fdopen(temp_streams.fd, "w+");
     if (catalog->converted)
         return 0;
-    spool_close(&spool);
+    temp_streams_close(&temp_streams);
     return result ? result : fail_memory(error);
 }
 

@@ -221,7 +221,7 @@ static bool join_groups(struct buffer *buffer, join_rule may_join)
 {
     struct group *groups = buffer->data;
     size_t count = BUFFER_COUNT(buffer, struct group), kept = 0;
-    bool fits = true;
+    bool ok = true;
 
     qsort(groups, count, sizeof(*groups), by_attempt_and_start);
     for (struct group *group = groups; group < groups + count; group++) {
@@ -235,12 +235,12 @@ static bool join_groups(struct buffer *buffer, join_rule may_join)
             continue;
         }
         TABLE_EACH(rank_entry, entry, &group->ranks)
-            fits &= group_add(target, entry->member);
+            ok &= group_add(target, entry->member);
         table_clear(&group->ranks);
     }
     buffer->size = kept * sizeof(*groups);
     qsort(groups, kept, sizeof(*groups), by_attempt_and_start);
-    return fits;
+    return ok;
 }
 
 static bool is_same_place(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
@@ -293,36 +293,36 @@ static bool give_run(const struct group *group, bool (*on_run)(void *, const str
                       .attempt = group->attempt,
                       .shares_name = group->shares_name,
                       .is_mixed = group->is_mixed};
-    bool fits;
+    bool ok;
 
     if (!members)
         return false;
     TABLE_EACH(rank_entry, entry, &group->ranks)
         members[run.count++] = entry->member;
     qsort(members, run.count, sizeof(void *), by_rank);
-    fits = on_run(context, &run);
+    ok = on_run(context, &run);
     free(members);
-    return fits;
+    return ok;
 }
 
 static bool each_run_of_job(const struct run_member *members, size_t count,
                             bool (*on_run)(void *, const struct run *), void *context)
 {
     struct buffer groups = {0};
-    bool fits = group_by_launch(&groups, members, count);
+    bool ok = group_by_launch(&groups, members, count);
 
-    for (size_t i = 0; fits && i < COUNT_OF(join_rules); i++)
-        fits = join_groups(&groups, join_rules[i]);
+    for (size_t i = 0; ok && i < COUNT_OF(join_rules); i++)
+        ok = join_groups(&groups, join_rules[i]);
     BUFFER_EACH(struct group, group, &groups) {
         BUFFER_EACH(const struct group, other, &groups)
             if (other != group)
                 find_collisions(group, other);
-        fits = fits && give_run(group, on_run, context);
+        ok = ok && give_run(group, on_run, context);
     }
     BUFFER_EACH(struct group, group, &groups)
         table_clear(&group->ranks);
     buffer_free(&groups);
-    return fits;
+    return ok;
 }
 
 bool runs_each(struct run_member *members, size_t count,

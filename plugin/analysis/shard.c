@@ -53,13 +53,13 @@ static bool describe(struct shard *shard)
 static int take_seat(struct shard *shard, size_t index)
 {
     struct tool_run *tool = &shard->driver->tools[index];
-    struct spool *spool = &shard->driver->spool;
+    struct temp_streams *temp_streams = &shard->driver->temp_streams;
     struct seat *seat = &shard->seats[index];
 
     if (!tool->serial_out)
-        seat->own_out = spool_writer(spool, &seat->output);
+        seat->own_out = temp_stream_writer(temp_streams, &seat->output);
     if (tool->takes_snapshots) {
-        seat->snapshot_out = spool_writer(spool, &seat->snapshots);
+        seat->snapshot_out = temp_stream_writer(temp_streams, &seat->snapshots);
         seat->snapshot = malloc(tool->ops.snapshot_size);
     }
     seat->view = (struct rankscope_shard){
@@ -180,7 +180,7 @@ static int take_snapshots(struct shard *shard, int64_t end_ns)
         shard->interval = -1;
     else if (++shard->interval > shard->quiet_after)
         shard->interval = shard->last_interval;
-    return spool_check(&shard->driver->spool, &shard->error);
+    return temp_streams_check(&shard->driver->temp_streams, &shard->error);
 }
 
 /* A shard is active in each interval that one of its records touches. A loss is no activity. */

@@ -31,7 +31,7 @@ static int load(const char *name, const struct rankscope_tool **tool, error_text
                 "%s is no tool; define rankscope_tool_entry, as in rankscope/tool.h", name);
 }
 
-int toolbox_find(const char *name, const struct rankscope_tool **tool, error_text *error)
+int tool_table_find(const char *name, const struct rankscope_tool **tool, error_text *error)
 {
     const char *ending = strrchr(name, '.');
     char names[256] = "";

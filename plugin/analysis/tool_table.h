@@ -8,4 +8,4 @@
 extern const struct rankscope_tool ledger_tool, summary_tool, offcpu_tool, device_tool;
 
 /* A name with a slash or with the ending .so is a file. It is loaded, and stays loaded. */
-int toolbox_find(const char *name, const struct rankscope_tool **tool, error_text *error);
+int tool_table_find(const char *name, const struct rankscope_tool **tool, error_text *error);

@@ -44,7 +44,7 @@ static void add_tool(struct request *request, const char *name)
     const struct rankscope_tool *tool;
     error_text error;
 
-    if (toolbox_find(name, &tool, &error))
+    if (tool_table_find(name, &tool, &error))
         cli_die("%s", error.text);
     for (size_t i = 0; i < *count; i++)
         if (request->tools[i] == tool)

@@ -48,7 +48,7 @@ struct exporter {
     struct period *period; /* of the chunk in hand */
 
     /* The file that is being written. */
-    struct draft *draft;
+    struct atomic_file *atomic_file;
     struct sink_setup setup;
     void *sink;
     error_text error;
@@ -82,22 +82,22 @@ static void check_sink(const struct exporter *exporter, int result)
 {
     if (result && !*exporter->error.text)
         cli_die("out of memory");
-    if (result || ferror_unlocked(exporter->draft->out))
-        draft_fail(exporter->draft, result ? exporter->error.text : strerror(errno));
+    if (result || ferror_unlocked(exporter->atomic_file->out))
+        atomic_file_fail(exporter->atomic_file, result ? exporter->error.text : strerror(errno));
 }
 
 static void begin_file(struct exporter *exporter, const char *path)
 {
     const struct sink_format *format = exporter->format;
 
-    draft_refuse_inputs(path, exporter->operands);
-    exporter->draft = draft_open(path, format->needs_path, &exporter->permissions);
-    exporter->shows_progress = !draft_is_for_terminal(exporter->draft);
+    atomic_file_refuse_inputs(path, exporter->operands);
+    exporter->atomic_file = atomic_file_open(path, format->needs_path, &exporter->permissions);
+    exporter->shows_progress = !atomic_file_is_for_terminal(exporter->atomic_file);
     if (format->is_binary && !exporter->shows_progress)
         cli_die("--format %s is not text, and %s is a terminal; name a file with -o", format->name,
-                exporter->draft->name);
-    exporter->setup.out = exporter->draft->out;
-    exporter->setup.path = exporter->draft->path;
+                exporter->atomic_file->name);
+    exporter->setup.out = exporter->atomic_file->out;
+    exporter->setup.path = exporter->atomic_file->path;
     exporter->setup.error = &exporter->error;
     exporter->sink = format->open(&exporter->setup);
     check_sink(exporter, !exporter->sink);
@@ -112,7 +112,7 @@ static void end_file(struct exporter *exporter)
         check_sink(exporter, format->note(exporter->sink, notes[i].text));
     if (format->close)
         check_sink(exporter, format->close(exporter->sink));
-    draft_close(exporter->draft);
+    atomic_file_close(exporter->atomic_file);
 }
 
 static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
@@ -431,7 +431,7 @@ static int export_files(const struct command *command, int argc, char **argv)
         export_trainers(&exporter, exporter.path, 0, exporter.catalog.shard_count);
     else
         export_as_they_come(&exporter);
-    drafts_publish();
+    atomic_files_publish();
     cli_progress_end();
     for (size_t i = 0; i < BUFFER_COUNT(&exporter.notes, error_text); i++)
         cli_say("%s", ((error_text *)exporter.notes.data)[i].text);

@@ -10,8 +10,8 @@
 static const struct argp_option options[] = {
     {"json", 256, NULL, 0, "An array of objects, for scripts", 0},
     {"socket", 257, "PATH", 0, "The monitor's socket", 0},
-    REACH_OPTIONS,
-    REACH_TIMEOUT_OPTION,
+    HOSTS_OPTIONS_OPTIONS,
+    HOSTS_OPTIONS_TIMEOUT_OPTION,
     {0},
 };
 
@@ -25,7 +25,7 @@ static void take(void *context, int key, char *value)
 {
     struct listing *listing = context;
 
-    if (reach_take(&listing->client, key, value))
+    if (hosts_options_take(&listing->client, key, value))
         return;
     if (value)
         listing->client.socket = value;
@@ -83,7 +83,7 @@ static int ps(const struct command *command, int argc, char **argv)
     error_text error;
 
     cli_expect_operands(command, cli_parse(command, argc, argv, take, &listing), 0, 0);
-    reach_complete(&listing.client);
+    hosts_options_complete(&listing.client);
     if (rankscope_client_open(&client, &listing.client, &error) ||
         rankscope_client_list(client, listing.as_json ? print_json : print_row, &listing, &error) ||
         rankscope_client_troubles(client, cli_note, NULL, &error))

@@ -23,7 +23,7 @@ static int report(const struct command *command, int argc, char **argv)
     char **files = cli_parse(command, argc, argv, take, &path);
     struct verdict verdict = {0};
     struct permissions permissions;
-    struct draft *draft;
+    struct atomic_file *atomic_file;
     error_text error;
     int result;
 
@@ -31,17 +31,17 @@ static int report(const struct command *command, int argc, char **argv)
     if (!path || !*path)
         cli_die("report: the page has no name; give it one, such as -o report.html");
     path = strcmp(path, "-") ? path : NULL;
-    draft_refuse_inputs(path, files);
+    atomic_file_refuse_inputs(path, files);
     permissions = inputs_permissions(files);
-    draft = draft_open(path, false, &permissions);
+    atomic_file = atomic_file_open(path, false, &permissions);
     result = judge_files(&verdict, files, &error);
-    if (!result && page_write(draft->out, &verdict))
+    if (!result && page_write(atomic_file->out, &verdict))
         result = fail_memory(&error);
     verdict_free(&verdict);
     if (result)
         cli_die("%s", error.text);
-    draft_close(draft);
-    drafts_publish();
+    atomic_file_close(atomic_file);
+    atomic_files_publish();
     return 0;
 }
 

@@ -43,7 +43,7 @@ static const struct argp_option options[] = {
     {"timeout", TIMEOUT, "TIME", 0, "How long to wait for --steps (10m); without that, for a host",
      3},
     {"socket", SOCKET, "PATH", 0, "The monitor's socket", 3},
-    REACH_OPTIONS,
+    HOSTS_OPTIONS_OPTIONS,
     {0},
 };
 
@@ -105,7 +105,7 @@ static void take(void *context, int key, char *value)
     struct arguments *arguments = context;
     struct rankscope_trace_request *request = &arguments->request;
 
-    if (reach_take(&arguments->client, key, value))
+    if (hosts_options_take(&arguments->client, key, value))
         return;
     switch (key) {
     case DURATION:
@@ -163,8 +163,8 @@ static void complete_request(struct arguments *arguments)
     if (request->timeout_ns && !request->steps && !arguments->client.hosts)
         cli_die("trace: --timeout goes only with --steps or --hosts");
     if (request->timeout_ns && !request->steps && !arguments->client.timeout_ms)
-        reach_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
-    reach_complete(&arguments->client);
+        hosts_options_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
+    hosts_options_complete(&arguments->client);
     if (!arguments->path)
         cli_die("trace: name the file to write, with -o FILE");
     request->ranks = arguments->ranks.data;

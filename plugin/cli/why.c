@@ -16,8 +16,8 @@ static const struct argp_option options[] = {
     {"clickhouse-ca", 302, "FILE", 0, "The authority of its certificate (the system's)", 0},
     {"clickhouse-database", 303, "NAME", 0, "The database in it (rankscope)", 0},
     {"clickhouse-flush", 304, "TIME", 0, "How often the monitors send to it (10s)", 0},
-    REACH_OPTIONS,
-    REACH_TIMEOUT_OPTION,
+    HOSTS_OPTIONS_OPTIONS,
+    HOSTS_OPTIONS_TIMEOUT_OPTION,
     {0},
 };
 
@@ -33,7 +33,7 @@ static void take(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
 
-    if (reach_take(&arguments->client, key, value))
+    if (hosts_options_take(&arguments->client, key, value))
         return;
     if (key == 'j')
         arguments->json = true;
@@ -119,7 +119,7 @@ static int why(const struct command *command, int argc, char **argv)
     enum outcome outcome;
     error_text error;
 
-    reach_complete(&arguments.client);
+    hosts_options_complete(&arguments.client);
     if (arguments.client.hosts && *files)
         cli_die("why: give either --hosts or files");
     if (*files && (arguments.job || arguments.last_ns || arguments.client.socket))

@@ -8,18 +8,18 @@
 
 #define GZIP_WINDOW (MAX_WBITS + 16)
 
-void parcel_free(struct parcel *parcel)
+void batch_free(struct batch *batch)
 {
-    if (parcel)
-        buffer_free(&parcel->bytes);
-    free(parcel);
+    if (batch)
+        buffer_free(&batch->bytes);
+    free(batch);
 }
 
-bool parcel_put_columns(struct buffer *out, enum parcel_table table)
+bool batch_put_columns(struct buffer *out, enum batch_table table)
 {
-    return table == PARCEL_FINDINGS
+    return table == BATCH_FINDINGS
                ? findings_put_columns(out)
-               : rows_put_columns(out, table == PARCEL_STEPS ? TABLE_STEPS : TABLE_STANDSTILLS);
+               : rows_put_columns(out, table == BATCH_STEPS ? TABLE_STEPS : TABLE_STANDSTILLS);
 }
 
 static bool run(z_stream *stream, int (*code)(z_stream *, int), struct buffer *out,

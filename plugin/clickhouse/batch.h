@@ -3,11 +3,11 @@
 
 #include "proto/util/buffer.h"
 
-enum parcel_table {
-    PARCEL_STEPS,
-    PARCEL_STANDSTILLS,
-    PARCEL_FINDINGS,
-    PARCEL_TABLES,
+enum batch_table {
+    BATCH_STEPS,
+    BATCH_STANDSTILLS,
+    BATCH_FINDINGS,
+    BATCH_TABLES,
 };
 
 /* With the job, which is the row's first column. Spool files hold this, so it cannot change. */
@@ -20,12 +20,12 @@ struct row_key {
 
 _Static_assert(sizeof(struct row_key) == 40, "the spool's format");
 
-/* The version of a parcel's first entry, which names its columns: an upgrade may add some. */
+/* The version of a batch's first entry, which names its columns: an upgrade may add some. */
 #define HEADING (-1)
 
-struct parcel {
-    struct parcel *prev, *next;
-    enum parcel_table table;
+struct batch {
+    struct batch *prev, *next;
+    enum batch_table table;
     uint32_t rows, raw_size;
     uint64_t serial;
     uint64_t disk_bytes; /* 0 unless it has a file */
@@ -35,9 +35,9 @@ struct parcel {
     bool is_unsaved; /* it has steps that a kill would lose */
 };
 
-void parcel_free(struct parcel *parcel);
+void batch_free(struct batch *batch);
 /* Appends "a, b, c". False when out of memory. */
-bool parcel_put_columns(struct buffer *out, enum parcel_table table);
+bool batch_put_columns(struct buffer *out, enum batch_table table);
 
 /* Both append, and fail when out of memory; the latter also unless it gets `size` sound bytes. */
 bool gzip_pack(struct buffer *out, const struct buffer *in);

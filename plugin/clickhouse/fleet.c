@@ -45,23 +45,23 @@ static enum cause cause_named(const char *name)
 }
 
 /* With `finding`, it also lists the ranks that had that finding's cause. */
-static struct outsiders find_outsiders(struct verdict *verdict, const struct survey *survey,
+static struct outsiders find_outsiders(struct verdict *verdict, const struct job_summary *summary,
                                        const struct judged_job *job, struct finding *finding)
 {
     struct outsiders found = {0};
 
     for (size_t s = 0; s < job->step_count; s++) {
         uint64_t number = job_row(job, 0, s)->number;
-        const struct surveyed_step *step = table_find(&survey->steps, &number, sizeof(number));
-        const struct surveyed_rank *rank =
-            step ? table_find(&survey->ranks, &step->rank, sizeof(step->rank)) : NULL;
+        const struct summary_step *step = table_find(&summary->steps, &number, sizeof(number));
+        const struct summary_rank *rank =
+            step ? table_find(&summary->ranks, &step->rank, sizeof(step->rank)) : NULL;
         enum cause cause = step ? cause_named(step->stall_cause) : CAUSE_UNKNOWN;
         double busiest_ns = 0, lead_ns;
 
         if (job->uses[s] != STEP_JUDGED)
             continue;
         found.wall_ns += step_wall_ns(job, s);
-        if (!rank || rank->account || rank->is_stale)
+        if (!rank || rank->rank_steps || rank->is_stale)
             continue;
         for (size_t r = 0; r < job->stepping_count; r++)
             busiest_ns = MAX(busiest_ns, row_busy_ns(job_row(job, r, s)));
@@ -96,9 +96,10 @@ static bool withdraw_findings(struct verdict *verdict, double lead_ns)
 }
 
 /* Among thousands of ranks, a stall that each has rarely comes in every step. */
-static void find_turns(struct verdict *verdict, const struct survey *survey, struct judged_job *job)
+static void find_turns(struct verdict *verdict, const struct job_summary *summary,
+                       struct judged_job *job)
 {
-    struct outsiders all = find_outsiders(verdict, survey, job, NULL);
+    struct outsiders all = find_outsiders(verdict, summary, job, NULL);
     struct finding finding = {.job = job, .outcome = OUTCOME_SLOW, .culprit_cpu = -1};
     bool had_seemed = withdraw_findings(verdict, all.lead_ns);
 
@@ -108,22 +109,22 @@ static void find_turns(struct verdict *verdict, const struct survey *survey, str
             finding.cause = cause;
     if (!finding.cause && !had_seemed)
         return;
-    all = find_outsiders(verdict, survey, job, &finding);
+    all = find_outsiders(verdict, summary, job, &finding);
     sort_ranks(&finding.ranks);
     finding.cost_ns = whole_ns(finding.cause ? all.stalls_ns[finding.cause] : all.lead_ns);
-    finding.headline =
-        verdict_text(verdict, "+%.0f%% in steps %" PRIu64 " to %" PRIu64,
-                     100 * (double)finding.cost_ns / MAX(all.wall_ns - (double)finding.cost_ns, 1),
-                     finding.first_step, finding.last_step);
+    finding.headline = verdict_printf(verdict, "+%.0f%% in steps %" PRIu64 " to %" PRIu64,
+                                      100 * (double)finding.cost_ns /
+                                          MAX(all.wall_ns - (double)finding.cost_ns, 1),
+                                      finding.first_step, finding.last_step);
     finding.who =
-        verdict_text(verdict, "%zu ranks in turn: %s", BUFFER_COUNT(&finding.ranks, uint32_t),
-                     text_of_ranks(&finding.ranks).text);
-    finding.evidence = verdict_text(
+        verdict_printf(verdict, "%zu ranks in turn: %s", BUFFER_COUNT(&finding.ranks, uint32_t),
+                       text_of_ranks(&finding.ranks).text);
+    finding.evidence = verdict_printf(
         verdict, "in %zu steps one of them came last, by %s on average, %s", all.step_count,
         TIME((double)finding.cost_ns / (double)MAX(all.step_count, 1)),
         finding.cause ? "and had lost as much to this cause" : "and no stall shows why");
     if (!finding.cause)
-        finding.advice = verdict_text(
+        finding.advice = verdict_printf(
             verdict, "even out the ranks' batches, and look at one of these steps in a trace");
     verdict_add(verdict, &finding);
 }
@@ -150,18 +151,18 @@ static bool note_nodes(struct verdict *verdict, const struct judged_job *job, st
     return has_any;
 }
 
-static bool note_silent(struct verdict *verdict, const struct survey *survey,
+static bool note_silent(struct verdict *verdict, const struct job_summary *summary,
                         const struct judged_job *job)
 {
     struct buffer hosts = {0}, ranks = {0};
-    bool has_ending = verdict->outcome >= OUTCOME_HUNG;
+    bool has_final_state = verdict->outcome >= OUTCOME_HUNG;
     size_t ended = 0;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         ended += rank_has_ended(rank);
-    has_ending |= 2 * ended >= table_count(&survey->ranks);
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
-        if (!*rank->state && (rank->is_stale || has_ending)) {
+    has_final_state |= 2 * ended >= table_count(&summary->ranks);
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        if (!*rank->state && (rank->is_stale || has_final_state)) {
             const char *host = rank->host;
 
             verdict_append(verdict, &hosts, &host, sizeof(host));
@@ -171,16 +172,16 @@ static bool note_silent(struct verdict *verdict, const struct survey *survey,
 }
 
 /* A node that has never sent a row has no name in the database. */
-static bool note_absent(struct verdict *verdict, const struct survey *survey,
+static bool note_absent(struct verdict *verdict, const struct job_summary *summary,
                         const struct table *expected, const struct judged_job *job)
 {
     struct buffer hosts = {0}, ranks = {0};
     struct table known = {0};
 
-    for (uint32_t rank = 0; rank < survey->world_size; rank++)
-        if (!table_find(&survey->ranks, &rank, sizeof(rank)))
+    for (uint32_t rank = 0; rank < summary->world_size; rank++)
+        if (!table_find(&summary->ranks, &rank, sizeof(rank)))
             verdict_append(verdict, &ranks, &rank, sizeof(rank));
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         verdict->is_out_of_memory |= !table_get(&known, rank->host, strcspn(rank->host, "."),
                                                 sizeof(struct entry), SIZE_MAX);
     TABLE_EACH(listed_host, host, expected ? expected : &(const struct table){0}) {
@@ -193,12 +194,12 @@ static bool note_absent(struct verdict *verdict, const struct survey *survey,
     return note_nodes(verdict, job, &hosts, &ranks, "there are no rows for");
 }
 
-static bool note_incomplete(struct verdict *verdict, const struct survey *survey,
+static bool note_incomplete(struct verdict *verdict, const struct job_summary *summary,
                             const struct judged_job *job)
 {
     uint64_t count = 0;
 
-    TABLE_EACH(surveyed_step, step, &survey->steps)
+    TABLE_EACH(summary_step, step, &summary->steps)
         count += step->incomplete;
     if (count)
         verdict_note(verdict, job,
@@ -208,47 +209,47 @@ static bool note_incomplete(struct verdict *verdict, const struct survey *survey
 }
 
 /* The count alone would let a doubled row stand in for a missing one. */
-static bool has_all_ranks(const struct surveyed_step *step, uint64_t ranks, uint64_t rank_sum)
+static bool has_all_ranks(const struct summary_step *step, uint64_t ranks, uint64_t rank_sum)
 {
     return step->rows == ranks ? step->rank_sum == rank_sum : step->rows > ranks;
 }
 
 /* A monitor that was away, or whose spool ran over, leaves a hole that no row speaks of. */
-static bool note_holes(struct verdict *verdict, const struct survey *survey,
+static bool note_holes(struct verdict *verdict, const struct job_summary *summary,
                        const struct judged_job *job)
 {
     uint64_t ranks = 0, rank_sum = 0, first_whole = UINT64_MAX, leading = 0, holes = 0;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank)) {
             ranks++;
             rank_sum += rank->rank;
         }
-    TABLE_EACH(surveyed_step, step, &survey->steps)
+    TABLE_EACH(summary_step, step, &summary->steps)
         if (has_all_ranks(step, ranks, rank_sum))
             first_whole = MIN(first_whole, step->number);
-    TABLE_EACH(surveyed_step, step, &survey->steps) {
+    TABLE_EACH(summary_step, step, &summary->steps) {
         leading += step->number < first_whole;
         holes += step->number > first_whole && !has_all_ranks(step, ranks, rank_sum);
     }
     /* As in a trace, the ranks' records may begin a little apart. */
-    holes += leading > 2 + table_count(&survey->steps) / 10 ? leading : 0;
+    holes += leading > 2 + table_count(&summary->steps) / 10 ? leading : 0;
     if (holes)
         verdict_note(verdict, job, "%" PRIu64 " step(s) lack the rows of some ranks", holes);
     return holes;
 }
 
-static void allow_for_the_rest(struct verdict *verdict, const struct survey *survey,
+static void allow_for_the_rest(struct verdict *verdict, const struct job_summary *summary,
                                const struct table *expected, struct judged_job *job)
 {
     int64_t now_ns = time(NULL) * SECOND_NS, age_ns = now_ns;
-    bool is_missing = note_silent(verdict, survey, job);
+    bool is_missing = note_silent(verdict, summary, job);
 
-    is_missing |= note_absent(verdict, survey, expected, job);
-    is_missing |= note_holes(verdict, survey, job);
+    is_missing |= note_absent(verdict, summary, expected, job);
+    is_missing |= note_holes(verdict, summary, job);
     if (job->unread_count) {
-        find_turns(verdict, survey, job);
-        is_missing |= note_incomplete(verdict, survey, job);
+        find_turns(verdict, summary, job);
+        is_missing |= note_incomplete(verdict, summary, job);
         verdict_note(
             verdict, job,
             "the database compared all ranks, and %zu were read in full; only those are listed",
@@ -267,11 +268,11 @@ static void allow_for_the_rest(struct verdict *verdict, const struct survey *sur
 }
 
 /* Nothing in the rows says which process belongs to which job, so none is judged. */
-static void note_clashes(struct verdict *verdict, const struct survey *survey)
+static void note_clashes(struct verdict *verdict, const struct job_summary *summary)
 {
     struct buffer hosts = {0}, ranks = {0};
 
-    BUFFER_EACH(const struct rank_clash, clash, &survey->clashes) {
+    BUFFER_EACH(const struct rank_clash, clash, &summary->clashes) {
         const char *names[] = {clash->hosts[0], clash->hosts[1]};
 
         verdict_append(verdict, &hosts, names, sizeof(names));
@@ -282,7 +283,7 @@ static void note_clashes(struct verdict *verdict, const struct survey *survey)
         verdict, NULL,
         "two jobs named %s ran at the same time, and their rows cannot be told apart; give "
         "each its own RANKSCOPE_JOB, or choose a later time with --last",
-        survey->job);
+        summary->job);
     note_nodes(verdict, NULL, &hosts, &ranks, "two processes made steps as one rank on");
 }
 
@@ -290,22 +291,22 @@ static void note_clashes(struct verdict *verdict, const struct survey *survey)
  * The ranks that were compared and not read count as present, so the sample's world lacks them.
  * All get the highest of the nodes' attempts, since they are one run.
  */
-static void hand_over_accounts(struct verdict *verdict, const struct survey *survey)
+static void hand_over_rank_list(struct verdict *verdict, const struct job_summary *summary)
 {
     uint32_t attempt = 0;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks) {
+    TABLE_EACH(summary_rank, rank, &summary->ranks) {
         verdict->unread_count += rank_has_data(rank) && !rank->is_chosen;
         attempt = MAX(attempt, rank->attempt);
     }
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks) {
-        if (!rank->account)
+    TABLE_EACH(summary_rank, rank, &summary->ranks) {
+        if (!rank->rank_steps)
             continue;
-        rank->account->trainer.attempt = attempt;
-        rank->account->trainer.world_size = survey->world_size - verdict->unread_count;
-        if (!buffer_append(&verdict->accounts, &rank->account, sizeof(void *))) {
+        rank->rank_steps->trainer.attempt = attempt;
+        rank->rank_steps->trainer.world_size = summary->world_size - verdict->unread_count;
+        if (!buffer_append(&verdict->rank_list, &rank->rank_steps, sizeof(void *))) {
             verdict->is_out_of_memory = true;
-            account_free(rank->account);
+            rank_steps_free(rank->rank_steps);
         }
     }
 }
@@ -313,32 +314,32 @@ static void hand_over_accounts(struct verdict *verdict, const struct survey *sur
 int fleet_judge(struct verdict *verdict, struct clickhouse *server,
                 const struct fleet_request *request, error_text *error)
 {
-    struct survey survey = {.server = server,
-                            .job = request->job,
-                            .last_ns = request->last_ns,
-                            .flush_ns = request->flush_ns};
-    int result = survey_take(&survey, error);
+    struct job_summary summary = {.server = server,
+                                  .job = request->job,
+                                  .last_ns = request->last_ns,
+                                  .flush_ns = request->flush_ns};
+    int result = job_summary_take(&summary, error);
 
     *verdict = (struct verdict){0};
-    if (!result && !survey.clashes.size)
-        result = sample_choose(&survey) ? survey_fetch(&survey, error) : fail_memory(error);
-    hand_over_accounts(verdict, &survey);
-    if (!result && survey.clashes.size) {
-        note_clashes(verdict, &survey);
-    } else if (!result && !verdict->accounts.size) {
+    if (!result && !summary.clashes.size)
+        result = sample_choose(&summary) ? job_summary_fetch(&summary, error) : fail_memory(error);
+    hand_over_rank_list(verdict, &summary);
+    if (!result && summary.clashes.size) {
+        note_clashes(verdict, &summary);
+    } else if (!result && !verdict->rank_list.size) {
         verdict->outcome = OUTCOME_INSUFFICIENT;
         verdict_note(verdict, NULL,
                      "the database has no rows of job %s; check the name, and the monitors' logs",
                      request->job);
     } else if (!result && !(result = verdict_judge(verdict, false, error))) {
-        allow_for_the_rest(verdict, &survey, request->hosts,
+        allow_for_the_rest(verdict, &summary, request->hosts,
                            *(struct judged_job **)verdict->jobs.data);
     }
-    if (!result && survey.part_count > 1)
+    if (!result && summary.part_count > 1)
         verdict_note(verdict, NULL,
                      "job %s has %" PRIu64
                      " Slurm steps or other parts with rows; only the latest, %s, is judged",
-                     request->job, survey.part_count, survey.job);
-    survey_free(&survey);
+                     request->job, summary.part_count, summary.job);
+    job_summary_free(&summary);
     return result || !verdict->is_out_of_memory ? result : fail_memory(error);
 }

@@ -62,27 +62,26 @@ bool sql_printf(struct buffer *sql, const char *format, ...)
 {
     va_list arguments;
     char *text;
-    bool fits;
+    bool ok;
 
     va_start(arguments, format);
-    fits = vasprintf(&text, format, arguments) >= 0;
+    ok = vasprintf(&text, format, arguments) >= 0;
     va_end(arguments);
-    if (!fits)
+    if (!ok)
         return false;
-    fits = append_text(sql, text, strlen(text));
+    ok = append_text(sql, text, strlen(text));
     free(text);
-    return fits;
+    return ok;
 }
 
 bool sql_quote(struct buffer *sql, const char *text)
 {
-    bool fits = append_text(sql, "'", 1);
+    bool ok = append_text(sql, "'", 1);
 
     for (const unsigned char *at = (const unsigned char *)text; *at; at++)
-        fits &= *at < ' ' || *at > '~' || *at == '\'' || *at == '\\'
-                    ? sql_printf(sql, "\\x%02x", *at)
-                    : append_text(sql, at, 1);
-    return fits && append_text(sql, "'", 1);
+        ok &= *at < ' ' || *at > '~' || *at == '\'' || *at == '\\' ? sql_printf(sql, "\\x%02x", *at)
+                                                                   : append_text(sql, at, 1);
+    return ok && append_text(sql, "'", 1);
 }
 
 static long status_of(struct clickhouse *server)
@@ -157,12 +156,12 @@ static bool add_parameter(struct clickhouse *server, CURLU *url, const char *nam
                           const char *value)
 {
     struct buffer pair = {0};
-    bool fits =
+    bool ok =
         sql_printf(&pair, "%s=%s", name, value) &&
         !server->curl.url_set(url, CURLUPART_QUERY, pair.data, CURLU_APPENDQUERY | CURLU_URLENCODE);
 
     buffer_free(&pair);
-    return fits;
+    return ok;
 }
 
 static bool is_loopback(const char *host)

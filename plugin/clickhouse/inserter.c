@@ -14,7 +14,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#define BATCH_BYTES (4 * MIB)
+#define INSERT_BYTES (4 * MIB)
 #define MAX_KEY_BYTES (64 * MIB)
 #define TIMEOUT_NS (30 * SECOND_NS)
 /* A server that answers again has by then begun the requests that had queued up for it. */
@@ -25,10 +25,10 @@
 
 static const struct {
     const char *name, *time, *version;
-} tables[PARCEL_TABLES] = {
-    [PARCEL_STEPS] = {"steps", "start_ns", "0"},
-    [PARCEL_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
-    [PARCEL_FINDINGS] = {"findings", "found_ns", "seen_ns"},
+} tables[BATCH_TABLES] = {
+    [BATCH_STEPS] = {"steps", "start_ns", "0"},
+    [BATCH_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
+    [BATCH_FINDINGS] = {"findings", "found_ns", "seen_ns"},
 };
 
 struct row {
@@ -37,8 +37,8 @@ struct row {
     bool is_stored;
 };
 
-struct batch {
-    enum parcel_table table;
+struct insert {
+    enum batch_table table;
     struct buffer raw, rows; /* the latter of struct row */
     struct row heading;
     size_t missing;
@@ -61,10 +61,10 @@ static bool are_equal(const struct row *a, const struct row *b)
     return a->key.size == b->key.size && memcmp(a->bytes, b->bytes, a->key.size) == 0;
 }
 
-/* Parcels with different columns cannot go together. They are refused, and so halved. */
-static int split(struct batch *batch, error_text *error)
+/* Batches with different columns cannot go together. They are refused, and so halved. */
+static int split(struct insert *insert, error_text *error)
 {
-    struct codec in = codec_reader(&batch->raw);
+    struct codec in = codec_reader(&insert->raw);
 
     while (codec_has_more(&in)) {
         struct row row = {0};
@@ -74,22 +74,22 @@ static int split(struct batch *batch, error_text *error)
             return fail(error, -EINVAL, "a file in the spool has no whole rows");
         row.bytes = in.at;
         in.at += row.key.size;
-        if (!batch->heading.bytes)
-            batch->heading = row;
-        if (batch->heading.key.version != HEADING ||
-            (row.key.version == HEADING && !are_equal(&row, &batch->heading)))
+        if (!insert->heading.bytes)
+            insert->heading = row;
+        if (insert->heading.key.version != HEADING ||
+            (row.key.version == HEADING && !are_equal(&row, &insert->heading)))
             return fail(error, -EINVAL, "the spool has rows of another version of rankscope");
-        if (row.key.version != HEADING && !buffer_append(&batch->rows, &row, sizeof(row)))
+        if (row.key.version != HEADING && !buffer_append(&insert->rows, &row, sizeof(row)))
             return fail_memory(error);
     }
-    batch->missing = BUFFER_COUNT(&batch->rows, struct row);
+    insert->missing = BUFFER_COUNT(&insert->rows, struct row);
     return 0;
 }
 
 static bool put_set(struct buffer *sql, const char *column, const struct question *question)
 {
     struct table seen = {0};
-    bool fits = sql_printf(sql, " AND %s IN (", column);
+    bool ok = sql_printf(sql, " AND %s IN (", column);
 
     BUFFER_EACH(struct row *const, row, &question->rows) {
         const struct row_key *key = &(*row)->key;
@@ -99,14 +99,14 @@ static bool put_set(struct buffer *sql, const char *column, const struct questio
                                                          : key->rank;
 
         if (!table_find(&seen, &value, sizeof(value)))
-            fits &= sql_printf(sql, "%s%" PRId64, table_count(&seen) ? ", " : "", value) &&
-                    table_add(&seen, &value, sizeof(value), sizeof(struct entry));
+            ok &= sql_printf(sql, "%s%" PRId64, table_count(&seen) ? ", " : "", value) &&
+                  table_add(&seen, &value, sizeof(value), sizeof(struct entry));
     }
     table_clear(&seen);
-    return fits && sql_printf(sql, ")");
+    return ok && sql_printf(sql, ")");
 }
 
-static bool put_question(struct buffer *sql, enum parcel_table table,
+static bool put_question(struct buffer *sql, enum batch_table table,
                          const struct question *question)
 {
     int64_t from_ns = INT64_MAX, to_ns = 0;
@@ -130,22 +130,22 @@ static bool put_question(struct buffer *sql, enum parcel_table table,
                       MAX(from_ns / SECOND_NS - DAY_SECONDS, 0));
 }
 
-static int take_answer(struct batch *batch, const struct question *question,
+static int take_answer(struct insert *insert, const struct question *question,
                        const struct buffer *reply, error_text *error)
 {
     struct table keys = {0};
-    bool fits = true;
+    bool ok = true;
 
     if (reply->size % sizeof(struct row_key))
         return fail(error, -EIO, "ClickHouse's table %s has other columns than schema.sql gives it",
-                    tables[batch->table].name);
+                    tables[insert->table].name);
     BUFFER_EACH(struct row_key, key, reply) {
         int64_t version = key->version;
         struct stored *stored;
 
         key->version = 0;
         stored = table_get(&keys, key, sizeof(*key), sizeof(*stored), SIZE_MAX);
-        fits &= !!stored;
+        ok &= !!stored;
         if (stored)
             stored->version = MAX(stored->version, version);
     }
@@ -156,21 +156,21 @@ static int take_answer(struct batch *batch, const struct question *question,
         key.version = key.size = 0;
         stored = table_find(&keys, &key, sizeof(key));
         (*row)->is_stored = stored && stored->version >= (*row)->key.version;
-        batch->missing -= (*row)->is_stored;
+        insert->missing -= (*row)->is_stored;
     }
     table_clear(&keys);
-    return fits ? 0 : fail_memory(error);
+    return ok ? 0 : fail_memory(error);
 }
 
-static int ask(struct courier *courier, struct batch *batch, error_text *error)
+static int ask(struct inserter *inserter, struct insert *insert, error_text *error)
 {
     struct clickhouse_query query = {
-        .id = courier->id, .timeout_ns = TIMEOUT_NS, .max_bytes = MAX_KEY_BYTES};
+        .id = inserter->id, .timeout_ns = TIMEOUT_NS, .max_bytes = MAX_KEY_BYTES};
     struct buffer sql = {0}, reply = {0};
     struct table questions = {0};
     int result = 0;
 
-    BUFFER_EACH(struct row, row, &batch->rows) {
+    BUFFER_EACH(struct row, row, &insert->rows) {
         struct codec in = {.mode = CODEC_READ, .at = row->bytes, .end = row->bytes + row->key.size};
         char job[MAX_JOB_BYTES + 1];
         struct question *question;
@@ -184,13 +184,13 @@ static int ask(struct courier *courier, struct batch *batch, error_text *error)
     }
     TABLE_EACH(question, question, &questions) {
         sql.size = 0;
-        if (!result && !put_question(&sql, batch->table, question))
+        if (!result && !put_question(&sql, insert->table, question))
             result = fail_memory(error);
         query.sql = sql.data;
         if (!result)
-            result = clickhouse_query(courier->server, &query, &reply, error);
+            result = clickhouse_query(inserter->server, &query, &reply, error);
         if (!result)
-            result = take_answer(batch, question, &reply, error);
+            result = take_answer(insert, question, &reply, error);
         buffer_free(&question->rows);
     }
     table_clear(&questions);
@@ -199,139 +199,139 @@ static int ask(struct courier *courier, struct batch *batch, error_text *error)
     return result;
 }
 
-static int find_missing(struct courier *courier, struct batch *batch, error_text *error)
+static int find_missing(struct inserter *inserter, struct insert *insert, error_text *error)
 {
-    int result = ask(courier, batch, error);
+    int result = ask(inserter, insert, error);
 
-    if (!result && batch->missing && !courier->is_calm) {
+    if (!result && insert->missing && !inserter->is_calm) {
         sleep(CALM_SECONDS);
-        result = ask(courier, batch, error);
-        courier->is_calm = !result;
+        result = ask(inserter, insert, error);
+        inserter->is_calm = !result;
     }
     return result;
 }
 
-static int insert(struct courier *courier, struct batch *batch, error_text *error)
+static int send_insert(struct inserter *inserter, struct insert *insert, error_text *error)
 {
     struct buffer sql = {0}, plain = {0}, body = {0};
-    bool fits = sql_printf(&sql, "INSERT INTO %s (", tables[batch->table].name) &&
-                buffer_append(&sql, batch->heading.bytes, batch->heading.key.size) &&
-                sql_printf(&sql, ") FORMAT RowBinary");
+    bool ok = sql_printf(&sql, "INSERT INTO %s (", tables[insert->table].name) &&
+              buffer_append(&sql, insert->heading.bytes, insert->heading.key.size) &&
+              sql_printf(&sql, ") FORMAT RowBinary");
     const struct clickhouse_query query = {.sql = sql.data,
                                            .body = &body,
                                            .is_gzipped = true,
-                                           .id = courier->id,
+                                           .id = inserter->id,
                                            .timeout_ns = TIMEOUT_NS};
     int result;
 
-    BUFFER_EACH(const struct row, row, &batch->rows)
-        fits &= row->is_stored || buffer_append(&plain, row->bytes, row->key.size);
-    fits = fits && gzip_pack(&body, &plain);
+    BUFFER_EACH(const struct row, row, &insert->rows)
+        ok &= row->is_stored || buffer_append(&plain, row->bytes, row->key.size);
+    ok = ok && gzip_pack(&body, &plain);
     buffer_free(&plain);
-    result = fits ? clickhouse_query(courier->server, &query, NULL, error) : fail_memory(error);
-    batch->was_posted = fits && result != -ENOTCONN;
-    if (result && batch->was_posted && result != -EINVAL)
-        courier->is_calm = false;
+    result = ok ? clickhouse_query(inserter->server, &query, NULL, error) : fail_memory(error);
+    insert->was_posted = ok && result != -ENOTCONN;
+    if (result && insert->was_posted && result != -EINVAL)
+        inserter->is_calm = false;
     buffer_free(&sql);
     buffer_free(&body);
     return result;
 }
 
 /* Whether the rows are at fault, and not the server, the way to it or the set-up. */
-static bool is_refusal(struct courier *courier, const struct batch *batch, int result)
+static bool is_refusal(struct inserter *inserter, const struct insert *insert, int result)
 {
-    unsigned *strikes = &courier->strikes[batch->table];
+    unsigned *strikes = &inserter->strikes[insert->table];
 
     if (!result || result == -EINVAL ||
-        (result == -EIO && batch->was_posted && ++*strikes == MAX_STRIKES)) {
+        (result == -EIO && insert->was_posted && ++*strikes == MAX_STRIKES)) {
         *strikes = 0;
         return result;
     }
     return false;
 }
 
-/* A list that is refused is halved until one parcel is left, which is set aside. */
-static int deliver(struct courier *courier, struct parcel *list, error_text *error)
+/* A list that is refused is halved until one batch is left, which is set aside. */
+static int deliver(struct inserter *inserter, struct batch *list, error_text *error)
 {
-    struct batch batch = {.table = list->table};
-    unsigned *halvings = &courier->halvings[batch.table];
-    int result = outbox_read(courier->outbox, &list, &batch.raw, error);
-    enum parcel_fate fate = FATE_LATER;
+    struct insert insert = {.table = list->table};
+    unsigned *halvings = &inserter->halvings[insert.table];
+    int result = spool_read(inserter->spool, &list, &insert.raw, error);
+    enum batch_fate fate = FATE_LATER;
     bool is_doubtful = false;
-    struct parcel *parcel;
+    struct batch *batch;
 
-    DL_FOREACH(list, parcel)
-        is_doubtful |= parcel->is_doubtful;
+    DL_FOREACH(list, batch)
+        is_doubtful |= batch->is_doubtful;
     if (!result)
-        result = split(&batch, error);
+        result = split(&insert, error);
     if (!result && is_doubtful)
-        result = find_missing(courier, &batch, error);
-    if (!result && batch.missing)
-        result = insert(courier, &batch, error);
-    DL_FOREACH(list, parcel)
-        parcel->is_doubtful |= batch.was_posted;
-    if (is_refusal(courier, &batch, result) && list) {
-        courier->refusal = *error;
+        result = find_missing(inserter, &insert, error);
+    if (!result && insert.missing)
+        result = send_insert(inserter, &insert, error);
+    DL_FOREACH(list, batch)
+        batch->is_doubtful |= insert.was_posted;
+    if (is_refusal(inserter, &insert, result) && list) {
+        inserter->refusal = *error;
         fate = list->next ? FATE_LATER : FATE_REFUSED;
-        while (list->next && BATCH_BYTES >> *halvings > batch.raw.size / 2)
+        while (list->next && INSERT_BYTES >> *halvings > insert.raw.size / 2)
             ++*halvings;
         result = result == -EINVAL ? -EAGAIN : result;
     } else if (!result) {
         fate = FATE_SENT;
         *halvings -= *halvings > 0;
     }
-    outbox_settle(courier->outbox, list, fate);
-    buffer_free(&batch.raw);
-    buffer_free(&batch.rows);
+    spool_settle(inserter->spool, list, fate);
+    buffer_free(&insert.raw);
+    buffer_free(&insert.rows);
     return result;
 }
 
 /* So that a wrong address or password, or a missing table, shows before the first job runs. */
-static int check(struct courier *courier, error_text *error)
+static int check(struct inserter *inserter, error_text *error)
 {
     struct buffer sql = {0};
     int result = 0;
 
-    for (enum parcel_table table = 0; !result && table < PARCEL_TABLES; table++) {
+    for (enum batch_table table = 0; !result && table < BATCH_TABLES; table++) {
         sql.size = 0;
-        result = sql_printf(&sql, "SELECT ") && parcel_put_columns(&sql, table) &&
+        result = sql_printf(&sql, "SELECT ") && batch_put_columns(&sql, table) &&
                          sql_printf(&sql, " FROM %s WHERE job = '' LIMIT 1", tables[table].name)
                      ? clickhouse_query(
-                           courier->server,
+                           inserter->server,
                            &(struct clickhouse_query){.sql = sql.data, .timeout_ns = TIMEOUT_NS},
                            NULL, error)
                      : fail_memory(error);
     }
     buffer_free(&sql);
-    courier->has_checked = !result;
+    inserter->has_checked = !result;
     return result;
 }
 
-int courier_flush(struct courier *courier, error_text *error)
+int inserter_flush(struct inserter *inserter, error_text *error)
 {
-    struct parcel *list;
+    struct batch *list;
     error_text trouble;
     int failure = 0;
 
     /* Trouble with one table does not hold up the others. */
-    for (enum parcel_table table = 0;
-         table < PARCEL_TABLES && failure != -ENOTCONN && failure != -ETIMEDOUT; table++) {
+    for (enum batch_table table = 0;
+         table < BATCH_TABLES && failure != -ENOTCONN && failure != -ETIMEDOUT; table++) {
         int result = 0;
 
-        while (
-            (!result || result == -EAGAIN) &&
-            (list = outbox_take(courier->outbox, table, BATCH_BYTES >> courier->halvings[table]))) {
-            bool is_last = !outbox_has(courier->outbox, table);
+        while ((!result || result == -EAGAIN) &&
+               (list = spool_take(inserter->spool, table,
+                                  INSERT_BYTES >> inserter->halvings[table]))) {
+            bool is_last = !spool_has(inserter->spool, table);
 
-            result = deliver(courier, list, &trouble);
+            result = deliver(inserter, list, &trouble);
             if (!result && is_last)
                 break; /* what has come meanwhile waits for the next flush */
         }
         if (result && result != -EAGAIN && !failure)
             failure = fail(error, result, "%s", trouble.text);
     }
-    while (!failure && (list = outbox_take_refused(courier->outbox)) &&
-           !deliver(courier, list, &trouble))
+    while (!failure && (list = spool_take_refused(inserter->spool)) &&
+           !deliver(inserter, list, &trouble))
         continue;
-    return failure || courier->has_checked ? failure : check(courier, error);
+    return failure || inserter->has_checked ? failure : check(inserter, error);
 }

@@ -17,24 +17,24 @@
 /* A few ranks, on several nodes, tell cheaply which run is the latest. */
 #define SCOUTS " AND rank IN (0, 1, 8, 16, 32, 64, 256, 1024, 4096)"
 
-typedef void (*row_fn)(struct survey *survey, struct codec *in, void *context);
+typedef void (*row_fn)(struct job_summary *summary, struct codec *in, void *context);
 
 /* Frees the SQL, for which `fits` says whether there was memory. */
-static int ask(struct survey *survey, struct buffer *sql, bool fits, row_fn on_row, void *context,
-               error_text *error)
+static int ask(struct job_summary *summary, struct buffer *sql, bool ok, row_fn on_row,
+               void *context, error_text *error)
 {
     struct buffer reply = {0};
-    int result = fits && sql_printf(sql, " FORMAT RowBinary") ? 0 : fail_memory(error);
+    int result = ok && sql_printf(sql, " FORMAT RowBinary") ? 0 : fail_memory(error);
     struct codec in;
 
     if (!result)
         result = clickhouse_query(
-            survey->server,
+            summary->server,
             &(struct clickhouse_query){.sql = sql->data, .max_bytes = MAX_REPLY_BYTES}, &reply,
             error);
     in = codec_reader(&reply);
     while (!result && codec_has_more(&in))
-        on_row(survey, &in, context);
+        on_row(summary, &in, context);
     if (!result && in.has_failed)
         result = fail(error, -EBADMSG,
                       "ClickHouse's rows cannot be read, or are too many; check that its tables "
@@ -44,7 +44,7 @@ static int ask(struct survey *survey, struct buffer *sql, bool fits, row_fn on_r
     return result;
 }
 
-static void take_run(struct survey *survey, struct codec *in, void *context)
+static void take_run(struct job_summary *summary, struct codec *in, void *context)
 {
     struct reference *reference = context;
     uint32_t uid, world_size;
@@ -55,30 +55,30 @@ static void take_run(struct survey *survey, struct codec *in, void *context)
     CODEC_NUMBER(in, NULL, reference->pid);
     CODEC_TEXT(in, NULL, reference->host);
     CODEC_NUMBER(in, NULL, world_size);
-    CODEC_NUMBER(in, NULL, survey->latest_ns);
-    in->has_failed |= survey->latest_ns < 0 || survey->latest_ns > MAX_TIME_NS ||
-                      !sql_printf(&survey->where, "job = ") ||
-                      !sql_quote(&survey->where, survey->job) ||
-                      !sql_printf(&survey->where, " AND uid = %u", uid);
+    CODEC_NUMBER(in, NULL, summary->latest_ns);
+    in->has_failed |= summary->latest_ns < 0 || summary->latest_ns > MAX_TIME_NS ||
+                      !sql_printf(&summary->where, "job = ") ||
+                      !sql_quote(&summary->where, summary->job) ||
+                      !sql_printf(&summary->where, " AND uid = %u", uid);
     if (world_size > reference->rank)
-        in->has_failed |= !sql_printf(&survey->where, " AND world_size IN (0, %u)", world_size);
+        in->has_failed |= !sql_printf(&summary->where, " AND world_size IN (0, %u)", world_size);
 }
 
-static int find_run(struct survey *survey, const char *among, struct reference *reference,
+static int find_run(struct job_summary *summary, const char *among, struct reference *reference,
                     error_text *error)
 {
     struct buffer sql = {0};
-    bool fits = sql_printf(&sql, "SELECT uid, attempt, rank, process, node, size, latest FROM (");
+    bool ok = sql_printf(&sql, "SELECT uid, attempt, rank, process, node, size, latest FROM (");
 
     for (int i = 0; i < 2; i++)
-        fits &= sql_printf(&sql,
-                           "%sSELECT uid, attempt, rank, argMax(pid, start_ns) AS process, "
-                           "argMax(host, start_ns) AS node, argMax(world_size, start_ns) AS size, "
-                           "max(start_ns) AS latest FROM %s WHERE job = ",
-                           i ? " UNION ALL " : "", i ? "standstills" : "steps") &&
-                sql_quote(&sql, survey->job) &&
-                sql_printf(&sql, "%s GROUP BY uid, attempt, rank", among);
-    return ask(survey, &sql, fits && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"), take_run,
+        ok &= sql_printf(&sql,
+                         "%sSELECT uid, attempt, rank, argMax(pid, start_ns) AS process, "
+                         "argMax(host, start_ns) AS node, argMax(world_size, start_ns) AS size, "
+                         "max(start_ns) AS latest FROM %s WHERE job = ",
+                         i ? " UNION ALL " : "", i ? "standstills" : "steps") &&
+              sql_quote(&sql, summary->job) &&
+              sql_printf(&sql, "%s GROUP BY uid, attempt, rank", among);
+    return ask(summary, &sql, ok && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"), take_run,
                reference, error);
 }
 
@@ -90,33 +90,33 @@ static bool put_process(struct buffer *sql, const struct reference *reference)
            sql_quote(sql, reference->host);
 }
 
-static void take_part(struct survey *survey, struct codec *in, void *context)
+static void take_part(struct job_summary *summary, struct codec *in, void *context)
 {
-    CODEC_TEXT(in, NULL, survey->latest_part);
-    CODEC_NUMBER(in, NULL, survey->part_count);
+    CODEC_TEXT(in, NULL, summary->latest_part);
+    CODEC_NUMBER(in, NULL, summary->part_count);
 }
 
 /* A Slurm job's id stands for the step that has the latest row. */
-static int find_part(struct survey *survey, error_text *error)
+static int find_part(struct job_summary *summary, error_text *error)
 {
     struct buffer sql = {0};
-    bool fits = sql_printf(&sql, "SELECT argMax(job, latest), uniqExact(job) FROM (");
+    bool ok = sql_printf(&sql, "SELECT argMax(job, latest), uniqExact(job) FROM (");
     int result;
 
     /* The name has only digits and dots, so it needs no quoting. */
     for (int i = 0; i < 2; i++)
-        fits &= sql_printf(&sql,
-                           "%sSELECT job, max(start_ns) AS latest FROM %s "
-                           "WHERE job = '%s' OR job LIKE '%s.%%' GROUP BY job",
-                           i ? " UNION ALL " : "", i ? "standstills" : "steps", survey->job,
-                           survey->job);
-    result = ask(survey, &sql, fits && sql_printf(&sql, ")"), take_part, NULL, error);
-    if (!result && survey->part_count)
-        survey->job = survey->latest_part;
+        ok &= sql_printf(&sql,
+                         "%sSELECT job, max(start_ns) AS latest FROM %s "
+                         "WHERE job = '%s' OR job LIKE '%s.%%' GROUP BY job",
+                         i ? " UNION ALL " : "", i ? "standstills" : "steps", summary->job,
+                         summary->job);
+    result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_part, NULL, error);
+    if (!result && summary->part_count)
+        summary->job = summary->latest_part;
     return result;
 }
 
-static void take_reference_step(struct survey *survey, struct codec *in, void *context)
+static void take_reference_step(struct job_summary *summary, struct codec *in, void *context)
 {
     struct reference *reference = context;
     struct reference_step step;
@@ -129,17 +129,17 @@ static void take_reference_step(struct survey *survey, struct codec *in, void *c
 }
 
 /* One rank's latest steps, back to where its process or its count began, are the window. */
-static int find_window(struct survey *survey, struct reference *reference, error_text *error)
+static int find_window(struct job_summary *summary, struct reference *reference, error_text *error)
 {
     struct buffer sql = {0};
-    bool fits =
+    bool ok =
         sql_printf(&sql, "SELECT step, start_ns, wall_ns FROM steps WHERE %s AND rank = %u AND ",
-                   TEXT(survey->where), reference->rank) &&
+                   TEXT(summary->where), reference->rank) &&
         put_process(&sql, reference) &&
         sql_printf(&sql, " AND start_ns >= %" PRId64 " ORDER BY start_ns DESC LIMIT %d",
-                   survey->last_ns ? survey->latest_ns - survey->last_ns : 0,
-                   survey->last_ns ? MAX_STEPS : DEFAULT_STEPS);
-    int result = ask(survey, &sql, fits, take_reference_step, reference, error);
+                   summary->last_ns ? summary->latest_ns - summary->last_ns : 0,
+                   summary->last_ns ? MAX_STEPS : DEFAULT_STEPS);
+    int result = ask(summary, &sql, ok, take_reference_step, reference, error);
     const struct reference_step *steps = reference->steps.data;
     size_t count = BUFFER_COUNT(&reference->steps, struct reference_step), kept = count > 0;
 
@@ -147,15 +147,15 @@ static int find_window(struct survey *survey, struct reference *reference, error
                             steps[kept].start_ns == steps[kept - 1].start_ns))
         kept++;
     reference->steps.size = kept * sizeof(*steps);
-    survey->has_steps = kept;
-    survey->first_step = kept ? steps[kept - 1].number : 0;
-    survey->from_ns = kept ? steps[kept - 1].start_ns : survey->latest_ns;
+    summary->has_steps = kept;
+    summary->first_step = kept ? steps[kept - 1].number : 0;
+    summary->from_ns = kept ? steps[kept - 1].start_ns : summary->latest_ns;
     return result;
 }
 
-static struct surveyed_rank read_process(struct codec *in)
+static struct summary_rank read_process(struct codec *in)
 {
-    struct surveyed_rank process = {0};
+    struct summary_rank process = {0};
 
     CODEC_NUMBER(in, NULL, process.rank);
     CODEC_NUMBER(in, NULL, process.pid);
@@ -166,19 +166,19 @@ static struct surveyed_rank read_process(struct codec *in)
     return process;
 }
 
-static bool is_same_process(const struct surveyed_rank *a, const struct surveyed_rank *b)
+static bool is_same_process(const struct summary_rank *a, const struct summary_rank *b)
 {
     return a->pid == b->pid && a->attempt == b->attempt && strcmp(a->host, b->host) == 0;
 }
 
 /* NULL if the rank has a later process. */
-static struct surveyed_rank *take_rank(struct survey *survey, struct codec *in,
-                                       struct surveyed_rank given)
+static struct summary_rank *take_rank(struct job_summary *summary, struct codec *in,
+                                      struct summary_rank given)
 {
-    struct surveyed_rank *rank = NULL;
+    struct summary_rank *rank = NULL;
 
     if (given.seen_ns >= 0 && given.seen_ns <= MAX_TIME_NS && given.rank < MAX_RANKS)
-        rank = table_get(&survey->ranks, &given.rank, sizeof(given.rank), sizeof(*rank), SIZE_MAX);
+        rank = table_get(&summary->ranks, &given.rank, sizeof(given.rank), sizeof(*rank), SIZE_MAX);
     in->has_failed |= !rank;
     if (!rank || given.seen_ns < rank->seen_ns)
         return NULL;
@@ -191,29 +191,29 @@ static struct surveyed_rank *take_rank(struct survey *survey, struct codec *in,
 }
 
 /* Notes if its rank has another process that made steps beside it, in the window. */
-static bool check_clash(struct survey *survey, const struct surveyed_rank *given)
+static bool check_clash(struct job_summary *summary, const struct summary_rank *given)
 {
-    const struct surveyed_rank *known = table_find(&survey->ranks, &given->rank, sizeof(uint32_t));
+    const struct summary_rank *known = table_find(&summary->ranks, &given->rank, sizeof(uint32_t));
     struct rank_clash clash = {.rank = given->rank};
 
     if (!known || !known->has_steps || is_same_process(known, given))
         return true;
     if (given->first_start_ns >= known->last_start_ns || known->first_start_ns >= given->seen_ns)
         return true;
-    if (MIN(given->seen_ns, known->last_start_ns) < survey->from_ns)
+    if (MIN(given->seen_ns, known->last_start_ns) < summary->from_ns)
         return true;
     memcpy(clash.hosts[0], known->host, sizeof(known->host));
     memcpy(clash.hosts[1], given->host, sizeof(given->host));
-    return buffer_append(&survey->clashes, &clash, sizeof(clash));
+    return buffer_append(&summary->clashes, &clash, sizeof(clash));
 }
 
-static void take_stepping_rank(struct survey *survey, struct codec *in, void *context)
+static void take_stepping_rank(struct job_summary *summary, struct codec *in, void *context)
 {
-    struct surveyed_rank given = read_process(in), *rank;
+    struct summary_rank given = read_process(in), *rank;
 
     CODEC_NUMBER(in, NULL, given.first_start_ns);
-    in->has_failed |= !check_clash(survey, &given);
-    rank = take_rank(survey, in, given);
+    in->has_failed |= !check_clash(summary, &given);
+    rank = take_rank(summary, in, given);
     rank = rank ? rank : &given;
     rank->has_steps = true;
     rank->first_start_ns = given.first_start_ns;
@@ -225,9 +225,9 @@ static void take_stepping_rank(struct survey *survey, struct codec *in, void *co
     CODEC_NUMBER(in, NULL, rank->arrival_ns);
 }
 
-static void take_standing_rank(struct survey *survey, struct codec *in, void *context)
+static void take_standing_rank(struct job_summary *summary, struct codec *in, void *context)
 {
-    struct surveyed_rank given = read_process(in), *rank = take_rank(survey, in, given);
+    struct summary_rank given = read_process(in), *rank = take_rank(summary, in, given);
 
     rank = rank && given.seen_ns > rank->last_start_ns ? rank : &given;
     CODEC_TEXT(in, NULL, rank->state);
@@ -236,7 +236,7 @@ static void take_standing_rank(struct survey *survey, struct codec *in, void *co
     CODEC_NUMBER(in, NULL, rank->still_ns);
 }
 
-static int find_ranks(struct survey *survey, const char *among, error_text *error)
+static int find_ranks(struct job_summary *summary, const char *among, error_text *error)
 {
     static const char *const columns[] = {
         ("min(start_ns), argMax(step, start_ns), avg(busy_ns), avg(stall_ns), avg(running_ns), "
@@ -249,62 +249,62 @@ static int find_ranks(struct survey *survey, const char *among, error_text *erro
 
     for (int i = 0; i < 2 && !result; i++) {
         struct buffer sql = {0};
-        bool fits =
-            sql_printf(&sql,
-                       "SELECT rank, pid, attempt, host, max(world_size), max(start_ns), %s "
-                       "WHERE %s AND %s GROUP BY rank, pid, attempt, host",
-                       columns[i], TEXT(survey->where), among);
+        bool ok = sql_printf(&sql,
+                             "SELECT rank, pid, attempt, host, max(world_size), max(start_ns), %s "
+                             "WHERE %s AND %s GROUP BY rank, pid, attempt, host",
+                             columns[i], TEXT(summary->where), among);
 
-        result = ask(survey, &sql, fits, i ? take_standing_rank : take_stepping_rank, NULL, error);
+        result = ask(summary, &sql, ok, i ? take_standing_rank : take_stepping_rank, NULL, error);
     }
     return result;
 }
 
 /* Returns whether the latest run states its size. Ranks beyond that are from a larger one before.
  */
-static bool find_world(struct survey *survey, const struct reference *reference)
+static bool find_world(struct job_summary *summary, const struct reference *reference)
 {
-    const struct surveyed_rank *latest =
-        table_find(&survey->ranks, &reference->rank, sizeof(uint32_t));
+    const struct summary_rank *latest =
+        table_find(&summary->ranks, &reference->rank, sizeof(uint32_t));
     uint32_t stated = latest && latest->world_size > latest->rank ? latest->world_size : 0;
 
-    survey->world_size = stated;
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    summary->world_size = stated;
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (stated && rank->rank >= stated)
-            table_remove(&survey->ranks, rank);
+            table_remove(&summary->ranks, rank);
         else
-            survey->world_size = MAX(survey->world_size, rank->rank + 1);
+            summary->world_size = MAX(summary->world_size, rank->rank + 1);
     return stated;
 }
 
 /* A rank that is not found at once has a clock that is far behind, or a node that fell silent. */
-static int take_roll(struct survey *survey, const struct reference *reference, error_text *error)
+static int take_roll(struct job_summary *summary, const struct reference *reference,
+                     error_text *error)
 {
     struct buffer among = {0};
-    int result = sql_printf(&among, "start_ns >= %" PRId64, survey->from_ns - USUAL_SKEW_NS)
-                     ? find_ranks(survey, among.data, error)
+    int result = sql_printf(&among, "start_ns >= %" PRId64, summary->from_ns - USUAL_SKEW_NS)
+                     ? find_ranks(summary, among.data, error)
                      : fail_memory(error);
-    bool fits = true, is_stated = find_world(survey, reference);
+    bool ok = true, is_stated = find_world(summary, reference);
 
     among.size = 0;
-    for (uint32_t rank = 0, first = 0, runs = 0; rank <= survey->world_size && runs < 256; rank++)
-        if (rank == survey->world_size || table_find(&survey->ranks, &rank, sizeof(rank))) {
+    for (uint32_t rank = 0, first = 0, runs = 0; rank <= summary->world_size && runs < 256; rank++)
+        if (rank == summary->world_size || table_find(&summary->ranks, &rank, sizeof(rank))) {
             if (first < rank)
-                fits &= sql_printf(&among, "%srank BETWEEN %u AND %u", runs++ ? " OR " : "(", first,
-                                   rank - 1);
+                ok &= sql_printf(&among, "%srank BETWEEN %u AND %u", runs++ ? " OR " : "(", first,
+                                 rank - 1);
             first = rank + 1;
         }
     if (!is_stated)
-        fits &= sql_printf(&among, "%srank BETWEEN %u AND %u", among.size ? " OR " : "(",
-                           survey->world_size, MAX_RANKS - 1);
+        ok &= sql_printf(&among, "%srank BETWEEN %u AND %u", among.size ? " OR " : "(",
+                         summary->world_size, MAX_RANKS - 1);
     if (!result && among.size)
-        result = fits && sql_printf(&among, ")") ? find_ranks(survey, among.data, error)
-                                                 : fail_memory(error);
+        result = ok && sql_printf(&among, ")") ? find_ranks(summary, among.data, error)
+                                               : fail_memory(error);
     buffer_free(&among);
     return result;
 }
 
-static void take_runs(struct survey *survey, struct codec *in, void *context)
+static void take_runs(struct job_summary *summary, struct codec *in, void *context)
 {
     int64_t *times_ns = context;
 
@@ -317,8 +317,8 @@ static void take_runs(struct survey *survey, struct codec *in, void *context)
  * `ended_ns` is when its process before that ended, or 0. As the clocks may differ, it takes more
  * than that the rows end early.
  */
-static bool is_of_earlier_run(const struct survey *survey, const struct surveyed_rank *latest,
-                              const struct surveyed_rank *rank, int64_t ended_ns, int64_t began_ns)
+static bool is_of_earlier_run(const struct job_summary *summary, const struct summary_rank *latest,
+                              const struct summary_rank *rank, int64_t ended_ns, int64_t began_ns)
 {
     int64_t after_end_ns = rank->seen_ns - ended_ns;
 
@@ -330,7 +330,7 @@ static bool is_of_earlier_run(const struct survey *survey, const struct surveyed
     if (!latest || rank->attempt == latest->attempt)
         return false;
     if (!rank_has_ended(rank))
-        return rank->has_steps && rank->last_step < survey->first_step;
+        return rank->has_steps && rank->last_step < summary->first_step;
     /* Had it ended beside the reference, that would stand still within a step of it. */
     if (!*latest->state)
         return true;
@@ -338,45 +338,45 @@ static bool is_of_earlier_run(const struct survey *survey, const struct surveyed
 }
 
 /* Leaves out the ranks that have no rows of the latest run. */
-static int drop_earlier_run(struct survey *survey, const struct reference *reference,
+static int drop_earlier_run(struct job_summary *summary, const struct reference *reference,
                             error_text *error)
 {
-    const struct surveyed_rank *latest =
-        table_find(&survey->ranks, &reference->rank, sizeof(uint32_t));
+    const struct summary_rank *latest =
+        table_find(&summary->ranks, &reference->rank, sizeof(uint32_t));
     struct buffer sql = {0};
     int64_t times_ns[2] = {0};
-    bool fits = sql_printf(&sql, "SELECT maxIf(start_ns, NOT own), minIf(start_ns, own) FROM (");
+    bool ok = sql_printf(&sql, "SELECT maxIf(start_ns, NOT own), minIf(start_ns, own) FROM (");
     int result;
 
     for (int i = 0; i < 2; i++)
-        fits &= sql_printf(&sql, "%sSELECT start_ns, ", i ? " UNION ALL " : "") &&
-                put_process(&sql, reference) &&
-                sql_printf(&sql, " AS own FROM %s WHERE %s AND rank = %u",
-                           i ? "standstills" : "steps", TEXT(survey->where), reference->rank);
-    result = ask(survey, &sql, fits && sql_printf(&sql, ")"), take_runs, times_ns, error);
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
-        if (rank != latest && is_of_earlier_run(survey, latest, rank, times_ns[0], times_ns[1]))
-            table_remove(&survey->ranks, rank);
-    find_world(survey, reference);
+        ok &= sql_printf(&sql, "%sSELECT start_ns, ", i ? " UNION ALL " : "") &&
+              put_process(&sql, reference) &&
+              sql_printf(&sql, " AS own FROM %s WHERE %s AND rank = %u",
+                         i ? "standstills" : "steps", TEXT(summary->where), reference->rank);
+    result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_runs, times_ns, error);
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        if (rank != latest && is_of_earlier_run(summary, latest, rank, times_ns[0], times_ns[1]))
+            table_remove(&summary->ranks, rank);
+    find_world(summary, reference);
     return result;
 }
 
-static bool put_window(const struct survey *survey, struct buffer *sql)
+static bool put_window(const struct job_summary *summary, struct buffer *sql)
 {
     return sql_printf(sql,
                       " WHERE %s AND start_ns >= %" PRId64 " AND step BETWEEN %" PRIu64
                       " AND %" PRIu64 " AND %s",
-                      TEXT(survey->where), survey->from_ns, survey->first_step, survey->last_step,
-                      TEXT(survey->lap));
+                      TEXT(summary->where), summary->from_ns, summary->first_step,
+                      summary->last_step, TEXT(summary->lap));
 }
 
-static void take_step(struct survey *survey, struct codec *in, void *context)
+static void take_step(struct job_summary *summary, struct codec *in, void *context)
 {
-    struct surveyed_step *step;
+    struct summary_step *step;
     uint64_t number;
 
     CODEC_NUMBER(in, NULL, number);
-    step = table_get(&survey->steps, &number, sizeof(number), sizeof(*step), MAX_RANKS);
+    step = table_get(&summary->steps, &number, sizeof(number), sizeof(*step), MAX_RANKS);
     in->has_failed |= !step;
     if (!step)
         return;
@@ -391,41 +391,40 @@ static void take_step(struct survey *survey, struct codec *in, void *context)
     CODEC_TEXT(in, NULL, step->stall_cause);
 }
 
-static int compare_ranks(struct survey *survey, error_text *error)
+static int compare_ranks(struct job_summary *summary, error_text *error)
 {
     struct buffer sql = {0};
-    bool fits =
-        sql_printf(
-            &sql,
-            "SELECT step, count(), sum(rank), countIf(bitAnd(flags, %d) != 0), avg(busy_ns), "
-            "toFloat64(max(busy_ns)), argMax(rank, busy_ns), "
-            "toFloat64(argMax(stall_ns, busy_ns)), argMax(stall_cause, busy_ns) FROM steps",
-            ROW_IS_UNSOUND | ROW_HAS_GAP | ROW_LACKS_SCHEDULER | ROW_LACKS_MEMORY) &&
-        put_window(survey, &sql) && sql_printf(&sql, " GROUP BY step");
+    bool ok = sql_printf(
+                  &sql,
+                  "SELECT step, count(), sum(rank), countIf(bitAnd(flags, %d) != 0), avg(busy_ns), "
+                  "toFloat64(max(busy_ns)), argMax(rank, busy_ns), "
+                  "toFloat64(argMax(stall_ns, busy_ns)), argMax(stall_cause, busy_ns) FROM steps",
+                  ROW_IS_UNSOUND | ROW_HAS_GAP | ROW_LACKS_SCHEDULER | ROW_LACKS_MEMORY) &&
+              put_window(summary, &sql) && sql_printf(&sql, " GROUP BY step");
 
-    return ask(survey, &sql, fits, take_step, NULL, error);
+    return ask(summary, &sql, ok, take_step, NULL, error);
 }
 
-static int line_up(struct survey *survey, struct reference *reference, error_text *error)
+static int line_up(struct job_summary *summary, struct reference *reference, error_text *error)
 {
-    int result = find_window(survey, reference, error);
+    int result = find_window(summary, reference, error);
 
     if (!result)
-        result = take_roll(survey, reference, error);
+        result = take_roll(summary, reference, error);
     if (!result)
-        result = drop_earlier_run(survey, reference, error);
-    return result || !survey->has_steps || window_close(survey, reference) ? result
-                                                                           : fail_memory(error);
+        result = drop_earlier_run(summary, reference, error);
+    return result || !summary->has_steps || window_close(summary, reference) ? result
+                                                                             : fail_memory(error);
 }
 
 /* A node that fell silent long ago still has the latest rows, if its clock is ahead. */
-static bool replace_reference(struct survey *survey, struct reference *reference)
+static bool replace_reference(struct job_summary *summary, struct reference *reference)
 {
-    const struct surveyed_rank *old =
-                                   table_find(&survey->ranks, &reference->rank, sizeof(uint32_t)),
-                               *latest = NULL;
+    const struct summary_rank *old =
+                                  table_find(&summary->ranks, &reference->rank, sizeof(uint32_t)),
+                              *latest = NULL;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank) && (!latest || rank->seen_ns > latest->seen_ns))
             latest = rank;
     if (!old || !old->is_stale || !latest)
@@ -434,89 +433,89 @@ static bool replace_reference(struct survey *survey, struct reference *reference
     reference->pid = latest->pid;
     reference->attempt = latest->attempt;
     memcpy(reference->host, latest->host, sizeof(reference->host));
-    survey->latest_ns = latest->seen_ns;
-    reference->steps.size = survey->lap.size = survey->clashes.size = 0;
-    table_clear(&survey->ranks);
+    summary->latest_ns = latest->seen_ns;
+    reference->steps.size = summary->lap.size = summary->clashes.size = 0;
+    table_clear(&summary->ranks);
     return true;
 }
 
-int survey_take(struct survey *survey, error_text *error)
+int job_summary_take(struct job_summary *summary, error_text *error)
 {
     struct reference reference = {0};
-    int result = job_name_has_parts(survey->job) ? find_part(survey, error) : 0;
+    int result = job_name_has_parts(summary->job) ? find_part(summary, error) : 0;
 
     if (!result)
-        result = find_run(survey, SCOUTS, &reference, error);
-    if (!result && !survey->where.size)
-        result = find_run(survey, "", &reference, error);
-    if (result || !survey->where.size)
+        result = find_run(summary, SCOUTS, &reference, error);
+    if (!result && !summary->where.size)
+        result = find_run(summary, "", &reference, error);
+    if (result || !summary->where.size)
         return result;
-    result = line_up(survey, &reference, error);
-    if (!result && replace_reference(survey, &reference))
-        result = line_up(survey, &reference, error);
-    if (!result && survey->has_steps)
-        result = compare_ranks(survey, error);
+    result = line_up(summary, &reference, error);
+    if (!result && replace_reference(summary, &reference))
+        result = line_up(summary, &reference, error);
+    if (!result && summary->has_steps)
+        result = compare_ranks(summary, error);
     buffer_free(&reference.steps);
     return result;
 }
 
-static struct account *find_account(void *context, const struct rankscope_trainer *trainer)
+static struct rank_steps *find_rank_steps(void *context, const struct rankscope_trainer *trainer)
 {
-    struct surveyed_rank *rank =
-        table_find(&((struct survey *)context)->ranks, &trainer->rank, sizeof(uint32_t));
+    struct summary_rank *rank =
+        table_find(&((struct job_summary *)context)->ranks, &trainer->rank, sizeof(uint32_t));
 
-    if (rank && !rank->account && (rank->account = account_new(trainer)))
-        rank->account->lacks_ending = true;
-    return rank ? rank->account : NULL;
+    if (rank && !rank->rank_steps && (rank->rank_steps = rank_steps_new(trainer)))
+        rank->rank_steps->lacks_final_state = true;
+    return rank ? rank->rank_steps : NULL;
 }
 
-static void take_row(struct survey *survey, struct codec *in, void *table)
+static void take_row(struct job_summary *summary, struct codec *in, void *table)
 {
-    rows_take(in, *(const enum row_table *)table, find_account, survey);
+    rows_take(in, *(const enum row_table *)table, find_rank_steps, summary);
 }
 
-static bool is_wanted(const struct surveyed_rank *rank, enum row_table table)
+static bool is_wanted(const struct summary_rank *rank, enum row_table table)
 {
     return rank->is_chosen && (table == TABLE_STEPS ? rank_is_compared(rank) : *rank->state);
 }
 
 /* The list of ranks alone spares the reading of the other columns for their neighbours. */
-static int fetch_table(struct survey *survey, enum row_table table, error_text *error)
+static int fetch_table(struct job_summary *summary, enum row_table table, error_text *error)
 {
     struct buffer sql = {0}, ranks = {0}, processes = {0};
-    bool fits = true, is_steps = table == TABLE_STEPS;
+    bool ok = true, is_steps = table == TABLE_STEPS;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (is_wanted(rank, table))
-            fits &= sql_printf(&ranks, "%s%u", ranks.size ? ", " : "", rank->rank) &&
-                    sql_printf(&processes, "%s%" PRIu64, processes.size ? ", " : "",
-                               (uint64_t)rank->rank << 32 | rank->pid);
-    if (fits && !ranks.size)
+            ok &= sql_printf(&ranks, "%s%u", ranks.size ? ", " : "", rank->rank) &&
+                  sql_printf(&processes, "%s%" PRIu64, processes.size ? ", " : "",
+                             (uint64_t)rank->rank << 32 | rank->pid);
+    if (ok && !ranks.size)
         return 0;
-    fits = fits && sql_printf(&sql, "SELECT ") && rows_put_columns(&sql, table) &&
-           sql_printf(&sql, " FROM %s PREWHERE rank IN (%s)", is_steps ? "steps" : "standstills",
-                      TEXT(ranks)) &&
-           (is_steps ? put_window(survey, &sql)
-                     : sql_printf(&sql, " WHERE %s", TEXT(survey->where))) &&
-           sql_printf(&sql, " AND rank * 4294967296 + pid IN (%s) ORDER BY rank, start_ns%s",
-                      TEXT(processes), is_steps ? "" : " DESC, wall_ns DESC LIMIT 1 BY rank");
+    ok = ok && sql_printf(&sql, "SELECT ") && rows_put_columns(&sql, table) &&
+         sql_printf(&sql, " FROM %s PREWHERE rank IN (%s)", is_steps ? "steps" : "standstills",
+                    TEXT(ranks)) &&
+         (is_steps ? put_window(summary, &sql)
+                   : sql_printf(&sql, " WHERE %s", TEXT(summary->where))) &&
+         sql_printf(&sql, " AND rank * 4294967296 + pid IN (%s) ORDER BY rank, start_ns%s",
+                    TEXT(processes), is_steps ? "" : " DESC, wall_ns DESC LIMIT 1 BY rank");
     buffer_free(&ranks);
     buffer_free(&processes);
-    return ask(survey, &sql, fits, take_row, &table, error);
+    return ask(summary, &sql, ok, take_row, &table, error);
 }
 
-int survey_fetch(struct survey *survey, error_text *error)
+int job_summary_fetch(struct job_summary *summary, error_text *error)
 {
-    int result = survey->has_steps ? fetch_table(survey, TABLE_STEPS, error) : 0;
+    int result = summary->has_steps ? fetch_table(summary, TABLE_STEPS, error) : 0;
 
-    return result ? result : fetch_table(survey, TABLE_STANDSTILLS, error);
+    return result ? result : fetch_table(summary, TABLE_STANDSTILLS, error);
 }
 
-void survey_free(struct survey *survey)
+void job_summary_free(struct job_summary *summary)
 {
-    buffer_free(&survey->where);
-    buffer_free(&survey->lap);
-    buffer_free(&survey->clashes);
-    table_clear(&survey->ranks);
-    table_clear(&survey->steps);
+    buffer_free(&summary->where);
+    buffer_free(&summary->lap);
+    buffer_free(&summary->clashes);
+    table_clear(&summary->ranks);
+    table_clear(&summary->steps);
 }

@@ -7,7 +7,7 @@
 
 #include <limits.h>
 
-struct surveyed_rank {
+struct summary_rank {
     struct entry entry; /* by rank */
     uint32_t rank, pid, attempt, world_size;
     char host[HOST_NAME_MAX + 1];
@@ -27,20 +27,20 @@ struct surveyed_rank {
 
     bool is_stale; /* its rows end well before the others' */
     bool is_chosen;
-    struct account *account;
+    struct rank_steps *rank_steps;
 };
 
-static inline bool rank_is_compared(const struct surveyed_rank *rank)
+static inline bool rank_is_compared(const struct summary_rank *rank)
 {
     return rank->has_steps && !rank->is_stale;
 }
 
-static inline bool rank_has_ended(const struct surveyed_rank *rank)
+static inline bool rank_has_ended(const struct summary_rank *rank)
 {
     return !strcmp(rank->state, "exited") || !strcmp(rank->state, "died");
 }
 
-struct surveyed_step {
+struct summary_step {
     struct entry entry; /* by number */
     uint64_t number;
     uint64_t rows, incomplete; /* the latter lack kernel events or have lost records */
@@ -59,7 +59,7 @@ struct rank_clash {
 };
 
 /* Set the first four; the rest starts as zeros. */
-struct survey {
+struct job_summary {
     struct clickhouse *server;
     const char *job;
     int64_t last_ns; /* 0: the last thousand steps */
@@ -79,7 +79,7 @@ struct survey {
     struct buffer lap; /* SQL that keeps out earlier steps of the same numbers */
 };
 
-int survey_take(struct survey *survey, error_text *error);
-void survey_free(struct survey *survey);
+int job_summary_take(struct job_summary *summary, error_text *error);
+void job_summary_free(struct job_summary *summary);
 /* Gives each chosen rank an account with its rows. The caller frees those, even on failure. */
-int survey_fetch(struct survey *survey, error_text *error);
+int job_summary_fetch(struct job_summary *summary, error_text *error);

@@ -8,13 +8,14 @@
 #include <math.h>
 
 /* Of a step's leads the longest are kept, and of a rank's communicators the latest. */
-#define MAX_LEADS 32
+#define MAX_CONTRIBUTIONS 32
 #define MAX_COMMUNICATORS 32
 #define NAME_BYTES 96
 
 /* Stored rows have these numbers, so a new share or lead needs a table that maps them. */
-_Static_assert(SHARE_COUNT == 22 && LEAD_TYPE_COUNT == 27 && PILES == 8, "the columns' layout");
-#define LEAD_IS_OWN 0x80
+_Static_assert(SHARE_COUNT == 22 && CONTRIBUTION_TYPE_COUNT == 27 && PILES == 8,
+               "the columns' layout");
+#define CONTRIBUTION_IS_OWN 0x80
 
 enum {
     COLLECTIVE_IS_OPEN = 1,
@@ -36,17 +37,17 @@ struct flat_step {
     struct step_row row;
     float busy_ns, stall_ns;
     uint8_t flags;
-    size_t lead_count;
-    struct flat_lead {
+    size_t contribution_count;
+    struct flat_contribution {
         uint8_t type;
         uint16_t count;
         float ns;
         uint32_t pid, tid, cpu;
         char domain[NAME_BYTES], name[NAME_BYTES];
-    } leads[MAX_LEADS];
+    } contributions[MAX_CONTRIBUTIONS];
 };
 
-struct flat_ending {
+struct flat_final_state {
     char state[32];
     int64_t began_ns, saved_ns, exit_ns;
     uint32_t status, signal;
@@ -96,66 +97,69 @@ static void describe_step(struct codec *codec, struct flat_step *step)
     describe_floats(codec, "shares_ns", step->row.shares, SHARE_COUNT);
     CODEC_NUMBER(codec, "arrival_ns", step->row.arrival_ns);
     describe_floats(codec, "collectives_ns", step->row.collectives_ns, PILES);
-    ARRAY(codec, "lead_types", step->lead_count, step->leads, CODEC_NUMBER, type);
-    ARRAY(codec, "lead_ns", step->lead_count, step->leads, CODEC_NUMBER, ns);
-    ARRAY(codec, "lead_counts", step->lead_count, step->leads, CODEC_NUMBER, count);
-    ARRAY(codec, "lead_pids", step->lead_count, step->leads, CODEC_NUMBER, pid);
-    ARRAY(codec, "lead_tids", step->lead_count, step->leads, CODEC_NUMBER, tid);
-    ARRAY(codec, "lead_cpus", step->lead_count, step->leads, CODEC_NUMBER, cpu);
-    ARRAY(codec, "lead_domains", step->lead_count, step->leads, CODEC_TEXT, domain);
-    ARRAY(codec, "lead_names", step->lead_count, step->leads, CODEC_TEXT, name);
+    ARRAY(codec, "lead_types", step->contribution_count, step->contributions, CODEC_NUMBER, type);
+    ARRAY(codec, "lead_ns", step->contribution_count, step->contributions, CODEC_NUMBER, ns);
+    ARRAY(codec, "lead_counts", step->contribution_count, step->contributions, CODEC_NUMBER, count);
+    ARRAY(codec, "lead_pids", step->contribution_count, step->contributions, CODEC_NUMBER, pid);
+    ARRAY(codec, "lead_tids", step->contribution_count, step->contributions, CODEC_NUMBER, tid);
+    ARRAY(codec, "lead_cpus", step->contribution_count, step->contributions, CODEC_NUMBER, cpu);
+    ARRAY(codec, "lead_domains", step->contribution_count, step->contributions, CODEC_TEXT, domain);
+    ARRAY(codec, "lead_names", step->contribution_count, step->contributions, CODEC_TEXT, name);
 }
 
-static void describe_ending(struct codec *codec, struct flat_ending *ending)
+static void describe_final_state(struct codec *codec, struct flat_final_state *final_state)
 {
-    CODEC_TEXT(codec, "state", ending->state);
-    CODEC_NUMBER(codec, "began_ns", ending->began_ns);
-    CODEC_NUMBER(codec, "saved_ns", ending->saved_ns);
-    CODEC_NUMBER(codec, "exit_ns", ending->exit_ns);
-    CODEC_NUMBER(codec, "exit_status", ending->status);
-    CODEC_NUMBER(codec, "exit_signal", ending->signal);
-    CODEC_NUMBER(codec, "oom_killed", ending->oom_killed);
-    CODEC_TEXT(codec, "kernel", ending->kernel.name);
-    CODEC_NUMBER(codec, "kernel_since_ns", ending->kernel.since_ns);
-    CODEC_NUMBER(codec, "kernel_until_ns", ending->kernel.until_ns);
-    CODEC_NUMBER(codec, "kernel_device", ending->kernel.device_id);
-    CODEC_NUMBER(codec, "kernel_stream", ending->kernel.stream_id);
-    ARRAY(codec, "communicators", ending->channel_count, ending->channels, CODEC_TEXT,
+    CODEC_TEXT(codec, "state", final_state->state);
+    CODEC_NUMBER(codec, "began_ns", final_state->began_ns);
+    CODEC_NUMBER(codec, "saved_ns", final_state->saved_ns);
+    CODEC_NUMBER(codec, "exit_ns", final_state->exit_ns);
+    CODEC_NUMBER(codec, "exit_status", final_state->status);
+    CODEC_NUMBER(codec, "exit_signal", final_state->signal);
+    CODEC_NUMBER(codec, "oom_killed", final_state->oom_killed);
+    CODEC_TEXT(codec, "kernel", final_state->kernel.name);
+    CODEC_NUMBER(codec, "kernel_since_ns", final_state->kernel.since_ns);
+    CODEC_NUMBER(codec, "kernel_until_ns", final_state->kernel.until_ns);
+    CODEC_NUMBER(codec, "kernel_device", final_state->kernel.device_id);
+    CODEC_NUMBER(codec, "kernel_stream", final_state->kernel.stream_id);
+    ARRAY(codec, "communicators", final_state->channel_count, final_state->channels, CODEC_TEXT,
           communicator);
-    ARRAY(codec, "collective_names", ending->channel_count, ending->channels, CODEC_TEXT,
+    ARRAY(codec, "collective_names", final_state->channel_count, final_state->channels, CODEC_TEXT,
           channel.name);
-    ARRAY(codec, "collective_seqs", ending->channel_count, ending->channels, CODEC_NUMBER,
+    ARRAY(codec, "collective_seqs", final_state->channel_count, final_state->channels, CODEC_NUMBER,
           channel.seq);
-    ARRAY(codec, "collective_last_seqs", ending->channel_count, ending->channels, CODEC_NUMBER,
-          channel.last_seq);
-    ARRAY(codec, "collective_since_ns", ending->channel_count, ending->channels, CODEC_NUMBER,
-          channel.since_ns);
-    ARRAY(codec, "collective_until_ns", ending->channel_count, ending->channels, CODEC_NUMBER,
-          channel.until_ns);
-    ARRAY(codec, "collective_flags", ending->channel_count, ending->channels, CODEC_NUMBER, flags);
+    ARRAY(codec, "collective_last_seqs", final_state->channel_count, final_state->channels,
+          CODEC_NUMBER, channel.last_seq);
+    ARRAY(codec, "collective_since_ns", final_state->channel_count, final_state->channels,
+          CODEC_NUMBER, channel.since_ns);
+    ARRAY(codec, "collective_until_ns", final_state->channel_count, final_state->channels,
+          CODEC_NUMBER, channel.until_ns);
+    ARRAY(codec, "collective_flags", final_state->channel_count, final_state->channels,
+          CODEC_NUMBER, flags);
 }
 
-static void keep_lead(struct flat_step *step, const struct lead *lead)
+static void keep_contribution(struct flat_step *step, const struct contribution *contribution)
 {
-    const struct actor *actor = lead->actor;
-    struct flat_lead *place = &step->leads[step->lead_count];
+    const struct contributor *contributor = contribution->contributor;
+    struct flat_contribution *place = &step->contributions[step->contribution_count];
 
-    if (step->lead_count == MAX_LEADS) {
-        place = step->leads;
-        for (size_t i = 1; i < MAX_LEADS; i++)
-            place = step->leads[i].ns < place->ns ? &step->leads[i] : place;
-        if (place->ns >= lead->ns)
+    if (step->contribution_count == MAX_CONTRIBUTIONS) {
+        place = step->contributions;
+        for (size_t i = 1; i < MAX_CONTRIBUTIONS; i++)
+            place = step->contributions[i].ns < place->ns ? &step->contributions[i] : place;
+        if (place->ns >= contribution->ns)
             return;
     }
-    step->lead_count += step->lead_count < MAX_LEADS;
-    *place = (struct flat_lead){.type = (uint8_t)(lead->type | (actor->is_own ? LEAD_IS_OWN : 0)),
-                                .count = lead->count,
-                                .ns = lead->ns,
-                                .pid = actor->pid,
-                                .tid = actor->tid,
-                                .cpu = actor->cpu};
-    text_repair(place->domain, sizeof(place->domain), actor->name ? actor->domain : "");
-    text_repair(place->name, sizeof(place->name), actor->name ? actor->name : actor->comm);
+    step->contribution_count += step->contribution_count < MAX_CONTRIBUTIONS;
+    *place = (struct flat_contribution){
+        .type = (uint8_t)(contribution->type | (contributor->is_own ? CONTRIBUTION_IS_OWN : 0)),
+        .count = contribution->count,
+        .ns = contribution->ns,
+        .pid = contributor->pid,
+        .tid = contributor->tid,
+        .cpu = contributor->cpu};
+    text_repair(place->domain, sizeof(place->domain), contributor->name ? contributor->domain : "");
+    text_repair(place->name, sizeof(place->name),
+                contributor->name ? contributor->name : contributor->comm);
 }
 
 /* The cause that took longest, of those that show by themselves. */
@@ -174,38 +178,40 @@ static void find_stall(struct flat_step *step)
     snprintf(step->stall_cause, sizeof(step->stall_cause), "%s", most ? cause_names[most] : "");
 }
 
-static void flatten_step(struct flat_step *step, const struct account *account,
+static void flatten_step(struct flat_step *step, const struct rank_steps *rank_steps,
                          const struct step_row *row)
 {
-    *step = (struct flat_step){.trainer = account->trainer,
-                               .tid = account->tid,
+    *step = (struct flat_step){.trainer = rank_steps->trainer,
+                               .tid = rank_steps->tid,
                                .row = *row,
                                .busy_ns = (float)row_busy_ns(row)};
-    text_repair(step->job, sizeof(step->job), account->trainer.job);
-    text_repair(step->host, sizeof(step->host), account->trainer.host);
-    step->flags = (uint8_t)(row->is_unsound * ROW_IS_UNSOUND | row->has_gap * ROW_HAS_GAP |
-                            account->lacks_scheduler * ROW_LACKS_SCHEDULER |
-                            account->lacks_memory * ROW_LACKS_MEMORY |
-                            (account->saw_start && row == account->steps.data) * ROW_IS_FIRST |
-                            (account->has_open_step && row == &account->tail) * ROW_IS_OPEN);
+    text_repair(step->job, sizeof(step->job), rank_steps->trainer.job);
+    text_repair(step->host, sizeof(step->host), rank_steps->trainer.host);
+    step->flags =
+        (uint8_t)(row->is_unsound * ROW_IS_UNSOUND | row->has_gap * ROW_HAS_GAP |
+                  rank_steps->lacks_scheduler * ROW_LACKS_SCHEDULER |
+                  rank_steps->lacks_memory * ROW_LACKS_MEMORY |
+                  (rank_steps->saw_start && row == rank_steps->steps.data) * ROW_IS_FIRST |
+                  (rank_steps->has_open_step && row == &rank_steps->tail) * ROW_IS_OPEN);
     find_stall(step);
-    EACH_LEAD(lead, account, row)
-        keep_lead(step, lead);
+    EACH_CONTRIBUTION(contribution, rank_steps, row)
+        keep_contribution(step, contribution);
 }
 
-static void keep_channel(struct flat_ending *ending, const struct channel *channel, bool is_last)
+static void keep_channel(struct flat_final_state *final_state, const struct channel *channel,
+                         bool is_last)
 {
-    struct flat_channel *place = &ending->channels[ending->channel_count];
+    struct flat_channel *place = &final_state->channels[final_state->channel_count];
 
-    if (ending->channel_count == MAX_COMMUNICATORS) {
-        place = ending->channels;
+    if (final_state->channel_count == MAX_COMMUNICATORS) {
+        place = final_state->channels;
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (ending->channels[i].channel.until_ns < place->channel.until_ns)
-                place = &ending->channels[i];
+            if (final_state->channels[i].channel.until_ns < place->channel.until_ns)
+                place = &final_state->channels[i];
         if (place->channel.until_ns >= channel->until_ns)
             return;
     }
-    ending->channel_count += ending->channel_count < MAX_COMMUNICATORS;
+    final_state->channel_count += final_state->channel_count < MAX_COMMUNICATORS;
     place->channel = *channel;
     place->flags =
         (uint8_t)(channel->is_open * COLLECTIVE_IS_OPEN | channel->is_async * COLLECTIVE_IS_ASYNC |
@@ -214,35 +220,36 @@ static void keep_channel(struct flat_ending *ending, const struct channel *chann
 }
 
 /* Ranks in a rare state are the ones to look at. */
-static const char *state_of(const struct account *account)
+static const char *state_of(const struct rank_steps *rank_steps)
 {
     enum share most = SHARE_UNSEEN;
 
-    if (account->exit.kind)
-        return account->exit.signal || account->exit.status ? "died" : "exited";
+    if (rank_steps->exit.kind)
+        return rank_steps->exit.signal || rank_steps->exit.status ? "died" : "exited";
     for (enum share share = 0; share < SHARE_COUNT; share++)
-        most = account->tail.shares[share] > account->tail.shares[most] ? share : most;
-    if (account->running_kernel.since_ns && most != SHARE_STOPPED)
+        most = rank_steps->tail.shares[share] > rank_steps->tail.shares[most] ? share : most;
+    if (rank_steps->running_kernel.since_ns && most != SHARE_STOPPED)
         return "kernel";
     return most == SHARE_PEERS  ? "collective"
            : most == SHARE_WORK ? "running"
                                 : cause_names[share_words[most].cause];
 }
 
-static void flatten_ending(struct flat_ending *ending, const struct account *account)
+static void flatten_final_state(struct flat_final_state *final_state,
+                                const struct rank_steps *rank_steps)
 {
-    *ending = (struct flat_ending){
-        .began_ns = account->began_ns,
-        .saved_ns = account->saved_ns,
-        .exit_ns = account->exit.end_ns,
-        .status = account->exit.status,
-        .signal = account->exit.signal,
-        .oom_killed = account->exit.oom_killed,
-        .kernel = account->running_kernel,
+    *final_state = (struct flat_final_state){
+        .began_ns = rank_steps->began_ns,
+        .saved_ns = rank_steps->saved_ns,
+        .exit_ns = rank_steps->exit.end_ns,
+        .status = rank_steps->exit.status,
+        .signal = rank_steps->exit.signal,
+        .oom_killed = rank_steps->exit.oom_killed,
+        .kernel = rank_steps->running_kernel,
     };
-    snprintf(ending->state, sizeof(ending->state), "%s", state_of(account));
-    TABLE_EACH(channel, channel, &account->channels)
-        keep_channel(ending, channel, channel == account->last_channel);
+    snprintf(final_state->state, sizeof(final_state->state), "%s", state_of(rank_steps));
+    TABLE_EACH(channel, channel, &rank_steps->channels)
+        keep_channel(final_state, channel, channel == rank_steps->last_channel);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -251,29 +258,30 @@ bool rows_put_columns(struct buffer *out, enum row_table table)
 
     describe_step(&codec, &(struct flat_step){0});
     if (table == TABLE_STANDSTILLS)
-        describe_ending(&codec, &(struct flat_ending){0});
+        describe_final_state(&codec, &(struct flat_final_state){0});
     return !codec.has_failed;
 }
 
-bool rows_put_step(struct buffer *out, const struct account *account, const struct step_row *row)
+bool rows_put_step(struct buffer *out, const struct rank_steps *rank_steps,
+                   const struct step_row *row)
 {
     struct codec codec = {.mode = CODEC_WRITE, .out = out};
     struct flat_step step;
 
-    flatten_step(&step, account, row);
+    flatten_step(&step, rank_steps, row);
     describe_step(&codec, &step);
     return !codec.has_failed;
 }
 
-bool rows_put_standstill(struct buffer *out, const struct account *account)
+bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps)
 {
     struct codec codec = {.mode = CODEC_WRITE,
                           .out = out,
-                          .has_failed = !rows_put_step(out, account, &account->tail)};
-    struct flat_ending ending;
+                          .has_failed = !rows_put_step(out, rank_steps, &rank_steps->tail)};
+    struct flat_final_state final_state;
 
-    flatten_ending(&ending, account);
-    describe_ending(&codec, &ending);
+    flatten_final_state(&final_state, rank_steps);
+    describe_final_state(&codec, &final_state);
     return !codec.has_failed;
 }
 
@@ -291,11 +299,12 @@ static bool are_times(const float *values, size_t count)
 }
 
 /* Anyone may have written to the table. */
-static bool is_sane(const struct flat_step *step, const struct flat_ending *ending)
+static bool is_sane(const struct flat_step *step, const struct flat_final_state *final_state)
 {
-    const int64_t times[] = {step->row.start_ns,     step->row.wall_ns, ending->began_ns,
-                             ending->saved_ns,       ending->exit_ns,   ending->kernel.since_ns,
-                             ending->kernel.until_ns};
+    const int64_t times[] = {step->row.start_ns,          step->row.wall_ns,
+                             final_state->began_ns,       final_state->saved_ns,
+                             final_state->exit_ns,        final_state->kernel.since_ns,
+                             final_state->kernel.until_ns};
     bool sane = are_times(step->row.shares, SHARE_COUNT) &&
                 are_times(step->row.collectives_ns, PILES) && are_times(&step->row.arrival_ns, 1);
 
@@ -303,94 +312,98 @@ static bool is_sane(const struct flat_step *step, const struct flat_ending *endi
         sane &= is_time(times[i]);
     for (int part = 0; part < PART_COUNT; part++)
         sane &= is_time(step->row.parts[part]);
-    for (size_t i = 0; i < step->lead_count; i++)
-        sane &= (step->leads[i].type & ~LEAD_IS_OWN) < LEAD_TYPE_COUNT &&
-                are_times(&step->leads[i].ns, 1);
-    for (size_t i = 0; i < ending->channel_count; i++)
-        sane &= is_time(ending->channels[i].channel.since_ns) &&
-                is_time(ending->channels[i].channel.until_ns);
+    for (size_t i = 0; i < step->contribution_count; i++)
+        sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
+                are_times(&step->contributions[i].ns, 1);
+    for (size_t i = 0; i < final_state->channel_count; i++)
+        sane &= is_time(final_state->channels[i].channel.since_ns) &&
+                is_time(final_state->channels[i].channel.until_ns);
     return sane;
 }
 
-static bool restore_row(struct account *account, struct step_row *row, const struct flat_step *step)
+static bool restore_row(struct rank_steps *rank_steps, struct step_row *row,
+                        const struct flat_step *step)
 {
-    bool fits = true;
+    bool ok = true;
 
     *row = step->row;
     row->is_unsound = step->flags & ROW_IS_UNSOUND;
     row->has_gap = step->flags & ROW_HAS_GAP;
     row->knows_strangers = true;
-    for (const struct flat_lead *flat = step->leads; flat < step->leads + step->lead_count;
-         flat++) {
-        struct actor actor = {.pid = flat->pid,
-                              .tid = flat->tid,
-                              .cpu = flat->cpu,
-                              .is_own = flat->type & LEAD_IS_OWN};
-        const struct lead lead = {&actor, flat->ns, flat->type & ~LEAD_IS_OWN, flat->count};
+    for (const struct flat_contribution *flat = step->contributions;
+         flat < step->contributions + step->contribution_count; flat++) {
+        struct contributor contributor = {.pid = flat->pid,
+                                          .tid = flat->tid,
+                                          .cpu = flat->cpu,
+                                          .is_own = flat->type & CONTRIBUTION_IS_OWN};
+        const struct contribution contribution = {&contributor, flat->ns,
+                                                  flat->type & ~CONTRIBUTION_IS_OWN, flat->count};
 
-        if (lead.type == LEAD_RANGE) {
-            actor.domain = flat->domain;
-            actor.name = flat->name;
+        if (contribution.type == CONTRIBUTION_RANGE) {
+            contributor.domain = flat->domain;
+            contributor.name = flat->name;
         }
-        text_repair(actor.comm, sizeof(actor.comm), flat->name);
-        fits &= account_add_lead(account, row, &lead);
+        text_repair(contributor.comm, sizeof(contributor.comm), flat->name);
+        ok &= rank_steps_add_contribution(rank_steps, row, &contribution);
     }
-    account->tid = step->tid;
-    account->lacks_scheduler |= step->flags & ROW_LACKS_SCHEDULER;
-    account->lacks_memory |= step->flags & ROW_LACKS_MEMORY;
-    account->saw_start |= step->flags & ROW_IS_FIRST;
-    account->first_ns = account->first_ns ? account->first_ns : row->start_ns;
-    account->last_ns = row->start_ns + row->wall_ns;
-    return fits;
+    rank_steps->tid = step->tid;
+    rank_steps->lacks_scheduler |= step->flags & ROW_LACKS_SCHEDULER;
+    rank_steps->lacks_memory |= step->flags & ROW_LACKS_MEMORY;
+    rank_steps->saw_start |= step->flags & ROW_IS_FIRST;
+    rank_steps->first_ns = rank_steps->first_ns ? rank_steps->first_ns : row->start_ns;
+    rank_steps->last_ns = row->start_ns + row->wall_ns;
+    return ok;
 }
 
-static void restore_ending(struct account *account, const struct flat_ending *ending)
+static void restore_final_state(struct rank_steps *rank_steps,
+                                const struct flat_final_state *final_state)
 {
-    account->lacks_ending = false;
-    account->began_ns = ending->began_ns;
-    account->saved_ns = ending->saved_ns;
-    account->running_kernel = ending->kernel;
-    account->exit = (activity_t){.kind = ending->exit_ns ? RANKSCOPE_EXIT : 0,
-                                 .end_ns = ending->exit_ns,
-                                 .status = ending->status,
-                                 .signal = ending->signal,
-                                 .oom_killed = ending->oom_killed};
-    for (const struct flat_channel *flat = ending->channels;
-         flat < ending->channels + ending->channel_count; flat++) {
+    rank_steps->lacks_final_state = false;
+    rank_steps->began_ns = final_state->began_ns;
+    rank_steps->saved_ns = final_state->saved_ns;
+    rank_steps->running_kernel = final_state->kernel;
+    rank_steps->exit = (activity_t){.kind = final_state->exit_ns ? RANKSCOPE_EXIT : 0,
+                                    .end_ns = final_state->exit_ns,
+                                    .status = final_state->status,
+                                    .signal = final_state->signal,
+                                    .oom_killed = final_state->oom_killed};
+    for (const struct flat_channel *flat = final_state->channels;
+         flat < final_state->channels + final_state->channel_count; flat++) {
         struct channel channel = flat->channel;
 
         channel.is_open = flat->flags & COLLECTIVE_IS_OPEN;
         channel.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
         channel.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
-        account_set_channel(account, flat->communicator, &channel,
-                            flat->flags & COLLECTIVE_IS_LAST);
+        rank_steps_set_channel(rank_steps, flat->communicator, &channel,
+                               flat->flags & COLLECTIVE_IS_LAST);
     }
 }
 
 void rows_take(struct codec *in, enum row_table table,
-               struct account *(*find)(void *context, const struct rankscope_trainer *trainer),
+               struct rank_steps *(*find)(void *context, const struct rankscope_trainer *trainer),
                void *context)
 {
-    struct flat_ending ending = {0};
+    struct flat_final_state final_state = {0};
     struct flat_step step = {0};
-    struct account *account;
+    struct rank_steps *rank_steps;
     struct step_row *row;
 
     describe_step(in, &step);
     if (table == TABLE_STANDSTILLS)
-        describe_ending(in, &ending);
+        describe_final_state(in, &final_state);
     step.trainer.job = step.job;
     step.trainer.host = step.host;
-    account = !in->has_failed && is_sane(&step, &ending) ? find(context, &step.trainer) : NULL;
-    in->has_failed |= !account;
-    if (!account ||
-        (account_step_count(account) &&
-         step.row.start_ns <= account_step(account, account_step_count(account) - 1)->start_ns))
+    rank_steps =
+        !in->has_failed && is_sane(&step, &final_state) ? find(context, &step.trainer) : NULL;
+    in->has_failed |= !rank_steps;
+    if (!rank_steps || (rank_steps_count(rank_steps) &&
+                        step.row.start_ns <=
+                            rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->start_ns))
         return;
-    row = table == TABLE_STEPS ? buffer_grow(&account->steps, sizeof(*row)) : &account->tail;
-    in->has_failed |= !row || !restore_row(account, row, &step);
+    row = table == TABLE_STEPS ? buffer_grow(&rank_steps->steps, sizeof(*row)) : &rank_steps->tail;
+    in->has_failed |= !row || !restore_row(rank_steps, row, &step);
     if (table == TABLE_STEPS)
         return;
-    account->has_open_step = step.flags & ROW_IS_OPEN;
-    restore_ending(account, &ending);
+    rank_steps->has_open_step = step.flags & ROW_IS_OPEN;
+    restore_final_state(rank_steps, &final_state);
 }

@@ -21,8 +21,9 @@ enum {
 
 /* These three append, and return false when out of memory. "a, b, c", with no NUL. */
 bool rows_put_columns(struct buffer *out, enum row_table table);
-bool rows_put_step(struct buffer *out, const struct account *account, const struct step_row *row);
-bool rows_put_standstill(struct buffer *out, const struct account *account);
+bool rows_put_step(struct buffer *out, const struct rank_steps *rank_steps,
+                   const struct step_row *row);
+bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps);
 
 /*
  * Reads a row, and adds it to the account that `find` gives for its trainer. Steps must come in
@@ -30,5 +31,5 @@ bool rows_put_standstill(struct buffer *out, const struct account *account);
  * has overtaken, are left out. A failure shows in the codec.
  */
 void rows_take(struct codec *in, enum row_table table,
-               struct account *(*find)(void *context, const struct rankscope_trainer *trainer),
+               struct rank_steps *(*find)(void *context, const struct rankscope_trainer *trainer),
                void *context);

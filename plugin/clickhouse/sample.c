@@ -15,7 +15,7 @@
 #define LEAST_LEAD 0.01
 
 struct candidate {
-    struct surveyed_rank *rank;
+    struct summary_rank *rank;
     double score;
 };
 
@@ -29,8 +29,8 @@ static int highest_first(const void *left, const void *right)
 /* By state; in each, those that have come least far, and then those that ended soonest. */
 static int by_standing(const void *left, const void *right)
 {
-    const struct surveyed_rank *a = ((const struct candidate *)left)->rank,
-                               *b = ((const struct candidate *)right)->rank;
+    const struct summary_rank *a = ((const struct candidate *)left)->rank,
+                              *b = ((const struct candidate *)right)->rank;
     const int orders[] = {strcmp(a->state, b->state), ORDER(a->still_step, b->still_step),
                           ORDER(a->progress, b->progress), ORDER(a->still_ns, b->still_ns),
                           ORDER(a->rank, b->rank)};
@@ -54,7 +54,7 @@ static void choose_standing(struct candidate *candidates, size_t count)
 
     qsort(candidates, count, sizeof(*candidates), by_standing);
     for (size_t i = 0, place = 0; i < count && chosen < MAX_STANDING; i++) {
-        struct surveyed_rank *rank = candidates[i].rank;
+        struct summary_rank *rank = candidates[i].rank;
 
         place = i && !strcmp(rank->state, candidates[i - 1].rank->state) ? place + 1 : 0;
         chosen += place < OF_EACH_STATE && !rank->is_chosen;
@@ -70,15 +70,15 @@ static void choose_host_mates(struct candidate *candidates, size_t count, const 
     choose_highest(candidates, count, MAX_HOST_MATES);
 }
 
-static void choose_suspects(struct survey *survey, struct candidate *candidates, size_t count)
+static void choose_suspects(struct job_summary *summary, struct candidate *candidates, size_t count)
 {
     /* Where waits are not marked, all ranks are as busy, and only the others tell them apart. */
     static const size_t means[] = {
-        offsetof(struct surveyed_rank, busy_ns), offsetof(struct surveyed_rank, stall_ns),
-        offsetof(struct surveyed_rank, running_ns), offsetof(struct surveyed_rank, arrival_ns)};
+        offsetof(struct summary_rank, busy_ns), offsetof(struct summary_rank, stall_ns),
+        offsetof(struct summary_rank, running_ns), offsetof(struct summary_rank, arrival_ns)};
 
-    TABLE_EACH(surveyed_step, step, &survey->steps) {
-        struct surveyed_rank *rank = table_find(&survey->ranks, &step->rank, sizeof(step->rank));
+    TABLE_EACH(summary_step, step, &summary->steps) {
+        struct summary_rank *rank = table_find(&summary->ranks, &step->rank, sizeof(step->rank));
 
         if (rank && step->most_busy_ns > (1 + LEAST_LEAD) * step->mean_busy_ns)
             rank->cost_ns += step->most_busy_ns - step->mean_busy_ns;
@@ -132,20 +132,20 @@ static void choose_balance(struct candidate *candidates, size_t count)
     choose_ordinary(rest, others, each);
 }
 
-bool sample_choose(struct survey *survey)
+bool sample_choose(struct job_summary *summary)
 {
-    struct candidate *candidates = calloc(table_count(&survey->ranks) + 1, sizeof(*candidates));
+    struct candidate *candidates = calloc(table_count(&summary->ranks) + 1, sizeof(*candidates));
     size_t count = 0;
 
     if (!candidates)
         return false;
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_has_data(rank))
             candidates[count++].rank = rank;
     if (count <= WHOLE_JOB) {
         choose_ordinary(candidates, count, count);
     } else {
-        choose_suspects(survey, candidates, count);
+        choose_suspects(summary, candidates, count);
         choose_balance(candidates, count);
     }
     free(candidates);

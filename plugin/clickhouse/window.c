@@ -30,7 +30,7 @@ static double reference_time_ns(const struct reference *reference, uint64_t numb
  * An earlier epoch or run has the same step numbers. So the window's first half must begin near
  * its start, and its second half well after that, each by the rank's own clock.
  */
-static bool put_lap(struct survey *survey, const struct reference *reference, double pace_ns,
+static bool put_lap(struct job_summary *summary, const struct reference *reference, double pace_ns,
                     double *values)
 {
     const struct reference_step *steps = reference->steps.data;
@@ -38,56 +38,56 @@ static bool put_lap(struct survey *survey, const struct reference *reference, do
     const struct reference_step *first = &steps[total - 1], *middle = &steps[total / 2];
     double margin_ns =
         MIN((double)(middle->start_ns - first->start_ns), (double)(first - middle) * pace_ns) / 2;
-    struct buffer ranks = {0}, skews = {0}, *sql = &survey->lap;
+    struct buffer ranks = {0}, skews = {0}, *sql = &summary->lap;
     double usual_ns;
-    bool fits = true;
+    bool ok = true;
 
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank))
             values[count++] = rank->skew_ns;
     usual_ns = median_of(values, count);
     count = 0;
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank) && fabs(rank->skew_ns - usual_ns) > MAX(margin_ns, pace_ns) / 2)
-            fits &= sql_printf(&ranks, "%s%u", count++ ? "," : "", rank->rank) &&
-                    sql_printf(&skews, "%s%.1f", skews.size ? "," : "",
-                               (rank->skew_ns - usual_ns) / MS_NS);
+            ok &= sql_printf(&ranks, "%s%u", count++ ? "," : "", rank->rank) &&
+                  sql_printf(&skews, "%s%.1f", skews.size ? "," : "",
+                             (rank->skew_ns - usual_ns) / MS_NS);
     if (count > MAX_SKEWED)
-        fits &= sql_printf(sql, "1");
+        ok &= sql_printf(sql, "1");
     else
-        fits = fits &&
-               (!count || sql_printf(sql, "-1e6 * transform(rank, [%s], [%s], 0.) + ", TEXT(ranks),
-                                     TEXT(skews))) &&
-               sql_printf(sql, "start_ns >= (step > %" PRIu64 " ? %.1f : %.1f)", middle->number,
-                          (double)first->start_ns + usual_ns + margin_ns,
-                          (double)first->start_ns + usual_ns - margin_ns - pace_ns);
+        ok = ok &&
+             (!count || sql_printf(sql, "-1e6 * transform(rank, [%s], [%s], 0.) + ", TEXT(ranks),
+                                   TEXT(skews))) &&
+             sql_printf(sql, "start_ns >= (step > %" PRIu64 " ? %.1f : %.1f)", middle->number,
+                        (double)first->start_ns + usual_ns + margin_ns,
+                        (double)first->start_ns + usual_ns - margin_ns - pace_ns);
     buffer_free(&ranks);
     buffer_free(&skews);
-    return fits;
+    return ok;
 }
 
-bool window_close(struct survey *survey, const struct reference *reference)
+bool window_close(struct job_summary *summary, const struct reference *reference)
 {
     size_t step_count = BUFFER_COUNT(&reference->steps, struct reference_step);
-    double *values = calloc(table_count(&survey->ranks) + step_count, sizeof(double)), pace_ns,
+    double *values = calloc(table_count(&summary->ranks) + step_count, sizeof(double)), pace_ns,
            usual, slack;
-    int64_t first_ns = survey->from_ns;
+    int64_t first_ns = summary->from_ns;
     size_t count = 0;
-    bool fits;
+    bool ok;
 
     if (!values)
         return false;
     BUFFER_EACH(const struct reference_step, step, &reference->steps)
         values[count++] = (double)step->wall_ns;
     pace_ns = MAX(median_of(values, count), 1);
-    slack = MAX(LATE_STEPS, (LATE_NS + 1.5 * (double)survey->flush_ns) / pace_ns);
+    slack = MAX(LATE_STEPS, (LATE_NS + 1.5 * (double)summary->flush_ns) / pace_ns);
     count = 0;
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks)
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank->has_steps)
             values[count++] = -(double)rank->last_step;
     usual = -median_of(values, count);
-    survey->last_step = UINT64_MAX;
-    TABLE_EACH(surveyed_rank, rank, &survey->ranks) {
+    summary->last_step = UINT64_MAX;
+    TABLE_EACH(summary_rank, rank, &summary->ranks) {
         double skew_ns =
             (double)rank->last_start_ns - reference_time_ns(reference, rank->last_step, pace_ns);
 
@@ -100,12 +100,12 @@ bool window_close(struct survey *survey, const struct reference *reference)
                                              (double)rank->last_step > usual + 2 * slack + 1);
         if (!rank_is_compared(rank))
             continue;
-        survey->last_step = MIN(survey->last_step, rank->last_step);
-        survey->from_ns =
-            MIN(survey->from_ns, whole_ns(MAX(0, (double)first_ns + skew_ns -
-                                                     MIN(10 * pace_ns, USUAL_SKEW_NS) - pace_ns)));
+        summary->last_step = MIN(summary->last_step, rank->last_step);
+        summary->from_ns =
+            MIN(summary->from_ns, whole_ns(MAX(0, (double)first_ns + skew_ns -
+                                                      MIN(10 * pace_ns, USUAL_SKEW_NS) - pace_ns)));
     }
-    fits = put_lap(survey, reference, pace_ns, values);
+    ok = put_lap(summary, reference, pace_ns, values);
     free(values);
-    return fits;
+    return ok;
 }

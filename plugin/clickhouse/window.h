@@ -21,4 +21,4 @@ struct reference_step {
 };
 
 /* Ends the window at the last step that every rank has sent, but for those that are far behind. */
-bool window_close(struct survey *survey, const struct reference *reference);
+bool window_close(struct job_summary *summary, const struct reference *reference);

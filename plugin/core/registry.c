@@ -26,7 +26,7 @@ static void remove_trainer(struct registry *registry, struct trainer *trainer)
 {
     DL_DELETE(registry->trainers, trainer);
     store_log_free(trainer->log);
-    summer_free(&trainer->summer);
+    span_aggregator_free(&trainer->aggregator);
     trainer_forget_thread_ids(trainer);
     trainer->tenant->trainers--;
     containers_release(&registry->containers, &trainer->container);
@@ -57,7 +57,7 @@ static void forget(struct registry *registry, struct trainer *trainer)
 {
     registry->forgotten_until_ns = MAX(registry->forgotten_until_ns, trainer->retired_ns);
     if (registry->on_forget)
-        registry->on_forget(registry->books, trainer);
+        registry->on_forget(registry->step_table, trainer);
     remove_trainer(registry, trainer);
 }
 
@@ -172,8 +172,8 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
     containers_hold_again(&registry->containers, container);
     trainer->pid = trainer->step_tid = pid;
     trainer->lease = NO_LEASE;
-    trainer->last_agent_record_ns = trainer->pace.stepped_ns = monotonic_ns();
-    trainer->summer = (struct summer){.sink = on_sum, .context = trainer};
+    trainer->last_agent_record_ns = trainer->step_times.stepped_ns = monotonic_ns();
+    trainer->aggregator = (struct span_aggregator){.sink = on_sum, .context = trainer};
     DL_APPEND(registry->trainers, trainer);
     *out = trainer;
     return 0;
@@ -224,8 +224,8 @@ void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t
     keep(trainer, trainer->log, activity, at_ns, false);
     if (!activity_is_step(activity) || activity->unfinished)
         return;
-    trainer->steps.unbooked++;
-    pace_add_step(&trainer->pace, activity->start_ns, activity->end_ns);
+    trainer->steps.pending++;
+    step_time_detector_add_step(&trainer->step_times, activity->start_ns, activity->end_ns);
     if (registry->on_step)
         registry->on_step(registry->context, trainer, activity);
 }
@@ -253,7 +253,7 @@ void trainer_add_kernel_span(struct trainer *trainer, const activity_t *span)
         trainer_add(trainer, span);
         return;
     }
-    summer_add_span(&trainer->summer, span);
+    span_aggregator_add_span(&trainer->aggregator, span);
     if (trainer->detail_wanted)
         keep(trainer, trainer->detail, span, span->end_ns, false);
 }

@@ -65,24 +65,24 @@ struct trainer {
     struct table thread_ids;
 
     uint64_t step;
-    struct pace pace;
+    struct step_time_detector step_times;
     /* Totals of its processes, as last read while its step was overdue. */
     struct usage {
         int64_t read_ns, due_ns;
         int64_t io_bytes, worker_cpu_ns;
     } usage;
-    struct booking {
+    struct step_cursor {
         int64_t until_ns; /* the end of its last step that is in the books */
         uint64_t records, lost;
         int64_t retired_ns; /* the retirement up to which all is booked; a worker may revive it */
-    } booking;
+    } step_cursor;
     /* Each step passes through `unbooked` or `lost`, and then through `unsaved`. */
     struct step_counts {
-        uint64_t unbooked; /* read, and not yet made into a row */
-        uint64_t lost;     /* never read by this monitor, and not yet in the metrics */
-        uint64_t unsaved;  /* made into a row or counted as lost, but only in memory */
+        uint64_t pending; /* read, and not yet made into a row */
+        uint64_t lost;    /* never read by this monitor, and not yet in the metrics */
+        uint64_t unsaved; /* made into a row or counted as lost, but only in memory */
     } steps;
-    bool is_being_booked; /* the books are among its readers */
+    bool is_being_read; /* the books are among its readers */
     bool has_stepped;
     pid_t stepping_worker; /* the last whose steps were ignored */
     pid_t ringless;        /* the last of its processes whose ring could not be had */
@@ -96,7 +96,7 @@ struct trainer {
     struct trainer_device device;
 
     struct store_log *log;
-    struct summer summer;
+    struct span_aggregator aggregator;
     struct store_log *detail; /* its short spans one by one, while a trace wants them */
     unsigned detail_wanted;   /* by so many open windows */
     unsigned stacks_wanted, samples_wanted;
@@ -119,8 +119,8 @@ struct registry {
     void (*on_step)(void *context, const struct trainer *trainer, const activity_t *step);
     void *context;
     /* Set while there are books. Called before a trainer is forgotten. */
-    void (*on_forget)(void *books, struct trainer *trainer);
-    void *books;
+    void (*on_forget)(void *step_table, struct trainer *trainer);
+    void *step_table;
     bool is_stopping; /* what is in the agents' rings is left for the next monitor */
 };
 
@@ -142,7 +142,7 @@ void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t
 void trainer_add(void *trainer, const activity_t *activity);
 void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost, int64_t start_ns,
                      int64_t end_ns);
-/* A short span goes to the summer. */
+/* A short span goes to the span aggregator. */
 void trainer_add_kernel_span(struct trainer *trainer, const activity_t *span);
 
 /* Remembers the host's id for a thread that knows itself by another. */

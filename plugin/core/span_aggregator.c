@@ -39,13 +39,13 @@ static void copy_comm(char out[COMM_BYTES], const char *comm)
         memcpy(out, comm, strnlen(comm, COMM_BYTES - 1));
 }
 
-void summer_add_span(struct summer *summer, const activity_t *span)
+void span_aggregator_add_span(struct span_aggregator *aggregator, const activity_t *span)
 {
-    struct short_span *copy = buffer_grow(&summer->spans, sizeof(*copy));
+    struct short_span *copy = buffer_grow(&aggregator->spans, sizeof(*copy));
     uint32_t holders = 0;
 
     if (!copy) {
-        summer->sink(summer->context, span);
+        aggregator->sink(aggregator->context, span);
         return;
     }
     *copy = (struct short_span){
@@ -70,29 +70,30 @@ void summer_add_span(struct summer *summer, const activity_t *span)
                     span->holders[0].held_ns);
 }
 
-void summer_add_boundary(struct summer *summer, int64_t at_ns)
+void span_aggregator_add_boundary(struct span_aggregator *aggregator, int64_t at_ns)
 {
-    if (at_ns >= summer->horizon_ns && !buffer_append(&summer->boundaries, &at_ns, sizeof(at_ns)))
-        summer->horizon_ns = at_ns;
+    if (at_ns >= aggregator->horizon_ns &&
+        !buffer_append(&aggregator->boundaries, &at_ns, sizeof(at_ns)))
+        aggregator->horizon_ns = at_ns;
 }
 
-size_t summer_backlog(const struct summer *summer)
+size_t span_aggregator_backlog(const struct span_aggregator *aggregator)
 {
-    return BUFFER_COUNT(&summer->spans, struct short_span) +
-           BUFFER_COUNT(&summer->boundaries, int64_t);
+    return BUFFER_COUNT(&aggregator->spans, struct short_span) +
+           BUFFER_COUNT(&aggregator->boundaries, int64_t);
 }
 
-static size_t boundaries_until(const struct summer *summer, int64_t ns)
+static size_t boundaries_until(const struct span_aggregator *aggregator, int64_t ns)
 {
-    return buffer_count_below(&summer->boundaries, sizeof(int64_t), 0, (uint64_t)ns + 1);
+    return buffer_count_below(&aggregator->boundaries, sizeof(int64_t), 0, (uint64_t)ns + 1);
 }
 
-static int64_t boundary_after(const struct summer *summer, int64_t ns)
+static int64_t boundary_after(const struct span_aggregator *aggregator, int64_t ns)
 {
-    size_t index = boundaries_until(summer, ns);
+    size_t index = boundaries_until(aggregator, ns);
 
-    return index < BUFFER_COUNT(&summer->boundaries, int64_t)
-               ? ((const int64_t *)summer->boundaries.data)[index]
+    return index < BUFFER_COUNT(&aggregator->boundaries, int64_t)
+               ? ((const int64_t *)aggregator->boundaries.data)[index]
                : INT64_MAX;
 }
 
@@ -110,7 +111,7 @@ static activity_t record_of(const struct short_span *span)
     };
 }
 
-static void give_alone(struct summer *summer, struct short_span *span)
+static void give_alone(struct span_aggregator *aggregator, struct short_span *span)
 {
     activity_t activity = record_of(span);
     struct rankscope_holder holder;
@@ -127,33 +128,33 @@ static void give_alone(struct summer *summer, struct short_span *span)
     activity.throttled_ns = span->throttled_ns;
     activity.lead_ns = span->lead_ns;
     holders_lend(&span->holder, span->holder.pid != 0, &holder, &activity);
-    summer->sink(summer->context, &activity);
+    aggregator->sink(aggregator->context, &activity);
 }
 
-static void give_sum(struct summer *summer, struct sum *sum)
+static void give_sum(struct span_aggregator *aggregator, struct sum *sum)
 {
     struct rankscope_holder holders[SUM_HOLDERS];
 
     holders_lend(sum->holders, sum->holder_count, holders, &sum->activity);
-    summer->sink(summer->context, &sum->activity);
-    table_remove(&summer->sums, sum);
+    aggregator->sink(aggregator->context, &sum->activity);
+    table_remove(&aggregator->sums, sum);
 }
 
-static struct sum *sum_for(struct summer *summer, const struct short_span *span)
+static struct sum *sum_for(struct span_aggregator *aggregator, const struct short_span *span)
 {
-    struct sum *sum = table_find(&summer->sums, &span->key, sizeof(span->key));
+    struct sum *sum = table_find(&aggregator->sums, &span->key, sizeof(span->key));
     int64_t limit_ns;
 
     if (sum && span->start_ns >= sum->activity.start_ns && span->end_ns <= sum->limit_ns)
         return sum;
     if (sum)
-        give_sum(summer, sum);
-    limit_ns = boundary_after(summer, span->start_ns);
-    if (span->start_ns < summer->horizon_ns || span->end_ns > limit_ns)
+        give_sum(aggregator, sum);
+    limit_ns = boundary_after(aggregator, span->start_ns);
+    if (span->start_ns < aggregator->horizon_ns || span->end_ns > limit_ns)
         return NULL;
-    if (table_count(&summer->sums) >= MAX_SUMS)
-        give_sum(summer, table_oldest(&summer->sums));
-    sum = table_add(&summer->sums, &span->key, sizeof(span->key), sizeof(*sum));
+    if (table_count(&aggregator->sums) >= MAX_SUMS)
+        give_sum(aggregator, table_oldest(&aggregator->sums));
+    sum = table_add(&aggregator->sums, &span->key, sizeof(span->key), sizeof(*sum));
     if (sum) {
         sum->activity = record_of(span);
         sum->activity.kind = RANKSCOPE_SUM;
@@ -163,12 +164,12 @@ static struct sum *sum_for(struct summer *summer, const struct short_span *span)
     return sum;
 }
 
-static void add_to_sum(struct summer *summer, struct short_span *span)
+static void add_to_sum(struct span_aggregator *aggregator, struct short_span *span)
 {
-    struct sum *sum = sum_for(summer, span);
+    struct sum *sum = sum_for(aggregator, span);
 
     if (!sum) {
-        give_alone(summer, span);
+        give_alone(aggregator, span);
         return;
     }
     sum->activity.end_ns = MAX(sum->activity.end_ns, span->end_ns);
@@ -189,38 +190,38 @@ static int earliest_first(const void *left, const void *right)
     return ORDER(a, b);
 }
 
-void summer_settle(struct summer *summer, int64_t read_ns)
+void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns)
 {
-    struct short_span *spans = summer->spans.data;
+    struct short_span *spans = aggregator->spans.data;
 
-    if (summer->boundaries.size)
-        qsort(summer->boundaries.data, BUFFER_COUNT(&summer->boundaries, int64_t), sizeof(int64_t),
-              earliest_first);
-    TABLE_EACH(sum, sum, &summer->sums)
-        sum->limit_ns = MIN(sum->limit_ns, boundary_after(summer, sum->activity.start_ns));
-    for (size_t i = 0; i < BUFFER_COUNT(&summer->spans, struct short_span); i++)
-        add_to_sum(summer, &spans[i]);
-    summer->spans.size = 0;
-    if (summer->spans.capacity > 256 * KIB)
-        buffer_free(&summer->spans);
+    if (aggregator->boundaries.size)
+        qsort(aggregator->boundaries.data, BUFFER_COUNT(&aggregator->boundaries, int64_t),
+              sizeof(int64_t), earliest_first);
+    TABLE_EACH(sum, sum, &aggregator->sums)
+        sum->limit_ns = MIN(sum->limit_ns, boundary_after(aggregator, sum->activity.start_ns));
+    for (size_t i = 0; i < BUFFER_COUNT(&aggregator->spans, struct short_span); i++)
+        add_to_sum(aggregator, &spans[i]);
+    aggregator->spans.size = 0;
+    if (aggregator->spans.capacity > 256 * KIB)
+        buffer_free(&aggregator->spans);
 
-    TABLE_EACH(sum, sum, &summer->sums)
+    TABLE_EACH(sum, sum, &aggregator->sums)
         if (sum->limit_ns < read_ns || read_ns - sum->activity.start_ns >= MAX_SUM_AGE_NS)
-            give_sum(summer, sum);
-    summer->horizon_ns = MAX(summer->horizon_ns, read_ns - BOUNDARY_MEMORY_NS);
-    buffer_drop_front(&summer->boundaries,
-                      boundaries_until(summer, summer->horizon_ns) * sizeof(int64_t));
+            give_sum(aggregator, sum);
+    aggregator->horizon_ns = MAX(aggregator->horizon_ns, read_ns - BOUNDARY_MEMORY_NS);
+    buffer_drop_front(&aggregator->boundaries,
+                      boundaries_until(aggregator, aggregator->horizon_ns) * sizeof(int64_t));
 }
 
-void summer_flush(struct summer *summer)
+void span_aggregator_flush(struct span_aggregator *aggregator)
 {
-    TABLE_EACH(sum, sum, &summer->sums)
-        give_sum(summer, sum);
+    TABLE_EACH(sum, sum, &aggregator->sums)
+        give_sum(aggregator, sum);
 }
 
-void summer_free(struct summer *summer)
+void span_aggregator_free(struct span_aggregator *aggregator)
 {
-    buffer_free(&summer->spans);
-    buffer_free(&summer->boundaries);
-    table_clear(&summer->sums);
+    buffer_free(&aggregator->spans);
+    buffer_free(&aggregator->boundaries);
+    table_clear(&aggregator->sums);
 }

@@ -9,7 +9,7 @@
 #include "proto/util/table.h"
 
 /* Set the first two; the rest starts as zeros. */
-struct summer {
+struct span_aggregator {
     activity_sink sink;
     void *context;
     struct buffer spans;      /* that wait for the boundaries of their time to be read */
@@ -18,14 +18,14 @@ struct summer {
     struct table sums;
 };
 
-void summer_add_span(struct summer *summer, const activity_t *span);
-void summer_add_boundary(struct summer *summer, int64_t at_ns);
-size_t summer_backlog(const struct summer *summer);
+void span_aggregator_add_span(struct span_aggregator *aggregator, const activity_t *span);
+void span_aggregator_add_boundary(struct span_aggregator *aggregator, int64_t at_ns);
+size_t span_aggregator_backlog(const struct span_aggregator *aggregator);
 /*
  * Call this when every boundary up to the end of the added spans has been added. `read_ns` is when
  * the reading of those spans began. A span that lies across a boundary is given out as it is.
  */
-void summer_settle(struct summer *summer, int64_t read_ns);
+void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns);
 /* Gives out the sums that are still growing. */
-void summer_flush(struct summer *summer);
-void summer_free(struct summer *summer);
+void span_aggregator_flush(struct span_aggregator *aggregator);
+void span_aggregator_free(struct span_aggregator *aggregator);

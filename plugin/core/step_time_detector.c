@@ -15,74 +15,79 @@
 #define STILL_AT_START_NS (10 * SECOND_NS)
 #define MAX_PATIENCE_NS (600 * SECOND_NS)
 
-static int64_t debt_limit_ns(const struct pace *pace)
+static int64_t debt_limit_ns(const struct step_time_detector *step_times)
 {
-    return MAX(pace->usual_ns * 3 / 4, LEAST_DEBT_NS);
+    return MAX(step_times->usual_ns * 3 / 4, LEAST_DEBT_NS);
 }
 
-static bool is_strained(const struct pace *pace)
+static bool is_strained(const struct step_time_detector *step_times)
 {
-    return pace->strain > (LOOKS_IN_A_ROW - 1) * STEPS_FOR_A_LOOK;
+    return step_times->strain > (LOOKS_IN_A_ROW - 1) * STEPS_FOR_A_LOOK;
 }
 
-void pace_add_step(struct pace *pace, int64_t start_ns, int64_t end_ns)
+void step_time_detector_add_step(struct step_time_detector *step_times, int64_t start_ns,
+                                 int64_t end_ns)
 {
-    int64_t length_ns = end_ns - start_ns, excess_ns = length_ns - pace->usual_ns;
+    int64_t length_ns = end_ns - start_ns, excess_ns = length_ns - step_times->usual_ns;
 
-    pace->stepped_ns = end_ns;
-    pace->latest_ns += (length_ns - pace->latest_ns) / 4;
-    pace->patience_ns = 0;
-    pace->strain -= pace->strain > 0;
-    if (++pace->steps <= LEARNING_STEPS || !pace->usual_ns) {
-        pace->usual_ns = pace->latest_ns = length_ns;
+    step_times->stepped_ns = end_ns;
+    step_times->latest_ns += (length_ns - step_times->latest_ns) / 4;
+    step_times->patience_ns = 0;
+    step_times->strain -= step_times->strain > 0;
+    if (++step_times->steps <= LEARNING_STEPS || !step_times->usual_ns) {
+        step_times->usual_ns = step_times->latest_ns = length_ns;
         return;
     }
-    pace->debt_ns = MAX(0, pace->debt_ns + excess_ns - pace->usual_ns / 32);
-    if (!pace->debt_ns)
-        pace->looks = 0;
+    step_times->debt_ns = MAX(0, step_times->debt_ns + excess_ns - step_times->usual_ns / 32);
+    if (!step_times->debt_ns)
+        step_times->looks = 0;
     /* The mean follows the end of a warm-up at once, and does not follow a slowdown. */
-    if (excess_ns < -pace->usual_ns / 5)
-        pace->usual_ns += excess_ns / 4;
-    else if (pace->debt_ns < debt_limit_ns(pace) / 4)
-        pace->usual_ns += excess_ns / (int64_t)MIN(pace->steps - LEARNING_STEPS + 1, 32);
+    if (excess_ns < -step_times->usual_ns / 5)
+        step_times->usual_ns += excess_ns / 4;
+    else if (step_times->debt_ns < debt_limit_ns(step_times) / 4)
+        step_times->usual_ns +=
+            excess_ns / (int64_t)MIN(step_times->steps - LEARNING_STEPS + 1, 32);
 }
 
-bool pace_is_slow(const struct pace *pace)
+bool step_time_detector_is_slow(const struct step_time_detector *step_times)
 {
-    return pace->debt_ns >= debt_limit_ns(pace) * (is_strained(pace) ? STRAINED_FACTOR : 1) ||
-           (!pace->was_looked_at && pace->steps >= FIRST_LOOK_STEPS);
+    return step_times->debt_ns >=
+               debt_limit_ns(step_times) * (is_strained(step_times) ? STRAINED_FACTOR : 1) ||
+           (!step_times->was_looked_at && step_times->steps >= FIRST_LOOK_STEPS);
 }
 
-bool pace_stands_still(const struct pace *pace, int64_t now_ns)
+bool step_time_detector_stands_still(const struct step_time_detector *step_times, int64_t now_ns)
 {
-    int64_t limit_ns =
-        pace->steps > 1 ? MAX(STILL_NS, STILL_STEPS * pace->usual_ns) : STILL_AT_START_NS;
+    int64_t limit_ns = step_times->steps > 1 ? MAX(STILL_NS, STILL_STEPS * step_times->usual_ns)
+                                             : STILL_AT_START_NS;
 
-    return now_ns - pace->stepped_ns >= MAX(limit_ns, pace->patience_ns);
+    return now_ns - step_times->stepped_ns >= MAX(limit_ns, step_times->patience_ns);
 }
 
-void pace_note_look(struct pace *pace, int64_t now_ns)
+void step_time_detector_note_look(struct step_time_detector *step_times, int64_t now_ns)
 {
-    int64_t still_ns = now_ns - pace->stepped_ns;
+    int64_t still_ns = now_ns - step_times->stepped_ns;
 
-    pace->was_looked_at |= pace->steps >= FIRST_LOOK_STEPS;
-    if (pace_stands_still(pace, now_ns))
-        pace->patience_ns = still_ns + MIN(still_ns / 2, MAX_PATIENCE_NS);
-    if (pace->debt_ns >= debt_limit_ns(pace) / 2 && !is_strained(pace))
-        pace->strain += STEPS_FOR_A_LOOK;
-    pace->debt_ns = MIN(pace->debt_ns, debt_limit_ns(pace) * 2 / 3);
-    if (pace->debt_ns && ++pace->looks >= MAX_LOOKS)
-        pace_accept(pace);
+    step_times->was_looked_at |= step_times->steps >= FIRST_LOOK_STEPS;
+    if (step_time_detector_stands_still(step_times, now_ns))
+        step_times->patience_ns = still_ns + MIN(still_ns / 2, MAX_PATIENCE_NS);
+    if (step_times->debt_ns >= debt_limit_ns(step_times) / 2 && !is_strained(step_times))
+        step_times->strain += STEPS_FOR_A_LOOK;
+    step_times->debt_ns = MIN(step_times->debt_ns, debt_limit_ns(step_times) * 2 / 3);
+    if (step_times->debt_ns && ++step_times->looks >= MAX_LOOKS)
+        step_time_detector_accept(step_times);
 }
 
-void pace_look_again(struct pace *pace, int64_t now_ns, int64_t within_ns)
+void step_time_detector_look_again(struct step_time_detector *step_times, int64_t now_ns,
+                                   int64_t within_ns)
 {
-    pace->patience_ns = MIN(pace->patience_ns, now_ns - pace->stepped_ns + within_ns);
+    step_times->patience_ns =
+        MIN(step_times->patience_ns, now_ns - step_times->stepped_ns + within_ns);
 }
 
-void pace_accept(struct pace *pace)
+void step_time_detector_accept(struct step_time_detector *step_times)
 {
-    pace->usual_ns = pace->debt_ns ? pace->latest_ns : pace->usual_ns;
-    pace->debt_ns = 0;
-    pace->looks = 0;
+    step_times->usual_ns = step_times->debt_ns ? step_times->latest_ns : step_times->usual_ns;
+    step_times->debt_ns = 0;
+    step_times->looks = 0;
 }

@@ -4,7 +4,7 @@
 #include "proto/util/base.h"
 
 /* All zeros is a trainer that has not stepped. */
-struct pace {
+struct step_time_detector {
     uint64_t steps;
     int64_t usual_ns, latest_ns; /* means of its steps: a slow one, and one of the last few */
     int64_t debt_ns;             /* what its latest steps have taken beyond the usual */
@@ -15,13 +15,15 @@ struct pace {
     bool was_looked_at, exit_was_looked_at;
 };
 
-void pace_add_step(struct pace *pace, int64_t start_ns, int64_t end_ns);
+void step_time_detector_add_step(struct step_time_detector *step_times, int64_t start_ns,
+                                 int64_t end_ns);
 /* Also true once early on, since a job may be slow from its start. */
-bool pace_is_slow(const struct pace *pace);
-bool pace_stands_still(const struct pace *pace, int64_t now_ns);
+bool step_time_detector_is_slow(const struct step_time_detector *step_times);
+bool step_time_detector_stands_still(const struct step_time_detector *step_times, int64_t now_ns);
 /* A verdict is being made. It will take more of the same to ask for another. */
-void pace_note_look(struct pace *pace, int64_t now_ns);
+void step_time_detector_note_look(struct step_time_detector *step_times, int64_t now_ns);
 /* The standstill may yet become a hang, so it asks for a look within that time. */
-void pace_look_again(struct pace *pace, int64_t now_ns, int64_t within_ns);
+void step_time_detector_look_again(struct step_time_detector *step_times, int64_t now_ns,
+                                   int64_t within_ns);
 /* The steps are as long as they are, and only a further change is news. */
-void pace_accept(struct pace *pace);
+void step_time_detector_accept(struct step_time_detector *step_times);

@@ -29,8 +29,8 @@
 
 struct prometheus {
     const struct config *config;
-    struct books *books;
-    struct books_reader reader;
+    struct step_table *step_table;
+    struct step_table_reader reader;
     struct log *log;
     struct event_base *events;
     struct evhttp *http;
@@ -106,7 +106,7 @@ static void on_round(void *context)
     struct prometheus *server = context;
 
     drop_page(server);
-    metrics_report(server->books, write_page, server);
+    metrics_report(server->step_table, write_page, server);
 }
 
 static bool token_from_request(struct token *token, struct evhttp_request *request)
@@ -432,9 +432,9 @@ static uid_t find_prometheus_uid(void)
     return found ? entry.pw_uid : 0;
 }
 
-int prometheus_new(struct prometheus **out, struct books *books, error_text *error)
+int prometheus_new(struct prometheus **out, struct step_table *step_table, error_text *error)
 {
-    const struct service *service = books_service(books);
+    const struct service *service = step_table_service(step_table);
     const struct config *config = service->registry->config;
     struct prometheus *server = *out = malloc(sizeof(*server));
 
@@ -442,7 +442,7 @@ int prometheus_new(struct prometheus **out, struct books *books, error_text *err
         return fail_memory(error);
     *server = (struct prometheus){
         .config = config,
-        .books = books,
+        .step_table = step_table,
         .reader = {.on_round = on_round, .context = server},
         .log = service->registry->log,
         .events = service->collector->events,
@@ -464,7 +464,7 @@ int prometheus_new(struct prometheus **out, struct books *books, error_text *err
     evhttp_set_max_body_size(server->http, 0);
     evhttp_set_bevcb(server->http, on_accept, server);
     evhttp_set_gencb(server->http, on_request, server);
-    books_add_reader(books, &server->reader);
+    step_table_add_reader(step_table, &server->reader);
     on_round(server);
     return listen_on_all(server, config->metrics_host, error);
 }

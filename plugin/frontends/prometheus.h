@@ -9,5 +9,6 @@ struct prometheus;
  * Listens where the configuration says, and becomes a reader of the books. Free it even on failure,
  * and only when the loop has stopped for good.
  */
-int prometheus_new(struct prometheus **prometheus, struct books *books, error_text *error);
+int prometheus_new(struct prometheus **prometheus, struct step_table *step_table,
+                   error_text *error);
 void prometheus_free(struct prometheus *prometheus);

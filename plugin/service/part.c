@@ -4,7 +4,7 @@
 static void want(struct part *part, int change)
 {
     /* A Sum is either wholly in the log of full detail or not at all, so sums end with a window. */
-    summer_flush(&part->trainer->summer);
+    span_aggregator_flush(&part->trainer->aggregator);
     part->trainer->detail_wanted += (unsigned)(part->in_full * change);
     kernel_want_stacks(&part->service->collector->kernel, part->trainer,
                        part->with_stacks * change);

@@ -6,7 +6,7 @@
 #include "plugin/sources/collector.h"
 
 /* Of the rows for ClickHouse, as of the books' last round. */
-struct feed_status {
+struct clickhouse_sink_status {
     bool is_on, works;
     uint64_t sent, spooled, refused, dropped;
     error_text detail;
@@ -17,11 +17,11 @@ struct service {
     struct collector *collector;
     struct trace *traces;
     struct pollers *pollers;
-    struct delivery *deliveries;
+    struct kineto_request *kineto_requests;
     struct recorder *recorder;
     uint64_t last_trace_id;
     int64_t started_ns;
-    struct feed_status feed;
+    struct clickhouse_sink_status sink;
     /* Tells the front end that service_agent_state() may now give another answer. */
     void (*on_agents_changed)(void *frontend);
     void *frontend;

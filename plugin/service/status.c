@@ -26,7 +26,7 @@ static void consider_span(void *context, const activity_t *span)
         return;
     /* One that is older than the step runs beside the job's work. */
     if (span->kind == RANKSCOPE_KERNEL &&
-        length_ns <= monotonic_ns() - wait->trainer->pace.stepped_ns + WAITING_NS) {
+        length_ns <= monotonic_ns() - wait->trainer->step_times.stepped_ns + WAITING_NS) {
         error_format(&wait->what, "in kernel %s", span->name);
     } else if (span->kind == RANKSCOPE_COMMUNICATION) {
         error_format(&wait->what, "in %s %llu%s%s", span->name, (unsigned long long)span->seq,
@@ -177,8 +177,8 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     devices_work = devices_describe(service, &viewer, &devices);
     add_feature(reply, features, "live device sources", devices_work,
                 arena_text(arena, devices.text));
-    if (service->feed.is_on)
-        add_feature(reply, features, "ClickHouse", service->feed.works,
-                    arena_text(arena, service->feed.detail.text));
+    if (service->sink.is_on)
+        add_feature(reply, features, "ClickHouse", service->sink.works,
+                    arena_text(arena, service->sink.detail.text));
     return true;
 }

@@ -159,7 +159,7 @@ static void end_window(struct trace *trace)
         trace->short_of_steps += trace->steps && is_to_step(part);
         part->to_ns = MIN(part->to_ns, trace->to_ns);
         kernel_flush(&trace->service->collector->kernel, part->trainer);
-        summer_flush(&part->trainer->summer);
+        span_aggregator_flush(&part->trainer->aggregator);
         if (!part->is_closed)
             devices_flush(trace->service, part->trainer, part->device);
         part->device_serial = part->trainer->device.serial;

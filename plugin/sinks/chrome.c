@@ -74,47 +74,47 @@ static void paint_group(void *context, uint32_t group, const char *name)
 }
 
 /* How Kineto would show a record. */
-struct guise {
+struct event_style {
     const char *category;
     const char *prefix; /* HTA tells copies and collectives from computation by their names */
     bool keeps_device_busy;
 };
 
-static struct guise guise_of(const activity_t *activity)
+static struct event_style event_style_of(const activity_t *activity)
 {
     switch (activity->kind) {
     case RANKSCOPE_API:
-        return (struct guise){"cuda_runtime", "", false};
+        return (struct event_style){"cuda_runtime", "", false};
     case RANKSCOPE_MARKER:
-        return (struct guise){activity->source_kind == RANKSCOPE_DEVICE ? "gpu_user_annotation"
-                                                                        : "user_annotation",
-                              "", false};
+        return (struct event_style){
+            activity->source_kind == RANKSCOPE_DEVICE ? "gpu_user_annotation" : "user_annotation",
+            "", false};
     case RANKSCOPE_KERNEL:
-        return (struct guise){"kernel", "", true};
+        return (struct event_style){"kernel", "", true};
     case RANKSCOPE_COMMUNICATION:
         if (activity_is_on_stream(activity))
-            return (struct guise){"kernel", "ncclKernel_", true};
-        return (struct guise){"user_annotation", "", false};
+            return (struct event_style){"kernel", "ncclKernel_", true};
+        return (struct event_style){"user_annotation", "", false};
     case RANKSCOPE_DEVICE_TASK:
         if (strcasestr(activity->type, "memcpy") || strstr(activity->type, "SDMA"))
-            return (struct guise){"gpu_memcpy", "Memcpy ", true};
+            return (struct event_style){"gpu_memcpy", "Memcpy ", true};
         if (strcasestr(activity->type, "memset"))
-            return (struct guise){"gpu_memset", "Memset ", true};
+            return (struct event_style){"gpu_memset", "Memset ", true};
         break; /* HTA would count a wait for an event as computation */
     default:
         break;
     }
-    return (struct guise){kind_name(activity->kind), "", false};
+    return (struct event_style){kind_name(activity->kind), "", false};
 }
 
-static void put_kineto_args(FILE *out, const activity_t *activity, const struct guise *guise)
+static void put_kineto_args(FILE *out, const activity_t *activity, const struct event_style *style)
 {
-    if (guise->keeps_device_busy) {
+    if (style->keeps_device_busy) {
         put_number(out, "device", activity->device_id);
         put_number(out, "stream", activity->stream_id);
     }
     /* HTA counts a kernel once for each host event with its id. It must stay a number, too. */
-    if (guise->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
+    if (style->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
         put_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
     if (activity->kind == RANKSCOPE_COMMUNICATION) {
         put_text(out, "Collective name", activity->name);
@@ -128,7 +128,7 @@ static void put_kineto_args(FILE *out, const activity_t *activity, const struct 
 static void paint_record(struct chrome *chrome, const struct slice *slice)
 {
     const activity_t *activity = slice->activity;
-    const struct guise guise = guise_of(activity);
+    const struct event_style style = event_style_of(activity);
     const char *title = slice->title;
     FILE *out = chrome->out;
     error_text room;
@@ -136,19 +136,19 @@ static void paint_record(struct chrome *chrome, const struct slice *slice)
     if (activity_is_step(activity)) {
         error_format(&room, "ProfilerStep#%" PRIu64, activity->id);
         title = room.text;
-    } else if (*guise.prefix && strlen(title) < sizeof(room.text) - strlen(guise.prefix)) {
-        error_format(&room, "%s%s", guise.prefix, title);
+    } else if (*style.prefix && strlen(title) < sizeof(room.text) - strlen(style.prefix)) {
+        error_format(&room, "%s%s", style.prefix, title);
         title = room.text;
     }
     begin_event(chrome, "X", title, &slice->lane);
-    put_category_and_time(chrome, guise.category, slice->start_ns);
+    put_category_and_time(chrome, style.category, slice->start_ns);
     json_key(out, "dur");
     json_microseconds(out, slice->end_ns - slice->start_ns);
     json_raw(out, ",\"args\":{\"kind\":");
     json_string(out, slice->category);
     put_number(out, "rank", chrome->timeline.setup->trainers[slice->lane.group - 1].rank);
     json_fields(out, activity, true);
-    put_kineto_args(out, activity, &guise);
+    put_kineto_args(out, activity, &style);
     if (slice->is_cut)
         put_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
     json_raw(out, "}}");

@@ -163,7 +163,7 @@ static struct stack *stack_at(struct rows *rows, struct row *row, size_t index, 
     return stack;
 }
 
-static bool fits(struct stack *stack, const activity_t *activity)
+static bool ok(struct stack *stack, const activity_t *activity)
 {
     const int64_t *ends = stack->ends.data;
     size_t depth = BUFFER_COUNT(&stack->ends, int64_t);
@@ -185,7 +185,7 @@ int rows_place(struct rows *rows, uint32_t group, const activity_t *activity, st
         if (!stack)
             return -ENOMEM;
         *lane = stack->lane;
-        if (fits(stack, activity))
+        if (ok(stack, activity))
             return buffer_append(&stack->ends, &activity->end_ns, sizeof(int64_t)) ? 0 : -ENOMEM;
     }
     return 1;

@@ -133,8 +133,8 @@ static bool take_span(struct agent_source *source, const struct ring_span *span,
         lost_steps_on_step(source, span);
     }
     if (trainer->lease != NO_LEASE && activity_divides_time(activity)) {
-        summer_add_boundary(&trainer->summer, activity->start_ns);
-        summer_add_boundary(&trainer->summer, activity->end_ns);
+        span_aggregator_add_boundary(&trainer->aggregator, activity->start_ns);
+        span_aggregator_add_boundary(&trainer->aggregator, activity->end_ns);
     }
     trainer->last_agent_record_ns = activity->end_ns;
     trainer_add(trainer, activity);
@@ -342,7 +342,7 @@ static void note_open_span(void *context, const activity_t *span)
         trainer->step_tid = (pid_t)span->tid;
     }
     if (trainer->lease != NO_LEASE && activity_divides_time(span))
-        summer_add_boundary(&trainer->summer, span->start_ns);
+        span_aggregator_add_boundary(&trainer->aggregator, span->start_ns);
 }
 
 static void drain(struct agent_source *source, bool writer_is_gone)

@@ -12,7 +12,7 @@
 #define SHORTEST_REST_NS (2 * SECOND_NS)
 #define TICKS_FOR_DECODERS 2
 /* So many short spans may wait for an agent to finish writing a boundary: more than wake us. */
-#define MAX_SUMMER_BACKLOG 32768
+#define MAX_AGGREGATOR_BACKLOG 32768
 
 static void set_period(struct collector *collector, int64_t period_ns)
 {
@@ -39,9 +39,10 @@ static void drain(struct collector *collector, enum drain how)
     DL_FOREACH(collector->registry->trainers, trainer) {
         uint64_t unkept = trainer->unkept;
 
-        if (trainer->lease != NO_LEASE && (how != DRAIN_ROUTINE || !trainer->boundary_in_doubt ||
-                                           summer_backlog(&trainer->summer) > MAX_SUMMER_BACKLOG))
-            summer_settle(&trainer->summer, read_ns);
+        if (trainer->lease != NO_LEASE &&
+            (how != DRAIN_ROUTINE || !trainer->boundary_in_doubt ||
+             span_aggregator_backlog(&trainer->aggregator) > MAX_AGGREGATOR_BACKLOG))
+            span_aggregator_settle(&trainer->aggregator, read_ns);
         trainer->boundary_in_doubt = false;
         trainer_add_gap(trainer, "store", unkept, read_ns, read_ns);
         trainer->unkept -= unkept;

@@ -31,14 +31,14 @@ void agent_source_note_unsaved(struct agent_source *source)
 {
     const struct step_counts *steps = &source->trainer->steps;
     struct ring *ring = source->reader.ring;
-    uint64_t unsaved = steps->unbooked + steps->lost + steps->unsaved;
+    uint64_t unsaved = steps->pending + steps->lost + steps->unsaved;
 
     if (!ring || agent_source_is_worker(source))
         return;
     ring->next_step = source->next_step;
     ring->next_step_serial = source->next_step_serial;
     /* Without books, nobody wants them. */
-    ring->unsaved_steps = source->trainer->registry->books ? (uint32_t)unsaved : 0;
+    ring->unsaved_steps = source->trainer->registry->step_table ? (uint32_t)unsaved : 0;
 }
 
 /* A missing step is lost only if the ring has lost records. The agent may have been paused. */

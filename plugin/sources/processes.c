@@ -16,8 +16,8 @@ static void retire(struct collector *collector, struct trainer *trainer)
     collector_drain(collector, DRAIN_WITH_OPEN);
     kernel_each_open(&collector->kernel, trainer, trainer_add, trainer);
     kernel_release(&collector->kernel, trainer);
-    summer_flush(&trainer->summer);
-    summer_free(&trainer->summer);
+    span_aggregator_flush(&trainer->aggregator);
+    span_aggregator_free(&trainer->aggregator);
     trainer_forget_thread_ids(trainer);
     trainer->retired_ns = monotonic_ns();
 }

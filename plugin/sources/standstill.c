@@ -20,16 +20,16 @@
 
 static bool is_late(const struct trainer *trainer, int64_t now_ns)
 {
-    const struct pace *pace = &trainer->pace;
-    int64_t age_ns = now_ns - pace->stepped_ns;
+    const struct step_time_detector *step_times = &trainer->step_times;
+    int64_t age_ns = now_ns - step_times->stepped_ns;
 
     if (trainer->exited_ns || trainer->is_attached)
         return false;
-    if (age_ns > GIVE_UP_NS && age_ns / GIVE_UP_STEPS > pace->usual_ns)
+    if (age_ns > GIVE_UP_NS && age_ns / GIVE_UP_STEPS > step_times->usual_ns)
         return false;
-    if (pace->steps < 2)
+    if (step_times->steps < 2)
         return age_ns >= LATE_AT_START_NS;
-    return age_ns >= LATE_NS && age_ns / LATE_STEPS >= pace->usual_ns;
+    return age_ns >= LATE_NS && age_ns / LATE_STEPS >= step_times->usual_ns;
 }
 
 static void add_process(struct usage *usage, pid_t pid, bool is_worker)
@@ -85,7 +85,7 @@ static void record_growth(struct trainer *trainer, const struct usage *now)
 
 static void sample(struct kernel_source *kernel, struct trainer *trainer)
 {
-    bool is_first = trainer->usage.read_ns < trainer->pace.stepped_ns;
+    bool is_first = trainer->usage.read_ns < trainer->step_times.stepped_ns;
     struct usage now = read_usage(kernel, trainer);
     int64_t took_ns = monotonic_ns() - now.read_ns;
 

@@ -29,15 +29,16 @@ double step_wall_ns(const struct judged_job *job, size_t step);
 /* How long its collectives took for whichever rank came last to each. */
 double step_transfer_ns(const struct judged_job *job, size_t step);
 /* The longest range that this row has and most steps do not, or NULL; and the time in it. */
-const struct lead *row_pause(const struct account *account, const struct step_row *row);
-double row_pause_ns(const struct account *account, const struct step_row *row);
+const struct contribution *row_pause(const struct rank_steps *rank_steps,
+                                     const struct step_row *row);
+double row_pause_ns(const struct rank_steps *rank_steps, const struct step_row *row);
 
 /* holes.c: the time between a rank's records. The note returns whether there is any. */
 bool step_touches_hole(const struct judged_job *job, size_t step);
 bool holes_note(struct verdict *verdict, const struct judged_job *job);
 
 /* norm.c: what each rank's step would be without its faults. */
-struct norm {
+struct baseline {
     double (*shares)[SHARE_COUNT]; /* by rank */
     double *arrival_ns;            /* by rank */
     double critical_ns;            /* how long the busiest rank would be busy */
@@ -46,29 +47,29 @@ struct norm {
     double noise_ns;               /* how much one step differs from the next */
 };
 
-bool norm_find(struct norm *norm, const struct judged_job *job);
-double norm_busy_ns(const struct norm *norm, size_t rank);
-void norm_free(struct norm *norm);
+bool baseline_find(struct baseline *baseline, const struct judged_job *job);
+double baseline_busy_ns(const struct baseline *baseline, size_t rank);
+void baseline_free(struct baseline *baseline);
 
 /* charges.c: divides what the job lost in each step among ranks and shares. */
 #define NO_RANK UINT32_MAX
 
-struct charge {
+struct lost_time {
     uint32_t step, rank; /* indexes */
     enum share share;
     float ns;
 };
 
-struct bill {
+struct attribution {
     const struct judged_job *job;
-    struct norm norm;
-    struct buffer charges; /* of struct charge, in order of steps */
-    float *gains_ns;       /* by step: how much quicker than its norm the job was */
-    uint32_t *last_ranks;  /* by step: the one that the others waited for */
+    struct baseline baseline;
+    struct buffer lost_times; /* of struct charge, in order of steps */
+    float *gains_ns;          /* by step: how much quicker than its baseline the job was */
+    uint32_t *last_ranks;     /* by step: the one that the others waited for */
 };
 
-bool bill_make(struct bill *bill, const struct judged_job *job);
-void bill_free(struct bill *bill);
+bool attribution_make(struct attribution *attribution, const struct judged_job *job);
+void attribution_free(struct attribution *attribution);
 
 /* slowdowns.c: finds the stretches of steps whose charges amount to a finding. */
 struct slowdown {
@@ -83,9 +84,9 @@ struct slowdown {
 };
 
 void slowdowns_find(struct verdict *verdict, const struct judged_job *job);
-/* A rank's mean share beyond its norm, in the slowdown's steps. */
-double slowdown_excess_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank,
-                          enum share share);
+/* A rank's mean share beyond its baseline, in the slowdown's steps. */
+double slowdown_excess_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+                          size_t rank, enum share share);
 
 /* jitter.c. `values` has room for one a step, and for one a rank. */
 bool share_follows_cpu_speed(enum share share);
@@ -97,15 +98,15 @@ bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slo
                         double *values);
 
 /* explain.c: makes a finding of a slowdown. */
-void slowdown_explain(struct verdict *verdict, const struct bill *bill,
+void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
                       const struct slowdown *slowdown);
 
 /* ending.c: finds a hang or a death, or that the job is overdue. */
-void ending_find(struct verdict *verdict, struct judged_job *job);
+void hang_find(struct verdict *verdict, struct judged_job *job);
 
 /* source.c: follows a rank's lost time to the process or thread behind it. */
 struct inquiry {
-    const struct account *account;
+    const struct rank_steps *rank_steps;
     const struct step_row *const *rows, *const *other_rows; /* in the slowdown, and outside it */
     size_t row_count, other_count;
     enum share share;
@@ -115,9 +116,10 @@ struct inquiry {
 /* May correct the finding's cause. Sets its culprit, and adds clauses to `evidence`. */
 bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *evidence);
 /* Adds where the thread stands in its code, if the trace has stacks. */
-void source_print_stack(const struct actor *thread, FILE *evidence);
-error_text text_of_actor(const struct account *account, const struct actor *actor);
-void finding_blame(struct finding *finding, const struct actor *culprit);
+void source_print_stack(const struct contributor *thread, FILE *evidence);
+error_text text_of_contributor(const struct rank_steps *rank_steps,
+                               const struct contributor *contributor);
+void finding_blame(struct finding *finding, const struct contributor *culprit);
 
 /* causes.c */
 struct share_words {
@@ -129,16 +131,16 @@ extern const struct share_words share_words[SHARE_COUNT];
 extern const char *const cause_advice[CAUSE_COUNT];
 
 /* prose.c. The verdict owns each text, which is "" when out of memory. */
-struct prose {
+struct verdict_text {
     struct verdict *verdict;
     FILE *out;
     char *text;
     size_t size;
 };
 
-bool prose_open(struct prose *prose, struct verdict *verdict);
-const char *prose_close(struct prose *prose);
-const char *verdict_text(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
+bool verdict_text_open(struct verdict_text *verdict_text, struct verdict *verdict);
+const char *verdict_text_close(struct verdict_text *verdict_text);
+const char *verdict_printf(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
 void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
     PRINTF_LIKE(3, 4);
 /* Takes the finding's list of ranks. Without advice, it gets its cause's. */

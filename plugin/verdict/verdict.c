@@ -23,43 +23,44 @@ static int shard_begin(struct rankscope_shard *shard)
     const struct reading *reading = shard->analysis->context;
     const struct trainer_holes *found =
         table_find(&reading->holes, &shard->trainer, sizeof(void *));
-    struct accountant **accountant = shard->state;
+    struct rank_steps_builder **builder = shard->state;
 
-    *accountant = accountant_new(shard->trainer, found ? &found->holes : NULL);
-    return *accountant ? 0 : -ENOMEM;
+    *builder = rank_steps_builder_new(shard->trainer, found ? &found->holes : NULL);
+    return *builder ? 0 : -ENOMEM;
 }
 
 static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
                   const activity_t *activity)
 {
-    return accountant_add(*(struct accountant **)shard->state, trainer, activity);
+    return rank_steps_builder_add(*(struct rank_steps_builder **)shard->state, trainer, activity);
 }
 
 static int shard_merge(struct rankscope_shard *shard)
 {
     struct reading *reading = shard->analysis->context;
-    struct account *account = accountant_finish(*(struct accountant **)shard->state);
+    struct rank_steps *rank_steps =
+        rank_steps_builder_finish(*(struct rank_steps_builder **)shard->state);
 
     reading->is_cut = shard->analysis->input_is_cut;
     /* Where its records stop is not where it stopped. */
-    if (account &&
-        table_find(&reading->missing_hosts, account->trainer.host, strlen(account->trainer.host)))
-        account->lacks_ending = true;
-    if (account && buffer_append(&reading->verdict->accounts, &account, sizeof(void *)))
+    if (rank_steps && table_find(&reading->missing_hosts, rank_steps->trainer.host,
+                                 strlen(rank_steps->trainer.host)))
+        rank_steps->lacks_final_state = true;
+    if (rank_steps && buffer_append(&reading->verdict->rank_list, &rank_steps, sizeof(void *)))
         return 0;
-    account_free(account);
+    rank_steps_free(rank_steps);
     return -ENOMEM;
 }
 
 static void shard_free(struct rankscope_shard *shard)
 {
-    accountant_free(*(struct accountant **)shard->state);
+    rank_steps_builder_free(*(struct rank_steps_builder **)shard->state);
 }
 
-static const struct rankscope_tool accounts_tool = {
+static const struct rankscope_tool rank_steps_tool = {
     .size = sizeof(struct rankscope_tool),
     .name = "why",
-    .shard_state_size = sizeof(struct accountant *),
+    .shard_state_size = sizeof(struct rank_steps_builder *),
     .shard_begin = shard_begin,
     .record = record,
     .shard_merge = shard_merge,
@@ -131,14 +132,14 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
         verdict_note(verdict, job, "%zu of %u ranks are not in the trace",
                      job->world_size - job->rank_count, job->world_size + job->unread_count);
     for (size_t r = 0; r < job->rank_count; r++) {
-        const struct account *account = job->ranks[r];
+        const struct rank_steps *rank_steps = job->ranks[r];
 
-        if (!account_step_count(account))
-            verdict_append(verdict, &stepless, &account->trainer.rank, sizeof(uint32_t));
-        else if (account->lacks_scheduler || account->lacks_memory)
-            verdict_append(verdict, &unprobed, &account->trainer.rank, sizeof(uint32_t));
-        is_missing |= account->tail.has_gap;
-        most_steps = MAX(most_steps, account_step_count(account));
+        if (!rank_steps_count(rank_steps))
+            verdict_append(verdict, &stepless, &rank_steps->trainer.rank, sizeof(uint32_t));
+        else if (rank_steps->lacks_scheduler || rank_steps->lacks_memory)
+            verdict_append(verdict, &unprobed, &rank_steps->trainer.rank, sizeof(uint32_t));
+        is_missing |= rank_steps->tail.has_gap;
+        most_steps = MAX(most_steps, rank_steps_count(rank_steps));
     }
     /* A window may cut the ranks a step apart at each end. */
     if (most_steps > job->step_count + 2 + job->step_count / 10) {
@@ -187,7 +188,7 @@ static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
         return;
     if (job->judged_count >= MIN_STEPS && !job->is_mixed)
         slowdowns_find(verdict, job);
-    ending_find(verdict, job);
+    hang_find(verdict, job);
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
         if (finding->job == job)
             job->outcome = MAX(job->outcome, finding->outcome);
@@ -225,7 +226,7 @@ int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_
     const struct analysis_options options = {
         .paths = paths,
         .path_count = path_count,
-        .tools = (const struct rankscope_tool *const[]){&accounts_tool},
+        .tools = (const struct rankscope_tool *const[]){&rank_steps_tool},
         .tool_count = 1,
         .workers = workers,
         .listener = {on_note, on_progress, &reading, on_missing_host, on_hole},
@@ -272,13 +273,13 @@ void verdict_free(struct verdict *verdict)
         buffer_free(&finding->ranks);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         job_free(*job);
-    BUFFER_EACH(struct account *, account, &verdict->accounts)
-        account_free(*account);
+    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list)
+        rank_steps_free(*rank_steps);
     BUFFER_EACH(char *, text, &verdict->texts)
         free(*text);
     buffer_free(&verdict->findings);
     buffer_free(&verdict->jobs);
-    buffer_free(&verdict->accounts);
+    buffer_free(&verdict->rank_list);
     buffer_free(&verdict->notes);
     buffer_free(&verdict->texts);
 }

@@ -55,7 +55,7 @@ enum step_use {
 
 /* One run of one user's job; see runs.h. */
 struct judged_job {
-    struct account **ranks; /* in order of rank; at least one, and one for each number */
+    struct rank_steps **ranks; /* in order of rank; at least one, and one for each number */
     size_t rank_count;
     uint32_t world_size; /* at least rank_count */
     uint32_t
@@ -68,7 +68,7 @@ struct judged_job {
     bool is_paused;  /* and that is because a rank is busy with something else */
 
     /* The steps that all ranks with any have finished. */
-    struct account **stepping; /* those ranks */
+    struct rank_steps **stepping; /* those ranks */
     size_t stepping_count, step_count;
     struct step_row **rows; /* see job_row() */
     enum step_use *uses;    /* for each step */
@@ -86,8 +86,8 @@ struct finding {
     const struct judged_job *job;
     enum outcome outcome;
     enum cause cause;
-    const struct account *rank; /* NULL if none is to blame */
-    struct buffer ranks;        /* of uint32_t: all that the cause hits, that one among them */
+    const struct rank_steps *rank; /* NULL if none is to blame */
+    struct buffer ranks;           /* of uint32_t: all that the cause hits, that one among them */
     bool hits_every_rank;
     bool may_be_remote_pause; /* a hang in which all wait for absent ranks, which may be saving */
     int64_t cost_ns;
@@ -108,7 +108,7 @@ struct verdict_note {
 struct verdict {
     enum outcome outcome;
     struct buffer
-        accounts;       /* of struct account *: every trainer, in order of job, attempt and rank */
+        rank_list;      /* of struct account *: every trainer, in order of job, attempt and rank */
     struct buffer jobs; /* of struct judged_job * */
     struct buffer findings; /* of struct finding: a hang or death, then the costliest first */
     struct buffer notes;    /* of struct verdict_note */

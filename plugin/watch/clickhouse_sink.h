@@ -3,10 +3,11 @@
 
 #include "plugin/watch/step_table.h"
 
-struct feed;
+struct clickhouse_sink;
 
 /* It keeps `service->feed` up to date. Free it even on failure. */
-int feed_new(struct feed **feed, struct service *service, struct books *books, error_text *error);
+int clickhouse_sink_new(struct clickhouse_sink **sink, struct service *service,
+                        struct step_table *step_table, error_text *error);
 /* After the books' last round. It goes on sending for a few seconds, and leaves the rest on disk.
  */
-void feed_free(struct feed *feed);
+void clickhouse_sink_free(struct clickhouse_sink *sink);

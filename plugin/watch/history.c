@@ -10,37 +10,40 @@ struct trainer_key trainer_key_of(const struct rankscope_trainer *trainer)
     return (struct trainer_key){trainer->uid, trainer->pid, trainer->rank, trainer->attempt};
 }
 
-static struct due_trainer *find_due(const struct table *due, const struct account *account)
+static struct due_trainer *find_due(const struct table *due, const struct rank_steps *rank_steps)
 {
-    const struct trainer_key key = trainer_key_of(&account->trainer);
+    const struct trainer_key key = trainer_key_of(&rank_steps->trainer);
 
     return table_find(due, &key, sizeof(key));
 }
 
-static struct account *begin_account(struct verdict *joined, const struct account *first,
-                                     const struct account *earlier, size_t most_rows)
+static struct rank_steps *begin_rank_steps(struct verdict *joined, const struct rank_steps *first,
+                                           const struct rank_steps *earlier, size_t most_rows)
 {
-    struct account *account = account_new(&first->trainer);
-    size_t end = earlier ? earlier->booked_count : 0;
+    struct rank_steps *rank_steps = rank_steps_new(&first->trainer);
+    size_t end = earlier ? earlier->in_table_count : 0;
 
-    if (!account || !buffer_append(&joined->accounts, &account, sizeof(void *))) {
-        account_free(account);
+    if (!rank_steps || !buffer_append(&joined->rank_list, &rank_steps, sizeof(void *))) {
+        rank_steps_free(rank_steps);
         return NULL;
     }
-    account->first_ns = first->first_ns;
-    account->is_exit_booked = first->is_exit_booked;
-    account->saved_ns = first->saved_ns;
-    account->saw_start = first->saw_start && end <= most_rows;
-    account->first_new = account->booked_count = MIN(end, most_rows);
-    return account_copy_steps(account, earlier, end - account->booked_count, end) ? account : NULL;
+    rank_steps->first_ns = first->first_ns;
+    rank_steps->is_exit_in_table = first->is_exit_in_table;
+    rank_steps->saved_ns = first->saved_ns;
+    rank_steps->saw_start = first->saw_start && end <= most_rows;
+    rank_steps->first_new = rank_steps->in_table_count = MIN(end, most_rows);
+    return rank_steps_copy_rows(rank_steps, earlier, end - rank_steps->in_table_count, end)
+               ? rank_steps
+               : NULL;
 }
 
-static size_t count_ended(const struct account *account, int64_t by_ns)
+static size_t count_ended(const struct rank_steps *rank_steps, int64_t by_ns)
 {
     size_t count = 0;
 
-    while (count < account_step_count(account) &&
-           account_step(account, count)->start_ns + account_step(account, count)->wall_ns <= by_ns)
+    while (count < rank_steps_count(rank_steps) &&
+           rank_steps_at(rank_steps, count)->start_ns + rank_steps_at(rank_steps, count)->wall_ns <=
+               by_ns)
         count++;
     return count;
 }
@@ -64,43 +67,45 @@ static void recall_tail(struct step_row *tail, const struct step_row *earlier, i
 static bool add_due(struct verdict *joined, struct due_trainer *due, size_t most_rows,
                     int64_t settled_ns)
 {
-    const struct account *fresh = due->fresh, *earlier = due->earlier;
-    struct account *account = begin_account(joined, earlier ? earlier : fresh, earlier, most_rows);
-    size_t first = count_ended(fresh, due->booked_until_ns), end = count_ended(fresh, settled_ns);
+    const struct rank_steps *fresh = due->fresh, *earlier = due->earlier;
+    struct rank_steps *rank_steps =
+        begin_rank_steps(joined, earlier ? earlier : fresh, earlier, most_rows);
+    size_t first = count_ended(fresh, due->in_table_until_ns), end = count_ended(fresh, settled_ns);
     size_t read_end = count_ended(fresh, due->stepped_ns);
 
-    if (!account)
+    if (!rank_steps)
         return false;
     if (read_end > first)
         due->lost_steps -= MIN(due->lost_steps, read_end - first);
     if (end > first) {
         due->new_rows = end - first;
-        account->booked_count += end - first;
-        due->booked_until_ns =
-            account_step(fresh, end - 1)->start_ns + account_step(fresh, end - 1)->wall_ns;
+        rank_steps->in_table_count += end - first;
+        due->in_table_until_ns =
+            rank_steps_at(fresh, end - 1)->start_ns + rank_steps_at(fresh, end - 1)->wall_ns;
     }
-    if (!account->is_exit_booked) {
-        account->is_exit_booked = fresh->exit.kind && end == account_step_count(fresh);
-        account->has_new_standstill = fresh->exit.kind ? account->is_exit_booked : end <= first;
+    if (!rank_steps->is_exit_in_table) {
+        rank_steps->is_exit_in_table = fresh->exit.kind && end == rank_steps_count(fresh);
+        rank_steps->has_new_standstill =
+            fresh->exit.kind ? rank_steps->is_exit_in_table : end <= first;
     }
     /* A rank that stands still has no record of its last collectives in the window. */
     if (earlier)
-        account_copy_channels(account, earlier);
-    TABLE_EACH(channel, channel, &account->channels)
+        rank_steps_copy_channels(rank_steps, earlier);
+    TABLE_EACH(channel, channel, &rank_steps->channels)
         channel->is_open = false;
-    if (!account_copy_steps(account, fresh, first, account_step_count(fresh)) ||
-        !account_copy_ending(account, fresh))
+    if (!rank_steps_copy_rows(rank_steps, fresh, first, rank_steps_count(fresh)) ||
+        !rank_steps_copy_final_state(rank_steps, fresh))
         return false;
     if (earlier)
-        recall_tail(&account->tail, &earlier->tail, fresh->trainer.scheduler_since_ns);
+        recall_tail(&rank_steps->tail, &earlier->tail, fresh->trainer.scheduler_since_ns);
     return true;
 }
 
-static bool carry_over(struct verdict *joined, const struct account *earlier, size_t most_rows)
+static bool carry_over(struct verdict *joined, const struct rank_steps *earlier, size_t most_rows)
 {
-    struct account *account = begin_account(joined, earlier, earlier, most_rows);
+    struct rank_steps *rank_steps = begin_rank_steps(joined, earlier, earlier, most_rows);
 
-    return account && account_copy_ending(account, earlier);
+    return rank_steps && rank_steps_copy_final_state(rank_steps, earlier);
 }
 
 int history_join(struct verdict *verdict, const struct verdict *earlier, struct table *due,
@@ -108,29 +113,29 @@ int history_join(struct verdict *verdict, const struct verdict *earlier, struct 
 {
     size_t most_rows = MAX_ROWS_OF_JOB / MAX(table_count(due), 1);
     struct verdict joined = {0};
-    bool fits = true;
+    bool ok = true;
 
     most_rows = MIN(MAX(most_rows, MIN_ROWS_OF_RANK), MAX_ROWS_OF_RANK);
-    BUFFER_EACH(struct account *const, account, &verdict->accounts) {
-        struct due_trainer *trainer = find_due(due, *account);
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &verdict->rank_list) {
+        struct due_trainer *trainer = find_due(due, *rank_steps);
 
         if (trainer)
-            trainer->fresh = *account;
+            trainer->fresh = *rank_steps;
     }
-    BUFFER_EACH(struct account *const, account, &earlier->accounts) {
-        struct due_trainer *trainer = find_due(due, *account);
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &earlier->rank_list) {
+        struct due_trainer *trainer = find_due(due, *rank_steps);
 
         if (trainer && trainer->fresh)
-            trainer->earlier = *account;
-        else if ((*account)->last_ns > since_ns)
-            fits &= carry_over(&joined, *account, most_rows);
+            trainer->earlier = *rank_steps;
+        else if ((*rank_steps)->last_ns > since_ns)
+            ok &= carry_over(&joined, *rank_steps, most_rows);
     }
     TABLE_EACH(due_trainer, trainer, due) {
         /* Those that are not among the fresh steps have been evicted. */
-        trainer->lost_steps = trainer->unbooked_steps;
-        fits &= !trainer->fresh || add_due(&joined, trainer, most_rows, settled_ns);
+        trainer->lost_steps = trainer->pending_steps;
+        ok &= !trainer->fresh || add_due(&joined, trainer, most_rows, settled_ns);
     }
     verdict_free(verdict);
     *verdict = joined;
-    return fits ? verdict_judge(verdict, false, error) : fail_memory(error);
+    return ok ? verdict_judge(verdict, false, error) : fail_memory(error);
 }

@@ -9,12 +9,12 @@ struct trainer_key {
 
 /* A trainer whose records are to be booked in this round. */
 struct due_trainer {
-    struct entry entry;      /* by struct trainer_key */
-    int64_t booked_until_ns; /* in Unix time: the end of its last booked step */
+    struct entry entry;        /* by struct trainer_key */
+    int64_t in_table_until_ns; /* in Unix time: the end of its last booked step */
     struct tenant *tenant;
-    struct account *earlier, *fresh;
+    struct rank_steps *earlier, *fresh;
     /* The steps that had been read and not booked when the round began; and the last one's end. */
-    uint64_t unbooked_steps;
+    uint64_t pending_steps;
     int64_t stepped_ns;
     uint64_t new_rows, lost_steps; /* what became of steps in this round */
 };

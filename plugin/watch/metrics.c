@@ -10,7 +10,7 @@
 #define SECONDS(ns) ((double)(ns) / SECOND_NS)
 
 struct listing {
-    const struct books *books;
+    const struct step_table *step_table;
     struct arena arena;
     struct buffer metrics;
     struct rankscope_metric next; /* its name, help and type */
@@ -72,7 +72,7 @@ static void add_of_rank(struct listing *listing, const struct rank_totals *total
 #define OF_EACH_RANK(listing, name, help, condition, value)                                        \
     do {                                                                                           \
         declare(listing, name, help);                                                              \
-        TABLE_EACH(rank_totals, rank, books_totals((listing)->books))                              \
+        TABLE_EACH(rank_totals, rank, step_table_totals((listing)->step_table))                    \
             if (condition)                                                                         \
                 add_of_rank(listing, rank, NULL, (double)(value));                                 \
     } while (0)
@@ -120,7 +120,7 @@ static void add_ranks(struct listing *listing)
                  SECONDS(rank->shares_ns[SHARE_KERNELS]));
     declare(listing, "rankscope_stall_seconds_total",
             "Time in steps in which the training thread was held up.");
-    TABLE_EACH(rank_totals, rank, books_totals(listing->books))
+    TABLE_EACH(rank_totals, rank, step_table_totals(listing->step_table))
         add_stalls(listing, rank);
     OF_EACH_RANK(listing, "rankscope_records_total", "Records taken.", true, rank->records);
     OF_EACH_RANK(listing, "rankscope_lost_records_total", "Records lost on the way.", true,
@@ -143,18 +143,18 @@ static bool is_repeat(const struct verdict *verdict, const struct finding *findi
     return false;
 }
 
-static void add_findings(struct listing *listing, const struct book *book)
+static void add_findings(struct listing *listing, const struct add_rows *add_rows)
 {
-    BUFFER_EACH(const struct finding, finding, &book->verdict.findings) {
+    BUFFER_EACH(const struct finding, finding, &add_rows->verdict.findings) {
         const struct rankscope_label labels[] = {
-            {"training_job", table_key(book)},
+            {"training_job", table_key(add_rows)},
             {"uid", number_text(listing, finding->job->ranks[0]->trainer.uid)},
             {"rank", finding->rank ? number_text(listing, finding->rank->trainer.rank) : "none"},
             {"cause", cause_names[finding->cause]},
             {"verdict", outcome_names[finding->outcome]},
         };
 
-        if (finding_is_active(finding) && !is_repeat(&book->verdict, finding))
+        if (finding_is_active(finding) && !is_repeat(&add_rows->verdict, finding))
             add(listing, labels, COUNT_OF(labels), SECONDS(finding->cost_ns));
     }
 }
@@ -168,15 +168,15 @@ static bool is_first_pause_of_user(const struct verdict *verdict, const struct j
     return false;
 }
 
-static void add_pauses(struct listing *listing, const struct book *book)
+static void add_pauses(struct listing *listing, const struct add_rows *add_rows)
 {
-    BUFFER_EACH(struct judged_job *const, job, &book->verdict.jobs) {
+    BUFFER_EACH(struct judged_job *const, job, &add_rows->verdict.jobs) {
         const struct rankscope_label labels[] = {
-            {"training_job", table_key(book)},
+            {"training_job", table_key(add_rows)},
             {"uid", number_text(listing, (*job)->ranks[0]->trainer.uid)},
         };
 
-        if (is_first_pause_of_user(&book->verdict, *job))
+        if (is_first_pause_of_user(&add_rows->verdict, *job))
             add(listing, labels, COUNT_OF(labels), 1);
     }
 }
@@ -198,7 +198,7 @@ static uint64_t resident_bytes(void)
 
 static void add_monitor(struct listing *listing)
 {
-    const struct service *service = books_service(listing->books);
+    const struct service *service = step_table_service(listing->step_table);
     const struct registry *registry = service->registry;
     const struct trainer *trainer;
     struct timespec used;
@@ -211,7 +211,7 @@ static void add_monitor(struct listing *listing)
     add(listing, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
     add_one(listing, "rankscope_trainers", "Trainers that are running.", (double)running);
     add_one(listing, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
-            (double)table_count(books_totals(listing->books)));
+            (double)table_count(step_table_totals(listing->step_table)));
     add_one(listing, "rankscope_kernel_events_available", "1 if the probes are loaded.",
             !!service->collector->kernel.probes);
     add_one(listing, "rankscope_store_bytes", "What the flight recorder holds.",
@@ -227,36 +227,36 @@ static void add_monitor(struct listing *listing)
             "Resident memory of the monitor's process.", (double)resident_bytes());
 }
 
-static void add_feed(struct listing *listing, const struct feed_status *feed)
+static void add_clickhouse_sink(struct listing *listing, const struct clickhouse_sink_status *sink)
 {
-    if (!feed->is_on)
+    if (!sink->is_on)
         return;
     add_one(listing, "rankscope_clickhouse_sent_rows_total", "Rows that ClickHouse has taken.",
-            (double)feed->sent);
+            (double)sink->sent);
     add_one(listing, "rankscope_clickhouse_spooled_rows", "Rows that wait for it.",
-            (double)feed->spooled);
+            (double)sink->spooled);
     add_one(listing, "rankscope_clickhouse_refused_rows", "Those of them that it has refused.",
-            (double)feed->refused);
+            (double)sink->refused);
     add_one(listing, "rankscope_clickhouse_dropped_rows_total", "Rows that were given up.",
-            (double)feed->dropped);
+            (double)sink->dropped);
 }
 
-bool metrics_report(const struct books *books, rankscope_metrics_fn report, void *context)
+bool metrics_report(const struct step_table *step_table, rankscope_metrics_fn report, void *context)
 {
-    struct listing listing = {.books = books};
+    struct listing listing = {.step_table = step_table};
 
     arena_init(&listing.arena, ARENA_BYTES);
     add_ranks(&listing);
     declare(&listing, "rankscope_finding_cost_seconds",
             "What the job has lost to an active finding.");
-    TABLE_EACH(book, book, books_by_job(books))
-        add_findings(&listing, book);
+    TABLE_EACH(add_rows, add_rows, step_table_by_job(step_table))
+        add_findings(&listing, add_rows);
     declare(&listing, "rankscope_job_paused",
             "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
-    TABLE_EACH(book, book, books_by_job(books))
-        add_pauses(&listing, book);
+    TABLE_EACH(add_rows, add_rows, step_table_by_job(step_table))
+        add_pauses(&listing, add_rows);
     add_monitor(&listing);
-    add_feed(&listing, &books_service(books)->feed);
+    add_clickhouse_sink(&listing, &step_table_service(step_table)->sink);
     if (!listing.is_out_of_memory)
         report(context, listing.metrics.data,
                BUFFER_COUNT(&listing.metrics, struct rankscope_metric));

@@ -6,4 +6,5 @@
 #include <rankscope/monitor.h>
 
 /* Gives all of them in one call, those of one name together. False when out of memory. */
-bool metrics_report(const struct books *books, rankscope_metrics_fn report, void *context);
+bool metrics_report(const struct step_table *step_table, rankscope_metrics_fn report,
+                    void *context);

@@ -1,4 +1,5 @@
-/* Runs the rounds: one job at a time, through an inquest of its own, and then adds up the rows. */
+/* Runs the rounds: one job at a time, through a verdict worker of its own, and then adds up the
+ * rows. */
 #include "plugin/watch/step_table.h"
 
 #include "plugin/watch/history.h"
@@ -14,107 +15,108 @@
 #define ACTIVE_NS (60 * SECOND_NS)
 #define ACTIVE_STEPS 3
 
-struct books {
+struct step_table {
     struct registry *registry;
-    struct inquest inquest;
+    struct verdict_worker verdict_worker;
     struct event *timer;
-    struct books_reader *readers;
+    struct step_table_reader *readers;
     struct table by_job, totals;
     struct table waiting; /* the names of the jobs that this round has yet to come to */
     int64_t round_ns;     /* when it began */
     bool is_closing;
     bool has_saver; /* a reader that saves rows */
 
-    /* The job in hand. The inquest's thread has these, and reads its book, while it runs. */
-    struct book *book;
+    /* The job in hand. The verdict worker's thread has these, and reads its book, while it runs. */
+    struct add_rows *add_rows;
     struct table due;
     int64_t began_ns, offset_ns;
 };
 
 static bool is_closed(const struct trainer *trainer)
 {
-    return trainer->retired_ns && trainer->retired_ns == trainer->booking.retired_ns;
+    return trainer->retired_ns && trainer->retired_ns == trainer->step_cursor.retired_ns;
 }
 
-static struct due_trainer *find_due(struct books *books, const struct trainer *trainer, bool adds)
+static struct due_trainer *find_due(struct step_table *step_table, const struct trainer *trainer,
+                                    bool adds)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
     const struct trainer_key key = trainer_key_of(&described);
 
-    if (strcmp(trainer->identity.job, table_key(books->book)) != 0)
+    if (strcmp(trainer->identity.job, table_key(step_table->add_rows)) != 0)
         return NULL;
-    return table_get(&books->due, &key, sizeof(key), sizeof(struct due_trainer),
+    return table_get(&step_table->due, &key, sizeof(key), sizeof(struct due_trainer),
                      adds ? SIZE_MAX : 0);
 }
 
 /* The trainer is not forgotten until the round knows which of its steps are lost. */
-static void add_due(struct books *books, struct trainer *trainer)
+static void add_due(struct step_table *step_table, struct trainer *trainer)
 {
-    struct due_trainer *due = find_due(books, trainer, true);
+    struct due_trainer *due = find_due(step_table, trainer, true);
 
     if (!due)
         return;
-    trainer->is_being_booked = true;
+    trainer->is_being_read = true;
     trainer->readers++;
     due->tenant = trainer->tenant;
-    due->unbooked_steps += trainer->steps.unbooked;
-    due->stepped_ns = MAX(due->stepped_ns, trainer->pace.stepped_ns + books->offset_ns);
+    due->pending_steps += trainer->steps.pending;
+    due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + step_table->offset_ns);
 }
 
-static void clear_due(struct books *books)
+static void clear_due(struct step_table *step_table)
 {
     struct trainer *trainer;
 
-    DL_FOREACH(books->registry->trainers, trainer) {
-        trainer->readers -= trainer->is_being_booked;
-        trainer->is_being_booked = false;
+    DL_FOREACH(step_table->registry->trainers, trainer) {
+        trainer->readers -= trainer->is_being_read;
+        trainer->is_being_read = false;
     }
-    table_clear(&books->due);
+    table_clear(&step_table->due);
 }
 
 /* Returns how far back the job's records are needed. */
-static int64_t gather_due(struct books *books)
+static int64_t gather_due(struct step_table *step_table)
 {
-    int64_t from_ns = books->began_ns,
-            tail_ns = from_ns - MAX_TAIL_NS - books->registry->config->interval_ns;
+    int64_t from_ns = step_table->began_ns,
+            tail_ns = from_ns - MAX_TAIL_NS - step_table->registry->config->interval_ns;
     struct trainer *trainer;
     struct due_trainer *due;
 
-    DL_FOREACH(books->registry->trainers, trainer)
+    DL_FOREACH(step_table->registry->trainers, trainer)
         if (!is_closed(trainer))
-            add_due(books, trainer);
+            add_due(step_table, trainer);
     /* A process that returns to an earlier rank is two trainers, whose records make one account. */
-    DL_FOREACH(books->registry->trainers, trainer)
-        if ((due = find_due(books, trainer, false)))
-            due->booked_until_ns =
-                MAX(due->booked_until_ns, trainer->booking.until_ns + books->offset_ns);
-    DL_FOREACH(books->registry->trainers, trainer)
-        if (!is_closed(trainer) && (due = find_due(books, trainer, false))) {
-            int64_t until_ns = due->booked_until_ns - books->offset_ns;
-            bool has_news = trainer->has_stepped && trainer->pace.stepped_ns > until_ns;
+    DL_FOREACH(step_table->registry->trainers, trainer)
+        if ((due = find_due(step_table, trainer, false)))
+            due->in_table_until_ns =
+                MAX(due->in_table_until_ns, trainer->step_cursor.until_ns + step_table->offset_ns);
+    DL_FOREACH(step_table->registry->trainers, trainer)
+        if (!is_closed(trainer) && (due = find_due(step_table, trainer, false))) {
+            int64_t until_ns = due->in_table_until_ns - step_table->offset_ns;
+            bool has_news = trainer->has_stepped && trainer->step_times.stepped_ns > until_ns;
 
             from_ns = MIN(from_ns, has_news ? until_ns : MAX(until_ns, tail_ns));
         }
-    return MIN(books->began_ns - from_ns + SETTLE_NS, MAX_READ_NS);
+    return MIN(step_table->began_ns - from_ns + SETTLE_NS, MAX_READ_NS);
 }
 
 static int join_history(void *context, struct verdict *verdict, error_text *error)
 {
-    struct books *books = context;
-    int64_t now_ns = books->began_ns + books->offset_ns;
+    struct step_table *step_table = context;
+    int64_t now_ns = step_table->began_ns + step_table->offset_ns;
 
-    return history_join(verdict, &books->book->verdict, &books->due,
-                        books->is_closing ? INT64_MAX : now_ns - SETTLE_NS, now_ns - BOOKS_KEEP_NS,
-                        error);
+    return history_join(verdict, &step_table->add_rows->verdict, &step_table->due,
+                        step_table->is_closing ? INT64_MAX : now_ns - SETTLE_NS,
+                        now_ns - STEP_TABLE_KEEP_NS, error);
 }
 
-static struct rank_totals *totals_of(struct books *books, const struct rankscope_trainer *trainer,
-                                     struct tenant *tenant)
+static struct rank_totals *totals_of(struct step_table *step_table,
+                                     const struct rankscope_trainer *trainer, struct tenant *tenant)
 {
     char key[MAX_JOB_BYTES + 32];
     int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
     bool has_room = tenant->is_trusted || tenant->listed_ranks < MAX_TOTALS_OF_USER;
-    struct rank_totals *totals = table_get(&books->totals, key, strnlen(key, (size_t)size),
+    struct rank_totals *totals = table_get(&step_table->totals, key, strnlen(key, (size_t)size),
                                            sizeof(*totals), has_room ? MAX_TOTALS : 0);
 
     if (totals && has_room && !totals->tenant) {
@@ -127,32 +129,32 @@ static struct rank_totals *totals_of(struct books *books, const struct rankscope
     return totals;
 }
 
-static void add_rows(struct books *books, const struct account *account)
+static void add_to_table(struct step_table *step_table, const struct rank_steps *rank_steps)
 {
-    const struct trainer_key key = trainer_key_of(&account->trainer);
-    const struct due_trainer *due = table_find(&books->due, &key, sizeof(key));
+    const struct trainer_key key = trainer_key_of(&rank_steps->trainer);
+    const struct due_trainer *due = table_find(&step_table->due, &key, sizeof(key));
     struct rank_totals *totals;
 
-    if (!due || account->first_new >= account->booked_count)
+    if (!due || rank_steps->first_new >= rank_steps->in_table_count)
         return;
-    totals = totals_of(books, &account->trainer, due->tenant);
-    for (size_t i = account->first_new; totals && i < account->booked_count; i++) {
-        const struct step_row *row = account_step(account, i);
+    totals = totals_of(step_table, &rank_steps->trainer, due->tenant);
+    for (size_t i = rank_steps->first_new; totals && i < rank_steps->in_table_count; i++) {
+        const struct step_row *row = rank_steps_at(rank_steps, i);
 
         totals->steps++;
         totals->step = row->number;
         totals->wall_ns += row->wall_ns;
         totals->last_wall_ns = row->wall_ns;
-        totals->stepped_ns = row->start_ns + row->wall_ns - books->offset_ns;
+        totals->stepped_ns = row->start_ns + row->wall_ns - step_table->offset_ns;
         for (int share = 0; share < SHARE_COUNT; share++)
             totals->shares_ns[share] += row->shares[share];
     }
 }
 
-static void count_lost_steps(struct books *books, struct trainer *trainer)
+static void count_lost_steps(struct step_table *step_table, struct trainer *trainer)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    const struct books_reader *reader;
+    const struct step_table_reader *reader;
     uint64_t count = trainer->steps.lost;
     struct rank_totals *totals;
 
@@ -160,12 +162,12 @@ static void count_lost_steps(struct books *books, struct trainer *trainer)
         return;
     trainer->steps.lost = 0;
     trainer->steps.unsaved += count;
-    totals = totals_of(books, &described, trainer->tenant);
+    totals = totals_of(step_table, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
         totals->seen_ns = monotonic_ns();
     }
-    LL_FOREACH(books->readers, reader)
+    LL_FOREACH(step_table->readers, reader)
     if (reader->on_lost_steps)
         reader->on_lost_steps(reader->context, count);
 }
@@ -173,185 +175,189 @@ static void count_lost_steps(struct books *books, struct trainer *trainer)
 /* For a trainer that no round will come to. */
 static void give_up_steps(void *context, struct trainer *trainer)
 {
-    trainer->steps.lost += trainer->steps.unbooked;
-    trainer->steps.unbooked = 0;
+    trainer->steps.lost += trainer->steps.pending;
+    trainer->steps.pending = 0;
     count_lost_steps(context, trainer);
 }
 
 /* Takes its share of the round's new rows and lost steps, which may be of several trainers. */
 static void move_steps(struct step_counts *steps, struct due_trainer *due)
 {
-    uint64_t booked = MIN(steps->unbooked, due->new_rows);
-    uint64_t lost = MIN(steps->unbooked - booked, due->lost_steps);
+    uint64_t in_table = MIN(steps->pending, due->new_rows);
+    uint64_t lost = MIN(steps->pending - in_table, due->lost_steps);
 
-    due->new_rows -= booked;
+    due->new_rows -= in_table;
     due->lost_steps -= lost;
-    steps->unbooked -= booked + lost;
-    steps->unsaved += booked;
+    steps->pending -= in_table + lost;
+    steps->unsaved += in_table;
     steps->lost += lost;
 }
 
-static void note_trainer(struct books *books, struct trainer *trainer, struct due_trainer *due)
+static void note_trainer(struct step_table *step_table, struct trainer *trainer,
+                         struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    struct rank_totals *totals = totals_of(books, &described, trainer->tenant);
-    struct booking *booking = &trainer->booking;
+    struct rank_totals *totals = totals_of(step_table, &described, trainer->tenant);
+    struct step_cursor *step_cursor = &trainer->step_cursor;
 
     move_steps(&trainer->steps, due);
-    count_lost_steps(books, trainer);
+    count_lost_steps(step_table, trainer);
     if (totals) {
-        if (totals->seen_ns != books->began_ns) {
+        if (totals->seen_ns != step_table->began_ns) {
             totals->is_running = false;
             totals->stepping = 0;
         }
         totals->is_running |= !trainer->exited_ns;
         totals->stepping += !trainer->exited_ns && trainer->has_stepped;
-        totals->seen_ns = books->began_ns;
-        totals->records += trainer->records - booking->records;
-        totals->lost += trainer->lost - booking->lost;
+        totals->seen_ns = step_table->began_ns;
+        totals->records += trainer->records - step_cursor->records;
+        totals->lost += trainer->lost - step_cursor->lost;
     }
-    *booking = (struct booking){
-        .until_ns = due->booked_until_ns - books->offset_ns,
+    *step_cursor = (struct step_cursor){
+        .until_ns = due->in_table_until_ns - step_table->offset_ns,
         .records = trainer->records,
         .lost = trainer->lost,
-        .retired_ns = trainer->retired_ns < books->began_ns - SETTLE_NS ? trainer->retired_ns : 0,
+        .retired_ns =
+            trainer->retired_ns < step_table->began_ns - SETTLE_NS ? trainer->retired_ns : 0,
     };
 }
 
-static void take_verdict(struct books *books)
+static void take_verdict(struct step_table *step_table)
 {
-    struct book *book = books->book;
-    const struct books_reader *reader;
+    struct add_rows *add_rows = step_table->add_rows;
+    const struct step_table_reader *reader;
     struct trainer *trainer;
 
-    verdict_free(&book->verdict);
-    book->verdict = books->inquest.verdict;
-    book->written_ns = books->began_ns;
-    books->inquest.verdict = (struct verdict){0};
-    BUFFER_EACH(struct account *const, account, &book->verdict.accounts)
-        add_rows(books, *account);
-    DL_FOREACH(books->registry->trainers, trainer) {
-        struct due_trainer *due = find_due(books, trainer, false);
+    verdict_free(&add_rows->verdict);
+    add_rows->verdict = step_table->verdict_worker.verdict;
+    add_rows->written_ns = step_table->began_ns;
+    step_table->verdict_worker.verdict = (struct verdict){0};
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &add_rows->verdict.rank_list)
+        add_to_table(step_table, *rank_steps);
+    DL_FOREACH(step_table->registry->trainers, trainer) {
+        struct due_trainer *due = find_due(step_table, trainer, false);
 
         if (due)
-            note_trainer(books, trainer, due);
+            note_trainer(step_table, trainer, due);
     }
-    LL_FOREACH(books->readers, reader)
-    if (reader->on_book)
-        reader->on_book(reader->context, book);
+    LL_FOREACH(step_table->readers, reader)
+    if (reader->on_rows)
+        reader->on_rows(reader->context, add_rows);
 }
 
-void books_note_saved(struct books *books)
+void step_table_note_saved(struct step_table *step_table)
 {
     struct trainer *trainer;
     struct process *process;
 
-    DL_FOREACH(books->registry->trainers, trainer) {
+    DL_FOREACH(step_table->registry->trainers, trainer) {
         trainer->steps.unsaved = 0;
         DL_FOREACH(trainer->processes, process)
             agent_source_note_unsaved(&process->source);
     }
 }
 
-static void end_round(struct books *books)
+static void end_round(struct step_table *step_table)
 {
-    const struct books_reader *reader;
+    const struct step_table_reader *reader;
 
-    if (!books->has_saver)
-        books_note_saved(books);
-    TABLE_EACH(book, book, &books->by_job)
-        if (book->written_ns < books->round_ns - BOOKS_KEEP_NS) {
-            verdict_free(&book->verdict);
-            table_remove(&books->by_job, book);
+    if (!step_table->has_saver)
+        step_table_note_saved(step_table);
+    TABLE_EACH(add_rows, add_rows, &step_table->by_job)
+        if (add_rows->written_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
+            verdict_free(&add_rows->verdict);
+            table_remove(&step_table->by_job, add_rows);
         }
-    TABLE_EACH(rank_totals, totals, &books->totals)
-        if (totals->seen_ns < books->round_ns - BOOKS_KEEP_NS) {
+    TABLE_EACH(rank_totals, totals, &step_table->totals)
+        if (totals->seen_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
             totals->tenant->listed_ranks--;
-            table_remove(&books->totals, totals);
+            table_remove(&step_table->totals, totals);
         }
-    LL_FOREACH(books->readers, reader)
+    LL_FOREACH(step_table->readers, reader)
     if (reader->on_round)
         reader->on_round(reader->context);
 }
 
-static void next_job(struct books *books)
+static void next_job(struct step_table *step_table)
 {
-    for (books->book = NULL; !books->book && table_count(&books->waiting);) {
-        struct entry *job = table_oldest(&books->waiting);
+    for (step_table->add_rows = NULL; !step_table->add_rows && table_count(&step_table->waiting);) {
+        struct entry *job = table_oldest(&step_table->waiting);
         const char *name = table_key(job);
 
-        books->book = table_get(&books->by_job, name, strlen(name), sizeof(struct book), SIZE_MAX);
-        table_remove(&books->waiting, job);
+        step_table->add_rows =
+            table_get(&step_table->by_job, name, strlen(name), sizeof(struct add_rows), SIZE_MAX);
+        table_remove(&step_table->waiting, job);
     }
-    if (!books->book) {
-        end_round(books);
+    if (!step_table->add_rows) {
+        end_round(step_table);
         return;
     }
-    books->began_ns = monotonic_ns();
-    books->offset_ns = registry_clock_offset_ns(books->registry);
-    inquest_judge(&books->inquest, table_key(books->book), gather_due(books), false);
+    step_table->began_ns = monotonic_ns();
+    step_table->offset_ns = registry_clock_offset_ns(step_table->registry);
+    verdict_worker_judge(&step_table->verdict_worker, table_key(step_table->add_rows),
+                         gather_due(step_table), false);
 }
 
 static void on_done(void *context)
 {
-    struct books *books = context;
+    struct step_table *step_table = context;
 
     /* After a failure, or if the wall clock was set meanwhile, the next round reads it all again.
      */
-    if (books->inquest.result)
-        log_warning(books->registry->log, "job %s: its steps are not booked yet: %s",
-                    books->inquest.job, books->inquest.error.text);
-    else if (books->offset_ns == registry_clock_offset_ns(books->registry))
-        take_verdict(books);
-    inquest_rest(&books->inquest);
-    clear_due(books);
-    next_job(books);
+    if (step_table->verdict_worker.result)
+        log_warning(step_table->registry->log, "job %s: its steps are not booked yet: %s",
+                    step_table->verdict_worker.job, step_table->verdict_worker.error.text);
+    else if (step_table->offset_ns == registry_clock_offset_ns(step_table->registry))
+        take_verdict(step_table);
+    verdict_worker_rest(&step_table->verdict_worker);
+    clear_due(step_table);
+    next_job(step_table);
 }
 
-static void begin_round(struct books *books)
+static void begin_round(struct step_table *step_table)
 {
     const struct trainer *trainer;
 
-    books->round_ns = monotonic_ns();
-    DL_FOREACH(books->registry->trainers, trainer)
+    step_table->round_ns = monotonic_ns();
+    DL_FOREACH(step_table->registry->trainers, trainer)
         if (!is_closed(trainer))
-            table_get(&books->waiting, trainer->identity.job, strlen(trainer->identity.job),
+            table_get(&step_table->waiting, trainer->identity.job, strlen(trainer->identity.job),
                       sizeof(struct entry), SIZE_MAX);
-    next_job(books);
+    next_job(step_table);
 }
 
 static void on_tick(evutil_socket_t fd, short what, void *context)
 {
-    struct books *books = context;
+    struct step_table *step_table = context;
 
-    if (!books->book)
-        begin_round(books);
+    if (!step_table->add_rows)
+        begin_round(step_table);
 }
 
-static void wait_for_round(struct books *books)
+static void wait_for_round(struct step_table *step_table)
 {
-    while (books->book && !event_base_loop(event_get_base(books->timer), EVLOOP_ONCE))
+    while (step_table->add_rows && !event_base_loop(event_get_base(step_table->timer), EVLOOP_ONCE))
         continue;
 }
 
-void books_close(struct books *books)
+void step_table_close(struct step_table *step_table)
 {
     struct trainer *trainer;
 
-    if (!books)
+    if (!step_table)
         return;
-    event_del(books->timer);
-    wait_for_round(books);
-    collector_drain(books->inquest.service->collector, DRAIN_WITH_OPEN);
+    event_del(step_table->timer);
+    wait_for_round(step_table);
+    collector_drain(step_table->verdict_worker.service->collector, DRAIN_WITH_OPEN);
     /* A step that is read during the last round would come too late for it. */
-    books->registry->is_stopping = true;
-    books->is_closing = true;
-    begin_round(books);
-    wait_for_round(books);
-    books->registry->is_stopping = false;
-    DL_FOREACH(books->registry->trainers, trainer)
+    step_table->registry->is_stopping = true;
+    step_table->is_closing = true;
+    begin_round(step_table);
+    wait_for_round(step_table);
+    step_table->registry->is_stopping = false;
+    DL_FOREACH(step_table->registry->trainers, trainer)
         if (trainer->exited_ns)
-            give_up_steps(books, trainer);
+            give_up_steps(step_table, trainer);
 }
 
 bool finding_is_active(const struct finding *finding)
@@ -366,63 +372,64 @@ bool finding_is_active(const struct finding *finding)
                                          job->stepping[0]->last_ns - ACTIVE_NS);
 }
 
-int books_new(struct books **out, struct service *service, error_text *error)
+int step_table_new(struct step_table **out, struct service *service, error_text *error)
 {
     const struct timeval interval = timeval_of(service->registry->config->interval_ns);
-    struct books *books = *out = calloc(1, sizeof(*books));
+    struct step_table *step_table = *out = calloc(1, sizeof(*step_table));
     int result;
 
-    if (!books)
+    if (!step_table)
         return fail_memory(error);
-    books->registry = service->registry;
-    books->registry->on_forget = give_up_steps;
-    books->registry->books = books;
-    books->inquest = (struct inquest){.service = service,
-                                      .on_done = on_done,
-                                      .context = books,
-                                      .amend = join_history,
-                                      .viewer = {.sees_all = true}};
-    result = inquest_open(&books->inquest, error);
-    books->timer = event_new(service->collector->events, -1, EV_PERSIST, on_tick, books);
-    return result || (books->timer && !event_add(books->timer, &interval)) ? result
-                                                                           : fail_memory(error);
+    step_table->registry = service->registry;
+    step_table->registry->on_forget = give_up_steps;
+    step_table->registry->step_table = step_table;
+    step_table->verdict_worker = (struct verdict_worker){.service = service,
+                                                         .on_done = on_done,
+                                                         .context = step_table,
+                                                         .amend = join_history,
+                                                         .viewer = {.sees_all = true}};
+    result = verdict_worker_open(&step_table->verdict_worker, error);
+    step_table->timer = event_new(service->collector->events, -1, EV_PERSIST, on_tick, step_table);
+    return result || (step_table->timer && !event_add(step_table->timer, &interval))
+               ? result
+               : fail_memory(error);
 }
 
-void books_free(struct books *books)
+void step_table_free(struct step_table *step_table)
 {
-    if (!books)
+    if (!step_table)
         return;
-    inquest_close(&books->inquest);
-    books->registry->on_forget = NULL;
-    books->registry->books = NULL;
-    if (books->timer)
-        event_free(books->timer);
-    TABLE_EACH(book, book, &books->by_job)
-        verdict_free(&book->verdict);
-    table_clear(&books->by_job);
-    table_clear(&books->totals);
-    table_clear(&books->waiting);
-    table_clear(&books->due);
-    free(books);
+    verdict_worker_close(&step_table->verdict_worker);
+    step_table->registry->on_forget = NULL;
+    step_table->registry->step_table = NULL;
+    if (step_table->timer)
+        event_free(step_table->timer);
+    TABLE_EACH(add_rows, add_rows, &step_table->by_job)
+        verdict_free(&add_rows->verdict);
+    table_clear(&step_table->by_job);
+    table_clear(&step_table->totals);
+    table_clear(&step_table->waiting);
+    table_clear(&step_table->due);
+    free(step_table);
 }
 
-void books_add_reader(struct books *books, struct books_reader *reader)
+void step_table_add_reader(struct step_table *step_table, struct step_table_reader *reader)
 {
-    LL_APPEND(books->readers, reader);
-    books->has_saver |= reader->saves_rows;
+    LL_APPEND(step_table->readers, reader);
+    step_table->has_saver |= reader->saves_rows;
 }
 
-const struct service *books_service(const struct books *books)
+const struct service *step_table_service(const struct step_table *step_table)
 {
-    return books->inquest.service;
+    return step_table->verdict_worker.service;
 }
 
-const struct table *books_totals(const struct books *books)
+const struct table *step_table_totals(const struct step_table *step_table)
 {
-    return &books->totals;
+    return &step_table->totals;
 }
 
-const struct table *books_by_job(const struct books *books)
+const struct table *step_table_by_job(const struct step_table *step_table)
 {
-    return &books->by_job;
+    return &step_table->by_job;
 }

@@ -8,7 +8,7 @@
 #include "plugin/verdict/verdict.h"
 
 /* A job's verdict, and a rank's totals, stay this long after it has gone. */
-#define BOOKS_KEEP_NS (300 * SECOND_NS)
+#define STEP_TABLE_KEEP_NS (300 * SECOND_NS)
 
 /* Of one user's job and rank, through all its attempts. */
 struct rank_totals {
@@ -25,42 +25,43 @@ struct rank_totals {
 };
 
 /* All jobs of one name. */
-struct book {
+struct add_rows {
     struct entry entry; /* by the name */
     struct verdict verdict;
     int64_t written_ns;
 };
 
-struct books_reader {
-    struct books_reader *next;
+struct step_table_reader {
+    struct step_table_reader *next;
     /*
      * Optional, as are the rest. Called on the loop when a book has been brought up to date. Rows
-     * `first_new` to `booked_count` of each of its accounts have never been given before.
+     * `first_new` to `in_table_count` of each of its accounts have never been given before.
      * `has_new_standstill` says that it runs and has no such row, or, once, that it has exited.
      */
-    void (*on_book)(void *context, const struct book *book);
+    void (*on_rows)(void *context, const struct add_rows *add_rows);
     /* So many steps will never have a row. */
     void (*on_lost_steps)(void *context, uint64_t count);
     /* After all the books of a round. */
     void (*on_round)(void *context);
     void *context;
-    bool saves_rows; /* it calls books_note_saved(); else each round does */
+    bool saves_rows; /* it calls step_table_note_saved(); else each round does */
 };
 
-struct books;
+struct step_table;
 
 /* Nothing is done, and no timer runs, unless someone makes the books. */
-int books_new(struct books **books, struct service *service, error_text *error);
-void books_free(struct books *books);
+int step_table_new(struct step_table **step_table, struct service *service, error_text *error);
+void step_table_free(struct step_table *step_table);
 /* The reader must outlive the books' last round. */
-void books_add_reader(struct books *books, struct books_reader *reader);
+void step_table_add_reader(struct step_table *step_table, struct step_table_reader *reader);
 /* Every row so far would outlast the monitor, so the next one must not count its step as lost. */
-void books_note_saved(struct books *books);
+void step_table_note_saved(struct step_table *step_table);
 /* When the loop has stopped: books the last steps, and runs the loop until it has. Accepts NULL. */
-void books_close(struct books *books);
+void step_table_close(struct step_table *step_table);
 
-const struct service *books_service(const struct books *books);
-const struct table *books_totals(const struct books *books); /* of struct rank_totals */
-const struct table *books_by_job(const struct books *books); /* of struct book */
+const struct service *step_table_service(const struct step_table *step_table);
+const struct table *
+step_table_totals(const struct step_table *step_table); /* of struct rank_totals */
+const struct table *step_table_by_job(const struct step_table *step_table); /* of struct book */
 /* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
 bool finding_is_active(const struct finding *finding);

@@ -46,7 +46,7 @@ struct turn {
 
 struct triggers {
     struct registry *registry;
-    struct inquest inquest;
+    struct verdict_worker verdict_worker;
     struct table cases, turns;
     int64_t window_ns, began_ns; /* of the look in hand */
 };
@@ -69,7 +69,7 @@ static struct turn *turn_of(struct triggers *triggers, tenant_id tenant)
 
 static tenant_id tenant_in_hand(const struct triggers *triggers)
 {
-    return tenant_of(triggers->inquest.viewer.uid, &triggers->inquest.container);
+    return tenant_of(triggers->verdict_worker.viewer.uid, &triggers->verdict_worker.container);
 }
 
 static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
@@ -79,7 +79,7 @@ static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
 
 static bool has_unseen_death(const struct trainer *trainer)
 {
-    return trainer->exited_ns && !trainer->pace.exit_was_looked_at &&
+    return trainer->exited_ns && !trainer->step_times.exit_was_looked_at &&
            (trainer->exit.signal || trainer->exit.status);
 }
 
@@ -94,10 +94,10 @@ static int urgency_of(const struct triggers *triggers, const struct trainer *tra
                        now_ns - trainer->exited_ns >= AFTER_DEATH_NS
                    ? 2
                    : 0;
-    if (!trainer->is_attached && pace_stands_still(&trainer->pace, now_ns))
+    if (!trainer->is_attached && step_time_detector_stands_still(&trainer->step_times, now_ns))
         return 2;
     return wants_all && turn->repaid_ns < now_ns + MAX_CREDIT_NS * DUTY_DIVISOR &&
-           pace_is_slow(&trainer->pace);
+           step_time_detector_is_slow(&trainer->step_times);
 }
 
 static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64_t now_ns)
@@ -106,19 +106,19 @@ static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64
 
     triggers->window_ns = MIN_WINDOW_NS;
     DL_FOREACH(triggers->registry->trainers, trainer) {
-        struct pace *pace = &trainer->pace;
+        struct step_time_detector *step_times = &trainer->step_times;
 
         if (!is_of_job(trainer, uid, job) || (trainer->exited_ns && !has_unseen_death(trainer)))
             continue;
-        triggers->window_ns =
-            MAX(triggers->window_ns, now_ns - pace->stepped_ns + pace->debt_ns +
-                                         WINDOW_STEPS * MIN(pace->usual_ns, 3600 * SECOND_NS));
-        pace->exit_was_looked_at = trainer->exited_ns;
-        pace_note_look(pace, now_ns);
+        triggers->window_ns = MAX(triggers->window_ns,
+                                  now_ns - step_times->stepped_ns + step_times->debt_ns +
+                                      WINDOW_STEPS * MIN(step_times->usual_ns, 3600 * SECOND_NS));
+        step_times->exit_was_looked_at = trainer->exited_ns;
+        step_time_detector_note_look(step_times, now_ns);
     }
     triggers->began_ns = now_ns;
-    triggers->inquest.viewer.uid = uid;
-    inquest_judge(&triggers->inquest, job, triggers->window_ns, false);
+    triggers->verdict_worker.viewer.uid = uid;
+    verdict_worker_judge(&triggers->verdict_worker, job, triggers->window_ns, false);
 }
 
 /* Of the user whose turn it is and the jobs that need a look most, the one longest without. */
@@ -152,7 +152,7 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
     if (!chosen)
         return;
     chosen_turn->looked_ns = now_ns;
-    triggers->inquest.container = chosen->container;
+    triggers->verdict_worker.container = chosen->container;
     look_at(triggers, chosen->uid, chosen->identity.job, now_ns);
 }
 
@@ -161,12 +161,12 @@ static bool check(void *context)
     struct triggers *triggers = context;
     const struct trainer *trainer;
 
-    if (!triggers->inquest.is_busy)
+    if (!triggers->verdict_worker.is_busy)
         choose_job(triggers, monotonic_ns());
     DL_FOREACH(triggers->registry->trainers, trainer)
         if (has_unseen_death(trainer) && triggers->registry->config->triggers == TRIGGERS_ALL)
             return true;
-    return triggers->inquest.is_busy;
+    return triggers->verdict_worker.is_busy;
 }
 
 static struct report report_of(const struct finding *finding)
@@ -231,19 +231,19 @@ static void log_verdict_line(void *context, const char *line)
         log_of_job(triggers, "  %s", line);
 }
 
-static void accept_pace(struct triggers *triggers)
+static void accept_step_time(struct triggers *triggers)
 {
     struct trainer *trainer;
 
     DL_FOREACH(triggers->registry->trainers, trainer)
-        if (is_of_job(trainer, triggers->inquest.viewer.uid, triggers->inquest.job))
-            pace_accept(&trainer->pace);
+        if (is_of_job(trainer, triggers->verdict_worker.viewer.uid, triggers->verdict_worker.job))
+            step_time_detector_accept(&trainer->step_times);
 }
 
 /* The gravest that is news, or NULL. */
 static const struct finding *find_news(const struct triggers *triggers, struct job_case *known)
 {
-    BUFFER_EACH(const struct finding, finding, &triggers->inquest.verdict.findings)
+    BUFFER_EACH(const struct finding, finding, &triggers->verdict_worker.verdict.findings)
         if (is_news(triggers->registry->config, known, finding))
             return finding;
     return NULL;
@@ -252,12 +252,12 @@ static const struct finding *find_news(const struct triggers *triggers, struct j
 /* Any of the job's trainers may have asked for the look. The trace counts against the one named. */
 static void take_container_of(struct triggers *triggers, const struct finding *finding)
 {
-    const struct account *named = finding->rank ? finding->rank : finding->job->ranks[0];
+    const struct rank_steps *named = finding->rank ? finding->rank : finding->job->ranks[0];
     const struct trainer *trainer;
 
     DL_FOREACH(triggers->registry->trainers, trainer)
         if ((uint32_t)trainer->pid == named->trainer.pid)
-            triggers->inquest.container = trainer->container;
+            triggers->verdict_worker.container = trainer->container;
 }
 
 static void report_news(struct triggers *triggers, struct job_case *known,
@@ -266,34 +266,34 @@ static void report_news(struct triggers *triggers, struct job_case *known,
     struct saving *saved = &known->saved[news->outcome != OUTCOME_SLOW];
     int64_t now_ns = monotonic_ns();
     const struct config *config = triggers->registry->config;
-    struct inquest *inquest = &triggers->inquest;
+    struct verdict_worker *verdict_worker = &triggers->verdict_worker;
 
-    if (news->outcome == OUTCOME_HUNG && !inquest->has_stacks) {
-        inquest_judge(inquest, strchr(table_key(known), ' ') + 1,
-                      triggers->window_ns + 2 * STACKS_MOMENT_NS, true);
+    if (news->outcome == OUTCOME_HUNG && !verdict_worker->has_stacks) {
+        verdict_worker_judge(verdict_worker, strchr(table_key(known), ' ') + 1,
+                             triggers->window_ns + 2 * STACKS_MOMENT_NS, true);
         return;
     }
-    BUFFER_EACH(const struct finding, finding, &inquest->verdict.findings) {
+    BUFFER_EACH(const struct finding, finding, &verdict_worker->verdict.findings) {
         const struct report report = report_of(finding);
 
         if (!finding->may_be_remote_pause)
             *place_for(known, &report) = report;
     }
-    accept_pace(triggers);
+    accept_step_time(triggers);
     take_container_of(triggers, news);
-    log_of_job(triggers, "job %s is %s:", inquest->job,
+    log_of_job(triggers, "job %s is %s:", verdict_worker->job,
                news->outcome == OUTCOME_FAILED ? "dead" : outcome_names[news->outcome]);
-    verdict_each_line(&inquest->verdict, log_verdict_line, triggers);
+    verdict_each_line(&verdict_worker->verdict, log_verdict_line, triggers);
     if (!config->incident_bytes)
         return;
     if (saved->at_ns && saved->tenant == tenant_in_hand(triggers) &&
         now_ns - saved->at_ns < config->incident_interval_ns) {
         log_of_job(triggers, "job %s: its trace is not saved, as one was within incident_interval",
-                   inquest->job);
+                   verdict_worker->job);
         return;
     }
     *saved = (struct saving){now_ns, tenant_in_hand(triggers)};
-    inquest_save(inquest);
+    verdict_worker_save(verdict_worker);
 }
 
 static const struct finding *find_remote_wait(const struct verdict *verdict)
@@ -307,7 +307,7 @@ static const struct finding *find_remote_wait(const struct verdict *verdict)
 /* Only the other nodes can tell their saves from their hangs, and they log the latter. */
 static void note_remote_wait(struct triggers *triggers, struct job_case *known, int64_t now_ns)
 {
-    const struct finding *wait = find_remote_wait(&triggers->inquest.verdict);
+    const struct finding *wait = find_remote_wait(&triggers->verdict_worker.verdict);
     int64_t interval_ns = triggers->registry->config->incident_interval_ns;
 
     if (!wait)
@@ -318,7 +318,7 @@ static void note_remote_wait(struct triggers *triggers, struct job_case *known, 
     log_of_job(triggers,
                "job %s waits %s for ranks on other nodes; `rankscope why --hosts` says what they "
                "are doing",
-               triggers->inquest.job, wait->headline);
+               triggers->verdict_worker.job, wait->headline);
 }
 
 static bool may_become_hang(const struct verdict *verdict)
@@ -336,27 +336,29 @@ static void look_again_soon(struct triggers *triggers, int64_t now_ns)
     struct trainer *trainer;
 
     DL_FOREACH(triggers->registry->trainers, trainer)
-        if (is_of_job(trainer, triggers->inquest.viewer.uid, triggers->inquest.job) &&
-            triggers->began_ns - trainer->pace.stepped_ns < PAUSE_HANG_NS + OVERDUE_LOOK_NS)
-            pace_look_again(&trainer->pace, now_ns, within_ns);
+        if (is_of_job(trainer, triggers->verdict_worker.viewer.uid, triggers->verdict_worker.job) &&
+            triggers->began_ns - trainer->step_times.stepped_ns < PAUSE_HANG_NS + OVERDUE_LOOK_NS)
+            step_time_detector_look_again(&trainer->step_times, now_ns, within_ns);
 }
 
 static void on_done(void *context)
 {
     struct triggers *triggers = context;
-    struct inquest *inquest = &triggers->inquest;
-    struct job_case *known = case_of(triggers, inquest->viewer.uid, inquest->job);
+    struct verdict_worker *verdict_worker = &triggers->verdict_worker;
+    struct job_case *known = case_of(triggers, verdict_worker->viewer.uid, verdict_worker->job);
     struct turn *turn = turn_of(triggers, tenant_in_hand(triggers));
-    const struct finding *news = inquest->result || !known ? NULL : find_news(triggers, known);
-    bool has_failed_to_save = inquest->result && inquest->is_saving;
+    const struct finding *news =
+        verdict_worker->result || !known ? NULL : find_news(triggers, known);
+    bool has_failed_to_save = verdict_worker->result && verdict_worker->is_saving;
     int64_t now_ns = monotonic_ns();
 
-    if (inquest->result)
-        log_of_job(triggers, "job %s: %s: %s", inquest->job,
-                   inquest->is_saving ? "its trace is not saved" : "no verdict",
-                   inquest->error.text);
-    else if (inquest->is_saving)
-        log_of_job(triggers, "job %s: its trace is saved as %s", inquest->job, inquest->path);
+    if (verdict_worker->result)
+        log_of_job(triggers, "job %s: %s: %s", verdict_worker->job,
+                   verdict_worker->is_saving ? "its trace is not saved" : "no verdict",
+                   verdict_worker->error.text);
+    else if (verdict_worker->is_saving)
+        log_of_job(triggers, "job %s: its trace is saved as %s", verdict_worker->job,
+                   verdict_worker->path);
     else if (news)
         report_news(triggers, known, news);
     else if (known)
@@ -365,15 +367,15 @@ static void on_done(void *context)
         known->saved[0].at_ns = known->saved[1].at_ns = 0;
     if (known)
         known->looked_ns = now_ns;
-    if (inquest->is_busy)
+    if (verdict_worker->is_busy)
         return;
-    if (may_become_hang(&inquest->verdict))
+    if (may_become_hang(&verdict_worker->verdict))
         look_again_soon(triggers, now_ns);
     if (turn)
         turn->repaid_ns =
             MIN(MAX(turn->repaid_ns, now_ns) + (now_ns - triggers->began_ns) * DUTY_DIVISOR,
                 now_ns + 2 * MAX_CREDIT_NS * DUTY_DIVISOR);
-    inquest_rest(inquest);
+    verdict_worker_rest(verdict_worker);
 }
 
 int triggers_new(struct triggers **out, struct service *service, error_text *error)
@@ -386,20 +388,21 @@ int triggers_new(struct triggers **out, struct service *service, error_text *err
     if (!triggers)
         return fail_memory(error);
     triggers->registry = service->registry;
-    triggers->inquest = (struct inquest){.service = service,
-                                         .on_done = on_done,
-                                         .context = triggers,
-                                         .most_bytes = service->registry->config->store_bytes};
+    triggers->verdict_worker =
+        (struct verdict_worker){.service = service,
+                                .on_done = on_done,
+                                .context = triggers,
+                                .most_bytes = service->registry->config->store_bytes};
     service->collector->check = check;
     service->collector->check_context = triggers;
-    return inquest_open(&triggers->inquest, error);
+    return verdict_worker_open(&triggers->verdict_worker, error);
 }
 
 void triggers_free(struct triggers *triggers)
 {
     if (!triggers)
         return;
-    inquest_close(&triggers->inquest);
+    verdict_worker_close(&triggers->verdict_worker);
     table_clear(&triggers->cases);
     table_clear(&triggers->turns);
     free(triggers);

@@ -9,7 +9,7 @@
 
 #include <pthread.h>
 
-struct inquest {
+struct verdict_worker {
     struct service *service;
     /* Called on the loop when a judging or a saving has ended, with `result` and `error` set. */
     void (*on_done)(void *context);
@@ -36,13 +36,14 @@ struct inquest {
 };
 
 /* Set the first six members before. Close it even on failure. */
-int inquest_open(struct inquest *inquest, error_text *error);
+int verdict_worker_open(struct verdict_worker *verdict_worker, error_text *error);
 /* Waits for the thread, if it runs. */
-void inquest_close(struct inquest *inquest);
+void verdict_worker_close(struct verdict_worker *verdict_worker);
 
 /* Both only while it is not busy. `stacks` samples them for a moment first. */
-void inquest_judge(struct inquest *inquest, const char *job, int64_t last_ns, bool stacks);
+void verdict_worker_judge(struct verdict_worker *verdict_worker, const char *job, int64_t last_ns,
+                          bool stacks);
 /* Saves what was last judged. */
-void inquest_save(struct inquest *inquest);
+void verdict_worker_save(struct verdict_worker *verdict_worker);
 /* Frees the copy and its verdict. */
-void inquest_rest(struct inquest *inquest);
+void verdict_worker_rest(struct verdict_worker *verdict_worker);

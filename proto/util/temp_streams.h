@@ -8,7 +8,7 @@
 
 #include <stdio.h>
 
-struct spool {
+struct temp_streams {
     int fd;
     uint64_t size; /* atomic */
     int failure;   /* atomic: the errno of a read or write that failed */
@@ -16,19 +16,19 @@ struct spool {
 };
 
 /* A chain of blocks. All zeros is an empty one. One thread at a time may use it. */
-struct spool_chain {
-    struct spool *spool;
+struct temp_stream {
+    struct temp_streams *temp_streams;
     uint64_t first, last; /* offsets of blocks; 0 is none */
     uint64_t read_at, read_left, read_next;
 };
 
-/* In $TMPDIR, and without a name. Close the spool even on failure. */
-int spool_open(struct spool *spool, error_text *error);
-void spool_close(struct spool *spool);
+/* In $TMPDIR, and without a name. Close the temporary file even on failure. */
+int temp_streams_open(struct temp_streams *temp_streams, error_text *error);
+void temp_streams_close(struct temp_streams *temp_streams);
 /* Fails if any stream has. A stream's last bytes are written when it is closed. */
-int spool_check(const struct spool *spool, error_text *error);
+int temp_streams_check(const struct temp_streams *temp_streams, error_text *error);
 
 /* Each returns NULL when out of memory. The chain must stay in place until fclose(). */
-FILE *spool_writer(struct spool *spool, struct spool_chain *chain);
-FILE *spool_reader(struct spool *spool, struct spool_chain *chain);
-void spool_copy(struct spool *spool, struct spool_chain *chain, FILE *out);
+FILE *temp_stream_writer(struct temp_streams *temp_streams, struct temp_stream *chain);
+FILE *temp_stream_reader(struct temp_streams *temp_streams, struct temp_stream *chain);
+void temp_stream_copy(struct temp_streams *temp_streams, struct temp_stream *chain, FILE *out);

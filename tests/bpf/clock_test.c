@@ -16,14 +16,14 @@ struct reading {
     int64_t first_ns, last_ns;
 };
 
-static atomic_ulong booked;
+static atomic_ulong in_table;
 static uint64_t made;
 
 static void on_metrics(void *unused, const struct rankscope_metric *metrics, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         if (!strcmp(metrics[i].name, "rankscope_steps_total"))
-            booked = (unsigned long)metrics[i].value;
+            in_table = (unsigned long)metrics[i].value;
 }
 
 static void step_clock(int64_t by_ns)
@@ -122,13 +122,13 @@ static void a_stepped_clock_loses_repeats_and_stretches_nothing(void **state)
         assert_whole(
             read_steps(open_trace((struct rankscope_trace_request){.last_ns = DAY_NS / 24})),
             clock_ns(CLOCK_REALTIME));
-        UNTIL(booked >= made);
-        assert_int_equal(booked, made);
+        UNTIL(in_table >= made);
+        assert_int_equal(in_table, made);
     }
     assert_int_equal(rankscope_trace_stop(across, NULL), 0);
     assert_whole(read_steps(across), clock_ns(CLOCK_REALTIME));
     rankscope_monitor_stop(monitor);
-    assert_int_equal(booked, made);
+    assert_int_equal(in_table, made);
 }
 
 int main(void)

@@ -1,5 +1,5 @@
 /*
- * ClickHouse's replies, to the verdict; and the spool's parcels, to their insert. The linker puts
+ * ClickHouse's replies, to the verdict; and the spool's batches, to their insert. The linker puts
  * the pieces of the input in the server's place, one for each query.
  */
 #include "plugin/clickhouse/fleet.h"
@@ -44,22 +44,22 @@ static void judge(void)
     verdict_free(&verdict);
 }
 
-/* A parcel is packed here, or its checksum would stop every change to it. */
-static void deliver(unsigned table, struct input parcel)
+/* A batch is packed here, or its checksum would stop every change to it. */
+static void deliver(unsigned table, struct input batch)
 {
-    const struct buffer rows = {(void *)parcel.data, parcel.size, parcel.size};
-    struct courier courier = {.is_calm = true, .has_checked = true};
+    const struct buffer rows = {(void *)batch.data, batch.size, batch.size};
+    struct inserter inserter = {.is_calm = true, .has_checked = true};
     struct buffer packed = {0};
     error_text path, error;
 
     REQUIRE(gzip_pack(&packed, &rows));
     for (unsigned serial = 0; serial < 2; serial++) {
-        error_format(&path, "spool/%016u-%u-1-%zu.rows", serial, table, parcel.size);
+        error_format(&path, "spool/%016u-%u-1-%zu.rows", serial, table, batch.size);
         write_file(path.text, (struct input){packed.data, packed.size});
     }
-    REQUIRE(!outbox_open(&courier.outbox, "spool", MIB, NULL));
-    courier_flush(&courier, &error);
-    outbox_free(courier.outbox, NULL);
+    REQUIRE(!spool_open(&inserter.spool, "spool", MIB, NULL));
+    inserter_flush(&inserter, &error);
+    spool_free(inserter.spool, NULL);
     remove_tree("spool");
     buffer_free(&packed);
 }
@@ -69,7 +69,7 @@ static void run(struct input input)
     unsigned choice = (unsigned)take_number(&input, 1);
 
     replies = input;
-    if (choice < PARCEL_TABLES)
+    if (choice < BATCH_TABLES)
         deliver(choice, take_piece(&replies));
     else
         judge();
@@ -97,34 +97,35 @@ static void seed_row(const char *columns, ...)
 
 static void seed_rows_of(unsigned rank, enum row_table table)
 {
-    struct account *account =
-        account_new(&(struct rankscope_trainer){.host = "h", .job = "job", .rank = rank, .pid = 1});
+    struct rank_steps *rank_steps = rank_steps_new(
+        &(struct rankscope_trainer){.host = "h", .job = "job", .rank = rank, .pid = 1});
     struct buffer bytes = {0};
 
     for (int64_t step = 0; step <= STEPS; step++) {
-        struct step_row *row = &account->tail;
+        struct step_row *row = &rank_steps->tail;
 
         *row = (struct step_row){
             .number = (uint64_t)step, .start_ns = SEED_NS + step * STEP_NS, .wall_ns = STEP_NS};
         row->shares[SHARE_WORK] = row->shares[rank ? SHARE_GC : SHARE_PEERS] = STEP_NS / 2.0F;
         if (table == TABLE_STEPS && step < STEPS)
-            rows_put_step(&bytes, account, row);
+            rows_put_step(&bytes, rank_steps, row);
     }
-    account_add_lead(account, &account->tail,
-                     &(struct lead){&(struct actor){.tid = 9}, 1e6F, LEAD_HELD_CPU, 1});
-    account_set_channel(account, "dp", &(struct channel){.is_open = true}, true);
+    rank_steps_add_contribution(
+        rank_steps, &rank_steps->tail,
+        &(struct contribution){&(struct contributor){.tid = 9}, 1e6F, CONTRIBUTION_HELD_CPU, 1});
+    rank_steps_set_channel(rank_steps, "dp", &(struct channel){.is_open = true}, true);
     if (table == TABLE_STANDSTILLS)
-        rows_put_standstill(&bytes, account);
+        rows_put_standstill(&bytes, rank_steps);
     seed_bytes(bytes.data, bytes.size);
     buffer_free(&bytes);
-    account_free(account);
+    rank_steps_free(rank_steps);
 }
 
 static void seed_replies(void)
 {
     const int64_t last_ns = SEED_NS + (STEPS - 1) * STEP_NS;
 
-    seed_number(PARCEL_TABLES, 1);
+    seed_number(BATCH_TABLES, 1);
     seed_row("4444t48", 0, 0, 0, 1, "h", RANKS, last_ns);
     seed_text(PIECE_END);
     for (int64_t step = STEPS; step--;)
@@ -154,7 +155,7 @@ static void make_seeds(void)
     const struct row_key heading = {.size = 3, .version = HEADING}, key = {.size = 4};
 
     seed_replies();
-    seed_number(PARCEL_STEPS, 1);
+    seed_number(BATCH_STEPS, 1);
     seed_bytes(&heading, sizeof(heading));
     seed_text("job");
     seed_bytes(&key, sizeof(key));

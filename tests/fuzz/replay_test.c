@@ -47,9 +47,9 @@ static void a_server_may_send_more_steps_than_it_was_asked_for(void **state)
 {
     const uint64_t count = 2 * MAX_STEPS;
     struct reference reference = {0};
-    struct survey survey = {0};
-    struct surveyed_rank *rank =
-        table_add(&survey.ranks, &reference.rank, sizeof(reference.rank), sizeof(*rank));
+    struct job_summary summary = {0};
+    struct summary_rank *rank =
+        table_add(&summary.ranks, &reference.rank, sizeof(reference.rank), sizeof(*rank));
 
     for (int64_t step = (int64_t)count; step; step--)
         buffer_append(&reference.steps,
@@ -57,18 +57,18 @@ static void a_server_may_send_more_steps_than_it_was_asked_for(void **state)
                       sizeof(struct reference_step));
     rank->has_steps = true;
     rank->last_step = count;
-    assert_true(window_close(&survey, &reference));
-    assert_int_equal(survey.last_step, count);
+    assert_true(window_close(&summary, &reference));
+    assert_int_equal(summary.last_step, count);
 
     /* Nor need their lengths be plausible: this skew is more than a time can hold. */
     BUFFER_EACH(struct reference_step, step, &reference.steps)
         step->wall_ns = MAX_TIME_NS;
     reference.steps.size = sizeof(struct reference_step);
     rank->last_step = 0;
-    survey.from_ns = SECOND_NS;
-    assert_true(window_close(&survey, &reference));
-    assert_int_equal(survey.from_ns, SECOND_NS);
-    survey_free(&survey);
+    summary.from_ns = SECOND_NS;
+    assert_true(window_close(&summary, &reference));
+    assert_int_equal(summary.from_ns, SECOND_NS);
+    job_summary_free(&summary);
     buffer_free(&reference.steps);
 }
 
@@ -112,8 +112,8 @@ static void steps_that_overlap_for_ages_cost_no_more_than_a_time_can_hold(void *
     judge_ages(&verdict, 23, false);
     assert_int_equal(BUFFER_COUNT(&verdict.findings, struct finding), 1);
     assert_int_equal(((struct finding *)verdict.findings.data)->cost_ns, MAX_TIME_NS);
-    assert_int_equal(standing_of(&verdict, *(struct judged_job **)verdict.jobs.data,
-                                 *(struct account **)verdict.accounts.data, 0)
+    assert_int_equal(rank_summary_of(&verdict, *(struct judged_job **)verdict.jobs.data,
+                                     *(struct rank_steps **)verdict.rank_list.data, 0)
                          .wall_ns,
                      MAX_TIME_NS);
     assert_int_equal(page_write(page, &verdict), 0);

@@ -18,7 +18,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#define MAX_SCRIBES 16
+#define MAX_FILE_WRITERS 16
 #define PORT_LINE "dynolog: dyno is answered on port "
 
 static struct {
@@ -31,9 +31,9 @@ static struct {
     int control;
     uint16_t port;
     nlink_t threads_before; /* 0 at the first start, which also starts nng's for good */
-    /* Our end of each scribe's socket, and the monitor's. Its thread adds them. */
-    int scribes[MAX_SCRIBES][2];
-    atomic_size_t scribe_count;
+    /* Our end of each file writer's socket, and the monitor's. Its thread adds them. */
+    int file_writers[MAX_FILE_WRITERS][2];
+    atomic_size_t file_writer_count;
     bool is_stopping;
     pthread_mutex_t lock; /* guards the adding, and `is_stopping` */
 } rig = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -60,47 +60,47 @@ int __wrap_service_dynolog_poll(struct service *service, const struct peer *peer
     return __real_service_dynolog_poll(service, peer, &ours, error);
 }
 
-/* No scribe is started, so no file is written. play_scribe() answers in its place. */
+/* No file writer is started, so no file is written. play_scribe() answers in its place. */
 int __wrap_helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                         int *socket)
 {
     *pid = 0;
     *socket = -1;
     pthread_mutex_lock(&rig.lock);
-    if (!rig.is_stopping && rig.scribe_count < MAX_SCRIBES &&
-        !socketpair(AF_UNIX, type, 0, rig.scribes[rig.scribe_count]))
-        *socket = rig.scribes[rig.scribe_count++][1];
+    if (!rig.is_stopping && rig.file_writer_count < MAX_FILE_WRITERS &&
+        !socketpair(AF_UNIX, type, 0, rig.file_writers[rig.file_writer_count]))
+        *socket = rig.file_writers[rig.file_writer_count++][1];
     pthread_mutex_unlock(&rig.lock);
     return *socket < 0 ? -EAGAIN : 0;
 }
 
-static void play_scribe(int fd)
+static void play_file_writer(int fd)
 {
-    static const struct scribe_report report = {.path = "file"};
-    struct scribe_header header;
+    static const struct file_writer_report report = {.path = "file"};
+    struct file_writer_header header;
     char payload[4 * KIB];
 
     REQUIRE(recv(fd, &header, sizeof(header), MSG_WAITALL) == sizeof(header));
     for (ssize_t got; header.size; header.size -= (uint32_t)got)
         REQUIRE((got = recv(fd, payload, MIN(header.size, sizeof(payload)), 0)) > 0);
-    if (header.verb != SCRIBE_PAGE && header.verb != SCRIBE_CHANGE)
+    if (header.verb != FILE_WRITER_PAGE && header.verb != FILE_WRITER_CHANGE)
         REQUIRE(send(fd, &report, sizeof(report), 0) == sizeof(report));
 }
 
-/* False if the peer has closed instead. A scribe that is new is noticed at the next look. */
+/* False if the peer has closed instead. A file writer that is new is noticed at the next look. */
 static bool receive(int fd, void *data, size_t size)
 {
-    struct pollfd waits[1 + MAX_SCRIBES] = {{fd, POLLIN, 0}};
+    struct pollfd waits[1 + MAX_FILE_WRITERS] = {{fd, POLLIN, 0}};
 
     while (!waits[0].revents && size) {
-        size_t count = rig.scribe_count;
+        size_t count = rig.file_writer_count;
 
         for (size_t i = 0; i < count; i++)
-            waits[1 + i] = (struct pollfd){rig.scribes[i][0], POLLIN, 0};
+            waits[1 + i] = (struct pollfd){rig.file_writers[i][0], POLLIN, 0};
         poll(waits, 1 + count, 1);
         for (size_t i = 0; i < count; i++)
             if (waits[1 + i].revents)
-                play_scribe(rig.scribes[i][0]);
+                play_file_writer(rig.file_writers[i][0]);
     }
     return !size || recv(fd, data, size, MSG_WAITALL) == (ssize_t)size;
 }
@@ -320,16 +320,17 @@ void rig_stop(void)
     pthread_mutex_lock(&rig.lock);
     rig.is_stopping = true;
     pthread_mutex_unlock(&rig.lock);
-    for (size_t i = 0; i < rig.scribe_count; i++)
-        shutdown(rig.scribes[i][0], SHUT_RDWR);
+    for (size_t i = 0; i < rig.file_writer_count; i++)
+        shutdown(rig.file_writers[i][0], SHUT_RDWR);
     rankscope_monitor_stop(rig.monitor);
-    /* An errand may outlive the monitor, and LeakSanitizer takes a malloc in progress for a leak.
+    /* A background task may outlive the monitor, and LeakSanitizer takes a malloc in progress for a
+     * leak.
      */
     while (rig.threads_before && count_threads() > rig.threads_before)
         usleep(50);
-    for (; rig.scribe_count; rig.scribe_count--) {
-        close(rig.scribes[rig.scribe_count - 1][0]);
-        close(rig.scribes[rig.scribe_count - 1][1]);
+    for (; rig.file_writer_count; rig.file_writer_count--) {
+        close(rig.file_writers[rig.file_writer_count - 1][0]);
+        close(rig.file_writers[rig.file_writer_count - 1][1]);
     }
     rig.is_stopping = false;
     ring_free(rig.ring, RIG_RING_FD);

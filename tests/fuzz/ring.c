@@ -181,7 +181,7 @@ static void run(struct input input)
     registry_init(&registry, &config, &log);
     REQUIRE(!registry_add(&registry, &(struct identity){.job = "job"}, getuid(),
                           &(struct container){0}, getpid(), &scene.source.trainer, NULL));
-    scene.source.trainer->lease = 0; /* so that boundaries go to the summer */
+    scene.source.trainer->lease = 0; /* so that boundaries go to the span aggregator */
     scene.fd = ring_new(&scene.ring);
     REQUIRE(!agent_source_open(&scene.source, scene.fd, NULL));
     while (input.size)

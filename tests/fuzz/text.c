@@ -135,14 +135,14 @@ static void read_proc(const char *text, struct input bytes)
 static void read_kineto_config(const char *text, struct input bytes)
 {
     struct msmonitor_request msmonitor;
-    struct kineto_request request;
+    struct kineto_options request;
     struct kineto_config config;
     error_text doubt, error;
     char path[PATH_MAX];
 
     if (!kineto_config_parse(&config, text, bytes.size, &error)) {
-        if (!kineto_request_read(&request, &config, &error))
-            kineto_request_file(&request, kineto_request_is_late(&request, MAX_TIME_NS), path);
+        if (!kineto_options_read(&request, &config, &error))
+            kineto_options_file(&request, kineto_options_are_late(&request, MAX_TIME_NS), path);
         kineto_config_check_effect(&config, &doubt, &error);
         msmonitor_request_read(&msmonitor, &config, &error);
         buffer_free(&msmonitor.ranks);

@@ -79,8 +79,8 @@ static void analyze(struct reading *reading, bool json, unsigned variant)
 
 static void check_ledgers(const struct verdict *verdict)
 {
-    BUFFER_EACH(struct account *const, account, &verdict->accounts)
-        BUFFER_EACH(const struct step_row, row, &(*account)->steps) {
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &verdict->rank_list)
+        BUFFER_EACH(const struct step_row, row, &(*rank_steps)->steps) {
             int64_t left_ns = row->wall_ns;
 
             for (int part = 0; part < PART_COUNT; left_ns -= row->parts[part++])

@@ -246,17 +246,17 @@ static bool print_tables(const struct rankscope_analysis *analysis, FILE *out)
     const struct job *job = analysis->state;
     struct tables tables = {.out = out, .follows_text = analysis->interval_ns != 0};
     struct buffer members = {0};
-    bool fits = true;
+    bool ok = true;
 
     BUFFER_EACH(struct row, row, &job->rows) {
         row->member.item = row;
-        fits &= buffer_append(&members, &row->member, sizeof(row->member));
+        ok &= buffer_append(&members, &row->member, sizeof(row->member));
     }
-    if (fits)
-        fits = runs_each(members.data, BUFFER_COUNT(&members, struct run_member), print_table,
-                         &tables);
+    if (ok)
+        ok = runs_each(members.data, BUFFER_COUNT(&members, struct run_member), print_table,
+                       &tables);
     buffer_free(&members);
-    return fits;
+    return ok;
 }
 
 static void note_count(const struct rankscope_analysis *analysis, uint64_t count, const char *text)

@@ -11,18 +11,19 @@
 #include <unistd.h>
 
 /* The signal handler reads the list, so an entry is whole before it is added. */
-static struct draft *volatile drafts;
+static struct atomic_file *volatile atomic_files;
 
-static void remove_drafts(void)
+static void remove_temporary_files(void)
 {
-    for (const struct draft *draft = drafts; draft; draft = draft->next)
-        if (draft->path)
-            unlink(draft->path);
+    for (const struct atomic_file *atomic_file = atomic_files; atomic_file;
+         atomic_file = atomic_file->next)
+        if (atomic_file->path)
+            unlink(atomic_file->path);
 }
 
 static void on_signal(int number)
 {
-    remove_drafts();
+    remove_temporary_files();
     signal(number, SIG_DFL);
     raise(number);
 }
@@ -31,7 +32,7 @@ static void arrange_removal(void)
 {
     static const int fatal[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGPIPE};
 
-    atexit(remove_drafts);
+    atexit(remove_temporary_files);
     for (size_t i = 0; i < COUNT_OF(fatal); i++)
         if (signal(fatal[i], on_signal) == SIG_IGN)
             signal(fatal[i], SIG_IGN);
@@ -45,16 +46,16 @@ static void *needed(void *memory)
     return memory;
 }
 
-void draft_fail(const struct draft *draft, const char *cause)
+void atomic_file_fail(const struct atomic_file *atomic_file, const char *cause)
 {
-    if (draft->stream)
+    if (atomic_file->stream)
         cli_die("cannot write a temporary file for %s: %s; set TMPDIR to another folder",
-                draft->name, cause);
-    cli_die("cannot write %s: %s; choose another place with -o", draft->name, cause);
+                atomic_file->name, cause);
+    cli_die("cannot write %s: %s; choose another place with -o", atomic_file->name, cause);
 }
 
 /* The name is hidden and has no extension, so that no tool that reads the folder takes it. */
-static void create_in(struct draft *draft, const char *folder, size_t length)
+static void create_in(struct atomic_file *atomic_file, const char *folder, size_t length)
 {
     char *path;
     int fd;
@@ -63,26 +64,27 @@ static void create_in(struct draft *draft, const char *folder, size_t length)
     if (asprintf(&path, "%s%.*s/.rankscope-XXXXXX", *folder == '/' ? "" : "./", (int)length,
                  folder) < 0)
         cli_die("out of memory");
-    draft->path = path;
+    atomic_file->path = path;
     fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0)
-        draft_fail(draft, strerror(errno));
-    draft->out = needed(fdopen(fd, "w+"));
+        atomic_file_fail(atomic_file, strerror(errno));
+    atomic_file->out = needed(fdopen(fd, "w+"));
 }
 
 /* `old` is NULL if there is no such file yet. Its owner may have no right to the inputs. */
-static void open_beside(struct draft *draft, const struct stat *old, struct permissions permissions)
+static void open_beside(struct atomic_file *atomic_file, const struct stat *old,
+                        struct permissions permissions)
 {
-    const char *slash = strrchr(draft->target, '/');
+    const char *slash = strrchr(atomic_file->target, '/');
 
-    if (old && access(draft->target, W_OK))
-        draft_fail(draft, strerror(errno));
-    create_in(draft, draft->target, slash ? (size_t)(slash - draft->target) : 0);
+    if (old && access(atomic_file->target, W_OK))
+        atomic_file_fail(atomic_file, strerror(errno));
+    create_in(atomic_file, atomic_file->target, slash ? (size_t)(slash - atomic_file->target) : 0);
     if (old)
-        permissions_limit(&permissions, draft->target);
-    if (old && fchown(fileno(draft->out), (uid_t)-1, old->st_gid))
+        permissions_limit(&permissions, atomic_file->target);
+    if (old && fchown(fileno(atomic_file->out), (uid_t)-1, old->st_gid))
         errno = 0; /* we are not in that group */
-    permissions_apply(&permissions, fileno(draft->out));
+    permissions_apply(&permissions, fileno(atomic_file->out));
 }
 
 /* It may prove to be a file after all, as behind a link that led nowhere. */
@@ -98,22 +100,22 @@ static FILE *open_directly(const char *path, const struct permissions *permissio
     return fdopen(fd, "w");
 }
 
-static void open_stream(struct draft *draft, const char *path, bool needs_path,
+static void open_stream(struct atomic_file *atomic_file, const char *path, bool needs_path,
                         const struct permissions *permissions)
 {
     const char *folder = secure_getenv("TMPDIR");
 
-    draft->out = path ? open_directly(path, permissions) : stdout;
-    if (!draft->out)
-        draft_fail(draft, strerror(errno));
+    atomic_file->out = path ? open_directly(path, permissions) : stdout;
+    if (!atomic_file->out)
+        atomic_file_fail(atomic_file, strerror(errno));
     if (!needs_path)
         return;
-    draft->stream = draft->out;
+    atomic_file->stream = atomic_file->out;
     folder = folder && *folder ? folder : "/tmp";
-    create_in(draft, folder, strlen(folder));
+    create_in(atomic_file, folder, strlen(folder));
 }
 
-void draft_refuse_inputs(const char *path, char *const *inputs)
+void atomic_file_refuse_inputs(const char *path, char *const *inputs)
 {
     struct stat input, output;
 
@@ -124,71 +126,72 @@ void draft_refuse_inputs(const char *path, char *const *inputs)
             cli_die("%s is both input and output; choose another file with -o", *file);
 }
 
-struct draft *draft_open(const char *path, bool needs_path, const struct permissions *permissions)
+struct atomic_file *atomic_file_open(const char *path, bool needs_path,
+                                     const struct permissions *permissions)
 {
-    struct draft *draft = needed(calloc(1, sizeof(*draft)));
+    struct atomic_file *atomic_file = needed(calloc(1, sizeof(*atomic_file)));
     struct stat old;
     bool exists = path && !stat(path, &old);
 
-    if (!drafts)
+    if (!atomic_files)
         arrange_removal();
-    draft->name = needed(strdup(path ? path : "standard output"));
-    draft->next = drafts;
-    drafts = draft;
+    atomic_file->name = needed(strdup(path ? path : "standard output"));
+    atomic_file->next = atomic_files;
+    atomic_files = atomic_file;
     if (exists && file_is_standard_output(&old))
         path = NULL;
     else if (exists && S_ISREG(old.st_mode))
-        draft->target = realpath(path, NULL); /* a link stays a link */
+        atomic_file->target = realpath(path, NULL); /* a link stays a link */
     else if (path && lstat(path, &old) && errno == ENOENT)
-        draft->target = needed(strdup(path));
-    if (draft->target)
-        open_beside(draft, exists ? &old : NULL, *permissions);
+        atomic_file->target = needed(strdup(path));
+    if (atomic_file->target)
+        open_beside(atomic_file, exists ? &old : NULL, *permissions);
     else
-        open_stream(draft, path, needs_path, permissions);
-    return draft;
+        open_stream(atomic_file, path, needs_path, permissions);
+    return atomic_file;
 }
 
-bool draft_is_for_terminal(const struct draft *draft)
+bool atomic_file_is_for_terminal(const struct atomic_file *atomic_file)
 {
-    return isatty(fileno(draft->stream ? draft->stream : draft->out));
+    return isatty(fileno(atomic_file->stream ? atomic_file->stream : atomic_file->out));
 }
 
-static void copy_to_stream(struct draft *draft)
+static void copy_to_stream(struct atomic_file *atomic_file)
 {
     char bytes[64 * KIB];
     size_t size;
 
-    while ((size = fread(bytes, 1, sizeof(bytes), draft->out)) &&
-           fwrite(bytes, 1, size, draft->stream) == size)
+    while ((size = fread(bytes, 1, sizeof(bytes), atomic_file->out)) &&
+           fwrite(bytes, 1, size, atomic_file->stream) == size)
         ;
-    if (ferror(draft->out) || fclose(draft->out))
-        draft_fail(draft, strerror(errno));
-    draft->out = draft->stream;
-    draft->stream = NULL;
+    if (ferror(atomic_file->out) || fclose(atomic_file->out))
+        atomic_file_fail(atomic_file, strerror(errno));
+    atomic_file->out = atomic_file->stream;
+    atomic_file->stream = NULL;
 }
 
-void draft_close(struct draft *draft)
+void atomic_file_close(struct atomic_file *atomic_file)
 {
-    if (draft->stream)
-        copy_to_stream(draft);
-    if (ferror(draft->out) || fclose(draft->out))
-        draft_fail(draft, strerror(errno));
-    draft->out = NULL;
+    if (atomic_file->stream)
+        copy_to_stream(atomic_file);
+    if (ferror(atomic_file->out) || fclose(atomic_file->out))
+        atomic_file_fail(atomic_file, strerror(errno));
+    atomic_file->out = NULL;
 }
 
-void drafts_publish(void)
+void atomic_files_publish(void)
 {
-    while (drafts) {
-        struct draft *draft = drafts;
+    while (atomic_files) {
+        struct atomic_file *atomic_file = atomic_files;
 
-        if (draft->target && rename(draft->path, draft->target))
-            draft_fail(draft, strerror(errno));
-        if (draft->path && !draft->target)
-            unlink(draft->path);
-        drafts = draft->next;
-        free(draft->path);
-        free(draft->name);
-        free(draft->target);
-        free(draft);
+        if (atomic_file->target && rename(atomic_file->path, atomic_file->target))
+            atomic_file_fail(atomic_file, strerror(errno));
+        if (atomic_file->path && !atomic_file->target)
+            unlink(atomic_file->path);
+        atomic_files = atomic_file->next;
+        free(atomic_file->path);
+        free(atomic_file->name);
+        free(atomic_file->target);
+        free(atomic_file);
     }
 }

@@ -9,13 +9,13 @@
 
 #include <stdio.h>
 
-struct draft {
+struct atomic_file {
     FILE *out;
     char *path;   /* of the temporary file, if there is one */
     char *name;   /* for messages */
     char *target; /* what `path` will be renamed to; NULL for a stream */
     FILE *stream; /* where `path` will be copied to, if it will */
-    struct draft *next;
+    struct atomic_file *next;
 };
 
 /*
@@ -23,12 +23,13 @@ struct draft {
  * `needs_path`: the draft is then in $TMPDIR. A file gets no more than `permissions`, and no more
  * than the one that it replaces had.
  */
-struct draft *draft_open(const char *path, bool needs_path, const struct permissions *permissions);
+struct atomic_file *atomic_file_open(const char *path, bool needs_path,
+                                     const struct permissions *permissions);
 /* Exits if that path is one of `inputs`, which end with NULL. */
-void draft_refuse_inputs(const char *path, char *const *inputs);
-bool draft_is_for_terminal(const struct draft *draft);
-_Noreturn void draft_fail(const struct draft *draft, const char *cause);
+void atomic_file_refuse_inputs(const char *path, char *const *inputs);
+bool atomic_file_is_for_terminal(const struct atomic_file *atomic_file);
+_Noreturn void atomic_file_fail(const struct atomic_file *atomic_file, const char *cause);
 /* Ends the writing. */
-void draft_close(struct draft *draft);
+void atomic_file_close(struct atomic_file *atomic_file);
 /* Gives every draft its name, and frees it. All must be closed. */
-void drafts_publish(void);
+void atomic_files_publish(void);

@@ -3,33 +3,33 @@
 
 #include "plugin/private_monitor.h"
 
-void reach_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
+void hosts_options_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
 {
     client->timeout_ms = (int)MIN(INT32_MAX, MAX(1, timeout_ns / MS_NS));
 }
 
-bool reach_take(struct rankscope_client_options *client, int key, const char *value)
+bool hosts_options_take(struct rankscope_client_options *client, int key, const char *value)
 {
-    if (key == REACH_HOSTS && client->hosts)
+    if (key == HOSTS_OPTIONS_HOSTS && client->hosts)
         cli_die("--hosts is given twice; join the lists with a comma");
-    if (key == REACH_HOSTS)
+    if (key == HOSTS_OPTIONS_HOSTS)
         client->hosts = value;
-    else if (key == REACH_TIMEOUT)
-        reach_set_timeout(client, cli_duration("a host's time-out", value));
-    else if (key == REACH_CERT)
+    else if (key == HOSTS_OPTIONS_TIMEOUT)
+        hosts_options_set_timeout(client, cli_duration("a host's time-out", value));
+    else if (key == HOSTS_OPTIONS_CERT)
         client->tls_cert = value;
-    else if (key == REACH_KEY)
+    else if (key == HOSTS_OPTIONS_KEY)
         client->tls_key = value;
-    else if (key == REACH_CA)
+    else if (key == HOSTS_OPTIONS_CA)
         client->tls_ca = value;
-    else if (key == REACH_NAME)
+    else if (key == HOSTS_OPTIONS_NAME)
         client->tls_name = value;
     else
         return false;
     return true;
 }
 
-void reach_complete(const struct rankscope_client_options *client)
+void hosts_options_complete(const struct rankscope_client_options *client)
 {
     if (client->hosts && client->socket)
         cli_die("give either --hosts or --socket");

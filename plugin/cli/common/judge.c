@@ -174,11 +174,11 @@ int judge_monitor(struct verdict *verdict, struct rankscope_client *client, cons
 
 bool job_wants_more_steps(const struct judged_job *job)
 {
-    const struct account *rank = job->ranks[0];
+    const struct rank_steps *rank = job->ranks[0];
 
     /* Unless the job is that young, or has no agent. */
     return job->step_count < ENOUGH_STEPS &&
-           (account_step_count(rank) ? account_step(rank, 0) : &rank->tail)->number;
+           (rank_steps_count(rank) ? rank_steps_at(rank, 0) : &rank->tail)->number;
 }
 
 /* The step in progress, and enough before it. An hour of every node would be far more. */

@@ -18,7 +18,7 @@
 #define MAX_STARTS_OF_CAT 3
 
 /* In a child of a process with threads, so it must not allocate. */
-static _Noreturn void become_witness(pid_t parent, int output, bool tries_cat)
+static _Noreturn void become_listener(pid_t parent, int output, bool tries_cat)
 {
     struct signalfd_siginfo info;
     sigset_t all;
@@ -40,61 +40,61 @@ static _Noreturn void become_witness(pid_t parent, int output, bool tries_cat)
     _exit(0);
 }
 
-void witness_start(struct witness *witness)
+void group_signals_start(struct group_signals *group_signals)
 {
     pid_t parent = getpid(), pid;
     int ends[2];
 
-    witness->pid = 0;
-    witness->fd = -1;
+    group_signals->pid = 0;
+    group_signals->fd = -1;
     if (pipe2(ends, O_CLOEXEC))
         return;
     pid = fork();
     if (!pid)
-        become_witness(parent, ends[1], witness->starts < MAX_STARTS_OF_CAT);
+        become_listener(parent, ends[1], group_signals->starts < MAX_STARTS_OF_CAT);
     close(ends[1]);
     if (pid < 0) {
         close(ends[0]);
         return;
     }
-    witness->starts++;
-    witness->pid = pid;
-    witness->fd = ends[0];
+    group_signals->starts++;
+    group_signals->pid = pid;
+    group_signals->fd = ends[0];
 }
 
-void witness_stop(struct witness *witness)
+void group_signals_stop(struct group_signals *group_signals)
 {
-    if (!witness->pid)
+    if (!group_signals->pid)
         return;
-    kill(witness->pid, SIGKILL);
-    waitpid(witness->pid, NULL, 0);
-    close(witness->fd);
-    witness->pid = 0;
-    witness->fd = -1;
+    kill(group_signals->pid, SIGKILL);
+    waitpid(group_signals->pid, NULL, 0);
+    close(group_signals->fd);
+    group_signals->pid = 0;
+    group_signals->fd = -1;
 }
 
 /* Pending signals are read lowest first, so our own SIGRTMAX comes back after all the others. */
-static bool read_reports(struct witness *witness)
+static bool read_reports(struct group_signals *group_signals)
 {
-    struct pollfd reports = {witness->fd, POLLIN, 0};
+    struct pollfd reports = {group_signals->fd, POLLIN, 0};
     struct signalfd_siginfo info;
 
-    kill(witness->pid, SIGRTMAX);
+    kill(group_signals->pid, SIGRTMAX);
     while (TEMP_FAILURE_RETRY(poll(&reports, 1, ANSWER_TIMEOUT_MS)) > 0) {
-        if (read(witness->fd, &info, sizeof(info)) != sizeof(info))
+        if (read(group_signals->fd, &info, sizeof(info)) != sizeof(info))
             return false;
         if (info.ssi_pid == (uint32_t)getpid())
             return true;
         if (info.ssi_signo < NSIG)
-            witness->seen[info.ssi_signo]++;
+            group_signals->seen[info.ssi_signo]++;
     }
     return false;
 }
 
-void witness_update(struct witness *witness)
+void group_signals_update(struct group_signals *group_signals)
 {
-    if (witness->pid && read_reports(witness))
+    if (group_signals->pid && read_reports(group_signals))
         return;
-    witness_stop(witness);
-    witness_start(witness);
+    group_signals_stop(group_signals);
+    group_signals_start(group_signals);
 }

@@ -7,7 +7,7 @@
 #include <signal.h>
 #include <sys/types.h>
 
-struct witness {
+struct group_signals {
     pid_t pid; /* 0 if it could not be started */
     int fd;    /* readable when it has had a signal, or has died; negative without a pid */
     unsigned starts;
@@ -15,7 +15,7 @@ struct witness {
 };
 
 /* All signals must be blocked. The witness ends with the calling thread, at the latest. */
-void witness_start(struct witness *witness);
-void witness_stop(struct witness *witness);
+void group_signals_start(struct group_signals *group_signals);
+void group_signals_stop(struct group_signals *group_signals);
 /* Adds every signal that it has had by now to `seen`. One that does not answer is replaced. */
-void witness_update(struct witness *witness);
+void group_signals_update(struct group_signals *group_signals);

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* A batch system signals a job's processes one after another. */
-#define WITNESS_WAIT_MS 30
+#define GROUP_SIGNALS_WAIT_MS 30
 #define MAX_SIGNALS_AT_ONCE 256
 
 void job_prepare(struct job *job)
@@ -82,13 +82,13 @@ int job_start(struct job *job, char **argv, const char *socket, error_text *erro
     number = job->pid < 0 ? errno : 0;
     close(report[1]);
     /* After the job, so that it has seen no signal that the job has missed. */
-    witness_start(&job->witness);
+    group_signals_start(&job->group_signals);
     if (job->pid > 0 && read(report[0], &number, sizeof(number)) > 0)
         waitpid(job->pid, NULL, 0);
     close(report[0]);
     if (!number)
         return 0;
-    witness_stop(&job->witness);
+    group_signals_stop(&job->group_signals);
     return fail(error, -number, "cannot run %s: %s", argv[0], strerror(number));
 }
 
@@ -117,13 +117,13 @@ static bool is_about_us(const struct signalfd_siginfo *info)
 static void relay(struct job *job, const struct signalfd_siginfo *info)
 {
     int number = (int)info->ssi_signo;
-    bool was_for_group = job->witness.seen[number] > 0;
+    bool was_for_group = job->group_signals.seen[number] > 0;
     pid_t group = getpgid(job->pid);
 
     if (is_about_us(info))
         return;
     if (was_for_group)
-        job->witness.seen[number]--;
+        job->group_signals.seen[number]--;
     if (number == SIGCONT)
         job->stop_request = 0;
     if (is_stop_signal(number)) {
@@ -148,15 +148,15 @@ static void relay_pending(struct job *job)
     struct signalfd_siginfo infos[MAX_SIGNALS_AT_ONCE];
     ssize_t size;
 
-    poll(NULL, 0, WITNESS_WAIT_MS);
+    poll(NULL, 0, GROUP_SIGNALS_WAIT_MS);
     size = read(job->signal_fd, infos, sizeof(infos));
-    witness_update(&job->witness);
+    group_signals_update(&job->group_signals);
     for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
         relay(job, &infos[i]);
     /* The rest were for the witness alone, or merged while they were pending here. */
     for (int number = 1; number < NSIG; number++)
         if (!is_pending(number))
-            job->witness.seen[number] = 0;
+            job->group_signals.seen[number] = 0;
 }
 
 /*
@@ -204,7 +204,7 @@ static bool update_state(struct job *job)
 void job_wait(struct job *job)
 {
     while (update_state(job)) {
-        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {job->witness.fd, POLLIN, 0}};
+        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {job->group_signals.fd, POLLIN, 0}};
 
         stop_with_job(job);
         poll(fds, COUNT_OF(fds), -1);
@@ -212,7 +212,7 @@ void job_wait(struct job *job)
             break;
         relay_pending(job);
     }
-    witness_stop(&job->witness);
+    group_signals_stop(&job->group_signals);
     close(job->signal_fd);
     __atomic_store_n(&job->has_exited, true, __ATOMIC_RELEASE);
 }

@@ -18,7 +18,7 @@ struct job {
     struct rlimit descriptors, locked_memory, cpu_time;
 
     int signal_fd; /* readable while this process has a signal pending */
-    struct witness witness;
+    struct group_signals group_signals;
     int stopped_by;   /* the signal that has stopped it; 0 while it runs */
     int stop_request; /* the last SIGTSTP, SIGTTIN or SIGTTOU for us, until a SIGCONT; or 0 */
     bool stop_is_from_terminal;

@@ -27,7 +27,7 @@ struct run {
     struct private_monitor own;
     struct job job;
     struct download download;
-    struct table tally;
+    struct table summary;
     int result; /* of the download */
     bool has_trainers;
     /* For the verdict, if the file does not hold the whole job. */
@@ -141,8 +141,8 @@ static void fetch_flight_recorder(struct run *run)
 static void summarize(struct run *run)
 {
     run->has_trainers = run->download.last->trainers;
-    if (table_count(&run->tally))
-        tally_print(&run->tally, stderr);
+    if (table_count(&run->summary))
+        run_summary_print(&run->summary, stderr);
     if (!run->has_trainers)
         cli_say("no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
                 "rankscope.step()");
@@ -191,14 +191,14 @@ static int run_job(const struct command *command, int argc, char **argv)
     strftime(stamp, sizeof(stamp), "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
     snprintf(default_path, sizeof(default_path), "rankscope-%s-%d.pb", stamp, getpid());
     run.download = (struct download){.stop = &run.job.has_exited,
-                                     .visit = tally_add,
+                                     .visit = run_summary_add,
                                      .on_write_failure = on_write_failure,
-                                     .context = &run.tally};
+                                     .context = &run.summary};
     output_open(&run.download.output, run.path ? run.path : default_path);
     job_prepare(&run.job);
     result = watch_job(&run, operands, &error);
     private_monitor_stop(&run.own);
-    table_clear(&run.tally);
+    table_clear(&run.summary);
     if (result) {
         output_abandon(&run.download.output);
         cli_die("%s", error.text);

@@ -19,7 +19,8 @@ struct row {
     bool has_kernel_events;
 };
 
-int tally_add(void *table, const struct rankscope_trainer *trainer, const activity_t *activity)
+int run_summary_add(void *table, const struct rankscope_trainer *trainer,
+                    const activity_t *activity)
 {
     struct row_key key = {.attempt = trainer->attempt, .rank = trainer->rank, .pid = trainer->pid};
     uint64_t length_ns = (uint64_t)(activity->end_ns - activity->start_ns);
@@ -62,7 +63,7 @@ static struct short_text time_or_dash(bool known, uint64_t ns)
     return known ? text_of_duration((int64_t)ns) : (struct short_text){"-"};
 }
 
-void tally_print(const struct table *table, FILE *out)
+void run_summary_print(const struct table *table, FILE *out)
 {
     const struct row **rows = calloc(table_count(table) + 1, sizeof(void *));
     size_t count = 0;

@@ -7,5 +7,6 @@
 #include <stdio.h>
 
 /* A rankscope_activity_fn whose context is a table that starts as zeros. */
-int tally_add(void *table, const struct rankscope_trainer *trainer, const activity_t *activity);
-void tally_print(const struct table *table, FILE *out);
+int run_summary_add(void *table, const struct rankscope_trainer *trainer,
+                    const activity_t *activity);
+void run_summary_print(const struct table *table, FILE *out);

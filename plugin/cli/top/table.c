@@ -53,20 +53,21 @@ static void put(struct panel *panel, enum line_style style, const char *text)
 /* A mean of the steps before would show a hung rank at work. */
 static bool is_overdue(const struct watched_rank *rank)
 {
-    const struct standing *standing = &rank->standing;
-    int64_t mean_ns = standing->wall_ns / (int64_t)MAX(standing->step_count, 1);
+    const struct rank_summary *summary = &rank->summary;
+    int64_t mean_ns = summary->wall_ns / (int64_t)MAX(summary->step_count, 1);
 
-    return standing->account && !rank->has_exited && standing->account->tail.number == rank->step &&
-           standing->account->tail.wall_ns > (mean_ns ? MAX(2 * mean_ns, SECOND_NS) : 0);
+    return summary->rank_steps && !rank->has_exited &&
+           summary->rank_steps->tail.number == rank->step &&
+           summary->rank_steps->tail.wall_ns > (mean_ns ? MAX(2 * mean_ns, SECOND_NS) : 0);
 }
 
-static struct standing shown_of(const struct watched_rank *rank)
+static struct rank_summary shown_of(const struct watched_rank *rank)
 {
-    struct standing tail = {0};
+    struct rank_summary tail = {0};
 
     if (!is_overdue(rank))
-        return rank->standing;
-    standing_add(&tail, &rank->standing.account->tail);
+        return rank->summary;
+    rank_summary_add(&tail, &rank->summary.rank_steps->tail);
     return tail;
 }
 
@@ -81,9 +82,9 @@ static int by_interest(const void *left, const void *right)
 {
     const struct watched_rank *a = left, *b = right;
     const int orders[] = {
-        ORDER(b->standing.blame, a->standing.blame), ORDER(b->is_stopped, a->is_stopped),
-        ORDER(b->has_exited, a->has_exited),         ORDER(b->lost > 0, a->lost > 0),
-        standing_order(&a->standing, &b->standing),
+        ORDER(b->summary.blame, a->summary.blame),    ORDER(b->is_stopped, a->is_stopped),
+        ORDER(b->has_exited, a->has_exited),          ORDER(b->lost > 0, a->lost > 0),
+        rank_summary_order(&a->summary, &b->summary),
     };
     size_t first = 0;
 
@@ -104,7 +105,7 @@ static void choose_columns(struct panel *panel)
     size_t used = ROW_COLUMNS;
 
     BUFFER_EACH(const struct watched_rank, rank, &panel->job->ranks) {
-        struct standing shown = shown_of(rank);
+        struct rank_summary shown = shown_of(rank);
 
         panel->has_lost |= rank->lost > 0;
         panel->has_detail |= *rank->detail || rank->waiting_ns;
@@ -152,7 +153,7 @@ static void put_headings(struct panel *panel)
 static void put_rank(struct panel *panel, const struct watched_rank *rank)
 {
     static const char marks[] = {[BLAME_NONE] = ' ', [BLAME_HIT] = '+', [BLAME_NAMED] = '>'};
-    struct standing shown = shown_of(rank);
+    struct rank_summary shown = shown_of(rank);
     char number[16], step[24], mean[40] = "-";
     struct line line = {0};
 
@@ -161,7 +162,7 @@ static void put_rank(struct panel *panel, const struct watched_rank *rank)
     if (shown.step_count)
         snprintf(mean, sizeof(mean), "%s%s", is_overdue(rank) ? ">" : "",
                  text_of_duration(shown.wall_ns / (int64_t)shown.step_count).text);
-    line_add(&line, ROW_FORMAT, marks[rank->standing.blame], number, rank->state, step, mean,
+    line_add(&line, ROW_FORMAT, marks[rank->summary.blame], number, rank->state, step, mean,
              percent_of(shown.busy_ns, shown.wall_ns).text);
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
@@ -174,7 +175,7 @@ static void put_rank(struct panel *panel, const struct watched_rank *rank)
         line_add(&line, "  %s", text_of_duration(rank->waiting_ns).text);
     if (*rank->detail)
         line_add(&line, "%s %s", rank->waiting_ns ? "" : " ", rank->detail);
-    put(panel, rank->standing.blame == BLAME_NAMED ? LINE_MARKED : LINE_PLAIN, line.text);
+    put(panel, rank->summary.blame == BLAME_NAMED ? LINE_MARKED : LINE_PLAIN, line.text);
 }
 
 static void put_ranks(struct panel *panel)

@@ -7,7 +7,7 @@
 
 /* top_watch.c */
 struct watched_rank {
-    struct standing standing;     /* its account is NULL if the verdict has none */
+    struct rank_summary summary;  /* its account is NULL if the verdict has none */
     const struct judged_job *job; /* likewise */
     uint32_t rank, attempt, pid, uid;
     uint64_t step, lost;

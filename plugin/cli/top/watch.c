@@ -99,28 +99,28 @@ static uint64_t fingerprint_of(const struct watched_job *job)
     return sum;
 }
 
-static void find_standing(const struct watched_job *watched, struct watched_rank *rank)
+static void find_rank_summary(const struct watched_job *watched, struct watched_rank *rank)
 {
-    rank->standing = (struct standing){0};
+    rank->summary = (struct rank_summary){0};
     rank->job = NULL;
     BUFFER_EACH(struct judged_job *const, job, &watched->verdict.jobs)
         for (size_t r = 0; r < (*job)->rank_count; r++) {
-            const struct account *account = (*job)->ranks[r];
+            const struct rank_steps *rank_steps = (*job)->ranks[r];
 
-            if (account->trainer.pid != rank->pid || account->trainer.rank != rank->rank ||
-                account->trainer.attempt != rank->attempt)
+            if (rank_steps->trainer.pid != rank->pid || rank_steps->trainer.rank != rank->rank ||
+                rank_steps->trainer.attempt != rank->attempt)
                 continue;
             rank->job = *job;
-            rank->standing = standing_of(&watched->verdict, *job, account,
-                                         watched->judged_ns - watched->window_ns);
+            rank->summary = rank_summary_of(&watched->verdict, *job, rank_steps,
+                                            watched->judged_ns - watched->window_ns);
         }
 }
 
-static void find_standings(struct watched_job *job)
+static void find_rank_summaries(struct watched_job *job)
 {
     job->outcome = OUTCOME_HEALTHY;
     BUFFER_EACH(struct watched_rank, rank, &job->ranks) {
-        find_standing(job, rank);
+        find_rank_summary(job, rank);
         job->outcome = MAX(job->outcome, rank->job ? rank->job->outcome : OUTCOME_INSUFFICIENT);
     }
 }
@@ -132,15 +132,16 @@ static bool plan_window(struct watched_job *job)
 
     job->from_ns = job->judged_ns;
     BUFFER_EACH(const struct watched_rank, rank, &job->ranks) {
-        const struct account *account = rank->standing.account;
-        size_t count = account ? account_step_count(account) : 0;
+        const struct rank_steps *rank_steps = rank->summary.rank_steps;
+        size_t count = rank_steps ? rank_steps_count(rank_steps) : 0;
 
         if (rank->has_exited && job->is_live)
             continue;
-        is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!account && rank->has_exited);
+        is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!rank_steps && rank->has_exited);
         if (count)
-            job->from_ns = MIN(job->from_ns,
-                               account_step(account, count - MIN(count, ENOUGH_STEPS))->start_ns);
+            job->from_ns =
+                MIN(job->from_ns,
+                    rank_steps_at(rank_steps, count - MIN(count, ENOUGH_STEPS))->start_ns);
     }
     return is_short;
 }
@@ -162,7 +163,7 @@ static int judge(struct watched_job *job, struct rankscope_client *client, error
         result = judge_monitor(&job->verdict, client, job->name, job->window_ns, false, error);
         if (result)
             return result;
-        find_standings(job);
+        find_rank_summaries(job);
         window_ns = 3 * job->window_ns;
     } while (plan_window(job) && may_widen && job->window_ns < MAX_WINDOW_NS);
     now_ns = monotonic_ns();
@@ -227,7 +228,7 @@ int watch_refresh(struct watch *watch, error_text *error)
         if (!result && is_due(job))
             result = judge(job, client, error);
         else if (!result)
-            find_standings(job);
+            find_rank_summaries(job);
     rankscope_client_close(client);
     if (result)
         watch_clear(watch);

@@ -1,4 +1,5 @@
-/* A detached thread for each errand. It shares only a socket with the monitor, so neither waits. */
+/* A detached thread for each background task. It shares only a socket with the monitor, so neither
+ * waits. */
 #include "plugin/frontends/dynolog/background_task.h"
 
 #include "proto/util/table.h"
@@ -13,8 +14,8 @@
 #define MAX_THREADS_OF_USER 16
 #define TIMEOUT_S 3
 
-struct errand {
-    struct errand_order order;
+struct background_task {
+    struct background_task_options order;
     struct event *on_answer;
     int fd;
     alignas(max_align_t) char data[];
@@ -39,15 +40,15 @@ static bool count_thread(tenant_id tenant, int change)
         struct entry entry;
         int threads;
     } * tally;
-    bool fits;
+    bool ok;
 
     pthread_mutex_lock(&running_lock);
     tally = table_get(&running, &tenant, sizeof(tenant), sizeof(*tally), SIZE_MAX);
-    fits = tally && tally->threads + change <= MAX_THREADS_OF_USER;
-    if (fits && !(tally->threads += change))
+    ok = tally && tally->threads + change <= MAX_THREADS_OF_USER;
+    if (ok && !(tally->threads += change))
         table_remove(&running, tally);
     pthread_mutex_unlock(&running_lock);
-    return fits;
+    return ok;
 }
 
 static void *run(void *context)
@@ -62,33 +63,33 @@ static void *run(void *context)
     return NULL;
 }
 
-static void release(struct errand *errand)
+static void release(struct background_task *task)
 {
-    if (errand->on_answer)
-        event_free(errand->on_answer);
-    close(errand->fd);
+    if (task->on_answer)
+        event_free(task->on_answer);
+    close(task->fd);
 }
 
-void errand_cancel(struct errand *errand)
+void background_task_cancel(struct background_task *task)
 {
-    if (errand)
-        release(errand);
-    free(errand);
+    if (task)
+        release(task);
+    free(task);
 }
 
 static void on_answer(evutil_socket_t fd, short what, void *context)
 {
-    struct errand *errand = context;
-    size_t size = errand->order.size;
-    bool has_come = recv(fd, errand->data, size, MSG_DONTWAIT) == (ssize_t)size;
+    struct background_task *task = context;
+    size_t size = task->order.size;
+    bool has_come = recv(fd, task->data, size, MSG_DONTWAIT) == (ssize_t)size;
 
-    release(errand);
-    errand->order.done(errand->order.context, has_come ? errand->data : NULL);
-    free(errand);
+    release(task);
+    task->order.done(task->order.context, has_come ? task->data : NULL);
+    free(task);
 }
 
 /* The thread inherits the monitor's mask, which blocks every signal. */
-static bool start_thread(const struct errand_order *order, int fd)
+static bool start_thread(const struct background_task_options *order, int fd)
 {
     struct runner *runner = malloc(sizeof(*runner) + order->size);
     pthread_t thread;
@@ -106,35 +107,37 @@ static bool start_thread(const struct errand_order *order, int fd)
     return true;
 }
 
-static struct errand *send_off(struct event_base *events, const struct errand_order *order)
+static struct background_task *send_off(struct event_base *events,
+                                        const struct background_task_options *order)
 {
-    struct errand *errand;
+    struct background_task *task;
     int ends[2];
 
-    errand = malloc(sizeof(*errand) + order->size);
-    if (!errand || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
-        free(errand);
+    task = malloc(sizeof(*task) + order->size);
+    if (!task || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
+        free(task);
         return NULL;
     }
-    errand->order = *order;
-    errand->fd = ends[0];
-    errand->on_answer = event_new(events, ends[0], EV_READ, on_answer, errand);
-    if (errand->on_answer && !event_add(errand->on_answer, &(struct timeval){TIMEOUT_S, 0}) &&
+    task->order = *order;
+    task->fd = ends[0];
+    task->on_answer = event_new(events, ends[0], EV_READ, on_answer, task);
+    if (task->on_answer && !event_add(task->on_answer, &(struct timeval){TIMEOUT_S, 0}) &&
         start_thread(order, ends[1]))
-        return errand;
+        return task;
     close(ends[1]);
-    errand_cancel(errand);
+    background_task_cancel(task);
     return NULL;
 }
 
-struct errand *errand_start(struct event_base *events, const struct errand_order *order)
+struct background_task *background_task_start(struct event_base *events,
+                                              const struct background_task_options *order)
 {
-    struct errand *errand;
+    struct background_task *task;
 
     if (!count_thread(order->tenant, 1))
         return NULL;
-    errand = send_off(events, order);
-    if (!errand)
+    task = send_off(events, order);
+    if (!task)
         count_thread(order->tenant, -1);
-    return errand;
+    return task;
 }

@@ -7,20 +7,22 @@
 #include <event2/event.h>
 #include <sys/types.h>
 
-struct errand;
+struct background_task;
 
-struct errand_order {
+struct background_task_options {
     /* Runs on a thread of its own, which may outlive the monitor. It may touch only `data`. */
     void (*work)(void *data);
     const void *data; /* copied; at most 64 KiB */
     size_t size;
-    /* Gets what `work` left in the copy, or NULL after 3 s. The errand is then already freed. */
+    /* Gets what `work` left in the copy, or NULL after 3 s. The background task is then already
+     * freed. */
     void (*done)(void *context, const void *data);
     void *context;
     tenant_id tenant; /* who could make it block; each has at most 16 threads */
 };
 
 /* NULL if no thread can be had now. */
-struct errand *errand_start(struct event_base *events, const struct errand_order *order);
+struct background_task *background_task_start(struct event_base *events,
+                                              const struct background_task_options *order);
 /* `done` will not be called. Accepts NULL. */
-void errand_cancel(struct errand *errand);
+void background_task_cancel(struct background_task *task);

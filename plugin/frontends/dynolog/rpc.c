@@ -35,8 +35,8 @@ struct rpc_call {
     struct rpc_call *prev, *next;
     struct rpc_server *server;
     struct bufferevent *stream;
-    struct event *deadline; /* for the whole request, and then for the whole reply */
-    struct errand *search;  /* for the caller's process */
+    struct event *deadline;         /* for the whole request, and then for the whole reply */
+    struct background_task *search; /* for the caller's process */
     bool needs_search;
     struct tcp_peer tcp;
     int identified; /* what tcp_peer_identify() gave */
@@ -77,7 +77,7 @@ void rpc_append(json_object *array, json_object *item)
 static void end_call(struct rpc_call *call)
 {
     DL_DELETE(call->server->calls, call);
-    errand_cancel(call->search);
+    background_task_cancel(call->search);
     containers_release(&call->server->service->registry->containers, &call->caller.peer.container);
     if (call->deadline)
         event_free(call->deadline);
@@ -194,10 +194,10 @@ static void start_searches(struct rpc_server *server)
     DL_FOREACH(server->calls, call) {
         if (!call->needs_search)
             continue;
-        call->search = errand_start(server->service->collector->events,
-                                    &(struct errand_order){tcp_peer_find_process, &call->tcp,
-                                                           sizeof(call->tcp), on_process_found,
-                                                           call, call->tcp.peer.uid});
+        call->search = background_task_start(
+            server->service->collector->events,
+            &(struct background_task_options){tcp_peer_find_process, &call->tcp, sizeof(call->tcp),
+                                              on_process_found, call, call->tcp.peer.uid});
         call->needs_search = !call->search;
         if (call->search)
             event_del(call->deadline);
@@ -230,17 +230,17 @@ static void on_readable(struct bufferevent *stream, void *context)
     struct evbuffer *input = bufferevent_get_input(stream);
     error_text error;
     uint32_t size;
-    bool fits;
+    bool ok;
 
     if (evbuffer_copyout(input, &size, sizeof(size)) != (ssize_t)sizeof(size))
         return;
-    fits = size && size <= MAX_REQUEST_BYTES;
-    if (fits && evbuffer_get_length(input) < sizeof(size) + size)
+    ok = size && size <= MAX_REQUEST_BYTES;
+    if (ok && evbuffer_get_length(input) < sizeof(size) + size)
         return;
     bufferevent_disable(stream, EV_READ);
     event_del(call->deadline);
     evbuffer_drain(input, sizeof(size));
-    if (!fits) {
+    if (!ok) {
         const char *why = memcmp(&size, TLS_HANDSHAKE, strlen(TLS_HANDSHAKE))
                               ? "a request must be from 1 byte to 64 KiB long"
                               : "there is no TLS on this port; leave --certs-dir at NO_CERTS";

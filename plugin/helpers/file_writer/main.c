@@ -1,5 +1,5 @@
 /*
- * `scribe UID PID`: writes one recording for the monitor, which is its standard input. It is a
+ * `file writer UID PID`: writes one recording for the monitor, which is its standard input. It is a
  * program of its own so that a file which a request names is made with the rights of the trainer
  * PID, and where that trainer would find it.
  */
@@ -17,8 +17,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static struct scribe_order order;
-static struct scribe_report report;
+static struct file_writer_request order;
+static struct file_writer_report report;
 static struct buffer payload;
 
 /* Returns the descriptor of the trainer's root. */
@@ -56,14 +56,15 @@ static bool receive_bytes(void *out, size_t size)
 
 static int receive(void)
 {
-    struct scribe_header header;
+    struct file_writer_header header;
 
     payload.size = 0;
     if (!receive_bytes(&header, sizeof(header)))
-        return SCRIBE_END;
-    if (header.size > SCRIBE_MAX_PAYLOAD || (header.size && !buffer_grow(&payload, header.size)))
+        return FILE_WRITER_END;
+    if (header.size > FILE_WRITER_MAX_PAYLOAD ||
+        (header.size && !buffer_grow(&payload, header.size)))
         return fail_memory(&report.error);
-    return receive_bytes(payload.data, header.size) ? (int)header.verb : SCRIBE_END;
+    return receive_bytes(payload.data, header.size) ? (int)header.verb : FILE_WRITER_END;
 }
 
 static void send_report(int result)
@@ -83,18 +84,18 @@ static int serve(const struct writer *writer)
         if (result || !poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, wait_ms))
             continue;
         switch (result = receive()) {
-        case SCRIBE_PAGE:
+        case FILE_WRITER_PAGE:
             result = writer->write(payload.data, payload.size, &report.error);
             break;
-        case SCRIBE_CHANGE:
+        case FILE_WRITER_CHANGE:
             if (writer->change && payload.size == sizeof(struct msmonitor_rule))
                 writer->change(payload.data);
             result = 0;
             break;
-        case SCRIBE_CANCEL:
+        case FILE_WRITER_CANCEL:
             writer->cancel();
             return 0;
-        case SCRIBE_END:
+        case FILE_WRITER_END:
             return writer->close(&report);
         default:
             return result < 0 ? result : fail(&report.error, -EPROTO, "an unknown message came");
@@ -114,7 +115,7 @@ int main(int argc, char **argv)
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
     if (argc != 3 || !text_to_number(argv[1], UINT32_MAX - 1, &uid) ||
-        !text_to_number(argv[2], INT32_MAX, &pid) || receive() != SCRIBE_ORDER ||
+        !text_to_number(argv[2], INT32_MAX, &pid) || receive() != FILE_WRITER_REQUEST ||
         payload.size != sizeof(order))
         return 2;
     memcpy(&order, payload.data, sizeof(order));

@@ -16,7 +16,7 @@
 /* In SQLite's file format, the byte that a writer locks for as long as it has a journal. */
 #define RESERVED_LOCK_BYTE 0x40000001
 
-static const struct scribe_order *order;
+static const struct file_writer_request *order;
 static struct msmonitor_rule rule;
 static struct folder folder;
 static struct msmonitor_name name; /* of the latest file */
@@ -206,7 +206,8 @@ static void remove_file(void)
         unlinkat(folder.fd, journal_name, 0);
 }
 
-static int open_files(int root_fd, const struct scribe_order *given, struct scribe_report *report)
+static int open_files(int root_fd, const struct file_writer_request *given,
+                      struct file_writer_report *report)
 {
     int result = folder_open(&folder, root_fd, given->path, strlen(given->path),
                              given->makes_directories, &report->error);
@@ -286,7 +287,7 @@ static void change_rule(const struct msmonitor_rule *given)
     rule = *given;
 }
 
-static int close_files(struct scribe_report *report)
+static int close_files(struct file_writer_report *report)
 {
     error_text *error = &report->error;
     int result;

@@ -10,7 +10,8 @@ static struct folder folder;
 static char name[PATH_MAX], draft[PATH_MAX + 4];
 static FILE *file;
 
-static int open_trace(int root_fd, const struct scribe_order *order, struct scribe_report *report)
+static int open_trace(int root_fd, const struct file_writer_request *order,
+                      struct file_writer_report *report)
 {
     const char *last = strrchr(order->path, '/');
     int result = folder_open(&folder, root_fd, order->path, (size_t)(last - order->path),
@@ -36,7 +37,7 @@ static int write_trace(const void *page, size_t size, error_text *error)
                : folder_fail(&folder, "write", draft, error);
 }
 
-static int close_trace(struct scribe_report *report)
+static int close_trace(struct file_writer_report *report)
 {
     return fclose(file) ? folder_fail(&folder, "write", draft, &report->error)
                         : folder_rename(&folder, draft, name, &report->error);

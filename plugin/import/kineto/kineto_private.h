@@ -53,7 +53,7 @@ enum mapping event_map(const struct event_text *text, struct event_room *room, s
 
 /* Orders any number of events by process and start, and then the longer first. */
 struct sorter {
-    struct spool spool;
+    struct temp_streams temp_streams;
     struct buffer bytes, keys; /* of the run that is being gathered */
     struct buffer runs;        /* of struct run * */
     struct heap heap;

@@ -15,7 +15,7 @@ struct head {
 };
 
 struct run {
-    struct spool_chain chain;
+    struct temp_stream chain;
     size_t number;
     FILE *in;
     struct head head;
@@ -55,7 +55,7 @@ static bool run_is_before(const void *left, const void *right)
 int sorter_open(struct sorter *sorter, error_text *error)
 {
     *sorter = (struct sorter){.heap.is_before = run_is_before};
-    return spool_open(&sorter->spool, error);
+    return temp_streams_open(&sorter->temp_streams, error);
 }
 
 void sorter_close(struct sorter *sorter)
@@ -70,7 +70,7 @@ void sorter_close(struct sorter *sorter)
     buffer_free(&sorter->bytes);
     buffer_free(&sorter->keys);
     buffer_free(&sorter->heap.items);
-    spool_close(&sorter->spool);
+    temp_streams_close(&sorter->temp_streams);
 }
 
 static int write_run(struct sorter *sorter, error_text *error)
@@ -83,7 +83,7 @@ static int write_run(struct sorter *sorter, error_text *error)
         return fail_memory(error);
     }
     run->number = sorter->runs.size;
-    out = spool_writer(&sorter->spool, &run->chain);
+    out = temp_stream_writer(&sorter->temp_streams, &run->chain);
     if (!out)
         return fail_memory(error);
     qsort(sorter->keys.data, BUFFER_COUNT(&sorter->keys, struct key), sizeof(struct key),
@@ -94,7 +94,7 @@ static int write_run(struct sorter *sorter, error_text *error)
     }
     fclose(out);
     sorter->bytes.size = sorter->keys.size = 0;
-    return spool_check(&sorter->spool, error);
+    return temp_streams_check(&sorter->temp_streams, error);
 }
 
 static bool put_number(struct buffer *out, uint64_t number)
@@ -144,11 +144,11 @@ static int read_ahead(struct sorter *sorter, struct run *run, error_text *error)
 {
     run->fields.size = 0;
     if (!fread_unlocked(&run->head, sizeof(run->head), 1, run->in))
-        return spool_check(&sorter->spool, error);
+        return temp_streams_check(&sorter->temp_streams, error);
     if (!buffer_grow(&run->fields, run->head.size))
         return fail_memory(error);
     if (!fread_unlocked(run->fields.data, run->head.size, 1, run->in))
-        return spool_check(&sorter->spool, error);
+        return temp_streams_check(&sorter->temp_streams, error);
     return 1;
 }
 
@@ -161,7 +161,7 @@ int sorter_finish(struct sorter *sorter, error_text *error)
     BUFFER_EACH(struct run *, run, &sorter->runs) {
         if (result < 0)
             break;
-        (*run)->in = spool_reader(&sorter->spool, &(*run)->chain);
+        (*run)->in = temp_stream_reader(&sorter->temp_streams, &(*run)->chain);
         result = (*run)->in ? read_ahead(sorter, *run, error) : fail_memory(error);
         if (result > 0 && !heap_push(&sorter->heap, *run))
             result = fail_memory(error);

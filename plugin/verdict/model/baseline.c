@@ -1,6 +1,6 @@
 /*
- * A rank's norm is its own step in the job's best stretch, less what it spent even then beyond its
- * peers, and less any share that no healthy job has so much of.
+ * A rank's baseline is its own step in the job's best stretch, less what it spent even then beyond
+ * its peers, and less any share that no healthy job has so much of.
  */
 #include "plugin/verdict/private.h"
 
@@ -8,7 +8,8 @@
 
 #define MIN_STRETCH 5
 #define MAX_STRETCH 50
-/* In the stretch, a step that is so much above the median is a stall, and no part of the norm. */
+/* In the stretch, a step that is so much above the median is a stall, and no part of the baseline.
+ */
 #define STALL_RATIO 1.25
 
 /* So much of a step, and so long, is a fault even where every rank has always had it. 0: never. */
@@ -33,7 +34,7 @@ static const struct {
 
 struct survey {
     const struct judged_job *job;
-    size_t *steps, count; /* the judged ones, and then only those of the norm */
+    size_t *steps, count; /* the judged ones, and then only those of the baseline */
     double *values;       /* room for one a step, or one a rank */
 };
 
@@ -64,7 +65,7 @@ static void keep_best_stretch(struct survey *survey)
     survey->count = kept;
 }
 
-static void take_means(struct norm *norm, const struct survey *survey)
+static void take_means(struct baseline *baseline, const struct survey *survey)
 {
     const struct judged_job *job = survey->job;
     double count = (double)survey->count;
@@ -76,101 +77,104 @@ static void take_means(struct norm *norm, const struct survey *survey)
             const struct step_row *row = job_row(job, r, survey->steps[i]);
 
             for (int share = 0; share < SHARE_COUNT; share++)
-                norm->shares[r][share] += row->shares[share] / count;
-            norm->arrival_ns[r] += row->arrival_ns / count;
+                baseline->shares[r][share] += row->shares[share] / count;
+            baseline->arrival_ns[r] += row->arrival_ns / count;
             most_ns = MAX(most_ns, row_busy_ns(row));
         }
-        norm->critical_ns += most_ns / count;
-        norm->transfer_ns += step_transfer_ns(job, survey->steps[i]) / count;
-        norm->wall_ns += step_wall_ns(job, survey->steps[i]) / count;
+        baseline->critical_ns += most_ns / count;
+        baseline->transfer_ns += step_transfer_ns(job, survey->steps[i]) / count;
+        baseline->wall_ns += step_wall_ns(job, survey->steps[i]) / count;
     }
 }
 
-double norm_busy_ns(const struct norm *norm, size_t rank)
+double baseline_busy_ns(const struct baseline *baseline, size_t rank)
 {
     double sum_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        sum_ns += norm->shares[rank][share];
+        sum_ns += baseline->shares[rank][share];
     return sum_ns;
 }
 
-static double busiest_ns(const struct norm *norm, const struct judged_job *job)
+static double busiest_ns(const struct baseline *baseline, const struct judged_job *job)
 {
     double most_ns = 0;
 
     for (size_t r = 0; r < job->stepping_count; r++)
-        most_ns = MAX(most_ns, norm_busy_ns(norm, r));
+        most_ns = MAX(most_ns, baseline_busy_ns(baseline, r));
     return most_ns;
 }
 
 /* Beside ranks with device records, one without is taken to wait as long as their busiest does. */
-static void guess_waits(struct norm *norm, const struct judged_job *job)
+static void guess_waits(struct baseline *baseline, const struct judged_job *job)
 {
-    double before_ns = busiest_ns(norm, job), watched_ns = 0;
+    double before_ns = busiest_ns(baseline, job), watched_ns = 0;
 
     for (size_t r = 0; r < job->stepping_count; r++)
-        watched_ns = MAX(watched_ns, norm->shares[r][SHARE_KERNELS] ? norm_busy_ns(norm, r) : 0);
+        watched_ns =
+            MAX(watched_ns, baseline->shares[r][SHARE_KERNELS] ? baseline_busy_ns(baseline, r) : 0);
     for (size_t r = 0; watched_ns && r < job->stepping_count; r++)
         for (int share = SHARE_KERNELS - 1; share >= 0; share--) {
-            double ns = MIN(norm->shares[r][share], MAX(0, norm_busy_ns(norm, r) - watched_ns));
+            double ns =
+                MIN(baseline->shares[r][share], MAX(0, baseline_busy_ns(baseline, r) - watched_ns));
 
-            norm->shares[r][share] -= ns;
-            norm->shares[r][SHARE_PEERS] += ns;
+            baseline->shares[r][share] -= ns;
+            baseline->shares[r][SHARE_PEERS] += ns;
         }
-    norm->critical_ns -= before_ns - busiest_ns(norm, job);
+    baseline->critical_ns -= before_ns - busiest_ns(baseline, job);
 }
 
 /* Brings each rank that is busier than the typical one down to it, in the shares where it is. */
-static void level_with_peers(struct norm *norm, const struct survey *survey)
+static void level_with_peers(struct baseline *baseline, const struct survey *survey)
 {
     size_t count = survey->job->stepping_count, typical = 0;
     double typical_ns;
 
     for (size_t r = 0; r < count; r++)
-        survey->values[r] = norm_busy_ns(norm, r);
+        survey->values[r] = baseline_busy_ns(baseline, r);
     typical_ns = median_of(survey->values, count);
-    while (typical < count - 1 && norm_busy_ns(norm, typical) != typical_ns)
+    while (typical < count - 1 && baseline_busy_ns(baseline, typical) != typical_ns)
         typical++;
     for (size_t r = 0; r < count; r++) {
-        double lead_ns = norm_busy_ns(norm, r) - typical_ns, beyond_ns = 0,
-               *shares = norm->shares[r];
+        double lead_ns = baseline_busy_ns(baseline, r) - typical_ns, beyond_ns = 0,
+               *shares = baseline->shares[r];
 
         for (int share = 0; share < SHARE_PEERS; share++)
-            beyond_ns += MAX(0, shares[share] - norm->shares[typical][share]);
+            beyond_ns += MAX(0, shares[share] - baseline->shares[typical][share]);
         for (int share = 0; lead_ns > 0 && share < SHARE_PEERS; share++)
             shares[share] -=
-                MAX(0, shares[share] - norm->shares[typical][share]) * lead_ns / beyond_ns;
+                MAX(0, shares[share] - baseline->shares[typical][share]) * lead_ns / beyond_ns;
     }
 }
 
-static bool is_over_limit(const struct norm *norm, enum share share, double ns)
+static bool is_over_limit(const struct baseline *baseline, enum share share, double ns)
 {
     return limits[share].share &&
-           ns >= MAX(limits[share].share * norm->wall_ns, limits[share].ms * MS_NS);
+           ns >= MAX(limits[share].share * baseline->wall_ns, limits[share].ms * MS_NS);
 }
 
-static void remove_faults(struct norm *norm, const struct survey *survey)
+static void remove_faults(struct baseline *baseline, const struct survey *survey)
 {
     const struct judged_job *job = survey->job;
-    double before_ns = busiest_ns(norm, job),
-           transfer_ns = MIN(norm->transfer_ns, norm->wall_ns - norm->critical_ns), saved_ns;
+    double before_ns = busiest_ns(baseline, job),
+           transfer_ns = MIN(baseline->transfer_ns, baseline->wall_ns - baseline->critical_ns),
+           saved_ns;
 
-    level_with_peers(norm, survey);
+    level_with_peers(baseline, survey);
     for (size_t r = 0; r < job->stepping_count; r++)
         for (int share = 0; share < SHARE_PEERS; share++)
-            if (is_over_limit(norm, share, norm->shares[r][share]))
-                norm->shares[r][share] = 0;
+            if (is_over_limit(baseline, share, baseline->shares[r][share]))
+                baseline->shares[r][share] = 0;
     if (job->stepping_count < 2 || job->stepping_count < job->world_size ||
-        !is_over_limit(norm, SHARE_PEERS, transfer_ns))
+        !is_over_limit(baseline, SHARE_PEERS, transfer_ns))
         transfer_ns = 0;
-    saved_ns = before_ns - busiest_ns(norm, job);
-    norm->critical_ns -= saved_ns;
-    norm->wall_ns -= saved_ns + transfer_ns;
-    norm->transfer_ns -= transfer_ns;
+    saved_ns = before_ns - busiest_ns(baseline, job);
+    baseline->critical_ns -= saved_ns;
+    baseline->wall_ns -= saved_ns + transfer_ns;
+    baseline->transfer_ns -= transfer_ns;
 }
 
-bool norm_find(struct norm *norm, const struct judged_job *job)
+bool baseline_find(struct baseline *baseline, const struct judged_job *job)
 {
     struct survey survey = {
         .job = job,
@@ -179,28 +183,28 @@ bool norm_find(struct norm *norm, const struct judged_job *job)
     };
     bool has_room;
 
-    *norm = (struct norm){
-        .shares = calloc(job->stepping_count, sizeof(*norm->shares)),
+    *baseline = (struct baseline){
+        .shares = calloc(job->stepping_count, sizeof(*baseline->shares)),
         .arrival_ns = calloc(job->stepping_count, sizeof(double)),
     };
-    has_room = survey.steps && survey.values && norm->shares && norm->arrival_ns;
+    has_room = survey.steps && survey.values && baseline->shares && baseline->arrival_ns;
     for (size_t s = 0; has_room && s < job->step_count; s++)
         if (job->uses[s] == STEP_JUDGED)
             survey.steps[survey.count++] = s;
     if (survey.count) {
-        norm->noise_ns = jitter_of_steps(job, survey.values);
+        baseline->noise_ns = jitter_of_steps(job, survey.values);
         keep_best_stretch(&survey);
-        take_means(norm, &survey);
-        guess_waits(norm, job);
-        remove_faults(norm, &survey);
+        take_means(baseline, &survey);
+        guess_waits(baseline, job);
+        remove_faults(baseline, &survey);
     }
     free(survey.steps);
     free(survey.values);
     return has_room;
 }
 
-void norm_free(struct norm *norm)
+void baseline_free(struct baseline *baseline)
 {
-    free(norm->shares);
-    free(norm->arrival_ns);
+    free(baseline->shares);
+    free(baseline->arrival_ns);
 }

@@ -78,7 +78,8 @@ static struct load load_of(const struct judged_job *job, size_t step)
     return load;
 }
 
-/* While hosts gain on their devices, steps are short. As a norm, they would make the rest slow. */
+/* While hosts gain on their devices, steps are short. As a baseline, they would make the rest slow.
+ */
 static void set_aside_filling(struct judged_job *job, double *values)
 {
     double kernels, calls;

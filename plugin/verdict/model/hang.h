@@ -15,7 +15,7 @@ enum progress {
 };
 
 struct stand {
-    const struct account *account;
+    const struct rank_steps *rank_steps;
     const struct channel *waits_in; /* NULL if in no collective */
     int64_t still_ns;               /* since it last began anything */
     enum share doing;               /* what it has spent most time on since its last step */
@@ -32,7 +32,7 @@ enum hang {
     HANGS
 };
 
-struct ending {
+struct final_state {
     const struct judged_job *job;
     struct stand *stands; /* by rank */
     size_t count;
@@ -53,19 +53,19 @@ static inline uint64_t channel_place(const struct channel *channel)
 }
 
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */
-void progress_find(const struct ending *ending, struct stand *stand);
+void progress_find(const struct final_state *final_state, struct stand *stand);
 /* How long the stop that it is now in has lasted. */
-int64_t progress_stopped_ns(const struct account *account);
+int64_t progress_stopped_ns(const struct rank_steps *rank_steps);
 bool progress_is_save(const struct stand *stand);
 /* It follows "is" or "was". */
 error_text text_of_progress(const struct stand *stand);
 
 /* `guilty` is NULL if all ranks wait alike. */
-void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
-                      const struct stand *guilty);
-void ending_tell_death(struct verdict *verdict, const struct ending *ending,
-                       const struct stand *dead);
+void explain_hang(struct verdict *verdict, const struct final_state *final_state,
+                  const struct stand *guilty);
+void explain_death(struct verdict *verdict, const struct final_state *final_state,
+                   const struct stand *dead);
 /* `dead` gave up its wait for `busy`, which was making progress. */
-void ending_tell_timeout(struct verdict *verdict, const struct ending *ending,
-                         const struct stand *busy, const struct stand *dead);
-void ending_tell_overdue(struct verdict *verdict, const struct ending *ending);
+void explain_timeout(struct verdict *verdict, const struct final_state *final_state,
+                     const struct stand *busy, const struct stand *dead);
+void explain_overdue(struct verdict *verdict, const struct final_state *final_state);

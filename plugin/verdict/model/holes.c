@@ -17,14 +17,15 @@ static int64_t hole_between(const struct step_row *before, const struct step_row
 }
 
 /* The rank's finished steps, and then the one in progress. */
-static const struct step_row *row_at(const struct account *account, size_t index)
+static const struct step_row *row_at(const struct rank_steps *rank_steps, size_t index)
 {
-    return index < account_step_count(account) ? account_step(account, index) : &account->tail;
+    return index < rank_steps_count(rank_steps) ? rank_steps_at(rank_steps, index)
+                                                : &rank_steps->tail;
 }
 
-static size_t row_count(const struct account *account)
+static size_t row_count(const struct rank_steps *rank_steps)
 {
-    return account_step_count(account) + (account->tail.wall_ns > 0);
+    return rank_steps_count(rank_steps) + (rank_steps->tail.wall_ns > 0);
 }
 
 bool step_touches_hole(const struct judged_job *job, size_t step)
@@ -35,7 +36,7 @@ bool step_touches_hole(const struct judged_job *job, size_t step)
         if (row->hole_ns)
             return true;
         /* Its ranks may wait for one that was late in the step before, which is not there. */
-        if (row != account_step(job->stepping[r], 0) && hole_between(row - 1, row))
+        if (row != rank_steps_at(job->stepping[r], 0) && hole_between(row - 1, row))
             return true;
     }
     return false;
@@ -60,15 +61,15 @@ static error_text text_of_hole(const struct step_row *before, const struct step_
 }
 
 /* Describes the first in `first`, unless that is NULL. */
-static size_t count_holes(const struct account *account, error_text *first)
+static size_t count_holes(const struct rank_steps *rank_steps, error_text *first)
 {
     size_t count = 0;
 
-    for (size_t i = 0; i < row_count(account); i++) {
-        const struct step_row *row = row_at(account, i), *before = NULL;
+    for (size_t i = 0; i < row_count(rank_steps); i++) {
+        const struct step_row *row = row_at(rank_steps, i), *before = NULL;
 
         if (i)
-            before = row_at(account, i - 1);
+            before = row_at(rank_steps, i - 1);
         if (!row->hole_ns && !(before && hole_between(before, row)))
             continue;
         if (first && !count)

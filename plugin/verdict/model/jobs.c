@@ -3,26 +3,26 @@
 #include "plugin/analysis/runs.h"
 #include "plugin/verdict/private.h"
 
-static struct run_member member_of(struct account *account)
+static struct run_member member_of(struct rank_steps *rank_steps)
 {
-    size_t step_count = account_step_count(account);
+    size_t step_count = rank_steps_count(rank_steps);
     struct run_member member = {
-        .trainer = &account->trainer,
-        .item = account,
-        .first_ns = account->first_ns,
-        .last_ns = account->last_ns,
-        .first_step = account->tail.number,
-        .last_step = account->tail.number,
-        .has_exited = account->exit.kind != 0,
+        .trainer = &rank_steps->trainer,
+        .item = rank_steps,
+        .first_ns = rank_steps->first_ns,
+        .last_ns = rank_steps->last_ns,
+        .first_step = rank_steps->tail.number,
+        .last_step = rank_steps->tail.number,
+        .has_exited = rank_steps->exit.kind != 0,
     };
 
     if (step_count) {
-        member.first_step = account_step(account, 0)->number;
-        member.last_step = account_step(account, step_count - 1)->number;
+        member.first_step = rank_steps_at(rank_steps, 0)->number;
+        member.last_step = rank_steps_at(rank_steps, step_count - 1)->number;
     }
-    if (step_count || account->tail.number)
+    if (step_count || rank_steps->tail.number)
         member.signs = SIGNS_STEPS;
-    else if (account->last_channel)
+    else if (rank_steps->last_channel)
         member.signs = SIGNS_COLLECTIVES;
     return member;
 }
@@ -31,7 +31,7 @@ static bool add_job(void *context, const struct run *run)
 {
     struct verdict *verdict = context;
     struct judged_job *job = calloc(1, sizeof(*job));
-    struct account **ranks = calloc(run->count, sizeof(void *));
+    struct rank_steps **ranks = calloc(run->count, sizeof(void *));
 
     if (!job || !ranks || !buffer_append(&verdict->jobs, &job, sizeof(void *))) {
         free(ranks);
@@ -61,11 +61,11 @@ struct process_key {
     char host[68];
 };
 
-static struct process_key key_of(const struct account *account, uint32_t pid)
+static struct process_key key_of(const struct rank_steps *rank_steps, uint32_t pid)
 {
     struct process_key key = {.pid = pid};
 
-    strncpy(key.host, account->trainer.host, sizeof(key.host) - 1);
+    strncpy(key.host, rank_steps->trainer.host, sizeof(key.host) - 1);
     return key;
 }
 
@@ -74,71 +74,72 @@ struct addressed_process {
     char job[MAX_JOB_BYTES + 1];
 };
 
-static bool is_earlier_name(const struct table *addressed, const struct account *account)
+static bool is_earlier_name(const struct table *addressed, const struct rank_steps *rank_steps)
 {
-    const struct process_key key = key_of(account, account->trainer.pid);
+    const struct process_key key = key_of(rank_steps, rank_steps->trainer.pid);
     const struct addressed_process *later = table_find(addressed, &key, sizeof(key));
 
-    if (!later || account_step_count(account))
+    if (!later || rank_steps_count(rank_steps))
         return false;
-    return job_name_adds_address(later->job, account->trainer.job);
+    return job_name_adds_address(later->job, rank_steps->trainer.job);
 }
 
 void jobs_drop_earlier_names(struct verdict *verdict)
 {
-    struct account **kept = verdict->accounts.data;
+    struct rank_steps **kept = verdict->rank_list.data;
     struct table addressed = {0};
     size_t count = 0;
 
-    BUFFER_EACH(struct account *, account, &verdict->accounts) {
-        const struct process_key key = key_of(*account, (*account)->trainer.pid);
+    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
+        const struct process_key key = key_of(*rank_steps, (*rank_steps)->trainer.pid);
         struct addressed_process *process;
 
-        if (!strchr((*account)->trainer.job, ':'))
+        if (!strchr((*rank_steps)->trainer.job, ':'))
             continue;
         process = table_get(&addressed, &key, sizeof(key), sizeof(*process), SIZE_MAX);
         verdict->is_out_of_memory |= !process;
         if (process)
-            snprintf(process->job, sizeof(process->job), "%s", (*account)->trainer.job);
+            snprintf(process->job, sizeof(process->job), "%s", (*rank_steps)->trainer.job);
     }
-    BUFFER_EACH(struct account *, account, &verdict->accounts) {
-        if (is_earlier_name(&addressed, *account))
-            account_free(*account);
+    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
+        if (is_earlier_name(&addressed, *rank_steps))
+            rank_steps_free(*rank_steps);
         else
-            kept[count++] = *account;
+            kept[count++] = *rank_steps;
     }
-    verdict->accounts.size = count * sizeof(void *);
+    verdict->rank_list.size = count * sizeof(void *);
     table_clear(&addressed);
 }
 
-static void share_out_row(const struct table *members, const struct account *account,
+static void share_out_row(const struct table *members, const struct rank_steps *rank_steps,
                           struct step_row *row)
 {
     if (row->knows_strangers)
         return;
     row->knows_strangers = true;
-    EACH_LEAD(lead, account, row) {
-        const struct actor *actor = lead->actor;
-        bool is_member = actor->is_own;
+    EACH_CONTRIBUTION(contribution, rank_steps, row) {
+        const struct contributor *contributor = contribution->contributor;
+        bool is_member = contributor->is_own;
 
-        if (lead->type != LEAD_HELD_CPU && lead->type != LEAD_WOKE)
+        if (contribution->type != CONTRIBUTION_HELD_CPU && contribution->type != CONTRIBUTION_WOKE)
             continue;
         if (!is_member) {
-            const struct process_key key = key_of(account, actor->pid);
+            const struct process_key key = key_of(rank_steps, contributor->pid);
 
             is_member = table_find(members, &key, sizeof(key));
         }
-        if (lead->type == LEAD_HELD_CPU && (actor->is_own || !is_member))
+        if (contribution->type == CONTRIBUTION_HELD_CPU && (contributor->is_own || !is_member))
             share_move(row, SHARE_JOB_CPU,
-                       actor->is_own ? SHARE_OWN_CPU
-                       : strncmp(actor->comm, "ksoftirqd/", strlen("ksoftirqd/"))
+                       contributor->is_own ? SHARE_OWN_CPU
+                       : strncmp(contributor->comm, "ksoftirqd/", strlen("ksoftirqd/"))
                            ? SHARE_FOREIGN_CPU
                            : SHARE_IRQ,
-                       lead->ns);
+                       contribution->ns);
         /* It waited for another rank, in something that nobody has marked as a collective. */
-        if (lead->type == LEAD_WOKE && is_member && !actor->is_own)
+        if (contribution->type == CONTRIBUTION_WOKE && is_member && !contributor->is_own)
             share_move(row, SHARE_LOCK, SHARE_PEERS,
-                       lead->ns - share_move(row, SHARE_SLEEP, SHARE_PEERS, lead->ns));
+                       contribution->ns -
+                           share_move(row, SHARE_SLEEP, SHARE_PEERS, contribution->ns));
     }
 }
 
@@ -147,7 +148,7 @@ static void share_out_members(struct verdict *verdict, const struct judged_job *
     struct table members = {0};
 
     for (size_t i = 0; i < job->rank_count; i++)
-        TABLE_EACH(actor, thread, &job->ranks[i]->threads) {
+        TABLE_EACH(contributor, thread, &job->ranks[i]->threads) {
             const struct process_key key = key_of(job->ranks[i], thread->pid);
 
             if (thread->is_own &&
@@ -155,8 +156,8 @@ static void share_out_members(struct verdict *verdict, const struct judged_job *
                 verdict->is_out_of_memory = true;
         }
     for (size_t i = 0; i < job->rank_count; i++) {
-        for (size_t s = 0; s < account_step_count(job->ranks[i]); s++)
-            share_out_row(&members, job->ranks[i], account_step(job->ranks[i], s));
+        for (size_t s = 0; s < rank_steps_count(job->ranks[i]); s++)
+            share_out_row(&members, job->ranks[i], rank_steps_at(job->ranks[i], s));
         share_out_row(&members, job->ranks[i], &job->ranks[i]->tail);
     }
     table_clear(&members);
@@ -166,8 +167,8 @@ void jobs_gather(struct verdict *verdict)
 {
     struct buffer members = {0};
 
-    BUFFER_EACH(struct account *, account, &verdict->accounts) {
-        const struct run_member member = member_of(*account);
+    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
+        const struct run_member member = member_of(*rank_steps);
 
         verdict_append(verdict, &members, &member, sizeof(member));
     }

@@ -11,100 +11,101 @@
 #define SLEEP_RATIO 9
 
 /* How long the training thread has now been in one wait in that state. */
-static int64_t current_wait_ns(const struct account *account, uint32_t state)
+static int64_t current_wait_ns(const struct rank_steps *rank_steps, uint32_t state)
 {
-    const struct actor *thread = account_thread(account, account->tid);
+    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
 
     if (!thread || !thread->wait.unfinished || thread->wait.state != state)
         return 0;
     /* An earlier trace may have left it unfinished. */
-    if (thread->wait.end_ns < account_end_ns(account) - SEEN_WITHIN_NS)
+    if (thread->wait.end_ns < rank_steps_end_ns(rank_steps) - SEEN_WITHIN_NS)
         return 0;
     return thread->wait.end_ns - thread->wait.start_ns;
 }
 
-int64_t progress_stopped_ns(const struct account *account)
+int64_t progress_stopped_ns(const struct rank_steps *rank_steps)
 {
-    return current_wait_ns(account, RANKSCOPE_STOPPED);
+    return current_wait_ns(rank_steps, RANKSCOPE_STOPPED);
 }
 
-static bool is_asleep(const struct ending *ending, const struct account *account)
+static bool is_asleep(const struct final_state *final_state, const struct rank_steps *rank_steps)
 {
-    const float *shares = account->tail.shares;
+    const float *shares = rank_steps->tail.shares;
     double asleep_ns =
         shares[SHARE_SLEEP] + shares[SHARE_LOCK] + shares[SHARE_IN_API] + shares[SHARE_DATA];
     double awake_ns = shares[SHARE_WORK] + shares[SHARE_UNSEEN] + shares[SHARE_KERNELS] +
                       shares[SHARE_IO] + shares[SHARE_MINOR_FAULTS] + shares[SHARE_MAJOR_FAULTS];
 
-    if (current_wait_ns(account, RANKSCOPE_SLEEPING) >= ending->limit_ns)
+    if (current_wait_ns(rank_steps, RANKSCOPE_SLEEPING) >= final_state->limit_ns)
         return true;
-    return asleep_ns > ending->job->normal_ns &&
-           asleep_ns > SLEEP_RATIO * (awake_ns - ending->job->normal_ns);
+    return asleep_ns > final_state->job->normal_ns &&
+           asleep_ns > SLEEP_RATIO * (awake_ns - final_state->job->normal_ns);
 }
 
-static bool keeps_working(const struct ending *ending, const struct stand *stand)
+static bool keeps_working(const struct final_state *final_state, const struct stand *stand)
 {
-    const struct account *account = stand->account;
+    const struct rank_steps *rank_steps = stand->rank_steps;
     int64_t recent_ns = stand->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
-    double progress_ns = (double)account->tail.progress_ns - ending->job->normal_ns;
+    double progress_ns = (double)rank_steps->tail.progress_ns - final_state->job->normal_ns;
 
-    if (account->progressed_ns < account_end_ns(account) - recent_ns)
+    if (rank_steps->progressed_ns < rank_steps_end_ns(rank_steps) - recent_ns)
         return false;
-    if (account->counted_ns >= account_end_ns(account) - recent_ns)
+    if (rank_steps->counted_ns >= rank_steps_end_ns(rank_steps) - recent_ns)
         return true;
-    if (stand->is_asleep && !row_shows_effort(&account->tail, (double)stand->still_ns))
+    if (stand->is_asleep && !row_shows_effort(&rank_steps->tail, (double)stand->still_ns))
         return false;
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
 }
 
-static enum progress find_progress(const struct ending *ending, const struct stand *stand)
+static enum progress find_progress(const struct final_state *final_state, const struct stand *stand)
 {
-    const struct account *account = stand->account;
-    bool has_left = stand->has_ended && !account_has_died(account);
+    const struct rank_steps *rank_steps = stand->rank_steps;
+    bool has_left = stand->has_ended && !rank_steps_has_died(rank_steps);
 
-    if (stand->is_stopped || stand->is_in_kernel || has_left || !account->began_ns)
+    if (stand->is_stopped || stand->is_in_kernel || has_left || !rank_steps->began_ns)
         return PROGRESS_NONE;
     /* Its own step is not late, so it is not what another has long waited for. */
-    if (account->tail.wall_ns < ending->limit_ns / 2)
+    if (rank_steps->tail.wall_ns < final_state->limit_ns / 2)
         return PROGRESS_NONE;
     /* It has just come, and the collective has had no time to end. */
     if (stand->waits_in)
-        return stand->still_ns < ending->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
-    if (!stand->is_asleep && 2 * row_pause_ns(account, &account->tail) > (double)stand->still_ns)
+        return stand->still_ns < final_state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
+    if (!stand->is_asleep &&
+        2 * row_pause_ns(rank_steps, &rank_steps->tail) > (double)stand->still_ns)
         return PROGRESS_PAUSE;
-    if (stand->still_ns < ending->limit_ns)
+    if (stand->still_ns < final_state->limit_ns)
         return PROGRESS_RANGES;
-    return keeps_working(ending, stand) ? PROGRESS_WORK : PROGRESS_NONE;
+    return keeps_working(final_state, stand) ? PROGRESS_WORK : PROGRESS_NONE;
 }
 
-void progress_find(const struct ending *ending, struct stand *stand)
+void progress_find(const struct final_state *final_state, struct stand *stand)
 {
-    stand->is_asleep = is_asleep(ending, stand->account);
-    stand->progress = find_progress(ending, stand);
+    stand->is_asleep = is_asleep(final_state, stand->rank_steps);
+    stand->progress = find_progress(final_state, stand);
 }
 
 bool progress_is_save(const struct stand *stand)
 {
-    const struct lead *range = row_pause(stand->account, &stand->account->tail);
+    const struct contribution *range = row_pause(stand->rank_steps, &stand->rank_steps->tail);
 
     return stand->progress == PROGRESS_PAUSE && range &&
-           !strcmp(range->actor->domain, DOMAIN_CHECKPOINT);
+           !strcmp(range->contributor->domain, DOMAIN_CHECKPOINT);
 }
 
 error_text text_of_progress(const struct stand *stand)
 {
-    const struct lead *range = row_pause(stand->account, &stand->account->tail);
+    const struct contribution *range = row_pause(stand->rank_steps, &stand->rank_steps->tail);
     error_text text;
 
     if (stand->progress == PROGRESS_WORK)
         error_format(&text, "working, with I/O, page faults, kernels or busy workers");
     else if (stand->progress != PROGRESS_PAUSE || !range)
         error_format(&text, "still beginning ranges or collectives");
-    else if (!strcmp(range->actor->domain, DOMAIN_CHECKPOINT))
+    else if (!strcmp(range->contributor->domain, DOMAIN_CHECKPOINT))
         error_format(&text, "saving a checkpoint");
-    else if (!strcmp(range->actor->domain, DOMAIN_LOADER))
+    else if (!strcmp(range->contributor->domain, DOMAIN_LOADER))
         error_format(&text, "going through a loader's batches");
     else
-        error_format(&text, "busy in \"%s\"", range->actor->name);
+        error_format(&text, "busy in \"%s\"", range->contributor->name);
     return text;
 }

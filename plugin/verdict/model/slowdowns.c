@@ -14,7 +14,7 @@
 
 struct search {
     struct verdict *verdict;
-    struct bill bill;
+    struct attribution attribution;
     double *costs_ns; /* by step, of the cause and rank in hand */
     double *by_rank_ns;
     double *values;      /* scratch, for the steps or the ranks */
@@ -38,8 +38,8 @@ static bool is_vague(enum share share)
 
 static bool matters(const struct search *search, const struct stretch *stretch, enum share share)
 {
-    const struct norm *norm = &search->bill.norm;
-    double stall_ns = MAX(SEVERAL * norm->wall_ns, LEAST_STALL_NS);
+    const struct baseline *baseline = &search->attribution.baseline;
+    double stall_ns = MAX(SEVERAL * baseline->wall_ns, LEAST_STALL_NS);
 
     if (stretch->cost_ns < MAX(LEAST_SHARE * stretch->wall_ns, LEAST_COST_NS))
         return false;
@@ -50,7 +50,7 @@ static bool matters(const struct search *search, const struct stretch *stretch, 
         return false;
     if (stretch->hits < SEVERAL ||
         (is_vague(share) && !share_follows_cpu_speed(share) &&
-         stretch->cost_ns < 3 * norm->noise_ns * sqrt((double)stretch->steps)))
+         stretch->cost_ns < 3 * baseline->noise_ns * sqrt((double)stretch->steps)))
         return false;
     return stretch->cost_ns >= MIN(LEAST_SHARE * search->total_ns, stall_ns) ||
            stretch->hits >= (is_vague(share) ? 2 * SUSTAINED : SUSTAINED);
@@ -62,9 +62,9 @@ static void add_step(const struct search *search, struct stretch *stretch, size_
 
     stretch->first = stretch->steps++ ? stretch->first : step;
     stretch->last = step;
-    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->bill.norm.wall_ns;
-    stretch->cost_ns += cost_ns - (search->counts_gains ? search->bill.gains_ns[step] : 0);
-    stretch->wall_ns += step_wall_ns(search->bill.job, step);
+    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->attribution.baseline.wall_ns;
+    stretch->cost_ns += cost_ns - (search->counts_gains ? search->attribution.gains_ns[step] : 0);
+    stretch->wall_ns += step_wall_ns(search->attribution.job, step);
     stretch->worst_ns = MAX(stretch->worst_ns, cost_ns);
 }
 
@@ -88,7 +88,7 @@ static void join(const struct search *search, const struct stretch *stretch,
 /* Noise beside a fault widens it. What is left is the steps that cost most beyond half its mean. */
 static void narrow(const struct search *search, struct slowdown *slowdown, double least_ns)
 {
-    const struct judged_job *job = search->bill.job;
+    const struct judged_job *job = search->attribution.job;
     struct stretch going = {0}, best = {0};
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++) {
@@ -110,9 +110,10 @@ static void narrow(const struct search *search, struct slowdown *slowdown, doubl
     slowdown->wall_ns = best.wall_ns;
 }
 
-static bool is_charge_for(const struct charge *charge, enum cause cause, uint32_t rank)
+static bool is_lost_time_for(const struct lost_time *lost_time, enum cause cause, uint32_t rank)
 {
-    return share_words[charge->share].cause == cause && (rank == ANY_RANK || charge->rank == rank);
+    return share_words[lost_time->share].cause == cause &&
+           (rank == ANY_RANK || lost_time->rank == rank);
 }
 
 /* Fills in the costs by step, and returns the costliest share. */
@@ -121,11 +122,11 @@ static enum share gather(struct search *search, enum cause cause, uint32_t rank)
     double by_share_ns[SHARE_COUNT] = {0};
     enum share most = 0;
 
-    memset(search->costs_ns, 0, search->bill.job->step_count * sizeof(double));
-    BUFFER_EACH(const struct charge, charge, &search->bill.charges)
-        if (is_charge_for(charge, cause, rank)) {
-            search->costs_ns[charge->step] += charge->ns;
-            by_share_ns[charge->share] += charge->ns;
+    memset(search->costs_ns, 0, search->attribution.job->step_count * sizeof(double));
+    BUFFER_EACH(const struct lost_time, lost_time, &search->attribution.lost_times)
+        if (is_lost_time_for(lost_time, cause, rank)) {
+            search->costs_ns[lost_time->step] += lost_time->ns;
+            by_share_ns[lost_time->share] += lost_time->ns;
         }
     for (int share = 1; share < SHARE_COUNT; share++)
         if (by_share_ns[share] > by_share_ns[most])
@@ -135,7 +136,7 @@ static enum share gather(struct search *search, enum cause cause, uint32_t rank)
 
 static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slowdown)
 {
-    const struct judged_job *job = search->bill.job;
+    const struct judged_job *job = search->attribution.job;
     struct stretch going = {0}, best = {0}, whole = {0};
     double worst_ns = 0;
 
@@ -170,47 +171,51 @@ static bool find(struct search *search, enum cause cause, uint32_t rank, struct 
     return slowdown->cost_ns > 0;
 }
 
-double slowdown_excess_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank,
-                          enum share share)
+double slowdown_excess_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+                          size_t rank, enum share share)
 {
     double sum_ns = 0;
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        if (bill->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(bill->job, rank, s)->shares[share];
-    return sum_ns / (double)slowdown->step_count - bill->norm.shares[rank][share];
+        if (attribution->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(attribution->job, rank, s)->shares[share];
+    return sum_ns / (double)slowdown->step_count - attribution->baseline.shares[rank][share];
 }
 
-static double lateness_ns(const struct bill *bill, const struct slowdown *slowdown, size_t rank)
+static double lateness_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+                          size_t rank)
 {
     double sum_ns = 0;
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        if (bill->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(bill->job, rank, s)->arrival_ns;
-    return sum_ns / (double)slowdown->step_count - bill->norm.arrival_ns[rank];
+        if (attribution->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(attribution->job, rank, s)->arrival_ns;
+    return sum_ns / (double)slowdown->step_count - attribution->baseline.arrival_ns[rank];
 }
 
 static void add_up_by_rank(struct search *search, enum cause cause, size_t first, size_t last)
 {
-    memset(search->by_rank_ns, 0, search->bill.job->stepping_count * sizeof(double));
-    BUFFER_EACH(const struct charge, charge, &search->bill.charges)
-        if (is_charge_for(charge, cause, ANY_RANK) && charge->step >= first && charge->step <= last)
-            search->by_rank_ns[charge->rank] += charge->ns;
+    memset(search->by_rank_ns, 0, search->attribution.job->stepping_count * sizeof(double));
+    BUFFER_EACH(const struct lost_time, lost_time, &search->attribution.lost_times)
+        if (is_lost_time_for(lost_time, cause, ANY_RANK) && lost_time->step >= first &&
+            lost_time->step <= last)
+            search->by_rank_ns[lost_time->rank] += lost_time->ns;
 }
 
-static size_t mark_ranks(const struct bill *bill, struct slowdown *slowdown, double least_ns)
+static size_t mark_ranks(const struct attribution *attribution, struct slowdown *slowdown,
+                         double least_ns)
 {
     /* A rank that reached its collective on time, and ran or slept after it, was only waiting. */
-    bool must_be_late =
-        slowdown->share < SHARE_KERNELS && lateness_ns(bill, slowdown, slowdown->rank) >= least_ns;
+    bool must_be_late = slowdown->share < SHARE_KERNELS &&
+                        lateness_ns(attribution, slowdown, slowdown->rank) >= least_ns;
     size_t hit = 0;
 
-    for (size_t r = 0; r < bill->job->stepping_count; r++) {
+    for (size_t r = 0; r < attribution->job->stepping_count; r++) {
         slowdown->is_hit[r] =
             r == slowdown->rank ||
-            (least_ns > 0 && slowdown_excess_ns(bill, slowdown, r, slowdown->share) >= least_ns &&
-             (!must_be_late || lateness_ns(bill, slowdown, r) >= least_ns / 2));
+            (least_ns > 0 &&
+             slowdown_excess_ns(attribution, slowdown, r, slowdown->share) >= least_ns &&
+             (!must_be_late || lateness_ns(attribution, slowdown, r) >= least_ns / 2));
         hit += slowdown->is_hit[r];
     }
     return hit;
@@ -219,7 +224,7 @@ static size_t mark_ranks(const struct bill *bill, struct slowdown *slowdown, dou
 /* Sets the costliest rank, and marks those that have at least half of its excess. Counts them. */
 static size_t find_ranks(struct search *search, struct slowdown *slowdown)
 {
-    size_t count = search->bill.job->stepping_count, hit;
+    size_t count = search->attribution.job->stepping_count, hit;
     double most_ns;
 
     add_up_by_rank(search, slowdown->cause, slowdown->first, slowdown->last);
@@ -227,10 +232,11 @@ static size_t find_ranks(struct search *search, struct slowdown *slowdown)
     for (uint32_t r = 1; r < count; r++)
         if (search->by_rank_ns[r] > search->by_rank_ns[slowdown->rank])
             slowdown->rank = r;
-    most_ns = slowdown_excess_ns(&search->bill, slowdown, slowdown->rank, slowdown->share);
-    hit = mark_ranks(&search->bill, slowdown, most_ns / 2);
+    most_ns = slowdown_excess_ns(&search->attribution, slowdown, slowdown->rank, slowdown->share);
+    hit = mark_ranks(&search->attribution, slowdown, most_ns / 2);
     /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
-    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->bill, slowdown, most_ns / 6) : hit;
+    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->attribution, slowdown, most_ns / 6)
+                                       : hit;
 }
 
 /* Every so many steps, from the first to the last: an evaluation, say, that nobody has marked. */
@@ -251,11 +257,12 @@ static bool stands_out(struct search *search, const struct slowdown *slowdown)
     /* No change in a CPU's speed makes a rank's own workers take so much of it. */
     bool is_crowded =
         slowdown->share == SHARE_OWN_CPU && 4 * slowdown->cost_ns >= slowdown->wall_ns;
-    bool stands = !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
-                  jitter_is_exceeded(search->bill.job, slowdown, search->bar, search->values);
+    bool stands =
+        !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
+        jitter_is_exceeded(search->attribution.job, slowdown, search->bar, search->values);
 
     search->has_doubts |= !stands;
-    return stands && !is_only_the_queue(search->bill.job, slowdown);
+    return stands && !is_only_the_queue(search->attribution.job, slowdown);
 }
 
 /* Takes its `is_hit`. */
@@ -269,14 +276,14 @@ static void keep(struct search *search, const struct slowdown *slowdown)
 
 static void search_cause(struct search *search, enum cause cause)
 {
-    size_t count = search->bill.job->stepping_count, before = search->found.size, hit;
+    size_t count = search->attribution.job->stepping_count, before = search->found.size, hit;
     struct slowdown all, one;
     bool is_shared, is_wide;
 
     if (!find(search, cause, cause == CAUSE_SLOW_COMMUNICATION ? NO_RANK : ANY_RANK, &all))
         return;
     if (all.rank == NO_RANK) {
-        if (!is_routine(search->bill.job, &all))
+        if (!is_routine(search->attribution.job, &all))
             keep(search, &all);
         return;
     }
@@ -284,7 +291,8 @@ static void search_cause(struct search *search, enum cause cause)
     search->verdict->is_out_of_memory |= !all.is_hit;
     hit = all.is_hit ? find_ranks(search, &all) : 0;
     /* All ranks collect their garbage in one step: a marked pause that they take together. */
-    if (hit == count && (cause == CAUSE_GC ? all.is_stall : is_routine(search->bill.job, &all)))
+    if (hit == count &&
+        (cause == CAUSE_GC ? all.is_stall : is_routine(search->attribution.job, &all)))
         hit = 0;
     is_shared = hit > 1 && stands_out(search, &all);
     is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
@@ -338,8 +346,8 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
         .by_rank_ns = calloc(job->stepping_count, sizeof(double)),
         .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
     };
-    bool has_room =
-        bill_make(&search.bill, job) && search.costs_ns && search.by_rank_ns && search.values;
+    bool has_room = attribution_make(&search.attribution, job) && search.costs_ns &&
+                    search.by_rank_ns && search.values;
 
     verdict->is_out_of_memory |= !has_room;
     search.bar = has_room ? jitter_bar(job, search.values) : 0;
@@ -350,7 +358,7 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
     fold_side_effects(&search);
     BUFFER_EACH(struct slowdown, slowdown, &search.found) {
         if (slowdown->cost_ns)
-            slowdown_explain(verdict, &search.bill, slowdown);
+            slowdown_explain(verdict, &search.attribution, slowdown);
         free(slowdown->is_hit);
     }
     if (search.has_doubts && !search.found.size)
@@ -359,7 +367,7 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
                      "in it is taken for noise",
                      100 * search.bar);
     buffer_free(&search.found);
-    bill_free(&search.bill);
+    attribution_free(&search.attribution);
     free(search.costs_ns);
     free(search.by_rank_ns);
     free(search.values);

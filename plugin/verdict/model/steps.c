@@ -16,16 +16,16 @@ static int cursor_order(const struct judged_job *job, const struct cursor *curso
     int order = ORDER(cursors[a].lap, cursors[b].lap);
 
     return order ? order
-                 : ORDER(account_step(job->stepping[a], cursors[a].at)->number,
-                         account_step(job->stepping[b], cursors[b].at)->number);
+                 : ORDER(rank_steps_at(job->stepping[a], cursors[a].at)->number,
+                         rank_steps_at(job->stepping[b], cursors[b].at)->number);
 }
 
-static bool cursor_next(struct cursor *cursor, const struct account *account)
+static bool cursor_next(struct cursor *cursor, const struct rank_steps *rank_steps)
 {
-    if (++cursor->at == account_step_count(account))
+    if (++cursor->at == rank_steps_count(rank_steps))
         return false;
-    cursor->lap +=
-        account_step(account, cursor->at)->number <= account_step(account, cursor->at - 1)->number;
+    cursor->lap += rank_steps_at(rank_steps, cursor->at)->number <=
+                   rank_steps_at(rank_steps, cursor->at - 1)->number;
     return true;
 }
 
@@ -35,15 +35,15 @@ static void find_first_laps(const struct judged_job *job, struct cursor *cursors
     uint64_t least = UINT64_MAX;
 
     for (size_t r = 0; r < job->stepping_count; r++)
-        least = MIN(least, account_step(job->stepping[r], 0)->number);
+        least = MIN(least, rank_steps_at(job->stepping[r], 0)->number);
     for (size_t r = 0; r < job->stepping_count; r++) {
-        const struct account *account = job->stepping[r];
+        const struct rank_steps *rank_steps = job->stepping[r];
         struct cursor ahead = {0};
 
-        while (cursor_next(&ahead, account) && !ahead.lap)
+        while (cursor_next(&ahead, rank_steps) && !ahead.lap)
             continue;
-        cursors[r].lap = !ahead.lap || account_step(account, 0)->number - least <=
-                                           account_step(account, ahead.at - 1)->number / 2;
+        cursors[r].lap = !ahead.lap || rank_steps_at(rank_steps, 0)->number - least <=
+                                           rank_steps_at(rank_steps, ahead.at - 1)->number / 2;
     }
 }
 
@@ -64,7 +64,7 @@ static void match(struct judged_job *job, struct cursor *cursors)
             }
         for (size_t r = 0; is_common && r < job->stepping_count; r++) {
             job->rows[job->step_count * job->stepping_count + r] =
-                account_step(job->stepping[r], cursors[r].at);
+                rank_steps_at(job->stepping[r], cursors[r].at);
             has_more &= cursor_next(&cursors[r], job->stepping[r]);
         }
         job->step_count += is_common;
@@ -120,55 +120,58 @@ static bool has_hard_stall(const struct judged_job *job, size_t step, double usu
 }
 
 /* How often a range comes in a step, as a rule. */
-static void count_ranges(const struct account *account)
+static void count_ranges(const struct rank_steps *rank_steps)
 {
-    size_t step_count = account_step_count(account);
+    size_t step_count = rank_steps_count(rank_steps);
 
-    BUFFER_EACH(const struct step_row, row, &account->steps)
-        EACH_LEAD(lead, account, row)
-            if (lead->type == LEAD_RANGE) {
-                struct actor *range = lead->actor;
+    BUFFER_EACH(const struct step_row, row, &rank_steps->steps)
+        EACH_CONTRIBUTION(contribution, rank_steps, row)
+            if (contribution->type == CONTRIBUTION_RANGE) {
+                struct contributor *range = contribution->contributor;
 
                 range->steps_seen++;
                 /* Boyer and Moore's vote: the count that most of those steps have, if one does. */
                 if (!range->votes)
-                    range->usual_count = lead->count;
-                range->votes += range->usual_count == lead->count ? 1 : -1;
+                    range->usual_count = contribution->count;
+                range->votes += range->usual_count == contribution->count ? 1 : -1;
             }
-    TABLE_EACH(actor, range, &account->ranges)
+    TABLE_EACH(contributor, range, &rank_steps->ranges)
         if (5 * range->steps_seen <= 2 * step_count || !strcmp(range->domain, DOMAIN_CHECKPOINT))
             range->usual_count = 0;
 }
 
 /* At a new epoch the loader's start is brief, and the wait for its first batch is not. */
-static double range_ns(const struct step_row *row, const struct lead *lead)
+static double range_ns(const struct step_row *row, const struct contribution *contribution)
 {
-    if (!lead)
+    if (!contribution)
         return 0;
-    return lead->ns + (strcmp(lead->actor->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]);
+    return contribution->ns +
+           (strcmp(contribution->contributor->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]);
 }
 
-const struct lead *row_pause(const struct account *account, const struct step_row *row)
+const struct contribution *row_pause(const struct rank_steps *rank_steps,
+                                     const struct step_row *row)
 {
-    const struct lead *longest = NULL;
+    const struct contribution *longest = NULL;
 
-    EACH_LEAD(lead, account, row) {
-        const struct actor *range = lead->actor;
+    EACH_CONTRIBUTION(contribution, rank_steps, row) {
+        const struct contributor *range = contribution->contributor;
 
-        if (lead->type != LEAD_RANGE || lead->count <= 2 * range->usual_count)
+        if (contribution->type != CONTRIBUTION_RANGE ||
+            contribution->count <= 2 * range->usual_count)
             continue;
         /* With no steps to compare, only a checkpoint is known to be rare. */
-        if (!account_step_count(account) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
+        if (!rank_steps_count(rank_steps) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
             continue;
-        if (range_ns(row, lead) > range_ns(row, longest))
-            longest = lead;
+        if (range_ns(row, contribution) > range_ns(row, longest))
+            longest = contribution;
     }
     return longest;
 }
 
-double row_pause_ns(const struct account *account, const struct step_row *row)
+double row_pause_ns(const struct rank_steps *rank_steps, const struct step_row *row)
 {
-    return range_ns(row, row_pause(account, row));
+    return range_ns(row, row_pause(rank_steps, row));
 }
 
 static bool all_pause(const struct judged_job *job, size_t step, double usual_ns)
@@ -187,17 +190,17 @@ static bool all_pause(const struct judged_job *job, size_t step, double usual_ns
 }
 
 /* A save, or a rare range that is no mere wait, which took a third or more of the delay. */
-static bool has_marked_pause(const struct account *account, const struct step_row *row,
+static bool has_marked_pause(const struct rank_steps *rank_steps, const struct step_row *row,
                              double usual_ns, double delay_ns)
 {
-    const struct lead *range = row_pause(account, row);
+    const struct contribution *range = row_pause(rank_steps, row);
 
     if (!range || range_ns(row, range) < MAX(usual_ns / 50, delay_ns / 3))
         return false;
-    if (!strcmp(range->actor->domain, DOMAIN_CHECKPOINT))
+    if (!strcmp(range->contributor->domain, DOMAIN_CHECKPOINT))
         return true;
     /* An evaluation loads many batches. One long wait for a batch is a stall. */
-    if (!strcmp(range->actor->domain, DOMAIN_LOADER))
+    if (!strcmp(range->contributor->domain, DOMAIN_LOADER))
         return range->count > SEVERAL;
     return row->shares[SHARE_SLEEP] + row->shares[SHARE_LOCK] < usual_ns + delay_ns / 2;
 }
@@ -223,9 +226,9 @@ static bool has_unmarked_pause(const struct step_row *row, double usual_ns, doub
 }
 
 /* The time of a rank's first step that lies before its trace, and that no long span explains. */
-static double unseen_start_ns(const struct account *account, const struct step_row *row)
+static double unseen_start_ns(const struct rank_steps *rank_steps, const struct step_row *row)
 {
-    if (row != account_step(account, 0) || account->lacks_scheduler || row->has_gap)
+    if (row != rank_steps_at(rank_steps, 0) || rank_steps->lacks_scheduler || row->has_gap)
         return 0;
     return row->shares[SHARE_UNSEEN];
 }
@@ -341,9 +344,9 @@ void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_
     job->stepping = calloc(job->rank_count, sizeof(void *));
     verdict->is_out_of_memory |= !job->stepping;
     for (size_t r = 0; job->stepping && r < job->rank_count; r++)
-        if (account_step_count(job->ranks[r])) {
+        if (rank_steps_count(job->ranks[r])) {
             job->stepping[job->stepping_count++] = job->ranks[r];
-            fewest = MIN(fewest, account_step_count(job->ranks[r]));
+            fewest = MIN(fewest, rank_steps_count(job->ranks[r]));
             count_ranges(job->ranks[r]);
         }
     if (!job->stepping || !job->stepping_count)

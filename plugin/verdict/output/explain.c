@@ -5,7 +5,7 @@
 
 struct telling {
     struct verdict *verdict;
-    const struct bill *bill;
+    const struct attribution *attribution;
     const struct judged_job *job;
     const struct slowdown *slowdown;
     struct finding finding;
@@ -14,8 +14,8 @@ struct telling {
 
 static double mean_ns(const struct telling *telling, size_t rank, enum share share)
 {
-    return slowdown_excess_ns(telling->bill, telling->slowdown, rank, share) +
-           telling->bill->norm.shares[rank][share];
+    return slowdown_excess_ns(telling->attribution, telling->slowdown, rank, share) +
+           telling->attribution->baseline.shares[rank][share];
 }
 
 static void tell_headline(struct telling *telling)
@@ -27,9 +27,10 @@ static void tell_headline(struct telling *telling)
     error_text when;
 
     if (slowdown->is_stall && slowdown->step_count == 1) {
-        telling->finding.headline = verdict_text(
+        telling->finding.headline = verdict_printf(
             telling->verdict, "one stall of %s in step %" PRIu64 " (%s a step otherwise)",
-            TIME(slowdown->cost_ns), finding->first_step, TIME(telling->bill->norm.wall_ns));
+            TIME(slowdown->cost_ns), finding->first_step,
+            TIME(telling->attribution->baseline.wall_ns));
         return;
     }
     if (slowdown->last + 3 >= telling->job->step_count)
@@ -37,7 +38,7 @@ static void tell_headline(struct telling *telling)
     else
         error_format(&when, "in steps %" PRIu64 " to %" PRIu64, finding->first_step,
                      finding->last_step);
-    telling->finding.headline = verdict_text(
+    telling->finding.headline = verdict_printf(
         telling->verdict,
         slow_ns < 20 * normal_ns ? "+%.0f%% (%s -> %s a step) %s"
                                  : "%.0f times as long (%s -> %s a step) %s",
@@ -60,20 +61,21 @@ static void tell_who(struct telling *telling)
     finding->hits_every_rank =
         job->stepping_count > 1 && BUFFER_COUNT(&finding->ranks, uint32_t) == job->stepping_count;
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        last += job->uses[s] == STEP_JUDGED && telling->bill->last_ranks[s] == slowdown->rank;
+        last +=
+            job->uses[s] == STEP_JUDGED && telling->attribution->last_ranks[s] == slowdown->rank;
     if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
         finding->who =
-            verdict_text(telling->verdict, "%s%s; most of all rank %u on %s",
-                         finding->hits_every_rank ? "every rank" : "ranks ",
-                         finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text,
-                         trainer->rank, trainer->host);
+            verdict_printf(telling->verdict, "%s%s; most of all rank %u on %s",
+                           finding->hits_every_rank ? "every rank" : "ranks ",
+                           finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text,
+                           trainer->rank, trainer->host);
     else if (job->stepping_count > 1 && slowdown->step_count > 1)
         finding->who =
-            verdict_text(telling->verdict, "rank %u on %s, last to arrive in %zu of %zu steps",
-                         trainer->rank, trainer->host, last, slowdown->step_count);
+            verdict_printf(telling->verdict, "rank %u on %s, last to arrive in %zu of %zu steps",
+                           trainer->rank, trainer->host, last, slowdown->step_count);
     else
         finding->who =
-            verdict_text(telling->verdict, "rank %u on %s", trainer->rank, trainer->host);
+            verdict_printf(telling->verdict, "rank %u on %s", trainer->rank, trainer->host);
 }
 
 static void tell_ruled_out(struct telling *telling)
@@ -92,27 +94,27 @@ static void tell_ruled_out(struct telling *telling)
         {"loader", SHARE_DATA, SHARE_DATA},
     };
     const struct slowdown *slowdown = telling->slowdown;
-    const struct account *account = telling->finding.rank;
-    struct prose prose;
+    const struct rank_steps *rank_steps = telling->finding.rank;
+    struct verdict_text verdict_text;
 
-    if (!prose_open(&prose, telling->verdict))
+    if (!verdict_text_open(&verdict_text, telling->verdict))
         return;
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
-        bool is_unseen = (account->lacks_scheduler && groups[i].first != SHARE_GC &&
+        bool is_unseen = (rank_steps->lacks_scheduler && groups[i].first != SHARE_GC &&
                           groups[i].first != SHARE_DATA) ||
-                         (account->lacks_memory && groups[i].first == SHARE_MINOR_FAULTS);
+                         (rank_steps->lacks_memory && groups[i].first == SHARE_MINOR_FAULTS);
         double ns = 0, excess_ns = 0;
 
         for (enum share share = groups[i].first; share <= groups[i].last; share++) {
             ns += mean_ns(telling, slowdown->rank, share);
-            excess_ns += slowdown_excess_ns(telling->bill, slowdown, slowdown->rank, share);
+            excess_ns += slowdown_excess_ns(telling->attribution, slowdown, slowdown->rank, share);
             is_unseen |= share_words[share].cause == telling->finding.cause;
         }
         if (!is_unseen && excess_ns < slowdown->cost_ns / (double)slowdown->step_count / 4)
-            fprintf(prose.out, "%s%s %.*f ms", ftell(prose.out) ? ", " : "", groups[i].name,
-                    ns >= MS_NS / 20 && ns < 10 * MS_NS, ns / MS_NS);
+            fprintf(verdict_text.out, "%s%s %.*f ms", ftell(verdict_text.out) ? ", " : "",
+                    groups[i].name, ns >= MS_NS / 20 && ns < 10 * MS_NS, ns / MS_NS);
     }
-    telling->finding.ruled_out = prose_close(&prose);
+    telling->finding.ruled_out = verdict_text_close(&verdict_text);
 }
 
 static double peers_ns(const struct telling *telling)
@@ -150,9 +152,10 @@ static void check_kernels(struct telling *telling, const struct inquiry *inquiry
                 others++;
             }
     usual /= (double)MAX(others, 1);
-    if (!usual || kernels / usual - 1 <
-                      inquiry->excess_ns /
-                          MAX(telling->bill->norm.shares[slowdown->rank][SHARE_KERNELS], 1) / 2)
+    if (!usual ||
+        kernels / usual - 1 <
+            inquiry->excess_ns /
+                MAX(telling->attribution->baseline.shares[slowdown->rank][SHARE_KERNELS], 1) / 2)
         return;
     telling->finding.cause = CAUSE_MORE_WORK;
     fprintf(evidence, "; %.0f kernels in place of %.0f", kernels, usual);
@@ -165,14 +168,14 @@ static void tell_evidence(struct telling *telling)
     const struct share_words *words = &share_words[slowdown->share];
     const struct step_row **rows = calloc(job->step_count, sizeof(void *));
     struct inquiry inquiry = {
-        .account = telling->finding.rank,
+        .rank_steps = telling->finding.rank,
         .rows = rows,
         .share = slowdown->share,
-        .excess_ns =
-            MAX(slowdown_excess_ns(telling->bill, slowdown, slowdown->rank, slowdown->share), 1),
+        .excess_ns = MAX(
+            slowdown_excess_ns(telling->attribution, slowdown, slowdown->rank, slowdown->share), 1),
     };
     double peer_ns = peers_ns(telling), usual_ns = 0;
-    struct prose prose;
+    struct verdict_text verdict_text;
 
     telling->verdict->is_out_of_memory |= !rows;
     for (size_t s = 0; rows && s < job->step_count; s++) {
@@ -192,19 +195,22 @@ static void tell_evidence(struct telling *telling)
     if (inquiry.other_count < SEVERAL ||
         usual_ns > mean_ns(telling, slowdown->rank, slowdown->share) - inquiry.excess_ns / 2)
         inquiry.other_count = 0;
-    if (rows && prose_open(&prose, telling->verdict)) {
+    if (rows && verdict_text_open(&verdict_text, telling->verdict)) {
         inquiry.other_rows = rows + job->step_count - inquiry.other_count;
-        fprintf(prose.out, "%s %s%s %s", words->verb,
+        fprintf(verdict_text.out, "%s %s%s %s", words->verb,
                 TIME(mean_ns(telling, slowdown->rank, slowdown->share)), telling->per_step,
                 words->rest);
         if (peer_ns >= 0)
-            fprintf(prose.out, " (peers: %s%s", TIME(peer_ns), inquiry.other_count ? ", " : ")");
+            fprintf(verdict_text.out, " (peers: %s%s", TIME(peer_ns),
+                    inquiry.other_count ? ", " : ")");
         if (inquiry.other_count)
-            fprintf(prose.out, "%sother steps: %s)", peer_ns >= 0 ? "" : " (", TIME(usual_ns));
-        telling->verdict->is_out_of_memory |= !source_find(&inquiry, &telling->finding, prose.out);
+            fprintf(verdict_text.out, "%sother steps: %s)", peer_ns >= 0 ? "" : " (",
+                    TIME(usual_ns));
+        telling->verdict->is_out_of_memory |=
+            !source_find(&inquiry, &telling->finding, verdict_text.out);
         if (slowdown->share == SHARE_KERNELS)
-            check_kernels(telling, &inquiry, prose.out);
-        telling->finding.evidence = prose_close(&prose);
+            check_kernels(telling, &inquiry, verdict_text.out);
+        telling->finding.evidence = verdict_text_close(&verdict_text);
     }
     free(rows);
 }
@@ -218,45 +224,45 @@ static void tell_of_nobody(struct telling *telling)
 
     for (size_t s = telling->slowdown->first; s <= telling->slowdown->last; s++)
         transfers_ns += job->uses[s] == STEP_JUDGED
-                            ? step_transfer_ns(job, s) - telling->bill->norm.transfer_ns
+                            ? step_transfer_ns(job, s) - telling->attribution->baseline.transfer_ns
                             : 0;
     if (job->stepping_count == job->world_size && transfers_ns < telling->slowdown->cost_ns / 3) {
         finding->cause = CAUSE_UNKNOWN;
-        finding->who = verdict_text(telling->verdict, "no one rank: all of them waited");
-        finding->evidence = verdict_text(telling->verdict,
-                                         "they waited %s more%s for each other, though none was "
-                                         "busier and not all transfers took longer",
-                                         TIME(more_ns), telling->per_step);
-        finding->advice = verdict_text(
+        finding->who = verdict_printf(telling->verdict, "no one rank: all of them waited");
+        finding->evidence = verdict_printf(telling->verdict,
+                                           "they waited %s more%s for each other, though none was "
+                                           "busier and not all transfers took longer",
+                                           TIME(more_ns), telling->per_step);
+        finding->advice = verdict_printf(
             telling->verdict,
             "look at the slow steps in a timeline, and at the links within each group of ranks");
         return;
     }
     if (job->stepping_count == job->world_size) {
-        finding->who = verdict_text(telling->verdict, "no one rank: all of them waited");
-        finding->evidence = verdict_text(
+        finding->who = verdict_printf(telling->verdict, "no one rank: all of them waited");
+        finding->evidence = verdict_printf(
             telling->verdict, "collectives took %s more%s, even for the last rank to arrive",
             TIME(more_ns), telling->per_step);
         return;
     }
     finding->cause = CAUSE_UNKNOWN;
     finding->who =
-        verdict_text(telling->verdict, "none of the %zu rank(s) here", job->stepping_count);
-    finding->evidence =
-        verdict_text(telling->verdict,
-                     "they waited %s more%s in collectives, for the network or for one of the %zu "
-                     "rank(s) whose steps are missing",
-                     TIME(more_ns), telling->per_step, job->world_size - job->stepping_count);
-    finding->advice = verdict_text(telling->verdict, ADVICE_FOR_ABSENT_RANKS);
+        verdict_printf(telling->verdict, "none of the %zu rank(s) here", job->stepping_count);
+    finding->evidence = verdict_printf(
+        telling->verdict,
+        "they waited %s more%s in collectives, for the network or for one of the %zu "
+        "rank(s) whose steps are missing",
+        TIME(more_ns), telling->per_step, job->world_size - job->stepping_count);
+    finding->advice = verdict_printf(telling->verdict, ADVICE_FOR_ABSENT_RANKS);
 }
 
-void slowdown_explain(struct verdict *verdict, const struct bill *bill,
+void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
                       const struct slowdown *slowdown)
 {
-    const struct judged_job *job = bill->job;
+    const struct judged_job *job = attribution->job;
     struct telling telling = {
         .verdict = verdict,
-        .bill = bill,
+        .attribution = attribution,
         .job = job,
         .slowdown = slowdown,
         .per_step = slowdown->step_count > 1 ? " a step" : "",
@@ -285,7 +291,7 @@ void slowdown_explain(struct verdict *verdict, const struct bill *bill,
         tell_of_nobody(&telling);
     }
     if (finding->culprit_cpu >= 0)
-        finding->advice = verdict_text(
+        finding->advice = verdict_printf(
             verdict, "move %s off CPU %d, or give the rank CPUs of its own",
             *finding->culprit_comm ? finding->culprit_comm : "that process", finding->culprit_cpu);
     verdict_add(verdict, finding);

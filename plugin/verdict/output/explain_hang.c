@@ -4,44 +4,45 @@
 #include <inttypes.h>
 
 /* As when all meet the same error: none has a rank to wait for, and each exits by itself. */
-static bool all_failed_alike(const struct ending *ending)
+static bool all_failed_alike(const struct final_state *final_state)
 {
-    for (size_t r = 0; r < ending->count; r++)
-        if (!ending->stands[r].account->exit.status ||
-            ending->stands[r].account->exit.status != ending->stands[0].account->exit.status)
+    for (size_t r = 0; r < final_state->count; r++)
+        if (!final_state->stands[r].rank_steps->exit.status ||
+            final_state->stands[r].rank_steps->exit.status !=
+                final_state->stands[0].rank_steps->exit.status)
             return false;
-    return !ending->waiter;
+    return !final_state->waiter;
 }
 
-static struct finding begin(struct verdict *verdict, const struct ending *ending,
+static struct finding begin(struct verdict *verdict, const struct final_state *final_state,
                             const struct stand *stand, enum outcome outcome)
 {
-    const struct account *account = (stand            ? stand
-                                     : ending->waiter ? ending->waiter
-                                                      : ending->stands)
-                                        ->account;
+    const struct rank_steps *rank_steps = (stand                 ? stand
+                                           : final_state->waiter ? final_state->waiter
+                                                                 : final_state->stands)
+                                              ->rank_steps;
     struct finding finding = {
-        .job = ending->job,
+        .job = final_state->job,
         .outcome = outcome,
         .culprit_cpu = -1,
-        .rank = stand ? account : NULL,
-        .first_step = account->tail.wall_ns || !account_step_count(account)
-                          ? account->tail.number
-                          : account_step(account, account_step_count(account) - 1)->number + 1,
+        .rank = stand ? rank_steps : NULL,
+        .first_step = rank_steps->tail.wall_ns || !rank_steps_count(rank_steps)
+                          ? rank_steps->tail.number
+                          : rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->number + 1,
     };
-    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(ending);
+    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(final_state);
 
     finding.last_step = finding.first_step;
-    for (size_t r = 0; r < ending->count; r++) {
-        const struct stand *other = &ending->stands[r];
+    for (size_t r = 0; r < final_state->count; r++) {
+        const struct stand *other = &final_state->stands[r];
 
-        finding.cost_ns = MAX(finding.cost_ns, other->account->tail.wall_ns);
+        finding.cost_ns = MAX(finding.cost_ns, other->rank_steps->tail.wall_ns);
         if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
-            verdict_append(verdict, &finding.ranks, &other->account->trainer.rank,
+            verdict_append(verdict, &finding.ranks, &other->rank_steps->trainer.rank,
                            sizeof(uint32_t));
     }
     finding.hits_every_rank =
-        ending->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == ending->count;
+        final_state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == final_state->count;
     return finding;
 }
 
@@ -50,31 +51,31 @@ static bool has_entered(const struct channel *own, const struct channel *awaited
     return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
 }
 
-static void tell_entrants(struct verdict *verdict, const struct ending *ending,
+static void tell_entrants(struct verdict *verdict, const struct final_state *final_state,
                           const struct stand *guilty, FILE *out)
 {
-    const struct channel *awaited = ending->waiter->waits_in;
+    const struct channel *awaited = final_state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
     const char *name;
 
     /* Of a chain of waits, the link that ends at the guilty rank. */
-    for (size_t r = 0; guilty && r < ending->count; r++) {
-        const struct channel *theirs = ending->stands[r].waits_in;
+    for (size_t r = 0; guilty && r < final_state->count; r++) {
+        const struct channel *theirs = final_state->stands[r].waits_in;
         const struct channel *own = theirs
-                                        ? table_find(&guilty->account->channels, table_key(theirs),
-                                                     strlen(table_key(theirs)))
+                                        ? table_find(&guilty->rank_steps->channels,
+                                                     table_key(theirs), strlen(table_key(theirs)))
                                         : NULL;
 
         awaited = own && !has_entered(own, theirs) ? theirs : awaited;
     }
     name = table_key(awaited);
-    for (size_t r = 0; r < ending->count; r++) {
-        const struct stand *stand = &ending->stands[r];
-        const struct channel *own = table_find(&stand->account->channels, name, strlen(name));
+    for (size_t r = 0; r < final_state->count; r++) {
+        const struct stand *stand = &final_state->stands[r];
+        const struct channel *own = table_find(&stand->rank_steps->channels, name, strlen(name));
 
         if (own || stand->is_guilty)
             verdict_append(verdict, &lists[own && has_entered(own, awaited)],
-                           &stand->account->trainer.rank, sizeof(uint32_t));
+                           &stand->rank_steps->trainer.rank, sizeof(uint32_t));
     }
     fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
             lists[1].size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&lists[1]).text,
@@ -85,27 +86,27 @@ static void tell_entrants(struct verdict *verdict, const struct ending *ending,
     buffer_free(&lists[1]);
 }
 
-static void tell_who(struct verdict *verdict, const struct ending *ending,
+static void tell_who(struct verdict *verdict, const struct final_state *final_state,
                      const struct stand *stand, struct finding *finding)
 {
-    struct prose prose;
+    struct verdict_text verdict_text;
 
-    if (!prose_open(&prose, verdict))
+    if (!verdict_text_open(&verdict_text, verdict))
         return;
     if (!stand)
-        fputs("none of the ranks here", prose.out);
+        fputs("none of the ranks here", verdict_text.out);
     else if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
-        fprintf(prose.out, "%s%s; first of all ",
+        fprintf(verdict_text.out, "%s%s; first of all ",
                 finding->hits_every_rank ? "every rank" : "ranks ",
                 finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text);
     if (stand)
-        fprintf(prose.out, "rank %u on %s", stand->account->trainer.rank,
-                stand->account->trainer.host);
-    if (ending->waiter && ending->count > 1) {
-        fputs("; ", prose.out);
-        tell_entrants(verdict, ending, stand, prose.out);
+        fprintf(verdict_text.out, "rank %u on %s", stand->rank_steps->trainer.rank,
+                stand->rank_steps->trainer.host);
+    if (final_state->waiter && final_state->count > 1) {
+        fputs("; ", verdict_text.out);
+        tell_entrants(verdict, final_state, stand, verdict_text.out);
     }
-    finding->who = prose_close(&prose);
+    finding->who = verdict_text_close(&verdict_text);
 }
 
 static void tell_exit(const activity_t *exit, FILE *out)
@@ -121,82 +122,83 @@ static void tell_exit(const activity_t *exit, FILE *out)
 }
 
 /* The others that have died did so after it, and are not to blame. */
-static const char *tell_followers(struct verdict *verdict, const struct ending *ending,
+static const char *tell_followers(struct verdict *verdict, const struct final_state *final_state,
                                   const struct stand *first)
 {
     struct buffer ranks = {0};
     const char *text;
 
-    for (const struct stand *stand = ending->stands; stand < ending->stands + ending->count;
-         stand++)
-        if (stand != first && (stand->account->exit.signal || stand->account->exit.status))
-            verdict_append(verdict, &ranks, &stand->account->trainer.rank, sizeof(uint32_t));
-    text = ranks.size && first
-               ? verdict_text(verdict, "rank%s %s, which failed or timed out as a result",
-                              ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text)
-               : NULL;
+    for (const struct stand *stand = final_state->stands;
+         stand < final_state->stands + final_state->count; stand++)
+        if (stand != first && (stand->rank_steps->exit.signal || stand->rank_steps->exit.status))
+            verdict_append(verdict, &ranks, &stand->rank_steps->trainer.rank, sizeof(uint32_t));
+    text =
+        ranks.size && first
+            ? verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
+                             ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text)
+            : NULL;
     buffer_free(&ranks);
     return text;
 }
 
-void ending_tell_death(struct verdict *verdict, const struct ending *ending,
-                       const struct stand *dead)
+void explain_death(struct verdict *verdict, const struct final_state *final_state,
+                   const struct stand *dead)
 {
-    const struct account *account = dead->account;
-    const activity_t *worker = &account->worker_exit;
-    struct finding finding = begin(verdict, ending, dead, OUTCOME_FAILED);
-    bool ran_out = account->exit.oom_killed;
-    struct prose prose;
+    const struct rank_steps *rank_steps = dead->rank_steps;
+    const activity_t *worker = &rank_steps->worker_exit;
+    struct finding finding = begin(verdict, final_state, dead, OUTCOME_FAILED);
+    bool ran_out = rank_steps->exit.oom_killed;
+    struct verdict_text verdict_text;
 
     finding.cause = CAUSE_DIED;
     /* All that it has done since its last checkpoint, as far back as the trace goes. */
     finding.cost_ns =
-        MAX(finding.cost_ns, account->last_ns - MAX(account->saved_ns, account->first_ns));
-    finding.headline = verdict_text(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, ending, dead, &finding);
-    if (prose_open(&prose, verdict)) {
-        fprintf(prose.out, "pid %u ", account->trainer.pid);
-        tell_exit(&account->exit, prose.out);
-        if (!account->exit.signal && worker->signal &&
-            worker->end_ns >= account->tail.start_ns - 5 * SECOND_NS) {
-            fprintf(prose.out, ", after its worker %s, pid %u, ", account->worker_comm,
+        MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
+    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
+    tell_who(verdict, final_state, dead, &finding);
+    if (verdict_text_open(&verdict_text, verdict)) {
+        fprintf(verdict_text.out, "pid %u ", rank_steps->trainer.pid);
+        tell_exit(&rank_steps->exit, verdict_text.out);
+        if (!rank_steps->exit.signal && worker->signal &&
+            worker->end_ns >= rank_steps->tail.start_ns - 5 * SECOND_NS) {
+            fprintf(verdict_text.out, ", after its worker %s, pid %u, ", rank_steps->worker_comm,
                     worker->pid);
-            tell_exit(worker, prose.out);
+            tell_exit(worker, verdict_text.out);
             finding.culprit_pid = finding.culprit_tid = worker->pid;
-            memcpy(finding.culprit_comm, account->worker_comm, sizeof(finding.culprit_comm));
+            memcpy(finding.culprit_comm, rank_steps->worker_comm, sizeof(finding.culprit_comm));
             ran_out |= worker->oom_killed;
         }
-        finding.evidence = prose_close(&prose);
+        finding.evidence = verdict_text_close(&verdict_text);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, ending, dead);
+    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, final_state, dead);
     if (ran_out)
-        finding.advice = verdict_text(
+        finding.advice = verdict_printf(
             verdict,
             "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report");
-    else if (account->exit.kind && !account->exit.signal && !account->exit.status)
-        finding.advice = verdict_text(
+    else if (rank_steps->exit.kind && !rank_steps->exit.signal && !rank_steps->exit.status)
+        finding.advice = verdict_printf(
             verdict,
             "make every rank take the same number of steps; this one may have had less data");
     verdict_add(verdict, &finding);
 }
 
 /* Idle workers wait on a pipe. One that is stopped, or stuck on a lock or a disk, is not idle. */
-static const struct actor *find_stuck_worker(const struct stand *stand)
+static const struct contributor *find_stuck_worker(const struct stand *stand)
 {
-    const struct account *account = stand->account;
-    const struct actor *found = NULL;
+    const struct rank_steps *rank_steps = stand->rank_steps;
+    const struct contributor *found = NULL;
     int most = 0;
 
-    TABLE_EACH(actor, thread, &account->threads) {
+    TABLE_EACH(contributor, thread, &rank_steps->threads) {
         const activity_t *wait = &thread->wait;
-        bool is_waiting = wait->end_ns >= account->began_ns + stand->still_ns / 2 &&
+        bool is_waiting = wait->end_ns >= rank_steps->began_ns + stand->still_ns / 2 &&
                           2 * (wait->end_ns - wait->start_ns) >= stand->still_ns;
         int score = thread->has_open_range;
 
         if (is_waiting && (wait->on_lock || wait->state != RANKSCOPE_SLEEPING))
             score += wait->state == RANKSCOPE_STOPPED ? 4 : 2;
-        if (thread->is_own && thread->tid == thread->pid && thread->pid != account->trainer.pid &&
-            score > most) {
+        if (thread->is_own && thread->tid == thread->pid &&
+            thread->pid != rank_steps->trainer.pid && score > most) {
             most = score;
             found = thread;
         }
@@ -206,13 +208,13 @@ static const struct actor *find_stuck_worker(const struct stand *stand)
 
 static void tell_stuck_worker(const struct stand *stand, struct finding *finding, FILE *out)
 {
-    const struct actor *worker = find_stuck_worker(stand);
+    const struct contributor *worker = find_stuck_worker(stand);
     const activity_t *wait = worker ? &worker->wait : NULL;
     const char *state = "is still loading";
 
     if (!worker)
         return;
-    if (wait->end_ns > stand->account->began_ns &&
+    if (wait->end_ns > stand->rank_steps->began_ns &&
         (wait->on_lock || wait->state != RANKSCOPE_SLEEPING)) {
         finding->cause = wait->state == RANKSCOPE_STOPPED ? CAUSE_STOPPED
                          : wait->state == RANKSCOPE_IO    ? CAUSE_IO_WAIT
@@ -222,17 +224,17 @@ static void tell_stuck_worker(const struct stand *stand, struct finding *finding
                                                  : "is blocked on a lock";
     }
     finding_blame(finding, worker);
-    fprintf(out, "; %s, %s", text_of_actor(stand->account, worker).text, state);
+    fprintf(out, "; %s, %s", text_of_contributor(stand->rank_steps, worker).text, state);
     source_print_stack(worker, out);
 }
 
 static void tell_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
                        FILE *out)
 {
-    const struct account *account = stand->account;
-    const struct step_row *tail = &account->tail;
-    const struct actor *thread = account_thread(account, account->tid);
-    struct inquiry inquiry = {.account = account,
+    const struct rank_steps *rank_steps = stand->rank_steps;
+    const struct step_row *tail = &rank_steps->tail;
+    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
+    struct inquiry inquiry = {.rank_steps = rank_steps,
                               .rows = &tail,
                               .row_count = 1,
                               .share = stand->is_stopped ? SHARE_STOPPED : stand->doing};
@@ -250,7 +252,7 @@ static void tell_state(struct verdict *verdict, const struct stand *stand, struc
             fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->name, stand->waits_in->seq,
                     (const char *)table_key(stand->waits_in));
         finding->advice =
-            verdict_text(verdict, "make every rank call the same collectives in the same order");
+            verdict_printf(verdict, "make every rank call the same collectives in the same order");
     } else {
         fprintf(out, "%s %s %s", share_words[inquiry.share].verb, TIME(inquiry.excess_ns),
                 share_words[inquiry.share].rest);
@@ -268,105 +270,107 @@ static void tell_state(struct verdict *verdict, const struct stand *stand, struc
 static void tell_kernel(struct verdict *verdict, const struct stand *stand, struct finding *finding,
                         FILE *out)
 {
-    const struct running_kernel *kernel = &stand->account->running_kernel;
+    const struct running_kernel *kernel = &stand->rank_steps->running_kernel;
 
     finding->cause = CAUSE_SLOW_DEVICE;
     fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
             kernel->name, TIME(kernel->until_ns - kernel->since_ns), kernel->device_id,
             kernel->stream_id);
-    finding->advice = verdict_text(
+    finding->advice = verdict_printf(
         verdict, "check that device's health and error log, and then the kernel's inputs");
 }
 
-static bool any_has_ended(const struct ending *ending)
+static bool any_has_ended(const struct final_state *final_state)
 {
-    for (size_t r = 0; r < ending->count; r++)
-        if (ending->stands[r].has_ended)
+    for (size_t r = 0; r < final_state->count; r++)
+        if (final_state->stands[r].has_ended)
             return true;
     return false;
 }
 
-void ending_tell_hang(struct verdict *verdict, const struct ending *ending,
-                      const struct stand *guilty)
+void explain_hang(struct verdict *verdict, const struct final_state *final_state,
+                  const struct stand *guilty)
 {
-    const struct judged_job *job = ending->job;
-    bool has_all = ending->count == job->world_size;
-    struct finding finding = begin(verdict, ending, guilty, OUTCOME_HUNG);
-    struct prose prose;
+    const struct judged_job *job = final_state->job;
+    bool has_all = final_state->count == job->world_size;
+    struct finding finding = begin(verdict, final_state, guilty, OUTCOME_HUNG);
+    struct verdict_text verdict_text;
 
     /* It is still getting through ranges, and may yet arrive. */
     if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
-        finding.cost_ns < ending->pause_limit_ns &&
-        guilty->still_ns < MIN(ending->limit_ns, finding.cost_ns) / 4)
+        finding.cost_ns < final_state->pause_limit_ns &&
+        guilty->still_ns < MIN(final_state->limit_ns, finding.cost_ns) / 4)
         finding.outcome = OUTCOME_SLOW;
     finding.headline =
-        verdict_text(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
-                     finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
-    tell_who(verdict, ending, guilty, &finding);
+        verdict_printf(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
+                       finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
+    tell_who(verdict, final_state, guilty, &finding);
     /* Any of them may only be waiting for another, in something that is not marked. */
     if (finding.hits_every_rank) {
         finding.rank = NULL;
-        finding.who = verdict_text(verdict, "every rank alike");
+        finding.who = verdict_printf(verdict, "every rank alike");
     }
     if (!guilty) {
         finding.cause = has_all ? CAUSE_SLOW_COMMUNICATION : CAUSE_UNKNOWN;
         finding.evidence =
-            has_all ? verdict_text(verdict,
-                                   "every rank has entered a collective, and none has come out")
-                    : verdict_text(verdict,
-                                   "all wait in a collective, for the network or for one of the "
-                                   "%zu missing rank(s), which may only be saving or evaluating",
-                                   job->world_size - ending->count);
-        finding.may_be_remote_pause =
-            !has_all && finding.cost_ns < ending->pause_limit_ns && !any_has_ended(ending);
-        finding.advice = has_all ? NULL : verdict_text(verdict, ADVICE_FOR_ABSENT_RANKS);
-    } else if (prose_open(&prose, verdict)) {
+            has_all ? verdict_printf(verdict,
+                                     "every rank has entered a collective, and none has come out")
+                    : verdict_printf(verdict,
+                                     "all wait in a collective, for the network or for one of the "
+                                     "%zu missing rank(s), which may only be saving or evaluating",
+                                     job->world_size - final_state->count);
+        finding.may_be_remote_pause = !has_all && finding.cost_ns < final_state->pause_limit_ns &&
+                                      !any_has_ended(final_state);
+        finding.advice = has_all ? NULL : verdict_printf(verdict, ADVICE_FOR_ABSENT_RANKS);
+    } else if (verdict_text_open(&verdict_text, verdict)) {
         (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
-            verdict, guilty, &finding, prose.out);
-        if (guilty->account->exit.kind) {
-            fputs("; then it ", prose.out);
-            tell_exit(&guilty->account->exit, prose.out);
+            verdict, guilty, &finding, verdict_text.out);
+        if (guilty->rank_steps->exit.kind) {
+            fputs("; then it ", verdict_text.out);
+            tell_exit(&guilty->rank_steps->exit, verdict_text.out);
         }
-        finding.evidence = prose_close(&prose);
+        finding.evidence = verdict_text_close(&verdict_text);
     }
     if (guilty && finding.cause == CAUSE_BLOCKED && !finding.advice &&
         strstr(finding.evidence ? finding.evidence : "", ", at "))
-        finding.advice = verdict_text(
+        finding.advice = verdict_printf(
             verdict, "look at that line; a lock that was held at a fork stays held in the child");
-    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, ending, guilty);
+    finding.ruled_out =
+        finding.hits_every_rank ? NULL : tell_followers(verdict, final_state, guilty);
     verdict_add(verdict, &finding);
 }
 
-void ending_tell_timeout(struct verdict *verdict, const struct ending *ending,
-                         const struct stand *busy, const struct stand *dead)
+void explain_timeout(struct verdict *verdict, const struct final_state *final_state,
+                     const struct stand *busy, const struct stand *dead)
 {
-    struct finding finding = begin(verdict, ending, busy, OUTCOME_FAILED);
-    const struct account *account = dead->account;
+    struct finding finding = begin(verdict, final_state, busy, OUTCOME_FAILED);
+    const struct rank_steps *rank_steps = dead->rank_steps;
 
     finding.cause = CAUSE_DIED;
     finding.cost_ns =
-        MAX(finding.cost_ns, account->last_ns - MAX(account->saved_ns, account->first_ns));
-    finding.headline = verdict_text(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, ending, busy, &finding);
-    finding.evidence =
-        verdict_text(verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
-                     text_of_progress(busy).text, account->trainer.rank,
-                     TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
-    finding.ruled_out = tell_followers(verdict, ending, busy);
-    finding.advice = verdict_text(
+        MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
+    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
+    tell_who(verdict, final_state, busy, &finding);
+    finding.evidence = verdict_printf(
+        verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
+        text_of_progress(busy).text, rank_steps->trainer.rank,
+        TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
+    finding.ruled_out = tell_followers(verdict, final_state, busy);
+    finding.advice = verdict_printf(
         verdict, "raise the process group's time-out, or share that work among the ranks");
     verdict_add(verdict, &finding);
 }
 
-void ending_tell_overdue(struct verdict *verdict, const struct ending *ending)
+void explain_overdue(struct verdict *verdict, const struct final_state *final_state)
 {
-    const struct stand *busy = ending->busy;
+    const struct stand *busy = final_state->busy;
 
     if (busy)
-        verdict_note(verdict, ending->job, "the step in progress is overdue, at %s: rank %u is %s",
-                     TIME(busy->account->tail.wall_ns), busy->account->trainer.rank,
+        verdict_note(verdict, final_state->job,
+                     "the step in progress is overdue, at %s: rank %u is %s",
+                     TIME(busy->rank_steps->tail.wall_ns), busy->rank_steps->trainer.rank,
                      text_of_progress(busy).text);
     else
-        verdict_note(verdict, ending->job,
+        verdict_note(verdict, final_state->job,
                      "the step in progress is overdue: it may be a long one, or a hang");
 }

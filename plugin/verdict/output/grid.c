@@ -51,7 +51,7 @@ static int64_t value_ns(const struct step_row *row, int metric)
 {
     if (metric < PART_COUNT)
         return row->parts[metric];
-    return metric == METRIC_BUSY ? standing_busy_ns(row) : row->wall_ns;
+    return metric == METRIC_BUSY ? rank_summary_busy_ns(row) : row->wall_ns;
 }
 
 /* The rank that holds the others up is the one that waits least. */

@@ -45,24 +45,24 @@ static void put_line(void *out, const char *line)
 
 struct ledgers {
     FILE *out;
-    struct standing *ranks;
+    struct rank_summary *ranks;
     bool has_part[PART_COUNT];
     double longest_ns; /* of the ranks' mean steps */
 };
 
-static double mean_ns(const struct standing *rank, int64_t total_ns)
+static double mean_ns(const struct rank_summary *rank, int64_t total_ns)
 {
     return (double)total_ns / (double)MAX(rank->step_count, 1);
 }
 
-static void put_ledger(const struct ledgers *ledgers, const struct standing *rank)
+static void put_ledger(const struct ledgers *ledgers, const struct rank_summary *rank)
 {
     static const char *const classes[] = {"", " class=\"hit\"", " class=\"named\""};
     FILE *out = ledgers->out;
 
     fprintf(out, "<tr%s><th>%u<td class=\"text\">", classes[rank->blame],
-            rank->account->trainer.rank);
-    put_text(out, rank->account->trainer.host);
+            rank->rank_steps->trainer.rank);
+    put_text(out, rank->rank_steps->trainer.host);
     fprintf(out, "<td class=\"text\">%s<td>%s<td><div class=\"bar\" style=\"width:%.1f%%\">",
             rank->blame ? cause_names[rank->cause] : "",
             text_of_time((uint64_t)mean_ns(rank, rank->wall_ns)).text,
@@ -77,9 +77,9 @@ static void put_ledger(const struct ledgers *ledgers, const struct standing *ran
             fputs("<td>", out);
             put_text(out, text_of_share((uint64_t)rank->parts[part], (uint64_t)rank->wall_ns).text);
         }
-    fprintf(out, "<td>%s", rank->account->lost ? "" : "-");
-    if (rank->account->lost)
-        json_number(out, rank->account->lost);
+    fprintf(out, "<td>%s", rank->rank_steps->lost ? "" : "-");
+    if (rank->rank_steps->lost)
+        json_number(out, rank->rank_steps->lost);
     putc('\n', out);
 }
 
@@ -103,20 +103,20 @@ static void put_table(const struct ledgers *ledgers, size_t first, size_t end)
 static int put_ledgers(FILE *out, const struct verdict *verdict, const struct judged_job *job,
                        size_t most)
 {
-    struct ledgers ledgers = {out, calloc(job->rank_count, sizeof(struct standing)), {0}, 1};
+    struct ledgers ledgers = {out, calloc(job->rank_count, sizeof(struct rank_summary)), {0}, 1};
     size_t count = MIN(job->rank_count, most);
 
     if (!ledgers.ranks)
         return -ENOMEM;
     for (size_t r = 0; r < job->rank_count; r++) {
-        struct standing *rank = &ledgers.ranks[r];
+        struct rank_summary *rank = &ledgers.ranks[r];
 
-        *rank = standing_of(verdict, job, job->ranks[r], 0);
+        *rank = rank_summary_of(verdict, job, job->ranks[r], 0);
         ledgers.longest_ns = MAX(ledgers.longest_ns, mean_ns(rank, rank->wall_ns));
         for (int part = 0; part < PART_COUNT; part++)
             ledgers.has_part[part] |= rank->parts[part] > rank->wall_ns / 1000;
     }
-    qsort(ledgers.ranks, job->rank_count, sizeof(*ledgers.ranks), standing_order);
+    qsort(ledgers.ranks, job->rank_count, sizeof(*ledgers.ranks), rank_summary_order);
     fprintf(out,
             "<h3>Ledgers</h3><p class=\"hint\">Where each training thread's time went in its %s "
             "steps. Ranks with a finding come first, then those that waited least.</p>\n",

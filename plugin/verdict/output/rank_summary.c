@@ -1,7 +1,7 @@
 /* A rank's totals, and its place in the findings. */
 #include "plugin/verdict/output/rank_summary.h"
 
-int64_t standing_busy_ns(const struct step_row *row)
+int64_t rank_summary_busy_ns(const struct step_row *row)
 {
     int64_t peers_ns = row->parts[PART_PEER_WAIT];
 
@@ -11,50 +11,50 @@ int64_t standing_busy_ns(const struct step_row *row)
     return MAX(0, row->wall_ns - peers_ns);
 }
 
-void standing_add(struct standing *standing, const struct step_row *row)
+void rank_summary_add(struct rank_summary *summary, const struct step_row *row)
 {
-    standing->step_count++;
-    standing->wall_ns = MIN(standing->wall_ns + row->wall_ns, MAX_TIME_NS);
-    standing->busy_ns = MIN(standing->busy_ns + standing_busy_ns(row), MAX_TIME_NS);
+    summary->step_count++;
+    summary->wall_ns = MIN(summary->wall_ns + row->wall_ns, MAX_TIME_NS);
+    summary->busy_ns = MIN(summary->busy_ns + rank_summary_busy_ns(row), MAX_TIME_NS);
     for (int part = 0; part < PART_COUNT; part++)
-        standing->parts[part] = MIN(standing->parts[part] + row->parts[part], MAX_TIME_NS);
+        summary->parts[part] = MIN(summary->parts[part] + row->parts[part], MAX_TIME_NS);
 }
 
-static enum blame blame_in(const struct finding *finding, const struct account *account)
+static enum blame blame_in(const struct finding *finding, const struct rank_steps *rank_steps)
 {
-    if (finding->rank == account)
+    if (finding->rank == rank_steps)
         return BLAME_NAMED;
     BUFFER_EACH(const uint32_t, rank, &finding->ranks)
-        if (*rank == account->trainer.rank)
+        if (*rank == rank_steps->trainer.rank)
             return BLAME_HIT;
     return BLAME_NONE;
 }
 
-struct standing standing_of(const struct verdict *verdict, const struct judged_job *job,
-                            const struct account *account, int64_t since_ns)
+struct rank_summary rank_summary_of(const struct verdict *verdict, const struct judged_job *job,
+                                    const struct rank_steps *rank_steps, int64_t since_ns)
 {
-    struct standing standing = {.account = account};
+    struct rank_summary summary = {.rank_steps = rank_steps};
     size_t rank = 0;
 
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
-        if (finding->job == job && blame_in(finding, account) > standing.blame) {
-            standing.blame = blame_in(finding, account);
-            standing.cause = finding->cause;
+        if (finding->job == job && blame_in(finding, rank_steps) > summary.blame) {
+            summary.blame = blame_in(finding, rank_steps);
+            summary.cause = finding->cause;
         }
-    while (rank < job->stepping_count && job->stepping[rank] != account)
+    while (rank < job->stepping_count && job->stepping[rank] != rank_steps)
         rank++;
     for (size_t step = 0; rank < job->stepping_count && step < job->step_count; step++)
         if (job->uses[step] == STEP_JUDGED && job_row(job, rank, step)->start_ns >= since_ns)
-            standing_add(&standing, job_row(job, rank, step));
-    if (!standing.step_count)
-        BUFFER_EACH(const struct step_row, row, &account->steps)
-            standing_add(&standing, row);
-    return standing;
+            rank_summary_add(&summary, job_row(job, rank, step));
+    if (!summary.step_count)
+        BUFFER_EACH(const struct step_row, row, &rank_steps->steps)
+            rank_summary_add(&summary, row);
+    return summary;
 }
 
-int standing_order(const void *left, const void *right)
+int rank_summary_order(const void *left, const void *right)
 {
-    const struct standing *a = left, *b = right;
+    const struct rank_summary *a = left, *b = right;
     int order = ORDER(b->blame, a->blame);
 
     return order ? order

@@ -33,7 +33,7 @@ static const char *format_text(struct verdict *verdict, const char *format, va_l
     return keep(verdict, vasprintf(&text, format, arguments) < 0 ? NULL : text);
 }
 
-const char *verdict_text(struct verdict *verdict, const char *format, ...)
+const char *verdict_printf(struct verdict *verdict, const char *format, ...)
 {
     va_list arguments;
     const char *text;
@@ -44,18 +44,18 @@ const char *verdict_text(struct verdict *verdict, const char *format, ...)
     return text;
 }
 
-bool prose_open(struct prose *prose, struct verdict *verdict)
+bool verdict_text_open(struct verdict_text *verdict_text, struct verdict *verdict)
 {
-    *prose = (struct prose){.verdict = verdict};
-    prose->out = open_memstream(&prose->text, &prose->size);
-    verdict->is_out_of_memory |= !prose->out;
-    return prose->out;
+    *verdict_text = (struct verdict_text){.verdict = verdict};
+    verdict_text->out = open_memstream(&verdict_text->text, &verdict_text->size);
+    verdict->is_out_of_memory |= !verdict_text->out;
+    return verdict_text->out;
 }
 
-const char *prose_close(struct prose *prose)
+const char *verdict_text_close(struct verdict_text *verdict_text)
 {
-    prose->verdict->is_out_of_memory |= fclose(prose->out) != 0;
-    return keep(prose->verdict, prose->text);
+    verdict_text->verdict->is_out_of_memory |= fclose(verdict_text->out) != 0;
+    return keep(verdict_text->verdict, verdict_text->text);
 }
 
 void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)

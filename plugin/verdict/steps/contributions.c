@@ -9,86 +9,91 @@
 /* A lead below this share of its step is dropped. */
 #define LEAST_SHARE 0.004
 
-/* As account_get_thread(). A record names up to 66 threads, nearly always the same few. */
-static inline struct actor *get_thread(struct accountant *accountant, uint32_t pid, uint32_t tid,
-                                       const char *comm)
+/* As rank_steps_get_thread(). A record names up to 66 threads, nearly always the same few. */
+static inline struct contributor *get_thread(struct rank_steps_builder *builder, uint32_t pid,
+                                             uint32_t tid, const char *comm)
 {
-    struct actor **recent = &accountant->recent[tid % COUNT_OF(accountant->recent)];
+    struct contributor **recent = &builder->recent[tid % COUNT_OF(builder->recent)];
 
     if (!*recent || (*recent)->tid != tid || (*recent)->pid != pid ||
         (comm && *comm && strcmp(comm, (*recent)->comm) != 0))
-        *recent = account_get_thread(accountant->account, pid, tid, comm);
+        *recent = rank_steps_get_thread(builder->rank_steps, pid, tid, comm);
     return *recent;
 }
 
-static struct actor *own_thread(struct accountant *accountant, const activity_t *record)
+static struct contributor *own_thread(struct rank_steps_builder *builder, const activity_t *record)
 {
     const char *comm = record->kind == RANKSCOPE_SAMPLE ? NULL : record->comm;
-    struct actor *thread = get_thread(accountant, record->pid, record->tid, comm), *process;
+    struct contributor *thread = get_thread(builder, record->pid, record->tid, comm), *process;
 
     if (thread && !thread->is_own) {
         thread->is_own = true;
-        process = account_get_thread(accountant->account, record->pid, record->pid, NULL);
+        process = rank_steps_get_thread(builder->rank_steps, record->pid, record->pid, NULL);
         if (process)
             process->is_own = true;
     }
     return thread;
 }
 
-static struct lead *begin_lead(struct accountant *accountant, struct actor *actor, unsigned type)
+static struct contribution *begin_contribution(struct rank_steps_builder *builder,
+                                               struct contributor *contributor, unsigned type)
 {
-    struct buffer *leads = &accountant->account->leads;
-    size_t count = BUFFER_COUNT(leads, struct lead);
-    struct lead *lead = count < UINT32_MAX ? buffer_grow(leads, sizeof(*lead)) : NULL;
+    struct buffer *contributions = &builder->rank_steps->contributions;
+    size_t count = BUFFER_COUNT(contributions, struct contribution);
+    struct contribution *contribution =
+        count < UINT32_MAX ? buffer_grow(contributions, sizeof(*contribution)) : NULL;
 
-    accountant->is_out_of_memory |= !lead;
-    if (lead) {
-        *lead = (struct lead){.actor = actor, .type = (uint16_t)type};
-        actor->leads[type] = (uint32_t)count;
+    builder->is_out_of_memory |= !contribution;
+    if (contribution) {
+        *contribution = (struct contribution){.contributor = contributor, .type = (uint16_t)type};
+        contributor->contributions[type] = (uint32_t)count;
     }
-    return lead;
+    return contribution;
 }
 
-static inline void add_lead(struct accountant *accountant, struct actor *actor, unsigned type,
-                            int64_t ns)
+static inline void add_contribution(struct rank_steps_builder *builder,
+                                    struct contributor *contributor, unsigned type, int64_t ns)
 {
-    const struct buffer *leads = &accountant->account->leads;
-    struct lead *lead;
+    const struct buffer *contributions = &builder->rank_steps->contributions;
+    struct contribution *contribution;
     size_t at;
 
-    if (!actor || (ns <= 0 && type != LEAD_RANGE))
+    if (!contributor || (ns <= 0 && type != CONTRIBUTION_RANGE))
         return;
-    at = actor->leads[type];
-    lead = at >= accountant->first_lead && at < BUFFER_COUNT(leads, struct lead)
-               ? (struct lead *)leads->data + at
-               : NULL;
-    if (!lead || lead->actor != actor || lead->type != type)
-        lead = begin_lead(accountant, actor, type);
-    if (lead) {
-        lead->ns += (float)ns;
-        lead->count += lead->count < UINT16_MAX;
+    at = contributor->contributions[type];
+    contribution =
+        at >= builder->first_contribution && at < BUFFER_COUNT(contributions, struct contribution)
+            ? (struct contribution *)contributions->data + at
+            : NULL;
+    if (!contribution || contribution->contributor != contributor || contribution->type != type)
+        contribution = begin_contribution(builder, contributor, type);
+    if (contribution) {
+        contribution->ns += (float)ns;
+        contribution->count += contribution->count < UINT16_MAX;
     }
 }
 
-static void keep_text(struct accountant *accountant, char **place, const char *text)
+static void keep_text(struct rank_steps_builder *builder, char **place, const char *text)
 {
     if (!text || !*text || (*place && !strcmp(*place, text)))
         return;
     free(*place);
     *place = strdup(text);
-    accountant->is_out_of_memory |= !*place;
+    builder->is_out_of_memory |= !*place;
 }
 
-static void add_own_wait(struct accountant *accountant, const activity_t *record, int64_t asleep_ns)
+static void add_own_wait(struct rank_steps_builder *builder, const activity_t *record,
+                         int64_t asleep_ns)
 {
-    struct step_extras *seen = &accountant->seen;
-    enum ledger_part range = ledger_range(&accountant->ledger);
-    struct actor *waker = record->waker_tid ? get_thread(accountant, record->waker_pid,
-                                                         record->waker_tid, record->waker_comm)
-                                            : NULL;
+    struct step_extras *seen = &builder->seen;
+    enum ledger_part range = ledger_range(&builder->ledger);
+    struct contributor *waker =
+        record->waker_tid
+            ? get_thread(builder, record->waker_pid, record->waker_tid, record->waker_comm)
+            : NULL;
 
     if (record->nested) {
-        seen->paging_ns += record->start_ns < accountant->fault_until_ns ? asleep_ns : 0;
+        seen->paging_ns += record->start_ns < builder->fault_until_ns ? asleep_ns : 0;
         return;
     }
     if (record->state != RANKSCOPE_SLEEPING && record->state != RANKSCOPE_BLOCKED)
@@ -97,59 +102,59 @@ static void add_own_wait(struct accountant *accountant, const activity_t *record
         asleep_ns >= MIN_TIMEOUT_NS && asleep_ns <= MAX_TIMEOUT_NS)
         seen->timeouts_ns[range == PART_RUNNING ? PART_LOCK_WAIT : range] += asleep_ns;
     if (range == PART_DATA_WAIT)
-        add_lead(accountant, waker, LEAD_FED, asleep_ns);
+        add_contribution(builder, waker, CONTRIBUTION_FED, asleep_ns);
     if (range != PART_RUNNING)
         return;
     if (record->kind == RANKSCOPE_OFF_CPU)
-        device_add_wait(accountant, record);
-    if (record->start_ns < accountant->api_until_ns)
+        device_add_wait(builder, record);
+    if (record->start_ns < builder->api_until_ns)
         *(record->on_lock || record->state == RANKSCOPE_BLOCKED ? &seen->api_lock_ns
                                                                 : &seen->api_sleep_ns) += asleep_ns;
     else if (record->state == RANKSCOPE_BLOCKED)
         seen->uninterruptible_ns += asleep_ns;
     else
-        add_lead(accountant, waker, LEAD_WOKE, asleep_ns);
+        add_contribution(builder, waker, CONTRIBUTION_WOKE, asleep_ns);
 }
 
-static void add_other_wait(struct accountant *accountant, struct actor *thread,
+static void add_other_wait(struct rank_steps_builder *builder, struct contributor *thread,
                            const activity_t *record, const struct off_cpu_phases *phases)
 {
-    add_lead(accountant, thread, SHARE_THROTTLED, phases->throttled_ns);
+    add_contribution(builder, thread, SHARE_THROTTLED, phases->throttled_ns);
     if (record->state == RANKSCOPE_STOPPED || (record->state == RANKSCOPE_IO && !record->nested))
-        add_lead(accountant, thread, record->state == RANKSCOPE_IO ? SHARE_IO : SHARE_STOPPED,
-                 phases->blocked_ns);
+        add_contribution(builder, thread, record->state == RANKSCOPE_IO ? SHARE_IO : SHARE_STOPPED,
+                         phases->blocked_ns);
     if (record->kind != RANKSCOPE_OFF_CPU)
         return;
     if (thread->back_ns)
-        add_lead(accountant, thread, SHARE_WORK, record->start_ns - thread->back_ns);
+        add_contribution(builder, thread, SHARE_WORK, record->start_ns - thread->back_ns);
     thread->back_ns = record->end_ns;
 }
 
-void leads_add_off_cpu(struct accountant *accountant, const activity_t *record)
+void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct off_cpu_phases phases = off_cpu_phases_of(record);
-    struct actor *thread = own_thread(accountant, record);
-    bool is_training = record->tid == accountant->account->tid;
+    struct contributor *thread = own_thread(builder, record);
+    bool is_training = record->tid == builder->rank_steps->tid;
 
     if (!thread)
         return;
     if (is_training)
-        add_own_wait(accountant, record, phases.blocked_ns);
+        add_own_wait(builder, record, phases.blocked_ns);
     else
-        add_other_wait(accountant, thread, record, &phases);
+        add_other_wait(builder, thread, record, &phases);
     for (uint32_t i = 0; i < record->holder_count; i++) {
         const struct rankscope_holder *held = &record->holders[i];
-        struct actor *holder =
-            held->pid ? get_thread(accountant, held->pid, held->pid, held->comm) : NULL;
+        struct contributor *holder =
+            held->pid ? get_thread(builder, held->pid, held->pid, held->comm) : NULL;
         int64_t held_ns = (int64_t)MIN(held->held_ns, (uint64_t)phases.run_delay_ns);
 
         if (holder && record->kind == RANKSCOPE_OFF_CPU)
             holder->cpu = record->cpu;
         if (is_training) {
-            add_lead(accountant, holder, LEAD_HELD_CPU, held_ns);
+            add_contribution(builder, holder, CONTRIBUTION_HELD_CPU, held_ns);
         } else if (holder && !holder->is_own) {
-            add_lead(accountant, holder, LEAD_HELD_WORKER, held_ns);
-            add_lead(accountant, thread, SHARE_FOREIGN_CPU, held_ns);
+            add_contribution(builder, holder, CONTRIBUTION_HELD_WORKER, held_ns);
+            add_contribution(builder, thread, SHARE_FOREIGN_CPU, held_ns);
         }
     }
     if (record->kind == RANKSCOPE_OFF_CPU && record->end_ns - record->start_ns >= LONG_WAIT_NS) {
@@ -159,11 +164,11 @@ void leads_add_off_cpu(struct accountant *accountant, const activity_t *record)
                                     .state = record->state,
                                     .on_lock = record->on_lock,
                                     .unfinished = record->unfinished};
-        keep_text(accountant, &thread->native_stack, record->kernel_stack);
+        keep_text(builder, &thread->native_stack, record->kernel_stack);
     }
 }
 
-void leads_add_stall(struct accountant *accountant, const activity_t *record)
+void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record)
 {
     static const enum share shares[KIND_COUNT] = {
         [RANKSCOPE_PAGE_FAULT] = SHARE_MAJOR_FAULTS,
@@ -174,50 +179,52 @@ void leads_add_stall(struct accountant *accountant, const activity_t *record)
     };
     uint32_t kind = record->kind == RANKSCOPE_SUM ? record->of : record->kind;
 
-    if (record->tid != accountant->account->tid && kind < KIND_COUNT && shares[kind])
-        add_lead(accountant, own_thread(accountant, record), shares[kind],
-                 (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
+    if (record->tid != builder->rank_steps->tid && kind < KIND_COUNT && shares[kind])
+        add_contribution(
+            builder, own_thread(builder, record), shares[kind],
+            (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
     else if (record->kind == RANKSCOPE_PAGE_FAULT)
-        accountant->fault_until_ns = record->end_ns;
+        builder->fault_until_ns = record->end_ns;
 }
 
-void leads_add_range(struct accountant *accountant, const activity_t *record)
+void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct actor *actor;
+    struct contributor *contributor;
 
-    if (record->tid != accountant->account->tid) {
-        actor = own_thread(accountant, record);
-        if (actor)
-            actor->has_open_range = record->unfinished;
+    if (record->tid != builder->rank_steps->tid) {
+        contributor = own_thread(builder, record);
+        if (contributor)
+            contributor->has_open_range = record->unfinished;
         return;
     }
-    actor = account_get_range(accountant->account, record->domain, record->name);
-    add_lead(accountant, actor, LEAD_RANGE, record->end_ns - record->start_ns);
+    contributor = rank_steps_get_range(builder->rank_steps, record->domain, record->name);
+    add_contribution(builder, contributor, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 
-void leads_add_sample(struct accountant *accountant, const activity_t *record)
+void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct actor *thread = own_thread(accountant, record);
+    struct contributor *thread = own_thread(builder, record);
 
     if (!thread)
         return;
-    keep_text(accountant, &thread->python_stack, record->user_stack);
-    keep_text(accountant, &thread->python_name, record->comm);
+    keep_text(builder, &thread->python_stack, record->user_stack);
+    keep_text(builder, &thread->python_name, record->comm);
 }
 
-void leads_close(struct accountant *accountant, struct step_row *row)
+void contributions_close(struct rank_steps_builder *builder, struct step_row *row)
 {
-    struct buffer *buffer = &accountant->account->leads;
-    struct lead *leads = buffer->data;
-    size_t kept = accountant->first_lead;
+    struct buffer *buffer = &builder->rank_steps->contributions;
+    struct contribution *contributions = buffer->data;
+    size_t kept = builder->first_contribution;
 
-    for (size_t i = kept; row && i < BUFFER_COUNT(buffer, struct lead); i++)
-        if (leads[i].type == LEAD_RANGE || leads[i].ns >= LEAST_SHARE * (double)row->wall_ns)
-            leads[kept++] = leads[i];
+    for (size_t i = kept; row && i < BUFFER_COUNT(buffer, struct contribution); i++)
+        if (contributions[i].type == CONTRIBUTION_RANGE ||
+            contributions[i].ns >= LEAST_SHARE * (double)row->wall_ns)
+            contributions[kept++] = contributions[i];
     if (row) {
-        row->first_lead = (uint32_t)accountant->first_lead;
-        row->lead_count = (uint32_t)(kept - accountant->first_lead);
+        row->first_contribution = (uint32_t)builder->first_contribution;
+        row->contribution_count = (uint32_t)(kept - builder->first_contribution);
     }
-    buffer->size = kept * sizeof(struct lead);
-    accountant->first_lead = kept;
+    buffer->size = kept * sizeof(struct contribution);
+    builder->first_contribution = kept;
 }

@@ -76,35 +76,35 @@ static void count_until(struct device_view *view, int64_t ns)
     view->step.kernels_ns += view->now_ns - from_ns - transfers_ns;
 }
 
-static void turn(struct accountant *accountant, int64_t ns, bool is_busy)
+static void turn(struct rank_steps_builder *builder, int64_t ns, bool is_busy)
 {
-    struct device_view *view = &accountant->device;
+    struct device_view *view = &builder->device;
 
-    ledger_reach(&accountant->ledger, ns);
+    ledger_reach(&builder->ledger, ns);
     count_until(view, ns);
-    if (accountant->ledger.in_step) {
-        ledger_divide(&accountant->ledger, ns);
-        take_parts(view, accountant->ledger.step.parts);
+    if (builder->ledger.in_step) {
+        ledger_divide(&builder->ledger, ns);
+        take_parts(view, builder->ledger.step.parts);
     }
     view->is_busy = is_busy;
 }
 
-void device_reach(struct accountant *accountant, int64_t ns)
+void device_reach(struct rank_steps_builder *builder, int64_t ns)
 {
-    struct device_view *view = &accountant->device;
+    struct device_view *view = &builder->device;
     int64_t until_ns = busy_until_ns(view);
 
     if (!view->is_busy || ns <= until_ns + DISPATCH_NS)
         return;
-    turn(accountant, MAX(until_ns, view->now_ns), false);
+    turn(builder, MAX(until_ns, view->now_ns), false);
     /* It had to wait for the device all the same, so its stalls were free. */
     if (view->waits_until_ns >= until_ns)
         memset(view->step.debts_ns, 0, sizeof(view->step.debts_ns));
 }
 
-static void note_running_kernel(struct accountant *accountant, const activity_t *record)
+static void note_running_kernel(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct running_kernel *running = &accountant->account->running_kernel;
+    struct running_kernel *running = &builder->rank_steps->running_kernel;
 
     /* A stream runs one task at a time, so only that kernel's last record is missing. */
     if (running->since_ns && record->start_ns > running->since_ns &&
@@ -114,56 +114,57 @@ static void note_running_kernel(struct accountant *accountant, const activity_t 
     if (record->kind != RANKSCOPE_KERNEL || !record->unfinished || running->since_ns)
         return;
     *running = (struct running_kernel){.since_ns = record->start_ns,
-                                       .until_ns = MAX(record->end_ns, accountant->api_until_ns),
+                                       .until_ns = MAX(record->end_ns, builder->api_until_ns),
                                        .device_id = record->device_id,
                                        .stream_id = record->stream_id,
                                        .task_id = record->task_id};
     text_repair(running->name, sizeof(running->name), record->name);
 }
 
-void device_add(struct accountant *accountant, const activity_t *record)
+void device_add(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct device_view *view = &accountant->device;
+    struct device_view *view = &builder->device;
     bool is_kernel = record->kind == RANKSCOPE_KERNEL;
     int64_t *until_ns = is_kernel ? &view->kernels_until_ns : &view->transfers_until_ns;
 
     if (record->kind != RANKSCOPE_COMMUNICATION)
-        note_running_kernel(accountant, record);
+        note_running_kernel(builder, record);
     /* What the thread did meanwhile helps to tell whether an unfinished kernel is stuck. */
     if (record->kind == RANKSCOPE_DEVICE_TASK || (is_kernel && record->unfinished))
         return;
     if (view->is_busy)
         count_until(view, record->start_ns);
     else
-        turn(accountant, record->start_ns, true);
+        turn(builder, record->start_ns, true);
     view->step.kernels += is_kernel;
     if (is_kernel && record->end_ns > *until_ns)
         view->steps_outlasted = 0;
     *until_ns = MAX(*until_ns, record->end_ns);
 }
 
-void device_add_wait(struct accountant *accountant, const activity_t *record)
+void device_add_wait(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct running_kernel *running = &accountant->account->running_kernel;
+    struct running_kernel *running = &builder->rank_steps->running_kernel;
 
     /* A capture's log ends where a kernel stuck. The call that waited for it shows for how long. */
     if (record->kind == RANKSCOPE_API && record->start_ns < running->since_ns + SECOND_NS)
         running->until_ns = MAX(running->until_ns, record->end_ns);
     if (record->kind != RANKSCOPE_API || record->end_ns - record->start_ns >= BLOCKING_CALL_NS)
-        accountant->device.waits_until_ns = MAX(accountant->device.waits_until_ns, record->end_ns);
+        builder->device.waits_until_ns = MAX(builder->device.waits_until_ns, record->end_ns);
 }
 
-struct device_step device_end_step(struct accountant *accountant, const struct ledger_step *step)
+struct device_step device_end_step(struct rank_steps_builder *builder,
+                                   const struct ledger_step *step)
 {
-    struct running_kernel *running = &accountant->account->running_kernel;
-    struct device_view *view = &accountant->device;
+    struct running_kernel *running = &builder->rank_steps->running_kernel;
+    struct device_view *view = &builder->device;
     struct device_step ended;
 
     count_until(view, step->end_ns);
     take_parts(view, step->parts);
     ended = view->step;
     view->step = (struct device_step){0};
-    if (accountant->in_tail)
+    if (builder->in_tail)
         return ended;
     if (view->kernels_until_ns > step->end_ns && ++view->steps_outlasted > MAX_STEPS_AHEAD)
         view->kernels_until_ns = step->end_ns;

@@ -35,19 +35,19 @@ static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_C
 }
 
 /* Waits for the GIL are futex waits that time out while another thread of the process runs. */
-static void share_out_gil(const struct accountant *accountant, struct step_row *row)
+static void share_out_gil(const struct rank_steps_builder *builder, struct step_row *row)
 {
-    const struct account *account = accountant->account;
-    const int64_t *timeouts_ns = accountant->seen.timeouts_ns;
+    const struct rank_steps *rank_steps = builder->rank_steps;
+    const int64_t *timeouts_ns = builder->seen.timeouts_ns;
     double all_ns = (double)(timeouts_ns[PART_LOCK_WAIT] + timeouts_ns[PART_PEER_WAIT] +
                              timeouts_ns[PART_DATA_WAIT]);
     double siblings_ns = 0, handed_ns = 0;
 
-    EACH_LEAD(lead, account, row) {
-        if (lead->actor->pid != account->trainer.pid)
+    EACH_CONTRIBUTION(contribution, rank_steps, row) {
+        if (contribution->contributor->pid != rank_steps->trainer.pid)
             continue;
-        siblings_ns += lead->type == SHARE_WORK ? lead->ns : 0;
-        handed_ns += lead->type == LEAD_WOKE ? lead->ns : 0;
+        siblings_ns += contribution->type == SHARE_WORK ? contribution->ns : 0;
+        handed_ns += contribution->type == CONTRIBUTION_WOKE ? contribution->ns : 0;
     }
     if (!all_ns || siblings_ns < all_ns / 2)
         return;
@@ -74,20 +74,21 @@ static int64_t hole_time_ns(const struct hole *hole, int64_t from_ns, int64_t to
     return MAX(0, MIN(hole->to_ns, to_ns) - MAX(hole->from_ns, from_ns));
 }
 
-static int64_t holes_in_step_ns(const struct accountant *accountant, const struct ledger_step *step)
+static int64_t holes_in_step_ns(const struct rank_steps_builder *builder,
+                                const struct ledger_step *step)
 {
     int64_t sum_ns = 0;
 
-    BUFFER_EACH(const struct hole, hole, &accountant->holes)
+    BUFFER_EACH(const struct hole, hole, &builder->holes)
         sum_ns += hole_time_ns(hole, step->start_ns, step->end_ns);
-    return MAX(sum_ns, accountant->seen.hole_ns);
+    return MAX(sum_ns, builder->seen.hole_ns);
 }
 
-static void fill_row(struct accountant *accountant, const struct ledger_step *step,
+static void fill_row(struct rank_steps_builder *builder, const struct ledger_step *step,
                      struct step_row *row)
 {
-    const struct step_extras *seen = &accountant->seen;
-    const struct device_step device = device_end_step(accountant, step);
+    const struct step_extras *seen = &builder->seen;
+    const struct device_step device = device_end_step(builder, step);
 
     *row = (struct step_row){
         .number = step->number,
@@ -96,7 +97,7 @@ static void fill_row(struct accountant *accountant, const struct ledger_step *st
         .arrival_ns = (float)MAX(0, seen->arrival_ns - step->start_ns),
         .kernels = device.kernels,
         .calls = seen->calls,
-        .hole_ns = holes_in_step_ns(accountant, step),
+        .hole_ns = holes_in_step_ns(builder, step),
         .progress_ns = seen->progress_ns,
         .effort_ns = seen->effort_ns,
         .is_unsound = seen->is_unsound || step->is_contradicted,
@@ -104,144 +105,143 @@ static void fill_row(struct accountant *accountant, const struct ledger_step *st
     };
     memcpy(row->parts, step->parts, sizeof(row->parts));
     memcpy(row->collectives_ns, seen->collectives_ns, sizeof(row->collectives_ns));
-    leads_close(accountant, row);
+    contributions_close(builder, row);
     share_out_parts(row, device.hidden_ns);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
     share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);
     /* A file system waits for its journal without calling it I/O. */
     if (row->shares[SHARE_IO] > 0)
         share_move(row, SHARE_LOCK, SHARE_IO, (double)seen->uninterruptible_ns);
-    share_out_gil(accountant, row);
+    share_out_gil(builder, row);
     share_out_device(seen, &device, row);
 }
 
 static void on_step(void *context, const struct ledger_step *step)
 {
-    struct accountant *accountant = context;
-    struct step_row *row = accountant->in_tail
-                               ? &accountant->account->tail
-                               : buffer_grow(&accountant->account->steps, sizeof(*row));
+    struct rank_steps_builder *builder = context;
+    struct step_row *row = builder->in_tail
+                               ? &builder->rank_steps->tail
+                               : buffer_grow(&builder->rank_steps->steps, sizeof(*row));
 
-    accountant->is_out_of_memory |= !row;
+    builder->is_out_of_memory |= !row;
     if (row)
-        fill_row(accountant, step, row);
-    accountant->seen =
-        (struct step_extras){.is_unsound = accountant->unsound_until_ns > step->end_ns};
+        fill_row(builder, step, row);
+    builder->seen = (struct step_extras){.is_unsound = builder->unsound_until_ns > step->end_ns};
 }
 
 /* To the ledger, the time after a step is one more, whose end is set once it is known. */
-static int begin_tail(struct accountant *accountant, const struct rankscope_trainer *trainer,
+static int begin_tail(struct rank_steps_builder *builder, const struct rankscope_trainer *trainer,
                       uint64_t number, int64_t start_ns)
 {
     const activity_t step = {.kind = RANKSCOPE_MARKER,
                              .domain = DOMAIN_STEP,
                              .id = number,
-                             .tid = accountant->account->tid,
+                             .tid = builder->rank_steps->tid,
                              .start_ns = start_ns,
                              .end_ns = MAX_TIME_NS};
 
-    accountant->in_tail = true;
-    return ledger_add(&accountant->ledger, trainer, &step);
+    builder->in_tail = true;
+    return ledger_add(&builder->ledger, trainer, &step);
 }
 
-static void end_tail(struct accountant *accountant, int64_t end_ns)
+static void end_tail(struct rank_steps_builder *builder, int64_t end_ns)
 {
-    if (!accountant->in_tail)
+    if (!builder->in_tail)
         return;
-    accountant->ledger.step.end_ns =
-        MAX(end_ns, MAX(accountant->ledger.now_ns, accountant->ledger.step.start_ns));
-    ledger_reach(&accountant->ledger, INT64_MAX);
-    accountant->in_tail = false;
+    builder->ledger.step.end_ns =
+        MAX(end_ns, MAX(builder->ledger.now_ns, builder->ledger.step.start_ns));
+    ledger_reach(&builder->ledger, INT64_MAX);
+    builder->in_tail = false;
 }
 
-static void note_coverage(struct account *account, const struct rankscope_trainer *trainer)
+static void note_coverage(struct rank_steps *rank_steps, const struct rankscope_trainer *trainer)
 {
-    account->lacks_scheduler |= !trainer->scheduler_since_ns;
-    account->lacks_memory |= !trainer->memory_since_ns;
+    rank_steps->lacks_scheduler |= !trainer->scheduler_since_ns;
+    rank_steps->lacks_memory |= !trainer->memory_since_ns;
 }
 
-static int add_step(struct accountant *accountant, const struct rankscope_trainer *trainer,
+static int add_step(struct rank_steps_builder *builder, const struct rankscope_trainer *trainer,
                     const activity_t *marker)
 {
-    struct account *account = accountant->account;
+    struct rank_steps *rank_steps = builder->rank_steps;
 
     /* Of several traces, an earlier one may have seen this step unfinished. */
-    if (accountant->ledger.in_step && accountant->ledger.step.number == marker->id &&
-        accountant->ledger.step.start_ns == marker->start_ns &&
-        (marker->unfinished || !accountant->in_tail))
+    if (builder->ledger.in_step && builder->ledger.step.number == marker->id &&
+        builder->ledger.step.start_ns == marker->start_ns &&
+        (marker->unfinished || !builder->in_tail))
         return 0;
-    end_tail(accountant, marker->start_ns);
-    ledger_reach(&accountant->ledger, INT64_MAX);
+    end_tail(builder, marker->start_ns);
+    ledger_reach(&builder->ledger, INT64_MAX);
     /* The trace began between two of the host's steps, and the device's are numbered otherwise. */
-    if (accountant->steps == DEVICE_STEPS)
-        account->steps.size = 0;
+    if (builder->steps == DEVICE_STEPS)
+        rank_steps->steps.size = 0;
     if (marker->id || !marker->unfinished)
-        accountant->steps = HOST_STEPS;
-    if (!account_step_count(account))
-        account->saw_start =
+        builder->steps = HOST_STEPS;
+    if (!rank_steps_count(rank_steps))
+        rank_steps->saw_start =
             trainer->scheduler_since_ns && marker->start_ns > trainer->scheduler_since_ns;
-    account->tail = (struct step_row){0};
-    account->tid = marker->tid;
-    account->began_ns = marker->start_ns;
-    account->has_open_step = marker->unfinished;
-    note_coverage(account, trainer);
-    return marker->unfinished ? begin_tail(accountant, trainer, marker->id, marker->start_ns)
-                              : ledger_add(&accountant->ledger, trainer, marker);
+    rank_steps->tail = (struct step_row){0};
+    rank_steps->tid = marker->tid;
+    rank_steps->began_ns = marker->start_ns;
+    rank_steps->has_open_step = marker->unfinished;
+    note_coverage(rank_steps, trainer);
+    return marker->unfinished ? begin_tail(builder, trainer, marker->id, marker->start_ns)
+                              : ledger_add(&builder->ledger, trainer, marker);
 }
 
 /*
  * A graph that loops on the device logs its steps there. They stand in where the host ends none.
  * Each runs from the end of the one before, so that a wait for the host is inside it.
  */
-static void add_device_step(struct accountant *accountant, const activity_t *marker)
+static void add_device_step(struct rank_steps_builder *builder, const activity_t *marker)
 {
-    struct account *account = accountant->account;
+    struct rank_steps *rank_steps = builder->rank_steps;
 
-    if (accountant->steps == HOST_STEPS ||
-        (accountant->steps == DEVICE_STEPS && marker->device_id != accountant->stepping_device))
+    if (builder->steps == HOST_STEPS ||
+        (builder->steps == DEVICE_STEPS && marker->device_id != builder->stepping_device))
         return;
-    accountant->steps = DEVICE_STEPS;
-    accountant->stepping_device = marker->device_id;
-    account->began_ns = marker->start_ns;
-    account->has_open_step |= marker->unfinished;
-    if (!accountant->in_tail)
+    builder->steps = DEVICE_STEPS;
+    builder->stepping_device = marker->device_id;
+    rank_steps->began_ns = marker->start_ns;
+    rank_steps->has_open_step |= marker->unfinished;
+    if (!builder->in_tail)
         return;
     /* Steps are missing before it, and the time that they took is no wait for the host. */
-    if (account_step_count(account) && marker->id > accountant->ledger.step.number) {
-        int64_t before_ns = marker->start_ns - accountant->ledger.step.start_ns;
+    if (rank_steps_count(rank_steps) && marker->id > builder->ledger.step.number) {
+        int64_t before_ns = marker->start_ns - builder->ledger.step.start_ns;
 
         if (before_ns > marker->end_ns - marker->start_ns)
-            accountant->seen.hole_ns = before_ns;
+            builder->seen.hole_ns = before_ns;
     }
-    accountant->ledger.step.number = marker->id;
+    builder->ledger.step.number = marker->id;
     if (marker->unfinished)
         return;
-    accountant->ledger.step.end_ns = marker->end_ns;
-    accountant->in_tail = false;
+    builder->ledger.step.end_ns = marker->end_ns;
+    builder->in_tail = false;
 }
 
-static void add_collective(struct accountant *accountant, const activity_t *record)
+static void add_collective(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct account *account = accountant->account;
+    struct rank_steps *rank_steps = builder->rank_steps;
     struct channel *channel;
 
-    if (record->tid && record->pid != account->trainer.pid)
+    if (record->tid && record->pid != rank_steps->trainer.pid)
         return;
     if (record->tid)
-        accountant->seen.arrival_ns = account->began_ns = record->start_ns;
+        builder->seen.arrival_ns = rank_steps->began_ns = record->start_ns;
     else
-        device_add(accountant, record);
+        device_add(builder, record);
     /* A message's wait is a pipeline's bubble, and the other ranks have no part in it. */
     if (!strcasestr(record->name, "send") && !strcasestr(record->name, "recv"))
-        accountant->seen
-            .collectives_ns[(record->tid ? record->seq : accountant->seen.transfers++) % PILES] +=
+        builder->seen
+            .collectives_ns[(record->tid ? record->seq : builder->seen.transfers++) % PILES] +=
             (float)(record->end_ns - record->start_ns);
-    channel = account_get_channel(account, record->comm_name);
+    channel = rank_steps_get_channel(rank_steps, record->comm_name);
     if (!channel)
         return;
     channel->is_unnumbered = !record->tid;
     channel->last_seq = MAX(channel->last_seq, record->seq);
-    account->last_channel = channel;
+    rank_steps->last_channel = channel;
     if (channel->is_open && channel->until_ns > record->start_ns)
         return;
     channel->seq = record->seq;
@@ -252,45 +252,45 @@ static void add_collective(struct accountant *accountant, const activity_t *reco
     text_repair(channel->name, sizeof(channel->name), record->name);
 }
 
-static void add_marker(struct accountant *accountant, const activity_t *record)
+static void add_marker(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct account *account = accountant->account;
+    struct rank_steps *rank_steps = builder->rank_steps;
 
     if (record->source_kind != RANKSCOPE_HOST && !strcmp(record->domain, DOMAIN_STEP))
-        add_device_step(accountant, record);
+        add_device_step(builder, record);
     if (record->source_kind != RANKSCOPE_HOST || !strcmp(record->domain, DOMAIN_GC))
         return;
-    leads_add_range(accountant, record);
-    if (record->tid == account->tid)
-        account->began_ns = record->start_ns;
+    contributions_add_range(builder, record);
+    if (record->tid == rank_steps->tid)
+        rank_steps->began_ns = record->start_ns;
     if (!record->unfinished && !strcmp(record->domain, DOMAIN_CHECKPOINT))
-        account->saved_ns = record->end_ns;
+        rank_steps->saved_ns = record->end_ns;
 }
 
-static void add_exit(struct account *account, const activity_t *record)
+static void add_exit(struct rank_steps *rank_steps, const activity_t *record)
 {
     activity_t *kept =
-        record->pid == account->trainer.pid ? &account->exit
-        : (record->signal || record->status) && !account->exit.kind && record->signal != SIGTERM
-            ? &account->worker_exit
+        record->pid == rank_steps->trainer.pid ? &rank_steps->exit
+        : (record->signal || record->status) && !rank_steps->exit.kind && record->signal != SIGTERM
+            ? &rank_steps->worker_exit
             : NULL;
 
     if (!kept)
         return;
     *kept = *record;
     kept->comm = NULL;
-    if (kept == &account->worker_exit)
-        text_repair(account->worker_comm, sizeof(account->worker_comm), record->comm);
+    if (kept == &rank_steps->worker_exit)
+        text_repair(rank_steps->worker_comm, sizeof(rank_steps->worker_comm), record->comm);
 }
 
-static void add_gap(struct accountant *accountant, const activity_t *gap)
+static void add_gap(struct rank_steps_builder *builder, const activity_t *gap)
 {
-    accountant->account->lost += gap->lost;
+    builder->rank_steps->lost += gap->lost;
     /* The ledger allows for the kernel's losses. A lost collective would look like work. */
     if (!strcmp(gap->source, "kernel") || !strcmp(gap->source, "setuid"))
         return;
-    accountant->seen.is_unsound = true;
-    accountant->unsound_until_ns = MAX(accountant->unsound_until_ns, gap->end_ns);
+    builder->seen.is_unsound = true;
+    builder->unsound_until_ns = MAX(builder->unsound_until_ns, gap->end_ns);
 }
 
 /* A thread that spins, polls or waits for a lock ends none of these. */
@@ -319,10 +319,10 @@ static float effort_ns(const activity_t *record)
     return (float)(record->end_ns - record->start_ns);
 }
 
-static void add_progress(struct accountant *accountant, const activity_t *record)
+static void add_progress(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct account *account = accountant->account;
-    int64_t from_ns = MAX(account->progressed_ns, accountant->ledger.step.start_ns);
+    struct rank_steps *rank_steps = builder->rank_steps;
+    int64_t from_ns = MAX(rank_steps->progressed_ns, builder->ledger.step.start_ns);
     /* What a Sum or a Counter adds up ended all through it. One long span shows nothing until its
      * end. */
     bool is_spread = record->kind == RANKSCOPE_SUM || record->kind == RANKSCOPE_COUNTER;
@@ -330,154 +330,153 @@ static void add_progress(struct accountant *accountant, const activity_t *record
 
     /* A busy worker for which the loader waits may be in an endless loop. */
     if (record->kind == RANKSCOPE_COUNTER && !strcmp(record->name, COUNTER_WORKER_CPU) &&
-        ledger_range(&accountant->ledger) == PART_DATA_WAIT)
+        ledger_range(&builder->ledger) == PART_DATA_WAIT)
         return;
     if (record->kind == RANKSCOPE_COUNTER)
-        account->counted_ns = MAX(account->counted_ns, record->end_ns);
-    accountant->seen.effort_ns += effort_ns(record);
+        rank_steps->counted_ns = MAX(rank_steps->counted_ns, record->end_ns);
+    builder->seen.effort_ns += effort_ns(record);
     if (first_end_ns - from_ns > PROGRESS_GAP_NS)
         from_ns = first_end_ns;
-    accountant->seen.progress_ns += MAX(0, record->end_ns - from_ns);
-    account->progressed_ns = MAX(account->progressed_ns, record->end_ns);
+    builder->seen.progress_ns += MAX(0, record->end_ns - from_ns);
+    rank_steps->progressed_ns = MAX(rank_steps->progressed_ns, record->end_ns);
 }
 
-static void add_record(struct accountant *accountant, const activity_t *record)
+static void add_record(struct rank_steps_builder *builder, const activity_t *record)
 {
     switch (record->kind == RANKSCOPE_SUM && record->of == RANKSCOPE_OFF_CPU ? record->of
                                                                              : record->kind) {
     case RANKSCOPE_OFF_CPU:
-        leads_add_off_cpu(accountant, record);
+        contributions_add_off_cpu(builder, record);
         break;
     case RANKSCOPE_MARKER:
-        add_marker(accountant, record);
+        add_marker(builder, record);
         break;
     case RANKSCOPE_COMMUNICATION:
-        add_collective(accountant, record);
+        add_collective(builder, record);
         break;
     case RANKSCOPE_API:
-        accountant->seen.calls++;
-        if (record->tid != accountant->account->tid)
+        builder->seen.calls++;
+        if (record->tid != builder->rank_steps->tid)
             break;
-        accountant->api_until_ns = MAX(accountant->api_until_ns, record->end_ns);
-        device_add_wait(accountant, record);
+        builder->api_until_ns = MAX(builder->api_until_ns, record->end_ns);
+        device_add_wait(builder, record);
         break;
     case RANKSCOPE_KERNEL:
     case RANKSCOPE_DEVICE_TASK:
-        device_add(accountant, record);
+        device_add(builder, record);
         break;
     case RANKSCOPE_SAMPLE:
-        leads_add_sample(accountant, record);
+        contributions_add_sample(builder, record);
         break;
     case RANKSCOPE_COUNTER:
         break;
     case RANKSCOPE_EXIT:
-        add_exit(accountant->account, record);
+        add_exit(builder->rank_steps, record);
         break;
     case RANKSCOPE_GAP:
-        add_gap(accountant, record);
+        add_gap(builder, record);
         break;
     default:
-        leads_add_stall(accountant, record);
+        contributions_add_stall(builder, record);
     }
 }
 
-int accountant_add(struct accountant *accountant, const struct rankscope_trainer *trainer,
-                   const activity_t *activity)
+int rank_steps_builder_add(struct rank_steps_builder *builder,
+                           const struct rankscope_trainer *trainer, const activity_t *activity)
 {
-    struct account *account = accountant->account;
-    const struct ledger_step *before = &accountant->ledger.step;
+    struct rank_steps *rank_steps = builder->rank_steps;
+    const struct ledger_step *before = &builder->ledger.step;
     int result = 0;
 
-    account->first_ns = account->first_ns ? account->first_ns : activity->start_ns;
-    account->last_ns = MAX(account->last_ns, activity->end_ns);
-    device_reach(accountant, activity->start_ns);
+    rank_steps->first_ns = rank_steps->first_ns ? rank_steps->first_ns : activity->start_ns;
+    rank_steps->last_ns = MAX(rank_steps->last_ns, activity->end_ns);
+    device_reach(builder, activity->start_ns);
     if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity))
-        return add_step(accountant, trainer, activity);
+        return add_step(builder, trainer, activity);
     if (activity->start_ns >= before->end_ns)
-        ledger_reach(&accountant->ledger, activity->start_ns);
-    if (!accountant->ledger.in_step)
-        result = before->end_ns
-                     ? begin_tail(accountant, trainer, before->number + 1, before->end_ns)
-                     : begin_tail(accountant, trainer, 0, activity->start_ns);
+        ledger_reach(&builder->ledger, activity->start_ns);
+    if (!builder->ledger.in_step)
+        result = before->end_ns ? begin_tail(builder, trainer, before->number + 1, before->end_ns)
+                                : begin_tail(builder, trainer, 0, activity->start_ns);
     if (!result)
-        result = ledger_add(&accountant->ledger, trainer, activity);
-    add_record(accountant, activity);
+        result = ledger_add(&builder->ledger, trainer, activity);
+    add_record(builder, activity);
     if (shows_progress(activity))
-        add_progress(accountant, activity);
-    if (accountant->steps == DEVICE_STEPS)
-        note_coverage(account, trainer);
-    return accountant->is_out_of_memory ? -ENOMEM : result;
+        add_progress(builder, activity);
+    if (builder->steps == DEVICE_STEPS)
+        note_coverage(rank_steps, trainer);
+    return builder->is_out_of_memory ? -ENOMEM : result;
 }
 
-struct accountant *accountant_new(const struct rankscope_trainer *trainer,
-                                  const struct buffer *holes)
+struct rank_steps_builder *rank_steps_builder_new(const struct rankscope_trainer *trainer,
+                                                  const struct buffer *holes)
 {
-    struct accountant *accountant = calloc(1, sizeof(*accountant));
+    struct rank_steps_builder *builder = calloc(1, sizeof(*builder));
 
-    if (accountant) {
-        accountant->account = account_new(trainer);
-        accountant->ledger = (struct ledger){.on_step = on_step, .context = accountant};
+    if (builder) {
+        builder->rank_steps = rank_steps_new(trainer);
+        builder->ledger = (struct ledger){.on_step = on_step, .context = builder};
         if (holes)
-            accountant->holes = *holes;
+            builder->holes = *holes;
     }
-    if (accountant && accountant->account)
-        return accountant;
-    accountant_free(accountant);
+    if (builder && builder->rank_steps)
+        return builder;
+    rank_steps_builder_free(builder);
     return NULL;
 }
 
 /* Whether the training thread is known, or safely taken, to have begun nothing in the hole. */
-static bool stood_still_in(const struct account *account, const struct hole *hole)
+static bool stood_still_in(const struct rank_steps *rank_steps, const struct hole *hole)
 {
-    const struct actor *thread = account_thread(account, account->tid);
+    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
 
     if (thread && thread->wait.start_ns <= hole->from_ns && thread->wait.end_ns >= hole->to_ns)
         return true;
-    TABLE_EACH(channel, channel, &account->channels)
+    TABLE_EACH(channel, channel, &rank_steps->channels)
         if (channel->since_ns <= hole->from_ns && channel->until_ns >= hole->to_ns)
             return true;
     /* As when the stacks of a hang are fetched after its trace. */
-    return hole->from_ns - account->began_ns > hole->to_ns - hole->from_ns;
+    return hole->from_ns - rank_steps->began_ns > hole->to_ns - hole->from_ns;
 }
 
-static void allow_for_hole(struct account *account, const struct hole *hole)
+static void allow_for_hole(struct rank_steps *rank_steps, const struct hole *hole)
 {
-    struct running_kernel *kernel = &account->running_kernel;
+    struct running_kernel *kernel = &rank_steps->running_kernel;
 
     /* What the later trace does not have ended before it. */
-    TABLE_EACH(channel, channel, &account->channels)
+    TABLE_EACH(channel, channel, &rank_steps->channels)
         if (channel->until_ns < hole->to_ns)
             channel->is_open = false;
     if (kernel->until_ns < hole->to_ns)
         *kernel = (struct running_kernel){0};
-    if (hole->to_ns <= account->tail.start_ns || stood_still_in(account, hole))
+    if (hole->to_ns <= rank_steps->tail.start_ns || stood_still_in(rank_steps, hole))
         return;
-    account->tail.is_unsound = true;
-    account->unwatched_ns +=
-        hole_time_ns(hole, MAX(account->began_ns, account->tail.start_ns), account_end_ns(account));
+    rank_steps->tail.is_unsound = true;
+    rank_steps->unwatched_ns += hole_time_ns(
+        hole, MAX(rank_steps->began_ns, rank_steps->tail.start_ns), rank_steps_end_ns(rank_steps));
 }
 
-struct account *accountant_finish(struct accountant *accountant)
+struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
 {
-    struct account *account = accountant->account;
-    int64_t end_ns = account->exit.kind ? account->exit.end_ns : account->last_ns;
+    struct rank_steps *rank_steps = builder->rank_steps;
+    int64_t end_ns = rank_steps->exit.kind ? rank_steps->exit.end_ns : rank_steps->last_ns;
 
-    device_reach(accountant, end_ns);
-    end_tail(accountant, end_ns);
-    ledger_reach(&accountant->ledger, INT64_MAX);
-    BUFFER_EACH(const struct hole, hole, &accountant->holes)
-        allow_for_hole(account, hole);
-    if (accountant->is_out_of_memory)
+    device_reach(builder, end_ns);
+    end_tail(builder, end_ns);
+    ledger_reach(&builder->ledger, INT64_MAX);
+    BUFFER_EACH(const struct hole, hole, &builder->holes)
+        allow_for_hole(rank_steps, hole);
+    if (builder->is_out_of_memory)
         return NULL;
-    accountant->account = NULL;
-    return account;
+    builder->rank_steps = NULL;
+    return rank_steps;
 }
 
-void accountant_free(struct accountant *accountant)
+void rank_steps_builder_free(struct rank_steps_builder *builder)
 {
-    if (!accountant)
+    if (!builder)
         return;
-    account_free(accountant->account);
-    ledger_free(&accountant->ledger);
-    free(accountant);
+    rank_steps_free(builder->rank_steps);
+    ledger_free(&builder->ledger);
+    free(builder);
 }

@@ -32,18 +32,19 @@ enum share {
     SHARE_COUNT,
 };
 
-/* What a lead says of its actor. Below SHARE_COUNT: that this other thread had that share. */
-enum lead_type {
-    LEAD_HELD_CPU = SHARE_COUNT, /* it held the CPU that the training thread waited for */
-    LEAD_HELD_WORKER, /* or that another thread did, while it was not known as the trainer's */
-    LEAD_WOKE,        /* it ended so much of the training thread's sleep */
-    LEAD_FED,         /* the same, inside loader waits */
-    LEAD_RANGE,       /* the training thread was in it */
-    LEAD_TYPE_COUNT,
+/* What a lead says of its contributor. Below SHARE_COUNT: that this other thread had that share. */
+enum contribution_type {
+    CONTRIBUTION_HELD_CPU = SHARE_COUNT, /* it held the CPU that the training thread waited for */
+    CONTRIBUTION_HELD_WORKER, /* or that another thread did, while it was not known as the trainer's
+                               */
+    CONTRIBUTION_WOKE,        /* it ended so much of the training thread's sleep */
+    CONTRIBUTION_FED,         /* the same, inside loader waits */
+    CONTRIBUTION_RANGE,       /* the training thread was in it */
+    CONTRIBUTION_TYPE_COUNT,
 };
 
 /* A thread, a process (as its main thread), or the name of a range. */
-struct actor {
+struct contributor {
     struct entry entry;
     uint32_t pid, tid;
     char comm[COMM_BYTES];
@@ -57,11 +58,12 @@ struct actor {
     char *native_stack; /* the kernel's, of that wait */
     char *python_stack, *python_name; /* from its latest Sample */
 
-    uint32_t leads[LEAD_TYPE_COUNT]; /* where each stands, if the step in hand has it */
+    uint32_t
+        contributions[CONTRIBUTION_TYPE_COUNT]; /* where each stands, if the step in hand has it */
 };
 
-struct lead {
-    struct actor *actor;
+struct contribution {
+    struct contributor *contributor;
     float ns;
     uint16_t type, count;
 };
@@ -77,7 +79,7 @@ struct step_row {
     float arrival_ns; /* from its start to its last collective's */
     float collectives_ns[PILES];
     uint32_t kernels, calls; /* that the device ran, and that any thread made */
-    uint32_t first_lead, lead_count;
+    uint32_t first_contribution, contribution_count;
     int64_t hole_ns;     /* of its time, which no trace has */
     int64_t progress_ns; /* of its time, in which page faults, I/O or kernels kept ending */
     float effort_ns;     /* the time that those took, on all its threads */
@@ -105,11 +107,11 @@ struct running_kernel {
     char name[96];
 };
 
-struct account {
+struct rank_steps {
     struct rankscope_trainer trainer; /* owns its text */
     struct buffer steps;              /* of struct step_row, in order of time */
-    struct buffer leads;              /* of struct lead */
-    struct table threads, ranges;     /* of struct actor */
+    struct buffer contributions;      /* of struct lead */
+    struct table threads, ranges;     /* of struct contributor */
     struct table channels;
     uint32_t tid; /* of the training thread */
     uint64_t lost;
@@ -118,7 +120,7 @@ struct account {
 
     int64_t first_ns, last_ns; /* of its records */
     /* What came after its last finished step. */
-    bool lacks_ending; /* nothing is known of it, as in a database while the rank steps on */
+    bool lacks_final_state; /* nothing is known of it, as in a database while the rank steps on */
     struct step_row tail;
     bool has_open_step;
     int64_t began_ns;      /* when the training thread last began a step, range or collective */
@@ -131,56 +133,58 @@ struct account {
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
     char worker_comm[COMM_BYTES];
 
-    size_t first_new, booked_count; /* in the monitor's books: see struct books_reader */
-    bool has_new_standstill, is_exit_booked;
+    size_t first_new, in_table_count; /* in the monitor's books: see struct books_reader */
+    bool has_new_standstill, is_exit_in_table;
 };
 
 /* Builds an account from records in order of start time. */
-struct accountant;
+struct rank_steps_builder;
 
 struct hole {
     int64_t from_ns, to_ns;
 };
 
 /* `holes` is of struct hole, in order of time, or NULL. It is borrowed until the end. */
-struct accountant *accountant_new(const struct rankscope_trainer *trainer,
-                                  const struct buffer *holes);
-int accountant_add(struct accountant *accountant, const struct rankscope_trainer *trainer,
-                   const activity_t *activity);
+struct rank_steps_builder *rank_steps_builder_new(const struct rankscope_trainer *trainer,
+                                                  const struct buffer *holes);
+int rank_steps_builder_add(struct rank_steps_builder *builder,
+                           const struct rankscope_trainer *trainer, const activity_t *activity);
 /* Hands the account over, and may then only be freed. NULL when out of memory. */
-struct account *accountant_finish(struct accountant *accountant);
-void accountant_free(struct accountant *accountant);
+struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder);
+void rank_steps_builder_free(struct rank_steps_builder *builder);
 
-struct account *account_new(const struct rankscope_trainer *trainer);
-void account_free(struct account *account);
+struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer);
+void rank_steps_free(struct rank_steps *rank_steps);
 /* These three add what is not there. NULL past the limit of each. */
-struct actor *account_get_thread(struct account *account, uint32_t pid, uint32_t tid,
-                                 const char *comm);
-struct actor *account_get_range(struct account *account, const char *domain, const char *name);
-struct channel *account_get_channel(struct account *account, const char *name);
-/* Copies the lead and its actor. A row's leads must be added one after the other. */
-bool account_add_lead(struct account *account, struct step_row *row, const struct lead *lead);
-bool account_copy_steps(struct account *account, const struct account *from, size_t first,
-                        size_t end);
-void account_set_channel(struct account *account, const char *name, const struct channel *original,
-                         bool is_last);
-void account_copy_channels(struct account *account, const struct account *from);
+struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_t pid, uint32_t tid,
+                                          const char *comm);
+struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
+                                         const char *name);
+struct channel *rank_steps_get_channel(struct rank_steps *rank_steps, const char *name);
+/* Copies the lead and its contributor. A row's leads must be added one after the other. */
+bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
+                                 const struct contribution *contribution);
+bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
+                          size_t first, size_t end);
+void rank_steps_set_channel(struct rank_steps *rank_steps, const char *name,
+                            const struct channel *original, bool is_last);
+void rank_steps_copy_channels(struct rank_steps *rank_steps, const struct rank_steps *from);
 /* All that came after its last finished step, but for stacks. */
-bool account_copy_ending(struct account *account, const struct account *from);
+bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from);
 
-static inline size_t account_step_count(const struct account *account)
+static inline size_t rank_steps_count(const struct rank_steps *rank_steps)
 {
-    return BUFFER_COUNT(&account->steps, struct step_row);
+    return BUFFER_COUNT(&rank_steps->steps, struct step_row);
 }
 
-static inline struct step_row *account_step(const struct account *account, size_t index)
+static inline struct step_row *rank_steps_at(const struct rank_steps *rank_steps, size_t index)
 {
-    return (struct step_row *)account->steps.data + index;
+    return (struct step_row *)rank_steps->steps.data + index;
 }
 
-static inline int64_t account_end_ns(const struct account *account)
+static inline int64_t rank_steps_end_ns(const struct rank_steps *rank_steps)
 {
-    return account->tail.start_ns + account->tail.wall_ns;
+    return rank_steps->tail.start_ns + rank_steps->tail.wall_ns;
 }
 
 /* While the training thread sleeps, the I/O and faults of a logger or a poll are no progress. */
@@ -189,24 +193,26 @@ static inline bool row_shows_effort(const struct step_row *row, double during_ns
     return row->effort_ns >= during_ns / 10;
 }
 
-static inline bool account_has_died(const struct account *account)
+static inline bool rank_steps_has_died(const struct rank_steps *rank_steps)
 {
-    return account->exit.signal || account->exit.status;
+    return rank_steps->exit.signal || rank_steps->exit.status;
 }
 
-static inline struct actor *account_thread(const struct account *account, uint32_t tid)
+static inline struct contributor *rank_steps_thread(const struct rank_steps *rank_steps,
+                                                    uint32_t tid)
 {
-    return table_find(&account->threads, &tid, sizeof(tid));
+    return table_find(&rank_steps->threads, &tid, sizeof(tid));
 }
 
 /* Visits each lead of a row as `const struct lead *name`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
-#define EACH_LEAD(name, account, row)                                                              \
-    for (const struct lead *                                                                       \
-             name = (row)->lead_count                                                              \
-                        ? (const struct lead *)(account)->leads.data + (row)->first_lead           \
+#define EACH_CONTRIBUTION(name, rank_steps, row)                                                   \
+    for (const struct contribution *                                                               \
+             name = (row)->contribution_count                                                      \
+                        ? (const struct contribution *)(rank_steps)->contributions.data +          \
+                              (row)->first_contribution                                            \
                         : NULL,                                                                    \
-            *name##_end = name ? name + (row)->lead_count : NULL;                                  \
+            *name##_end = name ? name + (row)->contribution_count : NULL;                          \
          name != name##_end; name++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 

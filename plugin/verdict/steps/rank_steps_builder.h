@@ -34,15 +34,15 @@ struct device_view {
     unsigned steps_outlasted;
 };
 
-struct accountant {
-    struct account *account;
+struct rank_steps_builder {
+    struct rank_steps *rank_steps;
     struct buffer holes; /* borrowed */
     struct ledger ledger;
     struct step_extras seen;
     struct device_view device;
-    size_t first_lead;
-    struct actor *recent[256]; /* threads, by the last bits of their ids */
-    bool in_tail;              /* the ledger's step is none, but the time after one */
+    size_t first_contribution;
+    struct contributor *recent[256]; /* threads, by the last bits of their ids */
+    bool in_tail;                    /* the ledger's step is none, but the time after one */
     bool is_out_of_memory;
     enum {
         NO_STEPS,
@@ -53,17 +53,18 @@ struct accountant {
     int64_t api_until_ns, fault_until_ns, unsound_until_ns;
 };
 
-void leads_add_off_cpu(struct accountant *accountant, const activity_t *record);
-void leads_add_stall(struct accountant *accountant, const activity_t *record);
-void leads_add_range(struct accountant *accountant, const activity_t *record);
-void leads_add_sample(struct accountant *accountant, const activity_t *record);
+void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
 /* Gives the row the leads that are worth keeping. */
-void leads_close(struct accountant *accountant, struct step_row *row);
+void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
 /* Comes before the ledger sees a record that starts at `ns`. */
-void device_reach(struct accountant *accountant, int64_t ns);
+void device_reach(struct rank_steps_builder *builder, int64_t ns);
 /* A kernel, another task, or a collective on the device. */
-void device_add(struct accountant *accountant, const activity_t *record);
+void device_add(struct rank_steps_builder *builder, const activity_t *record);
 /* A call or a sleep of the training thread. */
-void device_add_wait(struct accountant *accountant, const activity_t *record);
-struct device_step device_end_step(struct accountant *accountant, const struct ledger_step *step);
+void device_add_wait(struct rank_steps_builder *builder, const activity_t *record);
+struct device_step device_end_step(struct rank_steps_builder *builder,
+                                   const struct ledger_step *step);

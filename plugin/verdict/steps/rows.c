@@ -8,46 +8,46 @@
 #define MAX_RANGES 1024
 #define MAX_CHANNELS 8192
 
-struct account *account_new(const struct rankscope_trainer *trainer)
+struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
 {
-    struct account *account = calloc(1, sizeof(*account));
+    struct rank_steps *rank_steps = calloc(1, sizeof(*rank_steps));
 
-    if (!account)
+    if (!rank_steps)
         return NULL;
-    account->tid = trainer->pid;
-    account->trainer = *trainer;
-    account->trainer.host = strdup(trainer->host);
-    account->trainer.job = strdup(trainer->job);
-    if (account->trainer.host && account->trainer.job)
-        return account;
-    account_free(account);
+    rank_steps->tid = trainer->pid;
+    rank_steps->trainer = *trainer;
+    rank_steps->trainer.host = strdup(trainer->host);
+    rank_steps->trainer.job = strdup(trainer->job);
+    if (rank_steps->trainer.host && rank_steps->trainer.job)
+        return rank_steps;
+    rank_steps_free(rank_steps);
     return NULL;
 }
 
-void account_free(struct account *account)
+void rank_steps_free(struct rank_steps *rank_steps)
 {
-    if (!account)
+    if (!rank_steps)
         return;
-    TABLE_EACH(actor, thread, &account->threads) {
+    TABLE_EACH(contributor, thread, &rank_steps->threads) {
         free(thread->python_stack);
         free(thread->python_name);
         free(thread->native_stack);
     }
-    table_clear(&account->threads);
-    table_clear(&account->ranges);
-    table_clear(&account->channels);
-    buffer_free(&account->steps);
-    buffer_free(&account->leads);
-    free((char *)account->trainer.host);
-    free((char *)account->trainer.job);
-    free(account);
+    table_clear(&rank_steps->threads);
+    table_clear(&rank_steps->ranges);
+    table_clear(&rank_steps->channels);
+    buffer_free(&rank_steps->steps);
+    buffer_free(&rank_steps->contributions);
+    free((char *)rank_steps->trainer.host);
+    free((char *)rank_steps->trainer.job);
+    free(rank_steps);
 }
 
-struct actor *account_get_thread(struct account *account, uint32_t pid, uint32_t tid,
-                                 const char *comm)
+struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_t pid, uint32_t tid,
+                                          const char *comm)
 {
-    struct actor *thread =
-        table_get(&account->threads, &tid, sizeof(tid), sizeof(*thread), MAX_THREADS);
+    struct contributor *thread =
+        table_get(&rank_steps->threads, &tid, sizeof(tid), sizeof(*thread), MAX_THREADS);
 
     if (!thread)
         return NULL;
@@ -70,13 +70,15 @@ static size_t copy_without_digits(char *out, size_t size, const char *text)
     return used + 1;
 }
 
-struct actor *account_get_range(struct account *account, const char *domain, const char *name)
+struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
+                                         const char *name)
 {
     char key[512];
     size_t domain_size = copy_without_digits(key, sizeof(key) / 4, domain);
     size_t size =
         domain_size + copy_without_digits(key + domain_size, sizeof(key) - domain_size, name);
-    struct actor *range = table_get(&account->ranges, key, size, sizeof(*range), MAX_RANGES);
+    struct contributor *range =
+        table_get(&rank_steps->ranges, key, size, sizeof(*range), MAX_RANGES);
 
     if (range) {
         range->domain = table_key(range);
@@ -85,106 +87,112 @@ struct actor *account_get_range(struct account *account, const char *domain, con
     return range;
 }
 
-struct channel *account_get_channel(struct account *account, const char *name)
+struct channel *rank_steps_get_channel(struct rank_steps *rank_steps, const char *name)
 {
-    return table_get(&account->channels, name, strlen(name), sizeof(struct channel), MAX_CHANNELS);
+    return table_get(&rank_steps->channels, name, strlen(name), sizeof(struct channel),
+                     MAX_CHANNELS);
 }
 
-static struct actor *copy_actor(struct account *account, const struct actor *from)
+static struct contributor *copy_contributor(struct rank_steps *rank_steps,
+                                            const struct contributor *from)
 {
-    struct actor *actor = from->name
-                              ? account_get_range(account, from->domain, from->name)
-                              : account_get_thread(account, from->pid, from->tid, from->comm);
+    struct contributor *contributor =
+        from->name ? rank_steps_get_range(rank_steps, from->domain, from->name)
+                   : rank_steps_get_thread(rank_steps, from->pid, from->tid, from->comm);
 
-    if (actor) {
-        actor->is_own |= from->is_own;
-        actor->cpu = from->cpu;
+    if (contributor) {
+        contributor->is_own |= from->is_own;
+        contributor->cpu = from->cpu;
     }
-    return actor;
+    return contributor;
 }
 
-bool account_add_lead(struct account *account, struct step_row *row, const struct lead *lead)
+bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
+                                 const struct contribution *contribution)
 {
-    struct lead copy = *lead;
+    struct contribution copy = *contribution;
 
-    copy.actor = copy_actor(account, lead->actor);
-    if (!row->lead_count)
-        row->first_lead = (uint32_t)BUFFER_COUNT(&account->leads, struct lead);
-    if (!copy.actor)
+    copy.contributor = copy_contributor(rank_steps, contribution->contributor);
+    if (!row->contribution_count)
+        row->first_contribution =
+            (uint32_t)BUFFER_COUNT(&rank_steps->contributions, struct contribution);
+    if (!copy.contributor)
         return true;
-    if (!buffer_append(&account->leads, &copy, sizeof(copy)))
+    if (!buffer_append(&rank_steps->contributions, &copy, sizeof(copy)))
         return false;
-    row->lead_count++;
+    row->contribution_count++;
     return true;
 }
 
-static bool copy_row(struct account *account, struct step_row *row, const struct account *from,
-                     const struct step_row *original)
+static bool copy_row(struct rank_steps *rank_steps, struct step_row *row,
+                     const struct rank_steps *from, const struct step_row *original)
 {
-    bool fits = true;
+    bool ok = true;
 
     *row = *original;
-    row->lead_count = 0;
-    EACH_LEAD(lead, from, original)
-        fits &= account_add_lead(account, row, lead);
-    return fits;
+    row->contribution_count = 0;
+    EACH_CONTRIBUTION(contribution, from, original)
+        ok &= rank_steps_add_contribution(rank_steps, row, contribution);
+    return ok;
 }
 
-bool account_copy_steps(struct account *account, const struct account *from, size_t first,
-                        size_t end)
+bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
+                          size_t first, size_t end)
 {
     for (size_t i = first; i < end; i++) {
-        struct step_row *row = buffer_grow(&account->steps, sizeof(*row));
+        struct step_row *row = buffer_grow(&rank_steps->steps, sizeof(*row));
 
-        if (!row || !copy_row(account, row, from, account_step(from, i)))
+        if (!row || !copy_row(rank_steps, row, from, rank_steps_at(from, i)))
             return false;
     }
     return true;
 }
 
-void account_set_channel(struct account *account, const char *name, const struct channel *original,
-                         bool is_last)
+void rank_steps_set_channel(struct rank_steps *rank_steps, const char *name,
+                            const struct channel *original, bool is_last)
 {
-    struct channel *channel = account_get_channel(account, name);
+    struct channel *channel = rank_steps_get_channel(rank_steps, name);
 
     if (!channel)
         return;
     memcpy(&channel->entry + 1, &original->entry + 1, sizeof(*channel) - sizeof(struct entry));
     if (is_last)
-        account->last_channel = channel;
+        rank_steps->last_channel = channel;
 }
 
-void account_copy_channels(struct account *account, const struct account *from)
+void rank_steps_copy_channels(struct rank_steps *rank_steps, const struct rank_steps *from)
 {
     TABLE_EACH(channel, channel, &from->channels)
-        account_set_channel(account, table_key(channel), channel, channel == from->last_channel);
+        rank_steps_set_channel(rank_steps, table_key(channel), channel,
+                               channel == from->last_channel);
 }
 
-bool account_copy_ending(struct account *account, const struct account *from)
+bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from)
 {
-    TABLE_EACH(actor, original, &from->threads) {
-        struct actor *thread = original->is_own ? copy_actor(account, original) : NULL;
+    TABLE_EACH(contributor, original, &from->threads) {
+        struct contributor *thread =
+            original->is_own ? copy_contributor(rank_steps, original) : NULL;
 
         if (thread) {
             thread->wait = original->wait;
             thread->has_open_range = original->has_open_range;
         }
     }
-    account_copy_channels(account, from);
-    account->tid = from->tid;
-    account->lost = from->lost;
-    account->lacks_scheduler = from->lacks_scheduler;
-    account->lacks_memory = from->lacks_memory;
-    account->last_ns = from->last_ns;
-    account->has_open_step = from->has_open_step;
-    account->began_ns = from->began_ns;
-    account->progressed_ns = from->progressed_ns;
-    account->counted_ns = from->counted_ns;
-    account->unwatched_ns = from->unwatched_ns;
-    account->saved_ns = MAX(account->saved_ns, from->saved_ns);
-    account->running_kernel = from->running_kernel;
-    account->exit = from->exit;
-    account->worker_exit = from->worker_exit;
-    memcpy(account->worker_comm, from->worker_comm, sizeof(account->worker_comm));
-    return copy_row(account, &account->tail, from, &from->tail);
+    rank_steps_copy_channels(rank_steps, from);
+    rank_steps->tid = from->tid;
+    rank_steps->lost = from->lost;
+    rank_steps->lacks_scheduler = from->lacks_scheduler;
+    rank_steps->lacks_memory = from->lacks_memory;
+    rank_steps->last_ns = from->last_ns;
+    rank_steps->has_open_step = from->has_open_step;
+    rank_steps->began_ns = from->began_ns;
+    rank_steps->progressed_ns = from->progressed_ns;
+    rank_steps->counted_ns = from->counted_ns;
+    rank_steps->unwatched_ns = from->unwatched_ns;
+    rank_steps->saved_ns = MAX(rank_steps->saved_ns, from->saved_ns);
+    rank_steps->running_kernel = from->running_kernel;
+    rank_steps->exit = from->exit;
+    rank_steps->worker_exit = from->worker_exit;
+    memcpy(rank_steps->worker_comm, from->worker_comm, sizeof(rank_steps->worker_comm));
+    return copy_row(rank_steps, &rank_steps->tail, from, &from->tail);
 }

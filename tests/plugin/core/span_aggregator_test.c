@@ -2,7 +2,8 @@
 #include "plugin/core/span_aggregator.h"
 #include "tests/support/check.h"
 
-static void add_wait(struct summer *summer, int64_t start_ns, uint32_t tid, uint32_t holder_pid)
+static void add_wait(struct span_aggregator *aggregator, int64_t start_ns, uint32_t tid,
+                     uint32_t holder_pid)
 {
     const struct rankscope_holder holder = {"hog", 4, holder_pid};
     const activity_t span = {
@@ -17,26 +18,26 @@ static void add_wait(struct summer *summer, int64_t start_ns, uint32_t tid, uint
         .holder_count = 1,
     };
 
-    summer_add_span(summer, &span);
+    span_aggregator_add_span(aggregator, &span);
 }
 
 static void
 sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole(void **state)
 {
     struct records out = {0};
-    struct summer summer = {.sink = records_add, .context = &out};
+    struct span_aggregator aggregator = {.sink = records_add, .context = &out};
     const activity_t *first;
 
-    add_wait(&summer, 100, 1, 50);
-    add_wait(&summer, 200, 1, 60);
-    summer_settle(&summer, 300);
-    add_wait(&summer, 300, 1, 60);
-    add_wait(&summer, 395, 2, 60);
-    add_wait(&summer, 400, 1, 60);
-    summer_add_boundary(&summer, 900);
-    summer_add_boundary(&summer, 400);
-    summer_settle(&summer, 500);
-    summer_flush(&summer);
+    add_wait(&aggregator, 100, 1, 50);
+    add_wait(&aggregator, 200, 1, 60);
+    span_aggregator_settle(&aggregator, 300);
+    add_wait(&aggregator, 300, 1, 60);
+    add_wait(&aggregator, 395, 2, 60);
+    add_wait(&aggregator, 400, 1, 60);
+    span_aggregator_add_boundary(&aggregator, 900);
+    span_aggregator_add_boundary(&aggregator, 400);
+    span_aggregator_settle(&aggregator, 500);
+    span_aggregator_flush(&aggregator);
 
     assert_int_equal(records_count(&out, 0), 3);
     first = records_at(&out, RANKSCOPE_SUM, 0);
@@ -51,24 +52,24 @@ sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole(void
     assert_int_equal(records_at(&out, RANKSCOPE_SUM, 1)->start_ns, 400);
     assert_string_equal(records_at(&out, RANKSCOPE_OFF_CPU, 0)->comm, "trainer");
     assert_int_equal(records_at(&out, RANKSCOPE_OFF_CPU, 0)->start_ns, 395);
-    summer_free(&summer);
+    span_aggregator_free(&aggregator);
     records_free(&out);
 }
 
 static void a_sum_is_given_out_after_a_second_and_a_late_span_is_not_summed(void **state)
 {
     struct records out = {0};
-    struct summer summer = {.sink = records_add, .context = &out};
+    struct span_aggregator aggregator = {.sink = records_add, .context = &out};
 
-    add_wait(&summer, 100, 1, 50);
-    summer_settle(&summer, SECOND_NS / 2);
+    add_wait(&aggregator, 100, 1, 50);
+    span_aggregator_settle(&aggregator, SECOND_NS / 2);
     assert_int_equal(records_count(&out, 0), 0);
-    summer_settle(&summer, 2 * SECOND_NS);
+    span_aggregator_settle(&aggregator, 2 * SECOND_NS);
     assert_int_equal(records_count(&out, RANKSCOPE_SUM), 1);
-    add_wait(&summer, 200, 1, 50);
-    summer_settle(&summer, 2 * SECOND_NS);
+    add_wait(&aggregator, 200, 1, 50);
+    span_aggregator_settle(&aggregator, 2 * SECOND_NS);
     assert_int_equal(records_count(&out, RANKSCOPE_OFF_CPU), 1);
-    summer_free(&summer);
+    span_aggregator_free(&aggregator);
     records_free(&out);
 }
 

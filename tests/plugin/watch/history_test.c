@@ -8,21 +8,21 @@
 static void add_poller(struct verdict *verdict, int64_t seconds)
 {
     const int64_t wall_ns = seconds * SECOND_NS, seen_ns = 60 * SECOND_NS;
-    struct account *account = account_new(&(struct rankscope_trainer){
+    struct rank_steps *rank_steps = rank_steps_new(&(struct rankscope_trainer){
         .host = "n1", .job = "j", .scheduler_since_ns = START_NS + wall_ns - seen_ns});
 
-    assert_non_null(account);
-    account->has_open_step = true;
-    account->first_ns = account->began_ns = START_NS;
-    account->last_ns = START_NS + wall_ns;
-    account->tail = (struct step_row){
+    assert_non_null(rank_steps);
+    rank_steps->has_open_step = true;
+    rank_steps->first_ns = rank_steps->began_ns = START_NS;
+    rank_steps->last_ns = START_NS + wall_ns;
+    rank_steps->tail = (struct step_row){
         .number = 5,
         .start_ns = START_NS,
         .wall_ns = wall_ns,
         .parts = {[PART_SLEEP] = seen_ns, [PART_UNKNOWN] = wall_ns - seen_ns},
         .shares = {[SHARE_SLEEP] = (float)seen_ns, [SHARE_UNSEEN] = (float)(wall_ns - seen_ns)},
     };
-    assert_true(buffer_append(&verdict->accounts, &account, sizeof(void *)));
+    assert_true(buffer_append(&verdict->rank_list, &rank_steps, sizeof(void *)));
 }
 
 static void a_hang_keeps_its_cause_when_its_start_is_no_longer_read(void **state)

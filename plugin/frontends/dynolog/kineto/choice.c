@@ -55,31 +55,31 @@ int choice_read(struct choice *choice, const struct rpc_caller *caller, json_obj
 
 static bool is_visible(const struct choice *choice, const struct poller *poller)
 {
-    return viewer_sees_user(&choice->viewer, poller->lineage.uid, &poller->lineage.container);
+    return viewer_sees_user(&choice->viewer, poller->ancestry.uid, &poller->ancestry.container);
 }
 
 /* Whether a pid of the request is among the first `depth` of the process and its ancestors. */
 static bool is_named(const struct choice *choice, const struct poller *poller, size_t depth)
 {
-    const struct lineage *lineage = &poller->lineage;
+    const struct proc_ancestry *ancestry = &poller->ancestry;
 
     BUFFER_EACH(const pid_t, pid, &choice->pids)
-        for (size_t i = 0; i < depth && lineage->pids[i]; i++)
-            if (*pid == lineage->pids[i] || *pid == lineage->own_pids[i])
+        for (size_t i = 0; i < depth && ancestry->pids[i]; i++)
+            if (*pid == ancestry->pids[i] || *pid == ancestry->own_pids[i])
                 return true;
     return false;
 }
 
 static bool is_asked_for(const struct choice *choice, const struct poller *poller)
 {
-    return !choice->pids.size || is_named(choice, poller, LINEAGE_DEPTH);
+    return !choice->pids.size || is_named(choice, poller, PROC_ANCESTRY_DEPTH);
 }
 
 /* One that is a launcher only by inference can still be had by its pid. */
 static bool trains(const struct choice *choice, const struct poller *poller)
 {
     return poller->role == POLLER_RANK || poller->role == POLLER_CHILD ||
-           (!poller->lineage.runs_launcher && is_named(choice, poller, 1));
+           (!poller->ancestry.runs_launcher && is_named(choice, poller, 1));
 }
 
 bool choice_is_ready(const struct choice *choice, const struct service *service)
@@ -125,19 +125,19 @@ static int explain(const struct choice *choice, const struct service *service, e
             return fail(error, -ENOENT,
                         "only launchers and helpers, such as process %d, have polled; a rank first "
                         "does when it imports torch",
-                        poller->lineage.pid);
+                        poller->ancestry.pid);
         if (poller->job_id == choice->job_id)
             in_job = poller;
-        else if (is_named(choice, poller, LINEAGE_DEPTH))
+        else if (is_named(choice, poller, PROC_ANCESTRY_DEPTH))
             elsewhere = poller;
     }
     if (elsewhere)
         return fail(error, -ENOENT, "process %d has another job id; give --job-id %lld",
-                    elsewhere->lineage.pid, (long long)elsewhere->job_id);
+                    elsewhere->ancestry.pid, (long long)elsewhere->job_id);
     if (in_job)
         return fail(error, -ENOENT,
                     "none of those pids is a process of job %lld, such as %d, or its ancestor",
-                    (long long)choice->job_id, in_job->lineage.pid);
+                    (long long)choice->job_id, in_job->ancestry.pid);
     return name_other_jobs(choice, service, error);
 }
 
@@ -156,9 +156,9 @@ int choice_list(const struct choice *choice, const struct service *service,
     size_t ranks = 0;
 
     TABLE_EACH(poller, poller, &service->pollers->table) {
-        const struct lineage *lineage = &poller->lineage;
+        const struct proc_ancestry *ancestry = &poller->ancestry;
         const struct candidate candidate = {
-            lineage->pid, lineage->own_pids[0], lineage->identity.rank, poller->role,
+            ancestry->pid, ancestry->own_pids[0], ancestry->identity.rank, poller->role,
             poller->role != POLLER_LAUNCHER && !poller->has_children};
 
         if (!is_visible(choice, poller) || poller->job_id != choice->job_id ||

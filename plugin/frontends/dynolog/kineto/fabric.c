@@ -1,4 +1,4 @@
-/* Owns the socket, and tells the service of the polls that the answerer has answered. */
+/* Owns the socket, and tells the service of the polls that the fabric thread has answered. */
 #include "plugin/frontends/dynolog/kineto/fabric.h"
 
 #include "plugin/frontends/dynolog/kineto/fabric_thread.h"
@@ -19,26 +19,26 @@ struct fabric {
     struct sockaddr_un address;
     int fd;
     bool is_bound;
-    struct answerer *answerer;
+    struct fabric_thread *fabric_thread;
     struct event *on_news, *on_backlog;
     struct buffer backlog; /* of struct answered */
     uint64_t told;
 };
 
-static bool withdraw(void *answerer, const struct delivery *delivery)
+static bool withdraw(void *fabric_thread, const struct kineto_request *kineto_request)
 {
-    return answerer_withdraw(answerer, delivery);
+    return fabric_thread_withdraw(fabric_thread, kineto_request);
 }
 
-bool fabric_offer(struct fabric *fabric, struct delivery *delivery, const char *text)
+bool fabric_offer(struct fabric *fabric, struct kineto_request *kineto_request, const char *text)
 {
-    const struct offer offer = {delivery,           delivery->file.pid,
-                                delivery->file.uid, delivery->start_ticks,
-                                delivery->request,  delivery->shared_start_ns};
+    const struct offer offer = {kineto_request,           kineto_request->file.pid,
+                                kineto_request->file.uid, kineto_request->start_ticks,
+                                kineto_request->request,  kineto_request->shared_start_ns};
 
-    delivery->withdraw = withdraw;
-    delivery->withdraw_context = fabric->answerer;
-    return answerer_offer(fabric->answerer, &offer, text);
+    kineto_request->withdraw = withdraw;
+    kineto_request->withdraw_context = fabric->fabric_thread;
+    return fabric_thread_offer(fabric->fabric_thread, &offer, text);
 }
 
 static void tell_of_poll(struct service *service, const struct answered *answered)
@@ -65,7 +65,7 @@ static void tell_of_poll(struct service *service, const struct answered *answere
 
 static void tell(struct service *service, const struct answered *answered)
 {
-    struct delivery *delivery = answered->delivery;
+    struct kineto_request *kineto_request = answered->kineto_request;
 
     if (!answered->error)
         tell_of_poll(service, answered);
@@ -75,14 +75,14 @@ static void tell(struct service *service, const struct answered *answered)
                         answered->error == EXDEV
                             ? "its KINETO_IPC_SOCKET_DIR is not spelled as dynolog_sockets is"
                             : strerror(answered->error));
-    if (delivery && answered->is_too_late) {
-        delivery_end(delivery, DELIVERY_TOO_LATE, KINETO_TOO_LATE);
-    } else if (delivery) {
+    if (kineto_request && answered->is_too_late) {
+        kineto_request_end(kineto_request, KINETO_REQUEST_TOO_LATE, KINETO_TOO_LATE);
+    } else if (kineto_request) {
         if (answered->is_behind)
-            error_format(&delivery->note,
+            error_format(&kineto_request->note,
                          "it polled late, so its window is later than the others'");
-        delivery->request.start_unix_ns = answered->start_unix_ns;
-        delivery_begin(delivery, answered->unix_ns);
+        kineto_request->request.start_unix_ns = answered->start_unix_ns;
+        kineto_request_begin(kineto_request, answered->unix_ns);
     }
 }
 
@@ -94,7 +94,7 @@ static void work_off_backlog(evutil_socket_t fd, short what, void *context)
 
     if (!fabric->backlog.size) {
         buffer_free(&fabric->backlog);
-        answerer_collect(fabric->answerer, &fabric->backlog);
+        fabric_thread_collect(fabric->fabric_thread, &fabric->backlog);
     }
     BUFFER_EACH(const struct answered, answered, &fabric->backlog) {
         tell(fabric->service, answered);
@@ -111,7 +111,7 @@ static void work_off_backlog(evutil_socket_t fd, short what, void *context)
 
 uint64_t fabric_polls_answered(const struct fabric *fabric)
 {
-    return answerer_count(fabric->answerer);
+    return fabric_thread_count(fabric->fabric_thread);
 }
 
 uint64_t fabric_polls_told(const struct fabric *fabric)
@@ -186,10 +186,12 @@ int fabric_new(struct fabric **out, struct service *service, const char *directo
     fabric->service = service;
     result = open_socket(fabric, directory, error);
     if (!result)
-        result = answerer_new(&fabric->answerer, fabric->fd, fabric->address.sun_path, error);
+        result =
+            fabric_thread_new(&fabric->fabric_thread, fabric->fd, fabric->address.sun_path, error);
     if (!result) {
-        fabric->on_news = event_new(service->collector->events, answerer_news_fd(fabric->answerer),
-                                    EV_READ | EV_PERSIST, work_off_backlog, fabric);
+        fabric->on_news =
+            event_new(service->collector->events, fabric_thread_news_fd(fabric->fabric_thread),
+                      EV_READ | EV_PERSIST, work_off_backlog, fabric);
         fabric->on_backlog = evtimer_new(service->collector->events, work_off_backlog, fabric);
         if (!fabric->on_news || !fabric->on_backlog || event_add(fabric->on_news, NULL))
             result = fail_memory(error);
@@ -209,7 +211,7 @@ void fabric_free(struct fabric *fabric)
         event_free(fabric->on_news);
     if (fabric->on_backlog)
         event_free(fabric->on_backlog);
-    answerer_free(fabric->answerer);
+    fabric_thread_free(fabric->fabric_thread);
     if (fabric->is_bound && *fabric->address.sun_path)
         unlink(fabric->address.sun_path);
     if (fabric->fd >= 0)

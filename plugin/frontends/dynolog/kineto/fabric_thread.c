@@ -53,7 +53,7 @@ struct held_offer {
     char text[];
 };
 
-struct answerer {
+struct fabric_thread {
     const char *path;
     size_t directory_size; /* with its slash; 0 for the abstract name */
     int fd, news_fd, stop_fd;
@@ -70,15 +70,15 @@ struct answerer {
 
 /* The sender could have swapped its socket for a link to another, to which root would then write.
  */
-static int open_own_socket(const struct answerer *answerer, const struct sender *sender)
+static int open_own_socket(const struct fabric_thread *fabric_thread, const struct sender *sender)
 {
     const char *path = sender->address.sun_path;
     struct stat status;
     int fd;
 
     if (!memchr(path, '\0', sizeof(sender->address.sun_path)) ||
-        strncmp(path, answerer->path, answerer->directory_size) != 0 ||
-        strchr(path + answerer->directory_size, '/')) {
+        strncmp(path, fabric_thread->path, fabric_thread->directory_size) != 0 ||
+        strchr(path + fabric_thread->directory_size, '/')) {
         errno = EXDEV;
         return -1;
     }
@@ -92,37 +92,38 @@ static int open_own_socket(const struct answerer *answerer, const struct sender 
 }
 
 /* Returns 0, or why not as an errno. */
-static int answer(const struct answerer *answerer, const struct sender *sender, const char *type,
-                  const void *payload, size_t size)
+static int answer(const struct fabric_thread *fabric_thread, const struct sender *sender,
+                  const char *type, const void *payload, size_t size)
 {
     struct header header = {.size = size};
     struct iovec parts[] = {{&header, sizeof(header)}, {(void *)payload, size}};
     struct sockaddr_un to = sender->address;
     struct msghdr message = {
         .msg_name = &to, .msg_namelen = sender->address_size, .msg_iov = parts, .msg_iovlen = 2};
-    int fd = answerer->directory_size ? open_own_socket(answerer, sender) : -1;
+    int fd = fabric_thread->directory_size ? open_own_socket(fabric_thread, sender) : -1;
     int result = 0;
 
-    if (answerer->directory_size ? fd < 0 : *to.sun_path)
-        return answerer->directory_size ? errno : EXDEV;
+    if (fabric_thread->directory_size ? fd < 0 : *to.sun_path)
+        return fabric_thread->directory_size ? errno : EXDEV;
     snprintf(header.type, sizeof(header.type), "%s", type);
     if (fd >= 0) {
         snprintf(to.sun_path, sizeof(to.sun_path), "/proc/self/fd/%d", fd);
         message.msg_namelen = sizeof(to);
     }
-    if (sendmsg(answerer->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+    if (sendmsg(fabric_thread->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
         result = errno;
     if (fd >= 0)
         close(fd);
     return result;
 }
 
-static struct held_offer *offer_for(const struct answerer *answerer, const struct ucred *who)
+static struct held_offer *offer_for(const struct fabric_thread *fabric_thread,
+                                    const struct ucred *who)
 {
     struct held_offer *held;
     struct proc_stat stat;
 
-    DL_FOREACH(answerer->offers, held)
+    DL_FOREACH(fabric_thread->offers, held)
         if (held->offer.pid == who->pid && held->offer.uid == who->uid &&
             proc_stat(who->pid, who->pid, &stat) && stat.start_ticks == held->offer.start_ticks)
             return held;
@@ -130,40 +131,41 @@ static struct held_offer *offer_for(const struct answerer *answerer, const struc
 }
 
 /* Left alone, each rank would start at its own poll, up to a period after another. */
-static int hand_over(const struct answerer *answerer, const struct sender *sender,
+static int hand_over(const struct fabric_thread *fabric_thread, const struct sender *sender,
                      const struct held_offer *held, struct answered *answered)
 {
-    struct kineto_request request = held->offer.request;
+    struct kineto_options request = held->offer.request;
     char text[KINETO_MAX_CONFIG_BYTES + 256];
 
-    answered->is_too_late = kineto_request_is_late(&request, answered->unix_ns);
+    answered->is_too_late = kineto_options_are_late(&request, answered->unix_ns);
     if (answered->is_too_late)
-        return answer(answerer, sender, "req", "", 0);
+        return answer(fabric_thread, sender, "req", "", 0);
     if (!request.start_unix_ns) {
         request.start_unix_ns = held->offer.shared_start_ns;
-        answered->is_behind = kineto_request_is_late(&request, answered->unix_ns);
+        answered->is_behind = kineto_options_are_late(&request, answered->unix_ns);
     }
     if (!request.iterations && (answered->is_behind || !request.start_unix_ns))
         request.start_unix_ns = answered->unix_ns + request.warmup_ns + KINETO_SLACK_NS;
     answered->start_unix_ns = request.start_unix_ns / MS_NS * MS_NS;
     snprintf(text, sizeof(text), "%sPROFILE_START_TIME=%lld\n", held->text,
              (long long)(request.start_unix_ns / MS_NS));
-    return answer(answerer, sender, "req", text, strlen(text));
+    return answer(fabric_thread, sender, "req", text, strlen(text));
 }
 
-static bool has_room(struct answerer *answerer, uid_t uid)
+static bool has_room(struct fabric_thread *fabric_thread, uid_t uid)
 {
     struct share {
         struct entry entry;
         unsigned count;
-    } *share = table_get(&answerer->shares, &uid, sizeof(uid), sizeof(*share), MAX_UNCOLLECTED);
+    } *share =
+        table_get(&fabric_thread->shares, &uid, sizeof(uid), sizeof(*share), MAX_UNCOLLECTED);
 
     return share && ++share->count <= MAX_UNCOLLECTED_OF_USER &&
-           BUFFER_COUNT(&answerer->answered, struct answered) < MAX_UNCOLLECTED;
+           BUFFER_COUNT(&fabric_thread->answered, struct answered) < MAX_UNCOLLECTED;
 }
 
 /* A poll that cannot be queued gets no config. The next one does. */
-static void answer_poll(struct answerer *answerer, const struct sender *sender,
+static void answer_poll(struct fabric_thread *fabric_thread, const struct sender *sender,
                         const struct datagram *poll)
 {
     struct answered answered = {.pid = sender->who.pid,
@@ -175,41 +177,41 @@ static void answer_poll(struct answerer *answerer, const struct sender *sender,
     struct answered *queued = NULL;
     struct held_offer *held;
 
-    pthread_mutex_lock(&answerer->lock);
-    if (has_room(answerer, sender->who.uid))
-        queued = buffer_grow(&answerer->answered, sizeof(*queued));
-    held = queued && answered.is_free ? offer_for(answerer, &sender->who) : NULL;
-    answered.error = held ? hand_over(answerer, sender, held, &answered)
-                          : answer(answerer, sender, "req", "", 0);
+    pthread_mutex_lock(&fabric_thread->lock);
+    if (has_room(fabric_thread, sender->who.uid))
+        queued = buffer_grow(&fabric_thread->answered, sizeof(*queued));
+    held = queued && answered.is_free ? offer_for(fabric_thread, &sender->who) : NULL;
+    answered.error = held ? hand_over(fabric_thread, sender, held, &answered)
+                          : answer(fabric_thread, sender, "req", "", 0);
     if (held && !answered.error) {
-        answered.delivery = held->offer.delivery;
-        DL_DELETE(answerer->offers, held);
+        answered.kineto_request = held->offer.kineto_request;
+        DL_DELETE(fabric_thread->offers, held);
         free(held);
     }
     if (queued) {
         *queued = answered;
-        answerer->count++;
+        fabric_thread->count++;
     }
-    pthread_mutex_unlock(&answerer->lock);
-    eventfd_write(answerer->news_fd, 1);
+    pthread_mutex_unlock(&fabric_thread->lock);
+    eventfd_write(fabric_thread->news_fd, 1);
 }
 
 /* The answer is how many processes have announced that job and device. */
-static void answer_context(struct answerer *answerer, const struct sender *sender,
+static void answer_context(struct fabric_thread *fabric_thread, const struct sender *sender,
                            const struct datagram *context)
 {
     const struct context_key key = {context->job_id, context->mask_or_device, sender->who.pid};
     int32_t count = 0;
 
-    if (table_count(&answerer->contexts) >= MAX_CONTEXTS)
-        table_remove(&answerer->contexts, table_oldest(&answerer->contexts));
-    table_get(&answerer->contexts, &key, sizeof(key), sizeof(struct entry), MAX_CONTEXTS);
-    TABLE_EACH(entry, other, &answerer->contexts)
+    if (table_count(&fabric_thread->contexts) >= MAX_CONTEXTS)
+        table_remove(&fabric_thread->contexts, table_oldest(&fabric_thread->contexts));
+    table_get(&fabric_thread->contexts, &key, sizeof(key), sizeof(struct entry), MAX_CONTEXTS);
+    TABLE_EACH(entry, other, &fabric_thread->contexts)
         count += !memcmp(table_key(other), &key, offsetof(struct context_key, pid));
-    answer(answerer, sender, "ctxt", &count, sizeof(count));
+    answer(fabric_thread, sender, "ctxt", &count, sizeof(count));
 }
 
-static void take_datagram(struct answerer *answerer)
+static void take_datagram(struct fabric_thread *fabric_thread)
 {
     /* There is no room for descriptors, which the kernel therefore closes. */
     union {
@@ -224,7 +226,7 @@ static void take_datagram(struct answerer *answerer)
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof(control)};
-    ssize_t got = recvmsg(answerer->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    ssize_t got = recvmsg(fabric_thread->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     size_t size = (size_t)got;
     bool is_whole = got >= (ssize_t)FIXED_BYTES && !(message.msg_flags & MSG_TRUNC) &&
                     datagram.header.size == size - sizeof(datagram.header) &&
@@ -237,100 +239,101 @@ static void take_datagram(struct answerer *answerer)
     sender.address_size = message.msg_namelen;
     if (!strncmp(datagram.header.type, "req", sizeof("req")) && size > FIXED_BYTES &&
         size - FIXED_BYTES == (size_t)datagram.count_or_pid * sizeof(int32_t))
-        answer_poll(answerer, &sender, &datagram);
+        answer_poll(fabric_thread, &sender, &datagram);
     else if (!strncmp(datagram.header.type, "ctxt", sizeof("ctxt")))
-        answer_context(answerer, &sender, &datagram);
+        answer_context(fabric_thread, &sender, &datagram);
 }
 
 static void *run(void *context)
 {
-    struct answerer *answerer = context;
-    struct pollfd waits[] = {{answerer->stop_fd, POLLIN, 0}, {answerer->fd, POLLIN, 0}};
+    struct fabric_thread *fabric_thread = context;
+    struct pollfd waits[] = {{fabric_thread->stop_fd, POLLIN, 0}, {fabric_thread->fd, POLLIN, 0}};
 
     pthread_setname_np(pthread_self(), "rankscope-polls");
     while (!waits[0].revents)
         if (poll(waits, COUNT_OF(waits), -1) > 0 && waits[1].revents)
-            take_datagram(answerer);
+            take_datagram(fabric_thread);
     return NULL;
 }
 
-int answerer_new(struct answerer **out, int fd, const char *path, error_text *error)
+int fabric_thread_new(struct fabric_thread **out, int fd, const char *path, error_text *error)
 {
-    struct answerer *answerer = malloc(sizeof(*answerer));
+    struct fabric_thread *fabric_thread = malloc(sizeof(*fabric_thread));
     sigset_t signals;
     int result;
 
-    if (!answerer)
+    if (!fabric_thread)
         return fail_memory(error);
-    *answerer = (struct answerer){.path = path,
-                                  .directory_size = (size_t)(basename(path) - path),
-                                  .fd = fd,
-                                  .news_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-                                  .stop_fd = eventfd(0, EFD_CLOEXEC),
-                                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    *fabric_thread = (struct fabric_thread){.path = path,
+                                            .directory_size = (size_t)(basename(path) - path),
+                                            .fd = fd,
+                                            .news_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                                            .stop_fd = eventfd(0, EFD_CLOEXEC),
+                                            .lock = PTHREAD_MUTEX_INITIALIZER};
     signals_block(&signals);
-    result = answerer->news_fd < 0 || answerer->stop_fd < 0
+    result = fabric_thread->news_fd < 0 || fabric_thread->stop_fd < 0
                  ? EMFILE
-                 : pthread_create(&answerer->thread, NULL, run, answerer);
+                 : pthread_create(&fabric_thread->thread, NULL, run, fabric_thread);
     signals_restore(&signals);
-    answerer->is_running = !result;
+    fabric_thread->is_running = !result;
     if (result) {
-        answerer_free(answerer);
+        fabric_thread_free(fabric_thread);
         return fail(error, -result, "cannot start a thread for Kineto's polls: %s",
                     strerror(result));
     }
-    *out = answerer;
+    *out = fabric_thread;
     return 0;
 }
 
-void answerer_free(struct answerer *answerer)
+void fabric_thread_free(struct fabric_thread *fabric_thread)
 {
     struct held_offer *held, *next;
 
-    if (!answerer)
+    if (!fabric_thread)
         return;
-    if (answerer->is_running) {
-        eventfd_write(answerer->stop_fd, 1);
-        pthread_join(answerer->thread, NULL);
+    if (fabric_thread->is_running) {
+        eventfd_write(fabric_thread->stop_fd, 1);
+        pthread_join(fabric_thread->thread, NULL);
     }
-    DL_FOREACH_SAFE(answerer->offers, held, next)
+    DL_FOREACH_SAFE(fabric_thread->offers, held, next)
         free(held);
-    if (answerer->news_fd >= 0)
-        close(answerer->news_fd);
-    if (answerer->stop_fd >= 0)
-        close(answerer->stop_fd);
-    buffer_free(&answerer->answered);
-    table_clear(&answerer->shares);
-    table_clear(&answerer->contexts);
-    free(answerer);
+    if (fabric_thread->news_fd >= 0)
+        close(fabric_thread->news_fd);
+    if (fabric_thread->stop_fd >= 0)
+        close(fabric_thread->stop_fd);
+    buffer_free(&fabric_thread->answered);
+    table_clear(&fabric_thread->shares);
+    table_clear(&fabric_thread->contexts);
+    free(fabric_thread);
 }
 
-int answerer_news_fd(const struct answerer *answerer)
+int fabric_thread_news_fd(const struct fabric_thread *fabric_thread)
 {
-    return answerer->news_fd;
+    return fabric_thread->news_fd;
 }
 
-void answerer_collect(struct answerer *answerer, struct buffer *answered)
+void fabric_thread_collect(struct fabric_thread *fabric_thread, struct buffer *answered)
 {
-    eventfd_read(answerer->news_fd, &(eventfd_t){0});
-    pthread_mutex_lock(&answerer->lock);
-    *answered = answerer->answered;
-    answerer->answered = (struct buffer){0};
-    table_clear(&answerer->shares);
-    pthread_mutex_unlock(&answerer->lock);
+    eventfd_read(fabric_thread->news_fd, &(eventfd_t){0});
+    pthread_mutex_lock(&fabric_thread->lock);
+    *answered = fabric_thread->answered;
+    fabric_thread->answered = (struct buffer){0};
+    table_clear(&fabric_thread->shares);
+    pthread_mutex_unlock(&fabric_thread->lock);
 }
 
-uint64_t answerer_count(struct answerer *answerer)
+uint64_t fabric_thread_count(struct fabric_thread *fabric_thread)
 {
     uint64_t count;
 
-    pthread_mutex_lock(&answerer->lock);
-    count = answerer->count;
-    pthread_mutex_unlock(&answerer->lock);
+    pthread_mutex_lock(&fabric_thread->lock);
+    count = fabric_thread->count;
+    pthread_mutex_unlock(&fabric_thread->lock);
     return count;
 }
 
-bool answerer_offer(struct answerer *answerer, const struct offer *offer, const char *text)
+bool fabric_thread_offer(struct fabric_thread *fabric_thread, const struct offer *offer,
+                         const char *text)
 {
     struct held_offer *held = malloc(sizeof(*held) + strlen(text) + 1);
 
@@ -338,23 +341,24 @@ bool answerer_offer(struct answerer *answerer, const struct offer *offer, const 
         return false;
     held->offer = *offer;
     memcpy(held->text, text, strlen(text) + 1);
-    pthread_mutex_lock(&answerer->lock);
-    DL_APPEND(answerer->offers, held);
-    pthread_mutex_unlock(&answerer->lock);
+    pthread_mutex_lock(&fabric_thread->lock);
+    DL_APPEND(fabric_thread->offers, held);
+    pthread_mutex_unlock(&fabric_thread->lock);
     return true;
 }
 
-bool answerer_withdraw(struct answerer *answerer, const struct delivery *delivery)
+bool fabric_thread_withdraw(struct fabric_thread *fabric_thread,
+                            const struct kineto_request *kineto_request)
 {
     struct held_offer *held;
     bool is_found;
 
-    pthread_mutex_lock(&answerer->lock);
-    DL_SEARCH_SCALAR(answerer->offers, held, offer.delivery, delivery);
+    pthread_mutex_lock(&fabric_thread->lock);
+    DL_SEARCH_SCALAR(fabric_thread->offers, held, offer.kineto_request, kineto_request);
     is_found = held;
     if (held)
-        DL_DELETE(answerer->offers, held);
-    pthread_mutex_unlock(&answerer->lock);
+        DL_DELETE(fabric_thread->offers, held);
+    pthread_mutex_unlock(&fabric_thread->lock);
     free(held);
     return is_found;
 }

@@ -6,16 +6,16 @@
 
 #include "plugin/frontends/dynolog/kineto/kineto_config.h"
 
-struct answerer;
-struct delivery;
+struct fabric_thread;
+struct kineto_request;
 
 /* A config for one process's next poll. */
 struct offer {
-    struct delivery *delivery; /* only handed back */
+    struct kineto_request *kineto_request; /* only handed back */
     pid_t pid;
     uid_t uid;
     uint64_t start_ticks;
-    struct kineto_request request;
+    struct kineto_options request;
     int64_t shared_start_ns; /* Unix time; what the other ranks get, or 0 */
 };
 
@@ -27,21 +27,24 @@ struct answered {
     bool is_free;
     bool is_too_late, is_behind; /* for the start time that was asked; for the shared one */
     int64_t job_id, at_ns, unix_ns;
-    struct delivery *delivery; /* whose offer it has used up, or NULL */
-    int64_t start_unix_ns;     /* that it was given */
+    struct kineto_request *kineto_request; /* whose offer it has used up, or NULL */
+    int64_t start_unix_ns;                 /* that it was given */
 };
 
 /* `fd` stays the caller's. `path` is what it is bound to, or "" for the abstract name. */
-int answerer_new(struct answerer **answerer, int fd, const char *path, error_text *error);
-void answerer_free(struct answerer *answerer);
+int fabric_thread_new(struct fabric_thread **fabric_thread, int fd, const char *path,
+                      error_text *error);
+void fabric_thread_free(struct fabric_thread *fabric_thread);
 /* An eventfd that is written when there is something to collect. */
-int answerer_news_fd(const struct answerer *answerer);
+int fabric_thread_news_fd(const struct fabric_thread *fabric_thread);
 /* Moves each struct answered into an empty buffer. */
-void answerer_collect(struct answerer *answerer, struct buffer *answered);
+void fabric_thread_collect(struct fabric_thread *fabric_thread, struct buffer *answered);
 /* How many have been queued for collection since the start. */
-uint64_t answerer_count(struct answerer *answerer);
+uint64_t fabric_thread_count(struct fabric_thread *fabric_thread);
 
 /* Copies both. `text` is the config without its start time. */
-bool answerer_offer(struct answerer *answerer, const struct offer *offer, const char *text);
+bool fabric_thread_offer(struct fabric_thread *fabric_thread, const struct offer *offer,
+                         const char *text);
 /* False if a poll has already used it up. */
-bool answerer_withdraw(struct answerer *answerer, const struct delivery *delivery);
+bool fabric_thread_withdraw(struct fabric_thread *fabric_thread,
+                            const struct kineto_request *kineto_request);

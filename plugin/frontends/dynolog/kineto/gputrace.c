@@ -19,7 +19,7 @@ struct gputrace {
     struct gputraces *owner;
     struct rpc_call *call;
     struct choice choice;
-    struct kineto_request request;
+    struct kineto_options request;
     char log_file[PATH_MAX];
     /* Kineto acts on what it has read before a line that it refuses, so the file is named first. */
     struct buffer naming, text;
@@ -30,7 +30,7 @@ struct gputrace {
     struct buffer candidates;
     size_t at; /* the candidate that is being checked */
     struct event *timer;
-    struct errand *check;
+    struct background_task *check;
     int64_t patient_until_ns, shared_start_ns;
     uint64_t polls_before;
     tenant_id checked_tenant;
@@ -44,7 +44,7 @@ struct gputrace {
 static void free_gputrace(struct gputrace *gputrace)
 {
     DL_DELETE(gputrace->owner->open, gputrace);
-    errand_cancel(gputrace->check);
+    background_task_cancel(gputrace->check);
     if (gputrace->timer)
         event_free(gputrace->timer);
     buffer_free(&gputrace->choice.pids);
@@ -119,13 +119,13 @@ static void refuse(struct gputrace *gputrace, const char *why)
 /* Its last poll may be older than the news. */
 static bool is_busy(const struct poller *poller)
 {
-    const struct delivery *last = delivery_of(poller);
+    const struct kineto_request *last = kineto_request_of(poller);
 
     if (!last ||
-        (last->state > DELIVERY_DELIVERED && poller->polled_ns > last->since_ns + SECOND_NS))
+        (last->state > KINETO_REQUEST_DELIVERED && poller->polled_ns > last->since_ns + SECOND_NS))
         return poller->is_busy;
-    if (last->state != DELIVERY_DELIVERED)
-        return last->state == DELIVERY_WAITING;
+    if (last->state != KINETO_REQUEST_DELIVERED)
+        return last->state == KINETO_REQUEST_WAITING;
     return !last->request.iterations || poller->is_busy || poller->polled_ns <= last->since_ns;
 }
 
@@ -157,7 +157,7 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
                    struct kineto_file *file, error_text *error)
 {
     const struct rpc_caller *caller = rpc_call_caller(gputrace->call);
-    const struct kineto_request *request = &gputrace->request;
+    const struct kineto_options *request = &gputrace->request;
     int64_t poll_ns;
 
     if (!poller)
@@ -166,7 +166,7 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
         return fail(error, -ETIMEDOUT, "the process has not polled for %lld s; is it stopped?",
                     (long long)((monotonic_ns() - poller->polled_ns) / SECOND_NS));
     poll_ns = next_poll_unix_ns(poller);
-    if (kineto_request_is_late(request, poll_ns))
+    if (kineto_options_are_late(request, poll_ns))
         return fail(
             error, -ETIME,
             "Kineto would drop this start time, which must follow its next poll and its "
@@ -175,23 +175,23 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
     if (gputrace->triggered && request->log_file && !strstr(request->log_file, ".json"))
         return fail(error, -EEXIST,
                     "every process would write the same file; end its name in .json");
-    *file = (struct kineto_file){.pid = poller->lineage.pid,
-                                 .uid = poller->lineage.uid,
-                                 .container = poller->lineage.container,
+    *file = (struct kineto_file){.pid = poller->ancestry.pid,
+                                 .uid = poller->ancestry.uid,
+                                 .container = poller->ancestry.container,
                                  .is_written_in_place = request->is_memory_snapshot};
-    kineto_request_file(request, poller->lineage.own_pids[0], file->path);
+    kineto_options_file(request, poller->ancestry.own_pids[0], file->path);
     return caller->is_known && caller->peer.uid == file->uid ? 0 : confine(gputrace, file, error);
 }
 
 static int trigger(struct gputrace *gputrace, const struct kineto_file *file, error_text *error)
 {
     struct poller *poller = pollers_find(gputrace->owner->service, file->pid);
-    struct delivery *delivery;
+    struct kineto_request *kineto_request;
     char id[48] = "", name[96] = "", *text;
     uint64_t number = 0;
     int result;
 
-    if (!poller || poller->lineage.uid != file->uid || is_busy(poller))
+    if (!poller || poller->ancestry.uid != file->uid || is_busy(poller))
         return fail(error, -EBUSY, "the process has just ended, or taken another request");
     if (!gputrace->has_trace_id && getrandom(&number, sizeof(number), GRND_NONBLOCK) > 0)
         snprintf(id, sizeof(id), "REQUEST_TRACE_ID=%llu\n", (unsigned long long)number);
@@ -202,28 +202,29 @@ static int trigger(struct gputrace *gputrace, const struct kineto_file *file, er
     if (asprintf(&text, "%s%s%s%s", (const char *)gputrace->naming.data, name,
                  (const char *)gputrace->text.data, id) < 0)
         return fail_memory(error);
-    result = delivery_new(&delivery, poller, &gputrace->request, file, error);
+    result = kineto_request_new(&kineto_request, poller, &gputrace->request, file, error);
     if (!result) {
-        delivery->shared_start_ns = gputrace->shared_start_ns;
-        if (!fabric_offer(gputrace->owner->fabric, delivery, text)) {
+        kineto_request->shared_start_ns = gputrace->shared_start_ns;
+        if (!fabric_offer(gputrace->owner->fabric, kineto_request, text)) {
             result = fail_memory(error);
-            delivery->file.is_reserved = false; /* the caller releases it */
-            delivery_end(delivery, DELIVERY_NO_FILE, error->text);
+            kineto_request->file.is_reserved = false; /* the caller releases it */
+            kineto_request_end(kineto_request, KINETO_REQUEST_NO_FILE, error->text);
         }
     }
     free(text);
     if (result)
         return result;
-    delivery->note = gputrace->doubt;
+    kineto_request->note = gputrace->doubt;
     if (file->is_unseen)
-        error_format(&delivery->note, "the monitor may not check that the folder can be written");
+        error_format(&kineto_request->note,
+                     "the monitor may not check that the folder can be written");
     gputrace->triggered++;
     gputrace->counted += current(gputrace)->is_counted;
     rpc_append(json_object_object_get(gputrace->reply, "processesMatched"),
                json_object_new_int(current(gputrace)->own_pid));
     rpc_append(json_object_object_get(gputrace->reply, "activityProfilersTriggered"),
                json_object_new_int(current(gputrace)->own_pid));
-    rpc_append(json_object_object_get(gputrace->reply, "outcomes"), outcome_of(delivery));
+    rpc_append(json_object_object_get(gputrace->reply, "outcomes"), outcome_of(kineto_request));
     gputrace->at++;
     return 0;
 }
@@ -246,7 +247,7 @@ static void give_up_on_user(struct gputrace *gputrace)
 
 static bool is_stuck(const struct gputrace *gputrace, const struct poller *poller)
 {
-    tenant_id tenant = lineage_tenant(&poller->lineage);
+    tenant_id tenant = proc_ancestry_tenant(&poller->ancestry);
 
     return table_find(&gputrace->stuck_users, &tenant, sizeof(tenant));
 }
@@ -284,10 +285,10 @@ static void consider(struct gputrace *gputrace)
         refuse(gputrace, error.text);
     } else {
         gputrace->checked_tenant = kineto_file_tenant(&file);
-        gputrace->check =
-            errand_start(service->collector->events,
-                         &(struct errand_order){kineto_file_check, &file, sizeof(file), on_checked,
-                                                gputrace, gputrace->checked_tenant});
+        gputrace->check = background_task_start(
+            service->collector->events,
+            &(struct background_task_options){kineto_file_check, &file, sizeof(file), on_checked,
+                                              gputrace, gputrace->checked_tenant});
         if (gputrace->check)
             return;
         if (monotonic_ns() > gputrace->patient_until_ns)
@@ -301,7 +302,7 @@ static void consider(struct gputrace *gputrace)
 /* The first time that the last of them to poll can still keep. */
 static void share_start(struct gputrace *gputrace)
 {
-    const struct kineto_request *request = &gputrace->request;
+    const struct kineto_options *request = &gputrace->request;
     int64_t last_ns = 0;
 
     if (request->start_unix_ns || request->iterations || request->is_memory_snapshot ||
@@ -373,7 +374,7 @@ static void note_owners_rights(struct gputrace *gputrace, const struct kineto_co
 static int read_config(struct gputrace *gputrace, const struct kineto_config *config,
                        error_text *error)
 {
-    int result = kineto_request_read(&gputrace->request, config, error);
+    int result = kineto_options_read(&gputrace->request, config, error);
 
     if (!result)
         result = kineto_config_check_effect(config, &gputrace->doubt, error);

@@ -197,7 +197,7 @@ const char *kineto_config_unknown_key(const struct kineto_config *config)
 }
 
 /* Lines take effect in their order, as two keys set the duration and two the file. */
-static int read_line(struct kineto_request *request, const struct kineto_config *config,
+static int read_line(struct kineto_options *request, const struct kineto_config *config,
                      const struct kineto_line *line, error_text *error)
 {
     const char *key = line->key;
@@ -269,12 +269,12 @@ int kineto_config_check_effect(const struct kineto_config *config, error_text *d
     return result;
 }
 
-int kineto_request_read(struct kineto_request *request, const struct kineto_config *config,
+int kineto_options_read(struct kineto_options *request, const struct kineto_config *config,
                         error_text *error)
 {
     int result = 0;
 
-    *request = (struct kineto_request){.duration_ns = 500 * MS_NS, .warmup_ns = 5 * SECOND_NS};
+    *request = (struct kineto_options){.duration_ns = 500 * MS_NS, .warmup_ns = 5 * SECOND_NS};
     BUFFER_EACH(const struct kineto_line, line, &config->lines)
         if (!result)
             result = read_line(request, config, line, error);
@@ -284,13 +284,13 @@ int kineto_request_read(struct kineto_request *request, const struct kineto_conf
     return result;
 }
 
-bool kineto_request_is_late(const struct kineto_request *request, int64_t unix_ns)
+bool kineto_options_are_late(const struct kineto_options *request, int64_t unix_ns)
 {
     return request->start_unix_ns && !request->iterations && !request->is_memory_snapshot &&
            request->start_unix_ns < unix_ns + NOTICE_NS + request->warmup_ns;
 }
 
-void kineto_request_file(const struct kineto_request *request, pid_t own_pid, char path[PATH_MAX])
+void kineto_options_file(const struct kineto_options *request, pid_t own_pid, char path[PATH_MAX])
 {
     const char *name = request->log_file, *suffix;
 

@@ -40,7 +40,7 @@ int kineto_config_check_effect(const struct kineto_config *config, error_text *d
                                error_text *error);
 
 /* What a text asks of Kineto, with Kineto's defaults. */
-struct kineto_request {
+struct kineto_options {
     const char *log_file;  /* borrowed from the config; NULL for Kineto's own choice */
     int64_t start_unix_ns; /* 0: when it is ready */
     int64_t duration_ns, warmup_ns;
@@ -49,9 +49,9 @@ struct kineto_request {
 };
 
 /* Refuses a value that Kineto would refuse. */
-int kineto_request_read(struct kineto_request *request, const struct kineto_config *config,
+int kineto_options_read(struct kineto_options *request, const struct kineto_config *config,
                         error_text *error);
 /* Whether Kineto, given it at that time, would drop it for want of time to warm up. */
-bool kineto_request_is_late(const struct kineto_request *request, int64_t unix_ns);
+bool kineto_options_are_late(const struct kineto_options *request, int64_t unix_ns);
 /* The file that a process writes, which knows itself as `own_pid`. */
-void kineto_request_file(const struct kineto_request *request, pid_t own_pid, char path[PATH_MAX]);
+void kineto_options_file(const struct kineto_options *request, pid_t own_pid, char path[PATH_MAX]);

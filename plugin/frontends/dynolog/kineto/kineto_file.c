@@ -279,9 +279,9 @@ static void remove_reservation(void *data)
 void kineto_file_release(const struct kineto_file *file, struct event_base *events)
 {
     if (file->is_reserved)
-        errand_cancel(
-            errand_start(events, &(struct errand_order){.work = remove_reservation,
-                                                        .data = file,
-                                                        .size = sizeof(*file),
-                                                        .tenant = kineto_file_tenant(file)}));
+        background_task_cancel(background_task_start(
+            events, &(struct background_task_options){.work = remove_reservation,
+                                                      .data = file,
+                                                      .size = sizeof(*file),
+                                                      .tenant = kineto_file_tenant(file)}));
 }

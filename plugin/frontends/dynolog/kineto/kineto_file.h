@@ -33,9 +33,11 @@ static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
     return tenant_of(file->uid, &file->container);
 }
 
-/* Each may block, so run it as an errand: it also leaves its thread with the trainer's rights. */
+/* Each may block, so run it as a background task: it also leaves its thread with the trainer's
+ * rights. */
 void kineto_file_check(void *file);
 void kineto_file_look(void *file);
 
-/* Has an errand remove what was reserved, if that is still empty. Kineto must be done with it. */
+/* Has a background task remove what was reserved, if that is still empty. Kineto must be done with
+ * it. */
 void kineto_file_release(const struct kineto_file *file, struct event_base *events);

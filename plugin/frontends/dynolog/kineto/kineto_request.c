@@ -18,177 +18,188 @@
 #define MAX_WRITING_NS (900 * SECOND_NS)
 #define TRACE_SUFFIX ".rankscope.pb"
 
-const char *delivery_state_name(enum delivery_state state)
+const char *kineto_request_state_name(enum kineto_request_state state)
 {
     static const char *const names[] = {
-        [DELIVERY_WAITING] = "waiting",   [DELIVERY_DELIVERED] = "delivered",
-        [DELIVERY_ARRIVED] = "arrived",   [DELIVERY_DIED] = "died",
-        [DELIVERY_TOO_LATE] = "too-late", [DELIVERY_NEVER_POLLED] = "never-polled",
-        [DELIVERY_NO_FILE] = "no-file",   [DELIVERY_UNSEEN] = "unseen",
+        [KINETO_REQUEST_WAITING] = "waiting",   [KINETO_REQUEST_DELIVERED] = "delivered",
+        [KINETO_REQUEST_ARRIVED] = "arrived",   [KINETO_REQUEST_DIED] = "died",
+        [KINETO_REQUEST_TOO_LATE] = "too-late", [KINETO_REQUEST_NEVER_POLLED] = "never-polled",
+        [KINETO_REQUEST_NO_FILE] = "no-file",   [KINETO_REQUEST_UNSEEN] = "unseen",
     };
 
     return names[state];
 }
 
-static bool is_open(const struct delivery *delivery)
+static bool is_open(const struct kineto_request *kineto_request)
 {
-    return delivery->state <= DELIVERY_DELIVERED || delivery->recording;
+    return kineto_request->state <= KINETO_REQUEST_DELIVERED || kineto_request->recording;
 }
 
-static void free_delivery(struct delivery *delivery)
+static void free_kineto_request(struct kineto_request *kineto_request)
 {
-    DL_DELETE(delivery->service->deliveries, delivery);
-    if (delivery->recording)
-        recording_detach(delivery->recording);
-    errand_cancel(delivery->look);
-    if (delivery->timer)
-        event_free(delivery->timer);
-    free(delivery);
+    DL_DELETE(kineto_request->service->kineto_requests, kineto_request);
+    if (kineto_request->recording)
+        recording_detach(kineto_request->recording);
+    background_task_cancel(kineto_request->look);
+    if (kineto_request->timer)
+        event_free(kineto_request->timer);
+    free(kineto_request);
 }
 
-void deliveries_free(struct service *service)
+void kineto_requests_free(struct service *service)
 {
-    struct delivery *delivery, *next;
+    struct kineto_request *kineto_request, *next;
 
-    DL_FOREACH_SAFE(service->deliveries, delivery, next)
-        free_delivery(delivery);
+    DL_FOREACH_SAFE(service->kineto_requests, kineto_request, next)
+        free_kineto_request(kineto_request);
 }
 
-struct delivery *delivery_of(const struct poller *poller)
+struct kineto_request *kineto_request_of(const struct poller *poller)
 {
-    struct delivery *delivery, *latest = NULL;
+    struct kineto_request *kineto_request, *latest = NULL;
 
-    if (!poller->has_deliveries)
+    if (!poller->has_requests)
         return NULL;
-    DL_FOREACH(poller->pollers->service->deliveries, delivery)
-        if (delivery->file.pid == poller->lineage.pid &&
-            delivery->start_ticks == poller->lineage.start_ticks)
-            latest = delivery;
+    DL_FOREACH(poller->pollers->service->kineto_requests, kineto_request)
+        if (kineto_request->file.pid == poller->ancestry.pid &&
+            kineto_request->start_ticks == poller->ancestry.start_ticks)
+            latest = kineto_request;
     return latest;
 }
 
-static void set_state(struct delivery *delivery, enum delivery_state state)
+static void set_state(struct kineto_request *kineto_request, enum kineto_request_state state)
 {
-    delivery->state = state;
-    delivery->since_ns = monotonic_ns();
-    log_for(delivery->service->registry->log, kineto_file_tenant(&delivery->file),
-            state <= DELIVERY_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
-            "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s", (long long)delivery->job_id,
-            delivery->rank, delivery->file.pid, delivery_state_name(state), delivery->file.path,
-            *delivery->note.text ? "; " : "", delivery->note.text);
+    kineto_request->state = state;
+    kineto_request->since_ns = monotonic_ns();
+    log_for(kineto_request->service->registry->log, kineto_file_tenant(&kineto_request->file),
+            state <= KINETO_REQUEST_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
+            "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s",
+            (long long)kineto_request->job_id, kineto_request->rank, kineto_request->file.pid,
+            kineto_request_state_name(state), kineto_request->file.path,
+            *kineto_request->note.text ? "; " : "", kineto_request->note.text);
 }
 
-void delivery_end(struct delivery *delivery, enum delivery_state state, const char *note)
+void kineto_request_end(struct kineto_request *kineto_request, enum kineto_request_state state,
+                        const char *note)
 {
     if (note)
-        error_format(&delivery->note, "%s", note);
-    if (delivery->state == DELIVERY_WAITING)
-        delivery->trace_state = "none";
-    set_state(delivery, state);
-    event_del(delivery->timer);
-    errand_cancel(delivery->look);
-    delivery->look = NULL;
-    if (!delivery->may_yet_write)
-        kineto_file_release(&delivery->file, delivery->service->collector->events);
-    if (delivery->recording && delivery->request.iterations)
-        recording_stop(delivery->recording);
+        error_format(&kineto_request->note, "%s", note);
+    if (kineto_request->state == KINETO_REQUEST_WAITING)
+        kineto_request->trace_state = "none";
+    set_state(kineto_request, state);
+    event_del(kineto_request->timer);
+    background_task_cancel(kineto_request->look);
+    kineto_request->look = NULL;
+    if (!kineto_request->may_yet_write)
+        kineto_file_release(&kineto_request->file, kineto_request->service->collector->events);
+    if (kineto_request->recording && kineto_request->request.iterations)
+        recording_stop(kineto_request->recording);
 }
 
-static struct poller *poller_of(const struct delivery *delivery)
+static struct poller *poller_of(const struct kineto_request *kineto_request)
 {
-    struct poller *poller = pollers_find(delivery->service, delivery->file.pid);
+    struct poller *poller = pollers_find(kineto_request->service, kineto_request->file.pid);
 
-    return poller && poller->lineage.start_ticks == delivery->start_ticks ? poller : NULL;
+    return poller && poller->ancestry.start_ticks == kineto_request->start_ticks ? poller : NULL;
 }
 
 static void on_looked(void *context, const void *file)
 {
-    struct delivery *delivery = context;
-    const struct poller *poller = poller_of(delivery);
+    struct kineto_request *kineto_request = context;
+    const struct poller *poller = poller_of(kineto_request);
     int64_t now_ns = monotonic_ns();
-    bool is_idle = poller && poller->is_free && poller->polled_ns > delivery->end_ns + WRITING_NS;
-    bool is_overdue = is_idle || now_ns > delivery->end_ns + MAX_WRITING_NS;
+    bool is_idle =
+        poller && poller->is_free && poller->polled_ns > kineto_request->end_ns + WRITING_NS;
+    bool is_overdue = is_idle || now_ns > kineto_request->end_ns + MAX_WRITING_NS;
 
-    delivery->look = NULL;
-    delivery->may_yet_write = is_overdue && poller && !is_idle;
+    kineto_request->look = NULL;
+    kineto_request->may_yet_write = is_overdue && poller && !is_idle;
     if (file)
-        delivery->file = *(const struct kineto_file *)file;
+        kineto_request->file = *(const struct kineto_file *)file;
     /* Kineto needs a second at least, so only a late first look can have found the new file. */
-    if (file && delivery->former_change_ns < 0)
-        delivery->former_change_ns =
-            now_ns - delivery->since_ns < FIRST_LOOKS_NS ? delivery->file.changed_ns : 0;
-    if (delivery->file.changed_ns && delivery->file.changed_ns != delivery->former_change_ns)
-        delivery_end(delivery, DELIVERY_ARRIVED, NULL);
-    else if (delivery->has_died)
-        delivery_end(delivery, DELIVERY_DIED, "the process ended before its file was seen");
-    else if (is_overdue && (!file || delivery->file.is_unseen))
-        delivery_end(delivery, DELIVERY_UNSEEN, "the monitor cannot look into that folder");
+    if (file && kineto_request->former_change_ns < 0)
+        kineto_request->former_change_ns = now_ns - kineto_request->since_ns < FIRST_LOOKS_NS
+                                               ? kineto_request->file.changed_ns
+                                               : 0;
+    if (kineto_request->file.changed_ns &&
+        kineto_request->file.changed_ns != kineto_request->former_change_ns)
+        kineto_request_end(kineto_request, KINETO_REQUEST_ARRIVED, NULL);
+    else if (kineto_request->has_died)
+        kineto_request_end(kineto_request, KINETO_REQUEST_DIED,
+                           "the process ended before its file was seen");
+    else if (is_overdue && (!file || kineto_request->file.is_unseen))
+        kineto_request_end(kineto_request, KINETO_REQUEST_UNSEEN,
+                           "the monitor cannot look into that folder");
     else if (is_overdue)
-        delivery_end(delivery, DELIVERY_NO_FILE,
-                     "Kineto wrote nothing; the trainer's log may say why");
+        kineto_request_end(kineto_request, KINETO_REQUEST_NO_FILE,
+                           "Kineto wrote nothing; the trainer's log may say why");
     /* One more look, since it may have written the file after this one. */
-    delivery->has_died = !poller;
+    kineto_request->has_died = !poller;
 }
 
-static void look(struct delivery *delivery)
+static void look(struct kineto_request *kineto_request)
 {
-    delivery->look = errand_start(
-        delivery->service->collector->events,
-        &(struct errand_order){kineto_file_look, &delivery->file, sizeof(delivery->file), on_looked,
-                               delivery, kineto_file_tenant(&delivery->file)});
+    kineto_request->look = background_task_start(
+        kineto_request->service->collector->events,
+        &(struct background_task_options){kineto_file_look, &kineto_request->file,
+                                          sizeof(kineto_request->file), on_looked, kineto_request,
+                                          kineto_file_tenant(&kineto_request->file)});
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-    struct delivery *delivery = context;
+    struct kineto_request *kineto_request = context;
     const struct poller *poller;
     const char *why = NULL;
 
-    if (delivery->state == DELIVERY_DELIVERED) {
-        if (!delivery->look)
-            look(delivery);
+    if (kineto_request->state == KINETO_REQUEST_DELIVERED) {
+        if (!kineto_request->look)
+            look(kineto_request);
         return;
     }
-    poller = poller_of(delivery);
+    poller = poller_of(kineto_request);
     if (!poller)
         why = "the process ended before it polled again";
     else if (poller_is_silent(poller))
         why = "the process is stopped, or no longer polls";
-    else if (monotonic_ns() - delivery->since_ns > MAX_BUSY_WAIT_NS + poller->period_ns)
+    else if (monotonic_ns() - kineto_request->since_ns > MAX_BUSY_WAIT_NS + poller->period_ns)
         why = "its profiler stayed busy for a minute";
-    if (why && delivery->withdraw(delivery->withdraw_context, delivery))
-        delivery_end(delivery, poller ? DELIVERY_NEVER_POLLED : DELIVERY_DIED, why);
+    if (why && kineto_request->withdraw(kineto_request->withdraw_context, kineto_request))
+        kineto_request_end(kineto_request,
+                           poller ? KINETO_REQUEST_NEVER_POLLED : KINETO_REQUEST_DIED, why);
 }
 
-static void go_without_trace(struct delivery *delivery)
+static void go_without_trace(struct kineto_request *kineto_request)
 {
-    delivery->trace_state = "none";
-    log_info_for(delivery->service->registry->log, kineto_file_tenant(&delivery->file),
-                 "pid %d gets no rankscope trace: %s", delivery->file.pid,
-                 delivery->trace_note.text);
+    kineto_request->trace_state = "none";
+    log_info_for(kineto_request->service->registry->log, kineto_file_tenant(&kineto_request->file),
+                 "pid %d gets no rankscope trace: %s", kineto_request->file.pid,
+                 kineto_request->trace_note.text);
 }
 
 /* The name must not end in .json, which HolisticTraceAnalysis would take for a rank. */
-static struct trainer *plan_trace(struct delivery *delivery, const struct poller *poller)
+static struct trainer *plan_trace(struct kineto_request *kineto_request,
+                                  const struct poller *poller)
 {
     struct trainer *trainer = poller ? poller_trainer(poller) : NULL;
-    const char *name = basename(delivery->file.path), *suffix = strstr(name, ".json");
+    const char *name = basename(kineto_request->file.path), *suffix = strstr(name, ".json");
     char path[PATH_MAX];
 
     if (suffix)
-        snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, (int)(suffix - delivery->file.path),
-                 delivery->file.path);
+        snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, (int)(suffix - kineto_request->file.path),
+                 kineto_request->file.path);
     else
-        snprintf(path, sizeof(path), "%.4000s" TRACE_SUFFIX, delivery->file.path);
-    if (delivery->request.is_memory_snapshot)
-        error_format(&delivery->trace_note, "a memory snapshot has no timeline");
+        snprintf(path, sizeof(path), "%.4000s" TRACE_SUFFIX, kineto_request->file.path);
+    if (kineto_request->request.is_memory_snapshot)
+        error_format(&kineto_request->trace_note, "a memory snapshot has no timeline");
     else if (!trainer || trainer->exited_ns)
-        error_format(&delivery->trace_note, "it has no agent, and %s",
-                     delivery->service->collector->kernel.probes ? "is not followed as a rank"
-                                                                 : "the monitor has no probes");
-    else if (!recording_locate(delivery->service->registry->config, delivery->file.pid, path,
-                               delivery->trace_path, &delivery->trace_note)) {
-        *delivery->trace_note.text = '\0';
+        error_format(&kineto_request->trace_note, "it has no agent, and %s",
+                     kineto_request->service->collector->kernel.probes
+                         ? "is not followed as a rank"
+                         : "the monitor has no probes");
+    else if (!recording_locate(kineto_request->service->registry->config, kineto_request->file.pid,
+                               path, kineto_request->trace_path, &kineto_request->trace_note)) {
+        *kineto_request->trace_note.text = '\0';
         return trainer;
     }
     return NULL;
@@ -196,87 +207,88 @@ static struct trainer *plan_trace(struct delivery *delivery, const struct poller
 
 static void on_trace_ready(void *context, const char *path)
 {
-    struct delivery *delivery = context;
+    struct kineto_request *kineto_request = context;
 
-    delivery->trace_state = "recording";
+    kineto_request->trace_state = "recording";
 }
 
 static void on_trace_done(void *context, const struct recording_outcome *outcome)
 {
-    struct delivery *delivery = context;
+    struct kineto_request *kineto_request = context;
 
-    delivery->recording = NULL;
-    delivery->trace_state = recording_end_name(outcome->end);
-    delivery->has_trace_file = outcome->end == RECORDING_DONE ||
-                               (outcome->end == RECORDING_TRAINER_GONE && outcome->records);
+    kineto_request->recording = NULL;
+    kineto_request->trace_state = recording_end_name(outcome->end);
+    kineto_request->has_trace_file = outcome->end == RECORDING_DONE ||
+                                     (outcome->end == RECORDING_TRAINER_GONE && outcome->records);
     if (outcome->end != RECORDING_DONE || outcome->lost)
-        error_format(&delivery->trace_note, "%s", outcome->text);
+        error_format(&kineto_request->trace_note, "%s", outcome->text);
 }
 
 /* A trainer's trace has its children too. */
-static bool is_covered(struct delivery *delivery, const struct trainer *trainer)
+static bool is_covered(struct kineto_request *kineto_request, const struct trainer *trainer)
 {
-    const struct delivery *other;
+    const struct kineto_request *other;
 
-    DL_FOREACH(delivery->service->deliveries, other)
+    DL_FOREACH(kineto_request->service->kineto_requests, other)
         if (other->recording && other->recorded_pid == trainer->pid &&
-            trainer->pid != delivery->file.pid &&
-            other->request.start_unix_ns == delivery->request.start_unix_ns) {
-            error_format(&delivery->trace_note, "its records are in %.400s", other->trace_path);
+            trainer->pid != kineto_request->file.pid &&
+            other->request.start_unix_ns == kineto_request->request.start_unix_ns) {
+            error_format(&kineto_request->trace_note, "its records are in %.400s",
+                         other->trace_path);
             return true;
         }
     return false;
 }
 
 /* Kineto's steps are its own count, which nobody is told. Our window lasts until its file comes. */
-void delivery_begin(struct delivery *delivery, int64_t unix_ns)
+void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns)
 {
-    const struct kineto_request *asked = &delivery->request;
+    const struct kineto_options *asked = &kineto_request->request;
     struct recording_request request = {
-        .trainer = plan_trace(delivery, poller_of(delivery)),
-        .path = delivery->trace_path,
+        .trainer = plan_trace(kineto_request, poller_of(kineto_request)),
+        .path = kineto_request->trace_path,
         .duration_ns = asked->iterations ? MAX_STEPS_WAIT_NS : MAX(asked->duration_ns, MS_NS),
         .on_ready = on_trace_ready,
         .on_done = on_trace_done,
-        .context = delivery,
+        .context = kineto_request,
     };
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
 
     if (!asked->iterations)
         request.start_unix_ns =
             asked->start_unix_ns ?: unix_ns + asked->warmup_ns + KINETO_SLACK_NS;
-    delivery->end_ns =
+    kineto_request->end_ns =
         monotonic_ns() + MAX(request.start_unix_ns - now_ns, 0) + request.duration_ns;
     if (asked->is_memory_snapshot)
-        delivery->end_ns += MAX_STEPS_WAIT_NS;
-    set_state(delivery, DELIVERY_DELIVERED);
-    look(delivery);
-    if (!request.trainer || is_covered(delivery, request.trainer) ||
-        recording_start(delivery->service->recorder, &request, &delivery->recording,
-                        &delivery->trace_note)) {
-        go_without_trace(delivery);
+        kineto_request->end_ns += MAX_STEPS_WAIT_NS;
+    set_state(kineto_request, KINETO_REQUEST_DELIVERED);
+    look(kineto_request);
+    if (!request.trainer || is_covered(kineto_request, request.trainer) ||
+        recording_start(kineto_request->service->recorder, &request, &kineto_request->recording,
+                        &kineto_request->trace_note)) {
+        go_without_trace(kineto_request);
         return;
     }
-    delivery->trace_state = "planned";
-    delivery->recorded_pid = request.trainer->pid;
+    kineto_request->trace_state = "planned";
+    kineto_request->recorded_pid = request.trainer->pid;
 }
 
 static int make_room(struct service *service, tenant_id tenant, error_text *error)
 {
-    struct delivery *delivery, *next;
+    struct kineto_request *kineto_request, *next;
     unsigned open = 0, own = 0, kept = 0, own_kept = 0;
 
-    DL_FOREACH(service->deliveries, delivery) {
-        open += is_open(delivery);
-        own += is_open(delivery) && kineto_file_tenant(&delivery->file) == tenant;
-        kept += !is_open(delivery);
-        own_kept += !is_open(delivery) && kineto_file_tenant(&delivery->file) == tenant;
+    DL_FOREACH(service->kineto_requests, kineto_request) {
+        open += is_open(kineto_request);
+        own += is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
+        kept += !is_open(kineto_request);
+        own_kept += !is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
     }
-    DL_FOREACH_SAFE(service->deliveries, delivery, next) {
-        bool is_own = kineto_file_tenant(&delivery->file) == tenant;
+    DL_FOREACH_SAFE(service->kineto_requests, kineto_request, next) {
+        bool is_own = kineto_file_tenant(&kineto_request->file) == tenant;
 
-        if (!is_open(delivery) && (own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT)) {
-            free_delivery(delivery);
+        if (!is_open(kineto_request) && (own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT)) {
+            free_kineto_request(kineto_request);
             kept--;
             own_kept -= is_own;
         }
@@ -287,69 +299,70 @@ static int make_room(struct service *service, tenant_id tenant, error_text *erro
     return 0;
 }
 
-int delivery_new(struct delivery **out, struct poller *poller, const struct kineto_request *request,
-                 const struct kineto_file *file, error_text *error)
+int kineto_request_new(struct kineto_request **out, struct poller *poller,
+                       const struct kineto_options *request, const struct kineto_file *file,
+                       error_text *error)
 {
     const struct timeval period = timeval_of(LOOK_NS);
     struct service *service = poller->pollers->service;
-    struct delivery *delivery;
+    struct kineto_request *kineto_request;
     int result = make_room(service, kineto_file_tenant(file), error);
 
     if (result)
         return result;
-    delivery = malloc(sizeof(*delivery));
-    if (!delivery)
+    kineto_request = malloc(sizeof(*kineto_request));
+    if (!kineto_request)
         return fail_memory(error);
-    *delivery = (struct delivery){
+    *kineto_request = (struct kineto_request){
         .service = service,
-        .start_ticks = poller->lineage.start_ticks,
+        .start_ticks = poller->ancestry.start_ticks,
         .job_id = poller->job_id,
-        .rank = poller->lineage.identity.rank,
+        .rank = poller->ancestry.identity.rank,
         .request = *request,
         .file = *file,
         .since_ns = monotonic_ns(),
         .former_change_ns = -1,
-        .timer = event_new(service->collector->events, -1, EV_PERSIST, on_timer, delivery),
+        .timer = event_new(service->collector->events, -1, EV_PERSIST, on_timer, kineto_request),
     };
-    delivery->request.log_file = NULL;
-    DL_APPEND(service->deliveries, delivery);
-    if (!delivery->timer || event_add(delivery->timer, &period)) {
-        free_delivery(delivery);
+    kineto_request->request.log_file = NULL;
+    DL_APPEND(service->kineto_requests, kineto_request);
+    if (!kineto_request->timer || event_add(kineto_request->timer, &period)) {
+        free_kineto_request(kineto_request);
         return fail_memory(error);
     }
-    delivery->trace_state = plan_trace(delivery, poller) ? "planned" : "none";
-    poller->has_deliveries = true;
-    *out = delivery;
+    kineto_request->trace_state = plan_trace(kineto_request, poller) ? "planned" : "none";
+    poller->has_requests = true;
+    *out = kineto_request;
     return 0;
 }
 
-int deliveries_on_config(struct service *service, pid_t pid, const char *text, size_t size,
-                         int64_t unix_ns, error_text *error)
+int kineto_requests_on_config(struct service *service, pid_t pid, const char *text, size_t size,
+                              int64_t unix_ns, error_text *error)
 {
     struct poller *poller = pollers_find(service, pid);
-    struct kineto_request request;
+    struct kineto_options request;
     struct kineto_config config;
-    struct delivery *delivery;
+    struct kineto_request *kineto_request;
     int result;
 
     if (!poller)
         return fail(error, -ENOENT, "process %d has ended, or has not polled", pid);
     result = kineto_config_parse(&config, text, size, error);
     if (!result)
-        result = kineto_request_read(&request, &config, error);
+        result = kineto_options_read(&request, &config, error);
     if (!result) {
         struct kineto_file file = {
-            .pid = pid, .uid = poller->lineage.uid, .container = poller->lineage.container};
+            .pid = pid, .uid = poller->ancestry.uid, .container = poller->ancestry.container};
 
-        kineto_request_file(&request, poller->lineage.own_pids[0], file.path);
-        result = delivery_new(&delivery, poller, &request, &file, error);
+        kineto_options_file(&request, poller->ancestry.own_pids[0], file.path);
+        result = kineto_request_new(&kineto_request, poller, &request, &file, error);
     }
     kineto_config_free(&config);
     if (result)
         return result;
-    if (kineto_request_is_late(&request, unix_ns))
-        delivery_end(delivery, DELIVERY_TOO_LATE, KINETO_TOO_LATE);
+    if (kineto_options_are_late(&request, unix_ns))
+        kineto_request_end(kineto_request, KINETO_REQUEST_TOO_LATE, KINETO_TOO_LATE);
     else
-        delivery_begin(delivery, unix_ns);
+        kineto_request_begin(kineto_request, unix_ns);
     return 0;
 }

@@ -5,31 +5,31 @@
 #include "plugin/frontends/dynolog/kineto/kineto_file.h"
 #include "plugin/frontends/dynolog/kineto/pollers.h"
 
-enum delivery_state {
-    DELIVERY_WAITING, /* for the next poll */
-    DELIVERY_DELIVERED,
+enum kineto_request_state {
+    KINETO_REQUEST_WAITING, /* for the next poll */
+    KINETO_REQUEST_DELIVERED,
     /* These are final. */
-    DELIVERY_ARRIVED,
-    DELIVERY_DIED,
-    DELIVERY_TOO_LATE,
-    DELIVERY_NEVER_POLLED,
-    DELIVERY_NO_FILE,
-    DELIVERY_UNSEEN,
+    KINETO_REQUEST_ARRIVED,
+    KINETO_REQUEST_DIED,
+    KINETO_REQUEST_TOO_LATE,
+    KINETO_REQUEST_NEVER_POLLED,
+    KINETO_REQUEST_NO_FILE,
+    KINETO_REQUEST_UNSEEN,
 };
 
-struct delivery {
-    struct delivery *prev, *next;
+struct kineto_request {
+    struct kineto_request *prev, *next;
     struct service *service;
-    enum delivery_state state;
+    enum kineto_request_state state;
     uint64_t start_ticks;
     int64_t job_id;
     uint32_t rank;
-    struct kineto_request request; /* without its log_file */
+    struct kineto_options request; /* without its log_file */
     struct kineto_file file;       /* and the process's pid and uid */
     error_text note;               /* what there is to say about the state */
 
     /* Takes back the config of one that waits. False if a poll has just had it. */
-    bool (*withdraw)(void *context, const struct delivery *delivery);
+    bool (*withdraw)(void *context, const struct kineto_request *kineto_request);
     void *withdraw_context;
     int64_t shared_start_ns;  /* Unix time; what the other ranks get, or 0 */
     int64_t since_ns, end_ns; /* when it got its state; when Kineto's window ends at the latest */
@@ -37,7 +37,7 @@ struct delivery {
     bool has_died;
     bool may_yet_write; /* Kineto is still busy when we give up, so the name stays reserved */
     struct event *timer;
-    struct errand *look;
+    struct background_task *look;
 
     struct recording *recording;
     pid_t recorded_pid;
@@ -51,18 +51,19 @@ struct delivery {
  * "A dynolog has given this config text to this process", at that Unix time. Records the same
  * window beside Kineto's file, and logs what comes of both. Call pollers_on_poll() first.
  */
-int deliveries_on_config(struct service *service, pid_t pid, const char *text, size_t size,
-                         int64_t unix_ns, error_text *error);
+int kineto_requests_on_config(struct service *service, pid_t pid, const char *text, size_t size,
+                              int64_t unix_ns, error_text *error);
 
 /* The two halves of that. It is the service's, and stays in `service->deliveries` for a while. */
-int delivery_new(struct delivery **delivery, struct poller *poller,
-                 const struct kineto_request *request, const struct kineto_file *file,
-                 error_text *error);
-void delivery_begin(struct delivery *delivery, int64_t unix_ns);
-void delivery_end(struct delivery *delivery, enum delivery_state state, const char *note);
+int kineto_request_new(struct kineto_request **kineto_request, struct poller *poller,
+                       const struct kineto_options *request, const struct kineto_file *file,
+                       error_text *error);
+void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns);
+void kineto_request_end(struct kineto_request *kineto_request, enum kineto_request_state state,
+                        const char *note);
 /* The poller's latest, or NULL. */
-struct delivery *delivery_of(const struct poller *poller);
+struct kineto_request *kineto_request_of(const struct poller *poller);
 /* A word for replies, such as "never-polled". */
-const char *delivery_state_name(enum delivery_state state);
+const char *kineto_request_state_name(enum kineto_request_state state);
 /* Before the recorder goes. */
-void deliveries_free(struct service *service);
+void kineto_requests_free(struct service *service);

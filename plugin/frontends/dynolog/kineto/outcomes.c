@@ -16,22 +16,24 @@ json_object *outcome_new(pid_t pid, uint32_t rank, const char *state, const char
     return outcome;
 }
 
-json_object *outcome_of(const struct delivery *delivery)
+json_object *outcome_of(const struct kineto_request *kineto_request)
 {
-    json_object *outcome = outcome_new(delivery->file.pid, delivery->rank,
-                                       delivery_state_name(delivery->state), delivery->note.text);
-    int64_t start_ns = delivery->request.start_unix_ns ?: delivery->shared_start_ns;
+    json_object *outcome =
+        outcome_new(kineto_request->file.pid, kineto_request->rank,
+                    kineto_request_state_name(kineto_request->state), kineto_request->note.text);
+    int64_t start_ns = kineto_request->request.start_unix_ns ?: kineto_request->shared_start_ns;
 
-    rpc_add_number(outcome, "jobId", delivery->job_id);
+    rpc_add_number(outcome, "jobId", kineto_request->job_id);
     if (start_ns)
         rpc_add_number(outcome, "startMs", start_ns / MS_NS);
-    if (delivery->state <= DELIVERY_ARRIVED || delivery->state == DELIVERY_UNSEEN)
-        rpc_add_text(outcome, "file", delivery->file.path);
-    rpc_add_text(outcome, "traceState", delivery->trace_state);
-    if (*delivery->trace_note.text)
-        rpc_add_text(outcome, "traceNote", delivery->trace_note.text);
-    if (delivery->has_trace_file)
-        rpc_add_text(outcome, "trace", delivery->trace_path);
+    if (kineto_request->state <= KINETO_REQUEST_ARRIVED ||
+        kineto_request->state == KINETO_REQUEST_UNSEEN)
+        rpc_add_text(outcome, "file", kineto_request->file.path);
+    rpc_add_text(outcome, "traceState", kineto_request->trace_state);
+    if (*kineto_request->trace_note.text)
+        rpc_add_text(outcome, "traceNote", kineto_request->trace_note.text);
+    if (kineto_request->has_trace_file)
+        rpc_add_text(outcome, "trace", kineto_request->trace_path);
     return outcome;
 }
 
@@ -46,7 +48,7 @@ static void add_jobs(json_object *reply, const struct service *service, const st
 
     TABLE_EACH(poller, poller, &service->pollers->table) {
         if (poller->role == POLLER_UNREAD ||
-            !viewer_sees_user(viewer, poller->lineage.uid, &poller->lineage.container))
+            !viewer_sees_user(viewer, poller->ancestry.uid, &poller->ancestry.container))
             continue;
         job = table_get(&jobs, &poller->job_id, sizeof(int64_t), sizeof(*job), MAX_JOBS_SHOWN);
         if (!job)
@@ -69,16 +71,16 @@ static void add_jobs(json_object *reply, const struct service *service, const st
 void outcomes_add_status(json_object *reply, const struct service *service,
                          const struct viewer *viewer)
 {
-    const struct delivery *delivery;
+    const struct kineto_request *kineto_request;
     json_object *array;
     size_t left = 0;
 
     add_jobs(reply, service, viewer);
-    DL_FOREACH(service->deliveries, delivery)
-        left += viewer_sees_user(viewer, delivery->file.uid, &delivery->file.container);
+    DL_FOREACH(service->kineto_requests, kineto_request)
+        left += viewer_sees_user(viewer, kineto_request->file.uid, &kineto_request->file.container);
     array = left ? rpc_add_array(reply, "outcomes") : NULL;
-    DL_FOREACH(service->deliveries, delivery)
-        if (viewer_sees_user(viewer, delivery->file.uid, &delivery->file.container) &&
+    DL_FOREACH(service->kineto_requests, kineto_request)
+        if (viewer_sees_user(viewer, kineto_request->file.uid, &kineto_request->file.container) &&
             left-- <= MAX_OUTCOMES_SHOWN)
-            rpc_append(array, outcome_of(delivery));
+            rpc_append(array, outcome_of(kineto_request));
 }

@@ -19,8 +19,9 @@ static void read_next(struct pollers *pollers);
 
 static void remove_poller(struct poller *poller)
 {
-    errand_cancel(poller->reading);
-    containers_release(&poller->pollers->service->registry->containers, &poller->lineage.container);
+    background_task_cancel(poller->reading);
+    containers_release(&poller->pollers->service->registry->containers,
+                       &poller->ancestry.container);
     table_remove(&poller->pollers->table, poller);
 }
 
@@ -32,7 +33,7 @@ struct poller *pollers_find(struct service *service, pid_t pid)
     if (!poller)
         return NULL;
     if (!proc_stat(pid, pid, &stat) || stat.has_ended ||
-        stat.start_ticks != poller->lineage.start_ticks) {
+        stat.start_ticks != poller->ancestry.start_ticks) {
         remove_poller(poller);
         return NULL;
     }
@@ -46,10 +47,10 @@ struct poller *pollers_find(struct service *service, pid_t pid)
 struct trainer *poller_trainer(const struct poller *poller)
 {
     const struct process *process =
-        service_nearest_process(poller->pollers->service, poller->lineage.pid);
+        service_nearest_process(poller->pollers->service, poller->ancestry.pid);
     struct trainer *trainer = process ? process->source.trainer : NULL;
 
-    return trainer && trainer->uid == poller->lineage.uid ? trainer : NULL;
+    return trainer && trainer->uid == poller->ancestry.uid ? trainer : NULL;
 }
 
 bool poller_is_silent(const struct poller *poller)
@@ -60,7 +61,7 @@ bool poller_is_silent(const struct poller *poller)
 /* The trainer whose own process it is. */
 static struct trainer *own_trainer(const struct poller *poller)
 {
-    pid_t pid = poller->lineage.pid;
+    pid_t pid = poller->ancestry.pid;
     const struct process *process = collector_find(poller->pollers->service->collector, pid);
     struct trainer *trainer = process ? process->source.trainer : NULL;
 
@@ -96,14 +97,14 @@ static void demote(struct poller *poller, enum poller_role role)
 
 static struct poller *polling_ancestor(const struct poller *poller)
 {
-    const struct lineage *lineage = &poller->lineage;
+    const struct proc_ancestry *ancestry = &poller->ancestry;
 
-    for (size_t i = 1; i < LINEAGE_DEPTH && lineage->pids[i]; i++) {
+    for (size_t i = 1; i < PROC_ANCESTRY_DEPTH && ancestry->pids[i]; i++) {
         struct poller *found =
-            table_find(&poller->pollers->table, &lineage->pids[i], sizeof(pid_t));
+            table_find(&poller->pollers->table, &ancestry->pids[i], sizeof(pid_t));
 
-        if (found && found->lineage.uid == lineage->uid &&
-            found->lineage.start_ticks <= lineage->start_ticks)
+        if (found && found->ancestry.uid == ancestry->uid &&
+            found->ancestry.start_ticks <= ancestry->start_ticks)
             return found;
     }
     return NULL;
@@ -119,10 +120,10 @@ static bool launches(const struct identity *parent, const struct identity *child
 
 static void compare_with_parent(struct poller *poller, struct poller *parent)
 {
-    const struct identity *own = &poller->lineage.identity, *theirs = &parent->lineage.identity;
+    const struct identity *own = &poller->ancestry.identity, *theirs = &parent->ancestry.identity;
 
     if (has_registered(poller)) {
-        if (!parent->lineage.has_agent)
+        if (!parent->ancestry.has_agent)
             demote(parent, POLLER_LAUNCHER);
     } else if (own->has_environment_rank && !identity_equals(own, theirs)) {
         if (launches(theirs, own))
@@ -146,7 +147,8 @@ static bool is_displaced(const struct poller *poller, const struct trainer *own)
         if (other->is_attached || other->exited_ns || other->identity.rank != own->identity.rank ||
             other->uid != own->uid || strcmp(other->identity.job, own->identity.job) != 0)
             continue;
-        for (int i = 0; i < LINEAGE_DEPTH && pid != own->pid && proc_stat(pid, pid, &stat); i++)
+        for (int i = 0; i < PROC_ANCESTRY_DEPTH && pid != own->pid && proc_stat(pid, pid, &stat);
+             i++)
             pid = stat.parent;
         if (pid == own->pid)
             return true;
@@ -156,30 +158,30 @@ static bool is_displaced(const struct poller *poller, const struct trainer *own)
 
 static bool works_for_agent(const struct poller *poller)
 {
-    const struct identity *identity = &poller->lineage.identity;
+    const struct identity *identity = &poller->ancestry.identity;
     const struct trainer *trainer = poller_trainer(poller);
 
     return trainer && !trainer->is_attached &&
            (!identity->has_environment_rank || identity->rank == trainer->identity.rank);
 }
 
-static int follow(struct service *service, const struct lineage *lineage, error_text *error)
+static int follow(struct service *service, const struct proc_ancestry *ancestry, error_text *error)
 {
     struct process *process;
     struct trainer *trainer;
-    int result = collector_watch(service->collector, lineage->pid, &process, error);
+    int result = collector_watch(service->collector, ancestry->pid, &process, error);
 
     if (result)
         return result;
     /* After the pidfd is open, so that what is checked is what is watched. */
-    if (process->start_ticks != lineage->start_ticks ||
-        (lineage->uid && !proc_belongs_to(lineage->pid, lineage->uid)))
-        result = fail(error, -EPERM, "it is no longer a plain process of user %u", lineage->uid);
-    else if (!lineage->has_environment)
+    if (process->start_ticks != ancestry->start_ticks ||
+        (ancestry->uid && !proc_belongs_to(ancestry->pid, ancestry->uid)))
+        result = fail(error, -EPERM, "it is no longer a plain process of user %u", ancestry->uid);
+    else if (!ancestry->has_environment)
         result = fail(error, -EPERM, "its environment, and so its rank, cannot be read");
     else
-        result = registry_add(service->registry, &lineage->identity, lineage->uid,
-                              &lineage->container, lineage->pid, &trainer, error);
+        result = registry_add(service->registry, &ancestry->identity, ancestry->uid,
+                              &ancestry->container, ancestry->pid, &trainer, error);
     if (result) {
         collector_drop(service->collector, process);
         return result;
@@ -196,7 +198,7 @@ static int follow(struct service *service, const struct lineage *lineage, error_
 static void settle(struct poller *poller)
 {
     struct service *service = poller->pollers->service;
-    const struct lineage *lineage = &poller->lineage;
+    const struct proc_ancestry *ancestry = &poller->ancestry;
     struct poller *parent = polling_ancestor(poller);
     const struct trainer *trainer = own_trainer(poller);
     error_text error;
@@ -210,28 +212,28 @@ static void settle(struct poller *poller)
     if (poller->role == POLLER_RANK && parent && parent->role != POLLER_LAUNCHER)
         compare_with_parent(poller, parent);
     if (poller->is_settled ||
-        (lineage->has_agent && monotonic_ns() - poller->first_ns < AGENT_WAIT_NS))
+        (ancestry->has_agent && monotonic_ns() - poller->first_ns < AGENT_WAIT_NS))
         return;
     poller->is_settled = true;
     if (poller->role != POLLER_RANK || !service->collector->kernel.probes ||
-        (service->registry->config->is_private && lineage->uid != geteuid()) ||
-        collector_find(service->collector, lineage->pid) || works_for_agent(poller))
+        (service->registry->config->is_private && ancestry->uid != geteuid()) ||
+        collector_find(service->collector, ancestry->pid) || works_for_agent(poller))
         return;
-    if (follow(service, lineage, &error))
-        log_warning_for(service->registry->log, lineage_tenant(lineage),
-                        "pid %d polls dynolog, and is not followed: %s", lineage->pid, error.text);
+    if (follow(service, ancestry, &error))
+        log_warning_for(service->registry->log, proc_ancestry_tenant(ancestry),
+                        "pid %d polls dynolog, and is not followed: %s", ancestry->pid, error.text);
 }
 
-static void on_read(void *context, const void *lineage)
+static void on_read(void *context, const void *ancestry)
 {
     struct poller *poller = context;
 
     poller->reading = NULL;
-    if (lineage)
-        poller->lineage = *(const struct lineage *)lineage;
-    poller->role = poller->lineage.runs_launcher   ? POLLER_LAUNCHER
-                   : poller->lineage.runs_compiler ? POLLER_HELPER
-                                                   : POLLER_RANK;
+    if (ancestry)
+        poller->ancestry = *(const struct proc_ancestry *)ancestry;
+    poller->role = poller->ancestry.runs_launcher   ? POLLER_LAUNCHER
+                   : poller->ancestry.runs_compiler ? POLLER_HELPER
+                                                    : POLLER_RANK;
     settle(poller);
     read_next(poller->pollers);
 }
@@ -242,17 +244,17 @@ static void read_next(struct pollers *pollers)
     struct table users = {0};
 
     TABLE_EACH(poller, poller, &pollers->table) {
-        const struct lineage *lineage = &poller->lineage;
-        tenant_id tenant = lineage_tenant(lineage);
+        const struct proc_ancestry *ancestry = &poller->ancestry;
+        tenant_id tenant = proc_ancestry_tenant(ancestry);
 
         if (poller->role != POLLER_UNREAD || table_find(&users, &tenant, sizeof(tenant)))
             continue;
         table_add(&users, &tenant, sizeof(tenant), sizeof(struct entry));
         if (!poller->reading)
-            poller->reading =
-                errand_start(pollers->service->collector->events,
-                             &(struct errand_order){lineage_read, lineage, sizeof(*lineage),
-                                                    on_read, poller, tenant});
+            poller->reading = background_task_start(
+                pollers->service->collector->events,
+                &(struct background_task_options){proc_ancestry_read, ancestry, sizeof(*ancestry),
+                                                  on_read, poller, tenant});
     }
     table_clear(&users);
 }
@@ -262,7 +264,7 @@ static void on_sweep(evutil_socket_t fd, short what, void *context)
     struct pollers *pollers = context;
 
     TABLE_EACH(poller, poller, &pollers->table) {
-        if (kill(poller->lineage.pid, 0) && errno == ESRCH)
+        if (kill(poller->ancestry.pid, 0) && errno == ESRCH)
             remove_poller(poller);
         else if (!poller->is_settled)
             settle(poller);
@@ -292,7 +294,7 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
     container = containers_hold(containers, pid, uid);
     tenant = tenant_of(uid, &container);
     TABLE_EACH(poller, other, &pollers->table)
-        own += lineage_tenant(&other->lineage) == tenant;
+        own += proc_ancestry_tenant(&other->ancestry) == tenant;
     poller = !tenant_is_root(tenant) && own >= MAX_POLLERS_OF_USER
                  ? NULL
                  : table_get(&pollers->table, &pid, sizeof(pid), sizeof(*poller), MAX_POLLERS);
@@ -302,12 +304,12 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
                     MAX_POLLERS, MAX_POLLERS_OF_USER);
     }
     poller->pollers = pollers;
-    poller->lineage = (struct lineage){.pid = pid,
-                                       .uid = uid,
-                                       .container = container,
-                                       .start_ticks = stat.start_ticks,
-                                       .pids = {pid},
-                                       .own_pids = {proc_own_thread_id(pid, 0) ?: pid}};
+    poller->ancestry = (struct proc_ancestry){.pid = pid,
+                                              .uid = uid,
+                                              .container = container,
+                                              .start_ticks = stat.start_ticks,
+                                              .pids = {pid},
+                                              .own_pids = {proc_own_thread_id(pid, 0) ?: pid}};
     poller->is_loader = !strcmp(stat.comm, LOADER_COMM);
     poller->first_ns = monotonic_ns();
     if (!event_pending(pollers->sweep, EV_TIMEOUT, NULL))

@@ -17,16 +17,16 @@ enum poller_role {
 struct poller {
     struct entry entry;
     struct pollers *pollers;
-    struct lineage lineage;
+    struct proc_ancestry ancestry;
     int64_t job_id;
     enum poller_role role;
     bool has_children;     /* of the role POLLER_CHILD, so it may be only their launcher */
     bool is_busy, is_free; /* what its last poll said; the front end sets both */
-    bool has_deliveries, is_loader;
+    bool has_requests, is_loader;
     bool is_settled; /* it has been followed, or never will be */
     int64_t first_ns, polled_ns;
     int64_t period_ns; /* 0 until it has polled twice */
-    struct errand *reading;
+    struct background_task *reading;
 };
 
 struct pollers {

@@ -24,40 +24,40 @@ static bool is_launcher(const char *program)
 }
 
 /* The script or module is the interpreter's first argument that is no option. */
-static void read_command(struct lineage *lineage, char *text)
+static void read_command(struct proc_ancestry *ancestry, char *text)
 {
-    const char *end = text + proc_read(lineage->pid, 0, "cmdline", text, 16 * KIB);
+    const char *end = text + proc_read(ancestry->pid, 0, "cmdline", text, 16 * KIB);
     const char *program = text + strlen(text) + 1;
 
     while (program < end && *program == '-')
         program += strlen(program) + 1;
     if (program >= end)
         program = text;
-    lineage->runs_launcher = is_launcher(program);
-    lineage->runs_compiler = strstr(program, "_inductor/compile_worker");
+    ancestry->runs_launcher = is_launcher(program);
+    ancestry->runs_compiler = strstr(program, "_inductor/compile_worker");
 }
 
-void lineage_read(void *data)
+void proc_ancestry_read(void *data)
 {
-    struct lineage *lineage = data;
+    struct proc_ancestry *ancestry = data;
     char *text = malloc(MAX_ENVIRONMENT_BYTES);
     struct proc_stat stat;
-    pid_t pid = lineage->pid;
+    pid_t pid = ancestry->pid;
     size_t size;
 
-    for (size_t i = 0; i < LINEAGE_DEPTH && pid > 0 && proc_stat(pid, pid, &stat); i++) {
+    for (size_t i = 0; i < PROC_ANCESTRY_DEPTH && pid > 0 && proc_stat(pid, pid, &stat); i++) {
         pid_t own = proc_own_thread_id(pid, 0);
 
-        lineage->pids[i] = pid;
-        lineage->own_pids[i] = own ? own : pid;
+        ancestry->pids[i] = pid;
+        ancestry->own_pids[i] = own ? own : pid;
         pid = stat.parent;
     }
     if (!text)
         return;
-    size = proc_read(lineage->pid, 0, "environ", text, MAX_ENVIRONMENT_BYTES);
-    identity_resolve_of(&lineage->identity, NULL, lineage->pid, text, size);
-    lineage->has_environment = size;
-    read_command(lineage, text);
-    lineage->has_agent = proc_has_descriptor(lineage->pid, "/memfd:" RING_MEMFD_NAME);
+    size = proc_read(ancestry->pid, 0, "environ", text, MAX_ENVIRONMENT_BYTES);
+    identity_resolve_of(&ancestry->identity, NULL, ancestry->pid, text, size);
+    ancestry->has_environment = size;
+    read_command(ancestry, text);
+    ancestry->has_agent = proc_has_descriptor(ancestry->pid, "/memfd:" RING_MEMFD_NAME);
     free(text);
 }

@@ -6,26 +6,27 @@
 
 #include <sys/types.h>
 
-#define LINEAGE_DEPTH 16
+#define PROC_ANCESTRY_DEPTH 16
 
-struct lineage {
+struct proc_ancestry {
     pid_t pid;
     uid_t uid;
     struct container container;
     uint64_t start_ticks;
 
     /* The process and then its ancestors, as the host numbers them and as they do; 0 ends them. */
-    pid_t pids[LINEAGE_DEPTH], own_pids[LINEAGE_DEPTH];
+    pid_t pids[PROC_ANCESTRY_DEPTH], own_pids[PROC_ANCESTRY_DEPTH];
     struct identity identity;
     bool has_environment; /* it could be read */
     bool has_agent, runs_launcher, runs_compiler;
 };
 
-static inline tenant_id lineage_tenant(const struct lineage *lineage)
+static inline tenant_id proc_ancestry_tenant(const struct proc_ancestry *ancestry)
 {
-    return tenant_of(lineage->uid, &lineage->container);
+    return tenant_of(ancestry->uid, &ancestry->container);
 }
 
-/* Fills in the rest from the first four. It waits for the process's memory: run it as an errand.
+/* Fills in the rest from the first four. It waits for the process's memory: run it as a background
+ * task.
  */
-void lineage_read(void *lineage);
+void proc_ancestry_read(void *ancestry);

@@ -32,16 +32,16 @@ static bool was_there(pid_t pid, int64_t age_ns)
 static int read_deadline(const ProtobufCBinaryData *text, int64_t unix_ns, int64_t *deadline_ns,
                          error_text *error)
 {
-    struct kineto_request request = {0};
+    struct kineto_options request = {0};
     struct kineto_config config;
     int result = kineto_config_parse(&config, (const char *)text->data, text->len, error);
 
     if (!result)
-        result = kineto_request_read(&request, &config, error);
+        result = kineto_options_read(&request, &config, error);
     kineto_config_free(&config);
     *deadline_ns = unix_ns + KINETO_SLACK_NS;
     /* A start that Kineto refuses is reported as that. */
-    if (!request.iterations && !kineto_request_is_late(&request, unix_ns))
+    if (!request.iterations && !kineto_options_are_late(&request, unix_ns))
         *deadline_ns = request.start_unix_ns ?: *deadline_ns + request.warmup_ns;
     return result;
 }
@@ -59,8 +59,8 @@ static int deliver(const struct poller *poller, const ProtobufCBinaryData *text,
     if (!poller->is_settled && !poller_trainer(poller) &&
         now_ns < MIN(deadline_ns - LEAD_NS, unix_ns + SETTLING_NS))
         return fail(error, -EAGAIN, "the monitor does not yet know its rank");
-    return deliveries_on_config(poller->pollers->service, poller->lineage.pid,
-                                (const char *)text->data, text->len, unix_ns, error);
+    return kineto_requests_on_config(poller->pollers->service, poller->ancestry.pid,
+                                     (const char *)text->data, text->len, unix_ns, error);
 }
 
 int service_dynolog_poll(struct service *service, const struct peer *peer,

@@ -25,7 +25,8 @@ extern const struct msmonitor_kind_row {
     const char *layer; /* NULL: any */
 } msmonitor_kinds[MSMONITOR_KIND_COUNT];
 
-/* What may change while it runs. Like the next, it has no pointers, as it goes to the scribe. */
+/* What may change while it runs. Like the next, it has no pointers, as it goes to the file writer.
+ */
 struct msmonitor_rule {
     uint32_t kinds;      /* a bit for each msmonitor_kind */
     uint32_t interval_s; /* the longest that a record waits for the database's commit */

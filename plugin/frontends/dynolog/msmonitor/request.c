@@ -241,11 +241,11 @@ static int read_trace(struct msmonitor_request *request, const struct kineto_con
 {
     const char *activities = text_or(config, "PROFILE_ACTIVITIES", "CPU,NPU");
     const char *ranks = text_or(config, "PROFILE_RANK_LIST", "None");
-    struct kineto_request window;
+    struct kineto_options window;
 
     request->verb = MSMONITOR_TRACE;
     request->start_step = -1;
-    if (check_keys(config, trace_keys, error) || kineto_request_read(&window, config, error) ||
+    if (check_keys(config, trace_keys, error) || kineto_options_read(&window, config, error) ||
         kineto_config_switch(config, "PROFILE_WITH_STACK", &request->with_stacks, error) ||
         (strcmp(text_or(config, "PROFILE_START_STEP", "-1"), "-1") != 0 &&
          kineto_config_number(config, "PROFILE_START_STEP", INT64_MAX, &request->start_step,

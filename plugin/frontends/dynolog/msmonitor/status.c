@@ -51,7 +51,7 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
 
     DL_FOREACH(msmonitor->service->registry->trainers, trainer)
         if (has_living_agent(trainer) && viewer_sees(viewer, trainer) &&
-            (!latest || trainer->pace.stepped_ns > latest->pace.stepped_ns))
+            (!latest || trainer->step_times.stepped_ns > latest->step_times.stepped_ns))
             latest = trainer;
     DL_FOREACH(msmonitor->running, session) {
         if (!viewer_sees(viewer, session->trainer))

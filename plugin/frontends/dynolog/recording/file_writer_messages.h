@@ -1,26 +1,26 @@
-/* What the monitor and `scribe` say to each other, over a stream socket. */
+/* What the monitor and `file writer` say to each other, over a stream socket. */
 #pragma once
 
 #include "plugin/frontends/dynolog/msmonitor/format.h"
 
 #include <limits.h>
 
-#define SCRIBE_MAX_PAYLOAD (16 * MIB)
+#define FILE_WRITER_MAX_PAYLOAD (16 * MIB)
 
 /* From the monitor: an order, then pages, then an end or a cancel. Hanging up counts as an end. */
-enum scribe_verb {
-    SCRIBE_ORDER,  /* struct scribe_order */
-    SCRIBE_PAGE,   /* a page of a trace */
-    SCRIBE_CHANGE, /* struct msmonitor_rule, for the pages that follow */
-    SCRIBE_END,
-    SCRIBE_CANCEL,
+enum file_writer_command {
+    FILE_WRITER_REQUEST, /* struct file_writer_request */
+    FILE_WRITER_PAGE,    /* a page of a trace */
+    FILE_WRITER_CHANGE,  /* struct msmonitor_rule, for the pages that follow */
+    FILE_WRITER_END,
+    FILE_WRITER_CANCEL,
 };
 
-struct scribe_header {
+struct file_writer_header {
     uint32_t verb, size;
 };
 
-struct scribe_order {
+struct file_writer_request {
     char path[PATH_MAX]; /* absolute, in the trainer's view */
     bool makes_directories;
 
@@ -31,8 +31,9 @@ struct scribe_order {
     char host[HOST_NAME_MAX + 1], time_zone[256];
 };
 
-/* From the scribe: one when the file has been made, and one at the end; a failure is the last. */
-struct scribe_report {
+/* From the file writer: one when the file has been made, and one at the end; a failure is the last.
+ */
+struct file_writer_report {
     int result;
     uint64_t left_out; /* records of the pages that msMonitor's rule did not want */
     error_text error;

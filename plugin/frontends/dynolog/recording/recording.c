@@ -1,4 +1,4 @@
-/* Moves the pages of a trace to its scribe, and says what came of it. */
+/* Moves the pages of a trace to its file writer, and says what came of it. */
 #include "plugin/core/helper.h"
 #include "plugin/frontends/dynolog/recording/recording_private.h"
 #include "plugin/service/trace.h"
@@ -63,7 +63,7 @@ static void free_recording(struct recording *recording)
     struct recorder *recorder = recording->recorder;
 
     drop_trace(recording);
-    scribe_close(&recording->scribe, &recorder->killed);
+    file_writer_close(&recording->file_writer, &recorder->killed);
     set_timer(recorder->on_reap, REAP_NS);
     if (recording->timer)
         event_free(recording->timer);
@@ -109,7 +109,7 @@ static void finish_written(struct recording *recording)
                recording->failure.text);
         return;
     }
-    recording->records -= recording->scribe.report.left_out;
+    recording->records -= recording->file_writer.report.left_out;
     error_format(&text, "wrote %.300s: %" PRIu64 " records, %" PRIu64 " lost%s", recording->path,
                  recording->records, recording->lost,
                  recording->lost_trainer ? "; the trainer ended first"
@@ -118,13 +118,14 @@ static void finish_written(struct recording *recording)
     finish(recording, end, text.text);
 }
 
-static enum recording_end end_of_failure(const struct scribe *scribe, enum scribe_news news)
+static enum recording_end end_of_failure(const struct file_writer *file_writer,
+                                         enum file_writer_event news)
 {
-    if (news != SCRIBE_FAILED)
-        return news == SCRIBE_STALLED ? RECORDING_WRITER_STALLED : RECORDING_WRITER_KILLED;
-    if (scribe->report.result == -ENOSPC || scribe->report.result == -EDQUOT)
+    if (news != FILE_WRITER_FAILED)
+        return news == FILE_WRITER_STALLED ? RECORDING_WRITER_STALLED : RECORDING_WRITER_KILLED;
+    if (file_writer->report.result == -ENOSPC || file_writer->report.result == -EDQUOT)
         return RECORDING_DISK_FULL;
-    return scribe->is_ready ? RECORDING_FAILED : RECORDING_REFUSED;
+    return file_writer->is_ready ? RECORDING_FAILED : RECORDING_REFUSED;
 }
 
 static int move_page(struct recording *recording, error_text *error)
@@ -143,9 +144,11 @@ static int move_page(struct recording *recording, error_text *error)
     /* A monitor that is stopping cannot wait for device sources, so that trace stays cut. */
     if (result || page.last || (recording->recorder->is_closing && !data.size))
         drop_trace(recording);
-    if (!result && data.size && !scribe_tell(&recording->scribe, SCRIBE_PAGE, data.data, data.size))
+    if (!result && data.size &&
+        !file_writer_send(&recording->file_writer, FILE_WRITER_PAGE, data.data, data.size))
         result = fail_memory(error);
-    if (!result && !recording->trace && !scribe_tell(&recording->scribe, SCRIBE_END, NULL, 0))
+    if (!result && !recording->trace &&
+        !file_writer_send(&recording->file_writer, FILE_WRITER_END, NULL, 0))
         result = fail_memory(error);
     buffer_free(&data);
     arena_release(&arena);
@@ -155,13 +158,14 @@ static int move_page(struct recording *recording, error_text *error)
 static void dismiss(struct recording *recording)
 {
     drop_trace(recording);
-    if (!recording->scribe.is_dismissed)
-        scribe_tell(&recording->scribe, SCRIBE_CANCEL, NULL, 0);
+    if (!recording->file_writer.is_dismissed)
+        file_writer_send(&recording->file_writer, FILE_WRITER_CANCEL, NULL, 0);
 }
 
 static void announce(struct recording *recording)
 {
-    if (recording->is_announced || !recording->scribe.is_ready || recording->scribe.is_dismissed ||
+    if (recording->is_announced || !recording->file_writer.is_ready ||
+        recording->file_writer.is_dismissed ||
         (recording_is_opening(recording) && !recording->recorder->is_closing))
         return;
     recording->is_announced = true;
@@ -173,9 +177,9 @@ static void announce(struct recording *recording)
 static void pump(struct recording *recording)
 {
     int64_t now_ns = monotonic_ns(), delay_ns = TICK_NS;
-    bool has_room = recording->scribe.is_ready && !recording->scribe.unsent.size;
+    bool has_room = recording->file_writer.is_ready && !recording->file_writer.unsent.size;
     int result =
-        recording->scribe.is_dismissed ? 0 : recording_steer(recording, &recording->failure);
+        recording->file_writer.is_dismissed ? 0 : recording_steer(recording, &recording->failure);
 
     if (!result)
         announce(recording);
@@ -197,16 +201,16 @@ static void pump(struct recording *recording)
 static void advance(evutil_socket_t fd, short what, void *context)
 {
     struct recording *recording = context;
-    struct scribe *scribe = &recording->scribe;
-    enum scribe_news news = scribe_poll(scribe);
+    struct file_writer *file_writer = &recording->file_writer;
+    enum file_writer_event news = file_writer_poll(file_writer);
 
-    if (news == SCRIBE_FINISHED) {
+    if (news == FILE_WRITER_FINISHED) {
         finish_written(recording);
-    } else if (news > SCRIBE_FINISHED) {
-        finish(recording, end_of_failure(scribe, news), scribe->report.error.text);
+    } else if (news > FILE_WRITER_FINISHED) {
+        finish(recording, end_of_failure(file_writer, news), file_writer->report.error.text);
     } else {
-        if (news == SCRIBE_READY)
-            memcpy(recording->path, scribe->report.path, sizeof(recording->path));
+        if (news == FILE_WRITER_READY)
+            memcpy(recording->path, file_writer->report.path, sizeof(recording->path));
         pump(recording);
     }
 }
@@ -241,7 +245,7 @@ static int check_request(const struct recorder *recorder, const struct recording
 int recording_start(struct recorder *recorder, const struct recording_request *request,
                     struct recording **out, error_text *error)
 {
-    struct scribe_order order = {.makes_directories = request->makes_directories};
+    struct file_writer_request order = {.makes_directories = request->makes_directories};
     struct event_base *events = recorder->service->collector->events;
     struct trainer *trainer = request->trainer;
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
@@ -276,8 +280,10 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
     recording->timer = evtimer_new(events, advance, recording);
     result = recording->timer ? recording_steer(recording, error) : fail_memory(error);
     if (!result)
-        result = scribe_open(&recording->scribe, trainer, events, advance, recording, error);
-    if (!result && !scribe_tell(&recording->scribe, SCRIBE_ORDER, &order, sizeof(order)))
+        result =
+            file_writer_open(&recording->file_writer, trainer, events, advance, recording, error);
+    if (!result &&
+        !file_writer_send(&recording->file_writer, FILE_WRITER_REQUEST, &order, sizeof(order)))
         result = fail_memory(error);
     if (result) {
         free_recording(recording);
@@ -291,15 +297,15 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
 int recording_change(struct recording *recording, const struct msmonitor_rule *rule,
                      error_text *error)
 {
-    if (recording->scribe.unsent.size > MAX_UNSENT_BYTES)
+    if (recording->file_writer.unsent.size > MAX_UNSENT_BYTES)
         return fail(error, -EAGAIN, "its file is behind with writing; try again");
     /* What has happened so far goes under the old rule. */
     collector_drain(recording->recorder->service->collector, DRAIN_NOW);
     if (recording->trace && recording->is_announced && move_page(recording, &recording->failure))
         dismiss(recording);
-    if (recording->scribe.is_dismissed)
+    if (recording->file_writer.is_dismissed)
         return fail(error, -ESRCH, "its recording has just ended");
-    if (!scribe_tell(&recording->scribe, SCRIBE_CHANGE, rule, sizeof(*rule)))
+    if (!file_writer_send(&recording->file_writer, FILE_WRITER_CHANGE, rule, sizeof(*rule)))
         return fail_memory(error);
     recording_set_kinds(recording, msmonitor_rule_needs(rule));
     return 0;

@@ -1,4 +1,4 @@
-/* Which paths a request may name. The scribe refuses symbolic links, so the text decides. */
+/* Which paths a request may name. The file writer refuses symbolic links, so the text decides. */
 #include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>

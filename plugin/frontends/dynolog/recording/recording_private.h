@@ -1,4 +1,4 @@
-/* What a recording's window and its link to the scribe share. */
+/* What a recording's window and its link to the file writer share. */
 #pragma once
 
 #include "plugin/frontends/dynolog/recording/file_writer_messages.h"
@@ -7,19 +7,19 @@
 struct recorder {
     struct service *service;
     struct recording *recordings;
-    struct buffer killed; /* of pid_t: scribes that have yet to be reaped */
+    struct buffer killed; /* of pid_t: file writers that have yet to be reaped */
     struct event *on_reap;
     bool is_closing;
 };
 
-/* The monitor's end of the socket to one scribe. */
-struct scribe {
+/* The monitor's end of the socket to one file writer. */
+struct file_writer {
     pid_t pid;
     int socket;
     struct event *on_readable, *on_writable;
     struct buffer unsent;
     size_t sent, received;
-    struct scribe_report report;
+    struct file_writer_report report;
     bool is_ready, is_dismissed; /* it has made the file; it has been told the end */
     int64_t owes_since_ns;       /* a report, or room in the socket; 0 if it owes nothing */
 };
@@ -28,35 +28,37 @@ struct recording {
     struct recording *prev, *next;
     struct recorder *recorder;
     struct recording_request request;
-    struct scribe scribe;
+    struct file_writer file_writer;
     struct event *timer;
     struct trace *trace; /* NULL before the window and after it */
     char path[PATH_MAX], device[16];
     int64_t start_ns, next_page_ns;
-    error_text failure;  /* why the scribe was told to remove its file */
+    error_text failure;  /* why the file writer was told to remove its file */
     uint64_t first_step; /* 0 until it is settled; no window begins with step 0 */
     uint64_t named_step; /* the same, if the request named it in time; else 0 */
     uint64_t records, lost;
     bool has_begun, is_announced, is_stopped, is_short, began_late, lost_trainer;
 };
 
-enum scribe_news {
-    SCRIBE_SILENT,
-    SCRIBE_READY,
-    SCRIBE_FINISHED,
-    SCRIBE_FAILED, /* this and the next two: report.error says why */
-    SCRIBE_STALLED,
-    SCRIBE_GONE,
+enum file_writer_event {
+    FILE_WRITER_SILENT,
+    FILE_WRITER_READY,
+    FILE_WRITER_FINISHED,
+    FILE_WRITER_FAILED, /* this and the next two: report.error says why */
+    FILE_WRITER_STALLED,
+    FILE_WRITER_GONE,
 };
 
-/* `wake` is called when the socket wants scribe_poll(). Close it even on failure. */
-int scribe_open(struct scribe *scribe, const struct trainer *trainer, struct event_base *events,
-                event_callback_fn wake, void *context, error_text *error);
-void scribe_close(struct scribe *scribe, struct buffer *killed);
+/* `wake` is called when the socket wants file_writer_poll(). Close it even on failure. */
+int file_writer_open(struct file_writer *file_writer, const struct trainer *trainer,
+                     struct event_base *events, event_callback_fn wake, void *context,
+                     error_text *error);
+void file_writer_close(struct file_writer *file_writer, struct buffer *killed);
 /* Queues a message. False when out of memory. */
-bool scribe_tell(struct scribe *scribe, enum scribe_verb verb, const void *payload, size_t size);
+bool file_writer_send(struct file_writer *file_writer, enum file_writer_command verb,
+                      const void *payload, size_t size);
 /* Sends and receives what it can without waiting. */
-enum scribe_news scribe_poll(struct scribe *scribe);
+enum file_writer_event file_writer_poll(struct file_writer *file_writer);
 
 /* Opens the trace when its time is near, settles its steps, and ends it when it cannot go on. */
 int recording_steer(struct recording *recording, error_text *error);

@@ -87,8 +87,9 @@ void recording_set_kinds(struct recording *recording, uint32_t kinds)
 static bool is_near(const struct recording *recording)
 {
     const struct trainer *trainer = recording->request.trainer;
-    const struct pace *pace = &trainer->pace;
-    int64_t step_ns = pace->steps ? MIN(pace->usual_ns, pace->latest_ns) : SECOND_NS;
+    const struct step_time_detector *step_times = &trainer->step_times;
+    int64_t step_ns =
+        step_times->steps ? MIN(step_times->usual_ns, step_times->latest_ns) : SECOND_NS;
     uint64_t steps_left = MAX(recording->request.first_step, trainer->step) - trainer->step;
 
     if (monotonic_ns() < recording->start_ns)
@@ -146,7 +147,7 @@ static bool has_stopped_stepping(const struct recording *recording)
     const struct trainer *trainer = recording->request.trainer;
 
     return recording->request.steps &&
-           monotonic_ns() - MAX(trainer->pace.stepped_ns, recording->start_ns) >
+           monotonic_ns() - MAX(trainer->step_times.stepped_ns, recording->start_ns) >
                (trainer->has_stepped ? STEP_PATIENCE_NS : FIRST_STEP_PATIENCE_NS);
 }
 
