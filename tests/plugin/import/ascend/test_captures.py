@@ -10,16 +10,10 @@ from statistics import mean
 
 import pytest
 
+from support.captures import CAPTURES, as_set, decode, prof
 from support.needs import capture
 from support.rig import length, select_records
 from support.vendor import ns, vendor_rows
-
-CAPTURES = ["310b-addcmul", "910b-div-nodeinfo", "910b-pypto-ffts", "910b-torch-relu"]
-DEVICE_KINDS = {"API", "Kernel", "DeviceTask", "DeviceBlock", "Marker", "Gap"}
-
-
-def prof(name):
-    return next(capture(name).glob("PROF_*"))
 
 
 def agrees(record, start, duration):
@@ -28,16 +22,6 @@ def agrees(record, start, duration):
         abs(record[a] - ns(start)) <= 200 and abs(record[b] - record[a] - ns(duration)) <= 2
         for a, b in pairs
     )
-
-
-def decode(rig, folder):
-    path = rig.path()
-    said = rig.cli("decode", folder, "-o", path).stderr
-    return rig.records(path), said
-
-
-def as_set(records):
-    return Counter(json.dumps(r) for r in records if r["kind"] in DEVICE_KINDS)
 
 
 def replay(rig, folder):

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from test_captures import CAPTURES, as_set, decode, prof
 
+from support.captures import CAPTURES, as_set, decode, prof
 from support.prof_job import make_job
 from support.rig import MS, length, select_records, until
 
