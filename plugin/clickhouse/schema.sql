@@ -1,4 +1,4 @@
--- rankscope's tables on one server. docs/clickhouse.md describes the columns.
+-- rankscope's tables on one server. docs/fleet.md describes the columns.
 --   clickhouse-client --multiquery < schema.sql
 -- Each table syncs an insert to disk before the server answers. Old servers refuse those settings, so they
 -- follow a nested comment: a server too old for nested comments takes the whole line for a comment.

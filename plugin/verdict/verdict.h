@@ -1,4 +1,4 @@
-/* Which rank held a job up, and why. docs/why.md has the method. */
+/* Which rank held a job up, and why. docs/verdict.md has the method. */
 #pragma once
 
 #include "plugin/analysis/catalog.h"

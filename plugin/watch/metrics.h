@@ -1,4 +1,4 @@
-/* The books as named numbers. docs/metrics.md lists them. */
+/* The books as named numbers. docs/fleet.md lists them. */
 #pragma once
 
 #include "plugin/watch/step_table.h"

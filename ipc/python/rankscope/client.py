@@ -4,7 +4,7 @@
 
     frame = client.trace("t.pb", last=30, ranks=[0, 3]).to_pandas()
 
-A record is a dict with the fields of docs/records.md. Nothing here registers this process.
+A record is a dict with the fields of docs/protocol.md. Nothing here registers this process.
 """
 
 from __future__ import annotations

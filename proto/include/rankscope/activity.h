@@ -1,4 +1,4 @@
-/* The Activity record, which every source yields. docs/records.md gives each kind's fields. */
+/* The Activity record, which every source yields. docs/protocol.md gives each kind's fields. */
 #ifndef RANKSCOPE_ACTIVITY_H
 #define RANKSCOPE_ACTIVITY_H
 

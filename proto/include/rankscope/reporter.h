@@ -1,6 +1,6 @@
 /*
  * The part of librankscope-agent.so that receives what the Ascend runtime reports on the host.
- * docs/reporter.md describes it.
+ * docs/ascend.md describes it.
  *
  * Any thread may call any function, also after fork(). They copy and return: only the agent's first
  * call may wait (see agent.h). With no monitor they succeed, and keep only what stays valid.

@@ -1,6 +1,6 @@
 /*
  * An analysis tool: a table of hooks that `rankscope analyze` calls. A tool in a shared object
- * defines `rankscope_tool_entry` and links to nothing. docs/analysis.md has an example.
+ * defines `rankscope_tool_entry` and links to nothing. docs/files.md has an example.
  */
 #ifndef RANKSCOPE_TOOL_H
 #define RANKSCOPE_TOOL_H

@@ -165,7 +165,7 @@ def test_steps_standstills_and_findings_arrive_in_each_engine(rig, any_clickhous
     died = "SELECT DISTINCT rank, pid, verdict, found_ns FROM findings WHERE cause = 'died'"
     assert re.fullmatch(rf"1\t{second.pid}\tfailed\t\d+", sink.query(died))
 
-    page = (ROOT / "docs/clickhouse.md").read_text()
+    page = (ROOT / "docs/fleet.md").read_text()
     examples = statements(re.search(r"## Queries.*?```sql\n(.*?)```", page, re.S)[1])
     database = any_clickhouse.new_database()
     for table in "steps", "standstills", "findings":

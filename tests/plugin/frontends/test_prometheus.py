@@ -54,7 +54,7 @@ def test_the_page_passes_promtool_and_names_stay_text(rig):
         assert f"\nrankscope_rank_running{{{labels}}} {running}\n" in reply.text
     assert not re.search(r"[{,]job=", reply.text)
     promtool("check", "metrics", input=reply.text.encode())
-    documented = (ROOT / "docs/metrics.md").read_text()
+    documented = (ROOT / "docs/fleet.md").read_text()
     for name in re.findall(r"^# TYPE rankscope_(\w+)", reply.text, re.M):
         assert f"{name}`" in documented
 
