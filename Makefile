@@ -211,7 +211,7 @@ FUZZ_TARGETS := $(call objects,$(filter-out %_test.c %/libfuzzer.c,$(wildcard te
 	$(AGENT) plugin/monitor.c plugin/helpers/relay/poll.c)
 $(BUILD)/tests/fuzz/replay_test: $(FUZZ_TARGETS)
 $(BUILD)/tests/fuzz/replay_test $(BUILD)/bin/fuzzer: private LINK += \
-	$(foreach name,helper_start service_dynolog_poll tcp_peer_find_process clickhouse_query \
+	$(foreach name,helper_start dynolog_on_relayed_poll tcp_peer_find_process clickhouse_query \
 		getgrnam_r getpwnam_r,-Xlinker --wrap=$(name))
 
 $(BUILD)/bin/fuzzer: $(call objects,tests/fuzz/libfuzzer.c) $(FUZZ_TARGETS) $(TEST_SUPPORT) $(ARCHIVE)

@@ -2,11 +2,8 @@
 #include "ipc/transport/socket_claim.h"
 #include "plugin/core/folder.h"
 #include "plugin/frontends/dynolog/dynolog.h"
-#include "plugin/frontends/dynolog/kineto/kineto_request.h"
-#include "plugin/frontends/dynolog/recording/recording.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"
-#include "plugin/service/trace.h"
 #include "plugin/watch/clickhouse_sink.h"
 #include "plugin/watch/incidents.h"
 #include "plugin/watch/metrics.h"
@@ -24,7 +21,7 @@ struct rankscope_monitor {
     struct config config;
     struct log log;
     struct registry registry;
-    struct collector collector;
+    struct collector *collector;
     struct service service;
     struct triggers *triggers;
     struct step_table *step_table;
@@ -32,7 +29,7 @@ struct rankscope_monitor {
     struct step_table_reader for_host;
     struct rankscope_monitor_options options;
     struct nng_frontend *frontend;
-    struct dynolog_frontend *dynolog;
+    struct dynolog *dynolog;
     struct prometheus *prometheus;
     struct event_base *events;
     struct event *on_stop;
@@ -51,33 +48,6 @@ __attribute__((constructor)) static void on_load(void)
 static void on_stop(evutil_socket_t fd, short what, void *events)
 {
     event_base_loopbreak(events);
-}
-
-/* Not at registration: a launcher may seem to be a rank, and a rank may yet give its number. */
-static void warn_of_shared_rank(struct rankscope_monitor *monitor, const struct trainer *trainer)
-{
-    const struct trainer *other;
-
-    DL_FOREACH(monitor->registry.trainers, other) {
-        if (other == trainer || other->exited_ns || !other->step_times.steps)
-            continue;
-        if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
-            continue;
-        log_warning_for(&monitor->log, trainer->tenant->id,
-                        "pids %d and %d are both job %s rank %u, so their metrics are mixed; give "
-                        "each job its own RANKSCOPE_JOB, and each process its RANK",
-                        other->pid, trainer->pid, trainer->identity.job, trainer->identity.rank);
-        return;
-    }
-}
-
-static void on_step(void *context, const struct trainer *trainer, const activity_t *step)
-{
-    struct rankscope_monitor *monitor = context;
-
-    if (trainer->step_times.steps == 1)
-        warn_of_shared_rank(monitor, trainer);
-    traces_on_step(&monitor->service, trainer, step);
 }
 
 static void report_to_host(void *context)
@@ -228,32 +198,26 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
         return monitor->lock_fd;
     incidents_prepare(&monitor->config, &monitor->log);
     registry_init(&monitor->registry, &monitor->config, &monitor->log);
-    monitor->service =
-        (struct service){.registry = &monitor->registry, .collector = &monitor->collector};
-    monitor->registry.follows_another = follows_another;
-    monitor->registry.on_step = on_step;
-    monitor->registry.context = monitor;
 
     result = open_loop(monitor, error);
     if (!result)
-        result = collector_open(&monitor->collector, &monitor->registry, monitor->events, error);
-    if (!result && !(monitor->service.recorder = recorder_new(&monitor->service)))
-        result = fail_memory(error);
+        result = collector_new(&monitor->collector, &monitor->registry, monitor->events,
+                               follows_another, error);
+    if (result)
+        return result;
+    service_init(&monitor->service, &monitor->registry, monitor->collector, monitor->events);
+    result = triggers_new(&monitor->triggers, &monitor->service, error);
     if (!result)
-        result = pollers_new(&monitor->service, error);
-    if (!result)
-        result = triggers_new(&monitor->triggers, &monitor->service, error);
-    if (!result)
-        result = dynolog_frontend_new(&monitor->dynolog, &monitor->service, error);
+        result = dynolog_new(&monitor->dynolog, &monitor->service, error);
     if (!result)
         result = open_step_table(monitor, error);
     if (!result)
-        result =
-            nng_frontend_new(&monitor->frontend, &monitor->service, monitor->config.socket, error);
+        result = nng_frontend_new(&monitor->frontend, &monitor->service, monitor->dynolog,
+                                  monitor->config.socket, error);
     if (result)
         return result;
     malloc_trim(0); /* reading the kernel's BTF took some megabytes */
-    monitor->service.started_ns = monotonic_ns();
+    service_start(&monitor->service);
     log_info(&monitor->log, "listening on %s", monitor->config.socket);
     signals_block(&signals);
     result = pthread_create(&monitor->thread, NULL, run, monitor);
@@ -308,17 +272,14 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
         pthread_join(monitor->thread, NULL);
         log_dropped_trainers(monitor);
     }
-    dynolog_frontend_free(monitor->dynolog);
-    kineto_requests_free(&monitor->service);
-    recorder_free(monitor->service.recorder);
+    dynolog_free(monitor->dynolog);
     nng_frontend_free(monitor->frontend);
     triggers_free(monitor->triggers);
     prometheus_free(monitor->prometheus);
     clickhouse_sink_free(monitor->sink);
     remove_private_spool(monitor);
     step_table_free(monitor->step_table);
-    pollers_free(&monitor->service);
-    collector_close(&monitor->collector);
+    collector_free(monitor->collector);
     registry_free(&monitor->registry);
     if (monitor->on_stop)
         event_free(monitor->on_stop);

@@ -36,7 +36,17 @@ ENTRY_POINTS = {
 }
 
 # Each is a file and the header that it may include against the rules.
-EXCEPTIONS: set[tuple[str, str]] = set()
+# These read the verdict's inner stages, and go when ClickHouse and the metrics share its one judge.
+EXCEPTIONS = {
+    (source, "plugin/verdict/private.h")
+    for source in (
+        "plugin/clickhouse/fleet.c",
+        "plugin/clickhouse/job_summary.c",
+        "plugin/clickhouse/rows.c",
+        "plugin/clickhouse/window.c",
+        "plugin/watch/metrics.c",
+    )
+}
 
 INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 

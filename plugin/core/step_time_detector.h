@@ -12,7 +12,7 @@ struct step_time_detector {
     int64_t patience_ns; /* how much longer a standstill must be than when it was last looked at */
     unsigned looks;      /* at this slowdown */
     unsigned strain;     /* grows with each look, and wears off step by step */
-    bool was_looked_at, exit_was_looked_at;
+    bool was_looked_at;
 };
 
 void step_time_detector_add_step(struct step_time_detector *step_times, int64_t start_ns,

@@ -22,6 +22,7 @@
 
 struct nng_frontend {
     struct service *service;
+    struct dynolog *dynolog;
     struct server *server, *remote;
     uint64_t instance;
     int ring_socket;
@@ -147,8 +148,7 @@ static int park(struct nng_frontend *frontend, const struct call *call, struct t
 {
     const struct timeval wait = timeval_of(trace && !started_id ? READ_WAIT_NS : POLL_WAIT_NS);
     struct parked *parked = malloc(sizeof(*parked));
-    struct event *timer =
-        parked ? evtimer_new(frontend->service->collector->events, on_due, parked) : NULL;
+    struct event *timer = parked ? evtimer_new(frontend->service->events, on_due, parked) : NULL;
 
     if (!timer) {
         free(parked);
@@ -277,7 +277,7 @@ static int serve(struct nng_frontend *frontend, const struct call *call,
             reply_done(call);
         return result;
     case RANKSCOPE__V1__REQUEST__CALL_DYNOLOG_POLL:
-        result = service_dynolog_poll(service, peer, request->dynolog_poll, error);
+        result = dynolog_on_relayed_poll(frontend->dynolog, peer, request->dynolog_poll, error);
         if (!result)
             reply_done(call);
         return result;
@@ -392,8 +392,8 @@ static void on_readable(evutil_socket_t fd, short what, void *context)
 
 static struct event *watch(struct nng_frontend *frontend, int fd)
 {
-    struct event *event = event_new(frontend->service->collector->events, fd, EV_READ | EV_PERSIST,
-                                    on_readable, frontend);
+    struct event *event =
+        event_new(frontend->service->events, fd, EV_READ | EV_PERSIST, on_readable, frontend);
 
     if (event && event_add(event, NULL)) {
         event_free(event);
@@ -450,8 +450,8 @@ static int listen_remotely(struct nng_frontend *frontend, struct server_options 
     return frontend->on_remote ? 0 : fail_memory(error);
 }
 
-int nng_frontend_new(struct nng_frontend **out, struct service *service, const char *path,
-                     error_text *error)
+int nng_frontend_new(struct nng_frontend **out, struct service *service, struct dynolog *dynolog,
+                     const char *path, error_text *error)
 {
     struct nng_frontend *frontend = calloc(1, sizeof(*frontend));
     const struct server_options options = {
@@ -470,6 +470,7 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, const c
     if (!frontend)
         return fail_memory(error);
     frontend->service = service;
+    frontend->dynolog = dynolog;
     if (getrandom(&frontend->instance, sizeof(frontend->instance), GRND_NONBLOCK) < 0)
         frontend->instance = (uint64_t)clock_ns(CLOCK_REALTIME);
     frontend->ring_socket = handover_listen(path, error);
@@ -486,10 +487,8 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, const c
         nng_frontend_free(frontend);
         return result;
     }
-    service->collector->before_exit = take_rings;
-    service->collector->before_exit_context = frontend;
-    service->on_agents_changed = on_agents_changed;
-    service->frontend = frontend;
+    collector_before_exit(service->collector, take_rings, frontend);
+    service_on_agents_changed(service, on_agents_changed, frontend);
     *out = frontend;
     return 0;
 }
@@ -498,8 +497,8 @@ void nng_frontend_free(struct nng_frontend *frontend)
 {
     if (!frontend)
         return;
-    frontend->service->collector->before_exit = NULL;
-    frontend->service->on_agents_changed = NULL;
+    collector_before_exit(frontend->service->collector, NULL, NULL);
+    service_on_agents_changed(frontend->service, NULL, NULL);
     if (frontend->on_ring)
         event_free(frontend->on_ring);
     if (frontend->on_server)

@@ -1,11 +1,11 @@
 /* The control socket: translates protobuf requests to the service. */
 #pragma once
 
-#include "plugin/service/service.h"
+#include "plugin/frontends/dynolog/dynolog.h"
 
 struct nng_frontend;
 
 /* Listens on `path`, which the caller has claimed, and with the setting `listen` on the network. */
-int nng_frontend_new(struct nng_frontend **frontend, struct service *service, const char *path,
-                     error_text *error);
+int nng_frontend_new(struct nng_frontend **frontend, struct service *service,
+                     struct dynolog *dynolog, const char *path, error_text *error);
 void nng_frontend_free(struct nng_frontend *frontend);

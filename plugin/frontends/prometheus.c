@@ -445,8 +445,8 @@ int prometheus_new(struct prometheus **out, struct step_table *step_table, error
         .step_table = step_table,
         .reader = {.on_round = on_round, .context = server},
         .log = service->registry->log,
-        .events = service->collector->events,
-        .http = evhttp_new(service->collector->events),
+        .events = service->events,
+        .http = evhttp_new(service->events),
         .port = config->metrics_port,
     };
     if (!server->http)

@@ -23,13 +23,28 @@ static int check_target(const struct peer *peer, pid_t pid, uid_t *uid, error_te
     return 0;
 }
 
+int service_follow(struct service *service, struct process *process,
+                   const struct identity *identity, uid_t uid, const struct container *container,
+                   struct trainer **trainer, error_text *error)
+{
+    int result = registry_add(service->registry, identity, uid, container, process_pid(process),
+                              trainer, error);
+
+    if (result)
+        return result;
+    trainer_set_attached(*trainer, true);
+    process_assign(process, *trainer);
+    traces_add_trainer(service, *trainer);
+    return 0;
+}
+
 static int attach(struct service *service, const struct peer *peer,
                   const Rankscope__V1__Attach *request, struct process *process, error_text *error)
 {
     struct identity identity = {
         .rank = request->rank, .attempt = request->attempt, .automatic = true};
-    struct trainer *trainer = process->source.trainer;
-    pid_t pid = process->source.pid;
+    struct trainer *trainer = process_trainer(process);
+    pid_t pid = process_pid(process);
     struct container container;
     uid_t uid;
     int result = check_target(peer, pid, &uid, error);
@@ -45,40 +60,37 @@ static int attach(struct service *service, const struct peer *peer,
     if (request->detach) {
         if (!trainer)
             return fail(error, -ENOENT, "process %d is not attached", pid);
-        trainer->is_detached = true;
+        trainer_detach(trainer);
         return 0;
     }
     /* It would be taken from its rank, whose account would then have a hole. */
-    trainer = probes_owner_of(service->collector->kernel.probes, pid);
+    trainer = kernel_trainer_of(service->kernel, pid);
     if (trainer && !trainer->is_attached)
         return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
                     pid, trainer->pid);
     container = containers_hold(&service->registry->containers, pid, uid);
-    result = registry_add(service->registry, &identity, uid, &container, pid, &trainer, error);
+    result = service_follow(service, process, &identity, uid, &container, &trainer, error);
     containers_release(&service->registry->containers, &container);
     if (result)
         return result;
-    trainer->is_attached = true;
-    log_info_for(service->registry->log, trainer->tenant->id, "job %s rank %u (pid %d) is attached",
+    log_info_for(service->registry->log, trainer->tenant, "job %s rank %u (pid %d) is attached",
                  identity.job, identity.rank, pid);
-    collector_assign(service->collector, process, trainer);
-    traces_add_trainer(service, trainer);
     return 0;
 }
 
 int service_attach(struct service *service, const struct peer *peer,
                    const Rankscope__V1__Attach *request, error_text *error)
 {
-    const struct kernel_source *kernel = &service->collector->kernel;
+    const char *why_missing = kernel_why_missing(service->kernel);
     pid_t pid = (pid_t)MIN(request->pid, INT32_MAX);
     struct process *process;
     uid_t uid;
     int result;
 
-    if (!kernel->probes)
+    if (why_missing)
         return fail(error, -EPERM,
                     "without an agent there are only kernel events, and this monitor has none: %s",
-                    kernel->missing.text);
+                    why_missing);
     if (!peer->pid || proc_own_thread_id(peer->pid, 0))
         return fail(error, -EPERM,
                     "a pid from inside a container means another process to the monitor; attach "
@@ -93,7 +105,7 @@ int service_attach(struct service *service, const struct peer *peer,
     if (result)
         return result;
     result = attach(service, peer, request, process, error);
-    if (!process->source.trainer || process->source.trainer->is_detached)
-        collector_drop(service->collector, process);
+    if (!process_trainer(process) || process_trainer(process)->is_detached)
+        process_drop(process);
     return result;
 }

@@ -1,6 +1,5 @@
 /* The monitor's side of the live device sources. */
-#include "plugin/service/devices.h"
-
+#include "plugin/service/private.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"
 
@@ -36,19 +35,24 @@ int device_demand_parse(struct device_demand *demand, const struct selection *se
     return 0;
 }
 
-static void ask(struct service *service, struct trainer *trainer, bool is_ending)
+const struct trainer_device *devices_of(const struct service *service,
+                                        const struct trainer *trainer)
 {
-    trainer->device.is_ending = is_ending;
-    trainer->device.serial++;
-    if (service->on_agents_changed)
-        service->on_agents_changed(service->frontend);
+    return &control_of(service, trainer)->device;
+}
+
+static void ask(struct service *service, struct trainer_device *device, bool is_ending)
+{
+    device->is_ending = is_ending;
+    device->serial++;
+    service_notify_agents(service);
 }
 
 /* There is one source at a time, and one that was named stays for as long as it is wanted. */
-static enum live_source choose_source(const struct trainer *trainer)
+static enum live_source choose_source(const struct service *service,
+                                      const struct trainer_device *device)
 {
-    const struct trainer_device *device = &trainer->device;
-    enum live_source configured = trainer->registry->config->device;
+    enum live_source configured = service->registry->config->device;
 
     if (configured > LIVE_AUTO)
         return configured;
@@ -62,39 +66,45 @@ static enum live_source choose_source(const struct trainer *trainer)
 
 void devices_meet(struct service *service, struct trainer *trainer)
 {
-    trainer->device.has_agent = true;
-    trainer->device.state = LIVE_OFF;
-    trainer->device.asked = choose_source(trainer);
-    if (trainer->device.asked)
-        ask(service, trainer, false);
+    struct trainer_device *device = &control_of(service, trainer)->device;
+
+    device->has_agent = true;
+    device->state = LIVE_OFF;
+    collector_set_device_failed(service->collector, trainer, false);
+    device->asked = choose_source(service, device);
+    if (device->asked)
+        ask(service, device, false);
 }
 
 void devices_want(struct service *service, struct trainer *trainer, enum live_source source,
                   int change)
 {
-    enum live_source before = trainer->device.asked;
+    struct trainer_device *device = &control_of(service, trainer)->device;
+    enum live_source before = device->asked;
 
     if (!source)
         return;
-    trainer->device.wanted[source] += (unsigned)change;
-    trainer->device.asked = choose_source(trainer);
-    if (trainer->device.asked != before)
-        ask(service, trainer, false);
+    device->wanted[source] += (unsigned)change;
+    device->asked = choose_source(service, device);
+    if (device->asked != before)
+        ask(service, device, false);
 }
 
 void devices_flush(struct service *service, struct trainer *trainer, enum live_source own)
 {
+    struct trainer_device *device = &control_of(service, trainer)->device;
     unsigned windows = 0;
 
     for (size_t source = 0; source < LIVE_SOURCE_COUNT; source++)
-        windows += trainer->device.wanted[source];
-    if (trainer->device.state == LIVE_ON && trainer->device.asked)
-        ask(service, trainer, own && windows == 1 && !service->registry->config->device);
+        windows += device->wanted[source];
+    if (device->state == LIVE_ON && device->asked)
+        ask(service, device, own && windows == 1 && !service->registry->config->device);
 }
 
-bool devices_are_awaited(const struct trainer *trainer, uint64_t serial)
+bool devices_are_awaited(const struct service *service, const struct trainer *trainer,
+                         uint64_t serial)
 {
-    const struct trainer_device *device = &trainer->device;
+    const struct trainer_device *device = devices_of(service, trainer);
 
     return device->has_agent && device->asked && !trainer->exited_ns && device->answered < serial;
 }
@@ -104,17 +114,16 @@ static bool is_trouble(enum live_state state)
     return state == LIVE_BUSY || state == LIVE_FAILED;
 }
 
-static void log_state(const struct trainer *trainer)
+static void log_state(const struct trainer *trainer, const struct trainer_device *device)
 {
-    const struct trainer_device *device = &trainer->device;
     const struct identity *identity = &trainer->identity;
 
     if (is_trouble(device->state))
-        log_warning_for(trainer->registry->log, trainer->tenant->id,
+        log_warning_for(trainer->registry->log, trainer->tenant,
                         "job %s rank %u gives no device records: %s", identity->job, identity->rank,
                         device->reason);
     else if (device->state == LIVE_ON || device->state == LIVE_OFF)
-        log_info_for(trainer->registry->log, trainer->tenant->id,
+        log_info_for(trainer->registry->log, trainer->tenant,
                      "job %s rank %u: the device source (%s) is %s", identity->job, identity->rank,
                      source_words[device->source], device->state == LIVE_ON ? "on" : "off");
 }
@@ -122,9 +131,8 @@ static void log_state(const struct trainer *trainer)
 int service_report_device(struct service *service, const struct peer *peer,
                           const Rankscope__V1__DeviceReport *report, error_text *error)
 {
-    const struct process *process =
-        table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid));
-    struct trainer *trainer = process ? process->source.trainer : NULL;
+    const struct process *process = collector_peek(service->collector, peer->pid);
+    struct trainer *trainer = process_trainer(process);
     struct trainer_device *device;
 
     if (!trainer || trainer->pid != peer->pid || peer_has_ended(peer))
@@ -132,7 +140,7 @@ int service_report_device(struct service *service, const struct peer *peer,
     if ((unsigned)report->source >= LIVE_SOURCE_COUNT ||
         (unsigned)report->state >= LIVE_STATE_COUNT)
         return fail(error, -EINVAL, "the report names an unknown source or state");
-    device = &trainer->device;
+    device = &control_of(service, trainer)->device;
     device->answered = report->serial;
     if (*report->reason)
         text_printable(device->reason, sizeof(device->reason), report->reason);
@@ -144,13 +152,11 @@ int service_report_device(struct service *service, const struct peer *peer,
         device->state = (enum live_state)report->state;
         device->source = (enum live_source)report->source;
         device->since_ns = monotonic_ns();
+        collector_set_device_failed(service->collector, trainer, device->state == LIVE_FAILED);
         if (is_news)
-            log_state(trainer);
+            log_state(trainer, device);
     }
-    if (report->devices & ~device->used) {
-        device->used |= report->devices;
-        kernel_follow_drivers(&service->collector->kernel);
-    }
+    kernel_add_devices(service->kernel, trainer, report->devices);
     traces_on_device_report(service);
     return 0;
 }
@@ -162,21 +168,14 @@ static void add(struct device_note *note, const struct trainer *trainer, const e
                      trainer->identity.rank, what->text);
 }
 
-/* A program may hand its device's buffers to the agent itself. */
-static bool sends_device_buffers(const struct trainer *trainer)
-{
-    for (const struct process *process = trainer->processes; process; process = process->next)
-        if (process->source.decoder)
-            return true;
-    return false;
-}
-
-static void note_no_source(struct device_notes *notes, const struct trainer *trainer,
-                           const struct device_demand *demand)
+static void note_no_source(const struct service *service, struct device_notes *notes,
+                           const struct trainer *trainer, const struct device_demand *demand)
 {
     error_text what;
 
-    if (trainer->device.state == LIVE_ON || sends_device_buffers(trainer))
+    /* A program may hand its device's buffers to the agent itself. */
+    if (devices_of(service, trainer)->state == LIVE_ON ||
+        collector_has_decoder(service->collector, trainer))
         return;
     error_format(&what, "has no live device source on; %s",
                  demand->is_past
@@ -185,11 +184,11 @@ static void note_no_source(struct device_notes *notes, const struct trainer *tra
     add(&notes->missing, trainer, &what);
 }
 
-void devices_note(struct device_notes *notes, const struct trainer *trainer,
-                  const struct device_demand *demand, const struct selection *selection,
-                  int64_t from_ns, bool is_unflushed)
+void devices_note(const struct service *service, struct device_notes *notes,
+                  const struct trainer *trainer, const struct device_demand *demand,
+                  const struct selection *selection, int64_t from_ns, bool is_unflushed)
 {
-    const struct trainer_device *device = &trainer->device;
+    const struct trainer_device *device = devices_of(service, trainer);
     const struct short_text offset = text_of_duration(MAX(device->since_ns - from_ns, 0));
     bool was_named = demand->source != LIVE_NONE;
     bool has_changed = device->since_ns > from_ns;
@@ -197,7 +196,7 @@ void devices_note(struct device_notes *notes, const struct trainer *trainer,
     error_text what;
 
     if (demand->lacks_option && !trainer->registry->config->device)
-        note_no_source(notes, trainer, demand);
+        note_no_source(service, notes, trainer, demand);
     if (!demand->source && !(trainer->registry->config->device && selection->kinds & DEVICE_KINDS))
         return;
     if (device->state == LIVE_ON && is_unflushed) {
@@ -237,14 +236,14 @@ bool devices_describe(const struct service *service, const struct viewer *viewer
     DL_FOREACH(service->registry->trainers, trainer) {
         if (trainer->exited_ns || !viewer_sees(viewer, trainer))
             continue;
-        on += trainer->device.state == LIVE_ON;
-        if (is_trouble(trainer->device.state) && !troubled++)
+        on += devices_of(service, trainer)->state == LIVE_ON;
+        if (is_trouble(devices_of(service, trainer)->state) && !troubled++)
             example = trainer;
     }
     if (example)
         error_format(line, "on in %u trainer(s), and not in %u, such as job %s rank %u: %s", on,
                      troubled, example->identity.job, example->identity.rank,
-                     example->device.reason);
+                     devices_of(service, example)->reason);
     else
         error_format(line, "on in %u trainer(s); the setting \"device\" is %s", on,
                      source_words[service->registry->config->device]);

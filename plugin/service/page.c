@@ -78,30 +78,31 @@ static void note_kernel(const struct trace *trace, Rankscope__V1__TracePage *pag
                         struct arena *arena)
 {
     static const char *const names[CLASS_COUNT] = {"scheduler", "memory"};
-    const struct kernel_source *kernel = &trace->service->collector->kernel;
+    const struct kernel_source *kernel = trace->service->kernel;
+    const struct config *config = trace->service->registry->config;
+    const char *why_missing = kernel_why_missing(kernel);
     bool wanted = false;
 
     for (int i = 0; i < CLASS_COUNT; i++) {
-        bool configured = i == CLASS_SCHEDULER ? kernel->registry->config->scheduler
-                                               : kernel->registry->config->memory;
+        bool configured = i == CLASS_SCHEDULER ? config->scheduler : config->memory;
 
         if (!selection_wants_any_of(&trace->selection, i))
             continue;
         wanted = true;
-        if (kernel->probes && trace->is_past && !configured)
+        if (!why_missing && trace->is_past && !configured)
             add_note(page, arena,
                      "%s events are missing: the monitor has them on only while a trace asks",
                      names[i]);
     }
-    if (wanted && !kernel->probes)
-        add_note(page, arena, "kernel events (BPF) are missing: %s", kernel->missing.text);
-    if (!wanted || !kernel->probes)
+    if (wanted && why_missing)
+        add_note(page, arena, "kernel events (BPF) are missing: %s", why_missing);
+    if (!wanted || why_missing)
         return;
     if (trace->unfollowed)
         add_note(page, arena, "%u trainer(s) have no kernel events; see the monitor's log",
                  trace->unfollowed);
-    for (const struct hook *hook = probes_hooks(kernel->probes);
-         hook < probes_hooks(kernel->probes) + HOOK_COUNT; hook++)
+    for (const struct hook *hook = kernel_hooks(kernel); hook < kernel_hooks(kernel) + HOOK_COUNT;
+         hook++)
         if (!hook->works)
             add_note(page, arena, "events of %s are missing: %s", hook->name, hook->reason);
 }
@@ -147,10 +148,10 @@ static bool finish(const struct trace *trace, struct buffer *data, struct arena 
     if (trace->short_of_steps)
         add_note(page, arena, "%u of %u trainer(s) did not finish the steps that were asked for",
                  trace->short_of_steps, trace->trainers);
-    if (trace->is_past && trace->service->registry->forgotten_until_ns > trace->from_ns)
+    if (trace->is_past && trace->service->registry->expired_until_ns > trace->from_ns)
         add_note(page, arena,
                  "trainers that exited in this window may be missing; see keep_exited");
-    if (trace->is_past && trace->service->registry->follows_another &&
+    if (trace->is_past && collector_follows_another(trace->service->collector) &&
         trace->service->started_ns > trace->from_ns)
         add_note(
             page, arena,
@@ -182,12 +183,15 @@ static bool finish(const struct trace *trace, struct buffer *data, struct arena 
 
 static void note_oddities(struct trace *trace, const struct trainer *trainer)
 {
-    if (trainer->ringless)
-        trace->ringless = trainer->ringless;
+    const struct trainer_coverage *coverage =
+        collector_coverage(trace->service->collector, trainer);
+
+    if (coverage->ringless)
+        trace->ringless = coverage->ringless;
     /* Beside a trainer that steps, a worker that calls the same code is no surprise. */
-    if (trainer->stepping_worker && !trainer->has_stepped &&
+    if (coverage->stepping_worker && !trainer->has_stepped &&
         (trace->is_closed || trainer->exited_ns))
-        trace->stepping_worker = trainer->stepping_worker;
+        trace->stepping_worker = coverage->stepping_worker;
 }
 
 /* Each part in turn gives a chunk and goes to the back, so that a busy one does not starve the

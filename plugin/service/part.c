@@ -1,13 +1,14 @@
 /* Reads one trainer's records into chunks. */
 #include "plugin/service/part.h"
 
+#include "plugin/service/private.h"
+
 static void want(struct part *part, int change)
 {
     /* A Sum is either wholly in the log of full detail or not at all, so sums end with a window. */
-    span_aggregator_flush(&part->trainer->aggregator);
-    part->trainer->detail_wanted += (unsigned)(part->in_full * change);
-    kernel_want_stacks(&part->service->collector->kernel, part->trainer,
-                       part->with_stacks * change);
+    collector_flush_sums(part->service->collector, part->trainer);
+    trainer_want_detail(part->trainer, part->in_full * change);
+    kernel_want_stacks(part->service->kernel, part->trainer, part->with_stacks * change);
     service_want_samples(part->service, part->trainer, part->with_samples * change);
     devices_want(part->service, part->trainer, part->device, change);
 }
@@ -18,11 +19,11 @@ struct part *part_new(struct service *service, struct trainer *trainer, int64_t 
 {
     bool in_full = demand->full_detail;
     struct part *part = calloc(1, sizeof(*part));
+    struct store_log *detail = part && in_full ? trainer_open_detail(trainer) : NULL;
+    int64_t followed_ns = collector_coverage(service->collector, trainer)->followed_ns;
     int64_t now_ns = monotonic_ns();
 
-    if (part && in_full && !trainer->detail)
-        trainer->detail = store_log_new(&service->registry->scratch, trainer->tenant->id);
-    if (!part || (in_full && !trainer->detail)) {
+    if (!part || (in_full && !detail)) {
         free(part);
         return NULL;
     }
@@ -35,15 +36,12 @@ struct part *part_new(struct service *service, struct trainer *trainer, int64_t 
                           .to_ns = NOT_YET,
                           .in_full = in_full};
     for (int i = 0; i < CLASS_COUNT; i++)
-        if (trainer->followed_ns && service->collector->kernel.on_since_ns[i])
-            part->since_ns[i] =
-                MAX(trainer->followed_ns, service->collector->kernel.on_since_ns[i]);
-    trainer->readers++;
+        if (followed_ns && kernel_on_since_ns(service->kernel, i))
+            part->since_ns[i] = MAX(followed_ns, kernel_on_since_ns(service->kernel, i));
+    trainer_ref(trainer);
     want(part, 1);
-    if (in_full) {
-        trainer->detail_readers++;
-        store_cursor_open(&part->detail, trainer->detail, now_ns);
-    }
+    if (in_full)
+        store_cursor_open(&part->detail, detail, now_ns);
     if (past)
         store_cursor_open_past(&part->records, trainer->log, from_ns);
     else
@@ -57,12 +55,10 @@ void part_free(struct part *part)
 
     if (!part->is_closed)
         want(part, -1);
-    if (part->in_full && !--trainer->detail_readers) {
-        store_log_free(trainer->detail);
-        trainer->detail = NULL;
-    }
+    if (part->in_full)
+        trainer_close_detail(trainer);
     store_log_free(part->unfinished.log);
-    trainer->readers--;
+    trainer_unref(trainer);
     free(part);
 }
 
@@ -94,8 +90,7 @@ static void keep_waiting(void *context, const activity_t *task)
 
 void part_close(struct part *part)
 {
-    struct store_log *log =
-        store_log_new(&part->service->registry->scratch, part->trainer->tenant->id);
+    struct store_log *log = store_log_new(&part->service->registry->scratch, part->trainer->tenant);
 
     if (log)
         store_cursor_open(&part->unfinished, log, MIN(part->from_ns, monotonic_ns()));

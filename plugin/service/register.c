@@ -1,15 +1,13 @@
 /* Decides whether a process is a trainer or a worker, and takes its ring. */
+#include "ipc/ring/ring.h"
 #include "plugin/core/proc.h"
 #include "plugin/service/devices.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"
 
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define MAX_ANCESTORS 64
-/* Not a round number, so that samples do not fall on one place in every step. */
-#define SAMPLE_PERIOD_MS 97
 /* By so long after a monitor has started, every running agent has found it. */
 #define DISCOVERY_NS (1200 * MS_NS)
 #define MAX_PROCESSES_OF_USER 2048
@@ -87,7 +85,6 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
     /* When a monitor starts, a worker may find it before its trainer does. */
     bool may_be_early =
         was_worker || identity->forked || monotonic_ns() - service->started_ns < DISCOVERY_NS;
-    const struct probes *probes = service->collector->kernel.probes;
     struct trainer *trainer;
     struct proc_stat stat;
     pid_t pid = peer->pid;
@@ -96,7 +93,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
         const struct process *ancestor = collector_find(service->collector, pid = stat.parent);
 
         if (ancestor) {
-            *found = if_employer(ancestor->source.trainer, peer->uid, identity);
+            *found = if_employer(process_trainer(ancestor), peer->uid, identity);
             return 0;
         }
         if (pid == getpid())
@@ -106,7 +103,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
                         "process %d, an ancestor, has an agent and has yet to register", pid);
     }
     /* Its parent has exited. The probes still know where it came from. */
-    trainer = probes ? probes_owner_of(probes, peer->pid) : NULL;
+    trainer = kernel_trainer_of(service->kernel, peer->pid);
     if (trainer) {
         *found = if_employer(trainer, peer->uid, identity);
         return 0;
@@ -140,7 +137,7 @@ static bool descends_from_us(pid_t pid)
 
 static int check_peer(const struct service *service, const struct peer *peer, error_text *error)
 {
-    unsigned count = 0;
+    unsigned count;
 
     if (!peer->pid)
         return fail(error, -EPERM,
@@ -152,9 +149,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
     if (peer_has_ended(peer) || (!peer_is_root(peer) && !proc_belongs_to(peer->pid, peer->uid)))
         return fail(error, -EPERM, "process %d is not, or no longer, a plain process of user %u",
                     peer->pid, peer->uid);
-    TABLE_EACH(process, process, &service->collector->processes)
-        count += process->source.pid != peer->pid && process->source.trainer &&
-                 process->source.trainer->tenant->id == peer_tenant(peer);
+    count = collector_count_processes(service->collector, peer_tenant(peer), peer->pid);
     if (!peer_is_root(peer) && count >= MAX_PROCESSES_OF_USER)
         return fail(error, -EDQUOT, "one user may register at most %d processes",
                     MAX_PROCESSES_OF_USER);
@@ -165,11 +160,11 @@ static int check_peer(const struct service *service, const struct peer *peer, er
 static void rename_trainer(struct service *service, struct trainer *trainer,
                            const struct identity *identity)
 {
-    log_info_for(service->registry->log, trainer->tenant->id,
+    log_info_for(service->registry->log, trainer->tenant,
                  "job %s rank %u (pid %d) is now job %s rank %u", trainer->identity.job,
                  trainer->identity.rank, trainer->pid, identity->job, identity->rank);
-    trainer->identity = *identity;
-    kernel_follow(&service->collector->kernel, trainer);
+    trainer_set_identity(trainer, identity);
+    kernel_follow(service->kernel, trainer);
     traces_add_trainer(service, trainer);
 }
 
@@ -209,7 +204,7 @@ static int choose_trainer(struct service *service, const struct peer *peer,
                           const Rankscope__V1__Register *request, const struct process *process,
                           struct trainer **trainer, error_text *error)
 {
-    struct trainer *current = process->source.trainer;
+    struct trainer *current = process_trainer(process);
     struct identity identity;
     int result = read_identity(request, &identity, error);
 
@@ -220,7 +215,7 @@ static int choose_trainer(struct service *service, const struct peer *peer,
                         ? has_key(current, peer->uid, &identity)
                         : identity.automatic && inherits_rank(&identity, &current->identity))) {
         if (current->pid == peer->pid)
-            current->identity = identity;
+            trainer_set_identity(current, &identity);
         *trainer = current;
         return 0;
     }
@@ -243,30 +238,20 @@ static int choose_trainer(struct service *service, const struct peer *peer,
     return result;
 }
 
-/* Leaves `*fd` at -1 if the agent must hand it over. */
-static int copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error)
+static void note_missing_ring(struct service *service, struct process *process,
+                              const Rankscope__V1__Register *request)
 {
-    if (process->pidfd < 0)
-        return 0;
-    *fd = (int)syscall(SYS_pidfd_getfd, process->pidfd, ring_fd, 0);
-    if (*fd < 0 && errno == EBADF)
-        return fail(error, -EINVAL, "ring_fd %d is not open in process %d", ring_fd,
-                    process->source.pid);
-    return 0;
-}
-
-static void note_missing_ring(struct process *process, const Rankscope__V1__Register *request)
-{
-    struct trainer *trainer = process->source.trainer;
-    pid_t pid = process->source.pid;
+    struct trainer *trainer = process_trainer(process);
+    pid_t pid = process_pid(process);
 
     /* After an exec it may have none, although the monitor still has the one from before. */
     if (*request->ring_error)
-        trainer_note_lost_ring(trainer, pid, request->ring_error);
-    else if (request->ring_is_closed && !process->source.reader.ring)
-        trainer_note_lost_ring(trainer, pid, "it has closed the agent's descriptors");
-    else if (trainer->ringless == pid && request->ring_case)
-        trainer->ringless = 0;
+        collector_note_lost_ring(service->collector, trainer, pid, request->ring_error);
+    else if (request->ring_is_closed && !process_has_ring(process))
+        collector_note_lost_ring(service->collector, trainer, pid,
+                                 "it has closed the agent's descriptors");
+    else if (request->ring_case)
+        process_note_ring_offered(process);
 }
 
 static int admit(struct service *service, const struct peer *peer,
@@ -285,38 +270,38 @@ static int admit(struct service *service, const struct peer *peer,
     result = check_peer(service, peer, error);
     /* First, since attaching the probes can take longer than a brief process lives. */
     if (!result && request->ring_case)
-        result = copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
+        result = process_copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
     if (!result && !is_new)
         collector_drain(service->collector, DRAIN_NOW);
     if (!result)
         result = choose_trainer(service, peer, request, process, &trainer, error);
-    if (!result && trainer != process->source.trainer) {
-        bool was_running = trainer->processes;
+    if (!result && trainer != process_trainer(process)) {
+        bool was_running = collector_has_processes(service->collector, trainer);
 
-        trainer->retired_ns = 0;
-        collector_assign(service->collector, process, trainer);
+        process_assign(process, trainer);
         if (!was_running)
             traces_add_trainer(service, trainer);
     }
     if (!result) {
-        reply->worker = process->source.trainer->pid != peer->pid;
-        process->source.trainer->is_attached &= reply->worker;
+        reply->worker = process_trainer(process)->pid != peer->pid;
     }
-    if (!result && !reply->worker)
-        share_name_with_relatives(service, process->source.trainer);
+    if (!result && !reply->worker) {
+        trainer_set_attached(trainer, false);
+        share_name_with_relatives(service, trainer);
+    }
     if (!result && ring_fd >= 0)
-        result = agent_source_open(&process->source, ring_fd, error);
+        result = process_open_ring(process, ring_fd, error);
     if (ring_fd >= 0)
         close(ring_fd);
     reply->hand_over_ring = request->ring_case && ring_fd < 0;
     if (!result) {
-        process->owes_ring = reply->hand_over_ring && !process->source.reader.ring;
-        note_missing_ring(process, request);
+        process_set_owes_ring(process, reply->hand_over_ring && !process_has_ring(process));
+        note_missing_ring(service, process, request);
     }
     if (!result && request->ring_case && !reply->worker)
-        devices_meet(service, process->source.trainer);
+        devices_meet(service, process_trainer(process));
     if (result && is_new)
-        collector_drop(service->collector, process);
+        process_drop(process);
     return result;
 }
 
@@ -369,9 +354,12 @@ static int note_missed_process(struct service *service, const struct peer *peer,
             return result;
         traces_add_trainer(service, trainer);
     }
-    trainer_note_lost_ring(trainer, peer->pid, "it ended before the monitor could answer it");
-    if (!trainer->processes && !trainer->retired_ns)
-        trainer->exited_ns = trainer->retired_ns = monotonic_ns();
+    collector_note_lost_ring(service->collector, trainer, peer->pid,
+                             "it ended before the monitor could answer it");
+    if (!collector_has_processes(service->collector, trainer) && !trainer->retired_ns) {
+        trainer_note_exited(trainer, monotonic_ns());
+        trainer_set_retired(trainer, trainer->exited_ns);
+    }
     collector_tick_soon(service->collector);
     return 0;
 }
@@ -397,45 +385,12 @@ int service_register(struct service *service, const struct peer *peer,
 
 void service_take_ring(struct service *service, pid_t pid, int ring_fd)
 {
-    struct process *process = table_find(&service->collector->processes, &pid, sizeof(pid));
+    struct process *process = collector_peek(service->collector, pid);
     error_text error;
 
-    if (!process || !process->source.trainer)
+    if (!process_trainer(process))
         return;
-    process->owes_ring = false;
-    if (agent_source_open(&process->source, ring_fd, &error))
-        trainer_note_lost_ring(process->source.trainer, pid, error.text);
-}
-
-Rankscope__V1__AgentState service_agent_state(const struct service *service,
-                                              const struct peer *peer)
-{
-    Rankscope__V1__AgentState state = RANKSCOPE__V1__AGENT_STATE__INIT;
-    const struct process *process =
-        table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid));
-    const struct trainer *trainer = process ? process->source.trainer : NULL;
-
-    if (trainer && trainer->samples_wanted)
-        state.sample_period_ms = SAMPLE_PERIOD_MS;
-    if (trainer && trainer->pid == peer->pid) {
-        state.device = (Rankscope__V1__DeviceReport__Source)trainer->device.asked;
-        state.device_is_ending = trainer->device.is_ending;
-        state.device_serial = trainer->device.serial;
-    }
-    /* It need only differ where the states do. */
-    state.generation = 1 + state.sample_period_ms + (state.device_serial << 16);
-    return state;
-}
-
-void service_want_samples(struct service *service, struct trainer *trainer, int change)
-{
-    trainer->samples_wanted += (unsigned)change;
-    if (change && service->on_agents_changed)
-        service->on_agents_changed(service->frontend);
-}
-
-void service_drain(struct service *service, const struct peer *peer)
-{
-    if (table_find(&service->collector->processes, &peer->pid, sizeof(peer->pid)))
-        collector_drain(service->collector, DRAIN_ROUTINE);
+    process_set_owes_ring(process, false);
+    if (process_open_ring(process, ring_fd, &error))
+        collector_note_lost_ring(service->collector, process_trainer(process), pid, error.text);
 }

@@ -3,29 +3,42 @@
 
 #include "control.pb-c.h"
 #include "ipc/transport/server.h"
-#include "plugin/sources/collector.h"
+#include "plugin/sources/processes.h"
 
-/* Of the rows for ClickHouse, as of the books' last round. */
-struct clickhouse_sink_status {
-    bool is_on, works;
-    uint64_t sent, spooled, refused, dropped;
+/* A line of the monitor's status that a higher layer keeps up to date. */
+struct service_feature {
+    const char *name;
+    bool works;
     error_text detail;
 };
 
 struct service {
+    /* Higher layers may read these. */
     struct registry *registry;
     struct collector *collector;
+    struct kernel_source *kernel;
+    struct event_base *events;
+    int64_t started_ns; /* 0 until service_start() */
+
+    /* Only this folder uses the rest. */
+    struct trainer_observer observer;
     struct trace *traces;
-    struct pollers *pollers;
-    struct kineto_request *kineto_requests;
-    struct recorder *recorder;
     uint64_t last_trace_id;
-    int64_t started_ns;
-    struct clickhouse_sink_status sink;
-    /* Tells the front end that service_agent_state() may now give another answer. */
-    void (*on_agents_changed)(void *frontend);
-    void *frontend;
+    const struct service_feature *feature;
+    void (*on_agents_changed)(void *context);
+    void *agents_context;
 };
+
+/* The service holds nothing but traces, which their owners drop, so it needs no freeing. */
+void service_init(struct service *service, struct registry *registry, struct collector *collector,
+                  struct event_base *events);
+/* The monitor is about to answer its first request. */
+void service_start(struct service *service);
+/* `feature` stays the caller's. NULL removes it. */
+void service_set_feature(struct service *service, const struct service_feature *feature);
+/* `callback` is called whenever service_agent_state() may give another answer than before. */
+void service_on_agents_changed(struct service *service, void (*callback)(void *context),
+                               void *context);
 
 /* Whose trainers a caller may see. */
 struct viewer {
@@ -62,8 +75,13 @@ int service_register(struct service *service, const struct peer *peer,
 const struct process *service_nearest_process(struct service *service, pid_t pid);
 int service_attach(struct service *service, const struct peer *peer,
                    const Rankscope__V1__Attach *request, error_text *error);
-int service_dynolog_poll(struct service *service, const struct peer *peer,
-                         const Rankscope__V1__DynologPoll *request, error_text *error);
+/*
+ * Makes a trainer of a watched process that has no agent, for the probes alone to follow. The
+ * caller must hold the container.
+ */
+int service_follow(struct service *service, struct process *process,
+                   const struct identity *identity, uid_t uid, const struct container *container,
+                   struct trainer **trainer, error_text *error);
 /* Checks a job's name from a request, and puts it in the identity. */
 int service_read_job(struct identity *identity, const char *job, error_text *error);
 /* A ring that `pid` has sent. The descriptor stays the caller's. */
@@ -71,8 +89,6 @@ void service_take_ring(struct service *service, pid_t pid, int ring_fd);
 /* What the monitor wants of that process's agent. */
 Rankscope__V1__AgentState service_agent_state(const struct service *service,
                                               const struct peer *peer);
-/* Counts those who want samples of the trainer's Python stacks. */
-void service_want_samples(struct service *service, struct trainer *trainer, int change);
 int service_report_device(struct service *service, const struct peer *peer,
                           const Rankscope__V1__DeviceReport *report, error_text *error);
 /* Reads that process's ring now. */

@@ -11,6 +11,7 @@
 
 struct wait {
     const struct trainer *trainer;
+    pid_t step_tid;
     int64_t length_ns;
     bool named; /* by the agent, which says more than the kernel can */
     error_text what;
@@ -33,7 +34,7 @@ static void consider_span(void *context, const activity_t *span)
                      *span->comm_name ? " of " : "", span->comm_name);
     } else if (activity_divides_time(span)) {
         error_format(&wait->what, "in %s (%s)", span->name, span->domain);
-    } else if (span->kind == RANKSCOPE_OFF_CPU && (pid_t)span->tid == wait->trainer->step_tid) {
+    } else if (span->kind == RANKSCOPE_OFF_CPU && (pid_t)span->tid == wait->step_tid) {
         error_format(&wait->what, "%s",
                      span->on_lock ? "on a lock" : thread_state_name(span->state));
     } else {
@@ -55,8 +56,9 @@ static void describe_exit(const activity_t *exit, error_text *what)
 static void find_state(struct service *service, const struct trainer *trainer, struct arena *arena,
                        Rankscope__V1__TrainerInfo *info)
 {
-    int64_t silent_ns = monotonic_ns() - trainer->last_agent_record_ns;
-    struct wait wait = {.trainer = trainer};
+    const struct trainer_coverage *coverage = collector_coverage(service->collector, trainer);
+    int64_t silent_ns = monotonic_ns() - coverage->last_agent_record_ns;
+    struct wait wait = {.trainer = trainer, .step_tid = coverage->step_tid};
     struct proc_stat stat = {0};
 
     if (trainer->exited_ns) {
@@ -66,11 +68,12 @@ static void find_state(struct service *service, const struct trainer *trainer, s
         return;
     }
     collector_each_open(service->collector, trainer, consider_span, &wait);
-    if (!proc_stat(trainer->pid, trainer->step_tid, &stat))
+    if (!proc_stat(trainer->pid, coverage->step_tid, &stat))
         proc_stat(trainer->pid, trainer->pid, &stat);
     /* Without the scheduler's events, silence is the only sign of how long a sleep has lasted. */
     if (!wait.length_ns &&
-        (trainer->lease == NO_LEASE || !service->collector->kernel.on_since_ns[CLASS_SCHEDULER]) &&
+        (kernel_ring_of(service->kernel, trainer) < 0 ||
+         !kernel_on_since_ns(service->kernel, CLASS_SCHEDULER)) &&
         silent_ns >= WAITING_NS && (stat.state == 'S' || stat.state == 'D'))
         wait.length_ns = silent_ns;
     if (stat.state == 'T' || stat.state == 't' ||
@@ -78,7 +81,7 @@ static void find_state(struct service *service, const struct trainer *trainer, s
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__STOPPED;
     else if (wait.length_ns)
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__WAITING;
-    if (!*wait.what.text && trainer->ringless == trainer->pid)
+    if (!*wait.what.text && coverage->ringless == trainer->pid)
         error_format(&wait.what, "its steps are not recorded");
     info->waiting_ns = (uint64_t)wait.length_ns;
     info->detail = arena_text(arena, wait.what.text);
@@ -110,6 +113,7 @@ bool service_list(struct service *service, const struct peer *peer, struct arena
     if (!reply->trainers)
         return false;
     DL_FOREACH(service->registry->trainers, trainer) {
+        int ring = kernel_ring_of(service->kernel, trainer);
         Rankscope__V1__TrainerInfo *info;
 
         if (!viewer_sees(&viewer, trainer))
@@ -126,9 +130,9 @@ bool service_list(struct service *service, const struct peer *peer, struct arena
         info->step = trainer->step;
         info->lost = trainer->lost;
         info->records = trainer->records;
-        if (trainer->lease != NO_LEASE) {
+        if (ring >= 0) {
             info->lease_case = RANKSCOPE__V1__TRAINER_INFO__LEASE_RING;
-            info->ring = probes_ring_of(service->collector->kernel.probes, trainer->lease);
+            info->ring = (uint32_t)ring;
         }
         find_state(service, trainer, arena, info);
     }
@@ -151,7 +155,7 @@ static void add_feature(Rankscope__V1__Status *reply, Rankscope__V1__Feature *fe
 bool service_status(struct service *service, const struct peer *peer, struct arena *arena,
                     Rankscope__V1__Status *reply)
 {
-    const struct kernel_source *kernel = &service->collector->kernel;
+    const char *why_missing = kernel_why_missing(service->kernel);
     Rankscope__V1__Feature *features = arena_alloc(arena, (3 + HOOK_COUNT) * sizeof(*features));
     const struct viewer viewer = viewer_of(service, peer);
     const struct trainer *trainer;
@@ -167,18 +171,17 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     reply->store_limit_bytes = service->registry->store.limit_bytes;
     DL_FOREACH(service->registry->trainers, trainer)
         reply->trainers += !trainer->exited_ns && viewer_sees(&viewer, trainer);
-    add_feature(reply, features, "kernel events (BPF)", kernel->probes,
-                kernel->probes ? "" : kernel->missing.text);
-    for (size_t i = 0; kernel->probes && i < HOOK_COUNT; i++) {
-        const struct hook *hook = &probes_hooks(kernel->probes)[i];
+    add_feature(reply, features, "kernel events (BPF)", !why_missing, why_missing ?: "");
+    for (size_t i = 0; !why_missing && i < HOOK_COUNT; i++) {
+        const struct hook *hook = &kernel_hooks(service->kernel)[i];
 
         add_feature(reply, features, hook->name, hook->works, hook->works ? "" : hook->reason);
     }
     devices_work = devices_describe(service, &viewer, &devices);
     add_feature(reply, features, "live device sources", devices_work,
                 arena_text(arena, devices.text));
-    if (service->sink.is_on)
-        add_feature(reply, features, "ClickHouse", service->sink.works,
-                    arena_text(arena, service->sink.detail.text));
+    if (service->feature)
+        add_feature(reply, features, service->feature->name, service->feature->works,
+                    arena_text(arena, service->feature->detail.text));
     return true;
 }

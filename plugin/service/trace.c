@@ -30,10 +30,10 @@ static void add_part(struct trace *trace, struct trainer *trainer)
         return;
     }
     part->to_ns = trace->to_ns;
-    part->device_serial = trainer->device.serial;
+    part->device_serial = devices_of(trace->service, trainer)->serial;
     DL_APPEND(trace->parts, part);
     trace->trainers++;
-    trace->unfollowed += !trainer->followed_ns;
+    trace->unfollowed += !collector_coverage(trace->service->collector, trainer)->followed_ns;
     for (size_t i = 0; i < trace->ranks_found.size; i++)
         ((bool *)trace->ranks_found.data)[i] |= ranks[i] == trainer->identity.rank;
 }
@@ -69,9 +69,9 @@ static bool is_to_step(const struct part *part)
 
 void trace_close_part(struct trace *trace, struct part *part)
 {
-    devices_note(&trace->device_notes, part->trainer, &trace->device, &trace->selection,
-                 part->from_ns == NOT_YET ? trace->from_ns : part->from_ns,
-                 devices_are_awaited(part->trainer, part->device_serial));
+    devices_note(trace->service, &trace->device_notes, part->trainer, &trace->device,
+                 &trace->selection, part->from_ns == NOT_YET ? trace->from_ns : part->from_ns,
+                 devices_are_awaited(trace->service, part->trainer, part->device_serial));
     part_close(part);
 }
 
@@ -80,15 +80,15 @@ static bool waits_for_devices(const struct trace *trace)
     const struct part *part;
 
     DL_FOREACH(trace->parts, part)
-        if (!part->is_closed && devices_are_awaited(part->trainer, part->device_serial) &&
-            (trace->is_opening || part->trainer->device.state == LIVE_ON))
+        if (!part->is_closed &&
+            devices_are_awaited(trace->service, part->trainer, part->device_serial) &&
+            (trace->is_opening || devices_of(trace->service, part->trainer)->state == LIVE_ON))
             return monotonic_ns() < trace->patience_ns;
     return false;
 }
 
 static void close_window(struct trace *trace)
 {
-    struct collector *collector = trace->service->collector;
     struct part *part;
 
     DL_FOREACH(trace->parts, part)
@@ -96,7 +96,7 @@ static void close_window(struct trace *trace)
             trace_close_part(trace, part);
     trace->is_closed = true;
     event_del(trace->timer);
-    kernel_demand(&collector->kernel, &trace->demand, -1);
+    kernel_demand(trace->service->kernel, &trace->demand, -1);
     if (trace->on_closed)
         trace->on_closed(trace->context);
 }
@@ -113,7 +113,8 @@ static void close_once_decoded(struct trace *trace)
     DL_FOREACH(trace->parts, part)
         if (!part->is_closed)
             is_done &= collector_hurry_devices(
-                collector, part->trainer, part->trainer->device.state == LIVE_ON ? 0 : part->to_ns);
+                collector, part->trainer,
+                devices_of(trace->service, part->trainer)->state == LIVE_ON ? 0 : part->to_ns);
     if (is_done || monotonic_ns() >= trace->patience_ns)
         close_window(trace);
     else
@@ -152,17 +153,17 @@ static void end_window(struct trace *trace)
 
     /* Batches first, or their stalls would open a Sum that runs on past the window. */
     DL_FOREACH(trace->parts, part)
-        kernel_flush(&collector->kernel, part->trainer);
+        kernel_flush(trace->service->kernel, part->trainer);
     collector_drain(collector, DRAIN_NOW);
     trace->to_ns = MIN(trace->to_ns, monotonic_ns());
     DL_FOREACH(trace->parts, part) {
         trace->short_of_steps += trace->steps && is_to_step(part);
         part->to_ns = MIN(part->to_ns, trace->to_ns);
-        kernel_flush(&trace->service->collector->kernel, part->trainer);
-        span_aggregator_flush(&part->trainer->aggregator);
+        kernel_flush(trace->service->kernel, part->trainer);
+        collector_flush_sums(collector, part->trainer);
         if (!part->is_closed)
             devices_flush(trace->service, part->trainer, part->device);
-        part->device_serial = part->trainer->device.serial;
+        part->device_serial = devices_of(trace->service, part->trainer)->serial;
     }
     trace->is_ended = true;
     trace->patience_ns = monotonic_ns() + DEVICE_PATIENCE_NS;
@@ -217,7 +218,7 @@ static void begin_window(struct trace *trace, int64_t from_ns)
 
 static void begin_when_ready(struct trace *trace, int64_t from_ns)
 {
-    if (!kernel_prepare(&trace->service->collector->kernel, &trace->demand))
+    if (!kernel_prepare(trace->service->kernel, &trace->demand))
         set_timer(trace, 0);
     else if (trace->device.source && waits_for_devices(trace))
         set_timer(trace, STEPS_CHECK_NS);
@@ -267,6 +268,31 @@ bool trace_is_opening(const struct trace *trace)
 bool trace_is_closed(const struct trace *trace)
 {
     return trace->is_closed;
+}
+
+bool trace_has_ended(const struct trace *trace)
+{
+    return trace->is_ended;
+}
+
+bool trace_is_short_of_steps(const struct trace *trace)
+{
+    return trace->short_of_steps;
+}
+
+void trace_set_kinds(struct trace *trace, uint32_t kinds)
+{
+    trace->selection.kinds = kinds;
+}
+
+void trace_set_first_step(struct trace *trace, uint64_t first_step)
+{
+    struct part *part;
+
+    DL_FOREACH(trace->parts, part) {
+        part->first_step = first_step;
+        part->last_step = first_step + trace->steps - 1;
+    }
 }
 
 void trace_take_step(struct trace *trace, struct part *part, const activity_t *step)
@@ -331,7 +357,7 @@ static void open_window(struct trace *trace, const Rankscope__V1__StartTrace *re
     trace->demand.stacks = request->stacks && trace->demand.classes[CLASS_SCHEDULER];
     trace->with_samples = !trace->is_past && (request->stacks || request->n_kinds) &&
                           trace->selection.kinds & KIND_BIT(RANKSCOPE_SAMPLE);
-    kernel_demand(&service->collector->kernel, &trace->demand, 1);
+    kernel_demand(service->kernel, &trace->demand, 1);
     collector_drain(service->collector, DRAIN_NOW);
 
     trace->clock_offset_ns = registry_clock_offset_ns(service->registry);
@@ -368,8 +394,8 @@ static int select_own(struct trace *trace, pid_t pid, error_text *error)
 
     if (!process)
         return fail(error, -ENOENT, "neither the caller nor an ancestor of it has registered");
-    trace->selection.own_pid = process->source.pid;
-    trace->selection.own_trainer_pid = process->source.trainer->pid;
+    trace->selection.own_pid = process_pid(process);
+    trace->selection.own_trainer_pid = process_trainer(process)->pid;
     return 0;
 }
 
@@ -397,7 +423,7 @@ static int start(struct service *service, const void *owner, const struct peer *
         result = device_demand_parse(&trace->device, &trace->selection, request, error);
     if (!result && peer && request->own_trainer)
         result = select_own(trace, peer->pid, error);
-    trace->timer = evtimer_new(service->collector->events, on_timer, trace);
+    trace->timer = evtimer_new(service->events, on_timer, trace);
     if (!result && (!trace->timer || !buffer_grow(&trace->ranks_found,
                                                   request->is_one_of_many ? 0 : request->n_ranks)))
         result = fail_memory(error);
@@ -478,7 +504,7 @@ void trace_free(struct trace *trace)
     DL_FOREACH_SAFE(trace->parts, part, next)
         part_free(part);
     if (!trace->is_closed)
-        kernel_demand(&service->collector->kernel, &trace->demand, -1);
+        kernel_demand(service->kernel, &trace->demand, -1);
     if (trace->timer)
         event_free(trace->timer);
     selection_free(&trace->selection);

@@ -22,10 +22,18 @@ int trace_agree_on_steps(struct trace *trace, const Rankscope__V1__AgreeOnSteps 
  * share lose their oldest records, which become a Gap.
  */
 void trace_shorten(struct trace *trace, uint64_t bytes);
+/* Replaces the first step that an open trace of steps has chosen. */
+void trace_set_first_step(struct trace *trace, uint64_t first_step);
+/* Replaces the kinds of record that it gives: a KIND_BIT() for each. */
+void trace_set_kinds(struct trace *trace, uint32_t kinds);
+/* Whether a trainer has missed some of the steps that were asked for. */
+bool trace_is_short_of_steps(const struct trace *trace);
 /* Ends the window now. */
 void trace_stop(struct trace *trace);
 /* Whether its window still waits for device sources to start. */
 bool trace_is_opening(const struct trace *trace);
+/* Whether its window is over. It is closed once all the window's records have also come. */
+bool trace_has_ended(const struct trace *trace);
 bool trace_is_closed(const struct trace *trace);
 /* Whether there is enough for a page that waiting would gain nothing. */
 bool trace_is_ready(const struct trace *trace);

@@ -23,7 +23,7 @@ static void list_threads(struct agent_source *source)
         pid_t tid = ((pid_t *)tids.data)[i], own_tid = proc_own_thread_id(source->pid, tid);
 
         if (own_tid)
-            trainer_note_thread_id(source->trainer, source->pid, own_tid, tid);
+            thread_ids_add(source->owner, source->pid, own_tid, tid);
     }
     buffer_free(&tids);
 }
@@ -35,12 +35,12 @@ static uint32_t host_thread_id(struct agent_source *source, uint32_t own_tid)
 
     if (!source->in_container)
         return own_tid;
-    tid = trainer_find_thread_id(source->trainer, source->pid, (pid_t)own_tid);
+    tid = thread_ids_find(source->owner, source->pid, (pid_t)own_tid);
     if (tid < 0 && !source->threads_listed) {
         list_threads(source);
-        tid = trainer_find_thread_id(source->trainer, source->pid, (pid_t)own_tid);
+        tid = thread_ids_find(source->owner, source->pid, (pid_t)own_tid);
         if (tid < 0)
-            trainer_note_thread_id(source->trainer, source->pid, (pid_t)own_tid, 0);
+            thread_ids_add(source->owner, source->pid, (pid_t)own_tid, 0);
     }
     return (uint32_t)MAX(tid, 0);
 }
@@ -124,19 +124,18 @@ static bool take_span(struct agent_source *source, const struct ring_span *span,
         activity->end_ns < activity->start_ns)
         return false;
     if (span->type == RING_STEP && agent_source_is_worker(source)) {
-        trainer->stepping_worker = source->pid;
+        source->owner->coverage.stepping_worker = source->pid;
         return true;
     }
     if (span->type == RING_STEP) {
-        trainer->step = span->id + 1;
-        trainer->has_stepped = true;
+        trainer_note_step_ended(trainer, span->id);
         lost_steps_on_step(source, span);
     }
-    if (trainer->lease != NO_LEASE && activity_divides_time(activity)) {
-        span_aggregator_add_boundary(&trainer->aggregator, activity->start_ns);
-        span_aggregator_add_boundary(&trainer->aggregator, activity->end_ns);
+    if (source->owner->lease != NO_LEASE && activity_divides_time(activity)) {
+        span_aggregator_add_boundary(&source->owner->aggregator, activity->start_ns);
+        span_aggregator_add_boundary(&source->owner->aggregator, activity->end_ns);
     }
-    trainer->last_agent_record_ns = activity->end_ns;
+    source->owner->coverage.last_agent_record_ns = activity->end_ns;
     trainer_add(trainer, activity);
     return true;
 }
@@ -181,7 +180,7 @@ static void note_feeding(struct agent_source *source)
 
 static bool has_decoder(struct agent_source *source)
 {
-    struct tenant *tenant = source->tenant;
+    struct tenant_usage *tenant = source->tenant;
 
     if (!source->decoder && (tenant->is_trusted || tenant->decoders < MAX_DECODERS_OF_USER)) {
         source->decoder = decoder_new(on_decoded, source);
@@ -328,21 +327,21 @@ void agent_source_each_open(struct agent_source *source, activity_sink sink, voi
         sink(context, &unread);
     each_open(source, source->drained_ns, sink, context);
     /* While a source hangs, the ends of its open tasks may be waiting in the driver. */
-    if (source->decoder && source->trainer->device.state != LIVE_FAILED)
+    if (source->decoder && !source->owner->device_has_failed)
         decoder_each_open(source->decoder, show_open_task,
                           &(struct open_tasks){source, source->drained_ns, sink, context});
 }
 
 static void note_open_span(void *context, const activity_t *span)
 {
-    struct trainer *trainer = context;
+    struct agent_source *source = context;
 
     if (activity_is_step(span)) {
-        trainer->step = span->id;
-        trainer->step_tid = (pid_t)span->tid;
+        trainer_note_step_open(source->trainer, span->id);
+        source->owner->coverage.step_tid = (pid_t)span->tid;
     }
-    if (trainer->lease != NO_LEASE && activity_divides_time(span))
-        span_aggregator_add_boundary(&trainer->aggregator, span->start_ns);
+    if (source->owner->lease != NO_LEASE && activity_divides_time(span))
+        span_aggregator_add_boundary(&source->owner->aggregator, span->start_ns);
 }
 
 static void drain(struct agent_source *source, bool writer_is_gone)
@@ -361,13 +360,13 @@ static void drain(struct agent_source *source, bool writer_is_gone)
     ring_reader_drain(&source->reader, &result);
     lost_steps_on_drain(source, &result);
     source->drained_ns = monotonic_ns();
-    each_open(source, source->drained_ns, note_open_span, trainer);
-    if (trainer->followed_ns && !agent_source_is_worker(source))
+    each_open(source, source->drained_ns, note_open_span, source);
+    if (source->owner->coverage.followed_ns && !agent_source_is_worker(source))
         source->reader.ring->kernel_taken =
-            source->kernel_taken_before + trainer->kernel_records + 1;
+            source->kernel_taken_before + source->owner->kernel_records + 1;
     if (result.lost)
         take_clocks(source, false);
-    trainer->boundary_in_doubt |= result.half_written;
+    source->owner->boundary_in_doubt |= result.half_written;
     trainer_add_gap(trainer, "agent", result.lost, before_ns, source->drained_ns);
     trainer_add_gap(trainer, "device", result.lost_at_source, before_ns, source->drained_ns);
     trainer_add_gap(trainer, "names", source->stale_reports, before_ns, source->drained_ns);
@@ -389,14 +388,14 @@ void agent_source_drain(struct agent_source *source, int64_t began_ns)
 {
     const struct ring_reader *reader = &source->reader;
     uint64_t tail = reader->tail, kept = reader->kept_next;
-    struct tenant *tenant = source->tenant;
+    struct tenant_usage *tenant = source->tenant;
 
     if (!reader->ring)
         return;
     source->is_behind = !tenant->is_trusted && !has_turn(source, &tenant->reading, began_ns);
-    source->is_behind |= source->trainer->registry->is_stopping;
+    source->is_behind |= source->owner->collector->agents_are_paused;
     if (source->is_behind) {
-        source->trainer->boundary_in_doubt = true;
+        source->owner->boundary_in_doubt = true;
         return;
     }
     drain(source, false);
@@ -417,13 +416,14 @@ static void note_restart(struct agent_source *source)
         return;
     until_ns = MAX(created_ns, MIN(ring->taken_until_ns, source->drained_ns));
     source->drained_ns = MIN(source->drained_ns, until_ns);
-    trainer->registry->follows_another |= ring->taken || ring->kernel_taken;
+    source->owner->collector->follows_another |= ring->taken || ring->kernel_taken;
     trainer_add_gap(trainer, "restart", ring->taken + source->reader.lost_reported, created_ns,
                     until_ns);
     /* The events between the two monitors, which nobody counted, stand as one. */
     source->kernel_taken_before = ring->kernel_taken;
-    if (!agent_source_is_worker(source) && trainer->followed_ns > created_ns)
-        trainer_add_gap(trainer, "kernel", ring->kernel_taken, created_ns, trainer->followed_ns);
+    if (!agent_source_is_worker(source) && source->owner->coverage.followed_ns > created_ns)
+        trainer_add_gap(trainer, "kernel", ring->kernel_taken, created_ns,
+                        source->owner->coverage.followed_ns);
 }
 
 /* What found no room in the log went to an earlier monitor, or to none. */
@@ -450,7 +450,7 @@ int agent_source_open(struct agent_source *source, int ring_fd, error_text *erro
     result = ring_reader_open(&source->reader, ring_fd, error);
     if (result)
         return result;
-    source->tenant = source->trainer->tenant;
+    source->tenant = source->owner->tenant;
     source->tenant->ring_bytes += source->reader.capacity;
     if (source->tenant->ring_bytes > MAX_RING_BYTES_OF_USER && !source->tenant->is_trusted) {
         agent_source_close(source);

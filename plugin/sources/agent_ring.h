@@ -3,14 +3,15 @@
 
 #include "decoders/ascend/decoder.h"
 #include "ipc/ring/reader.h"
-#include "plugin/core/registry.h"
+#include "plugin/sources/private.h"
 
-/* Set `trainer` and `pid`; the rest starts as zeros. */
+/* Set the first three; the rest starts as zeros. */
 struct agent_source {
     struct trainer *trainer;
+    struct trainer_sources *owner; /* this layer's state for that trainer */
     pid_t pid;
     struct ring_reader reader;
-    struct tenant *tenant;        /* whom the ring and the decoder count against */
+    struct tenant_usage *tenant;  /* whom the ring and the decoder count against */
     struct decoder *decoder;      /* made at the first device bytes */
     bool in_container;            /* its thread ids are not the host's */
     bool device_is_live;          /* its latest device record was fresh, so it is no replay */

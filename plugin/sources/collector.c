@@ -1,5 +1,5 @@
 /* The loop that reads every source, and how often it runs. */
-#include "plugin/sources/collector_private.h"
+#include "plugin/sources/process_private.h"
 #include "plugin/sources/standstill.h"
 
 #include <malloc.h>
@@ -13,6 +13,11 @@
 #define TICKS_FOR_DECODERS 2
 /* So many short spans may wait for an agent to finish writing a boundary: more than wake us. */
 #define MAX_AGGREGATOR_BACKLOG 32768
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
+#define EACH_PROCESS(name, collector, trainer)                                                     \
+    for (struct process *name = sources_of(collector, trainer)->processes; name; name = name->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static void set_period(struct collector *collector, int64_t period_ns)
 {
@@ -33,19 +38,18 @@ static void drain(struct collector *collector, enum drain how)
     struct trainer *trainer;
 
     /* The kernel first: every boundary before one of its spans is then in an agent's memory. */
-    kernel_drain(&collector->kernel, how == DRAIN_WITH_OPEN);
+    kernel_drain(collector->kernel, how == DRAIN_WITH_OPEN);
     TABLE_EACH(process, process, &collector->processes)
         agent_source_drain(&process->source, read_ns);
     DL_FOREACH(collector->registry->trainers, trainer) {
-        uint64_t unkept = trainer->unkept;
+        struct trainer_sources *sources = sources_of(collector, trainer);
+        bool must_wait = how == DRAIN_ROUTINE && sources->boundary_in_doubt &&
+                         span_aggregator_backlog(&sources->aggregator) <= MAX_AGGREGATOR_BACKLOG;
 
-        if (trainer->lease != NO_LEASE &&
-            (how != DRAIN_ROUTINE || !trainer->boundary_in_doubt ||
-             span_aggregator_backlog(&trainer->aggregator) > MAX_AGGREGATOR_BACKLOG))
-            span_aggregator_settle(&trainer->aggregator, read_ns);
-        trainer->boundary_in_doubt = false;
-        trainer_add_gap(trainer, "store", unkept, read_ns, read_ns);
-        trainer->unkept -= unkept;
+        if (sources->lease != NO_LEASE && !must_wait)
+            span_aggregator_settle(&sources->aggregator, read_ns);
+        sources->boundary_in_doubt = false;
+        trainer_add_store_gap(trainer, read_ns);
     }
 }
 
@@ -69,26 +73,39 @@ void collector_drain_if_woken(struct collector *collector)
         collector_drain(collector, DRAIN_ROUTINE);
 }
 
+void collector_flush_sums(struct collector *collector, const struct trainer *trainer)
+{
+    span_aggregator_flush(&sources_of(collector, trainer)->aggregator);
+}
+
 void collector_each_open(struct collector *collector, const struct trainer *trainer,
                          activity_sink sink, void *context)
 {
-    for (struct process *process = trainer->processes; process; process = process->next)
+    EACH_PROCESS(process, collector, trainer)
         agent_source_each_open(&process->source, sink, context);
-    kernel_each_open(&collector->kernel, trainer, sink, context);
+    kernel_each_open(collector->kernel, sources_of(collector, trainer), sink, context);
 }
 
 void collector_each_waiting(struct collector *collector, const struct trainer *trainer,
                             activity_sink sink, void *context)
 {
-    for (struct process *process = trainer->processes; process; process = process->next)
+    EACH_PROCESS(process, collector, trainer)
         if (process->source.decoder)
             decoder_each_waiting(process->source.decoder, sink, context);
+}
+
+bool collector_has_decoder(const struct collector *collector, const struct trainer *trainer)
+{
+    EACH_PROCESS(process, collector, trainer)
+        if (process->source.decoder)
+            return true;
+    return false;
 }
 
 bool collector_holds_device_records(const struct collector *collector,
                                     const struct trainer *trainer)
 {
-    for (struct process *process = trainer->processes; process; process = process->next)
+    EACH_PROCESS(process, collector, trainer)
         if (process->source.decoder && decoder_holds_records(process->source.decoder))
             return true;
     return false;
@@ -99,7 +116,7 @@ bool collector_hurry_devices(struct collector *collector, const struct trainer *
 {
     bool is_done = true;
 
-    for (struct process *process = trainer->processes; process; process = process->next) {
+    EACH_PROCESS(process, collector, trainer) {
         struct agent_source *source = &process->source;
 
         if (!source->decoder)
@@ -118,7 +135,7 @@ static bool needs_haste(const struct collector *collector)
 {
     TABLE_EACH(process, process, &collector->processes)
         if (process->source.decoder || process->pidfd < 0 ||
-            (process->source.trainer && process->source.trainer->readers))
+            (process->source.trainer && trainer_is_referenced(process->source.trainer)))
             return true;
     return false;
 }
@@ -146,12 +163,12 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
             if (process->source.decoder)
                 decoder_tick(process->source.decoder);
             if (process->pidfd < 0 && process_has_exited(process))
-                collector_drop(collector, process);
+                process_drop(process);
         }
     }
     if (collector->period_ns != QUICK_TICK_NS || now_ns - collector->checked_ns >= SLOW_TICK_NS) {
         collector->checked_ns = now_ns;
-        standstill_sample(&collector->kernel);
+        standstill_sample(collector);
         is_wanted = collector->check && collector->check(collector->check_context);
     }
     if (now_ns - collector->trimmed_ns >= TRIM_NS) {
@@ -169,32 +186,153 @@ static void on_kernel_wake(evutil_socket_t fd, short what, void *collector)
     collector_drain(collector, DRAIN_ROUTINE);
 }
 
-int collector_open(struct collector *collector, struct registry *registry,
-                   struct event_base *events, error_text *error)
+static void on_sum(void *context, const activity_t *sum)
 {
+    struct trainer_sources *sources = context;
+
+    sources->kernel_records++;
+    trainer_add_sum(sources->trainer, sum);
+}
+
+static int on_trainer_add(void *context, struct trainer *trainer)
+{
+    struct collector *collector = context;
+    struct trainer_sources *sources = sources_of(collector, trainer);
+    struct tenant_usage *tenant = table_get(&collector->tenants, &trainer->tenant,
+                                            sizeof(tenant_id), sizeof(*tenant), SIZE_MAX);
+
+    if (!tenant)
+        return -ENOMEM;
+    tenant->is_trusted = tenant_is_trusted(trainer->tenant);
+    tenant->trainers++;
+    *sources = (struct trainer_sources){
+        .trainer = trainer,
+        .collector = collector,
+        .tenant = tenant,
+        .coverage = {.last_agent_record_ns = monotonic_ns(), .step_tid = trainer->pid},
+        .lease = NO_LEASE,
+        .aggregator = {.sink = on_sum, .context = sources},
+    };
+    return 0;
+}
+
+static void on_trainer_free(void *context, struct trainer *trainer)
+{
+    struct collector *collector = context;
+    struct trainer_sources *sources = sources_of(collector, trainer);
+
+    if (!sources->tenant)
+        return;
+    span_aggregator_free(&sources->aggregator);
+    thread_ids_clear(sources);
+    sources->tenant->trainers--;
+    /* A process that has changed its container may still have a ring of the former tenant's. */
+    TABLE_EACH(tenant_usage, tenant, &collector->tenants)
+        if (!tenant->trainers && !tenant->ring_bytes)
+            table_remove(&collector->tenants, tenant);
+}
+
+int collector_new(struct collector **out, struct registry *registry, struct event_base *events,
+                  bool follows_another, error_text *error)
+{
+    struct collector *collector = *out = malloc(sizeof(*collector));
     int result;
 
-    *collector = (struct collector){.registry = registry, .events = events};
-    result = kernel_source_open(&collector->kernel, registry, error);
-    if (result)
+    if (!collector)
+        return fail_memory(error);
+    *collector = (struct collector){
+        .registry = registry,
+        .observer = {.state_size = sizeof(struct trainer_sources),
+                     .on_add = on_trainer_add,
+                     .on_free = on_trainer_free,
+                     .context = collector},
+        .events = events,
+        .timer = event_new(events, -1, EV_PERSIST, on_tick, collector),
+        .follows_another = follows_another,
+    };
+    registry_add_observer(registry, &collector->observer);
+    if (!collector->timer)
+        return fail_memory(error);
+    result = kernel_source_new(&collector->kernel, collector, error);
+    if (result || kernel_why_missing(collector->kernel))
         return result;
-    collector->timer = event_new(events, -1, EV_PERSIST, on_tick, collector);
-    if (!collector->kernel.probes)
-        return collector->timer ? 0 : fail_memory(error);
-    collector->kernel_wake = event_new(events, probes_wake_fd(collector->kernel.probes),
+    collector->kernel_wake = event_new(events, kernel_wake_fd(collector->kernel),
                                        EV_READ | EV_PERSIST, on_kernel_wake, collector);
-    if (!collector->timer || !collector->kernel_wake || event_add(collector->kernel_wake, NULL))
+    if (!collector->kernel_wake || event_add(collector->kernel_wake, NULL))
         return fail_memory(error);
     return 0;
 }
 
-void collector_close(struct collector *collector)
+void collector_free(struct collector *collector)
 {
+    if (!collector)
+        return;
     TABLE_EACH(process, process, &collector->processes)
-        process_remove(collector, process);
+        process_remove(process);
     if (collector->timer)
         event_free(collector->timer);
     if (collector->kernel_wake)
         event_free(collector->kernel_wake);
-    kernel_source_close(&collector->kernel);
+    kernel_source_free(collector->kernel);
+    registry_remove_observer(collector->registry, &collector->observer);
+    table_clear(&collector->tenants);
+    free(collector);
+}
+
+struct kernel_source *collector_kernel(const struct collector *collector)
+{
+    return collector->kernel;
+}
+
+bool collector_follows_another(const struct collector *collector)
+{
+    return collector->follows_another;
+}
+
+void collector_on_check(struct collector *collector, bool (*check)(void *context), void *context)
+{
+    collector->check = check;
+    collector->check_context = context;
+}
+
+void collector_before_exit(struct collector *collector, void (*callback)(void *context),
+                           void *context)
+{
+    collector->before_exit = callback;
+    collector->before_exit_context = context;
+}
+
+const struct trainer_coverage *collector_coverage(const struct collector *collector,
+                                                  const struct trainer *trainer)
+{
+    return &sources_of(collector, trainer)->coverage;
+}
+
+bool collector_has_processes(const struct collector *collector, const struct trainer *trainer)
+{
+    return sources_of(collector, trainer)->processes;
+}
+
+void collector_set_device_failed(struct collector *collector, const struct trainer *trainer,
+                                 bool has_failed)
+{
+    sources_of(collector, trainer)->device_has_failed = has_failed;
+}
+
+void collector_track_unsaved_steps(struct collector *collector)
+{
+    collector->tracks_unsaved_steps = true;
+}
+
+void collector_note_saved_steps(struct collector *collector, const struct trainer *trainer,
+                                uint64_t count)
+{
+    sources_of(collector, trainer)->saved_steps += count;
+    EACH_PROCESS(process, collector, trainer)
+        agent_source_note_unsaved(&process->source);
+}
+
+void collector_pause_agents(struct collector *collector, bool is_paused)
+{
+    collector->agents_are_paused = is_paused;
 }

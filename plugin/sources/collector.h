@@ -1,7 +1,6 @@
 /* Watches the registered processes, and reads all their sources on one timer. */
 #pragma once
 
-#include "plugin/sources/agent_ring.h"
 #include "plugin/sources/kernel.h"
 
 #include <event2/event.h>
@@ -9,54 +8,57 @@
 /* How long a device record may wait in a decoder. */
 #define DEVICE_DELAY_NS (300 * MS_NS)
 
-/* A process that has registered: a trainer, or a worker that has an agent of its own. */
-struct process {
-    struct entry entry;
-    struct process *prev, *next; /* among its trainer's */
-    struct collector *collector;
-    struct agent_source source;
-    uint64_t start_ticks;
-    bool owes_ring; /* it has been asked to send it */
-    int pidfd;      /* -1 on a kernel that has none; then /proc is polled */
-    struct event *on_exit;
+struct collector;
+
+/* What the sources know of how completely they see a trainer. */
+struct trainer_coverage {
+    int64_t followed_ns; /* since when the probes have followed it; 0 if they never did */
+    int64_t last_agent_record_ns;
+    pid_t step_tid;        /* the thread that ends its steps */
+    pid_t stepping_worker; /* the last worker whose steps were ignored, or 0 */
+    pid_t ringless;        /* the last of its processes whose ring could not be had, or 0 */
+    uint64_t lost_steps;   /* a total of those that this monitor never read */
 };
 
-struct collector {
-    struct registry *registry;
-    struct kernel_source kernel;
-    struct event_base *events;
-    struct event *timer, *kernel_wake;
-    struct table processes; /* by pid */
-    int64_t period_ns;      /* of the timer */
-    int64_t checked_ns, trimmed_ns;
-    unsigned ticks;
-    /*
-     * Runs four times a second, on rings just read, so that it needs no wake-up of its own. Returns
-     * whether it wants to run again even if no process is left.
-     */
-    bool (*check)(void *context);
-    void *check_context;
-    /* Runs before a process is given up, while a ring that it has sent can still be taken. */
-    void (*before_exit)(void *context);
-    void *before_exit_context;
-};
+/*
+ * `follows_another` says that an earlier monitor has had this socket. Free `*collector` even on
+ * failure, and before the registry.
+ */
+int collector_new(struct collector **collector, struct registry *registry,
+                  struct event_base *events, bool follows_another, error_text *error);
+void collector_free(struct collector *collector);
 
-int collector_open(struct collector *collector, struct registry *registry,
-                   struct event_base *events, error_text *error);
-void collector_close(struct collector *collector);
+struct kernel_source *collector_kernel(const struct collector *collector);
+/* As it was given, or because an agent's ring shows that another monitor has read it. */
+bool collector_follows_another(const struct collector *collector);
+/*
+ * `check` runs four times a second, on rings just read, so that it needs no wake-up of its own. It
+ * returns whether it wants to run again even if no process is left.
+ */
+void collector_on_check(struct collector *collector, bool (*check)(void *context), void *context);
+/* `callback` runs before a process is dropped, while a ring that it has sent can still be taken. */
+void collector_before_exit(struct collector *collector, void (*callback)(void *context),
+                           void *context);
 
-/* The living process with this pid, if it has registered. */
-struct process *collector_find(struct collector *collector, pid_t pid);
-/* Starts to watch a process, which belongs to no trainer until it is assigned to one. */
-int collector_watch(struct collector *collector, pid_t pid, struct process **process,
-                    error_text *error);
-/* If it was a trainer itself, that trainer ends here. */
-void collector_assign(struct collector *collector, struct process *process,
-                      struct trainer *trainer);
-/* Counts, and logs, that a process of the trainer has a ring that the monitor cannot read. */
-void trainer_note_lost_ring(struct trainer *trainer, pid_t pid, const char *why);
-/* Stops watching it, as if it had exited. */
-void collector_drop(struct collector *collector, struct process *process);
+const struct trainer_coverage *collector_coverage(const struct collector *collector,
+                                                  const struct trainer *trainer);
+bool collector_has_processes(const struct collector *collector, const struct trainer *trainer);
+/* Whether any of its processes has sent device buffers. */
+bool collector_has_decoder(const struct collector *collector, const struct trainer *trainer);
+/* While the trainer's live device source has failed, its open device tasks are not shown. */
+void collector_set_device_failed(struct collector *collector, const struct trainer *trainer,
+                                 bool has_failed);
+
+/*
+ * From now on each agent's ring says how many steps would be lost with this monitor: those that
+ * were read or lost, less those that are saved. The next monitor counts them as lost.
+ */
+void collector_track_unsaved_steps(struct collector *collector);
+/* So many more of the trainer's steps have a row, or a count, that would outlast this monitor. */
+void collector_note_saved_steps(struct collector *collector, const struct trainer *trainer,
+                                uint64_t count);
+/* While paused, drains leave what is in the agents' rings for the next monitor. */
+void collector_pause_agents(struct collector *collector, bool is_paused);
 
 /* Has the timer run, which it does not while there is no process. */
 void collector_tick_soon(struct collector *collector);
@@ -70,6 +72,8 @@ enum drain {
 void collector_drain(struct collector *collector, enum drain how);
 /* For use before long work. Drains only if the probes have said that a ring is filling. */
 void collector_drain_if_woken(struct collector *collector);
+/* Stores the trainer's Sum records that are still growing. */
+void collector_flush_sums(struct collector *collector, const struct trainer *trainer);
 /* Gives the trainer's spans that have not ended, as unfinished records. */
 void collector_each_open(struct collector *collector, const struct trainer *trainer,
                          activity_sink sink, void *context);

@@ -3,9 +3,6 @@
 
 #include "bpf/probes.h"
 #include "plugin/core/registry.h"
-#include "plugin/sources/stacks.h"
-
-#include <rankscope/device.h>
 
 enum event_class {
     CLASS_SCHEDULER,
@@ -19,32 +16,28 @@ struct kernel_demand {
     bool full_detail, stacks;
 };
 
-struct kernel_source {
-    struct registry *registry;
-    struct probes *probes;
-    error_text missing; /* why there are none */
-    int wanted[CLASS_COUNT], wanted_in_full, wanted_with_stacks;
-    struct stack_namer namer;
-    int64_t on_since_ns[CLASS_COUNT]; /* 0 while the class is off */
-    int64_t drained_ns;
-    bool follows_driver[RANKSCOPE_MAX_DEVICES];
-};
+struct kernel_source;
 
-/* Fails only if the configuration requires BPF. */
-int kernel_source_open(struct kernel_source *kernel, struct registry *registry, error_text *error);
-void kernel_source_close(struct kernel_source *kernel);
+/* Why there are no probes, or NULL if there are. */
+const char *kernel_why_missing(const struct kernel_source *kernel);
+/* HOOK_COUNT of them. There must be probes. */
+const struct hook *kernel_hooks(const struct kernel_source *kernel);
+/* 0 while the class is off. */
+int64_t kernel_on_since_ns(const struct kernel_source *kernel, enum event_class event_class);
+/* The trainer for which the probes follow this process, or NULL. */
+struct trainer *kernel_trainer_of(const struct kernel_source *kernel, pid_t pid);
+/* The number of the ring that has the trainer's events, or -1 if the probes do not follow it. */
+int kernel_ring_of(const struct kernel_source *kernel, const struct trainer *trainer);
 
 /*
  * Follows the trainer's process and its descendants, except those that are other trainers'. Call it
  * again if the trainer's rank or device changes.
  */
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer);
-/*
- * The Ascend driver submits a device's tasks on kernel threads, whose delays are a trainer's. Gives
- * them to the oldest trainer that was seen to use the device, else to the oldest that named it.
+/* The trainer was seen to use these devices, a bit for each. Their drivers' threads are followed.
  */
-void kernel_follow_drivers(struct kernel_source *kernel);
-void kernel_release(struct kernel_source *kernel, struct trainer *trainer);
+void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer,
+                        uint64_t devices);
 /* The probes do what the configuration and the live demands ask together. `change` is 1 or -1. */
 void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *demand, int change);
 /*
@@ -58,7 +51,3 @@ void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, i
 
 /* The next drain then has every span of the trainer that has ended by now. */
 void kernel_flush(const struct kernel_source *kernel, const struct trainer *trainer);
-/* With `note_open`, kernel_each_open() is then up to date. */
-void kernel_drain(struct kernel_source *kernel, bool note_open);
-void kernel_each_open(const struct kernel_source *kernel, const struct trainer *trainer,
-                      activity_sink sink, void *context);

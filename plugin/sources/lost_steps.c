@@ -29,16 +29,16 @@ void lost_steps_on_step(struct agent_source *source, const struct ring_span *ste
 
 void agent_source_note_unsaved(struct agent_source *source)
 {
-    const struct step_counts *steps = &source->trainer->steps;
+    const struct trainer_sources *owner = source->owner;
     struct ring *ring = source->reader.ring;
-    uint64_t unsaved = steps->pending + steps->lost + steps->unsaved;
+    uint64_t unsaved =
+        source->trainer->step_times.steps + owner->coverage.lost_steps - owner->saved_steps;
 
     if (!ring || agent_source_is_worker(source))
         return;
     ring->next_step = source->next_step;
     ring->next_step_serial = source->next_step_serial;
-    /* Without books, nobody wants them. */
-    ring->unsaved_steps = source->trainer->registry->step_table ? (uint32_t)unsaved : 0;
+    ring->unsaved_steps = owner->collector->tracks_unsaved_steps ? (uint32_t)unsaved : 0;
 }
 
 /* A missing step is lost only if the ring has lost records. The agent may have been paused. */
@@ -53,7 +53,7 @@ void lost_steps_on_drain(struct agent_source *source, const struct ring_drain *r
     if (!result->half_written && source->reader.open.size &&
         first_open->span.slot == RING_STEP_SLOT)
         skip_to_step(source, &first_open->span);
-    source->trainer->steps.lost += MIN(source->missing_steps, source->recently_lost + lost);
+    source->owner->coverage.lost_steps += MIN(source->missing_steps, source->recently_lost + lost);
     source->missing_steps = 0;
     source->recently_lost = result->half_written ? source->recently_lost + lost : lost;
     agent_source_note_unsaved(source);
@@ -67,5 +67,5 @@ void lost_steps_resume(struct agent_source *source)
     source->next_step = is_unread ? 0 : ring->next_step;
     source->next_step_serial = is_unread ? 1 : ring->next_step_serial;
     if (!agent_source_is_worker(source))
-        source->trainer->steps.lost += ring->unsaved_steps;
+        source->owner->coverage.lost_steps += ring->unsaved_steps;
 }

@@ -1,7 +1,7 @@
 /* Watches each registered process, and ends a trainer's life with its last one. */
 #include "ipc/transport/descriptors.h"
 #include "plugin/core/proc.h"
-#include "plugin/sources/collector_private.h"
+#include "plugin/sources/process_private.h"
 
 #include <poll.h>
 #include <sys/syscall.h>
@@ -10,82 +10,92 @@
 #define MAX_PROCESSES 8192
 
 /* Its records stay in the store. Workers without an agent that outlive it are not followed. */
-static void retire(struct collector *collector, struct trainer *trainer)
+static void retire(struct trainer_sources *sources)
 {
-    kernel_flush(&collector->kernel, trainer);
+    struct collector *collector = sources->collector;
+
+    kernel_flush(collector->kernel, sources->trainer);
     collector_drain(collector, DRAIN_WITH_OPEN);
-    kernel_each_open(&collector->kernel, trainer, trainer_add, trainer);
-    kernel_release(&collector->kernel, trainer);
-    span_aggregator_flush(&trainer->aggregator);
-    span_aggregator_free(&trainer->aggregator);
-    trainer_forget_thread_ids(trainer);
-    trainer->retired_ns = monotonic_ns();
+    kernel_each_open(collector->kernel, sources, trainer_add, sources->trainer);
+    kernel_release(collector->kernel, sources);
+    span_aggregator_flush(&sources->aggregator);
+    span_aggregator_free(&sources->aggregator);
+    thread_ids_clear(sources);
+    trainer_set_retired(sources->trainer, monotonic_ns());
 }
 
-static void leave_trainer(struct collector *collector, struct trainer *trainer, pid_t pid)
+static void leave_trainer(struct trainer_sources *sources, pid_t pid)
 {
-    if (trainer && pid == trainer->pid && !trainer->exited_ns) {
-        trainer->exited_ns = monotonic_ns();
-        log_info_for(collector->registry->log, trainer->tenant->id,
-                     "job %s rank %u (pid %d) has ended", trainer->identity.job,
-                     trainer->identity.rank, pid);
+    struct trainer *trainer = sources->trainer;
+
+    if (pid == trainer->pid && !trainer->exited_ns) {
+        trainer_note_exited(trainer, monotonic_ns());
+        log_info_for(trainer->registry->log, trainer->tenant, "job %s rank %u (pid %d) has ended",
+                     trainer->identity.job, trainer->identity.rank, pid);
     }
-    if (trainer && !trainer->processes)
-        retire(collector, trainer);
+    if (!sources->processes)
+        retire(sources);
 }
 
-void process_remove(struct collector *collector, struct process *process)
+void process_remove(struct process *process)
 {
-    if (process->source.trainer)
-        DL_DELETE(process->source.trainer->processes, process);
+    if (process->source.owner)
+        DL_DELETE(process->source.owner->processes, process);
     agent_source_close(&process->source);
     if (process->on_exit)
         event_free(process->on_exit);
     if (process->pidfd >= 0)
         close(process->pidfd);
-    table_remove(&collector->processes, process);
+    table_remove(&process->collector->processes, process);
 }
 
-void trainer_note_lost_ring(struct trainer *trainer, pid_t pid, const char *why)
+void collector_note_lost_ring(struct collector *collector, struct trainer *trainer, pid_t pid,
+                              const char *why)
 {
     int64_t now_ns = monotonic_ns();
 
-    log_warning_for(trainer->registry->log, trainer->tenant->id,
+    log_warning_for(trainer->registry->log, trainer->tenant,
                     "pid %d gives no steps, markers or device records: %s", pid, why);
-    trainer->ringless = pid;
+    sources_of(collector, trainer)->coverage.ringless = pid;
     trainer_add_gap(trainer, "agent", 1, now_ns, now_ns);
 }
 
-void collector_drop(struct collector *collector, struct process *process)
+void process_drop(struct process *process)
 {
+    struct collector *collector = process->collector;
     struct trainer *trainer = process->source.trainer;
     pid_t pid = process->source.pid;
 
-    if (trainer) {
-        if (collector->before_exit)
-            collector->before_exit(collector->before_exit_context);
-        if (process->owes_ring)
-            trainer_note_lost_ring(trainer, pid, "it ended before it had sent its ring");
-        kernel_drain(&collector->kernel, false);
-        agent_source_finish(&process->source, trainer->exit.pid == (uint32_t)pid
-                                                  ? trainer->exit.end_ns
-                                                  : monotonic_ns());
+    if (!trainer) {
+        process_remove(process);
+        return;
     }
-    process_remove(collector, process);
-    leave_trainer(collector, trainer, pid);
+    if (collector->before_exit)
+        collector->before_exit(collector->before_exit_context);
+    if (process->owes_ring)
+        collector_note_lost_ring(collector, trainer, pid, "it ended before it had sent its ring");
+    kernel_drain(collector->kernel, false);
+    agent_source_finish(&process->source,
+                        trainer->exit.pid == (uint32_t)pid ? trainer->exit.end_ns : monotonic_ns());
+    process_remove(process);
+    leave_trainer(sources_of(collector, trainer), pid);
 }
 
-void collector_assign(struct collector *collector, struct process *process, struct trainer *trainer)
+void process_assign(struct process *process, struct trainer *trainer)
 {
-    struct trainer *former = process->source.trainer;
+    struct trainer_sources *former = process->source.owner;
+    struct trainer_sources *sources = sources_of(process->collector, trainer);
 
     if (former)
         DL_DELETE(former->processes, process);
     process->source.trainer = trainer;
-    DL_APPEND(trainer->processes, process);
-    if (trainer->pid == process->source.pid && trainer->lease == NO_LEASE)
-        kernel_follow(&collector->kernel, trainer);
-    leave_trainer(collector, former, process->source.pid);
+    process->source.owner = sources;
+    DL_APPEND(sources->processes, process);
+    trainer_set_retired(trainer, 0);
+    if (trainer->pid == process->source.pid && sources->lease == NO_LEASE)
+        kernel_follow(process->collector->kernel, trainer);
+    if (former)
+        leave_trainer(former, process->source.pid);
 }
 
 bool process_has_exited(const struct process *process)
@@ -98,23 +108,37 @@ bool process_has_exited(const struct process *process)
            stat.start_ticks != process->start_ticks || stat.has_ended;
 }
 
+struct process *collector_peek(const struct collector *collector, pid_t pid)
+{
+    return table_find(&collector->processes, &pid, sizeof(pid));
+}
+
 struct process *collector_find(struct collector *collector, pid_t pid)
 {
-    struct process *process = table_find(&collector->processes, &pid, sizeof(pid));
+    struct process *process = collector_peek(collector, pid);
 
     /* The pid may already be another's, with the news of the exit still on its way to us. */
     if (process && process_has_exited(process)) {
-        collector_drop(collector, process);
+        process_drop(process);
         return NULL;
     }
     return process;
 }
 
-static void on_exit_event(evutil_socket_t fd, short what, void *context)
+unsigned collector_count_processes(const struct collector *collector, tenant_id tenant,
+                                   pid_t except)
 {
-    struct process *process = context;
+    unsigned count = 0;
 
-    collector_drop(process->collector, process);
+    TABLE_EACH(process, process, &collector->processes)
+        count += process->source.pid != except && process->source.trainer &&
+                 process->source.trainer->tenant == tenant;
+    return count;
+}
+
+static void on_exit_event(evutil_socket_t fd, short what, void *process)
+{
+    process_drop(process);
 }
 
 int collector_watch(struct collector *collector, pid_t pid, struct process **out, error_text *error)
@@ -138,11 +162,61 @@ int collector_watch(struct collector *collector, pid_t pid, struct process **out
         (process->pidfd >= 0 && (!process->on_exit || event_add(process->on_exit, NULL)))) {
         int result = fail_errno(error, "cannot watch process %d", pid);
 
-        process_remove(collector, process);
+        process_remove(process);
         return result;
     }
     process->start_ticks = stat.start_ticks;
     collector_tick_soon(collector);
     *out = process;
     return 0;
+}
+
+pid_t process_pid(const struct process *process)
+{
+    return process->source.pid;
+}
+
+uint64_t process_start_ticks(const struct process *process)
+{
+    return process->start_ticks;
+}
+
+struct trainer *process_trainer(const struct process *process)
+{
+    return process ? process->source.trainer : NULL;
+}
+
+int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error)
+{
+    *fd = -1;
+    if (process->pidfd < 0)
+        return 0;
+    *fd = (int)syscall(SYS_pidfd_getfd, process->pidfd, ring_fd, 0);
+    if (*fd < 0 && errno == EBADF)
+        return fail(error, -EINVAL, "ring_fd %d is not open in process %d", ring_fd,
+                    process->source.pid);
+    return 0;
+}
+
+int process_open_ring(struct process *process, int fd, error_text *error)
+{
+    return agent_source_open(&process->source, fd, error);
+}
+
+bool process_has_ring(const struct process *process)
+{
+    return process->source.reader.ring;
+}
+
+void process_set_owes_ring(struct process *process, bool owes_ring)
+{
+    process->owes_ring = owes_ring;
+}
+
+void process_note_ring_offered(struct process *process)
+{
+    struct trainer_coverage *coverage = &process->source.owner->coverage;
+
+    if (coverage->ringless == process->source.pid)
+        coverage->ringless = 0;
 }

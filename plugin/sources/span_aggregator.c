@@ -1,5 +1,5 @@
 /* Sums of short spans. */
-#include "plugin/core/span_aggregator.h"
+#include "plugin/sources/span_aggregator.h"
 
 #include "proto/record/holders.h"
 

@@ -49,63 +49,66 @@ static struct usage read_usage(struct kernel_source *kernel, const struct traine
     struct buffer pids = {0};
 
     add_process(&usage, trainer->pid, false);
-    if (kernel->probes)
+    if (!kernel_why_missing(kernel))
         proc_descendants(trainer->pid, &pids);
     BUFFER_EACH(const pid_t, pid, &pids)
-        if (*pid != trainer->pid && probes_owner_of(kernel->probes, *pid) == trainer)
+        if (*pid != trainer->pid && kernel_trainer_of(kernel, *pid) == trainer)
             add_process(&usage, *pid, true);
     buffer_free(&pids);
     return usage;
 }
 
-static void add_counter(struct trainer *trainer, const char *name, int64_t value, int64_t end_ns)
+static void add_counter(struct trainer_sources *sources, const char *name, int64_t value,
+                        int64_t end_ns)
 {
     const activity_t counter = {.kind = RANKSCOPE_COUNTER,
-                                .start_ns = trainer->usage.read_ns,
+                                .start_ns = sources->usage.read_ns,
                                 .end_ns = end_ns,
                                 .name = name,
                                 .scope = "process",
-                                .pid = (uint32_t)trainer->pid,
+                                .pid = (uint32_t)sources->trainer->pid,
                                 .value = (uint64_t)value};
 
-    trainer_add(trainer, &counter);
+    trainer_add(sources->trainer, &counter);
 }
 
-static void record_growth(struct trainer *trainer, const struct usage *now)
+static void record_growth(struct trainer_sources *sources, const struct usage *now)
 {
-    int64_t interval_ns = now->read_ns - trainer->usage.read_ns;
-    int64_t bytes = now->io_bytes - trainer->usage.io_bytes;
-    int64_t cpu_ns = now->worker_cpu_ns - trainer->usage.worker_cpu_ns;
+    int64_t interval_ns = now->read_ns - sources->usage.read_ns;
+    int64_t bytes = now->io_bytes - sources->usage.io_bytes;
+    int64_t cpu_ns = now->worker_cpu_ns - sources->usage.worker_cpu_ns;
 
     if ((double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_A_SECOND)
-        add_counter(trainer, COUNTER_IO_BYTES, bytes, now->read_ns);
+        add_counter(sources, COUNTER_IO_BYTES, bytes, now->read_ns);
     if (cpu_ns >= interval_ns / 3)
-        add_counter(trainer, COUNTER_WORKER_CPU, cpu_ns, now->read_ns);
+        add_counter(sources, COUNTER_WORKER_CPU, cpu_ns, now->read_ns);
 }
 
-static void sample(struct kernel_source *kernel, struct trainer *trainer)
+static void sample(struct trainer_sources *sources)
 {
-    bool is_first = trainer->usage.read_ns < trainer->step_times.stepped_ns;
-    struct usage now = read_usage(kernel, trainer);
+    bool is_first = sources->usage.read_ns < sources->trainer->step_times.stepped_ns;
+    struct usage now = read_usage(sources->collector->kernel, sources->trainer);
     int64_t took_ns = monotonic_ns() - now.read_ns;
 
     if (!is_first)
-        record_growth(trainer, &now);
+        record_growth(sources, &now);
     now.due_ns = now.read_ns + MAX(is_first ? FIRST_PERIOD_NS : PERIOD_NS, DUTY_DIVISOR * took_ns);
-    trainer->usage = now;
+    sources->usage = now;
 }
 
-void standstill_sample(struct kernel_source *kernel)
+void standstill_sample(struct collector *collector)
 {
     int64_t now_ns = monotonic_ns();
     struct trainer *trainer;
 
-    TABLE_EACH(tenant, tenant, &kernel->registry->tenants)
+    TABLE_EACH(tenant_usage, tenant, &collector->tenants)
         tenant->usage_readings = 0;
-    DL_FOREACH(kernel->registry->trainers, trainer) {
-        if (now_ns < trainer->usage.due_ns || !is_late(trainer, now_ns))
+    DL_FOREACH(collector->registry->trainers, trainer) {
+        struct trainer_sources *sources = sources_of(collector, trainer);
+
+        if (now_ns < sources->usage.due_ns || !is_late(trainer, now_ns))
             continue;
-        if (trainer->tenant->usage_readings++ < MAX_READINGS_OF_TENANT)
-            sample(kernel, trainer);
+        if (sources->tenant->usage_readings++ < MAX_READINGS_OF_TENANT)
+            sample(sources);
     }
 }

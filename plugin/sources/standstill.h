@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "plugin/sources/kernel.h"
+#include "plugin/sources/private.h"
 
 /* Call it about four times a second. It reads /proc only for trainers that are late. */
-void standstill_sample(struct kernel_source *kernel);
+void standstill_sample(struct collector *collector);

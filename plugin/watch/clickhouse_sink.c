@@ -20,6 +20,8 @@
 
 struct clickhouse_sink {
     struct service *service;
+    struct service_feature feature;
+    struct sink_counts counts;
     struct step_table *step_table;
     struct step_table_reader reader;
     struct event *on_saved;
@@ -108,14 +110,14 @@ static void add_rank_steps(struct clickhouse_sink *sink, const struct rank_steps
     }
 }
 
-static void on_rows(void *context, const struct add_rows *add_rows)
+static void on_rows(void *context, const struct job_rows *job_rows)
 {
     struct clickhouse_sink *sink = context;
     struct buffer row = {0};
 
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &add_rows->verdict.rank_list)
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &job_rows->verdict.rank_list)
         add_rank_steps(sink, *rank_steps, &row);
-    BUFFER_EACH(const struct finding, finding, &add_rows->verdict.findings) {
+    BUFFER_EACH(const struct finding, finding, &job_rows->verdict.findings) {
         uint64_t first_step;
         struct row_key key;
 
@@ -184,7 +186,6 @@ static void log_news(struct clickhouse_sink *sink, const struct spool_counts *co
 
 static void report(struct clickhouse_sink *sink, const struct spool_counts *counts)
 {
-    struct clickhouse_sink_status *status = &sink->service->sink;
     error_text trouble, refusal;
     const char *worst;
     int result;
@@ -196,13 +197,12 @@ static void report(struct clickhouse_sink *sink, const struct spool_counts *coun
     pthread_mutex_unlock(&sink->lock);
     log_news(sink, counts, result, trouble.text, refusal.text);
     worst = result ? trouble.text : counts->refused ? refusal.text : counts->disk_trouble.text;
-    *status = (struct clickhouse_sink_status){.is_on = true,
-                                              .works = !*worst,
-                                              .sent = counts->sent,
-                                              .spooled = counts->spooled,
-                                              .refused = counts->refused,
-                                              .dropped = counts->dropped};
-    error_format(&status->detail,
+    sink->counts =
+        (struct sink_counts){counts->sent, counts->spooled, counts->refused, counts->dropped};
+    sink->feature = (struct service_feature){.name = "ClickHouse", .works = !*worst};
+    step_table_set_sink_counts(sink->step_table, &sink->counts);
+    service_set_feature(sink->service, &sink->feature);
+    error_format(&sink->feature.detail,
                  "%" PRIu64 " rows sent, %" PRIu64 " spooled (%" PRIu64 " refused), %" PRIu64
                  " dropped%s%s",
                  counts->sent, counts->spooled, counts->refused, counts->dropped,
@@ -310,7 +310,7 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
     if ((result = clickhouse_open(&sink->inserter.server, &options, error)) ||
         (result = open_spool(sink, config, error)))
         return result;
-    sink->on_saved = event_new(service->collector->events, spool_saved_fd(sink->inserter.spool),
+    sink->on_saved = event_new(service->events, spool_saved_fd(sink->inserter.spool),
                                EV_READ | EV_PERSIST, on_saved, sink);
     if (!sink->on_saved || event_add(sink->on_saved, NULL))
         return fail_memory(error);
@@ -348,11 +348,13 @@ void clickhouse_sink_free(struct clickhouse_sink *sink)
         /* Each row is now sent, on disk, or counted as dropped. */
         step_table_note_saved(sink->step_table);
         report(sink, &counts);
-        log_info(sink->service->registry->log, "ClickHouse: %s", sink->service->sink.detail.text);
+        log_info(sink->service->registry->log, "ClickHouse: %s", sink->feature.detail.text);
     }
     for (enum batch_table table = 0; table < BATCH_TABLES; table++)
         batch_free(sink->open[table]);
     clickhouse_close(sink->inserter.server);
     findings_forget(&sink->findings, INT64_MAX);
+    service_set_feature(sink->service, NULL);
+    step_table_set_sink_counts(sink->step_table, NULL);
     free(sink);
 }

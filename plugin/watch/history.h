@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/verdict/verdict.h"
+#include "proto/util/tenant.h"
 
 struct trainer_key {
     uint32_t uid, pid, rank, attempt;
@@ -11,7 +12,7 @@ struct trainer_key {
 struct due_trainer {
     struct entry entry;        /* by struct trainer_key */
     int64_t in_table_until_ns; /* in Unix time: the end of its last booked step */
-    struct tenant *tenant;
+    tenant_id tenant;
     struct rank_steps *earlier, *fresh;
     /* The steps that had been read and not booked when the round began; and the last one's end. */
     uint64_t pending_steps;

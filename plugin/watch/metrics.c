@@ -143,18 +143,18 @@ static bool is_repeat(const struct verdict *verdict, const struct finding *findi
     return false;
 }
 
-static void add_findings(struct listing *listing, const struct add_rows *add_rows)
+static void add_findings(struct listing *listing, const struct job_rows *job_rows)
 {
-    BUFFER_EACH(const struct finding, finding, &add_rows->verdict.findings) {
+    BUFFER_EACH(const struct finding, finding, &job_rows->verdict.findings) {
         const struct rankscope_label labels[] = {
-            {"training_job", table_key(add_rows)},
+            {"training_job", table_key(job_rows)},
             {"uid", number_text(listing, finding->job->ranks[0]->trainer.uid)},
             {"rank", finding->rank ? number_text(listing, finding->rank->trainer.rank) : "none"},
             {"cause", cause_names[finding->cause]},
             {"verdict", outcome_names[finding->outcome]},
         };
 
-        if (finding_is_active(finding) && !is_repeat(&add_rows->verdict, finding))
+        if (finding_is_active(finding) && !is_repeat(&job_rows->verdict, finding))
             add(listing, labels, COUNT_OF(labels), SECONDS(finding->cost_ns));
     }
 }
@@ -168,15 +168,15 @@ static bool is_first_pause_of_user(const struct verdict *verdict, const struct j
     return false;
 }
 
-static void add_pauses(struct listing *listing, const struct add_rows *add_rows)
+static void add_pauses(struct listing *listing, const struct job_rows *job_rows)
 {
-    BUFFER_EACH(struct judged_job *const, job, &add_rows->verdict.jobs) {
+    BUFFER_EACH(struct judged_job *const, job, &job_rows->verdict.jobs) {
         const struct rankscope_label labels[] = {
-            {"training_job", table_key(add_rows)},
+            {"training_job", table_key(job_rows)},
             {"uid", number_text(listing, (*job)->ranks[0]->trainer.uid)},
         };
 
-        if (is_first_pause_of_user(&add_rows->verdict, *job))
+        if (is_first_pause_of_user(&job_rows->verdict, *job))
             add(listing, labels, COUNT_OF(labels), 1);
     }
 }
@@ -213,7 +213,7 @@ static void add_monitor(struct listing *listing)
     add_one(listing, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
             (double)table_count(step_table_totals(listing->step_table)));
     add_one(listing, "rankscope_kernel_events_available", "1 if the probes are loaded.",
-            !!service->collector->kernel.probes);
+            !kernel_why_missing(service->kernel));
     add_one(listing, "rankscope_store_bytes", "What the flight recorder holds.",
             (double)registry->store.used_bytes);
     add_one(listing, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
@@ -227,9 +227,9 @@ static void add_monitor(struct listing *listing)
             "Resident memory of the monitor's process.", (double)resident_bytes());
 }
 
-static void add_clickhouse_sink(struct listing *listing, const struct clickhouse_sink_status *sink)
+static void add_clickhouse_sink(struct listing *listing, const struct sink_counts *sink)
 {
-    if (!sink->is_on)
+    if (!sink)
         return;
     add_one(listing, "rankscope_clickhouse_sent_rows_total", "Rows that ClickHouse has taken.",
             (double)sink->sent);
@@ -249,14 +249,14 @@ bool metrics_report(const struct step_table *step_table, rankscope_metrics_fn re
     add_ranks(&listing);
     declare(&listing, "rankscope_finding_cost_seconds",
             "What the job has lost to an active finding.");
-    TABLE_EACH(add_rows, add_rows, step_table_by_job(step_table))
-        add_findings(&listing, add_rows);
+    TABLE_EACH(job_rows, job_rows, step_table_by_job(step_table))
+        add_findings(&listing, job_rows);
     declare(&listing, "rankscope_job_paused",
             "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
-    TABLE_EACH(add_rows, add_rows, step_table_by_job(step_table))
-        add_pauses(&listing, add_rows);
+    TABLE_EACH(job_rows, job_rows, step_table_by_job(step_table))
+        add_pauses(&listing, job_rows);
     add_monitor(&listing);
-    add_clickhouse_sink(&listing, &step_table_service(step_table)->sink);
+    add_clickhouse_sink(&listing, step_table_sink_counts(step_table));
     if (!listing.is_out_of_memory)
         report(context, listing.metrics.data,
                BUFFER_COUNT(&listing.metrics, struct rankscope_metric));

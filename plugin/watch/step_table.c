@@ -15,26 +15,51 @@
 #define ACTIVE_NS (60 * SECOND_NS)
 #define ACTIVE_STEPS 3
 
+/* This layer's state for each trainer: how much of it is in the table. */
+struct step_cursor {
+    int64_t until_ns;   /* the end of its last step that has a row */
+    int64_t retired_ns; /* the retirement up to which all has been read; a worker may revive it */
+    uint64_t records, lost, lost_steps; /* its totals, as last added to its rank's */
+    uint64_t pending_steps;             /* stored, and not yet made into rows */
+    uint64_t unsaved_steps;             /* made into rows or counted as lost, but only in memory */
+    bool is_being_read;                 /* the job in hand has a reference to the trainer */
+};
+
+/* How many entries of `totals` a tenant has. */
+struct tenant_ranks {
+    struct entry entry; /* by tenant_id */
+    unsigned count;
+};
+
 struct step_table {
     struct registry *registry;
+    struct collector *collector;
+    struct trainer_observer observer;
     struct verdict_worker verdict_worker;
     struct event *timer;
     struct step_table_reader *readers;
-    struct table by_job, totals;
+    struct table by_job, totals, tenants;
     struct table waiting; /* the names of the jobs that this round has yet to come to */
     int64_t round_ns;     /* when it began */
+    const struct sink_counts *sink_counts;
     bool is_closing;
     bool has_saver; /* a reader that saves rows */
 
     /* The job in hand. The verdict worker's thread has these, and reads its book, while it runs. */
-    struct add_rows *add_rows;
+    struct job_rows *job_rows;
     struct table due;
     int64_t began_ns, offset_ns;
 };
 
-static bool is_closed(const struct trainer *trainer)
+static struct step_cursor *cursor_of(const struct step_table *step_table,
+                                     const struct trainer *trainer)
 {
-    return trainer->retired_ns && trainer->retired_ns == trainer->step_cursor.retired_ns;
+    return trainer_state(trainer, &step_table->observer);
+}
+
+static bool is_closed(const struct step_table *step_table, const struct trainer *trainer)
+{
+    return trainer->retired_ns && trainer->retired_ns == cursor_of(step_table, trainer)->retired_ns;
 }
 
 static struct due_trainer *find_due(struct step_table *step_table, const struct trainer *trainer,
@@ -43,7 +68,7 @@ static struct due_trainer *find_due(struct step_table *step_table, const struct 
     const struct rankscope_trainer described = trainer_describe(trainer);
     const struct trainer_key key = trainer_key_of(&described);
 
-    if (strcmp(trainer->identity.job, table_key(step_table->add_rows)) != 0)
+    if (strcmp(trainer->identity.job, table_key(step_table->job_rows)) != 0)
         return NULL;
     return table_get(&step_table->due, &key, sizeof(key), sizeof(struct due_trainer),
                      adds ? SIZE_MAX : 0);
@@ -56,10 +81,10 @@ static void add_due(struct step_table *step_table, struct trainer *trainer)
 
     if (!due)
         return;
-    trainer->is_being_read = true;
-    trainer->readers++;
+    cursor_of(step_table, trainer)->is_being_read = true;
+    trainer_ref(trainer);
     due->tenant = trainer->tenant;
-    due->pending_steps += trainer->steps.pending;
+    due->pending_steps += cursor_of(step_table, trainer)->pending_steps;
     due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + step_table->offset_ns);
 }
 
@@ -68,8 +93,11 @@ static void clear_due(struct step_table *step_table)
     struct trainer *trainer;
 
     DL_FOREACH(step_table->registry->trainers, trainer) {
-        trainer->readers -= trainer->is_being_read;
-        trainer->is_being_read = false;
+        struct step_cursor *cursor = cursor_of(step_table, trainer);
+
+        if (cursor->is_being_read)
+            trainer_unref(trainer);
+        cursor->is_being_read = false;
     }
     table_clear(&step_table->due);
 }
@@ -83,15 +111,16 @@ static int64_t gather_due(struct step_table *step_table)
     struct due_trainer *due;
 
     DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(trainer))
+        if (!is_closed(step_table, trainer))
             add_due(step_table, trainer);
     /* A process that returns to an earlier rank is two trainers, whose records make one account. */
     DL_FOREACH(step_table->registry->trainers, trainer)
         if ((due = find_due(step_table, trainer, false)))
             due->in_table_until_ns =
-                MAX(due->in_table_until_ns, trainer->step_cursor.until_ns + step_table->offset_ns);
+                MAX(due->in_table_until_ns,
+                    cursor_of(step_table, trainer)->until_ns + step_table->offset_ns);
     DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(trainer) && (due = find_due(step_table, trainer, false))) {
+        if (!is_closed(step_table, trainer) && (due = find_due(step_table, trainer, false))) {
             int64_t until_ns = due->in_table_until_ns - step_table->offset_ns;
             bool has_news = trainer->has_stepped && trainer->step_times.stepped_ns > until_ns;
 
@@ -105,27 +134,33 @@ static int join_history(void *context, struct verdict *verdict, error_text *erro
     struct step_table *step_table = context;
     int64_t now_ns = step_table->began_ns + step_table->offset_ns;
 
-    return history_join(verdict, &step_table->add_rows->verdict, &step_table->due,
+    return history_join(verdict, &step_table->job_rows->verdict, &step_table->due,
                         step_table->is_closing ? INT64_MAX : now_ns - SETTLE_NS,
                         now_ns - STEP_TABLE_KEEP_NS, error);
 }
 
 static struct rank_totals *totals_of(struct step_table *step_table,
-                                     const struct rankscope_trainer *trainer, struct tenant *tenant)
+                                     const struct rankscope_trainer *trainer, tenant_id tenant)
 {
     char key[MAX_JOB_BYTES + 32];
     int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
-    bool has_room = tenant->is_trusted || tenant->listed_ranks < MAX_TOTALS_OF_USER;
-    struct rank_totals *totals = table_get(&step_table->totals, key, strnlen(key, (size_t)size),
-                                           sizeof(*totals), has_room ? MAX_TOTALS : 0);
+    size_t length = strnlen(key, (size_t)size);
+    struct rank_totals *totals = table_find(&step_table->totals, key, length);
+    struct tenant_ranks *ranks;
 
-    if (totals && has_room && !totals->tenant) {
-        totals->tenant = tenant;
-        tenant->listed_ranks++;
-        snprintf(totals->job, sizeof(totals->job), "%s", trainer->job);
-        totals->uid = trainer->uid;
-        totals->rank = trainer->rank;
-    }
+    if (totals || table_count(&step_table->totals) >= MAX_TOTALS)
+        return totals;
+    ranks = table_get(&step_table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
+    if (!ranks || (ranks->count >= MAX_TOTALS_OF_USER && !tenant_is_trusted(tenant)))
+        return NULL;
+    totals = table_add(&step_table->totals, key, length, sizeof(*totals));
+    if (!totals)
+        return NULL;
+    totals->tenant = ranks;
+    ranks->count++;
+    snprintf(totals->job, sizeof(totals->job), "%s", trainer->job);
+    totals->uid = trainer->uid;
+    totals->rank = trainer->rank;
     return totals;
 }
 
@@ -151,17 +186,20 @@ static void add_to_table(struct step_table *step_table, const struct rank_steps 
     }
 }
 
-static void count_lost_steps(struct step_table *step_table, struct trainer *trainer)
+/* Counts so many steps as lost, with those that the sources have missed since the last call. */
+static void count_lost_steps(struct step_table *step_table, struct trainer *trainer, uint64_t count)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
+    uint64_t lost_steps = collector_coverage(step_table->collector, trainer)->lost_steps;
+    struct step_cursor *cursor = cursor_of(step_table, trainer);
     const struct step_table_reader *reader;
-    uint64_t count = trainer->steps.lost;
     struct rank_totals *totals;
 
+    count += lost_steps - cursor->lost_steps;
+    cursor->lost_steps = lost_steps;
     if (!count)
         return;
-    trainer->steps.lost = 0;
-    trainer->steps.unsaved += count;
+    cursor->unsaved_steps += count;
     totals = totals_of(step_table, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
@@ -172,36 +210,35 @@ static void count_lost_steps(struct step_table *step_table, struct trainer *trai
         reader->on_lost_steps(reader->context, count);
 }
 
-/* For a trainer that no round will come to. */
-static void give_up_steps(void *context, struct trainer *trainer)
+static void on_step(void *step_table, struct trainer *trainer, const activity_t *step)
 {
-    trainer->steps.lost += trainer->steps.pending;
-    trainer->steps.pending = 0;
-    count_lost_steps(context, trainer);
+    cursor_of(step_table, trainer)->pending_steps++;
+}
+
+/* For a trainer that no round will come to. */
+static void give_up_steps(void *step_table, struct trainer *trainer)
+{
+    struct step_cursor *cursor = cursor_of(step_table, trainer);
+
+    count_lost_steps(step_table, trainer, cursor->pending_steps);
+    cursor->pending_steps = 0;
 }
 
 /* Takes its share of the round's new rows and lost steps, which may be of several trainers. */
-static void move_steps(struct step_counts *steps, struct due_trainer *due)
-{
-    uint64_t in_table = MIN(steps->pending, due->new_rows);
-    uint64_t lost = MIN(steps->pending - in_table, due->lost_steps);
-
-    due->new_rows -= in_table;
-    due->lost_steps -= lost;
-    steps->pending -= in_table + lost;
-    steps->unsaved += in_table;
-    steps->lost += lost;
-}
-
 static void note_trainer(struct step_table *step_table, struct trainer *trainer,
                          struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
     struct rank_totals *totals = totals_of(step_table, &described, trainer->tenant);
-    struct step_cursor *step_cursor = &trainer->step_cursor;
+    struct step_cursor *cursor = cursor_of(step_table, trainer);
+    uint64_t rows = MIN(cursor->pending_steps, due->new_rows);
+    uint64_t lost = MIN(cursor->pending_steps - rows, due->lost_steps);
 
-    move_steps(&trainer->steps, due);
-    count_lost_steps(step_table, trainer);
+    due->new_rows -= rows;
+    due->lost_steps -= lost;
+    cursor->pending_steps -= rows + lost;
+    cursor->unsaved_steps += rows;
+    count_lost_steps(step_table, trainer, lost);
     if (totals) {
         if (totals->seen_ns != step_table->began_ns) {
             totals->is_running = false;
@@ -210,29 +247,27 @@ static void note_trainer(struct step_table *step_table, struct trainer *trainer,
         totals->is_running |= !trainer->exited_ns;
         totals->stepping += !trainer->exited_ns && trainer->has_stepped;
         totals->seen_ns = step_table->began_ns;
-        totals->records += trainer->records - step_cursor->records;
-        totals->lost += trainer->lost - step_cursor->lost;
+        totals->records += trainer->records - cursor->records;
+        totals->lost += trainer->lost - cursor->lost;
     }
-    *step_cursor = (struct step_cursor){
-        .until_ns = due->in_table_until_ns - step_table->offset_ns,
-        .records = trainer->records,
-        .lost = trainer->lost,
-        .retired_ns =
-            trainer->retired_ns < step_table->began_ns - SETTLE_NS ? trainer->retired_ns : 0,
-    };
+    cursor->until_ns = due->in_table_until_ns - step_table->offset_ns;
+    cursor->records = trainer->records;
+    cursor->lost = trainer->lost;
+    cursor->retired_ns =
+        trainer->retired_ns < step_table->began_ns - SETTLE_NS ? trainer->retired_ns : 0;
 }
 
 static void take_verdict(struct step_table *step_table)
 {
-    struct add_rows *add_rows = step_table->add_rows;
+    struct job_rows *job_rows = step_table->job_rows;
     const struct step_table_reader *reader;
     struct trainer *trainer;
 
-    verdict_free(&add_rows->verdict);
-    add_rows->verdict = step_table->verdict_worker.verdict;
-    add_rows->written_ns = step_table->began_ns;
+    verdict_free(&job_rows->verdict);
+    job_rows->verdict = step_table->verdict_worker.verdict;
+    job_rows->written_ns = step_table->began_ns;
     step_table->verdict_worker.verdict = (struct verdict){0};
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &add_rows->verdict.rank_list)
+    BUFFER_EACH(struct rank_steps *const, rank_steps, &job_rows->verdict.rank_list)
         add_to_table(step_table, *rank_steps);
     DL_FOREACH(step_table->registry->trainers, trainer) {
         struct due_trainer *due = find_due(step_table, trainer, false);
@@ -242,18 +277,18 @@ static void take_verdict(struct step_table *step_table)
     }
     LL_FOREACH(step_table->readers, reader)
     if (reader->on_rows)
-        reader->on_rows(reader->context, add_rows);
+        reader->on_rows(reader->context, job_rows);
 }
 
 void step_table_note_saved(struct step_table *step_table)
 {
     struct trainer *trainer;
-    struct process *process;
 
     DL_FOREACH(step_table->registry->trainers, trainer) {
-        trainer->steps.unsaved = 0;
-        DL_FOREACH(trainer->processes, process)
-            agent_source_note_unsaved(&process->source);
+        struct step_cursor *cursor = cursor_of(step_table, trainer);
+
+        collector_note_saved_steps(step_table->collector, trainer, cursor->unsaved_steps);
+        cursor->unsaved_steps = 0;
     }
 }
 
@@ -263,14 +298,15 @@ static void end_round(struct step_table *step_table)
 
     if (!step_table->has_saver)
         step_table_note_saved(step_table);
-    TABLE_EACH(add_rows, add_rows, &step_table->by_job)
-        if (add_rows->written_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
-            verdict_free(&add_rows->verdict);
-            table_remove(&step_table->by_job, add_rows);
+    TABLE_EACH(job_rows, job_rows, &step_table->by_job)
+        if (job_rows->written_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
+            verdict_free(&job_rows->verdict);
+            table_remove(&step_table->by_job, job_rows);
         }
     TABLE_EACH(rank_totals, totals, &step_table->totals)
         if (totals->seen_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
-            totals->tenant->listed_ranks--;
+            if (!--totals->tenant->count)
+                table_remove(&step_table->tenants, totals->tenant);
             table_remove(&step_table->totals, totals);
         }
     LL_FOREACH(step_table->readers, reader)
@@ -280,21 +316,21 @@ static void end_round(struct step_table *step_table)
 
 static void next_job(struct step_table *step_table)
 {
-    for (step_table->add_rows = NULL; !step_table->add_rows && table_count(&step_table->waiting);) {
+    for (step_table->job_rows = NULL; !step_table->job_rows && table_count(&step_table->waiting);) {
         struct entry *job = table_oldest(&step_table->waiting);
         const char *name = table_key(job);
 
-        step_table->add_rows =
-            table_get(&step_table->by_job, name, strlen(name), sizeof(struct add_rows), SIZE_MAX);
+        step_table->job_rows =
+            table_get(&step_table->by_job, name, strlen(name), sizeof(struct job_rows), SIZE_MAX);
         table_remove(&step_table->waiting, job);
     }
-    if (!step_table->add_rows) {
+    if (!step_table->job_rows) {
         end_round(step_table);
         return;
     }
     step_table->began_ns = monotonic_ns();
     step_table->offset_ns = registry_clock_offset_ns(step_table->registry);
-    verdict_worker_judge(&step_table->verdict_worker, table_key(step_table->add_rows),
+    verdict_worker_judge(&step_table->verdict_worker, table_key(step_table->job_rows),
                          gather_due(step_table), false);
 }
 
@@ -320,7 +356,7 @@ static void begin_round(struct step_table *step_table)
 
     step_table->round_ns = monotonic_ns();
     DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(trainer))
+        if (!is_closed(step_table, trainer))
             table_get(&step_table->waiting, trainer->identity.job, strlen(trainer->identity.job),
                       sizeof(struct entry), SIZE_MAX);
     next_job(step_table);
@@ -330,13 +366,13 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
 {
     struct step_table *step_table = context;
 
-    if (!step_table->add_rows)
+    if (!step_table->job_rows)
         begin_round(step_table);
 }
 
 static void wait_for_round(struct step_table *step_table)
 {
-    while (step_table->add_rows && !event_base_loop(event_get_base(step_table->timer), EVLOOP_ONCE))
+    while (step_table->job_rows && !event_base_loop(event_get_base(step_table->timer), EVLOOP_ONCE))
         continue;
 }
 
@@ -348,13 +384,13 @@ void step_table_close(struct step_table *step_table)
         return;
     event_del(step_table->timer);
     wait_for_round(step_table);
-    collector_drain(step_table->verdict_worker.service->collector, DRAIN_WITH_OPEN);
+    collector_drain(step_table->collector, DRAIN_WITH_OPEN);
     /* A step that is read during the last round would come too late for it. */
-    step_table->registry->is_stopping = true;
+    collector_pause_agents(step_table->collector, true);
     step_table->is_closing = true;
     begin_round(step_table);
     wait_for_round(step_table);
-    step_table->registry->is_stopping = false;
+    collector_pause_agents(step_table->collector, false);
     DL_FOREACH(step_table->registry->trainers, trainer)
         if (trainer->exited_ns)
             give_up_steps(step_table, trainer);
@@ -381,15 +417,20 @@ int step_table_new(struct step_table **out, struct service *service, error_text 
     if (!step_table)
         return fail_memory(error);
     step_table->registry = service->registry;
-    step_table->registry->on_forget = give_up_steps;
-    step_table->registry->step_table = step_table;
+    step_table->collector = service->collector;
+    step_table->observer = (struct trainer_observer){.state_size = sizeof(struct step_cursor),
+                                                     .on_step = on_step,
+                                                     .on_expire = give_up_steps,
+                                                     .context = step_table};
+    registry_add_observer(service->registry, &step_table->observer);
+    collector_track_unsaved_steps(service->collector);
     step_table->verdict_worker = (struct verdict_worker){.service = service,
                                                          .on_done = on_done,
                                                          .context = step_table,
                                                          .amend = join_history,
                                                          .viewer = {.sees_all = true}};
     result = verdict_worker_open(&step_table->verdict_worker, error);
-    step_table->timer = event_new(service->collector->events, -1, EV_PERSIST, on_tick, step_table);
+    step_table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, step_table);
     return result || (step_table->timer && !event_add(step_table->timer, &interval))
                ? result
                : fail_memory(error);
@@ -400,14 +441,14 @@ void step_table_free(struct step_table *step_table)
     if (!step_table)
         return;
     verdict_worker_close(&step_table->verdict_worker);
-    step_table->registry->on_forget = NULL;
-    step_table->registry->step_table = NULL;
+    registry_remove_observer(step_table->registry, &step_table->observer);
     if (step_table->timer)
         event_free(step_table->timer);
-    TABLE_EACH(add_rows, add_rows, &step_table->by_job)
-        verdict_free(&add_rows->verdict);
+    TABLE_EACH(job_rows, job_rows, &step_table->by_job)
+        verdict_free(&job_rows->verdict);
     table_clear(&step_table->by_job);
     table_clear(&step_table->totals);
+    table_clear(&step_table->tenants);
     table_clear(&step_table->waiting);
     table_clear(&step_table->due);
     free(step_table);
@@ -417,6 +458,16 @@ void step_table_add_reader(struct step_table *step_table, struct step_table_read
 {
     LL_APPEND(step_table->readers, reader);
     step_table->has_saver |= reader->saves_rows;
+}
+
+void step_table_set_sink_counts(struct step_table *step_table, const struct sink_counts *counts)
+{
+    step_table->sink_counts = counts;
+}
+
+const struct sink_counts *step_table_sink_counts(const struct step_table *step_table)
+{
+    return step_table->sink_counts;
 }
 
 const struct service *step_table_service(const struct step_table *step_table)

@@ -14,7 +14,7 @@
 struct rank_totals {
     struct entry entry;
     char job[MAX_JOB_BYTES + 1];
-    struct tenant *tenant;
+    struct tenant_ranks *tenant;
     uint32_t uid, rank;
     bool is_running;
     uint32_t stepping; /* running trainers that have stepped; above 1, jobs share the name */
@@ -25,7 +25,7 @@ struct rank_totals {
 };
 
 /* All jobs of one name. */
-struct add_rows {
+struct job_rows {
     struct entry entry; /* by the name */
     struct verdict verdict;
     int64_t written_ns;
@@ -38,13 +38,18 @@ struct step_table_reader {
      * `first_new` to `in_table_count` of each of its accounts have never been given before.
      * `has_new_standstill` says that it runs and has no such row, or, once, that it has exited.
      */
-    void (*on_rows)(void *context, const struct add_rows *add_rows);
+    void (*on_rows)(void *context, const struct job_rows *job_rows);
     /* So many steps will never have a row. */
     void (*on_lost_steps)(void *context, uint64_t count);
     /* After all the books of a round. */
     void (*on_round)(void *context);
     void *context;
     bool saves_rows; /* it calls step_table_note_saved(); else each round does */
+};
+
+/* What has become of the rows for ClickHouse, as of the last round. */
+struct sink_counts {
+    uint64_t sent, spooled, refused, dropped;
 };
 
 struct step_table;
@@ -59,9 +64,12 @@ void step_table_note_saved(struct step_table *step_table);
 /* When the loop has stopped: books the last steps, and runs the loop until it has. Accepts NULL. */
 void step_table_close(struct step_table *step_table);
 
+/* For the metrics. `counts` stays the caller's, and is NULL until it is set. */
+void step_table_set_sink_counts(struct step_table *step_table, const struct sink_counts *counts);
+const struct sink_counts *step_table_sink_counts(const struct step_table *step_table);
 const struct service *step_table_service(const struct step_table *step_table);
 const struct table *
 step_table_totals(const struct step_table *step_table); /* of struct rank_totals */
-const struct table *step_table_by_job(const struct step_table *step_table); /* of struct book */
+const struct table *step_table_by_job(const struct step_table *step_table); /* of struct job_rows */
 /* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
 bool finding_is_active(const struct finding *finding);

@@ -46,6 +46,7 @@ struct turn {
 
 struct triggers {
     struct registry *registry;
+    struct trainer_observer observer; /* its state is a bool: whether the exit has been judged */
     struct verdict_worker verdict_worker;
     struct table cases, turns;
     int64_t window_ns, began_ns; /* of the look in hand */
@@ -77,9 +78,11 @@ static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
     return trainer->uid == uid && !strcmp(trainer->identity.job, job);
 }
 
-static bool has_unseen_death(const struct trainer *trainer)
+static bool has_unseen_death(const struct triggers *triggers, const struct trainer *trainer)
 {
-    return trainer->exited_ns && !trainer->step_times.exit_was_looked_at &&
+    const bool *exit_was_judged = trainer_state(trainer, &triggers->observer);
+
+    return trainer->exited_ns && !*exit_was_judged &&
            (trainer->exit.signal || trainer->exit.status);
 }
 
@@ -90,7 +93,7 @@ static int urgency_of(const struct triggers *triggers, const struct trainer *tra
     bool wants_all = triggers->registry->config->triggers == TRIGGERS_ALL;
 
     if (trainer->exited_ns)
-        return wants_all && has_unseen_death(trainer) &&
+        return wants_all && has_unseen_death(triggers, trainer) &&
                        now_ns - trainer->exited_ns >= AFTER_DEATH_NS
                    ? 2
                    : 0;
@@ -107,13 +110,15 @@ static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64
     triggers->window_ns = MIN_WINDOW_NS;
     DL_FOREACH(triggers->registry->trainers, trainer) {
         struct step_time_detector *step_times = &trainer->step_times;
+        bool *exit_was_judged = trainer_state(trainer, &triggers->observer);
 
-        if (!is_of_job(trainer, uid, job) || (trainer->exited_ns && !has_unseen_death(trainer)))
+        if (!is_of_job(trainer, uid, job) ||
+            (trainer->exited_ns && !has_unseen_death(triggers, trainer)))
             continue;
         triggers->window_ns = MAX(triggers->window_ns,
                                   now_ns - step_times->stepped_ns + step_times->debt_ns +
                                       WINDOW_STEPS * MIN(step_times->usual_ns, 3600 * SECOND_NS));
-        step_times->exit_was_looked_at = trainer->exited_ns;
+        *exit_was_judged = trainer->exited_ns;
         step_time_detector_note_look(step_times, now_ns);
     }
     triggers->began_ns = now_ns;
@@ -133,7 +138,7 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
     while (table_count(&triggers->turns) > MAX_CASES)
         table_remove(&triggers->turns, table_oldest(&triggers->turns));
     DL_FOREACH(triggers->registry->trainers, trainer) {
-        struct turn *turn = turn_of(triggers, trainer->tenant->id);
+        struct turn *turn = turn_of(triggers, trainer->tenant);
         int urgency = turn ? urgency_of(triggers, trainer, turn, now_ns) : 0;
         const struct job_case *known =
             urgency ? case_of(triggers, trainer->uid, trainer->identity.job) : NULL;
@@ -164,7 +169,8 @@ static bool check(void *context)
     if (!triggers->verdict_worker.is_busy)
         choose_job(triggers, monotonic_ns());
     DL_FOREACH(triggers->registry->trainers, trainer)
-        if (has_unseen_death(trainer) && triggers->registry->config->triggers == TRIGGERS_ALL)
+        if (has_unseen_death(triggers, trainer) &&
+            triggers->registry->config->triggers == TRIGGERS_ALL)
             return true;
     return triggers->verdict_worker.is_busy;
 }
@@ -393,8 +399,9 @@ int triggers_new(struct triggers **out, struct service *service, error_text *err
                                 .on_done = on_done,
                                 .context = triggers,
                                 .most_bytes = service->registry->config->store_bytes};
-    service->collector->check = check;
-    service->collector->check_context = triggers;
+    triggers->observer.state_size = sizeof(bool);
+    registry_add_observer(service->registry, &triggers->observer);
+    collector_on_check(service->collector, check, triggers);
     return verdict_worker_open(&triggers->verdict_worker, error);
 }
 
@@ -403,6 +410,7 @@ void triggers_free(struct triggers *triggers)
     if (!triggers)
         return;
     verdict_worker_close(&triggers->verdict_worker);
+    registry_remove_observer(triggers->registry, &triggers->observer);
     table_clear(&triggers->cases);
     table_clear(&triggers->turns);
     free(triggers);

@@ -177,7 +177,7 @@ void verdict_worker_save(struct verdict_worker *verdict_worker)
 
 int verdict_worker_open(struct verdict_worker *verdict_worker, error_text *error)
 {
-    struct event_base *events = verdict_worker->service->collector->events;
+    struct event_base *events = verdict_worker->service->events;
 
     verdict_worker->copy_fd = -1;
     verdict_worker->done_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

@@ -2,9 +2,9 @@
  */
 #include "tests/fuzz/rig.h"
 
+#include "plugin/frontends/dynolog/dynolog.h"
 #include "plugin/frontends/dynolog/recording/file_writer_messages.h"
 #include "plugin/frontends/tcp_peer.h"
-#include "plugin/service/service.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -38,7 +38,7 @@ static struct {
     pthread_mutex_t lock; /* guards the adding, and `is_stopping` */
 } rig = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-typeof(service_dynolog_poll) __real_service_dynolog_poll, __wrap_service_dynolog_poll;
+typeof(dynolog_on_relayed_poll) __real_dynolog_on_relayed_poll, __wrap_dynolog_on_relayed_poll;
 int __wrap_helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                         int *socket);
 
@@ -51,13 +51,13 @@ void __wrap_tcp_peer_find_process(void *tcp_peer)
 }
 
 /* Every pid means the child. */
-int __wrap_service_dynolog_poll(struct service *service, const struct peer *peer,
-                                const Rankscope__V1__DynologPoll *request, error_text *error)
+int __wrap_dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *peer,
+                                   const Rankscope__V1__DynologPoll *request, error_text *error)
 {
     Rankscope__V1__DynologPoll ours = *request;
 
     ours.pid = request->pid ? (uint32_t)rig.child : 0;
-    return __real_service_dynolog_poll(service, peer, &ours, error);
+    return __real_dynolog_on_relayed_poll(dynolog, peer, &ours, error);
 }
 
 /* No file writer is started, so no file is written. play_scribe() answers in its place. */

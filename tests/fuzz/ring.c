@@ -151,7 +151,8 @@ static void obey(struct scene *scene, struct input piece)
             decoder_tick(source->decoder);
     } else {
         agent_source_close(source);
-        *source = (struct agent_source){.trainer = source->trainer, .pid = source->pid};
+        *source = (struct agent_source){
+            .trainer = source->trainer, .owner = source->owner, .pid = source->pid};
         agent_source_open(source, scene->fd, NULL);
     }
 }
@@ -174,21 +175,28 @@ static void run(struct input input)
 {
     struct scene scene = {.source.pid = getpid()};
     struct registry registry;
+    struct event_base *events = event_base_new();
+    struct collector *collector;
     struct config config;
     struct log log = {0};
 
     REQUIRE(!config_load(&config, NULL, NULL, NULL));
+    config.bpf = BPF_OFF;
     registry_init(&registry, &config, &log);
+    REQUIRE(events && !collector_new(&collector, &registry, events, false, NULL));
     REQUIRE(!registry_add(&registry, &(struct identity){.job = "job"}, getuid(),
                           &(struct container){0}, getpid(), &scene.source.trainer, NULL));
-    scene.source.trainer->lease = 0; /* so that boundaries go to the span aggregator */
+    scene.source.owner = sources_of(collector, scene.source.trainer);
+    scene.source.owner->lease = 0; /* so that boundaries go to the span aggregator */
     scene.fd = ring_new(&scene.ring);
     REQUIRE(!agent_source_open(&scene.source, scene.fd, NULL));
     while (input.size)
         obey(&scene, take_piece(&input));
     agent_source_finish(&scene.source, monotonic_ns());
     read_store(scene.source.trainer);
+    collector_free(collector);
     registry_free(&registry);
+    event_base_free(events);
     ring_free(scene.ring, scene.fd);
 }
 

@@ -3,10 +3,15 @@
 
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 #include "plugin/frontends/dynolog/kineto/outcomes.h"
+#include "plugin/frontends/dynolog/kineto/relayed.h"
 #include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
-struct dynolog_frontend {
+struct dynolog {
     struct service *service;
+    struct recorder *recorder;
+    struct kineto_requests requests;
+
+    /* Only in dynolog's place. */
     struct rpc_server *rpc;
     struct msmonitor *msmonitor;
     struct fabric *fabric;
@@ -15,12 +20,12 @@ struct dynolog_frontend {
 
 static void get_status(void *context, struct rpc_call *call, json_object *request)
 {
-    const struct dynolog_frontend *frontend = context;
+    const struct dynolog *dynolog = context;
     json_object *reply = json_object_new_object();
 
     rpc_add_number(reply, "status", 1);
-    msmonitor_add_status(frontend->msmonitor, &rpc_call_caller(call)->viewer, reply);
-    outcomes_add_status(reply, frontend->service, &rpc_call_caller(call)->viewer);
+    msmonitor_add_status(dynolog->msmonitor, &rpc_call_caller(call)->viewer, reply);
+    outcomes_add_status(reply, &dynolog->requests, &rpc_call_caller(call)->viewer);
     rpc_reply(call, reply);
 }
 
@@ -40,7 +45,7 @@ static void decline_dcgm(void *context, struct rpc_call *call, json_object *requ
 
 static void set_request(void *context, struct rpc_call *call, json_object *request)
 {
-    struct dynolog_frontend *frontend = context;
+    struct dynolog *dynolog = context;
     json_object *text = json_object_object_get(request, "config");
     struct kineto_config config;
     error_text error;
@@ -53,9 +58,9 @@ static void set_request(void *context, struct rpc_call *call, json_object *reque
                             (size_t)json_object_get_string_len(text), &error))
         rpc_fail(call, error.text);
     else if (msmonitor_is_request(&config))
-        msmonitor_handle(frontend->msmonitor, call, request, &config);
+        msmonitor_handle(dynolog->msmonitor, call, request, &config);
     else
-        gputrace_start(&frontend->gputraces, call, request, &config);
+        gputrace_start(&dynolog->gputraces, call, request, &config);
     kineto_config_free(&config);
 }
 
@@ -68,44 +73,64 @@ static const struct rpc_handler handlers[] = {
     {0},
 };
 
-int dynolog_frontend_new(struct dynolog_frontend **out, struct service *service, error_text *error)
+static int listen_in_dynologs_place(struct dynolog *dynolog, error_text *error)
 {
+    struct service *service = dynolog->service;
     const struct config *config = service->registry->config;
     const char *sockets =
         *config->dynolog_sockets ? config->dynolog_sockets : secure_getenv("KINETO_IPC_SOCKET_DIR");
-    struct dynolog_frontend *frontend;
     int result;
 
-    if (!config->dynolog)
-        return 0;
-    frontend = calloc(1, sizeof(*frontend));
-    if (!frontend)
+    dynolog->msmonitor = msmonitor_new(service, dynolog->recorder);
+    if (!dynolog->msmonitor)
         return fail_memory(error);
-    frontend->service = service;
-    frontend->msmonitor = msmonitor_new(service);
-    result = !frontend->msmonitor ? fail_memory(error)
-                                  : rpc_server_new(&frontend->rpc, service, config->dynolog_address,
-                                                   config->dynolog_port, handlers, frontend, error);
-    if (!result)
-        result = fabric_new(&frontend->fabric, service, sockets ?: "", error);
-    frontend->gputraces = (struct gputraces){.service = service, .fabric = frontend->fabric};
-    if (result) {
-        dynolog_frontend_free(frontend);
+    result = rpc_server_new(&dynolog->rpc, service, config->dynolog_address, config->dynolog_port,
+                            handlers, dynolog, error);
+    if (result)
         return result;
-    }
+    result = fabric_new(&dynolog->fabric, dynolog->requests.pollers, sockets ?: "", error);
+    if (result)
+        return result;
+    dynolog->gputraces = (struct gputraces){
+        .service = service, .requests = &dynolog->requests, .fabric = dynolog->fabric};
     log_info(service->registry->log, "dynolog: dyno is answered on port %u",
-             rpc_server_port(frontend->rpc));
-    *out = frontend;
+             rpc_server_port(dynolog->rpc));
     return 0;
 }
 
-void dynolog_frontend_free(struct dynolog_frontend *frontend)
+int dynolog_new(struct dynolog **out, struct service *service, error_text *error)
 {
-    if (!frontend)
+    struct dynolog *dynolog = *out = calloc(1, sizeof(*dynolog));
+    int result;
+
+    if (!dynolog)
+        return fail_memory(error);
+    dynolog->service = service;
+    dynolog->recorder = dynolog->requests.recorder = recorder_new(service);
+    if (!dynolog->recorder)
+        return fail_memory(error);
+    result = pollers_new(&dynolog->requests.pollers, service, error);
+    if (result || !service->registry->config->dynolog)
+        return result;
+    return listen_in_dynologs_place(dynolog, error);
+}
+
+void dynolog_free(struct dynolog *dynolog)
+{
+    if (!dynolog)
         return;
-    msmonitor_free(frontend->msmonitor);
-    gputraces_close(&frontend->gputraces);
-    fabric_free(frontend->fabric);
-    rpc_server_free(frontend->rpc);
-    free(frontend);
+    msmonitor_free(dynolog->msmonitor);
+    gputraces_close(&dynolog->gputraces);
+    fabric_free(dynolog->fabric);
+    rpc_server_free(dynolog->rpc);
+    kineto_requests_free(&dynolog->requests);
+    recorder_free(dynolog->recorder);
+    pollers_free(dynolog->requests.pollers);
+    free(dynolog);
+}
+
+int dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *peer,
+                            const Rankscope__V1__DynologPoll *request, error_text *error)
+{
+    return relayed_poll(&dynolog->requests, peer, request, error);
 }

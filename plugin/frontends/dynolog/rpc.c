@@ -195,7 +195,7 @@ static void start_searches(struct rpc_server *server)
         if (!call->needs_search)
             continue;
         call->search = background_task_start(
-            server->service->collector->events,
+            server->service->events,
             &(struct background_task_options){tcp_peer_find_process, &call->tcp, sizeof(call->tcp),
                                               on_process_found, call, call->tcp.peer.uid});
         call->needs_search = !call->search;
@@ -284,7 +284,7 @@ static void on_accept(struct evconnlistener *listener, evutil_socket_t fd, struc
                       int address_size, void *context)
 {
     struct rpc_server *server = context;
-    struct event_base *events = server->service->collector->events;
+    struct event_base *events = server->service->events;
     struct tcp_peer tcp = {.peer = {.uid = NOBODY, .gid = NO_GROUP}};
     int identified = tcp_peer_identify(fd, &tcp);
     struct rpc_call *call = has_room(server, tcp.peer.uid) ? malloc(sizeof(*call)) : NULL;
@@ -351,7 +351,7 @@ static int listen_on(struct rpc_server *server, size_t index, const char *addres
     freeaddrinfo(found);
     if (!result)
         server->listeners[index] =
-            evconnlistener_new(server->service->collector->events, on_accept, server,
+            evconnlistener_new(server->service->events, on_accept, server,
                                LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
     if (!server->listeners[index]) {
         if (fd >= 0)
@@ -385,7 +385,7 @@ int rpc_server_new(struct rpc_server **out, struct service *service, const char 
         return fail_memory(error);
     *server = (struct rpc_server){
         .service = service, .handlers = handlers, .context = context, .port = port};
-    server->resume = evtimer_new(service->collector->events, on_resume, server);
+    server->resume = evtimer_new(service->events, on_resume, server);
     if (!server->resume)
         result = fail_memory(error);
     else

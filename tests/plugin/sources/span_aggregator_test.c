@@ -1,5 +1,5 @@
 /* Where sums begin and end. */
-#include "plugin/core/span_aggregator.h"
+#include "plugin/sources/span_aggregator.h"
 #include "tests/support/check.h"
 
 static void add_wait(struct span_aggregator *aggregator, int64_t start_ns, uint32_t tid,

@@ -82,23 +82,23 @@ static bool trains(const struct choice *choice, const struct poller *poller)
            (!poller->ancestry.runs_launcher && is_named(choice, poller, 1));
 }
 
-bool choice_is_ready(const struct choice *choice, const struct service *service)
+bool choice_is_ready(const struct choice *choice, const struct pollers *pollers)
 {
-    TABLE_EACH(poller, poller, &service->pollers->table)
+    TABLE_EACH(poller, poller, &pollers->table)
         if (poller->role == POLLER_UNREAD && poller->job_id == choice->job_id &&
             is_visible(choice, poller))
             return false;
     return true;
 }
 
-static int name_other_jobs(const struct choice *choice, const struct service *service,
+static int name_other_jobs(const struct choice *choice, const struct pollers *pollers,
                            error_text *error)
 {
     char ids[MAX_JOBS_NAMED * 24] = "";
     struct table seen = {0};
     size_t used = 0;
 
-    TABLE_EACH(poller, poller, &service->pollers->table)
+    TABLE_EACH(poller, poller, &pollers->table)
         if (is_visible(choice, poller) && !table_find(&seen, &poller->job_id, sizeof(int64_t)) &&
             table_get(&seen, &poller->job_id, sizeof(int64_t), sizeof(struct entry),
                       MAX_JOBS_NAMED))
@@ -114,11 +114,11 @@ static int name_other_jobs(const struct choice *choice, const struct service *se
                 choice->viewer.sees_all ? "" : " of yours");
 }
 
-static int explain(const struct choice *choice, const struct service *service, error_text *error)
+static int explain(const struct choice *choice, const struct pollers *pollers, error_text *error)
 {
     const struct poller *in_job = NULL, *elsewhere = NULL;
 
-    TABLE_EACH(poller, poller, &service->pollers->table) {
+    TABLE_EACH(poller, poller, &pollers->table) {
         if (!is_visible(choice, poller))
             continue;
         if (poller->job_id == choice->job_id && is_asked_for(choice, poller))
@@ -138,7 +138,7 @@ static int explain(const struct choice *choice, const struct service *service, e
         return fail(error, -ENOENT,
                     "none of those pids is a process of job %lld, such as %d, or its ancestor",
                     (long long)choice->job_id, in_job->ancestry.pid);
-    return name_other_jobs(choice, service, error);
+    return name_other_jobs(choice, pollers, error);
 }
 
 static int compare(const void *left, const void *right)
@@ -150,12 +150,12 @@ static int compare(const void *left, const void *right)
     return a->rank != b->rank ? ORDER(a->rank, b->rank) : a->pid - b->pid;
 }
 
-int choice_list(const struct choice *choice, const struct service *service,
+int choice_list(const struct choice *choice, const struct pollers *pollers,
                 struct buffer *candidates, error_text *error)
 {
     size_t ranks = 0;
 
-    TABLE_EACH(poller, poller, &service->pollers->table) {
+    TABLE_EACH(poller, poller, &pollers->table) {
         const struct proc_ancestry *ancestry = &poller->ancestry;
         const struct candidate candidate = {
             ancestry->pid, ancestry->own_pids[0], ancestry->identity.rank, poller->role,
@@ -169,7 +169,7 @@ int choice_list(const struct choice *choice, const struct service *service,
         ranks += poller->role == POLLER_RANK;
     }
     if (!candidates->size)
-        return explain(choice, service, error);
+        return explain(choice, pollers, error);
     /* Only a lone parent may be the launcher of its children. */
     BUFFER_EACH(struct candidate, candidate, candidates)
         candidate->is_counted |= ranks > 1 && candidate->role != POLLER_LAUNCHER;

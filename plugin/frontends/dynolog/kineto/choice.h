@@ -21,7 +21,7 @@ struct candidate {
 int choice_read(struct choice *choice, const struct rpc_caller *caller, json_object *request,
                 error_text *error);
 /* Whether every process of the job has a role. */
-bool choice_is_ready(const struct choice *choice, const struct service *service);
+bool choice_is_ready(const struct choice *choice, const struct pollers *pollers);
 /* Appends each struct candidate, ranks first and in order. Says why if there is none. */
-int choice_list(const struct choice *choice, const struct service *service,
+int choice_list(const struct choice *choice, const struct pollers *pollers,
                 struct buffer *candidates, error_text *error);

@@ -15,7 +15,7 @@
 #define SEND_BUFFER_BYTES (16 << 20)
 
 struct fabric {
-    struct service *service;
+    struct pollers *pollers;
     struct sockaddr_un address;
     int fd;
     bool is_bound;
@@ -41,15 +41,15 @@ bool fabric_offer(struct fabric *fabric, struct kineto_request *kineto_request, 
     return fabric_thread_offer(fabric->fabric_thread, &offer, text);
 }
 
-static void tell_of_poll(struct service *service, const struct answered *answered)
+static void tell_of_poll(struct pollers *pollers, const struct answered *answered)
 {
-    struct poller *poller = table_find(&service->pollers->table, &answered->pid, sizeof(pid_t));
+    struct poller *poller = table_find(&pollers->table, &answered->pid, sizeof(pid_t));
     int64_t before_ns = poller ? poller->polled_ns : 0;
     error_text error;
-    int result = pollers_on_poll(service, answered->pid, answered->job_id, &poller, &error);
+    int result = pollers_on_poll(pollers, answered->pid, answered->job_id, &poller, &error);
 
     if (result) {
-        log_for(service->registry->log, answered->uid,
+        log_for(pollers->service->registry->log, answered->uid,
                 result == -ENOENT && answered->pid ? RANKSCOPE_LOG_DEBUG : RANKSCOPE_LOG_WARNING,
                 "dynolog: a poll counts for nothing: %s",
                 answered->pid ? error.text : "it is from outside the monitor's PID namespace");
@@ -63,15 +63,15 @@ static void tell_of_poll(struct service *service, const struct answered *answere
     poller->is_busy = !answered->is_free;
 }
 
-static void tell(struct service *service, const struct answered *answered)
+static void tell(struct pollers *pollers, const struct answered *answered)
 {
     struct kineto_request *kineto_request = answered->kineto_request;
 
     if (!answered->error)
-        tell_of_poll(service, answered);
+        tell_of_poll(pollers, answered);
     else if (answered->error != ECONNREFUSED && answered->error != ENOENT)
-        log_warning_for(service->registry->log, answered->uid, "dynolog: cannot answer pid %d: %s",
-                        answered->pid,
+        log_warning_for(pollers->service->registry->log, answered->uid,
+                        "dynolog: cannot answer pid %d: %s", answered->pid,
                         answered->error == EXDEV
                             ? "its KINETO_IPC_SOCKET_DIR is not spelled as dynolog_sockets is"
                             : strerror(answered->error));
@@ -97,7 +97,7 @@ static void work_off_backlog(evutil_socket_t fd, short what, void *context)
         fabric_thread_collect(fabric->fabric_thread, &fabric->backlog);
     }
     BUFFER_EACH(const struct answered, answered, &fabric->backlog) {
-        tell(fabric->service, answered);
+        tell(fabric->pollers, answered);
         fabric->told++;
         done += sizeof(*answered);
         if (monotonic_ns() > until_ns)
@@ -175,7 +175,7 @@ static int open_socket(struct fabric *fabric, const char *directory, error_text 
     return bind_name(fabric, directory, error);
 }
 
-int fabric_new(struct fabric **out, struct service *service, const char *directory,
+int fabric_new(struct fabric **out, struct pollers *pollers, const char *directory,
                error_text *error)
 {
     struct fabric *fabric = calloc(1, sizeof(*fabric));
@@ -183,16 +183,16 @@ int fabric_new(struct fabric **out, struct service *service, const char *directo
 
     if (!fabric)
         return fail_memory(error);
-    fabric->service = service;
+    fabric->pollers = pollers;
     result = open_socket(fabric, directory, error);
     if (!result)
         result =
             fabric_thread_new(&fabric->fabric_thread, fabric->fd, fabric->address.sun_path, error);
     if (!result) {
         fabric->on_news =
-            event_new(service->collector->events, fabric_thread_news_fd(fabric->fabric_thread),
+            event_new(pollers->service->events, fabric_thread_news_fd(fabric->fabric_thread),
                       EV_READ | EV_PERSIST, work_off_backlog, fabric);
-        fabric->on_backlog = evtimer_new(service->collector->events, work_off_backlog, fabric);
+        fabric->on_backlog = evtimer_new(pollers->service->events, work_off_backlog, fabric);
         if (!fabric->on_news || !fabric->on_backlog || event_add(fabric->on_news, NULL))
             result = fail_memory(error);
     }

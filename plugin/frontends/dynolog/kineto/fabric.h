@@ -6,7 +6,7 @@
 struct fabric;
 
 /* Binds `directory`/dynolog, or with "" the abstract name. */
-int fabric_new(struct fabric **fabric, struct service *service, const char *directory,
+int fabric_new(struct fabric **fabric, struct pollers *pollers, const char *directory,
                error_text *error);
 void fabric_free(struct fabric *fabric);
 /* Keeps a waiting delivery's config, without its start time, for the process's next poll. */

@@ -117,9 +117,9 @@ static void refuse(struct gputrace *gputrace, const char *why)
 }
 
 /* Its last poll may be older than the news. */
-static bool is_busy(const struct poller *poller)
+static bool is_busy(const struct gputrace *gputrace, const struct poller *poller)
 {
-    const struct kineto_request *last = kineto_request_of(poller);
+    const struct kineto_request *last = kineto_request_of(gputrace->owner->requests, poller);
 
     if (!last ||
         (last->state > KINETO_REQUEST_DELIVERED && poller->polled_ns > last->since_ns + SECOND_NS))
@@ -185,13 +185,13 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
 
 static int trigger(struct gputrace *gputrace, const struct kineto_file *file, error_text *error)
 {
-    struct poller *poller = pollers_find(gputrace->owner->service, file->pid);
+    struct poller *poller = pollers_find(gputrace->owner->requests->pollers, file->pid);
     struct kineto_request *kineto_request;
     char id[48] = "", name[96] = "", *text;
     uint64_t number = 0;
     int result;
 
-    if (!poller || poller->ancestry.uid != file->uid || is_busy(poller))
+    if (!poller || poller->ancestry.uid != file->uid || is_busy(gputrace, poller))
         return fail(error, -EBUSY, "the process has just ended, or taken another request");
     if (!gputrace->has_trace_id && getrandom(&number, sizeof(number), GRND_NONBLOCK) > 0)
         snprintf(id, sizeof(id), "REQUEST_TRACE_ID=%llu\n", (unsigned long long)number);
@@ -202,7 +202,8 @@ static int trigger(struct gputrace *gputrace, const struct kineto_file *file, er
     if (asprintf(&text, "%s%s%s%s", (const char *)gputrace->naming.data, name,
                  (const char *)gputrace->text.data, id) < 0)
         return fail_memory(error);
-    result = kineto_request_new(&kineto_request, poller, &gputrace->request, file, error);
+    result = kineto_request_new(&kineto_request, gputrace->owner->requests, poller,
+                                &gputrace->request, file, error);
     if (!result) {
         kineto_request->shared_start_ns = gputrace->shared_start_ns;
         if (!fabric_offer(gputrace->owner->fabric, kineto_request, text)) {
@@ -263,7 +264,7 @@ static void on_checked(void *context, const void *data)
         give_up_on_user(gputrace);
     } else if (file->result || trigger(gputrace, file, &error)) {
         refuse(gputrace, file->result ? file->error.text : error.text);
-        kineto_file_release(file, gputrace->owner->service->collector->events);
+        kineto_file_release(file, gputrace->owner->service->events);
     }
     gputrace->patient_until_ns = monotonic_ns() + PATIENCE_NS;
     resume_in(gputrace, 0);
@@ -272,11 +273,12 @@ static void on_checked(void *context, const void *data)
 static void consider(struct gputrace *gputrace)
 {
     struct service *service = gputrace->owner->service;
-    const struct poller *poller = pollers_find(service, current(gputrace)->pid);
+    const struct poller *poller =
+        pollers_find(gputrace->owner->requests->pollers, current(gputrace)->pid);
     struct kineto_file file;
     error_text error;
 
-    if (poller && is_busy(poller)) {
+    if (poller && is_busy(gputrace, poller)) {
         gputrace->busy++;
         pass_over(gputrace, "busy", "");
     } else if (poller && is_stuck(gputrace, poller)) {
@@ -286,7 +288,7 @@ static void consider(struct gputrace *gputrace)
     } else {
         gputrace->checked_tenant = kineto_file_tenant(&file);
         gputrace->check = background_task_start(
-            service->collector->events,
+            service->events,
             &(struct background_task_options){kineto_file_check, &file, sizeof(file), on_checked,
                                               gputrace, gputrace->checked_tenant});
         if (gputrace->check)
@@ -310,7 +312,7 @@ static void share_start(struct gputrace *gputrace)
         return;
     BUFFER_EACH(const struct candidate, candidate, &gputrace->candidates) {
         int64_t poll_ns = next_poll_unix_ns(
-            table_find(&gputrace->owner->service->pollers->table, &candidate->pid, sizeof(pid_t)));
+            table_find(&gputrace->owner->requests->pollers->table, &candidate->pid, sizeof(pid_t)));
 
         last_ns = MAX(last_ns, poll_ns);
     }
@@ -321,17 +323,17 @@ static void share_start(struct gputrace *gputrace)
 static void advance(evutil_socket_t fd, short what, void *context)
 {
     struct gputrace *gputrace = context;
-    const struct service *service = gputrace->owner->service;
+    const struct pollers *pollers = gputrace->owner->requests->pollers;
     error_text error;
 
     if (!gputrace->candidates.size) {
         if (monotonic_ns() < gputrace->patient_until_ns &&
             (fabric_polls_told(gputrace->owner->fabric) < gputrace->polls_before ||
-             !choice_is_ready(&gputrace->choice, service))) {
+             !choice_is_ready(&gputrace->choice, pollers))) {
             resume_in(gputrace, RETRY_NS);
             return;
         }
-        if (choice_list(&gputrace->choice, service, &gputrace->candidates, &error)) {
+        if (choice_list(&gputrace->choice, pollers, &gputrace->candidates, &error)) {
             finish(gputrace, error.text);
             return;
         }
@@ -417,7 +419,7 @@ void gputrace_start(struct gputraces *gputraces, struct rpc_call *call, json_obj
     gputrace->call = call;
     gputrace->polls_before = fabric_polls_answered(gputraces->fabric);
     gputrace->patient_until_ns = monotonic_ns() + PATIENCE_NS;
-    gputrace->timer = evtimer_new(gputraces->service->collector->events, advance, gputrace);
+    gputrace->timer = evtimer_new(gputraces->service->events, advance, gputrace);
     gputrace->reply = json_tokener_parse(
         "{\"activityProfilersBusy\":0,\"activityProfilersTriggered\":[],\"eventProfilersBusy\":0,"
         "\"eventProfilersTriggered\":[],\"processesMatched\":[],\"outcomes\":[]}");

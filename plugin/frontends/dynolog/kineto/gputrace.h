@@ -7,6 +7,7 @@
 
 struct gputraces {
     struct service *service;
+    struct kineto_requests *requests;
     struct fabric *fabric;
     struct gputrace *open; /* those that have no reply yet */
 };

@@ -37,7 +37,7 @@ static bool is_open(const struct kineto_request *kineto_request)
 
 static void free_kineto_request(struct kineto_request *kineto_request)
 {
-    DL_DELETE(kineto_request->service->kineto_requests, kineto_request);
+    DL_DELETE(kineto_request->requests->list, kineto_request);
     if (kineto_request->recording)
         recording_detach(kineto_request->recording);
     background_task_cancel(kineto_request->look);
@@ -46,21 +46,22 @@ static void free_kineto_request(struct kineto_request *kineto_request)
     free(kineto_request);
 }
 
-void kineto_requests_free(struct service *service)
+void kineto_requests_free(struct kineto_requests *requests)
 {
     struct kineto_request *kineto_request, *next;
 
-    DL_FOREACH_SAFE(service->kineto_requests, kineto_request, next)
+    DL_FOREACH_SAFE(requests->list, kineto_request, next)
         free_kineto_request(kineto_request);
 }
 
-struct kineto_request *kineto_request_of(const struct poller *poller)
+struct kineto_request *kineto_request_of(const struct kineto_requests *requests,
+                                         const struct poller *poller)
 {
     struct kineto_request *kineto_request, *latest = NULL;
 
     if (!poller->has_requests)
         return NULL;
-    DL_FOREACH(poller->pollers->service->kineto_requests, kineto_request)
+    DL_FOREACH(requests->list, kineto_request)
         if (kineto_request->file.pid == poller->ancestry.pid &&
             kineto_request->start_ticks == poller->ancestry.start_ticks)
             latest = kineto_request;
@@ -91,14 +92,15 @@ void kineto_request_end(struct kineto_request *kineto_request, enum kineto_reque
     background_task_cancel(kineto_request->look);
     kineto_request->look = NULL;
     if (!kineto_request->may_yet_write)
-        kineto_file_release(&kineto_request->file, kineto_request->service->collector->events);
+        kineto_file_release(&kineto_request->file, kineto_request->service->events);
     if (kineto_request->recording && kineto_request->request.iterations)
         recording_stop(kineto_request->recording);
 }
 
 static struct poller *poller_of(const struct kineto_request *kineto_request)
 {
-    struct poller *poller = pollers_find(kineto_request->service, kineto_request->file.pid);
+    struct poller *poller =
+        pollers_find(kineto_request->requests->pollers, kineto_request->file.pid);
 
     return poller && poller->ancestry.start_ticks == kineto_request->start_ticks ? poller : NULL;
 }
@@ -140,7 +142,7 @@ static void on_looked(void *context, const void *file)
 static void look(struct kineto_request *kineto_request)
 {
     kineto_request->look = background_task_start(
-        kineto_request->service->collector->events,
+        kineto_request->service->events,
         &(struct background_task_options){kineto_file_look, &kineto_request->file,
                                           sizeof(kineto_request->file), on_looked, kineto_request,
                                           kineto_file_tenant(&kineto_request->file)});
@@ -194,7 +196,7 @@ static struct trainer *plan_trace(struct kineto_request *kineto_request,
         error_format(&kineto_request->trace_note, "a memory snapshot has no timeline");
     else if (!trainer || trainer->exited_ns)
         error_format(&kineto_request->trace_note, "it has no agent, and %s",
-                     kineto_request->service->collector->kernel.probes
+                     !kernel_why_missing(kineto_request->service->kernel)
                          ? "is not followed as a rank"
                          : "the monitor has no probes");
     else if (!recording_locate(kineto_request->service->registry->config, kineto_request->file.pid,
@@ -229,7 +231,7 @@ static bool is_covered(struct kineto_request *kineto_request, const struct train
 {
     const struct kineto_request *other;
 
-    DL_FOREACH(kineto_request->service->kineto_requests, other)
+    DL_FOREACH(kineto_request->requests->list, other)
         if (other->recording && other->recorded_pid == trainer->pid &&
             trainer->pid != kineto_request->file.pid &&
             other->request.start_unix_ns == kineto_request->request.start_unix_ns) {
@@ -264,7 +266,7 @@ void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns
     set_state(kineto_request, KINETO_REQUEST_DELIVERED);
     look(kineto_request);
     if (!request.trainer || is_covered(kineto_request, request.trainer) ||
-        recording_start(kineto_request->service->recorder, &request, &kineto_request->recording,
+        recording_start(kineto_request->requests->recorder, &request, &kineto_request->recording,
                         &kineto_request->trace_note)) {
         go_without_trace(kineto_request);
         return;
@@ -273,18 +275,18 @@ void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns
     kineto_request->recorded_pid = request.trainer->pid;
 }
 
-static int make_room(struct service *service, tenant_id tenant, error_text *error)
+static int make_room(struct kineto_requests *requests, tenant_id tenant, error_text *error)
 {
     struct kineto_request *kineto_request, *next;
     unsigned open = 0, own = 0, kept = 0, own_kept = 0;
 
-    DL_FOREACH(service->kineto_requests, kineto_request) {
+    DL_FOREACH(requests->list, kineto_request) {
         open += is_open(kineto_request);
         own += is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
         kept += !is_open(kineto_request);
         own_kept += !is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
     }
-    DL_FOREACH_SAFE(service->kineto_requests, kineto_request, next) {
+    DL_FOREACH_SAFE(requests->list, kineto_request, next) {
         bool is_own = kineto_file_tenant(&kineto_request->file) == tenant;
 
         if (!is_open(kineto_request) && (own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT)) {
@@ -299,14 +301,14 @@ static int make_room(struct service *service, tenant_id tenant, error_text *erro
     return 0;
 }
 
-int kineto_request_new(struct kineto_request **out, struct poller *poller,
-                       const struct kineto_options *request, const struct kineto_file *file,
-                       error_text *error)
+int kineto_request_new(struct kineto_request **out, struct kineto_requests *requests,
+                       struct poller *poller, const struct kineto_options *request,
+                       const struct kineto_file *file, error_text *error)
 {
     const struct timeval period = timeval_of(LOOK_NS);
     struct service *service = poller->pollers->service;
     struct kineto_request *kineto_request;
-    int result = make_room(service, kineto_file_tenant(file), error);
+    int result = make_room(requests, kineto_file_tenant(file), error);
 
     if (result)
         return result;
@@ -314,6 +316,7 @@ int kineto_request_new(struct kineto_request **out, struct poller *poller,
     if (!kineto_request)
         return fail_memory(error);
     *kineto_request = (struct kineto_request){
+        .requests = requests,
         .service = service,
         .start_ticks = poller->ancestry.start_ticks,
         .job_id = poller->job_id,
@@ -322,10 +325,10 @@ int kineto_request_new(struct kineto_request **out, struct poller *poller,
         .file = *file,
         .since_ns = monotonic_ns(),
         .former_change_ns = -1,
-        .timer = event_new(service->collector->events, -1, EV_PERSIST, on_timer, kineto_request),
+        .timer = event_new(service->events, -1, EV_PERSIST, on_timer, kineto_request),
     };
     kineto_request->request.log_file = NULL;
-    DL_APPEND(service->kineto_requests, kineto_request);
+    DL_APPEND(requests->list, kineto_request);
     if (!kineto_request->timer || event_add(kineto_request->timer, &period)) {
         free_kineto_request(kineto_request);
         return fail_memory(error);
@@ -336,10 +339,10 @@ int kineto_request_new(struct kineto_request **out, struct poller *poller,
     return 0;
 }
 
-int kineto_requests_on_config(struct service *service, pid_t pid, const char *text, size_t size,
-                              int64_t unix_ns, error_text *error)
+int kineto_requests_on_config(struct kineto_requests *requests, pid_t pid, const char *text,
+                              size_t size, int64_t unix_ns, error_text *error)
 {
-    struct poller *poller = pollers_find(service, pid);
+    struct poller *poller = pollers_find(requests->pollers, pid);
     struct kineto_options request;
     struct kineto_config config;
     struct kineto_request *kineto_request;
@@ -355,7 +358,7 @@ int kineto_requests_on_config(struct service *service, pid_t pid, const char *te
             .pid = pid, .uid = poller->ancestry.uid, .container = poller->ancestry.container};
 
         kineto_options_file(&request, poller->ancestry.own_pids[0], file.path);
-        result = kineto_request_new(&kineto_request, poller, &request, &file, error);
+        result = kineto_request_new(&kineto_request, requests, poller, &request, &file, error);
     }
     kineto_config_free(&config);
     if (result)

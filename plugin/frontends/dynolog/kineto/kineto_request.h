@@ -17,8 +17,15 @@ enum kineto_request_state {
     KINETO_REQUEST_UNSEEN,
 };
 
+struct kineto_requests {
+    struct pollers *pollers;
+    struct recorder *recorder;
+    struct kineto_request *list;
+};
+
 struct kineto_request {
     struct kineto_request *prev, *next;
+    struct kineto_requests *requests;
     struct service *service;
     enum kineto_request_state state;
     uint64_t start_ticks;
@@ -51,19 +58,20 @@ struct kineto_request {
  * "A dynolog has given this config text to this process", at that Unix time. Records the same
  * window beside Kineto's file, and logs what comes of both. Call pollers_on_poll() first.
  */
-int kineto_requests_on_config(struct service *service, pid_t pid, const char *text, size_t size,
-                              int64_t unix_ns, error_text *error);
+int kineto_requests_on_config(struct kineto_requests *requests, pid_t pid, const char *text,
+                              size_t size, int64_t unix_ns, error_text *error);
 
-/* The two halves of that. It is the service's, and stays in `service->deliveries` for a while. */
-int kineto_request_new(struct kineto_request **kineto_request, struct poller *poller,
-                       const struct kineto_options *request, const struct kineto_file *file,
-                       error_text *error);
+/* The two halves of that. It stays in `requests` for a while. */
+int kineto_request_new(struct kineto_request **kineto_request, struct kineto_requests *requests,
+                       struct poller *poller, const struct kineto_options *request,
+                       const struct kineto_file *file, error_text *error);
 void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns);
 void kineto_request_end(struct kineto_request *kineto_request, enum kineto_request_state state,
                         const char *note);
 /* The poller's latest, or NULL. */
-struct kineto_request *kineto_request_of(const struct poller *poller);
+struct kineto_request *kineto_request_of(const struct kineto_requests *requests,
+                                         const struct poller *poller);
 /* A word for replies, such as "never-polled". */
 const char *kineto_request_state_name(enum kineto_request_state state);
 /* Before the recorder goes. */
-void kineto_requests_free(struct service *service);
+void kineto_requests_free(struct kineto_requests *requests);

@@ -37,7 +37,7 @@ json_object *outcome_of(const struct kineto_request *kineto_request)
     return outcome;
 }
 
-static void add_jobs(json_object *reply, const struct service *service, const struct viewer *viewer)
+static void add_jobs(json_object *reply, const struct pollers *pollers, const struct viewer *viewer)
 {
     struct job {
         struct entry entry;
@@ -46,7 +46,7 @@ static void add_jobs(json_object *reply, const struct service *service, const st
     struct table jobs = {0};
     json_object *array;
 
-    TABLE_EACH(poller, poller, &service->pollers->table) {
+    TABLE_EACH(poller, poller, &pollers->table) {
         if (poller->role == POLLER_UNREAD ||
             !viewer_sees_user(viewer, poller->ancestry.uid, &poller->ancestry.container))
             continue;
@@ -68,18 +68,18 @@ static void add_jobs(json_object *reply, const struct service *service, const st
     table_clear(&jobs);
 }
 
-void outcomes_add_status(json_object *reply, const struct service *service,
+void outcomes_add_status(json_object *reply, const struct kineto_requests *requests,
                          const struct viewer *viewer)
 {
     const struct kineto_request *kineto_request;
     json_object *array;
     size_t left = 0;
 
-    add_jobs(reply, service, viewer);
-    DL_FOREACH(service->kineto_requests, kineto_request)
+    add_jobs(reply, requests->pollers, viewer);
+    DL_FOREACH(requests->list, kineto_request)
         left += viewer_sees_user(viewer, kineto_request->file.uid, &kineto_request->file.container);
     array = left ? rpc_add_array(reply, "outcomes") : NULL;
-    DL_FOREACH(service->kineto_requests, kineto_request)
+    DL_FOREACH(requests->list, kineto_request)
         if (viewer_sees_user(viewer, kineto_request->file.uid, &kineto_request->file.container) &&
             left-- <= MAX_OUTCOMES_SHOWN)
             rpc_append(array, outcome_of(kineto_request));

@@ -3,7 +3,6 @@
 
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/service/trace.h"
 
 #include <signal.h>
 #include <unistd.h>
@@ -25,9 +24,9 @@ static void remove_poller(struct poller *poller)
     table_remove(&poller->pollers->table, poller);
 }
 
-struct poller *pollers_find(struct service *service, pid_t pid)
+struct poller *pollers_find(struct pollers *pollers, pid_t pid)
 {
-    struct poller *poller = table_find(&service->pollers->table, &pid, sizeof(pid));
+    struct poller *poller = table_find(&pollers->table, &pid, sizeof(pid));
     struct proc_stat stat;
 
     if (!poller)
@@ -48,7 +47,7 @@ struct trainer *poller_trainer(const struct poller *poller)
 {
     const struct process *process =
         service_nearest_process(poller->pollers->service, poller->ancestry.pid);
-    struct trainer *trainer = process ? process->source.trainer : NULL;
+    struct trainer *trainer = process_trainer(process);
 
     return trainer && trainer->uid == poller->ancestry.uid ? trainer : NULL;
 }
@@ -63,7 +62,7 @@ static struct trainer *own_trainer(const struct poller *poller)
 {
     pid_t pid = poller->ancestry.pid;
     const struct process *process = collector_find(poller->pollers->service->collector, pid);
-    struct trainer *trainer = process ? process->source.trainer : NULL;
+    struct trainer *trainer = process_trainer(process);
 
     return trainer && trainer->pid == pid ? trainer : NULL;
 }
@@ -85,13 +84,12 @@ static void demote(struct poller *poller, enum poller_role role)
         return;
     poller->role = role;
     poller->is_settled = true;
-    if (!trainer || !trainer->is_polled)
+    if (!trainer || !*(bool *)trainer_state(trainer, &poller->pollers->observer))
         return;
-    log_info_for(service->registry->log, trainer->tenant->id, "pid %d is no rank, but a %s",
+    log_info_for(service->registry->log, trainer->tenant, "pid %d is no rank, but a %s",
                  trainer->pid, role == POLLER_LAUNCHER ? "launcher" : "worker");
-    trainer->is_mistaken = trainer->is_detached = true;
-    collector_drop(service->collector,
-                   table_find(&service->collector->processes, &trainer->pid, sizeof(pid_t)));
+    trainer_discard(trainer);
+    process_drop(collector_peek(service->collector, trainer->pid));
     registry_expire(service->registry);
 }
 
@@ -165,8 +163,9 @@ static bool works_for_agent(const struct poller *poller)
            (!identity->has_environment_rank || identity->rank == trainer->identity.rank);
 }
 
-static int follow(struct service *service, const struct proc_ancestry *ancestry, error_text *error)
+static int follow(struct pollers *pollers, const struct proc_ancestry *ancestry, error_text *error)
 {
+    struct service *service = pollers->service;
     struct process *process;
     struct trainer *trainer;
     int result = collector_watch(service->collector, ancestry->pid, &process, error);
@@ -174,24 +173,22 @@ static int follow(struct service *service, const struct proc_ancestry *ancestry,
     if (result)
         return result;
     /* After the pidfd is open, so that what is checked is what is watched. */
-    if (process->start_ticks != ancestry->start_ticks ||
+    if (process_start_ticks(process) != ancestry->start_ticks ||
         (ancestry->uid && !proc_belongs_to(ancestry->pid, ancestry->uid)))
         result = fail(error, -EPERM, "it is no longer a plain process of user %u", ancestry->uid);
     else if (!ancestry->has_environment)
         result = fail(error, -EPERM, "its environment, and so its rank, cannot be read");
     else
-        result = registry_add(service->registry, &ancestry->identity, ancestry->uid,
-                              &ancestry->container, ancestry->pid, &trainer, error);
+        result = service_follow(service, process, &ancestry->identity, ancestry->uid,
+                                &ancestry->container, &trainer, error);
     if (result) {
-        collector_drop(service->collector, process);
+        process_drop(process);
         return result;
     }
-    trainer->is_attached = trainer->is_polled = true;
-    log_info_for(service->registry->log, trainer->tenant->id,
+    *(bool *)trainer_state(trainer, &pollers->observer) = true;
+    log_info_for(service->registry->log, trainer->tenant,
                  "job %s rank %u (pid %d) polls dynolog, and is followed", trainer->identity.job,
                  trainer->identity.rank, trainer->pid);
-    collector_assign(service->collector, process, trainer);
-    traces_add_trainer(service, trainer);
     return 0;
 }
 
@@ -215,11 +212,11 @@ static void settle(struct poller *poller)
         (ancestry->has_agent && monotonic_ns() - poller->first_ns < AGENT_WAIT_NS))
         return;
     poller->is_settled = true;
-    if (poller->role != POLLER_RANK || !service->collector->kernel.probes ||
+    if (poller->role != POLLER_RANK || kernel_why_missing(service->kernel) ||
         (service->registry->config->is_private && ancestry->uid != geteuid()) ||
         collector_find(service->collector, ancestry->pid) || works_for_agent(poller))
         return;
-    if (follow(service, ancestry, &error))
+    if (follow(poller->pollers, ancestry, &error))
         log_warning_for(service->registry->log, proc_ancestry_tenant(ancestry),
                         "pid %d polls dynolog, and is not followed: %s", ancestry->pid, error.text);
 }
@@ -252,7 +249,7 @@ static void read_next(struct pollers *pollers)
         table_add(&users, &tenant, sizeof(tenant), sizeof(struct entry));
         if (!poller->reading)
             poller->reading = background_task_start(
-                pollers->service->collector->events,
+                pollers->service->events,
                 &(struct background_task_options){proc_ancestry_read, ancestry, sizeof(*ancestry),
                                                   on_read, poller, tenant});
     }
@@ -319,11 +316,11 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
     return 0;
 }
 
-int pollers_on_poll(struct service *service, pid_t pid, int64_t job_id, struct poller **out,
+int pollers_on_poll(struct pollers *pollers, pid_t pid, int64_t job_id, struct poller **out,
                     error_text *error)
 {
-    struct poller *poller = pollers_find(service, pid);
-    int result = poller ? 0 : add_poller(service->pollers, pid, &poller, error);
+    struct poller *poller = pollers_find(pollers, pid);
+    int result = poller ? 0 : add_poller(pollers, pid, &poller, error);
     int64_t now_ns = monotonic_ns();
 
     if (result)
@@ -338,27 +335,27 @@ int pollers_on_poll(struct service *service, pid_t pid, int64_t job_id, struct p
     return 0;
 }
 
-int pollers_new(struct service *service, error_text *error)
+int pollers_new(struct pollers **out, struct service *service, error_text *error)
 {
-    struct pollers *pollers = service->pollers = calloc(1, sizeof(*pollers));
+    struct pollers *pollers = *out = calloc(1, sizeof(*pollers));
 
     if (!pollers)
         return fail_memory(error);
     pollers->service = service;
-    pollers->sweep = event_new(service->collector->events, -1, EV_PERSIST, on_sweep, pollers);
+    pollers->observer.state_size = sizeof(bool);
+    registry_add_observer(service->registry, &pollers->observer);
+    pollers->sweep = event_new(service->events, -1, EV_PERSIST, on_sweep, pollers);
     return pollers->sweep ? 0 : fail_memory(error);
 }
 
-void pollers_free(struct service *service)
+void pollers_free(struct pollers *pollers)
 {
-    struct pollers *pollers = service->pollers;
-
     if (!pollers)
         return;
     TABLE_EACH(poller, poller, &pollers->table)
         remove_poller(poller);
     if (pollers->sweep)
         event_free(pollers->sweep);
+    registry_remove_observer(pollers->service->registry, &pollers->observer);
     free(pollers);
-    service->pollers = NULL;
 }

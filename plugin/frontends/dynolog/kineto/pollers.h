@@ -31,21 +31,22 @@ struct poller {
 
 struct pollers {
     struct service *service;
-    struct table table; /* by pid */
+    struct trainer_observer observer; /* its state is a bool: followed only because it polls */
+    struct table table;               /* by pid */
     struct event *sweep;
 };
 
-int pollers_new(struct service *service, error_text *error);
-void pollers_free(struct service *service);
+int pollers_new(struct pollers **out, struct service *service, error_text *error);
+void pollers_free(struct pollers *pollers);
 
 /*
  * "This process has polled." The kernel must vouch for `pid`. It is soon followed as a trainer,
  * unless it has an agent or is a launcher or a worker. Never blocks. `poller` may be NULL.
  */
-int pollers_on_poll(struct service *service, pid_t pid, int64_t job_id, struct poller **poller,
+int pollers_on_poll(struct pollers *pollers, pid_t pid, int64_t job_id, struct poller **poller,
                     error_text *error);
 /* The living poller with this pid. It is valid until the next call here, or return to the loop. */
-struct poller *pollers_find(struct service *service, pid_t pid);
+struct poller *pollers_find(struct pollers *pollers, pid_t pid);
 /* The trainer that it is or works for, or NULL. */
 struct trainer *poller_trainer(const struct poller *poller);
 /* Whether it has missed three polls, over 15 s at least. */

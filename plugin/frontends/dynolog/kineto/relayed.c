@@ -1,6 +1,7 @@
 /* What a real dynolog has seen of a process, on the word of the relay beside it. */
+#include "plugin/frontends/dynolog/kineto/relayed.h"
+
 #include "plugin/core/proc.h"
-#include "plugin/frontends/dynolog/kineto/kineto_request.h"
 
 #include <unistd.h>
 
@@ -46,8 +47,8 @@ static int read_deadline(const ProtobufCBinaryData *text, int64_t unix_ns, int64
     return result;
 }
 
-static int deliver(const struct poller *poller, const ProtobufCBinaryData *text, int64_t unix_ns,
-                   error_text *error)
+static int deliver(struct kineto_requests *requests, const struct poller *poller,
+                   const ProtobufCBinaryData *text, int64_t unix_ns, error_text *error)
 {
     int64_t now_ns = clock_ns(CLOCK_REALTIME), deadline_ns;
     int result = read_deadline(text, unix_ns, &deadline_ns, error);
@@ -59,12 +60,12 @@ static int deliver(const struct poller *poller, const ProtobufCBinaryData *text,
     if (!poller->is_settled && !poller_trainer(poller) &&
         now_ns < MIN(deadline_ns - LEAD_NS, unix_ns + SETTLING_NS))
         return fail(error, -EAGAIN, "the monitor does not yet know its rank");
-    return kineto_requests_on_config(poller->pollers->service, poller->ancestry.pid,
-                                     (const char *)text->data, text->len, unix_ns, error);
+    return kineto_requests_on_config(requests, poller->ancestry.pid, (const char *)text->data,
+                                     text->len, unix_ns, error);
 }
 
-int service_dynolog_poll(struct service *service, const struct peer *peer,
-                         const Rankscope__V1__DynologPoll *request, error_text *error)
+int relayed_poll(struct kineto_requests *requests, const struct peer *peer,
+                 const Rankscope__V1__DynologPoll *request, error_text *error)
 {
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
     int64_t unix_ns = request->unix_ns ? MIN(request->unix_ns, now_ns) : now_ns;
@@ -80,17 +81,17 @@ int service_dynolog_poll(struct service *service, const struct peer *peer,
         return fail(error, -EINVAL, "the poll is more than ten minutes old");
     if (!pid || !was_there(pid, now_ns - unix_ns))
         return fail(error, -ENOENT, "process %d has ended", pid);
-    if (!speaks_for(service, peer, pid))
+    if (!speaks_for(requests->pollers->service, peer, pid))
         return fail(error, -EPERM,
                     "user %u may not speak for another's process; give the monitor "
                     "--dynolog-user %u if that is dynolog's user",
                     peer->uid, peer->uid);
     /* The poll that drew a config has been told already, unless that was to an earlier monitor. */
-    poller = request->config.len ? pollers_find(service, pid) : NULL;
-    result = poller ? 0 : pollers_on_poll(service, pid, request->job_id, &poller, error);
+    poller = request->config.len ? pollers_find(requests->pollers, pid) : NULL;
+    result = poller ? 0 : pollers_on_poll(requests->pollers, pid, request->job_id, &poller, error);
     if (result)
         return result;
     poller->is_free = request->mask & ACTIVITY_PROFILER;
     poller->is_busy = !poller->is_free;
-    return request->config.len ? deliver(poller, &request->config, unix_ns, error) : 0;
+    return request->config.len ? deliver(requests, poller, &request->config, unix_ns, error) : 0;
 }

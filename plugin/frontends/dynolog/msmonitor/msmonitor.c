@@ -168,8 +168,7 @@ static int start_session(struct answer *answer, struct session *session,
                                   session->rank, "pb")
                        .text
                  : "");
-    return recording_start(answer->msmonitor->service->recorder, &order, &session->recording,
-                           error);
+    return recording_start(answer->msmonitor->recorder, &order, &session->recording, error);
 }
 
 static void start(struct answer *answer, struct trainer *trainer,
@@ -356,12 +355,12 @@ void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_o
     release_answer(answer);
 }
 
-struct msmonitor *msmonitor_new(struct service *service)
+struct msmonitor *msmonitor_new(struct service *service, struct recorder *recorder)
 {
     struct msmonitor *msmonitor = malloc(sizeof(*msmonitor));
 
     if (msmonitor)
-        *msmonitor = (struct msmonitor){.service = service};
+        *msmonitor = (struct msmonitor){.service = service, .recorder = recorder};
     return msmonitor;
 }
 

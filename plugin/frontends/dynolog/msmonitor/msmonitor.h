@@ -8,7 +8,7 @@
 struct msmonitor;
 
 /* NULL when out of memory. */
-struct msmonitor *msmonitor_new(struct service *service);
+struct msmonitor *msmonitor_new(struct service *service, struct recorder *recorder);
 /* Before the recorder, which finishes the files. Calls that are waiting get no reply. */
 void msmonitor_free(struct msmonitor *msmonitor);
 

@@ -29,6 +29,7 @@ struct session {
 
 struct msmonitor {
     struct service *service;
+    struct recorder *recorder;
     struct session *running, *ended;
     struct answer *answers;
 };

@@ -1,5 +1,6 @@
 /* The state of the recordings, in msMonitor's words and then rank by rank. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
+#include "plugin/service/devices.h"
 
 json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
                                 const char *outcome)
@@ -20,6 +21,7 @@ json_object *msmonitor_add_session(json_object *array, const struct session *ses
 {
     json_object *entry =
         msmonitor_add_rank(array, session->job, session->rank, session->pid, outcome);
+    const struct trainer_device *device;
 
     if (!session->recording) {
         rpc_add_text(entry, "detail", session->outcome.text);
@@ -29,8 +31,9 @@ json_object *msmonitor_add_session(json_object *array, const struct session *ses
         rpc_add_text(entry, "path", session->path);
     if (session->steps)
         rpc_add_number(entry, "start_step", (int64_t)recording_first_step(session->recording));
-    if (session->trainer->device.state != LIVE_ON && *session->trainer->device.reason)
-        rpc_add_text(entry, "noDeviceRecords", session->trainer->device.reason);
+    device = devices_of(session->msmonitor->service, session->trainer);
+    if (device->state != LIVE_ON && *device->reason)
+        rpc_add_text(entry, "noDeviceRecords", device->reason);
     return entry;
 }
 

@@ -67,7 +67,7 @@ static void free_recording(struct recording *recording)
     set_timer(recorder->on_reap, REAP_NS);
     if (recording->timer)
         event_free(recording->timer);
-    recording->request.trainer->readers--;
+    trainer_unref(recording->request.trainer);
     free(recording);
 }
 
@@ -76,7 +76,7 @@ static void log_about(const struct recording *recording, enum rankscope_log_leve
 {
     const struct trainer *trainer = recording->request.trainer;
 
-    log_for(trainer->registry->log, trainer->tenant->id, level,
+    log_for(trainer->registry->log, trainer->tenant, level,
             "recording of job %s rank %u (pid %d): %s: %s", trainer->identity.job,
             trainer->identity.rank, trainer->pid, what, text);
 }
@@ -246,7 +246,7 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
                     struct recording **out, error_text *error)
 {
     struct file_writer_request order = {.makes_directories = request->makes_directories};
-    struct event_base *events = recorder->service->collector->events;
+    struct event_base *events = recorder->service->events;
     struct trainer *trainer = request->trainer;
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
     struct recording *recording;
@@ -276,7 +276,7 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
     }
     if (request->steps && request->first_step > trainer->step)
         recording->named_step = recording_first_step(recording);
-    trainer->readers++;
+    trainer_ref(request->trainer);
     recording->timer = evtimer_new(events, advance, recording);
     result = recording->timer ? recording_steer(recording, error) : fail_memory(error);
     if (!result)
@@ -331,7 +331,7 @@ struct recorder *recorder_new(struct service *service)
     if (!recorder)
         return NULL;
     recorder->service = service;
-    recorder->on_reap = evtimer_new(service->collector->events, on_reap, recorder);
+    recorder->on_reap = evtimer_new(service->events, on_reap, recorder);
     if (recorder->on_reap)
         return recorder;
     free(recorder);

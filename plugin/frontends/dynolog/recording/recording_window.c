@@ -1,6 +1,7 @@
 /* Steers a recording's trace, for windows that begin later than a trace's can. */
 #include "plugin/frontends/dynolog/recording/recording_private.h"
-#include "plugin/service/trace_private.h"
+#include "plugin/service/devices.h"
+#include "plugin/service/trace.h"
 
 /* So long before its first step a trace opens, which leaves device sources the time to start. */
 #define LEAD_NS (6 * DEVICE_PATIENCE_NS)
@@ -25,23 +26,13 @@ uint64_t recording_first_step(const struct recording *recording)
     return roundup(first, multiple);
 }
 
-static void set_steps(struct recording *recording, uint64_t first_step)
-{
-    struct part *part;
-
-    DL_FOREACH(recording->trace->parts, part) {
-        part->first_step = first_step;
-        part->last_step = first_step + recording->request.steps - 1;
-    }
-}
-
 /* The trace has just chosen steps for its one trainer. They wait for settle_steps(). */
 static void on_open(void *context)
 {
     struct recording *recording = context;
 
     if (recording->request.steps)
-        set_steps(recording, NO_STEP);
+        trace_set_first_step(recording->trace, NO_STEP);
     recording_wake(recording);
 }
 
@@ -65,7 +56,7 @@ static void settle_steps(const struct recording *recording)
         if (is_unsettled_beside(other, recording)) {
             other->first_step = recording_first_step(other);
             other->began_late = other->named_step && other->first_step != other->named_step;
-            set_steps(other, other->first_step);
+            trace_set_first_step(other->trace, other->first_step);
             recording_wake(other);
         }
     }
@@ -81,7 +72,7 @@ void recording_set_kinds(struct recording *recording, uint32_t kinds)
 {
     recording->request.kinds = kinds;
     if (recording->trace)
-        recording->trace->selection.kinds = kinds;
+        trace_set_kinds(recording->trace, kinds);
 }
 
 static bool is_near(const struct recording *recording)
@@ -169,11 +160,11 @@ int recording_steer(struct recording *recording, error_text *error)
         return 0;
     if (recording->request.steps && !recording->first_step)
         settle_steps(recording);
-    if (is_gone && !recording->request.steps && !trace->is_ended)
+    if (is_gone && !recording->request.steps && !trace_has_ended(trace))
         recording->lost_trainer = true;
     if (is_gone || recording->is_stopped || has_stopped_stepping(recording))
         trace_stop(trace);
-    if (trace->short_of_steps && !recording->is_short) {
+    if (trace_is_short_of_steps(trace) && !recording->is_short) {
         recording->is_short = true;
         recording->lost_trainer = is_gone;
     }

@@ -1,0 +1,168 @@
+/* Changes to a trainer, and its records' way into the store. */
+#include "plugin/core/trainer_private.h"
+
+void trainer_ref(struct trainer *trainer)
+{
+    private_of(trainer)->references++;
+}
+
+void trainer_unref(struct trainer *trainer)
+{
+    private_of(trainer)->references--;
+}
+
+bool trainer_is_referenced(const struct trainer *trainer)
+{
+    return private_of(trainer)->references;
+}
+
+void trainer_set_identity(struct trainer *trainer, const struct identity *identity)
+{
+    trainer->identity = *identity;
+}
+
+void trainer_set_attached(struct trainer *trainer, bool is_attached)
+{
+    trainer->is_attached = is_attached;
+}
+
+void trainer_detach(struct trainer *trainer)
+{
+    trainer->is_detached = true;
+}
+
+void trainer_discard(struct trainer *trainer)
+{
+    trainer->is_detached = private_of(trainer)->is_discarded = true;
+}
+
+void trainer_note_exited(struct trainer *trainer, int64_t now_ns)
+{
+    trainer->exited_ns = now_ns;
+}
+
+void trainer_set_retired(struct trainer *trainer, int64_t retired_ns)
+{
+    trainer->retired_ns = retired_ns;
+}
+
+void trainer_note_step_open(struct trainer *trainer, uint64_t number)
+{
+    trainer->step = number;
+}
+
+void trainer_note_step_ended(struct trainer *trainer, uint64_t number)
+{
+    trainer->step = number + 1;
+    trainer->has_stepped = true;
+}
+
+static void append(struct trainer *trainer, struct store_log *log, const activity_t *activity,
+                   int64_t at_ns, bool has_detail)
+{
+    if (!store_append(log, activity, at_ns, has_detail))
+        private_of(trainer)->refused++;
+}
+
+void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t at_ns)
+{
+    const struct trainer_observer *observer;
+
+    if (activity->kind == RANKSCOPE_GAP)
+        trainer->lost += activity->lost;
+    else
+        trainer->records++;
+    append(trainer, trainer->log, activity, at_ns, false);
+    if (!activity_is_step(activity) || activity->unfinished)
+        return;
+    step_time_detector_add_step(&trainer->step_times, activity->start_ns, activity->end_ns);
+    DL_FOREACH(trainer->registry->observers, observer)
+        if (observer->on_step)
+            observer->on_step(observer->context, trainer, activity);
+}
+
+void trainer_add(void *trainer, const activity_t *activity)
+{
+    trainer_add_at(trainer, activity, activity->end_ns);
+}
+
+void trainer_add_exit(struct trainer *trainer, const activity_t *exit)
+{
+    if ((pid_t)exit->pid == trainer->pid) {
+        trainer->exit = *exit;
+        trainer->exit.comm = NULL;
+    }
+    trainer_add(trainer, exit);
+}
+
+void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost, int64_t start_ns,
+                     int64_t end_ns)
+{
+    activity_t gap;
+
+    if (!lost)
+        return;
+    gap = activity_gap(source, lost, start_ns, end_ns);
+    trainer_add(trainer, &gap);
+}
+
+void trainer_add_store_gap(struct trainer *trainer, int64_t now_ns)
+{
+    uint64_t refused = private_of(trainer)->refused;
+
+    private_of(trainer)->refused = 0;
+    trainer_add_gap(trainer, "store", refused, now_ns, now_ns);
+}
+
+void trainer_add_sum(struct trainer *trainer, const activity_t *sum)
+{
+    trainer->records++;
+    append(trainer, trainer->log, sum, sum->end_ns, private_of(trainer)->detail_windows);
+}
+
+void trainer_add_detail(struct trainer *trainer, const activity_t *span)
+{
+    if (private_of(trainer)->detail_windows)
+        append(trainer, private_of(trainer)->detail, span, span->end_ns, false);
+}
+
+struct store_log *trainer_open_detail(struct trainer *trainer)
+{
+    struct trainer_private *self = private_of(trainer);
+
+    if (!self->detail)
+        self->detail = store_log_new(&trainer->registry->scratch, trainer->tenant);
+    if (self->detail)
+        self->detail_readers++;
+    return self->detail;
+}
+
+void trainer_close_detail(struct trainer *trainer)
+{
+    struct trainer_private *self = private_of(trainer);
+
+    if (--self->detail_readers)
+        return;
+    store_log_free(self->detail);
+    self->detail = NULL;
+}
+
+void trainer_want_detail(struct trainer *trainer, int change)
+{
+    private_of(trainer)->detail_windows += (unsigned)change;
+}
+
+struct rankscope_trainer trainer_describe(const struct trainer *trainer)
+{
+    return (struct rankscope_trainer){
+        .host = trainer->registry->host,
+        .job = trainer->identity.job,
+        .attempt = trainer->identity.attempt,
+        .rank = trainer->identity.rank,
+        .uid = trainer->uid,
+        .pid = (uint32_t)trainer->pid,
+        .local_rank = trainer->identity.local_rank,
+        .world_size = trainer->identity.world_size,
+        .container = trainer->container.inode,
+    };
+}

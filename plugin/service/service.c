@@ -1,0 +1,101 @@
+/* Sets the service up, and says what it wants of each agent. */
+#include "plugin/service/private.h"
+#include "plugin/service/trace.h"
+
+/* Not a round number, so that samples do not fall on one place in every step. */
+#define SAMPLE_PERIOD_MS 97
+
+/* Not at registration: a launcher may seem to be a rank, and a rank may yet give its number. */
+static void warn_of_shared_rank(const struct trainer *trainer)
+{
+    const struct trainer *other;
+
+    DL_FOREACH(trainer->registry->trainers, other) {
+        if (other == trainer || other->exited_ns || !other->step_times.steps)
+            continue;
+        if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
+            continue;
+        log_warning_for(trainer->registry->log, trainer->tenant,
+                        "pids %d and %d are both job %s rank %u, so their metrics are mixed; give "
+                        "each job its own RANKSCOPE_JOB, and each process its RANK",
+                        other->pid, trainer->pid, trainer->identity.job, trainer->identity.rank);
+        return;
+    }
+}
+
+static void on_step(void *service, struct trainer *trainer, const activity_t *step)
+{
+    if (trainer->step_times.steps == 1)
+        warn_of_shared_rank(trainer);
+    traces_on_step(service, trainer, step);
+}
+
+void service_init(struct service *service, struct registry *registry, struct collector *collector,
+                  struct event_base *events)
+{
+    *service = (struct service){
+        .registry = registry,
+        .collector = collector,
+        .kernel = collector_kernel(collector),
+        .events = events,
+        .observer = {.state_size = sizeof(struct agent_control),
+                     .on_step = on_step,
+                     .context = service},
+    };
+    registry_add_observer(registry, &service->observer);
+}
+
+void service_start(struct service *service)
+{
+    service->started_ns = monotonic_ns();
+}
+
+void service_set_feature(struct service *service, const struct service_feature *feature)
+{
+    service->feature = feature;
+}
+
+void service_on_agents_changed(struct service *service, void (*callback)(void *context),
+                               void *context)
+{
+    service->on_agents_changed = callback;
+    service->agents_context = context;
+}
+
+void service_notify_agents(const struct service *service)
+{
+    if (service->on_agents_changed)
+        service->on_agents_changed(service->agents_context);
+}
+
+Rankscope__V1__AgentState service_agent_state(const struct service *service,
+                                              const struct peer *peer)
+{
+    Rankscope__V1__AgentState state = RANKSCOPE__V1__AGENT_STATE__INIT;
+    const struct trainer *trainer = process_trainer(collector_peek(service->collector, peer->pid));
+    const struct agent_control *control = trainer ? control_of(service, trainer) : NULL;
+
+    if (control && control->samples_wanted)
+        state.sample_period_ms = SAMPLE_PERIOD_MS;
+    if (control && trainer->pid == peer->pid) {
+        state.device = (Rankscope__V1__DeviceReport__Source)control->device.asked;
+        state.device_is_ending = control->device.is_ending;
+        state.device_serial = control->device.serial;
+    }
+    /* It need only differ where the states do. */
+    state.generation = 1 + state.sample_period_ms + (state.device_serial << 16);
+    return state;
+}
+
+void service_want_samples(struct service *service, struct trainer *trainer, int change)
+{
+    control_of(service, trainer)->samples_wanted += (unsigned)change;
+    if (change)
+        service_notify_agents(service);
+}
+
+void service_drain(struct service *service, const struct peer *peer)
+{
+    if (collector_peek(service->collector, peer->pid))
+        collector_drain(service->collector, DRAIN_ROUTINE);
+}

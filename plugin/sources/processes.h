@@ -1,0 +1,40 @@
+/* The processes that the collector watches: trainers, and workers that have an agent of their own.
+ */
+#pragma once
+
+#include "plugin/sources/collector.h"
+
+struct process;
+
+/* The living process with this pid, or NULL. One that has exited is dropped here. */
+struct process *collector_find(struct collector *collector, pid_t pid);
+/* The same without a system call, so it may give one that has just exited. It drops none. */
+struct process *collector_peek(const struct collector *collector, pid_t pid);
+/* How many processes the tenant's trainers have, not counting `except`. */
+unsigned collector_count_processes(const struct collector *collector, tenant_id tenant,
+                                   pid_t except);
+/* Starts to watch a process, which belongs to no trainer until it is assigned to one. */
+int collector_watch(struct collector *collector, pid_t pid, struct process **process,
+                    error_text *error);
+/* Counts, and logs, that a process of the trainer has a ring that the monitor cannot read. */
+void collector_note_lost_ring(struct collector *collector, struct trainer *trainer, pid_t pid,
+                              const char *why);
+
+pid_t process_pid(const struct process *process);
+uint64_t process_start_ticks(const struct process *process);
+/* NULL if `process` is NULL, or has not been assigned. */
+struct trainer *process_trainer(const struct process *process);
+/* If it was a trainer itself, that trainer ends here. */
+void process_assign(struct process *process, struct trainer *trainer);
+/* Stops watching it, as if it had exited, and frees it. */
+void process_drop(struct process *process);
+
+/* Copies its descriptor `ring_fd` into `*fd`. Leaves -1 there if the agent must send it instead. */
+int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error);
+/* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
+int process_open_ring(struct process *process, int fd, error_text *error);
+bool process_has_ring(const struct process *process);
+/* Whether it has been asked to send its ring. If it then ends without, that is a loss. */
+void process_set_owes_ring(struct process *process, bool owes_ring);
+/* Its agent has a ring again, so it is no longer the trainer's `ringless` process. */
+void process_note_ring_offered(struct process *process);
