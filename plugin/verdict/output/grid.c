@@ -1,6 +1,6 @@
 /*
- * A merged cell keeps its worst value and whose that was, since a mean would hide one slow rank or
- * step. The JSON has none of the users' text, so it can stand in a script element as it is.
+ * Writes the charts' data. A merged cell keeps its worst value, with its rank and step, since a
+ * mean would hide an outlier. The JSON has no text from users, so it is safe in a script element.
  */
 #include "plugin/verdict/output/grid.h"
 
@@ -15,7 +15,7 @@
 #define PAGE_CELLS 32768
 #define MIN_COLUMNS 32
 
-/* After the ledger's parts. */
+/* The metrics are the ledger's parts, and then these. */
 enum {
     METRIC_BUSY = PART_COUNT,
     METRIC_WALL
@@ -33,7 +33,8 @@ struct grid {
     FILE *out;
     const struct verdict *verdict;
     const struct judged_job *job;
-    size_t row_ranks, column_steps; /* how many each holds; the last may have fewer */
+    size_t row_ranks,
+        column_steps; /* ranks in a row, and steps in a column; the last may have fewer */
 };
 
 static void put_item(FILE *out, bool is_first, uint64_t value)
@@ -55,12 +56,12 @@ static int64_t value_ns(const struct step_row *row, int metric)
 }
 
 /* The rank that holds the others up is the one that waits least. */
-static bool is_worse(int metric, int64_t ns, int64_t than_ns)
+static bool is_worse(int metric, int64_t ns, int64_t other_ns)
 {
-    return metric == PART_PEER_WAIT ? ns < than_ns : ns > than_ns;
+    return metric == PART_PEER_WAIT ? ns < other_ns : ns > other_ns;
 }
 
-static bool is_set_aside(const struct judged_job *job, size_t step)
+static bool is_warm_up_or_pause(const struct judged_job *job, size_t step)
 {
     return job->uses[step] == STEP_WARM_UP || job->uses[step] == STEP_PAUSE;
 }
@@ -70,33 +71,35 @@ static size_t column_end(const struct grid *grid, size_t first_step)
     return MIN(first_step + grid->column_steps, grid->job->step_count);
 }
 
-/* A checkpoint in each column would drown all else, so it counts only in a column of its like. */
-static bool has_plain_step(const struct judged_job *job, size_t first, size_t end)
+/* Warm-up and pauses would hide all else, so they count only where there is no regular step. */
+static bool has_regular_step(const struct judged_job *job, size_t first, size_t end)
 {
-    while (first < end && is_set_aside(job, first))
+    while (first < end && is_warm_up_or_pause(job, first))
         first++;
     return first < end;
 }
 
-/* Its value; then, if cells are merged, the rank's offset and the step's number from the first. */
+/* Writes the value and, for a merged cell, the offsets of its rank and step from the first. */
 static void write_cell(const struct grid *grid, int metric, size_t first_rank, size_t first_step)
 {
     const struct judged_job *job = grid->job;
     size_t rank_end = MIN(first_rank + grid->row_ranks, job->stepping_count);
     size_t end = column_end(grid, first_step), worst_rank = first_rank;
-    bool only_plain = has_plain_step(job, first_step, end);
+    bool only_regular = has_regular_step(job, first_step, end);
     const struct step_row *worst = NULL;
 
-    for (size_t step = first_step; step < end; step++)
+    for (size_t step = first_step; step < end; step++) {
+        if (only_regular && is_warm_up_or_pause(job, step))
+            continue;
         for (size_t rank = first_rank; rank < rank_end; rank++) {
             const struct step_row *row = job_row(job, rank, step);
 
-            if ((only_plain && is_set_aside(job, step)) ||
-                (worst && !is_worse(metric, value_ns(row, metric), value_ns(worst, metric))))
-                continue;
-            worst = row;
-            worst_rank = rank;
+            if (!worst || is_worse(metric, value_ns(row, metric), value_ns(worst, metric))) {
+                worst = row;
+                worst_rank = rank;
+            }
         }
+    }
     if (!worst)
         return;
     put_item(grid->out, !first_rank && !first_step, microseconds(value_ns(worst, metric)));
@@ -107,12 +110,13 @@ static void write_cell(const struct grid *grid, int metric, size_t first_rank, s
                 (int64_t)(worst->number - job_row(job, 0, first_step)->number));
 }
 
-/* A rank that is always a little slow shows here, even where others' spikes fill its cells. */
+/* The row's worst mean. It shows a rank that is always a little slow, whatever its peers' spikes.
+ */
 static void write_row_mean(const struct grid *grid, int metric, size_t first_rank)
 {
     const struct judged_job *job = grid->job;
     size_t end = MIN(first_rank + grid->row_ranks, job->stepping_count), worst_rank = first_rank;
-    bool only_plain = has_plain_step(job, 0, job->step_count);
+    bool only_regular = has_regular_step(job, 0, job->step_count);
     int64_t worst_ns = 0;
 
     for (size_t rank = first_rank; rank < end; rank++) {
@@ -120,7 +124,7 @@ static void write_row_mean(const struct grid *grid, int metric, size_t first_ran
         int64_t count = 0, mean_ns;
 
         for (size_t step = 0; step < job->step_count; step++)
-            if (!only_plain || !is_set_aside(job, step)) {
+            if (!only_regular || !is_warm_up_or_pause(job, step)) {
                 sum_ns += value_ns(job_row(job, rank, step), metric);
                 count++;
             }
@@ -176,7 +180,7 @@ static void write_column(const struct grid *grid, size_t first)
 {
     const struct judged_job *job = grid->job;
     size_t end = column_end(grid, first), slowest = first;
-    __int128 sum_ns = 0, most_ns = 0;
+    __int128 sum_ns = 0, slowest_ns = 0;
     unsigned marks = 0;
 
     for (size_t step = first; step < end; step++) {
@@ -185,18 +189,18 @@ static void write_column(const struct grid *grid, size_t first)
         for (size_t rank = 0; rank < job->stepping_count; rank++)
             wall_ns += job_row(job, rank, step)->wall_ns;
         wall_ns /= (int64_t)MAX(job->stepping_count, 1);
-        slowest = wall_ns > most_ns ? step : slowest;
-        most_ns = MAX(most_ns, wall_ns);
+        slowest = wall_ns > slowest_ns ? step : slowest;
+        slowest_ns = MAX(slowest_ns, wall_ns);
         sum_ns += wall_ns;
         marks |= marks_of(grid, step);
     }
     fprintf(grid->out, "%s{\"first\":%" PRIu64, first ? "," : "", job_row(job, 0, first)->number);
     print_json_number(grid->out, "last", job_row(job, 0, end - 1)->number);
     print_json_number(grid->out, "mean", microseconds((int64_t)(sum_ns / MAX(end - first, 1))));
-    print_json_number(grid->out, "most", microseconds((int64_t)most_ns));
+    print_json_number(grid->out, "max", microseconds((int64_t)slowest_ns));
     print_json_number(grid->out, "slowest", job_row(job, 0, slowest)->number);
     print_json_number(grid->out, "marks", marks);
-    print_json_number(grid->out, "plain", has_plain_step(job, first, end));
+    print_json_number(grid->out, "hasRegularStep", has_regular_step(job, first, end));
     json_raw(grid->out, "}");
 }
 
@@ -216,10 +220,10 @@ static void write_ranks(const struct grid *grid)
 }
 
 void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
-                size_t share_count)
+                size_t charted_jobs)
 {
     size_t row_ranks = howmany(job->stepping_count, MAX_ROWS);
-    size_t columns = PAGE_CELLS / share_count / howmany(job->stepping_count, row_ranks);
+    size_t columns = PAGE_CELLS / charted_jobs / howmany(job->stepping_count, row_ranks);
     const struct grid grid = {
         out, verdict, job, row_ranks,
         howmany(job->step_count, MIN(MAX(columns, MIN_COLUMNS), MAX_COLUMNS))};

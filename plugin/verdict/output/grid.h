@@ -3,6 +3,6 @@
 
 #include "plugin/verdict/verdict.h"
 
-/* The job has matched steps. Its grid gets about a `share_count`th of a page's cells. */
+/* The job must have steps. The page's cells are divided among `charted_jobs` grids. */
 void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
-                size_t share_count);
+                size_t charted_jobs);

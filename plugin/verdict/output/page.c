@@ -5,13 +5,12 @@
 #include "plugin/verdict/output/grid.h"
 #include "plugin/verdict/output/rank_summary.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include <inttypes.h>
 
 #define MAX_CHARTED_JOBS 16
-#define PAGE_LEDGERS 2048
+#define MAX_LEDGERS 2048 /* on the page, shared among its jobs */
 #define MAX_INPUT_NOTES 4
-#define OPEN_LEDGERS 16 /* of a job; the others are folded away */
+#define OPEN_LEDGERS 16 /* for each job; the rest are in a collapsed table */
 
 #define EMBED(name, file)                                                                          \
     __asm__(".pushsection .rodata\n" #name ":\n.incbin \"plugin/verdict/output/" file "\"\n"       \
@@ -22,25 +21,26 @@ EMBED(page_html, "page.html");
 EMBED(page_css, "page.css");
 EMBED(page_js, "page.js");
 
-/* Good for an element's content and for a quoted attribute. */
-static void put_text(FILE *out, const char *text)
+/* Writes `text`, escaped for an element or a quoted attribute, between two pieces of markup. */
+static void put_escaped(FILE *out, const char *before, const char *text, const char *after)
 {
     char printable[8 * KIB];
 
+    fputs(before, out);
     for (const char *at = text_printable(printable, sizeof(printable), text); *at; at++)
         if (strchr("<>&\"'", *at))
             fprintf(out, "&#%d;", *at);
         else
             putc(*at, out);
+    fputs(after, out);
 }
 
-static void put_line(void *out, const char *line)
+static void put_verdict_line(void *out, const char *line)
 {
-    int label = (int)strcspn(line, " ");
+    int length = (int)strcspn(line, " "); /* of its label, such as "WHO" */
 
-    fprintf(out, "<div class=\"%.*s\"><dt>%.*s</dt><dd>", label, line, label, line);
-    put_text(out, line + label + strspn(line + label, " "));
-    fputs("</dd></div>\n", out);
+    fprintf(out, "<div class=\"%.*s\"><dt>%.*s</dt>", length, line, length, line);
+    put_escaped(out, "<dd>", line + length + strspn(line + length, " "), "</dd></div>\n");
 }
 
 struct ledgers {
@@ -50,37 +50,32 @@ struct ledgers {
     double longest_ns; /* of the ranks' mean steps */
 };
 
-static double mean_ns(const struct rank_summary *rank, int64_t total_ns)
+static double mean_step_ns(const struct rank_summary *rank)
 {
-    return (double)total_ns / (double)MAX(rank->step_count, 1);
+    return (double)rank->wall_ns / (double)MAX(rank->step_count, 1);
 }
 
 static void put_ledger(const struct ledgers *ledgers, const struct rank_summary *rank)
 {
     static const char *const classes[] = {"", " class=\"hit\"", " class=\"named\""};
+    uint64_t wall_ns = (uint64_t)rank->wall_ns, lost = rank->rank_steps->lost;
     FILE *out = ledgers->out;
 
-    fprintf(out, "<tr%s><th>%u<td class=\"text\">", classes[rank->blame],
-            rank->rank_steps->trainer.rank);
-    put_text(out, rank->rank_steps->trainer.host);
+    fprintf(out, "<tr%s><th>%u", classes[rank->blame], rank->rank_steps->trainer.rank);
+    put_escaped(out, "<td class=\"text\">", rank->rank_steps->trainer.host, "");
     fprintf(out, "<td class=\"text\">%s<td>%s<td><div class=\"bar\" style=\"width:%.1f%%\">",
             rank->blame ? cause_names[rank->cause] : "",
-            text_of_time((uint64_t)mean_ns(rank, rank->wall_ns)).text,
-            100 * mean_ns(rank, rank->wall_ns) / ledgers->longest_ns);
+            text_of_time((uint64_t)mean_step_ns(rank)).text,
+            100 * mean_step_ns(rank) / ledgers->longest_ns);
     for (int part = 0; part < PART_COUNT; part++)
         if (rank->parts[part] > rank->wall_ns / 1000)
             fprintf(out, "<i class=\"%s\" style=\"flex:%.1f\"></i>", ledger_part_names[part],
                     100 * (double)rank->parts[part] / (double)MAX(rank->wall_ns, 1));
     fputs("</div>", out);
     for (int part = 0; part < PART_COUNT; part++)
-        if (ledgers->has_part[part]) {
-            fputs("<td>", out);
-            put_text(out, text_of_share((uint64_t)rank->parts[part], (uint64_t)rank->wall_ns).text);
-        }
-    fprintf(out, "<td>%s", rank->rank_steps->lost ? "" : "-");
-    if (rank->rank_steps->lost)
-        json_number(out, rank->rank_steps->lost);
-    putc('\n', out);
+        if (ledgers->has_part[part])
+            put_escaped(out, "<td>", text_of_share((uint64_t)rank->parts[part], wall_ns).text, "");
+    fprintf(out, lost ? "<td>%" PRIu64 "\n" : "<td>-\n", lost);
 }
 
 static void put_table(const struct ledgers *ledgers, size_t first, size_t end)
@@ -101,10 +96,10 @@ static void put_table(const struct ledgers *ledgers, size_t first, size_t end)
 }
 
 static int put_ledgers(FILE *out, const struct verdict *verdict, const struct judged_job *job,
-                       size_t most)
+                       size_t max_ranks)
 {
     struct ledgers ledgers = {out, calloc(job->rank_count, sizeof(struct rank_summary)), {0}, 1};
-    size_t count = MIN(job->rank_count, most);
+    size_t count = MIN(job->rank_count, max_ranks);
 
     if (!ledgers.ranks)
         return -ENOMEM;
@@ -112,7 +107,7 @@ static int put_ledgers(FILE *out, const struct verdict *verdict, const struct ju
         struct rank_summary *rank = &ledgers.ranks[r];
 
         *rank = rank_summary_of(verdict, job, job->ranks[r], 0);
-        ledgers.longest_ns = MAX(ledgers.longest_ns, mean_ns(rank, rank->wall_ns));
+        ledgers.longest_ns = MAX(ledgers.longest_ns, mean_step_ns(rank));
         for (int part = 0; part < PART_COUNT; part++)
             ledgers.has_part[part] |= rank->parts[part] > rank->wall_ns / 1000;
     }
@@ -145,24 +140,24 @@ static void put_verdict(FILE *out, const struct verdict *verdict, const struct j
 
     gmtime_r(&seconds, &parts);
     strftime(date, sizeof(date), "%F %T", &parts);
-    fputs("<h2>Job <bdi>", out);
-    put_text(out, trainer->job);
+    put_escaped(out, "<h2>Job <bdi>", trainer->job, "</bdi>");
     fprintf(out,
-            "</bdi> <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
+            " <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
             "<dl class=\"verdict %s\">\n",
             job->attempt, job->rank_count, job->rank_count == 1 ? "" : "s", job->step_count, date,
             outcome_names[job->outcome]);
-    verdict_each_line_of(verdict, job, put_line, out);
+    verdict_each_line_of(verdict, job, put_verdict_line, out);
     fputs("</dl>\n", out);
 }
 
-static int put_job(FILE *out, const struct verdict *verdict, const struct judged_job *job)
+static int put_charts_and_ledgers(FILE *out, const struct verdict *verdict,
+                                  const struct judged_job *job)
 {
-    size_t share_count = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
+    size_t charted_jobs = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
 
     if (job->step_count) {
         fputs("<script type=\"application/json\">", out);
-        grid_write(out, verdict, job, share_count);
+        grid_write(out, verdict, job, charted_jobs);
         fputs("</script><noscript><p class=\"hint\">The step times and the heat map need "
               "JavaScript.</p></noscript>\n",
               out);
@@ -170,7 +165,7 @@ static int put_job(FILE *out, const struct verdict *verdict, const struct judged
         fputs("<p class=\"hint\">There are no charts, as no step was finished by all ranks.</p>\n",
               out);
     }
-    return put_ledgers(out, verdict, job, PAGE_LEDGERS / MAX(share_count, 1));
+    return put_ledgers(out, verdict, job, MAX_LEDGERS / MAX(charted_jobs, 1));
 }
 
 static void put_input_notes(FILE *out, const struct verdict *verdict)
@@ -178,11 +173,8 @@ static void put_input_notes(FILE *out, const struct verdict *verdict)
     size_t count = 0;
 
     BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
-        if (!note->job && count++ < MAX_INPUT_NOTES) {
-            fputs("<p class=\"hint input\">Note: ", out);
-            put_text(out, note->text);
-            fputs("</p>\n", out);
-        }
+        if (!note->job && count++ < MAX_INPUT_NOTES)
+            put_escaped(out, "<p class=\"hint input\">Note: ", note->text, "</p>\n");
     if (count > MAX_INPUT_NOTES)
         fprintf(out, "<p class=\"hint\"><code>rankscope why</code> has %zu more notes.</p>\n",
                 count - MAX_INPUT_NOTES);
@@ -201,7 +193,7 @@ static int put_jobs(FILE *out, const struct verdict *verdict)
             fputs("<section>", out);
             put_verdict(out, verdict, *job);
             if (count++ < MAX_CHARTED_JOBS)
-                result = put_job(out, verdict, *job);
+                result = put_charts_and_ledgers(out, verdict, *job);
             else
                 fputs("<p class=\"hint\">For its charts, make a report of fewer jobs.</p>", out);
             fputs("</section>\n", out);
@@ -211,38 +203,39 @@ static int put_jobs(FILE *out, const struct verdict *verdict)
 
 static void put_title(FILE *out, const struct verdict *verdict)
 {
-    const struct finding *gravest = verdict->findings.size ? verdict->findings.data : NULL;
+    const struct finding *worst = verdict->findings.data;
+    bool names_rank;
 
-    if (!gravest) {
+    if (!verdict->findings.size) {
         fputs(verdict->outcome ? "Too little data" : "Healthy", out);
         return;
     }
-    if (gravest->rank && !gravest->hits_every_rank)
-        fprintf(out, "Rank %u of ", gravest->rank->trainer.rank);
-    fputs(gravest->rank && !gravest->hits_every_rank ? "job " : "Job ", out);
-    put_text(out, gravest->job->ranks[0]->trainer.job);
-    fprintf(out, ": %s, %s", outcome_names[gravest->outcome], cause_names[gravest->cause]);
+    names_rank = worst->rank && !worst->hits_every_rank;
+    if (names_rank)
+        fprintf(out, "Rank %u of ", worst->rank->trainer.rank);
+    put_escaped(out, names_rank ? "job " : "Job ", worst->job->ranks[0]->trainer.job, "");
+    fprintf(out, ": %s, %s", outcome_names[worst->outcome], cause_names[worst->cause]);
 }
 
-static bool is_slot(const char *at, const char *slot)
+static bool starts_with(const char *text, const char *prefix)
 {
-    return !strncmp(at, slot, strlen(slot));
+    return !strncmp(text, prefix, strlen(prefix));
 }
 
 int page_write(FILE *out, const struct verdict *verdict)
 {
-    const char *rest = page_html, *slot;
+    const char *rest = page_html, *placeholder;
     int result = 0;
 
-    while (!result && (slot = strstr(rest, "{{"))) {
-        fwrite(rest, 1, (size_t)(slot - rest), out);
-        if (is_slot(slot, "{{title}}"))
+    while (!result && (placeholder = strstr(rest, "{{"))) {
+        fwrite(rest, 1, (size_t)(placeholder - rest), out);
+        if (starts_with(placeholder, "{{title}}"))
             put_title(out, verdict);
-        else if (is_slot(slot, "{{jobs}}"))
+        else if (starts_with(placeholder, "{{jobs}}"))
             result = put_jobs(out, verdict);
         else
-            fputs(is_slot(slot, "{{style}}") ? page_css : page_js, out);
-        rest = strstr(slot, "}}") + strlen("}}");
+            fputs(starts_with(placeholder, "{{style}}") ? page_css : page_js, out);
+        rest = strstr(placeholder, "}}") + strlen("}}");
     }
     fputs(rest, out);
     return result;

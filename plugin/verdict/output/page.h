@@ -1,4 +1,4 @@
-/* A verdict as one HTML page that needs nothing else. Its size is bounded. */
+/* Writes a verdict as one self-contained HTML page of bounded size. */
 #pragma once
 
 #include "plugin/verdict/verdict.h"

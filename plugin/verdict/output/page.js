@@ -8,12 +8,12 @@ const MARKS = [
   { bit: 8, name: "lost records", colour: [0, 0, 0] },
 ];
 const TITLES = { busy: "time not waiting for peers", wall: "step time" };
-// It only gets darker, so it reads the same without colour.
+// The heat map's colours. Lightness falls steadily, so the map also reads in greyscale.
 const RAMP = [[250, 248, 235], [245, 205, 110], [220, 115, 45], [140, 35, 70], [35, 10, 60]];
 const MAX_HEAT_PX = 512, MAX_ROW_PX = 36, LABEL_PX = 16;
 
-const exact = us => `${(us / 1000).toFixed(3)} ms`;
-const brief = us =>
+const exactTime = us => `${(us / 1000).toFixed(3)} ms`;
+const shortTime = us =>
   us < 999500 ? `${+(us / 1e3).toPrecision(3)} ms` : `${+(us / 1e6).toPrecision(3)} s`;
 const percent = share => `${100 * share}%`;
 const span = (word, first, last) =>
@@ -46,7 +46,7 @@ function paint(canvas, width, height, colourAt) {
   Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
 }
 
-function explainOnHover(element, width, height, linesAt) {
+function addTooltip(element, width, height, linesAt) {
   const tip = document.getElementById("tip");
   const index = (share, count) => Math.min(Math.max(Math.floor(share * count), 0), count - 1);
   element.onpointermove = element.onpointerdown = ({ clientX, clientY }) => {
@@ -65,38 +65,38 @@ function marksOf(column) {
   return MARKS.filter(mark => column.marks & mark.bit).map(mark => mark.name).join(", ");
 }
 
-// The columns that set a scale: start-up can take a hundred steps' time.
+// The columns that set a scale. Warm-up and pauses are left out, as one can take a hundred steps' time.
 function scaleColumns({ columns }) {
-  const plain = [...columns.keys()].filter(x => columns[x].plain);
-  return plain.length ? plain : [...columns.keys()];
+  const regular = [...columns.keys()].filter(x => columns[x].hasRegularStep);
+  return regular.length ? regular : [...columns.keys()];
 }
 
 function drawTimes(find, job) {
   const { columns, median, columnSteps } = job, svg = find(".times");
-  const plain = scaleColumns(job).map(x => columns[x]);
-  const slowest = columns.reduce((a, b) => (b.most > a.most ? b : a));
+  const regular = scaleColumns(job).map(x => columns[x]);
+  const slowest = columns.reduce((a, b) => (b.max > a.max ? b : a));
   // One long stall must not flatten a lasting slowdown.
-  const ceiling = 3 * quantile(plain.map(column => column.mean), 0.95);
-  const top = 1.1 * Math.max(1, median, ...plain.map(column => Math.min(column.most, ceiling)));
+  const ceiling = 3 * quantile(regular.map(column => column.mean), 0.95);
+  const top = 1.1 * Math.max(1, median, ...regular.map(column => Math.min(column.max, ceiling)));
   const y = us => (100 * (1 - Math.min(us / top, 1))).toFixed(2);
 
   svg.setAttribute("viewBox", `0 0 ${columns.length} 100`);
-  for (const key of ["most", "mean"]) {
+  for (const key of ["max", "mean"]) {
     const outline = columns.map(column => `V${y(column[key])}h1`).join("");
     svg.querySelector(`.${key}`).setAttribute("d", `M0 100${outline}V100z`);
   }
   svg.querySelector(".median").setAttribute("d", `M0 ${y(median)}H${columns.length}`);
   for (const us of [top / 1.1, top / 2.2])
-    add(find(".times-axis"), "span", brief(us), { top: `${y(us)}%` });
+    add(find(".times-axis"), "span", shortTime(us), { top: `${y(us)}%` });
   find(".times-hint").textContent =
-    `dashed: the median, ${brief(median)}` +
+    `dashed: the median, ${shortTime(median)}` +
     (columnSteps > 1 ? `; dark: the mean of ${columnSteps} steps; light: their slowest` : "") +
-    (slowest.most > top ? `; cut off: up to ${brief(slowest.most)}, in step ${slowest.slowest}` : "");
-  explainOnHover(svg, columns.length, 1, x => {
-    const { first, last, mean, most } = columns[x];
+    (slowest.max > top ? `; cut off: up to ${shortTime(slowest.max)}, in step ${slowest.slowest}` : "");
+  addTooltip(svg, columns.length, 1, x => {
+    const { first, last, mean, max } = columns[x];
     return [
-      `step ${columns[x].slowest}: ${exact(most)}`,
-      columnSteps > 1 && `the slowest of ${span("step", first, last)}, whose mean is ${exact(mean)}`,
+      `step ${columns[x].slowest}: ${exactTime(max)}`,
+      columnSteps > 1 && `the slowest of ${span("step", first, last)}, whose mean is ${exactTime(mean)}`,
       marksOf(columns[x]),
     ];
   });
@@ -108,7 +108,7 @@ function drawMarks(find, { columns }) {
     add(find(".lanes"), "span", name);
     const lane = add(find(".lanes"), "canvas");
     paint(lane, columns.length, 1, x => columns[x].marks & bit && colour);
-    explainOnHover(lane, columns.length, 1, x => [
+    addTooltip(lane, columns.length, 1, x => [
       span("step", columns[x].first, columns[x].last),
       marksOf(columns[x]),
     ]);
@@ -143,7 +143,7 @@ function cellAt({ ranks, rowRanks, columns, columnSteps }, { cells }, x, row) {
   };
 }
 
-// One huge stall must not bleach a slow rank's row, and noise must not look like a fault.
+// Quantiles keep one long stall from hiding a slow rank. The minimum range keeps noise pale.
 function scaleOf(job, metric) {
   const xs = scaleColumns(job);
   const rows = metric.means.map((_, row) => xs.map(x => cellAt(job, metric, x, row).us));
@@ -154,17 +154,17 @@ function scaleOf(job, metric) {
 }
 
 function drawMeans(find, { ranks, named }, { means }, title) {
-  const most = Math.max(1, ...means.map(([us]) => us));
+  const maxUs = Math.max(1, ...means.map(([us]) => us));
   find(".means").replaceChildren();
   for (const [us, index] of means) {
     const row = add(find(".means"), "div");
     row.classList.toggle("named", named.includes(ranks[index]));
-    add(row, "i", "", { width: percent(us / most) });
+    add(row, "i", "", { width: percent(us / maxUs) });
   }
-  find(".means-hint").textContent = `mean, 0 to ${brief(most)}`;
-  explainOnHover(find(".means"), 1, means.length, (_, row) => [
+  find(".means-hint").textContent = `mean, 0 to ${shortTime(maxUs)}`;
+  addTooltip(find(".means"), 1, means.length, (_, row) => [
     `rank ${ranks[means[row][1]]}, mean step`,
-    `${title}: ${exact(means[row][0])}`,
+    `${title}: ${exactTime(means[row][0])}`,
   ]);
 }
 
@@ -177,21 +177,21 @@ function drawHeat(find, job, name) {
   paint(find(".heat"), columns.length, rows, (x, row) =>
     shade((cellAt(job, metric, x, row).us - low) / (high - low)),
   );
-  find(".low").textContent = `${low ? "\u2264 " : ""}${brief(low)}`;
-  find(".high").textContent = `\u2265 ${brief(high)}`;
+  find(".low").textContent = `${low ? "\u2264 " : ""}${shortTime(low)}`;
+  find(".high").textContent = `\u2265 ${shortTime(high)}`;
   find(".heat-hint").textContent =
     (name === "busy" ? "The darkest rank in a step is the one that the others waited for. " : "") +
     (name === "peerWait" ? "The lightest rank in a step is the one that waited least. " : "") +
     (isMerged ? `A cell has the ${worst} value of ${rowRanks} \u00d7 ${columnSteps} ranks by steps. ` : "") +
     "Point at a cell for its value.";
   drawMeans(find, job, metric, title);
-  explainOnHover(find(".heat"), columns.length, rows, (x, row) => {
+  addTooltip(find(".heat"), columns.length, rows, (x, row) => {
     const { us, rank, step } = cellAt(job, metric, x, row), { first, last } = columns[x];
-    const held = ranks.slice(row * rowRanks, (row + 1) * rowRanks);
+    const rowOfRanks = ranks.slice(row * rowRanks, (row + 1) * rowRanks);
     return [
       `rank ${rank}, step ${step}`,
-      `${title}: ${exact(us)}`,
-      isMerged && `the ${worst} of ${span("rank", held[0], held.at(-1))}, ${span("step", first, last)}`,
+      `${title}: ${exactTime(us)}`,
+      isMerged && `the ${worst} of ${span("rank", rowOfRanks[0], rowOfRanks.at(-1))}, ${span("step", first, last)}`,
       marksOf(columns[x]),
     ];
   });

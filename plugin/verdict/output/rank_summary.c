@@ -1,11 +1,11 @@
-/* A rank's totals, and its place in the findings. */
+/* Adds up a rank's steps, and finds whether a finding blames it. */
 #include "plugin/verdict/output/rank_summary.h"
 
 int64_t rank_summary_busy_ns(const struct step_row *row)
 {
     int64_t peers_ns = row->parts[PART_PEER_WAIT];
 
-    /* The share knows more, such as waits through a device, but only the part is exact. */
+    /* The share also has waits on a device, but is a float. Where they agree, the part is exact. */
     if (row->shares[SHARE_PEERS] != (float)peers_ns)
         peers_ns = (int64_t)row->shares[SHARE_PEERS];
     return MAX(0, row->wall_ns - peers_ns);
@@ -55,11 +55,11 @@ struct rank_summary rank_summary_of(const struct verdict *verdict, const struct 
 int rank_summary_order(const void *left, const void *right)
 {
     const struct rank_summary *a = left, *b = right;
-    int order = ORDER(b->blame, a->blame);
 
-    return order ? order
-                 : ORDER(b->busy_ns / (int64_t)MAX(b->step_count, 1),
-                         a->busy_ns / (int64_t)MAX(a->step_count, 1));
+    if (a->blame != b->blame)
+        return ORDER(b->blame, a->blame);
+    return ORDER(b->busy_ns / (int64_t)MAX(b->step_count, 1),
+                 a->busy_ns / (int64_t)MAX(a->step_count, 1));
 }
 
 void verdict_each_line_of(const struct verdict *verdict, const struct judged_job *job,
@@ -67,7 +67,7 @@ void verdict_each_line_of(const struct verdict *verdict, const struct judged_job
 {
     struct verdict view = *verdict;
 
-    /* A job's notes lie together. */
+    /* A job's notes are contiguous, so the view can point into the verdict's array. */
     view.notes = (struct buffer){0};
     BUFFER_EACH(struct verdict_note, note, &verdict->notes)
         if (note->job == job) {
