@@ -1,4 +1,4 @@
-/* gzip serves on disk and on the wire: its checksum shows a torn file, and a cut request. */
+/* Builds and compresses batches. gzip's checksum detects a torn file and a truncated request. */
 #include "plugin/clickhouse/batch.h"
 
 #include "plugin/clickhouse/findings.h"
@@ -17,45 +17,68 @@ void batch_free(struct batch *batch)
 
 bool batch_put_columns(struct buffer *out, enum batch_table table)
 {
-    return table == BATCH_FINDINGS
-               ? findings_put_columns(out)
-               : rows_put_columns(out, table == BATCH_STEPS ? TABLE_STEPS : TABLE_STANDSTILLS);
+    if (table == BATCH_FINDINGS)
+        return findings_put_columns(out);
+    return rows_put_columns(out, table == BATCH_STEPS ? TABLE_STEPS : TABLE_STANDSTILLS);
 }
 
-static bool run(z_stream *stream, int (*code)(z_stream *, int), struct buffer *out,
-                const struct buffer *in, size_t room)
+struct batch *batch_new(enum batch_table table)
 {
-    size_t before = out->size;
-    bool is_whole;
+    struct batch *batch = calloc(1, sizeof(*batch));
+    struct row_key key = {.version = HEADER_VERSION};
 
-    stream->next_in = in->data;
-    stream->avail_in = (uInt)in->size;
-    stream->next_out = buffer_grow(out, room);
-    stream->avail_out = (uInt)room;
-    is_whole = stream->next_out && code(stream, Z_FINISH) == Z_STREAM_END;
-    out->size = before + (is_whole ? stream->total_out : 0);
-    return is_whole;
+    if (!batch || !buffer_grow(&batch->bytes, sizeof(key)) ||
+        !batch_put_columns(&batch->bytes, table)) {
+        batch_free(batch);
+        return NULL;
+    }
+    key.size = (uint32_t)(batch->bytes.size - sizeof(key));
+    memcpy(batch->bytes.data, &key, sizeof(key));
+    batch->table = table;
+    return batch;
+}
+
+bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer *row)
+{
+    char *place = buffer_grow(&batch->bytes, sizeof(key) + row->size);
+
+    if (!place)
+        return false;
+    key.size = (uint32_t)row->size;
+    memcpy(mempcpy(place, &key, sizeof(key)), row->data, row->size);
+    batch->rows++;
+    return true;
 }
 
 bool gzip_pack(struct buffer *out, const struct buffer *in)
 {
-    z_stream stream = {0};
-    bool is_whole = deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, GZIP_WINDOW, 8,
-                                 Z_DEFAULT_STRATEGY) == Z_OK &&
-                    run(&stream, deflate, out, in, deflateBound(&stream, in->size));
+    z_stream stream = {.next_in = in->data, .avail_in = (uInt)in->size};
+    bool ok;
 
+    if (deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, GZIP_WINDOW, 8, Z_DEFAULT_STRATEGY))
+        return false;
+    stream.avail_out = (uInt)deflateBound(&stream, in->size);
+    stream.next_out = buffer_grow(out, stream.avail_out);
+    ok = stream.next_out && deflate(&stream, Z_FINISH) == Z_STREAM_END;
+    if (ok)
+        out->size -= stream.avail_out;
     deflateEnd(&stream);
-    return is_whole;
+    return ok;
 }
 
-bool gzip_unpack(struct buffer *out, const struct buffer *in, size_t size)
+int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size)
 {
-    z_stream stream = {0};
-    size_t before = out->size;
-    bool is_whole = inflateInit2(&stream, GZIP_WINDOW) == Z_OK &&
-                    run(&stream, inflate, out, in, size) && stream.total_out == size;
+    z_stream stream = {.next_in = in->data, .avail_in = (uInt)in->size, .avail_out = (uInt)size};
+    size_t size_before = out->size;
+    bool is_whole;
 
+    if (inflateInit2(&stream, GZIP_WINDOW))
+        return -EBADMSG;
+    stream.next_out = buffer_grow(out, size);
+    is_whole = stream.next_out && inflate(&stream, Z_FINISH) == Z_STREAM_END && !stream.avail_out;
     inflateEnd(&stream);
-    out->size = is_whole ? out->size : before;
-    return is_whole;
+    if (is_whole)
+        return 0;
+    out->size = size_before;
+    return -EBADMSG;
 }

@@ -1,4 +1,4 @@
-/* Some rows of one table, each behind what tells it from every other row. */
+/* Rows of one table as the spool stores them: a header, and then a key and RowBinary for each. */
 #pragma once
 
 #include "proto/util/buffer.h"
@@ -10,18 +10,18 @@ enum batch_table {
     BATCH_TABLES,
 };
 
-/* With the job, which is the row's first column. Spool files hold this, so it cannot change. */
+/* Identifies a row, together with its first column, the job. Spool files fix this layout. */
 struct row_key {
     uint32_t uid, attempt, pid;
     uint32_t size; /* of the RowBinary that follows */
     int64_t rank, time_ns;
-    int64_t version; /* a row replaces those that have less */
+    int64_t version; /* a row replaces those with a lower version */
 };
 
 _Static_assert(sizeof(struct row_key) == 40, "the spool's format");
 
-/* The version of a batch's first entry, which names its columns: an upgrade may add some. */
-#define HEADING (-1)
+/* Marks a batch's first entry, which names its columns, since an upgrade may add some. */
+#define HEADER_VERSION (-1)
 
 struct batch {
     struct batch *prev, *next;
@@ -29,16 +29,18 @@ struct batch {
     uint32_t rows, raw_size;
     uint64_t serial;
     uint64_t disk_bytes; /* 0 unless it has a file */
-    struct buffer bytes; /* while it has none */
-    bool is_doubtful;    /* the server may have some of its rows */
+    struct buffer bytes; /* empty once it has a file */
+    bool may_be_stored;  /* the server may already have some of its rows */
     bool is_refused;
-    bool is_unsaved; /* it has steps that a kill would lose */
+    bool is_unsaved; /* it has steps that are only in memory */
 };
 
-void batch_free(struct batch *batch);
-/* Appends "a, b, c". False when out of memory. */
+/* These return NULL or false when out of memory. The columns are appended as "a, b, c". */
+struct batch *batch_new(enum batch_table table);
+bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer *row);
 bool batch_put_columns(struct buffer *out, enum batch_table table);
+void batch_free(struct batch *batch);
 
-/* Both append, and fail when out of memory; the latter also unless it gets `size` sound bytes. */
+/* Both append. The first fails only for memory. The second gives `size` bytes, or -EBADMSG. */
 bool gzip_pack(struct buffer *out, const struct buffer *in);
-bool gzip_unpack(struct buffer *out, const struct buffer *in, size_t size);
+int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size);

@@ -1,7 +1,6 @@
-/* Numbers are little-endian, and texts and arrays begin with their length as a varint. */
+/* In RowBinary, numbers are little-endian, and strings and arrays start with a varint length. */
 #include "plugin/clickhouse/codec.h"
 
-#include "proto/util/base.h"
 #include "proto/util/text.h"
 
 #include <string.h>
@@ -49,6 +48,7 @@ size_t codec_array(struct codec *codec, const char *name, size_t count, size_t l
         put_name(codec, name);
         return 0;
     }
+    /* Each byte of the varint is encoded from `count`; reading then overwrites it. */
     for (unsigned shift = 0; byte & 0x80 && shift < 64; shift += 7) {
         byte = (uint8_t)((count >> shift & 0x7f) | (count >> shift > 0x7f ? 0x80 : 0));
         CODEC_NUMBER(codec, NULL, byte);
@@ -60,14 +60,14 @@ size_t codec_array(struct codec *codec, const char *name, size_t count, size_t l
 
 void codec_text(struct codec *codec, const char *name, char *text, size_t size)
 {
-    size_t length = codec_array(codec, name, codec->mode == CODEC_WRITE ? strnlen(text, size) : 0,
-                                MAX_TEXT_BYTES);
-    char given[MAX_TEXT_BYTES + 1];
+    char raw[MAX_TEXT_BYTES + 1];
+    size_t length = codec->mode == CODEC_WRITE ? strnlen(text, size) : 0;
 
+    length = codec_array(codec, name, length, MAX_TEXT_BYTES);
     if (length)
-        codec_bytes(codec, NULL, codec->mode == CODEC_READ ? given : text, length);
+        codec_bytes(codec, NULL, codec->mode == CODEC_READ ? raw : text, length);
     if (codec->mode != CODEC_READ)
         return;
-    given[length] = '\0';
-    text_repair(text, size, given);
+    raw[length] = '\0';
+    text_repair(text, size, raw);
 }

@@ -14,17 +14,17 @@ struct codec {
     } mode;
     struct buffer *out;      /* for names and for writing */
     const uint8_t *at, *end; /* for reading */
-    bool has_name;
-    bool has_failed; /* out of memory or of bytes; what is read from then on is zero */
+    bool has_name;           /* a name has been written, so the next needs a comma */
+    bool has_failed;         /* out of memory or input; every later read gives zeros */
 };
 
 /* A number of the column's own size. `name` is NULL for the elements of an array. */
 void codec_bytes(struct codec *codec, const char *name, void *value, size_t size);
 #define CODEC_NUMBER(codec, name, member) codec_bytes(codec, name, &(member), sizeof(member))
-/* What is read is cut to fit, and repaired to UTF-8. */
+/* Text that is read is truncated to `size`, and repaired to valid UTF-8. */
 void codec_text(struct codec *codec, const char *name, char *text, size_t size);
 #define CODEC_TEXT(codec, name, member) codec_text(codec, name, member, sizeof(member))
-/* Returns how many elements follow: `count`, or in reading what the bytes say, up to `limit`. */
+/* An array's length. Returns `count`, or the length that was read. Above `limit` it fails. */
 size_t codec_array(struct codec *codec, const char *name, size_t count, size_t limit);
 
 static inline struct codec codec_reader(const struct buffer *bytes)

@@ -1,4 +1,4 @@
-/* Empty lines, lines that begin with #, and space around the user and the password are left out. */
+/* Reads a credentials file. Blank lines, # comments and space around each field are ignored. */
 #include "plugin/clickhouse/credentials.h"
 #include "proto/util/text.h"
 

@@ -7,5 +7,5 @@ struct credentials {
     char user[256], password[1024];
 };
 
-/* No error shows what the file holds. */
+/* On failure `credentials` is unchanged. No error message shows the file's content. */
 int credentials_read(struct credentials *credentials, const char *path, error_text *error);

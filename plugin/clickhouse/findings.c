@@ -1,4 +1,4 @@
-/* A verdict sees only the latest steps, so two findings are one if their steps overlap. */
+/* Matches findings across verdicts, which see only the latest steps, by overlapping steps. */
 #include "plugin/clickhouse/findings.h"
 
 #include "ipc/identity.h"
@@ -9,8 +9,8 @@
 
 #define TEXT_BYTES 2048
 #define MAX_RANKS 1024
-/* Of one job, rank and cause. A verdict has a few. */
-#define MAX_STRETCHES 16
+/* For one job, rank and cause. A verdict has only a few. */
+#define MAX_EPISODES 16
 
 struct labels {
     uint32_t uid, attempt, outcome, cause;
@@ -18,14 +18,15 @@ struct labels {
     char job[MAX_JOB_BYTES + 1];
 };
 
-struct known {
+struct finding_history {
     struct entry entry; /* by struct labels */
-    int64_t noted_ns;
+    int64_t seen_ns;
     size_t count;
-    struct stretch {
+    /* One row of the table: findings with these labels whose steps overlap. */
+    struct episode {
         int64_t found_ns, cost_ns;
         uint64_t first_step, last_step;
-    } stretches[MAX_STRETCHES];
+    } episodes[MAX_EPISODES];
 };
 
 static const struct rankscope_trainer *trainer_of(const struct finding *finding)
@@ -33,63 +34,57 @@ static const struct rankscope_trainer *trainer_of(const struct finding *finding)
     return &(finding->rank ? finding->rank : finding->job->ranks[0])->trainer;
 }
 
-static struct stretch *find_stretch(struct known *known, const struct finding *finding)
+static struct episode *get_episode(struct finding_history *known, const struct finding *finding)
 {
-    struct stretch *stretch;
+    struct episode *episode;
 
-    for (size_t i = 0; i < MIN(known->count, MAX_STRETCHES); i++) {
-        stretch = &known->stretches[i];
-        if (finding->first_step <= stretch->last_step && finding->last_step >= stretch->first_step)
-            return stretch;
+    for (size_t i = 0; i < MIN(known->count, MAX_EPISODES); i++) {
+        episode = &known->episodes[i];
+        if (finding->first_step <= episode->last_step && finding->last_step >= episode->first_step)
+            return episode;
     }
-    stretch = &known->stretches[known->count++ % MAX_STRETCHES];
-    *stretch = (struct stretch){.first_step = finding->first_step};
-    return stretch;
+    episode = &known->episodes[known->count++ % MAX_EPISODES];
+    *episode = (struct episode){.first_step = finding->first_step};
+    return episode;
 }
 
-bool findings_note(struct findings *findings, const struct finding *finding, struct row_key *key,
-                   uint64_t *first_step)
+bool findings_update(struct table *history, struct finding *finding, int64_t unix_ns,
+                     struct row_key *key)
 {
     const struct rankscope_trainer *trainer = trainer_of(finding);
-    struct labels labels = {trainer->uid,
-                            trainer->attempt,
-                            finding->outcome,
-                            finding->cause,
-                            finding->rank ? (int64_t)trainer->rank : -1,
-                            ""};
-    struct known *known, unknown = {0};
-    struct stretch *stretch;
+    int64_t rank = finding->rank ? (int64_t)trainer->rank : -1;
+    struct labels labels = {
+        trainer->uid, trainer->attempt, finding->outcome, finding->cause, rank, ""};
+    struct finding_history *known, untracked = {0};
+    struct episode *episode;
 
     snprintf(labels.job, sizeof(labels.job), "%s", trainer->job);
-    known = table_get(&findings->by_labels, &labels,
-                      offsetof(struct labels, job) + strlen(labels.job), sizeof(*known), SIZE_MAX);
-    known = known ? known : &unknown;
-    known->noted_ns = monotonic_ns();
-    stretch = find_stretch(known, finding);
-    if (stretch->found_ns && finding->last_step <= stretch->last_step &&
-        finding->cost_ns <= stretch->cost_ns)
+    known = table_get(history, &labels, offsetof(struct labels, job) + strlen(labels.job),
+                      sizeof(*known), SIZE_MAX);
+    known = known ? known : &untracked;
+    known->seen_ns = monotonic_ns();
+    episode = get_episode(known, finding);
+    if (!episode->found_ns)
+        episode->found_ns = unix_ns;
+    else if (finding->last_step <= episode->last_step && finding->cost_ns <= episode->cost_ns)
         return false;
-    findings->last_ns = MAX(findings->last_ns + 1, clock_ns(CLOCK_REALTIME));
-    *stretch =
-        (struct stretch){.found_ns = stretch->found_ns ? stretch->found_ns : findings->last_ns,
-                         .cost_ns = finding->cost_ns,
-                         .first_step = MIN(stretch->first_step, finding->first_step),
-                         .last_step = MAX(stretch->last_step, finding->last_step)};
-    *first_step = stretch->first_step;
-    *key = (struct row_key){.uid = labels.uid,
-                            .attempt = labels.attempt,
+    episode->cost_ns = finding->cost_ns;
+    episode->first_step = finding->first_step = MIN(episode->first_step, finding->first_step);
+    episode->last_step = MAX(episode->last_step, finding->last_step);
+    *key = (struct row_key){.uid = trainer->uid,
+                            .attempt = trainer->attempt,
                             .pid = finding->rank ? trainer->pid : 0,
-                            .rank = labels.rank,
-                            .time_ns = stretch->found_ns,
-                            .version = findings->last_ns};
+                            .rank = rank,
+                            .time_ns = episode->found_ns,
+                            .version = unix_ns};
     return true;
 }
 
-void findings_forget(struct findings *findings, int64_t before_ns)
+void findings_forget(struct table *history, int64_t before_ns)
 {
-    TABLE_EACH(known, known, &findings->by_labels)
-        if (known->noted_ns < before_ns)
-            table_remove(&findings->by_labels, known);
+    TABLE_EACH(finding_history, known, history)
+        if (known->seen_ns < before_ns)
+            table_remove(history, known);
 }
 
 static void put_text(struct codec *codec, const char *name, const char *text, size_t size)
@@ -99,9 +94,10 @@ static void put_text(struct codec *codec, const char *name, const char *text, si
     codec_text(codec, name, text_repair(repaired, size, text ? text : ""), size);
 }
 
-static bool describe(struct codec *codec, const struct rankscope_trainer *trainer,
-                     struct finding finding, struct row_key key)
+static bool describe_row(struct codec *codec, const struct rankscope_trainer *trainer,
+                         struct finding finding, struct row_key key)
 {
+    size_t rank_count = MIN(BUFFER_COUNT(&finding.ranks, uint32_t), MAX_RANKS);
     uint32_t *ranks = finding.ranks.data;
 
     put_text(codec, "job", trainer->job, MAX_JOB_BYTES + 1);
@@ -117,10 +113,8 @@ static bool describe(struct codec *codec, const struct rankscope_trainer *traine
     CODEC_NUMBER(codec, "cost_ns", finding.cost_ns);
     CODEC_NUMBER(codec, "first_step", finding.first_step);
     CODEC_NUMBER(codec, "last_step", finding.last_step);
-    for (size_t i = 0, end = codec_array(codec, "ranks",
-                                         MIN(BUFFER_COUNT(&finding.ranks, uint32_t), MAX_RANKS),
-                                         MAX_RANKS);
-         ranks && i < end; i++)
+    rank_count = codec_array(codec, "ranks", rank_count, MAX_RANKS);
+    for (size_t i = 0; ranks && i < rank_count; i++)
         CODEC_NUMBER(codec, NULL, ranks[i]);
     CODEC_NUMBER(codec, "culprit_pid", finding.culprit_pid);
     put_text(codec, "culprit_comm", finding.culprit_comm, TEXT_BYTES);
@@ -133,16 +127,13 @@ static bool describe(struct codec *codec, const struct rankscope_trainer *traine
 
 bool findings_put_columns(struct buffer *out)
 {
-    return describe(&(struct codec){.mode = CODEC_NAME, .out = out}, &(struct rankscope_trainer){0},
-                    (struct finding){0}, (struct row_key){0});
+    return describe_row(&(struct codec){.mode = CODEC_NAME, .out = out},
+                        &(struct rankscope_trainer){0}, (struct finding){0}, (struct row_key){0});
 }
 
-bool findings_put_row(struct buffer *out, const struct finding *finding, const struct row_key *key,
-                      uint64_t first_step)
+bool findings_put_row(struct buffer *out, struct finding finding, struct row_key key)
 {
-    struct finding whole = *finding;
+    struct codec codec = {.mode = CODEC_WRITE, .out = out};
 
-    whole.first_step = first_step;
-    return describe(&(struct codec){.mode = CODEC_WRITE, .out = out}, trainer_of(finding), whole,
-                    *key);
+    return describe_row(&codec, trainer_of(&finding), finding, key);
 }

@@ -4,19 +4,15 @@
 #include "plugin/clickhouse/batch.h"
 #include "plugin/verdict/verdict.h"
 
-/* All zeros knows of none. */
-struct findings {
-    struct table by_labels;
-    int64_t last_ns;
-};
-
-/* Whether the finding is new or has grown. If so, `key` and `first_step` are for its row. */
-bool findings_note(struct findings *findings, const struct finding *finding, struct row_key *key,
-                   uint64_t *first_step);
-/* Forgets those that were last noted before that monotonic time. */
-void findings_forget(struct findings *findings, int64_t before_ns);
+/*
+ * Records the finding in `history`, which starts empty, and returns whether it is new or has grown.
+ * If so, it sets `key`, and moves `first_step` back to the earliest seen. `unix_ns` is its version.
+ */
+bool findings_update(struct table *history, struct finding *finding, int64_t unix_ns,
+                     struct row_key *key);
+/* Forgets those that were last seen before that monotonic time. */
+void findings_forget(struct table *history, int64_t before_ns);
 
 /* Both append, and return false when out of memory. */
 bool findings_put_columns(struct buffer *out);
-bool findings_put_row(struct buffer *out, const struct finding *finding, const struct row_key *key,
-                      uint64_t first_step);
+bool findings_put_row(struct buffer *out, struct finding finding, struct row_key key);

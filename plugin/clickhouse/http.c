@@ -1,4 +1,4 @@
-/* libcurl brings in thirty more libraries, so it is loaded only by those who use ClickHouse. */
+/* Queries ClickHouse through libcurl, which is loaded on demand: it pulls in thirty libraries. */
 #include "plugin/clickhouse/http.h"
 
 #include "plugin/clickhouse/credentials.h"
@@ -14,15 +14,16 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CONNECT_MS 10000L
-#define MAX_COMPLAINT_BYTES (16 * KIB)
+#define CONNECT_TIMEOUT_MS 10000L
+#define MAX_ERROR_BODY_BYTES (16 * KIB)
+/* ClickHouse's error codes. */
 #define UNKNOWN_SETTING 115
 #define AUTHENTICATION_FAILED 516
 
 /* clang-format off */
 #define EACH_FUNCTION(X) \
     X(easy_init) X(easy_setopt) X(easy_perform) X(easy_getinfo) X(easy_cleanup) X(easy_strerror) \
-    X(slist_append) X(slist_free_all) X(url) X(url_set) X(url_get) X(url_dup) X(url_cleanup) X(free)
+    X(url) X(url_set) X(url_get) X(url_dup) X(url_cleanup) X(free)
 /* clang-format on */
 #define DECLARE(name) typeof(curl_##name) *(name);
 #define LOAD(name) found &= (server->curl.name = dlsym(library, "curl_" #name)) != NULL;
@@ -39,20 +40,20 @@ struct clickhouse {
     char *credentials_path;
     struct credentials credentials;
     const _Atomic int64_t *deadline_ns;
-    bool has_async_insert; /* the server has said that it knows this setting */
+    bool has_async_insert; /* the server is known to have this setting */
 
-    /* Of the query in hand. */
+    /* The state of the current query. */
     struct buffer *reply;
-    struct buffer complaint; /* the start of the body, whatever the status */
+    struct buffer body_start; /* of the reply, whatever its status: for error messages */
     bool is_from_clickhouse;
     long exception_code; /* from the header; else 0 */
     size_t max_bytes;
-    char detail[CURL_ERROR_SIZE];
+    char curl_error[CURL_ERROR_SIZE];
 };
 
 static bool append_text(struct buffer *buffer, const void *data, size_t size)
 {
-    if ((size && !buffer_append(buffer, data, size)) || !buffer_append(buffer, "", 1))
+    if (!buffer_append(buffer, data, size) || !buffer_append(buffer, "", 1))
         return false;
     buffer->size--;
     return true;
@@ -78,13 +79,15 @@ bool sql_quote(struct buffer *sql, const char *text)
 {
     bool ok = append_text(sql, "'", 1);
 
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
-        ok &= *at < ' ' || *at > '~' || *at == '\'' || *at == '\\' ? sql_printf(sql, "\\x%02x", *at)
-                                                                   : append_text(sql, at, 1);
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool needs_escape = *at < ' ' || *at > '~' || *at == '\'' || *at == '\\';
+
+        ok &= needs_escape ? sql_printf(sql, "\\x%02x", *at) : append_text(sql, at, 1);
+    }
     return ok && append_text(sql, "'", 1);
 }
 
-static long status_of(struct clickhouse *server)
+static long http_status(struct clickhouse *server)
 {
     long status = 0;
 
@@ -92,28 +95,28 @@ static long status_of(struct clickhouse *server)
     return status;
 }
 
-static size_t on_bytes(char *data, size_t one, size_t size, void *context)
+static size_t on_body(char *data, size_t item_size, size_t size, void *context)
 {
     struct clickhouse *server = context;
 
-    if (!append_text(&server->complaint, data,
-                     MIN(size, MAX_COMPLAINT_BYTES - server->complaint.size)))
+    if (!append_text(&server->body_start, data,
+                     MIN(size, MAX_ERROR_BODY_BYTES - server->body_start.size)))
         return 0;
-    if (!server->reply || !server->is_from_clickhouse || status_of(server) != 200)
+    if (!server->reply || !server->is_from_clickhouse || http_status(server) != 200)
         return size;
     if (size > server->max_bytes - server->reply->size)
         return 0;
     return append_text(server->reply, data, size) ? size : 0;
 }
 
-/* Returns what follows the prefix, in any case; or NULL. */
+/* Returns what follows the prefix, ignoring case, or NULL. */
 static const char *after_prefix(const char *text, const char *prefix)
 {
     return strncasecmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
-/* Every version puts at least one header of its own on the reply to a query. */
-static size_t on_header(char *data, size_t one, size_t size, void *context)
+/* Every version of ClickHouse adds at least one X-ClickHouse header to its reply. */
+static size_t on_header(char *data, size_t item_size, size_t size, void *context)
 {
     struct clickhouse *server = context;
     const char *code;
@@ -137,7 +140,7 @@ static int on_progress(void *context, curl_off_t to_get, curl_off_t got, curl_of
     return deadline_ns && monotonic_ns() > deadline_ns;
 }
 
-static int load(struct clickhouse *server, error_text *error)
+static int load_libcurl(struct clickhouse *server, error_text *error)
 {
     void *library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_NODELETE);
     bool found = true;
@@ -172,17 +175,17 @@ static bool is_loopback(const char *host)
            (inet_aton(host, &address) && ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
-/* A URL that is refused may hold a password, so it is not shown. */
+/* An invalid URL may hold a password, so no message shows it. */
 static int set_url(struct clickhouse *server, const char *url, error_text *error)
 {
+    bool is_http = after_prefix(url, "http://") || after_prefix(url, "https://");
     char *host;
 
     if (strpbrk(url, "@?#"))
         return fail(error, -EINVAL,
                     "ClickHouse's URL takes no user, password or parameters; put USER:PASSWORD in "
                     "a credentials file");
-    if ((strncasecmp(url, "http://", 7) != 0 && strncasecmp(url, "https://", 8) != 0) ||
-        server->curl.url_set(server->url, CURLUPART_URL, url, 0) ||
+    if (!is_http || server->curl.url_set(server->url, CURLUPART_URL, url, 0) ||
         server->curl.url_get(server->url, CURLUPART_HOST, &host, 0))
         return fail(error, -EINVAL,
                     "ClickHouse's URL must be like http://HOST:8123 or https://HOST:8443");
@@ -197,7 +200,7 @@ static int set_files(struct clickhouse *server, const struct clickhouse_options 
                      error_text *error)
 {
     if (options->ca_path && *options->ca_path) {
-        if (strncasecmp(options->url, "https://", 8) != 0)
+        if (!after_prefix(options->url, "https://"))
             return fail(error, -EINVAL, "a CA file is given, but %s is not encrypted; use https://",
                         server->name);
         if (eaccess(options->ca_path, R_OK))
@@ -208,31 +211,35 @@ static int set_files(struct clickhouse *server, const struct clickhouse_options 
     if (!options->credentials_path || !*options->credentials_path)
         return 0;
     server->credentials_path = strdup(options->credentials_path);
-    return server->credentials_path
-               ? credentials_read(&server->credentials, server->credentials_path, error)
-               : fail_memory(error);
+    if (!server->credentials_path)
+        return fail_memory(error);
+    return credentials_read(&server->credentials, server->credentials_path, error);
 }
 
 int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *options,
                     error_text *error)
 {
     struct clickhouse *server = *out = calloc(1, sizeof(*server));
-    const char *database =
-        options->database && *options->database ? options->database : "rankscope";
-    int result = server ? load(server, error) : fail_memory(error);
+    const char *database = "rankscope";
+    int result = server ? load_libcurl(server, error) : fail_memory(error);
 
-    if (result || (result = set_url(server, options->url, error)) ||
-        (result = set_files(server, options, error)))
+    if (!result)
+        result = set_url(server, options->url, error);
+    if (!result)
+        result = set_files(server, options, error);
+    if (result)
         return result;
+    if (options->database && *options->database)
+        database = options->database;
     server->deadline_ns = options->deadline_ns;
     SET(server, NOSIGNAL, 1L);
-    /* If a connection that it has used before breaks, libcurl sends the request again unasked. */
+    /* When a reused connection breaks, libcurl silently sends the request again. */
     SET(server, FORBID_REUSE, 1L);
     SET(server, HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
-    SET(server, CONNECTTIMEOUT_MS, CONNECT_MS);
+    SET(server, CONNECTTIMEOUT_MS, CONNECT_TIMEOUT_MS);
     SET(server, USERAGENT, "rankscope/" RANKSCOPE_VERSION);
-    SET(server, ERRORBUFFER, server->detail);
-    SET(server, WRITEFUNCTION, on_bytes);
+    SET(server, ERRORBUFFER, server->curl_error);
+    SET(server, WRITEFUNCTION, on_body);
     SET(server, WRITEDATA, server);
     SET(server, HEADERFUNCTION, on_header);
     SET(server, HEADERDATA, server);
@@ -242,11 +249,10 @@ int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *op
 #if LIBCURL_VERSION_NUM >= 0x075700
     SET(server, QUICK_EXIT, 1L); /* a time-out does not wait for a name server */
 #endif
-    /* Without the latter, an error that comes late is appended to a reply that says 200. */
-    return add_parameter(server, server->url, "database", database) &&
-                   add_parameter(server, server->url, "wait_end_of_query", "1")
-               ? 0
-               : fail_memory(error);
+    if (!add_parameter(server, server->url, "database", database))
+        return fail_memory(error);
+    /* Without this, a late error is appended to a reply whose status is 200. */
+    return add_parameter(server, server->url, "wait_end_of_query", "1") ? 0 : fail_memory(error);
 }
 
 void clickhouse_close(struct clickhouse *server)
@@ -257,16 +263,16 @@ void clickhouse_close(struct clickhouse *server)
         server->curl.easy_cleanup(server->easy);
     if (server->url)
         server->curl.url_cleanup(server->url);
-    buffer_free(&server->complaint);
+    buffer_free(&server->body_start);
     free(server->credentials_path);
     explicit_bzero(&server->credentials, sizeof(server->credentials));
     free(server);
 }
 
-static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t timeout_ns,
-                            error_text *error)
+static int explain_transfer_error(struct clickhouse *server, CURLcode code, int64_t timeout_ns,
+                                  error_text *error)
 {
-    const char *detail = *server->detail ? server->detail : server->curl.easy_strerror(code);
+    const char *cause = *server->curl_error ? server->curl_error : server->curl.easy_strerror(code);
     long sent = 0;
 
     server->curl.easy_getinfo(server->easy, CURLINFO_REQUEST_SIZE, &sent);
@@ -274,11 +280,11 @@ static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t ti
         return fail(error, -ENOTCONN,
                     "cannot trust the certificate of ClickHouse at %s (%s); give the PEM file of "
                     "its CA, and the host name that it is made out to",
-                    server->name, detail);
+                    server->name, cause);
     if (code == CURLE_SSL_CONNECT_ERROR)
         return fail(error, -ENOTCONN,
                     "no TLS with ClickHouse at %s (%s); check that this is its https_port",
-                    server->name, detail);
+                    server->name, cause);
     if (code == CURLE_COULDNT_CONNECT)
         return fail(
             error, -ENOTCONN,
@@ -290,7 +296,7 @@ static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t ti
     if (!sent)
         return fail(error, -ENOTCONN,
                     "cannot reach ClickHouse at %s (%s); check the URL and the network",
-                    server->name, detail);
+                    server->name, cause);
     if (code == CURLE_WRITE_ERROR)
         return fail(error, -EMSGSIZE, "the reply of ClickHouse at %s is over %s; ask for less",
                     server->name, text_of_size(server->max_bytes).text);
@@ -301,15 +307,15 @@ static int explain_transfer(struct clickhouse *server, CURLcode code, int64_t ti
     return fail(error, -EIO,
                 "no whole reply from ClickHouse at %s (%s); check that it runs, and the URL's "
                 "scheme and port",
-                server->name, detail);
+                server->name, cause);
 }
 
-/* Each list is of the server's error codes, and ends with 0. */
+/* Maps ClickHouse's error codes to an errno and a remedy. Each list of codes ends with 0. */
 static const struct {
     int result;
     const char *remedy;
     short codes[20];
-} refusals[] = {
+} known_errors[] = {
     {-EACCES,
      "check USER:PASSWORD in the credentials file, and that user's rights",
      {164, 192, 193, 194, 195, 291, 497, 516}},
@@ -319,26 +325,26 @@ static const struct {
      {6, 26, 27, 33, 41, 43, 53, 62, 70, 117, 128, 131, 190, 354, 395, 469}},
     {-EACCES, "let that user set async_insert, wait_for_async_insert and the like", {452}},
     {-EBUSY, "wait for that query", {216}},
-    /* It is short of time, memory, disk or merges, or of its replicas, shards or ZooKeeper. */
+    /* The server is short of time, memory, disk or merges, or of replicas, shards or ZooKeeper. */
     {-EBUSY,
      "check its load and its health",
      {159, 201, 202, 203, 209, 210, 225, 241, 242, 243, 252, 279, 285, 286, 319, 439, 745, 999}},
-    /* It has been replaced by an older version. The next insert asks what it knows. */
+    /* The server was downgraded. The next insert checks its settings again. */
     {-EBUSY, "try again", {UNKNOWN_SETTING}},
 };
 
-/* ClickHouse's code for the error, or 0. After headers that say 200, only the body may have it. */
+/* ClickHouse's code for the error, or 0. After a status of 200, it may be only in the body. */
 static long error_code(const struct clickhouse *server)
 {
     const char *code;
 
-    if (server->exception_code || !server->complaint.size)
+    if (server->exception_code || !server->body_start.size)
         return server->exception_code;
-    code = after_prefix(server->complaint.data, "Code: ");
+    code = after_prefix(server->body_start.data, "Code: ");
     return code ? strtol(code, NULL, 10) : 0;
 }
 
-/* For a reply with no error code of ClickHouse's. Only -EIO may be the fault of the rows. */
+/* For a reply without a ClickHouse error code. Only -EIO can be caused by the rows. */
 static int result_of_status(long status)
 {
     if (status == 429 || (status >= 502 && status <= 504))
@@ -348,11 +354,12 @@ static int result_of_status(long status)
     return -EIO;
 }
 
-static int explain_refusal(struct clickhouse *server, error_text *error)
+static int explain_error_reply(struct clickhouse *server, error_text *error)
 {
-    char *said = server->complaint.size ? server->complaint.data : (char[]){""}, *at, line[240];
+    char *message = server->body_start.size ? server->body_start.data : (char[]){""};
+    char *at, line[240];
     const char *password = server->credentials.password, *remedy = "see its log";
-    long status = status_of(server), code = error_code(server);
+    long status = http_status(server), code = error_code(server);
     int result = -EIO;
 
     if (!code && (status == 401 || status == 403))
@@ -362,34 +369,26 @@ static int explain_refusal(struct clickhouse *server, error_text *error)
         remedy = "that is not its own reply; check that the URL is that of its HTTP interface, "
                  "with no redirect or sign-in, and that a proxy passes on the X-ClickHouse headers";
     }
-    for (size_t i = 0; i < COUNT_OF(refusals); i++)
-        for (const short *known = refusals[i].codes; *known; known++)
+    for (size_t i = 0; i < COUNT_OF(known_errors); i++)
+        for (const short *known = known_errors[i].codes; *known; known++)
             if (*known == code) {
-                result = refusals[i].result;
-                remedy = refusals[i].remedy;
+                result = known_errors[i].result;
+                remedy = known_errors[i].remedy;
             }
-    for (at = said; *password && (at = strstr(at, password)); at += strlen(password))
+    for (at = message; *password && (at = strstr(at, password)); at += strlen(password))
         memset(at, '*', strlen(password));
-    if ((at = strstr(said, "DB::Exception: ")))
-        said = at + strlen("DB::Exception: ");
-    if ((at = strstr(said, ", e.what()")))
+    at = strstr(message, "DB::Exception: ");
+    if (at)
+        message = at + strlen("DB::Exception: ");
+    at = strstr(message, ", e.what()");
+    if (at)
         *at = '\0';
-    said[strcspn(said, "\r\n")] = '\0';
+    message[strcspn(message, "\r\n")] = '\0';
     return fail(error, result, "ClickHouse at %s answers %ld (%s); %s", server->name, status,
-                text_printable(line, sizeof(line), said), remedy);
+                text_printable(line, sizeof(line), message), remedy);
 }
 
-/* An insert that has succeeded has no body. */
-static bool has_succeeded(struct clickhouse *server, const struct clickhouse_query *query)
-{
-    if (status_of(server) != 200 || !server->is_from_clickhouse)
-        return false;
-    if (error_code(server))
-        return false;
-    return !query->body || !server->complaint.size;
-}
-
-/* Whatever the user's profile says, the rows must be stored or lost by the time an insert ends. */
+/* Overrides the user's profile, so that the rows are stored or lost by the time an insert ends. */
 static bool add_settings(struct clickhouse *server, CURLU *url,
                          const struct clickhouse_query *query)
 {
@@ -410,75 +409,77 @@ static bool add_settings(struct clickhouse *server, CURLU *url,
     return ok;
 }
 
+static CURLcode post(struct clickhouse *server, const struct clickhouse_query *query,
+                     int64_t timeout_ns)
+{
+    struct curl_slist gzip = {"Content-Encoding: gzip", NULL};
+    struct curl_slist type = {"Content-Type: application/octet-stream",
+                              query->is_gzipped ? &gzip : NULL};
+    struct curl_slist headers = {"Expect:", &type};
+    size_t size = query->body ? query->body->size : strlen(query->sql);
+    CURLU *url = server->curl.url_dup(server->url);
+    CURLcode code = CURLE_OUT_OF_MEMORY;
+
+    if (url && add_settings(server, url, query)) {
+        SET(server, CURLU, url);
+        SET(server, HTTPHEADER, &headers);
+        SET(server, TIMEOUT_MS, (long)MAX(timeout_ns / MS_NS, 1));
+        SET(server, POSTFIELDSIZE_LARGE, (curl_off_t)size);
+        SET(server, POSTFIELDS, query->body && size ? query->body->data : query->sql);
+        code = server->curl.easy_perform(server->easy);
+    }
+    server->curl.url_cleanup(url);
+    return code;
+}
+
 static int send_query(struct clickhouse *server, const struct clickhouse_query *query,
                       struct buffer *reply, error_text *error)
 {
     int64_t timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
-    struct curl_slist *headers = server->curl.slist_append(NULL, "Expect:");
-    CURLU *url = server->curl.url_dup(server->url);
-    struct credentials latest;
-    CURLcode code = CURLE_OUT_OF_MEMORY;
+    CURLcode code;
 
-    /* The password may have been changed meanwhile. */
+    /* The password may have changed. If the file cannot be read, the last one is used. */
     if (server->credentials_path) {
-        if (!credentials_read(&latest, server->credentials_path, NULL))
-            server->credentials = latest;
-        explicit_bzero(&latest, sizeof(latest));
+        credentials_read(&server->credentials, server->credentials_path, NULL);
         SET(server, USERNAME, server->credentials.user);
         SET(server, PASSWORD, server->credentials.password);
     }
     server->reply = reply;
     server->max_bytes = query->max_bytes ? query->max_bytes : MIB;
-    server->complaint.size = 0;
+    server->body_start.size = 0;
     server->is_from_clickhouse = false;
     server->exception_code = 0;
     if (reply)
         reply->size = 0;
-    if (headers && url && (!reply || append_text(reply, "", 0)) &&
-        server->curl.slist_append(headers, "Content-Type: application/octet-stream") &&
-        (!query->is_gzipped || server->curl.slist_append(headers, "Content-Encoding: gzip")) &&
-        add_settings(server, url, query)) {
-        SET(server, CURLU, url);
-        SET(server, HTTPHEADER, headers);
-        SET(server, TIMEOUT_MS, (long)MAX(timeout_ns / MS_NS, 1));
-        SET(server, POSTFIELDSIZE_LARGE,
-            (curl_off_t)(query->body ? query->body->size : strlen(query->sql)));
-        SET(server, POSTFIELDS, query->body && query->body->size ? query->body->data : query->sql);
-        code = server->curl.easy_perform(server->easy);
-    }
-    server->curl.slist_free_all(headers);
-    server->curl.url_cleanup(url);
+    if (reply && !append_text(reply, "", 0))
+        return fail_memory(error);
+    code = post(server, query, timeout_ns);
     if (code == CURLE_OUT_OF_MEMORY)
         return fail_memory(error);
     if (code)
-        return explain_transfer(server, code, timeout_ns, error);
+        return explain_transfer_error(server, code, timeout_ns, error);
     if (error_code(server) == UNKNOWN_SETTING)
         server->has_async_insert = false;
-    return has_succeeded(server, query) ? 0 : explain_refusal(server, error);
-}
-
-/* A server refuses a setting that it does not know. A no is not kept, as it may be upgraded. */
-static int ask_about_async_insert(struct clickhouse *server, int64_t timeout_ns, error_text *error)
-{
-    const struct clickhouse_query query = {
-        .sql = "SELECT name FROM system.settings WHERE name = 'async_insert' FORMAT TabSeparated",
-        .timeout_ns = timeout_ns};
-    struct buffer reply = {0};
-    int result = send_query(server, &query, &reply, error);
-
-    server->has_async_insert = !result && reply.size;
-    buffer_free(&reply);
-    return result;
+    if (http_status(server) != 200 || !server->is_from_clickhouse || error_code(server))
+        return explain_error_reply(server, error);
+    /* The reply to a successful insert is empty. */
+    return query->body && server->body_start.size ? explain_error_reply(server, error) : 0;
 }
 
 int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
                      struct buffer *reply, error_text *error)
 {
-    if (query->body && !server->has_async_insert) {
-        int result = ask_about_async_insert(server, query->timeout_ns, error);
+    const struct clickhouse_query probe = {
+        .sql = "SELECT name FROM system.settings WHERE name = 'async_insert' FORMAT TabSeparated",
+        .timeout_ns = query->timeout_ns};
+    int result = 0;
 
-        if (result)
-            return result;
+    /* A server refuses a setting that it lacks. That is not cached, as it may be upgraded. */
+    if (query->body && !server->has_async_insert) {
+        result = send_query(server, &probe, NULL, error);
+        server->has_async_insert = !result && server->body_start.size;
     }
+    if (result)
+        return result;
     return send_query(server, query, reply, error);
 }

@@ -10,9 +10,9 @@
 struct clickhouse_options {
     const char *url;
     const char *credentials_path; /* see credentials.h */
-    const char *ca_path;          /* else the system's authorities */
-    const char *database;         /* else "rankscope" */
-    /* While not 0, the monotonic time after which every query is given up within a second. */
+    const char *ca_path;          /* default: the system's CAs */
+    const char *database;         /* default: "rankscope" */
+    /* Unless it is 0, queries are aborted within a second after this monotonic time. */
     const _Atomic int64_t *deadline_ns;
 };
 
@@ -27,17 +27,16 @@ struct clickhouse_query {
 
 struct clickhouse;
 
-/* Loads libcurl, and checks the options and the files. It does not connect. Close even on failure.
- */
+/* Loads libcurl and checks the options, without connecting. Close the client even on failure. */
 int clickhouse_open(struct clickhouse **server, const struct clickhouse_options *options,
                     error_text *error);
 void clickhouse_close(struct clickhouse *server);
 
 /*
- * Sends the query once, and replaces what `reply` holds, if that is not NULL. A NUL follows the
- * reply's last byte. It succeeds only on ClickHouse's own word, which for an insert means that the
- * rows are stored. No error shows the password. Among them:
- *   -ENOTCONN  nothing was sent: no connection, or no trust in the certificate
+ * Sends the query once. `reply`, unless NULL, is replaced by the reply, with a NUL after its end.
+ * Success means that ClickHouse itself answered, and that an insert's rows are stored. No error
+ * message shows the password. The errors include:
+ *   -ENOTCONN  nothing was sent: no connection, or an untrusted certificate
  *   -EACCES    the user or the password is wrong, or the user lacks a right
  *   -ENOENT    the database, a table or a column is missing
  *   -EINVAL    the server cannot take this SQL or these rows, and never will

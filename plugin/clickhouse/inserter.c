@@ -1,7 +1,7 @@
 /*
  * A failed insert may have stored all, some or none of its rows, since each partition and shard
- * commits by itself. So the server is asked which of them it has, and only the rest go again. The
- * question has the insert's id, and the server refuses it for as long as that insert runs.
+ * commits by itself. So a retry first looks up which rows the server has, and sends only the rest.
+ * The lookup has the insert's query id, so the server refuses it while that insert still runs.
  */
 #include "plugin/clickhouse/inserter.h"
 
@@ -15,20 +15,28 @@
 #include <utlist.h>
 
 #define INSERT_BYTES (4 * MIB)
-#define MAX_KEY_BYTES (64 * MIB)
+#define MAX_LOOKUP_BYTES (64 * MIB)
 #define TIMEOUT_NS (30 * SECOND_NS)
-/* A server that answers again has by then begun the requests that had queued up for it. */
-#define CALM_SECONDS 1
-/* After so many failures that name no lasting cause, the rows themselves are suspected. */
-#define MAX_STRIKES 4
+/* After so many failed inserts in a row with no known cause, the rows count as refused. */
+#define MAX_UNEXPLAINED_FAILURES 4
 #define DAY_SECONDS 86400
 
 static const struct {
-    const char *name, *time, *version;
+    const char *name, *time, *version; /* the last two are SQL for those members of a row_key */
 } tables[BATCH_TABLES] = {
     [BATCH_STEPS] = {"steps", "start_ns", "0"},
     [BATCH_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
     [BATCH_FINDINGS] = {"findings", "found_ns", "seen_ns"},
+};
+
+struct inserter {
+    struct clickhouse *server;
+    struct spool *spool;
+    const char *query_id;
+    unsigned grace_s;
+    bool is_quiescent; /* no earlier insert can still be on its way to the server */
+    unsigned unexplained_failures[BATCH_TABLES];
+    unsigned halvings[BATCH_TABLES]; /* of INSERT_BYTES, to isolate a refused batch */
 };
 
 struct row {
@@ -39,14 +47,14 @@ struct row {
 
 struct insert {
     enum batch_table table;
-    struct buffer raw, rows; /* the latter of struct row */
-    struct row heading;
-    size_t missing;
+    struct buffer raw, rows; /* the batches' bytes, and a struct row for each row in them */
+    struct row header;
+    size_t missing; /* the rows that are not known to be stored */
     bool was_posted;
 };
 
-/* The rows of one job that are asked for. */
-struct question {
+/* One job's rows, which one query looks up. */
+struct lookup {
     struct entry entry; /* by the job */
     struct buffer rows; /* of struct row * */
 };
@@ -56,62 +64,78 @@ struct stored {
     int64_t version;
 };
 
-static bool are_equal(const struct row *a, const struct row *b)
+struct inserter *inserter_new(struct clickhouse *server, struct spool *spool, const char *query_id,
+                              unsigned grace_s)
+{
+    struct inserter *inserter = malloc(sizeof(*inserter));
+
+    if (inserter)
+        *inserter = (struct inserter){
+            .server = server, .spool = spool, .query_id = query_id, .grace_s = grace_s};
+    return inserter;
+}
+
+static bool is_same_header(const struct row *a, const struct row *b)
 {
     return a->key.size == b->key.size && memcmp(a->bytes, b->bytes, a->key.size) == 0;
 }
 
-/* Batches with different columns cannot go together. They are refused, and so halved. */
-static int split(struct insert *insert, error_text *error)
+/* Batches with different columns fail like refused rows, so that halving separates them. */
+static int parse_rows(struct insert *insert, error_text *error)
 {
     struct codec in = codec_reader(&insert->raw);
 
     while (codec_has_more(&in)) {
         struct row row = {0};
+        bool is_header;
 
         CODEC_NUMBER(&in, NULL, row.key);
         if (in.has_failed || row.key.size > (size_t)(in.end - in.at))
             return fail(error, -EINVAL, "a file in the spool has no whole rows");
         row.bytes = in.at;
         in.at += row.key.size;
-        if (!insert->heading.bytes)
-            insert->heading = row;
-        if (insert->heading.key.version != HEADING ||
-            (row.key.version == HEADING && !are_equal(&row, &insert->heading)))
+        is_header = row.key.version == HEADER_VERSION;
+        if (is_header && !insert->header.bytes)
+            insert->header = row;
+        if (!insert->header.bytes || (is_header && !is_same_header(&row, &insert->header)))
             return fail(error, -EINVAL, "the spool has rows of another version of rankscope");
-        if (row.key.version != HEADING && !buffer_append(&insert->rows, &row, sizeof(row)))
+        if (!is_header && !buffer_append(&insert->rows, &row, sizeof(row)))
             return fail_memory(error);
     }
     insert->missing = BUFFER_COUNT(&insert->rows, struct row);
     return 0;
 }
 
-static bool put_set(struct buffer *sql, const char *column, const struct question *question)
+/* Appends " AND uid IN (...)" and so on, with the distinct values that the rows have. */
+static bool put_key_filters(struct buffer *sql, const struct lookup *lookup)
 {
-    struct table seen = {0};
-    bool ok = sql_printf(sql, " AND %s IN (", column);
+    static const char *const columns[] = {"uid", "attempt", "rank", "pid"};
+    bool ok = true;
 
-    BUFFER_EACH(struct row *const, row, &question->rows) {
-        const struct row_key *key = &(*row)->key;
-        int64_t value = strcmp(column, "uid") == 0       ? key->uid
-                        : strcmp(column, "attempt") == 0 ? key->attempt
-                        : strcmp(column, "pid") == 0     ? key->pid
-                                                         : key->rank;
+    for (size_t i = 0; i < COUNT_OF(columns); i++) {
+        struct table seen = {0};
 
-        if (!table_find(&seen, &value, sizeof(value)))
-            ok &= sql_printf(sql, "%s%" PRId64, table_count(&seen) ? ", " : "", value) &&
-                  table_add(&seen, &value, sizeof(value), sizeof(struct entry));
+        ok &= sql_printf(sql, " AND %s IN (", columns[i]);
+        BUFFER_EACH(struct row *const, row, &lookup->rows) {
+            const struct row_key *key = &(*row)->key;
+            const int64_t values[] = {key->uid, key->attempt, key->rank, key->pid};
+
+            if (table_find(&seen, &values[i], sizeof(values[i])))
+                continue;
+            ok &= sql_printf(sql, "%s%" PRId64, table_count(&seen) ? ", " : "", values[i]);
+            ok &= !!table_add(&seen, &values[i], sizeof(values[i]), sizeof(struct entry));
+        }
+        ok &= sql_printf(sql, ")");
+        table_clear(&seen);
     }
-    table_clear(&seen);
-    return ok && sql_printf(sql, ")");
+    return ok;
 }
 
-static bool put_question(struct buffer *sql, enum batch_table table,
-                         const struct question *question)
+static bool put_lookup(struct buffer *sql, enum batch_table table, const struct lookup *lookup)
 {
     int64_t from_ns = INT64_MAX, to_ns = 0;
 
-    BUFFER_EACH(struct row *const, row, &question->rows) {
+    BUFFER_EACH(struct row *const, row, &lookup->rows) {
         from_ns = MIN(from_ns, (*row)->key.time_ns);
         to_ns = MAX(to_ns, (*row)->key.time_ns);
     }
@@ -120,9 +144,7 @@ static bool put_question(struct buffer *sql, enum batch_table table,
                       "SELECT uid, attempt, pid, toUInt32(0), toInt64(rank), %s, toInt64(%s) FROM "
                       "%s WHERE job = ",
                       tables[table].time, tables[table].version, tables[table].name) &&
-           sql_quote(sql, table_key(question)) && put_set(sql, "uid", question) &&
-           put_set(sql, "attempt", question) && put_set(sql, "rank", question) &&
-           put_set(sql, "pid", question) &&
+           sql_quote(sql, table_key(lookup)) && put_key_filters(sql, lookup) &&
            sql_printf(sql,
                       " AND %s BETWEEN %" PRId64 " AND %" PRId64
                       " AND day >= toDate(toDateTime(%" PRId64 ")) FORMAT RowBinary",
@@ -130,8 +152,8 @@ static bool put_question(struct buffer *sql, enum batch_table table,
                       MAX(from_ns / SECOND_NS - DAY_SECONDS, 0));
 }
 
-static int take_answer(struct insert *insert, const struct question *question,
-                       const struct buffer *reply, error_text *error)
+static int mark_stored_rows(struct insert *insert, const struct lookup *lookup,
+                            const struct buffer *reply, error_text *error)
 {
     struct table keys = {0};
     bool ok = true;
@@ -149,7 +171,7 @@ static int take_answer(struct insert *insert, const struct question *question,
         if (stored)
             stored->version = MAX(stored->version, version);
     }
-    BUFFER_EACH(struct row *const, row, &question->rows) {
+    BUFFER_EACH(struct row *const, row, &lookup->rows) {
         struct row_key key = (*row)->key;
         const struct stored *stored;
 
@@ -162,51 +184,52 @@ static int take_answer(struct insert *insert, const struct question *question,
     return ok ? 0 : fail_memory(error);
 }
 
-static int ask(struct inserter *inserter, struct insert *insert, error_text *error)
+static int look_up_rows(struct inserter *inserter, struct insert *insert, error_text *error)
 {
     struct clickhouse_query query = {
-        .id = inserter->id, .timeout_ns = TIMEOUT_NS, .max_bytes = MAX_KEY_BYTES};
+        .id = inserter->query_id, .timeout_ns = TIMEOUT_NS, .max_bytes = MAX_LOOKUP_BYTES};
     struct buffer sql = {0}, reply = {0};
-    struct table questions = {0};
+    struct table lookups = {0};
     int result = 0;
 
     BUFFER_EACH(struct row, row, &insert->rows) {
         struct codec in = {.mode = CODEC_READ, .at = row->bytes, .end = row->bytes + row->key.size};
         char job[MAX_JOB_BYTES + 1];
-        struct question *question;
+        struct lookup *lookup;
 
         if (row->is_stored)
             continue;
         CODEC_TEXT(&in, NULL, job);
-        question = table_get(&questions, job, strlen(job), sizeof(*question), SIZE_MAX);
-        if (!question || !buffer_append(&question->rows, &row, sizeof(void *)))
+        lookup = table_get(&lookups, job, strlen(job), sizeof(*lookup), SIZE_MAX);
+        if (!lookup || !buffer_append(&lookup->rows, &row, sizeof(void *)))
             result = fail_memory(error);
     }
-    TABLE_EACH(question, question, &questions) {
+    TABLE_EACH(lookup, lookup, &lookups) {
         sql.size = 0;
-        if (!result && !put_question(&sql, insert->table, question))
+        if (!result && !put_lookup(&sql, insert->table, lookup))
             result = fail_memory(error);
         query.sql = sql.data;
         if (!result)
             result = clickhouse_query(inserter->server, &query, &reply, error);
         if (!result)
-            result = take_answer(insert, question, &reply, error);
-        buffer_free(&question->rows);
+            result = mark_stored_rows(insert, lookup, &reply, error);
+        buffer_free(&lookup->rows);
     }
-    table_clear(&questions);
+    table_clear(&lookups);
     buffer_free(&sql);
     buffer_free(&reply);
     return result;
 }
 
+/* A server that has just come back may not have started an insert that was queued for it. */
 static int find_missing(struct inserter *inserter, struct insert *insert, error_text *error)
 {
-    int result = ask(inserter, insert, error);
+    int result = look_up_rows(inserter, insert, error);
 
-    if (!result && insert->missing && !inserter->is_calm) {
-        sleep(CALM_SECONDS);
-        result = ask(inserter, insert, error);
-        inserter->is_calm = !result;
+    if (!result && insert->missing && !inserter->is_quiescent) {
+        sleep(inserter->grace_s);
+        result = look_up_rows(inserter, insert, error);
+        inserter->is_quiescent = !result;
     }
     return result;
 }
@@ -215,12 +238,12 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
 {
     struct buffer sql = {0}, plain = {0}, body = {0};
     bool ok = sql_printf(&sql, "INSERT INTO %s (", tables[insert->table].name) &&
-              buffer_append(&sql, insert->heading.bytes, insert->heading.key.size) &&
+              buffer_append(&sql, insert->header.bytes, insert->header.key.size) &&
               sql_printf(&sql, ") FORMAT RowBinary");
     const struct clickhouse_query query = {.sql = sql.data,
                                            .body = &body,
                                            .is_gzipped = true,
-                                           .id = inserter->id,
+                                           .id = inserter->query_id,
                                            .timeout_ns = TIMEOUT_NS};
     int result;
 
@@ -231,107 +254,112 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
     result = ok ? clickhouse_query(inserter->server, &query, NULL, error) : fail_memory(error);
     insert->was_posted = ok && result != -ENOTCONN;
     if (result && insert->was_posted && result != -EINVAL)
-        inserter->is_calm = false;
+        inserter->is_quiescent = false;
     buffer_free(&sql);
     buffer_free(&body);
     return result;
 }
 
-/* Whether the rows are at fault, and not the server, the way to it or the set-up. */
+/* Counts the result, and returns whether the rows are at fault, not the server or the network. */
 static bool is_refusal(struct inserter *inserter, const struct insert *insert, int result)
 {
-    unsigned *strikes = &inserter->strikes[insert->table];
+    unsigned *failures = &inserter->unexplained_failures[insert->table];
+    bool is_refused;
 
-    if (!result || result == -EINVAL ||
-        (result == -EIO && insert->was_posted && ++*strikes == MAX_STRIKES)) {
-        *strikes = 0;
-        return result;
-    }
-    return false;
+    *failures += result == -EIO && insert->was_posted;
+    is_refused = result == -EINVAL || *failures == MAX_UNEXPLAINED_FAILURES;
+    if (!result || is_refused)
+        *failures = 0;
+    return is_refused;
 }
 
-/* A list that is refused is halved until one batch is left, which is set aside. */
-static int deliver(struct inserter *inserter, struct batch *list, error_text *error)
+/* Sends and releases the list. A refused list is bisected down to one batch, which is set aside. */
+static int send_batches(struct inserter *inserter, struct batch *list, error_text *refusal,
+                        error_text *error)
 {
     struct insert insert = {.table = list->table};
     unsigned *halvings = &inserter->halvings[insert.table];
     int result = spool_read(inserter->spool, &list, &insert.raw, error);
-    enum batch_fate fate = FATE_LATER;
-    bool is_doubtful = false;
+    enum batch_outcome outcome = BATCH_RETRY;
+    bool may_be_stored = false;
     struct batch *batch;
 
     DL_FOREACH(list, batch)
-        is_doubtful |= batch->is_doubtful;
+        may_be_stored |= batch->may_be_stored;
     if (!result)
-        result = split(&insert, error);
-    if (!result && is_doubtful)
+        result = parse_rows(&insert, error);
+    if (!result && may_be_stored)
         result = find_missing(inserter, &insert, error);
     if (!result && insert.missing)
         result = send_insert(inserter, &insert, error);
-    DL_FOREACH(list, batch)
-        batch->is_doubtful |= insert.was_posted;
     if (is_refusal(inserter, &insert, result) && list) {
-        inserter->refusal = *error;
-        fate = list->next ? FATE_LATER : FATE_REFUSED;
+        *refusal = *error;
+        outcome = list->next ? BATCH_RETRY : BATCH_REFUSED;
         while (list->next && INSERT_BYTES >> *halvings > insert.raw.size / 2)
             ++*halvings;
-        result = result == -EINVAL ? -EAGAIN : result;
     } else if (!result) {
-        fate = FATE_SENT;
+        outcome = BATCH_SENT;
         *halvings -= *halvings > 0;
     }
-    spool_settle(inserter->spool, list, fate);
+    spool_release(inserter->spool, list, outcome, insert.was_posted);
     buffer_free(&insert.raw);
     buffer_free(&insert.rows);
     return result;
 }
 
-/* So that a wrong address or password, or a missing table, shows before the first job runs. */
-static int check(struct inserter *inserter, error_text *error)
+/* Batches that arrive during the last insert wait for the next flush. */
+static int flush_table(struct inserter *inserter, enum batch_table table, error_text *refusal,
+                       error_text *error)
 {
-    struct buffer sql = {0};
+    for (;;) {
+        bool has_more;
+        size_t max_bytes = INSERT_BYTES >> inserter->halvings[table];
+        struct batch *list = spool_take(inserter->spool, table, max_bytes, &has_more);
+        int result = list ? send_batches(inserter, list, refusal, error) : 0;
+
+        /* After -EINVAL the rows have been set aside, or the next list is smaller. */
+        if (result != -EINVAL && (result || !has_more))
+            return result;
+    }
+}
+
+int inserter_flush(struct inserter *inserter, error_text *refusal, error_text *error)
+{
+    error_text ignored;
+    bool has_more;
+    int first_failure = 0;
+
+    /* One table's failure does not hold up the others, unless the server is out of reach. */
+    for (enum batch_table table = 0; table < BATCH_TABLES; table++) {
+        int result = flush_table(inserter, table, refusal, first_failure ? &ignored : error);
+
+        if (!first_failure)
+            first_failure = result;
+        if (first_failure == -ENOTCONN || first_failure == -ETIMEDOUT)
+            break;
+    }
+    /* Refused batches are retried one at a time, until one fails again. */
+    while (!first_failure) {
+        struct batch *batch = spool_take(inserter->spool, REFUSED_QUEUE, 0, &has_more);
+
+        if (!batch || send_batches(inserter, batch, refusal, &ignored))
+            break;
+    }
+    return first_failure;
+}
+
+int inserter_check_tables(struct inserter *inserter, error_text *error)
+{
     int result = 0;
 
     for (enum batch_table table = 0; !result && table < BATCH_TABLES; table++) {
-        sql.size = 0;
-        result = sql_printf(&sql, "SELECT ") && batch_put_columns(&sql, table) &&
-                         sql_printf(&sql, " FROM %s WHERE job = '' LIMIT 1", tables[table].name)
-                     ? clickhouse_query(
-                           inserter->server,
-                           &(struct clickhouse_query){.sql = sql.data, .timeout_ns = TIMEOUT_NS},
-                           NULL, error)
-                     : fail_memory(error);
+        struct buffer sql = {0};
+        bool ok = sql_printf(&sql, "SELECT ") && batch_put_columns(&sql, table) &&
+                  sql_printf(&sql, " FROM %s WHERE job = '' LIMIT 1", tables[table].name);
+        const struct clickhouse_query query = {.sql = sql.data, .timeout_ns = TIMEOUT_NS};
+
+        result = ok ? clickhouse_query(inserter->server, &query, NULL, error) : fail_memory(error);
+        buffer_free(&sql);
     }
-    buffer_free(&sql);
-    inserter->has_checked = !result;
     return result;
-}
-
-int inserter_flush(struct inserter *inserter, error_text *error)
-{
-    struct batch *list;
-    error_text trouble;
-    int failure = 0;
-
-    /* Trouble with one table does not hold up the others. */
-    for (enum batch_table table = 0;
-         table < BATCH_TABLES && failure != -ENOTCONN && failure != -ETIMEDOUT; table++) {
-        int result = 0;
-
-        while ((!result || result == -EAGAIN) &&
-               (list = spool_take(inserter->spool, table,
-                                  INSERT_BYTES >> inserter->halvings[table]))) {
-            bool is_last = !spool_has(inserter->spool, table);
-
-            result = deliver(inserter, list, &trouble);
-            if (!result && is_last)
-                break; /* what has come meanwhile waits for the next flush */
-        }
-        if (result && result != -EAGAIN && !failure)
-            failure = fail(error, result, "%s", trouble.text);
-    }
-    while (!failure && (list = spool_take_refused(inserter->spool)) &&
-           !deliver(inserter, list, &trouble))
-        continue;
-    return failure || inserter->has_checked ? failure : check(inserter, error);
 }

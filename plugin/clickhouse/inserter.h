@@ -1,20 +1,18 @@
-/* Takes the spool's rows to the server, each once. One thread uses it. */
+/* Inserts the spool's rows into ClickHouse, each exactly once. One thread uses it. */
 #pragma once
 
 #include "plugin/clickhouse/http.h"
 #include "plugin/clickhouse/spool.h"
 
-/* Its user sets the first three members, and zeroes the rest. */
-struct inserter {
-    struct clickhouse *server;
-    struct spool *spool;
-    char id[128]; /* of all its queries, and of those of a monitor that had the spool before it */
+struct inserter;
 
-    bool is_calm; /* no insert can be on its way to the server */
-    unsigned strikes[BATCH_TABLES], halvings[BATCH_TABLES];
-    bool has_checked;
-    error_text refusal; /* the last */
-};
-
-/* Sends all that it can. Refused rows are set aside, which is no failure. */
-int inserter_flush(struct inserter *inserter, error_text *error);
+/*
+ * Borrows its arguments; free() the result. `query_id` must be the same for every monitor that uses
+ * this spool. After an outage the server gets `grace_s` seconds to start its queued requests.
+ */
+struct inserter *inserter_new(struct clickhouse *server, struct spool *spool, const char *query_id,
+                              unsigned grace_s);
+/* Sends all that it can. Rows that the server refuses are no failure: they only set `refusal`. */
+int inserter_flush(struct inserter *inserter, error_text *refusal, error_text *error);
+/* Queries each table, to find a wrong address or password or a missing table before any insert. */
+int inserter_check_tables(struct inserter *inserter, error_text *error);

@@ -1,4 +1,4 @@
-/* A file's name says how many rows it has, so that even one that is torn can be counted. */
+/* Keeps the spool's files and queues. A file's name has its row count, so a torn one counts too. */
 #include "plugin/clickhouse/spool.h"
 
 #include "plugin/core/folder.h"
@@ -17,23 +17,22 @@
 #include <utlist.h>
 
 #define MAX_INCOMING_BYTES (64 * MIB)
-/* Of packed batches that the disk would not take. */
-#define MAX_HELD_BYTES (16 * MIB)
+/* The limit on compressed batches that stay in memory because they could not be written. */
+#define MAX_MEMORY_BYTES (16 * MIB)
 #define BLOCK_BYTES (4 * KIB)
-#define REFUSED BATCH_TABLES
 
 struct spool {
     int folder, saved_fd;
     char *path;
     uint64_t limit_bytes, last_serial;
-    pthread_t writer;
-    bool is_writing;
+    pthread_t thread;
+    bool has_thread;
 
-    pthread_mutex_t lock; /* guards the rest, and is never held over a call to the disk */
-    pthread_cond_t has_news;
+    pthread_mutex_t lock; /* guards the rest, and is never held during disk I/O */
+    pthread_cond_t wake_thread;
     bool is_draining;
-    struct batch *incoming, *queues[BATCH_TABLES + 1];
-    uint64_t incoming_bytes, disk_bytes, held_bytes;
+    struct batch *incoming, *queues[REFUSED_QUEUE + 1];
+    uint64_t incoming_bytes, disk_bytes, memory_bytes;
     struct spool_counts counts;
 };
 
@@ -41,7 +40,7 @@ struct file_name {
     char text[80];
 };
 
-static struct file_name name_of(const struct batch *batch)
+static struct file_name file_name_of(const struct batch *batch)
 {
     struct file_name name;
 
@@ -50,7 +49,8 @@ static struct file_name name_of(const struct batch *batch)
     return name;
 }
 
-static bool parse_name(const char *name, struct batch *batch)
+/* Whether the name is that of a batch, which it then describes. */
+static bool is_batch_file(const char *name, struct batch *batch)
 {
     uint64_t numbers[4];
     char *at = (char *)name;
@@ -61,20 +61,20 @@ static bool parse_name(const char *name, struct batch *batch)
                             .table = (enum batch_table)(numbers[1] % BATCH_TABLES),
                             .rows = (uint32_t)numbers[2],
                             .raw_size = (uint32_t)MIN(numbers[3], 2 * BATCH_BYTES),
-                            .is_doubtful = true};
-    return strcmp(name_of(batch).text, name) == 0;
+                            .may_be_stored = true};
+    return strcmp(file_name_of(batch).text, name) == 0;
 }
 
-static uint64_t in_blocks(uint64_t bytes)
+static uint64_t disk_usage(uint64_t bytes)
 {
     return roundup(MAX(bytes, 1), BLOCK_BYTES);
 }
 
-void spool_count_dropped(struct spool *spool, uint64_t rows, const char *why)
+void spool_count_dropped(struct spool *spool, uint64_t rows, const char *reason)
 {
     pthread_mutex_lock(&spool->lock);
     spool->counts.dropped += rows;
-    error_format(&spool->counts.why_dropped, "%s", why);
+    error_format(&spool->counts.drop_reason, "%s", reason);
     pthread_mutex_unlock(&spool->lock);
 }
 
@@ -93,37 +93,41 @@ static void set_unsaved(struct spool *spool, struct batch *batch, bool is_unsave
     pthread_mutex_unlock(&spool->lock);
 }
 
-int spool_saved_fd(const struct spool *spool)
+/* For a batch that has never been in a queue. */
+static void drop_incoming(struct spool *spool, struct batch *batch, const char *reason)
 {
-    return spool->saved_fd;
+    spool_count_dropped(spool, batch->rows, reason);
+    set_unsaved(spool, batch, false);
+    batch_free(batch);
 }
 
-/* Of a batch that is in no queue. Without a reason to drop it, it has been sent. */
-static void discard(struct spool *spool, struct batch *batch, const char *why_dropped)
+/* For a batch that was taken from its queue. Without a `drop_reason`, it counts as sent. */
+static void discard(struct spool *spool, struct batch *batch, const char *drop_reason)
 {
     set_unsaved(spool, batch, false);
     if (batch->disk_bytes)
-        unlinkat(spool->folder, name_of(batch).text, 0);
+        unlinkat(spool->folder, file_name_of(batch).text, 0);
     pthread_mutex_lock(&spool->lock);
     spool->disk_bytes -= batch->disk_bytes;
-    spool->held_bytes -= batch->bytes.size;
+    spool->memory_bytes -= batch->bytes.size;
     spool->counts.spooled -= batch->rows;
     spool->counts.refused -= batch->is_refused ? batch->rows : 0;
-    *(why_dropped ? &spool->counts.dropped : &spool->counts.sent) += batch->rows;
-    if (why_dropped)
-        error_format(&spool->counts.why_dropped, "%s", why_dropped);
+    spool->counts.sent += drop_reason ? 0 : batch->rows;
+    spool->counts.dropped += drop_reason ? batch->rows : 0;
+    if (drop_reason)
+        error_format(&spool->counts.drop_reason, "%s", drop_reason);
     pthread_mutex_unlock(&spool->lock);
     batch_free(batch);
 }
 
-/* False if `used` is within the limit, or nothing is left to drop. */
+/* Drops the oldest batch if `*used + more` is over the limit. Returns whether it dropped one. */
 static bool drop_oldest(struct spool *spool, const uint64_t *used, uint64_t more, uint64_t limit,
-                        const char *why)
+                        const char *reason)
 {
     struct batch **queue = NULL, *oldest = NULL;
 
     pthread_mutex_lock(&spool->lock);
-    for (int i = 0; i <= REFUSED && *used + more > limit; i++)
+    for (int i = 0; i <= REFUSED_QUEUE && *used + more > limit; i++)
         if (spool->queues[i] && (!oldest || spool->queues[i]->serial < oldest->serial)) {
             queue = &spool->queues[i];
             oldest = *queue;
@@ -133,7 +137,7 @@ static bool drop_oldest(struct spool *spool, const uint64_t *used, uint64_t more
     pthread_mutex_unlock(&spool->lock);
     if (!oldest)
         return false;
-    discard(spool, oldest, why);
+    discard(spool, oldest, reason);
     return true;
 }
 
@@ -144,76 +148,83 @@ static void make_room(struct spool *spool, uint64_t bytes)
         continue;
 }
 
-static void enqueue(struct spool *spool, struct batch *batch, const error_text *disk_trouble)
+static void enqueue(struct spool *spool, struct batch *batch, const error_text *disk_error)
 {
     pthread_mutex_lock(&spool->lock);
     DL_APPEND(spool->queues[batch->table], batch);
     spool->disk_bytes += batch->disk_bytes;
-    spool->held_bytes += batch->bytes.size;
+    spool->memory_bytes += batch->bytes.size;
     spool->counts.spooled += batch->rows;
-    spool->counts.disk_trouble = *disk_trouble;
+    spool->counts.disk_error = *disk_error;
     pthread_mutex_unlock(&spool->lock);
 }
 
-/* EINVAL is from a file system that has nothing to sync. */
-static bool sync_file(int fd)
+/* EINVAL comes from a file system that has nothing to sync. */
+static int sync_file(int fd)
 {
-    return !fsync(fd) || errno == EINVAL;
+    return fsync(fd) && errno != EINVAL ? -errno : 0;
 }
 
-/* On failure errno says why. */
-static bool write_and_sync(struct spool *spool, struct batch *batch, int fd)
+static int write_and_sync(struct spool *spool, struct batch *batch, int fd)
 {
-    errno = ENOSPC; /* which a short write does not say */
-    if (write(fd, batch->bytes.data, batch->bytes.size) != (ssize_t)batch->bytes.size)
-        return false;
-    /* The next monitor would find it even now. */
+    ssize_t size = write(fd, batch->bytes.data, batch->bytes.size);
+    int result;
+
+    if (size != (ssize_t)batch->bytes.size)
+        return size < 0 ? -errno : -ENOSPC;
+    /* Even before the sync, the file would survive a kill of the monitor. */
     set_unsaved(spool, batch, false);
-    return sync_file(fd) && sync_file(spool->folder);
+    result = sync_file(fd);
+    if (!result)
+        result = sync_file(spool->folder);
+    return result;
 }
 
-static bool write_file(struct spool *spool, struct batch *batch, error_text *error)
+/* Moves the batch from memory to its file. On success `error` is emptied. */
+static int write_file(struct spool *spool, struct batch *batch, error_text *error)
 {
-    const struct file_name name = name_of(batch);
+    const struct file_name name = file_name_of(batch);
     int fd = openat(spool->folder, name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    bool is_whole = fd >= 0 && write_and_sync(spool, batch, fd);
+    int result = fd < 0 ? -errno : write_and_sync(spool, batch, fd);
 
-    if ((fd >= 0 && close(fd)) || !is_whole) {
-        fail_errno(error, "cannot write to the spool %s", spool->path);
+    if (fd >= 0 && close(fd))
+        result = -errno;
+    if (result) {
         if (fd >= 0)
             unlinkat(spool->folder, name.text, 0);
         set_unsaved(spool, batch, true);
-        return false;
+        errno = -result;
+        return fail_errno(error, "cannot write to the spool %s", spool->path);
     }
-    batch->disk_bytes = in_blocks(batch->bytes.size);
+    batch->disk_bytes = disk_usage(batch->bytes.size);
     buffer_free(&batch->bytes);
     error->text[0] = '\0';
-    return true;
+    return 0;
 }
 
-static void store(struct spool *spool, struct batch *batch)
+static void store_batch(struct spool *spool, struct batch *batch)
 {
     struct buffer packed = {0};
-    error_text trouble;
+    error_text error;
     bool ok = gzip_pack(&packed, &batch->bytes);
 
-    /* A copy, since both have room for several times as much. */
+    /* The bytes are copied, since both buffers have several times the capacity that they need. */
     batch->raw_size = (uint32_t)batch->bytes.size;
     buffer_free(&batch->bytes);
     ok = ok && buffer_append(&batch->bytes, packed.data, packed.size);
     buffer_free(&packed);
     if (!ok) {
-        spool_count_dropped(spool, batch->rows, "out of memory");
-        set_unsaved(spool, batch, false);
-        batch_free(batch);
+        drop_incoming(spool, batch, "out of memory");
         return;
     }
     batch->serial = ++spool->last_serial;
-    make_room(spool, in_blocks(batch->bytes.size));
-    while (!write_file(spool, batch, &trouble) &&
-           drop_oldest(spool, &spool->held_bytes, batch->bytes.size, MAX_HELD_BYTES, trouble.text))
-        continue;
-    enqueue(spool, batch, &trouble);
+    make_room(spool, disk_usage(batch->bytes.size));
+    /* A batch that cannot be written stays in memory, for which older ones may have to go. */
+    while (write_file(spool, batch, &error))
+        if (!drop_oldest(spool, &spool->memory_bytes, batch->bytes.size, MAX_MEMORY_BYTES,
+                         error.text))
+            break;
+    enqueue(spool, batch, &error);
 }
 
 /* The spool's folder may have just been made. */
@@ -227,7 +238,7 @@ static void sync_parent(const struct spool *spool)
     close(fd);
 }
 
-static void *write_all(void *context)
+static void *run_spool_thread(void *context)
 {
     struct spool *spool = context;
 
@@ -238,13 +249,13 @@ static void *write_all(void *context)
         struct batch *batch = spool->incoming;
 
         if (!batch) {
-            pthread_cond_wait(&spool->has_news, &spool->lock);
+            pthread_cond_wait(&spool->wake_thread, &spool->lock);
             continue;
         }
         DL_DELETE(spool->incoming, batch);
         spool->incoming_bytes -= batch->bytes.size;
         pthread_mutex_unlock(&spool->lock);
-        store(spool, batch);
+        store_batch(spool, batch);
         pthread_mutex_lock(&spool->lock);
     }
     pthread_mutex_unlock(&spool->lock);
@@ -261,14 +272,11 @@ void spool_put(struct spool *spool, struct batch *batch)
     if (ok) {
         spool->incoming_bytes += batch->bytes.size;
         DL_APPEND(spool->incoming, batch);
-        pthread_cond_signal(&spool->has_news);
+        pthread_cond_signal(&spool->wake_thread);
     }
     pthread_mutex_unlock(&spool->lock);
-    if (!ok) {
-        spool_count_dropped(spool, batch->rows, "the spool's disk was too slow");
-        set_unsaved(spool, batch, false);
-        batch_free(batch);
-    }
+    if (!ok)
+        drop_incoming(spool, batch, "the spool's disk was too slow");
 }
 
 struct spool_counts spool_counts(struct spool *spool)
@@ -281,60 +289,40 @@ struct spool_counts spool_counts(struct spool *spool)
     return counts;
 }
 
-static struct batch *take(struct spool *spool, struct batch **queue, size_t max_bytes)
+struct batch *spool_take(struct spool *spool, unsigned queue, size_t max_bytes, bool *has_more)
 {
-    struct batch *list = NULL, *batch;
+    struct batch *list = NULL, *batch, *next;
     size_t bytes = 0;
 
     pthread_mutex_lock(&spool->lock);
-    while ((batch = *queue) && (!list || bytes + batch->raw_size <= max_bytes)) {
+    DL_FOREACH_SAFE(spool->queues[queue], batch, next) {
         bytes += batch->raw_size;
-        DL_DELETE(*queue, batch);
+        if (list && bytes > max_bytes)
+            break;
+        DL_DELETE(spool->queues[queue], batch);
         DL_APPEND(list, batch);
     }
+    *has_more = spool->queues[queue];
     pthread_mutex_unlock(&spool->lock);
     return list;
 }
 
-struct batch *spool_take(struct spool *spool, enum batch_table table, size_t max_bytes)
-{
-    return take(spool, &spool->queues[table], max_bytes);
-}
-
-bool spool_has(struct spool *spool, enum batch_table table)
-{
-    bool has;
-
-    pthread_mutex_lock(&spool->lock);
-    has = spool->queues[table];
-    pthread_mutex_unlock(&spool->lock);
-    return has;
-}
-
-struct batch *spool_take_refused(struct spool *spool)
-{
-    return take(spool, &spool->queues[REFUSED], 0);
-}
-
 static int read_batch(struct spool *spool, const struct batch *batch, struct buffer *out)
 {
+    size_t max_size = MIN(batch->disk_bytes, 4 * BATCH_BYTES);
     struct buffer packed = {0};
-    size_t room = MIN(batch->disk_bytes, 4 * BATCH_BYTES);
-    int fd = -1, result = 0;
+    ssize_t size;
+    int fd, result;
 
-    if (batch->disk_bytes) {
-        ssize_t size = -1;
-
-        fd = openat(spool->folder, name_of(batch).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
-        if (fd >= 0 && buffer_grow(&packed, room))
-            size = read(fd, packed.data, room);
-        result = size < 0 ? -errno : 0;
-        packed.size = (size_t)MAX(size, 0);
-    }
-    if (!result && !gzip_unpack(out, batch->disk_bytes ? &packed : &batch->bytes, batch->raw_size))
-        result = -EBADMSG;
-    if (fd >= 0)
-        close(fd);
+    if (!batch->disk_bytes)
+        return gzip_unpack(out, &batch->bytes, batch->raw_size);
+    fd = openat(spool->folder, file_name_of(batch).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+    if (fd < 0)
+        return -errno;
+    size = buffer_grow(&packed, max_size) ? read(fd, packed.data, max_size) : -1;
+    packed.size = (size_t)MAX(size, 0);
+    result = size < 0 ? -errno : gzip_unpack(out, &packed, batch->raw_size);
+    close(fd);
     buffer_free(&packed);
     return result;
 }
@@ -348,7 +336,7 @@ int spool_read(struct spool *spool, struct batch **list, struct buffer *out, err
 
         if (!result)
             continue;
-        error_format(error, "cannot read %s/%s: %s", spool->path, name_of(batch).text,
+        error_format(error, "cannot read %s/%s: %s", spool->path, file_name_of(batch).text,
                      result == -EBADMSG ? "it is torn or damaged" : strerror(-result));
         if (result == -EMFILE || result == -ENFILE || result == -ENOMEM)
             return result;
@@ -358,29 +346,31 @@ int spool_read(struct spool *spool, struct batch **list, struct buffer *out, err
     return 0;
 }
 
-void spool_settle(struct spool *spool, struct batch *list, enum batch_fate fate)
+void spool_release(struct spool *spool, struct batch *list, enum batch_outcome outcome,
+                   bool was_posted)
 {
     /* From the last to the first, since each goes back to the front of its queue. */
     for (struct batch *batch = list ? list->prev : NULL, *before; batch; batch = before) {
         before = batch == list ? NULL : batch->prev;
-        if (fate == FATE_SENT) {
+        if (outcome == BATCH_SENT) {
             discard(spool, batch, NULL);
             continue;
         }
+        batch->may_be_stored |= was_posted;
         pthread_mutex_lock(&spool->lock);
-        if (fate == FATE_REFUSED && !batch->is_refused) {
+        if (outcome == BATCH_REFUSED && !batch->is_refused) {
             batch->is_refused = true;
             spool->counts.refused += batch->rows;
         }
         if (batch->is_refused)
-            DL_APPEND(spool->queues[REFUSED], batch);
+            DL_APPEND(spool->queues[REFUSED_QUEUE], batch);
         else
             DL_PREPEND(spool->queues[batch->table], batch);
         pthread_mutex_unlock(&spool->lock);
     }
 }
 
-static int find_files(struct spool *spool, error_text *error)
+static int queue_existing_files(struct spool *spool, error_text *error)
 {
     struct dirent **entries = NULL;
     int count = scandirat(spool->folder, ".", &entries, NULL, alphasort);
@@ -390,10 +380,10 @@ static int find_files(struct spool *spool, error_text *error)
         struct batch *batch = malloc(sizeof(*batch));
         struct stat status;
 
-        if (batch && parse_name(entries[i]->d_name, batch) &&
+        if (batch && is_batch_file(entries[i]->d_name, batch) &&
             !fstatat(spool->folder, entries[i]->d_name, &status, AT_SYMLINK_NOFOLLOW) &&
             S_ISREG(status.st_mode)) {
-            batch->disk_bytes = in_blocks((uint64_t)status.st_size);
+            batch->disk_bytes = disk_usage((uint64_t)status.st_size);
             spool->last_serial = MAX(spool->last_serial, batch->serial);
             enqueue(spool, batch, &(error_text){""});
         } else {
@@ -407,7 +397,8 @@ static int find_files(struct spool *spool, error_text *error)
     return result;
 }
 
-int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, error_text *error)
+int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, int saved_fd,
+               error_text *error)
 {
     struct spool *spool = *out = malloc(sizeof(*spool));
     sigset_t signals;
@@ -416,61 +407,59 @@ int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, error
     if (!spool)
         return fail_memory(error);
     *spool = (struct spool){.folder = folder_open_own(path, 0700, error),
-                            .saved_fd = -1,
+                            .saved_fd = saved_fd,
                             .path = strdup(path),
                             .limit_bytes = limit_bytes,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .has_news = PTHREAD_COND_INITIALIZER};
-    if (spool->folder < 0 || !spool->path)
-        return spool->path ? spool->folder : fail_memory(error);
+                            .wake_thread = PTHREAD_COND_INITIALIZER};
+    if (!spool->path)
+        return fail_memory(error);
+    if (spool->folder < 0)
+        return spool->folder;
     if (flock(spool->folder, LOCK_EX | LOCK_NB))
         return errno == EWOULDBLOCK ? fail(error, -EBUSY, "another monitor uses the spool %s", path)
                                     : fail_errno(error, "cannot lock the spool %s", path);
-    spool->saved_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (spool->saved_fd < 0)
-        return fail_errno(error, "cannot make an eventfd");
-    if ((result = find_files(spool, error)))
+    result = queue_existing_files(spool, error);
+    if (result)
         return result;
     signals_block(&signals);
-    result = pthread_create(&spool->writer, NULL, write_all, spool);
+    result = pthread_create(&spool->thread, NULL, run_spool_thread, spool);
     signals_restore(&signals);
-    spool->is_writing = !result;
-    return result ? fail(error, -result, "cannot start the spool's thread: %s", strerror(result))
-                  : 0;
+    if (result)
+        return fail(error, -result, "cannot start the spool's thread: %s", strerror(result));
+    spool->has_thread = true;
+    return 0;
 }
 
 void spool_drain(struct spool *spool)
 {
     pthread_mutex_lock(&spool->lock);
     spool->is_draining = true;
-    pthread_cond_signal(&spool->has_news);
+    pthread_cond_signal(&spool->wake_thread);
     pthread_mutex_unlock(&spool->lock);
-    if (spool->is_writing)
-        pthread_join(spool->writer, NULL);
-    spool->is_writing = false;
+    if (spool->has_thread)
+        pthread_join(spool->thread, NULL);
+    spool->has_thread = false;
 }
 
-void spool_free(struct spool *spool, struct spool_counts *last)
+void spool_free(struct spool *spool, struct spool_counts *counts)
 {
     struct batch *batch, *next;
-    error_text trouble;
+    error_text error;
 
     if (!spool)
         return;
     spool_drain(spool);
-    for (int i = 0; i <= REFUSED; i++)
+    for (int i = 0; i <= REFUSED_QUEUE; i++)
         DL_FOREACH_SAFE(spool->queues[i], batch, next) {
-            if (batch->disk_bytes || write_file(spool, batch, &trouble))
+            if (batch->disk_bytes || !write_file(spool, batch, &error))
                 batch_free(batch);
             else
-                discard(spool, batch, trouble.text);
+                discard(spool, batch, error.text);
         }
-    if (last)
-        *last = spool->counts;
+    *counts = spool->counts;
     if (spool->folder >= 0)
         close(spool->folder);
-    if (spool->saved_fd >= 0)
-        close(spool->saved_fd);
     free(spool->path);
     free(spool);
 }

@@ -1,6 +1,6 @@
 /*
- * The spool: batches that wait for the server, a file each, in a folder of bounded size. A thread
- * of its own writes and syncs them. One other thread puts, and one takes.
+ * The spool: batches that wait for the server, one file each, in a folder of bounded size. Its own
+ * thread writes and syncs the files. One other thread puts batches, and one takes them.
  */
 #pragma once
 
@@ -9,43 +9,44 @@
 
 /* A batch is closed when it has reached this size. */
 #define BATCH_BYTES MIB
+/* There is a queue for each enum batch_table, and this one for batches that the server refused. */
+#define REFUSED_QUEUE BATCH_TABLES
 
 struct spool_counts {
-    uint64_t sent, spooled, refused, dropped; /* rows; those refused are among those spooled */
+    uint64_t sent, spooled, refused, dropped; /* rows; `spooled` includes `refused` */
     uint64_t unsaved_steps;                   /* rows of `steps` that are only in memory */
-    error_text why_dropped;                   /* the last time */
-    error_text disk_trouble;                  /* empty while files can be written */
+    error_text drop_reason;                   /* the latest */
+    error_text disk_error;                    /* empty while files can be written */
+};
+
+enum batch_outcome {
+    BATCH_SENT,
+    BATCH_RETRY,
+    BATCH_REFUSED,
 };
 
 struct spool;
 
-/* Locks the folder, and finds what an earlier monitor left there. Free the spool even on failure.
+/*
+ * Locks the folder, and queues the files that an earlier monitor left. `saved_fd` is a borrowed
+ * eventfd, signalled when `unsaved_steps` falls to 0. Free the spool even on failure.
  */
-int spool_open(struct spool **spool, const char *path, uint64_t limit_bytes, error_text *error);
-/* Waits until all that was put can be taken. Nothing may be put after it. */
+int spool_open(struct spool **spool, const char *path, uint64_t limit_bytes, int saved_fd,
+               error_text *error);
+/* Waits until every batch that was put can be taken. None may be put after this. */
 void spool_drain(struct spool *spool);
-/* `last` may be NULL. What is on disk stays there. */
-void spool_free(struct spool *spool, struct spool_counts *last);
+/* Leaves the files on disk, and gives the final counts. */
+void spool_free(struct spool *spool, struct spool_counts *counts);
 
-/* These three never wait for the disk. The spool owns the batch, whose bytes are not packed. */
+/* These three never wait for the disk. The spool takes ownership of the uncompressed batch. */
 void spool_put(struct spool *spool, struct batch *batch);
-void spool_count_dropped(struct spool *spool, uint64_t rows, const char *why);
+void spool_count_dropped(struct spool *spool, uint64_t rows, const char *reason);
 struct spool_counts spool_counts(struct spool *spool);
-/* An eventfd, which is signalled when `unsaved_steps` falls to 0. The spool owns it. */
-int spool_saved_fd(const struct spool *spool);
 
-/* A list of the oldest batches of a table, or NULL. Each list must be settled before the next. */
-struct batch *spool_take(struct spool *spool, enum batch_table table, size_t max_bytes);
-bool spool_has(struct spool *spool, enum batch_table table);
-/* The one that was refused longest ago, or NULL. */
-struct batch *spool_take_refused(struct spool *spool);
-/* Appends their rows to `out`. Those that are damaged leave the list, and count as dropped. */
+/* A list of a queue's oldest batches: at least one, or NULL. Release it before taking the next. */
+struct batch *spool_take(struct spool *spool, unsigned queue, size_t max_bytes, bool *has_more);
+/* Appends the list's rows to `out`. A damaged batch leaves the list, and counts as dropped. */
 int spool_read(struct spool *spool, struct batch **list, struct buffer *out, error_text *error);
-
-enum batch_fate {
-    FATE_SENT,
-    FATE_LATER,
-    FATE_REFUSED,
-};
-
-void spool_settle(struct spool *spool, struct batch *list, enum batch_fate fate);
+/* Deletes the batches or queues them again. `was_posted`: the server may have got their rows. */
+void spool_release(struct spool *spool, struct batch *list, enum batch_outcome outcome,
+                   bool was_posted);

@@ -1,13 +1,12 @@
-/* The ClickHouse sink: feeds the books' new rows and findings to the server. */
+/* Passes the step table's new rows and findings to the ClickHouse writer. Runs on the loop. */
 #pragma once
 
 #include "plugin/watch/step_table.h"
 
 struct clickhouse_sink;
 
-/* It keeps `service->feed` up to date. Free it even on failure. */
+/* It keeps `service->sink` up to date. Free it even on failure. */
 int clickhouse_sink_new(struct clickhouse_sink **sink, struct service *service,
                         struct step_table *step_table, error_text *error);
-/* After the books' last round. It goes on sending for a few seconds, and leaves the rest on disk.
- */
+/* Call it after the step table's last round. It may block for a few seconds to send the rest. */
 void clickhouse_sink_free(struct clickhouse_sink *sink);

@@ -1,6 +1,6 @@
 /*
- * ClickHouse's replies, to the verdict; and the spool's batches, to their insert. The linker puts
- * the pieces of the input in the server's place, one for each query.
+ * Fuzzes the verdict with ClickHouse's replies, and the inserter with the spool's batches. The
+ * linker replaces clickhouse_query(), so that each query gets the next piece of the input.
  */
 #include "plugin/clickhouse/fleet.h"
 #include "plugin/clickhouse/inserter.h"
@@ -44,22 +44,26 @@ static void judge(void)
     verdict_free(&verdict);
 }
 
-/* A batch is packed here, or its checksum would stop every change to it. */
-static void deliver(unsigned table, struct input batch)
+/* The batch is compressed here, or gzip's checksum would reject every mutation. */
+static void insert_batch(unsigned table, struct input batch)
 {
     const struct buffer rows = {(void *)batch.data, batch.size, batch.size};
-    struct inserter inserter = {.is_calm = true, .has_checked = true};
     struct buffer packed = {0};
-    error_text path, error;
+    struct inserter *inserter;
+    struct spool *spool;
+    error_text path, refusal, error;
 
     REQUIRE(gzip_pack(&packed, &rows));
     for (unsigned serial = 0; serial < 2; serial++) {
         error_format(&path, "spool/%016u-%u-1-%zu.rows", serial, table, batch.size);
         write_file(path.text, (struct input){packed.data, packed.size});
     }
-    REQUIRE(!spool_open(&inserter.spool, "spool", MIB, NULL));
-    inserter_flush(&inserter, &error);
-    spool_free(inserter.spool, NULL);
+    REQUIRE(!spool_open(&spool, "spool", MIB, -1, NULL));
+    inserter = inserter_new(NULL, spool, "fuzz", 0);
+    REQUIRE(inserter);
+    inserter_flush(inserter, &refusal, &error);
+    free(inserter);
+    spool_free(spool, &(struct spool_counts){0});
     remove_tree("spool");
     buffer_free(&packed);
 }
@@ -70,7 +74,7 @@ static void run(struct input input)
 
     replies = input;
     if (choice < BATCH_TABLES)
-        deliver(choice, take_piece(&replies));
+        insert_batch(choice, take_piece(&replies));
     else
         judge();
 }
@@ -152,11 +156,11 @@ static void seed_replies(void)
 
 static void make_seeds(void)
 {
-    const struct row_key heading = {.size = 3, .version = HEADING}, key = {.size = 4};
+    const struct row_key header = {.size = 3, .version = HEADER_VERSION}, key = {.size = 4};
 
     seed_replies();
     seed_number(BATCH_STEPS, 1);
-    seed_bytes(&heading, sizeof(heading));
+    seed_bytes(&header, sizeof(header));
     seed_text("job");
     seed_bytes(&key, sizeof(key));
     seed_text("\3job" PIECE_END);

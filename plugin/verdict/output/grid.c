@@ -33,8 +33,7 @@ struct grid {
     FILE *out;
     const struct verdict *verdict;
     const struct judged_job *job;
-    size_t row_ranks,
-        column_steps; /* ranks in a row, and steps in a column; the last may have fewer */
+    size_t row_ranks, column_steps; /* how many each holds; the last may have fewer */
 };
 
 static void put_item(FILE *out, bool is_first, uint64_t value)
