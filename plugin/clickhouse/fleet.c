@@ -1,4 +1,4 @@
-/* Judges the sample as a job of its own, and then allows for the ranks that are not in it. */
+/* Judges a sample of the ranks as a job of its own, and then corrects for the other ranks. */
 #include "plugin/clickhouse/fleet.h"
 
 #include "plugin/clickhouse/sample.h"
@@ -135,16 +135,15 @@ static bool note_nodes(struct verdict *verdict, const struct judged_job *job, st
 {
     bool has_any = hosts->size || ranks->size;
     char folded[512] = "";
+    const char *noun;
 
     sort_ranks(ranks);
+    noun = ranks->size > sizeof(uint32_t) ? "ranks " : "rank ";
     if (hosts->size)
         host_list_fold(folded, sizeof(folded), hosts->data, BUFFER_COUNT(hosts, void *));
     if (has_any)
         verdict_note(verdict, job, "%s %s%s%s%s", what, folded,
-                     hosts->size && ranks->size ? ", with " : "",
-                     ranks->size > sizeof(uint32_t) ? "ranks "
-                     : ranks->size                  ? "rank "
-                                                    : "",
+                     hosts->size && ranks->size ? ", with " : "", ranks->size ? noun : "",
                      text_of_ranks(ranks).text);
     buffer_free(hosts);
     buffer_free(ranks);
@@ -155,14 +154,14 @@ static bool note_silent(struct verdict *verdict, const struct job_summary *summa
                         const struct judged_job *job)
 {
     struct buffer hosts = {0}, ranks = {0};
-    bool has_final_state = verdict->outcome >= OUTCOME_HUNG;
+    bool has_job_stopped = verdict->outcome >= OUTCOME_HUNG;
     size_t ended = 0;
 
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         ended += rank_has_ended(rank);
-    has_final_state |= 2 * ended >= table_count(&summary->ranks);
+    has_job_stopped |= 2 * ended >= table_count(&summary->ranks);
     TABLE_EACH(summary_rank, rank, &summary->ranks)
-        if (!*rank->state && (rank->is_stale || has_final_state)) {
+        if (!*rank->state && (rank->is_stale || has_job_stopped)) {
             const char *host = rank->host;
 
             verdict_append(verdict, &hosts, &host, sizeof(host));
@@ -291,7 +290,7 @@ static void note_clashes(struct verdict *verdict, const struct job_summary *summ
  * The ranks that were compared and not read count as present, so the sample's world lacks them.
  * All get the highest of the nodes' attempts, since they are one run.
  */
-static void hand_over_rank_list(struct verdict *verdict, const struct job_summary *summary)
+static void move_ranks_to_verdict(struct verdict *verdict, const struct job_summary *summary)
 {
     uint32_t attempt = 0;
 
@@ -323,7 +322,7 @@ int fleet_judge(struct verdict *verdict, struct clickhouse *server,
     *verdict = (struct verdict){0};
     if (!result && !summary.clashes.size)
         result = sample_choose(&summary) ? job_summary_fetch(&summary, error) : fail_memory(error);
-    hand_over_rank_list(verdict, &summary);
+    move_ranks_to_verdict(verdict, &summary);
     if (!result && summary.clashes.size) {
         note_clashes(verdict, &summary);
     } else if (!result && !verdict->rank_list.size) {

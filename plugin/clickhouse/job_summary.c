@@ -1,6 +1,6 @@
 /*
- * The queries, in SQL that ClickHouse 18.16 and today's both take. Ranks are lined up by step
- * numbers. A time is only ever compared with another of the same host, except to tell runs apart.
+ * Queries a job's summary, in SQL that works from ClickHouse 18.16 on. Ranks are matched by step
+ * number. A time is only ever compared with another of the same host, except to tell runs apart.
  * The attempt tells one process from another, but not one run: each node counts its own restarts.
  */
 #include "plugin/clickhouse/job_summary.h"
@@ -19,7 +19,7 @@
 
 typedef void (*row_fn)(struct job_summary *summary, struct codec *in, void *context);
 
-/* Frees the SQL, for which `fits` says whether there was memory. */
+/* Frees the SQL, for which `ok` says whether there was memory. */
 static int ask(struct job_summary *summary, struct buffer *sql, bool ok, row_fn on_row,
                void *context, error_text *error)
 {

@@ -81,5 +81,5 @@ struct job_summary {
 
 int job_summary_take(struct job_summary *summary, error_text *error);
 void job_summary_free(struct job_summary *summary);
-/* Gives each chosen rank an account with its rows. The caller frees those, even on failure. */
+/* Reads each chosen rank's rows into its `rank_steps`. The caller frees those, even on failure. */
 int job_summary_fetch(struct job_summary *summary, error_text *error);

@@ -1,4 +1,4 @@
-/* A row is flattened into plain members, which one function describes for every direction. */
+/* Flattens a row into plain members, which one function then names, writes or reads. */
 #include "plugin/clickhouse/rows.h"
 
 #include "ipc/identity.h"
@@ -7,12 +7,12 @@
 #include <limits.h>
 #include <math.h>
 
-/* Of a step's leads the longest are kept, and of a rank's communicators the latest. */
+/* Of a step's contributions the longest are kept, and of a rank's communicators the latest. */
 #define MAX_CONTRIBUTIONS 32
 #define MAX_COMMUNICATORS 32
 #define NAME_BYTES 96
 
-/* Stored rows have these numbers, so a new share or lead needs a table that maps them. */
+/* Stored rows have these numbers, so a new share or type needs a table that maps them. */
 _Static_assert(SHARE_COUNT == 22 && CONTRIBUTION_TYPE_COUNT == 27 && PILES == 8,
                "the columns' layout");
 #define CONTRIBUTION_IS_OWN 0x80
@@ -48,14 +48,14 @@ struct flat_step {
 };
 
 struct flat_final_state {
-    char state[32];
+    char name[32];
     int64_t began_ns, saved_ns, exit_ns;
     uint32_t status, signal;
     uint8_t oom_killed;
     struct running_kernel kernel;
     size_t channel_count;
     struct flat_channel {
-        char communicator[256];
+        char comm_name[256];
         struct channel channel;
         uint8_t flags;
     } channels[MAX_COMMUNICATORS];
@@ -107,34 +107,32 @@ static void describe_step(struct codec *codec, struct flat_step *step)
     ARRAY(codec, "lead_names", step->contribution_count, step->contributions, CODEC_TEXT, name);
 }
 
-static void describe_final_state(struct codec *codec, struct flat_final_state *final_state)
+static void describe_final_state(struct codec *codec, struct flat_final_state *state)
 {
-    CODEC_TEXT(codec, "state", final_state->state);
-    CODEC_NUMBER(codec, "began_ns", final_state->began_ns);
-    CODEC_NUMBER(codec, "saved_ns", final_state->saved_ns);
-    CODEC_NUMBER(codec, "exit_ns", final_state->exit_ns);
-    CODEC_NUMBER(codec, "exit_status", final_state->status);
-    CODEC_NUMBER(codec, "exit_signal", final_state->signal);
-    CODEC_NUMBER(codec, "oom_killed", final_state->oom_killed);
-    CODEC_TEXT(codec, "kernel", final_state->kernel.name);
-    CODEC_NUMBER(codec, "kernel_since_ns", final_state->kernel.since_ns);
-    CODEC_NUMBER(codec, "kernel_until_ns", final_state->kernel.until_ns);
-    CODEC_NUMBER(codec, "kernel_device", final_state->kernel.device_id);
-    CODEC_NUMBER(codec, "kernel_stream", final_state->kernel.stream_id);
-    ARRAY(codec, "communicators", final_state->channel_count, final_state->channels, CODEC_TEXT,
-          communicator);
-    ARRAY(codec, "collective_names", final_state->channel_count, final_state->channels, CODEC_TEXT,
+    CODEC_TEXT(codec, "state", state->name);
+    CODEC_NUMBER(codec, "began_ns", state->began_ns);
+    CODEC_NUMBER(codec, "saved_ns", state->saved_ns);
+    CODEC_NUMBER(codec, "exit_ns", state->exit_ns);
+    CODEC_NUMBER(codec, "exit_status", state->status);
+    CODEC_NUMBER(codec, "exit_signal", state->signal);
+    CODEC_NUMBER(codec, "oom_killed", state->oom_killed);
+    CODEC_TEXT(codec, "kernel", state->kernel.name);
+    CODEC_NUMBER(codec, "kernel_since_ns", state->kernel.since_ns);
+    CODEC_NUMBER(codec, "kernel_until_ns", state->kernel.until_ns);
+    CODEC_NUMBER(codec, "kernel_device", state->kernel.device_id);
+    CODEC_NUMBER(codec, "kernel_stream", state->kernel.stream_id);
+    ARRAY(codec, "communicators", state->channel_count, state->channels, CODEC_TEXT, comm_name);
+    ARRAY(codec, "collective_names", state->channel_count, state->channels, CODEC_TEXT,
           channel.name);
-    ARRAY(codec, "collective_seqs", final_state->channel_count, final_state->channels, CODEC_NUMBER,
+    ARRAY(codec, "collective_seqs", state->channel_count, state->channels, CODEC_NUMBER,
           channel.seq);
-    ARRAY(codec, "collective_last_seqs", final_state->channel_count, final_state->channels,
-          CODEC_NUMBER, channel.last_seq);
-    ARRAY(codec, "collective_since_ns", final_state->channel_count, final_state->channels,
-          CODEC_NUMBER, channel.since_ns);
-    ARRAY(codec, "collective_until_ns", final_state->channel_count, final_state->channels,
-          CODEC_NUMBER, channel.until_ns);
-    ARRAY(codec, "collective_flags", final_state->channel_count, final_state->channels,
-          CODEC_NUMBER, flags);
+    ARRAY(codec, "collective_last_seqs", state->channel_count, state->channels, CODEC_NUMBER,
+          channel.last_seq);
+    ARRAY(codec, "collective_since_ns", state->channel_count, state->channels, CODEC_NUMBER,
+          channel.since_ns);
+    ARRAY(codec, "collective_until_ns", state->channel_count, state->channels, CODEC_NUMBER,
+          channel.until_ns);
+    ARRAY(codec, "collective_flags", state->channel_count, state->channels, CODEC_NUMBER, flags);
 }
 
 static void keep_contribution(struct flat_step *step, const struct contribution *contribution)
@@ -198,25 +196,25 @@ static void flatten_step(struct flat_step *step, const struct rank_steps *rank_s
         keep_contribution(step, contribution);
 }
 
-static void keep_channel(struct flat_final_state *final_state, const struct channel *channel,
+static void keep_channel(struct flat_final_state *state, const struct channel *channel,
                          bool is_last)
 {
-    struct flat_channel *place = &final_state->channels[final_state->channel_count];
+    struct flat_channel *place = &state->channels[state->channel_count];
 
-    if (final_state->channel_count == MAX_COMMUNICATORS) {
-        place = final_state->channels;
+    if (state->channel_count == MAX_COMMUNICATORS) {
+        place = state->channels;
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (final_state->channels[i].channel.until_ns < place->channel.until_ns)
-                place = &final_state->channels[i];
+            if (state->channels[i].channel.until_ns < place->channel.until_ns)
+                place = &state->channels[i];
         if (place->channel.until_ns >= channel->until_ns)
             return;
     }
-    final_state->channel_count += final_state->channel_count < MAX_COMMUNICATORS;
+    state->channel_count += state->channel_count < MAX_COMMUNICATORS;
     place->channel = *channel;
     place->flags =
         (uint8_t)(channel->is_open * COLLECTIVE_IS_OPEN | channel->is_async * COLLECTIVE_IS_ASYNC |
                   channel->is_unnumbered * COLLECTIVE_IS_UNNUMBERED | is_last * COLLECTIVE_IS_LAST);
-    text_repair(place->communicator, sizeof(place->communicator), table_key(channel));
+    text_repair(place->comm_name, sizeof(place->comm_name), table_key(channel));
 }
 
 /* Ranks in a rare state are the ones to look at. */
@@ -230,15 +228,14 @@ static const char *state_of(const struct rank_steps *rank_steps)
         most = rank_steps->tail.shares[share] > rank_steps->tail.shares[most] ? share : most;
     if (rank_steps->running_kernel.since_ns && most != SHARE_STOPPED)
         return "kernel";
-    return most == SHARE_PEERS  ? "collective"
-           : most == SHARE_WORK ? "running"
-                                : cause_names[share_words[most].cause];
+    if (most == SHARE_PEERS)
+        return "collective";
+    return most == SHARE_WORK ? "running" : cause_names[share_words[most].cause];
 }
 
-static void flatten_final_state(struct flat_final_state *final_state,
-                                const struct rank_steps *rank_steps)
+static void flatten_final_state(struct flat_final_state *state, const struct rank_steps *rank_steps)
 {
-    *final_state = (struct flat_final_state){
+    *state = (struct flat_final_state){
         .began_ns = rank_steps->began_ns,
         .saved_ns = rank_steps->saved_ns,
         .exit_ns = rank_steps->exit.end_ns,
@@ -247,9 +244,9 @@ static void flatten_final_state(struct flat_final_state *final_state,
         .oom_killed = rank_steps->exit.oom_killed,
         .kernel = rank_steps->running_kernel,
     };
-    snprintf(final_state->state, sizeof(final_state->state), "%s", state_of(rank_steps));
+    snprintf(state->name, sizeof(state->name), "%s", state_of(rank_steps));
     TABLE_EACH(channel, channel, &rank_steps->channels)
-        keep_channel(final_state, channel, channel == rank_steps->last_channel);
+        keep_channel(state, channel, channel == rank_steps->last_channel);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -278,10 +275,10 @@ bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps
     struct codec codec = {.mode = CODEC_WRITE,
                           .out = out,
                           .has_failed = !rows_put_step(out, rank_steps, &rank_steps->tail)};
-    struct flat_final_state final_state;
+    struct flat_final_state state;
 
-    flatten_final_state(&final_state, rank_steps);
-    describe_final_state(&codec, &final_state);
+    flatten_final_state(&state, rank_steps);
+    describe_final_state(&codec, &state);
     return !codec.has_failed;
 }
 
@@ -299,12 +296,11 @@ static bool are_times(const float *values, size_t count)
 }
 
 /* Anyone may have written to the table. */
-static bool is_sane(const struct flat_step *step, const struct flat_final_state *final_state)
+static bool is_sane(const struct flat_step *step, const struct flat_final_state *state)
 {
-    const int64_t times[] = {step->row.start_ns,          step->row.wall_ns,
-                             final_state->began_ns,       final_state->saved_ns,
-                             final_state->exit_ns,        final_state->kernel.since_ns,
-                             final_state->kernel.until_ns};
+    const int64_t times[] = {step->row.start_ns,    step->row.wall_ns, state->began_ns,
+                             state->saved_ns,       state->exit_ns,    state->kernel.since_ns,
+                             state->kernel.until_ns};
     bool sane = are_times(step->row.shares, SHARE_COUNT) &&
                 are_times(step->row.collectives_ns, PILES) && are_times(&step->row.arrival_ns, 1);
 
@@ -315,9 +311,9 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
     for (size_t i = 0; i < step->contribution_count; i++)
         sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
                 are_times(&step->contributions[i].ns, 1);
-    for (size_t i = 0; i < final_state->channel_count; i++)
-        sane &= is_time(final_state->channels[i].channel.since_ns) &&
-                is_time(final_state->channels[i].channel.until_ns);
+    for (size_t i = 0; i < state->channel_count; i++)
+        sane &= is_time(state->channels[i].channel.since_ns) &&
+                is_time(state->channels[i].channel.until_ns);
     return sane;
 }
 
@@ -355,26 +351,25 @@ static bool restore_row(struct rank_steps *rank_steps, struct step_row *row,
     return ok;
 }
 
-static void restore_final_state(struct rank_steps *rank_steps,
-                                const struct flat_final_state *final_state)
+static void restore_final_state(struct rank_steps *rank_steps, const struct flat_final_state *state)
 {
     rank_steps->lacks_final_state = false;
-    rank_steps->began_ns = final_state->began_ns;
-    rank_steps->saved_ns = final_state->saved_ns;
-    rank_steps->running_kernel = final_state->kernel;
-    rank_steps->exit = (activity_t){.kind = final_state->exit_ns ? RANKSCOPE_EXIT : 0,
-                                    .end_ns = final_state->exit_ns,
-                                    .status = final_state->status,
-                                    .signal = final_state->signal,
-                                    .oom_killed = final_state->oom_killed};
-    for (const struct flat_channel *flat = final_state->channels;
-         flat < final_state->channels + final_state->channel_count; flat++) {
+    rank_steps->began_ns = state->began_ns;
+    rank_steps->saved_ns = state->saved_ns;
+    rank_steps->running_kernel = state->kernel;
+    rank_steps->exit = (activity_t){.kind = state->exit_ns ? RANKSCOPE_EXIT : 0,
+                                    .end_ns = state->exit_ns,
+                                    .status = state->status,
+                                    .signal = state->signal,
+                                    .oom_killed = state->oom_killed};
+    for (const struct flat_channel *flat = state->channels;
+         flat < state->channels + state->channel_count; flat++) {
         struct channel channel = flat->channel;
 
         channel.is_open = flat->flags & COLLECTIVE_IS_OPEN;
         channel.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
         channel.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
-        rank_steps_set_channel(rank_steps, flat->communicator, &channel,
+        rank_steps_set_channel(rank_steps, flat->comm_name, &channel,
                                flat->flags & COLLECTIVE_IS_LAST);
     }
 }
@@ -383,18 +378,17 @@ void rows_take(struct codec *in, enum row_table table,
                struct rank_steps *(*find)(void *context, const struct rankscope_trainer *trainer),
                void *context)
 {
-    struct flat_final_state final_state = {0};
+    struct flat_final_state state = {0};
     struct flat_step step = {0};
     struct rank_steps *rank_steps;
     struct step_row *row;
 
     describe_step(in, &step);
     if (table == TABLE_STANDSTILLS)
-        describe_final_state(in, &final_state);
+        describe_final_state(in, &state);
     step.trainer.job = step.job;
     step.trainer.host = step.host;
-    rank_steps =
-        !in->has_failed && is_sane(&step, &final_state) ? find(context, &step.trainer) : NULL;
+    rank_steps = !in->has_failed && is_sane(&step, &state) ? find(context, &step.trainer) : NULL;
     in->has_failed |= !rank_steps;
     if (!rank_steps || (rank_steps_count(rank_steps) &&
                         step.row.start_ns <=
@@ -405,5 +399,5 @@ void rows_take(struct codec *in, enum row_table table,
     if (table == TABLE_STEPS)
         return;
     rank_steps->has_open_step = step.flags & ROW_IS_OPEN;
-    restore_final_state(rank_steps, &final_state);
+    restore_final_state(rank_steps, &state);
 }

@@ -1,4 +1,4 @@
-/* An account's rows as those of schema.sql's tables, in ClickHouse's RowBinary format. */
+/* Converts a rank's steps to and from the rows of schema.sql's tables, in RowBinary. */
 #pragma once
 
 #include "plugin/clickhouse/codec.h"
@@ -26,7 +26,7 @@ bool rows_put_step(struct buffer *out, const struct rank_steps *rank_steps,
 bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps);
 
 /*
- * Reads a row, and adds it to the account that `find` gives for its trainer. Steps must come in
+ * Reads a row, and adds it to the steps that `find` gives for its trainer. Steps must come in
  * order of time, and before the standstill. A repeat of the last step, and a standstill that a step
  * has overtaken, are left out. A failure shows in the codec.
  */

@@ -1,4 +1,4 @@
-/* The verdict compares a rank with the median one, so the sample must have the job's median. */
+/* Samples a job's ranks. The sample keeps the job's median, which the verdict compares with. */
 #include "plugin/clickhouse/sample.h"
 
 #include "plugin/analysis/catalog.h"

@@ -1,4 +1,4 @@
-/* Works out each rank's skew from its last step, and from that which of its rows are meant. */
+/* Estimates each rank's clock skew from its last step, and so which rows are in the window. */
 #include "plugin/clickhouse/window.h"
 
 #include "plugin/verdict/private.h"

@@ -1,4 +1,4 @@
-/* One rank, the reference, gives the steps to compare. This finds them on the others' clocks. */
+/* The window of steps to compare: it is taken from one reference rank, and found for the rest. */
 #pragma once
 
 #include "plugin/clickhouse/job_summary.h"

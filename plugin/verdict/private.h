@@ -1,4 +1,4 @@
-/* The stages of a verdict, in the order of their calls. Running out of memory sets a flag. */
+/* The stages of a verdict, in call order. When out of memory they set `is_out_of_memory`. */
 #pragma once
 
 #include "plugin/verdict/verdict.h"
@@ -16,7 +16,7 @@
 /* verdict.c: puts the findings in order. */
 void verdict_sort(struct verdict *verdict);
 
-/* jobs.c: sorts the accounts into jobs. */
+/* jobs.c: sorts the ranks into jobs. */
 /* A process that was renamed when its script set MASTER_ADDR is no job under its earlier name. */
 void jobs_drop_earlier_names(struct verdict *verdict);
 void jobs_gather(struct verdict *verdict);
@@ -37,7 +37,7 @@ double row_pause_ns(const struct rank_steps *rank_steps, const struct step_row *
 bool step_touches_hole(const struct judged_job *job, size_t step);
 bool holes_note(struct verdict *verdict, const struct judged_job *job);
 
-/* norm.c: what each rank's step would be without its faults. */
+/* baseline.c: what each rank's step would be without its faults. */
 struct baseline {
     double (*shares)[SHARE_COUNT]; /* by rank */
     double *arrival_ns;            /* by rank */
@@ -51,7 +51,7 @@ bool baseline_find(struct baseline *baseline, const struct judged_job *job);
 double baseline_busy_ns(const struct baseline *baseline, size_t rank);
 void baseline_free(struct baseline *baseline);
 
-/* charges.c: divides what the job lost in each step among ranks and shares. */
+/* attribution.c: divides what the job lost in each step among ranks and shares. */
 #define NO_RANK UINT32_MAX
 
 struct lost_time {
@@ -63,7 +63,7 @@ struct lost_time {
 struct attribution {
     const struct judged_job *job;
     struct baseline baseline;
-    struct buffer lost_times; /* of struct charge, in order of steps */
+    struct buffer lost_times; /* of struct lost_time, in order of steps */
     float *gains_ns;          /* by step: how much quicker than its baseline the job was */
     uint32_t *last_ranks;     /* by step: the one that the others waited for */
 };
@@ -71,7 +71,7 @@ struct attribution {
 bool attribution_make(struct attribution *attribution, const struct judged_job *job);
 void attribution_free(struct attribution *attribution);
 
-/* slowdowns.c: finds the stretches of steps whose charges amount to a finding. */
+/* slowdowns.c: finds the stretches of steps whose lost time amounts to a finding. */
 struct slowdown {
     enum cause cause;
     enum share share;               /* the costliest of the cause's */
@@ -101,7 +101,7 @@ bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slo
 void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
                       const struct slowdown *slowdown);
 
-/* ending.c: finds a hang or a death, or that the job is overdue. */
+/* hang.c: finds a hang or a death, or that the job is overdue. */
 void hang_find(struct verdict *verdict, struct judged_job *job);
 
 /* source.c: follows a rank's lost time to the process or thread behind it. */
@@ -130,16 +130,16 @@ struct share_words {
 extern const struct share_words share_words[SHARE_COUNT];
 extern const char *const cause_advice[CAUSE_COUNT];
 
-/* prose.c. The verdict owns each text, which is "" when out of memory. */
+/* text.c. The verdict owns each text, which is "" when out of memory. */
 struct verdict_text {
     struct verdict *verdict;
     FILE *out;
-    char *text;
+    char *data;
     size_t size;
 };
 
-bool verdict_text_open(struct verdict_text *verdict_text, struct verdict *verdict);
-const char *verdict_text_close(struct verdict_text *verdict_text);
+bool verdict_text_open(struct verdict_text *text, struct verdict *verdict);
+const char *verdict_text_close(struct verdict_text *text);
 const char *verdict_printf(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
 void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
     PRINTF_LIKE(3, 4);
@@ -161,7 +161,9 @@ double median_of(double *values, size_t count);
 /* Steps in a damaged or forged trace may overlap, and add up to more than a time can hold. */
 static inline int64_t whole_ns(double ns)
 {
-    return ns >= (double)MAX_TIME_NS ? MAX_TIME_NS : ns > -(double)MAX_TIME_NS ? (int64_t)ns : 0;
+    if (ns >= (double)MAX_TIME_NS)
+        return MAX_TIME_NS;
+    return ns > -(double)MAX_TIME_NS ? (int64_t)ns : 0;
 }
 
 #define TIME(ns) text_of_duration(whole_ns((double)(ns))).text

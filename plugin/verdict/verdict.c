@@ -1,4 +1,4 @@
-/* Reads the accounts, takes each job through the stages, and says what the data lacks. */
+/* Reads each rank's steps from traces, runs the stages on each job, and notes missing data. */
 #include "plugin/analysis/driver.h"
 #include "plugin/verdict/private.h"
 

@@ -57,10 +57,9 @@ enum step_use {
 struct judged_job {
     struct rank_steps **ranks; /* in order of rank; at least one, and one for each number */
     size_t rank_count;
-    uint32_t world_size; /* at least rank_count */
-    uint32_t
-        unread_count; /* ranks that a database has compared, and that neither number includes */
-    uint32_t attempt; /* the highest of its ranks' */
+    uint32_t world_size;        /* at least rank_count */
+    uint32_t unread_count;      /* ranks that only a database compared; neither count has them */
+    uint32_t attempt;           /* the highest of its ranks' */
     bool shares_name, is_mixed; /* see struct run */
     uint64_t lost;
     enum outcome outcome;
@@ -107,13 +106,12 @@ struct verdict_note {
 
 struct verdict {
     enum outcome outcome;
-    struct buffer
-        rank_list;      /* of struct account *: every trainer, in order of job, attempt and rank */
-    struct buffer jobs; /* of struct judged_job * */
-    struct buffer findings; /* of struct finding: a hang or death, then the costliest first */
-    struct buffer notes;    /* of struct verdict_note */
-    struct buffer texts;    /* of char *, which those two point to */
-    uint32_t unread_count;  /* for its one job; see there */
+    struct buffer rank_list; /* of struct rank_steps *, in order of job, attempt and rank */
+    struct buffer jobs;      /* of struct judged_job * */
+    struct buffer findings;  /* of struct finding: a hang or death, then the costliest first */
+    struct buffer notes;     /* of struct verdict_note */
+    struct buffer texts;     /* of char *, which those two point to */
+    uint32_t unread_count;   /* for its one job; see there */
     bool is_out_of_memory;
 };
 
@@ -121,7 +119,7 @@ struct verdict {
  * the verdict even on failure. */
 int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
                  unsigned workers, const struct analysis_listener *listener, error_text *error);
-/* For a verdict that has its accounts and nothing else. */
+/* For a verdict that has only its `rank_list` so far. */
 int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error);
 void verdict_free(struct verdict *verdict);
 

@@ -1,6 +1,6 @@
 /*
- * In each step the job waits for its busiest rank: the one that spent least time waiting for peers.
- * That rank is charged first, and nobody with more than the step grew. No clocks are compared.
+ * Attributes each step's lost time to ranks and shares. The busiest rank, which waited least for
+ * its peers, comes first, and none gets more than the step grew. No clocks are compared.
  */
 #include "plugin/verdict/private.h"
 
@@ -8,7 +8,7 @@
 
 /* Ranks whose busy times are within this share of the loss may be the cause or its echo. */
 #define TIE 0.15
-#define LEAST_LOST_TIME 0.002
+#define LEAST_LOST_SHARE 0.002
 
 /* One rank in the step in hand. */
 struct suspect {
@@ -78,11 +78,11 @@ static bool add_lost_time(struct attribution *attribution, size_t step, uint32_t
 {
     const struct lost_time lost_time = {(uint32_t)step, rank, share, (float)ns};
 
-    return ns <= LEAST_LOST_TIME * attribution->baseline.wall_ns ||
+    return ns <= LEAST_LOST_SHARE * attribution->baseline.wall_ns ||
            buffer_append(&attribution->lost_times, &lost_time, sizeof(lost_time));
 }
 
-/* Charges up to `*ns` in proportion to the rank's excess, and sets it to what that came to. */
+/* Attributes up to `*ns` in proportion to the rank's excess, and sets it to what that came to. */
 static bool attribute_to_rank(struct attribution *attribution, size_t step,
                               const struct suspect *suspect, double *ns)
 {

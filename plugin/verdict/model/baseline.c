@@ -1,6 +1,6 @@
 /*
- * A rank's baseline is its own step in the job's best stretch, less what it spent even then beyond
- * its peers, and less any share that no healthy job has so much of.
+ * Finds each rank's baseline: its mean step in the job's best stretch, less its excess over its
+ * peers, and less any share that is too large for a healthy job.
  */
 #include "plugin/verdict/private.h"
 
@@ -8,8 +8,7 @@
 
 #define MIN_STRETCH 5
 #define MAX_STRETCH 50
-/* In the stretch, a step that is so much above the median is a stall, and no part of the baseline.
- */
+/* A step this far above the stretch's median is a stall, and no part of the baseline. */
 #define STALL_RATIO 1.25
 
 /* So much of a step, and so long, is a fault even where every rank has always had it. 0: never. */
@@ -32,27 +31,27 @@ static const struct {
     [SHARE_PEERS] = {0.50, 20},
 };
 
-struct survey {
+struct step_sample {
     const struct judged_job *job;
     size_t *steps, count; /* the judged ones, and then only those of the baseline */
     double *values;       /* room for one a step, or one a rank */
 };
 
-static double median_wall_ns(const struct survey *survey, size_t from, size_t count)
+static double median_wall_ns(const struct step_sample *sample, size_t from, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        survey->values[i] = step_wall_ns(survey->job, survey->steps[from + i]);
-    return median_of(survey->values, count);
+        sample->values[i] = step_wall_ns(sample->job, sample->steps[from + i]);
+    return median_of(sample->values, count);
 }
 
-static void keep_best_stretch(struct survey *survey)
+static void keep_best_stretch(struct step_sample *sample)
 {
-    size_t length = MIN(MAX(survey->count / 5, MIN_STRETCH), MAX_STRETCH), best = 0, kept = 0;
+    size_t length = MIN(MAX(sample->count / 5, MIN_STRETCH), MAX_STRETCH), best = 0, kept = 0;
     double best_ns = INFINITY;
 
-    length = MIN(length, (survey->count + 1) / 2);
-    for (size_t from = 0; from + length <= survey->count; from += (length + 3) / 4) {
-        double wall_ns = median_wall_ns(survey, from, length);
+    length = MIN(length, (sample->count + 1) / 2);
+    for (size_t from = 0; from + length <= sample->count; from += (length + 3) / 4) {
+        double wall_ns = median_wall_ns(sample, from, length);
 
         if (wall_ns < best_ns) {
             best_ns = wall_ns;
@@ -60,21 +59,21 @@ static void keep_best_stretch(struct survey *survey)
         }
     }
     for (size_t i = best; i < best + length; i++)
-        if (step_wall_ns(survey->job, survey->steps[i]) <= STALL_RATIO * best_ns)
-            survey->steps[kept++] = survey->steps[i];
-    survey->count = kept;
+        if (step_wall_ns(sample->job, sample->steps[i]) <= STALL_RATIO * best_ns)
+            sample->steps[kept++] = sample->steps[i];
+    sample->count = kept;
 }
 
-static void take_means(struct baseline *baseline, const struct survey *survey)
+static void take_means(struct baseline *baseline, const struct step_sample *sample)
 {
-    const struct judged_job *job = survey->job;
-    double count = (double)survey->count;
+    const struct judged_job *job = sample->job;
+    double count = (double)sample->count;
 
-    for (size_t i = 0; i < survey->count; i++) {
+    for (size_t i = 0; i < sample->count; i++) {
         double most_ns = 0;
 
         for (size_t r = 0; r < job->stepping_count; r++) {
-            const struct step_row *row = job_row(job, r, survey->steps[i]);
+            const struct step_row *row = job_row(job, r, sample->steps[i]);
 
             for (int share = 0; share < SHARE_COUNT; share++)
                 baseline->shares[r][share] += row->shares[share] / count;
@@ -82,8 +81,8 @@ static void take_means(struct baseline *baseline, const struct survey *survey)
             most_ns = MAX(most_ns, row_busy_ns(row));
         }
         baseline->critical_ns += most_ns / count;
-        baseline->transfer_ns += step_transfer_ns(job, survey->steps[i]) / count;
-        baseline->wall_ns += step_wall_ns(job, survey->steps[i]) / count;
+        baseline->transfer_ns += step_transfer_ns(job, sample->steps[i]) / count;
+        baseline->wall_ns += step_wall_ns(job, sample->steps[i]) / count;
     }
 }
 
@@ -125,14 +124,14 @@ static void guess_waits(struct baseline *baseline, const struct judged_job *job)
 }
 
 /* Brings each rank that is busier than the typical one down to it, in the shares where it is. */
-static void level_with_peers(struct baseline *baseline, const struct survey *survey)
+static void level_with_peers(struct baseline *baseline, const struct step_sample *sample)
 {
-    size_t count = survey->job->stepping_count, typical = 0;
+    size_t count = sample->job->stepping_count, typical = 0;
     double typical_ns;
 
     for (size_t r = 0; r < count; r++)
-        survey->values[r] = baseline_busy_ns(baseline, r);
-    typical_ns = median_of(survey->values, count);
+        sample->values[r] = baseline_busy_ns(baseline, r);
+    typical_ns = median_of(sample->values, count);
     while (typical < count - 1 && baseline_busy_ns(baseline, typical) != typical_ns)
         typical++;
     for (size_t r = 0; r < count; r++) {
@@ -153,14 +152,14 @@ static bool is_over_limit(const struct baseline *baseline, enum share share, dou
            ns >= MAX(limits[share].share * baseline->wall_ns, limits[share].ms * MS_NS);
 }
 
-static void remove_faults(struct baseline *baseline, const struct survey *survey)
+static void remove_faults(struct baseline *baseline, const struct step_sample *sample)
 {
-    const struct judged_job *job = survey->job;
+    const struct judged_job *job = sample->job;
     double before_ns = busiest_ns(baseline, job),
            transfer_ns = MIN(baseline->transfer_ns, baseline->wall_ns - baseline->critical_ns),
            saved_ns;
 
-    level_with_peers(baseline, survey);
+    level_with_peers(baseline, sample);
     for (size_t r = 0; r < job->stepping_count; r++)
         for (int share = 0; share < SHARE_PEERS; share++)
             if (is_over_limit(baseline, share, baseline->shares[r][share]))
@@ -176,7 +175,7 @@ static void remove_faults(struct baseline *baseline, const struct survey *survey
 
 bool baseline_find(struct baseline *baseline, const struct judged_job *job)
 {
-    struct survey survey = {
+    struct step_sample sample = {
         .job = job,
         .steps = calloc(job->step_count, sizeof(size_t)),
         .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
@@ -187,19 +186,19 @@ bool baseline_find(struct baseline *baseline, const struct judged_job *job)
         .shares = calloc(job->stepping_count, sizeof(*baseline->shares)),
         .arrival_ns = calloc(job->stepping_count, sizeof(double)),
     };
-    has_room = survey.steps && survey.values && baseline->shares && baseline->arrival_ns;
+    has_room = sample.steps && sample.values && baseline->shares && baseline->arrival_ns;
     for (size_t s = 0; has_room && s < job->step_count; s++)
         if (job->uses[s] == STEP_JUDGED)
-            survey.steps[survey.count++] = s;
-    if (survey.count) {
-        baseline->noise_ns = jitter_of_steps(job, survey.values);
-        keep_best_stretch(&survey);
-        take_means(baseline, &survey);
+            sample.steps[sample.count++] = s;
+    if (sample.count) {
+        baseline->noise_ns = jitter_of_steps(job, sample.values);
+        keep_best_stretch(&sample);
+        take_means(baseline, &sample);
         guess_waits(baseline, job);
-        remove_faults(baseline, &survey);
+        remove_faults(baseline, &sample);
     }
-    free(survey.steps);
-    free(survey.values);
+    free(sample.steps);
+    free(sample.values);
     return has_room;
 }
 

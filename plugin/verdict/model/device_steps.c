@@ -1,4 +1,4 @@
-/* What device records mean for whole steps: which can be compared, and which only seem slow. */
+/* Uses device records to find the steps that cannot be compared, or that only seem slow. */
 #include "plugin/verdict/private.h"
 
 /* Half of the least that a finding costs. */
@@ -78,8 +78,7 @@ static struct load load_of(const struct judged_job *job, size_t step)
     return load;
 }
 
-/* While hosts gain on their devices, steps are short. As a baseline, they would make the rest slow.
- */
+/* Steps are short while hosts gain on their devices, and would make too fast a baseline. */
 static void set_aside_filling(struct judged_job *job, double *values)
 {
     double kernels, calls;
@@ -131,10 +130,11 @@ bool is_only_the_queue(const struct judged_job *job, const struct slowdown *slow
         for (size_t r = 0; job->uses[s] == STEP_JUDGED && r < job->stepping_count; r++) {
             const struct step_row *row = job_row(job, r, s);
             bool is_in = s >= slowdown->first && s <= slowdown->last;
+            struct load *own = is_in ? &in : &out;
 
             if (r != slowdown->rank && !is_in)
                 continue;
-            add_load(r != slowdown->rank ? &peers : is_in ? &in : &out, row);
+            add_load(r == slowdown->rank ? own : &peers, row);
             most = r == slowdown->rank && is_in ? MAX(most, row->kernels) : most;
             fewest = r == slowdown->rank && is_in ? MIN(fewest, row->kernels) : fewest;
         }

@@ -1,6 +1,6 @@
 /*
- * Hangs and deaths. A rank that has entered a collective which another has not is waiting, and
- * whatever then becomes of it, a time-out or a kill, is a consequence. The other failed first.
+ * Finds hangs and deaths. A rank that has entered a collective which another has not is waiting,
+ * so its time-out or kill is only a consequence. The other rank failed first.
  */
 #include "plugin/verdict/model/hang.h"
 
@@ -64,10 +64,10 @@ static bool failed_by_itself(const struct rank_steps *rank_steps, const struct c
     return !open_count || (only_posted_own && !rank_steps->exit.signal);
 }
 
-static bool find_fronts(struct table *fronts, const struct final_state *final_state)
+static bool find_fronts(struct table *fronts, const struct final_state *state)
 {
-    for (size_t r = 0; r < final_state->count; r++) {
-        const struct rank_steps *rank_steps = final_state->stands[r].rank_steps;
+    for (size_t r = 0; r < state->count; r++) {
+        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
         size_t open_count = 0;
 
         TABLE_EACH(channel, channel, &rank_steps->channels)
@@ -90,7 +90,7 @@ static bool find_fronts(struct table *fronts, const struct final_state *final_st
     return true;
 }
 
-static void take_stand(const struct final_state *final_state, const struct table *fronts,
+static void take_stand(const struct final_state *state, const struct table *fronts,
                        struct stand *stand)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
@@ -108,7 +108,7 @@ static void take_stand(const struct final_state *final_state, const struct table
             channel == rank_steps->last_channel && channel_place(channel) > front->least_seq;
         bool timed_out = rank_steps_has_died(rank_steps) &&
                          channel->since_ns == rank_steps->began_ns &&
-                         channel->until_ns - channel->since_ns >= final_state->limit_ns;
+                         channel->until_ns - channel->since_ns >= state->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
         bool lost_a_peer =
             rank_steps_has_died(rank_steps) && channel_place(channel) > front->least_failed_seq;
@@ -129,25 +129,25 @@ static void take_stand(const struct final_state *final_state, const struct table
             : 0;
     stand->still_ns -= MIN(stand->still_ns, rank_steps->unwatched_ns);
     stand->is_stopped = 2 * rank_steps->tail.parts[PART_STOPPED] > stand->still_ns ||
-                        progress_stopped_ns(rank_steps) >= final_state->limit_ns;
+                        progress_stopped_ns(rank_steps) >= state->limit_ns;
     stand->is_in_kernel = kernel->since_ns &&
-                          kernel->until_ns - kernel->since_ns >= final_state->limit_ns &&
+                          kernel->until_ns - kernel->since_ns >= state->limit_ns &&
                           (stand->doing <= SHARE_KERNELS || stand->doing == SHARE_PEERS) &&
                           (!rank_steps->exit.kind || rank_steps_has_died(rank_steps));
 }
 
 /* Without the probes, a death shows as a step that was cut off while other ranks ran on. */
-static void find_unseen_deaths(struct final_state *final_state)
+static void find_unseen_deaths(struct final_state *state)
 {
-    const struct rank_steps *latest = final_state->count ? final_state->stands[0].rank_steps : NULL;
+    const struct rank_steps *latest = state->count ? state->stands[0].rank_steps : NULL;
 
-    for (size_t r = 1; r < final_state->count; r++)
-        if (rank_steps_end_ns(final_state->stands[r].rank_steps) > rank_steps_end_ns(latest))
-            latest = final_state->stands[r].rank_steps;
-    for (size_t r = 0; r < final_state->count; r++) {
-        const struct rank_steps *rank_steps = final_state->stands[r].rank_steps;
+    for (size_t r = 1; r < state->count; r++)
+        if (rank_steps_end_ns(state->stands[r].rank_steps) > rank_steps_end_ns(latest))
+            latest = state->stands[r].rank_steps;
+    for (size_t r = 0; r < state->count; r++) {
+        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
 
-        final_state->stands[r].has_ended |=
+        state->stands[r].has_ended |=
             rank_steps->lacks_scheduler &&
             !strcmp(rank_steps->trainer.host, latest->trainer.host) &&
             rank_steps_end_ns(rank_steps) < rank_steps_end_ns(latest) - SEEN_WITHIN_NS;
@@ -159,15 +159,15 @@ static bool has_stepped(const struct rank_steps *rank_steps)
     return rank_steps->tail.number || rank_steps_count(rank_steps);
 }
 
-static bool is_stuck(const struct final_state *final_state, const struct stand *stand)
+static bool is_stuck(const struct final_state *state, const struct stand *stand)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
     const struct step_row *tail = &rank_steps->tail;
     double runnable_ns =
         tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN] + row_cpu_wait_ns(tail);
-    int64_t sleep_limit_ns = final_state->limit_ns * LONE_SLEEP_FACTOR;
-    int64_t work_limit_ns = MIN(whole_ns((double)final_state->limit_ns * LONE_WORK_FACTOR),
-                                final_state->pause_limit_ns);
+    int64_t sleep_limit_ns = state->limit_ns * LONE_SLEEP_FACTOR;
+    int64_t work_limit_ns =
+        MIN(whole_ns((double)state->limit_ns * LONE_WORK_FACTOR), state->pause_limit_ns);
 
     if (stand->is_in_kernel)
         return true;
@@ -175,9 +175,9 @@ static bool is_stuck(const struct final_state *final_state, const struct stand *
     if (!rank_steps->began_ns || has_left(stand))
         return stand->is_stopped && !stand->has_ended && stand->still_ns >= HANG_NS;
     if (stand->is_stopped)
-        return stand->still_ns >= MAX(HANG_NS, (int64_t)final_state->job->normal_ns);
+        return stand->still_ns >= MAX(HANG_NS, (int64_t)state->job->normal_ns);
     if (stand->waits_in)
-        return stand->still_ns >= final_state->limit_ns;
+        return stand->still_ns >= state->limit_ns;
     if (!has_stepped(rank_steps) || stand->still_ns < sleep_limit_ns)
         return false;
     if (stand->is_asleep || 2 * runnable_ns <= (double)tail->wall_ns)
@@ -185,19 +185,19 @@ static bool is_stuck(const struct final_state *final_state, const struct stand *
     return stand->still_ns >= work_limit_ns;
 }
 
-static bool is_overdue(const struct final_state *final_state, const struct stand *stand)
+static bool is_overdue(const struct final_state *state, const struct stand *stand)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
 
     if (has_left(stand))
         return false;
-    if (stand->waits_in && stand->still_ns >= MAX(HANG_NS, final_state->limit_ns / 2))
+    if (stand->waits_in && stand->still_ns >= MAX(HANG_NS, state->limit_ns / 2))
         return true;
     return rank_steps->began_ns && has_stepped(rank_steps) &&
-           rank_steps->tail.wall_ns >= final_state->limit_ns;
+           rank_steps->tail.wall_ns >= state->limit_ns;
 }
 
-static bool has_just_begun_to_spin(const struct final_state *final_state, const struct stand *stand)
+static bool has_just_begun_to_spin(const struct final_state *state, const struct stand *stand)
 {
     const struct step_row *tail = &stand->rank_steps->tail;
 
@@ -205,29 +205,27 @@ static bool has_just_begun_to_spin(const struct final_state *final_state, const 
         return false;
     if (2 * (tail->shares[SHARE_WORK] + row_cpu_wait_ns(tail)) <= (double)tail->wall_ns)
         return false;
-    return tail->wall_ns >= final_state->limit_ns / 2 &&
-           stand->still_ns <
-               MIN(AWAITED_WORK_FACTOR * final_state->limit_ns, final_state->pause_limit_ns);
+    return tail->wall_ns >= state->limit_ns / 2 &&
+           stand->still_ns < MIN(AWAITED_WORK_FACTOR * state->limit_ns, state->pause_limit_ns);
 }
 
 /* Whether the ranks that stand still may only be waiting for one that is getting on. */
-static bool may_be_pause(const struct final_state *final_state)
+static bool may_be_pause(const struct final_state *state)
 {
     bool any_busy = false;
 
-    for (const struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++) {
+    for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
         const struct rank_steps *rank_steps = stand->rank_steps;
 
         if (stand->is_in_kernel || (stand->is_stopped && !has_left(stand)))
             return false;
-        if (rank_steps->tail.wall_ns >= final_state->pause_limit_ns && !has_left(stand))
+        if (rank_steps->tail.wall_ns >= state->pause_limit_ns && !has_left(stand))
             return false;
         any_busy |= stand->progress != PROGRESS_NONE;
         /* With no wait marked, one that sleeps may be waiting in a way that is not. */
-        if (stand->progress || stand->waits_in || !final_state->waiter)
+        if (stand->progress || stand->waits_in || !state->waiter)
             continue;
-        if (!has_just_begun_to_spin(final_state, stand))
+        if (!has_just_begun_to_spin(state, stand))
             return false;
         any_busy = true;
     }
@@ -235,79 +233,76 @@ static bool may_be_pause(const struct final_state *final_state)
 }
 
 /* With nobody waiting, a pause that all take is given time even if they sleep in it. */
-static bool all_are_in_rare_ranges(const struct final_state *final_state)
+static bool all_are_in_rare_ranges(const struct final_state *state)
 {
-    for (const struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++) {
+    for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
         const struct rank_steps *rank_steps = stand->rank_steps;
 
         if (stand->is_in_kernel)
             return false;
         if (has_left(stand))
             continue;
-        if (stand->is_stopped || rank_steps->tail.wall_ns >= final_state->pause_limit_ns)
+        if (stand->is_stopped || rank_steps->tail.wall_ns >= state->pause_limit_ns)
             return false;
         if (2 * row_pause_ns(rank_steps, &rank_steps->tail) <= (double)stand->still_ns)
             return false;
     }
-    return !final_state->waiter;
+    return !state->waiter;
 }
 
-static bool all_write_checkpoints(const struct final_state *final_state)
+static bool all_write_checkpoints(const struct final_state *state)
 {
-    for (const struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++)
+    for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
         if (!has_left(stand) && !(progress_is_save(stand) && stand->doing == SHARE_IO))
             return false;
-    return all_are_in_rare_ranges(final_state);
+    return all_are_in_rare_ranges(state);
 }
 
-static enum hang find_hang(const struct final_state *final_state)
+static enum hang find_hang(const struct final_state *state)
 {
     bool any_stuck = false, any_overdue = false;
 
-    for (size_t r = 0; r < final_state->count; r++) {
-        any_stuck |= is_stuck(final_state, &final_state->stands[r]);
-        any_overdue |= is_overdue(final_state, &final_state->stands[r]);
+    for (size_t r = 0; r < state->count; r++) {
+        any_stuck |= is_stuck(state, &state->stands[r]);
+        any_overdue |= is_overdue(state, &state->stands[r]);
     }
-    if (all_write_checkpoints(final_state))
+    if (all_write_checkpoints(state))
         return NO_HANG;
-    if (any_stuck && !may_be_pause(final_state) && !all_are_in_rare_ranges(final_state))
+    if (any_stuck && !may_be_pause(state) && !all_are_in_rare_ranges(state))
         return HANGS;
     return any_stuck || any_overdue ? MAY_HANG : NO_HANG;
 }
 
 /* The higher, the surer it is that this rank is what the others wait for. */
-static int guilt_of(const struct final_state *final_state, const struct stand *stand)
+static int guilt_of(const struct final_state *state, const struct stand *stand)
 {
     if (stand->is_stopped)
         return 8;
     /* A kernel that has a transfer fused into it waits for peers, and then most ranks are in one.
      */
     if (stand->is_in_kernel)
-        return 2 * final_state->in_kernels > final_state->count ? 1 : 7;
+        return 2 * state->in_kernels > state->count ? 1 : 7;
     if (stand->waits_in)
         return stand->is_behind;
-    if (has_left(stand) && !final_state->waiter)
+    if (has_left(stand) && !state->waiter)
         return 0;
     if (stand->is_behind)
         return stand->progress >= PROGRESS_WORK ? 5 : 6;
     /* A wait that is not marked looks like sleep or work, and alike on the ranks that wait. */
     if (stand->doing >= SHARE_KERNELS && stand->doing != SHARE_PEERS)
         return 4;
-    return final_state->count > 2 && final_state->counts[stand->doing] == 1 ? 3 : 2;
+    return state->count > 2 && state->counts[stand->doing] == 1 ? 3 : 2;
 }
 
-static struct stand *most_guilty(struct final_state *final_state)
+static struct stand *most_guilty(struct final_state *state)
 {
     struct stand *found = NULL;
     int most = 0;
 
-    for (size_t r = 0; r < final_state->count; r++)
-        most = MAX(most, guilt_of(final_state, &final_state->stands[r]));
-    for (struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++) {
-        stand->is_guilty = most && guilt_of(final_state, stand) == most;
+    for (size_t r = 0; r < state->count; r++)
+        most = MAX(most, guilt_of(state, &state->stands[r]));
+    for (struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
+        stand->is_guilty = most && guilt_of(state, stand) == most;
         /* Of several, the one that has been stuck for longest. */
         if (stand->is_guilty &&
             (!found || (stand->rank_steps->tail.number != found->rank_steps->tail.number
@@ -318,38 +313,39 @@ static struct stand *most_guilty(struct final_state *final_state)
     return found;
 }
 
-static struct stand *first_dead(const struct final_state *final_state)
+static bool died_before(const struct rank_steps *a, const struct rank_steps *b)
+{
+    if (!strcmp(a->trainer.host, b->trainer.host))
+        return a->exit.end_ns < b->exit.end_ns;
+    /* Two hosts' clocks may differ, but the ranks of both began the step together. */
+    if (a->tail.number != b->tail.number)
+        return a->tail.number < b->tail.number;
+    return a->tail.wall_ns < b->tail.wall_ns;
+}
+
+static struct stand *first_dead(const struct final_state *state)
 {
     struct stand *first = NULL;
 
-    for (struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++) {
-        const struct rank_steps *rank_steps = stand->rank_steps;
-        bool is_sooner;
-
-        if (!rank_steps_has_died(rank_steps))
+    for (struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
+        if (!rank_steps_has_died(stand->rank_steps))
             continue;
-        /* Two hosts' clocks may differ, but the ranks of both began the step together. */
-        is_sooner = !first || (!strcmp(rank_steps->trainer.host, first->rank_steps->trainer.host)
-                                   ? rank_steps->exit.end_ns < first->rank_steps->exit.end_ns
-                               : rank_steps->tail.number != first->rank_steps->tail.number
-                                   ? rank_steps->tail.number < first->rank_steps->tail.number
-                                   : rank_steps->tail.wall_ns < first->rank_steps->tail.wall_ns);
-        first = is_sooner ? stand : first;
+        if (!first || died_before(stand->rank_steps, first->rank_steps))
+            first = stand;
     }
     return first;
 }
 
 /* Whether the job was ended as a whole, as by Ctrl-C or a time limit. */
-static bool all_were_ended(const struct final_state *final_state, const struct stand *first)
+static bool all_were_ended(const struct final_state *state, const struct stand *first)
 {
     const activity_t *its = &first->rank_steps->exit;
-    bool was_stuck = final_state->hang == HANGS && first->still_ns >= final_state->limit_ns;
+    bool was_stuck = state->hang == HANGS && first->still_ns >= state->limit_ns;
     /* A launcher answers one rank's death with these, so they must have come at once. */
     bool is_launchers = its->signal == SIGTERM || its->signal == SIGKILL;
 
-    for (size_t r = 0; r < final_state->count; r++) {
-        const struct rank_steps *rank_steps = final_state->stands[r].rank_steps;
+    for (size_t r = 0; r < state->count; r++) {
+        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
         bool is_alike =
             rank_steps->exit.signal == its->signal && rank_steps->exit.status == its->status;
         bool is_at_once = strcmp(rank_steps->trainer.host, first->rank_steps->trainer.host) != 0 ||
@@ -363,133 +359,132 @@ static bool all_were_ended(const struct final_state *final_state, const struct s
 }
 
 /* An error or an abort in a collective is how a time-out, or the loss of a peer, shows. */
-static bool fell_while_waiting(const struct final_state *final_state, const struct stand *dead)
+static bool fell_while_waiting(const struct final_state *state, const struct stand *dead)
 {
     const activity_t *exit = &dead->rank_steps->exit;
 
     return dead->waits_in && !exit->oom_killed &&
            (!exit->signal || exit->signal == SIGABRT ||
-            (was_ended_from_outside(dead->rank_steps) && dead->still_ns >= final_state->limit_ns));
+            (was_ended_from_outside(dead->rank_steps) && dead->still_ns >= state->limit_ns));
 }
 
 /* The rank that `dead` waited for hung, unless it was already on its way out. */
-static bool hung_before(const struct final_state *final_state, const struct stand *guilty,
+static bool hung_before(const struct final_state *state, const struct stand *guilty,
                         const struct stand *dead)
 {
     if (!guilty->has_ended || guilty->is_in_kernel)
         return true;
     if (was_ended_from_outside(guilty->rank_steps))
         return 2 * dead->still_ns > HANG_NS;
-    return MIN(guilty->still_ns, dead->still_ns) >= final_state->limit_ns + TEARDOWN_NS;
+    return MIN(guilty->still_ns, dead->still_ns) >= state->limit_ns + TEARDOWN_NS;
 }
 
-static void decide_after_timeout(struct verdict *verdict, const struct final_state *final_state,
+static void decide_after_timeout(struct verdict *verdict, const struct final_state *state,
                                  const struct stand *busy, const struct stand *dead)
 {
     if (rank_steps_has_died(busy->rank_steps) && !was_ended_from_outside(busy->rank_steps))
-        explain_death(verdict, final_state, busy);
+        explain_death(verdict, state, busy);
     else
-        explain_timeout(verdict, final_state, busy, dead);
+        explain_timeout(verdict, state, busy, dead);
 }
 
-static void decide_after_death(struct verdict *verdict, const struct final_state *final_state,
+static void decide_after_death(struct verdict *verdict, const struct final_state *state,
                                const struct stand *guilty, const struct stand *dead)
 {
     const activity_t *exit = &dead->rank_steps->exit;
-    bool hung = final_state->hang == HANGS, ended_whole = all_were_ended(final_state, dead);
-    bool was_waiting = fell_while_waiting(final_state, dead);
+    bool hung = state->hang == HANGS, ended_whole = all_were_ended(state, dead);
+    bool was_waiting = fell_while_waiting(state, dead);
     bool was_put_down =
         ended_whole || (dead->is_guilty && was_ended_from_outside(dead->rank_steps) &&
-                        dead->still_ns >= final_state->limit_ns);
+                        dead->still_ns >= state->limit_ns);
     bool was_busy = guilty && guilty != dead && guilty->progress && !hung;
 
-    if (was_waiting && was_busy && !ended_whole && hung_before(final_state, guilty, dead))
-        decide_after_timeout(verdict, final_state, guilty, dead);
+    if (was_waiting && was_busy && !ended_whole && hung_before(state, guilty, dead))
+        decide_after_timeout(verdict, state, guilty, dead);
     else if ((hung && (was_put_down || (guilty && guilty->is_in_kernel))) ||
              (was_waiting && !ended_whole &&
-              (guilty ? guilty != dead && hung_before(final_state, guilty, dead) : hung)))
-        explain_hang(verdict, final_state, guilty);
-    else if (ended_whole && final_state->count > 1)
-        verdict_note(verdict, final_state->job, "all ranks were ended together, by signal %u",
+              (guilty ? guilty != dead && hung_before(state, guilty, dead) : hung)))
+        explain_hang(verdict, state, guilty);
+    else if (ended_whole && state->count > 1)
+        verdict_note(verdict, state->job, "all ranks were ended together, by signal %u",
                      exit->signal ? exit->signal : exit->status - 128);
     else
-        explain_death(verdict, final_state,
+        explain_death(verdict, state,
                       was_waiting && guilty && !was_ended_from_outside(guilty->rank_steps) ? guilty
                                                                                            : dead);
 }
 
 /* Among ranks that may be of two jobs, only a death or a stop speaks for itself. */
-static void decide_in_mixed_job(struct verdict *verdict, const struct final_state *final_state,
+static void decide_in_mixed_job(struct verdict *verdict, const struct final_state *state,
                                 const struct stand *guilty, const struct stand *dead)
 {
-    if (dead && !all_were_ended(final_state, dead))
-        explain_death(verdict, final_state, dead);
-    else if (final_state->hang == HANGS && guilty && guilty->is_stopped)
-        explain_hang(verdict, final_state, guilty);
+    if (dead && !all_were_ended(state, dead))
+        explain_death(verdict, state, dead);
+    else if (state->hang == HANGS && guilty && guilty->is_stopped)
+        explain_hang(verdict, state, guilty);
 }
 
-static void decide(struct verdict *verdict, struct final_state *final_state)
+static void decide(struct verdict *verdict, struct final_state *state)
 {
-    const struct stand *guilty = most_guilty(final_state), *dead = first_dead(final_state);
+    const struct stand *guilty = most_guilty(state), *dead = first_dead(state);
 
-    if (final_state->job->is_mixed)
-        decide_in_mixed_job(verdict, final_state, guilty, dead);
+    if (state->job->is_mixed)
+        decide_in_mixed_job(verdict, state, guilty, dead);
     else if (dead)
-        decide_after_death(verdict, final_state, guilty, dead);
-    else if (final_state->hang == HANGS)
+        decide_after_death(verdict, state, guilty, dead);
+    else if (state->hang == HANGS)
         (guilty && guilty->has_ended && !guilty->is_in_kernel ? explain_death : explain_hang)(
-            verdict, final_state, guilty);
+            verdict, state, guilty);
 }
 
-static void find_busy_rank(struct final_state *final_state)
+static void find_busy_rank(struct final_state *state)
 {
-    for (struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++) {
-        progress_find(final_state, stand);
-        if (stand->progress > (final_state->busy ? final_state->busy->progress : PROGRESS_NONE))
-            final_state->busy = stand;
+    for (struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
+        progress_find(state, stand);
+        if (stand->progress > (state->busy ? state->busy->progress : PROGRESS_NONE))
+            state->busy = stand;
     }
 }
 
 void hang_find(struct verdict *verdict, struct judged_job *job)
 {
-    struct final_state final_state = {.job = job,
-                                      .stands = calloc(job->rank_count, sizeof(struct stand))};
+    struct final_state state = {.job = job,
+                                .stands = calloc(job->rank_count, sizeof(struct stand))};
     size_t findings_size = verdict->findings.size;
     struct table fronts = {0};
 
-    final_state.limit_ns =
+    state.limit_ns =
         MAX(job->step_count > 1 ? HANG_NS : START_HANG_NS,
             job->step_count && job_row(job, 0, job->step_count - 1)->number
                 ? MIN(whole_ns(HANG_STEPS * job->normal_ns), MAX_TIME_NS / AWAITED_WORK_FACTOR)
                 : 0);
-    final_state.pause_limit_ns = MAX(PAUSE_HANG_NS, AWAITED_WORK_FACTOR * final_state.limit_ns);
-    for (size_t r = 0; final_state.stands && r < job->rank_count; r++)
+    state.pause_limit_ns = MAX(PAUSE_HANG_NS, AWAITED_WORK_FACTOR * state.limit_ns);
+    for (size_t r = 0; state.stands && r < job->rank_count; r++)
         if (!job->ranks[r]->lacks_final_state)
-            final_state.stands[final_state.count++].rank_steps = job->ranks[r];
-    if (final_state.stands && find_fronts(&fronts, &final_state)) {
-        for (size_t r = 0; r < final_state.count; r++) {
-            struct stand *stand = &final_state.stands[r];
+            state.stands[state.count++].rank_steps = job->ranks[r];
+    if (state.stands && find_fronts(&fronts, &state)) {
+        for (size_t r = 0; r < state.count; r++) {
+            struct stand *stand = &state.stands[r];
 
-            take_stand(&final_state, &fronts, stand);
-            final_state.counts[stand->doing]++;
-            final_state.in_kernels += stand->is_in_kernel;
+            take_stand(&state, &fronts, stand);
+            state.counts[stand->doing]++;
+            state.in_kernels += stand->is_in_kernel;
             if (stand->waits_in && !has_left(stand) &&
-                (!final_state.waiter || stand->still_ns > final_state.waiter->still_ns))
-                final_state.waiter = stand;
+                (!state.waiter || stand->still_ns > state.waiter->still_ns))
+                state.waiter = stand;
         }
-        find_unseen_deaths(&final_state);
-        find_busy_rank(&final_state);
-        final_state.hang = find_hang(&final_state);
-        decide(verdict, &final_state);
+        find_unseen_deaths(&state);
+        find_busy_rank(&state);
+        state.hang = find_hang(&state);
+        decide(verdict, &state);
     } else {
         verdict->is_out_of_memory = true;
     }
-    job->is_overdue = final_state.hang != NO_HANG && verdict->findings.size == findings_size;
-    if (job->is_overdue && final_state.busy && !final_state.busy->has_ended)
-        job->is_paused = final_state.busy->rank_steps->tail.wall_ns < final_state.pause_limit_ns;
+    job->is_overdue = state.hang != NO_HANG && verdict->findings.size == findings_size;
+    if (job->is_overdue && state.busy && !state.busy->has_ended)
+        job->is_paused = state.busy->rank_steps->tail.wall_ns < state.pause_limit_ns;
     if (job->is_overdue)
-        explain_overdue(verdict, &final_state);
+        explain_overdue(verdict, &state);
     table_clear(&fronts);
-    free(final_state.stands);
+    free(state.stands);
 }

@@ -1,4 +1,4 @@
-/* Where each rank stood when the trace ended, for ending.c to judge and last_words.c to tell. */
+/* The ranks' final state in a trace, which hang.c judges and explain_hang.c describes. */
 #pragma once
 
 #include "plugin/verdict/private.h"
@@ -53,7 +53,7 @@ static inline uint64_t channel_place(const struct channel *channel)
 }
 
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */
-void progress_find(const struct final_state *final_state, struct stand *stand);
+void progress_find(const struct final_state *state, struct stand *stand);
 /* How long the stop that it is now in has lasted. */
 int64_t progress_stopped_ns(const struct rank_steps *rank_steps);
 bool progress_is_save(const struct stand *stand);
@@ -61,11 +61,11 @@ bool progress_is_save(const struct stand *stand);
 error_text text_of_progress(const struct stand *stand);
 
 /* `guilty` is NULL if all ranks wait alike. */
-void explain_hang(struct verdict *verdict, const struct final_state *final_state,
+void explain_hang(struct verdict *verdict, const struct final_state *state,
                   const struct stand *guilty);
-void explain_death(struct verdict *verdict, const struct final_state *final_state,
+void explain_death(struct verdict *verdict, const struct final_state *state,
                    const struct stand *dead);
 /* `dead` gave up its wait for `busy`, which was making progress. */
-void explain_timeout(struct verdict *verdict, const struct final_state *final_state,
+void explain_timeout(struct verdict *verdict, const struct final_state *state,
                      const struct stand *busy, const struct stand *dead);
-void explain_overdue(struct verdict *verdict, const struct final_state *final_state);
+void explain_overdue(struct verdict *verdict, const struct final_state *state);

@@ -1,4 +1,4 @@
-/* Finds the steps and the time that lie between a rank's records, and that no Gap speaks of. */
+/* Finds the steps and time that are missing between a rank's records, with no Gap record. */
 #include "plugin/verdict/private.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /*
- * On a shared machine the same work takes longer for seconds at a time, by as much as a fault would
- * add. Such a machine also shows it from step to step, so that sets the bar for time on the CPU.
+ * Sets the noise threshold for time on the CPU from the step-to-step jitter. On a shared machine
+ * the same work takes longer for seconds at a time, by as much as a fault would add.
  */
 #include "plugin/verdict/private.h"
 

@@ -1,4 +1,4 @@
-/* Sorts trainers into jobs, with one for each rank, and tells a job's processes from strangers. */
+/* Groups trainers into jobs, one for each rank, and tells a job's processes from foreign ones. */
 #include "ipc/identity.h"
 #include "plugin/analysis/runs.h"
 #include "plugin/verdict/private.h"
@@ -111,6 +111,14 @@ void jobs_drop_earlier_names(struct verdict *verdict)
     table_clear(&addressed);
 }
 
+static enum share cpu_wait_share(const struct contributor *holder)
+{
+    if (holder->is_own)
+        return SHARE_OWN_CPU;
+    return strncmp(holder->comm, "ksoftirqd/", strlen("ksoftirqd/")) ? SHARE_FOREIGN_CPU
+                                                                     : SHARE_IRQ;
+}
+
 static void share_out_row(const struct table *members, const struct rank_steps *rank_steps,
                           struct step_row *row)
 {
@@ -129,12 +137,7 @@ static void share_out_row(const struct table *members, const struct rank_steps *
             is_member = table_find(members, &key, sizeof(key));
         }
         if (contribution->type == CONTRIBUTION_HELD_CPU && (contributor->is_own || !is_member))
-            share_move(row, SHARE_JOB_CPU,
-                       contributor->is_own ? SHARE_OWN_CPU
-                       : strncmp(contributor->comm, "ksoftirqd/", strlen("ksoftirqd/"))
-                           ? SHARE_FOREIGN_CPU
-                           : SHARE_IRQ,
-                       contribution->ns);
+            share_move(row, SHARE_JOB_CPU, cpu_wait_share(contributor), contribution->ns);
         /* It waited for another rank, in something that nobody has marked as a collective. */
         if (contribution->type == CONTRIBUTION_WOKE && is_member && !contributor->is_own)
             share_move(row, SHARE_LOCK, SHARE_PEERS,

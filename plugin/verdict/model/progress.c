@@ -1,5 +1,4 @@
-/* Tells a rank that is getting on with something, in a step that is overdue, from one that is
- * stuck. */
+/* Decides whether a rank in an overdue step is making progress or is stuck. */
 #include "plugin/verdict/model/hang.h"
 
 /* Faults, I/O or kernels must have gone on for half of the standstill, or for this long. */
@@ -28,7 +27,7 @@ int64_t progress_stopped_ns(const struct rank_steps *rank_steps)
     return current_wait_ns(rank_steps, RANKSCOPE_STOPPED);
 }
 
-static bool is_asleep(const struct final_state *final_state, const struct rank_steps *rank_steps)
+static bool is_asleep(const struct final_state *state, const struct rank_steps *rank_steps)
 {
     const float *shares = rank_steps->tail.shares;
     double asleep_ns =
@@ -36,17 +35,17 @@ static bool is_asleep(const struct final_state *final_state, const struct rank_s
     double awake_ns = shares[SHARE_WORK] + shares[SHARE_UNSEEN] + shares[SHARE_KERNELS] +
                       shares[SHARE_IO] + shares[SHARE_MINOR_FAULTS] + shares[SHARE_MAJOR_FAULTS];
 
-    if (current_wait_ns(rank_steps, RANKSCOPE_SLEEPING) >= final_state->limit_ns)
+    if (current_wait_ns(rank_steps, RANKSCOPE_SLEEPING) >= state->limit_ns)
         return true;
-    return asleep_ns > final_state->job->normal_ns &&
-           asleep_ns > SLEEP_RATIO * (awake_ns - final_state->job->normal_ns);
+    return asleep_ns > state->job->normal_ns &&
+           asleep_ns > SLEEP_RATIO * (awake_ns - state->job->normal_ns);
 }
 
-static bool keeps_working(const struct final_state *final_state, const struct stand *stand)
+static bool keeps_working(const struct final_state *state, const struct stand *stand)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
     int64_t recent_ns = stand->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
-    double progress_ns = (double)rank_steps->tail.progress_ns - final_state->job->normal_ns;
+    double progress_ns = (double)rank_steps->tail.progress_ns - state->job->normal_ns;
 
     if (rank_steps->progressed_ns < rank_steps_end_ns(rank_steps) - recent_ns)
         return false;
@@ -57,7 +56,7 @@ static bool keeps_working(const struct final_state *final_state, const struct st
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
 }
 
-static enum progress find_progress(const struct final_state *final_state, const struct stand *stand)
+static enum progress find_progress(const struct final_state *state, const struct stand *stand)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
     bool has_left = stand->has_ended && !rank_steps_has_died(rank_steps);
@@ -65,23 +64,23 @@ static enum progress find_progress(const struct final_state *final_state, const 
     if (stand->is_stopped || stand->is_in_kernel || has_left || !rank_steps->began_ns)
         return PROGRESS_NONE;
     /* Its own step is not late, so it is not what another has long waited for. */
-    if (rank_steps->tail.wall_ns < final_state->limit_ns / 2)
+    if (rank_steps->tail.wall_ns < state->limit_ns / 2)
         return PROGRESS_NONE;
     /* It has just come, and the collective has had no time to end. */
     if (stand->waits_in)
-        return stand->still_ns < final_state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
+        return stand->still_ns < state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
     if (!stand->is_asleep &&
         2 * row_pause_ns(rank_steps, &rank_steps->tail) > (double)stand->still_ns)
         return PROGRESS_PAUSE;
-    if (stand->still_ns < final_state->limit_ns)
+    if (stand->still_ns < state->limit_ns)
         return PROGRESS_RANGES;
-    return keeps_working(final_state, stand) ? PROGRESS_WORK : PROGRESS_NONE;
+    return keeps_working(state, stand) ? PROGRESS_WORK : PROGRESS_NONE;
 }
 
-void progress_find(const struct final_state *final_state, struct stand *stand)
+void progress_find(const struct final_state *state, struct stand *stand)
 {
-    stand->is_asleep = is_asleep(final_state, stand->rank_steps);
-    stand->progress = find_progress(final_state, stand);
+    stand->is_asleep = is_asleep(state, stand->rank_steps);
+    stand->progress = find_progress(state, stand);
 }
 
 bool progress_is_save(const struct stand *stand)

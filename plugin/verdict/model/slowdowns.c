@@ -85,7 +85,7 @@ static void join(const struct search *search, const struct stretch *stretch,
     *worst_ns = MAX(*worst_ns, stretch->worst_ns);
 }
 
-/* Noise beside a fault widens it. What is left is the steps that cost most beyond half its mean. */
+/* Noise widens a fault, so this trims it to the maximum subarray of cost minus `least_ns`. */
 static void narrow(const struct search *search, struct slowdown *slowdown, double least_ns)
 {
     const struct judged_job *job = search->attribution.job;
@@ -325,7 +325,7 @@ static bool is_side_effect(const struct slowdown *effect, const struct slowdown 
            (effect->rank == fault->rank || effect->share >= SHARE_KERNELS);
 }
 
-/* The fault is charged with them, and their own cost becomes 0. */
+/* Their cost is attributed to the fault, and their own becomes 0. */
 static void fold_side_effects(struct search *search)
 {
     BUFFER_EACH(struct slowdown, effect, &search->found)

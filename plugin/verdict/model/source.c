@@ -1,4 +1,4 @@
-/* Adds up a slowdown's leads, and follows them from the training thread to a culprit. */
+/* Adds up a slowdown's contributions, and follows them from the training thread to a culprit. */
 #include "plugin/verdict/private.h"
 
 /* A contributor's mean times in a step: in the slowdown, and outside it. */

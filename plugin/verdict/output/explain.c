@@ -95,9 +95,9 @@ static void tell_ruled_out(struct telling *telling)
     };
     const struct slowdown *slowdown = telling->slowdown;
     const struct rank_steps *rank_steps = telling->finding.rank;
-    struct verdict_text verdict_text;
+    struct verdict_text text;
 
-    if (!verdict_text_open(&verdict_text, telling->verdict))
+    if (!verdict_text_open(&text, telling->verdict))
         return;
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
         bool is_unseen = (rank_steps->lacks_scheduler && groups[i].first != SHARE_GC &&
@@ -111,10 +111,10 @@ static void tell_ruled_out(struct telling *telling)
             is_unseen |= share_words[share].cause == telling->finding.cause;
         }
         if (!is_unseen && excess_ns < slowdown->cost_ns / (double)slowdown->step_count / 4)
-            fprintf(verdict_text.out, "%s%s %.*f ms", ftell(verdict_text.out) ? ", " : "",
-                    groups[i].name, ns >= MS_NS / 20 && ns < 10 * MS_NS, ns / MS_NS);
+            fprintf(text.out, "%s%s %.*f ms", ftell(text.out) ? ", " : "", groups[i].name,
+                    ns >= MS_NS / 20 && ns < 10 * MS_NS, ns / MS_NS);
     }
-    telling->finding.ruled_out = verdict_text_close(&verdict_text);
+    telling->finding.ruled_out = verdict_text_close(&text);
 }
 
 static double peers_ns(const struct telling *telling)
@@ -175,7 +175,7 @@ static void tell_evidence(struct telling *telling)
             slowdown_excess_ns(telling->attribution, slowdown, slowdown->rank, slowdown->share), 1),
     };
     double peer_ns = peers_ns(telling), usual_ns = 0;
-    struct verdict_text verdict_text;
+    struct verdict_text text;
 
     telling->verdict->is_out_of_memory |= !rows;
     for (size_t s = 0; rows && s < job->step_count; s++) {
@@ -195,22 +195,19 @@ static void tell_evidence(struct telling *telling)
     if (inquiry.other_count < SEVERAL ||
         usual_ns > mean_ns(telling, slowdown->rank, slowdown->share) - inquiry.excess_ns / 2)
         inquiry.other_count = 0;
-    if (rows && verdict_text_open(&verdict_text, telling->verdict)) {
+    if (rows && verdict_text_open(&text, telling->verdict)) {
         inquiry.other_rows = rows + job->step_count - inquiry.other_count;
-        fprintf(verdict_text.out, "%s %s%s %s", words->verb,
+        fprintf(text.out, "%s %s%s %s", words->verb,
                 TIME(mean_ns(telling, slowdown->rank, slowdown->share)), telling->per_step,
                 words->rest);
         if (peer_ns >= 0)
-            fprintf(verdict_text.out, " (peers: %s%s", TIME(peer_ns),
-                    inquiry.other_count ? ", " : ")");
+            fprintf(text.out, " (peers: %s%s", TIME(peer_ns), inquiry.other_count ? ", " : ")");
         if (inquiry.other_count)
-            fprintf(verdict_text.out, "%sother steps: %s)", peer_ns >= 0 ? "" : " (",
-                    TIME(usual_ns));
-        telling->verdict->is_out_of_memory |=
-            !source_find(&inquiry, &telling->finding, verdict_text.out);
+            fprintf(text.out, "%sother steps: %s)", peer_ns >= 0 ? "" : " (", TIME(usual_ns));
+        telling->verdict->is_out_of_memory |= !source_find(&inquiry, &telling->finding, text.out);
         if (slowdown->share == SHARE_KERNELS)
-            check_kernels(telling, &inquiry, verdict_text.out);
-        telling->finding.evidence = verdict_text_close(&verdict_text);
+            check_kernels(telling, &inquiry, text.out);
+        telling->finding.evidence = verdict_text_close(&text);
     }
     free(rows);
 }

@@ -4,25 +4,22 @@
 #include <inttypes.h>
 
 /* As when all meet the same error: none has a rank to wait for, and each exits by itself. */
-static bool all_failed_alike(const struct final_state *final_state)
+static bool all_failed_alike(const struct final_state *state)
 {
-    for (size_t r = 0; r < final_state->count; r++)
-        if (!final_state->stands[r].rank_steps->exit.status ||
-            final_state->stands[r].rank_steps->exit.status !=
-                final_state->stands[0].rank_steps->exit.status)
+    for (size_t r = 0; r < state->count; r++)
+        if (!state->stands[r].rank_steps->exit.status ||
+            state->stands[r].rank_steps->exit.status != state->stands[0].rank_steps->exit.status)
             return false;
-    return !final_state->waiter;
+    return !state->waiter;
 }
 
-static struct finding begin(struct verdict *verdict, const struct final_state *final_state,
+static struct finding begin(struct verdict *verdict, const struct final_state *state,
                             const struct stand *stand, enum outcome outcome)
 {
-    const struct rank_steps *rank_steps = (stand                 ? stand
-                                           : final_state->waiter ? final_state->waiter
-                                                                 : final_state->stands)
-                                              ->rank_steps;
+    const struct stand *fallback = state->waiter ? state->waiter : state->stands;
+    const struct rank_steps *rank_steps = (stand ? stand : fallback)->rank_steps;
     struct finding finding = {
-        .job = final_state->job,
+        .job = state->job,
         .outcome = outcome,
         .culprit_cpu = -1,
         .rank = stand ? rank_steps : NULL,
@@ -30,11 +27,11 @@ static struct finding begin(struct verdict *verdict, const struct final_state *f
                           ? rank_steps->tail.number
                           : rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->number + 1,
     };
-    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(final_state);
+    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(state);
 
     finding.last_step = finding.first_step;
-    for (size_t r = 0; r < final_state->count; r++) {
-        const struct stand *other = &final_state->stands[r];
+    for (size_t r = 0; r < state->count; r++) {
+        const struct stand *other = &state->stands[r];
 
         finding.cost_ns = MAX(finding.cost_ns, other->rank_steps->tail.wall_ns);
         if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
@@ -42,7 +39,7 @@ static struct finding begin(struct verdict *verdict, const struct final_state *f
                            sizeof(uint32_t));
     }
     finding.hits_every_rank =
-        final_state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == final_state->count;
+        state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == state->count;
     return finding;
 }
 
@@ -51,16 +48,16 @@ static bool has_entered(const struct channel *own, const struct channel *awaited
     return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
 }
 
-static void tell_entrants(struct verdict *verdict, const struct final_state *final_state,
+static void tell_entrants(struct verdict *verdict, const struct final_state *state,
                           const struct stand *guilty, FILE *out)
 {
-    const struct channel *awaited = final_state->waiter->waits_in;
+    const struct channel *awaited = state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
     const char *name;
 
     /* Of a chain of waits, the link that ends at the guilty rank. */
-    for (size_t r = 0; guilty && r < final_state->count; r++) {
-        const struct channel *theirs = final_state->stands[r].waits_in;
+    for (size_t r = 0; guilty && r < state->count; r++) {
+        const struct channel *theirs = state->stands[r].waits_in;
         const struct channel *own = theirs
                                         ? table_find(&guilty->rank_steps->channels,
                                                      table_key(theirs), strlen(table_key(theirs)))
@@ -69,8 +66,8 @@ static void tell_entrants(struct verdict *verdict, const struct final_state *fin
         awaited = own && !has_entered(own, theirs) ? theirs : awaited;
     }
     name = table_key(awaited);
-    for (size_t r = 0; r < final_state->count; r++) {
-        const struct stand *stand = &final_state->stands[r];
+    for (size_t r = 0; r < state->count; r++) {
+        const struct stand *stand = &state->stands[r];
         const struct channel *own = table_find(&stand->rank_steps->channels, name, strlen(name));
 
         if (own || stand->is_guilty)
@@ -86,27 +83,26 @@ static void tell_entrants(struct verdict *verdict, const struct final_state *fin
     buffer_free(&lists[1]);
 }
 
-static void tell_who(struct verdict *verdict, const struct final_state *final_state,
+static void tell_who(struct verdict *verdict, const struct final_state *state,
                      const struct stand *stand, struct finding *finding)
 {
-    struct verdict_text verdict_text;
+    struct verdict_text text;
 
-    if (!verdict_text_open(&verdict_text, verdict))
+    if (!verdict_text_open(&text, verdict))
         return;
     if (!stand)
-        fputs("none of the ranks here", verdict_text.out);
+        fputs("none of the ranks here", text.out);
     else if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
-        fprintf(verdict_text.out, "%s%s; first of all ",
-                finding->hits_every_rank ? "every rank" : "ranks ",
+        fprintf(text.out, "%s%s; first of all ", finding->hits_every_rank ? "every rank" : "ranks ",
                 finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text);
     if (stand)
-        fprintf(verdict_text.out, "rank %u on %s", stand->rank_steps->trainer.rank,
+        fprintf(text.out, "rank %u on %s", stand->rank_steps->trainer.rank,
                 stand->rank_steps->trainer.host);
-    if (final_state->waiter && final_state->count > 1) {
-        fputs("; ", verdict_text.out);
-        tell_entrants(verdict, final_state, stand, verdict_text.out);
+    if (state->waiter && state->count > 1) {
+        fputs("; ", text.out);
+        tell_entrants(verdict, state, stand, text.out);
     }
-    finding->who = verdict_text_close(&verdict_text);
+    finding->who = verdict_text_close(&text);
 }
 
 static void tell_exit(const activity_t *exit, FILE *out)
@@ -122,55 +118,52 @@ static void tell_exit(const activity_t *exit, FILE *out)
 }
 
 /* The others that have died did so after it, and are not to blame. */
-static const char *tell_followers(struct verdict *verdict, const struct final_state *final_state,
+static const char *tell_followers(struct verdict *verdict, const struct final_state *state,
                                   const struct stand *first)
 {
     struct buffer ranks = {0};
-    const char *text;
+    const char *text = NULL;
 
-    for (const struct stand *stand = final_state->stands;
-         stand < final_state->stands + final_state->count; stand++)
+    for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
         if (stand != first && (stand->rank_steps->exit.signal || stand->rank_steps->exit.status))
             verdict_append(verdict, &ranks, &stand->rank_steps->trainer.rank, sizeof(uint32_t));
-    text =
-        ranks.size && first
-            ? verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
-                             ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text)
-            : NULL;
+    if (ranks.size && first)
+        text = verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
+                              ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text);
     buffer_free(&ranks);
     return text;
 }
 
-void explain_death(struct verdict *verdict, const struct final_state *final_state,
+void explain_death(struct verdict *verdict, const struct final_state *state,
                    const struct stand *dead)
 {
     const struct rank_steps *rank_steps = dead->rank_steps;
     const activity_t *worker = &rank_steps->worker_exit;
-    struct finding finding = begin(verdict, final_state, dead, OUTCOME_FAILED);
+    struct finding finding = begin(verdict, state, dead, OUTCOME_FAILED);
     bool ran_out = rank_steps->exit.oom_killed;
-    struct verdict_text verdict_text;
+    struct verdict_text text;
 
     finding.cause = CAUSE_DIED;
     /* All that it has done since its last checkpoint, as far back as the trace goes. */
     finding.cost_ns =
         MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
     finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, final_state, dead, &finding);
-    if (verdict_text_open(&verdict_text, verdict)) {
-        fprintf(verdict_text.out, "pid %u ", rank_steps->trainer.pid);
-        tell_exit(&rank_steps->exit, verdict_text.out);
+    tell_who(verdict, state, dead, &finding);
+    if (verdict_text_open(&text, verdict)) {
+        fprintf(text.out, "pid %u ", rank_steps->trainer.pid);
+        tell_exit(&rank_steps->exit, text.out);
         if (!rank_steps->exit.signal && worker->signal &&
             worker->end_ns >= rank_steps->tail.start_ns - 5 * SECOND_NS) {
-            fprintf(verdict_text.out, ", after its worker %s, pid %u, ", rank_steps->worker_comm,
+            fprintf(text.out, ", after its worker %s, pid %u, ", rank_steps->worker_comm,
                     worker->pid);
-            tell_exit(worker, verdict_text.out);
+            tell_exit(worker, text.out);
             finding.culprit_pid = finding.culprit_tid = worker->pid;
             memcpy(finding.culprit_comm, rank_steps->worker_comm, sizeof(finding.culprit_comm));
             ran_out |= worker->oom_killed;
         }
-        finding.evidence = verdict_text_close(&verdict_text);
+        finding.evidence = verdict_text_close(&text);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, final_state, dead);
+    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, state, dead);
     if (ran_out)
         finding.advice = verdict_printf(
             verdict,
@@ -216,12 +209,12 @@ static void tell_stuck_worker(const struct stand *stand, struct finding *finding
         return;
     if (wait->end_ns > stand->rank_steps->began_ns &&
         (wait->on_lock || wait->state != RANKSCOPE_SLEEPING)) {
-        finding->cause = wait->state == RANKSCOPE_STOPPED ? CAUSE_STOPPED
-                         : wait->state == RANKSCOPE_IO    ? CAUSE_IO_WAIT
-                                                          : CAUSE_BLOCKED;
-        state = wait->state == RANKSCOPE_STOPPED ? "is stopped"
-                : wait->state == RANKSCOPE_IO    ? "waits for I/O"
-                                                 : "is blocked on a lock";
+        finding->cause = wait->state == RANKSCOPE_IO ? CAUSE_IO_WAIT : CAUSE_BLOCKED;
+        state = wait->state == RANKSCOPE_IO ? "waits for I/O" : "is blocked on a lock";
+        if (wait->state == RANKSCOPE_STOPPED) {
+            finding->cause = CAUSE_STOPPED;
+            state = "is stopped";
+        }
     }
     finding_blame(finding, worker);
     fprintf(out, "; %s, %s", text_of_contributor(stand->rank_steps, worker).text, state);
@@ -280,31 +273,31 @@ static void tell_kernel(struct verdict *verdict, const struct stand *stand, stru
         verdict, "check that device's health and error log, and then the kernel's inputs");
 }
 
-static bool any_has_ended(const struct final_state *final_state)
+static bool any_has_ended(const struct final_state *state)
 {
-    for (size_t r = 0; r < final_state->count; r++)
-        if (final_state->stands[r].has_ended)
+    for (size_t r = 0; r < state->count; r++)
+        if (state->stands[r].has_ended)
             return true;
     return false;
 }
 
-void explain_hang(struct verdict *verdict, const struct final_state *final_state,
+void explain_hang(struct verdict *verdict, const struct final_state *state,
                   const struct stand *guilty)
 {
-    const struct judged_job *job = final_state->job;
-    bool has_all = final_state->count == job->world_size;
-    struct finding finding = begin(verdict, final_state, guilty, OUTCOME_HUNG);
-    struct verdict_text verdict_text;
+    const struct judged_job *job = state->job;
+    bool has_all = state->count == job->world_size;
+    struct finding finding = begin(verdict, state, guilty, OUTCOME_HUNG);
+    struct verdict_text text;
 
     /* It is still getting through ranges, and may yet arrive. */
     if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
-        finding.cost_ns < final_state->pause_limit_ns &&
-        guilty->still_ns < MIN(final_state->limit_ns, finding.cost_ns) / 4)
+        finding.cost_ns < state->pause_limit_ns &&
+        guilty->still_ns < MIN(state->limit_ns, finding.cost_ns) / 4)
         finding.outcome = OUTCOME_SLOW;
     finding.headline =
         verdict_printf(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
                        finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
-    tell_who(verdict, final_state, guilty, &finding);
+    tell_who(verdict, state, guilty, &finding);
     /* Any of them may only be waiting for another, in something that is not marked. */
     if (finding.hits_every_rank) {
         finding.rank = NULL;
@@ -318,59 +311,57 @@ void explain_hang(struct verdict *verdict, const struct final_state *final_state
                     : verdict_printf(verdict,
                                      "all wait in a collective, for the network or for one of the "
                                      "%zu missing rank(s), which may only be saving or evaluating",
-                                     job->world_size - final_state->count);
-        finding.may_be_remote_pause = !has_all && finding.cost_ns < final_state->pause_limit_ns &&
-                                      !any_has_ended(final_state);
+                                     job->world_size - state->count);
+        finding.may_be_remote_pause =
+            !has_all && finding.cost_ns < state->pause_limit_ns && !any_has_ended(state);
         finding.advice = has_all ? NULL : verdict_printf(verdict, ADVICE_FOR_ABSENT_RANKS);
-    } else if (verdict_text_open(&verdict_text, verdict)) {
+    } else if (verdict_text_open(&text, verdict)) {
         (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
-            verdict, guilty, &finding, verdict_text.out);
+            verdict, guilty, &finding, text.out);
         if (guilty->rank_steps->exit.kind) {
-            fputs("; then it ", verdict_text.out);
-            tell_exit(&guilty->rank_steps->exit, verdict_text.out);
+            fputs("; then it ", text.out);
+            tell_exit(&guilty->rank_steps->exit, text.out);
         }
-        finding.evidence = verdict_text_close(&verdict_text);
+        finding.evidence = verdict_text_close(&text);
     }
     if (guilty && finding.cause == CAUSE_BLOCKED && !finding.advice &&
         strstr(finding.evidence ? finding.evidence : "", ", at "))
         finding.advice = verdict_printf(
             verdict, "look at that line; a lock that was held at a fork stays held in the child");
-    finding.ruled_out =
-        finding.hits_every_rank ? NULL : tell_followers(verdict, final_state, guilty);
+    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, state, guilty);
     verdict_add(verdict, &finding);
 }
 
-void explain_timeout(struct verdict *verdict, const struct final_state *final_state,
+void explain_timeout(struct verdict *verdict, const struct final_state *state,
                      const struct stand *busy, const struct stand *dead)
 {
-    struct finding finding = begin(verdict, final_state, busy, OUTCOME_FAILED);
+    struct finding finding = begin(verdict, state, busy, OUTCOME_FAILED);
     const struct rank_steps *rank_steps = dead->rank_steps;
 
     finding.cause = CAUSE_DIED;
     finding.cost_ns =
         MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
     finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, final_state, busy, &finding);
+    tell_who(verdict, state, busy, &finding);
     finding.evidence = verdict_printf(
         verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
         text_of_progress(busy).text, rank_steps->trainer.rank,
         TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
-    finding.ruled_out = tell_followers(verdict, final_state, busy);
+    finding.ruled_out = tell_followers(verdict, state, busy);
     finding.advice = verdict_printf(
         verdict, "raise the process group's time-out, or share that work among the ranks");
     verdict_add(verdict, &finding);
 }
 
-void explain_overdue(struct verdict *verdict, const struct final_state *final_state)
+void explain_overdue(struct verdict *verdict, const struct final_state *state)
 {
-    const struct stand *busy = final_state->busy;
+    const struct stand *busy = state->busy;
 
     if (busy)
-        verdict_note(verdict, final_state->job,
-                     "the step in progress is overdue, at %s: rank %u is %s",
+        verdict_note(verdict, state->job, "the step in progress is overdue, at %s: rank %u is %s",
                      TIME(busy->rank_steps->tail.wall_ns), busy->rank_steps->trainer.rank,
                      text_of_progress(busy).text);
     else
-        verdict_note(verdict, final_state->job,
+        verdict_note(verdict, state->job,
                      "the step in progress is overdue: it may be a long one, or a hang");
 }

@@ -1,4 +1,4 @@
-/* The verdict for a person, and as JSON. */
+/* Prints a verdict as lines of text, or as JSON. */
 #include "plugin/analysis/print.h"
 
 #include "plugin/verdict/private.h"

@@ -1,4 +1,4 @@
-/* The verdict's texts and lists, and the small helpers that its stages share. */
+/* Allocates the verdict's texts, and has the small helpers that its stages share. */
 #include "plugin/verdict/private.h"
 
 #include <stdarg.h>
@@ -44,18 +44,18 @@ const char *verdict_printf(struct verdict *verdict, const char *format, ...)
     return text;
 }
 
-bool verdict_text_open(struct verdict_text *verdict_text, struct verdict *verdict)
+bool verdict_text_open(struct verdict_text *text, struct verdict *verdict)
 {
-    *verdict_text = (struct verdict_text){.verdict = verdict};
-    verdict_text->out = open_memstream(&verdict_text->text, &verdict_text->size);
-    verdict->is_out_of_memory |= !verdict_text->out;
-    return verdict_text->out;
+    *text = (struct verdict_text){.verdict = verdict};
+    text->out = open_memstream(&text->data, &text->size);
+    verdict->is_out_of_memory |= !text->out;
+    return text->out;
 }
 
-const char *verdict_text_close(struct verdict_text *verdict_text)
+const char *verdict_text_close(struct verdict_text *text)
 {
-    verdict_text->verdict->is_out_of_memory |= fclose(verdict_text->out) != 0;
-    return keep(verdict_text->verdict, verdict_text->text);
+    text->verdict->is_out_of_memory |= fclose(text->out) != 0;
+    return keep(text->verdict, text->data);
 }
 
 void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)

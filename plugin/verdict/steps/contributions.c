@@ -1,4 +1,4 @@
-/* Notes who held the training thread up, who woke it, and what those were doing meanwhile. */
+/* Records which threads delayed or woke the training thread, and what those were doing. */
 #include "plugin/verdict/steps/rank_steps_builder.h"
 #include "proto/util/text.h"
 
@@ -6,7 +6,7 @@
 /* A thread that wants the GIL waits for one switch interval, 5 ms by default, before it asks. */
 #define MIN_TIMEOUT_NS (900 * US_NS)
 #define MAX_TIMEOUT_NS (110 * MS_NS)
-/* A lead below this share of its step is dropped. */
+/* A contribution below this share of its step is dropped. */
 #define LEAST_SHARE 0.004
 
 /* As rank_steps_get_thread(). A record names up to 66 threads, nearly always the same few. */

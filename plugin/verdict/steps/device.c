@@ -1,6 +1,6 @@
 /*
- * Sets the training thread's time against its device's. The thread runs ahead of the device, so
- * what it does while the device is busy costs nothing, unless the device later runs dry for it.
+ * Overlaps the training thread's time with its device's. The thread runs ahead of the device, so
+ * what it does while the device is busy costs nothing, unless the device later idles for it.
  */
 #include "plugin/verdict/steps/rank_steps_builder.h"
 #include "proto/util/text.h"

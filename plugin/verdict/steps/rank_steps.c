@@ -1,4 +1,4 @@
-/* Turns the ledger's steps into rows, and keeps how far the trainer came after the last. */
+/* Builds a rank's steps: a row for each step of the ledger, and the state after the last. */
 #include "plugin/verdict/steps/rank_steps_builder.h"
 #include "proto/util/text.h"
 
@@ -269,17 +269,15 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
 
 static void add_exit(struct rank_steps *rank_steps, const activity_t *record)
 {
-    activity_t *kept =
-        record->pid == rank_steps->trainer.pid ? &rank_steps->exit
-        : (record->signal || record->status) && !rank_steps->exit.kind && record->signal != SIGTERM
-            ? &rank_steps->worker_exit
-            : NULL;
+    bool is_worker = record->pid != rank_steps->trainer.pid;
+    bool has_failed = (record->signal || record->status) && record->signal != SIGTERM;
+    activity_t *kept = is_worker ? &rank_steps->worker_exit : &rank_steps->exit;
 
-    if (!kept)
+    if (is_worker && (!has_failed || rank_steps->exit.kind))
         return;
     *kept = *record;
     kept->comm = NULL;
-    if (kept == &rank_steps->worker_exit)
+    if (is_worker)
         text_repair(rank_steps->worker_comm, sizeof(rank_steps->worker_comm), record->comm);
 }
 

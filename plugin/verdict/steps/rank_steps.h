@@ -1,4 +1,4 @@
-/* One trainer's records, reduced to a row a step and a few leads. The verdict reads only this. */
+/* A rank's steps: its records, reduced to a row and a few contributions for each step. */
 #pragma once
 
 #include "plugin/analysis/ledger.h"
@@ -32,14 +32,13 @@ enum share {
     SHARE_COUNT,
 };
 
-/* What a lead says of its contributor. Below SHARE_COUNT: that this other thread had that share. */
+/* What a contributor did. A value below SHARE_COUNT means that this other thread had that share. */
 enum contribution_type {
     CONTRIBUTION_HELD_CPU = SHARE_COUNT, /* it held the CPU that the training thread waited for */
-    CONTRIBUTION_HELD_WORKER, /* or that another thread did, while it was not known as the trainer's
-                               */
-    CONTRIBUTION_WOKE,        /* it ended so much of the training thread's sleep */
-    CONTRIBUTION_FED,         /* the same, inside loader waits */
-    CONTRIBUTION_RANGE,       /* the training thread was in it */
+    CONTRIBUTION_HELD_WORKER,            /* it seemed foreign, and held a worker's CPU */
+    CONTRIBUTION_WOKE,                   /* it ended so much of the training thread's sleep */
+    CONTRIBUTION_FED,                    /* the same, inside loader waits */
+    CONTRIBUTION_RANGE,                  /* the training thread was in it */
     CONTRIBUTION_TYPE_COUNT,
 };
 
@@ -58,8 +57,7 @@ struct contributor {
     char *native_stack; /* the kernel's, of that wait */
     char *python_stack, *python_name; /* from its latest Sample */
 
-    uint32_t
-        contributions[CONTRIBUTION_TYPE_COUNT]; /* where each stands, if the step in hand has it */
+    uint32_t contributions[CONTRIBUTION_TYPE_COUNT]; /* their indexes, in the current step */
 };
 
 struct contribution {
@@ -110,7 +108,7 @@ struct running_kernel {
 struct rank_steps {
     struct rankscope_trainer trainer; /* owns its text */
     struct buffer steps;              /* of struct step_row, in order of time */
-    struct buffer contributions;      /* of struct lead */
+    struct buffer contributions;      /* of struct contribution */
     struct table threads, ranges;     /* of struct contributor */
     struct table channels;
     uint32_t tid; /* of the training thread */
@@ -133,11 +131,11 @@ struct rank_steps {
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
     char worker_comm[COMM_BYTES];
 
-    size_t first_new, in_table_count; /* in the monitor's books: see struct books_reader */
+    size_t first_new, in_table_count; /* for the step table: see struct step_table_reader */
     bool has_new_standstill, is_exit_in_table;
 };
 
-/* Builds an account from records in order of start time. */
+/* Builds a rank's steps from records in order of start time. */
 struct rank_steps_builder;
 
 struct hole {
@@ -149,7 +147,7 @@ struct rank_steps_builder *rank_steps_builder_new(const struct rankscope_trainer
                                                   const struct buffer *holes);
 int rank_steps_builder_add(struct rank_steps_builder *builder,
                            const struct rankscope_trainer *trainer, const activity_t *activity);
-/* Hands the account over, and may then only be freed. NULL when out of memory. */
+/* The caller owns the result, and may then only free the builder. NULL when out of memory. */
 struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder);
 void rank_steps_builder_free(struct rank_steps_builder *builder);
 
@@ -161,7 +159,7 @@ struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_
 struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
                                          const char *name);
 struct channel *rank_steps_get_channel(struct rank_steps *rank_steps, const char *name);
-/* Copies the lead and its contributor. A row's leads must be added one after the other. */
+/* Copies the contribution and its contributor. Those of one row must be added consecutively. */
 bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
                                  const struct contribution *contribution);
 bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
@@ -204,7 +202,7 @@ static inline struct contributor *rank_steps_thread(const struct rank_steps *ran
     return table_find(&rank_steps->threads, &tid, sizeof(tid));
 }
 
-/* Visits each lead of a row as `const struct lead *name`. */
+/* Visits each contribution of a row as `const struct contribution *name`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
 #define EACH_CONTRIBUTION(name, rank_steps, row)                                                   \
     for (const struct contribution *                                                               \

@@ -1,4 +1,4 @@
-/* What account.c, which makes the rows, shares with leads.c and device.c, which read records. */
+/* The builder's state, which rank_steps.c shares with contributions.c and device.c. */
 #pragma once
 
 #include "plugin/verdict/steps/rank_steps.h"
@@ -57,7 +57,7 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
 void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
-/* Gives the row the leads that are worth keeping. */
+/* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
 /* Comes before the ledger sees a record that starts at `ns`. */

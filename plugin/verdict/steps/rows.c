@@ -1,4 +1,4 @@
-/* Makes, frees and copies accounts, for those who keep rows longer than the records behind them. */
+/* Makes, frees and copies a rank's steps, for callers that keep rows longer than the records. */
 #include "plugin/verdict/steps/rank_steps.h"
 #include "proto/util/text.h"
 
