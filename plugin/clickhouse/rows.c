@@ -53,12 +53,12 @@ struct flat_final_state {
     uint32_t status, signal;
     uint8_t oom_killed;
     struct running_kernel kernel;
-    size_t channel_count;
-    struct flat_channel {
+    size_t communicator_count;
+    struct flat_communicator {
         char comm_name[256];
-        struct channel channel;
+        struct communicator communicator;
         uint8_t flags;
-    } channels[MAX_COMMUNICATORS];
+    } communicators[MAX_COMMUNICATORS];
 };
 
 /* A column that has one member of each element. The first of them gives the count. */
@@ -121,18 +121,20 @@ static void describe_final_state(struct codec *codec, struct flat_final_state *s
     CODEC_NUMBER(codec, "kernel_until_ns", state->kernel.until_ns);
     CODEC_NUMBER(codec, "kernel_device", state->kernel.device_id);
     CODEC_NUMBER(codec, "kernel_stream", state->kernel.stream_id);
-    ARRAY(codec, "communicators", state->channel_count, state->channels, CODEC_TEXT, comm_name);
-    ARRAY(codec, "collective_names", state->channel_count, state->channels, CODEC_TEXT,
-          channel.name);
-    ARRAY(codec, "collective_seqs", state->channel_count, state->channels, CODEC_NUMBER,
-          channel.seq);
-    ARRAY(codec, "collective_last_seqs", state->channel_count, state->channels, CODEC_NUMBER,
-          channel.last_seq);
-    ARRAY(codec, "collective_since_ns", state->channel_count, state->channels, CODEC_NUMBER,
-          channel.since_ns);
-    ARRAY(codec, "collective_until_ns", state->channel_count, state->channels, CODEC_NUMBER,
-          channel.until_ns);
-    ARRAY(codec, "collective_flags", state->channel_count, state->channels, CODEC_NUMBER, flags);
+    ARRAY(codec, "communicators", state->communicator_count, state->communicators, CODEC_TEXT,
+          comm_name);
+    ARRAY(codec, "collective_names", state->communicator_count, state->communicators, CODEC_TEXT,
+          communicator.name);
+    ARRAY(codec, "collective_seqs", state->communicator_count, state->communicators, CODEC_NUMBER,
+          communicator.seq);
+    ARRAY(codec, "collective_last_seqs", state->communicator_count, state->communicators,
+          CODEC_NUMBER, communicator.last_seq);
+    ARRAY(codec, "collective_since_ns", state->communicator_count, state->communicators,
+          CODEC_NUMBER, communicator.since_ns);
+    ARRAY(codec, "collective_until_ns", state->communicator_count, state->communicators,
+          CODEC_NUMBER, communicator.until_ns);
+    ARRAY(codec, "collective_flags", state->communicator_count, state->communicators, CODEC_NUMBER,
+          flags);
 }
 
 static void keep_contribution(struct flat_step *step, const struct contribution *contribution)
@@ -196,25 +198,26 @@ static void flatten_step(struct flat_step *step, const struct rank_steps *rank_s
         keep_contribution(step, contribution);
 }
 
-static void keep_channel(struct flat_final_state *state, const struct channel *channel,
-                         bool is_last)
+static void keep_communicator(struct flat_final_state *state,
+                              const struct communicator *communicator, bool is_last)
 {
-    struct flat_channel *place = &state->channels[state->channel_count];
+    struct flat_communicator *place = &state->communicators[state->communicator_count];
 
-    if (state->channel_count == MAX_COMMUNICATORS) {
-        place = state->channels;
+    if (state->communicator_count == MAX_COMMUNICATORS) {
+        place = state->communicators;
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (state->channels[i].channel.until_ns < place->channel.until_ns)
-                place = &state->channels[i];
-        if (place->channel.until_ns >= channel->until_ns)
+            if (state->communicators[i].communicator.until_ns < place->communicator.until_ns)
+                place = &state->communicators[i];
+        if (place->communicator.until_ns >= communicator->until_ns)
             return;
     }
-    state->channel_count += state->channel_count < MAX_COMMUNICATORS;
-    place->channel = *channel;
-    place->flags =
-        (uint8_t)(channel->is_open * COLLECTIVE_IS_OPEN | channel->is_async * COLLECTIVE_IS_ASYNC |
-                  channel->is_unnumbered * COLLECTIVE_IS_UNNUMBERED | is_last * COLLECTIVE_IS_LAST);
-    text_repair(place->comm_name, sizeof(place->comm_name), table_key(channel));
+    state->communicator_count += state->communicator_count < MAX_COMMUNICATORS;
+    place->communicator = *communicator;
+    place->flags = (uint8_t)(communicator->is_open * COLLECTIVE_IS_OPEN |
+                             communicator->is_async * COLLECTIVE_IS_ASYNC |
+                             communicator->is_unnumbered * COLLECTIVE_IS_UNNUMBERED |
+                             is_last * COLLECTIVE_IS_LAST);
+    text_repair(place->comm_name, sizeof(place->comm_name), table_key(communicator));
 }
 
 /* Ranks in a rare state are the ones to look at. */
@@ -245,8 +248,8 @@ static void flatten_final_state(struct flat_final_state *state, const struct ran
         .kernel = rank_steps->running_kernel,
     };
     snprintf(state->name, sizeof(state->name), "%s", state_of(rank_steps));
-    TABLE_EACH(channel, channel, &rank_steps->channels)
-        keep_channel(state, channel, channel == rank_steps->last_channel);
+    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+        keep_communicator(state, communicator, communicator == rank_steps->last_communicator);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -311,9 +314,9 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
     for (size_t i = 0; i < step->contribution_count; i++)
         sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
                 are_times(&step->contributions[i].ns, 1);
-    for (size_t i = 0; i < state->channel_count; i++)
-        sane &= is_time(state->channels[i].channel.since_ns) &&
-                is_time(state->channels[i].channel.until_ns);
+    for (size_t i = 0; i < state->communicator_count; i++)
+        sane &= is_time(state->communicators[i].communicator.since_ns) &&
+                is_time(state->communicators[i].communicator.until_ns);
     return sane;
 }
 
@@ -362,15 +365,15 @@ static void restore_final_state(struct rank_steps *rank_steps, const struct flat
                                     .status = state->status,
                                     .signal = state->signal,
                                     .oom_killed = state->oom_killed};
-    for (const struct flat_channel *flat = state->channels;
-         flat < state->channels + state->channel_count; flat++) {
-        struct channel channel = flat->channel;
+    for (const struct flat_communicator *flat = state->communicators;
+         flat < state->communicators + state->communicator_count; flat++) {
+        struct communicator communicator = flat->communicator;
 
-        channel.is_open = flat->flags & COLLECTIVE_IS_OPEN;
-        channel.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
-        channel.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
-        rank_steps_set_channel(rank_steps, flat->comm_name, &channel,
-                               flat->flags & COLLECTIVE_IS_LAST);
+        communicator.is_open = flat->flags & COLLECTIVE_IS_OPEN;
+        communicator.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
+        communicator.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
+        rank_steps_set_communicator(rank_steps, flat->comm_name, &communicator,
+                                    flat->flags & COLLECTIVE_IS_LAST);
     }
 }
 

@@ -90,9 +90,9 @@ static bool add_due(struct verdict *joined, struct due_trainer *due, size_t most
     }
     /* A rank that stands still has no record of its last collectives in the window. */
     if (earlier)
-        rank_steps_copy_channels(rank_steps, earlier);
-    TABLE_EACH(channel, channel, &rank_steps->channels)
-        channel->is_open = false;
+        rank_steps_copy_communicators(rank_steps, earlier);
+    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+        communicator->is_open = false;
     if (!rank_steps_copy_rows(rank_steps, fresh, first, rank_steps_count(fresh)) ||
         !rank_steps_copy_final_state(rank_steps, fresh))
         return false;

@@ -53,7 +53,7 @@ static bool has_lost_count(const struct rank_steps *rank_steps)
  * `own` posted, and so before the wait that the ranks ahead of it failed in. A watchdog aborts a
  * rank for any collective that it has posted.
  */
-static bool failed_by_itself(const struct rank_steps *rank_steps, const struct channel *own,
+static bool failed_by_itself(const struct rank_steps *rank_steps, const struct communicator *own,
                              size_t open_count)
 {
     bool only_posted_own = open_count == 1 && own->is_open && own->is_async;
@@ -70,10 +70,10 @@ static bool find_fronts(struct table *fronts, const struct final_state *state)
         const struct rank_steps *rank_steps = state->stands[r].rank_steps;
         size_t open_count = 0;
 
-        TABLE_EACH(channel, channel, &rank_steps->channels)
-            open_count += channel->is_open;
-        TABLE_EACH(channel, channel, &rank_steps->channels) {
-            const char *name = table_key(channel);
+        TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+            open_count += communicator->is_open;
+        TABLE_EACH(communicator, communicator, &rank_steps->communicators) {
+            const char *name = table_key(communicator);
             struct front *front = table_find(fronts, name, strlen(name));
 
             if (!front && (front = table_add(fronts, name, strlen(name), sizeof(*front))))
@@ -81,10 +81,11 @@ static bool find_fronts(struct table *fronts, const struct final_state *state)
             if (!front)
                 return false;
             if (!has_lost_count(rank_steps))
-                front->least_seq = MIN(front->least_seq, channel_place(channel));
-            if (failed_by_itself(rank_steps, channel, open_count))
-                front->least_failed_seq = MIN(front->least_failed_seq, channel_place(channel));
-            front->most_seq = MAX(front->most_seq, channel_place(channel));
+                front->least_seq = MIN(front->least_seq, communicator_place(communicator));
+            if (failed_by_itself(rank_steps, communicator, open_count))
+                front->least_failed_seq =
+                    MIN(front->least_failed_seq, communicator_place(communicator));
+            front->most_seq = MAX(front->most_seq, communicator_place(communicator));
         }
     }
     return true;
@@ -100,26 +101,28 @@ static void take_stand(const struct final_state *state, const struct table *fron
     for (int share = 0; share < SHARE_COUNT; share++)
         if (rank_steps->tail.shares[share] > rank_steps->tail.shares[stand->doing])
             stand->doing = share;
-    TABLE_EACH(channel, channel, &rank_steps->channels) {
+    TABLE_EACH(communicator, communicator, &rank_steps->communicators) {
         const struct front *front =
-            table_find(fronts, table_key(channel), strlen(table_key(channel)));
+            table_find(fronts, table_key(communicator), strlen(table_key(communicator)));
         /* On a device, a collective returns at once, and after a time-out it has ended too. */
-        bool is_ahead =
-            channel == rank_steps->last_channel && channel_place(channel) > front->least_seq;
+        bool is_ahead = communicator == rank_steps->last_communicator &&
+                        communicator_place(communicator) > front->least_seq;
         bool timed_out = rank_steps_has_died(rank_steps) &&
-                         channel->since_ns == rank_steps->began_ns &&
-                         channel->until_ns - channel->since_ns >= state->limit_ns;
+                         communicator->since_ns == rank_steps->began_ns &&
+                         communicator->until_ns - communicator->since_ns >= state->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
-        bool lost_a_peer =
-            rank_steps_has_died(rank_steps) && channel_place(channel) > front->least_failed_seq;
+        bool lost_a_peer = rank_steps_has_died(rank_steps) &&
+                           communicator_place(communicator) > front->least_failed_seq;
 
-        stand->is_behind |= channel_place(channel) < front->most_seq && !has_lost_count(rank_steps);
+        stand->is_behind |=
+            communicator_place(communicator) < front->most_seq && !has_lost_count(rank_steps);
         /* It has posted a receive, say, and gone on to something else. */
-        if (channel->is_open && channel->is_async && stand->doing != SHARE_PEERS && !lost_a_peer)
+        if (communicator->is_open && communicator->is_async && stand->doing != SHARE_PEERS &&
+            !lost_a_peer)
             continue;
-        if ((channel->is_open || is_ahead || timed_out) &&
-            (!stand->waits_in || channel->since_ns > stand->waits_in->since_ns))
-            stand->waits_in = channel;
+        if ((communicator->is_open || is_ahead || timed_out) &&
+            (!stand->waits_in || communicator->since_ns > stand->waits_in->since_ns))
+            stand->waits_in = communicator;
     }
     stand->has_ended =
         rank_steps->exit.kind || (!rank_steps->has_open_step && rank_steps->began_ns);

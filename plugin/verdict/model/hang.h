@@ -16,10 +16,10 @@ enum progress {
 
 struct stand {
     const struct rank_steps *rank_steps;
-    const struct channel *waits_in; /* NULL if in no collective */
-    int64_t still_ns;               /* since it last began anything */
-    enum share doing;               /* what it has spent most time on since its last step */
-    bool is_behind;                 /* another rank has entered a collective that it has not */
+    const struct communicator *waits_in; /* NULL if in no collective */
+    int64_t still_ns;                    /* since it last began anything */
+    enum share doing;                    /* what it has spent most time on since its last step */
+    bool is_behind;                      /* another rank has entered a collective that it has not */
     enum progress progress;
     bool is_stopped, is_asleep, has_ended;
     bool is_in_kernel; /* one that is overdue, while its thread waits or spins */
@@ -47,9 +47,9 @@ struct final_state {
 
 /* How far its rank has come. Without numbers, a rank inside a collective is ahead of one outside.
  */
-static inline uint64_t channel_place(const struct channel *channel)
+static inline uint64_t communicator_place(const struct communicator *communicator)
 {
-    return channel->is_unnumbered ? channel->is_open : channel->last_seq;
+    return communicator->is_unnumbered ? communicator->is_open : communicator->last_seq;
 }
 
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */

@@ -22,7 +22,7 @@ static struct run_member member_of(struct rank_steps *rank_steps)
     }
     if (step_count || rank_steps->tail.number)
         member.signs = SIGNS_STEPS;
-    else if (rank_steps->last_channel)
+    else if (rank_steps->last_communicator)
         member.signs = SIGNS_COLLECTIVES;
     return member;
 }

@@ -43,7 +43,7 @@ static struct finding begin(struct verdict *verdict, const struct final_state *s
     return finding;
 }
 
-static bool has_entered(const struct channel *own, const struct channel *awaited)
+static bool has_entered(const struct communicator *own, const struct communicator *awaited)
 {
     return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
 }
@@ -51,24 +51,25 @@ static bool has_entered(const struct channel *own, const struct channel *awaited
 static void tell_entrants(struct verdict *verdict, const struct final_state *state,
                           const struct stand *guilty, FILE *out)
 {
-    const struct channel *awaited = state->waiter->waits_in;
+    const struct communicator *awaited = state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
     const char *name;
 
     /* Of a chain of waits, the link that ends at the guilty rank. */
     for (size_t r = 0; guilty && r < state->count; r++) {
-        const struct channel *theirs = state->stands[r].waits_in;
-        const struct channel *own = theirs
-                                        ? table_find(&guilty->rank_steps->channels,
-                                                     table_key(theirs), strlen(table_key(theirs)))
-                                        : NULL;
+        const struct communicator *theirs = state->stands[r].waits_in;
+        const struct communicator *own =
+            theirs ? table_find(&guilty->rank_steps->communicators, table_key(theirs),
+                                strlen(table_key(theirs)))
+                   : NULL;
 
         awaited = own && !has_entered(own, theirs) ? theirs : awaited;
     }
     name = table_key(awaited);
     for (size_t r = 0; r < state->count; r++) {
         const struct stand *stand = &state->stands[r];
-        const struct channel *own = table_find(&stand->rank_steps->channels, name, strlen(name));
+        const struct communicator *own =
+            table_find(&stand->rank_steps->communicators, name, strlen(name));
 
         if (own || stand->is_guilty)
             verdict_append(verdict, &lists[own && has_entered(own, awaited)],

@@ -223,7 +223,7 @@ static void add_device_step(struct rank_steps_builder *builder, const activity_t
 static void add_collective(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct rank_steps *rank_steps = builder->rank_steps;
-    struct channel *channel;
+    struct communicator *communicator;
 
     if (record->tid && record->pid != rank_steps->trainer.pid)
         return;
@@ -236,20 +236,20 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         builder->seen
             .collectives_ns[(record->tid ? record->seq : builder->seen.transfers++) % PILES] +=
             (float)(record->end_ns - record->start_ns);
-    channel = rank_steps_get_channel(rank_steps, record->comm_name);
-    if (!channel)
+    communicator = rank_steps_get_communicator(rank_steps, record->comm_name);
+    if (!communicator)
         return;
-    channel->is_unnumbered = !record->tid;
-    channel->last_seq = MAX(channel->last_seq, record->seq);
-    rank_steps->last_channel = channel;
-    if (channel->is_open && channel->until_ns > record->start_ns)
+    communicator->is_unnumbered = !record->tid;
+    communicator->last_seq = MAX(communicator->last_seq, record->seq);
+    rank_steps->last_communicator = communicator;
+    if (communicator->is_open && communicator->until_ns > record->start_ns)
         return;
-    channel->seq = record->seq;
-    channel->since_ns = record->start_ns;
-    channel->until_ns = record->end_ns;
-    channel->is_open = record->unfinished;
-    channel->is_async = record->asynchronous;
-    text_repair(channel->name, sizeof(channel->name), record->name);
+    communicator->seq = record->seq;
+    communicator->since_ns = record->start_ns;
+    communicator->until_ns = record->end_ns;
+    communicator->is_open = record->unfinished;
+    communicator->is_async = record->asynchronous;
+    text_repair(communicator->name, sizeof(communicator->name), record->name);
 }
 
 static void add_marker(struct rank_steps_builder *builder, const activity_t *record)
@@ -430,8 +430,8 @@ static bool stood_still_in(const struct rank_steps *rank_steps, const struct hol
 
     if (thread && thread->wait.start_ns <= hole->from_ns && thread->wait.end_ns >= hole->to_ns)
         return true;
-    TABLE_EACH(channel, channel, &rank_steps->channels)
-        if (channel->since_ns <= hole->from_ns && channel->until_ns >= hole->to_ns)
+    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+        if (communicator->since_ns <= hole->from_ns && communicator->until_ns >= hole->to_ns)
             return true;
     /* As when the stacks of a hang are fetched after its trace. */
     return hole->from_ns - rank_steps->began_ns > hole->to_ns - hole->from_ns;
@@ -442,9 +442,9 @@ static void allow_for_hole(struct rank_steps *rank_steps, const struct hole *hol
     struct running_kernel *kernel = &rank_steps->running_kernel;
 
     /* What the later trace does not have ended before it. */
-    TABLE_EACH(channel, channel, &rank_steps->channels)
-        if (channel->until_ns < hole->to_ns)
-            channel->is_open = false;
+    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+        if (communicator->until_ns < hole->to_ns)
+            communicator->is_open = false;
     if (kernel->until_ns < hole->to_ns)
         *kernel = (struct running_kernel){0};
     if (hole->to_ns <= rank_steps->tail.start_ns || stood_still_in(rank_steps, hole))

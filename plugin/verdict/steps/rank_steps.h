@@ -87,7 +87,7 @@ struct step_row {
 };
 
 /* How far the trainer has come in one communicator. */
-struct channel {
+struct communicator {
     struct entry entry; /* by the communicator's name */
     uint64_t last_seq;
     /* Its oldest collective that had not ended, or else its latest. */
@@ -110,7 +110,7 @@ struct rank_steps {
     struct buffer steps;              /* of struct step_row, in order of time */
     struct buffer contributions;      /* of struct contribution */
     struct table threads, ranges;     /* of struct contributor */
-    struct table channels;
+    struct table communicators;
     uint32_t tid; /* of the training thread */
     uint64_t lost;
     bool lacks_scheduler, lacks_memory;
@@ -126,7 +126,7 @@ struct rank_steps {
     int64_t counted_ns;   /* the end of its latest Counter, which shows heavy I/O or busy workers */
     int64_t unwatched_ns; /* the holes since began_ns, in which it may have begun more */
     int64_t saved_ns;     /* the end of its last checkpoint */
-    const struct channel *last_channel;
+    const struct communicator *last_communicator;
     struct running_kernel running_kernel;
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
     char worker_comm[COMM_BYTES];
@@ -158,15 +158,15 @@ struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_
                                           const char *comm);
 struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
                                          const char *name);
-struct channel *rank_steps_get_channel(struct rank_steps *rank_steps, const char *name);
+struct communicator *rank_steps_get_communicator(struct rank_steps *rank_steps, const char *name);
 /* Copies the contribution and its contributor. Those of one row must be added consecutively. */
 bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
                                  const struct contribution *contribution);
 bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
                           size_t first, size_t end);
-void rank_steps_set_channel(struct rank_steps *rank_steps, const char *name,
-                            const struct channel *original, bool is_last);
-void rank_steps_copy_channels(struct rank_steps *rank_steps, const struct rank_steps *from);
+void rank_steps_set_communicator(struct rank_steps *rank_steps, const char *name,
+                                 const struct communicator *original, bool is_last);
+void rank_steps_copy_communicators(struct rank_steps *rank_steps, const struct rank_steps *from);
 /* All that came after its last finished step, but for stacks. */
 bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from);
 

@@ -6,7 +6,7 @@
 
 #define MAX_THREADS 65536
 #define MAX_RANGES 1024
-#define MAX_CHANNELS 8192
+#define MAX_COMMUNICATORS 8192
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
 {
@@ -35,7 +35,7 @@ void rank_steps_free(struct rank_steps *rank_steps)
     }
     table_clear(&rank_steps->threads);
     table_clear(&rank_steps->ranges);
-    table_clear(&rank_steps->channels);
+    table_clear(&rank_steps->communicators);
     buffer_free(&rank_steps->steps);
     buffer_free(&rank_steps->contributions);
     free((char *)rank_steps->trainer.host);
@@ -87,10 +87,10 @@ struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const ch
     return range;
 }
 
-struct channel *rank_steps_get_channel(struct rank_steps *rank_steps, const char *name)
+struct communicator *rank_steps_get_communicator(struct rank_steps *rank_steps, const char *name)
 {
-    return table_get(&rank_steps->channels, name, strlen(name), sizeof(struct channel),
-                     MAX_CHANNELS);
+    return table_get(&rank_steps->communicators, name, strlen(name), sizeof(struct communicator),
+                     MAX_COMMUNICATORS);
 }
 
 static struct contributor *copy_contributor(struct rank_steps *rank_steps,
@@ -148,23 +148,24 @@ bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps
     return true;
 }
 
-void rank_steps_set_channel(struct rank_steps *rank_steps, const char *name,
-                            const struct channel *original, bool is_last)
+void rank_steps_set_communicator(struct rank_steps *rank_steps, const char *name,
+                                 const struct communicator *original, bool is_last)
 {
-    struct channel *channel = rank_steps_get_channel(rank_steps, name);
+    struct communicator *communicator = rank_steps_get_communicator(rank_steps, name);
 
-    if (!channel)
+    if (!communicator)
         return;
-    memcpy(&channel->entry + 1, &original->entry + 1, sizeof(*channel) - sizeof(struct entry));
+    memcpy(&communicator->entry + 1, &original->entry + 1,
+           sizeof(*communicator) - sizeof(struct entry));
     if (is_last)
-        rank_steps->last_channel = channel;
+        rank_steps->last_communicator = communicator;
 }
 
-void rank_steps_copy_channels(struct rank_steps *rank_steps, const struct rank_steps *from)
+void rank_steps_copy_communicators(struct rank_steps *rank_steps, const struct rank_steps *from)
 {
-    TABLE_EACH(channel, channel, &from->channels)
-        rank_steps_set_channel(rank_steps, table_key(channel), channel,
-                               channel == from->last_channel);
+    TABLE_EACH(communicator, communicator, &from->communicators)
+        rank_steps_set_communicator(rank_steps, table_key(communicator), communicator,
+                                    communicator == from->last_communicator);
 }
 
 bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from)
@@ -178,7 +179,7 @@ bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct ran
             thread->has_open_range = original->has_open_range;
         }
     }
-    rank_steps_copy_channels(rank_steps, from);
+    rank_steps_copy_communicators(rank_steps, from);
     rank_steps->tid = from->tid;
     rank_steps->lost = from->lost;
     rank_steps->lacks_scheduler = from->lacks_scheduler;
