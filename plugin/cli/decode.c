@@ -1,7 +1,7 @@
 /* rankscope decode: Ascend captures as a trace file, with no monitor. */
 #include "decoders/ascend/decoder.h"
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/output.h"
+#include "plugin/cli/common/trace_output.h"
 #include "plugin/import/ascend/capture.h"
 #include "proto/codec/trace_file.h"
 #include "proto/util/text.h"

@@ -1,7 +1,7 @@
 /* rankscope report: the verdict, step times and ledgers as one page to share. */
 #include "plugin/cli/common/atomic_file.h"
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/judge.h"
+#include "plugin/cli/common/verdict_source.h"
 #include "plugin/verdict/output/page.h"
 
 #include <limits.h>

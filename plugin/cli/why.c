@@ -1,7 +1,7 @@
 /* rankscope why: the verdict. */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/hosts_options.h"
-#include "plugin/cli/common/judge.h"
+#include "plugin/cli/common/verdict_source.h"
 #include "plugin/clickhouse/fleet.h"
 #include "proto/util/host_list.h"
 

@@ -3,7 +3,7 @@
 
 #include "bpf/shared.h"
 #include "ipc/transport/sp.h"
-#include "plugin/core/config_keys.h"
+#include "plugin/core/settings.h"
 #include "proto/util/text.h"
 
 #include <json-c/json.h>

@@ -1,8 +1,8 @@
 /* Reads a started trace into its file, and says what came of it. */
 #pragma once
 
-#include "plugin/cli/common/output.h"
-#include "plugin/cli/common/unwritten.h"
+#include "plugin/cli/common/dropped_records.h"
+#include "plugin/cli/common/trace_output.h"
 #include "proto/util/buffer.h"
 
 #include <rankscope/client.h>

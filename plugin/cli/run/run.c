@@ -1,8 +1,8 @@
 /* rankscope run: a job under a monitor of its own. */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/download.h"
-#include "plugin/cli/common/judge.h"
-#include "plugin/cli/run/job.h"
+#include "plugin/cli/common/verdict_source.h"
+#include "plugin/cli/run/job_process.h"
 #include "plugin/cli/run/run_summary.h"
 #include "plugin/private_monitor.h"
 

@@ -1,5 +1,5 @@
 /* The live verdict is the one on a file: the monitor's trace is fetched into memory first. */
-#include "plugin/cli/common/judge.h"
+#include "plugin/cli/common/verdict_source.h"
 
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/inputs.h"

@@ -1,5 +1,5 @@
 /* Turns pages into one Gap for each trainer. */
-#include "plugin/cli/common/unwritten.h"
+#include "plugin/cli/common/dropped_records.h"
 
 #include "proto/codec/trace_file.h"
 

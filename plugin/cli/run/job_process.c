@@ -1,5 +1,5 @@
 /* Starts the job so that it cannot tell it is being watched, but for three variables. */
-#include "plugin/cli/run/job.h"
+#include "plugin/cli/run/job_process.h"
 
 #include <fcntl.h>
 #include <libgen.h>

@@ -1,5 +1,5 @@
 /* Unbuffered writing of a trace file. */
-#include "plugin/cli/common/output.h"
+#include "plugin/cli/common/trace_output.h"
 
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/inputs.h"

@@ -1,5 +1,5 @@
 /* Parses and checks the value of each setting. */
-#include "plugin/core/config_keys.h"
+#include "plugin/core/settings.h"
 
 #include "bpf/shared.h"
 #include "ipc/live.h"

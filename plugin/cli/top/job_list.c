@@ -1,7 +1,7 @@
 /* Keeps a verdict on each job's latest steps, and fetches no more records than that takes. */
 #include "ipc/identity.h"
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/judge.h"
+#include "plugin/cli/common/verdict_source.h"
 #include "plugin/cli/top/top.h"
 #include "proto/util/text.h"
 
