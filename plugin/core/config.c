@@ -1,7 +1,6 @@
-/* Gathers the settings: the defaults, a JSON file, and "key=value" pairs. */
+/* Fills struct config from the defaults, a JSON file and "key=value" pairs, in that order. */
 #include "plugin/core/config.h"
 
-#include "bpf/shared.h"
 #include "ipc/transport/sp.h"
 #include "plugin/core/settings.h"
 #include "proto/util/text.h"
@@ -19,12 +18,21 @@
 #define MAX_FILE_BYTES (16 * KIB)
 #define MAX_HOME_BYTES 700
 
+static int refuse_unknown_key(const char *name, size_t length, const char *source,
+                              error_text *error)
+{
+    return fail(error, -EINVAL,
+                "%s: unknown key \"%.*s\"; the keys are the flags of `rankscope serve --help`, "
+                "with _ for -",
+                source, (int)MIN(length, 64), name);
+}
+
 /* json-c keeps the last of two equal keys. To see the other, rename one mention and parse again. */
 static bool is_repeated(char *text, const char *name)
 {
     bool repeated = false;
 
-    for (char *at = text; !repeated && (at = strstr(at, name)); at++) {
+    for (char *at = strstr(text, name); at && !repeated; at = strstr(at + 1, name)) {
         json_object *root;
         char renamed[32];
 
@@ -39,26 +47,36 @@ static bool is_repeated(char *text, const char *name)
     return repeated;
 }
 
+static int apply_value(struct config *config, const struct setting *setting, json_object *value)
+{
+    bool is_string = json_object_is_type(value, json_type_string);
+    const char *text = json_object_get_string(value);
+
+    if (!value)
+        return -EINVAL;
+    if (!is_string && setting_needs_string(setting))
+        return -EINVAL;
+    if (is_string && strlen(text) != (size_t)json_object_get_string_len(value))
+        return -EINVAL; /* it holds a NUL */
+    return setting_parse(setting, text, config);
+}
+
 static int apply_object(struct config *config, json_object *root, char *text, const char *path,
                         error_text *error)
 {
     if (!json_object_is_type(root, json_type_object))
         return fail(error, -EINVAL, "%s: the configuration must be one JSON object", path);
     json_object_object_foreach(root, name, value) {
-        const struct config_key *key = config_key_find(name, strlen(name), path, error);
-        bool is_text = json_object_is_type(value, json_type_string);
+        const struct setting *setting = setting_find(name, strlen(name));
 
-        if (!key)
-            return -EINVAL;
+        if (!setting)
+            return refuse_unknown_key(name, strlen(name), path, error);
         if (is_repeated(text, name))
             return fail(error, -EINVAL, "%s: \"%s\" is given twice; keep one", path, name);
-        if (!value || (key->only_text && !is_text) ||
-            (is_text &&
-             strlen(json_object_get_string(value)) != (size_t)json_object_get_string_len(value)) ||
-            !key->set(config, json_object_get_string(value)))
-            return config_key_refuse(
-                key, json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE), path,
-                error);
+        if (apply_value(config, setting, value))
+            return setting_refuse(
+                setting, json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE),
+                path, error);
     }
     return 0;
 }
@@ -77,8 +95,8 @@ static int apply_text(struct config *config, char *text, size_t size, const char
     status = json_tokener_get_error(tokener);
     end = MIN(json_tokener_get_parse_end(tokener), size);
     json_tokener_free(tokener);
-    for (const char *at = text; (at = strchr(at, '\n')) && at < text + end; at++)
-        line++;
+    for (size_t i = 0; i < end; i++)
+        line += text[i] == '\n';
     if (status != json_tokener_success || end < size)
         result = fail(error, -EINVAL, "%s: line %zu is not valid JSON: %s", path, line,
                       status ? json_tokener_error_desc(status) : "text follows the object");
@@ -107,6 +125,32 @@ static int apply_file(struct config *config, const char *path, error_text *error
     return apply_text(config, text + skip, size - skip, path, error);
 }
 
+static int apply_pair(struct config *config, const char *pair, error_text *error)
+{
+    size_t length = strcspn(pair, "=");
+    const struct setting *setting = setting_find(pair, length);
+    const char *value = pair[length] ? pair + length + 1 : "";
+
+    if (!setting)
+        return refuse_unknown_key(pair, length, "settings", error);
+    if (setting_parse(setting, value, config))
+        return setting_refuse(setting, *value ? value : "empty", "settings", error);
+    return 0;
+}
+
+static int apply_defaults(struct config *config, error_text *error)
+{
+    *config = (struct config){.group = NO_GROUP};
+    snprintf(config->socket, sizeof(config->socket), "%s", socket_path(NULL));
+    for (size_t i = 0; i < setting_count; i++) {
+        const struct setting *setting = &setting_table[i];
+
+        if (setting->default_text && setting_parse(setting, setting->default_text, config))
+            return setting_refuse(setting, setting->default_text, "defaults", error);
+    }
+    return 0;
+}
+
 static bool is_own_folder(const char *path)
 {
     struct stat status;
@@ -124,19 +168,20 @@ static bool can_use_system_state(void)
 }
 
 /* NULL unless the variable has an absolute path that is short enough. */
-static const char *folder_from(const char *variable)
+static const char *folder_from_environment(const char *variable)
 {
     const char *path = secure_getenv(variable);
 
     return path && *path == '/' && strlen(path) < MAX_HOME_BYTES ? path : NULL;
 }
 
-static void choose_state_root(struct config *config, bool has_usual_socket)
+static void choose_state_root(struct config *config, bool has_default_socket)
 {
-    const char *state_home = folder_from("XDG_STATE_HOME"), *home = folder_from("HOME");
+    const char *state_home = folder_from_environment("XDG_STATE_HOME"),
+               *home = folder_from_environment("HOME");
     size_t size = sizeof(config->state_root);
 
-    if (can_use_system_state() && (has_usual_socket || !state_home))
+    if (can_use_system_state() && (has_default_socket || !state_home))
         snprintf(config->state_root, size, STATE_FOLDER);
     else if (state_home)
         snprintf(config->state_root, size, "%s/rankscope", state_home);
@@ -146,7 +191,7 @@ static void choose_state_root(struct config *config, bool has_usual_socket)
         snprintf(config->state_root, size, "/var/tmp/rankscope-%u", geteuid());
 }
 
-/* Tells apart the sockets of one file name, and the nodes that share a home folder. */
+/* Distinguishes sockets that have the same file name, and hosts that share a home folder. */
 static uint32_t hash_socket(const char *socket, bool with_host)
 {
     char host[HOST_NAME_MAX + 1] = "", folder[PATH_MAX] = "";
@@ -161,14 +206,14 @@ static uint32_t hash_socket(const char *socket, bool with_host)
     return (uint32_t)crc32(hash, (const Bytef *)socket, (uInt)strlen(socket));
 }
 
-/* Never the socket's folder: containers mount that, and a reboot empties the usual one. */
+/* State is never kept beside the socket: containers mount that folder, and a reboot clears /run. */
 static void choose_state_folders(struct config *config)
 {
-    bool has_usual_socket = !strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET), is_system;
+    bool has_default_socket = !strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET), is_system;
 
-    choose_state_root(config, has_usual_socket);
+    choose_state_root(config, has_default_socket);
     is_system = !strcmp(config->state_root, STATE_FOLDER);
-    if (is_system && has_usual_socket)
+    if (is_system && has_default_socket)
         snprintf(config->state_dir, sizeof(config->state_dir), STATE_FOLDER);
     else
         snprintf(config->state_dir, sizeof(config->state_dir), "%s/%.102s-%08x", config->state_root,
@@ -183,44 +228,15 @@ static void choose_state_folders(struct config *config)
                  config->state_dir);
 }
 
-int config_load(struct config *config, const char *path, const char *const *settings,
+int config_load(struct config *config, const char *path, const char *const *pairs,
                 error_text *error)
 {
-    int result;
+    int result = apply_defaults(config, error);
 
-    *config = (struct config){
-        .group = NO_GROUP,
-        .store_bytes = 48 * MIB,
-        .ring_bytes = 2 * MIB,
-        .max_trainers = PROBE_LEASES,
-        .sum_below_ns = 100 * US_NS,
-        .keep_exited_ns = 3600 * SECOND_NS,
-        .incident_bytes = 256 * MIB,
-        .incident_interval_ns = 300 * SECOND_NS,
-        .dynolog_dir = "/tmp",
-        .interval_ns = 5 * SECOND_NS,
-        .tls_cert = "/etc/rankscope/tls/node.crt",
-        .tls_key = "/etc/rankscope/tls/node.key",
-        .tls_ca = "/etc/rankscope/tls/ca.crt",
-        .clickhouse_flush_ns = 10 * SECOND_NS,
-        .clickhouse_spool_bytes = 256 * MIB,
-        .scheduler = true,
-        .memory = true,
-        .log_level = RANKSCOPE_LOG_INFO,
-    };
-    snprintf(config->socket, sizeof(config->socket), "%s", socket_path(NULL));
-    result = path ? apply_file(config, path, error) : 0;
-    for (; !result && settings && *settings; settings++) {
-        const char *value = strchrnul(*settings, '=');
-        const struct config_key *key =
-            config_key_find(*settings, (size_t)(value - *settings), "settings", error);
-
-        value += *value == '=';
-        if (!key)
-            result = -EINVAL;
-        else if (!key->set(config, value))
-            result = config_key_refuse(key, *value ? value : "empty", "settings", error);
-    }
+    if (!result && path)
+        result = apply_file(config, path, error);
+    for (; !result && pairs && *pairs; pairs++)
+        result = apply_pair(config, *pairs, error);
     choose_state_folders(config);
     return result;
 }

@@ -1,4 +1,4 @@
-/* The monitor's settings, from a JSON file and from "key=value" pairs. */
+/* The values of the monitor's settings. The table in settings.c defines each setting. */
 #pragma once
 
 #include "proto/util/base.h"
@@ -29,14 +29,15 @@ struct config {
     char incident_dir[1024], dynolog_dir[1024];
     uint64_t incident_bytes;
     /*
-     * The default incident_dir and spool are in `state_dir`. That is `state_root`, which the user's
-     * monitors share, or this socket's folder in it. Neither is made until it is needed.
+     * Computed by config_load(). `state_root` is shared by the user's monitors. `state_dir` is the
+     * same, or this socket's folder in it, and holds the default incident_dir and spool. Neither is
+     * created until it is needed.
      */
     char state_root[768], state_dir[1000];
     bool incident_dir_is_default, spool_is_default;
     bool dynolog;
     uint16_t dynolog_port;
-    uid_t dynolog_user; /* besides root, who is 0 */
+    uid_t dynolog_user; /* trusted as well as root; 0 if there is no other */
     char dynolog_address[64], dynolog_sockets[100];
     bool metrics;
     uint16_t metrics_port;
@@ -55,6 +56,6 @@ struct config {
     int log_level; /* enum rankscope_log_level */
 };
 
-/* Starts from the defaults. `path` and `settings` may be NULL. */
-int config_load(struct config *config, const char *path, const char *const *settings,
+/* `path` is a JSON file. `pairs` are "key=value", end with NULL, and win. Either may be NULL. */
+int config_load(struct config *config, const char *path, const char *const *pairs,
                 error_text *error);

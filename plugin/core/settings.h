@@ -1,18 +1,52 @@
-/* The settings by name. A flag and a key of the file go through the same code. */
+/*
+ * The table of the monitor's settings. A row gives the key of the configuration file, the flag of
+ * `rankscope serve` with its help, the default, and the values that are accepted.
+ */
 #pragma once
 
 #include "plugin/core/config.h"
 
-struct config_key {
-    const char *name;
-    bool (*set)(struct config *config, const char *text);
-    const char *expected;
-    bool only_text; /* a JSON number is a mistake, although it could be read as one */
+enum setting_type {
+    SETTING_SWITCH,
+    SETTING_NUMBER,
+    SETTING_DURATION,
+    SETTING_SIZE,
+    SETTING_TEXT,
+    SETTING_PATH,
+    SETTING_ABSOLUTE_PATH,
+    SETTING_CHOICE,
+    SETTING_CUSTOM,
 };
 
-/* `where` begins the message. NULL if there is no such key. */
-const struct config_key *config_key_find(const char *name, size_t length, const char *where,
-                                         error_text *error);
-/* Says what the key takes in place of `shown`, and returns -EINVAL. */
-int config_key_refuse(const struct config_key *key, const char *shown, const char *where,
-                      error_text *error);
+struct setting {
+    const char *name;         /* the key; the flag has - for _ */
+    const char *argument;     /* stands for the value in --help */
+    const char *default_text; /* NULL: the member is zero, unless config_load() computes it */
+    const char *help;         /* --help adds the default */
+    enum setting_type type;
+    size_t offset, size; /* of the member of struct config */
+
+    /* The rest is optional. */
+    const char *min, *max;      /* of a number, size or duration, written as a user would */
+    const char *const *choices; /* in the order of the member's enum; ends with NULL */
+    const char *on_choice;      /* if set, "on" and "true" mean this choice, and "false" "off" */
+    int (*parse)(const char *text, struct config *config); /* of SETTING_CUSTOM */
+    const char *forbidden;              /* text that the value must not contain */
+    bool (*is_valid)(const char *text); /* a check on top of the type's */
+    const char *expected;               /* ends "must be ...", if the type's words do not fit */
+    bool is_secret;                     /* a wrong value may be a password, and is not quoted */
+    bool argument_is_optional;          /* the flag alone means "on" */
+};
+
+extern const struct setting setting_table[];
+extern const size_t setting_count;
+
+/* NULL if there is no such key. */
+const struct setting *setting_find(const char *name, size_t length);
+/* Whether a JSON value that is not a string is a mistake, although it could be read as one. */
+bool setting_needs_string(const struct setting *setting);
+/* Stores the value in `config`, or returns -EINVAL. */
+int setting_parse(const struct setting *setting, const char *text, struct config *config);
+/* Describes what the setting accepts in place of `value`, and returns -EINVAL. */
+int setting_refuse(const struct setting *setting, const char *value, const char *source,
+                   error_text *error);

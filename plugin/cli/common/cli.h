@@ -6,6 +6,8 @@
 #include <argp.h>
 
 #define EXIT_ERROR 2
+/* The keys of options without a short form begin here, above every character. */
+#define FIRST_LONG_OPTION 256
 
 struct command {
     const char *name;
@@ -36,6 +38,11 @@ _Noreturn void cli_die(const char *format, ...) PRINTF_LIKE(1, 2);
 void cli_note(void *unused, const char *text);
 /* Exits with an error if standard output could not be written. */
 void cli_flush_output(void);
+
+/* These exit when out of memory. The caller frees what they return. */
+void cli_check_memory(bool has_memory);
+void *cli_calloc(size_t count, size_t size);
+char *cli_format(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* A line that rewrites itself, only on a terminal and only once the work has taken a while. */
 void cli_progress(const char *format, ...) PRINTF_LIKE(1, 2);

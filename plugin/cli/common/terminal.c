@@ -1,4 +1,4 @@
-/* Messages and progress on standard error. */
+/* Messages, fatal errors and progress, on standard error. */
 #include "plugin/cli/common/cli.h"
 #include "proto/util/text.h"
 
@@ -57,6 +57,31 @@ void cli_flush_output(void)
 {
     if (fflush(stdout) || ferror(stdout))
         cli_die("cannot write to standard output: %s", strerror(errno));
+}
+
+void cli_check_memory(bool has_memory)
+{
+    if (!has_memory)
+        cli_die("out of memory");
+}
+
+void *cli_calloc(size_t count, size_t size)
+{
+    void *memory = calloc(count, size);
+
+    cli_check_memory(memory);
+    return memory;
+}
+
+char *cli_format(const char *format, ...)
+{
+    va_list arguments;
+    char *text;
+
+    va_start(arguments, format);
+    cli_check_memory(vasprintf(&text, format, arguments) >= 0);
+    va_end(arguments);
+    return text;
 }
 
 void cli_progress(const char *format, ...)
