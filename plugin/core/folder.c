@@ -1,5 +1,8 @@
-/* Checks a folder through its descriptor, so that it cannot be swapped afterwards. */
+/* Creates and checks folders. Checks go through descriptors, so a folder cannot be swapped later.
+ */
 #include "plugin/core/folder.h"
+
+#include "proto/util/file_compare.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -8,12 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sendfile.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define UNFINISHED_COPY ".moving"
 
-static int refuse_foreign(const char *path, error_text *error)
+static int refuse_unsafe_folder(const char *path, error_text *error)
 {
     return fail(error, -EPERM,
                 "%s must belong to the monitor's user, and others must not be able to write to it",
@@ -30,7 +32,7 @@ int folder_open_existing(const char *path, error_text *error)
     if (!fstat(fd, &status) && status.st_uid == geteuid() && !(status.st_mode & S_IWOTH))
         return fd;
     close(fd);
-    return refuse_foreign(path, error);
+    return refuse_unsafe_folder(path, error);
 }
 
 int folder_open_own(const char *path, mode_t mode, error_text *error)
@@ -49,8 +51,8 @@ int folder_make_private(int folder, const char *path, gid_t group, error_text *e
     return 0;
 }
 
-/* The group must be able to pass through it. It may be the user's own link to another disk. */
-static int make_state_level(const char *path, error_text *error)
+/* Mode 0711 lets the group traverse it. It may be the user's own symbolic link to another disk. */
+static int make_state_folder(const char *path, error_text *error)
 {
     struct stat link, target;
 
@@ -61,9 +63,9 @@ static int make_state_level(const char *path, error_text *error)
     if (lstat(path, &link) || stat(path, &target))
         return fail_errno(error, "cannot open %s", path);
     if (link.st_uid != geteuid() && link.st_uid != 0)
-        return refuse_foreign(path, error);
+        return refuse_unsafe_folder(path, error);
     if (target.st_uid != geteuid() || (target.st_mode & S_IWOTH))
-        return refuse_foreign(path, error);
+        return refuse_unsafe_folder(path, error);
     return 0;
 }
 
@@ -72,21 +74,21 @@ int folder_make_state(const struct config *config, error_text *error)
     char parent[sizeof(config->state_root)];
     int result;
 
-    /* Such as ~/.local and ~/.local/state. A failure here shows below. */
+    /* Such as ~/.local and ~/.local/state. A failure here is reported by the next step. */
     for (const char *end = config->state_root; (end = strchr(end + 1, '/'));) {
         snprintf(parent, sizeof(parent), "%.*s", (int)(end - config->state_root),
                  config->state_root);
         mkdir(parent, 0700);
     }
-    result = make_state_level(config->state_root, error);
+    result = make_state_folder(config->state_root, error);
     if (result)
         return result;
-    return make_state_level(config->state_dir, error);
+    return make_state_folder(config->state_dir, error);
 }
 
 void folder_remove_state(const struct config *config)
 {
-    /* The service and the DaemonSet have that one mounted. */
+    /* STATE_FOLDER is a mount point in the systemd service and in the DaemonSet. */
     if (strcmp(config->state_dir, STATE_FOLDER) != 0)
         rmdir(config->state_dir);
     if (strcmp(config->state_root, STATE_FOLDER) != 0)
@@ -96,21 +98,6 @@ void folder_remove_state(const struct config *config)
 static int open_to_read(int folder, const char *name)
 {
     return openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-}
-
-static bool have_same_bytes(int first, int second)
-{
-    char ours[16 * KIB], theirs[sizeof(ours)];
-    ssize_t size;
-
-    do {
-        size = read(first, ours, sizeof(ours));
-        if (size < 0 || read(second, theirs, sizeof(theirs)) != size)
-            return false;
-        if (memcmp(ours, theirs, (size_t)size) != 0)
-            return false;
-    } while (size);
-    return true;
 }
 
 static int write_copy(int source, const struct stat *status, int copy)
@@ -129,7 +116,7 @@ static int write_copy(int source, const struct stat *status, int copy)
     return fsync(copy) ? -errno : 0;
 }
 
-/* The copy gets its name only when it is whole. */
+/* Writes to a temporary name, and renames the copy when it is complete. */
 static int copy_file(int source, const struct stat *status, int to, const char *name)
 {
     int copy, result;
@@ -156,7 +143,7 @@ static int move_file(int from, int to, const char *name, const struct stat *stat
     existing = open_to_read(to, name);
     if (existing >= 0) {
         /* An earlier move may have been stopped just before it removed the original. */
-        result = have_same_bytes(source, existing) ? 0 : -EEXIST;
+        result = files_have_same_bytes(source, existing) ? 0 : -EEXIST;
         close(existing);
     } else if (errno != ENOENT) {
         result = -errno;
@@ -180,21 +167,14 @@ static bool is_own_file(int folder, const char *name, struct stat *status)
     return S_ISREG(status->st_mode) && status->st_uid == geteuid();
 }
 
-static bool are_one_folder(int first, int second)
-{
-    struct stat a, b;
-
-    if (fstat(first, &a) || fstat(second, &b))
-        return true;
-    return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
-}
-
 int folder_move_files(int from, int to, const char *pattern, error_text *error)
 {
+    struct stat from_status, to_status;
     struct dirent **entries;
     int count, moved = 0, failure = 0;
 
-    if (are_one_folder(from, to))
+    if (fstat(from, &from_status) || fstat(to, &to_status) ||
+        files_are_same(&from_status, &to_status))
         return 0;
     count = scandirat(from, ".", &entries, NULL, alphasort);
     if (count < 0)

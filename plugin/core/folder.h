@@ -1,9 +1,7 @@
-/* The monitor is often root, so it writes only in folders of its own. */
+/* The monitor's folders. It often runs as root, so it writes only in folders that it owns. */
 #pragma once
 
 #include "plugin/core/config.h"
-
-#include <sys/types.h>
 
 /* Makes it with `mode` if it is not there. Returns its descriptor, or a negative errno. */
 int folder_open_own(const char *path, mode_t mode, error_text *error);
@@ -19,7 +17,7 @@ void folder_remove_state(const struct config *config);
 
 /*
  * Moves the monitor's own plain files whose names match `pattern`, across file systems too. Each is
- * on the disk in `to` before it leaves `from`, and none replaces another. Returns how many were
- * moved; or, having tried them all, the last failure. Calling it again takes the rest.
+ * synced in `to` before it is removed from `from`, and none replaces another. Tries them all, then
+ * returns how many were moved, or the last failure. It is safe to call again after a failure.
  */
 int folder_move_files(int from, int to, const char *pattern, error_text *error);

@@ -3,19 +3,13 @@
 
 #include "plugin/cli/common/cli.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 /* With an access control list, the mode no longer says who may read. */
 #define ACL_ATTRIBUTE "system.posix_acl_access"
-
-bool files_are_same(const struct stat *a, const struct stat *b)
-{
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
 
 bool file_is_standard_output(const struct stat *file)
 {
@@ -33,21 +27,6 @@ size_t inputs_count(char *const *paths)
     return count;
 }
 
-static bool streams_are_equal(FILE *a, FILE *b)
-{
-    char a_bytes[BUFSIZ], b_bytes[BUFSIZ];
-    size_t size;
-
-    do {
-        size = fread(a_bytes, 1, sizeof(a_bytes), a);
-        if (fread(b_bytes, 1, sizeof(b_bytes), b) != size)
-            return false;
-        if (memcmp(a_bytes, b_bytes, size) != 0)
-            return false;
-    } while (size == sizeof(a_bytes));
-    return !ferror(a) && !ferror(b);
-}
-
 struct input {
     const char *path;
     struct stat status;
@@ -55,7 +34,7 @@ struct input {
 
 static bool inputs_are_equal(const struct input *a, const struct input *b)
 {
-    FILE *a_file, *b_file;
+    int a_fd, b_fd;
     bool are_equal;
 
     if (files_are_same(&a->status, &b->status))
@@ -64,13 +43,13 @@ static bool inputs_are_equal(const struct input *a, const struct input *b)
         return false;
     if (a->status.st_size != b->status.st_size)
         return false;
-    a_file = fopen(a->path, "rbe");
-    b_file = fopen(b->path, "rbe");
-    are_equal = a_file && b_file && streams_are_equal(a_file, b_file);
-    if (a_file)
-        fclose(a_file);
-    if (b_file)
-        fclose(b_file);
+    a_fd = open(a->path, O_RDONLY | O_CLOEXEC);
+    b_fd = open(b->path, O_RDONLY | O_CLOEXEC);
+    are_equal = a_fd >= 0 && b_fd >= 0 && files_have_same_bytes(a_fd, b_fd);
+    if (a_fd >= 0)
+        close(a_fd);
+    if (b_fd >= 0)
+        close(b_fd);
     return are_equal;
 }
 
@@ -85,11 +64,9 @@ static bool is_among(const struct input *input, const struct input *others, size
 char **inputs_distinct(char *const *paths)
 {
     size_t count = inputs_count(paths), distinct_count = 0, seen_count = 0;
-    char **distinct = calloc(count + 1, sizeof(*distinct));
-    struct input *seen = calloc(count + 1, sizeof(*seen));
+    char **distinct = cli_calloc(count + 1, sizeof(*distinct));
+    struct input *seen = cli_calloc(count + 1, sizeof(*seen));
 
-    if (!distinct || !seen)
-        cli_die("out of memory");
     for (size_t i = 0; i < count; i++) {
         struct input input = {.path = paths[i]};
         bool exists = !stat(input.path, &input.status);
@@ -104,7 +81,7 @@ char **inputs_distinct(char *const *paths)
     return distinct;
 }
 
-/* For a file of another group. The members of this one count as others there. */
+/* For a file of another group, where the members of our group count as others. */
 static mode_t without_group(mode_t mode)
 {
     return mode & S_IRWXO;

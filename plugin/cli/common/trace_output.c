@@ -61,7 +61,7 @@ static bool recreate_in(struct output *output, int folder, const char *name, con
 
     if (fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW))
         return false;
-    if (named.st_dev != old->st_dev || named.st_ino != old->st_ino || unlinkat(folder, name, 0))
+    if (!files_are_same(&named, old) || unlinkat(folder, name, 0))
         return false;
     close(output->fd);
     output->fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
