@@ -1,6 +1,6 @@
 /* rankscope ps: the registered trainers. */
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/hosts_options.h"
+#include "plugin/cli/common/client_options.h"
 #include "proto/util/json.h"
 #include "proto/util/text.h"
 

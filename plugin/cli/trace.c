@@ -1,7 +1,7 @@
 /* rankscope trace: an on-demand trace, of the future or the past. */
 #include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/download.h"
-#include "plugin/cli/common/hosts_options.h"
 #include "proto/util/buffer.h"
 #include "proto/util/text.h"
 

@@ -1,6 +1,6 @@
 /* rankscope why: the verdict. */
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/hosts_options.h"
+#include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/verdict_source.h"
 #include "plugin/clickhouse/fleet.h"
 #include "proto/util/host_list.h"

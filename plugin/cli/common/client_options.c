@@ -1,5 +1,5 @@
 /* Reads --hosts and the options that go with it. */
-#include "plugin/cli/common/hosts_options.h"
+#include "plugin/cli/common/client_options.h"
 
 #include "plugin/private_monitor.h"
 
