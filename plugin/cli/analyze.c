@@ -28,13 +28,13 @@ struct request {
     const struct rankscope_tool *tools[MAX_TOOLS];
 };
 
-static uint64_t number(const char *option, const char *value, uint64_t least, uint64_t most)
+static uint64_t parse_number(const char *option, const char *value, uint64_t min, uint64_t max)
 {
     uint64_t result;
 
-    if (!text_to_number(value, most, &result) || result < least)
-        cli_die("%s takes a number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", option, least,
-                most, value);
+    if (!text_to_number(value, max, &result) || result < min)
+        cli_die("%s takes a number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", option, min, max,
+                value);
     return result;
 }
 
@@ -44,8 +44,7 @@ static void add_tool(struct request *request, const char *name)
     const struct rankscope_tool *tool;
     error_text error;
 
-    if (tool_table_find(name, &tool, &error))
-        cli_die("%s", error.text);
+    cli_check(tool_table_find(name, &tool, &error), &error);
     for (size_t i = 0; i < *count; i++)
         if (request->tools[i] == tool)
             return;
@@ -54,7 +53,7 @@ static void add_tool(struct request *request, const char *name)
     request->tools[(*count)++] = tool;
 }
 
-static void take(void *context, int key, char *value)
+static void on_option(void *context, int key, char *value)
 {
     struct request *request = context;
 
@@ -63,15 +62,15 @@ static void take(void *context, int key, char *value)
     else if (key == 'i')
         request->options.interval_ns = cli_duration("--interval", value);
     else if (key == 's')
-        request->options.skip_steps = number("--skip-steps", value, 0, UINT32_MAX);
+        request->options.skip_steps = parse_number("--skip-steps", value, 0, UINT32_MAX);
     else if (key == 'w')
-        request->options.workers = (unsigned)number("--workers", value, 1, MAX_WORKERS);
+        request->options.workers = (unsigned)parse_number("--workers", value, 1, MAX_WORKERS);
     else
         request->options.json = true;
 }
 
-/* On a terminal, a note then follows the results that came before it. */
-static void note(void *unused, const char *text)
+/* Flushes first, so that on a terminal a note follows the results that came before it. */
+static void print_note(void *unused, const char *text)
 {
     fflush(stdout);
     cli_say("%s", text);
@@ -82,9 +81,9 @@ static int analyze(const struct command *command, int argc, char **argv)
     struct request request = {
         .options = {.tools = request.tools,
                     .out = stdout,
-                    .listener = {note, cli_progress_of_analysis}},
+                    .listener = {print_note, cli_progress_of_analysis}},
     };
-    char **files = cli_parse(command, argc, argv, take, &request);
+    char **files = cli_parse(command, argc, argv, on_option, &request);
     error_text error;
     int result;
 
@@ -96,8 +95,7 @@ static int analyze(const struct command *command, int argc, char **argv)
     request.options.path_count = inputs_count(files);
     result = analysis_run(&request.options, &error);
     free(files);
-    if (result)
-        cli_die("%s", error.text);
+    cli_check(result, &error);
     cli_flush_output();
     return 0;
 }

@@ -8,17 +8,15 @@
 #include <stdlib.h>
 
 enum {
-    RANK = 256,
-    JOB,
-    DETACH,
-    SOCKET,
+    OPTION_RANK = FIRST_OWN_OPTION,
+    OPTION_DETACH,
 };
 
 static const struct argp_option options[] = {
-    {"rank", RANK, "N", 0, "Default: what the process's environment says, or 0", 0},
-    {"job", JOB, "JOB", 0, "Default: what the process's environment says", 0},
-    {"detach", DETACH, NULL, 0, "Stop following it", 0},
-    {"socket", SOCKET, "PATH", 0, "The monitor's socket", 0},
+    {"rank", OPTION_RANK, "N", 0, "Default: what the process's environment says, or 0", 0},
+    {"job", OPTION_JOB, "JOB", 0, "Default: what the process's environment says", 0},
+    {"detach", OPTION_DETACH, NULL, 0, "Stop following it", 0},
+    {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 0},
     {0},
 };
 
@@ -28,27 +26,28 @@ struct arguments {
     bool detach;
 };
 
-static void take(void *context, int key, char *value)
+static void on_option(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
     uint64_t rank;
 
-    if (key == RANK) {
+    if (key == OPTION_RANK) {
         if (!text_to_number(value, INT32_MAX, &rank))
             cli_die("--rank takes a whole number, not \"%s\"", value);
         arguments->given.rank = (uint32_t)rank;
         arguments->given.given |= RANKSCOPE_GIVEN_RANK;
-    } else if (key == JOB) {
+    } else if (key == OPTION_JOB) {
         arguments->given.job = value;
-    } else if (key == SOCKET) {
+    } else if (key == OPTION_SOCKET) {
         arguments->client.socket = value;
     } else {
         arguments->detach = true;
     }
 }
 
-/* As its own agent would have: from its environment, where we may read that. */
-static void identify(pid_t pid, const struct rankscope_identity *given, struct identity *identity)
+/* Reads the process's environment, if we may, as its own agent would have. */
+static void resolve_identity(pid_t pid, const struct rankscope_identity *given,
+                             struct identity *identity)
 {
     char path[32], *text = NULL;
     struct buffer variables = {0};
@@ -69,7 +68,7 @@ static void identify(pid_t pid, const struct rankscope_identity *given, struct i
 static int attach(const struct command *command, int argc, char **argv)
 {
     struct arguments arguments = {.client.size = sizeof(arguments.client)};
-    char **operands = cli_parse(command, argc, argv, take, &arguments);
+    char **operands = cli_parse(command, argc, argv, on_option, &arguments);
     struct rankscope_attachment attachment = {.size = sizeof(attachment)};
     struct rankscope_client *client;
     struct identity identity;
@@ -79,15 +78,14 @@ static int attach(const struct command *command, int argc, char **argv)
     cli_expect_operands(command, operands, 1, 1);
     if (!text_to_number(operands[0], INT32_MAX, &pid) || !pid)
         cli_die("attach: \"%s\" is not a process id", operands[0]);
-    identify((pid_t)pid, &arguments.given, &identity);
+    resolve_identity((pid_t)pid, &arguments.given, &identity);
     attachment.pid = (uint32_t)pid;
     attachment.job = identity.job;
     attachment.rank = identity.rank;
     attachment.attempt = identity.attempt;
     attachment.detach = arguments.detach;
-    if (rankscope_client_open(&client, &arguments.client, &error) ||
-        rankscope_client_attach(client, &attachment, &error))
-        cli_die("%s", error.text);
+    cli_check(rankscope_client_open(&client, &arguments.client, &error), &error);
+    cli_check(rankscope_client_attach(client, &attachment, &error), &error);
     rankscope_client_close(client);
     if (arguments.detach)
         cli_say("no longer following process %s", operands[0]);

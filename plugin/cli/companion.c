@@ -3,10 +3,11 @@
  *
  * Standard input is a socket to the trainer. Once it is ready, the companion sends one line there:
  * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
- * side to have it finish, and closes the socket or dies to have it give up.
+ * side to have it finish, and closes the socket or dies to have it abort.
  */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/download.h"
+#include "plugin/cli/common/inputs.h"
 #include "plugin/private_monitor.h"
 
 #include <limits.h>
@@ -18,24 +19,19 @@
 #include <unistd.h>
 
 static const struct argp_option options[] = {
-    {"device", 256, "SOURCE", 0, "The live Ascend source to start for the recording", 0},
+    {"device", OPTION_DEVICE, "SOURCE", 0, "The live Ascend source to start for the recording", 0},
     {0},
 };
 
 struct companion {
     const char *device;
-    int trainer_pidfd; /* negative without pidfds; then only the socket tells of its death */
-    int leash;         /* the process that the trainer started exits when this closes */
+    int trainer_pidfd; /* negative without pidfds; then only the socket shows its exit */
+    int ready_fd;      /* the process that the trainer started exits when this closes */
     bool must_finish;  /* atomic */
 };
 
-static void take(void *context, int key, char *value)
-{
-    ((struct companion *)context)->device = value;
-}
-
 /*
- * Goes on in a grandchild, which the trainer's wait() neither sees nor waits for. The child stays
+ * Forks, and continues in the trainer's grandchild, which its wait() does not see. The child stays
  * until that is ready, since a monitor finds the trainer among the companion's ancestors.
  */
 static void detach(struct companion *companion)
@@ -55,16 +51,16 @@ static void detach(struct companion *companion)
     close(ends[pid ? 1 : 0]);
     if (pid)
         _exit(read(ends[0], &byte, 1) ? EXIT_ERROR : 0);
-    companion->leash = ends[1];
+    companion->ready_fd = ends[1];
 }
 
-static void say_ready(const struct companion *companion, const char *socket)
+static void report_ready(const struct companion *companion, const char *socket)
 {
     dprintf(STDIN_FILENO, "%d %s\n", getpid(), socket);
-    close(companion->leash);
+    close(companion->ready_fd);
 }
 
-/* Returns at those events on the socket, when it is closed, or when the trainer has died. */
+/* Returns on those events on the socket, when it is closed, or when the trainer has died. */
 static void await_trainer(const struct companion *companion, short events)
 {
     struct pollfd fds[] = {{STDIN_FILENO, events, 0}, {companion->trainer_pidfd, POLLIN, 0}};
@@ -73,7 +69,7 @@ static void await_trainer(const struct companion *companion, short events)
         continue;
 }
 
-static void host_monitor(const struct companion *companion)
+static void serve_monitor(const struct companion *companion)
 {
     struct private_monitor own;
     error_text error;
@@ -81,12 +77,11 @@ static void host_monitor(const struct companion *companion)
     int result = private_monitor_start(&own, NULL, "bpf=off", &error);
 
     if (!result) {
-        say_ready(companion, own.socket);
+        report_ready(companion, own.socket);
         await_trainer(companion, POLLRDHUP);
     }
     private_monitor_stop(&own);
-    if (result)
-        cli_die("%s", error.text);
+    cli_check(result, &error);
 }
 
 static void *watch_trainer(void *context)
@@ -107,36 +102,35 @@ static void record(struct companion *companion, char **kinds)
                                               .until_stopped = true,
                                               .own_trainer = true,
                                               .device = companion->device,
-                                              .kinds = (const char *const *)kinds};
-    struct download download = {.stop = &companion->must_finish};
+                                              .kinds = (const char *const *)kinds,
+                                              .kind_count = inputs_count(kinds)};
+    struct download_options download = {.stop = &companion->must_finish};
+    struct download_totals totals;
+    error_text error;
     pthread_t watcher;
     int result = pthread_create(&watcher, NULL, watch_trainer, companion);
 
     if (result)
         cli_die("cannot start a thread: %s", strerror(result));
-    while (kinds[request.kind_count])
-        request.kind_count++;
-    output_open(&download.output, "-");
-    if (rankscope_client_open(&download.client, &client, &download.error) ||
-        rankscope_trace_start(download.client, &request, &download.error))
-        cli_die("%s", download.error.text);
-    say_ready(companion, "");
-    if (download_run(&download))
-        cli_die("%s", download.error.text);
+    download.output = trace_output_open("-");
+    cli_check(rankscope_client_open(&download.client, &client, &error), &error);
+    cli_check(rankscope_trace_start(download.client, &request, &error), &error);
+    report_ready(companion, "");
+    cli_check(download_to_file(&download, &totals, &error), &error);
     rankscope_client_close(download.client);
 }
 
-static int accompany(const struct command *command, int argc, char **argv)
+static int run_companion(const struct command *command, int argc, char **argv)
 {
     static struct companion companion; /* its thread outlives this call */
-    char **operands = cli_parse(command, argc, argv, take, &companion);
+    char **operands = cli_parse(command, argc, argv, cli_store_value, &companion.device);
 
     cli_expect_operands(command, operands, 1, INT_MAX);
     if (strcmp(operands[0], "serve") != 0 && strcmp(operands[0], "record") != 0)
         cli_die("companion: use `rankscope companion %s`", command->arguments);
     detach(&companion);
     if (!strcmp(operands[0], "serve"))
-        host_monitor(&companion);
+        serve_monitor(&companion);
     else
         record(&companion, operands + 1);
     return 0;
@@ -147,5 +141,5 @@ const struct command companion_command = {
     .arguments = "(serve | record KIND...)",
     .summary = "Host a monitor for the Python package's Monitor, or write its trace.",
     .options = options,
-    .run = accompany,
+    .run = run_companion,
 };

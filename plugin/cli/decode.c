@@ -1,4 +1,4 @@
-/* rankscope decode: Ascend captures as a trace file, with no monitor. */
+/* rankscope decode: converts Ascend captures to a trace file, with no monitor. */
 #include "decoders/ascend/decoder.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/trace_output.h"
@@ -22,44 +22,38 @@ struct decoding {
     struct decoder *decoder;
     struct chunk_builder *builder;
     struct buffer pending;
-    struct output output;
+    struct trace_output *output;
     uint64_t records, lost;
     size_t trainers;
     struct arena arena;
     char *notes[MAX_NOTES + 1];
-    size_t note_count; /* even of those that there was no room for */
+    size_t note_count; /* including those that did not fit */
 };
-
-static void take(void *context, int key, char *value)
-{
-    ((struct decoding *)context)->path = value;
-}
-
-static void check_memory(bool succeeded)
-{
-    if (!succeeded)
-        cli_die("out of memory");
-}
 
 static void write_pending(struct decoding *decoding)
 {
     error_text error;
 
-    if (output_write(&decoding->output, decoding->pending.data, decoding->pending.size, &error))
-        cli_die("%s", error.text);
+    cli_check(trace_output_write(decoding->output, decoding->pending.data, decoding->pending.size,
+                                 &error),
+              &error);
     decoding->pending.size = 0;
+}
+
+static void write_chunk(struct decoding *decoding)
+{
+    cli_check_memory(
+        !chunk_builder_finish(decoding->builder, &decoding->trainer, 0, &decoding->pending));
+    write_pending(decoding);
 }
 
 static void on_activity(void *context, const activity_t *activity)
 {
     struct decoding *decoding = context;
 
-    if (chunk_builder_is_full(decoding->builder)) {
-        check_memory(
-            !chunk_builder_finish(decoding->builder, &decoding->trainer, 0, &decoding->pending));
-        write_pending(decoding);
-    }
-    check_memory(!chunk_builder_add(decoding->builder, activity));
+    if (chunk_builder_is_full(decoding->builder))
+        write_chunk(decoding);
+    cli_check_memory(!chunk_builder_add(decoding->builder, activity));
     decoding->records += activity->kind != RANKSCOPE_GAP;
     decoding->lost += activity->lost;
 }
@@ -68,7 +62,7 @@ static int on_clock(void *context, const struct rankscope_clock *clock)
 {
     struct decoding *decoding = context;
 
-    check_memory(!decoder_set_clock(decoding->decoder, clock));
+    cli_check_memory(!decoder_set_clock(decoding->decoder, clock));
     return 0;
 }
 
@@ -77,8 +71,8 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
 {
     struct decoder *decoder = ((struct decoding *)context)->decoder;
 
-    check_memory(!(size ? decoder_feed(decoder, channel, device_id, data, size)
-                        : decoder_break(decoder, channel, device_id, false)));
+    cli_check_memory(!(size ? decoder_feed(decoder, channel, device_id, data, size)
+                            : decoder_break(decoder, channel, device_id, false)));
     return 0;
 }
 
@@ -110,7 +104,7 @@ static void begin_trainer(struct decoding *decoding, const struct capture *captu
         .world_size = capture->identity.world_size,
     };
     decoding->decoder = decoder_new(on_activity, decoding);
-    check_memory(decoding->decoder);
+    cli_check_memory(decoding->decoder);
     decoding->trainers++;
 }
 
@@ -120,9 +114,7 @@ static void end_trainer(struct decoding *decoding)
         return;
     decoder_finish(decoding->decoder);
     decoder_free(decoding->decoder);
-    check_memory(
-        !chunk_builder_finish(decoding->builder, &decoding->trainer, 0, &decoding->pending));
-    write_pending(decoding);
+    write_chunk(decoding);
 }
 
 static void end_trace(struct decoding *decoding)
@@ -133,14 +125,12 @@ static void end_trace(struct decoding *decoding)
         error_format(&error, "`decode` printed %zu more notes", decoding->note_count - MAX_NOTES);
         decoding->notes[MAX_NOTES] = arena_text(&decoding->arena, error.text);
     }
-    check_memory(trace_append_end(&decoding->pending, decoding->notes,
-                                  MIN(decoding->note_count, MAX_NOTES + 1)));
+    cli_check_memory(trace_append_end(&decoding->pending, decoding->notes,
+                                      MIN(decoding->note_count, MAX_NOTES + 1)));
     write_pending(decoding);
-    if (output_close(&decoding->output, &error))
-        cli_die("%s", error.text);
 }
 
-static void say_summary(const struct decoding *decoding)
+static void print_summary(const struct decoding *decoding, uint64_t size)
 {
     error_text whose;
 
@@ -149,7 +139,7 @@ static void say_summary(const struct decoding *decoding)
     else
         error_format(&whose, "rank %u", decoding->trainer.rank);
     cli_say("wrote %s (%s) for %s: %" PRIu64 " records, %" PRIu64 " lost%s", decoding->path,
-            text_of_size(decoding->output.size).text, whose.text, decoding->records, decoding->lost,
+            text_of_size(size).text, whose.text, decoding->records, decoding->lost,
             decoding->lost ? "; its Gap records say where" : "");
 }
 
@@ -157,33 +147,35 @@ static int decode(const struct command *command, int argc, char **argv)
 {
     struct decoding decoding = {0};
     const struct capture_sink sink = {on_clock, on_bytes, on_note, on_progress, &decoding};
-    char **operands = cli_parse(command, argc, argv, take, &decoding);
+    char **operands = cli_parse(command, argc, argv, cli_store_value, &decoding.path);
     struct capture_set set;
     error_text error;
+    uint64_t size;
 
     cli_expect_operands(command, operands, 1, 1);
     if (!decoding.path)
         cli_die("decode: name the file to write, with -o FILE");
     arena_init(&decoding.arena, MIB);
-    if (capture_set_find(&set, operands[0], &sink, &error))
-        cli_die("%s", error.text);
+    cli_check(capture_set_find(&set, operands[0], &sink, &error), &error);
     decoding.builder = chunk_builder_new();
-    check_memory(decoding.builder && trace_append_version(&decoding.pending));
+    cli_check_memory(decoding.builder && trace_append_version(&decoding.pending));
 
-    output_open(&decoding.output, decoding.path);
+    decoding.output = trace_output_open(decoding.path);
     BUFFER_EACH(const struct capture, capture, &set.captures) {
         if (!capture->continues) {
             end_trainer(&decoding);
             begin_trainer(&decoding, capture);
         }
         if (capture_read(&set, capture, &sink, &error)) {
-            output_abandon(&decoding.output);
+            trace_output_close(decoding.output, NULL);
             cli_die("%s", error.text);
         }
     }
     end_trainer(&decoding);
     end_trace(&decoding);
-    say_summary(&decoding);
+    size = trace_output_size(decoding.output);
+    cli_check(trace_output_close(decoding.output, &error), &error);
+    print_summary(&decoding, size);
 
     capture_set_free(&set);
     chunk_builder_free(decoding.builder);

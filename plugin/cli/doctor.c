@@ -1,4 +1,4 @@
-/* rankscope doctor: what works on this host. */
+/* rankscope doctor: checks what works on this host. */
 #include "ipc/live.h"
 #include "ipc/transport/sp.h"
 #include "plugin/cli/common/cli.h"
@@ -9,20 +9,15 @@
 #include <sys/utsname.h>
 
 static const struct argp_option options[] = {
-    {"socket", 256, "PATH", 0, "The monitor's socket", 0},
+    {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 0},
     {0},
 };
 
-static void take(void *client, int key, char *value)
-{
-    ((struct rankscope_client_options *)client)->socket = value;
-}
-
-static void print_line(const char *verdict, const char *name, const char *detail)
+static void print_line(const char *status, const char *name, const char *detail)
 {
     char safe[2048];
 
-    printf("  %-8s %s%s%s\n", verdict, name, *detail ? ": " : "",
+    printf("  %-8s %s%s%s\n", status, name, *detail ? ": " : "",
            text_printable(safe, sizeof(safe), detail));
 }
 
@@ -35,8 +30,8 @@ static void ignore_trainer(void *unused, const struct rankscope_trainer_status *
 {
 }
 
-/* A whole request, since a socket that accepts proves nothing about the monitor behind it. */
-static void examine_running(struct rankscope_client_options *client_options)
+/* Sends a request, since a socket may accept connections while its monitor is stuck. */
+static void check_running_monitor(struct rankscope_client_options *client_options)
 {
     struct rankscope_client *client = NULL;
     error_text error;
@@ -53,7 +48,7 @@ static void examine_running(struct rankscope_client_options *client_options)
     rankscope_client_close(client);
 }
 
-static int examine_own(error_text *error)
+static int check_private_monitor(error_text *error)
 {
     struct private_monitor own;
     int result = private_monitor_start(&own, NULL, NULL, error);
@@ -67,8 +62,8 @@ static int examine_own(error_text *error)
     return result;
 }
 
-/* The loader looks for each library, and runs none of its code. */
-static void examine_live(void)
+/* RTLD_NOLOAD searches for each library without running its code. */
+static void check_live_libraries(void)
 {
     static const char *const libraries[][2] = {
         {RUNTIME_LIBRARY, "the runtime, for both sources"},
@@ -94,11 +89,12 @@ static int doctor(const struct command *command, int argc, char **argv)
     error_text error;
     int result;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, take, &client), 0, 0);
+    cli_expect_operands(command, cli_parse(command, argc, argv, cli_store_value, &client.socket), 0,
+                        0);
     uname(&system);
     printf("rankscope " RANKSCOPE_VERSION " on Linux %s, %s\n", system.release, system.machine);
-    result = examine_own(&error);
-    examine_running(&client);
+    result = check_private_monitor(&error);
+    check_running_monitor(&client);
     puts("Ascend decoding:");
     print_line("ok", "met real captures",
                "STARS tasks and subtasks, HWTS tasks, API calls, task tracks");
@@ -108,10 +104,9 @@ static int doctor(const struct command *command, int argc, char **argv)
         "task id flips, the v6 log");
     print_line("untried", "the reporter interface",
                "it has met the records of real captures, and never a running runtime");
-    examine_live();
+    check_live_libraries();
     cli_flush_output();
-    if (result)
-        cli_die("%s", error.text);
+    cli_check(result, &error);
     return 0;
 }
 

@@ -1,5 +1,6 @@
 /* The rankscope command: finds the subcommand and parses its arguments. */
 #include "plugin/cli/common/cli.h"
+#include "plugin/cli/common/inputs.h"
 #include "proto/util/text.h"
 
 #include <stdlib.h>
@@ -13,10 +14,10 @@ static const struct command *const commands[] = {
 
 struct parsing {
     const struct command *command;
-    void (*take)(void *context, int key, char *value);
+    option_fn on_option;
     void *context;
     char **operands;
-    int accepted_until;
+    int accepted_until; /* the index in argv after the last valid option */
 };
 
 static bool is_own_option(const struct command *command, int key)
@@ -39,7 +40,7 @@ static error_t on_argument(int key, char *value, struct argp_state *state)
         cli_flush_output();
         exit(0);
     }
-    /* Inside a cluster such as -zz, getopt has not yet moved on from the word. */
+    /* Inside a cluster such as -zz, getopt has not yet advanced past the word. */
     if (key == ARGP_KEY_ERROR)
         cli_die("%s: \"%s\" is an unknown option, or lacks its value; see `rankscope %s --help`",
                 command->name,
@@ -53,7 +54,7 @@ static error_t on_argument(int key, char *value, struct argp_state *state)
     if (!is_own_option(command, key))
         return ARGP_ERR_UNKNOWN;
     parsing->accepted_until = state->next;
-    parsing->take(parsing->context, key, value);
+    parsing->on_option(parsing->context, key, value);
     return 0;
 }
 
@@ -64,15 +65,15 @@ static error_t on_common_argument(int key, char *value, struct argp_state *state
     return key == 'h' ? on_argument(key, value, state) : ARGP_ERR_UNKNOWN;
 }
 
-char **cli_parse(const struct command *command, int argc, char **argv,
-                 void (*take)(void *context, int key, char *value), void *context)
+char **cli_parse(const struct command *command, int argc, char **argv, option_fn on_option,
+                 void *context)
 {
     static const struct argp_option help[] = {{"help", 'h', NULL, 0, "Show this help", -1}, {0}};
     const struct argp own = {.options = command->options, .parser = on_argument};
     const struct argp_child children[] = {{.argp = &own}, {0}};
     const struct argp all = {
         help, on_common_argument, command->arguments, command->summary, children, NULL, NULL};
-    struct parsing parsing = {command, take, context, argv + argc, 1};
+    struct parsing parsing = {command, on_option, context, argv + argc, 1};
 
     /* argp's own messages take two lines and another exit status. */
     argp_parse(&all, argc, argv,
@@ -81,18 +82,16 @@ char **cli_parse(const struct command *command, int argc, char **argv,
     return parsing.operands;
 }
 
-void cli_expect_operands(const struct command *command, char **operands, int least, int most)
+void cli_expect_operands(const struct command *command, char **operands, int min, int max)
 {
-    int count = 0;
+    int count = (int)inputs_count(operands);
 
-    while (operands[count])
-        count++;
-    if (count < least)
+    if (count < min)
         cli_die("%s: an argument is missing; use `rankscope %s %s`", command->name, command->name,
                 command->arguments);
-    if (count > most)
+    if (count > max)
         cli_die("%s: unexpected argument \"%s\"; see `rankscope %s --help`", command->name,
-                operands[most], command->name);
+                operands[max], command->name);
 }
 
 int64_t cli_duration(const char *option, const char *value)
@@ -105,11 +104,9 @@ int64_t cli_duration(const char *option, const char *value)
     return ns;
 }
 
-bool cli_is_full_detail(const char *value)
+void cli_store_value(void *destination, int key, char *value)
 {
-    if (strcmp(value, "full") != 0 && strcmp(value, "normal") != 0)
-        cli_die("--detail takes normal or full, not \"%s\"", value);
-    return !strcmp(value, "full");
+    *(const char **)destination = value;
 }
 
 static void print_commands(void)

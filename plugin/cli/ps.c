@@ -1,4 +1,4 @@
-/* rankscope ps: the registered trainers. */
+/* rankscope ps: lists the registered trainers. */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/client_options.h"
 #include "proto/util/json.h"
@@ -7,11 +7,13 @@
 #include <inttypes.h>
 #include <rankscope/client.h>
 
+#define OPTION_JSON FIRST_OWN_OPTION
+
 static const struct argp_option options[] = {
-    {"json", 256, NULL, 0, "An array of objects, for scripts", 0},
-    {"socket", 257, "PATH", 0, "The monitor's socket", 0},
-    HOSTS_OPTIONS_OPTIONS,
-    HOSTS_OPTIONS_TIMEOUT_OPTION,
+    {"json", OPTION_JSON, NULL, 0, "An array of objects, for scripts", 0},
+    {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 0},
+    HOSTS_OPTIONS,
+    TIMEOUT_ALIAS_OPTION,
     {0},
 };
 
@@ -21,16 +23,14 @@ struct listing {
     size_t count;
 };
 
-static void take(void *context, int key, char *value)
+static void on_option(void *context, int key, char *value)
 {
     struct listing *listing = context;
 
-    if (hosts_options_take(&listing->client, key, value))
-        return;
-    if (value)
-        listing->client.socket = value;
-    else
+    if (key == OPTION_JSON)
         listing->as_json = true;
+    else
+        client_options_parse(&listing->client, key, value);
 }
 
 static void print_json(void *context, const struct rankscope_trainer_status *trainer)
@@ -82,12 +82,13 @@ static int ps(const struct command *command, int argc, char **argv)
     struct rankscope_client *client;
     error_text error;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, take, &listing), 0, 0);
-    hosts_options_complete(&listing.client);
-    if (rankscope_client_open(&client, &listing.client, &error) ||
-        rankscope_client_list(client, listing.as_json ? print_json : print_row, &listing, &error) ||
-        rankscope_client_troubles(client, cli_note, NULL, &error))
-        cli_die("%s", error.text);
+    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &listing), 0, 0);
+    client_options_finish(&listing.client);
+    cli_check(rankscope_client_open(&client, &listing.client, &error), &error);
+    cli_check(
+        rankscope_client_list(client, listing.as_json ? print_json : print_row, &listing, &error),
+        &error);
+    cli_check(rankscope_client_troubles(client, cli_note, NULL, &error), &error);
     rankscope_client_close(client);
     if (listing.as_json)
         puts(listing.count ? "]" : "[]");

@@ -14,7 +14,7 @@
 
 struct replay {
     struct capture_set set;
-    size_t unflushed;
+    size_t unflushed_bytes;
     error_text error;
 };
 
@@ -22,17 +22,17 @@ static int flush(struct replay *replay)
 {
     int result = rankscope_flush(TIMEOUT_MS);
 
-    replay->unflushed = 0;
-    return result ? fail(&replay->error, result,
-                         "the monitor has stopped reading; see whether it still runs")
-                  : 0;
+    replay->unflushed_bytes = 0;
+    if (result)
+        error_format(&replay->error, "the monitor has stopped reading; see whether it still runs");
+    return result;
 }
 
 static int check_sent(struct replay *replay, int result)
 {
-    return result
-               ? fail(&replay->error, result, "the agent refused a buffer: %s", strerror(-result))
-               : 0;
+    if (result)
+        error_format(&replay->error, "the agent refused a buffer: %s", strerror(-result));
+    return result;
 }
 
 static int on_clock(void *replay, const struct rankscope_clock *clock)
@@ -46,8 +46,8 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
     struct replay *replay = context;
     int result = check_sent(replay, rankscope_device_buffer(channel, device_id, data, size));
 
-    replay->unflushed += size + 16;
-    return !result && replay->unflushed >= BYTES_BETWEEN_FLUSHES ? flush(replay) : result;
+    replay->unflushed_bytes += size + 16;
+    return !result && replay->unflushed_bytes >= BYTES_BETWEEN_FLUSHES ? flush(replay) : result;
 }
 
 static void on_progress(void *context, uint64_t done, uint64_t total)
@@ -68,16 +68,16 @@ static void replay_trainer(struct replay *replay, const struct capture_sink *sin
         .world_size = capture->identity.world_size,
         .timeout_ms = TIMEOUT_MS,
     };
-    int result = rankscope_register(&identity, &replay->error);
+    error_text *error = &replay->error;
 
-    for (; !result && capture < end; capture++)
-        result = capture_read(&replay->set, capture, sink, &replay->error);
-    if (result || flush(replay))
-        cli_die("%s", replay->error.text);
+    cli_check(rankscope_register(&identity, error), error);
+    for (; capture < end; capture++)
+        cli_check(capture_read(&replay->set, capture, sink, error), error);
+    cli_check(flush(replay), error);
     cli_progress_end();
 }
 
-/* A process is one trainer. The child says what goes wrong. */
+/* A process can register only one trainer. The child prints its own errors. */
 static void replay_in_child(struct replay *replay, const struct capture_sink *sink,
                             const struct capture *capture, const struct capture *end)
 {
@@ -107,8 +107,7 @@ static int replay_captures(const struct command *command, int argc, char **argv)
     size_t count;
 
     cli_expect_operands(command, operands, 1, 1);
-    if (capture_set_find(&replay.set, operands[0], &sink, &replay.error))
-        cli_die("%s", replay.error.text);
+    cli_check(capture_set_find(&replay.set, operands[0], &sink, &replay.error), &replay.error);
     captures = replay.set.captures.data;
     count = BUFFER_COUNT(&replay.set.captures, struct capture);
     for (size_t first = 0, end; first < count; first = end) {

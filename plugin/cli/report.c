@@ -1,4 +1,4 @@
-/* rankscope report: the verdict, step times and ledgers as one page to share. */
+/* rankscope report: writes the verdict, step times and ledgers as one HTML page. */
 #include "plugin/cli/common/atomic_file.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/verdict_source.h"
@@ -12,18 +12,13 @@ static const struct argp_option options[] = {
     {0},
 };
 
-static void take(void *path, int key, char *value)
-{
-    *(char **)path = value;
-}
-
 static int report(const struct command *command, int argc, char **argv)
 {
-    char *path = NULL;
-    char **files = cli_parse(command, argc, argv, take, &path);
+    const char *path = NULL;
+    char **files = cli_parse(command, argc, argv, cli_store_value, &path);
     struct verdict verdict = {0};
     struct permissions permissions;
-    struct atomic_file *atomic_file;
+    struct atomic_file *page;
     error_text error;
     int result;
 
@@ -33,14 +28,13 @@ static int report(const struct command *command, int argc, char **argv)
     path = strcmp(path, "-") ? path : NULL;
     atomic_file_refuse_inputs(path, files);
     permissions = inputs_permissions(files);
-    atomic_file = atomic_file_open(path, false, &permissions);
-    result = judge_files(&verdict, files, &error);
-    if (!result && page_write(atomic_file->out, &verdict))
+    page = atomic_file_open(path, false, &permissions);
+    result = verdict_from_files(&verdict, files, &error);
+    if (!result && page_write(page->out, &verdict))
         result = fail_memory(&error);
     verdict_free(&verdict);
-    if (result)
-        cli_die("%s", error.text);
-    atomic_file_close(atomic_file);
+    cli_check(result, &error);
+    atomic_file_close(page);
     atomic_files_publish();
     return 0;
 }

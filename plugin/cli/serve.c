@@ -6,12 +6,11 @@
 #include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 
 struct arguments {
     struct argp_option *options;
     const char *config_path;
-    char **pairs; /* "key=value" or NULL for each row of the table */
+    char **pairs; /* "key=value" or NULL for each row of the table, while parsing */
 };
 
 static struct argp_option option_of_setting(size_t index)
@@ -24,7 +23,7 @@ static struct argp_option option_of_setting(size_t index)
             *at = '-';
     return (struct argp_option){
         .name = flag,
-        .key = FIRST_LONG_OPTION + (int)index,
+        .key = FIRST_OWN_OPTION + (int)index,
         .arg = setting->argument,
         .flags = setting->argument_is_optional ? OPTION_ARG_OPTIONAL : 0,
         .doc = setting->default_text ? cli_format("%s (%s)", setting->help, setting->default_text)
@@ -35,7 +34,7 @@ static struct argp_option option_of_setting(size_t index)
 static void on_option(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
-    int index = key - FIRST_LONG_OPTION;
+    int index = key - FIRST_OWN_OPTION;
 
     if (key == 'c') {
         arguments->config_path = value;
@@ -85,8 +84,7 @@ static int serve(const struct command *command, int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
     mallopt(M_ARENA_MAX, 1); /* malloc_trim() cannot shrink the threads' own heaps */
-    if (rankscope_monitor_start(&monitor, &options, &error))
-        cli_die("%s", error.text);
+    cli_check(rankscope_monitor_start(&monitor, &options, &error), &error);
     sigwait(&stop_signals, &number);
     rankscope_monitor_stop(monitor);
     return 0;

@@ -1,4 +1,4 @@
-/* rankscope trace: an on-demand trace, of the future or the past. */
+/* rankscope trace: saves a trace from the monitor, of the future or the past. */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/download.h"
@@ -11,39 +11,33 @@
 #define MAX_RANKS 16384
 
 enum {
-    DURATION = 256,
-    STEPS,
-    LAST,
-    TIMEOUT,
-    JOB,
-    RANKS,
-    KINDS,
-    FILTER,
-    DETAIL,
-    STACKS,
-    DEVICE,
-    SOCKET,
+    OPTION_DURATION = FIRST_OWN_OPTION,
+    OPTION_STEPS,
+    OPTION_TIMEOUT,
+    OPTION_RANKS,
+    OPTION_KINDS,
+    OPTION_FILTER,
 };
 
 static const struct argp_option options[] = {
-    {"duration", DURATION, "TIME", 0, "From now, such as 2s", 1},
-    {"steps", STEPS, "N", 0, "The next N whole steps, the same on each rank", 1},
-    {"last", LAST, "TIME", 0, "Up to now, from the flight recorder", 1},
+    {"duration", OPTION_DURATION, "TIME", 0, "From now, such as 2s", 1},
+    {"steps", OPTION_STEPS, "N", 0, "The next N whole steps, the same on each rank", 1},
+    {"last", OPTION_LAST, "TIME", 0, "Up to now, from the flight recorder", 1},
     {"output", 'o', "FILE", 0, "The trace file", 2},
-    {"job", JOB, "JOB", 0, "Only this job", 3},
-    {"ranks", RANKS, "LIST", 0, "Only these ranks, such as 0,3,8-11", 3},
-    {"kinds", KINDS, "LIST", 0, "Only these kinds, such as Marker,OffCpu", 3},
-    {"filter", FILTER, "KIND:WORD", 0, "Of that kind, only names with the word; repeat it for more",
-     3},
-    {"detail", DETAIL, "full", 0, "Keep short kernel spans one by one; not with --last", 3},
-    {"stacks", STACKS, NULL, 0,
+    {"job", OPTION_JOB, "JOB", 0, "Only this job", 3},
+    {"ranks", OPTION_RANKS, "LIST", 0, "Only these ranks, such as 0,3,8-11", 3},
+    {"kinds", OPTION_KINDS, "LIST", 0, "Only these kinds, such as Marker,OffCpu", 3},
+    {"filter", OPTION_FILTER, "KIND:WORD", 0,
+     "Of that kind, only names with the word; repeat it for more", 3},
+    {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel spans one by one; not with --last", 3},
+    {"stacks", OPTION_STACKS, NULL, 0,
      "Sample Python's stacks, and take those of long off-CPU spans; not with --last", 3},
-    {"device", DEVICE, "SOURCE", OPTION_ARG_OPTIONAL,
+    {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL,
      "Start a live Ascend source: auto, driver, mspti or off (auto); not with --last", 3},
-    {"timeout", TIMEOUT, "TIME", 0, "How long to wait for --steps (10m); without that, for a host",
-     3},
-    {"socket", SOCKET, "PATH", 0, "The monitor's socket", 3},
-    HOSTS_OPTIONS_OPTIONS,
+    {"timeout", OPTION_TIMEOUT, "TIME", 0,
+     "How long to wait for --steps (10m); without that, for a host", 3},
+    {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 3},
+    HOSTS_OPTIONS,
     {0},
 };
 
@@ -56,12 +50,6 @@ struct arguments {
 
 static bool interrupted;
 
-static void append(struct buffer *list, const void *item, size_t size)
-{
-    if (!buffer_append(list, item, size))
-        cli_die("out of memory");
-}
-
 static char *next_item(char **list)
 {
     char *item = strsep(list, ",");
@@ -73,7 +61,7 @@ static char *next_item(char **list)
     return item;
 }
 
-static void take_ranks(struct buffer *ranks, char *list)
+static void parse_ranks(struct buffer *ranks, char *list)
 {
     while (list) {
         char *last = next_item(&list);
@@ -87,67 +75,63 @@ static void take_ranks(struct buffer *ranks, char *list)
         if (BUFFER_COUNT(ranks, uint32_t) + to - from >= MAX_RANKS)
             cli_die("--ranks takes at most %d ranks; leave it out to get all", MAX_RANKS);
         for (uint32_t rank = (uint32_t)from; rank <= to; rank++)
-            append(ranks, &rank, sizeof(rank));
+            cli_check_memory(buffer_append(ranks, &rank, sizeof(rank)));
     }
 }
 
-static void take_filter(struct buffer *filters, char *value)
+static void parse_filter(struct buffer *filters, char *value)
 {
     const char *kind = strsep(&value, ":");
+    const struct rankscope_filter filter = {kind, value};
 
     if (!value || !*value)
         cli_die("--filter takes a kind and a word, such as Marker:forward, not \"%s\"", kind);
-    append(filters, &(struct rankscope_filter){kind, value}, sizeof(struct rankscope_filter));
+    cli_check_memory(buffer_append(filters, &filter, sizeof(filter)));
 }
 
-static void take(void *context, int key, char *value)
+static void on_option(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
     struct rankscope_trace_request *request = &arguments->request;
 
-    if (hosts_options_take(&arguments->client, key, value))
-        return;
     switch (key) {
-    case DURATION:
+    case OPTION_DURATION:
         request->duration_ns = (uint64_t)cli_duration("--duration", value);
         break;
-    case LAST:
+    case OPTION_LAST:
         request->last_ns = (uint64_t)cli_duration("--last", value);
         break;
-    case TIMEOUT:
+    case OPTION_TIMEOUT:
         request->timeout_ns = (uint64_t)cli_duration("--timeout", value);
         break;
-    case STEPS:
+    case OPTION_STEPS:
         if (!text_to_number(value, INT32_MAX, &request->steps) || !request->steps)
             cli_die("--steps takes a whole number above zero, not \"%s\"", value);
         break;
-    case JOB:
+    case OPTION_JOB:
         request->job = value;
         break;
-    case RANKS:
-        take_ranks(&arguments->ranks, value);
+    case OPTION_RANKS:
+        parse_ranks(&arguments->ranks, value);
         break;
-    case KINDS:
+    case OPTION_KINDS:
         while (value)
-            append(&arguments->kinds, &(char *){next_item(&value)}, sizeof(char *));
+            cli_check_memory(
+                buffer_append(&arguments->kinds, &(char *){next_item(&value)}, sizeof(char *)));
         break;
-    case FILTER:
-        take_filter(&arguments->filters, value);
+    case OPTION_FILTER:
+        parse_filter(&arguments->filters, value);
         break;
-    case DETAIL:
-        request->full_detail = cli_is_full_detail(value);
+    case OPTION_DETAIL:
+    case OPTION_STACKS:
+    case OPTION_DEVICE:
+        trace_options_parse(request, key, value);
         break;
-    case STACKS:
-        request->stacks = true;
-        break;
-    case DEVICE:
-        request->device = value ? value : "auto";
-        break;
-    case SOCKET:
-        arguments->client.socket = value;
+    case 'o':
+        arguments->path = value;
         break;
     default:
-        arguments->path = value;
+        client_options_parse(&arguments->client, key, value);
     }
 }
 
@@ -163,8 +147,8 @@ static void complete_request(struct arguments *arguments)
     if (request->timeout_ns && !request->steps && !arguments->client.hosts)
         cli_die("trace: --timeout goes only with --steps or --hosts");
     if (request->timeout_ns && !request->steps && !arguments->client.timeout_ms)
-        hosts_options_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
-    hosts_options_complete(&arguments->client);
+        client_options_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
+    client_options_finish(&arguments->client);
     if (!arguments->path)
         cli_die("trace: name the file to write, with -o FILE");
     request->ranks = arguments->ranks.data;
@@ -187,37 +171,37 @@ static int trace(const struct command *command, int argc, char **argv)
     /* The first signal ends the window and keeps the trace. A second ends the command. */
     const struct sigaction action = {.sa_handler = on_interrupt,
                                      .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    struct download download = {.stop = &interrupted, .shows_progress = true};
+    struct download_options download = {.stop = &interrupted, .shows_progress = true};
+    struct download_totals totals;
+    error_text error;
     int result;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, take, &arguments), 0, 0);
+    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &arguments), 0, 0);
     complete_request(&arguments);
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     signal(SIGXFSZ, SIG_IGN);
-    if (rankscope_client_open(&download.client, &arguments.client, &download.error))
-        cli_die("%s", download.error.text);
-    result = rankscope_trace_start(download.client, &arguments.request, &download.error);
+    cli_check(rankscope_client_open(&download.client, &arguments.client, &error), &error);
+    result = rankscope_trace_start(download.client, &arguments.request, &error);
     /* What matches may be on a host that has not answered. */
     if (result == -ENOENT)
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);
-    if (result)
-        cli_die("%s", download.error.text);
-    output_open(&download.output, arguments.path);
+    cli_check(result, &error);
+    download.output = trace_output_open(arguments.path);
     download.needs_trainer = arguments.request.job || arguments.request.rank_count;
-    result = download_run(&download);
+    result = download_to_file(&download, &totals, &error);
     if (result == -ESRCH) {
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);
         cli_die("no trainer that you may see matches --job and --ranks; see `rankscope ps`");
     }
-    if (result && !download.output.size)
-        cli_die("%s; %s is not written", download.error.text, arguments.path);
+    if (result && !totals.size)
+        cli_die("%s; %s is not written", error.text, arguments.path);
     if (result)
-        cli_die("%s; %s %s", download.error.text, arguments.path,
-                download.write_result ? "ends early" : "is cut short");
-    if (!download.last->trainers)
+        cli_die("%s; %s %s", error.text, arguments.path,
+                totals.has_write_failure ? "ends early" : "is cut short");
+    if (!totals.last->trainers)
         cli_say("no trainer that you may see was registered in this window");
-    download_report(&download);
+    download_print_totals(&totals, arguments.path);
     rankscope_client_close(download.client);
     buffer_free(&arguments.ranks);
     buffer_free(&arguments.kinds);

@@ -1,5 +1,4 @@
-/* Creates and checks folders. Checks go through descriptors, so a folder cannot be swapped later.
- */
+/* Creates folders, and checks them through descriptors so that they cannot be swapped later. */
 #include "plugin/core/folder.h"
 
 #include "proto/util/file_compare.h"

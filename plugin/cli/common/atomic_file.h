@@ -1,7 +1,6 @@
 /*
- * Output that takes its name only when it is whole, so that a failure leaves an older file as it
- * was. Drafts are removed if the command exits or is interrupted first. Every call exits on an
- * error.
+ * An output file that is written under a temporary name and then renamed, so that a failure leaves
+ * an older file intact. Temporary files are removed on exit or a signal. Every call exits on error.
  */
 #pragma once
 
@@ -9,6 +8,7 @@
 
 #include <stdio.h>
 
+/* Callers may read `out`, `path` and `name`. */
 struct atomic_file {
     FILE *out;
     char *path;   /* of the temporary file, if there is one */
@@ -20,8 +20,8 @@ struct atomic_file {
 
 /*
  * NULL is standard output. That, a pipe or a device is written directly, unless the writer
- * `needs_path`: the draft is then in $TMPDIR. A file gets no more than `permissions`, and no more
- * than the one that it replaces had.
+ * `needs_path`: it then gets a temporary file in $TMPDIR. A file gets no more than `permissions`,
+ * and no more than the one that it replaces had.
  */
 struct atomic_file *atomic_file_open(const char *path, bool needs_path,
                                      const struct permissions *permissions);
@@ -29,7 +29,6 @@ struct atomic_file *atomic_file_open(const char *path, bool needs_path,
 void atomic_file_refuse_inputs(const char *path, char *const *inputs);
 bool atomic_file_is_for_terminal(const struct atomic_file *atomic_file);
 _Noreturn void atomic_file_fail(const struct atomic_file *atomic_file, const char *cause);
-/* Ends the writing. */
 void atomic_file_close(struct atomic_file *atomic_file);
-/* Gives every draft its name, and frees it. All must be closed. */
+/* Renames every file to its target, and frees it. All must be closed. */
 void atomic_files_publish(void);

@@ -1,13 +1,29 @@
-/* What the commands share: their table, their arguments, and how they talk to a person. */
+/* What the commands share: their table, argument parsing, messages and progress. */
 #pragma once
 
 #include "proto/util/base.h"
 
 #include <argp.h>
+#include <stdlib.h>
 
 #define EXIT_ERROR 2
-/* The keys of options without a short form begin here, above every character. */
-#define FIRST_LONG_OPTION 256
+
+/* The argp keys of the long options that several commands have. They lie above every character. */
+enum {
+    OPTION_SOCKET = 256,
+    OPTION_HOSTS,
+    OPTION_HOST_TIMEOUT,
+    OPTION_TLS_CERT,
+    OPTION_TLS_KEY,
+    OPTION_TLS_CA,
+    OPTION_TLS_NAME,
+    OPTION_JOB,
+    OPTION_LAST,
+    OPTION_DETAIL,
+    OPTION_STACKS,
+    OPTION_DEVICE,
+    FIRST_OWN_OPTION, /* a command numbers its other long options from here */
+};
 
 struct command {
     const char *name;
@@ -22,19 +38,23 @@ extern const struct command serve_command, run_command, ps_command, trace_comman
     decode_command, export_command, doctor_command, attach_command, analyze_command, why_command,
     companion_command, top_command, report_command;
 
-/* Gives each option to `take`, and exits on --help or a mistake. Returns the operands, ended by
- * NULL. */
-char **cli_parse(const struct command *command, int argc, char **argv,
-                 void (*take)(void *context, int key, char *value), void *context);
-void cli_expect_operands(const struct command *command, char **operands, int least, int most);
-/* Both exit on a value that is wrong. */
+typedef void (*option_fn)(void *context, int key, char *value);
+
+/* Exits on --help or a wrong option. Returns the operands, which end with NULL. */
+char **cli_parse(const struct command *command, int argc, char **argv, option_fn on_option,
+                 void *context);
+/* The option_fn of a command with one option. Its context is where to store the value. */
+void cli_store_value(void *destination, int key, char *value);
+/* Both exit on a mistake. */
+void cli_expect_operands(const struct command *command, char **operands, int min, int max);
 int64_t cli_duration(const char *option, const char *value);
-bool cli_is_full_detail(const char *value);
 
 /* One line on standard error, safe for a terminal whatever it quotes. */
 void cli_say(const char *format, ...) PRINTF_LIKE(1, 2);
-_Noreturn void cli_die(const char *format, ...) PRINTF_LIKE(1, 2);
-/* cli_say(), in the shape of a callback. */
+#define cli_die(...) (cli_say(__VA_ARGS__), exit(EXIT_ERROR))
+/* Exits with the error's text if `result` is not 0. */
+void cli_check(int result, const error_text *error);
+/* cli_say() as a callback. */
 void cli_note(void *unused, const char *text);
 /* Exits with an error if standard output could not be written. */
 void cli_flush_output(void);
@@ -47,6 +67,6 @@ char *cli_format(const char *format, ...) PRINTF_LIKE(1, 2);
 /* A line that rewrites itself, only on a terminal and only once the work has taken a while. */
 void cli_progress(const char *format, ...) PRINTF_LIKE(1, 2);
 void cli_progress_bytes(void *verb, uint64_t done, uint64_t total);
-/* In the shape of an analysis_listener's. */
+/* For analysis_listener.progress. */
 void cli_progress_of_analysis(void *unused, const char *verb, uint64_t done, uint64_t total);
 void cli_progress_end(void);

@@ -1,35 +1,36 @@
-/* Reads --hosts and the options that go with it. */
+/* Parses the options that fill the client library's structs. */
 #include "plugin/cli/common/client_options.h"
 
 #include "plugin/private_monitor.h"
 
-void hosts_options_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
+#include <string.h>
+
+void client_options_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns)
 {
     client->timeout_ms = (int)MIN(INT32_MAX, MAX(1, timeout_ns / MS_NS));
 }
 
-bool hosts_options_take(struct rankscope_client_options *client, int key, const char *value)
+void client_options_parse(struct rankscope_client_options *client, int key, const char *value)
 {
-    if (key == HOSTS_OPTIONS_HOSTS && client->hosts)
+    if (key == OPTION_HOSTS && client->hosts)
         cli_die("--hosts is given twice; join the lists with a comma");
-    if (key == HOSTS_OPTIONS_HOSTS)
+    if (key == OPTION_HOSTS)
         client->hosts = value;
-    else if (key == HOSTS_OPTIONS_TIMEOUT)
-        hosts_options_set_timeout(client, cli_duration("a host's time-out", value));
-    else if (key == HOSTS_OPTIONS_CERT)
+    else if (key == OPTION_HOST_TIMEOUT)
+        client_options_set_timeout(client, cli_duration("a host's time-out", value));
+    else if (key == OPTION_TLS_CERT)
         client->tls_cert = value;
-    else if (key == HOSTS_OPTIONS_KEY)
+    else if (key == OPTION_TLS_KEY)
         client->tls_key = value;
-    else if (key == HOSTS_OPTIONS_CA)
+    else if (key == OPTION_TLS_CA)
         client->tls_ca = value;
-    else if (key == HOSTS_OPTIONS_NAME)
+    else if (key == OPTION_TLS_NAME)
         client->tls_name = value;
-    else
-        return false;
-    return true;
+    else if (key == OPTION_SOCKET)
+        client->socket = value;
 }
 
-void hosts_options_complete(const struct rankscope_client_options *client)
+void client_options_finish(const struct rankscope_client_options *client)
 {
     if (client->hosts && client->socket)
         cli_die("give either --hosts or --socket");
@@ -37,4 +38,16 @@ void hosts_options_complete(const struct rankscope_client_options *client)
         raise_descriptor_limit();
     else if (client->tls_cert || client->tls_key || client->tls_ca || client->tls_name)
         cli_die("the --tls options go only with --hosts");
+}
+
+void trace_options_parse(struct rankscope_trace_request *request, int key, const char *value)
+{
+    if (key == OPTION_STACKS)
+        request->stacks = true;
+    else if (key == OPTION_DEVICE)
+        request->device = value ? value : "auto";
+    else if (!strcmp(value, "full") || !strcmp(value, "normal"))
+        request->full_detail = !strcmp(value, "full");
+    else
+        cli_die("--detail takes normal or full, not \"%s\"", value);
 }

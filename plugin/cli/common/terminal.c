@@ -3,7 +3,6 @@
 #include "proto/util/text.h"
 
 #include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -20,32 +19,22 @@ void cli_progress_end(void)
     progress_is_shown = false;
 }
 
-PRINTF_LIKE(1, 0) static void say(const char *format, va_list arguments)
+void cli_say(const char *format, ...)
 {
     char raw[2048], line[4096];
+    va_list arguments;
 
+    va_start(arguments, format);
     vsnprintf(raw, sizeof(raw), format, arguments);
+    va_end(arguments);
     cli_progress_end();
     fprintf(stderr, "rankscope: %s\n", text_printable(line, sizeof(line), raw));
 }
 
-void cli_say(const char *format, ...)
+void cli_check(int result, const error_text *error)
 {
-    va_list arguments;
-
-    va_start(arguments, format);
-    say(format, arguments);
-    va_end(arguments);
-}
-
-void cli_die(const char *format, ...)
-{
-    va_list arguments;
-
-    va_start(arguments, format);
-    say(format, arguments);
-    va_end(arguments);
-    exit(EXIT_ERROR);
+    if (result)
+        cli_die("%s", error->text);
 }
 
 void cli_note(void *unused, const char *text)

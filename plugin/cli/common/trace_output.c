@@ -1,4 +1,4 @@
-/* Unbuffered writing of a trace file. */
+/* Creates or replaces a private trace file, and writes it. */
 #include "plugin/cli/common/trace_output.h"
 
 #include "plugin/cli/common/cli.h"
@@ -13,17 +13,30 @@
 #define PRIVATE_MODE 0600
 #define END_BYTES (4 * KIB)
 
+struct trace_output {
+    const char *path;
+    int fd;
+    int open_result; /* not 0 if the file could not be created; every write then fails */
+    uint64_t size;   /* what has been written */
+    uint64_t start;  /* the size of a file that standard output appends to */
+    bool is_regular; /* not a pipe or a device */
+    bool is_stdout;  /* which keeps its mode */
+    bool is_new;     /* we have created the file */
+    bool has_old;    /* the file existed, and is still untouched */
+};
+
 static bool is_out_of_room(int number)
 {
     return number == ENOSPC || number == EDQUOT;
 }
 
-void output_open(struct output *output, const char *path)
+struct trace_output *trace_output_open(const char *path)
 {
+    struct trace_output *output = cli_calloc(1, sizeof(*output));
     struct stat status;
     bool exists = !stat(path, &status);
 
-    *output = (struct output){.path = path};
+    output->path = path;
     output->is_stdout = !strcmp(path, "-") || (exists && file_is_standard_output(&status));
     if (output->is_stdout) {
         output->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
@@ -34,8 +47,8 @@ void output_open(struct output *output, const char *path)
             output->fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, PRIVATE_MODE);
     }
     if (output->fd < 0 && is_out_of_room(errno)) {
-        output->open_errno = errno;
-        return;
+        output->open_result = -errno;
+        return output;
     }
     if (output->fd < 0 || fstat(output->fd, &status))
         cli_die("cannot write %s: %s; choose another file with -o", path, strerror(errno));
@@ -46,50 +59,42 @@ void output_open(struct output *output, const char *path)
         output->start = (uint64_t)status.st_size;
     else
         output->has_old = output->is_regular && !output->is_new;
+    return output;
 }
 
-void output_abandon(struct output *output)
+/*
+ * Removes the file that is open and creates an empty one, keeping a symbolic link to it. Goes
+ * through the folder's descriptor, since whoever may write above it could swap a link in. Fails,
+ * with the old file still open, if that cannot be removed.
+ */
+static int recreate(struct trace_output *output, const struct stat *old)
 {
-    if (output->is_new && !output->size)
-        unlink(output->path);
-}
-
-/* Through the folder's descriptor, since whoever may write above it could swap a link in. */
-static bool recreate_in(struct output *output, int folder, const char *name, const struct stat *old)
-{
+    char *target = realpath(output->path, NULL), *name;
+    int folder, result = -EPERM;
     struct stat named;
-
-    if (fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW))
-        return false;
-    if (!files_are_same(&named, old) || unlinkat(folder, name, 0))
-        return false;
-    close(output->fd);
-    output->fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
-    output->open_errno = output->fd < 0 ? errno : 0;
-    return true;
-}
-
-/* A link stays a link. False, with the old file still open, if its folder does not allow it. */
-static bool recreate(struct output *output, const struct stat *old)
-{
-    char *target = realpath(output->path, NULL), *slash;
-    bool is_removed;
-    int folder;
+    bool is_old;
 
     if (!target)
-        return false;
-    slash = strrchr(target, '/');
-    *slash = '\0';
+        return -errno;
+    name = strrchr(target, '/');
+    *name++ = '\0';
     folder = open(*target ? target : "/", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    is_removed = folder >= 0 && recreate_in(output, folder, slash + 1, old);
+    is_old = folder >= 0 && !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) &&
+             files_are_same(&named, old);
+    if (is_old && !unlinkat(folder, name, 0)) {
+        close(output->fd);
+        output->fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
+        output->open_result = output->fd < 0 ? -errno : 0;
+        result = 0;
+    }
     if (folder >= 0)
         close(folder);
     free(target);
-    return is_removed;
+    return result;
 }
 
-/* Others may have an older file open, so one that they could read makes way for a new one. */
-static int replace_old(struct output *output, error_text *error)
+/* A file that others could read is replaced and not reused, since they may have it open. */
+static int replace_old(struct trace_output *output, error_text *error)
 {
     struct stat old;
     bool is_own, is_private;
@@ -98,45 +103,48 @@ static int replace_old(struct output *output, error_text *error)
         return fail_errno(error, "cannot write %s", output->path);
     is_own = old.st_uid == geteuid();
     is_private = is_own && !(old.st_mode & (S_IRWXG | S_IRWXO));
-    if (!is_private && recreate(output, &old))
+    if (!is_private && !recreate(output, &old))
         return 0;
     if (!is_own)
         return fail(error, -EPERM, "cannot replace %s, which another user owns and could read",
                     output->path);
     if (!is_private && fchmod(output->fd, PRIVATE_MODE))
         return fail_errno(error, "cannot make %s private", output->path);
-    /* Not a file that is empty already: ext4 writes a truncated one out when it is closed. */
+    /* Skipped if it is empty already: ext4 flushes a truncated file when it is closed. */
     if (old.st_size && ftruncate(output->fd, 0))
         return fail_errno(error, "cannot write %s", output->path);
     return 0;
 }
 
-static int prepare(struct output *output, error_text *error)
+static int prepare(struct trace_output *output, error_text *error)
 {
     int result = output->has_old ? replace_old(output, error) : 0;
 
     if (result)
         return result;
     output->has_old = false;
-    if (output->open_errno)
-        return fail(error, -output->open_errno, "cannot write %s: %s", output->path,
-                    strerror(output->open_errno));
+    if (output->open_result)
+        return fail(error, output->open_result, "cannot write %s: %s", output->path,
+                    strerror(-output->open_result));
     return 0;
 }
 
-bool output_truncate(struct output *output, uint64_t size)
+int trace_output_truncate(struct trace_output *output, uint64_t size)
 {
     off_t offset = (off_t)(output->start + size);
 
-    if (!output->is_regular || output->has_old)
-        return false;
+    if (!output->is_regular)
+        return -ESPIPE;
+    if (size >= output->size)
+        return 0;
     if (ftruncate(output->fd, offset))
-        return false;
+        return -errno;
     output->size = size;
-    return lseek(output->fd, offset, SEEK_SET) == offset;
+    return lseek(output->fd, offset, SEEK_SET) < 0 ? -errno : 0;
 }
 
-int output_write(struct output *output, const void *data, size_t size, error_text *error)
+int trace_output_write(struct trace_output *output, const void *data, size_t size,
+                       error_text *error)
 {
     uint64_t size_before = output->size;
     int result = prepare(output, error);
@@ -149,53 +157,62 @@ int output_write(struct output *output, const void *data, size_t size, error_tex
         done += (size_t)MAX(count, 0);
         output->size += (size_t)MAX(count, 0);
     }
-    if (result && output->size > size_before)
-        output_truncate(output, size_before);
+    if (result)
+        trace_output_truncate(output, size_before);
     return result;
 }
 
-/* Where fallocate() is not supported, the write itself finds out. */
-static int allocate(struct output *output, size_t size, error_text *error)
+int trace_output_write_if_room(struct trace_output *output, const void *data, size_t size,
+                               error_text *error)
 {
-    if (!output->is_regular)
-        return 0;
-    if (!fallocate(output->fd, FALLOC_FL_KEEP_SIZE, (off_t)(output->start + output->size),
-                   (off_t)size))
-        return 0;
-    if (!is_out_of_room(errno))
-        return 0;
-    return fail_errno(error, "cannot write %s", output->path);
-}
-
-int output_write_if_room(struct output *output, const void *data, size_t size, error_text *error)
-{
+    off_t end = (off_t)(output->start + output->size);
     int result = prepare(output, error);
 
     if (result || !size)
         return result;
     result = disk_room_check(output->fd, size + END_BYTES, error);
-    if (!result)
-        result = allocate(output, size + END_BYTES, error);
-    if (!result)
-        result = output_write(output, data, size, error);
-    return result;
+    if (result)
+        return result;
+    if (output->is_regular &&
+        fallocate(output->fd, FALLOC_FL_KEEP_SIZE, end, (off_t)(size + END_BYTES))) {
+        /* Where fallocate() is not supported, the write itself finds out. */
+        if (is_out_of_room(errno))
+            return fail_errno(error, "cannot write %s", output->path);
+    }
+    return trace_output_write(output, data, size, error);
 }
 
-/* Truncating gives back what allocate() has set aside. */
-static void release_spare_blocks(struct output *output)
+uint64_t trace_output_size(const struct trace_output *output)
+{
+    return output->size;
+}
+
+bool trace_output_is_named_file(const struct trace_output *output)
+{
+    return output->is_regular && !output->is_stdout;
+}
+
+/* Truncating a file to its own size frees the blocks that fallocate() has reserved. */
+static void release_reserved_blocks(const struct trace_output *output)
 {
     struct stat status;
 
-    if (fstat(output->fd, &status))
+    if (!output->is_regular || !output->size || fstat(output->fd, &status))
         return;
-    if (output->size && (uint64_t)status.st_size == output->start + output->size)
-        output_truncate(output, output->size);
+    if ((uint64_t)status.st_size == output->start + output->size &&
+        !ftruncate(output->fd, status.st_size))
+        lseek(output->fd, status.st_size, SEEK_SET);
 }
 
-int output_close(struct output *output, error_text *error)
+int trace_output_close(struct trace_output *output, error_text *error)
 {
-    if (output->fd < 0)
-        return 0;
-    release_spare_blocks(output);
-    return close(output->fd) ? fail_errno(error, "cannot write %s", output->path) : 0;
+    int result = 0;
+
+    release_reserved_blocks(output);
+    if (output->fd >= 0 && close(output->fd))
+        result = fail_errno(error, "cannot write %s", output->path);
+    if (output->is_new && !output->size)
+        unlink(output->path);
+    free(output);
+    return result;
 }

@@ -1,36 +1,31 @@
 /*
- * A trace file that a command writes, and that only its owner may read. What has been written can
- * be read, even if more never comes.
+ * A trace file that a command writes, and that only its owner may read. Writes are unbuffered, so
+ * the file is readable even if the command is killed.
  */
 #pragma once
 
 #include "proto/util/base.h"
 
-struct output {
-    const char *path;
-    int fd;
-    int open_errno;       /* if the disk had no room even for an empty file; every write fails */
-    uint64_t size;        /* what has been written */
-    uint64_t start;       /* the size of a file that standard output appends to */
-    bool is_regular;      /* not a pipe or a device */
-    bool is_stdout;       /* which keeps its mode */
-    bool is_new, has_old; /* we have made the file; it is an older one, still as it was */
-};
+/*
+ * "-" is standard output. Exits if the file cannot be created, unless the disk is full: then every
+ * write fails. An existing file is replaced at the first write. The path is borrowed.
+ */
+struct trace_output *trace_output_open(const char *path);
+/* Frees it. A new file with nothing written is removed, so a failed command leaves none behind. */
+int trace_output_close(struct trace_output *output, error_text *error);
 
-/*
- * "-" is standard output. Exits if the file cannot be made, unless that is for want of room. One
- * that exists is replaced at the first write.
- */
-void output_open(struct output *output, const char *path);
 /* After a failure, a regular file has none of the data. */
-int output_write(struct output *output, const void *data, size_t size, error_text *error);
+int trace_output_write(struct trace_output *output, const void *data, size_t size,
+                       error_text *error);
 /*
- * The same, but it fails while the disk still has room (see disk_room.h). It also sets a little
- * space aside, so that output_write() can end the file even if others fill the disk.
+ * The same, but it fails before the disk is full (see disk_room.h). It also reserves a little
+ * space, so that trace_output_write() can end the file even if others fill the disk.
  */
-int output_write_if_room(struct output *output, const void *data, size_t size, error_text *error);
-/* Takes back all but the first `size` bytes. False if it cannot, as with a pipe. */
-bool output_truncate(struct output *output, uint64_t size);
-/* For a command that has failed before it wrote anything: leaves things as they were. */
-void output_abandon(struct output *output);
-int output_close(struct output *output, error_text *error);
+int trace_output_write_if_room(struct trace_output *output, const void *data, size_t size,
+                               error_text *error);
+/* Discards all but the first `size` bytes written. Always fails for a pipe or a device. */
+int trace_output_truncate(struct trace_output *output, uint64_t size);
+
+uint64_t trace_output_size(const struct trace_output *output);
+/* Whether it is a regular file, and not standard output. */
+bool trace_output_is_named_file(const struct trace_output *output);

@@ -1,6 +1,6 @@
 /*
- * The witness is `cat`, copying its own signalfd to a pipe. It is not rankscope, so that pkill,
- * killall and pidof do not take it for us.
+ * The listener is `cat`, copying its own signalfd to a pipe. It is not rankscope, so that pkill,
+ * killall and pidof do not match it.
  */
 #include "plugin/cli/run/group_signals.h"
 
@@ -8,6 +8,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -16,6 +17,13 @@
 #define ANSWER_TIMEOUT_MS 2000
 /* So that a `cat` that cannot read a signalfd is not started for ever. */
 #define MAX_STARTS_OF_CAT 3
+
+static struct {
+    pid_t pid; /* 0 if it is not running */
+    int fd;
+    unsigned starts;
+    unsigned counts[NSIG]; /* by signal */
+} listener;
 
 /* In a child of a process with threads, so it must not allocate. */
 static _Noreturn void become_listener(pid_t parent, int output, bool tries_cat)
@@ -40,61 +48,71 @@ static _Noreturn void become_listener(pid_t parent, int output, bool tries_cat)
     _exit(0);
 }
 
-void group_signals_start(struct group_signals *group_signals)
+void group_signals_start(void)
 {
     pid_t parent = getpid(), pid;
     int ends[2];
 
-    group_signals->pid = 0;
-    group_signals->fd = -1;
     if (pipe2(ends, O_CLOEXEC))
         return;
     pid = fork();
     if (!pid)
-        become_listener(parent, ends[1], group_signals->starts < MAX_STARTS_OF_CAT);
+        become_listener(parent, ends[1], listener.starts < MAX_STARTS_OF_CAT);
     close(ends[1]);
     if (pid < 0) {
         close(ends[0]);
         return;
     }
-    group_signals->starts++;
-    group_signals->pid = pid;
-    group_signals->fd = ends[0];
+    listener.starts++;
+    listener.pid = pid;
+    listener.fd = ends[0];
 }
 
-void group_signals_stop(struct group_signals *group_signals)
+void group_signals_stop(void)
 {
-    if (!group_signals->pid)
+    if (!listener.pid)
         return;
-    kill(group_signals->pid, SIGKILL);
-    waitpid(group_signals->pid, NULL, 0);
-    close(group_signals->fd);
-    group_signals->pid = 0;
-    group_signals->fd = -1;
+    kill(listener.pid, SIGKILL);
+    waitpid(listener.pid, NULL, 0);
+    close(listener.fd);
+    listener.pid = 0;
+}
+
+int group_signals_fd(void)
+{
+    return listener.pid ? listener.fd : -1;
 }
 
 /* Pending signals are read lowest first, so our own SIGRTMAX comes back after all the others. */
-static bool read_reports(struct group_signals *group_signals)
+static int read_reports(void)
 {
-    struct pollfd reports = {group_signals->fd, POLLIN, 0};
+    struct pollfd reports = {listener.fd, POLLIN, 0};
     struct signalfd_siginfo info;
 
-    kill(group_signals->pid, SIGRTMAX);
+    kill(listener.pid, SIGRTMAX);
     while (TEMP_FAILURE_RETRY(poll(&reports, 1, ANSWER_TIMEOUT_MS)) > 0) {
-        if (read(group_signals->fd, &info, sizeof(info)) != sizeof(info))
-            return false;
+        if (read(listener.fd, &info, sizeof(info)) != sizeof(info))
+            return -EPIPE;
         if (info.ssi_pid == (uint32_t)getpid())
-            return true;
+            return 0;
         if (info.ssi_signo < NSIG)
-            group_signals->seen[info.ssi_signo]++;
+            listener.counts[info.ssi_signo]++;
     }
-    return false;
+    return -ETIMEDOUT;
 }
 
-void group_signals_update(struct group_signals *group_signals)
+void group_signals_update(void)
 {
-    if (group_signals->pid && read_reports(group_signals))
+    if (listener.pid && !read_reports())
         return;
-    group_signals_stop(group_signals);
-    group_signals_start(group_signals);
+    group_signals_stop();
+    group_signals_start();
+}
+
+bool group_signals_consume(int number)
+{
+    if (!listener.counts[number])
+        return false;
+    listener.counts[number]--;
+    return true;
 }

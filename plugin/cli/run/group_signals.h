@@ -1,21 +1,18 @@
 /*
- * Tells which signals were sent to our whole process group. Nothing in a signal says how it was
- * sent, so an idle process stands by in the group and reports those that it gets.
+ * Detects the signals that were sent to our whole process group. A signal does not say how it was
+ * sent, so an idle child in the group, the listener, reports those that it receives. A process has
+ * one listener, and uses it from one thread.
  */
 #pragma once
 
-#include <signal.h>
-#include <sys/types.h>
+#include <stdbool.h>
 
-struct group_signals {
-    pid_t pid; /* 0 if it could not be started */
-    int fd;    /* readable when it has had a signal, or has died; negative without a pid */
-    unsigned starts;
-    unsigned seen[NSIG]; /* how many of each signal it has had; the caller takes from these */
-};
-
-/* All signals must be blocked. The witness ends with the calling thread, at the latest. */
-void group_signals_start(struct group_signals *group_signals);
-void group_signals_stop(struct group_signals *group_signals);
-/* Adds every signal that it has had by now to `seen`. One that does not answer is replaced. */
-void group_signals_update(struct group_signals *group_signals);
+/* All signals must be blocked. The listener ends with the calling thread, at the latest. */
+void group_signals_start(void);
+void group_signals_stop(void);
+/* Readable when the listener has received a signal, or has died. Negative if there is none. */
+int group_signals_fd(void);
+/* Counts the signals that the listener has received. Restarts it if it does not answer. */
+void group_signals_update(void);
+/* Whether that signal has a count, which it then lowers by one. */
+bool group_signals_consume(int number);

@@ -1,13 +1,16 @@
-/* Starts the job so that it cannot tell it is being watched, but for three variables. */
+/* Runs the job as a shell would have, except for three environment variables. */
 #include "plugin/cli/run/job_process.h"
+
+#include "plugin/cli/common/cli.h"
+#include "plugin/cli/run/group_signals.h"
 
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,11 +19,26 @@
 #define GROUP_SIGNALS_WAIT_MS 30
 #define MAX_SIGNALS_AT_ONCE 256
 
-void job_prepare(struct job *job)
+struct job_process {
+    pid_t pid;
+    int exit_status;
+
+    /* What it inherits. */
+    sigset_t mask;
+    struct sigaction on_child;
+    struct rlimit descriptors, locked_memory, cpu_time;
+
+    int signal_fd;    /* readable while this process has a signal pending */
+    int stopped_by;   /* the signal that has stopped it; 0 while it runs */
+    int stop_request; /* the last SIGTSTP, SIGTTIN or SIGTTOU for us, until a SIGCONT; or 0 */
+    bool stop_is_from_terminal;
+};
+
+struct job_process *job_process_new(void)
 {
+    struct job_process *job = cli_calloc(1, sizeof(*job));
     sigset_t all;
 
-    *job = (struct job){0};
     getrlimit(RLIMIT_NOFILE, &job->descriptors);
     getrlimit(RLIMIT_MEMLOCK, &job->locked_memory);
     getrlimit(RLIMIT_CPU, &job->cpu_time);
@@ -28,15 +46,16 @@ void job_prepare(struct job *job)
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &job->on_child);
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, &job->mask);
-    /* A soft limit is a warning for the job, about the job's own time. */
+    /* The soft limit is meant for the job's CPU time, and must not signal us for ours. */
     setrlimit(RLIMIT_CPU, &(struct rlimit){job->cpu_time.rlim_max, job->cpu_time.rlim_max});
+    return job;
 }
 
-/* Beside the command: in a build tree, or where `make install` puts it. */
+/* Prepends the package to PYTHONPATH. It is in the build tree, or where `make install` puts it. */
 static void add_python_package(void)
 {
     static const char *const places[] = {"python", "lib/rankscope/python"};
-    const char *before = getenv("PYTHONPATH");
+    const char *before = getenv("PYTHONPATH") ? getenv("PYTHONPATH") : "";
     char *program = realpath("/proc/self/exe", NULL), *path;
     const char *prefix = program ? dirname(dirname(program)) : NULL;
 
@@ -44,9 +63,9 @@ static void add_python_package(void)
         char package[PATH_MAX];
 
         snprintf(package, sizeof(package), "%s/%s/rankscope/__init__.py", prefix, places[i]);
-        if (access(package, R_OK) ||
-            asprintf(&path, "%s/%s%s%s", prefix, places[i], before && *before ? ":" : "",
-                     before ? before : "") < 0)
+        if (access(package, R_OK))
+            continue;
+        if (asprintf(&path, "%s/%s%s%s", prefix, places[i], *before ? ":" : "", before) < 0)
             continue;
         setenv("PYTHONPATH", path, 1);
         free(path);
@@ -55,7 +74,7 @@ static void add_python_package(void)
     free(program);
 }
 
-int job_start(struct job *job, char **argv, const char *socket, error_text *error)
+int job_process_start(struct job_process *job, char **argv, const char *socket, error_text *error)
 {
     int report[2], number = 0;
     sigset_t all;
@@ -81,14 +100,14 @@ int job_start(struct job *job, char **argv, const char *socket, error_text *erro
     }
     number = job->pid < 0 ? errno : 0;
     close(report[1]);
-    /* After the job, so that it has seen no signal that the job has missed. */
-    group_signals_start(&job->group_signals);
+    /* After the job, so that the listener receives no signal that the job has missed. */
+    group_signals_start();
     if (job->pid > 0 && read(report[0], &number, sizeof(number)) > 0)
         waitpid(job->pid, NULL, 0);
     close(report[0]);
     if (!number)
         return 0;
-    group_signals_stop(&job->group_signals);
+    group_signals_stop();
     return fail(error, -number, "cannot run %s: %s", argv[0], strerror(number));
 }
 
@@ -105,29 +124,28 @@ static bool is_stop_signal(int number)
     return number == SIGTSTP || number == SIGTTIN || number == SIGTTOU;
 }
 
-/* News of our own children, and the SIGPIPE or SIGXFSZ of our own writes. */
-static bool is_about_us(const struct signalfd_siginfo *info)
+/* The SIGCHLD of our own children, and the SIGPIPE or SIGXFSZ of our own writes. */
+static bool is_our_own(const struct signalfd_siginfo *info)
 {
     if (info->ssi_signo == SIGCHLD && info->ssi_code > 0)
         return true;
     return info->ssi_pid == (uint32_t)getpid();
 }
 
-/* What our group got has reached the job already, and a second could break into its checkpoint. */
-static void relay(struct job *job, const struct signalfd_siginfo *info)
+/* A signal to our group has reached the job already, and a second could interrupt a checkpoint. */
+static void relay(struct job_process *job, const struct signalfd_siginfo *info)
 {
     int number = (int)info->ssi_signo;
-    bool was_for_group = job->group_signals.seen[number] > 0;
     pid_t group = getpgid(job->pid);
+    bool was_for_group;
 
-    if (is_about_us(info))
+    if (is_our_own(info))
         return;
-    if (was_for_group)
-        job->group_signals.seen[number]--;
+    was_for_group = group_signals_consume(number);
     if (number == SIGCONT)
         job->stop_request = 0;
     if (is_stop_signal(number)) {
-        /* As in the kernel, a later SIGCONT cancels it. */
+        /* As in Linux, a later SIGCONT cancels it. */
         if (is_pending(SIGCONT))
             return;
         job->stop_request = number;
@@ -143,27 +161,27 @@ static void relay(struct job *job, const struct signalfd_siginfo *info)
         kill(job->pid, number);
 }
 
-static void relay_pending(struct job *job)
+static void relay_pending(struct job_process *job)
 {
     struct signalfd_siginfo infos[MAX_SIGNALS_AT_ONCE];
     ssize_t size;
 
     poll(NULL, 0, GROUP_SIGNALS_WAIT_MS);
     size = read(job->signal_fd, infos, sizeof(infos));
-    group_signals_update(&job->group_signals);
+    group_signals_update();
     for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
         relay(job, &infos[i]);
-    /* The rest were for the witness alone, or merged while they were pending here. */
+    /* The rest were for the listener alone, or merged while they were pending here. */
     for (int number = 1; number < NSIG; number++)
-        if (!is_pending(number))
-            job->group_signals.seen[number] = 0;
+        while (!is_pending(number) && group_signals_consume(number))
+            continue;
 }
 
 /*
  * A shell learns that the job has stopped from our stopping. If the job alone was stopped, as by a
  * debugger, the monitor must go on, and nobody would continue us.
  */
-static void stop_with_job(struct job *job)
+static void stop_with_job(struct job_process *job)
 {
     int number = job->stop_request;
     sigset_t only;
@@ -182,8 +200,8 @@ static void stop_with_job(struct job *job)
     pthread_sigmask(SIG_BLOCK, &only, NULL);
 }
 
-/* False once the job has exited. */
-static bool update_state(struct job *job)
+/* Updates the job's state from waitpid(). */
+static bool is_alive(struct job_process *job)
 {
     int status = 0;
 
@@ -201,18 +219,18 @@ static bool update_state(struct job *job)
     return true;
 }
 
-void job_wait(struct job *job)
+int job_process_wait(struct job_process *job)
 {
-    while (update_state(job)) {
-        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {job->group_signals.fd, POLLIN, 0}};
+    while (is_alive(job)) {
+        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {group_signals_fd(), POLLIN, 0}};
 
         stop_with_job(job);
         poll(fds, COUNT_OF(fds), -1);
-        if (!update_state(job))
+        if (!is_alive(job))
             break;
         relay_pending(job);
     }
-    group_signals_stop(&job->group_signals);
+    group_signals_stop();
     close(job->signal_fd);
-    __atomic_store_n(&job->has_exited, true, __ATOMIC_RELEASE);
+    return job->exit_status;
 }

@@ -1,4 +1,4 @@
-/* Counts records by trainer. */
+/* Adds up each trainer's records, and prints the totals. */
 #include "plugin/cli/run/run_summary.h"
 
 #include "proto/util/text.h"
@@ -14,9 +14,9 @@ struct row_key {
 
 struct row {
     struct entry entry;
-    uint64_t records, lost, steps, kernels;
+    uint64_t records, lost, steps, device_kernels;
     uint64_t step_ns, collective_ns, run_delay_ns, memory_ns;
-    bool has_kernel_events;
+    bool has_scheduler_events;
 };
 
 int run_summary_add(void *table, const struct rankscope_trainer *trainer,
@@ -31,10 +31,10 @@ int run_summary_add(void *table, const struct rankscope_trainer *trainer,
     row = table_get(table, &key, sizeof(key), sizeof(*row), SIZE_MAX);
     if (!row)
         return -ENOMEM;
-    row->has_kernel_events |= trainer->scheduler_since_ns != 0;
+    row->has_scheduler_events |= trainer->scheduler_since_ns != 0;
     row->records += kind != RANKSCOPE_GAP;
     row->lost += activity->lost;
-    row->kernels += kind == RANKSCOPE_KERNEL;
+    row->device_kernels += kind == RANKSCOPE_KERNEL;
     if (activity_is_step(activity) && !activity->unfinished) {
         row->steps++;
         row->step_ns += length_ns;
@@ -84,9 +84,9 @@ void run_summary_print(const struct table *table, FILE *out)
             out, "%5u %7" PRIu64 " %10s %12s %10s %10s %8" PRIu64 " %9" PRIu64 " %6" PRIu64 "  %s",
             key->rank, row->steps, time_or_dash(row->steps, row->step_ns / MAX(row->steps, 1)).text,
             time_or_dash(row->collective_ns, row->collective_ns).text,
-            time_or_dash(row->has_kernel_events, row->run_delay_ns).text,
-            time_or_dash(row->has_kernel_events, row->memory_ns).text, row->kernels, row->records,
-            row->lost, text_printable(job, sizeof(job), key->job));
+            time_or_dash(row->has_scheduler_events, row->run_delay_ns).text,
+            time_or_dash(row->has_scheduler_events, row->memory_ns).text, row->device_kernels,
+            row->records, row->lost, text_printable(job, sizeof(job), key->job));
         fprintf(out, key->attempt ? " (attempt %u)\n" : "\n", key->attempt);
     }
     if (count > MAX_ROWS)

@@ -11,43 +11,43 @@
 #define MIN_WINDOW_NS (10 * SECOND_NS)
 #define MAX_WINDOW_NS (3600 * SECOND_NS)
 #define ENOUGH_STEPS 12
-/* A verdict stands for this part of its window, so no record is fetched much more often. */
-#define WINDOW_TURNS 12
+/* A verdict is renewed so many times a window, which bounds how often a record is fetched. */
+#define VERDICTS_PER_WINDOW 12
 #define MAX_VERDICT_AGE_NS (30 * SECOND_NS)
-/* And for at least so many times what it took to make. */
-#define REST_FACTOR 10
+/* It is also kept for at least so many times as long as it took to make. */
+#define IDLE_FACTOR 10
 
-static void job_clear(struct watched_job *job)
+static void job_clear(struct listed_job *job)
 {
     free(job->name);
     buffer_free(&job->ranks);
     verdict_free(&job->verdict);
 }
 
-void watch_clear(struct watch *watch)
+void job_list_clear(struct job_list *list)
 {
-    BUFFER_EACH(struct watched_job, job, &watch->jobs)
+    BUFFER_EACH(struct listed_job, job, &list->jobs)
         job_clear(job);
-    buffer_free(&watch->jobs);
+    buffer_free(&list->jobs);
 }
 
-static struct watched_job *job_named(struct watch *watch, const char *name)
+static struct listed_job *find_or_add_job(struct job_list *list, const char *name)
 {
-    struct watched_job *added;
+    struct listed_job *added;
 
-    BUFFER_EACH(struct watched_job, job, &watch->jobs)
+    BUFFER_EACH(struct listed_job, job, &list->jobs)
         if (!strcmp(job->name, name))
             return job;
-    added = buffer_grow(&watch->jobs, sizeof(*added));
-    if (added)
-        *added = (struct watched_job){.name = strdup(name)};
-    return added && added->name ? added : NULL;
+    added = buffer_grow(&list->jobs, sizeof(*added));
+    cli_check_memory(added);
+    *added = (struct listed_job){.name = cli_format("%s", name)};
+    return added;
 }
 
 static void add_trainer(void *context, const struct rankscope_trainer_status *trainer)
 {
-    struct watch *watch = context;
-    struct watched_rank rank = {
+    struct job_list *list = context;
+    struct listed_rank rank = {
         .rank = trainer->rank,
         .attempt = trainer->attempt,
         .pid = trainer->pid,
@@ -58,30 +58,31 @@ static void add_trainer(void *context, const struct rankscope_trainer_status *tr
         .has_exited = !strcmp(trainer->state, "exited"),
         .is_stopped = !strcmp(trainer->state, "stopped"),
     };
-    struct watched_job *job;
+    struct listed_job *job;
 
-    if (watch->only_job && !job_name_selects(watch->only_job, trainer->job))
+    if (list->only_job && !job_name_selects(list->only_job, trainer->job))
         return;
     text_repair(rank.state, sizeof(rank.state), trainer->state);
     text_repair(rank.detail, sizeof(rank.detail), trainer->detail);
-    job = job_named(watch, trainer->job);
-    if (!job || !buffer_append(&job->ranks, &rank, sizeof(rank)))
-        cli_die("out of memory");
+    job = find_or_add_job(list, trainer->job);
+    cli_check_memory(buffer_append(&job->ranks, &rank, sizeof(rank)));
     job->is_live |= !rank.has_exited;
 }
 
-static bool is_replaced(const struct watched_job *job, const struct watched_rank *rank)
+static bool is_replaced(const struct listed_job *job, const struct listed_rank *rank)
 {
-    BUFFER_EACH(const struct watched_rank, other, &job->ranks)
-        if (other->uid == rank->uid &&
-            (other->attempt > rank->attempt || (other->rank == rank->rank && !other->has_exited)))
+    BUFFER_EACH(const struct listed_rank, other, &job->ranks) {
+        bool runs_same_rank = other->rank == rank->rank && !other->has_exited;
+
+        if (other->uid == rank->uid && (other->attempt > rank->attempt || runs_same_rank))
             return true;
+    }
     return false;
 }
 
-static void drop_replaced(struct watched_job *job)
+static void drop_replaced(struct listed_job *job)
 {
-    struct watched_rank *ranks = job->ranks.data;
+    struct listed_rank *ranks = job->ranks.data;
 
     for (size_t i = BUFFER_COUNT(&job->ranks, *ranks); i--;)
         if (ranks[i].has_exited && is_replaced(job, &ranks[i])) {
@@ -90,20 +91,20 @@ static void drop_replaced(struct watched_job *job)
         }
 }
 
-static uint64_t fingerprint_of(const struct watched_job *job)
+static uint64_t fingerprint_of(const struct listed_job *job)
 {
     uint64_t sum = 0;
 
-    BUFFER_EACH(const struct watched_rank, rank, &job->ranks)
+    BUFFER_EACH(const struct listed_rank, rank, &job->ranks)
         sum += (uint64_t)rank->pid * (1 + rank->is_stopped + 2 * rank->has_exited);
     return sum;
 }
 
-static void find_rank_summary(const struct watched_job *watched, struct watched_rank *rank)
+static void find_rank_summary(const struct listed_job *listed, struct listed_rank *rank)
 {
     rank->summary = (struct rank_summary){0};
     rank->job = NULL;
-    BUFFER_EACH(struct judged_job *const, job, &watched->verdict.jobs)
+    BUFFER_EACH(struct judged_job *const, job, &listed->verdict.jobs)
         for (size_t r = 0; r < (*job)->rank_count; r++) {
             const struct rank_steps *rank_steps = (*job)->ranks[r];
 
@@ -111,27 +112,27 @@ static void find_rank_summary(const struct watched_job *watched, struct watched_
                 rank_steps->trainer.attempt != rank->attempt)
                 continue;
             rank->job = *job;
-            rank->summary = rank_summary_of(&watched->verdict, *job, rank_steps,
-                                            watched->judged_ns - watched->window_ns);
+            rank->summary = rank_summary_of(&listed->verdict, *job, rank_steps,
+                                            listed->window_end_ns - listed->window_ns);
         }
 }
 
-static void find_rank_summaries(struct watched_job *job)
+static void find_rank_summaries(struct listed_job *job)
 {
     job->outcome = OUTCOME_HEALTHY;
-    BUFFER_EACH(struct watched_rank, rank, &job->ranks) {
+    BUFFER_EACH(struct listed_rank, rank, &job->ranks) {
         find_rank_summary(job, rank);
         job->outcome = MAX(job->outcome, rank->job ? rank->job->outcome : OUTCOME_INSUFFICIENT);
     }
 }
 
 /* Sets where the next window begins. Returns whether this one has missed steps that it needs. */
-static bool plan_window(struct watched_job *job)
+static bool plan_window(struct listed_job *job)
 {
     bool is_short = false;
 
-    job->from_ns = job->judged_ns;
-    BUFFER_EACH(const struct watched_rank, rank, &job->ranks) {
+    job->next_start_ns = job->window_end_ns;
+    BUFFER_EACH(const struct listed_rank, rank, &job->ranks) {
         const struct rank_steps *rank_steps = rank->summary.rank_steps;
         size_t count = rank_steps ? rank_steps_count(rank_steps) : 0;
 
@@ -139,28 +140,28 @@ static bool plan_window(struct watched_job *job)
             continue;
         is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!rank_steps && rank->has_exited);
         if (count)
-            job->from_ns =
-                MIN(job->from_ns,
+            job->next_start_ns =
+                MIN(job->next_start_ns,
                     rank_steps_at(rank_steps, count - MIN(count, ENOUGH_STEPS))->start_ns);
     }
     return is_short;
 }
 
-static int judge(struct watched_job *job, struct rankscope_client *client, error_text *error)
+static int renew_verdict(struct listed_job *job, struct rankscope_client *client, error_text *error)
 {
-    int64_t began_ns = monotonic_ns(), window_ns = 0, now_ns;
-    bool may_widen = !job->from_ns;
+    int64_t start_ns = monotonic_ns(), window_ns = 0, now_ns;
+    bool may_widen = !job->next_start_ns;
 
     /* The margin is for the time until the monitor takes the request. */
-    if (job->from_ns)
-        window_ns = clock_ns(CLOCK_REALTIME) - job->from_ns + SECOND_NS / 2;
+    if (job->next_start_ns)
+        window_ns = clock_ns(CLOCK_REALTIME) - job->next_start_ns + SECOND_NS / 2;
     do {
         int result;
 
         job->window_ns = MIN(MAX(window_ns, MIN_WINDOW_NS), MAX_WINDOW_NS);
-        job->judged_ns = clock_ns(CLOCK_REALTIME);
-        verdict_free(&job->verdict);
-        result = judge_monitor(&job->verdict, client, job->name, job->window_ns, false, error);
+        job->window_end_ns = clock_ns(CLOCK_REALTIME);
+        result =
+            verdict_from_monitor(&job->verdict, client, job->name, job->window_ns, false, error);
         if (result)
             return result;
         find_rank_summaries(job);
@@ -168,72 +169,73 @@ static int judge(struct watched_job *job, struct rankscope_client *client, error
     } while (plan_window(job) && may_widen && job->window_ns < MAX_WINDOW_NS);
     now_ns = monotonic_ns();
     job->fingerprint = fingerprint_of(job);
-    job->rested_ns = now_ns + REST_FACTOR * (now_ns - began_ns);
-    job->due_ns = began_ns + MIN(MAX(job->judged_ns - job->from_ns, MIN_WINDOW_NS) / WINDOW_TURNS,
+    job->earliest_ns = now_ns + IDLE_FACTOR * (now_ns - start_ns);
+    job->due_ns = start_ns + MIN(MAX(job->window_end_ns - job->next_start_ns, MIN_WINDOW_NS) /
+                                     VERDICTS_PER_WINDOW,
                                  MAX_VERDICT_AGE_NS);
     return 0;
 }
 
-static bool is_due(const struct watched_job *job)
+static bool is_due(const struct listed_job *job)
 {
     int64_t now_ns = monotonic_ns();
 
     /* A job that has just ended gets its last verdict at once, and keeps it. */
     if (job->fingerprint != fingerprint_of(job))
-        return !job->is_live || now_ns >= job->rested_ns;
-    return job->is_live && now_ns >= MAX(job->rested_ns, job->due_ns);
+        return !job->is_live || now_ns >= job->earliest_ns;
+    return job->is_live && now_ns >= MAX(job->earliest_ns, job->due_ns);
 }
 
 static int worst_first(const void *left, const void *right)
 {
-    const struct watched_job *a = left, *b = right;
+    const struct listed_job *a = left, *b = right;
     int order = ORDER(b->is_live, a->is_live);
 
     order = order ? order : ORDER(b->outcome, a->outcome);
     return order ? order : strcmp(a->name, b->name);
 }
 
-static int list_jobs(struct watch *watch, struct rankscope_client *client, error_text *error)
+static int list_jobs(struct job_list *list, struct rankscope_client *client, error_text *error)
 {
-    struct watched_job *jobs;
+    struct listed_job *jobs;
     size_t kept = 0;
     int result;
 
-    BUFFER_EACH(struct watched_job, job, &watch->jobs) {
+    BUFFER_EACH(struct listed_job, job, &list->jobs) {
         job->ranks.size = 0;
         job->is_live = false;
     }
-    result = rankscope_client_list(client, add_trainer, watch, error);
-    jobs = watch->jobs.data;
-    BUFFER_EACH(struct watched_job, job, &watch->jobs) {
+    result = rankscope_client_list(client, add_trainer, list, error);
+    jobs = list->jobs.data;
+    BUFFER_EACH(struct listed_job, job, &list->jobs) {
         drop_replaced(job);
         if (job->ranks.size)
             jobs[kept++] = *job;
         else
             job_clear(job);
     }
-    watch->jobs.size = kept * sizeof(*jobs);
+    list->jobs.size = kept * sizeof(*jobs);
     return result;
 }
 
-int watch_refresh(struct watch *watch, error_text *error)
+int job_list_refresh(struct job_list *list, error_text *error)
 {
     struct rankscope_client *client = NULL;
-    /* A new connection tells at once that the monitor is gone, and finds its successor. */
-    int result = rankscope_client_open(&client, &watch->client, error);
+    /* Reconnecting detects at once that the monitor is gone, and finds a restarted one. */
+    int result = rankscope_client_open(&client, &list->client, error);
 
     if (!result)
-        result = list_jobs(watch, client, error);
-    BUFFER_EACH(struct watched_job, job, &watch->jobs)
+        result = list_jobs(list, client, error);
+    BUFFER_EACH(struct listed_job, job, &list->jobs)
         if (!result && is_due(job))
-            result = judge(job, client, error);
+            result = renew_verdict(job, client, error);
         else if (!result)
             find_rank_summaries(job);
     rankscope_client_close(client);
     if (result)
-        watch_clear(watch);
-    else if (watch->jobs.size)
-        qsort(watch->jobs.data, BUFFER_COUNT(&watch->jobs, struct watched_job),
-              sizeof(struct watched_job), worst_first);
+        job_list_clear(list);
+    else if (list->jobs.size)
+        qsort(list->jobs.data, BUFFER_COUNT(&list->jobs, struct listed_job),
+              sizeof(struct listed_job), worst_first);
     return result;
 }

@@ -1,4 +1,4 @@
-/* Takes the terminal over, and gives it back as it was, however the command ends or pauses. */
+/* Draws on the alternate screen, and restores the terminal however the command ends or stops. */
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/top/top.h"
 
@@ -21,15 +21,15 @@
 
 /* Standard output's lock guards the terminal, and what is not set once in screen_open(). */
 static struct {
-    struct termios before;
+    struct termios saved_mode;
     bool has_keys, is_entered;
-    int signals, redraw; /* descriptors */
+    int signal_fd, redraw_fd;
     size_t width, height, row;
 } screen;
 
-static void enter(void)
+static void enter_screen(void)
 {
-    struct termios keys = screen.before;
+    struct termios keys = screen.saved_mode;
 
     keys.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
     keys.c_cc[VMIN] = 1;
@@ -43,19 +43,19 @@ static void enter(void)
     screen.is_entered = true;
 }
 
-static void leave(void)
+static void leave_screen(void)
 {
     if (!screen.is_entered)
         return;
     if (screen.has_keys)
-        tcsetattr(STDIN_FILENO, TCSANOW, &screen.before);
+        tcsetattr(STDIN_FILENO, TCSANOW, &screen.saved_mode);
     fputs(LEAVE, stdout);
     fflush(stdout);
     screen.is_entered = false;
 }
 
-/* Lets a blocked signal do what it would have done. */
-static void suffer(int number)
+/* Raises a blocked signal, so that its default action happens. */
+static void raise_unblocked(int number)
 {
     sigset_t one;
 
@@ -70,20 +70,20 @@ static void on_signal(int number)
 {
     flockfile(stdout);
     if (number != SIGWINCH && number != SIGCONT) {
-        leave();
+        leave_screen();
         /* Not exit(): the main thread may be inside nng. */
         if (number == SIGINT)
             _exit(0);
-        suffer(number);
+        raise_unblocked(number);
     }
-    enter();
+    enter_screen();
     funlockfile(stdout);
-    eventfd_write(screen.redraw, 1);
+    eventfd_write(screen.redraw_fd, 1);
 }
 
-static void *take_input(void *unused)
+static void *handle_input(void *unused)
 {
-    struct pollfd sources[] = {{screen.signals, POLLIN, 0},
+    struct pollfd sources[] = {{screen.signal_fd, POLLIN, 0},
                                {screen.has_keys ? STDIN_FILENO : -1, POLLIN, 0}};
 
     for (;;) {
@@ -92,7 +92,7 @@ static void *take_input(void *unused)
 
         if (poll(sources, COUNT_OF(sources), -1) < 0)
             continue;
-        if (sources[0].revents && read(screen.signals, &info, sizeof(info)) > 0)
+        if (sources[0].revents && read(screen.signal_fd, &info, sizeof(info)) > 0)
             on_signal((int)info.ssi_signo);
         /* A terminal that has gone away ends it too. */
         else if (sources[1].revents && (read(STDIN_FILENO, &key, 1) <= 0 || key == 'q'))
@@ -104,30 +104,31 @@ static void *take_input(void *unused)
 void screen_open(void)
 {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH};
-    static char picture[64 * KIB];
+    static char frame[64 * KIB];
     pthread_t thread;
     sigset_t signals;
 
     setlocale(LC_CTYPE, "C.UTF-8");
-    /* A picture that is written at once does not flicker. */
-    setvbuf(stdout, picture, _IOFBF, sizeof(picture));
+    /* A frame that is written at once does not flicker. */
+    setvbuf(stdout, frame, _IOFBF, sizeof(frame));
     sigemptyset(&signals);
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         sigaddset(&signals, numbers[i]);
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
-    screen.signals = signalfd(-1, &signals, SFD_CLOEXEC);
-    screen.redraw = eventfd(0, EFD_CLOEXEC);
-    screen.has_keys = !tcgetattr(STDIN_FILENO, &screen.before);
+    screen.signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
+    screen.redraw_fd = eventfd(0, EFD_CLOEXEC);
+    screen.has_keys = !tcgetattr(STDIN_FILENO, &screen.saved_mode);
     flockfile(stdout);
-    if (screen.signals < 0 || screen.redraw < 0 ||
-        (errno = pthread_create(&thread, NULL, take_input, NULL)))
+    if (screen.signal_fd >= 0 && screen.redraw_fd >= 0)
+        errno = pthread_create(&thread, NULL, handle_input, NULL);
+    if (screen.signal_fd < 0 || screen.redraw_fd < 0 || errno)
         cli_die("cannot watch the terminal: %s; use --once", strerror(errno));
-    atexit(leave);
-    enter();
+    atexit(leave_screen);
+    enter_screen();
     funlockfile(stdout);
 }
 
-/* How many bytes of the line fit in so many columns. */
+/* How many bytes of the line fit in `width` columns. */
 static int fitting_bytes(const char *line, size_t width)
 {
     size_t size = 0, columns = 0;
@@ -147,16 +148,16 @@ static int fitting_bytes(const char *line, size_t width)
 
 static void put_line(enum line_style style, const char *line)
 {
-    static const int looks[] = {[LINE_PLAIN] = 0, [LINE_STRONG] = 1, [LINE_MARKED] = 7};
-    /* Without a sign of the cut, 15 would pass for 1. */
+    static const int sgr_codes[] = {[LINE_PLAIN] = 0, [LINE_STRONG] = 1, [LINE_MARKED] = 7};
+    /* A cut line ends with ~, or 15 could be read as 1. */
     bool is_cut = line[fitting_bytes(line, screen.width)];
 
     if (screen.row < screen.height)
-        printf("\033[%zuH\033[K\033[%dm%.*s%s\033[m", ++screen.row, looks[style],
+        printf("\033[%zuH\033[K\033[%dm%.*s%s\033[m", ++screen.row, sgr_codes[style],
                fitting_bytes(line, screen.width - is_cut), line, is_cut ? "~" : "");
 }
 
-struct sheet screen_begin(void)
+struct canvas screen_begin(void)
 {
     struct winsize size = {0};
 
@@ -165,7 +166,7 @@ struct sheet screen_begin(void)
     screen.width = size.ws_col ? size.ws_col : 80;
     screen.height = size.ws_row ? size.ws_row : 24;
     screen.row = 0;
-    return (struct sheet){screen.width, screen.height, put_line};
+    return (struct canvas){screen.width, screen.height, put_line};
 }
 
 void screen_end(void)
@@ -183,6 +184,7 @@ bool screen_wait(int64_t until_ns)
     const struct timespec left = {left_ns / SECOND_NS, left_ns % SECOND_NS};
     eventfd_t count;
 
-    return left_ns > 0 && ppoll(&(struct pollfd){screen.redraw, POLLIN, 0}, 1, &left, NULL) > 0 &&
-           !eventfd_read(screen.redraw, &count);
+    if (left_ns <= 0 || ppoll(&(struct pollfd){screen.redraw_fd, POLLIN, 0}, 1, &left, NULL) <= 0)
+        return false;
+    return !eventfd_read(screen.redraw_fd, &count);
 }

@@ -9,8 +9,8 @@
 
 #define MAX_LINE_BYTES 2048
 #define VERDICT_LINES 3
-#define MIN_JOB_LINES                                                                              \
-    9 /* a gap, the title, the verdict, headings, two ranks, how many are hidden */
+/* A blank line, the title, the verdict, headings, two ranks, and how many are hidden. */
+#define MIN_JOB_LINES 9
 #define MAX_RANKS_IN_ORDER 32
 #define MAX_PARTS 6
 #define DETAIL_COLUMNS 22
@@ -24,8 +24,8 @@ struct line {
 };
 
 struct panel {
-    const struct sheet *sheet;
-    struct watched_job *job;
+    const struct canvas *canvas;
+    struct listed_job *job;
     size_t lines_left, verdict_lines_left;
     bool has_part[PART_COUNT], has_lost, has_detail;
 };
@@ -47,11 +47,11 @@ static void put(struct panel *panel, enum line_style style, const char *text)
     if (!panel->lines_left)
         return;
     panel->lines_left--;
-    panel->sheet->on_line(style, text_printable(printable, sizeof(printable), text));
+    panel->canvas->on_line(style, text_printable(printable, sizeof(printable), text));
 }
 
-/* A mean of the steps before would show a hung rank at work. */
-static bool is_overdue(const struct watched_rank *rank)
+/* Whether the current step is far too long. The mean of earlier steps would hide a hang. */
+static bool is_overdue(const struct listed_rank *rank)
 {
     const struct rank_summary *summary = &rank->summary;
     int64_t mean_ns = summary->wall_ns / (int64_t)MAX(summary->step_count, 1);
@@ -61,7 +61,7 @@ static bool is_overdue(const struct watched_rank *rank)
            summary->rank_steps->tail.wall_ns > (mean_ns ? MAX(2 * mean_ns, SECOND_NS) : 0);
 }
 
-static struct rank_summary shown_of(const struct watched_rank *rank)
+static struct rank_summary summary_to_show(const struct listed_rank *rank)
 {
     struct rank_summary tail = {0};
 
@@ -73,24 +73,24 @@ static struct rank_summary shown_of(const struct watched_rank *rank)
 
 static int by_rank(const void *left, const void *right)
 {
-    const struct watched_rank *a = left, *b = right;
+    const struct listed_rank *a = left, *b = right;
 
     return a->rank != b->rank ? ORDER(a->rank, b->rank) : ORDER(a->pid, b->pid);
 }
 
 static int by_interest(const void *left, const void *right)
 {
-    const struct watched_rank *a = left, *b = right;
+    const struct listed_rank *a = left, *b = right;
     const int orders[] = {
         ORDER(b->summary.blame, a->summary.blame),    ORDER(b->is_stopped, a->is_stopped),
         ORDER(b->has_exited, a->has_exited),          ORDER(b->lost > 0, a->lost > 0),
         rank_summary_order(&a->summary, &b->summary),
     };
-    size_t first = 0;
 
-    while (first < COUNT_OF(orders) && !orders[first])
-        first++;
-    return first < COUNT_OF(orders) ? orders[first] : by_rank(a, b);
+    for (size_t i = 0; i < COUNT_OF(orders); i++)
+        if (orders[i])
+            return orders[i];
+    return by_rank(a, b);
 }
 
 static int part_columns(int part)
@@ -104,8 +104,8 @@ static void choose_columns(struct panel *panel)
     double most[PART_COUNT] = {0};
     size_t used = ROW_COLUMNS;
 
-    BUFFER_EACH(const struct watched_rank, rank, &panel->job->ranks) {
-        struct rank_summary shown = shown_of(rank);
+    BUFFER_EACH(const struct listed_rank, rank, &panel->job->ranks) {
+        struct rank_summary shown = summary_to_show(rank);
 
         panel->has_lost |= rank->lost > 0;
         panel->has_detail |= *rank->detail || rank->waiting_ns;
@@ -113,7 +113,7 @@ static void choose_columns(struct panel *panel)
             most[part] = MAX(most[part], (double)shown.parts[part] / (double)shown.wall_ns);
     }
     used += (panel->has_lost ? 8 : 0) + (panel->has_detail ? DETAIL_COLUMNS : 0);
-    /* BUSY tells nearly the same, so this one gives way. */
+    /* BUSY shows nearly the same, so this column has a low priority. */
     most[PART_PEER_WAIT] = MIN(most[PART_PEER_WAIT], 0.02);
     for (int count = 0; count < MAX_PARTS; count++) {
         int best = 0;
@@ -121,7 +121,7 @@ static void choose_columns(struct panel *panel)
         for (int part = 1; part < PART_COUNT; part++)
             best = most[part] > most[best] ? part : best;
         used += 1 + (size_t)part_columns(best);
-        if (most[best] < 0.005 || used > panel->sheet->width)
+        if (most[best] < 0.005 || used > panel->canvas->width)
             break;
         panel->has_part[best] = true;
         most[best] = 0;
@@ -150,10 +150,10 @@ static void put_headings(struct panel *panel)
     put(panel, LINE_STRONG, line.text);
 }
 
-static void put_rank(struct panel *panel, const struct watched_rank *rank)
+static void put_rank(struct panel *panel, const struct listed_rank *rank)
 {
     static const char marks[] = {[BLAME_NONE] = ' ', [BLAME_HIT] = '+', [BLAME_NAMED] = '>'};
-    struct rank_summary shown = shown_of(rank);
+    struct rank_summary shown = summary_to_show(rank);
     char number[16], step[24], mean[40] = "-";
     struct line line = {0};
 
@@ -180,7 +180,7 @@ static void put_rank(struct panel *panel, const struct watched_rank *rank)
 
 static void put_ranks(struct panel *panel)
 {
-    struct watched_rank *ranks = panel->job->ranks.data;
+    struct listed_rank *ranks = panel->job->ranks.data;
     size_t count = BUFFER_COUNT(&panel->job->ranks, *ranks);
     size_t shown = count <= panel->lines_left ? count : MAX(panel->lines_left, 2) - 1;
     struct line line = {0};
@@ -206,46 +206,46 @@ static void put_verdict_line(void *context, const char *line)
 
 static void put_title_and_verdict(struct panel *panel)
 {
-    const struct watched_job *job = panel->job;
+    const struct listed_job *job = panel->job;
     const struct judged_job *worst = NULL;
-    int64_t age_ns = clock_ns(CLOCK_REALTIME) - job->judged_ns;
+    int64_t age_ns = clock_ns(CLOCK_REALTIME) - job->window_end_ns;
     struct line line = {0};
     uint32_t attempt = 0;
 
-    BUFFER_EACH(const struct watched_rank, rank, &job->ranks) {
+    BUFFER_EACH(const struct listed_rank, rank, &job->ranks) {
         attempt = MAX(attempt, rank->attempt);
         if (rank->job && (!worst || rank->job->outcome > worst->outcome))
             worst = rank->job;
     }
     line_add(&line, attempt ? "job %s, attempt %u" : "job %s", job->name, attempt);
-    line_add(&line, ": %zu rank(s), ", BUFFER_COUNT(&job->ranks, struct watched_rank));
+    line_add(&line, ": %zu rank(s), ", BUFFER_COUNT(&job->ranks, struct listed_rank));
     line_add(&line, job->is_live ? "the last %s" : "ended", text_of_duration(job->window_ns).text);
     if (job->is_live && age_ns > 3 * SECOND_NS)
         line_add(&line, ", as of %" PRId64 " s ago", age_ns / SECOND_NS);
     put(panel, LINE_STRONG, line.text);
-    /* On a very low screen, the ranks come before the verdict's reasons. */
+    /* On a very short screen, the ranks come before the verdict's reasons. */
     panel->verdict_lines_left = panel->lines_left < VERDICT_LINES + 3 ? 1 : VERDICT_LINES;
     if (worst)
         verdict_each_line_of(&job->verdict, worst, put_verdict_line, panel);
 }
 
-void table_draw(const struct sheet *sheet, struct watch *watch)
+void table_draw(const struct canvas *canvas, struct job_list *list)
 {
-    size_t jobs_left = BUFFER_COUNT(&watch->jobs, struct watched_job), lines_left = sheet->height;
+    size_t jobs_left = BUFFER_COUNT(&list->jobs, struct listed_job), lines_left = canvas->height;
     struct line line = {0};
 
     if (!jobs_left)
-        sheet->on_line(LINE_PLAIN, watch->only_job ? "No trainer that you may see matches --job."
+        canvas->on_line(LINE_PLAIN, list->only_job ? "No trainer that you may see matches --job."
                                                    : "No trainer that you may see is registered.");
-    BUFFER_EACH(struct watched_job, job, &watch->jobs) {
+    BUFFER_EACH(struct listed_job, job, &list->jobs) {
         /* While there are others, a line stays free to say how many of them are hidden. */
         size_t room = lines_left - (lines_left && jobs_left > 1);
         size_t share = MIN(room, MAX(room / MAX(jobs_left, 1), MIN_JOB_LINES));
-        struct panel panel = {.sheet = sheet, .job = job, .lines_left = share};
+        struct panel panel = {.canvas = canvas, .job = job, .lines_left = share};
 
-        if (job != watch->jobs.data && share < MIN_JOB_LINES - 1)
+        if (job != list->jobs.data && share < MIN_JOB_LINES - 1)
             break;
-        if (job != watch->jobs.data)
+        if (job != list->jobs.data)
             put(&panel, LINE_PLAIN, "");
         put_title_and_verdict(&panel);
         choose_columns(&panel);
@@ -256,5 +256,5 @@ void table_draw(const struct sheet *sheet, struct watch *watch)
     }
     line_add(&line, "%zu more job(s) hidden; choose one with --job", jobs_left);
     if (jobs_left)
-        sheet->on_line(LINE_PLAIN, line.text);
+        canvas->on_line(LINE_PLAIN, line.text);
 }

@@ -9,35 +9,41 @@
 #include <unistd.h>
 
 #define MIN_INTERVAL_NS (50 * MS_NS)
-/* Once there is a picture, it must not stand for long as if it were current. */
+/* Short, so that a stale frame does not stay on the screen for long. */
 #define LIVE_TIMEOUT_MS 3000
 
+enum {
+    OPTION_INTERVAL = FIRST_OWN_OPTION,
+    OPTION_ONCE,
+};
+
 static const struct argp_option options[] = {
-    {"interval", 256, "TIME", 0, "Between refreshes (1s)", 0},
-    {"job", 257, "JOB", 0, "Only this job", 0},
-    {"once", 258, NULL, 0, "Print one plain table and exit, as it does without a terminal", 0},
-    {"socket", 259, "PATH", 0, "The monitor's socket", 0},
+    {"interval", OPTION_INTERVAL, "TIME", 0, "Between refreshes (1s)", 0},
+    {"job", OPTION_JOB, "JOB", 0, "Only this job", 0},
+    {"once", OPTION_ONCE, NULL, 0, "Print one plain table and exit, as it does without a terminal",
+     0},
+    {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 0},
     {0},
 };
 
 struct top {
-    struct watch watch;
+    struct job_list list;
     int64_t interval_ns;
     bool once;
 };
 
-static void take(void *context, int key, char *value)
+static void on_option(void *context, int key, char *value)
 {
     struct top *top = context;
 
-    if (key == 256)
+    if (key == OPTION_INTERVAL)
         top->interval_ns = cli_duration("--interval", value);
-    else if (key == 257)
-        top->watch.only_job = *value ? value : NULL;
-    else if (key == 258)
+    else if (key == OPTION_JOB)
+        top->list.only_job = *value ? value : NULL;
+    else if (key == OPTION_ONCE)
         top->once = true;
     else
-        top->watch.client.socket = value;
+        top->list.client.socket = value;
 }
 
 static void print_line(enum line_style style, const char *line)
@@ -47,19 +53,19 @@ static void print_line(enum line_style style, const char *line)
 
 static void draw(struct top *top, const error_text *failure)
 {
-    struct sheet sheet = screen_begin();
+    struct canvas canvas = screen_begin();
     char line[4 * sizeof(failure->text)];
     time_t now = time(NULL);
     struct tm parts;
 
     strftime(line, sizeof(line), "rankscope top  %T  q quits", localtime_r(&now, &parts));
-    sheet.on_line(LINE_PLAIN, line);
-    sheet.height--;
+    canvas.on_line(LINE_PLAIN, line);
+    canvas.height--;
     if (failure) {
-        sheet.on_line(LINE_MARKED, text_printable(line, sizeof(line), failure->text));
-        sheet.on_line(LINE_PLAIN, "Trying again.");
+        canvas.on_line(LINE_MARKED, text_printable(line, sizeof(line), failure->text));
+        canvas.on_line(LINE_PLAIN, "Trying again.");
     } else {
-        table_draw(&sheet, &top->watch);
+        table_draw(&canvas, &top->list);
     }
     screen_end();
 }
@@ -69,7 +75,7 @@ static _Noreturn void show_live(struct top *top)
     error_text error;
     int result = 0;
 
-    top->watch.client.timeout_ms = LIVE_TIMEOUT_MS;
+    top->list.client.timeout_ms = LIVE_TIMEOUT_MS;
     screen_open();
     for (;;) {
         int64_t next_ns = monotonic_ns() + MAX(top->interval_ns, MIN_INTERVAL_NS);
@@ -77,25 +83,25 @@ static _Noreturn void show_live(struct top *top)
         do
             draw(top, result ? &error : NULL);
         while (screen_wait(next_ns));
-        result = watch_refresh(&top->watch, &error);
+        result = job_list_refresh(&top->list, &error);
     }
 }
 
 static int top(const struct command *command, int argc, char **argv)
 {
-    struct top top = {.watch.client.size = sizeof(top.watch.client), .interval_ns = SECOND_NS};
+    struct top top = {.list.client.size = sizeof(top.list.client), .interval_ns = SECOND_NS};
     const char *terminal = getenv("TERM");
+    bool is_dumb = terminal && !strcmp(terminal, "dumb");
     error_text error;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, take, &top), 0, 0);
-    if (watch_refresh(&top.watch, &error))
-        cli_die("%s", error.text);
-    if (!top.once && isatty(STDOUT_FILENO) && !(terminal && !strcmp(terminal, "dumb")))
+    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &top), 0, 0);
+    cli_check(job_list_refresh(&top.list, &error), &error);
+    if (!top.once && isatty(STDOUT_FILENO) && !is_dumb)
         show_live(&top);
-    if (top.watch.only_job && !top.watch.jobs.size)
+    if (top.list.only_job && !top.list.jobs.size)
         cli_die("no trainer that you may see matches --job; see `rankscope ps`");
-    table_draw(&(struct sheet){SIZE_MAX, SIZE_MAX, print_line}, &top.watch);
-    watch_clear(&top.watch);
+    table_draw(&(struct canvas){SIZE_MAX, SIZE_MAX, print_line}, &top.list);
+    job_list_clear(&top.list);
     cli_flush_output();
     return 0;
 }

@@ -1,13 +1,13 @@
-/* The parts of `rankscope top`: what it knows of the jobs, their table, and the screen. */
+/* The parts of `rankscope top`: the list of jobs, its layout as a table, and the terminal. */
 #pragma once
 
 #include "plugin/verdict/output/rank_summary.h"
 
 #include <rankscope/client.h>
 
-/* top_watch.c */
-struct watched_rank {
-    struct rank_summary summary;  /* its account is NULL if the verdict has none */
+/* job_list.c */
+struct listed_rank {
+    struct rank_summary summary;  /* its rank_steps is NULL if the verdict lacks this rank */
     const struct judged_job *job; /* likewise */
     uint32_t rank, attempt, pid, uid;
     uint64_t step, lost;
@@ -17,49 +17,49 @@ struct watched_rank {
 };
 
 /* The trainers with one job name. Each name has its own window, as step times differ widely. */
-struct watched_job {
+struct listed_job {
     char *name;
-    struct buffer ranks; /* of struct watched_rank, without those that a restart has replaced */
+    struct buffer ranks; /* of struct listed_rank, without those that a restart has replaced */
     bool is_live;        /* some rank has not exited */
     enum outcome outcome;
 
     struct verdict verdict;
-    int64_t window_ns, judged_ns; /* the verdict is on so long before this Unix time */
-    int64_t from_ns;              /* the next must reach back to here; 0 before the first */
-    int64_t rested_ns, due_ns;    /* monotonic: when the next may be made, and when it must */
-    uint64_t fingerprint;         /* of who was there, stopped or gone at the last */
+    int64_t window_ns, window_end_ns; /* the verdict's window; its end is in Unix time */
+    int64_t next_start_ns;            /* where the next window must begin; 0 before the first */
+    int64_t earliest_ns, due_ns; /* monotonic: when the next verdict may be made, and must be */
+    uint64_t fingerprint;        /* of the ranks' pids and states at the last verdict */
 };
 
-struct watch {
+struct job_list {
     struct rankscope_client_options client;
     const char *only_job; /* or NULL */
-    struct buffer jobs;   /* of struct watched_job: the live ones first, and of those the worst */
+    struct buffer jobs;   /* of struct listed_job: live ones first, then by worst outcome */
 };
 
-/* Lists the trainers, and judges the jobs that are due. After a failure there are no jobs. */
-int watch_refresh(struct watch *watch, error_text *error);
-void watch_clear(struct watch *watch);
+/* Lists the trainers, and renews the verdicts that are due. After a failure there are no jobs. */
+int job_list_refresh(struct job_list *list, error_text *error);
+void job_list_clear(struct job_list *list);
 
-/* top_table.c */
+/* table.c */
 enum line_style {
     LINE_PLAIN,
     LINE_STRONG,
     LINE_MARKED
 };
 
-struct sheet {
+struct canvas {
     size_t width, height; /* SIZE_MAX: no limit */
-    /* The line is safe for a terminal, and may be wider than the sheet. */
+    /* The line is safe for a terminal, and may be wider than the canvas. */
     void (*on_line)(enum line_style style, const char *line);
 };
 
 /* Reorders each job's ranks. */
-void table_draw(const struct sheet *sheet, struct watch *watch);
+void table_draw(const struct canvas *canvas, struct job_list *list);
 
-/* top_screen.c. A thread takes keys and signals, so `q` ends the process whatever it waits for. */
+/* screen.c. A thread handles keys and signals, so `q` works even while a request is blocked. */
 void screen_open(void);
-/* Between these two, the sheet takes one picture's lines. */
-struct sheet screen_begin(void);
+/* Between these two, the canvas takes the lines of one frame. */
+struct canvas screen_begin(void);
 void screen_end(void);
 /* Returns false at that monotonic time, or true earlier if the screen must be drawn again. */
 bool screen_wait(int64_t until_ns);
