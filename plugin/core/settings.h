@@ -23,10 +23,12 @@ struct setting {
     const char *argument;     /* stands for the value in --help */
     const char *default_text; /* NULL: the member is zero, unless config_load() computes it */
     const char *help;         /* --help adds the default */
+    size_t offset, size;      /* of the member of struct config */
     enum setting_type type;
-    size_t offset, size; /* of the member of struct config */
 
     /* The rest is optional. */
+    bool is_secret;             /* a wrong value may be a password, and is not quoted */
+    bool argument_is_optional;  /* the flag alone means "on" */
     const char *min, *max;      /* of a number, size or duration, written as a user would */
     const char *const *choices; /* in the order of the member's enum; ends with NULL */
     const char *on_choice;      /* if set, "on" and "true" mean this choice, and "false" "off" */
@@ -34,8 +36,6 @@ struct setting {
     const char *forbidden;              /* text that the value must not contain */
     bool (*is_valid)(const char *text); /* a check on top of the type's */
     const char *expected;               /* ends "must be ...", if the type's words do not fit */
-    bool is_secret;                     /* a wrong value may be a password, and is not quoted */
-    bool argument_is_optional;          /* the flag alone means "on" */
 };
 
 extern const struct setting setting_table[];

@@ -55,7 +55,7 @@ struct job_process *job_process_new(void)
 static void add_python_package(void)
 {
     static const char *const places[] = {"python", "lib/rankscope/python"};
-    const char *before = getenv("PYTHONPATH") ? getenv("PYTHONPATH") : "";
+    const char *before = getenv("PYTHONPATH") ?: "";
     char *program = realpath("/proc/self/exe", NULL), *path;
     const char *prefix = program ? dirname(dirname(program)) : NULL;
 
