@@ -4,10 +4,10 @@
  */
 #pragma once
 
-#include "decoders/ascend/launches.h"
-#include "decoders/ascend/names.h"
-#include "decoders/ascend/notes.h"
+#include "decoders/ascend/dictionary.h"
 #include "decoders/ascend/output.h"
+#include "decoders/ascend/report_index.h"
+#include "decoders/ascend/track_matcher.h"
 
 /* Set the first two; the rest starts as zeros. */
 struct collectives {

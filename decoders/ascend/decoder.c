@@ -1,8 +1,8 @@
 /* Routes each channel's bytes through framing, pairing and the join. */
 #include "decoders/ascend/decoder.h"
 
+#include "decoders/ascend/device_records.h"
 #include "decoders/ascend/framer.h"
-#include "decoders/ascend/join.h"
 #include "proto/util/bound.h"
 
 #define MAX_WAITING BOUND(8192, 8)

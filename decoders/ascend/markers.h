@@ -1,7 +1,7 @@
 /* The user's marks and ranges: msproftx and mstx on the host, and their keypoints on a stream. */
 #pragma once
 
-#include "decoders/ascend/names.h"
+#include "decoders/ascend/dictionary.h"
 #include "decoders/ascend/output.h"
 #include "decoders/ascend/pairing.h"
 

@@ -1,7 +1,7 @@
 /* Holds tracks by their ids and batch, and forgets the oldest when it is full. */
 #pragma once
 
-#include "decoders/ascend/calls.h"
+#include "decoders/ascend/call_history.h"
 
 struct task_key {
     uint32_t device_id, stream_id, task_id;

@@ -1,5 +1,5 @@
 /* Reads a capture's small text files, which may have been through an editor or another system. */
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 #include "proto/util/text.h"
 
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 /* Ids count up, so the recent ones fit an array in which each overwrites an old one. */
-#include "decoders/ascend/task_streams.h"
+#include "decoders/ascend/v6_streams.h"
 
 #include "proto/util/bound.h"
 

@@ -1,5 +1,5 @@
 /* Finds one capture's data files, sorts their slices, and reads whose they are. */
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 
 #include "decoders/ascend/formats.h"
 #include "proto/util/text.h"

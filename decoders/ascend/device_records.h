@@ -1,7 +1,7 @@
 /* Makes records of device spans, with what the host's reports say about them. */
 #pragma once
 
-#include "decoders/ascend/host.h"
+#include "decoders/ascend/host_reports.h"
 #include "decoders/ascend/keypoints.h"
 
 /* Set the host; the rest starts as zeros. */

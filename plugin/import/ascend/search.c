@@ -1,5 +1,5 @@
 /* Finds the captures that a user means by a path. */
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 #include "proto/util/table.h"
 
 #include <dirent.h>

@@ -1,5 +1,5 @@
 /* Works out a capture's clock anchors from info.json, start_info and the two start logs. */
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 #include "proto/record/activity.h"
 
 #include <json-c/json.h>

@@ -1,5 +1,5 @@
 /* Parses dictionary lines. */
-#include "decoders/ascend/names.h"
+#include "decoders/ascend/dictionary.h"
 
 #include "decoders/ascend/formats.h"
 #include "proto/util/base.h"

@@ -1,5 +1,5 @@
 /* Keeps tracks until their tasks have run, and chooses among those that have the same ids. */
-#include "decoders/ascend/launches.h"
+#include "decoders/ascend/track_matcher.h"
 
 #include "proto/util/bound.h"
 

@@ -1,5 +1,5 @@
 /* Sorted lists that share one bound. */
-#include "decoders/ascend/notes.h"
+#include "decoders/ascend/report_index.h"
 
 #include "proto/util/base.h"
 #include "proto/util/bound.h"

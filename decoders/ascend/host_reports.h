@@ -4,7 +4,7 @@
 #include "decoders/ascend/clock.h"
 #include "decoders/ascend/collectives.h"
 #include "decoders/ascend/markers.h"
-#include "decoders/ascend/task_streams.h"
+#include "decoders/ascend/v6_streams.h"
 
 #define LEVEL_RUNTIME 5000
 #define KNOWN_TYPES 256

@@ -1,5 +1,5 @@
 /* Keeps calls in order of their ends, and finds the one around a track. */
-#include "decoders/ascend/calls.h"
+#include "decoders/ascend/call_history.h"
 
 #include "proto/util/base.h"
 #include "proto/util/bound.h"

@@ -1,7 +1,7 @@
 /* The slices of one name, joined, and cut into pieces that are short in time. */
 #pragma once
 
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 
 #define STREAM_BYTES (32 * KIB)
 

@@ -1,5 +1,5 @@
 /* Reads slices, notices what is missing between them, and chooses where to cut. */
-#include "plugin/import/ascend/capture_stream.h"
+#include "plugin/import/ascend/slice_stream.h"
 
 #include "decoders/ascend/clock.h"
 #include "decoders/ascend/decoder.h"

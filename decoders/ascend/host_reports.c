@@ -1,5 +1,5 @@
 /* Decodes Api, Event, compact and additional reports. */
-#include "decoders/ascend/host.h"
+#include "decoders/ascend/host_reports.h"
 
 #include "decoders/ascend/formats.h"
 #include "proto/util/bound.h"

@@ -1,7 +1,7 @@
 /* The log of a v6 chip has no stream ids, so a task's stream is looked up from its track. */
 #pragma once
 
-#include "decoders/ascend/launches.h"
+#include "decoders/ascend/track_matcher.h"
 
 #include <rankscope/device.h>
 

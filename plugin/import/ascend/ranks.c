@@ -1,5 +1,5 @@
 /* Makes a set of captures the trainers of one job. */
-#include "plugin/import/ascend/capture_layout.h"
+#include "plugin/import/ascend/private.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 /* Merges a capture's files by time. */
 #include "decoders/ascend/clock.h"
-#include "plugin/import/ascend/capture_stream.h"
+#include "plugin/import/ascend/slice_stream.h"
 
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 /* Names device tasks, tells kernels from other work, and links them to their calls. */
-#include "decoders/ascend/join.h"
+#include "decoders/ascend/device_records.h"
 
 /* How many of a launch's operators are searched for the one that it is named after. */
 #define MAX_OPS_OF_LAUNCH 8
