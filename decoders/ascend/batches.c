@@ -1,4 +1,3 @@
-/* Counts a stream's batches on the host, and pairs the device's flips with the host's. */
 #include "decoders/ascend/batches.h"
 
 #define STREAM_DESTROYED 0xffff /* as a flip's number */
@@ -15,18 +14,18 @@ static const struct host_flip *last_host_flip(const struct batches *batches)
     return count ? (const struct host_flip *)batches->host_flips.data + count - 1 : NULL;
 }
 
-/* The nearest place with this id: threads that share a stream report a little out of order. */
-static uint64_t nearest_place(const struct batches *batches, uint16_t task_id)
+/* Serial number arithmetic, because threads that share a stream report slightly out of order. */
+static uint64_t nearest_position(const struct batches *batches, uint16_t task_id)
 {
-    uint64_t place = batches->last_place + (int16_t)(task_id - batches->last_place);
+    uint64_t position = batches->last_position + (int16_t)(task_id - batches->last_position);
 
-    return batches->last_place && place >= BATCH_TASKS ? place : BATCH_TASKS + task_id;
+    return batches->last_position && position >= BATCH_TASKS ? position : BATCH_TASKS + task_id;
 }
 
-uint64_t batches_place(const struct batches *batches, uint16_t task_id, int64_t stamp_ns)
+uint64_t batches_predict_position(const struct batches *batches, uint16_t task_id, int64_t stamp_ns)
 {
     const struct host_flip *last = last_host_flip(batches);
-    uint64_t batch = nearest_place(batches, task_id) / BATCH_TASKS;
+    uint64_t batch = nearest_position(batches, task_id) / BATCH_TASKS;
 
     if (last && stamp_ns >= last->flip.ns)
         batch = MAX(batch, last->batch);
@@ -35,13 +34,13 @@ uint64_t batches_place(const struct batches *batches, uint16_t task_id, int64_t 
     return batch * BATCH_TASKS + task_id;
 }
 
-void batches_note_place(struct batches *batches, uint64_t place)
+void batches_set_position(struct batches *batches, uint64_t position)
 {
-    batches->last_place = place;
-    batches->newest = MAX(batches->newest, place / BATCH_TASKS);
+    batches->last_position = position;
+    batches->newest = MAX(batches->newest, position / BATCH_TASKS);
 }
 
-static void keep_latest(struct buffer *flips, const void *flip, size_t size)
+static void append_bounded(struct buffer *flips, const void *flip, size_t size)
 {
     if (flips->size == MAX_BATCHES * size)
         buffer_drop_front(flips, size);
@@ -55,13 +54,13 @@ void batches_add_host_flip(struct batches *batches, const struct flip *flip)
     uint16_t task_id = 0;
 
     if (flip->number != STREAM_DESTROYED) {
-        /* Tasks of other threads may have taken the first ids, and so begun the batch. */
+        /* Tasks of other threads may have taken the first ids, and so begun the batch already. */
         task_id = flip->task_id;
         added.batch =
-            MAX(nearest_place(batches, task_id) / BATCH_TASKS, (last ? last->batch : 1) + 1);
+            MAX(nearest_position(batches, task_id) / BATCH_TASKS, (last ? last->batch : 1) + 1);
     }
-    batches_note_place(batches, added.batch * BATCH_TASKS + task_id);
-    keep_latest(&batches->host_flips, &added, sizeof(added));
+    batches_set_position(batches, added.batch * BATCH_TASKS + task_id);
+    append_bounded(&batches->host_flips, &added, sizeof(added));
 }
 
 void batches_add_device_flip(struct batches *batches, const struct flip *flip)
@@ -69,46 +68,48 @@ void batches_add_device_flip(struct batches *batches, const struct flip *flip)
     const struct flip *flips = batches->device_flips.data;
     size_t count = BUFFER_COUNT(&batches->device_flips, struct flip);
 
-    /* They stay in order of time: if that goes back, the earlier ones are of no more use. */
+    /* Keep them sorted: if time goes backwards, the earlier ones are of no more use. */
     if (count && flip->ns < flips[count - 1].ns)
         batches->device_flips.size = 0;
-    keep_latest(&batches->device_flips, flip, sizeof(*flip));
+    append_bounded(&batches->device_flips, flip, sizeof(*flip));
 }
 
-static size_t flips_until(const struct batches *batches, int64_t ns)
+static size_t count_flips_until(const struct batches *batches, int64_t ns)
 {
     return BUFFER_COUNT_BELOW(&batches->device_flips, struct flip, ns, ns + 1);
 }
 
 bool batches_flipped_between(const struct batches *batches, int64_t after_ns, int64_t until_ns)
 {
-    return flips_until(batches, after_ns) != flips_until(batches, until_ns);
+    return count_flips_until(batches, after_ns) != count_flips_until(batches, until_ns);
 }
 
-/* Numbers repeat once a stream has been destroyed, so the time decides among them. */
+/* The host's report of the same flip. Numbers repeat after a stream is destroyed: time decides. */
 static const struct host_flip *host_flip_of(const struct batches *batches, const struct flip *flip)
 {
     const struct host_flip *found = NULL;
 
     BUFFER_EACH(const struct host_flip, host, &batches->host_flips)
         if (host->flip.number == flip->number &&
-            is_likelier(host->flip.ns, found ? found->flip.ns : NO_STAMP, flip->ns))
+            is_better_match(host->flip.ns, found ? found->flip.ns : NO_STAMP, flip->ns))
             found = host;
     return found && found->flip.ns <= flip->ns + CLOCK_SLACK_NS ? found : NULL;
 }
 
-struct places batches_bounds(const struct batches *batches, int64_t start_ns)
+struct position_range batches_bounds(const struct batches *batches, int64_t start_ns)
 {
     const struct flip *flips = batches->device_flips.data;
     size_t count = BUFFER_COUNT(&batches->device_flips, struct flip);
-    size_t passed = flips_until(batches, start_ns);
+    size_t passed = count_flips_until(batches, start_ns);
     const struct host_flip *before = passed ? host_flip_of(batches, &flips[passed - 1]) : NULL;
     const struct host_flip *after = passed < count ? host_flip_of(batches, &flips[passed]) : NULL;
-    struct places bounds = {before ? before->batch * BATCH_TASKS : 0, UINT64_MAX};
+    struct position_range bounds = {before ? before->batch * BATCH_TASKS : 0, UINT64_MAX};
 
-    /* The host's half of the next flip may be still to come, and an earlier one found instead. */
-    if (!after || (before && after <= before) || (!passed && count == MAX_BATCHES))
+    /* The host's report of the next flip may be still to come, and an earlier one match instead. */
+    if (!after || (before && after <= before))
         return bounds;
+    if (!passed && count == MAX_BATCHES)
+        return bounds; /* the task may be older than the flips that are kept */
     if (after != batches->host_flips.data)
         bounds.first = after[-1].batch * BATCH_TASKS;
     bounds.end = after->batch * BATCH_TASKS;

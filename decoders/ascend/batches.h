@@ -1,8 +1,9 @@
 /*
- * A stream's task ids have 16 bits. They come round again when they wrap, and when the stream is
- * destroyed and its id is given to a new one. Each round is a batch, and a task's place is its
- * batch times 65,536 plus its id. The runtime marks a new batch with a flip, on the host and on
- * the device; as flips may be lost or late, the host's ids are counted round without them too.
+ * Tells apart the tasks of a stream that have the same id. Ids have 16 bits, and repeat when they
+ * wrap or when the id of a destroyed stream is reused. Each round of ids is a batch, and a task's
+ * position is batch * 65,536 + id. The runtime announces a new batch with a flip report, on both
+ * the host and the device. Flips may be lost or late, so wraps are also inferred from the host's
+ * ids.
  */
 #pragma once
 
@@ -23,36 +24,37 @@ struct flip {
     uint16_t number, task_id;
 };
 
-/* Of one stream. All zeros is empty. Batches count from 1. */
+/* The state of one stream. All zeros is empty. Batches count from 1. */
 struct batches {
-    uint64_t last_place, newest; /* the last track's place, and the highest batch */
+    uint64_t last_position, newest; /* the last track's position, and the highest batch */
     struct buffer host_flips, device_flips;
 };
 
-/* Places from `first` up to, but without, `end`. */
-struct places {
+/* Half-open: [first, end). */
+struct position_range {
     uint64_t first, end;
 };
 
-/* The place of the next track, going by its id. */
-uint64_t batches_place(const struct batches *batches, uint16_t task_id, int64_t stamp_ns);
-/* The place that it got: that one, or the same in a later batch. */
-void batches_note_place(struct batches *batches, uint64_t place);
+/* The position that the next track's id and time suggest. */
+uint64_t batches_predict_position(const struct batches *batches, uint16_t task_id,
+                                  int64_t stamp_ns);
+/* Records the position that the track got: the suggested one, or that id in a later batch. */
+void batches_set_position(struct batches *batches, uint64_t position);
 void batches_add_host_flip(struct batches *batches, const struct flip *flip);
 void batches_add_device_flip(struct batches *batches, const struct flip *flip);
 
 bool batches_flipped_between(const struct batches *batches, int64_t after_ns, int64_t until_ns);
-/* Where the flips put a task that started at this time; 0 and UINT64_MAX where they do not say. */
-struct places batches_bounds(const struct batches *batches, int64_t start_ns);
+/* The positions that the flips allow for a task that started then; [0, UINT64_MAX) if unknown. */
+struct position_range batches_bounds(const struct batches *batches, int64_t start_ns);
 void batches_free(struct batches *batches);
 
 #define NO_STAMP INT64_MAX
 
 /*
- * Whether something that ran at `ran_ns` was submitted at `stamp_ns` rather than at `other_ns`.
- * A stamp before it beats one after it, and then the nearer wins.
+ * Whether `stamp_ns` is a likelier submission time than `other_ns` for something that ran at
+ * `ran_ns`. A time before the run beats one after it, and otherwise the nearer wins.
  */
-static inline bool is_likelier(int64_t stamp_ns, int64_t other_ns, int64_t ran_ns)
+static inline bool is_better_match(int64_t stamp_ns, int64_t other_ns, int64_t ran_ns)
 {
     int64_t limit_ns = ran_ns + CLOCK_SLACK_NS;
 

@@ -1,14 +1,14 @@
-/* Counter ticks to Unix time. */
+/* Converts the ticks of a device's or the host's counter to Unix time. */
 #pragma once
 
 #include "proto/record/activity.h"
 
 #include <rankscope/device.h>
 
-/* No span of a device or its runtime is this long: one that seems to be has a damaged time. */
+/* A longer span must have a corrupt timestamp. */
 #define MAX_DEVICE_SPAN_NS (SECOND_NS * 3600 * 24 * 7)
 
-/* Rounded to the nearest nanosecond. Whole seconds go apart, so that 64 bits do for the rest. */
+/* Rounds to nearest. Whole seconds are split off to avoid a 128-bit division. */
 static inline unsigned __int128 clock_ticks_to_ns(uint64_t ticks, uint64_t frequency_hz)
 {
     if (frequency_hz > UINT64_MAX / (SECOND_NS + 1))

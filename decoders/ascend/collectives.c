@@ -1,15 +1,14 @@
-/* Follows each collective from its launch to the end of its tasks. */
 #include "decoders/ascend/collectives.h"
 
 #include "proto/util/bound.h"
 #include "proto/util/buffer.h"
 
-#define MAX_WEIGHT BOUND((size_t)1 << 17, (size_t)16)
-#define MAX_CALLS (MAX_WEIGHT / 4) /* of one launch */
+#define MAX_LOAD BOUND((size_t)1 << 17, (size_t)16)
+#define MAX_CALLS (MAX_LOAD / 4) /* of one launch */
 #define MAX_INFOS BOUND((size_t)1 << 16, 8)
 #define MAX_COMMUNICATORS BOUND(4096, 4)
 #define MAX_STREAMS BOUND(4096, 4)
-/* How many calls that touch each other are tried for a track at their common bound. */
+/* How many adjoining calls are tried for a track whose time is on their common boundary. */
 #define MAX_TIES 4
 #define NO_DATA_TYPE 255
 
@@ -45,11 +44,11 @@ struct collective {
 struct communicator {
     struct entry entry;
     uint64_t next_seq;
-    uint64_t inserted; /* runs that had no launch of their own to be counted by */
+    uint64_t inserted; /* runs that were numbered without a host report, such as replays */
 };
 
 /* The collective whose master task ended last on a stream. */
-struct stream_user {
+struct last_collective {
     struct entry entry;
     uint64_t correlation_id;
 };
@@ -64,20 +63,21 @@ static const char *data_type_name(unsigned type)
     return type < COUNT_OF(names) ? names[type] : NULL;
 }
 
-static struct collective *find(const struct collectives *collectives, uint64_t correlation_id)
+static struct collective *find_collective(const struct collectives *collectives,
+                                          uint64_t correlation_id)
 {
     return table_find(&collectives->launched, &correlation_id, sizeof(correlation_id));
 }
 
 static void remove_collective(struct collectives *collectives, struct collective *collective)
 {
-    collectives->weight -= 1 + collective->part_count;
+    collectives->load -= 1 + collective->part_count;
     if (collective->is_replayed)
-        collectives->replayed_weight -= 1 + collective->part_count;
+        collectives->replayed_load -= 1 + collective->part_count;
     table_remove(&collectives->launched, collective);
 }
 
-/* Master tasks outrank the others, which only stand in until there is one. */
+/* The extent covers only master tasks, or the other tasks as long as there is no master task. */
 static void extend(struct extent *extent, const struct extent *more)
 {
     if (!more->is_set || more->is_master < extent->is_master)
@@ -91,23 +91,24 @@ static void extend(struct extent *extent, const struct extent *more)
 }
 
 /*
- * Launches are numbered by the host's reports, so that a task that is lost shifts no later number.
- * A graph's replay has no launch, and is put in where the device runs it.
+ * Launches are numbered in the order of the host's reports, so that a lost task shifts no later
+ * number. A graph's replay has no launch, and is numbered where the device runs it.
  */
-static void identify(struct collectives *collectives, struct collective *collective, bool counts)
+static void assign_info_and_seq(struct collectives *collectives, struct collective *collective,
+                                bool commit)
 {
     const struct call *launch = &collective->launch;
     struct communicator *communicator;
-    struct note_range info = {0}, order = {0};
+    struct report_range info = {0}, order = {0};
     const uint64_t *group = &collective->info.group_hash;
 
     for (size_t i = 0; i < COUNT_OF(collectives->infos) && !info.count; i++)
-        info = notes_between(&collectives->infos[i], collective->tid, launch->begin_ns,
-                             launch->end_ns);
+        info = report_index_find(&collectives->infos[i], collective->tid, launch->begin_ns,
+                                 launch->end_ns);
     if (info.count)
         collective->info = info.first->collective;
     if (info.count && !collective->is_replayed)
-        order = notes_between(&collectives->order, *group, info.first->ns, info.first->ns);
+        order = report_index_find(&collectives->order, *group, info.first->ns, info.first->ns);
     if (table_count(&collectives->communicators) >= MAX_COMMUNICATORS)
         table_remove(&collectives->communicators, table_oldest(&collectives->communicators));
     communicator = table_get(&collectives->communicators, group, sizeof(*group),
@@ -115,16 +116,16 @@ static void identify(struct collectives *collectives, struct collective *collect
     if (!communicator)
         return;
     collective->seq = order.count ? order.earlier + communicator->inserted : communicator->next_seq;
-    if (counts) {
+    if (commit) {
         communicator->inserted += !order.count;
         communicator->next_seq = MAX(communicator->next_seq, collective->seq + 1);
     }
 }
 
-static void show(const struct collectives *collectives, const struct collective *collective,
-                 const struct extent *extent, bool unfinished, const struct output *output)
+static void emit_record(const struct collectives *collectives, const struct collective *collective,
+                        const struct extent *extent, bool unfinished, const struct output *output)
 {
-    const char *name = names_by_hash(collectives->names, collective->launch.op_hash);
+    const char *name = dictionary_by_hash(collectives->dictionary, collective->launch.op_hash);
     const activity_t activity = {
         .kind = RANKSCOPE_COMMUNICATION,
         .unix_time = true,
@@ -136,8 +137,8 @@ static void show(const struct collectives *collectives, const struct collective 
         .device_id = extent->device_id,
         .stream_id = extent->stream_id,
         .data_type = data_type_name(collective->info.data_type),
-        .comm_name = names_by_hash(collectives->names, collective->info.group_hash),
-        .alg_type = names_by_hash(collectives->names, collective->info.algorithm_hash),
+        .comm_name = dictionary_by_hash(collectives->dictionary, collective->info.group_hash),
+        .alg_type = dictionary_by_hash(collectives->dictionary, collective->info.algorithm_hash),
         .count = collective->info.count,
         .seq = collective->seq,
     };
@@ -145,7 +146,7 @@ static void show(const struct collectives *collectives, const struct collective 
     output_record(output, &activity);
 }
 
-static void end_run(struct collectives *collectives, struct collective *collective)
+static void remove_or_reset(struct collectives *collectives, struct collective *collective)
 {
     if (!collective->is_replayed) {
         remove_collective(collectives, collective);
@@ -157,72 +158,72 @@ static void end_run(struct collectives *collectives, struct collective *collecti
         collective->parts[i].has_ended = false;
 }
 
-/* Without its first or last task it would seem short, as on the rank that the others waited for. */
-static void give_run(struct collectives *collectives, const struct collective *collective)
+/* Without its first or last task it would look short, like that of the rank that came late. */
+static void emit_run(struct collectives *collectives, const struct collective *collective)
 {
     const struct extent *ended = &collective->ended;
 
     if (collective->parts[collective->first_master].has_ended &&
         collective->parts[collective->last_master].has_ended)
-        show(collectives, collective, ended, false, collectives->output);
+        emit_record(collectives, collective, ended, false, collectives->output);
     else
         output_gap(collectives->output, "collectives", 1, ended->start_ns, ended->end_ns);
 }
 
-static void conclude(struct collectives *collectives, struct collective *collective)
+static void finish_run(struct collectives *collectives, struct collective *collective)
 {
-    give_run(collectives, collective);
-    end_run(collectives, collective);
+    emit_run(collectives, collective);
+    remove_or_reset(collectives, collective);
 }
 
 /*
- * The oldest go first. Those that a graph replays stay, while they take no more than half. It is no
- * loss unless their tasks come after all: the device's log may be off.
+ * Evicts the oldest, but keeps replayed ones while they take no more than half the room. An
+ * eviction is a loss only if the tasks arrive later, because the device's log may be switched off.
  */
 static void make_room(struct collectives *collectives)
 {
     TABLE_EACH(collective, collective, &collectives->launched) {
-        if (collectives->weight <= MAX_WEIGHT * 5 / 8)
+        if (collectives->load <= MAX_LOAD * 5 / 8)
             break;
-        if (collective->is_replayed && collectives->replayed_weight <= MAX_WEIGHT / 2)
+        if (collective->is_replayed && collectives->replayed_load <= MAX_LOAD / 2)
             continue;
         if (collective->ended_count)
-            give_run(collectives, collective);
+            emit_run(collectives, collective);
         else
-            collectives->forgotten_id =
-                MAX(collectives->forgotten_id, collective->launch.correlation_id);
+            collectives->evicted_id =
+                MAX(collectives->evicted_id, collective->launch.correlation_id);
         remove_collective(collectives, collective);
     }
 }
 
-static void report_forgotten(struct collectives *collectives, const activity_t *task)
+static void report_evicted(struct collectives *collectives, const activity_t *task)
 {
-    if (task->unfinished || task->correlation_id > collectives->forgotten_id ||
-        task->correlation_id == collectives->reported_id)
+    if (task->unfinished || task->correlation_id > collectives->evicted_id ||
+        task->correlation_id == collectives->gap_id)
         return;
-    collectives->reported_id = task->correlation_id;
+    collectives->gap_id = task->correlation_id;
     output_gap(collectives->output, "collectives", 1, task->start_ns, task->end_ns);
 }
 
 void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
                           int64_t end_ns, bool is_master)
 {
-    const struct note note = {.ns = begin_ns, .call = {end_ns, is_master}};
+    const struct report report = {.ns = begin_ns, .call = {end_ns, is_master}};
 
-    notes_add(&collectives->calls, tid, &note, MAX_CALLS);
+    report_index_add(&collectives->calls, tid, &report, MAX_CALLS);
 }
 
 void collectives_add_info(struct collectives *collectives, uint32_t tid, int64_t ns,
                           const struct collective_info *info, bool unaging)
 {
-    const struct note note = {.ns = ns, .collective = *info};
+    const struct report report = {.ns = ns, .collective = *info};
 
-    notes_add(&collectives->infos[unaging], tid, &note, MAX_INFOS);
+    report_index_add(&collectives->infos[unaging], tid, &report, MAX_INFOS);
     if (!unaging)
-        notes_add(&collectives->order, info->group_hash, &note, MAX_INFOS);
+        report_index_add(&collectives->order, info->group_hash, &report, MAX_INFOS);
 }
 
-static void set_parts(struct collective *collective, const struct note *calls)
+static void set_parts(struct collective *collective, const struct report *calls)
 {
     bool has_master = false;
 
@@ -243,13 +244,13 @@ static void set_parts(struct collective *collective, const struct note *calls)
 bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
                             const struct call *launch)
 {
-    struct note_range calls =
-        notes_between(&collectives->calls, tid, launch->begin_ns, launch->end_ns);
+    struct report_range calls =
+        report_index_find(&collectives->calls, tid, launch->begin_ns, launch->end_ns);
     struct collective *collective;
 
     if (!calls.count)
         return false;
-    if (collectives->weight + 1 + calls.count > MAX_WEIGHT)
+    if (collectives->load + 1 + calls.count > MAX_LOAD)
         make_room(collectives);
     collective = table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
                            sizeof(*collective) + calls.count * sizeof(struct part));
@@ -257,13 +258,13 @@ bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
         output_gap(collectives->output, "collectives", 1, launch->begin_ns, launch->end_ns);
         return true;
     }
-    collectives->weight += 1 + calls.count;
+    collectives->load += 1 + calls.count;
     collective->launch = *launch;
     collective->tid = tid;
     collective->info.data_type = NO_DATA_TYPE;
     collective->part_count = calls.count;
     set_parts(collective, calls.first);
-    notes_remove(&collectives->calls, &calls);
+    report_index_remove(&collectives->calls, &calls);
     return true;
 }
 
@@ -289,18 +290,18 @@ static struct part *find_part(struct collective *collective, int64_t stamp_ns,
 }
 
 /* A stream runs its tasks in order, so the collective that used it before is over. */
-static void take_stream(struct collectives *collectives, const struct collective *collective,
-                        const activity_t *task)
+static void finish_previous(struct collectives *collectives, const struct collective *collective,
+                            const activity_t *task)
 {
     const uint32_t key[] = {task->device_id, task->stream_id};
-    struct stream_user *user =
-        table_get(&collectives->streams, key, sizeof(key), sizeof(*user), MAX_STREAMS);
-    struct collective *previous = user ? find(collectives, user->correlation_id) : NULL;
+    struct last_collective *last =
+        table_get(&collectives->streams, key, sizeof(key), sizeof(*last), MAX_STREAMS);
+    struct collective *previous = last ? find_collective(collectives, last->correlation_id) : NULL;
 
     if (previous && previous != collective && previous->ended.is_master)
-        conclude(collectives, previous);
-    if (user)
-        user->correlation_id = collective->launch.correlation_id;
+        finish_run(collectives, previous);
+    if (last)
+        last->correlation_id = collective->launch.correlation_id;
 }
 
 static void end_part(struct collectives *collectives, struct collective *collective,
@@ -314,23 +315,23 @@ static void end_part(struct collectives *collectives, struct collective *collect
     if (part->has_ended && !collective->is_replayed)
         return;
     if (part->has_ended)
-        conclude(collectives, collective);
+        finish_run(collectives, collective);
     if (!collective->ended_count)
-        identify(collectives, collective, true);
+        assign_info_and_seq(collectives, collective, true);
     if (part->is_master && !collective->ended.is_master)
-        take_stream(collectives, collective, task);
+        finish_previous(collectives, collective, task);
     extend(&collective->ended, extent);
     part->has_task = part->has_ended = true;
     part->stream_id = task->stream_id;
     part->task_id = task->task_id;
     if (++collective->ended_count == collective->part_count)
-        conclude(collectives, collective);
+        finish_run(collectives, collective);
 }
 
-void collectives_take_task(struct collectives *collectives, const struct track *track,
-                           const activity_t *task)
+void collectives_add_task(struct collectives *collectives, const struct track *track,
+                          const activity_t *task)
 {
-    struct collective *collective = find(collectives, track->call.correlation_id);
+    struct collective *collective = find_collective(collectives, track->call.correlation_id);
     struct part *part = collective ? find_part(collective, track->stamp_ns, task) : NULL;
     /* The work of an FFTS+ task is its subtasks. */
     const struct extent extent = {
@@ -343,12 +344,12 @@ void collectives_take_task(struct collectives *collectives, const struct track *
     };
 
     if (!collective)
-        report_forgotten(collectives, task);
+        report_evicted(collectives, task);
     if (!part)
         return;
     if (track->unaging && !collective->is_replayed) {
         collective->is_replayed = true;
-        collectives->replayed_weight += 1 + collective->part_count;
+        collectives->replayed_load += 1 + collective->part_count;
     }
     if (task->unfinished)
         extend(&collective->running, &extent);
@@ -356,55 +357,61 @@ void collectives_take_task(struct collectives *collectives, const struct track *
         end_part(collectives, collective, part, &extent, task);
 }
 
-/* With none of its tasks running, the rest may be among lost records: that is no hang. */
+/* If no task is running and records were lost since it began, it is not known to be hanging. */
 static bool is_open(const struct collectives *collectives, const struct collective *collective)
 {
     int64_t since_ns =
         collective->is_replayed ? collective->ended.start_ns : collective->launch.begin_ns;
 
-    return collective->running.is_set ||
-           (collective->ended_count && !collective->parts[collective->last_master].has_ended &&
-            collectives->lost_until_ns < since_ns);
+    if (collective->running.is_set)
+        return true;
+    return collective->ended_count && !collective->parts[collective->last_master].has_ended &&
+           collectives->lost_until_ns < since_ns;
 }
 
-static void show_open(struct collectives *collectives, struct collective *collective,
-                      const struct output *viewer, bool counts)
+void collectives_note_loss(struct collectives *collectives, int64_t until_ns)
+{
+    collectives->lost_until_ns = MAX(collectives->lost_until_ns, until_ns);
+}
+
+static void emit_open(struct collectives *collectives, struct collective *collective,
+                      const struct output *output, bool commit)
 {
     struct extent extent = collective->ended;
 
     if (!collective->ended_count)
-        identify(collectives, collective, counts);
+        assign_info_and_seq(collectives, collective, commit);
     extend(&extent, &collective->running);
     extent.end_ns = MAX(extent.end_ns, MAX(collective->ended.end_ns, collective->running.end_ns));
-    show(collectives, collective, &extent, true, viewer);
+    emit_record(collectives, collective, &extent, true, output);
     collective->running = (struct extent){0};
 }
 
-void collectives_each_open(struct collectives *collectives, const struct output *viewer)
+void collectives_each_open(struct collectives *collectives, const struct output *output)
 {
     TABLE_EACH(collective, collective, &collectives->launched)
         if (is_open(collectives, collective))
-            show_open(collectives, collective, viewer, false);
+            emit_open(collectives, collective, output, false);
 }
 
 void collectives_finish(struct collectives *collectives)
 {
     TABLE_EACH(collective, collective, &collectives->launched) {
         if (is_open(collectives, collective)) {
-            show_open(collectives, collective, collectives->output, true);
-            end_run(collectives, collective);
+            emit_open(collectives, collective, collectives->output, true);
+            remove_or_reset(collectives, collective);
         } else if (collective->ended_count) {
-            conclude(collectives, collective);
+            finish_run(collectives, collective);
         }
     }
 }
 
 void collectives_free(struct collectives *collectives)
 {
-    notes_free(&collectives->calls);
-    notes_free(&collectives->infos[0]);
-    notes_free(&collectives->infos[1]);
-    notes_free(&collectives->order);
+    report_index_free(&collectives->calls);
+    report_index_free(&collectives->infos[0]);
+    report_index_free(&collectives->infos[1]);
+    report_index_free(&collectives->order);
     table_clear(&collectives->launched);
     table_clear(&collectives->communicators);
     table_clear(&collectives->streams);

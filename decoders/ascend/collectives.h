@@ -1,39 +1,42 @@
 /*
- * Makes a Communication record of each run of a collective: a launch with HCCL calls inside, each
- * of which submits one task. It lasts from the first to the last of its master stream's tasks.
+ * Makes a Communication record for each run of a collective: a launch that encloses HCCL calls,
+ * each of which submits one task. A run lasts from the first to the last task on HCCL's master
+ * stream.
  */
 #pragma once
 
+#include "decoders/ascend/call_history.h"
 #include "decoders/ascend/dictionary.h"
 #include "decoders/ascend/output.h"
 #include "decoders/ascend/report_index.h"
-#include "decoders/ascend/track_matcher.h"
 
-/* Set the first two; the rest starts as zeros. */
+/* Set the first two members, and zero the rest. */
 struct collectives {
-    const struct names *names;
+    const struct dictionary *dictionary;
     const struct output *output;
 
-    struct notes calls, infos[2]; /* by thread; aging and unaging */
-    struct notes order;           /* by communicator */
+    struct report_index calls, infos[2]; /* by thread; aging and unaging */
+    struct report_index order;           /* the aging infos again, by communicator */
     struct table launched, communicators, streams;
-    size_t weight, replayed_weight;     /* launches and their calls */
-    uint64_t forgotten_id, reported_id; /* the latest launch that made room; that had a Gap */
-    int64_t lost_until_ns;              /* the caller keeps this at the end of the latest loss */
+    size_t load, replayed_load;  /* counts of launches plus their calls */
+    uint64_t evicted_id, gap_id; /* the latest launch evicted; the latest reported as a Gap */
+    int64_t lost_until_ns;       /* the end of the latest loss of records */
 };
 
 void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
                           int64_t end_ns, bool is_master);
 void collectives_add_info(struct collectives *collectives, uint32_t tid, int64_t ns,
                           const struct collective_info *info, bool unaging);
-/* Takes any launch, after the calls inside it. True if it is a collective. */
+/* Call it for every launch, after the calls inside it. Returns whether it is a collective. */
 bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
                             const struct call *launch);
-/* Takes a collective's task. An unfinished one is remembered until the open ones are next shown. */
-void collectives_take_task(struct collectives *collectives, const struct track *track,
-                           const activity_t *task);
-/* Shows those that have begun and not ended, as unfinished. */
-void collectives_each_open(struct collectives *collectives, const struct output *viewer);
-/* Gives out all that have begun. */
+/* Adds a collective's task. An unfinished one counts only until collectives_each_open(). */
+void collectives_add_task(struct collectives *collectives, const struct track *track,
+                          const activity_t *task);
+/* Records up to `until_ns` may have been lost, so a missing task is no sign of a hang. */
+void collectives_note_loss(struct collectives *collectives, int64_t until_ns);
+/* Passes `output` the runs that have begun and not ended, marked unfinished. */
+void collectives_each_open(struct collectives *collectives, const struct output *output);
+/* Emits every run that has begun. */
 void collectives_finish(struct collectives *collectives);
 void collectives_free(struct collectives *collectives);

@@ -1,15 +1,14 @@
-/* Routes each channel's bytes through framing, pairing and the join. */
+/* Routes each channel's bytes through the decoder's stages, and holds finished spans in a queue. */
 #include "decoders/ascend/decoder.h"
 
 #include "decoders/ascend/device_records.h"
 #include "decoders/ascend/framer.h"
-#include "proto/util/bound.h"
 
 #define MAX_WAITING BOUND(8192, 8)
-#define RELEASE_BATCH BOUND(256, 2)
+#define RELEASE_SPANS BOUND(256, 2)
 
-/* The bytes of one channel of one device. */
-struct stream {
+/* Decodes one channel of one device, or of the host. */
+struct channel_reader {
     struct entry entry;
     struct framer framer;
     struct pairing pairing;
@@ -23,15 +22,15 @@ struct stream {
 
 struct decoder {
     struct host_reports host;
-    struct join join;
-    struct rankscope_clock clocks[RANKSCOPE_MAX_DEVICES];
-    struct table streams;
+    struct device_records records;
+    struct rankscope_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
+    struct table readers;
     struct device_span *waiting; /* a ring of MAX_WAITING */
     size_t first_waiting, waiting_count;
-    size_t waited_a_tick; /* how many of those were there at the last tick */
+    size_t due_count; /* how many of those were already there at the last tick */
 };
 
-static const struct format *format_of(uint32_t channel)
+const struct format *format_of_channel(uint32_t channel)
 {
     static const struct format *const formats[] = {
         [RANKSCOPE_CHANNEL_STARS] = &stars_format,
@@ -49,137 +48,135 @@ static const struct format *format_of(uint32_t channel)
     return channel < COUNT_OF(formats) ? formats[channel] : NULL;
 }
 
-static bool is_names(uint32_t channel)
+static bool is_dictionary(uint32_t channel)
 {
     return channel >= RANKSCOPE_CHANNEL_HASH_NAMES && channel <= RANKSCOPE_CHANNEL_TASK_NAMES;
 }
 
-/* A loss lies between the good records on either side of it. */
-static void report_loss(struct stream *stream, int64_t next_ns)
+/* -1 if there is none. */
+static int64_t latest_record_ns(const struct channel_reader *reader)
 {
-    struct host_reports *host = &stream->decoder->host;
-    int64_t start_ns =
-        stream->latest_ticks ? clock_to_unix_ns(stream->clock, stream->latest_ticks) : next_ns;
-
-    output_gap(&host->output, stream->clock->frequency_hz ? stream->framer.format->name : "clock",
-               stream->lost, span_is_plausible(start_ns, next_ns) ? start_ns : next_ns, next_ns);
-    host->collectives.lost_until_ns = MAX(host->collectives.lost_until_ns, next_ns);
-    stream->lost = 0;
+    return reader->latest_ticks ? clock_to_unix_ns(reader->clock, reader->latest_ticks) : -1;
 }
 
-static void report_trailing_loss(struct stream *stream)
+/* A loss lies between the good records on either side of it. */
+static void report_loss(struct channel_reader *reader, int64_t next_ns)
 {
-    if (stream->lost) {
-        int64_t ns =
-            stream->latest_ticks ? clock_to_unix_ns(stream->clock, stream->latest_ticks) : -1;
+    struct host_reports *host = &reader->decoder->host;
+    const char *source = reader->clock->frequency_hz ? reader->framer.format->name : "clock";
+    int64_t start_ns = latest_record_ns(reader);
 
-        report_loss(stream, ns < 0 ? stream->clock->unix_ns : ns);
+    if (!span_is_plausible(start_ns, next_ns))
+        start_ns = next_ns;
+    output_gap(&host->output, source, reader->lost, start_ns, next_ns);
+    collectives_note_loss(&host->collectives, next_ns);
+    reader->lost = 0;
+}
+
+static void report_trailing_loss(struct channel_reader *reader)
+{
+    if (reader->lost) {
+        int64_t ns = latest_record_ns(reader);
+
+        report_loss(reader, ns < 0 ? reader->clock->unix_ns : ns);
     }
 }
 
-/* Records after the stream's latest will never come. */
-static void doubt_collectives(struct stream *stream)
+static struct device_span *waiting_span(const struct decoder *decoder, size_t index)
 {
-    int64_t *until_ns = &stream->decoder->host.collectives.lost_until_ns;
-    int64_t latest_ns = clock_to_unix_ns(stream->clock, stream->latest_ticks);
-
-    if (stream->latest_ticks)
-        *until_ns = MAX(*until_ns, latest_ns);
+    return &decoder->waiting[(decoder->first_waiting + index) % MAX_WAITING];
 }
 
 static void release_spans(struct decoder *decoder, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        join_span(&decoder->join, &decoder->waiting[(decoder->first_waiting + i) % MAX_WAITING],
-                  &decoder->host.output);
+        device_records_emit(&decoder->records, waiting_span(decoder, i), &decoder->host.output);
     decoder->waiting_count -= count;
     decoder->first_waiting =
         decoder->waiting_count ? (decoder->first_waiting + count) % MAX_WAITING : 0;
-    decoder->waited_a_tick -= MIN(count, decoder->waited_a_tick);
+    decoder->due_count -= MIN(count, decoder->due_count);
 }
 
 static void on_span(void *context, const struct device_span *span)
 {
-    struct stream *stream = context;
-    struct decoder *decoder = stream->decoder;
+    struct decoder *decoder = ((struct channel_reader *)context)->decoder;
 
     if (decoder->waiting_count == MAX_WAITING)
-        release_spans(decoder, RELEASE_BATCH);
-    decoder->join.has_task_log[stream->device_id] |= span->key.subject == SUBJECT_TASK;
-    decoder->waiting[(decoder->first_waiting + decoder->waiting_count++) % MAX_WAITING] = *span;
+        release_spans(decoder, RELEASE_SPANS);
+    device_records_note_span(&decoder->records, &span->key);
+    *waiting_span(decoder, decoder->waiting_count++) = *span;
 }
 
 static void on_unpaired(void *context, uint64_t records)
 {
-    ((struct stream *)context)->lost += records;
+    ((struct channel_reader *)context)->lost += records;
 }
 
-static struct stream *stream_of(struct framer *framer)
+static struct channel_reader *reader_of(struct framer *framer)
 {
-    return (struct stream *)((char *)framer - offsetof(struct stream, framer));
+    return (struct channel_reader *)((char *)framer - offsetof(struct channel_reader, framer));
 }
 
 static void on_damage(struct framer *framer, uint64_t records)
 {
-    stream_of(framer)->lost += records;
-    pairing_note_loss(&stream_of(framer)->pairing, records);
+    reader_of(framer)->lost += records;
+    pairing_note_loss(&reader_of(framer)->pairing, records);
 }
 
-static void take_flip(struct stream *stream, const struct event_key *flip)
+static void add_flip(struct channel_reader *reader, const struct event_key *flip)
 {
     const struct task_key key = {flip->device_id, flip->stream_id, flip->task_id};
 
-    launches_add_flip(&stream->decoder->host.launches, &key, (uint16_t)flip->flip.number,
-                      clock_to_unix_ns(stream->clock, flip->flip.ticks), true);
+    track_matcher_add_flip(&reader->decoder->host.tracks, &key, (uint16_t)flip->flip.number,
+                           clock_to_unix_ns(reader->clock, flip->flip.ticks), true);
 }
 
 static void on_device_record(struct framer *framer, const uint8_t *record)
 {
-    struct stream *stream = stream_of(framer);
-    struct device_event event = {.key.device_id = stream->device_id};
+    struct channel_reader *reader = reader_of(framer);
+    struct device_event event = {.key.device_id = reader->device_id};
     uint64_t ticks = framer->format->ticks_of(record);
     int64_t ns;
 
-    framer->format->decode(record, stream->decoder->host.expanded_ids, &event);
+    framer->format->decode(record, reader->decoder->host.expanded_ids, &event);
     if (event.edge == EVENT_FLIP)
-        take_flip(stream, &event.key);
+        add_flip(reader, &event.key);
     if (event.edge == EVENT_NONE || event.edge == EVENT_FLIP)
         return;
-    ns = clock_to_unix_ns(stream->clock, ticks);
+    ns = clock_to_unix_ns(reader->clock, ticks);
     if (ns < 0) {
         on_damage(framer, 1);
         return;
     }
-    if (event.key.subject == SUBJECT_KEYPOINT && event.key.task_id == TAG_STEP)
-        stream->decoder->join.keypoints[stream->device_id].has_training_steps = true;
-    pairing_take(&stream->pairing, &event, ns);
-    if (stream->lost)
-        report_loss(stream, ns);
-    stream->latest_ticks = ticks;
+    device_records_note_event(&reader->decoder->records, &event.key);
+    pairing_add(&reader->pairing, &event, ns);
+    if (reader->lost)
+        report_loss(reader, ns);
+    reader->latest_ticks = ticks;
 }
 
 static void on_host_record(struct framer *framer, const uint8_t *record)
 {
-    struct stream *stream = stream_of(framer);
+    struct channel_reader *reader = reader_of(framer);
     uint64_t ticks = framer->format->ticks_of(record);
 
-    if (!host_take(&stream->decoder->host, stream->channel, record)) {
-        stream->lost++;
+    if (host_reports_add(&reader->decoder->host, reader->channel, record) < 0) {
+        reader->lost++;
     } else if (ticks) {
-        int64_t ns = stream->lost ? clock_to_unix_ns(stream->clock, ticks) : -1;
+        int64_t ns = reader->lost ? clock_to_unix_ns(reader->clock, ticks) : -1;
 
         if (ns >= 0)
-            report_loss(stream, ns);
-        stream->latest_ticks = ticks;
+            report_loss(reader, ns);
+        reader->latest_ticks = ticks;
     }
 }
 
-static int get_stream(struct decoder *decoder, uint32_t channel, uint32_t device_id,
-                      struct stream **out)
+static int get_reader(struct decoder *decoder, uint32_t channel, uint32_t device_id,
+                      struct channel_reader **out)
 {
-    const struct format *format = format_of(channel);
+    const struct format *format = format_of_channel(channel);
     const uint32_t key[] = {channel, format && format->decode ? device_id : 0};
-    struct stream *stream;
+    struct channel_reader *reader;
 
     if (!format || key[1] >= RANKSCOPE_MAX_DEVICES)
         return -EINVAL;
@@ -188,31 +185,28 @@ static int get_stream(struct decoder *decoder, uint32_t channel, uint32_t device
         if (!decoder->waiting)
             return -ENOMEM;
     }
-    stream = *out = table_get(&decoder->streams, key, sizeof(key), sizeof(*stream), SIZE_MAX);
-    if (!stream)
+    reader = *out = table_get(&decoder->readers, key, sizeof(key), sizeof(*reader), SIZE_MAX);
+    if (!reader)
         return -ENOMEM;
-    if (stream->decoder)
+    if (reader->decoder)
         return 0;
-    stream->decoder = decoder;
-    stream->channel = channel;
-    stream->device_id = key[1];
-    stream->clock = format->decode ? &decoder->clocks[device_id] : &decoder->host.clock;
-    stream->framer = (struct framer){
+    reader->decoder = decoder;
+    reader->channel = channel;
+    reader->device_id = key[1];
+    reader->clock = &decoder->clocks[format->decode ? device_id : RANKSCOPE_HOST_CLOCK];
+    reader->framer = (struct framer){
         .format = format,
         .on_record = format->decode ? on_device_record : on_host_record,
         .on_loss = on_damage,
     };
-    stream->pairing =
-        (struct pairing){.on_span = on_span, .on_loss = on_unpaired, .context = stream};
+    reader->pairing =
+        (struct pairing){.on_span = on_span, .on_loss = on_unpaired, .context = reader};
     return 0;
 }
 
-static void names_changed(struct decoder *decoder, uint64_t lost_lines)
+static void report_lost_names(struct host_reports *host, uint64_t lines)
 {
-    struct host_reports *host = &decoder->host;
-
-    host->names_version++;
-    output_gap(&host->output, "names", lost_lines, host->clock.unix_ns, host->clock.unix_ns);
+    output_gap(&host->output, "names", lines, host->clock->unix_ns, host->clock->unix_ns);
 }
 
 struct decoder *decoder_new(activity_sink sink, void *context)
@@ -220,8 +214,9 @@ struct decoder *decoder_new(activity_sink sink, void *context)
     struct decoder *decoder = calloc(1, sizeof(*decoder));
 
     if (decoder) {
-        host_init(&decoder->host, sink, context);
-        decoder->join.host = &decoder->host;
+        host_reports_init(&decoder->host, &decoder->clocks[RANKSCOPE_HOST_CLOCK],
+                          (struct output){sink, context});
+        decoder->records.host = &decoder->host;
     }
     return decoder;
 }
@@ -230,12 +225,12 @@ void decoder_free(struct decoder *decoder)
 {
     if (!decoder)
         return;
-    TABLE_EACH(stream, stream, &decoder->streams) {
-        framer_free(&stream->framer);
-        pairing_free(&stream->pairing);
+    TABLE_EACH(channel_reader, reader, &decoder->readers) {
+        framer_free(&reader->framer);
+        pairing_free(&reader->pairing);
     }
-    table_clear(&decoder->streams);
-    host_free(&decoder->host);
+    table_clear(&decoder->readers);
+    host_reports_free(&decoder->host);
     free(decoder->waiting);
     free(decoder);
 }
@@ -245,158 +240,157 @@ int decoder_set_clock(struct decoder *decoder, const struct rankscope_clock *clo
     if (clock->device_id > RANKSCOPE_HOST_CLOCK || !clock->frequency_hz || clock->unix_ns < 0 ||
         clock->unix_ns > MAX_TIME_NS)
         return -EINVAL;
-    if (clock->device_id == RANKSCOPE_HOST_CLOCK)
-        decoder->host.clock = *clock;
-    else
-        decoder->clocks[clock->device_id] = *clock;
+    decoder->clocks[clock->device_id] = *clock;
     return 0;
 }
 
 int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, const void *data,
                  size_t size)
 {
-    struct stream *stream;
+    struct channel_reader *reader;
     int result;
 
-    if (is_names(channel)) {
-        names_changed(decoder, names_feed(&decoder->host.names, channel, data, size));
+    if (is_dictionary(channel)) {
+        report_lost_names(&decoder->host,
+                          dictionary_feed(&decoder->host.dictionary, channel, data, size));
         return 0;
     }
-    /* The report that says how ids are packed may be the last of its stream, and held back. */
-    TABLE_EACH(stream, other, &decoder->streams)
+    /* The report that says how STARS packs ids may be the last of its channel, and held back. */
+    TABLE_EACH(channel_reader, other, &decoder->readers)
         if (channel == RANKSCOPE_CHANNEL_STARS &&
             other->channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING)
-            framer_pause(&other->framer);
-    result = get_stream(decoder, channel, device_id, &stream);
+            framer_flush(&other->framer);
+    result = get_reader(decoder, channel, device_id, &reader);
     if (result || !size)
         return result;
-    /* What was open when it ended has finished unseen since. */
-    if (stream->has_ended)
-        pairing_note_loss(&stream->pairing, 0);
-    if (stream->has_ended && stream->framer.format->decode)
-        doubt_collectives(stream);
-    stream->has_ended = false;
-    framer_feed(&stream->framer, data, size);
+    /* Spans that were open when the channel ended have since finished unseen. */
+    if (reader->has_ended)
+        pairing_note_loss(&reader->pairing, 0);
+    if (reader->has_ended && reader->framer.format->decode)
+        collectives_note_loss(&decoder->host.collectives, latest_record_ns(reader));
+    reader->has_ended = false;
+    framer_feed(&reader->framer, data, size);
     return 0;
 }
 
 int decoder_break(struct decoder *decoder, uint32_t channel, uint32_t device_id, bool dropped)
 {
-    struct stream *stream;
+    struct channel_reader *reader;
     int result;
 
-    if (is_names(channel)) {
-        names_changed(decoder, names_end_line(&decoder->host.names, channel));
+    if (is_dictionary(channel)) {
+        report_lost_names(&decoder->host, dictionary_end_line(&decoder->host.dictionary, channel));
         return 0;
     }
-    result = get_stream(decoder, channel, device_id, &stream);
+    result = get_reader(decoder, channel, device_id, &reader);
     if (result)
         return result;
-    framer_break(&stream->framer, dropped);
-    stream->has_ended = true;
+    framer_break(&reader->framer, dropped);
+    reader->has_ended = true;
     /* The ends of open spans may be gone, and their ids will be used again. */
     if (dropped) {
-        pairing_free(&stream->pairing);
-        doubt_collectives(stream);
+        pairing_free(&reader->pairing);
+        collectives_note_loss(&decoder->host.collectives, latest_record_ns(reader));
     }
-    report_trailing_loss(stream);
+    report_trailing_loss(reader);
     return 0;
 }
 
 void decoder_tick(struct decoder *decoder)
 {
-    TABLE_EACH(stream, stream, &decoder->streams) {
-        framer_pause(&stream->framer);
-        report_trailing_loss(stream);
+    TABLE_EACH(channel_reader, reader, &decoder->readers) {
+        framer_flush(&reader->framer);
+        report_trailing_loss(reader);
     }
     markers_tick(&decoder->host.markers);
-    release_spans(decoder, decoder->waited_a_tick);
-    decoder->waited_a_tick = decoder->waiting_count;
+    release_spans(decoder, decoder->due_count);
+    decoder->due_count = decoder->waiting_count;
 }
 
 void decoder_hurry(struct decoder *decoder)
 {
-    TABLE_EACH(stream, stream, &decoder->streams)
-        framer_pause(&stream->framer);
+    TABLE_EACH(channel_reader, reader, &decoder->readers)
+        framer_flush(&reader->framer);
     while (decoder->waiting_count &&
-           join_is_ready(&decoder->join, &decoder->waiting[decoder->first_waiting]))
+           device_records_is_ready(&decoder->records, waiting_span(decoder, 0)))
         release_spans(decoder, 1);
 }
 
 bool decoder_holds_records(const struct decoder *decoder)
 {
-    TABLE_EACH(stream, stream, &decoder->streams)
-        if (stream->framer.held.size)
+    TABLE_EACH(channel_reader, reader, &decoder->readers)
+        if (reader->framer.held.size)
             return true;
     return decoder->waiting_count || decoder->host.markers.partial_count;
 }
 
-struct viewing {
-    struct join *join;
+struct visit {
+    struct device_records *records;
     struct output output;
 };
 
-static void show_open_span(void *context, const struct device_span *span)
+static void visit_open_span(void *context, const struct device_span *span)
 {
-    const struct viewing *viewing = context;
+    const struct visit *visit = context;
 
-    join_span(viewing->join, span, &viewing->output);
+    device_records_emit(visit->records, span, &visit->output);
 }
 
 void decoder_each_open(struct decoder *decoder, activity_sink sink, void *context)
 {
-    struct viewing viewing = {&decoder->join, {sink, context}};
+    struct visit visit = {&decoder->records, {sink, context}};
     bool is_live = false;
 
-    TABLE_EACH(stream, stream, &decoder->streams) {
-        if (!stream->has_ended)
-            pairing_each_open(&stream->pairing, show_open_span, &viewing);
-        is_live |= !stream->has_ended && stream->framer.format->decode;
+    TABLE_EACH(channel_reader, reader, &decoder->readers) {
+        if (!reader->has_ended)
+            pairing_each_open(&reader->pairing, visit_open_span, &visit);
+        is_live |= !reader->has_ended && reader->framer.format->decode;
     }
     if (is_live)
-        collectives_each_open(&decoder->host.collectives, &viewing.output);
+        collectives_each_open(&decoder->host.collectives, &visit.output);
 }
 
 void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context)
 {
     for (size_t i = 0; i < decoder->waiting_count; i++)
-        join_preview(&decoder->join, &decoder->waiting[(decoder->first_waiting + i) % MAX_WAITING],
-                     &(struct output){sink, context});
+        device_records_preview(&decoder->records, waiting_span(decoder, i),
+                               &(struct output){sink, context});
 }
 
 void decoder_reach(struct decoder *decoder, int64_t unix_ns)
 {
-    TABLE_EACH(stream, stream, &decoder->streams) {
-        framer_pause(&stream->framer);
-        if (!stream->has_ended)
-            stream->pairing.latest_ns = MAX(stream->pairing.latest_ns, unix_ns);
+    TABLE_EACH(channel_reader, reader, &decoder->readers) {
+        framer_flush(&reader->framer);
+        if (!reader->has_ended)
+            pairing_advance(&reader->pairing, unix_ns);
     }
 }
 
 void decoder_finish(struct decoder *decoder)
 {
-    for (uint32_t channel = RANKSCOPE_CHANNEL_HASH_NAMES; is_names(channel); channel++)
+    for (uint32_t channel = RANKSCOPE_CHANNEL_HASH_NAMES; is_dictionary(channel); channel++)
         decoder_break(decoder, channel, 0, false);
-    TABLE_EACH(stream, stream, &decoder->streams)
-        framer_break(&stream->framer, false);
-    TABLE_EACH(stream, stream, &decoder->streams) {
-        pairing_finish(&stream->pairing);
-        report_trailing_loss(stream);
+    TABLE_EACH(channel_reader, reader, &decoder->readers)
+        framer_break(&reader->framer, false);
+    TABLE_EACH(channel_reader, reader, &decoder->readers) {
+        pairing_finish(&reader->pairing);
+        report_trailing_loss(reader);
     }
     release_spans(decoder, decoder->waiting_count);
-    join_finish(&decoder->join);
+    device_records_finish(&decoder->records);
+    host_reports_finish(&decoder->host);
 }
 
 bool decoder_peek_ticks(uint32_t channel, const void *data, size_t size, uint64_t *first,
                         uint64_t *last)
 {
-    const struct format *format = format_of(channel);
+    const struct format *format = format_of_channel(channel);
     const uint8_t *at = data, *end = at + size;
 
     *first = UINT64_MAX;
     *last = 0;
     while (format && end - at >= HEAD_BYTES) {
-        size_t length = format->size_of(at, true);
+        size_t length = format->size_of(format, at, true);
         uint64_t ticks = length && length <= (size_t)(end - at) ? format->ticks_of(at) : 0;
 
         if (ticks) {

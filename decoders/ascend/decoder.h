@@ -1,6 +1,14 @@
 /*
- * Decodes the Ascend profile streams of one process into API, Kernel, DeviceTask, DeviceBlock,
+ * Decodes the Ascend profile data of one process into API, Kernel, DeviceTask, DeviceBlock,
  * Communication, Marker and Gap records in Unix time. It does no I/O, and its memory is bounded.
+ *
+ * The framer cuts each channel into records. Those of the host go to host_reports. Those of a
+ * device are paired into spans, which device_records then names from the host's reports. The terms:
+ *   task      a unit of work on a device stream; a "kernel" here is always a task that computes
+ *   launch    the host call that runs one operator, and submits its tasks
+ *   track     the host's report (task_track) that it submitted a task, with the ids and the time
+ *   aging     valid for one execution; an unaging report stays valid, as for a replayed graph
+ *   keypoint  a tagged timestamp that a framework or a marker puts on a device stream
  */
 #pragma once
 
@@ -14,32 +22,34 @@ struct decoder *decoder_new(activity_sink sink, void *context);
 void decoder_free(struct decoder *decoder);
 
 /*
- * These three return -EINVAL for a channel or a device id that does not exist. Bytes that come
- * before their clock cannot be placed: they become a Gap whose times are 0.
+ * These three return -EINVAL for an unknown channel or device id, or an invalid clock, and -ENOMEM.
+ * Bytes may be split anywhere. Those that arrive before their clock become a Gap whose times are 0.
  */
 int decoder_set_clock(struct decoder *decoder, const struct rankscope_clock *clock);
 int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, const void *data,
                  size_t size);
-/* The next bytes do not continue the last. `dropped`: the caller has counted those between. */
+/* The next bytes do not continue the last. `dropped`: some were lost, and the caller counted it. */
 int decoder_break(struct decoder *decoder, uint32_t channel, uint32_t device_id, bool dropped);
 
 /*
- * A finished task waits for the host's reports about it. Live sources call this at a steady pace,
- * and no task waits for more than two calls.
+ * A finished task is held until the host's reports about it arrive. Live sources call this
+ * periodically, and no task is held for more than two calls.
  */
 void decoder_tick(struct decoder *decoder);
-/* Gives out, without that wait, the oldest tasks whose reports have come. */
+/* Emits the oldest held tasks at once, as far as their reports have arrived. */
 void decoder_hurry(struct decoder *decoder);
 bool decoder_holds_records(const struct decoder *decoder);
-/* Shows the tasks, collectives and steps that are open in streams that go on, as unfinished. */
+/* Passes `sink` the open tasks, collectives and steps of live channels, marked unfinished. */
 void decoder_each_open(struct decoder *decoder, activity_sink sink, void *context);
-/* Shows the finished tasks that wait, as far as they can be named now. They are given out later. */
+/* Passes `sink` the held tasks, with the names known so far. They are still emitted later. */
 void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context);
-/* The streams that have not ended were silent until then, so what is open has lasted that long. */
+/* The live channels were silent until `unix_ns`, so their open spans have lasted until then. */
 void decoder_reach(struct decoder *decoder, int64_t unix_ns);
-/* Ends every stream and gives out all that is held; tasks that have not ended are unfinished. */
+/*
+ * Ends every channel and emits all that is held. Tasks that have not ended are marked unfinished.
+ */
 void decoder_finish(struct decoder *decoder);
 
-/* The earliest and latest counter values among some bytes of a channel. False if there is none. */
+/* Whether these bytes of a channel hold any counter value; if so, the lowest and the highest. */
 bool decoder_peek_ticks(uint32_t channel, const void *data, size_t size, uint64_t *first,
                         uint64_t *last);

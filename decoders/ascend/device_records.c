@@ -1,27 +1,38 @@
-/* Names device tasks, tells kernels from other work, and links them to their calls. */
 #include "decoders/ascend/device_records.h"
 
 /* How many of a launch's operators are searched for the one that it is named after. */
 #define MAX_OPS_OF_LAUNCH 8
-/* For a task of a v6 chip that has no track; the vendor's tools say the same. */
+/* The stream of a v6 task that has no track, as in the vendor's tools. */
 #define NO_STREAM UINT16_MAX
+#define DOMAIN_PHASE "phase"
+#define DOMAIN_KEYPOINT "keypoint"
+
+static bool is_task(const struct event_key *key)
+{
+    return key->subject == SUBJECT_TASK || key->subject == SUBJECT_TIMELINE_TASK;
+}
+
+static bool is_marker_tag(unsigned tag)
+{
+    return tag == TAG_MARK || tag == TAG_RANGE;
+}
 
 static const char *op_type_of(struct host_reports *host, const struct track *track)
 {
     const struct call *launch = &track->call;
 
     for (size_t set = 0; launch->is_launch && set < COUNT_OF(host->ops); set++) {
-        struct note_range ops;
+        struct report_range ops;
         size_t chosen = 0;
 
         if (!host->ops[set].count)
             continue;
-        ops = notes_between(&host->ops[set], track->tid, launch->begin_ns, launch->end_ns);
+        ops = report_index_find(&host->ops[set], track->tid, launch->begin_ns, launch->end_ns);
         for (size_t i = MIN(ops.count, MAX_OPS_OF_LAUNCH); i--;)
             if (ops.first[i].op.name_hash == launch->op_hash)
                 chosen = i;
         if (ops.count)
-            return names_by_hash(&host->names, ops.first[chosen].op.type_hash);
+            return dictionary_by_hash(&host->dictionary, ops.first[chosen].op.type_hash);
     }
     return NULL;
 }
@@ -29,58 +40,60 @@ static const char *op_type_of(struct host_reports *host, const struct track *tra
 /* The device's own type does not say what is a kernel: only the host's does. */
 static void name_by_track(struct host_reports *host, const struct track *track, activity_t *task)
 {
-    const struct known_type *type = host_type(host, LEVEL_RUNTIME, track->type);
+    const struct cached_type *type = host_reports_type(host, LEVEL_RUNTIME, track->type);
     const char *op;
 
     if (type->name)
         task->name = task->type = type->name;
     task->correlation_id = track->call.correlation_id;
     if (track->kernel_hash)
-        task->kernel_name = names_by_hash(&host->names, track->kernel_hash);
+        task->kernel_name = dictionary_by_hash(&host->dictionary, track->kernel_hash);
     if (type->is_kernel && !track->call.is_collective) {
-        op = track->call.op_hash ? names_by_hash(&host->names, track->call.op_hash) : NULL;
+        op =
+            track->call.op_hash ? dictionary_by_hash(&host->dictionary, track->call.op_hash) : NULL;
         task->kind = RANKSCOPE_KERNEL;
-        task->name = op ? op : task->kernel_name ? task->kernel_name : task->type;
+        if (!op)
+            op = task->kernel_name;
+        task->name = op ? op : task->type;
         task->op_type = op_type_of(host, track);
     }
 }
 
-static bool find_track(struct host_reports *host, const struct device_span *span, activity_t *task,
-                       struct track *track)
+/* Whether the task has a track. On a v6 chip this also sets the task's stream. */
+static bool find_track(struct host_reports *host, const struct device_span *span, bool consume,
+                       activity_t *task, struct track *track)
 {
-    struct task_key key = {.device_id = span->key.device_id,
-                           .stream_id = span->key.stream_id,
-                           .task_id = span->key.task_id};
+    struct task_key key = {span->key.device_id, span->key.stream_id, span->key.task_id};
 
     if (key.stream_id == UNKNOWN_STREAM) {
         task->stream_id = NO_STREAM;
-        if (!task_streams_find(&host->task_streams, key.device_id, key.task_id, &key))
+        if (!v6_streams_find(&host->v6_streams, key.device_id, key.task_id, &key))
             return false;
         task->stream_id = key.stream_id;
     }
-    return span->unfinished ? launches_peek(&host->launches, &key, span->start_ns, track)
-                            : launches_take(&host->launches, &key, span->start_ns, track);
+    return track_matcher_find(&host->tracks, &key, span->start_ns, consume, track);
 }
 
 static void name_task(struct host_reports *host, const struct device_span *span, bool is_preview,
                       activity_t *task)
 {
     struct track track;
+    bool is_timeline;
     const char *op;
 
     task->type = span->label;
-    if (find_track(host, span, task, &track)) {
+    if (find_track(host, span, !span->unfinished && !is_preview, task, &track)) {
         name_by_track(host, &track, task);
         if (track.call.is_collective && !is_preview)
-            collectives_take_task(&host->collectives, &track, task);
+            collectives_add_task(&host->collectives, &track, task);
         return;
     }
-    op = names_by_task(&host->names, span->key.task_id);
+    op = dictionary_by_task(&host->dictionary, span->key.task_id);
     if (op)
         task->name = op;
-    /* A timeline has the host's type. */
-    if (op || (span->key.subject == SUBJECT_TIMELINE_TASK &&
-               !strncmp(span->label, "KERNEL", strlen("KERNEL"))))
+    /* Unlike a task log, a timeline has the host's task type. */
+    is_timeline = span->key.subject == SUBJECT_TIMELINE_TASK;
+    if (op || (is_timeline && !strncmp(span->label, "KERNEL", strlen("KERNEL"))))
         task->kind = RANKSCOPE_KERNEL;
 }
 
@@ -108,67 +121,135 @@ static void fill_task(activity_t *task, const struct device_span *span)
     task->warn_status = is_block ? span->warn_status : 0;
 }
 
-static inline bool make_task(struct join *join, const struct device_span *span, bool is_preview)
+static inline void emit_task(struct device_records *records, const struct device_span *span,
+                             bool is_preview, const struct output *output)
 {
     const struct event_key *key = &span->key;
 
     /* Where a chip has both, the timeline repeats the task log. */
-    if (key->subject == SUBJECT_TIMELINE_TASK && join->has_task_log[key->device_id])
+    if (key->subject == SUBJECT_TIMELINE_TASK && records->devices[key->device_id].has_task_log)
+        return;
+    fill_task(&records->task, span);
+    if (is_task(key))
+        name_task(records->host, span, is_preview, &records->task);
+    output_record(output, &records->task);
+}
+
+static void emit_marker(const struct output *output, const struct device_span *span,
+                        const char *domain, const char *name)
+{
+    const activity_t activity = {
+        .kind = RANKSCOPE_MARKER,
+        .source_kind = RANKSCOPE_DEVICE,
+        .unix_time = true,
+        .unfinished = span->unfinished,
+        .start_ns = span->start_ns,
+        .end_ns = span->end_ns,
+        .name = name,
+        .domain = domain,
+        .id = span->key.keypoint.index_id,
+        .device_id = span->key.device_id,
+        .stream_id = span->stream_id,
+    };
+
+    output_record(output, &activity);
+}
+
+/*
+ * Model iterations count as steps on a device that reports no training steps. Several models may
+ * run, but steps must not overlap, nor alternate between the numberings of two models.
+ */
+static bool is_step(const struct device_state *device, const struct device_span *span)
+{
+    const struct device_span *last = &device->step;
+
+    if (span->key.task_id != TAG_ITERATION || device->has_training_steps)
+        return span->key.task_id == TAG_STEP;
+    if (!device->has_step)
+        return true;
+    if (span->start_ns < last->end_ns)
         return false;
-    fill_task(&join->task, span);
-    if (key->subject == SUBJECT_TASK || key->subject == SUBJECT_TIMELINE_TASK)
-        name_task(join->host, span, is_preview, &join->task);
-    return true;
+    return span->key.keypoint.model_id == last->key.keypoint.model_id ||
+           span->key.keypoint.index_id > last->key.keypoint.index_id;
 }
 
-void join_span(struct join *join, const struct device_span *span, const struct output *output)
+static bool follows_forward(const struct device_state *device, const struct device_span *span)
 {
-    const struct event_key *key = &span->key;
+    const struct device_span *forward = &device->forward;
 
-    if (key->subject == SUBJECT_KEYPOINT) {
-        if (key->task_id == TAG_MARK || key->task_id == TAG_RANGE)
-            markers_take_keypoint(&join->host->markers, span);
-        else
-            keypoints_take(&join->keypoints[key->device_id], span, output);
-        return;
+    return device->has_forward && span->end_ns >= forward->start_ns &&
+           span->key.keypoint.model_id == forward->key.keypoint.model_id &&
+           span->key.keypoint.index_id == forward->key.keypoint.index_id;
+}
+
+/* An evaluation has no backward pass, so a lone forward start is an instant and not a hang. */
+static void emit_lone_forward(struct device_state *device, const struct output *output)
+{
+    if (device->has_forward)
+        emit_marker(output, &device->forward, DOMAIN_KEYPOINT, device->forward.label);
+    device->has_forward = false;
+}
+
+static void emit_keypoint(struct device_state *device, const struct device_span *span,
+                          const struct output *output)
+{
+    unsigned tag = span->key.task_id;
+    bool is_phase = tag >= TAG_ALL_REDUCE && tag < TAG_STEP;
+
+    if (tag == TAG_FORWARD_START) {
+        emit_lone_forward(device, output);
+        device->forward = *span;
+        device->has_forward = true;
+    } else if (tag == TAG_BACKWARD_END && follows_forward(device, span)) {
+        device->forward.end_ns = span->end_ns;
+        device->has_forward = false;
+        emit_marker(output, &device->forward, DOMAIN_PHASE, "forward-backward");
+    } else if (is_step(device, span)) {
+        if (!span->unfinished) {
+            device->step = *span;
+            device->has_step = true;
+        }
+        emit_marker(output, span, DOMAIN_STEP, DOMAIN_STEP);
+    } else {
+        emit_marker(output, span, is_phase ? DOMAIN_PHASE : DOMAIN_KEYPOINT, span->label);
     }
-    if (make_task(join, span, false))
-        output_record(output, &join->task);
 }
 
-void join_preview(struct join *join, const struct device_span *span, const struct output *output)
+void device_records_emit(struct device_records *records, const struct device_span *span,
+                         const struct output *output)
 {
-    struct device_span peek = *span;
-
-    peek.unfinished = true;
-    if (span->key.subject == SUBJECT_KEYPOINT || !make_task(join, &peek, true))
-        return;
-    join->task.unfinished = span->unfinished;
-    output_record(output, &join->task);
+    if (span->key.subject != SUBJECT_KEYPOINT)
+        emit_task(records, span, false, output);
+    else if (is_marker_tag(span->key.task_id))
+        markers_add_keypoint(&records->host->markers, span);
+    else
+        emit_keypoint(&records->devices[span->key.device_id], span, output);
 }
 
-bool join_is_ready(struct join *join, const struct device_span *span)
+void device_records_preview(struct device_records *records, const struct device_span *span,
+                            const struct output *output)
 {
-    struct host_reports *host = join->host;
-    struct device_span peek = *span;
+    if (span->key.subject != SUBJECT_KEYPOINT)
+        emit_task(records, span, true, output);
+}
+
+bool device_records_is_ready(struct device_records *records, const struct device_span *span)
+{
     struct track track;
 
     if (span->key.subject == SUBJECT_KEYPOINT)
-        return span->key.task_id != TAG_MARK && span->key.task_id != TAG_RANGE;
+        return !is_marker_tag(span->key.task_id);
     /* Without the host's clock there are no reports to wait for. */
-    if ((span->key.subject != SUBJECT_TASK && span->key.subject != SUBJECT_TIMELINE_TASK) ||
-        !host->clock.frequency_hz)
+    if (!is_task(&span->key) || !records->host->clock->frequency_hz)
         return true;
-    peek.unfinished = true;
-    if (!find_track(host, &peek, &join->task, &track))
+    if (!find_track(records->host, span, false, &records->task, &track))
         return false;
-    /* Any task may be a collective's, which only its call says. */
+    /* Wait for the call too: only that says whether the task is part of a collective. */
     return track.call.correlation_id;
 }
 
-void join_finish(struct join *join)
+void device_records_finish(struct device_records *records)
 {
-    for (size_t i = 0; i < COUNT_OF(join->keypoints); i++)
-        keypoints_finish(&join->keypoints[i], &join->host->output);
-    host_finish(join->host);
+    for (size_t i = 0; i < COUNT_OF(records->devices); i++)
+        emit_lone_forward(&records->devices[i], &records->host->output);
 }

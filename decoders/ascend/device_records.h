@@ -1,22 +1,40 @@
-/* Makes records of device spans, with what the host's reports say about them. */
+/* Makes task, kernel, block, step and phase records of device spans, named from host reports. */
 #pragma once
 
 #include "decoders/ascend/host_reports.h"
-#include "decoders/ascend/keypoints.h"
 
-/* Set the host; the rest starts as zeros. */
-struct join {
+/* Set `host`, and zero the rest. */
+struct device_records {
     struct host_reports *host;
-    bool has_task_log[RANKSCOPE_MAX_DEVICES];
-    struct keypoints keypoints[RANKSCOPE_MAX_DEVICES];
-    activity_t task; /* the latest; used again, as clearing one costs more than filling it */
+    struct device_state {
+        bool has_task_log, has_training_steps, has_step, has_forward;
+        struct device_span step;    /* the latest finished one */
+        struct device_span forward; /* a forward start that waits for its backward end */
+    } devices[RANKSCOPE_MAX_DEVICES];
+    activity_t task; /* reused, because zeroing a record costs more than filling it */
 };
 
-/* An unfinished span uses nothing up, so it may be given again. */
-void join_span(struct join *join, const struct device_span *span, const struct output *output);
-/* Shows a task as far as it can be named now. It uses nothing up, and counts for no collective. */
-void join_preview(struct join *join, const struct device_span *span, const struct output *output);
-/* Whether the host's reports that the span waits for have come. */
-bool join_is_ready(struct join *join, const struct device_span *span);
-/* Gives out all that is held, the host's too. */
-void join_finish(struct join *join);
+/* Call these two on arrival: which logs and tags a device has changes how held spans are read. */
+static inline void device_records_note_event(struct device_records *records,
+                                             const struct event_key *key)
+{
+    if (key->subject == SUBJECT_KEYPOINT && key->task_id == TAG_STEP)
+        records->devices[key->device_id].has_training_steps = true;
+}
+
+static inline void device_records_note_span(struct device_records *records,
+                                            const struct event_key *key)
+{
+    records->devices[key->device_id].has_task_log |= key->subject == SUBJECT_TASK;
+}
+
+/* An unfinished span consumes no track, so it may be passed again. */
+void device_records_emit(struct device_records *records, const struct device_span *span,
+                         const struct output *output);
+/* Emits a task with the names known so far. It consumes no track, and counts for no collective. */
+void device_records_preview(struct device_records *records, const struct device_span *span,
+                            const struct output *output);
+/* Whether the host's reports about the span have arrived. */
+bool device_records_is_ready(struct device_records *records, const struct device_span *span);
+/* Emits all that is held. */
+void device_records_finish(struct device_records *records);

@@ -1,4 +1,3 @@
-/* Parses dictionary lines. */
 #include "decoders/ascend/dictionary.h"
 
 #include "decoders/ascend/formats.h"
@@ -27,102 +26,103 @@ const char *task_type_name(uint64_t type)
     return type < COUNT_OF(names) ? names[type] : NULL;
 }
 
-static struct name *find(const struct names *names, uint64_t channel, uint64_t id)
+static const char *find_text(const struct dictionary *dictionary, uint64_t channel, uint64_t id)
 {
-    return table_find(&names->tables[channel - RANKSCOPE_CHANNEL_HASH_NAMES], &id, sizeof(id));
-}
+    const struct name *name =
+        table_find(&dictionary->tables[channel - RANKSCOPE_CHANNEL_HASH_NAMES], &id, sizeof(id));
 
-static const char *text_of(const struct name *name)
-{
     return name ? name->text : NULL;
 }
 
-const char *names_by_hash(const struct names *names, uint64_t hash)
+const char *dictionary_by_hash(const struct dictionary *dictionary, uint64_t hash)
 {
-    return text_of(find(names, RANKSCOPE_CHANNEL_HASH_NAMES, hash));
+    return find_text(dictionary, RANKSCOPE_CHANNEL_HASH_NAMES, hash);
 }
 
-const char *names_by_type(const struct names *names, uint32_t level, uint32_t type)
+const char *dictionary_by_type(const struct dictionary *dictionary, uint32_t level, uint32_t type)
 {
-    return text_of(find(names, RANKSCOPE_CHANNEL_TYPE_NAMES, (uint64_t)level << 32 | type));
+    return find_text(dictionary, RANKSCOPE_CHANNEL_TYPE_NAMES, (uint64_t)level << 32 | type);
 }
 
-const char *names_by_task(const struct names *names, uint32_t task_id)
+const char *dictionary_by_task(const struct dictionary *dictionary, uint32_t task_id)
 {
-    return text_of(find(names, RANKSCOPE_CHANNEL_TASK_NAMES, task_id));
+    return find_text(dictionary, RANKSCOPE_CHANNEL_TASK_NAMES, task_id);
 }
 
-static bool define(struct names *names, uint64_t channel, uint64_t id, const char *text)
+static int define(struct dictionary *dictionary, uint64_t channel, uint64_t id, const char *text)
 {
-    struct table *table = &names->tables[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
-    struct name *name = find(names, channel, id);
+    struct table *table = &dictionary->tables[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
+    struct name *name = table_find(table, &id, sizeof(id));
     size_t size = sizeof(*name) + strlen(text) + 1;
 
+    dictionary->version++;
     if (name) {
-        names->bytes -= sizeof(*name) + strlen(name->text) + 1;
+        dictionary->bytes -= sizeof(*name) + strlen(name->text) + 1;
         table_remove(table, name);
     }
-    if (names->bytes + size > MAX_TABLE_BYTES)
-        return false;
+    if (dictionary->bytes + size > MAX_TABLE_BYTES)
+        return -ENOSPC;
     name = table_add(table, &id, sizeof(id), size);
     if (!name)
-        return false;
-    names->bytes += size;
+        return -ENOMEM;
+    dictionary->bytes += size;
     memcpy(name->text, text, size - sizeof(*name));
-    return true;
+    return 0;
 }
 
-static bool parse_line(struct names *names, enum rankscope_channel channel, char *line)
+static int parse_line(struct dictionary *dictionary, enum rankscope_channel channel, char *line)
 {
-    const char *first = strsep(&line, channel == RANKSCOPE_CHANNEL_TASK_NAMES ? " " : ":");
+    char *first = strsep(&line, channel == RANKSCOPE_CHANNEL_TASK_NAMES ? " " : ":");
     uint64_t id, level;
 
     if (!line)
-        return false;
-    if (channel == RANKSCOPE_CHANNEL_HASH_NAMES)
-        return text_to_number(first, UINT64_MAX, &id) && define(names, channel, id, line);
-    if (channel == RANKSCOPE_CHANNEL_TYPE_NAMES) {
-        char *type = strchr(first, '_');
-
-        if (!type)
-            return false;
-        *type++ = '\0';
-        return text_to_number(first, UINT16_MAX, &level) && text_to_number(type, UINT32_MAX, &id) &&
-               define(names, channel, level << 32 | id, line);
+        return -EBADMSG;
+    if (channel == RANKSCOPE_CHANNEL_HASH_NAMES) {
+        if (!text_to_number(first, UINT64_MAX, &id))
+            return -EBADMSG;
+        return define(dictionary, channel, id, line);
     }
-    /* The line's stream id is the framework's and not the log's, so only the task id can join. */
+    if (channel == RANKSCOPE_CHANNEL_TYPE_NAMES) {
+        if (!text_to_number(strsep(&first, "_"), UINT16_MAX, &level))
+            return -EBADMSG;
+        if (!first || !text_to_number(first, UINT32_MAX, &id))
+            return -EBADMSG;
+        return define(dictionary, channel, level << 32 | id, line);
+    }
+    /* "name blocks task stream". The stream is the framework's and not the log's, so is unused. */
     strsep(&line, " ");
-    return line && text_to_number(strsep(&line, " "), UINT32_MAX, &id) &&
-           define(names, channel, id, first);
+    if (!line || !text_to_number(strsep(&line, " "), UINT32_MAX, &id))
+        return -EBADMSG;
+    return define(dictionary, channel, id, first);
 }
 
-uint64_t names_end_line(struct names *names, enum rankscope_channel channel)
+uint64_t dictionary_end_line(struct dictionary *dictionary, enum rankscope_channel channel)
 {
-    struct name_line *line = &names->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
+    struct name_line *line = &dictionary->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
     size_t length = line->length - (line->length && line->text[line->length - 1] == '\r');
 
     line->text[length] = '\0';
     line->length = 0;
-    return length && !parse_line(names, channel, line->text);
+    return length && parse_line(dictionary, channel, line->text) < 0;
 }
 
-uint64_t names_feed(struct names *names, enum rankscope_channel channel, const char *data,
-                    size_t size)
+uint64_t dictionary_feed(struct dictionary *dictionary, enum rankscope_channel channel,
+                         const char *data, size_t size)
 {
-    struct name_line *line = &names->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
+    struct name_line *line = &dictionary->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
     uint64_t lost = 0;
 
     for (size_t i = 0; i < size; i++) {
         if (data[i] == '\n')
-            lost += names_end_line(names, channel);
+            lost += dictionary_end_line(dictionary, channel);
         else if (line->length < MAX_NAME_LINE)
             line->text[line->length++] = data[i];
     }
     return lost;
 }
 
-void names_free(struct names *names)
+void dictionary_free(struct dictionary *dictionary)
 {
     for (size_t i = 0; i < NAME_CHANNELS; i++)
-        table_clear(&names->tables[i]);
+        table_clear(&dictionary->tables[i]);
 }

@@ -1,4 +1,4 @@
-/* The byte layouts of Ascend's profile streams, and what the device's ones say. */
+/* Describes the record format of each channel, and the event that a device record decodes to. */
 #pragma once
 
 #include <endian.h>
@@ -7,13 +7,13 @@
 #include <stdint.h>
 #include <string.h>
 
-/* How many bytes tell whether a record begins here. */
+/* A record's head: enough bytes to tell whether one begins here, and its size. */
 #define HEAD_BYTES 4
 
 /* The stream of a task whose log does not name it. */
 #define UNKNOWN_STREAM UINT32_MAX
 
-/* Keypoints. */
+/* Keypoint tags. */
 enum {
     TAG_ITERATION = 0,
     TAG_FORWARD_START = 2,
@@ -34,7 +34,7 @@ struct device_event {
         EVENT_CORE_START,
         EVENT_CORE_END,
         EVENT_INSTANT,
-        EVENT_FLIP, /* a stream's task ids begin again */
+        EVENT_FLIP, /* see batches.h */
     } edge;
     /* What a start and its end have in common. It has no padding, so it can be hashed. */
     struct event_key {
@@ -58,10 +58,10 @@ struct device_event {
             } flip;
             struct {
                 uint64_t model_id, index_id;
-            } keypoint; /* with its tag (of a span, the start's) as the task id, and no stream */
+            } keypoint; /* task_id holds the tag (of a span, its start's); stream_id is 0 */
         };
     } key;
-    const char *label; /* the device's own name for it; a constant */
+    const char *label; /* the device's name for the type; a string constant */
     uint32_t stream_id;
     uint64_t warn_status;
 };
@@ -69,17 +69,17 @@ struct device_event {
 struct format {
     const char *name; /* the source of its Gap records */
     size_t usual_size;
-    size_t max_size; /* of an unmistakable record */
+    size_t max_size; /* of a record that passes `strict`; 0 if all have the usual size */
     /*
-     * The size of the record that begins with these bytes, or 0 if none can. With `strict`, which
-     * is for finding the way back after damage, only records that are unmistakable count.
+     * The size of the record with this head, or 0 if it is no valid head. `strict` is for
+     * resynchronising after damage: it accepts only heads that random bytes are unlikely to match.
      */
-    size_t (*size_of)(const uint8_t *head, bool strict);
-    /* The record's rolling 4-bit counter. NULL if the format has none. */
+    size_t (*size_of)(const struct format *format, const uint8_t *head, bool strict);
+    /* The record's 4-bit sequence counter, whose jumps reveal losses. NULL if there is none. */
     unsigned (*counter_of)(const uint8_t *head);
     /* The record's time on its own counter, or 0. */
     uint64_t (*ticks_of)(const uint8_t *record);
-    /* Device formats only. Fills a zeroed event. `expanded` is the runtime's way of packing ids. */
+    /* NULL for host formats. Fills a zeroed event. `expanded` is how STARS packs its ids. */
     void (*decode)(const uint8_t *record, bool expanded, struct device_event *event);
 };
 
@@ -87,11 +87,13 @@ extern const struct format stars_format, stars_v6_format, hwts_format;
 extern const struct format ts_track_format, ts_track_v6_format;
 extern const struct format api_format, compact_format, additional_format;
 
-#define DEVICE_LOG_MAGIC 0x6bd3
+#define TASK_LOG_MAGIC 0x6bd3
+#define HOST_REPORT_MAGIC 0x5a5a
 
+/* NULL for a dictionary's channel, or an unknown one. */
+const struct format *format_of_channel(uint32_t channel);
 /* The name of a runtime task type, for when the capture's dictionary has none; or NULL. */
 const char *task_type_name(uint64_t type);
-const char *sqe_type_name(unsigned type);
 
 static inline uint16_t load16(const uint8_t *record, size_t offset)
 {
@@ -116,7 +118,3 @@ static inline uint64_t load64(const uint8_t *record, size_t offset)
     memcpy(&value, record + offset, sizeof(value));
     return le64toh(value);
 }
-
-/* STARS and HWTS records have the same size, magic and place for the time. */
-size_t device_log_size(const uint8_t *head, bool strict);
-uint64_t device_log_ticks(const uint8_t *record);

@@ -1,12 +1,7 @@
-/* Decodes Api, Event, compact and additional reports. */
 #include "decoders/ascend/host_reports.h"
-
-#include "decoders/ascend/formats.h"
-#include "proto/util/bound.h"
 
 #include <stdio.h>
 
-#define HOST_MAGIC 0x5a5a
 #define MAX_OPEN_EVENTS BOUND(4096, 4)
 #define MAX_OPS BOUND((size_t)1 << 17, 8)
 #define DEVICE_TYPE_DPU 1
@@ -37,32 +32,19 @@ enum {
     TASK_FLIP = 98,
 };
 
-/* Levels are round numbers, which makes two bytes of magic into nearly four. */
-static bool is_report(const uint8_t *head)
+/* Levels are multiples of 100, which makes two bytes of magic number into nearly four. */
+static size_t size_of(const struct format *format, const uint8_t *head, bool strict)
 {
     unsigned level = load16(head, 2);
 
-    return load16(head, 0) == HOST_MAGIC && level && level <= MAX_LEVEL && level % 100 == 0;
-}
-
-static size_t api_size(const uint8_t *head, bool strict)
-{
-    return is_report(head) ? 40 : 0;
-}
-
-static size_t compact_size(const uint8_t *head, bool strict)
-{
-    return is_report(head) ? 64 : 0;
+    if (load16(head, 0) != HOST_REPORT_MAGIC)
+        return 0;
+    return level && level <= MAX_LEVEL && level % 100 == 0 ? format->usual_size : 0;
 }
 
 static uint64_t ticks_of(const uint8_t *record)
 {
     return load64(record, 16);
-}
-
-static size_t additional_size(const uint8_t *head, bool strict)
-{
-    return is_report(head) ? 256 : 0;
 }
 
 static bool is_marker(const uint8_t *record)
@@ -78,24 +60,21 @@ static uint64_t additional_ticks(const uint8_t *record)
 const struct format api_format = {
     .name = "api",
     .usual_size = 40,
-    .max_size = 40,
-    .size_of = api_size,
+    .size_of = size_of,
     .ticks_of = ticks_of,
 };
 
 const struct format compact_format = {
     .name = "compact",
     .usual_size = 64,
-    .max_size = 64,
-    .size_of = compact_size,
+    .size_of = size_of,
     .ticks_of = ticks_of,
 };
 
 const struct format additional_format = {
     .name = "additional",
     .usual_size = 256,
-    .max_size = 256,
-    .size_of = additional_size,
+    .size_of = size_of,
     .ticks_of = additional_ticks,
 };
 
@@ -104,43 +83,47 @@ struct open_event {
     uint8_t record[40];
 };
 
-void host_init(struct host_reports *host, activity_sink sink, void *context)
+void host_reports_init(struct host_reports *host, const struct rankscope_clock *clock,
+                       struct output output)
 {
-    host->output = (struct output){sink, context};
-    host->collectives.names = host->markers.names = &host->names;
-    host->collectives.output = host->markers.output = &host->output;
-    host->markers.clock = &host->clock;
-    host->call.kind = RANKSCOPE_API;
-    host->call.unix_time = true;
+    host->output = output;
+    host->clock = clock;
+    host->collectives =
+        (struct collectives){.dictionary = &host->dictionary, .output = &host->output};
+    host->markers =
+        (struct markers){.dictionary = &host->dictionary, .clock = clock, .output = &host->output};
+    host->call = (activity_t){.kind = RANKSCOPE_API, .unix_time = true};
 }
 
-static void learn_type(struct host_reports *host, unsigned level, uint32_t type,
-                       struct known_type *known)
+static void fill_cached_type(struct host_reports *host, unsigned level, uint32_t type,
+                             struct cached_type *cached)
 {
-    const char *name = names_by_type(&host->names, level, type);
+    const char *name = dictionary_by_type(&host->dictionary, level, type);
 
     if (!name && level == LEVEL_RUNTIME)
         name = task_type_name(type);
     if (!name && level == LEVEL_NODE && type == NODE_LAUNCH)
         name = "launch";
     if (!name)
-        snprintf(known->label, sizeof(known->label), "api %u_%u", level, type);
-    known->name = name;
-    known->is_kernel = name && (!strncmp(name, "KERNEL", strlen("KERNEL")) ||
-                                !strcmp(name, "STARS_COMMON") || !strcmp(name, "FFTS_PLUS"));
+        snprintf(cached->label, sizeof(cached->label), "api %u_%u", level, type);
+    cached->name = name;
+    cached->is_kernel = name && (!strncmp(name, "KERNEL", strlen("KERNEL")) ||
+                                 !strcmp(name, "STARS_COMMON") || !strcmp(name, "FFTS_PLUS"));
 }
 
-const struct known_type *host_type(struct host_reports *host, unsigned level, uint32_t type)
+const struct cached_type *host_reports_type(struct host_reports *host, unsigned level,
+                                            uint32_t type)
 {
     uint64_t key = (uint64_t)level << 32 | type;
-    struct known_type *known = &host->types[(type + (type >> 16) * 37 + level) % KNOWN_TYPES];
+    struct cached_type *cached =
+        &host->types[(type + (type >> 16) * 37 + level) % TYPE_CACHE_SLOTS];
 
-    if (known->key != key || known->names_version != host->names_version) {
-        known->key = key;
-        known->names_version = host->names_version;
-        learn_type(host, level, type, known);
+    if (cached->key != key || cached->dictionary_version != host->dictionary.version) {
+        cached->key = key;
+        cached->dictionary_version = host->dictionary.version;
+        fill_cached_type(host, level, type, cached);
     }
-    return known;
+    return cached;
 }
 
 static const char *layer_of(unsigned level)
@@ -161,8 +144,8 @@ static const char *layer_of(unsigned level)
     }
 }
 
-/* Keeps what the call says about the tasks that were submitted during it. */
-static void keep_call(struct host_reports *host, unsigned level, uint32_t type, uint64_t item)
+/* Stores what the call says about the tasks that were submitted during it. */
+static void store_call(struct host_reports *host, unsigned level, uint32_t type, uint64_t item)
 {
     const activity_t *call = &host->call;
     bool is_launch = level == LEVEL_NODE && type == NODE_LAUNCH;
@@ -171,7 +154,7 @@ static void keep_call(struct host_reports *host, unsigned level, uint32_t type, 
         collectives_add_call(&host->collectives, call->tid, call->start_ns, call->end_ns,
                              type != HCCL_SLAVE_STREAM);
     } else if (is_launch || level == LEVEL_ACL) {
-        struct call kept = {
+        struct call stored = {
             .begin_ns = call->start_ns,
             .end_ns = call->end_ns,
             .correlation_id = call->correlation_id,
@@ -179,14 +162,13 @@ static void keep_call(struct host_reports *host, unsigned level, uint32_t type, 
             .is_launch = is_launch,
         };
 
-        kept.is_collective =
-            is_launch && collectives_add_launch(&host->collectives, call->tid, &kept);
-        launches_add_call(&host->launches, call->tid, &kept);
+        stored.is_collective =
+            is_launch && collectives_add_launch(&host->collectives, call->tid, &stored);
+        call_history_add(&host->tracks.calls, call->tid, &stored);
     }
 }
 
-static bool give_call(struct host_reports *host, const uint8_t *record, uint64_t begin,
-                      uint64_t end)
+static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t begin, uint64_t end)
 {
     unsigned level = load16(record, 2);
     uint32_t type = load32(record, 4);
@@ -194,30 +176,31 @@ static bool give_call(struct host_reports *host, const uint8_t *record, uint64_t
     activity_t *call = &host->call;
 
     if (!begin)
-        return true; /* it began before the profiler did */
-    call->start_ns = clock_to_unix_ns(&host->clock, begin);
-    call->end_ns = clock_to_unix_ns(&host->clock, end);
+        return 0; /* it began before the profiler did */
+    call->start_ns = clock_to_unix_ns(host->clock, begin);
+    call->end_ns = clock_to_unix_ns(host->clock, end);
     if (!span_is_plausible(call->start_ns, call->end_ns))
-        return false;
-    call->name = level == LEVEL_HCCL ? names_by_hash(&host->names, item) : NULL;
+        return -EBADMSG;
+    call->name = level == LEVEL_HCCL ? dictionary_by_hash(&host->dictionary, item) : NULL;
     if (!call->name) {
-        const struct known_type *known = host_type(host, level, type);
+        const struct cached_type *cached = host_reports_type(host, level, type);
 
-        call->name = known->name ? known->name : known->label;
+        call->name = cached->name ? cached->name : cached->label;
     }
-    call->op =
-        level == LEVEL_NODE && type == NODE_LAUNCH ? names_by_hash(&host->names, item) : NULL;
+    call->op = level == LEVEL_NODE && type == NODE_LAUNCH
+                   ? dictionary_by_hash(&host->dictionary, item)
+                   : NULL;
     call->layer = layer_of(level);
-    call->pid = host->clock.pid;
+    call->pid = host->clock->pid;
     call->tid = load32(record, 8);
     call->correlation_id++;
-    keep_call(host, level, type, item);
+    store_call(host, level, type, item);
     output_record(&host->output, call);
-    return true;
+    return 0;
 }
 
 /* Two Events that differ only in their time make one span. */
-static bool take_event(struct host_reports *host, const uint8_t *record)
+static int add_event(struct host_reports *host, const uint8_t *record)
 {
     const uint64_t key[] = {load64(record, 0), load64(record, 8), load64(record, 32)};
     struct open_event *open = table_find(&host->open_events, key, sizeof(key));
@@ -227,17 +210,18 @@ static bool take_event(struct host_reports *host, const uint8_t *record)
         uint64_t first = ticks_of(open->record), second = ticks_of(record);
 
         table_remove(&host->open_events, open);
-        return give_call(host, record, MIN(first, second), MAX(first, second));
+        return emit_call(host, record, MIN(first, second), MAX(first, second));
     }
     if (full)
         table_remove(&host->open_events, table_oldest(&host->open_events));
     open = table_add(&host->open_events, key, sizeof(key), sizeof(*open));
-    if (open)
-        memcpy(open->record, record, sizeof(open->record));
-    return open && !full;
+    if (!open)
+        return -ENOMEM;
+    memcpy(open->record, record, sizeof(open->record));
+    return full ? -ENOSPC : 0;
 }
 
-static void take_track(struct host_reports *host, const uint8_t *record, bool v2, bool unaging)
+static void add_track(struct host_reports *host, const uint8_t *record, bool v2, bool unaging)
 {
     const struct task_key key = {
         .device_id = load16(record, 24) & 0xfff,
@@ -245,7 +229,7 @@ static void take_track(struct host_reports *host, const uint8_t *record, bool v2
         .task_id = v2 ? load32(record, 32) : load16(record, 28),
     };
     const struct track track = {
-        .stamp_ns = clock_to_unix_ns(&host->clock, ticks_of(record)),
+        .stamp_ns = clock_to_unix_ns(host->clock, ticks_of(record)),
         .kernel_hash = load64(record, 40),
         .tid = load32(record, 8),
         .type = load32(record, v2 ? 36 : 32),
@@ -256,26 +240,26 @@ static void take_track(struct host_reports *host, const uint8_t *record, bool v2
         return;
     if (track.type == TASK_FLIP) {
         if (!unaging && !v2)
-            launches_add_flip(&host->launches, &key, load16(record, 30), track.stamp_ns, false);
+            track_matcher_add_flip(&host->tracks, &key, load16(record, 30), track.stamp_ns, false);
         return;
     }
-    launches_add_track(&host->launches, &key, &track);
-    task_streams_add(&host->task_streams, load32(record, v2 ? 32 : 28), &key, unaging);
+    track_matcher_add_track(&host->tracks, &key, &track);
+    v6_streams_add(&host->v6_streams, load32(record, v2 ? 32 : 28), &key, unaging);
 }
 
-static bool take_node_info(struct host_reports *host, const uint8_t *record, bool unaging)
+static int add_node_info(struct host_reports *host, const uint8_t *record, bool unaging)
 {
     uint32_t type = load32(record, 4), tid = load32(record, 8);
-    int64_t ns = clock_to_unix_ns(&host->clock, ticks_of(record));
+    int64_t ns = clock_to_unix_ns(host->clock, ticks_of(record));
 
     if (type != NODE_BASIC_INFO && type != NODE_HCCL_OP_INFO)
-        return true;
+        return 0;
     if (ns < 0)
-        return false;
+        return -EBADMSG;
     if (type == NODE_BASIC_INFO) {
-        const struct note note = {.ns = ns, .op = {load64(record, 24), load64(record, 36)}};
+        const struct report report = {.ns = ns, .op = {load64(record, 24), load64(record, 36)}};
 
-        notes_add(&host->ops[unaging], tid, &note, MAX_OPS);
+        report_index_add(&host->ops[unaging], tid, &report, MAX_OPS);
     } else {
         const struct collective_info info = {
             .data_type = record[25],
@@ -286,55 +270,55 @@ static bool take_node_info(struct host_reports *host, const uint8_t *record, boo
 
         collectives_add_info(&host->collectives, tid, ns, &info, unaging);
     }
-    return true;
+    return 0;
 }
 
-static bool take_compact(struct host_reports *host, const uint8_t *record, bool unaging)
+static int add_compact(struct host_reports *host, const uint8_t *record, bool unaging)
 {
     unsigned level = load16(record, 2);
     uint32_t type = load32(record, 4);
 
     if (level == LEVEL_NODE)
-        return take_node_info(host, record, unaging);
+        return add_node_info(host, record, unaging);
     if (level == LEVEL_RUNTIME && type == RUNTIME_EXPAND_STREAM)
         host->expanded_ids = record[24] == 1;
     if (level == LEVEL_RUNTIME && (type == RUNTIME_TASK_TRACK || type == RUNTIME_TASK_TRACK_V2))
-        take_track(host, record, type == RUNTIME_TASK_TRACK_V2, unaging);
-    return true;
+        add_track(host, record, type == RUNTIME_TASK_TRACK_V2, unaging);
+    return 0;
 }
 
-bool host_take(struct host_reports *host, uint32_t channel, const uint8_t *record)
+int host_reports_add(struct host_reports *host, uint32_t channel, const uint8_t *record)
 {
     if (channel == RANKSCOPE_CHANNEL_ADDITIONAL)
-        return !is_marker(record) || markers_take_report(&host->markers, record);
+        return is_marker(record) ? markers_add_report(&host->markers, record) : 0;
     if (channel != RANKSCOPE_CHANNEL_API)
-        return take_compact(host, record, channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING);
+        return add_compact(host, record, channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING);
     if (load64(record, 24) == UINT64_MAX)
-        return take_event(host, record);
-    return give_call(host, record, ticks_of(record), load64(record, 24));
+        return add_event(host, record);
+    return emit_call(host, record, ticks_of(record), load64(record, 24));
 }
 
-void host_finish(struct host_reports *host)
+void host_reports_finish(struct host_reports *host)
 {
     uint64_t lost = 0;
 
     host->call.unfinished = true;
     TABLE_EACH(open_event, open, &host->open_events)
-        lost += !give_call(host, open->record, ticks_of(open->record), ticks_of(open->record));
+        lost += emit_call(host, open->record, ticks_of(open->record), ticks_of(open->record)) < 0;
     host->call.unfinished = false;
     table_clear(&host->open_events);
-    output_gap(&host->output, api_format.name, lost, host->clock.unix_ns, host->clock.unix_ns);
+    output_gap(&host->output, api_format.name, lost, host->clock->unix_ns, host->clock->unix_ns);
     collectives_finish(&host->collectives);
     markers_finish(&host->markers);
 }
 
-void host_free(struct host_reports *host)
+void host_reports_free(struct host_reports *host)
 {
-    names_free(&host->names);
-    launches_free(&host->launches);
-    task_streams_free(&host->task_streams);
-    notes_free(&host->ops[0]);
-    notes_free(&host->ops[1]);
+    dictionary_free(&host->dictionary);
+    track_matcher_free(&host->tracks);
+    v6_streams_free(&host->v6_streams);
+    report_index_free(&host->ops[0]);
+    report_index_free(&host->ops[1]);
     collectives_free(&host->collectives);
     markers_free(&host->markers);
     table_clear(&host->open_events);

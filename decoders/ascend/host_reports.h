@@ -1,4 +1,6 @@
-/* The runtime's reports from the host: calls, the tasks that they submit, and markers. */
+/*
+ * Decodes the runtime's reports on the host: emits its calls, and stores what names device tasks.
+ */
 #pragma once
 
 #include "decoders/ascend/clock.h"
@@ -7,38 +9,39 @@
 #include "decoders/ascend/v6_streams.h"
 
 #define LEVEL_RUNTIME 5000
-#define KNOWN_TYPES 256
+#define TYPE_CACHE_SLOTS 256
 
-/* What the dictionary says about a level and a type. */
-struct known_type {
-    uint64_t key, names_version;
+/* The dictionary's entry for a report's level (its software layer) and type. */
+struct cached_type {
+    uint64_t key, dictionary_version;
     const char *name; /* NULL if nothing names it */
     bool is_kernel;
-    char label[24]; /* to stand in for the name of a call */
+    char label[24]; /* for a call that has no name */
 };
 
 struct host_reports {
     struct output output;
-    struct rankscope_clock clock;
-    struct names names;
-    uint64_t names_version; /* the caller raises it whenever `names` may have changed */
-    struct launches launches;
-    struct task_streams task_streams;
-    struct notes ops[2]; /* by thread; aging and unaging */
+    const struct rankscope_clock *clock;
+    struct dictionary dictionary;
+    struct track_matcher tracks;
+    struct v6_streams v6_streams;
+    struct report_index ops[2]; /* operator types by thread; aging and unaging */
     struct collectives collectives;
     struct markers markers;
     struct table open_events;
     bool expanded_ids; /* how the STARS log packs stream and task ids */
-    activity_t call;   /* the latest; used again, as clearing one costs more than filling it */
-    struct known_type types[KNOWN_TYPES];
+    activity_t call;   /* reused, because zeroing a record costs more than filling it */
+    struct cached_type types[TYPE_CACHE_SLOTS];
 };
 
-/* `host` is all zeros, and must not move. */
-void host_init(struct host_reports *host, activity_sink sink, void *context);
-/* Takes a report of one of the host's channels. False if that cost a record. */
-bool host_take(struct host_reports *host, uint32_t channel, const uint8_t *record);
+/* `host` must be all zeros. Neither it nor `clock` may move. */
+void host_reports_init(struct host_reports *host, const struct rankscope_clock *clock,
+                       struct output output);
+/* A negative errno means that one record was lost: this one, or an older one that it evicted. */
+int host_reports_add(struct host_reports *host, uint32_t channel, const uint8_t *record);
 /* Valid until the next call. */
-const struct known_type *host_type(struct host_reports *host, unsigned level, uint32_t type);
-/* Gives out all that is held. */
-void host_finish(struct host_reports *host);
-void host_free(struct host_reports *host);
+const struct cached_type *host_reports_type(struct host_reports *host, unsigned level,
+                                            uint32_t type);
+/* Emits all that is held. */
+void host_reports_finish(struct host_reports *host);
+void host_reports_free(struct host_reports *host);

@@ -1,4 +1,3 @@
-/* Joins the segments of a marker's text, and pairs and names its keypoints. */
 #include "decoders/ascend/markers.h"
 
 #include "decoders/ascend/clock.h"
@@ -6,6 +5,7 @@
 #include "proto/util/buffer.h"
 
 #define SEGMENT_BYTES 155
+#define SLOT_BYTES (SEGMENT_BYTES + 1) /* with its NUL */
 #define MAX_SEGMENTS 32
 #define MAX_KEPT_BYTES BOUND(16 * MIB, 2 * KIB)
 
@@ -28,18 +28,18 @@ enum {
     FLAG_END = 32,
 };
 
-/* What is known of one id. It stays after its records, as a graph may replay its keypoints. */
+/* The state of one marker id. It outlives its records, as a graph may replay its keypoints. */
 struct marker {
     struct entry entry;
     uint64_t id;
 
-    struct host_side {
+    struct host_marker {
         int64_t start_ns, end_ns;
         uint64_t domain_hash;
         uint32_t pid, tid;
         bool is_range;
     } host;
-    struct buffer text; /* the segments, each at its place, until they are joined */
+    struct buffer text; /* the segments, one to a slot, until they are joined */
     uint32_t segments;  /* a bit for each that has come */
     uint64_t tick;
     bool is_joined;
@@ -48,20 +48,20 @@ struct marker {
         int64_t ns;
         uint32_t device_id, stream_id;
         bool is_set, starts_range;
-    } point; /* one that waits for its end, or for the host to say that it has none */
+    } point; /* waits for its end, or for the host's report to say that it is an instant */
 };
 
 static const char *domain_of(const struct markers *markers, uint64_t hash)
 {
-    const char *domain = names_by_hash(markers->names, hash);
+    const char *domain = dictionary_by_hash(markers->dictionary, hash);
 
     if (!domain)
         return "default";
     return strcmp(domain, DOMAIN_STEP) ? domain : "user." DOMAIN_STEP;
 }
 
-static void give_host(const struct markers *markers, const struct host_side *host, uint64_t id,
-                      const char *name)
+static void emit_host_marker(const struct markers *markers, const struct host_marker *host,
+                             uint64_t id, const char *name)
 {
     const activity_t activity = {
         .kind = RANKSCOPE_MARKER,
@@ -78,8 +78,8 @@ static void give_host(const struct markers *markers, const struct host_side *hos
     output_record(markers->output, &activity);
 }
 
-static void give_point(const struct markers *markers, struct marker *marker, int64_t other_ns,
-                       bool unfinished)
+static void emit_device_marker(const struct markers *markers, struct marker *marker,
+                               int64_t other_ns, bool unfinished)
 {
     const activity_t activity = {
         .kind = RANKSCOPE_MARKER,
@@ -102,11 +102,11 @@ static void give_point(const struct markers *markers, struct marker *marker, int
         output_gap(markers->output, "markers", 1, activity.start_ns, activity.start_ns);
 }
 
-static void give_lone_point(const struct markers *markers, struct marker *marker)
+static void emit_lone_keypoint(const struct markers *markers, struct marker *marker)
 {
     if (marker->point.is_set)
-        give_point(markers, marker, marker->point.ns,
-                   marker->point.starts_range || marker->host.is_range);
+        emit_device_marker(markers, marker, marker->point.ns,
+                           marker->point.starts_range || marker->host.is_range);
 }
 
 static bool is_partial(const struct marker *marker)
@@ -116,11 +116,11 @@ static bool is_partial(const struct marker *marker)
 
 static void join_text(struct markers *markers, struct marker *marker)
 {
-    size_t count = marker->text.size / (SEGMENT_BYTES + 1), length = 0;
+    size_t count = marker->text.size / SLOT_BYTES, length = 0;
     char *text = marker->text.data;
 
     for (size_t i = 0; i < count; i++) {
-        const char *segment = text + i * (SEGMENT_BYTES + 1);
+        const char *segment = text + i * SLOT_BYTES;
         size_t size = strlen(segment);
 
         memmove(text + length, segment, size + 1);
@@ -130,9 +130,9 @@ static void join_text(struct markers *markers, struct marker *marker)
     markers->partial_count--;
     output_gap(markers->output, "markers", count - (size_t)__builtin_popcount(marker->segments),
                marker->host.end_ns, marker->host.end_ns);
-    give_host(markers, &marker->host, marker->id, text);
+    emit_host_marker(markers, &marker->host, marker->id, text);
     if (!marker->host.is_range && !marker->point.starts_range)
-        give_lone_point(markers, marker);
+        emit_lone_keypoint(markers, marker);
 }
 
 static void remove_marker(struct markers *markers, struct marker *marker)
@@ -142,11 +142,11 @@ static void remove_marker(struct markers *markers, struct marker *marker)
     table_remove(&markers->by_id, marker);
 }
 
-static void give_held(struct markers *markers, struct marker *marker)
+static void emit_held(struct markers *markers, struct marker *marker)
 {
     if (is_partial(marker))
         join_text(markers, marker);
-    give_lone_point(markers, marker);
+    emit_lone_keypoint(markers, marker);
 }
 
 static struct marker *get_marker(struct markers *markers, uint64_t id)
@@ -155,7 +155,7 @@ static struct marker *get_marker(struct markers *markers, uint64_t id)
 
     while (markers->bytes > MAX_KEPT_BYTES) {
         marker = table_oldest(&markers->by_id);
-        give_held(markers, marker);
+        emit_held(markers, marker);
         remove_marker(markers, marker);
     }
     marker = table_find(&markers->by_id, &id, sizeof(id));
@@ -169,11 +169,11 @@ static struct marker *get_marker(struct markers *markers, uint64_t id)
     return marker;
 }
 
-/* Nothing marks the last segment but that it is short, so a full one has to wait. */
-static bool add_segment(struct markers *markers, struct marker *marker, unsigned index,
-                        const char *segment)
+/* The last segment is recognised only by being short, so after a full one the text has to wait. */
+static int add_segment(struct markers *markers, struct marker *marker, unsigned index,
+                       const char *segment)
 {
-    size_t size = (size_t)(index + 1) * (SEGMENT_BYTES + 1), count;
+    size_t size = (size_t)(index + 1) * SLOT_BYTES, count;
     char *text;
 
     if (size > marker->text.size) {
@@ -181,36 +181,36 @@ static bool add_segment(struct markers *markers, struct marker *marker, unsigned
 
         text = buffer_grow(&marker->text, more);
         if (!text)
-            return false;
+            return -ENOMEM;
         memset(text, 0, more);
         markers->bytes += more;
     }
     text = marker->text.data;
-    memcpy(text + size - (SEGMENT_BYTES + 1), segment, SEGMENT_BYTES);
+    memcpy(text + size - SLOT_BYTES, segment, SEGMENT_BYTES);
     markers->partial_count += !marker->segments;
     marker->segments |= 1U << index;
     marker->tick = markers->tick;
-    count = marker->text.size / (SEGMENT_BYTES + 1);
+    count = marker->text.size / SLOT_BYTES;
     if ((size_t)__builtin_popcount(marker->segments) == count &&
-        strlen(text + marker->text.size - (SEGMENT_BYTES + 1)) < SEGMENT_BYTES)
+        strlen(text + marker->text.size - SLOT_BYTES) < SEGMENT_BYTES)
         join_text(markers, marker);
-    return true;
+    return 0;
 }
 
-static bool take_segment(struct markers *markers, const struct host_side *host, uint64_t id,
-                         unsigned index, const char *segment)
+static int add_mstx_report(struct markers *markers, const struct host_marker *host, uint64_t id,
+                           unsigned index, const char *segment)
 {
     struct marker *marker;
     bool is_same;
 
     if (index >= MAX_SEGMENTS)
-        return false;
+        return -EBADMSG;
     marker = get_marker(markers, id);
     if (!marker)
-        return false;
+        return -ENOMEM;
     is_same = marker->host.start_ns == host->start_ns && !(marker->segments & 1U << index);
     if (marker->is_joined && is_same)
-        return false; /* it came too late */
+        return -EBADMSG; /* it came after its text was emitted */
     if (marker->segments && !is_same) {
         if (is_partial(marker))
             join_text(markers, marker);
@@ -233,10 +233,10 @@ uint64_t marker_ticks(const uint8_t *record)
     return load64(record, is_range(record) ? 72 : 64);
 }
 
-bool markers_take_report(struct markers *markers, const uint8_t *record)
+int markers_add_report(struct markers *markers, const uint8_t *record)
 {
     unsigned kind = load16(record, 24), event = load32(record, 48);
-    const struct host_side host = {
+    const struct host_marker host = {
         .start_ns = clock_to_unix_ns(markers->clock, load64(record, 64)),
         .end_ns = clock_to_unix_ns(markers->clock, marker_ticks(record)),
         .domain_hash = load64(record, 88),
@@ -244,23 +244,23 @@ bool markers_take_report(struct markers *markers, const uint8_t *record)
         .tid = load32(record, 40),
         .is_range = is_range(record),
     };
-    char segment[SEGMENT_BYTES + 1] = "";
+    char segment[SLOT_BYTES] = "";
 
     if (kind > KIND_MSTX || event > MARK_ON_STREAM ||
         !span_is_plausible(host.start_ns, host.end_ns))
-        return false;
+        return -EBADMSG;
     memcpy(segment, record + 100, SEGMENT_BYTES);
     if (kind == KIND_MSPROFTX) {
-        give_host(markers, &host, load64(record, 80), segment);
-        return true;
+        emit_host_marker(markers, &host, load64(record, 80), segment);
+        return 0;
     }
     /* The runtime never splits this event, and leaves its segment index unset. */
-    return take_segment(markers, &host, load64(record, 80),
-                        event == MARK_ON_STREAM ? 0 : load16(record, 26), segment);
+    return add_mstx_report(markers, &host, load64(record, 80),
+                           event == MARK_ON_STREAM ? 0 : load16(record, 26), segment);
 }
 
-/* Before CANN 9.1 one tag serves for both, and only the host's report tells marks from ranges. */
-void markers_take_keypoint(struct markers *markers, const struct device_span *point)
+/* Before CANN 9.1 marks and ranges share a tag, and only the host's report tells them apart. */
+void markers_add_keypoint(struct markers *markers, const struct device_span *point)
 {
     struct marker *marker = get_marker(markers, point->key.keypoint.index_id);
     uint64_t flag = point->key.keypoint.model_id;
@@ -273,13 +273,15 @@ void markers_take_keypoint(struct markers *markers, const struct device_span *po
         return;
     }
     markers->has_range_tags |= has_range_tag;
-    is_instant = !in_range && (marker->segments ? !marker->host.is_range
-                                                : flag == FLAG_INSTANT || markers->has_range_tags);
+    if (marker->segments)
+        is_instant = !in_range && !marker->host.is_range;
+    else
+        is_instant = !in_range && (flag == FLAG_INSTANT || markers->has_range_tags);
     if (marker->point.is_set && !is_instant && flag != FLAG_START) {
-        give_point(markers, marker, point->start_ns, false);
+        emit_device_marker(markers, marker, point->start_ns, false);
         return;
     }
-    give_lone_point(markers, marker);
+    emit_lone_keypoint(markers, marker);
     if (flag == FLAG_END) {
         output_gap(markers->output, "markers", 1, point->start_ns, point->end_ns);
         return;
@@ -287,7 +289,7 @@ void markers_take_keypoint(struct markers *markers, const struct device_span *po
     marker->point =
         (struct keypoint){point->start_ns, point->key.device_id, point->stream_id, true, in_range};
     if (is_instant && !is_partial(marker))
-        give_lone_point(markers, marker);
+        emit_lone_keypoint(markers, marker);
 }
 
 void markers_tick(struct markers *markers)
@@ -302,7 +304,7 @@ void markers_tick(struct markers *markers)
 void markers_finish(struct markers *markers)
 {
     TABLE_EACH(marker, marker, &markers->by_id)
-        give_held(markers, marker);
+        emit_held(markers, marker);
 }
 
 void markers_free(struct markers *markers)

@@ -1,4 +1,4 @@
-/* Where the decoders' records go. */
+/* The callback that receives the decoder's records. */
 #pragma once
 
 #include "proto/record/activity.h"

@@ -1,36 +1,36 @@
-/* The table of spans that have started, and the folding of a lone subtask into its task. */
 #include "decoders/ascend/pairing.h"
 
 #include "decoders/ascend/clock.h"
 #include "proto/util/bound.h"
 
-#define MAX_OPEN BOUND(16384, PAIRING_SEATS + 4)
+#define MAX_OPEN BOUND(16384, PAIRING_CACHE_SLOTS + 4)
 
 struct spilled_span {
     struct entry entry;
     struct open_span open;
 };
 
-static struct open_span *seat_of(struct pairing *pairing, const struct event_key *key)
+static struct open_span *cache_slot(struct pairing *pairing, const struct event_key *key)
 {
-    return &pairing->seats[(key->stream_id * 2 + (key->subject != SUBJECT_TASK)) % PAIRING_SEATS];
+    return &pairing->cache[(key->stream_id * 2 + (key->subject != SUBJECT_TASK)) %
+                           PAIRING_CACHE_SLOTS];
 }
 
-static struct open_span *find(struct pairing *pairing, const struct event_key *key)
+static struct open_span *find_open(struct pairing *pairing, const struct event_key *key)
 {
-    struct open_span *seat = seat_of(pairing, key);
+    struct open_span *slot = cache_slot(pairing, key);
     struct spilled_span *spilled;
 
-    if (seat->is_seated && !table_keys_differ(&seat->span.key, key, sizeof(*key)))
-        return seat;
+    if (slot->in_cache && !table_keys_differ(&slot->span.key, key, sizeof(*key)))
+        return slot;
     spilled = table_find(&pairing->spilled, key, sizeof(*key));
     return spilled ? &spilled->open : NULL;
 }
 
-static void forget(struct pairing *pairing, struct open_span *open)
+static void remove_open(struct pairing *pairing, struct open_span *open)
 {
-    if (open->is_seated)
-        open->is_seated = false;
+    if (open->in_cache)
+        open->in_cache = false;
     else
         table_remove(&pairing->spilled, (char *)open - offsetof(struct spilled_span, open));
     pairing->open_count--;
@@ -38,34 +38,34 @@ static void forget(struct pairing *pairing, struct open_span *open)
 
 void pairing_note_loss(struct pairing *pairing, uint64_t records)
 {
-    pairing->losses++;
-    pairing->lost_to_find += records;
+    pairing->loss_count++;
+    pairing->unmatched_losses += records;
 }
 
-/* A span is beyond repair. If that is the echo of a known loss, it has been counted. */
+/* Counts a span as lost, unless a loss that was already reported explains it. */
 static void lose_span(struct pairing *pairing)
 {
-    if (pairing->lost_to_find)
-        pairing->lost_to_find--;
+    if (pairing->unmatched_losses)
+        pairing->unmatched_losses--;
     else
         pairing->on_loss(pairing->context, 1);
 }
 
-static void spill(struct pairing *pairing, struct open_span *seat)
+static void spill(struct pairing *pairing, struct open_span *slot)
 {
     struct spilled_span *spilled =
-        table_add(&pairing->spilled, &seat->span.key, sizeof(seat->span.key), sizeof(*spilled));
+        table_add(&pairing->spilled, &slot->span.key, sizeof(slot->span.key), sizeof(*spilled));
 
-    seat->is_seated = false;
+    slot->in_cache = false;
     if (spilled) {
-        spilled->open = *seat;
+        spilled->open = *slot;
     } else {
         pairing->open_count--;
         lose_span(pairing);
     }
 }
 
-/* Field by field, as clearing the whole first costs as much as the rest of the pairing. */
+/* Sets each field, because zeroing the struct first costs as much as the rest of the pairing. */
 static void begin_span(struct device_span *span, const struct device_event *event, int64_t ns)
 {
     span->key = event->key;
@@ -77,28 +77,28 @@ static void begin_span(struct device_span *span, const struct device_event *even
     span->warn_status = event->warn_status;
 }
 
-static void start(struct pairing *pairing, const struct device_event *event, int64_t ns)
+static void on_start(struct pairing *pairing, const struct device_event *event, int64_t ns)
 {
-    struct open_span *open = find(pairing, &event->key);
+    struct open_span *open = find_open(pairing, &event->key);
 
     /* A second start replaces the first; real logs have such starts without any loss. */
     if (open) {
-        forget(pairing, open);
+        remove_open(pairing, open);
     } else if (pairing->open_count >= MAX_OPEN) {
-        forget(pairing, &((struct spilled_span *)table_oldest(&pairing->spilled))->open);
+        remove_open(pairing, &((struct spilled_span *)table_oldest(&pairing->spilled))->open);
         lose_span(pairing);
     }
-    open = seat_of(pairing, &event->key);
-    if (open->is_seated)
+    open = cache_slot(pairing, &event->key);
+    if (open->in_cache)
         spill(pairing, open);
     begin_span(&open->span, event, ns);
-    open->is_seated = true;
-    open->losses_at_start = pairing->losses;
+    open->in_cache = true;
+    open->losses_at_start = pairing->loss_count;
     open->subtasks = 0;
     pairing->open_count++;
 }
 
-/* A mixed-core kernel logs one subtask, its inner pair. Where there are more, each is a record. */
+/* A lone subtask (of a mixed-core kernel) is only its task's core time. Several are emitted too. */
 static void end_subtask(struct pairing *pairing, const struct device_span *subtask)
 {
     struct event_key key = subtask->key;
@@ -106,7 +106,7 @@ static void end_subtask(struct pairing *pairing, const struct device_span *subta
 
     key.subject = SUBJECT_TASK;
     key.subtask.context_id = key.subtask.thread_id = 0;
-    task = find(pairing, &key);
+    task = find_open(pairing, &key);
     if (task && !task->subtasks++) {
         task->first_subtask = *subtask;
         task->span.core_start_ns = subtask->start_ns;
@@ -122,14 +122,14 @@ static void end_subtask(struct pairing *pairing, const struct device_span *subta
     pairing->on_span(pairing->context, subtask);
 }
 
-static void end(struct pairing *pairing, const struct device_event *event, int64_t ns)
+static void on_end(struct pairing *pairing, const struct device_event *event, int64_t ns)
 {
-    struct open_span *open = find(pairing, &event->key);
+    struct open_span *open = find_open(pairing, &event->key);
     struct device_span span;
 
     if (open) {
         span = open->span;
-        forget(pairing, open);
+        remove_open(pairing, open);
     } else if (event->key.subject == SUBJECT_BLOCK) {
         begin_span(&span, event, ns); /* the end of a block is kept even alone, for its warning */
     } else {
@@ -148,21 +148,21 @@ static void end(struct pairing *pairing, const struct device_event *event, int64
         pairing->on_span(pairing->context, &span);
 }
 
-void pairing_take(struct pairing *pairing, const struct device_event *event, int64_t ns)
+void pairing_add(struct pairing *pairing, const struct device_event *event, int64_t ns)
 {
     struct device_span instant;
     struct open_span *open;
 
     pairing->latest_ns = ns;
     if (event->edge == EVENT_START) {
-        start(pairing, event, ns);
+        on_start(pairing, event, ns);
     } else if (event->edge == EVENT_END) {
-        end(pairing, event, ns);
+        on_end(pairing, event, ns);
     } else if (event->edge == EVENT_INSTANT) {
         begin_span(&instant, event, ns);
         pairing->on_span(pairing->context, &instant);
     } else {
-        open = find(pairing, &event->key);
+        open = find_open(pairing, &event->key);
         if (open && event->edge == EVENT_CORE_START)
             open->span.core_start_ns = ns;
         else if (open)
@@ -170,32 +170,39 @@ void pairing_take(struct pairing *pairing, const struct device_event *event, int
     }
 }
 
-/* Returns how many it left out: their ends may be among the lost records. */
-static size_t show_open(const struct pairing *pairing, const struct open_span *open,
-                        void (*show)(void *context, const struct device_span *span), void *context)
+/* Returns 1 if the span is left out. */
+static size_t visit_open(const struct pairing *pairing, const struct open_span *open,
+                         void (*visit)(void *context, const struct device_span *span),
+                         void *context)
 {
     struct device_span span = open->span;
 
-    if (open->losses_at_start != pairing->losses)
+    if (open->losses_at_start != pairing->loss_count)
         return 1;
     span.unfinished = true;
     span.end_ns = MAX(span.start_ns, pairing->latest_ns);
     span.core_start_ns = span.core_end_ns = 0;
-    show(context, &span);
+    visit(context, &span);
     return 0;
 }
 
 size_t pairing_each_open(const struct pairing *pairing,
-                         void (*show)(void *context, const struct device_span *span), void *context)
+                         void (*visit)(void *context, const struct device_span *span),
+                         void *context)
 {
-    size_t in_doubt = 0;
+    size_t left_out = 0;
 
     TABLE_EACH(spilled_span, spilled, &pairing->spilled)
-        in_doubt += show_open(pairing, &spilled->open, show, context);
-    for (size_t i = 0; i < PAIRING_SEATS; i++)
-        if (pairing->seats[i].is_seated)
-            in_doubt += show_open(pairing, &pairing->seats[i], show, context);
-    return in_doubt;
+        left_out += visit_open(pairing, &spilled->open, visit, context);
+    for (size_t i = 0; i < PAIRING_CACHE_SLOTS; i++)
+        if (pairing->cache[i].in_cache)
+            left_out += visit_open(pairing, &pairing->cache[i], visit, context);
+    return left_out;
+}
+
+void pairing_advance(struct pairing *pairing, int64_t ns)
+{
+    pairing->latest_ns = MAX(pairing->latest_ns, ns);
 }
 
 void pairing_finish(struct pairing *pairing)
@@ -208,7 +215,7 @@ void pairing_finish(struct pairing *pairing)
 void pairing_free(struct pairing *pairing)
 {
     table_clear(&pairing->spilled);
-    for (size_t i = 0; i < PAIRING_SEATS; i++)
-        pairing->seats[i].is_seated = false;
+    for (size_t i = 0; i < PAIRING_CACHE_SLOTS; i++)
+        pairing->cache[i].in_cache = false;
     pairing->open_count = 0;
 }

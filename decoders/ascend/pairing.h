@@ -1,4 +1,4 @@
-/* Pairs the device's starts with their ends. */
+/* Pairs a device's start events with their end events, into spans. */
 #pragma once
 
 #include "decoders/ascend/formats.h"
@@ -10,45 +10,48 @@ struct device_span {
     uint32_t stream_id;
     bool unfinished;
     int64_t start_ns, end_ns;
-    int64_t core_start_ns, core_end_ns; /* 0 where there is no inner pair */
+    int64_t core_start_ns,
+        core_end_ns; /* the time on the cores, inside the span; 0 if not logged */
     uint64_t warn_status;
 };
 
 struct open_span {
     struct device_span span;
-    bool is_seated;
+    bool in_cache;
     unsigned subtasks;
     uint64_t losses_at_start;
     struct device_span first_subtask;
 };
 
-#define PAIRING_SEATS 64
+#define PAIRING_CACHE_SLOTS 64
 
-/* One for each stream of bytes. Set the first three; the rest starts as zeros. */
+/* One for each channel of a device. Set the first three members, and zero the rest. */
 struct pairing {
     void (*on_span)(void *context, const struct device_span *span);
     void (*on_loss)(void *context, uint64_t records);
     void *context;
 
-    /* A stream runs one task at a time. Its latest has a seat, and only the rest need a table. */
-    struct open_span seats[PAIRING_SEATS];
-    struct table spilled;
+    /* A stream runs one task at a time, so a direct-mapped cache holds nearly all open spans. */
+    struct open_span cache[PAIRING_CACHE_SLOTS];
+    struct table spilled; /* those that were displaced from the cache */
     size_t open_count;
     int64_t latest_ns;
-    uint64_t losses;       /* how many times records were lost */
-    uint64_t lost_to_find; /* lost records that may yet show as an end without a start */
+    uint64_t loss_count;       /* how many times records were lost */
+    uint64_t unmatched_losses; /* lost records that may yet show as an end without a start */
 };
 
-void pairing_take(struct pairing *pairing, const struct device_event *event, int64_t ns);
-/* Records were lost, and the caller has reported them. */
+void pairing_add(struct pairing *pairing, const struct device_event *event, int64_t ns);
+/* Records were lost, and the caller has already reported them. */
 void pairing_note_loss(struct pairing *pairing, uint64_t records);
 /*
- * Shows the spans that are open and have begun after the last loss, ending at the latest record.
- * Returns how many began before it: "unfinished" might be a false alarm for those.
+ * Visits the open spans that began after the last loss, as unfinished at the latest time. Returns
+ * how many began before it: those are left out, because their ends may have been lost.
  */
 size_t pairing_each_open(const struct pairing *pairing,
-                         void (*show)(void *context, const struct device_span *span),
+                         void (*visit)(void *context, const struct device_span *span),
                          void *context);
-/* Reports what is still open as unfinished, and forgets it. */
+/* No event came until `ns`, so the open spans have lasted until then. */
+void pairing_advance(struct pairing *pairing, int64_t ns);
+/* Emits the open spans as unfinished, and removes them. */
 void pairing_finish(struct pairing *pairing);
 void pairing_free(struct pairing *pairing);

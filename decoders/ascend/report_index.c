@@ -1,4 +1,3 @@
-/* Sorted lists that share one bound. */
 #include "decoders/ascend/report_index.h"
 
 #include "proto/util/base.h"
@@ -6,123 +5,130 @@
 #include "proto/util/buffer.h"
 
 #define MAX_OWNERS BOUND(4096, 2)
-/* Threads report nearly in order. A note that is further out than this is left out. */
+/*
+ * Threads report nearly in order. A report that is more places out of order than this is dropped.
+ */
 #define MAX_DISORDER BOUND(4096, 4)
 
-struct note_list {
+struct report_list {
     struct entry entry;
     uint64_t owner;
-    struct buffer notes;
-    uint64_t forgotten;
+    struct buffer reports;
+    uint64_t evicted;
     size_t cursor; /* just after the latest range, where the next usually begins */
 };
 
-static size_t length_of(const struct note_list *list)
+static size_t length_of(const struct report_list *list)
 {
-    return BUFFER_COUNT(&list->notes, struct note);
+    return BUFFER_COUNT(&list->reports, struct report);
 }
 
-static struct note_list *find(struct notes *notes, uint64_t owner)
+static struct report_list *find_list(struct report_index *index, uint64_t owner)
 {
-    if (!notes->recent || notes->recent->owner != owner)
-        notes->recent = table_find(&notes->lists, &owner, sizeof(owner));
-    return notes->recent;
+    if (!index->last_used || index->last_used->owner != owner)
+        index->last_used = table_find(&index->lists, &owner, sizeof(owner));
+    return index->last_used;
 }
 
-static void remove_list(struct notes *notes, struct note_list *list)
+static void remove_list(struct report_index *index, struct report_list *list)
 {
-    notes->count -= length_of(list);
-    notes->recent = NULL;
-    buffer_free(&list->notes);
-    table_remove(&notes->lists, list);
+    index->count -= length_of(list);
+    index->last_used = NULL;
+    buffer_free(&list->reports);
+    table_remove(&index->lists, list);
 }
 
-static void forget(struct notes *notes, struct note_list *list, size_t count)
+static void evict(struct report_index *index, struct report_list *list, size_t count)
 {
     struct buffer rest = {0};
 
-    buffer_drop_front(&list->notes, count * sizeof(struct note));
-    list->forgotten += count;
+    buffer_drop_front(&list->reports, count * sizeof(struct report));
+    list->evicted += count;
     list->cursor -= MIN(list->cursor, count);
-    notes->count -= count;
-    if (list->notes.capacity > 4 * list->notes.size &&
-        buffer_append(&rest, list->notes.data, list->notes.size)) {
-        buffer_free(&list->notes);
-        list->notes = rest;
+    index->count -= count;
+    if (list->reports.capacity > 4 * list->reports.size &&
+        buffer_append(&rest, list->reports.data, list->reports.size)) {
+        buffer_free(&list->reports);
+        list->reports = rest;
     }
 }
 
-static void make_room(struct notes *notes)
+static void make_room(struct report_index *index)
 {
-    struct note_list *longest = table_oldest(&notes->lists);
+    struct report_list *longest = table_oldest(&index->lists);
 
-    TABLE_EACH(note_list, list, &notes->lists)
+    TABLE_EACH(report_list, list, &index->lists)
         if (length_of(list) > length_of(longest))
             longest = list;
-    forget(notes, longest, (length_of(longest) + 1) / 2);
+    evict(index, longest, (length_of(longest) + 1) / 2);
 }
 
-void notes_add(struct notes *notes, uint64_t owner, const struct note *note, size_t limit)
+void report_index_add(struct report_index *index, uint64_t owner, const struct report *report,
+                      size_t limit)
 {
-    struct note_list *list = find(notes, owner);
-    struct note *items;
+    struct report_list *list = find_list(index, owner);
+    struct report *items;
     size_t count, at;
 
     if (!list) {
-        if (table_count(&notes->lists) >= MAX_OWNERS)
-            remove_list(notes, table_oldest(&notes->lists));
-        list = table_add(&notes->lists, &owner, sizeof(owner), sizeof(*list));
+        if (table_count(&index->lists) >= MAX_OWNERS)
+            remove_list(index, table_oldest(&index->lists));
+        list = table_add(&index->lists, &owner, sizeof(owner), sizeof(*list));
         if (!list)
             return;
         list->owner = owner;
     }
-    if (notes->count >= limit)
-        make_room(notes);
+    if (index->count >= limit)
+        make_room(index);
     at = count = length_of(list);
-    if (count && ((struct note *)list->notes.data)[count - 1].ns > note->ns)
-        at = BUFFER_COUNT_BELOW(&list->notes, struct note, ns, note->ns + 1);
-    if (count - at > MAX_DISORDER || !buffer_grow(&list->notes, sizeof(*note)))
+    if (count && ((struct report *)list->reports.data)[count - 1].ns > report->ns)
+        at = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, report->ns + 1);
+    if (count - at > MAX_DISORDER)
         return;
-    items = list->notes.data;
+    if (!buffer_grow(&list->reports, sizeof(*report)))
+        return;
+    items = list->reports.data;
     if (at < count)
-        memmove(&items[at + 1], &items[at], (count - at) * sizeof(*note));
-    items[at] = *note;
-    notes->count++;
+        memmove(&items[at + 1], &items[at], (count - at) * sizeof(*report));
+    items[at] = *report;
+    index->count++;
 }
 
-struct note_range notes_between(struct notes *notes, uint64_t owner, int64_t from_ns, int64_t to_ns)
+struct report_range report_index_find(struct report_index *index, uint64_t owner, int64_t from_ns,
+                                      int64_t to_ns)
 {
-    struct note_list *list = notes->count ? find(notes, owner) : NULL;
-    const struct note *items;
+    struct report_list *list = index->count ? find_list(index, owner) : NULL;
+    const struct report *items;
     size_t count, first, end;
 
     if (!list || !length_of(list))
-        return (struct note_range){0};
-    items = list->notes.data;
+        return (struct report_range){0};
+    items = list->reports.data;
     count = length_of(list);
     first = list->cursor;
+    /* Binary search only if the range does not begin at the cursor, or has several reports. */
     if ((first && items[first - 1].ns >= from_ns) || (first < count && items[first].ns < from_ns))
-        first = BUFFER_COUNT_BELOW(&list->notes, struct note, ns, from_ns);
+        first = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, from_ns);
     end = first + (first < count && items[first].ns <= to_ns);
     if (end < count && items[end].ns <= to_ns)
-        end = BUFFER_COUNT_BELOW(&list->notes, struct note, ns, to_ns + 1);
+        end = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, to_ns + 1);
     list->cursor = end;
-    return (struct note_range){items + first, end - first, list->forgotten + first};
+    return (struct report_range){items + first, end - first, list->evicted + first};
 }
 
-void notes_remove(struct notes *notes, const struct note_range *range)
+void report_index_remove(struct report_index *index, const struct report_range *range)
 {
-    struct note_list *list = notes->recent;
-    struct note *end = (struct note *)list->notes.data + list->cursor;
+    struct report_list *list = index->last_used;
+    struct report *end = (struct report *)list->reports.data + list->cursor;
 
     memmove(end - range->count, end, (length_of(list) - list->cursor) * sizeof(*end));
-    list->notes.size -= range->count * sizeof(*end);
+    list->reports.size -= range->count * sizeof(*end);
     list->cursor -= range->count;
-    notes->count -= range->count;
+    index->count -= range->count;
 }
 
-void notes_free(struct notes *notes)
+void report_index_free(struct report_index *index)
 {
-    TABLE_EACH(note_list, list, &notes->lists)
-        remove_list(notes, list);
+    TABLE_EACH(report_list, list, &index->lists)
+        remove_list(index, list);
 }

@@ -1,12 +1,9 @@
-/* Keeps what the host said during its launches, in order of time, until the device has run them. */
+/* Keeps small host reports sorted by time, so that those made during a launch can be looked up. */
 #pragma once
 
 #include "proto/util/table.h"
 
-#include <stdbool.h>
-#include <stdint.h>
-
-struct note {
+struct report {
     int64_t ns; /* never negative */
     union {
         struct {
@@ -23,24 +20,25 @@ struct note {
     };
 };
 
-/* A list for each owner, such as a thread. All zeros is empty. */
-struct notes {
+/* One sorted list for each owner, such as a thread. All zeros is empty. */
+struct report_index {
     struct table lists;
-    struct note_list *recent;
+    struct report_list *last_used;
     size_t count;
 };
 
-struct note_range {
-    const struct note *first; /* valid until the next is added */
+struct report_range {
+    const struct report *first; /* valid until the next is added */
     size_t count;
-    uint64_t earlier; /* how many of the owner's came before, forgotten ones included */
+    uint64_t earlier; /* how many of the owner's reports precede it, evicted ones included */
 };
 
-/* At `limit` notes, the older half of the longest list is forgotten. */
-void notes_add(struct notes *notes, uint64_t owner, const struct note *note, size_t limit);
-/* Bounds included. */
-struct note_range notes_between(struct notes *notes, uint64_t owner, int64_t from_ns,
-                                int64_t to_ns);
-/* Takes out the range that was found last. */
-void notes_remove(struct notes *notes, const struct note_range *range);
-void notes_free(struct notes *notes);
+/* When the index holds `limit` reports, the older half of its longest list is evicted. */
+void report_index_add(struct report_index *index, uint64_t owner, const struct report *report,
+                      size_t limit);
+/* Both bounds are inclusive. */
+struct report_range report_index_find(struct report_index *index, uint64_t owner, int64_t from_ns,
+                                      int64_t to_ns);
+/* `range` must be the one that was found last. */
+void report_index_remove(struct report_index *index, const struct report_range *range);
+void report_index_free(struct report_index *index);

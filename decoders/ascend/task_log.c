@@ -1,20 +1,26 @@
-/* The STARS log of the 910B, the 310B and v6 chips: ACSQ tasks and FFTS+ subtasks. */
+/*
+ * Decodes the logs of task starts and ends: STARS (910B, 310B, v6 chips), which also has FFTS+
+ * subtasks, and HWTS (910A, 310P), which also has a task's blocks on single cores.
+ */
 #include "decoders/ascend/formats.h"
 #include "proto/util/base.h"
 
 enum {
     LOG_TASK_START = 0,
     LOG_TASK_END = 1,
+    LOG_BLOCK_END = 3, /* HWTS only; 2 is its start */
     LOG_SUBTASK_START = 34,
     LOG_SUBTASK_END = 35,
 };
 
+/* Types of submission queue entry: the device's own classification of a task. */
 enum {
     SQE_PLACE_HOLDER = 3,
     SQE_EVENT_RECORD = 4,
+    SQE_HWTS_SDMA = 9, /* below this, HWTS has the types of STARS */
 };
 
-const char *sqe_type_name(unsigned type)
+static const char *sqe_type_name(unsigned type)
 {
     static const char *const names[] = {
         "AI_CORE",          "AI_CPU",         "AIV_SQE",           "PLACE_HOLDER_SQE",
@@ -50,7 +56,7 @@ static const char *subtask_type_name(unsigned type)
     return type < COUNT_OF(names) && names[type] ? names[type] : "UNKNOWN";
 }
 
-/* High bits of the stream word say that the two words have traded some of their bits. */
+/* `s` and `t` are the raw stream and task words. Flags in `s` say which bits they have swapped. */
 static void unpack_ids(unsigned s, unsigned t, unsigned sqe_type, bool expanded,
                        struct event_key *key)
 {
@@ -69,7 +75,7 @@ static void unpack_ids(unsigned s, unsigned t, unsigned sqe_type, bool expanded,
     }
 }
 
-static void decode(const uint8_t *record, bool expanded, struct device_event *event)
+static void decode_stars(const uint8_t *record, bool expanded, struct device_event *event)
 {
     unsigned log_type = record[0] & 0x3f, sqe_type = record[1] >> 2;
 
@@ -109,42 +115,73 @@ static void decode_v6(const uint8_t *record, bool expanded, struct device_event 
     event->label = sqe_type < COUNT_OF(names) ? names[sqe_type] : "UNKNOWN";
 }
 
-static size_t v6_size(const uint8_t *head, bool strict)
+static void decode_hwts(const uint8_t *record, bool expanded, struct device_event *event)
 {
-    return load16(head, 2) == DEVICE_LOG_MAGIC ? 32 : 0;
+    unsigned log_type = record[0] & 7;
+
+    if (log_type > LOG_BLOCK_END)
+        return;
+    event->edge = log_type & 1 ? EVENT_END : EVENT_START;
+    event->key.task_id = load16(record, 6);
+    event->stream_id = event->key.stream_id = load32(record, 16) & 0x7ff;
+    if (log_type <= LOG_TASK_END) {
+        event->key.subject = SUBJECT_TASK;
+        if (record[1] < SQE_HWTS_SDMA)
+            event->label = sqe_type_name(record[1]);
+        else
+            event->label = record[1] == SQE_HWTS_SDMA ? "SDMA_SQE" : "UNKNOWN";
+        return;
+    }
+    event->key.subject = SUBJECT_BLOCK;
+    event->key.block.core_id = record[1];
+    event->key.block.block_id = load16(record, 4);
+    if (log_type == LOG_BLOCK_END)
+        event->warn_status = load64(record, 24);
 }
 
-size_t device_log_size(const uint8_t *head, bool strict)
+static size_t size_of(const struct format *format, const uint8_t *head, bool strict)
 {
-    return load16(head, 2) == DEVICE_LOG_MAGIC ? 64 : 0;
+    return load16(head, 2) == TASK_LOG_MAGIC ? format->usual_size : 0;
 }
 
-uint64_t device_log_ticks(const uint8_t *record)
+static uint64_t ticks_of(const uint8_t *record)
 {
     return load64(record, 8);
 }
 
-static unsigned counter_of(const uint8_t *head)
+static unsigned stars_counter(const uint8_t *head)
 {
     return load16(head, 0) >> 6 & 0xf;
+}
+
+static unsigned hwts_counter(const uint8_t *head)
+{
+    return head[0] >> 4;
 }
 
 const struct format stars_format = {
     .name = "stars",
     .usual_size = 64,
-    .max_size = 64,
-    .size_of = device_log_size,
-    .counter_of = counter_of,
-    .ticks_of = device_log_ticks,
-    .decode = decode,
+    .size_of = size_of,
+    .counter_of = stars_counter,
+    .ticks_of = ticks_of,
+    .decode = decode_stars,
 };
 
 const struct format stars_v6_format = {
     .name = "stars",
     .usual_size = 32,
-    .max_size = 32,
-    .size_of = v6_size,
-    .counter_of = counter_of,
-    .ticks_of = device_log_ticks,
+    .size_of = size_of,
+    .counter_of = stars_counter,
+    .ticks_of = ticks_of,
     .decode = decode_v6,
+};
+
+const struct format hwts_format = {
+    .name = "hwts",
+    .usual_size = 64,
+    .size_of = size_of,
+    .counter_of = hwts_counter,
+    .ticks_of = ticks_of,
+    .decode = decode_hwts,
 };

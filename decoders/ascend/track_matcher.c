@@ -1,250 +1,303 @@
-/* Keeps tracks until their tasks have run, and chooses among those that have the same ids. */
 #include "decoders/ascend/track_matcher.h"
 
-#include "proto/util/bound.h"
-
+#define PAGE_TRACKS 16
+#define MAX_PAGES BOUND(16384, 4)
 #define MAX_STREAMS BOUND(8192, 4)
 #define MAX_GRAPHS_OF_TASK BOUND(64, 4)
-/* A task follows on from the last if its id is ahead by no more than this. */
+/* A task is taken as the successor of the last if its id is ahead by no more than this. */
 #define MAX_STEP 64
 
-/* A stream of a device. */
-struct queue {
+struct page_key {
+    uint32_t device_id, stream_id, number, batch;
+};
+
+/* Ids are added and removed in order, so neighbours share a page, which stays in the CPU cache. */
+struct page {
+    struct entry entry;
+    uint32_t used; /* a bit for each track */
+    struct watched_track tracks[PAGE_TRACKS];
+};
+
+struct device_stream {
     struct entry entry;
     struct batches batches;
-    uint64_t ran_place; /* of the last task that took a track, or 0 */
+    uint64_t ran_position; /* of the last task that consumed a track, or 0 */
     int64_t ran_ns;
 };
 
-struct choice {
-    struct watched_track *kept; /* or NULL */
-    uint64_t place;             /* 0 for a track that has none */
+struct match {
+    struct watched_track *watched; /* or NULL */
+    uint64_t position;             /* 0 for a track that has none */
 };
 
-/* Ids of more than 16 bits never come round, and have no batches. */
+static struct page_key page_of(const struct task_key *key, uint32_t batch)
+{
+    return (struct page_key){key->device_id, key->stream_id, key->task_id / PAGE_TRACKS, batch};
+}
+
+static void remove_page(struct table *pages, struct page *page)
+{
+    for (size_t i = 0; page->used >> i; i++)
+        call_history_unwatch(&page->tracks[i]);
+    table_remove(pages, page);
+}
+
+static struct watched_track *find_track(const struct table *pages, const struct task_key *key,
+                                        uint32_t batch)
+{
+    const struct page_key page_key = page_of(key, batch);
+    struct page *page = table_find(pages, &page_key, sizeof(page_key));
+    unsigned at = key->task_id % PAGE_TRACKS;
+
+    return page && page->used >> at & 1 ? &page->tracks[at] : NULL;
+}
+
+/* The track that has these ids, or room for it. NULL when out of memory. */
+static struct watched_track *get_track(struct table *pages, const struct task_key *key,
+                                       uint32_t batch)
+{
+    const struct page_key page_key = page_of(key, batch);
+    struct page *page = table_find(pages, &page_key, sizeof(page_key));
+    unsigned at = key->task_id % PAGE_TRACKS;
+
+    if (!page && table_count(pages) >= MAX_PAGES)
+        remove_page(pages, table_oldest(pages));
+    if (!page)
+        page = table_add(pages, &page_key, sizeof(page_key), sizeof(*page));
+    if (!page)
+        return NULL;
+    page->used |= 1U << at;
+    return &page->tracks[at];
+}
+
+static void remove_track(struct table *pages, const struct task_key *key,
+                         struct watched_track *track)
+{
+    unsigned at = key->task_id % PAGE_TRACKS;
+    struct page *page = (struct page *)((char *)(track - at) - offsetof(struct page, tracks));
+
+    call_history_unwatch(track);
+    page->used &= ~(1U << at);
+    if (!page->used)
+        remove_page(pages, page);
+}
+
+/* Ids of more than 16 bits never wrap, and have no batches. */
 static bool is_wide(const struct task_key *key)
 {
     return key->task_id >= BATCH_TASKS;
 }
 
-static struct queue *find_stream(const struct launches *launches, const struct task_key *key)
+static struct device_stream *find_stream(const struct track_matcher *matcher,
+                                         const struct task_key *key)
 {
-    return table_find(&launches->streams, key, offsetof(struct task_key, task_id));
+    return table_find(&matcher->streams, key, offsetof(struct task_key, task_id));
 }
 
-static void remove_stream(struct launches *launches, struct queue *stream)
+static void remove_stream(struct track_matcher *matcher, struct device_stream *stream)
 {
     batches_free(&stream->batches);
-    table_remove(&launches->streams, stream);
+    table_remove(&matcher->streams, stream);
 }
 
-static struct queue *get_stream(struct launches *launches, const struct task_key *key)
+static struct device_stream *get_stream(struct track_matcher *matcher, const struct task_key *key)
 {
-    struct queue *stream = find_stream(launches, key);
+    struct device_stream *stream = find_stream(matcher, key);
 
     if (stream)
         return stream;
-    if (table_count(&launches->streams) >= MAX_STREAMS)
-        remove_stream(launches, table_oldest(&launches->streams));
-    return table_add(&launches->streams, key, offsetof(struct task_key, task_id), sizeof(*stream));
+    if (table_count(&matcher->streams) >= MAX_STREAMS)
+        remove_stream(matcher, table_oldest(&matcher->streams));
+    return table_add(&matcher->streams, key, offsetof(struct task_key, task_id), sizeof(*stream));
 }
 
-static struct choice find_at(const struct launches *launches, const struct task_key *key,
-                             uint64_t place)
+static struct match find_at(const struct track_matcher *matcher, const struct task_key *key,
+                            uint64_t position)
 {
-    const struct task_key there = {key->device_id, key->stream_id, place % BATCH_TASKS};
+    const struct task_key there = {key->device_id, key->stream_id, position % BATCH_TASKS};
 
-    return (struct choice){tracks_find(&launches->aging, &there, place / BATCH_TASKS), place};
+    return (struct match){find_track(&matcher->aging, &there, position / BATCH_TASKS), position};
 }
 
-static int64_t stamp_of(const struct watched_track *kept)
+static int64_t stamp_of(const struct watched_track *watched)
 {
-    return kept ? kept->track.stamp_ns : NO_STAMP;
+    return watched ? watched->track.stamp_ns : NO_STAMP;
 }
 
-/* A graph that was replaced stays, for its earlier replays: a capture gives all graphs first. */
-static struct watched_track *add_unaging(struct launches *launches, const struct task_key *key)
+/* Old versions stay for their earlier replays, as a capture delivers all graphs before any task. */
+static struct watched_track *add_unaging(struct track_matcher *matcher, const struct task_key *key)
 {
     struct watched_track *oldest = NULL;
 
     for (uint32_t version = 0; version < MAX_GRAPHS_OF_TASK; version++) {
-        struct watched_track *kept = tracks_find(&launches->unaging, key, version);
+        struct watched_track *watched = find_track(&matcher->unaging, key, version);
 
-        if (!kept) {
-            launches->graph_versions = MAX(launches->graph_versions, version + 1);
-            return tracks_get(&launches->unaging, key, version);
+        if (!watched) {
+            matcher->graph_versions = MAX(matcher->graph_versions, version + 1);
+            return get_track(&matcher->unaging, key, version);
         }
-        if (!oldest || stamp_of(kept) < stamp_of(oldest))
-            oldest = kept;
+        if (!oldest || stamp_of(watched) < stamp_of(oldest))
+            oldest = watched;
     }
     return oldest;
 }
 
-static struct watched_track *add_aging(struct launches *launches, const struct task_key *key,
+static struct watched_track *add_aging(struct track_matcher *matcher, const struct task_key *key,
                                        int64_t stamp_ns)
 {
-    struct queue *stream;
-    uint64_t place;
+    struct device_stream *stream;
+    uint64_t position;
 
     if (is_wide(key))
-        return tracks_get(&launches->aging, key, 0);
-    stream = get_stream(launches, key);
+        return get_track(&matcher->aging, key, 0);
+    stream = get_stream(matcher, key);
     if (!stream)
         return NULL;
-    place = batches_place(&stream->batches, (uint16_t)key->task_id, stamp_ns);
-    if (find_at(launches, key, place).kept)
-        place = (stream->batches.newest + 1) * BATCH_TASKS + key->task_id;
-    batches_note_place(&stream->batches, place);
-    return tracks_get(&launches->aging, key, place / BATCH_TASKS);
+    position = batches_predict_position(&stream->batches, (uint16_t)key->task_id, stamp_ns);
+    if (find_at(matcher, key, position).watched)
+        position = (stream->batches.newest + 1) * BATCH_TASKS + key->task_id;
+    batches_set_position(&stream->batches, position);
+    return get_track(&matcher->aging, key, position / BATCH_TASKS);
 }
 
-void launches_add_track(struct launches *launches, const struct task_key *key,
-                        const struct track *track)
+void track_matcher_add_track(struct track_matcher *matcher, const struct task_key *key,
+                             const struct track *track)
 {
-    struct watched_track *kept =
-        track->unaging ? add_unaging(launches, key) : add_aging(launches, key, track->stamp_ns);
+    struct watched_track *watched =
+        track->unaging ? add_unaging(matcher, key) : add_aging(matcher, key, track->stamp_ns);
 
-    if (!kept)
+    if (!watched)
         return;
-    calls_unwatch(kept);
-    kept->track = *track;
-    calls_watch(&launches->calls, kept);
+    call_history_unwatch(watched);
+    watched->track = *track;
+    call_history_watch(&matcher->calls, watched);
 }
 
-void launches_add_call(struct launches *launches, uint32_t tid, const struct call *call)
-{
-    calls_add(&launches->calls, tid, call);
-}
-
-void launches_add_flip(struct launches *launches, const struct task_key *key, uint16_t number,
-                       int64_t ns, bool on_device)
+void track_matcher_add_flip(struct track_matcher *matcher, const struct task_key *key,
+                            uint16_t number, int64_t ns, bool on_device)
 {
     const struct flip flip = {ns, number, (uint16_t)key->task_id};
-    struct queue *stream = ns < 0 ? NULL : get_stream(launches, key);
+    struct device_stream *stream = ns < 0 ? NULL : get_stream(matcher, key);
 
-    if (stream)
-        (on_device ? batches_add_device_flip : batches_add_host_flip)(&stream->batches, &flip);
+    if (stream && on_device)
+        batches_add_device_flip(&stream->batches, &flip);
+    else if (stream)
+        batches_add_host_flip(&stream->batches, &flip);
 }
 
-/* Tracks that follow this place are waiting, so the one for it was lost, or never made. */
-static bool is_hole(const struct launches *launches, const struct task_key *key, uint64_t place)
+/* Whether tracks just after this position are waiting, so that its own was lost or never made. */
+static bool is_hole(const struct track_matcher *matcher, const struct task_key *key,
+                    uint64_t position)
 {
     for (uint64_t step = 1; step <= MAX_STEP; step++)
-        if (find_at(launches, key, place + step).kept)
+        if (find_at(matcher, key, position + step).watched)
             return true;
     return false;
 }
 
-/* Between two flips, the first track with these ids. Else the latest from before the start. */
-static struct choice search(const struct launches *launches, const struct queue *stream,
-                            const struct task_key *key, struct places bounds, int64_t start_ns)
+/* If a flip bounds the range, the first track with these ids; else the last before `start_ns`. */
+static struct match search(const struct track_matcher *matcher, const struct device_stream *stream,
+                           const struct task_key *key, struct position_range bounds,
+                           int64_t start_ns)
 {
-    uint64_t ran = stream->ran_place / BATCH_TASKS, reach = MAX_BATCHES * BATCH_TASKS;
+    uint64_t ran = stream->ran_position / BATCH_TASKS, reach = MAX_BATCHES * BATCH_TASKS;
     uint64_t first = MAX((ran - MIN(ran, 1)) * BATCH_TASKS, bounds.first) + key->task_id;
     uint64_t end = MIN(bounds.end, (stream->batches.newest + 1) * BATCH_TASKS);
-    struct choice best = {0};
+    struct match best = {0};
 
-    for (uint64_t place = first; place < end; place += BATCH_TASKS) {
-        struct choice found;
+    for (uint64_t position = first; position < end; position += BATCH_TASKS) {
+        struct match found;
 
-        /* Of very many batches, those near the device's last and those near the host's. */
-        if (place == first + reach && end - place > reach)
-            place += (end - place - reach) / BATCH_TASKS * BATCH_TASKS;
-        found = find_at(launches, key, place);
-        if (!found.kept)
+        /* With very many batches, try only those at the device's end and at the host's. */
+        if (position == first + reach && end - position > reach)
+            position += (end - position - reach) / BATCH_TASKS * BATCH_TASKS;
+        found = find_at(matcher, key, position);
+        if (!found.watched)
             continue;
-        if (is_likelier(stamp_of(found.kept), stamp_of(best.kept), start_ns))
+        if (is_better_match(stamp_of(found.watched), stamp_of(best.watched), start_ns))
             best = found;
-        if (bounds.end != UINT64_MAX || stamp_of(found.kept) > start_ns)
+        if (bounds.end != UINT64_MAX || stamp_of(found.watched) > start_ns)
             break;
     }
     return best;
 }
 
 /*
- * A stream runs its tasks in order, so a task that follows on from the last has the next track,
- * however far ahead the host is. The first task, and one after a loss, go by flips and by time.
+ * A stream runs its tasks in order, so the successor of the last task has the next track, however
+ * far ahead the host is. The first task, and the first after a loss, are matched by flips and time.
  */
-static struct choice choose_aging(const struct launches *launches, const struct queue *stream,
-                                  const struct task_key *key, int64_t start_ns)
+static struct match match_aging(const struct track_matcher *matcher,
+                                const struct device_stream *stream, const struct task_key *key,
+                                int64_t start_ns)
 {
-    uint16_t step = (uint16_t)(key->task_id - stream->ran_place);
-    bool follows = stream->ran_place && step && step <= MAX_STEP;
-    uint64_t next = stream->ran_place + step;
-    struct choice choice = follows ? find_at(launches, key, next) : (struct choice){0};
-    struct places bounds;
+    uint16_t step = (uint16_t)(key->task_id - stream->ran_position);
+    bool follows = stream->ran_position && step && step <= MAX_STEP;
+    uint64_t next = stream->ran_position + step;
+    struct match match = follows ? find_at(matcher, key, next) : (struct match){0};
+    struct position_range bounds;
 
-    if (choice.kept && !batches_flipped_between(&stream->batches, stream->ran_ns, start_ns))
-        return choice;
+    if (match.watched && !batches_flipped_between(&stream->batches, stream->ran_ns, start_ns))
+        return match;
     bounds = batches_bounds(&stream->batches, start_ns);
     follows &= next >= bounds.first && next < bounds.end;
-    if (follows && choice.kept)
-        return choice;
-    choice = search(launches, stream, key, bounds, start_ns);
+    if (follows && match.watched)
+        return match;
+    match = search(matcher, stream, key, bounds, start_ns);
 
     /* A task without a track must not take that of a later batch. */
-    if (choice.kept && !follows && stamp_of(choice.kept) > start_ns + CLOCK_SLACK_NS) {
-        next = choice.place - BATCH_TASKS;
+    if (match.watched && !follows && stamp_of(match.watched) > start_ns + CLOCK_SLACK_NS) {
+        next = match.position - BATCH_TASKS;
         follows = next >= bounds.first;
     }
-    if (choice.kept && follows && choice.place > next && is_hole(launches, key, next))
-        return (struct choice){0};
-    return choice;
+    if (match.watched && follows && match.position > next && is_hole(matcher, key, next))
+        return (struct match){0};
+    return match;
 }
 
-static struct choice choose(const struct launches *launches, const struct queue *stream,
-                            const struct task_key *key, int64_t start_ns)
+static struct match match_any(const struct track_matcher *matcher,
+                              const struct device_stream *stream, const struct task_key *key,
+                              int64_t start_ns)
 {
-    struct choice best = {0};
+    struct match best = {0};
 
     if (is_wide(key))
-        best.kept = tracks_find(&launches->aging, key, 0);
+        best.watched = find_track(&matcher->aging, key, 0);
     else if (stream)
-        best = choose_aging(launches, stream, key, start_ns);
-    for (uint32_t version = 0; version < launches->graph_versions; version++) {
-        struct watched_track *graph = tracks_find(&launches->unaging, key, version);
+        best = match_aging(matcher, stream, key, start_ns);
+    for (uint32_t version = 0; version < matcher->graph_versions; version++) {
+        struct watched_track *graph = find_track(&matcher->unaging, key, version);
 
-        if (graph && is_likelier(stamp_of(graph), stamp_of(best.kept), start_ns))
-            best = (struct choice){graph, 0};
+        if (graph && is_better_match(stamp_of(graph), stamp_of(best.watched), start_ns))
+            best = (struct match){graph, 0};
     }
-    if (best.kept)
-        calls_resolve(best.kept);
+    if (best.watched)
+        call_history_resolve(best.watched);
     return best;
 }
 
-bool launches_peek(struct launches *launches, const struct task_key *key, int64_t start_ns,
-                   struct track *track)
+bool track_matcher_find(struct track_matcher *matcher, const struct task_key *key, int64_t start_ns,
+                        bool consume, struct track *track)
 {
-    struct choice choice = choose(launches, find_stream(launches, key), key, start_ns);
+    struct device_stream *stream = find_stream(matcher, key);
+    struct match match = match_any(matcher, stream, key, start_ns);
 
-    if (choice.kept)
-        *track = choice.kept->track;
-    return choice.kept;
-}
-
-bool launches_take(struct launches *launches, const struct task_key *key, int64_t start_ns,
-                   struct track *track)
-{
-    struct queue *stream = find_stream(launches, key);
-    struct choice choice = choose(launches, stream, key, start_ns);
-
-    if (!choice.kept)
+    if (!match.watched)
         return false;
-    *track = choice.kept->track;
-    if (stream && choice.place) {
-        stream->ran_place = choice.place;
+    *track = match.watched->track;
+    if (consume && stream && match.position) {
+        stream->ran_position = match.position;
         stream->ran_ns = start_ns;
     }
-    if (!track->unaging)
-        tracks_remove(&launches->aging, key, choice.kept);
+    if (consume && !track->unaging)
+        remove_track(&matcher->aging, key, match.watched);
     return true;
 }
 
-void launches_free(struct launches *launches)
+void track_matcher_free(struct track_matcher *matcher)
 {
-    tracks_free(&launches->aging);
-    tracks_free(&launches->unaging);
-    calls_free(&launches->calls);
-    TABLE_EACH(queue, stream, &launches->streams)
-        remove_stream(launches, stream);
+    call_history_free(&matcher->calls); /* first, as it points into the pages */
+    table_clear(&matcher->aging);
+    table_clear(&matcher->unaging);
+    TABLE_EACH(device_stream, stream, &matcher->streams)
+        remove_stream(matcher, stream);
 }

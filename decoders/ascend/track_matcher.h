@@ -1,28 +1,28 @@
-/* Remembers which host call submitted which device task, until the device reports the task. */
+/* Keeps the host's tracks until the device reports their tasks, and matches each task to one. */
 #pragma once
 
 #include "decoders/ascend/batches.h"
-#include "decoders/ascend/tracks.h"
+#include "decoders/ascend/call_history.h"
 
-/* All zeros is empty. When it is full the oldest are forgotten, and their tasks stay unnamed. */
-struct launches {
-    struct calls calls;
+struct task_key {
+    uint32_t device_id, stream_id, task_id;
+};
+
+/* All zeros is empty. When it is full the oldest are evicted, and their tasks stay unnamed. */
+struct track_matcher {
+    struct call_history calls;
     struct table streams;
-    struct tracks aging;   /* each names one task */
-    struct tracks unaging; /* each names every replay of a graph's task; batches are its versions */
+    struct table aging;      /* pages of tracks that each match one task */
+    struct table unaging;    /* pages of tracks that match every replay; a batch is a version */
     uint32_t graph_versions; /* the most that any task has */
 };
 
-void launches_add_call(struct launches *launches, uint32_t tid, const struct call *call);
-void launches_add_track(struct launches *launches, const struct task_key *key,
-                        const struct track *track);
-/* A flip as the host tracked it, or as the device reported it. The key has the flip's own id. */
-void launches_add_flip(struct launches *launches, const struct task_key *key, uint16_t number,
-                       int64_t ns, bool on_device);
-/* Takes the track of the task that started on the device at `start_ns`. */
-bool launches_take(struct launches *launches, const struct task_key *key, int64_t start_ns,
-                   struct track *track);
-/* The same, for a task that is still running: its track stays. */
-bool launches_peek(struct launches *launches, const struct task_key *key, int64_t start_ns,
-                   struct track *track);
-void launches_free(struct launches *launches);
+void track_matcher_add_track(struct track_matcher *matcher, const struct task_key *key,
+                             const struct track *track);
+/* Adds a flip that the host or the device reported. The key has the flip's own task id. */
+void track_matcher_add_flip(struct track_matcher *matcher, const struct task_key *key,
+                            uint16_t number, int64_t ns, bool on_device);
+/* Whether the task that started at `start_ns` has a track. With `consume`, it is used up. */
+bool track_matcher_find(struct track_matcher *matcher, const struct task_key *key, int64_t start_ns,
+                        bool consume, struct track *track);
+void track_matcher_free(struct track_matcher *matcher);

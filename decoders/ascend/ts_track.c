@@ -1,4 +1,4 @@
-/* The task scheduler's reports: timelines, keypoints and flips. Others are skipped by size. */
+/* Decodes the task scheduler's (ts_track) timelines, keypoints and flips. Others are skipped. */
 #include "decoders/ascend/formats.h"
 
 enum {
@@ -13,8 +13,8 @@ enum {
 #define MAX_REPORT_BYTES 4096
 #define MAX_KNOWN_BYTES 64
 
-/* There is no magic, so the mode byte and the sizes that we know must do. */
-static size_t size_of(const uint8_t *head, bool strict)
+/* There is no magic number, so the mode byte and the known sizes have to identify a head. */
+static size_t size_of(const struct format *format, const uint8_t *head, bool strict)
 {
     size_t size = load16(head, 2);
 
@@ -46,24 +46,12 @@ static uint64_t ticks_of(const uint8_t *record)
 
 static void decode_timeline(const uint8_t *record, struct device_event *event)
 {
+    static const uint8_t edge_of_state[] = {
+        [2] = EVENT_START, [3] = EVENT_END, [7] = EVENT_CORE_START, [8] = EVENT_CORE_END};
     const char *type = task_type_name(load16(record, 8));
+    unsigned state = load16(record, 10);
 
-    switch (load16(record, 10)) {
-    case 2:
-        event->edge = EVENT_START;
-        break;
-    case 3:
-        event->edge = EVENT_END;
-        break;
-    case 7:
-        event->edge = EVENT_CORE_START;
-        break;
-    case 8:
-        event->edge = EVENT_CORE_END;
-        break;
-    default:
-        return;
-    }
+    event->edge = state < sizeof(edge_of_state) ? edge_of_state[state] : EVENT_NONE;
     event->key.subject = SUBJECT_TIMELINE_TASK;
     event->stream_id = event->key.stream_id = load16(record, 12);
     event->key.task_id = load16(record, 14);
@@ -93,7 +81,9 @@ static void decode_keypoint(const uint8_t *record, unsigned tag, unsigned stream
 
     while (tag < keypoints[row].first || tag > keypoints[row].last)
         row++;
-    event->edge = !keypoints[row].paired ? EVENT_INSTANT : tag & 1 ? EVENT_END : EVENT_START;
+    event->edge = EVENT_INSTANT;
+    if (keypoints[row].paired)
+        event->edge = tag & 1 ? EVENT_END : EVENT_START;
     event->key.subject = SUBJECT_KEYPOINT;
     event->key.task_id = event->edge == EVENT_END ? tag - 1 : tag;
     event->key.keypoint.index_id = load64(record, 16);
@@ -102,7 +92,7 @@ static void decode_keypoint(const uint8_t *record, unsigned tag, unsigned stream
     event->label = keypoints[row].name;
 }
 
-/* Its time is not the record's, so that the reader of a capture does not hold it back. */
+/* ticks_of() ignores a flip's time, so that a capture's merge by time delivers it early. */
 static void decode_flip(const uint8_t *record, struct device_event *event)
 {
     event->edge = EVENT_FLIP;

@@ -1,24 +1,20 @@
-/* Ids count up, so the recent ones fit an array in which each overwrites an old one. */
+/* Task ids count up, so a direct-mapped cache holds the recent ones. Unaging ones need a table. */
 #include "decoders/ascend/v6_streams.h"
-
-#include "proto/util/bound.h"
-
-#include <stdlib.h>
 
 #define RECENT_BITS BOUND(17, 3)
 #define RECENT_COUNT (1U << RECENT_BITS)
 #define MAX_UNAGING RECENT_COUNT
 
-struct task_stream {
+struct v6_stream {
     uint32_t wide_id;
     uint32_t stream_id : 30;
     bool is_set : 1;
-    bool is_narrow : 1; /* its track is filed under the low half of the id */
+    bool is_narrow : 1; /* its track's key has only the low 16 bits of the id */
 };
 
 struct unaging_stream {
     struct entry entry;
-    struct task_stream stream;
+    struct v6_stream stream;
 };
 
 static size_t slot_of(uint32_t wide_id)
@@ -26,11 +22,11 @@ static size_t slot_of(uint32_t wide_id)
     return (wide_id + (wide_id >> RECENT_BITS) * 4099) % RECENT_COUNT;
 }
 
-void task_streams_add(struct task_streams *streams, uint32_t wide_id, const struct task_key *key,
-                      bool unaging)
+void v6_streams_add(struct v6_streams *streams, uint32_t wide_id, const struct task_key *key,
+                    bool unaging)
 {
-    const struct task_stream stream = {wide_id, key->stream_id, true, key->task_id != wide_id};
-    struct task_stream **recent;
+    const struct v6_stream stream = {wide_id, key->stream_id, true, key->task_id != wide_id};
+    struct v6_stream **recent;
 
     if (key->device_id >= RANKSCOPE_MAX_DEVICES)
         return;
@@ -52,11 +48,11 @@ void task_streams_add(struct task_streams *streams, uint32_t wide_id, const stru
         (*recent)[slot_of(wide_id)] = stream;
 }
 
-bool task_streams_find(const struct task_streams *streams, uint32_t device_id, uint32_t wide_id,
-                       struct task_key *key)
+bool v6_streams_find(const struct v6_streams *streams, uint32_t device_id, uint32_t wide_id,
+                     struct task_key *key)
 {
-    const struct task_stream *recent = streams->recent[device_id];
-    const struct task_stream *stream = recent ? &recent[slot_of(wide_id)] : NULL;
+    const struct v6_stream *recent = streams->recent[device_id];
+    const struct v6_stream *stream = recent ? &recent[slot_of(wide_id)] : NULL;
 
     if (!stream || !stream->is_set || stream->wide_id != wide_id) {
         const uint32_t id[] = {device_id, wide_id};
@@ -72,7 +68,7 @@ bool task_streams_find(const struct task_streams *streams, uint32_t device_id, u
     return true;
 }
 
-void task_streams_free(struct task_streams *streams)
+void v6_streams_free(struct v6_streams *streams)
 {
     for (size_t i = 0; i < RANKSCOPE_MAX_DEVICES; i++)
         free(streams->recent[i]);

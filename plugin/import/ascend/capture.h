@@ -1,4 +1,6 @@
-/* Reads Ascend capture folders as the clocks and byte streams that live trainers would send. */
+/*
+ * Reads Ascend capture folders, and yields the clocks and channels that a live trainer would send.
+ */
 #pragma once
 
 #include "ipc/identity.h"
@@ -8,7 +10,7 @@
 #include <limits.h>
 #include <rankscope/device.h>
 
-/* A callback that returns an error must have described it; the reading stops. */
+/* A callback that fails must describe the error itself. Reading then stops. */
 struct capture_sink {
     int (*clock)(void *context, const struct rankscope_clock *clock);
     /* A size of 0 ends the channel's stream. */
@@ -20,7 +22,7 @@ struct capture_sink {
     void *context;
 };
 
-/* One PROF_ or JOB folder: a stretch of one process's run. */
+/* One PROF_ or JOB folder: one profiled period of one process. */
 struct capture {
     char *path;
     const char *name;    /* for messages: its path below the folder that was named, or "" */
@@ -33,8 +35,8 @@ struct capture {
     char host[HOST_NAME_MAX + 1];
     uint32_t pid;
     struct identity identity;
-    bool states_rank;
-    bool continues; /* it is a later stretch of the trainer of the capture before it */
+    bool has_rank;
+    bool continues; /* it is a later period of the same trainer as the capture before it */
 };
 
 struct capture_set {
@@ -51,9 +53,9 @@ int capture_set_find(struct capture_set *set, const char *path, const struct cap
 void capture_set_free(struct capture_set *set);
 
 /*
- * The streams are merged by time, with the host's a little ahead, so that a decoder needs no more
- * memory for a long capture. Where records are known to be missing, it sends as many that are
- * unreadable, so that the decoder reports a Gap at that place.
+ * Sends the files merged by time, with the host's a little ahead, so that a decoder's memory does
+ * not grow with the capture. For records that are known to be missing, it sends as many unreadable
+ * ones, so that the decoder reports a Gap at that place.
  */
 int capture_read(struct capture_set *set, const struct capture *capture,
                  const struct capture_sink *sink, error_text *error);

@@ -1,10 +1,10 @@
 /* Works out a capture's clock anchors from info.json, start_info and the two start logs. */
+#include "decoders/ascend/clock.h"
 #include "plugin/import/ascend/private.h"
-#include "proto/record/activity.h"
 
 #include <json-c/json.h>
 
-static uint64_t json_megahertz(json_object *object, const char *pointer)
+static uint64_t json_frequency_hz(json_object *object, const char *pointer)
 {
     json_object *text = json_object_new_string(capture_json_text(object, pointer));
     double megahertz = json_object_get_double(text);
@@ -37,36 +37,42 @@ static uint64_t default_frequency_hz(const struct capture *capture)
     return by_chip[chip];
 }
 
-/* When the host's counter and CLOCK_MONOTONIC_RAW were read together. */
+/* A simultaneous reading of CLOCK_MONOTONIC_RAW and the host's counter, with its `cntvct_diff`. */
 struct host_start {
-    uint64_t raw_ns, ticks, lead;
+    uint64_t raw_ns, ticks, diff_ticks;
 };
 
-static bool read_host_start(const struct capture_file *file, struct host_start *start)
+static bool find_host_start(const struct capture_file *file, struct host_start *start)
 {
     char path[PATH_MAX];
 
-    capture_side_path(file, "host_start.log", path);
+    capture_text_path(file, "host_start.log", path);
     *start = (struct host_start){0};
-    capture_log_number(path, "cntvct_diff", &start->lead);
-    return capture_log_number(path, "clock_monotonic_raw", &start->raw_ns) &&
-           (capture_log_number(path, "cntvct", &start->ticks) || capture_file_is_device(file));
+    capture_log_number(path, "cntvct_diff", &start->diff_ticks);
+    if (!capture_log_number(path, "clock_monotonic_raw", &start->raw_ns))
+        return false;
+    return capture_log_number(path, "cntvct", &start->ticks) || capture_file_is_device(file);
 }
 
 /* Each device's folder has a reading of the host's counter too. */
-static bool read_any_host_start(const struct capture *capture, const struct capture_file *file,
+static bool find_any_host_start(const struct capture *capture, const struct capture_file *file,
                                 struct host_start *start)
 {
-    if (read_host_start(file, start))
+    if (find_host_start(file, start))
         return true;
     BUFFER_EACH(const struct capture_file, other, &capture->files)
-        if (read_host_start(other, start) && start->ticks)
+        if (find_host_start(other, start) && start->ticks)
             return true;
     return false;
 }
 
-static const char *read_anchor(const struct capture *capture, const struct capture_file *file,
-                               uint64_t host_hz, struct rankscope_clock *clock)
+static int fail_unreadable(error_text *error, const char *name)
+{
+    return fail(error, -ENOENT, "its %s is missing or unreadable", name);
+}
+
+static int read_anchor(const struct capture *capture, const struct capture_file *file,
+                       uint64_t host_hz, struct rankscope_clock *clock, error_text *error)
 {
     json_object *info = capture_json(capture, file, "start_info");
     uint64_t wall_us, raw_ns;
@@ -78,38 +84,38 @@ static const char *read_anchor(const struct capture *capture, const struct captu
 
     json_object_put(info);
     if (!found)
-        return "start_info";
+        return fail_unreadable(error, "start_info");
     if (capture_file_is_device(file)) {
-        if (!read_host_start(file, &start))
-            return "host_start.log";
-        if (!capture_log_number(capture_side_path(file, "dev_start.log", path), "cntvct",
-                                &start.ticks))
-            return "dev_start.log";
+        if (!find_host_start(file, &start))
+            return fail_unreadable(error, "host_start.log");
+        capture_text_path(file, "dev_start.log", path);
+        if (!capture_log_number(path, "cntvct", &start.ticks))
+            return fail_unreadable(error, "dev_start.log");
     } else if (!host_hz) {
         /* With no counter, the host's stamps are CLOCK_MONOTONIC_RAW. */
         start = (struct host_start){.raw_ns = raw_ns, .ticks = raw_ns};
-    } else if (!read_any_host_start(capture, file, &start)) {
-        return "host_start.log";
+    } else if (!find_any_host_start(capture, file, &start)) {
+        return fail_unreadable(error, "host_start.log");
     }
-    unix_ns = (__int128)wall_us * US_NS - raw_ns + start.raw_ns +
-              (host_hz ? ((__int128)start.lead * SECOND_NS + host_hz / 2) / host_hz : start.lead);
+    unix_ns = (__int128)wall_us * US_NS - raw_ns + start.raw_ns;
+    unix_ns += (__int128)clock_ticks_to_ns(start.diff_ticks, host_hz ? host_hz : SECOND_NS);
     if (unix_ns < 0 || unix_ns > MAX_TIME_NS)
-        return "start_info";
+        return fail_unreadable(error, "start_info");
     clock->ticks = start.ticks;
     clock->unix_ns = (int64_t)unix_ns;
-    return NULL;
+    return 0;
 }
 
-const char *capture_clock_read(const struct capture *capture, const struct capture_file *file,
-                               struct rankscope_clock *clock)
+int capture_clock_read(const struct capture *capture, const struct capture_file *file,
+                       struct rankscope_clock *clock, error_text *error)
 {
     json_object *info = capture_json(capture, file, "info.json");
-    uint64_t host_hz = json_megahertz(info, "/CPU/0/Frequency");
+    uint64_t host_hz = json_frequency_hz(info, "/CPU/0/Frequency");
     bool is_known = info || capture_file_is_device(file);
 
     *clock = (struct rankscope_clock){.size = sizeof(*clock), .device_id = file->device_id};
     if (capture_file_is_device(file)) {
-        clock->frequency_hz = json_megahertz(info, "/DeviceInfo/0/hwts_frequency");
+        clock->frequency_hz = json_frequency_hz(info, "/DeviceInfo/0/hwts_frequency");
         if (!clock->frequency_hz)
             clock->frequency_hz = default_frequency_hz(capture);
     } else {
@@ -117,5 +123,7 @@ const char *capture_clock_read(const struct capture *capture, const struct captu
         clock->pid = capture->pid;
     }
     json_object_put(info);
-    return is_known ? read_anchor(capture, file, host_hz, clock) : "info.json";
+    if (!is_known)
+        return fail_unreadable(error, "info.json");
+    return read_anchor(capture, file, host_hz, clock, error);
 }

@@ -1,4 +1,4 @@
-/* Finds one capture's data files, sorts their slices, and reads whose they are. */
+/* Lists one capture's data files, sorts their slices, and reads its host, pid, chip and rank. */
 #include "plugin/import/ascend/private.h"
 
 #include "decoders/ascend/formats.h"
@@ -23,29 +23,29 @@
 /* By the name before ".slice_". */
 static const struct {
     const char *pattern;
-    uint32_t channel, record_bytes;
-    bool has_tracks, goes_first;
+    uint32_t channel;
+    bool has_tracks, is_sent_first;
 } kinds[] = {
-    {"stars_soc.data.*", RANKSCOPE_CHANNEL_STARS, 64, false, false},
-    {"hwts.data.*", RANKSCOPE_CHANNEL_HWTS, 64, false, false},
-    {"hwts.log.data.*", RANKSCOPE_CHANNEL_HWTS, 64, false, false},
-    {"hwts.aiv_data.*", RANKSCOPE_CHANNEL_HWTS_VECTOR, 64, false, false},
-    {"ts_track.data.*", RANKSCOPE_CHANNEL_TS_TRACK, 40, false, false},
-    {"*aging.api_event.data", RANKSCOPE_CHANNEL_API, 40, false, false},
-    {"*aging.compact.expand_stream_spec", RANKSCOPE_CHANNEL_COMPACT_UNAGING, 64, false, true},
-    {"*aging.compact.task_track", RANKSCOPE_CHANNEL_COMPACT, 64, true, false},
-    {"*aging.compact.task_track_v2", RANKSCOPE_CHANNEL_COMPACT, 64, true, false},
-    {"*aging.compact.node_basic_info", RANKSCOPE_CHANNEL_COMPACT, 64, false, false},
-    {"*aging.compact.hccl_op_info", RANKSCOPE_CHANNEL_COMPACT, 64, false, false},
-    {"*aging.additional.context_id_info", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
-    {"*aging.additional.hccl_info", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
-    {"*aging.additional.msproftx", RANKSCOPE_CHANNEL_ADDITIONAL, 256, false, false},
-    {"*aging.additional.hash_dic", RANKSCOPE_CHANNEL_HASH_NAMES, 0, false, true},
-    {"*aging.additional.type_info_dic", RANKSCOPE_CHANNEL_TYPE_NAMES, 0, false, true},
-    {"Framework.host.vm.task_desc_info.*", RANKSCOPE_CHANNEL_TASK_NAMES, 0, true, true},
+    {"stars_soc.data.*", RANKSCOPE_CHANNEL_STARS, false, false},
+    {"hwts.data.*", RANKSCOPE_CHANNEL_HWTS, false, false},
+    {"hwts.log.data.*", RANKSCOPE_CHANNEL_HWTS, false, false},
+    {"hwts.aiv_data.*", RANKSCOPE_CHANNEL_HWTS_VECTOR, false, false},
+    {"ts_track.data.*", RANKSCOPE_CHANNEL_TS_TRACK, false, false},
+    {"*aging.api_event.data", RANKSCOPE_CHANNEL_API, false, false},
+    {"*aging.compact.expand_stream_spec", RANKSCOPE_CHANNEL_COMPACT_UNAGING, false, true},
+    {"*aging.compact.task_track", RANKSCOPE_CHANNEL_COMPACT, true, false},
+    {"*aging.compact.task_track_v2", RANKSCOPE_CHANNEL_COMPACT, true, false},
+    {"*aging.compact.node_basic_info", RANKSCOPE_CHANNEL_COMPACT, false, false},
+    {"*aging.compact.hccl_op_info", RANKSCOPE_CHANNEL_COMPACT, false, false},
+    {"*aging.additional.context_id_info", RANKSCOPE_CHANNEL_ADDITIONAL, false, false},
+    {"*aging.additional.hccl_info", RANKSCOPE_CHANNEL_ADDITIONAL, false, false},
+    {"*aging.additional.msproftx", RANKSCOPE_CHANNEL_ADDITIONAL, false, false},
+    {"*aging.additional.hash_dic", RANKSCOPE_CHANNEL_HASH_NAMES, false, true},
+    {"*aging.additional.type_info_dic", RANKSCOPE_CHANNEL_TYPE_NAMES, false, true},
+    {"Framework.host.vm.task_desc_info.*", RANKSCOPE_CHANNEL_TASK_NAMES, true, true},
 };
 
-/* False if it is no data file that we decode. */
+/* Whether this is a data file that we decode. If so, fills in what its name says. */
 static bool classify(const char *name, struct capture_file *file)
 {
     const char *slice = strstr(name, SLICE), *number;
@@ -61,9 +61,8 @@ static bool classify(const char *name, struct capture_file *file)
     if (row == COUNT_OF(kinds))
         return false;
     file->channel = kinds[row].channel;
-    file->record_bytes = kinds[row].record_bytes;
     file->has_tracks = kinds[row].has_tracks;
-    file->goes_first = kinds[row].goes_first;
+    file->is_sent_first = kinds[row].is_sent_first;
     file->stem_length = strlen(stem);
     if (file->channel == RANKSCOPE_CHANNEL_COMPACT && !fnmatch("unaging.*", stem, 0))
         file->channel = RANKSCOPE_CHANNEL_COMPACT_UNAGING;
@@ -83,10 +82,10 @@ struct listing {
 
 static int add_file(const struct listing *listing, const char *path, const char *name)
 {
-    size_t folder_length = strlen(path) - strlen(name) - 1;
-    bool is_in_data = folder_length >= strlen(DATA) &&
-                      !strncmp(path + folder_length - strlen(DATA), DATA, strlen(DATA));
-    struct capture_file file = {.side_length = folder_length - (is_in_data ? strlen(DATA) : 0)};
+    size_t parent_length = strlen(path) - strlen(name) - 1;
+    bool is_in_data = parent_length >= strlen(DATA) &&
+                      !strncmp(path + parent_length - strlen(DATA), DATA, strlen(DATA));
+    struct capture_file file = {.folder_length = parent_length - (is_in_data ? strlen(DATA) : 0)};
     struct stat status;
 
     if (!classify(name, &file))
@@ -97,7 +96,7 @@ static int add_file(const struct listing *listing, const char *path, const char 
     /* One that cannot be read is reported when its turn comes. */
     if (!stat(path, &status) && S_ISREG(status.st_mode))
         file.size = (uint64_t)status.st_size;
-    file.stem_length += folder_length + 1;
+    file.stem_length += parent_length + 1;
     file.path = strdup(path);
     if (file.path && buffer_append(&listing->capture->files, &file, sizeof(file)))
         return 0;
@@ -107,7 +106,7 @@ static int add_file(const struct listing *listing, const char *path, const char 
 
 enum level {
     LEVEL_CAPTURE,
-    LEVEL_SIDE,
+    LEVEL_HOST_OR_DEVICE,
     LEVEL_DATA
 };
 
@@ -131,8 +130,9 @@ static int add_folder(const struct listing *listing, const char *folder, enum le
             continue;
         if (level < LEVEL_DATA && !strcmp(name, "data"))
             result = add_folder(listing, path, LEVEL_DATA);
-        else if (level < LEVEL_SIDE && (!strcmp(name, "host") || !fnmatch("device_*", name, 0)))
-            result = add_folder(listing, path, LEVEL_SIDE);
+        else if (level < LEVEL_HOST_OR_DEVICE &&
+                 (!strcmp(name, "host") || !fnmatch("device_*", name, 0)))
+            result = add_folder(listing, path, LEVEL_HOST_OR_DEVICE);
         else if (*name != '.')
             result = add_file(listing, path, name);
     }
@@ -170,32 +170,29 @@ static bool has_v6_log(const struct capture *capture)
         is_v6 = read(fd, bytes, sizeof(bytes)) == sizeof(bytes);
         close(fd);
         for (size_t at = 0; is_v6 && at < sizeof(bytes); at += V6_LOG_BYTES)
-            is_v6 = load16(bytes, at + 2) == DEVICE_LOG_MAGIC;
+            is_v6 = load16(bytes, at + 2) == TASK_LOG_MAGIC;
         return is_v6;
     }
     return false;
 }
 
-static void use_v6_channels(struct capture *capture)
+static uint32_t v6_channel(uint32_t channel)
 {
-    BUFFER_EACH(struct capture_file, file, &capture->files) {
-        if (file->channel == RANKSCOPE_CHANNEL_STARS) {
-            file->channel = RANKSCOPE_CHANNEL_STARS_V6;
-            file->record_bytes = V6_LOG_BYTES;
-        } else if (file->channel == RANKSCOPE_CHANNEL_TS_TRACK) {
-            file->channel = RANKSCOPE_CHANNEL_TS_TRACK_V6;
-        }
-    }
+    if (channel == RANKSCOPE_CHANNEL_STARS)
+        return RANKSCOPE_CHANNEL_STARS_V6;
+    return channel == RANKSCOPE_CHANNEL_TS_TRACK ? RANKSCOPE_CHANNEL_TS_TRACK_V6 : channel;
 }
 
 /* PyTorch's and MindSpore's profilers put profiler_info_RANK.json beside the capture. */
-static bool read_framework_rank(const char *folder, uint64_t *rank)
+static bool find_framework_rank(const char *folder, uint64_t *rank)
 {
     static const char prefix[] = "profiler_info_";
     unsigned count = 0, seen = 0;
     DIR *entries = opendir(folder);
 
-    for (struct dirent *entry; entries && (entry = readdir(entries));) {
+    if (!entries)
+        return false;
+    for (struct dirent *entry; (entry = readdir(entries));) {
         char digits[NAME_MAX + 1];
 
         if (++seen > MAX_FRAMEWORK_ENTRIES)
@@ -206,23 +203,22 @@ static bool read_framework_rank(const char *folder, uint64_t *rank)
         *strrchr(digits, '.') = '\0';
         count += text_to_number(digits, INT32_MAX, rank);
     }
-    if (entries)
-        closedir(entries);
+    closedir(entries);
     return count == 1 && seen <= MAX_FRAMEWORK_ENTRIES;
 }
 
 /* The runtime copies the variable RANK_ID to info.json, and writes -1 where that is not set. */
-static bool read_rank(const struct capture *capture, json_object *info, uint64_t *rank)
+static bool find_rank(const struct capture *capture, json_object *info, uint64_t *rank)
 {
     const char *slash = strrchr(capture->path, '/');
     char folder[PATH_MAX];
 
     /* The capture may be a link, and the file beside either end of it. */
     snprintf(folder, sizeof(folder), "%.*s", (int)(slash - capture->path), capture->path);
-    if (read_framework_rank(capture->path, rank) || read_framework_rank(folder, rank))
+    if (find_framework_rank(capture->path, rank) || find_framework_rank(folder, rank))
         return true;
     snprintf(folder, sizeof(folder), "%s/..", capture->path);
-    return read_framework_rank(folder, rank) ||
+    return find_framework_rank(folder, rank) ||
            capture_json_number(info, "/rank_id", INT32_MAX, rank);
 }
 
@@ -230,6 +226,7 @@ void capture_describe(struct capture *capture)
 {
     json_object *info, *start;
     uint64_t number;
+    bool is_v6;
 
     qsort(capture->files.data, BUFFER_COUNT(&capture->files, struct capture_file),
           sizeof(struct capture_file), by_stream_and_slice);
@@ -240,15 +237,20 @@ void capture_describe(struct capture *capture)
     capture->pid = capture_json_number(info, "/pid", UINT32_MAX, &number) ? (uint32_t)number : 0;
     capture->chip =
         capture_json_number(info, "/platform_version", INT32_MAX, &number) ? (int)number : -1;
-    capture->states_rank = read_rank(capture, info, &number);
-    capture->identity.rank = capture->states_rank ? (uint32_t)number : 0;
+    capture->has_rank = find_rank(capture, info, &number);
+    capture->identity.rank = capture->has_rank ? (uint32_t)number : 0;
     json_object_put(info);
     json_object_put(start);
 
-    if (capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP)
-        use_v6_channels(capture);
+    is_v6 = capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP;
     capture->device_id = RANKSCOPE_HOST_CLOCK;
-    BUFFER_EACH(const struct capture_file, file, &capture->files) {
+    BUFFER_EACH(struct capture_file, file, &capture->files) {
+        const struct format *format;
+
+        if (is_v6)
+            file->channel = v6_channel(file->channel);
+        format = format_of_channel(file->channel);
+        file->record_bytes = format ? (uint32_t)format->usual_size : 0;
         capture->device_id = MIN(capture->device_id, file->device_id);
         capture->bytes += file->size;
     }

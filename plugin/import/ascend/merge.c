@@ -1,19 +1,16 @@
-/* Merges a capture's files by time. */
-#include "decoders/ascend/clock.h"
+/* Sends one capture's clocks, and then its data files merged by time. */
 #include "plugin/import/ascend/slice_stream.h"
-
-#include <stdlib.h>
 
 /* A call is reported when it returns, which may be after its task has ended. */
 #define HOST_LEAD_NS (250 * MS_NS)
 #define MAX_STREAMS 512
 
-struct reading {
+struct merge {
     struct capture_set *set;
     const struct capture *capture;
     const struct capture_sink *sink;
     struct rankscope_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
-    const char *lacks[RANKSCOPE_HOST_CLOCK + 1]; /* the file that would anchor the clock */
+    error_text clock_errors[RANKSCOPE_HOST_CLOCK + 1]; /* why a clock has no anchor, or "" */
     struct buffer streams;
 };
 
@@ -22,47 +19,44 @@ static bool same_stem(const struct capture_file *a, const struct capture_file *b
     return a->stem_length == b->stem_length && !memcmp(a->path, b->path, a->stem_length);
 }
 
-static int add_streams(struct reading *reading, error_text *error)
+static int open_streams(struct merge *merge, error_text *error)
 {
-    const struct capture_file *files = reading->capture->files.data;
-    struct capture_stream *stream = NULL;
+    const struct capture_file *first = merge->capture->files.data;
+    const struct capture_file *end = first + BUFFER_COUNT(&merge->capture->files, *first);
     size_t count = 0;
 
-    BUFFER_EACH(const struct capture_file, file, &reading->capture->files)
-        count += file == files || !same_stem(file - 1, file);
+    for (const struct capture_file *file = first; file < end; file++)
+        count += file == first || !same_stem(file - 1, file);
     if (count > MAX_STREAMS)
         return fail(error, -E2BIG, "%s has more than %d sets of slices; is it one capture?",
-                    reading->capture->path, MAX_STREAMS);
-    if (!buffer_grow(&reading->streams, count * sizeof(*stream)))
+                    merge->capture->path, MAX_STREAMS);
+    if (!buffer_grow(&merge->streams, count * sizeof(struct slice_stream)))
         return fail_memory(error);
-    BUFFER_EACH(const struct capture_file, file, &reading->capture->files) {
-        struct rankscope_clock *clock = &reading->clocks[file->device_id];
+    BUFFER_EACH(struct slice_stream, stream, &merge->streams) {
+        struct rankscope_clock *clock = &merge->clocks[first->device_id];
+        const struct capture_file *next = first + 1;
 
-        if (!clock->size && file->record_bytes)
-            reading->lacks[file->device_id] = capture_clock_read(reading->capture, file, clock);
-        if (!stream || !same_stem(stream->first, file)) {
-            stream = stream ? stream + 1 : reading->streams.data;
-            memset(stream, 0, offsetof(struct capture_stream, bytes));
-            stream->capture = reading->capture;
-            stream->sink = reading->sink;
-            stream->clock = clock;
-            stream->first = file;
-        }
-        stream->end = file + 1;
+        while (next < end && same_stem(first, next))
+            next++;
+        if (!clock->size && first->record_bytes)
+            capture_clock_read(merge->capture, first, clock,
+                               &merge->clock_errors[first->device_id]);
+        slice_stream_open(stream, merge->set, merge->capture, merge->sink, first, next, clock);
+        first = next;
     }
     return 0;
 }
 
 /*
- * Tasks find their tracks by time, so a device with no anchor is put near its host: its first
- * record at the first track that has not been kept from before.
+ * Tasks are matched to tracks by time, so a device clock with no anchor is estimated: its first
+ * record is put at the host's first aging track. Returns whether both exist.
  */
-static bool anchor_at_first_track(struct reading *reading, struct rankscope_clock *clock)
+static bool anchor_at_first_track(struct merge *merge, struct rankscope_clock *clock)
 {
     int64_t track_ns = INT64_MAX;
     uint64_t ticks = UINT64_MAX;
 
-    BUFFER_EACH(struct capture_stream, stream, &reading->streams) {
+    BUFFER_EACH(struct slice_stream, stream, &merge->streams) {
         if (stream->first_ticks && stream->clock == clock)
             ticks = MIN(ticks, stream->first_ticks);
         if (stream->start_ns > 0 && stream->first->has_tracks &&
@@ -73,40 +67,39 @@ static bool anchor_at_first_track(struct reading *reading, struct rankscope_cloc
         return false;
     clock->ticks = ticks;
     clock->unix_ns = track_ns;
-    BUFFER_EACH(struct capture_stream, stream, &reading->streams)
-        if (stream->first_ticks && stream->clock == clock)
-            stream->start_ns = clock_to_unix_ns(clock, stream->first_ticks);
+    BUFFER_EACH(struct slice_stream, stream, &merge->streams)
+        slice_stream_retime(stream);
     return true;
 }
 
-static void note_missing_anchor(struct reading *reading, struct rankscope_clock *clock)
+static void note_missing_anchor(struct merge *merge, struct rankscope_clock *clock)
 {
-    const char *lacks = reading->lacks[clock->device_id];
+    const char *cause = merge->clock_errors[clock->device_id].text;
     bool is_host = clock->device_id == RANKSCOPE_HOST_CLOCK;
-    error_text side;
+    error_text owner;
 
-    error_format(&side, is_host ? "the host" : "device %u", clock->device_id);
-    if (!is_host && anchor_at_first_track(reading, clock))
-        capture_note(reading->capture, reading->sink,
+    error_format(&owner, is_host ? "the host" : "device %u", clock->device_id);
+    if (!is_host && anchor_at_first_track(merge, clock))
+        capture_note(merge->capture, merge->sink,
                      "the times of %s are estimates that put its first record at the host's first "
-                     "task: its %s is missing or unreadable",
-                     side.text, lacks);
+                     "task: %s",
+                     owner.text, cause);
     else
-        capture_note(reading->capture, reading->sink,
+        capture_note(merge->capture, merge->sink,
                      "the times of %s count from its counter's zero at %g MHz, not from the wall "
-                     "clock: its %s is missing or unreadable",
-                     side.text, (double)clock->frequency_hz / 1e6, lacks);
+                     "clock: %s",
+                     owner.text, (double)clock->frequency_hz / 1e6, cause);
 }
 
-static int send_clocks(struct reading *reading)
+static int send_clocks(struct merge *merge)
 {
     int result = 0;
 
-    for (size_t id = 0; !result && id < COUNT_OF(reading->clocks); id++) {
-        if (reading->lacks[id])
-            note_missing_anchor(reading, &reading->clocks[id]);
-        if (reading->clocks[id].size)
-            result = reading->sink->clock(reading->sink->context, &reading->clocks[id]);
+    for (size_t id = 0; !result && id < COUNT_OF(merge->clocks); id++) {
+        if (*merge->clock_errors[id].text)
+            note_missing_anchor(merge, &merge->clocks[id]);
+        if (merge->clocks[id].size)
+            result = merge->sink->clock(merge->sink->context, &merge->clocks[id]);
     }
     return result;
 }
@@ -142,53 +135,42 @@ static void note_missing_files(const struct capture *capture, const struct captu
                      "the capture has no type_info_dic file, so its calls have numbers for names");
 }
 
-static int send_piece(struct reading *reading, struct capture_stream *stream)
+/*
+ * A device's pieces may end inside a record, so two streams of one channel cannot be interleaved.
+ */
+static bool is_sent_whole(const struct merge *merge, const struct slice_stream *stream)
 {
-    int result = capture_stream_send(stream);
-
-    if (stream->read_bytes) {
-        reading->set->done_bytes += stream->read_bytes;
-        stream->read_bytes = 0;
-        reading->sink->progress(reading->sink->context, reading->set->done_bytes,
-                                reading->set->total_bytes);
-    }
-    return result;
-}
-
-/* A device's channel is cut anywhere, so a second set of files for it cannot take turns. */
-static bool goes_first(const struct reading *reading, const struct capture_stream *stream)
-{
-    for (const struct capture_stream *other = reading->streams.data; other < stream; other++)
+    for (const struct slice_stream *other = merge->streams.data; other < stream; other++)
         if (capture_file_is_device(stream->first) && other->clock == stream->clock &&
             other->first->channel == stream->first->channel)
             return true;
-    return stream->first->goes_first;
+    return stream->first->is_sent_first;
 }
 
-static int64_t due_ns(const struct capture_stream *stream)
+static int64_t due_ns(const struct slice_stream *stream)
 {
     return stream->start_ns + (capture_file_is_device(stream->first) ? HOST_LEAD_NS : 0);
 }
 
-static int merge_streams(struct reading *reading)
+static int merge_streams(struct merge *merge)
 {
     int result = 0;
 
-    BUFFER_EACH(struct capture_stream, stream, &reading->streams)
-        while (!result && !stream->has_ended && stream->first->goes_first)
-            result = send_piece(reading, stream);
-    BUFFER_EACH(struct capture_stream, stream, &reading->streams)
-        while (!result && !stream->has_ended && goes_first(reading, stream))
-            result = send_piece(reading, stream);
+    BUFFER_EACH(struct slice_stream, stream, &merge->streams)
+        while (!result && !stream->has_ended && stream->first->is_sent_first)
+            result = slice_stream_send(stream);
+    BUFFER_EACH(struct slice_stream, stream, &merge->streams)
+        while (!result && !stream->has_ended && is_sent_whole(merge, stream))
+            result = slice_stream_send(stream);
     while (!result) {
-        struct capture_stream *next = NULL;
+        struct slice_stream *next = NULL;
 
-        BUFFER_EACH(struct capture_stream, stream, &reading->streams)
+        BUFFER_EACH(struct slice_stream, stream, &merge->streams)
             if (!stream->has_ended && (!next || due_ns(stream) < due_ns(next)))
                 next = stream;
         if (!next)
             break;
-        result = send_piece(reading, next);
+        result = slice_stream_send(next);
     }
     return result;
 }
@@ -196,20 +178,17 @@ static int merge_streams(struct reading *reading)
 int capture_read(struct capture_set *set, const struct capture *capture,
                  const struct capture_sink *sink, error_text *error)
 {
-    struct reading reading = {.set = set, .capture = capture, .sink = sink};
-    int result = add_streams(&reading, error);
+    struct merge merge = {.set = set, .capture = capture, .sink = sink};
+    int result = open_streams(&merge, error);
 
-    if (!result) {
-        BUFFER_EACH(struct capture_stream, stream, &reading.streams)
-            capture_stream_advance(stream);
-        result = send_clocks(&reading);
-    }
+    if (!result)
+        result = send_clocks(&merge);
     if (!result) {
         note_missing_files(capture, sink);
-        result = merge_streams(&reading);
+        result = merge_streams(&merge);
     }
-    BUFFER_EACH(struct capture_stream, stream, &reading.streams)
-        capture_stream_close(stream);
-    buffer_free(&reading.streams);
+    BUFFER_EACH(struct slice_stream, stream, &merge.streams)
+        slice_stream_close(stream);
+    buffer_free(&merge.streams);
     return result;
 }

@@ -1,4 +1,7 @@
-/* Where things are in a capture folder: its data files, and the text files beside them. */
+/*
+ * What the importer's files share. A capture has a `host` folder and a `device_N` folder for each
+ * device. Each holds small text files, and data files that are split into numbered slices.
+ */
 #pragma once
 
 #include "plugin/import/ascend/capture.h"
@@ -7,14 +10,14 @@ struct json_object;
 
 struct capture_file {
     char *path;
-    size_t side_length; /* of the path of the host's or the device's folder */
-    size_t stem_length; /* files whose paths agree this far are slices of one stream */
+    size_t folder_length; /* of the path of the host's or the device's folder */
+    size_t stem_length;   /* files whose paths agree this far are slices of one stream */
     uint64_t slice, size;
     uint32_t channel;
     uint32_t device_id;    /* or RANKSCOPE_HOST_CLOCK */
     uint32_t record_bytes; /* 0 for lines of text */
     bool has_tracks;
-    bool goes_first; /* the whole capture depends on it */
+    bool is_sent_first; /* all other files depend on it, as on a dictionary */
 };
 
 static inline bool capture_file_is_device(const struct capture_file *file)
@@ -40,23 +43,22 @@ void capture_free(struct capture *capture);
 /* Gives each capture its rank and attempt, and puts them in order. */
 void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink *sink);
 
-/* The number on a "key: value" line of a text file. */
+/* Whether a text file has a "key: number" line; if so, the number. */
 bool capture_log_number(const char *path, const char *key, uint64_t *value);
-/* One of the text files beside a data file, such as "info.json". `path` has PATH_MAX bytes. */
-const char *capture_side_path(const struct capture_file *file, const char *name, char *path);
-/* The JSON file beside `file`, else another side's, as most of it is the same; or NULL. */
+/* The path of a text file, such as "info.json", for a data file. `path` has PATH_MAX bytes. */
+const char *capture_text_path(const struct capture_file *file, const char *name, char *path);
+/*
+ * The JSON file for `file`, else another folder's, as they mostly agree; or NULL. Put it after use.
+ */
 struct json_object *capture_json(const struct capture *capture, const struct capture_file *file,
                                  const char *name);
 /* Versions differ in which numbers they quote, so every value is read as text. "" if missing. */
 const char *capture_json_text(struct json_object *object, const char *pointer);
 bool capture_json_number(struct json_object *object, const char *pointer, uint64_t max,
                          uint64_t *value);
-/* How many bytes a byte order mark takes at the start of some text. */
-size_t capture_mark_bytes(const void *text, size_t size);
+/* 0 if the text does not begin with one. */
+size_t byte_order_mark_size(const void *text, size_t size);
 
-/*
- * The clock of the side that `file` belongs to. Returns NULL, or the name of a file without which
- * the clock could not be anchored: it then counts from 0.
- */
-const char *capture_clock_read(const struct capture *capture, const struct capture_file *file,
-                               struct rankscope_clock *clock);
+/* Reads the clock for a data file. If that fails, the clock is still usable but counts from 0. */
+int capture_clock_read(const struct capture *capture, const struct capture_file *file,
+                       struct rankscope_clock *clock, error_text *error);

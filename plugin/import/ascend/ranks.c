@@ -1,4 +1,4 @@
-/* Makes a set of captures the trainers of one job. */
+/* Assigns a rank and an attempt to each capture, so that they form one job. */
 #include "plugin/import/ascend/private.h"
 
 #include <stdlib.h>
@@ -31,7 +31,7 @@ static uint32_t device_of(const struct capture *capture)
     return capture->device_id % RANKSCOPE_HOST_CLOCK;
 }
 
-/* By device, as launchers do: each host's after the last host's, and all after the stated ranks. */
+/* Numbers ranks by host and then by device, as launchers do, starting after the stated ranks. */
 static size_t guess_ranks(struct capture *captures, size_t count)
 {
     uint32_t first = 0, devices = 0;
@@ -40,13 +40,13 @@ static size_t guess_ranks(struct capture *captures, size_t count)
 
     qsort(captures, count, sizeof(*captures), by_host);
     for (size_t i = 0; i < count; i++) {
-        if (captures[i].states_rank)
+        if (captures[i].has_rank)
             first = MAX(first, captures[i].identity.rank + 1);
         else
             devices = MAX(devices, device_of(&captures[i]) + 1);
     }
     for (size_t i = 0; i < count; i++) {
-        if (captures[i].states_rank)
+        if (captures[i].has_rank)
             continue;
         if (host && strcmp(host, captures[i].host) != 0)
             first += devices;
@@ -58,7 +58,7 @@ static size_t guess_ranks(struct capture *captures, size_t count)
 }
 
 /* Captures that began at the same moment are copies, and one trainer must not get both. */
-static bool is_later_stretch(const struct capture *earlier, const struct capture *later)
+static bool is_continuation(const struct capture *earlier, const struct capture *later)
 {
     return later->pid && later->pid == earlier->pid && !strcmp(later->host, earlier->host) &&
            later->start_us > earlier->start_us;
@@ -76,7 +76,7 @@ static size_t after_longest_pause(const struct capture *captures, size_t first, 
     return best;
 }
 
-/* When another process has a rank, the job was started again. Returns how many times. */
+/* A rank that reappears in another process means that the job restarted. Returns how often. */
 static uint32_t count_attempts(struct capture *captures, size_t count)
 {
     uint32_t restarts = 0;
@@ -89,7 +89,7 @@ static uint32_t count_attempts(struct capture *captures, size_t count)
         while (before > first && captures[before - 1].identity.rank != captures[i].identity.rank)
             before--;
         captures[i].identity.attempt = restarts;
-        if (before == first || is_later_stretch(&captures[before - 1], &captures[i]))
+        if (before == first || is_continuation(&captures[before - 1], &captures[i]))
             continue;
         restarts++;
         first = after_longest_pause(captures, before - 1, i);
@@ -99,7 +99,8 @@ static uint32_t count_attempts(struct capture *captures, size_t count)
     return restarts;
 }
 
-static void join_job(struct capture *captures, size_t count, const struct identity *environment)
+static void set_identities(struct capture *captures, size_t count,
+                           const struct identity *environment)
 {
     uint32_t world_size = environment->world_size;
 
@@ -130,8 +131,8 @@ void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink
     uint32_t restarts;
 
     identity_resolve(&environment, NULL);
-    /* Of the launchers' variables only RANK overrules a capture: the others are set by chance. */
-    if (count == 1 && (!captures->states_rank || secure_getenv("RANK"))) {
+    /* Only RANK overrides a capture's own rank: other launchers' variables may be set by chance. */
+    if (count == 1 && (!captures->has_rank || secure_getenv("RANK"))) {
         captures->identity = environment;
         gethostname(captures->host, HOST_NAME_MAX);
         return;
@@ -148,5 +149,5 @@ void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink
                      "several processes have the same rank, so the captures are taken as %u "
                      "attempts of the job, in order of time",
                      restarts + 1);
-    join_job(captures, count, &environment);
+    set_identities(captures, count, &environment);
 }

@@ -1,4 +1,4 @@
-/* Finds the captures that a user means by a path. */
+/* Finds the captures at or below the path that a user gave. */
 #include "plugin/import/ascend/private.h"
 #include "proto/util/table.h"
 
@@ -18,7 +18,7 @@ struct search {
     const struct capture_sink *sink;
     error_text *error;
     const char *top;
-    struct table seen; /* links may lead to a folder twice, or in a circle */
+    struct table visited; /* links may lead to a folder twice, or in a circle */
 };
 
 static const char *base_name(const char *path)
@@ -26,12 +26,12 @@ static const char *base_name(const char *path)
     return strrchr(path, '/') + 1;
 }
 
-static bool is_side(const char *path)
+static bool is_host_or_device(const char *name)
 {
-    return !strcmp(base_name(path), "host") || !fnmatch("device_[0-9]*", base_name(path), 0);
+    return !strcmp(name, "host") || !fnmatch("device_[0-9]*", name, 0);
 }
 
-static void go_up(char *path)
+static void strip_last_name(char *path)
 {
     *strrchr(path, '/') = '\0';
 }
@@ -41,8 +41,8 @@ static size_t capture_count(const struct search *search)
     return BUFFER_COUNT(&search->set->captures, struct capture);
 }
 
-/* Takes the capture over, if it has any files. */
-static int keep(struct search *search, struct capture *capture, const char *path, int result)
+/* Moves the capture into the set, or frees it if it has no files or `result` is an error. */
+static int add_capture(struct search *search, struct capture *capture, const char *path, int result)
 {
     if (!result && capture->files.size && capture_count(search) >= MAX_CAPTURES)
         result = fail(search->error, -E2BIG, "%s holds more than %d captures; name a part of it",
@@ -57,8 +57,8 @@ static int keep(struct search *search, struct capture *capture, const char *path
     return result;
 }
 
-/* 1 if it is a folder that has not been seen before. */
-static int is_new_folder(struct search *search, const char *path)
+/* Returns 1 for a folder that has not been visited before, 0 for anything else, or an error. */
+static int mark_visited(struct search *search, const char *path)
 {
     struct stat status;
     uint64_t key[2];
@@ -67,15 +67,15 @@ static int is_new_folder(struct search *search, const char *path)
         return 0;
     key[0] = status.st_dev;
     key[1] = status.st_ino;
-    if (table_find(&search->seen, key, sizeof(key)))
+    if (table_find(&search->visited, key, sizeof(key)))
         return 0;
-    if (table_count(&search->seen) >= MAX_FOLDERS)
+    if (table_count(&search->visited) >= MAX_FOLDERS)
         return fail(search->error, -E2BIG,
                     "%s holds more than %d folders; name one that is nearer to the captures",
                     search->top, MAX_FOLDERS);
-    return table_add(&search->seen, key, sizeof(key), sizeof(struct entry))
-               ? 1
-               : fail_memory(search->error);
+    if (!table_add(&search->visited, key, sizeof(key), sizeof(struct entry)))
+        return fail_memory(search->error);
+    return 1;
 }
 
 static int may_be_folder(const struct dirent *entry)
@@ -92,11 +92,12 @@ static int search_below(struct search *search, const char *folder, int depth, bo
     int count = scandir(folder, &entries, may_be_folder, alphasort), result = 0;
 
     for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        bool is_own = is_capture && (is_host_or_device(name) || !strcmp(name, "data"));
         char path[PATH_MAX];
+        int length = snprintf(path, sizeof(path), "%s/%s", folder, name);
 
-        if (!result &&
-            snprintf(path, sizeof(path), "%s/%s", folder, entries[i]->d_name) < (int)sizeof(path) &&
-            !(is_capture && (is_side(path) || !strcmp(base_name(path), "data"))))
+        if (!result && !is_own && length < (int)sizeof(path))
             result = search_folder(search, path, depth + 1);
         free(entries[i]);
     }
@@ -109,44 +110,46 @@ static int search_folder(struct search *search, const char *path, int depth)
 {
     struct capture capture = {.name = ""};
     size_t before = capture_count(search);
-    int result = is_new_folder(search, path);
-    bool is_named_so = !fnmatch("PROF_*", base_name(path), 0), is_capture;
+    int result = mark_visited(search, path);
+    bool has_prof_name = !fnmatch("PROF_*", base_name(path), 0), is_capture;
 
     if (result <= 0)
         return result;
     result = capture_add_files(&capture, path, search->sink, search->error);
-    result = keep(search, &capture, path, result);
+    result = add_capture(search, &capture, path, result);
     is_capture = capture_count(search) > before;
     /* A stray data file must not hide the captures beside it. */
-    if (!result && !(is_capture && is_named_so) && depth < MAX_DEPTH)
+    if (!result && !(is_capture && has_prof_name) && depth < MAX_DEPTH)
         result = search_below(search, path, depth, is_capture);
-    if (!result && capture_count(search) == before && depth && is_named_so)
+    if (!result && capture_count(search) == before && depth && has_prof_name)
         capture_note(&capture, search->sink, "%s is left out: it holds no profile data", path);
     return result;
 }
 
-/* One side of a capture, or its data folder. A device takes the host's folder with it. */
-static int search_part(struct search *search, const char *path)
+/*
+ * For a path to a capture's host, device or data folder. A device is read with the host's folder.
+ */
+static int search_subfolder(struct search *search, const char *path)
 {
     struct capture capture = {.name = ""};
-    char side[PATH_MAX], host[PATH_MAX + sizeof("/host")];
+    char folder[PATH_MAX], host[PATH_MAX + sizeof("/host")];
     int result;
 
-    snprintf(side, sizeof(side), "%s", path);
-    if (!strcmp(base_name(side), "data"))
-        go_up(side);
-    if (!*side || !is_side(side))
+    snprintf(folder, sizeof(folder), "%s", path);
+    if (!strcmp(base_name(folder), "data"))
+        strip_last_name(folder);
+    if (!*folder || !is_host_or_device(base_name(folder)))
         return 0;
-    result = capture_add_files(&capture, side, search->sink, search->error);
-    snprintf(host, sizeof(host), "%.*shost", (int)(base_name(side) - side), side);
-    if (!result && capture.files.size && strcmp(host, side) != 0 && !access(host, F_OK))
+    result = capture_add_files(&capture, folder, search->sink, search->error);
+    snprintf(host, sizeof(host), "%.*shost", (int)(base_name(folder) - folder), folder);
+    if (!result && capture.files.size && strcmp(host, folder) != 0 && !access(host, F_OK))
         result = capture_add_files(&capture, host, search->sink, search->error);
-    go_up(side);
-    return keep(search, &capture, *side ? side : "/", result);
+    strip_last_name(folder);
+    return add_capture(search, &capture, *folder ? folder : "/", result);
 }
 
-/* Absolute, and with its last name kept if it is a link: that name may tell what it is. */
-static int spell(const char *given, char *path, error_text *error)
+/* Unlike realpath(), keeps the last name even if it is a link: that name may tell what it is. */
+static int make_absolute(const char *given, char *path, error_text *error)
 {
     char folder[PATH_MAX] = "";
     size_t length;
@@ -164,7 +167,7 @@ static int spell(const char *given, char *path, error_text *error)
 static int search_path(struct search *search, const char *given)
 {
     char path[PATH_MAX], real[PATH_MAX];
-    int result = spell(given, path, search->error);
+    int result = make_absolute(given, path, search->error);
 
     if (result)
         return result;
@@ -172,9 +175,9 @@ static int search_path(struct search *search, const char *given)
         return fail_errno(search->error, "cannot read %s", given);
     if (*base_name(path) == '.')
         strcpy(path, real); /* NOLINT(*insecureAPI.strcpy): they have one size */
-    result = search_part(search, path);
+    result = search_subfolder(search, path);
     if (!result && !capture_count(search) && strcmp(path, real) != 0)
-        result = search_part(search, real);
+        result = search_subfolder(search, real);
     if (!result && !capture_count(search))
         result = search_folder(search, path, 0);
     BUFFER_EACH(struct capture, capture, &search->set->captures)
@@ -191,7 +194,7 @@ int capture_set_find(struct capture_set *set, const char *path, const struct cap
 
     *set = (struct capture_set){0};
     result = search_path(&search, path);
-    table_clear(&search.seen);
+    table_clear(&search.visited);
     if (result)
         return result;
     if (!set->captures.size)

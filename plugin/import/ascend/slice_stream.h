@@ -1,12 +1,12 @@
-/* The slices of one name, joined, and cut into pieces that are short in time. */
+/* Reads the slices of one data file as a stream, in pieces that each cover a short time. */
 #pragma once
 
 #include "plugin/import/ascend/private.h"
 
 #define STREAM_BYTES (32 * KIB)
 
-/* Set the first five members, and zero the rest. */
-struct capture_stream {
+struct slice_stream {
+    struct capture_set *set;
     const struct capture *capture;
     const struct capture_sink *sink;
     const struct capture_file *first, *end;
@@ -21,15 +21,20 @@ struct capture_stream {
     size_t opened; /* how many of the files */
     int fd;
     bool is_open;
-    uint64_t offset;          /* in the open file */
-    uint64_t missing_records; /* after the bytes that are held */
-    uint64_t read_bytes;
-    size_t stride, size;
+    uint64_t offset;           /* in the open file */
+    uint64_t missing_records;  /* after the bytes that are held */
+    uint64_t unreported_bytes; /* read, and not yet counted as progress */
+    size_t piece_records, size;
     uint8_t bytes[STREAM_BYTES];
 };
 
-/* Makes the first piece, or the next. A piece of host reports ends where a record ends. */
-void capture_stream_advance(struct capture_stream *stream);
+/* Reads the first piece of the slices in [first, end). All the arguments are borrowed. */
+void slice_stream_open(struct slice_stream *stream, struct capture_set *set,
+                       const struct capture *capture, const struct capture_sink *sink,
+                       const struct capture_file *first, const struct capture_file *end,
+                       const struct rankscope_clock *clock);
+/* Recomputes `start_ns`, after the stream's clock has changed. */
+void slice_stream_retime(struct slice_stream *stream);
 /* Sends the piece, and whatever end or loss follows it, and advances. */
-int capture_stream_send(struct capture_stream *stream);
-void capture_stream_close(struct capture_stream *stream);
+int slice_stream_send(struct slice_stream *stream);
+void slice_stream_close(struct slice_stream *stream);

@@ -1,4 +1,4 @@
-/* Reads a capture's small text files, which may have been through an editor or another system. */
+/* Reads a capture's small text files, tolerating a byte order mark and any line endings. */
 #include "plugin/import/ascend/private.h"
 #include "proto/util/text.h"
 
@@ -25,7 +25,7 @@ void capture_note(const struct capture *capture, const struct capture_sink *sink
     sink->note(sink->context, text);
 }
 
-size_t capture_mark_bytes(const void *text, size_t size)
+size_t byte_order_mark_size(const void *text, size_t size)
 {
     size_t length = strlen(BYTE_ORDER_MARK);
 
@@ -37,17 +37,19 @@ static const char *read_text(const char *path, struct buffer *text)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     char bytes[4 * KIB];
-    ssize_t size;
 
     if (fd < 0)
         return "";
-    while (text->size < MAX_TEXT_BYTES && (size = read(fd, bytes, sizeof(bytes))) > 0 &&
-           buffer_append(text, bytes, (size_t)size))
-        ;
+    while (text->size < MAX_TEXT_BYTES) {
+        ssize_t size = read(fd, bytes, sizeof(bytes));
+
+        if (size <= 0 || !buffer_append(text, bytes, (size_t)size))
+            break;
+    }
     close(fd);
     if (!buffer_append(text, "", 1))
         return "";
-    return (char *)text->data + capture_mark_bytes(text->data, text->size);
+    return (char *)text->data + byte_order_mark_size(text->data, text->size);
 }
 
 bool capture_log_number(const char *path, const char *key, uint64_t *value)
@@ -68,10 +70,10 @@ bool capture_log_number(const char *path, const char *key, uint64_t *value)
     return found;
 }
 
-const char *capture_side_path(const struct capture_file *file, const char *name, char *path)
+const char *capture_text_path(const struct capture_file *file, const char *name, char *path)
 {
     snprintf(path, PATH_MAX, capture_file_is_device(file) ? "%.*s/%s.%u" : "%.*s/%s",
-             (int)file->side_length, file->path, name, file->device_id);
+             (int)file->folder_length, file->path, name, file->device_id);
     return path;
 }
 
@@ -79,7 +81,7 @@ static json_object *read_json(const struct capture_file *file, const char *name)
 {
     char path[PATH_MAX];
     struct buffer text = {0};
-    json_object *object = json_tokener_parse(read_text(capture_side_path(file, name, path), &text));
+    json_object *object = json_tokener_parse(read_text(capture_text_path(file, name, path), &text));
 
     buffer_free(&text);
     return object;
