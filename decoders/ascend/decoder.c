@@ -30,24 +30,6 @@ struct decoder {
     size_t due_count; /* how many of those were already there at the last tick */
 };
 
-const struct format *format_of_channel(uint32_t channel)
-{
-    static const struct format *const formats[] = {
-        [RANKSCOPE_CHANNEL_STARS] = &stars_format,
-        [RANKSCOPE_CHANNEL_HWTS] = &hwts_format,
-        [RANKSCOPE_CHANNEL_HWTS_VECTOR] = &hwts_format,
-        [RANKSCOPE_CHANNEL_TS_TRACK] = &ts_track_format,
-        [RANKSCOPE_CHANNEL_STARS_V6] = &stars_v6_format,
-        [RANKSCOPE_CHANNEL_TS_TRACK_V6] = &ts_track_v6_format,
-        [RANKSCOPE_CHANNEL_API] = &api_format,
-        [RANKSCOPE_CHANNEL_COMPACT] = &compact_format,
-        [RANKSCOPE_CHANNEL_COMPACT_UNAGING] = &compact_format,
-        [RANKSCOPE_CHANNEL_ADDITIONAL] = &additional_format,
-    };
-
-    return channel < COUNT_OF(formats) ? formats[channel] : NULL;
-}
-
 static bool is_dictionary(uint32_t channel)
 {
     return channel >= RANKSCOPE_CHANNEL_HASH_NAMES && channel <= RANKSCOPE_CHANNEL_TASK_NAMES;

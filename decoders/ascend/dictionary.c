@@ -1,6 +1,5 @@
 #include "decoders/ascend/dictionary.h"
 
-#include "decoders/ascend/formats.h"
 #include "proto/util/base.h"
 #include "proto/util/bound.h"
 #include "proto/util/text.h"
@@ -11,20 +10,6 @@ struct name {
     struct entry entry;
     char text[];
 };
-
-const char *task_type_name(uint64_t type)
-{
-    static const char *const names[] = {
-        [0] = "KERNEL_AICORE",    [1] = "KERNEL_AICPU",      [2] = "EVENT_RECORD",
-        [3] = "EVENT_WAIT",       [5] = "MEMCPY_ASYNC",      [6] = "MAINTENANCE",
-        [13] = "MODEL_EXECUTE",   [14] = "NOTIFY_WAIT",      [15] = "NOTIFY_RECORD",
-        [52] = "FFTS_PLUS",       [64] = "PROFILING_ENABLE", [65] = "PROFILING_DISABLE",
-        [66] = "KERNEL_AIVEC",    [86] = "TASK_TIMEOUT_SET", [98] = "FLIP_TASK",
-        [108] = "KERNEL_MIX_AIC", [109] = "KERNEL_MIX_AIV",
-    };
-
-    return type < COUNT_OF(names) ? names[type] : NULL;
-}
 
 static const char *find_text(const struct dictionary *dictionary, uint64_t channel, uint64_t id)
 {

@@ -69,23 +69,19 @@ struct device_event {
 struct format {
     const char *name; /* the source of its Gap records */
     size_t usual_size;
-    size_t max_size; /* of a record that passes `strict`; 0 if all have the usual size */
+    size_t max_size; /* of a record that passes `strict` */
     /*
      * The size of the record with this head, or 0 if it is no valid head. `strict` is for
      * resynchronising after damage: it accepts only heads that random bytes are unlikely to match.
      */
     size_t (*size_of)(const struct format *format, const uint8_t *head, bool strict);
-    /* The record's 4-bit sequence counter, whose jumps reveal losses. NULL if there is none. */
-    unsigned (*counter_of)(const uint8_t *head);
     /* The record's time on its own counter, or 0. */
     uint64_t (*ticks_of)(const uint8_t *record);
     /* NULL for host formats. Fills a zeroed event. `expanded` is how STARS packs its ids. */
     void (*decode)(const uint8_t *record, bool expanded, struct device_event *event);
+    /* The record's 4-bit sequence counter, whose jumps reveal losses. NULL if there is none. */
+    unsigned (*counter_of)(const uint8_t *head);
 };
-
-extern const struct format stars_format, stars_v6_format, hwts_format;
-extern const struct format ts_track_format, ts_track_v6_format;
-extern const struct format api_format, compact_format, additional_format;
 
 #define TASK_LOG_MAGIC 0x6bd3
 #define HOST_REPORT_MAGIC 0x5a5a
@@ -94,6 +90,11 @@ extern const struct format api_format, compact_format, additional_format;
 const struct format *format_of_channel(uint32_t channel);
 /* The name of a runtime task type, for when the capture's dictionary has none; or NULL. */
 const char *task_type_name(uint64_t type);
+
+/* For the host's formats, in host_reports.c. */
+size_t host_report_size(const struct format *format, const uint8_t *head, bool strict);
+uint64_t host_report_ticks(const uint8_t *record);
+uint64_t additional_report_ticks(const uint8_t *record);
 
 static inline uint16_t load16(const uint8_t *record, size_t offset)
 {

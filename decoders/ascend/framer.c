@@ -47,7 +47,7 @@ static size_t junk_at(const struct framer *framer, const uint8_t *at, size_t ava
     }
 
     /* It may have been cut short, or have a wrong size: then another record begins inside it. */
-    if (!idle && available < size + MAX(format->max_size, format->usual_size) + HEAD_BYTES)
+    if (!idle && available < size + format->max_size + HEAD_BYTES)
         return NEED_MORE;
     for (size_t inside = 1; inside < size; inside++)
         if (is_confirmed(format, at + inside, available - inside))

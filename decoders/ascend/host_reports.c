@@ -33,7 +33,7 @@ enum {
 };
 
 /* Levels are multiples of 100, which makes two bytes of magic number into nearly four. */
-static size_t size_of(const struct format *format, const uint8_t *head, bool strict)
+size_t host_report_size(const struct format *format, const uint8_t *head, bool strict)
 {
     unsigned level = load16(head, 2);
 
@@ -42,7 +42,7 @@ static size_t size_of(const struct format *format, const uint8_t *head, bool str
     return level && level <= MAX_LEVEL && level % 100 == 0 ? format->usual_size : 0;
 }
 
-static uint64_t ticks_of(const uint8_t *record)
+uint64_t host_report_ticks(const uint8_t *record)
 {
     return load64(record, 16);
 }
@@ -52,31 +52,10 @@ static bool is_marker(const uint8_t *record)
     return load16(record, 2) == LEVEL_MARKER && load32(record, 4) == MARKER_MSPROFTX;
 }
 
-static uint64_t additional_ticks(const uint8_t *record)
+uint64_t additional_report_ticks(const uint8_t *record)
 {
-    return is_marker(record) ? marker_ticks(record) : ticks_of(record);
+    return is_marker(record) ? marker_ticks(record) : host_report_ticks(record);
 }
-
-const struct format api_format = {
-    .name = "api",
-    .usual_size = 40,
-    .size_of = size_of,
-    .ticks_of = ticks_of,
-};
-
-const struct format compact_format = {
-    .name = "compact",
-    .usual_size = 64,
-    .size_of = size_of,
-    .ticks_of = ticks_of,
-};
-
-const struct format additional_format = {
-    .name = "additional",
-    .usual_size = 256,
-    .size_of = size_of,
-    .ticks_of = additional_ticks,
-};
 
 struct open_event {
     struct entry entry;
@@ -207,7 +186,7 @@ static int add_event(struct host_reports *host, const uint8_t *record)
     bool full = table_count(&host->open_events) >= MAX_OPEN_EVENTS;
 
     if (open) {
-        uint64_t first = ticks_of(open->record), second = ticks_of(record);
+        uint64_t first = host_report_ticks(open->record), second = host_report_ticks(record);
 
         table_remove(&host->open_events, open);
         return emit_call(host, record, MIN(first, second), MAX(first, second));
@@ -229,7 +208,7 @@ static void add_track(struct host_reports *host, const uint8_t *record, bool v2,
         .task_id = v2 ? load32(record, 32) : load16(record, 28),
     };
     const struct track track = {
-        .stamp_ns = clock_to_unix_ns(host->clock, ticks_of(record)),
+        .stamp_ns = clock_to_unix_ns(host->clock, host_report_ticks(record)),
         .kernel_hash = load64(record, 40),
         .tid = load32(record, 8),
         .type = load32(record, v2 ? 36 : 32),
@@ -243,14 +222,13 @@ static void add_track(struct host_reports *host, const uint8_t *record, bool v2,
             track_matcher_add_flip(&host->tracks, &key, load16(record, 30), track.stamp_ns, false);
         return;
     }
-    track_matcher_add_track(&host->tracks, &key, &track);
-    v6_streams_add(&host->v6_streams, load32(record, v2 ? 32 : 28), &key, unaging);
+    track_matcher_add_track(&host->tracks, &key, load32(record, v2 ? 32 : 28), &track);
 }
 
 static int add_node_info(struct host_reports *host, const uint8_t *record, bool unaging)
 {
     uint32_t type = load32(record, 4), tid = load32(record, 8);
-    int64_t ns = clock_to_unix_ns(host->clock, ticks_of(record));
+    int64_t ns = clock_to_unix_ns(host->clock, host_report_ticks(record));
 
     if (type != NODE_BASIC_INFO && type != NODE_HCCL_OP_INFO)
         return 0;
@@ -295,7 +273,7 @@ int host_reports_add(struct host_reports *host, uint32_t channel, const uint8_t 
         return add_compact(host, record, channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING);
     if (load64(record, 24) == UINT64_MAX)
         return add_event(host, record);
-    return emit_call(host, record, ticks_of(record), load64(record, 24));
+    return emit_call(host, record, host_report_ticks(record), load64(record, 24));
 }
 
 void host_reports_finish(struct host_reports *host)
@@ -303,11 +281,14 @@ void host_reports_finish(struct host_reports *host)
     uint64_t lost = 0;
 
     host->call.unfinished = true;
-    TABLE_EACH(open_event, open, &host->open_events)
-        lost += emit_call(host, open->record, ticks_of(open->record), ticks_of(open->record)) < 0;
+    TABLE_EACH(open_event, open, &host->open_events) {
+        uint64_t ticks = host_report_ticks(open->record);
+
+        lost += emit_call(host, open->record, ticks, ticks) < 0;
+    }
     host->call.unfinished = false;
     table_clear(&host->open_events);
-    output_gap(&host->output, api_format.name, lost, host->clock->unix_ns, host->clock->unix_ns);
+    output_gap(&host->output, "api", lost, host->clock->unix_ns, host->clock->unix_ns);
     collectives_finish(&host->collectives);
     markers_finish(&host->markers);
 }
@@ -316,7 +297,6 @@ void host_reports_free(struct host_reports *host)
 {
     dictionary_free(&host->dictionary);
     track_matcher_free(&host->tracks);
-    v6_streams_free(&host->v6_streams);
     report_index_free(&host->ops[0]);
     report_index_free(&host->ops[1]);
     collectives_free(&host->collectives);

@@ -6,7 +6,7 @@
 #include "decoders/ascend/clock.h"
 #include "decoders/ascend/collectives.h"
 #include "decoders/ascend/markers.h"
-#include "decoders/ascend/v6_streams.h"
+#include "decoders/ascend/track_matcher.h"
 
 #define LEVEL_RUNTIME 5000
 #define TYPE_CACHE_SLOTS 256
@@ -24,7 +24,6 @@ struct host_reports {
     const struct rankscope_clock *clock;
     struct dictionary dictionary;
     struct track_matcher tracks;
-    struct v6_streams v6_streams;
     struct report_index ops[2]; /* operator types by thread; aging and unaging */
     struct collectives collectives;
     struct markers markers;

@@ -10,8 +10,7 @@ struct device_span {
     uint32_t stream_id;
     bool unfinished;
     int64_t start_ns, end_ns;
-    int64_t core_start_ns,
-        core_end_ns; /* the time on the cores, inside the span; 0 if not logged */
+    int64_t core_start_ns, core_end_ns; /* the part spent on the cores; 0 if not logged */
     uint64_t warn_status;
 };
 

@@ -2,6 +2,8 @@
 
 #define PAGE_TRACKS 16
 #define MAX_PAGES BOUND(16384, 4)
+#define RECENT_BITS BOUND(17, 3)
+#define RECENT_COUNT (1U << RECENT_BITS)
 #define MAX_STREAMS BOUND(8192, 4)
 #define MAX_GRAPHS_OF_TASK BOUND(64, 4)
 /* A task is taken as the successor of the last if its id is ahead by no more than this. */
@@ -23,6 +25,19 @@ struct device_stream {
     struct batches batches;
     uint64_t ran_position; /* of the last task that consumed a track, or 0 */
     int64_t ran_ns;
+};
+
+/* The stream of a v6 task id. Ids count up, so a direct-mapped cache holds the recent ones. */
+struct v6_stream {
+    uint32_t wide_id;
+    uint32_t stream_id : 30;
+    bool is_set : 1;
+    bool is_narrow : 1; /* its track's key has only the low 16 bits of the id */
+};
+
+struct unaging_stream {
+    struct entry entry;
+    struct v6_stream stream;
 };
 
 struct match {
@@ -160,12 +175,65 @@ static struct watched_track *add_aging(struct track_matcher *matcher, const stru
     return get_track(&matcher->aging, key, position / BATCH_TASKS);
 }
 
+static size_t slot_of(uint32_t wide_id)
+{
+    return (wide_id + (wide_id >> RECENT_BITS) * 4099) % RECENT_COUNT;
+}
+
+/* A track does not say which chip it is for, so every track is added. */
+static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
+                          const struct task_key *key, bool unaging)
+{
+    const struct v6_stream stream = {wide_id, key->stream_id, true, key->task_id != wide_id};
+    struct v6_stream **recent;
+
+    if (key->device_id >= RANKSCOPE_MAX_DEVICES)
+        return;
+    if (unaging) {
+        const uint32_t id[] = {key->device_id, wide_id};
+        struct unaging_stream *found;
+
+        if (table_count(&matcher->v6_unaging) >= RECENT_COUNT)
+            table_remove(&matcher->v6_unaging, table_oldest(&matcher->v6_unaging));
+        found = table_get(&matcher->v6_unaging, id, sizeof(id), sizeof(*found), SIZE_MAX);
+        if (found)
+            found->stream = stream;
+        return;
+    }
+    recent = &matcher->v6_recent[key->device_id];
+    if (!*recent)
+        *recent = calloc(RECENT_COUNT, sizeof(**recent));
+    if (*recent)
+        (*recent)[slot_of(wide_id)] = stream;
+}
+
+bool track_matcher_find_v6_key(const struct track_matcher *matcher, uint32_t device_id,
+                               uint32_t wide_id, struct task_key *key)
+{
+    const struct v6_stream *recent = matcher->v6_recent[device_id];
+    const struct v6_stream *stream = recent ? &recent[slot_of(wide_id)] : NULL;
+
+    if (!stream || !stream->is_set || stream->wide_id != wide_id) {
+        const uint32_t id[] = {device_id, wide_id};
+        const struct unaging_stream *found = table_find(&matcher->v6_unaging, id, sizeof(id));
+
+        if (!found)
+            return false;
+        stream = &found->stream;
+    }
+    *key = (struct task_key){.device_id = device_id,
+                             .stream_id = stream->stream_id,
+                             .task_id = stream->is_narrow ? wide_id & 0xffff : wide_id};
+    return true;
+}
+
 void track_matcher_add_track(struct track_matcher *matcher, const struct task_key *key,
-                             const struct track *track)
+                             uint32_t wide_id, const struct track *track)
 {
     struct watched_track *watched =
         track->unaging ? add_unaging(matcher, key) : add_aging(matcher, key, track->stamp_ns);
 
+    add_v6_stream(matcher, wide_id, key, track->unaging);
     if (!watched)
         return;
     call_history_unwatch(watched);
@@ -298,6 +366,9 @@ void track_matcher_free(struct track_matcher *matcher)
     call_history_free(&matcher->calls); /* first, as it points into the pages */
     table_clear(&matcher->aging);
     table_clear(&matcher->unaging);
+    table_clear(&matcher->v6_unaging);
+    for (size_t i = 0; i < RANKSCOPE_MAX_DEVICES; i++)
+        free(matcher->v6_recent[i]);
     TABLE_EACH(device_stream, stream, &matcher->streams)
         remove_stream(matcher, stream);
 }

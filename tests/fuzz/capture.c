@@ -1,5 +1,4 @@
-/* Capture folders, to their records. Each piece of an input is a file: its number, and its bytes.
- */
+/* Fuzzes the capture importer. Each piece of an input is a file: its number, then its bytes. */
 #include "plugin/import/ascend/capture.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/ascend.h"
@@ -49,7 +48,7 @@ struct reading {
     size_t bytes;
 };
 
-/* `decode` takes a refusal of either for lack of memory. */
+/* Neither call may fail, because `rankscope decode` would report that as a lack of memory. */
 static int on_clock(void *context, const struct rankscope_clock *clock)
 {
     REQUIRE(!decoder_set_clock(((struct reading *)context)->decoder, clock));

@@ -1,4 +1,4 @@
-/* Byte layouts, written apart from the decoders so that a slip in one shows against the other. */
+/* Written independently of the decoders, so that a wrong offset in either shows up in the tests. */
 #include "tests/support/ascend.h"
 
 #define THREAD 4242

@@ -1,4 +1,4 @@
-/* Writes Ascend records, for what no real capture has and for damaging on purpose. */
+/* Builds Ascend records, for the cases that no real capture has and for tests of damage. */
 #pragma once
 
 #include "decoders/ascend/decoder.h"
@@ -40,5 +40,5 @@ void feed_log(struct decoder *decoder, uint32_t channel, struct log *log);
 void feed_text(struct decoder *decoder, uint32_t channel, const char *text);
 /* Finishes and frees the decoder. */
 void end_decoder(struct decoder *decoder);
-/* All three for one log. */
+/* Decodes one log with a new test decoder. */
 void decode_log(uint32_t channel, struct log *log, struct records *records);

@@ -74,13 +74,8 @@ static bool classify(const char *name, struct capture_file *file)
     return true;
 }
 
-struct listing {
-    struct capture *capture;
-    const struct capture_sink *sink;
-    error_text *error;
-};
-
-static int add_file(const struct listing *listing, const char *path, const char *name)
+static int add_file(const struct capture_context *context, struct capture *capture,
+                    const char *path, const char *name)
 {
     size_t parent_length = strlen(path) - strlen(name) - 1;
     bool is_in_data = parent_length >= strlen(DATA) &&
@@ -91,17 +86,17 @@ static int add_file(const struct listing *listing, const char *path, const char 
     if (!classify(name, &file))
         return 0;
     if (file.device_id > RANKSCOPE_HOST_CLOCK)
-        return fail(listing->error, -EINVAL, "%s does not name a device from 0 to %d", path,
+        return fail(context->error, -EINVAL, "%s does not name a device from 0 to %d", path,
                     RANKSCOPE_MAX_DEVICES - 1);
     /* One that cannot be read is reported when its turn comes. */
     if (!stat(path, &status) && S_ISREG(status.st_mode))
         file.size = (uint64_t)status.st_size;
     file.stem_length += parent_length + 1;
     file.path = strdup(path);
-    if (file.path && buffer_append(&listing->capture->files, &file, sizeof(file)))
+    if (file.path && buffer_append(&capture->files, &file, sizeof(file)))
         return 0;
     free(file.path);
-    return fail_memory(listing->error);
+    return fail_memory(context->error);
 }
 
 enum level {
@@ -111,15 +106,15 @@ enum level {
 };
 
 /* NOLINTNEXTLINE(misc-no-recursion): there are three levels */
-static int add_folder(const struct listing *listing, const char *folder, enum level level)
+static int add_folder(const struct capture_context *context, struct capture *capture,
+                      const char *folder, enum level level)
 {
     DIR *entries = opendir(folder);
     int result = 0;
 
     if (!entries) {
         if (errno != ENOTDIR)
-            capture_note(listing->capture, listing->sink, "%s is left out: %s", folder,
-                         strerror(errno));
+            capture_note(context, "%s is left out: %s", folder, strerror(errno));
         return 0;
     }
     for (struct dirent *entry; !result && (entry = readdir(entries));) {
@@ -129,21 +124,21 @@ static int add_folder(const struct listing *listing, const char *folder, enum le
         if (snprintf(path, sizeof(path), "%s/%s", folder, name) >= (int)sizeof(path))
             continue;
         if (level < LEVEL_DATA && !strcmp(name, "data"))
-            result = add_folder(listing, path, LEVEL_DATA);
+            result = add_folder(context, capture, path, LEVEL_DATA);
         else if (level < LEVEL_HOST_OR_DEVICE &&
                  (!strcmp(name, "host") || !fnmatch("device_*", name, 0)))
-            result = add_folder(listing, path, LEVEL_HOST_OR_DEVICE);
+            result = add_folder(context, capture, path, LEVEL_HOST_OR_DEVICE);
         else if (*name != '.')
-            result = add_file(listing, path, name);
+            result = add_file(context, capture, path, name);
     }
     closedir(entries);
     return result;
 }
 
-int capture_add_files(struct capture *capture, const char *folder, const struct capture_sink *sink,
-                      error_text *error)
+int capture_add_files(const struct capture_context *context, struct capture *capture,
+                      const char *folder)
 {
-    return add_folder(&(struct listing){capture, sink, error}, folder, LEVEL_CAPTURE);
+    return add_folder(context, capture, folder, LEVEL_CAPTURE);
 }
 
 static int by_stream_and_slice(const void *left, const void *right)

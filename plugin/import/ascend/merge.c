@@ -6,9 +6,8 @@
 #define MAX_STREAMS 512
 
 struct merge {
-    struct capture_set *set;
+    struct capture_context context;
     const struct capture *capture;
-    const struct capture_sink *sink;
     struct rankscope_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
     error_text clock_errors[RANKSCOPE_HOST_CLOCK + 1]; /* why a clock has no anchor, or "" */
     struct buffer streams;
@@ -41,7 +40,7 @@ static int open_streams(struct merge *merge, error_text *error)
         if (!clock->size && first->record_bytes)
             capture_clock_read(merge->capture, first, clock,
                                &merge->clock_errors[first->device_id]);
-        slice_stream_open(stream, merge->set, merge->capture, merge->sink, first, next, clock);
+        slice_stream_open(stream, &merge->context, first, next, clock);
         first = next;
     }
     return 0;
@@ -80,18 +79,18 @@ static void note_missing_anchor(struct merge *merge, struct rankscope_clock *clo
 
     error_format(&owner, is_host ? "the host" : "device %u", clock->device_id);
     if (!is_host && anchor_at_first_track(merge, clock))
-        capture_note(merge->capture, merge->sink,
+        capture_note(&merge->context,
                      "the times of %s are estimates that put its first record at the host's first "
                      "task: %s",
                      owner.text, cause);
     else
-        capture_note(merge->capture, merge->sink,
+        capture_note(&merge->context,
                      "the times of %s count from its counter's zero at %g MHz, not from the wall "
                      "clock: %s",
                      owner.text, (double)clock->frequency_hz / 1e6, cause);
 }
 
-static int send_clocks(struct merge *merge)
+static int send_clocks(struct merge *merge, const struct capture_sink *sink)
 {
     int result = 0;
 
@@ -99,12 +98,12 @@ static int send_clocks(struct merge *merge)
         if (*merge->clock_errors[id].text)
             note_missing_anchor(merge, &merge->clocks[id]);
         if (merge->clocks[id].size)
-            result = merge->sink->clock(merge->sink->context, &merge->clocks[id]);
+            result = sink->clock(sink->context, &merge->clocks[id]);
     }
     return result;
 }
 
-static void note_missing_files(const struct capture *capture, const struct capture_sink *sink)
+static void note_missing_files(const struct capture_context *context, const struct capture *capture)
 {
     bool has_device = false, has_tasks = capture->chip == 0, has_tracks = false;
     uint32_t channels = 0;
@@ -117,21 +116,21 @@ static void note_missing_files(const struct capture *capture, const struct captu
                      file->channel != RANKSCOPE_CHANNEL_TS_TRACK_V6;
     }
     if (!has_device || (!has_tasks && has_tracks))
-        capture_note(capture, sink, "the capture has no device log, so it gives no device tasks");
+        capture_note(context, "the capture has no device log, so it gives no device tasks");
     else if (has_tasks && !has_tracks)
-        capture_note(capture, sink,
+        capture_note(context,
                      "the capture has no task_track file, so its device tasks have no names and "
                      "are not known to be kernels");
     if (channels & 1U << RANKSCOPE_CHANNEL_TASK_NAMES || !has_tracks)
         return;
     if (!(channels & 1U << RANKSCOPE_CHANNEL_API))
-        capture_note(capture, sink,
+        capture_note(context,
                      "the capture has no api_event file, so it gives no calls, op names or "
                      "collectives");
     if (!(channels & 1U << RANKSCOPE_CHANNEL_HASH_NAMES))
-        capture_note(capture, sink, "the capture has no hash_dic file, so its ops have no names");
+        capture_note(context, "the capture has no hash_dic file, so its ops have no names");
     if (!(channels & 1U << RANKSCOPE_CHANNEL_TYPE_NAMES))
-        capture_note(capture, sink,
+        capture_note(context,
                      "the capture has no type_info_dic file, so its calls have numbers for names");
 }
 
@@ -178,13 +177,13 @@ static int merge_streams(struct merge *merge)
 int capture_read(struct capture_set *set, const struct capture *capture,
                  const struct capture_sink *sink, error_text *error)
 {
-    struct merge merge = {.set = set, .capture = capture, .sink = sink};
+    struct merge merge = {.context = {set, sink, error, capture->name}, .capture = capture};
     int result = open_streams(&merge, error);
 
     if (!result)
-        result = send_clocks(&merge);
+        result = send_clocks(&merge, sink);
     if (!result) {
-        note_missing_files(capture, sink);
+        note_missing_files(&merge.context, capture);
         result = merge_streams(&merge);
     }
     BUFFER_EACH(struct slice_stream, stream, &merge.streams)

@@ -20,6 +20,14 @@ struct capture_file {
     bool is_sent_first; /* all other files depend on it, as on a dictionary */
 };
 
+/* What is being searched or read, and where the results go. */
+struct capture_context {
+    struct capture_set *set;
+    const struct capture_sink *sink;
+    error_text *error;
+    const char *name; /* of the capture, or "" */
+};
+
 static inline bool capture_file_is_device(const struct capture_file *file)
 {
     return file->device_id != RANKSCOPE_HOST_CLOCK;
@@ -30,18 +38,18 @@ static inline const char *capture_file_name(const struct capture_file *file)
     return strrchr(file->path, '/') + 1;
 }
 
-void capture_note(const struct capture *capture, const struct capture_sink *sink,
-                  const char *format, ...) PRINTF_LIKE(3, 4);
+/* Passes the sink a message for the user, prefixed with the capture's name. */
+void capture_note(const struct capture_context *context, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Adds the data files in a folder and in its host, device and data folders. */
-int capture_add_files(struct capture *capture, const char *folder, const struct capture_sink *sink,
-                      error_text *error);
+int capture_add_files(const struct capture_context *context, struct capture *capture,
+                      const char *folder);
 /* Sorts the files, reads who made the capture and when, and fits the channels to its chip. */
 void capture_describe(struct capture *capture);
 void capture_free(struct capture *capture);
 
 /* Gives each capture its rank and attempt, and puts them in order. */
-void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink *sink);
+void capture_set_assign_ranks(const struct capture_context *context);
 
 /* Whether a text file has a "key: number" line; if so, the number. */
 bool capture_log_number(const char *path, const char *key, uint64_t *value);

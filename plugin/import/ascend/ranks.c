@@ -122,11 +122,10 @@ static void set_identities(struct capture *captures, size_t count,
     }
 }
 
-void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink *sink)
+void capture_set_assign_ranks(const struct capture_context *context)
 {
-    const struct capture all = {.name = ""};
-    struct capture *captures = set->captures.data;
-    size_t count = BUFFER_COUNT(&set->captures, struct capture), guessed;
+    struct capture *captures = context->set->captures.data;
+    size_t count = BUFFER_COUNT(&context->set->captures, struct capture), guessed;
     struct identity environment;
     uint32_t restarts;
 
@@ -139,13 +138,13 @@ void capture_set_assign_ranks(struct capture_set *set, const struct capture_sink
     }
     guessed = guess_ranks(captures, count);
     if (guessed)
-        capture_note(&all, sink,
+        capture_note(context,
                      "%zu of the %zu captures state no rank, so theirs follow from their hosts and "
                      "devices; to set one, put an empty profiler_info_RANK.json in its folder",
                      guessed, count);
     restarts = count_attempts(captures, count);
     if (restarts)
-        capture_note(&all, sink,
+        capture_note(context,
                      "several processes have the same rank, so the captures are taken as %u "
                      "attempts of the job, in order of time",
                      restarts + 1);

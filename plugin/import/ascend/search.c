@@ -14,9 +14,7 @@
 #define MAX_CAPTURES 16384
 
 struct search {
-    struct capture_set *set;
-    const struct capture_sink *sink;
-    error_text *error;
+    struct capture_context context;
     const char *top;
     struct table visited; /* links may lead to a folder twice, or in a circle */
 };
@@ -38,20 +36,22 @@ static void strip_last_name(char *path)
 
 static size_t capture_count(const struct search *search)
 {
-    return BUFFER_COUNT(&search->set->captures, struct capture);
+    return BUFFER_COUNT(&search->context.set->captures, struct capture);
 }
 
 /* Moves the capture into the set, or frees it if it has no files or `result` is an error. */
 static int add_capture(struct search *search, struct capture *capture, const char *path, int result)
 {
     if (!result && capture->files.size && capture_count(search) >= MAX_CAPTURES)
-        result = fail(search->error, -E2BIG, "%s holds more than %d captures; name a part of it",
-                      search->top, MAX_CAPTURES);
+        result =
+            fail(search->context.error, -E2BIG, "%s holds more than %d captures; name a part of it",
+                 search->top, MAX_CAPTURES);
     if (!result && capture->files.size) {
         capture->path = strdup(path);
-        if (capture->path && buffer_append(&search->set->captures, capture, sizeof(*capture)))
+        if (capture->path &&
+            buffer_append(&search->context.set->captures, capture, sizeof(*capture)))
             return 0;
-        result = fail_memory(search->error);
+        result = fail_memory(search->context.error);
     }
     capture_free(capture);
     return result;
@@ -70,11 +70,11 @@ static int mark_visited(struct search *search, const char *path)
     if (table_find(&search->visited, key, sizeof(key)))
         return 0;
     if (table_count(&search->visited) >= MAX_FOLDERS)
-        return fail(search->error, -E2BIG,
+        return fail(search->context.error, -E2BIG,
                     "%s holds more than %d folders; name one that is nearer to the captures",
                     search->top, MAX_FOLDERS);
     if (!table_add(&search->visited, key, sizeof(key), sizeof(struct entry)))
-        return fail_memory(search->error);
+        return fail_memory(search->context.error);
     return 1;
 }
 
@@ -115,14 +115,14 @@ static int search_folder(struct search *search, const char *path, int depth)
 
     if (result <= 0)
         return result;
-    result = capture_add_files(&capture, path, search->sink, search->error);
+    result = capture_add_files(&search->context, &capture, path);
     result = add_capture(search, &capture, path, result);
     is_capture = capture_count(search) > before;
     /* A stray data file must not hide the captures beside it. */
     if (!result && !(is_capture && has_prof_name) && depth < MAX_DEPTH)
         result = search_below(search, path, depth, is_capture);
     if (!result && capture_count(search) == before && depth && has_prof_name)
-        capture_note(&capture, search->sink, "%s is left out: it holds no profile data", path);
+        capture_note(&search->context, "%s is left out: it holds no profile data", path);
     return result;
 }
 
@@ -140,10 +140,10 @@ static int search_subfolder(struct search *search, const char *path)
         strip_last_name(folder);
     if (!*folder || !is_host_or_device(base_name(folder)))
         return 0;
-    result = capture_add_files(&capture, folder, search->sink, search->error);
+    result = capture_add_files(&search->context, &capture, folder);
     snprintf(host, sizeof(host), "%.*shost", (int)(base_name(folder) - folder), folder);
     if (!result && capture.files.size && strcmp(host, folder) != 0 && !access(host, F_OK))
-        result = capture_add_files(&capture, host, search->sink, search->error);
+        result = capture_add_files(&search->context, &capture, host);
     strip_last_name(folder);
     return add_capture(search, &capture, *folder ? folder : "/", result);
 }
@@ -167,12 +167,12 @@ static int make_absolute(const char *given, char *path, error_text *error)
 static int search_path(struct search *search, const char *given)
 {
     char path[PATH_MAX], real[PATH_MAX];
-    int result = make_absolute(given, path, search->error);
+    int result = make_absolute(given, path, search->context.error);
 
     if (result)
         return result;
     if (!realpath(given, real) || access(real, R_OK))
-        return fail_errno(search->error, "cannot read %s", given);
+        return fail_errno(search->context.error, "cannot read %s", given);
     if (*base_name(path) == '.')
         strcpy(path, real); /* NOLINT(*insecureAPI.strcpy): they have one size */
     result = search_subfolder(search, path);
@@ -180,7 +180,7 @@ static int search_path(struct search *search, const char *given)
         result = search_subfolder(search, real);
     if (!result && !capture_count(search))
         result = search_folder(search, path, 0);
-    BUFFER_EACH(struct capture, capture, &search->set->captures)
+    BUFFER_EACH(struct capture, capture, &search->context.set->captures)
         if (capture_count(search) > 1)
             capture->name = capture->path[strlen(path)] ? capture->path + strlen(path) + 1 : ".";
     return result;
@@ -189,7 +189,7 @@ static int search_path(struct search *search, const char *given)
 int capture_set_find(struct capture_set *set, const char *path, const struct capture_sink *sink,
                      error_text *error)
 {
-    struct search search = {set, sink, error, path, {0}};
+    struct search search = {.context = {set, sink, error, ""}, .top = path};
     int result;
 
     *set = (struct capture_set){0};
@@ -205,7 +205,7 @@ int capture_set_find(struct capture_set *set, const char *path, const struct cap
         capture_describe(capture);
         set->total_bytes += capture->bytes;
     }
-    capture_set_assign_ranks(set, sink);
+    capture_set_assign_ranks(&search.context);
     return 0;
 }
 

@@ -31,7 +31,7 @@ void slice_stream_close(struct slice_stream *stream)
 
 static void skip_unreadable(struct slice_stream *stream, const char *cause)
 {
-    capture_note(stream->capture, stream->sink, "cannot read %s, so its records are lost: %s",
+    capture_note(stream->context, "cannot read %s, so its records are lost: %s",
                  capture_file_name(current(stream)), cause);
     stream->missing_records++;
     slice_stream_close(stream);
@@ -44,7 +44,7 @@ static void open_next(struct slice_stream *stream)
     struct stat status;
 
     if (file->slice > expected) {
-        capture_note(stream->capture, stream->sink,
+        capture_note(stream->context,
                      "%" PRIu64 " slice(s) before %s are missing, with their records",
                      file->slice - expected, capture_file_name(file));
         stream->missing_records += file->slice - expected;
@@ -94,7 +94,7 @@ static void note_lost_last_slice(struct slice_stream *stream)
              file->slice + 1);
     if (!capture_log_number(path, "filesize", &written) || !written)
         return;
-    capture_note(stream->capture, stream->sink, "the slice after %s is missing, with its records",
+    capture_note(stream->context, "the slice after %s is missing, with its records",
                  capture_file_name(file));
     stream->missing_records++;
 }
@@ -108,13 +108,13 @@ static void end_file(struct slice_stream *stream)
 
     if (!find_written_size(file, &written)) {
         if (!stream->offset) {
-            capture_note(stream->capture, stream->sink, "%s is empty", capture_file_name(file));
+            capture_note(stream->context, "%s is empty", capture_file_name(file));
             stream->missing_records += stream->end[-1].size != 0;
         }
     } else if (written > stream->offset &&
                /* A slice that was split later continues in one that has no .done file. */
                (is_last || !stream->offset || find_written_size(file + 1, &next))) {
-        capture_note(stream->capture, stream->sink,
+        capture_note(stream->context,
                      "%s is cut short: it has %" PRIu64 " of its %" PRIu64 " bytes",
                      capture_file_name(file), stream->offset, written);
         if (!counter_shows_loss(stream))
@@ -227,15 +227,12 @@ static void next_piece(struct slice_stream *stream)
         stream->piece_size = cut_before_report(stream, count * record_bytes);
 }
 
-void slice_stream_open(struct slice_stream *stream, struct capture_set *set,
-                       const struct capture *capture, const struct capture_sink *sink,
+void slice_stream_open(struct slice_stream *stream, const struct capture_context *context,
                        const struct capture_file *first, const struct capture_file *end,
                        const struct rankscope_clock *clock)
 {
     memset(stream, 0, offsetof(struct slice_stream, bytes));
-    stream->set = set;
-    stream->capture = capture;
-    stream->sink = sink;
+    stream->context = context;
     stream->first = first;
     stream->end = end;
     stream->clock = clock;
@@ -244,10 +241,11 @@ void slice_stream_open(struct slice_stream *stream, struct capture_set *set,
 
 static int send_bytes(const struct slice_stream *stream, const void *data, size_t size)
 {
+    const struct capture_sink *sink = stream->context->sink;
     const struct capture_file *file = stream->first;
 
-    return stream->sink->bytes(stream->sink->context, file->channel,
-                               capture_file_is_device(file) ? file->device_id : 0, data, size);
+    return sink->bytes(sink->context, file->channel,
+                       capture_file_is_device(file) ? file->device_id : 0, data, size);
 }
 
 /* Sends filler that is invalid both as a record and as a dictionary line. */
@@ -270,6 +268,8 @@ static int send_missing(struct slice_stream *stream)
 
 int slice_stream_send(struct slice_stream *stream)
 {
+    const struct capture_sink *sink = stream->context->sink;
+    struct capture_set *set = stream->context->set;
     int result =
         stream->piece_size ? send_bytes(stream, stream->bytes + stream->at, stream->piece_size) : 0;
 
@@ -285,10 +285,9 @@ int slice_stream_send(struct slice_stream *stream)
     }
     next_piece(stream);
     if (stream->unreported_bytes) {
-        stream->set->done_bytes += stream->unreported_bytes;
+        set->done_bytes += stream->unreported_bytes;
         stream->unreported_bytes = 0;
-        stream->sink->progress(stream->sink->context, stream->set->done_bytes,
-                               stream->set->total_bytes);
+        sink->progress(sink->context, set->done_bytes, set->total_bytes);
     }
     return result;
 }

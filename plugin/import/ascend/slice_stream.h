@@ -6,9 +6,7 @@
 #define STREAM_BYTES (32 * KIB)
 
 struct slice_stream {
-    struct capture_set *set;
-    const struct capture *capture;
-    const struct capture_sink *sink;
+    const struct capture_context *context;
     const struct capture_file *first, *end;
     const struct rankscope_clock *clock;
 
@@ -29,8 +27,7 @@ struct slice_stream {
 };
 
 /* Reads the first piece of the slices in [first, end). All the arguments are borrowed. */
-void slice_stream_open(struct slice_stream *stream, struct capture_set *set,
-                       const struct capture *capture, const struct capture_sink *sink,
+void slice_stream_open(struct slice_stream *stream, const struct capture_context *context,
                        const struct capture_file *first, const struct capture_file *end,
                        const struct rankscope_clock *clock);
 /* Recomputes `start_ns`, after the stream's clock has changed. */

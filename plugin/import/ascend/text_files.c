@@ -11,18 +11,17 @@
 
 #define MAX_TEXT_BYTES MIB
 
-void capture_note(const struct capture *capture, const struct capture_sink *sink,
-                  const char *format, ...)
+void capture_note(const struct capture_context *context, const char *format, ...)
 {
     char text[2 * PATH_MAX];
     int length =
-        snprintf(text, PATH_MAX, "%.*s%s", PATH_MAX / 2, capture->name, *capture->name ? ": " : "");
+        snprintf(text, PATH_MAX, "%.*s%s", PATH_MAX / 2, context->name, *context->name ? ": " : "");
     va_list arguments;
 
     va_start(arguments, format);
     vsnprintf(text + length, PATH_MAX, format, arguments);
     va_end(arguments);
-    sink->note(sink->context, text);
+    context->sink->note(context->sink->context, text);
 }
 
 size_t byte_order_mark_size(const void *text, size_t size)

@@ -22,68 +22,68 @@ static const unsigned streams[] = {MASTER, SLAVE, MASTER, SLAVE};
 #define PARTS ((unsigned)COUNT_OF(streams))
 #define ALL ((1U << PARTS) - 1)
 
-struct scene {
+struct fixture {
     struct records out;
     struct decoder *decoder;
     struct log logs[LOGS];
 };
 
-static void begin(struct scene *scene)
+static void begin(struct fixture *fixture)
 {
-    *scene = (struct scene){0};
-    scene->decoder = test_decoder(&scene->out);
-    feed_text(scene->decoder, RANKSCOPE_CHANNEL_HASH_NAMES,
+    *fixture = (struct fixture){0};
+    fixture->decoder = test_decoder(&fixture->out);
+    feed_text(fixture->decoder, RANKSCOPE_CHANNEL_HASH_NAMES,
               "1:hcom_allReduce_\n2:MESH-RING\n3:dp\n4:tp\n");
 }
 
-static void feed(struct scene *scene, size_t first)
+static void feed(struct fixture *fixture, size_t first)
 {
     static const uint32_t channels[] = {RANKSCOPE_CHANNEL_API, RANKSCOPE_CHANNEL_COMPACT,
                                         RANKSCOPE_CHANNEL_COMPACT_UNAGING, RANKSCOPE_CHANNEL_STARS};
 
     for (size_t i = first; i < first + LOGS; i++)
-        feed_log(scene->decoder, channels[i % LOGS], &scene->logs[i % LOGS]);
+        feed_log(fixture->decoder, channels[i % LOGS], &fixture->logs[i % LOGS]);
 }
 
-static void finish(struct scene *scene, size_t first)
+static void finish(struct fixture *fixture, size_t first)
 {
-    feed(scene, first);
-    end_decoder(scene->decoder);
+    feed(fixture, first);
+    end_decoder(fixture->decoder);
 }
 
 /* Collective n has the count 1000 + n, and the task ids from PARTS * n. */
-static void add_launch(struct scene *scene, unsigned n, unsigned group, size_t reports,
+static void add_launch(struct fixture *fixture, unsigned n, unsigned group, size_t reports,
                        unsigned parts, unsigned type)
 {
     uint64_t at = 100 + UINT64_C(100) * n;
     uint8_t *info;
 
     for (unsigned i = 0; i < parts; i++) {
-        add_track(&scene->logs[reports], streams[i], PARTS * n + i, type, at + 15 + 10 * i, 0);
-        add_api(&scene->logs[CALLS], 5500, streams[i] == MASTER ? 0x10001 : 0x10002,
+        add_track(&fixture->logs[reports], streams[i], PARTS * n + i, type, at + 15 + 10 * i, 0);
+        add_api(&fixture->logs[CALLS], 5500, streams[i] == MASTER ? 0x10001 : 0x10002,
                 at + 10 + 10 * i, at + 20 + 10 * i, 0);
     }
-    info = add_host(&scene->logs[reports], 64, 10000, 10, at + 80);
+    info = add_host(&fixture->logs[reports], 64, 10000, 10, at + 80);
     put(info, 25, 1, 11);
     put(info, 26, 8, 2);
     put(info, 34, 8, 1000 + n);
     put(info, 42, 8, group);
-    add_api(&scene->logs[CALLS], 10000, 5, at, at + 90, 1);
+    add_api(&fixture->logs[CALLS], 10000, 5, at, at + 90, 1);
 }
 
-static void launch(struct scene *scene, unsigned n, unsigned group)
+static void launch(struct fixture *fixture, unsigned n, unsigned group)
 {
-    add_launch(scene, n, group, REPORTS, PARTS, 66);
+    add_launch(fixture, n, group, REPORTS, PARTS, 66);
 }
 
 /* Task i lasts from `ticks` + 10 i for 5 ticks. The masks say which start, and which end. */
-static void run(struct scene *scene, unsigned n, uint64_t ticks, unsigned starts, unsigned ends)
+static void run(struct fixture *fixture, unsigned n, uint64_t ticks, unsigned starts, unsigned ends)
 {
     for (unsigned i = 0; i < PARTS; i++) {
         if (starts & 1U << i)
-            add_stars(&scene->logs[DEVICE], 0, 0, streams[i], PARTS * n + i, ticks + 10 * i);
+            add_stars(&fixture->logs[DEVICE], 0, 0, streams[i], PARTS * n + i, ticks + 10 * i);
         if (ends & 1U << i)
-            add_stars(&scene->logs[DEVICE], 1, 0, streams[i], PARTS * n + i, ticks + 10 * i + 5);
+            add_stars(&fixture->logs[DEVICE], 1, 0, streams[i], PARTS * n + i, ticks + 10 * i + 5);
     }
 }
 
@@ -112,83 +112,83 @@ static void a_collective_spans_its_master_tasks_in_any_order_of_arrival(void **s
 {
     for (size_t first = 0; first < LOGS; first++) {
         const activity_t *found;
-        struct scene scene;
+        struct fixture fixture;
 
-        begin(&scene);
+        begin(&fixture);
         for (unsigned n = 0; n < 3; n++) {
-            launch(&scene, n, n == 1 ? TP : DP);
-            run(&scene, n, 1000 + 100 * n, ALL, ALL);
+            launch(&fixture, n, n == 1 ? TP : DP);
+            run(&fixture, n, 1000 + 100 * n, ALL, ALL);
         }
-        finish(&scene, first);
-        found = expect(&scene.out, 0, 0, 0, 1000, 1025, false);
+        finish(&fixture, first);
+        found = expect(&fixture.out, 0, 0, 0, 1000, 1025, false);
         assert_string_equal(found->name, "hcom_allReduce_");
         assert_string_equal(found->comm_name, "dp");
         assert_string_equal(found->alg_type, "MESH-RING");
         assert_string_equal(found->data_type, "BFP16");
         assert_int_equal(found->pid | found->tid, 0);
         assert_int_equal(found->correlation_id,
-                         records_at(&scene.out, RANKSCOPE_API, PARTS)->correlation_id);
-        assert_string_equal(expect(&scene.out, 1, 1, 0, 1100, 1125, false)->comm_name, "tp");
-        expect(&scene.out, 2, 2, 1, 1200, 1225, false);
-        assert_int_equal(records_count(&scene.out, RANKSCOPE_KERNEL), 0);
-        assert_int_equal(records_count(&scene.out, RANKSCOPE_DEVICE_TASK), 3 * PARTS);
-        assert_totals(&scene.out, 3, 0);
+                         records_at(&fixture.out, RANKSCOPE_API, PARTS)->correlation_id);
+        assert_string_equal(expect(&fixture.out, 1, 1, 0, 1100, 1125, false)->comm_name, "tp");
+        expect(&fixture.out, 2, 2, 1, 1200, 1225, false);
+        assert_int_equal(records_count(&fixture.out, RANKSCOPE_KERNEL), 0);
+        assert_int_equal(records_count(&fixture.out, RANKSCOPE_DEVICE_TASK), 3 * PARTS);
+        assert_totals(&fixture.out, 3, 0);
     }
 }
 
 static void an_ffts_collective_spans_its_subtasks(void **state)
 {
-    struct scene scene;
+    struct fixture fixture;
 
-    begin(&scene);
-    add_launch(&scene, 0, DP, REPORTS, 1, 52);
-    add_stars(&scene.logs[DEVICE], 0, 0, MASTER, 0, 1000);
+    begin(&fixture);
+    add_launch(&fixture, 0, DP, REPORTS, 1, 52);
+    add_stars(&fixture.logs[DEVICE], 0, 0, MASTER, 0, 1000);
     for (unsigned i = 0; i < 4; i++)
-        put(add_stars(&scene.logs[DEVICE], 34 + i % 2, 0, MASTER, 0, 1010 + i), 18, 2, i / 2);
-    add_stars(&scene.logs[DEVICE], 1, 0, MASTER, 0, 1100);
-    finish(&scene, 0);
-    expect(&scene.out, 0, 0, 0, 1010, 1013, false);
-    assert_int_equal(records_count(&scene.out, RANKSCOPE_KERNEL), 0);
-    assert_totals(&scene.out, 1, 0);
+        put(add_stars(&fixture.logs[DEVICE], 34 + i % 2, 0, MASTER, 0, 1010 + i), 18, 2, i / 2);
+    add_stars(&fixture.logs[DEVICE], 1, 0, MASTER, 0, 1100);
+    finish(&fixture, 0);
+    expect(&fixture.out, 0, 0, 0, 1010, 1013, false);
+    assert_int_equal(records_count(&fixture.out, RANKSCOPE_KERNEL), 0);
+    assert_totals(&fixture.out, 1, 0);
 }
 
 static void each_replay_is_a_record_numbered_among_the_launches(void **state)
 {
-    struct scene scene;
+    struct fixture fixture;
 
-    begin(&scene);
-    add_launch(&scene, 0, DP, GRAPH, PARTS, 66);
-    launch(&scene, 1, DP);
-    launch(&scene, 2, DP);
-    run(&scene, 1, 1000, ALL, ALL);
-    run(&scene, 0, 1100, 7, 7); /* without its last slave task */
-    run(&scene, 0, 1200, ALL, ALL);
-    run(&scene, 2, 1300, ALL, ALL);
-    run(&scene, 0, 1400, 7, 3);
-    finish(&scene, 0);
-    expect(&scene.out, 0, 1, 0, 1000, 1025, false);
-    expect(&scene.out, 1, 0, 1, 1100, 1125, false);
-    expect(&scene.out, 2, 0, 2, 1200, 1225, false);
-    expect(&scene.out, 3, 2, 3, 1300, 1325, false);
-    expect(&scene.out, 4, 0, 4, 1400, 1420, true);
-    assert_totals(&scene.out, 5, 0);
+    begin(&fixture);
+    add_launch(&fixture, 0, DP, GRAPH, PARTS, 66);
+    launch(&fixture, 1, DP);
+    launch(&fixture, 2, DP);
+    run(&fixture, 1, 1000, ALL, ALL);
+    run(&fixture, 0, 1100, 7, 7); /* without its last slave task */
+    run(&fixture, 0, 1200, ALL, ALL);
+    run(&fixture, 2, 1300, ALL, ALL);
+    run(&fixture, 0, 1400, 7, 3);
+    finish(&fixture, 0);
+    expect(&fixture.out, 0, 1, 0, 1000, 1025, false);
+    expect(&fixture.out, 1, 0, 1, 1100, 1125, false);
+    expect(&fixture.out, 2, 0, 2, 1200, 1225, false);
+    expect(&fixture.out, 3, 2, 3, 1300, 1325, false);
+    expect(&fixture.out, 4, 0, 4, 1400, 1420, true);
+    assert_totals(&fixture.out, 5, 0);
 }
 
 static void lost_tasks_neither_shorten_a_collective_nor_shift_the_next(void **state)
 {
     static const unsigned kept[] = {0, ALL & ~1U, ALL & ~4U, ALL & ~2U, ALL};
-    struct scene scene;
+    struct fixture fixture;
 
-    begin(&scene);
+    begin(&fixture);
     for (unsigned n = 0; n < COUNT_OF(kept); n++) {
-        launch(&scene, n, DP);
-        run(&scene, n, 1000 + 100 * n, kept[n], kept[n]);
+        launch(&fixture, n, DP);
+        run(&fixture, n, 1000 + 100 * n, kept[n], kept[n]);
     }
-    finish(&scene, 0);
-    expect(&scene.out, 0, 3, 3, 1300, 1325, false);
-    expect(&scene.out, 1, 4, 4, 1400, 1425, false);
-    assert_string_equal(records_at(&scene.out, RANKSCOPE_GAP, 0)->source, "collectives");
-    assert_totals(&scene.out, 2, 2);
+    finish(&fixture, 0);
+    expect(&fixture.out, 0, 3, 3, 1300, 1325, false);
+    expect(&fixture.out, 1, 4, 4, 1400, 1425, false);
+    assert_string_equal(records_at(&fixture.out, RANKSCOPE_GAP, 0)->source, "collectives");
+    assert_totals(&fixture.out, 2, 2);
 }
 
 static void a_collective_that_hangs_is_unfinished_live_and_at_the_end(void **state)
@@ -200,58 +200,58 @@ static void a_collective_that_hangs_is_unfinished_live_and_at_the_end(void **sta
 
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct records open = {0};
-        struct scene scene;
+        struct fixture fixture;
 
-        begin(&scene);
+        begin(&fixture);
         for (unsigned n = 0; n < 3; n++)
-            launch(&scene, n, DP);
-        run(&scene, 0, 1000, ALL, ALL);
-        run(&scene, 1, 1100, cases[i].starts, cases[i].ends);
-        feed(&scene, 0);
-        decoder_tick(scene.decoder);
-        decoder_tick(scene.decoder);
-        assert_int_equal(records_count(&scene.out, RANKSCOPE_COMMUNICATION), 1);
-        for (size_t look = 0; look < 2; look++) {
-            decoder_each_open(scene.decoder, records_add, &open);
-            expect(&open, look, 1, 1, 1100, cases[i].end_ticks, true);
+            launch(&fixture, n, DP);
+        run(&fixture, 0, 1000, ALL, ALL);
+        run(&fixture, 1, 1100, cases[i].starts, cases[i].ends);
+        feed(&fixture, 0);
+        decoder_tick(fixture.decoder);
+        decoder_tick(fixture.decoder);
+        assert_int_equal(records_count(&fixture.out, RANKSCOPE_COMMUNICATION), 1);
+        for (size_t visit = 0; visit < 2; visit++) {
+            decoder_each_open(fixture.decoder, records_add, &open);
+            expect(&open, visit, 1, 1, 1100, cases[i].end_ticks, true);
         }
-        finish(&scene, 0);
-        expect(&scene.out, 1, 1, 1, 1100, cases[i].end_ticks, true);
+        finish(&fixture, 0);
+        expect(&fixture.out, 1, 1, 1, 1100, cases[i].end_ticks, true);
         assert_totals(&open, 2, 0);
-        assert_totals(&scene.out, 2, 0);
+        assert_totals(&fixture.out, 2, 0);
     }
 }
 
-static void a_look_at_an_open_collective_does_not_change_its_record(void **state)
+static void visiting_an_open_collective_does_not_change_its_record(void **state)
 {
     struct records open = {0};
-    struct scene scene;
+    struct fixture fixture;
 
-    begin(&scene);
-    add_launch(&scene, 0, DP, GRAPH, PARTS, 66);
-    run(&scene, 0, 1000, 1, 0);
-    feed(&scene, 0);
-    decoder_tick(scene.decoder);
-    decoder_each_open(scene.decoder, records_add, &open);
+    begin(&fixture);
+    add_launch(&fixture, 0, DP, GRAPH, PARTS, 66);
+    run(&fixture, 0, 1000, 1, 0);
+    feed(&fixture, 0);
+    decoder_tick(fixture.decoder);
+    decoder_each_open(fixture.decoder, records_add, &open);
     expect(&open, 0, 0, 0, 1000, 1000, true);
-    run(&scene, 0, 1000, ALL & ~1U, ALL);
-    finish(&scene, 0);
-    expect(&scene.out, 0, 0, 0, 1000, 1025, false);
+    run(&fixture, 0, 1000, ALL & ~1U, ALL);
+    finish(&fixture, 0);
+    expect(&fixture.out, 0, 0, 0, 1000, 1025, false);
     assert_totals(&open, 1, 0);
-    assert_totals(&scene.out, 1, 0);
+    assert_totals(&fixture.out, 1, 0);
 }
 
 static void a_collective_whose_end_may_be_lost_is_a_gap_and_no_hang(void **state)
 {
-    struct scene scene;
+    struct fixture fixture;
 
-    begin(&scene);
-    launch(&scene, 0, DP);
-    run(&scene, 0, 1000, 3, 3);
-    scene.logs[DEVICE].counter += 4;
-    run(&scene, 9, 2000, 1, 1);
-    finish(&scene, 0);
-    assert_totals(&scene.out, 0, 4 + 1);
+    begin(&fixture);
+    launch(&fixture, 0, DP);
+    run(&fixture, 0, 1000, 3, 3);
+    fixture.logs[DEVICE].counter += 4;
+    run(&fixture, 9, 2000, 1, 1);
+    finish(&fixture, 0);
+    assert_totals(&fixture.out, 0, 4 + 1);
 }
 
 static void keep_collectives_and_gaps(void *context, const activity_t *record)
@@ -260,30 +260,25 @@ static void keep_collectives_and_gaps(void *context, const activity_t *record)
         records_add(context, record);
 }
 
-static void a_launch_that_made_room_is_a_gap_if_it_runs_and_a_graph_stays(void **state)
+static void an_evicted_launch_is_a_gap_if_it_runs_and_a_graph_is_not_evicted(void **state)
 {
-    const struct rankscope_clock device = {.frequency_hz = 100000000, .unix_ns = EPOCH_NS};
-    const struct rankscope_clock host = {
-        .device_id = RANKSCOPE_HOST_CLOCK, .frequency_hz = SECOND_NS, .unix_ns = EPOCH_NS};
-    struct scene scene = {0};
+    struct fixture fixture = {0};
 
-    scene.decoder = decoder_new(keep_collectives_and_gaps, &scene.out);
-    decoder_set_clock(scene.decoder, &device);
-    decoder_set_clock(scene.decoder, &host);
-    add_launch(&scene, 0, DP, GRAPH, PARTS, 66);
-    launch(&scene, 1, TP);
-    run(&scene, 0, 1000, ALL, ALL);
-    feed(&scene, 0);
-    decoder_tick(scene.decoder);
-    decoder_tick(scene.decoder);
+    fixture.decoder = clocked_decoder(keep_collectives_and_gaps, &fixture.out);
+    add_launch(&fixture, 0, DP, GRAPH, PARTS, 66);
+    launch(&fixture, 1, TP);
+    run(&fixture, 0, 1000, ALL, ALL);
+    feed(&fixture, 0);
+    decoder_tick(fixture.decoder);
+    decoder_tick(fixture.decoder);
     for (unsigned n = 2; n < 30000; n++)
-        launch(&scene, n, TP);
-    scene.logs[REPORTS].bytes.size = 0;
-    run(&scene, 0, 2000000, ALL, ALL);
-    run(&scene, 1, 2000100, ALL, ALL);
-    finish(&scene, 0);
-    expect(&scene.out, 1, 0, 1, 2000000, 2000025, false);
-    assert_totals(&scene.out, 2, 1);
+        launch(&fixture, n, TP);
+    fixture.logs[REPORTS].bytes.size = 0;
+    run(&fixture, 0, 2000000, ALL, ALL);
+    run(&fixture, 1, 2000100, ALL, ALL);
+    finish(&fixture, 0);
+    expect(&fixture.out, 1, 0, 1, 2000000, 2000025, false);
+    assert_totals(&fixture.out, 2, 1);
 }
 
 int main(void)
@@ -294,9 +289,9 @@ int main(void)
         cmocka_unit_test(each_replay_is_a_record_numbered_among_the_launches),
         cmocka_unit_test(lost_tasks_neither_shorten_a_collective_nor_shift_the_next),
         cmocka_unit_test(a_collective_that_hangs_is_unfinished_live_and_at_the_end),
-        cmocka_unit_test(a_look_at_an_open_collective_does_not_change_its_record),
+        cmocka_unit_test(visiting_an_open_collective_does_not_change_its_record),
         cmocka_unit_test(a_collective_whose_end_may_be_lost_is_a_gap_and_no_hang),
-        cmocka_unit_test(a_launch_that_made_room_is_a_gap_if_it_runs_and_a_graph_stays),
+        cmocka_unit_test(an_evicted_launch_is_a_gap_if_it_runs_and_a_graph_is_not_evicted),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

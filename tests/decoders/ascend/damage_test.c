@@ -2,21 +2,21 @@
 #include "tests/support/ascend.h"
 
 #define SPANS 40
-#define VICTIM 17
+#define DAMAGED_SPAN 17
 
 /* Those with a rolling counter come first. */
-static const struct shape {
+static const struct layout {
     uint32_t channel;
-    size_t size;       /* of a record */
-    size_t end_offset; /* of its time */
-    size_t victim;     /* where the last record of span VICTIM begins */
-} shapes[] = {
-    {RANKSCOPE_CHANNEL_STARS, 64, 8, (2 * VICTIM + 1) * 64},
-    {RANKSCOPE_CHANNEL_HWTS, 64, 8, (2 * VICTIM + 1) * 64},
-    {RANKSCOPE_CHANNEL_STARS_V6, 32, 8, (2 * VICTIM + 1) * 32},
-    {RANKSCOPE_CHANNEL_TS_TRACK, 40, 16, (2 * VICTIM + 1) * 40},
-    {RANKSCOPE_CHANNEL_API, 40, 24, VICTIM * 40},
-    {RANKSCOPE_CHANNEL_ADDITIONAL, 256, 72, VICTIM * 256},
+    size_t size;          /* of a record */
+    size_t end_offset;    /* of its time */
+    size_t damage_offset; /* of the last record of DAMAGED_SPAN */
+} layouts[] = {
+    {RANKSCOPE_CHANNEL_STARS, 64, 8, (2 * DAMAGED_SPAN + 1) * 64},
+    {RANKSCOPE_CHANNEL_HWTS, 64, 8, (2 * DAMAGED_SPAN + 1) * 64},
+    {RANKSCOPE_CHANNEL_STARS_V6, 32, 8, (2 * DAMAGED_SPAN + 1) * 32},
+    {RANKSCOPE_CHANNEL_TS_TRACK, 40, 16, (2 * DAMAGED_SPAN + 1) * 40},
+    {RANKSCOPE_CHANNEL_API, 40, 24, DAMAGED_SPAN * 40},
+    {RANKSCOPE_CHANNEL_ADDITIONAL, 256, 72, DAMAGED_SPAN * 256},
 };
 
 /* Span i lasts from 1000 + 100 i ns for 50 ns. */
@@ -68,8 +68,7 @@ static void splice(struct buffer *bytes, size_t at, size_t removed, size_t added
     bytes->size -= removed;
 }
 
-/* Every span is there and right, but for `count` from `first`, and the split makes no difference.
- */
+/* All spans are intact except `count` from `first`, however the bytes are split. */
 static void assert_only_lost(uint32_t channel, struct buffer *bytes, unsigned first, unsigned count,
                              uint64_t lost)
 {
@@ -101,102 +100,104 @@ static void assert_only_lost(uint32_t channel, struct buffer *bytes, unsigned fi
 
 static void whole_bytes_lose_nothing_wherever_they_are_split(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        struct buffer bytes = whole_log(shapes[i].channel);
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        struct buffer bytes = whole_log(layouts[i].channel);
         struct records whole = {0};
 
-        decode(shapes[i].channel, &bytes, 0, &whole);
+        decode(layouts[i].channel, &bytes, 0, &whole);
         for (size_t cut = 0; cut < 300; cut++) {
             struct records out = {0};
             struct decoder *decoder = test_decoder(&out);
 
-            decoder_feed(decoder, shapes[i].channel, 0, bytes.data, cut);
+            decoder_feed(decoder, layouts[i].channel, 0, bytes.data, cut);
             decoder_tick(decoder);
-            decoder_feed(decoder, shapes[i].channel, 0, (char *)bytes.data + cut, bytes.size - cut);
+            decoder_feed(decoder, layouts[i].channel, 0, (char *)bytes.data + cut,
+                         bytes.size - cut);
             end_decoder(decoder);
             assert_same_records(&whole, &out);
             records_free(&out);
         }
         records_free(&whole);
-        assert_only_lost(shapes[i].channel, &bytes, 0, 0, 0);
+        assert_only_lost(layouts[i].channel, &bytes, 0, 0, 0);
     }
 }
 
 static void a_record_that_is_cut_short_costs_only_its_span(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        const struct shape shape = shapes[i];
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        const struct layout layout = layouts[i];
 
-        for (size_t kept = 1; kept < shape.size; kept++) {
-            struct buffer middle = whole_log(shape.channel), end = whole_log(shape.channel);
+        for (size_t kept = 1; kept < layout.size; kept++) {
+            struct buffer middle = whole_log(layout.channel), end = whole_log(layout.channel);
 
-            splice(&middle, shape.victim + kept, shape.size - kept, 0, 0);
-            assert_only_lost(shape.channel, &middle, VICTIM, 1, 1);
-            end.size -= shape.size - kept;
-            assert_only_lost(shape.channel, &end, SPANS - 1, 1, 1);
+            splice(&middle, layout.damage_offset + kept, layout.size - kept, 0, 0);
+            assert_only_lost(layout.channel, &middle, DAMAGED_SPAN, 1, 1);
+            end.size -= layout.size - kept;
+            assert_only_lost(layout.channel, &end, SPANS - 1, 1, 1);
         }
     }
 }
 
 static void a_stream_that_begins_inside_a_record_costs_only_that_span(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        for (size_t missing = 1; missing < shapes[i].size; missing++) {
-            struct buffer bytes = whole_log(shapes[i].channel);
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        for (size_t missing = 1; missing < layouts[i].size; missing++) {
+            struct buffer bytes = whole_log(layouts[i].channel);
 
             splice(&bytes, 0, missing, 0, 0);
-            assert_only_lost(shapes[i].channel, &bytes, 0, 1, 1);
+            assert_only_lost(layouts[i].channel, &bytes, 0, 1, 1);
         }
     }
 }
 
 static void bytes_between_records_cost_no_span_and_are_reported(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        const struct shape shape = shapes[i];
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        const struct layout layout = layouts[i];
 
         for (size_t added = 1; added < 200; added++) {
-            struct buffer bytes = whole_log(shape.channel);
+            struct buffer bytes = whole_log(layout.channel);
 
-            splice(&bytes, shape.victim, 0, added, added % 2 ? 0xff : 0);
-            assert_only_lost(shape.channel, &bytes, VICTIM, 0, howmany(added, shape.size));
+            splice(&bytes, layout.damage_offset, 0, added, added % 2 ? 0xff : 0);
+            assert_only_lost(layout.channel, &bytes, DAMAGED_SPAN, 0, howmany(added, layout.size));
         }
     }
 }
 
 static void an_overwritten_head_costs_only_its_span(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        const struct shape shape = shapes[i];
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        const struct layout layout = layouts[i];
 
         for (unsigned filler = 0; filler < 0x100; filler += 0x33) {
-            struct buffer bytes = whole_log(shape.channel), twice = whole_log(shape.channel);
+            struct buffer bytes = whole_log(layout.channel), twice = whole_log(layout.channel);
 
-            splice(&bytes, shape.victim + 2, 2, 2, (uint8_t)filler);
-            assert_only_lost(shape.channel, &bytes, VICTIM, 1, 1);
-            splice(&twice, shape.victim, 2 * shape.size, 2 * shape.size, (uint8_t)filler);
-            assert_only_lost(shape.channel, &twice, VICTIM, 2, 2);
+            splice(&bytes, layout.damage_offset + 2, 2, 2, (uint8_t)filler);
+            assert_only_lost(layout.channel, &bytes, DAMAGED_SPAN, 1, 1);
+            splice(&twice, layout.damage_offset, 2 * layout.size, 2 * layout.size, (uint8_t)filler);
+            assert_only_lost(layout.channel, &twice, DAMAGED_SPAN, 2, 2);
         }
     }
 }
 
-static void a_time_that_cannot_be_costs_only_its_span(void **state)
+static void an_impossible_time_costs_only_its_span(void **state)
 {
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        struct buffer bytes = whole_log(shapes[i].channel);
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        struct buffer bytes = whole_log(layouts[i].channel);
 
-        put(bytes.data, shapes[i].victim + shapes[i].end_offset, 8, UINT64_C(0x7123456789abcdef));
-        assert_only_lost(shapes[i].channel, &bytes, VICTIM, 1, 1);
+        put(bytes.data, layouts[i].damage_offset + layouts[i].end_offset, 8,
+            UINT64_C(0x7123456789abcdef));
+        assert_only_lost(layouts[i].channel, &bytes, DAMAGED_SPAN, 1, 1);
     }
 }
 
 static void records_that_are_missing_whole_are_found_by_the_counter(void **state)
 {
     for (size_t i = 0; i < 3; i++) {
-        struct buffer bytes = whole_log(shapes[i].channel);
+        struct buffer bytes = whole_log(layouts[i].channel);
 
-        splice(&bytes, shapes[i].victim - shapes[i].size, 6 * shapes[i].size, 0, 0);
-        assert_only_lost(shapes[i].channel, &bytes, VICTIM, 3, 6);
+        splice(&bytes, layouts[i].damage_offset - layouts[i].size, 6 * layouts[i].size, 0, 0);
+        assert_only_lost(layouts[i].channel, &bytes, DAMAGED_SPAN, 3, 6);
     }
 }
 
@@ -205,18 +206,18 @@ static void a_gap_names_its_stream_and_a_peek_finds_its_times(void **state)
     static const char *const sources[] = {"stars",    "hwts", "stars",
                                           "ts_track", "api",  "additional"};
 
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        struct log log = {.bytes = whole_log(shapes[i].channel)};
-        bool is_host = shapes[i].channel >= RANKSCOPE_CHANNEL_API;
-        uint64_t late = shapes[i].channel == RANKSCOPE_CHANNEL_ADDITIONAL ? 50 : 0, first, last;
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        struct log log = {.bytes = whole_log(layouts[i].channel)};
+        bool is_host = layouts[i].channel >= RANKSCOPE_CHANNEL_API;
+        uint64_t late = layouts[i].channel == RANKSCOPE_CHANNEL_ADDITIONAL ? 50 : 0, first, last;
         struct records out = {0};
 
-        splice(&log.bytes, shapes[i].victim, 0, 3, 0xff);
+        splice(&log.bytes, layouts[i].damage_offset, 0, 3, 0xff);
         assert_true(
-            decoder_peek_ticks(shapes[i].channel, log.bytes.data, log.bytes.size, &first, &last));
+            decoder_peek_ticks(layouts[i].channel, log.bytes.data, log.bytes.size, &first, &last));
         assert_int_equal(first, is_host ? 1000 + late : 100);
         assert_int_equal(last, is_host ? 4900 + late : 495);
-        decode_log(shapes[i].channel, &log, &out);
+        decode_log(layouts[i].channel, &log, &out);
         assert_string_equal(records_at(&out, RANKSCOPE_GAP, 0)->source, sources[i]);
         records_free(&out);
     }
@@ -225,7 +226,7 @@ static void a_gap_names_its_stream_and_a_peek_finds_its_times(void **state)
 static void any_damage_decodes_the_same_wherever_it_is_split(void **state)
 {
     for (uint64_t round = 1; round <= 2000; round++) {
-        uint32_t channel = shapes[round % COUNT_OF(shapes)].channel;
+        uint32_t channel = layouts[round % COUNT_OF(layouts)].channel;
         struct buffer bytes = whole_log(channel);
         struct records out = {0}, split = {0};
         uint64_t seed = round;
@@ -255,7 +256,7 @@ int main(void)
         cmocka_unit_test(a_stream_that_begins_inside_a_record_costs_only_that_span),
         cmocka_unit_test(bytes_between_records_cost_no_span_and_are_reported),
         cmocka_unit_test(an_overwritten_head_costs_only_its_span),
-        cmocka_unit_test(a_time_that_cannot_be_costs_only_its_span),
+        cmocka_unit_test(an_impossible_time_costs_only_its_span),
         cmocka_unit_test(records_that_are_missing_whole_are_found_by_the_counter),
         cmocka_unit_test(a_gap_names_its_stream_and_a_peek_finds_its_times),
         cmocka_unit_test(any_damage_decodes_the_same_wherever_it_is_split),

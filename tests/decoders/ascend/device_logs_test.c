@@ -172,7 +172,7 @@ static void stars_ids_unpack_in_both_modes(void **state)
     }
 }
 
-static void one_subtask_is_the_inner_pair_and_several_are_records_too(void **state)
+static void one_subtask_is_the_core_time_and_several_are_records_too(void **state)
 {
     for (unsigned subtasks = 1; subtasks <= 3; subtasks++) {
         struct records out = {0};
@@ -254,7 +254,7 @@ int main(void)
         cmocka_unit_test(a_timeline_does_not_repeat_the_task_log),
         cmocka_unit_test(keypoints_pair_by_model_and_index_and_not_by_task),
         cmocka_unit_test(stars_ids_unpack_in_both_modes),
-        cmocka_unit_test(one_subtask_is_the_inner_pair_and_several_are_records_too),
+        cmocka_unit_test(one_subtask_is_the_core_time_and_several_are_records_too),
         cmocka_unit_test(a_start_with_no_end_is_unfinished_and_an_end_with_no_start_is_a_gap),
         cmocka_unit_test(bytes_before_their_clock_are_a_gap),
         cmocka_unit_test(an_odd_frequency_does_not_drift),

@@ -1,4 +1,4 @@
-/* The short cuts that make the decoders fast must give what the long way does. */
+/* The decoder's fast paths must give the same results as its general ones. */
 #include "decoders/ascend/clock.h"
 #include "tests/support/ascend.h"
 
@@ -56,7 +56,7 @@ static void tasks_that_overlap_on_few_streams_or_on_many_are_all_paired(void **s
     }
 }
 
-static void a_track_keeps_its_launch_when_its_thread_is_forgotten(void **state)
+static void a_track_keeps_its_launch_when_its_thread_is_evicted(void **state)
 {
     struct log calls = {0}, tracks = {0}, tasks = {0};
     struct records out = {0};
@@ -83,7 +83,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_clock_is_exact_at_every_frequency_and_distance),
         cmocka_unit_test(tasks_that_overlap_on_few_streams_or_on_many_are_all_paired),
-        cmocka_unit_test(a_track_keeps_its_launch_when_its_thread_is_forgotten),
+        cmocka_unit_test(a_track_keeps_its_launch_when_its_thread_is_evicted),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -177,7 +177,7 @@ static void a_keypoint_waits_for_a_report_that_comes_much_later(void **state)
     records_free(&out);
 }
 
-static void training_steps_outrank_iterations_and_have_phases_on_every_chip(void **state)
+static void training_steps_override_iterations_and_have_phases_on_every_chip(void **state)
 {
     static const unsigned tags[] = {60000, 0, 20000, 20001, 2, 10000, 10001, 3, 4, 1, 60001, 60000};
     static const struct expected expected[] = {
@@ -229,7 +229,7 @@ int main(void)
         cmocka_unit_test(a_split_text_is_joined_by_index_and_a_missing_segment_is_a_gap),
         cmocka_unit_test(device_markers_are_named_by_the_host_in_both_conventions),
         cmocka_unit_test(a_keypoint_waits_for_a_report_that_comes_much_later),
-        cmocka_unit_test(training_steps_outrank_iterations_and_have_phases_on_every_chip),
+        cmocka_unit_test(training_steps_override_iterations_and_have_phases_on_every_chip),
         cmocka_unit_test(iterations_are_steps_but_not_those_of_a_model_that_runs_in_between),
     };
 
