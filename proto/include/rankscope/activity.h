@@ -1,4 +1,4 @@
-/* The Activity record, which every source yields. docs/protocol.md gives each kind's fields. */
+/* The Activity record: one span or instant. docs/protocol.md lists the fields of each kind. */
 #ifndef RANKSCOPE_ACTIVITY_H
 #define RANKSCOPE_ACTIVITY_H
 
@@ -40,15 +40,17 @@ enum rankscope_source_kind {
     RANKSCOPE_DEVICE,
 };
 
+/* The process, with its children, that is one rank of a job. */
 struct rankscope_trainer {
     const char *host;
     const char *job;
     uint32_t attempt, rank, uid, pid, local_rank, world_size;
-    /* Unix times since which the trace has all these events of the trainer; 0 if it does not. */
+    /* The Unix times since which the trace has all such events of this trainer; 0 if it has not. */
     int64_t scheduler_since_ns, memory_since_ns;
     uint64_t container; /* the number of its PID or user namespace; 0 for the monitor's own */
 };
 
+/* A process that ran on the CPU for which a thread was waiting. */
 struct rankscope_holder {
     const char *comm;
     uint64_t held_ns;
@@ -60,31 +62,31 @@ struct rankscope_holder {
  * a callback is valid until the callback returns. Later versions add fields at the end.
  */
 struct rankscope_activity {
-    uint32_t kind; /* enum rankscope_kind */
-    bool unfinished;
-    bool unix_time; /* always, outside the monitor; else the times are CLOCK_MONOTONIC */
+    uint32_t kind;   /* enum rankscope_kind */
+    bool unfinished; /* still in progress at end_ns */
+    bool unix_time;  /* always true outside the monitor; false means CLOCK_MONOTONIC */
     int64_t start_ns, end_ns;
 
     const char *name;
     uint32_t pid, tid;
-    uint64_t correlation_id;
-    const char *op;
+    uint64_t correlation_id; /* links device work to the call that launched it; 0 if unknown */
+    const char *op;          /* the operator that a launch runs */
 
     uint32_t device_id, stream_id, task_id, core_id, block_id;
     uint32_t source_kind; /* enum rankscope_source_kind */
     const char *type, *kernel_name;
-    int64_t core_start_ns, core_end_ns;
+    int64_t core_start_ns, core_end_ns; /* the part of a task spent on the cores, or 0 */
     uint64_t warn_status;
 
     const char *domain;
-    uint64_t id;
+    uint64_t id; /* of a marker; in the domain "step", the step's number */
 
     const char *data_type, *comm_name, *alg_type;
-    uint64_t count, seq;
+    uint64_t count, seq; /* elements, or a Sum's spans; a collective's number in its communicator */
 
     const char *comm, *next_comm, *waker_comm;
     uint32_t state; /* enum rankscope_thread_state */
-    uint32_t of;    /* enum rankscope_kind */
+    uint32_t of;    /* enum rankscope_kind: what a Sum adds up */
     uint32_t next_pid, waker_pid, waker_tid, cpu;
     uint64_t run_delay_ns, throttled_ns, lead_ns, own_ns, total_ns;
     const struct rankscope_holder *holders;
@@ -92,13 +94,13 @@ struct rankscope_activity {
     bool on_lock, nested, oom_killed, asynchronous;
     uint32_t status, signal;
 
-    const char *source;
+    const char *source; /* where a Gap's records were lost */
     uint64_t lost;
 
     const char *user_stack, *kernel_stack; /* frames, outermost first, joined by ';' */
     const char *layer, *op_type;
 
-    const char *scope;
+    const char *scope; /* what a Counter measures, such as "process" */
     uint64_t value;
 };
 

@@ -1,11 +1,10 @@
 /*
- * librankscope-agent.so: what a trainer calls. It needs only libc.
+ * librankscope-agent.so: the library that a training process (a trainer) calls. It needs only libc.
  *
- * Any thread may call any function, also after fork(), but not from a signal handler. The
- * first call registers the process, and gives a monitor that is listening up to 100 ms to answer.
- * After that only the calls that take a time-out wait, and none for longer than that. Until
- * a monitor has been found, nothing is recorded. Names are copied, and cut at 255 bytes; domains
- * and communicators at 95.
+ * Any thread may call any function, also after fork(), but not from a signal handler. The first
+ * call registers the process, and waits up to 100 ms for a listening monitor to answer. After that,
+ * only calls that take a time-out wait. Nothing is recorded until a monitor has been found. Strings
+ * are copied: names up to 255 bytes, and domains and communicators up to 95.
  */
 #ifndef RANKSCOPE_AGENT_H
 #define RANKSCOPE_AGENT_H
@@ -41,9 +40,9 @@ struct rankscope_identity {
  */
 int rankscope_register(const struct rankscope_identity *identity, struct rankscope_error *error);
 /*
- * Looks for a monitor now, at what RANKSCOPE_SOCKET says now, and waits for its answer. Who the
- * process is, and its step, stay as they are. An agent never leaves a monitor that it has: if the
- * variable names another, the result is -EISCONN. -ETIMEDOUT says that one is there, and silent.
+ * Connects now to the monitor that $RANKSCOPE_SOCKET names, and waits for its answer. The process
+ * keeps its identity and its step. Returns -EISCONN if it is connected to another monitor, which it
+ * never leaves, and -ETIMEDOUT if a monitor is listening but does not answer.
  */
 int rankscope_reconnect(uint32_t timeout_ms, struct rankscope_error *error);
 
@@ -55,13 +54,13 @@ bool rankscope_register_if_trainer(void);
 
 /* Ends a step and begins the next. Step 0 began at the first registration. */
 void rankscope_step(void);
-/* The same for a framework's hook, which infers steps that the program may also number. */
+/* The same, for a framework's hook that infers steps. The program may also number them itself. */
 void rankscope_step_inferred(void);
 /*
- * Ends the step in progress and begins step `number`. But a step that one of the calls above began,
- * and that has not been given a number, takes `number` and keeps its start; the exception is
- * rankscope_step() followed by the next number. Nothing changes for the number of the step in
- * progress, for one that is repeated, or for that of an inferred step that has just ended.
+ * Ends the current step and begins step `number`. If one of the two calls above began the current
+ * step and it has not been numbered, it is renumbered instead and keeps its start, unless that call
+ * was rankscope_step() and `number` is the next one. The call changes nothing if `number` is that
+ * of the current step, repeats the last call, or is that of an inferred step that has just ended.
  */
 void rankscope_step_set(uint64_t number);
 
@@ -80,38 +79,38 @@ struct rankscope_collective {
     bool asynchronous; /* the calling thread goes on, so only its sleeps count as waiting */
 };
 
-/* Call this for every collective, recorded or not: it numbers them within their communicator. */
+/* Call this for every collective, even when not recording: it numbers them in each communicator. */
 rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective);
 void rankscope_end(rankscope_span span);
-/* For a span whose end will not be seen: it gives no record, and is counted in a Gap. */
+/* Drops a span whose end will never be seen. It is counted in a Gap record. */
 void rankscope_discard(rankscope_span span);
-/* An instant. */
+/* Records an instant. */
 void rankscope_mark(const char *name, const char *domain);
 
 /*
- * For an interpreter. While a trace asks for stacks, a thread of the agent's calls `take` about ten
- * times a second, and that gives each thread to rankscope_sample(). NULL removes it, and waits up
- * to a second for a call in progress. This registers nothing.
+ * For an interpreter. While a trace asks for stacks, an agent thread calls `take` about ten times a
+ * second, and `take` calls rankscope_sample() for each thread. NULL removes the callback, and waits
+ * up to a second for a call in progress. This call does not register the process.
  */
 void rankscope_set_sampler(void (*take)(void));
 /* `stack` is frames joined by ';', outermost first. Of a longer one, the last 8 KiB are kept. */
 void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack);
 
-/* Sets a clock, before the buffers that need it. A monitor that starts later gets it too. */
+/* Sets a clock. Call it before sending the bytes that need it. Later monitors get it too. */
 int rankscope_device_clock(const struct rankscope_clock *clock);
 /*
- * Sends raw profile bytes, cut anywhere. A size of 0 ends the channel's stream. Returns -ENOTCONN
- * with no monitor, or -ENOBUFS if the ring was full, which the monitor reports as a Gap. Names are
- * kept for every later monitor, and so meet neither error.
+ * Sends raw profile bytes, split anywhere. A size of 0 ends the channel's stream. Returns -ENOTCONN
+ * with no monitor, or -ENOBUFS if the ring buffer was full, which the monitor reports as a Gap. The
+ * NAMES channels are kept for every later monitor, and give neither error.
  */
 int rankscope_device_buffer(enum rankscope_channel channel, uint32_t device_id, const void *data,
                             size_t size);
 /* Waits until the monitor has read all that was recorded. 0, -ENOTCONN or -ETIMEDOUT. */
 int rankscope_flush(uint32_t timeout_ms);
 
-extern int rankscope_idle;
+extern int rankscope_idle; /* read it through rankscope_enabled() */
 
-/* False while nothing is recorded: one load, for skipping ranges whose names cost time to make. */
+/* Whether anything is being recorded. It is one load: use it to skip building costly names. */
 static inline bool rankscope_enabled(void)
 {
     return !__atomic_load_n(&rankscope_idle, __ATOMIC_RELAXED);

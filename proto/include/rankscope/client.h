@@ -22,9 +22,9 @@ struct rankscope_client_options {
     const char *socket; /* NULL: $RANKSCOPE_SOCKET, or the default */
     int timeout_ms;     /* for each answer. 0: ten seconds; negative: none */
     /*
-     * A host list in Slurm's syntax: ask those monitors over TLS, and not the local one. Lists and
-     * traces are then of all of them together. Opening fails only if none answers, and one that
-     * fails is not asked again. Each host takes a descriptor.
+     * A host list in Slurm's syntax. If set, the client asks those monitors over TLS instead of the
+     * local one, and merges their lists and traces. Opening fails only if none answers. A host that
+     * fails is not asked again. Each host takes one file descriptor.
      */
     const char *hosts;
     /*
@@ -32,14 +32,14 @@ struct rankscope_client_options {
      * $RANKSCOPE_TLS_DIR or ~/.config/rankscope.
      */
     const char *tls_cert, *tls_key, *tls_ca;
-    const char *tls_name; /* in every certificate. NULL: $RANKSCOPE_TLS_NAME, or each host's */
+    const char *tls_name; /* expected in certificates. NULL: $RANKSCOPE_TLS_NAME, or the host's */
 };
 
 int rankscope_client_open(struct rankscope_client **client,
                           const struct rankscope_client_options *options,
                           struct rankscope_error *error);
 void rankscope_client_close(struct rankscope_client *client);
-/* Gives a line for each group of `hosts` that has failed in the same way. Traces note them too. */
+/* Visits one line for each group of `hosts` that failed in the same way. Traces note them too. */
 int rankscope_client_troubles(struct rankscope_client *client,
                               void (*visit)(void *context, const char *line), void *context,
                               struct rankscope_error *error);
@@ -49,12 +49,12 @@ struct rankscope_trainer_status {
     const char *state;  /* "running", "waiting", "stopped" or "exited" */
     const char *detail; /* what it waits in, or how it ended; may be empty */
     uint32_t rank, attempt, pid, uid;
-    int ring; /* -1: none */
+    int ring; /* the index of the BPF ring for its Linux kernel events; -1: none */
     uint64_t step, records, lost, waiting_ns;
     const char *host; /* NULL unless the client has `hosts` */
 };
 
-/* Gives each trainer that the caller may see, in order of job, attempt and rank. */
+/* Visits each trainer that the caller may see, in order of job, attempt and rank. */
 int rankscope_client_list(struct rankscope_client *client,
                           void (*visit)(void *context, const struct rankscope_trainer_status *),
                           void *context, struct rankscope_error *error);
@@ -65,7 +65,7 @@ struct rankscope_feature {
     bool works;
 };
 
-/* Gives each thing that the monitor can or cannot observe on its host. Not with `hosts`. */
+/* Visits each feature of the monitor, working or not. Not available with `hosts`. */
 int rankscope_client_features(struct rankscope_client *client,
                               void (*visit)(void *context, const struct rankscope_feature *),
                               void *context, struct rankscope_error *error);
@@ -77,7 +77,7 @@ struct rankscope_attachment {
     bool detach; /* stop following it */
 };
 
-/* Has the monitor follow a running process that has no agent, with its threads and children. */
+/* Makes the monitor follow a running process that has no agent, with its threads and children. */
 int rankscope_client_attach(struct rankscope_client *client,
                             const struct rankscope_attachment *attachment,
                             struct rankscope_error *error);
@@ -87,13 +87,13 @@ struct rankscope_filter {
     const char *word; /* records of that kind must have one of its filters' words in their name */
 };
 
-/* Set exactly one of the first four after `size`. */
+/* Set exactly one of duration_ns (from now), steps (the next), last_ns (past) and until_stopped. */
 struct rankscope_trace_request {
     size_t size; /* sizeof(struct rankscope_trace_request) */
     uint64_t duration_ns, steps, last_ns;
     bool until_stopped;
     bool full_detail;
-    bool stacks;         /* Python's, and those of off-CPU spans of 1 ms and more */
+    bool stacks;         /* record Python's stacks, and those of off-CPU spans of 1 ms or more */
     uint64_t timeout_ns; /* for `steps`. 0: ten minutes */
     const char *job;     /* NULL: every job */
     const uint32_t *ranks;
@@ -118,19 +118,19 @@ struct rankscope_page {
 };
 
 /*
- * A client has one trace at a time. Closing the client ends it. This returns when the window has
- * opened, which waits up to 5 s for device sources to start.
+ * Starts a trace. A client has one at a time, and closing the client ends it. Returns when
+ * recording has begun, which takes up to 5 s if device sources have to start.
  */
 int rankscope_trace_start(struct rankscope_client *client,
                           const struct rankscope_trace_request *request,
                           struct rankscope_error *error);
-/* Waits about 200 ms at most. The page is valid until the client's next call. */
+/* Gets the next page, within about 200 ms. It is valid until the client's next call. */
 int rankscope_trace_next(struct rankscope_client *client, const struct rankscope_page **page,
                          struct rankscope_error *error);
-/* Ends the window now. Go on reading until the last page. */
+/* Stops recording now. Keep calling rankscope_trace_next() until the last page. */
 int rankscope_trace_stop(struct rankscope_client *client, struct rankscope_error *error);
 
-/* Both give every record to `visit`. */
+/* Both call `visit` for every record. */
 int rankscope_page_read(const struct rankscope_page *page, rankscope_activity_fn visit,
                         void *context, struct rankscope_error *error);
 /* Returns -ENODATA, after the last whole chunk, if the file is cut short or damaged. */

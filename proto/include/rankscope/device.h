@@ -1,4 +1,4 @@
-/* How raw Ascend profile bytes are labelled on their way to the decoders. */
+/* The channels and clocks that label raw Ascend profile bytes for the decoders. */
 #ifndef RANKSCOPE_DEVICE_H
 #define RANKSCOPE_DEVICE_H
 
@@ -9,7 +9,7 @@
 /* In place of a device id: the host's own clock. */
 #define RANKSCOPE_HOST_CLOCK RANKSCOPE_MAX_DEVICES
 
-/* A channel is a stream of bytes, which may be cut anywhere. */
+/* A channel is a stream of bytes in one of the vendor's formats. It may be split anywhere. */
 enum rankscope_channel {
     /* One of each for every device. */
     RANKSCOPE_CHANNEL_STARS = 1,
@@ -28,7 +28,7 @@ enum rankscope_channel {
     RANKSCOPE_CHANNEL_TASK_NAMES,      /* lines of "name blocks task stream" */
 };
 
-/* Places a counter on the wall clock: it read `ticks` at `unix_ns`. */
+/* Anchors a counter to the wall clock: it read `ticks` at `unix_ns`. */
 struct rankscope_clock {
     size_t size;        /* sizeof(struct rankscope_clock) */
     uint32_t device_id; /* or RANKSCOPE_HOST_CLOCK */

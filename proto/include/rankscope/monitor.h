@@ -1,8 +1,8 @@
 /*
  * librankscope-monitor.so: the monitor, for a host daemon to embed.
  *
- * It runs on threads of its own, with every signal blocked. It installs no handler, prints nothing,
- * never exits, and does not change how the host's own sockets behave, nng's included.
+ * It runs on its own threads, with every signal blocked. It installs no signal handler, prints
+ * nothing, never exits, and does not change how the daemon's own sockets behave, nng's included.
  */
 #ifndef RANKSCOPE_MONITOR_H
 #define RANKSCOPE_MONITOR_H
@@ -24,7 +24,7 @@ enum rankscope_log_level {
     RANKSCOPE_LOG_DEBUG,
 };
 
-/* `line` has no newline and no control characters. It is called on the monitor's thread too. */
+/* `line` has no newline or other control character. The monitor's thread calls this too. */
 typedef void (*rankscope_log_fn)(void *context, enum rankscope_log_level level, const char *line);
 
 struct rankscope_label {

@@ -2,8 +2,8 @@
  * The part of librankscope-agent.so that receives what the Ascend runtime reports on the host.
  * docs/ascend.md describes it.
  *
- * Any thread may call any function, also after fork(). They copy and return: only the agent's first
- * call may wait (see agent.h). With no monitor they succeed, and keep only what stays valid.
+ * Any thread may call any function, also after fork(). They copy their input, and only the agent's
+ * first call may wait (see agent.h). With no monitor they succeed, and keep only what stays valid.
  */
 #ifndef RANKSCOPE_REPORTER_H
 #define RANKSCOPE_REPORTER_H
@@ -37,7 +37,7 @@ int32_t rankscope_report_additional(uint32_t aging, const void *record, uint32_t
 
 /* Names the Api records of this level and type. */
 int32_t rankscope_report_type(uint16_t level, uint32_t type, const char *name, size_t length);
-/* The vendor's id for a text, which is remembered. All ones for no text. */
+/* Returns the vendor's hash of a text, and remembers the text. All ones for an empty text. */
 uint64_t rankscope_report_hash(const char *text, size_t length);
 
 /* 1 if rankscope_reporter_clock() was given a counter other than CLOCK_MONOTONIC_RAW. */
@@ -52,10 +52,10 @@ struct rankscope_device_state {
 int32_t rankscope_report_device(void *state, uint32_t length);
 
 /*
- * Says what stamps the records: normally MsprofSysCycleTime. NULL, as at the start, stands for
- * CLOCK_MONOTONIC_RAW in nanoseconds. A `frequency_hz` of 0 is measured, which may take 5 ms.
- * The agent keeps the counter tied to the wall clock, until rankscope_device_clock() sets the
- * host's clock. Returns 0, or -EINVAL if the counter stands still.
+ * Sets the counter that timestamps the records: normally MsprofSysCycleTime. NULL, the default,
+ * means CLOCK_MONOTONIC_RAW in nanoseconds. If `frequency_hz` is 0 it is measured, in up to 5 ms.
+ * The agent keeps the counter anchored to the wall clock, until rankscope_device_clock() sets the
+ * host's clock. Returns 0, or -EINVAL if the counter does not advance.
  */
 int rankscope_reporter_clock(uint64_t (*read_counter)(void), uint64_t frequency_hz);
 
@@ -73,8 +73,7 @@ enum rankscope_reporter_operation {
     RANKSCOPE_REPORTER_REPORT, /* struct rankscope_reporter_data */
     RANKSCOPE_REPORTER_INIT,
     RANKSCOPE_REPORTER_UNINIT,
-    RANKSCOPE_REPORTER_MAX_LENGTH, /* a uint32_t, which is set to the longest `length` of a report
-                                    */
+    RANKSCOPE_REPORTER_MAX_LENGTH, /* a uint32_t that receives the largest `length` allowed */
     RANKSCOPE_REPORTER_HASH,       /* struct rankscope_reporter_hash */
     RANKSCOPE_REPORTER_API,        /* these four: one aging record */
     RANKSCOPE_REPORTER_EVENT,

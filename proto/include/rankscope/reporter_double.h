@@ -14,9 +14,9 @@ extern "C" {
 #endif
 
 /*
- * `report` gets each report as the legacy callback would, a record as an operation from 5 to 8 of
- * module 0, and its result goes to the caller. Setting it also zeroes the count of hashes.
- * NULL restores the default of each of these three.
+ * `report` is called for each report as the legacy callback would be, and its result is returned to
+ * the reporting code. A record comes as operation 5 to 8 of module 0. Setting `report` also zeroes
+ * the count of hashes. For all three setters, NULL restores the default.
  */
 void rankscope_double_set_report(int32_t (*report)(uint32_t module, uint32_t operation, void *data,
                                                    uint32_t length));
@@ -24,7 +24,7 @@ void rankscope_double_set_hash(uint64_t (*hash)(const char *text, size_t length)
 /* What MsprofSysCycleTime reads; by default CLOCK_MONOTONIC_RAW. */
 void rankscope_double_set_clock(uint64_t (*read_counter)(void));
 
-/* Calls, and not distinct texts. */
+/* Counts calls, not distinct texts. */
 size_t rankscope_double_hash_count(void);
 /* These two return NULL for what is unknown. Their texts are valid until the next reset. */
 const char *rankscope_double_hashed_text(uint64_t id);
@@ -62,7 +62,9 @@ uint64_t MsprofSysCycleTime(void);
 int32_t MsprofRegisterCallback(uint32_t module,
                                int32_t (*handler)(uint32_t kind, void *data, uint32_t length));
 int32_t profSetProfCommand(void *command, uint32_t length);
-/* A filled slot also gets what is reported. That for devices is first told of the open ones. */
+/*
+ * A registered function also gets each report. The device slot is first told of the open devices.
+ */
 int32_t MsprofRegisterProfileCallback(int32_t slot, void *function, uint32_t length);
 int32_t MsprofNotifySetDevice(uint32_t chip_id, uint32_t device_id, bool is_open);
 #endif

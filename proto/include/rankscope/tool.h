@@ -23,15 +23,15 @@ struct rankscope_analysis {
     bool json;                    /* print one JSON object a line, and nothing else */
     int64_t interval_ns;          /* 0 without intervals */
     size_t shard_count;
-    size_t
-        job_count; /* each attempt is one, unless they have one world size and no rank in common */
-    /* Tells the user one line, apart from the results. For hooks on the main thread only. */
+    /* Each attempt counts as a job, unless the attempts share a world size and share no rank. */
+    size_t job_count;
+    /* Shows the user one line, apart from the results. For hooks on the main thread only. */
     void (*note)(const struct rankscope_analysis *analysis, const char *text);
     bool input_is_cut; /* a file ends early, or has damaged chunks */
     void *context;     /* of the program that runs the analysis; NULL under `analyze` */
 };
 
-/* One tool's view of one trainer's records, from all the files. */
+/* One tool's view of a shard: the records of one trainer, from all the files. */
 struct rankscope_shard {
     struct rankscope_error error;
     void *state; /* the tool's own: `shard_state_size` bytes, zero at first */
@@ -74,8 +74,8 @@ struct rankscope_tool {
     /* The parallel hooks. One thread makes all these calls for a shard, so they need no lock. */
     int (*shard_begin)(struct rankscope_shard *shard);
     /*
-     * In order of start time; at one time, steps come first, and then the longer span. `trainer`
-     * is as the record's file describes it. Both are borrowed until the call returns.
+     * Records come in order of start time; for equal starts, steps come first and then the longer
+     * span. `trainer` is as the record's file describes it. Both are valid until the call returns.
      */
     int (*record)(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
                   const struct rankscope_activity *activity);
