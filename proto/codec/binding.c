@@ -1,4 +1,3 @@
-/* Looks the protobuf fields up once. */
 #include "proto/codec/binding.h"
 
 #include "proto/codec/wire.h"

@@ -1,30 +1,26 @@
 /*
- * Ties each row of the field tables to the protobuf field of the same name. Records are packed and
- * read by these numbers directly, as a message object for each takes several times as long.
+ * Maps each row of the field tables to the protobuf field of the same name. Records are encoded and
+ * decoded directly by these numbers, because a protobuf-c object for each is several times slower.
  */
 #pragma once
 
 #include "proto/record/activity.h"
 
-/* The fields of Chunk, Activity and Holder that are not in the tables. */
+/* The numbers of the fields of Chunk, Activity and Holder that are not in the tables. */
 enum {
     CHUNK_STRINGS = 3,
-    CHUNK_ACTIVITIES
-};
-enum {
+    CHUNK_ACTIVITIES = 4,
     ACTIVITY_START = 1,
-    ACTIVITY_DURATION,
-    ACTIVITY_UNFINISHED
-};
-enum {
+    ACTIVITY_DURATION = 2,
+    ACTIVITY_UNFINISHED = 3,
     HOLDER_PID = 1,
-    HOLDER_COMM,
-    HOLDER_HELD
+    HOLDER_COMM = 2,
+    HOLDER_HELD = 3,
 };
 
 #define MAX_FIELD_NUMBER 63
 
-/* Where a field goes, if its tag is one byte and its type a common one. */
+/* The decoder's fast path: where to store a field that has a one-byte tag and a common type. */
 struct shortcut {
     uint16_t offset;
     enum __attribute__((packed)) {

@@ -1,4 +1,4 @@
-/* Turns records into Chunk messages and back. */
+/* Encodes records as the Chunk messages of trace.proto, and decodes them. */
 #pragma once
 
 #include "proto/record/activity.h"
@@ -36,7 +36,7 @@ struct chunk {
     const struct bindings *bindings;
 };
 
-/* What is quick to read of a record, and where the rest is. */
+/* The fields of a record that are cheap to decode, and where the rest is. */
 struct record_head {
     int64_t start_ns, end_ns;
     struct record_place body;
@@ -44,14 +44,14 @@ struct record_head {
     bool unfinished;
 };
 
-/* How many of these first bytes make a chunk of the same trainer and start, but empty; else 0. */
+/* The size of the prefix that holds only the trainer and the anchor, itself a valid chunk; or 0. */
 size_t chunk_head_size(const void *data, size_t size);
 /* Returns -EBADMSG for bytes that are no chunk. */
 int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, size_t size);
 size_t chunk_count(const struct chunk *chunk);
-/* Each is false if its part is damaged or of an unknown kind. The record may borrow `holders`. */
+/* Whether that part is valid and of a known kind. The record may point into `holders`. */
 bool chunk_record_head(const struct chunk *chunk, size_t index, struct record_head *head);
 bool chunk_record(const struct chunk *chunk, const struct record_head *head, activity_t *activity,
                   struct rankscope_holder holders[MAX_HOLDERS]);
-/* Records that are damaged, or of a kind from a later version, are given as one Gap at the end. */
+/* Visits each record. Those that are damaged or of an unknown kind become one Gap at the end. */
 int chunk_each(const struct chunk *chunk, rankscope_activity_fn visit, void *context);

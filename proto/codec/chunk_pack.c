@@ -12,7 +12,7 @@
 #define MAX_PAIR_BYTES (2 + VARINT_MAX_BYTES)
 #define MAX_BODY_BYTES (MAX_PAIR_BYTES * (MAX_FIELDS + 4 * MAX_HOLDERS))
 
-/* A start counts from the chunk's earliest, so it is packed last. */
+/* A start is relative to the chunk's earliest, so it is encoded only when the chunk is finished. */
 struct pending {
     uint64_t start_ns;
     size_t size; /* of the rest of its Activity */
@@ -28,7 +28,7 @@ struct chunk_builder {
     struct table interned;
     struct buffer strings; /* of char * */
     struct buffer pending; /* of struct pending */
-    struct buffer rests;
+    struct buffer encoded; /* each record's fields but its start */
     size_t string_bytes;
     bool out_of_memory;
 };
@@ -42,11 +42,12 @@ struct chunk_builder *chunk_builder_new(void)
     return builder;
 }
 
-static void empty(struct chunk_builder *builder)
+static void reset(struct chunk_builder *builder)
 {
     arena_release(&builder->arena);
     table_clear(&builder->interned);
-    builder->strings.size = builder->pending.size = builder->rests.size = builder->string_bytes = 0;
+    builder->strings.size = builder->pending.size = builder->encoded.size = builder->string_bytes =
+        0;
     builder->out_of_memory = false;
 }
 
@@ -54,10 +55,10 @@ void chunk_builder_free(struct chunk_builder *builder)
 {
     if (!builder)
         return;
-    empty(builder);
+    reset(builder);
     buffer_free(&builder->strings);
     buffer_free(&builder->pending);
-    buffer_free(&builder->rests);
+    buffer_free(&builder->encoded);
     free(builder);
 }
 
@@ -69,7 +70,7 @@ size_t chunk_builder_count(const struct chunk_builder *builder)
 bool chunk_builder_is_full(const struct chunk_builder *builder)
 {
     return chunk_builder_count(builder) >= FULL_RECORDS ||
-           builder->rests.size >= FULL_RECORD_BYTES || builder->string_bytes >= FULL_STRING_BYTES;
+           builder->encoded.size >= FULL_RECORD_BYTES || builder->string_bytes >= FULL_STRING_BYTES;
 }
 
 static uint32_t add_string(struct chunk_builder *builder, const char *text)
@@ -140,7 +141,7 @@ static uint8_t *put_field(struct chunk_builder *builder, uint8_t *at, unsigned n
     if (field->type != FIELD_TIME || !value)
         return put_number(at, number, value);
     value -= (uint64_t)activity->start_ns;
-    return put_pair(at, number, WIRE_VARINT, value << 1 ^ -(value >> 63));
+    return put_pair(at, number, WIRE_VARINT, value << 1 ^ -(value >> 63)); /* ZigZag */
 }
 
 int chunk_builder_add(struct chunk_builder *builder, const activity_t *activity)
@@ -158,7 +159,7 @@ int chunk_builder_add(struct chunk_builder *builder, const activity_t *activity)
     at = put_pair(at, binding->number, WIRE_BYTES, (size_t)(end - body));
     body = memcpy(body - (at - head), head, (size_t)(at - head));
     pending.size = (size_t)(end - body);
-    builder->out_of_memory |= !buffer_append(&builder->rests, body, pending.size) ||
+    builder->out_of_memory |= !buffer_append(&builder->encoded, body, pending.size) ||
                               !buffer_append(&builder->pending, &pending, sizeof(pending));
     return builder->out_of_memory ? -ENOMEM : 0;
 }
@@ -168,9 +169,9 @@ static bool append_chunk(const struct chunk_builder *builder, const Rankscope__V
 {
     size_t before = out->size;
     uint8_t *first = buffer_grow(out, MAX_PAIR_BYTES + rankscope__v1__chunk__get_packed_size(head) +
-                                          builder->rests.size +
+                                          builder->encoded.size +
                                           2 * MAX_PAIR_BYTES * chunk_builder_count(builder));
-    const uint8_t *rest = builder->rests.data;
+    const uint8_t *rest = builder->encoded.data;
     uint8_t *body, *at;
     size_t size;
 
@@ -199,24 +200,26 @@ int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_t
                          int64_t clock_offset_ns, struct buffer *out)
 {
     Rankscope__V1__Chunk chunk = RANKSCOPE__V1__CHUNK__INIT;
-    Rankscope__V1__Trainer who = RANKSCOPE__V1__TRAINER__INIT;
+    Rankscope__V1__Trainer trainer_message = RANKSCOPE__V1__TRAINER__INIT;
     Rankscope__V1__ClockAnchor anchor = RANKSCOPE__V1__CLOCK_ANCHOR__INIT;
     uint64_t earliest_ns = MAX_TIME_NS;
     bool appended;
 
-    who.host = arena_text(&builder->arena, trainer->host);
-    who.job = arena_text(&builder->arena, trainer->job);
-    who.attempt = trainer->attempt;
-    who.rank = trainer->rank;
-    who.uid = trainer->uid;
-    who.pid = trainer->pid;
-    who.local_rank = trainer->local_rank;
-    who.world_size = trainer->world_size;
-    who.scheduler_since_unix_ns = trainer->scheduler_since_ns;
-    who.memory_since_unix_ns = trainer->memory_since_ns;
-    who.container = trainer->container;
+    trainer_message.host = arena_text(&builder->arena, trainer->host);
+    trainer_message.job = arena_text(&builder->arena, trainer->job);
+    trainer_message.attempt = trainer->attempt;
+    trainer_message.rank = trainer->rank;
+    trainer_message.uid = trainer->uid;
+    trainer_message.pid = trainer->pid;
+    trainer_message.local_rank = trainer->local_rank;
+    trainer_message.world_size = trainer->world_size;
+    trainer_message.scheduler_since_unix_ns = trainer->scheduler_since_ns;
+    trainer_message.memory_since_unix_ns = trainer->memory_since_ns;
+    trainer_message.container = trainer->container;
 
-    chunk.trainer = &who;
+    if (!builder->strings.size)
+        add_string(builder, "");
+    chunk.trainer = &trainer_message;
     chunk.anchor = &anchor;
     chunk.strings = builder->strings.data;
     chunk.n_strings = BUFFER_COUNT(&builder->strings, char *);
@@ -226,14 +229,8 @@ int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_t
         anchor.unix_ns = (int64_t)earliest_ns;
         anchor.monotonic_ns = clock_offset_ns ? anchor.unix_ns - clock_offset_ns : 0;
     }
-    if (!chunk.n_strings) {
-        static char *only_empty[] = {""};
-
-        chunk.strings = only_empty;
-        chunk.n_strings = 1;
-    }
 
     appended = !builder->out_of_memory && append_chunk(builder, &chunk, out);
-    empty(builder);
+    reset(builder);
     return appended ? 0 : -ENOMEM;
 }

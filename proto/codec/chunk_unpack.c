@@ -1,8 +1,7 @@
-/* Reads records out of Chunk messages, trusting nothing in them. */
+/* Decodes untrusted Chunk messages. Each fast path has a general get_any_ or get_field fallback. */
 #include "proto/codec/binding.h"
 #include "proto/codec/chunk.h"
 #include "proto/codec/wire.h"
-#include "proto/util/table_hash.h"
 #include "trace.pb-c.h"
 
 #include <endian.h>
@@ -22,23 +21,23 @@ static int unpack_rest(struct chunk *chunk, struct arena *arena, const void *dat
 {
     Rankscope__V1__Chunk *message =
         arena_unpack(arena, &rankscope__v1__chunk__descriptor, data, size);
-    const Rankscope__V1__Trainer *who = message ? message->trainer : NULL;
+    const Rankscope__V1__Trainer *trainer = message ? message->trainer : NULL;
 
-    if (!who)
+    if (!trainer)
         return -EBADMSG;
     chunk->start_ns = message->anchor ? message->anchor->unix_ns : 0;
     chunk->trainer = (struct rankscope_trainer){
-        .host = arena_text(arena, who->host),
-        .job = arena_text(arena, who->job),
-        .attempt = who->attempt,
-        .rank = who->rank,
-        .uid = who->uid,
-        .pid = who->pid,
-        .local_rank = who->local_rank,
-        .world_size = who->world_size,
-        .scheduler_since_ns = checked_time(who->scheduler_since_unix_ns),
-        .memory_since_ns = checked_time(who->memory_since_unix_ns),
-        .container = who->container,
+        .host = arena_text(arena, trainer->host),
+        .job = arena_text(arena, trainer->job),
+        .attempt = trainer->attempt,
+        .rank = trainer->rank,
+        .uid = trainer->uid,
+        .pid = trainer->pid,
+        .local_rank = trainer->local_rank,
+        .world_size = trainer->world_size,
+        .scheduler_since_ns = checked_time(trainer->scheduler_since_unix_ns),
+        .memory_since_ns = checked_time(trainer->memory_since_unix_ns),
+        .container = trainer->container,
     };
     return checked_time(chunk->start_ns) == chunk->start_ns ? 0 : -EBADMSG;
 }
@@ -58,8 +57,8 @@ static ALWAYS_INLINE const uint8_t *get_part(const uint8_t *at, const uint8_t *e
     return at + 2 + at[1];
 }
 
-/* Ends the text where it lies, over the next field's tag. */
-static char *take_string(struct arena *arena, uint8_t *text, size_t size)
+/* Writes a NUL in place, over the next field's tag. Only text that is not ASCII is copied. */
+static char *terminate_string(struct arena *arena, uint8_t *text, size_t size)
 {
     uint8_t bits = 0;
 
@@ -89,10 +88,10 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
         else
             rest_size += (size_t)(next - at);
     }
-    strings = count > CHUNK_MAX_RECORDS
-                  ? NULL
-                  : arena_alloc(arena, string_count * sizeof(*strings) + count * sizeof(*places) +
-                                           size + PADDING_BYTES + rest_size);
+    if (count > CHUNK_MAX_RECORDS)
+        return -EBADMSG;
+    strings = arena_alloc(arena, string_count * sizeof(*strings) + count * sizeof(*places) + size +
+                                     PADDING_BYTES + rest_size);
     if (!strings)
         return -EBADMSG;
     places = (struct record_place *)(strings + string_count);
@@ -111,7 +110,7 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
         if (is_bytes(&field, CHUNK_ACTIVITIES))
             *places++ = (struct record_place){(uint32_t)offset, (uint32_t)field.value};
         else if (is_bytes(&field, CHUNK_STRINGS))
-            *strings++ = take_string(arena, bytes + offset, field.value);
+            *strings++ = terminate_string(arena, bytes + offset, field.value);
         else
             rest = mempcpy(rest, at, (size_t)(next - at));
         at = next;
@@ -133,8 +132,8 @@ size_t chunk_head_size(const void *data, size_t size)
     return (size_t)(at - (const uint8_t *)data);
 }
 
-/* A varint, with no branch between two and four bytes. A damaged one ends past `end`. */
-static ALWAYS_INLINE const uint8_t *number_get(const uint8_t *at, const uint8_t *end,
+/* Decodes a varint, branch-free for two to four bytes. A damaged one ends past `end`. */
+static ALWAYS_INLINE const uint8_t *get_number(const uint8_t *at, const uint8_t *end,
                                                uint64_t *value)
 {
     uint32_t word, stops;
@@ -145,8 +144,10 @@ static ALWAYS_INLINE const uint8_t *number_get(const uint8_t *at, const uint8_t 
     memcpy(&word, at, sizeof(word));
     word = le32toh(word);
     stops = ~word & 0x80808080;
-    if (!stops)
-        return varint_get(at, end, value) ?: end + 1;
+    if (!stops) {
+        at = varint_get(at, end, value);
+        return at ? at : end + 1;
+    }
     word &= stops ^ (stops - 1);
     word = (word & 0x007f007f) | (word & 0x7f007f00) >> 1;
     *value = (word & 0x3fff) | (word >> 16) << 14;
@@ -162,14 +163,14 @@ static const char *string_at(const struct chunk *chunk, uint64_t index)
 }
 
 /* Reads the first three fields of a message, where they are in order. Returns the rest. */
-static ALWAYS_INLINE const uint8_t *take_leading(const uint8_t *at, const uint8_t *end,
-                                                 uint64_t values[4])
+static ALWAYS_INLINE const uint8_t *get_leading(const uint8_t *at, const uint8_t *end,
+                                                uint64_t values[4])
 {
 #pragma GCC unroll 3
     for (unsigned number = 1; number <= 3; number++) {
         values[number] = 0;
         if (at < end && *at == WIRE_TAG(number, WIRE_VARINT))
-            at = number_get(at + 1, end, &values[number]);
+            at = get_number(at + 1, end, &values[number]);
     }
     return at;
 }
@@ -213,9 +214,10 @@ static bool set_field(const struct chunk *chunk, const struct field *field, uint
         return text;
     }
     if (field->type == FIELD_TIME) {
-        if (__builtin_add_overflow(activity->start_ns, (int64_t)(value >> 1 ^ -(value & 1)),
-                                   &time_ns) ||
-            checked_time(time_ns) != time_ns)
+        value = value >> 1 ^ -(value & 1); /* ZigZag */
+        if (__builtin_add_overflow(activity->start_ns, (int64_t)value, &time_ns))
+            return false;
+        if (checked_time(time_ns) != time_ns)
             return false;
         value = (uint64_t)time_ns;
     }
@@ -223,7 +225,7 @@ static bool set_field(const struct chunk *chunk, const struct field *field, uint
     return true;
 }
 
-/* Any field at all. Returns the byte after it, which is past `end` if it is damaged. */
+/* Decodes any field. Returns the byte after it, which is past `end` if it is damaged. */
 static NEVER_INLINE const uint8_t *get_field(const struct chunk *chunk,
                                              const struct binding *binding, const uint8_t *at,
                                              const uint8_t *end, activity_t *activity,
@@ -231,18 +233,18 @@ static NEVER_INLINE const uint8_t *get_field(const struct chunk *chunk,
 {
     const struct field *field;
     struct wire_field found;
-    bool is_sound;
+    bool is_valid;
 
     at = wire_get(at, end, &found);
     field = at && found.number <= MAX_FIELD_NUMBER ? binding->by_number[found.number] : NULL;
     if (!field)
-        is_sound = at;
+        is_valid = at;
     else if (field->type == FIELD_HOLDERS)
-        is_sound = found.type == WIRE_BYTES &&
+        is_valid = found.type == WIRE_BYTES &&
                    get_any_holder(chunk, at - found.value, at, activity, holders);
     else
-        is_sound = found.type == WIRE_VARINT && set_field(chunk, field, found.value, activity);
-    return is_sound ? at : end + 1;
+        is_valid = found.type == WIRE_VARINT && set_field(chunk, field, found.value, activity);
+    return is_valid ? at : end + 1;
 }
 
 size_t chunk_count(const struct chunk *chunk)
@@ -296,8 +298,8 @@ bool chunk_record_head(const struct chunk *chunk, size_t index, struct record_he
     const uint8_t *at = chunk->bytes + place.offset, *end = at + place.size;
     uint64_t values[ACTIVITY_UNFINISHED + 1];
 
-    /* As we write it, all that follows the times is the body. */
-    at = take_leading(at, end, values);
+    /* The fast path: in our own encoding the times come first, and the rest is the body. */
+    at = get_leading(at, end, values);
     if (at >= end || at[1] != end - at - 2 || at[1] >= 0x80 || !chunk->bindings->kind_by_tag[*at])
         return get_any_head(chunk, place, head);
     head->kind = chunk->bindings->kind_by_tag[*at];
@@ -312,8 +314,7 @@ bool chunk_record(const struct chunk *chunk, const struct record_head *head, act
     const uint8_t *at = chunk->bytes + head->body.offset, *end = at + head->body.size;
     const size_t half = roundup(sizeof(*activity) / 2, 16);
 
-    /* In halves, as the compiler copies the whole with a string instruction that is slow to start.
-     */
+    /* Copied in halves: for the whole, the compiler emits `rep movs`, which is slow to start. */
     memcpy(activity, &binding->blank, half);
     memcpy((char *)activity + half, (const char *)&binding->blank + half, sizeof(*activity) - half);
     activity->unfinished = head->unfinished;
@@ -325,21 +326,21 @@ bool chunk_record(const struct chunk *chunk, const struct record_head *head, act
         uint64_t value, held[HOLDER_HELD + 1];
 
         if (shortcut.type == SHORTCUT_U32) {
-            at = number_get(at + 1, end, &value);
+            at = get_number(at + 1, end, &value);
             *(uint32_t *)member = (uint32_t)value;
         } else if (shortcut.type == SHORTCUT_TEXT) {
-            at = number_get(at + 1, end, &value);
+            at = get_number(at + 1, end, &value);
             *(const char **)member = string_at(chunk, value);
             if (!*(const char **)member)
                 return false;
         } else if (shortcut.type == SHORTCUT_U64) {
-            at = number_get(at + 1, end, &value);
+            at = get_number(at + 1, end, &value);
             *(uint64_t *)member = value;
         } else if (shortcut.type == SHORTCUT_BOOL) {
-            at = number_get(at + 1, end, &value);
+            at = get_number(at + 1, end, &value);
             *(bool *)member = value;
         } else if (shortcut.type == SHORTCUT_HOLDER && at[1] < MIN(end - at - 1, 0x80) &&
-                   take_leading(at + 2, at + 2 + at[1], held) == at + 2 + at[1]) {
+                   get_leading(at + 2, at + 2 + at[1], held) == at + 2 + at[1]) {
             at += 2 + at[1];
             if (!add_holder(chunk, held, activity, holders))
                 return false;

@@ -1,4 +1,3 @@
-/* Writes and reads the top-level fields of the Trace message. */
 #include "proto/codec/trace_file.h"
 
 #include "proto/codec/wire.h"
@@ -46,7 +45,7 @@ static int check_version(const struct trace_reader *reader, uint64_t version, er
                 reader->path, version, TRACE_FORMAT_VERSION);
 }
 
-/* Traces are private, so this is what a command meets after `sudo rankscope run`. */
+/* Trace files are private to their owner, so this is the usual error after `sudo rankscope run`. */
 static int fail_to_open(const char *path, error_text *error)
 {
     int result = fail_errno(error, "cannot open %s", path);
@@ -100,18 +99,23 @@ void trace_reader_close(struct trace_reader *reader)
     arena_release(&reader->arena);
 }
 
-static void take_end(struct trace_reader *reader)
+static void append_texts(struct buffer *out, char **texts, size_t count, size_t limit_bytes)
+{
+    for (size_t i = 0; i < count && out->size < limit_bytes; i++)
+        buffer_append(out, texts[i], strlen(texts[i]) + 1);
+}
+
+static void read_end(struct trace_reader *reader)
 {
     const Rankscope__V1__TraceEnd *end =
         arena_unpack(&reader->arena, &rankscope__v1__trace_end__descriptor, reader->piece.data,
                      reader->piece.size);
 
-    for (size_t i = 0; end && i < end->n_notes && reader->notes.size < MAX_NOTE_BYTES; i++)
-        buffer_append(&reader->notes, end->notes[i], strlen(end->notes[i]) + 1);
-    for (size_t i = 0;
-         end && i < end->n_missing_hosts && reader->missing_hosts.size < CHUNK_MAX_BYTES; i++)
-        buffer_append(&reader->missing_hosts, end->missing_hosts[i],
-                      strlen(end->missing_hosts[i]) + 1);
+    if (end) {
+        append_texts(&reader->notes, end->notes, end->n_notes, MAX_NOTE_BYTES);
+        append_texts(&reader->missing_hosts, end->missing_hosts, end->n_missing_hosts,
+                     CHUNK_MAX_BYTES);
+    }
     reader->complete = end != NULL;
     reader->ends++;
     arena_release(&reader->arena);
@@ -152,18 +156,18 @@ int trace_reader_next_piece(struct trace_reader *reader, error_text *error)
         if (tag == TAG_CHUNK)
             return 1;
         if (tag == TAG_TRACE_END)
-            take_end(reader);
+            read_end(reader);
     }
     return ferror(reader->file) ? fail_errno(error, "cannot read %s", reader->path) : 0;
 }
 
-/* Reads only the first bytes of a chunk. False, and nothing is taken, at anything else. */
+/* If a whole chunk comes next, reads only its head and skips the rest. Returns whether it did. */
 static bool skim(struct trace_reader *reader, struct chunk *chunk)
 {
     uint8_t bytes[SKIM_BYTES];
     int fd = reader->size ? fileno(reader->file) : -1;
     ssize_t got = fd < 0 ? 0 : pread(fd, bytes, sizeof(bytes), (off_t)reader->offset);
-    uint64_t size, end;
+    uint64_t size, end, head_size;
     const uint8_t *body =
         got > 0 && *bytes == TAG_CHUNK ? varint_get(bytes + 1, bytes + got, &size) : NULL;
 
@@ -171,9 +175,8 @@ static bool skim(struct trace_reader *reader, struct chunk *chunk)
         return false;
     end = reader->offset + (size_t)(body - bytes) + size;
     arena_release(&reader->arena);
-    if (end > reader->size ||
-        chunk_unpack(chunk, &reader->arena, body,
-                     chunk_head_size(body, MIN(size, (size_t)(bytes + got - body)))))
+    head_size = chunk_head_size(body, MIN(size, (size_t)(bytes + got - body)));
+    if (end > reader->size || chunk_unpack(chunk, &reader->arena, body, head_size))
         return false;
     reader->offset = end;
     reader->chunk_size = size;

@@ -1,4 +1,4 @@
-/* The framing of a trace file: a version, chunks, and an end. */
+/* Writes and reads the top-level fields of a trace file: a version, chunks, and an end. */
 #pragma once
 
 #include "proto/codec/chunk.h"
@@ -11,7 +11,7 @@
 bool trace_append_version(struct buffer *out);
 bool trace_append_end(struct buffer *out, char **notes, size_t note_count);
 
-/* Reads a trace piece by piece, in constant memory. */
+/* Reads a trace one top-level field (piece) at a time, in constant memory. Callers only read it. */
 struct trace_reader {
     FILE *file;
     const char *path;            /* borrowed, for messages */
@@ -24,7 +24,7 @@ struct trace_reader {
     bool complete;               /* the last piece was a TraceEnd, and nothing follows it */
     struct buffer notes;         /* of the TraceEnd messages so far, each ended by a NUL */
     struct buffer missing_hosts; /* likewise */
-    bool has_skimmed;            /* so `file` is not at `offset` */
+    bool has_skimmed;            /* pread() has moved `offset` past the position of `file` */
     struct arena arena;
 };
 
@@ -46,9 +46,9 @@ int trace_reader_next(struct trace_reader *reader, bool head_only, struct chunk 
 int trace_reader_each(struct trace_reader *reader, rankscope_activity_fn visit, void *context,
                       error_text *error);
 
-/* After the end: tells `note` what the trace lacks, one line at a time. */
+/* Call it at the end: passes `note` one line for each thing that the trace lacks. */
 void trace_reader_report(const struct trace_reader *reader,
                          void (*note)(void *context, const char *text), void *context);
 
-/* What a chunk may unpack to. Empty strings swell about 30-fold. */
+/* The most memory that a chunk may unpack to. Empty strings grow about 30-fold. */
 #define CHUNK_ARENA_BYTES (128 * MIB)

@@ -1,6 +1,7 @@
-/* Protobuf varints and length-delimited fields, for framing and for records. */
+/* Encodes and decodes the protobuf wire format: varints and length-delimited fields. */
 #pragma once
 
+#include "proto/util/base.h"
 #include "proto/util/buffer.h"
 
 #define VARINT_MAX_BYTES 10
@@ -40,13 +41,13 @@ static inline const uint8_t *varint_get(const uint8_t *at, const uint8_t *end, u
 }
 
 struct wire_field {
-    uint64_t number, value; /* for WIRE_BYTES the value is their count, and they end the field */
+    uint64_t number, value; /* for WIRE_BYTES, the length of the bytes that end the field */
     unsigned type;
 };
 
 /* Returns the byte after the field, or NULL if it is damaged. */
-static inline __attribute__((always_inline)) const uint8_t *
-wire_get(const uint8_t *at, const uint8_t *end, struct wire_field *field)
+static ALWAYS_INLINE const uint8_t *wire_get(const uint8_t *at, const uint8_t *end,
+                                             struct wire_field *field)
 {
     uint64_t tag;
 

@@ -1,4 +1,3 @@
-/* The kinds of the Activity record, and what to ask of one. */
 #include "proto/record/fields.h"
 
 #include <string.h>

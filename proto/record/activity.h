@@ -1,6 +1,6 @@
 /*
- * Describes the fields of each kind of record. The store, the protobuf codec and the exporters all
- * walk these tables, so a new field is a struct member, a row here and a line in trace.proto.
+ * The Activity record's kinds and field tables. The store, the protobuf codec and the exporters all
+ * walk the tables, so a new field is a struct member, a row in fields.h and a line in trace.proto.
  */
 #pragma once
 
@@ -104,7 +104,7 @@ static inline void field_set_text(activity_t *activity, const struct field *fiel
 bool field_is_empty(const activity_t *activity, const struct field *field);
 
 bool activity_is_step(const activity_t *activity);
-/* Steps, loader waits, collections and collectives: the spans that no Sum may cross. */
+/* Steps, loader waits, garbage collections and collectives: the spans that no Sum may cross. */
 bool activity_divides_time(const activity_t *activity);
 activity_t activity_gap(const char *source, uint64_t lost, int64_t start_ns, int64_t end_ns);
 /* Moves a record from the monotonic clock to Unix time, unless it is there already. */

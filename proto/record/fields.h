@@ -1,4 +1,4 @@
-/* The fields of each kind. Only code that is unrolled for each kind needs more than activity.h. */
+/* The field table of each kind. Include it only to unroll code by kind; else use activity.h. */
 #pragma once
 
 #include "proto/record/activity.h"

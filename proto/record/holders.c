@@ -1,4 +1,3 @@
-/* Shares of a CPU. */
 #include "proto/record/holders.h"
 
 #include <stdlib.h>
@@ -10,7 +9,7 @@ void holders_add(struct holder_share *shares, uint32_t *count, uint32_t capacity
     struct holder_share *smallest = shares;
 
     if (!pid || !held_ns)
-        return; /* an idle CPU holds nobody up */
+        return; /* pid 0 is the idle task, which delays nobody */
     for (struct holder_share *share = shares; share < shares + *count; share++) {
         if (share->pid == pid) {
             share->held_ns += held_ns;
@@ -31,7 +30,7 @@ static int largest_first(const void *left, const void *right)
 {
     const struct holder_share *a = left, *b = right;
 
-    return (a->held_ns < b->held_ns) - (a->held_ns > b->held_ns);
+    return ORDER(b->held_ns, a->held_ns);
 }
 
 void holders_lend(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,

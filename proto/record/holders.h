@@ -1,4 +1,4 @@
-/* Adds up, by process, who held a CPU. */
+/* Sums, by process, the time for which others held the CPU that a thread was waiting for. */
 #pragma once
 
 #include "proto/record/activity.h"
@@ -11,9 +11,11 @@ struct holder_share {
     char comm[COMM_BYTES];
 };
 
-/* Keeps at most `capacity` shares. When there are more, the smallest makes way for a larger. */
+/* Keeps at most `capacity` shares. When full, a larger new share replaces the smallest. */
 void holders_add(struct holder_share *shares, uint32_t *count, uint32_t capacity, uint32_t pid,
                  const char *comm, uint64_t held_ns);
-/* Sorts the shares, largest first, and lends them to the record through `list`. */
+/*
+ * Sorts the shares, largest first, and points the record at them through `list`. Keep both alive.
+ */
 void holders_lend(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,
                   activity_t *activity);

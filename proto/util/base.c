@@ -1,4 +1,3 @@
-/* Error messages and versioned option structs. */
 #include "proto/util/base.h"
 
 #include <stdarg.h>

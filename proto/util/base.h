@@ -1,4 +1,4 @@
-/* Small things that every layer uses: units, the clocks, and failing with a message. */
+/* What every layer uses: units, clocks, and error messages. */
 #pragma once
 
 #include <errno.h>
@@ -10,8 +10,9 @@
 #include <time.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-/* As a comparison for qsort() answers. */
+/* -1, 0 or 1, for a qsort() comparator. */
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
 
 #define KIB ((size_t)1 << 10)

@@ -1,4 +1,4 @@
-/* Limits on memory, which a fuzzer's small inputs must be able to reach. */
+/* BOUND() shrinks a memory limit in fuzzing builds, so that small inputs can reach it. */
 #pragma once
 
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION

@@ -1,4 +1,3 @@
-/* The byte buffer and the arena. */
 #include "proto/util/buffer.h"
 
 #include "proto/util/base.h"
@@ -78,13 +77,13 @@ static void *allocate(void *arena, size_t size)
     return arena_alloc(arena, size);
 }
 
-static void keep(void *arena, void *pointer)
+static void free_nothing(void *arena, void *pointer)
 {
 }
 
 void arena_init(struct arena *arena, size_t limit)
 {
-    *arena = (struct arena){.allocator = {allocate, keep, arena}, .limit = limit};
+    *arena = (struct arena){.allocator = {allocate, free_nothing, arena}, .limit = limit};
 }
 
 void arena_release(struct arena *arena)

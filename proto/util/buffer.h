@@ -1,4 +1,4 @@
-/* Growing memory: a byte buffer that also serves as an array, and an arena for protobuf-c. */
+/* A growable byte buffer that also serves as an array, and an arena allocator for protobuf-c. */
 #pragma once
 
 #include <protobuf-c/protobuf-c.h>
@@ -18,7 +18,7 @@ bool buffer_append(struct buffer *buffer, const void *data, size_t size);
 void buffer_drop_front(struct buffer *buffer, size_t size);
 void buffer_free(struct buffer *buffer);
 
-/* In an array that is sorted by a 64-bit member, never negative: how many items are below `key`. */
+/* Binary search (lower bound) of an array that is sorted by a non-negative 64-bit member. */
 static inline size_t buffer_count_below(const struct buffer *buffer, size_t item_size,
                                         size_t key_offset, uint64_t key)
 {

@@ -52,8 +52,9 @@ int disk_room_check(int fd, uint64_t more_bytes, error_text *error)
     if (!getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur)
         return fail(error, -EFBIG, "`ulimit -f` allows a file only %s",
                     text_of_size(limit.rlim_cur).text);
-    if (check_quota(fd, USRQUOTA, file.st_uid, size, more_bytes, error) ||
-        check_quota(fd, GRPQUOTA, file.st_gid, size, more_bytes, error))
+    if (check_quota(fd, USRQUOTA, file.st_uid, size, more_bytes, error))
+        return -EDQUOT;
+    if (check_quota(fd, GRPQUOTA, file.st_gid, size, more_bytes, error))
         return -EDQUOT;
     /* Some file systems, such as ramfs, give no size. */
     if (fstatvfs(fd, &disk) || !disk.f_blocks)

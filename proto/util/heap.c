@@ -1,4 +1,3 @@
-/* The heap. */
 #include "proto/util/heap.h"
 
 bool heap_push(struct heap *heap, void *item)

@@ -1,4 +1,4 @@
-/* A binary heap of pointers, for merging ordered sequences. */
+/* A binary min-heap of pointers, for k-way merges. Set `is_before`, and free `items` after use. */
 #pragma once
 
 #include "proto/util/buffer.h"

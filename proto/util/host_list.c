@@ -1,4 +1,3 @@
-/* Expands host lists, and folds names into one. */
 #include "proto/util/host_list.h"
 
 #include <arpa/inet.h>
@@ -11,48 +10,47 @@
 #define DIGITS "0123456789"
 #define MAX_DIGITS 9
 /* Duplicates take time too, so they have a limit of their own. */
-#define MAX_MENTIONS (16 * MAX_HOSTS)
+#define MAX_EXPANDED (16 * MAX_HOSTS)
 #define FOLDED_NUMBERS 4
 #define MORE_BYTES sizeof("] and 4294967295 more")
 
-struct expansion {
+struct host_parser {
     struct table *hosts;
     const char *item, *end; /* the item, up to its port */
-    int shown;              /* how much of it a message quotes */
+    int quoted_length;      /* how much of it a message quotes */
     uint16_t port;
-    size_t mentions;
+    size_t expanded_count;
     char name[MAX_HOST_NAME_BYTES + 1];
     error_text *error;
 };
 
-static int refuse(const struct expansion *e, const char *why)
+static int fail_item(const struct host_parser *parser, const char *why)
 {
-    return fail(e->error, -EINVAL, "\"%.*s\" in the host list %s", e->shown, e->item, why);
+    return fail(parser->error, -EINVAL, "\"%.*s\" in the host list %s", parser->quoted_length,
+                parser->item, why);
 }
 
-static int add(struct expansion *e, size_t length)
+static int add_host(struct host_parser *parser, size_t length)
 {
-    char label[sizeof(e->name) + sizeof("[]:65535")];
+    char label[sizeof(parser->name) + sizeof("[]:65535")];
     struct listed_host *host;
+    const char *format;
     int size;
 
-    e->name[length] = '\0';
-    size = snprintf(label, sizeof(label),
-                    !e->port               ? "%s"
-                    : strchr(e->name, ':') ? "[%s]:%u"
-                                           : "%s:%u",
-                    e->name, e->port);
-    if (++e->mentions > MAX_MENTIONS)
-        return fail(e->error, -E2BIG, "the host list repeats its hosts too often");
-    if (table_find(e->hosts, label, (size_t)size))
+    parser->name[length] = '\0';
+    format = strchr(parser->name, ':') ? "[%s]:%u" : "%s:%u";
+    size = snprintf(label, sizeof(label), parser->port ? format : "%s", parser->name, parser->port);
+    if (++parser->expanded_count > MAX_EXPANDED)
+        return fail(parser->error, -E2BIG, "the host list repeats its hosts too often");
+    if (table_find(parser->hosts, label, (size_t)size))
         return 0;
-    if (table_count(e->hosts) >= MAX_HOSTS)
-        return fail(e->error, -E2BIG, "the host list has more than %d hosts", MAX_HOSTS);
-    host = table_add(e->hosts, label, (size_t)size, sizeof(*host) + length + 1);
+    if (table_count(parser->hosts) >= MAX_HOSTS)
+        return fail(parser->error, -E2BIG, "the host list has more than %d hosts", MAX_HOSTS);
+    host = table_add(parser->hosts, label, (size_t)size, sizeof(*host) + length + 1);
     if (!host)
-        return fail_memory(e->error);
-    host->port = e->port;
-    memcpy(host->name, e->name, length + 1);
+        return fail_memory(parser->error);
+    host->port = parser->port;
+    memcpy(host->name, parser->name, length + 1);
     return 0;
 }
 
@@ -69,39 +67,41 @@ static int read_number(const char **at, unsigned *value)
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): each level lengthens the name, which is bounded. */
-static int expand(struct expansion *e, const char *at, size_t length)
+static int expand(struct host_parser *parser, const char *at, size_t length)
 {
     const char *rest;
 
-    for (; at < e->end && *at != '['; at++) {
+    for (; at < parser->end && *at != '['; at++) {
         if (!isalnum((unsigned char)*at) && !strchr(".-_", *at))
-            return refuse(e, *at == ']' ? "has a ] without a ["
-                                        : "has a character that no host name has");
+            return fail_item(parser, *at == ']' ? "has a ] without a ["
+                                                : "has a character that no host name has");
         if (length == MAX_HOST_NAME_BYTES)
-            return refuse(e, "is too long for a host name");
-        e->name[length++] = *at;
+            return fail_item(parser, "is too long for a host name");
+        parser->name[length++] = *at;
     }
-    if (at == e->end)
-        return length ? add(e, length) : refuse(e, "has no host name");
-    rest = memchr(at, ']', (size_t)(e->end - at));
+    if (at == parser->end)
+        return length ? add_host(parser, length) : fail_item(parser, "has no host name");
+    rest = memchr(at, ']', (size_t)(parser->end - at));
     if (!rest)
-        return refuse(e, "has a [ without a ]");
+        return fail_item(parser, "has a [ without a ]");
     while (at++ != rest) {
         unsigned first = 0, last;
         int width = read_number(&at, &first);
 
         last = first;
-        if (width && *at == '-' && (at++, !read_number(&at, &last)))
-            width = 0;
+        if (width && *at == '-') {
+            at++;
+            width = read_number(&at, &last) ? width : 0;
+        }
         if (!width || (*at != ',' && at != rest))
-            return refuse(e, "needs numbers and ranges in its brackets, such as [01-04,7]");
+            return fail_item(parser, "needs numbers and ranges in its brackets, such as [01-04,7]");
         if (last < first)
-            return refuse(e, "has a range that runs backwards");
+            return fail_item(parser, "has a range that runs backwards");
         for (unsigned number = first; number <= last; number++) {
-            size_t room = sizeof(e->name) - length;
-            size_t size = (size_t)snprintf(e->name + length, room, "%0*u", width, number);
-            int result = size < room ? expand(e, rest + 1, length + size)
-                                     : refuse(e, "is too long for a host name");
+            size_t room = sizeof(parser->name) - length;
+            size_t size = (size_t)snprintf(parser->name + length, room, "%0*u", width, number);
+            int result = size < room ? expand(parser, rest + 1, length + size)
+                                     : fail_item(parser, "is too long for a host name");
 
             if (result)
                 return result;
@@ -110,65 +110,67 @@ static int expand(struct expansion *e, const char *at, size_t length)
     return 0;
 }
 
-static int add_ipv6(struct expansion *e, const char *from, const char *to)
+static int add_ipv6(struct host_parser *parser, const char *from, const char *to)
 {
     struct in6_addr address;
 
-    snprintf(e->name, sizeof(e->name), "%.*s", (int)MIN(to - from, INET6_ADDRSTRLEN), from);
-    if (inet_pton(AF_INET6, e->name, &address) != 1)
-        return refuse(e, "is neither HOST:PORT nor an IPv6 address, such as [fd00::1]:7000");
-    inet_ntop(AF_INET6, &address, e->name, sizeof(e->name));
-    return add(e, strlen(e->name));
+    snprintf(parser->name, sizeof(parser->name), "%.*s", (int)MIN(to - from, INET6_ADDRSTRLEN),
+             from);
+    if (inet_pton(AF_INET6, parser->name, &address) != 1)
+        return fail_item(parser,
+                         "is neither HOST:PORT nor an IPv6 address, such as [fd00::1]:7000");
+    inet_ntop(AF_INET6, &address, parser->name, sizeof(parser->name));
+    return add_host(parser, strlen(parser->name));
 }
 
-static int take_item(struct expansion *e)
+static int parse_item(struct host_parser *parser)
 {
-    size_t size = (size_t)(e->end - e->item);
-    const char *first = memchr(e->item, ':', size), *last = memrchr(e->item, ':', size);
+    size_t size = (size_t)(parser->end - parser->item);
+    const char *first = memchr(parser->item, ':', size), *last = memrchr(parser->item, ':', size);
     bool is_ipv6 = first != last;
 
-    e->shown = (int)MIN(size, 80);
-    e->port = 0;
+    parser->quoted_length = (int)MIN(size, 80);
+    parser->port = 0;
     if (last && (!is_ipv6 || last[-1] == ']')) {
         const char *at = last + 1;
         unsigned port;
 
-        if (!read_number(&at, &port) || at != e->end || !port || port > UINT16_MAX)
-            return refuse(e, "needs a port from 1 to 65535 after its colon");
-        e->port = (uint16_t)port;
-        e->end = last;
+        if (!read_number(&at, &port) || at != parser->end || !port || port > UINT16_MAX)
+            return fail_item(parser, "needs a port from 1 to 65535 after its colon");
+        parser->port = (uint16_t)port;
+        parser->end = last;
     }
-    if (is_ipv6 && *e->item == '[' && e->end[-1] == ']')
-        return add_ipv6(e, e->item + 1, e->end - 1);
-    return is_ipv6 ? add_ipv6(e, e->item, e->end) : expand(e, e->item, 0);
+    if (is_ipv6 && *parser->item == '[' && parser->end[-1] == ']')
+        return add_ipv6(parser, parser->item + 1, parser->end - 1);
+    return is_ipv6 ? add_ipv6(parser, parser->item, parser->end) : expand(parser, parser->item, 0);
 }
 
 int host_list_parse(struct table *hosts, const char *text, error_text *error)
 {
-    struct expansion e = {.hosts = hosts, .error = error};
+    struct host_parser parser = {.hosts = hosts, .error = error};
 
     while (*(text += strspn(text, SEPARATORS))) {
         int result;
 
-        e.item = text;
+        parser.item = text;
         for (bool inside = false; *text && (inside || !strchr(SEPARATORS, *text)); text++)
             inside = *text == '[' || (inside && *text != ']');
-        e.end = text;
-        result = take_item(&e);
+        parser.end = text;
+        result = parse_item(&parser);
         if (result)
             return result;
     }
-    return e.mentions ? 0 : fail(error, -EINVAL, "the host list is empty");
+    return parser.expanded_count ? 0 : fail(error, -EINVAL, "the host list is empty");
 }
 
-/* A name, around the number that may go in brackets. */
+/* A name, split around the number that may go in brackets. */
 struct split {
     const char *name, *suffix;
-    int prefix, digits; /* no digits: it has no such number */
+    int prefix, digits; /* lengths; 0 digits if it has no such number */
     unsigned number;
 };
 
-/* At the number that has `skipped` others after it. A port is none. */
+/* Splits at the last number but `skipped`. A port does not count as a number. */
 static struct split split_name(const char *name, int skipped)
 {
     const char *colon = strchr(name, ':'), *at = colon ? colon : name + strlen(name);
@@ -195,8 +197,10 @@ static int compare_groups(const struct split *a, const struct split *b)
 {
     int order = strncmp(a->name, b->name, (size_t)MIN(a->prefix, b->prefix));
 
-    order = order ? order : a->prefix - b->prefix;
-    order = order ? order : !b->digits - !a->digits;
+    if (!order)
+        order = a->prefix - b->prefix;
+    if (!order)
+        order = !b->digits - !a->digits;
     return order ? order : strcmp(a->suffix, b->suffix);
 }
 
@@ -205,7 +209,8 @@ static int compare_splits(const void *left, const void *right)
     const struct split *a = left, *b = right;
     int order = compare_groups(a, b);
 
-    order = order ? order : a->digits - b->digits;
+    if (!order)
+        order = a->digits - b->digits;
     return order ? order : (int)a->number - (int)b->number;
 }
 
@@ -230,12 +235,12 @@ static size_t write_list(char *out, size_t size, const struct split *splits, siz
     *out = '\0';
     for (const struct split *next; first < end; first = next) {
         char range[2 * MAX_DIGITS + 2] = "";
-        bool goes_on, opens;
+        bool continues, opens;
         size_t length;
 
         next = range_end(first, end);
-        goes_on = next < end && !compare_groups(first, next);
-        opens = !inside && (goes_on || next > first + 1);
+        continues = next < end && !compare_groups(first, next);
+        opens = !inside && (continues || next > first + 1);
         if (first->digits)
             snprintf(range, sizeof(range), next > first + 1 ? "%0*u-%0*u" : "%0*u", first->digits,
                      first->number, first->digits, next[-1].number);
@@ -245,8 +250,8 @@ static size_t write_list(char *out, size_t size, const struct split *splits, siz
         if (used + length + (next < end ? MORE_BYTES : 1) > size)
             break;
         whole = used + length;
-        used = whole - (goes_on ? 1 + strlen(first->suffix) : 0);
-        inside = goes_on;
+        used = whole - (continues ? 1 + strlen(first->suffix) : 0);
+        inside = continues;
     }
     if (first < end && inside)
         snprintf(out + used, size - used, "]%s", first->suffix);
@@ -273,19 +278,20 @@ static size_t fold_at(char *out, size_t size, const char *const *names, size_t c
 char *host_list_fold(char *out, size_t size, const char *const *names, size_t count)
 {
     struct split *splits = calloc(count + 1, sizeof(*splits));
-    size_t least = SIZE_MAX;
+    size_t best_cost = SIZE_MAX;
     int best = 0;
 
     if (!splits) {
         snprintf(out, size, "%zu host(s)", count);
         return out;
     }
+    /* Fold at the number that leaves out the fewest names, and then gives the shortest list. */
     for (int skipped = 0; skipped < FOLDED_NUMBERS; skipped++) {
         size_t cost = fold_at(out, size, names, count, splits, skipped) * size;
 
         cost += strlen(out);
-        best = cost < least ? skipped : best;
-        least = MIN(least, cost);
+        best = cost < best_cost ? skipped : best;
+        best_cost = MIN(best_cost, cost);
     }
     fold_at(out, size, names, count, splits, best);
     free(splits);

@@ -1,4 +1,4 @@
-/* Slurm's host lists, such as "node[01-04,7],gpu[1-2]-ib[0-1]": read, and written for messages. */
+/* Parses and writes Slurm's host lists, such as "node[01-04,7],gpu[1-2]-ib[0-1]". */
 #pragma once
 
 #include "proto/util/base.h"

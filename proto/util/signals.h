@@ -1,6 +1,6 @@
 /*
- * A new thread inherits its creator's signal mask. Block signals around making one, and around the
- * first call of nng, which makes many, so that none of them takes a signal meant for the host.
+ * A new thread inherits its creator's signal mask. Block signals while creating one, and during the
+ * first call of nng, which creates many, so that none takes a signal meant for the host program.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The hash table. An element and its key are one allocation. */
+/* An element and its key are one allocation. */
 #include "proto/util/table.h"
 
 #include <sys/random.h>
@@ -11,7 +11,7 @@ __attribute__((constructor)) static void choose_secret(void)
         table_secret[0] ^= (uintptr_t)table_secret;
 }
 
-/* uthash would wait for a chain of ten, and each link of a chain is a miss in the cache. */
+/* Keeps the load factor under 1/2. uthash would allow chains of ten, at a cache miss per link. */
 static void keep_sparse(UT_hash_table *buckets)
 {
     int out_of_memory = 0;
@@ -23,12 +23,12 @@ static void keep_sparse(UT_hash_table *buckets)
 
 void *table_find_any(const struct table *table, const void *key, size_t key_size)
 {
-    return table_find_here(table, key, key_size);
+    return table_find_inline(table, key, key_size);
 }
 
 void *table_add(struct table *table, const void *key, size_t key_size, size_t size)
 {
-    /* Not calloc, which does not use the thread's cache of blocks. */
+    /* Not calloc(), which bypasses glibc's per-thread cache. */
     struct entry *entry = malloc(size + key_size + 1);
     char *own_key;
 

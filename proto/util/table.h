@@ -1,4 +1,4 @@
-/* uthash behind functions, so that running out of memory is a result and not an exit. */
+/* A hash table: uthash behind functions, so that running out of memory does not exit. */
 #pragma once
 
 #include "proto/util/table_hash.h"
@@ -19,11 +19,11 @@ struct table {
     struct entry *head;
 };
 
-/* The two halves of table_find. */
+/* table_find() inlines the lookup if the key's size is a constant, and calls this otherwise. */
 void *table_find_any(const struct table *table, const void *key, size_t key_size);
 
-static ALWAYS_INLINE void *table_find_here(const struct table *table, const void *key,
-                                           size_t key_size)
+static ALWAYS_INLINE void *table_find_inline(const struct table *table, const void *key,
+                                             size_t key_size)
 {
     struct entry *found;
 
@@ -33,7 +33,7 @@ static ALWAYS_INLINE void *table_find_here(const struct table *table, const void
 
 static ALWAYS_INLINE void *table_find(const struct table *table, const void *key, size_t key_size)
 {
-    return __builtin_constant_p(key_size) ? table_find_here(table, key, key_size)
+    return __builtin_constant_p(key_size) ? table_find_inline(table, key, key_size)
                                           : table_find_any(table, key, key_size);
 }
 

@@ -1,14 +1,11 @@
-/* How tables hash and compare keys. It is inline so that, for a key of fixed size, no loop is left.
- */
+/* Hashes and compares keys. Inline, so that the loops unroll for a key of fixed size. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "proto/util/base.h"
+
 #include <string.h>
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-
-/* Random in each process: keys come from files and trainers, who could choose ones that collide. */
+/* Random for each process, against hash flooding: keys come from files and trainers. */
 extern __attribute__((visibility("hidden"))) uint64_t table_secret[2];
 
 static inline uint64_t table_mix(uint64_t a, uint64_t b)
@@ -18,7 +15,7 @@ static inline uint64_t table_mix(uint64_t a, uint64_t b)
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-/* Most keys have just been written field by field, and a wider load would wait for those stores. */
+/* Most keys were just written field by field, and a wider load would stall store forwarding. */
 static inline uint32_t table_key_word(const void *key, size_t offset)
 {
     uint32_t word;

@@ -1,4 +1,4 @@
-/* Chains of blocks behind stdio streams. Writers share only the file's size. */
+/* Each stream is a linked list of blocks in the file. Writers share only the file's size. */
 #include "proto/util/temp_streams.h"
 
 #include <fcntl.h>
@@ -11,65 +11,69 @@ struct block_head {
     uint64_t next, size;
 };
 
-int temp_streams_open(struct temp_streams *temp_streams, error_text *error)
+int temp_streams_open(struct temp_streams *file, error_text *error)
 {
     const char *folder = secure_getenv("TMPDIR");
     char path[PATH_MAX];
 
-    *temp_streams = (struct temp_streams){.size = 1, .folder = folder && *folder ? folder : "/tmp"};
-    snprintf(path, sizeof(path), "%s/rankscope-XXXXXX", temp_streams->folder);
-    temp_streams->fd = mkostemp(path, O_CLOEXEC);
-    if (temp_streams->fd < 0)
-        temp_streams->failure = errno;
+    *file = (struct temp_streams){.size = 1, .folder = folder && *folder ? folder : "/tmp"};
+    snprintf(path, sizeof(path), "%s/rankscope-XXXXXX", file->folder);
+    file->fd = mkostemp(path, O_CLOEXEC);
+    if (file->fd < 0)
+        file->failure = errno;
     else
         unlink(path);
-    return temp_streams_check(temp_streams, error);
+    return temp_streams_check(file, error);
 }
 
-void temp_streams_close(struct temp_streams *temp_streams)
+void temp_streams_close(struct temp_streams *file)
 {
-    if (temp_streams->fd >= 0)
-        close(temp_streams->fd);
+    if (file->fd >= 0)
+        close(file->fd);
 }
 
-int temp_streams_check(const struct temp_streams *temp_streams, error_text *error)
+int temp_streams_check(const struct temp_streams *file, error_text *error)
 {
-    int failure = __atomic_load_n(&temp_streams->failure, __ATOMIC_RELAXED);
+    int failure = __atomic_load_n(&file->failure, __ATOMIC_RELAXED);
 
     if (!failure)
         return 0;
     return fail(error, -failure,
-                "cannot use a temporary file in %s: %s; set TMPDIR to another folder",
-                temp_streams->folder, strerror(failure));
+                "cannot use a temporary file in %s: %s; set TMPDIR to another folder", file->folder,
+                strerror(failure));
 }
 
-static bool is_whole(struct temp_streams *temp_streams, ssize_t done, size_t size)
+/* stdio cannot carry the error to the caller, so it is also kept for temp_streams_check(). */
+static int check_transfer(struct temp_streams *file, ssize_t done, size_t size)
 {
-    if (done != (ssize_t)size)
-        __atomic_store_n(&temp_streams->failure, done < 0 ? errno : ENOSPC, __ATOMIC_RELAXED);
-    return done == (ssize_t)size;
+    int failure = done < 0 ? errno : ENOSPC;
+
+    if (done == (ssize_t)size)
+        return 0;
+    __atomic_store_n(&file->failure, failure, __ATOMIC_RELAXED);
+    return -failure;
 }
 
-static bool put(struct temp_streams *temp_streams, const void *data, size_t size, uint64_t at)
+static int write_at(struct temp_streams *file, const void *data, size_t size, uint64_t at)
 {
-    return is_whole(temp_streams, pwrite(temp_streams->fd, data, size, (off_t)at), size);
+    return check_transfer(file, pwrite(file->fd, data, size, (off_t)at), size);
 }
 
-static bool get(struct temp_streams *temp_streams, void *data, size_t size, uint64_t at)
+static int read_at(struct temp_streams *file, void *data, size_t size, uint64_t at)
 {
-    return is_whole(temp_streams, pread(temp_streams->fd, data, size, (off_t)at), size);
+    return check_transfer(file, pread(file->fd, data, size, (off_t)at), size);
 }
 
 static ssize_t write_block(void *cookie, const char *data, size_t size)
 {
     struct temp_stream *chain = cookie;
-    struct temp_streams *temp_streams = chain->temp_streams;
+    struct temp_streams *file = chain->temp_streams;
     const struct block_head head = {.size = size};
-    uint64_t at = __atomic_fetch_add(&temp_streams->size, sizeof(head) + size, __ATOMIC_RELAXED);
+    uint64_t at = __atomic_fetch_add(&file->size, sizeof(head) + size, __ATOMIC_RELAXED);
 
-    if (!put(temp_streams, &head, sizeof(head), at) ||
-        !put(temp_streams, data, size, at + sizeof(head)) ||
-        (chain->last && !put(temp_streams, &at, sizeof(at), chain->last)))
+    if (write_at(file, &head, sizeof(head), at) || write_at(file, data, size, at + sizeof(head)))
+        return 0;
+    if (chain->last && write_at(file, &at, sizeof(at), chain->last))
         return 0;
     chain->first = chain->first ? chain->first : at;
     chain->last = at;
@@ -84,45 +88,45 @@ static ssize_t read_block(void *cookie, char *data, size_t size)
     while (!chain->read_left) {
         if (!chain->read_next)
             return 0;
-        if (!get(chain->temp_streams, &head, sizeof(head), chain->read_next))
+        if (read_at(chain->temp_streams, &head, sizeof(head), chain->read_next))
             return -1;
         chain->read_at = chain->read_next + sizeof(head);
         chain->read_left = head.size;
         chain->read_next = head.next;
     }
     size = MIN(size, chain->read_left);
-    if (!get(chain->temp_streams, data, size, chain->read_at))
+    if (read_at(chain->temp_streams, data, size, chain->read_at))
         return -1;
     chain->read_at += size;
     chain->read_left -= size;
     return (ssize_t)size;
 }
 
-FILE *temp_stream_writer(struct temp_streams *temp_streams, struct temp_stream *chain)
+FILE *temp_stream_writer(struct temp_streams *file, struct temp_stream *chain)
 {
-    chain->temp_streams = temp_streams;
+    chain->temp_streams = file;
     return fopencookie(chain, "w", (cookie_io_functions_t){.write = write_block});
 }
 
-static void rewind_chain(struct temp_streams *temp_streams, struct temp_stream *chain)
+static void rewind_chain(struct temp_streams *file, struct temp_stream *chain)
 {
-    chain->temp_streams = temp_streams;
+    chain->temp_streams = file;
     chain->read_left = 0;
     chain->read_next = chain->first;
 }
 
-FILE *temp_stream_reader(struct temp_streams *temp_streams, struct temp_stream *chain)
+FILE *temp_stream_reader(struct temp_streams *file, struct temp_stream *chain)
 {
-    rewind_chain(temp_streams, chain);
+    rewind_chain(file, chain);
     return fopencookie(chain, "r", (cookie_io_functions_t){.read = read_block});
 }
 
-void temp_stream_copy(struct temp_streams *temp_streams, struct temp_stream *chain, FILE *out)
+void temp_stream_copy(struct temp_streams *file, struct temp_stream *chain, FILE *out)
 {
     char bytes[BUFSIZ];
     ssize_t size;
 
-    rewind_chain(temp_streams, chain);
+    rewind_chain(file, chain);
     while (!ferror(out) && (size = read_block(chain, bytes, sizeof(bytes))) > 0)
         fwrite(bytes, 1, (size_t)size, out);
 }

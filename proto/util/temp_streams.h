@@ -1,6 +1,6 @@
 /*
- * Many streams in one temporary file. What shards produce waits here until its turn, so that it
- * takes no memory and comes out in the same order for any number of workers.
+ * Many stdio streams in one temporary file. The output of analysis shards is buffered here, so that
+ * it takes no memory and is printed in the same order for any number of workers.
  */
 #pragma once
 
@@ -22,10 +22,10 @@ struct temp_stream {
     uint64_t read_at, read_left, read_next;
 };
 
-/* In $TMPDIR, and without a name. Close the temporary file even on failure. */
+/* Creates an unlinked file in $TMPDIR. Call temp_streams_close() even on failure. */
 int temp_streams_open(struct temp_streams *temp_streams, error_text *error);
 void temp_streams_close(struct temp_streams *temp_streams);
-/* Fails if any stream has. A stream's last bytes are written when it is closed. */
+/* Fails if a read or write of any stream has. A stream's last bytes are written by fclose(). */
 int temp_streams_check(const struct temp_streams *temp_streams, error_text *error);
 
 /* Each returns NULL when out of memory. The chain must stay in place until fclose(). */

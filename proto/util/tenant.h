@@ -1,4 +1,4 @@
-/* Whom a process acts for. A uid alone does not say: root in a container is not the host's root. */
+/* Identifies who owns a process. A uid is not enough: a container's root is not the host's root. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,12 +12,12 @@
  * is the host: the monitor's own namespaces.
  */
 struct container {
-    uint32_t serial; /* never given to another container, as its inode number may be */
+    uint32_t serial; /* unique, whereas an inode number may be reused */
     uint32_t inode;
     uid_t maker; /* the user who made it without privilege; else 0 */
 };
 
-/* What quotas count by. On the host it is the uid. */
+/* The unit that quotas apply to. On the host it is the uid. */
 typedef uint64_t tenant_id;
 
 static inline bool container_is_host(const struct container *container)
@@ -42,7 +42,7 @@ static inline bool tenant_is_root(tenant_id tenant)
     return !tenant;
 }
 
-/* Root and the monitor's own user may take more than a share. */
+/* Root and the monitor's own user may exceed a tenant's share. */
 static inline bool tenant_is_trusted(tenant_id tenant)
 {
     return tenant_is_root(tenant) || tenant == geteuid();

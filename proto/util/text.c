@@ -1,4 +1,3 @@
-/* UTF-8 repair, terminal escaping, and quantities with units. */
 #include "proto/util/text.h"
 
 #include "proto/util/base.h"
@@ -12,15 +11,17 @@
 /* The length of the character at `s`, or 0. mbrtowc would depend on the host daemon's locale. */
 static size_t character_length(const unsigned char *s)
 {
-    size_t length = s[0] >= 0xf0 ? 4 : s[0] >= 0xe0 ? 3 : 2;
-    unsigned low = s[0] == 0xe0 ? 0xa0 : s[0] == 0xf0 ? 0x90 : 0x80;
-    unsigned high = s[0] == 0xed ? 0x9f : s[0] == 0xf4 ? 0x8f : 0xbf;
+    size_t length = 2 + (s[0] >= 0xe0) + (s[0] >= 0xf0);
 
     if (s[0] < 0x80)
         return 1;
-    if (s[0] < 0xc2 || s[0] > 0xf4 || s[1] < low || s[1] > high)
+    if (s[0] < 0xc2 || s[0] > 0xf4)
         return 0;
-    for (size_t i = 2; i < length; i++)
+    if ((s[0] == 0xe0 && s[1] < 0xa0) || (s[0] == 0xf0 && s[1] < 0x90))
+        return 0; /* overlong */
+    if ((s[0] == 0xed && s[1] > 0x9f) || (s[0] == 0xf4 && s[1] > 0x8f))
+        return 0; /* a surrogate, or past U+10FFFF */
+    for (size_t i = 1; i < length; i++)
         if ((s[i] & 0xc0) != 0x80)
             return 0;
     return length;

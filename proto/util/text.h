@@ -1,4 +1,4 @@
-/* Text from outside, made safe to store and to show; and the numbers that users type. */
+/* Makes untrusted text safe to store and to show, and parses and formats quantities with units. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,7 +14,7 @@ char *text_repair(char *out, size_t size, const char *text);
 /* The same for a terminal: control characters and stray bytes become \xNN. */
 char *text_printable(char *out, size_t size, const char *text);
 
-/* Each of these accepts the whole text or nothing. */
+/* Whether the whole text is such a quantity; if so, its value. */
 bool text_to_number(const char *text, uint64_t max, uint64_t *value);
 bool text_to_duration(const char *text, int64_t *ns); /* "1.5s": ns, us, ms, s, m, h */
 bool text_to_size(const char *text, uint64_t *bytes); /* "64MiB": B, K, M, G, all binary */
