@@ -4,7 +4,6 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define SEPARATORS ", \t\r\n"
 #define DIGITS "0123456789"

@@ -62,9 +62,7 @@ uint64_t MsprofSysCycleTime(void);
 int32_t MsprofRegisterCallback(uint32_t module,
                                int32_t (*handler)(uint32_t kind, void *data, uint32_t length));
 int32_t profSetProfCommand(void *command, uint32_t length);
-/*
- * A registered function also gets each report. The device slot is first told of the open devices.
- */
+/* A registered function gets each report too. The device slot is first told of open devices. */
 int32_t MsprofRegisterProfileCallback(int32_t slot, void *function, uint32_t length);
 int32_t MsprofNotifySetDevice(uint32_t chip_id, uint32_t device_id, bool is_open);
 #endif
