@@ -1,6 +1,5 @@
 #include "decoders/ascend/call_history.h"
 
-#include "proto/util/base.h"
 #include "proto/util/bound.h"
 #include "proto/util/buffer.h"
 
@@ -111,22 +110,14 @@ static void remove_thread(struct call_history *history, struct call_thread *thre
     history->last_used = NULL;
 }
 
-static struct call_thread *add_thread(struct call_history *history, uint32_t tid)
+static void evict_idlest_thread(struct call_history *history)
 {
-    struct call_thread *added;
+    struct call_thread *idlest = table_oldest(&history->threads);
 
-    if (table_count(&history->threads) >= MAX_THREADS) {
-        struct call_thread *idlest = table_oldest(&history->threads);
-
-        TABLE_EACH(call_thread, thread, &history->threads)
-            if (thread->active_ns < idlest->active_ns)
-                idlest = thread;
-        remove_thread(history, idlest);
-    }
-    added = table_add(&history->threads, &tid, sizeof(tid), sizeof(*added));
-    if (added)
-        added->tid = tid;
-    return added;
+    TABLE_EACH(call_thread, thread, &history->threads)
+        if (thread->active_ns < idlest->active_ns)
+            idlest = thread;
+    remove_thread(history, idlest);
 }
 
 static struct call_thread *get_thread(struct call_history *history, uint32_t tid, int64_t now_ns)
@@ -135,10 +126,14 @@ static struct call_thread *get_thread(struct call_history *history, uint32_t tid
 
     if (!thread || thread->tid != tid)
         thread = table_find(&history->threads, &tid, sizeof(tid));
+    if (!thread && table_count(&history->threads) >= MAX_THREADS)
+        evict_idlest_thread(history);
     if (!thread)
-        thread = add_thread(history, tid);
-    if (thread)
-        thread->active_ns = now_ns;
+        thread = table_add(&history->threads, &tid, sizeof(tid), sizeof(*thread));
+    if (!thread)
+        return NULL;
+    thread->tid = tid;
+    thread->active_ns = now_ns;
     history->last_used = thread;
     return thread;
 }

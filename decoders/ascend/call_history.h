@@ -11,6 +11,7 @@ struct call {
     bool is_collective; /* a launch with HCCL calls inside */
 };
 
+/* The host's report that it submitted a task. */
 struct track {
     int64_t stamp_ns;
     uint64_t kernel_hash;

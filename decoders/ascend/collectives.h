@@ -1,7 +1,6 @@
 /*
  * Makes a Communication record for each run of a collective: a launch that encloses HCCL calls,
- * each of which submits one task. A run lasts from the first to the last task on HCCL's master
- * stream.
+ * which each submit one task. A run lasts from the first to the last task on HCCL's master stream.
  */
 #pragma once
 

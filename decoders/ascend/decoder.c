@@ -94,53 +94,46 @@ static void on_unpaired(void *context, uint64_t records)
     ((struct channel_reader *)context)->lost += records;
 }
 
-static struct channel_reader *reader_of(struct framer *framer)
+static void on_damage(void *context, uint64_t records)
 {
-    return (struct channel_reader *)((char *)framer - offsetof(struct channel_reader, framer));
+    struct channel_reader *reader = context;
+
+    reader->lost += records;
+    pairing_note_loss(&reader->pairing, records);
 }
 
-static void on_damage(struct framer *framer, uint64_t records)
+static void on_device_record(void *context, const uint8_t *record)
 {
-    reader_of(framer)->lost += records;
-    pairing_note_loss(&reader_of(framer)->pairing, records);
-}
-
-static void add_flip(struct channel_reader *reader, const struct event_key *flip)
-{
-    const struct task_key key = {flip->device_id, flip->stream_id, flip->task_id};
-
-    track_matcher_add_flip(&reader->decoder->host.tracks, &key, (uint16_t)flip->flip.number,
-                           clock_to_unix_ns(reader->clock, flip->flip.ticks), true);
-}
-
-static void on_device_record(struct framer *framer, const uint8_t *record)
-{
-    struct channel_reader *reader = reader_of(framer);
+    struct channel_reader *reader = context;
     struct device_event event = {.key.device_id = reader->device_id};
-    uint64_t ticks = framer->format->ticks_of(record);
+    const struct event_key *key = &event.key;
+    uint64_t ticks = reader->framer.format->ticks_of(record);
     int64_t ns;
 
-    framer->format->decode(record, reader->decoder->host.expanded_ids, &event);
+    reader->framer.format->decode(record, reader->decoder->host.expanded_ids, &event);
     if (event.edge == EVENT_FLIP)
-        add_flip(reader, &event.key);
+        track_matcher_add_flip(&reader->decoder->host.tracks,
+                               &(struct task_key){key->device_id, key->stream_id, key->task_id},
+                               (uint16_t)key->flip.number,
+                               clock_to_unix_ns(reader->clock, key->flip.ticks), true);
     if (event.edge == EVENT_NONE || event.edge == EVENT_FLIP)
         return;
     ns = clock_to_unix_ns(reader->clock, ticks);
     if (ns < 0) {
-        on_damage(framer, 1);
+        on_damage(reader, 1);
         return;
     }
-    device_records_note_event(&reader->decoder->records, &event.key);
+    device_records_note_event(&reader->decoder->records, key);
     pairing_add(&reader->pairing, &event, ns);
     if (reader->lost)
         report_loss(reader, ns);
     reader->latest_ticks = ticks;
 }
 
-static void on_host_record(struct framer *framer, const uint8_t *record)
+static void on_host_record(void *context, const uint8_t *record)
 {
-    struct channel_reader *reader = reader_of(framer);
-    uint64_t ticks = framer->format->ticks_of(record);
+    struct channel_reader *reader = context;
+    uint64_t ticks = reader->framer.format->ticks_of(record);
 
     if (host_reports_add(&reader->decoder->host, reader->channel, record) < 0) {
         reader->lost++;
@@ -178,6 +171,7 @@ static int get_reader(struct decoder *decoder, uint32_t channel, uint32_t device
     reader->clock = &decoder->clocks[format->decode ? device_id : RANKSCOPE_HOST_CLOCK];
     reader->framer = (struct framer){
         .format = format,
+        .context = reader,
         .on_record = format->decode ? on_device_record : on_host_record,
         .on_loss = on_damage,
     };

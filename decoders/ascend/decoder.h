@@ -45,9 +45,7 @@ void decoder_each_open(struct decoder *decoder, activity_sink sink, void *contex
 void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context);
 /* The live channels were silent until `unix_ns`, so their open spans have lasted until then. */
 void decoder_reach(struct decoder *decoder, int64_t unix_ns);
-/*
- * Ends every channel and emits all that is held. Tasks that have not ended are marked unfinished.
- */
+/* Ends every channel and emits all that is held. Open tasks are marked unfinished. */
 void decoder_finish(struct decoder *decoder);
 
 /* Whether these bytes of a channel hold any counter value; if so, the lowest and the highest. */

@@ -67,7 +67,7 @@ static bool find_track(struct host_reports *host, const struct device_span *span
 
     if (key.stream_id == UNKNOWN_STREAM) {
         task->stream_id = NO_STREAM;
-        if (!track_matcher_find_v6_key(&host->tracks, key.device_id, key.task_id, &key))
+        if (!track_matcher_find_v6_key(&host->tracks, &key))
             return false;
         task->stream_id = key.stream_id;
     }

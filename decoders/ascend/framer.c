@@ -5,9 +5,7 @@
 #define STEP_BYTES (16 * KIB)
 #define NEED_MORE SIZE_MAX
 
-/*
- * Whether a strictly valid record begins at `at`, with a valid head and the next counter after it.
- */
+/* Whether a strictly valid record is at `at`, followed by a valid head with the next counter. */
 static bool is_confirmed(const struct format *format, const uint8_t *at, size_t available)
 {
     size_t size = available >= HEAD_BYTES ? format->size_of(format, at, true) : 0;
@@ -55,7 +53,8 @@ static size_t junk_at(const struct framer *framer, const uint8_t *at, size_t ava
     return framer->junk_bytes % format->usual_size ? 1 : 0;
 }
 
-static uint64_t count_lost_records(struct framer *framer)
+/* Ends a run of junk, and returns how many records it stands for. */
+static uint64_t end_junk(struct framer *framer)
 {
     uint64_t lost =
         framer->after_drop ? 0 : howmany(framer->junk_bytes, framer->format->usual_size);
@@ -76,8 +75,8 @@ static inline void deliver(struct framer *framer, const uint8_t *record, uint64_
         framer->next_counter = (counter + 1) & 0xf;
     }
     if (lost)
-        framer->on_loss(framer, lost);
-    framer->on_record(framer, record);
+        framer->on_loss(framer->context, lost);
+    framer->on_record(framer->context, record);
 }
 
 /* The fast path, for strictly valid records in a row. It reads each head once. */
@@ -117,7 +116,7 @@ static void cut_records(struct framer *framer, bool idle, bool ended)
             framer->junk_bytes += junk;
             used += junk;
         } else {
-            deliver(framer, bytes + used, count_lost_records(framer));
+            deliver(framer, bytes + used, end_junk(framer));
             used += framer->format->size_of(framer->format, bytes + used, false);
         }
     }
@@ -131,7 +130,7 @@ void framer_feed(struct framer *framer, const uint8_t *data, size_t size)
         if (buffer_append(&framer->held, data, step))
             cut_records(framer, false, false);
         else
-            framer->on_loss(framer, howmany(step, framer->format->usual_size));
+            framer->on_loss(framer->context, howmany(step, framer->format->usual_size));
     }
 }
 
@@ -147,9 +146,9 @@ void framer_break(struct framer *framer, bool dropped)
     cut_records(framer, true, true);
     framer->junk_bytes += framer->held.size;
     framer->held.size = 0;
-    lost = count_lost_records(framer);
+    lost = end_junk(framer);
     if (lost)
-        framer->on_loss(framer, lost);
+        framer->on_loss(framer->context, lost);
     framer->has_counter = false;
     framer->after_drop = dropped;
 }

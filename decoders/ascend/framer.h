@@ -10,8 +10,9 @@
  */
 struct framer {
     const struct format *format;
-    void (*on_record)(struct framer *framer, const uint8_t *record);
-    void (*on_loss)(struct framer *framer, uint64_t records);
+    void (*on_record)(void *context, const uint8_t *record);
+    void (*on_loss)(void *context, uint64_t records);
+    void *context;
 
     struct buffer held;
     size_t junk_bytes; /* skipped since the last record */

@@ -152,6 +152,7 @@ static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t 
     unsigned level = load16(record, 2);
     uint32_t type = load32(record, 4);
     uint64_t item = load64(record, 32);
+    bool is_launch = level == LEVEL_NODE && type == NODE_LAUNCH;
     activity_t *call = &host->call;
 
     if (!begin)
@@ -166,9 +167,7 @@ static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t 
 
         call->name = cached->name ? cached->name : cached->label;
     }
-    call->op = level == LEVEL_NODE && type == NODE_LAUNCH
-                   ? dictionary_by_hash(&host->dictionary, item)
-                   : NULL;
+    call->op = is_launch ? dictionary_by_hash(&host->dictionary, item) : NULL;
     call->layer = layer_of(level);
     call->pid = host->clock->pid;
     call->tid = load32(record, 8);

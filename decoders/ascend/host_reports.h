@@ -1,6 +1,4 @@
-/*
- * Decodes the runtime's reports on the host: emits its calls, and stores what names device tasks.
- */
+/* Decodes the host's reports: emits its calls, and stores what is needed to name device tasks. */
 #pragma once
 
 #include "decoders/ascend/clock.h"

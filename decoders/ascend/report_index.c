@@ -1,13 +1,10 @@
 #include "decoders/ascend/report_index.h"
 
-#include "proto/util/base.h"
 #include "proto/util/bound.h"
 #include "proto/util/buffer.h"
 
 #define MAX_OWNERS BOUND(4096, 2)
-/*
- * Threads report nearly in order. A report that is more places out of order than this is dropped.
- */
+/* Threads report nearly in order. A report that is further out of order than this is dropped. */
 #define MAX_DISORDER BOUND(4096, 4)
 
 struct report_list {
@@ -38,29 +35,26 @@ static void remove_list(struct report_index *index, struct report_list *list)
     table_remove(&index->lists, list);
 }
 
-static void evict(struct report_index *index, struct report_list *list, size_t count)
-{
-    struct buffer rest = {0};
-
-    buffer_drop_front(&list->reports, count * sizeof(struct report));
-    list->evicted += count;
-    list->cursor -= MIN(list->cursor, count);
-    index->count -= count;
-    if (list->reports.capacity > 4 * list->reports.size &&
-        buffer_append(&rest, list->reports.data, list->reports.size)) {
-        buffer_free(&list->reports);
-        list->reports = rest;
-    }
-}
-
 static void make_room(struct report_index *index)
 {
     struct report_list *longest = table_oldest(&index->lists);
+    struct buffer shrunk = {0};
+    size_t count;
 
     TABLE_EACH(report_list, list, &index->lists)
         if (length_of(list) > length_of(longest))
             longest = list;
-    evict(index, longest, (length_of(longest) + 1) / 2);
+    count = (length_of(longest) + 1) / 2;
+    buffer_drop_front(&longest->reports, count * sizeof(struct report));
+    longest->evicted += count;
+    longest->cursor -= MIN(longest->cursor, count);
+    index->count -= count;
+    if (longest->reports.capacity <= 4 * longest->reports.size)
+        return;
+    if (buffer_append(&shrunk, longest->reports.data, longest->reports.size)) {
+        buffer_free(&longest->reports);
+        longest->reports = shrunk;
+    }
 }
 
 void report_index_add(struct report_index *index, uint64_t owner, const struct report *report,

@@ -207,23 +207,22 @@ static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
         (*recent)[slot_of(wide_id)] = stream;
 }
 
-bool track_matcher_find_v6_key(const struct track_matcher *matcher, uint32_t device_id,
-                               uint32_t wide_id, struct task_key *key)
+bool track_matcher_find_v6_key(const struct track_matcher *matcher, struct task_key *key)
 {
-    const struct v6_stream *recent = matcher->v6_recent[device_id];
-    const struct v6_stream *stream = recent ? &recent[slot_of(wide_id)] : NULL;
+    const struct v6_stream *recent = matcher->v6_recent[key->device_id];
+    const struct v6_stream *stream = recent ? &recent[slot_of(key->task_id)] : NULL;
 
-    if (!stream || !stream->is_set || stream->wide_id != wide_id) {
-        const uint32_t id[] = {device_id, wide_id};
+    if (!stream || !stream->is_set || stream->wide_id != key->task_id) {
+        const uint32_t id[] = {key->device_id, key->task_id};
         const struct unaging_stream *found = table_find(&matcher->v6_unaging, id, sizeof(id));
 
         if (!found)
             return false;
         stream = &found->stream;
     }
-    *key = (struct task_key){.device_id = device_id,
-                             .stream_id = stream->stream_id,
-                             .task_id = stream->is_narrow ? wide_id & 0xffff : wide_id};
+    key->stream_id = stream->stream_id;
+    if (stream->is_narrow)
+        key->task_id &= 0xffff;
     return true;
 }
 
@@ -268,7 +267,7 @@ static struct match search(const struct track_matcher *matcher, const struct dev
                            const struct task_key *key, struct position_range bounds,
                            int64_t start_ns)
 {
-    uint64_t ran = stream->ran_position / BATCH_TASKS, reach = MAX_BATCHES * BATCH_TASKS;
+    uint64_t ran = stream->ran_position / BATCH_TASKS, max_distance = MAX_BATCHES * BATCH_TASKS;
     uint64_t first = MAX((ran - MIN(ran, 1)) * BATCH_TASKS, bounds.first) + key->task_id;
     uint64_t end = MIN(bounds.end, (stream->batches.newest + 1) * BATCH_TASKS);
     struct match best = {0};
@@ -277,8 +276,8 @@ static struct match search(const struct track_matcher *matcher, const struct dev
         struct match found;
 
         /* With very many batches, try only those at the device's end and at the host's. */
-        if (position == first + reach && end - position > reach)
-            position += (end - position - reach) / BATCH_TASKS * BATCH_TASKS;
+        if (position == first + max_distance && end - position > max_distance)
+            position += (end - position - max_distance) / BATCH_TASKS * BATCH_TASKS;
         found = find_at(matcher, key, position);
         if (!found.watched)
             continue;
@@ -322,10 +321,10 @@ static struct match match_aging(const struct track_matcher *matcher,
     return match;
 }
 
-static struct match match_any(const struct track_matcher *matcher,
-                              const struct device_stream *stream, const struct task_key *key,
-                              int64_t start_ns)
+bool track_matcher_find(struct track_matcher *matcher, const struct task_key *key, int64_t start_ns,
+                        bool consume, struct track *track)
 {
+    struct device_stream *stream = find_stream(matcher, key);
     struct match best = {0};
 
     if (is_wide(key))
@@ -338,26 +337,16 @@ static struct match match_any(const struct track_matcher *matcher,
         if (graph && is_better_match(stamp_of(graph), stamp_of(best.watched), start_ns))
             best = (struct match){graph, 0};
     }
-    if (best.watched)
-        call_history_resolve(best.watched);
-    return best;
-}
-
-bool track_matcher_find(struct track_matcher *matcher, const struct task_key *key, int64_t start_ns,
-                        bool consume, struct track *track)
-{
-    struct device_stream *stream = find_stream(matcher, key);
-    struct match match = match_any(matcher, stream, key, start_ns);
-
-    if (!match.watched)
+    if (!best.watched)
         return false;
-    *track = match.watched->track;
-    if (consume && stream && match.position) {
-        stream->ran_position = match.position;
+    call_history_resolve(best.watched);
+    *track = best.watched->track;
+    if (consume && stream && best.position) {
+        stream->ran_position = best.position;
         stream->ran_ns = start_ns;
     }
     if (consume && !track->unaging)
-        remove_track(&matcher->aging, key, match.watched);
+        remove_track(&matcher->aging, key, best.watched);
     return true;
 }
 

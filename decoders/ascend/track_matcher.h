@@ -30,7 +30,6 @@ void track_matcher_add_flip(struct track_matcher *matcher, const struct task_key
 /* Whether the task that started at `start_ns` has a track. With `consume`, it is used up. */
 bool track_matcher_find(struct track_matcher *matcher, const struct task_key *key, int64_t start_ns,
                         bool consume, struct track *track);
-/* The log of a v6 chip has no stream ids. Whether a track has this task id; if so, its key. */
-bool track_matcher_find_v6_key(const struct track_matcher *matcher, uint32_t device_id,
-                               uint32_t wide_id, struct task_key *key);
+/* A v6 log has no stream ids. Whether a track has this task id; if so, `key` becomes its key. */
+bool track_matcher_find_v6_key(const struct track_matcher *matcher, struct task_key *key);
 void track_matcher_free(struct track_matcher *matcher);

@@ -1,6 +1,4 @@
-/*
- * Reads Ascend capture folders, and yields the clocks and channels that a live trainer would send.
- */
+/* Reads Ascend capture folders as the clocks and channels that a live trainer would send. */
 #pragma once
 
 #include "ipc/identity.h"

@@ -2,8 +2,6 @@
 #include "decoders/ascend/clock.h"
 #include "plugin/import/ascend/private.h"
 
-#include <json-c/json.h>
-
 static uint64_t json_frequency_hz(json_object *object, const char *pointer)
 {
     json_object *text = json_object_new_string(capture_json_text(object, pointer));

@@ -18,7 +18,7 @@ static bool same_stem(const struct capture_file *a, const struct capture_file *b
     return a->stem_length == b->stem_length && !memcmp(a->path, b->path, a->stem_length);
 }
 
-static int open_streams(struct merge *merge, error_text *error)
+static int open_streams(struct merge *merge)
 {
     const struct capture_file *first = merge->capture->files.data;
     const struct capture_file *end = first + BUFFER_COUNT(&merge->capture->files, *first);
@@ -27,10 +27,11 @@ static int open_streams(struct merge *merge, error_text *error)
     for (const struct capture_file *file = first; file < end; file++)
         count += file == first || !same_stem(file - 1, file);
     if (count > MAX_STREAMS)
-        return fail(error, -E2BIG, "%s has more than %d sets of slices; is it one capture?",
-                    merge->capture->path, MAX_STREAMS);
+        return fail(merge->context.error, -E2BIG,
+                    "%s has more than %d sets of slices; is it one capture?", merge->capture->path,
+                    MAX_STREAMS);
     if (!buffer_grow(&merge->streams, count * sizeof(struct slice_stream)))
-        return fail_memory(error);
+        return fail_memory(merge->context.error);
     BUFFER_EACH(struct slice_stream, stream, &merge->streams) {
         struct rankscope_clock *clock = &merge->clocks[first->device_id];
         const struct capture_file *next = first + 1;
@@ -134,9 +135,7 @@ static void note_missing_files(const struct capture_context *context, const stru
                      "the capture has no type_info_dic file, so its calls have numbers for names");
 }
 
-/*
- * A device's pieces may end inside a record, so two streams of one channel cannot be interleaved.
- */
+/* A device's pieces may end inside a record, so two streams of one channel must not interleave. */
 static bool is_sent_whole(const struct merge *merge, const struct slice_stream *stream)
 {
     for (const struct slice_stream *other = merge->streams.data; other < stream; other++)
@@ -178,7 +177,7 @@ int capture_read(struct capture_set *set, const struct capture *capture,
                  const struct capture_sink *sink, error_text *error)
 {
     struct merge merge = {.context = {set, sink, error, capture->name}, .capture = capture};
-    int result = open_streams(&merge, error);
+    int result = open_streams(&merge);
 
     if (!result)
         result = send_clocks(&merge, sink);

@@ -6,7 +6,7 @@
 
 #include "plugin/import/ascend/capture.h"
 
-struct json_object;
+#include <json-c/json.h>
 
 struct capture_file {
     char *path;
@@ -33,9 +33,9 @@ static inline bool capture_file_is_device(const struct capture_file *file)
     return file->device_id != RANKSCOPE_HOST_CLOCK;
 }
 
-static inline const char *capture_file_name(const struct capture_file *file)
+static inline const char *base_name(const char *path)
 {
-    return strrchr(file->path, '/') + 1;
+    return strrchr(path, '/') + 1;
 }
 
 /* Passes the sink a message for the user, prefixed with the capture's name. */
@@ -55,15 +55,12 @@ void capture_set_assign_ranks(const struct capture_context *context);
 bool capture_log_number(const char *path, const char *key, uint64_t *value);
 /* The path of a text file, such as "info.json", for a data file. `path` has PATH_MAX bytes. */
 const char *capture_text_path(const struct capture_file *file, const char *name, char *path);
-/*
- * The JSON file for `file`, else another folder's, as they mostly agree; or NULL. Put it after use.
- */
-struct json_object *capture_json(const struct capture *capture, const struct capture_file *file,
-                                 const char *name);
+/* The JSON file of `file`'s folder, else of another, as they mostly agree. Owned; may be NULL. */
+json_object *capture_json(const struct capture *capture, const struct capture_file *file,
+                          const char *name);
 /* Versions differ in which numbers they quote, so every value is read as text. "" if missing. */
-const char *capture_json_text(struct json_object *object, const char *pointer);
-bool capture_json_number(struct json_object *object, const char *pointer, uint64_t max,
-                         uint64_t *value);
+const char *capture_json_text(json_object *object, const char *pointer);
+bool capture_json_number(json_object *object, const char *pointer, uint64_t max, uint64_t *value);
 /* 0 if the text does not begin with one. */
 size_t byte_order_mark_size(const void *text, size_t size);
 

@@ -19,11 +19,6 @@ struct search {
     struct table visited; /* links may lead to a folder twice, or in a circle */
 };
 
-static const char *base_name(const char *path)
-{
-    return strrchr(path, '/') + 1;
-}
-
 static bool is_host_or_device(const char *name)
 {
     return !strcmp(name, "host") || !fnmatch("device_[0-9]*", name, 0);
@@ -126,9 +121,7 @@ static int search_folder(struct search *search, const char *path, int depth)
     return result;
 }
 
-/*
- * For a path to a capture's host, device or data folder. A device is read with the host's folder.
- */
+/* For a host, device or data folder. A device's folder is read together with the host's. */
 static int search_subfolder(struct search *search, const char *path)
 {
     struct capture capture = {.name = ""};

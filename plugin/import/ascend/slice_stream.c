@@ -32,7 +32,7 @@ void slice_stream_close(struct slice_stream *stream)
 static void skip_unreadable(struct slice_stream *stream, const char *cause)
 {
     capture_note(stream->context, "cannot read %s, so its records are lost: %s",
-                 capture_file_name(current(stream)), cause);
+                 base_name(current(stream)->path), cause);
     stream->missing_records++;
     slice_stream_close(stream);
 }
@@ -46,7 +46,7 @@ static void open_next(struct slice_stream *stream)
     if (file->slice > expected) {
         capture_note(stream->context,
                      "%" PRIu64 " slice(s) before %s are missing, with their records",
-                     file->slice - expected, capture_file_name(file));
+                     file->slice - expected, base_name(file->path));
         stream->missing_records += file->slice - expected;
     }
     stream->offset = 0;
@@ -95,7 +95,7 @@ static void note_lost_last_slice(struct slice_stream *stream)
     if (!capture_log_number(path, "filesize", &written) || !written)
         return;
     capture_note(stream->context, "the slice after %s is missing, with its records",
-                 capture_file_name(file));
+                 base_name(file->path));
     stream->missing_records++;
 }
 
@@ -108,7 +108,7 @@ static void end_file(struct slice_stream *stream)
 
     if (!find_written_size(file, &written)) {
         if (!stream->offset) {
-            capture_note(stream->context, "%s is empty", capture_file_name(file));
+            capture_note(stream->context, "%s is empty", base_name(file->path));
             stream->missing_records += stream->end[-1].size != 0;
         }
     } else if (written > stream->offset &&
@@ -116,7 +116,7 @@ static void end_file(struct slice_stream *stream)
                (is_last || !stream->offset || find_written_size(file + 1, &next))) {
         capture_note(stream->context,
                      "%s is cut short: it has %" PRIu64 " of its %" PRIu64 " bytes",
-                     capture_file_name(file), stream->offset, written);
+                     base_name(file->path), stream->offset, written);
         if (!counter_shows_loss(stream))
             stream->missing_records +=
                 file->record_bytes ? (written - stream->offset) / file->record_bytes : 1;

@@ -3,7 +3,6 @@
 #include "proto/util/text.h"
 
 #include <fcntl.h>
-#include <json-c/json.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
