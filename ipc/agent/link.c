@@ -1,6 +1,6 @@
 /* The agent's thread, which finds a monitor, registers, and watches for it to go away. */
 #include "ipc/agent/devices/live.h"
-#include "ipc/agent/request.h"
+#include "ipc/agent/rpc.h"
 #include "ipc/agent/writer.h"
 #include "ipc/ring/handover.h"
 

@@ -1,5 +1,5 @@
 /* Sends the agent's requests over its socket in nng's framing, and reads the replies. */
-#include "ipc/agent/request.h"
+#include "ipc/agent/rpc.h"
 
 #include "ipc/agent/devices/live.h"
 #include "ipc/agent/writer.h"

@@ -1,5 +1,5 @@
 /* Subscribes to the MSPTI activity API, and passes its records on. */
-#include "ipc/agent/devices/ascend/live_mspti.h"
+#include "ipc/agent/devices/ascend/mspti_records.h"
 #include "ipc/agent/devices/live.h"
 
 #include <dlfcn.h>

@@ -1,5 +1,5 @@
 /* Turns MSPTI's activity records into the agent's. */
-#include "ipc/agent/devices/ascend/live_mspti.h"
+#include "ipc/agent/devices/ascend/mspti_records.h"
 #include "ipc/agent/devices/ascend/reporter.h"
 #include "proto/util/table.h"
 
