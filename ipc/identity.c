@@ -1,4 +1,5 @@
-/* The environment variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes. */
+/* Derives an identity from the variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes.
+ */
 #include "ipc/identity.h"
 
 #include "proto/util/text.h"
@@ -27,7 +28,7 @@ struct environment {
     pid_t pid; /* 0 if it is not known */
 };
 
-static const char *look_up(const struct environment *environment, const char *name)
+static const char *get_variable(const struct environment *environment, const char *name)
 {
     size_t length = strlen(name);
 
@@ -40,11 +41,12 @@ static const char *look_up(const struct environment *environment, const char *na
     return NULL;
 }
 
-static bool first_number(const struct environment *environment, const char *const *names,
-                         uint32_t *value)
+/* Whether one of the variables holds a number. The first that does gives `value`. */
+static bool find_number(const struct environment *environment, const char *const *names,
+                        uint32_t *value)
 {
     for (; *names; names++) {
-        const char *text = look_up(environment, *names);
+        const char *text = get_variable(environment, *names);
         uint64_t number;
 
         if (text && text_to_number(text, INT32_MAX, &number)) {
@@ -56,9 +58,9 @@ static bool first_number(const struct environment *environment, const char *cons
 }
 
 /* NULL if it is empty, or "none", which is torchrun's id for a run that was given none. */
-static const char *word_of(const struct environment *environment, const char *variable)
+static const char *get_value(const struct environment *environment, const char *variable)
 {
-    const char *text = look_up(environment, variable);
+    const char *text = get_variable(environment, variable);
 
     return text && *text && strcmp(text, "none") != 0 ? text : NULL;
 }
@@ -84,10 +86,10 @@ static struct name join(const char *first, char separator, const char *second)
 
 static const char *pod_name(const struct environment *environment)
 {
-    const char *name = word_of(environment, "POD_NAME");
+    const char *name = get_value(environment, "POD_NAME");
 
-    if (!name && look_up(environment, "KUBERNETES_SERVICE_HOST"))
-        return word_of(environment, "HOSTNAME");
+    if (!name && get_variable(environment, "KUBERNETES_SERVICE_HOST"))
+        return get_value(environment, "HOSTNAME");
     return name;
 }
 
@@ -119,22 +121,22 @@ static struct name address_name(const struct environment *environment, const cha
     return join(own, ':', port);
 }
 
-/* `out` holds a NUL after the bytes, whose number is returned. */
-static size_t read_proc(pid_t pid, const char *file, char *out, size_t size)
+size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size)
 {
     char path[64];
-    ssize_t count = 0;
+    size_t used = 0;
+    ssize_t count;
     int fd;
 
     snprintf(path, sizeof(path), "/proc/%d/%s", pid, file);
     fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd >= 0) {
-        count = read(fd, out, size - 1);
+        while ((count = read(fd, out + used, size - 1 - used)) > 0)
+            used += (size_t)count;
         close(fd);
     }
-    count = MAX(count, 0);
-    out[count] = '\0';
-    return (size_t)count;
+    out[used] = '\0';
+    return used;
 }
 
 /* 0 if it has none that can be seen. */
@@ -143,7 +145,7 @@ static pid_t parent_of(pid_t pid)
     char stat[128];
     const char *after_name;
 
-    read_proc(pid, "stat", stat, sizeof(stat));
+    identity_read_proc(pid, "stat", stat, sizeof(stat));
     after_name = strrchr(stat, ')');
     if (!after_name || strlen(after_name) < strlen(") S 1"))
         return 0;
@@ -154,7 +156,7 @@ static struct name endpoint_in_command(pid_t pid)
 {
     const size_t length = strlen("--rdzv-endpoint");
     char command[MAX_COMMAND_BYTES];
-    const char *end = command + read_proc(pid, "cmdline", command, sizeof(command));
+    const char *end = command + identity_read_proc(pid, "cmdline", command, sizeof(command));
 
     for (const char *at = command; at < end; at += strlen(at) + 1) {
         if (strncmp(at, "--rdzv-endpoint", length) != 0 &&
@@ -182,7 +184,7 @@ static struct name rendezvous_name(const struct environment *environment)
         endpoint = endpoint_in_command(launcher);
     }
     if (!*endpoint.text) {
-        endpoint = name_of(word_of(environment, "PET_RDZV_ENDPOINT"));
+        endpoint = name_of(get_value(environment, "PET_RDZV_ENDPOINT"));
         launcher = 0;
     }
     if (!*endpoint.text)
@@ -200,28 +202,28 @@ static struct name rendezvous_name(const struct environment *environment)
 
 static bool is_under_torchrun(const struct environment *environment)
 {
-    return look_up(environment, "TORCHELASTIC_RUN_ID");
+    return get_variable(environment, "TORCHELASTIC_RUN_ID");
 }
 
 static bool is_under_mpirun(const struct environment *environment)
 {
-    return look_up(environment, "OMPI_COMM_WORLD_RANK");
+    return get_variable(environment, "OMPI_COMM_WORLD_RANK");
 }
 
-/* What the ranks of a job with no id have in common: the place where they meet. */
-static struct name meeting_name(const struct environment *environment)
+/* What the ranks of a job with no id have in common: the address that they connect to. */
+static struct name coordinator_name(const struct environment *environment)
 {
-    const char *mpi_job = word_of(environment, "PMIX_NAMESPACE");
+    const char *mpi_job = get_value(environment, "PMIX_NAMESPACE");
     struct name name = {""};
 
     if (is_under_torchrun(environment))
         name = rendezvous_name(environment);
     if (!*name.text)
-        name = address_name(environment, word_of(environment, "MASTER_ADDR"),
-                            word_of(environment, "MASTER_PORT"));
+        name = address_name(environment, get_value(environment, "MASTER_ADDR"),
+                            get_value(environment, "MASTER_PORT"));
     if (!*name.text)
-        name = address_name(environment, word_of(environment, "MS_SCHED_HOST"),
-                            word_of(environment, "MS_SCHED_PORT"));
+        name = address_name(environment, get_value(environment, "MS_SCHED_HOST"),
+                            get_value(environment, "MS_SCHED_PORT"));
     if (!*name.text && mpi_job && is_under_mpirun(environment))
         name = join("mpi", '-', mpi_job);
     return name;
@@ -233,50 +235,51 @@ static bool step_holds_job(const struct environment *environment)
     uint32_t step, tasks, members = 0;
 
     /* The shell of salloc has a number near 2^32, which does not count. */
-    if (!first_number(environment, NAMES("SLURM_STEP_ID"), &step))
+    if (!find_number(environment, NAMES("SLURM_STEP_ID"), &step))
         return false;
     /* mpirun has a step only for the other nodes, and Ray has one for each node. */
-    if (is_under_mpirun(environment) || look_up(environment, "RAY_JOB_ID"))
+    if (is_under_mpirun(environment) || get_variable(environment, "RAY_JOB_ID"))
         return false;
-    if (!first_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks))
+    if (!find_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks))
         return true;
     /* A script may start each node's torchrun, or each rank, with an srun of its own. */
-    first_number(environment, NAMES("GROUP_WORLD_SIZE", "WORLD_SIZE"), &members);
+    find_number(environment, NAMES("GROUP_WORLD_SIZE", "WORLD_SIZE"), &members);
     return members <= tasks;
 }
 
 /* The job's id, then what tells this training from others in the allocation. */
 static struct name slurm_name(const struct environment *environment, const char *job_id)
 {
-    const char *run_id = word_of(environment, "TORCHELASTIC_RUN_ID");
+    const char *run_id = get_value(environment, "TORCHELASTIC_RUN_ID");
     bool has_step = step_holds_job(environment);
-    struct name name = join(job_id, '.', has_step ? look_up(environment, "SLURM_STEP_ID") : "");
+    struct name name =
+        join(job_id, '.', has_step ? get_variable(environment, "SLURM_STEP_ID") : "");
     uint32_t tasks = 0;
 
     if (run_id)
         return join(name.text, '.', strcmp(run_id, job_id) != 0 ? run_id : "");
     /* A step of one task may be a shell, in which several jobs are started. */
-    first_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks);
+    find_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks);
     if (!has_step || (tasks == 1 && is_under_torchrun(environment)))
-        return join(name.text, '.', meeting_name(environment).text);
+        return join(name.text, '.', coordinator_name(environment).text);
     return name;
 }
 
 static struct name job_from(const struct environment *environment)
 {
-    const char *chosen = look_up(environment, "RANKSCOPE_JOB");
-    const char *slurm_id = word_of(environment, "SLURM_JOB_ID");
+    const char *chosen = get_variable(environment, "RANKSCOPE_JOB");
+    const char *slurm_id = get_value(environment, "SLURM_JOB_ID");
     struct name name;
 
     if (chosen && *chosen)
         return name_of(chosen);
     if (slurm_id)
         return slurm_name(environment, slurm_id);
-    name = name_of(word_of(environment, "SLURM_JOB_NAME"));
+    name = name_of(get_value(environment, "SLURM_JOB_NAME"));
     if (!*name.text)
-        name = name_of(word_of(environment, "TORCHELASTIC_RUN_ID"));
+        name = name_of(get_value(environment, "TORCHELASTIC_RUN_ID"));
     if (!*name.text)
-        name = meeting_name(environment);
+        name = coordinator_name(environment);
     if (!*name.text)
         name = name_of(pod_name(environment));
     return *name.text ? name : name_of(DEFAULT_JOB);
@@ -287,10 +290,10 @@ static uint32_t attempt_from(const struct environment *environment)
 {
     uint32_t chosen, restarts = 0, requeues = 0;
 
-    if (first_number(environment, NAMES("RANKSCOPE_ATTEMPT"), &chosen))
+    if (find_number(environment, NAMES("RANKSCOPE_ATTEMPT"), &chosen))
         return chosen;
-    first_number(environment, NAMES("TORCHELASTIC_RESTART_COUNT"), &restarts);
-    first_number(environment, NAMES("SLURM_RESTART_COUNT"), &requeues);
+    find_number(environment, NAMES("TORCHELASTIC_RESTART_COUNT"), &restarts);
+    find_number(environment, NAMES("SLURM_RESTART_COUNT"), &requeues);
     return MIN(restarts + requeues, INT32_MAX);
 }
 
@@ -298,45 +301,39 @@ void identity_resolve_of(struct identity *identity, const struct rankscope_ident
                          pid_t pid, const char *variables, size_t size)
 {
     const struct environment environment = {variables, size, pid};
+    const uint32_t given_bits = given ? given->given : 0;
+    const bool has_job = given && given->job && *given->job;
 
     memset(identity, 0, sizeof(*identity));
     text_repair(identity->job, sizeof(identity->job),
-                given && given->job && *given->job ? given->job : job_from(&environment).text);
+                has_job ? given->job : job_from(&environment).text);
     identity->has_environment_rank =
-        first_number(&environment, NAMES("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
-                     &identity->environment_rank);
+        find_number(&environment, NAMES("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
+                    &identity->environment_rank);
     identity->rank = identity->environment_rank;
     identity->attempt = attempt_from(&environment);
-    first_number(&environment,
-                 NAMES("LOCAL_RANK", "DEVICE_ID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
-                 &identity->local_rank);
-    first_number(&environment,
-                 NAMES("WORLD_SIZE", "RANK_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"),
-                 &identity->world_size);
-    identity->has_device = first_number(&environment, NAMES("DEVICE_ID"), &identity->device_id);
+    find_number(&environment,
+                NAMES("LOCAL_RANK", "DEVICE_ID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
+                &identity->local_rank);
+    find_number(&environment,
+                NAMES("WORLD_SIZE", "RANK_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"),
+                &identity->world_size);
+    identity->has_device = find_number(&environment, NAMES("DEVICE_ID"), &identity->device_id);
     identity->automatic = !given;
     identity->rank_is_default =
-        !identity->has_environment_rank && !(given && (given->given & RANKSCOPE_GIVEN_RANK));
-    if (!given)
-        return;
-    if (given->given & RANKSCOPE_GIVEN_RANK)
+        !identity->has_environment_rank && !(given_bits & RANKSCOPE_GIVEN_RANK);
+    if (given_bits & RANKSCOPE_GIVEN_RANK)
         identity->rank = given->rank;
-    if (given->given & RANKSCOPE_GIVEN_ATTEMPT)
+    if (given_bits & RANKSCOPE_GIVEN_ATTEMPT)
         identity->attempt = given->attempt;
-    if (given->given & RANKSCOPE_GIVEN_LOCAL_RANK)
+    if (given_bits & RANKSCOPE_GIVEN_LOCAL_RANK)
         identity->local_rank = given->local_rank;
-    if (given->given & RANKSCOPE_GIVEN_WORLD_SIZE)
+    if (given_bits & RANKSCOPE_GIVEN_WORLD_SIZE)
         identity->world_size = given->world_size;
-    if (given->given & RANKSCOPE_GIVEN_DEVICE_ID) {
+    if (given_bits & RANKSCOPE_GIVEN_DEVICE_ID) {
         identity->device_id = given->device_id;
         identity->has_device = true;
     }
-}
-
-void identity_resolve_in(struct identity *identity, const struct rankscope_identity *given,
-                         const char *variables, size_t size)
-{
-    identity_resolve_of(identity, given, 0, variables, size);
 }
 
 void identity_resolve(struct identity *identity, const struct rankscope_identity *given)

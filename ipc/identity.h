@@ -1,4 +1,4 @@
-/* Who a process is in its job, from what it says and from what its launcher set. */
+/* A process's job and rank, from what it gives and from its launcher's environment variables. */
 #pragma once
 
 #include "ipc/transport/sp.h"
@@ -20,12 +20,14 @@ struct identity {
 
 /* `given` is NULL for an automatic registration. */
 void identity_resolve(struct identity *identity, const struct rankscope_identity *given);
-/* The same for another process, whose variables are each ended by a NUL. */
-void identity_resolve_in(struct identity *identity, const struct rankscope_identity *given,
-                         const char *variables, size_t size);
-/* The same, and it may also read the command line of that process's launcher. */
+/*
+ * The same for another process, whose variables are each ended by a NUL. Unless `pid` is 0, it may
+ * also read the command line of that process's launcher.
+ */
 void identity_resolve_of(struct identity *identity, const struct rankscope_identity *given,
                          pid_t pid, const char *variables, size_t size);
+/* Reads /proc/PID/FILE and adds a NUL. Returns the length, which is 0 if it cannot be read. */
+size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size);
 /* Whether `name` is that of a Slurm job or step, whose parts are named `name`, a dot, and more. */
 bool job_name_has_parts(const char *name);
 /* Whether `--job wanted` means this job: itself, or a part of it, as 123.0 is of 123. */

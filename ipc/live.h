@@ -1,4 +1,4 @@
-/* What an agent and its monitor say about the live device sources. */
+/* The live device sources and their states, as the agent and the monitor name them. */
 #pragma once
 
 /* The values of both enumerations are those of DeviceReport in control.proto. */
@@ -20,10 +20,7 @@ enum live_state {
     LIVE_STATE_COUNT,
 };
 
+/* As users type them, in the order of enum live_source. */
 #define LIVE_SOURCE_WORDS "off", "auto", "driver", "mspti"
 #define LIVE_SOURCE_CHOICES "off, auto, driver or mspti"
 #define LIVE_REASON_BYTES 200
-
-#define RUNTIME_LIBRARY "libprofapi.so"
-#define DRIVER_LIBRARY "libascend_hal.so"
-#define MSPTI_LIBRARY "libmspti.so"

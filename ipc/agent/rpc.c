@@ -1,24 +1,81 @@
-/* Sends the agent's requests over its socket in nng's framing, and reads the replies. */
+/* Requests and responses in nng's framing, without libnng, which aborts in a forked child. */
 #include "ipc/agent/rpc.h"
 
-#include "ipc/agent/devices/live.h"
-#include "ipc/agent/writer.h"
+#include "ipc/agent/common.h"
+#include "ipc/transport/sp.h"
 
 #include <poll.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #define MAX_MESSAGE_BYTES 2048
 
-/* With the lock held. A message is small enough that the socket takes all of it or none. */
-static int send_locked(const void *data, size_t size)
+static struct {
+    struct owned_fd socket;
+    bool has_greeted, allows_notices;
+    void (*on_idle)(void);
+} * state;
+WIPED_ON_FORK(state)
+
+static char monitor_path[256];
+
+const char *rpc_path(void)
 {
-    if (!owned_fd_is_ours(&agent->socket) ||
-        send(agent->socket.number, data, size, MSG_NOSIGNAL | MSG_DONTWAIT) != (ssize_t)size)
+    return monitor_path;
+}
+
+bool rpc_has_path(const char *path)
+{
+    return !strncmp(path, monitor_path, sizeof(monitor_path) - 1);
+}
+
+void rpc_set_path(const char *path)
+{
+    strncpy(monitor_path, path, sizeof(monitor_path) - 1);
+}
+
+const struct owned_fd *rpc_socket(void)
+{
+    return &state->socket;
+}
+
+/* The lock keeps a fork from coming between making the socket and storing it. */
+int rpc_connect(error_text *error)
+{
+    int fd;
+
+    if (state->socket.inode)
+        return 0;
+    fd = socket_connect(monitor_path, error);
+    if (fd < 0)
+        return fd;
+    if (owned_fd_take(&state->socket, fd) < 0)
+        return fail_errno(error, "cannot make a socket");
+    return 0;
+}
+
+void rpc_shutdown(void)
+{
+    if (owned_fd_is_ours(&state->socket))
+        shutdown(state->socket.number, SHUT_RDWR);
+}
+
+void rpc_close(void)
+{
+    owned_fd_close(&state->socket);
+    state->has_greeted = state->allows_notices = false;
+}
+
+/* A message is small enough that the socket takes all of it or none. */
+static int send_bytes(const void *data, size_t size)
+{
+    if (!owned_fd_is_ours(&state->socket) ||
+        send(state->socket.number, data, size, MSG_NOSIGNAL | MSG_DONTWAIT) != (ssize_t)size)
         return -ECONNRESET;
     return 0;
 }
 
-static int send_request_locked(const Rankscope__V1__Request *request)
+static int send_request(const Rankscope__V1__Request *request)
 {
     uint8_t message[MAX_MESSAGE_BYTES] = {0};
     uint8_t *hop = message + SP_HEAD_BYTES;
@@ -28,135 +85,118 @@ static int send_request_locked(const Rankscope__V1__Request *request)
     /* We wait for one call of a kind at a time, so the kind serves as the request's id. */
     hop[0] = SP_LAST_HOP;
     hop[3] = (uint8_t)request->call_case;
-    return send_locked(message, SP_HEAD_BYTES + size);
+    return send_bytes(message, SP_HEAD_BYTES + size);
 }
 
-bool link_nudge(void)
+void rpc_enable_notices(void)
+{
+    state->allows_notices = true;
+}
+
+int rpc_send_notice(const Rankscope__V1__Request *request)
+{
+    return state->allows_notices ? send_request(request) : -ENOTCONN;
+}
+
+int rpc_request_drain(void)
 {
     Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
     Rankscope__V1__Drain drain = RANKSCOPE__V1__DRAIN__INIT;
     int saved = errno;
 
-    if (pthread_mutex_trylock(&agent->lock))
-        return false;
+    if (agent_try_lock(0))
+        return -EBUSY;
     request.call_case = RANKSCOPE__V1__REQUEST__CALL_DRAIN;
     request.drain = &drain;
-    if (agent->may_nudge)
-        send_request_locked(&request);
-    pthread_mutex_unlock(&agent->lock);
+    rpc_send_notice(&request);
+    agent_unlock();
     errno = saved;
-    return true;
+    return 0;
 }
 
-bool link_report_device(const struct live_status *status, uint64_t serial)
+void rpc_set_idle_handler(void (*on_idle)(void))
 {
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
-    Rankscope__V1__DeviceReport report = RANKSCOPE__V1__DEVICE_REPORT__INIT;
-
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DEVICE_REPORT;
-    request.device_report = &report;
-    report.serial = serial;
-    report.source = (Rankscope__V1__DeviceReport__Source)status->source;
-    report.state = (Rankscope__V1__DeviceReport__State)status->state;
-    report.reason = (char *)(status->state > LIVE_ON ? status->reason : "");
-    report.devices = status->devices;
-    return agent->may_nudge && !send_request_locked(&request);
+    state->on_idle = on_idle;
 }
 
-/* False if a trainer's own thread, which stands in for ours, has waited long enough. */
-static bool await_bytes(void)
+/* This and the next two run without the lock. */
+static int wait_for_bytes(void)
 {
-    struct pollfd socket = {.fd = agent->socket.number, .events = POLLIN};
+    struct pollfd socket = {.fd = state->socket.number, .events = POLLIN};
 
-    if (load_acquire(&agent->lacks_thread))
-        return poll(&socket, 1, FIRST_CALL_PATIENCE_NS / MS_NS) > 0;
+    if (!state->on_idle)
+        return poll(&socket, 1, TRAINER_WAIT_NS / MS_NS) > 0 ? 0 : -ETIMEDOUT;
     poll(&socket, 1, 1000);
-    pthread_mutex_lock(&agent->lock);
-    live_watch();
-    if (agent->share_result) {
-        ring_share();
-        /* The next registration gives the monitor the ring. */
-        if (!agent->share_result && owned_fd_is_ours(&agent->socket))
-            shutdown(agent->socket.number, SHUT_RDWR);
-    }
-    pthread_mutex_unlock(&agent->lock);
-    return true;
+    agent_lock();
+    state->on_idle();
+    agent_unlock();
+    return 0;
 }
 
-/* Waits for as long as the monitor lives, even stopped: one that dies closes the socket. */
+/* The agent's thread waits even for a stopped monitor: one that dies closes the socket. */
 static int receive(void *data, size_t size)
 {
-    for (size_t got = 0; got < size;) {
+    for (size_t received = 0; received < size;) {
         ssize_t count;
 
-        if (!owned_fd_is_ours(&agent->socket))
+        if (!owned_fd_is_ours(&state->socket))
             return -ECONNRESET;
-        count = recv(agent->socket.number, (char *)data + got, size - got, MSG_DONTWAIT);
+        count = recv(state->socket.number, (char *)data + received, size - received, MSG_DONTWAIT);
         if (count > 0)
-            got += (size_t)count;
+            received += (size_t)count;
         else if (!count || (errno != EAGAIN && errno != EINTR))
             return -ECONNRESET;
-        else if (!await_bytes())
+        else if (wait_for_bytes())
             return -ETIMEDOUT;
     }
     return 0;
 }
 
-static int send_request(const Rankscope__V1__Request *request)
-{
-    int result;
-
-    pthread_mutex_lock(&agent->lock);
-    result = send_request_locked(request);
-    pthread_mutex_unlock(&agent->lock);
-    return result;
-}
-
-static int receive_response(const Rankscope__V1__Request *request, struct arena *arena,
+static int receive_response(bool is_first, uint8_t id, struct arena *arena,
                             const Rankscope__V1__Response **response)
 {
     uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
     uint64_t size;
+    int result;
 
-    do {
-        int result = receive(head, sizeof(head));
-
+    if (is_first) {
+        result = receive(body, SP_GREETING_BYTES);
+        if (result)
+            return result;
+        if (memcmp(body, SP_REP_GREETING, SP_GREETING_BYTES) != 0)
+            return -ECONNRESET;
+    }
+    do { /* skips the responses to notices */
+        result = receive(head, sizeof(head));
         if (result)
             return result;
         size = sp_get_head(head);
         if (size < SP_HOP_BYTES || size > sizeof(body) || receive(body, size))
             return -ECONNRESET;
-    } while (body[3] != (uint8_t)request->call_case);
+    } while (body[3] != id);
     arena_release(arena);
     *response = arena_unpack(arena, &rankscope__v1__response__descriptor, body + SP_HOP_BYTES,
                              size - SP_HOP_BYTES);
     return *response ? 0 : -ECONNRESET;
 }
 
-int request_call(const Rankscope__V1__Request *request, struct arena *arena,
-                 const Rankscope__V1__Response **response)
+/*
+ * The first request is sent without waiting for the monitor's greeting, so that a slow monitor
+ * still learns of a process that has come and gone.
+ */
+int rpc_call(const Rankscope__V1__Request *request, struct arena *arena,
+             const Rankscope__V1__Response **response)
 {
-    int result = send_request(request);
+    bool is_first = !state->has_greeted;
+    int result = is_first ? send_bytes(SP_REQ_GREETING, SP_GREETING_BYTES) : 0;
 
-    return result ? result : receive_response(request, arena, response);
-}
-
-int request_greet_and_call(const Rankscope__V1__Request *request, struct arena *arena,
-                           const Rankscope__V1__Response **response)
-{
-    char greeting[SP_GREETING_BYTES];
-    int result;
-
-    pthread_mutex_lock(&agent->lock);
-    result = send_locked(SP_REQ_GREETING, SP_GREETING_BYTES);
-    pthread_mutex_unlock(&agent->lock);
+    state->has_greeted = true;
     if (!result)
         result = send_request(request);
-    if (!result)
-        result = receive(greeting, sizeof(greeting));
     if (result)
         return result;
-    if (memcmp(greeting, SP_REP_GREETING, sizeof(greeting)) != 0)
-        return -ECONNRESET;
-    return receive_response(request, arena, response);
+    agent_unlock();
+    result = receive_response(is_first, (uint8_t)request->call_case, arena, response);
+    agent_lock();
+    return result;
 }

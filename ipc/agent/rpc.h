@@ -1,18 +1,37 @@
-/* The agent's calls to the monitor. Call them without the agent's lock. */
+/* The agent's socket to the monitor. Hold the agent's lock, unless a function says otherwise. */
 #pragma once
 
 #include "control.pb-c.h"
+#include "ipc/agent/owned_fd.h"
+#include "proto/util/base.h"
 #include "proto/util/buffer.h"
 
+/* How long one of the trainer's own calls may wait for the monitor. */
+#define TRAINER_WAIT_NS (100 * MS_NS)
+
+/* The path of the monitor's socket. A forked child inherits it. */
+const char *rpc_path(void);
+bool rpc_has_path(const char *path);
+void rpc_set_path(const char *path);
+
+const struct owned_fd *rpc_socket(void);
+/* Does nothing if there is a socket already. */
+int rpc_connect(error_text *error);
+/* Makes a call that is waiting fail. */
+void rpc_shutdown(void);
+void rpc_close(void);
+
 /*
- * The response lives in the arena until the next call. Returns -ECONNRESET once the link has ended.
- * Only an agent that lacks its thread gives up waiting, with -ETIMEDOUT.
+ * Releases the lock while it waits. The response lives in the arena until the next call. Returns
+ * -ECONNRESET once the connection has ended, or -ETIMEDOUT after TRAINER_WAIT_NS of silence.
  */
-int request_call(const Rankscope__V1__Request *request, struct arena *arena,
-                 const Rankscope__V1__Response **response);
-/*
- * The first call of a connection. The request is sent before the monitor has greeted, so that one
- * that is slow to answer still learns of a process that has come and gone.
- */
-int request_greet_and_call(const Rankscope__V1__Request *request, struct arena *arena,
-                           const Rankscope__V1__Response **response);
+int rpc_call(const Rankscope__V1__Request *request, struct arena *arena,
+             const Rankscope__V1__Response **response);
+/* From now on calls never time out, and run `on_idle` with the lock about once a second. */
+void rpc_set_idle_handler(void (*on_idle)(void));
+
+/* A notice is a request whose response nobody waits for. They fail until they are enabled. */
+void rpc_enable_notices(void);
+int rpc_send_notice(const Rankscope__V1__Request *request);
+/* Without the lock: asks the monitor to read the ring now. Fails only if the lock is taken. */
+int rpc_request_drain(void);

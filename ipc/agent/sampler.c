@@ -1,56 +1,75 @@
-/* While the monitor asks for them, has the trainer's interpreter say where its threads are. */
-#include "ipc/agent/writer.h"
+/* Runs the program's stack sampler while the monitor asks for samples, and records them. */
+#include "ipc/agent/agent.h"
+#include "ipc/agent/link.h"
 
 #define MIN_PERIOD_NS (10 * MS_NS)
-#define REMOVAL_PATIENCE_NS SECOND_NS
+#define REMOVAL_TIMEOUT_NS SECOND_NS
 
-/* Outside the agent, so that a forked child keeps it. Written under the agent's lock. */
+static struct {
+    int64_t period_ns; /* 0: the monitor wants no samples */
+    bool has_thread, in_sampler;
+} * state;
+WIPED_ON_FORK(state)
+
+/* A forked child inherits it. Written under the agent's lock. */
 static void (*sampler)(void);
 
 /* A thread of its own, since an interpreter may keep it waiting for as long as a hang lasts. */
 static void *run_sampler(void *unused)
 {
     pthread_setname_np(pthread_self(), "rankscope-stack");
-    pthread_mutex_lock(&agent->lock);
-    while (agent->sample_period_ns && sampler) {
+    agent_lock();
+    while (state->period_ns && sampler) {
         void (*take)(void) = sampler;
         int64_t next_ns;
 
-        agent->in_sampler = true;
-        pthread_mutex_unlock(&agent->lock);
+        state->in_sampler = true;
+        agent_unlock();
         take();
-        pthread_mutex_lock(&agent->lock);
-        agent->in_sampler = false;
-        pthread_cond_broadcast(&agent->changed);
-        next_ns = monotonic_ns() + MAX(agent->sample_period_ns, MIN_PERIOD_NS);
-        while (agent->sample_period_ns && agent_wait_until(next_ns))
+        agent_lock();
+        state->in_sampler = false;
+        agent_broadcast();
+        next_ns = monotonic_ns() + MAX(state->period_ns, MIN_PERIOD_NS);
+        while (state->period_ns && !agent_wait_until(next_ns))
             continue;
     }
-    agent->is_sampling = false;
-    pthread_mutex_unlock(&agent->lock);
+    state->has_thread = false;
+    agent_unlock();
     return NULL;
 }
 
-void sampler_set_period(int64_t period_ns)
+static void set_period(int64_t period_ns)
 {
-    agent->sample_period_ns = period_ns;
-    pthread_cond_broadcast(&agent->changed);
-    if (period_ns && sampler && !agent->is_sampling)
-        agent->is_sampling = !agent_start_thread(run_sampler);
+    state->period_ns = period_ns;
+    agent_broadcast();
+    if (period_ns && sampler && !state->has_thread)
+        state->has_thread = !agent_start_thread(run_sampler);
+}
+
+static void on_state(const Rankscope__V1__AgentState *wanted)
+{
+    set_period(wanted->sample_period_ms * MS_NS);
+}
+
+__attribute__((constructor)) static void on_load(void)
+{
+    static struct link_listener listener = {.on_state = on_state};
+
+    link_listen(&listener);
 }
 
 void rankscope_set_sampler(void (*take)(void))
 {
-    int64_t deadline_ns = monotonic_ns() + REMOVAL_PATIENCE_NS;
+    int64_t deadline_ns = monotonic_ns() + REMOVAL_TIMEOUT_NS;
 
-    if (!agent)
+    if (!state)
         return;
-    pthread_mutex_lock(&agent->lock);
+    agent_lock();
     sampler = take;
-    sampler_set_period(agent->sample_period_ns);
-    while (!take && agent->in_sampler && agent_wait_until(deadline_ns))
+    set_period(state->period_ns);
+    while (!take && state->in_sampler && !agent_wait_until(deadline_ns))
         continue;
-    pthread_mutex_unlock(&agent->lock);
+    agent_unlock();
 }
 
 void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack)
@@ -59,7 +78,7 @@ void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack)
     size_t name_size = strnlen(thread_name, RING_NAME_BYTES - 1), length = strlen(stack);
     uint64_t position;
 
-    /* The innermost frames, at the end, say most. */
+    /* Keeps the innermost frames, which are at the end. */
     if (length >= RING_STACK_BYTES) {
         const char *cut = stack + length - (RING_STACK_BYTES - 1), *frame = strchr(cut, ';');
 
@@ -67,7 +86,7 @@ void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack)
         length = strlen(stack);
     }
     span.size = (uint32_t)(sizeof(span) + name_size + 1 + length + 1);
-    if (!agent_is_recording() || !ring_reserve(span.size, 1, &position))
+    if (!agent_is_recording() || ring_reserve(span.size, 1, &position))
         return;
     span.start_ns = span.end_ns = monotonic_ns();
     ring_write(position, 0, &span, sizeof(span));

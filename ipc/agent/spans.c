@@ -1,21 +1,22 @@
 /*
- * Steps, ranges, calls and collectives. An open span stands in a shared slot, where the monitor can
- * see it even if the trainer hangs or is killed. At its end it is copied into the ring.
+ * Steps, ranges, calls and collectives. An open span is held in a shared slot, where the monitor
+ * can see it even if the trainer hangs or is killed. At its end it is copied into the ring.
  */
 #define RANKSCOPE_NO_INLINE
-#include "ipc/agent/writer.h"
+#include "ipc/agent/agent.h"
+#include "ipc/agent/link.h"
+#include "ipc/agent/threadless.h"
 
-#include <unistd.h>
-
-/* A thread looks for a free slot from a home of its own, so threads seldom share a cache line. */
+/* A thread starts its search for a free slot at its own home slot, to avoid false sharing. */
 #define HOME_SLOTS 32
 /* It moves its home past so many open spans, so that they do not slow each later one. */
 #define NEAR_SLOTS 12
+#define MAX_COMMUNICATORS 4096
 
 #define INLINE static inline __attribute__((always_inline))
 
 struct thread {
-    uint32_t life, tid, home;
+    uint32_t generation, tid, home;
 };
 
 /* A slot that has been claimed, and is not yet published. */
@@ -24,30 +25,55 @@ struct claim {
     uint32_t index, serial, tid;
 };
 
-static __thread struct thread known;
+/* What last began or numbered the step in progress. */
+enum step_origin {
+    STEP_FIRST,    /* the agent's start */
+    STEP_COUNTED,  /* rankscope_step() */
+    STEP_INFERRED, /* rankscope_step_inferred() */
+    STEP_NUMBERED, /* rankscope_step_set() */
+};
+
+struct step_numbering {
+    enum step_origin origin;
+    uint64_t last_given;  /* to rankscope_step_set() */
+    bool skips_inferred;  /* the program's own calls are ending its steps */
+    bool may_be_repeated; /* no step but one that was inferred has ended since */
+};
+
+static struct {
+    struct step_numbering numbering; /* under the writer's `step_lock`; the rest is atomic */
+    uint32_t threads;                /* that have begun a span */
+    struct communicator {
+        uint64_t hash, next_seq;
+    } communicators[MAX_COMMUNICATORS];
+} * state;
+WIPED_ON_FORK(state)
+
+static __thread struct thread cached_thread;
 
 INLINE struct thread this_thread(void)
 {
-    struct thread thread = known;
+    struct thread thread = cached_thread;
 
-    if (thread.life != agent->life) {
-        uint32_t number = __atomic_fetch_add(&agent->threads, 1, __ATOMIC_RELAXED);
+    if (thread.generation != writer->generation) {
+        uint32_t number = __atomic_fetch_add(&state->threads, 1, __ATOMIC_RELAXED);
 
-        thread = known = (struct thread){agent->life, (uint32_t)gettid(),
-                                         (number * HOME_SLOTS + 1) % RING_SLOTS};
+        thread = (struct thread){writer->generation, (uint32_t)gettid(),
+                                 (number * HOME_SLOTS + 1) % RING_SLOTS};
+        cached_thread = thread;
     }
     return thread;
 }
 
-/* False if nothing is being recorded, or if no slot is free, which is counted. */
-INLINE bool claim_slot(struct claim *claim)
+/* Fails if nothing is being recorded, or if no slot is free, which is counted. */
+INLINE int claim_slot(struct claim *claim)
 {
     struct thread thread;
     struct ring *ring;
 
     if (!agent_is_recording())
-        return false;
-    ring = agent->ring;
+        return -ENOTCONN;
+    ring = writer->ring;
     thread = this_thread();
     for (uint32_t tried = 0; tried < RING_SLOTS; tried++) {
         uint32_t index = (thread.home + tried) % RING_SLOTS;
@@ -60,12 +86,12 @@ INLINE bool claim_slot(struct claim *claim)
         if (!(load_acquire(touched) & bit))
             __atomic_fetch_or(touched, bit, __ATOMIC_ACQ_REL);
         if (tried > NEAR_SLOTS)
-            known.home = index;
+            cached_thread.home = index;
         *claim = (struct claim){&ring->slots[index], index, uses + 1, thread.tid};
-        return true;
+        return 0;
     }
-    __atomic_fetch_add(&ring->lost, 1, __ATOMIC_RELAXED);
-    return false;
+    ring_count_lost(1);
+    return -ENOBUFS;
 }
 
 /* Most names are so short that two calls of libc would cost more than this. */
@@ -80,8 +106,8 @@ INLINE char *put_text(char *at, const char *text, size_t room)
     return ring_put_text(at, text, room);
 }
 
-/* `end` is the end of what was put in the slot's rest. */
-INLINE void describe(const struct claim *claim, enum ring_type type, uint64_t id, const char *end)
+/* `end` is the end of what was written to the slot's `rest`. */
+INLINE void fill_span(const struct claim *claim, enum ring_type type, uint64_t id, const char *end)
 {
     struct ring_span *span = &claim->slot->span;
 
@@ -93,14 +119,16 @@ INLINE void describe(const struct claim *claim, enum ring_type type, uint64_t id
     span->id = id;
 }
 
+/* The handle is 16 bits of generation, 16 of slot index and 32 of serial. */
 INLINE rankscope_span publish(const struct claim *claim, int64_t start_ns)
 {
     claim->slot->span.start_ns = start_ns;
     store_release(&claim->slot->published, claim->serial);
-    return (uint64_t)(uint16_t)agent->life << 48 | (uint64_t)claim->index << 32 | claim->serial;
+    return (uint64_t)(uint16_t)writer->generation << 48 | (uint64_t)claim->index << 32 |
+           claim->serial;
 }
 
-/* Returns the time of the end. */
+/* Copies the span into the ring, and returns the time of its end. */
 INLINE int64_t record(const struct ring_slot *slot, bool instant)
 {
     size_t size =
@@ -108,7 +136,7 @@ INLINE int64_t record(const struct ring_slot *slot, bool instant)
     uint64_t position;
     int64_t end_ns;
 
-    if (!ring_reserve(size, 1, &position))
+    if (ring_reserve(size, 1, &position))
         return monotonic_ns();
     end_ns = instant ? slot->span.start_ns : monotonic_ns();
     ring_write_short(position, (const char *)slot + offsetof(struct ring_slot, span), size);
@@ -120,13 +148,14 @@ INLINE int64_t record(const struct ring_slot *slot, bool instant)
 /* NULL for a span from before a fork, or one that has been ended: neither is ours to end. */
 INLINE struct ring_slot *find_open_slot(rankscope_span span)
 {
-    struct ring *ring = agent ? load_acquire(&agent->ring) : NULL;
+    struct ring *ring = writer ? load_acquire(&writer->ring) : NULL;
     uint32_t index = span >> 32 & 0xffff, serial = (uint32_t)span;
 
-    if (!serial || !ring || span >> 48 != (uint16_t)agent->life || index == RING_STEP_SLOT ||
-        index >= RING_SLOTS || load_acquire(&ring->slots[index].published) != serial)
+    if (!serial || !ring || span >> 48 != (uint16_t)writer->generation)
         return NULL;
-    return &ring->slots[index];
+    if (index == RING_STEP_SLOT || index >= RING_SLOTS)
+        return NULL;
+    return load_acquire(&ring->slots[index].published) == serial ? &ring->slots[index] : NULL;
 }
 
 INLINE void release_slot(struct ring_slot *slot, rankscope_span span)
@@ -156,7 +185,7 @@ void rankscope_discard(rankscope_span span)
 
     if (!slot)
         return;
-    __atomic_fetch_add(&agent->ring->lost, 1, __ATOMIC_RELAXED);
+    ring_count_lost(1);
     release_slot(slot, span);
 }
 
@@ -166,11 +195,11 @@ rankscope_span rankscope_range_begin(const char *name, const char *domain)
     int64_t start_ns;
     char *end;
 
-    if (!claim_slot(&claim))
+    if (claim_slot(&claim))
         return 0;
     start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
     end = put_text(put_text(claim.slot->rest, name, RING_NAME_BYTES), domain, RING_GROUP_BYTES);
-    describe(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
+    fill_span(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
     return publish(&claim, start_ns);
 }
 
@@ -183,14 +212,14 @@ rankscope_span rankscope_api_begin(const char *name, uint64_t correlation_id)
 {
     struct claim claim;
 
-    if (!claim_slot(&claim))
+    if (claim_slot(&claim))
         return 0;
-    describe(&claim, RING_API, correlation_id, put_text(claim.slot->rest, name, RING_NAME_BYTES));
+    fill_span(&claim, RING_API, correlation_id, put_text(claim.slot->rest, name, RING_NAME_BYTES));
     return publish(&claim, monotonic_ns());
 }
 
-/* False if the table of communicators is full. */
-static bool next_seq(const char *comm_name, uint64_t *seq)
+/* Counts in a lock-free hash table with linear probing. Fails if that is full. */
+static int next_seq(const char *comm_name, uint64_t *seq)
 {
     uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
 
@@ -198,7 +227,7 @@ static bool next_seq(const char *comm_name, uint64_t *seq)
         hash = (hash ^ (uint8_t)*comm_name) * UINT64_C(0x100000001b3);
     hash |= !hash;
     for (size_t probe = 0; probe < MAX_COMMUNICATORS; probe++) {
-        struct communicator *entry = &agent->communicators[(hash + probe) % MAX_COMMUNICATORS];
+        struct communicator *entry = &state->communicators[(hash + probe) % MAX_COMMUNICATORS];
         uint64_t found = load_acquire(&entry->hash);
 
         if (!found && __atomic_compare_exchange_n(&entry->hash, &found, hash, false,
@@ -206,10 +235,10 @@ static bool next_seq(const char *comm_name, uint64_t *seq)
             found = hash;
         if (found == hash) {
             *seq = __atomic_fetch_add(&entry->next_seq, 1, __ATOMIC_RELAXED);
-            return true;
+            return 0;
         }
     }
-    return false;
+    return -ENOSPC;
 }
 
 rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective)
@@ -217,20 +246,20 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     struct rankscope_collective given;
     struct ring_collective numbers;
     struct claim claim;
-    bool numbered;
+    bool is_numbered;
     char *end;
 
     if (!agent_is_started())
         return 0;
-    numbered =
-        options_copy(&given, sizeof(given), collective) && next_seq(given.comm_name, &numbers.seq);
+    is_numbered =
+        options_copy(&given, sizeof(given), collective) && !next_seq(given.comm_name, &numbers.seq);
     if (!agent_is_recording())
         return 0;
-    if (!numbered) {
-        __atomic_fetch_add(&agent->ring->lost, 1, __ATOMIC_RELAXED);
+    if (!is_numbered) {
+        ring_count_lost(1);
         return 0;
     }
-    if (!claim_slot(&claim))
+    if (claim_slot(&claim))
         return 0;
     numbers.count = given.count;
     numbers.device_id = given.device_id;
@@ -240,53 +269,21 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     end = ring_put_text(end, given.comm_name, RING_GROUP_BYTES);
     end = ring_put_text(end, given.data_type, RING_WORD_BYTES);
     end = ring_put_text(end, given.alg_type, RING_WORD_BYTES);
-    describe(&claim, given.asynchronous ? RING_ASYNC_COLLECTIVE : RING_COLLECTIVE,
-             given.correlation_id, end);
+    fill_span(&claim, given.asynchronous ? RING_ASYNC_COLLECTIVE : RING_COLLECTIVE,
+              given.correlation_id, end);
     return publish(&claim, monotonic_ns());
 }
 
 /* The step's slot is never released. */
-static void publish_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
+static void replace_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
 {
     const struct claim claim = {slot, RING_STEP_SLOT, (slot->uses + 1) | 1, this_thread().tid};
 
-    store_release(&slot->uses, claim.serial);
-    describe(&claim, RING_STEP, number, slot->rest);
-    publish(&claim, start_ns);
-}
-
-void step_begin_first(struct ring *ring)
-{
-    ring->touched[0] = 1 << RING_STEP_SLOT;
-    publish_step(&ring->slots[RING_STEP_SLOT], 0, ring->created_ns);
-}
-
-void step_restart_first(void)
-{
-    struct ring_slot *slot = &agent->ring->slots[RING_STEP_SLOT];
-
-    pthread_mutex_lock(&agent->step_lock);
-    if (slot->uses == 1)
-        __atomic_store_n(&slot->span.start_ns, monotonic_ns(), __ATOMIC_RELAXED);
-    pthread_mutex_unlock(&agent->step_lock);
-}
-
-/* What follows the last step of a process that exits in good order is no step. */
-void step_abandon(void)
-{
-    struct ring_slot *slot = &agent->ring->slots[RING_STEP_SLOT];
-
-    if (pthread_mutex_trylock(&agent->step_lock))
-        return;
-    slot->span.type = 0;
-    pthread_mutex_unlock(&agent->step_lock);
-}
-
-static void replace_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
-{
     store_release(&slot->published, 0);
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    publish_step(slot, number, start_ns);
+    store_release(&slot->uses, claim.serial);
+    fill_span(&claim, RING_STEP, number, slot->rest);
+    publish(&claim, start_ns);
 }
 
 /* Records the step in progress, and begins step `number` at its end. */
@@ -307,9 +304,9 @@ static struct ring_slot *find_step_slot(void)
 {
     if (!agent_is_started())
         return NULL;
-    if (load_acquire(&agent->lacks_thread))
-        link_tend();
-    return &agent->ring->slots[RING_STEP_SLOT];
+    if (load_acquire(&link_lacks_thread))
+        threadless_poll();
+    return &writer->ring->slots[RING_STEP_SLOT];
 }
 
 static void begin_next_step(enum step_origin origin)
@@ -318,15 +315,15 @@ static void begin_next_step(enum step_origin origin)
 
     if (!slot)
         return;
-    pthread_mutex_lock(&agent->step_lock);
-    if (origin != STEP_INFERRED || !agent->numbering.skips_inferred) {
+    pthread_mutex_lock(&writer->step_lock);
+    if (origin != STEP_INFERRED || !state->numbering.skips_inferred) {
         begin_step(slot, slot->span.id + 1);
-        agent->numbering.may_be_repeated =
-            origin == STEP_INFERRED && agent->numbering.origin == STEP_NUMBERED;
-        agent->numbering.origin = origin;
+        state->numbering.may_be_repeated =
+            origin == STEP_INFERRED && state->numbering.origin == STEP_NUMBERED;
+        state->numbering.origin = origin;
     }
-    agent->numbering.skips_inferred = false;
-    pthread_mutex_unlock(&agent->step_lock);
+    state->numbering.skips_inferred = false;
+    pthread_mutex_unlock(&writer->step_lock);
 }
 
 void rankscope_step(void)
@@ -362,22 +359,22 @@ static bool ends_step(const struct step_numbering *numbering, uint64_t current, 
 void rankscope_step_set(uint64_t number)
 {
     /* If this call starts the agent, there is no start-up to record as step 0. */
-    bool was_started = agent && load_acquire(&agent->ring);
+    bool was_started = ring_is_published();
     struct ring_slot *slot = find_step_slot();
     bool is_in_loop;
 
     if (!slot)
         return;
-    pthread_mutex_lock(&agent->step_lock);
+    pthread_mutex_lock(&writer->step_lock);
     /* As when it numbers each micro-batch: an inferred end would cut its steps unevenly. */
-    is_in_loop = agent->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
-    if (changes_nothing(&agent->numbering, slot->span.id, number))
+    is_in_loop = state->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
+    if (changes_nothing(&state->numbering, slot->span.id, number))
         replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */
-    else if (was_started && ends_step(&agent->numbering, slot->span.id, number))
+    else if (was_started && ends_step(&state->numbering, slot->span.id, number))
         begin_step(slot, number);
     else
         replace_step(slot, number, slot->span.start_ns);
-    agent->numbering = (struct step_numbering){STEP_NUMBERED, number, .skips_inferred = is_in_loop,
+    state->numbering = (struct step_numbering){STEP_NUMBERED, number, .skips_inferred = is_in_loop,
                                                .may_be_repeated = true};
-    pthread_mutex_unlock(&agent->step_lock);
+    pthread_mutex_unlock(&writer->step_lock);
 }

@@ -1,12 +1,23 @@
-/* Makes the ring, and has the parts of writing it that need not be inline. */
+/* Creates and shares the ring, and has the parts of writing it that need not be inline. */
 #include "ipc/agent/writer.h"
 
-#include <fcntl.h>
+#include "ipc/agent/rpc.h"
+
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
-#define FLUSH_POLL_NS (200 * US_NS)
+struct ring_writer *writer;
+WIPED_ON_FORK(writer)
+
+static struct {
+    struct owned_fd memfd;
+    int share_result;
+    error_text share_error;
+    pthread_mutex_t clocks_lock; /* guards the ring's `clocks` among writers */
+} * state;
+WIPED_ON_FORK(state)
+
+int rankscope_idle;
 
 static int map_shared(size_t size, void **memory, error_text *error)
 {
@@ -17,28 +28,45 @@ static int map_shared(size_t size, void **memory, error_text *error)
     if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size)
         return fail(error, -EFBIG, "the file size limit (ulimit -f) is below the ring's %zu bytes",
                     size);
-    *memory = MAP_FAILED;
     fd = memfd_create(RING_MEMFD_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0)
-        fd = owned_fd_take(&agent->memfd, fd);
-    if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
-        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (*memory == MAP_FAILED) {
-        result = fail_errno(error, "cannot make the agent's ring");
-        owned_fd_close(&agent->memfd);
-        return result;
-    }
-    return 0;
+        fd = owned_fd_take(&state->memfd, fd);
+    if (fd < 0 || ftruncate(fd, (off_t)size))
+        goto failed;
+    if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        goto failed;
+    *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (*memory != MAP_FAILED)
+        return 0;
+failed:
+    result = fail_errno(error, "cannot make the agent's ring");
+    owned_fd_close(&state->memfd);
+    return result;
+}
+
+static void begin_first_step(struct ring *ring)
+{
+    struct ring_slot *slot = &ring->slots[RING_STEP_SLOT];
+
+    slot->span = (struct ring_span){.type = RING_STEP,
+                                    .slot = RING_STEP_SLOT,
+                                    .serial = 1,
+                                    .tid = (uint32_t)gettid(),
+                                    .size = sizeof(slot->span),
+                                    .start_ns = ring->created_ns};
+    slot->published = slot->uses = 1;
+    ring->touched[0] = 1 << RING_STEP_SLOT;
 }
 
 int ring_create(size_t capacity, struct ring **ring, error_text *error)
 {
+    static uint32_t generations; /* a forked child counts on from its parent's */
     size_t size = sizeof(struct ring) + capacity;
     void *memory = MAP_FAILED;
 
-    agent->share_result = map_shared(size, &memory, &agent->share_error);
-    if (agent->share_result)
+    writer->generation = ++generations;
+    state->share_result = map_shared(size, &memory, &state->share_error);
+    if (state->share_result)
         memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED)
@@ -48,71 +76,123 @@ int ring_create(size_t capacity, struct ring **ring, error_text *error)
     (*ring)->magic = RING_MAGIC;
     (*ring)->capacity = capacity;
     (*ring)->created_ns = monotonic_ns();
-    agent->mask = capacity - 1;
+    begin_first_step(*ring);
+    writer->mask = capacity - 1;
     return 0;
 }
 
-/* So far the ring holds only the step, clocks and names. Its address stays the same. */
-static bool move_ring_to(void *memory, size_t size)
+void ring_publish(struct ring *ring)
 {
-    struct ring *ring = agent->ring;
-    size_t used = offsetof(struct ring, kept.data) + load_acquire(&ring->kept.end);
-
-    memcpy(memory, ring, used);
-    madvise(memory, size, MADV_DONTFORK);
-    return mremap(memory, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, ring) != MAP_FAILED;
+    store_release(&writer->ring, ring);
 }
 
-void ring_share(void)
+void ring_set_recording(bool is_wanted)
 {
-    size_t size = sizeof(struct ring) + agent->mask + 1;
-    void *memory = MAP_FAILED;
-    bool has_moved;
+    store_release(&writer->is_recording, is_wanted && !state->share_result);
+    store_release(&rankscope_idle, !is_wanted);
+}
 
-    if (!agent->share_result || map_shared(size, &memory, NULL))
-        return;
-    pthread_mutex_lock(&agent->step_lock);
-    pthread_mutex_lock(&agent->clocks_lock);
-    has_moved = move_ring_to(memory, size);
-    pthread_mutex_unlock(&agent->clocks_lock);
-    pthread_mutex_unlock(&agent->step_lock);
-    if (!has_moved) {
+int ring_share(void)
+{
+    struct ring *ring = writer->ring;
+    size_t size = sizeof(struct ring) + writer->mask + 1;
+    void *memory = MAP_FAILED;
+    int result = state->share_result ? map_shared(size, &memory, NULL) : -EALREADY;
+
+    if (result)
+        return result;
+    /* So far the ring holds only the step, clocks and names. Its address stays the same. */
+    pthread_mutex_lock(&writer->step_lock);
+    pthread_mutex_lock(&state->clocks_lock);
+    memcpy(memory, ring, offsetof(struct ring, kept.data) + load_acquire(&ring->kept.end));
+    madvise(memory, size, MADV_DONTFORK);
+    if (mremap(memory, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, ring) == MAP_FAILED)
+        result = -errno;
+    pthread_mutex_unlock(&state->clocks_lock);
+    pthread_mutex_unlock(&writer->step_lock);
+    if (result) {
         munmap(memory, size);
-        owned_fd_close(&agent->memfd);
-        return;
+        owned_fd_close(&state->memfd);
+        return result;
     }
-    agent->share_result = 0;
-    agent_set_recording(rankscope_enabled());
-    __atomic_fetch_add(&agent->ring->lost, load_acquire(&agent->unrecorded), __ATOMIC_RELAXED);
+    state->share_result = 0;
+    ring_set_recording(rankscope_enabled());
+    ring_count_lost(load_acquire(&writer->unrecorded));
+    return 0;
+}
+
+int ring_share_result(error_text *error)
+{
+    return state->share_result ? fail(error, state->share_result, "%s", state->share_error.text)
+                               : 0;
+}
+
+const struct owned_fd *ring_memfd(void)
+{
+    return &state->memfd;
+}
+
+void ring_restart_first_step(void)
+{
+    struct ring_slot *slot = &writer->ring->slots[RING_STEP_SLOT];
+
+    pthread_mutex_lock(&writer->step_lock);
+    if (slot->uses == 1)
+        __atomic_store_n(&slot->span.start_ns, monotonic_ns(), __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&writer->step_lock);
+}
+
+void ring_abandon_step(void)
+{
+    if (pthread_mutex_trylock(&writer->step_lock))
+        return;
+    writer->ring->slots[RING_STEP_SLOT].span.type = 0;
+    pthread_mutex_unlock(&writer->step_lock);
 }
 
 /*
  * The first touch of a page costs microseconds, which are better spent on the agent's thread. It
  * races with the writers, but changes no byte.
  */
-__attribute__((no_sanitize("thread"))) void ring_touch(void)
+__attribute__((no_sanitize("thread"))) void ring_prefault(void)
 {
-    for (size_t at = 0; at <= agent->mask; at += 4 * KIB)
-        __atomic_fetch_or(&agent->ring->data[at], 0, __ATOMIC_RELAXED);
+    for (size_t at = 0; at <= writer->mask; at += 4 * KIB)
+        __atomic_fetch_or(&writer->ring->data[at], 0, __ATOMIC_RELAXED);
 }
 
 void ring_write(uint64_t position, size_t offset, const void *data, size_t size)
 {
-    size_t at = (position + RING_STAMP_BYTES + offset) & agent->mask;
-    size_t first = MIN(size, agent->mask + 1 - at);
+    size_t at = (position + RING_STAMP_BYTES + offset) & writer->mask;
+    size_t first = MIN(size, writer->mask + 1 - at);
 
-    memcpy(agent->ring->data + at, data, first);
+    memcpy(writer->ring->data + at, data, first);
     if (first < size)
-        memcpy(agent->ring->data, (const char *)data + first, size - first);
+        memcpy(writer->ring->data, (const char *)data + first, size - first);
+}
+
+void ring_put_clock(struct ring_clock clock)
+{
+    uint64_t position;
+
+    clock.check = ring_clock_check(&clock);
+    pthread_mutex_lock(&state->clocks_lock);
+    writer->ring->clocks[clock.device_id] = clock;
+    pthread_mutex_unlock(&state->clocks_lock);
+    /* Also as a record, so that it takes effect at the right place among the buffers. */
+    if (ring_reserve(sizeof(clock), 0, &position))
+        return;
+    ring_write(position, 0, &clock, sizeof(clock));
+    ring_commit(position, sizeof(clock));
 }
 
 char *ring_put_text(char *at, const char *text, size_t room)
 {
     size_t length = text ? strnlen(text, room - 1) : 0;
 
-    for (int back = 0;
-         text && back < 3 && length == room - 1 - back && (text[length] & 0xc0) == 0x80; back++)
-        length--;
+    /* A character has at most three continuation bytes. */
+    if (text && length == room - 1)
+        for (int back = 0; back < 3 && (text[length] & 0xc0) == 0x80; back++)
+            length--;
     if (length)
         memcpy(at, text, length);
     at[length] = '\0';
@@ -120,8 +200,8 @@ char *ring_put_text(char *at, const char *text, size_t room)
 }
 
 /*
- * The monitor's CPU has read these lines. Getting one back can take longer than a whole span, and
- * the next clock read waits for it, so many are fetched at once.
+ * The monitor's CPU has read these cache lines. Getting one back can take longer than a whole span,
+ * and the next clock read waits for it, so many are fetched at once.
  */
 void ring_prefetch(uint64_t position)
 {
@@ -136,30 +216,11 @@ void ring_prefetch(uint64_t position)
     }
 }
 
-void ring_nudge(void)
+void ring_request_drain(void)
 {
-    uint64_t *nudged = &agent->ring->nudged;
+    uint64_t *is_requested = &writer->ring->nudged;
 
     /* After a failure the next record tries again. */
-    if (!__atomic_exchange_n(nudged, 1, __ATOMIC_RELAXED) && !link_nudge())
-        store_release(nudged, 0);
-}
-
-int rankscope_flush(uint32_t timeout_ms)
-{
-    int64_t deadline_ns = monotonic_ns() + timeout_ms * MS_NS;
-    uint64_t head, kept_end;
-
-    if (!agent_is_started() || !load_acquire(&agent->recording))
-        return -ENOTCONN;
-    head = load_acquire(&agent->ring->head);
-    kept_end = load_acquire(&agent->ring->kept.end);
-    link_nudge();
-    while (load_acquire(&agent->ring->tail) < head ||
-           load_acquire(&agent->ring->kept_taken) < kept_end) {
-        if (monotonic_ns() >= deadline_ns)
-            return -ETIMEDOUT;
-        nanosleep(&(struct timespec){.tv_nsec = FLUSH_POLL_NS}, NULL);
-    }
-    return 0;
+    if (!__atomic_exchange_n(is_requested, 1, __ATOMIC_RELAXED) && rpc_request_drain())
+        store_release(is_requested, 0);
 }

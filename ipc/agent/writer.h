@@ -1,33 +1,78 @@
 /* The writing end of the ring. A full ring refuses new records and counts them. */
 #pragma once
 
-#include "ipc/agent/state.h"
+#include "ipc/agent/common.h"
+#include "ipc/agent/owned_fd.h"
+#include "ipc/ring/ring.h"
+
+#include <rankscope/agent.h>
 
 #define RING_PREFETCH_BYTES (2 * KIB)
 
+/* What hot paths read inline, without the agent's lock. Only writer.c and this header write it. */
+extern HIDDEN struct ring_writer {
+    struct ring *ring; /* NULL until the agent has started */
+    uint64_t mask;
+    uint32_t generation; /* differs from the parent's, to tell its spans and thread ids from ours */
+    bool is_recording;
+    uint64_t unrecorded;       /* for want of a shared ring; atomic */
+    pthread_mutex_t step_lock; /* guards the step's slot */
+} * writer;
+
 /*
- * Both are called with the lock held. A ring that cannot be shared is made of private memory, so
- * that steps are still numbered, and ring_share() tries again.
+ * This group needs the agent's lock. A new ring has step 0 open. One that cannot be shared is made
+ * of private memory, so that steps are still numbered, and its records are only counted.
  */
 int ring_create(size_t capacity, struct ring **ring, error_text *error);
-void ring_share(void);
-void ring_touch(void);
+void ring_publish(struct ring *ring);
+void ring_set_recording(bool is_wanted);
+/* Tries again to share a private ring. Returns -EALREADY if it was shared before. */
+int ring_share(void);
+/* 0 if the ring is shared, or why it is not. */
+int ring_share_result(error_text *error);
+const struct owned_fd *ring_memfd(void);
+
+/* Moves the start of step 0 to now, unless another thread has stepped meanwhile. */
+void ring_restart_first_step(void);
+/* What follows the last step of a process that exits normally is no step. */
+void ring_abandon_step(void);
+void ring_prefault(void);
 void ring_write(uint64_t position, size_t offset, const void *data, size_t size);
+void ring_put_clock(struct ring_clock clock);
 /* Copies a text or NULL, with a NUL, and returns its end. No cut falls inside a UTF-8 character. */
 char *ring_put_text(char *at, const char *text, size_t room);
-void ring_nudge(void);
-/* Readies the stretch of RING_PREFETCH_BYTES after the one that `position` lies in. */
+void ring_request_drain(void);
+/* Prefetches the block of RING_PREFETCH_BYTES after the one that `position` lies in. */
 void ring_prefetch(uint64_t position);
+
+static inline bool ring_is_published(void)
+{
+    return writer && load_acquire(&writer->ring);
+}
+
+static inline bool ring_accepts_record(void)
+{
+    if (load_acquire(&writer->is_recording))
+        return true;
+    if (rankscope_enabled())
+        __atomic_fetch_add(&writer->unrecorded, 1, __ATOMIC_RELAXED);
+    return false;
+}
+
+static inline void ring_count_lost(uint64_t records)
+{
+    __atomic_fetch_add(&writer->ring->lost, records, __ATOMIC_RELAXED);
+}
 
 static inline uint64_t *ring_word(uint64_t position)
 {
-    return (uint64_t *)(agent->ring->data + (position & agent->mask & ~UINT64_C(7)));
+    return (uint64_t *)(writer->ring->data + (position & writer->mask & ~UINT64_C(7)));
 }
 
-/* False if the ring is full, and then `records` are counted as lost. */
-static inline bool ring_reserve(size_t payload_size, uint64_t records, uint64_t *position)
+/* Returns -ENOBUFS if the ring is full, and then `records` are counted as lost. */
+static inline int ring_reserve(size_t payload_size, uint64_t records, uint64_t *position)
 {
-    struct ring *ring = agent->ring;
+    struct ring *ring = writer->ring;
     size_t size = ring_record_size(payload_size);
     uint64_t head;
 
@@ -35,28 +80,28 @@ static inline bool ring_reserve(size_t payload_size, uint64_t records, uint64_t 
         uint64_t tail = load_acquire(&ring->tail);
 
         head = load_acquire(&ring->head);
-        if (head + size - tail > agent->mask + 1) {
-            __atomic_fetch_add(&ring->lost, records, __ATOMIC_RELAXED);
+        if (head + size - tail > writer->mask + 1) {
+            ring_count_lost(records);
             /* The last drain may have stopped at a record that was half written. */
             if (!load_acquire(&ring->nudged))
-                ring_nudge();
-            return false;
+                ring_request_drain();
+            return -ENOBUFS;
         }
     } while (!__atomic_compare_exchange_n(&ring->head, &head, head + size, true, __ATOMIC_ACQ_REL,
                                           __ATOMIC_RELAXED));
     if ((head ^ (head + size)) >= RING_PREFETCH_BYTES)
         ring_prefetch(head + size);
     *position = head;
-    return true;
+    return 0;
 }
 
 /* A whole payload of 16 bytes or more, and too short to be worth a call of memcpy. */
 static inline void ring_write_short(uint64_t position, const char *data, size_t size)
 {
-    size_t at = (position + RING_STAMP_BYTES) & agent->mask;
-    uint8_t *to = agent->ring->data + at;
+    size_t at = (position + RING_STAMP_BYTES) & writer->mask;
+    uint8_t *to = writer->ring->data + at;
 
-    if (at + size > agent->mask) {
+    if (at + size > writer->mask) {
         ring_write(position, 0, data, size);
         return;
     }
@@ -67,15 +112,15 @@ static inline void ring_write_short(uint64_t position, const char *data, size_t 
 
 static inline void ring_commit(uint64_t position, size_t payload_size)
 {
-    struct ring *ring = agent->ring;
+    struct ring *ring = writer->ring;
 
     store_release(ring_word(position), ring_stamp(position, payload_size));
 #ifdef __SANITIZE_THREAD__
-    /* The monitor orders this before the next lap's writer, from a process that it cannot see. */
+    /* The monitor orders this before the next write here, from a process that it cannot see. */
     __atomic_fetch_add(&ring->head, 0, __ATOMIC_RELEASE);
 #endif
     /* The monitor reads on a timer, which a burst would outrun. */
-    if ((int64_t)(position - load_acquire(&ring->tail)) > (int64_t)agent->mask / 8 &&
+    if ((int64_t)(position - load_acquire(&ring->tail)) > (int64_t)writer->mask / 8 &&
         !load_acquire(&ring->nudged))
-        ring_nudge();
+        ring_request_drain();
 }

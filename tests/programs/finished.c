@@ -1,6 +1,8 @@
 /* A device source inside the agent, which puts finished activities, good and bad, into the ring. */
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/activity.h"
+#include "ipc/ring/ring.h"
 
+#include <rankscope/agent.h>
 #include <unistd.h>
 
 static void put(struct rankscope_activity activity, int64_t start_ns, int64_t end_ns)
@@ -11,7 +13,7 @@ static void put(struct rankscope_activity activity, int64_t start_ns, int64_t en
     activity.tid = (uint32_t)gettid();
     activity.device_id = 2;
     activity.stream_id = 3;
-    reporter_put_activity(&activity);
+    device_put_activity(&activity);
 }
 
 int main(void)
@@ -43,6 +45,6 @@ int main(void)
     put(good[1], 1, now_ns);
     put(good[1], INT64_MAX - 1, INT64_MAX);
     put((struct rankscope_activity){.kind = RANKSCOPE_OFF_CPU}, now_ns, now_ns);
-    reporter_count_lost(10);
+    device_count_lost(10);
     return rankscope_flush(60000) != 0;
 }

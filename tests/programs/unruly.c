@@ -1,13 +1,12 @@
 /*
- * A trainer that obeys lines of "ORDER NUMBER", and answers each with how many records it has made.
- * It says first whether it has registered.
- *   marks N         makes so many, as fast as it can
+ * A trainer that obeys lines of "COMMAND NUMBER", and answers each with how many records it has
+ * made. It says first whether it has registered. marks N         makes so many, as fast as it can
  *   faults N        touches so many new pages
  *   work N          until the next line: a step of N marks, and a short sleep
  *   header N, spans N, names N, records N
  *                   the same with N marks, and writes random bytes over that part of its ring
  */
-#include "ipc/agent/state.h"
+#include "ipc/agent/writer.h"
 
 #include <err.h>
 #include <inttypes.h>
@@ -55,8 +54,8 @@ static void scribble(void *start, size_t size)
 
 static void scribble_over(const char *part)
 {
-    struct ring *ring = agent->ring;
-    size_t head = load_acquire(&ring->head) & agent->mask, fresh = MIN(head, KIB);
+    struct ring *ring = writer->ring;
+    size_t head = load_acquire(&ring->head) & writer->mask, fresh = MIN(head, KIB);
 
     if (!strcmp(part, "header")) {
         scribble(ring, offsetof(struct ring, touched));
@@ -71,7 +70,7 @@ static void scribble_over(const char *part)
     } else if (!strcmp(part, "records")) {
         scribble(ring->data + head - fresh, fresh + 1);
     } else if (strcmp(part, "work") != 0) {
-        errx(2, "no such order: %s", part);
+        errx(2, "no such command: %s", part);
     }
 }
 
@@ -98,15 +97,15 @@ int main(void)
     puts(rankscope_register(&identity, NULL) ? "false" : "true");
     while (fgets(line, sizeof(line), stdin)) {
         char *rest = line;
-        const char *order = strsep(&rest, " ");
+        const char *command = strsep(&rest, " ");
         long number = rest ? strtol(rest, NULL, 10) : 0;
 
-        if (!strcmp(order, "marks"))
+        if (!strcmp(command, "marks"))
             make_marks(number);
-        else if (!strcmp(order, "faults"))
+        else if (!strcmp(command, "faults"))
             make_faults(number);
         else
-            work(order, number);
+            work(command, number);
         printf("%" PRIu64 "\n", made);
     }
     return 0;

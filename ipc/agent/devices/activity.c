@@ -1,13 +1,15 @@
-/* Records that a device source has already decoded. */
-#include "ipc/agent/devices/ascend/reporter.h"
+/* Writes decoded device activities into the ring. */
+#include "ipc/agent/devices/activity.h"
 
-void reporter_count_lost(uint64_t records)
+#include "ipc/agent/agent.h"
+
+void device_count_lost(uint64_t records)
 {
     if (agent_is_recording())
-        __atomic_fetch_add(&agent->ring->lost_at_source, records, __ATOMIC_RELAXED);
+        __atomic_fetch_add(&writer->ring->lost_at_source, records, __ATOMIC_RELAXED);
 }
 
-int reporter_put_activity(const struct rankscope_activity *activity)
+void device_put_activity(const struct rankscope_activity *activity)
 {
     const char *texts[RING_ACTIVITY_TEXTS] = {
         activity->name,      activity->type,      activity->layer,    activity->domain,
@@ -33,16 +35,15 @@ int reporter_put_activity(const struct rankscope_activity *activity)
     uint64_t position;
 
     if (activity->kind < RANKSCOPE_API || activity->kind > RANKSCOPE_MARKER) {
-        reporter_count_lost(1);
-        return -EINVAL;
+        device_count_lost(1);
+        return;
     }
     if (!agent_is_recording())
-        return -ENOTCONN;
+        return;
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         end = ring_put_text(end, texts[i], i ? RING_NAME_BYTES : RING_LINE_BYTES);
-    if (!ring_reserve((size_t)(end - record), 1, &position))
-        return -ENOBUFS;
+    if (ring_reserve((size_t)(end - record), 1, &position))
+        return;
     ring_write(position, 0, record, (size_t)(end - record));
     ring_commit(position, (size_t)(end - record));
-    return 0;
 }

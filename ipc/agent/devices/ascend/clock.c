@@ -1,19 +1,42 @@
 /*
- * Ties the counter that stamps the runtime's records to the wall clock. A task is matched to its
- * launch by times a microsecond apart, so a new anchor continues the last and steers by its rate.
+ * Sends clock anchors, which tie a counter to the wall clock. A task is matched to its launch by
+ * times a microsecond apart, so the host's clock is slewed: a new anchor continues the last one,
+ * and corrects the error through its rate.
  */
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/ascend/clock.h"
 
+#include "ipc/agent/agent.h"
+#include "proto/record/activity.h"
+
+#include <rankscope/reporter.h>
 #include <stdlib.h>
 
 #define PERIOD_NS (250 * MS_NS)
 #define MEASURE_NS (5 * MS_NS)
 /* After a pause this long no launch is under way, and past this error the wall clock was set. */
 #define PAUSE_NS (8 * PERIOD_NS)
-#define MAX_STEERED_NS MS_NS
+#define MAX_SLEW_NS MS_NS
 #define REFRESHING INT64_MAX
 
-/* A forked child keeps these. */
+struct clock_reading {
+    uint64_t ticks;
+    int64_t monotonic_ns, unix_ns;
+};
+
+struct anchor {
+    struct clock_reading reading;
+    struct ring_clock sent; /* type 0: none yet */
+};
+
+static struct {
+    struct anchor last; /* belongs to the thread that has claimed `due_ns`; the rest is atomic */
+    int64_t due_ns;
+    bool is_given; /* by rankscope_device_clock() */
+    bool has_anchor, is_stale;
+} * state;
+WIPED_ON_FORK(state)
+
+/* A forked child inherits these. */
 static uint64_t (*counter)(void); /* NULL: CLOCK_MONOTONIC_RAW */
 static uint64_t counter_hz = SECOND_NS;
 
@@ -47,12 +70,12 @@ static uint64_t rate_hz(uint64_t ticks, int64_t ns)
     return (int64_t)ticks > 0 && ns > 0 ? (uint64_t)((__int128)ticks * SECOND_NS / ns) : 0;
 }
 
-static void send_anchor(struct host_clock *clock)
+static void send_anchor(struct anchor *last)
 {
     struct clock_reading now = take_reading(load_acquire(&counter));
-    uint64_t ticks = now.ticks - clock->last.ticks;
-    int64_t passed_ns = now.monotonic_ns - clock->last.monotonic_ns;
-    uint64_t hz = clock->anchor.type ? rate_hz(ticks, passed_ns) : 0;
+    uint64_t ticks = now.ticks - last->reading.ticks;
+    int64_t passed_ns = now.monotonic_ns - last->reading.monotonic_ns;
+    uint64_t hz = last->sent.type ? rate_hz(ticks, passed_ns) : 0;
     struct ring_clock next = {
         .type = RING_CLOCK,
         .device_id = RANKSCOPE_HOST_CLOCK,
@@ -62,37 +85,45 @@ static void send_anchor(struct host_clock *clock)
     };
 
     if (hz && passed_ns < PAUSE_NS) {
-        int64_t ahead_ns = clock->anchor.unix_ns - now.unix_ns +
-                           (int64_t)((__int128)ticks * SECOND_NS / clock->anchor.frequency_hz);
+        int64_t ahead_ns = last->sent.unix_ns - now.unix_ns +
+                           (int64_t)((__int128)ticks * SECOND_NS / last->sent.frequency_hz);
 
-        if (llabs(ahead_ns) < MAX_STEERED_NS) {
+        if (llabs(ahead_ns) < MAX_SLEW_NS) {
             next.unix_ns += ahead_ns;
             next.frequency_hz += (uint64_t)((__int128)hz * ahead_ns / PAUSE_NS);
         }
     }
-    clock->last = now;
-    clock->anchor = next;
-    device_put_clock(next);
+    last->reading = now;
+    last->sent = next;
+    ring_put_clock(next);
 }
 
 void host_clock_refresh(void)
 {
-    struct host_clock *clock = &agent->host_clock;
-    int64_t due_ns = load_acquire(&clock->due_ns), now_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
+    int64_t due_ns = load_acquire(&state->due_ns), now_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
 
-    if (load_acquire(&clock->is_given))
+    if (load_acquire(&state->is_given))
         return;
-    if (now_ns >= due_ns && __atomic_compare_exchange_n(&clock->due_ns, &due_ns, REFRESHING, false,
+    if (now_ns >= due_ns && __atomic_compare_exchange_n(&state->due_ns, &due_ns, REFRESHING, false,
                                                         __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
-        if (__atomic_exchange_n(&clock->is_stale, false, __ATOMIC_ACQ_REL))
-            clock->anchor.type = 0;
-        send_anchor(clock);
-        store_release(&clock->has_anchor, true);
-        store_release(&clock->due_ns, now_ns + PERIOD_NS);
-    } else if (!load_acquire(&clock->has_anchor)) {
-        /* Another thread is at the first anchor, which this one's record must not overtake. */
-        send_anchor(&(struct host_clock){0});
+        if (__atomic_exchange_n(&state->is_stale, false, __ATOMIC_ACQ_REL))
+            state->last.sent.type = 0;
+        send_anchor(&state->last);
+        store_release(&state->has_anchor, true);
+        store_release(&state->due_ns, now_ns + PERIOD_NS);
+    } else if (!load_acquire(&state->has_anchor)) {
+        /* Another thread is sending the first anchor, which this one's record must not overtake. */
+        send_anchor(&(struct anchor){0});
     }
+}
+
+void host_clock_expire(void)
+{
+    int64_t due_ns = load_acquire(&state->due_ns);
+
+    if (due_ns != REFRESHING)
+        __atomic_compare_exchange_n(&state->due_ns, &due_ns, 0, false, __ATOMIC_ACQ_REL,
+                                    __ATOMIC_RELAXED);
 }
 
 static bool is_raw_clock(uint64_t (*read_counter)(void))
@@ -125,16 +156,11 @@ int rankscope_reporter_clock(uint64_t (*read_counter)(void), uint64_t frequency_
         return -EINVAL;
     store_release(&counter_hz, frequency_hz);
     store_release(&counter, read_counter);
-    if (agent) {
-        struct host_clock *clock = &agent->host_clock;
-        int64_t due_ns = load_acquire(&clock->due_ns);
-
-        store_release(&clock->is_stale, true);
-        store_release(&clock->has_anchor, false);
-        store_release(&clock->is_given, false);
-        if (due_ns != REFRESHING)
-            __atomic_compare_exchange_n(&clock->due_ns, &due_ns, 0, false, __ATOMIC_ACQ_REL,
-                                        __ATOMIC_RELAXED);
+    if (state) {
+        store_release(&state->is_stale, true);
+        store_release(&state->has_anchor, false);
+        store_release(&state->is_given, false);
+        host_clock_expire();
     }
     return 0;
 }
@@ -142,4 +168,27 @@ int rankscope_reporter_clock(uint64_t (*read_counter)(void), uint64_t frequency_
 int8_t rankscope_report_uses_counter(void)
 {
     return (int8_t)(load_acquire(&counter) != NULL);
+}
+
+int rankscope_device_clock(const struct rankscope_clock *clock)
+{
+    struct rankscope_clock given;
+
+    if (!options_copy(&given, sizeof(given), clock) || given.device_id > RANKSCOPE_HOST_CLOCK)
+        return -EINVAL;
+    if (!given.frequency_hz || given.unix_ns < 0 || given.unix_ns > MAX_TIME_NS)
+        return -EINVAL;
+    if (!agent_is_started())
+        return -ENOTCONN;
+    if (given.device_id == RANKSCOPE_HOST_CLOCK)
+        store_release(&state->is_given, true);
+    ring_put_clock((struct ring_clock){
+        .type = RING_CLOCK,
+        .device_id = (uint16_t)given.device_id,
+        .pid = given.pid,
+        .frequency_hz = given.frequency_hz,
+        .ticks = given.ticks,
+        .unix_ns = given.unix_ns,
+    });
+    return 0;
 }

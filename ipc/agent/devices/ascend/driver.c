@@ -2,20 +2,23 @@
  * Reads the driver's profile channels of the devices that this process has open. It reads on a
  * timer: prof_channel_poll() waits in whole seconds, and takes the events of others' channels too.
  */
-#include "ipc/agent/devices/live.h"
+#include "ipc/agent/devices/ascend/ascend.h"
+#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/ascend/runtime.h"
 
+#include <rankscope/agent.h>
 #include <stdlib.h>
 
 #define READ_PERIOD_NS (20 * MS_NS)
 #define FLUSH_PERIOD_NS (500 * MS_NS)
 #define ANCHOR_PERIOD_NS (2 * SECOND_NS)
-#define MAX_STEERED_NS MS_NS
+#define MAX_SLEW_NS MS_NS
 #define READ_BYTES (2 * MIB)
 #define PIECE_BYTES (512 * KIB)
 #define MAX_READS 256
 #define FLUSH_WAITS 20
 #define MAX_FAILED_READS 50
-/* They are tried again at each read, and must give up before a held-back end looks like a hang. */
+/* Flushes are retried at each read, and must give up before an unflushed end looks like a hang. */
 #define MAX_FAILED_FLUSHES 10
 #define SAMPLE_PERIOD 20
 
@@ -68,61 +71,44 @@ static struct {
 } hal;
 
 /* A driver's channel, the words of its configuration, and what the decoders call it. */
-struct plan {
+struct channel_spec {
     unsigned id;
     enum rankscope_channel channel;
     uint32_t period, word_count, words[11];
 };
 
-#define MAX_PLANS 3
-#define HWTS(id, channel)                                                                          \
-    {                                                                                              \
-        id, channel, 0, 1,                                                                         \
-        {                                                                                          \
-            0                                                                                      \
-        }                                                                                          \
-    }
-#define STARS(channel, period)                                                                     \
-    {                                                                                              \
-        DRIVER_STARS, channel, period, 11,                                                         \
-        {                                                                                          \
-            [0] = 1, [6] = 1                                                                       \
-        }                                                                                          \
-    }
+#define MAX_CHANNELS 3
+#define HWTS(id, channel) id, channel, 0, 1, .words[0] = 0
+#define STARS(channel, period) DRIVER_STARS, channel, period, 11, .words[0] = 1, .words[6] = 1
 #define TS_TRACK(channel, period, timeline)                                                        \
-    {                                                                                              \
-        DRIVER_TS_TRACK, channel, period, 9,                                                       \
-        {                                                                                          \
-            SAMPLE_PERIOD, [4] = (timeline), [6] = 1                                               \
-        }                                                                                          \
-    }
+    DRIVER_TS_TRACK, channel, period, 9, .words = {SAMPLE_PERIOD, [4] = (timeline), [6] = 1}
 
 /* The first channel is the task log. The others are read where the driver has them. */
-static const struct plan timeline_plans[MAX_PLANS] = {
-    TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 1),
+static const struct channel_spec timeline_specs[MAX_CHANNELS] = {
+    {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 1)},
 };
-static const struct plan hwts_plans[MAX_PLANS] = {
-    HWTS(DRIVER_HWTS, RANKSCOPE_CHANNEL_HWTS),
-    HWTS(DRIVER_HWTS_VECTOR, RANKSCOPE_CHANNEL_HWTS_VECTOR),
-    TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 0),
+static const struct channel_spec hwts_specs[MAX_CHANNELS] = {
+    {HWTS(DRIVER_HWTS, RANKSCOPE_CHANNEL_HWTS)},
+    {HWTS(DRIVER_HWTS_VECTOR, RANKSCOPE_CHANNEL_HWTS_VECTOR)},
+    {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 0)},
 };
-static const struct plan stars_plans[MAX_PLANS] = {
-    STARS(RANKSCOPE_CHANNEL_STARS, SAMPLE_PERIOD),
-    TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 0),
+static const struct channel_spec stars_specs[MAX_CHANNELS] = {
+    {STARS(RANKSCOPE_CHANNEL_STARS, SAMPLE_PERIOD)},
+    {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 0)},
 };
-static const struct plan v6_plans[MAX_PLANS] = {
-    STARS(RANKSCOPE_CHANNEL_STARS_V6, 0),
-    TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK_V6, 0, 0),
+static const struct channel_spec v6_specs[MAX_CHANNELS] = {
+    {STARS(RANKSCOPE_CHANNEL_STARS_V6, 0)},
+    {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK_V6, 0, 0)},
 };
 
 static const struct chip {
-    const struct plan *plans;
+    const struct channel_spec *specs;
     int64_t khz; /* where the driver does not say */
 } chips[] = {
-    [0] = {timeline_plans, 19200}, [1] = {hwts_plans, 100000},  [2] = {hwts_plans, 38400},
-    [4] = {hwts_plans, 38400},     [5] = {stars_plans, 50000},  [7] = {stars_plans, 48000},
-    [8] = {stars_plans, 48000},    [11] = {stars_plans, 48000}, [15] = {v6_plans, 1000000},
-    [16] = {v6_plans, 1000000},
+    [0] = {timeline_specs, 19200}, [1] = {hwts_specs, 100000},  [2] = {hwts_specs, 38400},
+    [4] = {hwts_specs, 38400},     [5] = {stars_specs, 50000},  [7] = {stars_specs, 48000},
+    [8] = {stars_specs, 48000},    [11] = {stars_specs, 48000}, [15] = {v6_specs, 1000000},
+    [16] = {v6_specs, 1000000},
 };
 
 static struct device {
@@ -131,10 +117,10 @@ static struct device {
     int64_t flush_ns, anchor_ns;         /* when each is next due */
     size_t channel_count;
     struct channel {
-        const struct plan *plan;
+        const struct channel_spec *spec;
         unsigned failed_reads, failed_flushes;
         int error;
-    } channels[MAX_PLANS];
+    } channels[MAX_CHANNELS];
 } devices[RANKSCOPE_MAX_DEVICES];
 
 static char *buffer;
@@ -144,20 +130,20 @@ static uint32_t id_of(const struct device *device)
     return (uint32_t)(device - devices);
 }
 
-static bool get_info(const struct device *device, int32_t item, int64_t *value)
+static int get_info(const struct device *device, int32_t item, int64_t *value)
 {
-    return !LIVE_CALL(hal, halGetDeviceInfo, id_of(device), 0, item, value);
+    return LIVE_CALL(hal, halGetDeviceInfo, id_of(device), 0, item, value) ? -EIO : 0;
 }
 
 /* The best of a few, since the thread may be preempted between two clocks. */
-static bool read_counter(const struct device *device, struct rankscope_clock *reading)
+static int read_counter(const struct device *device, struct rankscope_clock *reading)
 {
     int64_t best_ns = INT64_MAX, ticks;
 
     for (int attempt = 0; attempt < 5; attempt++) {
         int64_t before_ns = clock_ns(CLOCK_REALTIME), took_ns;
 
-        if (!get_info(device, INFO_COUNTER, &ticks))
+        if (get_info(device, INFO_COUNTER, &ticks))
             continue;
         took_ns = llabs(clock_ns(CLOCK_REALTIME) - before_ns);
         if (took_ns < best_ns) {
@@ -166,12 +152,12 @@ static bool read_counter(const struct device *device, struct rankscope_clock *re
             reading->unix_ns = before_ns + took_ns / 2;
         }
     }
-    return best_ns != INT64_MAX;
+    return best_ns == INT64_MAX ? -EIO : 0;
 }
 
 /*
- * A jump would change the length of a task that is running, so a new anchor continues the last and
- * steers by its rate. Only a large error, as after the wall clock was set, is put right at once.
+ * A jump would change the length of a running task, so the clock is slewed through its rate. It is
+ * stepped only for a large error, as after the wall clock was set.
  */
 static void refresh_anchor(struct device *device)
 {
@@ -179,7 +165,7 @@ static void refresh_anchor(struct device *device)
     int64_t ahead_ns, passed_ns;
     __int128 hz;
 
-    if (!read_counter(device, &now))
+    if (read_counter(device, &now))
         return;
     ahead_ns =
         clock->unix_ns - now.unix_ns +
@@ -188,7 +174,7 @@ static void refresh_anchor(struct device *device)
     hz = passed_ns > 0
              ? (__int128)(int64_t)(now.ticks - device->first.ticks) * SECOND_NS / passed_ns
              : 0;
-    if (hz > 0 && llabs(ahead_ns) < MAX_STEERED_NS) {
+    if (hz > 0 && llabs(ahead_ns) < MAX_SLEW_NS) {
         now.unix_ns += ahead_ns;
         now.frequency_hz = (uint64_t)(hz + hz * ahead_ns / (2 * ANCHOR_PERIOD_NS));
     } else {
@@ -201,8 +187,8 @@ static void refresh_anchor(struct device *device)
 static void send_bytes(const struct device *device, const struct channel *channel, size_t size)
 {
     for (size_t at = 0; at < size; at += PIECE_BYTES) {
-        live_make_room();
-        rankscope_device_buffer(channel->plan->channel, id_of(device), buffer + at,
+        live_wait_for_room();
+        rankscope_device_buffer(channel->spec->channel, id_of(device), buffer + at,
                                 MIN(size - at, PIECE_BYTES));
     }
 }
@@ -214,7 +200,7 @@ static size_t read_channel(const struct device *device, struct channel *channel)
 
     for (int i = 0; i < MAX_READS; i++) {
         int size =
-            LIVE_CALL(hal, prof_channel_read, id_of(device), channel->plan->id, buffer, READ_BYTES);
+            LIVE_CALL(hal, prof_channel_read, id_of(device), channel->spec->id, buffer, READ_BYTES);
 
         if (!size || size == RESULT_TIMEOUT || size == RESULT_NO_DATA) {
             channel->failed_reads = 0;
@@ -232,11 +218,11 @@ static size_t read_channel(const struct device *device, struct channel *channel)
     return total;
 }
 
-/* Returns what the driver's flush did. */
+/* Returns the driver's own result code, for a message. */
 static int flush_channel(const struct device *device, struct channel *channel)
 {
     unsigned pending = 0;
-    int result = LIVE_CALL(hal, halProfDataFlush, id_of(device), channel->plan->id, &pending);
+    int result = LIVE_CALL(hal, halProfDataFlush, id_of(device), channel->spec->id, &pending);
     size_t got = read_channel(device, channel);
 
     channel->failed_flushes = result ? channel->failed_flushes + 1 : 0;
@@ -246,14 +232,16 @@ static int flush_channel(const struct device *device, struct channel *channel)
         size_t more = read_channel(device, channel);
 
         got += more;
-        if (!more && ++waits)
-            nanosleep(&(struct timespec){.tv_nsec = MS_NS}, NULL);
+        if (more)
+            continue;
+        waits++;
+        nanosleep(&(struct timespec){.tv_nsec = MS_NS}, NULL);
     }
     return result;
 }
 
-/* A task log that holds its last records back would show an idle device as stuck in a kernel. */
-static bool flush_task_log(struct device *device, struct live_status *status)
+/* A task log that holds its last records back would show an idle device as stuck in a task. */
+static int flush_task_log(struct device *device, struct live_status *status)
 {
     struct channel *log = device->channels;
     int result = flush_channel(device, log);
@@ -261,9 +249,9 @@ static bool flush_task_log(struct device *device, struct live_status *status)
     if (result == RESULT_UNSUPPORTED || result == RESULT_NO_SUCH_FEATURE ||
         log->failed_flushes >= MAX_FAILED_FLUSHES)
         return live_fail(status, LIVE_FAILED,
-                         "the driver cannot flush channel %u of device %u (%d)", log->plan->id,
+                         "the driver cannot flush channel %u of device %u (%d)", log->spec->id,
                          id_of(device), result);
-    return true;
+    return 0;
 }
 
 static void stop_device(struct device *device)
@@ -277,8 +265,8 @@ static void stop_device(struct device *device)
         flush_channel(device, channel);
         /* Someone has stopped it for us, and may have started it again for themselves. */
         if (!channel->failed_reads || channel->error != RESULT_STOPPED)
-            LIVE_CALL(hal, prof_stop, id_of(device), channel->plan->id);
-        rankscope_device_buffer(channel->plan->channel, id_of(device), NULL, 0);
+            LIVE_CALL(hal, prof_stop, id_of(device), channel->spec->id);
+        rankscope_device_buffer(channel->spec->channel, id_of(device), NULL, 0);
     }
     *device = (struct device){0};
 }
@@ -291,66 +279,69 @@ static bool is_listed(const struct channel_list *list, unsigned id)
     return false;
 }
 
-static bool open_channels(struct device *device, const struct plan *plans,
-                          struct live_status *status)
+static int open_channels(struct device *device, const struct channel_spec *specs,
+                         struct live_status *status)
 {
     struct channel_list list = {0};
     int result = LIVE_CALL(hal, prof_drv_get_channels, id_of(device), &list);
 
-    if (result || !is_listed(&list, plans->id))
+    if (result || !is_listed(&list, specs->id))
         return live_fail(status, LIVE_FAILED, "the driver lists no channel %u for device %u (%d)",
-                         plans->id, id_of(device), result);
-    for (size_t i = 0; i < MAX_PLANS && plans[i].id; i++) {
-        struct plan plan = plans[i];
-        struct start_options options = {.period = plan.period,
+                         specs->id, id_of(device), result);
+    for (size_t i = 0; i < MAX_CHANNELS && specs[i].id; i++) {
+        struct channel_spec spec = specs[i];
+        struct start_options options = {.period = spec.period,
                                         .real_time = 1,
-                                        .config = plan.words,
-                                        .config_size = plan.word_count * sizeof(uint32_t)};
+                                        .config = spec.words,
+                                        .config_size = spec.word_count * sizeof(uint32_t)};
 
-        if (!is_listed(&list, plan.id))
+        if (!is_listed(&list, spec.id))
             continue;
-        result = LIVE_CALL(hal, prof_drv_start, id_of(device), plan.id, &options);
+        result = LIVE_CALL(hal, prof_drv_start, id_of(device), spec.id, &options);
         if (result == RESULT_STARTED || result == RESULT_BUSY ||
             (result <= RESULT_OTHER_PROCESS && result >= RESULT_OTHER_SIDE_OF_CONTAINER))
             return live_fail(status, LIVE_BUSY, "another profiler has channel %u of device %u",
-                             plan.id, id_of(device));
+                             spec.id, id_of(device));
         if (result)
             return live_fail(status, LIVE_FAILED,
                              "prof_drv_start() gave %d for channel %u of device %u", result,
-                             plan.id, id_of(device));
-        device->channels[device->channel_count++] = (struct channel){.plan = &plans[i]};
+                             spec.id, id_of(device));
+        device->channels[device->channel_count++] = (struct channel){.spec = &specs[i]};
     }
-    return true;
+    return 0;
 }
 
 /* The channels come first: where they are another's, the runtime is left as it was. */
-static bool start_device(struct device *device, struct live_status *status)
+static int start_device(struct device *device, struct live_status *status)
 {
     int64_t version, khz;
     size_t chip;
 
     device->is_started = true;
     device->clock = (struct rankscope_clock){.size = sizeof(device->clock), id_of(device)};
-    if (!get_info(device, INFO_VERSION, &version) || !read_counter(device, &device->clock))
+    if (get_info(device, INFO_VERSION, &version) || read_counter(device, &device->clock))
         return live_fail(status, LIVE_FAILED, "the driver gives no chip or clock for device %u",
                          id_of(device));
     chip = (uint64_t)version >> 8 & 0xff;
-    if (chip >= COUNT_OF(chips) || !chips[chip].plans)
+    if (chip >= COUNT_OF(chips) || !chips[chip].specs)
         return live_fail(status, LIVE_FAILED,
                          "device %u is chip %zu, whose logs are unknown here; try the source mspti",
                          id_of(device), chip);
-    if (!get_info(device, INFO_COUNTER_KHZ, &khz) || khz < 1000 || khz > INT32_MAX)
+    if (get_info(device, INFO_COUNTER_KHZ, &khz) || khz < 1000 || khz > INT32_MAX)
         khz = chips[chip].khz;
     device->clock.frequency_hz = (uint64_t)khz * 1000;
     device->first = device->clock;
     device->anchor_ns = monotonic_ns() + ANCHOR_PERIOD_NS;
     rankscope_device_clock(&device->clock);
-    device->is_reported = open_channels(device, chips[chip].plans, status) &&
-                          flush_task_log(device, status) && runtime_start(id_of(device), status);
-    return device->is_reported;
+    if (open_channels(device, chips[chip].specs, status) || flush_task_log(device, status))
+        return -ENODEV;
+    if (runtime_start(id_of(device), status))
+        return -ENODEV;
+    device->is_reported = true;
+    return 0;
 }
 
-static bool read_device(struct device *device, bool must_flush, struct live_status *status)
+static int read_device(struct device *device, bool must_flush, struct live_status *status)
 {
     int64_t now_ns = monotonic_ns();
     bool flushes = must_flush || now_ns >= device->flush_ns;
@@ -362,12 +353,12 @@ static bool read_device(struct device *device, bool must_flush, struct live_stat
             read_channel(device, channel);
         else if (i)
             flush_channel(device, channel);
-        else if (!flush_task_log(device, status))
-            return false;
+        else if (flush_task_log(device, status))
+            return -ENODEV;
         if (channel->failed_reads >= MAX_FAILED_READS)
             return live_fail(status, LIVE_FAILED,
                              "prof_channel_read() keeps giving %d for channel %u of device %u",
-                             channel->error, channel->plan->id, id_of(device));
+                             channel->error, channel->spec->id, id_of(device));
     }
     if (flushes)
         device->flush_ns = now_ns + (device->channels->failed_flushes ? 0 : FLUSH_PERIOD_NS);
@@ -376,53 +367,60 @@ static bool read_device(struct device *device, bool must_flush, struct live_stat
         refresh_anchor(device);
         device->anchor_ns = now_ns + ANCHOR_PERIOD_NS;
     }
-    return true;
+    return 0;
 }
 
-static void run(struct live_status *status, enum live_flush flush)
+static int run(struct live_status *status, enum live_flush flush)
 {
     uint64_t open = reporter_open_devices();
 
     status->devices |= open;
     for (struct device *device = devices; device < devices + COUNT_OF(devices); device++) {
+        int result;
+
         if (!(open >> id_of(device) & 1)) {
             if (device->is_started)
                 stop_device(device);
             continue;
         }
-        if (!(device->is_started ? read_device(device, flush, status)
-                                 : start_device(device, status)))
-            return;
+        if (device->is_started)
+            result = read_device(device, flush != FLUSH_ROUTINE, status);
+        else
+            result = start_device(device, status);
+        if (result)
+            return result;
         status->state = LIVE_ON;
     }
+    return 0;
 }
 
-static void start(struct live_status *status)
+static int start(struct live_status *status)
 {
     static const struct live_symbol symbols[] = {
-        LIVE_SYMBOL(hal, prof_drv_get_channels),
-        LIVE_SYMBOL(hal, prof_drv_start),
-        LIVE_SYMBOL(hal, prof_channel_read),
-        LIVE_SYMBOL(hal, halProfDataFlush),
-        LIVE_SYMBOL(hal, prof_stop),
-        LIVE_SYMBOL(hal, halGetDeviceInfo),
+        {LIVE_SYMBOL(hal, prof_drv_get_channels)},
+        {LIVE_SYMBOL(hal, prof_drv_start)},
+        {LIVE_SYMBOL(hal, prof_channel_read)},
+        {LIVE_SYMBOL(hal, halProfDataFlush)},
+        {LIVE_SYMBOL(hal, prof_stop)},
+        {LIVE_SYMBOL(hal, halGetDeviceInfo)},
         {NULL, NULL},
     };
     void *library = live_find_library(DRIVER_LIBRARY);
 
-    if (live_find_library(MSPTI_LIBRARY)) {
-        live_fail(status, LIVE_BUSY,
-                  "it has loaded " MSPTI_LIBRARY ", which holds the runtime's slots; ask for the "
-                  "source mspti");
-    } else if (!library) {
-        live_fail(status, LIVE_ABSENT, "it has not loaded the Ascend driver (" DRIVER_LIBRARY ")");
-    } else if (!(buffer = malloc(READ_BYTES))) {
-        live_fail(status, LIVE_FAILED, "out of memory");
-    } else if (live_bind(library, DRIVER_LIBRARY, symbols, status) &&
-               runtime_watch_devices(status)) {
-        live_fail(status, LIVE_WAITING, "it has opened no device");
-        run(status, FLUSH_ROUTINE);
-    }
+    if (live_find_library(MSPTI_LIBRARY))
+        return live_fail(status, LIVE_BUSY,
+                         "it has loaded " MSPTI_LIBRARY ", which holds the runtime's slots; ask "
+                         "for the source mspti");
+    if (!library)
+        return live_fail(status, LIVE_ABSENT,
+                         "it has not loaded the Ascend driver (" DRIVER_LIBRARY ")");
+    buffer = malloc(READ_BYTES);
+    if (!buffer)
+        return live_fail(status, LIVE_FAILED, "out of memory");
+    if (live_bind(library, DRIVER_LIBRARY, symbols, status) || runtime_watch_devices(status))
+        return -ENODEV;
+    live_fail(status, LIVE_WAITING, "it has opened no device");
+    return run(status, FLUSH_ROUTINE);
 }
 
 static void stop(void)
@@ -435,4 +433,4 @@ static void stop(void)
     buffer = NULL;
 }
 
-const struct live_ops live_driver = {start, run, stop, READ_PERIOD_NS};
+const struct live_ops ascend_driver_source = {start, run, stop, READ_PERIOD_NS};

@@ -1,6 +1,9 @@
 /* Subscribes to the MSPTI activity API, and passes its records on. */
+#include "ipc/agent/devices/activity.h"
+#include "ipc/agent/devices/ascend/ascend.h"
 #include "ipc/agent/devices/ascend/mspti_records.h"
-#include "ipc/agent/devices/live.h"
+#include "ipc/agent/devices/ascend/runtime.h"
+#include "ipc/ring/ring.h"
 
 #include <dlfcn.h>
 #include <poll.h>
@@ -12,9 +15,10 @@
 #define READER_MS 50
 #define BUFFER_BYTES (2 * MIB)
 #define MAX_BUFFERS 16
-/* So many launches with no kernel: more than any queue holds, and enough to mention at the end. */
-#define MAX_LONE_LAUNCHES 100000
-#define MAX_LAST_LONE_LAUNCHES 100
+#define OTHER_USER "another profiler in the process uses MSPTI"
+/* Launches with no device kernel: more than any queue holds, and enough to report at the end. */
+#define MAX_UNMATCHED_LAUNCHES 100000
+#define MAX_FINAL_UNMATCHED_LAUNCHES 100
 
 enum {
     RESULT_BAD_ARGUMENT = 1,
@@ -39,7 +43,7 @@ struct batch {
     uint8_t bytes[BUFFER_BYTES];
 };
 
-/* Only the agent's thread uses these. */
+/* Only the live thread uses these. */
 static void *subscription;
 static uint32_t enabled; /* a bit for each kind */
 static struct mspti_seen seen;
@@ -48,16 +52,15 @@ static struct mspti_seen seen;
 static struct batch *completed; /* the newest first */
 static unsigned buffers;
 
-/* Given a NULL buffer, MSPTI starts a thread for every record. So it gets this, which nobody reads.
- */
-static uint8_t bin[BUFFER_BYTES];
+/* Given a NULL buffer, MSPTI starts a thread for every record. So it gets this instead. */
+static uint8_t discard_buffer[BUFFER_BYTES];
 
 static void on_request(uint8_t **buffer, size_t *size, size_t *record_limit)
 {
     bool has_room = __atomic_add_fetch(&buffers, 1, __ATOMIC_RELAXED) <= MAX_BUFFERS;
     struct batch *batch = has_room ? malloc(sizeof(*batch)) : NULL;
 
-    *buffer = batch ? batch->bytes : bin;
+    *buffer = batch ? batch->bytes : discard_buffer;
     *size = BUFFER_BYTES;
     *record_limit = 0;
     if (!batch)
@@ -71,8 +74,8 @@ static void on_complete(uint8_t *buffer, size_t size, size_t used)
 
     if (!buffer || live_is_forked())
         return;
-    if (buffer == bin) {
-        reporter_count_lost(used / MIN_RECORD_BYTES);
+    if (buffer == discard_buffer) {
+        device_count_lost(used / MIN_RECORD_BYTES);
         return;
     }
     batch = (struct batch *)(buffer - offsetof(struct batch, bytes));
@@ -88,14 +91,14 @@ static void take_batch(struct batch *batch)
     void *record;
     int result;
 
-    live_make_room();
-    live_calling("msptiActivityGetNextRecord");
+    live_wait_for_room();
+    live_note_call("msptiActivityGetNextRecord");
     while (!(result = mspti.msptiActivityGetNextRecord(batch->bytes, batch->used, &record)))
         mspti_take_record(record, &seen);
     if (result != RESULT_NO_MORE) {
         /* The cursor belongs to the thread, and only the end of a buffer sets it back. */
         mspti.msptiActivityGetNextRecord(batch->bytes, 0, &record);
-        reporter_count_lost(1);
+        device_count_lost(1);
     }
     free(batch);
     __atomic_sub_fetch(&buffers, 1, __ATOMIC_RELAXED);
@@ -123,28 +126,28 @@ static int enable(enum kind kind)
 }
 
 /* An older library refuses the kinds that it does not know. */
-static void enable_all(struct live_status *status)
+static int enable_all(struct live_status *status)
 {
     static const enum kind kinds[] = {KIND_KERNEL,  KIND_COMMUNICATION, KIND_MARKER,
                                       KIND_ACL_API, KIND_NODE_API,      KIND_RUNTIME_API};
 
-    status->state = LIVE_ON;
-    for (size_t i = 0; i < COUNT_OF(kinds) && status->state == LIVE_ON; i++) {
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         int result = enable(kinds[i]);
 
         /* The two kinds hold the same calls. */
         if (result == RESULT_BAD_ARGUMENT && kinds[i] == KIND_NODE_API)
             result = enable(KIND_API);
         if (result && (result != RESULT_BAD_ARGUMENT || kinds[i] == KIND_KERNEL))
-            live_fail(status, LIVE_FAILED, "msptiActivityEnable() gave %d for kind %d", result,
-                      kinds[i]);
+            return live_fail(status, LIVE_FAILED, "msptiActivityEnable() gave %d for kind %d",
+                             result, kinds[i]);
     }
+    status->state = LIVE_ON;
+    return 0;
 }
 
 /*
  * Only disabling a kind has MSPTI flush the driver's buffers, but it then drops what its reader has
- * yet to parse of that kind. So one that uses both channels goes off for a moment, and the rest
- * stay.
+ * yet to parse of that kind. So only one kind, which uses both channels, is briefly disabled.
  */
 static void drain_driver(void)
 {
@@ -178,65 +181,65 @@ static void disable_all(void)
     enabled = 0;
 }
 
-static void start(struct live_status *status)
+static int start(struct live_status *status)
 {
     static const struct live_symbol symbols[] = {
-        LIVE_SYMBOL(mspti, msptiSubscribe),
-        LIVE_SYMBOL(mspti, msptiUnsubscribe),
-        LIVE_SYMBOL(mspti, msptiActivityRegisterCallbacks),
-        LIVE_SYMBOL(mspti, msptiActivityEnable),
-        LIVE_SYMBOL(mspti, msptiActivityDisable),
-        LIVE_SYMBOL(mspti, msptiActivityGetNextRecord),
-        LIVE_SYMBOL(mspti, msptiActivityFlushAll),
+        {LIVE_SYMBOL(mspti, msptiSubscribe)},
+        {LIVE_SYMBOL(mspti, msptiUnsubscribe)},
+        {LIVE_SYMBOL(mspti, msptiActivityRegisterCallbacks)},
+        {LIVE_SYMBOL(mspti, msptiActivityEnable)},
+        {LIVE_SYMBOL(mspti, msptiActivityDisable)},
+        {LIVE_SYMBOL(mspti, msptiActivityGetNextRecord)},
+        {LIVE_SYMBOL(mspti, msptiActivityFlushAll)},
         {NULL, NULL},
     };
     static bool guards_children;
     void *library, *handle = NULL;
     int result;
 
+    /* The other user's next subscription must not fail because of ours. */
+    if (status->has_other_user)
+        return live_fail(status, LIVE_BUSY, OTHER_USER);
     /* It wraps the runtime's functions, and loaded locally it replaces none for the trainer. */
-    live_calling("dlopen");
+    live_note_call("dlopen");
     library = dlopen(MSPTI_LIBRARY, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
-    if (!library) {
-        live_fail(status, LIVE_FAILED, "cannot load %s", dlerror());
-        return;
-    }
-    if (!live_bind(library, MSPTI_LIBRARY, symbols, status))
-        return;
+    if (!library)
+        return live_fail(status, LIVE_FAILED, "cannot load %s", dlerror());
+    if (live_bind(library, MSPTI_LIBRARY, symbols, status))
+        return -ENODEV;
     result = LIVE_CALL(mspti, msptiSubscribe, &handle, NULL, NULL);
-    if (result == RESULT_SUBSCRIBED) {
-        live_fail(status, LIVE_BUSY, "another profiler in the process uses MSPTI");
-        return;
-    }
-    if (result) {
-        live_fail(status, LIVE_FAILED, "msptiSubscribe() gave %d", result);
-        return;
-    }
+    status->has_other_user = result == RESULT_SUBSCRIBED;
+    if (status->has_other_user)
+        return live_fail(status, LIVE_BUSY, OTHER_USER);
+    if (result)
+        return live_fail(status, LIVE_FAILED, "msptiSubscribe() gave %d", result);
     subscription = handle;
     seen = (struct mspti_seen){0};
     runtime_expect_collector(true);
     result = LIVE_CALL(mspti, msptiActivityRegisterCallbacks, on_request, on_complete);
     if (result)
-        live_fail(status, LIVE_FAILED, "msptiActivityRegisterCallbacks() gave %d", result);
+        result = live_fail(status, LIVE_FAILED, "msptiActivityRegisterCallbacks() gave %d", result);
     else
-        enable_all(status);
+        result = enable_all(status);
     if (!guards_children)
         guards_children = !on_exit(end_forked_child, NULL);
+    return result;
 }
 
-static void run(struct live_status *status, enum live_flush flush)
+static int run(struct live_status *status, enum live_flush flush)
 {
+    uint64_t limit = flush == FLUSH_LAST ? MAX_FINAL_UNMATCHED_LAUNCHES : MAX_UNMATCHED_LAUNCHES;
+
     if (flush == FLUSH_LAST)
         drain_driver();
     flush_all();
     status->devices |= seen.devices;
     /* MSPTI reports success although it could not open a channel. */
-    if (!seen.has_kernels &&
-        seen.launches >= (flush == FLUSH_LAST ? MAX_LAST_LONE_LAUNCHES : MAX_LONE_LAUNCHES))
-        live_fail(
-            status, LIVE_FAILED,
-            "MSPTI gives launches but no kernel; another process may be profiling the device, "
-            "or MSPTI may not know the chip");
+    if (seen.has_kernels || seen.launches < limit)
+        return 0;
+    return live_fail(status, LIVE_FAILED,
+                     "MSPTI gives launches but no kernel; another process may be profiling the "
+                     "device, or MSPTI may not know the chip");
 }
 
 static void stop(void)
@@ -254,4 +257,4 @@ static void stop(void)
     mspti_end_records();
 }
 
-const struct live_ops live_mspti = {start, run, stop, FLUSH_PERIOD_NS};
+const struct live_ops ascend_mspti_source = {start, run, stop, FLUSH_PERIOD_NS};

@@ -1,12 +1,15 @@
 /* Turns MSPTI's activity records into the agent's. */
 #include "ipc/agent/devices/ascend/mspti_records.h"
-#include "ipc/agent/devices/ascend/reporter.h"
+
+#include "ipc/agent/devices/activity.h"
+#include "ipc/agent/writer.h"
 #include "proto/util/table.h"
 
 #define MAX_OPEN_MARKERS 16384
+#define MAX_COMMUNICATORS 4096
 #define ACTIVITY_STRUCT __attribute__((packed, aligned(8)))
 
-/* The same three follow for a marker on a stream. */
+/* A marker on a stream has the same three flags, shifted left by FLAG_BITS. */
 enum {
     FLAG_INSTANT = 1,
     FLAG_START = 2,
@@ -51,7 +54,7 @@ struct ACTIVITY_STRUCT communication_record {
 struct marker {
     struct entry entry;
     struct side {
-        bool is_due;
+        bool is_expected;
         int64_t start_ns; /* 0: not yet */
         uint32_t device, tid_or_stream;
     } sides[2];
@@ -72,7 +75,7 @@ static void put(struct rankscope_activity activity)
     if (activity.source_kind == RANKSCOPE_DEVICE || activity.kind == RANKSCOPE_KERNEL)
         if (activity.device_id < RANKSCOPE_MAX_DEVICES)
             used_devices |= UINT64_C(1) << activity.device_id;
-    reporter_put_activity(&activity);
+    device_put_activity(&activity);
 }
 
 static void put_side(const struct marker *marker, bool is_device, int64_t end_ns, bool unfinished)
@@ -101,16 +104,16 @@ static struct marker *begin_marker(const struct marker_record *record)
 
     if (table_count(&markers) >= MAX_OPEN_MARKERS) {
         table_remove(&markers, table_oldest(&markers));
-        reporter_count_lost(1);
+        device_count_lost(1);
     }
     marker = table_get(&markers, &id, sizeof(id), sizeof(*marker), SIZE_MAX);
     if (!marker) {
-        reporter_count_lost(1);
+        device_count_lost(1);
         return NULL;
     }
     marker->id = id;
-    marker->sides[RANKSCOPE_HOST].is_due = true;
-    marker->sides[RANKSCOPE_DEVICE].is_due = record->flag >> FLAG_BITS;
+    marker->sides[RANKSCOPE_HOST].is_expected = true;
+    marker->sides[RANKSCOPE_DEVICE].is_expected = record->flag >> FLAG_BITS;
     ring_put_text(marker->name, record->name, sizeof(marker->name));
     ring_put_text(marker->domain, record->domain, sizeof(marker->domain));
     return marker;
@@ -136,9 +139,9 @@ static void take_marker(const struct marker_record *record)
     if (side->start_ns)
         put_side(marker, is_device, record->time_ns, false);
     else
-        reporter_count_lost(1);
+        device_count_lost(1);
     *side = (struct side){0};
-    if (!marker->sides[!is_device].is_due)
+    if (!marker->sides[!is_device].is_expected)
         table_remove(&markers, marker);
 }
 
@@ -153,7 +156,7 @@ static void take_communication(const struct communication_record *record)
                                         sizeof(*counter), MAX_COMMUNICATORS);
 
     if (!counter) {
-        reporter_count_lost(1);
+        device_count_lost(1);
         return;
     }
     put((struct rankscope_activity){

@@ -22,5 +22,5 @@ struct mspti_seen {
 };
 
 void mspti_take_record(const void *record, struct mspti_seen *seen);
-/* Gives the open markers as unfinished, and numbers collectives from 0 again. */
+/* Records the open markers as unfinished, and numbers collectives from 0 again. */
 void mspti_end_records(void);

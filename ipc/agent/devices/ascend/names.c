@@ -1,9 +1,22 @@
-/* Turns hashed texts, type names and pieces of dictionaries into whole lines, each kept once. */
+/* Turns hashed texts, type names and pieces of dictionaries into lines for the replay log. */
+#include "ipc/agent/devices/ascend/names.h"
+
+#include "ipc/agent/agent.h"
 #include "ipc/agent/devices/ascend/name_hash.h"
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/ascend/replay_log.h"
 
 #include <inttypes.h>
+#include <rankscope/reporter.h>
 #include <stdio.h>
+
+static struct {
+    pthread_mutex_t lock; /* guards `lines`, one for each dictionary */
+    struct partial_line {
+        size_t length;
+        char text[RING_LINE_BYTES];
+    } lines[RANKSCOPE_CHANNEL_TASK_NAMES - RANKSCOPE_CHANNEL_HASH_NAMES + 1];
+} * state;
+WIPED_ON_FORK(state)
 
 /* `line` holds `start` bytes. A line break in a text would begin a definition of its own. */
 static void define(enum rankscope_channel channel, uint64_t key, uint64_t value, char *line,
@@ -14,7 +27,7 @@ static void define(enum rankscope_channel channel, uint64_t key, uint64_t value,
     for (size_t i = start; i < end; i++, text++)
         line[i] = (char)(*text == '\n' ? ' ' : *text);
     line[end] = '\n';
-    kept_define(channel, key, value, line, end + 1);
+    replay_log_define(channel, key, value, line, end + 1);
 }
 
 uint64_t rankscope_report_hash(const char *text, size_t length)
@@ -22,7 +35,8 @@ uint64_t rankscope_report_hash(const char *text, size_t length)
     uint64_t id = name_hash(text, length);
     char line[RING_LINE_BYTES];
 
-    if (text && length && agent_is_started() && !kept_has(RANKSCOPE_CHANNEL_HASH_NAMES, id, id))
+    if (text && length && agent_is_started() &&
+        !replay_log_has(RANKSCOPE_CHANNEL_HASH_NAMES, id, id))
         define(RANKSCOPE_CHANNEL_HASH_NAMES, id, id, line,
                (size_t)snprintf(line, sizeof(line), "%" PRIu64 ":", id), text, length);
     return id;
@@ -35,13 +49,13 @@ int32_t rankscope_report_type(uint16_t level, uint32_t type, const char *name, s
 
     if (!name)
         return RANKSCOPE_REPORT_REFUSED;
-    if (agent_is_started() && !kept_has(RANKSCOPE_CHANNEL_TYPE_NAMES, key, value))
+    if (agent_is_started() && !replay_log_has(RANKSCOPE_CHANNEL_TYPE_NAMES, key, value))
         define(RANKSCOPE_CHANNEL_TYPE_NAMES, key, value, line,
                (size_t)snprintf(line, sizeof(line), "%u_%u:", level, type), name, length);
     return RANKSCOPE_REPORT_OK;
 }
 
-/* Of the part that says what is named: before the colon, or a task's third word. */
+/* Hashes the part that identifies what is named: before the colon, or a task's third word. */
 static uint64_t key_of(enum rankscope_channel channel, const char *line)
 {
     bool is_task = channel == RANKSCOPE_CHANNEL_TASK_NAMES;
@@ -60,15 +74,16 @@ static void end_line(enum rankscope_channel channel, struct partial_line *line)
     line->text[line->length] = '\0';
     key = key_of(channel, line->text);
     line->text[line->length] = '\n';
-    kept_define(channel, key, name_hash(line->text, line->length), line->text, line->length + 1);
+    replay_log_define(channel, key, name_hash(line->text, line->length), line->text,
+                      line->length + 1);
     line->length = 0;
 }
 
 void names_put_bytes(enum rankscope_channel channel, const char *data, size_t size)
 {
-    struct partial_line *line = &agent->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
+    struct partial_line *line = &state->lines[channel - RANKSCOPE_CHANNEL_HASH_NAMES];
 
-    pthread_mutex_lock(&agent->lines_lock);
+    pthread_mutex_lock(&state->lock);
     if (!size)
         end_line(channel, line);
     for (size_t i = 0; i < size; i++) {
@@ -77,5 +92,5 @@ void names_put_bytes(enum rankscope_channel channel, const char *data, size_t si
         else if (line->length < sizeof(line->text) - 1)
             line->text[line->length++] = data[i];
     }
-    pthread_mutex_unlock(&agent->lines_lock);
+    pthread_mutex_unlock(&state->lock);
 }

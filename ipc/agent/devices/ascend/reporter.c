@@ -1,6 +1,11 @@
 /* The collector slots that take the Ascend runtime's records. */
 #include "ipc/agent/devices/ascend/reporter.h"
 
+#include "ipc/agent/agent.h"
+#include "ipc/agent/devices/ascend/channels.h"
+#include "ipc/agent/devices/ascend/clock.h"
+#include "ipc/agent/devices/ascend/replay_log.h"
+
 #define REPORT_MAGIC 0x5a5a
 #define MAX_ADDITIONAL_BYTES (64 * KIB)
 
@@ -23,23 +28,26 @@ struct report_head {
     uint64_t stamp;
 };
 
+static uint64_t *open_devices; /* atomic */
+WIPED_ON_FORK(open_devices)
+
 static void (*device_watcher)(uint32_t device_id, bool is_open);
 
 /*
- * While a graph is captured, the runtime says that its tasks are unaging, but the library that
- * launches them does not know it. Its calls, and what it says of the op, must last as long.
+ * An unaging record stays valid for each replay of a graph. During a capture the runtime marks its
+ * tasks so, but the library that launches them does not. Its calls and op records must last too.
  */
-static bool lasts(enum rankscope_channel channel, uint32_t aging, const struct report_head *head,
-                  const void *record)
+static bool is_unaging(enum rankscope_channel channel, uint32_t aging,
+                       const struct report_head *head, const void *record)
 {
     static __thread struct {
         uint32_t tid;
         uint64_t stamp, launch_begin, launch_end; /* launch_end is 0 until it has returned */
     } task;
+    bool has_track_type = head->type == RUNTIME_TASK_TRACK || head->type == RUNTIME_TASK_TRACK_V2;
     uint64_t end;
 
-    if (head->level == LEVEL_RUNTIME && channel != RANKSCOPE_CHANNEL_API &&
-        (head->type == RUNTIME_TASK_TRACK || head->type == RUNTIME_TASK_TRACK_V2)) {
+    if (has_track_type && head->level == LEVEL_RUNTIME && channel != RANKSCOPE_CHANNEL_API) {
         if (!aging)
             task = (typeof(task)){.tid = head->tid, .stamp = head->stamp};
         else if (!task.launch_end)
@@ -47,10 +55,11 @@ static bool lasts(enum rankscope_channel channel, uint32_t aging, const struct r
     }
     if (!aging || !task.stamp || task.tid != head->tid)
         return !aging;
+    if (channel == RANKSCOPE_CHANNEL_COMPACT && head->level == LEVEL_NODE)
+        return !task.launch_end ||
+               (head->stamp >= task.launch_begin && head->stamp <= task.launch_end);
     if (channel != RANKSCOPE_CHANNEL_API)
-        return channel == RANKSCOPE_CHANNEL_COMPACT && head->level == LEVEL_NODE &&
-               (!task.launch_end ||
-                (head->stamp >= task.launch_begin && head->stamp <= task.launch_end));
+        return false;
     memcpy(&end, (const char *)record + sizeof(*head), sizeof(end));
     if (!head->stamp || head->stamp > task.stamp || end < task.stamp || end == UINT64_MAX)
         return false;
@@ -74,18 +83,18 @@ static int32_t report(enum rankscope_channel channel, uint32_t aging, const void
         return RANKSCOPE_REPORT_REFUSED;
     is_id_mode = size == RANKSCOPE_COMPACT_BYTES && head.level == LEVEL_RUNTIME &&
                  head.type == RUNTIME_EXPAND_STREAM;
-    aging = !lasts(channel, aging, &head, record);
+    aging = !is_unaging(channel, aging, &head, record);
     if (aging && !is_id_mode ? !agent_is_recording() : !agent_is_started())
         return RANKSCOPE_REPORT_OK;
-    kept_start();
+    replay_log_start();
     host_clock_refresh();
     if (is_id_mode)
-        kept_define(RANKSCOPE_CHANNEL_COMPACT_UNAGING, RUNTIME_EXPAND_STREAM,
-                    ((const uint8_t *)record)[sizeof(head)], record, size);
+        replay_log_define(RANKSCOPE_CHANNEL_COMPACT_UNAGING, RUNTIME_EXPAND_STREAM,
+                          ((const uint8_t *)record)[sizeof(head)], record, size);
     else if (aging)
-        device_put_report(channel, record, size);
+        channel_put_report(channel, record, size);
     else
-        kept_add_report(channel, record, size);
+        replay_log_add_report(channel, record, size);
     return RANKSCOPE_REPORT_OK;
 }
 
@@ -129,13 +138,13 @@ int32_t rankscope_report_device(void *state, uint32_t length)
     if (!state || length != sizeof(given))
         return RANKSCOPE_REPORT_REFUSED;
     memcpy(&given, state, sizeof(given));
-    if (!agent || given.device_id >= RANKSCOPE_MAX_DEVICES)
+    if (!open_devices || given.device_id >= RANKSCOPE_MAX_DEVICES)
         return RANKSCOPE_REPORT_REFUSED;
     bit = UINT64_C(1) << given.device_id;
     if (given.is_open)
-        __atomic_fetch_or(&agent->open_devices, bit, __ATOMIC_RELEASE);
+        __atomic_fetch_or(open_devices, bit, __ATOMIC_RELEASE);
     else
-        __atomic_fetch_and(&agent->open_devices, ~bit, __ATOMIC_RELEASE);
+        __atomic_fetch_and(open_devices, ~bit, __ATOMIC_RELEASE);
     if (watcher)
         watcher(given.device_id, given.is_open);
     return RANKSCOPE_REPORT_OK;
@@ -143,7 +152,7 @@ int32_t rankscope_report_device(void *state, uint32_t length)
 
 uint64_t reporter_open_devices(void)
 {
-    return agent ? load_acquire(&agent->open_devices) : 0;
+    return open_devices ? load_acquire(open_devices) : 0;
 }
 
 void reporter_watch_devices(void (*watcher)(uint32_t device_id, bool is_open))

@@ -1,5 +1,9 @@
 /* The legacy reporter callback, in terms of the collector slots. */
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/agent.h"
+#include "ipc/agent/devices/ascend/names.h"
+#include "ipc/agent/rpc.h"
+
+#include <rankscope/reporter.h>
 
 #define MAX_REPORT_BYTES (64 * KIB)
 
@@ -80,7 +84,7 @@ int32_t rankscope_reporter_callback(uint32_t module, uint32_t operation, void *d
         return RANKSCOPE_REPORT_OK;
     case RANKSCOPE_REPORTER_UNINIT:
         if (agent_is_recording())
-            link_nudge();
+            rpc_request_drain();
         return RANKSCOPE_REPORT_OK;
     case RANKSCOPE_REPORTER_MAX_LENGTH:
         if (!data || length < sizeof(uint32_t))

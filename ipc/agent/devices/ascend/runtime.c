@@ -1,5 +1,9 @@
-/* Switches the Ascend runtime's reports on and off, and sees other profilers do the same. */
-#include "ipc/agent/devices/live.h"
+/* Switches the Ascend runtime's reports on and off, and detects other profilers that do so. */
+#include "ipc/agent/devices/ascend/runtime.h"
+
+#include "ipc/agent/devices/ascend/ascend.h"
+#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/ring/ring.h"
 
 #include <dlfcn.h>
 #include <poll.h>
@@ -37,11 +41,11 @@ struct command {
 
 _Static_assert(sizeof(struct command) == 5424, "the vendor checks the size");
 
-enum rival {
-    RIVAL_NONE,
-    RIVAL_PREPARED, /* the vendor's profiler, between its init and its finalize */
-    RIVAL_RUNNING,  /* and started */
-    RIVAL_COLLECTOR /* one that fills the slots as we do; its commands have no options */
+enum other_profiler {
+    OTHER_NONE,
+    OTHER_PREPARED, /* the vendor's profiler, between its init and its finalize */
+    OTHER_RUNNING,  /* and started */
+    OTHER_COLLECTOR /* one that fills the slots as we do; its commands have no options */
 };
 
 static struct {
@@ -56,44 +60,23 @@ static struct {
 } profiler;
 
 static bool is_found, has_slots, has_device_slot;
-static enum rival rival; /* these two are atomic */
+static enum other_profiler other; /* these two are atomic */
 static bool expects_collector;
 
-void *live_find_library(const char *name)
-{
-    void *library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-
-    dlerror();
-    return library;
-}
-
-bool live_bind(void *library, const char *name, const struct live_symbol *symbols,
-               struct live_status *status)
-{
-    for (; symbols->name; symbols++) {
-        void *function = dlsym(library, symbols->name);
-
-        if (!function)
-            return live_fail(status, LIVE_FAILED, "its %s has no %s()", name, symbols->name);
-        memcpy(symbols->place, &function, sizeof(function));
-    }
-    return true;
-}
-
-static enum rival rival_after(const struct command *command, enum rival before)
+static enum other_profiler state_after(const struct command *command, enum other_profiler before)
 {
     switch (command->action) {
     case ACTION_INIT:
-        return before ? before : RIVAL_PREPARED;
+        return before ? before : OTHER_PREPARED;
     case ACTION_START:
-        return command->options_length ? RIVAL_RUNNING : RIVAL_COLLECTOR;
+        return command->options_length ? OTHER_RUNNING : OTHER_COLLECTOR;
     case ACTION_SUBSCRIBE:
-        return RIVAL_RUNNING;
+        return OTHER_RUNNING;
     case ACTION_STOP:
     case ACTION_UNSUBSCRIBE:
-        return before == RIVAL_RUNNING || before == RIVAL_PREPARED ? RIVAL_PREPARED : RIVAL_NONE;
+        return before == OTHER_RUNNING || before == OTHER_PREPARED ? OTHER_PREPARED : OTHER_NONE;
     case ACTION_FINALIZE:
-        return RIVAL_NONE;
+        return OTHER_NONE;
     default:
         return before;
     }
@@ -102,37 +85,38 @@ static enum rival rival_after(const struct command *command, enum rival before)
 /* On the other profiler's thread, which waits so that it finds the slots and channels free. */
 static int32_t on_command(uint32_t kind, void *data, uint32_t size)
 {
-    enum rival before = load_acquire(&rival), after;
+    enum other_profiler before = load_acquire(&other), after;
 
-    if (kind != KIND_COMMAND || !data || size < offsetof(struct command, path) ||
-        (live_is_this_thread() && is_found))
+    if (kind != KIND_COMMAND || !data || size < offsetof(struct command, path))
         return 0;
-    after = rival_after(data, before);
-    if (after == before || (after == RIVAL_COLLECTOR && load_acquire(&expects_collector)))
+    if (live_is_this_thread() && is_found) /* our own command */
         return 0;
-    store_release(&rival, after);
+    after = state_after(data, before);
+    if (after == before || (after == OTHER_COLLECTOR && load_acquire(&expects_collector)))
+        return 0;
+    store_release(&other, after);
     if (before)
         live_wake();
     else
-        live_settle();
+        live_wake_and_wait();
     return 0;
 }
 
-bool runtime_find(struct live_status *status)
+int runtime_find(struct live_status *status)
 {
     static const struct live_symbol symbols[] = {
-        LIVE_SYMBOL(runtime, MsprofRegisterProfileCallback),
-        LIVE_SYMBOL(runtime, MsprofRegisterCallback),
-        LIVE_SYMBOL(runtime, profSetProfCommand),
-        LIVE_SYMBOL(runtime, MsprofSysCycleTime),
+        {LIVE_SYMBOL(runtime, MsprofRegisterProfileCallback)},
+        {LIVE_SYMBOL(runtime, MsprofRegisterCallback)},
+        {LIVE_SYMBOL(runtime, profSetProfCommand)},
+        {LIVE_SYMBOL(runtime, MsprofSysCycleTime)},
         {NULL, NULL},
     };
     int result;
 
     if (is_found)
-        return true;
-    if (!live_bind(live_find_library(RUNTIME_LIBRARY), RUNTIME_LIBRARY, symbols, status))
-        return false;
+        return 0;
+    if (live_bind(live_find_library(RUNTIME_LIBRARY), RUNTIME_LIBRARY, symbols, status))
+        return -ENODEV;
     result = LIVE_CALL(runtime, MsprofRegisterCallback, MODULE_PROFILING, on_command);
     if (result)
         return live_fail(status, LIVE_FAILED, "MsprofRegisterCallback() gave %d", result);
@@ -140,7 +124,7 @@ bool runtime_find(struct live_status *status)
     if (live_find_library(PROFILER_LIBRARY))
         poll(NULL, 0, REPLAY_MS);
     is_found = true;
-    return true;
+    return 0;
 }
 
 /* aclprofInit() sends no command, and aclprofStart() only after it has opened the channels. */
@@ -150,26 +134,27 @@ static bool profiler_is_prepared(void)
 
     if (library)
         profiler.ProfIsInited = dlsym(library, "ProfIsInited");
-    live_calling("ProfIsInited");
+    live_note_call("ProfIsInited");
     return profiler.ProfIsInited && profiler.ProfIsInited();
 }
 
-bool runtime_is_free(struct live_status *status)
+int runtime_check_free(struct live_status *status)
 {
-    return (!load_acquire(&rival) && !profiler_is_prepared()) ||
-           live_fail(status, LIVE_BUSY, "another profiler is running in the process");
+    if (load_acquire(&other) || profiler_is_prepared())
+        return live_fail(status, LIVE_BUSY, "another profiler is running in the process");
+    return 0;
 }
 
-bool runtime_has_late_rival(void)
+bool runtime_has_vendor_profiler(void)
 {
-    enum rival now = load_acquire(&rival);
+    enum other_profiler now = load_acquire(&other);
 
-    return now == RIVAL_PREPARED || now == RIVAL_RUNNING;
+    return now == OTHER_PREPARED || now == OTHER_RUNNING;
 }
 
 bool runtime_has_collector(void)
 {
-    return load_acquire(&rival) == RIVAL_COLLECTOR;
+    return load_acquire(&other) == OTHER_COLLECTOR;
 }
 
 void runtime_expect_collector(bool is_ours)
@@ -188,18 +173,20 @@ static void on_device(uint32_t device, bool is_open)
     if (is_open)
         live_wake();
     else
-        live_settle();
+        live_wake_and_wait();
 }
 
-bool runtime_watch_devices(struct live_status *status)
+int runtime_watch_devices(struct live_status *status)
 {
     int result;
 
     reporter_watch_devices(on_device);
     has_device_slot = true;
     result = fill_slot(SLOT_DEVICE, (void *)rankscope_report_device);
-    return !result || live_fail(status, LIVE_FAILED,
-                                "the runtime does not say which devices are open (%d)", result);
+    if (result)
+        return live_fail(status, LIVE_FAILED,
+                         "the runtime does not say which devices are open (%d)", result);
+    return 0;
 }
 
 static int send_command(enum action action, uint32_t device)
@@ -219,7 +206,7 @@ static bool is_report_slot(const struct rankscope_reporter_slot *row)
     return row->slot != SLOT_DEVICE && row->slot != SLOT_USES_COUNTER;
 }
 
-static bool take_slots(struct live_status *status)
+static int take_slots(struct live_status *status)
 {
     /*
      * The first stamp fixes the clock for good, so the library that chooses it must be there by
@@ -234,26 +221,28 @@ static bool take_slots(struct live_status *status)
         if (is_report_slot(row) && fill_slot(row->slot, row->function))
             return live_fail(status, LIVE_FAILED, "the runtime refuses a collector in slot %d",
                              row->slot);
-    return true;
+    return 0;
 }
 
-bool runtime_start(uint32_t device, struct live_status *status)
+int runtime_start(uint32_t device, struct live_status *status)
 {
     int result;
 
-    if (!runtime_is_free(status) || (!has_slots && !take_slots(status)))
-        return false;
+    if (runtime_check_free(status))
+        return -ENODEV;
+    if (!has_slots && take_slots(status))
+        return -ENODEV;
     result = send_command(ACTION_START, device);
     if (result)
         return live_fail(status, LIVE_FAILED, "profSetProfCommand() gave %d for device %u", result,
                          device);
-    return true;
+    return 0;
 }
 
 void runtime_stop(uint32_t device)
 {
     /* A stop would also end the reports of a profiler that has started since. */
-    if (load_acquire(&rival) <= RIVAL_PREPARED)
+    if (load_acquire(&other) <= OTHER_PREPARED)
         send_command(ACTION_STOP, device);
 }
 
@@ -262,13 +251,14 @@ void runtime_release(void)
     /* A slot holds one function, so another collector has already replaced ours. */
     bool are_ours = !runtime_has_collector();
 
-    /* A text is hashed once, so those two stay for the next start. They take nothing from others.
-     */
+    /* A text is hashed only once, so the name slots stay for the next start. They harm nobody. */
     for (const struct rankscope_reporter_slot *row = rankscope_reporter_slots(); row->function;
-         row++)
-        if (has_slots && are_ours && is_report_slot(row) && row->slot != SLOT_TYPE &&
-            row->slot != SLOT_HASH)
+         row++) {
+        bool is_name_slot = row->slot == SLOT_TYPE || row->slot == SLOT_HASH;
+
+        if (has_slots && are_ours && is_report_slot(row) && !is_name_slot)
             fill_slot(row->slot, NULL);
+    }
     if (has_device_slot && are_ours)
         fill_slot(SLOT_DEVICE, NULL);
     has_slots = has_device_slot = false;

@@ -1,5 +1,7 @@
 /* The reporter interface of an agent that has no monitor, and its log as a monitor would read it.
  */
+#include "ipc/agent/agent.h"
+#include "ipc/agent/devices/ascend/clock.h"
 #include "ipc/agent/devices/ascend/reporter.h"
 #include "ipc/ring/reader.h"
 #include "tests/support/check.h"
@@ -52,7 +54,7 @@ static uint64_t drain(bool writer_is_gone)
 static int open_reader(void **state)
 {
     ring_reader_close(&reader);
-    return !agent_is_started() || ring_reader_open(&reader, agent->memfd.number, NULL);
+    return !agent_is_started() || ring_reader_open(&reader, ring_memfd()->number, NULL);
 }
 
 static int skip_ahead(void **state)
@@ -68,7 +70,7 @@ static uint64_t hash(const char *text)
 static void an_unused_log_takes_no_memory(void **state)
 {
     size_t page = (size_t)getpagesize(), pages = RING_KEPT_BYTES / page - 1024 * KIB * 4 / page;
-    uint8_t *data = agent->ring->kept.data + 2 * MIB, resident[RING_KEPT_BYTES / 4096];
+    uint8_t *data = writer->ring->kept.data + 2 * MIB, resident[RING_KEPT_BYTES / 4096];
 
     assert_int_equal(mincore(data - (uintptr_t)data % page, pages * page, resident), 0);
     for (size_t i = 0; i < pages; i++)
@@ -207,7 +209,7 @@ static void names_from_many_threads_are_all_kept_whole(void **state)
 /* As a writer leaves it that has been stopped between its claim and its copy. */
 static struct kept_entry *claim(uint16_t size)
 {
-    struct ring_kept *kept = &agent->ring->kept;
+    struct ring_kept *kept = &writer->ring->kept;
     struct kept_entry *entry = (struct kept_entry *)(kept->data + kept->end);
 
     entry->size = size;
@@ -254,9 +256,9 @@ static uint64_t raw_counter(void)
 
 static struct ring_clock next_anchor(void)
 {
-    agent->host_clock.due_ns = 0;
+    host_clock_expire();
     host_clock_refresh();
-    return agent->ring->clocks[RANKSCOPE_HOST_CLOCK];
+    return writer->ring->clocks[RANKSCOPE_HOST_CLOCK];
 }
 
 static int64_t time_by(struct ring_clock clock, uint64_t ticks)
@@ -292,7 +294,7 @@ static void anchors_continue_each_other_until_the_error_is_large(void **state)
 static void a_full_log_counts_what_it_refuses_and_graphs_leave_room_for_names(void **state)
 {
     static char name[RING_LINE_BYTES];
-    const struct ring_kept *kept = &agent->ring->kept;
+    const struct ring_kept *kept = &writer->ring->kept;
     struct report report = {.magic = 0x5a5a, .level = 10000};
     const size_t sent = RING_KEPT_BYTES / sizeof(report), names = 2000;
 

@@ -1,0 +1,12 @@
+/* Records that a vendor's source has already decoded. */
+#pragma once
+
+#include <rankscope/activity.h>
+
+/*
+ * Records a Kernel, API, Communication or Marker whose times are Unix times. `tid` is as this
+ * process sees it, and `pid` is ignored. What cannot be recorded is counted as lost.
+ */
+void device_put_activity(const struct rankscope_activity *activity);
+/* Counts records that a device source lost before they reached the agent: a Gap, "device". */
+void device_count_lost(uint64_t records);
