@@ -1,4 +1,4 @@
-/* Both ends of the ring socket. */
+/* Sends and receives a ring's descriptor with SCM_RIGHTS. */
 #include "ipc/ring/handover.h"
 
 #include "ipc/transport/sp.h"
@@ -43,9 +43,11 @@ int handover_listen(const char *path, error_text *error)
     if (result)
         return result;
     fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && !setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) &&
-        !bind(fd, (struct sockaddr *)&address, sizeof(address)) && !chmod(address.sun_path, 0666))
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)))
+        goto failed;
+    if (!bind(fd, (struct sockaddr *)&address, sizeof(address)) && !chmod(address.sun_path, 0666))
         return fd;
+failed:
     result = fail_errno(error, "cannot listen on %s", address.sun_path);
     if (fd >= 0)
         close(fd);

@@ -1,4 +1,4 @@
-/* Copies records out of shared memory before anything looks at them. */
+/* Reads an agent's ring. Records are copied out of shared memory before they are checked. */
 #include "ipc/ring/reader.h"
 
 #include <fcntl.h>
@@ -32,13 +32,14 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
 {
     int seals = fcntl(fd, F_GET_SEALS);
     struct statfs system;
+    bool is_sealed = seals >= 0 && (seals & F_SEAL_SHRINK);
+    bool is_safe = is_sealed && !fstatfs(fd, &system) && system.f_type == TMPFS_MAGIC;
     struct stat status;
     struct ring *ring;
     size_t capacity;
 
     /* A file that can shrink, or one on hugetlbfs, could kill the monitor with SIGBUS. */
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &system) ||
-        system.f_type != TMPFS_MAGIC || fstat(fd, &status))
+    if (!is_safe || fstat(fd, &status))
         return fail(error, -EINVAL, "the ring is not a plain memfd sealed against shrinking");
     capacity = (size_t)status.st_size - sizeof(*ring);
     if (capacity < RING_MIN_BYTES || capacity > RING_MAX_BYTES || !powerof2(capacity))
@@ -62,7 +63,7 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
         .tail = load_acquire(&ring->tail) & ~UINT64_C(7),
         .lost_reported = load_acquire(&ring->lost_reported),
         .lost_at_source_reported = load_acquire(&ring->lost_at_source_reported),
-        .kept_taken_before = load_acquire(&ring->kept_taken),
+        .replay_log_read_before = load_acquire(&ring->kept_taken),
     };
     return 0;
 }
@@ -75,26 +76,29 @@ void ring_reader_close(struct ring_reader *reader)
     buffer_free(&reader->open);
 }
 
-/* False if a span is half way into it or out of it. */
-static bool copy_slot(struct ring_reader *reader, size_t index)
+/* Reads it as a seqlock. Fails if a writer is half way through filling or releasing it. */
+static int copy_slot(struct ring_reader *reader, size_t index)
 {
     const struct ring_slot *slot = &reader->ring->slots[index];
     uint32_t serial = load_acquire(&slot->published);
-    struct ring_slot *copy = serial ? buffer_grow(&reader->open, sizeof(*copy)) : NULL;
+    struct ring_slot *copy;
 
+    if (!serial)
+        return load_acquire(&slot->uses) % 2 ? -EAGAIN : 0;
+    copy = buffer_grow(&reader->open, sizeof(*copy));
     if (!copy)
-        return !serial && load_acquire(&slot->uses) % 2 == 0;
+        return -ENOMEM;
     *copy = *slot;
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
     if (load_acquire(&slot->published) != serial) {
         reader->open.size -= sizeof(*copy);
-        return false;
+        return -EAGAIN;
     }
     copy->span.slot = (uint16_t)index;
     copy->span.serial = serial;
     copy->span.size = MIN(copy->span.size, sizeof(copy->span) + sizeof(copy->rest) - 1);
     copy->rest[sizeof(copy->rest) - 1] = '\0';
-    return true;
+    return 0;
 }
 
 /* Before the ring is read: a slot is freed only after its record is in the ring. */
@@ -103,7 +107,8 @@ static void copy_open_spans(struct ring_reader *reader, struct ring_drain *drain
     reader->open.size = 0;
     for (size_t word = 0; word < COUNT_OF(reader->ring->touched); word++)
         for (uint64_t bits = load_acquire(&reader->ring->touched[word]); bits; bits &= bits - 1)
-            drain->half_written |= !copy_slot(reader, word * 64 + (size_t)__builtin_ctzll(bits));
+            drain->half_written |=
+                copy_slot(reader, word * 64 + (size_t)__builtin_ctzll(bits)) != 0;
 }
 
 struct ring_span *ring_reader_next_open(const struct ring_reader *reader, size_t *index)
@@ -133,12 +138,12 @@ static size_t payload_at(const struct ring_reader *reader, uint64_t position, ui
     return size;
 }
 
-static bool stood_in_slot(uint16_t type)
+static bool uses_slot(uint16_t type)
 {
     return type <= RING_COLLECTIVE || type == RING_ASYNC_COLLECTIVE;
 }
 
-static bool take_record(struct ring_reader *reader, struct ring_drain *drain, size_t size)
+static void take_record(struct ring_reader *reader, struct ring_drain *drain, size_t size)
 {
     union {
         struct ring_span span;
@@ -151,13 +156,14 @@ static bool take_record(struct ring_reader *reader, struct ring_drain *drain, si
     if (first < size)
         memcpy(copy.bytes + first, reader->ring->data, size - first);
     copy.bytes[size] = '\0';
-    if (size >= sizeof(copy.span) && stood_in_slot(copy.span.type) && copy.span.slot < RING_SLOTS)
+    if (size >= sizeof(copy.span) && uses_slot(copy.span.type) && copy.span.slot < RING_SLOTS)
         reader->ended[copy.span.slot] = copy.span.serial;
-    return size >= sizeof(uint16_t) && drain->on_record(drain->context, &copy, size);
+    if (size < sizeof(uint16_t) || !drain->on_record(drain->context, &copy, size))
+        drain->damaged++;
 }
 
-/* Steps over a record that will never be finished. False if it is too early to say so. */
-static bool skip_hole(struct ring_reader *reader, const struct ring_drain *drain, uint64_t head)
+/* Steps over a record that will never be finished. Fails if it is too early to be sure. */
+static int skip_hole(struct ring_reader *reader, const struct ring_drain *drain, uint64_t head)
 {
     int64_t now_ns = monotonic_ns();
     uint64_t next = reader->tail + 8;
@@ -165,18 +171,18 @@ static bool skip_hole(struct ring_reader *reader, const struct ring_drain *drain
     if (!reader->stuck_since_ns)
         reader->stuck_since_ns = now_ns;
     if (!drain->writer_is_gone && now_ns - reader->stuck_since_ns < STUCK_NS)
-        return false;
+        return -EAGAIN;
     while (next != head && !payload_at(reader, next, head))
         next += 8;
     /* With nothing behind it, the writer may only be stopped, and waiting costs nothing. */
     if (next == head && !drain->writer_is_gone && head - reader->tail <= RING_MAX_PAYLOAD + 8)
-        return false;
+        return -EAGAIN;
     reader->tail = next;
-    return true;
+    return 0;
 }
 
-/* False if the entry at `at` is not ready. */
-static bool take_kept(struct ring_reader *reader, struct ring_drain *drain, size_t at)
+/* Fails if the entry at `at` is still being written. */
+static int take_log_entry(struct ring_reader *reader, struct ring_drain *drain, size_t at)
 {
     const struct kept_entry *entry = (const struct kept_entry *)(reader->ring->kept.data + at);
     struct {
@@ -185,24 +191,25 @@ static bool take_kept(struct ring_reader *reader, struct ring_drain *drain, size
     } copy;
 
     if (!load_acquire(&entry->channel))
-        return false;
+        return -EAGAIN;
     copy.head = *entry;
     if (copy.head.size > sizeof(copy.bytes) ||
-        at + kept_entry_size(copy.head.size) > RING_KEPT_BYTES) {
+        at + replay_entry_size(copy.head.size) > REPLAY_LOG_BYTES) {
         drain->damaged++;
-        return true;
+        return 0;
     }
     memcpy(copy.bytes, entry + 1, copy.head.size);
-    drain->damaged += !drain->on_kept(drain->context, &copy.head, at < reader->kept_taken_before);
-    return true;
+    drain->damaged +=
+        !drain->on_kept(drain->context, &copy.head, at < reader->replay_log_read_before);
+    return 0;
 }
 
-static void take_unready(struct ring_reader *reader, struct ring_drain *drain)
+static void retry_unready_entries(struct ring_reader *reader, struct ring_drain *drain)
 {
     size_t left = 0;
 
     for (size_t i = 0; i < reader->unready_count; i++) {
-        if (take_kept(reader, drain, reader->unready[i]))
+        if (!take_log_entry(reader, drain, reader->unready[i]))
             continue;
         if (drain->writer_is_gone)
             drain->damaged++;
@@ -213,31 +220,30 @@ static void take_unready(struct ring_reader *reader, struct ring_drain *drain)
 }
 
 /* Takes the log's entries that precede the ring's record at `position`. */
-static void take_kept_until(struct ring_reader *reader, struct ring_drain *drain, uint64_t position)
+static void take_log_until(struct ring_reader *reader, struct ring_drain *drain, uint64_t position)
 {
-    const struct ring_kept *kept = &reader->ring->kept;
-    uint64_t end = load_acquire(&kept->end);
+    const struct ring_kept *log = &reader->ring->kept;
+    uint64_t end = load_acquire(&log->end);
 
     if (reader->unready_count)
-        take_unready(reader, drain);
-    while (reader->kept_next + sizeof(struct kept_entry) <= MIN(end, RING_KEPT_BYTES)) {
-        const struct kept_entry *entry =
-            (const struct kept_entry *)(kept->data + reader->kept_next);
+        retry_unready_entries(reader, drain);
+    while (reader->kept_next + sizeof(struct kept_entry) <= MIN(end, REPLAY_LOG_BYTES)) {
+        const struct kept_entry *entry = (const struct kept_entry *)(log->data + reader->kept_next);
         size_t size = load_acquire(&entry->size);
 
         if (!size || (load_acquire(&entry->channel) && entry->position > position))
             return;
-        if (!take_kept(reader, drain, reader->kept_next)) {
+        if (take_log_entry(reader, drain, reader->kept_next)) {
             if (drain->writer_is_gone || reader->unready_count == MAX_UNREADY_ENTRIES)
                 drain->damaged++;
             else
                 reader->unready[reader->unready_count++] = (uint32_t)reader->kept_next;
         }
-        reader->kept_next += kept_entry_size(size);
+        reader->kept_next += replay_entry_size(size);
     }
 }
 
-/* How far the writers' counter has risen since a monitor last looked. */
+/* How far the writers' counter has risen since a monitor last read it. */
 static uint64_t take_count(const uint64_t *counter, uint64_t *ours, uint64_t *shared)
 {
     uint64_t count = load_acquire(counter), rise = count > *ours ? count - *ours : 0;
@@ -263,21 +269,21 @@ void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
 
         if (size) {
             if (reader->unready_count || reader->kept_next < load_acquire(&ring->kept.end))
-                take_kept_until(reader, drain, reader->tail);
-            drain->damaged += !take_record(reader, drain, size);
+                take_log_until(reader, drain, reader->tail);
+            take_record(reader, drain, size);
             reader->tail += ring_record_size(size);
             reader->stuck_since_ns = 0;
             if (++taken % 1024 == 0)
                 move_tail(ring, reader->tail, 1024);
-        } else if (skip_hole(reader, drain, head)) {
+        } else if (!skip_hole(reader, drain, head)) {
             drain->damaged++;
         } else {
             drain->half_written = true;
             break;
         }
     }
-    take_kept_until(reader, drain, reader->tail);
-    if (reader->kept_next > reader->kept_taken_before)
+    take_log_until(reader, drain, reader->tail);
+    if (reader->kept_next > reader->replay_log_read_before)
         store_release(&ring->kept_taken, reader->kept_next);
     drain->lost = take_count(&ring->lost, &reader->lost_reported, &ring->lost_reported);
     drain->lost_at_source = take_count(&ring->lost_at_source, &reader->lost_at_source_reported,

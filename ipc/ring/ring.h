@@ -1,7 +1,8 @@
 /*
- * The layout of an agent's shared memory: a header, a table of open spans, a log of what stays
- * valid, and a ring of records. Many threads write and the monitor reads. A newer monitor must read
- * an older agent's ring. What is called unused is zero, and free for later versions.
+ * The layout of an agent's shared memory: a header, a table of open spans, a replay log, and a ring
+ * of records. Many threads write and the monitor reads. A newer monitor must read an older agent's
+ * ring. Unused members are zero, and free for later versions. In the released names of members and
+ * types, "kept" means the replay log, and "kernel" means Linux.
  *
  * Writers claim their space before they read the clock. So a reader that finds nothing half
  * written has seen every begin and end that happened before it looked.
@@ -29,7 +30,7 @@
 #define RING_STACK_BYTES (8 * KIB)
 #define RING_LINE_BYTES (4 * KIB) /* a line of a dictionary, with its line break */
 
-#define RING_KEPT_BYTES (16 * MIB)
+#define REPLAY_LOG_BYTES (16 * MIB)
 
 enum ring_type {
     RING_STEP = 1,
@@ -39,14 +40,14 @@ enum ring_type {
     RING_RAW,
     RING_CLOCK,
     RING_ASYNC_COLLECTIVE, /* as RING_COLLECTIVE */
-    RING_SAMPLE, /* a ring_span that never stood in a slot, the thread's name and its stack */
-    RING_REPORT, /* a ring_raw whose bytes are whole records or lines */
+    RING_SAMPLE,           /* a ring_span that never had a slot, the thread's name and its stack */
+    RING_REPORT,           /* a ring_raw whose bytes are whole records or lines */
     RING_ACTIVITY,
 };
 
 struct ring_span {
     uint16_t type;
-    uint16_t slot; /* where it stood while it was open */
+    uint16_t slot; /* which it held while it was open */
     uint32_t serial;
     uint32_t tid; /* in the writer's PID namespace */
     uint32_t size;
@@ -72,7 +73,7 @@ struct ring_clock {
     uint32_t pid;
     uint64_t frequency_hz, ticks;
     int64_t unix_ns;
-    uint64_t check; /* tells a copy that was taken while it was being written */
+    uint64_t check; /* a checksum, to detect a torn read */
 };
 
 static inline uint64_t ring_clock_check(const struct ring_clock *clock)
@@ -104,17 +105,17 @@ struct kept_entry {
     uint64_t position; /* it precedes the ring's records from here on */
 };
 
-static inline size_t kept_entry_size(size_t size)
+static inline size_t replay_entry_size(size_t size)
 {
     return sizeof(struct kept_entry) + roundup(size, 8);
 }
 
-/* Names and unaging records, which every new monitor reads again. Entries are only ever added. */
+/* The replay log: names and unaging records, which every new monitor reads again. Append-only. */
 struct ring_kept {
     uint64_t end;
     uint64_t unkept_definitions, unkept_reports; /* found no room, and went to the ring alone */
     uint64_t unused[5];
-    uint8_t data[RING_KEPT_BYTES];
+    uint8_t data[REPLAY_LOG_BYTES];
 };
 
 struct ring_slot {
@@ -139,23 +140,23 @@ struct ring {
     /* The monitor's. These outlive it, so that the next monitor carries on from here. */
     uint64_t tail;
     uint64_t lost_reported;
-    uint64_t taken; /* records */
+    uint64_t taken; /* a count of records */
     int64_t taken_until_ns;
     uint64_t nudged; /* a writer has asked for a drain since the last */
     uint64_t lost_at_source_reported;
     uint64_t kept_taken; /* the end of what monitors have read of `kept` */
-    uint64_t moving;     /* the low halves of tail / 8 and of `taken`, stored ahead of both */
+    uint64_t moving;     /* a redo record: the low halves of the next tail / 8 and `taken` */
 
     uint64_t touched[RING_SLOTS / 64]; /* a bit for each slot that has ever been claimed */
     /* The latest of each, for a monitor that has missed its record. Type 0: none. */
     struct ring_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
     /* The monitor's: those in force at `tail`. */
     struct ring_clock taken_clocks[RANKSCOPE_HOST_CLOCK + 1];
-    /* The monitor's: 1 more than the records that monitors have had of it from their probes. */
+    /* The monitor's: 1 + the records of this process that monitors have read from their probes. */
     uint64_t kernel_taken;
     /* The monitor's: the step that follows those that it has read or counted as lost. */
     uint64_t next_step;
-    uint32_t next_step_serial; /* 0: no monitor has said */
+    uint32_t next_step_serial; /* 0: no monitor has set it */
     /* The monitor's: so many of those steps are lost if it is killed now. */
     uint32_t unsaved_steps;
     uint64_t unused3[1355];
@@ -164,7 +165,7 @@ struct ring {
     uint8_t data[];
 };
 
-_Static_assert(sizeof(struct ring) == 16 * KIB + 512 * RING_SLOTS + 64 + RING_KEPT_BYTES,
+_Static_assert(sizeof(struct ring) == 16 * KIB + 512 * RING_SLOTS + 64 + REPLAY_LOG_BYTES,
                "the layout is shared");
 _Static_assert(sizeof(struct ring_collective) + RING_NAME_BYTES + RING_GROUP_BYTES +
                        RING_WORD_BYTES + RING_WORD_BYTES <=
@@ -173,7 +174,7 @@ _Static_assert(sizeof(struct ring_collective) + RING_NAME_BYTES + RING_GROUP_BYT
 
 /*
  * A record is a stamp and a payload, padded to 8 bytes. The stamp is stored last and holds the
- * record's own position, so one from an earlier lap is never mistaken for it.
+ * record's own position, so a stale stamp from before a wrap-around is never mistaken for it.
  */
 #define RING_STAMP_BYTES sizeof(uint64_t)
 #define RING_MAX_PAYLOAD (sizeof(struct ring_raw) + RING_MAX_RAW)

@@ -17,7 +17,7 @@ enum order {
     CLOCK,
     HOLE,
     SLOT,
-    KEPT,
+    LOG_ENTRY,
     SCRIBBLE, /* at a word of the header */
     DRAIN,
     RESTART, /* of the monitor */
@@ -102,7 +102,7 @@ static void open_span(struct ring *ring, struct input piece)
     ring->touched[index / 64] |= UINT64_C(1) << index % 64;
 }
 
-static void add_kept(struct ring *ring, struct input piece)
+static void add_log_entry(struct ring *ring, struct input piece)
 {
     struct kept_entry entry = {.channel = (uint8_t)take_number(&piece, 1), .position = ring->head};
 
@@ -112,7 +112,7 @@ static void add_kept(struct ring *ring, struct input piece)
         return;
     memcpy(mempcpy(ring->kept.data + ring->kept.end, &entry, sizeof(entry)), piece.data,
            piece.size);
-    ring->kept.end += kept_entry_size(entry.size);
+    ring->kept.end += replay_entry_size(entry.size);
 }
 
 static void scribble(struct ring *ring, struct input piece)
@@ -140,8 +140,8 @@ static void obey(struct scene *scene, struct input piece)
         scene->ring->head += 8 * take_number(&piece, 1);
     } else if (order == SLOT) {
         open_span(scene->ring, piece);
-    } else if (order == KEPT) {
-        add_kept(scene->ring, piece);
+    } else if (order == LOG_ENTRY) {
+        add_log_entry(scene->ring, piece);
     } else if (order == SCRIBBLE) {
         scribble(scene->ring, piece);
     } else if (order == DRAIN) {
@@ -242,7 +242,7 @@ static void make_seeds(void)
     seed_order(CLOCK, 1, &clock, sizeof(clock));
     clock.device_id = RANKSCOPE_HOST_CLOCK;
     seed_order(CLOCK, 1, &clock, sizeof(clock));
-    seed_order(KEPT | RANKSCOPE_CHANNEL_HASH_NAMES << 8, 3, "1:Add\n", 6);
+    seed_order(LOG_ENTRY | RANKSCOPE_CHANNEL_HASH_NAMES << 8, 3, "1:Add\n", 6);
     seed_order(RAW | 1 << 8 | RANKSCOPE_CHANNEL_COMPACT << 16, 5, track, sizeof(track));
     seed_order(RAW | RANKSCOPE_CHANNEL_STARS << 16, 5, device, sizeof(device));
     seed_order(DRAIN, 1, NULL, 0);

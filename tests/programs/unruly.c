@@ -48,7 +48,10 @@ static void scribble(void *start, size_t size)
     for (int i = 0; i < SCRIBBLES; i++) {
         volatile uint8_t *at = (uint8_t *)start + (size_t)random() % size;
 
-        *at = (uint8_t)(i % 3 == 0 ? random() : i % 3 == 1 ? random() % 16 : 0xff);
+        if (i % 3 == 2)
+            *at = 0xff;
+        else
+            *at = (uint8_t)(i % 3 == 0 ? random() : random() % 16);
     }
 }
 

@@ -68,7 +68,7 @@ struct counter {
 };
 
 static struct table markers, communicators;
-static uint64_t used_devices;
+static uint64_t used_devices; /* a bit for each */
 
 static void put(struct rankscope_activity activity)
 {

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 
 /* Graphs may be loaded without end, and must leave room for names. */
-#define MAX_REPORTS_END (RING_KEPT_BYTES / 4 * 3)
+#define MAX_REPORTS_END (REPLAY_LOG_BYTES / 4 * 3)
 #define PROBES 8
 
 /* A key moves on to the next table only where one is crowded, so few names touch few pages. */
@@ -33,14 +33,14 @@ static int append(struct ring_kept *log, size_t limit, struct kept_entry head, c
         uint16_t size = 0;
         bool is_ours;
 
-        if (at % 8 || at > limit - kept_entry_size(head.size))
+        if (at % 8 || at > limit - replay_entry_size(head.size))
             return -ENOSPC;
         entry = (struct kept_entry *)(log->data + at);
         /* The size is the claim, so that others can step over an entry that is not ready. */
         is_ours = __atomic_compare_exchange_n(&entry->size, &size, head.size, false,
                                               __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
         __atomic_compare_exchange_n(&log->end, &at,
-                                    at + kept_entry_size(is_ours ? head.size : size), false,
+                                    at + replay_entry_size(is_ours ? head.size : size), false,
                                     __ATOMIC_ACQ_REL, __ATOMIC_RELAXED);
         if (is_ours) {
             entry->position = head.position;
@@ -57,10 +57,10 @@ static void inherit_definitions(void)
     const struct ring_kept *log = &definitions->log;
     const struct kept_entry *entry;
 
-    for (size_t at = 0; at < log->end; at += kept_entry_size(entry->size)) {
+    for (size_t at = 0; at < log->end; at += replay_entry_size(entry->size)) {
         entry = (const struct kept_entry *)(log->data + at);
         if (entry->channel)
-            append(&writer->ring->kept, RING_KEPT_BYTES, *entry, entry + 1);
+            append(&writer->ring->kept, REPLAY_LOG_BYTES, *entry, entry + 1);
     }
     writer->ring->kept.unkept_definitions = log->unkept_definitions;
 }
@@ -145,9 +145,9 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
 
     if (replay_log_has(channel, key, value))
         return;
-    if (definitions && append(&definitions->log, RING_KEPT_BYTES, head, data))
+    if (definitions && append(&definitions->log, REPLAY_LOG_BYTES, head, data))
         __atomic_fetch_add(&definitions->log.unkept_definitions, 1, __ATOMIC_RELAXED);
-    if (append(&writer->ring->kept, RING_KEPT_BYTES, head, data))
+    if (append(&writer->ring->kept, REPLAY_LOG_BYTES, head, data))
         put_overflow(channel, data, size, &writer->ring->kept.unkept_definitions);
     /* Only now: a thread that finds it goes on to report records that rely on it. */
     entry = find(channel, key, true);

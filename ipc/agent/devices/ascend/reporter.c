@@ -74,7 +74,7 @@ static int32_t report(enum rankscope_channel channel, uint32_t aging, const void
                       size_t size)
 {
     struct report_head head;
-    bool is_id_mode;
+    bool is_id_mode, is_replayed;
 
     if (!record)
         return RANKSCOPE_REPORT_REFUSED;
@@ -83,18 +83,18 @@ static int32_t report(enum rankscope_channel channel, uint32_t aging, const void
         return RANKSCOPE_REPORT_REFUSED;
     is_id_mode = size == RANKSCOPE_COMPACT_BYTES && head.level == LEVEL_RUNTIME &&
                  head.type == RUNTIME_EXPAND_STREAM;
-    aging = !is_unaging(channel, aging, &head, record);
-    if (aging && !is_id_mode ? !agent_is_recording() : !agent_is_started())
+    is_replayed = is_unaging(channel, aging, &head, record) || is_id_mode;
+    if (is_replayed ? !agent_is_started() : !agent_is_recording())
         return RANKSCOPE_REPORT_OK;
     replay_log_start();
     host_clock_refresh();
     if (is_id_mode)
         replay_log_define(RANKSCOPE_CHANNEL_COMPACT_UNAGING, RUNTIME_EXPAND_STREAM,
                           ((const uint8_t *)record)[sizeof(head)], record, size);
-    else if (aging)
-        channel_put_report(channel, record, size);
-    else
+    else if (is_replayed)
         replay_log_add_report(channel, record, size);
+    else
+        channel_put_report(channel, record, size);
     return RANKSCOPE_REPORT_OK;
 }
 

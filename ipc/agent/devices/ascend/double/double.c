@@ -98,10 +98,11 @@ static void record_locked(struct rankscope_double_report report)
         *copy = report;
         copy->data = memcpy(copy + 1, report.data, report.length);
     }
-    state.unrecorded += !copy || !buffer_append(&state.reports, (void *)&copy, sizeof(void *));
+    if (!copy || !buffer_append(&state.reports, (void *)&copy, sizeof(void *)))
+        state.unrecorded++;
 }
 
-static void remember_locked(struct table *table, uint64_t key, const char *text, size_t length)
+static void store_text_locked(struct table *table, uint64_t key, const char *text, size_t length)
 {
     struct text *known = table_find(table, &key, sizeof(key));
     char *copy;
@@ -120,7 +121,7 @@ static void remember_locked(struct table *table, uint64_t key, const char *text,
     known->text = copy;
 }
 
-static const char *recall(const struct table *table, uint64_t key)
+static const char *find_text(const struct table *table, uint64_t key)
 {
     const struct text *known;
     const char *text;
@@ -174,16 +175,16 @@ int32_t MsprofReportAdditionalInfo(uint32_t aging, const void *record, uint32_t 
     return take_record(0, RANKSCOPE_REPORTER_ADDITIONAL, aging, record, length);
 }
 
-static bool record_tagged(uint32_t module, const struct rankscope_reporter_data *given)
+static int record_tagged(uint32_t module, const struct rankscope_reporter_data *given)
 {
     struct rankscope_double_report report = {
         .module = module, .aging = 1, .length = given->length, .data = given->data};
 
     if (!given->data || given->length > MAX_LEGACY_BYTES)
-        return false;
+        return -EINVAL;
     memcpy(report.tag, given->tag, strnlen(given->tag, sizeof(report.tag) - 1));
     LOCKED(record_locked(report));
-    return true;
+    return 0;
 }
 
 int32_t MsprofReportData(uint32_t module, uint32_t operation, void *data, uint32_t length)
@@ -197,7 +198,7 @@ int32_t MsprofReportData(uint32_t module, uint32_t operation, void *data, uint32
         return take_record(module, operation, 1, data, length);
     if (operation == RANKSCOPE_REPORTER_REPORT) {
         if (!data || length != sizeof(struct rankscope_reporter_data) ||
-            !record_tagged(module, data))
+            record_tagged(module, data))
             return RANKSCOPE_REPORT_REFUSED;
     } else if (operation == RANKSCOPE_REPORTER_HASH) {
         if (!hash || length != sizeof(*hash))
@@ -217,7 +218,7 @@ int32_t MsprofRegTypeInfo(uint16_t level, uint32_t type, const char *name)
 
     if (!name)
         return RANKSCOPE_REPORT_REFUSED;
-    LOCKED(remember_locked(&state.types, (uint64_t)level << 32 | type, name, strlen(name)));
+    LOCKED(store_text_locked(&state.types, (uint64_t)level << 32 | type, name, strlen(name)));
     return slot ? slot(level, type, name, strlen(name)) : RANKSCOPE_REPORT_OK;
 }
 
@@ -232,7 +233,7 @@ uint64_t MsprofGetHashId(const char *text, size_t length)
     take_lock();
     state.hash_count++;
     if (text && length)
-        remember_locked(&state.hashes, id, text, length);
+        store_text_locked(&state.hashes, id, text, length);
     drop_lock();
     return id;
 }
@@ -287,7 +288,7 @@ int32_t profSetProfCommand(void *command, uint32_t length)
     return RANKSCOPE_REPORT_OK;
 }
 
-static int32_t tell_of_device(struct rankscope_device_state device)
+static int32_t notify_device(struct rankscope_device_state device)
 {
     int32_t (*slot)(void *, uint32_t) = functions().slots[SLOT_DEVICE];
 
@@ -303,7 +304,7 @@ int32_t MsprofRegisterProfileCallback(int32_t slot, void *function, uint32_t len
     LOCKED(state.functions.slots[slot] = function; control = state.control);
     for (size_t i = 0; slot == SLOT_DEVICE && i < COUNT_OF(control.devices); i++)
         if (control.devices[i].is_open)
-            tell_of_device(control.devices[i]);
+            notify_device(control.devices[i]);
     return RANKSCOPE_REPORT_OK;
 }
 
@@ -314,7 +315,7 @@ int32_t MsprofNotifySetDevice(uint32_t chip_id, uint32_t device_id, bool is_open
     if (device_id >= RANKSCOPE_MAX_DEVICES)
         return RANKSCOPE_REPORT_REFUSED;
     LOCKED(state.control.devices[device_id] = device);
-    return tell_of_device(device);
+    return notify_device(device);
 }
 
 void rankscope_double_set_report(int32_t (*report)(uint32_t module, uint32_t operation, void *data,
@@ -343,12 +344,12 @@ size_t rankscope_double_hash_count(void)
 
 const char *rankscope_double_hashed_text(uint64_t id)
 {
-    return recall(&state.hashes, id);
+    return find_text(&state.hashes, id);
 }
 
 const char *rankscope_double_type_name(uint16_t level, uint32_t type)
 {
-    return recall(&state.types, (uint64_t)level << 32 | type);
+    return find_text(&state.types, (uint64_t)level << 32 | type);
 }
 
 size_t rankscope_double_report_count(void)

@@ -1,5 +1,4 @@
-/* The reporter interface of an agent that has no monitor, and its log as a monitor would read it.
- */
+/* The reporter interface of an agent with no monitor, and its replay log as a monitor reads it. */
 #include "ipc/agent/agent.h"
 #include "ipc/agent/devices/ascend/clock.h"
 #include "ipc/agent/devices/ascend/reporter.h"
@@ -27,7 +26,7 @@ static struct {
     struct buffer bytes;
 } seen;
 
-static bool on_kept(void *context, const struct kept_entry *entry, bool is_repeat)
+static bool on_log_entry(void *context, const struct kept_entry *entry, bool is_repeat)
 {
     seen.entries++;
     seen.repeats += is_repeat;
@@ -43,7 +42,7 @@ static bool on_record(void *context, void *payload, size_t size)
 static uint64_t drain(bool writer_is_gone)
 {
     struct ring_drain result = {
-        .on_record = on_record, .on_kept = on_kept, .writer_is_gone = writer_is_gone};
+        .on_record = on_record, .on_kept = on_log_entry, .writer_is_gone = writer_is_gone};
 
     seen.entries = seen.repeats = seen.bytes.size = 0;
     ring_reader_drain(&reader, &result);
@@ -69,15 +68,15 @@ static uint64_t hash(const char *text)
 
 static void an_unused_log_takes_no_memory(void **state)
 {
-    size_t page = (size_t)getpagesize(), pages = RING_KEPT_BYTES / page - 1024 * KIB * 4 / page;
-    uint8_t *data = writer->ring->kept.data + 2 * MIB, resident[RING_KEPT_BYTES / 4096];
+    size_t page = (size_t)getpagesize(), pages = REPLAY_LOG_BYTES / page - 1024 * KIB * 4 / page;
+    uint8_t *data = writer->ring->kept.data + 2 * MIB, resident[REPLAY_LOG_BYTES / 4096];
 
     assert_int_equal(mincore(data - (uintptr_t)data % page, pages * page, resident), 0);
     for (size_t i = 0; i < pages; i++)
         assert_false(resident[i] & 1);
 }
 
-static void the_hash_is_the_vendors_and_its_text_is_kept_once(void **state)
+static void the_hash_is_the_vendors_and_its_text_is_logged_once(void **state)
 {
     const uint32_t byte = CHAR_MIN ? 0xffffffe9 : 0xe9;
 
@@ -104,7 +103,7 @@ static void a_text_cannot_define_another_name_and_a_long_one_is_cut(void **state
     assert_int_equal(seen.bytes.size, 2 * RING_LINE_BYTES + 1);
 }
 
-static void a_name_is_kept_again_only_when_it_changes(void **state)
+static void a_name_is_logged_again_only_when_it_changes(void **state)
 {
     const char lines[] = "9_1:a\n9_1:a\n9_1:b\n9_1:a\n\n9_2:a";
 
@@ -181,7 +180,7 @@ static void *hash_names(void *unused)
     return NULL;
 }
 
-static void names_from_many_threads_are_all_kept_whole(void **state)
+static void names_from_many_threads_are_all_logged_whole(void **state)
 {
     pthread_t threads[THREADS];
     bool found[NAMES] = {0};
@@ -206,11 +205,11 @@ static void names_from_many_threads_are_all_kept_whole(void **state)
     assert_int_equal(seen.entries, 0);
 }
 
-/* As a writer leaves it that has been stopped between its claim and its copy. */
+/* An entry whose writer has been stopped between claiming and filling it. */
 static struct kept_entry *claim(uint16_t size)
 {
-    struct ring_kept *kept = &writer->ring->kept;
-    struct kept_entry *entry = (struct kept_entry *)(kept->data + kept->end);
+    struct ring_kept *log = &writer->ring->kept;
+    struct kept_entry *entry = (struct kept_entry *)(log->data + log->end);
 
     entry->size = size;
     return entry;
@@ -294,20 +293,20 @@ static void anchors_continue_each_other_until_the_error_is_large(void **state)
 static void a_full_log_counts_what_it_refuses_and_graphs_leave_room_for_names(void **state)
 {
     static char name[RING_LINE_BYTES];
-    const struct ring_kept *kept = &writer->ring->kept;
+    const struct ring_kept *log = &writer->ring->kept;
     struct report report = {.magic = 0x5a5a, .level = 10000};
-    const size_t sent = RING_KEPT_BYTES / sizeof(report), names = 2000;
+    const size_t sent = REPLAY_LOG_BYTES / sizeof(report), names = 2000;
 
     for (size_t i = 0; i < sent; i++)
         assert_int_equal(rankscope_report_additional(0, &report, sizeof(report)), 0);
     drain(false);
-    assert_true(kept->unkept_reports && seen.entries + kept->unkept_reports == sent);
+    assert_true(log->unkept_reports && seen.entries + log->unkept_reports == sent);
     memset(name, 'n', sizeof(name));
     for (size_t i = 0; i < 2 * names; i++)
         rankscope_report_type(6, (uint32_t)(i % names), name, sizeof(name));
     drain(false);
     assert_in_range(seen.entries, 1000, names - 1);
-    assert_int_equal(seen.entries + kept->unkept_definitions, names);
+    assert_int_equal(seen.entries + log->unkept_definitions, names);
 
     assert_int_equal(open_reader(NULL), 0);
     drain(false);
@@ -318,12 +317,12 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(an_unused_log_takes_no_memory, skip_ahead),
-        cmocka_unit_test_setup(the_hash_is_the_vendors_and_its_text_is_kept_once, skip_ahead),
+        cmocka_unit_test_setup(the_hash_is_the_vendors_and_its_text_is_logged_once, skip_ahead),
         cmocka_unit_test_setup(a_text_cannot_define_another_name_and_a_long_one_is_cut, skip_ahead),
-        cmocka_unit_test_setup(a_name_is_kept_again_only_when_it_changes, skip_ahead),
+        cmocka_unit_test_setup(a_name_is_logged_again_only_when_it_changes, skip_ahead),
         cmocka_unit_test_setup(bad_arguments_are_refused, skip_ahead),
         cmocka_unit_test(opened_and_closed_devices_are_followed),
-        cmocka_unit_test_setup(names_from_many_threads_are_all_kept_whole, skip_ahead),
+        cmocka_unit_test_setup(names_from_many_threads_are_all_logged_whole, skip_ahead),
         cmocka_unit_test_setup(a_stopped_writer_holds_up_no_other_name, skip_ahead),
         cmocka_unit_test(anchors_continue_each_other_until_the_error_is_large),
         cmocka_unit_test_setup(a_full_log_counts_what_it_refuses_and_graphs_leave_room_for_names,
