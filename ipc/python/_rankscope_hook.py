@@ -21,7 +21,7 @@ _warned: set[str] = set()
 
 
 def warn(what: str, cause: object) -> None:
-    """Once for each thing. Not through `warnings`, which a job may have turned into errors."""
+    """Once for each `what`. Not through `warnings`, which a job may have turned into errors."""
     if what not in _warned and sys.stderr:
         _warned.add(what)
         try:  # noqa: SIM105 - contextlib is slow to import
@@ -35,7 +35,7 @@ def warn_of(what: str, error: Exception) -> None:
 
 
 def attempt(what: str, action: Callable[..., object], *arguments: object) -> None:
-    """A fault of ours, or a PyTorch that has changed, must not reach the trainer."""
+    """Turns an exception into a warning: our bugs and PyTorch's changes must not stop a job."""
     try:
         action(*arguments)
     except Exception as error:
@@ -48,7 +48,7 @@ def hidden_from_warnings(code: CodeType) -> CodeType:
 
 
 class _ImportWatcher:
-    """A finder that finds nothing itself, but sees a module to its end."""
+    """A meta path finder that delegates, and runs actions once a module has been executed."""
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[tuple[str, Callable[[ModuleType], object]]]] = {}

@@ -1,5 +1,5 @@
 /*
- * The agent's calls of every step, as built-in functions of Python. A step's work leaves the caches
+ * The agent's hot calls, as built-in functions of Python. A step's work leaves the CPU's caches
  * cold, and ctypes then takes many times longer than the agent does.
  */
 #include "ipc/python/intercept.h"
@@ -55,9 +55,11 @@ static object *collective_begin(object *self, object *const *arguments, ssize_t 
 
     if (count != TEXTS + NUMBERS)
         return wrong_count(TEXTS + NUMBERS);
-    for (int i = 0; i < TEXTS; i++)
-        if (!(texts[i] = PyBytes_AsString(arguments[i])))
+    for (int i = 0; i < TEXTS; i++) {
+        texts[i] = PyBytes_AsString(arguments[i]);
+        if (!texts[i])
             return NULL;
+    }
     for (int i = 0; i < NUMBERS; i++) {
         numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[TEXTS + i]);
         if (numbers[i] == UINT64_MAX && PyErr_Occurred())

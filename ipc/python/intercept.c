@@ -109,8 +109,7 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 FOR_EACH_HOOK(DEFINE_ENTRY)
 static const vectorcall entries[MAX_HOOKS] = {FOR_EACH_HOOK(LIST_ENTRY)};
 
-/* Reads the function type's tp_vectorcall_offset. The size of an object's header varies by build.
- */
+/* Reads the function type's tp_vectorcall_offset. An object header's size varies by build. */
 static size_t find_entry_offset(void)
 {
     struct type_after_header {

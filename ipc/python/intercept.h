@@ -8,9 +8,8 @@
 /* _native.py has the same layout. What `before` or `after` raises reaches the function's caller. */
 struct hook {
     /*
-     * A Python function that gets the call's arguments. It returns the name of a range to record,
-     * as bytes; b"" for no range; or None for neither a range nor `after`. None in its place is
-     * b"".
+     * A Python function that gets the call's arguments, or None to act as one that returns b"". It
+     * returns a range's name as bytes, b"" for no range, or None for neither a range nor `after`.
      */
     object *before;
     /* Gets the first argument or None, and whether the function returned. May be None. */

@@ -104,4 +104,4 @@ def flush(timeout: float = 1.0) -> bool:
     return result == 0
 
 
-_stacks.offer()
+_stacks.install_sampler()

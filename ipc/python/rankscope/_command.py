@@ -48,16 +48,16 @@ def messages(stderr: IO[bytes]) -> list[str]:
     return [line.decode(errors="replace").removeprefix("rankscope: ") for line in lines]
 
 
-def failure(said: Sequence[str], otherwise: str) -> RankscopeError:
-    text = said[-1] if said else otherwise
+def failure(log: Sequence[str], otherwise: str) -> RankscopeError:
+    text = log[-1] if log else otherwise
     return NoMonitorError(text) if text.startswith("no monitor at") else RankscopeError(text)
 
 
 @contextlib.contextmanager
 def run(
-    arguments: Sequence[str], said: list[str] | None = None, stdin: IO[bytes] | None = None
+    arguments: Sequence[str], log: list[str] | None = None, stdin: IO[bytes] | None = None
 ) -> Iterator[IO[bytes]]:
-    """Gives the command's output, to be read to its end, and then adds its messages to `said`."""
+    """Yields the command's output, to be read to its end, and then adds its messages to `log`."""
     with tempfile.TemporaryFile() as stderr:
         source = stdin or subprocess.DEVNULL
         with start(arguments, stdin=source, stdout=subprocess.PIPE, stderr=stderr) as process:
@@ -75,5 +75,5 @@ def run(
         lines = messages(stderr)
     if process.returncode:
         raise failure(lines, f"rankscope {arguments[0]} ended with status {process.returncode}")
-    if said is not None:
-        said += lines
+    if log is not None:
+        log += lines

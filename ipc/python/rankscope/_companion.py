@@ -13,7 +13,8 @@ from typing import IO
 
 from . import _command
 
-PATIENCE_S = 20.0
+TIMEOUT_S = 20.0
+_NO_ANSWER = "the monitor did not answer; is it stopped?"
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 class Companion:
-    """A process that ends with this one, and that neither its signals nor its `wait` meet."""
+    """A process that ends with this one, out of reach of its signals and its `wait`."""
 
     def __init__(self, *arguments: str, output: IO[bytes] | None = None) -> None:
         self._output = output
@@ -58,13 +59,12 @@ class Companion:
             self._child = None if os.waitpid(pid, os.WNOHANG)[0] else pid
 
     def _await_ready(self) -> tuple[int, str]:
-        self._link.settimeout(PATIENCE_S)
+        self._link.settimeout(TIMEOUT_S)
         line = b""
         with contextlib.suppress(OSError), self._link.makefile("rb") as stream:
             line = stream.readline()
         if not line:
-            said = _command.messages(self._stderr)
-            raise _command.failure(said, "the monitor did not answer; is it stopped?")
+            raise _command.failure(_command.messages(self._stderr), _NO_ANSWER)
         pid, _, path = os.fsdecode(line[:-1]).partition(" ")
         return int(pid), path
 
@@ -80,11 +80,11 @@ class Companion:
         return False
 
     def finish(self) -> list[str]:
-        """Has it end in good order, and returns what went wrong."""
+        """Shuts it down cleanly, and returns its error messages."""
         try:
             self._link.shutdown(socket.SHUT_WR)
             if not self._await_end():
-                return ["the monitor did not answer; is it stopped?"]
+                return [_NO_ANSWER]
             if self._child:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._child, 0)

@@ -14,7 +14,7 @@ from ._companion import signals_blocked
 
 
 @dataclass
-class Shortfall:
+class MissingData:
     """What a trace lacks."""
 
     notes: list[str] = field(default_factory=list)
@@ -27,20 +27,20 @@ class Shortfall:
 
 
 def records(
-    paths: Sequence[str], shortfall: Shortfall, stdin: IO[bytes] | None = None
+    paths: Sequence[str], missing: MissingData, stdin: IO[bytes] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """`shortfall` is complete once the last record has been taken.
+    """`missing` is complete once the last record has been taken.
 
     `stdin` is a Monitor's recording, whose reader must outlive the signals that the job handles.
     """
     arguments = ["export", "--format=jsonl", "--", *paths]
     with contextlib.ExitStack() as stack:
         with signals_blocked() if stdin else contextlib.nullcontext():
-            lines = stack.enter_context(_command.run(arguments, shortfall.notes, stdin))
+            lines = stack.enter_context(_command.run(arguments, missing.notes, stdin))
         for line in lines:
             if not line.endswith(b"\n"):  # the command has died, which its status will say
                 break
             record = json.loads(line)
             if record["kind"] == "Gap":
-                shortfall.lost[record["source"]] += record["lost"]
+                missing.lost[record["source"]] += record["lost"]
             yield record

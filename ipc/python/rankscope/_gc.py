@@ -17,7 +17,7 @@ def watch() -> None:
         gc.callbacks.append(_native.on_collection)
 
 
-def _forget() -> None:
+def _unwatch() -> None:
     """A collection alone must not make a forked worker register."""
     global watching
     watching = False
@@ -25,4 +25,4 @@ def _forget() -> None:
         gc.callbacks.remove(_native.on_collection)
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_unwatch)

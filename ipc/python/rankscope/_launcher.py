@@ -1,4 +1,4 @@
-"""The `rankscope` that pip puts on the PATH. It becomes the real command."""
+"""The `rankscope` that pip puts on the PATH. It execs the real command."""
 
 from __future__ import annotations
 

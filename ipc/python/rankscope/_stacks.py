@@ -11,7 +11,7 @@ import threading
 from . import _native
 
 
-def offer() -> None:
+def install_sampler() -> None:
     # In a free-threaded build, other threads change their frames while we read them.
     if "t" in sys.abiflags:
         return

@@ -43,36 +43,36 @@ class Trace:
         self.paths = [os.path.abspath(path) for path in paths]
         for path in self.paths:
             os.stat(path)
-        self._shortfall: _export.Shortfall | None = None
+        self._missing: _export.MissingData | None = None
 
     def __repr__(self) -> str:
         return f"Trace({', '.join(map(repr, self.paths))})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Ends with a RankscopeWarning if records were lost, or the trace has notes."""
-        shortfall = _export.Shortfall()
-        yield from _export.records(self.paths, shortfall)
-        self._shortfall = shortfall
-        for line in shortfall.lines():
+        missing = _export.MissingData()
+        yield from _export.records(self.paths, missing)
+        self._missing = missing
+        for line in missing.lines():
             warnings.warn(line, RankscopeWarning, stacklevel=2)
 
-    def _survey(self) -> _export.Shortfall:
-        if self._shortfall is None:
-            shortfall = _export.Shortfall()
-            for _ in _export.records(self.paths, shortfall):
+    def _find_missing(self) -> _export.MissingData:
+        if self._missing is None:
+            missing = _export.MissingData()
+            for _ in _export.records(self.paths, missing):
                 pass
-            self._shortfall = shortfall
-        return self._shortfall
+            self._missing = missing
+        return self._missing
 
     @property
     def notes(self) -> list[str]:
         """What is missing, such as kernel events or a file's end. Reads the files if need be."""
-        return list(self._survey().notes)
+        return list(self._find_missing().notes)
 
     @property
     def lost(self) -> int:
         """How many records its Gap records stand for. Reads the files if need be."""
-        return sum(self._survey().lost.values())
+        return sum(self._find_missing().lost.values())
 
     def to_pandas(self, kinds: str | Iterable[str] | None = None) -> Any:
         """A DataFrame of those kinds, or of all, with `notes` and `lost` in its `attrs`."""
@@ -130,6 +130,8 @@ def trace(
     Give one of `duration`, `steps` and `last`. `filters` maps a kind to a word, or to several.
     `device` starts a live Ascend source: True or "auto", "driver" or "mspti".
     """
+    if isinstance(device, bool):
+        device = "auto" if device else "off"
     arguments = _options(
         output=os.path.abspath(path),
         duration=_time(duration),
@@ -139,7 +141,7 @@ def trace(
         ranks=ranks if ranks is None or isinstance(ranks, str) else ",".join(map(str, ranks)),
         kinds=None if kinds is None else ",".join(_each(kinds)),
         detail=detail,
-        device=("auto" if device else "off") if isinstance(device, bool) else device,
+        device=device,
         timeout=_time(timeout),
         socket=socket and os.fspath(socket),
     )

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import IO, ClassVar
 
 from . import _export, _gc, _native, _workbook
-from ._companion import PATIENCE_S, Companion
+from ._companion import TIMEOUT_S, Companion
 from .activity import CLASSES, LAYERS, Activity, ActivityKind, from_record
 from .errors import RankscopeError, RankscopeWarning
 
@@ -31,7 +31,7 @@ def _warn(lines: Iterable[str]) -> None:
 def _connect() -> str | None:
     """Has the agent look for a monitor. Returns why it has none, if a private one would help."""
     error = ctypes.create_string_buffer(_ERROR_BYTES)
-    result = _native.reconnect(round(PATIENCE_S * 1000), error)
+    result = _native.reconnect(round(TIMEOUT_S * 1000), error)
     text = error.value.decode(errors="replace")
     if result in (-errno.ETIMEDOUT, -errno.EISCONN):
         raise RankscopeError(text)
@@ -39,7 +39,7 @@ def _connect() -> str | None:
 
 
 class _Recording:
-    """A companion reads the monitor all the while, into a file that has no name."""
+    """A companion process streams records from the monitor into an unnamed temporary file."""
 
     def __init__(self, kinds: list[ActivityKind], device: str | None) -> None:
         self.kinds = kinds
@@ -66,10 +66,10 @@ class _Recording:
     def read(self) -> tuple[dict[ActivityKind, list[Activity]], list[str]]:
         """The finished spans, and a line for each thing that they lack."""
         result: dict[ActivityKind, list[Activity]] = {kind: [] for kind in self.kinds}
-        shortfall = _export.Shortfall()
+        missing = _export.MissingData()
         if not os.fstat(self.file.fileno()).st_size:
             return result, [] if self.recorder else self.problems or ["the recorder was killed"]
-        for record in _export.records(["/dev/stdin"], shortfall, self.file):
+        for record in _export.records(["/dev/stdin"], missing, self.file):
             if record["kind"] not in CLASSES or record.get("unfinished"):
                 continue
             activity = from_record(record)
@@ -78,16 +78,16 @@ class _Recording:
                     result.setdefault(kind, []).append(activity)
         for activities in result.values():
             activities.sort(key=attrgetter("startNs"))
-        notes = [note.replace("/dev/stdin", "the recording") for note in shortfall.notes]
+        notes = [note.replace("/dev/stdin", "the recording") for note in missing.notes]
         if self.recorder:  # its file has no end yet
             notes = [note for note in notes if not note.startswith("the recording is cut short")]
         else:
             notes += self._device_advice(result)
-        shortfall.notes = self.problems + notes
-        return result, shortfall.lines()
+        missing.notes = self.problems + notes
+        return result, missing.lines()
 
     def _device_advice(self, result: dict[ActivityKind, list[Activity]]) -> list[str]:
-        """The monitor says as much for Kernel, but knows the layers only as API."""
+        """The monitor gives this advice for Kernel, but knows the layers only as API."""
         layers = [kind for kind in self.kinds if kind in LAYERS.values()]
         if self.device or not layers or any(result[kind] for kind in layers):
             return []
@@ -142,8 +142,8 @@ class Monitor:
 
     def get_result(self) -> dict[ActivityKind, list[Activity]]:
         """Each kind's finished spans, by start. It warns of losses, and adds them as Gap."""
-        result, lacks = self._read()
-        _warn(lacks)
+        result, notes = self._read()
+        _warn(notes)
         return result
 
     def save(self, file_path: str | os.PathLike[str]) -> str:
@@ -153,11 +153,11 @@ class Monitor:
             raise ValueError(f"name a file to write, not {path!r}")
         if not path.lower().endswith(".xlsx"):
             path += ".xlsx"
-        result, lacks = self._read()
+        result, notes = self._read()
         if not result:
             raise RankscopeError("there is nothing to save; call start() first")
-        _workbook.write(path, result, lacks)
-        _warn(lacks)
+        _workbook.write(path, result, notes)
+        _warn(notes)
         return path
 
     def _read(self) -> tuple[dict[ActivityKind, list[Activity]], list[str]]:

@@ -1,4 +1,4 @@
-"""The PyTorch hook. Each part stands alone, so one that a new PyTorch breaks costs only itself."""
+"""The PyTorch hook. Its parts are independent, so a new PyTorch that breaks one leaves the rest."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Records collectives and point-to-point calls.
 
-A kernel under the dispatcher's BackendSelect key sees every one, whether DDP, a direct call or a
-functional collective makes it, and costs other operators nothing.
+An implementation under the dispatcher's BackendSelect key sees every one, whether DDP, a direct
+call or a functional collective makes it, and costs other operators nothing.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _Operator:
         self._redispatch = operator._handle.redispatch_boxed
         c10d = torch._C._distributed_c10d
         self._count_registered_works = getattr(c10d, "_get_work_registry_size", lambda: 0)
-        self._below, self._needs_a_wait = _below_us(torch), name in _NEED_A_WAIT
+        self._below, self._needs_a_wait = _keys_after_ours(torch), name in _NEED_A_WAIT
 
     def _communicator(self, args: tuple[Any, ...]) -> str:
         """A pair of ranks has one of its own, so that both ends give a message the same number."""
@@ -105,7 +105,7 @@ class _Operator:
         )
         return span, on_cpu, is_async
 
-    def _hand_to_watch(self, span: int, tensors: Sequence[Any], is_async: bool, boxed: Any) -> bool:
+    def _watch_work(self, span: int, tensors: Sequence[Any], is_async: bool, boxed: Any) -> bool:
         work = None if boxed is None else self._torch.distributed.Work.unbox(boxed)
         if work is None:
             return False
@@ -128,7 +128,7 @@ class _Operator:
                 # Not on a device: to poll its work from another thread can break a graph's capture.
                 if span and on_cpu:
                     boxed = result[-1] if isinstance(result, tuple) else result
-                    if self._hand_to_watch(span, on_cpu, is_async, boxed):
+                    if self._watch_work(span, on_cpu, is_async, boxed):
                         span = 0
             except Exception as error:
                 warn_of("the ends of collectives", error)
@@ -143,7 +143,7 @@ def _storage_of(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-def _below_us(torch: Any) -> Any:
+def _keys_after_ours(torch: Any) -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
@@ -156,7 +156,10 @@ def _hook_wait_tensor(torch: Any) -> None:
     if "_c10d_functional" in _libraries:
         return
     library = _libraries["_c10d_functional"] = torch.library.Library("_c10d_functional", "IMPL")
-    redispatch, below = torch.ops._c10d_functional.wait_tensor.default.redispatch, _below_us(torch)
+    redispatch, below = (
+        torch.ops._c10d_functional.wait_tensor.default.redispatch,
+        _keys_after_ours(torch),
+    )
 
     def wait_tensor(keys: Any, tensor: Any) -> Any:
         result = redispatch(keys & below, tensor)
@@ -176,8 +179,8 @@ def _after_wait(work: Any, has_returned: bool) -> None:
 
 def hook_operators(torch: Any) -> None:
     def hook(operator: str, name: str, counted: str | None) -> None:
-        kernel = _Operator(torch, getattr(torch.ops.c10d, operator).default, name, counted)
-        library.impl(operator, kernel.run, "BackendSelect", with_keyset=True)
+        wrapper = _Operator(torch, getattr(torch.ops.c10d, operator).default, name, counted)
+        library.impl(operator, wrapper.run, "BackendSelect", with_keyset=True)
 
     library = _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
     replace([torch.distributed.Work], "wait", Hook(None, _after_wait, b""))

@@ -12,7 +12,7 @@ from _rankscope_hook import attempt
 from .. import _program, register
 from .wrapping import NO_RANGE, Hook, replace
 
-_PATIENCE_S = 0.1
+_REGISTER_TIMEOUT_S = 0.1
 
 _inherited_rank = os.environ.get("RANK")
 
@@ -26,7 +26,9 @@ def _take_rank(rank: int, world_size: int) -> None:
     """Without this, ranks that mp.spawn or Lightning starts would all be rank 0."""
     is_helper = multiprocessing.parent_process() is not None and _inherited_rank == str(rank)
     if rank >= 0 and not is_helper and not _program.registers:
-        register(rank, world_size=world_size if world_size > 0 else None, timeout=_PATIENCE_S)
+        register(
+            rank, world_size=world_size if world_size > 0 else None, timeout=_REGISTER_TIMEOUT_S
+        )
         _program.registers = False  # that was us
 
 
@@ -42,7 +44,7 @@ def hook_process_groups(torch: Any) -> None:
         _take_rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
     def before_init(*args: Any, **kwargs: Any) -> bytes:
-        """So that a rank that never meets its peers is seen."""
+        """So that a rank that never reaches its peers is still registered."""
         attempt("ranks", functools.partial(take_given_rank, *args, **kwargs))
         return NO_RANGE
 

@@ -1,4 +1,4 @@
-"""Makes one step of each round of the optimizers, however many there are."""
+"""Infers steps from optimizer calls: one step for each round of all the optimizers."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ class Counter:
         self._repeats_left = 0
 
     def add(self, optimizer: Any) -> None:
-        self._forget_the_dead()
+        self._drop_collected()
         self._alive[id(optimizer)] = weakref.ref(optimizer)
         self._regular.add(id(optimizer))
 
-    def _forget_the_dead(self) -> None:
+    def _drop_collected(self) -> None:
         for key in [key for key, alive in self._alive.items() if alive() is None]:
             del self._alive[key]
             self._regular.discard(key)
             self._ran.discard(key)
 
     def drop(self, optimizer: Any) -> None:
-        """It runs inside another."""
+        """For an optimizer that runs inside another."""
         self._regular.discard(id(optimizer))
 
     def before_batch(self) -> None:

@@ -5,7 +5,7 @@ holds up transfers, deadlocks a group's destructor, and aborts a process that is
 ends when the trainer has waited for it, or else when a thread of ours finds it complete.
 
 DDP waits for the last collective of a backward pass at once, so the thread is not woken for that
-one, as long as an occasional look shows that the pass does end with it.
+one, as long as an occasional check shows that the pass does end with it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .. import _native
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.05
 _PAUSE_BY_AGE = 0.05
-_PASSES_ON_TRUST, _TRUSTING_PAUSE_S = 31, 1.0
+_PASSES_BETWEEN_CHECKS, _IDLE_PAUSE_S = 31, 1.0
 _SLACK_BY_STEP = 0.02  # well below the least slowdown that is a finding
 _MAX_WORKS, _MAX_ORPHANS = 512, 8
 
@@ -42,18 +42,18 @@ class _Watch:
     def __init__(self) -> None:
         self.pending: dict[int, _Pending] = {}  # by the work's id
         self.launched = 0  # polled works since a backward pass last ended
-        self._last_of_pass = 0  # which of them a pass is trusted to end with, if any
-        self._trust_left = 0
+        self._last_of_pass = 0  # which of them a pass is assumed to end with, if any
+        self._unchecked_left = 0
         self._passed_s = monotonic()
-        self._looked_s = 0.0  # when the thread last found any pending
-        self._alarm = _thread.allocate_lock()  # held while the thread has nothing to do
+        self._polled_s = 0.0  # when the thread last found any pending
+        self._wakeup = _thread.allocate_lock()  # held while the thread has nothing to do
         self._looking = _thread.allocate_lock()
         self._has_thread = False
 
     def add(self, work: Any, span: int, is_polled: bool, storages: tuple[int, ...]) -> None:
         self.pending[id(work)] = _Pending(work, span, is_polled, storages)
         self.launched += is_polled
-        if is_polled and not (self._trust_left and self.launched == self._last_of_pass):
+        if is_polled and not (self._unchecked_left and self.launched == self._last_of_pass):
             self._wake()
 
     def _wake(self) -> None:
@@ -61,7 +61,7 @@ class _Watch:
             self._has_thread = True
             _thread.start_new_thread(attempt, ("the ends of collectives", self._poll))
         try:  # noqa: SIM105 - this may be every step's path
-            self._alarm.release()
+            self._wakeup.release()
         except RuntimeError:
             pass
 
@@ -70,18 +70,18 @@ class _Watch:
         launched, self.launched = self.launched, 0
         before_s, self._passed_s = self._passed_s, monotonic()
         slack_s = max(_SHORTEST_PAUSE_S, _SLACK_BY_STEP * (self._passed_s - before_s))
-        ends_with_it = bool(self.pending) or self._passed_s - self._looked_s < slack_s
+        ends_with_it = bool(self.pending) or self._passed_s - self._polled_s < slack_s
         self.end_completed()
         if not launched:
             return
         if self.pending and any(entry.is_polled for entry in list(self.pending.values())):
-            self._trust_left = 0
+            self._unchecked_left = 0
             self._wake()
-        elif self._trust_left and launched == self._last_of_pass:
-            self._trust_left -= 1
+        elif self._unchecked_left and launched == self._last_of_pass:
+            self._unchecked_left -= 1
         else:
             self._last_of_pass = launched
-            self._trust_left = _PASSES_ON_TRUST if ends_with_it else 0
+            self._unchecked_left = _PASSES_BETWEEN_CHECKS if ends_with_it else 0
 
     def end(self, key: int) -> None:
         found = self.pending.pop(key, None)
@@ -118,25 +118,25 @@ class _Watch:
         for key in list(self.pending)[_MAX_WORKS:]:
             self._discard(key)
 
-    def _look(self) -> float:
-        """Returns when the youngest that is left began, or 0."""
+    def _poll_once(self) -> float:
+        """Ends completed works. Returns the start time of the newest polled one left, or 0."""
         with self._looking:
             if self.pending:
                 self.end_completed()
-                self._looked_s = monotonic()
+                self._polled_s = monotonic()
             return max((e.began_s for e in list(self.pending.values()) if e.is_polled), default=0)
 
     def _poll(self) -> None:
         while True:
             # A pass that hangs after its last collective must not seem to hang in it.
-            if not self._alarm.acquire(timeout=_TRUSTING_PAUSE_S) and not self.pending:
+            if not self._wakeup.acquire(timeout=_IDLE_PAUSE_S) and not self.pending:
                 continue
             pause_s = _SHORTEST_PAUSE_S
             while True:
                 # A new work cuts a long pause short.
-                if self._alarm.acquire(timeout=pause_s):
+                if self._wakeup.acquire(timeout=pause_s):
                     sleep(_SHORTEST_PAUSE_S)
-                began_s = self._look()
+                began_s = self._poll_once()
                 if not began_s:
                     break
                 pause_s = _PAUSE_BY_AGE * (monotonic() - began_s)
@@ -150,15 +150,15 @@ class _Watch:
 
 
 watch = _Watch()
-_of_parents: list[_Watch] = []
+_inherited: list[_Watch] = []
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     """A forked child keeps its parent's works, whose destructors may wait for threads it lacks."""
     global watch
-    _of_parents.append(watch)
+    _inherited.append(watch)
     watch = _Watch()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)
 atexit.register(lambda: watch.close())

@@ -82,7 +82,7 @@ def _make_forwarder(original: Any) -> Any:
     return forwarder
 
 
-def _stand_in(forwarder: Any, original: Any, owner: Any, name: str) -> None:
+def _register_forwarder(forwarder: Any, original: Any, owner: Any, name: str) -> None:
     """Lets pickle find the forwarder by its name, and TorchScript by its identity."""
     if isinstance(owner, type):
         forwarder.__module__ = owner.__module__
@@ -109,6 +109,6 @@ def replace(owners: list[Any], name: str, hook: _native.Hook) -> None:
     if BYPASSES_ENTRY_POINTS:
         function = _make_forwarder(function)
     if function is not original:
-        _stand_in(function, original, owners[0], name)
+        _register_forwarder(function, original, owners[0], name)
         for owner in owners:
             setattr(owner, name, function)
