@@ -1,5 +1,5 @@
 /* rankscope doctor: checks what works on this host. */
-#include "ipc/live.h"
+#include "ipc/agent/devices/ascend/ascend.h"
 #include "ipc/transport/sp.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/private_monitor.h"

@@ -2,7 +2,8 @@
  * Both ends of the control socket: the monitor reading requests, and the agent reading replies. A
  * piece is a message, which gets its frame unless it begins with 1, as a frame does.
  */
-#include "ipc/agent/state.h"
+#include "ipc/agent/agent.h"
+#include "ipc/agent/registration.h"
 #include "ipc/transport/sp.h"
 #include "proto/codec/wire.h"
 #include "tests/fuzz/rig.h"
@@ -95,12 +96,12 @@ static int accept_agent(void)
         REQUIRE(!socket_address(&address, folder_path(), "/agent", NULL) &&
                 !bind(listener, (struct sockaddr *)&address, sizeof(address)) &&
                 !listen(listener, 1) && !setenv("RANKSCOPE_SOCKET", address.sun_path, 1) &&
-                agent_start());
+                !agent_start());
     }
-    pthread_mutex_lock(&agent->lock);
-    agent->wanted++;
-    pthread_cond_broadcast(&agent->changed);
-    pthread_mutex_unlock(&agent->lock);
+    agent_lock();
+    registration_request(registration_identity());
+    agent_broadcast();
+    agent_unlock();
     return accept(listener, NULL, NULL);
 }
 

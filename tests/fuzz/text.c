@@ -110,7 +110,7 @@ static void read_environment(const char *text, struct input bytes)
 {
     struct identity identity;
 
-    identity_resolve_in(&identity, NULL, text, bytes.size);
+    identity_resolve_of(&identity, NULL, 0, text, bytes.size);
     REQUIRE(*identity.job && job_name_selects(identity.job, identity.job));
     job_name_adds_address(identity.job, text);
 }
