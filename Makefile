@@ -134,8 +134,8 @@ $(BUILD)/lib/rankscope/scribe: $(call objects_in,plugin/helpers/file_writer) $(A
 	@mkdir -p $(@D)
 	$(LINK) $^ $(SYSTEM_LIBRARIES) -o $@
 
-$(BUILD)/lib/rankscope/rankscope-relay: $(call objects_in,plugin/helpers/relay ipc/client/connection.c) \
-		$(ARCHIVE) $(LIBRARIES)
+$(BUILD)/lib/rankscope/rankscope-relay: $(call objects_in,plugin/helpers/relay) \
+		$(call objects,ipc/client/links.c ipc/client/credentials.c) $(ARCHIVE) $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(SYSTEM_LIBRARIES) -Wl,-rpath,'$$ORIGIN/..' -o $@
 

@@ -1,32 +1,27 @@
-/* The client library's calls. */
-#include "ipc/client/connection.h"
+/* The client library's public calls. Each goes to the local monitor, or to a fleet of hosts. */
 #include "ipc/client/fleet.h"
 #include "ipc/transport/sp.h"
 #include "proto/codec/trace_file.h"
 
-#include <rankscope/client.h>
 #include <stdlib.h>
 
 #define DEFAULT_TIMEOUT_MS 10000
-
-#define CALL(client, call, message, expected, result, error)                                       \
-    call_local(client, RANKSCOPE__V1__REQUEST__CALL_##call, message,                               \
-               RANKSCOPE__V1__RESPONSE__RESULT_##expected, result, error)
+#define TRACE_NOT_READ "this client's trace has not been read to its last page"
 
 struct rankscope_client {
-    struct connection *connection; /* or: */
-    struct fleet *fleet;
-    uint64_t trace_id; /* 0: none */
+    struct links *links;
+    struct fleet *fleet; /* NULL for the local monitor */
+    bool is_tracing;
+    uint64_t trace_id; /* on the local monitor; 0: none */
     struct rankscope_page page;
 };
 
-static int call_local(struct rankscope_client *client, Rankscope__V1__Request__CallCase call,
-                      void *message, Rankscope__V1__Response__ResultCase expected, void *result,
-                      error_text *error)
+static int call_local(struct rankscope_client *client, const struct link_request *request,
+                      void *reply, error_text *error)
 {
     if (client->fleet)
         return fail(error, -ENOTSUP, "a client with hosts can only list and trace");
-    return connection_call(client->connection, call, message, expected, result, error);
+    return links_call_local(client->links, request, reply, error);
 }
 
 int rankscope_client_open(struct rankscope_client **out,
@@ -42,12 +37,12 @@ int rankscope_client_open(struct rankscope_client **out,
     client = calloc(1, sizeof(*client));
     if (!client)
         return fail_memory(error);
-    given.timeout_ms = given.timeout_ms ? given.timeout_ms : DEFAULT_TIMEOUT_MS;
-    result = given.hosts ? fleet_open(&client->fleet, &given, error)
-                         : connection_open(&client->connection, socket_path(given.socket),
-                                           given.timeout_ms, error);
+    given.timeout_ms = given.timeout_ms ?: DEFAULT_TIMEOUT_MS;
+    result = links_new(&client->links, &given, error);
+    if (!result && given.hosts)
+        result = fleet_new(&client->fleet, client->links, error);
     if (result)
-        free(client);
+        rankscope_client_close(client);
     else
         *out = client;
     return result;
@@ -57,8 +52,8 @@ void rankscope_client_close(struct rankscope_client *client)
 {
     if (!client)
         return;
-    connection_close(client->connection);
-    fleet_close(client->fleet);
+    fleet_free(client->fleet);
+    links_free(client->links);
     free(client);
 }
 
@@ -71,7 +66,7 @@ int rankscope_client_troubles(struct rankscope_client *client,
     bool ok;
 
     arena_init(&arena, MIB);
-    ok = !client->fleet || fleet_troubles(client->fleet, &arena, &lines);
+    ok = !client->fleet || fleet_describe_failures(client->fleet, &arena, &lines);
     BUFFER_EACH(char *, line, &lines)
         visit(context, *line);
     buffer_free(&lines);
@@ -109,9 +104,14 @@ int rankscope_client_list(struct rankscope_client *client,
     const Rankscope__V1__TrainerList *list = NULL;
     struct rankscope_trainer_status status;
     struct buffer remote = {0};
-    int result = client->fleet ? fleet_list(client->fleet, &remote, error)
-                               : CALL(client, LIST_TRAINERS, &message, TRAINERS, &list, error);
+    int result;
 
+    if (!client->fleet)
+        result = call_local(client, LINK_REQUEST(LIST_TRAINERS, &message, TRAINERS), &list, error);
+    else if (client->is_tracing)
+        result = fail(error, -EBUSY, TRACE_NOT_READ);
+    else
+        result = fleet_list(client->fleet, &remote, error);
     for (size_t i = 0; list && i < list->n_trainers; i++) {
         status = status_of(list->trainers[i], NULL);
         visit(context, &status);
@@ -130,7 +130,7 @@ int rankscope_client_features(struct rankscope_client *client,
 {
     Rankscope__V1__GetStatus message = RANKSCOPE__V1__GET_STATUS__INIT;
     const Rankscope__V1__Status *status;
-    int result = CALL(client, GET_STATUS, &message, STATUS, &status, error);
+    int result = call_local(client, LINK_REQUEST(GET_STATUS, &message, STATUS), &status, error);
 
     for (size_t i = 0; !result && i < status->n_features; i++) {
         const Rankscope__V1__Feature *feature = status->features[i];
@@ -146,16 +146,15 @@ int rankscope_client_attach(struct rankscope_client *client,
 {
     Rankscope__V1__Attach message = RANKSCOPE__V1__ATTACH__INIT;
     struct rankscope_attachment given;
-    const Rankscope__V1__Done *done;
 
     if (!options_copy(&given, sizeof(given), attachment))
         return fail(error, -EINVAL, "rankscope_attachment.size is not set");
     message.pid = given.pid;
-    message.job = (char *)(given.job ? given.job : "");
+    message.job = (char *)(given.job ?: "");
     message.rank = given.rank;
     message.attempt = given.attempt;
     message.detach = given.detach;
-    return CALL(client, ATTACH, &message, DONE, &done, error);
+    return call_local(client, LINK_REQUEST(ATTACH, &message, DONE), NULL, error);
 }
 
 static int set_window(Rankscope__V1__StartTrace *message,
@@ -212,10 +211,10 @@ int rankscope_trace_start(struct rankscope_client *client,
 
     if (!options_copy(&given, sizeof(given), request))
         return fail(error, -EINVAL, "rankscope_trace_request.size is not set");
-    if (client->trace_id)
-        return fail(error, -EBUSY, "this client's trace has not been read to its last page");
+    if (client->is_tracing)
+        return fail(error, -EBUSY, TRACE_NOT_READ);
     arena_init(&arena, MIB);
-    message.job = arena_text(&arena, given.job ? given.job : "");
+    message.job = arena_text(&arena, given.job ?: "");
     message.ranks = (uint32_t *)given.ranks;
     message.n_ranks = given.rank_count;
     message.kinds = (char **)given.kinds;
@@ -223,32 +222,31 @@ int rankscope_trace_start(struct rankscope_client *client,
     message.full_detail = given.full_detail;
     message.stacks = given.stacks;
     message.own_trainer = given.own_trainer;
-    message.device = (char *)(given.device ? given.device : "");
+    message.device = (char *)(given.device ?: "");
     message.timeout_ns = given.timeout_ns;
     result = set_window(&message, &given, error);
     if (!result)
         result = set_filters(&message, &given, &arena, error);
-    if (!result)
-        result = client->fleet
-                     ? fleet_trace_start(client->fleet, &message, error)
-                     : CALL(client, START_TRACE, &message, TRACE_STARTED, &started, error);
-    if (started)
-        client->trace_id = started->trace_id;
+    if (!result && client->fleet)
+        result = fleet_trace_start(client->fleet, &message, error);
+    else if (!result)
+        result =
+            call_local(client, LINK_REQUEST(START_TRACE, &message, TRACE_STARTED), &started, error);
+    client->is_tracing = !result;
+    client->trace_id = started ? started->trace_id : 0;
+    client->page.last = false;
     arena_release(&arena);
     return result;
 }
 
-int rankscope_trace_next(struct rankscope_client *client, const struct rankscope_page **page,
-                         struct rankscope_error *error)
+static int read_local_page(struct rankscope_client *client, error_text *error)
 {
     Rankscope__V1__ReadTrace message = RANKSCOPE__V1__READ_TRACE__INIT;
     const Rankscope__V1__TracePage *reply;
     int result;
 
-    if (client->fleet)
-        return fleet_trace_next(client->fleet, page, error);
     message.trace_id = client->trace_id;
-    result = CALL(client, READ_TRACE, &message, TRACE_PAGE, &reply, error);
+    result = call_local(client, LINK_REQUEST(READ_TRACE, &message, TRACE_PAGE), &reply, error);
     /* After a failure a page may be missing, so the trace must not be read any further. */
     if (result || reply->last)
         client->trace_id = 0;
@@ -265,21 +263,34 @@ int rankscope_trace_next(struct rankscope_client *client, const struct rankscope
         .notes = (const char *const *)reply->notes,
         .note_count = reply->n_notes,
     };
-    *page = &client->page;
     return 0;
+}
+
+int rankscope_trace_next(struct rankscope_client *client, const struct rankscope_page **page,
+                         struct rankscope_error *error)
+{
+    int result;
+
+    if (client->fleet && !client->is_tracing)
+        return fail(error, -ENOENT, "this client has no trace");
+    result = client->fleet ? fleet_trace_next(client->fleet, &client->page, error)
+                           : read_local_page(client, error);
+    client->is_tracing = client->fleet ? !client->page.last : client->trace_id != 0;
+    if (!result)
+        *page = &client->page;
+    return result;
 }
 
 int rankscope_trace_stop(struct rankscope_client *client, struct rankscope_error *error)
 {
     Rankscope__V1__StopTrace message = RANKSCOPE__V1__STOP_TRACE__INIT;
-    const Rankscope__V1__Done *done;
 
     if (client->fleet) {
-        client->fleet->wants_stop = true;
+        fleet_trace_stop(client->fleet);
         return 0;
     }
     message.trace_id = client->trace_id;
-    return CALL(client, STOP_TRACE, &message, DONE, &done, error);
+    return call_local(client, LINK_REQUEST(STOP_TRACE, &message, DONE), NULL, error);
 }
 
 int rankscope_page_read(const struct rankscope_page *page, rankscope_activity_fn visit,

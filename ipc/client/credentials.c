@@ -167,7 +167,7 @@ const char *credentials_diagnose(const struct credentials *credentials,
         probe.stream = nng_aio_result(probe.aio) ? NULL : nng_aio_get_output(probe.aio, 0);
     }
     if (probe.stream) {
-        shake_hands(&probe, credentials->pem.ca, credentials_name_of(credentials, host));
+        shake_hands(&probe, credentials->pem.ca, credentials_server_name(credentials, host));
         nng_stream_free(probe.stream);
     }
     if (probe.aio)

@@ -15,8 +15,8 @@ struct credentials {
 int credentials_load(struct credentials *credentials,
                      const struct rankscope_client_options *options, error_text *error);
 
-static inline const char *credentials_name_of(const struct credentials *credentials,
-                                              const struct listed_host *host)
+static inline const char *credentials_server_name(const struct credentials *credentials,
+                                                  const struct listed_host *host)
 {
     return *credentials->name ? credentials->name : host->name;
 }

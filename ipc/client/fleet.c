@@ -1,49 +1,56 @@
-/* Meets the monitors, tells them apart, and lists their trainers. */
-#include "ipc/client/fleet.h"
+/* Identifies the monitors of a host list, tracks which have failed, and lists their trainers. */
+#include "ipc/client/fleet_private.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #define ARENA_BYTES (1024 * MIB)
 
-void fleet_call_all(struct fleet *fleet, Rankscope__V1__Request__CallCase call, void *message,
-                    bool at_once, int64_t extra_ns)
+static bool is_usable(const struct fleet_node *node)
+{
+    return !node->has_failed && !node->is_alias;
+}
+
+void fleet_call_all(struct fleet *fleet, const struct link_request *request)
 {
     arena_release(&fleet->arena);
     for (size_t i = 0; i < fleet->count; i++)
-        if (!fleet->nodes[i].link->trouble && !fleet->nodes[i].is_alias)
-            link_call(fleet->nodes[i].link, call, message, at_once, extra_ns);
+        if (is_usable(&fleet->nodes[i]))
+            links_start_call(fleet->links, i, request);
 }
 
-const void *fleet_expect(struct link *link, const Rankscope__V1__Response *reply,
-                         Rankscope__V1__Response__ResultCase expected)
+void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error)
 {
-    if (reply && reply->result_case == expected)
-        return reply->error; /* the members of the oneof share one pointer */
-    if (reply)
-        link_fail(link, "%.400s",
-                  reply->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR
-                      ? reply->error->message
-                      : "what listens there is not a rankscope monitor");
+    fleet->nodes[index].has_failed = true;
+    fleet->nodes[index].error = *error;
+    links_disconnect(fleet->links, index);
+}
+
+struct fleet_node *fleet_next_reply(struct fleet *fleet, struct link_reply *reply)
+{
+    while (links_next(fleet->links, INT64_MAX, &fleet->arena, reply)) {
+        if (!reply->result)
+            return &fleet->nodes[reply->index];
+        fleet_fail_node(fleet, reply->index, &reply->error);
+    }
     return NULL;
 }
 
-bool fleet_troubles(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
+bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
 {
-    struct host_messages host_messages = {0};
+    struct host_messages messages = {0};
     bool ok;
 
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         error_text text;
 
-        if (!node->link->trouble)
+        if (!node->has_failed)
             continue;
-        error_format(&text, "%s: %s", node->share.trace_id ? "cut short" : "missing",
-                     node->link->trouble);
-        host_messages_add(&host_messages, node->link->label, text.text);
+        error_format(&text, "%s: %.400s", node->trace.id ? "cut short" : "missing",
+                     node->error.text);
+        host_messages_add(&messages, node->label, text.text);
     }
-    ok = host_messages_write(&host_messages, arena, lines);
-    host_messages_clear(&host_messages);
+    ok = host_messages_write(&messages, arena, lines);
+    host_messages_clear(&messages);
     return ok;
 }
 
@@ -53,9 +60,9 @@ int fleet_check_any_left(struct fleet *fleet, error_text *error)
     struct buffer lines = {0};
 
     for (size_t i = 0; i < fleet->count; i++)
-        if (!fleet->nodes[i].link->trouble && !fleet->nodes[i].is_alias)
+        if (is_usable(&fleet->nodes[i]))
             return 0;
-    fleet_troubles(fleet, &fleet->arena, &lines);
+    fleet_describe_failures(fleet, &fleet->arena, &lines);
     BUFFER_EACH(char *, line, &lines) {
         before = all;
         error_format(&all, "%s. %s", before.text, *line);
@@ -64,7 +71,7 @@ int fleet_check_any_left(struct fleet *fleet, error_text *error)
     return fail(error, -EHOSTUNREACH, "%s", all.text);
 }
 
-/* Whether the key was there already; also without memory, which `fits` then says. */
+/* Adds the key to the set, and tells whether it was there. Clears `*ok` when out of memory. */
 static bool is_repeat(struct table *seen, const void *key, size_t size, bool *ok)
 {
     if (table_find(seen, key, size))
@@ -73,8 +80,8 @@ static bool is_repeat(struct table *seen, const void *key, size_t size, bool *ok
     return false;
 }
 
-/* Containers may share a host name, and pids too. Then all go by their names in the host list. */
-static bool tell_apart(struct fleet *fleet)
+/* Containers may share a host name, and pids too. Then every node is named by its label. */
+static bool resolve_duplicates(struct fleet *fleet)
 {
     struct table instances = {0}, names = {0};
     bool ok = true, names_clash = false;
@@ -83,13 +90,14 @@ static bool tell_apart(struct fleet *fleet)
         if (!node->host)
             continue;
         node->is_alias = is_repeat(&instances, &node->instance, sizeof(node->instance), &ok);
-        names_clash |= !node->is_alias && is_repeat(&names, node->host, strlen(node->host), &ok);
+        if (!node->is_alias)
+            names_clash |= is_repeat(&names, node->host, strlen(node->host), &ok);
     }
     for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         if (!node->host || !names_clash)
             continue;
         free(node->host);
-        node->host = strdup(node->link->label);
+        node->host = strdup(node->label);
         ok &= node->host != NULL;
     }
     table_clear(&instances);
@@ -97,58 +105,47 @@ static bool tell_apart(struct fleet *fleet)
     return ok;
 }
 
-static int meet(struct fleet *fleet, error_text *error)
+static int identify_nodes(struct fleet *fleet, error_text *error)
 {
     Rankscope__V1__GetStatus request = RANKSCOPE__V1__GET_STATUS__INIT;
-    const Rankscope__V1__Response *reply;
-    struct link *link;
+    struct link_reply reply;
+    struct fleet_node *node;
 
-    fleet->nodes = calloc(links_count(fleet->links), sizeof(*fleet->nodes));
-    if (!fleet->nodes)
-        return fail_memory(error);
-    for (; fleet->count < links_count(fleet->links); fleet->count++)
-        fleet->nodes[fleet->count].link = links_at(fleet->links, fleet->count);
-    fleet_call_all(fleet, RANKSCOPE__V1__REQUEST__CALL_GET_STATUS, &request, false, 0);
-    while ((link = links_next(fleet->links, INT64_MAX, &fleet->arena, &reply))) {
-        const Rankscope__V1__Status *status =
-            fleet_expect(link, reply, RANKSCOPE__V1__RESPONSE__RESULT_STATUS);
-        struct fleet_node *node = &fleet->nodes[link->index];
+    fleet_call_all(fleet, LINK_REQUEST(GET_STATUS, &request, STATUS));
+    while ((node = fleet_next_reply(fleet, &reply))) {
+        const Rankscope__V1__Status *status = reply.message;
 
-        if (!status)
-            continue;
         node->instance = status->instance;
         node->host = strdup(arena_text(&fleet->arena, status->host));
         if (!node->host)
             return fail_memory(error);
         arena_release(&fleet->arena);
     }
-    return tell_apart(fleet) ? fleet_check_any_left(fleet, error) : fail_memory(error);
+    return resolve_duplicates(fleet) ? fleet_check_any_left(fleet, error) : fail_memory(error);
 }
 
-int fleet_open(struct fleet **out, const struct rankscope_client_options *options,
-               error_text *error)
+int fleet_new(struct fleet **out, struct links *links, error_text *error)
 {
     struct fleet *fleet = calloc(1, sizeof(*fleet));
-    int result;
 
+    *out = fleet;
     if (!fleet)
         return fail_memory(error);
     arena_init(&fleet->arena, ARENA_BYTES);
-    result = links_new(&fleet->links, options, error);
-    if (!result)
-        result = meet(fleet, error);
-    if (result)
-        fleet_close(fleet);
-    else
-        *out = fleet;
-    return result;
+    fleet->links = links;
+    fleet->nodes = calloc(links_count(links), sizeof(*fleet->nodes));
+    if (!fleet->nodes)
+        return fail_memory(error);
+    fleet->count = links_count(links);
+    for (size_t i = 0; i < fleet->count; i++)
+        fleet->nodes[i].label = links_label(links, i);
+    return identify_nodes(fleet, error);
 }
 
-void fleet_close(struct fleet *fleet)
+void fleet_free(struct fleet *fleet)
 {
     if (!fleet)
         return;
-    links_free(fleet->links);
     for (size_t i = 0; i < fleet->count; i++)
         free(fleet->nodes[i].host);
     free(fleet->nodes);
@@ -169,26 +166,24 @@ static int by_job_and_rank(const void *left, const void *right)
 
     for (size_t i = 0; !order && i < COUNT_OF(x); i++)
         order = ORDER(x[i], y[i]);
-    order = order ? order : strverscmp(a->host, b->host);
+    if (!order)
+        order = strverscmp(a->host, b->host);
     return order ? order : ORDER(a->info->pid, b->info->pid);
 }
 
 int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)
 {
     Rankscope__V1__ListTrainers request = RANKSCOPE__V1__LIST_TRAINERS__INIT;
-    const Rankscope__V1__Response *reply;
-    struct link *link;
+    const struct fleet_node *node;
+    struct link_reply reply;
     bool ok = true;
 
-    if (fleet->is_tracing)
-        return fail(error, -EBUSY, "this client's trace has not been read to its last page");
-    fleet_call_all(fleet, RANKSCOPE__V1__REQUEST__CALL_LIST_TRAINERS, &request, false, 0);
-    while ((link = links_next(fleet->links, INT64_MAX, &fleet->arena, &reply))) {
-        const Rankscope__V1__TrainerList *list =
-            fleet_expect(link, reply, RANKSCOPE__V1__RESPONSE__RESULT_TRAINERS);
+    fleet_call_all(fleet, LINK_REQUEST(LIST_TRAINERS, &request, TRAINERS));
+    while ((node = fleet_next_reply(fleet, &reply))) {
+        const Rankscope__V1__TrainerList *list = reply.message;
 
-        for (size_t i = 0; list && i < list->n_trainers; i++) {
-            const struct fleet_trainer one = {fleet->nodes[link->index].host, list->trainers[i]};
+        for (size_t i = 0; i < list->n_trainers; i++) {
+            const struct fleet_trainer one = {node->host, list->trainers[i]};
 
             ok &= buffer_append(trainers, &one, sizeof(one));
         }

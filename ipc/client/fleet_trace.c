@@ -1,11 +1,8 @@
 /* One trace from many monitors: agrees on its steps, and merges their pages into one file. */
-#include "ipc/client/connection.h"
-#include "ipc/client/fleet.h"
+#include "ipc/client/fleet_private.h"
 #include "proto/codec/trace_file.h"
 #include "proto/codec/wire.h"
 #include "trace.pb-c.h"
-
-#include <stdlib.h>
 
 #define PAGE_WAIT_NS (200 * MS_NS)
 #define DEVICE_START_NS (5 * SECOND_NS)
@@ -16,105 +13,107 @@ struct job_start {
     uint64_t step;
 };
 
-/* NULL without memory. */
-static struct job_start *start_of(struct table *jobs, const Rankscope__V1__FirstStep *first)
+/* Raises each proposed first step to the highest that is known for its job. */
+static bool raise_first_steps(struct table *jobs, const Rankscope__V1__TraceStarted *started)
 {
-    error_text key;
+    for (size_t i = 0; started && i < started->n_first_steps; i++) {
+        Rankscope__V1__FirstStep *first = started->first_steps[i];
+        struct job_start *job;
+        error_text key;
 
-    error_format(&key, "%u %s", first->uid, first->job);
-    return table_get(jobs, key.text, strlen(key.text), sizeof(struct job_start), SIZE_MAX);
+        error_format(&key, "%u %s", first->uid, first->job);
+        job = table_get(jobs, key.text, strlen(key.text), sizeof(*job), SIZE_MAX);
+        if (!job)
+            return false;
+        first->step = job->step = MAX(job->step, first->step);
+    }
+    return true;
 }
 
-/* Each node is sent its own proposals back, each raised to the highest of its job. */
-static bool agree(struct fleet *fleet, const Rankscope__V1__TraceStarted *const *proposals)
+/* Sends each node its own proposals back, raised so that a job starts at one step on all nodes. */
+static int agree_on_steps(struct fleet *fleet, error_text *error)
 {
-    const Rankscope__V1__Response *reply;
     struct table jobs = {0};
-    struct link *link;
+    struct link_reply reply;
     bool ok = true;
 
-    for (int sends = 0; sends < 2; sends++) {
-        for (size_t i = 0; i < fleet->count; i++) {
-            Rankscope__V1__AgreeOnSteps request = RANKSCOPE__V1__AGREE_ON_STEPS__INIT;
+    for (size_t i = 0; i < fleet->count; i++)
+        ok &= raise_first_steps(&jobs, fleet->nodes[i].trace.started);
+    for (size_t i = 0; i < fleet->count; i++) {
+        const Rankscope__V1__TraceStarted *started = fleet->nodes[i].trace.started;
+        Rankscope__V1__AgreeOnSteps request = RANKSCOPE__V1__AGREE_ON_STEPS__INIT;
 
-            if (!proposals[i])
-                continue;
-            request.trace_id = proposals[i]->trace_id;
-            request.first_steps = proposals[i]->first_steps;
-            request.n_first_steps = proposals[i]->n_first_steps;
-            for (size_t j = 0; j < request.n_first_steps; j++) {
-                Rankscope__V1__FirstStep *first = request.first_steps[j];
-                struct job_start *job = start_of(&jobs, first);
-
-                ok &= job != NULL;
-                if (job)
-                    first->step = job->step = MAX(job->step, first->step);
-            }
-            if (sends)
-                link_call(fleet->nodes[i].link, RANKSCOPE__V1__REQUEST__CALL_AGREE_ON_STEPS,
-                          &request, true, 0);
-        }
+        if (!started)
+            continue;
+        ok &= raise_first_steps(&jobs, started);
+        request.trace_id = started->trace_id;
+        request.first_steps = started->first_steps;
+        request.n_first_steps = started->n_first_steps;
+        links_start_call(fleet->links, i,
+                         LINK_REQUEST(AGREE_ON_STEPS, &request, DONE, .skips_queue = true));
     }
     table_clear(&jobs);
-    while ((link = links_next(fleet->links, INT64_MAX, &fleet->arena, &reply)))
-        fleet_expect(link, reply, RANKSCOPE__V1__RESPONSE__RESULT_DONE);
-    return ok;
+    while (fleet_next_reply(fleet, &reply))
+        continue;
+    return ok ? 0 : fail_memory(error);
 }
 
-static void ask_for_more(const struct fleet *fleet, struct fleet_node *node)
+/* Asks a node for its next page, or to stop first if the caller wants that. */
+static void continue_trace(const struct fleet *fleet, size_t index)
 {
     Rankscope__V1__ReadTrace read = RANKSCOPE__V1__READ_TRACE__INIT;
     Rankscope__V1__StopTrace stop = RANKSCOPE__V1__STOP_TRACE__INIT;
+    struct node_trace *trace = &fleet->nodes[index].trace;
 
-    read.trace_id = stop.trace_id = node->share.trace_id;
-    node->share.is_stopping = fleet->wants_stop && !node->share.has_stopped;
-    if (node->share.is_stopping)
-        link_call(node->link, RANKSCOPE__V1__REQUEST__CALL_STOP_TRACE, &stop, true, 0);
-    else
-        link_call(node->link, RANKSCOPE__V1__REQUEST__CALL_READ_TRACE, &read, false, PAGE_WAIT_NS);
+    read.trace_id = stop.trace_id = trace->id;
+    trace->is_stopping = fleet->wants_stop && !trace->has_stopped;
+    links_start_call(fleet->links, index,
+                     trace->is_stopping
+                         ? LINK_REQUEST(STOP_TRACE, &stop, DONE, .skips_queue = true)
+                         : LINK_REQUEST(READ_TRACE, &read, TRACE_PAGE, .extra_ns = PAGE_WAIT_NS));
 }
 
-/* If every node that answers refuses, that is the request's fault, and the links stay good. */
-static int take_starts(struct fleet *fleet, const Rankscope__V1__TraceStarted **starts,
-                       error_text *error)
+/* If every node that answers refuses, the request is at fault, and no node counts as failed. */
+static int collect_starts(struct fleet *fleet, error_text *error)
 {
-    const Rankscope__V1__Error **refusals = calloc(fleet->count, sizeof(void *)), *refusal = NULL;
-    const Rankscope__V1__Response *reply;
-    struct link *link;
-    bool has_any = false;
+    struct link_reply reply, refusal = {0};
+    bool has_started = false;
 
-    while ((link = links_next(fleet->links, INT64_MAX, &fleet->arena, &reply))) {
-        if (refusals && reply && reply->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {
-            refusals[link->index] = reply->error;
-            if (!refusal || refusal->code == RANKSCOPE__V1__ERROR__CODE__NOT_FOUND)
-                refusal = reply->error;
-            continue;
+    while (links_next(fleet->links, INT64_MAX, &fleet->arena, &reply)) {
+        struct fleet_node *node = &fleet->nodes[reply.index];
+
+        if (reply.is_refusal) {
+            node->trace.refusal = reply.result;
+            node->error = reply.error;
+            /* Any other reason says more than that a host has no such trainer. */
+            if (!refusal.result || refusal.result == -ENOENT)
+                refusal = reply;
+        } else if (reply.result) {
+            fleet_fail_node(fleet, reply.index, &reply.error);
+        } else {
+            node->trace.started = reply.message;
+            node->trace.id = node->trace.started->trace_id;
+            has_started = true;
         }
-        starts[link->index] =
-            fleet_expect(link, reply, RANKSCOPE__V1__RESPONSE__RESULT_TRACE_STARTED);
-        if (starts[link->index])
-            fleet->nodes[link->index].share.trace_id = starts[link->index]->trace_id;
-        has_any |= starts[link->index] != NULL;
     }
-    for (size_t i = 0; has_any && refusal && i < fleet->count; i++) {
-        if (refusals[i] && refusals[i]->code == RANKSCOPE__V1__ERROR__CODE__NOT_FOUND)
-            host_messages_add(&fleet->notes, fleet->nodes[i].link->label, refusals[i]->message);
-        else if (refusals[i])
-            link_fail(fleet->nodes[i].link, "%.400s", refusals[i]->message);
+    if (!has_started && refusal.result)
+        return fail(error, refusal.result, "%s", refusal.error.text);
+    for (size_t i = 0; i < fleet->count; i++) {
+        const struct fleet_node *node = &fleet->nodes[i];
+
+        if (node->trace.refusal == -ENOENT)
+            host_messages_add(&fleet->notes, node->label, node->error.text);
+        else if (node->trace.refusal)
+            fleet_fail_node(fleet, i, &node->error);
     }
-    free(refusals);
-    if (has_any)
-        return 0;
-    return refusal ? connection_refusal(refusal, error) : fleet_check_any_left(fleet, error);
+    return fleet_check_any_left(fleet, error);
 }
 
 int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, error_text *error)
 {
-    const Rankscope__V1__TraceStarted **starts;
+    bool may_start_device = *request->device || request->n_kinds;
     int result;
 
-    if (fleet->is_tracing)
-        return fail(error, -EBUSY, "this client's trace has not been read to its last page");
     fleet->has_version = fleet->wants_stop = false;
     host_messages_clear(&fleet->notes);
     table_clear(&fleet->unseen_ranks);
@@ -123,40 +122,43 @@ int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, e
                        sizeof(struct entry), SIZE_MAX))
             return fail_memory(error);
     for (size_t i = 0; i < fleet->count; i++)
-        fleet->nodes[i].share = (struct fleet_share){0};
-    starts = calloc(fleet->count + 1, sizeof(void *));
-    if (!starts)
-        return fail_memory(error);
+        fleet->nodes[i].trace = (struct node_trace){0};
+
     request->is_one_of_many = true;
-    fleet_call_all(fleet, RANKSCOPE__V1__REQUEST__CALL_START_TRACE, request, true,
-                   *request->device || request->n_kinds ? DEVICE_START_NS : 0);
-    result = take_starts(fleet, starts, error);
-    if (!result && request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_STEPS &&
-        !agree(fleet, starts))
-        result = fail_memory(error);
+    fleet_call_all(fleet, LINK_REQUEST(START_TRACE, request, TRACE_STARTED, .skips_queue = true,
+                                       .extra_ns = may_start_device ? DEVICE_START_NS : 0));
+    result = collect_starts(fleet, error);
+    if (!result && request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_STEPS)
+        result = agree_on_steps(fleet, error);
     for (size_t i = 0; !result && i < fleet->count; i++)
-        if (starts[i] && !fleet->nodes[i].link->trouble)
-            ask_for_more(fleet, &fleet->nodes[i]);
-    free(starts);
-    fleet->is_tracing = !result;
+        if (fleet->nodes[i].trace.started && !fleet->nodes[i].has_failed)
+            continue_trace(fleet, i);
     return result;
 }
 
-/* A chunk begins with its trainer, which is all that is unpacked of it. */
-static int take_chunk(struct fleet *fleet, const struct fleet_node *node,
+void fleet_trace_stop(struct fleet *fleet)
+{
+    fleet->wants_stop = true;
+}
+
+/* Copies a chunk with the node's host name in its first field, the trainer. Unpacks only that. */
+static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
                       const struct buffer *chunk)
 {
     const uint8_t *at = chunk->data, *end = at + chunk->size;
     uint8_t head[1 + VARINT_MAX_BYTES] = {TAG_CHUNK};
-    Rankscope__V1__Trainer *trainer = NULL;
+    Rankscope__V1__Trainer *trainer;
     struct buffer first = {0};
     struct entry *unseen;
     uint64_t size;
     bool ok;
 
-    at = at < end && *at == WIRE_TAG(1, WIRE_BYTES) ? varint_get(at + 1, end, &size) : NULL;
-    if (at && size <= (size_t)(end - at))
-        trainer = arena_unpack(&fleet->arena, &rankscope__v1__trainer__descriptor, at, size);
+    if (at == end || *at != WIRE_TAG(1, WIRE_BYTES))
+        return -EBADMSG;
+    at = varint_get(at + 1, end, &size);
+    if (!at || size > (size_t)(end - at))
+        return -EBADMSG;
+    trainer = arena_unpack(&fleet->arena, &rankscope__v1__trainer__descriptor, at, size);
     if (!trainer)
         return -EBADMSG;
     at += size;
@@ -175,51 +177,52 @@ static int take_chunk(struct fleet *fleet, const struct fleet_node *node,
 }
 
 /* Keeps the chunks, and drops the node's own version and end. */
-static int take_chunks(struct fleet *fleet, const struct fleet_node *node, ProtobufCBinaryData data)
+static int copy_chunks(struct fleet *fleet, const struct fleet_node *node, ProtobufCBinaryData data)
 {
     struct trace_reader reader;
     int result = trace_reader_open_page(&reader, data.data, data.len);
 
     while (!result && (result = trace_reader_next_piece(&reader, NULL)) > 0)
-        result = take_chunk(fleet, node, &reader.piece);
+        result = copy_chunk(fleet, node, &reader.piece);
     if (!result && reader.offset != data.len)
         result = -EBADMSG;
     trace_reader_close(&reader);
     return result;
 }
 
-static void take_reply(struct fleet *fleet, struct fleet_node *node,
-                       const Rankscope__V1__Response *reply)
+static int merge_page(struct fleet *fleet, struct fleet_node *node,
+                      const Rankscope__V1__TracePage *page, error_text *error)
 {
-    struct fleet_share *share = &node->share;
-    const Rankscope__V1__TracePage *page;
-    size_t before = fleet->data.size;
-    int result;
+    size_t size_before = fleet->data.size;
+    int result = page->data.len ? copy_chunks(fleet, node, page->data) : 0;
 
-    if (share->is_stopping) {
-        share->has_stopped = true;
-        if (fleet_expect(node->link, reply, RANKSCOPE__V1__RESPONSE__RESULT_DONE))
-            ask_for_more(fleet, node);
-        return;
-    }
-    page = fleet_expect(node->link, reply, RANKSCOPE__V1__RESPONSE__RESULT_TRACE_PAGE);
-    if (!page)
-        return;
-    result = page->data.len ? take_chunks(fleet, node, page->data) : 0;
     if (result) {
-        fleet->data.size = before;
-        link_fail(node->link, "%s",
-                  result == -ENOMEM ? "out of memory" : "a page is damaged, or of a newer format");
-        return;
+        fleet->data.size = size_before;
+        return fail(error, result,
+                    result == -ENOMEM ? "out of memory"
+                                      : "a page is damaged, or of a newer format");
     }
-    share->records = page->records;
-    share->lost = page->lost;
-    share->trainers = page->trainers;
-    share->percent = page->percent;
+    node->trace.records = page->records;
+    node->trace.lost = page->lost;
+    node->trace.trainers = page->trainers;
+    node->trace.percent = page->percent;
     for (size_t i = 0; page->trainers && i < page->n_notes; i++)
-        host_messages_add(&fleet->notes, node->link->label, page->notes[i]);
-    if (!page->last)
-        ask_for_more(fleet, node);
+        host_messages_add(&fleet->notes, node->label, page->notes[i]);
+    return 0;
+}
+
+static void on_reply(struct fleet *fleet, struct link_reply *reply)
+{
+    struct fleet_node *node = &fleet->nodes[reply->index];
+    const Rankscope__V1__TracePage *page = node->trace.is_stopping ? NULL : reply->message;
+
+    node->trace.has_stopped |= node->trace.is_stopping;
+    if (page)
+        reply->result = merge_page(fleet, node, page, &reply->error);
+    if (reply->result)
+        fleet_fail_node(fleet, reply->index, &reply->error);
+    else if (!page || !page->last)
+        continue_trace(fleet, reply->index);
 }
 
 static bool note_unseen_ranks(struct fleet *fleet)
@@ -236,68 +239,64 @@ static bool note_unseen_ranks(struct fleet *fleet)
         count++;
     }
     line = arena_text(&fleet->arena, text.text);
-    return !count || !fleet->page.trainers || buffer_append(&fleet->lines, &line, sizeof(line));
+    return !count || buffer_append(&fleet->lines, &line, sizeof(line));
 }
 
-static bool finish(struct fleet *fleet)
+/* Appends the trace's end, with its notes and missing hosts. False when out of memory. */
+static bool append_end(struct fleet *fleet, struct rankscope_page *page)
 {
     Rankscope__V1__TraceEnd end = RANKSCOPE__V1__TRACE_END__INIT;
 
     fleet->lines.size = 0;
+    if (!fleet_describe_failures(fleet, &fleet->arena, &fleet->lines))
+        return false;
+    if (page->trainers && !note_unseen_ranks(fleet))
+        return false;
+    if (!host_messages_write(&fleet->notes, &fleet->arena, &fleet->lines))
+        return false;
     end.missing_hosts = arena_alloc(&fleet->arena, fleet->count * sizeof(char *));
-    if (!end.missing_hosts || !fleet_troubles(fleet, &fleet->arena, &fleet->lines) ||
-        !note_unseen_ranks(fleet) ||
-        !host_messages_write(&fleet->notes, &fleet->arena, &fleet->lines))
+    if (!end.missing_hosts)
         return false;
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++)
-        if (node->link->trouble)
-            end.missing_hosts[end.n_missing_hosts++] =
-                node->host ? node->host : (char *)node->link->label;
+        if (node->has_failed)
+            end.missing_hosts[end.n_missing_hosts++] = node->host ?: (char *)node->label;
+    page->notes = fleet->lines.data;
     end.notes = fleet->lines.data;
-    end.n_notes = BUFFER_COUNT(&fleet->lines, char *);
-    fleet->page.notes = fleet->lines.data;
-    fleet->page.note_count = end.n_notes;
+    page->note_count = end.n_notes = BUFFER_COUNT(&fleet->lines, char *);
     return wire_append_message(&fleet->data, TAG_TRACE_END, &end);
 }
 
-static void add_up(struct fleet *fleet)
+static void sum_progress(const struct fleet *fleet, struct rankscope_page *page)
 {
-    struct rankscope_page *page = &fleet->page;
-
-    *page = (struct rankscope_page){.last = !links_pending(fleet->links), .percent = 100};
+    *page = (struct rankscope_page){.last = !links_have_calls(fleet->links), .percent = 100};
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
-        page->records += node->share.records;
-        page->lost += node->share.lost;
-        page->trainers += node->share.trainers;
-        if (node->share.trace_id && !node->link->trouble)
-            page->percent = MIN(page->percent, node->share.percent);
+        page->records += node->trace.records;
+        page->lost += node->trace.lost;
+        page->trainers += node->trace.trainers;
+        if (node->trace.id && !node->has_failed)
+            page->percent = MIN(page->percent, node->trace.percent);
     }
 }
 
-int fleet_trace_next(struct fleet *fleet, const struct rankscope_page **page, error_text *error)
+int fleet_trace_next(struct fleet *fleet, struct rankscope_page *page, error_text *error)
 {
     int64_t until_ns = monotonic_ns() + PAGE_WAIT_NS;
-    const Rankscope__V1__Response *reply;
-    struct link *link;
+    struct link_reply reply;
 
-    if (!fleet->is_tracing)
-        return fail(error, -ENOENT, "this client has no trace");
     fleet->data.size = 0;
     if (!fleet->has_version && !trace_append_version(&fleet->data))
         return fail_memory(error);
     fleet->has_version = true;
     do {
         arena_release(&fleet->arena);
-        link = links_next(fleet->links, until_ns, &fleet->arena, &reply);
-        if (link)
-            take_reply(fleet, &fleet->nodes[link->index], reply);
-    } while (link && !fleet->data.size && monotonic_ns() < until_ns);
-    add_up(fleet);
-    fleet->is_tracing = !fleet->page.last;
-    if (fleet->page.last && !finish(fleet))
+        if (!links_next(fleet->links, until_ns, &fleet->arena, &reply))
+            break;
+        on_reply(fleet, &reply);
+    } while (!fleet->data.size && monotonic_ns() < until_ns);
+    sum_progress(fleet, page);
+    if (page->last && !append_end(fleet, page))
         return fail_memory(error);
-    fleet->page.data = fleet->data.data;
-    fleet->page.size = fleet->data.size;
-    *page = &fleet->page;
+    page->data = fleet->data.data;
+    page->size = fleet->data.size;
     return 0;
 }

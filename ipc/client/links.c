@@ -1,322 +1,480 @@
-/* The REQ end of nng's protocol on its TLS streams, whose errors a REQ socket would hide. */
+/* The REQ end of nng's protocol, on its IPC and TLS streams. A REQ socket would hide the errors. */
 #include "ipc/client/links.h"
 
 #include "ipc/client/credentials.h"
+#include "ipc/transport/operation.h"
 #include "ipc/transport/sp.h"
 #include "proto/util/text.h"
 
 #include <poll.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <utlist.h>
 
-#define TURNS 128
-/* A host that is silent for so long gives up its turn, and goes on waiting. */
-#define DIAL_TURN_NS (250 * MS_NS)
-#define REPLY_TURN_NS SECOND_NS
+/* A call needs a slot, which bounds the handshakes and the replies in memory at one time. */
+#define SLOTS 128
+/* A host that is silent for this long releases its slot, and its call goes on. */
+#define DIAL_SLOT_NS (250 * MS_NS)
+#define REPLY_SLOT_NS SECOND_NS
 #define SWEEP_MS 25
+#define LOCAL_REDIAL_MS 20
 #define MAX_REDIALS 16
 #define MAX_DIAGNOSES 16
 #define SPARE_DESCRIPTORS 64
-#define REQUEST_ID "\x80\0\0\1"
+#define NOT_A_MONITOR "what listens there is not a rankscope monitor"
+
+/* In the order that a call goes through them. */
+enum phase {
+    IDLE,
+    QUEUED,
+    AWAITING_REDIAL,
+    DIALING,
+    SENDING_GREETING, /* includes the TLS handshake */
+    RECEIVING_GREETING,
+    SENDING_REQUEST,
+    RECEIVING_HEAD,
+    RECEIVING_BODY,
+};
+
+struct link {
+    struct link *prev, *next; /* in `queued` or `ended` */
+    struct links *links;
+    const struct listed_host *host; /* NULL for the local monitor */
+    nng_stream_dialer *dialer;
+    nng_stream *stream;
+    struct operation operation;
+    size_t redials;
+
+    /* The current call. */
+    enum phase phase;
+    bool has_slot;
+    uint32_t request_id;
+    Rankscope__V1__Response__ResultCase expected;
+    int64_t progress_ns, timeout_ns;
+    uint8_t head[SP_HEAD_BYTES]; /* the monitor's greeting, or the head of its reply */
+    struct buffer bytes;         /* the request, and then the body of the reply */
+    nng_iov rest;                /* what this phase has yet to send or receive */
+    int result;
+    error_text error;
+};
 
 struct links {
+    char *path;         /* of the local monitor's socket; NULL with hosts */
+    struct arena arena; /* holds the local monitor's last reply */
     struct table hosts;
     struct credentials credentials;
     struct operation_queue queue;
-    struct link *all, *queued, *failed;
-    size_t count, pending, turns, diagnoses;
+    struct link *all, *queued, *ended;
+    size_t count, calls, used_slots, diagnoses;
     int64_t timeout_ns, swept_ns;
 };
 
-static char out_of_memory[] = "out of memory";
-
-static void end_turn(struct link *link)
+static bool is_local(const struct link *link)
 {
-    link->links->turns -= link->has_turn;
-    link->has_turn = false;
+    return !link->host;
 }
 
-static void hang_up(struct link *link)
+static size_t head_bytes(const struct link *link)
+{
+    return is_local(link) ? SP_HEAD_BYTES : SP_TLS_HEAD_BYTES;
+}
+
+/* The request is sent, and no byte of a reply has come. */
+static bool awaits_reply(const struct link *link)
+{
+    return link->phase == RECEIVING_HEAD && link->rest.iov_buf == link->head;
+}
+
+static void release_slot(struct link *link)
+{
+    link->links->used_slots -= link->has_slot;
+    link->has_slot = false;
+}
+
+static void disconnect(struct link *link)
 {
     if (link->stream)
         nng_stream_close(link->stream);
-    (link->phase == LINK_DIALING ? operation_free_with_stream : operation_free)(&link->operation);
+    if (link->phase == DIALING)
+        operation_free_with_stream(&link->operation);
+    else
+        operation_free(&link->operation);
     if (link->stream)
         nng_stream_free(link->stream);
     if (link->dialer)
         nng_stream_dialer_free(link->dialer);
     link->stream = NULL;
     link->dialer = NULL;
-    buffer_free(&link->bytes);
-    end_turn(link);
 }
 
-void link_fail(struct link *link, const char *format, ...)
+/* A failure's text is in link->error. */
+static void end_call(struct link *link, int result)
 {
-    va_list arguments;
-
-    va_start(arguments, format);
-    if (vasprintf(&link->trouble, format, arguments) < 0)
-        link->trouble = out_of_memory;
-    va_end(arguments);
-    hang_up(link);
-    if (link->phase != LINK_IDLE)
-        DL_APPEND(link->links->failed, link);
-    link->phase = LINK_IDLE;
+    link->result = result;
+    link->phase = IDLE;
+    release_slot(link);
+    DL_APPEND(link->links->ended, link);
 }
 
-static void fail_with(struct link *link, int code)
+static void abort_call(struct link *link, int result)
+{
+    disconnect(link);
+    end_call(link, result);
+}
+
+static const char *explain_remote_error(struct link *link, int code)
 {
     struct links *links = link->links;
-    bool trusted = true;
+    bool is_verified = true;
 
-    if (link->phase == LINK_DIALING) {
-        link_fail(link, "%s",
-                  code == NNG_ECONNREFUSED
-                      ? "connection refused; does its monitor run with --listen?"
-                  : code == NNG_EADDRINVAL ? "no such host"
-                                           : nng_strerror(code));
-    } else if (link->is_secure) {
-        link_fail(link, "the connection was lost");
-    } else if (links->diagnoses++ < MAX_DIAGNOSES) {
-        link_fail(link, "%s",
-                  credentials_diagnose(&links->credentials, link->host, links->timeout_ns));
+    if (link->phase == DIALING && code == NNG_ECONNREFUSED)
+        return "connection refused; does its monitor run with --listen?";
+    if (link->phase == DIALING)
+        return code == NNG_EADDRINVAL ? "no such host" : nng_strerror(code);
+    if (link->phase > SENDING_GREETING)
+        return code == NNG_EPROTO ? NOT_A_MONITOR : "the connection was lost";
+    if (links->diagnoses++ < MAX_DIAGNOSES)
+        return credentials_diagnose(&links->credentials, link->host, links->timeout_ns);
+    nng_stream_get_bool(link->stream, NNG_OPT_TLS_VERIFIED, &is_verified);
+    return is_verified ? "the TLS handshake failed; ask for one of these hosts to learn why"
+                       : "its certificate is not accepted; ask for one of these hosts to learn why";
+}
+
+/* `code` is nng's. No I/O is in progress. */
+static void on_error(struct link *link, int code)
+{
+    const char *path = link->links->path;
+    error_text *error = &link->error;
+
+    if (!is_local(link)) {
+        abort_call(link, fail(error, -EIO, "%s", explain_remote_error(link, code)));
+    } else if (!link->operation.aio) {
+        abort_call(link, fail(error, -EIO, "cannot reach the monitor at %s: %s", path,
+                              nng_strerror(code)));
+    } else if (code == NNG_ETIMEDOUT) {
+        /* Traces end with their connection, so keep it if a late reply can be skipped whole. */
+        if (!awaits_reply(link))
+            disconnect(link);
+        end_call(link, fail(error, -ETIMEDOUT,
+                            "the monitor at %s does not answer; is it stopped or gone?", path));
+    } else if (link->phase > SENDING_REQUEST) {
+        /* Sending the request again could start a trace twice, or skip a page. */
+        abort_call(link, fail(error, -ECONNRESET,
+                              "lost the monitor at %s (Connection reset); see its log", path));
     } else {
-        nng_stream_get_bool(link->stream, NNG_OPT_TLS_VERIFIED, &trusted);
-        link_fail(link, "%s; ask for one of these hosts to learn why",
-                  trusted ? "the TLS handshake failed" : "its certificate is not accepted");
+        /* The monitor is restarting, or its backlog is full. It has not seen the request. */
+        if (link->stream)
+            nng_stream_free(link->stream);
+        link->stream = NULL;
+        link->phase = AWAITING_REDIAL;
+        nng_sleep_aio(LOCAL_REDIAL_MS, link->operation.aio);
     }
 }
 
-static void transfer(struct link *link)
+/* nng cannot cancel a TLS operation that waits for the other direction, so that stream is closed.
+ */
+static void time_out(struct link *link)
 {
-    const nng_iov rest = {(char *)link->bytes.data + link->done, link->bytes.size - link->done};
+    const char *cause = "its monitor has stopped, or is cut off";
 
-    nng_aio_set_iov(link->operation.aio, 1, &rest);
-    (link->phase == LINK_SENDING ? nng_stream_send : nng_stream_recv)(link->stream,
-                                                                      link->operation.aio);
+    if (is_local(link)) {
+        nng_aio_abort(link->operation.aio, NNG_ETIMEDOUT);
+        return;
+    }
+    if (link->phase == DIALING)
+        cause = "the host is down, or cut off";
+    else if (link->phase == SENDING_GREETING)
+        cause = "its monitor is stopped, or too busy";
+    abort_call(link, fail(&link->error, -ETIMEDOUT, "no answer in %s; %s",
+                          text_of_duration(link->timeout_ns).text, cause));
 }
 
-static void begin(struct link *link)
+static void transfer(struct link *link, enum phase phase, void *data, size_t size)
+{
+    link->phase = phase;
+    link->rest = (nng_iov){data, size};
+    /* All attempts to reach the local monitor share one time-out. */
+    if (!is_local(link) || phase > SENDING_REQUEST)
+        link->progress_ns = monotonic_ns();
+    nng_aio_set_iov(link->operation.aio, 1, &link->rest);
+    if (phase == SENDING_GREETING || phase == SENDING_REQUEST)
+        nng_stream_send(link->stream, link->operation.aio);
+    else
+        nng_stream_recv(link->stream, link->operation.aio);
+}
+
+static void dial(struct link *link)
+{
+    link->phase = DIALING;
+    link->operation.busy = true;
+    nng_stream_dialer_dial(link->dialer, link->operation.aio);
+}
+
+/* Returns nng's error code. */
+static int make_dialer(struct link *link)
 {
     const struct credentials *credentials = &link->links->credentials;
     char url[TLS_URL_BYTES];
-    int result;
 
-    link->since_ns = monotonic_ns();
-    link->phase = link->stream ? LINK_SENDING : LINK_DIALING;
-    if (link->stream) {
-        transfer(link);
-        return;
+    if (is_local(link)) {
+        snprintf(url, sizeof(url), "ipc://%s", link->links->path);
+        return nng_stream_dialer_alloc(&link->dialer, url);
     }
     tls_url(url, link->host, credentials->port);
-    result = tls_dialer_new(&link->dialer, url, &credentials->pem,
-                            credentials_name_of(credentials, link->host));
-    if (!result)
-        result = operation_init(&link->operation, &link->links->queue, link);
-    link->operation.busy = !result;
-    if (result)
-        fail_with(link, result);
-    else
-        nng_stream_dialer_dial(link->dialer, link->operation.aio);
+    return tls_dialer_new(&link->dialer, url, &credentials->pem,
+                          credentials_server_name(credentials, link->host));
 }
 
-static size_t greeting_bytes(const struct link *link)
+static void begin_call(struct link *link)
 {
-    return link->is_greeted ? 0 : SP_GREETING_BYTES;
-}
+    int code;
 
-void link_call(struct link *link, Rankscope__V1__Request__CallCase call, void *message,
-               bool at_once, int64_t extra_ns)
-{
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
-    uint8_t *at;
-    size_t size;
-
-    request.call_case = call;
-    request.poll = message; /* the members of the oneof share one pointer */
-    size = SP_HOP_BYTES + rankscope__v1__request__get_packed_size(&request);
-    link->links->pending++;
-    link->phase = LINK_QUEUED;
-    link->done = 0;
-    link->patience_ns = link->links->timeout_ns + extra_ns;
-    at = buffer_grow(&link->bytes, greeting_bytes(link) + SP_TLS_HEAD_BYTES + size);
-    if (!at) {
-        link_fail(link, "%s", out_of_memory);
+    link->progress_ns = monotonic_ns();
+    if (link->stream) {
+        transfer(link, SENDING_REQUEST, link->bytes.data, link->bytes.size);
         return;
     }
-    at = mempcpy(at, SP_REQ_GREETING, greeting_bytes(link));
-    sp_put_length(at, size);
-    rankscope__v1__request__pack(&request,
-                                 mempcpy(at + SP_TLS_HEAD_BYTES, REQUEST_ID, SP_HOP_BYTES));
-    if (at_once)
-        begin(link);
+    link->phase = DIALING;
+    code = make_dialer(link);
+    if (!code)
+        code = operation_init(&link->operation, &link->links->queue, link);
+    if (code)
+        on_error(link, code);
     else
-        DL_APPEND(link->links->queued, link);
+        dial(link);
 }
 
-/* The head comes first, and then as many bytes as it says. Returns whether the reply is whole. */
-static bool receive_more(struct link *link)
+static int pack_request(struct link *link, const struct link_request *call)
 {
-    size_t head = greeting_bytes(link) + SP_TLS_HEAD_BYTES;
-    uint64_t length = head;
+    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
+    uint8_t *body;
+    size_t size;
 
-    if (link->bytes.size > head && link->done == link->bytes.size)
-        return true;
-    if (link->done == head) {
-        length = sp_get_length((uint8_t *)link->bytes.data + greeting_bytes(link));
-        if (memcmp(link->bytes.data, SP_REP_GREETING, greeting_bytes(link)) != 0 ||
-            length < SP_HOP_BYTES || length > MAX_RESPONSE_BYTES) {
-            link_fail(link, "what listens there is not a rankscope monitor");
-            return false;
-        }
-    }
-    if (link->done == link->bytes.size && !buffer_grow(&link->bytes, length))
-        link_fail(link, "%s", out_of_memory);
+    request.call_case = call->call;
+    request.poll = call->message; /* the members of the oneof share one pointer */
+    size = SP_HOP_BYTES + rankscope__v1__request__get_packed_size(&request);
+    if (is_local(link) && size > MAX_REQUEST_BYTES)
+        return fail(&link->error, -EDQUOT, REQUEST_TOO_LARGE);
+    body = sp_append_message(&link->bytes, head_bytes(link), size);
+    if (!body)
+        return fail_memory(&link->error);
+    link->request_id = htobe32((be32toh(link->request_id) + 1) | (uint32_t)SP_LAST_HOP << 24);
+    rankscope__v1__request__pack(&request, mempcpy(body, &link->request_id, SP_HOP_BYTES));
+    return 0;
+}
+
+void links_start_call(struct links *links, size_t index, const struct link_request *request)
+{
+    struct link *link = &links->all[index];
+    int result = pack_request(link, request);
+
+    links->calls++;
+    link->phase = QUEUED;
+    link->expected = request->expected;
+    link->timeout_ns = links->timeout_ns + request->extra_ns;
+    if (result)
+        end_call(link, result);
+    else if (request->skips_queue)
+        begin_call(link);
     else
-        transfer(link);
-    return false;
+        DL_APPEND(links->queued, link);
 }
 
 /*
- * nng 1.5.2 may call a dial done while it is still under way. A host that is down would then seem
- * to have answered, and keep its turn.
+ * nng 1.5.2 may report a TCP dial as done while it is still under way. A host that is down would
+ * then seem to have answered, and keep its slot.
  */
 static void on_dialed(struct link *link)
 {
     nng_stream *stream = nng_aio_get_output(link->operation.aio, 0);
     nng_sockaddr address;
+    bool is_connected = is_local(link) || !nng_stream_get_addr(stream, NNG_OPT_REMADDR, &address);
 
-    if (nng_stream_get_addr(stream, NNG_OPT_REMADDR, &address) && link->redials++ < MAX_REDIALS) {
+    if (!is_connected && link->redials < MAX_REDIALS) {
+        link->redials++;
         nng_stream_free(stream);
-        link->operation.busy = true;
-        nng_stream_dialer_dial(link->dialer, link->operation.aio);
+        dial(link);
         return;
     }
     link->stream = stream;
-    begin(link);
+    transfer(link, SENDING_GREETING, SP_REQ_GREETING, SP_GREETING_BYTES);
 }
 
-static bool on_io(struct link *link)
+static void on_head(struct link *link)
 {
-    int result = nng_aio_result(link->operation.aio);
+    uint64_t length = sp_message_length(link->head, head_bytes(link));
+
+    link->bytes.size = 0;
+    if (length < SP_HOP_BYTES || length > MAX_RESPONSE_BYTES)
+        on_error(link, NNG_EPROTO);
+    else if (!buffer_grow(&link->bytes, length))
+        abort_call(link, fail_memory(&link->error));
+    else
+        transfer(link, RECEIVING_BODY, link->bytes.data, length);
+}
+
+static void on_transferred(struct link *link)
+{
+    switch (link->phase) {
+    case SENDING_GREETING:
+        transfer(link, RECEIVING_GREETING, link->head, SP_GREETING_BYTES);
+        break;
+    case RECEIVING_GREETING:
+        if (!memcmp(link->head, SP_REP_GREETING, SP_GREETING_BYTES))
+            transfer(link, SENDING_REQUEST, link->bytes.data, link->bytes.size);
+        else
+            on_error(link, NNG_EPROTO);
+        break;
+    case SENDING_REQUEST:
+        transfer(link, RECEIVING_HEAD, link->head, head_bytes(link));
+        break;
+    case RECEIVING_HEAD:
+        on_head(link);
+        break;
+    default:
+        /* A reply with another id answers a call that has timed out. */
+        if (!memcmp(link->bytes.data, &link->request_id, SP_HOP_BYTES))
+            end_call(link, 0);
+        else
+            transfer(link, RECEIVING_HEAD, link->head, head_bytes(link));
+    }
+}
+
+static void on_io(struct link *link)
+{
+    int code = nng_aio_result(link->operation.aio);
+    size_t count = nng_aio_count(link->operation.aio);
 
     link->operation.busy = false;
-    if (result) {
-        fail_with(link, result);
-        return false;
-    }
-    if (link->phase == LINK_DIALING) {
+    if (code)
+        on_error(link, code);
+    else if (link->phase == AWAITING_REDIAL)
+        dial(link);
+    else if (link->phase == DIALING)
         on_dialed(link);
-        return false;
-    }
-    link->since_ns = monotonic_ns();
-    link->is_secure = true;
-    link->done += nng_aio_count(link->operation.aio);
-    if (link->phase == LINK_SENDING && link->done < link->bytes.size) {
-        transfer(link);
-        return false;
-    }
-    if (link->phase == LINK_SENDING) {
-        link->phase = LINK_RECEIVING;
-        link->done = link->bytes.size = 0;
-    }
-    return receive_more(link);
+    else if (count < link->rest.iov_len)
+        transfer(link, link->phase, (char *)link->rest.iov_buf + count, link->rest.iov_len - count);
+    else
+        on_transferred(link);
 }
 
-static const Rankscope__V1__Response *take_reply(struct link *link, struct arena *arena)
+static int unpack_reply(const struct link *link, struct arena *arena, struct link_reply *reply)
 {
-    size_t head = greeting_bytes(link) + SP_TLS_HEAD_BYTES + SP_HOP_BYTES;
-    const Rankscope__V1__Response *reply =
-        arena_unpack(arena, &rankscope__v1__response__descriptor, (char *)link->bytes.data + head,
-                     link->bytes.size - head);
+    const Rankscope__V1__Response *response =
+        arena_unpack(arena, &rankscope__v1__response__descriptor,
+                     (char *)link->bytes.data + SP_HOP_BYTES, link->bytes.size - SP_HOP_BYTES);
 
-    link->is_greeted = true;
-    link->phase = LINK_IDLE;
-    buffer_free(&link->bytes);
-    end_turn(link);
-    if (!reply)
-        link_fail(link, "its answer is damaged or too large");
-    return reply;
+    if (response && response->result_case == link->expected) {
+        reply->message = response->error; /* the members of the oneof share one pointer */
+        return 0;
+    }
+    reply->is_refusal = response && response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR;
+    if (reply->is_refusal)
+        return fail(&reply->error, sp_errno_of(response->error->code), "%s",
+                    response->error->message);
+    if (is_local(link))
+        return fail(&reply->error, -EPROTO, "what listens at %s is not a rankscope monitor",
+                    link->links->path);
+    return fail(&reply->error, -EPROTO,
+                response ? NOT_A_MONITOR : "its answer is damaged or too large");
 }
 
-/* Time-outs are ours, as nng cannot end a TLS operation that waits for the other direction. */
+static void take_ended_call(struct links *links, struct arena *arena, struct link_reply *reply)
+{
+    struct link *link = links->ended;
+
+    DL_DELETE(links->ended, link);
+    links->calls--;
+    *reply = (struct link_reply){
+        .index = (size_t)(link - links->all), .result = link->result, .error = link->error};
+    if (!reply->result)
+        reply->result = unpack_reply(link, arena, reply);
+    buffer_free(&link->bytes);
+}
+
+/* Ends the calls that have timed out, and releases the slots of silent hosts. */
 static void sweep(struct links *links, int64_t now_ns)
 {
     links->swept_ns = now_ns;
     for (struct link *link = links->all; link < links->all + links->count; link++) {
-        int64_t silent_ns = now_ns - link->since_ns;
+        int64_t silent_ns = now_ns - link->progress_ns;
+        bool is_slow_to_connect = link->phase == DIALING && silent_ns > DIAL_SLOT_NS;
+        bool awaits_monitor = link->phase == RECEIVING_GREETING || awaits_reply(link);
 
-        if (link->phase <= LINK_QUEUED)
-            continue;
-        if (silent_ns > link->patience_ns)
-            link_fail(link, "no answer in %s; %s", text_of_duration(link->patience_ns).text,
-                      link->phase == LINK_DIALING ? "the host is down, or cut off"
-                      : link->is_secure           ? "its monitor has stopped, or is cut off"
-                                                  : "its monitor is stopped, or too busy");
-        else if (link->phase == LINK_DIALING
-                     ? silent_ns > DIAL_TURN_NS
-                     : link->is_secure && !link->done && silent_ns > REPLY_TURN_NS)
-            end_turn(link);
+        if (link->phase > QUEUED && silent_ns > link->timeout_ns)
+            time_out(link);
+        else if (is_slow_to_connect || (awaits_monitor && silent_ns > REPLY_SLOT_NS))
+            release_slot(link);
     }
 }
 
-static void give_turns(struct links *links)
+static void begin_queued_calls(struct links *links)
 {
-    while (links->queued && links->turns < TURNS) {
+    while (links->queued && links->used_slots < SLOTS) {
         struct link *link = links->queued;
 
         DL_DELETE(links->queued, link);
-        link->has_turn = true;
-        links->turns++;
-        begin(link);
+        link->has_slot = true;
+        links->used_slots++;
+        begin_call(link);
     }
 }
 
-struct link *links_next(struct links *links, int64_t until_ns, struct arena *arena,
-                        const Rankscope__V1__Response **reply)
+static void wait_for_io(struct links *links, int64_t now_ns)
 {
-    *reply = NULL;
-    while (links->pending) {
-        /* Taken first: only what had not come by then counts as silence. */
+    int64_t wait_ms = SWEEP_MS;
+    eventfd_t ignored;
+
+    /* The local link competes for no slot, so it needs no sweep before its time-out. */
+    if (links->path)
+        wait_ms = MAX(wait_ms, (links->all->progress_ns + links->all->timeout_ns - now_ns) / MS_NS);
+    poll(&(struct pollfd){links->queue.event_fd, POLLIN, 0}, 1, (int)MIN(wait_ms, INT_MAX));
+    eventfd_read(links->queue.event_fd, &ignored);
+}
+
+bool links_next(struct links *links, int64_t until_ns, struct arena *arena,
+                struct link_reply *reply)
+{
+    while (links->calls && !links->ended) {
+        /* Read before the queue, so that I/O which has finished by now never counts as silence. */
         int64_t now_ns = monotonic_ns();
-        struct link *link = links->failed;
         struct operation *operation;
-        eventfd_t ignored;
 
-        if (link) {
-            DL_DELETE(links->failed, link);
-            links->pending--;
-            return link;
-        }
-        give_turns(links);
+        begin_queued_calls(links);
         operation = operation_queue_take(&links->queue);
-        if (operation && on_io(operation->owner)) {
-            *reply = take_reply(operation->owner, arena);
-            links->pending--;
-            return operation->owner;
-        }
-        if (operation || links->failed)
-            continue;
-        if (now_ns - links->swept_ns >= SWEEP_MS * MS_NS) {
+        if (operation)
+            on_io(operation->owner);
+        else if (now_ns - links->swept_ns >= SWEEP_MS * MS_NS)
             sweep(links, now_ns);
-            continue;
-        }
-        if (now_ns >= until_ns)
+        else if (now_ns >= until_ns)
             break;
-        poll(&(struct pollfd){links->queue.event_fd, POLLIN, 0}, 1, SWEEP_MS);
-        eventfd_read(links->queue.event_fd, &ignored);
+        else if (!links->ended)
+            wait_for_io(links, now_ns);
     }
-    return NULL;
+    if (!links->ended)
+        return false;
+    take_ended_call(links, arena, reply);
+    return true;
 }
 
-size_t links_pending(const struct links *links)
+int links_call_local(struct links *links, const struct link_request *request, void *message,
+                     error_text *error)
 {
-    return links->pending;
+    struct link_reply reply = {0};
+
+    links_start_call(links, 0, request);
+    arena_release(&links->arena);
+    links_next(links, INT64_MAX, &links->arena, &reply);
+    if (message)
+        memcpy(message, &reply.message, sizeof(reply.message));
+    return reply.result ? fail(error, reply.result, "%s", reply.error.text) : 0;
+}
+
+bool links_have_calls(const struct links *links)
+{
+    return links->calls;
 }
 
 size_t links_count(const struct links *links)
@@ -324,27 +482,49 @@ size_t links_count(const struct links *links)
     return links->count;
 }
 
-struct link *links_at(struct links *links, size_t index)
+const char *links_label(const struct links *links, size_t index)
 {
-    return &links->all[index];
+    return table_key(links->all[index].host);
 }
 
-static int make_links(struct links *links, error_text *error)
+void links_disconnect(struct links *links, size_t index)
 {
+    disconnect(&links->all[index]);
+}
+
+static int add_local_link(struct links *links, const char *path, error_text *error)
+{
+    int result = socket_check_listening(path, error); /* a dial would not give the errno */
+
+    if (result)
+        return result;
+    links->path = strdup(path);
+    links->all = calloc(1, sizeof(*links->all));
+    if (!links->path || !links->all)
+        return fail_memory(error);
+    links->all[links->count++].links = links;
+    return 0;
+}
+
+static int add_remote_links(struct links *links, const struct rankscope_client_options *options,
+                            error_text *error)
+{
+    int result = host_list_parse(&links->hosts, options->hosts, error);
     size_t count = table_count(&links->hosts);
     struct rlimit limit;
 
+    if (!result)
+        result = credentials_load(&links->credentials, options, error);
+    if (result)
+        return result;
     if (!getrlimit(RLIMIT_NOFILE, &limit) && count + SPARE_DESCRIPTORS > limit.rlim_cur)
         return fail(error, -EMFILE, "%zu hosts need %zu descriptors; raise `ulimit -n` from %ju",
                     count, count + SPARE_DESCRIPTORS, (uintmax_t)limit.rlim_cur);
     links->all = calloc(count + 1, sizeof(*links->all));
     if (!links->all)
         return fail_memory(error);
-    TABLE_EACH(listed_host, host, &links->hosts) {
-        links->all[links->count] = (struct link){
-            .label = table_key(host), .index = links->count, .links = links, .host = host};
-        links->count++;
-    }
+    TABLE_EACH(listed_host, host, &links->hosts)
+        links->all[links->count++] = (struct link){.links = links, .host = host};
     return 0;
 }
 
@@ -355,14 +535,14 @@ int links_new(struct links **out, const struct rankscope_client_options *options
 
     if (!links)
         return fail_memory(error);
+    arena_init(&links->arena, 4 * MAX_RESPONSE_BYTES);
     links->timeout_ns = options->timeout_ms < 0 ? INT64_MAX / 2 : options->timeout_ms * MS_NS;
-    result = operation_queue_init(&links->queue) ? fail_errno(error, "cannot make an eventfd") : 0;
-    if (!result)
-        result = host_list_parse(&links->hosts, options->hosts, error);
-    if (!result)
-        result = credentials_load(&links->credentials, options, error);
-    if (!result)
-        result = make_links(links, error);
+    if (operation_queue_init(&links->queue))
+        result = fail_errno(error, "cannot make an eventfd");
+    else if (options->hosts)
+        result = add_remote_links(links, options, error);
+    else
+        result = add_local_link(links, socket_path(options->socket), error);
     if (result)
         links_free(links);
     else
@@ -375,11 +555,12 @@ void links_free(struct links *links)
     if (!links)
         return;
     for (size_t i = 0; i < links->count; i++) {
-        hang_up(&links->all[i]);
-        if (links->all[i].trouble != out_of_memory)
-            free(links->all[i].trouble);
+        disconnect(&links->all[i]);
+        buffer_free(&links->all[i].bytes);
     }
     free(links->all);
+    free(links->path);
+    arena_release(&links->arena);
     operation_queue_free(&links->queue);
     tls_unload(&links->credentials.pem);
     table_clear(&links->hosts);

@@ -110,40 +110,19 @@ const struct peer *call_peer(const struct call *call)
 void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase which, void *result)
 {
     Rankscope__V1__Response response = RANKSCOPE__V1__RESPONSE__INIT;
-    const struct server *server = call->connection->server;
-    uint8_t *message;
+    uint8_t *body;
     size_t size;
 
     response.result_case = which;
     response.error = result; /* the members of the oneof share one pointer */
     size = call->hops_size + rankscope__v1__response__get_packed_size(&response);
-    message = buffer_grow(&call->connection->queued, head_bytes(server) + size);
-    if (!message) {
+    body = sp_append_message(&call->connection->queued, head_bytes(call->connection->server), size);
+    if (!body) {
         nng_stream_close(call->connection->stream);
         return;
     }
-    (server->is_remote ? sp_put_length : sp_put_head)(message, size);
-    rankscope__v1__response__pack(
-        &response, mempcpy(message + head_bytes(server), call->hops, call->hops_size));
+    rankscope__v1__response__pack(&response, mempcpy(body, call->hops, call->hops_size));
     connection_send_more(call->connection);
-}
-
-static Rankscope__V1__Error__Code error_code(int code)
-{
-    switch (-code) {
-    case EINVAL:
-        return RANKSCOPE__V1__ERROR__CODE__BAD_REQUEST;
-    case EPERM:
-        return RANKSCOPE__V1__ERROR__CODE__DENIED;
-    case ENOENT:
-        return RANKSCOPE__V1__ERROR__CODE__NOT_FOUND;
-    case EDQUOT:
-        return RANKSCOPE__V1__ERROR__CODE__LIMIT;
-    case EAGAIN:
-        return RANKSCOPE__V1__ERROR__CODE__TRY_AGAIN;
-    default:
-        return RANKSCOPE__V1__ERROR__CODE__INTERNAL;
-    }
 }
 
 void call_fail(const struct call *call, int code, const char *message)
@@ -151,7 +130,7 @@ void call_fail(const struct call *call, int code, const char *message)
     Rankscope__V1__Error error = RANKSCOPE__V1__ERROR__INIT;
     char text[sizeof(error_text)];
 
-    error.code = error_code(code);
+    error.code = sp_error_code_of(code);
     error.message = text_repair(text, sizeof(text), message);
     call_reply(call, RANKSCOPE__V1__RESPONSE__RESULT_ERROR, &error);
 }
@@ -195,7 +174,7 @@ static size_t take_message(struct server *server, struct connection *connection)
 
     if (available < head_size)
         return 0;
-    length = server->is_remote ? sp_get_length(head) : sp_get_head(head);
+    length = sp_message_length(head, head_size);
     available -= head_size;
     connection->broken |= length > MAX_RESPONSE_BYTES;
     if (connection->broken || available < (length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length))
@@ -211,7 +190,7 @@ static size_t take_message(struct server *server, struct connection *connection)
 
     /* An answer, not a hang-up: a stock REQ socket would reconnect and send it again. */
     if (length > MAX_REQUEST_BYTES) {
-        call_fail(&call, -EDQUOT, "the request is too large; the limit is 64 KiB");
+        call_fail(&call, -EDQUOT, REQUEST_TOO_LARGE);
         connection->to_discard = length;
         return head_size;
     }

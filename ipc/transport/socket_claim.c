@@ -66,7 +66,7 @@ static void unlock(const char *path, int lock_fd)
 int socket_claim(const char *path, error_text *error)
 {
     struct sockaddr_un address;
-    int lock_fd, other, result = socket_address(&address, path, "", error);
+    int lock_fd, result = socket_address(&address, path, "", error);
     const char *folder;
 
     if (result)
@@ -80,10 +80,7 @@ int socket_claim(const char *path, error_text *error)
     lock_fd = take_lock(path, error);
     if (lock_fd < 0)
         return lock_fd;
-    other = socket_connect(path, NULL);
-    if (other >= 0)
-        close(other);
-    if (other >= 0 || other == -EAGAIN)
+    if (!socket_check_listening(path, NULL))
         result = fail(error, -EADDRINUSE, "another program is listening on %s; " OTHER_PATH, path);
     if (!result)
         result = remove_stale(path, error);

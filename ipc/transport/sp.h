@@ -1,7 +1,9 @@
 /* nng's REQ/REP wire format on an IPC socket, and the addresses that both ends agree on. */
 #pragma once
 
+#include "control.pb-c.h"
 #include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 #include <endian.h>
 #include <string.h>
@@ -18,37 +20,41 @@
 #define SP_LAST_HOP 0x80
 
 #define MAX_REQUEST_BYTES (64 * KIB)
+#define REQUEST_TOO_LARGE "the request is too large; the limit is 64 KiB"
 #define MAX_RESPONSE_BYTES (16 * MIB)
 #define MAX_JOB_BYTES 255
 
 /* Beside the monitor's socket: where an agent sends a ring that the monitor may not take. */
 #define RING_SOCKET_SUFFIX ".ring"
 
-static inline void sp_put_length(uint8_t *at, uint64_t length)
-{
-    length = htobe64(length);
-    memcpy(at, &length, sizeof(length));
-}
-
 static inline void sp_put_head(uint8_t *head, uint64_t length)
 {
     head[0] = 1;
-    sp_put_length(head + 1, length);
+    memcpy(head + 1, &(uint64_t){htobe64(length)}, sizeof(length));
 }
 
-static inline uint64_t sp_get_length(const uint8_t *at)
+/* The length of what follows a head of either size, or UINT64_MAX if this is no head. */
+static inline uint64_t sp_message_length(const uint8_t *head, size_t head_bytes)
 {
     uint64_t length;
 
-    memcpy(&length, at, sizeof(length));
+    if (head_bytes == SP_HEAD_BYTES && head[0] != 1)
+        return UINT64_MAX;
+    memcpy(&length, head + head_bytes - sizeof(length), sizeof(length));
     return be64toh(length);
 }
 
-/* The length of what follows, or UINT64_MAX if this is no head. */
 static inline uint64_t sp_get_head(const uint8_t *head)
 {
-    return head[0] == 1 ? sp_get_length(head + 1) : UINT64_MAX;
+    return sp_message_length(head, SP_HEAD_BYTES);
 }
+
+/* Appends a head of either size, and returns room for the `length` bytes after it, or NULL. */
+uint8_t *sp_append_message(struct buffer *out, size_t head_bytes, size_t length);
+
+/* Convert between a negative errno and the protocol's error code. */
+Rankscope__V1__Error__Code sp_error_code_of(int result);
+int sp_errno_of(Rankscope__V1__Error__Code code);
 
 /* `given` if it is not NULL, else $RANKSCOPE_SOCKET, else the default. */
 const char *socket_path(const char *given);
@@ -57,3 +63,5 @@ int socket_address(struct sockaddr_un *address, const char *path, const char *su
                    error_text *error);
 /* A connected socket that does not block, or a negative errno. Never waits. */
 int socket_connect(const char *path, error_text *error);
+/* Succeeds also when the backlog is full, as it is for a moment when a whole job registers. */
+int socket_check_listening(const char *path, error_text *error);

@@ -2,7 +2,7 @@
  * rankscope-relay: the process beside a dynolog that has loaded librankscope-dynolog.so. It passes
  * the library's notes to the monitor, hosts a monitor if none runs, and ends with dynolog.
  */
-#include "ipc/client/connection.h"
+#include "ipc/client/links.h"
 #include "ipc/transport/sp.h"
 #include "plugin/core/log.h"
 #include "plugin/helpers/relay/poll.h"
@@ -30,8 +30,8 @@ struct relay {
     const char *socket;
     bool may_start;
     struct rankscope_monitor *own;
-    struct connection *connection; /* NULL while there is no monitor */
-    bool is_silent;                /* the latest call got no answer */
+    struct links *link; /* NULL while there is no monitor */
+    bool is_silent;     /* the latest call got no answer */
     int64_t check_ns, found_ns, start_ns, pause_ns;
     uint32_t refused[1024]; /* pids whose polls have had their line in the log, plus one */
 };
@@ -59,27 +59,20 @@ static void start_monitor(struct relay *relay)
     log_warning(&relay->log, "cannot start a monitor for dynolog: %s", error.text);
 }
 
-static bool is_listening(const struct relay *relay, error_text *error)
-{
-    int fd = socket_connect(relay->socket, error);
-
-    if (fd >= 0)
-        close(fd);
-    return fd >= 0 || fd == -EAGAIN;
-}
-
 static void find_monitor(struct relay *relay)
 {
+    const struct rankscope_client_options options = {.socket = relay->socket,
+                                                     .timeout_ms = CALL_TIMEOUT_MS};
     int64_t now_ns = monotonic_ns();
     bool is_first = !relay->check_ns;
     error_text error;
-    bool is_there = relay->own || is_listening(relay, &error);
+    bool is_there = relay->own || !socket_check_listening(relay->socket, &error);
 
     relay->check_ns = now_ns + CHECK_NS;
-    if (!is_there && relay->connection) {
+    if (!is_there && relay->link) {
         log_warning(&relay->log, "dynolog has lost the monitor at %s", relay->socket);
-        connection_close(relay->connection);
-        relay->connection = NULL;
+        links_free(relay->link);
+        relay->link = NULL;
         /* One that we hardly knew was the last dynolog's, on its way out. */
         relay->start_ns = now_ns + MIN(now_ns - relay->found_ns, LONGEST_GRACE_NS);
     }
@@ -87,10 +80,10 @@ static void find_monitor(struct relay *relay)
         log_warning(&relay->log, "dynolog waits for a monitor: %s", error.text);
     if (!is_there && relay->may_start && now_ns >= relay->start_ns)
         start_monitor(relay);
-    if (relay->connection || !(is_there || relay->own))
+    if (relay->link || !(is_there || relay->own))
         return;
     relay->found_ns = now_ns;
-    if (connection_open(&relay->connection, relay->socket, CALL_TIMEOUT_MS, &error))
+    if (links_new(&relay->link, &options, &error))
         log_warning(&relay->log, "dynolog: %s", error.text);
     else if (!relay->own)
         log_info(&relay->log, "dynolog uses the monitor at %s", relay->socket);
@@ -116,16 +109,17 @@ static bool is_stale(const struct note *note)
 
 static void call(struct relay *relay, const struct note *note, Rankscope__V1__DynologPoll *request)
 {
-    Rankscope__V1__Done *done;
     error_text error;
     bool is_silent;
     int result;
 
-    while ((result = connection_call(relay->connection, RANKSCOPE__V1__REQUEST__CALL_DYNOLOG_POLL,
-                                     request, RANKSCOPE__V1__RESPONSE__RESULT_DONE, &done,
-                                     &error)) == -EAGAIN &&
-           !is_stale(note))
+    for (;;) {
+        result =
+            links_call_local(relay->link, LINK_REQUEST(DYNOLOG_POLL, request, DONE), NULL, &error);
+        if (result != -EAGAIN || is_stale(note))
+            break;
         poll(NULL, 0, RETRY_MS);
+    }
     is_silent = result == -ETIMEDOUT || result == -ECONNRESET;
     if (is_silent && note->reply_size)
         log_warning(&relay->log, "pid %u may get no trace beside Kineto's: %s", note->pid,
@@ -150,9 +144,9 @@ static void pass_on(struct relay *relay, const struct note *note, uint8_t *bytes
         complain(relay, note, "it is outside dynolog's PID namespace");
     else if (note->reply_size && !request.config.len)
         complain(relay, note, "the config is longer than 8 KiB");
-    else if (note->reply_size && !relay->connection)
+    else if (note->reply_size && !relay->link)
         complain(relay, note, "there is no monitor");
-    else if (relay->connection && (note->reply_size || !is_stale(note)))
+    else if (relay->link && (note->reply_size || !is_stale(note)))
         call(relay, note, &request);
 }
 
@@ -169,7 +163,7 @@ static bool take_note(struct relay *relay)
         return errno == EAGAIN;
     if ((size_t)size < sizeof(packet.note) + packet.note.poll_size)
         return false;
-    if (!relay->connection && packet.note.reply_size)
+    if (!relay->link && packet.note.reply_size)
         find_monitor(relay);
     pass_on(relay, &packet.note, packet.bytes, (size_t)size - sizeof(packet.note));
     return true;
@@ -203,7 +197,7 @@ int main(void)
             find_monitor(&relay);
         poll(fds, COUNT_OF(fds), (int)(CHECK_NS / MS_NS));
     } while (!fds[1].revents && !(fds[0].revents & POLLHUP) && take_note(&relay));
-    connection_close(relay.connection);
+    links_free(relay.link);
     rankscope_monitor_stop(relay.own);
     return 0;
 }

@@ -1,0 +1,42 @@
+/* The state that fleet.c and fleet_trace.c share. */
+#pragma once
+
+#include "ipc/client/fleet.h"
+#include "ipc/client/host_messages.h"
+
+/* One monitor. It has the same index as its link. */
+struct fleet_node {
+    const char *label; /* as in the host list */
+    char *host;        /* the name that its records get; NULL if it has never answered */
+    uint64_t instance;
+    bool is_alias, has_failed; /* neither is called again; an alias repeats an earlier node */
+    error_text error;          /* why it has failed, or has refused the trace */
+
+    struct node_trace {
+        uint64_t id;                                /* 0: none */
+        const Rankscope__V1__TraceStarted *started; /* only during fleet_trace_start() */
+        int refusal;                                /* a negative errno, or 0 */
+        uint64_t records, lost;
+        uint32_t trainers, percent;
+        bool is_stopping, has_stopped;
+    } trace;
+};
+
+struct fleet {
+    struct links *links;
+    struct fleet_node *nodes;
+    size_t count;
+    struct arena arena; /* holds the last call's replies */
+
+    /* The trace. */
+    bool has_version, wants_stop;
+    struct table unseen_ranks;
+    struct host_messages notes;
+    struct buffer data, lines;
+};
+
+void fleet_call_all(struct fleet *fleet, const struct link_request *request);
+/* Waits for the next call that succeeds, and fails the others' nodes. NULL when none is left. */
+struct fleet_node *fleet_next_reply(struct fleet *fleet, struct link_reply *reply);
+void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error);
+int fleet_check_any_left(struct fleet *fleet, error_text *error);
