@@ -111,7 +111,7 @@ $(BUILD)/lib/librankscope-monitor.so.1: $(call objects,plugin/monitor.c) $(ARCHI
 $(DOUBLE).1: $(call objects,$(DOUBLE_SOURCES)) $(ARCHIVE) ipc/agent/devices/ascend/double/double.map
 	$(call link_library)
 
-$(DYNOLOG): $(call objects_in,ipc/dynolog) ipc/dynolog/dynolog.map
+$(DYNOLOG): $(call objects_in,ipc/dynolog proto/util/spawn.c) ipc/dynolog/dynolog.map
 	$(call link_library,-ldl)
 
 $(BUILD)/lib/%.so: $(BUILD)/lib/%.so.1

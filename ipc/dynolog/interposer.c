@@ -96,7 +96,7 @@ int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
     int result = NEXT(bind)(fd, address, size), saved = errno;
 
     if (!result && has_fabric_name(fd) &&
-        !__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED) && supervisor_start()) {
+        !__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED) && !supervisor_start()) {
         ask_for_credentials(fd);
         fabric = held_of(fd);
         __atomic_store_n(&is_watching, true, __ATOMIC_RELEASE);

@@ -3,11 +3,8 @@
 
 #include "proto/util/base.h"
 #include "proto/util/signals.h"
+#include "proto/util/spawn.h"
 
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define RELAY "rankscope/rankscope-relay"
 #define FIRST_PAUSE_NS (250 * MS_NS)
 #define LONGEST_PAUSE_NS (60 * SECOND_NS)
 #define MAX_REPLY_PARTS 8
@@ -25,42 +21,18 @@
 /* We keep the relay's end too, so that notes wait there while it starts again. */
 static struct held our_end = {.fd = -1}, relay_end = {.fd = -1};
 static uint32_t lost_polls, lost_replies; /* atomic */
-static char relay_path[PATH_MAX + sizeof(RELAY)];
+static char relay_path[PATH_MAX];
 static char **relay_environment;
-
-static int spawn(pid_t *pid)
-{
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
-    sigset_t none;
-    int result;
-
-    sigemptyset(&none);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-    posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawn_file_actions_init(&actions);
-    result = posix_spawn_file_actions_adddup2(&actions, relay_end.fd, STDIN_FILENO);
-    if (!result)
-        result =
-            posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-    if (!result)
-        result = posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
-    if (!result)
-        result = posix_spawn(pid, relay_path, &actions, &attributes, (char *[]){relay_path, NULL},
-                             relay_environment);
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-    return result;
-}
 
 static void run_relay(char *ending, size_t size)
 {
     pid_t pid;
-    int status = 0, result = spawn(&pid);
+    int status = 0;
+    int result = spawn_program((char *[]){relay_path, NULL}, relay_environment, relay_end.fd,
+                               SPAWN_KEEP_STDERR | SPAWN_UNBLOCK_SIGNALS, &pid);
 
     if (result) {
-        snprintf(ending, size, "cannot be started (%s)", strerror(result));
+        snprintf(ending, size, "cannot be started (%s)", strerror(-result));
         return;
     }
     /* This fails, once the relay has ended, in a host that ignores SIGCHLD or reaps every child. */
@@ -94,19 +66,6 @@ static void *keep(void *unused)
     return NULL;
 }
 
-/* Beside this library, in a build tree as where it is installed. */
-static bool find_relay(void)
-{
-    char path[PATH_MAX];
-    Dl_info library;
-
-    errno = ENOENT;
-    if (!dladdr(relay_path, &library) || !realpath(library.dli_fname, path))
-        return false;
-    snprintf(relay_path, sizeof(relay_path), "%.*s" RELAY, (int)(basename(path) - path), path);
-    return true;
-}
-
 /* Now, since our thread could not read it safely while the host changes it. */
 static bool copy_environment(void)
 {
@@ -131,31 +90,40 @@ static void close_ends(void)
     our_end.fd = relay_end.fd = -1;
 }
 
-bool supervisor_start(void)
+static int start_thread(void)
+{
+    int ends[2], result = spawn_find_program(relay_path, "rankscope-relay");
+    pthread_t thread;
+
+    if (result)
+        return result;
+    if (!copy_environment())
+        return -ENOMEM;
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+        return -errno;
+    our_end = held_of(ends[0]);
+    relay_end = held_of(ends[1]);
+    result = pthread_atfork(NULL, NULL, close_ends);
+    if (!result)
+        result = pthread_create(&thread, NULL, keep, NULL);
+    if (!result)
+        pthread_detach(thread);
+    return -result;
+}
+
+int supervisor_start(void)
 {
     sigset_t signals;
-    pthread_t thread;
-    int ends[2], result;
+    int result;
 
     signals_block(&signals);
-    if (find_relay() && copy_environment() &&
-        !socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
-        our_end = held_of(ends[0]);
-        relay_end = held_of(ends[1]);
-        result = pthread_atfork(NULL, NULL, close_ends);
-        if (!result)
-            result = pthread_create(&thread, NULL, keep, NULL);
-        if (!result)
-            pthread_detach(thread);
-    } else {
-        result = errno;
-    }
+    result = start_thread();
     if (result) {
         close_ends();
-        say("dynolog goes on without rankscope: %s", strerror(result));
+        say("dynolog goes on without rankscope: %s", strerror(-result));
     }
     signals_restore(&signals);
-    return !result;
+    return result;
 }
 
 void supervisor_tell(struct note note, const void *poll, const struct iovec *reply,

@@ -30,7 +30,7 @@ static inline bool held_is_intact(const struct held *held)
 }
 
 /* Call it once. It says on standard error why it fails. */
-bool supervisor_start(void);
+int supervisor_start(void);
 /* Never waits: a note that finds no room is counted in the next. Any thread may call it. */
 void supervisor_tell(struct note note, const void *poll, const struct iovec *reply,
                      size_t reply_parts);

@@ -1,59 +1,36 @@
 /* Starts and ends helpers, with no signal handler, since the monitor may be another's guest. */
 #include "plugin/core/helper.h"
 
-#include <dlfcn.h>
+#include "proto/util/spawn.h"
+
 #include <errno.h>
-#include <fcntl.h>
 #include <grp.h>
-#include <limits.h>
 #include <linux/capability.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Beside the monitor's library, in a build tree as where it is installed. */
-static int spawn(const char *name, unsigned first, unsigned second, int socket, pid_t *pid)
-{
-    static const char anchor;
-    char path[PATH_MAX], first_text[16], second_text[16];
-    posix_spawn_file_actions_t actions;
-    Dl_info library;
-    int result;
-
-    if (!dladdr(&anchor, &library))
-        return -ENOENT;
-    snprintf(path, sizeof(path), "%.*srankscope/%s",
-             (int)(basename(library.dli_fname) - library.dli_fname), library.dli_fname, name);
-    snprintf(first_text, sizeof(first_text), "%u", first);
-    snprintf(second_text, sizeof(second_text), "%u", second);
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-    posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
-    result = posix_spawn(pid, path, &actions, NULL, (char *[]){path, first_text, second_text, NULL},
-                         (char *[]){NULL});
-    posix_spawn_file_actions_destroy(&actions);
-    return -result;
-}
-
 int helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                  int *socket)
 {
-    int pair[2], result;
+    char path[PATH_MAX], first_text[16], second_text[16];
+    int pair[2], result = spawn_find_program(path, name);
 
     *pid = 0;
     *socket = -1;
+    if (result)
+        return result;
     if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, pair))
         return -errno;
-    result = spawn(name, first, second, pair[1], pid);
+    snprintf(first_text, sizeof(first_text), "%u", first);
+    snprintf(second_text, sizeof(second_text), "%u", second);
+    result = spawn_program((char *[]){path, first_text, second_text, NULL}, (char *[]){NULL},
+                           pair[1], 0, pid);
     close(pair[1]);
     if (result)
         close(pair[0]);
