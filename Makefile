@@ -16,14 +16,16 @@ PYTHON_SITE ?= $(firstword $(filter $(PREFIX)/lib/% $(PREFIX)/lib64/%, \
 CFLAGS ?= -O2 -g
 CLANG ?= clang
 LLVM_STRIP ?= llvm-strip
+# Debian's is in /usr/sbin. Ubuntu's there is a wrapper, which fails without the running kernel's tools.
+BPFTOOL ?= $(firstword $(wildcard /usr/lib/linux-tools/*/bpftool) \
+	$(shell PATH="$$PATH:/usr/sbin"; command -v bpftool) bpftool)
 PROTOC_C ?= protoc-c
 
 TRIPLE := $(shell $(CC) -dumpmachine)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla \
 	-Wno-unused-parameter -Wno-format-nonliteral $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -I. -Iproto/include \
-	-isystem $(BUILD)/gen -DPROBES_OBJECT='"$(BUILD)/obj/probes.bpf.o"'
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -I. -Iproto/include -isystem $(BUILD)/gen
 COMPILE = $(CC) $(SOURCE_FLAGS) $(CPPFLAGS) $(WARNINGS) $(SANITIZERS) -fPIC -pthread \
 	-fno-semantic-interposition -fno-strict-aliasing -ffunction-sections -fdata-sections -MMD -MP $(CFLAGS)
 LINK = $(CC) $(SANITIZERS) -pthread $(CFLAGS) -Wl,--as-needed,--gc-sections,-z,relro,-z,now $(LDFLAGS)
@@ -85,7 +87,11 @@ $(BUILD)/obj/probes.bpf.o: $(wildcard bpf/programs/*) bpf/shared.h
 	$(CLANG) $(BPF_FLAGS) -c bpf/programs/probes.bpf.c -o $@
 	$(LLVM_STRIP) -g $@
 
-$(BUILD)/obj/bpf/loader.o: $(BUILD)/obj/probes.bpf.o
+$(BUILD)/gen/probes.skel.h: $(BUILD)/obj/probes.bpf.o
+	@mkdir -p $(@D)
+	$(BPFTOOL) gen skeleton $< name rankscope_bpf >$@
+
+$(call objects_in,bpf) $(addprefix tidy/,$(call sources,bpf)): $(BUILD)/gen/probes.skel.h
 $(BUILD)/obj/plugin/verdict/output/page.o: $(addprefix plugin/verdict/output/page.,html css js)
 
 $(ARCHIVE): $(call objects,$(PARTS)) $(GENERATED:$(BUILD)/gen/%.c=$(BUILD)/obj/%.o)

@@ -1,15 +1,13 @@
-/* Feature detection, loading and attaching. */
+/* Detects the kernel's features, loads the programs that suit it, and attaches them. */
 #include "bpf/loader.h"
 
-#include "bpf/shared.h"
+#include "proto/util/buffer.h"
 
 #include <bpf/bpf.h>
 #include <bpf/btf.h>
-#include <bpf/libbpf.h>
 #include <linux/perf_event.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -17,30 +15,20 @@
 
 /* The kernel gives the first PID namespace this inode. */
 #define HOST_PID_NAMESPACE 0xeffffffcU
-#define REQUIRED_HOOKS 2
+#define REQUIRED_HOOKS 2 /* the first ones */
 
-__asm__(".pushsection .rodata\n.balign 8\nprobes_object:\n.incbin \"" PROBES_OBJECT "\"\n"
-        "probes_object_end:\n.popsection");
-extern const char probes_object[] __attribute__((visibility("hidden")));
-extern const char probes_object_end[] __attribute__((visibility("hidden")));
-
-/* Ends come before their begins, so that no span is opened that nothing would close. */
-static const struct {
+struct hook_programs {
     const char *name;
     enum hook_class group;
-    const char *programs[4];
-} hook_table[HOOK_COUNT] = {
-    {"processes", HOOKS_CORE, {"rs_exit", "rs_exec", "rs_fork"}},
-    {"off-CPU", HOOKS_CORE, {"rs_migrate", "rs_wakeup", "rs_waking", "rs_switch"}},
-    {"hard interrupts", HOOKS_CORE, {"rs_irq_exit", "rs_irq_entry"}},
-    {"soft interrupts", HOOKS_CORE, {"rs_soft_exit", "rs_soft_entry"}},
-    {"timer interrupts", HOOKS_CORE, {"rs_timer_exit", "rs_timer_entry"}},
-    {"page faults and swap",
-     HOOKS_MEMORY,
-     {"rs_minor_end", "rs_major_end", "rs_major_end_rb", "rs_fault_begin"}},
-    {"compaction", HOOKS_MEMORY, {"rs_compact_end", "rs_compact_begin"}},
-    {"direct reclaim", HOOKS_MEMORY, {"rs_reclaim_end", "rs_reclaim_begin"}},
-    {"cgroup reclaim", HOOKS_MEMORY, {"rs_memcg_end", "rs_memcg_begin"}},
+    struct bpf_program *programs[5]; /* ends with NULL */
+};
+
+struct loader {
+    struct rankscope_bpf *skeleton;
+    struct hook_programs table[HOOK_COUNT];
+    struct hook hooks[HOOK_COUNT];
+    struct buffer links[HOOK_COUNT]; /* of struct bpf_link * */
+    bool attached[HOOK_CLASS_COUNT];
 };
 
 /* libbpf has one printer for the whole process, so we borrow it only while we call libbpf. */
@@ -79,77 +67,85 @@ static void return_printer(void)
     pthread_mutex_unlock(&printer_lock);
 }
 
-static struct bpf_program *program_of(const struct loader *loader, size_t hook, size_t index)
+/* Loads a hook's programs only if the kernel has all their tracepoints. */
+static void check_tracepoints(struct hook *hook, struct bpf_program *const *programs,
+                              const struct btf *kernel)
 {
-    const char *name =
-        index < COUNT_OF(hook_table[0].programs) ? hook_table[hook].programs[index] : NULL;
+    for (size_t i = 0; programs[i]; i++) {
+        const char *slash = strchr(bpf_program__section_name(programs[i]), '/');
+        char type[64];
 
-    return name ? bpf_object__find_program_by_name(loader->object, name) : NULL;
+        if (!slash)
+            continue;
+        snprintf(type, sizeof(type), "btf_trace_%s", slash + 1);
+        if (btf__find_by_name_kind(kernel, type, BTF_KIND_TYPEDEF) < 0) {
+            hook->works = false;
+            snprintf(hook->reason, sizeof(hook->reason), "this kernel has no tracepoint %s",
+                     slash + 1);
+        }
+    }
+    for (size_t i = 0; programs[i]; i++)
+        bpf_program__set_autoload(programs[i], hook->works);
 }
 
 static void choose_programs(struct loader *loader, const struct btf *kernel)
 {
     bool has_find_vma = btf__find_by_name_kind(kernel, "bpf_find_vma", BTF_KIND_FUNC) > 0;
-    struct bpf_program *program;
+    const __auto_type p = &loader->skeleton->progs;
+    /* Ends come before their begins, so that no span is opened that nothing would close. */
+    const struct hook_programs table[HOOK_COUNT] = {
+        {"processes", HOOKS_CORE, {p->rs_exit, p->rs_exec, p->rs_fork}},
+        {"off-CPU", HOOKS_CORE, {p->rs_migrate, p->rs_wakeup, p->rs_waking, p->rs_switch}},
+        {"hard interrupts", HOOKS_CORE, {p->rs_irq_exit, p->rs_irq_entry}},
+        {"soft interrupts", HOOKS_CORE, {p->rs_soft_exit, p->rs_soft_entry}},
+        {"timer interrupts", HOOKS_CORE, {p->rs_timer_exit, p->rs_timer_entry}},
+        {"page faults and swap",
+         HOOKS_MEMORY,
+         {p->rs_minor_end, p->rs_major_end, p->rs_major_end_rb, p->rs_fault_begin}},
+        {"compaction", HOOKS_MEMORY, {p->rs_compact_end, p->rs_compact_begin}},
+        {"direct reclaim", HOOKS_MEMORY, {p->rs_reclaim_end, p->rs_reclaim_begin}},
+        {"cgroup reclaim", HOOKS_MEMORY, {p->rs_memcg_end, p->rs_memcg_begin}},
+    };
 
+    memcpy(loader->table, table, sizeof(table));
     for (size_t i = 0; i < HOOK_COUNT; i++) {
-        struct hook *hook = &loader->hooks[i];
-
-        *hook = (struct hook){.name = hook_table[i].name, .works = true};
-        for (size_t p = 0; (program = program_of(loader, i, p)); p++) {
-            const char *tracepoint = strchr(bpf_program__section_name(program), '/');
-            char type[64];
-
-            snprintf(type, sizeof(type), "btf_trace_%s", tracepoint ? tracepoint + 1 : "");
-            if (tracepoint && btf__find_by_name_kind(kernel, type, BTF_KIND_TYPEDEF) < 0) {
-                hook->works = false;
-                snprintf(hook->reason, sizeof(hook->reason), "this kernel has no tracepoint %s",
-                         tracepoint + 1);
-            }
-        }
-        for (size_t p = 0; (program = program_of(loader, i, p)); p++)
-            bpf_program__set_autoload(program, hook->works);
+        loader->hooks[i] = (struct hook){.name = table[i].name, .works = true};
+        check_tracepoints(&loader->hooks[i], table[i].programs, kernel);
 #ifndef __x86_64__
         /* Elsewhere the timer is an ordinary hard interrupt, so nothing is missing. */
-        hook->works |= !strcmp(hook->name, "timer interrupts");
+        loader->hooks[i].works |= table[i].programs[0] == p->rs_timer_exit;
 #endif
     }
-    program = bpf_object__find_program_by_name(loader->object,
-                                               has_find_vma ? "rs_major_end_rb" : "rs_major_end");
-    bpf_program__set_autoload(program, false);
+    bpf_program__set_autoload(has_find_vma ? p->rs_major_end_rb : p->rs_major_end, false);
 }
 
-static void size_maps(struct loader *loader, size_t ring_bytes)
+static int load_skeleton(struct loader *loader, size_t ring_bytes, const struct btf *kernel)
 {
     struct bpf_map *map = NULL;
 
-    while ((map = bpf_object__next_map(loader->object, map))) {
+    loader->skeleton = rankscope_bpf__open();
+    if (!loader->skeleton)
+        return -ENOMEM;
+    choose_programs(loader, kernel);
+    while ((map = bpf_object__next_map(loader->skeleton->obj, map)))
         if (bpf_map__type(map) == BPF_MAP_TYPE_RINGBUF)
             bpf_map__set_max_entries(map, (__u32)ring_bytes);
-        else if (!strcmp(bpf_map__name(map), "history_map"))
-            bpf_map__set_max_entries(map, (__u32)libbpf_num_possible_cpus());
-    }
+    bpf_map__set_max_entries(loader->skeleton->maps.history_map, (__u32)libbpf_num_possible_cpus());
+    return rankscope_bpf__load(loader->skeleton);
 }
 
 static int load(struct loader *loader, size_t ring_bytes, error_text *error)
 {
-    LIBBPF_OPTS(bpf_object_open_opts, options, .object_name = "rankscope");
     int result = bpf_map_create(BPF_MAP_TYPE_RINGBUF, NULL, 0, 0, (__u32)getpagesize(), NULL);
-    struct btf *kernel;
 
     if (result >= 0) {
+        struct btf *kernel = btf__load_vmlinux_btf();
+
         close(result);
-        kernel = btf__load_vmlinux_btf();
         if (!kernel)
             return fail(error, -ENOTSUP, "this kernel has no BTF; it needs CONFIG_DEBUG_INFO_BTF");
-        loader->object = bpf_object__open_mem(
-            probes_object, (size_t)(probes_object_end - probes_object), &options);
-        if (loader->object) {
-            choose_programs(loader, kernel);
-            size_maps(loader, ring_bytes);
-        }
+        result = load_skeleton(loader, ring_bytes, kernel);
         btf__free(kernel);
-        result = loader->object ? bpf_object__load(loader->object) : -ENOMEM;
     }
     if (result == -EPERM || result == -ENOSYS)
         return fail(error, result,
@@ -173,15 +169,21 @@ static int keep_link(struct buffer *links, struct bpf_link *link)
 }
 
 /* One counter fires as a fault begins, and one of two others as it ends. */
-static int attach_to_faults(struct buffer *links, const struct bpf_program *program)
+static __u64 fault_counter_of(const struct rankscope_bpf *skeleton,
+                              const struct bpf_program *program)
 {
-    const char *name = bpf_program__name(program);
+    if (program == skeleton->progs.rs_fault_begin)
+        return PERF_COUNT_SW_PAGE_FAULTS;
+    return program == skeleton->progs.rs_minor_end ? PERF_COUNT_SW_PAGE_FAULTS_MIN
+                                                   : PERF_COUNT_SW_PAGE_FAULTS_MAJ;
+}
+
+static int attach_to_counter(struct buffer *links, const struct bpf_program *program, __u64 config)
+{
     struct perf_event_attr counter = {
         .type = PERF_TYPE_SOFTWARE,
         .size = sizeof(counter),
-        .config = strstr(name, "major")   ? PERF_COUNT_SW_PAGE_FAULTS_MAJ
-                  : strstr(name, "minor") ? PERF_COUNT_SW_PAGE_FAULTS_MIN
-                                          : PERF_COUNT_SW_PAGE_FAULTS,
+        .config = config,
         .sample_period = 1,
         .sample_type = PERF_SAMPLE_ADDR,
         .disabled = 1,
@@ -215,15 +217,15 @@ static void attach(struct loader *loader, size_t index)
 {
     struct hook *hook = &loader->hooks[index];
     struct buffer *links = &loader->links[index];
-    struct bpf_program *program;
     int result = 0;
 
-    for (size_t p = 0; !result && (program = program_of(loader, index, p)); p++) {
-        if (!bpf_program__autoload(program))
+    for (struct bpf_program **at = loader->table[index].programs; *at && !result; at++) {
+        if (!bpf_program__autoload(*at))
             continue;
-        result = bpf_program__type(program) == BPF_PROG_TYPE_PERF_EVENT
-                     ? attach_to_faults(links, program)
-                     : keep_link(links, bpf_program__attach(program));
+        if (bpf_program__type(*at) == BPF_PROG_TYPE_PERF_EVENT)
+            result = attach_to_counter(links, *at, fault_counter_of(loader->skeleton, *at));
+        else
+            result = keep_link(links, bpf_program__attach(*at));
     }
     if (result) {
         detach(links);
@@ -240,7 +242,7 @@ void loader_set_attached(struct loader *loader, enum hook_class group, bool atta
     loader->attached[group] = attached;
     borrow_printer(NULL, NULL);
     for (size_t i = 0; i < HOOK_COUNT; i++) {
-        if (hook_table[i].group != group || !loader->hooks[i].works)
+        if (loader->table[i].group != group || !loader->hooks[i].works)
             continue;
         if (attached)
             attach(loader, i);
@@ -250,49 +252,52 @@ void loader_set_attached(struct loader *loader, enum hook_class group, bool atta
     return_printer();
 }
 
-int loader_open(struct loader *loader, size_t ring_bytes,
-                void (*log)(void *context, const char *line), void *context, error_text *error)
+int loader_new(struct loader **out, const struct probes_options *options, error_text *error)
 {
+    struct loader *loader = calloc(1, sizeof(*loader));
     struct stat own;
     int result;
 
-    *loader = (struct loader){0};
-    /* The probes see the host's pids, so a pid from another namespace would be a stranger's. */
+    *out = loader;
+    if (!loader)
+        return fail_memory(error);
+    /* The probes see the host's pids, which name other processes in any other namespace. */
     if (!stat("/proc/self/ns/pid", &own) && own.st_ino != HOST_PID_NAMESPACE)
         return fail(
             error, -ENOTSUP,
             "the monitor is not in the host's PID namespace; run it there (hostPID, --pid=host)");
-    borrow_printer(log, context);
-    result = load(loader, ring_bytes, error);
+    borrow_printer(options->log, options->log_context);
+    result = load(loader, options->ring_bytes, error);
     return_printer();
+    if (result)
+        return result;
     /* Try each hook now, so that what is missing is known before a trainer comes. */
-    for (enum hook_class group = HOOKS_CORE; !result && group <= HOOKS_MEMORY; group++) {
+    for (enum hook_class group = 0; group < HOOK_CLASS_COUNT; group++) {
         loader_set_attached(loader, group, true);
         loader_set_attached(loader, group, false);
     }
-    for (size_t i = 0; !result && i < REQUIRED_HOOKS; i++)
+    for (size_t i = 0; i < REQUIRED_HOOKS; i++)
         if (!loader->hooks[i].works)
-            result =
-                fail(error, -ENOTSUP, "%s: %s", loader->hooks[i].name, loader->hooks[i].reason);
-    if (result)
-        loader_close(loader);
-    return result;
+            return fail(error, -ENOTSUP, "%s: %s", loader->hooks[i].name, loader->hooks[i].reason);
+    return 0;
 }
 
-void loader_close(struct loader *loader)
+void loader_free(struct loader *loader)
 {
+    if (!loader)
+        return;
     for (size_t i = 0; i < HOOK_COUNT; i++)
         detach(&loader->links[i]);
-    bpf_object__close(loader->object);
-    loader->object = NULL;
+    rankscope_bpf__destroy(loader->skeleton);
+    free(loader);
 }
 
-int loader_map_fd(const struct loader *loader, const char *name)
+const struct rankscope_bpf *loader_skeleton(const struct loader *loader)
 {
-    return bpf_object__find_map_fd_by_name(loader->object, name);
+    return loader->skeleton;
 }
 
-int loader_program_fd(const struct loader *loader, const char *name)
+const struct hook *loader_hooks(const struct loader *loader)
 {
-    return bpf_program__fd(bpf_object__find_program_by_name(loader->object, name));
+    return loader->hooks;
 }

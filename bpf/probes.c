@@ -2,7 +2,6 @@
 #include "bpf/probes_private.h"
 
 #include <bpf/bpf.h>
-#include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -11,6 +10,17 @@
 #define BATCH 256
 #define SWEEP_NS (100 * MS_NS)
 
+static int map_leases(struct probes *probes, error_text *error)
+{
+    probes->skeleton = loader_skeleton(probes->loader);
+    probes->wake_fd = epoll_create1(EPOLL_CLOEXEC);
+    probes->shared =
+        mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, MAP_FD(probes, lease_map), 0);
+    if (probes->wake_fd < 0 || probes->shared == MAP_FAILED)
+        return fail_errno(error, "cannot map the probes' leases");
+    return 0;
+}
+
 int probes_new(struct probes **out, const struct probes_options *options, error_text *error)
 {
     struct probes *probes = calloc(1, sizeof(*probes));
@@ -18,29 +28,17 @@ int probes_new(struct probes **out, const struct probes_options *options, error_
 
     if (!probes)
         return fail_memory(error);
-    result = loader_open(&probes->loader, options->ring_bytes, options->log, options->log_context,
-                         error);
-    if (result) {
-        free(probes);
-        return result;
-    }
     probes->options = *options;
-    probes->process_fd = loader_map_fd(&probes->loader, "proc_filter_map");
-    probes->kernel_fd = loader_map_fd(&probes->loader, "kernel_filter_map");
-    probes->setting_fd = loader_map_fd(&probes->loader, "trace_cfg_map");
-    probes->thread_fd = loader_map_fd(&probes->loader, "thread_map");
-    probes->stack_fd = loader_map_fd(&probes->loader, "stack_map");
-    probes->epoch_fd = loader_map_fd(&probes->loader, "epoch_map");
-    probes->wake_fd = epoll_create1(EPOLL_CLOEXEC);
-    probes->shared = mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED,
-                          loader_map_fd(&probes->loader, "lease_map"), 0);
-    if (probes->wake_fd < 0 || probes->shared == MAP_FAILED) {
-        result = fail_errno(error, "cannot map the probes' leases");
+    probes->wake_fd = -1;
+    probes->shared = MAP_FAILED;
+    result = loader_new(&probes->loader, options, error);
+    if (!result)
+        result = map_leases(probes, error);
+    if (result)
         probes_free(probes);
-        return result;
-    }
-    *out = probes;
-    return 0;
+    else
+        *out = probes;
+    return result;
 }
 
 void probes_free(struct probes *probes)
@@ -52,13 +50,13 @@ void probes_free(struct probes *probes)
         munmap(probes->shared, SHARED_BYTES);
     if (probes->wake_fd >= 0)
         close(probes->wake_fd);
-    loader_close(&probes->loader);
+    loader_free(probes->loader);
     free(probes);
 }
 
 const struct hook *probes_hooks(const struct probes *probes)
 {
-    return probes->loader.hooks;
+    return loader_hooks(probes->loader);
 }
 
 /* Call it after changing a filter: the probes keep copies of what they found there. */
@@ -66,13 +64,13 @@ static void advance_epoch(struct probes *probes)
 {
     if (!++probes->epoch)
         probes->epoch++;
-    bpf_map_update_elem(probes->epoch_fd, &(uint32_t){0}, &probes->epoch, BPF_ANY);
+    bpf_map_update_elem(MAP_FD(probes, epoch_map), &(uint32_t){0}, &probes->epoch, BPF_ANY);
 }
 
 static void update_hooks(struct probes *probes)
 {
-    loader_set_attached(&probes->loader, HOOKS_CORE, probes->lease_count);
-    loader_set_attached(&probes->loader, HOOKS_MEMORY,
+    loader_set_attached(probes->loader, HOOKS_CORE, probes->lease_count);
+    loader_set_attached(probes->loader, HOOKS_MEMORY,
                         probes->lease_count && probes->settings.memory);
 }
 
@@ -87,7 +85,7 @@ void probes_configure(struct probes *probes, const struct probe_settings *settin
 
     probes->settings = *settings;
     for (uint32_t key = 0; key < SETTING_COUNT; key++)
-        bpf_map_update_elem(probes->setting_fd, &key, &values[key], BPF_ANY);
+        bpf_map_update_elem(MAP_FD(probes, trace_cfg_map), &key, &values[key], BPF_ANY);
     update_hooks(probes);
 }
 
@@ -139,72 +137,68 @@ int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t r
     return index;
 }
 
-void map_each(int fd, size_t key_size, size_t value_size,
-              void (*visit)(void *context, int fd, const void *key, const void *value),
-              void *context)
+void map_filter(struct probes *probes, const struct bpf_map *map,
+                bool (*keep)(struct probes *probes, const void *key, const void *value))
 {
-    char *keys = malloc(BATCH * (key_size + value_size)), *values;
+    size_t key_size = bpf_map__key_size(map), value_size = bpf_map__value_size(map);
+    char *keys = malloc(BATCH * (key_size + value_size));
+    int fd = bpf_map__fd(map), result = 0;
     uint32_t position;
 
     /* In batches: stepping from key to key would start over whenever the kernel deleted one. */
-    for (void *from = NULL; keys; from = &position) {
+    for (void *from = NULL; keys && !result; from = &position) {
+        char *values = keys + BATCH * key_size;
         uint32_t count = BATCH;
-        int result;
 
-        values = keys + BATCH * key_size;
         result = bpf_map_lookup_batch(fd, from, &position, keys, values, &count, NULL);
-        for (size_t i = 0; (!result || result == -ENOENT) && i < count; i++)
-            visit(context, fd, keys + i * key_size, values + i * value_size);
-        if (result)
+        if (result && result != -ENOENT) /* which comes with the last batch */
             break;
+        for (size_t i = 0; i < count; i++)
+            if (!keep(probes, keys + i * key_size, values + i * value_size))
+                bpf_map_delete_elem(fd, keys + i * key_size);
     }
     free(keys);
 }
 
-static bool is_current(const struct probes *probes, uint32_t lease, uint32_t generation)
+bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t generation)
 {
     return lease < PROBE_LEASES && probes->shared[lease].generation == generation;
 }
 
-static void sweep_filter(void *probes, int fd, const void *key, const void *value)
+static bool keep_filter_entry(struct probes *probes, const void *key, const void *value)
 {
     const struct probe_owner *owner = value;
 
-    if (!is_current(probes, owner->lease, owner->generation))
-        bpf_map_delete_elem(fd, key);
+    return lease_is_current(probes, owner->lease, owner->generation);
 }
 
-static void sweep_thread(void *probes, int fd, const void *key, const void *value)
+static bool keep_thread(struct probes *probes, const void *key, const void *value)
 {
-    const struct probe_thread *thread = value;
+    const struct probe_owner *owner = &((const struct probe_thread *)value)->owner;
 
-    if (thread->owner.generation &&
-        !is_current(probes, thread->owner.lease, thread->owner.generation))
-        bpf_map_delete_elem(fd, key);
+    /* A probe adds an entry first, and then sets its owner. */
+    return !owner->generation || lease_is_current(probes, owner->lease, owner->generation);
 }
 
-static void sweep_stacks(void *probes, int fd, const void *key, const void *value)
+static bool keep_stacks(struct probes *probes, const void *key, const void *value)
 {
     const struct probe_head *head = value;
 
-    if (!is_current(probes, head->lease, head->generation))
-        bpf_map_delete_elem(fd, key);
+    return lease_is_current(probes, head->lease, head->generation);
 }
 
 /* A sweep reads every entry, so one for each of many trainers that end together would be slow. */
 void maps_sweep(struct probes *probes)
 {
-    if (!probes->is_unswept ||
-        (probes->lease_count && monotonic_ns() - probes->swept_ns < SWEEP_NS))
+    if (!probes->is_unswept)
         return;
-    map_each(probes->process_fd, sizeof(uint32_t), sizeof(struct probe_owner), sweep_filter,
-             probes);
-    map_each(probes->kernel_fd, sizeof(struct probe_comm), sizeof(struct probe_owner), sweep_filter,
-             probes);
+    if (probes->lease_count && monotonic_ns() - probes->swept_ns < SWEEP_NS)
+        return;
+    map_filter(probes, probes->skeleton->maps.proc_filter_map, keep_filter_entry);
+    map_filter(probes, probes->skeleton->maps.kernel_filter_map, keep_filter_entry);
     advance_epoch(probes);
-    map_each(probes->thread_fd, sizeof(uint32_t), sizeof(struct probe_thread), sweep_thread,
-             probes);
-    map_each(probes->stack_fd, sizeof(uint32_t), sizeof(struct probe_stacks), sweep_stacks, probes);
+    map_filter(probes, probes->skeleton->maps.thread_map, keep_thread);
+    map_filter(probes, probes->skeleton->maps.stack_map, keep_stacks);
     probes->is_unswept = false;
     probes->swept_ns = monotonic_ns();
 }
@@ -282,7 +276,7 @@ int probes_follow(struct probes *probes, int lease, pid_t pid)
 
     if (!shares_take_place(probes, lease))
         return -EDQUOT;
-    result = bpf_map_update_elem(probes->process_fd, &pid, &owner, BPF_ANY);
+    result = bpf_map_update_elem(MAP_FD(probes, proc_filter_map), &pid, &owner, BPF_ANY);
     advance_epoch(probes);
     return result;
 }
@@ -300,7 +294,7 @@ int probes_follow_kernel_thread(struct probes *probes, int lease, const char *na
 {
     const struct probe_owner owner = owner_for(probes, lease);
     const struct probe_comm comm = comm_of(name);
-    int result = bpf_map_update_elem(probes->kernel_fd, &comm, &owner, BPF_ANY);
+    int result = bpf_map_update_elem(MAP_FD(probes, kernel_filter_map), &comm, &owner, BPF_ANY);
 
     advance_epoch(probes);
     return result;
@@ -310,7 +304,7 @@ void probes_forget_kernel_thread(struct probes *probes, const char *name)
 {
     const struct probe_comm comm = comm_of(name);
 
-    bpf_map_delete_elem(probes->kernel_fd, &comm);
+    bpf_map_delete_elem(MAP_FD(probes, kernel_filter_map), &comm);
     advance_epoch(probes);
 }
 
@@ -318,8 +312,8 @@ void *probes_owner_of(const struct probes *probes, pid_t pid)
 {
     struct probe_owner owner;
 
-    if (bpf_map_lookup_elem(probes->process_fd, &pid, &owner) ||
-        !is_current(probes, owner.lease, owner.generation))
+    if (bpf_map_lookup_elem(MAP_FD(probes, proc_filter_map), &pid, &owner) ||
+        !lease_is_current(probes, owner.lease, owner.generation))
         return NULL;
     return probes->leases[owner.lease].owner;
 }
@@ -327,9 +321,9 @@ void *probes_owner_of(const struct probes *probes, pid_t pid)
 bool probes_open_span(struct probes *probes, int lease, const struct absent_thread *thread)
 {
     struct probe_thread entry;
-    bool known = !bpf_map_lookup_elem(probes->thread_fd, &thread->tid, &entry);
+    bool known = !bpf_map_lookup_elem(MAP_FD(probes, thread_map), &thread->tid, &entry);
 
-    if (known && is_current(probes, (uint32_t)lease, entry.owner.generation) &&
+    if (known && lease_is_current(probes, (uint32_t)lease, entry.owner.generation) &&
         entry.departure.start_ns)
         return false;
     if (!known && !shares_take_place(probes, lease)) {
@@ -344,11 +338,11 @@ bool probes_open_span(struct probes *probes, int lease, const struct absent_thre
                       .on_lock = thread->on_lock},
     };
     memcpy(entry.departure.comm.text, thread->comm, strnlen(thread->comm, PROBE_COMM_BYTES - 1));
-    return !bpf_map_update_elem(probes->thread_fd, &thread->tid, &entry,
+    return !bpf_map_update_elem(MAP_FD(probes, thread_map), &thread->tid, &entry,
                                 known ? BPF_EXIST : BPF_NOEXIST);
 }
 
 void probes_forget_thread(struct probes *probes, pid_t tid)
 {
-    bpf_map_delete_elem(probes->thread_fd, &tid);
+    bpf_map_delete_elem(MAP_FD(probes, thread_map), &tid);
 }

@@ -1,13 +1,23 @@
 /* Follows trainers in the kernel, and gives their events as records on the monotonic clock. */
 #pragma once
 
-#include "bpf/loader.h"
 #include "proto/record/activity.h"
+#include "proto/util/base.h"
+#include "proto/util/buffer.h"
 
 #include <sys/types.h>
 
+#define HOOK_COUNT 9
+
 struct probes;
 struct probe_stacks;
+
+/* A group of BPF programs that are useful only together. */
+struct hook {
+    const char *name;
+    bool works;
+    char reason[128]; /* why it does not */
+};
 
 /* Each callback is given the `owner` of the lease that the event belongs to. */
 struct probes_options {

@@ -1,9 +1,11 @@
 /* What the leases and the ring reader share. */
 #pragma once
 
-#include "bpf/probes.h"
+#include "bpf/loader.h"
 #include "bpf/shared.h"
 #include "proto/util/table.h"
+
+#define MAP_FD(probes, name) bpf_map__fd((probes)->skeleton->maps.name)
 
 struct lease {
     void *owner; /* NULL: free */
@@ -21,9 +23,9 @@ struct ring_user {
 
 struct probes {
     struct probes_options options;
-    struct loader loader;
+    struct loader *loader;
+    const struct rankscope_bpf *skeleton;
     struct probe_settings settings;
-    int process_fd, kernel_fd, setting_fd, thread_fd, stack_fd, epoch_fd;
     int wake_fd; /* an epoll set that holds the reader's, so that it outlives each reader */
     struct probe_lease *shared;
     struct lease leases[PROBE_LEASES];
@@ -56,7 +58,7 @@ bool shares_take_place(struct probes *probes, int lease);
 /* Counts the maps' entries if a user is short of places, and gives back those that are free. */
 void shares_return_places(struct probes *probes);
 
-/* `visit` may delete from the map. */
-void map_each(int fd, size_t key_size, size_t value_size,
-              void (*visit)(void *context, int fd, const void *key, const void *value),
-              void *context);
+bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t generation);
+/* Visits each entry of a hash map, and deletes those for which `keep` returns false. */
+void map_filter(struct probes *probes, const struct bpf_map *map,
+                bool (*keep)(struct probes *probes, const void *key, const void *value));

@@ -3,8 +3,6 @@
 #include "proto/record/holders.h"
 
 #include <bpf/bpf.h>
-#include <bpf/libbpf.h>
-#include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/wait.h>
 
@@ -210,29 +208,36 @@ static int on_event(void *context, void *data, size_t size)
     return 0;
 }
 
+/* On failure errno is set. */
+static int add_rings(struct probes *probes)
+{
+    const struct bpf_map *first = probes->skeleton->maps.osprobe_map_0, *map = NULL;
+
+    probes->reader = ring_buffer__new(bpf_map__fd(first), on_event, probes, NULL);
+    if (!probes->reader)
+        return -errno;
+    while ((map = bpf_object__next_map(probes->skeleton->obj, map))) {
+        if (map == first || bpf_map__type(map) != BPF_MAP_TYPE_RINGBUF)
+            continue;
+        if (ring_buffer__add(probes->reader, bpf_map__fd(map), on_event, probes))
+            return -errno;
+    }
+    return 0;
+}
+
 int rings_open(struct probes *probes, error_text *error)
 {
     struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
-    bool failed = false;
+    int result = add_rings(probes);
 
-    for (int i = 0; !failed && i < PROBE_RINGS; i++) {
-        char name[32];
-        int fd;
-
-        snprintf(name, sizeof(name), "osprobe_map_%d", i);
-        fd = loader_map_fd(&probes->loader, name);
-        if (i == 0)
-            probes->reader = ring_buffer__new(fd, on_event, probes, NULL);
-        failed = !probes->reader || (i && ring_buffer__add(probes->reader, fd, on_event, probes));
-    }
-    if (failed ||
-        epoll_ctl(probes->wake_fd, EPOLL_CTL_ADD, ring_buffer__epoll_fd(probes->reader), &edge)) {
-        int result = fail_errno(error, "cannot map the kernel's rings");
-
+    if (!result)
+        result =
+            epoll_ctl(probes->wake_fd, EPOLL_CTL_ADD, ring_buffer__epoll_fd(probes->reader), &edge);
+    if (result) {
+        result = fail_errno(error, "cannot map the kernel's rings");
         rings_close(probes);
-        return result;
     }
-    return 0;
+    return result;
 }
 
 void rings_close(struct probes *probes)
@@ -248,25 +253,25 @@ int probes_wake_fd(const struct probes *probes)
     return probes->wake_fd;
 }
 
-static void note_if_open(void *context, int fd, const void *tid, const void *value)
+static bool note_if_open(struct probes *probes, const void *tid, const void *value)
 {
     const struct probe_thread *thread = value;
-    struct probes *probes = context;
     struct open_span *open = NULL;
 
     if (thread->departure.start_ns)
         open = table_get(&probes->open, tid, sizeof(uint32_t), sizeof(*open), SIZE_MAX);
     if (open)
         open->thread = *thread;
+    return true;
 }
 
 void probes_flush(const struct probes *probes, int lease)
 {
-    int cpus = libbpf_num_possible_cpus(),
-        flush_fd = loader_program_fd(&probes->loader, "rs_flush");
+    int cpus = libbpf_num_possible_cpus();
+    int flush_fd = bpf_program__fd(probes->skeleton->progs.rs_flush);
     struct probe_running *running = calloc((size_t)cpus, sizeof(*running));
-    bool is_known = running && !bpf_map_lookup_elem(loader_map_fd(&probes->loader, "running_map"),
-                                                    &(uint32_t){0}, running);
+    bool is_known =
+        running && !bpf_map_lookup_elem(MAP_FD(probes, running_map), &(uint32_t){0}, running);
 
     for (int cpu = 0; cpu < cpus; cpu++) {
         LIBBPF_OPTS(bpf_test_run_opts, run, .flags = BPF_F_TEST_RUN_ON_CPU, .cpu = (uint32_t)cpu);
@@ -289,8 +294,7 @@ void probes_consume(struct probes *probes, bool note_open)
     table_clear(&probes->open);
     /* Before the rings: a span that ends meanwhile is then read, and struck off this list. */
     if (note_open) {
-        map_each(probes->thread_fd, sizeof(uint32_t), sizeof(struct probe_thread), note_if_open,
-                 probes);
+        map_filter(probes, probes->skeleton->maps.thread_map, note_if_open);
         probes->open_at_ns = monotonic_ns();
     }
     epoll_wait(probes->wake_fd, &(struct epoll_event){0}, 1, 0);
@@ -305,7 +309,7 @@ void probes_consume(struct probes *probes, bool note_open)
 static void name_open_stacks(const struct probes *probes, int lease, activity_t *span)
 {
     struct probe_stacks stacks;
-    bool taken = !bpf_map_lookup_elem(probes->stack_fd, &span->tid, &stacks) &&
+    bool taken = !bpf_map_lookup_elem(MAP_FD(probes, stack_map), &span->tid, &stacks) &&
                  (int64_t)stacks.start_ns == span->start_ns;
 
     probes->options.name_stacks(probes->options.stacks_context, probes->leases[lease].owner,

@@ -168,8 +168,8 @@ struct probe_stalls {
 
 /* The value of thread_map. */
 struct probe_thread {
-    struct probe_owner owner;
-    __u32 epoch; /* of the filters, when they last gave this owner */
+    struct probe_owner owner; /* must be first */
+    __u32 epoch;              /* of the filters, when they last gave this owner */
     __u32 pid;
     __u32 cpu; /* that it waits for, or last ran on */
     struct probe_departure departure;

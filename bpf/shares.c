@@ -61,24 +61,14 @@ bool shares_take_place(struct probes *probes, int lease)
     return true;
 }
 
-static void count_place(struct probes *probes, uint32_t lease, uint32_t generation)
-{
-    if (generation && lease < PROBE_LEASES && probes->shared[lease].generation == generation)
-        probes->users[probes->shared[lease].user].freed--;
-}
-
-static void count_process(void *probes, int fd, const void *key, const void *value)
+/* The values of proc_filter_map and thread_map both begin with their owner. */
+static bool count_place(struct probes *probes, const void *key, const void *value)
 {
     const struct probe_owner *owner = value;
 
-    count_place(probes, owner->lease, owner->generation);
-}
-
-static void count_thread(void *probes, int fd, const void *key, const void *value)
-{
-    const struct probe_thread *thread = value;
-
-    count_place(probes, thread->owner.lease, thread->owner.generation);
+    if (owner->generation && lease_is_current(probes, owner->lease, owner->generation))
+        probes->users[probes->shared[owner->lease].user].freed--;
+    return true;
 }
 
 void shares_return_places(struct probes *probes)
@@ -95,10 +85,8 @@ void shares_return_places(struct probes *probes)
     if (!is_short || monotonic_ns() - probes->counted_ns < CENSUS_NS)
         return;
     probes->counted_ns = monotonic_ns();
-    map_each(probes->process_fd, sizeof(uint32_t), sizeof(struct probe_owner), count_process,
-             probes);
-    map_each(probes->thread_fd, sizeof(uint32_t), sizeof(struct probe_thread), count_thread,
-             probes);
+    map_filter(probes, probes->skeleton->maps.proc_filter_map, count_place);
+    map_filter(probes, probes->skeleton->maps.thread_map, count_place);
     for (unsigned i = 0; i < probes->user_end; i++)
         __atomic_fetch_add(&probes->shared[i].free_places, (__s32)probes->users[i].freed,
                            __ATOMIC_RELAXED);

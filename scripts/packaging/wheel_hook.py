@@ -24,6 +24,9 @@ REMEDY = "on Debian or Ubuntu, scripts/install-deps in the source installs what 
 def check_tools() -> None:
     tools = ["make", *(shlex.split(os.environ.get(v) or tool)[0] for v, tool in TOOLS.items())]
     missing = [tool for tool in tools if not shutil.which(tool)]
+    bpftool = shlex.split(os.environ.get("BPFTOOL") or "bpftool")[0]
+    if not shutil.which(bpftool) and not shutil.which(bpftool, path="/usr/sbin"):
+        missing.append(bpftool)
     if missing:
         raise SystemExit(f"rankscope: cannot build without {', '.join(missing)}; {REMEDY}")
 
