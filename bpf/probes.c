@@ -1,4 +1,4 @@
-/* Leases of the rings, and the filter and configuration maps. */
+/* Leases the rings to trainers, and maintains the filter and configuration maps. */
 #include "bpf/probes_private.h"
 
 #include <bpf/bpf.h>
@@ -59,11 +59,10 @@ const struct hook *probes_hooks(const struct probes *probes)
     return loader_hooks(probes->loader);
 }
 
-/* Call it after changing a filter: the probes keep copies of what they found there. */
+/* Call it after changing a filter: the probes cache what they found there. */
 static void advance_epoch(struct probes *probes)
 {
-    if (!++probes->epoch)
-        probes->epoch++;
+    probes->epoch = MAX(probes->epoch + 1, 1); /* 0 marks an empty cache */
     bpf_map_update_elem(MAP_FD(probes, epoch_map), &(uint32_t){0}, &probes->epoch, BPF_ANY);
 }
 
@@ -94,8 +93,8 @@ static unsigned extreme_ring(const struct probes *probes, bool busiest)
     unsigned best = 0;
 
     for (unsigned ring = 1; ring < PROBE_RINGS; ring++)
-        if (busiest ? probes->sharers[ring] > probes->sharers[best]
-                    : probes->sharers[ring] < probes->sharers[best])
+        if (busiest ? probes->ring_leases[ring] > probes->ring_leases[best]
+                    : probes->ring_leases[ring] < probes->ring_leases[best])
             best = ring;
     return best;
 }
@@ -105,7 +104,7 @@ static void join_emptiest_ring(struct probes *probes, int lease)
     unsigned ring = extreme_ring(probes, false);
 
     probes->shared[lease].ring = ring;
-    probes->sharers[ring]++;
+    probes->ring_leases[ring]++;
     shares_divide_ring(probes, ring);
 }
 
@@ -130,8 +129,7 @@ int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t r
     lease->lost_reported = probes->shared[index].lost;
     shares_join(probes, index, tenant);
     join_emptiest_ring(probes, index);
-    if (!++probes->last_generation)
-        probes->last_generation++;
+    probes->last_generation = MAX(probes->last_generation + 1, 1); /* 0 marks a free lease */
     probes->shared[index].generation = probes->last_generation;
     update_hooks(probes);
     return index;
@@ -165,18 +163,11 @@ bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t gene
     return lease < PROBE_LEASES && probes->shared[lease].generation == generation;
 }
 
-static bool keep_filter_entry(struct probes *probes, const void *key, const void *value)
+/* The value begins with its owner. A probe adds a thread's entry first, and then sets that. */
+static bool keep_entry(struct probes *probes, const void *key, const void *value)
 {
     const struct probe_owner *owner = value;
 
-    return lease_is_current(probes, owner->lease, owner->generation);
-}
-
-static bool keep_thread(struct probes *probes, const void *key, const void *value)
-{
-    const struct probe_owner *owner = &((const struct probe_thread *)value)->owner;
-
-    /* A probe adds an entry first, and then sets its owner. */
     return !owner->generation || lease_is_current(probes, owner->lease, owner->generation);
 }
 
@@ -190,30 +181,30 @@ static bool keep_stacks(struct probes *probes, const void *key, const void *valu
 /* A sweep reads every entry, so one for each of many trainers that end together would be slow. */
 void maps_sweep(struct probes *probes)
 {
-    if (!probes->is_unswept)
+    if (!probes->needs_sweep)
         return;
     if (probes->lease_count && monotonic_ns() - probes->swept_ns < SWEEP_NS)
         return;
-    map_filter(probes, probes->skeleton->maps.proc_filter_map, keep_filter_entry);
-    map_filter(probes, probes->skeleton->maps.kernel_filter_map, keep_filter_entry);
+    map_filter(probes, probes->skeleton->maps.proc_filter_map, keep_entry);
+    map_filter(probes, probes->skeleton->maps.kernel_filter_map, keep_entry);
     advance_epoch(probes);
-    map_filter(probes, probes->skeleton->maps.thread_map, keep_thread);
+    map_filter(probes, probes->skeleton->maps.thread_map, keep_entry);
     map_filter(probes, probes->skeleton->maps.stack_map, keep_stacks);
-    probes->is_unswept = false;
+    probes->needs_sweep = false;
     probes->swept_ns = monotonic_ns();
 }
 
-/* When a ring falls empty while another is shared, one sharer moves over. */
+/* Moves one lease from the busiest ring to the emptiest, if they differ by two or more. */
 static void rebalance(struct probes *probes)
 {
     unsigned busiest = extreme_ring(probes, true);
 
-    if (probes->sharers[busiest] <= probes->sharers[extreme_ring(probes, false)] + 1)
+    if (probes->ring_leases[busiest] <= probes->ring_leases[extreme_ring(probes, false)] + 1)
         return;
     for (int i = probes->lease_end - 1; i >= 0; i--) {
         if (probes->leases[i].owner && probes->shared[i].ring == busiest) {
             join_emptiest_ring(probes, i);
-            probes->sharers[busiest]--;
+            probes->ring_leases[busiest]--;
             shares_divide_ring(probes, busiest);
             return;
         }
@@ -229,11 +220,11 @@ void probes_release(struct probes *probes, int lease)
     probes->leases[lease].owner = NULL;
     probes->lease_count--;
     shares_leave(probes, lease);
-    probes->sharers[ring]--;
+    probes->ring_leases[ring]--;
     shares_divide_ring(probes, ring);
     rebalance(probes);
     update_hooks(probes);
-    probes->is_unswept = true;
+    probes->needs_sweep = true;
     maps_sweep(probes);
     if (!probes->lease_count)
         rings_close(probes);
@@ -272,16 +263,16 @@ static struct probe_owner owner_for(const struct probes *probes, int lease)
 int probes_follow(struct probes *probes, int lease, pid_t pid)
 {
     const struct probe_owner owner = owner_for(probes, lease);
-    int result;
+    int result = shares_take_entry(probes, lease);
 
-    if (!shares_take_place(probes, lease))
-        return -EDQUOT;
+    if (result)
+        return result;
     result = bpf_map_update_elem(MAP_FD(probes, proc_filter_map), &pid, &owner, BPF_ANY);
     advance_epoch(probes);
     return result;
 }
 
-/* Cut as the kernel cuts it. */
+/* Truncates the name as Linux does. */
 static struct probe_comm comm_of(const char *name)
 {
     struct probe_comm comm = {0};
@@ -324,20 +315,20 @@ bool probes_open_span(struct probes *probes, int lease, const struct absent_thre
     bool known = !bpf_map_lookup_elem(MAP_FD(probes, thread_map), &thread->tid, &entry);
 
     if (known && lease_is_current(probes, (uint32_t)lease, entry.owner.generation) &&
-        entry.departure.start_ns)
+        entry.switch_out.start_ns)
         return false;
-    if (!known && !shares_take_place(probes, lease)) {
+    if (!known && shares_take_entry(probes, lease)) {
         __atomic_fetch_add(&probes->shared[lease].lost, 1, __ATOMIC_RELAXED);
         return false;
     }
     entry = (struct probe_thread){
         .owner = owner_for(probes, lease),
         .pid = (uint32_t)thread->pid,
-        .departure = {.start_ns = (uint64_t)monotonic_ns(),
-                      .state = (uint8_t)thread->state,
-                      .on_lock = thread->on_lock},
+        .switch_out = {.start_ns = (uint64_t)monotonic_ns(),
+                       .state = (uint8_t)thread->state,
+                       .on_lock = thread->on_lock,
+                       .comm = comm_of(thread->comm)},
     };
-    memcpy(entry.departure.comm.text, thread->comm, strnlen(thread->comm, PROBE_COMM_BYTES - 1));
     return !bpf_map_update_elem(MAP_FD(probes, thread_map), &thread->tid, &entry,
                                 known ? BPF_EXIST : BPF_NOEXIST);
 }

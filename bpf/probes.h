@@ -1,9 +1,8 @@
-/* Follows trainers in the kernel, and gives their events as records on the monotonic clock. */
+/* Follows trainers with BPF, and turns their Linux events into records on the monotonic clock. */
 #pragma once
 
 #include "proto/record/activity.h"
 #include "proto/util/base.h"
-#include "proto/util/buffer.h"
 
 #include <sys/types.h>
 
@@ -25,13 +24,13 @@ struct probes_options {
     activity_sink on_activity;
     void (*on_thread_id)(void *owner, pid_t pid, pid_t tid, pid_t tid_in_own_namespace);
     void (*on_setuid)(void *owner, pid_t pid);
-    /* Sets a long span's stacks, before it is given out. NULL for an open span that has none. */
+    /* Sets a long span's stacks, before on_activity. NULL for an open span that has none. */
     void (*name_stacks)(void *context, void *owner, const struct probe_stacks *stacks,
                         activity_t *span);
     void *stacks_context;
     void (*log)(void *context, const char *line);
     void *log_context;
-    int32_t places_of_user; /* its processes and threads together; 0: the default */
+    int32_t entries_per_user; /* in the maps, for processes and threads; 0: the default */
 };
 
 struct probe_settings {
@@ -40,7 +39,7 @@ struct probe_settings {
     int64_t sum_below_ns; /* for a shorter span, the probes name only the last holder of the CPU */
 };
 
-/* A thread that was already off its CPU when we came to follow it. */
+/* A thread that was already off its CPU when we began to follow it. */
 struct absent_thread {
     pid_t pid, tid;
     enum rankscope_thread_state state;
@@ -53,7 +52,9 @@ void probes_free(struct probes *probes);
 const struct hook *probes_hooks(const struct probes *probes); /* HOOK_COUNT of them */
 void probes_configure(struct probes *probes, const struct probe_settings *settings);
 
-/* Returns a lease's number. The hooks are attached, and the rings mapped, only while there is one.
+/*
+ * A lease is a trainer's share of a ring. Returns its number. The hooks are attached, and the
+ * rings mapped, only while there is a lease.
  */
 int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t rank,
                  error_text *error);
@@ -61,7 +62,7 @@ int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t r
 void probes_release(struct probes *probes, int lease);
 /* The rank that proc_filter_map shows for the processes that are followed from now on. */
 void probes_set_rank(struct probes *probes, int lease, uint32_t rank);
-/* Stacks cost microseconds a switch, so only the trainers that are asked about pay for them. */
+/* Stacks cost microseconds a switch, so they are taken only for the trainers that want them. */
 void probes_want_stacks(struct probes *probes, int lease, bool wanted);
 unsigned probes_ring_of(const struct probes *probes, int lease);
 /* How many events it has lost since the last call. */
@@ -74,7 +75,7 @@ int probes_follow_kernel_thread(struct probes *probes, int lease, const char *na
 void probes_forget_kernel_thread(struct probes *probes, const char *name);
 /* The owner of the lease that follows this process, or NULL. */
 void *probes_owner_of(const struct probes *probes, pid_t pid);
-/* Opens an off-CPU span from now, unless the probes know better. Returns whether it did. */
+/* Opens an off-CPU span from now, unless the probes have one. Returns whether it did. */
 bool probes_open_span(struct probes *probes, int lease, const struct absent_thread *thread);
 void probes_forget_thread(struct probes *probes, pid_t tid);
 
@@ -85,7 +86,7 @@ int probes_wake_fd(const struct probes *probes);
  * that hold any of the lease's, to have them put there now.
  */
 void probes_flush(const struct probes *probes, int lease);
-/* Reads all 16 rings. With `note_open`, probes_each_open() is then up to date. */
-void probes_consume(struct probes *probes, bool note_open);
-/* Gives a lease's off-CPU spans that had not ended, as unfinished records. */
+/* Reads all 16 rings. With `list_open`, probes_each_open() is then up to date. */
+void probes_consume(struct probes *probes, bool list_open);
+/* Visits a lease's off-CPU spans that had not ended, as unfinished records. */
 void probes_each_open(const struct probes *probes, int lease, activity_sink sink, void *context);

@@ -1,4 +1,4 @@
-/* What the leases and the ring reader share. */
+/* The state that probes.c, rings.c and shares.c share. */
 #pragma once
 
 #include "bpf/loader.h"
@@ -17,8 +17,8 @@ struct lease {
 struct ring_user {
     uint64_t tenant;
     unsigned leases;
-    int32_t places;
-    int64_t freed; /* places that were taken and are no longer in use, once they are counted */
+    int32_t entry_quota;
+    int64_t freed; /* entries that were taken and are no longer in use; set by a recount */
 };
 
 struct probes {
@@ -27,20 +27,19 @@ struct probes {
     const struct rankscope_bpf *skeleton;
     struct probe_settings settings;
     int wake_fd; /* an epoll set that holds the reader's, so that it outlives each reader */
-    struct probe_lease *shared;
+    struct probe_lease *shared; /* lease_map, mapped */
     struct lease leases[PROBE_LEASES];
     int lease_end; /* no lease from here on has been used */
-    unsigned sharers[PROBE_RINGS], lease_count;
+    unsigned ring_leases[PROBE_RINGS], lease_count;
     uint32_t last_generation, epoch;
     struct ring_user users[PROBE_LEASES];
     unsigned user_end;
     int64_t counted_ns, swept_ns;
-    bool is_unswept; /* the maps have entries of leases that have ended */
+    bool needs_sweep; /* the maps have entries of leases that have ended */
 
     struct ring_buffer *reader;
-    struct table
-        preludes; /* by thread id: holders and stacks of an off-CPU event that is still to come */
-    struct table open; /* by thread id */
+    struct table pending_details; /* by thread id */
+    struct table open;            /* off-CPU spans that have not ended, by thread id */
     int64_t open_at_ns;
 };
 
@@ -54,9 +53,9 @@ void shares_join(struct probes *probes, int lease, uint64_t tenant);
 void shares_leave(struct probes *probes, int lease);
 /* Equal budgets for the ring's users, and within those for their leases. */
 void shares_divide_ring(struct probes *probes, unsigned ring);
-bool shares_take_place(struct probes *probes, int lease);
-/* Counts the maps' entries if a user is short of places, and gives back those that are free. */
-void shares_return_places(struct probes *probes);
+int shares_take_entry(struct probes *probes, int lease);
+/* Counts the maps' entries if a user is short of them, and gives back those that are free. */
+void shares_recount_entries(struct probes *probes);
 
 bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t generation);
 /* Visits each entry of a hash map, and deletes those for which `keep` returns false. */

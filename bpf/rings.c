@@ -6,13 +6,14 @@
 #include <sys/epoll.h>
 #include <sys/wait.h>
 
-#define MAX_PRELUDES 4096
+#define MAX_PENDING_DETAILS 4096
 /* A flush fails when it interrupts the hook that fills the batch. */
 #define FLUSH_TRIES 8
 
 _Static_assert((int)STATE_STOPPED == (int)RANKSCOPE_STOPPED, "the two enumerations agree");
 
-struct prelude {
+/* Holders and stacks, which arrive before the off-CPU event that they belong to. */
+struct details {
     struct entry entry;
     uint64_t start_ns;
     uint32_t count;
@@ -25,62 +26,61 @@ struct open_span {
     struct probe_thread thread;
 };
 
-static activity_t departure_record(uint32_t pid, uint32_t tid,
-                                   const struct probe_departure *departure)
+static activity_t off_cpu_record(uint32_t pid, uint32_t tid,
+                                 const struct probe_switch_out *switch_out)
 {
     return (activity_t){
         .kind = RANKSCOPE_OFF_CPU,
-        .start_ns = (int64_t)departure->start_ns,
+        .start_ns = (int64_t)switch_out->start_ns,
         .pid = pid,
         .tid = tid,
-        .comm = departure->comm.text,
-        .state = departure->state,
-        .on_lock = departure->on_lock,
-        .nested = departure->nested,
-        .next_pid = departure->next_pid,
-        .next_comm = departure->next_comm.text,
-        .waker_pid = departure->waker_pid,
-        .waker_tid = departure->waker_tid,
-        .waker_comm = departure->waker_comm.text,
+        .comm = switch_out->comm.text,
+        .state = switch_out->state,
+        .on_lock = switch_out->on_lock,
+        .nested = switch_out->nested,
+        .next_pid = switch_out->next_pid,
+        .next_comm = switch_out->next_comm.text,
+        .waker_pid = switch_out->waker_pid,
+        .waker_tid = switch_out->waker_tid,
+        .waker_comm = switch_out->waker_comm.text,
     };
 }
 
-static struct prelude *prelude_of(struct probes *probes, uint32_t tid, uint64_t start_ns)
+static struct details *details_of(struct probes *probes, uint32_t tid, uint64_t start_ns)
 {
-    struct prelude *prelude;
+    struct details *details;
 
     /* What is left over belongs to off-CPU events that were lost. */
-    if (table_count(&probes->preludes) >= MAX_PRELUDES)
-        table_remove(&probes->preludes, table_oldest(&probes->preludes));
-    prelude = table_get(&probes->preludes, &tid, sizeof(tid), sizeof(*prelude), SIZE_MAX);
-    if (prelude && prelude->start_ns != start_ns) {
-        prelude->start_ns = start_ns;
-        prelude->count = 0;
+    if (table_count(&probes->pending_details) >= MAX_PENDING_DETAILS)
+        table_remove(&probes->pending_details, table_oldest(&probes->pending_details));
+    details = table_get(&probes->pending_details, &tid, sizeof(tid), sizeof(*details), SIZE_MAX);
+    if (details && details->start_ns != start_ns) {
+        details->start_ns = start_ns;
+        details->count = 0;
     }
-    return prelude;
+    return details;
 }
 
 static void on_holders(struct probes *probes, const struct probe_holders *event, size_t size)
 {
     size_t count = (size - offsetof(struct probe_holders, holders)) / sizeof(event->holders[0]);
-    struct prelude *prelude = prelude_of(probes, event->head.tid, event->start_ns);
+    struct details *details = details_of(probes, event->head.tid, event->start_ns);
 
-    for (size_t i = 0; prelude && i < count; i++)
-        holders_add(prelude->shares, &prelude->count, MAX_HOLDERS, event->holders[i].pid,
+    for (size_t i = 0; details && i < count; i++)
+        holders_add(details->shares, &details->count, MAX_HOLDERS, event->holders[i].pid,
                     event->holders[i].comm.text, event->holders[i].held_ns);
 }
 
 static void on_stacks(struct probes *probes, const struct probe_stacks *event)
 {
-    struct prelude *prelude = prelude_of(probes, event->head.tid, event->start_ns);
+    struct details *details = details_of(probes, event->head.tid, event->start_ns);
 
-    if (prelude)
-        prelude->stacks = *event;
+    if (details)
+        details->stacks = *event;
 }
 
-/* Slices are merged, and a wait may have been throttled in part, so shares can add up to too much.
- */
-static void fit_shares(struct holder_share *shares, uint32_t count, uint64_t run_delay_ns)
+/* Scales shares down to the run delay, which merged slices and throttled time may exceed. */
+static void scale_shares(struct holder_share *shares, uint32_t count, uint64_t run_delay_ns)
 {
     uint64_t total_ns = 0;
 
@@ -94,34 +94,34 @@ static void fit_shares(struct holder_share *shares, uint32_t count, uint64_t run
 static void on_off_cpu(struct probes *probes, void *owner, const struct probe_off_cpu *event)
 {
     const uint32_t *tid = &event->head.tid;
-    struct prelude *pending = table_find(&probes->preludes, tid, sizeof(*tid));
+    struct details *pending = table_find(&probes->pending_details, tid, sizeof(*tid));
     struct open_span *open = table_find(&probes->open, tid, sizeof(*tid));
-    activity_t activity = departure_record(event->head.pid, *tid, &event->departure);
+    activity_t activity = off_cpu_record(event->head.pid, *tid, &event->switch_out);
     struct rankscope_holder list[MAX_HOLDERS];
     struct holder_share only, *shares = &only;
     uint32_t count = 0;
 
-    if (open && open->thread.departure.start_ns <= event->departure.start_ns)
+    if (open && open->thread.switch_out.start_ns <= event->switch_out.start_ns)
         table_remove(&probes->open, open);
     activity.end_ns = (int64_t)event->end_ns;
     activity.run_delay_ns = event->run_delay_ns;
     activity.lead_ns = event->lead_ns;
     activity.throttled_ns = event->throttled_ns;
     activity.cpu = event->cpu;
-    if (pending && pending->start_ns == event->departure.start_ns) {
+    if (pending && pending->start_ns == event->switch_out.start_ns) {
         shares = pending->shares;
         count = pending->count;
     }
     holders_add(shares, &count, shares == &only ? 1 : MAX_HOLDERS, event->last_holder.pid,
                 event->last_holder.comm.text, event->last_holder.held_ns);
-    fit_shares(shares, count, event->run_delay_ns);
+    scale_shares(shares, count, event->run_delay_ns);
     holders_lend(shares, count, list, &activity);
-    if (pending && pending->stacks.start_ns == event->departure.start_ns)
+    if (pending && pending->stacks.start_ns == event->switch_out.start_ns)
         probes->options.name_stacks(probes->options.stacks_context, owner, &pending->stacks,
                                     &activity);
     probes->options.on_activity(owner, &activity);
     if (pending)
-        table_remove(&probes->preludes, pending);
+        table_remove(&probes->pending_details, pending);
 }
 
 static void on_stall(struct probes *probes, void *owner, const struct probe_stall *event)
@@ -190,7 +190,7 @@ static int on_event(void *context, void *data, size_t size)
     struct lease *lease = &probes->leases[head->lease];
 
     lease->consumed += PROBE_COST(size);
-    /* An event from the lease's previous holder must not be charged to this one. */
+    /* An event from the lease's previous owner must not be attributed to this one. */
     if (!lease->owner || head->generation != probes->shared[head->lease].generation)
         return 0;
     if (head->type == PROBE_OFF_CPU)
@@ -208,28 +208,17 @@ static int on_event(void *context, void *data, size_t size)
     return 0;
 }
 
-/* On failure errno is set. */
-static int add_rings(struct probes *probes)
-{
-    const struct bpf_map *first = probes->skeleton->maps.osprobe_map_0, *map = NULL;
-
-    probes->reader = ring_buffer__new(bpf_map__fd(first), on_event, probes, NULL);
-    if (!probes->reader)
-        return -errno;
-    while ((map = bpf_object__next_map(probes->skeleton->obj, map))) {
-        if (map == first || bpf_map__type(map) != BPF_MAP_TYPE_RINGBUF)
-            continue;
-        if (ring_buffer__add(probes->reader, bpf_map__fd(map), on_event, probes))
-            return -errno;
-    }
-    return 0;
-}
-
 int rings_open(struct probes *probes, error_text *error)
 {
+    const struct bpf_map *first = probes->skeleton->maps.osprobe_map_0, *map = NULL;
     struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
-    int result = add_rings(probes);
+    int result;
 
+    probes->reader = ring_buffer__new(bpf_map__fd(first), on_event, probes, NULL);
+    result = probes->reader ? 0 : -errno;
+    while (!result && (map = bpf_object__next_map(probes->skeleton->obj, map)))
+        if (map != first && bpf_map__type(map) == BPF_MAP_TYPE_RINGBUF)
+            result = ring_buffer__add(probes->reader, bpf_map__fd(map), on_event, probes);
     if (!result)
         result =
             epoll_ctl(probes->wake_fd, EPOLL_CTL_ADD, ring_buffer__epoll_fd(probes->reader), &edge);
@@ -244,7 +233,7 @@ void rings_close(struct probes *probes)
 {
     ring_buffer__free(probes->reader);
     probes->reader = NULL;
-    table_clear(&probes->preludes);
+    table_clear(&probes->pending_details);
     table_clear(&probes->open);
 }
 
@@ -253,12 +242,12 @@ int probes_wake_fd(const struct probes *probes)
     return probes->wake_fd;
 }
 
-static bool note_if_open(struct probes *probes, const void *tid, const void *value)
+static bool list_if_open(struct probes *probes, const void *tid, const void *value)
 {
     const struct probe_thread *thread = value;
     struct open_span *open = NULL;
 
-    if (thread->departure.start_ns)
+    if (thread->switch_out.start_ns)
         open = table_get(&probes->open, tid, sizeof(uint32_t), sizeof(*open), SIZE_MAX);
     if (open)
         open->thread = *thread;
@@ -285,16 +274,16 @@ void probes_flush(const struct probes *probes, int lease)
     free(running);
 }
 
-void probes_consume(struct probes *probes, bool note_open)
+void probes_consume(struct probes *probes, bool list_open)
 {
     if (!probes->reader)
         return;
     maps_sweep(probes);
-    shares_return_places(probes);
+    shares_recount_entries(probes);
     table_clear(&probes->open);
-    /* Before the rings: a span that ends meanwhile is then read, and struck off this list. */
-    if (note_open) {
-        map_filter(probes, probes->skeleton->maps.thread_map, note_if_open);
+    /* Before the rings: a span that ends meanwhile is then read, and removed from this list. */
+    if (list_open) {
+        map_filter(probes, probes->skeleton->maps.thread_map, list_if_open);
         probes->open_at_ns = monotonic_ns();
     }
     epoll_wait(probes->wake_fd, &(struct epoll_event){0}, 1, 0);
@@ -325,7 +314,7 @@ void probes_each_open(const struct probes *probes, int lease, activity_sink sink
         if (thread->owner.generation != probes->shared[lease].generation)
             continue;
         activity =
-            departure_record(thread->pid, *(const uint32_t *)table_key(open), &thread->departure);
+            off_cpu_record(thread->pid, *(const uint32_t *)table_key(open), &thread->switch_out);
         activity.unfinished = true;
         activity.nested = false; /* the stall around it has no record yet */
         activity.end_ns = MAX(probes->open_at_ns, activity.start_ns);

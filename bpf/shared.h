@@ -34,7 +34,7 @@ struct probe_owner {
     __u32 generation;
 };
 
-/* A trainer's right to a share of a ring. The monitor has this array mapped. */
+/* A trainer's share of a ring. The monitor has this array mapped. */
 struct probe_lease {
     __u32 generation; /* 0: free */
     __u32 ring;
@@ -44,8 +44,8 @@ struct probe_lease {
     __u64 lost;
     __u64 woken; /* the reader has been woken since it last read */
     __u64 wants_stacks;
-    __u32 user;        /* the element whose `free_places` its entries in the maps count against */
-    __s32 free_places; /* of the user with this number; only the monitor gives places back */
+    __u32 user;         /* the element whose `free_entries` its entries in the maps count against */
+    __s32 free_entries; /* of the user with this number; only the monitor raises it */
 };
 
 enum probe_type {
@@ -100,7 +100,7 @@ struct probe_batch {
 };
 
 /* What is known when a thread leaves its CPU, and who then wakes it. */
-struct probe_departure {
+struct probe_switch_out {
     __u64 start_ns; /* 0 while the thread runs */
     __u32 next_pid, waker_pid, waker_tid;
     __u8 state, on_lock, nested, has_stacks;
@@ -115,7 +115,7 @@ struct probe_holder {
 
 struct probe_off_cpu {
     struct probe_head head;
-    struct probe_departure departure;
+    struct probe_switch_out switch_out;
     __u64 end_ns, run_delay_ns, throttled_ns;
     __u32 cpu;
     __u32 lead_ns;
@@ -154,7 +154,7 @@ enum probe_stall_slot {
     SLOT_COUNT,
 };
 
-/* The stalls that a thread is in. */
+/* A thread's open stalls. */
 struct probe_stalls {
     /* Grows by each span's own time, so that a span can subtract those inside it. */
     __u64 accounted_ns;
@@ -172,7 +172,7 @@ struct probe_thread {
     __u32 epoch;              /* of the filters, when they last gave this owner */
     __u32 pid;
     __u32 cpu; /* that it waits for, or last ran on */
-    struct probe_departure departure;
+    struct probe_switch_out switch_out;
     __u64 run_delay_before;
     __u64 runnable_ns; /* 0 while it sleeps */
     __u64 queued_ns;   /* since when it has waited for this CPU */
@@ -191,17 +191,16 @@ struct probe_running {
     struct probe_batch batch;
 };
 
-_Static_assert(sizeof(struct probe_lease) == 64, "shared with the kernel");
-_Static_assert(sizeof(struct probe_stall) == 56, "shared with the kernel");
-_Static_assert(sizeof(struct probe_off_cpu) == 152, "shared with the kernel");
-_Static_assert(sizeof(struct probe_holders) == 24 + 32 * PROBE_SLICES, "shared with the kernel");
-_Static_assert(sizeof(struct probe_stacks) == 672, "shared with the kernel");
-_Static_assert(sizeof(struct probe_lifecycle) == 48, "shared with the kernel");
-_Static_assert(sizeof(struct probe_batch) == 32 + 24 * PROBE_BATCH_STALLS,
-               "shared with the kernel");
-_Static_assert(sizeof(struct probe_thread) == 248, "shared with the kernel");
-_Static_assert(sizeof(struct probe_running) == 144 + sizeof(struct probe_batch),
-               "shared with the kernel");
+#define PROBE_ASSERT_SIZE(type, size) _Static_assert(sizeof(struct type) == (size), "shared layout")
+PROBE_ASSERT_SIZE(probe_lease, 64);
+PROBE_ASSERT_SIZE(probe_stall, 56);
+PROBE_ASSERT_SIZE(probe_off_cpu, 152);
+PROBE_ASSERT_SIZE(probe_holders, 24 + 32 * PROBE_SLICES);
+PROBE_ASSERT_SIZE(probe_stacks, 672);
+PROBE_ASSERT_SIZE(probe_lifecycle, 48);
+PROBE_ASSERT_SIZE(probe_batch, 32 + 24 * PROBE_BATCH_STALLS);
+PROBE_ASSERT_SIZE(probe_thread, 248);
+PROBE_ASSERT_SIZE(probe_running, 144 + sizeof(struct probe_batch));
 
 /* The ring's own header counts against a budget too. */
 #define PROBE_COST(size) ((size) + 8)

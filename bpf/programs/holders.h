@@ -1,11 +1,10 @@
-/* Each CPU's recent history, which says who ran while a trainer's thread waited. */
+/* Each CPU's recent history of holders: who ran while a trainer's thread waited. */
 #pragma once
 
 #include "bpf/programs/maps.h"
 #include "bpf/programs/task.h"
 
-/* Processes that take turns within this time share their slices, so that history reaches further.
- */
+/* A process's runs within this time are merged into one slice, so the history reaches further. */
 #define MERGE_NS 1000000
 #define MERGE_DEPTH 4
 
@@ -39,7 +38,7 @@ static __always_inline void name_holder(struct probe_holder *holder, const struc
         read_comm(&holder->comm, task->group_leader);
 }
 
-/* Ends the running slice. Gives its holder, with the length of this turn alone. */
+/* Ends the running slice. `last` gets its holder, with the length of this run alone. */
 static __always_inline void history_leave(struct history *history, const struct task_struct *prev,
                                           __u64 now_ns, struct probe_holder *last)
 {
@@ -123,6 +122,6 @@ static __always_inline void emit_holders(const struct probe_thread *thread, __u3
     size =
         offsetof(struct probe_holders, holders) + (count + MERGE_DEPTH) * sizeof(event->holders[0]);
     event->head = head_for(&thread->owner, PROBE_HOLDERS, thread->pid, tid);
-    event->start_ns = thread->departure.start_ns;
+    event->start_ns = thread->switch_out.start_ns;
     emit(&thread->owner, event, size);
 }

@@ -1,4 +1,4 @@
-/* Keeps proc_filter_map true as processes fork, exec and exit. */
+/* Keeps proc_filter_map up to date as processes fork, exec and exit. */
 #pragma once
 
 #include "bpf/programs/running.h"
@@ -47,9 +47,10 @@ int rs_fork(const __u64 *arguments)
         return 0;
     }
     owner = *parent;
-    if (child->pid == child->tgid &&
-        (!take_place(&owner) || bpf_map_update_elem(&proc_filter_map, &pid, &owner, BPF_ANY)))
-        count_loss(&owner);
+    if (child->pid == child->tgid) {
+        if (!take_entry(&owner) || bpf_map_update_elem(&proc_filter_map, &pid, &owner, BPF_ANY))
+            count_loss(&owner);
+    }
     /* The agent knows a thread by this id, and the thread may be gone before /proc can be asked. */
     own_id = id_in_own_namespace(child);
     if (own_id)
@@ -58,7 +59,7 @@ int rs_fork(const __u64 *arguments)
 }
 
 /* The current task may no longer be followed. */
-static __always_inline void forget_current(void)
+static __always_inline void invalidate_current(void)
 {
     struct probe_running *running = this_cpu();
 
@@ -68,7 +69,7 @@ static __always_inline void forget_current(void)
     running->epoch = 0;
 }
 
-/* A program that gains privileges is no longer the user's to watch. */
+/* Stops following a program that gains privileges, which its user may not observe. */
 SEC("tp_btf/sched_process_exec")
 int rs_exec(const __u64 *arguments)
 {
@@ -84,7 +85,7 @@ int rs_exec(const __u64 *arguments)
     if (BPF_CORE_READ_BITFIELD_PROBED(program, secureexec)) {
         emit_lifecycle(owner, PROBE_SETUID, task, 0, false);
         bpf_map_delete_elem(&proc_filter_map, &pid);
-        forget_current();
+        invalidate_current();
         bpf_map_delete_elem(&thread_map, &pid);
     }
     return 0;
@@ -102,7 +103,7 @@ int rs_exit(const __u64 *arguments)
     bpf_map_delete_elem(&thread_map, &tid);
     if (!found)
         return 0;
-    forget_current();
+    invalidate_current();
     if (signal->live.counter)
         return 0;
     owner = *found;
@@ -112,6 +113,6 @@ int rs_exit(const __u64 *arguments)
                        signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code
                                                          : task->exit_code,
                        BPF_CORE_READ(signal, oom_mm) != NULL);
-    forget_current();
+    invalidate_current();
     return 0;
 }

@@ -15,7 +15,7 @@
 MAP(proc_filter_map, HASH, PROBE_PROCESSES, __u32, struct probe_owner);
 MAP(kernel_filter_map, HASH, 2 * PROBE_LEASES, struct probe_comm, struct probe_owner);
 MAP(trace_cfg_map, ARRAY, SETTING_COUNT, __u32, __u64);
-/* Changes after the monitor has changed a filter, which outdates each copy of an owner. */
+/* Changes after the monitor has changed a filter, which invalidates every cached owner. */
 MAP(epoch_map, ARRAY, 1, __u32, __u32);
 /* By thread id, because Linux 5.10 has no task-local storage. */
 MAP(thread_map, HASH, PROBE_THREADS, __u32, struct probe_thread);
@@ -102,16 +102,16 @@ static __always_inline void count_loss(const struct probe_owner *owner)
         __sync_fetch_and_add(&lease->lost, 1);
 }
 
-/* For a new entry in proc_filter_map or thread_map, which no one user may fill. */
-static __always_inline bool take_place(const struct probe_owner *owner)
+/* Whether the user's quota allows a new entry in proc_filter_map or thread_map. Counts it if so. */
+static __always_inline bool take_entry(const struct probe_owner *owner)
 {
     const struct probe_lease *lease = lease_of(owner);
     __u32 index = lease ? lease->user : PROBE_LEASES;
     struct probe_lease *user = bpf_map_lookup_elem(&lease_map, &index);
 
-    if (!user || user->free_places <= 0)
+    if (!user || user->free_entries <= 0)
         return false;
-    __sync_fetch_and_add(&user->free_places, -1);
+    __sync_fetch_and_add(&user->free_entries, -1);
     return true;
 }
 
@@ -129,7 +129,7 @@ static __always_inline struct probe_thread *get_thread(const struct probe_owner 
 
     if (thread)
         return thread;
-    if (take_place(owner) && !bpf_map_update_elem(&thread_map, &tid, &new_thread, BPF_ANY))
+    if (take_entry(owner) && !bpf_map_update_elem(&thread_map, &tid, &new_thread, BPF_ANY))
         thread = bpf_map_lookup_elem(&thread_map, &tid);
     if (!thread) {
         count_loss(owner);
@@ -163,7 +163,7 @@ static __always_inline struct probe_head head_for(const struct probe_owner *owne
 }
 
 /*
- * The reader comes on a timer, and is woken only when a quarter of a budget is used: a wake-up
+ * The reader runs on a timer, and is woken only when a quarter of a budget is used: a wake-up
  * costs a hundred times what reading an event does. `grace` lets a rare event exceed the budget.
  */
 static __always_inline void emit_records(const struct probe_owner *owner, void *event, __u64 size,

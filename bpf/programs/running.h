@@ -1,6 +1,6 @@
 /*
- * What each CPU knows of the task that runs on it. A call into the kernel costs as much as all the
- * rest of a program, so the frequent hooks find their thread here and look nothing up.
+ * A per-CPU cache of the running task's state. A helper call costs as much as all the rest of a
+ * program, so the frequent hooks find their thread here and look nothing up.
  */
 #pragma once
 
@@ -15,14 +15,15 @@ static __always_inline struct probe_running *this_cpu(void)
 }
 
 /* A thread's open stalls move with it from CPU to CPU. */
-static __always_inline void resume(struct probe_running *running, struct probe_thread *thread)
+static __always_inline void restore_stalls(struct probe_running *running,
+                                           struct probe_thread *thread)
 {
     running->stalls = thread->stalls;
     thread->stalls = (struct probe_stalls){};
 }
 
-/* If the kernel has hidden a followed thread's departure, the stall that it was in is lost. */
-static __always_inline void note_unseen_departure(const struct probe_running *running, __u32 tid)
+/* If we missed a followed thread's switch, the stall that it was in is lost. */
+static __always_inline void count_missed_switch(const struct probe_running *running, __u32 tid)
 {
     const struct probe_stalls *stalls = &running->stalls;
 
@@ -33,10 +34,10 @@ static __always_inline void note_unseen_departure(const struct probe_running *ru
 }
 
 /*
- * Makes sure that `running` is about this user thread, and says whether it is followed. It may not
- * be yet: the thread is new to us, the filter has changed, or the kernel hid a switch from us.
+ * Loads this user thread into `running`, and returns whether it is followed. The cache is stale if
+ * the thread is new to us, the filter has changed, or the kernel did not report a switch.
  */
-static __always_inline bool recognise(struct probe_running *running, __u32 pid, __u32 tid)
+static __always_inline bool load_running(struct probe_running *running, __u32 pid, __u32 tid)
 {
     __u32 epoch = filter_epoch();
     const struct probe_owner *owner;
@@ -44,29 +45,29 @@ static __always_inline bool recognise(struct probe_running *running, __u32 pid, 
 
     if (running->tid == tid && running->epoch == epoch)
         return running->owner.generation;
-    note_unseen_departure(running, tid);
+    count_missed_switch(running, tid);
     owner = tid ? owner_of_process(pid) : NULL;
     if (owner && (running->tid != tid || running->owner.generation != owner->generation)) {
         thread = find_thread(owner, tid);
         if (thread)
-            resume(running, thread);
+            restore_stalls(running, thread);
         else
             running->stalls = (struct probe_stalls){};
     }
     running->owner = owner ? *owner : (struct probe_owner){};
     running->pid = pid;
-    /* An interrupt's hook may come at any point, and must not take the work for done. */
+    /* An interrupt's hook may come at any point, and must not see a half-filled cache as valid. */
     barrier();
     running->tid = tid;
     running->epoch = epoch;
     return owner;
 }
 
-static __always_inline bool recognise_current(struct probe_running *running)
+static __always_inline bool load_current(struct probe_running *running)
 {
     __u64 ids = current_ids();
 
-    return recognise(running, ids >> 32, (__u32)ids);
+    return load_running(running, ids >> 32, (__u32)ids);
 }
 
 /* `thread` is NULL for one that we have not seen leave. */
@@ -82,7 +83,7 @@ static __always_inline void switch_to(struct probe_running *running, const struc
         return;
     running->owner = thread->owner;
     running->epoch = thread->epoch;
-    resume(running, thread);
+    restore_stalls(running, thread);
 }
 
 /* Fails for a hook that has interrupted another which is using the batch. */
@@ -108,7 +109,7 @@ static __always_inline void emit_batch(struct probe_running *running)
     __u64 count = running->batched;
     __u64 size = offsetof(struct probe_batch, stalls) + count * sizeof(batch->stalls[0]);
 
-    /* An old verifier must see the bound on the very register that is passed. */
+    /* An old verifier must see the bound on the same register that is passed. */
     barrier_var(size);
     if (count && size <= sizeof(*batch))
         emit_records(&owner, batch, size, 0, count);

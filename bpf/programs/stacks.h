@@ -1,6 +1,6 @@
 /*
- * Stacks of long off-CPU spans, for the trainers that a trace asks them of. A stack can be taken
- * only as the thread leaves, when nobody knows yet how long it will be gone.
+ * Stacks of long off-CPU spans, for the trainers whose trace wants them. A stack can be taken only
+ * as the thread is switched out, when the span's length is not known yet.
  */
 #pragma once
 
@@ -35,7 +35,7 @@ static __always_inline void take_stacks(void *context, struct probe_thread *thre
         frame_count(bpf_get_stack(context, stacks->kernel, sizeof(stacks->kernel), 0));
     stacks->user_count =
         frame_count(bpf_get_stack(context, stacks->user, sizeof(stacks->user), BPF_F_USER_STACK));
-    thread->departure.has_stacks = !bpf_map_update_elem(&stack_map, &tid, stacks, BPF_ANY);
+    thread->switch_out.has_stacks = !bpf_map_update_elem(&stack_map, &tid, stacks, BPF_ANY);
 }
 
 /* Before the off-CPU event that they belong to. */

@@ -1,4 +1,4 @@
-/* Spans in which the kernel works on a thread's time: faults, reclaim, compaction, interrupts. */
+/* Stalls, in which Linux takes a thread's time: faults, reclaim, compaction, interrupts. */
 #pragma once
 
 #include "bpf/programs/running.h"
@@ -6,29 +6,28 @@
 /* A fault that had to wait is tried again, and then fires its begin again, at once. */
 #define RETRY_NS 1000000
 #define MAX_TREE_DEPTH 40
-/* Checked as a stall ends, which the timer's own does at each tick while `Irq` is recorded. */
+/* Checked whenever a stall ends. While `Irq` is recorded, the timer ends one at each tick. */
 #define MAX_BATCH_AGE_NS 10000000
 
 /* This CPU's state, if a followed thread runs on it. */
-static __always_inline struct probe_running *followed(void)
+static __always_inline struct probe_running *followed_thread(void)
 {
     struct probe_running *running = this_cpu();
 
-    return running && recognise_current(running) ? running : NULL;
+    return running && load_current(running) ? running : NULL;
 }
 
-/* The time, and the thread's account at that time: an interrupt between the two would count twice.
- */
+/* Reads the clock and `accounted_ns` together: an interrupt between them would count twice. */
 static __always_inline __u64 read_clock(const struct probe_stalls *stalls, __u64 *accounted_ns)
 {
-    const volatile __u64 *account = &stalls->accounted_ns;
+    const volatile __u64 *accounted = &stalls->accounted_ns;
     __u64 now_ns;
     int tries = 3;
 
     do {
-        *accounted_ns = *account;
+        *accounted_ns = *accounted;
         now_ns = bpf_ktime_get_ns();
-    } while (*accounted_ns != *account && --tries);
+    } while (*accounted_ns != *accounted && --tries);
     return now_ns;
 }
 
@@ -37,9 +36,9 @@ static __always_inline void open_stall(struct probe_stalls *stalls, enum probe_s
     stalls->open[slot].start_ns = read_clock(stalls, &stalls->open[slot].accounted_ns);
 }
 
-static __always_inline int begin(enum probe_setting key, enum probe_stall_slot slot)
+static __always_inline int begin_stall(enum probe_setting key, enum probe_stall_slot slot)
 {
-    struct probe_running *running = followed();
+    struct probe_running *running = followed_thread();
 
     if (running && setting(key))
         open_stall(&running->stalls, slot);
@@ -82,9 +81,9 @@ static __always_inline int close_stall(struct probe_running *running, enum probe
     return 0;
 }
 
-static __always_inline int end(enum probe_stall_slot slot, enum probe_type type)
+static __always_inline int end_stall(enum probe_stall_slot slot, enum probe_type type)
 {
-    struct probe_running *running = followed();
+    struct probe_running *running = followed_thread();
 
     return running ? close_stall(running, slot, type) : 0;
 }
@@ -101,13 +100,13 @@ static __always_inline bool came_from_kernel(const struct bpf_perf_event_data *s
 SEC("perf_event")
 int rs_fault_begin(struct bpf_perf_event_data *sample)
 {
-    struct probe_running *running = followed();
+    struct probe_running *running = followed_thread();
     struct probe_stalls *stalls;
 
     if (!running || !setting(SETTING_MEMORY))
         return 0;
     stalls = &running->stalls;
-    /* A fault that failed has no end, so any other begin replaces the one before. */
+    /* A failed fault has no end event, so any other begin replaces the one before. */
     if (stalls->open[SLOT_FAULT].start_ns && stalls->fault_address == sample->addr &&
         bpf_ktime_get_ns() - stalls->fault_resumed_ns < RETRY_NS)
         return 0;
@@ -120,11 +119,10 @@ int rs_fault_begin(struct bpf_perf_event_data *sample)
 SEC("perf_event")
 int rs_minor_end(struct bpf_perf_event_data *sample)
 {
-    return end(SLOT_FAULT, PROBE_PAGE_FAULT);
+    return end_stall(SLOT_FAULT, PROBE_PAGE_FAULT);
 }
 
-/* A major fault on memory with no disk behind it, private or shared, can only be a read from swap.
- */
+/* A major fault on memory with no file on disk, private or shared, must be a read from swap. */
 static __always_inline bool is_anonymous(const struct vm_area_struct *area)
 {
     const struct file *file = BPF_CORE_READ(area, vm_file);
@@ -141,7 +139,7 @@ static long note_anonymous(struct task_struct *task, struct vm_area_struct *area
 SEC("perf_event")
 int rs_major_end(struct bpf_perf_event_data *sample)
 {
-    struct probe_running *running = followed();
+    struct probe_running *running = followed_thread();
     bool anonymous = false;
 
     if (!running)
@@ -156,7 +154,7 @@ int rs_major_end_rb(struct bpf_perf_event_data *sample)
 {
     const struct task_struct *task = (void *)bpf_get_current_task();
     const struct rb_node *node;
-    struct probe_running *running = followed();
+    struct probe_running *running = followed_thread();
     bool anonymous = false;
 
     if (!running)
@@ -182,11 +180,11 @@ int rs_major_end_rb(struct bpf_perf_event_data *sample)
 #define MEMORY_STALL(name, tracepoint, slot, type)                                                 \
     SEC("tp_btf/" #tracepoint "_begin") int rs_##name##_begin(void *arguments)                     \
     {                                                                                              \
-        return begin(SETTING_MEMORY, slot);                                                        \
+        return begin_stall(SETTING_MEMORY, slot);                                                  \
     }                                                                                              \
     SEC("tp_btf/" #tracepoint "_end") int rs_##name##_end(void *arguments)                         \
     {                                                                                              \
-        return end(slot, type);                                                                    \
+        return end_stall(slot, type);                                                              \
     }
 
 MEMORY_STALL(compact, mm_compaction, SLOT_COMPACTION, PROBE_COMPACTION)
@@ -202,7 +200,7 @@ static __always_inline int interrupt(enum probe_stall_slot slot, bool entering)
         running->in_hard_irq = entering;
     else if (running)
         running->in_soft_irq = entering;
-    return entering ? begin(SETTING_SCHEDULER, slot) : end(slot, PROBE_IRQ);
+    return entering ? begin_stall(SETTING_SCHEDULER, slot) : end_stall(slot, PROBE_IRQ);
 }
 
 #define INTERRUPT(name, tracepoint, slot)                                                          \

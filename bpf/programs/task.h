@@ -1,4 +1,4 @@
-/* What the scheduler knows about a task, read in a way that holds from Linux 5.10 on. */
+/* Reads what the scheduler knows about a task, in a way that works from Linux 5.10 on. */
 #pragma once
 
 #include "bpf/programs/kernel.h"
@@ -53,8 +53,8 @@ static __always_inline __u32 task_cpu(const struct task_struct *task)
     return bpf_core_field_exists(task->cpu) ? task->cpu : task->thread_info.cpu;
 }
 
-static __always_inline enum probe_state leaving_state(const struct task_struct *task,
-                                                      bool preempted)
+static __always_inline enum probe_state outgoing_state(const struct task_struct *task,
+                                                       bool preempted)
 {
     __u32 state = bpf_core_field_exists(task->__state) ? task->__state : (__u32)task->state;
 
@@ -83,8 +83,7 @@ static __always_inline const struct pt_regs___syscall *find_registers(struct tas
                           bpf_core_type_size(struct pt_regs___syscall));
 }
 
-/* The number of the task's system call; NO_SYSTEM_CALL if something else took it into the kernel.
- */
+/* The task's system call, or NO_SYSTEM_CALL if it entered the kernel in another way. */
 static __always_inline __u32 system_call(struct task_struct *task)
 {
     const struct pt_regs___syscall *registers =

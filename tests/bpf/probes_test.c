@@ -1,5 +1,4 @@
-/* The probes without a monitor: which hooks attach, whom they follow, batches, and users' places.
- */
+/* The probes without a monitor: which hooks attach, whom they follow, batches, and quotas. */
 #include "tests/bpf/machine.h"
 
 #include "bpf/probes.h"
@@ -15,7 +14,7 @@
 #include <unistd.h>
 
 #define MOVES 40
-#define PLACES 16
+#define ENTRY_QUOTA 16
 #define FEW_PAGES 10    /* less than a batch */
 #define MANY_PAGES 4000 /* more than a ring */
 #define ALICE 61001
@@ -49,7 +48,7 @@ static int open_probes(void **state)
     const struct probe_settings settings = {
         .scheduler = true, .memory = true, .sum_below_ns = MS_NS};
     const struct probes_options options = {
-        .ring_bytes = 64 * KIB, .on_activity = on_activity, .places_of_user = PLACES};
+        .ring_bytes = 64 * KIB, .on_activity = on_activity, .entries_per_user = ENTRY_QUOTA};
 
     /* If it fails, each test says why. */
     if (!probes_new(&probes, &options, &error))
@@ -70,7 +69,7 @@ static void every_hook_attaches(void **state)
         need_probes(probes_hooks(probes)[i].works, probes_hooks(probes)[i].reason);
 }
 
-static int64_t turns_of(pid_t tid)
+static int64_t runs_of(pid_t tid)
 {
     return sum_column(read_text("/proc/%d/schedstat", tid), "", 2);
 }
@@ -89,17 +88,17 @@ static void a_kernel_thread_is_followed_by_name_and_an_impostor_is_not(void **st
 {
     static struct owner owners[2];
     const int cpus[] = {usable_cpu(0), usable_cpu(1)};
-    int64_t turns[2];
+    int64_t runs[2];
     int leases[2];
 
     need_probes(probes, error.text);
     for (int i = 0; i < 2; i++) {
         snprintf(owners[i].name, sizeof(owners[i].name), "migration/%d", cpus[i]);
         owners[i].tid = find_kernel_thread(owners[i].name);
-        turns[i] = -turns_of(owners[i].tid);
+        runs[i] = -runs_of(owners[i].tid);
         leases[i] = probes_lease(probes, &owners[i], 0, (uint32_t)i, &error);
         assert_true(leases[i] >= 0);
-        /* The last to ask has it. */
+        /* The last lease to ask for a name gets it. */
         assert_int_equal(probes_follow_kernel_thread(probes, leases[0], owners[i].name), 0);
         assert_int_equal(probes_follow_kernel_thread(probes, leases[i], owners[i].name), 0);
     }
@@ -108,10 +107,10 @@ static void a_kernel_thread_is_followed_by_name_and_an_impostor_is_not(void **st
         move_to(cpus[move % 2]);
     probes_consume(probes, false);
 
-    /* A move needs no help if we have just been preempted. */
+    /* The migration thread need not run if we have just been preempted. */
     for (int i = 0; i < 2; i++) {
-        turns[i] += turns_of(owners[i].tid);
-        assert_in_range(owners[i].own_spans, MOVES / 4, turns[i]);
+        runs[i] += runs_of(owners[i].tid);
+        assert_in_range(owners[i].own_spans, MOVES / 4, runs[i]);
         assert_int_equal(owners[i].other_records, 0);
         probes_release(probes, leases[i]);
     }
@@ -125,7 +124,7 @@ static int64_t faults_so_far(void)
     return usage.ru_minflt + usage.ru_majflt;
 }
 
-/* Has the owner count the faults of just this. Returns how many the kernel counted around it. */
+/* Makes the owner count only these faults. Returns how many Linux counted around them. */
 static int64_t touch_pages(struct owner *owner, size_t pages)
 {
     size_t page = (size_t)getpagesize();
@@ -204,35 +203,35 @@ static void end_sleeper(pid_t pid)
     waitpid(pid, NULL, 0);
 }
 
-static void a_user_who_has_no_place_left_costs_another_none(void **state)
+static void a_user_whose_entry_quota_is_used_up_does_not_affect_another(void **state)
 {
     static struct owner alice, bob;
-    pid_t children[2 * PLACES], bobs = fork_sleeper();
+    pid_t children[2 * ENTRY_QUOTA], bob_pid = fork_sleeper();
     int64_t deadline_ns = monotonic_ns() + 60 * SECOND_NS;
-    int hers, his, followed = 0;
+    int alice_lease, bob_lease, followed = 0;
 
     need_probes(probes, error.text);
-    hers = probes_lease(probes, &alice, ALICE, 0, &error);
-    his = probes_lease(probes, &bob, BOB, 0, &error);
-    assert_int_equal(probes_follow(probes, hers, getpid()), 0);
+    alice_lease = probes_lease(probes, &alice, ALICE, 0, &error);
+    bob_lease = probes_lease(probes, &bob, BOB, 0, &error);
+    assert_int_equal(probes_follow(probes, alice_lease, getpid()), 0);
     for (size_t i = 0; i < COUNT_OF(children); i++)
         followed += probes_owner_of(probes, children[i] = fork_sleeper()) == &alice;
-    assert_in_range(followed, 1, PLACES - 1);
-    assert_true(probes_take_lost(probes, hers) >= COUNT_OF(children) - (size_t)followed);
-    assert_int_equal(probes_follow(probes, hers, children[COUNT_OF(children) - 1]), -EDQUOT);
-    assert_int_equal(probes_follow(probes, his, bobs), 0);
-    assert_int_equal(probes_take_lost(probes, his), 0);
+    assert_in_range(followed, 1, ENTRY_QUOTA - 1);
+    assert_true(probes_take_lost(probes, alice_lease) >= COUNT_OF(children) - (size_t)followed);
+    assert_int_equal(probes_follow(probes, alice_lease, children[COUNT_OF(children) - 1]), -EDQUOT);
+    assert_int_equal(probes_follow(probes, bob_lease, bob_pid), 0);
+    assert_int_equal(probes_take_lost(probes, bob_lease), 0);
 
     for (size_t i = 0; i < COUNT_OF(children); i++)
         end_sleeper(children[i]);
-    while (probes_follow(probes, hers, getpid())) {
+    while (probes_follow(probes, alice_lease, getpid())) {
         assert_true(monotonic_ns() < deadline_ns);
         usleep(10000);
         probes_consume(probes, false);
     }
-    end_sleeper(bobs);
-    probes_release(probes, hers);
-    probes_release(probes, his);
+    end_sleeper(bob_pid);
+    probes_release(probes, alice_lease);
+    probes_release(probes, bob_lease);
 }
 
 int main(void)
@@ -242,7 +241,7 @@ int main(void)
         cmocka_unit_test(a_kernel_thread_is_followed_by_name_and_an_impostor_is_not),
         cmocka_unit_test(a_running_threads_last_faults_go_to_who_followed_it_then),
         cmocka_unit_test(each_fault_of_a_lost_batch_is_counted),
-        cmocka_unit_test(a_user_who_has_no_place_left_costs_another_none),
+        cmocka_unit_test(a_user_whose_entry_quota_is_used_up_does_not_affect_another),
     };
 
     return cmocka_run_group_tests(tests, open_probes, close_probes);
