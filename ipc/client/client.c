@@ -74,12 +74,12 @@ int rankscope_client_troubles(struct rankscope_client *client,
     return ok ? 0 : fail_memory(error);
 }
 
-static struct rankscope_trainer_status status_of(const Rankscope__V1__TrainerInfo *info,
-                                                 const char *host)
+static void visit_trainer(const Rankscope__V1__TrainerInfo *info, const char *host,
+                          void (*visit)(void *context, const struct rankscope_trainer_status *),
+                          void *context)
 {
     static const char *const states[] = {"running", "waiting", "stopped", "exited"};
-
-    return (struct rankscope_trainer_status){
+    const struct rankscope_trainer_status status = {
         .job = info->job,
         .state = (size_t)info->state < COUNT_OF(states) ? states[info->state] : "unknown",
         .detail = info->detail,
@@ -94,6 +94,8 @@ static struct rankscope_trainer_status status_of(const Rankscope__V1__TrainerInf
         .waiting_ns = info->waiting_ns,
         .host = host,
     };
+
+    visit(context, &status);
 }
 
 int rankscope_client_list(struct rankscope_client *client,
@@ -102,7 +104,6 @@ int rankscope_client_list(struct rankscope_client *client,
 {
     Rankscope__V1__ListTrainers message = RANKSCOPE__V1__LIST_TRAINERS__INIT;
     const Rankscope__V1__TrainerList *list = NULL;
-    struct rankscope_trainer_status status;
     struct buffer remote = {0};
     int result;
 
@@ -112,14 +113,10 @@ int rankscope_client_list(struct rankscope_client *client,
         result = fail(error, -EBUSY, TRACE_NOT_READ);
     else
         result = fleet_list(client->fleet, &remote, error);
-    for (size_t i = 0; list && i < list->n_trainers; i++) {
-        status = status_of(list->trainers[i], NULL);
-        visit(context, &status);
-    }
-    BUFFER_EACH(const struct fleet_trainer, trainer, &remote) {
-        status = status_of(trainer->info, trainer->host);
-        visit(context, &status);
-    }
+    for (size_t i = 0; list && i < list->n_trainers; i++)
+        visit_trainer(list->trainers[i], NULL, visit, context);
+    BUFFER_EACH(const struct fleet_trainer, trainer, &remote)
+        visit_trainer(trainer->info, trainer->host, visit, context);
     buffer_free(&remote);
     return result;
 }

@@ -1,4 +1,4 @@
-/* nng does not say why it rejects a certificate, so the diagnosis asks Mbed TLS itself. */
+/* Finds a client's TLS files, and asks Mbed TLS why a handshake failed, which nng does not say. */
 #include "ipc/client/credentials.h"
 
 #include "proto/util/text.h"
@@ -8,13 +8,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
 #define MAX_DIAGNOSIS_NS (5 * SECOND_NS)
 
 static const char *setting(const char *given, const char *variable)
 {
-    const char *value = given ? given : secure_getenv(variable);
+    const char *value = given ?: secure_getenv(variable);
 
     return value && *value ? value : NULL;
 }
@@ -27,11 +26,10 @@ static const char *find_file(char out[PATH_MAX], const char *given, const char *
     given = setting(given, variable);
     if (given)
         return given;
-    snprintf(out, PATH_MAX, folder ? "%s/%s" : "%s/.config/rankscope/%s",
-             folder ? folder
-             : home ? home
-                    : "",
-             name);
+    if (folder)
+        snprintf(out, PATH_MAX, "%s/%s", folder, name);
+    else
+        snprintf(out, PATH_MAX, "%s/.config/rankscope/%s", home ?: "", name);
     return out;
 }
 
@@ -55,61 +53,59 @@ int credentials_load(struct credentials *credentials,
     if (name && strlen(name) > MAX_HOST_NAME_BYTES)
         return fail(error, -EINVAL, "the TLS name is too long for a host name");
     credentials->port = (uint16_t)number;
-    snprintf(credentials->name, sizeof(credentials->name), "%s", name ? name : "");
+    snprintf(credentials->name, sizeof(credentials->name), "%s", name ?: "");
     result = tls_load(&credentials->pem, &paths, &cause);
-    if (result)
-        error_format(error, "%s%s", cause.text,
-                     result == -ENOENT ? "; set RANKSCOPE_TLS_DIR to the folder of client.crt, "
-                                         "client.key and ca.crt"
-                                       : "");
-    return result;
+    if (result == -ENOENT)
+        return fail(error, result,
+                    "%s; set RANKSCOPE_TLS_DIR to the folder of client.crt, client.key and ca.crt",
+                    cause.text);
+    return result ? fail(error, result, "%s", cause.text) : 0;
 }
 
-struct probe {
+struct diagnosis {
     nng_stream *stream;
     nng_aio *aio;
     int64_t until_ns;
     bool saw_certificate;
-    uint32_t faults;
+    uint32_t verify_flags;
 };
 
-static nng_aio *timed_aio(const struct probe *probe)
+static nng_aio *timed_aio(const struct diagnosis *diagnosis)
 {
-    nng_aio_set_timeout(probe->aio, (int)MAX(1, (probe->until_ns - monotonic_ns()) / MS_NS));
-    return probe->aio;
+    nng_aio_set_timeout(diagnosis->aio,
+                        (int)MAX(1, (diagnosis->until_ns - monotonic_ns()) / MS_NS));
+    return diagnosis->aio;
 }
 
-static int transfer(struct probe *probe, void (*start)(nng_stream *, nng_aio *), nng_iov iov)
+static int transfer(struct diagnosis *diagnosis, void (*start)(nng_stream *, nng_aio *),
+                    nng_iov iov)
 {
-    nng_aio_set_iov(probe->aio, 1, &iov);
-    start(probe->stream, timed_aio(probe));
-    nng_aio_wait(probe->aio);
-    return nng_aio_result(probe->aio) ? MBEDTLS_ERR_SSL_CONN_EOF : (int)nng_aio_count(probe->aio);
+    nng_aio_set_iov(diagnosis->aio, 1, &iov);
+    start(diagnosis->stream, timed_aio(diagnosis));
+    nng_aio_wait(diagnosis->aio);
+    return nng_aio_result(diagnosis->aio) ? MBEDTLS_ERR_SSL_CONN_EOF
+                                          : (int)nng_aio_count(diagnosis->aio);
 }
 
-static int send_bytes(void *probe, const unsigned char *data, size_t size)
+static int send_bytes(void *diagnosis, const unsigned char *data, size_t size)
 {
-    return transfer(probe, nng_stream_send, (nng_iov){(void *)data, size});
+    return transfer(diagnosis, nng_stream_send, (nng_iov){(void *)data, size});
 }
 
-static int receive_bytes(void *probe, unsigned char *data, size_t size)
+static int receive_bytes(void *diagnosis, unsigned char *data, size_t size)
 {
-    return transfer(probe, nng_stream_recv, (nng_iov){data, size});
+    return transfer(diagnosis, nng_stream_recv, (nng_iov){data, size});
 }
 
-static int fill_randomly(void *unused, unsigned char *out, size_t size)
+static int on_certificate(void *context, mbedtls_x509_crt *certificate, int depth,
+                          uint32_t *verify_flags)
 {
-    return getrandom(out, size, 0) != (ssize_t)size;
-}
-
-static int on_certificate(void *context, mbedtls_x509_crt *certificate, int depth, uint32_t *faults)
-{
-    ((struct probe *)context)->saw_certificate = true;
+    ((struct diagnosis *)context)->saw_certificate = true;
     return 0;
 }
 
-/* It shows no certificate and sends no request, so it can only fail. */
-static void shake_hands(struct probe *probe, const char *ca_pem, const char *name)
+/* Always fails, as it shows no certificate, but records what is wrong with the server's. */
+static void try_handshake(struct diagnosis *diagnosis, const char *ca_pem, const char *name)
 {
     mbedtls_ssl_config config;
     mbedtls_ssl_context ssl;
@@ -122,31 +118,31 @@ static void shake_hands(struct probe *probe, const char *ca_pem, const char *nam
         !mbedtls_ssl_config_defaults(&config, MBEDTLS_SSL_IS_CLIENT, MBEDTLS_SSL_TRANSPORT_STREAM,
                                      MBEDTLS_SSL_PRESET_DEFAULT)) {
         mbedtls_ssl_conf_ca_chain(&config, &ca, NULL);
-        mbedtls_ssl_conf_rng(&config, fill_randomly, NULL);
-        mbedtls_ssl_conf_verify(&config, on_certificate, probe);
-        mbedtls_ssl_set_bio(&ssl, probe, send_bytes, receive_bytes, NULL);
+        mbedtls_ssl_conf_rng(&config, tls_random, NULL);
+        mbedtls_ssl_conf_verify(&config, on_certificate, diagnosis);
+        mbedtls_ssl_set_bio(&ssl, diagnosis, send_bytes, receive_bytes, NULL);
         if (!mbedtls_ssl_setup(&ssl, &config) && !mbedtls_ssl_set_hostname(&ssl, name) &&
             mbedtls_ssl_handshake(&ssl))
-            probe->faults = mbedtls_ssl_get_verify_result(&ssl);
+            diagnosis->verify_flags = mbedtls_ssl_get_verify_result(&ssl);
     }
     mbedtls_ssl_free(&ssl);
     mbedtls_ssl_config_free(&config);
     mbedtls_x509_crt_free(&ca);
 }
 
-static const char *explain(const struct probe *probe)
+static const char *explain(const struct diagnosis *diagnosis)
 {
-    if (!probe->saw_certificate)
+    if (!diagnosis->saw_certificate)
         return "it hung up or does not speak TLS; is that the monitor's port?";
-    if (probe->faults & MBEDTLS_X509_BADCERT_NOT_TRUSTED)
+    if (diagnosis->verify_flags & MBEDTLS_X509_BADCERT_NOT_TRUSTED)
         return "its certificate is not from the CA that this client trusts; see --tls-ca";
-    if (probe->faults & MBEDTLS_X509_BADCERT_EXPIRED)
+    if (diagnosis->verify_flags & MBEDTLS_X509_BADCERT_EXPIRED)
         return "its certificate has expired; renew it and restart its monitor";
-    if (probe->faults & MBEDTLS_X509_BADCERT_FUTURE)
+    if (diagnosis->verify_flags & MBEDTLS_X509_BADCERT_FUTURE)
         return "its certificate is not valid yet; check the clocks";
-    if (probe->faults & MBEDTLS_X509_BADCERT_CN_MISMATCH)
+    if (diagnosis->verify_flags & MBEDTLS_X509_BADCERT_CN_MISMATCH)
         return "its certificate is for another host name; use one of its DNS names, or --tls-name";
-    if (probe->faults)
+    if (diagnosis->verify_flags)
         return "its certificate is not for a server, or is too weak";
     return "it refuses this client's certificate, which must be from its tls_ca, for clientAuth, "
            "valid by its clock and not revoked";
@@ -155,24 +151,25 @@ static const char *explain(const struct probe *probe)
 const char *credentials_diagnose(const struct credentials *credentials,
                                  const struct listed_host *host, int64_t timeout_ns)
 {
-    struct probe probe = {.until_ns = monotonic_ns() + MIN(timeout_ns, MAX_DIAGNOSIS_NS)};
+    struct diagnosis diagnosis = {.until_ns = monotonic_ns() + MIN(timeout_ns, MAX_DIAGNOSIS_NS)};
     nng_stream_dialer *dialer = NULL;
     char url[TLS_URL_BYTES];
 
     tls_url(url, host, credentials->port);
     if (!nng_stream_dialer_alloc(&dialer, url + strlen("tls+")) &&
-        !nng_aio_alloc(&probe.aio, NULL, NULL)) {
-        nng_stream_dialer_dial(dialer, timed_aio(&probe));
-        nng_aio_wait(probe.aio);
-        probe.stream = nng_aio_result(probe.aio) ? NULL : nng_aio_get_output(probe.aio, 0);
+        !nng_aio_alloc(&diagnosis.aio, NULL, NULL)) {
+        nng_stream_dialer_dial(dialer, timed_aio(&diagnosis));
+        nng_aio_wait(diagnosis.aio);
+        diagnosis.stream =
+            nng_aio_result(diagnosis.aio) ? NULL : nng_aio_get_output(diagnosis.aio, 0);
     }
-    if (probe.stream) {
-        shake_hands(&probe, credentials->pem.ca, credentials_server_name(credentials, host));
-        nng_stream_free(probe.stream);
+    if (diagnosis.stream) {
+        try_handshake(&diagnosis, credentials->pem.ca, credentials_server_name(credentials, host));
+        nng_stream_free(diagnosis.stream);
     }
-    if (probe.aio)
-        nng_aio_free(probe.aio);
+    if (diagnosis.aio)
+        nng_aio_free(diagnosis.aio);
     if (dialer)
         nng_stream_dialer_free(dialer);
-    return explain(&probe);
+    return explain(&diagnosis);
 }

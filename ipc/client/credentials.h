@@ -1,4 +1,4 @@
-/* What a client needs to reach other hosts, and why a handshake with one has failed. */
+/* A client's TLS settings for reaching other hosts, and the diagnosis of a failed handshake. */
 #pragma once
 
 #include "ipc/transport/tls.h"
@@ -7,7 +7,7 @@
 
 struct credentials {
     struct tls_files pem;
-    char name[MAX_HOST_NAME_BYTES + 1]; /* that every monitor's certificate has; "": its host's */
+    char name[MAX_HOST_NAME_BYTES + 1]; /* in each monitor's certificate; "": its host name */
     uint16_t port;
 };
 
@@ -21,6 +21,6 @@ static inline const char *credentials_server_name(const struct credentials *cred
     return *credentials->name ? credentials->name : host->name;
 }
 
-/* Connects once more, to look at the host's certificate, and says what is wrong. It blocks. */
+/* Connects once more, to inspect the host's certificate, and says what is wrong. It blocks. */
 const char *credentials_diagnose(const struct credentials *credentials,
                                  const struct listed_host *host, int64_t timeout_ns);

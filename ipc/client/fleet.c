@@ -71,30 +71,25 @@ int fleet_check_any_left(struct fleet *fleet, error_text *error)
     return fail(error, -EHOSTUNREACH, "%s", all.text);
 }
 
-/* Adds the key to the set, and tells whether it was there. Clears `*ok` when out of memory. */
-static bool is_repeat(struct table *seen, const void *key, size_t size, bool *ok)
-{
-    if (table_find(seen, key, size))
-        return true;
-    *ok &= table_add(seen, key, size, sizeof(struct entry)) != NULL;
-    return false;
-}
-
 /* Containers may share a host name, and pids too. Then every node is named by its label. */
 static bool resolve_duplicates(struct fleet *fleet)
 {
     struct table instances = {0}, names = {0};
-    bool ok = true, names_clash = false;
+    bool ok = true;
 
     for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         if (!node->host)
             continue;
-        node->is_alias = is_repeat(&instances, &node->instance, sizeof(node->instance), &ok);
-        if (!node->is_alias)
-            names_clash |= is_repeat(&names, node->host, strlen(node->host), &ok);
+        node->is_alias = table_find(&instances, &node->instance, sizeof(node->instance));
+        if (node->is_alias)
+            continue;
+        ok &= table_add(&instances, &node->instance, sizeof(node->instance),
+                        sizeof(struct entry)) != NULL;
+        ok &= table_get(&names, node->host, strlen(node->host), sizeof(struct entry), SIZE_MAX) !=
+              NULL;
     }
     for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
-        if (!node->host || !names_clash)
+        if (!node->host || table_count(&names) == table_count(&instances))
             continue;
         free(node->host);
         node->host = strdup(node->label);

@@ -1,4 +1,4 @@
-/* Groups hosts by their remark. */
+/* Groups hosts by the text of their message. */
 #include "ipc/client/host_messages.h"
 
 #include "proto/util/host_list.h"
@@ -12,13 +12,13 @@ struct host_message {
     struct buffer labels;
 };
 
-void host_messages_add(struct host_messages *host_messages, const char *label, const char *text)
+void host_messages_add(struct host_messages *messages, const char *label, const char *text)
 {
-    struct host_message *host_message = table_get(&host_messages->by_text, text, strlen(text),
-                                                  sizeof(*host_message), MAX_HOST_MESSAGES);
+    struct host_message *message =
+        table_get(&messages->by_text, text, strlen(text), sizeof(*message), MAX_HOST_MESSAGES);
 
-    host_messages->left_out +=
-        !host_message || !buffer_append(&host_message->labels, &label, sizeof(label));
+    if (!message || !buffer_append(&message->labels, &label, sizeof(label)))
+        messages->left_out++;
 }
 
 static bool add_line(struct arena *arena, struct buffer *lines, const char *text)
@@ -28,26 +28,26 @@ static bool add_line(struct arena *arena, struct buffer *lines, const char *text
     return *line && buffer_append(lines, &line, sizeof(line));
 }
 
-bool host_messages_write(const struct host_messages *host_messages, struct arena *arena,
+bool host_messages_write(const struct host_messages *messages, struct arena *arena,
                          struct buffer *lines)
 {
     char hosts[200], line[1024];
 
-    TABLE_EACH(host_message, host_message, &host_messages->by_text) {
-        host_list_fold(hosts, sizeof(hosts), host_message->labels.data,
-                       BUFFER_COUNT(&host_message->labels, char *));
-        snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(host_message));
+    TABLE_EACH(host_message, message, &messages->by_text) {
+        host_list_fold(hosts, sizeof(hosts), message->labels.data,
+                       BUFFER_COUNT(&message->labels, char *));
+        snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(message));
         if (!add_line(arena, lines, line))
             return false;
     }
-    snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", host_messages->left_out);
-    return !host_messages->left_out || add_line(arena, lines, line);
+    snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", messages->left_out);
+    return !messages->left_out || add_line(arena, lines, line);
 }
 
-void host_messages_clear(struct host_messages *host_messages)
+void host_messages_clear(struct host_messages *messages)
 {
-    TABLE_EACH(host_message, host_message, &host_messages->by_text)
-        buffer_free(&host_message->labels);
-    table_clear(&host_messages->by_text);
-    host_messages->left_out = 0;
+    TABLE_EACH(host_message, message, &messages->by_text)
+        buffer_free(&message->labels);
+    table_clear(&messages->by_text);
+    messages->left_out = 0;
 }

@@ -56,8 +56,7 @@ struct link {
     uint8_t head[SP_HEAD_BYTES]; /* the monitor's greeting, or the head of its reply */
     struct buffer bytes;         /* the request, and then the body of the reply */
     nng_iov rest;                /* what this phase has yet to send or receive */
-    int result;
-    error_text error;
+    struct link_reply reply;
 };
 
 struct links {
@@ -67,18 +66,13 @@ struct links {
     struct credentials credentials;
     struct operation_queue queue;
     struct link *all, *queued, *ended;
-    size_t count, calls, used_slots, diagnoses;
+    size_t head_bytes, count, calls, used_slots, diagnoses;
     int64_t timeout_ns, swept_ns;
 };
 
 static bool is_local(const struct link *link)
 {
     return !link->host;
-}
-
-static size_t head_bytes(const struct link *link)
-{
-    return is_local(link) ? SP_HEAD_BYTES : SP_TLS_HEAD_BYTES;
 }
 
 /* The request is sent, and no byte of a reply has come. */
@@ -97,10 +91,7 @@ static void disconnect(struct link *link)
 {
     if (link->stream)
         nng_stream_close(link->stream);
-    if (link->phase == DIALING)
-        operation_free_with_stream(&link->operation);
-    else
-        operation_free(&link->operation);
+    operation_free(&link->operation);
     if (link->stream)
         nng_stream_free(link->stream);
     if (link->dialer)
@@ -109,10 +100,10 @@ static void disconnect(struct link *link)
     link->dialer = NULL;
 }
 
-/* A failure's text is in link->error. */
+/* A failure's text must be in link->reply.error already. */
 static void end_call(struct link *link, int result)
 {
-    link->result = result;
+    link->reply.result = result;
     link->phase = IDLE;
     release_slot(link);
     DL_APPEND(link->links->ended, link);
@@ -146,7 +137,7 @@ static const char *explain_remote_error(struct link *link, int code)
 static void on_error(struct link *link, int code)
 {
     const char *path = link->links->path;
-    error_text *error = &link->error;
+    error_text *error = &link->reply.error;
 
     if (!is_local(link)) {
         abort_call(link, fail(error, -EIO, "%s", explain_remote_error(link, code)));
@@ -173,8 +164,7 @@ static void on_error(struct link *link, int code)
     }
 }
 
-/* nng cannot cancel a TLS operation that waits for the other direction, so that stream is closed.
- */
+/* nng cannot cancel a TLS operation that waits for the other direction, so it is closed. */
 static void time_out(struct link *link)
 {
     const char *cause = "its monitor has stopped, or is cut off";
@@ -187,7 +177,7 @@ static void time_out(struct link *link)
         cause = "the host is down, or cut off";
     else if (link->phase == SENDING_GREETING)
         cause = "its monitor is stopped, or too busy";
-    abort_call(link, fail(&link->error, -ETIMEDOUT, "no answer in %s; %s",
+    abort_call(link, fail(&link->reply.error, -ETIMEDOUT, "no answer in %s; %s",
                           text_of_duration(link->timeout_ns).text, cause));
 }
 
@@ -256,10 +246,10 @@ static int pack_request(struct link *link, const struct link_request *call)
     request.poll = call->message; /* the members of the oneof share one pointer */
     size = SP_HOP_BYTES + rankscope__v1__request__get_packed_size(&request);
     if (is_local(link) && size > MAX_REQUEST_BYTES)
-        return fail(&link->error, -EDQUOT, REQUEST_TOO_LARGE);
-    body = sp_append_message(&link->bytes, head_bytes(link), size);
+        return fail(&link->reply.error, -EDQUOT, REQUEST_TOO_LARGE);
+    body = sp_append_message(&link->bytes, link->links->head_bytes, size);
     if (!body)
-        return fail_memory(&link->error);
+        return fail_memory(&link->reply.error);
     link->request_id = htobe32((be32toh(link->request_id) + 1) | (uint32_t)SP_LAST_HOP << 24);
     rankscope__v1__request__pack(&request, mempcpy(body, &link->request_id, SP_HOP_BYTES));
     return 0;
@@ -304,13 +294,13 @@ static void on_dialed(struct link *link)
 
 static void on_head(struct link *link)
 {
-    uint64_t length = sp_message_length(link->head, head_bytes(link));
+    uint64_t length = sp_message_length(link->head, link->links->head_bytes);
 
     link->bytes.size = 0;
     if (length < SP_HOP_BYTES || length > MAX_RESPONSE_BYTES)
         on_error(link, NNG_EPROTO);
     else if (!buffer_grow(&link->bytes, length))
-        abort_call(link, fail_memory(&link->error));
+        abort_call(link, fail_memory(&link->reply.error));
     else
         transfer(link, RECEIVING_BODY, link->bytes.data, length);
 }
@@ -328,7 +318,7 @@ static void on_transferred(struct link *link)
             on_error(link, NNG_EPROTO);
         break;
     case SENDING_REQUEST:
-        transfer(link, RECEIVING_HEAD, link->head, head_bytes(link));
+        transfer(link, RECEIVING_HEAD, link->head, link->links->head_bytes);
         break;
     case RECEIVING_HEAD:
         on_head(link);
@@ -338,7 +328,7 @@ static void on_transferred(struct link *link)
         if (!memcmp(link->bytes.data, &link->request_id, SP_HOP_BYTES))
             end_call(link, 0);
         else
-            transfer(link, RECEIVING_HEAD, link->head, head_bytes(link));
+            transfer(link, RECEIVING_HEAD, link->head, link->links->head_bytes);
     }
 }
 
@@ -387,8 +377,8 @@ static void take_ended_call(struct links *links, struct arena *arena, struct lin
 
     DL_DELETE(links->ended, link);
     links->calls--;
-    *reply = (struct link_reply){
-        .index = (size_t)(link - links->all), .result = link->result, .error = link->error};
+    *reply = link->reply;
+    reply->index = (size_t)(link - links->all);
     if (!reply->result)
         reply->result = unpack_reply(link, arena, reply);
     buffer_free(&link->bytes);
@@ -536,6 +526,7 @@ int links_new(struct links **out, const struct rankscope_client_options *options
     if (!links)
         return fail_memory(error);
     arena_init(&links->arena, 4 * MAX_RESPONSE_BYTES);
+    links->head_bytes = options->hosts ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
     links->timeout_ns = options->timeout_ms < 0 ? INT64_MAX / 2 : options->timeout_ms * MS_NS;
     if (operation_queue_init(&links->queue))
         result = fail_errno(error, "cannot make an eventfd");

@@ -1,4 +1,4 @@
-/* Accepts the control socket's connections, within its limits, and ends silent remote ones. */
+/* Accepts the control socket's connections, within its limits, and closes idle remote ones. */
 #include "ipc/transport/descriptors.h"
 #include "ipc/transport/server_private.h"
 
@@ -22,25 +22,27 @@ static struct user *admit_user(struct server *server, tenant_id tenant)
     return user->connections < server->options.max_connections_per_user ? user : NULL;
 }
 
-/* Peers that never finish their handshakes make room, first for others of their own address. */
-static void make_room_for(struct server *server, const struct origin *origin)
+/* At a limit on unfinished handshakes, drops the oldest of this address, or else of any. */
+static void limit_handshakes(struct server *server, const char *address)
 {
-    struct connection *connection, *oldest = NULL, *oldest_own = NULL;
-    unsigned all = 0, own = 0;
+    struct connection *connection, *oldest = NULL, *oldest_of_address = NULL;
+    unsigned all = 0, of_address = 0;
 
     DL_FOREACH(server->connections, connection) {
         if (connection->greeted)
             continue;
-        oldest = all++ ? oldest : connection;
-        if (!strcmp(connection->origin.text, origin->text))
-            oldest_own = own++ ? oldest_own : connection;
+        oldest = oldest ?: connection;
+        all++;
+        if (!strcmp(connection->address, address)) {
+            oldest_of_address = oldest_of_address ?: connection;
+            of_address++;
+        }
     }
-    if (own >= MAX_HANDSHAKES_OF_ADDRESS || all >= MAX_HANDSHAKES)
-        connection_drop(server, oldest_own ? oldest_own : oldest,
-                        "too many handshakes are unfinished");
+    if (of_address >= MAX_HANDSHAKES_OF_ADDRESS || all >= MAX_HANDSHAKES)
+        connection_drop(oldest_of_address ?: oldest, "too many handshakes are unfinished");
 }
 
-static void sweep_later(struct server *server)
+static void schedule_sweep(struct server *server)
 {
     if (!server->is_remote || server->sweep.busy || !server->connections)
         return;
@@ -52,66 +54,71 @@ void admission_sweep(struct server *server)
 {
     struct connection *connection, *next;
 
-    DL_FOREACH_SAFE(server->connections, connection, next)
-        if (monotonic_ns() - connection->since_ns > (connection->greeted && !connection->send.busy
-                                                         ? REMOTE_IDLE_NS
-                                                         : server->options.timeout_ms * MS_NS))
-            connection_drop(server, connection, "its handshake took too long");
+    DL_FOREACH_SAFE(server->connections, connection, next) {
+        bool is_idle = connection->greeted && !connection->send.busy;
+        int64_t limit_ns = is_idle ? REMOTE_IDLE_NS : server->options.timeout_ms * MS_NS;
+
+        if (monotonic_ns() - connection->since_ns > limit_ns)
+            connection_drop(connection, "its handshake took too long");
+    }
     server->sweep.busy = false;
-    sweep_later(server);
+    schedule_sweep(server);
 }
 
-/* Ask at once: the answer is gone once the peer is. */
-static bool identify(struct server *server, nng_stream *stream, struct peer *peer,
-                     struct origin *origin)
+static int identify_remote(struct server *server, struct connection *connection)
+{
+    char *text = connection->address;
+    nng_sockaddr address;
+
+    connection->peer = REMOTE_PEER;
+    if (nng_stream_get_addr(connection->stream, NNG_OPT_REMADDR, &address))
+        strcpy(text, "an unknown address");
+    else if (address.s_family == NNG_AF_INET)
+        inet_ntop(AF_INET, &address.s_in.sa_addr, text, INET6_ADDRSTRLEN);
+    else
+        inet_ntop(AF_INET6, address.s_in6.sa_addr, text, INET6_ADDRSTRLEN);
+    if (!handshake_limit_allows(&server->handshake_limit, text))
+        return -EDQUOT;
+    limit_handshakes(server, text);
+    return 0;
+}
+
+/* This cannot wait until later: nng forgets the credentials once the peer has gone. */
+static int identify_local(struct server *server, struct connection *connection)
 {
     uint64_t pid, uid, gid;
 
-    if (server->is_remote) {
-        *peer = REMOTE_PEER;
-        *origin = origin_of(stream);
-        if (!handshake_limit_admit(&server->handshake_limit, origin))
-            return false;
-        make_room_for(server, origin);
-        return true;
-    }
-    if (nng_stream_get_uint64(stream, NNG_OPT_IPC_PEER_PID, &pid) ||
-        nng_stream_get_uint64(stream, NNG_OPT_IPC_PEER_UID, &uid) ||
-        nng_stream_get_uint64(stream, NNG_OPT_IPC_PEER_GID, &gid))
-        return false;
-    *peer = (struct peer){.pid = (pid_t)pid, .uid = (uid_t)uid, .gid = (gid_t)gid};
-    server->options.hold_container(server->options.context, peer);
-    return true;
+    if (nng_stream_get_uint64(connection->stream, NNG_OPT_IPC_PEER_PID, &pid) ||
+        nng_stream_get_uint64(connection->stream, NNG_OPT_IPC_PEER_UID, &uid) ||
+        nng_stream_get_uint64(connection->stream, NNG_OPT_IPC_PEER_GID, &gid))
+        return -ENOTCONN;
+    connection->peer = (struct peer){.pid = (pid_t)pid, .uid = (uid_t)uid, .gid = (gid_t)gid};
+    server->options.hold_container(server->options.context, &connection->peer);
+    return 0;
 }
 
 static void admit(struct server *server, nng_stream *stream)
 {
-    struct connection *connection = NULL;
-    struct origin origin = {0};
-    struct peer peer = {0};
-    struct user *user =
-        identify(server, stream, &peer, &origin) ? admit_user(server, peer_tenant(&peer)) : NULL;
+    struct connection accepted = {.server = server, .stream = stream, .since_ns = monotonic_ns()};
+    int result =
+        server->is_remote ? identify_remote(server, &accepted) : identify_local(server, &accepted);
+    struct connection *connection;
 
-    if (user)
-        connection = malloc(sizeof(*connection));
+    accepted.user = result ? NULL : admit_user(server, peer_tenant(&accepted.peer));
+    connection = accepted.user ? malloc(sizeof(*connection)) : NULL;
     if (!connection) {
-        server->options.release_container(server->options.context, &peer);
+        server->options.release_container(server->options.context, &accepted.peer);
         nng_stream_free(stream);
         return;
     }
-    *connection = (struct connection){.server = server,
-                                      .user = user,
-                                      .stream = stream,
-                                      .peer = peer,
-                                      .origin = origin,
-                                      .since_ns = monotonic_ns()};
+    *connection = accepted;
     DL_APPEND(server->connections, connection);
-    user->connections++;
-    sweep_later(server);
+    connection->user->connections++;
+    schedule_sweep(server);
     if (operation_init(&connection->receive, &server->queue, connection) ||
         operation_init(&connection->send, &server->queue, connection) ||
         !buffer_append(&connection->queued, SP_REP_GREETING, SP_GREETING_BYTES))
-        connection_free(server, connection);
+        connection_free(connection);
     else
         connection_send_more(connection);
 }
@@ -119,12 +126,12 @@ static void admit(struct server *server, nng_stream *stream)
 /* During a pause, peers wait in the backlog. */
 void admission_accept_next(struct server *server, bool has_failed)
 {
-    bool is_short = !descriptors_are_spare(FOR_A_CONNECTION);
+    bool lacks_descriptors = !descriptors_are_spare(FOR_A_CONNECTION);
 
-    if (is_short != server->is_short)
-        server->options.on_shortage(server->options.context, is_short);
-    server->is_short = is_short;
-    server->accept.busy = !is_short && !has_failed;
+    if (lacks_descriptors != server->lacks_descriptors)
+        server->options.on_shortage(server->options.context, lacks_descriptors);
+    server->lacks_descriptors = lacks_descriptors;
+    server->accept.busy = !lacks_descriptors && !has_failed;
     if (server->accept.busy)
         nng_stream_listener_accept(server->listener, server->accept.aio);
     else

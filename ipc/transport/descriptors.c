@@ -10,12 +10,12 @@
 #include <sys/sysinfo.h>
 
 #define RESERVE 48
-#define RESERVE_FOR_CPU 6 /* three page-fault counters and their links */
+#define RESERVE_PER_CPU 6 /* three page-fault counters and their links */
 #define BATCH 128
 
 bool descriptors_are_spare(enum descriptor_use use)
 {
-    static atomic_int cpus; /* asking takes a descriptor */
+    static atomic_int cpus; /* cached, because the query needs a descriptor */
     struct pollfd batch[BATCH];
     struct rlimit limit;
     int next, wanted;
@@ -25,8 +25,8 @@ bool descriptors_are_spare(enum descriptor_use use)
     if (getrlimit(RLIMIT_NOFILE, &limit))
         return true;
     next = (int)MIN(limit.rlim_cur, INT_MAX);
-    wanted = (int)use * MIN(RESERVE + RESERVE_FOR_CPU * cpus, next / 8 + 1);
-    /* From the top, as the kernel gives out the lowest first. */
+    wanted = (int)use * MIN(RESERVE + RESERVE_PER_CPU * cpus, next / 8 + 1);
+    /* poll() marks unused numbers with POLLNVAL. Start at the top: Linux allocates the lowest. */
     while (wanted > 0 && next) {
         nfds_t count = (nfds_t)MIN(next, BATCH);
 

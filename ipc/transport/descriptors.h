@@ -1,9 +1,9 @@
-/* Keeps descriptors in hand for the monitor's own work: /proc, rings, and the probes' links. */
+/* Reserves descriptors for the monitor's own work: /proc, rings, and the probes' links. */
 #pragma once
 
 #include <stdbool.h>
 
-/* Each stops earlier than the one before, so that those who have connected can still register. */
+/* A multiple of the reserve. Connections stop first, so that connected peers can still register. */
 enum descriptor_use {
     FOR_A_PROCESS = 1,
     FOR_A_CONNECTION,

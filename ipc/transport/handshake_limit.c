@@ -1,55 +1,40 @@
-/* Each failure is a debt of time, and past a limit of debt an address is not let in. */
+/* A leaky bucket is stored as the time when it will be empty. Each failure makes that later. */
 #include "ipc/transport/handshake_limit.h"
 
 #include "proto/util/base.h"
 
 #define FAILURE_NS (100 * MS_NS)
-#define MAX_DEBT_NS (32 * FAILURE_NS)
-/* Of all addresses together. Past it, only those that have never failed are let in. */
+#define CAPACITY_NS (32 * FAILURE_NS)
+/* All addresses share another bucket. While it is full, only those that never failed get in. */
 #define SHARED_FAILURE_NS (25 * MS_NS)
-#define MAX_DEBTORS 4096
+#define MAX_BUCKETS 4096
 
-struct debt {
+struct bucket {
     struct entry entry;
-    int64_t until_ns;
+    int64_t empty_ns;
 };
 
-struct origin origin_of(nng_stream *stream)
+void handshake_limit_clear(struct handshake_limit *limit)
 {
-    struct origin origin = {"an unknown address"};
-    nng_sockaddr address;
-
-    if (nng_stream_get_addr(stream, NNG_OPT_REMADDR, &address))
-        return origin;
-    if (address.s_family == NNG_AF_INET)
-        inet_ntop(AF_INET, &address.s_in.sa_addr, origin.text, sizeof(origin.text));
-    else
-        inet_ntop(AF_INET6, address.s_in6.sa_addr, origin.text, sizeof(origin.text));
-    return origin;
+    table_clear(&limit->buckets);
 }
 
-bool handshake_limit_admit(const struct handshake_limit *handshake_limit,
-                           const struct origin *origin)
+bool handshake_limit_allows(const struct handshake_limit *limit, const char *address)
 {
-    const struct debt *debt =
-        table_find(&handshake_limit->debts, origin->text, strlen(origin->text));
+    const struct bucket *bucket = table_find(&limit->buckets, address, strlen(address));
 
-    return !debt ||
-           MAX(debt->until_ns, handshake_limit->all_until_ns) < monotonic_ns() + MAX_DEBT_NS;
+    return !bucket || MAX(bucket->empty_ns, limit->shared_empty_ns) < monotonic_ns() + CAPACITY_NS;
 }
 
-void handshake_limit_count_failure(struct handshake_limit *handshake_limit,
-                                   const struct origin *origin)
+void handshake_limit_count_failure(struct handshake_limit *limit, const char *address)
 {
-    int64_t now_ns = monotonic_ns();
-    struct debt *debt;
+    int64_t now_ns = monotonic_ns(), full_ns = now_ns + CAPACITY_NS;
+    struct bucket *bucket;
 
-    if (table_count(&handshake_limit->debts) == MAX_DEBTORS)
-        table_remove(&handshake_limit->debts, table_oldest(&handshake_limit->debts));
-    debt = table_get(&handshake_limit->debts, origin->text, strlen(origin->text), sizeof(*debt),
-                     SIZE_MAX);
-    if (debt)
-        debt->until_ns = MIN(MAX(debt->until_ns, now_ns), now_ns + MAX_DEBT_NS) + FAILURE_NS;
-    handshake_limit->all_until_ns =
-        MIN(MAX(handshake_limit->all_until_ns, now_ns), now_ns + MAX_DEBT_NS) + SHARED_FAILURE_NS;
+    if (table_count(&limit->buckets) == MAX_BUCKETS)
+        table_remove(&limit->buckets, table_oldest(&limit->buckets));
+    bucket = table_get(&limit->buckets, address, strlen(address), sizeof(*bucket), SIZE_MAX);
+    if (bucket)
+        bucket->empty_ns = MIN(MAX(bucket->empty_ns, now_ns), full_ns) + FAILURE_NS;
+    limit->shared_empty_ns = MIN(MAX(limit->shared_empty_ns, now_ns), full_ns) + SHARED_FAILURE_NS;
 }

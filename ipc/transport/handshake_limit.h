@@ -1,27 +1,19 @@
 /*
- * Where remote peers come from. A handshake costs milliseconds of CPU before anyone has shown a
- * certificate, so each address may fail only so many a second.
+ * Rate-limits failed TLS handshakes for each address (a leaky bucket). A handshake costs
+ * milliseconds of CPU before the peer has shown a certificate.
  */
 #pragma once
 
 #include "proto/util/table.h"
 
-#include <arpa/inet.h>
-#include <nng/nng.h>
+#include <stdbool.h>
 
-struct origin {
-    char text[INET6_ADDRSTRLEN];
-};
-
-/* All zeros is a fresh one. Free it with table_clear(&origins->debts). */
+/* All zeros is a fresh one. */
 struct handshake_limit {
-    struct table debts;
-    int64_t all_until_ns;
+    struct table buckets; /* by address */
+    int64_t shared_empty_ns;
 };
 
-struct origin origin_of(nng_stream *stream);
-bool handshake_limit_admit(const struct handshake_limit *handshake_limit,
-                           const struct origin *origin);
-/* For a connection that ended before it had greeted. */
-void handshake_limit_count_failure(struct handshake_limit *handshake_limit,
-                                   const struct origin *origin);
+void handshake_limit_clear(struct handshake_limit *limit);
+bool handshake_limit_allows(const struct handshake_limit *limit, const char *address);
+void handshake_limit_count_failure(struct handshake_limit *limit, const char *address);

@@ -19,11 +19,11 @@ static void on_finished(void *argument)
     eventfd_write(queue->event_fd, 1);
 }
 
-/* Takes `operation` off the list if it is there; with NULL, the first. */
+/* Removes `operation` from the queue if it is there. NULL stands for the first. */
 static struct operation *take(struct operation_queue *queue, struct operation *operation)
 {
     pthread_mutex_lock(&queue->lock);
-    operation = operation ? operation : queue->finished;
+    operation = operation ?: queue->finished;
     if (operation && operation->prev) {
         DL_DELETE(queue->finished, operation);
         operation->prev = NULL;
@@ -32,7 +32,7 @@ static struct operation *take(struct operation_queue *queue, struct operation *o
     return operation;
 }
 
-int operations_start(void)
+int operations_start_threads(void)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     sigset_t signals;
@@ -53,7 +53,7 @@ int operation_queue_init(struct operation_queue *queue)
 {
     *queue = (struct operation_queue){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     pthread_mutex_init(&queue->lock, NULL);
-    return queue->event_fd < 0 ? NNG_ENOFILES : operations_start();
+    return queue->event_fd < 0 ? NNG_ENOFILES : operations_start_threads();
 }
 
 void operation_queue_free(struct operation_queue *queue)
@@ -84,17 +84,9 @@ void operation_free(struct operation *operation)
     if (!operation->aio)
         return;
     nng_aio_stop(operation->aio);
+    if (operation->busy && !nng_aio_result(operation->aio) && nng_aio_get_output(operation->aio, 0))
+        nng_stream_free(nng_aio_get_output(operation->aio, 0));
     take(operation->queue, operation);
     nng_aio_free(operation->aio);
     operation->aio = NULL;
-}
-
-void operation_free_with_stream(struct operation *operation)
-{
-    if (!operation->aio)
-        return;
-    nng_aio_stop(operation->aio);
-    if (operation->busy && !nng_aio_result(operation->aio))
-        nng_stream_free(nng_aio_get_output(operation->aio, 0));
-    operation_free(operation);
 }

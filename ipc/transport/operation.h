@@ -1,4 +1,4 @@
-/* Brings nng's finished I/O from its threads to the one thread that owns the connections. */
+/* A completion queue. It passes nng's finished I/O from nng's threads to the owning thread. */
 #pragma once
 
 #include <nng/nng.h>
@@ -15,15 +15,15 @@ struct operation {
     struct operation_queue *queue;
     void *owner;
     nng_aio *aio;
-    bool busy;                     /* the owner's to keep */
+    bool busy;                     /* set and cleared by the owner */
     struct operation *prev, *next; /* in the queue's `finished`; prev is NULL otherwise */
 };
 
 /*
- * Call it before any other use of nng, whose first starts threads with the caller's signal mask and
- * is not safe beside another thread's. Returns nng's error code.
+ * Call it before any other use of nng. nng's first call starts threads with the caller's signal
+ * mask, and is not thread-safe. Returns nng's error code.
  */
-int operations_start(void);
+int operations_start_threads(void);
 
 /* Both inits return nng's error code. Free the object even on failure. */
 int operation_queue_init(struct operation_queue *queue);
@@ -32,7 +32,8 @@ void operation_queue_free(struct operation_queue *queue);
 struct operation *operation_queue_take(struct operation_queue *queue);
 
 int operation_init(struct operation *operation, struct operation_queue *queue, void *owner);
-/* Waits for it to end. Close a TLS stream first: its operations cannot always be cancelled. */
+/*
+ * Waits for it to end, and frees the stream that a `busy` accept or dial has produced. Close a TLS
+ * stream first: its operations cannot always be cancelled.
+ */
 void operation_free(struct operation *operation);
-/* The same for an accept or a dial, and frees a stream that came too late. */
-void operation_free_with_stream(struct operation *operation);

@@ -1,4 +1,4 @@
-/* The control socket: frames each connection's requests and replies, and gives users turns. */
+/* The control socket: frames each connection's requests and replies, and serves users fairly. */
 #include "ipc/transport/server_private.h"
 #include "ipc/transport/tls.h"
 #include "proto/util/text.h"
@@ -12,21 +12,15 @@
 #define RECEIVE_BYTES (4 * KIB)
 #define REQUEST_ARENA_BYTES MIB
 #define MAX_HELD_BYTES_OF_USER (64 * MIB)
-#define TURN_NS (5 * MS_NS)
+#define MAX_RUN_NS (5 * MS_NS)
 
-static size_t head_bytes(const struct server *server)
-{
-    return server->is_remote ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
-}
-
-static void operation_prepare(struct operation *operation, void *data, size_t size, bool timed)
+static void prepare_io(struct operation *operation, void *data, size_t size, bool timed)
 {
     struct connection *connection = operation->owner;
 
     /* A client inside our own process is stopped together with us, and must not seem late. */
     timed &= connection->peer.pid != getpid();
-    /* nng cannot time a TLS operation out while it waits for the other direction; see
-     * admission_sweep(). */
+    /* nng cannot cancel a TLS operation that waits for the other direction. The sweep can. */
     timed &= !connection->server->is_remote;
     if (connection->greeted)
         connection->since_ns = monotonic_ns();
@@ -36,32 +30,34 @@ static void operation_prepare(struct operation *operation, void *data, size_t si
                         timed ? connection->server->options.timeout_ms : NNG_DURATION_INFINITE);
 }
 
-static void make_due(struct server *server, struct connection *connection)
+static void mark_ready(struct server *server, struct connection *connection)
 {
-    if (!connection->user->due)
-        DL_APPEND(server->turns, connection->user);
-    if (!connection->prev_due)
-        DL_APPEND2(connection->user->due, connection, prev_due, next_due);
+    if (!connection->user->ready)
+        DL_APPEND(server->ready_users, connection->user);
+    if (!connection->prev_ready)
+        DL_APPEND2(connection->user->ready, connection, prev_ready, next_ready);
 }
 
-/* Its user goes to the back. */
-static void end_turn(struct server *server, struct connection *connection)
+/* Its user goes to the back of the queue. */
+static void unmark_ready(struct server *server, struct connection *connection)
 {
     struct user *user = connection->user;
 
-    if (!connection->prev_due)
+    if (!connection->prev_ready)
         return;
-    DL_DELETE2(user->due, connection, prev_due, next_due);
-    connection->prev_due = NULL;
-    DL_DELETE(server->turns, user);
-    if (user->due)
-        DL_APPEND(server->turns, user);
+    DL_DELETE2(user->ready, connection, prev_ready, next_ready);
+    connection->prev_ready = NULL;
+    DL_DELETE(server->ready_users, user);
+    if (user->ready)
+        DL_APPEND(server->ready_users, user);
 }
 
-void connection_free(struct server *server, struct connection *connection)
+void connection_free(struct connection *connection)
 {
-    end_turn(server, connection);
-    if (!--connection->user->connections)
+    struct server *server = connection->server;
+
+    unmark_ready(server, connection);
+    if (--connection->user->connections == 0)
         table_remove(&server->users, connection->user);
     DL_DELETE(server->connections, connection);
     server->options.release_container(server->options.context, &connection->peer);
@@ -75,14 +71,16 @@ void connection_free(struct server *server, struct connection *connection)
     free(connection);
 }
 
-void connection_drop(struct server *server, struct connection *connection, const char *why)
+void connection_drop(struct connection *connection, const char *why)
 {
+    struct server *server = connection->server;
+
     if (server->is_remote && !connection->greeted) {
-        handshake_limit_count_failure(&server->handshake_limit, &connection->origin);
-        server->options.on_refusal(server->options.context, connection->origin.text, why);
+        handshake_limit_count_failure(&server->handshake_limit, connection->address);
+        server->options.on_refusal(server->options.context, connection->address, why);
     }
     server->options.on_close(server->options.context, connection);
-    connection_free(server, connection);
+    connection_free(connection);
 }
 
 void connection_send_more(struct connection *connection)
@@ -97,8 +95,8 @@ void connection_send_more(struct connection *connection)
     }
     if (!connection->sending.size)
         return;
-    operation_prepare(&connection->send, (char *)connection->sending.data + connection->sent,
-                      connection->sending.size - connection->sent, true);
+    prepare_io(&connection->send, (char *)connection->sending.data + connection->sent,
+               connection->sending.size - connection->sent, true);
     nng_stream_send(connection->stream, connection->send.aio);
 }
 
@@ -116,7 +114,7 @@ void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase whi
     response.result_case = which;
     response.error = result; /* the members of the oneof share one pointer */
     size = call->hops_size + rankscope__v1__response__get_packed_size(&response);
-    body = sp_append_message(&call->connection->queued, head_bytes(call->connection->server), size);
+    body = sp_append_message(&call->connection->queued, call->connection->server->head_bytes, size);
     if (!body) {
         nng_stream_close(call->connection->stream);
         return;
@@ -143,9 +141,9 @@ static bool is_resent(const struct call *call)
     bool is_same =
         last.hops_size == call->hops_size && !memcmp(last.hops, call->hops, last.hops_size);
 
-    connection->numbers_calls |= last.hops_size && !is_same;
+    connection->uses_request_ids |= last.hops_size && !is_same;
     connection->last_call = *call;
-    return is_same && connection->numbers_calls;
+    return is_same && connection->uses_request_ids;
 }
 
 static void dispatch(struct server *server, const struct call *call, const void *body, size_t size)
@@ -168,16 +166,18 @@ static void dispatch(struct server *server, const struct call *call, const void 
 static size_t take_message(struct server *server, struct connection *connection)
 {
     const uint8_t *head = connection->input.data;
-    size_t available = connection->input.size, head_size = head_bytes(server);
+    size_t available = connection->input.size, head_size = server->head_bytes;
     struct call call = {.connection = connection};
-    uint64_t length;
+    uint64_t length, needed;
 
     if (available < head_size)
         return 0;
     length = sp_message_length(head, head_size);
     available -= head_size;
     connection->broken |= length > MAX_RESPONSE_BYTES;
-    if (connection->broken || available < (length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length))
+    /* Of a request that is too large, only the hops are needed. */
+    needed = length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length;
+    if (connection->broken || available < needed)
         return 0;
     do {
         if (call.hops_size + SP_HOP_BYTES > MIN(length, sizeof(call.hops))) {
@@ -188,7 +188,7 @@ static size_t take_message(struct server *server, struct connection *connection)
     } while (!(head[head_size + call.hops_size - SP_HOP_BYTES] & SP_LAST_HOP));
     memcpy(call.hops, head + head_size, call.hops_size);
 
-    /* An answer, not a hang-up: a stock REQ socket would reconnect and send it again. */
+    /* Reply rather than disconnect: a stock REQ socket would reconnect and send it again. */
     if (length > MAX_REQUEST_BYTES) {
         call_fail(&call, -EDQUOT, REQUEST_TOO_LARGE);
         connection->to_discard = length;
@@ -228,8 +228,8 @@ static size_t held_bytes(const struct connection *connection)
     return connection->input.capacity + connection->sending.capacity + connection->queued.capacity;
 }
 
-/* Unfinished requests and unread replies. A connection that holds little is never to blame. */
-static bool holds_too_much(const struct server *server, const struct connection *connection)
+/* Limits a user's unfinished requests and unread replies. A small connection is never dropped. */
+static bool exceeds_memory_limit(const struct server *server, const struct connection *connection)
 {
     const struct connection *other;
     size_t held = 0;
@@ -241,9 +241,18 @@ static bool holds_too_much(const struct server *server, const struct connection 
     return held > MAX_HELD_BYTES_OF_USER;
 }
 
-/* A peer that does not read its replies gets no more requests served, which bounds its memory. */
-static void advance(struct server *server, struct connection *connection)
+/* Why a remote peer was lost before its greeting. */
+static const char *refusal_reason(const struct connection *connection)
 {
+    if (!connection->server->is_remote || connection->greeted || is_verified(connection))
+        return "it hung up, or is no nng REQ client with TLS";
+    return "its certificate is missing, expired, revoked, not for clients, or of another CA";
+}
+
+/* A peer that does not read its replies gets no more requests served, which bounds its memory. */
+static void serve_connection(struct server *server, struct connection *connection)
+{
+    unmark_ready(server, connection);
     while (!connection->broken && !connection->receive.busy && !connection->send.busy) {
         size_t used = take_input(server, connection);
         void *space;
@@ -254,34 +263,26 @@ static void advance(struct server *server, struct connection *connection)
         space = buffer_grow(&connection->input, RECEIVE_BYTES);
         connection->broken = !space;
         if (space) {
-            operation_prepare(&connection->receive, space, RECEIVE_BYTES, !connection->greeted);
+            prepare_io(&connection->receive, space, RECEIVE_BYTES, !connection->greeted);
             nng_stream_recv(connection->stream, connection->receive.aio);
         }
     }
-    if (connection->broken || holds_too_much(server, connection))
-        connection_drop(
-            server, connection,
-            !server->is_remote || connection->greeted || is_verified(connection)
-                ? "it hung up, or is no nng REQ client with TLS"
-                : "its certificate is missing, expired, revoked, not for clients, or of another "
-                  "CA");
-}
-
-/* A local peer that has gone before it could be greeted may have left a request. */
-static bool is_our_greeting(const struct connection *connection, const struct operation *operation)
-{
-    return operation == &connection->send && !connection->greeted && !connection->server->is_remote;
+    if (connection->broken || exceeds_memory_limit(server, connection))
+        connection_drop(connection, refusal_reason(connection));
 }
 
 static void on_io(struct server *server, struct operation *operation)
 {
     struct connection *connection = operation->owner;
     size_t count = nng_aio_count(operation->aio);
+    bool has_failed = nng_aio_result(operation->aio);
+    bool is_greeting = operation == &connection->send && !connection->greeted;
 
     operation->busy = false;
-    if (nng_aio_result(operation->aio) && is_our_greeting(connection, operation)) {
+    if (has_failed && is_greeting && !server->is_remote) {
+        /* A local peer that left before our greeting may still have sent a request. */
         connection->sent = connection->sending.size;
-    } else if (nng_aio_result(operation->aio)) {
+    } else if (has_failed) {
         connection->broken = true;
     } else if (operation == &connection->receive) {
         connection->input.size -= RECEIVE_BYTES - count;
@@ -289,15 +290,7 @@ static void on_io(struct server *server, struct operation *operation)
         connection->sent += count;
         connection_send_more(connection);
     }
-    make_due(server, connection);
-}
-
-static void take_turn(struct server *server)
-{
-    struct connection *connection = server->turns->due;
-
-    end_turn(server, connection);
-    advance(server, connection);
+    mark_ready(server, connection);
 }
 
 int server_fd(const struct server *server)
@@ -311,10 +304,10 @@ void server_run(struct server *server)
     eventfd_t ignored;
 
     eventfd_read(server->queue.event_fd, &ignored);
-    /* A flood of requests must not keep the thread from its rings. */
-    for (int64_t until_ns = monotonic_ns() + TURN_NS; monotonic_ns() < until_ns;) {
+    /* A flood of requests must not keep the thread from reading its rings. */
+    for (int64_t until_ns = monotonic_ns() + MAX_RUN_NS; monotonic_ns() < until_ns;) {
         operation = operation_queue_take(&server->queue);
-        if (!operation && !server->turns)
+        if (!operation && !server->ready_users)
             return;
         if (operation && operation->owner) {
             on_io(server, operation);
@@ -324,8 +317,8 @@ void server_run(struct server *server)
             admission_sweep(server);
         else if (operation)
             admission_on_accept(server);
-        if (server->turns)
-            take_turn(server);
+        if (server->ready_users)
+            serve_connection(server, server->ready_users->ready);
     }
     eventfd_write(server->queue.event_fd, 1);
 }
@@ -350,6 +343,7 @@ int server_new(struct server **out, const struct server_options *options, error_
         return fail_memory(error);
     server->options = *options;
     server->is_remote = options->tls;
+    server->head_bytes = options->tls ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
     result = operation_queue_init(&server->queue);
     if (!result)
         result = options->tls ? tls_listener_new(&server->listener, options->path, options->tls)
@@ -373,16 +367,16 @@ void server_free(struct server *server)
 {
     if (!server)
         return;
-    operation_free_with_stream(&server->accept);
+    operation_free(&server->accept);
     operation_free(&server->sweep);
     if (server->listener)
         nng_stream_listener_free(server->listener);
     while (server->connections) {
         server->options.on_close(server->options.context, server->connections);
-        connection_free(server, server->connections);
+        connection_free(server->connections);
     }
     operation_queue_free(&server->queue);
     table_clear(&server->users);
-    table_clear(&server->handshake_limit.debts);
+    handshake_limit_clear(&server->handshake_limit);
     free(server);
 }

@@ -21,16 +21,16 @@ struct server;
 struct connection;
 struct tls_files;
 
-/* From the kernel, at the time of the connection, in the monitor's namespaces. */
+/* As Linux reported it at the time of the connection, in the monitor's namespaces. */
 struct peer {
     pid_t pid; /* 0 if it is outside our PID namespace */
     uid_t uid;
     gid_t gid;
     struct container container;
-    uint64_t start_ticks; /* of the process that had the pid then; 0 if that was not noted */
+    uint64_t start_ticks; /* of the process that had the pid then; 0 if unknown */
 };
 
-/* Whoever has shown a certificate: no process and no user of this host. */
+/* Stands for every TLS client. It matches no process and no user of this host. */
 #define REMOTE_PEER ((struct peer){.pid = INT32_MIN, .uid = (uid_t)-1, .gid = (gid_t)-1})
 
 static inline bool peer_is_remote(const struct peer *peer)
@@ -67,9 +67,9 @@ struct server_options {
     void (*on_request)(void *context, const struct call *call,
                        const Rankscope__V1__Request *request);
     void (*on_close)(void *context, struct connection *connection);
-    /* With `tls`: a peer has left, or was dropped, before it had greeted. */
+    /* With `tls`: a peer has left, or was dropped, before its greeting. */
     void (*on_refusal)(void *context, const char *address, const char *why);
-    /* It has stopped accepting for want of descriptors, or has begun again. */
+    /* It has stopped accepting because descriptors are short, or has resumed. */
     void (*on_shortage)(void *context, bool is_short);
     void *context;
 };

@@ -1,4 +1,4 @@
-/* Between server.c and admission.c. */
+/* The state that server.c and admission.c share. */
 #pragma once
 
 #include "ipc/transport/handshake_limit.h"
@@ -6,27 +6,29 @@
 #include "ipc/transport/server.h"
 #include "proto/util/buffer.h"
 
-/* Users take turns, so one with many connections delays another by one request at most. */
+#include <arpa/inet.h>
+
+/* Users are served round-robin, so one with many connections delays another by one request. */
 struct user {
     struct entry entry;       /* by tenant_id */
-    struct user *prev, *next; /* in the server's `turns`, while it has a connection that is due */
-    struct connection *due;
+    struct user *prev, *next; /* in the server's `ready_users`, while `ready` is not empty */
+    struct connection *ready; /* those with finished I/O to handle */
     unsigned connections;
 };
 
 struct connection {
     struct connection *prev, *next;
-    struct connection *prev_due, *next_due; /* prev_due is NULL unless it is in its user's `due` */
+    struct connection *prev_ready, *next_ready; /* in its user's `ready`; or prev_ready is NULL */
     struct user *user;
     struct server *server;
     nng_stream *stream;
     struct peer peer;
-    struct origin origin; /* of a remote one */
-    int64_t since_ns;     /* when it came, or once it has greeted, when its last I/O began */
+    char address[INET6_ADDRSTRLEN]; /* of a remote peer */
+    int64_t since_ns; /* when it was accepted; after its greeting, when its last I/O began */
     struct operation receive, send;
     bool greeted, broken;
     struct call last_call;
-    bool numbers_calls; /* its requests have had different ids */
+    bool uses_request_ids; /* its requests have had different ones */
     struct buffer input;
     uint64_t to_discard; /* of a request that is too large */
     struct buffer sending, queued;
@@ -39,18 +41,19 @@ struct server {
     struct operation accept, sweep;
     struct connection *connections;
     struct table users;
-    struct user *turns;
+    struct user *ready_users;
     struct operation_queue queue;
-    bool is_remote, is_short;
+    bool is_remote, lacks_descriptors;
+    size_t head_bytes;
     struct handshake_limit handshake_limit;
 };
 
 void connection_send_more(struct connection *connection);
-/* Tells the server's owner, and then frees it. */
-void connection_drop(struct server *server, struct connection *connection, const char *why);
-void connection_free(struct server *server, struct connection *connection);
+/* Calls on_close, and on_refusal with `why` if that applies. Then frees the connection. */
+void connection_drop(struct connection *connection, const char *why);
+void connection_free(struct connection *connection);
 
 void admission_accept_next(struct server *server, bool has_failed);
-/* For when the server's `accept` or `sweep` has finished. */
+/* These handle the end of the server's `accept` and `sweep` operations. */
 void admission_on_accept(struct server *server);
 void admission_sweep(struct server *server);

@@ -1,11 +1,10 @@
-/* The checks that nng leaves out: it would delete a regular file at the path without a word. */
+/* Checks and locks the socket's path. nng alone would silently delete a regular file there. */
 #include "ipc/transport/socket_claim.h"
 
 #include "ipc/transport/sp.h"
 
 #include <fcntl.h>
 #include <libgen.h>
-#include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,7 +13,7 @@
 #define OTHER_PATH "choose another with --socket or RANKSCOPE_SOCKET"
 
 /* The caller has checked the length. */
-static struct sockaddr_un with_suffix(const char *path, const char *suffix)
+static struct sockaddr_un path_with_suffix(const char *path, const char *suffix)
 {
     struct sockaddr_un address = {0};
 
@@ -24,7 +23,7 @@ static struct sockaddr_un with_suffix(const char *path, const char *suffix)
 
 static int take_lock(const char *path, error_text *error)
 {
-    const struct sockaddr_un name = with_suffix(path, LOCK_SUFFIX);
+    const struct sockaddr_un name = path_with_suffix(path, LOCK_SUFFIX);
 
     for (;;) {
         int fd = open(name.sun_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600);
@@ -59,7 +58,7 @@ static int remove_stale(const char *path, error_text *error)
 
 static void unlock(const char *path, int lock_fd)
 {
-    unlink(with_suffix(path, LOCK_SUFFIX).sun_path);
+    unlink(path_with_suffix(path, LOCK_SUFFIX).sun_path);
     close(lock_fd);
 }
 
@@ -85,7 +84,7 @@ int socket_claim(const char *path, error_text *error)
     if (!result)
         result = remove_stale(path, error);
     if (!result)
-        result = remove_stale(with_suffix(path, RING_SOCKET_SUFFIX).sun_path, error);
+        result = remove_stale(path_with_suffix(path, RING_SOCKET_SUFFIX).sun_path, error);
     if (result)
         unlock(path, lock_fd);
     return result ? result : lock_fd;
@@ -94,6 +93,6 @@ int socket_claim(const char *path, error_text *error)
 void socket_release(const char *path, int lock_fd)
 {
     remove_stale(path, NULL);
-    remove_stale(with_suffix(path, RING_SOCKET_SUFFIX).sun_path, NULL);
+    remove_stale(path_with_suffix(path, RING_SOCKET_SUFFIX).sun_path, NULL);
     unlock(path, lock_fd);
 }

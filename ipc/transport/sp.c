@@ -38,7 +38,7 @@ uint8_t *sp_append_message(struct buffer *out, size_t head_bytes, size_t length)
 
 const char *socket_path(const char *given)
 {
-    const char *path = given ? given : secure_getenv("RANKSCOPE_SOCKET");
+    const char *path = given ?: secure_getenv("RANKSCOPE_SOCKET");
 
     return path && *path ? path : RANKSCOPE_DEFAULT_SOCKET;
 }

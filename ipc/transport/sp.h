@@ -1,4 +1,4 @@
-/* nng's REQ/REP wire format on an IPC socket, and the addresses that both ends agree on. */
+/* nng's REQ/REP wire format (SP: scalability protocols), and the addresses of both ends. */
 #pragma once
 
 #include "control.pb-c.h"

@@ -22,15 +22,16 @@
 #if MBEDTLS_VERSION_MAJOR < 3
 #define AND_RANDOM
 #else
-#define AND_RANDOM , fill_randomly, NULL
-static int fill_randomly(void *unused, unsigned char *out, size_t size)
+#define AND_RANDOM , tls_random, NULL
+#endif
+
+int tls_random(void *unused, unsigned char *out, size_t size)
 {
     return getrandom(out, size, 0) != (ssize_t)size;
 }
-#endif
 
-static int read_open(int fd, const char *path, const char *what, bool is_secret, const char **out,
-                     error_text *error)
+static int read_pem_from(int fd, const char *path, const char *what, bool is_secret,
+                         const char **out, error_text *error)
 {
     struct stat status;
     ssize_t size;
@@ -47,7 +48,7 @@ static int read_open(int fd, const char *path, const char *what, bool is_secret,
     size = read(fd, text, (size_t)status.st_size);
     if (size < 0)
         return fail_errno(error, "cannot read the TLS %s %s", what, path);
-    /* Mbed TLS looks for this line, so a byte order mark does no harm; and it knows CRLF. */
+    /* Mbed TLS searches for this line too, so it accepts a byte order mark. It accepts CRLF. */
     if (strstr(text, "-----BEGIN "))
         return 0;
     explicit_bzero(text, (size_t)size);
@@ -61,19 +62,19 @@ static int read_pem(const char *path, const char *what, bool is_secret, const ch
 
     if (fd < 0)
         return fail_errno(error, "cannot read the TLS %s %s", what, path);
-    result = read_open(fd, path, what, is_secret, out, error);
+    result = read_pem_from(fd, path, what, is_secret, out, error);
     close(fd);
     return result;
 }
 
-/* A file of authorities may keep an old one beside its successor. */
+/* With `accepts_any` one valid certificate is enough: a CA file may also hold expired ones. */
 static int check_certificates(mbedtls_x509_crt *chain, const char *pem, const char *path,
-                              bool any_will_do, error_text *error)
+                              bool accepts_any, error_text *error)
 {
     if (mbedtls_x509_crt_parse(chain, (const uint8_t *)pem, strlen(pem) + 1))
         return fail(error, -EINVAL,
                     "%s has no certificate, or one that is damaged or neither ECDSA nor RSA", path);
-    for (const mbedtls_x509_crt *one = chain; one; one = any_will_do ? one->next : NULL)
+    for (const mbedtls_x509_crt *one = chain; one; one = accepts_any ? one->next : NULL)
         if (!mbedtls_x509_time_is_past(&one->valid_to) &&
             !mbedtls_x509_time_is_future(&one->valid_from))
             return 0;
@@ -163,10 +164,10 @@ void tls_unload(struct tls_files *pem)
     *pem = (struct tls_files){0};
 }
 
-/* A client's if it has a server's name. */
+/* With a `server_name` the config is a client's, and without one a server's. */
 static int config_new(nng_tls_config **config, const struct tls_files *pem, const char *server_name)
 {
-    int result = operations_start();
+    int result = operations_start_threads();
 
     if (!result)
         result =
@@ -218,5 +219,5 @@ int tls_dialer_new(nng_stream_dialer **dialer, const char *url, const struct tls
 void tls_url(char url[TLS_URL_BYTES], const struct listed_host *host, uint16_t default_port)
 {
     snprintf(url, TLS_URL_BYTES, strchr(host->name, ':') ? "tls+tcp://[%s]:%u" : "tls+tcp://%s:%u",
-             host->name, host->port ? host->port : default_port);
+             host->name, host->port ?: default_port);
 }

@@ -1,4 +1,4 @@
-/* Certificates and keys for nng's TLS transport, checked so that a mistake gets a clear error. */
+/* Loads certificates and keys for nng's TLS transport, with a clear error for each mistake. */
 #pragma once
 
 #include "proto/util/host_list.h"
@@ -11,7 +11,7 @@
 /* Paths before tls_load(), and PEM text after it. */
 struct tls_files {
     const char *cert, *key;
-    const char *ca;  /* whose certificates the other side may show */
+    const char *ca;  /* must have signed the other side's certificate */
     const char *crl; /* may be NULL */
 };
 
@@ -27,4 +27,6 @@ int tls_listener_new(nng_stream_listener **listener, const char *url, const stru
 int tls_dialer_new(nng_stream_dialer **dialer, const char *url, const struct tls_files *pem,
                    const char *server_name);
 
+/* A random source with the signature that Mbed TLS wants. */
+int tls_random(void *unused, unsigned char *out, size_t size);
 void tls_url(char url[TLS_URL_BYTES], const struct listed_host *host, uint16_t default_port);
