@@ -45,7 +45,7 @@ AGENT := $(filter-out $(PRELOAD_SOURCES) $(DOUBLE_SOURCES),$(call sources,ipc/ag
 CLIENT := $(call sources,ipc/client)
 CLI := $(call sources,plugin/cli)
 HELPERS := $(addprefix $(BUILD)/lib/rankscope/,symbolize scribe rankscope-relay)
-# What is not a product's own is one archive, from which each product takes what it uses.
+# Sources that several programs and libraries share form one archive; each links what it uses.
 PARTS := $(filter-out ipc/agent/% ipc/client/% ipc/dynolog/% ipc/python/% plugin/cli/% plugin/helpers/% \
 	plugin/monitor.c,$(SOURCES))
 ARCHIVE := $(BUILD)/obj/parts.a

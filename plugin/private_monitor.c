@@ -1,4 +1,4 @@
-/* Hosting a monitor in the command. */
+/* What a program needs to host a monitor in its own process. */
 #include "plugin/private_monitor.h"
 
 #include <stdio.h>
@@ -23,7 +23,7 @@ void log_to_terminal(void *unused, enum rankscope_log_level level, const char *l
     static unsigned unwritten; /* under the stream's lock */
 
     flockfile(stderr);
-    /* The last may have been cut. */
+    /* Start a new line, since the last one may have been written in part. */
     if (unwritten &&
         fprintf(stderr, "\nrankscope: warning: %u log lines could not be written\n", unwritten) > 0)
         unwritten = 0;
@@ -32,7 +32,7 @@ void log_to_terminal(void *unused, enum rankscope_log_level level, const char *l
     funlockfile(stderr);
 }
 
-/* What is missing at the start is said by the trace's notes, and by `doctor` itself. */
+/* Drops the warnings of start-up, which the trace's notes and `doctor` report anyway. */
 static void log_once_started(void *context, enum rankscope_log_level level, const char *line)
 {
     const struct private_monitor *own = context;

@@ -1,6 +1,6 @@
 /*
- * librankscope-dynolog.so: stands between dynolog and libc, and copies what crosses the ipcfabric
- * socket. It parses nothing, and does nothing at all in a process that does not bind that socket.
+ * librankscope-dynolog.so: interposes on dynolog's libc calls, and copies the datagrams of its
+ * ipcfabric socket. It parses nothing, and is inert in a process that does not bind that socket.
  */
 #include "ipc/dynolog/supervisor.h"
 #include "proto/util/base.h"
@@ -16,14 +16,14 @@
 /* More than the kernel ever has for one datagram, which carries at most 253 descriptors. */
 #define MAX_CONTROL_BYTES 2048
 
-/* The next definition of a function. Not in a constructor, since another's may call us earlier. */
+/* libc's definition. Looked up on first use: another library's constructor may run before ours. */
 #define NEXT(name)                                                                                 \
     ({                                                                                             \
-        static void *known;                                                                        \
-        (__typeof__(&(name)))find_next(&known, #name);                                             \
+        static void *cached;                                                                       \
+        (__typeof__(&(name)))find_next(&cached, #name);                                            \
     })
 
-static struct held fabric;
+static struct tracked_fd fabric;
 static bool is_watching;                        /* atomic; set once `fabric` is */
 static bool is_claimed, host_wants_credentials; /* atomic */
 
@@ -35,29 +35,28 @@ static __thread struct {
     char bytes[NOTE_MAX_POLL_BYTES];
 } last_poll;
 
-static void *find_next(void **known, const char *name)
+static void *find_next(void **cached, const char *name)
 {
-    void *function = __atomic_load_n(known, __ATOMIC_RELAXED);
+    void *function = __atomic_load_n(cached, __ATOMIC_RELAXED);
     int saved = errno;
 
     if (!function) {
         function = dlsym(RTLD_NEXT, name);
-        __atomic_store_n(known, function, __ATOMIC_RELAXED);
+        __atomic_store_n(cached, function, __ATOMIC_RELAXED);
     }
     errno = saved;
     return function;
 }
 
-/* Also in a forked child, which tells the relay nothing, but must not see the credentials either.
- */
+/* True also in a forked child, which sends no notes but must not see the credentials either. */
 static bool is_fabric(int fd)
 {
     int saved = errno;
-    bool is = __atomic_load_n(&is_watching, __ATOMIC_ACQUIRE) && fd == fabric.fd &&
-              held_is_intact(&fabric);
+    bool matches = __atomic_load_n(&is_watching, __ATOMIC_ACQUIRE) && fd == fabric.fd &&
+                   tracked_fd_is_intact(&fabric);
 
     errno = saved;
-    return is;
+    return matches;
 }
 
 static int option_of(int fd, int name)
@@ -85,22 +84,30 @@ static bool has_fabric_name(int fd)
                                                     PATH_ENDING, strlen(PATH_ENDING));
 }
 
-static void ask_for_credentials(int fd)
+static void enable_credentials(int fd)
 {
     __atomic_store_n(&host_wants_credentials, option_of(fd, SO_PASSCRED), __ATOMIC_RELAXED);
     NEXT(setsockopt)(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
+}
+
+/* Only the first such socket is watched. */
+static void start_watching(int fd)
+{
+    if (__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED))
+        return;
+    if (supervisor_start())
+        return;
+    enable_credentials(fd);
+    fabric = tracked_fd_of(fd);
+    __atomic_store_n(&is_watching, true, __ATOMIC_RELEASE);
 }
 
 int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
 {
     int result = NEXT(bind)(fd, address, size), saved = errno;
 
-    if (!result && has_fabric_name(fd) &&
-        !__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED) && !supervisor_start()) {
-        ask_for_credentials(fd);
-        fabric = held_of(fd);
-        __atomic_store_n(&is_watching, true, __ATOMIC_RELEASE);
-    }
+    if (!result && has_fabric_name(fd))
+        start_watching(fd);
     errno = saved;
     return result;
 }
@@ -110,12 +117,12 @@ int setsockopt(int fd, int level, int name, const void *value, socklen_t size)
     int result = NEXT(setsockopt)(fd, level, name, value, size), saved = errno;
 
     if (!result && level == SOL_SOCKET && name == SO_PASSCRED && is_fabric(fd))
-        ask_for_credentials(fd);
+        enable_credentials(fd);
     errno = saved;
     return result;
 }
 
-/* Finds the sender among the control messages, and takes it out of them if `hide`. */
+/* Finds the sender among the control messages, and removes that message if `hide`. */
 static struct ucred take_sender(struct msghdr *message, bool hide)
 {
     struct ucred sender = {0};
@@ -138,8 +145,8 @@ static struct ucred take_sender(struct msghdr *message, bool hide)
     return sender;
 }
 
-static void note_poll(const struct msghdr *message, size_t size, socklen_t room_for_name,
-                      struct ucred sender)
+static void report_poll(const struct msghdr *message, size_t size, socklen_t room_for_name,
+                        struct ucred sender)
 {
     size_t copied = 0;
 
@@ -157,7 +164,7 @@ static void note_poll(const struct msghdr *message, size_t size, socklen_t room_
     if (last_poll.address_size)
         memcpy(&last_poll.address, message->msg_name,
                MIN(last_poll.address_size, sizeof(last_poll.address)));
-    supervisor_tell(last_poll.note, last_poll.bytes, NULL, 0);
+    supervisor_send(last_poll.note, last_poll.bytes, NULL, 0);
 }
 
 /* Receives with room for the sender's credentials, and gives the host what it would have got. */
@@ -186,7 +193,7 @@ static ssize_t receive(int fd, struct msghdr *theirs, int flags)
     if (room)
         memcpy(theirs->msg_control, control, theirs->msg_controllen);
     if (!(flags & MSG_PEEK))
-        note_poll(theirs, (size_t)size, room_for_name, sender);
+        report_poll(theirs, (size_t)size, room_for_name, sender);
     errno = saved;
     return size;
 }
@@ -213,7 +220,7 @@ ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
     if (size > NOTE_HEADER_BYTES && is_fabric(fd) && answers_last_poll(message)) {
         last_poll.note.reply_size = (uint32_t)size;
         last_poll.address_size = 0;
-        supervisor_tell(last_poll.note, last_poll.bytes, message->msg_iov, message->msg_iovlen);
+        supervisor_send(last_poll.note, last_poll.bytes, message->msg_iov, message->msg_iovlen);
     }
     errno = saved;
     return size;

@@ -1,7 +1,6 @@
 /*
- * What librankscope-dynolog.so tells rankscope-relay, whose standard input is a SOCK_SEQPACKET
- * socket. A packet is a note, the poll's datagram, and then the reply's datagram if it had a
- * config.
+ * The notifications from librankscope-dynolog.so to rankscope-relay, over a SOCK_SEQPACKET socket.
+ * A packet is a note, the poll's datagram, and then the reply's datagram if that has a config.
  */
 #pragma once
 
@@ -13,9 +12,9 @@
 
 struct note {
     int64_t unix_ns; /* when dynolog took the poll, or sent the reply */
-    uint32_t pid;    /* of the process that polled, from the kernel; 0 if it cannot tell */
+    uint32_t pid;    /* of the process that polled, from SCM_CREDENTIALS; 0 if unknown */
     uint32_t poll_size;
     uint32_t reply_size;               /* 0: there is none. Above the limit: it is left out */
-    uint32_t lost_polls, lost_replies; /* for want of room, since the last note */
+    uint32_t lost_polls, lost_replies; /* dropped since the last note, as the socket was full */
     uint32_t unused;
 };

@@ -1,4 +1,4 @@
-/* One thread, which starts the relay, waits for it to end, and starts it again. */
+/* Runs one thread that starts the relay, waits for it to end, and starts it again. */
 #include "ipc/dynolog/supervisor.h"
 
 #include "proto/util/base.h"
@@ -12,19 +12,19 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define FIRST_PAUSE_NS (250 * MS_NS)
-#define LONGEST_PAUSE_NS (60 * SECOND_NS)
+#define MIN_BACKOFF_NS (250 * MS_NS)
+#define MAX_BACKOFF_NS (60 * SECOND_NS)
 #define MAX_REPLY_PARTS 8
 
-#define say(format, ...) dprintf(STDERR_FILENO, "rankscope: warning: " format "\n", __VA_ARGS__)
+#define warn(format, ...) dprintf(STDERR_FILENO, "rankscope: warning: " format "\n", __VA_ARGS__)
 
 /* We keep the relay's end too, so that notes wait there while it starts again. */
-static struct held our_end = {.fd = -1}, relay_end = {.fd = -1};
+static struct tracked_fd our_end = {.fd = -1}, relay_end = {.fd = -1};
 static uint32_t lost_polls, lost_replies; /* atomic */
 static char relay_path[PATH_MAX];
 static char **relay_environment;
 
-static void run_relay(char *ending, size_t size)
+static void run_relay(char *outcome, size_t size)
 {
     pid_t pid;
     int status = 0;
@@ -32,41 +32,41 @@ static void run_relay(char *ending, size_t size)
                                SPAWN_KEEP_STDERR | SPAWN_UNBLOCK_SIGNALS, &pid);
 
     if (result) {
-        snprintf(ending, size, "cannot be started (%s)", strerror(-result));
+        snprintf(outcome, size, "cannot be started (%s)", strerror(-result));
         return;
     }
     /* This fails, once the relay has ended, in a host that ignores SIGCHLD or reaps every child. */
     while ((result = waitpid(pid, &status, WUNTRACED)) == pid && WIFSTOPPED(status))
-        say("%s is stopped; dynolog goes on without it until `kill -CONT %d`", relay_path, pid);
+        warn("%s is stopped; dynolog goes on without it until `kill -CONT %d`", relay_path, pid);
     if (result != pid)
-        snprintf(ending, size, "has ended");
+        snprintf(outcome, size, "has ended");
     else if (WIFSIGNALED(status))
-        snprintf(ending, size, "was killed by signal %d", WTERMSIG(status));
+        snprintf(outcome, size, "was killed by signal %d", WTERMSIG(status));
     else
-        snprintf(ending, size, "exited with status %d", WEXITSTATUS(status));
+        snprintf(outcome, size, "exited with status %d", WEXITSTATUS(status));
 }
 
-static void *keep(void *unused)
+static void *supervise(void *unused)
 {
-    int64_t pause_ns = FIRST_PAUSE_NS;
+    int64_t backoff_ns = MIN_BACKOFF_NS;
 
     pthread_setname_np(pthread_self(), "rankscope-keep");
-    while (held_is_intact(&relay_end)) {
+    while (tracked_fd_is_intact(&relay_end)) {
         int64_t started_ns = monotonic_ns();
-        char ending[128];
+        char outcome[128];
 
-        run_relay(ending, sizeof(ending));
-        if (monotonic_ns() - started_ns > LONGEST_PAUSE_NS)
-            pause_ns = FIRST_PAUSE_NS;
-        say("%s %s; the next try is in %d ms", relay_path, ending, (int)(pause_ns / MS_NS));
-        nanosleep(&(struct timespec){pause_ns / SECOND_NS, pause_ns % SECOND_NS}, NULL);
-        pause_ns = MIN(2 * pause_ns, LONGEST_PAUSE_NS);
+        run_relay(outcome, sizeof(outcome));
+        if (monotonic_ns() - started_ns > MAX_BACKOFF_NS)
+            backoff_ns = MIN_BACKOFF_NS;
+        warn("%s %s; the next try is in %d ms", relay_path, outcome, (int)(backoff_ns / MS_NS));
+        nanosleep(&(struct timespec){backoff_ns / SECOND_NS, backoff_ns % SECOND_NS}, NULL);
+        backoff_ns = MIN(2 * backoff_ns, MAX_BACKOFF_NS);
     }
-    say("the host has closed the socket to %s, which is not started again", relay_path);
+    warn("the host has closed the socket to %s, which is not started again", relay_path);
     return NULL;
 }
 
-/* Now, since our thread could not read it safely while the host changes it. */
+/* Our thread could not read the environment safely while the host changes it. */
 static bool copy_environment(void)
 {
     size_t count = 0, kept = 0;
@@ -80,12 +80,12 @@ static bool copy_environment(void)
     return relay_environment;
 }
 
-/* Also in a forked child: the relay ends when no process has our end open. */
+/* Runs in a forked child too, because the relay exits only when no process has our end open. */
 static void close_ends(void)
 {
-    if (held_is_intact(&our_end))
+    if (tracked_fd_is_intact(&our_end))
         close(our_end.fd);
-    if (held_is_intact(&relay_end))
+    if (tracked_fd_is_intact(&relay_end))
         close(relay_end.fd);
     our_end.fd = relay_end.fd = -1;
 }
@@ -101,11 +101,11 @@ static int start_thread(void)
         return -ENOMEM;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
         return -errno;
-    our_end = held_of(ends[0]);
-    relay_end = held_of(ends[1]);
+    our_end = tracked_fd_of(ends[0]);
+    relay_end = tracked_fd_of(ends[1]);
     result = pthread_atfork(NULL, NULL, close_ends);
     if (!result)
-        result = pthread_create(&thread, NULL, keep, NULL);
+        result = pthread_create(&thread, NULL, supervise, NULL);
     if (!result)
         pthread_detach(thread);
     return -result;
@@ -120,13 +120,13 @@ int supervisor_start(void)
     result = start_thread();
     if (result) {
         close_ends();
-        say("dynolog goes on without rankscope: %s", strerror(-result));
+        warn("dynolog goes on without rankscope: %s", strerror(-result));
     }
     signals_restore(&signals);
     return result;
 }
 
-void supervisor_tell(struct note note, const void *poll, const struct iovec *reply,
+void supervisor_send(struct note note, const void *poll, const struct iovec *reply,
                      size_t reply_parts)
 {
     struct iovec parts[2 + MAX_REPLY_PARTS] = {{&note, sizeof(note)},
@@ -139,8 +139,8 @@ void supervisor_tell(struct note note, const void *poll, const struct iovec *rep
     note.unix_ns = clock_ns(CLOCK_REALTIME);
     note.lost_polls = __atomic_exchange_n(&lost_polls, 0, __ATOMIC_RELAXED);
     note.lost_replies = __atomic_exchange_n(&lost_replies, 0, __ATOMIC_RELAXED);
-    /* Not sendmsg(), which is our own. */
-    if (held_is_intact(&our_end) &&
+    /* Not sendmsg(), which this library interposes. */
+    if (tracked_fd_is_intact(&our_end) &&
         sendmmsg(our_end.fd, &packet, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1)
         return;
     __atomic_add_fetch(&lost_polls, note.lost_polls + !note.reply_size, __ATOMIC_RELAXED);

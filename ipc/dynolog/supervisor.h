@@ -1,4 +1,4 @@
-/* Keeps rankscope-relay running beside the host, and hands it notes. */
+/* Keeps rankscope-relay running beside the host, and sends it notes. */
 #pragma once
 
 #include "ipc/dynolog/note.h"
@@ -7,30 +7,30 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-/* A descriptor that the host may close, and then use again for something else. */
-struct held {
+/* A descriptor with its file's identity, since the host may close it and reuse the number. */
+struct tracked_fd {
     int fd;
     dev_t device;
     ino_t inode;
 };
 
-static inline struct held held_of(int fd)
+static inline struct tracked_fd tracked_fd_of(int fd)
 {
     struct stat status;
 
-    return fstat(fd, &status) ? (struct held){.fd = -1}
-                              : (struct held){fd, status.st_dev, status.st_ino};
+    return fstat(fd, &status) ? (struct tracked_fd){.fd = -1}
+                              : (struct tracked_fd){fd, status.st_dev, status.st_ino};
 }
 
-static inline bool held_is_intact(const struct held *held)
+static inline bool tracked_fd_is_intact(const struct tracked_fd *tracked)
 {
-    struct held now = held_of(held->fd);
+    struct tracked_fd now = tracked_fd_of(tracked->fd);
 
-    return now.fd >= 0 && now.device == held->device && now.inode == held->inode;
+    return now.fd >= 0 && now.device == tracked->device && now.inode == tracked->inode;
 }
 
-/* Call it once. It says on standard error why it fails. */
+/* Call it once. It reports a failure on standard error. */
 int supervisor_start(void);
-/* Never waits: a note that finds no room is counted in the next. Any thread may call it. */
-void supervisor_tell(struct note note, const void *poll, const struct iovec *reply,
+/* Never waits: a note that does not fit is counted as lost in the next. Thread-safe. */
+void supervisor_send(struct note note, const void *poll, const struct iovec *reply,
                      size_t reply_parts);

@@ -1,4 +1,4 @@
-/* Starts and ends helpers, with no signal handler, since the monitor may be another's guest. */
+/* Starts and ends helpers, without a SIGCHLD handler: another program may host the monitor. */
 #include "plugin/core/helper.h"
 
 #include "proto/util/spawn.h"
@@ -48,12 +48,12 @@ void helper_kill(pid_t pid, struct buffer *killed)
     }
 }
 
-void helpers_reap(struct buffer *killed, int patience_ms)
+void helpers_reap(struct buffer *killed, int timeout_ms)
 {
     pid_t *pids = killed->data;
     size_t count = BUFFER_COUNT(killed, pid_t);
 
-    for (int attempt = 0; count && attempt <= patience_ms; attempt++) {
+    for (int attempt = 0; count && attempt <= timeout_ms; attempt++) {
         poll(NULL, 0, attempt > 0);
         for (size_t i = count; i-- > 0;)
             if (waitpid(pids[i], NULL, WNOHANG))
@@ -68,11 +68,11 @@ bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
-    bool is_own = uid == geteuid();
+    bool has_changed =
+        !setgroups(group_count, groups) && !setresgid(gid, gid, gid) && !setresuid(uid, uid, uid);
 
     /* A monitor without privileges cannot change its groups, and need not for its own user. */
-    if ((setgroups(group_count, groups) || setresgid(gid, gid, gid) || setresuid(uid, uid, uid)) &&
-        !is_own)
+    if (!has_changed && uid != geteuid())
         return false;
     return !syscall(SYS_capset, &header, none) && !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
            !prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);

@@ -1,4 +1,4 @@
-/* The programs in lib/rankscope, which touch users' files with only that user's rights. */
+/* Runs the helpers of lib/rankscope, which access a user's files with that user's rights. */
 #pragma once
 
 #include "proto/util/buffer.h"
@@ -11,10 +11,10 @@
  */
 int helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                  int *socket);
-/* Adds it to `killed`, of pid_t, unless it has been reaped. */
+/* Kills it and adds it to `killed`, an array of pid_t, unless it has been reaped. */
 void helper_kill(pid_t pid, struct buffer *killed);
-/* Waits up to about `patience_ms`. One that is stuck on a dead file system stays in `killed`. */
-void helpers_reap(struct buffer *killed, int patience_ms);
+/* Waits up to about `timeout_ms`. One that is stuck on a dead file system stays in `killed`. */
+void helpers_reap(struct buffer *killed, int timeout_ms);
 
-/* For the helper itself. It keeps no capability, even where the user is root. */
+/* The helper itself calls this to drop privileges. It keeps no capability, even as root. */
 bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count);

@@ -19,10 +19,10 @@
 #define CALL_TIMEOUT_MS 2000
 #define RETRY_MS 10
 #define CHECK_NS SECOND_NS
-#define LONGEST_PAUSE_NS (60 * SECOND_NS)
-/* Another's monitor may only be restarting, and could not come back if we had taken its socket. */
-#define LONGEST_GRACE_NS (30 * SECOND_NS)
-/* By then the process has polled again. */
+#define MAX_BACKOFF_NS (60 * SECOND_NS)
+/* An external monitor may only be restarting, and could not come back if we took its socket. */
+#define MAX_GRACE_NS (30 * SECOND_NS)
+/* After this long the process has polled again. */
 #define STALE_POLL_NS (5 * SECOND_NS)
 
 struct relay {
@@ -30,10 +30,10 @@ struct relay {
     const char *socket;
     bool may_start;
     struct rankscope_monitor *own;
-    struct links *link; /* NULL while there is no monitor */
-    bool is_silent;     /* the latest call got no answer */
-    int64_t check_ns, found_ns, start_ns, pause_ns;
-    uint32_t refused[1024]; /* pids whose polls have had their line in the log, plus one */
+    struct links *link;  /* NULL while there is no monitor */
+    bool is_unreachable; /* the latest call got no answer */
+    int64_t next_check_ns, connected_ns, next_start_ns, backoff_ns;
+    uint32_t logged_pids[1024]; /* pid + 1 of processes whose refused polls have been logged */
 };
 
 static void start_monitor(struct relay *relay)
@@ -54,8 +54,8 @@ static void start_monitor(struct relay *relay)
         log_info(&relay->log, "started a monitor for dynolog, as pid %d", getpid());
         return;
     }
-    relay->pause_ns = MIN(MAX(2 * relay->pause_ns, CHECK_NS), LONGEST_PAUSE_NS);
-    relay->start_ns = monotonic_ns() + relay->pause_ns;
+    relay->backoff_ns = MIN(MAX(2 * relay->backoff_ns, CHECK_NS), MAX_BACKOFF_NS);
+    relay->next_start_ns = monotonic_ns() + relay->backoff_ns;
     log_warning(&relay->log, "cannot start a monitor for dynolog: %s", error.text);
 }
 
@@ -64,42 +64,42 @@ static void find_monitor(struct relay *relay)
     const struct rankscope_client_options options = {.socket = relay->socket,
                                                      .timeout_ms = CALL_TIMEOUT_MS};
     int64_t now_ns = monotonic_ns();
-    bool is_first = !relay->check_ns;
+    bool is_first = !relay->next_check_ns;
     error_text error;
-    bool is_there = relay->own || !socket_check_listening(relay->socket, &error);
+    bool is_listening = relay->own || !socket_check_listening(relay->socket, &error);
 
-    relay->check_ns = now_ns + CHECK_NS;
-    if (!is_there && relay->link) {
+    relay->next_check_ns = now_ns + CHECK_NS;
+    if (!is_listening && relay->link) {
         log_warning(&relay->log, "dynolog has lost the monitor at %s", relay->socket);
         links_free(relay->link);
         relay->link = NULL;
-        /* One that we hardly knew was the last dynolog's, on its way out. */
-        relay->start_ns = now_ns + MIN(now_ns - relay->found_ns, LONGEST_GRACE_NS);
+        /* Wait less if we used it only briefly: it was probably the previous dynolog's, exiting. */
+        relay->next_start_ns = now_ns + MIN(now_ns - relay->connected_ns, MAX_GRACE_NS);
     }
-    if (!is_there && !relay->may_start && is_first)
+    if (!is_listening && !relay->may_start && is_first)
         log_warning(&relay->log, "dynolog waits for a monitor: %s", error.text);
-    if (!is_there && relay->may_start && now_ns >= relay->start_ns)
+    if (!is_listening && relay->may_start && now_ns >= relay->next_start_ns)
         start_monitor(relay);
-    if (relay->link || !(is_there || relay->own))
+    if (relay->link || !(is_listening || relay->own))
         return;
-    relay->found_ns = now_ns;
+    relay->connected_ns = now_ns;
     if (links_new(&relay->link, &options, &error))
         log_warning(&relay->log, "dynolog: %s", error.text);
     else if (!relay->own)
         log_info(&relay->log, "dynolog uses the monitor at %s", relay->socket);
 }
 
-/* A poll comes again every few seconds, so what is wrong with it is said once. */
-static void complain(struct relay *relay, const struct note *note, const char *why)
+/* Polls repeat every few seconds, so a refused one is logged once for each process. */
+static void log_refusal(struct relay *relay, const struct note *note, const char *why)
 {
-    uint32_t *refused = &relay->refused[note->pid % COUNT_OF(relay->refused)];
+    uint32_t *logged = &relay->logged_pids[note->pid % COUNT_OF(relay->logged_pids)];
 
-    if (note->reply_size)
+    if (note->reply_size) {
         log_warning(&relay->log, "no trace of pid %u beside Kineto's: %s", note->pid, why);
-    else if (*refused != note->pid + 1)
+    } else if (*logged != note->pid + 1) {
         log_warning(&relay->log, "pid %u polls dynolog, and is not followed: %s", note->pid, why);
-    if (!note->reply_size)
-        *refused = note->pid + 1;
+        *logged = note->pid + 1;
+    }
 }
 
 static bool is_stale(const struct note *note)
@@ -107,10 +107,11 @@ static bool is_stale(const struct note *note)
     return clock_ns(CLOCK_REALTIME) - note->unix_ns > STALE_POLL_NS;
 }
 
-static void call(struct relay *relay, const struct note *note, Rankscope__V1__DynologPoll *request)
+static void call_monitor(struct relay *relay, const struct note *note,
+                         Rankscope__V1__DynologPoll *request)
 {
     error_text error;
-    bool is_silent;
+    bool is_unreachable;
     int result;
 
     for (;;) {
@@ -120,18 +121,18 @@ static void call(struct relay *relay, const struct note *note, Rankscope__V1__Dy
             break;
         poll(NULL, 0, RETRY_MS);
     }
-    is_silent = result == -ETIMEDOUT || result == -ECONNRESET;
-    if (is_silent && note->reply_size)
+    is_unreachable = result == -ETIMEDOUT || result == -ECONNRESET;
+    if (is_unreachable && note->reply_size)
         log_warning(&relay->log, "pid %u may get no trace beside Kineto's: %s", note->pid,
                     error.text);
-    else if (is_silent && !relay->is_silent)
+    else if (is_unreachable && !relay->is_unreachable)
         log_warning(&relay->log, "dynolog: %s", error.text);
-    else if (result && !is_silent)
-        complain(relay, note, error.text);
-    relay->is_silent = is_silent;
+    else if (result && !is_unreachable)
+        log_refusal(relay, note, error.text);
+    relay->is_unreachable = is_unreachable;
 }
 
-static void pass_on(struct relay *relay, const struct note *note, uint8_t *bytes, size_t size)
+static void forward_note(struct relay *relay, const struct note *note, uint8_t *bytes, size_t size)
 {
     Rankscope__V1__DynologPoll request;
 
@@ -141,17 +142,17 @@ static void pass_on(struct relay *relay, const struct note *note, uint8_t *bytes
     if (!poll_read(note, bytes, size, &request))
         return;
     if (!note->pid)
-        complain(relay, note, "it is outside dynolog's PID namespace");
+        log_refusal(relay, note, "it is outside dynolog's PID namespace");
     else if (note->reply_size && !request.config.len)
-        complain(relay, note, "the config is longer than 8 KiB");
+        log_refusal(relay, note, "the config is longer than 8 KiB");
     else if (note->reply_size && !relay->link)
-        complain(relay, note, "there is no monitor");
+        log_refusal(relay, note, "there is no monitor");
     else if (relay->link && (note->reply_size || !is_stale(note)))
-        call(relay, note, &request);
+        call_monitor(relay, note, &request);
 }
 
-/* False once dynolog has gone. */
-static bool take_note(struct relay *relay)
+/* Fails once dynolog has gone. */
+static int receive_note(struct relay *relay)
 {
     static struct {
         struct note note;
@@ -160,13 +161,13 @@ static bool take_note(struct relay *relay)
     ssize_t size = recv(STDIN_FILENO, &packet, sizeof(packet), MSG_DONTWAIT);
 
     if (size < 0)
-        return errno == EAGAIN;
+        return errno == EAGAIN ? 0 : -errno;
     if ((size_t)size < sizeof(packet.note) + packet.note.poll_size)
-        return false;
+        return -EPIPE;
     if (!relay->link && packet.note.reply_size)
         find_monitor(relay);
-    pass_on(relay, &packet.note, packet.bytes, (size_t)size - sizeof(packet.note));
-    return true;
+    forward_note(relay, &packet.note, packet.bytes, (size_t)size - sizeof(packet.note));
+    return 0;
 }
 
 int main(void)
@@ -176,7 +177,7 @@ int main(void)
                           .socket = socket_path(NULL),
                           .may_start = !start || strcmp(start, "0") != 0};
     struct pollfd fds[] = {{STDIN_FILENO, POLLIN, 0}, {-1, POLLIN, 0}};
-    sigset_t ending;
+    sigset_t exit_signals;
     int type = 0;
 
     getsockopt(STDIN_FILENO, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof(type)});
@@ -184,19 +185,21 @@ int main(void)
         fputs("rankscope: this program is for librankscope-dynolog.so to start\n", stderr);
         return 2;
     }
-    sigemptyset(&ending);
-    sigaddset(&ending, SIGINT);
-    sigaddset(&ending, SIGTERM);
-    fds[1].fd = signalfd(-1, &ending, SFD_CLOEXEC);
+    sigemptyset(&exit_signals);
+    sigaddset(&exit_signals, SIGINT);
+    sigaddset(&exit_signals, SIGTERM);
+    fds[1].fd = signalfd(-1, &exit_signals, SFD_CLOEXEC);
     if (fds[1].fd >= 0)
-        sigprocmask(SIG_BLOCK, &ending, NULL);
+        sigprocmask(SIG_BLOCK, &exit_signals, NULL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* the monitor waits for its helpers */
     do {
-        if (monotonic_ns() >= relay.check_ns)
+        if (monotonic_ns() >= relay.next_check_ns)
             find_monitor(&relay);
         poll(fds, COUNT_OF(fds), (int)(CHECK_NS / MS_NS));
-    } while (!fds[1].revents && !(fds[0].revents & POLLHUP) && take_note(&relay));
+        if (fds[1].revents || (fds[0].revents & POLLHUP))
+            break;
+    } while (!receive_note(&relay));
     links_free(relay.link);
     rankscope_monitor_stop(relay.own);
     return 0;

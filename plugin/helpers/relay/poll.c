@@ -1,4 +1,4 @@
-/* Takes for a poll what dynolog does. It looks at no more of the type than its first letters. */
+/* Recognizes a poll as dynolog does, which compares only the first letters of the type. */
 #include "plugin/helpers/relay/poll.h"
 
 #include <string.h>
@@ -17,8 +17,9 @@ bool poll_read(const struct note *note, uint8_t *bytes, size_t size,
 
     if (note->poll_size > sizeof(head))
         memcpy(&head, bytes, sizeof(head));
-    if (strncmp(head.type, "req", 3) != 0 || head.pid_count <= 0 ||
-        (note->poll_size - sizeof(head)) / sizeof(int32_t) < (size_t)head.pid_count)
+    if (strncmp(head.type, "req", 3) != 0 || head.pid_count <= 0)
+        return false;
+    if ((note->poll_size - sizeof(head)) / sizeof(int32_t) < (size_t)head.pid_count)
         return false;
     *request = (Rankscope__V1__DynologPoll)RANKSCOPE__V1__DYNOLOG_POLL__INIT;
     request->pid = note->pid;

@@ -1,4 +1,4 @@
-/* Reads the datagrams that follow a note. */
+/* Turns the datagrams that follow a note into a request to the monitor. */
 #pragma once
 
 #include "control.pb-c.h"
