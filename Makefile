@@ -87,9 +87,10 @@ $(BUILD)/obj/probes.bpf.o: $(wildcard bpf/programs/*) bpf/shared.h
 	$(CLANG) $(BPF_FLAGS) -c bpf/programs/probes.bpf.c -o $@
 	$(LLVM_STRIP) -g $@
 
+# clang-tidy cannot see that libbpf frees the skeleton.
 $(BUILD)/gen/probes.skel.h: $(BUILD)/obj/probes.bpf.o
 	@mkdir -p $(@D)
-	$(BPFTOOL) gen skeleton $< name rankscope_bpf >$@
+	(echo '// NOLINTBEGIN' && $(BPFTOOL) gen skeleton $< name rankscope_bpf && echo '// NOLINTEND') >$@
 
 $(call objects_in,bpf) $(addprefix tidy/,$(call sources,bpf)): $(BUILD)/gen/probes.skel.h
 $(BUILD)/obj/plugin/verdict/output/page.o: $(addprefix plugin/verdict/output/page.,html css js)

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "bpf/probes.h"
-#include "probes.skel.h"
+
+#include <probes.skel.h>
 
 struct loader;
 

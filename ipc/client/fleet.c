@@ -25,14 +25,14 @@ void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error)
     links_disconnect(fleet->links, index);
 }
 
-struct fleet_node *fleet_next_reply(struct fleet *fleet, struct link_reply *reply)
+bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply)
 {
     while (links_next(fleet->links, INT64_MAX, &fleet->arena, reply)) {
         if (!reply->result)
-            return &fleet->nodes[reply->index];
+            return true;
         fleet_fail_node(fleet, reply->index, &reply->error);
     }
-    return NULL;
+    return false;
 }
 
 bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
@@ -104,11 +104,11 @@ static int identify_nodes(struct fleet *fleet, error_text *error)
 {
     Rankscope__V1__GetStatus request = RANKSCOPE__V1__GET_STATUS__INIT;
     struct link_reply reply;
-    struct fleet_node *node;
 
     fleet_call_all(fleet, LINK_REQUEST(GET_STATUS, &request, STATUS));
-    while ((node = fleet_next_reply(fleet, &reply))) {
+    while (fleet_next_reply(fleet, &reply)) {
         const Rankscope__V1__Status *status = reply.message;
+        struct fleet_node *node = &fleet->nodes[reply.index];
 
         node->instance = status->instance;
         node->host = strdup(arena_text(&fleet->arena, status->host));
@@ -169,16 +169,15 @@ static int by_job_and_rank(const void *left, const void *right)
 int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)
 {
     Rankscope__V1__ListTrainers request = RANKSCOPE__V1__LIST_TRAINERS__INIT;
-    const struct fleet_node *node;
     struct link_reply reply;
     bool ok = true;
 
     fleet_call_all(fleet, LINK_REQUEST(LIST_TRAINERS, &request, TRAINERS));
-    while ((node = fleet_next_reply(fleet, &reply))) {
+    while (fleet_next_reply(fleet, &reply)) {
         const Rankscope__V1__TrainerList *list = reply.message;
 
         for (size_t i = 0; i < list->n_trainers; i++) {
-            const struct fleet_trainer one = {node->host, list->trainers[i]};
+            const struct fleet_trainer one = {fleet->nodes[reply.index].host, list->trainers[i]};
 
             ok &= buffer_append(trainers, &one, sizeof(one));
         }

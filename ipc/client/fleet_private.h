@@ -36,7 +36,7 @@ struct fleet {
 };
 
 void fleet_call_all(struct fleet *fleet, const struct link_request *request);
-/* Waits for the next call that succeeds, and fails the others' nodes. NULL when none is left. */
-struct fleet_node *fleet_next_reply(struct fleet *fleet, struct link_reply *reply);
+/* Waits for the next call that succeeds, and fails the others' nodes. False when none is left. */
+bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply);
 void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error);
 int fleet_check_any_left(struct fleet *fleet, error_text *error);

@@ -2,6 +2,7 @@
 #include "ipc/transport/descriptors.h"
 #include "ipc/transport/server_private.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <utlist.h>
 
@@ -39,7 +40,7 @@ static void limit_handshakes(struct server *server, const char *address)
         }
     }
     if (of_address >= MAX_HANDSHAKES_OF_ADDRESS || all >= MAX_HANDSHAKES)
-        connection_drop(oldest_of_address ?: oldest, "too many handshakes are unfinished");
+        connection_drop(server, oldest_of_address ?: oldest, "too many handshakes are unfinished");
 }
 
 static void schedule_sweep(struct server *server)
@@ -59,7 +60,7 @@ void admission_sweep(struct server *server)
         int64_t limit_ns = is_idle ? REMOTE_IDLE_NS : server->options.timeout_ms * MS_NS;
 
         if (monotonic_ns() - connection->since_ns > limit_ns)
-            connection_drop(connection, "its handshake took too long");
+            connection_drop(server, connection, "its handshake took too long");
     }
     server->sweep.busy = false;
     schedule_sweep(server);
@@ -72,7 +73,7 @@ static int identify_remote(struct server *server, struct connection *connection)
 
     connection->peer = REMOTE_PEER;
     if (nng_stream_get_addr(connection->stream, NNG_OPT_REMADDR, &address))
-        strcpy(text, "an unknown address");
+        snprintf(text, INET6_ADDRSTRLEN, "an unknown address");
     else if (address.s_family == NNG_AF_INET)
         inet_ntop(AF_INET, &address.s_in.sa_addr, text, INET6_ADDRSTRLEN);
     else
@@ -118,7 +119,7 @@ static void admit(struct server *server, nng_stream *stream)
     if (operation_init(&connection->receive, &server->queue, connection) ||
         operation_init(&connection->send, &server->queue, connection) ||
         !buffer_append(&connection->queued, SP_REP_GREETING, SP_GREETING_BYTES))
-        connection_free(connection);
+        connection_free(server, connection);
     else
         connection_send_more(connection);
 }

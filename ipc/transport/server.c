@@ -52,10 +52,8 @@ static void unmark_ready(struct server *server, struct connection *connection)
         DL_APPEND(server->ready_users, user);
 }
 
-void connection_free(struct connection *connection)
+void connection_free(struct server *server, struct connection *connection)
 {
-    struct server *server = connection->server;
-
     unmark_ready(server, connection);
     if (--connection->user->connections == 0)
         table_remove(&server->users, connection->user);
@@ -71,16 +69,14 @@ void connection_free(struct connection *connection)
     free(connection);
 }
 
-void connection_drop(struct connection *connection, const char *why)
+void connection_drop(struct server *server, struct connection *connection, const char *why)
 {
-    struct server *server = connection->server;
-
     if (server->is_remote && !connection->greeted) {
         handshake_limit_count_failure(&server->handshake_limit, connection->address);
         server->options.on_refusal(server->options.context, connection->address, why);
     }
     server->options.on_close(server->options.context, connection);
-    connection_free(connection);
+    connection_free(server, connection);
 }
 
 void connection_send_more(struct connection *connection)
@@ -268,7 +264,7 @@ static void serve_connection(struct server *server, struct connection *connectio
         }
     }
     if (connection->broken || exceeds_memory_limit(server, connection))
-        connection_drop(connection, refusal_reason(connection));
+        connection_drop(server, connection, refusal_reason(connection));
 }
 
 static void on_io(struct server *server, struct operation *operation)
@@ -373,7 +369,7 @@ void server_free(struct server *server)
         nng_stream_listener_free(server->listener);
     while (server->connections) {
         server->options.on_close(server->options.context, server->connections);
-        connection_free(server->connections);
+        connection_free(server, server->connections);
     }
     operation_queue_free(&server->queue);
     table_clear(&server->users);

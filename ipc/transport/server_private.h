@@ -50,8 +50,8 @@ struct server {
 
 void connection_send_more(struct connection *connection);
 /* Calls on_close, and on_refusal with `why` if that applies. Then frees the connection. */
-void connection_drop(struct connection *connection, const char *why);
-void connection_free(struct connection *connection);
+void connection_drop(struct server *server, struct connection *connection, const char *why);
+void connection_free(struct server *server, struct connection *connection);
 
 void admission_accept_next(struct server *server, bool has_failed);
 /* These handle the end of the server's `accept` and `sweep` operations. */
