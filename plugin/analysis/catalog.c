@@ -1,7 +1,7 @@
 /* The first pass over the files, which skips the records; and random access to chunks after it. */
 #include "plugin/analysis/catalog.h"
 
-#include "plugin/analysis/overlay.h"
+#include "plugin/analysis/import_mapping.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

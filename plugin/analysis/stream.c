@@ -5,8 +5,8 @@
  */
 #include "plugin/analysis/stream.h"
 
-#include "plugin/analysis/overlay.h"
-#include "plugin/analysis/slots.h"
+#include "plugin/analysis/import_mapping.h"
+#include "plugin/analysis/record_order.h"
 #include "proto/util/heap.h"
 
 #include <utlist.h>

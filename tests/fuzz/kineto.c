@@ -1,5 +1,5 @@
 /* A Kineto trace, or our own export in its format, to chunks that must read back. */
-#include "plugin/import/kineto/kineto_private.h"
+#include "plugin/import/kineto/private.h"
 #include "tests/fuzz/fuzz.h"
 
 static void on_progress(void *context, uint64_t done_bytes)

@@ -1,5 +1,5 @@
 /* Takes the events in order, finds the steps, and writes the chunks. */
-#include "plugin/import/kineto/kineto_private.h"
+#include "plugin/import/kineto/private.h"
 #include "proto/codec/wire.h"
 #include "proto/util/text.h"
 

@@ -1,5 +1,5 @@
 /* The tokens of JSON text. */
-#include "plugin/import/kineto/kineto_scan.h"
+#include "plugin/import/kineto/scan.h"
 
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 /* Reads the file through a window, finds its events, and finds its way on after a damaged one. */
-#include "plugin/import/kineto/kineto_private.h"
+#include "plugin/import/kineto/private.h"
 #include "proto/util/bound.h"
 #include "proto/util/text.h"
 

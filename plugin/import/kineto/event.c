@@ -1,5 +1,5 @@
 /* Makes a record of one of Kineto's events. */
-#include "plugin/import/kineto/kineto_private.h"
+#include "plugin/import/kineto/private.h"
 #include "proto/util/text.h"
 
 #include <ctype.h>

@@ -1,5 +1,5 @@
 /* A merge sort through a temporary file. */
-#include "plugin/import/kineto/kineto_private.h"
+#include "plugin/import/kineto/private.h"
 #include "proto/util/bound.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* Joins Kineto's processes to our own trainers, and makes jobs of the rest. */
-#include "plugin/analysis/overlay.h"
+#include "plugin/analysis/import_mapping.h"
 
 #include "plugin/analysis/stream.h"
 #include "proto/util/temp_streams.h"

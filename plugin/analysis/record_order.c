@@ -1,5 +1,5 @@
 /* A merge sort. Records arrive nearly in order, from which qsort() gains nothing. */
-#include "plugin/analysis/slots.h"
+#include "plugin/analysis/record_order.h"
 
 #define RUN 16
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "plugin/import/kineto/kineto.h"
-#include "plugin/import/kineto/kineto_scan.h"
+#include "plugin/import/kineto/scan.h"
 #include "proto/util/heap.h"
 #include "proto/util/temp_streams.h"
 
