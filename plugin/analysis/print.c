@@ -13,12 +13,6 @@ void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *
     }
 }
 
-void print_json_number(FILE *out, const char *label, uint64_t value)
-{
-    json_key(out, label);
-    json_number(out, value);
-}
-
 void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval)
 {
     print_json_head(out, tool, NULL);

@@ -1,6 +1,7 @@
 /* What the built-in tools' output has in common. */
 #pragma once
 
+#include "proto/record/activity.h"
 #include "proto/util/json.h"
 #include "proto/util/text.h"
 
@@ -12,7 +13,6 @@
 /* Each opens a JSON line, for the caller to add members and close. `shard` may be NULL. */
 void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *shard);
 void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval);
-void print_json_number(FILE *out, const char *label, uint64_t value);
 
 /* "12.5%", or "-" for none at all. */
 struct short_text text_of_share(uint64_t part, uint64_t whole);

@@ -43,8 +43,7 @@ static bool describe(struct shard *shard)
         return false;
     json_raw(out, "\"host\":");
     json_string(out, trainer->host);
-    json_key(out, "job");
-    json_string(out, trainer->job);
+    json_text_member(out, "job", trainer->job);
     fprintf(out, ",\"attempt\":%u,\"rank\":%u,\"pid\":%u", trainer->attempt, trainer->rank,
             trainer->pid);
     return !fclose(out) && shard->label;

@@ -1,6 +1,6 @@
 /* Chrome's trace event JSON, in Kineto's dialect, which HolisticTraceAnalysis (HTA) requires. */
+#include "plugin/sinks/fields.h"
 #include "plugin/sinks/timeline.h"
-#include "proto/util/json.h"
 
 #include <inttypes.h>
 
@@ -26,32 +26,20 @@ static uint32_t tid_of(const struct lane *lane)
                         : 0;
 }
 
-static void put_text(FILE *out, const char *label, const char *text)
-{
-    json_key(out, label);
-    json_string(out, text);
-}
-
-static void put_number(FILE *out, const char *label, uint64_t value)
-{
-    json_key(out, label);
-    json_number(out, value);
-}
-
 static void begin_event(struct chrome *chrome, const char *phase, const char *name,
                         const struct lane *lane)
 {
     json_raw(chrome->out, chrome->has_events ? ",\n{\"ph\":" : "\n{\"ph\":");
     chrome->has_events = true;
     json_string(chrome->out, phase);
-    put_text(chrome->out, "name", name);
-    put_number(chrome->out, "pid", pid_of(lane));
-    put_number(chrome->out, "tid", tid_of(lane));
+    json_text_member(chrome->out, "name", name);
+    print_json_number(chrome->out, "pid", pid_of(lane));
+    print_json_number(chrome->out, "tid", tid_of(lane));
 }
 
 static void put_category_and_time(struct chrome *chrome, const char *category, int64_t at_ns)
 {
-    put_text(chrome->out, "cat", category);
+    json_text_member(chrome->out, "cat", category);
     json_key(chrome->out, "ts");
     json_microseconds(chrome->out, MAX(at_ns - chrome->base_ns, 0));
 }
@@ -110,18 +98,18 @@ static struct event_style event_style_of(const activity_t *activity)
 static void put_kineto_args(FILE *out, const activity_t *activity, const struct event_style *style)
 {
     if (style->keeps_device_busy) {
-        put_number(out, "device", activity->device_id);
-        put_number(out, "stream", activity->stream_id);
+        print_json_number(out, "device", activity->device_id);
+        print_json_number(out, "stream", activity->stream_id);
     }
     /* HTA counts a kernel once for each host event with its id. It must stay a number, too. */
     if (style->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
-        put_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
+        print_json_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
     if (activity->kind == RANKSCOPE_COMMUNICATION) {
-        put_text(out, "Collective name", activity->name);
-        put_text(out, "dtype", activity->data_type);
-        put_text(out, "Process Group Name", activity->comm_name);
+        json_text_member(out, "Collective name", activity->name);
+        json_text_member(out, "dtype", activity->data_type);
+        json_text_member(out, "Process Group Name", activity->comm_name);
         if (activity->count <= MAX_EXACT_DOUBLE)
-            put_number(out, "In msg nelems", activity->count);
+            print_json_number(out, "In msg nelems", activity->count);
     }
 }
 
@@ -146,11 +134,11 @@ static void paint_record(struct chrome *chrome, const struct slice *slice)
     json_microseconds(out, slice->end_ns - slice->start_ns);
     json_raw(out, ",\"args\":{\"kind\":");
     json_string(out, slice->category);
-    put_number(out, "rank", chrome->timeline.setup->trainers[slice->lane.group - 1].rank);
-    json_fields(out, activity, true);
+    print_json_number(out, "rank", chrome->timeline.setup->trainers[slice->lane.group - 1].rank);
+    fields_write_json(out, activity, true);
     put_kineto_args(out, activity, &style);
     if (slice->is_cut)
-        put_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
+        print_json_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
     json_raw(out, "}}");
 }
 
@@ -161,11 +149,11 @@ static void paint_arrow(struct chrome *chrome, const struct slice *to)
 
     begin_event(chrome, "s", name, &from->lane);
     put_category_and_time(chrome, name, from->at_ns);
-    put_number(chrome->out, "id", from->arrow);
+    print_json_number(chrome->out, "id", from->arrow);
     json_raw(chrome->out, "}");
     begin_event(chrome, "f", name, &to->lane);
     put_category_and_time(chrome, name, to->start_ns);
-    put_number(chrome->out, "id", from->arrow);
+    print_json_number(chrome->out, "id", from->arrow);
     json_raw(chrome->out, ",\"bp\":\"e\"}");
 }
 

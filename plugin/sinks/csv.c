@@ -1,7 +1,6 @@
 /* CSV by RFC 4180: a row for each record, and a column for each field that any kind has. */
 #include "plugin/sinks/fields.h"
 #include "plugin/sinks/sink.h"
-#include "proto/util/json.h"
 #include "proto/util/text.h"
 
 #include <ctype.h>
@@ -208,10 +207,10 @@ static int put_field(struct csv *csv, const activity_t *activity, const struct f
 {
     if (field_is_left_out(activity, field)) {
         put_byte(csv, ',');
-    } else if (field_words(activity, field)) {
-        put_text(csv, field_words(activity, field));
+    } else if (field_as_text(activity, field)) {
+        put_text(csv, field_as_text(activity, field));
     } else if (field->type == FIELD_HOLDERS) {
-        char *holders = json_holders(activity);
+        char *holders = holders_to_json(activity);
 
         if (!holders)
             return -ENOMEM;

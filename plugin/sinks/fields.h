@@ -1,7 +1,8 @@
-/* Walks the field tables as every export does. */
+/* What the sinks share for writing a record's fields. */
 #pragma once
 
 #include "proto/record/activity.h"
+#include "proto/util/json.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
 #define FIELD_EACH(name, kind)                                                                     \
@@ -15,9 +16,14 @@ static inline bool field_is_left_out(const activity_t *activity, const struct fi
 }
 
 /* The value of a text or an enumeration; NULL for any other field. */
-static inline const char *field_words(const activity_t *activity, const struct field *field)
+static inline const char *field_as_text(const activity_t *activity, const struct field *field)
 {
     if (field->type == FIELD_ENUM)
         return field->name_of((uint32_t)field_number(activity, field));
     return field->type == FIELD_TEXT ? field_text(activity, field) : NULL;
 }
+
+/* Writes each after a comma. `quotes_large` makes strings of numbers that a double would round. */
+void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large);
+/* The JSON array of a record that has holders. The caller frees it. NULL when out of memory. */
+char *holders_to_json(const activity_t *activity);

@@ -1,6 +1,6 @@
 /* JSON Lines: one flat object for each record. */
+#include "plugin/sinks/fields.h"
 #include "plugin/sinks/sink.h"
-#include "proto/util/json.h"
 
 static void *open_jsonl(const struct sink_setup *setup)
 {
@@ -12,19 +12,13 @@ static int write_jsonl(void *out, const struct rankscope_trainer *trainer,
 {
     json_raw(out, "{\"kind\":");
     json_string(out, kind_name(activity->kind));
-    json_key(out, "host");
-    json_string(out, trainer->host);
-    json_key(out, "job");
-    json_string(out, trainer->job);
-    json_key(out, "attempt");
-    json_number(out, trainer->attempt);
-    json_key(out, "rank");
-    json_number(out, trainer->rank);
-    json_key(out, "startNs");
-    json_number(out, (uint64_t)activity->start_ns);
-    json_key(out, "endNs");
-    json_number(out, (uint64_t)activity->end_ns);
-    json_fields(out, activity, false);
+    json_text_member(out, "host", trainer->host);
+    json_text_member(out, "job", trainer->job);
+    print_json_number(out, "attempt", trainer->attempt);
+    print_json_number(out, "rank", trainer->rank);
+    print_json_number(out, "startNs", (uint64_t)activity->start_ns);
+    print_json_number(out, "endNs", (uint64_t)activity->end_ns);
+    fields_write_json(out, activity, false);
     json_raw(out, "}\n");
     return 0;
 }

@@ -324,7 +324,7 @@ static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
     put_scalar_argument(perfetto, EVENT_ARGUMENT, "rank", ARGUMENT_NUMBER,
                         perfetto->timeline.setup->trainers[slice->lane.group - 1].rank);
     FIELD_EACH(field, activity->kind) {
-        const char *words = field_words(activity, field);
+        const char *words = field_as_text(activity, field);
 
         if (field_is_left_out(activity, field))
             continue;

@@ -1,7 +1,6 @@
 /* An SQLite database: a table for each kind, the trainers, the notes, and views across them. */
 #include "plugin/sinks/fields.h"
 #include "plugin/sinks/sink.h"
-#include "proto/util/json.h"
 
 #include <inttypes.h>
 #include <sqlite3.h>
@@ -216,11 +215,11 @@ static int bind_field(sqlite3_stmt *statement, int column, const activity_t *act
     /* Amounts and flags are 0 and not NULL, which would spoil any sum that they are part of. */
     if (field_is_left_out(activity, field) && field->type != FIELD_U64 && field->type != FIELD_BOOL)
         return sqlite3_bind_null(statement, column);
-    if (field_words(activity, field))
-        return sqlite3_bind_text(statement, column, field_words(activity, field), -1,
+    if (field_as_text(activity, field))
+        return sqlite3_bind_text(statement, column, field_as_text(activity, field), -1,
                                  SQLITE_STATIC);
     if (field->type == FIELD_HOLDERS) {
-        holders = json_holders(activity);
+        holders = holders_to_json(activity);
         return holders ? sqlite3_bind_text(statement, column, holders, -1, free) : SQLITE_NOMEM;
     }
     if (field_number(activity, field) <= INT64_MAX)

@@ -1,10 +1,7 @@
-/* JSON values, and records' fields by their tables. */
+/* Writes JSON values to a stream. */
 #include "proto/util/json.h"
 
-#include "plugin/sinks/fields.h"
-
 #include <json-c/json.h>
-#include <stdlib.h>
 
 void json_string(FILE *out, const char *text)
 {
@@ -49,57 +46,14 @@ void json_key(FILE *out, const char *label)
     json_raw(out, "\":");
 }
 
-static void write_holders(FILE *out, const activity_t *activity)
+void json_text_member(FILE *out, const char *label, const char *text)
 {
-    for (uint32_t i = 0; i < activity->holder_count; i++) {
-        json_raw(out, i ? "},{\"pid\":" : "[{\"pid\":");
-        json_number(out, activity->holders[i].pid);
-        json_key(out, "comm");
-        json_string(out, activity->holders[i].comm);
-        json_key(out, "heldNs");
-        json_number(out, activity->holders[i].held_ns);
-    }
-    json_raw(out, "}]");
+    json_key(out, label);
+    json_string(out, text);
 }
 
-char *json_holders(const activity_t *activity)
+void print_json_number(FILE *out, const char *label, uint64_t value)
 {
-    char *text = NULL;
-    size_t size;
-    FILE *out = open_memstream(&text, &size);
-    bool failed;
-
-    if (!out)
-        return NULL;
-    write_holders(out, activity);
-    failed = ferror(out);
-    if (!fclose(out) && !failed)
-        return text;
-    free(text);
-    return NULL;
-}
-
-void json_fields(FILE *out, const activity_t *activity, bool for_doubles)
-{
-    FIELD_EACH(field, activity->kind) {
-        if (field_is_left_out(activity, field))
-            continue;
-        json_key(out, field->label);
-        if (field_words(activity, field)) {
-            json_string(out, field_words(activity, field));
-        } else if (field->type == FIELD_HOLDERS) {
-            write_holders(out, activity);
-        } else if (field->type == FIELD_BOOL) {
-            json_raw(out, field_number(activity, field) ? "true" : "false");
-        } else {
-            const char *quote =
-                for_doubles && field_number(activity, field) > MAX_EXACT_DOUBLE ? "\"" : "";
-
-            json_raw(out, quote);
-            json_number(out, field_number(activity, field));
-            json_raw(out, quote);
-        }
-    }
-    if (activity->unfinished)
-        json_raw(out, ",\"unfinished\":true");
+    json_key(out, label);
+    json_number(out, value);
 }

@@ -83,8 +83,7 @@ static int print_stacks(struct rankscope_shard *shard)
             continue;
         }
         print_json_head(shard->out, "offcpu", shard);
-        json_key(shard->out, "stack");
-        json_string(shard->out, folded);
+        json_text_member(shard->out, "stack", folded);
         print_json_number(shard->out, "totalNs", stack->total_ns);
         json_raw(shard->out, "}\n");
     }

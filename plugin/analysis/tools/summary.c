@@ -207,13 +207,10 @@ static int by_kind_and_total(const void *left, const void *right)
 static void print_json(FILE *out, const struct row *row)
 {
     print_json_head(out, "summary", NULL);
-    json_key(out, "kind");
-    json_string(out, kind_name(kind_of(row)));
-    json_key(out, "name");
-    json_string(out, name_of(row));
+    json_text_member(out, "kind", kind_name(kind_of(row)));
+    json_text_member(out, "name", name_of(row));
     if (kind_of(row) == RANKSCOPE_MARKER) {
-        json_key(out, "domain");
-        json_string(out, domain_of(row));
+        json_text_member(out, "domain", domain_of(row));
     }
     print_json_number(out, "count", row->count);
     print_json_number(out, "totalNs", row->total_ns);

@@ -1,0 +1,57 @@
+/* Writes a record's fields as JSON. */
+#include "plugin/sinks/fields.h"
+
+#include <stdlib.h>
+
+static void write_holders(FILE *out, const activity_t *activity)
+{
+    for (uint32_t i = 0; i < activity->holder_count; i++) {
+        json_raw(out, i ? "},{\"pid\":" : "[{\"pid\":");
+        json_number(out, activity->holders[i].pid);
+        json_text_member(out, "comm", activity->holders[i].comm);
+        print_json_number(out, "heldNs", activity->holders[i].held_ns);
+    }
+    json_raw(out, "}]");
+}
+
+char *holders_to_json(const activity_t *activity)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    bool failed;
+
+    if (!out)
+        return NULL;
+    write_holders(out, activity);
+    failed = ferror(out);
+    if (!fclose(out) && !failed)
+        return text;
+    free(text);
+    return NULL;
+}
+
+void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large)
+{
+    FIELD_EACH(field, activity->kind) {
+        if (field_is_left_out(activity, field))
+            continue;
+        json_key(out, field->label);
+        if (field_as_text(activity, field)) {
+            json_string(out, field_as_text(activity, field));
+        } else if (field->type == FIELD_HOLDERS) {
+            write_holders(out, activity);
+        } else if (field->type == FIELD_BOOL) {
+            json_raw(out, field_number(activity, field) ? "true" : "false");
+        } else {
+            const char *quote =
+                quotes_large && field_number(activity, field) > MAX_EXACT_DOUBLE ? "\"" : "";
+
+            json_raw(out, quote);
+            json_number(out, field_number(activity, field));
+            json_raw(out, quote);
+        }
+    }
+    if (activity->unfinished)
+        json_raw(out, ",\"unfinished\":true");
+}
