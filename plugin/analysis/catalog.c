@@ -1,86 +1,115 @@
-/* The first pass over the files, which skips the records; and random access to chunks after it. */
+/* Indexes the files in a first pass that skips the records, and then loads chunks on demand. */
 #include "plugin/analysis/catalog.h"
 
 #include "plugin/analysis/import_mapping.h"
+#include "plugin/analysis/order.h"
+#include "plugin/import/importer.h"
+#include "proto/util/temp_streams.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A job can have more files than a process descriptors. The rest are opened for each chunk. */
+/* A job can have more files than RLIMIT_NOFILE allows. The rest are opened for each chunk. */
 #define MAX_OPEN_FILES 16
-#define CHUNKS_FOR_PROGRESS 64
+#define CHUNKS_PER_PROGRESS 64
 /* Two traces that touch may differ by this much in their conversion to Unix time. */
 #define MIN_HOLE_NS MS_NS
 
-struct survey {
+struct indexer {
     struct catalog *catalog;
     const struct analysis_listener *listener;
     uint64_t done_bytes, total_bytes;
 };
 
 /* The key ends with the host and the job, which the shard's trainer then points to. */
-struct catalog_shard *catalog_shard_of(struct catalog *catalog, const struct rankscope_trainer *who)
+struct catalog_shard *catalog_shard_of(struct catalog *catalog,
+                                       const struct rankscope_trainer *trainer)
 {
-    const uint32_t numbers[] = {who->uid, who->attempt, who->rank, who->pid};
+    const uint32_t numbers[] = {trainer->uid, trainer->attempt, trainer->rank, trainer->pid};
     struct buffer *key = &catalog->key;
     struct catalog_shard *shard;
 
     key->size = 0;
     if (!buffer_append(key, numbers, sizeof(numbers)) ||
-        !buffer_append(key, who->host, strlen(who->host) + 1) ||
-        !buffer_append(key, who->job, strlen(who->job)))
+        !buffer_append(key, trainer->host, strlen(trainer->host) + 1) ||
+        !buffer_append(key, trainer->job, strlen(trainer->job)))
         return NULL;
     shard = table_get(&catalog->by_trainer, key->data, key->size, sizeof(*shard), SIZE_MAX);
     if (shard && !shard->trainer.host) {
-        shard->trainer = *who;
+        shard->trainer = *trainer;
         shard->trainer.host = (const char *)table_key(shard) + sizeof(numbers);
-        shard->trainer.job = shard->trainer.host + strlen(who->host) + 1;
+        shard->trainer.job = shard->trainer.host + strlen(trainer->host) + 1;
     }
     return shard;
 }
 
-/* A chunk whose head is damaged has no known owner, so each trainer around it may have lost it. */
-static bool add_doubt(struct catalog_shard *shard, uint32_t trace, uint64_t damaged)
+bool catalog_add_trace(struct catalog *catalog, const char *path,
+                       const struct import_mapping *mapping)
 {
-    size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
-    bool is_new = damaged != shard->damaged_seen;
-    struct chunk_place doubt;
+    struct catalog_trace *trace = buffer_grow(&catalog->traces, sizeof(*trace));
 
-    shard->damaged_seen = damaged;
-    if (!is_new || !count)
-        return true;
-    doubt = ((struct chunk_place *)shard->places.data)[count - 1];
-    doubt.size = 0;
-    return doubt.trace != trace || !doubt.start_ns ||
-           buffer_append(&shard->places, &doubt, sizeof(doubt));
+    if (!trace)
+        return false;
+    *trace = (struct catalog_trace){path, -1, mapping};
+    if (mapping)
+        trace->fd = fileno(catalog->imported_chunks);
+    else if (BUFFER_COUNT(&catalog->traces, struct catalog_trace) <= MAX_OPEN_FILES)
+        trace->fd = open(path, O_RDONLY | O_CLOEXEC);
+    return true;
 }
 
 static uint32_t last_trace(const struct catalog *catalog)
 {
-    return (uint32_t)BUFFER_COUNT(&catalog->paths, char *) - 1;
+    return (uint32_t)BUFFER_COUNT(&catalog->traces, struct catalog_trace) - 1;
 }
 
-static bool add_chunk(struct survey *survey, const struct trace_reader *reader,
-                      const struct chunk *chunk)
+bool catalog_add_chunk(struct catalog *catalog, struct catalog_shard *shard, int64_t start_ns,
+                       uint64_t offset, size_t size)
 {
-    struct catalog_shard *shard = catalog_shard_of(survey->catalog, &chunk->trainer);
-    const struct chunk_place place = {
-        .start_ns = chunk->start_ns,
-        .offset = reader->offset - reader->chunk_size,
-        .size = (uint32_t)reader->chunk_size,
-        .trace = last_trace(survey->catalog),
-    };
+    const struct chunk_place place = {start_ns, offset, (uint32_t)size, last_trace(catalog)};
+    const struct chunk_place *first = shard->places.data;
 
-    survey->catalog->chunk_bytes += place.size;
-    return shard && add_doubt(shard, place.trace, reader->damaged) &&
-           buffer_append(&shard->places, &place, sizeof(place));
+    if (shard->places.size && first->trace != place.trace)
+        shard->may_repeat = catalog->may_repeat = true;
+    if (start_ns && (!catalog->start_ns || start_ns < catalog->start_ns))
+        catalog->start_ns = start_ns;
+    catalog->chunk_bytes += place.size;
+    return buffer_append(&shard->places, &place, sizeof(place));
 }
 
-/* The trace is cut if one of them has trainers in it. False when out of memory. */
-static bool take_missing_hosts(struct survey *survey, const struct buffer *names)
+/* A chunk whose head is damaged has no known owner, so each trainer around it may have lost it. */
+static bool add_possible_loss(struct catalog_shard *shard, uint32_t trace, uint64_t damaged)
 {
-    const struct analysis_listener *listener = survey->listener;
+    size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
+    bool is_new = damaged != shard->damaged_seen;
+    struct chunk_place loss;
+
+    shard->damaged_seen = damaged;
+    if (!is_new || !count)
+        return true;
+    loss = ((struct chunk_place *)shard->places.data)[count - 1];
+    if (loss.trace != trace || !loss.start_ns)
+        return true;
+    loss.size = 0;
+    return buffer_append(&shard->places, &loss, sizeof(loss));
+}
+
+static bool index_chunk(struct catalog *catalog, const struct trace_reader *reader,
+                        const struct chunk *chunk)
+{
+    struct catalog_shard *shard = catalog_shard_of(catalog, &chunk->trainer);
+
+    if (!shard || !add_possible_loss(shard, last_trace(catalog), reader->damaged))
+        return false;
+    return catalog_add_chunk(catalog, shard, chunk->start_ns, reader->offset - reader->chunk_size,
+                             reader->chunk_size);
+}
+
+/* The trace is cut short if a missing host has trainers in it. False when out of memory. */
+static bool report_missing_hosts(struct indexer *indexer, const struct buffer *names)
+{
+    const struct analysis_listener *listener = indexer->listener;
     struct table hosts = {0};
     bool ok = true;
 
@@ -93,83 +122,82 @@ static bool take_missing_hosts(struct survey *survey, const struct buffer *names
         at += strlen(host) + 1;
     }
     if (names->size)
-        TABLE_EACH(catalog_shard, shard, &survey->catalog->by_trainer)
+        TABLE_EACH(catalog_shard, shard, &indexer->catalog->by_trainer)
             if (table_find(&hosts, shard->trainer.host, strlen(shard->trainer.host)))
-                survey->catalog->is_cut = true;
+                indexer->catalog->is_cut = true;
     table_clear(&hosts);
     return ok;
 }
 
-static bool add_trace(struct catalog *catalog, const char *path)
+static int index_file(struct indexer *indexer, const char *path, error_text *error)
 {
-    size_t before = BUFFER_COUNT(&catalog->paths, char *);
-    int *fd = before < MAX_OPEN_FILES ? buffer_grow(&catalog->fds, sizeof(*fd)) : NULL;
-
-    if (fd)
-        *fd = open(path, O_RDONLY | O_CLOEXEC);
-    return (fd || before >= MAX_OPEN_FILES) && buffer_append(&catalog->paths, &path, sizeof(path));
-}
-
-static int survey_file(struct survey *survey, const char *path, error_text *error)
-{
-    const struct analysis_listener *listener = survey->listener;
-    struct catalog *catalog = survey->catalog;
+    const struct analysis_listener *listener = indexer->listener;
+    struct catalog *catalog = indexer->catalog;
     uint64_t ends = UINT64_MAX, count = 0;
     struct trace_reader reader;
     struct chunk chunk;
     int result = trace_reader_open(&reader, path, error);
 
     while (!result && (result = trace_reader_next(&reader, true, &chunk, error)) > 0) {
-        bool added =
-            (ends == reader.ends || add_trace(catalog, path)) && add_chunk(survey, &reader, &chunk);
+        bool has_trace = ends == reader.ends || catalog_add_trace(catalog, path, NULL);
 
         ends = reader.ends;
-        result = added ? 0 : fail_memory(error);
-        if (listener->progress && count++ % CHUNKS_FOR_PROGRESS == 0)
-            listener->progress(listener->context, "indexing", survey->done_bytes + reader.offset,
-                               survey->total_bytes);
+        result = has_trace && index_chunk(catalog, &reader, &chunk) ? 0 : fail_memory(error);
+        if (listener->progress && count++ % CHUNKS_PER_PROGRESS == 0)
+            listener->progress(listener->context, "indexing", indexer->done_bytes + reader.offset,
+                               indexer->total_bytes);
     }
     if (reader.damaged && ends != UINT64_MAX)
         TABLE_EACH(catalog_shard, shard, &catalog->by_trainer)
-            if (!result && !add_doubt(shard, last_trace(catalog), reader.damaged))
+            if (!result && !add_possible_loss(shard, last_trace(catalog), reader.damaged))
                 result = fail_memory(error);
     if (!result && listener->note)
         trace_reader_report(&reader, listener->note, listener->context);
-    if (!result && !take_missing_hosts(survey, &reader.missing_hosts))
+    if (!result && !report_missing_hosts(indexer, &reader.missing_hosts))
         result = fail_memory(error);
     catalog->is_cut |= !reader.complete || reader.damaged;
-    survey->done_bytes += reader.size;
+    indexer->done_bytes += reader.size;
     trace_reader_close(&reader);
     return result;
 }
 
-static void pass_note(void *context, const char *text)
+static int open_imported_chunks(struct catalog *catalog, error_text *error)
 {
-    const struct analysis_listener *listener = ((const struct survey *)context)->listener;
+    struct temp_streams file;
+    int result = temp_streams_open(&file, error);
 
-    if (listener->note)
-        listener->note(listener->context, text);
+    if (result)
+        return result;
+    catalog->imported_chunks = fdopen(file.fd, "w+");
+    if (catalog->imported_chunks)
+        return 0;
+    temp_streams_close(&file);
+    return fail_memory(error);
 }
 
-static void pass_progress(void *context, uint64_t done_bytes)
+static int run_imports(struct indexer *indexer, error_text *error)
 {
-    const struct survey *survey = context;
-    const struct analysis_listener *listener = survey->listener;
+    struct catalog *catalog = indexer->catalog;
+    int result = catalog->imports.size ? open_imported_chunks(catalog, error) : 0;
 
-    if (listener->progress)
-        listener->progress(listener->context, "converting", survey->done_bytes + done_bytes,
-                           survey->total_bytes);
-}
+    if (result)
+        return result;
+    BUFFER_EACH(struct import, import, &catalog->imports) {
+        struct stat status;
 
-static int survey_kineto(struct survey *survey, const char *path, error_text *error)
-{
-    const struct kineto_options options = {
-        .path = path, .note = pass_note, .progress = pass_progress, .context = survey};
-    int result = overlays_add(survey->catalog, &options, error);
-    struct stat status;
-
-    survey->done_bytes += stat(path, &status) ? 0 : (uint64_t)status.st_size;
-    return result;
+        import->out = catalog->imported_chunks;
+        import->note = indexer->listener->note;
+        import->progress = indexer->listener->progress;
+        import->context = indexer->listener->context;
+        import->done_bytes = indexer->done_bytes;
+        import->total_bytes = indexer->total_bytes;
+        result = import_run(import, error);
+        if (result < 0)
+            return result;
+        catalog->is_cut |= result > 0;
+        indexer->done_bytes += stat(import->path, &status) ? 0 : (uint64_t)status.st_size;
+    }
+    return import_mappings_build(&catalog->mappings, catalog, error);
 }
 
 bool trainers_share_job(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
@@ -181,15 +209,9 @@ static int by_job_and_rank(const void *left, const void *right)
 {
     const struct rankscope_trainer *a = &(*(struct catalog_shard *const *)left)->trainer,
                                    *b = &(*(struct catalog_shard *const *)right)->trainer;
-    const int orders[] = {
-        strcmp(a->job, b->job),   ORDER(a->attempt, b->attempt), ORDER(a->rank, b->rank),
-        strcmp(a->host, b->host), ORDER(a->uid, b->uid),         ORDER(a->pid, b->pid),
-    };
 
-    for (size_t i = 0; i < COUNT_OF(orders); i++)
-        if (orders[i])
-            return orders[i];
-    return 0;
+    return ORDER_BY(strcmp(a->job, b->job), ORDER(a->attempt, b->attempt), ORDER(a->rank, b->rank),
+                    strcmp(a->host, b->host), ORDER(a->uid, b->uid), ORDER(a->pid, b->pid));
 }
 
 /* Each node counts restarts by itself, so attempts of one size that share no rank are one job. */
@@ -244,7 +266,7 @@ static int sort_shards(struct catalog *catalog, error_text *error)
     return 0;
 }
 
-/* The time in which one trace followed one trainer. */
+/* The time that one trace covers of one trainer. */
 struct window {
     int64_t from_ns, to_ns;
 };
@@ -254,25 +276,25 @@ static int by_start(const void *left, const void *right)
     return ORDER(((const struct window *)left)->from_ns, ((const struct window *)right)->from_ns);
 }
 
-/* A trace's last chunk has the spans that were open at its end. False if it cannot be read. */
-static bool read_window(const struct catalog *catalog, const struct chunk_place *last,
-                        struct window *window)
+/* A trace's last chunk has the spans that were open at its end. */
+static int read_window(const struct catalog *catalog, const struct chunk_place *last,
+                       struct window *window)
 {
     struct record_head head;
     struct arena arena;
     struct chunk chunk = {0};
-    bool is_read;
+    int result;
 
     arena_init(&arena, CHUNK_ARENA_BYTES);
-    is_read = !catalog_load(catalog, last, &chunk, &arena, NULL);
-    if (is_read) {
+    result = catalog_load(catalog, last, &chunk, &arena, NULL);
+    if (!result) {
         window->from_ns = chunk.trainer.scheduler_since_ns;
         for (size_t i = 0; i < chunk_count(&chunk); i++)
             if (chunk_record_head(&chunk, i, &head))
                 window->to_ns = MAX(window->to_ns, head.end_ns);
     }
     arena_release(&arena);
-    return is_read;
+    return result;
 }
 
 static bool find_windows(const struct catalog *catalog, const struct catalog_shard *shard,
@@ -281,20 +303,18 @@ static bool find_windows(const struct catalog *catalog, const struct catalog_sha
     const struct chunk_place *places = shard->places.data;
     size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
 
-    if (!count || places[0].trace == places[count - 1].trace)
-        return true;
-    for (size_t first = 0, end = 0; first < count; first = end) {
+    for (size_t first = 0, end = 0; shard->may_repeat && first < count; first = end) {
         struct window window = {0};
 
         while (end < count && places[end].trace == places[first].trace)
             end++;
-        if (overlay_of(catalog, places[first].trace))
+        if (catalog_trace_of(catalog, &places[first])->mapping)
             continue;
-        /* The very last may be empty. */
+        /* The last chunk may be empty. */
         for (size_t i = end; i > first && !window.to_ns; i--)
-            if (!read_window(catalog, &places[i - 1], &window))
+            if (read_window(catalog, &places[i - 1], &window))
                 break;
-        /* Without kernel events it does not say, and its earliest record must do. */
+        /* A trace without scheduler events does not say when it began, so use its first record. */
         if (!window.from_ns) {
             window.from_ns = INT64_MAX;
             for (size_t i = first; i < end; i++)
@@ -334,8 +354,7 @@ static int report_holes(const struct catalog *catalog, const struct analysis_lis
 int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_count,
                  const struct analysis_listener *listener, error_text *error)
 {
-    struct survey survey = {.catalog = catalog, .listener = listener};
-    struct buffer kineto_paths = {0};
+    struct indexer indexer = {.catalog = catalog, .listener = listener};
     int result = 0;
 
     *catalog = (struct catalog){0};
@@ -347,18 +366,18 @@ int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_
         if (!S_ISREG(status.st_mode))
             return fail(error, -ESPIPE, "%s is not a regular file; %s", paths[i],
                         S_ISDIR(status.st_mode) ? "name the traces in it" : "save the trace first");
-        survey.total_bytes += (uint64_t)status.st_size;
+        indexer.total_bytes += (uint64_t)status.st_size;
     }
-    for (size_t i = 0; !result && i < path_count; i++)
-        if (!kineto_recognizes(paths[i]))
-            result = survey_file(&survey, paths[i], error);
-        else if (!buffer_append(&kineto_paths, &paths[i], sizeof(paths[i])))
+    for (size_t i = 0; !result && i < path_count; i++) {
+        const struct import import = {.importer = importer_for_file(paths[i]), .path = paths[i]};
+
+        if (!import.importer)
+            result = index_file(&indexer, paths[i], error);
+        else if (!buffer_append(&catalog->imports, &import, sizeof(import)))
             result = fail_memory(error);
-    BUFFER_EACH(const char *, path, &kineto_paths)
-        result = result ? result : survey_kineto(&survey, *path, error);
-    buffer_free(&kineto_paths);
+    }
     if (!result)
-        result = overlays_place(catalog, listener, error);
+        result = run_imports(&indexer, error);
     if (!result)
         result = sort_shards(catalog, error);
     if (!result && listener->hole)
@@ -371,44 +390,39 @@ void catalog_free(struct catalog *catalog)
     TABLE_EACH(catalog_shard, shard, &catalog->by_trainer)
         buffer_free(&shard->places);
     table_clear(&catalog->by_trainer);
-    BUFFER_EACH(const int, fd, &catalog->fds)
-        if (*fd >= 0)
-            close(*fd);
-    buffer_free(&catalog->fds);
-    buffer_free(&catalog->paths);
+    BUFFER_EACH(const struct catalog_trace, trace, &catalog->traces)
+        if (trace->fd >= 0 && !trace->mapping)
+            close(trace->fd);
+    BUFFER_EACH(struct import, import, &catalog->imports)
+        import_free(import);
+    if (catalog->imported_chunks)
+        fclose(catalog->imported_chunks);
     buffer_free(&catalog->key);
-    overlays_free(catalog);
+    buffer_free(&catalog->traces);
+    buffer_free(&catalog->imports);
+    buffer_free(&catalog->mappings);
     free(catalog->shards);
-}
-
-static int kept_fd(const struct catalog *catalog, uint32_t trace)
-{
-    if (overlay_of(catalog, trace))
-        return fileno(catalog->converted);
-    return trace < BUFFER_COUNT(&catalog->fds, int) ? ((const int *)catalog->fds.data)[trace] : -1;
 }
 
 int catalog_load(const struct catalog *catalog, const struct chunk_place *place,
                  struct chunk *chunk, struct arena *arena, error_text *error)
 {
-    const char *path = ((const char *const *)catalog->paths.data)[place->trace];
+    const struct catalog_trace *trace = catalog_trace_of(catalog, place);
     void *bytes = place->size ? malloc(place->size) : NULL;
+    int fd, result = 0;
     ssize_t got;
-    int kept = kept_fd(catalog, place->trace), fd, result;
 
     if (!bytes)
         return place->size ? fail_memory(error) : -EBADMSG;
-    fd = kept >= 0 ? kept : open(path, O_RDONLY | O_CLOEXEC);
+    fd = trace->fd >= 0 ? trace->fd : open(trace->path, O_RDONLY | O_CLOEXEC);
     got = fd < 0 ? -1 : pread(fd, bytes, place->size, (off_t)place->offset);
     if (got < 0)
-        result = fail_errno(error, "cannot read %s", path);
+        result = fail_errno(error, "cannot read %s", trace->path);
     else if (got == place->size && chunk_unpack(chunk, arena, bytes, place->size))
         result = -EBADMSG;
     else if (got != place->size || chunk->start_ns != place->start_ns)
-        result = fail(error, -ESTALE, "%s changed while it was read; try again", path);
-    else
-        result = 0;
-    if (fd != kept)
+        result = fail(error, -ESTALE, "%s changed while it was read; try again", trace->path);
+    if (fd != trace->fd)
         close(fd);
     free(bytes);
     return result;

@@ -1,4 +1,7 @@
-/* Which trainers some trace files hold, and where each one's chunks are. */
+/*
+ * An index of trace files: their trainers, and where each one's chunks are. A trainer's part of all
+ * the files is a shard. Files of other tools are converted first; see plugin/import.
+ */
 #pragma once
 
 #include "proto/codec/trace_file.h"
@@ -8,7 +11,14 @@ struct chunk_place {
     int64_t start_ns;
     uint64_t offset;
     uint32_t size;  /* 0 stands for a damaged chunk that may have been this trainer's */
-    uint32_t trace; /* an index into the catalog's paths */
+    uint32_t trace; /* an index into the catalog's traces */
+};
+
+/* A file may hold several traces. Each imported process counts as one. */
+struct catalog_trace {
+    const char *path;                     /* borrowed */
+    int fd;                               /* -1 if it is not kept open */
+    const struct import_mapping *mapping; /* NULL unless it is imported */
 };
 
 struct catalog_shard {
@@ -16,50 +26,58 @@ struct catalog_shard {
     struct rankscope_trainer trainer;
     struct buffer places;  /* of struct chunk_place, in the order of the files */
     uint64_t damaged_seen; /* its file's count of damaged chunks at its last place */
-    bool is_joined_by_pid; /* by a Kineto trace */
+    bool may_repeat;       /* it is in several traces, which may hold the same records */
 };
 
+/* Only catalog.c writes it. */
 struct catalog {
-    struct table by_trainer;
-    struct buffer paths; /* of borrowed char *, one for each trace: a file may hold several */
-    struct buffer fds;   /* of int, for the first few of those; -1 if it could not be opened */
     struct catalog_shard **shards; /* in order of job, attempt and rank */
     size_t shard_count, job_count;
     uint64_t chunk_bytes;
-    bool is_cut; /* or damaged */
-    struct buffer key;
+    int64_t start_ns; /* of the earliest record */
+    bool is_cut;      /* some file is cut short or damaged */
+    bool may_repeat;  /* some shard does */
 
-    /* Kineto's traces are the last of `paths`; see overlay.h. */
-    struct buffer overlays, kineto_files;
-    FILE *converted; /* holds their chunks, and has no name */
+    struct table by_trainer;
+    struct buffer key;      /* scratch space for look-ups */
+    struct buffer traces;   /* of struct catalog_trace */
+    struct buffer imports;  /* of struct import */
+    struct buffer mappings; /* of struct import_mapping */
+    FILE *imported_chunks;  /* a temporary file */
 };
 
-/* How an analysis talks to its user. All are optional, and are called on the caller's thread. */
+/* Callbacks for the user interface. All are optional, and run on the caller's thread. */
 struct analysis_listener {
     void (*note)(void *context, const char *text);
     /* A NULL verb says that the reading is over, and the output about to begin. */
     void (*progress)(void *context, const char *verb, uint64_t done, uint64_t total);
     void *context;
-    /* A host that was asked for the trace, and gave nothing or only a beginning. */
+    /* A host that was asked for the trace, and sent nothing or only a beginning. */
     void (*missing_host)(void *context, const char *host);
-    /*
-     * The time between two traces of a trainer that neither has, in order of time. The trainer is
-     * its shard's own.
-     */
+    /* The time between two traces of a trainer, in order of time. `trainer` is its shard's. */
     void (*hole)(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
                  int64_t to_ns);
 };
 
-/*
- * Reads the chunks' heads, converts Kineto's traces, and notes what the files lack. Free the
- * catalog even on failure.
- */
+/* Indexes the files, and notes what they lack. Free the catalog even on failure. */
 int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_count,
                  const struct analysis_listener *listener, error_text *error);
 void catalog_free(struct catalog *catalog);
-/* Finds or adds it, while the catalog is being read. NULL when out of memory. */
+
+/* These three build the catalog, and fail only when out of memory. This one finds or adds. */
 struct catalog_shard *catalog_shard_of(struct catalog *catalog,
-                                       const struct rankscope_trainer *who);
+                                       const struct rankscope_trainer *trainer);
+bool catalog_add_trace(struct catalog *catalog, const char *path,
+                       const struct import_mapping *mapping);
+/* Adds to the last trace. */
+bool catalog_add_chunk(struct catalog *catalog, struct catalog_shard *shard, int64_t start_ns,
+                       uint64_t offset, size_t size);
+
+static inline const struct catalog_trace *catalog_trace_of(const struct catalog *catalog,
+                                                           const struct chunk_place *place)
+{
+    return (const struct catalog_trace *)catalog->traces.data + place->trace;
+}
 
 /* Any thread may call it. Returns -EBADMSG, and no message, for a chunk that is damaged. */
 int catalog_load(const struct catalog *catalog, const struct chunk_place *place,

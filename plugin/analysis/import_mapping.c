@@ -1,111 +1,72 @@
-/* Joins Kineto's processes to our own trainers, and makes jobs of the rest. */
+/* Matches imported processes to the trainers of our own traces, and makes jobs of the rest. */
 #include "plugin/analysis/import_mapping.h"
 
+#include "plugin/analysis/order.h"
 #include "plugin/analysis/stream.h"
-#include "proto/util/temp_streams.h"
+#include "plugin/import/importer.h"
 
-#define MAX_NOTES_OF_A_SORT 4
+#define MAX_NOTES_PER_TYPE 4
 
-enum note_sort {
-    NOTE_JOINED_BY_RANK,
-    NOTE_NOT_JOINED,
+enum note_type {
+    NOTE_MATCHED_BY_RANK,
+    NOTE_UNMATCHED,
     NOTE_NO_RANK,
     NOTE_OTHER_JOB,
-    NOTE_COUNTED_STEPS,
-    NOTE_SORT_COUNT,
+    NOTE_INFERRED_STEPS,
+    NOTE_TYPE_COUNT,
 };
 
-struct placer {
+/* What our own trace has of a trainer. */
+struct own_trace {
+    int64_t first_ns, last_ns;
+    bool has_steps, has_collectives, has_loader;
+    /* Which Linux events it has around the imported process's window. */
+    int64_t scheduler_since_ns, memory_since_ns, covered_until_ns;
+};
+
+struct import_mapping {
+    const struct import *import;
+    const struct imported_process *process;
+    struct catalog_shard *shard;
+    bool is_matched; /* to a trainer of our own traces, which `own` describes */
+    struct own_trace own;
+    uint64_t step_offset;
+};
+
+struct mapper {
     struct catalog *catalog;
-    const struct analysis_listener *listener;
+    struct buffer *mappings;
     error_text *error;
-    size_t notes[NOTE_SORT_COUNT];
-    bool has_own;
-    struct table seats;
-    struct buffer world_sizes; /* of uint32_t, for each job that we make */
+    size_t notes[NOTE_TYPE_COUNT];
+    bool has_own_traces;
+    struct table matched_by_pid; /* a set of shards */
+    struct table assigned_ranks; /* of the jobs that we make */
+    struct buffer world_sizes;   /* of uint32_t, for each of those jobs */
 };
 
-struct seat {
+struct assigned_rank {
     struct entry entry; /* by job and rank */
-    const struct overlay *overlay;
+    const struct imported_process *process;
 };
 
-static void note(struct placer *placer, enum note_sort sort, const struct overlay *overlay,
+static void note(struct mapper *mapper, enum note_type type, const struct import_mapping *mapping,
                  const error_text *what)
 {
-    size_t before = placer->notes[sort]++;
-    error_text line;
+    size_t before = mapper->notes[type]++;
 
-    error_format(&line, "%s: %s%s", overlay->path, what->text,
-                 before == MAX_NOTES_OF_A_SORT ? " (further such files are not listed)" : "");
-    if (placer->listener->note && before <= MAX_NOTES_OF_A_SORT)
-        placer->listener->note(placer->listener->context, line.text);
+    if (before <= MAX_NOTES_PER_TYPE)
+        import_note(mapping->import, "%s%s", what->text,
+                    before == MAX_NOTES_PER_TYPE ? " (further such files are not listed)" : "");
 }
 
-static int open_converted(struct catalog *catalog, error_text *error)
+static bool add_chunks(struct catalog *catalog, const struct import_mapping *mapping)
 {
-    struct temp_streams temp_streams;
-    int result = temp_streams_open(&temp_streams, error);
-
-    catalog->converted = result ? NULL : fdopen(temp_streams.fd, "w+");
-    if (catalog->converted)
-        return 0;
-    temp_streams_close(&temp_streams);
-    return result ? result : fail_memory(error);
-}
-
-int overlays_add(struct catalog *catalog, const struct kineto_options *options, error_text *error)
-{
-    struct kineto_options own = *options;
-    struct kineto_file *file;
-    int result = catalog->converted ? 0 : open_converted(catalog, error);
-
-    if (result)
-        return result;
-    file = buffer_grow(&catalog->kineto_files, sizeof(*file));
-    if (!file)
-        return fail_memory(error);
-    own.out = catalog->converted;
-    result = kineto_convert(file, &own, error);
-    if (result)
-        return result;
-    if (fflush(own.out) || ferror(own.out))
-        return fail_errno(error, "cannot convert %s in a temporary file; set TMPDIR", own.path);
-    catalog->is_cut |= file->is_cut;
-    BUFFER_EACH(struct kineto_process, process, &file->processes) {
-        const struct overlay overlay = {.path = own.path, .process = process};
-
-        if (!buffer_append(&catalog->paths, &own.path, sizeof(own.path)) ||
-            !buffer_append(&catalog->overlays, &overlay, sizeof(overlay)))
-            return fail_memory(error);
-    }
-    return 0;
-}
-
-void overlays_free(struct catalog *catalog)
-{
-    BUFFER_EACH(struct kineto_file, file, &catalog->kineto_files)
-        kineto_file_free(file);
-    buffer_free(&catalog->kineto_files);
-    buffer_free(&catalog->overlays);
-    if (catalog->converted)
-        fclose(catalog->converted);
-}
-
-static bool add_places(struct catalog *catalog, const struct overlay *overlay)
-{
-    size_t after = BUFFER_COUNT(&catalog->overlays, struct overlay) -
-                   (size_t)(overlay - (const struct overlay *)catalog->overlays.data);
-
-    BUFFER_EACH(const struct kineto_chunk, chunk, &overlay->process->chunks) {
-        const struct chunk_place place = {
-            chunk->start_ns, chunk->offset, (uint32_t)chunk->size,
-            (uint32_t)(BUFFER_COUNT(&catalog->paths, char *) - after)};
-
-        catalog->chunk_bytes += place.size;
-        if (!buffer_append(&overlay->shard->places, &place, sizeof(place)))
+    if (!catalog_add_trace(catalog, mapping->import->path, mapping))
+        return false;
+    BUFFER_EACH(const struct imported_chunk, chunk, &mapping->process->chunks)
+        if (!catalog_add_chunk(catalog, mapping->shard, chunk->start_ns, chunk->offset,
+                               chunk->size))
             return false;
-    }
     return true;
 }
 
@@ -120,19 +81,19 @@ static bool is_loader_wait(const activity_t *record)
 }
 
 /* Returns 1 if the trainer has records in the process's window. */
-static int read_own(struct placer *placer, const struct catalog_shard *shard,
-                    const struct kineto_process *process, struct own_trace *own)
+static int scan_own_trace(struct mapper *mapper, const struct catalog_shard *shard,
+                          const struct imported_process *process, struct own_trace *own)
 {
-    struct stream *stream = stream_new(placer->catalog, shard, NULL);
+    struct stream *stream = stream_new(mapper->catalog, shard, NULL);
     struct stream_record next;
     const activity_t *record = &next.activity;
     bool overlaps = false;
     int result;
 
     if (!stream)
-        return fail_memory(placer->error);
+        return fail_memory(mapper->error);
     *own = (struct own_trace){.first_ns = MAX_TIME_NS};
-    while ((result = stream_next(stream, &next, placer->error)) > 0) {
+    while ((result = stream_next(stream, &next, mapper->error)) > 0) {
         own->first_ns = MIN(own->first_ns, record->start_ns);
         own->last_ns = MAX(own->last_ns, record->end_ns);
         own->has_steps |= activity_is_step(record) && (!record->unfinished || record->id);
@@ -149,61 +110,68 @@ static int read_own(struct placer *placer, const struct catalog_shard *shard,
             own->covered_until_ns = MAX(own->covered_until_ns, record->end_ns);
     }
     stream_free(stream);
-    return result ? result : overlaps && own->first_ns <= process->end_ns;
+    if (result)
+        return result;
+    return overlaps && own->first_ns <= process->end_ns;
 }
 
 /* 0 if it cannot be this trainer. In a container, the pid and the host's name may both differ. */
-static int likeness(const struct catalog_shard *shard, const struct kineto_process *process,
-                    bool by_pid)
+static int match_score(const struct mapper *mapper, const struct catalog_shard *shard,
+                       const struct imported_process *process, bool by_pid)
 {
     const struct rankscope_trainer *ours = &shard->trainer, *its = &process->trainer;
     bool is_same_host = !strcmp(ours->host, its->host);
     bool is_same_rank = process->has_rank && ours->rank == its->rank;
-    bool is_same_size = ours->world_size && ours->world_size == its->world_size;
-    bool may_be =
-        by_pid ? ours->pid == its->pid && (is_same_host || !*its->host || is_same_rank)
-               : is_same_rank && !shard->is_joined_by_pid &&
-                     (is_same_size || (is_same_host && !(ours->world_size && its->world_size)));
+    bool has_sizes = ours->world_size && its->world_size;
+    bool may_be_same_job = has_sizes ? ours->world_size == its->world_size : is_same_host;
+    bool may_match;
 
-    return may_be ? 1 + 2 * is_same_host + is_same_rank : 0;
+    if (by_pid)
+        may_match = ours->pid == its->pid && (is_same_host || !*its->host || is_same_rank);
+    else
+        may_match = is_same_rank && may_be_same_job &&
+                    !table_find(&mapper->matched_by_pid, &shard, sizeof(void *));
+    return may_match ? 1 + 2 * is_same_host + is_same_rank : 0;
 }
 
-static int join(struct placer *placer, struct overlay *overlay, bool by_pid)
+/* Matches the process to the trainer with the best score, unless several have that score. */
+static int match_trainer(struct mapper *mapper, struct import_mapping *mapping, bool by_pid)
 {
+    struct import_mapping match = *mapping;
     int best = 0, ties = 0;
     error_text what;
 
-    TABLE_EACH(catalog_shard, shard, &placer->catalog->by_trainer) {
-        int score = likeness(shard, overlay->process, by_pid);
+    TABLE_EACH(catalog_shard, shard, &mapper->catalog->by_trainer) {
+        int score = match_score(mapper, shard, mapping->process, by_pid), result = 0;
         struct own_trace own;
-        int result = score && score >= best ? read_own(placer, shard, overlay->process, &own) : 0;
 
+        if (score && score >= best)
+            result = scan_own_trace(mapper, shard, mapping->process, &own);
         if (result < 0)
             return result;
         if (!result)
             continue;
         ties = score == best ? ties + 1 : 0;
         best = score;
-        overlay->shard = shard;
-        overlay->own = own;
+        match.shard = shard;
+        match.own = own;
     }
-    if (!best || ties) {
-        overlay->shard = NULL;
-        overlay->own = (struct own_trace){0};
+    if (!best || ties)
         return 0;
-    }
-    overlay->is_joined = true;
-    overlay->shard->is_joined_by_pid |= by_pid;
+    match.is_matched = true;
+    *mapping = match;
     error_format(&what, "its pid %u was taken for pid %u on %s, by its rank and time",
-                 overlay->process->trainer.pid, overlay->shard->trainer.pid,
-                 overlay->shard->trainer.host);
+                 match.process->trainer.pid, match.shard->trainer.pid, match.shard->trainer.host);
     if (!by_pid)
-        note(placer, NOTE_JOINED_BY_RANK, overlay, &what);
+        note(mapper, NOTE_MATCHED_BY_RANK, mapping, &what);
+    else if (!table_get(&mapper->matched_by_pid, &match.shard, sizeof(void *), sizeof(struct entry),
+                        SIZE_MAX))
+        return fail_memory(mapper->error);
     return 0;
 }
 
 /* A process has one window at a time, but in containers many have the same pid. */
-static bool is_same_process(const struct kineto_process *a, const struct kineto_process *b)
+static bool is_same_process(const struct imported_process *a, const struct imported_process *b)
 {
     bool is_copy = a->start_ns == b->start_ns && a->end_ns == b->end_ns;
 
@@ -213,43 +181,44 @@ static bool is_same_process(const struct kineto_process *a, const struct kineto_
 }
 
 /* Returns 1 if the process now has this rank of this job. */
-static int take_seat(struct placer *placer, struct overlay *overlay, uint32_t job, uint32_t rank)
+static int assign_rank(struct mapper *mapper, struct import_mapping *mapping, uint32_t job,
+                       uint32_t rank)
 {
-    struct rankscope_trainer trainer = overlay->process->trainer;
+    struct rankscope_trainer trainer = mapping->process->trainer;
     const uint32_t key[] = {job, rank};
-    struct seat *seat;
-    char name[32];
+    struct assigned_rank *assigned;
+    char name[64];
 
-    if (job == BUFFER_COUNT(&placer->world_sizes, uint32_t) &&
-        !buffer_append(&placer->world_sizes, &trainer.world_size, sizeof(uint32_t)))
-        return fail_memory(placer->error);
-    if (((uint32_t *)placer->world_sizes.data)[job] != trainer.world_size)
+    if (job == BUFFER_COUNT(&mapper->world_sizes, uint32_t) &&
+        !buffer_append(&mapper->world_sizes, &trainer.world_size, sizeof(uint32_t)))
+        return fail_memory(mapper->error);
+    if (((uint32_t *)mapper->world_sizes.data)[job] != trainer.world_size)
         return 0;
-    seat = table_get(&placer->seats, key, sizeof(key), sizeof(*seat), SIZE_MAX);
-    if (seat && seat->overlay && !is_same_process(seat->overlay->process, overlay->process))
+    assigned = table_get(&mapper->assigned_ranks, key, sizeof(key), sizeof(*assigned), SIZE_MAX);
+    if (!assigned)
+        return fail_memory(mapper->error);
+    if (assigned->process && !is_same_process(assigned->process, mapping->process))
         return 0;
-    snprintf(name, sizeof(name), job ? "kineto-%u" : "kineto", job + 1);
+    assigned->process = mapping->process;
+    snprintf(name, sizeof(name), job ? "%s-%u" : "%s", mapping->import->importer->name, job + 1);
     trainer.job = name;
     trainer.rank = rank;
     trainer.host = *trainer.host ? trainer.host : "unknown";
-    overlay->shard = seat ? catalog_shard_of(placer->catalog, &trainer) : NULL;
-    if (!overlay->shard)
-        return fail_memory(placer->error);
-    seat->overlay = overlay;
-    return 1;
+    mapping->shard = catalog_shard_of(mapper->catalog, &trainer);
+    return mapping->shard ? 1 : fail_memory(mapper->error);
 }
 
-/* With a rank, it goes to the first job that has that one free. Without, it gets a free one. */
-static int seat_alone(struct placer *placer, struct overlay *overlay)
+/* A process with a rank joins the first job where that is free. Any other gets a free rank. */
+static int add_as_new_trainer(struct mapper *mapper, struct import_mapping *mapping)
 {
-    const struct kineto_process *process = overlay->process;
+    const struct imported_process *process = mapping->process;
     uint32_t job = 0, rank = process->trainer.rank;
     error_text what;
     int result;
 
-    while (!(result = take_seat(placer, overlay, job, rank))) {
+    while (!(result = assign_rank(mapper, mapping, job, rank))) {
         if (process->has_rank ||
-            ((uint32_t *)placer->world_sizes.data)[job] != process->trainer.world_size)
+            ((uint32_t *)mapper->world_sizes.data)[job] != process->trainer.world_size)
             job++;
         else
             rank++;
@@ -259,151 +228,169 @@ static int seat_alone(struct placer *placer, struct overlay *overlay)
     error_format(&what,
                  "no single trainer of the other traces has its pid %u or its rank at its time, so "
                  "it stands apart, in the job %s",
-                 process->trainer.pid, overlay->shard->trainer.job);
-    if (placer->has_own)
-        note(placer, NOTE_NOT_JOINED, overlay, &what);
+                 process->trainer.pid, mapping->shard->trainer.job);
+    if (mapper->has_own_traces)
+        note(mapper, NOTE_UNMATCHED, mapping, &what);
     error_format(&what, "it names no rank, so pid %u is shown as rank %u", process->trainer.pid,
                  rank);
     if (!process->has_rank)
-        note(placer, NOTE_NO_RANK, overlay, &what);
+        note(mapper, NOTE_NO_RANK, mapping, &what);
     error_format(&what,
                  "an earlier file has its rank or another world size, so it is in the job %s",
-                 overlay->shard->trainer.job);
+                 mapping->shard->trainer.job);
     if (job)
-        note(placer, NOTE_OTHER_JOB, overlay, &what);
+        note(mapper, NOTE_OTHER_JOB, mapping, &what);
     return 0;
 }
 
-static int64_t step_end_ns(const struct overlay *overlay, size_t step)
+static int64_t step_end_ns(const struct import_mapping *mapping, size_t step)
 {
-    return ((const int64_t *)overlay->process->step_ends.data)[step];
+    return ((const int64_t *)mapping->process->step_ends.data)[step];
 }
 
-static size_t last_step(const struct overlay *overlay)
+static size_t last_step(const struct import_mapping *mapping)
 {
-    return BUFFER_COUNT(&overlay->process->step_ends, int64_t) - 1;
+    return BUFFER_COUNT(&mapping->process->step_ends, int64_t) - 1;
 }
 
 static int by_job_and_first_step(const void *left, const void *right)
 {
-    const struct overlay *a = *(struct overlay *const *)left, *b = *(struct overlay *const *)right;
-    int order = strcmp(a->shard->trainer.job, b->shard->trainer.job);
+    const struct import_mapping *a = *(void *const *)left, *b = *(void *const *)right;
 
-    order = order ? order : ORDER(a->shard->trainer.attempt, b->shard->trainer.attempt);
-    return order ? order : ORDER(step_end_ns(a, 0), step_end_ns(b, 0));
+    return ORDER_BY(strcmp(a->shard->trainer.job, b->shard->trainer.job),
+                    ORDER(a->shard->trainer.attempt, b->shard->trainer.attempt),
+                    ORDER(step_end_ns(a, 0), step_end_ns(b, 0)));
 }
 
-/* The number of the step of `guide` that ends nearest to `ns`, or one past its window. */
-static uint64_t nearest_step(const struct overlay *guide, int64_t ns)
+/* The number of the reference's step that ends nearest to `ns`, or one past its window. */
+static uint64_t nearest_step(const struct import_mapping *reference, int64_t ns)
 {
-    size_t last = last_step(guide);
-    size_t after = buffer_count_below(&guide->process->step_ends, sizeof(int64_t), 0, (uint64_t)ns);
-    int64_t after_ns = after <= last ? step_end_ns(guide, after)
-                                     : 2 * step_end_ns(guide, last) - step_end_ns(guide, last - 1);
-    bool before_is_nearer = after && ns - step_end_ns(guide, after - 1) < after_ns - ns;
+    size_t last = last_step(reference);
+    size_t after =
+        buffer_count_below(&reference->process->step_ends, sizeof(int64_t), 0, (uint64_t)ns);
+    int64_t after_ns = after <= last
+                           ? step_end_ns(reference, after)
+                           : 2 * step_end_ns(reference, last) - step_end_ns(reference, last - 1);
+    bool before_is_nearer = after && ns - step_end_ns(reference, after - 1) < after_ns - ns;
 
-    return guide->step_offset + after - before_is_nearer;
+    return reference->step_offset + after - before_is_nearer;
 }
 
-/* Windows open in different steps, so steps that we counted get one number where they end together.
- */
-static int number_steps(struct placer *placer)
+/* Windows open in different steps, so inferred steps that end together get the same number. */
+static int align_steps(struct mapper *mapper)
 {
-    const struct overlay *guide = NULL;
-    struct buffer counted = {0};
+    const struct import_mapping *reference = NULL;
+    struct buffer inferred = {0};
+    error_text what;
 
-    BUFFER_EACH(struct overlay, overlay, &placer->catalog->overlays)
-        if (overlay->process->step_ends.size > sizeof(int64_t) && !overlay->own.has_steps &&
-            !buffer_append(&counted, &overlay, sizeof(void *))) {
-            buffer_free(&counted);
-            return fail_memory(placer->error);
+    BUFFER_EACH(struct import_mapping, mapping, mapper->mappings) {
+        if (BUFFER_COUNT(&mapping->process->step_ends, int64_t) < 2 || mapping->own.has_steps)
+            continue;
+        if (!buffer_append(&inferred, &mapping, sizeof(void *))) {
+            buffer_free(&inferred);
+            return fail_memory(mapper->error);
         }
-    if (counted.size)
-        qsort(counted.data, BUFFER_COUNT(&counted, void *), sizeof(void *), by_job_and_first_step);
-    BUFFER_EACH(struct overlay *, each, &counted) {
-        struct overlay *overlay = *each;
-
-        if (guide && trainers_share_job(&guide->shard->trainer, &overlay->shard->trainer))
-            overlay->step_offset = nearest_step(guide, step_end_ns(overlay, 0));
-        else
-            guide = overlay;
-        if (step_end_ns(overlay, last_step(overlay)) > step_end_ns(guide, last_step(guide)))
-            guide = overlay;
-        if (!placer->notes[NOTE_COUNTED_STEPS])
-            note(placer, NOTE_COUNTED_STEPS, overlay,
-                 &(error_text){"with no ProfilerStep, steps end with the optimizers, and are "
-                               "matched across ranks by the clock"});
     }
-    buffer_free(&counted);
+    if (inferred.size)
+        qsort(inferred.data, BUFFER_COUNT(&inferred, void *), sizeof(void *),
+              by_job_and_first_step);
+    BUFFER_EACH(struct import_mapping *, each, &inferred) {
+        struct import_mapping *mapping = *each;
+
+        if (reference && trainers_share_job(&reference->shard->trainer, &mapping->shard->trainer))
+            mapping->step_offset = nearest_step(reference, step_end_ns(mapping, 0));
+        else
+            reference = mapping;
+        if (step_end_ns(mapping, last_step(mapping)) > step_end_ns(reference, last_step(reference)))
+            reference = mapping;
+        error_format(&what, "%s, and are matched across ranks by the clock",
+                     mapping->import->importer->inferred_steps_note);
+        if (!mapper->notes[NOTE_INFERRED_STEPS])
+            note(mapper, NOTE_INFERRED_STEPS, mapping, &what);
+    }
+    buffer_free(&inferred);
     return 0;
 }
 
-static int find_shards(struct placer *placer)
+/* From the surest evidence to the weakest: our own export, a pid, a rank, and then no match. */
+static int find_shards(struct mapper *mapper)
 {
-    struct buffer *overlays = &placer->catalog->overlays;
     int result = 0;
 
-    BUFFER_EACH(struct overlay, overlay, overlays)
-        if (overlay->process->is_ours &&
-            (!(overlay->shard = catalog_shard_of(placer->catalog, &overlay->process->trainer)) ||
-             !add_places(placer->catalog, overlay)))
-            return fail_memory(placer->error);
-    placer->has_own = table_count(&placer->catalog->by_trainer);
+    BUFFER_EACH(struct import_mapping, mapping, mapper->mappings) {
+        if (!mapping->process->is_own_export)
+            continue;
+        mapping->shard = catalog_shard_of(mapper->catalog, &mapping->process->trainer);
+        if (!mapping->shard || !add_chunks(mapper->catalog, mapping))
+            return fail_memory(mapper->error);
+    }
+    mapper->has_own_traces = table_count(&mapper->catalog->by_trainer);
     for (int by_pid = 1; by_pid >= 0; by_pid--)
-        BUFFER_EACH(struct overlay, overlay, overlays)
-            if (!result && !overlay->shard)
-                result = join(placer, overlay, by_pid);
+        BUFFER_EACH(struct import_mapping, mapping, mapper->mappings)
+            if (!result && !mapping->shard)
+                result = match_trainer(mapper, mapping, by_pid);
     for (int has_rank = 1; has_rank >= 0; has_rank--)
-        BUFFER_EACH(struct overlay, overlay, overlays)
-            if (!result && !overlay->shard && overlay->process->has_rank == has_rank)
-                result = seat_alone(placer, overlay);
+        BUFFER_EACH(struct import_mapping, mapping, mapper->mappings)
+            if (!result && !mapping->shard && mapping->process->has_rank == has_rank)
+                result = add_as_new_trainer(mapper, mapping);
     return result;
 }
 
-int overlays_place(struct catalog *catalog, const struct analysis_listener *listener,
-                   error_text *error)
+int import_mappings_build(struct buffer *mappings, struct catalog *catalog, error_text *error)
 {
-    struct placer placer = {.catalog = catalog, .listener = listener, .error = error};
-    int result = find_shards(&placer);
+    struct mapper mapper = {.catalog = catalog, .mappings = mappings, .error = error};
+    int result;
 
+    BUFFER_EACH(const struct import, import, &catalog->imports)
+        BUFFER_EACH(const struct imported_process, process, &import->processes) {
+            const struct import_mapping mapping = {.import = import, .process = process};
+
+            if (!buffer_append(mappings, &mapping, sizeof(mapping)))
+                return fail_memory(error);
+        }
+    result = find_shards(&mapper);
     if (!result)
-        result = number_steps(&placer);
-    BUFFER_EACH(struct overlay, overlay, &catalog->overlays)
-        if (!result && !overlay->process->is_ours && !add_places(catalog, overlay))
+        result = align_steps(&mapper);
+    BUFFER_EACH(const struct import_mapping, mapping, mappings)
+        if (!result && !mapping->process->is_own_export && !add_chunks(catalog, mapping))
             result = fail_memory(error);
-    table_clear(&placer.seats);
-    buffer_free(&placer.world_sizes);
+    table_clear(&mapper.matched_by_pid);
+    table_clear(&mapper.assigned_ranks);
+    buffer_free(&mapper.world_sizes);
     return result;
 }
 
-bool overlay_apply(const struct overlay *overlay, struct rankscope_trainer *trainer,
-                   activity_t *record)
+bool import_mapping_apply(const struct import_mapping *mapping, struct rankscope_trainer *trainer,
+                          activity_t *record)
 {
-    const struct own_trace *own = &overlay->own;
-    uint32_t pid = overlay->process->trainer.pid;
+    const struct own_trace *own = &mapping->own;
+    uint32_t pid = mapping->process->trainer.pid;
     bool is_covered = record->end_ns <= own->covered_until_ns;
 
-    if (overlay->process->is_ours) {
-        *trainer = overlay->process->trainer;
+    if (mapping->process->is_own_export) {
+        *trainer = mapping->process->trainer;
         return true;
     }
-    *trainer = overlay->shard->trainer;
+    *trainer = mapping->shard->trainer;
     trainer->scheduler_since_ns = is_covered ? own->scheduler_since_ns : 0;
     trainer->memory_since_ns = is_covered ? own->memory_since_ns : 0;
     if (activity_is_step(record)) {
-        record->id += overlay->step_offset;
+        record->id += mapping->step_offset;
         if (own->has_steps)
             return false;
     }
-    if (!overlay->is_joined)
+    if (!mapping->is_matched)
         return true;
-    /* Its numbers stop where each rank's window does, and would show one as behind another. */
+    /* Sequence numbers stop where each rank's window does, and would make a rank seem behind. */
     record->seq = 0;
     record->tid = pid && record->tid == pid ? trainer->pid : record->tid;
     record->pid = pid && record->pid == pid ? trainer->pid : record->pid;
-    if (record->kind == RANKSCOPE_MARKER && !strcmp(record->domain, DOMAIN_KINETO))
+    if (record->kind == RANKSCOPE_MARKER &&
+        !strcmp(record->domain, mapping->import->importer->name))
         return false;
-    return record->end_ns < own->first_ns || record->start_ns > own->last_ns ||
-           !((own->has_collectives && is_host_collective(record)) ||
-             (own->has_loader && is_loader_wait(record)));
+    if (record->end_ns < own->first_ns || record->start_ns > own->last_ns)
+        return true;
+    if (is_host_collective(record))
+        return !own->has_collectives;
+    return !own->has_loader || !is_loader_wait(record);
 }

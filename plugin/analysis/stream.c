@@ -20,7 +20,7 @@
 struct piece {
     struct piece *prev, *next; /* among those that may be dropped */
     size_t place;
-    const struct overlay *overlay;
+    const struct import_mapping *mapping;
     struct slot next_slot; /* slots[position], but stale while the piece is on top */
     size_t position, count;
     unsigned loads;
@@ -62,7 +62,7 @@ struct stream {
     struct buffer ties; /* of struct tie, all of tie_ns */
     int64_t tie_ns;
     struct rankscope_holder holders[MAX_HOLDERS];
-    struct rankscope_trainer overlaid;
+    struct rankscope_trainer mapped_trainer;
 };
 
 static bool piece_is_before(const void *left, const void *right)
@@ -94,7 +94,7 @@ struct stream *stream_new(const struct catalog *catalog, const struct catalog_sh
     stream->shard = shard;
     stream->places = shard->places.data;
     stream->place_count = count;
-    stream->may_repeat = count && stream->places[0].trace != stream->places[count - 1].trace;
+    stream->may_repeat = shard->may_repeat;
     stream->read_bytes = read_bytes;
     stream->pieces.is_before = piece_is_before;
     stream->order = calloc(count + 1, sizeof(uint32_t));
@@ -248,7 +248,7 @@ static int join(struct stream *stream, size_t place, error_text *error)
     if (stream->read_bytes)
         __atomic_fetch_add(stream->read_bytes, stream->places[place].size, __ATOMIC_RELAXED);
     piece->place = place;
-    piece->overlay = overlay_of(stream->catalog, stream->places[place].trace);
+    piece->mapping = catalog_trace_of(stream->catalog, &stream->places[place])->mapping;
     make_room(stream);
     result = load(stream, piece, error);
     if (!result && piece->count) {
@@ -395,7 +395,7 @@ static int is_elsewhere(struct stream *stream, const activity_t *record, error_t
 
 int stream_next(struct stream *stream, struct stream_record *record, error_text *error)
 {
-    const struct overlay *overlay;
+    const struct import_mapping *mapping;
     const struct record_head *head;
     struct piece *top;
     int is_left_out;
@@ -410,15 +410,16 @@ int stream_next(struct stream *stream, struct stream_record *record, error_text 
             if (result || !top)
                 return result;
         }
-        overlay = top->overlay;
-        record->trainer = overlay ? &stream->overlaid : &top->chunk.trainer;
+        mapping = top->mapping;
+        record->trainer = mapping ? &stream->mapped_trainer : &top->chunk.trainer;
         head = &top->slots[top->position++].head;
         if (!head->kind || !chunk_record(&top->chunk, head, &record->activity, stream->holders)) {
             record->activity =
                 activity_gap("file", head->kind ? 1 : top->lost, head->start_ns, head->end_ns);
             record->activity.unix_time = true;
         }
-        is_left_out = overlay && !overlay_apply(overlay, &stream->overlaid, &record->activity);
+        is_left_out =
+            mapping && !import_mapping_apply(mapping, &stream->mapped_trainer, &record->activity);
         if (!is_left_out && stream->may_repeat)
             is_left_out = is_elsewhere(stream, &record->activity, error);
     } while (is_left_out > 0);

@@ -2,7 +2,7 @@
 #include "plugin/analysis/stream.h"
 #include "plugin/cli/common/atomic_file.h"
 #include "plugin/cli/common/cli.h"
-#include "plugin/import/kineto/kineto.h"
+#include "plugin/import/importer.h"
 #include "plugin/sinks/sink.h"
 #include "proto/util/text.h"
 
@@ -218,7 +218,6 @@ static void read_catalog(struct exporter *exporter)
     const struct analysis_listener listener = {
         .note = keep_note, .progress = cli_progress_of_analysis, .context = exporter};
     struct catalog *catalog = &exporter->catalog;
-    int64_t *start_ns = &exporter->setup.start_ns;
     size_t count = inputs_count(exporter->files);
     error_text error;
 
@@ -229,15 +228,9 @@ static void read_catalog(struct exporter *exporter)
     exporter->trainers = calloc(catalog->shard_count + 1, sizeof(*exporter->trainers));
     if (!exporter->trainers)
         cli_die("out of memory");
-    for (size_t i = 0; i < catalog->shard_count; i++) {
-        const struct buffer *places = &catalog->shards[i]->places;
-        const struct chunk_place *place = places->data;
-
+    for (size_t i = 0; i < catalog->shard_count; i++)
         exporter->trainers[i] = catalog->shards[i]->trainer;
-        for (size_t left = BUFFER_COUNT(places, struct chunk_place); left; left--, place++)
-            if (place->start_ns && (!*start_ns || place->start_ns < *start_ns))
-                *start_ns = place->start_ns;
-    }
+    exporter->setup.start_ns = catalog->start_ns;
 }
 
 static void copy_trainer(struct exporter *exporter, size_t index)
@@ -392,19 +385,6 @@ static void export_to_folder(struct exporter *exporter)
     cli_say("the trace has %zu jobs or attempts; each has a folder in %s", number, exporter->path);
 }
 
-/* Then the same record may be in more than one. */
-static bool has_trainer_in_several_traces(const struct catalog *catalog)
-{
-    for (size_t i = 0; i < catalog->shard_count; i++) {
-        const struct buffer *places = &catalog->shards[i]->places;
-
-        BUFFER_EACH(const struct chunk_place, place, places)
-            if (place->trace != ((const struct chunk_place *)places->data)->trace)
-                return true;
-    }
-    return false;
-}
-
 static int export_files(const struct command *command, int argc, char **argv)
 {
     struct exporter exporter = {0};
@@ -419,12 +399,12 @@ static int export_files(const struct command *command, int argc, char **argv)
     is_split = names_folder(exporter.path);
     needs_order = exporter.format->needs_order;
     for (char **file = exporter.files; *file; file++) {
-        needs_order |= kineto_recognizes(*file);
+        needs_order |= importer_for_file(*file) != NULL;
         has_pipe |= is_pipe(*file);
     }
     if (is_split || needs_order || !has_pipe)
         read_catalog(&exporter);
-    needs_order |= has_trainer_in_several_traces(&exporter.catalog);
+    needs_order |= exporter.catalog.may_repeat;
     if (is_split)
         export_to_folder(&exporter);
     else if (needs_order)

@@ -1,12 +1,8 @@
-/* A Kineto trace, or our own export in its format, to chunks that must read back. */
+/* Imports a Kineto trace, or our own export in its format. The chunks must read back. */
 #include "plugin/import/kineto/private.h"
 #include "tests/fuzz/fuzz.h"
 
-static void on_progress(void *context, uint64_t done_bytes)
-{
-}
-
-static void check_chunk(const char *bytes, const struct kineto_chunk *place)
+static void check_chunk(const char *bytes, const struct imported_chunk *place)
 {
     struct rankscope_holder holders[MAX_HOLDERS];
     struct arena arena;
@@ -27,41 +23,44 @@ static void check_chunk(const char *bytes, const struct kineto_chunk *place)
     arena_release(&arena);
 }
 
-/* The reader's window is larger than the input, and would hide a read past its end from ASan. */
+/* The reader's buffer is larger than the input, and would hide a read past its end from ASan. */
 static void scan_last_event(struct input input)
 {
-    static struct event_room room;
+    static struct event_storage storage;
     const char *bytes = (const char *)input.data;
     struct event_text text;
     struct event event;
 
-    for (size_t at = input.size, tries = 0; at-- && tries < 3;)
-        if (bytes[at] == '{' && ++tries &&
-            event_scan(&(struct scan){bytes + at, bytes + input.size}, &text, NULL))
-            event_map(&text, &room, &event);
+    for (size_t at = input.size, tries = 0; at-- && tries < 3;) {
+        if (bytes[at] != '{')
+            continue;
+        tries++;
+        if (event_scan(&(struct scan){bytes + at, bytes + input.size}, &text, NULL))
+            event_convert(&text, &storage, &event);
+    }
 }
 
 static void run(struct input input)
 {
-    struct kineto_options options = {"kineto.json", NULL, check_note, on_progress, NULL};
-    struct kineto_file file;
+    struct import import = {.path = "kineto.json", .note = check_note};
     error_text error;
     char *bytes;
     size_t size;
     int result;
 
     scan_last_event(input);
-    write_file(options.path, input);
-    if (!kineto_recognizes(options.path))
+    write_file(import.path, input);
+    import.importer = importer_for_file(import.path);
+    if (!import.importer)
         return;
-    options.out = open_memstream(&bytes, &size);
-    result = kineto_convert(&file, &options, &error);
-    fclose(options.out);
-    REQUIRE(!result || result == -EBADMSG);
-    BUFFER_EACH(const struct kineto_process, process, &file.processes)
-        BUFFER_EACH(const struct kineto_chunk, chunk, &process->chunks)
+    import.out = open_memstream(&bytes, &size);
+    result = import_run(&import, &error);
+    fclose(import.out);
+    REQUIRE(result >= 0 || result == -EBADMSG);
+    BUFFER_EACH(const struct imported_process, process, &import.processes)
+        BUFFER_EACH(const struct imported_chunk, chunk, &process->chunks)
             check_chunk(bytes, chunk);
-    kineto_file_free(&file);
+    import_free(&import);
     free(bytes);
 }
 
@@ -80,11 +79,11 @@ static void seed_our_export(uint32_t kind)
               kind_name(kind));
     for (size_t i = 0; i < activity_kinds[kind].field_count; i++) {
         const struct field *field = &activity_kinds[kind].fields[i];
+        const char *value = field->type == FIELD_ENUM ? "\"io\"" : "3";
 
-        seed_text(",\"%s\":%s", field->label,
-                  field->type == FIELD_HOLDERS ? "[{\"pid\":1,\"comm\":\"c\",\"heldNs\":2}]"
-                  : field->type == FIELD_ENUM  ? "\"io\""
-                                               : "3");
+        if (field->type == FIELD_HOLDERS)
+            value = "[{\"pid\":1,\"comm\":\"c\",\"heldNs\":2}]";
+        seed_text(",\"%s\":%s", field->label, value);
     }
     seed_text("}},{\"ph\":\"i\",\"cat\":\"Note\",\"name\":\"cut short\"}]}");
     seed_end();

@@ -1,4 +1,4 @@
-/* Makes a record of one of Kineto's events. */
+/* Converts one of Kineto's events to a record. */
 #include "plugin/import/kineto/private.h"
 #include "proto/util/text.h"
 
@@ -37,26 +37,27 @@ static const struct member arg_members[] = {
     {0},
 };
 
-static bool take_member(struct scan *scan, struct scan key, const struct member *member,
+static bool read_member(struct scan *scan, struct scan key, const struct member *member,
                         struct event_text *text)
 {
     struct scan unused;
 
-    while (member->name && (member->length != (size_t)(key.end - key.at) ||
-                            memcmp(member->name, key.at, member->length) != 0))
-        member++;
+    for (; member->name; member++)
+        if (member->length == (size_t)(key.end - key.at) &&
+            !memcmp(member->name, key.at, member->length))
+            break;
     return scan_value(scan,
                       member->name ? (struct scan *)((char *)text + member->offset) : &unused);
 }
 
-static bool take_args(struct scan *scan, struct event_text *text)
+static bool read_args(struct scan *scan, struct event_text *text)
 {
     struct scan key;
     int more;
 
     text->args.at = scan->at++;
     while ((more = scan_key(scan, &key)) > 0)
-        if (!take_member(scan, key, arg_members, text))
+        if (!read_member(scan, key, arg_members, text))
             return false;
     text->args.end = scan->at;
     return !more;
@@ -75,10 +76,11 @@ bool event_scan(struct scan *scan, struct event_text *text, const char *name_end
             text->name = (struct scan){MIN(scan->at, name_end), name_end};
             scan->at = name_end + 1;
         } else if (scan_is(key, "args") && scan_peek(scan) == '{') {
-            if (!take_args(scan, text))
+            if (!read_args(scan, text))
                 return false;
-        } else if ((text->phase.at && scan_is(key, "ph")) || /* two events have run together */
-                   !take_member(scan, key, event_members, text)) {
+        } else if (text->phase.at && scan_is(key, "ph")) {
+            return false; /* two events have run together */
+        } else if (!read_member(scan, key, event_members, text)) {
             return false;
         }
     }
@@ -101,7 +103,7 @@ static uint32_t id_of(struct scan value)
 }
 
 /* As the PyTorch hook names them. */
-static const char *data_type_of(struct scan value, char *room)
+static const char *data_type_of(struct scan value, char *storage)
 {
     static const char *const names[][2] = {
         {"FLOAT", "FP32"},          {"DOUBLE", "FP64"},      {"HALF", "FP16"},
@@ -110,7 +112,7 @@ static const char *data_type_of(struct scan value, char *room)
         {"BYTE", "UINT8"},          {"SIGNED CHAR", "INT8"}, {"SHORT INT", "INT16"},
         {"UNSIGNED CHAR", "UINT8"},
     };
-    char *name = scan_text(value, room, 64);
+    char *name = scan_text(value, storage, 64);
 
     for (char *at = name; *at; at++)
         *at = (char)toupper((unsigned char)*at);
@@ -141,22 +143,22 @@ static uint64_t product_of(struct scan sizes)
     return product;
 }
 
-static void make_collective(const struct event_text *text, struct event_room *room,
+static void make_collective(const struct event_text *text, struct event_storage *storage,
                             activity_t *record)
 {
     record->kind = RANKSCOPE_COMMUNICATION;
     record->count = scan_unsigned(text->count, product_of(first_of(text->input_sizes)));
     record->data_type = data_type_of(
-        text->data_type.at ? text->data_type : first_of(text->input_types), room->texts[2]);
-    record->comm_name = scan_text(text->group, room->texts[3], MAX_NAME_BYTES);
-    /* We never count them: the window opens at another collective on each rank. */
+        text->data_type.at ? text->data_type : first_of(text->input_types), storage->texts[2]);
+    record->comm_name = scan_text(text->group, storage->texts[3], MAX_NAME_BYTES);
+    /* Only Kineto's own numbers will do: the window opens at another collective on each rank. */
     record->seq = scan_unsigned(text->seq, 0);
     if (text->collective.at != text->collective.end)
-        record->name = scan_text(text->collective, room->texts[4], MAX_NAME_BYTES);
+        record->name = scan_text(text->collective, storage->texts[4], MAX_NAME_BYTES);
 }
 
-static void map_annotation(const struct event_text *text, struct event_room *room,
-                           struct event *event)
+static void classify_annotation(const struct event_text *text, struct event_storage *storage,
+                                struct event *event)
 {
     activity_t *record = &event->record;
     const char *name = record->name;
@@ -174,7 +176,7 @@ static void map_annotation(const struct event_text *text, struct event_room *roo
         record->domain = DOMAIN_LOADER;
     } else if (starts_with(name, "gloo:")) {
         record->name += strlen("gloo:");
-        make_collective(text, room, record);
+        make_collective(text, storage, record);
     }
 }
 
@@ -207,13 +209,14 @@ static const struct category {
     {"Memset", RANKSCOPE_DEVICE_TASK, true, "MEMSET"},
 };
 
+/* NCCL, HCCL or RCCL. */
 static bool is_collective_kernel(const char *name)
 {
     return *name && strchr("nhr", *name) && starts_with(name + 1, "ccl");
 }
 
-static enum mapping map_kineto(const struct event_text *text, struct event_room *room,
-                               struct event *event)
+static enum event_status convert_kineto_event(const struct event_text *text,
+                                              struct event_storage *storage, struct event *event)
 {
     struct category other = {NULL, RANKSCOPE_MARKER, text->stream.at != NULL, NULL};
     const struct category *category = &other;
@@ -225,14 +228,14 @@ static enum mapping map_kineto(const struct event_text *text, struct event_room 
     if (category == &other)
         other.label = scan_is(text->category, DOMAIN_STEP)
                           ? "user.step"
-                          : scan_text(text->category, room->texts[1], MAX_NAME_BYTES);
+                          : scan_text(text->category, storage->texts[1], MAX_NAME_BYTES);
     record->kind = category->kind;
-    record->name = scan_text(text->name, room->texts[0], MAX_NAME_BYTES);
+    record->name = scan_text(text->name, storage->texts[0], MAX_NAME_BYTES);
     record->domain = record->layer = record->type = category->label;
     record->correlation_id = scan_unsigned(text->correlation, 0);
     if (scan_is(text->category, "Trace")) {
         event->role = ROLE_WINDOW;
-        return MAPPED;
+        return EVENT_KNOWN;
     }
     if (category->on_device) {
         record->source_kind = RANKSCOPE_DEVICE;
@@ -240,29 +243,27 @@ static enum mapping map_kineto(const struct event_text *text, struct event_room 
         record->stream_id =
             (uint32_t)scan_unsigned(text->stream, text->stream.at ? 0 : id_of(text->tid));
         if (record->kind == RANKSCOPE_KERNEL && is_collective_kernel(record->name))
-            make_collective(text, room, record);
+            make_collective(text, storage, record);
     } else {
         record->pid = id_of(text->pid);
-        /* A record with no thread would pass for a device's. */
-        record->tid = id_of(text->tid);
-        record->tid = record->tid ? record->tid : MAX(record->pid, 1);
+        /* A record without a tid would be taken for a device's. */
+        record->tid = id_of(text->tid) ?: MAX(record->pid, 1);
         if (record->kind == RANKSCOPE_MARKER && category != &other)
-            map_annotation(text, room, event);
+            classify_annotation(text, storage, event);
     }
-    return category == &other ? MAPPED_FOREIGN : MAPPED;
+    return category == &other ? EVENT_UNKNOWN : EVENT_KNOWN;
 }
 
-static void take_holders(struct scan list, struct event_room *room, activity_t *record)
+static void read_holders(struct scan list, struct event_storage *storage, activity_t *record)
 {
     struct scan holder;
 
-    record->holders = room->holders;
+    record->holders = storage->holders;
     record->holder_count = 0;
-    for (size_t i = 0; i < MAX_HOLDERS && scan_take(&list, i ? ',' : '[') &&
-                       scan_peek(&list) == '{' && scan_value(&list, &holder);
-         i++)
-        room->holders[record->holder_count++] = (struct rankscope_holder){
-            .comm = scan_text(scan_member(holder, "comm"), room->comms[i], sizeof(room->comms[i])),
+    for (size_t i = 0; i < MAX_HOLDERS && scan_array_object(&list, i, &holder); i++)
+        storage->holders[record->holder_count++] = (struct rankscope_holder){
+            .comm = scan_text(scan_member(holder, "comm"), storage->comms[i],
+                              sizeof(storage->comms[i])),
             .held_ns = scan_unsigned(scan_member(holder, "heldNs"), 0),
             .pid = (uint32_t)scan_unsigned(scan_member(holder, "pid"), 0),
         };
@@ -274,13 +275,13 @@ static uint64_t number_of(const struct field *field, struct scan value)
         if (scan_is(value, field->name_of(i)))
             return i;
     if (field->type == FIELD_TIME)
-        return MIN(scan_unsigned(value, 0), MAX_TIME_NS);
+        return (uint64_t)scan_time_ns(value);
     return field->type == FIELD_BOOL ? scan_is(value, "true") : scan_unsigned(value, 0);
 }
 
 /* Our own export has all of a record's fields in the args. */
-static enum mapping map_ours(const struct event_text *text, struct event_room *room,
-                             struct event *event)
+static enum event_status convert_own_export(const struct event_text *text,
+                                            struct event_storage *storage, struct event *event)
 {
     activity_t *record = &event->record;
     const struct kind *kind = &activity_kinds[record->kind];
@@ -296,33 +297,35 @@ static enum mapping map_ours(const struct event_text *text, struct event_room *r
         if (scan_is(key, "unfinished"))
             record->unfinished = scan_is(value, "true");
         else if (scan_is(key, "durationNs"))
-            record->end_ns = record->start_ns + (int64_t)MIN(scan_unsigned(value, 0), MAX_TIME_NS);
+            record->end_ns = record->start_ns + scan_time_ns(value);
         else if (i == kind->field_count)
             continue;
         else if (kind->fields[i].type == FIELD_TEXT)
             field_set_text(record, &kind->fields[i],
-                           scan_text(value, room->texts[i], MAX_NAME_BYTES));
+                           scan_text(value, storage->texts[i], MAX_NAME_BYTES));
         else if (kind->fields[i].type == FIELD_HOLDERS)
-            take_holders(value, room, record);
+            read_holders(value, storage, record);
         else
             field_set_number(record, &kind->fields[i], number_of(&kind->fields[i], value));
     }
-    return event->process && record->end_ns <= MAX_TIME_NS ? MAPPED : BROKEN;
+    return event->process && record->end_ns <= MAX_TIME_NS ? EVENT_KNOWN : EVENT_DAMAGED;
 }
 
-enum mapping event_map(const struct event_text *text, struct event_room *room, struct event *event)
+enum event_status event_convert(const struct event_text *text, struct event_storage *storage,
+                                struct event *event)
 {
-    __int128 start_ns, length_ns;
+    __int128 start_ns, length_ns, end_ns;
     char kind[32];
 
     if (!scan_is(text->phase, "X"))
-        return text->phase.at ? NOT_A_SPAN : BROKEN;
-    if (!scan_number(text->time, 3, &start_ns) || !scan_number(text->duration, 3, &length_ns) ||
-        start_ns < 0 || start_ns + MAX(length_ns, 0) > MAX_TIME_NS)
-        return BROKEN;
-    *event = (struct event){.record = {.start_ns = (int64_t)start_ns,
-                                       .end_ns = (int64_t)(start_ns + MAX(length_ns, 0))}};
+        return text->phase.at ? EVENT_NOT_A_SPAN : EVENT_DAMAGED;
+    if (!scan_number(text->time, 3, &start_ns) || !scan_number(text->duration, 3, &length_ns))
+        return EVENT_DAMAGED;
+    end_ns = start_ns + MAX(length_ns, 0);
+    if (start_ns < 0 || end_ns > MAX_TIME_NS)
+        return EVENT_DAMAGED;
+    *event = (struct event){.record = {.start_ns = (int64_t)start_ns, .end_ns = (int64_t)end_ns}};
     if (text->kind.at && scan_member(text->args, "rank").at)
         event->record.kind = kind_by_name(scan_text(text->kind, kind, sizeof(kind)));
-    return (event->record.kind ? map_ours : map_kineto)(text, room, event);
+    return (event->record.kind ? convert_own_export : convert_kineto_event)(text, storage, event);
 }

@@ -1,8 +1,9 @@
-/* The tokens of JSON text. */
+/* A JSON scanner that tolerates what Kineto writes. */
 #include "plugin/import/kineto/scan.h"
 
 #include <stdlib.h>
 
+#define MAX_DEPTH 64
 #define REPLACEMENT_CHARACTER 0xfffd
 
 /* The scan is at the opening quote. */
@@ -25,10 +26,10 @@ static bool scan_string(struct scan *scan, struct scan *value)
     return false;
 }
 
-/* Checks only enough for a fault to show soon after its place. */
+/* Skips an object or an array. It checks just enough to stop soon after a syntax error. */
 static bool scan_nested(struct scan *scan)
 {
-    char closers[SCAN_MAX_DEPTH];
+    char closers[MAX_DEPTH];
     size_t depth = 0;
     struct scan text;
 
@@ -36,16 +37,21 @@ static bool scan_nested(struct scan *scan)
         int byte = scan_peek(scan);
 
         if (byte == '"') {
-            if (!scan_string(scan, &text) || (byte = scan_peek(scan)) <= 0 || !strchr(",:]}", byte))
+            byte = scan_string(scan, &text) ? scan_peek(scan) : -1;
+            if (byte <= 0 || !strchr(",:]}", byte))
                 return false;
             continue;
         }
         if (byte == '{' || byte == '[') {
-            if (depth == SCAN_MAX_DEPTH)
+            if (depth == MAX_DEPTH)
                 return false;
             closers[depth++] = byte == '{' ? '}' : ']';
-        } else if (byte <= 0 || !depth || (byte == ':' && closers[depth - 1] != '}') ||
-                   ((byte == '}' || byte == ']') && closers[--depth] != byte)) {
+        } else if (byte <= 0 || !depth) {
+            return false;
+        } else if (byte == '}' || byte == ']') {
+            if (closers[--depth] != byte)
+                return false;
+        } else if (byte == ':' && closers[depth - 1] != '}') {
             return false;
         }
         scan->at++;
@@ -82,7 +88,16 @@ int scan_key(struct scan *scan, struct scan *key)
         continue;
     if (scan_take(scan, '}'))
         return 0;
-    return scan_peek(scan) == '"' && scan_string(scan, key) && scan_take(scan, ':') ? 1 : -1;
+    if (scan_peek(scan) != '"' || !scan_string(scan, key))
+        return -EBADMSG;
+    return scan_take(scan, ':') ? 1 : -EBADMSG;
+}
+
+bool scan_array_object(struct scan *array, size_t index, struct scan *object)
+{
+    if (!scan_take(array, index ? ',' : '['))
+        return false;
+    return scan_peek(array) == '{' && scan_value(array, object);
 }
 
 struct scan scan_member(struct scan object, const char *name)
@@ -96,7 +111,7 @@ struct scan scan_member(struct scan object, const char *name)
     return (struct scan){0};
 }
 
-/* All that follows a number's digits. */
+/* Whether what follows a number's digits is nothing or an exponent, which is added to `shift`. */
 static bool add_exponent(struct scan rest, int64_t *shift)
 {
     int64_t exponent = 0;
@@ -151,7 +166,14 @@ uint64_t scan_unsigned(struct scan value, uint64_t otherwise)
     return scan_number(value, 0, &number) && number >= 0 ? (uint64_t)number : otherwise;
 }
 
-static bool take_code_unit(struct scan *scan, uint32_t *unit)
+int64_t scan_time_ns(struct scan value)
+{
+    uint64_t ns = scan_unsigned(value, 0);
+
+    return (int64_t)MIN(ns, MAX_TIME_NS);
+}
+
+static bool scan_code_unit(struct scan *scan, uint32_t *unit)
 {
     char digits[5] = "";
 
@@ -165,35 +187,37 @@ static bool take_code_unit(struct scan *scan, uint32_t *unit)
     return true;
 }
 
-/* Writes up to four bytes for the escape at the scan. One that JSON lacks stays as it is. */
-static size_t take_escape(struct scan *scan, char *out)
+/* Writes the escape as up to four bytes of UTF-8. One that JSON lacks stays as it is. */
+static size_t unescape(struct scan *scan, char *out)
 {
     static const char letters[] = "\"\\/bfnrt", bytes[] = "\"\\/\b\f\n\r\t";
     static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
     uint32_t code, low;
     struct scan ahead;
-    size_t more;
+    size_t continuations;
 
-    if (!take_code_unit(scan, &code)) {
-        const char *letter =
-            ++scan->at < scan->end ? memchr(letters, *scan->at, sizeof(letters) - 1) : NULL;
+    if (!scan_code_unit(scan, &code)) {
+        const char *letter = NULL;
 
+        if (++scan->at < scan->end)
+            letter = memchr(letters, *scan->at, sizeof(letters) - 1);
         *out = *(letter ? &bytes[letter - letters] : "\\");
         scan->at += letter != NULL;
         return 1;
     }
+    /* UTF-16 surrogates are valid only as a high one followed by a low one. */
     ahead = *scan;
-    if (code >> 10 == 0x36 && take_code_unit(&ahead, &low) && low >> 10 == 0x37) {
+    if (code >> 10 == 0x36 && scan_code_unit(&ahead, &low) && low >> 10 == 0x37) {
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
         *scan = ahead;
     } else if (!code || code >> 11 == 0x1b) {
         code = REPLACEMENT_CHARACTER;
     }
-    more = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (size_t i = more; i; i--, code >>= 6)
+    continuations = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    for (size_t i = continuations; i; i--, code >>= 6)
         out[i] = (char)(0x80 | (code & 0x3f));
-    out[0] = (char)(leads[more] | code);
-    return more + 1;
+    out[0] = (char)(leads[continuations] | code);
+    return continuations + 1;
 }
 
 char *scan_text(struct scan value, char *out, size_t size)
@@ -202,7 +226,7 @@ char *scan_text(struct scan value, char *out, size_t size)
 
     while (value.at < value.end && used + 4 < size) {
         if (*value.at == '\\') {
-            used += take_escape(&value, out + used);
+            used += unescape(&value, out + used);
         } else {
             out[used++] = *(*value.at ? value.at : "\xff");
             value.at++;

@@ -4,13 +4,11 @@
  */
 #pragma once
 
-#include "proto/util/base.h"
+#include "proto/record/activity.h"
 
 #include <string.h>
 
-#define SCAN_MAX_DEPTH 64
-
-/* Text that is yet to be scanned, or one value as it was written. All zeros is an absent one. */
+/* A cursor in the text, or one value as it was written. All zeros is an absent value. */
 struct scan {
     const char *at, *end;
 };
@@ -23,6 +21,7 @@ static inline int scan_peek(struct scan *scan)
     return scan->at < scan->end ? (unsigned char)*scan->at : -1;
 }
 
+/* Whether `byte` is next. If so, it is consumed. */
 static inline bool scan_take(struct scan *scan, char byte)
 {
     if (scan_peek(scan) != byte)
@@ -31,11 +30,12 @@ static inline bool scan_take(struct scan *scan, char byte)
     return true;
 }
 
-/* A string's value is without its quotes. On failure, the scan stands where the fault showed. */
+/* Whether a value is next. If not, the scan stops at the fault. A string loses its quotes. */
 bool scan_value(struct scan *scan, struct scan *value);
-/* Inside an object: 1 with a key, and the scan at its value; 0 past the closing brace; else -1. */
+/* Inside an object: 1 with a key, and the scan at its value; 0 past the end; else -EBADMSG. */
 int scan_key(struct scan *scan, struct scan *key);
-/* Of the object that is all of `object`. */
+/* Whether item `index` of an array is next, and is an object. */
+bool scan_array_object(struct scan *array, size_t index, struct scan *object);
 struct scan scan_member(struct scan object, const char *name);
 
 static inline bool scan_is(struct scan value, const char *text)
@@ -44,9 +44,11 @@ static inline bool scan_is(struct scan value, const char *text)
            !memcmp(value.at, text, strlen(text));
 }
 
-/* The number times 10^decimals, exactly, and rounded towards zero. It must be below 2^64. */
+/* Whether it is a number. Gives it times 10^decimals, truncated, which must be below 2^64. */
 bool scan_number(struct scan value, int decimals, __int128 *number);
 /* `otherwise` if it is no number, or is negative. */
 uint64_t scan_unsigned(struct scan value, uint64_t otherwise);
+/* 0 if it is no number, and at most MAX_TIME_NS. */
+int64_t scan_time_ns(struct scan value);
 /* Undoes the escapes, and cuts the text to fit. The bytes need not be UTF-8. */
 char *scan_text(struct scan value, char *out, size_t size);
