@@ -18,7 +18,6 @@ struct header {
 
 struct sorted_run {
     struct temp_stream stream;
-    size_t number;
     FILE *in;
     struct header header;
     struct buffer fields;
@@ -32,7 +31,7 @@ struct key {
 struct sorter {
     struct temp_streams temp_streams;
     struct buffer bytes, keys; /* of the run that is being gathered */
-    struct buffer runs;        /* of struct sorted_run * */
+    struct buffer runs;        /* of struct sorted_run, in the order of their writing */
     struct heap heap;
     struct rankscope_holder holders[MAX_HOLDERS];
     bool top_was_returned;
@@ -60,7 +59,7 @@ static bool run_is_before(const void *left, const void *right)
     const struct sorted_run *a = left, *b = right;
     int order = header_order(&a->header, &b->header);
 
-    return order ? order < 0 : a->number < b->number;
+    return order ? order < 0 : a < b;
 }
 
 int sorter_new(struct sorter **sorter, error_text *error)
@@ -76,11 +75,10 @@ void sorter_free(struct sorter *sorter)
 {
     if (!sorter)
         return;
-    BUFFER_EACH(struct sorted_run *, run, &sorter->runs) {
-        if ((*run)->in)
-            fclose((*run)->in);
-        buffer_free(&(*run)->fields);
-        free(*run);
+    BUFFER_EACH(struct sorted_run, run, &sorter->runs) {
+        if (run->in)
+            fclose(run->in);
+        buffer_free(&run->fields);
     }
     buffer_free(&sorter->runs);
     buffer_free(&sorter->bytes);
@@ -92,14 +90,12 @@ void sorter_free(struct sorter *sorter)
 
 static int write_run(struct sorter *sorter, error_text *error)
 {
-    struct sorted_run *run = calloc(1, sizeof(*run));
+    struct sorted_run *run = buffer_grow(&sorter->runs, sizeof(*run));
     FILE *out;
 
-    if (!run || !buffer_append(&sorter->runs, &run, sizeof(void *))) {
-        free(run);
+    if (!run)
         return fail_memory(error);
-    }
-    run->number = sorter->runs.size;
+    *run = (struct sorted_run){0};
     out = temp_stream_writer(&sorter->temp_streams, &run->stream);
     if (!out)
         return fail_memory(error);
@@ -176,12 +172,12 @@ int sorter_finish(struct sorter *sorter, error_text *error)
 
     buffer_free(&sorter->bytes);
     buffer_free(&sorter->keys);
-    BUFFER_EACH(struct sorted_run *, run, &sorter->runs) {
+    BUFFER_EACH(struct sorted_run, run, &sorter->runs) {
         if (result < 0)
             break;
-        (*run)->in = temp_stream_reader(&sorter->temp_streams, &(*run)->stream);
-        result = (*run)->in ? read_ahead(sorter, *run, error) : fail_memory(error);
-        if (result > 0 && !heap_push(&sorter->heap, *run))
+        run->in = temp_stream_reader(&sorter->temp_streams, &run->stream);
+        result = run->in ? read_ahead(sorter, run, error) : fail_memory(error);
+        if (result > 0 && !heap_push(&sorter->heap, run))
             result = fail_memory(error);
     }
     return MIN(result, 0);
