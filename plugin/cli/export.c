@@ -1,4 +1,4 @@
-/* rankscope export: trace files in formats that other tools open. */
+/* rankscope export: writes trace files through a sink, into one file or a folder of them. */
 #include "plugin/analysis/stream.h"
 #include "plugin/cli/common/atomic_file.h"
 #include "plugin/cli/common/cli.h"
@@ -15,17 +15,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+static char format_help[512]; /* filled from the table of sinks */
+
 static const struct argp_option options[] = {
-    {"format", 'f', "FORMAT", 0,
-     "perfetto (for ui.perfetto.dev), chrome (also for HolisticTraceAnalysis), sqlite, csv or "
-     "jsonl",
-     0},
+    {"format", 'f', "FORMAT", 0, format_help, 0},
     {"output", 'o', "OUT", 0, "Default: standard output. FOLDER/ gets a file for each trainer", 0},
     {0},
 };
 
-/* When one trainer's records start, in the traces before this one and in all so far. */
-struct period {
+/* The range of one trainer's start times: in the earlier traces, and in all so far. */
+struct time_range {
     struct entry entry;
     uint64_t trace;
     int64_t earlier_first_ns, earlier_last_ns, first_ns, last_ns;
@@ -42,10 +41,10 @@ struct exporter {
     struct catalog catalog;
     struct rankscope_trainer *trainers; /* those of its shards */
 
-    /* While records are copied as they come. */
-    uint64_t traces;       /* how many have ended; a file may hold several */
-    struct table periods;  /* of struct period, by shard */
-    struct period *period; /* of the chunk in hand */
+    /* For export_in_file_order(). */
+    uint64_t traces;          /* how many have ended; a file may hold several */
+    struct table ranges;      /* of struct time_range, by shard */
+    struct time_range *range; /* of the current chunk */
 
     /* The file that is being written. */
     struct atomic_file *atomic_file;
@@ -55,26 +54,29 @@ struct exporter {
     bool shows_progress;
 };
 
-static void take(void *context, int key, char *value)
+static void parse_option(void *context, int key, char *value)
 {
     struct exporter *exporter = context;
     error_text error;
 
-    if (key == 'o') {
+    if (key == 'o')
         exporter->path = strcmp(value, "-") ? value : NULL;
-        return;
-    }
-    exporter->format = sink_format_named(value, &error);
-    if (!exporter->format)
+    else if (sink_format_find(value, &exporter->format, &error))
         cli_die("%s", error.text);
+}
+
+static void *need_memory(void *allocated)
+{
+    if (!allocated)
+        cli_die("out of memory");
+    return allocated;
 }
 
 static void keep_note(void *context, const char *text)
 {
-    error_text *note = buffer_grow(&((struct exporter *)context)->notes, sizeof(*note));
+    struct exporter *exporter = context;
+    error_text *note = need_memory(buffer_grow(&exporter->notes, sizeof(*note)));
 
-    if (!note)
-        cli_die("out of memory");
     text_repair(note->text, sizeof(note->text), text);
 }
 
@@ -106,10 +108,10 @@ static void begin_file(struct exporter *exporter, const char *path)
 static void end_file(struct exporter *exporter)
 {
     const struct sink_format *format = exporter->format;
-    const error_text *notes = exporter->notes.data;
 
-    for (size_t i = 0; format->note && i < BUFFER_COUNT(&exporter->notes, error_text); i++)
-        check_sink(exporter, format->note(exporter->sink, notes[i].text));
+    if (format->note)
+        BUFFER_EACH(const error_text, note, &exporter->notes)
+            check_sink(exporter, format->note(exporter->sink, note->text));
     if (format->close)
         check_sink(exporter, format->close(exporter->sink));
     atomic_file_close(exporter->atomic_file);
@@ -129,8 +131,8 @@ static bool is_pipe(const char *path)
     return !stat(path, &status) && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode);
 }
 
-/* Before anything is written, so that a mistake in one name costs no output. */
-static void survey(struct exporter *exporter, const char *path)
+/* Runs before anything is written, so that a wrong name leaves no partial output. */
+static void check_input(struct exporter *exporter, const char *path)
 {
     struct trace_reader reader;
     error_text error;
@@ -143,39 +145,37 @@ static void survey(struct exporter *exporter, const char *path)
     trace_reader_close(&reader);
 }
 
-static void find_period(struct exporter *exporter, const struct rankscope_trainer *trainer,
-                        uint64_t trace)
+static void find_range(struct exporter *exporter, const struct rankscope_trainer *trainer,
+                       uint64_t trace)
 {
-    const struct catalog_shard *shard = catalog_shard_of(&exporter->catalog, trainer);
-    struct period *period =
-        table_get(&exporter->periods, &shard, sizeof(void *), sizeof(*period), SIZE_MAX);
+    const struct catalog_shard *shard = need_memory(catalog_shard_of(&exporter->catalog, trainer));
+    struct time_range *range =
+        need_memory(table_get(&exporter->ranges, &shard, sizeof(void *), sizeof(*range), SIZE_MAX));
 
-    if (!shard || !period)
-        cli_die("out of memory");
-    if (period->trace != trace) {
-        period->trace = trace;
-        period->earlier_first_ns = period->first_ns;
-        period->earlier_last_ns = period->last_ns;
+    if (range->trace != trace) {
+        range->trace = trace;
+        range->earlier_first_ns = range->first_ns;
+        range->earlier_last_ns = range->last_ns;
     }
-    exporter->period = period;
+    exporter->range = range;
 }
 
-/* Repeats are found by merging in order of time, which a pipe does not allow. */
+/* Duplicates are removed by merging in order of time, which a pipe does not allow. */
 static int copy_record(void *context, const struct rankscope_trainer *trainer,
                        const activity_t *record)
 {
     struct exporter *exporter = context;
-    struct period *period = exporter->period;
+    struct time_range *range = exporter->range;
 
-    /* The repeat of a record starts when that did. */
-    if (record->start_ns >= period->earlier_first_ns &&
-        record->start_ns <= period->earlier_last_ns && period->earlier_last_ns)
+    /* A duplicate has the start time of its original. */
+    if (record->start_ns >= range->earlier_first_ns && record->start_ns <= range->earlier_last_ns &&
+        range->earlier_last_ns)
         cli_die("traces of job %s rank %u overlap, and cannot be merged from a pipe; save them to "
                 "files first",
                 trainer->job, trainer->rank);
-    if (!period->last_ns || record->start_ns < period->first_ns)
-        period->first_ns = record->start_ns;
-    period->last_ns = MAX(period->last_ns, record->start_ns);
+    if (!range->last_ns || record->start_ns < range->first_ns)
+        range->first_ns = record->start_ns;
+    range->last_ns = MAX(range->last_ns, record->start_ns);
     return exporter->format->write(exporter->sink, trainer, record);
 }
 
@@ -187,7 +187,7 @@ static void copy_file(struct exporter *exporter, const char *path)
     int result = trace_reader_open(&reader, path, &error);
 
     while (!result && (result = trace_reader_next(&reader, false, &chunk, &error)) > 0) {
-        find_period(exporter, &chunk.trainer, exporter->traces + reader.ends);
+        find_range(exporter, &chunk.trainer, exporter->traces + reader.ends);
         check_sink(exporter, chunk_each(&chunk, copy_record, exporter));
         show_progress(exporter, exporter->done_bytes + reader.offset);
         result = 0;
@@ -200,13 +200,13 @@ static void copy_file(struct exporter *exporter, const char *path)
     trace_reader_close(&reader);
 }
 
-static void export_as_they_come(struct exporter *exporter)
+static void export_in_file_order(struct exporter *exporter)
 {
-    /* If the catalog has been read, the same notes and bytes are about to come again. */
+    /* If the catalog has been read, its notes and bytes would be counted twice. */
     exporter->notes.size = 0;
     exporter->total_bytes = 0;
     for (char **file = exporter->files; *file; file++)
-        survey(exporter, *file);
+        check_input(exporter, *file);
     begin_file(exporter, exporter->path);
     for (char **file = exporter->files; *file; file++)
         copy_file(exporter, *file);
@@ -225,9 +225,7 @@ static void read_catalog(struct exporter *exporter)
         cli_die("%s", error.text);
     cli_progress_end();
     exporter->total_bytes = catalog->chunk_bytes;
-    exporter->trainers = calloc(catalog->shard_count + 1, sizeof(*exporter->trainers));
-    if (!exporter->trainers)
-        cli_die("out of memory");
+    exporter->trainers = need_memory(calloc(catalog->shard_count + 1, sizeof(*exporter->trainers)));
     for (size_t i = 0; i < catalog->shard_count; i++)
         exporter->trainers[i] = catalog->shards[i]->trainer;
     exporter->setup.start_ns = catalog->start_ns;
@@ -235,16 +233,14 @@ static void read_catalog(struct exporter *exporter)
 
 static void copy_trainer(struct exporter *exporter, size_t index)
 {
-    struct stream *stream =
-        stream_new(&exporter->catalog, exporter->catalog.shards[index], &exporter->done_bytes);
+    struct stream *stream = need_memory(
+        stream_new(&exporter->catalog, exporter->catalog.shards[index], &exporter->done_bytes));
     struct stream_record record;
     activity_t *activity = &record.activity;
     uint64_t shown_bytes = 0;
     error_text error;
     int result;
 
-    if (!stream)
-        cli_die("out of memory");
     while ((result = stream_next(stream, &record, &error)) > 0) {
         /* A loss with no known end would stretch a timeline to the end of time. */
         if (activity->kind == RANKSCOPE_GAP && activity->end_ns == MAX_TIME_NS) {
@@ -254,7 +250,8 @@ static void copy_trainer(struct exporter *exporter, size_t index)
         check_sink(exporter,
                    exporter->format->write(exporter->sink, &exporter->trainers[index], activity));
         if (shown_bytes != exporter->done_bytes)
-            show_progress(exporter, shown_bytes = exporter->done_bytes);
+            show_progress(exporter, exporter->done_bytes);
+        shown_bytes = exporter->done_bytes;
     }
     stream_free(stream);
     if (result)
@@ -275,11 +272,12 @@ static bool names_folder(const char *path)
 {
     struct stat status;
 
-    return path && *path &&
-           (path[strlen(path) - 1] == '/' || (!stat(path, &status) && S_ISDIR(status.st_mode)));
+    if (!path || !*path)
+        return false;
+    return path[strlen(path) - 1] == '/' || (!stat(path, &status) && S_ISDIR(status.st_mode));
 }
 
-/* One that exists keeps its mode. */
+/* A folder that exists keeps its mode. */
 static void make_folder(const struct exporter *exporter, const char *path)
 {
     int fd;
@@ -296,7 +294,7 @@ static void make_folder(const struct exporter *exporter, const char *path)
     close(fd);
 }
 
-/* HolisticTraceAnalysis reads every file in a folder, and would mix two runs without a word. */
+/* HolisticTraceAnalysis reads every file in a folder, and would silently mix two runs. */
 static void warn_of_other_files(const struct exporter *exporter, const char *folder, char **paths,
                                 size_t count)
 {
@@ -321,7 +319,8 @@ static void warn_of_other_files(const struct exporter *exporter, const char *fol
 static void export_job(struct exporter *exporter, const char *folder, size_t first, size_t count)
 {
     const struct rankscope_trainer *trainers = exporter->trainers + first;
-    char **paths = calloc(count + 1, sizeof(*paths));
+    const char *slash = folder[strlen(folder) - 1] == '/' ? "" : "/";
+    char **paths = need_memory(calloc(count + 1, sizeof(*paths)));
     size_t copy = 1;
 
     make_folder(exporter, folder);
@@ -331,9 +330,8 @@ static void export_job(struct exporter *exporter, const char *folder, size_t fir
         copy = i && trainers[i].rank == trainers[i - 1].rank ? copy + 1 : 1;
         if (copy > 1)
             snprintf(suffix, sizeof(suffix), "-%zu", copy);
-        if (!paths || asprintf(&paths[i], "%s%srank-%u%s.%s", folder,
-                               folder[strlen(folder) - 1] == '/' ? "" : "/", trainers[i].rank,
-                               suffix, exporter->format->extension) < 0)
+        if (asprintf(&paths[i], "%s%srank-%u%s.%s", folder, slash, trainers[i].rank, suffix,
+                     exporter->format->extension) < 0)
             cli_die("out of memory");
         export_trainers(exporter, paths[i], first + i, 1);
         if (copy > 1)
@@ -388,36 +386,37 @@ static void export_to_folder(struct exporter *exporter)
 static int export_files(const struct command *command, int argc, char **argv)
 {
     struct exporter exporter = {0};
-    bool is_split, needs_order, has_pipe = false;
+    bool is_folder, needs_order, has_pipe = false;
 
-    exporter.operands = cli_parse(command, argc, argv, take, &exporter);
+    sink_formats_describe(format_help, sizeof(format_help));
+    exporter.operands = cli_parse(command, argc, argv, parse_option, &exporter);
     cli_expect_operands(command, exporter.operands, 1, INT_MAX);
     if (!exporter.format)
         cli_die("export: choose a format, such as --format jsonl; see `rankscope export --help`");
     exporter.files = inputs_distinct(exporter.operands);
     exporter.permissions = inputs_permissions(exporter.operands);
-    is_split = names_folder(exporter.path);
+    is_folder = names_folder(exporter.path);
     needs_order = exporter.format->needs_order;
     for (char **file = exporter.files; *file; file++) {
         needs_order |= importer_for_file(*file) != NULL;
         has_pipe |= is_pipe(*file);
     }
-    if (is_split || needs_order || !has_pipe)
+    if (is_folder || needs_order || !has_pipe)
         read_catalog(&exporter);
     needs_order |= exporter.catalog.may_repeat;
-    if (is_split)
+    if (is_folder)
         export_to_folder(&exporter);
     else if (needs_order)
         export_trainers(&exporter, exporter.path, 0, exporter.catalog.shard_count);
     else
-        export_as_they_come(&exporter);
+        export_in_file_order(&exporter);
     atomic_files_publish();
     cli_progress_end();
-    for (size_t i = 0; i < BUFFER_COUNT(&exporter.notes, error_text); i++)
-        cli_say("%s", ((error_text *)exporter.notes.data)[i].text);
+    BUFFER_EACH(const error_text, note, &exporter.notes)
+        cli_say("%s", note->text);
     buffer_free(&exporter.notes);
     catalog_free(&exporter.catalog);
-    table_clear(&exporter.periods);
+    table_clear(&exporter.ranges);
     free(exporter.trainers);
     free(exporter.files);
     return 0;

@@ -3,11 +3,12 @@
 #include "plugin/sinks/timeline.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
-#define LANES_A_SECTION 10000000
+#define LANES_PER_SECTION 10000000
 
 struct chrome {
-    struct timeline timeline;
     FILE *out;
     int64_t base_ns;
     bool has_events;
@@ -22,8 +23,9 @@ static uint32_t pid_of(const struct lane *lane)
 /* Perfetto orders threads by id, and ignores their sort index. */
 static uint32_t tid_of(const struct lane *lane)
 {
-    return lane->number ? (lane->leads ? 1 : lane->section + 2) * LANES_A_SECTION + lane->number
-                        : 0;
+    uint32_t section = lane->is_main ? 1 : lane->section + 2;
+
+    return lane->number ? section * LANES_PER_SECTION + lane->number : 0;
 }
 
 static void begin_event(struct chrome *chrome, const char *phase, const char *name,
@@ -44,7 +46,7 @@ static void put_category_and_time(struct chrome *chrome, const char *category, i
     json_microseconds(chrome->out, MAX(at_ns - chrome->base_ns, 0));
 }
 
-static void paint_lane(void *context, const struct lane *lane, const char *name)
+static void draw_lane(void *context, const struct lane *lane, const char *name)
 {
     struct chrome *chrome = context;
 
@@ -53,12 +55,12 @@ static void paint_lane(void *context, const struct lane *lane, const char *name)
     json_string(chrome->out, name);
     json_raw(chrome->out, "}}");
     begin_event(chrome, "M", lane->number ? "thread_sort_index" : "process_sort_index", lane);
-    fprintf(chrome->out, ",\"args\":{\"sort_index\":%u}}", lane->place);
+    fprintf(chrome->out, ",\"args\":{\"sort_index\":%u}}", lane->sort_index);
 }
 
-static void paint_group(void *context, uint32_t group, const char *name)
+static void draw_group(void *context, uint32_t group, const char *name)
 {
-    paint_lane(context, &(struct lane){.group = group, .place = group}, name);
+    draw_lane(context, &(struct lane){.group = group, .sort_index = group}, name);
 }
 
 /* How Kineto would show a record. */
@@ -101,7 +103,7 @@ static void put_kineto_args(FILE *out, const activity_t *activity, const struct 
         print_json_number(out, "device", activity->device_id);
         print_json_number(out, "stream", activity->stream_id);
     }
-    /* HTA counts a kernel once for each host event with its id. It must stay a number, too. */
+    /* HTA counts a device kernel once for each host event with its id, which must be a number. */
     if (style->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
         print_json_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
     if (activity->kind == RANKSCOPE_COMMUNICATION) {
@@ -113,20 +115,20 @@ static void put_kineto_args(FILE *out, const activity_t *activity, const struct 
     }
 }
 
-static void paint_record(struct chrome *chrome, const struct slice *slice)
+static void draw_record(struct chrome *chrome, const struct slice *slice)
 {
     const activity_t *activity = slice->activity;
     const struct event_style style = event_style_of(activity);
     const char *title = slice->title;
     FILE *out = chrome->out;
-    error_text room;
+    error_text storage;
 
     if (activity_is_step(activity)) {
-        error_format(&room, "ProfilerStep#%" PRIu64, activity->id);
-        title = room.text;
-    } else if (*style.prefix && strlen(title) < sizeof(room.text) - strlen(style.prefix)) {
-        error_format(&room, "%s%s", style.prefix, title);
-        title = room.text;
+        error_format(&storage, "ProfilerStep#%" PRIu64, activity->id);
+        title = storage.text;
+    } else if (*style.prefix && strlen(title) < sizeof(storage.text) - strlen(style.prefix)) {
+        error_format(&storage, "%s%s", style.prefix, title);
+        title = storage.text;
     }
     begin_event(chrome, "X", title, &slice->lane);
     put_category_and_time(chrome, style.category, slice->start_ns);
@@ -134,18 +136,18 @@ static void paint_record(struct chrome *chrome, const struct slice *slice)
     json_microseconds(out, slice->end_ns - slice->start_ns);
     json_raw(out, ",\"args\":{\"kind\":");
     json_string(out, slice->category);
-    print_json_number(out, "rank", chrome->timeline.setup->trainers[slice->lane.group - 1].rank);
+    print_json_number(out, "rank", slice->rank);
     fields_write_json(out, activity, true);
     put_kineto_args(out, activity, &style);
-    if (slice->is_cut)
+    if (slice->is_collapsed)
         print_json_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
     json_raw(out, "}}");
 }
 
-static void paint_arrow(struct chrome *chrome, const struct slice *to)
+static void draw_arrow(struct chrome *chrome, const struct slice *to)
 {
     const char *name = to->activity ? "ac2g" : to->category;
-    const struct origin *from = &to->arrow_in;
+    const struct arrow_start *from = &to->arrow_in;
 
     begin_event(chrome, "s", name, &from->lane);
     put_category_and_time(chrome, name, from->at_ns);
@@ -157,19 +159,19 @@ static void paint_arrow(struct chrome *chrome, const struct slice *to)
     json_raw(chrome->out, ",\"bp\":\"e\"}");
 }
 
-static void paint_slice(void *context, const struct slice *slice)
+static void draw_slice(void *context, const struct slice *slice)
 {
     struct chrome *chrome = context;
 
     if (slice->activity) {
-        paint_record(chrome, slice);
+        draw_record(chrome, slice);
     } else {
         begin_event(chrome, "i", slice->title, &slice->lane);
         put_category_and_time(chrome, slice->category, slice->start_ns);
         json_raw(chrome->out, ",\"s\":\"t\"}");
     }
     if (slice->arrow_in.arrow)
-        paint_arrow(chrome, slice);
+        draw_arrow(chrome, slice);
 }
 
 static int close_chrome(void *context)
@@ -177,36 +179,35 @@ static int close_chrome(void *context)
     struct chrome *chrome = context;
 
     json_raw(chrome->out, "\n]}\n");
-    timeline_free(&chrome->timeline);
     free(chrome);
     return 0;
 }
 
-/* So that the file can be read back. */
+/* Lets the Kineto importer read the file back. */
 static void put_trainers(FILE *out, const struct sink_setup *setup)
 {
     json_raw(out, "\"rankscopeTrainers\":[");
     for (size_t i = 0; i < setup->trainer_count; i++) {
-        const struct rankscope_trainer *who = &setup->trainers[i];
+        const struct rankscope_trainer *trainer = &setup->trainers[i];
 
         json_raw(out, i ? ",{\"host\":" : "{\"host\":");
-        json_string(out, who->host);
-        json_raw(out, ",\"job\":");
-        json_string(out, who->job);
+        json_string(out, trainer->host);
+        json_text_member(out, "job", trainer->job);
         fprintf(
             out,
             ",\"attempt\":%u,\"rank\":%u,\"uid\":%u,\"pid\":%u,\"localRank\":%u,\"worldSize\":%u,"
             "\"container\":%" PRIu64 ",\"schedulerSinceNs\":\"%" PRId64
             "\",\"memorySinceNs\":\"%" PRId64 "\"}",
-            who->attempt, who->rank, who->uid, who->pid, who->local_rank, who->world_size,
-            who->container, who->scheduler_since_ns, who->memory_since_ns);
+            trainer->attempt, trainer->rank, trainer->uid, trainer->pid, trainer->local_rank,
+            trainer->world_size, trainer->container, trainer->scheduler_since_ns,
+            trainer->memory_since_ns);
     }
     json_raw(out, "],");
 }
 
 static void *open_chrome(const struct sink_setup *setup)
 {
-    static const struct painter painter = {paint_group, paint_lane, paint_slice};
+    static const struct timeline_ops ops = {draw_group, draw_lane, draw_slice, close_chrome};
     struct chrome *chrome = calloc(1, sizeof(*chrome));
 
     if (!chrome)
@@ -223,18 +224,16 @@ static void *open_chrome(const struct sink_setup *setup)
     fprintf(chrome->out,
             "\"displayTimeUnit\":\"ms\",\"baseTimeNanoseconds\":%" PRId64 ",\"traceEvents\":[",
             chrome->base_ns);
-    if (!timeline_open(&chrome->timeline, setup, &painter))
-        return chrome;
-    close_chrome(chrome);
-    return NULL;
+    return timeline_open(setup, &ops, chrome);
 }
 
 const struct sink_format chrome_format = {
     .name = "chrome",
     .extension = "json",
+    .hint = "also for HolisticTraceAnalysis",
     .needs_order = true,
     .open = open_chrome,
     .write = timeline_write,
     .note = timeline_note,
-    .close = close_chrome,
+    .close = timeline_close,
 };

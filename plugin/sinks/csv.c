@@ -11,9 +11,8 @@
 #define NINETEEN_DIGITS UINT64_C(1000000000000000000)
 #define MAX_DIGITS 20
 #define MAX_COLUMNS (KIND_COUNT * MAX_FIELDS)
-/* Without it, Excel reads UTF-8 in a legacy encoding. */
 
-/* A kind's field, after the columns that the kind lacks. The last of a kind has no field. */
+/* One of a kind's fields, after the columns that the kind lacks. A NULL field ends the list. */
 struct cell {
     const struct field *field;
     size_t blanks_before;
@@ -26,11 +25,11 @@ struct csv {
     size_t column_count, name_column;
     struct cell cells[KIND_COUNT][MAX_FIELDS + 1];
     int64_t first_ns;
-    time_t second; /* that `date` spells */
+    time_t second; /* the one that is cached in `date` */
     char date[32];
     size_t date_length;
     char digit_pairs[100][2];
-    /* Cells are short, and stdio's work for each would be most of the export's. */
+    /* Our own buffer: cells are short, and a stdio call for each would dominate the export. */
     size_t size;
     char rows[64 * KIB];
 };
@@ -44,7 +43,7 @@ static size_t column_of(struct csv *csv, const char *label)
     return csv->column_count++;
 }
 
-static void lay_out(struct csv *csv, uint32_t kind)
+static void lay_out_cells(struct csv *csv, uint32_t kind)
 {
     struct cell *cell = csv->cells[kind];
 
@@ -72,12 +71,15 @@ static void *open_csv(const struct sink_setup *setup)
         FIELD_EACH(field, kind)
             column_of(csv, field->label);
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
-        lay_out(csv, kind);
+        lay_out_cells(csv, kind);
     for (int pair = 0; pair < 100; pair++) {
         csv->digit_pairs[pair][0] = (char)('0' + pair / 10);
         csv->digit_pairs[pair][1] = (char)('0' + pair % 10);
     }
-    /* A reader that does not know the mark garbles the first label, so that is a spare one. */
+    /*
+     * Without the BOM, Excel assumes a legacy encoding. A reader that does not know the BOM garbles
+     * the first label, so that column is a redundant one.
+     */
     fputs(BYTE_ORDER_MARK "startUtc,kind,host,job,attempt,rank,startNs,endNs,durationNs,unfinished",
           csv->out);
     for (size_t column = 0; column < csv->column_count; column++)
@@ -86,7 +88,7 @@ static void *open_csv(const struct sink_setup *setup)
     return csv;
 }
 
-/* An apostrophe keeps a spreadsheet from running it. One is doubled, so that it can be undone. */
+/* A leading apostrophe stops CSV injection. Text that has one gets another, to be reversible. */
 static bool looks_like_formula(const char *text)
 {
     const char *first = text;
@@ -262,7 +264,7 @@ static int write_csv(void *context, const struct rankscope_trainer *trainer,
     return result;
 }
 
-/* It has times, because one blank would make pandas round their whole columns to doubles. */
+/* A note has times, because one blank would make pandas read those columns as doubles. */
 static int note_csv(void *context, const char *text)
 {
     struct csv *csv = context;

@@ -44,11 +44,11 @@ void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large)
         } else if (field->type == FIELD_BOOL) {
             json_raw(out, field_number(activity, field) ? "true" : "false");
         } else {
-            const char *quote =
-                quotes_large && field_number(activity, field) > MAX_EXACT_DOUBLE ? "\"" : "";
+            uint64_t number = field_number(activity, field);
+            const char *quote = quotes_large && number > MAX_EXACT_DOUBLE ? "\"" : "";
 
             json_raw(out, quote);
-            json_number(out, field_number(activity, field));
+            json_number(out, number);
             json_raw(out, quote);
         }
     }

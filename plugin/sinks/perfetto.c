@@ -2,18 +2,19 @@
 #include "plugin/sinks/fields.h"
 #include "plugin/sinks/timeline.h"
 #include "proto/codec/wire.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <endian.h>
 #include <inttypes.h>
 
-/* Past this much interned text, the sequence starts afresh. */
+/* Past this much interned text, the dictionaries are cleared. */
 #define MAX_INTERNED_BYTES (4 * MIB)
 
-/* Field numbers and values, by message. */
+/* Field numbers and enum values of Perfetto's messages. The prefix names the message or enum. */
 enum {
-    TRACE_PACKET = 1
-};
-enum {
+    TRACE_PACKET = 1,
+
     PACKET_CLOCKS = 6,
     PACKET_TIME = 8,
     PACKET_SEQUENCE = 10,
@@ -21,29 +22,22 @@ enum {
     PACKET_INTERNED = 12,
     PACKET_FLAGS = 13,
     PACKET_TRACK = 60,
-};
-enum {
     FLAG_CLEARS_STATE = 1,
-    FLAG_NEEDS_STATE = 2
-};
-enum {
+    FLAG_NEEDS_STATE = 2,
+
     CLOCKS_CLOCK = 1,
     CLOCK_ID = 1,
     CLOCK_TIME = 2,
     CLOCK_ID_REAL = 1,
-    CLOCK_ID_BOOT = 6
-};
-enum {
+    CLOCK_ID_BOOT = 6,
+
     TRACK_ID = 1,
     TRACK_NAME = 2,
     TRACK_PARENT = 5,
     TRACK_ORDERING = 11,
-    TRACK_PLACE = 12
-};
-enum {
-    ORDERING_EXPLICIT = 3
-};
-enum {
+    TRACK_SORT_INDEX = 12,
+    ORDERING_EXPLICIT = 3,
+
     EVENT_CATEGORY = 3,
     EVENT_ARGUMENT = 4,
     EVENT_TYPE = 9,
@@ -51,23 +45,19 @@ enum {
     EVENT_TRACK = 11,
     EVENT_FLOW = 47,
     EVENT_ENDING_FLOW = 48,
-};
-enum {
     TYPE_BEGIN = 1,
     TYPE_END = 2,
-    TYPE_INSTANT = 3
-};
-enum {
+    TYPE_INSTANT = 3,
+
     ARGUMENT_NAME = 1,
     ARGUMENT_BOOL = 2,
     ARGUMENT_NUMBER = 3,
     ARGUMENT_MEMBER = 11,
     ARGUMENT_ITEM = 12,
     ARGUMENT_TEXT = 17,
-};
-enum {
+
     INTERNED_ID = 1,
-    INTERNED_TEXT = 2
+    INTERNED_TEXT = 2,
 };
 
 enum dictionary {
@@ -80,28 +70,27 @@ enum dictionary {
 static const uint32_t dictionary_fields[] = {
     [CATEGORIES] = 1, [NAMES] = 2, [LABELS] = 3, [VALUES] = 29};
 
-struct word {
+struct interned {
     struct entry entry;
     uint64_t id;
 };
 
-/* Bytes of a message. It remembers a lack of memory, so that only the end need check. */
+/* A message that is being encoded. As with ferror(), only its end need check for a failure. */
 struct message {
     struct buffer bytes;
-    bool failed;
+    bool is_out_of_memory;
 };
 
 struct perfetto {
-    struct timeline timeline;
     FILE *out;
-    struct message packet, new_words;
+    struct message packet, new_strings;
     struct table dictionaries[DICTIONARY_COUNT];
     size_t interned_bytes;
 };
 
 static void put_raw(struct message *message, const void *data, size_t size)
 {
-    message->failed |= size && !buffer_append(&message->bytes, data, size);
+    message->is_out_of_memory |= size && !buffer_append(&message->bytes, data, size);
 }
 
 static void put_head(struct message *message, uint32_t tag, uint64_t value)
@@ -144,7 +133,7 @@ static void end_nested(struct message *message, size_t start)
     size_t more = (size_t)(varint_put(length, size) - length) - 1;
 
     put_raw(message, length, more);
-    if (message->failed)
+    if (message->is_out_of_memory)
         return;
     content = (uint8_t *)message->bytes.data + start;
     if (more)
@@ -152,27 +141,27 @@ static void end_nested(struct message *message, size_t start)
     memcpy(content - 1, length, more + 1);
 }
 
-static void put_word(struct perfetto *perfetto, uint32_t field, enum dictionary dictionary,
-                     const char *text)
+static void put_interned(struct perfetto *perfetto, uint32_t field, enum dictionary dictionary,
+                         const char *text)
 {
-    struct table *words = &perfetto->dictionaries[dictionary];
+    struct table *strings = &perfetto->dictionaries[dictionary];
     size_t size = strlen(text);
-    struct word *word = table_get(words, text, size, sizeof(*word), SIZE_MAX);
+    struct interned *interned = table_get(strings, text, size, sizeof(*interned), SIZE_MAX);
 
-    if (!word) {
-        perfetto->packet.failed = true;
+    if (!interned) {
+        perfetto->packet.is_out_of_memory = true;
         return;
     }
-    if (!word->id) {
-        size_t start = begin_nested(&perfetto->new_words, dictionary_fields[dictionary]);
+    if (!interned->id) {
+        size_t start = begin_nested(&perfetto->new_strings, dictionary_fields[dictionary]);
 
-        word->id = table_count(words);
-        put_number(&perfetto->new_words, INTERNED_ID, word->id);
-        put_bytes(&perfetto->new_words, INTERNED_TEXT, text, size);
-        end_nested(&perfetto->new_words, start);
-        perfetto->interned_bytes += sizeof(*word) + size;
+        interned->id = table_count(strings);
+        put_number(&perfetto->new_strings, INTERNED_ID, interned->id);
+        put_bytes(&perfetto->new_strings, INTERNED_TEXT, text, size);
+        end_nested(&perfetto->new_strings, start);
+        perfetto->interned_bytes += sizeof(*interned) + size;
     }
-    put_number(&perfetto->packet, field, word->id);
+    put_number(&perfetto->packet, field, interned->id);
 }
 
 static size_t begin_packet(struct perfetto *perfetto, uint32_t flags)
@@ -189,18 +178,18 @@ static size_t begin_packet(struct perfetto *perfetto, uint32_t flags)
 
 static void end_packet(struct perfetto *perfetto, size_t start)
 {
-    struct message *packet = &perfetto->packet, *words = &perfetto->new_words;
+    struct message *packet = &perfetto->packet, *strings = &perfetto->new_strings;
 
-    if (words->bytes.size)
-        put_bytes(packet, PACKET_INTERNED, words->bytes.data, words->bytes.size);
-    words->bytes.size = 0;
-    packet->failed |= words->failed;
+    if (strings->bytes.size)
+        put_bytes(packet, PACKET_INTERNED, strings->bytes.data, strings->bytes.size);
+    strings->bytes.size = 0;
+    packet->is_out_of_memory |= strings->is_out_of_memory;
     end_nested(packet, start);
-    if (!packet->failed)
+    if (!packet->is_out_of_memory)
         fwrite_unlocked(packet->bytes.data, 1, packet->bytes.size, perfetto->out);
 }
 
-static void forget_words(struct perfetto *perfetto)
+static void clear_interned(struct perfetto *perfetto)
 {
     for (size_t i = 0; i < DICTIONARY_COUNT; i++)
         table_clear(&perfetto->dictionaries[i]);
@@ -231,10 +220,10 @@ static uint64_t track_of_group(uint32_t group)
     return (uint64_t)group * 2 + 1;
 }
 
-/* A group's own track shows even while the group is folded, so the training thread goes there. */
+/* A group's own track shows even when the group is collapsed, so the main lane goes there. */
 static uint64_t track_of(const struct lane *lane)
 {
-    return lane->leads ? track_of_group(lane->group) : (uint64_t)lane->number * 2;
+    return lane->is_main ? track_of_group(lane->group) : (uint64_t)lane->number * 2;
 }
 
 /* Without a lane, it is a group. The viewer draws lanes of one name as one track. */
@@ -248,7 +237,7 @@ static void put_track(struct perfetto *perfetto, uint64_t id, const char *name,
     put_bytes(packet, TRACK_NAME, name, strlen(name));
     if (lane) {
         put_number(packet, TRACK_PARENT, track_of_group(lane->group));
-        put_number(packet, TRACK_PLACE, lane->place);
+        put_number(packet, TRACK_SORT_INDEX, lane->sort_index);
     } else {
         put_number(packet, TRACK_ORDERING, ORDERING_EXPLICIT);
     }
@@ -256,14 +245,14 @@ static void put_track(struct perfetto *perfetto, uint64_t id, const char *name,
     end_packet(perfetto, start);
 }
 
-static void paint_group(void *perfetto, uint32_t group, const char *name)
+static void draw_group(void *perfetto, uint32_t group, const char *name)
 {
     put_track(perfetto, track_of_group(group), name, NULL);
 }
 
-static void paint_lane(void *perfetto, const struct lane *lane, const char *name)
+static void draw_lane(void *perfetto, const struct lane *lane, const char *name)
 {
-    if (!lane->leads)
+    if (!lane->is_main)
         put_track(perfetto, track_of(lane), name, lane);
 }
 
@@ -271,7 +260,7 @@ static size_t begin_argument(struct perfetto *perfetto, uint32_t field, const ch
 {
     size_t start = begin_nested(&perfetto->packet, field);
 
-    put_word(perfetto, ARGUMENT_NAME, LABELS, label);
+    put_interned(perfetto, ARGUMENT_NAME, LABELS, label);
     return start;
 }
 
@@ -280,7 +269,7 @@ static void put_text_argument(struct perfetto *perfetto, uint32_t field, const c
 {
     size_t start = begin_argument(perfetto, field, label);
 
-    put_word(perfetto, ARGUMENT_TEXT, VALUES, text);
+    put_interned(perfetto, ARGUMENT_TEXT, VALUES, text);
     end_nested(&perfetto->packet, start);
 }
 
@@ -321,15 +310,14 @@ static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
 {
     const activity_t *activity = slice->activity;
 
-    put_scalar_argument(perfetto, EVENT_ARGUMENT, "rank", ARGUMENT_NUMBER,
-                        perfetto->timeline.setup->trainers[slice->lane.group - 1].rank);
+    put_scalar_argument(perfetto, EVENT_ARGUMENT, "rank", ARGUMENT_NUMBER, slice->rank);
     FIELD_EACH(field, activity->kind) {
-        const char *words = field_as_text(activity, field);
+        const char *text = field_as_text(activity, field);
 
         if (field_is_left_out(activity, field))
             continue;
-        if (words)
-            put_text_argument(perfetto, EVENT_ARGUMENT, field->label, words);
+        if (text)
+            put_text_argument(perfetto, EVENT_ARGUMENT, field->label, text);
         else if (field->type == FIELD_HOLDERS)
             put_holders(perfetto, field->label, activity);
         else
@@ -339,7 +327,7 @@ static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
     }
     if (activity->unfinished)
         put_scalar_argument(perfetto, EVENT_ARGUMENT, "unfinished", ARGUMENT_BOOL, true);
-    if (slice->is_cut)
+    if (slice->is_collapsed)
         put_scalar_argument(perfetto, EVENT_ARGUMENT, "durationNs", ARGUMENT_NUMBER,
                             (uint64_t)(activity->end_ns - activity->start_ns));
 }
@@ -354,8 +342,8 @@ static void put_event(struct perfetto *perfetto, const struct slice *slice, uint
     put_number(packet, EVENT_TYPE, type);
     put_number(packet, EVENT_TRACK, track_of(&slice->lane));
     if (type != TYPE_END) {
-        put_word(perfetto, EVENT_NAME, NAMES, slice->title);
-        put_word(perfetto, EVENT_CATEGORY, CATEGORIES, slice->category);
+        put_interned(perfetto, EVENT_NAME, NAMES, slice->title);
+        put_interned(perfetto, EVENT_CATEGORY, CATEGORIES, slice->category);
         if (slice->arrow_out)
             put_flow(packet, EVENT_FLOW, slice->arrow_out);
         if (slice->arrow_in.arrow)
@@ -368,15 +356,15 @@ static void put_event(struct perfetto *perfetto, const struct slice *slice, uint
 }
 
 /*
- * The end follows at once. The reader sorts by time and keeps the order of ties, in which an end
- * then comes before a begin, and an outer begin before an inner one.
+ * Writes the end right after the begin. The reader's sort by time is stable, so at equal times an
+ * end comes before the next begin, and an outer begin before an inner one.
  */
-static void paint_slice(void *context, const struct slice *slice)
+static void draw_slice(void *context, const struct slice *slice)
 {
     struct perfetto *perfetto = context;
 
     if (perfetto->interned_bytes > MAX_INTERNED_BYTES) {
-        forget_words(perfetto);
+        clear_interned(perfetto);
         end_packet(perfetto, begin_packet(perfetto, FLAG_CLEARS_STATE));
     }
     if (slice->start_ns == slice->end_ns) {
@@ -390,38 +378,35 @@ static void paint_slice(void *context, const struct slice *slice)
 static int close_perfetto(void *context)
 {
     struct perfetto *perfetto = context;
-    int result = perfetto->packet.failed ? -ENOMEM : 0;
+    int result = perfetto->packet.is_out_of_memory ? -ENOMEM : 0;
 
-    forget_words(perfetto);
+    clear_interned(perfetto);
     buffer_free(&perfetto->packet.bytes);
-    buffer_free(&perfetto->new_words.bytes);
-    timeline_free(&perfetto->timeline);
+    buffer_free(&perfetto->new_strings.bytes);
     free(perfetto);
     return result;
 }
 
 static void *open_perfetto(const struct sink_setup *setup)
 {
-    static const struct painter painter = {paint_group, paint_lane, paint_slice};
+    static const struct timeline_ops ops = {draw_group, draw_lane, draw_slice, close_perfetto};
     struct perfetto *perfetto = calloc(1, sizeof(*perfetto));
 
     if (!perfetto)
         return NULL;
     perfetto->out = setup->out;
     put_clocks(perfetto, setup->start_ns);
-    if (!timeline_open(&perfetto->timeline, setup, &painter))
-        return perfetto;
-    close_perfetto(perfetto);
-    return NULL;
+    return timeline_open(setup, &ops, perfetto);
 }
 
 const struct sink_format perfetto_format = {
     .name = "perfetto",
     .extension = "pftrace",
+    .hint = "for ui.perfetto.dev",
     .is_binary = true,
     .needs_order = true,
     .open = open_perfetto,
     .write = timeline_write,
     .note = timeline_note,
-    .close = close_perfetto,
+    .close = timeline_close,
 };

@@ -1,6 +1,8 @@
 /* Chooses each record's row, and the lane inside it. */
 #include "plugin/sinks/rows.h"
 
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 #include "proto/util/text.h"
 
 /* These bound the time for each record, and the depth that a viewer must draw. */
@@ -21,23 +23,46 @@ enum row_type {
     ROW_THREAD_KIND,
 };
 
-#define PLACES_A_THREAD (ROW_THREAD_KIND + KIND_COUNT)
-#define PLACES_A_SECTION 100000000
+#define INDEXES_PER_THREAD (ROW_THREAD_KIND + KIND_COUNT)
+#define INDEXES_PER_SECTION 100000000
 
 struct row_key {
     uint32_t group, type, first, second;
 };
 
-struct stack {
+struct lane_state {
     struct lane lane;
-    struct buffer ends; /* of int64_t: of the spans that are open, outermost first */
+    struct buffer ends; /* of int64_t: a stack of the open spans' ends, outermost first */
 };
 
 struct row {
     struct entry entry;
-    struct lane model; /* of its lanes */
-    struct buffer stacks;
+    struct lane prototype; /* each new lane is a copy of it */
+    struct buffer lanes;   /* of struct lane_state */
 };
+
+struct rows {
+    const struct rankscope_trainer *trainers;
+    lane_fn on_lane;
+    void *context;
+    struct table by_key;
+    uint32_t lane_count;
+    uint32_t group_with_main; /* the last group that was given its main lane */
+};
+
+struct rows *rows_new(const struct rankscope_trainer *trainers, lane_fn on_lane, void *context)
+{
+    struct rows *rows = malloc(sizeof(*rows));
+
+    if (rows)
+        *rows = (struct rows){.trainers = trainers, .on_lane = on_lane, .context = context};
+    return rows;
+}
+
+uint32_t rows_next_lane_number(struct rows *rows)
+{
+    return ++rows->lane_count;
+}
 
 bool activity_is_on_stream(const activity_t *activity)
 {
@@ -86,8 +111,7 @@ static void name_row(const struct row_key *key, const char *comm, error_text *na
     };
 
     if (key->type == ROW_THREAD)
-        error_format(name, "thread %u%s%.64s", key->first, comm && *comm ? " " : "",
-                     comm ? comm : "");
+        error_format(name, comm && *comm ? "thread %u %.64s" : "thread %u", key->first, comm);
     else if (key->type > ROW_THREAD)
         error_format(name, "thread %u: %s", key->first,
                      key->type < ROW_THREAD_KIND ? labels[key->type]
@@ -107,17 +131,18 @@ static struct row *get_row(struct rows *rows, const struct row_key *key, bool ha
         [ROW_THREAD] = SECTION_THREADS,
     };
     struct row *row = table_get(&rows->by_key, key, sizeof(*key), sizeof(*row), SIZE_MAX);
-    uint32_t place = (uint32_t)(table_count(&rows->by_key) * PLACES_A_THREAD);
+    uint32_t sort_index = (uint32_t)(table_count(&rows->by_key) * INDEXES_PER_THREAD);
 
-    if (!row || row->model.group)
+    if (!row || row->prototype.group)
         return row;
-    row->model.group = key->group;
-    row->model.section = sections[MIN(key->type, ROW_THREAD)];
+    row->prototype.group = key->group;
+    row->prototype.section = sections[MIN(key->type, ROW_THREAD)];
     if (key->type == ROW_THREAD && (has_steps || key->first == rows->trainers[key->group - 1].pid))
-        row->model.section = SECTION_TRAINING;
-    if (row->model.section == SECTION_STREAMS || row->model.section == SECTION_CORES)
-        place = key->first << 18 | key->second << 1 | (key->type == ROW_STREAM_MARKERS);
-    row->model.place = row->model.section * PLACES_A_SECTION + place % PLACES_A_SECTION;
+        row->prototype.section = SECTION_TRAINING;
+    if (row->prototype.section == SECTION_STREAMS || row->prototype.section == SECTION_CORES)
+        sort_index = key->first << 18 | key->second << 1 | (key->type == ROW_STREAM_MARKERS);
+    row->prototype.sort_index =
+        row->prototype.section * INDEXES_PER_SECTION + sort_index % INDEXES_PER_SECTION;
     return row;
 }
 
@@ -132,69 +157,72 @@ static struct row *row_of(struct rows *rows, const struct row_key *key, bool has
     thread = get_row(rows, &thread_key, false);
     row = thread ? get_row(rows, key, false) : NULL;
     if (row) {
-        row->model = thread->model;
-        row->model.place += key->type - ROW_THREAD;
+        row->prototype = thread->prototype;
+        row->prototype.sort_index += key->type - ROW_THREAD;
     }
     return row;
 }
 
-/* `index` is at most the number of lanes so far. */
-static struct stack *stack_at(struct rows *rows, struct row *row, size_t index, const char *comm)
+/* Adds the lane if `index` is one past the last. */
+static struct lane_state *lane_at(struct rows *rows, struct row *row, size_t index,
+                                  const char *comm)
 {
     const struct row_key *key = table_key(row);
-    error_text name, whole;
-    struct stack *stack;
+    struct lane_state *state;
+    error_text name, repaired;
 
-    if (index < BUFFER_COUNT(&row->stacks, struct stack))
-        return (struct stack *)row->stacks.data + index;
-    stack = buffer_grow(&row->stacks, sizeof(*stack));
-    if (!stack)
+    if (index < BUFFER_COUNT(&row->lanes, struct lane_state))
+        return (struct lane_state *)row->lanes.data + index;
+    state = buffer_grow(&row->lanes, sizeof(*state));
+    if (!state)
         return NULL;
-    *stack = (struct stack){.lane = row->model};
-    stack->lane.number = ++rows->lane_count;
-    if (key->type == ROW_THREAD && row->model.section == SECTION_TRAINING &&
-        rows->led_group != key->group) {
-        rows->led_group = key->group;
-        stack->lane.leads = true;
+    *state = (struct lane_state){.lane = row->prototype};
+    state->lane.number = rows_next_lane_number(rows);
+    if (key->type == ROW_THREAD && row->prototype.section == SECTION_TRAINING &&
+        rows->group_with_main != key->group) {
+        rows->group_with_main = key->group;
+        state->lane.is_main = true;
     }
     name_row(key, comm, &name);
-    rows->on_lane(rows->context, &stack->lane,
-                  text_repair(whole.text, sizeof(whole.text), name.text));
-    return stack;
+    rows->on_lane(rows->context, &state->lane,
+                  text_repair(repaired.text, sizeof(repaired.text), name.text));
+    return state;
 }
 
-static bool ok(struct stack *stack, const activity_t *activity)
+/* Also pops the spans that have ended. */
+static bool can_nest(struct lane_state *state, const activity_t *activity)
 {
-    const int64_t *ends = stack->ends.data;
-    size_t depth = BUFFER_COUNT(&stack->ends, int64_t);
+    const int64_t *ends = state->ends.data;
+    size_t depth = BUFFER_COUNT(&state->ends, int64_t);
 
     while (depth && ends[depth - 1] <= activity->start_ns)
         depth--;
-    stack->ends.size = depth * sizeof(*ends);
+    state->ends.size = depth * sizeof(*ends);
     return !depth || (activity->end_ns <= ends[depth - 1] && depth < MAX_DEPTH);
 }
 
-int rows_place(struct rows *rows, uint32_t group, const activity_t *activity, struct lane *lane)
+int rows_find_lane(struct rows *rows, uint32_t group, const activity_t *activity, struct lane *lane)
 {
     const struct row_key key = key_of(group, activity);
     struct row *row = row_of(rows, &key, activity_is_step(activity));
 
     for (size_t index = 0; index < MAX_LANES; index++) {
-        struct stack *stack = row ? stack_at(rows, row, index, activity->comm) : NULL;
+        struct lane_state *state = row ? lane_at(rows, row, index, activity->comm) : NULL;
 
-        if (!stack)
+        if (!state)
             return -ENOMEM;
-        *lane = stack->lane;
-        if (ok(stack, activity))
-            return buffer_append(&stack->ends, &activity->end_ns, sizeof(int64_t)) ? 0 : -ENOMEM;
+        *lane = state->lane;
+        if (can_nest(state, activity))
+            return buffer_append(&state->ends, &activity->end_ns, sizeof(int64_t)) ? 0 : -ENOMEM;
     }
     return 1;
 }
 
-int rows_place_waker(struct rows *rows, uint32_t group, const activity_t *woken, struct lane *lane)
+int rows_find_waker_lane(struct rows *rows, uint32_t group, const activity_t *woken,
+                         struct lane *lane)
 {
     struct row_key key = {group, ROW_THREAD, woken->waker_tid, 0};
-    const struct stack *stack;
+    const struct lane_state *state;
     struct row *row;
 
     if (woken->waker_pid == rows->trainers[group - 1].pid ||
@@ -203,19 +231,22 @@ int rows_place_waker(struct rows *rows, uint32_t group, const activity_t *woken,
     else
         key = (struct row_key){group, ROW_OTHER_WAKERS, 0, 0};
     row = row_of(rows, &key, false);
-    stack = row ? stack_at(rows, row, 0, NULL) : NULL;
-    if (!stack)
+    state = row ? lane_at(rows, row, 0, NULL) : NULL;
+    if (!state)
         return -ENOMEM;
-    *lane = stack->lane;
+    *lane = state->lane;
     return 0;
 }
 
 void rows_free(struct rows *rows)
 {
+    if (!rows)
+        return;
     TABLE_EACH(row, row, &rows->by_key) {
-        for (size_t i = 0; i < BUFFER_COUNT(&row->stacks, struct stack); i++)
-            buffer_free(&((struct stack *)row->stacks.data)[i].ends);
-        buffer_free(&row->stacks);
+        BUFFER_EACH(struct lane_state, state, &row->lanes)
+            buffer_free(&state->ends);
+        buffer_free(&row->lanes);
     }
     table_clear(&rows->by_key);
+    free(rows);
 }

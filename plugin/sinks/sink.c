@@ -3,21 +3,40 @@
 
 #include <string.h>
 
-static const struct sink_format *const formats[] = {
-    &jsonl_format, &perfetto_format, &chrome_format, &sqlite_format, &csv_format,
+#define FORMAT_COUNT (COUNT_OF(sink_formats) - 1)
+
+const struct sink_format *const sink_formats[] = {
+    &jsonl_format, &perfetto_format, &chrome_format, &sqlite_format, &csv_format, NULL,
 };
 
-const struct sink_format *sink_format_named(const char *name, error_text *error)
+static void append(char *out, size_t size, const char *format, const char *text)
 {
-    char known[128];
-    size_t used = 0;
+    size_t used = strlen(out);
 
-    for (size_t i = 0; i < COUNT_OF(formats); i++) {
-        if (!strcmp(formats[i]->name, name))
-            return formats[i];
-        used += (size_t)snprintf(known + used, sizeof(known) - used, "%s%s", i ? ", " : "",
-                                 formats[i]->name);
+    snprintf(out + used, size - used, format, text);
+}
+
+int sink_format_find(const char *name, const struct sink_format **format, error_text *error)
+{
+    char names[256] = "";
+
+    for (size_t i = 0; i < FORMAT_COUNT; i++) {
+        *format = sink_formats[i];
+        if (!strcmp(sink_formats[i]->name, name))
+            return 0;
+        append(names, sizeof(names), i ? ", %s" : "%s", sink_formats[i]->name);
     }
-    error_format(error, "unknown format \"%.64s\"; the formats are %s", name, known);
-    return NULL;
+    return fail(error, -ENOENT, "unknown format \"%.64s\"; the formats are %s", name, names);
+}
+
+/* The first row is the plainest format, and the help names it last. */
+void sink_formats_describe(char *out, size_t size)
+{
+    *out = '\0';
+    for (size_t i = 1; i < FORMAT_COUNT; i++) {
+        append(out, size, i > 1 ? ", %s" : "%s", sink_formats[i]->name);
+        if (sink_formats[i]->hint)
+            append(out, size, " (%s)", sink_formats[i]->hint);
+    }
+    append(out, size, " or %s", sink_formats[0]->name);
 }

@@ -1,15 +1,15 @@
-/* An export format. Each is one file, and one row in sink.c. */
+/* A sink writes records in one export format. Each is a file here and a row in sink.c. */
 #pragma once
 
 #include "proto/record/activity.h"
 
 #include <stdio.h>
 
-/* It outlives the sink. */
+/* It must outlive the sink. */
 struct sink_setup {
-    FILE *out;         /* errors of writing show on the stream */
+    FILE *out;         /* the caller checks it for write errors */
     const char *path;  /* for a format that `needs_path`: an empty file, in place of `out` */
-    error_text *error; /* where a sink may say more about a failure than its errno does */
+    error_text *error; /* describes a failure, unless that is for lack of memory */
     /* For a format that `needs_order`. The trainer that comes with a record points into these. */
     const struct rankscope_trainer *trainers;
     size_t trainer_count;
@@ -18,6 +18,7 @@ struct sink_setup {
 
 struct sink_format {
     const char *name, *extension;
+    const char *hint; /* optional: shown after the name in --help */
     bool is_binary, needs_path;
     /* Records come trainer by trainer, in order of start, and once each. That rules out pipes. */
     bool needs_order;
@@ -33,5 +34,10 @@ struct sink_format {
 extern const struct sink_format jsonl_format, perfetto_format, chrome_format, sqlite_format,
     csv_format;
 
-/* If there is none, the error names those that there are. */
-const struct sink_format *sink_format_named(const char *name, error_text *error);
+/* Ends with NULL. */
+extern const struct sink_format *const sink_formats[];
+
+/* If there is none, the error lists those that exist. */
+int sink_format_find(const char *name, const struct sink_format **format, error_text *error);
+/* Writes "a (hint), b or c". The shell completions are made from this text. */
+void sink_formats_describe(char *out, size_t size);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The file is a draft until it is whole, so it needs no journal. */
+/* The file is temporary until it is complete, so it needs no journal. */
 static const char schema[] =
     "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA user_version = 1; BEGIN;"
     "CREATE TABLE trainers (trainer INTEGER PRIMARY KEY, host TEXT, job TEXT, attempt INTEGER,"
@@ -26,7 +26,7 @@ struct database {
     sqlite3_stmt *inserts[KIND_COUNT], *insert_trainer, *insert_note;
 };
 
-static int check(const struct database *database, int code)
+static int check_code(const struct database *database, int code)
 {
     int cause = code & 0xff, system;
 
@@ -38,7 +38,7 @@ static int check(const struct database *database, int code)
 }
 
 /* Frees the text. It is prepared into `statement`, or run if that is NULL. */
-static int submit(struct database *database, sqlite3_str *text, sqlite3_stmt **statement)
+static int prepare_or_run(struct database *database, sqlite3_str *text, sqlite3_stmt **statement)
 {
     char *sql = sqlite3_str_finish(text);
     int code;
@@ -48,7 +48,7 @@ static int submit(struct database *database, sqlite3_str *text, sqlite3_stmt **s
     code = statement ? sqlite3_prepare_v2(database->handle, sql, -1, statement, NULL)
                      : sqlite3_exec(database->handle, sql, NULL, NULL, NULL);
     sqlite3_free(sql);
-    return check(database, code);
+    return check_code(database, code);
 }
 
 static int prepare_insert(struct database *database, const char *table, size_t columns,
@@ -60,12 +60,12 @@ static int prepare_insert(struct database *database, const char *table, size_t c
     while (--columns)
         sqlite3_str_appendall(sql, ", ?");
     sqlite3_str_appendall(sql, ")");
-    return submit(database, sql, statement);
+    return prepare_or_run(database, sql, statement);
 }
 
 static int insert(const struct database *database, sqlite3_stmt *statement)
 {
-    int result = check(database, sqlite3_step(statement));
+    int result = check_code(database, sqlite3_step(statement));
 
     sqlite3_reset(statement);
     return result;
@@ -96,10 +96,11 @@ static int create_kind(struct database *database, uint32_t kind)
     /* Records come in this order, so the index only ever grows at its end. */
     sqlite3_str_appendf(sql, "); CREATE INDEX \"%w_by_time\" ON \"%w\" (trainer, startNs)", table,
                         table);
-    result = submit(database, sql, NULL);
-    return result ? result
-                  : prepare_insert(database, table, 5 + activity_kinds[kind].field_count,
-                                   &database->inserts[kind]);
+    result = prepare_or_run(database, sql, NULL);
+    if (result)
+        return result;
+    return prepare_insert(database, table, 5 + activity_kinds[kind].field_count,
+                          &database->inserts[kind]);
 }
 
 static const char *column_or_null(uint32_t kind, const char *label)
@@ -113,7 +114,7 @@ static const char *column_or_null(uint32_t kind, const char *label)
 static int create_views(struct database *database)
 {
     sqlite3_str *sql = sqlite3_str_new(database->handle);
-    const char *joint = "";
+    const char *separator = "";
 
     sqlite3_str_appendall(sql, "CREATE VIEW records AS");
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
@@ -134,10 +135,11 @@ static int create_views(struct database *database)
                 " json_extract(h.value, '$.pid') AS pid, json_extract(h.value, '$.comm') AS comm,"
                 " json_extract(h.value, '$.heldNs') AS heldNs"
                 " FROM \"%w\" AS r, json_each(r.\"%w\") AS h",
-                joint, kind_name(kind), column_or_null(kind, "tid"), kind_name(kind), field->label);
-            joint = " UNION ALL";
+                separator, kind_name(kind), column_or_null(kind, "tid"), kind_name(kind),
+                field->label);
+            separator = " UNION ALL";
         }
-    return submit(database, sql, NULL);
+    return prepare_or_run(database, sql, NULL);
 }
 
 static int insert_trainer(const struct database *database, size_t index)
@@ -165,7 +167,7 @@ static int insert_trainer(const struct database *database, size_t index)
 
 static int create_all(struct database *database)
 {
-    int result = check(database, sqlite3_exec(database->handle, schema, NULL, NULL, NULL));
+    int result = check_code(database, sqlite3_exec(database->handle, schema, NULL, NULL, NULL));
 
     for (uint32_t kind = 1; !result && kind < KIND_COUNT; kind++)
         result = create_kind(database, kind);
@@ -198,10 +200,10 @@ static void *open_sqlite(const struct sink_setup *setup)
     if (!database)
         return NULL;
     database->setup = setup;
-    /* Locks are of no use on a draft, and fail on some clusters' file systems. */
+    /* A temporary file needs no locks, and they fail on some clusters' file systems. */
     code = sqlite3_open_v2(setup->path, &database->handle,
                            SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, "unix-none");
-    if (!check(database, code) && !create_all(database))
+    if (!check_code(database, code) && !create_all(database))
         return database;
     free_database(database);
     return NULL;
@@ -258,7 +260,7 @@ static int note_sqlite(void *context, const char *text)
 static int close_sqlite(void *context)
 {
     struct database *database = context;
-    int result = check(database, sqlite3_exec(database->handle, "COMMIT", NULL, NULL, NULL));
+    int result = check_code(database, sqlite3_exec(database->handle, "COMMIT", NULL, NULL, NULL));
 
     free_database(database);
     return result;

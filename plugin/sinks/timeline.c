@@ -1,12 +1,27 @@
-/* Turns records into titled slices, and joins calls to kernels and wakers to the woken. */
+/* Turns records into slices, with arrows from calls to device kernels and for wake-ups. */
 #include "plugin/sinks/timeline.h"
 
+#include "proto/util/table.h"
 #include "proto/util/text.h"
 
 #include <inttypes.h>
 
-/* A kernel that starts more calls than this after its own gets no arrow. */
+/* A device kernel that starts more than this many calls after its own gets no arrow. */
 #define MAX_CALLS 65536
+/* Notes belong to no trainer. Their group exists once there is one. */
+#define NOTES_GROUP 0
+
+struct timeline {
+    const struct sink_setup *setup;
+    const struct timeline_ops *ops;
+    void *context;
+    struct rows *rows;
+    struct table groups; /* by process */
+    struct table calls;  /* the current trainer's latest, by correlation id */
+    uint32_t group;      /* the current trainer's */
+    uint64_t arrow_count;
+    struct lane notes;
+};
 
 struct group {
     struct entry entry;
@@ -15,7 +30,7 @@ struct group {
 
 struct call {
     struct entry entry;
-    struct origin origin; /* its arrow is 0 once a kernel has taken it */
+    struct arrow_start start; /* its arrow is 0 once a device task has used it */
 };
 
 /* Text that was cut to fit may end inside a character. */
@@ -33,17 +48,12 @@ static size_t process_key(const struct rankscope_trainer *trainer, uint32_t pid,
     return strlen(key->text);
 }
 
-int timeline_open(struct timeline *timeline, const struct sink_setup *setup,
-                  const struct painter *painter)
+static bool draw_groups(struct timeline *timeline)
 {
+    const struct sink_setup *setup = timeline->setup;
     uint32_t last_rank = 0;
     int digits = 1;
 
-    *timeline = (struct timeline){
-        .setup = setup,
-        .painter = painter,
-        .rows = {.trainers = setup->trainers, .on_lane = painter->lane, .context = timeline},
-    };
     /* Perfetto sorts groups by name, so ranks are padded to one width. */
     for (size_t i = 0; i < setup->trainer_count; i++)
         last_rank = MAX(last_rank, setup->trainers[i].rank);
@@ -57,35 +67,56 @@ int timeline_open(struct timeline *timeline, const struct sink_setup *setup,
             table_get(&timeline->groups, text.text, size, sizeof(*group), SIZE_MAX);
 
         if (!group)
-            return -ENOMEM;
+            return false;
         group->number = i + 1;
         error_format(&text, "rank %0*u of %s, attempt %u (%s, pid %u)", digits, trainer->rank,
                      trainer->job, trainer->attempt, trainer->host, trainer->pid);
-        painter->group(timeline, i + 1, repaired(&text));
+        timeline->ops->group(timeline->context, i + 1, repaired(&text));
     }
-    return 0;
+    return true;
 }
 
-void timeline_free(struct timeline *timeline)
+void *timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context)
 {
-    rows_free(&timeline->rows);
+    struct timeline *timeline = malloc(sizeof(*timeline));
+
+    if (!timeline) {
+        ops->close(context);
+        return NULL;
+    }
+    *timeline = (struct timeline){setup, ops, context,
+                                  .rows = rows_new(setup->trainers, ops->lane, context)};
+    if (timeline->rows && draw_groups(timeline))
+        return timeline;
+    timeline_close(timeline);
+    return NULL;
+}
+
+int timeline_close(void *sink)
+{
+    struct timeline *timeline = sink;
+    int result = timeline->ops->close(timeline->context);
+
+    rows_free(timeline->rows);
     table_clear(&timeline->groups);
     table_clear(&timeline->calls);
+    free(timeline);
+    return result;
 }
 
-static const char *title_of(const activity_t *activity, error_text *room)
+static const char *title_of(const activity_t *activity, error_text *storage)
 {
     if (activity_is_step(activity))
-        error_format(room, "step %" PRIu64, activity->id);
+        error_format(storage, "step %" PRIu64, activity->id);
     else if (activity->kind == RANKSCOPE_OFF_CPU)
-        error_format(room, "OffCpu: %s", thread_state_name(activity->state));
+        error_format(storage, "OffCpu: %s", thread_state_name(activity->state));
     else if (activity->kind == RANKSCOPE_SUM)
-        error_format(room, "Sum of %s", kind_name(activity->of));
+        error_format(storage, "Sum of %s", kind_name(activity->of));
     else if (activity->kind == RANKSCOPE_GAP)
-        error_format(room, "Gap: %" PRIu64 " lost (%s)", activity->lost, activity->source);
+        error_format(storage, "Gap: %" PRIu64 " lost (%s)", activity->lost, activity->source);
     else
         return activity->name && *activity->name ? activity->name : kind_name(activity->kind);
-    return activity->kind == RANKSCOPE_GAP ? repaired(room) : room->text;
+    return activity->kind == RANKSCOPE_GAP ? repaired(storage) : storage->text;
 }
 
 static struct slice instant(const char *title, const char *category, struct lane lane,
@@ -95,10 +126,10 @@ static struct slice instant(const char *title, const char *category, struct lane
         .title = title, .category = category, .lane = lane, .start_ns = at_ns, .end_ns = at_ns};
 }
 
-static struct origin begin_arrow(struct timeline *timeline, struct slice *from)
+static struct arrow_start begin_arrow(struct timeline *timeline, struct slice *from)
 {
     from->arrow_out = ++timeline->arrow_count;
-    return (struct origin){from->arrow_out, from->lane, from->start_ns};
+    return (struct arrow_start){from->arrow_out, from->lane, from->start_ns};
 }
 
 static int remember_call(struct timeline *timeline, struct slice *slice)
@@ -113,25 +144,25 @@ static int remember_call(struct timeline *timeline, struct slice *slice)
     call = table_add(&timeline->calls, id, sizeof(*id), sizeof(*call));
     if (!call)
         return -ENOMEM;
-    call->origin = begin_arrow(timeline, slice);
+    call->start = begin_arrow(timeline, slice);
     return 0;
 }
 
-static void join_to_call(struct timeline *timeline, struct slice *slice)
+static void link_to_call(struct timeline *timeline, struct slice *slice)
 {
     const uint64_t *id = &slice->activity->correlation_id;
     struct call *call = table_find(&timeline->calls, id, sizeof(*id));
 
     if (!call)
         return;
-    slice->arrow_in = call->origin;
-    call->origin.arrow = 0;
-    /* An arrow has one head, and the call has been painted. Further ones begin inside it. */
+    slice->arrow_in = call->start;
+    call->start.arrow = 0;
+    /* An arrow has one end, and the call is drawn already. Further arrows start inside it. */
     if (!slice->arrow_in.arrow) {
-        struct slice again = instant("launches", "launch", call->origin.lane, call->origin.at_ns);
+        struct slice again = instant("launches", "launch", call->start.lane, call->start.at_ns);
 
         slice->arrow_in = begin_arrow(timeline, &again);
-        timeline->painter->slice(timeline, &again);
+        timeline->ops->slice(timeline->context, &again);
     }
 }
 
@@ -147,15 +178,15 @@ static uint32_t group_of_waker(const struct timeline *timeline, uint32_t pid)
 }
 
 /* The thread was woken when its sleep ended, and its wait for a quota or a CPU began. */
-static int paint_wake_up(struct timeline *timeline, const struct slice *sleep)
+static int draw_wake_up(struct timeline *timeline, const struct slice *sleep)
 {
     const activity_t *woken = sleep->activity;
     uint64_t length_ns = (uint64_t)(sleep->end_ns - sleep->start_ns);
     uint64_t awake_ns = MIN(woken->run_delay_ns, length_ns) + MIN(woken->throttled_ns, length_ns);
     int64_t at_ns = sleep->end_ns - (int64_t)MIN(MAX(awake_ns, 1), length_ns);
     struct slice to = instant("woken", "wakeup", sleep->lane, at_ns), from = to;
-    int result = rows_place_waker(&timeline->rows, group_of_waker(timeline, woken->waker_pid),
-                                  woken, &from.lane);
+    int result = rows_find_waker_lane(timeline->rows, group_of_waker(timeline, woken->waker_pid),
+                                      woken, &from.lane);
     error_text title;
 
     if (result)
@@ -163,30 +194,32 @@ static int paint_wake_up(struct timeline *timeline, const struct slice *sleep)
     error_format(&title, "%s wakes %s", woken->waker_comm, woken->comm);
     from.title = repaired(&title);
     to.arrow_in = begin_arrow(timeline, &from);
-    timeline->painter->slice(timeline, &from);
-    timeline->painter->slice(timeline, &to);
+    timeline->ops->slice(timeline->context, &from);
+    timeline->ops->slice(timeline->context, &to);
     return 0;
 }
 
-static void paint_note(struct timeline *timeline, const char *text, int64_t at_ns)
+static void draw_note(struct timeline *timeline, const char *text, int64_t at_ns)
 {
     struct slice slice;
 
     if (!timeline->notes.number) {
-        timeline->notes = (struct lane){NOTES_GROUP, ++timeline->rows.lane_count, .leads = true};
-        timeline->painter->group(timeline, NOTES_GROUP, "notes: what this trace lacks");
-        timeline->painter->lane(timeline, &timeline->notes, "notes");
+        timeline->notes =
+            (struct lane){NOTES_GROUP, rows_next_lane_number(timeline->rows), .is_main = true};
+        timeline->ops->group(timeline->context, NOTES_GROUP, "notes: what this trace lacks");
+        timeline->ops->lane(timeline->context, &timeline->notes, "notes");
     }
     slice = instant(text, "Note", timeline->notes, at_ns);
-    timeline->painter->slice(timeline, &slice);
+    timeline->ops->slice(timeline->context, &slice);
 }
 
 int timeline_write(void *sink, const struct rankscope_trainer *trainer, const activity_t *activity)
 {
     struct timeline *timeline = sink;
     uint32_t group = (uint32_t)(trainer - timeline->setup->trainers) + 1;
-    struct slice slice = {.activity = activity, .start_ns = activity->start_ns};
-    int result = rows_place(&timeline->rows, group, activity, &slice.lane);
+    struct slice slice = {
+        .activity = activity, .rank = trainer->rank, .start_ns = activity->start_ns};
+    int result = rows_find_lane(timeline->rows, group, activity, &slice.lane);
     error_text title;
 
     if (result < 0)
@@ -196,25 +229,25 @@ int timeline_write(void *sink, const struct rankscope_trainer *trainer, const ac
     timeline->group = group;
     slice.title = title_of(activity, &title);
     slice.category = kind_name(activity->kind);
-    slice.is_cut = result;
-    slice.end_ns = slice.is_cut ? activity->start_ns : activity->end_ns;
+    slice.is_collapsed = result;
+    slice.end_ns = slice.is_collapsed ? activity->start_ns : activity->end_ns;
     if (activity->correlation_id && activity_is_on_stream(activity))
-        join_to_call(timeline, &slice);
+        link_to_call(timeline, &slice);
     else if (activity->correlation_id && remember_call(timeline, &slice))
         return -ENOMEM;
-    timeline->painter->slice(timeline, &slice);
-    /* In a folded group, a Gap would look like a quiet time. */
+    timeline->ops->slice(timeline->context, &slice);
+    /* A viewer may hide the group's rows, and the Gap would then look like a quiet time. */
     if (activity->kind == RANKSCOPE_GAP) {
         error_format(&title, "rank %u lost %" PRIu64 " record(s)", trainer->rank, activity->lost);
-        paint_note(timeline, title.text, activity->start_ns);
+        draw_note(timeline, title.text, activity->start_ns);
     }
-    return activity->waker_tid ? paint_wake_up(timeline, &slice) : 0;
+    return activity->waker_tid ? draw_wake_up(timeline, &slice) : 0;
 }
 
 int timeline_note(void *sink, const char *text)
 {
     struct timeline *timeline = sink;
 
-    paint_note(timeline, text, timeline->setup->start_ns);
+    draw_note(timeline, text, timeline->setup->start_ns);
     return 0;
 }

@@ -3,11 +3,7 @@
 
 #include "plugin/sinks/rows.h"
 
-/* The group and the lane for notes, which belong to no trainer. They exist once there is a note. */
-#define NOTES_GROUP 0
-
-/* Where an arrow begins. */
-struct origin {
+struct arrow_start {
     uint64_t arrow; /* its id; 0 is none */
     struct lane lane;
     int64_t at_ns;
@@ -16,37 +12,24 @@ struct origin {
 struct slice {
     const char *title, *category;
     const activity_t *activity; /* NULL for a note, or the end of an arrow */
+    uint32_t rank;              /* with `activity` */
     struct lane lane;
     int64_t start_ns, end_ns;
-    bool is_cut;        /* it is drawn as an instant, though its record has a length */
-    uint64_t arrow_out; /* an arrow that a later slice may take up; 0 is none */
-    struct origin arrow_in;
+    bool is_collapsed;  /* it is drawn as an instant, though its record has a length */
+    uint64_t arrow_out; /* an arrow that may end at a later slice; 0 is none */
+    struct arrow_start arrow_in;
 };
 
-/* What the callbacks are given is borrowed, and all text is UTF-8. */
-struct painter {
+/* Draws in one format. Arguments are borrowed, and all text is UTF-8. */
+struct timeline_ops {
     void (*group)(void *context, uint32_t group, const char *name);
     lane_fn lane;
     void (*slice)(void *context, const struct slice *slice);
+    int (*close)(void *context); /* ends the output and frees the context */
 };
 
-/* The first member of a sink, which is then the painter's context. */
-struct timeline {
-    const struct sink_setup *setup;
-    const struct painter *painter;
-    struct rows rows;
-    struct table groups; /* by process */
-    struct table calls;  /* the current trainer's latest, by correlation id */
-    uint32_t group;
-    uint64_t arrow_count;
-    struct lane notes;
-};
-
-/* Paints the groups. Free the timeline even on failure. */
-int timeline_open(struct timeline *timeline, const struct sink_setup *setup,
-                  const struct painter *painter);
-void timeline_free(struct timeline *timeline);
-
-/* The `write` and `note` of a format that `needs_order`. */
+/* The sink of a format that `needs_order`. It owns `context`, even if it runs out of memory. */
+void *timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context);
 int timeline_write(void *sink, const struct rankscope_trainer *trainer, const activity_t *activity);
 int timeline_note(void *sink, const char *text);
+int timeline_close(void *sink);
