@@ -1,4 +1,4 @@
-/* Shares the shards among workers, or interleaves them on one thread, and prints the results. */
+/* Runs the shards on worker threads, or interleaved on one thread, and prints the results. */
 #include "plugin/analysis/driver_private.h"
 #include "proto/util/heap.h"
 
@@ -7,15 +7,9 @@
 #include <stdarg.h>
 
 #define PROGRESS_PERIOD_NS (100 * MS_NS)
-#define STEPS_FOR_PROGRESS 4096
+#define RECORDS_PER_PROGRESS 4096
 #define MAX_SHARD_NOTES 8
 #define MAX_SNAPSHOT_BYTES (16 * MIB)
-
-/* Notes of one sort, of which a large job would have thousands. */
-struct shard_notes {
-    size_t lossy, too_short;
-    uint64_t lost;
-};
 
 PRINTF_LIKE(2, 3)
 static void note(const struct analysis_listener *listener, const char *format, ...)
@@ -32,7 +26,7 @@ static void note(const struct analysis_listener *listener, const char *format, .
 
 static void note_for_tool(const struct rankscope_analysis *analysis, const char *text)
 {
-    const struct tool_run *tool = (const struct tool_run *)analysis;
+    const struct tool_instance *tool = (const struct tool_instance *)analysis;
 
     note(tool->listener, "%s: %s", tool->ops.name, text);
 }
@@ -47,16 +41,16 @@ static void show_progress(const struct driver *driver)
                            driver->catalog.chunk_bytes);
 }
 
-static int adopt_tool(struct tool_run *tool, const struct rankscope_tool *theirs, error_text *error)
+static int copy_tool(struct tool_instance *tool, const struct rankscope_tool *given,
+                     error_text *error)
 {
     const struct rankscope_tool *ops = &tool->ops;
+    bool has_name = given->size >= offsetof(struct rankscope_tool, flags) && given->name;
 
-    if (!options_copy(&tool->ops, sizeof(tool->ops), theirs) || !ops->name || !ops->record)
+    if (!options_copy(&tool->ops, sizeof(tool->ops), given) || !ops->name || !ops->record)
         return fail(error, -EINVAL,
                     "tool %s lacks its size, name or record hook; see rankscope/tool.h",
-                    theirs->size >= offsetof(struct rankscope_tool, flags) && theirs->name
-                        ? theirs->name
-                        : "without a name");
+                    has_name ? given->name : "without a name");
     if (ops->flags & ~RANKSCOPE_TOOL_SERIAL)
         return fail(error, -ENOTSUP, "tool %s needs a later version of rankscope; upgrade it",
                     ops->name);
@@ -71,7 +65,7 @@ static int adopt_tool(struct tool_run *tool, const struct rankscope_tool *theirs
     return 0;
 }
 
-static int begin_tool(struct driver *driver, struct tool_run *tool, error_text *error)
+static int begin_tool(struct driver *driver, struct tool_instance *tool, error_text *error)
 {
     const struct analysis_options *options = driver->options;
     bool is_serial = tool->ops.flags & RANKSCOPE_TOOL_SERIAL;
@@ -100,34 +94,36 @@ static int begin_tool(struct driver *driver, struct tool_run *tool, error_text *
                        &tool->view.error, error);
 }
 
-static int collect(struct shard *shard, struct shard_notes *notes, error_text *error)
+static int merge_shard(struct shard *shard, error_text *error)
 {
-    const struct analysis_options *options = shard->driver->options;
+    struct driver *driver = shard->driver;
+    const struct analysis_options *options = driver->options;
 
     if (!shard->result)
         shard->result = shard_merge(shard);
     if (shard->result)
         return fail(error, shard->result, "%s", shard->error.text);
-    notes->lost += shard->lost;
-    if (shard->lost && notes->lossy++ < MAX_SHARD_NOTES)
+    driver->lost_records += shard->lost;
+    if (shard->lost && driver->lossy_shards++ < MAX_SHARD_NOTES)
         note(&options->listener,
              "%s: %" PRIu64 " record(s) were lost, so its results are incomplete", shard->label,
              shard->lost);
-    if (shard->from_ns == INT64_MAX && notes->too_short++ < MAX_SHARD_NOTES)
+    if (shard->from_ns == INT64_MAX && driver->skipped_shards++ < MAX_SHARD_NOTES)
         note(&options->listener, "%s has fewer than %" PRIu64 " steps, so all of it was skipped",
              shard->label, options->skip_steps);
     shard_release(shard);
     return 0;
 }
 
-static void finish_notes(const struct driver *driver, const struct shard_notes *notes)
+static void finish_notes(const struct driver *driver)
 {
     const struct analysis_listener *listener = &driver->options->listener;
 
-    if (notes->lossy > MAX_SHARD_NOTES)
-        note(listener, "in all, %zu ranks lost %" PRIu64 " records", notes->lossy, notes->lost);
-    if (notes->too_short > MAX_SHARD_NOTES)
-        note(listener, "in all, %zu ranks were skipped whole", notes->too_short);
+    if (driver->lossy_shards > MAX_SHARD_NOTES)
+        note(listener, "in all, %zu ranks lost %" PRIu64 " records", driver->lossy_shards,
+             driver->lost_records);
+    if (driver->skipped_shards > MAX_SHARD_NOTES)
+        note(listener, "in all, %zu ranks were skipped whole", driver->skipped_shards);
 }
 
 static bool has_work(const struct shard *shard)
@@ -137,34 +133,39 @@ static bool has_work(const struct shard *shard)
 
 static bool is_wanted(const struct driver *driver, size_t index)
 {
-    return index < __atomic_load_n(&driver->give_up_from, __ATOMIC_RELAXED);
+    return index < __atomic_load_n(&driver->cancel_from, __ATOMIC_RELAXED);
 }
 
 /* A failure stops only later shards, so that the first to fail is the same for any timing. */
-static void *work(void *context)
+static void *run_worker(void *context)
 {
     struct driver *driver = context;
-    size_t index;
 
-    while (
-        is_wanted(driver, index = __atomic_fetch_add(&driver->next_shard, 1, __ATOMIC_RELAXED))) {
-        struct shard *shard = &driver->shards[index];
-        int result = shard_begin(shard);
+    for (;;) {
+        size_t index = __atomic_fetch_add(&driver->next_shard, 1, __ATOMIC_RELAXED);
+        struct shard *shard;
+        int result;
 
+        if (!is_wanted(driver, index))
+            return NULL;
+        shard = &driver->shards[index];
+        result = shard_begin(shard);
         while (!result && has_work(shard))
-            result = is_wanted(driver, index) ? shard_step(shard) : -ECANCELED;
-        shard->result = result ? result : shard_end(shard);
+            result = is_wanted(driver, index) ? shard_advance(shard) : -ECANCELED;
+        if (!result)
+            result = shard_end(shard);
+        shard->result = result;
         pthread_mutex_lock(&driver->lock);
         if (shard->result && is_wanted(driver, index))
-            __atomic_store_n(&driver->give_up_from, index, __ATOMIC_RELAXED);
+            __atomic_store_n(&driver->cancel_from, index, __ATOMIC_RELAXED);
         shard->is_done = true;
         pthread_cond_signal(&driver->shard_done);
         pthread_mutex_unlock(&driver->lock);
     }
-    return NULL;
 }
 
-static bool wait_a_while(struct driver *driver, const struct shard *shard)
+/* Waits for at most one period of progress, and returns whether the shard is done. */
+static bool wait_for_shard(struct driver *driver, const struct shard *shard)
 {
     int64_t until_ns = monotonic_ns() + PROGRESS_PERIOD_NS;
     const struct timespec until = {until_ns / SECOND_NS, until_ns % SECOND_NS};
@@ -189,7 +190,7 @@ static size_t worker_count(const struct driver *driver)
     return MAX(MIN(count, driver->shard_count), 1);
 }
 
-static int run_in_parallel(struct driver *driver, struct shard_notes *notes, error_text *error)
+static int run_in_parallel(struct driver *driver, error_text *error)
 {
     size_t wanted = worker_count(driver), started = 0;
     pthread_t *workers = calloc(wanted, sizeof(pthread_t));
@@ -197,19 +198,19 @@ static int run_in_parallel(struct driver *driver, struct shard_notes *notes, err
 
     if (!workers)
         return fail_memory(error);
-    driver->give_up_from = driver->shard_count;
-    while (started < wanted && !pthread_create(&workers[started], NULL, work, driver))
+    driver->cancel_from = driver->shard_count;
+    while (started < wanted && !pthread_create(&workers[started], NULL, run_worker, driver))
         started++;
-    /* At the limit on threads, the results are the same and only come later. */
+    /* If no thread can be started, this one does the work. */
     if (!started)
-        work(driver);
+        run_worker(driver);
     for (size_t i = 0; !result && i < driver->shard_count; i++) {
-        while (!wait_a_while(driver, &driver->shards[i]))
+        while (!wait_for_shard(driver, &driver->shards[i]))
             continue;
-        result = collect(&driver->shards[i], notes, error);
+        result = merge_shard(&driver->shards[i], error);
     }
     pthread_mutex_lock(&driver->lock);
-    __atomic_store_n(&driver->give_up_from, 0, __ATOMIC_RELAXED);
+    __atomic_store_n(&driver->cancel_from, 0, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&driver->lock);
     while (started)
         pthread_join(workers[--started], NULL);
@@ -217,7 +218,7 @@ static int run_in_parallel(struct driver *driver, struct shard_notes *notes, err
     return result;
 }
 
-/* An interval ends for all shards before a record of the next is given. */
+/* An interval ends for all shards before any gets a record of the next. */
 static bool shard_is_before(const void *left, const void *right)
 {
     const struct shard *a = left, *b = right;
@@ -229,7 +230,7 @@ static bool shard_is_before(const void *left, const void *right)
     return a_is_snapshot != b_is_snapshot ? a_is_snapshot : a->index < b->index;
 }
 
-static int run_serially(struct driver *driver, struct shard_notes *notes, error_text *error)
+static int run_serially(struct driver *driver, error_text *error)
 {
     struct heap queue = {.is_before = shard_is_before};
     struct shard *shard = NULL;
@@ -243,27 +244,26 @@ static int run_serially(struct driver *driver, struct shard_notes *notes, error_
     }
     for (size_t steps = 0; !result && (shard = heap_top(&queue)); steps++) {
         if (has_work(shard))
-            result = shard_step(shard);
+            result = shard_advance(shard);
         if (result || has_work(shard)) {
             heap_sink_top(&queue);
         } else {
             heap_pop(&queue);
             result = shard_end(shard);
         }
-        if (steps % STEPS_FOR_PROGRESS == 0)
+        if (steps % RECORDS_PER_PROGRESS == 0)
             show_progress(driver);
     }
     buffer_free(&queue.items);
     if (result)
         return fail(error, result, "%s", shard->error.text);
     for (size_t i = 0; !result && i < driver->shard_count; i++)
-        result = collect(&driver->shards[i], notes, error);
+        result = merge_shard(&driver->shards[i], error);
     return result;
 }
 
 static int run_shards(struct driver *driver, error_text *error)
 {
-    struct shard_notes notes = {0};
     bool is_serial = false;
     int result = 0;
 
@@ -279,10 +279,10 @@ static int run_shards(struct driver *driver, error_text *error)
         is_serial |= driver->tools[i].serial_out != NULL;
     }
     if (!result)
-        result = (is_serial ? run_serially : run_in_parallel)(driver, &notes, error);
+        result = (is_serial ? run_serially : run_in_parallel)(driver, error);
     if (result)
         return result;
-    finish_notes(driver, &notes);
+    finish_notes(driver);
     for (size_t i = 0; i < driver->tool_count; i++)
         if (driver->tools[i].serial_out)
             fflush(driver->tools[i].serial_out);
@@ -291,7 +291,7 @@ static int run_shards(struct driver *driver, error_text *error)
 
 static int print_results(struct driver *driver, size_t index, error_text *error)
 {
-    struct tool_run *tool = &driver->tools[index];
+    struct tool_instance *tool = &driver->tools[index];
     FILE *out = driver->options->out;
     int result = 0;
 
@@ -299,22 +299,24 @@ static int print_results(struct driver *driver, size_t index, error_text *error)
         fprintf(out, "%s== %s\n", index ? "\n" : "", tool->ops.name);
     temp_stream_copy(&driver->temp_streams, &tool->serial_output, out);
     for (size_t i = 0; i < driver->shard_count; i++)
-        temp_stream_copy(&driver->temp_streams, &driver->shards[i].seats[index].output, out);
+        temp_stream_copy(&driver->temp_streams, &driver->shards[i].tools[index].output, out);
     if (tool->takes_snapshots)
         result = intervals_report(driver, index, error);
     if (!result && tool->ops.end)
         result = tool_result(tool, NULL, tool->ops.end(&tool->view, out), &tool->view.error, error);
-    return result ? result : temp_streams_check(&driver->temp_streams, error);
+    if (result)
+        return result;
+    return temp_streams_check(&driver->temp_streams, error);
 }
 
-static void release(struct driver *driver)
+static void driver_free(struct driver *driver)
 {
     for (size_t i = 0; i < driver->shard_count; i++) {
         shard_release(&driver->shards[i]);
-        free(driver->shards[i].seats);
+        free(driver->shards[i].tools);
     }
     for (size_t i = 0; i < driver->tool_count; i++) {
-        struct tool_run *tool = &driver->tools[i];
+        struct tool_instance *tool = &driver->tools[i];
 
         if (tool->has_begun && tool->ops.free)
             tool->ops.free(&tool->view);
@@ -342,11 +344,11 @@ int analysis_run(const struct analysis_options *options, error_text *error)
 
     if (!options->tool_count || options->interval_ns < 0 || options->interval_ns > MAX_TIME_NS)
         return fail(error, -EINVAL, "an analysis needs a tool, and an interval under a century");
-    driver.tools = calloc(options->tool_count, sizeof(struct tool_run));
+    driver.tools = calloc(options->tool_count, sizeof(struct tool_instance));
     if (!driver.tools)
         return fail_memory(error);
     for (size_t i = 0; !result && i < driver.tool_count; i++)
-        result = adopt_tool(&driver.tools[i], options->tools[i], error);
+        result = copy_tool(&driver.tools[i], options->tools[i], error);
     if (!result && options->out)
         result = temp_streams_open(&driver.temp_streams, error);
     if (!result)
@@ -358,6 +360,6 @@ int analysis_run(const struct analysis_options *options, error_text *error)
         listener->progress(listener->context, NULL, 0, 0);
     for (size_t i = 0; !result && options->out && i < driver.tool_count; i++)
         result = print_results(&driver, i, error);
-    release(&driver);
+    driver_free(&driver);
     return result;
 }

@@ -19,8 +19,5 @@ struct analysis_options {
     void *context; /* for the tools */
 };
 
-/*
- * Blocks until it is done. Nothing is written to `out` until every shard has succeeded. Of several
- * shards that fail, the error is the first one's.
- */
+/* Blocks, and writes to `out` only if all shards succeed. Fails with the first shard's error. */
 int analysis_run(const struct analysis_options *options, error_text *error);

@@ -1,4 +1,4 @@
-/* What the driver's three files share: driver.c schedules, shard.c feeds, intervals.c merges. */
+/* Shared by driver.c (scheduling), shard.c (one shard's records) and intervals.c (snapshots). */
 #pragma once
 
 #include "plugin/analysis/driver.h"
@@ -7,10 +7,10 @@
 
 #include <pthread.h>
 
-/* So many intervals in a row may pass without a new record. The rest of a silence is left out. */
+/* At most so many intervals in a row are reported without a new record. The rest are skipped. */
 #define MAX_QUIET_INTERVALS 1000
 
-struct tool_run {
+struct tool_instance {
     struct rankscope_analysis view; /* first, so that note() finds the rest */
     struct rankscope_tool ops;
     const struct analysis_listener *listener;
@@ -20,7 +20,7 @@ struct tool_run {
 };
 
 /* One tool on one shard. */
-struct seat {
+struct shard_tool {
     struct rankscope_shard view;
     bool has_begun;
     FILE *own_out, *snapshot_out;
@@ -34,15 +34,15 @@ struct shard {
     const struct catalog_shard *source;
     size_t index;
     char *label, *json;
-    struct seat *seats; /* one for each tool */
+    struct shard_tool *tools; /* one for each tool */
 
     struct stream *stream;
     struct stream_record next;
     bool has_next;
     int64_t from_ns;       /* where the skipped steps end */
-    int64_t interval;      /* the next that is owed a snapshot, or -1 */
+    int64_t interval;      /* the next that needs a snapshot, or -1 */
     int64_t last_interval; /* the last that the records so far reach */
-    int64_t quiet_after;   /* those from here to the last get none, unless a record starts */
+    int64_t quiet_after; /* later intervals get no snapshot but the last, unless a record starts */
     uint64_t lost;
 
     bool is_done; /* guarded by the driver's lock, and publishes the rest */
@@ -54,14 +54,17 @@ struct driver {
     const struct analysis_options *options;
     struct catalog catalog;
     struct temp_streams temp_streams;
-    struct tool_run *tools;
+    struct tool_instance *tools;
     struct shard *shards;
     size_t tool_count, shard_count;
     bool has_intervals;
+    /* For notes that a large job would have thousands of, so that only a few are shown. */
+    size_t lossy_shards, skipped_shards;
+    uint64_t lost_records;
 
-    /* Atomic. Shards from `give_up_from` on are no longer worth finishing. */
+    /* Atomic. Shards from `cancel_from` on need not be finished. */
     uint64_t read_bytes;
-    size_t next_shard, give_up_from;
+    size_t next_shard, cancel_from;
     pthread_mutex_t lock; /* guards each shard's is_done */
     pthread_cond_t shard_done;
 };
@@ -70,16 +73,16 @@ struct driver {
 int shard_begin(struct shard *shard);
 /* When the shard's next record starts or its next snapshot is due; INT64_MAX if neither is left. */
 int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot);
-/* Gives the tools that record, or takes that snapshot. */
-int shard_step(struct shard *shard);
+/* Passes that record to the tools, or takes that snapshot. */
+int shard_advance(struct shard *shard);
 int shard_end(struct shard *shard);
 int shard_merge(struct shard *shard);
-/* Keeps what the shard has spooled. */
+/* Frees all but its output in the temporary file. It may be called twice. */
 void shard_release(struct shard *shard);
 
 /* Calls one tool's interval hook with the merged snapshots, in order of time. */
 int intervals_report(struct driver *driver, size_t tool, error_text *error);
 
 /* Passes on a hook's result, and names the tool in the error. `shard` may be NULL. */
-int tool_result(const struct tool_run *tool, const struct shard *shard, int result,
+int tool_result(const struct tool_instance *tool, const struct shard *shard, int result,
                 error_text *reason, error_text *error);

@@ -1,4 +1,4 @@
-/* Values share a bin if their eight leading bits are the same. */
+/* A log-linear histogram: values share a bin if their eight leading bits are the same. */
 #include "plugin/analysis/histogram.h"
 
 #include "proto/util/base.h"
@@ -39,26 +39,22 @@ bool histogram_add(struct histogram *histogram, uint64_t value, uint64_t count)
 
 bool histogram_merge(struct histogram *histogram, const struct histogram *other)
 {
-    const struct bin *bins = other->bins.data;
-
-    for (size_t i = 0; i < BUFFER_COUNT(&other->bins, struct bin); i++)
-        if (!histogram_add(histogram, bins[i].largest, bins[i].count))
+    BUFFER_EACH(const struct bin, bin, &other->bins)
+        if (!histogram_add(histogram, bin->largest, bin->count))
             return false;
     return true;
 }
 
 uint64_t histogram_percentile(const struct histogram *histogram, unsigned percent)
 {
-    size_t used = BUFFER_COUNT(&histogram->bins, struct bin);
-    const struct bin *bins = histogram->bins.data;
     unsigned __int128 total = 0, seen = 0;
 
-    for (size_t i = 0; i < used; i++)
-        total += bins[i].count;
-    for (size_t i = 0; i < used; i++) {
-        seen += bins[i].count;
+    BUFFER_EACH(const struct bin, bin, &histogram->bins)
+        total += bin->count;
+    BUFFER_EACH(const struct bin, bin, &histogram->bins) {
+        seen += bin->count;
         if (seen * 100 >= total * percent)
-            return bins[i].largest;
+            return bin->largest;
     }
     return 0;
 }

@@ -11,7 +11,7 @@ struct series {
 };
 
 struct merge {
-    struct tool_run *tool;
+    struct tool_instance *tool;
     struct series *series;
     size_t count;
     char *space; /* for each series' latest, then for two totals */
@@ -33,8 +33,8 @@ static int64_t next_active(const struct merge *merge)
     return next;
 }
 
-/* A shard that was silent, or has ended, counts with the last snapshot that it took. */
-static size_t add_up(struct merge *merge, int64_t number, void *total)
+/* Returns how many shards took one. Any other counts with the last snapshot that it took. */
+static size_t merge_snapshots(struct merge *merge, int64_t number, void *total)
 {
     const struct rankscope_tool *ops = &merge->tool->ops;
     size_t active = 0;
@@ -56,7 +56,7 @@ static size_t add_up(struct merge *merge, int64_t number, void *total)
 
 static int report(struct merge *merge, FILE *out, error_text *error)
 {
-    struct tool_run *tool = merge->tool;
+    struct tool_instance *tool = merge->tool;
     char *totals = merge->space + merge->count * merge->stride;
     int64_t number = next_active(merge);
     int result = 0;
@@ -67,7 +67,7 @@ static int report(struct merge *merge, FILE *out, error_text *error)
             .start_ns = number * tool->view.interval_ns,
             .end_ns = (number + 1) * tool->view.interval_ns,
             .index = index,
-            .active_shards = add_up(merge, number, total),
+            .active_shards = merge_snapshots(merge, number, total),
             .total = total,
             .before = totals + (index + 1) % 2 * merge->stride,
         };
@@ -93,7 +93,7 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
         struct series *series = &merge.series[merge.count];
 
         series->in = temp_stream_reader(&driver->temp_streams,
-                                        &driver->shards[merge.count].seats[tool].snapshots);
+                                        &driver->shards[merge.count].tools[tool].snapshots);
         if (!series->in)
             break;
         read_number(series);
@@ -101,7 +101,7 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
     result = merge.space && merge.count == driver->shard_count
                  ? report(&merge, driver->options->out, error)
                  : fail_memory(error);
-    /* stdio finds the newest stream soonest. */
+    /* In reverse: fclose() searches glibc's list of streams from the newest. */
     while (merge.count)
         fclose(merge.series[--merge.count].in);
     free(merge.series);

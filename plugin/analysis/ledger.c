@@ -1,30 +1,31 @@
 /*
- * A sweep over the training thread's time. Each kernel record is a claim to some of the time in its
- * span. What no record claims goes to the innermost range, or else the thread was running.
+ * A sweep line over the training thread's time. Each scheduler or memory record assigns some of the
+ * time in its span to a part. The rest goes to the innermost range (a garbage collection, a wait
+ * for data or a collective), or else counts as running.
  */
 #include "plugin/analysis/ledger.h"
 
 #include <string.h>
 
 /* A thread has a dozen or so at a time. The limits only keep an absurd trace from taking hours. */
-#define MAX_OWN_CLAIMS 256
-#define MAX_OTHER_CLAIMS 65536
+#define MAX_OWN_SPANS 256
+#define MAX_OTHER_SPANS 65536
 
 const char *const ledger_part_names[PART_COUNT] = {
     "running", "runQueue", "throttled", "irq",      "pageFault", "swap",    "reclaim", "compaction",
     "ioWait",  "gc",       "dataWait",  "peerWait", "lockWait",  "stopped", "sleep",   "unknown",
 };
 
-/* The parts that get what is left over, in the order in which they give way to an excess. */
+/* The parts that get what is left over, in the order in which they make up a deficit. */
 static const enum ledger_part remainders[] = {PART_UNKNOWN, PART_RUNNING, PART_PEER_WAIT,
                                               PART_DATA_WAIT, PART_GC};
 
-struct claim {
+struct span {
     int64_t start_ns, end_ns;
-    int64_t left_ns; /* spread evenly over the span; 0 for a range */
+    int64_t left_ns; /* the time yet to be assigned, spread evenly over the span; 0 for a range */
     uint32_t tid;
     enum ledger_part part;
-    bool is_async; /* a collective that the thread does not sit in, and so claims only its sleeps */
+    bool is_async; /* a collective that does not block the thread, and so gets only its sleeps */
 };
 
 static bool is_range(enum ledger_part part)
@@ -32,7 +33,7 @@ static bool is_range(enum ledger_part part)
     return part == PART_GC || part == PART_DATA_WAIT || part == PART_PEER_WAIT;
 }
 
-/* Most claims are to all of their span, and few need the slow division of 128 bits. */
+/* ns * part / whole. Most spans are assigned whole, and few need the slow 128-bit division. */
 static int64_t share_of(int64_t ns, int64_t part, int64_t whole)
 {
     int64_t product;
@@ -43,82 +44,85 @@ static int64_t share_of(int64_t ns, int64_t part, int64_t whole)
                                                       : product / whole;
 }
 
-/* Takes from a claim its share of the time before `ns`. */
-static int64_t take_until(struct claim *claim, int64_t ns)
+/* Removes and returns the span's share of the time before `ns`. */
+static int64_t take_until(struct span *span, int64_t ns)
 {
-    int64_t share_ns = claim->left_ns;
-    int64_t past_ns = ns - claim->start_ns, length_ns = claim->end_ns - claim->start_ns;
+    int64_t share_ns = span->left_ns;
+    int64_t past_ns = ns - span->start_ns, length_ns = span->end_ns - span->start_ns;
 
-    if (past_ns <= 0 || is_range(claim->part))
+    if (past_ns <= 0 || is_range(span->part))
         return 0;
     if (past_ns < length_ns)
         share_ns = share_of(share_ns, past_ns, length_ns);
-    claim->left_ns -= share_ns;
-    claim->start_ns = MIN(ns, claim->end_ns);
+    span->left_ns -= share_ns;
+    span->start_ns = MIN(ns, span->end_ns);
     return share_ns;
 }
 
-static int64_t sooner(const struct ledger *ledger, int64_t ns, int64_t other_ns)
+static int64_t next_boundary(const struct ledger *ledger, int64_t ns, int64_t other_ns)
 {
     return other_ns > ledger->now_ns && other_ns < ns ? other_ns : ns;
 }
 
-/* The innermost range that the sweep is in. An asynchronous collective gives way to any other. */
-static const struct claim *find_range(const struct ledger *ledger)
+/* The innermost current range. An asynchronous collective ranks below any other. */
+static const struct span *find_range(const struct ledger *ledger)
 {
-    const struct claim *found = NULL;
+    const struct span *found = NULL;
 
-    BUFFER_EACH(const struct claim, claim, &ledger->own)
-        if (is_range(claim->part) &&
-            (!found || (found->is_async == claim->is_async ? claim->start_ns >= found->start_ns
-                                                           : found->is_async)))
-            found = claim;
+    BUFFER_EACH(const struct span, span, &ledger->own_spans) {
+        if (!is_range(span->part))
+            continue;
+        if (!found || found->is_async > span->is_async ||
+            (found->is_async == span->is_async && span->start_ns >= found->start_ns))
+            found = span;
+    }
     return found;
 }
 
 enum ledger_part ledger_range(const struct ledger *ledger)
 {
-    const struct claim *range = find_range(ledger);
+    const struct span *range = find_range(ledger);
 
     return range ? range->part : PART_RUNNING;
 }
 
 /* Divides the time up to the next change of range or of coverage, or up to `to_ns`. */
-static void divide_some(struct ledger *ledger, int64_t to_ns)
+static void divide_segment(struct ledger *ledger, int64_t to_ns)
 {
-    struct claim *claims = ledger->own.data;
-    size_t count = BUFFER_COUNT(&ledger->own, struct claim), kept = 0;
-    bool is_seen = ledger->now_ns >= MAX(ledger->since_ns, ledger->blind_ns);
-    enum ledger_part rest = is_seen ? PART_RUNNING : PART_UNKNOWN;
-    const struct claim *range = find_range(ledger);
-    enum ledger_part asleep = range ? range->part : PART_COUNT;
+    struct span *spans = ledger->own_spans.data;
+    size_t count = BUFFER_COUNT(&ledger->own_spans, struct span), kept = 0;
+    int64_t covered_from_ns = MAX(ledger->scheduler_since_ns, ledger->lost_until_ns);
+    bool has_scheduler = ledger->now_ns >= covered_from_ns;
+    enum ledger_part default_part = has_scheduler ? PART_RUNNING : PART_UNKNOWN;
+    const struct span *range = find_range(ledger);
+    enum ledger_part range_part = range ? range->part : PART_COUNT; /* the loop moves `*range` */
     int64_t *parts = ledger->step.parts;
 
-    to_ns = sooner(ledger, to_ns, MAX(ledger->since_ns, ledger->blind_ns));
+    to_ns = next_boundary(ledger, to_ns, covered_from_ns);
     for (size_t i = 0; i < count; i++)
-        if (is_range(claims[i].part))
-            to_ns = sooner(ledger, to_ns, claims[i].end_ns);
+        if (is_range(spans[i].part))
+            to_ns = next_boundary(ledger, to_ns, spans[i].end_ns);
     /* Without the scheduler's events, a wait cannot be told from work that overlaps it. */
-    if (range && (!range->is_async || !is_seen))
-        rest = range->part;
-    parts[rest] += to_ns - ledger->now_ns;
+    if (range && (!range->is_async || !has_scheduler))
+        default_part = range_part;
+    parts[default_part] += to_ns - ledger->now_ns;
     for (size_t i = 0; i < count; i++) {
-        enum ledger_part part = claims[i].part;
-        int64_t share_ns = take_until(&claims[i], to_ns);
+        enum ledger_part part = spans[i].part;
+        int64_t share_ns = take_until(&spans[i], to_ns);
 
-        /* A range says what a sleep was for. It does not excuse what the kernel did. */
-        if (asleep != PART_COUNT && (part == PART_SLEEP || part == PART_LOCK_WAIT))
-            part = asleep;
-        if (part != rest) {
+        /* A range explains a sleep, but not a delay that Linux caused. */
+        if (range && (part == PART_SLEEP || part == PART_LOCK_WAIT))
+            part = range_part;
+        if (part != default_part) {
             ledger->step.is_contradicted |=
                 __builtin_add_overflow(parts[part], share_ns, &parts[part]);
             ledger->step.is_contradicted |=
-                __builtin_sub_overflow(parts[rest], share_ns, &parts[rest]);
+                __builtin_sub_overflow(parts[default_part], share_ns, &parts[default_part]);
         }
-        if (claims[i].end_ns > to_ns && kept++ != i)
-            claims[kept - 1] = claims[i];
+        if (spans[i].end_ns > to_ns && kept++ != i)
+            spans[kept - 1] = spans[i];
     }
-    ledger->own.size = kept * sizeof(struct claim);
+    ledger->own_spans.size = kept * sizeof(struct span);
     ledger->now_ns = to_ns;
 }
 
@@ -127,26 +131,29 @@ void ledger_divide(struct ledger *ledger, int64_t to_ns)
     while (ledger->now_ns < to_ns) {
         if (!ledger->in_step || ledger->step.is_contradicted)
             memset(ledger->step.parts, 0, sizeof(ledger->step.parts));
-        divide_some(ledger, to_ns);
+        divide_segment(ledger, to_ns);
     }
 }
 
-/* A Sum is spread evenly although its spans were not, so one remainder may owe time to another. */
-static bool settle_remainders(int64_t parts[PART_COUNT])
+/*
+ * A Sum is spread evenly although its spans were not, so a remainder may be negative. Takes that
+ * deficit from the others, and returns whether they had enough.
+ */
+static bool balance_remainders(int64_t parts[PART_COUNT])
 {
-    __int128 owed_ns = 0;
+    __int128 deficit_ns = 0;
 
     for (size_t i = 0; i < COUNT_OF(remainders); i++) {
-        owed_ns -= MIN(parts[remainders[i]], 0);
+        deficit_ns -= MIN(parts[remainders[i]], 0);
         parts[remainders[i]] = MAX(parts[remainders[i]], 0);
     }
     for (size_t i = 0; i < COUNT_OF(remainders); i++) {
-        int64_t paid_ns = (int64_t)MIN(owed_ns, parts[remainders[i]]);
+        int64_t taken_ns = (int64_t)MIN(deficit_ns, parts[remainders[i]]);
 
-        parts[remainders[i]] -= paid_ns;
-        owed_ns -= paid_ns;
+        parts[remainders[i]] -= taken_ns;
+        deficit_ns -= taken_ns;
     }
-    return !owed_ns;
+    return !deficit_ns;
 }
 
 void ledger_reach(struct ledger *ledger, int64_t ns)
@@ -157,13 +164,12 @@ void ledger_reach(struct ledger *ledger, int64_t ns)
     if (!ledger->in_step || ns < step->end_ns)
         return;
     ledger_divide(ledger, step->end_ns);
-    if (step->is_contradicted || !settle_remainders(step->parts)) {
+    if (step->is_contradicted || !balance_remainders(step->parts)) {
         step->is_contradicted = true;
         memset(step->parts, 0, sizeof(step->parts));
         step->parts[PART_UNKNOWN] = step->end_ns - step->start_ns;
     }
-    /* As the kernel's own counters have it. The thread may have been in a stall, which keeps its
-     * time. */
+    /* Linux counts the lead as run-queue time. It comes out of running time only, not a stall's. */
     lead_ns = (int64_t)MIN(step->lead_ns, (uint64_t)step->parts[PART_RUNNING]);
     step->parts[PART_RUNNING] -= lead_ns;
     step->parts[PART_RUN_QUEUE] += lead_ns;
@@ -171,58 +177,58 @@ void ledger_reach(struct ledger *ledger, int64_t ns)
     ledger->on_step(ledger->context, step);
 }
 
-static bool keep(struct buffer *claims, const struct claim *claim)
+static bool append_span(struct buffer *spans, const struct span *span)
 {
-    struct claim *place = buffer_grow(claims, sizeof(*claim));
+    struct span *place = buffer_grow(spans, sizeof(*span));
 
     if (place)
-        *place = *claim;
+        *place = *span;
     return place;
 }
 
-static bool keep_own(struct ledger *ledger, struct claim claim)
+static bool add_own_span(struct ledger *ledger, struct span span)
 {
-    if (claim.end_ns <= ledger->now_ns)
+    if (span.end_ns <= ledger->now_ns)
         return true;
-    take_until(&claim, ledger->now_ns);
-    if (BUFFER_COUNT(&ledger->own, struct claim) < MAX_OWN_CLAIMS)
-        return keep(&ledger->own, &claim);
-    ledger->blind_ns = MAX(ledger->blind_ns, claim.end_ns);
+    take_until(&span, ledger->now_ns);
+    if (BUFFER_COUNT(&ledger->own_spans, struct span) < MAX_OWN_SPANS)
+        return append_span(&ledger->own_spans, &span);
+    ledger->lost_until_ns = MAX(ledger->lost_until_ns, span.end_ns);
     return true;
 }
 
-/* No step that is yet to come starts before `ns`, so the claims that have ended by then can go. */
-static bool keep_other(struct ledger *ledger, const struct claim *claim, int64_t ns)
+/* No later step starts before `ns`, so the spans that have ended by then are pruned. */
+static bool add_other_span(struct ledger *ledger, const struct span *span, int64_t ns)
 {
-    struct claim *claims = ledger->other.data;
-    size_t count = BUFFER_COUNT(&ledger->other, struct claim), kept = 0;
+    struct span *spans = ledger->other_spans.data;
+    size_t count = BUFFER_COUNT(&ledger->other_spans, struct span), kept = 0;
 
     if (count >= ledger->other_limit) {
         for (size_t i = 0; i < count; i++)
-            if (claims[i].end_ns > ns && kept < MAX_OTHER_CLAIMS)
-                claims[kept++] = claims[i];
-        ledger->other.size = kept * sizeof(*claim);
+            if (spans[i].end_ns > ns && kept < MAX_OTHER_SPANS)
+                spans[kept++] = spans[i];
+        ledger->other_spans.size = kept * sizeof(*span);
         ledger->other_limit = 2 * kept + 64;
     }
-    return keep(&ledger->other, claim);
+    return append_span(&ledger->other_spans, span);
 }
 
 static bool change_thread(struct ledger *ledger, uint32_t tid)
 {
-    struct claim *claims;
+    struct span *spans;
     size_t kept = 0;
-    bool ok = buffer_append(&ledger->other, ledger->own.data, ledger->own.size);
+    bool ok = buffer_append(&ledger->other_spans, ledger->own_spans.data, ledger->own_spans.size);
 
-    ledger->own.size = 0;
-    ledger->stall_ns = 0;
-    claims = ledger->other.data;
-    for (size_t i = 0; i < BUFFER_COUNT(&ledger->other, struct claim); i++) {
-        if (claims[i].tid == tid)
-            ok &= keep_own(ledger, claims[i]);
-        else if (claims[i].end_ns > ledger->now_ns)
-            claims[kept++] = claims[i];
+    ledger->own_spans.size = 0;
+    ledger->stall_end_ns = 0;
+    spans = ledger->other_spans.data;
+    for (size_t i = 0; i < BUFFER_COUNT(&ledger->other_spans, struct span); i++) {
+        if (spans[i].tid == tid)
+            ok &= add_own_span(ledger, spans[i]);
+        else if (spans[i].end_ns > ledger->now_ns)
+            spans[kept++] = spans[i];
     }
-    ledger->other.size = kept * sizeof(struct claim);
+    ledger->other_spans.size = kept * sizeof(struct span);
     return ok;
 }
 
@@ -244,42 +250,41 @@ static bool begin_step(struct ledger *ledger, const struct rankscope_trainer *tr
         .start_ns = marker->start_ns,
         .end_ns = marker->end_ns,
         .parts[PART_UNKNOWN] = MIN(ledger->now_ns, marker->end_ns) - marker->start_ns,
-        .has_gap = ledger->gap_ns > marker->start_ns,
+        .has_gap = ledger->gap_end_ns > marker->start_ns,
     };
     ledger->in_step = true;
-    ledger->since_ns =
+    ledger->scheduler_since_ns =
         trainer->scheduler_since_ns && marker->tid ? trainer->scheduler_since_ns : INT64_MAX;
     return ok;
 }
 
 /*
  * A Gap spans the times at which the lost records ended. They may have begun at any time since the
- * thread's last record, which is where the sweep stands.
+ * thread's last record, which is the sweep's position.
  */
 static void add_gap(struct ledger *ledger, const activity_t *gap)
 {
-    static const char *const kernel_sources[] = {"kernel", "store", "file", "restart"};
+    static const char *const scheduler_sources[] = {"kernel", "store", "file", "restart"};
 
-    ledger->gap_ns = MAX(ledger->gap_ns, gap->end_ns);
+    ledger->gap_end_ns = MAX(ledger->gap_end_ns, gap->end_ns);
     ledger->step.has_gap = true;
-    for (size_t i = 0; i < COUNT_OF(kernel_sources); i++)
-        if (!strcmp(gap->source, kernel_sources[i]))
-            ledger->blind_ns = MAX(ledger->blind_ns, gap->end_ns);
-    /* The process is never followed again. */
+    for (size_t i = 0; i < COUNT_OF(scheduler_sources); i++)
+        if (!strcmp(gap->source, scheduler_sources[i]))
+            ledger->lost_until_ns = MAX(ledger->lost_until_ns, gap->end_ns);
+    /* The process is never traced again. */
     if (!strcmp(gap->source, "setuid"))
-        ledger->blind_ns = INT64_MAX;
+        ledger->lost_until_ns = INT64_MAX;
 }
 
-static inline bool add_claim(struct ledger *ledger, const activity_t *record, enum ledger_part part,
-                             int64_t start_ns, int64_t end_ns, int64_t amount_ns)
+static inline bool add_span(struct ledger *ledger, const activity_t *record, enum ledger_part part,
+                            int64_t start_ns, int64_t end_ns, int64_t amount_ns)
 {
-    const struct claim claim = {start_ns,    end_ns, amount_ns,
-                                record->tid, part,   record->asynchronous};
+    const struct span span = {start_ns, end_ns, amount_ns, record->tid, part, record->asynchronous};
 
     if (!amount_ns && !is_range(part))
         return true;
-    return record->tid == ledger->step.tid ? keep_own(ledger, claim)
-                                           : keep_other(ledger, &claim, record->start_ns);
+    return record->tid == ledger->step.tid ? add_own_span(ledger, span)
+                                           : add_other_span(ledger, &span, record->start_ns);
 }
 
 struct off_cpu_phases off_cpu_phases_of(const activity_t *activity)
@@ -324,15 +329,18 @@ static bool add_off_cpu(struct ledger *ledger, const activity_t *record)
 
     if (record->tid == ledger->step.tid)
         ledger->step.lead_ns += record->lead_ns;
-    /* The stall around it has claimed this time, unless the trace lacks that stall. */
-    if (record->nested && (record->tid != ledger->step.tid || start_ns < ledger->stall_ns))
+    /* The enclosing memory stall has this time already, unless the trace lacks that stall. */
+    if (record->nested && (record->tid != ledger->step.tid || start_ns < ledger->stall_end_ns))
         phases.blocked_ns = 0;
-    return add_claim(ledger, record, part_of_state(record), start_ns, is_sum ? end_ns : woken_ns,
-                     phases.blocked_ns) &&
-           add_claim(ledger, record, PART_THROTTLED, is_sum ? start_ns : woken_ns,
-                     is_sum ? end_ns : queued_ns, phases.throttled_ns) &&
-           add_claim(ledger, record, PART_RUN_QUEUE, is_sum ? start_ns : queued_ns, end_ns,
-                     phases.run_delay_ns);
+    /* The phases of one OffCpu follow each other. Those of a Sum are each spread over all of it. */
+    if (!add_span(ledger, record, part_of_state(record), start_ns, is_sum ? end_ns : woken_ns,
+                  phases.blocked_ns))
+        return false;
+    if (!add_span(ledger, record, PART_THROTTLED, is_sum ? start_ns : woken_ns,
+                  is_sum ? end_ns : queued_ns, phases.throttled_ns))
+        return false;
+    return add_span(ledger, record, PART_RUN_QUEUE, is_sum ? start_ns : queued_ns, end_ns,
+                    phases.run_delay_ns);
 }
 
 /* PART_COUNT for a record that says nothing of a thread's time. */
@@ -360,10 +368,11 @@ static enum ledger_part part_of_record(const activity_t *record)
     }
 }
 
-static bool add_span(struct ledger *ledger, const activity_t *record)
+static bool add_record(struct ledger *ledger, const activity_t *record)
 {
     enum ledger_part part = part_of_record(record);
     bool is_own = record->tid == ledger->step.tid;
+    bool is_woken_by_prefetch = record->waker_tid && record->waker_tid == ledger->prefetch_tid;
 
     if (part == PART_COUNT || !record->tid)
         return true;
@@ -372,15 +381,15 @@ static bool add_span(struct ledger *ledger, const activity_t *record)
     if (!is_own && part == PART_DATA_WAIT)
         ledger->prefetch_tid = record->tid;
     /* A sleep that a prefetching thread ends was a wait for its batch. */
-    if (is_own && record->waker_tid && record->waker_tid == ledger->prefetch_tid &&
-        !add_claim(ledger, record, PART_DATA_WAIT, record->start_ns, record->end_ns, 0))
+    if (is_own && is_woken_by_prefetch &&
+        !add_span(ledger, record, PART_DATA_WAIT, record->start_ns, record->end_ns, 0))
         return false;
     if (part == PART_RUN_QUEUE)
         return add_off_cpu(ledger, record);
     if (is_own && !is_range(part) && part != PART_IRQ)
-        ledger->stall_ns = MAX(ledger->stall_ns, record->end_ns);
-    return add_claim(ledger, record, part, record->start_ns, record->end_ns,
-                     (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
+        ledger->stall_end_ns = MAX(ledger->stall_end_ns, record->end_ns);
+    return add_span(ledger, record, part, record->start_ns, record->end_ns,
+                    (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
 }
 
 int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
@@ -393,7 +402,7 @@ int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
     if (activity->kind == RANKSCOPE_GAP)
         add_gap(ledger, activity);
     else if (activity->kind != RANKSCOPE_MARKER || !activity_is_step(activity))
-        ok = add_span(ledger, activity);
+        ok = add_record(ledger, activity);
     else if (!activity->unfinished)
         ok = begin_step(ledger, trainer, activity);
     return ok ? 0 : -ENOMEM;
@@ -401,6 +410,6 @@ int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
 
 void ledger_free(struct ledger *ledger)
 {
-    buffer_free(&ledger->own);
-    buffer_free(&ledger->other);
+    buffer_free(&ledger->own_spans);
+    buffer_free(&ledger->other_spans);
 }

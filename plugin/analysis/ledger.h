@@ -1,4 +1,4 @@
-/* Divides the training thread's time in each step into parts that sum to its length exactly. */
+/* Divides the training thread's time in each step into parts that sum exactly to its length. */
 #pragma once
 
 #include "proto/record/activity.h"
@@ -33,7 +33,7 @@ struct ledger_step {
     int64_t parts[PART_COUNT];
     uint64_t lead_ns;     /* of its preemptions */
     bool has_gap;         /* records of some source were lost during it */
-    bool is_contradicted; /* its records claim more time than it had, so all of it is unknown */
+    bool is_contradicted; /* its records add up to more than its length, so all of it is unknown */
 };
 
 /* One trainer's. Set the first two members, and zero the rest. */
@@ -43,25 +43,25 @@ struct ledger {
 
     struct ledger_step step;
     bool in_step;
-    int64_t now_ns;      /* the time before this is divided */
-    int64_t since_ns;    /* the trace has the scheduler's events from here on */
-    int64_t blind_ns;    /* from now_ns until here, some of them may be lost */
-    int64_t gap_ns;      /* where the latest loss of any source ends */
-    int64_t stall_ns;    /* where the training thread's latest memory stall ends */
-    struct buffer own;   /* the training thread's claims that reach past now_ns */
-    struct buffer other; /* those of other threads, one of which may end the next step */
-    size_t other_limit;
-    uint32_t prefetch_tid; /* the other thread that last waited for a loader */
+    int64_t now_ns;             /* the time before this is divided */
+    int64_t scheduler_since_ns; /* the trace has the scheduler's events from here on */
+    int64_t lost_until_ns;      /* from now_ns until here, some of them may be lost */
+    int64_t gap_end_ns;         /* where the latest loss of any source ends */
+    int64_t stall_end_ns;       /* where the training thread's latest memory stall ends */
+    struct buffer own_spans;    /* the training thread's spans that reach past now_ns */
+    struct buffer other_spans;  /* those of other threads, one of which may end the next step */
+    size_t other_limit;         /* at this count, those that have ended are pruned */
+    uint32_t prefetch_tid;      /* the other thread that last waited for a loader */
 };
 
 /* Takes the records in order of start time. Fails only when out of memory. */
 int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
                const activity_t *activity);
-/* Gives the step in hand if it has ended by `ns`, before which no more records may start. */
+/* Calls on_step if the current step has ended by `ns`. No later record may start before `ns`. */
 void ledger_reach(struct ledger *ledger, int64_t ns);
-/* Brings the parts of the step in hand up to `ns`, on the same condition. */
+/* Brings the current step's parts up to `ns`, on the same condition. */
 void ledger_divide(struct ledger *ledger, int64_t ns);
-/* The part that a sleep goes to if it begins with the last record; PART_RUNNING outside ranges. */
+/* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
 void ledger_free(struct ledger *ledger);
 

@@ -1,9 +1,9 @@
-/* Heads of JSON lines, and cells of tables. */
+/* The beginnings of the tools' JSON lines, and the cells of their tables. */
 #include "plugin/analysis/print.h"
 
 #include <inttypes.h>
 
-void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *shard)
+void tool_json_begin(FILE *out, const char *tool, const struct rankscope_shard *shard)
 {
     json_raw(out, "{\"tool\":");
     json_string(out, tool);
@@ -13,9 +13,10 @@ void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *
     }
 }
 
-void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval)
+void tool_json_begin_interval(FILE *out, const char *tool,
+                              const struct rankscope_interval *interval)
 {
-    print_json_head(out, tool, NULL);
+    tool_json_begin(out, tool, NULL);
     print_json_number(out, "interval", interval->index);
     print_json_number(out, "startNs", (uint64_t)interval->start_ns);
     print_json_number(out, "endNs", (uint64_t)interval->end_ns);

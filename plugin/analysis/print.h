@@ -11,8 +11,9 @@
 #define CLOCK_COLUMN "%-26s"
 
 /* Each opens a JSON line, for the caller to add members and close. `shard` may be NULL. */
-void print_json_head(FILE *out, const char *tool, const struct rankscope_shard *shard);
-void print_json_interval(FILE *out, const char *tool, const struct rankscope_interval *interval);
+void tool_json_begin(FILE *out, const char *tool, const struct rankscope_shard *shard);
+void tool_json_begin_interval(FILE *out, const char *tool,
+                              const struct rankscope_interval *interval);
 
 /* "12.5%", or "-" for none at all. */
 struct short_text text_of_share(uint64_t part, uint64_t whole);

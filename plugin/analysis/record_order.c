@@ -1,43 +1,45 @@
-/* A merge sort. Records arrive nearly in order, from which qsort() gains nothing. */
+/* A bottom-up merge sort. Records arrive nearly in order, from which qsort() gains nothing. */
 #include "plugin/analysis/record_order.h"
 
-#define RUN 16
+#include <string.h>
 
-static void sort_run(struct slot *slots, size_t count)
+#define BLOCK 16
+
+static void insertion_sort(struct record_key *keys, size_t count)
 {
     for (size_t i = 1; i < count; i++) {
-        const struct slot slot = slots[i];
+        const struct record_key key = keys[i];
         size_t at = i;
 
-        for (; at && slot_order(&slot, &slots[at - 1]) < 0; at--)
-            slots[at] = slots[at - 1];
-        slots[at] = slot;
+        for (; at && record_key_order(&key, &keys[at - 1]) < 0; at--)
+            keys[at] = keys[at - 1];
+        keys[at] = key;
     }
 }
 
-static void merge(struct slot *out, const struct slot *right, const struct slot *end,
-                  struct slot *spare)
+static void merge(struct record_key *out, const struct record_key *right,
+                  const struct record_key *end, struct record_key *spare)
 {
-    const struct slot *left = spare, *left_end;
+    const struct record_key *left = spare, *left_end;
 
-    if (slot_order(right - 1, right) <= 0)
+    if (record_key_order(right - 1, right) <= 0)
         return;
-    while (slot_order(out, right) <= 0)
+    while (record_key_order(out, right) <= 0)
         out++;
     left_end = mempcpy(spare, out, (size_t)(right - out) * sizeof(*out));
     while (left < left_end)
-        *out++ = right < end && slot_order(right, left) < 0 ? *right++ : *left++;
+        *out++ = right < end && record_key_order(right, left) < 0 ? *right++ : *left++;
 }
 
-bool slots_sort(struct slot *slots, size_t count, struct buffer *spare)
+bool record_keys_sort(struct record_key *keys, size_t count, struct buffer *spare)
 {
     spare->size = 0;
-    if (!buffer_grow(spare, count * sizeof(*slots)))
+    if (!buffer_grow(spare, count * sizeof(*keys)))
         return false;
-    for (size_t at = 0; at < count; at += RUN)
-        sort_run(slots + at, MIN(RUN, count - at));
-    for (size_t run = RUN; run < count; run *= 2)
-        for (size_t at = 0; at + run < count; at += 2 * run)
-            merge(slots + at, slots + at + run, slots + MIN(at + 2 * run, count), spare->data);
+    for (size_t at = 0; at < count; at += BLOCK)
+        insertion_sort(keys + at, MIN(BLOCK, count - at));
+    for (size_t width = BLOCK; width < count; width *= 2)
+        for (size_t at = 0; at + width < count; at += 2 * width)
+            merge(keys + at, keys + at + width, keys + MIN(at + 2 * width, count), spare->data);
     return true;
 }

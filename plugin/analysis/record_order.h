@@ -1,14 +1,14 @@
-/* The order in which a stream gives records. */
+/* The order of a stream's records: by start, then steps, then the longer, then the finished. */
 #pragma once
 
-#include "plugin/analysis/catalog.h"
+#include "proto/codec/chunk.h"
 
-struct slot {
+struct record_key {
     struct record_head head;
     bool is_step;
 };
 
-static inline int slot_order(const struct slot *left, const struct slot *right)
+static inline int record_key_order(const struct record_key *left, const struct record_key *right)
 {
     const struct record_head *a = &left->head, *b = &right->head;
 
@@ -20,5 +20,5 @@ static inline int slot_order(const struct slot *left, const struct slot *right)
                                   : ORDER(b->end_ns, a->end_ns);
 }
 
-/* Keeps equal ones as they are. False when out of memory. */
-bool slots_sort(struct slot *slots, size_t count, struct buffer *spare);
+/* Stable. `spare` is scratch space. False when out of memory. */
+bool record_keys_sort(struct record_key *keys, size_t count, struct buffer *spare);

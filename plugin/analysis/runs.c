@@ -1,6 +1,7 @@
-/* Groups the trainers of each host and container, and then joins groups, the surest first. */
+/* Groups the trainers of each launcher, and then merges groups, by the surest rule first. */
 #include "plugin/analysis/runs.h"
 
+#include "plugin/analysis/order.h"
 #include "proto/util/table.h"
 
 #include <stdlib.h>
@@ -20,52 +21,36 @@ struct group {
     uint64_t first_step, last_step;
     uint32_t attempt, world_size;
     bool has_steps, has_exit, shares_name, is_mixed;
-    size_t order; /* of its making, which breaks ties */
+    size_t order; /* of creation, which breaks ties */
 };
-
-static int first_order(const int *orders, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        if (orders[i])
-            return orders[i];
-    return 0;
-}
 
 static int job_order(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
 {
-    const int orders[] = {strcmp(a->job, b->job), ORDER(a->uid, b->uid)};
-
-    return first_order(orders, COUNT_OF(orders));
+    return ORDER_BY(strcmp(a->job, b->job), ORDER(a->uid, b->uid));
 }
 
-/* One launcher gives all its processes the same of these. */
+/* These are the same for all the processes of one launcher. */
 static int launch_order(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
 {
-    const int orders[] = {strcmp(a->host, b->host), ORDER(a->container, b->container),
-                          ORDER(a->attempt, b->attempt), ORDER(a->world_size, b->world_size)};
-
-    return first_order(orders, COUNT_OF(orders));
+    return ORDER_BY(strcmp(a->host, b->host), ORDER(a->container, b->container),
+                    ORDER(a->attempt, b->attempt), ORDER(a->world_size, b->world_size));
 }
 
 static int by_launch_and_start(const void *left, const void *right)
 {
     const struct run_member *a = left, *b = right;
-    const int orders[] = {
-        job_order(a->trainer, b->trainer),       launch_order(a->trainer, b->trainer),
-        ORDER(a->first_ns, b->first_ns),         ORDER(a->trainer->rank, b->trainer->rank),
-        ORDER(a->trainer->pid, b->trainer->pid),
-    };
 
-    return first_order(orders, COUNT_OF(orders));
+    return ORDER_BY(job_order(a->trainer, b->trainer), launch_order(a->trainer, b->trainer),
+                    ORDER(a->first_ns, b->first_ns), ORDER(a->trainer->rank, b->trainer->rank),
+                    ORDER(a->trainer->pid, b->trainer->pid));
 }
 
 static int by_attempt_and_start(const void *left, const void *right)
 {
     const struct group *a = left, *b = right;
-    const int orders[] = {ORDER(a->attempt, b->attempt), ORDER(a->first_ns, b->first_ns),
-                          ORDER(a->order, b->order)};
 
-    return first_order(orders, COUNT_OF(orders));
+    return ORDER_BY(ORDER(a->attempt, b->attempt), ORDER(a->first_ns, b->first_ns),
+                    ORDER(a->order, b->order));
 }
 
 static int by_rank(const void *left, const void *right)
@@ -95,18 +80,18 @@ static bool are_of_two_runs(const struct run_member *a, const struct run_member 
     return a->signs == SIGNS_STEPS && b->signs == SIGNS_STEPS;
 }
 
-static bool group_has_room(const struct group *group, const struct run_member *member)
+static bool group_accepts(const struct group *group, const struct run_member *member)
 {
-    const struct run_member *holder = group_find(group, member->trainer->rank);
+    const struct run_member *current = group_find(group, member->trainer->rank);
 
-    return !holder || !are_of_two_runs(holder, member);
+    return !current || !are_of_two_runs(current, member);
 }
 
-static bool replaces(const struct run_member *member, const struct run_member *holder)
+static bool replaces(const struct run_member *member, const struct run_member *current)
 {
-    if (member->signs != holder->signs)
-        return member->signs > holder->signs;
-    return member->last_ns >= holder->last_ns;
+    if (member->signs != current->signs)
+        return member->signs > current->signs;
+    return member->last_ns >= current->last_ns;
 }
 
 static bool group_add(struct group *group, const struct run_member *member)
@@ -140,7 +125,7 @@ static bool group_by_launch(struct buffer *groups, const struct run_member *memb
 
     for (const struct run_member *member = members; member < members + count; member++) {
         bool continues = group && !launch_order(member[-1].trainer, member->trainer) &&
-                         member->first_ns <= group->last_ns && group_has_room(group, member);
+                         member->first_ns <= group->last_ns && group_accepts(group, member);
 
         if (!continues) {
             group = buffer_grow(groups, sizeof(*group));
@@ -156,7 +141,7 @@ static bool group_by_launch(struct buffer *groups, const struct run_member *memb
     return true;
 }
 
-/* By half of the shorter, as clocks that differ a little make a run touch the next. */
+/* By at least half of the shorter, since a small clock skew makes a run touch the next. */
 static bool times_overlap(const struct group *a, const struct group *b)
 {
     int64_t shared_ns = MIN(a->last_ns, b->last_ns) - MAX(a->first_ns, b->first_ns);
@@ -208,10 +193,10 @@ typedef bool (*join_rule)(const struct group *a, const struct group *b);
 static const join_rule join_rules[] = {ran_together_in_one_attempt, ran_together, have_one_attempt,
                                        have_the_same_steps};
 
-static bool group_has_room_for_all(const struct group *group, const struct group *other)
+static bool group_accepts_all(const struct group *group, const struct group *other)
 {
     TABLE_EACH(rank_entry, entry, &other->ranks)
-        if (!group_has_room(group, entry->member))
+        if (!group_accepts(group, entry->member))
             return false;
     return true;
 }
@@ -228,7 +213,7 @@ static bool join_groups(struct buffer *buffer, join_rule may_join)
         struct group *target = groups;
 
         while (target < groups + kept &&
-               !(may_join(target, group) && group_has_room_for_all(target, group)))
+               !(may_join(target, group) && group_accepts_all(target, group)))
             target++;
         if (target == groups + kept) {
             groups[kept++] = *group;
@@ -243,12 +228,12 @@ static bool join_groups(struct buffer *buffer, join_rule may_join)
     return ok;
 }
 
-static bool is_same_place(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
+static bool is_same_container(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
 {
     return a->container == b->container && !strcmp(a->host, b->host);
 }
 
-/* For two with one rank. Of two attempts, one may only be slow to exit. */
+/* Whether two with one rank trained at once. Across attempts, one may just be slow to exit. */
 static bool collide(const struct run_member *a, const struct run_member *b)
 {
     if (a->signs != SIGNS_STEPS || b->signs != SIGNS_STEPS)
@@ -258,34 +243,35 @@ static bool collide(const struct run_member *a, const struct run_member *b)
     return a->first_ns < b->last_ns && b->first_ns < a->last_ns;
 }
 
-/* Whether the rest of the group can only belong with `own`, and not with `rival`. */
+/* Whether the rest of the group can only belong with `own`, and not with `other`. */
 static bool is_told_apart(const struct group *group, const struct rankscope_trainer *own,
-                          const struct rankscope_trainer *rival)
+                          const struct rankscope_trainer *other)
 {
-    bool by_place = !is_same_place(own, rival), by_size = own->world_size != rival->world_size;
+    bool by_container = !is_same_container(own, other);
+    bool by_size = own->world_size != other->world_size;
 
     TABLE_EACH(rank_entry, entry, &group->ranks) {
-        by_place &= is_same_place(own, entry->member->trainer);
+        by_container &= is_same_container(own, entry->member->trainer);
         by_size &= own->world_size == entry->member->trainer->world_size;
     }
-    return by_place || by_size || table_count(&group->ranks) == 1;
+    return by_container || by_size || table_count(&group->ranks) == 1;
 }
 
-static void find_collisions(struct group *group, const struct group *other)
+static void find_collisions(struct group *group, const struct group *other_group)
 {
     TABLE_EACH(rank_entry, entry, &group->ranks) {
         const struct run_member *own = entry->member;
-        const struct run_member *rival = group_find(other, own->trainer->rank);
+        const struct run_member *other = group_find(other_group, own->trainer->rank);
 
-        if (!rival || !collide(own, rival))
+        if (!other || !collide(own, other))
             continue;
         group->shares_name = true;
         if (!group->is_mixed)
-            group->is_mixed = !is_told_apart(group, own->trainer, rival->trainer);
+            group->is_mixed = !is_told_apart(group, own->trainer, other->trainer);
     }
 }
 
-static bool give_run(const struct group *group, bool (*on_run)(void *, const struct run *),
+static bool emit_run(const struct group *group, bool (*on_run)(void *, const struct run *),
                      void *context)
 {
     const struct run_member **members = calloc(table_count(&group->ranks) + 1, sizeof(void *));
@@ -317,7 +303,7 @@ static bool each_run_of_job(const struct run_member *members, size_t count,
         BUFFER_EACH(const struct group, other, &groups)
             if (other != group)
                 find_collisions(group, other);
-        ok = ok && give_run(group, on_run, context);
+        ok = ok && emit_run(group, on_run, context);
     }
     BUFFER_EACH(struct group, group, &groups)
         table_clear(&group->ranks);

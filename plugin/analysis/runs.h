@@ -1,13 +1,13 @@
 /*
- * Sorts trainers into runs: the processes of one job that trained together. A name may stand for
- * several runs, one after another or at once, and each node counts a job's restarts by itself.
+ * Groups trainers into runs: the processes of one job that trained together. A job's name may stand
+ * for several runs, in turn or at once, and each node counts restarts by itself.
  */
 #pragma once
 
 #include "proto/record/activity.h"
 #include "proto/util/buffer.h"
 
-/* A launcher or a helper may have registered under a rank too, but only its trainer does these. */
+/* Evidence of training. A launcher or a helper process may register under a rank, but has none. */
 enum training_signs {
     SIGNS_NONE,
     SIGNS_COLLECTIVES,
@@ -28,12 +28,12 @@ struct run {
     size_t count;
     uint32_t attempt; /* the highest of its members' */
     bool shares_name; /* another run had its name, user and one of its ranks at the same time */
-    bool is_mixed;    /* and nothing tells whose some of these members are */
+    bool is_mixed;    /* and some of these members could belong to either run */
 };
 
 /*
- * Gives `on_run` each run, in order of job, user, attempt and time. It returns false when out of
- * memory, and so does this. The members are reordered.
+ * Calls `on_run` for each run, in order of job, user, attempt and time. Both return false when out
+ * of memory. The members are reordered.
  */
 bool runs_each(struct run_member *members, size_t count,
                bool (*on_run)(void *context, const struct run *run), void *context);

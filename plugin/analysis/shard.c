@@ -3,29 +3,31 @@
 #include "proto/util/json.h"
 #include "proto/util/text.h"
 
-int tool_result(const struct tool_run *tool, const struct shard *shard, int result,
+int tool_result(const struct tool_instance *tool, const struct shard *shard, int result,
                 error_text *reason, error_text *error)
 {
-    const char *text = reason->text;
+    const char *text;
 
     if (!result)
         return 0;
-    result = result < 0 && result > -4096 ? result : -EINVAL;
+    /* A plugin's result may be no errno, and its text unterminated. */
+    if (result > 0 || result <= -4096)
+        result = -EINVAL;
     reason->text[sizeof(reason->text) - 1] = '\0';
-    text = *text ? text : strerror(-result);
+    text = *reason->text ? reason->text : strerror(-result);
     if (!shard)
         return fail(error, result, "tool %s failed: %s", tool->ops.name, text);
     return fail(error, result, "tool %s failed on %s (pid %u on %.64s): %s", tool->ops.name,
                 shard->label, shard->source->trainer.pid, shard->source->trainer.host, text);
 }
 
-static int seat_result(struct shard *shard, size_t tool, int result)
+static int shard_tool_result(struct shard *shard, size_t tool, int result)
 {
-    return tool_result(&shard->driver->tools[tool], shard, result, &shard->seats[tool].view.error,
+    return tool_result(&shard->driver->tools[tool], shard, result, &shard->tools[tool].view.error,
                        &shard->error);
 }
 
-static bool describe(struct shard *shard)
+static bool describe_shard(struct shard *shard)
 {
     const struct rankscope_trainer *trainer = &shard->source->trainer;
     char job[128], attempt[32] = "";
@@ -49,38 +51,39 @@ static bool describe(struct shard *shard)
     return !fclose(out) && shard->label;
 }
 
-static int take_seat(struct shard *shard, size_t index)
+static int begin_tool(struct shard *shard, size_t index)
 {
-    struct tool_run *tool = &shard->driver->tools[index];
+    struct tool_instance *tool = &shard->driver->tools[index];
     struct temp_streams *temp_streams = &shard->driver->temp_streams;
-    struct seat *seat = &shard->seats[index];
+    struct shard_tool *shard_tool = &shard->tools[index];
 
     if (!tool->serial_out)
-        seat->own_out = temp_stream_writer(temp_streams, &seat->output);
+        shard_tool->own_out = temp_stream_writer(temp_streams, &shard_tool->output);
     if (tool->takes_snapshots) {
-        seat->snapshot_out = temp_stream_writer(temp_streams, &seat->snapshots);
-        seat->snapshot = malloc(tool->ops.snapshot_size);
+        shard_tool->snapshot_out = temp_stream_writer(temp_streams, &shard_tool->snapshots);
+        shard_tool->snapshot = malloc(tool->ops.snapshot_size);
     }
-    seat->view = (struct rankscope_shard){
+    shard_tool->view = (struct rankscope_shard){
         .state = calloc(1, MAX(tool->ops.shard_state_size, 1)),
         .analysis = &tool->view,
         .trainer = &shard->source->trainer,
         .index = shard->index,
         .label = shard->label,
         .json = shard->json,
-        .out = tool->serial_out ? tool->serial_out : seat->own_out,
+        .out = tool->serial_out ? tool->serial_out : shard_tool->own_out,
     };
-    if (!seat->view.state || !seat->view.out ||
-        (tool->takes_snapshots && (!seat->snapshot_out || !seat->snapshot)))
+    if (!shard_tool->view.state || !shard_tool->view.out)
         return fail_memory(&shard->error);
-    seat->has_begun = true;
-    return tool->ops.shard_begin ? seat_result(shard, index, tool->ops.shard_begin(&seat->view))
-                                 : 0;
+    if (tool->takes_snapshots && (!shard_tool->snapshot_out || !shard_tool->snapshot))
+        return fail_memory(&shard->error);
+    shard_tool->has_begun = true;
+    if (!tool->ops.shard_begin)
+        return 0;
+    return shard_tool_result(shard, index, tool->ops.shard_begin(&shard_tool->view));
 }
 
-/* Reads ahead to where the skipped steps end, because spans that begin earlier may reach past it.
- */
-static int find_beginning(struct shard *shard)
+/* Finds where the skipped steps end, in a pass of its own: earlier spans may reach past it. */
+static int skip_steps(struct shard *shard)
 {
     uint64_t left = shard->driver->options->skip_steps;
     struct stream *stream = stream_new(&shard->driver->catalog, shard->source, NULL);
@@ -101,8 +104,8 @@ static int find_beginning(struct shard *shard)
     return MIN(result, 0);
 }
 
-/* Work that began in a skipped step is skipped. A wait, a range or a loss is cut instead. */
-static bool cut_to(activity_t *record, int64_t from_ns)
+/* Whether to keep it. Work from a skipped step is dropped; waits, ranges and gaps are clipped. */
+static bool clip_record(activity_t *record, int64_t from_ns)
 {
     const uint32_t kinds = KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_MARKER) |
                            KIND_BIT(RANKSCOPE_COMMUNICATION) | KIND_BIT(RANKSCOPE_GAP);
@@ -128,7 +131,7 @@ static int read_next(struct shard *shard)
 
     do
         result = stream_next(shard->stream, &shard->next, &shard->error);
-    while (result > 0 && !cut_to(&shard->next.activity, shard->from_ns));
+    while (result > 0 && !clip_record(&shard->next.activity, shard->from_ns));
     shard->has_next = result > 0;
     return MIN(result, 0);
 }
@@ -139,15 +142,17 @@ int shard_begin(struct shard *shard)
     int result = 0;
 
     shard->interval = -1;
-    shard->seats = calloc(driver->tool_count, sizeof(struct seat));
+    shard->tools = calloc(driver->tool_count, sizeof(struct shard_tool));
     shard->stream = stream_new(&driver->catalog, shard->source, &driver->read_bytes);
-    if (!shard->seats || !shard->stream || !describe(shard))
+    if (!shard->tools || !shard->stream || !describe_shard(shard))
         return fail_memory(&shard->error);
     if (driver->options->skip_steps)
-        result = find_beginning(shard);
+        result = skip_steps(shard);
     for (size_t i = 0; !result && i < driver->tool_count; i++)
-        result = take_seat(shard, i);
-    return result ? result : read_next(shard);
+        result = begin_tool(shard, i);
+    if (result)
+        return result;
+    return read_next(shard);
 }
 
 int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot)
@@ -162,18 +167,18 @@ int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot)
 static int take_snapshots(struct shard *shard, int64_t end_ns)
 {
     for (size_t i = 0; i < shard->driver->tool_count; i++) {
-        const struct tool_run *tool = &shard->driver->tools[i];
-        struct seat *seat = &shard->seats[i];
+        const struct tool_instance *tool = &shard->driver->tools[i];
+        struct shard_tool *shard_tool = &shard->tools[i];
         int result;
 
         if (!tool->takes_snapshots)
             continue;
-        memset(seat->snapshot, 0, tool->ops.snapshot_size);
-        result = tool->ops.snapshot(&seat->view, end_ns, seat->snapshot);
+        memset(shard_tool->snapshot, 0, tool->ops.snapshot_size);
+        result = tool->ops.snapshot(&shard_tool->view, end_ns, shard_tool->snapshot);
         if (result)
-            return seat_result(shard, i, result);
-        fwrite(&shard->interval, sizeof(shard->interval), 1, seat->snapshot_out);
-        fwrite(seat->snapshot, tool->ops.snapshot_size, 1, seat->snapshot_out);
+            return shard_tool_result(shard, i, result);
+        fwrite(&shard->interval, sizeof(shard->interval), 1, shard_tool->snapshot_out);
+        fwrite(shard_tool->snapshot, tool->ops.snapshot_size, 1, shard_tool->snapshot_out);
     }
     if (shard->interval >= shard->last_interval)
         shard->interval = -1;
@@ -194,7 +199,7 @@ static void extend_activity(struct shard *shard, const activity_t *record)
     shard->last_interval = MAX(shard->last_interval, last);
 }
 
-int shard_step(struct shard *shard)
+int shard_advance(struct shard *shard)
 {
     const activity_t *record = &shard->next.activity;
     bool is_snapshot;
@@ -207,12 +212,12 @@ int shard_step(struct shard *shard)
     shard->lost += record->lost;
     for (size_t i = 0; i < shard->driver->tool_count; i++) {
         const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
-        int result = ops->kinds && !(ops->kinds & KIND_BIT(record->kind))
-                         ? 0
-                         : ops->record(&shard->seats[i].view, shard->next.trainer, record);
+        int result = 0;
 
+        if (!ops->kinds || (ops->kinds & KIND_BIT(record->kind)))
+            result = ops->record(&shard->tools[i].view, shard->next.trainer, record);
         if (result)
-            return seat_result(shard, i, result);
+            return shard_tool_result(shard, i, result);
     }
     return read_next(shard);
 }
@@ -233,9 +238,9 @@ int shard_end(struct shard *shard)
     for (size_t i = 0; !result && i < shard->driver->tool_count; i++) {
         const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
 
-        close_stream(&shard->seats[i].snapshot_out);
+        close_stream(&shard->tools[i].snapshot_out);
         if (ops->shard_end)
-            result = seat_result(shard, i, ops->shard_end(&shard->seats[i].view));
+            result = shard_tool_result(shard, i, ops->shard_end(&shard->tools[i].view));
     }
     return result;
 }
@@ -248,24 +253,25 @@ int shard_merge(struct shard *shard)
         const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
 
         if (ops->shard_merge)
-            result = seat_result(shard, i, ops->shard_merge(&shard->seats[i].view));
+            result = shard_tool_result(shard, i, ops->shard_merge(&shard->tools[i].view));
     }
     return result;
 }
 
 void shard_release(struct shard *shard)
 {
-    for (size_t i = 0; shard->seats && i < shard->driver->tool_count; i++) {
+    for (size_t i = 0; shard->tools && i < shard->driver->tool_count; i++) {
         const struct rankscope_tool *ops = &shard->driver->tools[i].ops;
-        struct seat *seat = &shard->seats[i];
+        struct shard_tool *shard_tool = &shard->tools[i];
 
-        if (seat->has_begun && ops->shard_free)
-            ops->shard_free(&seat->view);
-        close_stream(&seat->own_out);
-        close_stream(&seat->snapshot_out);
-        free(seat->view.state);
-        free(seat->snapshot);
-        *seat = (struct seat){.output = seat->output, .snapshots = seat->snapshots};
+        if (shard_tool->has_begun && ops->shard_free)
+            ops->shard_free(&shard_tool->view);
+        close_stream(&shard_tool->own_out);
+        close_stream(&shard_tool->snapshot_out);
+        free(shard_tool->view.state);
+        free(shard_tool->snapshot);
+        *shard_tool =
+            (struct shard_tool){.output = shard_tool->output, .snapshots = shard_tool->snapshots};
     }
     stream_free(shard->stream);
     free(shard->label);

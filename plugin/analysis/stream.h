@@ -1,7 +1,6 @@
 /*
- * One trainer's records in order of start time, however its chunks hold them. At one time, steps
- * come first, and then the longer span. What several traces hold is given once, and what is
- * damaged is given as a Gap.
+ * Reads one trainer's records in order of start time; see record_order.h. A record that several
+ * traces hold comes once, and damaged records come as a Gap.
  */
 #pragma once
 
@@ -14,7 +13,7 @@ struct stream_record {
     activity_t activity;
 };
 
-/* Adds the size of each chunk that it reaches to `*read_bytes`, atomically, unless that is NULL. */
+/* Adds each chunk's size to `*read_bytes`, atomically, if given. NULL when out of memory. */
 struct stream *stream_new(const struct catalog *catalog, const struct catalog_shard *shard,
                           uint64_t *read_bytes);
 void stream_free(struct stream *stream);

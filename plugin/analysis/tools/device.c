@@ -47,13 +47,13 @@ static int64_t busy_until(const struct device *device)
     return MAX(MAX(until_ns[WORK_COMPUTE], until_ns[WORK_COMMUNICATION]), until_ns[WORK_OTHER]);
 }
 
-/* How much of the time from the device's present to `to_ns` lies before `until_ns`. */
+/* How much of the time from the device's now_ns to `to_ns` lies before `until_ns`. */
 static uint64_t time_before(const struct device *device, int64_t to_ns, int64_t until_ns)
 {
     return (uint64_t)MAX(MIN(to_ns, until_ns) - device->now_ns, 0);
 }
 
-/* All work that is known has begun, so each sort of it goes on without a break until its end. */
+/* All known work has begun, so each type of work lasts without a break until its end. */
 static void advance(struct device *device, int64_t to_ns)
 {
     uint64_t compute_ns = time_before(device, to_ns, device->until_ns[WORK_COMPUTE]);
@@ -120,7 +120,7 @@ static void add_times(void *total, const void *snapshot)
 }
 
 /* A window ends with the last work, so a pause is known to be idle time only once it is over. */
-static void settle(struct device *device, int64_t to_ns)
+static void advance_within_work(struct device *device, int64_t to_ns)
 {
     advance(device, MIN(to_ns, MAX(busy_until(device), device->until_ns[WORK_WAIT])));
 }
@@ -128,7 +128,7 @@ static void settle(struct device *device, int64_t to_ns)
 static int snapshot(struct rankscope_shard *shard, int64_t end_ns, void *times)
 {
     TABLE_EACH(device, device, shard->state) {
-        settle(device, end_ns);
+        advance_within_work(device, end_ns);
         if (device->is_real)
             add_times(times, &device->times);
     }
@@ -169,9 +169,9 @@ static int shard_merge(struct rankscope_shard *shard)
     TABLE_EACH(device, device, shard->state) {
         if (!device->is_real)
             continue;
-        settle(device, INT64_MAX);
+        advance_within_work(device, INT64_MAX);
         if (shard->analysis->json) {
-            print_json_head(out, "device", shard);
+            tool_json_begin(out, "device", shard);
             print_json_number(out, "deviceId", device->id);
             print_json(out, &device->times);
         } else {
@@ -204,7 +204,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
     if (!*(size_t *)analysis->state)
         return 0;
     if (analysis->json) {
-        print_json_interval(out, "device", interval);
+        tool_json_begin_interval(out, "device", interval);
         print_json(out, &change);
         return 0;
     }

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PARTS_FOR_INTERVAL 4
+#define PARTS_PER_INTERVAL 4
 
 /* Also the snapshot. */
 struct totals {
@@ -81,7 +81,7 @@ static void on_step(void *context, const struct ledger_step *step)
     }
     if (!shard->analysis->json)
         return;
-    print_json_head(shard->out, "ledger", shard);
+    tool_json_begin(shard->out, "ledger", shard);
     print_json_number(shard->out, "tid", step->tid);
     print_json_number(shard->out, "step", step->number);
     print_json_number(shard->out, "startNs", (uint64_t)step->start_ns);
@@ -150,7 +150,7 @@ static void shard_free(struct rankscope_shard *shard)
 
 static void print_largest_parts(FILE *out, struct totals totals)
 {
-    for (int shown = 0; shown < PARTS_FOR_INTERVAL; shown++) {
+    for (int shown = 0; shown < PARTS_PER_INTERVAL; shown++) {
         int largest = 0;
 
         for (int part = 1; part < PART_COUNT; part++)
@@ -175,7 +175,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
     for (int part = 0; part < PART_COUNT; part++)
         change.parts[part] -= before->parts[part];
     if (analysis->json) {
-        print_json_interval(out, "ledger", interval);
+        tool_json_begin_interval(out, "ledger", interval);
         print_json_number(out, "steps", change.steps);
         print_parts(out, &change);
         return 0;

@@ -32,7 +32,7 @@ struct rank {
     bool has_output;
 };
 
-/* Makes text one frame, or with `is_stack` several: only a stack's own semicolons divide. */
+/* Appends text as one frame, or with `is_stack` as one for each of its semicolon-split parts. */
 static bool append_frames(struct buffer *out, const char *text, bool is_stack, const char *suffix)
 {
     while (text && *text) {
@@ -50,8 +50,8 @@ static bool append_frames(struct buffer *out, const char *text, bool is_stack, c
     return true;
 }
 
-static bool fold(const struct rankscope_shard *shard, const struct stack *stack,
-                 struct buffer *line)
+static bool build_line(const struct rankscope_shard *shard, const struct stack *stack,
+                       struct buffer *line)
 {
     const struct rank *rank = shard->state;
     const struct thread *thread = table_find(&rank->threads, table_key(stack), sizeof(uint32_t));
@@ -74,7 +74,7 @@ static int print_stacks(struct rankscope_shard *shard)
     TABLE_EACH(stack, stack, &rank->stacks) {
         const char *folded;
 
-        if (!fold(shard, stack, &rank->key))
+        if (!build_line(shard, stack, &rank->key))
             return -ENOMEM;
         folded = (const char *)rank->key.data + 1;
         rank->has_output = true;
@@ -82,7 +82,7 @@ static int print_stacks(struct rankscope_shard *shard)
             fprintf(shard->out, "%s %" PRIu64 "\n", folded, stack->total_ns);
             continue;
         }
-        print_json_head(shard->out, "offcpu", shard);
+        tool_json_begin(shard->out, "offcpu", shard);
         json_text_member(shard->out, "stack", folded);
         print_json_number(shard->out, "totalNs", stack->total_ns);
         json_raw(shard->out, "}\n");
@@ -92,7 +92,7 @@ static int print_stacks(struct rankscope_shard *shard)
     return 0;
 }
 
-/* The key holds the thread and the stacks, and is left as it was. */
+/* Adds `ns` to the stack in `rank->key`, with the state as one more frame. Restores the key. */
 static inline bool add_phase(struct rank *rank, const char *state, int64_t ns)
 {
     struct buffer *key = &rank->key;
@@ -124,13 +124,13 @@ static const char *state_of(const activity_t *activity)
     return activity->on_lock ? "futex" : thread_state_name(activity->state);
 }
 
-static int make_room(struct rankscope_shard *shard)
+static int flush_if_full(struct rankscope_shard *shard)
 {
     struct rank *rank = shard->state;
-    bool is_crowded = table_count(&rank->threads) >= MAX_THREADS;
-    int result = is_crowded || rank->stack_bytes >= MAX_STACK_BYTES ? print_stacks(shard) : 0;
+    bool has_many_threads = table_count(&rank->threads) >= MAX_THREADS;
+    int result = has_many_threads || rank->stack_bytes >= MAX_STACK_BYTES ? print_stacks(shard) : 0;
 
-    if (is_crowded)
+    if (has_many_threads)
         table_clear(&rank->threads);
     return result;
 }
@@ -141,14 +141,15 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
     const uint32_t *tid = &activity->tid;
     struct rank *rank = shard->state;
     struct off_cpu_phases phases;
-    int result = make_room(shard);
+    int result = flush_if_full(shard);
 
     if (result)
         return result;
     if (activity->comm && *activity->comm) {
         struct thread *thread = table_find(&rank->threads, tid, sizeof(*tid));
 
-        thread = thread ? thread : table_add(&rank->threads, tid, sizeof(*tid), sizeof(*thread));
+        if (!thread)
+            thread = table_add(&rank->threads, tid, sizeof(*tid), sizeof(*thread));
         if (!thread)
             return -ENOMEM;
         if (strcmp(thread->comm, activity->comm) != 0)
@@ -158,14 +159,15 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
         return 0;
     phases = off_cpu_phases_of(activity);
     rank->key.size = 0;
-    return buffer_append(&rank->key, tid, sizeof(*tid)) &&
-                   append_frames(&rank->key, activity->user_stack, true, "") &&
-                   append_frames(&rank->key, activity->kernel_stack, true, "_[k]") &&
-                   add_phase(rank, state_of(activity), phases.blocked_ns) &&
-                   add_phase(rank, "throttled", phases.throttled_ns) &&
-                   add_phase(rank, "runnable", phases.run_delay_ns)
-               ? 0
-               : -ENOMEM;
+    if (!buffer_append(&rank->key, tid, sizeof(*tid)) ||
+        !append_frames(&rank->key, activity->user_stack, true, "") ||
+        !append_frames(&rank->key, activity->kernel_stack, true, "_[k]"))
+        return -ENOMEM;
+    if (!add_phase(rank, state_of(activity), phases.blocked_ns) ||
+        !add_phase(rank, "throttled", phases.throttled_ns) ||
+        !add_phase(rank, "runnable", phases.run_delay_ns))
+        return -ENOMEM;
+    return 0;
 }
 
 static int shard_merge(struct rankscope_shard *shard)

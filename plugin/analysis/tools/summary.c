@@ -1,15 +1,16 @@
 /* The tool `summary`: the count, total, p50, p99 and maximum of the spans of each name. */
-#include "plugin/analysis/catalog.h"
 #include "plugin/analysis/histogram.h"
+#include "plugin/analysis/order.h"
 #include "plugin/analysis/print.h"
 #include "plugin/analysis/tool_table.h"
+#include "proto/util/table.h"
 
 #include <inttypes.h>
 
 /* Names such as "batch 1234" never repeat. Past this many, the rest of a kind share one row. */
 #define MAX_NAMES 16384
 #define OTHER_NAMES "(other names)"
-#define ROWS_FOR_KIND 20
+#define ROWS_PER_KIND 20
 
 /* Its key is the kind in one byte, then the domain, a NUL and the name. */
 struct row {
@@ -28,8 +29,8 @@ struct summary {
     struct table rows;
     struct buffer key;
     struct by_kind kinds;
-    bool is_crowded;
-    struct row *recent[1024]; /* by where the name lay: a chunk has each name once */
+    bool has_too_many_names;
+    struct row *recent[1024]; /* a cache by the name's address: a chunk has each name once */
 };
 
 static uint8_t kind_of(const struct row *row)
@@ -69,11 +70,17 @@ static struct row *row_for(struct summary *summary, uint8_t kind, const char *do
     struct row **recent = &summary->recent[((uintptr_t)name + kind) % COUNT_OF(summary->recent)];
     struct row *row = *recent;
 
-    if (!row || kind_of(row) != kind || strcmp(name_of(row), name) != 0 ||
-        ((*domain || *domain_of(row)) && strcmp(domain_of(row), domain) != 0))
-        row = *recent = find_row(summary, kind, domain, name, MAX_NAMES);
-    summary->is_crowded |= !row;
-    return row ? row : find_row(summary, kind, "", OTHER_NAMES, SIZE_MAX);
+    if (row && kind_of(row) == kind && !strcmp(name_of(row), name)) {
+        bool has_domain = *domain || *domain_of(row);
+
+        if (!has_domain || !strcmp(domain_of(row), domain))
+            return row;
+    }
+    *recent = find_row(summary, kind, domain, name, MAX_NAMES);
+    if (*recent)
+        return *recent;
+    summary->has_too_many_names = true;
+    return find_row(summary, kind, "", OTHER_NAMES, SIZE_MAX);
 }
 
 static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
@@ -93,8 +100,7 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
     if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
         kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || !count)
         return 0;
-    row =
-        row_for(summary, (uint8_t)kind, activity->domain ? activity->domain : "", name ? name : "");
+    row = row_for(summary, (uint8_t)kind, activity->domain ?: "", name ?: "");
     if (!row)
         return -ENOMEM;
     if (activity->unfinished) {
@@ -120,7 +126,7 @@ static int shard_merge(struct rankscope_shard *shard)
 {
     struct summary *all = shard->analysis->state, *one = shard->state;
 
-    all->is_crowded |= one->is_crowded;
+    all->has_too_many_names |= one->has_too_many_names;
     TABLE_EACH(row, row, &one->rows) {
         struct row *sum = row_for(all, kind_of(row), domain_of(row), name_of(row));
 
@@ -135,7 +141,7 @@ static int shard_merge(struct rankscope_shard *shard)
     return 0;
 }
 
-static void empty(struct summary *summary)
+static void summary_clear(struct summary *summary)
 {
     TABLE_EACH(row, row, &summary->rows)
         histogram_free(&row->lengths);
@@ -145,7 +151,7 @@ static void empty(struct summary *summary)
 
 static void shard_free(struct rankscope_shard *shard)
 {
-    empty(shard->state);
+    summary_clear(shard->state);
 }
 
 static void snapshot_merge(void *total, const void *snapshot)
@@ -167,7 +173,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
     bool is_first = true;
 
     if (analysis->json) {
-        print_json_interval(out, "summary", interval);
+        tool_json_begin_interval(out, "summary", interval);
         print_json_number(out, "lost", now->lost - before->lost);
         json_raw(out, ",\"kinds\":{");
     } else {
@@ -197,21 +203,19 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
 static int by_kind_and_total(const void *left, const void *right)
 {
     const struct row *a = *(struct row *const *)left, *b = *(struct row *const *)right;
-    int order = ORDER(kind_of(a), kind_of(b));
 
-    order = order ? order : ORDER(b->total_ns + b->unfinished_ns, a->total_ns + a->unfinished_ns);
-    order = order ? order : strcmp(name_of(a), name_of(b));
-    return order ? order : strcmp(domain_of(a), domain_of(b));
+    return ORDER_BY(ORDER(kind_of(a), kind_of(b)),
+                    ORDER(b->total_ns + b->unfinished_ns, a->total_ns + a->unfinished_ns),
+                    strcmp(name_of(a), name_of(b)), strcmp(domain_of(a), domain_of(b)));
 }
 
 static void print_json(FILE *out, const struct row *row)
 {
-    print_json_head(out, "summary", NULL);
+    tool_json_begin(out, "summary", NULL);
     json_text_member(out, "kind", kind_name(kind_of(row)));
     json_text_member(out, "name", name_of(row));
-    if (kind_of(row) == RANKSCOPE_MARKER) {
+    if (kind_of(row) == RANKSCOPE_MARKER)
         json_text_member(out, "domain", domain_of(row));
-    }
     print_json_number(out, "count", row->count);
     print_json_number(out, "totalNs", row->total_ns);
     print_json_number(out, "p50Ns", histogram_percentile(&row->lengths, 50));
@@ -247,13 +251,13 @@ static void print_table(FILE *out, const struct row *const *rows, size_t count)
     fprintf(out, "%-13s %9s %9s %9s %9s %9s  %s\n", "KIND", "COUNT", "TOTAL", "P50", "P99", "MAX",
             "NAME");
     for (size_t i = 0, of_kind = 0; i < count; i++) {
-        if (++of_kind <= ROWS_FOR_KIND)
+        if (++of_kind <= ROWS_PER_KIND)
             print_text(out, rows[i]);
         if (i + 1 < count && kind_of(rows[i + 1]) == kind_of(rows[i]))
             continue;
-        if (of_kind > ROWS_FOR_KIND)
+        if (of_kind > ROWS_PER_KIND)
             fprintf(out, "%-13s and %zu more name(s), which --json lists\n",
-                    kind_name(kind_of(rows[i])), of_kind - ROWS_FOR_KIND);
+                    kind_name(kind_of(rows[i])), of_kind - ROWS_PER_KIND);
         of_kind = 0;
     }
 }
@@ -277,7 +281,7 @@ static int end(struct rankscope_analysis *analysis, FILE *out)
     }
     if (!count)
         analysis->note(analysis, "the trace has no spans");
-    if (summary->is_crowded)
+    if (summary->has_too_many_names)
         analysis->note(analysis, "there are too many names to keep apart; see " OTHER_NAMES);
     free(rows);
     return 0;
@@ -285,7 +289,7 @@ static int end(struct rankscope_analysis *analysis, FILE *out)
 
 static void free_summary(struct rankscope_analysis *analysis)
 {
-    empty(analysis->state);
+    summary_clear(analysis->state);
 }
 
 const struct rankscope_tool summary_tool = {

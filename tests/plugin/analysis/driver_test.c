@@ -1,4 +1,4 @@
-/* The driver, seen by fake tools. */
+/* Tests the analysis driver with fake tools. */
 #include "plugin/analysis/driver.h"
 #include "tests/support/check.h"
 
@@ -74,7 +74,7 @@ static int run(struct fixture *fixture, const struct rankscope_tool *tool, unsig
     return result;
 }
 
-/* The counting tool. It fails if the driver breaks a promise, as a worker cannot assert. */
+/* The counting tool. It fails if the driver breaks its contract, as a worker cannot assert. */
 struct counter {
     pthread_t thread;
     int64_t latest_ns;
@@ -94,7 +94,7 @@ static int count_begin(struct rankscope_shard *shard)
     return 0;
 }
 
-static int reach(struct rankscope_shard *shard, int64_t ns)
+static int check_thread_and_order(struct rankscope_shard *shard, int64_t ns)
 {
     struct counter *counter = shard->state, *clock = is_serial ? all_shards(shard) : counter;
 
@@ -111,13 +111,14 @@ static int count_record(struct rankscope_shard *shard, const struct rankscope_tr
 
     counter->count++;
     counter->ids += activity->correlation_id;
-    return trainer->rank == shard->trainer->rank ? reach(shard, activity->start_ns) : -EPROTO;
+    return trainer->rank == shard->trainer->rank ? check_thread_and_order(shard, activity->start_ns)
+                                                 : -EPROTO;
 }
 
 static int count_snapshot(struct rankscope_shard *shard, int64_t end_ns, void *count)
 {
     *(uint64_t *)count = ((struct counter *)shard->state)->count;
-    return reach(shard, end_ns);
+    return check_thread_and_order(shard, end_ns);
 }
 
 static int count_merge(struct rankscope_shard *shard)
@@ -167,7 +168,7 @@ static const struct rankscope_tool counting = {
     .end = count_end,
 };
 
-/* With 0 workers standing for the serial mode. */
+/* Runs serially, which 0 workers stands for here, and with 1 and 4 workers. */
 static void assert_counts(struct fixture *fixture, int64_t interval_ns, const char *expected)
 {
     struct rankscope_tool tool = counting;
@@ -180,7 +181,7 @@ static void assert_counts(struct fixture *fixture, int64_t interval_ns, const ch
     }
 }
 
-static void shards_that_start_late_end_early_and_fall_silent_are_carried_forward(void **state)
+static void shards_that_start_late_end_early_and_pause_are_carried_forward(void **state)
 {
     static const char *const calls[] = {"1111 111", "    2  1", "31", "2      4", ""};
     struct fixture *fixture = *state;
@@ -198,7 +199,7 @@ static void shards_that_start_late_end_early_and_fall_silent_are_carried_forward
                   "8:20-20/0 9:20-21/1 21 records, ids 21");
 }
 
-static void a_span_keeps_its_shard_active_and_years_of_silence_are_left_out(void **state)
+static void a_span_keeps_its_shard_active_and_years_without_records_are_left_out(void **state)
 {
     struct fixture *fixture = *state;
 
@@ -269,13 +270,13 @@ static void output_is_by_shard_in_parallel_and_by_time_in_serial(void **state)
 
 static int begun, freed;
 
-static int note_begin(struct rankscope_shard *shard)
+static int count_shard_begin(struct rankscope_shard *shard)
 {
     __atomic_fetch_add(&begun, 1, __ATOMIC_RELAXED);
     return 0;
 }
 
-static void note_free(struct rankscope_shard *shard)
+static void count_shard_free(struct rankscope_shard *shard)
 {
     freed++;
 }
@@ -298,9 +299,9 @@ static void the_error_names_the_tool_and_the_first_shard_that_fails(void **state
     const struct rankscope_tool tool = {sizeof(tool),
                                         "unlucky",
                                         .shard_state_size = sizeof(uint64_t),
-                                        .shard_begin = note_begin,
+                                        .shard_begin = count_shard_begin,
                                         .record = fail_on_some,
-                                        .shard_free = note_free};
+                                        .shard_free = count_shard_free};
     struct fixture *fixture = *state;
     char unused[64];
 
@@ -338,8 +339,8 @@ static void a_table_from_an_earlier_version_works_and_a_broken_one_is_refused(vo
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(shards_that_start_late_end_early_and_fall_silent_are_carried_forward),
-        TEST(a_span_keeps_its_shard_active_and_years_of_silence_are_left_out),
+        TEST(shards_that_start_late_end_early_and_pause_are_carried_forward),
+        TEST(a_span_keeps_its_shard_active_and_years_without_records_are_left_out),
         TEST(records_come_in_order_of_time_however_the_chunks_hold_them),
         TEST(chunks_that_interleave_beyond_the_memory_for_them_lose_no_record),
         TEST(output_is_by_shard_in_parallel_and_by_time_in_serial),

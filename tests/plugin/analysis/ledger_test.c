@@ -65,7 +65,7 @@ static void the_lead_of_a_preemption_moves_from_running_to_the_run_queue(void **
     CHECK(1, records, expected);
 }
 
-static void an_asynchronous_collective_claims_only_sleeps_and_yields_to_other_ranges(void **state)
+static void an_asynchronous_collective_gets_only_sleeps_and_ranks_below_other_ranges(void **state)
 {
     const activity_t records[] = {
         {STEP(0, 100, 200)},
@@ -93,7 +93,7 @@ static void a_sleep_that_a_prefetching_thread_ends_is_a_wait_for_data(void **sta
     CHECK(1, records, expected);
 }
 
-static void each_kernel_record_of_the_training_thread_has_its_part(void **state)
+static void each_linux_record_of_the_training_thread_has_its_part(void **state)
 {
     const activity_t records[] = {
         {STEP(0, 100, 2100)},
@@ -132,7 +132,7 @@ static void each_kernel_record_of_the_training_thread_has_its_part(void **state)
     CHECK(1, records, expected);
 }
 
-static void the_innermost_range_takes_all_but_what_the_kernel_did(void **state)
+static void the_innermost_range_gets_all_but_the_delays_that_linux_caused(void **state)
 {
     const activity_t records[] = {
         {STEP(0, 100, 1100)},
@@ -172,7 +172,7 @@ static void time_without_scheduler_events_is_unknown_unless_a_range_explains_it(
     CHECK(150, records, late);
 }
 
-static void a_kernel_gap_reaches_back_to_the_last_record_of_the_thread(void **state)
+static void a_gap_in_linux_events_reaches_back_to_the_last_record_of_the_thread(void **state)
 {
     const activity_t records[] = {
         {STEP(0, 100, 200)},       {GAP("stars", 110, 190)},  {STEP(1, 200, 300)},
@@ -213,7 +213,7 @@ static void a_nested_wait_whose_stall_is_missing_is_not_running(void **state)
     CHECK(1, records, expected);
 }
 
-static void records_that_claim_more_than_the_step_make_it_unknown(void **state)
+static void records_that_add_up_to_more_than_the_step_make_it_unknown(void **state)
 {
     const activity_t records[] = {
         {STEP(0, 100, 200)}, {OFF(IO, 110, 190)}, {OFF(STOPPED, 120, 195)}, {STEP(1, 200, 300)}};
@@ -254,15 +254,15 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_lead_of_a_preemption_moves_from_running_to_the_run_queue),
-        cmocka_unit_test(an_asynchronous_collective_claims_only_sleeps_and_yields_to_other_ranges),
+        cmocka_unit_test(an_asynchronous_collective_gets_only_sleeps_and_ranks_below_other_ranges),
         cmocka_unit_test(a_sleep_that_a_prefetching_thread_ends_is_a_wait_for_data),
-        cmocka_unit_test(each_kernel_record_of_the_training_thread_has_its_part),
-        cmocka_unit_test(the_innermost_range_takes_all_but_what_the_kernel_did),
+        cmocka_unit_test(each_linux_record_of_the_training_thread_has_its_part),
+        cmocka_unit_test(the_innermost_range_gets_all_but_the_delays_that_linux_caused),
         cmocka_unit_test(time_without_scheduler_events_is_unknown_unless_a_range_explains_it),
-        cmocka_unit_test(a_kernel_gap_reaches_back_to_the_last_record_of_the_thread),
+        cmocka_unit_test(a_gap_in_linux_events_reaches_back_to_the_last_record_of_the_thread),
         cmocka_unit_test(a_step_belongs_to_the_thread_that_ended_it),
         cmocka_unit_test(a_nested_wait_whose_stall_is_missing_is_not_running),
-        cmocka_unit_test(records_that_claim_more_than_the_step_make_it_unknown),
+        cmocka_unit_test(records_that_add_up_to_more_than_the_step_make_it_unknown),
         cmocka_unit_test(parts_sum_to_the_step_for_any_records),
     };
 
