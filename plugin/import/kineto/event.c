@@ -72,14 +72,14 @@ bool event_scan(struct scan *scan, struct event_text *text, const char *name_end
     if (!scan_take(scan, '{'))
         return false;
     while ((more = scan_key(scan, &key)) > 0) {
+        if (text->phase.at && scan_is(key, "ph"))
+            return false; /* two events have run together */
         if (name_end && scan->at < name_end && scan_is(key, "name") && scan_take(scan, '"')) {
             text->name = (struct scan){MIN(scan->at, name_end), name_end};
             scan->at = name_end + 1;
         } else if (scan_is(key, "args") && scan_peek(scan) == '{') {
             if (!read_args(scan, text))
                 return false;
-        } else if (text->phase.at && scan_is(key, "ph")) {
-            return false; /* two events have run together */
         } else if (!read_member(scan, key, event_members, text)) {
             return false;
         }

@@ -46,13 +46,14 @@ static bool scan_nested(struct scan *scan)
             if (depth == MAX_DEPTH)
                 return false;
             closers[depth++] = byte == '{' ? '}' : ']';
-        } else if (byte <= 0 || !depth) {
+        }
+        if (byte <= 0 || !depth)
             return false;
-        } else if (byte == '}' || byte == ']') {
+        if (byte == ':' && closers[depth - 1] != '}')
+            return false;
+        if (byte == '}' || byte == ']') {
             if (closers[--depth] != byte)
                 return false;
-        } else if (byte == ':' && closers[depth - 1] != '}') {
-            return false;
         }
         scan->at++;
     } while (depth);
