@@ -101,8 +101,7 @@ static void begin_file(struct exporter *exporter, const char *path)
     exporter->setup.out = exporter->atomic_file->out;
     exporter->setup.path = exporter->atomic_file->path;
     exporter->setup.error = &exporter->error;
-    exporter->sink = format->open(&exporter->setup);
-    check_sink(exporter, !exporter->sink);
+    check_sink(exporter, format->open(&exporter->setup, &exporter->sink));
 }
 
 static void end_file(struct exporter *exporter)

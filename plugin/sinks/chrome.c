@@ -205,13 +205,13 @@ static void put_trainers(FILE *out, const struct sink_setup *setup)
     json_raw(out, "],");
 }
 
-static void *open_chrome(const struct sink_setup *setup)
+static int open_chrome(const struct sink_setup *setup, void **sink)
 {
     static const struct timeline_ops ops = {draw_group, draw_lane, draw_slice, close_chrome};
     struct chrome *chrome = calloc(1, sizeof(*chrome));
 
     if (!chrome)
-        return NULL;
+        return -ENOMEM;
     /* Readers keep times in doubles, which hold Unix microseconds only to a quarter of one. */
     chrome->base_ns = setup->start_ns / SECOND_NS * SECOND_NS;
     chrome->out = setup->out;
@@ -224,7 +224,7 @@ static void *open_chrome(const struct sink_setup *setup)
     fprintf(chrome->out,
             "\"displayTimeUnit\":\"ms\",\"baseTimeNanoseconds\":%" PRId64 ",\"traceEvents\":[",
             chrome->base_ns);
-    return timeline_open(setup, &ops, chrome);
+    return timeline_open(setup, &ops, chrome, sink);
 }
 
 const struct sink_format chrome_format = {

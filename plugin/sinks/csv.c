@@ -58,12 +58,13 @@ static void lay_out_cells(struct csv *csv, uint32_t kind)
     }
 }
 
-static void *open_csv(const struct sink_setup *setup)
+static int open_csv(const struct sink_setup *setup, void **sink)
 {
     struct csv *csv = calloc(1, sizeof(*csv));
 
     if (!csv)
-        return NULL;
+        return -ENOMEM;
+    *sink = csv;
     csv->out = setup->out;
     csv->is_terminal = isatty(fileno(csv->out));
     csv->name_column = column_of(csv, "name");
@@ -85,7 +86,7 @@ static void *open_csv(const struct sink_setup *setup)
     for (size_t column = 0; column < csv->column_count; column++)
         fprintf(csv->out, ",%s", csv->labels[column]);
     fputs("\r\n", csv->out);
-    return csv;
+    return 0;
 }
 
 /* A leading apostrophe stops CSV injection. Text that has one gets another, to be reversible. */

@@ -2,9 +2,10 @@
 #include "plugin/sinks/fields.h"
 #include "plugin/sinks/sink.h"
 
-static void *open_jsonl(const struct sink_setup *setup)
+static int open_jsonl(const struct sink_setup *setup, void **sink)
 {
-    return setup->out;
+    *sink = setup->out;
+    return 0;
 }
 
 static int write_jsonl(void *out, const struct rankscope_trainer *trainer,

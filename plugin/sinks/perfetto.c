@@ -387,16 +387,16 @@ static int close_perfetto(void *context)
     return result;
 }
 
-static void *open_perfetto(const struct sink_setup *setup)
+static int open_perfetto(const struct sink_setup *setup, void **sink)
 {
     static const struct timeline_ops ops = {draw_group, draw_lane, draw_slice, close_perfetto};
     struct perfetto *perfetto = calloc(1, sizeof(*perfetto));
 
     if (!perfetto)
-        return NULL;
+        return -ENOMEM;
     perfetto->out = setup->out;
     put_clocks(perfetto, setup->start_ns);
-    return timeline_open(setup, &ops, perfetto);
+    return timeline_open(setup, &ops, perfetto, sink);
 }
 
 const struct sink_format perfetto_format = {

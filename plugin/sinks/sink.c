@@ -5,6 +5,9 @@
 
 #define FORMAT_COUNT (COUNT_OF(sink_formats) - 1)
 
+extern const struct sink_format jsonl_format, perfetto_format, chrome_format, sqlite_format,
+    csv_format;
+
 const struct sink_format *const sink_formats[] = {
     &jsonl_format, &perfetto_format, &chrome_format, &sqlite_format, &csv_format, NULL,
 };

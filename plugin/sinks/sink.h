@@ -22,17 +22,14 @@ struct sink_format {
     bool is_binary, needs_path;
     /* Records come trainer by trainer, in order of start, and once each. That rules out pipes. */
     bool needs_order;
-    /* NULL on failure. The others return 0 or a negative errno. */
-    void *(*open)(const struct sink_setup *setup);
+    /* Each returns 0 or a negative errno. */
+    int (*open)(const struct sink_setup *setup, void **sink);
     rankscope_activity_fn write;
     /* Optional. One line of UTF-8 on what the trace lacks. Notes follow the last record. */
     int (*note)(void *sink, const char *text);
     /* Optional. Ends the output and frees the sink. */
     int (*close)(void *sink);
 };
-
-extern const struct sink_format jsonl_format, perfetto_format, chrome_format, sqlite_format,
-    csv_format;
 
 /* Ends with NULL. */
 extern const struct sink_format *const sink_formats[];

@@ -192,21 +192,24 @@ static void free_database(struct database *database)
     free(database);
 }
 
-static void *open_sqlite(const struct sink_setup *setup)
+static int open_sqlite(const struct sink_setup *setup, void **sink)
 {
     struct database *database = calloc(1, sizeof(*database));
-    int code;
+    int code, result;
 
     if (!database)
-        return NULL;
+        return -ENOMEM;
+    *sink = database;
     database->setup = setup;
     /* A temporary file needs no locks, and they fail on some clusters' file systems. */
     code = sqlite3_open_v2(setup->path, &database->handle,
                            SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, "unix-none");
-    if (!check_code(database, code) && !create_all(database))
-        return database;
-    free_database(database);
-    return NULL;
+    result = check_code(database, code);
+    if (!result)
+        result = create_all(database);
+    if (result)
+        free_database(database);
+    return result;
 }
 
 static int bind_field(sqlite3_stmt *statement, int column, const activity_t *activity,

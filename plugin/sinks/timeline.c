@@ -76,20 +76,22 @@ static bool draw_groups(struct timeline *timeline)
     return true;
 }
 
-void *timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context)
+int timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context,
+                  void **sink)
 {
     struct timeline *timeline = malloc(sizeof(*timeline));
 
     if (!timeline) {
         ops->close(context);
-        return NULL;
+        return -ENOMEM;
     }
     *timeline = (struct timeline){setup, ops, context,
                                   .rows = rows_new(setup->trainers, ops->lane, context)};
+    *sink = timeline;
     if (timeline->rows && draw_groups(timeline))
-        return timeline;
+        return 0;
     timeline_close(timeline);
-    return NULL;
+    return -ENOMEM;
 }
 
 int timeline_close(void *sink)

@@ -29,7 +29,8 @@ struct timeline_ops {
 };
 
 /* The sink of a format that `needs_order`. It owns `context`, even if it runs out of memory. */
-void *timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context);
+int timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context,
+                  void **sink);
 int timeline_write(void *sink, const struct rankscope_trainer *trainer, const activity_t *activity);
 int timeline_note(void *sink, const char *text);
 int timeline_close(void *sink);

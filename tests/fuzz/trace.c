@@ -22,8 +22,6 @@ enum use {
     EXPORT, /* and on, one for each format */
 };
 
-static const struct sink_format *const formats[] = {&jsonl_format, &chrome_format, &csv_format,
-                                                    &perfetto_format, &sqlite_format};
 static const char *const paths[] = {"trace.pb", "kineto.json"};
 
 struct reading {
@@ -32,6 +30,15 @@ struct reading {
     FILE *out;
     error_text error;
 };
+
+static unsigned use_count(void)
+{
+    unsigned count = EXPORT;
+
+    while (sink_formats[count - EXPORT])
+        count++;
+    return count;
+}
 
 static int on_record(void *context, const struct rankscope_trainer *trainer,
                      const activity_t *record)
@@ -110,19 +117,15 @@ static void export_catalog(struct reading *reading, const struct catalog *catalo
 {
     struct rankscope_trainer *trainers = calloc(catalog->shard_count + 1, sizeof(*trainers));
     struct sink_setup setup = {reading->out, "trace.db",           &reading->error,
-                               trainers,     catalog->shard_count, 0};
+                               trainers,     catalog->shard_count, catalog->start_ns};
     struct stream_record record;
     void *sink;
 
-    for (size_t i = 0; i < catalog->shard_count; i++) {
+    for (size_t i = 0; i < catalog->shard_count; i++)
         trainers[i] = catalog->shards[i]->trainer;
-        BUFFER_EACH(const struct chunk_place, place, &catalog->shards[i]->places)
-            if (place->start_ns && (!setup.start_ns || place->start_ns < setup.start_ns))
-                setup.start_ns = place->start_ns;
-    }
     if (format->needs_path)
         write_file(setup.path, (struct input){0});
-    REQUIRE((sink = format->open(&setup)));
+    REQUIRE(!format->open(&setup, &sink));
     for (size_t i = 0; i < catalog->shard_count; i++) {
         struct stream *stream = stream_new(catalog, catalog->shards[i], NULL);
 
@@ -166,7 +169,8 @@ static void check_json(const char *text)
 
 static void run(struct input input)
 {
-    unsigned choice = (unsigned)take_number(&input, 1), use = choice % (EXPORT + COUNT_OF(formats));
+    unsigned choice = (unsigned)take_number(&input, 1), use = choice % use_count();
+    bool exports_json = use >= EXPORT && strstr(sink_formats[use - EXPORT]->extension, "json");
     struct input piece = take_piece(&input);
     struct reading reading = {.path_count = 1 + !!input.size, .first_ns = MAX_TIME_NS};
     struct buffer file = {0};
@@ -188,10 +192,10 @@ static void run(struct input input)
     else if (use <= JUDGE_FOR_PAGE)
         judge(&reading, use == JUDGE_FOR_PAGE);
     else
-        export(&reading, formats[use - EXPORT]);
+        export(&reading, sink_formats[use - EXPORT]);
     fclose(reading.out);
     REQUIRE(size <= MAX_OUTPUT_BYTES);
-    if (use == ANALYZE_AS_JSON || use == JUDGE || use == EXPORT || use == EXPORT + 1)
+    if (use == ANALYZE_AS_JSON || use == JUDGE || exports_json)
         check_json(text);
     if (use == ANALYZE || use == JUDGE_FOR_PAGE)
         REQUIRE(!strchr(text, '\033'));
@@ -226,7 +230,7 @@ static void seed_overlay(const char *step_mark)
 
 static void make_seeds(void)
 {
-    for (unsigned use = 0; use < EXPORT + COUNT_OF(formats); use++) {
+    for (unsigned use = 0; use < use_count(); use++) {
         seed_script(use, SCENE_EACH_KIND, use % 2);
         seed_end();
     }
