@@ -3,7 +3,7 @@
 
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 #include "plugin/frontends/dynolog/kineto/outcomes.h"
-#include "plugin/frontends/dynolog/kineto/relayed.h"
+#include "plugin/frontends/dynolog/kineto/relay_poll.h"
 #include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
 struct dynolog {

@@ -1,7 +1,7 @@
 /* dynolog's ipcfabric: the datagrams with which Kineto polls for a config. */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/kineto_request.h"
+#include "plugin/frontends/dynolog/kineto/request.h"
 
 struct fabric;
 

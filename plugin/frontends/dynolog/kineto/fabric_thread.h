@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/kineto_config.h"
+#include "plugin/frontends/dynolog/kineto/config.h"
 
 struct fabric_thread;
 struct kineto_request;

@@ -2,8 +2,8 @@
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/kineto/choice.h"
 #include "plugin/frontends/dynolog/kineto/outcomes.h"
+#include "plugin/frontends/dynolog/kineto/selection.h"
 #include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>

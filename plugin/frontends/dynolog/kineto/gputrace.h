@@ -1,8 +1,8 @@
 /* `dyno gputrace`: checks a config against each chosen process, and leaves it for the next poll. */
 #pragma once
 
+#include "plugin/frontends/dynolog/kineto/config.h"
 #include "plugin/frontends/dynolog/kineto/fabric.h"
-#include "plugin/frontends/dynolog/kineto/kineto_config.h"
 #include "plugin/frontends/dynolog/rpc.h"
 
 struct gputraces {

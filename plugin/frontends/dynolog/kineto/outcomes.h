@@ -1,7 +1,7 @@
 /* The members that our replies have beyond dynolog's. dyno prints them. */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/kineto_request.h"
+#include "plugin/frontends/dynolog/kineto/request.h"
 #include "plugin/frontends/dynolog/rpc.h"
 
 json_object *outcome_new(pid_t pid, uint32_t rank, const char *state, const char *note);

@@ -1,7 +1,7 @@
 /* The processes whose Kineto polls a dynolog, be it a real one or this monitor in its place. */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/proc_ancestry.h"
+#include "plugin/frontends/dynolog/proc_ancestry.h"
 #include "plugin/service/service.h"
 
 #define DEFAULT_POLL_PERIOD_NS (5 * SECOND_NS)

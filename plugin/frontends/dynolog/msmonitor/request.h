@@ -1,8 +1,8 @@
 /* What the config text of msMonitor's `dyno npu-monitor` or `dyno nputrace` asks. */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/kineto_config.h"
-#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "plugin/frontends/dynolog/kineto/config.h"
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #define MSMONITOR_DEFAULT_LINES 10000
 

@@ -1,7 +1,7 @@
 /* What the monitor and `file writer` say to each other, over a stream socket. */
 #pragma once
 
-#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #include <limits.h>
 

@@ -1,6 +1,6 @@
 /* Moves the pages of a trace to its file writer, and says what came of it. */
 #include "plugin/core/helper.h"
-#include "plugin/frontends/dynolog/recording/recording_private.h"
+#include "plugin/frontends/dynolog/recording/private.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"
 

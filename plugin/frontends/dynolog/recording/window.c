@@ -1,5 +1,5 @@
 /* Steers a recording's trace, for windows that begin later than a trace's can. */
-#include "plugin/frontends/dynolog/recording/recording_private.h"
+#include "plugin/frontends/dynolog/recording/private.h"
 #include "plugin/service/devices.h"
 #include "plugin/service/trace.h"
 

@@ -1,5 +1,5 @@
 /* msMonitor's JSON Lines. Gaps and notes are kinds of ours, since it has no word for a loss. */
-#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 #include "proto/util/json.h"
 
 static void put_text(FILE *out, const char *label, const char *text)

@@ -1,5 +1,5 @@
 /* Reads a process's environment and command line, which may be anything that its user likes. */
-#include "plugin/frontends/dynolog/kineto/proc_ancestry.h"
+#include "plugin/frontends/dynolog/proc_ancestry.h"
 
 #include "ipc/ring/ring.h"
 #include "plugin/core/proc.h"

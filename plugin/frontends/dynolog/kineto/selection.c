@@ -1,5 +1,5 @@
 /* Matches as dynolog does, but by the ancestors that /proc gives, and without launchers. */
-#include "plugin/frontends/dynolog/kineto/choice.h"
+#include "plugin/frontends/dynolog/kineto/selection.h"
 
 #include <stdio.h>
 

@@ -1,5 +1,5 @@
 /* msMonitor's SQLite tables, in which a name is a key into STRING_IDS. */
-#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #include <inttypes.h>
 #include <sqlite3.h>

@@ -1,5 +1,5 @@
 /* Kineto drops a request with a bad line or value and tells nobody, so they are found here. */
-#include "plugin/frontends/dynolog/kineto/kineto_config.h"
+#include "plugin/frontends/dynolog/kineto/config.h"
 
 #include "proto/util/text.h"
 

@@ -1,7 +1,7 @@
 /* Talks to a file writer, which its user may stop or kill at any time. */
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
-#include "plugin/frontends/dynolog/recording/recording_private.h"
+#include "plugin/frontends/dynolog/recording/private.h"
 #include "proto/util/text.h"
 
 #include <sys/socket.h>

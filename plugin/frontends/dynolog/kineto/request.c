@@ -1,5 +1,5 @@
 /* Kineto sends no result back, so the outcome is read from its file, its polls and its process. */
-#include "plugin/frontends/dynolog/kineto/kineto_request.h"
+#include "plugin/frontends/dynolog/kineto/request.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
 #include "plugin/frontends/dynolog/recording/recording.h"

@@ -1,5 +1,5 @@
 /* Kineto opens whatever it is told to, follows links, and reports a failure only in its own log. */
-#include "plugin/frontends/dynolog/kineto/kineto_file.h"
+#include "plugin/frontends/dynolog/kineto/output_file.h"
 
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"

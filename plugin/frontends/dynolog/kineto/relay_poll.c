@@ -1,5 +1,5 @@
 /* What a real dynolog has seen of a process, on the word of the relay beside it. */
-#include "plugin/frontends/dynolog/kineto/relayed.h"
+#include "plugin/frontends/dynolog/kineto/relay_poll.h"
 
 #include "plugin/core/proc.h"
 

@@ -1,8 +1,8 @@
 /* One config for one process: what becomes of Kineto's file, and our own trace beside it. */
 #pragma once
 
-#include "plugin/frontends/dynolog/kineto/kineto_config.h"
-#include "plugin/frontends/dynolog/kineto/kineto_file.h"
+#include "plugin/frontends/dynolog/kineto/config.h"
+#include "plugin/frontends/dynolog/kineto/output_file.h"
 #include "plugin/frontends/dynolog/kineto/pollers.h"
 
 enum kineto_request_state {

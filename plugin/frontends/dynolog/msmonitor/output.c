@@ -1,5 +1,5 @@
 /* What msMonitor's two formats share. */
-#include "plugin/frontends/dynolog/msmonitor/format.h"
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #include <string.h>
 
