@@ -1,10 +1,11 @@
-/* Walks a name at a time, as openat2() is missing before Linux 5.6 and under some sandboxes. */
+/* Opens the output directory, and creates and renames files in it without replacing any. */
 #include "plugin/helpers/file_writer/folder.h"
+
+#include "plugin/core/path_walk.h"
 
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 int folder_fail(const struct folder *folder, const char *verb, const char *name, error_text *error)
@@ -12,47 +13,40 @@ int folder_fail(const struct folder *folder, const char *verb, const char *name,
     return fail_errno(error, "cannot %s %.200s/%.200s", verb, folder->path, name);
 }
 
-static int enter(struct folder *folder, const char *name, bool makes_it, error_text *error)
+static int describe_failure(const struct folder *folder, const struct path_walk *walk, int result,
+                            error_text *error)
 {
-    int fd = openat(folder->fd, name, O_PATH | O_NOFOLLOW);
+    char path[PATH_MAX + NAME_MAX + 1];
     struct stat status;
 
-    if (fd < 0 && errno == ENOENT && makes_it) {
-        /* The other ranks are making it too. */
-        if (mkdirat(folder->fd, name, 0750) && errno != EEXIST)
-            return folder_fail(folder, "make the directory", name, error);
-        fd = openat(folder->fd, name, O_PATH | O_NOFOLLOW);
-    }
-    if (fd < 0)
-        return folder_fail(folder, "open the directory", name, error);
-    close(folder->fd);
-    folder->fd = fd;
-    snprintf(folder->path + strlen(folder->path), sizeof(folder->path) - strlen(folder->path),
-             "/%s", name);
-    if (fstat(fd, &status))
-        return fail_errno(error, "cannot look at %.400s", folder->path);
+    errno = -result;
+    if (walk->failed_step == PATH_WALK_MKDIR)
+        return folder_fail(folder, "make the directory", walk->name, error);
+    if (result != -ENOTDIR)
+        return folder_fail(folder, "open the directory", walk->name, error);
+    snprintf(path, sizeof(path), "%s/%.255s", folder->path, walk->name);
+    if (fstatat(folder->fd, walk->name, &status, AT_SYMLINK_NOFOLLOW))
+        return fail_errno(error, "cannot look at %.400s", path);
     if (S_ISLNK(status.st_mode))
-        return fail(error, -ELOOP, "%.400s is a symbolic link; name the directory itself",
-                    folder->path);
-    return S_ISDIR(status.st_mode) ? 0
-                                   : fail(error, -ENOTDIR, "%.400s is no directory", folder->path);
+        return fail(error, -ELOOP, "%.400s is a symbolic link; name the directory itself", path);
+    return fail(error, -ENOTDIR, "%.400s is no directory", path);
 }
 
 int folder_open(struct folder *folder, int root_fd, const char *path, size_t length,
                 bool makes_directories, error_text *error)
 {
-    char names[PATH_MAX], *rest = names;
-    int result = 0;
+    struct path_walk walk = {.fd = root_fd, .makes_directories = makes_directories};
+    char names[PATH_MAX];
+    int result;
 
-    *folder = (struct folder){.fd = root_fd};
     snprintf(names, sizeof(names), "%.*s", (int)length, path);
-    for (const char *name; !result && (name = strsep(&rest, "/"));)
-        if (*name)
-            result = enter(folder, name, makes_directories, error);
-    return result;
+    result = path_walk(&walk, names);
+    folder->fd = walk.fd;
+    memcpy(folder->path, walk.path, sizeof(folder->path));
+    return result ? describe_failure(folder, &walk, result, error) : 0;
 }
 
-static int refuse_taken(const struct folder *folder, const char *name, error_text *error)
+static int fail_exists(const struct folder *folder, const char *name, error_text *error)
 {
     return fail(error, -EEXIST, "%.200s/%.200s exists already; remove it or choose another name",
                 folder->path, name);
@@ -63,7 +57,7 @@ int folder_check_free(const struct folder *folder, const char *name, error_text 
     struct stat status;
 
     if (!fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW))
-        return refuse_taken(folder, name, error);
+        return fail_exists(folder, name, error);
     return errno == ENOENT ? 0 : folder_fail(folder, "create", name, error);
 }
 
@@ -73,7 +67,7 @@ int folder_create(const struct folder *folder, const char *name, error_text *err
 
     if (fd >= 0)
         return fd;
-    return errno == EEXIST ? refuse_taken(folder, name, error)
+    return errno == EEXIST ? fail_exists(folder, name, error)
                            : folder_fail(folder, "create", name, error);
 }
 

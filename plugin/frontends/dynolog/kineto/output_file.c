@@ -1,6 +1,7 @@
 /* Kineto opens whatever it is told to, follows links, and reports a failure only in its own log. */
 #include "plugin/frontends/dynolog/kineto/output_file.h"
 
+#include "plugin/core/path_walk.h"
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"
 
@@ -122,34 +123,35 @@ static bool is_shared(const struct stat *folder)
     return folder->st_mode & (S_IWGRP | S_IWOTH);
 }
 
-/* Goes down from `*folder`, while nobody but root and the trainer's user could replace an entry. */
+/* Whether nobody but root and the trainer's user could replace one of its entries. */
+static bool is_trusted(const struct stat *folder, const void *context)
+{
+    const struct kineto_file *file = context;
+
+    if (folder->st_uid && folder->st_uid != file->uid)
+        return false;
+    return !is_shared(folder) || folder->st_mode & S_ISVTX;
+}
+
+/* Moves `*folder` down through `names`, by trusted folders only. */
 static int descend(struct kineto_file *file, int *folder, char *names)
 {
-    struct stat status;
+    struct path_walk walk = {.fd = *folder, .is_trusted = is_trusted, .context = file};
+    int result = path_walk(&walk, names);
 
-    for (const char *name;;) {
-        int next;
-
-        if (fstat(*folder, &status) || (status.st_uid && status.st_uid != file->uid) ||
-            (is_shared(&status) && !(status.st_mode & S_ISVTX)))
-            return fail(&file->error, -EPERM,
-                        "another user could put a link on the way to %.300s; use a folder that is "
-                        "root's or the trainer's, and sticky if others may write it",
-                        file->path);
-        name = strsep(&names, "/");
-        if (!name)
-            return 0;
-        if (!*name)
-            continue;
-        next = openat(*folder, name, FOLDER_FLAGS | O_NOFOLLOW);
-        if (next < 0)
-            return errno == ENOTDIR
-                       ? fail(&file->error, -EPERM, "\"%.100s\" in %.300s is a link, or no folder",
-                              name, file->path)
-                       : fail_errno(&file->error, "the trainer cannot reach %.300s", file->path);
-        close(*folder);
-        *folder = next;
-    }
+    *folder = walk.fd;
+    if (!result)
+        return 0;
+    if (walk.failed_step == PATH_WALK_TRUST)
+        return fail(&file->error, -EPERM,
+                    "another user could put a link on the way to %.300s; use a folder that is "
+                    "root's or the trainer's, and sticky if others may write it",
+                    file->path);
+    if (result == -ENOTDIR)
+        return fail(&file->error, -EPERM, "\"%.100s\" in %.300s is a link, or no folder", walk.name,
+                    file->path);
+    errno = -result;
+    return fail_errno(&file->error, "the trainer cannot reach %.300s", file->path);
 }
 
 static int find_place(struct kineto_file *file, struct place *place)
