@@ -1,6 +1,6 @@
 /*
- * Both of dynolog's protocols. Each piece begins with a byte that says what it is. The target
- * `dyno` has only requests, after one sound poll, and `fabric` has datagrams and notes too.
+ * Fuzzes both of dynolog's protocols. Each piece begins with a byte for its kind. The target `dyno`
+ * has only requests, after one valid poll; `fabric` also has datagrams and relayed polls.
  */
 #include "plugin/helpers/relay/poll.h"
 #include "tests/fuzz/rig.h"
@@ -25,7 +25,7 @@ static const struct {
     int32_t mask, pid_count;
     int64_t job_id;
     int32_t pid;
-} sound_poll = {20, "req", 2, 1, 7, 1};
+} valid_poll = {20, "req", 2, 1, 7, 1};
 
 static void ask_with_config(struct input config)
 {
@@ -73,7 +73,7 @@ static void play(struct input input, unsigned kinds)
 static void run_dyno(struct input input)
 {
     rig_start(true);
-    rig_send_datagram((struct input){(const uint8_t *)&sound_poll, POLL_BYTES});
+    rig_send_datagram((struct input){(const uint8_t *)&valid_poll, POLL_BYTES});
     play(input, DATAGRAM);
     rig_stop();
 }
@@ -117,9 +117,9 @@ static void seed_dyno(void)
 static void seed_poll(const char *type)
 {
     seed_number(DATAGRAM, 1);
-    seed_number(sound_poll.size, 8);
+    seed_number(valid_poll.size, 8);
     seed_text("%s", type);
-    seed_bytes((const char *)&sound_poll + 8 + strlen(type), POLL_BYTES - 8 - strlen(type));
+    seed_bytes((const char *)&valid_poll + 8 + strlen(type), POLL_BYTES - 8 - strlen(type));
     seed_text(PIECE_END);
 }
 
@@ -134,8 +134,8 @@ static void seed_fabric(void)
     seed_piece(JSON, "{\"fn\":\"getStatus\"}");
     seed_end();
     seed_number(NOTE | POLL_BYTES << 8, 2);
-    seed_bytes(&sound_poll, POLL_BYTES);
-    seed_bytes(&sound_poll, NOTE_HEADER_BYTES);
+    seed_bytes(&valid_poll, POLL_BYTES);
+    seed_bytes(&valid_poll, NOTE_HEADER_BYTES);
     seed_text("ACTIVITIES_LOG_FILE=a.pt.trace.json\nPROFILE_START_TIME=0");
     seed_end();
 }

@@ -1,5 +1,4 @@
-/* Two of the monitor's functions are wrapped by the linker, to keep it from all that is not ours.
- */
+/* The linker wraps three functions here, to keep the monitor from other processes and files. */
 #include "tests/fuzz/rig.h"
 
 #include "plugin/frontends/dynolog/dynolog.h"
@@ -60,7 +59,7 @@ int __wrap_dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *p
     return __real_dynolog_on_relayed_poll(dynolog, peer, &ours, error);
 }
 
-/* No file writer is started, so no file is written. play_scribe() answers in its place. */
+/* No file writer is started, so no file is written. play_file_writer() answers instead. */
 int __wrap_helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                         int *socket)
 {
@@ -83,11 +82,11 @@ static void play_file_writer(int fd)
     REQUIRE(recv(fd, &header, sizeof(header), MSG_WAITALL) == sizeof(header));
     for (ssize_t got; header.size; header.size -= (uint32_t)got)
         REQUIRE((got = recv(fd, payload, MIN(header.size, sizeof(payload)), 0)) > 0);
-    if (header.verb != FILE_WRITER_PAGE && header.verb != FILE_WRITER_CHANGE)
+    if (header.command != FILE_WRITER_PAGE && header.command != FILE_WRITER_CHANGE)
         REQUIRE(send(fd, &report, sizeof(report), 0) == sizeof(report));
 }
 
-/* False if the peer has closed instead. A file writer that is new is noticed at the next look. */
+/* Whether the bytes came before the peer closed. Plays the file writers while it waits. */
 static bool receive(int fd, void *data, size_t size)
 {
     struct pollfd waits[1 + MAX_FILE_WRITERS] = {{fd, POLLIN, 0}};
@@ -137,8 +136,10 @@ static void start_child(void)
     rig.fabric = address_of("dynolog");
     rig.childs_socket = bound_socket("child");
     rig.own_socket = bound_socket("own");
-    REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair) && (rig.child = fork()) >= 0);
-    close(pair[!!rig.child]);
+    REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair));
+    rig.child = fork();
+    REQUIRE(rig.child >= 0);
+    close(rig.child ? pair[1] : pair[0]);
     rig.to_child = pair[0];
     if (rig.child)
         return;
@@ -323,8 +324,8 @@ void rig_stop(void)
     for (size_t i = 0; i < rig.file_writer_count; i++)
         shutdown(rig.file_writers[i][0], SHUT_RDWR);
     rankscope_monitor_stop(rig.monitor);
-    /* A background task may outlive the monitor, and LeakSanitizer takes a malloc in progress for a
-     * leak.
+    /*
+     * A background task may outlive the monitor; LeakSanitizer would report its memory as a leak.
      */
     while (rig.threads_before && count_threads() > rig.threads_before)
         usleep(50);

@@ -1,7 +1,7 @@
-/* A detached thread for each background task. It shares only a socket with the monitor, so neither
- * waits. */
+/* Runs each task on a detached thread, which shares only a socket with the monitor. */
 #include "plugin/frontends/dynolog/background_task.h"
 
+#include "plugin/frontends/dynolog/timer.h"
 #include "proto/util/table.h"
 
 #include <pthread.h>
@@ -12,16 +12,16 @@
 #include <unistd.h>
 
 #define MAX_THREADS_OF_USER 16
-#define TIMEOUT_S 3
+#define TIMEOUT_NS (3 * SECOND_NS)
 
 struct background_task {
-    struct background_task_options order;
-    struct event *on_answer;
+    struct background_task_options options;
+    struct event *event;
     int fd;
     alignas(max_align_t) char data[];
 };
 
-struct runner {
+struct worker {
     void (*work)(void *data);
     tenant_id tenant;
     size_t size;
@@ -29,115 +29,105 @@ struct runner {
     alignas(max_align_t) char data[];
 };
 
-/* How many threads each user has. It is not the monitor's, as they may outlive that. */
-static struct table running;
-static pthread_mutex_t running_lock = PTHREAD_MUTEX_INITIALIZER;
+struct thread_count {
+    struct entry entry;
+    int threads;
+};
 
-/* False, and nothing changes, if the user has no room for another thread. */
-static bool count_thread(tenant_id tenant, int change)
+/* By tenant. It is global because the threads may outlive the monitor. */
+static struct table thread_counts;
+static pthread_mutex_t thread_counts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Fails, with no change, if the tenant is at its limit. */
+static int count_thread(tenant_id tenant, int change)
 {
-    struct tally {
-        struct entry entry;
-        int threads;
-    } * tally;
-    bool ok;
+    struct thread_count *count;
+    int result = -EAGAIN;
 
-    pthread_mutex_lock(&running_lock);
-    tally = table_get(&running, &tenant, sizeof(tenant), sizeof(*tally), SIZE_MAX);
-    ok = tally && tally->threads + change <= MAX_THREADS_OF_USER;
-    if (ok && !(tally->threads += change))
-        table_remove(&running, tally);
-    pthread_mutex_unlock(&running_lock);
-    return ok;
+    pthread_mutex_lock(&thread_counts_lock);
+    count = table_get(&thread_counts, &tenant, sizeof(tenant), sizeof(*count), SIZE_MAX);
+    if (count && count->threads + change <= MAX_THREADS_OF_USER) {
+        result = 0;
+        count->threads += change;
+        if (!count->threads)
+            table_remove(&thread_counts, count);
+    }
+    pthread_mutex_unlock(&thread_counts_lock);
+    return result;
 }
 
 static void *run(void *context)
 {
-    struct runner *runner = context;
+    struct worker *worker = context;
 
-    runner->work(runner->data);
-    count_thread(runner->tenant, -1);
-    send(runner->fd, runner->data, runner->size, MSG_NOSIGNAL);
-    close(runner->fd);
-    free(runner);
+    worker->work(worker->data);
+    count_thread(worker->tenant, -1);
+    send(worker->fd, worker->data, worker->size, MSG_NOSIGNAL);
+    close(worker->fd);
+    free(worker);
     return NULL;
-}
-
-static void release(struct background_task *task)
-{
-    if (task->on_answer)
-        event_free(task->on_answer);
-    close(task->fd);
 }
 
 void background_task_cancel(struct background_task *task)
 {
-    if (task)
-        release(task);
+    if (!task)
+        return;
+    if (task->event)
+        event_free(task->event);
+    close(task->fd);
     free(task);
 }
 
-static void on_answer(evutil_socket_t fd, short what, void *context)
+static void on_done(evutil_socket_t fd, short what, void *context)
 {
     struct background_task *task = context;
-    size_t size = task->order.size;
-    bool has_come = recv(fd, task->data, size, MSG_DONTWAIT) == (ssize_t)size;
+    size_t size = task->options.size;
+    bool is_finished = recv(fd, task->data, size, MSG_DONTWAIT) == (ssize_t)size;
 
-    release(task);
-    task->order.done(task->order.context, has_come ? task->data : NULL);
-    free(task);
+    task->options.done(task->options.context, is_finished ? task->data : NULL);
+    background_task_cancel(task);
 }
 
-/* The thread inherits the monitor's mask, which blocks every signal. */
-static bool start_thread(const struct background_task_options *order, int fd)
+/* Takes `fd` if it succeeds. The thread inherits the monitor's mask, which blocks every signal. */
+static int start_thread(const struct background_task_options *options, int fd)
 {
-    struct runner *runner = malloc(sizeof(*runner) + order->size);
+    struct worker *worker = malloc(sizeof(*worker) + options->size);
     pthread_t thread;
 
-    if (!runner)
-        return false;
-    *runner = (struct runner){
-        .work = order->work, .tenant = order->tenant, .size = order->size, .fd = fd};
-    memcpy(runner->data, order->data, order->size);
-    if (pthread_create(&thread, NULL, run, runner)) {
-        free(runner);
-        return false;
+    if (!worker)
+        return -ENOMEM;
+    *worker = (struct worker){
+        .work = options->work, .tenant = options->tenant, .size = options->size, .fd = fd};
+    memcpy(worker->data, options->data, options->size);
+    if (pthread_create(&thread, NULL, run, worker)) {
+        free(worker);
+        return -EAGAIN;
     }
     pthread_detach(thread);
-    return true;
+    return 0;
 }
 
-static struct background_task *send_off(struct event_base *events,
-                                        const struct background_task_options *order)
+struct background_task *background_task_start(struct event_base *events,
+                                              const struct background_task_options *options)
 {
     struct background_task *task;
     int ends[2];
 
-    task = malloc(sizeof(*task) + order->size);
+    if (count_thread(options->tenant, 1))
+        return NULL;
+    task = malloc(sizeof(*task) + options->size);
     if (!task || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
         free(task);
-        return NULL;
+        goto uncount;
     }
-    task->order = *order;
+    task->options = *options;
     task->fd = ends[0];
-    task->on_answer = event_new(events, ends[0], EV_READ, on_answer, task);
-    if (task->on_answer && !event_add(task->on_answer, &(struct timeval){TIMEOUT_S, 0}) &&
-        start_thread(order, ends[1]))
+    task->event = event_new(events, ends[0], EV_READ, on_done, task);
+    if (!timer_add(task->event, TIMEOUT_NS) && !start_thread(options, ends[1]))
         return task;
     close(ends[1]);
     background_task_cancel(task);
+uncount:
+    count_thread(options->tenant, -1);
     return NULL;
-}
-
-struct background_task *background_task_start(struct event_base *events,
-                                              const struct background_task_options *order)
-{
-    struct background_task *task;
-
-    if (!count_thread(order->tenant, 1))
-        return NULL;
-    task = send_off(events, order);
-    if (!task)
-        count_thread(order->tenant, -1);
-    return task;
 }

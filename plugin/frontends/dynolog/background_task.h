@@ -14,15 +14,14 @@ struct background_task_options {
     void (*work)(void *data);
     const void *data; /* copied; at most 64 KiB */
     size_t size;
-    /* Gets what `work` left in the copy, or NULL after 3 s. The background task is then already
-     * freed. */
+    /* Gets the copy as `work` left it, or NULL after 3 s. The task is then no longer valid. */
     void (*done)(void *context, const void *data);
     void *context;
     tenant_id tenant; /* who could make it block; each has at most 16 threads */
 };
 
-/* NULL if no thread can be had now. */
+/* NULL if no thread is available now: try again later. */
 struct background_task *background_task_start(struct event_base *events,
-                                              const struct background_task_options *order);
+                                              const struct background_task_options *options);
 /* `done` will not be called. Accepts NULL. */
 void background_task_cancel(struct background_task *task);

@@ -1,31 +1,33 @@
-/* The calls that dyno makes, and what they are wired to. */
+/* Creates the parts of the dynolog front end, and routes dyno's calls to them. */
 #include "plugin/frontends/dynolog/dynolog.h"
 
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
-#include "plugin/frontends/dynolog/kineto/outcomes.h"
 #include "plugin/frontends/dynolog/kineto/relay_poll.h"
 #include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
 struct dynolog {
     struct service *service;
     struct recorder *recorder;
-    struct kineto_requests requests;
+    struct pollers *pollers;
+    struct kineto_requests *requests;
 
-    /* Only in dynolog's place. */
+    /* Only when replacing dynolog. */
     struct rpc_server *rpc;
     struct msmonitor *msmonitor;
     struct fabric *fabric;
-    struct gputraces gputraces;
+    struct gputraces *gputraces;
 };
 
 static void get_status(void *context, struct rpc_call *call, json_object *request)
 {
     const struct dynolog *dynolog = context;
+    const struct viewer *viewer = &rpc_call_caller(call)->viewer;
     json_object *reply = json_object_new_object();
 
     rpc_add_number(reply, "status", 1);
-    msmonitor_add_status(dynolog->msmonitor, &rpc_call_caller(call)->viewer, reply);
-    outcomes_add_status(reply, &dynolog->requests, &rpc_call_caller(call)->viewer);
+    msmonitor_add_status(dynolog->msmonitor, viewer, reply);
+    pollers_add_status(dynolog->pollers, viewer, reply);
+    kineto_requests_add_status(dynolog->requests, viewer, reply);
     rpc_reply(call, reply);
 }
 
@@ -60,7 +62,7 @@ static void set_request(void *context, struct rpc_call *call, json_object *reque
     else if (msmonitor_is_request(&config))
         msmonitor_handle(dynolog->msmonitor, call, request, &config);
     else
-        gputrace_start(&dynolog->gputraces, call, request, &config);
+        gputrace_start(dynolog->gputraces, call, request, &config);
     kineto_config_free(&config);
 }
 
@@ -73,7 +75,7 @@ static const struct rpc_handler handlers[] = {
     {0},
 };
 
-static int listen_in_dynologs_place(struct dynolog *dynolog, error_text *error)
+static int replace_dynolog(struct dynolog *dynolog, error_text *error)
 {
     struct service *service = dynolog->service;
     const struct config *config = service->registry->config;
@@ -88,11 +90,13 @@ static int listen_in_dynologs_place(struct dynolog *dynolog, error_text *error)
                             handlers, dynolog, error);
     if (result)
         return result;
-    result = fabric_new(&dynolog->fabric, dynolog->requests.pollers, sockets ?: "", error);
+    result = fabric_new(&dynolog->fabric, service, dynolog->pollers, sockets ?: "", error);
     if (result)
         return result;
-    dynolog->gputraces = (struct gputraces){
-        .service = service, .requests = &dynolog->requests, .fabric = dynolog->fabric};
+    dynolog->gputraces =
+        gputraces_new(service, dynolog->pollers, dynolog->requests, dynolog->fabric);
+    if (!dynolog->gputraces)
+        return fail_memory(error);
     log_info(service->registry->log, "dynolog: dyno is answered on port %u",
              rpc_server_port(dynolog->rpc));
     return 0;
@@ -101,18 +105,16 @@ static int listen_in_dynologs_place(struct dynolog *dynolog, error_text *error)
 int dynolog_new(struct dynolog **out, struct service *service, error_text *error)
 {
     struct dynolog *dynolog = *out = calloc(1, sizeof(*dynolog));
-    int result;
 
     if (!dynolog)
         return fail_memory(error);
     dynolog->service = service;
-    dynolog->recorder = dynolog->requests.recorder = recorder_new(service);
-    if (!dynolog->recorder)
+    dynolog->recorder = recorder_new(service);
+    dynolog->pollers = pollers_new(service);
+    dynolog->requests = kineto_requests_new(service, dynolog->pollers, dynolog->recorder);
+    if (!dynolog->recorder || !dynolog->pollers || !dynolog->requests)
         return fail_memory(error);
-    result = pollers_new(&dynolog->requests.pollers, service, error);
-    if (result || !service->registry->config->dynolog)
-        return result;
-    return listen_in_dynologs_place(dynolog, error);
+    return service->registry->config->dynolog ? replace_dynolog(dynolog, error) : 0;
 }
 
 void dynolog_free(struct dynolog *dynolog)
@@ -120,17 +122,18 @@ void dynolog_free(struct dynolog *dynolog)
     if (!dynolog)
         return;
     msmonitor_free(dynolog->msmonitor);
-    gputraces_close(&dynolog->gputraces);
+    gputraces_free(dynolog->gputraces);
     fabric_free(dynolog->fabric);
     rpc_server_free(dynolog->rpc);
-    kineto_requests_free(&dynolog->requests);
+    kineto_requests_free(dynolog->requests);
     recorder_free(dynolog->recorder);
-    pollers_free(dynolog->requests.pollers);
+    pollers_free(dynolog->pollers);
     free(dynolog);
 }
 
 int dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *peer,
                             const Rankscope__V1__DynologPoll *request, error_text *error)
 {
-    return relayed_poll(&dynolog->requests, peer, request, error);
+    return relay_poll_handle(dynolog->service, dynolog->pollers, dynolog->requests, peer, request,
+                             error);
 }

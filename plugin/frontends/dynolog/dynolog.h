@@ -1,7 +1,7 @@
 /*
- * All that only dynolog and msMonitor need, behind one handle. With the setting `dynolog` it takes
- * dynolog's place, and answers `dyno` and Kineto itself. Without it, it still takes the polls that
- * the relay beside a real dynolog passes on.
+ * All that only dynolog and msMonitor need, behind one handle. With the setting `dynolog` it
+ * replaces dynolog, and answers `dyno` and Kineto itself. Without it, it still takes the polls that
+ * the relay forwards from a real dynolog.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* Reads a process's environment and command line, which may be anything that its user likes. */
+/* Reads a process's ancestors, environment and command line. The last two are untrusted. */
 #include "plugin/frontends/dynolog/proc_ancestry.h"
 
 #include "ipc/ring/ring.h"
@@ -37,20 +37,29 @@ static void read_command(struct proc_ancestry *ancestry, char *text)
     ancestry->runs_compiler = strstr(program, "_inductor/compile_worker");
 }
 
+size_t proc_ancestry_list(pid_t pid, pid_t *pids, size_t max)
+{
+    struct proc_stat stat;
+    size_t count = 0;
+
+    while (pid > 0 && count < max) {
+        pids[count++] = pid;
+        pid = proc_stat(pid, pid, &stat) ? stat.parent : 0;
+    }
+    return count;
+}
+
 void proc_ancestry_read(void *data)
 {
     struct proc_ancestry *ancestry = data;
     char *text = malloc(MAX_ENVIRONMENT_BYTES);
+    pid_t pids[PROC_ANCESTRY_DEPTH];
+    size_t count = proc_ancestry_list(ancestry->pid, pids, COUNT_OF(pids)), size;
     struct proc_stat stat;
-    pid_t pid = ancestry->pid;
-    size_t size;
 
-    for (size_t i = 0; i < PROC_ANCESTRY_DEPTH && pid > 0 && proc_stat(pid, pid, &stat); i++) {
-        pid_t own = proc_own_thread_id(pid, 0);
-
-        ancestry->pids[i] = pid;
-        ancestry->own_pids[i] = own ? own : pid;
-        pid = stat.parent;
+    for (size_t i = 0; i < count && proc_stat(pids[i], pids[i], &stat); i++) {
+        ancestry->pids[i] = pids[i];
+        ancestry->own_pids[i] = proc_own_thread_id(pids[i], 0) ?: pids[i];
     }
     if (!text)
         return;

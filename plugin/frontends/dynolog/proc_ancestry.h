@@ -14,7 +14,9 @@ struct proc_ancestry {
     struct container container;
     uint64_t start_ticks;
 
-    /* The process and then its ancestors, as the host numbers them and as they do; 0 ends them. */
+    /*
+     * The process and then its ancestors, in the host's PID namespace and their own; 0 ends them.
+     */
     pid_t pids[PROC_ANCESTRY_DEPTH], own_pids[PROC_ANCESTRY_DEPTH];
     struct identity identity;
     bool has_environment; /* it could be read */
@@ -26,7 +28,7 @@ static inline tenant_id proc_ancestry_tenant(const struct proc_ancestry *ancestr
     return tenant_of(ancestry->uid, &ancestry->container);
 }
 
-/* Fills in the rest from the first four. It waits for the process's memory: run it as a background
- * task.
- */
+/* Lists the process and then its ancestors; the last may be unreadable. Returns the count. */
+size_t proc_ancestry_list(pid_t pid, pid_t *pids, size_t max);
+/* A background task, as it may block on the process's memory. Set the first four members. */
 void proc_ancestry_read(void *ancestry);

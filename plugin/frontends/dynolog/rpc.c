@@ -1,7 +1,8 @@
-/* Listens, frames, limits and dispatches. A frame is its length in host order, and then JSON. */
+/* The RPC server. A frame is a 32-bit length in host order, followed by that much JSON. */
 #include "plugin/frontends/dynolog/rpc.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/dynolog/timer.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "proto/util/text.h"
 
@@ -39,7 +40,7 @@ struct rpc_call {
     struct background_task *search; /* for the caller's process */
     bool needs_search;
     struct tcp_peer tcp;
-    int identified; /* what tcp_peer_identify() gave */
+    int identify_result; /* of tcp_peer_identify() */
     struct rpc_caller caller;
     json_object *request;
 };
@@ -91,7 +92,7 @@ static void on_deadline(evutil_socket_t fd, short what, void *call)
     end_call(call);
 }
 
-static void on_broken(struct bufferevent *stream, short what, void *call)
+static void on_stream_error(struct bufferevent *stream, short what, void *call)
 {
     end_call(call);
 }
@@ -99,13 +100,6 @@ static void on_broken(struct bufferevent *stream, short what, void *call)
 static void on_written(struct bufferevent *stream, void *call)
 {
     end_call(call);
-}
-
-static bool set_deadline(struct rpc_call *call)
-{
-    const struct timeval timeout = timeval_of(CLIENT_TIMEOUT_NS);
-
-    return call->deadline && !event_add(call->deadline, &timeout);
 }
 
 const struct rpc_caller *rpc_call_caller(const struct rpc_call *call)
@@ -118,11 +112,12 @@ void rpc_reply(struct rpc_call *call, json_object *reply)
     size_t size = 0;
     const char *text = json_object_to_json_string_length(
         reply, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE, &size);
+    int result = reply && text ? timer_add(call->deadline, CLIENT_TIMEOUT_NS) : -ENOMEM;
 
-    bufferevent_setcb(call->stream, NULL, on_written, on_broken, call);
-    if (!reply || !text || !set_deadline(call) ||
-        bufferevent_write(call->stream, &(int32_t){(int32_t)size}, sizeof(int32_t)) ||
-        bufferevent_write(call->stream, text, size))
+    bufferevent_setcb(call->stream, NULL, on_written, on_stream_error, call);
+    if (!result)
+        result = bufferevent_write(call->stream, &(int32_t){(int32_t)size}, sizeof(int32_t));
+    if (result || bufferevent_write(call->stream, text, size))
         end_call(call);
     json_object_put(reply);
 }
@@ -145,7 +140,7 @@ static void identify_caller(struct rpc_call *call)
     caller->peer = call->tcp.peer;
     if (call->tcp.is_on_host) {
         caller->is_known = true;
-    } else if (!call->identified) {
+    } else if (!call->identify_result) {
         caller->peer.container =
             containers_hold(&service->registry->containers, caller->peer.pid, caller->peer.uid);
         caller->is_known = caller->peer.container.serial != UNKNOWN_CONTAINER;
@@ -153,7 +148,7 @@ static void identify_caller(struct rpc_call *call)
     if (caller->is_known)
         caller->viewer = viewer_of(service, &caller->peer);
     else
-        caller->viewer = (struct viewer){NOBODY, .sees_all = call->identified == -EREMOTE};
+        caller->viewer = (struct viewer){NOBODY, .sees_all = call->identify_result == -EREMOTE};
 }
 
 static void dispatch(struct rpc_call *call)
@@ -186,7 +181,7 @@ static void on_process_found(void *context, const void *tcp_peer)
     start_searches(server);
 }
 
-/* A call for which there is no thread now gets one when another search ends, or times out. */
+/* A call that gets no thread now is tried again when another search ends, until its deadline. */
 static void start_searches(struct rpc_server *server)
 {
     struct rpc_call *call;
@@ -208,6 +203,7 @@ static int parse(struct rpc_call *call, const char *text, int size, error_text *
 {
     json_tokener *tokener = text ? json_tokener_new_ex(MAX_DEPTH) : NULL;
     enum json_tokener_error status;
+    const char *why;
 
     if (!tokener)
         return fail_memory(error);
@@ -216,11 +212,10 @@ static int parse(struct rpc_call *call, const char *text, int size, error_text *
     json_tokener_free(tokener);
     if (json_object_is_type(call->request, json_type_object))
         return 0;
+    why = status ? json_tokener_error_desc(status) : "it is another value";
     return fail(error, -EINVAL,
                 "the request is not a JSON object (%s); dyno does not escape a \" or \\ in a name",
-                status == json_tokener_continue ? "it ends early"
-                : status                        ? json_tokener_error_desc(status)
-                                                : "it is another value");
+                status == json_tokener_continue ? "it ends early" : why);
 }
 
 static void on_readable(struct bufferevent *stream, void *context)
@@ -230,17 +225,17 @@ static void on_readable(struct bufferevent *stream, void *context)
     struct evbuffer *input = bufferevent_get_input(stream);
     error_text error;
     uint32_t size;
-    bool ok;
+    bool is_size_valid;
 
     if (evbuffer_copyout(input, &size, sizeof(size)) != (ssize_t)sizeof(size))
         return;
-    ok = size && size <= MAX_REQUEST_BYTES;
-    if (ok && evbuffer_get_length(input) < sizeof(size) + size)
+    is_size_valid = size && size <= MAX_REQUEST_BYTES;
+    if (is_size_valid && evbuffer_get_length(input) < sizeof(size) + size)
         return;
     bufferevent_disable(stream, EV_READ);
     event_del(call->deadline);
     evbuffer_drain(input, sizeof(size));
-    if (!ok) {
+    if (!is_size_valid) {
         const char *why = memcmp(&size, TLS_HANDSHAKE, strlen(TLS_HANDSHAKE))
                               ? "a request must be from 1 byte to 64 KiB long"
                               : "there is no TLS on this port; leave --certs-dir at NO_CERTS";
@@ -256,16 +251,16 @@ static void on_readable(struct bufferevent *stream, void *context)
         rpc_fail(call, error.text);
         return;
     }
-    if (call->identified) {
+    if (call->identify_result) {
         dispatch(call);
         return;
     }
     /* A container and groups belong to a process, which the socket does not name. */
     call->needs_search = true;
-    if (set_deadline(call))
-        start_searches(call->server);
-    else
+    if (timer_add(call->deadline, CLIENT_TIMEOUT_NS))
         end_call(call);
+    else
+        start_searches(call->server);
 }
 
 static bool has_room(const struct rpc_server *server, uid_t uid)
@@ -286,7 +281,7 @@ static void on_accept(struct evconnlistener *listener, evutil_socket_t fd, struc
     struct rpc_server *server = context;
     struct event_base *events = server->service->events;
     struct tcp_peer tcp = {.peer = {.uid = NOBODY, .gid = NO_GROUP}};
-    int identified = tcp_peer_identify(fd, &tcp);
+    int identify_result = tcp_peer_identify(fd, &tcp);
     struct rpc_call *call = has_room(server, tcp.peer.uid) ? malloc(sizeof(*call)) : NULL;
     struct bufferevent *stream =
         call ? bufferevent_socket_new(events, fd, BEV_OPT_CLOSE_ON_FREE) : NULL;
@@ -299,22 +294,22 @@ static void on_accept(struct evconnlistener *listener, evutil_socket_t fd, struc
         close(fd);
         return;
     }
-    *call =
-        (struct rpc_call){.server = server, .stream = stream, .tcp = tcp, .identified = identified};
+    *call = (struct rpc_call){
+        .server = server, .stream = stream, .tcp = tcp, .identify_result = identify_result};
     DL_APPEND(server->calls, call);
     call->deadline = evtimer_new(events, on_deadline, call);
-    bufferevent_setcb(stream, on_readable, NULL, on_broken, call);
-    if (!set_deadline(call) || bufferevent_enable(stream, EV_READ))
+    bufferevent_setcb(stream, on_readable, NULL, on_stream_error, call);
+    if (timer_add(call->deadline, CLIENT_TIMEOUT_NS) || bufferevent_enable(stream, EV_READ))
         end_call(call);
 }
 
 /* Without a free descriptor the listener stays readable, and the loop would spin. */
 static void on_accept_error(struct evconnlistener *listener, void *context)
 {
-    const struct timeval pause = timeval_of(ACCEPT_PAUSE_NS);
+    struct rpc_server *server = context;
 
     evconnlistener_disable(listener);
-    event_add(((struct rpc_server *)context)->resume, &pause);
+    timer_add(server->resume, ACCEPT_PAUSE_NS);
 }
 
 static void on_resume(evutil_socket_t fd, short what, void *context)
@@ -326,40 +321,52 @@ static void on_resume(evutil_socket_t fd, short what, void *context)
             evconnlistener_enable(server->listeners[i]);
 }
 
+static int bind_socket(int fd, const struct addrinfo *address, uint16_t *port)
+{
+    struct sockaddr_in6 bound = {0}; /* the port has the same offset in IPv4 */
+
+    if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)))
+        return -errno;
+    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, SOMAXCONN))
+        return -errno;
+    if (getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof(bound)}))
+        return -errno;
+    *port = ntohs(bound.sin6_port);
+    return 0;
+}
+
 static int listen_on(struct rpc_server *server, size_t index, const char *address,
                      error_text *error)
 {
     const struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-    struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
     struct addrinfo *found;
     char port[8];
-    int fd, result = 0;
+    int fd, result;
 
     snprintf(port, sizeof(port), "%u", server->port);
     if (getaddrinfo(address, port, &hints, &found))
         return fail(error, -EINVAL, "%s is not a numeric address", address);
     fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
-        bind(fd, found->ai_addr, found->ai_addrlen) || listen(fd, SOMAXCONN) ||
-        getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof(bound)}))
-        result = errno == EADDRINUSE
-                     ? fail(error, -EADDRINUSE,
-                            "port %s of %s is taken, probably by dynolog; stop that, or run inside "
-                            "it with librankscope-dynolog.so",
-                            port, address)
-                     : fail_errno(error, "cannot listen on port %s of %s", port, address);
+    result = fd < 0 ? -errno : bind_socket(fd, found, &server->port);
     freeaddrinfo(found);
-    if (!result)
-        server->listeners[index] =
-            evconnlistener_new(server->service->events, on_accept, server,
-                               LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
+    if (result && fd >= 0)
+        close(fd);
+    if (result == -EADDRINUSE)
+        return fail(error, result,
+                    "port %s of %s is taken, probably by dynolog; stop that, or run inside it with "
+                    "librankscope-dynolog.so",
+                    port, address);
+    if (result)
+        return fail(error, result, "cannot listen on port %s of %s: %s", port, address,
+                    strerror(-result));
+    server->listeners[index] =
+        evconnlistener_new(server->service->events, on_accept, server,
+                           LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
     if (!server->listeners[index]) {
-        if (fd >= 0)
-            close(fd);
-        return result ? result : fail_memory(error);
+        close(fd);
+        return fail_memory(error);
     }
     evconnlistener_set_error_cb(server->listeners[index], on_accept_error);
-    server->port = ntohs(bound.sin6_port);
     return 0;
 }
 
@@ -378,8 +385,7 @@ int rpc_server_new(struct rpc_server **out, struct service *service, const char 
                    uint16_t port, const struct rpc_handler *handlers, void *context,
                    error_text *error)
 {
-    struct rpc_server *server = malloc(sizeof(*server));
-    int result;
+    struct rpc_server *server = *out = malloc(sizeof(*server));
 
     if (!server)
         return fail_memory(error);
@@ -387,15 +393,8 @@ int rpc_server_new(struct rpc_server **out, struct service *service, const char 
         .service = service, .handlers = handlers, .context = context, .port = port};
     server->resume = evtimer_new(service->events, on_resume, server);
     if (!server->resume)
-        result = fail_memory(error);
-    else
-        result =
-            *address ? listen_on(server, 0, address, error) : listen_on_loopback(server, error);
-    if (result)
-        rpc_server_free(server);
-    else
-        *out = server;
-    return result;
+        return fail_memory(error);
+    return *address ? listen_on(server, 0, address, error) : listen_on_loopback(server, error);
 }
 
 void rpc_server_free(struct rpc_server *server)

@@ -1,5 +1,4 @@
-/* dynolog's TCP RPC: a connection carries one JSON request, with its name in "fn", and one reply.
- */
+/* dynolog's TCP RPC. A connection carries one JSON request, named by "fn", and one reply. */
 #pragma once
 
 #include "plugin/service/service.h"
@@ -10,7 +9,7 @@ struct rpc_server;
 struct rpc_call;
 
 struct rpc_caller {
-    bool is_known;        /* false for one on another host, who sees all and is nobody's owner */
+    bool is_known;        /* false for a remote caller, who sees all trainers and owns none */
     struct peer peer;     /* if it is known */
     struct viewer viewer; /* whose trainers it may reach */
 };
@@ -21,11 +20,14 @@ struct rpc_handler {
     void (*handle)(void *context, struct rpc_call *call, json_object *request);
 };
 
-/* `address` is numeric; "" is both loopback addresses. Port 0 takes a free one. */
+/*
+ * `address` is numeric; "" is both loopback addresses. Port 0 takes a free one. Free `*server` even
+ * on failure.
+ */
 int rpc_server_new(struct rpc_server **server, struct service *service, const char *address,
                    uint16_t port, const struct rpc_handler *handlers, void *context,
                    error_text *error);
-/* Calls that have no reply yet end here. */
+/* Pending calls are closed without a reply. */
 void rpc_server_free(struct rpc_server *server);
 uint16_t rpc_server_port(const struct rpc_server *server);
 

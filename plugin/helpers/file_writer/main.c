@@ -1,7 +1,7 @@
 /*
- * `file writer UID PID`: writes one recording for the monitor, which is its standard input. It is a
- * program of its own so that a file which a request names is made with the rights of the trainer
- * PID, and where that trainer would find it.
+ * The file writer, installed as `scribe UID PID`, writes one recording for the monitor on its
+ * standard input. It is a separate program so that a file which a request names is made with the
+ * rights of the trainer PID, and in that trainer's view of the file system.
  */
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
@@ -17,7 +17,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static struct file_writer_request order;
+static struct file_writer_request request;
 static struct file_writer_report report;
 static struct buffer payload;
 
@@ -45,32 +45,31 @@ static int become_trainer(uid_t uid, pid_t pid, error_text *error)
     return result ? result : root_fd;
 }
 
-static bool receive_bytes(void *out, size_t size)
+/* MSG_WAITALL would return early when the process is stopped and continued. */
+static int receive_bytes(void *out, size_t size)
 {
-    /* MSG_WAITALL returns early when the process is stopped and continued. */
-    for (ssize_t got; size; size -= (size_t)got, out = (char *)out + got)
-        if ((got = recv(STDIN_FILENO, out, size, 0)) <= 0)
-            return false;
-    return true;
+    for (size_t done = 0; done < size;) {
+        ssize_t got = recv(STDIN_FILENO, (char *)out + done, size - done, 0);
+
+        if (got <= 0)
+            return -EPIPE;
+        done += (size_t)got;
+    }
+    return 0;
 }
 
+/* Fills `payload`, and returns the command. */
 static int receive(void)
 {
     struct file_writer_header header;
 
     payload.size = 0;
-    if (!receive_bytes(&header, sizeof(header)))
+    if (receive_bytes(&header, sizeof(header)))
         return FILE_WRITER_END;
     if (header.size > FILE_WRITER_MAX_PAYLOAD ||
         (header.size && !buffer_grow(&payload, header.size)))
         return fail_memory(&report.error);
-    return receive_bytes(payload.data, header.size) ? (int)header.verb : FILE_WRITER_END;
-}
-
-static void send_report(int result)
-{
-    report.result = result;
-    send(STDIN_FILENO, &report, sizeof(report), MSG_NOSIGNAL);
+    return receive_bytes(payload.data, header.size) ? FILE_WRITER_END : (int)header.command;
 }
 
 static int serve(const struct writer *writer)
@@ -78,19 +77,19 @@ static int serve(const struct writer *writer)
     int result = 0;
 
     while (!result) {
-        int wait_ms = -1;
+        int wait_ms = -1, command;
 
-        result = writer->tend ? writer->tend(&wait_ms, &report.error) : 0;
+        result = writer->on_idle ? writer->on_idle(&wait_ms, &report.error) : 0;
         if (result || !poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, wait_ms))
             continue;
-        switch (result = receive()) {
+        command = receive();
+        switch (command) {
         case FILE_WRITER_PAGE:
             result = writer->write(payload.data, payload.size, &report.error);
             break;
         case FILE_WRITER_CHANGE:
             if (writer->change && payload.size == sizeof(struct msmonitor_rule))
                 writer->change(payload.data);
-            result = 0;
             break;
         case FILE_WRITER_CANCEL:
             writer->cancel();
@@ -98,10 +97,16 @@ static int serve(const struct writer *writer)
         case FILE_WRITER_END:
             return writer->close(&report);
         default:
-            return result < 0 ? result : fail(&report.error, -EPROTO, "an unknown message came");
+            return command < 0 ? command : fail(&report.error, -EPROTO, "an unknown message came");
         }
     }
     return result;
+}
+
+static void send_report(int result)
+{
+    report.result = result;
+    send(STDIN_FILENO, &report, sizeof(report), MSG_NOSIGNAL);
 }
 
 int main(int argc, char **argv)
@@ -115,14 +120,15 @@ int main(int argc, char **argv)
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
     if (argc != 3 || !text_to_number(argv[1], UINT32_MAX - 1, &uid) ||
-        !text_to_number(argv[2], INT32_MAX, &pid) || receive() != FILE_WRITER_REQUEST ||
-        payload.size != sizeof(order))
+        !text_to_number(argv[2], INT32_MAX, &pid))
         return 2;
-    memcpy(&order, payload.data, sizeof(order));
-    writer = order.is_msmonitor ? &msmonitor_writer : &trace_writer;
+    if (receive() != FILE_WRITER_REQUEST || payload.size != sizeof(request))
+        return 2;
+    memcpy(&request, payload.data, sizeof(request));
+    writer = request.is_msmonitor ? &msmonitor_writer : &trace_writer;
     result = become_trainer((uid_t)uid, (pid_t)pid, &report.error);
     if (result >= 0)
-        result = writer->open(result, &order, &report);
+        result = writer->open(result, &request, &report);
     send_report(result);
     if (!result)
         send_report(serve(writer));

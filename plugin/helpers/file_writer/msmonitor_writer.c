@@ -16,12 +16,12 @@
 /* In SQLite's file format, the byte that a writer locks for as long as it has a journal. */
 #define RESERVED_LOCK_BYTE 0x40000001
 
-static const struct file_writer_request *order;
+static const struct file_writer_request *request;
 static struct msmonitor_rule rule;
 static struct folder folder;
 static struct msmonitor_name name; /* of the latest file */
 static int64_t named_ms;
-static uint64_t devices, left_out;
+static uint64_t devices, filtered_out;
 
 /* Lines gather in `file`, which is in memory, so that each write ends with a whole line. */
 static FILE *file;
@@ -30,8 +30,7 @@ static size_t unwritten_bytes;
 static int lines_fd;
 static off_t written_bytes;
 static uint32_t lines;
-static struct buffer
-    kept; /* of int64_t: the times in the names of the files, if they are limited */
+static struct buffer kept; /* of int64_t: the times in the files' names, if they are limited */
 
 static struct msmonitor_db *db;
 static char db_path[64], journal_name[sizeof(name.text) + sizeof(JOURNAL_SUFFIX)];
@@ -40,8 +39,8 @@ static int64_t uncommitted_since_ns;
 
 static struct msmonitor_name name_at(int64_t unix_ms)
 {
-    return msmonitor_name("msmonitor", order->pid, unix_ms, order->rank,
-                          order->msmonitor.is_database ? "db" : "jsonl");
+    return msmonitor_name("msmonitor", request->pid, unix_ms, request->rank,
+                          request->msmonitor.is_database ? "db" : "jsonl");
 }
 
 static int create_next(error_text *error)
@@ -90,7 +89,7 @@ static int close_lines(error_text *error)
 
 static int open_lines(error_text *error)
 {
-    uint32_t limit = order->msmonitor.kept_files;
+    uint32_t limit = request->msmonitor.kept_files;
 
     if (limit && BUFFER_COUNT(&kept, int64_t) >= limit) {
         unlinkat(folder.fd, name_at(*(int64_t *)kept.data).text, 0);
@@ -103,16 +102,16 @@ static int open_lines(error_text *error)
     written_bytes = 0;
     if (!file)
         file = open_memstream(&unwritten, &unwritten_bytes);
-    return file && (!limit || buffer_append(&kept, &named_ms, sizeof(named_ms)))
-               ? 0
-               : fail_memory(error);
+    if (!file || (limit && !buffer_append(&kept, &named_ms, sizeof(named_ms))))
+        return fail_memory(error);
+    return 0;
 }
 
 static int begin_line(error_text *error)
 {
     int result = 0;
 
-    if (lines >= order->msmonitor.lines_a_file) {
+    if (lines >= request->msmonitor.lines_per_file) {
         result = close_lines(error);
         if (!result)
             result = open_lines(error);
@@ -189,7 +188,7 @@ static int open_database(error_text *error)
     sqlite3_vfs_register(&vfs, true);
     snprintf(db_path, sizeof(db_path), "/proc/self/fd/%d", fd);
     snprintf(journal_name, sizeof(journal_name), "%s" JOURNAL_SUFFIX, name.text);
-    return check_write(msmonitor_db_open(&db, db_path, order->host, order->rank, order->pid),
+    return check_write(msmonitor_db_open(&db, db_path, request->host, request->rank, request->pid),
                        error);
 }
 
@@ -212,15 +211,15 @@ static int open_files(int root_fd, const struct file_writer_request *given,
     int result = folder_open(&folder, root_fd, given->path, strlen(given->path),
                              given->makes_directories, &report->error);
 
-    order = given;
-    rule = order->msmonitor.rule;
-    if (*order->time_zone)
-        setenv("TZ", order->time_zone, true);
+    request = given;
+    rule = request->msmonitor.rule;
+    if (*request->time_zone)
+        setenv("TZ", request->time_zone, true);
     if (!result)
-        result = (order->msmonitor.is_database ? open_database : open_lines)(&report->error);
+        result = (request->msmonitor.is_database ? open_database : open_lines)(&report->error);
     if (result && db)
         remove_file();
-    /* No one file of a rotation stands for the rest. */
+    /* For rotating files, the path is the directory's. */
     snprintf(report->path, sizeof(report->path), "%.3800s/%s", folder.path, db ? name.text : "");
     return result;
 }
@@ -232,7 +231,7 @@ static int write_record(void *error, const struct rankscope_trainer *trainer,
     int result = 0;
 
     if (!kinds && activity->kind != RANKSCOPE_GAP) {
-        left_out++;
+        filtered_out++;
         return 0;
     }
     devices |= msmonitor_device_bit(activity);
@@ -241,10 +240,16 @@ static int write_record(void *error, const struct rankscope_trainer *trainer,
             uncommitted_since_ns = monotonic_ns();
         return check_write(msmonitor_db_record(db, activity), error);
     }
-    if (!kinds && !(result = begin_line(error)))
-        msmonitor_jsonl_gap(file, activity);
-    for (; kinds && !(result = begin_line(error)); kinds &= kinds - 1)
-        msmonitor_jsonl_record(file, __builtin_ctz(kinds), activity);
+    if (!kinds) {
+        result = begin_line(error);
+        if (!result)
+            msmonitor_jsonl_gap(file, activity);
+    }
+    for (; kinds && !result; kinds &= kinds - 1) {
+        result = begin_line(error);
+        if (!result)
+            msmonitor_jsonl_record(file, __builtin_ctz(kinds), activity);
+    }
     return result;
 }
 
@@ -271,7 +276,7 @@ static int write_page(const void *page, size_t size, error_text *error)
     return result || db ? result : flush_lines(error);
 }
 
-static int tend(int *wait_ms, error_text *error)
+static int commit_if_due(int *wait_ms, error_text *error)
 {
     int64_t left_ns = uncommitted_since_ns + rule.interval_s * SECOND_NS - monotonic_ns();
 
@@ -292,16 +297,19 @@ static int close_files(struct file_writer_report *report)
     error_text *error = &report->error;
     int result;
 
-    report->left_out = left_out;
+    report->filtered_out = filtered_out;
     if (db) {
         result = commit(error);
         msmonitor_db_free(db);
         return result;
     }
-    result = devices ? begin_line(error) : 0;
-    if (devices && !result)
-        msmonitor_jsonl_devices(file, order->rank, devices);
-    return result ?: close_lines(error);
+    if (devices) {
+        result = begin_line(error);
+        if (result)
+            return result;
+        msmonitor_jsonl_devices(file, request->rank, devices);
+    }
+    return close_lines(error);
 }
 
 const struct writer msmonitor_writer = {
@@ -309,6 +317,6 @@ const struct writer msmonitor_writer = {
     .write = write_page,
     .close = close_files,
     .cancel = remove_file,
-    .tend = tend,
+    .on_idle = commit_if_due,
     .change = change_rule,
 };

@@ -7,23 +7,23 @@
 #include <unistd.h>
 
 static struct folder folder;
-static char name[PATH_MAX], draft[PATH_MAX + 4];
+static char name[PATH_MAX], temporary_name[PATH_MAX + 4];
 static FILE *file;
 
-static int open_trace(int root_fd, const struct file_writer_request *order,
+static int open_trace(int root_fd, const struct file_writer_request *request,
                       struct file_writer_report *report)
 {
-    const char *last = strrchr(order->path, '/');
-    int result = folder_open(&folder, root_fd, order->path, (size_t)(last - order->path),
-                             order->makes_directories, &report->error);
+    const char *last = strrchr(request->path, '/');
+    int result = folder_open(&folder, root_fd, request->path, (size_t)(last - request->path),
+                             request->makes_directories, &report->error);
 
     snprintf(name, sizeof(name), "%s", last + 1);
-    snprintf(draft, sizeof(draft), "%s.tmp", name);
-    snprintf(report->path, sizeof(report->path), "%s", order->path);
+    snprintf(temporary_name, sizeof(temporary_name), "%s.tmp", name);
+    snprintf(report->path, sizeof(report->path), "%s", request->path);
     if (!result)
         result = folder_check_free(&folder, name, &report->error);
     if (!result)
-        result = folder_create(&folder, draft, &report->error);
+        result = folder_create(&folder, temporary_name, &report->error);
     if (result < 0)
         return result;
     file = fdopen(result, "w");
@@ -32,20 +32,20 @@ static int open_trace(int root_fd, const struct file_writer_request *order,
 
 static int write_trace(const void *page, size_t size, error_text *error)
 {
-    return fwrite(page, 1, size, file) == size && !fflush(file)
-               ? 0
-               : folder_fail(&folder, "write", draft, error);
+    if (fwrite(page, 1, size, file) != size || fflush(file))
+        return folder_fail(&folder, "write", temporary_name, error);
+    return 0;
 }
 
 static int close_trace(struct file_writer_report *report)
 {
-    return fclose(file) ? folder_fail(&folder, "write", draft, &report->error)
-                        : folder_rename(&folder, draft, name, &report->error);
+    return fclose(file) ? folder_fail(&folder, "write", temporary_name, &report->error)
+                        : folder_rename(&folder, temporary_name, name, &report->error);
 }
 
 static void cancel_trace(void)
 {
-    unlinkat(folder.fd, draft, 0);
+    unlinkat(folder.fd, temporary_name, 0);
 }
 
 const struct writer trace_writer = {

@@ -1,4 +1,4 @@
-/* One format of the file writer. A file writer has one job, so each keeps its state to itself. */
+/* One output format. A process writes one recording, so each format's state is static. */
 #pragma once
 
 #include "plugin/frontends/dynolog/recording/file_writer_messages.h"
@@ -6,14 +6,14 @@
 /* Each returns 0 or a negative errno. After a failure none is called. */
 struct writer {
     /* Makes the file, and puts its path in the report. */
-    int (*open)(int root_fd, const struct file_writer_request *order,
+    int (*open)(int root_fd, const struct file_writer_request *request,
                 struct file_writer_report *report);
     int (*write)(const void *page, size_t size, error_text *error);
     int (*close)(struct file_writer_report *report);
     /* Removes what it has made. */
     void (*cancel)(void);
     /* Optional. Called before each wait for a message, which it may shorten. */
-    int (*tend)(int *wait_ms, error_text *error);
+    int (*on_idle)(int *wait_ms, error_text *error);
     /* Optional. */
     void (*change)(const struct msmonitor_rule *rule);
 };

@@ -1,7 +1,6 @@
 /*
- * `symbolize UID GID`: names addresses for the monitor, which is its standard input. It is a
- * program of its own so that users' ELF files are parsed with that user's rights, and never with
- * root's.
+ * `symbolize UID GID` resolves addresses to symbols for the monitor on its standard input. It is a
+ * separate program so that users' ELF files are parsed with their rights, and never with root's.
  */
 #include "plugin/core/helper.h"
 #include "plugin/sources/symbolizer_messages.h"
@@ -88,7 +87,8 @@ static void name_address(Dwfl *modules, uint64_t address, char out[SYMBOL_BYTES]
     free(readable);
 }
 
-static bool answer_one(struct table *processes)
+/* Fails once the monitor has hung up. */
+static int answer_one(struct table *processes)
 {
     union question_descriptors control;
     struct question question;
@@ -103,9 +103,10 @@ static bool answer_one(struct table *processes)
     Dwfl *modules;
     FILE *maps;
 
-    if (recvmsg(STDIN_FILENO, &message, 0) != sizeof(question) || !CMSG_FIRSTHDR(&message) ||
-        (message.msg_flags & MSG_CTRUNC))
-        return false;
+    if (recvmsg(STDIN_FILENO, &message, 0) != sizeof(question))
+        return -EPIPE;
+    if (!CMSG_FIRSTHDR(&message) || message.msg_flags & MSG_CTRUNC)
+        return -EPROTO;
     memcpy(fds, CMSG_DATA(&control.header), sizeof(fds));
     maps = fdopen(fds[0], "r");
     root_fd = fds[1];
@@ -117,7 +118,7 @@ static bool answer_one(struct table *processes)
     if (maps)
         fclose(maps);
     close(root_fd);
-    return send(STDIN_FILENO, names, (size_t)(at - names), MSG_NOSIGNAL) > 0;
+    return send(STDIN_FILENO, names, (size_t)(at - names), MSG_NOSIGNAL) > 0 ? 0 : -EPIPE;
 }
 
 int main(int argc, char **argv)
@@ -126,11 +127,12 @@ int main(int argc, char **argv)
     uint64_t uid, gid;
 
     if (argc != 3 || !text_to_number(argv[1], UINT32_MAX - 1, &uid) ||
-        !text_to_number(argv[2], UINT32_MAX - 1, &gid) ||
-        !helper_become((uid_t)uid, (gid_t)gid, NULL, 0))
+        !text_to_number(argv[2], UINT32_MAX - 1, &gid))
         return 2;
-    while (answer_one(&processes))
+    if (!helper_become((uid_t)uid, (gid_t)gid, NULL, 0))
+        return 2;
+    while (!answer_one(&processes))
         continue;
-    /* Without freeing what libdw has mapped, which the kernel does quicker. */
+    /* Without freeing what libdw has mapped, which Linux does faster. */
     _exit(0);
 }

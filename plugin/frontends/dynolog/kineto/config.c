@@ -1,4 +1,4 @@
-/* Kineto drops a request with a bad line or value and tells nobody, so they are found here. */
+/* Parses and validates a config, because Kineto silently drops one with a bad line or value. */
 #include "plugin/frontends/dynolog/kineto/config.h"
 
 #include "proto/util/text.h"
@@ -197,12 +197,12 @@ const char *kineto_config_unknown_key(const struct kineto_config *config)
 }
 
 /* Lines take effect in their order, as two keys set the duration and two the file. */
-static int read_line(struct kineto_options *request, const struct kineto_config *config,
+static int read_line(struct kineto_options *options, const struct kineto_config *config,
                      const struct kineto_line *line, error_text *error)
 {
     const char *key = line->key;
-    bool is_start = !strcmp(key, "PROFILE_START_TIME"), is_file = !strcmp(key, LOG_FILE),
-         on = false;
+    bool is_start = !strcmp(key, "PROFILE_START_TIME"), is_file = !strcmp(key, LOG_FILE);
+    bool on = false;
     int64_t number = 0;
     int result = 0;
 
@@ -218,31 +218,33 @@ static int read_line(struct kineto_options *request, const struct kineto_config 
     if (is_file && strlen(line->value) > MAX_PATH_BYTES)
         return fail(error, -ENAMETOOLONG, "%s is longer than %d bytes", key, MAX_PATH_BYTES);
     if (is_file)
-        request->log_file = line->value;
+        options->log_file = line->value;
     else if (is_start)
-        request->start_unix_ns = number * MS_NS;
+        options->start_unix_ns = number * MS_NS;
     else if (!strcmp(key, "ACTIVITIES_DURATION_MSECS"))
-        request->duration_ns = number * MS_NS;
+        options->duration_ns = number * MS_NS;
     else if (!strcmp(key, "ACTIVITIES_DURATION_SECS"))
-        request->duration_ns = number * SECOND_NS;
+        options->duration_ns = number * SECOND_NS;
     else if (!strcmp(key, "ACTIVITIES_WARMUP_PERIOD_SECS"))
-        request->warmup_ns = number * SECOND_NS;
+        options->warmup_ns = number * SECOND_NS;
     else if (!strcmp(key, "ACTIVITIES_ITERATIONS"))
-        request->iterations = number;
-    else if (!strcmp(key, "ACTIVITIES_WARMUP_ITERATIONS"))
-        request->warmup_iterations = number;
-    else if (!strcmp(key, "PROFILE_START_ITERATION"))
-        request->start_iteration = number;
-    else if (!strcmp(key, "PROFILE_START_ITERATION_ROUNDUP"))
-        request->roundup = number;
+        options->iterations = number;
     else if (!strcmp(key, "PROFILE_MEMORY") && on) {
-        request->is_memory_snapshot = true;
-        request->log_file = NULL;
+        options->is_memory_snapshot = true;
+        options->log_file = NULL;
     }
     return result;
 }
 
-int kineto_config_check_effect(const struct kineto_config *config, error_text *doubt,
+static bool is_activity_type(const char *name, size_t length)
+{
+    for (size_t i = 0; i < COUNT_OF(activity_types); i++)
+        if (strlen(activity_types[i]) == length && !strncasecmp(name, activity_types[i], length))
+            return true;
+    return false;
+}
+
+int kineto_config_check_effect(const struct kineto_config *config, error_text *warning,
                                error_text *error)
 {
     const char *name = kineto_config_get(config, "ACTIVITY_TYPES");
@@ -251,52 +253,53 @@ int kineto_config_check_effect(const struct kineto_config *config, error_text *d
 
     if (!is_enabled)
         return fail(error, -EINVAL, "with ACTIVITIES_ENABLED off, Kineto writes no trace");
-    for (size_t length; name && *(name += strspn(name, ", \t")); name += length) {
-        bool is_known = false;
+    while (name) {
+        size_t length;
 
+        name += strspn(name, ", \t");
+        if (!*name)
+            break;
         length = strcspn(name, ",");
         while (strchr(" \t", name[length - 1]))
             length--;
-        for (size_t i = 0; i < COUNT_OF(activity_types); i++)
-            is_known |= strlen(activity_types[i]) == length &&
-                        !strncasecmp(name, activity_types[i], length);
-        if (!is_known)
-            error_format(doubt,
+        if (!is_activity_type(name, length))
+            error_format(warning,
                          "ACTIVITY_TYPES has \"%.*s\", which PyTorch 2.13 lacks; a Kineto without "
                          "that type may write no file",
                          (int)MIN(length, 64), name);
+        name += length;
     }
     return result;
 }
 
-int kineto_options_read(struct kineto_options *request, const struct kineto_config *config,
+int kineto_options_read(struct kineto_options *options, const struct kineto_config *config,
                         error_text *error)
 {
     int result = 0;
 
-    *request = (struct kineto_options){.duration_ns = 500 * MS_NS, .warmup_ns = 5 * SECOND_NS};
+    *options = (struct kineto_options){.duration_ns = 500 * MS_NS, .warmup_ns = 5 * SECOND_NS};
     BUFFER_EACH(const struct kineto_line, line, &config->lines)
         if (!result)
-            result = read_line(request, config, line, error);
+            result = read_line(options, config, line, error);
     /* Without a step to start at, Kineto goes by time. */
     if (!kineto_config_get(config, "PROFILE_START_ITERATION"))
-        request->iterations = 0;
+        options->iterations = 0;
     return result;
 }
 
-bool kineto_options_are_late(const struct kineto_options *request, int64_t unix_ns)
+bool kineto_options_are_late(const struct kineto_options *options, int64_t unix_ns)
 {
-    return request->start_unix_ns && !request->iterations && !request->is_memory_snapshot &&
-           request->start_unix_ns < unix_ns + NOTICE_NS + request->warmup_ns;
+    return options->start_unix_ns && !options->iterations && !options->is_memory_snapshot &&
+           options->start_unix_ns < unix_ns + NOTICE_NS + options->warmup_ns;
 }
 
-void kineto_options_file(const struct kineto_options *request, pid_t own_pid, char path[PATH_MAX])
+void kineto_options_file(const struct kineto_options *options, pid_t own_pid, char path[PATH_MAX])
 {
-    const char *name = request->log_file, *suffix;
+    const char *name = options->log_file, *suffix;
 
     if (!name) {
         snprintf(path, PATH_MAX,
-                 request->is_memory_snapshot ? "/tmp/memory_snapshot_%d.pickle"
+                 options->is_memory_snapshot ? "/tmp/memory_snapshot_%d.pickle"
                                              : "/tmp/libkineto_activities_%d.json",
                  own_pid);
         return;

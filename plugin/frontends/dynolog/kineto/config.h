@@ -8,9 +8,8 @@
 #include <sys/types.h>
 
 #define KINETO_MAX_CONFIG_BYTES (8 * KIB)
-/* Kineto begins so long after its warm-up, when it is given no start time. */
+/* Without a start time, Kineto begins this long after its warm-up. */
 #define KINETO_SLACK_NS (2 * SECOND_NS)
-#define KINETO_TOO_LATE "it polled after the start time, or too near it for Kineto's warm-up"
 
 struct kineto_line {
     const char *key, *value;
@@ -32,11 +31,10 @@ int kineto_config_number(const struct kineto_config *config, const char *key, in
                          int64_t *value, error_text *error);
 int kineto_config_switch(const struct kineto_config *config, const char *key, bool *value,
                          error_text *error);
-/* The first key that is not known to be harmless in another's trainer, or NULL. */
+/* The first key that is not known to be harmless in another user's trainer, or NULL. */
 const char *kineto_config_unknown_key(const struct kineto_config *config);
-/* Refuses a config that turns the trace off. An unknown activity type, which may be new, is a
- * doubt. */
-int kineto_config_check_effect(const struct kineto_config *config, error_text *doubt,
+/* Refuses a config that turns the trace off. An unknown activity type only sets `warning`. */
+int kineto_config_check_effect(const struct kineto_config *config, error_text *warning,
                                error_text *error);
 
 /* What a text asks of Kineto, with Kineto's defaults. */
@@ -44,14 +42,14 @@ struct kineto_options {
     const char *log_file;  /* borrowed from the config; NULL for Kineto's own choice */
     int64_t start_unix_ns; /* 0: when it is ready */
     int64_t duration_ns, warmup_ns;
-    int64_t iterations, warmup_iterations, start_iteration, roundup; /* 0 iterations: by time */
+    int64_t iterations; /* 0: by time */
     bool is_memory_snapshot;
 };
 
 /* Refuses a value that Kineto would refuse. */
-int kineto_options_read(struct kineto_options *request, const struct kineto_config *config,
+int kineto_options_read(struct kineto_options *options, const struct kineto_config *config,
                         error_text *error);
 /* Whether Kineto, given it at that time, would drop it for want of time to warm up. */
-bool kineto_options_are_late(const struct kineto_options *request, int64_t unix_ns);
-/* The file that a process writes, which knows itself as `own_pid`. */
-void kineto_options_file(const struct kineto_options *request, pid_t own_pid, char path[PATH_MAX]);
+bool kineto_options_are_late(const struct kineto_options *options, int64_t unix_ns);
+/* The file that a process writes, given its pid in its own PID namespace. */
+void kineto_options_file(const struct kineto_options *options, pid_t own_pid, char path[PATH_MAX]);

@@ -1,4 +1,4 @@
-/* Owns the socket, and tells the service of the polls that the fabric thread has answered. */
+/* Owns the socket, and processes on the loop the polls that the fabric thread has answered. */
 #include "plugin/frontends/dynolog/kineto/fabric.h"
 
 #include "plugin/frontends/dynolog/kineto/fabric_thread.h"
@@ -11,82 +11,85 @@
 
 #define NAME "dynolog"
 #define BACKLOG_TURN_NS (5 * MS_NS)
-/* An answer counts against this until it is read. */
+/* An answer takes up the send buffer until its receiver reads it. */
 #define SEND_BUFFER_BYTES (16 << 20)
 
 struct fabric {
+    struct log *log;
     struct pollers *pollers;
     struct sockaddr_un address;
     int fd;
     bool is_bound;
-    struct fabric_thread *fabric_thread;
-    struct event *on_news, *on_backlog;
-    struct buffer backlog; /* of struct answered */
-    uint64_t told;
+    struct fabric_thread *thread;
+    struct event *on_answered, *on_backlog;
+    struct buffer backlog; /* of struct answered_poll */
+    uint64_t processed;
 };
 
-static bool withdraw(void *fabric_thread, const struct kineto_request *kineto_request)
+static int withdraw(void *thread, const struct kineto_request *request)
 {
-    return fabric_thread_withdraw(fabric_thread, kineto_request);
+    return fabric_thread_withdraw(thread, request);
 }
 
-bool fabric_offer(struct fabric *fabric, struct kineto_request *kineto_request, const char *text)
+int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
+                  struct kineto_request_params params, const char *text,
+                  struct kineto_request **request, error_text *error)
 {
-    const struct offer offer = {kineto_request,           kineto_request->file.pid,
-                                kineto_request->file.uid, kineto_request->start_ticks,
-                                kineto_request->request,  kineto_request->shared_start_ns};
+    const struct proc_ancestry *process = &params.poller->ancestry;
+    struct offer offer = {.pid = process->pid,
+                          .uid = process->uid,
+                          .start_ticks = process->start_ticks,
+                          .options = *params.options,
+                          .shared_start_ns = params.shared_start_ns};
+    int result;
 
-    kineto_request->withdraw = withdraw;
-    kineto_request->withdraw_context = fabric->fabric_thread;
-    return fabric_thread_offer(fabric->fabric_thread, &offer, text);
+    params.withdraw = withdraw;
+    params.context = fabric->thread;
+    result = kineto_request_new(request, requests, &params, error);
+    if (result)
+        return result;
+    offer.request = *request;
+    if (fabric_thread_offer(fabric->thread, &offer, text))
+        return 0;
+    kineto_request_abort(*request, "out of memory");
+    return fail_memory(error);
 }
 
-static void tell_of_poll(struct pollers *pollers, const struct answered *answered)
+static void update_poller(const struct fabric *fabric, const struct poll_event *event, uid_t uid)
 {
-    struct poller *poller = table_find(&pollers->table, &answered->pid, sizeof(pid_t));
-    int64_t before_ns = poller ? poller->polled_ns : 0;
+    struct poller *poller;
     error_text error;
-    int result = pollers_on_poll(pollers, answered->pid, answered->job_id, &poller, &error);
+    int result = pollers_on_poll(fabric->pollers, event, &poller, &error);
 
-    if (result) {
-        log_for(pollers->service->registry->log, answered->uid,
-                result == -ENOENT && answered->pid ? RANKSCOPE_LOG_DEBUG : RANKSCOPE_LOG_WARNING,
-                "dynolog: a poll counts for nothing: %s",
-                answered->pid ? error.text : "it is from outside the monitor's PID namespace");
-        return;
-    }
-    /* Its next poll is foretold from these, so the time in the queue must not count. */
-    poller->polled_ns = answered->at_ns;
-    if (poller->period_ns)
-        poller->period_ns = answered->at_ns - before_ns;
-    poller->is_free = answered->is_free;
-    poller->is_busy = !answered->is_free;
+    if (result)
+        log_for(fabric->log, uid,
+                result == -ENOENT && event->pid ? RANKSCOPE_LOG_DEBUG : RANKSCOPE_LOG_WARNING,
+                "dynolog: a poll is ignored: %s",
+                event->pid ? error.text : "it is from outside the monitor's PID namespace");
 }
 
-static void tell(struct pollers *pollers, const struct answered *answered)
+static void process_poll(const struct fabric *fabric, const struct answered_poll *poll)
 {
-    struct kineto_request *kineto_request = answered->kineto_request;
+    const char *late = "it polled late, so its window is later than the others'";
 
-    if (!answered->error)
-        tell_of_poll(pollers, answered);
-    else if (answered->error != ECONNREFUSED && answered->error != ENOENT)
-        log_warning_for(pollers->service->registry->log, answered->uid,
-                        "dynolog: cannot answer pid %d: %s", answered->pid,
-                        answered->error == EXDEV
+    if (!poll->result)
+        update_poller(fabric, &poll->event, poll->uid);
+    else if (poll->result != -ECONNREFUSED && poll->result != -ENOENT)
+        log_warning_for(fabric->log, poll->uid, "dynolog: cannot answer pid %d: %s",
+                        poll->event.pid,
+                        poll->result == -EXDEV
                             ? "its KINETO_IPC_SOCKET_DIR is not spelled as dynolog_sockets is"
-                            : strerror(answered->error));
-    if (kineto_request && answered->is_too_late) {
-        kineto_request_end(kineto_request, KINETO_REQUEST_TOO_LATE, KINETO_TOO_LATE);
-    } else if (kineto_request) {
-        if (answered->is_behind)
-            error_format(&kineto_request->note,
-                         "it polled late, so its window is later than the others'");
-        kineto_request->request.start_unix_ns = answered->start_unix_ns;
-        kineto_request_begin(kineto_request, answered->unix_ns);
-    }
+                            : strerror(-poll->result));
+    if (!poll->request)
+        return;
+    if (poll->is_too_late)
+        kineto_request_on_too_late(poll->request);
+    else
+        kineto_request_on_delivered(poll->request, poll->unix_ns, poll->start_unix_ns,
+                                    poll->missed_shared_start ? late : NULL);
 }
 
-static void work_off_backlog(evutil_socket_t fd, short what, void *context)
+static void process_backlog(evutil_socket_t fd, short what, void *context)
 {
     struct fabric *fabric = context;
     int64_t until_ns = monotonic_ns() + BACKLOG_TURN_NS;
@@ -94,12 +97,12 @@ static void work_off_backlog(evutil_socket_t fd, short what, void *context)
 
     if (!fabric->backlog.size) {
         buffer_free(&fabric->backlog);
-        fabric_thread_collect(fabric->fabric_thread, &fabric->backlog);
+        fabric_thread_collect(fabric->thread, &fabric->backlog);
     }
-    BUFFER_EACH(const struct answered, answered, &fabric->backlog) {
-        tell(fabric->pollers, answered);
-        fabric->told++;
-        done += sizeof(*answered);
+    BUFFER_EACH(const struct answered_poll, poll, &fabric->backlog) {
+        process_poll(fabric, poll);
+        fabric->processed++;
+        done += sizeof(*poll);
         if (monotonic_ns() > until_ns)
             break;
     }
@@ -111,12 +114,12 @@ static void work_off_backlog(evutil_socket_t fd, short what, void *context)
 
 uint64_t fabric_polls_answered(const struct fabric *fabric)
 {
-    return fabric_thread_count(fabric->fabric_thread);
+    return fabric_thread_count(fabric->thread);
 }
 
-uint64_t fabric_polls_told(const struct fabric *fabric)
+uint64_t fabric_polls_processed(const struct fabric *fabric)
 {
-    return fabric->told;
+    return fabric->processed;
 }
 
 /* dynolog leaves its socket's file behind when it ends. */
@@ -127,15 +130,17 @@ static void remove_if_stale(const struct sockaddr_un *address)
 
     if (fd < 0)
         return;
-    if (connect(fd, (const struct sockaddr *)address, sizeof(*address)) && errno == ECONNREFUSED &&
-        !lstat(address->sun_path, &status) && S_ISSOCK(status.st_mode))
-        unlink(address->sun_path);
+    if (connect(fd, (const struct sockaddr *)address, sizeof(*address)) && errno == ECONNREFUSED) {
+        if (!lstat(address->sun_path, &status) && S_ISSOCK(status.st_mode))
+            unlink(address->sun_path);
+    }
     close(fd);
 }
 
 static int bind_name(struct fabric *fabric, const char *directory, error_text *error)
 {
     char *path = fabric->address.sun_path;
+    const char *shown = *directory ? path : "@" NAME;
     /* The final NUL belongs to the abstract name. */
     socklen_t size = offsetof(struct sockaddr_un, sun_path) + sizeof("\0" NAME);
 
@@ -149,14 +154,14 @@ static int bind_name(struct fabric *fabric, const char *directory, error_text *e
     } else {
         memcpy(path + 1, NAME, sizeof(NAME));
     }
-    if (bind(fabric->fd, (struct sockaddr *)&fabric->address, size))
-        return errno == EADDRINUSE
-                   ? fail(
-                         error, -EADDRINUSE,
-                         "the socket %s is taken, probably by dynolog; stop that, or run inside it "
-                         "with librankscope-dynolog.so",
-                         *path ? path : "@" NAME)
-                   : fail_errno(error, "cannot make the socket %s", *path ? path : "@" NAME);
+    if (bind(fabric->fd, (struct sockaddr *)&fabric->address, size)) {
+        if (errno != EADDRINUSE)
+            return fail_errno(error, "cannot make the socket %s", shown);
+        return fail(error, -EADDRINUSE,
+                    "the socket %s is taken, probably by dynolog; stop that, or run inside it "
+                    "with librankscope-dynolog.so",
+                    shown);
+    }
     fabric->is_bound = true;
     if (*path && fchmodat(AT_FDCWD, path, 0666, AT_SYMLINK_NOFOLLOW))
         return fail_errno(error, "cannot open %s to all users", path);
@@ -175,43 +180,38 @@ static int open_socket(struct fabric *fabric, const char *directory, error_text 
     return bind_name(fabric, directory, error);
 }
 
-int fabric_new(struct fabric **out, struct pollers *pollers, const char *directory,
-               error_text *error)
+int fabric_new(struct fabric **out, struct service *service, struct pollers *pollers,
+               const char *directory, error_text *error)
 {
-    struct fabric *fabric = calloc(1, sizeof(*fabric));
+    struct fabric *fabric = *out = calloc(1, sizeof(*fabric));
     int result;
 
     if (!fabric)
         return fail_memory(error);
+    fabric->log = service->registry->log;
     fabric->pollers = pollers;
     result = open_socket(fabric, directory, error);
     if (!result)
-        result =
-            fabric_thread_new(&fabric->fabric_thread, fabric->fd, fabric->address.sun_path, error);
-    if (!result) {
-        fabric->on_news =
-            event_new(pollers->service->events, fabric_thread_news_fd(fabric->fabric_thread),
-                      EV_READ | EV_PERSIST, work_off_backlog, fabric);
-        fabric->on_backlog = evtimer_new(pollers->service->events, work_off_backlog, fabric);
-        if (!fabric->on_news || !fabric->on_backlog || event_add(fabric->on_news, NULL))
-            result = fail_memory(error);
-    }
+        result = fabric_thread_new(&fabric->thread, fabric->fd, fabric->address.sun_path, error);
     if (result)
-        fabric_free(fabric);
-    else
-        *out = fabric;
-    return result;
+        return result;
+    fabric->on_answered = event_new(service->events, fabric_thread_event_fd(fabric->thread),
+                                    EV_READ | EV_PERSIST, process_backlog, fabric);
+    fabric->on_backlog = evtimer_new(service->events, process_backlog, fabric);
+    if (!fabric->on_answered || !fabric->on_backlog || event_add(fabric->on_answered, NULL))
+        return fail_memory(error);
+    return 0;
 }
 
 void fabric_free(struct fabric *fabric)
 {
     if (!fabric)
         return;
-    if (fabric->on_news)
-        event_free(fabric->on_news);
+    if (fabric->on_answered)
+        event_free(fabric->on_answered);
     if (fabric->on_backlog)
         event_free(fabric->on_backlog);
-    fabric_thread_free(fabric->fabric_thread);
+    fabric_thread_free(fabric->thread);
     if (fabric->is_bound && *fabric->address.sun_path)
         unlink(fabric->address.sun_path);
     if (fabric->fd >= 0)

@@ -8,7 +8,6 @@
 #include <fcntl.h>
 #include <linux/openat2.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/fsuid.h>
 #include <sys/prctl.h>
@@ -20,9 +19,9 @@
 #define MAX_GROUPS 1024
 #define MAX_OPEN_TRIES 64
 
-struct place {
+struct location {
     int folder;
-    char names[2][NAME_MAX + 1]; /* the file, and its draft */
+    char names[2][NAME_MAX + 1]; /* NAME and NAME.tmp */
 };
 
 static bool shares_with_us(pid_t pid, const char *name)
@@ -41,53 +40,50 @@ static bool shares_with_us(pid_t pid, const char *name)
 }
 
 /* These calls change only this thread, unlike libc's setgroups(). */
-static bool take_rights(const struct kineto_file *file)
+static int take_rights(const struct kineto_file *file)
 {
-    char status[16 * KIB], *at, *end;
-    gid_t groups[MAX_GROUPS], gid;
     bool was_dumpable = prctl(PR_GET_DUMPABLE) == 1;
-    size_t count = 0;
+    struct buffer groups = {0};
+    long result;
     uid_t uid;
+    gid_t gid;
 
     if (file->uid == geteuid())
-        return true;
-    if (!proc_ids(file->pid, &uid, &gid) || uid != file->uid)
+        return 0;
+    if (proc_ids(file->pid, &uid, &gid) && uid == file->uid)
+        proc_groups(file->pid, &groups);
+    else
         gid = (gid_t)-2;
-    else if (proc_read(file->pid, 0, "status", status, sizeof(status)) &&
-             (at = strstr(status, "\nGroups:")))
-        for (at += strlen("\nGroups:"); count < MAX_GROUPS; at = end, count++) {
-            groups[count] = (gid_t)strtoul(at, &end, 10);
-            if (end == at)
-                break;
-        }
-    if (syscall(SYS_setgroups, count, groups))
-        return false;
+    result = syscall(SYS_setgroups, MIN(BUFFER_COUNT(&groups, gid_t), MAX_GROUPS), groups.data);
+    buffer_free(&groups);
+    if (result)
+        return -EPERM;
     setfsgid(gid);
     setfsuid(file->uid);
     if (was_dumpable)
         prctl(PR_SET_DUMPABLE, 1);
-    return (uid_t)setfsuid((uid_t)-1) == file->uid;
+    return (uid_t)setfsuid((uid_t)-1) == file->uid ? 0 : -EPERM;
 }
 
-static bool make_absolute(struct kineto_file *file)
+static int make_absolute(struct kineto_file *file)
 {
     char link[32], folder[PATH_MAX / 2], name[PATH_MAX / 2];
     ssize_t size;
 
     if (*file->path == '/')
-        return true;
+        return 0;
     snprintf(link, sizeof(link), "/proc/%d/cwd", file->pid);
     size = readlink(link, folder, sizeof(folder) - 1);
     if (size <= 0)
-        return false;
+        return -ENOENT;
     folder[size] = '\0';
     snprintf(name, sizeof(name), "%.2000s", file->path);
     snprintf(file->path, sizeof(file->path), "%s/%s", folder, name);
-    return true;
+    return 0;
 }
 
-/* Returns the trainer's root, or -1. */
-static int enter(struct kineto_file *file)
+/* Takes the trainer's rights, and returns the descriptor of its root. */
+static int enter_trainer(struct kineto_file *file)
 {
     int root = proc_open(file->pid, "root", FOLDER_FLAGS);
 
@@ -96,11 +92,12 @@ static int enter(struct kineto_file *file)
             shares_with_us(file->pid, "root") && shares_with_us(file->pid, "ns/mnt");
     else if (file->shares_our_root) /* it has ended, perhaps just after writing the file */
         root = open("/", FOLDER_FLAGS);
-    if (root >= 0 && !(make_absolute(file) && take_rights(file))) {
+    if (root < 0)
+        return -EPERM;
+    if (make_absolute(file) || take_rights(file)) {
         close(root);
-        root = -1;
+        return -EPERM;
     }
-    file->is_unseen = root < 0;
     return root;
 }
 
@@ -109,7 +106,7 @@ static int open_folder(int root, const char *path)
     struct open_how how = {.flags = FOLDER_FLAGS, .resolve = RESOLVE_IN_ROOT};
     int fd, tries = 0;
 
-    /* Anyone's rename can cause EAGAIN, so that must not lead to the open that leaves the root. */
+    /* Any rename can cause EAGAIN. Retry, since the fallback below could leave the root. */
     do
         fd = (int)syscall(SYS_openat2, root, path, &how, sizeof(how));
     while (fd < 0 && errno == EAGAIN && ++tries < MAX_OPEN_TRIES);
@@ -154,31 +151,34 @@ static int descend(struct kineto_file *file, int *folder, char *names)
     return fail_errno(&file->error, "the trainer cannot reach %.300s", file->path);
 }
 
-static int find_place(struct kineto_file *file, struct place *place)
+static int open_location(struct kineto_file *file, struct location *location)
 {
     size_t confined = strlen(file->confined_to);
-    int root = enter(file), result = 0;
+    int root = enter_trainer(file), result = 0;
     char folder[PATH_MAX], *name;
+    const char *start;
 
-    place->folder = -1;
+    location->folder = -1;
+    file->is_inaccessible = root < 0;
     if (root < 0)
         return fail(&file->error, -EPERM, "the monitor may not look at the files of process %d",
                     file->pid);
     memcpy(folder, file->path, sizeof(folder));
     name = strrchr(folder, '/');
     *name++ = '\0';
+    start = confined ? file->confined_to : folder;
     if (!*name || strlen(name) + strlen(".tmp") > NAME_MAX)
         result = fail(&file->error, -EINVAL, "%.300s is no name for a file", file->path);
     else
-        place->folder = open_folder(root, confined ? file->confined_to : *folder ? folder : "/");
-    if (!result && place->folder < 0)
+        location->folder = open_folder(root, *start ? start : "/");
+    if (!result && location->folder < 0)
         result = fail_errno(&file->error, "the trainer cannot reach %.300s", file->path);
     close(root);
     if (result)
         return result;
-    snprintf(place->names[0], sizeof(place->names[0]), "%.251s", name);
-    snprintf(place->names[1], sizeof(place->names[1]), "%.251s.tmp", name);
-    return confined ? descend(file, &place->folder, folder + MIN(confined, strlen(folder))) : 0;
+    snprintf(location->names[0], sizeof(location->names[0]), "%.251s", name);
+    snprintf(location->names[1], sizeof(location->names[1]), "%.251s.tmp", name);
+    return confined ? descend(file, &location->folder, folder + MIN(confined, strlen(folder))) : 0;
 }
 
 static bool is_reservation(const struct kineto_file *file, const struct stat *status)
@@ -187,36 +187,43 @@ static bool is_reservation(const struct kineto_file *file, const struct stat *st
            status->st_uid == file->uid;
 }
 
-/* Elsewhere, a file system may show the trainer's own files under another uid. */
-static bool is_anothers(const struct kineto_file *file, const struct stat *folder,
-                        const struct stat *status)
+/* Only in a sticky folder: elsewhere, a file system may show own files under another uid. */
+static bool is_other_users(const struct kineto_file *file, const struct stat *folder,
+                           const struct stat *status)
 {
     return folder->st_mode & S_ISVTX && status->st_uid != file->uid;
 }
 
-static int check_name(struct kineto_file *file, const struct place *place, bool is_draft)
+static bool can_replace(const struct kineto_file *file, const struct stat *folder,
+                        const struct stat *status)
 {
-    const char *name = place->names[is_draft], *suffix = is_draft ? ".tmp" : "";
-    bool is_opened = is_draft || file->is_written_in_place, exists;
+    if (S_ISDIR(status->st_mode))
+        return false;
+    return !is_other_users(file, folder, status) || !file->uid || folder->st_uid == file->uid;
+}
+
+static int check_name(struct kineto_file *file, const struct location *location, bool is_temporary)
+{
+    const char *name = location->names[is_temporary], *suffix = is_temporary ? ".tmp" : "";
+    bool is_opened = is_temporary || file->is_written_in_place, exists;
     struct stat folder, status;
     int fd;
 
-    if (fstat(place->folder, &folder))
+    if (fstat(location->folder, &folder))
         return fail_errno(&file->error, "cannot look at %.300s", file->path);
-    exists = !fstatat(place->folder, name, &status, AT_SYMLINK_NOFOLLOW);
-    /* Also another request's reservation, which could end before this one's. */
+    exists = !fstatat(location->folder, name, &status, AT_SYMLINK_NOFOLLOW);
+    /* This refuses another request's reservation too, which could be removed too early for us. */
     if (exists && *file->confined_to)
         return fail(&file->error, -EEXIST,
                     "%.300s%s exists, and only the trainer's own user may have it replaced",
                     file->path, suffix);
-    if (exists && (S_ISDIR(status.st_mode) || (is_anothers(file, &folder, &status) && file->uid &&
-                                               folder.st_uid != file->uid)))
+    if (exists && !can_replace(file, &folder, &status))
         return fail(&file->error, -EACCES, "the trainer cannot replace %.300s%s", file->path,
                     suffix);
     if (!*file->confined_to || !is_opened || !is_shared(&folder))
         return 0;
     /* In a sticky folder, nobody can put a link in the place of the trainer's own file. */
-    fd = openat(place->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    fd = openat(location->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0)
         return fail_errno(&file->error, "the trainer cannot make %.300s%s", file->path, suffix);
     /* The trace keeps this mode, so it is the one that Kineto would have given it. */
@@ -231,51 +238,51 @@ void kineto_file_check(void *data)
     struct kineto_file *file = data;
     /* In a user namespace of its own, it may have rights that its uid does not show. */
     bool may_do_more = !shares_with_us(file->pid, "ns/user");
-    struct place place;
-    int result = find_place(file, &place);
+    struct location location;
+    int result = open_location(file, &location);
 
-    /* An old kernel, or a container's filter, does not have this call. */
-    if (!result && syscall(SYS_faccessat2, place.folder, ".", W_OK | X_OK, AT_EACCESS) &&
+    /* Old versions of Linux lack this call, and a container's seccomp filter may refuse it. */
+    if (!result && syscall(SYS_faccessat2, location.folder, ".", W_OK | X_OK, AT_EACCESS) &&
         errno != ENOSYS && errno != EPERM)
         result = fail_errno(&file->error, "the trainer cannot write %.300s", file->path);
-    for (int is_draft = 0; is_draft < 2 && !result; is_draft++)
-        result = check_name(file, &place, is_draft);
-    if (place.folder >= 0)
-        close(place.folder);
-    if (!*file->confined_to && (file->is_unseen || (result == -EACCES && may_do_more)))
+    for (int is_temporary = 0; is_temporary < 2 && !result; is_temporary++)
+        result = check_name(file, &location, is_temporary);
+    if (location.folder >= 0)
+        close(location.folder);
+    if (!*file->confined_to && (file->is_inaccessible || (result == -EACCES && may_do_more)))
         result = 0;
     file->result = result;
 }
 
-void kineto_file_look(void *data)
+void kineto_file_stat(void *data)
 {
     struct kineto_file *file = data;
-    struct place place;
+    struct location location;
     struct stat folder, status;
 
     file->changed_ns = 0;
-    if (!find_place(file, &place) && !fstat(place.folder, &folder) &&
-        !fstatat(place.folder, place.names[0], &status, AT_SYMLINK_NOFOLLOW) && status.st_size &&
-        !is_anothers(file, &folder, &status))
+    if (!open_location(file, &location) && !fstat(location.folder, &folder) &&
+        !fstatat(location.folder, location.names[0], &status, AT_SYMLINK_NOFOLLOW) &&
+        status.st_size && !is_other_users(file, &folder, &status))
         file->changed_ns = (int64_t)((uint64_t)status.st_ctim.tv_sec * SECOND_NS +
                                      (uint64_t)status.st_ctim.tv_nsec);
-    if (place.folder >= 0)
-        close(place.folder);
+    if (location.folder >= 0)
+        close(location.folder);
 }
 
 static void remove_reservation(void *data)
 {
     struct kineto_file *file = data;
-    struct place place;
+    struct location location;
     struct stat status;
-    int result = find_place(file, &place);
+    int result = open_location(file, &location);
 
-    for (int is_draft = !file->is_written_in_place; is_draft < 2 && !result; is_draft++)
-        if (!fstatat(place.folder, place.names[is_draft], &status, AT_SYMLINK_NOFOLLOW) &&
+    for (int is_temporary = !file->is_written_in_place; is_temporary < 2 && !result; is_temporary++)
+        if (!fstatat(location.folder, location.names[is_temporary], &status, AT_SYMLINK_NOFOLLOW) &&
             is_reservation(file, &status))
-            unlinkat(place.folder, place.names[is_draft], 0);
-    if (place.folder >= 0)
-        close(place.folder);
+            unlinkat(location.folder, location.names[is_temporary], 0);
+    if (location.folder >= 0)
+        close(location.folder);
 }
 
 void kineto_file_release(const struct kineto_file *file, struct event_base *events)

@@ -12,20 +12,20 @@ struct kineto_file {
     pid_t pid;
     uid_t uid;
     struct container container;
-    char path[PATH_MAX]; /* made absolute by the first look */
+    char path[PATH_MAX]; /* made absolute by the first check or stat */
     /*
-     * For a request that is not the owner's: the folder in which `path` lies, through no link and
-     * no folder that another user could swap. `path` must be new. Empty for the owner's.
+     * For another user's request: `path` must be new, and lie in this folder, reached through no
+     * link and no folder that a third user could swap. Empty for the owner's request.
      */
     char confined_to[1024];
     bool is_written_in_place; /* rather than as PATH.tmp */
 
-    int result;
+    int result; /* of kineto_file_check() */
     error_text error;
-    bool is_unseen;   /* the monitor may not look there */
-    bool is_reserved; /* an empty file of the trainer's holds the name against links */
+    bool is_inaccessible; /* to the monitor */
+    bool is_reserved;     /* an empty file of the trainer's keeps links from taking the name */
     bool shares_our_root;
-    int64_t changed_ns; /* of the file; 0 if it is missing, empty or another's */
+    int64_t changed_ns; /* from kineto_file_stat(); 0 if it is missing, empty or another user's */
 };
 
 static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
@@ -33,11 +33,9 @@ static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
     return tenant_of(file->uid, &file->container);
 }
 
-/* Each may block, so run it as a background task: it also leaves its thread with the trainer's
- * rights. */
+/* Only for background tasks: they may block, and leave the thread with the trainer's rights. */
 void kineto_file_check(void *file);
-void kineto_file_look(void *file);
+void kineto_file_stat(void *file);
 
-/* Has a background task remove what was reserved, if that is still empty. Kineto must be done with
- * it. */
+/* Removes the reservation in the background, if it is still empty. Kineto must be done with it. */
 void kineto_file_release(const struct kineto_file *file, struct event_base *events);

@@ -3,22 +3,31 @@
 
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/dynolog/timer.h"
 
 #include <signal.h>
 #include <unistd.h>
 
 #define MAX_POLLERS 8192
 #define MAX_POLLERS_OF_USER 2048
+#define MAX_JOBS_SHOWN 256
 #define SWEEP_NS SECOND_NS
-/* An agent finds the monitor sooner, if it can reach it at all. */
+/* An agent that can reach the monitor registers within this time. */
 #define AGENT_WAIT_NS (3 * SECOND_NS)
 #define LOADER_COMM "pt_data_worker"
+
+struct pollers {
+    struct service *service;
+    struct trainer_observer observer; /* its state is a bool: followed only because it polls */
+    struct table table;
+    struct event *sweep;
+};
 
 static void read_next(struct pollers *pollers);
 
 static void remove_poller(struct poller *poller)
 {
-    background_task_cancel(poller->reading);
+    background_task_cancel(poller->read_task);
     containers_release(&poller->pollers->service->registry->containers,
                        &poller->ancestry.container);
     table_remove(&poller->pollers->table, poller);
@@ -41,6 +50,16 @@ struct poller *pollers_find(struct pollers *pollers, pid_t pid)
     if (poller->role == POLLER_CHILD && poller->is_loader)
         poller->role = POLLER_HELPER;
     return poller;
+}
+
+const struct table *pollers_table(const struct pollers *pollers)
+{
+    return &pollers->table;
+}
+
+void poller_set_busy(struct poller *poller, bool is_busy)
+{
+    poller->is_busy = is_busy;
 }
 
 struct trainer *poller_trainer(const struct poller *poller)
@@ -67,23 +86,21 @@ static struct trainer *own_trainer(const struct poller *poller)
     return trainer && trainer->pid == pid ? trainer : NULL;
 }
 
-static bool has_registered(const struct poller *poller)
+static bool has_agent(const struct trainer *trainer)
 {
-    const struct trainer *trainer = own_trainer(poller);
-
     return trainer && !trainer->is_attached;
 }
 
-/* What was taken for a rank must not stay behind as one that died. */
+/* Also discards a trainer that was followed by mistake, lest it show as a rank that died. */
 static void demote(struct poller *poller, enum poller_role role)
 {
     struct service *service = poller->pollers->service;
     struct trainer *trainer = own_trainer(poller);
 
-    if (trainer && !trainer->is_attached)
+    if (has_agent(trainer))
         return;
     poller->role = role;
-    poller->is_settled = true;
+    poller->is_classified = true;
     if (!trainer || !*(bool *)trainer_state(trainer, &poller->pollers->observer))
         return;
     log_info_for(service->registry->log, trainer->tenant, "pid %d is no rank, but a %s",
@@ -108,9 +125,8 @@ static struct poller *polling_ancestor(const struct poller *poller)
     return NULL;
 }
 
-/* A rank may start its peers. A launcher has no rank, or one from another level, such as Slurm's.
- */
-static bool launches(const struct identity *parent, const struct identity *child)
+/* A rank may start its peers. A launcher has no rank, or one of another level, such as Slurm. */
+static bool is_launcher_of(const struct identity *parent, const struct identity *child)
 {
     return !parent->has_environment_rank || parent->rank == child->rank ||
            parent->world_size != child->world_size;
@@ -120,11 +136,11 @@ static void compare_with_parent(struct poller *poller, struct poller *parent)
 {
     const struct identity *own = &poller->ancestry.identity, *theirs = &parent->ancestry.identity;
 
-    if (has_registered(poller)) {
+    if (has_agent(own_trainer(poller))) {
         if (!parent->ancestry.has_agent)
             demote(parent, POLLER_LAUNCHER);
     } else if (own->has_environment_rank && !identity_equals(own, theirs)) {
-        if (launches(theirs, own))
+        if (is_launcher_of(theirs, own))
             demote(parent, POLLER_LAUNCHER);
     } else {
         demote(poller, poller->is_loader ? POLLER_HELPER : POLLER_CHILD);
@@ -132,24 +148,19 @@ static void compare_with_parent(struct poller *poller, struct poller *parent)
     }
 }
 
-/* Whether a descendant has registered as the rank that this one only seems to be. */
-static bool is_displaced(const struct poller *poller, const struct trainer *own)
+/* Whether a descendant has registered as the rank that this trainer only seems to be. */
+static bool is_displaced(const struct trainer *own)
 {
-    struct service *service = poller->pollers->service;
     const struct trainer *other;
-    struct proc_stat stat;
+    pid_t pids[PROC_ANCESTRY_DEPTH + 1];
 
-    DL_FOREACH(service->registry->trainers, other) {
-        pid_t pid = other->pid;
-
+    DL_FOREACH(own->registry->trainers, other) {
         if (other->is_attached || other->exited_ns || other->identity.rank != own->identity.rank ||
             other->uid != own->uid || strcmp(other->identity.job, own->identity.job) != 0)
             continue;
-        for (int i = 0; i < PROC_ANCESTRY_DEPTH && pid != own->pid && proc_stat(pid, pid, &stat);
-             i++)
-            pid = stat.parent;
-        if (pid == own->pid)
-            return true;
+        for (size_t i = proc_ancestry_list(other->pid, pids, COUNT_OF(pids)); i > 0; i--)
+            if (pids[i - 1] == own->pid)
+                return true;
     }
     return false;
 }
@@ -159,7 +170,7 @@ static bool works_for_agent(const struct poller *poller)
     const struct identity *identity = &poller->ancestry.identity;
     const struct trainer *trainer = poller_trainer(poller);
 
-    return trainer && !trainer->is_attached &&
+    return has_agent(trainer) &&
            (!identity->has_environment_rank || identity->rank == trainer->identity.rank);
 }
 
@@ -192,7 +203,7 @@ static int follow(struct pollers *pollers, const struct proc_ancestry *ancestry,
     return 0;
 }
 
-static void settle(struct poller *poller)
+static void classify(struct poller *poller)
 {
     struct service *service = poller->pollers->service;
     const struct proc_ancestry *ancestry = &poller->ancestry;
@@ -202,19 +213,22 @@ static void settle(struct poller *poller)
 
     if (poller->role == POLLER_UNREAD || (parent && parent->role == POLLER_UNREAD))
         return;
-    if (trainer && !trainer->is_attached)
+    if (has_agent(trainer))
         poller->role = POLLER_RANK;
-    else if (trainer && is_displaced(poller, trainer))
+    else if (trainer && is_displaced(trainer))
         demote(poller, POLLER_LAUNCHER);
     if (poller->role == POLLER_RANK && parent && parent->role != POLLER_LAUNCHER)
         compare_with_parent(poller, parent);
-    if (poller->is_settled ||
-        (ancestry->has_agent && monotonic_ns() - poller->first_ns < AGENT_WAIT_NS))
+    if (poller->is_classified)
         return;
-    poller->is_settled = true;
-    if (poller->role != POLLER_RANK || kernel_why_missing(service->kernel) ||
-        (service->registry->config->is_private && ancestry->uid != geteuid()) ||
-        collector_find(service->collector, ancestry->pid) || works_for_agent(poller))
+    if (ancestry->has_agent && monotonic_ns() - poller->added_ns < AGENT_WAIT_NS)
+        return;
+    poller->is_classified = true;
+    if (poller->role != POLLER_RANK || kernel_why_missing(service->kernel))
+        return;
+    if (service->registry->config->is_private && ancestry->uid != geteuid())
+        return;
+    if (collector_find(service->collector, ancestry->pid) || works_for_agent(poller))
         return;
     if (follow(poller->pollers, ancestry, &error))
         log_warning_for(service->registry->log, proc_ancestry_tenant(ancestry),
@@ -225,13 +239,14 @@ static void on_read(void *context, const void *ancestry)
 {
     struct poller *poller = context;
 
-    poller->reading = NULL;
+    poller->read_task = NULL;
     if (ancestry)
         poller->ancestry = *(const struct proc_ancestry *)ancestry;
-    poller->role = poller->ancestry.runs_launcher   ? POLLER_LAUNCHER
-                   : poller->ancestry.runs_compiler ? POLLER_HELPER
-                                                    : POLLER_RANK;
-    settle(poller);
+    if (poller->ancestry.runs_launcher)
+        poller->role = POLLER_LAUNCHER;
+    else
+        poller->role = poller->ancestry.runs_compiler ? POLLER_HELPER : POLLER_RANK;
+    classify(poller);
     read_next(poller->pollers);
 }
 
@@ -247,8 +262,8 @@ static void read_next(struct pollers *pollers)
         if (poller->role != POLLER_UNREAD || table_find(&users, &tenant, sizeof(tenant)))
             continue;
         table_add(&users, &tenant, sizeof(tenant), sizeof(struct entry));
-        if (!poller->reading)
-            poller->reading = background_task_start(
+        if (!poller->read_task)
+            poller->read_task = background_task_start(
                 pollers->service->events,
                 &(struct background_task_options){proc_ancestry_read, ancestry, sizeof(*ancestry),
                                                   on_read, poller, tenant});
@@ -263,8 +278,8 @@ static void on_sweep(evutil_socket_t fd, short what, void *context)
     TABLE_EACH(poller, poller, &pollers->table) {
         if (kill(poller->ancestry.pid, 0) && errno == ESRCH)
             remove_poller(poller);
-        else if (!poller->is_settled)
-            settle(poller);
+        else if (!poller->is_classified)
+            classify(poller);
     }
     read_next(pollers);
     if (!table_count(&pollers->table))
@@ -273,10 +288,9 @@ static void on_sweep(evutil_socket_t fd, short what, void *context)
 
 static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, error_text *error)
 {
-    const struct timeval period = timeval_of(SWEEP_NS);
     struct containers *containers = &pollers->service->registry->containers;
     struct container container;
-    struct poller *poller;
+    struct poller *poller = NULL;
     struct proc_stat stat;
     tenant_id tenant;
     unsigned own = 0;
@@ -292,9 +306,8 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
     tenant = tenant_of(uid, &container);
     TABLE_EACH(poller, other, &pollers->table)
         own += proc_ancestry_tenant(&other->ancestry) == tenant;
-    poller = !tenant_is_root(tenant) && own >= MAX_POLLERS_OF_USER
-                 ? NULL
-                 : table_get(&pollers->table, &pid, sizeof(pid), sizeof(*poller), MAX_POLLERS);
+    if (tenant_is_root(tenant) || own < MAX_POLLERS_OF_USER)
+        poller = table_get(&pollers->table, &pid, sizeof(pid), sizeof(*poller), MAX_POLLERS);
     if (!poller) {
         containers_release(containers, &container);
         return fail(error, -EDQUOT, "at most %d processes may poll, and %d of one user",
@@ -308,44 +321,78 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
                                               .pids = {pid},
                                               .own_pids = {proc_own_thread_id(pid, 0) ?: pid}};
     poller->is_loader = !strcmp(stat.comm, LOADER_COMM);
-    poller->first_ns = monotonic_ns();
+    poller->added_ns = monotonic_ns();
     if (!event_pending(pollers->sweep, EV_TIMEOUT, NULL))
-        event_add(pollers->sweep, &period);
+        timer_add(pollers->sweep, SWEEP_NS);
     read_next(pollers);
     *out = poller;
     return 0;
 }
 
-int pollers_on_poll(struct pollers *pollers, pid_t pid, int64_t job_id, struct poller **out,
+int pollers_on_poll(struct pollers *pollers, const struct poll_event *poll, struct poller **out,
                     error_text *error)
 {
-    struct poller *poller = pollers_find(pollers, pid);
-    int result = poller ? 0 : add_poller(pollers, pid, &poller, error);
-    int64_t now_ns = monotonic_ns();
+    struct poller *poller = pollers_find(pollers, poll->pid);
+    int result = poller ? 0 : add_poller(pollers, poll->pid, &poller, error);
 
     if (result)
         return result;
     if (poller->polled_ns)
-        poller->period_ns = now_ns - poller->polled_ns;
-    poller->polled_ns = now_ns;
-    poller->job_id = job_id;
-    settle(poller);
-    if (out)
-        *out = poller;
+        poller->period_ns = poll->at_ns - poller->polled_ns;
+    poller->polled_ns = poll->at_ns;
+    poller->job_id = poll->job_id;
+    poller->is_busy = poll->is_busy;
+    classify(poller);
+    *out = poller;
     return 0;
 }
 
-int pollers_new(struct pollers **out, struct service *service, error_text *error)
+void pollers_add_status(const struct pollers *pollers, const struct viewer *viewer,
+                        json_object *reply)
 {
-    struct pollers *pollers = *out = calloc(1, sizeof(*pollers));
+    struct job {
+        struct entry entry;
+        int64_t id, ranks, processes;
+    } * job;
+    struct table jobs = {0};
+    json_object *array;
+
+    TABLE_EACH(poller, poller, &pollers->table) {
+        if (poller->role == POLLER_UNREAD || !poller_is_visible(poller, viewer))
+            continue;
+        job = table_get(&jobs, &poller->job_id, sizeof(int64_t), sizeof(*job), MAX_JOBS_SHOWN);
+        if (!job)
+            continue;
+        job->id = poller->job_id;
+        job->ranks += poller->role == POLLER_RANK;
+        job->processes++;
+    }
+    array = table_count(&jobs) ? rpc_add_array(reply, "jobs") : NULL;
+    TABLE_EACH(job, each, &jobs) {
+        json_object *object = json_object_new_object();
+
+        rpc_add_number(object, "jobId", each->id);
+        rpc_add_number(object, "ranks", each->ranks);
+        rpc_add_number(object, "otherProcesses", each->processes - each->ranks);
+        rpc_append(array, object);
+    }
+    table_clear(&jobs);
+}
+
+struct pollers *pollers_new(struct service *service)
+{
+    struct pollers *pollers = calloc(1, sizeof(*pollers));
 
     if (!pollers)
-        return fail_memory(error);
+        return NULL;
     pollers->service = service;
     pollers->observer.state_size = sizeof(bool);
     registry_add_observer(service->registry, &pollers->observer);
     pollers->sweep = event_new(service->events, -1, EV_PERSIST, on_sweep, pollers);
-    return pollers->sweep ? 0 : fail_memory(error);
+    if (pollers->sweep)
+        return pollers;
+    pollers_free(pollers);
+    return NULL;
 }
 
 void pollers_free(struct pollers *pollers)

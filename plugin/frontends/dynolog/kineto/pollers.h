@@ -1,53 +1,67 @@
-/* The processes whose Kineto polls a dynolog, be it a real one or this monitor in its place. */
+/* The processes whose Kineto polls a dynolog, whether a real one or this monitor. */
 #pragma once
 
 #include "plugin/frontends/dynolog/proc_ancestry.h"
-#include "plugin/service/service.h"
+#include "plugin/frontends/dynolog/rpc.h"
 
 #define DEFAULT_POLL_PERIOD_NS (5 * SECOND_NS)
+/* The bit of a poll's mask that says that the activity profiler can take a config. */
+#define POLL_PROFILER_IS_FREE 2
+
+struct pollers;
 
 enum poller_role {
-    POLLER_UNREAD, /* its environment is still being read */
-    POLLER_RANK,   /* followed as a trainer, where there are probes */
-    POLLER_CHILD,  /* of a rank, with no rank of its own to show, as after multiprocessing.spawn */
-    POLLER_HELPER, /* a loader's or a compiler's worker */
+    POLLER_UNREAD,   /* its environment is still being read */
+    POLLER_RANK,     /* followed as a trainer, where there are probes */
+    POLLER_CHILD,    /* of a rank, with no rank of its own, as after multiprocessing.spawn */
+    POLLER_HELPER,   /* a data loader's or a compiler's worker */
     POLLER_LAUNCHER, /* such as torchrun */
 };
 
+/* Only pollers.c writes the members. */
 struct poller {
     struct entry entry;
     struct pollers *pollers;
     struct proc_ancestry ancestry;
     int64_t job_id;
     enum poller_role role;
-    bool has_children;     /* of the role POLLER_CHILD, so it may be only their launcher */
-    bool is_busy, is_free; /* what its last poll said; the front end sets both */
-    bool has_requests, is_loader;
-    bool is_settled; /* it has been followed, or never will be */
-    int64_t first_ns, polled_ns;
+    bool has_children; /* of the role POLLER_CHILD, so it may be only their launcher */
+    bool is_busy;      /* its profiler was, at its last poll */
+    bool is_loader;
+    bool is_classified; /* it has been followed, or never will be */
+    int64_t added_ns, polled_ns;
     int64_t period_ns; /* 0 until it has polled twice */
-    struct background_task *reading;
+    struct background_task *read_task;
 };
 
-struct pollers {
-    struct service *service;
-    struct trainer_observer observer; /* its state is a bool: followed only because it polls */
-    struct table table;               /* by pid */
-    struct event *sweep;
+struct poll_event {
+    pid_t pid; /* as Linux reports it, never as the message claims */
+    int64_t job_id, at_ns;
+    bool is_busy;
 };
 
-int pollers_new(struct pollers **out, struct service *service, error_text *error);
+/* NULL when out of memory. */
+struct pollers *pollers_new(struct service *service);
 void pollers_free(struct pollers *pollers);
 
-/*
- * "This process has polled." The kernel must vouch for `pid`. It is soon followed as a trainer,
- * unless it has an agent or is a launcher or a worker. Never blocks. `poller` may be NULL.
- */
-int pollers_on_poll(struct pollers *pollers, pid_t pid, int64_t job_id, struct poller **poller,
+/* Never blocks. A rank that has no agent is soon followed as a trainer. */
+int pollers_on_poll(struct pollers *pollers, const struct poll_event *poll, struct poller **poller,
                     error_text *error);
 /* The living poller with this pid. It is valid until the next call here, or return to the loop. */
 struct poller *pollers_find(struct pollers *pollers, pid_t pid);
+/* Of struct poller, by pid. Some of the processes may have just ended. */
+const struct table *pollers_table(const struct pollers *pollers);
+/* Adds "jobs" to the reply of getStatus, unless the viewer has none. */
+void pollers_add_status(const struct pollers *pollers, const struct viewer *viewer,
+                        json_object *reply);
+
+void poller_set_busy(struct poller *poller, bool is_busy);
 /* The trainer that it is or works for, or NULL. */
 struct trainer *poller_trainer(const struct poller *poller);
 /* Whether it has missed three polls, over 15 s at least. */
 bool poller_is_silent(const struct poller *poller);
+
+static inline bool poller_is_visible(const struct poller *poller, const struct viewer *viewer)
+{
+    return viewer_sees_user(viewer, poller->ancestry.uid, &poller->ancestry.container);
+}

@@ -2,7 +2,7 @@
 #include "plugin/frontends/dynolog/kineto/request.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/recording/recording.h"
+#include "plugin/frontends/dynolog/timer.h"
 
 #include <stdio.h>
 
@@ -10,287 +10,355 @@
 #define MAX_OPEN_OF_USER 256
 #define MAX_KEPT 1024
 #define MAX_KEPT_OF_USER 256
-#define LOOK_NS (250 * MS_NS)
-#define FIRST_LOOKS_NS SECOND_NS
+#define MAX_OUTCOMES_SHOWN 256
+#define STAT_PERIOD_NS (250 * MS_NS)
+#define MIN_WRITE_DELAY_NS SECOND_NS
 #define MAX_STEPS_WAIT_NS (600 * SECOND_NS)
 #define MAX_BUSY_WAIT_NS (60 * SECOND_NS)
 #define WRITING_NS (10 * SECOND_NS)
 #define MAX_WRITING_NS (900 * SECOND_NS)
 #define TRACE_SUFFIX ".rankscope.pb"
 
-const char *kineto_request_state_name(enum kineto_request_state state)
-{
-    static const char *const names[] = {
-        [KINETO_REQUEST_WAITING] = "waiting",   [KINETO_REQUEST_DELIVERED] = "delivered",
-        [KINETO_REQUEST_ARRIVED] = "arrived",   [KINETO_REQUEST_DIED] = "died",
-        [KINETO_REQUEST_TOO_LATE] = "too-late", [KINETO_REQUEST_NEVER_POLLED] = "never-polled",
-        [KINETO_REQUEST_NO_FILE] = "no-file",   [KINETO_REQUEST_UNSEEN] = "unseen",
-    };
+enum request_state {
+    STATE_WAITING, /* for the next poll */
+    STATE_DELIVERED,
+    /* These are final. */
+    STATE_ARRIVED,
+    STATE_DIED,
+    STATE_TOO_LATE,
+    STATE_NEVER_POLLED,
+    STATE_NO_FILE,
+    STATE_UNSEEN,
+};
 
-    return names[state];
+static const char *const state_names[] = {
+    [STATE_WAITING] = "waiting",   [STATE_DELIVERED] = "delivered",
+    [STATE_ARRIVED] = "arrived",   [STATE_DIED] = "died",
+    [STATE_TOO_LATE] = "too-late", [STATE_NEVER_POLLED] = "never-polled",
+    [STATE_NO_FILE] = "no-file",   [STATE_UNSEEN] = "unseen",
+};
+
+struct kineto_requests {
+    struct service *service;
+    struct pollers *pollers;
+    struct recorder *recorder;
+    struct kineto_request *list; /* oldest first */
+};
+
+struct kineto_request {
+    struct kineto_request *prev, *next;
+    struct kineto_requests *requests;
+    struct service *service;
+    enum request_state state;
+    uint64_t start_ticks;
+    int64_t job_id;
+    uint32_t rank;
+    struct kineto_options options; /* without its log_file */
+    struct kineto_file file;       /* and the process's pid and uid */
+    error_text note;               /* explains the state */
+
+    int (*withdraw)(void *context, const struct kineto_request *request);
+    void *withdraw_context;
+    int64_t shared_start_ns, state_since_ns;
+    int64_t end_ns;              /* when Kineto's window ends at the latest */
+    int64_t old_file_changed_ns; /* of an older file of that name; -1 until that is known */
+    bool has_died;
+    bool may_yet_write; /* Kineto is still busy when we give up, so the name stays reserved */
+    struct event *timer;
+    struct background_task *stat_task;
+
+    struct recording *recording;
+    pid_t recorded_pid;
+    char trace_path[PATH_MAX];
+    bool has_trace_file;
+    const char *trace_state; /* "none", "planned", "recording" or a recording_end_name() */
+    error_text trace_note;
+};
+
+static bool is_open(const struct kineto_request *request)
+{
+    return request->state <= STATE_DELIVERED || request->recording;
 }
 
-static bool is_open(const struct kineto_request *kineto_request)
+static void free_request(struct kineto_request *request)
 {
-    return kineto_request->state <= KINETO_REQUEST_DELIVERED || kineto_request->recording;
+    DL_DELETE(request->requests->list, request);
+    if (request->recording)
+        recording_detach(request->recording);
+    background_task_cancel(request->stat_task);
+    if (request->timer)
+        event_free(request->timer);
+    free(request);
 }
 
-static void free_kineto_request(struct kineto_request *kineto_request)
+struct kineto_requests *kineto_requests_new(struct service *service, struct pollers *pollers,
+                                            struct recorder *recorder)
 {
-    DL_DELETE(kineto_request->requests->list, kineto_request);
-    if (kineto_request->recording)
-        recording_detach(kineto_request->recording);
-    background_task_cancel(kineto_request->look);
-    if (kineto_request->timer)
-        event_free(kineto_request->timer);
-    free(kineto_request);
+    struct kineto_requests *requests = malloc(sizeof(*requests));
+
+    if (requests)
+        *requests = (struct kineto_requests){service, pollers, recorder, NULL};
+    return requests;
 }
 
 void kineto_requests_free(struct kineto_requests *requests)
 {
-    struct kineto_request *kineto_request, *next;
+    struct kineto_request *request, *next;
 
-    DL_FOREACH_SAFE(requests->list, kineto_request, next)
-        free_kineto_request(kineto_request);
+    if (!requests)
+        return;
+    DL_FOREACH_SAFE(requests->list, request, next)
+        free_request(request);
+    free(requests);
 }
 
-struct kineto_request *kineto_request_of(const struct kineto_requests *requests,
-                                         const struct poller *poller)
+bool kineto_requests_is_busy(const struct kineto_requests *requests, const struct poller *poller)
 {
-    struct kineto_request *kineto_request, *latest = NULL;
+    const struct kineto_request *request, *latest = NULL;
 
-    if (!poller->has_requests)
-        return NULL;
-    DL_FOREACH(requests->list, kineto_request)
-        if (kineto_request->file.pid == poller->ancestry.pid &&
-            kineto_request->start_ticks == poller->ancestry.start_ticks)
-            latest = kineto_request;
-    return latest;
+    DL_FOREACH(requests->list, request)
+        if (request->file.pid == poller->ancestry.pid &&
+            request->start_ticks == poller->ancestry.start_ticks)
+            latest = request;
+    if (!latest)
+        return poller->is_busy;
+    if (latest->state == STATE_WAITING)
+        return true;
+    /* The last poll counts only if it came after the request's last change of state. */
+    if (latest->state != STATE_DELIVERED)
+        return poller->is_busy && poller->polled_ns > latest->state_since_ns + SECOND_NS;
+    return !latest->options.iterations || poller->is_busy ||
+           poller->polled_ns <= latest->state_since_ns;
 }
 
-static void set_state(struct kineto_request *kineto_request, enum kineto_request_state state)
+static void set_state(struct kineto_request *request, enum request_state state)
 {
-    kineto_request->state = state;
-    kineto_request->since_ns = monotonic_ns();
-    log_for(kineto_request->service->registry->log, kineto_file_tenant(&kineto_request->file),
-            state <= KINETO_REQUEST_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
-            "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s",
-            (long long)kineto_request->job_id, kineto_request->rank, kineto_request->file.pid,
-            kineto_request_state_name(state), kineto_request->file.path,
-            *kineto_request->note.text ? "; " : "", kineto_request->note.text);
+    request->state = state;
+    request->state_since_ns = monotonic_ns();
+    log_for(request->service->registry->log, kineto_file_tenant(&request->file),
+            state <= STATE_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
+            "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s", (long long)request->job_id,
+            request->rank, request->file.pid, state_names[state], request->file.path,
+            *request->note.text ? "; " : "", request->note.text);
 }
 
-void kineto_request_end(struct kineto_request *kineto_request, enum kineto_request_state state,
-                        const char *note)
+static void end_request(struct kineto_request *request, enum request_state state, const char *note)
 {
     if (note)
-        error_format(&kineto_request->note, "%s", note);
-    if (kineto_request->state == KINETO_REQUEST_WAITING)
-        kineto_request->trace_state = "none";
-    set_state(kineto_request, state);
-    event_del(kineto_request->timer);
-    background_task_cancel(kineto_request->look);
-    kineto_request->look = NULL;
-    if (!kineto_request->may_yet_write)
-        kineto_file_release(&kineto_request->file, kineto_request->service->events);
-    if (kineto_request->recording && kineto_request->request.iterations)
-        recording_stop(kineto_request->recording);
+        error_format(&request->note, "%s", note);
+    if (request->state == STATE_WAITING)
+        request->trace_state = "none";
+    set_state(request, state);
+    event_del(request->timer);
+    background_task_cancel(request->stat_task);
+    request->stat_task = NULL;
+    if (!request->may_yet_write)
+        kineto_file_release(&request->file, request->service->events);
+    if (request->recording && request->options.iterations)
+        recording_stop(request->recording);
 }
 
-static struct poller *poller_of(const struct kineto_request *kineto_request)
+void kineto_request_on_too_late(struct kineto_request *request)
 {
-    struct poller *poller =
-        pollers_find(kineto_request->requests->pollers, kineto_request->file.pid);
-
-    return poller && poller->ancestry.start_ticks == kineto_request->start_ticks ? poller : NULL;
+    end_request(request, STATE_TOO_LATE,
+                "it polled after the start time, or too near it for Kineto's warm-up");
 }
 
-static void on_looked(void *context, const void *file)
+void kineto_request_abort(struct kineto_request *request, const char *note)
 {
-    struct kineto_request *kineto_request = context;
-    const struct poller *poller = poller_of(kineto_request);
+    request->file.is_reserved = false;
+    end_request(request, STATE_NO_FILE, note);
+}
+
+static struct poller *poller_of(const struct kineto_request *request)
+{
+    struct poller *poller = pollers_find(request->requests->pollers, request->file.pid);
+
+    return poller && poller->ancestry.start_ticks == request->start_ticks ? poller : NULL;
+}
+
+static void on_stat(void *context, const void *file)
+{
+    struct kineto_request *request = context;
+    const struct poller *poller = poller_of(request);
     int64_t now_ns = monotonic_ns();
-    bool is_idle =
-        poller && poller->is_free && poller->polled_ns > kineto_request->end_ns + WRITING_NS;
-    bool is_overdue = is_idle || now_ns > kineto_request->end_ns + MAX_WRITING_NS;
+    bool is_idle = poller && !poller->is_busy && poller->polled_ns > request->end_ns + WRITING_NS;
+    bool is_early = now_ns - request->state_since_ns < MIN_WRITE_DELAY_NS;
+    bool is_overdue = is_idle || now_ns > request->end_ns + MAX_WRITING_NS;
 
-    kineto_request->look = NULL;
-    kineto_request->may_yet_write = is_overdue && poller && !is_idle;
+    request->stat_task = NULL;
+    request->may_yet_write = is_overdue && poller && !is_idle;
     if (file)
-        kineto_request->file = *(const struct kineto_file *)file;
-    /* Kineto needs a second at least, so only a late first look can have found the new file. */
-    if (file && kineto_request->former_change_ns < 0)
-        kineto_request->former_change_ns = now_ns - kineto_request->since_ns < FIRST_LOOKS_NS
-                                               ? kineto_request->file.changed_ns
-                                               : 0;
-    if (kineto_request->file.changed_ns &&
-        kineto_request->file.changed_ns != kineto_request->former_change_ns)
-        kineto_request_end(kineto_request, KINETO_REQUEST_ARRIVED, NULL);
-    else if (kineto_request->has_died)
-        kineto_request_end(kineto_request, KINETO_REQUEST_DIED,
-                           "the process ended before its file was seen");
-    else if (is_overdue && (!file || kineto_request->file.is_unseen))
-        kineto_request_end(kineto_request, KINETO_REQUEST_UNSEEN,
-                           "the monitor cannot look into that folder");
+        request->file = *(const struct kineto_file *)file;
+    /* Kineto takes at least a second, so a file that is found before then is an older one. */
+    if (file && request->old_file_changed_ns < 0)
+        request->old_file_changed_ns = is_early ? request->file.changed_ns : 0;
+    if (request->file.changed_ns && request->file.changed_ns != request->old_file_changed_ns)
+        end_request(request, STATE_ARRIVED, NULL);
+    else if (request->has_died)
+        end_request(request, STATE_DIED, "the process ended before its file was seen");
+    else if (is_overdue && (!file || request->file.is_inaccessible))
+        end_request(request, STATE_UNSEEN, "the monitor cannot look into that folder");
     else if (is_overdue)
-        kineto_request_end(kineto_request, KINETO_REQUEST_NO_FILE,
-                           "Kineto wrote nothing; the trainer's log may say why");
-    /* One more look, since it may have written the file after this one. */
-    kineto_request->has_died = !poller;
+        end_request(request, STATE_NO_FILE, "Kineto wrote nothing; the trainer's log may say why");
+    /* A dead process gets one more stat, since it may have written the file after this one. */
+    request->has_died = !poller;
 }
 
-static void look(struct kineto_request *kineto_request)
+static void start_stat(struct kineto_request *request)
 {
-    kineto_request->look = background_task_start(
-        kineto_request->service->events,
-        &(struct background_task_options){kineto_file_look, &kineto_request->file,
-                                          sizeof(kineto_request->file), on_looked, kineto_request,
-                                          kineto_file_tenant(&kineto_request->file)});
+    request->stat_task = background_task_start(
+        request->service->events,
+        &(struct background_task_options){kineto_file_stat, &request->file, sizeof(request->file),
+                                          on_stat, request, kineto_file_tenant(&request->file)});
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-    struct kineto_request *kineto_request = context;
+    struct kineto_request *request = context;
     const struct poller *poller;
     const char *why = NULL;
 
-    if (kineto_request->state == KINETO_REQUEST_DELIVERED) {
-        if (!kineto_request->look)
-            look(kineto_request);
+    if (request->state == STATE_DELIVERED) {
+        if (!request->stat_task)
+            start_stat(request);
         return;
     }
-    poller = poller_of(kineto_request);
+    poller = poller_of(request);
     if (!poller)
         why = "the process ended before it polled again";
     else if (poller_is_silent(poller))
         why = "the process is stopped, or no longer polls";
-    else if (monotonic_ns() - kineto_request->since_ns > MAX_BUSY_WAIT_NS + poller->period_ns)
+    else if (monotonic_ns() - request->state_since_ns > MAX_BUSY_WAIT_NS + poller->period_ns)
         why = "its profiler stayed busy for a minute";
-    if (why && kineto_request->withdraw(kineto_request->withdraw_context, kineto_request))
-        kineto_request_end(kineto_request,
-                           poller ? KINETO_REQUEST_NEVER_POLLED : KINETO_REQUEST_DIED, why);
+    if (why && !request->withdraw(request->withdraw_context, request))
+        end_request(request, poller ? STATE_NEVER_POLLED : STATE_DIED, why);
 }
 
-static void go_without_trace(struct kineto_request *kineto_request)
+static void skip_trace(struct kineto_request *request)
 {
-    kineto_request->trace_state = "none";
-    log_info_for(kineto_request->service->registry->log, kineto_file_tenant(&kineto_request->file),
-                 "pid %d gets no rankscope trace: %s", kineto_request->file.pid,
-                 kineto_request->trace_note.text);
+    request->trace_state = "none";
+    log_info_for(request->service->registry->log, kineto_file_tenant(&request->file),
+                 "pid %d gets no rankscope trace: %s", request->file.pid, request->trace_note.text);
 }
 
-/* The name must not end in .json, which HolisticTraceAnalysis would take for a rank. */
-static struct trainer *plan_trace(struct kineto_request *kineto_request,
-                                  const struct poller *poller)
+/*
+ * Chooses the trace's path, and returns the trainer to record; or NULL, with the reason in
+ * `trace_note`. The name must not end in .json, which HolisticTraceAnalysis would take for a rank.
+ */
+static struct trainer *plan_trace(struct kineto_request *request, const struct poller *poller)
 {
     struct trainer *trainer = poller ? poller_trainer(poller) : NULL;
-    const char *name = basename(kineto_request->file.path), *suffix = strstr(name, ".json");
+    const char *name = basename(request->file.path), *suffix = strstr(name, ".json");
+    const struct service *service = request->service;
+    error_text *note = &request->trace_note;
     char path[PATH_MAX];
 
     if (suffix)
-        snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, (int)(suffix - kineto_request->file.path),
-                 kineto_request->file.path);
+        snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, (int)(suffix - request->file.path),
+                 request->file.path);
     else
-        snprintf(path, sizeof(path), "%.4000s" TRACE_SUFFIX, kineto_request->file.path);
-    if (kineto_request->request.is_memory_snapshot)
-        error_format(&kineto_request->trace_note, "a memory snapshot has no timeline");
-    else if (!trainer || trainer->exited_ns)
-        error_format(&kineto_request->trace_note, "it has no agent, and %s",
-                     !kernel_why_missing(kineto_request->service->kernel)
-                         ? "is not followed as a rank"
-                         : "the monitor has no probes");
-    else if (!recording_locate(kineto_request->service->registry->config, kineto_request->file.pid,
-                               path, kineto_request->trace_path, &kineto_request->trace_note)) {
-        *kineto_request->trace_note.text = '\0';
-        return trainer;
-    }
-    return NULL;
+        snprintf(path, sizeof(path), "%.4000s" TRACE_SUFFIX, request->file.path);
+    if (request->options.is_memory_snapshot)
+        return fail(note, NULL, "a memory snapshot has no timeline");
+    if (!trainer || trainer->exited_ns)
+        return fail(note, NULL, "it has no agent, and %s",
+                    kernel_why_missing(service->kernel) ? "the monitor has no probes"
+                                                        : "is not followed as a rank");
+    if (recording_locate(service->registry->config, request->file.pid, path, request->trace_path,
+                         note))
+        return NULL;
+    *note->text = '\0';
+    return trainer;
 }
 
 static void on_trace_ready(void *context, const char *path)
 {
-    struct kineto_request *kineto_request = context;
+    struct kineto_request *request = context;
 
-    kineto_request->trace_state = "recording";
+    request->trace_state = "recording";
 }
 
 static void on_trace_done(void *context, const struct recording_outcome *outcome)
 {
-    struct kineto_request *kineto_request = context;
+    struct kineto_request *request = context;
 
-    kineto_request->recording = NULL;
-    kineto_request->trace_state = recording_end_name(outcome->end);
-    kineto_request->has_trace_file = outcome->end == RECORDING_DONE ||
-                                     (outcome->end == RECORDING_TRAINER_GONE && outcome->records);
+    request->recording = NULL;
+    request->trace_state = recording_end_name(outcome->end);
+    request->has_trace_file = outcome->end == RECORDING_DONE ||
+                              (outcome->end == RECORDING_TRAINER_GONE && outcome->records);
     if (outcome->end != RECORDING_DONE || outcome->lost)
-        error_format(&kineto_request->trace_note, "%s", outcome->text);
+        error_format(&request->trace_note, "%s", outcome->text);
 }
 
-/* A trainer's trace has its children too. */
-static bool is_covered(struct kineto_request *kineto_request, const struct trainer *trainer)
+/* Whether another request records this process already, as a child of its trainer. */
+static bool is_covered(struct kineto_request *request, const struct trainer *trainer)
 {
     const struct kineto_request *other;
 
-    DL_FOREACH(kineto_request->requests->list, other)
+    DL_FOREACH(request->requests->list, other)
         if (other->recording && other->recorded_pid == trainer->pid &&
-            trainer->pid != kineto_request->file.pid &&
-            other->request.start_unix_ns == kineto_request->request.start_unix_ns) {
-            error_format(&kineto_request->trace_note, "its records are in %.400s",
-                         other->trace_path);
+            trainer->pid != request->file.pid &&
+            other->options.start_unix_ns == request->options.start_unix_ns) {
+            error_format(&request->trace_note, "its records are in %.400s", other->trace_path);
             return true;
         }
     return false;
 }
 
-/* Kineto's steps are its own count, which nobody is told. Our window lasts until its file comes. */
-void kineto_request_begin(struct kineto_request *kineto_request, int64_t unix_ns)
+/* Kineto does not report its step count, so a trace by steps lasts until its file appears. */
+void kineto_request_on_delivered(struct kineto_request *request, int64_t unix_ns,
+                                 int64_t start_unix_ns, const char *note)
 {
-    const struct kineto_options *asked = &kineto_request->request;
-    struct recording_request request = {
-        .trainer = plan_trace(kineto_request, poller_of(kineto_request)),
-        .path = kineto_request->trace_path,
-        .duration_ns = asked->iterations ? MAX_STEPS_WAIT_NS : MAX(asked->duration_ns, MS_NS),
+    const struct kineto_options *options = &request->options;
+    struct recording_request trace = {
+        .trainer = plan_trace(request, poller_of(request)),
+        .path = request->trace_path,
+        .duration_ns = options->iterations ? MAX_STEPS_WAIT_NS : MAX(options->duration_ns, MS_NS),
         .on_ready = on_trace_ready,
         .on_done = on_trace_done,
-        .context = kineto_request,
+        .context = request,
     };
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
 
-    if (!asked->iterations)
-        request.start_unix_ns =
-            asked->start_unix_ns ?: unix_ns + asked->warmup_ns + KINETO_SLACK_NS;
-    kineto_request->end_ns =
-        monotonic_ns() + MAX(request.start_unix_ns - now_ns, 0) + request.duration_ns;
-    if (asked->is_memory_snapshot)
-        kineto_request->end_ns += MAX_STEPS_WAIT_NS;
-    set_state(kineto_request, KINETO_REQUEST_DELIVERED);
-    look(kineto_request);
-    if (!request.trainer || is_covered(kineto_request, request.trainer) ||
-        recording_start(kineto_request->requests->recorder, &request, &kineto_request->recording,
-                        &kineto_request->trace_note)) {
-        go_without_trace(kineto_request);
+    if (note)
+        error_format(&request->note, "%s", note);
+    request->options.start_unix_ns = start_unix_ns;
+    if (!options->iterations)
+        trace.start_unix_ns = start_unix_ns ?: unix_ns + options->warmup_ns + KINETO_SLACK_NS;
+    request->end_ns = monotonic_ns() + MAX(trace.start_unix_ns - now_ns, 0) + trace.duration_ns;
+    if (options->is_memory_snapshot)
+        request->end_ns += MAX_STEPS_WAIT_NS;
+    set_state(request, STATE_DELIVERED);
+    start_stat(request);
+    if (!trace.trainer || is_covered(request, trace.trainer) ||
+        recording_start(request->requests->recorder, &trace, &request->recording,
+                        &request->trace_note)) {
+        skip_trace(request);
         return;
     }
-    kineto_request->trace_state = "planned";
-    kineto_request->recorded_pid = request.trainer->pid;
+    request->trace_state = "planned";
+    request->recorded_pid = trace.trainer->pid;
 }
 
+/* Drops the oldest ended requests: the tenant's own if it has too many, else anyone's. */
 static int make_room(struct kineto_requests *requests, tenant_id tenant, error_text *error)
 {
-    struct kineto_request *kineto_request, *next;
+    struct kineto_request *request, *next;
     unsigned open = 0, own = 0, kept = 0, own_kept = 0;
 
-    DL_FOREACH(requests->list, kineto_request) {
-        open += is_open(kineto_request);
-        own += is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
-        kept += !is_open(kineto_request);
-        own_kept += !is_open(kineto_request) && kineto_file_tenant(&kineto_request->file) == tenant;
+    DL_FOREACH(requests->list, request) {
+        open += is_open(request);
+        own += is_open(request) && kineto_file_tenant(&request->file) == tenant;
+        kept += !is_open(request);
+        own_kept += !is_open(request) && kineto_file_tenant(&request->file) == tenant;
     }
-    DL_FOREACH_SAFE(requests->list, kineto_request, next) {
-        bool is_own = kineto_file_tenant(&kineto_request->file) == tenant;
+    DL_FOREACH_SAFE(requests->list, request, next) {
+        bool is_own = kineto_file_tenant(&request->file) == tenant;
+        bool is_excess = own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT;
 
-        if (!is_open(kineto_request) && (own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT)) {
-            free_kineto_request(kineto_request);
+        if (!is_open(request) && is_excess) {
+            free_request(request);
             kept--;
             own_kept -= is_own;
         }
@@ -302,70 +370,89 @@ static int make_room(struct kineto_requests *requests, tenant_id tenant, error_t
 }
 
 int kineto_request_new(struct kineto_request **out, struct kineto_requests *requests,
-                       struct poller *poller, const struct kineto_options *request,
-                       const struct kineto_file *file, error_text *error)
+                       const struct kineto_request_params *params, error_text *error)
 {
-    const struct timeval period = timeval_of(LOOK_NS);
-    struct service *service = poller->pollers->service;
-    struct kineto_request *kineto_request;
-    int result = make_room(requests, kineto_file_tenant(file), error);
+    const struct poller *poller = params->poller;
+    struct kineto_request *request;
+    int result = make_room(requests, kineto_file_tenant(params->file), error);
 
     if (result)
         return result;
-    kineto_request = malloc(sizeof(*kineto_request));
-    if (!kineto_request)
+    request = malloc(sizeof(*request));
+    if (!request)
         return fail_memory(error);
-    *kineto_request = (struct kineto_request){
+    *request = (struct kineto_request){
         .requests = requests,
-        .service = service,
+        .service = requests->service,
         .start_ticks = poller->ancestry.start_ticks,
         .job_id = poller->job_id,
         .rank = poller->ancestry.identity.rank,
-        .request = *request,
-        .file = *file,
-        .since_ns = monotonic_ns(),
-        .former_change_ns = -1,
-        .timer = event_new(service->events, -1, EV_PERSIST, on_timer, kineto_request),
+        .options = *params->options,
+        .file = *params->file,
+        .withdraw = params->withdraw,
+        .withdraw_context = params->context,
+        .shared_start_ns = params->shared_start_ns,
+        .state_since_ns = monotonic_ns(),
+        .old_file_changed_ns = -1,
+        .timer = event_new(requests->service->events, -1, EV_PERSIST, on_timer, request),
     };
-    kineto_request->request.log_file = NULL;
-    DL_APPEND(requests->list, kineto_request);
-    if (!kineto_request->timer || event_add(kineto_request->timer, &period)) {
-        free_kineto_request(kineto_request);
+    request->options.log_file = NULL;
+    error_format(&request->note, "%s", params->note ?: "");
+    DL_APPEND(requests->list, request);
+    if (timer_add(request->timer, STAT_PERIOD_NS)) {
+        free_request(request);
         return fail_memory(error);
     }
-    kineto_request->trace_state = plan_trace(kineto_request, poller) ? "planned" : "none";
-    poller->has_requests = true;
-    *out = kineto_request;
+    request->trace_state = plan_trace(request, poller) ? "planned" : "none";
+    *out = request;
     return 0;
 }
 
-int kineto_requests_on_config(struct kineto_requests *requests, pid_t pid, const char *text,
-                              size_t size, int64_t unix_ns, error_text *error)
+json_object *kineto_outcome_new(pid_t pid, uint32_t rank, const char *state, const char *note)
 {
-    struct poller *poller = pollers_find(requests->pollers, pid);
-    struct kineto_options request;
-    struct kineto_config config;
-    struct kineto_request *kineto_request;
-    int result;
+    json_object *outcome = json_object_new_object();
 
-    if (!poller)
-        return fail(error, -ENOENT, "process %d has ended, or has not polled", pid);
-    result = kineto_config_parse(&config, text, size, error);
-    if (!result)
-        result = kineto_options_read(&request, &config, error);
-    if (!result) {
-        struct kineto_file file = {
-            .pid = pid, .uid = poller->ancestry.uid, .container = poller->ancestry.container};
+    rpc_add_number(outcome, "rank", rank);
+    rpc_add_number(outcome, "pid", pid);
+    rpc_add_text(outcome, "state", state);
+    if (*note)
+        rpc_add_text(outcome, "note", note);
+    return outcome;
+}
 
-        kineto_options_file(&request, poller->ancestry.own_pids[0], file.path);
-        result = kineto_request_new(&kineto_request, requests, poller, &request, &file, error);
+json_object *kineto_request_outcome(const struct kineto_request *request)
+{
+    json_object *outcome = kineto_outcome_new(request->file.pid, request->rank,
+                                              state_names[request->state], request->note.text);
+    int64_t start_ns = request->options.start_unix_ns ?: request->shared_start_ns;
+
+    rpc_add_number(outcome, "jobId", request->job_id);
+    if (start_ns)
+        rpc_add_number(outcome, "startMs", start_ns / MS_NS);
+    if (request->state <= STATE_ARRIVED || request->state == STATE_UNSEEN)
+        rpc_add_text(outcome, "file", request->file.path);
+    rpc_add_text(outcome, "traceState", request->trace_state);
+    if (*request->trace_note.text)
+        rpc_add_text(outcome, "traceNote", request->trace_note.text);
+    if (request->has_trace_file)
+        rpc_add_text(outcome, "trace", request->trace_path);
+    return outcome;
+}
+
+void kineto_requests_add_status(const struct kineto_requests *requests, const struct viewer *viewer,
+                                json_object *reply)
+{
+    const struct kineto_request *request;
+    json_object *array;
+    size_t left = 0;
+
+    DL_FOREACH(requests->list, request)
+        left += viewer_sees_user(viewer, request->file.uid, &request->file.container);
+    array = left ? rpc_add_array(reply, "outcomes") : NULL;
+    DL_FOREACH(requests->list, request) {
+        if (!viewer_sees_user(viewer, request->file.uid, &request->file.container))
+            continue;
+        if (left-- <= MAX_OUTCOMES_SHOWN)
+            rpc_append(array, kineto_request_outcome(request));
     }
-    kineto_config_free(&config);
-    if (result)
-        return result;
-    if (kineto_options_are_late(&request, unix_ns))
-        kineto_request_end(kineto_request, KINETO_REQUEST_TOO_LATE, KINETO_TOO_LATE);
-    else
-        kineto_request_begin(kineto_request, unix_ns);
-    return 0;
 }

@@ -25,13 +25,13 @@ static int read_number(json_object *request, const char *name, int64_t *number, 
     return 0;
 }
 
-int choice_read(struct choice *choice, const struct rpc_caller *caller, json_object *request,
-                error_text *error)
+int selection_read(struct selection *selection, const struct rpc_caller *caller,
+                   json_object *request, error_text *error)
 {
     json_object *pids = json_object_object_get(request, "pids");
     int result;
 
-    *choice = (struct choice){.viewer = caller->viewer, .limit = DEFAULT_LIMIT};
+    *selection = (struct selection){.viewer = caller->viewer, .limit = DEFAULT_LIMIT};
     if (!caller->is_known && !caller->viewer.sees_all)
         return fail(error, -EPERM,
                     "the kernel does not say whose connection this is; it needs "
@@ -46,89 +46,89 @@ int choice_read(struct choice *choice, const struct rpc_caller *caller, json_obj
 
         if (!is_within(item, INT32_MAX))
             return fail(error, -EINVAL, "\"pids\" must hold process ids");
-        if (pid && !buffer_append(&choice->pids, &pid, sizeof(pid)))
+        if (pid && !buffer_append(&selection->pids, &pid, sizeof(pid)))
             return fail_memory(error);
     }
-    result = read_number(request, "job_id", &choice->job_id, error);
-    return result ? result : read_number(request, "process_limit", &choice->limit, error);
-}
-
-static bool is_visible(const struct choice *choice, const struct poller *poller)
-{
-    return viewer_sees_user(&choice->viewer, poller->ancestry.uid, &poller->ancestry.container);
+    result = read_number(request, "job_id", &selection->job_id, error);
+    return result ? result : read_number(request, "process_limit", &selection->limit, error);
 }
 
 /* Whether a pid of the request is among the first `depth` of the process and its ancestors. */
-static bool is_named(const struct choice *choice, const struct poller *poller, size_t depth)
+static bool is_named(const struct selection *selection, const struct poller *poller, size_t depth)
 {
     const struct proc_ancestry *ancestry = &poller->ancestry;
 
-    BUFFER_EACH(const pid_t, pid, &choice->pids)
+    BUFFER_EACH(const pid_t, pid, &selection->pids)
         for (size_t i = 0; i < depth && ancestry->pids[i]; i++)
             if (*pid == ancestry->pids[i] || *pid == ancestry->own_pids[i])
                 return true;
     return false;
 }
 
-static bool is_asked_for(const struct choice *choice, const struct poller *poller)
+static bool is_asked_for(const struct selection *selection, const struct poller *poller)
 {
-    return !choice->pids.size || is_named(choice, poller, PROC_ANCESTRY_DEPTH);
+    return !selection->pids.size || is_named(selection, poller, PROC_ANCESTRY_DEPTH);
 }
 
-/* One that is a launcher only by inference can still be had by its pid. */
-static bool trains(const struct choice *choice, const struct poller *poller)
+/* A process that is only inferred to be a launcher can still be selected by its own pid. */
+static bool is_traceable(const struct selection *selection, const struct poller *poller)
 {
     return poller->role == POLLER_RANK || poller->role == POLLER_CHILD ||
-           (!poller->ancestry.runs_launcher && is_named(choice, poller, 1));
+           (!poller->ancestry.runs_launcher && is_named(selection, poller, 1));
 }
 
-bool choice_is_ready(const struct choice *choice, const struct pollers *pollers)
+bool selection_is_ready(const struct selection *selection, const struct pollers *pollers)
 {
-    TABLE_EACH(poller, poller, &pollers->table)
-        if (poller->role == POLLER_UNREAD && poller->job_id == choice->job_id &&
-            is_visible(choice, poller))
+    TABLE_EACH(poller, poller, pollers_table(pollers))
+        if (poller->role == POLLER_UNREAD && poller->job_id == selection->job_id &&
+            poller_is_visible(poller, &selection->viewer))
             return false;
     return true;
 }
 
-static int name_other_jobs(const struct choice *choice, const struct pollers *pollers,
+static int name_other_jobs(const struct selection *selection, const struct pollers *pollers,
                            error_text *error)
 {
     char ids[MAX_JOBS_NAMED * 24] = "";
     struct table seen = {0};
     size_t used = 0;
 
-    TABLE_EACH(poller, poller, &pollers->table)
-        if (is_visible(choice, poller) && !table_find(&seen, &poller->job_id, sizeof(int64_t)) &&
-            table_get(&seen, &poller->job_id, sizeof(int64_t), sizeof(struct entry),
-                      MAX_JOBS_NAMED))
+    TABLE_EACH(poller, poller, pollers_table(pollers)) {
+        const int64_t *id = &poller->job_id;
+
+        if (!poller_is_visible(poller, &selection->viewer) || table_find(&seen, id, sizeof(*id)))
+            continue;
+        if (table_get(&seen, id, sizeof(*id), sizeof(struct entry), MAX_JOBS_NAMED))
             used += (size_t)snprintf(ids + used, sizeof(ids) - used, "%s%lld", used ? ", " : "",
-                                     (long long)poller->job_id);
+                                     (long long)*id);
+    }
     table_clear(&seen);
     if (used)
         return fail(error, -ENOENT, "no process%s has the job id %lld; give --job-id one of: %s",
-                    choice->viewer.sees_all ? "" : " of yours", (long long)choice->job_id, ids);
+                    selection->viewer.sees_all ? "" : " of yours", (long long)selection->job_id,
+                    ids);
     return fail(error, -ENOENT,
                 "no process%s has polled this monitor; start PyTorch with KINETO_USE_DAEMON=1, in "
                 "the monitor's network namespace or with its KINETO_IPC_SOCKET_DIR",
-                choice->viewer.sees_all ? "" : " of yours");
+                selection->viewer.sees_all ? "" : " of yours");
 }
 
-static int explain(const struct choice *choice, const struct pollers *pollers, error_text *error)
+static int explain_no_match(const struct selection *selection, const struct pollers *pollers,
+                            error_text *error)
 {
     const struct poller *in_job = NULL, *elsewhere = NULL;
 
-    TABLE_EACH(poller, poller, &pollers->table) {
-        if (!is_visible(choice, poller))
+    TABLE_EACH(poller, poller, pollers_table(pollers)) {
+        if (!poller_is_visible(poller, &selection->viewer))
             continue;
-        if (poller->job_id == choice->job_id && is_asked_for(choice, poller))
+        if (poller->job_id == selection->job_id && is_asked_for(selection, poller))
             return fail(error, -ENOENT,
                         "only launchers and helpers, such as process %d, have polled; a rank first "
                         "does when it imports torch",
                         poller->ancestry.pid);
-        if (poller->job_id == choice->job_id)
+        if (poller->job_id == selection->job_id)
             in_job = poller;
-        else if (is_named(choice, poller, PROC_ANCESTRY_DEPTH))
+        else if (is_named(selection, poller, PROC_ANCESTRY_DEPTH))
             elsewhere = poller;
     }
     if (elsewhere)
@@ -137,8 +137,8 @@ static int explain(const struct choice *choice, const struct pollers *pollers, e
     if (in_job)
         return fail(error, -ENOENT,
                     "none of those pids is a process of job %lld, such as %d, or its ancestor",
-                    (long long)choice->job_id, in_job->ancestry.pid);
-    return name_other_jobs(choice, pollers, error);
+                    (long long)selection->job_id, in_job->ancestry.pid);
+    return name_other_jobs(selection, pollers, error);
 }
 
 static int compare(const void *left, const void *right)
@@ -150,27 +150,27 @@ static int compare(const void *left, const void *right)
     return a->rank != b->rank ? ORDER(a->rank, b->rank) : a->pid - b->pid;
 }
 
-int choice_list(const struct choice *choice, const struct pollers *pollers,
-                struct buffer *candidates, error_text *error)
+int selection_list(const struct selection *selection, const struct pollers *pollers,
+                   struct buffer *candidates, error_text *error)
 {
     size_t ranks = 0;
 
-    TABLE_EACH(poller, poller, &pollers->table) {
+    TABLE_EACH(poller, poller, pollers_table(pollers)) {
         const struct proc_ancestry *ancestry = &poller->ancestry;
         const struct candidate candidate = {
             ancestry->pid, ancestry->own_pids[0], ancestry->identity.rank, poller->role,
             poller->role != POLLER_LAUNCHER && !poller->has_children};
 
-        if (!is_visible(choice, poller) || poller->job_id != choice->job_id ||
-            !is_asked_for(choice, poller) || !trains(choice, poller))
+        if (!poller_is_visible(poller, &selection->viewer) || poller->job_id != selection->job_id ||
+            !is_asked_for(selection, poller) || !is_traceable(selection, poller))
             continue;
         if (!buffer_append(candidates, &candidate, sizeof(candidate)))
             return fail_memory(error);
         ranks += poller->role == POLLER_RANK;
     }
     if (!candidates->size)
-        return explain(choice, pollers, error);
-    /* Only a lone parent may be the launcher of its children. */
+        return explain_no_match(selection, pollers, error);
+    /* A parent is exempt from the limit, as a possible launcher, only if it is the sole rank. */
     BUFFER_EACH(struct candidate, candidate, candidates)
         candidate->is_counted |= ranks > 1 && candidate->role != POLLER_LAUNCHER;
     qsort(candidates->data, BUFFER_COUNT(candidates, struct candidate), sizeof(struct candidate),

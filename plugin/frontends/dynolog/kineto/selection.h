@@ -1,10 +1,9 @@
-/* Which pollers a request is about, and why none. */
+/* Selects the pollers that a `dyno gputrace` request names. */
 #pragma once
 
 #include "plugin/frontends/dynolog/kineto/pollers.h"
-#include "plugin/frontends/dynolog/rpc.h"
 
-struct choice {
+struct selection {
     struct viewer viewer;
     int64_t job_id, limit;
     struct buffer pids; /* of pid_t; empty for the whole job */
@@ -18,10 +17,10 @@ struct candidate {
 };
 
 /* Reads job_id, pids and process_limit. Free `pids` either way. */
-int choice_read(struct choice *choice, const struct rpc_caller *caller, json_object *request,
-                error_text *error);
+int selection_read(struct selection *selection, const struct rpc_caller *caller,
+                   json_object *request, error_text *error);
 /* Whether every process of the job has a role. */
-bool choice_is_ready(const struct choice *choice, const struct pollers *pollers);
-/* Appends each struct candidate, ranks first and in order. Says why if there is none. */
-int choice_list(const struct choice *choice, const struct pollers *pollers,
-                struct buffer *candidates, error_text *error);
+bool selection_is_ready(const struct selection *selection, const struct pollers *pollers);
+/* Appends each struct candidate, ranks first and in order. Fails, with advice, if there is none. */
+int selection_list(const struct selection *selection, const struct pollers *pollers,
+                   struct buffer *candidates, error_text *error);

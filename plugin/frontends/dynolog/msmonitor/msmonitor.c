@@ -1,5 +1,4 @@
-/* Carries a request out on each trainer that it matches, and gathers their outcomes in one reply.
- */
+/* Applies a request to each trainer that it selects, and gathers their outcomes in one reply. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 
 #include <inttypes.h>
@@ -8,90 +7,108 @@
 #define MAX_ENDED_OF_USER 64
 #define DEFAULT_INTERVAL_S 60
 
-struct answer {
-    struct answer *prev, *next;
+struct pending_reply {
+    struct pending_reply *prev, *next;
     struct msmonitor *msmonitor;
     struct rpc_call *call;
     json_object *ranks, *effective; /* arrays: of every match's outcome, and of pids */
-    unsigned awaited, busy;
-    error_text reason; /* the first that any rank had */
+    unsigned references, busy;      /* it is sent when the last session that it waits for lets go */
+    error_text reason;              /* the first that any rank had */
 };
 
 /* dyno prints the whole reply, and then promises a file for each of processesMatched. */
-static void send_answer(struct answer *answer)
+static void send_reply(struct pending_reply *reply)
 {
-    json_object *reply = json_object_new_object();
-    bool is_effective = json_object_array_length(answer->effective);
+    json_object *json = json_object_new_object();
+    bool is_effective = json_object_array_length(reply->effective);
 
-    rpc_add_text(reply, "commandStatus", is_effective ? "effective" : "ineffective");
-    if (*answer->reason.text) {
-        rpc_add_text(reply, "reason", answer->reason.text);
-        log_warning_for(answer->msmonitor->service->registry->log,
-                        viewer_tenant(&rpc_call_caller(answer->call)->viewer),
+    rpc_add_text(json, "commandStatus", is_effective ? "effective" : "ineffective");
+    if (*reply->reason.text) {
+        rpc_add_text(json, "reason", reply->reason.text);
+        log_warning_for(reply->msmonitor->service->registry->log,
+                        viewer_tenant(&rpc_call_caller(reply->call)->viewer),
                         "msMonitor's request was %s: %s", is_effective ? "met in part" : "refused",
-                        answer->reason.text);
+                        reply->reason.text);
     }
-    if (is_effective && reply) {
-        json_object_object_add(reply, "processesMatched", json_object_get(answer->effective));
-        json_object_object_add(reply, "activityProfilersTriggered",
-                               json_object_get(answer->effective));
-        rpc_add_number(reply, "activityProfilersBusy", answer->busy);
-        rpc_add_array(reply, "eventProfilersTriggered");
-        rpc_add_number(reply, "eventProfilersBusy", 0);
+    if (is_effective && json) {
+        json_object_object_add(json, "processesMatched", json_object_get(reply->effective));
+        json_object_object_add(json, "activityProfilersTriggered",
+                               json_object_get(reply->effective));
+        rpc_add_number(json, "activityProfilersBusy", reply->busy);
+        rpc_add_array(json, "eventProfilersTriggered");
+        rpc_add_number(json, "eventProfilersBusy", 0);
     }
-    if (json_object_array_length(answer->ranks) && reply)
-        json_object_object_add(reply, "ranks", json_object_get(answer->ranks));
-    rpc_reply(answer->call, reply);
+    if (json_object_array_length(reply->ranks) && json)
+        json_object_object_add(json, "ranks", json_object_get(reply->ranks));
+    rpc_reply(reply->call, json);
 }
 
-static void free_answer(struct answer *answer)
+static void free_reply(struct pending_reply *reply)
 {
-    DL_DELETE(answer->msmonitor->answers, answer);
-    json_object_put(answer->ranks);
-    json_object_put(answer->effective);
-    free(answer);
+    DL_DELETE(reply->msmonitor->replies, reply);
+    json_object_put(reply->ranks);
+    json_object_put(reply->effective);
+    free(reply);
 }
 
-static void release_answer(struct answer *answer)
+static struct pending_reply *new_reply(struct msmonitor *msmonitor, struct rpc_call *call)
 {
-    if (--answer->awaited)
+    struct pending_reply *reply = malloc(sizeof(*reply));
+
+    if (!reply)
+        return NULL;
+    *reply = (struct pending_reply){.msmonitor = msmonitor,
+                                    .call = call,
+                                    .ranks = json_object_new_array(),
+                                    .effective = json_object_new_array(),
+                                    .references = 1};
+    DL_APPEND(msmonitor->replies, reply);
+    if (reply->ranks && reply->effective)
+        return reply;
+    free_reply(reply);
+    return NULL;
+}
+
+static void unref_reply(struct pending_reply *reply)
+{
+    if (--reply->references)
         return;
-    send_answer(answer);
-    free_answer(answer);
+    send_reply(reply);
+    free_reply(reply);
 }
 
-static void note_reason(struct answer *answer, uint32_t rank, const char *text)
+static void note_reason(struct pending_reply *reply, uint32_t rank, const char *text)
 {
-    if (!*answer->reason.text)
-        error_format(&answer->reason, "rank %u: %s", rank, text);
+    if (!*reply->reason.text)
+        error_format(&reply->reason, "rank %u: %s", rank, text);
 }
 
-static void decline(struct answer *answer, const struct trainer *trainer, const char *outcome,
+static void decline(struct pending_reply *reply, const struct trainer *trainer, const char *outcome,
                     const char *text)
 {
-    rpc_add_text(msmonitor_add_rank(answer->ranks, trainer->identity.job, trainer->identity.rank,
+    rpc_add_text(msmonitor_add_rank(reply->ranks, trainer->identity.job, trainer->identity.rank,
                                     trainer->pid, outcome),
                  "detail", text);
-    answer->busy += !strcmp(outcome, "busy");
-    note_reason(answer, trainer->identity.rank, text);
+    reply->busy += !strcmp(outcome, "busy");
+    note_reason(reply, trainer->identity.rank, text);
 }
 
-static void accept_session(struct answer *answer, const struct session *session,
+static void accept_session(struct pending_reply *reply, const struct session *session,
                            const char *outcome)
 {
-    msmonitor_add_session(answer->ranks, session, outcome);
-    rpc_append(answer->effective, json_object_new_int(session->pid));
+    msmonitor_add_session(reply->ranks, session, outcome);
+    rpc_append(reply->effective, json_object_new_int(session->pid));
 }
 
 static void on_ready(void *context, const char *path)
 {
     struct session *session = context;
-    struct answer *answer = session->answer;
+    struct pending_reply *reply = session->reply;
 
     snprintf(session->path, sizeof(session->path), "%s", path);
-    session->answer = NULL;
-    accept_session(answer, session, "started");
-    release_answer(answer);
+    session->reply = NULL;
+    accept_session(reply, session, "started");
+    unref_reply(reply);
 }
 
 static void keep_ended(struct msmonitor *msmonitor, struct session *session)
@@ -107,40 +124,42 @@ static void keep_ended(struct msmonitor *msmonitor, struct session *session)
         if (tenant_of(each->uid, &each->container) == tenant && !own++)
             own_oldest = each;
     }
-    each = own > MAX_ENDED_OF_USER ? own_oldest : all > MAX_ENDED ? msmonitor->ended : NULL;
-    if (each)
-        DL_DELETE(msmonitor->ended, each);
+    if (own <= MAX_ENDED_OF_USER && all <= MAX_ENDED)
+        return;
+    each = own > MAX_ENDED_OF_USER ? own_oldest : msmonitor->ended;
+    DL_DELETE(msmonitor->ended, each);
     free(each);
 }
 
 static void on_done(void *context, const struct recording_outcome *outcome)
 {
     struct session *session = context;
-    struct answer *answer = session->answer;
+    struct pending_reply *reply = session->reply;
 
     session->recording = NULL;
     session->trainer = NULL;
-    session->answer = NULL;
+    session->reply = NULL;
     session->end = outcome->end;
     error_format(&session->outcome, "%s", outcome->text);
-    if (answer) {
+    if (reply) {
         if (session->is_stopping)
-            accept_session(answer, session, recording_end_name(outcome->end));
+            accept_session(reply, session, recording_end_name(outcome->end));
         else
-            msmonitor_add_session(answer->ranks, session, recording_end_name(outcome->end));
+            msmonitor_add_session(reply->ranks, session, recording_end_name(outcome->end));
         if (outcome->end != RECORDING_DONE)
-            note_reason(answer, session->rank, outcome->text);
-        release_answer(answer);
+            note_reason(reply, session->rank, outcome->text);
+        unref_reply(reply);
     }
     keep_ended(session->msmonitor, session);
 }
 
-static int start_session(struct answer *answer, struct session *session,
+static int start_session(struct pending_reply *reply, struct session *session,
                          const struct msmonitor_request *request, error_text *error)
 {
     struct msmonitor_output output = request->output;
+    struct msmonitor_name name = {""};
     char path[PATH_MAX + NAME_MAX + 1];
-    struct recording_request order = {
+    struct recording_request recording = {
         .trainer = session->trainer,
         .path = path,
         .makes_directories = true,
@@ -162,16 +181,14 @@ static int start_session(struct answer *answer, struct session *session,
     if (result)
         return result;
     output.rule.interval_s = session->interval_s;
-    snprintf(path, sizeof(path), "%s/%s", session->directory,
-             session->is_trace
-                 ? msmonitor_name("rankscope", session->pid, clock_ns(CLOCK_REALTIME) / MS_NS,
-                                  session->rank, "pb")
-                       .text
-                 : "");
-    return recording_start(answer->msmonitor->recorder, &order, &session->recording, error);
+    if (session->is_trace)
+        name = msmonitor_name("rankscope", session->pid, clock_ns(CLOCK_REALTIME) / MS_NS,
+                              session->rank, "pb");
+    snprintf(path, sizeof(path), "%s/%s", session->directory, name.text);
+    return recording_start(reply->msmonitor->recorder, &recording, &session->recording, error);
 }
 
-static void start(struct answer *answer, struct trainer *trainer,
+static void start(struct pending_reply *reply, struct trainer *trainer,
                   const struct msmonitor_request *request)
 {
     struct session *session = calloc(1, sizeof(*session));
@@ -179,13 +196,13 @@ static void start(struct answer *answer, struct trainer *trainer,
     int result;
 
     if (!session) {
-        decline(answer, trainer, "failed", "out of memory");
+        decline(reply, trainer, "failed", "out of memory");
         return;
     }
     *session = (struct session){
-        .msmonitor = answer->msmonitor,
+        .msmonitor = reply->msmonitor,
         .trainer = trainer,
-        .answer = answer,
+        .reply = reply,
         .uid = trainer->uid,
         .container = trainer->container,
         .pid = trainer->pid,
@@ -195,7 +212,7 @@ static void start(struct answer *answer, struct trainer *trainer,
         .start_unix_ns = request->start_unix_ns,
         .steps = (uint64_t)request->iterations,
         .is_database = request->output.is_database,
-        .lines_a_file = request->output.lines_a_file,
+        .lines_per_file = request->output.lines_per_file,
         .kept_files = request->output.kept_files,
         .interval_s = request->output.rule.interval_s ?: DEFAULT_INTERVAL_S,
     };
@@ -212,14 +229,14 @@ static void start(struct answer *answer, struct trainer *trainer,
                       "; give a later one, or -1 for the next",
                       request->start_step, trainer->step);
     else
-        result = start_session(answer, session, request, &error);
+        result = start_session(reply, session, request, &error);
     if (result) {
-        decline(answer, trainer, result == -EDQUOT ? "too-many" : "refused", error.text);
+        decline(reply, trainer, result == -EDQUOT ? "too-many" : "refused", error.text);
         free(session);
         return;
     }
-    DL_APPEND(answer->msmonitor->running, session);
-    answer->awaited++;
+    DL_APPEND(reply->msmonitor->running, session);
+    reply->references++;
 }
 
 /* The flag that asks for what cannot change, or NULL. An absent one comes as its default. */
@@ -230,8 +247,8 @@ static const char *fixed_flag(const struct session *session,
 
     if (request->duration_ns && request->duration_ns != session->duration_ns)
         return "duration";
-    if (request->output.lines_a_file != MSMONITOR_DEFAULT_LINES &&
-        request->output.lines_a_file != session->lines_a_file)
+    if (request->output.lines_per_file != MSMONITOR_DEFAULT_LINES &&
+        request->output.lines_per_file != session->lines_per_file)
         return "json-rotate-log-lines";
     if (request->output.kept_files && request->output.kept_files != session->kept_files)
         return "json-rotate-log-files";
@@ -244,7 +261,7 @@ static const char *fixed_flag(const struct session *session,
     return request->output.is_database == session->is_database ? NULL : "export-type";
 }
 
-static void change(struct answer *answer, struct session *session,
+static void change(struct pending_reply *reply, struct session *session,
                    const struct msmonitor_request *request)
 {
     const char *flag = fixed_flag(session, request);
@@ -255,11 +272,11 @@ static void change(struct answer *answer, struct session *session,
     if (flag)
         error_format(&error, "--%s cannot change while npu-monitor runs; stop it first", flag);
     if (flag || recording_change(session->recording, &rule, &error)) {
-        decline(answer, session->trainer, "refused", error.text);
+        decline(reply, session->trainer, "refused", error.text);
         return;
     }
     session->interval_s = rule.interval_s;
-    accept_session(answer, session, "changed");
+    accept_session(reply, session, "changed");
 }
 
 static struct session *session_of(const struct msmonitor *msmonitor, const struct trainer *trainer,
@@ -273,86 +290,78 @@ static struct session *session_of(const struct msmonitor *msmonitor, const struc
     return session;
 }
 
-/* False if the request does not concern it. */
-static bool carry_out(struct answer *answer, struct trainer *trainer,
-                      const struct msmonitor_request *request)
+/* Returns whether the request applies to this trainer. */
+static bool apply(struct pending_reply *reply, struct trainer *trainer,
+                  const struct msmonitor_request *request)
 {
     bool is_trace = request->verb == MSMONITOR_TRACE;
-    struct session *session = session_of(answer->msmonitor, trainer, is_trace);
+    struct session *session = session_of(reply->msmonitor, trainer, is_trace);
 
     if (!session && !is_trace && request->verb != MSMONITOR_START)
         return false;
     if (!session) {
-        start(answer, trainer, request);
-    } else if (is_trace || session->answer) {
-        decline(answer, trainer, "busy",
+        start(reply, trainer, request);
+    } else if (is_trace || session->reply) {
+        decline(reply, trainer, "busy",
                 is_trace ? "an earlier nputrace has yet to end" : "npu-monitor is still starting");
     } else if (request->verb == MSMONITOR_STOP) {
         session->is_stopping = true;
-        session->answer = answer;
-        answer->awaited++;
+        session->reply = reply;
+        reply->references++;
         recording_stop(session->recording);
     } else {
-        change(answer, session, request);
+        change(reply, session, request);
     }
     return true;
 }
 
-static void carry_out_on_all(struct answer *answer, const struct matching *matching,
-                             const struct msmonitor_request *request)
+static void apply_to_selected(struct pending_reply *reply,
+                              const struct msmonitor_selection *selection,
+                              const struct msmonitor_request *request)
 {
-    struct service *service = answer->msmonitor->service;
-    int64_t matched = 0, concerned = 0;
+    struct service *service = reply->msmonitor->service;
+    int64_t matched = 0, applied = 0;
     struct trainer *trainer;
 
     collector_drain(service->collector, DRAIN_NOW);
     /* Starting a trace may drop trainers from the list, but never one that lives. */
     DL_FOREACH(service->registry->trainers, trainer) {
-        if (!msmonitor_matches(matching, trainer))
+        if (!msmonitor_selects(selection, trainer))
             continue;
         matched++;
-        if (concerned < matching->limit)
-            concerned += carry_out(answer, trainer, request);
+        if (applied < selection->limit)
+            applied += apply(reply, trainer, request);
         else
-            decline(answer, trainer, "over-limit", "--process-limit left it out");
+            decline(reply, trainer, "over-limit", "--process-limit left it out");
     }
     if (!matched)
-        error_format(&answer->reason,
+        error_format(&reply->reason,
                      "no running trainer %swith rankscope's agent matches%s; see `rankscope ps`",
-                     matching->viewer->sees_all ? "" : "of yours ",
+                     selection->viewer->sees_all ? "" : "of yours ",
                      request->verb == MSMONITOR_TRACE ? " --job-id, --pids and --rank-list" : "");
-    else if (!concerned && matching->limit)
-        error_format(&answer->reason, "npu-monitor is not running; --npu-monitor-start starts it");
+    else if (!applied && selection->limit)
+        error_format(&reply->reason, "npu-monitor is not running; --npu-monitor-start starts it");
 }
 
 void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_object *json,
                       const struct kineto_config *config)
 {
-    struct answer *answer = calloc(1, sizeof(*answer));
+    struct pending_reply *reply = new_reply(msmonitor, call);
     struct msmonitor_request request = {0};
-    struct matching matching = {.viewer = &rpc_call_caller(call)->viewer, .ranks = &request.ranks};
+    struct msmonitor_selection selection = {.viewer = &rpc_call_caller(call)->viewer,
+                                            .ranks = &request.ranks};
 
-    if (answer) {
-        *answer = (struct answer){.msmonitor = msmonitor,
-                                  .call = call,
-                                  .ranks = json_object_new_array(),
-                                  .effective = json_object_new_array(),
-                                  .awaited = 1};
-        DL_APPEND(msmonitor->answers, answer);
-    }
-    if (!answer || !answer->ranks || !answer->effective) {
-        if (answer)
-            free_answer(answer);
+    if (!reply) {
         rpc_fail(call, "out of memory");
         return;
     }
     if (strchr(json_object_get_string(json_object_object_get(json, "config")), '#'))
-        error_format(&answer->reason, "--log-file and --filter cannot hold #, which ends a line");
-    else if (!msmonitor_request_read(&request, config, &answer->reason) &&
-             !msmonitor_read_matching(&matching, json, &answer->reason))
-        carry_out_on_all(answer, &matching, &request);
+        error_format(&reply->reason, "--log-file and --filter cannot hold #, which ends a line");
+    else if (!msmonitor_request_read(&request, config, &reply->reason) &&
+             !msmonitor_selection_read(&selection, json, &reply->reason))
+        apply_to_selected(reply, &selection, &request);
     buffer_free(&request.ranks);
-    release_answer(answer);
+    unref_reply(reply);
 }
 
 struct msmonitor *msmonitor_new(struct service *service, struct recorder *recorder)
@@ -367,7 +376,7 @@ struct msmonitor *msmonitor_new(struct service *service, struct recorder *record
 void msmonitor_free(struct msmonitor *msmonitor)
 {
     struct session *session, *next_session;
-    struct answer *answer, *next_answer;
+    struct pending_reply *reply, *next_reply;
 
     if (!msmonitor)
         return;
@@ -377,7 +386,7 @@ void msmonitor_free(struct msmonitor *msmonitor)
             recording_detach(session->recording);
         free(session);
     }
-    DL_FOREACH_SAFE(msmonitor->answers, answer, next_answer)
-        free_answer(answer);
+    DL_FOREACH_SAFE(msmonitor->replies, reply, next_reply)
+        free_reply(reply);
     free(msmonitor);
 }

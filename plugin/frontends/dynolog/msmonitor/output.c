@@ -13,7 +13,7 @@ const struct msmonitor_kind_row msmonitor_kinds[MSMONITOR_KIND_COUNT] = {
     [MSMONITOR_RUNTIME_API] = {"RuntimeAPI", RANKSCOPE_API, "runtime"},
 };
 
-uint32_t msmonitor_rule_needs(const struct msmonitor_rule *rule)
+uint32_t msmonitor_rule_record_kinds(const struct msmonitor_rule *rule)
 {
     uint32_t needs = 0;
 

@@ -25,8 +25,7 @@ extern const struct msmonitor_kind_row {
     const char *layer; /* NULL: any */
 } msmonitor_kinds[MSMONITOR_KIND_COUNT];
 
-/* What may change while it runs. Like the next, it has no pointers, as it goes to the file writer.
- */
+/* What may change during a recording. No pointers: it is sent to the file writer. */
 struct msmonitor_rule {
     uint32_t kinds;      /* a bit for each msmonitor_kind */
     uint32_t interval_s; /* the longest that a record waits for the database's commit */
@@ -39,12 +38,12 @@ struct msmonitor_rule {
 
 struct msmonitor_output {
     bool is_database;
-    uint32_t lines_a_file, kept_files; /* of JSONL; 0 kept files is all */
+    uint32_t lines_per_file, kept_files; /* of JSONL; 0 kept files is all */
     struct msmonitor_rule rule;
 };
 
 /* The KIND_BIT()s of the records that it can match. */
-uint32_t msmonitor_rule_needs(const struct msmonitor_rule *rule);
+uint32_t msmonitor_rule_record_kinds(const struct msmonitor_rule *rule);
 /* A bit for each msmonitor_kind as which the record is wanted. */
 uint32_t msmonitor_rule_match(const struct msmonitor_rule *rule, const activity_t *activity);
 

@@ -94,7 +94,7 @@ static const char *const statements[STATEMENT_COUNT] = {
 struct msmonitor_db {
     sqlite3 *handle;
     sqlite3_stmt *statements[STATEMENT_COUNT];
-    int result; /* of the first failure */
+    int result; /* of the first failure; later statements do nothing, as with ferror() */
     int64_t rank, pid, tasks, collectives;
 };
 
@@ -275,7 +275,9 @@ int msmonitor_db_open(struct msmonitor_db **out, const char *path, const char *h
                             (long long)clock_ns(CLOCK_REALTIME)));
     for (size_t i = 0; i < STATEMENT_COUNT && !db->result; i++)
         check(db, sqlite3_prepare_v2(db->handle, statements[i], -1, &db->statements[i], NULL));
-    return db->result ?: msmonitor_db_commit(db, 0);
+    if (db->result)
+        return db->result;
+    return msmonitor_db_commit(db, 0);
 }
 
 void msmonitor_db_free(struct msmonitor_db *db)

@@ -9,7 +9,7 @@ struct session {
     struct msmonitor *msmonitor;
     struct recording *recording; /* these two are NULL after the end */
     struct trainer *trainer;
-    struct answer *answer; /* that waits for it to be ready or, once it is stopping, to end */
+    struct pending_reply *reply; /* which waits for it to be ready or, if stopping, to end */
     uid_t uid;
     struct container container;
     pid_t pid;
@@ -21,7 +21,7 @@ struct session {
     int64_t duration_ns, start_unix_ns;
     uint64_t steps;
     bool is_database;
-    uint32_t interval_s, lines_a_file, kept_files;
+    uint32_t interval_s, lines_per_file, kept_files;
 
     enum recording_end end;
     error_text outcome;
@@ -31,10 +31,10 @@ struct msmonitor {
     struct service *service;
     struct recorder *recorder;
     struct session *running, *ended;
-    struct answer *answers;
+    struct pending_reply *replies;
 };
 
-struct matching {
+struct msmonitor_selection {
     const struct viewer *viewer;
     const struct buffer *ranks;
     json_object *pids;
@@ -47,8 +47,9 @@ static inline bool has_living_agent(const struct trainer *trainer)
 }
 
 /* Set `viewer` and `ranks` before. The rest is borrowed from `request`. */
-int msmonitor_read_matching(struct matching *matching, json_object *request, error_text *error);
-bool msmonitor_matches(const struct matching *matching, const struct trainer *trainer);
+int msmonitor_selection_read(struct msmonitor_selection *selection, json_object *request,
+                             error_text *error);
+bool msmonitor_selects(const struct msmonitor_selection *selection, const struct trainer *trainer);
 
 /* Appends an object that names the trainer, and returns it. */
 json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,

@@ -45,7 +45,7 @@ static const struct key trace_keys[] = {
     {.name = "PROFILE_WITH_STACK"},
     {.name = "PROFILE_IS_RANK"},
     {.name = "PROFILE_RANK_LIST"},
-    /* Either way: no trainer waits for its file, no raw data is left, and markers are kept. */
+    /* Any value will do: no trainer waits for its file, no raw data is left, markers are kept. */
     {.name = "PROFILE_ASYNC_MODE"},
     {.name = "PROFILE_DATA_SIMPLIFICATION"},
     {.name = "PROFILE_MSPROF_TX"},
@@ -88,7 +88,7 @@ static const char *text_or(const struct kineto_config *config, const char *key,
     return text && *text ? text : otherwise;
 }
 
-/* Names them all at once, to spare the user a try for each. */
+/* Reports all the unsupported flags at once, to spare the user a try for each. */
 static int check_keys(const struct kineto_config *config, const struct key *keys, error_text *error)
 {
     char refused[400] = "";
@@ -195,7 +195,7 @@ static int read_output(struct msmonitor_output *output, const struct kineto_conf
     number = MSMONITOR_DEFAULT_LINES;
     if (*lines && (!text_to_number(lines, 500000, &number) || number < 100))
         return fail(error, -EINVAL, "--json-rotate-log-lines must be from 100 to 500000");
-    output->lines_a_file = (uint32_t)number;
+    output->lines_per_file = (uint32_t)number;
     return read_rule(&output->rule, config, error);
 }
 
@@ -209,16 +209,20 @@ static int read_monitor(struct msmonitor_request *request, const struct kineto_c
     if (kineto_config_switch(config, "NPU_MONITOR_START", &starts, error) ||
         kineto_config_switch(config, "NPU_MONITOR_STOP", &stops, error))
         return -EINVAL;
-    request->verb = stops ? MSMONITOR_STOP : starts ? MSMONITOR_START : MSMONITOR_CHANGE;
+    request->verb = starts ? MSMONITOR_START : MSMONITOR_CHANGE;
     request->directory = text_or(config, "NPU_MONITOR_LOG_FILE", "");
     /* Nothing else in the request may keep a recording from being stopped. */
-    if (stops)
+    if (stops) {
+        request->verb = MSMONITOR_STOP;
         return 0;
+    }
     if (snprintf(with_unit, sizeof(with_unit), "%ss", duration) >= (int)sizeof(with_unit) ||
         !text_to_duration(with_unit, &request->duration_ns))
         return fail(error, -EINVAL, "--duration must be a number of seconds, not \"%.40s\"",
                     duration);
-    return check_keys(config, monitor_keys, error) ?: read_output(&request->output, config, error);
+    if (check_keys(config, monitor_keys, error))
+        return -ENOTSUP;
+    return read_output(&request->output, config, error);
 }
 
 static int read_ranks(struct msmonitor_request *request, const char *list, error_text *error)
@@ -241,15 +245,16 @@ static int read_trace(struct msmonitor_request *request, const struct kineto_con
 {
     const char *activities = text_or(config, "PROFILE_ACTIVITIES", "CPU,NPU");
     const char *ranks = text_or(config, "PROFILE_RANK_LIST", "None");
+    bool has_start_step = strcmp(text_or(config, "PROFILE_START_STEP", "-1"), "-1") != 0;
     struct kineto_options window;
 
     request->verb = MSMONITOR_TRACE;
     request->start_step = -1;
     if (check_keys(config, trace_keys, error) || kineto_options_read(&window, config, error) ||
-        kineto_config_switch(config, "PROFILE_WITH_STACK", &request->with_stacks, error) ||
-        (strcmp(text_or(config, "PROFILE_START_STEP", "-1"), "-1") != 0 &&
-         kineto_config_number(config, "PROFILE_START_STEP", INT64_MAX, &request->start_step,
-                              error)))
+        kineto_config_switch(config, "PROFILE_WITH_STACK", &request->with_stacks, error))
+        return -EINVAL;
+    if (has_start_step &&
+        kineto_config_number(config, "PROFILE_START_STEP", INT64_MAX, &request->start_step, error))
         return -EINVAL;
     request->directory = window.log_file ?: "";
     request->iterations = window.iterations;

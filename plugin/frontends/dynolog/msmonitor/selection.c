@@ -1,42 +1,41 @@
 /* Which trainers a request of msMonitor's is for. */
-#include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/msmonitor/private.h"
+#include "plugin/frontends/dynolog/proc_ancestry.h"
 #include "proto/util/text.h"
 
 #define MAX_ANCESTORS 10
-/* dyno sends it where its user has said nothing, and npu-monitor has no flag for another. */
+/* dyno's default. It is taken as no limit, because npu-monitor has no flag to raise it. */
 #define DYNO_PROCESS_LIMIT 3
 
 /* As in dynolog, a launcher's pid selects its ranks. */
 static bool has_pid(json_object *pids, pid_t pid)
 {
     size_t count = pids ? json_object_array_length(pids) : 0;
-    struct proc_stat stat = {.parent = pid};
+    pid_t ancestry[MAX_ANCESTORS + 1];
 
     if (!count || (count == 1 && !json_object_get_int64(json_object_array_get_idx(pids, 0))))
         return true;
-    for (int depth = 0; depth <= MAX_ANCESTORS && stat.parent > 0; depth++) {
+    for (size_t depth = proc_ancestry_list(pid, ancestry, COUNT_OF(ancestry)); depth > 0; depth--)
         for (size_t i = 0; i < count; i++)
-            if (json_object_get_int64(json_object_array_get_idx(pids, i)) == stat.parent)
+            if (json_object_get_int64(json_object_array_get_idx(pids, i)) == ancestry[depth - 1])
                 return true;
-        if (!proc_stat(stat.parent, 0, &stat))
-            break;
-    }
     return false;
 }
 
 /* msMonitor's trainers all have the job id 0, so that one matches any. */
-bool msmonitor_matches(const struct matching *matching, const struct trainer *trainer)
+bool msmonitor_selects(const struct msmonitor_selection *selection, const struct trainer *trainer)
 {
-    bool has_rank = !matching->ranks->size;
+    bool has_rank = !selection->ranks->size;
     char job[24];
 
-    snprintf(job, sizeof(job), "%lld", (long long)matching->job_id);
-    BUFFER_EACH(uint32_t, rank, matching->ranks)
+    snprintf(job, sizeof(job), "%lld", (long long)selection->job_id);
+    BUFFER_EACH(uint32_t, rank, selection->ranks)
         has_rank |= *rank == trainer->identity.rank;
-    return has_rank && has_living_agent(trainer) && viewer_sees(matching->viewer, trainer) &&
-           (!matching->job_id || job_name_selects(job, trainer->identity.job)) &&
-           has_pid(matching->pids, trainer->pid);
+    if (!has_rank || !has_living_agent(trainer) || !viewer_sees(selection->viewer, trainer))
+        return false;
+    if (selection->job_id && !job_name_selects(job, trainer->identity.job))
+        return false;
+    return has_pid(selection->pids, trainer->pid);
 }
 
 static int read_number(json_object *request, const char *name, int64_t *value, error_text *error)
@@ -46,27 +45,28 @@ static int read_number(json_object *request, const char *name, int64_t *value, e
     if (!member)
         return 0;
     *value = json_object_get_int64(member);
-    return json_object_is_type(member, json_type_int) && *value >= 0
-               ? 0
-               : fail(error, -EINVAL, "\"%s\" must be a whole number", name);
+    if (!json_object_is_type(member, json_type_int) || *value < 0)
+        return fail(error, -EINVAL, "\"%s\" must be a whole number", name);
+    return 0;
 }
 
-int msmonitor_read_matching(struct matching *matching, json_object *request, error_text *error)
+int msmonitor_selection_read(struct msmonitor_selection *selection, json_object *request,
+                             error_text *error)
 {
     bool is_list;
 
-    matching->pids = json_object_object_get(request, "pids");
-    is_list = json_object_is_type(matching->pids, json_type_array);
-    for (size_t i = 0; is_list && i < json_object_array_length(matching->pids); i++)
-        is_list = json_object_is_type(json_object_array_get_idx(matching->pids, i), json_type_int);
-    if (!is_list || json_object_array_length(matching->pids) > MAX_RECORDINGS)
+    selection->pids = json_object_object_get(request, "pids");
+    is_list = json_object_is_type(selection->pids, json_type_array);
+    for (size_t i = 0; is_list && i < json_object_array_length(selection->pids); i++)
+        is_list = json_object_is_type(json_object_array_get_idx(selection->pids, i), json_type_int);
+    if (!is_list || json_object_array_length(selection->pids) > MAX_RECORDINGS)
         return fail(error, -EINVAL, "\"pids\" must be a list of at most %d numbers",
                     MAX_RECORDINGS);
-    matching->limit = DYNO_PROCESS_LIMIT;
-    if (read_number(request, "job_id", &matching->job_id, error) ||
-        read_number(request, "process_limit", &matching->limit, error))
+    selection->limit = DYNO_PROCESS_LIMIT;
+    if (read_number(request, "job_id", &selection->job_id, error) ||
+        read_number(request, "process_limit", &selection->limit, error))
         return -EINVAL;
-    if (matching->limit == DYNO_PROCESS_LIMIT)
-        matching->limit = INT64_MAX;
+    if (selection->limit == DYNO_PROCESS_LIMIT)
+        selection->limit = INT64_MAX;
     return 0;
 }

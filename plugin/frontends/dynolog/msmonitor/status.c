@@ -1,4 +1,4 @@
-/* The state of the recordings, in msMonitor's words and then rank by rank. */
+/* msMonitor's part of getStatus: its own members for the node, then each rank's recording. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 #include "plugin/service/devices.h"
 
@@ -11,7 +11,7 @@ json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t ra
     rpc_add_number(entry, "rank", rank);
     rpc_add_number(entry, "pid", pid);
     rpc_add_text(entry, "outcome", outcome);
-    /* So that it is still there if the array could not take it. */
+    /* The extra reference keeps the entry valid if the array cannot take it. */
     rpc_append(array, json_object_get(entry));
     return json_object_put(entry) ? NULL : entry;
 }
@@ -43,13 +43,25 @@ static bool is_waiting(const struct session *session)
                           : clock_ns(CLOCK_REALTIME) < session->start_unix_ns;
 }
 
+static void list_session(json_object *reply, const struct viewer *viewer,
+                         const struct session *session, const char *outcome)
+{
+    json_object *ranks = json_object_object_get(reply, "npuRanks");
+
+    if (!viewer_sees_user(viewer, session->uid, &session->container))
+        return;
+    if (!ranks)
+        ranks = rpc_add_array(reply, "npuRanks");
+    rpc_add_text(msmonitor_add_session(ranks, session, outcome), "command",
+                 session->is_trace ? "nputrace" : "npu-monitor");
+}
+
 void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer *viewer,
                           json_object *reply)
 {
     const struct session *session, *traced = NULL;
     const struct trainer *trainer, *latest = NULL;
-    const char *at_rest;
-    json_object *ranks = NULL;
+    const char *idle;
     bool is_monitoring = false;
 
     DL_FOREACH(msmonitor->service->registry->trainers, trainer)
@@ -63,10 +75,13 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
         if (session->is_trace && (!traced || is_waiting(traced)))
             traced = session;
     }
-    at_rest = latest ? "Idle" : "Uninitialized";
+    idle = latest ? "Idle" : "Uninitialized";
     latest = traced ? traced->trainer : latest;
-    rpc_add_text(reply, "nputrace", !traced ? at_rest : is_waiting(traced) ? "Ready" : "Running");
-    rpc_add_text(reply, "npumonitor", is_monitoring ? "Running" : at_rest);
+    if (traced)
+        rpc_add_text(reply, "nputrace", is_waiting(traced) ? "Ready" : "Running");
+    else
+        rpc_add_text(reply, "nputrace", idle);
+    rpc_add_text(reply, "npumonitor", is_monitoring ? "Running" : idle);
     rpc_add_number(reply, "current_step", latest ? (int64_t)latest->step : -1);
     if (traced) {
         int64_t first = traced->steps ? (int64_t)recording_first_step(traced->recording) : -1;
@@ -74,16 +89,8 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
         rpc_add_number(reply, "start_step", first);
         rpc_add_number(reply, "stop_step", first + (int64_t)traced->steps);
     }
-    for (int is_running = 0; is_running < 2; is_running++) {
-        DL_FOREACH(is_running ? msmonitor->running : msmonitor->ended, session) {
-            if (!viewer_sees_user(viewer, session->uid, &session->container))
-                continue;
-            ranks = ranks ?: rpc_add_array(reply, "npuRanks");
-            rpc_add_text(msmonitor_add_session(ranks, session,
-                                               !is_running ? recording_end_name(session->end)
-                                               : is_waiting(session) ? "waiting"
-                                                                     : "recording"),
-                         "command", session->is_trace ? "nputrace" : "npu-monitor");
-        }
-    }
+    DL_FOREACH(msmonitor->ended, session)
+        list_session(reply, viewer, session, recording_end_name(session->end));
+    DL_FOREACH(msmonitor->running, session)
+        list_session(reply, viewer, session, is_waiting(session) ? "waiting" : "recording");
 }

@@ -1,4 +1,4 @@
-/* What the monitor and `file writer` say to each other, over a stream socket. */
+/* The messages between the monitor and the file writer, over a stream socket. */
 #pragma once
 
 #include "plugin/frontends/dynolog/msmonitor/output.h"
@@ -7,7 +7,7 @@
 
 #define FILE_WRITER_MAX_PAYLOAD (16 * MIB)
 
-/* From the monitor: an order, then pages, then an end or a cancel. Hanging up counts as an end. */
+/* From the monitor: a request, then pages, then an end or a cancel. Hanging up counts as an end. */
 enum file_writer_command {
     FILE_WRITER_REQUEST, /* struct file_writer_request */
     FILE_WRITER_PAGE,    /* a page of a trace */
@@ -17,7 +17,7 @@ enum file_writer_command {
 };
 
 struct file_writer_header {
-    uint32_t verb, size;
+    uint32_t command, size;
 };
 
 struct file_writer_request {
@@ -31,11 +31,10 @@ struct file_writer_request {
     char host[HOST_NAME_MAX + 1], time_zone[256];
 };
 
-/* From the file writer: one when the file has been made, and one at the end; a failure is the last.
- */
+/* From the file writer: one when the file is made, and one at the end. None follows a failure. */
 struct file_writer_report {
     int result;
-    uint64_t left_out; /* records of the pages that msMonitor's rule did not want */
+    uint64_t filtered_out; /* records of the pages that msMonitor's rule did not want */
     error_text error;
     char path[PATH_MAX];
 };

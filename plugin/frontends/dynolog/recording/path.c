@@ -22,7 +22,7 @@ static int append_names(char out[PATH_MAX], const char *path, error_text *error)
     return 0;
 }
 
-static bool read_link(pid_t pid, const char *name, char out[PATH_MAX])
+static int read_link(pid_t pid, const char *name, char out[PATH_MAX])
 {
     char link[64];
     ssize_t length;
@@ -30,7 +30,7 @@ static bool read_link(pid_t pid, const char *name, char out[PATH_MAX])
     snprintf(link, sizeof(link), "/proc/%d/%s", pid, name);
     length = readlink(link, out, PATH_MAX - 1);
     out[MAX(length, 0)] = '\0';
-    return length > 0;
+    return length > 0 ? 0 : -ENOENT;
 }
 
 /* What follows `directory` in `path`; NULL if it is not there or under it. */
@@ -38,25 +38,25 @@ static const char *beneath(const char *path, const char *directory)
 {
     size_t length = strcmp(directory, "/") ? strlen(directory) : 0;
 
-    return !strncmp(path, directory, length) && (!path[length] || path[length] == '/')
-               ? path + length
-               : NULL;
+    if (strncmp(path, directory, length) != 0)
+        return NULL;
+    return !path[length] || path[length] == '/' ? path + length : NULL;
 }
 
 int recording_locate(const struct config *config, pid_t pid, const char *path, char out[PATH_MAX],
                      error_text *error)
 {
     char root[PATH_MAX], working[PATH_MAX], allowed[PATH_MAX] = "";
-    const char *start = "";
+    const char *start = NULL;
     int result;
 
     *out = '\0';
     if (!*path)
         return fail(error, -EINVAL, "the path is empty");
-    if (*path != '/')
-        start = read_link(pid, "root", root) && read_link(pid, "cwd", working)
-                    ? beneath(working, root)
-                    : NULL;
+    if (*path == '/')
+        start = "";
+    else if (!read_link(pid, "root", root) && !read_link(pid, "cwd", working))
+        start = beneath(working, root);
     if (!start)
         return fail(error, -ENOENT,
                     "cannot tell the working directory of process %d; give a path that begins "

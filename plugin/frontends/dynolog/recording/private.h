@@ -1,4 +1,4 @@
-/* What a recording's window and its link to the file writer share. */
+/* What the files of the recorder share. */
 #pragma once
 
 #include "plugin/frontends/dynolog/recording/file_writer_messages.h"
@@ -12,7 +12,7 @@ struct recorder {
     bool is_closing;
 };
 
-/* The monitor's end of the socket to one file writer. */
+/* The monitor's end of the socket to one file writer. Only file_writer_client.c writes it. */
 struct file_writer {
     pid_t pid;
     int socket;
@@ -20,28 +20,28 @@ struct file_writer {
     struct buffer unsent;
     size_t sent, received;
     struct file_writer_report report;
-    bool is_ready, is_dismissed; /* it has made the file; it has been told the end */
-    int64_t owes_since_ns;       /* a report, or room in the socket; 0 if it owes nothing */
+    bool is_ready, is_ending; /* it has made the file; an end or a cancel is queued */
+    int64_t waiting_since_ns; /* for a report, or for room in the socket; else 0 */
 };
 
 struct recording {
     struct recording *prev, *next;
     struct recorder *recorder;
     struct recording_request request;
-    struct file_writer file_writer;
+    struct file_writer writer;
     struct event *timer;
     struct trace *trace; /* NULL before the window and after it */
     char path[PATH_MAX], device[16];
     int64_t start_ns, next_page_ns;
     error_text failure;  /* why the file writer was told to remove its file */
-    uint64_t first_step; /* 0 until it is settled; no window begins with step 0 */
+    uint64_t first_step; /* 0 until it is chosen; no window begins with step 0 */
     uint64_t named_step; /* the same, if the request named it in time; else 0 */
     uint64_t records, lost;
     bool has_begun, is_announced, is_stopped, is_short, began_late, lost_trainer;
 };
 
 enum file_writer_event {
-    FILE_WRITER_SILENT,
+    FILE_WRITER_NO_EVENT,
     FILE_WRITER_READY,
     FILE_WRITER_FINISHED,
     FILE_WRITER_FAILED, /* this and the next two: report.error says why */
@@ -50,18 +50,18 @@ enum file_writer_event {
 };
 
 /* `wake` is called when the socket wants file_writer_poll(). Close it even on failure. */
-int file_writer_open(struct file_writer *file_writer, const struct trainer *trainer,
+int file_writer_open(struct file_writer *writer, const struct trainer *trainer,
                      struct event_base *events, event_callback_fn wake, void *context,
                      error_text *error);
-void file_writer_close(struct file_writer *file_writer, struct buffer *killed);
+void file_writer_close(struct file_writer *writer, struct buffer *killed);
 /* Queues a message. False when out of memory. */
-bool file_writer_send(struct file_writer *file_writer, enum file_writer_command verb,
+bool file_writer_send(struct file_writer *writer, enum file_writer_command command,
                       const void *payload, size_t size);
 /* Sends and receives what it can without waiting. */
-enum file_writer_event file_writer_poll(struct file_writer *file_writer);
+enum file_writer_event file_writer_poll(struct file_writer *writer);
 
-/* Opens the trace when its time is near, settles its steps, and ends it when it cannot go on. */
-int recording_steer(struct recording *recording, error_text *error);
+/* Opens the trace when its time is near, chooses its steps, and ends it when it cannot go on. */
+int recording_update_window(struct recording *recording, error_text *error);
 /* Whether its trace waits for a device source, its own or that of a rank with the same steps. */
 bool recording_is_opening(const struct recording *recording);
 void recording_set_kinds(struct recording *recording, uint32_t kinds);

@@ -1,6 +1,7 @@
-/* Moves the pages of a trace to its file writer, and says what came of it. */
+/* Moves the pages of a trace to its file writer, and reports the outcome. */
 #include "plugin/core/helper.h"
 #include "plugin/frontends/dynolog/recording/private.h"
+#include "plugin/frontends/dynolog/timer.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"
 
@@ -10,7 +11,7 @@
 
 #define TICK_NS (200 * MS_NS)
 #define REAP_NS (20 * MS_NS)
-#define CLOSING_PATIENCE_NS (5 * SECOND_NS)
+#define CLOSE_TIMEOUT_NS (5 * SECOND_NS)
 #define MAX_STEPS UINT64_C(1000000000000)
 #define MAX_UNSENT_BYTES (2 * MIB)
 #define NOTES_ARENA_BYTES MIB
@@ -31,16 +32,9 @@ const char *recording_end_name(enum recording_end end)
     return names[end];
 }
 
-static void set_timer(struct event *timer, int64_t delay_ns)
-{
-    const struct timeval delay = timeval_of(delay_ns);
-
-    event_add(timer, &delay);
-}
-
 void recording_wake(void *recording)
 {
-    set_timer(((struct recording *)recording)->timer, 0);
+    timer_add(((struct recording *)recording)->timer, 0);
 }
 
 static void on_reap(evutil_socket_t fd, short what, void *context)
@@ -49,7 +43,7 @@ static void on_reap(evutil_socket_t fd, short what, void *context)
 
     helpers_reap(&recorder->killed, 0);
     if (recorder->killed.size)
-        set_timer(recorder->on_reap, TICK_NS);
+        timer_add(recorder->on_reap, TICK_NS);
 }
 
 static void drop_trace(struct recording *recording)
@@ -63,8 +57,8 @@ static void free_recording(struct recording *recording)
     struct recorder *recorder = recording->recorder;
 
     drop_trace(recording);
-    file_writer_close(&recording->file_writer, &recorder->killed);
-    set_timer(recorder->on_reap, REAP_NS);
+    file_writer_close(&recording->writer, &recorder->killed);
+    timer_add(recorder->on_reap, REAP_NS);
     if (recording->timer)
         event_free(recording->timer);
     trainer_unref(recording->request.trainer);
@@ -98,34 +92,36 @@ static void finish(struct recording *recording, enum recording_end end, const ch
 
 static void finish_written(struct recording *recording)
 {
-    bool is_short = recording->is_short || recording->began_late;
-    enum recording_end end = recording->lost_trainer ? RECORDING_TRAINER_GONE
-                             : is_short              ? RECORDING_SHORT
-                                                     : RECORDING_DONE;
+    enum recording_end end = RECORDING_DONE;
+    const char *remark = "";
     error_text text;
 
     if (*recording->failure.text) {
-        finish(recording, recording->lost_trainer ? end : RECORDING_FAILED,
+        finish(recording, recording->lost_trainer ? RECORDING_TRAINER_GONE : RECORDING_FAILED,
                recording->failure.text);
         return;
     }
-    recording->records -= recording->file_writer.report.left_out;
+    if (recording->lost_trainer) {
+        end = RECORDING_TRAINER_GONE;
+        remark = "; the trainer ended first";
+    } else if (recording->is_short || recording->began_late) {
+        end = RECORDING_SHORT;
+        remark = "; it lacks some of the steps";
+    }
+    recording->records -= recording->writer.report.filtered_out;
     error_format(&text, "wrote %.300s: %" PRIu64 " records, %" PRIu64 " lost%s", recording->path,
-                 recording->records, recording->lost,
-                 recording->lost_trainer ? "; the trainer ended first"
-                 : is_short              ? "; it lacks some of the steps"
-                                         : "");
+                 recording->records, recording->lost, remark);
     finish(recording, end, text.text);
 }
 
-static enum recording_end end_of_failure(const struct file_writer *file_writer,
-                                         enum file_writer_event news)
+static enum recording_end end_of_failure(const struct file_writer *writer,
+                                         enum file_writer_event event)
 {
-    if (news != FILE_WRITER_FAILED)
-        return news == FILE_WRITER_STALLED ? RECORDING_WRITER_STALLED : RECORDING_WRITER_KILLED;
-    if (file_writer->report.result == -ENOSPC || file_writer->report.result == -EDQUOT)
+    if (event != FILE_WRITER_FAILED)
+        return event == FILE_WRITER_STALLED ? RECORDING_WRITER_STALLED : RECORDING_WRITER_KILLED;
+    if (writer->report.result == -ENOSPC || writer->report.result == -EDQUOT)
         return RECORDING_DISK_FULL;
-    return file_writer->is_ready ? RECORDING_FAILED : RECORDING_REFUSED;
+    return writer->is_ready ? RECORDING_FAILED : RECORDING_REFUSED;
 }
 
 static int move_page(struct recording *recording, error_text *error)
@@ -145,72 +141,78 @@ static int move_page(struct recording *recording, error_text *error)
     if (result || page.last || (recording->recorder->is_closing && !data.size))
         drop_trace(recording);
     if (!result && data.size &&
-        !file_writer_send(&recording->file_writer, FILE_WRITER_PAGE, data.data, data.size))
+        !file_writer_send(&recording->writer, FILE_WRITER_PAGE, data.data, data.size))
         result = fail_memory(error);
     if (!result && !recording->trace &&
-        !file_writer_send(&recording->file_writer, FILE_WRITER_END, NULL, 0))
+        !file_writer_send(&recording->writer, FILE_WRITER_END, NULL, 0))
         result = fail_memory(error);
     buffer_free(&data);
     arena_release(&arena);
     return result;
 }
 
-static void dismiss(struct recording *recording)
+static void cancel_file(struct recording *recording)
 {
     drop_trace(recording);
-    if (!recording->file_writer.is_dismissed)
-        file_writer_send(&recording->file_writer, FILE_WRITER_CANCEL, NULL, 0);
+    if (!recording->writer.is_ending)
+        file_writer_send(&recording->writer, FILE_WRITER_CANCEL, NULL, 0);
 }
 
 static void announce(struct recording *recording)
 {
-    if (recording->is_announced || !recording->file_writer.is_ready ||
-        recording->file_writer.is_dismissed ||
-        (recording_is_opening(recording) && !recording->recorder->is_closing))
+    if (recording->is_announced || !recording->writer.is_ready || recording->writer.is_ending)
+        return;
+    if (recording_is_opening(recording) && !recording->recorder->is_closing)
         return;
     recording->is_announced = true;
     if (recording->request.on_ready)
         recording->request.on_ready(recording->request.context, recording->path);
 }
 
-/* One page at most is under way. Behind a slow disk the rest waits in the store, or is a Gap. */
+static bool can_send_page(const struct recording *recording)
+{
+    return recording->trace && recording->is_announced;
+}
+
+/* One page at most is in flight. Behind a slow disk the rest waits in the store, or is a Gap. */
 static void pump(struct recording *recording)
 {
     int64_t now_ns = monotonic_ns(), delay_ns = TICK_NS;
-    bool has_room = recording->file_writer.is_ready && !recording->file_writer.unsent.size;
-    int result =
-        recording->file_writer.is_dismissed ? 0 : recording_steer(recording, &recording->failure);
+    bool has_room = recording->writer.is_ready && !recording->writer.unsent.size;
+    bool is_due = now_ns >= recording->next_page_ns || recording->recorder->is_closing;
+    int result = 0;
 
+    if (!recording->writer.is_ending)
+        result = recording_update_window(recording, &recording->failure);
     if (!result)
         announce(recording);
-    if (!result && has_room && recording->is_announced && recording->trace &&
-        (trace_is_ready(recording->trace) || now_ns >= recording->next_page_ns ||
-         recording->recorder->is_closing)) {
+    if (!result && has_room && can_send_page(recording) &&
+        (trace_is_ready(recording->trace) || is_due)) {
         recording->next_page_ns = now_ns + TICK_NS / 2;
         result = move_page(recording, &recording->failure);
     }
     if (result)
-        dismiss(recording);
-    if (recording->trace && has_room && recording->is_announced && trace_is_ready(recording->trace))
+        cancel_file(recording);
+    if (has_room && can_send_page(recording) && trace_is_ready(recording->trace))
         delay_ns = 0;
     else if (now_ns < recording->start_ns)
         delay_ns = MIN(delay_ns, recording->start_ns - now_ns);
-    set_timer(recording->timer, delay_ns);
+    timer_add(recording->timer, delay_ns);
 }
 
 static void advance(evutil_socket_t fd, short what, void *context)
 {
     struct recording *recording = context;
-    struct file_writer *file_writer = &recording->file_writer;
-    enum file_writer_event news = file_writer_poll(file_writer);
+    struct file_writer *writer = &recording->writer;
+    enum file_writer_event event = file_writer_poll(writer);
 
-    if (news == FILE_WRITER_FINISHED) {
+    if (event == FILE_WRITER_FINISHED) {
         finish_written(recording);
-    } else if (news > FILE_WRITER_FINISHED) {
-        finish(recording, end_of_failure(file_writer, news), file_writer->report.error.text);
+    } else if (event > FILE_WRITER_FINISHED) {
+        finish(recording, end_of_failure(writer, event), writer->report.error.text);
     } else {
-        if (news == FILE_WRITER_READY)
-            memcpy(recording->path, file_writer->report.path, sizeof(recording->path));
+        if (event == FILE_WRITER_READY)
+            memcpy(recording->path, writer->report.path, sizeof(recording->path));
         pump(recording);
     }
 }
@@ -234,7 +236,7 @@ static int check_request(const struct recorder *recorder, const struct recording
         return fail(error, -ENOTSUP,
                     "process %d has no agent, so its steps cannot be counted; ask for a duration",
                     trainer->pid);
-    if (MAX(request->steps, MAX(request->first_step, request->step_multiple)) > MAX_STEPS)
+    if (MAX(request->steps, request->first_step) > MAX_STEPS)
         return fail(error, -EINVAL, "a step's number may be at most %" PRIu64, MAX_STEPS);
     if (request->duration_ns < 0 || request->duration_ns > YEAR_NS ||
         request->start_unix_ns > clock_ns(CLOCK_REALTIME) + YEAR_NS)
@@ -245,7 +247,7 @@ static int check_request(const struct recorder *recorder, const struct recording
 int recording_start(struct recorder *recorder, const struct recording_request *request,
                     struct recording **out, error_text *error)
 {
-    struct file_writer_request order = {.makes_directories = request->makes_directories};
+    struct file_writer_request message = {.makes_directories = request->makes_directories};
     struct event_base *events = recorder->service->events;
     struct trainer *trainer = request->trainer;
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
@@ -254,7 +256,7 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
 
     if (!result)
         result = recording_locate(trainer->registry->config, trainer->pid, request->path,
-                                  order.path, error);
+                                  message.path, error);
     if (result)
         return result;
     recording = calloc(1, sizeof(*recording));
@@ -263,27 +265,26 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
     recording->recorder = recorder;
     recording->request = *request;
     recording->start_ns = monotonic_ns() + (MAX(request->start_unix_ns, now_ns) - now_ns);
-    memcpy(recording->path, order.path, sizeof(order.path));
+    memcpy(recording->path, message.path, sizeof(message.path));
     snprintf(recording->device, sizeof(recording->device), "%s", request->device ?: "");
     if (request->msmonitor) {
-        order.is_msmonitor = true;
-        order.msmonitor = *request->msmonitor;
-        order.pid = trainer->pid;
-        order.rank = trainer->identity.rank;
-        text_repair(order.host, sizeof(order.host), trainer->registry->host);
-        snprintf(order.time_zone, sizeof(order.time_zone), "%s", getenv("TZ") ?: "");
-        recording->request.kinds = msmonitor_rule_needs(&order.msmonitor.rule);
+        message.is_msmonitor = true;
+        message.msmonitor = *request->msmonitor;
+        message.pid = trainer->pid;
+        message.rank = trainer->identity.rank;
+        text_repair(message.host, sizeof(message.host), trainer->registry->host);
+        snprintf(message.time_zone, sizeof(message.time_zone), "%s", getenv("TZ") ?: "");
+        recording->request.kinds = msmonitor_rule_record_kinds(&message.msmonitor.rule);
     }
     if (request->steps && request->first_step > trainer->step)
         recording->named_step = recording_first_step(recording);
     trainer_ref(request->trainer);
     recording->timer = evtimer_new(events, advance, recording);
-    result = recording->timer ? recording_steer(recording, error) : fail_memory(error);
+    result = recording->timer ? recording_update_window(recording, error) : fail_memory(error);
     if (!result)
-        result =
-            file_writer_open(&recording->file_writer, trainer, events, advance, recording, error);
+        result = file_writer_open(&recording->writer, trainer, events, advance, recording, error);
     if (!result &&
-        !file_writer_send(&recording->file_writer, FILE_WRITER_REQUEST, &order, sizeof(order)))
+        !file_writer_send(&recording->writer, FILE_WRITER_REQUEST, &message, sizeof(message)))
         result = fail_memory(error);
     if (result) {
         free_recording(recording);
@@ -297,17 +298,17 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
 int recording_change(struct recording *recording, const struct msmonitor_rule *rule,
                      error_text *error)
 {
-    if (recording->file_writer.unsent.size > MAX_UNSENT_BYTES)
+    if (recording->writer.unsent.size > MAX_UNSENT_BYTES)
         return fail(error, -EAGAIN, "its file is behind with writing; try again");
     /* What has happened so far goes under the old rule. */
     collector_drain(recording->recorder->service->collector, DRAIN_NOW);
-    if (recording->trace && recording->is_announced && move_page(recording, &recording->failure))
-        dismiss(recording);
-    if (recording->file_writer.is_dismissed)
+    if (can_send_page(recording) && move_page(recording, &recording->failure))
+        cancel_file(recording);
+    if (recording->writer.is_ending)
         return fail(error, -ESRCH, "its recording has just ended");
-    if (!file_writer_send(&recording->file_writer, FILE_WRITER_CHANGE, rule, sizeof(*rule)))
+    if (!file_writer_send(&recording->writer, FILE_WRITER_CHANGE, rule, sizeof(*rule)))
         return fail_memory(error);
-    recording_set_kinds(recording, msmonitor_rule_needs(rule));
+    recording_set_kinds(recording, msmonitor_rule_record_kinds(rule));
     return 0;
 }
 
@@ -340,7 +341,7 @@ struct recorder *recorder_new(struct service *service)
 
 void recorder_free(struct recorder *recorder)
 {
-    int64_t deadline_ns = monotonic_ns() + CLOSING_PATIENCE_NS;
+    int64_t deadline_ns = monotonic_ns() + CLOSE_TIMEOUT_NS;
     struct recording *recording, *next;
 
     if (!recorder)
@@ -351,7 +352,7 @@ void recorder_free(struct recorder *recorder)
         recording_stop(recording);
         if (!recording->has_begun && !*recording->failure.text) {
             error_format(&recording->failure, "the monitor stopped before the window began");
-            dismiss(recording);
+            cancel_file(recording);
         }
     }
     /* NOLINTBEGIN(clang-analyzer-unix.Malloc): finish() takes a recording out of this list. */

@@ -45,10 +45,10 @@ struct recording_request {
     int64_t start_unix_ns; /* 0, or a time that has passed: now */
     int64_t duration_ns;
     /*
-     * From `first_step`, or the first that no rank of the job has begun if that is later, rounded
-     * up to `step_multiple`. Recordings that start in one turn of the loop agree on the number.
+     * From `first_step`, or the first that no rank of the job has begun if that is later.
+     * Recordings that start in one turn of the loop agree on the number.
      */
-    uint64_t steps, first_step, step_multiple;
+    uint64_t steps, first_step;
 
     uint32_t kinds;     /* of KIND_BIT(); 0: all */
     const char *device; /* as in StartTrace; may be NULL */
@@ -58,7 +58,7 @@ struct recording_request {
      * Both may be NULL, and are called from the loop, never from inside a call of this header.
      * `on_ready` says that the file has been made, and that a window which is due is open. That
      * takes some milliseconds, and at most 10 s. `on_done` comes once, without `on_ready` if there
-     * will be no file, and ends the recording's life. A trace is PATH.tmp between the two.
+     * will be no file, and then the recording is freed. A trace is PATH.tmp between the two.
      */
     void (*on_ready)(void *context, const char *path);
     void (*on_done)(void *context, const struct recording_outcome *outcome);
@@ -67,10 +67,7 @@ struct recording_request {
 
 /* NULL when out of memory. */
 struct recorder *recorder_new(struct service *service);
-/*
- * Gives the recordings up to 5 s to finish their files, and calls nobody back. Call it once the
- * loop has stopped, and before the nng front end and the collector go.
- */
+/* Waits up to 5 s for the files, without callbacks. See dynolog_free() for when to call it. */
 void recorder_free(struct recorder *recorder);
 
 /*
@@ -90,7 +87,7 @@ int recording_change(struct recording *recording, const struct msmonitor_rule *r
 void recording_stop(struct recording *recording);
 /* No further callback comes. The recording runs to its end, and logs its outcome. */
 void recording_detach(struct recording *recording);
-/* The first of its steps; until that is settled, the best guess. */
+/* The first of its steps; until that is chosen, the best guess. */
 uint64_t recording_first_step(const struct recording *recording);
 
 /* A word for replies, such as "disk-full". */

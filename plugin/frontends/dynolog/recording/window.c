@@ -1,32 +1,33 @@
-/* Steers a recording's trace, for windows that begin later than a trace's can. */
+/* Opens and ends a recording's trace. A recording can be scheduled further ahead than a trace. */
 #include "plugin/frontends/dynolog/recording/private.h"
 #include "plugin/service/devices.h"
 #include "plugin/service/trace.h"
 
-/* So long before its first step a trace opens, which leaves device sources the time to start. */
+/* A trace opens this long before its first step, so that device sources have time to start. */
 #define LEAD_NS (6 * DEVICE_PATIENCE_NS)
 #define LEAD_STEPS 3
-#define FIRST_STEP_PATIENCE_NS (600 * SECOND_NS)
-#define STEP_PATIENCE_NS (3600 * SECOND_NS)
+#define FIRST_STEP_TIMEOUT_NS (600 * SECOND_NS)
+#define STEP_TIMEOUT_NS (3600 * SECOND_NS)
 #define NO_STEP (UINT64_MAX / 2)
 
 uint64_t recording_first_step(const struct recording *recording)
 {
-    const struct recording_request *request = &recording->request;
-    uint64_t first = request->first_step, multiple = MAX(request->step_multiple, 1);
-    const struct trainer *peer;
+    const struct trainer *own = recording->request.trainer, *peer;
+    uint64_t first = recording->request.first_step;
 
     if (recording->first_step)
         return recording->first_step;
-    DL_FOREACH(request->trainer->registry->trainers, peer)
-        if (peer == request->trainer ||
-            (!peer->exited_ns && peer->tenant == request->trainer->tenant &&
-             trainer_is_same_job(peer, request->trainer)))
+    DL_FOREACH(own->registry->trainers, peer) {
+        bool is_peer =
+            !peer->exited_ns && peer->tenant == own->tenant && trainer_is_same_job(peer, own);
+
+        if (peer == own || is_peer)
             first = MAX(first, MIN(peer->step, NO_STEP) + 1);
-    return roundup(first, multiple);
+    }
+    return first;
 }
 
-/* The trace has just chosen steps for its one trainer. They wait for settle_steps(). */
+/* Overrides the steps that the trace chose for its one trainer, until choose_first_steps(). */
 static void on_open(void *context)
 {
     struct recording *recording = context;
@@ -36,24 +37,24 @@ static void on_open(void *context)
     recording_wake(recording);
 }
 
-static bool is_unsettled_beside(const struct recording *other, const struct recording *recording)
+static bool awaits_first_step(const struct recording *other, const struct recording *recording)
 {
     return other->request.steps && other->trace && !other->first_step &&
            trainer_is_same_job(other->request.trainer, recording->request.trainer);
 }
 
 /* For all ranks at once, when the last of their device sources has started. */
-static void settle_steps(const struct recording *recording)
+static void choose_first_steps(const struct recording *recording)
 {
     struct recorder *recorder = recording->recorder;
     struct recording *other;
 
     DL_FOREACH(recorder->recordings, other)
-        if (is_unsettled_beside(other, recording) && trace_is_opening(other->trace))
+        if (awaits_first_step(other, recording) && trace_is_opening(other->trace))
             return;
     collector_drain(recorder->service->collector, DRAIN_NOW);
     DL_FOREACH(recorder->recordings, other) {
-        if (is_unsettled_beside(other, recording)) {
+        if (awaits_first_step(other, recording)) {
             other->first_step = recording_first_step(other);
             other->began_late = other->named_step && other->first_step != other->named_step;
             trace_set_first_step(other->trace, other->first_step);
@@ -75,7 +76,16 @@ void recording_set_kinds(struct recording *recording, uint32_t kinds)
         trace_set_kinds(recording->trace, kinds);
 }
 
-static bool is_near(const struct recording *recording)
+static bool has_stopped_stepping(const struct recording *recording)
+{
+    const struct trainer *trainer = recording->request.trainer;
+    int64_t idle_ns = monotonic_ns() - MAX(trainer->step_times.stepped_ns, recording->start_ns);
+
+    return recording->request.steps &&
+           idle_ns > (trainer->has_stepped ? STEP_TIMEOUT_NS : FIRST_STEP_TIMEOUT_NS);
+}
+
+static bool is_due(const struct recording *recording)
 {
     const struct trainer *trainer = recording->request.trainer;
     const struct step_time_detector *step_times = &trainer->step_times;
@@ -83,6 +93,8 @@ static bool is_near(const struct recording *recording)
         step_times->steps ? MIN(step_times->usual_ns, step_times->latest_ns) : SECOND_NS;
     uint64_t steps_left = MAX(recording->request.first_step, trainer->step) - trainer->step;
 
+    if (recording->is_stopped || has_stopped_stepping(recording))
+        return true;
     if (monotonic_ns() < recording->start_ns)
         return false;
     return !recording->request.steps || steps_left <= LEAD_STEPS ||
@@ -133,16 +145,7 @@ static int begin(struct recording *recording, error_text *error)
     return 0;
 }
 
-static bool has_stopped_stepping(const struct recording *recording)
-{
-    const struct trainer *trainer = recording->request.trainer;
-
-    return recording->request.steps &&
-           monotonic_ns() - MAX(trainer->step_times.stepped_ns, recording->start_ns) >
-               (trainer->has_stepped ? STEP_PATIENCE_NS : FIRST_STEP_PATIENCE_NS);
-}
-
-int recording_steer(struct recording *recording, error_text *error)
+int recording_update_window(struct recording *recording, error_text *error)
 {
     const struct trainer *trainer = recording->request.trainer;
     bool is_gone = trainer->exited_ns || trainer->is_detached;
@@ -153,13 +156,11 @@ int recording_steer(struct recording *recording, error_text *error)
         return fail(error, -ESRCH, "the trainer ended before the window began");
     }
     if (!recording->has_begun)
-        return recording->is_stopped || has_stopped_stepping(recording) || is_near(recording)
-                   ? begin(recording, error)
-                   : 0;
+        return is_due(recording) ? begin(recording, error) : 0;
     if (!trace)
         return 0;
     if (recording->request.steps && !recording->first_step)
-        settle_steps(recording);
+        choose_first_steps(recording);
     if (is_gone && !recording->request.steps && !trace_has_ended(trace))
         recording->lost_trainer = true;
     if (is_gone || recording->is_stopped || has_stopped_stepping(recording))
