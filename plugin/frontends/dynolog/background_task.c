@@ -1,7 +1,7 @@
 /* Runs each task on a detached thread, which shares only a socket with the monitor. */
 #include "plugin/frontends/dynolog/background_task.h"
 
-#include "plugin/frontends/dynolog/timer.h"
+#include "plugin/frontends/dynolog/events.h"
 #include "proto/util/table.h"
 
 #include <pthread.h>
@@ -14,17 +14,10 @@
 #define MAX_THREADS_OF_USER 16
 #define TIMEOUT_NS (3 * SECOND_NS)
 
+/* The loop and the thread each have their own, with one end of the socket pair. */
 struct background_task {
     struct background_task_options options;
-    struct event *event;
-    int fd;
-    alignas(max_align_t) char data[];
-};
-
-struct worker {
-    void (*work)(void *data);
-    tenant_id tenant;
-    size_t size;
+    struct event *event; /* only the loop's */
     int fd;
     alignas(max_align_t) char data[];
 };
@@ -58,13 +51,13 @@ static int count_thread(tenant_id tenant, int change)
 
 static void *run(void *context)
 {
-    struct worker *worker = context;
+    struct background_task *task = context;
 
-    worker->work(worker->data);
-    count_thread(worker->tenant, -1);
-    send(worker->fd, worker->data, worker->size, MSG_NOSIGNAL);
-    close(worker->fd);
-    free(worker);
+    task->options.work(task->data);
+    count_thread(task->options.tenant, -1);
+    send(task->fd, task->data, task->options.size, MSG_NOSIGNAL);
+    close(task->fd);
+    free(task);
     return NULL;
 }
 
@@ -72,8 +65,7 @@ void background_task_cancel(struct background_task *task)
 {
     if (!task)
         return;
-    if (task->event)
-        event_free(task->event);
+    event_destroy(task->event);
     close(task->fd);
     free(task);
 }
@@ -91,13 +83,12 @@ static void on_done(evutil_socket_t fd, short what, void *context)
 /* Takes `fd` if it succeeds. The thread inherits the monitor's mask, which blocks every signal. */
 static int start_thread(const struct background_task_options *options, int fd)
 {
-    struct worker *worker = malloc(sizeof(*worker) + options->size);
+    struct background_task *worker = malloc(sizeof(*worker) + options->size);
     pthread_t thread;
 
     if (!worker)
         return -ENOMEM;
-    *worker = (struct worker){
-        .work = options->work, .tenant = options->tenant, .size = options->size, .fd = fd};
+    *worker = (struct background_task){.options = *options, .fd = fd};
     memcpy(worker->data, options->data, options->size);
     if (pthread_create(&thread, NULL, run, worker)) {
         free(worker);

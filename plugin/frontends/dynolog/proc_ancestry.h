@@ -14,9 +14,7 @@ struct proc_ancestry {
     struct container container;
     uint64_t start_ticks;
 
-    /*
-     * The process and then its ancestors, in the host's PID namespace and their own; 0 ends them.
-     */
+    /* The process and its ancestors, in the host's PID namespace and their own; 0 ends them. */
     pid_t pids[PROC_ANCESTRY_DEPTH], own_pids[PROC_ANCESTRY_DEPTH];
     struct identity identity;
     bool has_environment; /* it could be read */

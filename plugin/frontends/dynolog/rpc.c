@@ -2,7 +2,7 @@
 #include "plugin/frontends/dynolog/rpc.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/timer.h"
+#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "proto/util/text.h"
 
@@ -80,8 +80,7 @@ static void end_call(struct rpc_call *call)
     DL_DELETE(call->server->calls, call);
     background_task_cancel(call->search);
     containers_release(&call->server->service->registry->containers, &call->caller.peer.container);
-    if (call->deadline)
-        event_free(call->deadline);
+    event_destroy(call->deadline);
     bufferevent_free(call->stream);
     json_object_put(call->request);
     free(call);
@@ -408,8 +407,7 @@ void rpc_server_free(struct rpc_server *server)
     for (size_t i = 0; i < COUNT_OF(server->listeners); i++)
         if (server->listeners[i])
             evconnlistener_free(server->listeners[i]);
-    if (server->resume)
-        event_free(server->resume);
+    event_destroy(server->resume);
     free(server);
 }
 

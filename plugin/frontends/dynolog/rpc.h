@@ -20,16 +20,13 @@ struct rpc_handler {
     void (*handle)(void *context, struct rpc_call *call, json_object *request);
 };
 
-/*
- * `address` is numeric; "" is both loopback addresses. Port 0 takes a free one. Free `*server` even
- * on failure.
- */
+/* `address` is numeric, or "" for loopback. Port 0 takes a free one. Free `*server` either way. */
 int rpc_server_new(struct rpc_server **server, struct service *service, const char *address,
                    uint16_t port, const struct rpc_handler *handlers, void *context,
                    error_text *error);
+uint16_t rpc_server_port(const struct rpc_server *server);
 /* Pending calls are closed without a reply. */
 void rpc_server_free(struct rpc_server *server);
-uint16_t rpc_server_port(const struct rpc_server *server);
 
 const struct rpc_caller *rpc_call_caller(const struct rpc_call *call);
 /* Takes `reply`, and ends the call. */

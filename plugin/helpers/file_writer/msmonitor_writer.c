@@ -21,7 +21,7 @@ static struct msmonitor_rule rule;
 static struct folder folder;
 static struct msmonitor_name name; /* of the latest file */
 static int64_t named_ms;
-static uint64_t devices, filtered_out;
+static uint64_t devices, filtered_out; /* a bit for each device seen; a count of records */
 
 /* Lines gather in `file`, which is in memory, so that each write ends with a whole line. */
 static FILE *file;

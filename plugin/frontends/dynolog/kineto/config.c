@@ -8,37 +8,47 @@
 #include <string.h>
 #include <strings.h>
 
-#define LOG_FILE "ACTIVITIES_LOG_FILE"
 /* Kineto looks at a new request after a second. */
 #define NOTICE_NS (1100 * MS_NS)
 #define MAX_LINES 256
 #define MAX_PATH_BYTES 1024
 #define MAX_UNIX_MS (INT64_MAX / MS_NS / 2)
 
-static const char *const number_keys[] = {
-    "ACTIVITIES_DURATION_MSECS",
-    "ACTIVITIES_DURATION_SECS",
-    "ACTIVITIES_ITERATIONS",
-    "ACTIVITIES_WARMUP_ITERATIONS",
-    "ACTIVITIES_WARMUP_PERIOD_SECS",
-    "PROFILE_START_ITERATION",
-    "PROFILE_START_ITERATION_ROUNDUP",
-    "PROFILE_MEMORY_DURATION_MSECS",
-    "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB",
-    NULL,
-};
-static const char *const switch_keys[] = {
-    "PROFILE_REPORT_INPUT_SHAPES",
-    "PROFILE_WITH_STACK",
-    "PROFILE_WITH_FLOPS",
-    "PROFILE_WITH_MODULES",
-    "PROFILE_PROFILE_MEMORY",
-    "PROFILE_MEMORY",
-    NULL,
-};
-static const char *const other_keys[] = {
-    LOG_FILE,           "PROFILE_START_TIME",     "ACTIVITY_TYPES",
-    "REQUEST_TRACE_ID", "REQUEST_GROUP_TRACE_ID", NULL,
+#define STORED(member, unit) offsetof(struct kineto_options, member), unit
+
+/* The keys that are known to be harmless in another user's trainer. */
+static const struct key {
+    const char *name;
+    enum {
+        KEY_NUMBER,
+        KEY_UNIX_MS,
+        KEY_SWITCH,
+        KEY_PATH,
+        KEY_TEXT
+    } type;
+    size_t offset; /* of the int64_t option that gets the number times `unit`, unless that is 0 */
+    int64_t unit;
+} keys[] = {
+    {"ACTIVITIES_DURATION_MSECS", KEY_NUMBER, STORED(duration_ns, MS_NS)},
+    {"ACTIVITIES_DURATION_SECS", KEY_NUMBER, STORED(duration_ns, SECOND_NS)},
+    {"ACTIVITIES_ITERATIONS", KEY_NUMBER, STORED(iterations, 1)},
+    {"ACTIVITIES_WARMUP_PERIOD_SECS", KEY_NUMBER, STORED(warmup_ns, SECOND_NS)},
+    {"PROFILE_START_TIME", KEY_UNIX_MS, STORED(start_unix_ns, MS_NS)},
+    {"ACTIVITIES_WARMUP_ITERATIONS", .type = KEY_NUMBER},
+    {"PROFILE_START_ITERATION", .type = KEY_NUMBER},
+    {"PROFILE_START_ITERATION_ROUNDUP", .type = KEY_NUMBER},
+    {"PROFILE_MEMORY_DURATION_MSECS", .type = KEY_NUMBER},
+    {"ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB", .type = KEY_NUMBER},
+    {"PROFILE_REPORT_INPUT_SHAPES", .type = KEY_SWITCH},
+    {"PROFILE_WITH_STACK", .type = KEY_SWITCH},
+    {"PROFILE_WITH_FLOPS", .type = KEY_SWITCH},
+    {"PROFILE_WITH_MODULES", .type = KEY_SWITCH},
+    {"PROFILE_PROFILE_MEMORY", .type = KEY_SWITCH},
+    {"PROFILE_MEMORY", .type = KEY_SWITCH},
+    {"ACTIVITIES_LOG_FILE", .type = KEY_PATH},
+    {"ACTIVITY_TYPES", .type = KEY_TEXT},
+    {"REQUEST_TRACE_ID", .type = KEY_TEXT},
+    {"REQUEST_GROUP_TRACE_ID", .type = KEY_TEXT},
 };
 
 /* Those of PyTorch 2.13, and of the releases before it. */
@@ -73,11 +83,12 @@ static const char *const activity_types[] = {
     "privateuse1_driver",
 };
 
-static bool is_among(const char *key, const char *const *keys)
+static const struct key *find_key(const char *name)
 {
-    while (*keys && strcmp(*keys, key) != 0)
-        keys++;
-    return *keys;
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!strcmp(keys[i].name, name))
+            return &keys[i];
+    return NULL;
 }
 
 static char *trim(char *text)
@@ -190,8 +201,7 @@ int kineto_config_switch(const struct kineto_config *config, const char *key, bo
 const char *kineto_config_unknown_key(const struct kineto_config *config)
 {
     BUFFER_EACH(const struct kineto_line, line, &config->lines)
-        if (!is_among(line->key, number_keys) && !is_among(line->key, switch_keys) &&
-            !is_among(line->key, other_keys))
+        if (!find_key(line->key))
             return line->key;
     return NULL;
 }
@@ -200,36 +210,30 @@ const char *kineto_config_unknown_key(const struct kineto_config *config)
 static int read_line(struct kineto_options *options, const struct kineto_config *config,
                      const struct kineto_line *line, error_text *error)
 {
-    const char *key = line->key;
-    bool is_start = !strcmp(key, "PROFILE_START_TIME"), is_file = !strcmp(key, LOG_FILE);
-    bool on = false;
+    const struct key *key = find_key(line->key);
     int64_t number = 0;
-    int result = 0;
+    bool on = false;
+    int result;
 
-    if (is_start || is_among(key, number_keys))
-        result =
-            kineto_config_number(config, key, is_start ? MAX_UNIX_MS : INT32_MAX, &number, error);
-    else if (is_among(key, switch_keys))
-        result = kineto_config_switch(config, key, &on, error);
-    else if (!is_file)
+    if (!key || key->type == KEY_TEXT)
         return 0;
     if (!*line->value)
-        return fail(error, -EINVAL, "%s has no value", key);
-    if (is_file && strlen(line->value) > MAX_PATH_BYTES)
-        return fail(error, -ENAMETOOLONG, "%s is longer than %d bytes", key, MAX_PATH_BYTES);
-    if (is_file)
+        return fail(error, -EINVAL, "%s has no value", key->name);
+    if (key->type == KEY_PATH) {
+        if (strlen(line->value) > MAX_PATH_BYTES)
+            return fail(error, -ENAMETOOLONG, "%s is longer than %d bytes", key->name,
+                        MAX_PATH_BYTES);
         options->log_file = line->value;
-    else if (is_start)
-        options->start_unix_ns = number * MS_NS;
-    else if (!strcmp(key, "ACTIVITIES_DURATION_MSECS"))
-        options->duration_ns = number * MS_NS;
-    else if (!strcmp(key, "ACTIVITIES_DURATION_SECS"))
-        options->duration_ns = number * SECOND_NS;
-    else if (!strcmp(key, "ACTIVITIES_WARMUP_PERIOD_SECS"))
-        options->warmup_ns = number * SECOND_NS;
-    else if (!strcmp(key, "ACTIVITIES_ITERATIONS"))
-        options->iterations = number;
-    else if (!strcmp(key, "PROFILE_MEMORY") && on) {
+        return 0;
+    }
+    if (key->type == KEY_SWITCH)
+        result = kineto_config_switch(config, key->name, &on, error);
+    else
+        result = kineto_config_number(
+            config, key->name, key->type == KEY_UNIX_MS ? MAX_UNIX_MS : INT32_MAX, &number, error);
+    if (key->unit)
+        *(int64_t *)((char *)options + key->offset) = number * key->unit;
+    if (on && !strcmp(key->name, "PROFILE_MEMORY")) {
         options->is_memory_snapshot = true;
         options->log_file = NULL;
     }

@@ -1,6 +1,7 @@
 /* Owns the socket, and processes on the loop the polls that the fabric thread has answered. */
 #include "plugin/frontends/dynolog/kineto/fabric.h"
 
+#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/kineto/fabric_thread.h"
 
 #include <fcntl.h>
@@ -26,11 +27,6 @@ struct fabric {
     uint64_t processed;
 };
 
-static int withdraw(void *thread, const struct kineto_request *request)
-{
-    return fabric_thread_withdraw(thread, request);
-}
-
 int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
                   struct kineto_request_params params, const char *text,
                   struct kineto_request **request, error_text *error)
@@ -43,7 +39,7 @@ int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
                           .shared_start_ns = params.shared_start_ns};
     int result;
 
-    params.withdraw = withdraw;
+    params.withdraw = fabric_thread_withdraw;
     params.context = fabric->thread;
     result = kineto_request_new(request, requests, &params, error);
     if (result)
@@ -109,7 +105,7 @@ static void process_backlog(evutil_socket_t fd, short what, void *context)
     if (done)
         buffer_drop_front(&fabric->backlog, done);
     if (fabric->backlog.size)
-        event_add(fabric->on_backlog, &(struct timeval){0});
+        timer_add(fabric->on_backlog, 0);
 }
 
 uint64_t fabric_polls_answered(const struct fabric *fabric)
@@ -207,10 +203,8 @@ void fabric_free(struct fabric *fabric)
 {
     if (!fabric)
         return;
-    if (fabric->on_answered)
-        event_free(fabric->on_answered);
-    if (fabric->on_backlog)
-        event_free(fabric->on_backlog);
+    event_destroy(fabric->on_answered);
+    event_destroy(fabric->on_backlog);
     fabric_thread_free(fabric->thread);
     if (fabric->is_bound && *fabric->address.sun_path)
         unlink(fabric->address.sun_path);

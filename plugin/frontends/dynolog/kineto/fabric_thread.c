@@ -340,8 +340,9 @@ bool fabric_thread_offer(struct fabric_thread *thread, const struct offer *offer
     return true;
 }
 
-int fabric_thread_withdraw(struct fabric_thread *thread, const struct kineto_request *request)
+int fabric_thread_withdraw(void *context, const struct kineto_request *request)
 {
+    struct fabric_thread *thread = context;
     struct held_offer *held;
 
     pthread_mutex_lock(&thread->lock);

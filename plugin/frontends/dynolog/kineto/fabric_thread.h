@@ -42,4 +42,4 @@ uint64_t fabric_thread_count(struct fabric_thread *thread);
 /* Copies both. `text` is the config without its start time. False when out of memory. */
 bool fabric_thread_offer(struct fabric_thread *thread, const struct offer *offer, const char *text);
 /* -ENOENT if a poll has already taken the offer. */
-int fabric_thread_withdraw(struct fabric_thread *thread, const struct kineto_request *request);
+int fabric_thread_withdraw(void *thread, const struct kineto_request *request);

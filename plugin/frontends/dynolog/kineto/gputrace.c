@@ -2,8 +2,8 @@
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/kineto/selection.h"
-#include "plugin/frontends/dynolog/timer.h"
 
 #include <stdio.h>
 #include <sys/random.h>
@@ -53,8 +53,7 @@ static void free_gputrace(struct gputrace *gputrace)
 {
     DL_DELETE(gputrace->owner->pending, gputrace);
     background_task_cancel(gputrace->check);
-    if (gputrace->timer)
-        event_free(gputrace->timer);
+    event_destroy(gputrace->timer);
     buffer_free(&gputrace->selection.pids);
     buffer_free(&gputrace->file_lines);
     buffer_free(&gputrace->other_lines);
@@ -192,11 +191,7 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
     if (gputrace->triggered && options->log_file && !strstr(options->log_file, ".json"))
         return fail(error, -EEXIST,
                     "every process would write the same file; end its name in .json");
-    *file = (struct kineto_file){.pid = poller->ancestry.pid,
-                                 .uid = poller->ancestry.uid,
-                                 .container = poller->ancestry.container,
-                                 .is_written_in_place = options->is_memory_snapshot};
-    kineto_options_file(options, poller->ancestry.own_pids[0], file->path);
+    kineto_file_init(file, &poller->ancestry, options);
     return caller->is_known && caller->peer.uid == file->uid ? 0 : confine(gputrace, file, error);
 }
 

@@ -24,19 +24,25 @@ struct location {
     char names[2][NAME_MAX + 1]; /* NAME and NAME.tmp */
 };
 
+void kineto_file_init(struct kineto_file *file, const struct proc_ancestry *process,
+                      const struct kineto_options *options)
+{
+    *file = (struct kineto_file){process->pid, process->uid, process->container,
+                                 .is_written_in_place = options->is_memory_snapshot};
+    kineto_options_file(options, process->own_pids[0], file->path);
+}
+
+/* Whether the process has our root or namespace, which is `name` in its folder of /proc. */
 static bool shares_with_us(pid_t pid, const char *name)
 {
+    char their_path[64], our_path[64];
     struct stat theirs, ours;
-    int their_fd = proc_open(pid, name, O_PATH), our_fd = proc_open(getpid(), name, O_PATH);
-    bool same = their_fd >= 0 && our_fd >= 0 && !fstat(their_fd, &theirs) &&
-                !fstat(our_fd, &ours) && theirs.st_dev == ours.st_dev &&
-                theirs.st_ino == ours.st_ino;
 
-    if (their_fd >= 0)
-        close(their_fd);
-    if (our_fd >= 0)
-        close(our_fd);
-    return same;
+    snprintf(their_path, sizeof(their_path), "/proc/%d/%s", pid, name);
+    snprintf(our_path, sizeof(our_path), "/proc/%d/%s", getpid(), name);
+    if (stat(their_path, &theirs) || stat(our_path, &ours))
+        return false;
+    return theirs.st_dev == ours.st_dev && theirs.st_ino == ours.st_ino;
 }
 
 /* These calls change only this thread, unlike libc's setgroups(). */

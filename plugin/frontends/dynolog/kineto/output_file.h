@@ -1,12 +1,10 @@
 /* The file that a trainer's Kineto is to write, seen with that trainer's rights and mounts. */
 #pragma once
 
-#include "proto/util/base.h"
-#include "proto/util/tenant.h"
+#include "plugin/frontends/dynolog/kineto/config.h"
+#include "plugin/frontends/dynolog/proc_ancestry.h"
 
 #include <event2/event.h>
-#include <limits.h>
-#include <sys/types.h>
 
 struct kineto_file {
     pid_t pid;
@@ -33,6 +31,8 @@ static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
     return tenant_of(file->uid, &file->container);
 }
 
+void kineto_file_init(struct kineto_file *file, const struct proc_ancestry *process,
+                      const struct kineto_options *options);
 /* Only for background tasks: they may block, and leave the thread with the trainer's rights. */
 void kineto_file_check(void *file);
 void kineto_file_stat(void *file);

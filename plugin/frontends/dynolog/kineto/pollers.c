@@ -3,7 +3,7 @@
 
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/timer.h"
+#include "plugin/frontends/dynolog/events.h"
 
 #include <signal.h>
 #include <unistd.h>
@@ -55,11 +55,6 @@ struct poller *pollers_find(struct pollers *pollers, pid_t pid)
 const struct table *pollers_table(const struct pollers *pollers)
 {
     return &pollers->table;
-}
-
-void poller_set_busy(struct poller *poller, bool is_busy)
-{
-    poller->is_busy = is_busy;
 }
 
 struct trainer *poller_trainer(const struct poller *poller)
@@ -333,17 +328,20 @@ int pollers_on_poll(struct pollers *pollers, const struct poll_event *poll, stru
                     error_text *error)
 {
     struct poller *poller = pollers_find(pollers, poll->pid);
+    bool is_counted = poller && poll->is_repeat;
     int result = poller ? 0 : add_poller(pollers, poll->pid, &poller, error);
 
     if (result)
         return result;
+    *out = poller;
+    poller->is_busy = poll->is_busy;
+    if (is_counted)
+        return 0;
     if (poller->polled_ns)
         poller->period_ns = poll->at_ns - poller->polled_ns;
     poller->polled_ns = poll->at_ns;
     poller->job_id = poll->job_id;
-    poller->is_busy = poll->is_busy;
     classify(poller);
-    *out = poller;
     return 0;
 }
 
@@ -401,8 +399,7 @@ void pollers_free(struct pollers *pollers)
         return;
     TABLE_EACH(poller, poller, &pollers->table)
         remove_poller(poller);
-    if (pollers->sweep)
-        event_free(pollers->sweep);
+    event_destroy(pollers->sweep);
     registry_remove_observer(pollers->service->registry, &pollers->observer);
     free(pollers);
 }

@@ -38,6 +38,7 @@ struct poll_event {
     pid_t pid; /* as Linux reports it, never as the message claims */
     int64_t job_id, at_ns;
     bool is_busy;
+    bool is_repeat; /* this poll has been reported before, so a known poller keeps its times */
 };
 
 /* NULL when out of memory. */
@@ -55,7 +56,6 @@ const struct table *pollers_table(const struct pollers *pollers);
 void pollers_add_status(const struct pollers *pollers, const struct viewer *viewer,
                         json_object *reply);
 
-void poller_set_busy(struct poller *poller, bool is_busy);
 /* The trainer that it is or works for, or NULL. */
 struct trainer *poller_trainer(const struct poller *poller);
 /* Whether it has missed three polls, over 15 s at least. */

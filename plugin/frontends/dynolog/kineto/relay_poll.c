@@ -40,9 +40,7 @@ static int64_t deadline_unix_ns(const struct kineto_options *options, int64_t un
 static int track_request(struct kineto_requests *requests, const struct poller *poller,
                          const struct kineto_options *options, int64_t unix_ns, error_text *error)
 {
-    const struct proc_ancestry *ancestry = &poller->ancestry;
-    struct kineto_file file = {
-        .pid = ancestry->pid, .uid = ancestry->uid, .container = ancestry->container};
+    struct kineto_file file;
     const struct kineto_request_params params = {
         .poller = poller, .options = options, .file = &file};
     int64_t now_ns = clock_ns(CLOCK_REALTIME), deadline_ns = deadline_unix_ns(options, unix_ns);
@@ -54,7 +52,7 @@ static int track_request(struct kineto_requests *requests, const struct poller *
     if (!poller->is_classified && !poller_trainer(poller) &&
         now_ns < MIN(deadline_ns - LEAD_NS, unix_ns + STARTUP_NS))
         return fail(error, -EAGAIN, "the monitor does not yet know its rank");
-    kineto_options_file(options, ancestry->own_pids[0], file.path);
+    kineto_file_init(&file, &poller->ancestry, options);
     result = kineto_request_new(&request, requests, &params, error);
     if (result)
         return result;
@@ -87,8 +85,10 @@ int relay_poll_handle(const struct service *service, struct pollers *pollers,
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
     int64_t unix_ns = message->unix_ns ? MIN(message->unix_ns, now_ns) : now_ns;
     pid_t pid = (pid_t)MIN(message->pid, INT32_MAX);
+    /* A poll that got a config was already reported without it, unless to an earlier monitor. */
     const struct poll_event poll = {pid, message->job_id, monotonic_ns(),
-                                    .is_busy = !(message->mask & POLL_PROFILER_IS_FREE)};
+                                    .is_busy = !(message->mask & POLL_PROFILER_IS_FREE),
+                                    .is_repeat = message->config.len};
     struct poller *poller;
     int result;
 
@@ -105,13 +105,8 @@ int relay_poll_handle(const struct service *service, struct pollers *pollers,
                     "user %u may not speak for another's process; give the monitor "
                     "--dynolog-user %u if that is dynolog's user",
                     peer->uid, peer->uid);
-    if (!message->config.len)
-        return pollers_on_poll(pollers, &poll, &poller, error);
-    /* A poll that got a config was already reported without it, unless to an earlier monitor. */
-    poller = pollers_find(pollers, pid);
-    result = poller ? 0 : pollers_on_poll(pollers, &poll, &poller, error);
-    if (result)
+    result = pollers_on_poll(pollers, &poll, &poller, error);
+    if (result || !message->config.len)
         return result;
-    poller_set_busy(poller, poll.is_busy);
     return on_config(requests, poller, &message->config, unix_ns, error);
 }

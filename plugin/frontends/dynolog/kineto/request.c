@@ -2,7 +2,7 @@
 #include "plugin/frontends/dynolog/kineto/request.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/timer.h"
+#include "plugin/frontends/dynolog/events.h"
 
 #include <stdio.h>
 
@@ -86,8 +86,7 @@ static void free_request(struct kineto_request *request)
     if (request->recording)
         recording_detach(request->recording);
     background_task_cancel(request->stat_task);
-    if (request->timer)
-        event_free(request->timer);
+    event_destroy(request->timer);
     free(request);
 }
 

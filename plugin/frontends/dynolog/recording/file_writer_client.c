@@ -1,6 +1,7 @@
 /* Talks to a file writer, which its user may stop or kill at any time. */
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
+#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/recording/private.h"
 #include "proto/util/text.h"
 
@@ -29,10 +30,8 @@ int file_writer_open(struct file_writer *writer, const struct trainer *trainer,
 
 void file_writer_close(struct file_writer *writer, struct buffer *killed)
 {
-    if (writer->on_readable)
-        event_free(writer->on_readable);
-    if (writer->on_writable)
-        event_free(writer->on_writable);
+    event_destroy(writer->on_readable);
+    event_destroy(writer->on_writable);
     helper_kill(writer->pid, killed);
     if (writer->pid)
         close(writer->socket);

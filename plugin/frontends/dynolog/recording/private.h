@@ -62,7 +62,4 @@ enum file_writer_event file_writer_poll(struct file_writer *writer);
 
 /* Opens the trace when its time is near, chooses its steps, and ends it when it cannot go on. */
 int recording_update_window(struct recording *recording, error_text *error);
-/* Whether its trace waits for a device source, its own or that of a rank with the same steps. */
-bool recording_is_opening(const struct recording *recording);
-void recording_set_kinds(struct recording *recording, uint32_t kinds);
 void recording_wake(void *recording);

@@ -1,7 +1,7 @@
 /* Moves the pages of a trace to its file writer, and reports the outcome. */
 #include "plugin/core/helper.h"
+#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/recording/private.h"
-#include "plugin/frontends/dynolog/timer.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"
 
@@ -59,8 +59,7 @@ static void free_recording(struct recording *recording)
     drop_trace(recording);
     file_writer_close(&recording->writer, &recorder->killed);
     timer_add(recorder->on_reap, REAP_NS);
-    if (recording->timer)
-        event_free(recording->timer);
+    event_destroy(recording->timer);
     trainer_unref(recording->request.trainer);
     free(recording);
 }
@@ -158,11 +157,19 @@ static void cancel_file(struct recording *recording)
         file_writer_send(&recording->writer, FILE_WRITER_CANCEL, NULL, 0);
 }
 
+/* Whether its trace waits for a device source, its own or that of a rank with the same steps. */
+static bool is_opening(const struct recording *recording)
+{
+    bool awaits_first_step = recording->request.steps && !recording->first_step;
+
+    return recording->trace && (trace_is_opening(recording->trace) || awaits_first_step);
+}
+
 static void announce(struct recording *recording)
 {
     if (recording->is_announced || !recording->writer.is_ready || recording->writer.is_ending)
         return;
-    if (recording_is_opening(recording) && !recording->recorder->is_closing)
+    if (is_opening(recording) && !recording->recorder->is_closing)
         return;
     recording->is_announced = true;
     if (recording->request.on_ready)
@@ -308,7 +315,9 @@ int recording_change(struct recording *recording, const struct msmonitor_rule *r
         return fail(error, -ESRCH, "its recording has just ended");
     if (!file_writer_send(&recording->writer, FILE_WRITER_CHANGE, rule, sizeof(*rule)))
         return fail_memory(error);
-    recording_set_kinds(recording, msmonitor_rule_record_kinds(rule));
+    recording->request.kinds = msmonitor_rule_record_kinds(rule);
+    if (recording->trace)
+        trace_set_kinds(recording->trace, recording->request.kinds);
     return 0;
 }
 

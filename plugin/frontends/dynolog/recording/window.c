@@ -63,19 +63,6 @@ static void choose_first_steps(const struct recording *recording)
     }
 }
 
-bool recording_is_opening(const struct recording *recording)
-{
-    return recording->trace && (trace_is_opening(recording->trace) ||
-                                (recording->request.steps && !recording->first_step));
-}
-
-void recording_set_kinds(struct recording *recording, uint32_t kinds)
-{
-    recording->request.kinds = kinds;
-    if (recording->trace)
-        trace_set_kinds(recording->trace, kinds);
-}
-
 static bool has_stopped_stepping(const struct recording *recording)
 {
     const struct trainer *trainer = recording->request.trainer;
