@@ -1,4 +1,7 @@
-/* dyno prints a file name for each pid in "processesMatched", so that has only triggered ones. */
+/*
+ * Triggers the candidates one by one. dyno promises a file for each of "processesMatched", so that
+ * lists only the triggered ones.
+ */
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
@@ -152,7 +155,7 @@ static int64_t next_poll_unix_ns(const struct poller *poller)
 }
 
 /* For another user's trainer, the file must lie under `dynolog_dir`. */
-static int confine(const struct gputrace *gputrace, struct kineto_file *file, error_text *error)
+static int confine(const struct gputrace *gputrace, struct kineto_output *file, error_text *error)
 {
     const struct config *config = gputrace->owner->service->registry->config;
     char path[PATH_MAX];
@@ -170,7 +173,7 @@ static int confine(const struct gputrace *gputrace, struct kineto_file *file, er
 
 /* The checks that need no access to the file system. Fills in `file`. */
 static int prepare(const struct gputrace *gputrace, const struct poller *poller,
-                   struct kineto_file *file, error_text *error)
+                   struct kineto_output *file, error_text *error)
 {
     const struct rpc_caller *caller = rpc_call_caller(gputrace->call);
     const struct kineto_options *options = &gputrace->options;
@@ -191,11 +194,11 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
     if (gputrace->triggered && options->log_file && !strstr(options->log_file, ".json"))
         return fail(error, -EEXIST,
                     "every process would write the same file; end its name in .json");
-    kineto_file_init(file, &poller->ancestry, options);
+    kineto_output_init(file, &poller->ancestry, options);
     return caller->is_known && caller->peer.uid == file->uid ? 0 : confine(gputrace, file, error);
 }
 
-static int trigger(struct gputrace *gputrace, const struct kineto_file *file, error_text *error)
+static int trigger(struct gputrace *gputrace, const struct kineto_output *file, error_text *error)
 {
     const struct gputraces *owner = gputrace->owner;
     const struct poller *poller = pollers_find(owner->pollers, file->pid);
@@ -254,7 +257,7 @@ static bool is_stuck(const struct gputrace *gputrace, const struct poller *polle
 static void on_checked(void *context, const void *data)
 {
     struct gputrace *gputrace = context;
-    const struct kineto_file *file = data;
+    const struct kineto_output *file = data;
     error_text error;
 
     gputrace->check = NULL;
@@ -262,7 +265,7 @@ static void on_checked(void *context, const void *data)
         give_up_on_user(gputrace);
     } else if (file->result || trigger(gputrace, file, &error)) {
         refuse(gputrace, file->result ? file->error.text : error.text);
-        kineto_file_release(file, gputrace->owner->service->events);
+        kineto_output_release(file, gputrace->owner->service->events);
     }
     gputrace->deadline_ns = monotonic_ns() + TIMEOUT_NS;
     timer_add(gputrace->timer, 0);
@@ -272,7 +275,7 @@ static void check_candidate(struct gputrace *gputrace)
 {
     const struct gputraces *owner = gputrace->owner;
     const struct poller *poller = pollers_find(owner->pollers, current(gputrace)->pid);
-    struct kineto_file file;
+    struct kineto_output file;
     error_text error;
 
     if (poller && kineto_requests_is_busy(owner->requests, poller)) {
@@ -283,10 +286,10 @@ static void check_candidate(struct gputrace *gputrace)
     } else if (prepare(gputrace, poller, &file, &error)) {
         refuse(gputrace, error.text);
     } else {
-        gputrace->checked_tenant = kineto_file_tenant(&file);
+        gputrace->checked_tenant = kineto_output_tenant(&file);
         gputrace->check = background_task_start(
             owner->service->events,
-            &(struct background_task_options){kineto_file_check, &file, sizeof(file), on_checked,
+            &(struct background_task_options){kineto_output_check, &file, sizeof(file), on_checked,
                                               gputrace, gputrace->checked_tenant});
         if (gputrace->check)
             return;

@@ -1,4 +1,4 @@
-/* Kineto opens whatever it is told to, follows links, and reports a failure only in its own log. */
+/* Checks Kineto's output path first, as Kineto follows links and only logs its failures. */
 #include "plugin/frontends/dynolog/kineto/output_file.h"
 
 #include "plugin/core/path_walk.h"
@@ -24,11 +24,11 @@ struct location {
     char names[2][NAME_MAX + 1]; /* NAME and NAME.tmp */
 };
 
-void kineto_file_init(struct kineto_file *file, const struct proc_ancestry *process,
-                      const struct kineto_options *options)
+void kineto_output_init(struct kineto_output *file, const struct proc_ancestry *process,
+                        const struct kineto_options *options)
 {
-    *file = (struct kineto_file){process->pid, process->uid, process->container,
-                                 .is_written_in_place = options->is_memory_snapshot};
+    *file = (struct kineto_output){process->pid, process->uid, process->container,
+                                   .is_written_in_place = options->is_memory_snapshot};
     kineto_options_file(options, process->own_pids[0], file->path);
 }
 
@@ -46,7 +46,7 @@ static bool shares_with_us(pid_t pid, const char *name)
 }
 
 /* These calls change only this thread, unlike libc's setgroups(). */
-static int take_rights(const struct kineto_file *file)
+static int take_rights(const struct kineto_output *file)
 {
     bool was_dumpable = prctl(PR_GET_DUMPABLE) == 1;
     struct buffer groups = {0};
@@ -71,7 +71,7 @@ static int take_rights(const struct kineto_file *file)
     return (uid_t)setfsuid((uid_t)-1) == file->uid ? 0 : -EPERM;
 }
 
-static int make_absolute(struct kineto_file *file)
+static int make_absolute(struct kineto_output *file)
 {
     char link[32], folder[PATH_MAX / 2], name[PATH_MAX / 2];
     ssize_t size;
@@ -89,7 +89,7 @@ static int make_absolute(struct kineto_file *file)
 }
 
 /* Takes the trainer's rights, and returns the descriptor of its root. */
-static int enter_trainer(struct kineto_file *file)
+static int enter_trainer(struct kineto_output *file)
 {
     int root = proc_open(file->pid, "root", FOLDER_FLAGS);
 
@@ -129,7 +129,7 @@ static bool is_shared(const struct stat *folder)
 /* Whether nobody but root and the trainer's user could replace one of its entries. */
 static bool is_trusted(const struct stat *folder, const void *context)
 {
-    const struct kineto_file *file = context;
+    const struct kineto_output *file = context;
 
     if (folder->st_uid && folder->st_uid != file->uid)
         return false;
@@ -137,7 +137,7 @@ static bool is_trusted(const struct stat *folder, const void *context)
 }
 
 /* Moves `*folder` down through `names`, by trusted folders only. */
-static int descend(struct kineto_file *file, int *folder, char *names)
+static int descend(struct kineto_output *file, int *folder, char *names)
 {
     struct path_walk walk = {.fd = *folder, .is_trusted = is_trusted, .context = file};
     int result = path_walk(&walk, names);
@@ -157,7 +157,7 @@ static int descend(struct kineto_file *file, int *folder, char *names)
     return fail_errno(&file->error, "the trainer cannot reach %.300s", file->path);
 }
 
-static int open_location(struct kineto_file *file, struct location *location)
+static int open_location(struct kineto_output *file, struct location *location)
 {
     size_t confined = strlen(file->confined_to);
     int root = enter_trainer(file), result = 0;
@@ -187,20 +187,20 @@ static int open_location(struct kineto_file *file, struct location *location)
     return confined ? descend(file, &location->folder, folder + MIN(confined, strlen(folder))) : 0;
 }
 
-static bool is_reservation(const struct kineto_file *file, const struct stat *status)
+static bool is_reservation(const struct kineto_output *file, const struct stat *status)
 {
     return S_ISREG(status->st_mode) && !status->st_size && status->st_nlink == 1 &&
            status->st_uid == file->uid;
 }
 
-/* Only in a sticky folder: elsewhere, a file system may show own files under another uid. */
-static bool is_other_users(const struct kineto_file *file, const struct stat *folder,
+/* Only a sticky folder counts: elsewhere, the trainer's own files may show another uid. */
+static bool is_other_users(const struct kineto_output *file, const struct stat *folder,
                            const struct stat *status)
 {
     return folder->st_mode & S_ISVTX && status->st_uid != file->uid;
 }
 
-static bool can_replace(const struct kineto_file *file, const struct stat *folder,
+static bool can_replace(const struct kineto_output *file, const struct stat *folder,
                         const struct stat *status)
 {
     if (S_ISDIR(status->st_mode))
@@ -208,7 +208,8 @@ static bool can_replace(const struct kineto_file *file, const struct stat *folde
     return !is_other_users(file, folder, status) || !file->uid || folder->st_uid == file->uid;
 }
 
-static int check_name(struct kineto_file *file, const struct location *location, bool is_temporary)
+static int check_name(struct kineto_output *file, const struct location *location,
+                      bool is_temporary)
 {
     const char *name = location->names[is_temporary], *suffix = is_temporary ? ".tmp" : "";
     bool is_opened = is_temporary || file->is_written_in_place, exists;
@@ -239,9 +240,9 @@ static int check_name(struct kineto_file *file, const struct location *location,
     return 0;
 }
 
-void kineto_file_check(void *data)
+void kineto_output_check(void *data)
 {
-    struct kineto_file *file = data;
+    struct kineto_output *file = data;
     /* In a user namespace of its own, it may have rights that its uid does not show. */
     bool may_do_more = !shares_with_us(file->pid, "ns/user");
     struct location location;
@@ -260,16 +261,19 @@ void kineto_file_check(void *data)
     file->result = result;
 }
 
-void kineto_file_stat(void *data)
+void kineto_output_stat(void *data)
 {
-    struct kineto_file *file = data;
+    struct kineto_output *file = data;
     struct location location;
     struct stat folder, status;
+    int result = open_location(file, &location);
 
     file->changed_ns = 0;
-    if (!open_location(file, &location) && !fstat(location.folder, &folder) &&
-        !fstatat(location.folder, location.names[0], &status, AT_SYMLINK_NOFOLLOW) &&
-        status.st_size && !is_other_users(file, &folder, &status))
+    if (!result)
+        result = fstat(location.folder, &folder);
+    if (!result)
+        result = fstatat(location.folder, location.names[0], &status, AT_SYMLINK_NOFOLLOW);
+    if (!result && status.st_size && !is_other_users(file, &folder, &status))
         file->changed_ns = (int64_t)((uint64_t)status.st_ctim.tv_sec * SECOND_NS +
                                      (uint64_t)status.st_ctim.tv_nsec);
     if (location.folder >= 0)
@@ -278,7 +282,7 @@ void kineto_file_stat(void *data)
 
 static void remove_reservation(void *data)
 {
-    struct kineto_file *file = data;
+    struct kineto_output *file = data;
     struct location location;
     struct stat status;
     int result = open_location(file, &location);
@@ -291,12 +295,12 @@ static void remove_reservation(void *data)
         close(location.folder);
 }
 
-void kineto_file_release(const struct kineto_file *file, struct event_base *events)
+void kineto_output_release(const struct kineto_output *file, struct event_base *events)
 {
     if (file->is_reserved)
         background_task_cancel(background_task_start(
             events, &(struct background_task_options){.work = remove_reservation,
                                                       .data = file,
                                                       .size = sizeof(*file),
-                                                      .tenant = kineto_file_tenant(file)}));
+                                                      .tenant = kineto_output_tenant(file)}));
 }

@@ -6,7 +6,7 @@
 
 #include <event2/event.h>
 
-struct kineto_file {
+struct kineto_output {
     pid_t pid;
     uid_t uid;
     struct container container;
@@ -18,24 +18,24 @@ struct kineto_file {
     char confined_to[1024];
     bool is_written_in_place; /* rather than as PATH.tmp */
 
-    int result; /* of kineto_file_check() */
+    int result; /* of kineto_output_check() */
     error_text error;
     bool is_inaccessible; /* to the monitor */
     bool is_reserved;     /* an empty file of the trainer's keeps links from taking the name */
     bool shares_our_root;
-    int64_t changed_ns; /* from kineto_file_stat(); 0 if it is missing, empty or another user's */
+    int64_t changed_ns; /* from kineto_output_stat(); 0 if it is missing, empty or another user's */
 };
 
-static inline tenant_id kineto_file_tenant(const struct kineto_file *file)
+static inline tenant_id kineto_output_tenant(const struct kineto_output *file)
 {
     return tenant_of(file->uid, &file->container);
 }
 
-void kineto_file_init(struct kineto_file *file, const struct proc_ancestry *process,
-                      const struct kineto_options *options);
+void kineto_output_init(struct kineto_output *file, const struct proc_ancestry *process,
+                        const struct kineto_options *options);
 /* Only for background tasks: they may block, and leave the thread with the trainer's rights. */
-void kineto_file_check(void *file);
-void kineto_file_stat(void *file);
+void kineto_output_check(void *file);
+void kineto_output_stat(void *file);
 
 /* Removes the reservation in the background, if it is still empty. Kineto must be done with it. */
-void kineto_file_release(const struct kineto_file *file, struct event_base *events);
+void kineto_output_release(const struct kineto_output *file, struct event_base *events);

@@ -40,7 +40,7 @@ static int64_t deadline_unix_ns(const struct kineto_options *options, int64_t un
 static int track_request(struct kineto_requests *requests, const struct poller *poller,
                          const struct kineto_options *options, int64_t unix_ns, error_text *error)
 {
-    struct kineto_file file;
+    struct kineto_output file;
     const struct kineto_request_params params = {
         .poller = poller, .options = options, .file = &file};
     int64_t now_ns = clock_ns(CLOCK_REALTIME), deadline_ns = deadline_unix_ns(options, unix_ns);
@@ -52,7 +52,7 @@ static int track_request(struct kineto_requests *requests, const struct poller *
     if (!poller->is_classified && !poller_trainer(poller) &&
         now_ns < MIN(deadline_ns - LEAD_NS, unix_ns + STARTUP_NS))
         return fail(error, -EAGAIN, "the monitor does not yet know its rank");
-    kineto_file_init(&file, &poller->ancestry, options);
+    kineto_output_init(&file, &poller->ancestry, options);
     result = kineto_request_new(&request, requests, &params, error);
     if (result)
         return result;

@@ -1,4 +1,4 @@
-/* Kineto sends no result back, so the outcome is read from its file, its polls and its process. */
+/* Kineto sends no result back, so the outcome is inferred from its file, polls and process. */
 #include "plugin/frontends/dynolog/kineto/request.h"
 
 #include "plugin/frontends/dynolog/background_task.h"
@@ -54,7 +54,7 @@ struct kineto_request {
     int64_t job_id;
     uint32_t rank;
     struct kineto_options options; /* without its log_file */
-    struct kineto_file file;       /* and the process's pid and uid */
+    struct kineto_output file;     /* and the process's pid and uid */
     error_text note;               /* explains the state */
 
     int (*withdraw)(void *context, const struct kineto_request *request);
@@ -134,7 +134,7 @@ static void set_state(struct kineto_request *request, enum request_state state)
 {
     request->state = state;
     request->state_since_ns = monotonic_ns();
-    log_for(request->service->registry->log, kineto_file_tenant(&request->file),
+    log_for(request->service->registry->log, kineto_output_tenant(&request->file),
             state <= STATE_ARRIVED ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
             "Kineto trace of job id %lld rank %u (pid %d): %s: %s%s%s", (long long)request->job_id,
             request->rank, request->file.pid, state_names[state], request->file.path,
@@ -152,7 +152,7 @@ static void end_request(struct kineto_request *request, enum request_state state
     background_task_cancel(request->stat_task);
     request->stat_task = NULL;
     if (!request->may_yet_write)
-        kineto_file_release(&request->file, request->service->events);
+        kineto_output_release(&request->file, request->service->events);
     if (request->recording && request->options.iterations)
         recording_stop(request->recording);
 }
@@ -188,7 +188,7 @@ static void on_stat(void *context, const void *file)
     request->stat_task = NULL;
     request->may_yet_write = is_overdue && poller && !is_idle;
     if (file)
-        request->file = *(const struct kineto_file *)file;
+        request->file = *(const struct kineto_output *)file;
     /* Kineto takes at least a second, so a file that is found before then is an older one. */
     if (file && request->old_file_changed_ns < 0)
         request->old_file_changed_ns = is_early ? request->file.changed_ns : 0;
@@ -208,8 +208,8 @@ static void start_stat(struct kineto_request *request)
 {
     request->stat_task = background_task_start(
         request->service->events,
-        &(struct background_task_options){kineto_file_stat, &request->file, sizeof(request->file),
-                                          on_stat, request, kineto_file_tenant(&request->file)});
+        &(struct background_task_options){kineto_output_stat, &request->file, sizeof(request->file),
+                                          on_stat, request, kineto_output_tenant(&request->file)});
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
@@ -237,7 +237,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 static void skip_trace(struct kineto_request *request)
 {
     request->trace_state = "none";
-    log_info_for(request->service->registry->log, kineto_file_tenant(&request->file),
+    log_info_for(request->service->registry->log, kineto_output_tenant(&request->file),
                  "pid %d gets no rankscope trace: %s", request->file.pid, request->trace_note.text);
 }
 
@@ -348,12 +348,12 @@ static int make_room(struct kineto_requests *requests, tenant_id tenant, error_t
 
     DL_FOREACH(requests->list, request) {
         open += is_open(request);
-        own += is_open(request) && kineto_file_tenant(&request->file) == tenant;
+        own += is_open(request) && kineto_output_tenant(&request->file) == tenant;
         kept += !is_open(request);
-        own_kept += !is_open(request) && kineto_file_tenant(&request->file) == tenant;
+        own_kept += !is_open(request) && kineto_output_tenant(&request->file) == tenant;
     }
     DL_FOREACH_SAFE(requests->list, request, next) {
-        bool is_own = kineto_file_tenant(&request->file) == tenant;
+        bool is_own = kineto_output_tenant(&request->file) == tenant;
         bool is_excess = own_kept > MAX_KEPT_OF_USER ? is_own : kept > MAX_KEPT;
 
         if (!is_open(request) && is_excess) {
@@ -373,7 +373,7 @@ int kineto_request_new(struct kineto_request **out, struct kineto_requests *requ
 {
     const struct poller *poller = params->poller;
     struct kineto_request *request;
-    int result = make_room(requests, kineto_file_tenant(params->file), error);
+    int result = make_room(requests, kineto_output_tenant(params->file), error);
 
     if (result)
         return result;

@@ -12,7 +12,7 @@ struct kineto_requests;
 struct kineto_request_params {
     const struct poller *poller;
     const struct kineto_options *options;
-    const struct kineto_file *file;
+    const struct kineto_output *file;
     int64_t shared_start_ns; /* Unix time; what the other ranks get, or 0 */
     const char *note;        /* for the user; may be NULL */
     /* Takes back a config that is still waiting. -ENOENT if a poll has just taken it. */

@@ -12,7 +12,7 @@ struct pending_reply {
     struct msmonitor *msmonitor;
     struct rpc_call *call;
     json_object *ranks, *effective; /* arrays: of every match's outcome, and of pids */
-    unsigned references, busy;      /* it is sent when the last session that it waits for lets go */
+    unsigned references, busy;      /* the reply is sent when `references` drops to 0 */
     error_text reason;              /* the first that any rank had */
 };
 

@@ -1,4 +1,4 @@
-/* dyno sends every option every time, so one that we cannot honour passes only at its default. */
+/* Parses the options. dyno always sends them all, so unsupported ones pass at their default. */
 #include "plugin/frontends/dynolog/msmonitor/request.h"
 
 #include "proto/util/text.h"

@@ -76,8 +76,7 @@ static void log_about(const struct recording *recording, enum rankscope_log_leve
 
 static void finish(struct recording *recording, enum recording_end end, const char *text)
 {
-    const struct recording_outcome outcome = {end, recording->path, text, recording->records,
-                                              recording->lost};
+    const struct recording_outcome outcome = {end, text, recording->records, recording->lost};
 
     /* First, so that the callback may start another in its place. */
     DL_DELETE(recording->recorder->recordings, recording);

@@ -4,13 +4,12 @@
  */
 #pragma once
 
+#include "plugin/frontends/dynolog/msmonitor/output.h"
 #include "plugin/service/service.h"
 
 #define MAX_RECORDINGS 256
 #define MAX_RECORDINGS_OF_USER 32
 
-struct msmonitor_output;
-struct msmonitor_rule;
 struct recorder;
 struct recording;
 
@@ -28,7 +27,6 @@ enum recording_end {
 
 struct recording_outcome {
     enum recording_end end;
-    const char *path;
     const char *text; /* one line for the user, which has also been logged */
     uint64_t records, lost;
 };
