@@ -1,4 +1,4 @@
-/* Changes to a trainer, and its records' way into the store. */
+/* Updates a trainer's state, and appends its records to the store. */
 #include "plugin/core/trainer_private.h"
 
 void trainer_ref(struct trainer *trainer)
@@ -104,6 +104,13 @@ void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost,
         return;
     gap = activity_gap(source, lost, start_ns, end_ns);
     trainer_add(trainer, &gap);
+}
+
+void trainer_add_gap_now(struct trainer *trainer, const char *source, uint64_t lost)
+{
+    int64_t now_ns = monotonic_ns();
+
+    trainer_add_gap(trainer, source, lost, now_ns, now_ns);
 }
 
 void trainer_add_store_gap(struct trainer *trainer, int64_t now_ns)

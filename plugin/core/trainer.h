@@ -58,6 +58,7 @@ void trainer_add_exit(struct trainer *trainer, const activity_t *exit);
 /* Does nothing if `lost` is 0. */
 void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost, int64_t start_ns,
                      int64_t end_ns);
+void trainer_add_gap_now(struct trainer *trainer, const char *source, uint64_t lost);
 /* Adds a Gap for the records that the store has refused since the last call. */
 void trainer_add_store_gap(struct trainer *trainer, int64_t now_ns);
 

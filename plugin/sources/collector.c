@@ -1,17 +1,15 @@
-/* The loop that reads every source, and how often it runs. */
-#include "plugin/sources/process_private.h"
-#include "plugin/sources/standstill.h"
+/* The timer that drains every source, and the state that this layer keeps for each trainer. */
+#include "plugin/sources/private.h"
 
 #include <malloc.h>
-#include <poll.h>
 
 #define QUICK_TICK_NS (50 * MS_NS)
 #define SLOW_TICK_NS (250 * MS_NS)
-/* A verdict or a trace takes megabytes for a moment, which malloc would keep for good. */
+/* A verdict or a trace takes megabytes for a moment, which malloc would never return. */
 #define TRIM_NS (10 * SECOND_NS)
-#define SHORTEST_REST_NS (2 * SECOND_NS)
-#define TICKS_FOR_DECODERS 2
-/* So many short spans may wait for an agent to finish writing a boundary: more than wake us. */
+#define MIN_IDLE_TICK_NS (2 * SECOND_NS)
+#define TICKS_PER_DECODER_TICK 2
+/* So many short spans may wait for a half-written boundary. It is more than wake the monitor. */
 #define MAX_AGGREGATOR_BACKLOG 32768
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
@@ -37,18 +35,18 @@ static void drain(struct collector *collector, enum drain how)
     int64_t read_ns = monotonic_ns();
     struct trainer *trainer;
 
-    /* The kernel first: every boundary before one of its spans is then in an agent's memory. */
+    /* The kernel first, so that every boundary before one of its spans is in an agent's ring. */
     kernel_drain(collector->kernel, how == DRAIN_WITH_OPEN);
     TABLE_EACH(process, process, &collector->processes)
         agent_source_drain(&process->source, read_ns);
     DL_FOREACH(collector->registry->trainers, trainer) {
         struct trainer_sources *sources = sources_of(collector, trainer);
-        bool must_wait = how == DRAIN_ROUTINE && sources->boundary_in_doubt &&
+        bool must_wait = how == DRAIN_ROUTINE && sources->may_lack_boundary &&
                          span_aggregator_backlog(&sources->aggregator) <= MAX_AGGREGATOR_BACKLOG;
 
         if (sources->lease != NO_LEASE && !must_wait)
-            span_aggregator_settle(&sources->aggregator, read_ns);
-        sources->boundary_in_doubt = false;
+            span_aggregator_process(&sources->aggregator, read_ns);
+        sources->may_lack_boundary = false;
         trainer_add_store_gap(trainer, read_ns);
     }
 }
@@ -61,16 +59,9 @@ void collector_tick_soon(struct collector *collector)
 void collector_drain(struct collector *collector, enum drain how)
 {
     drain(collector, how);
-    /* A trace may have begun, or a burst. The next tick sees to that. */
+    /* A trace may have begun, or a burst. The next tick slows down again if not. */
     if (table_count(&collector->processes))
-        set_period(collector, QUICK_TICK_NS);
-}
-
-void collector_drain_if_woken(struct collector *collector)
-{
-    if (collector->kernel_wake &&
-        poll(&(struct pollfd){event_get_fd(collector->kernel_wake), POLLIN, 0}, 1, 0) > 0)
-        collector_drain(collector, DRAIN_ROUTINE);
+        collector_tick_soon(collector);
 }
 
 void collector_flush_sums(struct collector *collector, const struct trainer *trainer)
@@ -129,36 +120,38 @@ bool collector_hurry_devices(struct collector *collector, const struct trainer *
     return is_done;
 }
 
-/* Writers say when a ring is filling, so only a reader, a decoder or a lack of pidfds needs haste.
- */
-static bool needs_haste(const struct collector *collector)
+/* Writers signal a filling ring, so only readers, decoders and a lack of pidfds need polling. */
+static bool needs_quick_ticks(const struct collector *collector)
 {
-    TABLE_EACH(process, process, &collector->processes)
+    TABLE_EACH(process, process, &collector->processes) {
+        const struct trainer *trainer = process_trainer(process);
+
         if (process->source.decoder || process->pidfd < 0 ||
-            (process->source.trainer && trainer_is_referenced(process->source.trainer)))
+            (trainer && trainer_is_referenced(trainer)))
             return true;
+    }
     return false;
 }
 
-/* With no process left it gives memory back, and wakes once more, when the last records are due. */
-static void rest(struct collector *collector)
+/* With no process left: frees memory, and ticks once more when the last trainers expire. */
+static void go_idle(struct collector *collector)
 {
     struct registry *registry = collector->registry;
 
     registry_expire(registry);
     malloc_trim(0);
     set_period(collector,
-               registry->trainers ? MAX(registry->config->keep_exited_ns, SHORTEST_REST_NS) : 0);
+               registry->trainers ? MAX(registry->config->keep_exited_ns, MIN_IDLE_TICK_NS) : 0);
 }
 
 static void on_tick(evutil_socket_t fd, short what, void *context)
 {
     struct collector *collector = context;
     int64_t now_ns = monotonic_ns();
-    bool is_wanted = true;
+    bool check_wants_more = true;
 
     drain(collector, DRAIN_ROUTINE);
-    if (++collector->ticks % TICKS_FOR_DECODERS == 0) {
+    if (++collector->ticks % TICKS_PER_DECODER_TICK == 0) {
         TABLE_EACH(process, process, &collector->processes) {
             if (process->source.decoder)
                 decoder_tick(process->source.decoder);
@@ -168,22 +161,17 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
     }
     if (collector->period_ns != QUICK_TICK_NS || now_ns - collector->checked_ns >= SLOW_TICK_NS) {
         collector->checked_ns = now_ns;
-        standstill_sample(collector);
-        is_wanted = collector->check && collector->check(collector->check_context);
+        overdue_counters_sample(collector);
+        check_wants_more = collector->check && collector->check(collector->check_context);
     }
     if (now_ns - collector->trimmed_ns >= TRIM_NS) {
         collector->trimmed_ns = now_ns;
         malloc_trim(0);
     }
-    if (is_wanted || table_count(&collector->processes))
-        set_period(collector, needs_haste(collector) ? QUICK_TICK_NS : SLOW_TICK_NS);
+    if (check_wants_more || table_count(&collector->processes))
+        set_period(collector, needs_quick_ticks(collector) ? QUICK_TICK_NS : SLOW_TICK_NS);
     else
-        rest(collector);
-}
-
-static void on_kernel_wake(evutil_socket_t fd, short what, void *collector)
-{
-    collector_drain(collector, DRAIN_ROUTINE);
+        go_idle(collector);
 }
 
 static void on_sum(void *context, const activity_t *sum)
@@ -236,7 +224,6 @@ int collector_new(struct collector **out, struct registry *registry, struct even
                   bool follows_another, error_text *error)
 {
     struct collector *collector = *out = malloc(sizeof(*collector));
-    int result;
 
     if (!collector)
         return fail_memory(error);
@@ -253,14 +240,7 @@ int collector_new(struct collector **out, struct registry *registry, struct even
     registry_add_observer(registry, &collector->observer);
     if (!collector->timer)
         return fail_memory(error);
-    result = kernel_source_new(&collector->kernel, collector, error);
-    if (result || kernel_why_missing(collector->kernel))
-        return result;
-    collector->kernel_wake = event_new(events, kernel_wake_fd(collector->kernel),
-                                       EV_READ | EV_PERSIST, on_kernel_wake, collector);
-    if (!collector->kernel_wake || event_add(collector->kernel_wake, NULL))
-        return fail_memory(error);
-    return 0;
+    return kernel_source_new(&collector->kernel, collector, error);
 }
 
 void collector_free(struct collector *collector)
@@ -271,8 +251,6 @@ void collector_free(struct collector *collector)
         process_remove(process);
     if (collector->timer)
         event_free(collector->timer);
-    if (collector->kernel_wake)
-        event_free(collector->kernel_wake);
     kernel_source_free(collector->kernel);
     registry_remove_observer(collector->registry, &collector->observer);
     table_clear(&collector->tenants);
@@ -329,7 +307,7 @@ void collector_note_saved_steps(struct collector *collector, const struct traine
 {
     sources_of(collector, trainer)->saved_steps += count;
     EACH_PROCESS(process, collector, trainer)
-        agent_source_note_unsaved(&process->source);
+        lost_steps_publish(&process->source);
 }
 
 void collector_pause_agents(struct collector *collector, bool is_paused)

@@ -10,18 +10,18 @@
 
 struct collector;
 
-/* What the sources know of how completely they see a trainer. */
+/* How completely the sources see a trainer. */
 struct trainer_coverage {
     int64_t followed_ns; /* since when the probes have followed it; 0 if they never did */
     int64_t last_agent_record_ns;
     pid_t step_tid;        /* the thread that ends its steps */
     pid_t stepping_worker; /* the last worker whose steps were ignored, or 0 */
-    pid_t ringless;        /* the last of its processes whose ring could not be had, or 0 */
-    uint64_t lost_steps;   /* a total of those that this monitor never read */
+    pid_t ringless;        /* the last of its processes whose ring could not be read, or 0 */
+    uint64_t lost_steps;   /* the total of steps that this monitor never read */
 };
 
 /*
- * `follows_another` says that an earlier monitor has had this socket. Free `*collector` even on
+ * `follows_another`: an earlier monitor has listened on this socket. Free `*collector` even on
  * failure, and before the registry.
  */
 int collector_new(struct collector **collector, struct registry *registry,
@@ -29,7 +29,7 @@ int collector_new(struct collector **collector, struct registry *registry,
 void collector_free(struct collector *collector);
 
 struct kernel_source *collector_kernel(const struct collector *collector);
-/* As it was given, or because an agent's ring shows that another monitor has read it. */
+/* As given to collector_new(), or true once a ring shows that another monitor has read it. */
 bool collector_follows_another(const struct collector *collector);
 /*
  * `check` runs four times a second, on rings just read, so that it needs no wake-up of its own. It
@@ -50,17 +50,17 @@ void collector_set_device_failed(struct collector *collector, const struct train
                                  bool has_failed);
 
 /*
- * From now on each agent's ring says how many steps would be lost with this monitor: those that
+ * From now on each agent's ring records how many steps would be lost with this monitor: those that
  * were read or lost, less those that are saved. The next monitor counts them as lost.
  */
 void collector_track_unsaved_steps(struct collector *collector);
-/* So many more of the trainer's steps have a row, or a count, that would outlast this monitor. */
+/* So many more of the trainer's steps have a row, or a count, that outlasts this monitor. */
 void collector_note_saved_steps(struct collector *collector, const struct trainer *trainer,
                                 uint64_t count);
 /* While paused, drains leave what is in the agents' rings for the next monitor. */
 void collector_pause_agents(struct collector *collector, bool is_paused);
 
-/* Has the timer run, which it does not while there is no process. */
+/* Starts the timer, which is stopped while there is no process. */
 void collector_tick_soon(struct collector *collector);
 
 enum drain {
@@ -70,21 +70,21 @@ enum drain {
 };
 
 void collector_drain(struct collector *collector, enum drain how);
-/* For use before long work. Drains only if the probes have said that a ring is filling. */
+/* For use before long work. Drains only if the probes have signalled that a ring is filling. */
 void collector_drain_if_woken(struct collector *collector);
 /* Stores the trainer's Sum records that are still growing. */
 void collector_flush_sums(struct collector *collector, const struct trainer *trainer);
-/* Gives the trainer's spans that have not ended, as unfinished records. */
+/* Emits the trainer's spans that have not ended, as unfinished records. */
 void collector_each_open(struct collector *collector, const struct trainer *trainer,
                          activity_sink sink, void *context);
-/* Gives the trainer's device tasks that have ended, and are not yet in its store. */
+/* Emits the trainer's device tasks that have ended, and are not yet in its store. */
 void collector_each_waiting(struct collector *collector, const struct trainer *trainer,
                             activity_sink sink, void *context);
 bool collector_holds_device_records(const struct collector *collector,
                                     const struct trainer *trainer);
 /*
- * Has the trainer's decoders give out what need not wait. True if they then hold nothing, and those
- * that had tasks lately have had one that ended at `until_ns` or later.
+ * Makes the trainer's decoders emit what need not wait. Returns whether they have caught up: they
+ * hold nothing, and each that had tasks recently has had one that ended at `until_ns` or later.
  */
 bool collector_hurry_devices(struct collector *collector, const struct trainer *trainer,
                              int64_t until_ns);

@@ -1,8 +1,9 @@
-/* Joins the probes to the registry. */
+/* Tells the BPF probes which processes to follow, and stores the Linux events that they report. */
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 #include "plugin/sources/stacks.h"
 
+#include <poll.h>
 #include <rankscope/device.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -11,12 +12,12 @@
 
 /* The owner of each of the probes' leases is a struct trainer_sources. */
 struct kernel_source {
-    struct registry *registry;
     struct collector *collector;
     struct probes *probes;
     error_text missing; /* why there are none */
+    struct event *wake; /* fires when one of their rings is filling */
     int wanted[CLASS_COUNT], wanted_in_full, wanted_with_stacks;
-    struct stack_namer namer;
+    struct stack_namer *namer;
     int64_t on_since_ns[CLASS_COUNT]; /* 0 while the class is off */
     int64_t drained_ns;
     bool follows_driver[RANKSCOPE_MAX_DEVICES];
@@ -38,21 +39,15 @@ static void on_activity(void *owner, const activity_t *activity)
     }
 }
 
-static void on_thread_id(void *sources, pid_t pid, pid_t tid, pid_t own_tid)
-{
-    thread_ids_add(sources, pid, own_tid, tid);
-}
-
 static void on_setuid(void *owner, pid_t pid)
 {
     struct trainer *trainer = ((struct trainer_sources *)owner)->trainer;
-    int64_t now_ns = monotonic_ns();
 
     log_info_for(trainer->registry->log, trainer->tenant,
                  "job %s rank %u: pid %d ran a privileged program, and is no longer followed",
                  trainer->identity.job, trainer->identity.rank, pid);
     if (pid == trainer->pid)
-        trainer_add_gap(trainer, "setuid", 1, now_ns, now_ns);
+        trainer_add_gap_now(trainer, "setuid", 1);
 }
 
 static void name_stacks(void *context, void *owner, const struct probe_stacks *stacks,
@@ -61,8 +56,8 @@ static void name_stacks(void *context, void *owner, const struct probe_stacks *s
     struct kernel_source *kernel = context;
     const struct trainer_sources *sources = owner;
 
-    if (kernel->namer.is_awake)
-        stack_namer_name(&kernel->namer, sources->trainer->uid, stacks, span);
+    if (stack_namer_is_loaded(kernel->namer))
+        stack_namer_name(kernel->namer, sources->trainer->uid, stacks, span);
 }
 
 static void on_libbpf_line(void *log, const char *line)
@@ -70,7 +65,7 @@ static void on_libbpf_line(void *log, const char *line)
     log_debug(log, "%s", line);
 }
 
-static bool is_absent(pid_t pid, pid_t tid, struct proc_stat *stat)
+static bool is_off_cpu(pid_t pid, pid_t tid, struct proc_stat *stat)
 {
     return proc_stat(pid, tid, stat) && strchr("SDITt", stat->state);
 }
@@ -82,20 +77,21 @@ static void open_spans(struct kernel_source *kernel, int lease, pid_t pid)
 
     if (kernel->on_since_ns[CLASS_SCHEDULER])
         proc_list(pid, &tids);
-    for (size_t i = 0; i < BUFFER_COUNT(&tids, pid_t); i++) {
-        struct absent_thread thread = {.pid = pid, .tid = ((pid_t *)tids.data)[i]};
+    BUFFER_EACH(const pid_t, tid, &tids) {
         struct proc_stat stat;
+        struct absent_thread thread = {.pid = pid, .tid = *tid, .state = RANKSCOPE_SLEEPING};
 
-        if (!is_absent(pid, thread.tid, &stat))
+        if (!is_off_cpu(pid, *tid, &stat))
             continue;
         thread.comm = stat.comm;
-        thread.state = stat.state == 'D'          ? RANKSCOPE_BLOCKED
-                       : strchr("Tt", stat.state) ? RANKSCOPE_STOPPED
-                                                  : RANKSCOPE_SLEEPING;
-        thread.on_lock = stat.state == 'S' && proc_sleeps_on_futex(pid, thread.tid);
-        /* It may have woken between the look and the entry. */
-        if (probes_open_span(kernel->probes, lease, &thread) && !is_absent(pid, thread.tid, &stat))
-            probes_forget_thread(kernel->probes, thread.tid);
+        if (stat.state == 'D')
+            thread.state = RANKSCOPE_BLOCKED;
+        else if (strchr("Tt", stat.state))
+            thread.state = RANKSCOPE_STOPPED;
+        thread.on_lock = stat.state == 'S' && proc_sleeps_on_futex(pid, *tid);
+        /* It may have woken between the reading of /proc and the opening of the span. */
+        if (probes_open_span(kernel->probes, lease, &thread) && !is_off_cpu(pid, *tid, &stat))
+            probes_forget_thread(kernel->probes, *tid);
     }
     buffer_free(&tids);
 }
@@ -105,24 +101,23 @@ static void open_all_spans(struct kernel_source *kernel)
     struct buffer pids = {0};
 
     proc_list(0, &pids);
-    for (size_t i = 0; i < BUFFER_COUNT(&pids, pid_t); i++) {
-        pid_t pid = ((pid_t *)pids.data)[i];
-        const struct trainer_sources *sources = probes_owner_of(kernel->probes, pid);
+    BUFFER_EACH(const pid_t, pid, &pids) {
+        const struct trainer_sources *sources = probes_owner_of(kernel->probes, *pid);
 
         if (sources)
-            open_spans(kernel, sources->lease, pid);
+            open_spans(kernel, sources->lease, *pid);
     }
     buffer_free(&pids);
 }
 
 static void configure(struct kernel_source *kernel)
 {
-    const struct config *config = kernel->registry->config;
+    const struct config *config = kernel->collector->registry->config;
     const struct probe_settings settings = {
         .scheduler = config->scheduler || kernel->wanted[CLASS_SCHEDULER],
         .memory = config->memory || kernel->wanted[CLASS_MEMORY],
         .sum_below_ns = kernel->wanted_in_full ? 0 : config->sum_below_ns,
-        .stacks_from_ns = kernel->namer.is_awake ? STACKS_FROM_NS : 0,
+        .stacks_from_ns = stack_namer_is_loaded(kernel->namer) ? STACKS_FROM_NS : 0,
     };
     const bool on[CLASS_COUNT] = {settings.scheduler, settings.memory};
     bool scheduler_starts = settings.scheduler && !kernel->on_since_ns[CLASS_SCHEDULER];
@@ -131,18 +126,31 @@ static void configure(struct kernel_source *kernel)
     for (int i = 0; i < CLASS_COUNT; i++)
         if (!on[i] || !kernel->on_since_ns[i])
             kernel->on_since_ns[i] = on[i] ? monotonic_ns() : 0;
-    if (scheduler_starts && kernel->registry->trainers)
+    if (scheduler_starts && kernel->collector->registry->trainers)
         open_all_spans(kernel);
+}
+
+static void on_wake(evutil_socket_t fd, short what, void *collector)
+{
+    collector_drain(collector, DRAIN_ROUTINE);
+}
+
+void collector_drain_if_woken(struct collector *collector)
+{
+    const struct event *wake = collector->kernel->wake;
+
+    if (wake && poll(&(struct pollfd){event_get_fd(wake), POLLIN, 0}, 1, 0) > 0)
+        collector_drain(collector, DRAIN_ROUTINE);
 }
 
 int kernel_source_new(struct kernel_source **out, struct collector *collector, error_text *error)
 {
-    struct kernel_source *kernel = *out = malloc(sizeof(*kernel));
+    struct kernel_source *kernel = *out = calloc(1, sizeof(*kernel));
     struct registry *registry = collector->registry;
     const struct probes_options options = {
         .ring_bytes = registry->config->ring_bytes,
         .on_activity = on_activity,
-        .on_thread_id = on_thread_id,
+        .on_thread_id = thread_ids_add,
         .on_setuid = on_setuid,
         .name_stacks = name_stacks,
         .stacks_context = kernel,
@@ -153,11 +161,14 @@ int kernel_source_new(struct kernel_source **out, struct collector *collector, e
 
     if (!kernel)
         return fail_memory(error);
-    *kernel = (struct kernel_source){
-        .registry = registry, .collector = collector, .namer.symbolizer.log = registry->log};
-    result = registry->config->bpf == BPF_OFF
-                 ? fail(&kernel->missing, -ENOTSUP, "the setting \"bpf\" is off")
-                 : probes_new(&kernel->probes, &options, &kernel->missing);
+    kernel->collector = collector;
+    kernel->namer = stack_namer_new(registry->log);
+    if (!kernel->namer)
+        return fail_memory(error);
+    if (registry->config->bpf == BPF_OFF)
+        result = fail(&kernel->missing, -ENOTSUP, "the setting \"bpf\" is off");
+    else
+        result = probes_new(&kernel->probes, &options, &kernel->missing);
     if (result && registry->config->bpf == BPF_REQUIRED)
         return fail(error, result, "\"bpf\" is required: %s", kernel->missing.text);
     if (result) {
@@ -165,20 +176,24 @@ int kernel_source_new(struct kernel_source **out, struct collector *collector, e
                     kernel->missing.text);
         return 0;
     }
-    for (const struct hook *hook = probes_hooks(kernel->probes);
-         hook < probes_hooks(kernel->probes) + HOOK_COUNT; hook++)
+    for (const struct hook *hook = kernel_hooks(kernel); hook < kernel_hooks(kernel) + HOOK_COUNT;
+         hook++)
         if (!hook->works)
             log_warning(registry->log, "no events of %s: %s", hook->name, hook->reason);
     configure(kernel);
-    return 0;
+    kernel->wake = event_new(collector->events, probes_wake_fd(kernel->probes),
+                             EV_READ | EV_PERSIST, on_wake, collector);
+    return kernel->wake && !event_add(kernel->wake, NULL) ? 0 : fail_memory(error);
 }
 
 void kernel_source_free(struct kernel_source *kernel)
 {
     if (!kernel)
         return;
+    if (kernel->wake)
+        event_free(kernel->wake);
     probes_free(kernel->probes);
-    buffer_free(&kernel->namer.symbolizer.killed);
+    stack_namer_free(kernel->namer);
     free(kernel);
 }
 
@@ -190,11 +205,6 @@ const char *kernel_why_missing(const struct kernel_source *kernel)
 const struct hook *kernel_hooks(const struct kernel_source *kernel)
 {
     return probes_hooks(kernel->probes);
-}
-
-int kernel_wake_fd(const struct kernel_source *kernel)
-{
-    return probes_wake_fd(kernel->probes);
 }
 
 int64_t kernel_on_since_ns(const struct kernel_source *kernel, enum event_class event_class)
@@ -226,17 +236,18 @@ void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *dem
     if (!kernel->probes)
         return;
     if (demand->stacks && !kernel->wanted_with_stacks)
-        stack_namer_rest(&kernel->namer);
+        stack_namer_unload(kernel->namer);
     configure(kernel);
 }
 
 bool kernel_prepare(struct kernel_source *kernel, const struct kernel_demand *demand)
 {
-    if (!kernel->probes || !demand->stacks || kernel->namer.is_awake)
+    if (!kernel->probes || !demand->stacks || stack_namer_is_loaded(kernel->namer))
         return true;
-    if (stack_namer_wake(&kernel->namer))
+    stack_namer_load_some(kernel->namer);
+    if (stack_namer_is_loaded(kernel->namer))
         configure(kernel);
-    return kernel->namer.is_awake;
+    return stack_namer_is_loaded(kernel->namer);
 }
 
 void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, int change)
@@ -248,47 +259,51 @@ void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, i
         probes_want_stacks(kernel->probes, sources->lease, sources->stacks_wanted);
 }
 
-static void follow_process(struct kernel_source *kernel, struct trainer *trainer, pid_t pid)
+static void follow_process(struct kernel_source *kernel, struct trainer_sources *sources, pid_t pid)
 {
-    int lease = sources_of(kernel->collector, trainer)->lease;
-    int64_t now_ns = monotonic_ns();
-
-    if (probes_follow(kernel->probes, lease, pid))
-        trainer_add_gap(trainer, "kernel", 1, now_ns, now_ns);
+    if (probes_follow(kernel->probes, sources->lease, pid))
+        trainer_add_gap_now(sources->trainer, "kernel", 1);
     else
-        open_spans(kernel, lease, pid);
+        open_spans(kernel, sources->lease, pid);
 }
 
-/* Takes over children of its processes that nobody follows, or that `former` did. Returns how many.
- */
-static unsigned adopt_children(struct kernel_source *kernel, struct trainer *trainer,
+/* Whether it is a child of a process of the trainer, and followed by nobody or only by `former`. */
+static bool may_adopt(const struct kernel_source *kernel, const struct trainer *trainer,
+                      const struct trainer *former, pid_t pid)
+{
+    const struct trainer *owner;
+    struct proc_stat stat;
+
+    if (pid == getpid() || !proc_stat(pid, pid, &stat) || stat.has_ended)
+        return false;
+    if (kernel_trainer_of(kernel, stat.parent) != trainer)
+        return false;
+    owner = kernel_trainer_of(kernel, pid);
+    if (owner && (owner != former || owner->pid == pid))
+        return false;
+    return !trainer->uid || proc_belongs_to(pid, trainer->uid);
+}
+
+/* Returns how many it adopted. */
+static unsigned adopt_children(struct kernel_source *kernel, struct trainer_sources *sources,
                                const struct trainer *former)
 {
     struct buffer pids = {0};
     unsigned adopted = 0;
 
-    proc_descendants(trainer->pid, &pids);
-    for (size_t i = 0; i < BUFFER_COUNT(&pids, pid_t); i++) {
-        pid_t pid = ((pid_t *)pids.data)[i];
-        const struct trainer *owner;
-        struct proc_stat stat;
-
-        if (pid == getpid() || !proc_stat(pid, pid, &stat) || stat.has_ended ||
-            kernel_trainer_of(kernel, stat.parent) != trainer)
+    proc_descendants(sources->trainer->pid, &pids);
+    BUFFER_EACH(const pid_t, pid, &pids) {
+        if (!may_adopt(kernel, sources->trainer, former, *pid))
             continue;
-        owner = kernel_trainer_of(kernel, pid);
-        if ((owner && (owner != former || owner->pid == pid)) ||
-            (trainer->uid && !proc_belongs_to(pid, trainer->uid)))
-            continue;
-        follow_process(kernel, trainer, pid);
-        adopted += kernel_trainer_of(kernel, pid) == trainer;
+        follow_process(kernel, sources, *pid);
+        adopted += probes_owner_of(kernel->probes, *pid) == sources;
     }
     buffer_free(&pids);
     return adopted;
 }
 
-static void give_driver_threads(struct kernel_source *kernel, unsigned device,
-                                const struct trainer_sources *sources)
+static void assign_driver_threads(struct kernel_source *kernel, unsigned device,
+                                  const struct trainer_sources *sources)
 {
     static const char *const suffixes[] = {"sq_send_wq", "sq_task"};
 
@@ -304,8 +319,8 @@ static void give_driver_threads(struct kernel_source *kernel, unsigned device,
 }
 
 /*
- * The Ascend driver submits a device's tasks on kernel threads, whose delays are a trainer's. Gives
- * them to the oldest trainer that was seen to use the device, else to the oldest that named it.
+ * The Ascend driver submits a device's tasks on Linux kernel threads, which can delay a trainer.
+ * Assigns them to the oldest trainer seen to use the device, else to the oldest that named it.
  */
 static void follow_drivers(struct kernel_source *kernel)
 {
@@ -313,7 +328,7 @@ static void follow_drivers(struct kernel_source *kernel)
     const struct trainer_sources *named[RANKSCOPE_MAX_DEVICES] = {0};
     const struct trainer *trainer;
 
-    DL_FOREACH(kernel->registry->trainers, trainer) {
+    DL_FOREACH(kernel->collector->registry->trainers, trainer) {
         const struct trainer_sources *sources = sources_of(kernel->collector, trainer);
         const struct identity *identity = &trainer->identity;
         uint64_t used = sources->devices_used;
@@ -332,7 +347,7 @@ static void follow_drivers(struct kernel_source *kernel)
         const struct trainer_sources *sources = seen[device] ? seen[device] : named[device];
 
         if (sources || kernel->follows_driver[device])
-            give_driver_threads(kernel, device, sources);
+            assign_driver_threads(kernel, device, sources);
         kernel->follows_driver[device] = sources;
     }
 }
@@ -352,29 +367,29 @@ void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
 {
     struct trainer_sources *sources = sources_of(kernel->collector, trainer);
     const struct trainer *former;
+    int lease = sources->lease;
     error_text error;
-    int lease;
 
     if (!kernel->probes)
         return;
     former = kernel_trainer_of(kernel, trainer->pid);
-    lease = sources->lease != NO_LEASE ? sources->lease
-                                       : probes_lease(kernel->probes, sources, trainer->tenant,
-                                                      trainer->identity.rank, &error);
+    if (lease == NO_LEASE)
+        lease =
+            probes_lease(kernel->probes, sources, trainer->tenant, trainer->identity.rank, &error);
     if (lease < 0) {
-        log_warning_for(kernel->registry->log, trainer->tenant,
+        log_warning_for(trainer->registry->log, trainer->tenant,
                         "job %s rank %u gets no kernel events: %s", trainer->identity.job,
                         trainer->identity.rank, error.text);
         return;
     }
     sources->lease = lease;
     probes_set_rank(kernel->probes, lease, trainer->identity.rank);
-    follow_process(kernel, trainer, trainer->pid);
+    follow_process(kernel, sources, trainer->pid);
     if (!sources->coverage.followed_ns)
         sources->coverage.followed_ns = monotonic_ns();
     /* From here on the probes add new children themselves. A pass may miss some. */
     for (int pass = 0; pass < 16; pass++)
-        if (!adopt_children(kernel, trainer, former == trainer ? NULL : former) && pass)
+        if (!adopt_children(kernel, sources, former == trainer ? NULL : former) && pass)
             break;
     follow_drivers(kernel);
 }
@@ -404,7 +419,7 @@ void kernel_drain(struct kernel_source *kernel, bool note_open)
         return;
     probes_consume(kernel->probes, note_open);
     kernel->drained_ns = monotonic_ns();
-    DL_FOREACH(kernel->registry->trainers, trainer) {
+    DL_FOREACH(kernel->collector->registry->trainers, trainer) {
         const struct trainer_sources *sources = sources_of(kernel->collector, trainer);
 
         if (sources->lease != NO_LEASE)

@@ -1,4 +1,4 @@
-/* The kernel as a source of records. Where there are no probes, each call does nothing. */
+/* The Linux kernel as a source of records. Without BPF probes, each call does nothing. */
 #pragma once
 
 #include "bpf/probes.h"
@@ -34,19 +34,18 @@ int kernel_ring_of(const struct kernel_source *kernel, const struct trainer *tra
  * again if the trainer's rank or device changes.
  */
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer);
-/* The trainer was seen to use these devices, a bit for each. Their drivers' threads are followed.
- */
+/* Follows the driver's threads of the devices that the trainer was seen to use, a bit for each. */
 void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer,
                         uint64_t devices);
-/* The probes do what the configuration and the live demands ask together. `change` is 1 or -1. */
+/* The probes serve the union of the settings and all current demands. `change` is 1 or -1. */
 void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *demand, int change);
 /*
- * A demand for stacks is met only once the kernel's symbols are read, which is too slow to do in
- * one go. Each call does a little, and returns whether the demand is now met.
+ * A demand for stacks needs the kernel's symbols, which are too slow to load at once. Each call
+ * loads some, and returns whether the probes can now serve the demand.
  */
 bool kernel_prepare(struct kernel_source *kernel, const struct kernel_demand *demand);
 
-/* Which trainers a demand for stacks is about. */
+/* Counts the traces that want this trainer's stacks. `change` is 1 or -1. */
 void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, int change);
 
 /* The next drain then has every span of the trainer that has ended by now. */

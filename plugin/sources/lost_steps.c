@@ -1,9 +1,9 @@
-/* Compares the numbers and serials of the steps that are read with those that were expected. */
-#include "plugin/sources/lost_steps.h"
+/* Counts the steps that an agent's ring dropped, or that an earlier monitor never saved. */
+#include "plugin/sources/private.h"
 
 /*
- * Counts the steps between the expected one and this one. Their serial rises by 2 whenever one
- * begins. A call that only sets the number raises it too, and ends no step.
+ * Counts the steps between the expected one and this one. The serial rises by 2 whenever a step
+ * begins. A call that only sets the step's number raises it too, and ends no step.
  */
 static void skip_to_step(struct agent_source *source, const struct ring_span *step)
 {
@@ -27,12 +27,12 @@ void lost_steps_on_step(struct agent_source *source, const struct ring_span *ste
     source->next_step_serial = step->serial + 2;
 }
 
-void agent_source_note_unsaved(struct agent_source *source)
+void lost_steps_publish(struct agent_source *source)
 {
     const struct trainer_sources *owner = source->owner;
     struct ring *ring = source->reader.ring;
     uint64_t unsaved =
-        source->trainer->step_times.steps + owner->coverage.lost_steps - owner->saved_steps;
+        owner->trainer->step_times.steps + owner->coverage.lost_steps - owner->saved_steps;
 
     if (!ring || agent_source_is_worker(source))
         return;
@@ -41,8 +41,8 @@ void agent_source_note_unsaved(struct agent_source *source)
     ring->unsaved_steps = owner->collector->tracks_unsaved_steps ? (uint32_t)unsaved : 0;
 }
 
-/* A missing step is lost only if the ring has lost records. The agent may have been paused. */
-void lost_steps_on_drain(struct agent_source *source, const struct ring_drain *result)
+/* A missing step counts only if the ring lost records, since the agent may have been paused. */
+void lost_steps_after_drain(struct agent_source *source, const struct ring_drain *result)
 {
     const struct ring_slot *first_open = source->reader.open.data;
     uint64_t lost = result->lost + result->damaged;
@@ -56,7 +56,7 @@ void lost_steps_on_drain(struct agent_source *source, const struct ring_drain *r
     source->owner->coverage.lost_steps += MIN(source->missing_steps, source->recently_lost + lost);
     source->missing_steps = 0;
     source->recently_lost = result->half_written ? source->recently_lost + lost : lost;
-    agent_source_note_unsaved(source);
+    lost_steps_publish(source);
 }
 
 void lost_steps_resume(struct agent_source *source)

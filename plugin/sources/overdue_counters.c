@@ -1,24 +1,26 @@
-/* Reads /proc for the processes of a late trainer, and records what has grown fast. */
-#include "plugin/sources/standstill.h"
-
+/*
+ * Records counters from /proc for a trainer whose step is overdue. Buffered I/O and busy workers
+ * leave no kernel event, yet they tell a rank that saves or prepares data from one that is stuck.
+ */
 #include "plugin/core/proc.h"
+#include "plugin/sources/private.h"
 
-/* Well before a hang can be called: at 1 s and five steps, or at 10 s before the second step. */
-#define LATE_NS (250 * MS_NS)
-#define LATE_STEPS 2
-#define LATE_AT_START_NS (5 * SECOND_NS)
-/* After this long, and so many steps, it is a hang whatever the counters say. */
+/* Well before a hang can be reported: at 1 s and five steps, or at 10 s before the second step. */
+#define OVERDUE_NS (250 * MS_NS)
+#define OVERDUE_STEPS 2
+#define OVERDUE_AT_START_NS (5 * SECOND_NS)
+/* After this long, and so many steps, it is a hang whatever the counters show. */
 #define GIVE_UP_NS (660 * SECOND_NS)
 #define GIVE_UP_STEPS 25
 #define FIRST_PERIOD_NS (200 * MS_NS)
 #define PERIOD_NS (700 * MS_NS)
 /* One trainer's readings take a hundredth of the time at most. */
 #define DUTY_DIVISOR 100
-#define MAX_READINGS_OF_TENANT 16 /* in one call */
+#define MAX_READINGS_PER_TENANT 16 /* in one call */
 /* More than a log or a heartbeat writes, and less than the slowest compression. */
-#define MIN_BYTES_A_SECOND (256 * KIB)
+#define MIN_BYTES_PER_SECOND (256 * KIB)
 
-static bool is_late(const struct trainer *trainer, int64_t now_ns)
+static bool is_overdue(const struct trainer *trainer, int64_t now_ns)
 {
     const struct step_time_detector *step_times = &trainer->step_times;
     int64_t age_ns = now_ns - step_times->stepped_ns;
@@ -28,8 +30,8 @@ static bool is_late(const struct trainer *trainer, int64_t now_ns)
     if (age_ns > GIVE_UP_NS && age_ns / GIVE_UP_STEPS > step_times->usual_ns)
         return false;
     if (step_times->steps < 2)
-        return age_ns >= LATE_AT_START_NS;
-    return age_ns >= LATE_NS && age_ns / LATE_STEPS >= step_times->usual_ns;
+        return age_ns >= OVERDUE_AT_START_NS;
+    return age_ns >= OVERDUE_NS && age_ns / OVERDUE_STEPS >= step_times->usual_ns;
 }
 
 static void add_process(struct usage *usage, pid_t pid, bool is_worker)
@@ -42,7 +44,7 @@ static void add_process(struct usage *usage, pid_t pid, bool is_worker)
     usage->worker_cpu_ns += stat.children_cpu_ns + (is_worker ? stat.cpu_ns : 0);
 }
 
-/* A descendant may be another rank, which only the probes can say. */
+/* A descendant may be another rank, which only the probes can tell. */
 static struct usage read_usage(struct kernel_source *kernel, const struct trainer *trainer)
 {
     struct usage usage = {.read_ns = monotonic_ns()};
@@ -78,7 +80,7 @@ static void record_growth(struct trainer_sources *sources, const struct usage *n
     int64_t bytes = now->io_bytes - sources->usage.io_bytes;
     int64_t cpu_ns = now->worker_cpu_ns - sources->usage.worker_cpu_ns;
 
-    if ((double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_A_SECOND)
+    if ((double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_PER_SECOND)
         add_counter(sources, COUNTER_IO_BYTES, bytes, now->read_ns);
     if (cpu_ns >= interval_ns / 3)
         add_counter(sources, COUNTER_WORKER_CPU, cpu_ns, now->read_ns);
@@ -96,19 +98,19 @@ static void sample(struct trainer_sources *sources)
     sources->usage = now;
 }
 
-void standstill_sample(struct collector *collector)
+void overdue_counters_sample(struct collector *collector)
 {
     int64_t now_ns = monotonic_ns();
     struct trainer *trainer;
 
     TABLE_EACH(tenant_usage, tenant, &collector->tenants)
-        tenant->usage_readings = 0;
+        tenant->proc_readings = 0;
     DL_FOREACH(collector->registry->trainers, trainer) {
         struct trainer_sources *sources = sources_of(collector, trainer);
 
-        if (now_ns < sources->usage.due_ns || !is_late(trainer, now_ns))
+        if (now_ns < sources->usage.due_ns || !is_overdue(trainer, now_ns))
             continue;
-        if (sources->tenant->usage_readings++ < MAX_READINGS_OF_TENANT)
+        if (sources->tenant->proc_readings++ < MAX_READINGS_PER_TENANT)
             sample(sources);
     }
 }

@@ -1,7 +1,7 @@
-/* Watches each registered process, and ends a trainer's life with its last one. */
+/* Watches each registered process, and retires a trainer when its last one exits. */
 #include "ipc/transport/descriptors.h"
 #include "plugin/core/proc.h"
-#include "plugin/sources/process_private.h"
+#include "plugin/sources/private.h"
 
 #include <poll.h>
 #include <sys/syscall.h>
@@ -52,18 +52,16 @@ void process_remove(struct process *process)
 void collector_note_lost_ring(struct collector *collector, struct trainer *trainer, pid_t pid,
                               const char *why)
 {
-    int64_t now_ns = monotonic_ns();
-
     log_warning_for(trainer->registry->log, trainer->tenant,
                     "pid %d gives no steps, markers or device records: %s", pid, why);
     sources_of(collector, trainer)->coverage.ringless = pid;
-    trainer_add_gap(trainer, "agent", 1, now_ns, now_ns);
+    trainer_add_gap_now(trainer, "agent", 1);
 }
 
 void process_drop(struct process *process)
 {
     struct collector *collector = process->collector;
-    struct trainer *trainer = process->source.trainer;
+    struct trainer *trainer = process_trainer(process);
     pid_t pid = process->source.pid;
 
     if (!trainer) {
@@ -88,7 +86,6 @@ void process_assign(struct process *process, struct trainer *trainer)
 
     if (former)
         DL_DELETE(former->processes, process);
-    process->source.trainer = trainer;
     process->source.owner = sources;
     DL_APPEND(sources->processes, process);
     trainer_set_retired(trainer, 0);
@@ -117,7 +114,7 @@ struct process *collector_find(struct collector *collector, pid_t pid)
 {
     struct process *process = collector_peek(collector, pid);
 
-    /* The pid may already be another's, with the news of the exit still on its way to us. */
+    /* The pid may have been reused before the exit's event is handled. */
     if (process && process_has_exited(process)) {
         process_drop(process);
         return NULL;
@@ -131,8 +128,8 @@ unsigned collector_count_processes(const struct collector *collector, tenant_id 
     unsigned count = 0;
 
     TABLE_EACH(process, process, &collector->processes)
-        count += process->source.pid != except && process->source.trainer &&
-                 process->source.trainer->tenant == tenant;
+        count += process->source.pid != except && process->source.owner &&
+                 process_trainer(process)->tenant == tenant;
     return count;
 }
 
@@ -141,12 +138,21 @@ static void on_exit_event(evutil_socket_t fd, short what, void *process)
     process_drop(process);
 }
 
+static int watch_exit(struct process *process)
+{
+    if (process->pidfd < 0)
+        return 0;
+    process->on_exit =
+        event_new(process->collector->events, process->pidfd, EV_READ, on_exit_event, process);
+    return process->on_exit && !event_add(process->on_exit, NULL) ? 0 : -ENOMEM;
+}
+
 int collector_watch(struct collector *collector, pid_t pid, struct process **out, error_text *error)
 {
     struct process *process;
     struct proc_stat stat;
 
-    /* A hook that cannot be attached stays off, and what /proc cannot tell is taken as a no. */
+    /* Without descriptors, hooks would stay detached and checks in /proc would wrongly fail. */
     if (!descriptors_are_spare(FOR_A_PROCESS))
         return fail(error, -EAGAIN, "the monitor is nearly out of descriptors; raise its limit");
     process = table_get(&collector->processes, &pid, sizeof(pid), sizeof(*process), MAX_PROCESSES);
@@ -155,11 +161,7 @@ int collector_watch(struct collector *collector, pid_t pid, struct process **out
     process->collector = collector;
     process->source.pid = pid;
     process->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
-    if (process->pidfd >= 0)
-        process->on_exit =
-            event_new(collector->events, process->pidfd, EV_READ, on_exit_event, process);
-    if (!proc_stat(pid, pid, &stat) ||
-        (process->pidfd >= 0 && (!process->on_exit || event_add(process->on_exit, NULL)))) {
+    if (!proc_stat(pid, pid, &stat) || watch_exit(process)) {
         int result = fail_errno(error, "cannot watch process %d", pid);
 
         process_remove(process);
@@ -183,7 +185,7 @@ uint64_t process_start_ticks(const struct process *process)
 
 struct trainer *process_trainer(const struct process *process)
 {
-    return process ? process->source.trainer : NULL;
+    return process && process->source.owner ? process->source.owner->trainer : NULL;
 }
 
 int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error)

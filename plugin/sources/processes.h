@@ -1,14 +1,11 @@
-/* The processes that the collector watches: trainers, and workers that have an agent of their own.
- */
+/* The processes that the collector watches: trainers, and workers that have their own agent. */
 #pragma once
 
 #include "plugin/sources/collector.h"
 
-struct process;
-
-/* The living process with this pid, or NULL. One that has exited is dropped here. */
+/* The running process with this pid, or NULL. One that has exited is dropped here. */
 struct process *collector_find(struct collector *collector, pid_t pid);
-/* The same without a system call, so it may give one that has just exited. It drops none. */
+/* The same without a system call, so it may return one that has just exited. It drops none. */
 struct process *collector_peek(const struct collector *collector, pid_t pid);
 /* How many processes the tenant's trainers have, not counting `except`. */
 unsigned collector_count_processes(const struct collector *collector, tenant_id tenant,
@@ -34,7 +31,7 @@ int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, er
 /* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
 int process_open_ring(struct process *process, int fd, error_text *error);
 bool process_has_ring(const struct process *process);
-/* Whether it has been asked to send its ring. If it then ends without, that is a loss. */
+/* Whether it has been asked to send its ring. If it exits first, a Gap records that. */
 void process_set_owes_ring(struct process *process, bool owes_ring);
 /* Its agent has a ring again, so it is no longer the trainer's `ringless` process. */
 void process_note_ring_offered(struct process *process);

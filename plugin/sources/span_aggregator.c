@@ -1,4 +1,4 @@
-/* Sums of short spans. */
+/* Buffers short spans until their boundaries are known, then adds them up by thread and state. */
 #include "plugin/sources/span_aggregator.h"
 
 #include "proto/record/holders.h"
@@ -111,7 +111,7 @@ static activity_t record_of(const struct short_span *span)
     };
 }
 
-static void give_alone(struct span_aggregator *aggregator, struct short_span *span)
+static void emit_span(struct span_aggregator *aggregator, struct short_span *span)
 {
     activity_t activity = record_of(span);
     struct rankscope_holder holder;
@@ -131,7 +131,7 @@ static void give_alone(struct span_aggregator *aggregator, struct short_span *sp
     aggregator->sink(aggregator->context, &activity);
 }
 
-static void give_sum(struct span_aggregator *aggregator, struct sum *sum)
+static void emit_sum(struct span_aggregator *aggregator, struct sum *sum)
 {
     struct rankscope_holder holders[SUM_HOLDERS];
 
@@ -148,12 +148,12 @@ static struct sum *sum_for(struct span_aggregator *aggregator, const struct shor
     if (sum && span->start_ns >= sum->activity.start_ns && span->end_ns <= sum->limit_ns)
         return sum;
     if (sum)
-        give_sum(aggregator, sum);
+        emit_sum(aggregator, sum);
     limit_ns = boundary_after(aggregator, span->start_ns);
     if (span->start_ns < aggregator->horizon_ns || span->end_ns > limit_ns)
         return NULL;
     if (table_count(&aggregator->sums) >= MAX_SUMS)
-        give_sum(aggregator, table_oldest(&aggregator->sums));
+        emit_sum(aggregator, table_oldest(&aggregator->sums));
     sum = table_add(&aggregator->sums, &span->key, sizeof(span->key), sizeof(*sum));
     if (sum) {
         sum->activity = record_of(span);
@@ -169,7 +169,7 @@ static void add_to_sum(struct span_aggregator *aggregator, struct short_span *sp
     struct sum *sum = sum_for(aggregator, span);
 
     if (!sum) {
-        give_alone(aggregator, span);
+        emit_span(aggregator, span);
         return;
     }
     sum->activity.end_ns = MAX(sum->activity.end_ns, span->end_ns);
@@ -190,7 +190,7 @@ static int earliest_first(const void *left, const void *right)
     return ORDER(a, b);
 }
 
-void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns)
+void span_aggregator_process(struct span_aggregator *aggregator, int64_t read_ns)
 {
     struct short_span *spans = aggregator->spans.data;
 
@@ -207,7 +207,7 @@ void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns)
 
     TABLE_EACH(sum, sum, &aggregator->sums)
         if (sum->limit_ns < read_ns || read_ns - sum->activity.start_ns >= MAX_SUM_AGE_NS)
-            give_sum(aggregator, sum);
+            emit_sum(aggregator, sum);
     aggregator->horizon_ns = MAX(aggregator->horizon_ns, read_ns - BOUNDARY_MEMORY_NS);
     buffer_drop_front(&aggregator->boundaries,
                       boundaries_until(aggregator, aggregator->horizon_ns) * sizeof(int64_t));
@@ -216,7 +216,7 @@ void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns)
 void span_aggregator_flush(struct span_aggregator *aggregator)
 {
     TABLE_EACH(sum, sum, &aggregator->sums)
-        give_sum(aggregator, sum);
+        emit_sum(aggregator, sum);
 }
 
 void span_aggregator_free(struct span_aggregator *aggregator)

@@ -1,6 +1,6 @@
 /*
- * Adds a trainer's short kernel spans up into Sum records that cross no boundary. This is done here
- * and not in the probes, because only the monitor sees both the spans and the agent's boundaries.
+ * Adds up a trainer's short Linux spans into Sum records that cross no boundary, such as a step's
+ * end. The probes cannot do this, because only the monitor also sees the agent's spans.
  */
 #pragma once
 
@@ -12,7 +12,7 @@
 struct span_aggregator {
     activity_sink sink;
     void *context;
-    struct buffer spans;      /* that wait for the boundaries of their time to be read */
+    struct buffer spans;      /* waiting for the boundaries of their time to be read */
     struct buffer boundaries; /* of int64_t */
     int64_t horizon_ns;       /* the boundaries before it have been forgotten */
     struct table sums;
@@ -23,9 +23,9 @@ void span_aggregator_add_boundary(struct span_aggregator *aggregator, int64_t at
 size_t span_aggregator_backlog(const struct span_aggregator *aggregator);
 /*
  * Call this when every boundary up to the end of the added spans has been added. `read_ns` is when
- * the reading of those spans began. A span that lies across a boundary is given out as it is.
+ * the reading of those spans began. A span that crosses a boundary is emitted unchanged.
  */
-void span_aggregator_settle(struct span_aggregator *aggregator, int64_t read_ns);
-/* Gives out the sums that are still growing. */
+void span_aggregator_process(struct span_aggregator *aggregator, int64_t read_ns);
+/* Emits the sums that are still growing. */
 void span_aggregator_flush(struct span_aggregator *aggregator);
 void span_aggregator_free(struct span_aggregator *aggregator);

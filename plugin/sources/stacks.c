@@ -1,15 +1,19 @@
-/* Kernel symbols, a cache of users' symbols, and the joining of frames. */
+/* Names Linux's frames from /proc/kallsyms, and user frames through the symbolizer. */
 #include "plugin/sources/stacks.h"
 
 #include "plugin/core/proc.h"
+#include "plugin/sources/symbolizer.h"
+#include "proto/util/table.h"
+
+#include <stdio.h>
 
 #define MAX_USER_NAMES 65536
 /* After so long, an address may mean another library or another process. */
-#define USER_NAME_LIFE_NS (10 * SECOND_NS)
+#define USER_NAME_TTL_NS (10 * SECOND_NS)
 #define SYMBOLS_AT_ONCE 1024
 #define UNKNOWN_FRAME "[unknown]"
 
-_Static_assert(PROBE_USER_FRAMES <= SYMBOLIZER_FRAMES, "a stack fits in one question");
+_Static_assert(PROBE_USER_FRAMES <= SYMBOLIZER_FRAMES, "a stack fits in one request");
 
 struct kernel_symbol {
     uint64_t address;
@@ -26,6 +30,40 @@ struct user_name {
     char text[];
 };
 
+struct stack_namer {
+    struct symbolizer *symbolizer;
+    struct table user_names;
+    int64_t user_names_since_ns;
+    struct buffer kernel_symbols, kernel_names;
+    FILE *kallsyms; /* open while those are being loaded */
+    bool is_loaded;
+    char user_text[NAMES_BYTES], kernel_text[4096];
+};
+
+struct stack_namer *stack_namer_new(struct log *log)
+{
+    struct stack_namer *namer = calloc(1, sizeof(*namer));
+
+    if (namer)
+        namer->symbolizer = symbolizer_new(log);
+    if (namer && namer->symbolizer)
+        return namer;
+    free(namer);
+    return NULL;
+}
+
+void stack_namer_free(struct stack_namer *namer)
+{
+    if (namer)
+        symbolizer_free(namer->symbolizer);
+    free(namer);
+}
+
+bool stack_namer_is_loaded(const struct stack_namer *namer)
+{
+    return namer->is_loaded;
+}
+
 static int by_address(const void *left, const void *right)
 {
     const struct kernel_symbol *a = left, *b = right;
@@ -33,7 +71,7 @@ static int by_address(const void *left, const void *right)
     return ORDER(a->address, b->address);
 }
 
-/* "ADDRESS TYPE NAME", and the address is 0 where the kernel keeps it from us. */
+/* "ADDRESS TYPE NAME", and the address is 0 where the kernel hides it. */
 static void add_kernel_symbol(struct stack_namer *namer, char *line)
 {
     const struct kernel_symbol symbol = {strtoull(line, &line, 16), namer->kernel_names.size};
@@ -46,44 +84,40 @@ static void add_kernel_symbol(struct stack_namer *namer, char *line)
         buffer_append(&namer->kernel_symbols, &symbol, sizeof(symbol));
 }
 
-static void close_kernel_listing(struct stack_namer *namer)
+static void close_kallsyms(struct stack_namer *namer)
 {
-    if (namer->kernel_listing)
-        fclose(namer->kernel_listing);
-    namer->kernel_listing = NULL;
+    if (namer->kallsyms)
+        fclose(namer->kallsyms);
+    namer->kallsyms = NULL;
 }
 
-bool stack_namer_wake(struct stack_namer *namer)
+void stack_namer_load_some(struct stack_namer *namer)
 {
     char line[1024];
 
-    if (namer->is_awake)
-        return true;
-    if (!namer->kernel_listing)
-        namer->kernel_listing = fopen("/proc/kallsyms", "re");
-    for (int count = 1; namer->kernel_listing && fgets(line, sizeof(line), namer->kernel_listing);
-         count++) {
+    if (!namer->kallsyms)
+        namer->kallsyms = fopen("/proc/kallsyms", "re");
+    for (int count = 1; namer->kallsyms && fgets(line, sizeof(line), namer->kallsyms); count++) {
         add_kernel_symbol(namer, line);
         if (count == SYMBOLS_AT_ONCE)
-            return false;
+            return;
     }
-    close_kernel_listing(namer);
+    close_kallsyms(namer);
     if (namer->kernel_symbols.size)
         qsort(namer->kernel_symbols.data,
               BUFFER_COUNT(&namer->kernel_symbols, struct kernel_symbol),
               sizeof(struct kernel_symbol), by_address);
-    namer->is_awake = true;
-    return true;
+    namer->is_loaded = true;
 }
 
-void stack_namer_rest(struct stack_namer *namer)
+void stack_namer_unload(struct stack_namer *namer)
 {
-    symbolizer_rest(&namer->symbolizer);
+    symbolizer_stop(namer->symbolizer);
     table_clear(&namer->user_names);
-    close_kernel_listing(namer);
+    close_kallsyms(namer);
     buffer_free(&namer->kernel_symbols);
     buffer_free(&namer->kernel_names);
-    namer->is_awake = false;
+    namer->is_loaded = false;
 }
 
 static const char *kernel_name(const struct stack_namer *namer, uint64_t address)
@@ -110,7 +144,7 @@ static const char *join_frames(char *out, size_t size, const char *const *frames
     return out;
 }
 
-static bool is_our_own(const char *function)
+static bool is_probe_frame(const char *function)
 {
     return strstr(function, "bpf_") || strstr(function, "__traceiter");
 }
@@ -124,7 +158,7 @@ static void name_kernel_stack(struct stack_namer *namer, const struct probe_stac
 
     for (size_t i = 0; stacks && i < MIN(stacks->kernel_count, PROBE_KERNEL_FRAMES); i++) {
         frames[count] = kernel_name(namer, stacks->kernel[i]);
-        count = i < 6 && is_our_own(frames[count]) ? 0 : count + 1;
+        count = i < 6 && is_probe_frame(frames[count]) ? 0 : count + 1;
     }
     /* "[<0>] NAME+OFFSET/SIZE", or a bare address, which is left out. */
     if (!stacks && proc_read((pid_t)span->pid, (pid_t)span->tid, "stack", listing, sizeof(listing)))
@@ -150,63 +184,63 @@ static const struct user_name *find_user_name(const struct stack_namer *namer,
     return table_find(&namer->user_names, &key, sizeof(key));
 }
 
-static void learn_user_names(struct stack_namer *namer, uid_t uid, const activity_t *span,
-                             const struct question *question)
+static void cache_user_names(struct stack_namer *namer, uid_t uid, const activity_t *span,
+                             const struct question *request)
 {
-    char names[SYMBOLIZER_FRAMES * SYMBOL_BYTES];
+    char names[NAMES_BYTES];
     const char *text = names;
 
-    if (!symbolizer_ask(&namer->symbolizer, uid, question, names))
+    if (symbolizer_resolve(namer->symbolizer, uid, request, names))
         return;
-    for (size_t i = 0; i < question->count; i++, text += strlen(text) + 1) {
-        const struct user_key key = key_of(span, question->addresses[i]);
+    for (size_t i = 0; i < request->count; i++, text += strlen(text) + 1) {
+        const struct user_key key = key_of(span, request->addresses[i]);
         size_t length = strnlen(text, SYMBOL_BYTES - 1);
-        struct user_name *name =
-            find_user_name(namer, span, key.address)
-                ? NULL
-                : table_add(&namer->user_names, &key, sizeof(key), sizeof(*name) + length + 1);
+        struct user_name *name;
 
+        if (find_user_name(namer, span, key.address))
+            continue;
+        name = table_add(&namer->user_names, &key, sizeof(key), sizeof(*name) + length + 1);
         if (name)
             memcpy(name->text, text, length);
     }
 }
 
-/* The last word of /proc/PID/syscall is where a blocked thread will go on. */
+/* The last word of /proc/PID/syscall is where a blocked thread will resume. */
 static uint64_t resume_address(const activity_t *span)
 {
     char text[256];
-    const char *last = proc_read((pid_t)span->pid, (pid_t)span->tid, "syscall", text, sizeof(text))
-                           ? strrchr(text, ' ')
-                           : NULL;
+    const char *last;
 
+    proc_read((pid_t)span->pid, (pid_t)span->tid, "syscall", text, sizeof(text));
+    last = strrchr(text, ' ');
     return last ? strtoull(last, NULL, 16) : 0;
 }
 
 static void name_user_stack(struct stack_namer *namer, uid_t uid, const struct probe_stacks *stacks,
                             activity_t *span)
 {
-    struct question question = {.pid = (int32_t)span->pid};
+    struct question request = {.pid = (int32_t)span->pid};
     const char *frames[PROBE_USER_FRAMES];
     size_t count = 0;
 
-    question.count = stacks ? MIN(stacks->user_count, PROBE_USER_FRAMES) : 0;
+    request.count = stacks ? MIN(stacks->user_count, PROBE_USER_FRAMES) : 0;
     /* Each but the first is a return address, and so just past its call. */
-    for (size_t i = 0; stacks && i < question.count; i++)
-        question.addresses[i] = stacks->user[i] - (i > 0);
+    for (size_t i = 0; stacks && i < request.count; i++)
+        request.addresses[i] = stacks->user[i] - (i > 0);
     if (!stacks) {
-        question.addresses[0] = resume_address(span);
-        question.count = question.addresses[0] != 0;
+        request.addresses[0] = resume_address(span);
+        request.count = request.addresses[0] != 0;
     }
-    for (bool asked = false; count < question.count; count++) {
-        const struct user_name *name = find_user_name(namer, span, question.addresses[count]);
+    for (bool asked = false; count < request.count; count++) {
+        const struct user_name *name = find_user_name(namer, span, request.addresses[count]);
 
         if (!name && !asked) {
             asked = true;
-            learn_user_names(namer, uid, span, &question);
-            name = find_user_name(namer, span, question.addresses[count]);
+            cache_user_names(namer, uid, span, &request);
+            name = find_user_name(namer, span, request.addresses[count]);
         }
         frames[count] = name && *name->text ? name->text : UNKNOWN_FRAME;
-        /* Code without frame pointers sends the kernel's walk astray, and the rest is noise. */
+        /* Code without frame pointers derails the kernel's unwinding, so the rest is noise. */
         if (count && (!name || !*name->text))
             break;
     }
@@ -217,7 +251,7 @@ void stack_namer_name(struct stack_namer *namer, uid_t uid, const struct probe_s
                       activity_t *span)
 {
     if (table_count(&namer->user_names) > MAX_USER_NAMES ||
-        span->end_ns - namer->user_names_since_ns > USER_NAME_LIFE_NS) {
+        span->end_ns - namer->user_names_since_ns > USER_NAME_TTL_NS) {
         table_clear(&namer->user_names);
         namer->user_names_since_ns = span->end_ns;
     }

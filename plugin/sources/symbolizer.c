@@ -1,31 +1,55 @@
-/* Starts, asks and ends the helpers. */
+/* Runs one symbolizer process for each user, and exchanges requests and replies with it. */
 #include "plugin/sources/symbolizer.h"
 
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
+#include "proto/util/table.h"
 
 #include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
-#define WAIT_A_SECOND_NS (250 * MS_NS)
+#define MAX_WAIT_PER_SECOND_NS (250 * MS_NS)
 #define MAX_HELPERS 64
 
 struct helper {
     struct entry entry;
     pid_t pid;
     int socket;   /* -1 once it has failed */
-    bool is_late; /* it still owes the answer to an earlier question */
+    bool is_late; /* the reply to an earlier request has yet to come */
 };
+
+struct symbolizer {
+    struct log *log;
+    struct table helpers; /* by uid */
+    struct buffer killed; /* of pid_t: helpers that have yet to be reaped */
+    int64_t second_began_ns, waited_ns;
+};
+
+struct symbolizer *symbolizer_new(struct log *log)
+{
+    struct symbolizer *symbolizer = calloc(1, sizeof(*symbolizer));
+
+    if (symbolizer)
+        symbolizer->log = log;
+    return symbolizer;
+}
+
+void symbolizer_free(struct symbolizer *symbolizer)
+{
+    if (symbolizer)
+        buffer_free(&symbolizer->killed);
+    free(symbolizer);
+}
 
 static struct helper *helper_for(struct symbolizer *symbolizer, uid_t uid, pid_t pid)
 {
     struct helper *helper = table_find(&symbolizer->helpers, &uid, sizeof(uid));
-    uid_t real_uid;
+    uid_t its_uid;
     gid_t gid;
     int result;
 
-    if (helper || !proc_ids(pid, &real_uid, &gid))
+    if (helper || !proc_ids(pid, &its_uid, &gid))
         return helper;
     helper = table_get(&symbolizer->helpers, &uid, sizeof(uid), sizeof(*helper), MAX_HELPERS);
     if (!helper)
@@ -38,75 +62,78 @@ static struct helper *helper_for(struct symbolizer *symbolizer, uid_t uid, pid_t
     return helper;
 }
 
-static bool send_question(const struct helper *helper, const struct question *question)
+static int send_request(const struct helper *helper, const struct question *request)
 {
     union question_descriptors control = {
         .header = {CMSG_LEN(2 * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
     const struct msghdr message = {
-        .msg_iov = &(struct iovec){(void *)question, sizeof(*question)},
+        .msg_iov = &(struct iovec){(void *)request, sizeof(*request)},
         .msg_iovlen = 1,
         .msg_control = &control,
         .msg_controllen = sizeof(control),
     };
-    /* Rights are checked as these are opened. Reading the first can block, so the helper does it.
-     */
-    const int fds[] = {proc_open(question->pid, "maps", O_RDONLY),
-                       proc_open(question->pid, "root", O_PATH)};
-    bool sent;
+    /* Permissions are checked at open. Reading the maps can block, so the helper does that. */
+    const int fds[] = {proc_open(request->pid, "maps", O_RDONLY),
+                       proc_open(request->pid, "root", O_PATH)};
+    int result = -ESRCH;
 
     memcpy(CMSG_DATA(&control.header), fds, sizeof(fds));
-    sent = fds[0] >= 0 && fds[1] >= 0 &&
-           sendmsg(helper->socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
+    if (fds[0] >= 0 && fds[1] >= 0)
+        result = sendmsg(helper->socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? -errno : 0;
     for (size_t i = 0; i < COUNT_OF(fds); i++)
         if (fds[i] >= 0)
             close(fds[i]);
-    return sent;
+    return result;
 }
 
-/* The helper has parsed a user's files, so its answer is not trusted to have its NULs. */
-static bool receive_answer(struct symbolizer *symbolizer, struct helper *helper, int64_t wait_ns,
-                           char *names, size_t size)
+/* The helper has parsed a user's files, so its reply is not trusted to have its NULs. */
+static int receive_reply(struct symbolizer *symbolizer, struct helper *helper, int64_t wait_ns,
+                         char *names)
 {
     ssize_t got;
 
     poll(&(struct pollfd){.fd = helper->socket, .events = POLLIN}, 1, (int)(wait_ns / MS_NS));
-    memset(names, 0, size);
-    got = recv(helper->socket, names, size - SYMBOLIZER_FRAMES, MSG_DONTWAIT);
+    memset(names, 0, NAMES_BYTES);
+    got = recv(helper->socket, names, NAMES_BYTES - SYMBOLIZER_FRAMES, MSG_DONTWAIT);
     helper->is_late = got < 0 && errno == EAGAIN;
-    if (got <= 0 && !helper->is_late) {
-        log_warning(symbolizer->log, "user stacks get no names: the symbolizer has ended; it needs "
-                                     "the right to become the trainer's user");
-        close(helper->socket);
-        helper->socket = -1;
-    }
-    return got > 0;
+    if (got > 0)
+        return 0;
+    if (helper->is_late)
+        return -ETIMEDOUT;
+    log_warning(symbolizer->log, "user stacks get no names: the symbolizer has ended; it needs "
+                                 "the right to become the trainer's user");
+    close(helper->socket);
+    helper->socket = -1;
+    return -EPIPE;
 }
 
-bool symbolizer_ask(struct symbolizer *symbolizer, uid_t uid, const struct question *question,
-                    char names[SYMBOLIZER_FRAMES * SYMBOL_BYTES])
+int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid, const struct question *request,
+                       char names[NAMES_BYTES])
 {
-    const size_t size = SYMBOLIZER_FRAMES * SYMBOL_BYTES;
     int64_t began_ns = monotonic_ns();
     struct helper *helper;
-    bool answered;
+    int result;
 
     if (began_ns - symbolizer->second_began_ns >= SECOND_NS) {
         symbolizer->second_began_ns = began_ns;
         symbolizer->waited_ns = 0;
     }
-    helper = symbolizer->waited_ns < WAIT_A_SECOND_NS ? helper_for(symbolizer, uid, question->pid)
-                                                      : NULL;
-    if (!helper || helper->socket < 0 ||
-        (helper->is_late && !receive_answer(symbolizer, helper, 0, names, size)))
-        return false;
-    answered =
-        send_question(helper, question) &&
-        receive_answer(symbolizer, helper, WAIT_A_SECOND_NS - symbolizer->waited_ns, names, size);
+    if (symbolizer->waited_ns >= MAX_WAIT_PER_SECOND_NS)
+        return -EBUSY;
+    helper = helper_for(symbolizer, uid, request->pid);
+    if (!helper || helper->socket < 0)
+        return -ESRCH;
+    if (helper->is_late && receive_reply(symbolizer, helper, 0, names))
+        return -EBUSY;
+    result = send_request(helper, request);
+    if (!result)
+        result = receive_reply(symbolizer, helper, MAX_WAIT_PER_SECOND_NS - symbolizer->waited_ns,
+                               names);
     symbolizer->waited_ns += monotonic_ns() - began_ns;
-    return answered;
+    return result;
 }
 
-void symbolizer_rest(struct symbolizer *symbolizer)
+void symbolizer_stop(struct symbolizer *symbolizer)
 {
     TABLE_EACH(helper, helper, &symbolizer->helpers) {
         helper_kill(helper->pid, &symbolizer->killed);

@@ -3,24 +3,16 @@
 
 #include "plugin/core/log.h"
 #include "plugin/sources/symbolizer_messages.h"
-#include "proto/util/buffer.h"
-#include "proto/util/table.h"
 
-#include <sys/types.h>
+#define NAMES_BYTES ((size_t)SYMBOLIZER_FRAMES * SYMBOL_BYTES)
 
-/* Set `log`; the rest starts as zeros. */
-struct symbolizer {
-    struct log *log;
-    struct table helpers; /* by uid */
-    struct buffer killed; /* of pid_t: helpers that have yet to be reaped */
-    int64_t second_began_ns, waited_ns;
-};
-
+struct symbolizer *symbolizer_new(struct log *log);
+void symbolizer_free(struct symbolizer *symbolizer);
 /*
- * Fills `names` as messages.h says. False if the process is gone or the helper is slow: the
+ * Fills `names` with the helper's reply. Fails if the process is gone or the helper is slow: the
  * monitor's thread waits for helpers for at most a quarter of each second.
  */
-bool symbolizer_ask(struct symbolizer *symbolizer, uid_t uid, const struct question *question,
-                    char names[SYMBOLIZER_FRAMES * SYMBOL_BYTES]);
-/* Ends the helpers. They start again when they are needed. */
-void symbolizer_rest(struct symbolizer *symbolizer);
+int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid, const struct question *request,
+                       char names[NAMES_BYTES]);
+/* Stops the helpers. They start again when they are needed. */
+void symbolizer_stop(struct symbolizer *symbolizer);

@@ -1,6 +1,6 @@
 /*
- * What the monitor and its symbolizer say over a SOCK_SEQPACKET pair. A question carries two
- * descriptors, of /proc/PID/maps and /proc/PID/root. The answer is a name for each address, each
+ * The messages between the monitor and its symbolizer, over SOCK_SEQPACKET. A request carries two
+ * descriptors, of /proc/PID/maps and /proc/PID/root. The reply is a name for each address, each
  * ended by a NUL; an address outside every mapped file has an empty one.
  */
 #pragma once

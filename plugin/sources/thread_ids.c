@@ -1,23 +1,24 @@
 /* Maps the thread ids that a container's processes see to the host's. */
 #include "plugin/sources/private.h"
 
-#define MIN_THREAD_IDS 1024 /* that a trainer keeps, however many its tenant's others have */
+#define MIN_THREAD_IDS 1024 /* a trainer may keep this many even past its tenant's limit */
 #define MAX_THREAD_IDS 65536
-#define MAX_THREAD_IDS_OF_USER (4 * MAX_THREAD_IDS)
+#define MAX_THREAD_IDS_PER_TENANT (4 * MAX_THREAD_IDS)
 
 struct thread_id {
     struct entry entry;
     pid_t tid;
 };
 
-void thread_ids_add(struct trainer_sources *sources, pid_t pid, pid_t own_tid, pid_t tid)
+void thread_ids_add(void *context, pid_t pid, pid_t tid, pid_t own_tid)
 {
+    struct trainer_sources *sources = context;
     const pid_t key[] = {pid, own_tid};
     size_t count = table_count(&sources->thread_ids);
     struct thread_id *id;
 
     if (count >= MAX_THREAD_IDS ||
-        (count >= MIN_THREAD_IDS && sources->tenant->thread_ids >= MAX_THREAD_IDS_OF_USER))
+        (count >= MIN_THREAD_IDS && sources->tenant->thread_ids >= MAX_THREAD_IDS_PER_TENANT))
         table_remove(&sources->thread_ids, table_oldest(&sources->thread_ids));
     id = table_get(&sources->thread_ids, key, sizeof(key), sizeof(*id), SIZE_MAX);
     if (id)

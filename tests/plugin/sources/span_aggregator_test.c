@@ -30,13 +30,13 @@ sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole(void
 
     add_wait(&aggregator, 100, 1, 50);
     add_wait(&aggregator, 200, 1, 60);
-    span_aggregator_settle(&aggregator, 300);
+    span_aggregator_process(&aggregator, 300);
     add_wait(&aggregator, 300, 1, 60);
     add_wait(&aggregator, 395, 2, 60);
     add_wait(&aggregator, 400, 1, 60);
     span_aggregator_add_boundary(&aggregator, 900);
     span_aggregator_add_boundary(&aggregator, 400);
-    span_aggregator_settle(&aggregator, 500);
+    span_aggregator_process(&aggregator, 500);
     span_aggregator_flush(&aggregator);
 
     assert_int_equal(records_count(&out, 0), 3);
@@ -56,18 +56,18 @@ sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole(void
     records_free(&out);
 }
 
-static void a_sum_is_given_out_after_a_second_and_a_late_span_is_not_summed(void **state)
+static void a_sum_is_emitted_after_a_second_and_a_late_span_is_not_summed(void **state)
 {
     struct records out = {0};
     struct span_aggregator aggregator = {.sink = records_add, .context = &out};
 
     add_wait(&aggregator, 100, 1, 50);
-    span_aggregator_settle(&aggregator, SECOND_NS / 2);
+    span_aggregator_process(&aggregator, SECOND_NS / 2);
     assert_int_equal(records_count(&out, 0), 0);
-    span_aggregator_settle(&aggregator, 2 * SECOND_NS);
+    span_aggregator_process(&aggregator, 2 * SECOND_NS);
     assert_int_equal(records_count(&out, RANKSCOPE_SUM), 1);
     add_wait(&aggregator, 200, 1, 50);
-    span_aggregator_settle(&aggregator, 2 * SECOND_NS);
+    span_aggregator_process(&aggregator, 2 * SECOND_NS);
     assert_int_equal(records_count(&out, RANKSCOPE_OFF_CPU), 1);
     span_aggregator_free(&aggregator);
     records_free(&out);
@@ -78,7 +78,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(
             sums_end_at_a_boundary_that_is_read_later_and_a_span_across_one_stays_whole),
-        cmocka_unit_test(a_sum_is_given_out_after_a_second_and_a_late_span_is_not_summed),
+        cmocka_unit_test(a_sum_is_emitted_after_a_second_and_a_late_span_is_not_summed),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
