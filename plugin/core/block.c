@@ -18,11 +18,11 @@
 #define TEXT_EMPTY 0
 #define TEXT_FOLLOWS 1
 
-/* The most that a record takes, less its holders and new texts. So only those check for room. */
+/* The most that a record takes, without its holders and new texts. So only those check for room. */
 #define NUMBERS_BYTES (4 + (3 + MAX_FIELDS) * VARINT_MAX_BYTES)
 #define HOLDER_BYTES (3 * VARINT_MAX_BYTES)
 
-/* Each kind gets code of its own, in which its table of fields is constants. */
+/* Each kind gets code of its own, with its table of fields folded into constants. */
 #define UNROLLED static inline __attribute__((always_inline))
 
 _Static_assert(sizeof(struct block) == BLOCK_BYTES, "blocks are counted by this size");
@@ -35,7 +35,7 @@ static bool has_room(const struct block *block, const uint8_t *at, size_t size)
            (size_t)(block->bytes + sizeof(block->bytes) - at);
 }
 
-/* Of a difference that may have wrapped. */
+/* ZigZag encoding, of a difference that may have wrapped. */
 static uint64_t zigzag(uint64_t value)
 {
     return value << 1 ^ -(value >> 63);
@@ -76,7 +76,7 @@ UNROLLED bool is_text_at(const struct block *block, uint64_t where, const char *
            !strcmp((const char *)block->bytes + where, text);
 }
 
-/* NULL if there is no room, as for the others that put. */
+/* Like each put_ function, returns the end of what it wrote, or NULL if there is no room. */
 static uint8_t *put_text(struct block *block, struct block_writer *writer, uint8_t *at,
                          const char *text, uint64_t *where)
 {
@@ -93,8 +93,7 @@ static uint8_t *put_text(struct block *block, struct block_writer *writer, uint8
     return mempcpy(at, text, length + 1);
 }
 
-/* Training repeats itself, so a field's text is mostly the one that followed its last one before.
- */
+/* Training repeats itself, so a text is predicted from the field's previous text. */
 UNROLLED uint8_t *put_next_text(struct block *block, struct block_writer *writer, uint8_t *at,
                                 const char *text, uint64_t *last, size_t salt)
 {
@@ -125,7 +124,7 @@ static uint8_t *put_holders(struct block *block, struct block_writer *writer, ui
     return at;
 }
 
-/* Writes nothing for a value that is the last, or for no time or holders. */
+/* Writes nothing for an unchanged value, a time of 0, or an empty list of holders. */
 UNROLLED uint8_t *put_field(struct block *block, struct block_writer *writer, uint8_t *at,
                             const activity_t *activity, const struct field *field)
 {
@@ -206,7 +205,7 @@ bool block_append(struct block *block, struct block_writer *writer, const activi
     return true;
 }
 
-UNROLLED uint64_t get(const struct block *block, size_t *offset)
+UNROLLED uint64_t get_varint(const struct block *block, size_t *offset)
 {
     uint64_t value = 0;
 
@@ -219,10 +218,10 @@ UNROLLED uint64_t get(const struct block *block, size_t *offset)
     }
 }
 
-/* Returns where it is. */
+/* Returns the text's offset in the block. */
 static uint64_t get_text(const struct block *block, size_t *offset)
 {
-    uint64_t where = get(block, offset);
+    uint64_t where = get_varint(block, offset);
 
     if (where == TEXT_FOLLOWS) {
         where = *offset;
@@ -238,10 +237,10 @@ static const char *text_at(const struct block *block, uint64_t where)
 
 static void get_holders(const struct block *block, size_t *offset, struct stored *out)
 {
-    out->activity.holder_count = (uint32_t)get(block, offset);
+    out->activity.holder_count = (uint32_t)get_varint(block, offset);
     for (uint32_t i = 0; i < out->activity.holder_count; i++) {
-        out->holders[i].pid = (uint32_t)get(block, offset);
-        out->holders[i].held_ns = get(block, offset);
+        out->holders[i].pid = (uint32_t)get_varint(block, offset);
+        out->holders[i].held_ns = get_varint(block, offset);
         out->holders[i].comm = text_at(block, get_text(block, offset));
     }
 }
@@ -263,10 +262,11 @@ UNROLLED void get_field(const struct block *block, struct block_place *place,
     } else if (field->type == FIELD_TIME) {
         if (follows)
             field_set_number(activity, field,
-                             (uint64_t)activity->start_ns + unzigzag(get(block, &place->offset)));
+                             (uint64_t)activity->start_ns +
+                                 unzigzag(get_varint(block, &place->offset)));
     } else {
         if (follows)
-            *last += unzigzag(get(block, &place->offset));
+            *last += unzigzag(get_varint(block, &place->offset));
         field_set_number(activity, field, *last);
     }
 }
@@ -288,16 +288,16 @@ void block_read(const struct block *block, struct block_place *place, struct sto
     uint8_t head = block->bytes[place->offset++];
     activity_t *activity = &out->activity;
 
-    explicit_bzero(activity, sizeof(*activity)); /* quicker than the compiler's own way */
+    explicit_bzero(activity, sizeof(*activity)); /* faster than the compiler's inlined memset */
     activity->kind = head & KIND_MASK;
     activity->unfinished = head & FLAG_UNFINISHED;
     activity->unix_time = head & FLAG_UNIX_TIME;
     out->has_detail = head & FLAG_HAS_DETAIL;
-    place->at_ns += unzigzag(get(block, &place->offset));
-    place->end_less_at_ns += unzigzag(get(block, &place->offset));
+    place->at_ns += unzigzag(get_varint(block, &place->offset));
+    place->end_less_at_ns += unzigzag(get_varint(block, &place->offset));
     out->at_ns = (int64_t)place->at_ns;
     activity->end_ns = (int64_t)(place->at_ns + place->end_less_at_ns);
-    activity->start_ns = (int64_t)((uint64_t)activity->end_ns - get(block, &place->offset));
+    activity->start_ns = (int64_t)((uint64_t)activity->end_ns - get_varint(block, &place->offset));
 #define GET(kind, label, member, fields)                                                           \
     case kind:                                                                                     \
         get_fields(block, place, fields, COUNT_OF(fields), out);                                   \

@@ -22,7 +22,7 @@ struct block_writer {
     uint16_t successors[TEXT_CACHE_SIZE]; /* by where a text is: where the next one was */
 };
 
-/* False if it does not fit. A block that has records then takes no more. */
+/* Returns whether it fits. If not, a block that has records takes no more. */
 bool block_append(struct block *block, struct block_writer *writer, const activity_t *activity,
                   int64_t at_ns, bool has_detail);
 /* Reads the record at `place`, and advances that. */

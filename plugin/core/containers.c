@@ -11,7 +11,7 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
-/* In place of a descriptor. */
+/* Returned in place of a descriptor. */
 #define SAME_AS_OURS (-1)
 #define NOT_KNOWN (-2)
 
@@ -29,7 +29,7 @@ static uint32_t inode_of(int fd)
     return fstat(fd, &status) ? 0 : (uint32_t)status.st_ino;
 }
 
-/* Takes a namespace of the kind that `own_path` names. Returns its ancestor just below ours. */
+/* Consumes `fd`, a namespace of the kind of `own_path`. Returns its ancestor just below ours. */
 static int outermost(int fd, const char *own_path)
 {
     struct stat own;
@@ -58,7 +58,7 @@ static int outermost_user_namespace(int fd)
     return outermost(fd, "/proc/self/ns/user");
 }
 
-/* A descriptor of the namespace that stands for the process's container. */
+/* A descriptor of the namespace that identifies the process's container. */
 static int open_container(pid_t pid)
 {
     int fd = outermost(proc_open(pid, "ns/pid", O_RDONLY), "/proc/self/ns/pid");
@@ -68,7 +68,7 @@ static int open_container(pid_t pid)
     return outermost_user_namespace(proc_open(pid, "ns/user", O_RDONLY));
 }
 
-static uid_t maker_of(int fd)
+static uid_t creator_of(int fd)
 {
     bool is_user_namespace = ioctl(fd, NS_GET_NSTYPE) == CLONE_NEWUSER;
     int users = is_user_namespace ? fd : outermost_user_namespace(ioctl(fd, NS_GET_USERNS));
@@ -94,7 +94,7 @@ static bool looks_like_host(pid_t pid)
     return proc_read(pid, 0, "uid_map", theirs, sizeof(theirs)) && !strcmp(ours, theirs);
 }
 
-/* The process that had this pid may have ended, and left the number to another. */
+/* The process that had this pid may have ended, and the pid may have been reused. */
 static bool is_process_of(pid_t pid, uid_t uid)
 {
     struct proc_stat stat;
@@ -124,7 +124,7 @@ struct container containers_hold(struct containers *containers, pid_t pid, uid_t
     held = table_get(&containers->held, &inode, sizeof(inode), sizeof(*held), SIZE_MAX);
     if (held && !held->holders++) {
         containers->last_serial = containers->last_serial % (UNKNOWN_CONTAINER - 1) + 1;
-        held->container = (struct container){containers->last_serial, inode, maker_of(fd)};
+        held->container = (struct container){containers->last_serial, inode, creator_of(fd)};
         held->fd = fd;
     } else {
         close(fd);
@@ -156,7 +156,7 @@ void containers_release(struct containers *containers, const struct container *c
     table_remove(&containers->held, held);
 }
 
-/* Each network namespace has entries of its own in /proc, which anyone may look at. */
+/* Each network namespace has entries of its own in /proc, which anyone may read. */
 static bool may_share_our_network(pid_t pid)
 {
     int fd = proc_open(pid, "net/unix", O_PATH);

@@ -5,9 +5,8 @@
 #include "proto/util/tenant.h"
 
 /*
- * The kernel gives the inode number of a namespace that has ended to the next one. So each
- * container in use is kept open, and one that comes later gets another serial. All zeros is an
- * empty set.
+ * Linux reuses the inode numbers of namespaces. So each container in use is kept open, with a
+ * reference count, and a later one gets another serial. All zeros is an empty set.
  */
 struct containers {
     struct table held; /* by inode */
@@ -16,7 +15,7 @@ struct containers {
 
 /*
  * The container of a process of user `uid`. Its serial is UNKNOWN_CONTAINER if the process has
- * gone, is another user's, or may not be looked at. Release it when done.
+ * gone, is another user's, or may not be inspected. Release it when done.
  */
 struct container containers_hold(struct containers *containers, pid_t pid, uid_t uid);
 /* Holds it once more. It must be held already. */

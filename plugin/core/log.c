@@ -6,35 +6,35 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#define MAX_LINES_A_SECOND 200
+#define MAX_LINES_PER_SECOND 200
 
 static void end_second(struct log *log)
 {
-    for (struct log_share *share = log->shares; share < log->shares + LOG_SHARES; share++) {
+    for (struct log_counter *counter = log->counters; counter < log->counters + LOG_COUNTERS;
+         counter++) {
         char whose[32] = "", line[96];
 
-        if (share->lines > MAX_LINES_A_SECOND) {
-            if (share != log->shares && share->tenant > UINT32_MAX)
+        if (counter->lines > MAX_LINES_PER_SECOND) {
+            if (counter != log->counters && counter->tenant > UINT32_MAX)
                 snprintf(whose, sizeof(whose), " for a container");
-            else if (share != log->shares)
-                snprintf(whose, sizeof(whose), " for user %d", (int)share->tenant);
+            else if (counter != log->counters)
+                snprintf(whose, sizeof(whose), " for user %d", (int)counter->tenant);
             snprintf(line, sizeof(line), "%u log lines were dropped%s",
-                     share->lines - MAX_LINES_A_SECOND, whose);
+                     counter->lines - MAX_LINES_PER_SECOND, whose);
             log->write(log->context, RANKSCOPE_LOG_WARNING, line);
         }
-        share->lines = 0;
+        counter->lines = 0;
     }
 }
 
-static struct log_share *share_of(struct log *log, tenant_id tenant)
+static struct log_counter *counter_of(struct log *log, tenant_id tenant)
 {
-    for (struct log_share *share = log->shares + 1;
-         tenant != LOG_OWN && share < log->shares + LOG_SHARES; share++)
-        if (!share->lines || share->tenant == tenant) {
-            share->tenant = tenant;
-            return share;
+    for (size_t i = 1; tenant != LOG_OWN && i < LOG_COUNTERS; i++)
+        if (!log->counters[i].lines || log->counters[i].tenant == tenant) {
+            log->counters[i].tenant = tenant;
+            return &log->counters[i];
         }
-    return log->shares;
+    return log->counters;
 }
 
 static bool is_within_rate(struct log *log, tenant_id tenant)
@@ -45,7 +45,7 @@ static bool is_within_rate(struct log *log, tenant_id tenant)
         end_second(log);
         log->second_began_ns = now_ns;
     }
-    return ++share_of(log, tenant)->lines <= MAX_LINES_A_SECOND;
+    return ++counter_of(log, tenant)->lines <= MAX_LINES_PER_SECOND;
 }
 
 void log_for(struct log *log, tenant_id tenant, enum rankscope_log_level level, const char *format,
@@ -54,8 +54,9 @@ void log_for(struct log *log, tenant_id tenant, enum rankscope_log_level level, 
     char raw[1024], line[2048];
     va_list arguments;
 
-    if (!log->write || level > log->level ||
-        (level != RANKSCOPE_LOG_DEBUG && !is_within_rate(log, tenant)))
+    if (!log->write || level > log->level)
+        return;
+    if (level != RANKSCOPE_LOG_DEBUG && !is_within_rate(log, tenant))
         return;
     va_start(arguments, format);
     vsnprintf(raw, sizeof(raw), format, arguments);

@@ -1,4 +1,4 @@
-/* The monitor's log, which is the host's callback. */
+/* The monitor's log, which goes to a callback of the program that embeds it. */
 #pragma once
 
 #include "proto/util/base.h"
@@ -6,7 +6,7 @@
 
 #include <rankscope/monitor.h>
 
-#define LOG_SHARES 16
+#define LOG_COUNTERS 16
 #define LOG_OWN ((tenant_id)-1) /* no tenant has caused the line */
 
 struct log {
@@ -14,14 +14,14 @@ struct log {
     void *context;
     enum rankscope_log_level level;
     int64_t second_began_ns;
-    /* Of this second. The first is the monitor's own, and that of users who find no other. */
-    struct log_share {
+    /* For this second. The first is the monitor's own, and takes the tenants that do not fit. */
+    struct log_counter {
         tenant_id tenant;
         unsigned lines;
-    } shares[LOG_SHARES];
+    } counters[LOG_COUNTERS];
 };
 
-/* Escapes control characters. Past 200 lines a second that one user causes, they are counted. */
+/* Escapes control characters. A tenant's lines past 200 a second are only counted. */
 void log_for(struct log *log, tenant_id tenant, enum rankscope_log_level level, const char *format,
              ...) PRINTF_LIKE(4, 5);
 

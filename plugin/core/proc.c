@@ -15,7 +15,7 @@
 
 #define PF_KTHREAD 0x00200000 /* among a task's flags */
 #define MAX_DESCRIPTORS_SEARCHED 4096
-/* As many as the probes can follow. It ends the walk of a family that grows as fast. */
+/* As many as the probes can follow. It ends the walk of a tree that grows while it is walked. */
 #define MAX_DESCENDANTS ((size_t)32768)
 
 struct path {
@@ -121,11 +121,10 @@ static bool was_started_with_privileges(pid_t pid)
 bool proc_belongs_to(pid_t pid, uid_t uid)
 {
     struct buffer ids = {0};
-    size_t count = read_numbers(pid, 0, "status", "Uid:", &ids);
-    bool same = count > 0;
+    bool same = read_numbers(pid, 0, "status", "Uid:", &ids) > 0;
 
-    for (size_t i = 0; i < count; i++)
-        same &= ((int64_t *)ids.data)[i] == uid;
+    BUFFER_EACH(const int64_t, id, &ids)
+        same &= *id == uid;
     buffer_free(&ids);
     return same && !was_started_with_privileges(pid);
 }
@@ -138,13 +137,12 @@ bool proc_is_dumpable_by(pid_t pid, uid_t uid)
     return !stat(path_of(pid, 0, "maps").text, &status) && status.st_uid == uid;
 }
 
-/* -1 if there is none. */
-static int64_t status_number(pid_t pid, const char *key, size_t index)
+/* The number at `index` on the line that starts with `key`, or -1 if there is none. */
+static int64_t read_number(pid_t pid, const char *name, const char *key, size_t index)
 {
     struct buffer numbers = {0};
-    int64_t number = read_numbers(pid, 0, "status", key, &numbers) > index
-                         ? ((int64_t *)numbers.data)[index]
-                         : -1;
+    size_t count = read_numbers(pid, 0, name, key, &numbers);
+    int64_t number = index < count ? ((int64_t *)numbers.data)[index] : -1;
 
     buffer_free(&numbers);
     return number;
@@ -152,14 +150,14 @@ static int64_t status_number(pid_t pid, const char *key, size_t index)
 
 bool proc_ids(pid_t pid, uid_t *uid, gid_t *gid)
 {
-    *uid = (uid_t)status_number(pid, "Uid:", 1);
-    *gid = (gid_t)status_number(pid, "Gid:", 1);
+    *uid = (uid_t)read_number(pid, "status", "Uid:", 1);
+    *gid = (gid_t)read_number(pid, "status", "Gid:", 1);
     return *uid != (uid_t)-1 && *gid != (gid_t)-1;
 }
 
 pid_t proc_process_of(pid_t tid)
 {
-    return (pid_t)status_number(tid, "Tgid:", 0);
+    return (pid_t)read_number(tid, "status", "Tgid:", 0);
 }
 
 void proc_groups(pid_t pid, struct buffer *groups)
@@ -206,15 +204,10 @@ pid_t proc_own_thread_id(pid_t pid, pid_t tid)
 
 int64_t proc_io_bytes(pid_t pid)
 {
-    struct buffer counts = {0};
-    int64_t bytes = 0;
+    int64_t read = read_number(pid, "io", "rchar:", 0),
+            written = read_number(pid, "io", "wchar:", 0);
 
-    read_numbers(pid, 0, "io", "rchar:", &counts);
-    read_numbers(pid, 0, "io", "wchar:", &counts);
-    BUFFER_EACH(const int64_t, count, &counts)
-        bytes += *count;
-    buffer_free(&counts);
-    return bytes;
+    return MAX(read, 0) + MAX(written, 0);
 }
 
 bool proc_sleeps_on_futex(pid_t pid, pid_t tid)
@@ -240,14 +233,17 @@ bool proc_has_descriptor(pid_t pid, const char *link_prefix)
 {
     DIR *listing = opendir(path_of(pid, 0, "fd").text);
     ssize_t length = (ssize_t)strlen(link_prefix);
-    const struct dirent *entry;
     bool found = false;
     char link[64];
 
-    for (int i = 0; listing && !found && i < MAX_DESCRIPTORS_SEARCHED && (entry = readdir(listing));
-         i++)
+    for (int i = 0; listing && !found && i < MAX_DESCRIPTORS_SEARCHED; i++) {
+        const struct dirent *entry = readdir(listing);
+
+        if (!entry)
+            break;
         found = readlinkat(dirfd(listing), entry->d_name, link, sizeof(link)) >= length &&
                 !memcmp(link, link_prefix, (size_t)length);
+    }
     if (listing)
         closedir(listing);
     return found;

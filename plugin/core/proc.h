@@ -1,4 +1,4 @@
-/* What /proc says about a process. Any of it may be gone by the time it is asked for. */
+/* Reads /proc. A process may exit at any moment. A `tid` of 0 stands for the whole process. */
 #pragma once
 
 #include "proto/record/holders.h"
@@ -9,22 +9,22 @@
 struct proc_stat {
     pid_t parent;
     char state;           /* as ps shows it: R, S, D, T, t, Z */
-    uint64_t start_ticks; /* with the pid, this names a process for good */
+    uint64_t start_ticks; /* with the pid, this identifies a process uniquely */
     bool has_ended;       /* a zombie, with no other thread still running */
     bool is_kernel_thread;
-    int64_t cpu_ns, children_cpu_ns; /* the latter of those that it has waited for */
+    int64_t cpu_ns, children_cpu_ns; /* only the children that it has waited for */
     char comm[COMM_BYTES];
 };
 
-/* Reads one of a thread's files, or with 0 the process's, and adds a NUL. Returns its size; 0 on
- * failure. */
+/* Reads a file, and adds a NUL. Returns its size, which is 0 if it cannot be read. */
 size_t proc_read(pid_t pid, pid_t tid, const char *name, void *out, size_t size);
 int proc_open(pid_t pid, const char *name, int flags);
+/* Returns whether the thread exists. If so, fills `stat`. */
 bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat);
 /* Whether a process that connected as `uid` still is that user's, and has gained no privilege. */
 bool proc_belongs_to(pid_t pid, uid_t uid);
 bool proc_is_dumpable_by(pid_t pid, uid_t uid);
-/* The effective ones. */
+/* Returns whether the process exists. If so, sets its effective ids. */
 bool proc_ids(pid_t pid, uid_t *uid, gid_t *gid);
 pid_t proc_process_of(pid_t tid);
 bool proc_is_in_group(pid_t pid, gid_t group);
@@ -32,7 +32,7 @@ bool proc_is_in_group(pid_t pid, gid_t group);
 void proc_groups(pid_t pid, struct buffer *groups);
 /* 077 if it cannot be read. */
 mode_t proc_umask(pid_t pid);
-/* The id by which a thread knows itself; 0 if it shares our PID namespace or is gone. */
+/* The thread's id in its own PID namespace; 0 if that is ours, or it is gone. */
 pid_t proc_own_thread_id(pid_t pid, pid_t tid);
 /* What it, and the children that it has waited for, have read and written; 0 if that is hidden. */
 int64_t proc_io_bytes(pid_t pid);
@@ -40,7 +40,7 @@ bool proc_sleeps_on_futex(pid_t pid, pid_t tid);
 /* How far its CLOCK_MONOTONIC is ahead of the host's, as in a restored container. */
 int64_t proc_clock_offset_ns(pid_t pid);
 bool proc_has_descriptor(pid_t pid, const char *link_prefix);
-/* Whether /proc keeps other users' processes from this one. */
+/* Whether /proc hides other users' processes from this one. */
 bool proc_hides_others_from(pid_t pid);
 /*
  * Appends each descendant as a pid_t, parents first; some may be missed while others exit. On a

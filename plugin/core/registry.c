@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #define MAX_RETIRED 1024
-#define MAX_KEPT_OF_USER 2048
+#define MAX_TRAINERS_PER_TENANT 2048
 #define SCRATCH_BYTES (32 * MIB)
 #define CLOCK_STEP_NS MS_NS
 
@@ -73,30 +73,32 @@ static bool may_expire(const struct trainer *trainer)
     return trainer->retired_ns && !trainer_is_referenced(trainer);
 }
 
-/* The oldest of the user who has most, so that one user's churn cannot erase another's crash. */
-static struct trainer *least_needed(const struct registry *registry)
+/* The oldest of the tenant that has most, so that one's churn cannot erase another's crash. */
+static struct trainer *choose_to_expire(const struct registry *registry)
 {
-    struct tally {
+    struct candidates {
         struct entry entry;
         unsigned count;
         struct trainer *oldest;
-    } * tally, *most = NULL;
-    struct table users = {0};
+    } *most = NULL;
+    struct table tenants = {0};
     struct trainer *trainer;
 
     DL_FOREACH(registry->trainers, trainer) {
+        struct candidates *own;
+
         if (!may_expire(trainer))
             continue;
-        tally = table_get(&users, &trainer->tenant, sizeof(tenant_id), sizeof(*tally), SIZE_MAX);
-        if (!tally)
+        own = table_get(&tenants, &trainer->tenant, sizeof(tenant_id), sizeof(*own), SIZE_MAX);
+        if (!own)
             break;
-        if (!tally->count++ || trainer->retired_ns < tally->oldest->retired_ns)
-            tally->oldest = trainer;
-        if (!most || tally->count > most->count)
-            most = tally;
+        if (!own->count++ || trainer->retired_ns < own->oldest->retired_ns)
+            own->oldest = trainer;
+        if (!most || own->count > most->count)
+            most = own;
     }
     trainer = most ? most->oldest : NULL;
-    table_clear(&users);
+    table_clear(&tenants);
     return trainer;
 }
 
@@ -116,7 +118,7 @@ void registry_expire(struct registry *registry)
         else
             retired++;
     }
-    for (; retired > MAX_RETIRED && (trainer = least_needed(registry)); retired--)
+    for (; retired > MAX_RETIRED && (trainer = choose_to_expire(registry)); retired--)
         expire(registry, trainer);
 }
 
@@ -131,18 +133,18 @@ static int check_limits(const struct registry *registry, tenant_id tenant, error
         own_running += !trainer->retired_ns && trainer->tenant == tenant;
         own += trainer->tenant == tenant;
     }
-    /* No one user may take every place. */
+    /* No one user may take every slot. */
     if (running >= limit || (!is_trusted && own_running >= howmany(limit, 2)))
         return fail(
             error, -EDQUOT,
             "this monitor holds at most %u trainers, and half that for one user; see max_trainers",
             (unsigned)limit);
     /* An exited trainer stays until each trace that has it has been read. */
-    if (own >= MAX_KEPT_OF_USER && !is_trusted)
+    if (own >= MAX_TRAINERS_PER_TENANT && !is_trusted)
         return fail(error, -EDQUOT,
                     "this monitor keeps at most %d of a user's trainers, with the exited ones that "
                     "a trace has yet to read; read or end that trace",
-                    MAX_KEPT_OF_USER);
+                    MAX_TRAINERS_PER_TENANT);
     return 0;
 }
 

@@ -1,4 +1,4 @@
-/* The trainers of this node, running and lately exited, and the store that holds their records. */
+/* This node's trainers, running and recently exited, and the store that holds their records. */
 #pragma once
 
 #include "plugin/core/config.h"
@@ -10,7 +10,7 @@
 #include <utlist.h>
 
 /*
- * How a higher layer keeps state of its own for each trainer, and hears of trainers' events. Every
+ * How a higher layer keeps state of its own for each trainer, and is notified of its events. Every
  * callback is optional. They are called in the order in which the observers were added.
  */
 struct trainer_observer {
@@ -36,7 +36,7 @@ struct registry {
     struct log *log;
     char host[HOST_NAME_MAX + 1];
     struct store store;
-    struct store scratch; /* for what only live traces need, so that they push out no history */
+    struct store scratch; /* for what only live traces need, so that they evict no history */
     struct trainer *trainers;
     struct containers containers;
     struct trainer_observer *observers;
@@ -65,5 +65,5 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
                  error_text *error);
 /* Drops the retired trainers that are too old or too many, unless they have a reference. */
 void registry_expire(struct registry *registry);
-/* Unix time less monotonic time. It changes only when the wall clock is set. */
+/* Unix time minus monotonic time. It changes only when the wall clock is set. */
 int64_t registry_clock_offset_ns(struct registry *registry);

@@ -1,93 +1,94 @@
-/* A cumulative sum of the steps' excess over a slowly moving mean. */
+/* A cumulative sum (CUSUM) of the steps' excess over a slowly moving mean, with 1/32 as slack. */
 #include "plugin/core/step_time_detector.h"
 
 #define LEARNING_STEPS 4
-#define FIRST_LOOK_STEPS 30
-#define MAX_LOOKS 16
-/* A job whose steps vary by themselves gets a few looks, and then one in so many steps. */
-#define LOOKS_IN_A_ROW 6
-#define STEPS_FOR_A_LOOK 200
-/* Beyond those it must have lost this many times more. */
-#define STRAINED_FACTOR 4
-#define LEAST_DEBT_NS (40 * MS_NS)
-#define STILL_STEPS 5
-#define STILL_NS (1200 * MS_NS)
-#define STILL_AT_START_NS (10 * SECOND_NS)
-#define MAX_PATIENCE_NS (600 * SECOND_NS)
+#define FIRST_CHECK_STEPS 30
+#define MAX_CHECKS_PER_SLOWDOWN 16
+/* Rate-limits the checks of a job whose steps vary anyway: a burst, then one in so many steps. */
+#define BURST_CHECKS 6
+#define STEPS_PER_CHECK 200
+/* While it is rate-limited, the threshold is this many times higher. */
+#define RATE_LIMITED_FACTOR 4
+#define MIN_THRESHOLD_NS (40 * MS_NS)
+#define STALL_STEPS 5
+#define STALL_NS (1200 * MS_NS)
+#define STALL_AT_START_NS (10 * SECOND_NS)
+#define MAX_BACKOFF_GROWTH_NS (600 * SECOND_NS)
 
-static int64_t debt_limit_ns(const struct step_time_detector *step_times)
+static int64_t threshold_ns(const struct step_time_detector *detector)
 {
-    return MAX(step_times->usual_ns * 3 / 4, LEAST_DEBT_NS);
+    return MAX(detector->usual_ns * 3 / 4, MIN_THRESHOLD_NS);
 }
 
-static bool is_strained(const struct step_time_detector *step_times)
+static bool is_rate_limited(const struct step_time_detector *detector)
 {
-    return step_times->strain > (LOOKS_IN_A_ROW - 1) * STEPS_FOR_A_LOOK;
+    return detector->bucket > (BURST_CHECKS - 1) * STEPS_PER_CHECK;
 }
 
-void step_time_detector_add_step(struct step_time_detector *step_times, int64_t start_ns,
+void step_time_detector_add_step(struct step_time_detector *detector, int64_t start_ns,
                                  int64_t end_ns)
 {
-    int64_t length_ns = end_ns - start_ns, excess_ns = length_ns - step_times->usual_ns;
+    int64_t length_ns = end_ns - start_ns, excess_ns = length_ns - detector->usual_ns;
 
-    step_times->stepped_ns = end_ns;
-    step_times->latest_ns += (length_ns - step_times->latest_ns) / 4;
-    step_times->patience_ns = 0;
-    step_times->strain -= step_times->strain > 0;
-    if (++step_times->steps <= LEARNING_STEPS || !step_times->usual_ns) {
-        step_times->usual_ns = step_times->latest_ns = length_ns;
+    detector->stepped_ns = end_ns;
+    detector->latest_ns += (length_ns - detector->latest_ns) / 4;
+    detector->stall_backoff_ns = 0;
+    detector->bucket -= detector->bucket > 0;
+    if (++detector->steps <= LEARNING_STEPS || !detector->usual_ns) {
+        detector->usual_ns = detector->latest_ns = length_ns;
         return;
     }
-    step_times->debt_ns = MAX(0, step_times->debt_ns + excess_ns - step_times->usual_ns / 32);
-    if (!step_times->debt_ns)
-        step_times->looks = 0;
+    detector->debt_ns = MAX(0, detector->debt_ns + excess_ns - detector->usual_ns / 32);
+    if (!detector->debt_ns)
+        detector->checks = 0;
     /* The mean follows the end of a warm-up at once, and does not follow a slowdown. */
-    if (excess_ns < -step_times->usual_ns / 5)
-        step_times->usual_ns += excess_ns / 4;
-    else if (step_times->debt_ns < debt_limit_ns(step_times) / 4)
-        step_times->usual_ns +=
-            excess_ns / (int64_t)MIN(step_times->steps - LEARNING_STEPS + 1, 32);
+    if (excess_ns < -detector->usual_ns / 5)
+        detector->usual_ns += excess_ns / 4;
+    else if (detector->debt_ns < threshold_ns(detector) / 4)
+        detector->usual_ns += excess_ns / (int64_t)MIN(detector->steps - LEARNING_STEPS + 1, 32);
 }
 
-bool step_time_detector_is_slow(const struct step_time_detector *step_times)
+bool step_time_detector_is_slow(const struct step_time_detector *detector)
 {
-    return step_times->debt_ns >=
-               debt_limit_ns(step_times) * (is_strained(step_times) ? STRAINED_FACTOR : 1) ||
-           (!step_times->was_looked_at && step_times->steps >= FIRST_LOOK_STEPS);
+    int factor = is_rate_limited(detector) ? RATE_LIMITED_FACTOR : 1;
+
+    if (!detector->had_first_check && detector->steps >= FIRST_CHECK_STEPS)
+        return true;
+    return detector->debt_ns >= threshold_ns(detector) * factor;
 }
 
-bool step_time_detector_stands_still(const struct step_time_detector *step_times, int64_t now_ns)
+bool step_time_detector_stands_still(const struct step_time_detector *detector, int64_t now_ns)
 {
-    int64_t limit_ns = step_times->steps > 1 ? MAX(STILL_NS, STILL_STEPS * step_times->usual_ns)
-                                             : STILL_AT_START_NS;
+    int64_t limit_ns =
+        detector->steps > 1 ? MAX(STALL_NS, STALL_STEPS * detector->usual_ns) : STALL_AT_START_NS;
 
-    return now_ns - step_times->stepped_ns >= MAX(limit_ns, step_times->patience_ns);
+    return now_ns - detector->stepped_ns >= MAX(limit_ns, detector->stall_backoff_ns);
 }
 
-void step_time_detector_note_look(struct step_time_detector *step_times, int64_t now_ns)
+void step_time_detector_note_look(struct step_time_detector *detector, int64_t now_ns)
 {
-    int64_t still_ns = now_ns - step_times->stepped_ns;
+    int64_t stall_ns = now_ns - detector->stepped_ns;
 
-    step_times->was_looked_at |= step_times->steps >= FIRST_LOOK_STEPS;
-    if (step_time_detector_stands_still(step_times, now_ns))
-        step_times->patience_ns = still_ns + MIN(still_ns / 2, MAX_PATIENCE_NS);
-    if (step_times->debt_ns >= debt_limit_ns(step_times) / 2 && !is_strained(step_times))
-        step_times->strain += STEPS_FOR_A_LOOK;
-    step_times->debt_ns = MIN(step_times->debt_ns, debt_limit_ns(step_times) * 2 / 3);
-    if (step_times->debt_ns && ++step_times->looks >= MAX_LOOKS)
-        step_time_detector_accept(step_times);
+    detector->had_first_check |= detector->steps >= FIRST_CHECK_STEPS;
+    if (step_time_detector_stands_still(detector, now_ns))
+        detector->stall_backoff_ns = stall_ns + MIN(stall_ns / 2, MAX_BACKOFF_GROWTH_NS);
+    if (detector->debt_ns >= threshold_ns(detector) / 2 && !is_rate_limited(detector))
+        detector->bucket += STEPS_PER_CHECK;
+    detector->debt_ns = MIN(detector->debt_ns, threshold_ns(detector) * 2 / 3);
+    if (detector->debt_ns && ++detector->checks >= MAX_CHECKS_PER_SLOWDOWN)
+        step_time_detector_accept(detector);
 }
 
-void step_time_detector_look_again(struct step_time_detector *step_times, int64_t now_ns,
+void step_time_detector_look_again(struct step_time_detector *detector, int64_t now_ns,
                                    int64_t within_ns)
 {
-    step_times->patience_ns =
-        MIN(step_times->patience_ns, now_ns - step_times->stepped_ns + within_ns);
+    detector->stall_backoff_ns =
+        MIN(detector->stall_backoff_ns, now_ns - detector->stepped_ns + within_ns);
 }
 
-void step_time_detector_accept(struct step_time_detector *step_times)
+void step_time_detector_accept(struct step_time_detector *detector)
 {
-    step_times->usual_ns = step_times->debt_ns ? step_times->latest_ns : step_times->usual_ns;
-    step_times->debt_ns = 0;
-    step_times->looks = 0;
+    detector->usual_ns = detector->debt_ns ? detector->latest_ns : detector->usual_ns;
+    detector->debt_ns = 0;
+    detector->checks = 0;
 }

@@ -5,17 +5,17 @@
 #include <string.h>
 #include <utlist.h>
 
-#define MAX_ERAS 32
+#define MAX_EVICTED_RANGES 32
 /* A record in a trace file is larger by about this, as it repeats what has not changed. */
 #define FILE_EXTRA_BYTES 18
 
-/* Evicted records, so that a trace of the past can say how many it lacks. */
-struct era {
+/* A time range of evicted records, so that a trace of the past can count those that it lacks. */
+struct range {
     uint64_t count;
     int64_t min_at_ns, max_at_ns;
 };
 
-/* One user's logs. */
+/* One tenant's logs. */
 struct store_share {
     struct store_share *prev, *next;
     tenant_id tenant;
@@ -32,8 +32,8 @@ struct store_log {
     uint64_t first, end;               /* the numbers of the records that it holds */
     uint64_t first_weight, end_weight; /* of the records before those two */
     struct block_writer writer;
-    struct era eras[MAX_ERAS];
-    size_t era_count;
+    struct range evicted[MAX_EVICTED_RANGES];
+    size_t evicted_count;
 };
 
 struct store_log *store_log_new(struct store *store, tenant_id tenant)
@@ -41,14 +41,17 @@ struct store_log *store_log_new(struct store *store, tenant_id tenant)
     struct store_log *log = calloc(1, sizeof(*log));
     struct store_share *share;
 
+    if (!log)
+        return NULL;
     DL_SEARCH_SCALAR(store->shares, share, tenant, tenant);
-    if (log && !share && (share = calloc(1, sizeof(*share)))) {
+    if (!share) {
+        share = calloc(1, sizeof(*share));
+        if (!share) {
+            free(log);
+            return NULL;
+        }
         share->tenant = tenant;
         DL_APPEND(store->shares, share);
-    }
-    if (!log || !share) {
-        free(log);
-        return NULL;
     }
     log->store = store;
     log->share = share;
@@ -56,52 +59,51 @@ struct store_log *store_log_new(struct store *store, tenant_id tenant)
     return log;
 }
 
-/* How many records are missing if this one is. */
+/* A record's weight is how many count as lost if it is evicted: a Gap passes its count on. */
 static uint64_t weight_of(const activity_t *activity)
 {
     return activity->kind == RANKSCOPE_GAP ? activity->lost : 1;
 }
 
-static void extend_era(struct era *era, const struct era *more)
+static void extend_range(struct range *range, const struct range *more)
 {
-    era->min_at_ns = era->count ? MIN(era->min_at_ns, more->min_at_ns) : more->min_at_ns;
-    era->max_at_ns = MAX(era->max_at_ns, more->max_at_ns);
-    era->count += more->count;
+    range->min_at_ns = range->count ? MIN(range->min_at_ns, more->min_at_ns) : more->min_at_ns;
+    range->max_at_ns = MAX(range->max_at_ns, more->max_at_ns);
+    range->count += more->count;
 }
 
-/* Joins the two eras that are shortest for their age, so that the recent past stays fine-grained.
- */
-static void join_eras(struct store_log *log)
+/* Joins the two ranges that are shortest for their age, to keep the recent past fine-grained. */
+static void join_ranges(struct store_log *log)
 {
-    int64_t latest_ns = log->eras[MAX_ERAS - 1].max_at_ns;
+    int64_t latest_ns = log->evicted[MAX_EVICTED_RANGES - 1].max_at_ns;
     double best_ratio = 0;
     size_t best = 0;
 
-    for (size_t i = 0; i + 1 < MAX_ERAS; i++) {
-        int64_t end_ns = log->eras[i + 1].max_at_ns;
+    for (size_t i = 0; i + 1 < MAX_EVICTED_RANGES; i++) {
+        int64_t end_ns = log->evicted[i + 1].max_at_ns;
         double ratio =
-            (double)(latest_ns - end_ns) / (double)MAX(end_ns - log->eras[i].min_at_ns, 1);
+            (double)(latest_ns - end_ns) / (double)MAX(end_ns - log->evicted[i].min_at_ns, 1);
 
         if (ratio > best_ratio) {
             best_ratio = ratio;
             best = i;
         }
     }
-    extend_era(&log->eras[best], &log->eras[best + 1]);
-    log->era_count--;
-    memmove(&log->eras[best + 1], &log->eras[best + 2],
-            (log->era_count - best - 1) * sizeof(struct era));
+    extend_range(&log->evicted[best], &log->evicted[best + 1]);
+    log->evicted_count--;
+    memmove(&log->evicted[best + 1], &log->evicted[best + 2],
+            (log->evicted_count - best - 1) * sizeof(struct range));
 }
 
-static struct block *take_oldest(struct store_log *log)
+static struct block *evict_oldest(struct store_log *log)
 {
     struct block *block = log->oldest;
 
-    if (log->era_count == MAX_ERAS)
-        join_eras(log);
+    if (log->evicted_count == MAX_EVICTED_RANGES)
+        join_ranges(log);
     if (block->count)
-        log->eras[log->era_count++] =
-            (struct era){block->weight, block->min_at_ns, block->max_at_ns};
+        log->evicted[log->evicted_count++] =
+            (struct range){block->weight, block->min_at_ns, block->max_at_ns};
     log->first += block->count;
     log->first_weight += block->weight;
     log->oldest = block->next;
@@ -118,7 +120,7 @@ void store_log_free(struct store_log *log)
     if (!log)
         return;
     while (log->oldest)
-        free(take_oldest(log));
+        free(evict_oldest(log));
     DL_DELETE(log->share->logs, log);
     if (!log->share->logs) {
         DL_DELETE(log->store->shares, log->share);
@@ -127,10 +129,17 @@ void store_log_free(struct store_log *log)
     free(log);
 }
 
+static bool should_evict_before(const struct store_log *log, const struct store_log *other)
+{
+    if (log->block_count != other->block_count)
+        return log->block_count > other->block_count;
+    return log->oldest->max_at_ns < other->oldest->max_at_ns;
+}
+
 static struct block *get_block(struct store *store)
 {
     const struct store_share *share, *largest = store->shares;
-    struct store_log *log, *richest = NULL;
+    struct store_log *log, *fullest = NULL;
 
     if (store->used_bytes + sizeof(struct block) <= store->limit_bytes)
         return malloc(sizeof(struct block));
@@ -140,11 +149,9 @@ static struct block *get_block(struct store *store)
     if (!largest)
         return NULL;
     DL_FOREACH(largest->logs, log)
-        if (log->oldest && (!richest || log->block_count > richest->block_count ||
-                            (log->block_count == richest->block_count &&
-                             log->oldest->max_at_ns < richest->oldest->max_at_ns)))
-            richest = log;
-    return richest ? take_oldest(richest) : NULL;
+        if (log->oldest && (!fullest || should_evict_before(log, fullest)))
+            fullest = log;
+    return fullest ? evict_oldest(fullest) : NULL;
 }
 
 static bool add_block(struct store_log *log)
@@ -165,12 +172,14 @@ static bool add_block(struct store_log *log)
 
 bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns, bool has_detail)
 {
-    bool kept = log->newest && block_append(log->newest, &log->writer, activity, at_ns, has_detail);
+    if (!log->newest || !block_append(log->newest, &log->writer, activity, at_ns, has_detail)) {
+        bool has_empty_block = log->newest && !log->newest->count;
 
-    if (!kept && ((log->newest && !log->newest->count) || add_block(log)))
-        kept = block_append(log->newest, &log->writer, activity, at_ns, has_detail);
-    if (!kept)
-        return false;
+        if (!has_empty_block && !add_block(log))
+            return false;
+        if (!block_append(log->newest, &log->writer, activity, at_ns, has_detail))
+            return false;
+    }
     log->end++;
     log->end_weight += weight_of(activity);
     log->newest->weight += weight_of(activity);
@@ -189,7 +198,7 @@ void store_cursor_open(struct store_cursor *cursor, struct store_log *log, int64
 void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, int64_t from_ns)
 {
     const struct block *block = log->oldest;
-    struct era missed = {0};
+    struct range missed = {0};
 
     store_cursor_open(cursor, log, from_ns);
     for (cursor->next_weight = log->first_weight; block && block->max_at_ns < from_ns;
@@ -197,9 +206,9 @@ void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, 
         cursor->next_weight += block->weight;
     if (block)
         cursor->next = block->first;
-    for (size_t i = 0; i < log->era_count; i++)
-        if (log->eras[i].max_at_ns >= from_ns)
-            extend_era(&missed, &log->eras[i]);
+    for (size_t i = 0; i < log->evicted_count; i++)
+        if (log->evicted[i].max_at_ns >= from_ns)
+            extend_range(&missed, &log->evicted[i]);
     cursor->gap = activity_gap("store", missed.count, missed.min_at_ns, missed.max_at_ns);
 }
 
@@ -226,7 +235,7 @@ uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor)
                 : 0;
 }
 
-/* Moves on to the record `next`, and adds those between to the Gap that is to be given. */
+/* Moves on to the record `next`, and adds those between to the Gap that is pending. */
 static void skip_to(struct store_cursor *cursor, uint64_t next, uint64_t weight, int64_t until_ns)
 {
     const activity_t *gap = &cursor->gap;
@@ -253,7 +262,7 @@ void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes)
     }
 }
 
-/* A block that has been evicted may be in use again, so it is told by its number and not read. */
+/* A block that has been evicted may be in use again, so its number is checked before it is read. */
 static void seek(struct store_cursor *cursor, struct stored *scratch)
 {
     struct block *block =
@@ -261,7 +270,9 @@ static void seek(struct store_cursor *cursor, struct stored *scratch)
 
     if (block && cursor->next < block->first + block->count)
         return;
-    for (block = block ? block : cursor->log->oldest; cursor->next >= block->first + block->count;)
+    if (!block)
+        block = cursor->log->oldest;
+    while (cursor->next >= block->first + block->count)
         block = block->next;
     cursor->block = block;
     cursor->block_first = block->first;
@@ -279,7 +290,7 @@ bool store_cursor_next(struct store_cursor *cursor, struct stored *out)
     if (!cursor->gap.lost && cursor->next < log->first)
         skip_to(cursor, MIN(log->first, cursor->end),
                 log->first < cursor->end ? log->first_weight : cursor->end_weight,
-                log->eras[log->era_count - 1].max_at_ns);
+                log->evicted[log->evicted_count - 1].max_at_ns);
     if (cursor->gap.lost) {
         out->activity = cursor->gap;
         out->at_ns = cursor->gap.end_ns;

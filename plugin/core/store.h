@@ -1,7 +1,7 @@
 /*
  * The flight recorder: logs of packed records that share a limit in bytes. When it is reached, the
- * fullest log of the user who has most gives up its oldest block. So a busy trainer cannot push out
- * a quiet one, nor a user with many trainers another user.
+ * fullest log of the tenant that has most loses its oldest block. So a busy trainer cannot evict a
+ * quiet one, nor a tenant with many trainers another tenant.
  */
 #pragma once
 
@@ -18,14 +18,14 @@ struct stored {
     activity_t activity;
     /* Its end on the monotonic clock; for a replayed record, which keeps its times, its arrival. */
     int64_t at_ns;
-    /* The spans that it stands for are also in the trainer's log of full detail. */
+    /* The spans of this Sum are also in the trainer's detail log. */
     bool has_detail;
     struct rankscope_holder holders[MAX_HOLDERS];
 };
 
 struct store_log *store_log_new(struct store *store, tenant_id tenant);
 void store_log_free(struct store_log *log);
-/* False if the record could not be kept: it is too large for a block, or memory ran out. */
+/* Returns whether there was room: not if the record exceeds a block, or memory ran out. */
 bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns,
                   bool has_detail);
 
@@ -45,14 +45,14 @@ struct store_cursor {
     uint64_t block_first;
     struct block_place place;
     int64_t read_until_ns;
-    activity_t gap; /* to be given first, if it has a count */
+    activity_t gap; /* to be returned first, if it has a count */
 };
 
 /* Starts at the records that are still to come. */
 void store_cursor_open(struct store_cursor *cursor, struct store_log *log, int64_t now_ns);
 /* Starts no later than the first record that ends at `from_ns` or after. */
 void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, int64_t from_ns);
-/* It will give no record that is appended from now on. */
+/* It will return no record that is appended from now on. */
 void store_cursor_close(struct store_cursor *cursor);
 uint64_t store_cursor_backlog(const struct store_cursor *cursor);
 /* Roughly what those records would take in a trace file. */
@@ -60,7 +60,7 @@ uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor);
 /* Skips to the newest `bytes` of those, or to its last block. What is skipped comes as a Gap. */
 void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes);
 /*
- * Records that were evicted unread come as a Gap, which also has the counts of the Gaps among them.
- * Text is valid until the store's next append.
+ * Returns whether there was a record. Those that were evicted unread come as one Gap, which
+ * includes the counts of the Gaps among them. Text is valid until the store's next append.
  */
 bool store_cursor_next(struct store_cursor *cursor, struct stored *out);
