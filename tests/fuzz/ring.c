@@ -2,7 +2,7 @@
  * An agent's ring, as the monitor reads it into its store. Each piece is an order's byte and its
  * bytes. Most write a sound frame around those, and the rest scribble, or let the monitor read.
  */
-#include "plugin/sources/agent_ring.h"
+#include "plugin/sources/private.h"
 #include "tests/fuzz/rig.h"
 
 #include <fcntl.h>
@@ -151,8 +151,7 @@ static void obey(struct scene *scene, struct input piece)
             decoder_tick(source->decoder);
     } else {
         agent_source_close(source);
-        *source = (struct agent_source){
-            .trainer = source->trainer, .owner = source->owner, .pid = source->pid};
+        *source = (struct agent_source){.owner = source->owner, .pid = source->pid};
         agent_source_open(source, scene->fd, NULL);
     }
 }
@@ -177,6 +176,7 @@ static void run(struct input input)
     struct registry registry;
     struct event_base *events = event_base_new();
     struct collector *collector;
+    struct trainer *trainer;
     struct config config;
     struct log log = {0};
 
@@ -185,15 +185,15 @@ static void run(struct input input)
     registry_init(&registry, &config, &log);
     REQUIRE(events && !collector_new(&collector, &registry, events, false, NULL));
     REQUIRE(!registry_add(&registry, &(struct identity){.job = "job"}, getuid(),
-                          &(struct container){0}, getpid(), &scene.source.trainer, NULL));
-    scene.source.owner = sources_of(collector, scene.source.trainer);
+                          &(struct container){0}, getpid(), &trainer, NULL));
+    scene.source.owner = sources_of(collector, trainer);
     scene.source.owner->lease = 0; /* so that boundaries go to the span aggregator */
     scene.fd = ring_new(&scene.ring);
     REQUIRE(!agent_source_open(&scene.source, scene.fd, NULL));
     while (input.size)
         obey(&scene, take_piece(&input));
     agent_source_finish(&scene.source, monotonic_ns());
-    read_store(scene.source.trainer);
+    read_store(trainer);
     collector_free(collector);
     registry_free(&registry);
     event_base_free(events);
