@@ -1,8 +1,21 @@
-/* Who may see what. */
+/* Decides which trainers and processes a client may see. */
 #include "plugin/core/proc.h"
 #include "plugin/service/service.h"
+#include "proto/util/text.h"
 
 #include <signal.h>
+#include <unistd.h>
+
+int service_check_proc(error_text *error)
+{
+    char link[32] = "";
+    uint64_t pid;
+
+    if (readlink("/proc/self", link, sizeof(link) - 1) > 0 &&
+        text_to_number(link, INT32_MAX, &pid) && (pid_t)pid == getpid())
+        return 0;
+    return fail(error, -ENOTSUP, "/proc is not that of the monitor's PID namespace; mount it");
+}
 
 bool peer_has_ended(const struct peer *peer)
 {
@@ -13,27 +26,28 @@ bool peer_has_ended(const struct peer *peer)
     return stat.has_ended || (peer->start_ticks && stat.start_ticks != peer->start_ticks);
 }
 
-static bool is_in_group(const struct peer *peer, gid_t group, bool is_there)
+static bool is_in_group(const struct peer *peer, gid_t group, bool pid_is_valid)
 {
     /* Whoever starts a container chooses its groups. */
     if (group == NO_GROUP || !container_is_host(&peer->container))
         return false;
-    return peer->gid == group || (is_there && proc_is_in_group(peer->pid, group));
+    return peer->gid == group || (pid_is_valid && proc_is_in_group(peer->pid, group));
 }
 
 struct viewer viewer_of(const struct service *service, const struct peer *peer)
 {
     struct viewer viewer = {.uid = peer->uid, .container = peer->container};
-    bool is_there;
+    bool pid_is_valid;
 
     if (peer_is_root(peer) || peer_is_remote(peer)) {
         viewer.sees_all = viewer.sees_foreign_names = true;
         return viewer;
     }
-    /* The pid speaks for the peer only while it is still that user's. */
-    is_there = peer->pid > 0 && !peer_has_ended(peer) && proc_belongs_to(peer->pid, peer->uid);
-    viewer.sees_all = is_in_group(peer, service->registry->config->group, is_there);
-    viewer.sees_foreign_names = viewer.sees_all || (is_there && !proc_hides_others_from(peer->pid));
+    /* The pid identifies the peer only while it still belongs to that user. */
+    pid_is_valid = peer->pid > 0 && !peer_has_ended(peer) && proc_belongs_to(peer->pid, peer->uid);
+    viewer.sees_all = is_in_group(peer, service->registry->config->group, pid_is_valid);
+    viewer.sees_foreign_names =
+        viewer.sees_all || (pid_is_valid && !proc_hides_others_from(peer->pid));
     return viewer;
 }
 

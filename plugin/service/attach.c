@@ -1,6 +1,6 @@
 /* Makes a trainer of a running process that has no agent. */
 #include "plugin/core/proc.h"
-#include "plugin/service/trace.h"
+#include "plugin/service/private.h"
 
 #include <unistd.h>
 
@@ -49,8 +49,9 @@ static int attach(struct service *service, const struct peer *peer,
     uid_t uid;
     int result = check_target(peer, pid, &uid, error);
 
-    if (!result)
-        result = service_read_job(&identity, request->job, error);
+    if (result)
+        return result;
+    result = service_read_job(&identity, request->job, error);
     if (result)
         return result;
     if (trainer && (!trainer->is_attached || !request->detach))
@@ -63,7 +64,7 @@ static int attach(struct service *service, const struct peer *peer,
         trainer_detach(trainer);
         return 0;
     }
-    /* It would be taken from its rank, whose account would then have a hole. */
+    /* It would be taken from its rank, whose steps would then lack its records. */
     trainer = kernel_trainer_of(service->kernel, pid);
     if (trainer && !trainer->is_attached)
         return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
@@ -95,8 +96,7 @@ int service_attach(struct service *service, const struct peer *peer,
         return fail(error, -EPERM,
                     "a pid from inside a container means another process to the monitor; attach "
                     "from the host");
-    /* Now for the message, and again once the pidfd is open, so that what is checked is what is
-     * watched. */
+    /* This gives the better message. attach() checks again, as the pid may have been reused. */
     result = check_target(peer, pid, &uid, error);
     if (result)
         return result;

@@ -1,14 +1,84 @@
-/* This layer's state for each trainer: what the traces ask of its agent, and what that has
- * answered. */
+/* What this folder's files share: their state for each trainer, and the inside of a trace. */
 #pragma once
 
 #include "plugin/service/devices.h"
+#include "plugin/service/selection.h"
+#include "plugin/service/trace.h"
+#include "proto/codec/chunk.h"
 
+/* A time that is not known yet. */
+#define NOT_YET INT64_MAX
+#define DEVICE_ONLY_KINDS                                                                          \
+    (KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_DEVICE_TASK) |                                \
+     KIND_BIT(RANKSCOPE_DEVICE_BLOCK))
+
+/* This layer's state for each trainer: what the traces ask of its agent, and what that reports. */
 struct agent_control {
     struct trainer_device device;
-    unsigned samples_wanted; /* by so many open windows */
+    unsigned sample_windows; /* how many open windows want samples of its Python stacks */
 };
 
+/* One trainer's records in a trace: its own window, and its cursors in the store. */
+struct trace_stream {
+    struct trace_stream *prev, *next;
+    struct trace *trace;
+    struct trainer *trainer;
+    const struct trainer_device *device;
+    uint64_t device_serial; /* the request to that source which the window waits for */
+    int64_t from_ns, to_ns;
+    uint64_t first_step;
+    int64_t since_ns[CLASS_COUNT]; /* when the probes began to give each class; 0 if they did not */
+    bool is_closed, has_chunk, has_sample;
+    struct store_cursor records, detail, unfinished;
+};
+
+/* A window goes through these in order, and skips those in which it has nothing to wait for. */
+enum window_state {
+    WINDOW_OPENING, /* it waits for device sources to start, or for the symbols of stacks */
+    WINDOW_OPEN,
+    WINDOW_FLUSHING, /* its time is over, and it waits for device sources to flush */
+    WINDOW_DECODING, /* it waits for the records that the decoders still hold */
+    WINDOW_CLOSED,   /* all its records have come */
+};
+
+struct trace {
+    struct trace *prev, *next;
+    struct service *service;
+    const void *owner;
+    uint64_t id, request_id;
+
+    /* What was asked for. */
+    struct selection selection;
+    struct kernel_demand demand;
+    enum live_source device_source;
+    bool lacks_device_option; /* it names kinds that only a device has, but no source */
+    bool is_past, with_samples, is_monitors_own;
+    uint64_t steps;
+    int64_t length_ns; /* its duration, or the timeout for those steps; 0 for neither */
+
+    enum window_state state;
+    bool awaits_agreement; /* with other nodes, on its first steps */
+    int64_t from_ns, to_ns, steps_deadline_ns, device_deadline_ns, clock_offset_ns;
+    struct event *timer;
+    void (*on_open)(void *context);
+    void (*on_closed)(void *context);
+    void *context;
+
+    struct trace_stream *streams;
+    bool has_given_page;
+    uint64_t records, lost;
+
+    /* For the notes: counts of trainers, and one example of each kind of problem. */
+    struct buffer ranks_found; /* a bool for each rank of the selection */
+    uint32_t trainers, unfollowed, unsampled, short_of_steps, out_of_memory, over_limit;
+    pid_t stepping_worker, ringless;
+    struct device_note {
+        uint32_t trainers;
+        error_text text;
+    } device_missing, device_late, device_unflushed;
+};
+
+/* service.c. Here and below, `change` is 1 when a window opens and -1 when it closes. */
 static inline struct agent_control *control_of(const struct service *service,
                                                const struct trainer *trainer)
 {
@@ -17,5 +87,49 @@ static inline struct agent_control *control_of(const struct service *service,
 
 /* Tells the front end to answer the agents' waiting polls. */
 void service_notify_agents(const struct service *service);
-/* Counts the windows that want samples of the trainer's Python stacks. */
 void service_want_samples(struct service *service, struct trainer *trainer, int change);
+
+/* devices.c */
+extern const char *const device_source_names[LIVE_SOURCE_COUNT];
+
+bool device_state_is_failure(enum live_state state);
+/* The trainer's own process has registered, with an agent that has started no source yet. */
+void devices_on_register(struct service *service, struct trainer *trainer);
+void devices_want(struct service *service, struct trainer *trainer, enum live_source source,
+                  int change);
+/* Has a running source send all that it holds, for an ending window that asked for `source`. */
+void devices_flush(struct service *service, struct trainer *trainer, enum live_source source);
+/* One line on the sources of the trainers that the viewer sees. Returns whether none has failed. */
+bool devices_describe(const struct service *service, const struct viewer *viewer, error_text *line);
+
+/* window.c */
+int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *request,
+                      error_text *error);
+/* Moves the stream's window on, for a step of its trainer that has ended. */
+void trace_stream_on_step(struct trace_stream *stream, const activity_t *step);
+void traces_on_step(const struct service *service, const struct trainer *trainer,
+                    const activity_t *step);
+void traces_on_device_report(const struct service *service);
+
+/* trace.c. A trainer that registers inside a window joins that trace. */
+void traces_add_trainer(struct service *service, struct trainer *trainer);
+void trace_free(struct trace *trace);
+
+/* stream.c. A trainer that cannot be added is counted in `out_of_memory`. */
+void trace_add_stream(struct trace *trace, struct trainer *trainer);
+void trace_stream_free(struct trace_stream *stream);
+/* Call it after a drain with open spans. It takes those, and nothing that comes later. */
+void trace_stream_close(struct trace_stream *stream);
+/* Whether the agent has yet to carry out the device request that the window waits for. */
+bool trace_stream_awaits_device(const struct trace_stream *stream);
+uint64_t trace_stream_backlog(const struct trace_stream *stream);
+/* Appends at most one chunk to `page`. Reads at most `*budget` records, and counts that down. */
+int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder, size_t *budget,
+                      struct buffer *page);
+
+/* notes.c */
+/* Counts what a stream that is closing lacks of its trainer's device records. */
+void trace_note_device(struct trace *trace, const struct trace_stream *stream);
+/* Puts the notes in the last page. False when the arena runs out. */
+bool trace_write_notes(const struct trace *trace, struct arena *arena,
+                       Rankscope__V1__TracePage *page);

@@ -1,18 +1,33 @@
 /* Decides whether a process is a trainer or a worker, and takes its ring. */
 #include "ipc/ring/ring.h"
 #include "plugin/core/proc.h"
-#include "plugin/service/devices.h"
-#include "plugin/service/trace.h"
+#include "plugin/service/private.h"
 #include "proto/util/text.h"
 
 #include <unistd.h>
 
 #define MAX_ANCESTORS 64
-/* By so long after a monitor has started, every running agent has found it. */
+/* Every running agent finds a new monitor within this time. */
 #define DISCOVERY_NS (1200 * MS_NS)
 #define MAX_PROCESSES_OF_USER 2048
 /* How long after a trainer's exit a child that it forked still counts as its worker. */
 #define ORPHAN_NS (60 * SECOND_NS)
+
+struct ancestor_walk {
+    pid_t pid;
+    int depth;
+};
+
+/* Moves to the parent. Returns whether there is one. */
+static bool next_ancestor(struct ancestor_walk *walk)
+{
+    struct proc_stat stat;
+
+    if (walk->depth++ == MAX_ANCESTORS || !proc_stat(walk->pid, walk->pid, &stat))
+        return false;
+    walk->pid = stat.parent;
+    return walk->pid != 0;
+}
 
 int service_read_job(struct identity *identity, const char *job, error_text *error)
 {
@@ -56,18 +71,40 @@ static bool inherits_rank(const struct identity *child, const struct identity *t
            (trainer->has_environment_rank && child->environment_rank == trainer->environment_rank);
 }
 
-/* An attached process may be a launcher, whose children are the real trainers. */
-static struct trainer *if_employer(struct trainer *trainer, uid_t uid,
-                                   const struct identity *identity)
+static bool is_worker_of(const struct trainer *trainer, uid_t uid, const struct identity *identity)
 {
+    /* An attached process may be a launcher, whose children are the real trainers. */
     return !trainer->is_attached && trainer->uid == uid &&
-                   inherits_rank(identity, &trainer->identity)
-               ? trainer
-               : NULL;
+           inherits_rank(identity, &trainer->identity);
 }
 
-/* The agent of a process from before a private monitor looks for another, and will never come. */
-static bool may_come(const struct service *service, pid_t pid)
+static bool is_alive_or_recent(int64_t ended_ns)
+{
+    return !ended_ns || monotonic_ns() - ended_ns < ORPHAN_NS;
+}
+
+/* The latest trainer that a process may have worked for, where only its identity can tell. */
+static struct trainer *find_by_identity(const struct service *service, const struct peer *peer,
+                                        const struct identity *identity, bool peer_is_gone)
+{
+    struct trainer *trainer, *found = NULL;
+
+    DL_FOREACH(service->registry->trainers, trainer) {
+        bool matches;
+
+        if (peer_is_gone)
+            matches = identity->forked || (identity->automatic && !trainer->exited_ns);
+        else
+            matches = identity->forked && trainer->container.serial == peer->container.serial &&
+                      is_alive_or_recent(trainer->retired_ns);
+        if (matches && has_key(trainer, peer->uid, identity))
+            found = trainer;
+    }
+    return found;
+}
+
+/* A process that is older than a private monitor looks for another one, and never registers. */
+static bool may_yet_register(const struct service *service, pid_t pid)
 {
     struct proc_stat theirs, ours;
 
@@ -85,63 +122,51 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
     /* When a monitor starts, a worker may find it before its trainer does. */
     bool may_be_early =
         was_worker || identity->forked || monotonic_ns() - service->started_ns < DISCOVERY_NS;
-    struct trainer *trainer;
-    struct proc_stat stat;
-    pid_t pid = peer->pid;
+    struct ancestor_walk walk = {.pid = peer->pid};
+    struct trainer *trainer = NULL;
 
-    for (int i = 0; i < MAX_ANCESTORS && proc_stat(pid, pid, &stat) && stat.parent; i++) {
-        const struct process *ancestor = collector_find(service->collector, pid = stat.parent);
-
-        if (ancestor) {
-            *found = if_employer(process_trainer(ancestor), peer->uid, identity);
-            return 0;
-        }
-        if (pid == getpid())
+    while (next_ancestor(&walk)) {
+        trainer = process_trainer(collector_find(service->collector, walk.pid));
+        if (trainer || walk.pid == getpid())
             break;
-        if (may_be_early && may_come(service, pid))
+        if (may_be_early && may_yet_register(service, walk.pid))
             return fail(error, -EAGAIN,
-                        "process %d, an ancestor, has an agent and has yet to register", pid);
+                        "process %d, an ancestor, has an agent and has yet to register", walk.pid);
     }
-    /* Its parent has exited. The probes still know where it came from. */
-    trainer = kernel_trainer_of(service->kernel, peer->pid);
-    if (trainer) {
-        *found = if_employer(trainer, peer->uid, identity);
-        return 0;
-    }
-    DL_FOREACH(service->registry->trainers, trainer)
-        if (identity->forked && has_key(trainer, peer->uid, identity) &&
-            trainer->container.serial == peer->container.serial &&
-            (!trainer->retired_ns || monotonic_ns() - trainer->retired_ns < ORPHAN_NS))
-            *found = trainer;
+    /* Its parent may have exited. The probes still know where it came from. */
+    if (!trainer)
+        trainer = kernel_trainer_of(service->kernel, peer->pid);
+    if (!trainer)
+        *found = find_by_identity(service, peer, identity, false);
+    else if (is_worker_of(trainer, peer->uid, identity))
+        *found = trainer;
     return 0;
 }
 
 const struct process *service_nearest_process(struct service *service, pid_t pid)
 {
     const struct process *process = collector_find(service->collector, pid);
-    struct proc_stat stat;
+    struct ancestor_walk walk = {.pid = pid};
 
-    for (int i = 0; i < MAX_ANCESTORS && !process && pid && proc_stat(pid, pid, &stat); i++)
-        process = collector_find(service->collector, pid = stat.parent);
+    while (!process && next_ancestor(&walk))
+        process = collector_find(service->collector, walk.pid);
     return process;
 }
 
 static bool descends_from_us(pid_t pid)
 {
-    struct proc_stat stat;
+    struct ancestor_walk walk = {.pid = pid};
 
-    for (int i = 0; i < MAX_ANCESTORS && pid != getpid() && proc_stat(pid, pid, &stat); i++)
-        pid = stat.parent;
-    return pid == getpid();
+    while (walk.pid != getpid())
+        if (!next_ancestor(&walk))
+            return false;
+    return true;
 }
 
 static int check_peer(const struct service *service, const struct peer *peer, error_text *error)
 {
     unsigned count;
 
-    if (!peer->pid)
-        return fail(error, -EPERM,
-                    "the monitor cannot see this process; run it in the host's PID namespace");
     if (service->registry->config->is_private && peer->uid != geteuid() &&
         !descends_from_us(peer->pid))
         return fail(error, -EPERM, "this monitor is private to another user's job");
@@ -156,7 +181,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
     return 0;
 }
 
-/* A call before register() has given it a wrong name, which must not stay as a rank that died. */
+/* A call before register() gave it a default name, which must not remain as a dead rank. */
 static void rename_trainer(struct service *service, struct trainer *trainer,
                            const struct identity *identity)
 {
@@ -170,7 +195,7 @@ static void rename_trainer(struct service *service, struct trainer *trainer,
 
 /*
  * A script may register, set MASTER_ADDR, and only then start its ranks, as with Lightning or
- * mp.spawn. They are named after that address, and it is of their job.
+ * mp.spawn. Their job is named after that address, and the script joins it.
  */
 static void name_after_child(struct service *service, struct trainer *parent,
                              const struct trainer *child)
@@ -200,42 +225,55 @@ static void share_name_with_relatives(struct service *service, struct trainer *t
     }
 }
 
-static int choose_trainer(struct service *service, const struct peer *peer,
-                          const Rankscope__V1__Register *request, const struct process *process,
-                          struct trainer **trainer, error_text *error)
+/* Returns whether a process that registers again stays with its trainer, which it may rename. */
+static bool keeps_trainer(struct service *service, const struct peer *peer,
+                          const struct identity *identity, struct trainer *trainer)
 {
-    struct trainer *current = process_trainer(process);
+    if (trainer->pid != peer->pid)
+        return identity->automatic && inherits_rank(identity, &trainer->identity);
+    if (has_key(trainer, peer->uid, identity))
+        trainer_set_identity(trainer, identity);
+    else if (trainer->uid == peer->uid && trainer->identity.automatic && !trainer->has_stepped)
+        rename_trainer(service, trainer, identity);
+    else
+        return false;
+    return true;
+}
+
+/* Assigns the process to its own trainer, or to the one that it works for. */
+static int assign_trainer(struct service *service, const struct peer *peer,
+                          const Rankscope__V1__Register *request, struct process *process,
+                          error_text *error)
+{
+    struct trainer *current = process_trainer(process), *trainer = NULL;
     struct identity identity;
+    bool was_running;
     int result = read_identity(request, &identity, error);
 
-    *trainer = NULL;
     if (result)
         return result;
-    if (current && (current->pid == peer->pid
-                        ? has_key(current, peer->uid, &identity)
-                        : identity.automatic && inherits_rank(&identity, &current->identity))) {
-        if (current->pid == peer->pid)
-            trainer_set_identity(current, &identity);
-        *trainer = current;
+    if (current && keeps_trainer(service, peer, &identity, current))
         return 0;
-    }
-    if (current && current->pid == peer->pid && current->uid == peer->uid &&
-        current->identity.automatic && !current->has_stepped) {
-        rename_trainer(service, current, &identity);
-        *trainer = current;
-        return 0;
-    }
     if (identity.automatic)
-        result = find_own_trainer(service, peer, &identity, request->was_worker, trainer, error);
-    if (result || *trainer)
+        result = find_own_trainer(service, peer, &identity, request->was_worker, &trainer, error);
+    if (result)
         return result;
-    result = registry_add(service->registry, &identity, peer->uid, &peer->container, peer->pid,
-                          trainer, error);
-    if (!result)
+    if (!trainer) {
+        result = registry_add(service->registry, &identity, peer->uid, &peer->container, peer->pid,
+                              &trainer, error);
+        if (result)
+            return result;
         log_info_for(service->registry->log, peer_tenant(peer),
                      "job %s rank %u (pid %d) has registered", identity.job, identity.rank,
                      peer->pid);
-    return result;
+    }
+    if (trainer == current)
+        return 0;
+    was_running = collector_has_processes(service->collector, trainer);
+    process_assign(process, trainer);
+    if (!was_running)
+        traces_add_trainer(service, trainer);
+    return 0;
 }
 
 static void note_missing_ring(struct service *service, struct process *process,
@@ -254,15 +292,46 @@ static void note_missing_ring(struct service *service, struct process *process,
         process_note_ring_offered(process);
 }
 
+/* `ring_fd` is our copy of the ring's descriptor, or -1. */
 static int admit(struct service *service, const struct peer *peer,
-                 const Rankscope__V1__Register *request, Rankscope__V1__Registered *reply,
-                 error_text *error)
+                 const Rankscope__V1__Register *request, struct process *process, int ring_fd,
+                 Rankscope__V1__Registered *reply, error_text *error)
+{
+    struct trainer *trainer;
+    int result;
+
+    if (process_trainer(process))
+        collector_drain(service->collector, DRAIN_NOW);
+    result = assign_trainer(service, peer, request, process, error);
+    if (result)
+        return result;
+    trainer = process_trainer(process);
+    reply->worker = trainer->pid != peer->pid;
+    if (!reply->worker) {
+        trainer_set_attached(trainer, false);
+        share_name_with_relatives(service, trainer);
+    }
+
+    if (ring_fd >= 0)
+        result = process_open_ring(process, ring_fd, error);
+    if (result)
+        return result;
+    reply->hand_over_ring = request->ring_case && ring_fd < 0;
+    process_set_owes_ring(process, reply->hand_over_ring && !process_has_ring(process));
+    note_missing_ring(service, process, request);
+    if (request->ring_case && !reply->worker)
+        devices_on_register(service, trainer);
+    return 0;
+}
+
+static int register_process(struct service *service, const struct peer *peer,
+                            const Rankscope__V1__Register *request,
+                            Rankscope__V1__Registered *reply, error_text *error)
 {
     struct process *process = collector_find(service->collector, peer->pid);
     bool is_new = !process;
-    int ring_fd = -1;
-    struct trainer *trainer = NULL;
     int result = process ? 0 : collector_watch(service->collector, peer->pid, &process, error);
+    int ring_fd = -1;
 
     if (result)
         return result;
@@ -271,57 +340,13 @@ static int admit(struct service *service, const struct peer *peer,
     /* First, since attaching the probes can take longer than a brief process lives. */
     if (!result && request->ring_case)
         result = process_copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
-    if (!result && !is_new)
-        collector_drain(service->collector, DRAIN_NOW);
     if (!result)
-        result = choose_trainer(service, peer, request, process, &trainer, error);
-    if (!result && trainer != process_trainer(process)) {
-        bool was_running = collector_has_processes(service->collector, trainer);
-
-        process_assign(process, trainer);
-        if (!was_running)
-            traces_add_trainer(service, trainer);
-    }
-    if (!result) {
-        reply->worker = process_trainer(process)->pid != peer->pid;
-    }
-    if (!result && !reply->worker) {
-        trainer_set_attached(trainer, false);
-        share_name_with_relatives(service, trainer);
-    }
-    if (!result && ring_fd >= 0)
-        result = process_open_ring(process, ring_fd, error);
+        result = admit(service, peer, request, process, ring_fd, reply, error);
     if (ring_fd >= 0)
         close(ring_fd);
-    reply->hand_over_ring = request->ring_case && ring_fd < 0;
-    if (!result) {
-        process_set_owes_ring(process, reply->hand_over_ring && !process_has_ring(process));
-        note_missing_ring(service, process, request);
-    }
-    if (!result && request->ring_case && !reply->worker)
-        devices_meet(service, process_trainer(process));
     if (result && is_new)
         process_drop(process);
     return result;
-}
-
-static bool has_just_ended(const struct trainer *trainer)
-{
-    return !trainer->exited_ns || monotonic_ns() - trainer->exited_ns < ORPHAN_NS;
-}
-
-/* The trainer that a process which has ended worked for. NULL if there is none. */
-static struct trainer *find_former_trainer(const struct service *service, const struct peer *peer,
-                                           const struct identity *identity)
-{
-    struct trainer *trainer, *found = NULL;
-
-    DL_FOREACH(service->registry->trainers, trainer) {
-        if (has_key(trainer, peer->uid, identity) &&
-            (identity->forked || (identity->automatic && !trainer->exited_ns)))
-            found = trainer;
-    }
-    return found;
 }
 
 /* It ended while its request waited, as when the monitor was stopped. Its ring went with it. */
@@ -337,11 +362,11 @@ static int note_missed_process(struct service *service, const struct peer *peer,
         return result;
     if (registry->config->is_private && peer->uid != geteuid())
         return fail(error, -ENOENT, "it has ended");
-    /* One that asked again, under another name, has had its ring read. */
+    /* If it had registered before, under another name, its ring has been read. */
     DL_FOREACH(registry->trainers, trainer)
-        if (trainer->pid == peer->pid && has_just_ended(trainer))
+        if (trainer->pid == peer->pid && is_alive_or_recent(trainer->exited_ns))
             return 0;
-    trainer = find_former_trainer(service, peer, &identity);
+    trainer = find_by_identity(service, peer, &identity, true);
     /* Anyone may claim to have worked for it. */
     if (trainer && (trainer->container.serial != peer->container.serial ||
                     peer->container.serial == UNKNOWN_CONTAINER))
@@ -371,11 +396,12 @@ int service_register(struct service *service, const struct peer *peer,
     int result;
 
     if (!peer->pid)
-        result = check_peer(service, peer, error);
+        result = fail(error, -EPERM,
+                      "the monitor cannot see this process; run it in the host's PID namespace");
     else if (peer_has_ended(peer))
         result = note_missed_process(service, peer, request, error);
     else
-        result = admit(service, peer, request, reply, error);
+        result = register_process(service, peer, request, reply, error);
     if (result && result != -EAGAIN)
         log_warning_for(service->registry->log, peer_tenant(peer),
                         "pid %d of user %u may not register: %s", peer->pid, peer->uid,

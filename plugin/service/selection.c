@@ -56,7 +56,7 @@ static int parse_filters(struct selection *selection, const Rankscope__V1__Start
     return 0;
 }
 
-static int by_value(const void *left, const void *right)
+static int compare_ranks(const void *left, const void *right)
 {
     uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
 
@@ -71,7 +71,7 @@ int selection_parse(struct selection *selection, const struct viewer *viewer,
         return fail(error, -EINVAL, "the job's name is longer than %d bytes", MAX_JOB_BYTES);
     if (!buffer_append(&selection->ranks, request->ranks, request->n_ranks * sizeof(uint32_t)))
         return fail_memory(error);
-    qsort(selection->ranks.data, request->n_ranks, sizeof(uint32_t), by_value);
+    qsort(selection->ranks.data, request->n_ranks, sizeof(uint32_t), compare_ranks);
     for (size_t i = 0; i < request->n_kinds; i++) {
         uint32_t kind;
 
@@ -103,12 +103,13 @@ bool selection_has_trainer(const struct selection *selection, const struct train
 {
     size_t count = BUFFER_COUNT(&selection->ranks, uint32_t);
 
-    return viewer_sees(&selection->viewer, trainer) &&
-           (!selection->own_pid || trainer->pid == selection->own_pid ||
-            trainer->pid == selection->own_trainer_pid) &&
-           has_job(selection, trainer->identity.job) &&
-           (!count || bsearch(&trainer->identity.rank, selection->ranks.data, count,
-                              sizeof(uint32_t), by_value));
+    if (!viewer_sees(&selection->viewer, trainer) || !has_job(selection, trainer->identity.job))
+        return false;
+    if (selection->own_pid && trainer->pid != selection->own_pid &&
+        trainer->pid != selection->own_trainer_pid)
+        return false;
+    return !count || bsearch(&trainer->identity.rank, selection->ranks.data, count,
+                             sizeof(uint32_t), compare_ranks);
 }
 
 bool selection_has_record(const struct selection *selection, const activity_t *activity)
@@ -129,15 +130,16 @@ bool selection_has_record(const struct selection *selection, const activity_t *a
     return false;
 }
 
-bool selection_wants_any_of(const struct selection *selection, enum event_class group)
+bool selection_wants_any_of(const struct selection *selection, enum event_class event_class)
 {
-    return selection->kinds & (class_kinds[group] | KIND_BIT(RANKSCOPE_SUM));
+    return selection->kinds & (class_kinds[event_class] | KIND_BIT(RANKSCOPE_SUM));
 }
 
-bool selection_wants_all_of(const struct selection *selection, enum event_class group)
+bool selection_wants_all_of(const struct selection *selection, enum event_class event_class)
 {
-    return (selection->kinds & ~selection->filtered_kinds & class_kinds[group]) ==
-           class_kinds[group];
+    uint32_t unfiltered = selection->kinds & ~selection->filtered_kinds;
+
+    return (unfiltered & class_kinds[event_class]) == class_kinds[event_class];
 }
 
 static void redact_name(struct selection *selection, const activity_t *activity, uint32_t pid,

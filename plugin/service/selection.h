@@ -29,7 +29,7 @@ void selection_free(struct selection *selection);
 bool selection_has_trainer(const struct selection *selection, const struct trainer *trainer);
 /* A Sum counts as the kind that it sums, and a Gap is always wanted. */
 bool selection_has_record(const struct selection *selection, const activity_t *activity);
-bool selection_wants_any_of(const struct selection *selection, enum event_class group);
-bool selection_wants_all_of(const struct selection *selection, enum event_class group);
+bool selection_wants_any_of(const struct selection *selection, enum event_class event_class);
+bool selection_wants_all_of(const struct selection *selection, enum event_class event_class);
 /* Blanks the names of processes that the viewer could not see in /proc. */
 void selection_redact(struct selection *selection, struct stored *record);

@@ -1,6 +1,5 @@
-/* Sets the service up, and says what it wants of each agent. */
+/* Sets the service up, and tells each agent what the traces want of it. */
 #include "plugin/service/private.h"
-#include "plugin/service/trace.h"
 
 /* Not a round number, so that samples do not fall on one place in every step. */
 #define SAMPLE_PERIOD_MS 97
@@ -50,6 +49,19 @@ void service_start(struct service *service)
     service->started_ns = monotonic_ns();
 }
 
+/* The next monitor will not know of exited trainers. A private one has saved them in its trace. */
+void service_stop(const struct service *service)
+{
+    const struct trainer *trainer;
+    unsigned exited = 0;
+
+    DL_FOREACH(service->registry->trainers, trainer)
+        exited += trainer->exited_ns != 0;
+    if (exited && !service->registry->config->is_private)
+        log_info(service->registry->log,
+                 "stopping, which drops the records of %u exited trainer(s)", exited);
+}
+
 void service_set_feature(struct service *service, const struct service_feature *feature)
 {
     service->feature = feature;
@@ -75,21 +87,21 @@ Rankscope__V1__AgentState service_agent_state(const struct service *service,
     const struct trainer *trainer = process_trainer(collector_peek(service->collector, peer->pid));
     const struct agent_control *control = trainer ? control_of(service, trainer) : NULL;
 
-    if (control && control->samples_wanted)
+    if (control && control->sample_windows)
         state.sample_period_ms = SAMPLE_PERIOD_MS;
     if (control && trainer->pid == peer->pid) {
-        state.device = (Rankscope__V1__DeviceReport__Source)control->device.asked;
+        state.device = (Rankscope__V1__DeviceReport__Source)control->device.requested;
         state.device_is_ending = control->device.is_ending;
         state.device_serial = control->device.serial;
     }
-    /* It need only differ where the states do. */
+    /* Any number will do that changes whenever the state does. */
     state.generation = 1 + state.sample_period_ms + (state.device_serial << 16);
     return state;
 }
 
 void service_want_samples(struct service *service, struct trainer *trainer, int change)
 {
-    control_of(service, trainer)->samples_wanted += (unsigned)change;
+    control_of(service, trainer)->sample_windows += (unsigned)change;
     if (change)
         service_notify_agents(service);
 }

@@ -1,4 +1,4 @@
-/* What the monitor does for others, whichever front end they come through. One thread calls it. */
+/* The monitor's operations, for all its front ends. Only the loop's thread may call them. */
 #pragma once
 
 #include "control.pb-c.h"
@@ -29,11 +29,15 @@ struct service {
     void *agents_context;
 };
 
+/* Peers are looked up in /proc by pid, so it must be that of the monitor's PID namespace. */
+int service_check_proc(error_text *error);
 /* The service holds nothing but traces, which their owners drop, so it needs no freeing. */
 void service_init(struct service *service, struct registry *registry, struct collector *collector,
                   struct event_base *events);
 /* The monitor is about to answer its first request. */
 void service_start(struct service *service);
+/* It has answered its last one. */
+void service_stop(const struct service *service);
 /* `feature` stays the caller's. NULL removes it. */
 void service_set_feature(struct service *service, const struct service_feature *feature);
 /* `callback` is called whenever service_agent_state() may give another answer than before. */
@@ -84,7 +88,7 @@ int service_follow(struct service *service, struct process *process,
                    struct trainer **trainer, error_text *error);
 /* Checks a job's name from a request, and puts it in the identity. */
 int service_read_job(struct identity *identity, const char *job, error_text *error);
-/* A ring that `pid` has sent. The descriptor stays the caller's. */
+/* Takes a ring that `pid` has sent. The descriptor stays the caller's. */
 void service_take_ring(struct service *service, pid_t pid, int ring_fd);
 /* What the monitor wants of that process's agent. */
 Rankscope__V1__AgentState service_agent_state(const struct service *service,
@@ -94,7 +98,7 @@ int service_report_device(struct service *service, const struct peer *peer,
 /* Reads that process's ring now. */
 void service_drain(struct service *service, const struct peer *peer);
 
-/* Both build their reply in the arena, and fail only when it runs out. */
+/* Both build their reply in the arena, and return false only when it runs out. */
 bool service_list(struct service *service, const struct peer *peer, struct arena *arena,
                   Rankscope__V1__TrainerList *reply);
 bool service_status(struct service *service, const struct peer *peer, struct arena *arena,

@@ -1,19 +1,19 @@
-/* The list of trainers, and what the monitor can observe. */
+/* Answers `ps` with the trainers and their states, and `doctor` with the monitor's features. */
 #include "plugin/core/proc.h"
-#include "plugin/service/devices.h"
+#include "plugin/service/private.h"
 #include "proto/util/text.h"
 
-#include <signal.h>
 #include <unistd.h>
 
 /* A shorter wait is part of any step, and `ps` would only flicker. */
 #define WAITING_NS SECOND_NS
+#define MAX_FEATURES (3 + HOOK_COUNT)
 
 struct wait {
     const struct trainer *trainer;
     pid_t step_tid;
     int64_t length_ns;
-    bool named; /* by the agent, which says more than the kernel can */
+    bool named; /* by the agent, which knows more than Linux does */
     error_text what;
 };
 
@@ -22,10 +22,11 @@ static void consider_span(void *context, const activity_t *span)
     struct wait *wait = context;
     int64_t length_ns = span->end_ns - span->start_ns;
 
-    if (length_ns < WAITING_NS || (span->pid && (pid_t)span->pid != wait->trainer->pid) ||
-        activity_is_step(span) || wait->named)
+    if (length_ns < WAITING_NS || activity_is_step(span) || wait->named)
         return;
-    /* One that is older than the step runs beside the job's work. */
+    if (span->pid && (pid_t)span->pid != wait->trainer->pid)
+        return;
+    /* A device kernel that is older than the step runs in the background, and is no wait. */
     if (span->kind == RANKSCOPE_KERNEL &&
         length_ns <= monotonic_ns() - wait->trainer->step_times.stepped_ns + WAITING_NS) {
         error_format(&wait->what, "in kernel %s", span->name);
@@ -59,6 +60,8 @@ static void find_state(struct service *service, const struct trainer *trainer, s
     const struct trainer_coverage *coverage = collector_coverage(service->collector, trainer);
     int64_t silent_ns = monotonic_ns() - coverage->last_agent_record_ns;
     struct wait wait = {.trainer = trainer, .step_tid = coverage->step_tid};
+    bool has_scheduler_events = kernel_ring_of(service->kernel, trainer) >= 0 &&
+                                kernel_on_since_ns(service->kernel, CLASS_SCHEDULER);
     struct proc_stat stat = {0};
 
     if (trainer->exited_ns) {
@@ -71,10 +74,8 @@ static void find_state(struct service *service, const struct trainer *trainer, s
     if (!proc_stat(trainer->pid, coverage->step_tid, &stat))
         proc_stat(trainer->pid, trainer->pid, &stat);
     /* Without the scheduler's events, silence is the only sign of how long a sleep has lasted. */
-    if (!wait.length_ns &&
-        (kernel_ring_of(service->kernel, trainer) < 0 ||
-         !kernel_on_since_ns(service->kernel, CLASS_SCHEDULER)) &&
-        silent_ns >= WAITING_NS && (stat.state == 'S' || stat.state == 'D'))
+    if (!wait.length_ns && !has_scheduler_events && silent_ns >= WAITING_NS &&
+        (stat.state == 'S' || stat.state == 'D'))
         wait.length_ns = silent_ns;
     if (stat.state == 'T' || stat.state == 't' ||
         !strcmp(wait.what.text, thread_state_name(RANKSCOPE_STOPPED)))
@@ -156,16 +157,17 @@ bool service_status(struct service *service, const struct peer *peer, struct are
                     Rankscope__V1__Status *reply)
 {
     const char *why_missing = kernel_why_missing(service->kernel);
-    Rankscope__V1__Feature *features = arena_alloc(arena, (3 + HOOK_COUNT) * sizeof(*features));
+    Rankscope__V1__Feature *features = arena_alloc(arena, MAX_FEATURES * sizeof(*features));
     const struct viewer viewer = viewer_of(service, peer);
     const struct trainer *trainer;
     error_text devices;
     bool devices_work;
 
-    reply->features = arena_alloc(arena, (3 + HOOK_COUNT) * sizeof(void *));
+    reply->features = arena_alloc(arena, MAX_FEATURES * sizeof(void *));
     if (!features || !reply->features)
         return false;
     reply->version = RANKSCOPE_VERSION;
+    reply->host = service->registry->host;
     reply->pid = (uint32_t)getpid();
     reply->store_used_bytes = service->registry->store.used_bytes;
     reply->store_limit_bytes = service->registry->store.limit_bytes;

@@ -1,184 +1,200 @@
-/* Reads one trainer's records into chunks. */
-#include "plugin/service/part.h"
-
+/* Reads one trainer's records in a trace's window from the store, and encodes them as chunks. */
 #include "plugin/service/private.h"
 
-static void want(struct part *part, int change)
+/* Turns on, or off, what the trace needs from this trainer's sources. */
+static void change_demand(const struct trace_stream *stream, int change)
 {
-    /* A Sum is either wholly in the log of full detail or not at all, so sums end with a window. */
-    collector_flush_sums(part->service->collector, part->trainer);
-    trainer_want_detail(part->trainer, part->in_full * change);
-    kernel_want_stacks(part->service->kernel, part->trainer, part->with_stacks * change);
-    service_want_samples(part->service, part->trainer, part->with_samples * change);
-    devices_want(part->service, part->trainer, part->device, change);
+    const struct trace *trace = stream->trace;
+    struct service *service = trace->service;
+
+    /* A Sum's spans are either all in the detail log or none are, so sums end with a window. */
+    collector_flush_sums(service->collector, stream->trainer);
+    trainer_want_detail(stream->trainer, trace->demand.full_detail * change);
+    kernel_want_stacks(service->kernel, stream->trainer, trace->demand.stacks * change);
+    service_want_samples(service, stream->trainer, trace->with_samples * change);
+    devices_want(service, stream->trainer, trace->device_source, change);
 }
 
-struct part *part_new(struct service *service, struct trainer *trainer, int64_t from_ns, bool past,
-                      const struct kernel_demand *demand, bool with_samples,
-                      enum live_source device)
+void trace_add_stream(struct trace *trace, struct trainer *trainer)
 {
-    bool in_full = demand->full_detail;
-    struct part *part = calloc(1, sizeof(*part));
-    struct store_log *detail = part && in_full ? trainer_open_detail(trainer) : NULL;
+    const struct service *service = trace->service;
+    const uint32_t *ranks = trace->selection.ranks.data;
+    bool in_full = trace->demand.full_detail;
+    struct trace_stream *stream = malloc(sizeof(*stream));
+    struct store_log *detail = stream && in_full ? trainer_open_detail(trainer) : NULL;
     int64_t followed_ns = collector_coverage(service->collector, trainer)->followed_ns;
     int64_t now_ns = monotonic_ns();
 
-    if (!part || (in_full && !detail)) {
-        free(part);
-        return NULL;
+    if (!stream || (in_full && !detail)) {
+        free(stream);
+        trace->out_of_memory++;
+        return;
     }
-    *part = (struct part){.service = service,
-                          .with_samples = with_samples,
-                          .device = device,
-                          .with_stacks = demand->stacks,
-                          .trainer = trainer,
-                          .from_ns = from_ns,
-                          .to_ns = NOT_YET,
-                          .in_full = in_full};
+    *stream = (struct trace_stream){
+        .trace = trace,
+        .trainer = trainer,
+        .device = devices_of(service, trainer),
+        .from_ns = trace->steps && !trainer->is_attached ? NOT_YET : trace->from_ns,
+        .to_ns = trace->to_ns,
+    };
     for (int i = 0; i < CLASS_COUNT; i++)
         if (followed_ns && kernel_on_since_ns(service->kernel, i))
-            part->since_ns[i] = MAX(followed_ns, kernel_on_since_ns(service->kernel, i));
+            stream->since_ns[i] = MAX(followed_ns, kernel_on_since_ns(service->kernel, i));
     trainer_ref(trainer);
-    want(part, 1);
+    change_demand(stream, 1);
+    stream->device_serial = stream->device->serial;
     if (in_full)
-        store_cursor_open(&part->detail, detail, now_ns);
-    if (past)
-        store_cursor_open_past(&part->records, trainer->log, from_ns);
+        store_cursor_open(&stream->detail, detail, now_ns);
+    if (trace->is_past)
+        store_cursor_open_past(&stream->records, trainer->log, stream->from_ns);
     else
-        store_cursor_open(&part->records, trainer->log, now_ns);
-    return part;
+        store_cursor_open(&stream->records, trainer->log, now_ns);
+
+    DL_APPEND(trace->streams, stream);
+    trace->trainers++;
+    trace->unfollowed += !followed_ns;
+    for (size_t i = 0; i < trace->ranks_found.size; i++)
+        ((bool *)trace->ranks_found.data)[i] |= ranks[i] == trainer->identity.rank;
 }
 
-void part_free(struct part *part)
+void trace_stream_free(struct trace_stream *stream)
 {
-    struct trainer *trainer = part->trainer;
-
-    if (!part->is_closed)
-        want(part, -1);
-    if (part->in_full)
-        trainer_close_detail(trainer);
-    store_log_free(part->unfinished.log);
-    trainer_unref(trainer);
-    free(part);
+    if (!stream->is_closed)
+        change_demand(stream, -1);
+    if (stream->trace->demand.full_detail)
+        trainer_close_detail(stream->trainer);
+    store_log_free(stream->unfinished.log);
+    trainer_unref(stream->trainer);
+    free(stream);
 }
 
-static void keep(struct part *part, const activity_t *span, int64_t at_ns)
+bool trace_stream_awaits_device(const struct trace_stream *stream)
 {
-    if (!part->unfinished.log || !store_append(part->unfinished.log, span, at_ns, false))
-        part->records.gap = activity_gap("store", part->records.gap.lost + 1,
-                                         at_ns - (span->end_ns - span->start_ns), at_ns);
+    return stream->device->has_agent && stream->device->requested && !stream->trainer->exited_ns &&
+           stream->device->answered_serial < stream->device_serial;
 }
 
-static void keep_unfinished(void *part, const activity_t *span)
+/* Copies a span that is not in the store to the stream's own log, or else counts it as lost. */
+static void keep(struct trace_stream *stream, const activity_t *span, int64_t at_ns)
 {
-    keep(part, span, span->unix_time ? monotonic_ns() : span->end_ns);
+    if (!stream->unfinished.log || !store_append(stream->unfinished.log, span, at_ns, false))
+        stream->records.gap = activity_gap("store", stream->records.gap.lost + 1,
+                                           at_ns - (span->end_ns - span->start_ns), at_ns);
+}
+
+static void keep_unfinished(void *stream, const activity_t *span)
+{
+    keep(stream, span, span->unix_time ? monotonic_ns() : span->end_ns);
 }
 
 struct closing {
-    struct part *part;
+    struct trace_stream *stream;
     int64_t clock_offset_ns;
 };
 
-/* Most of those that still wait for their names came after the window. */
+/* For a device task that still waits for its name. Most of those came after the window. */
 static void keep_waiting(void *context, const activity_t *task)
 {
     const struct closing *closing = context;
 
-    if (task->start_ns - closing->clock_offset_ns < closing->part->to_ns)
-        keep(closing->part, task, MIN(task->end_ns - closing->clock_offset_ns, monotonic_ns()));
+    if (task->start_ns - closing->clock_offset_ns < closing->stream->to_ns)
+        keep(closing->stream, task, MIN(task->end_ns - closing->clock_offset_ns, monotonic_ns()));
 }
 
-void part_close(struct part *part)
+void trace_stream_close(struct trace_stream *stream)
 {
-    struct store_log *log = store_log_new(&part->service->registry->scratch, part->trainer->tenant);
+    const struct service *service = stream->trace->service;
+    struct store_log *log = store_log_new(&service->registry->scratch, stream->trainer->tenant);
+    struct closing closing = {stream, registry_clock_offset_ns(service->registry)};
 
+    trace_note_device(stream->trace, stream);
     if (log)
-        store_cursor_open(&part->unfinished, log, MIN(part->from_ns, monotonic_ns()));
-
-    collector_each_waiting(
-        part->service->collector, part->trainer, keep_waiting,
-        &(struct closing){part, registry_clock_offset_ns(part->trainer->registry)});
-    collector_each_open(part->service->collector, part->trainer, keep_unfinished, part);
-    want(part, -1);
-    part->is_closed = true;
-    store_cursor_close(&part->records);
-    if (part->in_full)
-        store_cursor_close(&part->detail);
+        store_cursor_open(&stream->unfinished, log, MIN(stream->from_ns, monotonic_ns()));
+    collector_each_waiting(service->collector, stream->trainer, keep_waiting, &closing);
+    collector_each_open(service->collector, stream->trainer, keep_unfinished, stream);
+    change_demand(stream, -1);
+    stream->is_closed = true;
+    store_cursor_close(&stream->records);
+    if (stream->trace->demand.full_detail)
+        store_cursor_close(&stream->detail);
 }
 
-uint64_t part_backlog(const struct part *part)
+uint64_t trace_stream_backlog(const struct trace_stream *stream)
 {
-    return store_cursor_backlog(&part->records) + store_cursor_backlog(&part->detail) +
-           store_cursor_backlog(&part->unfinished);
-}
-
-bool part_is_spent(const struct part *part)
-{
-    return part->is_closed && part->has_chunk && !part_backlog(part);
+    return store_cursor_backlog(&stream->records) + store_cursor_backlog(&stream->detail) +
+           store_cursor_backlog(&stream->unfinished);
 }
 
 /* A span that only touches the window, as the step before it does, is outside. */
-static bool is_in_window(const struct part *part, const struct stored *record)
+static bool is_in_window(const struct trace_stream *stream, const struct stored *record)
 {
     int64_t start_ns = record->at_ns - (record->activity.end_ns - record->activity.start_ns);
     /* A device source may learn of the window's losses only in the flush that follows its end. */
-    bool may_be_late = part->to_ns && record->activity.kind == RANKSCOPE_GAP &&
+    bool may_be_late = stream->to_ns && record->activity.kind == RANKSCOPE_GAP &&
                        !strcmp(record->activity.source ?: "", "device");
 
-    return (record->at_ns > part->from_ns || start_ns >= part->from_ns) &&
-           (start_ns < part->to_ns || may_be_late);
+    return (record->at_ns > stream->from_ns || start_ns >= stream->from_ns) &&
+           (start_ns < stream->to_ns || may_be_late);
 }
 
-static int finish_chunk(struct part *part, const struct selection *selection,
-                        int64_t clock_offset_ns, struct chunk_builder *builder, struct buffer *page)
+static int finish_chunk(struct trace_stream *stream, struct chunk_builder *builder,
+                        struct buffer *page)
 {
-    struct rankscope_trainer trainer = trainer_describe(part->trainer);
+    const struct trace *trace = stream->trace;
+    struct rankscope_trainer trainer = trainer_describe(stream->trainer);
     int64_t *since_ns[CLASS_COUNT] = {&trainer.scheduler_since_ns, &trainer.memory_since_ns};
 
-    for (int i = 0; i < CLASS_COUNT; i++)
-        if (part->since_ns[i] && part->from_ns != NOT_YET && selection_wants_all_of(selection, i))
-            *since_ns[i] = MAX(part->since_ns[i], part->from_ns) + clock_offset_ns;
-    part->has_chunk = true;
-    return chunk_builder_finish(builder, &trainer, clock_offset_ns, page);
+    for (int i = 0; i < CLASS_COUNT && stream->from_ns != NOT_YET; i++)
+        if (stream->since_ns[i] && selection_wants_all_of(&trace->selection, i))
+            *since_ns[i] = MAX(stream->since_ns[i], stream->from_ns) + trace->clock_offset_ns;
+    stream->has_chunk = true;
+    return chunk_builder_finish(builder, &trainer, trace->clock_offset_ns, page);
 }
 
-int part_read(struct part *part, struct selection *selection, int64_t clock_offset_ns,
-              struct chunk_builder *builder, size_t *budget, struct buffer *page,
-              struct page_totals *totals)
+/* Reads the longer of the two logs first, so that neither waits until it is evicted. */
+static bool next_record(struct trace_stream *stream, struct stored *record)
 {
+    bool detail_first =
+        store_cursor_backlog(&stream->detail) > store_cursor_backlog(&stream->records);
+
+    if (store_cursor_next(detail_first ? &stream->detail : &stream->records, record))
+        return true;
+    return store_cursor_next(&stream->unfinished, record);
+}
+
+int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder, size_t *budget,
+                      struct buffer *page)
+{
+    struct trace *trace = stream->trace;
     struct stored record;
+    bool needs_empty_chunk;
 
     /* It may have been renamed since it was chosen. */
-    if (!selection_has_trainer(selection, part->trainer)) {
-        part->to_ns = 0;
-        part->has_chunk = true;
+    if (!selection_has_trainer(&trace->selection, stream->trainer)) {
+        stream->to_ns = 0;
+        stream->has_chunk = true;
     }
-    while (*budget && !chunk_builder_is_full(builder)) {
-        /* The longer queue first, so that neither waits until it is evicted. */
-        bool detail_first =
-            store_cursor_backlog(&part->detail) > store_cursor_backlog(&part->records);
-
-        if (!store_cursor_next(detail_first ? &part->detail : &part->records, &record) &&
-            !store_cursor_next(&part->unfinished, &record))
-            break;
+    while (*budget && !chunk_builder_is_full(builder) && next_record(stream, &record)) {
         --*budget;
-        if ((record.has_detail && part->in_full) || !is_in_window(part, &record) ||
-            !selection_has_record(selection, &record.activity))
+        if (record.has_detail && trace->demand.full_detail)
+            continue;
+        if (!is_in_window(stream, &record) ||
+            !selection_has_record(&trace->selection, &record.activity))
             continue;
         if (record.activity.kind == RANKSCOPE_SAMPLE)
-            part->has_sample = true;
-        else if (!part->with_stacks)
+            stream->has_sample = true;
+        else if (!trace->demand.stacks)
             record.activity.user_stack = record.activity.kernel_stack = NULL;
-        selection_redact(selection, &record);
-        activity_to_unix_time(&record.activity, clock_offset_ns);
+        selection_redact(&trace->selection, &record);
+        activity_to_unix_time(&record.activity, trace->clock_offset_ns);
         if (chunk_builder_add(builder, &record.activity))
             return -ENOMEM;
-        totals->records += record.activity.kind != RANKSCOPE_GAP;
-        totals->lost += record.activity.lost;
+        trace->records += record.activity.kind != RANKSCOPE_GAP;
+        trace->lost += record.activity.lost;
     }
     /* A trainer with no records still gets a chunk, which says that it was there. */
-    if (chunk_builder_count(builder) ||
-        (part->is_closed && !part->has_chunk && !part_backlog(part)))
-        return finish_chunk(part, selection, clock_offset_ns, builder, page);
+    needs_empty_chunk = stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
+    if (chunk_builder_count(builder) || needs_empty_chunk)
+        return finish_chunk(stream, builder, page);
     return 0;
 }

@@ -1,9 +1,9 @@
-/* Trace requests: a window over some trainers, read a page at a time. */
+/* A trace: the records of some trainers in a window of time, read a page at a time. */
 #pragma once
 
 #include "plugin/service/service.h"
 
-/* `owner` is the front end's name for the client. The trace lives until it is read or dropped. */
+/* `owner` identifies the client. The trace lives until its last page is read, or it is dropped. */
 int trace_start(struct service *service, const void *owner, const struct peer *peer,
                 const Rankscope__V1__StartTrace *request, uint64_t *id, error_text *error);
 /* For the monitor's own verdicts: it has the trainers of `viewer`, and counts against no limit. */
@@ -11,14 +11,13 @@ int trace_start_own(struct service *service, const void *owner, const struct vie
                     const Rankscope__V1__StartTrace *request, uint64_t *id, error_text *error);
 /* NULL unless `owner` has a trace with this id. */
 struct trace *trace_find(const struct service *service, const void *owner, uint64_t id);
-/* For a trace of steps on several nodes; see AgreeOnSteps. The first fails when the arena runs out.
- */
+/* For steps on several nodes; see AgreeOnSteps. The first is false when the arena runs out. */
 bool trace_propose_steps(const struct trace *trace, struct arena *arena,
                          Rankscope__V1__TraceStarted *reply);
 int trace_agree_on_steps(struct trace *trace, const Rankscope__V1__AgreeOnSteps *request,
                          error_text *error);
 /*
- * Leaves about so many bytes of pages to be read. The trainers that have more than a fair
+ * Cuts what is left to read to about `bytes`. The trainers that have more than a fair
  * share lose their oldest records, which become a Gap.
  */
 void trace_shorten(struct trace *trace, uint64_t bytes);
@@ -35,25 +34,13 @@ bool trace_is_opening(const struct trace *trace);
 /* Whether its window is over. It is closed once all the window's records have also come. */
 bool trace_has_ended(const struct trace *trace);
 bool trace_is_closed(const struct trace *trace);
-/* Whether there is enough for a page that waiting would gain nothing. */
+/* Whether a page should be read now: the trace is closed, or has enough records to fill one. */
 bool trace_is_ready(const struct trace *trace);
-/* The page's bytes are in `data`, and its notes in `arena`. The last page, or a failure, frees the
- * trace. */
+/* The bytes go in `data`, the notes in `arena`. The last page, or a failure, frees the trace. */
 int trace_read(struct trace *trace, struct buffer *data, struct arena *arena,
                Rankscope__V1__TracePage *page, error_text *error);
-/*
- * `on_closed` is called once, when the window has closed and the rest can be read without waiting.
- * Before that, trace_notify_open()'s callback is called if a window that was opening opens.
- */
+/* Each is called once, when the window opens or closes. They share one context, the last given. */
 void trace_notify_open(struct trace *trace, void (*on_open)(void *context), void *context);
 void trace_notify(struct trace *trace, void (*on_closed)(void *context), void *context);
-
 /* Ends the traces of a client that has gone. */
 void traces_drop(struct service *service, const void *owner);
-/* A trainer that registers inside a window joins that trace. */
-void traces_add_trainer(struct service *service, struct trainer *trainer);
-/* An agent has answered about its device source. */
-void traces_on_device_report(const struct service *service);
-/* For each finished step. */
-void traces_on_step(const struct service *service, const struct trainer *trainer,
-                    const activity_t *step);
