@@ -1,4 +1,4 @@
-/* Writes one page at each round of the books. A scrape only refers to it, and so costs no work. */
+/* Serves /metrics. The page is written at each round of the step table, and scrapes share it. */
 #include "plugin/frontends/prometheus.h"
 
 #include "plugin/frontends/tcp_peer.h"
@@ -38,7 +38,7 @@ struct prometheus {
     struct client *clients; /* the oldest first */
     uint16_t port;
     uid_t prometheus_uid;     /* of the user of that name, else 0 */
-    bool token_is_unreadable; /* that has been logged */
+    bool token_is_unreadable; /* and that has been logged */
 };
 
 /* libevent 2.1 neither counts its connections nor limits their whole time, so these do. */
@@ -46,8 +46,7 @@ struct client {
     struct client *prev, *next;
     struct prometheus *server;
     struct bufferevent *stream;
-    struct evhttp_connection
-        *connection; /* NULL until it is adopted; the stream is held till then */
+    struct evhttp_connection *connection; /* while it is NULL, we hold a reference to `stream` */
     struct event *timer;
 };
 
@@ -81,7 +80,7 @@ static bool write_metric(struct evbuffer *page, const struct rankscope_metric *m
 static void drop_page(struct prometheus *server)
 {
     if (server->page)
-        evbuffer_free(server->page); /* replies that are on their way keep it */
+        evbuffer_free(server->page); /* replies that are being sent have a reference */
     server->page = NULL;
 }
 
@@ -109,23 +108,17 @@ static void on_round(void *context)
     metrics_report(server->step_table, write_page, server);
 }
 
-static bool token_from_request(struct token *token, struct evhttp_request *request)
-{
-    const char *header =
-        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
-
-    if (!header || strncasecmp(header, "Bearer ", strlen("Bearer ")) != 0)
-        return false;
-    return token_parse(token, header + strlen("Bearer "));
-}
-
 /* The file is read each time, so that a new token needs no restart. Returns an HTTP status. */
 static int check_token(struct prometheus *server, struct evhttp_request *request)
 {
+    const char *header =
+        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
     struct token given = {0}, wanted = {0};
     error_text error;
 
-    if (!token_from_request(&given, request))
+    if (!header || strncasecmp(header, "Bearer ", strlen("Bearer ")) != 0)
+        return STATUS_UNAUTHORIZED;
+    if (!token_parse(&given, header + strlen("Bearer ")))
         return STATUS_UNAUTHORIZED;
     if (token_read(&wanted, server->config->metrics_token_file, &error)) {
         if (!server->token_is_unreadable)
@@ -150,16 +143,6 @@ static bool is_from_service_account(const struct prometheus *server, struct evht
     uid = client.peer.uid;
     return uid <= MAX_SYSTEM_UID || uid == NOBODY_UID || uid == server->prometheus_uid ||
            uid == geteuid();
-}
-
-/* Returns an HTTP status. */
-static int check_access(struct prometheus *server, struct evhttp_request *request)
-{
-    if (*server->config->metrics_token_file)
-        return check_token(server, request);
-    if (server->config->metrics_public || is_from_service_account(server, request))
-        return HTTP_OK;
-    return STATUS_FORBIDDEN;
 }
 
 static void send_text(struct evhttp_request *request, int status, const char *text)
@@ -192,7 +175,12 @@ static void send_page(const struct prometheus *server, struct evhttp_request *re
 
 static void answer_scrape(struct prometheus *server, struct evhttp_request *request)
 {
-    int status = check_access(server, request);
+    int status = HTTP_OK;
+
+    if (*server->config->metrics_token_file)
+        status = check_token(server, request);
+    else if (!server->config->metrics_public && !is_from_service_account(server, request))
+        status = STATUS_FORBIDDEN;
 
     if (status == HTTP_OK)
         send_page(server, request);
@@ -216,14 +204,14 @@ static void on_request(struct evhttp_request *request, void *server)
         evhttp_send_error(request, HTTP_NOTFOUND, "Not Found: the metrics are at /metrics");
 }
 
-/* libevent keeps whatever follows a request, and a chunk's size line of any length. */
+/* Bounds the input. libevent buffers all that follows a request, and any chunk's size line. */
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *client)
 {
     if (evbuffer_get_length(input) > 2 * MAX_HEADER_BYTES)
         event_active(((struct client *)client)->timer, EV_TIMEOUT, 0);
 }
 
-static void forget(struct client *client)
+static void free_client(struct client *client)
 {
     evbuffer_remove_cb(bufferevent_get_input(client->stream), on_input, client);
     DL_DELETE(client->server->clients, client);
@@ -233,15 +221,15 @@ static void forget(struct client *client)
 
 static void on_closed(struct evhttp_connection *connection, void *client)
 {
-    forget(client);
+    free_client(client);
 }
 
-static void end_client(struct client *client)
+static void disconnect(struct client *client)
 {
     struct evhttp_connection *connection = client->connection;
     struct bufferevent *stream = client->stream;
 
-    forget(client);
+    free_client(client);
     if (connection) {
         evhttp_connection_set_closecb(connection, NULL, NULL);
         evhttp_connection_free(connection);
@@ -250,8 +238,8 @@ static void end_client(struct client *client)
     }
 }
 
-/* The oldest that is not being answered gives way, so silent clients cannot keep a scraper out. */
-static void make_room(struct prometheus *server, const struct client *newcomer)
+/* Evicts the oldest idle client, so that silent clients cannot keep a scraper out. */
+static void limit_clients(struct prometheus *server, const struct client *newcomer)
 {
     struct client *client, *idle = NULL;
     size_t count = 0;
@@ -263,16 +251,18 @@ static void make_room(struct prometheus *server, const struct client *newcomer)
             idle = client;
     }
     if (count > MAX_CLIENTS)
-        end_client(idle ? idle : server->clients);
+        disconnect(idle ? idle : server->clients);
 }
 
 static void switch_listener(struct evhttp_bound_socket *socket, void *is_on)
 {
-    (*(bool *)is_on ? evconnlistener_enable
-                    : evconnlistener_disable)(evhttp_bound_socket_get_listener(socket));
+    if (*(bool *)is_on)
+        evconnlistener_enable(evhttp_bound_socket_get_listener(socket));
+    else
+        evconnlistener_disable(evhttp_bound_socket_get_listener(socket));
 }
 
-/* First just after the accept, when the connection has become the stream's context. */
+/* Runs just after the accept, to get the connection from the stream, and then at the timeout. */
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
     const struct timeval timeout = timeval_of(CLIENT_TIMEOUT_NS);
@@ -282,13 +272,13 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     evhttp_foreach_bound_socket(client->server->http, switch_listener, &(bool){true});
     bufferevent_getcb(client->stream, NULL, NULL, NULL, &connection);
     if (client->connection || !connection || event_add(client->timer, &timeout)) {
-        end_client(client);
+        disconnect(client);
         return;
     }
     client->connection = connection;
     evhttp_connection_set_closecb(connection, on_closed, client);
     bufferevent_decref(client->stream);
-    make_room(client->server, client);
+    limit_clients(client->server, client);
 }
 
 static struct bufferevent *on_accept(struct event_base *events, void *context)
@@ -309,7 +299,7 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
     DL_APPEND(server->clients, client);
     bufferevent_incref(stream);
     evbuffer_add_cb(bufferevent_get_input(stream), on_input, client);
-    /* One for each turn of the loop: libevent would accept for as long as they come. */
+    /* Accept one client in each turn of the loop. libevent would go on for as long as they come. */
     evhttp_foreach_bound_socket(server->http, switch_listener, &(bool){false});
     event_active(timer, EV_TIMEOUT, 0);
     return stream;
@@ -333,17 +323,17 @@ static void on_accept_error(struct evconnlistener *listener, void *http)
 static int listen_on(struct prometheus *server, const struct addrinfo *address, bool is_only)
 {
     struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
+    unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
     struct evconnlistener *listener;
     char host[NI_MAXHOST] = "";
     bool is_v6 = address->ai_family == AF_INET6;
 
     memcpy(&bound, address->ai_addr, MIN(address->ai_addrlen, sizeof(bound)));
     bound.sin6_port = htons(server->port);
-    listener =
-        evconnlistener_new_bind(server->events, NULL, NULL,
-                                LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE |
-                                    (is_v6 && !is_only ? LEV_OPT_BIND_IPV6ONLY : 0),
-                                SOMAXCONN, (struct sockaddr *)&bound, (int)address->ai_addrlen);
+    if (is_v6 && !is_only)
+        flags |= LEV_OPT_BIND_IPV6ONLY;
+    listener = evconnlistener_new_bind(server->events, NULL, NULL, flags, SOMAXCONN,
+                                       (struct sockaddr *)&bound, (int)address->ai_addrlen);
     if (!listener)
         return -errno;
     if (!evhttp_bind_listener(server->http, listener)) {
@@ -360,7 +350,7 @@ static int listen_on(struct prometheus *server, const struct addrinfo *address, 
     return 0;
 }
 
-static bool comes_again(const struct addrinfo *address)
+static bool is_duplicate(const struct addrinfo *address)
 {
     for (const struct addrinfo *other = address->ai_next; other; other = other->ai_next)
         if (other->ai_addrlen == address->ai_addrlen &&
@@ -369,31 +359,18 @@ static bool comes_again(const struct addrinfo *address)
     return false;
 }
 
-static bool is_loopback(const struct addrinfo *address)
+static bool are_all_loopback(const struct addrinfo *addresses)
 {
-    const struct sockaddr_in *four = (const void *)address->ai_addr;
-    const struct sockaddr_in6 *six = (const void *)address->ai_addr;
-
-    if (address->ai_family == AF_INET)
-        return ntohl(four->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-    if (IN6_IS_ADDR_V4MAPPED(&six->sin6_addr))
-        return six->sin6_addr.s6_addr[12] == IN_LOOPBACKNET;
-    return IN6_IS_ADDR_LOOPBACK(&six->sin6_addr);
-}
-
-static bool may_listen_on(const struct config *config, const struct addrinfo *addresses)
-{
-    if (*config->metrics_token_file || config->metrics_public)
-        return true;
     for (const struct addrinfo *address = addresses; address; address = address->ai_next)
-        if (!is_loopback(address))
+        if (!tcp_address_is_loopback(address->ai_addr))
             return false;
     return true;
 }
 
-/* On each of the name's addresses that this host has. */
-static int listen_on_all(struct prometheus *server, const char *host, error_text *error)
+/* Listens on each of the name's addresses that this host has. */
+static int listen_on_all(struct prometheus *server, const struct config *config, error_text *error)
 {
+    const char *host = config->metrics_host;
     const struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     int result = getaddrinfo(*host ? host : NULL, "0", &hints, &found);
@@ -402,12 +379,12 @@ static int listen_on_all(struct prometheus *server, const char *host, error_text
     if (result)
         return fail(error, -EINVAL, "cannot serve metrics on %s (%s); give --metrics an address",
                     host, gai_strerror(result));
-    if (!may_listen_on(server->config, found)) {
+    if (!*config->metrics_token_file && !config->metrics_public && !are_all_loopback(found)) {
         freeaddrinfo(found);
         return fail(error, -EPERM, "metrics off loopback need a token; " REMEDIES);
     }
     for (const struct addrinfo *address = found; address && !result; address = address->ai_next) {
-        if (comes_again(address))
+        if (is_duplicate(address))
             continue;
         result = listen_on(server, address, !found->ai_next);
         has_any |= !result;
@@ -415,11 +392,11 @@ static int listen_on_all(struct prometheus *server, const char *host, error_text
             result = 0;
     }
     freeaddrinfo(found);
-    return result
-               ? fail(error, result,
-                      "cannot serve metrics on port %u of %s (%s); choose another with --metrics",
-                      server->port, *host ? host : "this host", strerror(-result))
-               : 0;
+    if (!result)
+        return 0;
+    return fail(error, result,
+                "cannot serve metrics on port %u of %s (%s); choose another with --metrics",
+                server->port, *host ? host : "this host", strerror(-result));
 }
 
 /* An account that was made by hand has no system uid. */
@@ -466,7 +443,7 @@ int prometheus_new(struct prometheus **out, struct step_table *step_table, error
     evhttp_set_gencb(server->http, on_request, server);
     step_table_add_reader(step_table, &server->reader);
     on_round(server);
-    return listen_on_all(server, config->metrics_host, error);
+    return listen_on_all(server, config, error);
 }
 
 void prometheus_free(struct prometheus *server)
@@ -476,7 +453,7 @@ void prometheus_free(struct prometheus *server)
     if (!server)
         return;
     DL_FOREACH_SAFE(server->clients, client, next)
-        end_client(client);
+        disconnect(client);
     if (server->http)
         evhttp_free(server->http);
     drop_page(server);

@@ -5,10 +5,6 @@
 
 struct prometheus;
 
-/*
- * Listens where the configuration says, and becomes a reader of the books. Free it even on failure,
- * and only when the loop has stopped for good.
- */
-int prometheus_new(struct prometheus **prometheus, struct step_table *step_table,
-                   error_text *error);
+/* Reads the step table. Free it even on failure, and only once the loop has stopped for good. */
+int prometheus_new(struct prometheus **prometheus, struct step_table *table, error_text *error);
 void prometheus_free(struct prometheus *prometheus);

@@ -1,4 +1,4 @@
-/* Asks sock_diag for the other end's socket. */
+/* Looks up the other end's socket through Linux's sock_diag interface. */
 #include "plugin/frontends/tcp_peer.h"
 
 #include "plugin/core/config.h"
@@ -14,40 +14,41 @@
 #include <string.h>
 #include <unistd.h>
 
-struct end {
+struct endpoint {
     uint8_t family;
     uint16_t port;
     uint32_t address[4], interface;
     bool is_loopback;
 };
 
-static bool read_end(int fd, bool is_ours, struct end *end)
+/* An IPv4 address that is mapped into IPv6 becomes a plain one. */
+static struct endpoint endpoint_of(const void *address)
 {
-    union {
-        struct sockaddr any;
-        struct sockaddr_in four;
-        struct sockaddr_in6 six;
-    } name = {.six = {0}};
-    socklen_t size = sizeof(name);
+    const struct sockaddr_in *four = address;
+    const struct sockaddr_in6 *six = address;
+    struct endpoint end = {.family = AF_INET, .port = four->sin_port};
 
-    if (is_ours ? getsockname(fd, &name.any, &size) : getpeername(fd, &name.any, &size))
-        return false;
-    *end = (struct end){.family = AF_INET, .port = name.four.sin_port};
-    if (name.any.sa_family == AF_INET) {
-        end->address[0] = name.four.sin_addr.s_addr;
-    } else if (IN6_IS_ADDR_V4MAPPED(&name.six.sin6_addr)) {
-        end->address[0] = name.six.sin6_addr.s6_addr32[3];
+    if (four->sin_family == AF_INET) {
+        end.address[0] = four->sin_addr.s_addr;
+    } else if (IN6_IS_ADDR_V4MAPPED(&six->sin6_addr)) {
+        end.address[0] = six->sin6_addr.s6_addr32[3];
     } else {
-        end->family = AF_INET6;
-        end->interface = name.six.sin6_scope_id;
-        memcpy(end->address, &name.six.sin6_addr, sizeof(end->address));
+        end.family = AF_INET6;
+        end.interface = six->sin6_scope_id;
+        memcpy(end.address, &six->sin6_addr, sizeof(end.address));
     }
-    end->is_loopback = end->family == AF_INET ? ntohl(end->address[0]) >> 24 == IN_LOOPBACKNET
-                                              : IN6_IS_ADDR_LOOPBACK(&name.six.sin6_addr);
-    return true;
+    end.is_loopback = end.family == AF_INET ? ntohl(end.address[0]) >> 24 == IN_LOOPBACKNET
+                                            : IN6_IS_ADDR_LOOPBACK(&six->sin6_addr);
+    return end;
 }
 
-static bool look_up(const struct end *theirs, const struct end *ours, struct inet_diag_msg *found)
+bool tcp_address_is_loopback(const void *address)
+{
+    return endpoint_of(address).is_loopback;
+}
+
+static bool find_socket(const struct endpoint *theirs, const struct endpoint *ours,
+                        struct inet_diag_msg *found)
 {
     struct {
         struct nlmsghdr header;
@@ -79,42 +80,40 @@ static bool look_up(const struct end *theirs, const struct end *ours, struct ine
                 recv(fd, &reply, sizeof(reply), 0) == (ssize_t)sizeof(reply);
     close(fd);
     *found = reply.body;
-    /* Without such a connection, the kernel gives whoever listens on that port. */
+    /* Without such a connection, Linux gives whoever listens on that port. */
     return has_reply && reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
            reply.body.id.idiag_dport == ours->port;
 }
 
-/* Also if that cannot be told. */
-static bool is_of_this_host(const struct end *end)
+/* Also true if the addresses cannot be listed. */
+static bool is_of_this_host(const struct endpoint *end)
 {
     struct ifaddrs *addresses;
     bool is_found = false;
 
     if (end->is_loopback || getifaddrs(&addresses))
         return true;
-    for (const struct ifaddrs *each = addresses; each && !is_found; each = each->ifa_next) {
-        const void *name = each->ifa_addr;
-
-        if (!name || each->ifa_addr->sa_family != end->family)
-            continue;
-        is_found = end->family == AF_INET
-                       ? ((const struct sockaddr_in *)name)->sin_addr.s_addr == end->address[0]
-                       : !memcmp(&((const struct sockaddr_in6 *)name)->sin6_addr, end->address,
-                                 sizeof(end->address));
-    }
+    for (const struct ifaddrs *each = addresses; each && !is_found; each = each->ifa_next)
+        if (each->ifa_addr && each->ifa_addr->sa_family == end->family)
+            is_found =
+                !memcmp(endpoint_of(each->ifa_addr).address, end->address, sizeof(end->address));
     freeifaddrs(addresses);
     return is_found;
 }
 
 int tcp_peer_identify(int fd, struct tcp_peer *peer)
 {
+    struct sockaddr_in6 local = {0}, remote = {0}; /* an IPv4 address fits too */
     struct inet_diag_msg found;
-    struct end ours, theirs;
+    struct endpoint ours, theirs;
 
-    if (!read_end(fd, true, &ours) || !read_end(fd, false, &theirs))
+    if (getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof(local)}) ||
+        getpeername(fd, (struct sockaddr *)&remote, &(socklen_t){sizeof(remote)}))
         return -ENOTCONN;
+    ours = endpoint_of(&local);
+    theirs = endpoint_of(&remote);
     /* A local caller can choose its address, and hide from the look-up by binding to a device. */
-    if (!look_up(&theirs, &ours, &found))
+    if (!find_socket(&theirs, &ours, &found))
         return ours.is_loopback || is_of_this_host(&theirs) ? -ENOENT : -EREMOTE;
     /* A socket that has been closed has no inode, and reads as root's. */
     if (!found.idiag_inode)
@@ -134,7 +133,7 @@ void tcp_peer_find_process(void *tcp_peer)
 
     snprintf(link, sizeof(link), "socket:[%u]", wanted->inode);
     proc_list(0, &pids);
-    /* A client has most often just started. The monitor may hold a socket that was sent to it. */
+    /* Newest first, as clients are brief. The monitor may hold a socket that was sent to it. */
     for (size_t i = BUFFER_COUNT(&pids, pid_t); i-- && !wanted->peer.pid;) {
         pid_t pid = ((const pid_t *)pids.data)[i];
 

@@ -1,4 +1,4 @@
-/* Who is at the other end of a TCP connection, as the kernel knows it. */
+/* Finds the user and the process at the other end of a local TCP connection. */
 #pragma once
 
 #include "ipc/transport/server.h"
@@ -9,7 +9,9 @@ struct tcp_peer {
     bool is_on_host; /* its process was not found, but can be in no container */
 };
 
-/* Gives the uid. -EREMOTE: not of this network namespace. Else it has gone, or cannot be told. */
+/* Gives the uid. -EREMOTE if it is outside this network namespace; other errors if unknown. */
 int tcp_peer_identify(int fd, struct tcp_peer *peer);
 /* Gives the pid and gid of a process of that user that holds the socket. It searches /proc. */
 void tcp_peer_find_process(void *tcp_peer);
+/* Takes a sockaddr_in or a sockaddr_in6. */
+bool tcp_address_is_loopback(const void *address);

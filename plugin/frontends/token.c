@@ -1,4 +1,4 @@
-/* Reads a token from a file as people and Kubernetes save it. */
+/* Reads a token from a file that a person, or Kubernetes, has saved. */
 #include "plugin/frontends/token.h"
 
 #include "proto/util/text.h"
@@ -48,7 +48,7 @@ static bool is_in_secret_volume(const char *path)
     return realpath(path, resolved) && strstr(resolved, "/..");
 }
 
-static int token_read_open(struct token *token, int fd, const char *path, error_text *error)
+static int read_open_file(struct token *token, int fd, const char *path, error_text *error)
 {
     char text[MAX_TOKEN_BYTES + 2] = "";
     struct stat status;
@@ -79,7 +79,7 @@ int token_read(struct token *token, const char *path, error_text *error)
 
     if (fd < 0)
         return fail_errno(error, "cannot read the token file %s", path);
-    result = token_read_open(token, fd, path, error);
+    result = read_open_file(token, fd, path, error);
     close(fd);
     return result;
 }

@@ -11,8 +11,8 @@ struct token {
 };
 
 /*
- * Takes one word of printable ASCII. It ignores the space around it, and a byte order mark, which
- * Prometheus sends if its own file has one.
+ * Returns whether `text` is one word of printable ASCII, which it copies. It ignores the space
+ * around it, and a byte order mark, which Prometheus sends if its own file has one.
  */
 bool token_parse(struct token *token, const char *text);
 /* Refuses a file that every user may open. */
