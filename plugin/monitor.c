@@ -1,6 +1,6 @@
 /* Wires the monitor together, and runs it on one thread. */
 #include "ipc/transport/socket_claim.h"
-#include "plugin/core/folder.h"
+#include "plugin/clickhouse/default_spool.h"
 #include "plugin/frontends/dynolog/dynolog.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"
@@ -9,12 +9,9 @@
 #include "plugin/watch/metrics.h"
 #include "plugin/watch/triggers.h"
 #include "proto/util/signals.h"
-#include "proto/util/text.h"
 
 #include <malloc.h>
-#include <stdio.h>
 #include <sys/eventfd.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 struct rankscope_monitor {
@@ -38,8 +35,7 @@ struct rankscope_monitor {
     bool is_running, has_default_spool;
 };
 
-/* In a host with another allocator, two threads' first trims would both set glibc's up, and abort.
- */
+/* Under another allocator, two threads' first trims race to set up glibc's, and abort. */
 __attribute__((constructor)) static void on_load(void)
 {
     malloc_trim(0);
@@ -59,82 +55,27 @@ static void report_to_host(void *context)
         log_warning(&monitor->log, "no metrics this time: out of memory");
 }
 
-/* Takes the rows that version 0.1.0 left in its default spool, so that they are still sent. */
-static void empty_old_spool(const struct config *config, int spool, struct log *log)
-{
-    char path[sizeof(config->socket) + sizeof(".spool")] = STATE_FOLDER "/spool";
-    error_text error;
-    int old, moved;
-
-    if (strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET) != 0)
-        snprintf(path, sizeof(path), "%s.spool", config->socket);
-    if (!strcmp(path, config->clickhouse_spool))
-        return;
-    old = folder_open_existing(path, &error);
-    if (old == -ENOENT)
-        return;
-    if (old < 0)
-        moved = old;
-    else if (flock(old, LOCK_EX | LOCK_NB))
-        moved = fail_errno(&error, "another monitor may be using it");
-    else
-        moved = folder_move_files(old, spool, "*.rows", &error);
-    if (moved < 0)
-        log_warning(log, "rows in %s are not sent until a later start can move them: %s", path,
-                    error.text);
-    else
-        rmdir(path);
-    if (old >= 0)
-        close(old);
-}
-
-static int make_default_spool(struct rankscope_monitor *monitor, error_text *error)
-{
-    const struct config *config = &monitor->config;
-    error_text cause;
-    int result = folder_make_state(config, &cause);
-    int spool = result ? result : folder_open_own(config->clickhouse_spool, 0700, &cause);
-
-    if (spool < 0)
-        return fail(error, spool, "%s; set clickhouse_spool to a folder for this monitor alone",
-                    cause.text);
-    monitor->has_default_spool = true;
-    empty_old_spool(config, spool, &monitor->log);
-    close(spool);
-    return 0;
-}
-
-/* A job's own monitor has a new socket each time, so no later one would use its spool. */
-static void remove_private_spool(struct rankscope_monitor *monitor)
-{
-    const struct config *config = &monitor->config;
-
-    if (!monitor->has_default_spool || !config->is_private)
-        return;
-    if (rmdir(config->clickhouse_spool) && errno == ENOTEMPTY)
-        log_warning(&monitor->log,
-                    "rows for ClickHouse stay in %s; to send them, give that to a monitor as "
-                    "clickhouse_spool",
-                    config->clickhouse_spool);
-    folder_remove_state(config);
-}
-
+/* The step table runs only if it has a reader: ClickHouse, the host process or Prometheus. */
 static int open_step_table(struct rankscope_monitor *monitor, error_text *error)
 {
-    bool are_wanted =
-        monitor->options.metrics || monitor->config.metrics || *monitor->config.clickhouse;
-    int result = are_wanted ? step_table_new(&monitor->step_table, &monitor->service, error) : 0;
+    const struct config *config = &monitor->config;
+    int result;
 
-    if (!result && *monitor->config.clickhouse && monitor->config.spool_is_default)
-        result = make_default_spool(monitor, error);
-    if (!result && *monitor->config.clickhouse)
+    if (!*config->clickhouse && !monitor->options.metrics && !config->metrics)
+        return 0;
+    result = step_table_new(&monitor->step_table, &monitor->service, error);
+    if (!result && *config->clickhouse && config->spool_is_default) {
+        result = default_spool_make(config, &monitor->log, error);
+        monitor->has_default_spool = !result;
+    }
+    if (!result && *config->clickhouse)
         result = clickhouse_sink_new(&monitor->sink, &monitor->service, monitor->step_table, error);
+    if (result)
+        return result;
     monitor->for_host = (struct step_table_reader){.on_round = report_to_host, .context = monitor};
-    if (!result && monitor->options.metrics)
+    if (monitor->options.metrics)
         step_table_add_reader(monitor->step_table, &monitor->for_host);
-    if (!result && monitor->config.metrics)
-        result = prometheus_new(&monitor->prometheus, monitor->step_table, error);
-    return result;
+    return config->metrics ? prometheus_new(&monitor->prometheus, monitor->step_table, error) : 0;
 }
 
 static void *run(void *context)
@@ -166,27 +107,15 @@ static int open_loop(struct rankscope_monitor *monitor, error_text *error)
     return 0;
 }
 
-/* Peers are known by pid, and looked up in /proc, so the two must count alike. */
-static int check_proc(error_text *error)
+static int start(struct rankscope_monitor *monitor, error_text *error)
 {
-    char link[32] = "";
-    uint64_t pid;
-
-    if (readlink("/proc/self", link, sizeof(link) - 1) > 0 &&
-        text_to_number(link, INT32_MAX, &pid) && (pid_t)pid == getpid())
-        return 0;
-    return fail(error, -ENOTSUP, "/proc is not that of the monitor's PID namespace; mount it");
-}
-
-static int start(struct rankscope_monitor *monitor, const struct rankscope_monitor_options *options,
-                 error_text *error)
-{
+    const struct rankscope_monitor_options *options = &monitor->options;
     int result = config_load(&monitor->config, options->config_path, options->settings, error);
     bool follows_another;
     sigset_t signals;
 
     if (!result)
-        result = check_proc(error);
+        result = service_check_proc(error);
     if (result)
         return result;
     monitor->log = (struct log){
@@ -216,15 +145,16 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
                                   monitor->config.socket, error);
     if (result)
         return result;
-    malloc_trim(0); /* reading the kernel's BTF took some megabytes */
+    malloc_trim(0); /* reading Linux's BTF took some megabytes */
     service_start(&monitor->service);
     log_info(&monitor->log, "listening on %s", monitor->config.socket);
     signals_block(&signals);
     result = pthread_create(&monitor->thread, NULL, run, monitor);
     signals_restore(&signals);
-    monitor->is_running = !result;
-    return result ? fail(error, -result, "cannot start the monitor's thread: %s", strerror(result))
-                  : 0;
+    if (result)
+        return fail(error, -result, "cannot start the monitor's thread: %s", strerror(result));
+    monitor->is_running = true;
+    return 0;
 }
 
 int rankscope_monitor_start(struct rankscope_monitor **out,
@@ -242,25 +172,12 @@ int rankscope_monitor_start(struct rankscope_monitor **out,
         return fail_memory(error);
     monitor->lock_fd = monitor->stop_fd = -1;
     monitor->options = given;
-    result = start(monitor, &given, error);
+    result = start(monitor, error);
     if (result)
         rankscope_monitor_stop(monitor);
     else
         *out = monitor;
     return result;
-}
-
-/* The next monitor will not hear of them. A private one has given its records to its trace. */
-static void log_dropped_trainers(struct rankscope_monitor *monitor)
-{
-    const struct trainer *trainer;
-    unsigned exited = 0;
-
-    DL_FOREACH(monitor->registry.trainers, trainer)
-        exited += trainer->exited_ns != 0;
-    if (exited && !monitor->config.is_private)
-        log_info(&monitor->log, "stopping, which drops the records of %u exited trainer(s)",
-                 exited);
 }
 
 void rankscope_monitor_stop(struct rankscope_monitor *monitor)
@@ -270,14 +187,15 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
     if (monitor->is_running) {
         eventfd_write(monitor->stop_fd, 1);
         pthread_join(monitor->thread, NULL);
-        log_dropped_trainers(monitor);
+        service_stop(&monitor->service);
     }
     dynolog_free(monitor->dynolog);
     nng_frontend_free(monitor->frontend);
     triggers_free(monitor->triggers);
     prometheus_free(monitor->prometheus);
     clickhouse_sink_free(monitor->sink);
-    remove_private_spool(monitor);
+    if (monitor->has_default_spool)
+        default_spool_remove(&monitor->config, &monitor->log);
     step_table_free(monitor->step_table);
     collector_free(monitor->collector);
     registry_free(&monitor->registry);

@@ -81,8 +81,7 @@ static pid_t fork_when_quiet(void)
 
         quiet++;
         proc_list(getpid(), &tids);
-        for (const pid_t *tid = tids.data; tid < (pid_t *)tids.data + BUFFER_COUNT(&tids, pid_t);
-             tid++)
+        BUFFER_EACH(const pid_t, tid, &tids)
             if (*tid != getpid() && proc_stat(getpid(), *tid, &stat) && stat.state != 'S')
                 quiet = 0;
         buffer_free(&tids);
@@ -100,7 +99,7 @@ static void no_thread_of_the_monitor_takes_the_hosts_signals(void **state)
     sigaddset(&wanted, SIGUSR1);
     sigprocmask(SIG_BLOCK, &wanted, &before);
     assert_false(sigismember(&before, SIGUSR1));
-    /* Any thread that had it open would take it, and that would end this program. */
+    /* Any thread that had it unblocked would take it, and that would end this program. */
     kill(getpid(), SIGUSR1);
     assert_int_equal(sigtimedwait(&wanted, NULL, &(struct timespec){.tv_sec = 10}), SIGUSR1);
     rankscope_monitor_stop(monitor);
@@ -171,19 +170,14 @@ static void the_hosts_own_sockets_behave_as_before(void **state)
 static void starting_and_stopping_leaves_nothing_behind(void **state)
 {
     size_t before = count_entries("/proc/self/fd");
+    const struct rankscope_monitor_options invalid = {
+        .size = sizeof(invalid), .settings = (const char *const[]){"colour=red", NULL}};
     struct rankscope_monitor *monitor = NULL;
     error_text error;
 
     for (int i = 0; i < 3; i++)
         rankscope_monitor_stop(start("a"));
-    assert_int_equal(
-        rankscope_monitor_start(&monitor,
-                                &(struct rankscope_monitor_options){
-                                    .size = sizeof(struct rankscope_monitor_options),
-                                    .settings = (const char *const[]){"colour=red", NULL},
-                                },
-                                &error),
-        -EINVAL);
+    assert_int_equal(rankscope_monitor_start(&monitor, &invalid, &error), -EINVAL);
     assert_non_null(strstr(error.text, "colour"));
     assert_null(monitor);
     /* nng closes its descriptors on a thread of its own. */
