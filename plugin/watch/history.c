@@ -1,4 +1,4 @@
-/* Each round builds its accounts anew, so that threads and ranges of dropped rows go with them. */
+/* Rebuilds each rank's steps every round, which frees the threads and ranges of dropped rows. */
 #include "plugin/watch/history.h"
 
 #define MAX_ROWS_OF_RANK 512
@@ -10,9 +10,9 @@ struct trainer_key trainer_key_of(const struct rankscope_trainer *trainer)
     return (struct trainer_key){trainer->uid, trainer->pid, trainer->rank, trainer->attempt};
 }
 
-static struct due_trainer *find_due(const struct table *due, const struct rank_steps *rank_steps)
+static struct due_trainer *find_due(const struct table *due, const struct rank_steps *steps)
 {
-    const struct trainer_key key = trainer_key_of(&rank_steps->trainer);
+    const struct trainer_key key = trainer_key_of(&steps->trainer);
 
     return table_find(due, &key, sizeof(key));
 }
@@ -20,30 +20,27 @@ static struct due_trainer *find_due(const struct table *due, const struct rank_s
 static struct rank_steps *begin_rank_steps(struct verdict *joined, const struct rank_steps *first,
                                            const struct rank_steps *earlier, size_t most_rows)
 {
-    struct rank_steps *rank_steps = rank_steps_new(&first->trainer);
+    struct rank_steps *steps = rank_steps_new(&first->trainer);
     size_t end = earlier ? earlier->in_table_count : 0;
 
-    if (!rank_steps || !buffer_append(&joined->rank_list, &rank_steps, sizeof(void *))) {
-        rank_steps_free(rank_steps);
+    if (!steps || !buffer_append(&joined->rank_list, &steps, sizeof(void *))) {
+        rank_steps_free(steps);
         return NULL;
     }
-    rank_steps->first_ns = first->first_ns;
-    rank_steps->is_exit_in_table = first->is_exit_in_table;
-    rank_steps->saved_ns = first->saved_ns;
-    rank_steps->saw_start = first->saw_start && end <= most_rows;
-    rank_steps->first_new = rank_steps->in_table_count = MIN(end, most_rows);
-    return rank_steps_copy_rows(rank_steps, earlier, end - rank_steps->in_table_count, end)
-               ? rank_steps
-               : NULL;
+    steps->first_ns = first->first_ns;
+    steps->is_exit_in_table = first->is_exit_in_table;
+    steps->saved_ns = first->saved_ns;
+    steps->saw_start = first->saw_start && end <= most_rows;
+    steps->first_new = steps->in_table_count = MIN(end, most_rows);
+    return rank_steps_copy_rows(steps, earlier, end - steps->in_table_count, end) ? steps : NULL;
 }
 
-static size_t count_ended(const struct rank_steps *rank_steps, int64_t by_ns)
+static size_t count_ended(const struct rank_steps *steps, int64_t by_ns)
 {
     size_t count = 0;
 
-    while (count < rank_steps_count(rank_steps) &&
-           rank_steps_at(rank_steps, count)->start_ns + rank_steps_at(rank_steps, count)->wall_ns <=
-               by_ns)
+    while (count < rank_steps_count(steps) &&
+           rank_steps_at(steps, count)->start_ns + rank_steps_at(steps, count)->wall_ns <= by_ns)
         count++;
     return count;
 }
@@ -68,44 +65,43 @@ static bool add_due(struct verdict *joined, struct due_trainer *due, size_t most
                     int64_t settled_ns)
 {
     const struct rank_steps *fresh = due->fresh, *earlier = due->earlier;
-    struct rank_steps *rank_steps =
+    struct rank_steps *steps =
         begin_rank_steps(joined, earlier ? earlier : fresh, earlier, most_rows);
     size_t first = count_ended(fresh, due->in_table_until_ns), end = count_ended(fresh, settled_ns);
     size_t read_end = count_ended(fresh, due->stepped_ns);
 
-    if (!rank_steps)
+    if (!steps)
         return false;
     if (read_end > first)
         due->lost_steps -= MIN(due->lost_steps, read_end - first);
     if (end > first) {
         due->new_rows = end - first;
-        rank_steps->in_table_count += end - first;
+        steps->in_table_count += end - first;
         due->in_table_until_ns =
             rank_steps_at(fresh, end - 1)->start_ns + rank_steps_at(fresh, end - 1)->wall_ns;
     }
-    if (!rank_steps->is_exit_in_table) {
-        rank_steps->is_exit_in_table = fresh->exit.kind && end == rank_steps_count(fresh);
-        rank_steps->has_new_standstill =
-            fresh->exit.kind ? rank_steps->is_exit_in_table : end <= first;
+    if (!steps->is_exit_in_table) {
+        steps->is_exit_in_table = fresh->exit.kind && end == rank_steps_count(fresh);
+        steps->has_new_standstill = fresh->exit.kind ? steps->is_exit_in_table : end <= first;
     }
     /* A rank that stands still has no record of its last collectives in the window. */
     if (earlier)
-        rank_steps_copy_communicators(rank_steps, earlier);
-    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
+        rank_steps_copy_communicators(steps, earlier);
+    TABLE_EACH(communicator, communicator, &steps->communicators)
         communicator->is_open = false;
-    if (!rank_steps_copy_rows(rank_steps, fresh, first, rank_steps_count(fresh)) ||
-        !rank_steps_copy_final_state(rank_steps, fresh))
+    if (!rank_steps_copy_rows(steps, fresh, first, rank_steps_count(fresh)) ||
+        !rank_steps_copy_final_state(steps, fresh))
         return false;
     if (earlier)
-        recall_tail(&rank_steps->tail, &earlier->tail, fresh->trainer.scheduler_since_ns);
+        recall_tail(&steps->tail, &earlier->tail, fresh->trainer.scheduler_since_ns);
     return true;
 }
 
 static bool carry_over(struct verdict *joined, const struct rank_steps *earlier, size_t most_rows)
 {
-    struct rank_steps *rank_steps = begin_rank_steps(joined, earlier, earlier, most_rows);
+    struct rank_steps *steps = begin_rank_steps(joined, earlier, earlier, most_rows);
 
-    return rank_steps && rank_steps_copy_final_state(rank_steps, earlier);
+    return steps && rank_steps_copy_final_state(steps, earlier);
 }
 
 int history_join(struct verdict *verdict, const struct verdict *earlier, struct table *due,
@@ -116,19 +112,19 @@ int history_join(struct verdict *verdict, const struct verdict *earlier, struct 
     bool ok = true;
 
     most_rows = MIN(MAX(most_rows, MIN_ROWS_OF_RANK), MAX_ROWS_OF_RANK);
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &verdict->rank_list) {
-        struct due_trainer *trainer = find_due(due, *rank_steps);
+    BUFFER_EACH(struct rank_steps *const, steps, &verdict->rank_list) {
+        struct due_trainer *trainer = find_due(due, *steps);
 
         if (trainer)
-            trainer->fresh = *rank_steps;
+            trainer->fresh = *steps;
     }
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &earlier->rank_list) {
-        struct due_trainer *trainer = find_due(due, *rank_steps);
+    BUFFER_EACH(struct rank_steps *const, steps, &earlier->rank_list) {
+        struct due_trainer *trainer = find_due(due, *steps);
 
         if (trainer && trainer->fresh)
-            trainer->earlier = *rank_steps;
-        else if ((*rank_steps)->last_ns > since_ns)
-            ok &= carry_over(&joined, *rank_steps, most_rows);
+            trainer->earlier = *steps;
+        else if ((*steps)->last_ns > since_ns)
+            ok &= carry_over(&joined, *steps, most_rows);
     }
     TABLE_EACH(due_trainer, trainer, due) {
         /* Those that are not among the fresh steps have been evicted. */

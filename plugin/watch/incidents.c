@@ -1,4 +1,4 @@
-/* The monitor is often root, so it writes only in a folder of its own, and only new files. */
+/* Saves incidents. The monitor is often root, so it writes only new files, in its own folder. */
 #include "plugin/watch/incidents.h"
 
 #include "plugin/core/folder.h"

@@ -1,5 +1,4 @@
-/* The folder of saved incidents, which keeps within its quota: the user with most loses the oldest.
- */
+/* The folder of saved incidents. Over its quota, the user with the most loses their oldest. */
 #pragma once
 
 #include "plugin/core/config.h"

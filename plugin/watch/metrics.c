@@ -10,7 +10,7 @@
 #define SECONDS(ns) ((double)(ns) / SECOND_NS)
 
 struct listing {
-    const struct step_table *step_table;
+    const struct step_table *table;
     struct arena arena;
     struct buffer metrics;
     struct rankscope_metric next; /* its name, help and type */
@@ -72,7 +72,7 @@ static void add_of_rank(struct listing *listing, const struct rank_totals *total
 #define OF_EACH_RANK(listing, name, help, condition, value)                                        \
     do {                                                                                           \
         declare(listing, name, help);                                                              \
-        TABLE_EACH(rank_totals, rank, step_table_totals((listing)->step_table))                    \
+        TABLE_EACH(rank_totals, rank, step_table_totals((listing)->table))                         \
             if (condition)                                                                         \
                 add_of_rank(listing, rank, NULL, (double)(value));                                 \
     } while (0)
@@ -120,7 +120,7 @@ static void add_ranks(struct listing *listing)
                  SECONDS(rank->shares_ns[SHARE_KERNELS]));
     declare(listing, "rankscope_stall_seconds_total",
             "Time in steps in which the training thread was held up.");
-    TABLE_EACH(rank_totals, rank, step_table_totals(listing->step_table))
+    TABLE_EACH(rank_totals, rank, step_table_totals(listing->table))
         add_stalls(listing, rank);
     OF_EACH_RANK(listing, "rankscope_records_total", "Records taken.", true, rank->records);
     OF_EACH_RANK(listing, "rankscope_lost_records_total", "Records lost on the way.", true,
@@ -198,7 +198,7 @@ static uint64_t resident_bytes(void)
 
 static void add_monitor(struct listing *listing)
 {
-    const struct service *service = step_table_service(listing->step_table);
+    const struct service *service = step_table_service(listing->table);
     const struct registry *registry = service->registry;
     const struct trainer *trainer;
     struct timespec used;
@@ -211,7 +211,7 @@ static void add_monitor(struct listing *listing)
     add(listing, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
     add_one(listing, "rankscope_trainers", "Trainers that are running.", (double)running);
     add_one(listing, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
-            (double)table_count(step_table_totals(listing->step_table)));
+            (double)table_count(step_table_totals(listing->table)));
     add_one(listing, "rankscope_kernel_events_available", "1 if the probes are loaded.",
             !kernel_why_missing(service->kernel));
     add_one(listing, "rankscope_store_bytes", "What the flight recorder holds.",
@@ -241,22 +241,22 @@ static void add_clickhouse_sink(struct listing *listing, const struct sink_count
             (double)sink->dropped);
 }
 
-bool metrics_report(const struct step_table *step_table, rankscope_metrics_fn report, void *context)
+bool metrics_report(const struct step_table *table, rankscope_metrics_fn report, void *context)
 {
-    struct listing listing = {.step_table = step_table};
+    struct listing listing = {.table = table};
 
     arena_init(&listing.arena, ARENA_BYTES);
     add_ranks(&listing);
     declare(&listing, "rankscope_finding_cost_seconds",
             "What the job has lost to an active finding.");
-    TABLE_EACH(job_rows, job_rows, step_table_by_job(step_table))
+    TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
         add_findings(&listing, job_rows);
     declare(&listing, "rankscope_job_paused",
             "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
-    TABLE_EACH(job_rows, job_rows, step_table_by_job(step_table))
+    TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
         add_pauses(&listing, job_rows);
     add_monitor(&listing);
-    add_clickhouse_sink(&listing, step_table_sink_counts(step_table));
+    add_clickhouse_sink(&listing, step_table_sink_counts(table));
     if (!listing.is_out_of_memory)
         report(context, listing.metrics.data,
                BUFFER_COUNT(&listing.metrics, struct rankscope_metric));

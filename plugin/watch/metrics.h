@@ -1,4 +1,4 @@
-/* The books as named numbers. docs/fleet.md lists them. */
+/* The metrics that are made from the step table. docs/fleet.md lists them. */
 #pragma once
 
 #include "plugin/watch/step_table.h"
@@ -6,5 +6,4 @@
 #include <rankscope/monitor.h>
 
 /* Gives all of them in one call, those of one name together. False when out of memory. */
-bool metrics_report(const struct step_table *step_table, rankscope_metrics_fn report,
-                    void *context);
+bool metrics_report(const struct step_table *table, rankscope_metrics_fn report, void *context);

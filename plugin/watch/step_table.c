@@ -1,5 +1,4 @@
-/* Runs the rounds: one job at a time, through a verdict worker of its own, and then adds up the
- * rows. */
+/* Runs the rounds. A round reads each job through a verdict worker, and adds up its new rows. */
 #include "plugin/watch/step_table.h"
 
 #include "plugin/watch/history.h"
@@ -22,7 +21,7 @@ struct step_cursor {
     uint64_t records, lost, lost_steps; /* its totals, as last added to its rank's */
     uint64_t pending_steps;             /* stored, and not yet made into rows */
     uint64_t unsaved_steps;             /* made into rows or counted as lost, but only in memory */
-    bool is_being_read;                 /* the job in hand has a reference to the trainer */
+    bool is_being_read;                 /* the current job has a reference to the trainer */
 };
 
 /* How many entries of `totals` a tenant has. */
@@ -35,7 +34,7 @@ struct step_table {
     struct registry *registry;
     struct collector *collector;
     struct trainer_observer observer;
-    struct verdict_worker verdict_worker;
+    struct verdict_worker worker;
     struct event *timer;
     struct step_table_reader *readers;
     struct table by_job, totals, tenants;
@@ -45,115 +44,113 @@ struct step_table {
     bool is_closing;
     bool has_saver; /* a reader that saves rows */
 
-    /* The job in hand. The verdict worker's thread has these, and reads its book, while it runs. */
+    /* The current job. While the worker's thread runs, it owns these and reads the job's rows. */
     struct job_rows *job_rows;
     struct table due;
     int64_t began_ns, offset_ns;
 };
 
-static struct step_cursor *cursor_of(const struct step_table *step_table,
-                                     const struct trainer *trainer)
+static struct step_cursor *cursor_of(const struct step_table *table, const struct trainer *trainer)
 {
-    return trainer_state(trainer, &step_table->observer);
+    return trainer_state(trainer, &table->observer);
 }
 
-static bool is_closed(const struct step_table *step_table, const struct trainer *trainer)
+static bool is_closed(const struct step_table *table, const struct trainer *trainer)
 {
-    return trainer->retired_ns && trainer->retired_ns == cursor_of(step_table, trainer)->retired_ns;
+    return trainer->retired_ns && trainer->retired_ns == cursor_of(table, trainer)->retired_ns;
 }
 
-static struct due_trainer *find_due(struct step_table *step_table, const struct trainer *trainer,
+static struct due_trainer *find_due(struct step_table *table, const struct trainer *trainer,
                                     bool adds)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
     const struct trainer_key key = trainer_key_of(&described);
 
-    if (strcmp(trainer->identity.job, table_key(step_table->job_rows)) != 0)
+    if (strcmp(trainer->identity.job, table_key(table->job_rows)) != 0)
         return NULL;
-    return table_get(&step_table->due, &key, sizeof(key), sizeof(struct due_trainer),
+    return table_get(&table->due, &key, sizeof(key), sizeof(struct due_trainer),
                      adds ? SIZE_MAX : 0);
 }
 
 /* The trainer is not forgotten until the round knows which of its steps are lost. */
-static void add_due(struct step_table *step_table, struct trainer *trainer)
+static void add_due(struct step_table *table, struct trainer *trainer)
 {
-    struct due_trainer *due = find_due(step_table, trainer, true);
+    struct due_trainer *due = find_due(table, trainer, true);
 
     if (!due)
         return;
-    cursor_of(step_table, trainer)->is_being_read = true;
+    cursor_of(table, trainer)->is_being_read = true;
     trainer_ref(trainer);
     due->tenant = trainer->tenant;
-    due->pending_steps += cursor_of(step_table, trainer)->pending_steps;
-    due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + step_table->offset_ns);
+    due->pending_steps += cursor_of(table, trainer)->pending_steps;
+    due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + table->offset_ns);
 }
 
-static void clear_due(struct step_table *step_table)
+static void clear_due(struct step_table *table)
 {
     struct trainer *trainer;
 
-    DL_FOREACH(step_table->registry->trainers, trainer) {
-        struct step_cursor *cursor = cursor_of(step_table, trainer);
+    DL_FOREACH(table->registry->trainers, trainer) {
+        struct step_cursor *cursor = cursor_of(table, trainer);
 
         if (cursor->is_being_read)
             trainer_unref(trainer);
         cursor->is_being_read = false;
     }
-    table_clear(&step_table->due);
+    table_clear(&table->due);
 }
 
 /* Returns how far back the job's records are needed. */
-static int64_t gather_due(struct step_table *step_table)
+static int64_t gather_due(struct step_table *table)
 {
-    int64_t from_ns = step_table->began_ns,
-            tail_ns = from_ns - MAX_TAIL_NS - step_table->registry->config->interval_ns;
+    int64_t from_ns = table->began_ns,
+            tail_ns = from_ns - MAX_TAIL_NS - table->registry->config->interval_ns;
     struct trainer *trainer;
     struct due_trainer *due;
 
-    DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(step_table, trainer))
-            add_due(step_table, trainer);
-    /* A process that returns to an earlier rank is two trainers, whose records make one account. */
-    DL_FOREACH(step_table->registry->trainers, trainer)
-        if ((due = find_due(step_table, trainer, false)))
+    DL_FOREACH(table->registry->trainers, trainer)
+        if (!is_closed(table, trainer))
+            add_due(table, trainer);
+    /* A process that returns to an earlier rank is two trainers, which make one rank's steps. */
+    DL_FOREACH(table->registry->trainers, trainer)
+        if ((due = find_due(table, trainer, false)))
             due->in_table_until_ns =
-                MAX(due->in_table_until_ns,
-                    cursor_of(step_table, trainer)->until_ns + step_table->offset_ns);
-    DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(step_table, trainer) && (due = find_due(step_table, trainer, false))) {
-            int64_t until_ns = due->in_table_until_ns - step_table->offset_ns;
-            bool has_news = trainer->has_stepped && trainer->step_times.stepped_ns > until_ns;
+                MAX(due->in_table_until_ns, cursor_of(table, trainer)->until_ns + table->offset_ns);
+    DL_FOREACH(table->registry->trainers, trainer)
+        if (!is_closed(table, trainer) && (due = find_due(table, trainer, false))) {
+            int64_t until_ns = due->in_table_until_ns - table->offset_ns;
+            bool has_new_steps = trainer->has_stepped && trainer->step_times.stepped_ns > until_ns;
 
-            from_ns = MIN(from_ns, has_news ? until_ns : MAX(until_ns, tail_ns));
+            from_ns = MIN(from_ns, has_new_steps ? until_ns : MAX(until_ns, tail_ns));
         }
-    return MIN(step_table->began_ns - from_ns + SETTLE_NS, MAX_READ_NS);
+    return MIN(table->began_ns - from_ns + SETTLE_NS, MAX_READ_NS);
 }
 
 static int join_history(void *context, struct verdict *verdict, error_text *error)
 {
-    struct step_table *step_table = context;
-    int64_t now_ns = step_table->began_ns + step_table->offset_ns;
+    struct step_table *table = context;
+    int64_t now_ns = table->began_ns + table->offset_ns;
 
-    return history_join(verdict, &step_table->job_rows->verdict, &step_table->due,
-                        step_table->is_closing ? INT64_MAX : now_ns - SETTLE_NS,
+    return history_join(verdict, &table->job_rows->verdict, &table->due,
+                        table->is_closing ? INT64_MAX : now_ns - SETTLE_NS,
                         now_ns - STEP_TABLE_KEEP_NS, error);
 }
 
-static struct rank_totals *totals_of(struct step_table *step_table,
+static struct rank_totals *totals_of(struct step_table *table,
                                      const struct rankscope_trainer *trainer, tenant_id tenant)
 {
     char key[MAX_JOB_BYTES + 32];
     int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
     size_t length = strnlen(key, (size_t)size);
-    struct rank_totals *totals = table_find(&step_table->totals, key, length);
+    struct rank_totals *totals = table_find(&table->totals, key, length);
     struct tenant_ranks *ranks;
 
-    if (totals || table_count(&step_table->totals) >= MAX_TOTALS)
+    if (totals || table_count(&table->totals) >= MAX_TOTALS)
         return totals;
-    ranks = table_get(&step_table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
+    ranks = table_get(&table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
     if (!ranks || (ranks->count >= MAX_TOTALS_OF_USER && !tenant_is_trusted(tenant)))
         return NULL;
-    totals = table_add(&step_table->totals, key, length, sizeof(*totals));
+    totals = table_add(&table->totals, key, length, sizeof(*totals));
     if (!totals)
         return NULL;
     totals->tenant = ranks;
@@ -164,34 +161,34 @@ static struct rank_totals *totals_of(struct step_table *step_table,
     return totals;
 }
 
-static void add_to_table(struct step_table *step_table, const struct rank_steps *rank_steps)
+static void add_to_table(struct step_table *table, const struct rank_steps *steps)
 {
-    const struct trainer_key key = trainer_key_of(&rank_steps->trainer);
-    const struct due_trainer *due = table_find(&step_table->due, &key, sizeof(key));
+    const struct trainer_key key = trainer_key_of(&steps->trainer);
+    const struct due_trainer *due = table_find(&table->due, &key, sizeof(key));
     struct rank_totals *totals;
 
-    if (!due || rank_steps->first_new >= rank_steps->in_table_count)
+    if (!due || steps->first_new >= steps->in_table_count)
         return;
-    totals = totals_of(step_table, &rank_steps->trainer, due->tenant);
-    for (size_t i = rank_steps->first_new; totals && i < rank_steps->in_table_count; i++) {
-        const struct step_row *row = rank_steps_at(rank_steps, i);
+    totals = totals_of(table, &steps->trainer, due->tenant);
+    for (size_t i = steps->first_new; totals && i < steps->in_table_count; i++) {
+        const struct step_row *row = rank_steps_at(steps, i);
 
         totals->steps++;
         totals->step = row->number;
         totals->wall_ns += row->wall_ns;
         totals->last_wall_ns = row->wall_ns;
-        totals->stepped_ns = row->start_ns + row->wall_ns - step_table->offset_ns;
+        totals->stepped_ns = row->start_ns + row->wall_ns - table->offset_ns;
         for (int share = 0; share < SHARE_COUNT; share++)
             totals->shares_ns[share] += row->shares[share];
     }
 }
 
 /* Counts so many steps as lost, with those that the sources have missed since the last call. */
-static void count_lost_steps(struct step_table *step_table, struct trainer *trainer, uint64_t count)
+static void count_lost_steps(struct step_table *table, struct trainer *trainer, uint64_t count)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    uint64_t lost_steps = collector_coverage(step_table->collector, trainer)->lost_steps;
-    struct step_cursor *cursor = cursor_of(step_table, trainer);
+    uint64_t lost_steps = collector_coverage(table->collector, trainer)->lost_steps;
+    struct step_cursor *cursor = cursor_of(table, trainer);
     const struct step_table_reader *reader;
     struct rank_totals *totals;
 
@@ -200,37 +197,36 @@ static void count_lost_steps(struct step_table *step_table, struct trainer *trai
     if (!count)
         return;
     cursor->unsaved_steps += count;
-    totals = totals_of(step_table, &described, trainer->tenant);
+    totals = totals_of(table, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
         totals->seen_ns = monotonic_ns();
     }
-    LL_FOREACH(step_table->readers, reader)
+    LL_FOREACH(table->readers, reader)
     if (reader->on_lost_steps)
         reader->on_lost_steps(reader->context, count);
 }
 
-static void on_step(void *step_table, struct trainer *trainer, const activity_t *step)
+static void on_step(void *table, struct trainer *trainer, const activity_t *step)
 {
-    cursor_of(step_table, trainer)->pending_steps++;
+    cursor_of(table, trainer)->pending_steps++;
 }
 
 /* For a trainer that no round will come to. */
-static void give_up_steps(void *step_table, struct trainer *trainer)
+static void give_up_steps(void *table, struct trainer *trainer)
 {
-    struct step_cursor *cursor = cursor_of(step_table, trainer);
+    struct step_cursor *cursor = cursor_of(table, trainer);
 
-    count_lost_steps(step_table, trainer, cursor->pending_steps);
+    count_lost_steps(table, trainer, cursor->pending_steps);
     cursor->pending_steps = 0;
 }
 
 /* Takes its share of the round's new rows and lost steps, which may be of several trainers. */
-static void note_trainer(struct step_table *step_table, struct trainer *trainer,
-                         struct due_trainer *due)
+static void note_trainer(struct step_table *table, struct trainer *trainer, struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    struct rank_totals *totals = totals_of(step_table, &described, trainer->tenant);
-    struct step_cursor *cursor = cursor_of(step_table, trainer);
+    struct rank_totals *totals = totals_of(table, &described, trainer->tenant);
+    struct step_cursor *cursor = cursor_of(table, trainer);
     uint64_t rows = MIN(cursor->pending_steps, due->new_rows);
     uint64_t lost = MIN(cursor->pending_steps - rows, due->lost_steps);
 
@@ -238,162 +234,160 @@ static void note_trainer(struct step_table *step_table, struct trainer *trainer,
     due->lost_steps -= lost;
     cursor->pending_steps -= rows + lost;
     cursor->unsaved_steps += rows;
-    count_lost_steps(step_table, trainer, lost);
+    count_lost_steps(table, trainer, lost);
     if (totals) {
-        if (totals->seen_ns != step_table->began_ns) {
+        if (totals->seen_ns != table->began_ns) {
             totals->is_running = false;
             totals->stepping = 0;
         }
         totals->is_running |= !trainer->exited_ns;
         totals->stepping += !trainer->exited_ns && trainer->has_stepped;
-        totals->seen_ns = step_table->began_ns;
+        totals->seen_ns = table->began_ns;
         totals->records += trainer->records - cursor->records;
         totals->lost += trainer->lost - cursor->lost;
     }
-    cursor->until_ns = due->in_table_until_ns - step_table->offset_ns;
+    cursor->until_ns = due->in_table_until_ns - table->offset_ns;
     cursor->records = trainer->records;
     cursor->lost = trainer->lost;
     cursor->retired_ns =
-        trainer->retired_ns < step_table->began_ns - SETTLE_NS ? trainer->retired_ns : 0;
+        trainer->retired_ns < table->began_ns - SETTLE_NS ? trainer->retired_ns : 0;
 }
 
-static void take_verdict(struct step_table *step_table)
+static void take_verdict(struct step_table *table)
 {
-    struct job_rows *job_rows = step_table->job_rows;
+    struct job_rows *job_rows = table->job_rows;
     const struct step_table_reader *reader;
     struct trainer *trainer;
 
     verdict_free(&job_rows->verdict);
-    job_rows->verdict = step_table->verdict_worker.verdict;
-    job_rows->written_ns = step_table->began_ns;
-    step_table->verdict_worker.verdict = (struct verdict){0};
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &job_rows->verdict.rank_list)
-        add_to_table(step_table, *rank_steps);
-    DL_FOREACH(step_table->registry->trainers, trainer) {
-        struct due_trainer *due = find_due(step_table, trainer, false);
+    job_rows->verdict = table->worker.verdict;
+    job_rows->written_ns = table->began_ns;
+    table->worker.verdict = (struct verdict){0};
+    BUFFER_EACH(struct rank_steps *const, steps, &job_rows->verdict.rank_list)
+        add_to_table(table, *steps);
+    DL_FOREACH(table->registry->trainers, trainer) {
+        struct due_trainer *due = find_due(table, trainer, false);
 
         if (due)
-            note_trainer(step_table, trainer, due);
+            note_trainer(table, trainer, due);
     }
-    LL_FOREACH(step_table->readers, reader)
+    LL_FOREACH(table->readers, reader)
     if (reader->on_rows)
         reader->on_rows(reader->context, job_rows);
 }
 
-void step_table_note_saved(struct step_table *step_table)
+void step_table_note_saved(struct step_table *table)
 {
     struct trainer *trainer;
 
-    DL_FOREACH(step_table->registry->trainers, trainer) {
-        struct step_cursor *cursor = cursor_of(step_table, trainer);
+    DL_FOREACH(table->registry->trainers, trainer) {
+        struct step_cursor *cursor = cursor_of(table, trainer);
 
-        collector_note_saved_steps(step_table->collector, trainer, cursor->unsaved_steps);
+        collector_note_saved_steps(table->collector, trainer, cursor->unsaved_steps);
         cursor->unsaved_steps = 0;
     }
 }
 
-static void end_round(struct step_table *step_table)
+static void end_round(struct step_table *table)
 {
     const struct step_table_reader *reader;
 
-    if (!step_table->has_saver)
-        step_table_note_saved(step_table);
-    TABLE_EACH(job_rows, job_rows, &step_table->by_job)
-        if (job_rows->written_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
+    if (!table->has_saver)
+        step_table_note_saved(table);
+    TABLE_EACH(job_rows, job_rows, &table->by_job)
+        if (job_rows->written_ns < table->round_ns - STEP_TABLE_KEEP_NS) {
             verdict_free(&job_rows->verdict);
-            table_remove(&step_table->by_job, job_rows);
+            table_remove(&table->by_job, job_rows);
         }
-    TABLE_EACH(rank_totals, totals, &step_table->totals)
-        if (totals->seen_ns < step_table->round_ns - STEP_TABLE_KEEP_NS) {
+    TABLE_EACH(rank_totals, totals, &table->totals)
+        if (totals->seen_ns < table->round_ns - STEP_TABLE_KEEP_NS) {
             if (!--totals->tenant->count)
-                table_remove(&step_table->tenants, totals->tenant);
-            table_remove(&step_table->totals, totals);
+                table_remove(&table->tenants, totals->tenant);
+            table_remove(&table->totals, totals);
         }
-    LL_FOREACH(step_table->readers, reader)
+    LL_FOREACH(table->readers, reader)
     if (reader->on_round)
         reader->on_round(reader->context);
 }
 
-static void next_job(struct step_table *step_table)
+static void next_job(struct step_table *table)
 {
-    for (step_table->job_rows = NULL; !step_table->job_rows && table_count(&step_table->waiting);) {
-        struct entry *job = table_oldest(&step_table->waiting);
+    for (table->job_rows = NULL; !table->job_rows && table_count(&table->waiting);) {
+        struct entry *job = table_oldest(&table->waiting);
         const char *name = table_key(job);
 
-        step_table->job_rows =
-            table_get(&step_table->by_job, name, strlen(name), sizeof(struct job_rows), SIZE_MAX);
-        table_remove(&step_table->waiting, job);
+        table->job_rows =
+            table_get(&table->by_job, name, strlen(name), sizeof(struct job_rows), SIZE_MAX);
+        table_remove(&table->waiting, job);
     }
-    if (!step_table->job_rows) {
-        end_round(step_table);
+    if (!table->job_rows) {
+        end_round(table);
         return;
     }
-    step_table->began_ns = monotonic_ns();
-    step_table->offset_ns = registry_clock_offset_ns(step_table->registry);
-    verdict_worker_judge(&step_table->verdict_worker, table_key(step_table->job_rows),
-                         gather_due(step_table), false);
+    table->began_ns = monotonic_ns();
+    table->offset_ns = registry_clock_offset_ns(table->registry);
+    verdict_worker_judge(&table->worker, table_key(table->job_rows), gather_due(table), false);
 }
 
 static void on_done(void *context)
 {
-    struct step_table *step_table = context;
+    struct step_table *table = context;
 
-    /* After a failure, or if the wall clock was set meanwhile, the next round reads it all again.
-     */
-    if (step_table->verdict_worker.result)
-        log_warning(step_table->registry->log, "job %s: its steps are not booked yet: %s",
-                    step_table->verdict_worker.job, step_table->verdict_worker.error.text);
-    else if (step_table->offset_ns == registry_clock_offset_ns(step_table->registry))
-        take_verdict(step_table);
-    verdict_worker_rest(&step_table->verdict_worker);
-    clear_due(step_table);
-    next_job(step_table);
+    /* After a failure, or if the wall clock was set meanwhile, the next round reads it again. */
+    if (table->worker.result)
+        log_warning(table->registry->log, "job %s: its steps are not in the step table yet: %s",
+                    table->worker.job, table->worker.error.text);
+    else if (table->offset_ns == registry_clock_offset_ns(table->registry))
+        take_verdict(table);
+    verdict_worker_rest(&table->worker);
+    clear_due(table);
+    next_job(table);
 }
 
-static void begin_round(struct step_table *step_table)
+static void begin_round(struct step_table *table)
 {
     const struct trainer *trainer;
 
-    step_table->round_ns = monotonic_ns();
-    DL_FOREACH(step_table->registry->trainers, trainer)
-        if (!is_closed(step_table, trainer))
-            table_get(&step_table->waiting, trainer->identity.job, strlen(trainer->identity.job),
+    table->round_ns = monotonic_ns();
+    DL_FOREACH(table->registry->trainers, trainer)
+        if (!is_closed(table, trainer))
+            table_get(&table->waiting, trainer->identity.job, strlen(trainer->identity.job),
                       sizeof(struct entry), SIZE_MAX);
-    next_job(step_table);
+    next_job(table);
 }
 
 static void on_tick(evutil_socket_t fd, short what, void *context)
 {
-    struct step_table *step_table = context;
+    struct step_table *table = context;
 
-    if (!step_table->job_rows)
-        begin_round(step_table);
+    if (!table->job_rows)
+        begin_round(table);
 }
 
-static void wait_for_round(struct step_table *step_table)
+static void wait_for_round(struct step_table *table)
 {
-    while (step_table->job_rows && !event_base_loop(event_get_base(step_table->timer), EVLOOP_ONCE))
+    while (table->job_rows && !event_base_loop(event_get_base(table->timer), EVLOOP_ONCE))
         continue;
 }
 
-void step_table_close(struct step_table *step_table)
+void step_table_close(struct step_table *table)
 {
     struct trainer *trainer;
 
-    if (!step_table)
+    if (!table)
         return;
-    event_del(step_table->timer);
-    wait_for_round(step_table);
-    collector_drain(step_table->collector, DRAIN_WITH_OPEN);
+    event_del(table->timer);
+    wait_for_round(table);
+    collector_drain(table->collector, DRAIN_WITH_OPEN);
     /* A step that is read during the last round would come too late for it. */
-    collector_pause_agents(step_table->collector, true);
-    step_table->is_closing = true;
-    begin_round(step_table);
-    wait_for_round(step_table);
-    collector_pause_agents(step_table->collector, false);
-    DL_FOREACH(step_table->registry->trainers, trainer)
+    collector_pause_agents(table->collector, true);
+    table->is_closing = true;
+    begin_round(table);
+    wait_for_round(table);
+    collector_pause_agents(table->collector, false);
+    DL_FOREACH(table->registry->trainers, trainer)
         if (trainer->exited_ns)
-            give_up_steps(step_table, trainer);
+            give_up_steps(table, trainer);
 }
 
 bool finding_is_active(const struct finding *finding)
@@ -411,76 +405,75 @@ bool finding_is_active(const struct finding *finding)
 int step_table_new(struct step_table **out, struct service *service, error_text *error)
 {
     const struct timeval interval = timeval_of(service->registry->config->interval_ns);
-    struct step_table *step_table = *out = calloc(1, sizeof(*step_table));
+    struct step_table *table = *out = calloc(1, sizeof(*table));
     int result;
 
-    if (!step_table)
+    if (!table)
         return fail_memory(error);
-    step_table->registry = service->registry;
-    step_table->collector = service->collector;
-    step_table->observer = (struct trainer_observer){.state_size = sizeof(struct step_cursor),
-                                                     .on_step = on_step,
-                                                     .on_expire = give_up_steps,
-                                                     .context = step_table};
-    registry_add_observer(service->registry, &step_table->observer);
+    table->registry = service->registry;
+    table->collector = service->collector;
+    table->observer = (struct trainer_observer){.state_size = sizeof(struct step_cursor),
+                                                .on_step = on_step,
+                                                .on_expire = give_up_steps,
+                                                .context = table};
+    registry_add_observer(service->registry, &table->observer);
     collector_track_unsaved_steps(service->collector);
-    step_table->verdict_worker = (struct verdict_worker){.service = service,
-                                                         .on_done = on_done,
-                                                         .context = step_table,
-                                                         .amend = join_history,
-                                                         .viewer = {.sees_all = true}};
-    result = verdict_worker_open(&step_table->verdict_worker, error);
-    step_table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, step_table);
-    return result || (step_table->timer && !event_add(step_table->timer, &interval))
-               ? result
-               : fail_memory(error);
+    table->worker = (struct verdict_worker){.service = service,
+                                            .on_done = on_done,
+                                            .context = table,
+                                            .amend = join_history,
+                                            .viewer = {.sees_all = true}};
+    result = verdict_worker_open(&table->worker, error);
+    table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, table);
+    return result || (table->timer && !event_add(table->timer, &interval)) ? result
+                                                                           : fail_memory(error);
 }
 
-void step_table_free(struct step_table *step_table)
+void step_table_free(struct step_table *table)
 {
-    if (!step_table)
+    if (!table)
         return;
-    verdict_worker_close(&step_table->verdict_worker);
-    registry_remove_observer(step_table->registry, &step_table->observer);
-    if (step_table->timer)
-        event_free(step_table->timer);
-    TABLE_EACH(job_rows, job_rows, &step_table->by_job)
+    verdict_worker_close(&table->worker);
+    registry_remove_observer(table->registry, &table->observer);
+    if (table->timer)
+        event_free(table->timer);
+    TABLE_EACH(job_rows, job_rows, &table->by_job)
         verdict_free(&job_rows->verdict);
-    table_clear(&step_table->by_job);
-    table_clear(&step_table->totals);
-    table_clear(&step_table->tenants);
-    table_clear(&step_table->waiting);
-    table_clear(&step_table->due);
-    free(step_table);
+    table_clear(&table->by_job);
+    table_clear(&table->totals);
+    table_clear(&table->tenants);
+    table_clear(&table->waiting);
+    table_clear(&table->due);
+    free(table);
 }
 
-void step_table_add_reader(struct step_table *step_table, struct step_table_reader *reader)
+void step_table_add_reader(struct step_table *table, struct step_table_reader *reader)
 {
-    LL_APPEND(step_table->readers, reader);
-    step_table->has_saver |= reader->saves_rows;
+    LL_APPEND(table->readers, reader);
+    table->has_saver |= reader->saves_rows;
 }
 
-void step_table_set_sink_counts(struct step_table *step_table, const struct sink_counts *counts)
+void step_table_set_sink_counts(struct step_table *table, const struct sink_counts *counts)
 {
-    step_table->sink_counts = counts;
+    table->sink_counts = counts;
 }
 
-const struct sink_counts *step_table_sink_counts(const struct step_table *step_table)
+const struct sink_counts *step_table_sink_counts(const struct step_table *table)
 {
-    return step_table->sink_counts;
+    return table->sink_counts;
 }
 
-const struct service *step_table_service(const struct step_table *step_table)
+const struct service *step_table_service(const struct step_table *table)
 {
-    return step_table->verdict_worker.service;
+    return table->worker.service;
 }
 
-const struct table *step_table_totals(const struct step_table *step_table)
+const struct table *step_table_totals(const struct step_table *table)
 {
-    return &step_table->totals;
+    return &table->totals;
 }
 
-const struct table *step_table_by_job(const struct step_table *step_table)
+const struct table *step_table_by_job(const struct step_table *table)
 {
-    return &step_table->by_job;
+    return &table->by_job;
 }

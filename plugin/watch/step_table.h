@@ -1,5 +1,5 @@
 /*
- * Keeps the node's books. At each interval it turns the new records into a row for each rank and
+ * The node's step table. At each interval it turns the new records into a row for each rank and
  * step, once, and judges each job's latest rows. Metrics and databases are fed from here.
  */
 #pragma once
@@ -34,14 +34,14 @@ struct job_rows {
 struct step_table_reader {
     struct step_table_reader *next;
     /*
-     * Optional, as are the rest. Called on the loop when a book has been brought up to date. Rows
-     * `first_new` to `in_table_count` of each of its accounts have never been given before.
+     * Optional, as are the rest. Called on the loop when a job's rows have been updated. Rows
+     * `first_new` to `in_table_count` of each rank's steps have never been given before.
      * `has_new_standstill` says that it runs and has no such row, or, once, that it has exited.
      */
     void (*on_rows)(void *context, const struct job_rows *job_rows);
     /* So many steps will never have a row. */
     void (*on_lost_steps)(void *context, uint64_t count);
-    /* After all the books of a round. */
+    /* After all the jobs of a round. */
     void (*on_round)(void *context);
     void *context;
     bool saves_rows; /* it calls step_table_note_saved(); else each round does */
@@ -54,22 +54,21 @@ struct sink_counts {
 
 struct step_table;
 
-/* Nothing is done, and no timer runs, unless someone makes the books. */
-int step_table_new(struct step_table **step_table, struct service *service, error_text *error);
-void step_table_free(struct step_table *step_table);
-/* The reader must outlive the books' last round. */
-void step_table_add_reader(struct step_table *step_table, struct step_table_reader *reader);
+/* Nothing is done, and no timer runs, unless a step table is made. */
+int step_table_new(struct step_table **table, struct service *service, error_text *error);
+void step_table_free(struct step_table *table);
+/* The reader must outlive the table's last round. */
+void step_table_add_reader(struct step_table *table, struct step_table_reader *reader);
 /* Every row so far would outlast the monitor, so the next one must not count its step as lost. */
-void step_table_note_saved(struct step_table *step_table);
-/* When the loop has stopped: books the last steps, and runs the loop until it has. Accepts NULL. */
-void step_table_close(struct step_table *step_table);
+void step_table_note_saved(struct step_table *table);
+/* When the loop has stopped: adds the last steps, and runs the loop until it has. Accepts NULL. */
+void step_table_close(struct step_table *table);
 
 /* For the metrics. `counts` stays the caller's, and is NULL until it is set. */
-void step_table_set_sink_counts(struct step_table *step_table, const struct sink_counts *counts);
-const struct sink_counts *step_table_sink_counts(const struct step_table *step_table);
-const struct service *step_table_service(const struct step_table *step_table);
-const struct table *
-step_table_totals(const struct step_table *step_table); /* of struct rank_totals */
-const struct table *step_table_by_job(const struct step_table *step_table); /* of struct job_rows */
+void step_table_set_sink_counts(struct step_table *table, const struct sink_counts *counts);
+const struct sink_counts *step_table_sink_counts(const struct step_table *table);
+const struct service *step_table_service(const struct step_table *table);
+const struct table *step_table_totals(const struct step_table *table); /* of struct rank_totals */
+const struct table *step_table_by_job(const struct step_table *table); /* of struct job_rows */
 /* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
 bool finding_is_active(const struct finding *finding);

@@ -1,17 +1,17 @@
-/* Chooses which job to look at, and which verdicts are news. */
+/* Chooses which job to check, and reports the findings that are new. */
 #include "plugin/watch/triggers.h"
 
 #include "plugin/watch/verdict_worker.h"
 
-#define LOOK_AGAIN_NS (500 * MS_NS)
+#define RECHECK_NS (500 * MS_NS)
 /* Its peers fail soon after a rank dies, and the verdict should know of them. */
 #define AFTER_DEATH_NS SECOND_NS
-/* A step that is overdue is looked at this often, if that takes a twentieth of the time at most. */
-#define OVERDUE_LOOK_NS (2 * SECOND_NS)
+/* A step that is overdue is checked this often, if that takes a twentieth of the time at most. */
+#define OVERDUE_CHECK_NS (2 * SECOND_NS)
 #define OVERDUE_DUTY_DIVISOR 20
 #define WINDOW_STEPS 120
 #define MIN_WINDOW_NS (15 * SECOND_NS)
-/* Looks at one user's slowdowns may take a hundredth of the time, and this much at a stretch. */
+/* Checks of one user's slowdowns may take a hundredth of the time, and this much at a stretch. */
 #define DUTY_DIVISOR 100
 #define MAX_CREDIT_NS (5 * SECOND_NS)
 #define MAX_CASES 4096
@@ -28,7 +28,7 @@ struct report {
 
 struct job_case {
     struct entry entry; /* by the uid and the job's name */
-    int64_t looked_ns;
+    int64_t checked_ns;
     struct saving {
         int64_t at_ns;
         tenant_id tenant;  /* jobs of one name and uid may be several tenants' */
@@ -40,16 +40,16 @@ struct job_case {
 /* Users take turns, however many jobs each has. */
 struct turn {
     struct entry entry; /* by tenant_id */
-    int64_t looked_ns;
-    int64_t repaid_ns; /* when the time that its looks have taken will have been earned */
+    int64_t checked_ns;
+    int64_t repaid_ns; /* when the time that its checks have taken will have been earned */
 };
 
 struct triggers {
     struct registry *registry;
     struct trainer_observer observer; /* its state is a bool: whether the exit has been judged */
-    struct verdict_worker verdict_worker;
+    struct verdict_worker worker;
     struct table cases, turns;
-    int64_t window_ns, began_ns; /* of the look in hand */
+    int64_t window_ns, began_ns; /* of the current check */
 };
 
 static struct job_case *case_of(struct triggers *triggers, uid_t uid, const char *job)
@@ -68,9 +68,9 @@ static struct turn *turn_of(struct triggers *triggers, tenant_id tenant)
     return table_get(&triggers->turns, &tenant, sizeof(tenant), sizeof(struct turn), SIZE_MAX);
 }
 
-static tenant_id tenant_in_hand(const struct triggers *triggers)
+static tenant_id current_tenant(const struct triggers *triggers)
 {
-    return tenant_of(triggers->verdict_worker.viewer.uid, &triggers->verdict_worker.container);
+    return tenant_of(triggers->worker.viewer.uid, &triggers->worker.container);
 }
 
 static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
@@ -86,24 +86,24 @@ static bool has_unseen_death(const struct triggers *triggers, const struct train
            (trainer->exit.signal || trainer->exit.status);
 }
 
-/* 0: it needs no look; 1: it is slow; 2: it stands still, or is dead. */
+/* 0: it needs no check; 1: it is slow; 2: it stands still, or is dead. */
 static int urgency_of(const struct triggers *triggers, const struct trainer *trainer,
                       const struct turn *turn, int64_t now_ns)
 {
     bool wants_all = triggers->registry->config->triggers == TRIGGERS_ALL;
 
-    if (trainer->exited_ns)
-        return wants_all && has_unseen_death(triggers, trainer) &&
-                       now_ns - trainer->exited_ns >= AFTER_DEATH_NS
-                   ? 2
-                   : 0;
+    if (trainer->exited_ns) {
+        bool is_due = now_ns - trainer->exited_ns >= AFTER_DEATH_NS;
+
+        return wants_all && is_due && has_unseen_death(triggers, trainer) ? 2 : 0;
+    }
     if (!trainer->is_attached && step_time_detector_stands_still(&trainer->step_times, now_ns))
         return 2;
     return wants_all && turn->repaid_ns < now_ns + MAX_CREDIT_NS * DUTY_DIVISOR &&
            step_time_detector_is_slow(&trainer->step_times);
 }
 
-static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64_t now_ns)
+static void check_job(struct triggers *triggers, uid_t uid, const char *job, int64_t now_ns)
 {
     struct trainer *trainer;
 
@@ -122,11 +122,11 @@ static void look_at(struct triggers *triggers, uid_t uid, const char *job, int64
         step_time_detector_note_look(step_times, now_ns);
     }
     triggers->began_ns = now_ns;
-    triggers->verdict_worker.viewer.uid = uid;
-    verdict_worker_judge(&triggers->verdict_worker, job, triggers->window_ns, false);
+    triggers->worker.viewer.uid = uid;
+    verdict_worker_judge(&triggers->worker, job, triggers->window_ns, false);
 }
 
-/* Of the user whose turn it is and the jobs that need a look most, the one longest without. */
+/* Picks the next job: round-robin by user, then by urgency, then least recently checked. */
 static void choose_job(struct triggers *triggers, int64_t now_ns)
 {
     const struct trainer *trainer, *chosen = NULL;
@@ -143,22 +143,22 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
         const struct job_case *known =
             urgency ? case_of(triggers, trainer->uid, trainer->identity.job) : NULL;
 
-        if (!known || now_ns - known->looked_ns < LOOK_AGAIN_NS)
+        if (!known || now_ns - known->checked_ns < RECHECK_NS)
             continue;
         if (turn != chosen_turn
-                ? !chosen_turn || turn->looked_ns < chosen_turn->looked_ns
-                : urgency > most || (urgency == most && known->looked_ns < oldest_ns)) {
+                ? !chosen_turn || turn->checked_ns < chosen_turn->checked_ns
+                : urgency > most || (urgency == most && known->checked_ns < oldest_ns)) {
             chosen = trainer;
             chosen_turn = turn;
             most = urgency;
-            oldest_ns = known->looked_ns;
+            oldest_ns = known->checked_ns;
         }
     }
     if (!chosen)
         return;
-    chosen_turn->looked_ns = now_ns;
-    triggers->verdict_worker.container = chosen->container;
-    look_at(triggers, chosen->uid, chosen->identity.job, now_ns);
+    chosen_turn->checked_ns = now_ns;
+    triggers->worker.container = chosen->container;
+    check_job(triggers, chosen->uid, chosen->identity.job, now_ns);
 }
 
 static bool check(void *context)
@@ -166,13 +166,13 @@ static bool check(void *context)
     struct triggers *triggers = context;
     const struct trainer *trainer;
 
-    if (!triggers->verdict_worker.is_busy)
+    if (!triggers->worker.is_busy)
         choose_job(triggers, monotonic_ns());
     DL_FOREACH(triggers->registry->trainers, trainer)
         if (has_unseen_death(triggers, trainer) &&
             triggers->registry->config->triggers == TRIGGERS_ALL)
             return true;
-    return triggers->verdict_worker.is_busy;
+    return triggers->worker.is_busy;
 }
 
 static struct report report_of(const struct finding *finding)
@@ -188,7 +188,7 @@ static struct report report_of(const struct finding *finding)
     };
 }
 
-/* What a stuck rank is doing may read differently from one look to the next, until it dies. */
+/* What a stuck rank is doing may read differently from one check to the next, until it dies. */
 static bool is_about_the_same(const struct report *a, const struct report *b)
 {
     if (!a->logged_ns || a->is_ending != b->is_ending || a->pid != b->pid)
@@ -212,8 +212,8 @@ static struct report *place_for(struct job_case *known, const struct report *rep
 }
 
 /* A window holds what has been reported already, and a fault that goes on is no new one. */
-static bool is_news(const struct config *config, struct job_case *known,
-                    const struct finding *finding)
+static bool is_new_finding(const struct config *config, struct job_case *known,
+                           const struct finding *finding)
 {
     const struct report report = report_of(finding), *earlier = place_for(known, &report);
 
@@ -227,7 +227,7 @@ static bool is_news(const struct config *config, struct job_case *known,
 }
 
 #define log_of_job(triggers, ...)                                                                  \
-    log_warning_for((triggers)->registry->log, tenant_in_hand(triggers), __VA_ARGS__)
+    log_warning_for((triggers)->registry->log, current_tenant(triggers), __VA_ARGS__)
 
 static void log_verdict_line(void *context, const char *line)
 {
@@ -242,20 +242,21 @@ static void accept_step_time(struct triggers *triggers)
     struct trainer *trainer;
 
     DL_FOREACH(triggers->registry->trainers, trainer)
-        if (is_of_job(trainer, triggers->verdict_worker.viewer.uid, triggers->verdict_worker.job))
+        if (is_of_job(trainer, triggers->worker.viewer.uid, triggers->worker.job))
             step_time_detector_accept(&trainer->step_times);
 }
 
-/* The gravest that is news, or NULL. */
-static const struct finding *find_news(const struct triggers *triggers, struct job_case *known)
+/* The gravest new finding, or NULL. */
+static const struct finding *find_new_finding(const struct triggers *triggers,
+                                              struct job_case *known)
 {
-    BUFFER_EACH(const struct finding, finding, &triggers->verdict_worker.verdict.findings)
-        if (is_news(triggers->registry->config, known, finding))
+    BUFFER_EACH(const struct finding, finding, &triggers->worker.verdict.findings)
+        if (is_new_finding(triggers->registry->config, known, finding))
             return finding;
     return NULL;
 }
 
-/* Any of the job's trainers may have asked for the look. The trace counts against the one named. */
+/* Any of the job's trainers may have caused the check. The trace counts against the one named. */
 static void take_container_of(struct triggers *triggers, const struct finding *finding)
 {
     const struct rank_steps *named = finding->rank ? finding->rank : finding->job->ranks[0];
@@ -263,43 +264,43 @@ static void take_container_of(struct triggers *triggers, const struct finding *f
 
     DL_FOREACH(triggers->registry->trainers, trainer)
         if ((uint32_t)trainer->pid == named->trainer.pid)
-            triggers->verdict_worker.container = trainer->container;
+            triggers->worker.container = trainer->container;
 }
 
-static void report_news(struct triggers *triggers, struct job_case *known,
-                        const struct finding *news)
+static void report_finding(struct triggers *triggers, struct job_case *known,
+                           const struct finding *gravest)
 {
-    struct saving *saved = &known->saved[news->outcome != OUTCOME_SLOW];
+    struct saving *saved = &known->saved[gravest->outcome != OUTCOME_SLOW];
     int64_t now_ns = monotonic_ns();
     const struct config *config = triggers->registry->config;
-    struct verdict_worker *verdict_worker = &triggers->verdict_worker;
+    struct verdict_worker *worker = &triggers->worker;
 
-    if (news->outcome == OUTCOME_HUNG && !verdict_worker->has_stacks) {
-        verdict_worker_judge(verdict_worker, strchr(table_key(known), ' ') + 1,
+    if (gravest->outcome == OUTCOME_HUNG && !worker->has_stacks) {
+        verdict_worker_judge(worker, strchr(table_key(known), ' ') + 1,
                              triggers->window_ns + 2 * STACKS_MOMENT_NS, true);
         return;
     }
-    BUFFER_EACH(const struct finding, finding, &verdict_worker->verdict.findings) {
+    BUFFER_EACH(const struct finding, finding, &worker->verdict.findings) {
         const struct report report = report_of(finding);
 
         if (!finding->may_be_remote_pause)
             *place_for(known, &report) = report;
     }
     accept_step_time(triggers);
-    take_container_of(triggers, news);
-    log_of_job(triggers, "job %s is %s:", verdict_worker->job,
-               news->outcome == OUTCOME_FAILED ? "dead" : outcome_names[news->outcome]);
-    verdict_each_line(&verdict_worker->verdict, log_verdict_line, triggers);
+    take_container_of(triggers, gravest);
+    log_of_job(triggers, "job %s is %s:", worker->job,
+               gravest->outcome == OUTCOME_FAILED ? "dead" : outcome_names[gravest->outcome]);
+    verdict_each_line(&worker->verdict, log_verdict_line, triggers);
     if (!config->incident_bytes)
         return;
-    if (saved->at_ns && saved->tenant == tenant_in_hand(triggers) &&
+    if (saved->at_ns && saved->tenant == current_tenant(triggers) &&
         now_ns - saved->at_ns < config->incident_interval_ns) {
         log_of_job(triggers, "job %s: its trace is not saved, as one was within incident_interval",
-                   verdict_worker->job);
+                   worker->job);
         return;
     }
-    *saved = (struct saving){now_ns, tenant_in_hand(triggers)};
-    verdict_worker_save(verdict_worker);
+    *saved = (struct saving){now_ns, current_tenant(triggers)};
+    verdict_worker_save(worker);
 }
 
 static const struct finding *find_remote_wait(const struct verdict *verdict)
@@ -313,7 +314,7 @@ static const struct finding *find_remote_wait(const struct verdict *verdict)
 /* Only the other nodes can tell their saves from their hangs, and they log the latter. */
 static void note_remote_wait(struct triggers *triggers, struct job_case *known, int64_t now_ns)
 {
-    const struct finding *wait = find_remote_wait(&triggers->verdict_worker.verdict);
+    const struct finding *wait = find_remote_wait(&triggers->worker.verdict);
     int64_t interval_ns = triggers->registry->config->incident_interval_ns;
 
     if (!wait)
@@ -324,7 +325,7 @@ static void note_remote_wait(struct triggers *triggers, struct job_case *known, 
     log_of_job(triggers,
                "job %s waits %s for ranks on other nodes; `rankscope why --hosts` says what they "
                "are doing",
-               triggers->verdict_worker.job, wait->headline);
+               triggers->worker.job, wait->headline);
 }
 
 static bool may_become_hang(const struct verdict *verdict)
@@ -335,53 +336,51 @@ static bool may_become_hang(const struct verdict *verdict)
     return find_remote_wait(verdict) != NULL;
 }
 
-/* Looks at a standstill grow rarer, but not while it is a pause that has yet to run out. */
-static void look_again_soon(struct triggers *triggers, int64_t now_ns)
+/* Checks of a standstill grow rarer, but not while it is a pause that has yet to run out. */
+static void recheck_soon(struct triggers *triggers, int64_t now_ns)
 {
-    int64_t within_ns = MAX(OVERDUE_LOOK_NS, OVERDUE_DUTY_DIVISOR * (now_ns - triggers->began_ns));
+    int64_t within_ns = MAX(OVERDUE_CHECK_NS, OVERDUE_DUTY_DIVISOR * (now_ns - triggers->began_ns));
     struct trainer *trainer;
 
     DL_FOREACH(triggers->registry->trainers, trainer)
-        if (is_of_job(trainer, triggers->verdict_worker.viewer.uid, triggers->verdict_worker.job) &&
-            triggers->began_ns - trainer->step_times.stepped_ns < PAUSE_HANG_NS + OVERDUE_LOOK_NS)
+        if (is_of_job(trainer, triggers->worker.viewer.uid, triggers->worker.job) &&
+            triggers->began_ns - trainer->step_times.stepped_ns < PAUSE_HANG_NS + OVERDUE_CHECK_NS)
             step_time_detector_look_again(&trainer->step_times, now_ns, within_ns);
 }
 
 static void on_done(void *context)
 {
     struct triggers *triggers = context;
-    struct verdict_worker *verdict_worker = &triggers->verdict_worker;
-    struct job_case *known = case_of(triggers, verdict_worker->viewer.uid, verdict_worker->job);
-    struct turn *turn = turn_of(triggers, tenant_in_hand(triggers));
-    const struct finding *news =
-        verdict_worker->result || !known ? NULL : find_news(triggers, known);
-    bool has_failed_to_save = verdict_worker->result && verdict_worker->is_saving;
+    struct verdict_worker *worker = &triggers->worker;
+    struct job_case *known = case_of(triggers, worker->viewer.uid, worker->job);
+    struct turn *turn = turn_of(triggers, current_tenant(triggers));
+    const struct finding *gravest =
+        worker->result || !known ? NULL : find_new_finding(triggers, known);
+    bool has_failed_to_save = worker->result && worker->is_saving;
     int64_t now_ns = monotonic_ns();
 
-    if (verdict_worker->result)
-        log_of_job(triggers, "job %s: %s: %s", verdict_worker->job,
-                   verdict_worker->is_saving ? "its trace is not saved" : "no verdict",
-                   verdict_worker->error.text);
-    else if (verdict_worker->is_saving)
-        log_of_job(triggers, "job %s: its trace is saved as %s", verdict_worker->job,
-                   verdict_worker->path);
-    else if (news)
-        report_news(triggers, known, news);
+    if (worker->result)
+        log_of_job(triggers, "job %s: %s: %s", worker->job,
+                   worker->is_saving ? "its trace is not saved" : "no verdict", worker->error.text);
+    else if (worker->is_saving)
+        log_of_job(triggers, "job %s: its trace is saved as %s", worker->job, worker->path);
+    else if (gravest)
+        report_finding(triggers, known, gravest);
     else if (known)
         note_remote_wait(triggers, known, now_ns);
     if (known && has_failed_to_save)
         known->saved[0].at_ns = known->saved[1].at_ns = 0;
     if (known)
-        known->looked_ns = now_ns;
-    if (verdict_worker->is_busy)
+        known->checked_ns = now_ns;
+    if (worker->is_busy)
         return;
-    if (may_become_hang(&verdict_worker->verdict))
-        look_again_soon(triggers, now_ns);
+    if (may_become_hang(&worker->verdict))
+        recheck_soon(triggers, now_ns);
     if (turn)
         turn->repaid_ns =
             MIN(MAX(turn->repaid_ns, now_ns) + (now_ns - triggers->began_ns) * DUTY_DIVISOR,
                 now_ns + 2 * MAX_CREDIT_NS * DUTY_DIVISOR);
-    verdict_worker_rest(verdict_worker);
+    verdict_worker_rest(worker);
 }
 
 int triggers_new(struct triggers **out, struct service *service, error_text *error)
@@ -394,7 +393,7 @@ int triggers_new(struct triggers **out, struct service *service, error_text *err
     if (!triggers)
         return fail_memory(error);
     triggers->registry = service->registry;
-    triggers->verdict_worker =
+    triggers->worker =
         (struct verdict_worker){.service = service,
                                 .on_done = on_done,
                                 .context = triggers,
@@ -402,14 +401,14 @@ int triggers_new(struct triggers **out, struct service *service, error_text *err
     triggers->observer.state_size = sizeof(bool);
     registry_add_observer(service->registry, &triggers->observer);
     collector_on_check(service->collector, check, triggers);
-    return verdict_worker_open(&triggers->verdict_worker, error);
+    return verdict_worker_open(&triggers->worker, error);
 }
 
 void triggers_free(struct triggers *triggers)
 {
     if (!triggers)
         return;
-    verdict_worker_close(&triggers->verdict_worker);
+    verdict_worker_close(&triggers->worker);
     registry_remove_observer(triggers->registry, &triggers->observer);
     table_clear(&triggers->cases);
     table_clear(&triggers->turns);

@@ -1,4 +1,4 @@
-/* On a slowdown, a hang or a death, the monitor logs the verdict and saves a trace unasked. */
+/* On a slowdown, a hang or a death, the monitor logs the verdict and saves a trace by itself. */
 #pragma once
 
 #include "plugin/service/service.h"

@@ -36,14 +36,14 @@ struct verdict_worker {
 };
 
 /* Set the first six members before. Close it even on failure. */
-int verdict_worker_open(struct verdict_worker *verdict_worker, error_text *error);
+int verdict_worker_open(struct verdict_worker *worker, error_text *error);
 /* Waits for the thread, if it runs. */
-void verdict_worker_close(struct verdict_worker *verdict_worker);
+void verdict_worker_close(struct verdict_worker *worker);
 
 /* Both only while it is not busy. `stacks` samples them for a moment first. */
-void verdict_worker_judge(struct verdict_worker *verdict_worker, const char *job, int64_t last_ns,
+void verdict_worker_judge(struct verdict_worker *worker, const char *job, int64_t last_ns,
                           bool stacks);
 /* Saves what was last judged. */
-void verdict_worker_save(struct verdict_worker *verdict_worker);
+void verdict_worker_save(struct verdict_worker *worker);
 /* Frees the copy and its verdict. */
-void verdict_worker_rest(struct verdict_worker *verdict_worker);
+void verdict_worker_rest(struct verdict_worker *worker);
