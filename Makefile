@@ -190,7 +190,7 @@ install: all $(BUILD)/share/man/man1/rankscope.1
 	for folder in man/man1 bash-completion/completions zsh/site-functions; do \
 		install -Dm644 -t $(DESTDIR)$(PREFIX)/share/$$folder $(BUILD)/share/$$folder/* || exit; done
 	install -Dm644 -t $(DESTDIR)$(PREFIX)/share/doc/rankscope README.md CHANGELOG.md
-	install -Dm644 -t $(DESTDIR)$(PREFIX)/share/doc/rankscope/docs docs/*.md
+	install -Dm644 -t $(DESTDIR)$(PREFIX)/share/doc/rankscope/docs docs/*.md docs/report.png
 	install -Dm644 -t $(DESTDIR)$(PREFIX)/share/doc/rankscope/docs/examples docs/examples/*
 	test -e $(DESTDIR)$(SYSCONFDIR)/rankscope.json || \
 		install -Dm644 -t $(DESTDIR)$(SYSCONFDIR) scripts/packaging/rankscope.json

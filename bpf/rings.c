@@ -115,7 +115,7 @@ static void on_off_cpu(struct probes *probes, void *owner, const struct probe_of
     holders_add(shares, &count, shares == &only ? 1 : MAX_HOLDERS, event->last_holder.pid,
                 event->last_holder.comm.text, event->last_holder.held_ns);
     scale_shares(shares, count, event->run_delay_ns);
-    holders_lend(shares, count, list, &activity);
+    holders_attach(shares, count, list, &activity);
     if (pending && pending->stacks.start_ns == event->switch_out.start_ns)
         probes->options.name_stacks(probes->options.stacks_context, owner, &pending->stacks,
                                     &activity);

@@ -283,7 +283,7 @@ void decoder_tick(struct decoder *decoder)
     decoder->due_count = decoder->waiting_count;
 }
 
-void decoder_hurry(struct decoder *decoder)
+void decoder_emit_ready(struct decoder *decoder)
 {
     TABLE_EACH(channel_reader, reader, &decoder->readers)
         framer_flush(&reader->framer);
@@ -326,14 +326,14 @@ void decoder_each_open(struct decoder *decoder, activity_sink sink, void *contex
         collectives_each_open(&decoder->host.collectives, &visit.output);
 }
 
-void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context)
+void decoder_each_held(struct decoder *decoder, activity_sink sink, void *context)
 {
     for (size_t i = 0; i < decoder->waiting_count; i++)
         device_records_preview(&decoder->records, waiting_span(decoder, i),
                                &(struct output){sink, context});
 }
 
-void decoder_reach(struct decoder *decoder, int64_t unix_ns)
+void decoder_advance(struct decoder *decoder, int64_t unix_ns)
 {
     TABLE_EACH(channel_reader, reader, &decoder->readers) {
         framer_flush(&reader->framer);

@@ -37,14 +37,14 @@ int decoder_break(struct decoder *decoder, uint32_t channel, uint32_t device_id,
  */
 void decoder_tick(struct decoder *decoder);
 /* Emits the oldest held tasks at once, as far as their reports have arrived. */
-void decoder_hurry(struct decoder *decoder);
+void decoder_emit_ready(struct decoder *decoder);
 bool decoder_holds_records(const struct decoder *decoder);
 /* Passes `sink` the open tasks, collectives and steps of live channels, marked unfinished. */
 void decoder_each_open(struct decoder *decoder, activity_sink sink, void *context);
 /* Passes `sink` the held tasks, with the names known so far. They are still emitted later. */
-void decoder_each_waiting(struct decoder *decoder, activity_sink sink, void *context);
+void decoder_each_held(struct decoder *decoder, activity_sink sink, void *context);
 /* The live channels were silent until `unix_ns`, so their open spans have lasted until then. */
-void decoder_reach(struct decoder *decoder, int64_t unix_ns);
+void decoder_advance(struct decoder *decoder, int64_t unix_ns);
 /* Ends every channel and emits all that is held. Open tasks are marked unfinished. */
 void decoder_finish(struct decoder *decoder);
 

@@ -200,7 +200,7 @@ static int take_log_entry(struct ring_reader *reader, struct ring_drain *drain, 
     }
     memcpy(copy.bytes, entry + 1, copy.head.size);
     drain->damaged +=
-        !drain->on_kept(drain->context, &copy.head, at < reader->replay_log_read_before);
+        !drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_read_before);
     return 0;
 }
 
@@ -227,19 +227,20 @@ static void take_log_until(struct ring_reader *reader, struct ring_drain *drain,
 
     if (reader->unready_count)
         retry_unready_entries(reader, drain);
-    while (reader->kept_next + sizeof(struct kept_entry) <= MIN(end, REPLAY_LOG_BYTES)) {
-        const struct kept_entry *entry = (const struct kept_entry *)(log->data + reader->kept_next);
+    while (reader->replay_log_next + sizeof(struct kept_entry) <= MIN(end, REPLAY_LOG_BYTES)) {
+        const struct kept_entry *entry =
+            (const struct kept_entry *)(log->data + reader->replay_log_next);
         size_t size = load_acquire(&entry->size);
 
         if (!size || (load_acquire(&entry->channel) && entry->position > position))
             return;
-        if (take_log_entry(reader, drain, reader->kept_next)) {
+        if (take_log_entry(reader, drain, reader->replay_log_next)) {
             if (drain->writer_is_gone || reader->unready_count == MAX_UNREADY_ENTRIES)
                 drain->damaged++;
             else
-                reader->unready[reader->unready_count++] = (uint32_t)reader->kept_next;
+                reader->unready[reader->unready_count++] = (uint32_t)reader->replay_log_next;
         }
-        reader->kept_next += replay_entry_size(size);
+        reader->replay_log_next += replay_entry_size(size);
     }
 }
 
@@ -268,7 +269,7 @@ void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
         size_t size = payload_at(reader, reader->tail, head);
 
         if (size) {
-            if (reader->unready_count || reader->kept_next < load_acquire(&ring->kept.end))
+            if (reader->unready_count || reader->replay_log_next < load_acquire(&ring->kept.end))
                 take_log_until(reader, drain, reader->tail);
             take_record(reader, drain, size);
             reader->tail += ring_record_size(size);
@@ -283,8 +284,8 @@ void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
         }
     }
     take_log_until(reader, drain, reader->tail);
-    if (reader->kept_next > reader->replay_log_read_before)
-        store_release(&ring->kept_taken, reader->kept_next);
+    if (reader->replay_log_next > reader->replay_log_read_before)
+        store_release(&ring->kept_taken, reader->replay_log_next);
     drain->lost = take_count(&ring->lost, &reader->lost_reported, &ring->lost_reported);
     drain->lost_at_source = take_count(&ring->lost_at_source, &reader->lost_at_source_reported,
                                        &ring->lost_at_source_reported);

@@ -18,8 +18,10 @@ struct ring_reader {
     struct buffer open;         /* of struct ring_slot: copies, taken at the last drain */
 
     uint64_t lost_at_source_reported;
-    size_t kept_next, replay_log_read_before; /* our offset in the log, and earlier monitors' */
-    uint32_t unready[MAX_UNREADY_ENTRIES]; /* entries before `kept_next` that were half written */
+    size_t replay_log_next,
+        replay_log_read_before; /* our offset in the log, and earlier monitors' */
+    uint32_t
+        unready[MAX_UNREADY_ENTRIES]; /* entries before `replay_log_next` that were half written */
     size_t unready_count;
 };
 
@@ -27,7 +29,7 @@ struct ring_drain {
     /* The payload is a private, aligned copy that is followed by a NUL. False: it is malformed. */
     bool (*on_record)(void *context, void *payload, size_t size);
     /* The same for an entry of the replay log. `is_repeat`: an earlier monitor has read it. */
-    bool (*on_kept)(void *context, const struct kept_entry *entry, bool is_repeat);
+    bool (*on_log_entry)(void *context, const struct kept_entry *entry, bool is_repeat);
     void *context;
     bool writer_is_gone;
 

@@ -246,7 +246,7 @@ static int run_serially(struct driver *driver, error_text *error)
         if (has_work(shard))
             result = shard_advance(shard);
         if (result || has_work(shard)) {
-            heap_sink_top(&queue);
+            heap_sift_down(&queue);
         } else {
             heap_pop(&queue);
             result = shard_end(shard);

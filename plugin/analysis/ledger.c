@@ -126,7 +126,7 @@ static void divide_segment(struct ledger *ledger, int64_t to_ns)
     ledger->now_ns = to_ns;
 }
 
-void ledger_divide(struct ledger *ledger, int64_t to_ns)
+void ledger_advance(struct ledger *ledger, int64_t to_ns)
 {
     while (ledger->now_ns < to_ns) {
         if (!ledger->in_step || ledger->step.is_contradicted)
@@ -156,14 +156,14 @@ static bool balance_remainders(int64_t parts[PART_COUNT])
     return !deficit_ns;
 }
 
-void ledger_reach(struct ledger *ledger, int64_t ns)
+void ledger_finish_step(struct ledger *ledger, int64_t ns)
 {
     struct ledger_step *step = &ledger->step;
     int64_t lead_ns;
 
     if (!ledger->in_step || ns < step->end_ns)
         return;
-    ledger_divide(ledger, step->end_ns);
+    ledger_advance(ledger, step->end_ns);
     if (step->is_contradicted || !balance_remainders(step->parts)) {
         step->is_contradicted = true;
         memset(step->parts, 0, sizeof(step->parts));
@@ -240,8 +240,8 @@ static bool begin_step(struct ledger *ledger, const struct rankscope_trainer *tr
     if (ledger->in_step && marker->id == ledger->step.number)
         return true;
     /* Steps overlap only where the host's clock was set back. The overlap counts as unknown. */
-    ledger_reach(ledger, INT64_MAX);
-    ledger_divide(ledger, marker->start_ns);
+    ledger_finish_step(ledger, INT64_MAX);
+    ledger_advance(ledger, marker->start_ns);
     if (marker->tid != ledger->step.tid)
         ok = change_thread(ledger, marker->tid);
     ledger->step = (struct ledger_step){
@@ -360,7 +360,7 @@ static enum ledger_part part_of_record(const activity_t *record)
     case RANKSCOPE_COMPACTION:
         return PART_COMPACTION;
     default:
-        if (!activity_divides_time(record))
+        if (!activity_is_sum_boundary(record))
             return PART_COUNT;
         if (record->kind == RANKSCOPE_COMMUNICATION)
             return PART_PEER_WAIT;
@@ -377,7 +377,7 @@ static bool add_record(struct ledger *ledger, const activity_t *record)
     if (part == PART_COUNT || !record->tid)
         return true;
     if (is_own)
-        ledger_divide(ledger, record->start_ns);
+        ledger_advance(ledger, record->start_ns);
     if (!is_own && part == PART_DATA_WAIT)
         ledger->prefetch_tid = record->tid;
     /* A sleep that a prefetching thread ends was a wait for its batch. */
@@ -398,7 +398,7 @@ int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
     bool ok = true;
 
     if (activity->start_ns >= ledger->step.end_ns)
-        ledger_reach(ledger, activity->start_ns);
+        ledger_finish_step(ledger, activity->start_ns);
     if (activity->kind == RANKSCOPE_GAP)
         add_gap(ledger, activity);
     else if (activity->kind != RANKSCOPE_MARKER || !activity_is_step(activity))

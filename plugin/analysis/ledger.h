@@ -58,9 +58,9 @@ struct ledger {
 int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
                const activity_t *activity);
 /* Calls on_step if the current step has ended by `ns`. No later record may start before `ns`. */
-void ledger_reach(struct ledger *ledger, int64_t ns);
+void ledger_finish_step(struct ledger *ledger, int64_t ns);
 /* Brings the current step's parts up to `ns`, on the same condition. */
-void ledger_divide(struct ledger *ledger, int64_t ns);
+void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
 void ledger_free(struct ledger *ledger);

@@ -273,7 +273,7 @@ static __attribute__((noinline)) int advance(struct stream *stream, error_text *
 
     if (top && top->position < top->count) {
         top->next_key = top->keys[top->position];
-        heap_sink_top(&stream->cursors);
+        heap_sift_down(&stream->cursors);
     } else if (top) {
         heap_pop(&stream->cursors);
         cursor_free(stream, top);

@@ -1,5 +1,5 @@
 /* The beginnings of the tools' JSON lines, and the cells of their tables. */
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 
 #include <inttypes.h>
 
@@ -17,10 +17,10 @@ void tool_json_begin_interval(FILE *out, const char *tool,
                               const struct rankscope_interval *interval)
 {
     tool_json_begin(out, tool, NULL);
-    print_json_number(out, "interval", interval->index);
-    print_json_number(out, "startNs", (uint64_t)interval->start_ns);
-    print_json_number(out, "endNs", (uint64_t)interval->end_ns);
-    print_json_number(out, "activeRanks", interval->active_shards);
+    json_number_member(out, "interval", interval->index);
+    json_number_member(out, "startNs", (uint64_t)interval->start_ns);
+    json_number_member(out, "endNs", (uint64_t)interval->end_ns);
+    json_number_member(out, "activeRanks", interval->active_shards);
 }
 
 struct short_text text_of_share(uint64_t part, uint64_t whole)

@@ -1,5 +1,5 @@
 /* Groups the trainers of each launcher, and then merges groups, by the surest rule first. */
-#include "plugin/analysis/runs.h"
+#include "plugin/analysis/training_runs.h"
 
 #include "plugin/analysis/order.h"
 #include "proto/util/table.h"
@@ -311,8 +311,8 @@ static bool each_run_of_job(const struct run_member *members, size_t count,
     return ok;
 }
 
-bool runs_each(struct run_member *members, size_t count,
-               bool (*on_run)(void *context, const struct run *run), void *context)
+bool training_runs_each(struct run_member *members, size_t count,
+                        bool (*on_run)(void *context, const struct run *run), void *context)
 {
     if (count)
         qsort(members, count, sizeof(*members), by_launch_and_start);

@@ -35,5 +35,5 @@ struct run {
  * Calls `on_run` for each run, in order of job, user, attempt and time. Both return false when out
  * of memory. The members are reordered.
  */
-bool runs_each(struct run_member *members, size_t count,
-               bool (*on_run)(void *context, const struct run *run), void *context);
+bool training_runs_each(struct run_member *members, size_t count,
+                        bool (*on_run)(void *context, const struct run *run), void *context);

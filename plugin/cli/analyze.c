@@ -73,7 +73,7 @@ static void on_option(void *context, int key, char *value)
 static void print_note(void *unused, const char *text)
 {
     fflush(stdout);
-    cli_say("%s", text);
+    cli_message("%s", text);
 }
 
 static int analyze(const struct command *command, int argc, char **argv)

@@ -88,10 +88,10 @@ static int attach(const struct command *command, int argc, char **argv)
     cli_check(rankscope_client_attach(client, &attachment, &error), &error);
     rankscope_client_close(client);
     if (arguments.detach)
-        cli_say("no longer following process %s", operands[0]);
+        cli_message("no longer following process %s", operands[0]);
     else
-        cli_say("following process %s as rank %u of job %s", operands[0], identity.rank,
-                identity.job);
+        cli_message("following process %s as rank %u of job %s", operands[0], identity.rank,
+                    identity.job);
     return 0;
 }
 

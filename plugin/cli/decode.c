@@ -80,7 +80,7 @@ static void on_note(void *context, const char *text)
 {
     struct decoding *decoding = context;
 
-    cli_say("%s", text);
+    cli_message("%s", text);
     if (decoding->note_count < MAX_NOTES)
         decoding->notes[decoding->note_count] = arena_text(&decoding->arena, text);
     decoding->note_count++;
@@ -138,9 +138,9 @@ static void print_summary(const struct decoding *decoding, uint64_t size)
         error_format(&whose, "%zu trainers", decoding->trainers);
     else
         error_format(&whose, "rank %u", decoding->trainer.rank);
-    cli_say("wrote %s (%s) for %s: %" PRIu64 " records, %" PRIu64 " lost%s", decoding->path,
-            text_of_size(size).text, whose.text, decoding->records, decoding->lost,
-            decoding->lost ? "; its Gap records say where" : "");
+    cli_message("wrote %s (%s) for %s: %" PRIu64 " records, %" PRIu64 " lost%s", decoding->path,
+                text_of_size(size).text, whose.text, decoding->records, decoding->lost,
+                decoding->lost ? "; its Gap records say where" : "");
 }
 
 static int decode(const struct command *command, int argc, char **argv)

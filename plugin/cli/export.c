@@ -309,8 +309,8 @@ static void warn_of_other_files(const struct exporter *exporter, const char *fol
     for (size_t i = 0; others && i < count; i++)
         others -= !access(paths[i], F_OK);
     if (others)
-        cli_say("%s also holds %zu .%s file(s) from before, which tools will read with these",
-                folder, others, exporter->format->extension);
+        cli_message("%s also holds %zu .%s file(s) from before, which tools will read with these",
+                    folder, others, exporter->format->extension);
     if (listing)
         closedir(listing);
 }
@@ -334,8 +334,8 @@ static void export_job(struct exporter *exporter, const char *folder, size_t fir
             cli_die("out of memory");
         export_trainers(exporter, paths[i], first + i, 1);
         if (copy > 1)
-            cli_say("another trainer also has rank %u, so this one is in %s", trainers[i].rank,
-                    paths[i]);
+            cli_message("another trainer also has rank %u, so this one is in %s", trainers[i].rank,
+                        paths[i]);
     }
     warn_of_other_files(exporter, folder, paths, count);
     for (size_t i = 0; i < count; i++)
@@ -379,7 +379,8 @@ static void export_to_folder(struct exporter *exporter)
         export_job(exporter, folder, first, end - first);
         free(folder);
     }
-    cli_say("the trace has %zu jobs or attempts; each has a folder in %s", number, exporter->path);
+    cli_message("the trace has %zu jobs or attempts; each has a folder in %s", number,
+                exporter->path);
 }
 
 static int export_files(const struct command *command, int argc, char **argv)
@@ -412,7 +413,7 @@ static int export_files(const struct command *command, int argc, char **argv)
     atomic_files_publish();
     cli_progress_end();
     BUFFER_EACH(const error_text, note, &exporter.notes)
-        cli_say("%s", note->text);
+        cli_message("%s", note->text);
     buffer_free(&exporter.notes);
     catalog_free(&exporter.catalog);
     table_clear(&exporter.ranges);

@@ -200,7 +200,7 @@ static int trace(const struct command *command, int argc, char **argv)
         cli_die("%s; %s %s", error.text, arguments.path,
                 totals.has_write_failure ? "ends early" : "is cut short");
     if (!totals.last->trainers)
-        cli_say("no trainer that you may see was registered in this window");
+        cli_message("no trainer that you may see was registered in this window");
     download_print_totals(&totals, arguments.path);
     rankscope_client_close(download.client);
     buffer_free(&arguments.ranks);

@@ -64,7 +64,7 @@ void helpers_reap(struct buffer *killed, int timeout_ms)
         buffer_free(killed);
 }
 
-bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count)
+int helper_drop_privileges(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
@@ -73,7 +73,8 @@ bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count
 
     /* A monitor without privileges cannot change its groups, and need not for its own user. */
     if (!has_changed && uid != geteuid())
-        return false;
-    return !syscall(SYS_capset, &header, none) && !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
-           !prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+        return -EPERM;
+    if (syscall(SYS_capset, &header, none) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+        return -errno;
+    return prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) ? -errno : 0;
 }

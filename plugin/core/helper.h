@@ -17,4 +17,4 @@ void helper_kill(pid_t pid, struct buffer *killed);
 void helpers_reap(struct buffer *killed, int timeout_ms);
 
 /* The helper itself calls this to drop privileges. It keeps no capability, even as root. */
-bool helper_become(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count);
+int helper_drop_privileges(uid_t uid, gid_t gid, const gid_t *groups, size_t group_count);

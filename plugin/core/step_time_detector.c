@@ -38,13 +38,13 @@ void step_time_detector_add_step(struct step_time_detector *detector, int64_t st
         detector->usual_ns = detector->latest_ns = length_ns;
         return;
     }
-    detector->debt_ns = MAX(0, detector->debt_ns + excess_ns - detector->usual_ns / 32);
-    if (!detector->debt_ns)
+    detector->cusum_ns = MAX(0, detector->cusum_ns + excess_ns - detector->usual_ns / 32);
+    if (!detector->cusum_ns)
         detector->checks = 0;
     /* The mean follows the end of a warm-up at once, and does not follow a slowdown. */
     if (excess_ns < -detector->usual_ns / 5)
         detector->usual_ns += excess_ns / 4;
-    else if (detector->debt_ns < threshold_ns(detector) / 4)
+    else if (detector->cusum_ns < threshold_ns(detector) / 4)
         detector->usual_ns += excess_ns / (int64_t)MIN(detector->steps - LEARNING_STEPS + 1, 32);
 }
 
@@ -54,10 +54,10 @@ bool step_time_detector_is_slow(const struct step_time_detector *detector)
 
     if (!detector->had_first_check && detector->steps >= FIRST_CHECK_STEPS)
         return true;
-    return detector->debt_ns >= threshold_ns(detector) * factor;
+    return detector->cusum_ns >= threshold_ns(detector) * factor;
 }
 
-bool step_time_detector_stands_still(const struct step_time_detector *detector, int64_t now_ns)
+bool step_time_detector_is_stalled(const struct step_time_detector *detector, int64_t now_ns)
 {
     int64_t limit_ns =
         detector->steps > 1 ? MAX(STALL_NS, STALL_STEPS * detector->usual_ns) : STALL_AT_START_NS;
@@ -65,30 +65,30 @@ bool step_time_detector_stands_still(const struct step_time_detector *detector, 
     return now_ns - detector->stepped_ns >= MAX(limit_ns, detector->stall_backoff_ns);
 }
 
-void step_time_detector_note_look(struct step_time_detector *detector, int64_t now_ns)
+void step_time_detector_note_check(struct step_time_detector *detector, int64_t now_ns)
 {
     int64_t stall_ns = now_ns - detector->stepped_ns;
 
     detector->had_first_check |= detector->steps >= FIRST_CHECK_STEPS;
-    if (step_time_detector_stands_still(detector, now_ns))
+    if (step_time_detector_is_stalled(detector, now_ns))
         detector->stall_backoff_ns = stall_ns + MIN(stall_ns / 2, MAX_BACKOFF_GROWTH_NS);
-    if (detector->debt_ns >= threshold_ns(detector) / 2 && !is_rate_limited(detector))
+    if (detector->cusum_ns >= threshold_ns(detector) / 2 && !is_rate_limited(detector))
         detector->bucket += STEPS_PER_CHECK;
-    detector->debt_ns = MIN(detector->debt_ns, threshold_ns(detector) * 2 / 3);
-    if (detector->debt_ns && ++detector->checks >= MAX_CHECKS_PER_SLOWDOWN)
-        step_time_detector_accept(detector);
+    detector->cusum_ns = MIN(detector->cusum_ns, threshold_ns(detector) * 2 / 3);
+    if (detector->cusum_ns && ++detector->checks >= MAX_CHECKS_PER_SLOWDOWN)
+        step_time_detector_rebase(detector);
 }
 
-void step_time_detector_look_again(struct step_time_detector *detector, int64_t now_ns,
-                                   int64_t within_ns)
+void step_time_detector_recheck_within(struct step_time_detector *detector, int64_t now_ns,
+                                       int64_t within_ns)
 {
     detector->stall_backoff_ns =
         MIN(detector->stall_backoff_ns, now_ns - detector->stepped_ns + within_ns);
 }
 
-void step_time_detector_accept(struct step_time_detector *detector)
+void step_time_detector_rebase(struct step_time_detector *detector)
 {
-    detector->usual_ns = detector->debt_ns ? detector->latest_ns : detector->usual_ns;
-    detector->debt_ns = 0;
+    detector->usual_ns = detector->cusum_ns ? detector->latest_ns : detector->usual_ns;
+    detector->cusum_ns = 0;
     detector->checks = 0;
 }

@@ -10,7 +10,7 @@
 struct step_time_detector {
     uint64_t steps;
     int64_t usual_ns, latest_ns; /* moving averages of its steps: a slow and a fast one */
-    int64_t debt_ns;             /* the CUSUM: what recent steps have taken beyond `usual_ns` */
+    int64_t cusum_ns;            /* the CUSUM: what recent steps have taken beyond `usual_ns` */
     int64_t stepped_ns;          /* when the last step ended */
     int64_t stall_backoff_ns;    /* how long the current stall must be for its next check */
     unsigned checks;             /* of the current slowdown */
@@ -22,11 +22,11 @@ void step_time_detector_add_step(struct step_time_detector *detector, int64_t st
                                  int64_t end_ns);
 /* Also true once early on, since a job may be slow from its start. */
 bool step_time_detector_is_slow(const struct step_time_detector *detector);
-bool step_time_detector_stands_still(const struct step_time_detector *detector, int64_t now_ns);
+bool step_time_detector_is_stalled(const struct step_time_detector *detector, int64_t now_ns);
 /* A check has begun. The slowdown or stall must grow before it asks for another. */
-void step_time_detector_note_look(struct step_time_detector *detector, int64_t now_ns);
+void step_time_detector_note_check(struct step_time_detector *detector, int64_t now_ns);
 /* Shortens the backoff, for a stall that may yet become a hang. */
-void step_time_detector_look_again(struct step_time_detector *detector, int64_t now_ns,
-                                   int64_t within_ns);
+void step_time_detector_recheck_within(struct step_time_detector *detector, int64_t now_ns,
+                                       int64_t within_ns);
 /* Takes the current step time as the usual one, so that only a further slowdown counts. */
-void step_time_detector_accept(struct step_time_detector *detector);
+void step_time_detector_rebase(struct step_time_detector *detector);

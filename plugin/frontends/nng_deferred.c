@@ -67,7 +67,7 @@ static void drop_call(struct deferred_call *deferred)
     if (deferred->started_id)
         trace_notify_open(deferred->trace, NULL, NULL);
     else if (deferred->trace)
-        trace_notify(deferred->trace, NULL, NULL);
+        trace_notify_closed(deferred->trace, NULL, NULL);
     event_free(deferred->timer);
     free(deferred);
 }
@@ -119,7 +119,7 @@ static int reply_within(const struct deferred_call *call, int64_t wait_ns, error
     if (call->started_id)
         trace_notify_open(call->trace, wake, deferred);
     else if (call->trace)
-        trace_notify(call->trace, wake, deferred);
+        trace_notify_closed(call->trace, wake, deferred);
     return 0;
 }
 

@@ -6,7 +6,7 @@
 #include "proto/util/bound.h"
 
 /* How long a trace waits for agents to start their sources, and again to flush them. */
-#define DEVICE_PATIENCE_NS BOUND(5 * SECOND_NS, 5 * MS_NS)
+#define DEVICE_TIMEOUT_NS BOUND(5 * SECOND_NS, 5 * MS_NS)
 
 /* The live device source of a trainer's own process. Only devices.c writes it. */
 struct trainer_device {

@@ -174,11 +174,11 @@ bool trace_write_notes(const struct trace *trace, struct arena *arena,
                  "the steps of process %d are left out, as it is a worker; if it is the trainer, "
                  "have it call register()",
                  trace->stepping_worker);
-    if (trace->ringless)
+    if (trace->ringless_pid)
         add_note(notes,
                  "the steps, markers and device records of process %d are missing; see the "
                  "monitor's log",
-                 trace->ringless);
+                 trace->ringless_pid);
     if (trace->unsampled)
         add_note(notes,
                  "%u trainer(s) gave no Python stack: they are not Python, are a free-threaded "

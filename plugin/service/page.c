@@ -64,8 +64,8 @@ static void note_coverage(struct trace *trace, const struct trainer *trainer)
     const struct trainer_coverage *coverage =
         collector_coverage(trace->service->collector, trainer);
 
-    if (coverage->ringless)
-        trace->ringless = coverage->ringless;
+    if (coverage->ringless_pid)
+        trace->ringless_pid = coverage->ringless_pid;
     /* Beside a trainer that steps, a worker that calls the same code is no surprise. */
     if (coverage->stepping_worker && !trainer->has_stepped &&
         (trace->state == WINDOW_CLOSED || trainer->exited_ns))

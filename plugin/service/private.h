@@ -71,7 +71,7 @@ struct trace {
     /* For the notes: counts of trainers, and one example of each kind of problem. */
     struct buffer ranks_found; /* a bool for each rank of the selection */
     uint32_t trainers, unfollowed, unsampled, short_of_steps, out_of_memory, over_limit;
-    pid_t stepping_worker, ringless;
+    pid_t stepping_worker, ringless_pid;
     struct device_note {
         uint32_t trainers;
         error_text text;

@@ -317,7 +317,7 @@ static int admit(struct service *service, const struct peer *peer,
     if (result)
         return result;
     reply->hand_over_ring = request->ring_case && ring_fd < 0;
-    process_set_owes_ring(process, reply->hand_over_ring && !process_has_ring(process));
+    process_set_ring_pending(process, reply->hand_over_ring && !process_has_ring(process));
     note_missing_ring(service, process, request);
     if (request->ring_case && !reply->worker)
         devices_on_register(service, trainer);
@@ -416,7 +416,7 @@ void service_take_ring(struct service *service, pid_t pid, int ring_fd)
 
     if (!process_trainer(process))
         return;
-    process_set_owes_ring(process, false);
+    process_set_ring_pending(process, false);
     if (process_open_ring(process, ring_fd, &error))
         collector_note_lost_ring(service->collector, process_trainer(process), pid, error.text);
 }

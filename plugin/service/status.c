@@ -33,7 +33,7 @@ static void consider_span(void *context, const activity_t *span)
     } else if (span->kind == RANKSCOPE_COMMUNICATION) {
         error_format(&wait->what, "in %s %llu%s%s", span->name, (unsigned long long)span->seq,
                      *span->comm_name ? " of " : "", span->comm_name);
-    } else if (activity_divides_time(span)) {
+    } else if (activity_is_sum_boundary(span)) {
         error_format(&wait->what, "in %s (%s)", span->name, span->domain);
     } else if (span->kind == RANKSCOPE_OFF_CPU && (pid_t)span->tid == wait->step_tid) {
         error_format(&wait->what, "%s",
@@ -82,7 +82,7 @@ static void find_state(struct service *service, const struct trainer *trainer, s
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__STOPPED;
     else if (wait.length_ns)
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__WAITING;
-    if (!*wait.what.text && coverage->ringless == trainer->pid)
+    if (!*wait.what.text && coverage->ringless_pid == trainer->pid)
         error_format(&wait.what, "its steps are not recorded");
     info->waiting_ns = (uint64_t)wait.length_ns;
     info->detail = arena_text(arena, wait.what.text);

@@ -212,7 +212,7 @@ void trace_notify_open(struct trace *trace, void (*on_open)(void *context), void
     trace->context = context;
 }
 
-void trace_notify(struct trace *trace, void (*on_closed)(void *context), void *context)
+void trace_notify_closed(struct trace *trace, void (*on_closed)(void *context), void *context)
 {
     trace->on_closed = on_closed;
     trace->context = context;

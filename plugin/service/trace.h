@@ -41,6 +41,6 @@ int trace_read(struct trace *trace, struct buffer *data, struct arena *arena,
                Rankscope__V1__TracePage *page, error_text *error);
 /* Each is called once, when the window opens or closes. They share one context, the last given. */
 void trace_notify_open(struct trace *trace, void (*on_open)(void *context), void *context);
-void trace_notify(struct trace *trace, void (*on_closed)(void *context), void *context);
+void trace_notify_closed(struct trace *trace, void (*on_closed)(void *context), void *context);
 /* Ends the traces of a client that has gone. */
 void traces_drop(struct service *service, const void *owner);

@@ -58,7 +58,7 @@ static void close_once_decoded(struct trace *trace)
     collector_drain(collector, DRAIN_WITH_OPEN);
     DL_FOREACH(trace->streams, stream)
         if (!stream->is_closed)
-            is_done &= collector_hurry_devices(
+            is_done &= collector_emit_device_records(
                 collector, stream->trainer, stream->device->state == LIVE_ON ? 0 : stream->to_ns);
     if (is_done || monotonic_ns() >= trace->device_deadline_ns)
         close_window(trace);
@@ -111,7 +111,7 @@ static void end_window(struct trace *trace)
         stream->device_serial = stream->device->serial;
     }
     trace->state = WINDOW_DECODING;
-    trace->device_deadline_ns = monotonic_ns() + DEVICE_PATIENCE_NS;
+    trace->device_deadline_ns = monotonic_ns() + DEVICE_TIMEOUT_NS;
     close_after_devices(trace);
 }
 
@@ -285,7 +285,7 @@ int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *requ
     DL_FOREACH(service->registry->trainers, trainer)
         if (selection_has_trainer(&trace->selection, trainer) && may_have_records(trace, trainer))
             trace_add_stream(trace, trainer);
-    trace->device_deadline_ns = trace->from_ns + DEVICE_PATIENCE_NS;
+    trace->device_deadline_ns = trace->from_ns + DEVICE_TIMEOUT_NS;
     if (trace->is_past)
         end_window(trace);
     else

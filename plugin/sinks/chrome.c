@@ -35,8 +35,8 @@ static void begin_event(struct chrome *chrome, const char *phase, const char *na
     chrome->has_events = true;
     json_string(chrome->out, phase);
     json_text_member(chrome->out, "name", name);
-    print_json_number(chrome->out, "pid", pid_of(lane));
-    print_json_number(chrome->out, "tid", tid_of(lane));
+    json_number_member(chrome->out, "pid", pid_of(lane));
+    json_number_member(chrome->out, "tid", tid_of(lane));
 }
 
 static void put_category_and_time(struct chrome *chrome, const char *category, int64_t at_ns)
@@ -100,18 +100,18 @@ static struct event_style event_style_of(const activity_t *activity)
 static void put_kineto_args(FILE *out, const activity_t *activity, const struct event_style *style)
 {
     if (style->keeps_device_busy) {
-        print_json_number(out, "device", activity->device_id);
-        print_json_number(out, "stream", activity->stream_id);
+        json_number_member(out, "device", activity->device_id);
+        json_number_member(out, "stream", activity->stream_id);
     }
     /* HTA counts a device kernel once for each host event with its id, which must be a number. */
     if (style->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
-        print_json_number(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
+        json_number_member(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
     if (activity->kind == RANKSCOPE_COMMUNICATION) {
         json_text_member(out, "Collective name", activity->name);
         json_text_member(out, "dtype", activity->data_type);
         json_text_member(out, "Process Group Name", activity->comm_name);
         if (activity->count <= MAX_EXACT_DOUBLE)
-            print_json_number(out, "In msg nelems", activity->count);
+            json_number_member(out, "In msg nelems", activity->count);
     }
 }
 
@@ -136,11 +136,11 @@ static void draw_record(struct chrome *chrome, const struct slice *slice)
     json_microseconds(out, slice->end_ns - slice->start_ns);
     json_raw(out, ",\"args\":{\"kind\":");
     json_string(out, slice->category);
-    print_json_number(out, "rank", slice->rank);
+    json_number_member(out, "rank", slice->rank);
     fields_write_json(out, activity, true);
     put_kineto_args(out, activity, &style);
     if (slice->is_collapsed)
-        print_json_number(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
+        json_number_member(out, "durationNs", (uint64_t)(activity->end_ns - activity->start_ns));
     json_raw(out, "}}");
 }
 
@@ -151,11 +151,11 @@ static void draw_arrow(struct chrome *chrome, const struct slice *to)
 
     begin_event(chrome, "s", name, &from->lane);
     put_category_and_time(chrome, name, from->at_ns);
-    print_json_number(chrome->out, "id", from->arrow);
+    json_number_member(chrome->out, "id", from->arrow);
     json_raw(chrome->out, "}");
     begin_event(chrome, "f", name, &to->lane);
     put_category_and_time(chrome, name, to->start_ns);
-    print_json_number(chrome->out, "id", from->arrow);
+    json_number_member(chrome->out, "id", from->arrow);
     json_raw(chrome->out, ",\"bp\":\"e\"}");
 }
 

@@ -9,7 +9,7 @@ static void write_holders(FILE *out, const activity_t *activity)
         json_raw(out, i ? "},{\"pid\":" : "[{\"pid\":");
         json_number(out, activity->holders[i].pid);
         json_text_member(out, "comm", activity->holders[i].comm);
-        print_json_number(out, "heldNs", activity->holders[i].held_ns);
+        json_number_member(out, "heldNs", activity->holders[i].held_ns);
     }
     json_raw(out, "}]");
 }

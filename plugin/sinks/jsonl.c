@@ -15,10 +15,10 @@ static int write_jsonl(void *out, const struct rankscope_trainer *trainer,
     json_string(out, kind_name(activity->kind));
     json_text_member(out, "host", trainer->host);
     json_text_member(out, "job", trainer->job);
-    print_json_number(out, "attempt", trainer->attempt);
-    print_json_number(out, "rank", trainer->rank);
-    print_json_number(out, "startNs", (uint64_t)activity->start_ns);
-    print_json_number(out, "endNs", (uint64_t)activity->end_ns);
+    json_number_member(out, "attempt", trainer->attempt);
+    json_number_member(out, "rank", trainer->rank);
+    json_number_member(out, "startNs", (uint64_t)activity->start_ns);
+    json_number_member(out, "endNs", (uint64_t)activity->end_ns);
     fields_write_json(out, activity, false);
     json_raw(out, "}\n");
     return 0;

@@ -126,7 +126,7 @@ static int read_span(struct agent_source *source, const struct ring_span *span, 
         trainer_note_step_ended(owner->trainer, span->id);
         lost_steps_on_step(source, span);
     }
-    if (owner->lease != NO_LEASE && activity_divides_time(activity)) {
+    if (owner->lease != NO_LEASE && activity_is_sum_boundary(activity)) {
         span_aggregator_add_boundary(&owner->aggregator, activity->start_ns);
         span_aggregator_add_boundary(&owner->aggregator, activity->end_ns);
     }
@@ -187,14 +187,14 @@ static void note_open_span(void *context, const activity_t *span)
         trainer_note_step_open(owner->trainer, span->id);
         owner->coverage.step_tid = (pid_t)span->tid;
     }
-    if (owner->lease != NO_LEASE && activity_divides_time(span))
+    if (owner->lease != NO_LEASE && activity_is_sum_boundary(span))
         span_aggregator_add_boundary(&owner->aggregator, span->start_ns);
 }
 
 static void drain(struct agent_source *source, bool writer_is_gone)
 {
     struct ring_drain result = {.on_record = on_record,
-                                .on_kept = agent_devices_on_replay,
+                                .on_log_entry = agent_devices_on_replay,
                                 .context = source,
                                 .writer_is_gone = writer_is_gone};
     struct trainer_sources *owner = source->owner;
@@ -231,7 +231,7 @@ static bool quota_admits(struct read_quota *quota, uint64_t last_round, int64_t 
 void agent_source_drain(struct agent_source *source, int64_t began_ns)
 {
     const struct ring_reader *reader = &source->reader;
-    uint64_t tail = reader->tail, replayed = reader->kept_next;
+    uint64_t tail = reader->tail, replayed = reader->replay_log_next;
     struct tenant_usage *tenant = source->tenant;
 
     if (!reader->ring)
@@ -246,7 +246,7 @@ void agent_source_drain(struct agent_source *source, int64_t began_ns)
     drain(source, false);
     source->round = tenant->quota.round;
     tenant->quota.used_bytes += MIN(reader->tail - tail, reader->capacity) +
-                                (reader->kept_next - replayed) + reader->open.size;
+                                (reader->replay_log_next - replayed) + reader->open.size;
 }
 
 /* What an earlier monitor read from this ring was lost with that monitor's store. */
@@ -326,7 +326,7 @@ void agent_source_finish(struct agent_source *source, int64_t end_ns)
         drain(source, true);
     each_open_span(source, end_ns, store_unfinished, source->owner->trainer);
     if (source->decoder && source->device_is_live)
-        decoder_reach(source->decoder, end_ns + source->unix_offset_ns);
+        decoder_advance(source->decoder, end_ns + source->unix_offset_ns);
     if (source->decoder)
         decoder_finish(source->decoder);
     agent_source_close(source);

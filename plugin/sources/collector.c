@@ -82,7 +82,7 @@ void collector_each_waiting(struct collector *collector, const struct trainer *t
 {
     EACH_PROCESS(process, collector, trainer)
         if (process->source.decoder)
-            decoder_each_waiting(process->source.decoder, sink, context);
+            decoder_each_held(process->source.decoder, sink, context);
 }
 
 bool collector_has_decoder(const struct collector *collector, const struct trainer *trainer)
@@ -102,8 +102,8 @@ bool collector_holds_device_records(const struct collector *collector,
     return false;
 }
 
-bool collector_hurry_devices(struct collector *collector, const struct trainer *trainer,
-                             int64_t until_ns)
+bool collector_emit_device_records(struct collector *collector, const struct trainer *trainer,
+                                   int64_t until_ns)
 {
     bool is_done = true;
 
@@ -112,7 +112,7 @@ bool collector_hurry_devices(struct collector *collector, const struct trainer *
 
         if (!source->decoder)
             continue;
-        decoder_hurry(source->decoder);
+        decoder_emit_ready(source->decoder);
         is_done &= !decoder_holds_records(source->decoder) &&
                    (source->device_reached_ns >= until_ns ||
                     source->device_reached_ns < until_ns - DEVICE_DELAY_NS);

@@ -16,7 +16,7 @@ struct trainer_coverage {
     int64_t last_agent_record_ns;
     pid_t step_tid;        /* the thread that ends its steps */
     pid_t stepping_worker; /* the last worker whose steps were ignored, or 0 */
-    pid_t ringless;        /* the last of its processes whose ring could not be read, or 0 */
+    pid_t ringless_pid;    /* the last of its processes whose ring could not be read, or 0 */
     uint64_t lost_steps;   /* the total of steps that this monitor never read */
 };
 
@@ -86,8 +86,8 @@ bool collector_holds_device_records(const struct collector *collector,
  * Makes the trainer's decoders emit what need not wait. Returns whether they have caught up: they
  * hold nothing, and each that had tasks recently has had one that ended at `until_ns` or later.
  */
-bool collector_hurry_devices(struct collector *collector, const struct trainer *trainer,
-                             int64_t until_ns);
+bool collector_emit_device_records(struct collector *collector, const struct trainer *trainer,
+                                   int64_t until_ns);
 
 static inline struct timeval timeval_of(int64_t ns)
 {

@@ -59,8 +59,8 @@ struct process {
     struct collector *collector;
     struct agent_source source;
     uint64_t start_ticks;
-    bool owes_ring; /* it has been asked to send its ring, and has not yet */
-    int pidfd;      /* -1 where Linux has none; then /proc is polled */
+    bool ring_pending; /* it has been asked to send its ring, and has not yet */
+    int pidfd;         /* -1 where Linux has none; then /proc is polled */
     struct event *on_exit;
 };
 

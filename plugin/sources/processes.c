@@ -54,7 +54,7 @@ void collector_note_lost_ring(struct collector *collector, struct trainer *train
 {
     log_warning_for(trainer->registry->log, trainer->tenant,
                     "pid %d gives no steps, markers or device records: %s", pid, why);
-    sources_of(collector, trainer)->coverage.ringless = pid;
+    sources_of(collector, trainer)->coverage.ringless_pid = pid;
     trainer_add_gap_now(trainer, "agent", 1);
 }
 
@@ -70,7 +70,7 @@ void process_drop(struct process *process)
     }
     if (collector->before_exit)
         collector->before_exit(collector->before_exit_context);
-    if (process->owes_ring)
+    if (process->ring_pending)
         collector_note_lost_ring(collector, trainer, pid, "it ended before it had sent its ring");
     kernel_drain(collector->kernel, false);
     agent_source_finish(&process->source,
@@ -210,15 +210,15 @@ bool process_has_ring(const struct process *process)
     return process->source.reader.ring;
 }
 
-void process_set_owes_ring(struct process *process, bool owes_ring)
+void process_set_ring_pending(struct process *process, bool ring_pending)
 {
-    process->owes_ring = owes_ring;
+    process->ring_pending = ring_pending;
 }
 
 void process_note_ring_offered(struct process *process)
 {
     struct trainer_coverage *coverage = &process->source.owner->coverage;
 
-    if (coverage->ringless == process->source.pid)
-        coverage->ringless = 0;
+    if (coverage->ringless_pid == process->source.pid)
+        coverage->ringless_pid = 0;
 }

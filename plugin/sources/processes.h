@@ -32,6 +32,6 @@ int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, er
 int process_open_ring(struct process *process, int fd, error_text *error);
 bool process_has_ring(const struct process *process);
 /* Whether it has been asked to send its ring. If it exits first, a Gap records that. */
-void process_set_owes_ring(struct process *process, bool owes_ring);
-/* Its agent has a ring again, so it is no longer the trainer's `ringless` process. */
+void process_set_ring_pending(struct process *process, bool ring_pending);
+/* Its agent has a ring again, so it is no longer the trainer's `ringless_pid` process. */
 void process_note_ring_offered(struct process *process);

@@ -127,7 +127,7 @@ static void emit_span(struct span_aggregator *aggregator, struct short_span *spa
     activity.run_delay_ns = span->run_delay_ns;
     activity.throttled_ns = span->throttled_ns;
     activity.lead_ns = span->lead_ns;
-    holders_lend(&span->holder, span->holder.pid != 0, &holder, &activity);
+    holders_attach(&span->holder, span->holder.pid != 0, &holder, &activity);
     aggregator->sink(aggregator->context, &activity);
 }
 
@@ -135,7 +135,7 @@ static void emit_sum(struct span_aggregator *aggregator, struct sum *sum)
 {
     struct rankscope_holder holders[SUM_HOLDERS];
 
-    holders_lend(sum->holders, sum->holder_count, holders, &sum->activity);
+    holders_attach(sum->holders, sum->holder_count, holders, &sum->activity);
     aggregator->sink(aggregator->context, &sum->activity);
     table_remove(&aggregator->sums, sum);
 }

@@ -185,7 +185,7 @@ static const struct user_name *find_user_name(const struct stack_namer *namer,
 }
 
 static void cache_user_names(struct stack_namer *namer, uid_t uid, const activity_t *span,
-                             const struct question *request)
+                             const struct symbolizer_request *request)
 {
     char names[NAMES_BYTES];
     const char *text = names;
@@ -219,7 +219,7 @@ static uint64_t resume_address(const activity_t *span)
 static void name_user_stack(struct stack_namer *namer, uid_t uid, const struct probe_stacks *stacks,
                             activity_t *span)
 {
-    struct question request = {.pid = (int32_t)span->pid};
+    struct symbolizer_request request = {.pid = (int32_t)span->pid};
     const char *frames[PROBE_USER_FRAMES];
     size_t count = 0;
 

@@ -62,9 +62,9 @@ static struct helper *helper_for(struct symbolizer *symbolizer, uid_t uid, pid_t
     return helper;
 }
 
-static int send_request(const struct helper *helper, const struct question *request)
+static int send_request(const struct helper *helper, const struct symbolizer_request *request)
 {
-    union question_descriptors control = {
+    union symbolizer_descriptors control = {
         .header = {CMSG_LEN(2 * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
     const struct msghdr message = {
         .msg_iov = &(struct iovec){(void *)request, sizeof(*request)},
@@ -107,8 +107,8 @@ static int receive_reply(struct symbolizer *symbolizer, struct helper *helper, i
     return -EPIPE;
 }
 
-int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid, const struct question *request,
-                       char names[NAMES_BYTES])
+int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid,
+                       const struct symbolizer_request *request, char names[NAMES_BYTES])
 {
     int64_t began_ns = monotonic_ns();
     struct helper *helper;

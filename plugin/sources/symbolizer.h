@@ -12,7 +12,7 @@ void symbolizer_free(struct symbolizer *symbolizer);
  * Fills `names` with the helper's reply. Fails if the process is gone or the helper is slow: the
  * monitor's thread waits for helpers for at most a quarter of each second.
  */
-int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid, const struct question *request,
-                       char names[NAMES_BYTES]);
+int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid,
+                       const struct symbolizer_request *request, char names[NAMES_BYTES]);
 /* Stops the helpers. They start again when they are needed. */
 void symbolizer_stop(struct symbolizer *symbolizer);

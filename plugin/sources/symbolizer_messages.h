@@ -11,13 +11,13 @@
 #define SYMBOLIZER_FRAMES 64
 #define SYMBOL_BYTES 160
 
-struct question {
+struct symbolizer_request {
     int32_t pid;
     uint32_t count;
     uint64_t addresses[SYMBOLIZER_FRAMES];
 };
 
-union question_descriptors {
+union symbolizer_descriptors {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(2 * sizeof(int))];
 };

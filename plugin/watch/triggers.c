@@ -97,7 +97,7 @@ static int urgency_of(const struct triggers *triggers, const struct trainer *tra
 
         return wants_all && is_due && has_unseen_death(triggers, trainer) ? 2 : 0;
     }
-    if (!trainer->is_attached && step_time_detector_stands_still(&trainer->step_times, now_ns))
+    if (!trainer->is_attached && step_time_detector_is_stalled(&trainer->step_times, now_ns))
         return 2;
     return wants_all && turn->repaid_ns < now_ns + MAX_CREDIT_NS * DUTY_DIVISOR &&
            step_time_detector_is_slow(&trainer->step_times);
@@ -116,10 +116,10 @@ static void check_job(struct triggers *triggers, uid_t uid, const char *job, int
             (trainer->exited_ns && !has_unseen_death(triggers, trainer)))
             continue;
         triggers->window_ns = MAX(triggers->window_ns,
-                                  now_ns - step_times->stepped_ns + step_times->debt_ns +
+                                  now_ns - step_times->stepped_ns + step_times->cusum_ns +
                                       WINDOW_STEPS * MIN(step_times->usual_ns, 3600 * SECOND_NS));
         *exit_was_judged = trainer->exited_ns;
-        step_time_detector_note_look(step_times, now_ns);
+        step_time_detector_note_check(step_times, now_ns);
     }
     triggers->began_ns = now_ns;
     triggers->worker.viewer.uid = uid;
@@ -243,7 +243,7 @@ static void accept_step_time(struct triggers *triggers)
 
     DL_FOREACH(triggers->registry->trainers, trainer)
         if (is_of_job(trainer, triggers->worker.viewer.uid, triggers->worker.job))
-            step_time_detector_accept(&trainer->step_times);
+            step_time_detector_rebase(&trainer->step_times);
 }
 
 /* The gravest new finding, or NULL. */
@@ -345,7 +345,7 @@ static void recheck_soon(struct triggers *triggers, int64_t now_ns)
     DL_FOREACH(triggers->registry->trainers, trainer)
         if (is_of_job(trainer, triggers->worker.viewer.uid, triggers->worker.job) &&
             triggers->began_ns - trainer->step_times.stepped_ns < PAUSE_HANG_NS + OVERDUE_CHECK_NS)
-            step_time_detector_look_again(&trainer->step_times, now_ns, within_ns);
+            step_time_detector_recheck_within(&trainer->step_times, now_ns, within_ns);
 }
 
 static void on_done(void *context)

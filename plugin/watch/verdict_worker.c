@@ -98,7 +98,7 @@ static void start_trace(struct verdict_worker *worker, bool stacks)
     if (trace_is_closed(worker->trace))
         read_soon(worker);
     else
-        trace_notify(worker->trace, read_soon, worker);
+        trace_notify_closed(worker->trace, read_soon, worker);
 }
 
 /* Once before a trace is read, and again only if the copy has grown beyond that estimate. */

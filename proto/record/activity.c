@@ -50,7 +50,7 @@ bool activity_is_step(const activity_t *activity)
     return in_host_domain(activity, DOMAIN_STEP);
 }
 
-bool activity_divides_time(const activity_t *activity)
+bool activity_is_sum_boundary(const activity_t *activity)
 {
     return (activity->kind == RANKSCOPE_COMMUNICATION && activity->tid) ||
            activity_is_step(activity) || in_host_domain(activity, DOMAIN_LOADER) ||

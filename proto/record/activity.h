@@ -105,7 +105,7 @@ bool field_is_empty(const activity_t *activity, const struct field *field);
 
 bool activity_is_step(const activity_t *activity);
 /* Steps, loader waits, garbage collections and collectives: the spans that no Sum may cross. */
-bool activity_divides_time(const activity_t *activity);
+bool activity_is_sum_boundary(const activity_t *activity);
 activity_t activity_gap(const char *source, uint64_t lost, int64_t start_ns, int64_t end_ns);
 /* Moves a record from the monotonic clock to Unix time, unless it is there already. */
 void activity_to_unix_time(activity_t *activity, int64_t offset_ns);

@@ -33,8 +33,8 @@ static int largest_first(const void *left, const void *right)
     return ORDER(b->held_ns, a->held_ns);
 }
 
-void holders_lend(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,
-                  activity_t *activity)
+void holders_attach(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,
+                    activity_t *activity)
 {
     if (count > 1)
         qsort(shares, count, sizeof(*shares), largest_first);

@@ -15,5 +15,5 @@ struct holder_share {
 void holders_add(struct holder_share *shares, uint32_t *count, uint32_t capacity, uint32_t pid,
                  const char *comm, uint64_t held_ns);
 /* Sorts the shares, largest first, and points the record at them through `list`, without a copy. */
-void holders_lend(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,
-                  activity_t *activity);
+void holders_attach(struct holder_share *shares, uint32_t count, struct rankscope_holder *list,
+                    activity_t *activity);

@@ -14,7 +14,7 @@ bool heap_push(struct heap *heap, void *item)
     return true;
 }
 
-void heap_sink_top(struct heap *heap)
+void heap_sift_down(struct heap *heap)
 {
     size_t count = BUFFER_COUNT(&heap->items, void *), at = 0;
     void **items = heap->items.data, *item = items[0];
@@ -35,5 +35,5 @@ void heap_pop(struct heap *heap)
 
     heap->items.size -= sizeof(void *);
     items[0] = items[BUFFER_COUNT(&heap->items, void *)];
-    heap_sink_top(heap);
+    heap_sift_down(heap);
 }

@@ -18,4 +18,4 @@ static inline void *heap_top(const struct heap *heap)
 bool heap_push(struct heap *heap, void *item);
 void heap_pop(struct heap *heap);
 /* Restores the order after the top item's key has grown. */
-void heap_sink_top(struct heap *heap);
+void heap_sift_down(struct heap *heap);

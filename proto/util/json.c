@@ -52,7 +52,7 @@ void json_text_member(FILE *out, const char *label, const char *text)
     json_string(out, text);
 }
 
-void print_json_number(FILE *out, const char *label, uint64_t value)
+void json_number_member(FILE *out, const char *label, uint64_t value)
 {
     json_key(out, label);
     json_number(out, value);

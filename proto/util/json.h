@@ -19,4 +19,4 @@ void json_microseconds(FILE *out, int64_t ns);
 /* Each begins with a comma, so it cannot write an object's first member. `label` is not escaped. */
 void json_key(FILE *out, const char *label);
 void json_text_member(FILE *out, const char *label, const char *text);
-void print_json_number(FILE *out, const char *label, uint64_t value);
+void json_number_member(FILE *out, const char *label, uint64_t value);

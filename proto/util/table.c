@@ -3,12 +3,12 @@
 
 #include <sys/random.h>
 
-uint64_t table_secret[2] = {0x243f6a8885a308d3, 0x13198a2e03707345};
+uint64_t table_seed[2] = {0x243f6a8885a308d3, 0x13198a2e03707345};
 
 __attribute__((constructor)) static void choose_secret(void)
 {
-    if (getrandom(table_secret, sizeof(table_secret), GRND_NONBLOCK) < 0)
-        table_secret[0] ^= (uintptr_t)table_secret;
+    if (getrandom(table_seed, sizeof(table_seed), GRND_NONBLOCK) < 0)
+        table_seed[0] ^= (uintptr_t)table_seed;
 }
 
 /* Keeps the load factor under 1/2. uthash would allow chains of ten, at a cache miss per link. */

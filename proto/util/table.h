@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Random for each process, against hash flooding: keys come from files and trainers. */
-extern __attribute__((visibility("hidden"))) uint64_t table_secret[2];
+extern __attribute__((visibility("hidden"))) uint64_t table_seed[2];
 
 static inline uint64_t table_mix(uint64_t a, uint64_t b)
 {
@@ -27,13 +27,13 @@ static inline uint32_t table_key_word(const void *key, size_t offset)
 /* This and the comparison are inline, so that their loops unroll for a key of fixed size. */
 static ALWAYS_INLINE unsigned table_hash(const void *key, size_t size)
 {
-    uint64_t hash = table_secret[0] ^ size, rest = 0;
+    uint64_t hash = table_seed[0] ^ size, rest = 0;
     size_t at = 0;
 
 #pragma GCC unroll 4
     for (; at + 8 <= size; at += 8)
-        hash = table_mix(hash ^ table_key_word(key, at),
-                         table_secret[1] ^ table_key_word(key, at + 4));
+        hash =
+            table_mix(hash ^ table_key_word(key, at), table_seed[1] ^ table_key_word(key, at + 4));
     if (at + 4 <= size) {
         rest = table_key_word(key, at);
         at += 4;

@@ -175,12 +175,12 @@ static void call_decoder(struct outcome *outcome, unsigned opcode, unsigned a, u
     } else if (a % 4 == 0) {
         decoder_tick(decoder);
     } else if (a % 4 == 1) {
-        decoder_hurry(decoder);
+        decoder_emit_ready(decoder);
     } else {
         if (a % 4 == 2)
-            decoder_reach(decoder, EPOCH_NS + ((int64_t)b << c % 54));
+            decoder_advance(decoder, EPOCH_NS + ((int64_t)b << c % 54));
         decoder_each_open(decoder, on_record, outcome);
-        decoder_each_waiting(decoder, on_record, outcome);
+        decoder_each_held(decoder, on_record, outcome);
         outcome->hash += decoder_holds_records(decoder);
     }
 }

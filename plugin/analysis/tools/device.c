@@ -1,5 +1,5 @@
 /* The tool `device`: busy and idle time, and the communication that computation does not hide. */
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
@@ -137,12 +137,12 @@ static int snapshot(struct rankscope_shard *shard, int64_t end_ns, void *times)
 
 static void print_json(FILE *out, const struct times *times)
 {
-    print_json_number(out, "windowNs", times->window_ns);
-    print_json_number(out, "busyNs", times->busy_ns);
-    print_json_number(out, "idleNs", times->window_ns - times->busy_ns);
-    print_json_number(out, "computeNs", times->compute_ns);
-    print_json_number(out, "communicationNs", times->communication_ns);
-    print_json_number(out, "exposedNs", times->exposed_ns);
+    json_number_member(out, "windowNs", times->window_ns);
+    json_number_member(out, "busyNs", times->busy_ns);
+    json_number_member(out, "idleNs", times->window_ns - times->busy_ns);
+    json_number_member(out, "computeNs", times->compute_ns);
+    json_number_member(out, "communicationNs", times->communication_ns);
+    json_number_member(out, "exposedNs", times->exposed_ns);
     json_raw(out, "}\n");
 }
 
@@ -172,7 +172,7 @@ static int shard_merge(struct rankscope_shard *shard)
         advance_within_work(device, INT64_MAX);
         if (shard->analysis->json) {
             tool_json_begin(out, "device", shard);
-            print_json_number(out, "deviceId", device->id);
+            json_number_member(out, "deviceId", device->id);
             print_json(out, &device->times);
         } else {
             if (!*rows)

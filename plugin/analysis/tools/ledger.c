@@ -1,9 +1,9 @@
 /* The tool `ledger`: where the training thread's time went, by step as JSON and by rank as text. */
 #include "plugin/analysis/ledger.h"
 
-#include "plugin/analysis/print.h"
-#include "plugin/analysis/runs.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
+#include "plugin/analysis/training_runs.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -36,7 +36,7 @@ struct job {
 
 static void print_parts(FILE *out, const struct totals *totals)
 {
-    print_json_number(out, "wallNs", totals->wall_ns);
+    json_number_member(out, "wallNs", totals->wall_ns);
     json_key(out, "parts");
     for (int part = 0; part < PART_COUNT; part++) {
         json_raw(out, part ? ",\"" : "{\"");
@@ -82,10 +82,10 @@ static void on_step(void *context, const struct ledger_step *step)
     if (!shard->analysis->json)
         return;
     tool_json_begin(shard->out, "ledger", shard);
-    print_json_number(shard->out, "tid", step->tid);
-    print_json_number(shard->out, "step", step->number);
-    print_json_number(shard->out, "startNs", (uint64_t)step->start_ns);
-    print_json_number(shard->out, "endNs", (uint64_t)step->end_ns);
+    json_number_member(shard->out, "tid", step->tid);
+    json_number_member(shard->out, "step", step->number);
+    json_number_member(shard->out, "startNs", (uint64_t)step->start_ns);
+    json_number_member(shard->out, "endNs", (uint64_t)step->end_ns);
     if (step->has_gap)
         json_raw(shard->out, ",\"gap\":true");
     print_parts(shard->out, &one);
@@ -118,14 +118,14 @@ static int snapshot(struct rankscope_shard *shard, int64_t end_ns, void *totals)
 {
     struct rank *rank = shard->state;
 
-    ledger_reach(&rank->ledger, end_ns);
+    ledger_finish_step(&rank->ledger, end_ns);
     *(struct totals *)totals = rank->row.totals;
     return 0;
 }
 
 static int shard_end(struct rankscope_shard *shard)
 {
-    ledger_reach(&((struct rank *)shard->state)->ledger, INT64_MAX);
+    ledger_finish_step(&((struct rank *)shard->state)->ledger, INT64_MAX);
     return 0;
 }
 
@@ -176,7 +176,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
         change.parts[part] -= before->parts[part];
     if (analysis->json) {
         tool_json_begin_interval(out, "ledger", interval);
-        print_json_number(out, "steps", change.steps);
+        json_number_member(out, "steps", change.steps);
         print_parts(out, &change);
         return 0;
     }
@@ -253,8 +253,8 @@ static bool print_tables(const struct rankscope_analysis *analysis, FILE *out)
         ok &= buffer_append(&members, &row->member, sizeof(row->member));
     }
     if (ok)
-        ok = runs_each(members.data, BUFFER_COUNT(&members, struct run_member), print_table,
-                       &tables);
+        ok = training_runs_each(members.data, BUFFER_COUNT(&members, struct run_member),
+                                print_table, &tables);
     buffer_free(&members);
     return ok;
 }

@@ -1,6 +1,6 @@
 /* The tool `offcpu`: the time that threads spent off their CPUs, as folded stacks. */
 #include "plugin/analysis/ledger.h"
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
@@ -84,7 +84,7 @@ static int print_stacks(struct rankscope_shard *shard)
         }
         tool_json_begin(shard->out, "offcpu", shard);
         json_text_member(shard->out, "stack", folded);
-        print_json_number(shard->out, "totalNs", stack->total_ns);
+        json_number_member(shard->out, "totalNs", stack->total_ns);
         json_raw(shard->out, "}\n");
     }
     table_clear(&rank->stacks);

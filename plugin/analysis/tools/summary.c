@@ -1,7 +1,7 @@
 /* The tool `summary`: the count, total, p50, p99 and maximum of the spans of each name. */
 #include "plugin/analysis/histogram.h"
 #include "plugin/analysis/order.h"
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
@@ -174,7 +174,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
 
     if (analysis->json) {
         tool_json_begin_interval(out, "summary", interval);
-        print_json_number(out, "lost", now->lost - before->lost);
+        json_number_member(out, "lost", now->lost - before->lost);
         json_raw(out, ",\"kinds\":{");
     } else {
         if (!interval->index)
@@ -216,14 +216,14 @@ static void print_json(FILE *out, const struct row *row)
     json_text_member(out, "name", name_of(row));
     if (kind_of(row) == RANKSCOPE_MARKER)
         json_text_member(out, "domain", domain_of(row));
-    print_json_number(out, "count", row->count);
-    print_json_number(out, "totalNs", row->total_ns);
-    print_json_number(out, "p50Ns", histogram_percentile(&row->lengths, 50));
-    print_json_number(out, "p99Ns", histogram_percentile(&row->lengths, 99));
-    print_json_number(out, "maxNs", histogram_percentile(&row->lengths, 100));
-    print_json_number(out, "summed", row->summed);
-    print_json_number(out, "unfinished", row->unfinished);
-    print_json_number(out, "unfinishedNs", row->unfinished_ns);
+    json_number_member(out, "count", row->count);
+    json_number_member(out, "totalNs", row->total_ns);
+    json_number_member(out, "p50Ns", histogram_percentile(&row->lengths, 50));
+    json_number_member(out, "p99Ns", histogram_percentile(&row->lengths, 99));
+    json_number_member(out, "maxNs", histogram_percentile(&row->lengths, 100));
+    json_number_member(out, "summed", row->summed);
+    json_number_member(out, "unfinished", row->unfinished);
+    json_number_member(out, "unfinishedNs", row->unfinished_ns);
     json_raw(out, "}\n");
 }
 

@@ -50,11 +50,11 @@ void cli_expect_operands(const struct command *command, char **operands, int min
 int64_t cli_duration(const char *option, const char *value);
 
 /* One line on standard error, safe for a terminal whatever it quotes. */
-void cli_say(const char *format, ...) PRINTF_LIKE(1, 2);
-#define cli_die(...) (cli_say(__VA_ARGS__), exit(EXIT_ERROR))
+void cli_message(const char *format, ...) PRINTF_LIKE(1, 2);
+#define cli_die(...) (cli_message(__VA_ARGS__), exit(EXIT_ERROR))
 /* Exits with the error's text if `result` is not 0. */
 void cli_check(int result, const error_text *error);
-/* cli_say() as a callback. */
+/* cli_message() as a callback. */
 void cli_note(void *unused, const char *text);
 /* Exits with an error if standard output could not be written. */
 void cli_flush_output(void);

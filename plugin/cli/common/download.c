@@ -248,12 +248,12 @@ void download_print_totals(const struct download_totals *totals, const char *pat
     uint64_t lost = last->lost + totals->dropped;
 
     for (size_t i = 0; i < last->note_count; i++)
-        cli_say("%s", last->notes[i]);
+        cli_message("%s", last->notes[i]);
     if (!totals->size) {
-        cli_say("%s is not written", path);
+        cli_message("%s is not written", path);
         return;
     }
-    cli_say("wrote %s (%s): %" PRIu64 " records of %u trainer%s, %" PRIu64 " lost%s", path,
-            text_of_size(totals->size).text, last->records - totals->dropped, last->trainers,
-            last->trainers == 1 ? "" : "s", lost, lost ? "; its Gap records say where" : "");
+    cli_message("wrote %s (%s): %" PRIu64 " records of %u trainer%s, %" PRIu64 " lost%s", path,
+                text_of_size(totals->size).text, last->records - totals->dropped, last->trainers,
+                last->trainers == 1 ? "" : "s", lost, lost ? "; its Gap records say where" : "");
 }

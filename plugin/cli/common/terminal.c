@@ -19,7 +19,7 @@ void cli_progress_end(void)
     progress_is_shown = false;
 }
 
-void cli_say(const char *format, ...)
+void cli_message(const char *format, ...)
 {
     char raw[2048], line[4096];
     va_list arguments;
@@ -39,7 +39,7 @@ void cli_check(int result, const error_text *error)
 
 void cli_note(void *unused, const char *text)
 {
-    cli_say("%s", text);
+    cli_message("%s", text);
 }
 
 void cli_flush_output(void)

@@ -59,8 +59,8 @@ static void on_option(void *context, int key, char *value)
 
 static void on_write_failure(const error_text *cause)
 {
-    cli_say("%s; the trace ends here, the job runs on, and the verdict will cover its end",
-            cause->text);
+    cli_message("%s; the trace ends here, the job runs on, and the verdict will cover its end",
+                cause->text);
 }
 
 static void *run_download(void *context)
@@ -73,7 +73,7 @@ static void *run_download(void *context)
         return NULL;
     /* Otherwise stacks, full detail and device sources would go on slowing the job. */
     rankscope_trace_stop(run->download.client, NULL);
-    cli_say("%s; the trace ends here, and the job runs on", error.text);
+    cli_message("%s; the trace ends here, and the job runs on", error.text);
     return NULL;
 }
 
@@ -109,7 +109,7 @@ static void print_verdict(const struct run *run)
     else if (!result)
         result = verdict_from_temp_trace(&verdict, &run->recorded, &error);
     if (result)
-        cli_say("no verdict: %s", error.text);
+        cli_message("no verdict: %s", error.text);
     else
         verdict_print(&verdict, stderr);
     verdict_free(&verdict);
@@ -144,8 +144,9 @@ static void summarize(struct run *run)
     if (table_count(&run->summary))
         run_summary_print(&run->summary, stderr);
     if (!run->has_trainers)
-        cli_say("no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
-                "rankscope.step()");
+        cli_message(
+            "no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
+            "rankscope.step()");
     download_print_totals(&run->totals, run->path);
     if (run->has_trainers && !file_holds_whole_trace(run))
         fetch_flight_recorder(run);
@@ -167,8 +168,8 @@ static int trace_job(struct run *run, char **argv, error_text *error)
     run->download.client = run->own.client;
     result = pthread_create(&thread, NULL, run_download, run);
     if (result)
-        cli_say("cannot start a thread: %s; the trace is written when the job has ended",
-                strerror(result));
+        cli_message("cannot start a thread: %s; the trace is written when the job has ended",
+                    strerror(result));
     job_status = job_process_wait(run->job);
     __atomic_store_n(&run->job_has_exited, true, __ATOMIC_RELEASE);
     if (result)

@@ -1,7 +1,7 @@
 /* Runs each task on a detached thread, which shares only a socket with the monitor. */
 #include "plugin/frontends/dynolog/background_task.h"
 
-#include "plugin/frontends/dynolog/events.h"
+#include "plugin/core/events.h"
 #include "proto/util/table.h"
 
 #include <pthread.h>

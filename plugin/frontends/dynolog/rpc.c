@@ -1,8 +1,8 @@
 /* The RPC server. A frame is a 32-bit length in host order, followed by that much JSON. */
 #include "plugin/frontends/dynolog/rpc.h"
 
+#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "proto/util/text.h"
 

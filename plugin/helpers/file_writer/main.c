@@ -36,7 +36,7 @@ static int become_trainer(uid_t uid, pid_t pid, error_text *error)
     /* Last, so that what has been read is not of a later process with the same pid. */
     if (!proc_ids(pid, &its_uid, &gid) || !proc_belongs_to(pid, uid))
         result = fail(error, -ESRCH, "process %d has ended or changed its user", pid);
-    else if (!helper_become(uid, gid, groups.data, BUFFER_COUNT(&groups, gid_t)))
+    else if (helper_drop_privileges(uid, gid, groups.data, BUFFER_COUNT(&groups, gid_t)))
         result = fail(error, -EPERM,
                       "the monitor may not become user %u; run it as that user, or with "
                       "CAP_SETUID and CAP_SETGID",

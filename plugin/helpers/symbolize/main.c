@@ -90,8 +90,8 @@ static void name_address(Dwfl *modules, uint64_t address, char out[SYMBOL_BYTES]
 /* Fails once the monitor has hung up. */
 static int answer_one(struct table *processes)
 {
-    union question_descriptors control;
-    struct question question;
+    union symbolizer_descriptors control;
+    struct symbolizer_request question;
     struct msghdr message = {
         .msg_iov = &(struct iovec){&question, sizeof(question)},
         .msg_iovlen = 1,
@@ -129,7 +129,7 @@ int main(int argc, char **argv)
     if (argc != 3 || !text_to_number(argv[1], UINT32_MAX - 1, &uid) ||
         !text_to_number(argv[2], UINT32_MAX - 1, &gid))
         return 2;
-    if (!helper_become((uid_t)uid, (gid_t)gid, NULL, 0))
+    if (helper_drop_privileges((uid_t)uid, (gid_t)gid, NULL, 0))
         return 2;
     while (!answer_one(&processes))
         continue;

@@ -230,7 +230,7 @@ int sorter_next(struct sorter *sorter, struct event *event, error_text *error)
         if (result < 0)
             return result;
         if (result)
-            heap_sink_top(&sorter->heap);
+            heap_sift_down(&sorter->heap);
         else
             heap_pop(&sorter->heap);
         run = heap_top(&sorter->heap);

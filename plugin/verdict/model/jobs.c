@@ -1,6 +1,6 @@
 /* Groups trainers into jobs, one for each rank, and tells a job's processes from foreign ones. */
 #include "ipc/identity.h"
-#include "plugin/analysis/runs.h"
+#include "plugin/analysis/training_runs.h"
 #include "plugin/verdict/private.h"
 
 static struct run_member member_of(struct rank_steps *rank_steps)
@@ -175,7 +175,8 @@ void jobs_gather(struct verdict *verdict)
 
         verdict_append(verdict, &members, &member, sizeof(member));
     }
-    if (!runs_each(members.data, BUFFER_COUNT(&members, struct run_member), add_job, verdict))
+    if (!training_runs_each(members.data, BUFFER_COUNT(&members, struct run_member), add_job,
+                            verdict))
         verdict->is_out_of_memory = true;
     buffer_free(&members);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)

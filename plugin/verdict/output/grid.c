@@ -4,7 +4,7 @@
  */
 #include "plugin/verdict/output/grid.h"
 
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/verdict/output/rank_summary.h"
 
 #include <inttypes.h>
@@ -194,12 +194,12 @@ static void write_column(const struct grid *grid, size_t first)
         marks |= marks_of(grid, step);
     }
     fprintf(grid->out, "%s{\"first\":%" PRIu64, first ? "," : "", job_row(job, 0, first)->number);
-    print_json_number(grid->out, "last", job_row(job, 0, end - 1)->number);
-    print_json_number(grid->out, "mean", microseconds((int64_t)(sum_ns / MAX(end - first, 1))));
-    print_json_number(grid->out, "max", microseconds((int64_t)slowest_ns));
-    print_json_number(grid->out, "slowest", job_row(job, 0, slowest)->number);
-    print_json_number(grid->out, "marks", marks);
-    print_json_number(grid->out, "hasRegularStep", has_regular_step(job, first, end));
+    json_number_member(grid->out, "last", job_row(job, 0, end - 1)->number);
+    json_number_member(grid->out, "mean", microseconds((int64_t)(sum_ns / MAX(end - first, 1))));
+    json_number_member(grid->out, "max", microseconds((int64_t)slowest_ns));
+    json_number_member(grid->out, "slowest", job_row(job, 0, slowest)->number);
+    json_number_member(grid->out, "marks", marks);
+    json_number_member(grid->out, "hasRegularStep", has_regular_step(job, first, end));
     json_raw(grid->out, "}");
 }
 
@@ -228,8 +228,8 @@ void grid_write(FILE *out, const struct verdict *verdict, const struct judged_jo
         howmany(job->step_count, MIN(MAX(columns, MIN_COLUMNS), MAX_COLUMNS))};
 
     fprintf(out, "{\"rowRanks\":%zu", grid.row_ranks);
-    print_json_number(out, "columnSteps", grid.column_steps);
-    print_json_number(out, "median", microseconds((int64_t)job->normal_ns));
+    json_number_member(out, "columnSteps", grid.column_steps);
+    json_number_member(out, "median", microseconds((int64_t)job->normal_ns));
     write_ranks(&grid);
     json_raw(out, ",\"columns\":[");
     for (size_t step = 0; step < job->step_count; step += grid.column_steps)

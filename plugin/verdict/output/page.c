@@ -1,7 +1,7 @@
 /* Fills in page.html. The verdict and the ledgers are plain HTML; page.js draws the charts. */
 #include "plugin/verdict/output/page.h"
 
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 #include "plugin/verdict/output/grid.h"
 #include "plugin/verdict/output/rank_summary.h"
 

@@ -1,5 +1,5 @@
 /* Prints a verdict as lines of text, or as JSON. */
-#include "plugin/analysis/print.h"
+#include "plugin/analysis/tool_output.h"
 
 #include "plugin/verdict/private.h"
 
@@ -124,7 +124,7 @@ static void json_job(FILE *out, const struct judged_job *job, enum outcome outco
 {
     json_raw(out, "{\"job\":");
     json_string(out, job->ranks[0]->trainer.job);
-    print_json_number(out, "attempt", job->attempt);
+    json_number_member(out, "attempt", job->attempt);
     json_text(out, "verdict", outcome_names[outcome]);
 }
 
@@ -132,7 +132,7 @@ static void json_finding(FILE *out, const struct finding *finding)
 {
     json_job(out, finding->job, finding->outcome);
     if (finding->rank) {
-        print_json_number(out, "rank", finding->rank->trainer.rank);
+        json_number_member(out, "rank", finding->rank->trainer.rank);
         json_text(out, "host", finding->rank->trainer.host);
     } else {
         json_raw(out, ",\"rank\":null");
@@ -142,7 +142,7 @@ static void json_finding(FILE *out, const struct finding *finding)
         fprintf(out, "%s%u", rank == finding->ranks.data ? "" : ",", *rank);
     fprintf(out, "],\"everyRank\":%s", finding->hits_every_rank ? "true" : "false");
     json_text(out, "cause", cause_names[finding->cause]);
-    print_json_number(out, "costNs", (uint64_t)finding->cost_ns);
+    json_number_member(out, "costNs", (uint64_t)finding->cost_ns);
     fprintf(out, ",\"steps\":[%" PRIu64 ",%" PRIu64 "]", finding->first_step, finding->last_step);
     if (finding->culprit_pid) {
         fprintf(out, ",\"culprit\":{\"pid\":%u,\"tid\":%u", finding->culprit_pid,
@@ -182,11 +182,11 @@ void verdict_print_json(const struct verdict *verdict, FILE *out)
     BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
         json_raw(out, job == verdict->jobs.data ? "" : ",");
         json_job(out, *job, (*job)->outcome);
-        print_json_number(out, "ranks", (*job)->rank_count + (*job)->unread_count);
-        print_json_number(out, "worldSize", (*job)->world_size + (*job)->unread_count);
-        print_json_number(out, "judgedSteps", (*job)->judged_count);
-        print_json_number(out, "medianStepNs", (uint64_t)(*job)->normal_ns);
-        print_json_number(out, "lost", (*job)->lost);
+        json_number_member(out, "ranks", (*job)->rank_count + (*job)->unread_count);
+        json_number_member(out, "worldSize", (*job)->world_size + (*job)->unread_count);
+        json_number_member(out, "judgedSteps", (*job)->judged_count);
+        json_number_member(out, "medianStepNs", (uint64_t)(*job)->normal_ns);
+        json_number_member(out, "lost", (*job)->lost);
         json_notes(out, verdict, *job);
     }
     json_raw(out, "]");

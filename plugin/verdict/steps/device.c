@@ -80,10 +80,10 @@ static void turn(struct rank_steps_builder *builder, int64_t ns, bool is_busy)
 {
     struct device_view *view = &builder->device;
 
-    ledger_reach(&builder->ledger, ns);
+    ledger_finish_step(&builder->ledger, ns);
     count_until(view, ns);
     if (builder->ledger.in_step) {
-        ledger_divide(&builder->ledger, ns);
+        ledger_advance(&builder->ledger, ns);
         take_parts(view, builder->ledger.step.parts);
     }
     view->is_busy = is_busy;

@@ -150,7 +150,7 @@ static void end_tail(struct rank_steps_builder *builder, int64_t end_ns)
         return;
     builder->ledger.step.end_ns =
         MAX(end_ns, MAX(builder->ledger.now_ns, builder->ledger.step.start_ns));
-    ledger_reach(&builder->ledger, INT64_MAX);
+    ledger_finish_step(&builder->ledger, INT64_MAX);
     builder->in_tail = false;
 }
 
@@ -171,7 +171,7 @@ static int add_step(struct rank_steps_builder *builder, const struct rankscope_t
         (marker->unfinished || !builder->in_tail))
         return 0;
     end_tail(builder, marker->start_ns);
-    ledger_reach(&builder->ledger, INT64_MAX);
+    ledger_finish_step(&builder->ledger, INT64_MAX);
     /* The trace began between two of the host's steps, and the device's are numbered otherwise. */
     if (builder->steps == DEVICE_STEPS)
         rank_steps->steps.size = 0;
@@ -392,7 +392,7 @@ int rank_steps_builder_add(struct rank_steps_builder *builder,
     if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity))
         return add_step(builder, trainer, activity);
     if (activity->start_ns >= before->end_ns)
-        ledger_reach(&builder->ledger, activity->start_ns);
+        ledger_finish_step(&builder->ledger, activity->start_ns);
     if (!builder->ledger.in_step)
         result = before->end_ns ? begin_tail(builder, trainer, before->number + 1, before->end_ns)
                                 : begin_tail(builder, trainer, 0, activity->start_ns);
@@ -461,7 +461,7 @@ struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
 
     device_reach(builder, end_ns);
     end_tail(builder, end_ns);
-    ledger_reach(&builder->ledger, INT64_MAX);
+    ledger_finish_step(&builder->ledger, INT64_MAX);
     BUFFER_EACH(const struct hole, hole, &builder->holes)
         allow_for_hole(rank_steps, hole);
     if (builder->is_out_of_memory)

@@ -67,7 +67,7 @@ static bool on_log_entry(void *context, const struct kept_entry *entry, bool is_
 static struct ring_drain drain(struct fixture *fixture, bool writer_is_gone)
 {
     struct ring_drain result = {.on_record = on_record,
-                                .on_kept = on_log_entry,
+                                .on_log_entry = on_log_entry,
                                 .context = fixture,
                                 .writer_is_gone = writer_is_gone};
 

@@ -31,7 +31,7 @@ static struct buffer divide(int64_t since_ns, const activity_t *records, size_t 
 
     for (size_t i = 0; i < count; i++)
         assert_int_equal(ledger_add(&ledger, &trainer, &records[i]), 0);
-    ledger_reach(&ledger, INT64_MAX);
+    ledger_finish_step(&ledger, INT64_MAX);
     ledger_free(&ledger);
     return steps;
 }

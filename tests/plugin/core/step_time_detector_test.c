@@ -11,7 +11,7 @@ static unsigned run(struct step_time_detector *detector, unsigned steps, int64_t
         step_time_detector_add_step(detector, detector->stepped_ns,
                                     detector->stepped_ns + length_ms * MS_NS);
         if (step_time_detector_is_slow(detector)) {
-            step_time_detector_note_look(detector, detector->stepped_ns);
+            step_time_detector_note_check(detector, detector->stepped_ns);
             checks++;
         }
     }
@@ -55,11 +55,11 @@ static void a_long_pause_is_checked_again_soon_and_a_long_hang_is_not(void **sta
 
     run(&detector, 100, 100);
     now_ns = detector.stepped_ns + 300 * SECOND_NS;
-    step_time_detector_note_look(&detector, now_ns);
-    assert_false(step_time_detector_stands_still(&detector, now_ns + 100 * SECOND_NS));
-    step_time_detector_look_again(&detector, now_ns, 2 * SECOND_NS);
-    assert_false(step_time_detector_stands_still(&detector, now_ns + SECOND_NS));
-    assert_true(step_time_detector_stands_still(&detector, now_ns + 2 * SECOND_NS));
+    step_time_detector_note_check(&detector, now_ns);
+    assert_false(step_time_detector_is_stalled(&detector, now_ns + 100 * SECOND_NS));
+    step_time_detector_recheck_within(&detector, now_ns, 2 * SECOND_NS);
+    assert_false(step_time_detector_is_stalled(&detector, now_ns + SECOND_NS));
+    assert_true(step_time_detector_is_stalled(&detector, now_ns + 2 * SECOND_NS));
 }
 
 int main(void)

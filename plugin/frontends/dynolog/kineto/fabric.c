@@ -1,7 +1,7 @@
 /* Owns the socket, and processes on the loop the polls that the fabric thread has answered. */
 #include "plugin/frontends/dynolog/kineto/fabric.h"
 
-#include "plugin/frontends/dynolog/events.h"
+#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/kineto/fabric_thread.h"
 
 #include <fcntl.h>

@@ -4,8 +4,8 @@
  */
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 
+#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/kineto/selection.h"
 
 #include <stdio.h>

@@ -1,9 +1,9 @@
 /* Tells ranks from their launchers and workers, all of which poll, and follows the ranks. */
 #include "plugin/frontends/dynolog/kineto/pollers.h"
 
+#include "plugin/core/events.h"
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/events.h"
 
 #include <signal.h>
 #include <unistd.h>

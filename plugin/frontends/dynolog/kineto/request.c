@@ -1,8 +1,8 @@
 /* Kineto sends no result back, so the outcome is inferred from its file, polls and process. */
 #include "plugin/frontends/dynolog/kineto/request.h"
 
+#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/background_task.h"
-#include "plugin/frontends/dynolog/events.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* Talks to a file writer, which its user may stop or kill at any time. */
+#include "plugin/core/events.h"
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
-#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/recording/private.h"
 #include "proto/util/text.h"
 

@@ -1,6 +1,6 @@
 /* Moves the pages of a trace to its file writer, and reports the outcome. */
+#include "plugin/core/events.h"
 #include "plugin/core/helper.h"
-#include "plugin/frontends/dynolog/events.h"
 #include "plugin/frontends/dynolog/recording/private.h"
 #include "plugin/service/trace.h"
 #include "proto/util/text.h"

@@ -4,7 +4,7 @@
 #include "plugin/service/trace.h"
 
 /* A trace opens this long before its first step, so that device sources have time to start. */
-#define LEAD_NS (6 * DEVICE_PATIENCE_NS)
+#define LEAD_NS (6 * DEVICE_TIMEOUT_NS)
 #define LEAD_STEPS 3
 #define FIRST_STEP_TIMEOUT_NS (600 * SECOND_NS)
 #define STEP_TIMEOUT_NS (3600 * SECOND_NS)
@@ -124,7 +124,7 @@ static int begin(struct recording *recording, error_text *error)
         return result;
     recording->has_begun = true;
     recording->trace = trace_find(service, recording, id);
-    trace_notify(recording->trace, recording_wake, recording);
+    trace_notify_closed(recording->trace, recording_wake, recording);
     if (trace_is_opening(recording->trace))
         trace_notify_open(recording->trace, on_open, recording);
     else

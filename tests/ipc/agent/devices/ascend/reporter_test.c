@@ -42,7 +42,7 @@ static bool on_record(void *context, void *payload, size_t size)
 static uint64_t drain(bool writer_is_gone)
 {
     struct ring_drain result = {
-        .on_record = on_record, .on_kept = on_log_entry, .writer_is_gone = writer_is_gone};
+        .on_record = on_record, .on_log_entry = on_log_entry, .writer_is_gone = writer_is_gone};
 
     seen.entries = seen.repeats = seen.bytes.size = 0;
     ring_reader_drain(&reader, &result);
