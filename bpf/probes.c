@@ -48,8 +48,7 @@ void probes_free(struct probes *probes)
     rings_close(probes);
     if (probes->shared != MAP_FAILED)
         munmap(probes->shared, SHARED_BYTES);
-    if (probes->wake_fd >= 0)
-        close(probes->wake_fd);
+    close_if_open(probes->wake_fd);
     loader_free(probes->loader);
     free(probes);
 }

@@ -1,6 +1,7 @@
 /* Wires the monitor together, and runs it on one thread. */
 #include "ipc/transport/socket_claim.h"
 #include "plugin/clickhouse/default_spool.h"
+#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/dynolog.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"
@@ -112,7 +113,6 @@ static int start(struct rankscope_monitor *monitor, error_text *error)
     const struct rankscope_monitor_options *options = &monitor->options;
     int result = config_load(&monitor->config, options->config_path, options->settings, error);
     bool follows_another;
-    sigset_t signals;
 
     if (!result)
         result = service_check_proc(error);
@@ -148,11 +148,9 @@ static int start(struct rankscope_monitor *monitor, error_text *error)
     malloc_trim(0); /* reading Linux's BTF took some megabytes */
     service_start(&monitor->service);
     log_info(&monitor->log, "listening on %s", monitor->config.socket);
-    signals_block(&signals);
-    result = pthread_create(&monitor->thread, NULL, run, monitor);
-    signals_restore(&signals);
+    result = thread_start(&monitor->thread, run, monitor);
     if (result)
-        return fail(error, -result, "cannot start the monitor's thread: %s", strerror(result));
+        return fail(error, result, "cannot start the monitor's thread: %s", strerror(-result));
     monitor->is_running = true;
     return 0;
 }
@@ -199,12 +197,10 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
     step_table_free(monitor->step_table);
     collector_free(monitor->collector);
     registry_free(&monitor->registry);
-    if (monitor->on_stop)
-        event_free(monitor->on_stop);
+    event_destroy(monitor->on_stop);
     if (monitor->events)
         event_base_free(monitor->events);
-    if (monitor->stop_fd >= 0)
-        close(monitor->stop_fd);
+    close_if_open(monitor->stop_fd);
     if (monitor->lock_fd >= 0)
         socket_release(monitor->config.socket, monitor->lock_fd);
     free(monitor);

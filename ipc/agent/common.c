@@ -84,12 +84,9 @@ int agent_wait_until(int64_t deadline_ns)
 
 int agent_start_thread(void *(*run)(void *))
 {
-    sigset_t signals;
     pthread_t thread;
     int result;
 
-    signals_block(&signals);
-    result = pthread_create(&thread, NULL, run, NULL);
-    signals_restore(&signals);
-    return result ? -result : -pthread_detach(thread);
+    result = thread_start(&thread, run, NULL);
+    return result ? result : -pthread_detach(thread);
 }

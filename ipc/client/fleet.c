@@ -182,8 +182,6 @@ int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)
             ok &= buffer_append(trainers, &one, sizeof(one));
         }
     }
-    if (trainers->size)
-        qsort(trainers->data, BUFFER_COUNT(trainers, struct fleet_trainer),
-              sizeof(struct fleet_trainer), by_job_and_rank);
+    buffer_sort(trainers, sizeof(struct fleet_trainer), by_job_and_rank);
     return ok ? fleet_check_any_left(fleet, error) : fail_memory(error);
 }

@@ -49,8 +49,7 @@ int handover_listen(const char *path, error_text *error)
         return fd;
 failed:
     result = fail_errno(error, "cannot listen on %s", address.sun_path);
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     return result;
 }
 
@@ -68,8 +67,7 @@ int handover_receive(int socket_fd, pid_t *pid)
             memcpy(&sender, CMSG_DATA(part), sizeof(sender));
         for (size_t at = 0; part->cmsg_type == SCM_RIGHTS && CMSG_LEN(at) < part->cmsg_len;
              at += sizeof(int)) {
-            if (ring_fd >= 0)
-                close(ring_fd);
+            close_if_open(ring_fd);
             memcpy(&ring_fd, CMSG_DATA(part) + at, sizeof(ring_fd));
         }
     }

@@ -1,6 +1,8 @@
 /* The queue of finished operations. */
 #include "ipc/transport/operation.h"
 
+#include "proto/util/base.h"
+
 #include "proto/util/signals.h"
 
 #include <sys/eventfd.h>
@@ -58,8 +60,7 @@ int operation_queue_init(struct operation_queue *queue)
 
 void operation_queue_free(struct operation_queue *queue)
 {
-    if (queue->event_fd >= 0)
-        close(queue->event_fd);
+    close_if_open(queue->event_fd);
     pthread_mutex_destroy(&queue->lock);
 }
 

@@ -82,7 +82,6 @@ int socket_check_listening(const char *path, error_text *error)
 {
     int fd = socket_connect(path, error);
 
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     return fd >= 0 || fd == -EAGAIN ? 0 : fd;
 }

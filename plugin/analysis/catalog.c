@@ -2,7 +2,6 @@
 #include "plugin/analysis/catalog.h"
 
 #include "plugin/analysis/import_mapping.h"
-#include "plugin/analysis/order.h"
 #include "plugin/import/importer.h"
 #include "proto/util/temp_streams.h"
 
@@ -337,9 +336,7 @@ static int report_holes(const struct catalog *catalog, const struct analysis_lis
 
         windows.size = 0;
         ok = find_windows(catalog, catalog->shards[i], &windows);
-        if (windows.size)
-            qsort(windows.data, BUFFER_COUNT(&windows, struct window), sizeof(struct window),
-                  by_start);
+        buffer_sort(&windows, sizeof(struct window), by_start);
         BUFFER_EACH(const struct window, window, &windows) {
             if (seen_until_ns && window->from_ns - seen_until_ns > MIN_HOLE_NS)
                 listener->hole(listener->context, &catalog->shards[i]->trainer, seen_until_ns,

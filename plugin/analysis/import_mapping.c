@@ -1,7 +1,6 @@
 /* Matches imported processes to the trainers of our own traces, and makes jobs of the rest. */
 #include "plugin/analysis/import_mapping.h"
 
-#include "plugin/analysis/order.h"
 #include "plugin/analysis/stream.h"
 #include "plugin/import/importer.h"
 
@@ -291,9 +290,7 @@ static int align_steps(struct mapper *mapper)
             return fail_memory(mapper->error);
         }
     }
-    if (inferred.size)
-        qsort(inferred.data, BUFFER_COUNT(&inferred, void *), sizeof(void *),
-              by_job_and_first_step);
+    buffer_sort(&inferred, sizeof(void *), by_job_and_first_step);
     BUFFER_EACH(struct import_mapping *, each, &inferred) {
         struct import_mapping *mapping = *each;
 

@@ -6,7 +6,6 @@
 #include "plugin/analysis/stream.h"
 
 #include "plugin/analysis/import_mapping.h"
-#include "plugin/analysis/order.h"
 #include "plugin/analysis/record_order.h"
 #include "proto/util/heap.h"
 

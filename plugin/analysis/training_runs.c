@@ -1,7 +1,6 @@
 /* Groups the trainers of each launcher, and then merges groups, by the surest rule first. */
 #include "plugin/analysis/training_runs.h"
 
-#include "plugin/analysis/order.h"
 #include "proto/util/table.h"
 
 #include <stdlib.h>

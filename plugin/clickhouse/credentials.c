@@ -70,7 +70,6 @@ int credentials_read(struct credentials *credentials, const char *path, error_te
     else
         result = parse(credentials, text, path, error);
     explicit_bzero(text, sizeof(text));
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     return result;
 }

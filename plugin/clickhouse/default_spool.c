@@ -33,8 +33,7 @@ static void migrate_old_spool(const struct config *config, int spool, struct log
                     error.text);
     else
         rmdir(path);
-    if (old >= 0)
-        close(old);
+    close_if_open(old);
 }
 
 int default_spool_make(const struct config *config, struct log *log, error_text *error)

@@ -401,7 +401,6 @@ int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, int s
                error_text *error)
 {
     struct spool *spool = *out = malloc(sizeof(*spool));
-    sigset_t signals;
     int result;
 
     if (!spool)
@@ -422,11 +421,9 @@ int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, int s
     result = queue_existing_files(spool, error);
     if (result)
         return result;
-    signals_block(&signals);
-    result = pthread_create(&spool->thread, NULL, run_spool_thread, spool);
-    signals_restore(&signals);
+    result = thread_start(&spool->thread, run_spool_thread, spool);
     if (result)
-        return fail(error, -result, "cannot start the spool's thread: %s", strerror(result));
+        return fail(error, result, "cannot start the spool's thread: %s", strerror(-result));
     spool->has_thread = true;
     return 0;
 }
@@ -458,8 +455,7 @@ void spool_free(struct spool *spool, struct spool_counts *counts)
                 discard(spool, batch, error.text);
         }
     *counts = spool->counts;
-    if (spool->folder >= 0)
-        close(spool->folder);
+    close_if_open(spool->folder);
     free(spool->path);
     free(spool);
 }

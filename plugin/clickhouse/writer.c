@@ -174,7 +174,6 @@ int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *c
     const char *path = config->clickhouse_spool;
     char host[HOST_NAME_MAX + 1] = "";
     error_text cause;
-    sigset_t signals;
     int result;
 
     if (!writer)
@@ -197,11 +196,9 @@ int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *c
     writer->inserter = inserter_new(writer->server, writer->spool, writer->query_id, GRACE_SECONDS);
     if (!writer->inserter)
         return fail_memory(error);
-    signals_block(&signals);
-    result = pthread_create(&writer->thread, NULL, run_sender, writer);
-    signals_restore(&signals);
+    result = thread_start(&writer->thread, run_sender, writer);
     if (result)
-        return fail(error, -result, "cannot start a thread for ClickHouse: %s", strerror(result));
+        return fail(error, result, "cannot start a thread for ClickHouse: %s", strerror(-result));
     writer->has_thread = true;
     return 0;
 }

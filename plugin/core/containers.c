@@ -39,8 +39,7 @@ static int outermost(int fd, const char *own_path)
     if (stat(own_path, &own))
         return errno == ENOENT && fd < 0 ? SAME_AS_OURS : NOT_KNOWN;
     while (fd >= 0 && inode_of(fd) != own.st_ino) {
-        if (child >= 0)
-            close(child);
+        close_if_open(child);
         child = fd;
         fd = ioctl(child, NS_GET_PARENT);
     }
@@ -48,8 +47,7 @@ static int outermost(int fd, const char *own_path)
         close(fd);
         return child;
     }
-    if (child >= 0)
-        close(child);
+    close_if_open(child);
     return NOT_KNOWN;
 }
 
@@ -164,8 +162,7 @@ static bool may_share_our_network(pid_t pid)
     struct stat ours, theirs;
     bool is_known = fd >= 0 && !fstat(fd, &theirs) && !stat("/proc/self/net/unix", &ours);
 
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     if (is_known)
         return theirs.st_ino == ours.st_ino;
     /* It shows none once its main thread has ended, although other threads go on. */
@@ -189,7 +186,6 @@ bool container_has_process(const struct container *container, pid_t pid)
     int fd = open_container(pid);
     bool has_it = fd >= 0 && inode_of(fd) == container->inode;
 
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     return has_it;
 }

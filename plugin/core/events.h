@@ -1,8 +1,18 @@
-/* Conveniences for libevent's timers and events. Both accept the NULL of a failed event_new(). */
+/* libevent's timers in nanoseconds. */
 #pragma once
 
-#include "plugin/sources/collector.h"
+#include "proto/util/base.h"
 
+#include <event2/event.h>
+
+/* Rounds up, so that a timer never fires early. */
+static inline struct timeval timeval_of(int64_t ns)
+{
+    ns = MAX(ns, 0) + US_NS - 1;
+    return (struct timeval){ns / SECOND_NS, ns % SECOND_NS / US_NS};
+}
+
+/* This and the next accept the NULL of a failed event_new(). */
 static inline int timer_add(struct event *event, int64_t delay_ns)
 {
     const struct timeval delay = timeval_of(delay_ns);

@@ -43,8 +43,7 @@ size_t proc_read(pid_t pid, pid_t tid, const char *name, void *out, size_t size)
     int fd = open(path_of(pid, tid, name).text, O_RDONLY | O_CLOEXEC);
     ssize_t got = fd < 0 ? 0 : read(fd, out, size - 1);
 
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     ((char *)out)[MAX(got, 0)] = '\0';
     return (size_t)MAX(got, 0);
 }

@@ -306,7 +306,6 @@ void nng_frontend_free(struct nng_frontend *frontend)
         event_free(frontend->watchers[i]);
     server_free(frontend->remote);
     server_free(frontend->server);
-    if (frontend->ring_socket >= 0)
-        close(frontend->ring_socket);
+    close_if_open(frontend->ring_socket);
     free(frontend);
 }

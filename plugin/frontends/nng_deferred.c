@@ -98,7 +98,6 @@ static void drop_earlier(const struct deferred_call *call)
 /* Replies now if `wait_ns` is 0. Otherwise keeps a copy of the call for at most that long. */
 static int reply_within(const struct deferred_call *call, int64_t wait_ns, error_text *error)
 {
-    const struct timeval wait = timeval_of(wait_ns);
     struct deferred_call *deferred;
 
     if (!wait_ns) {
@@ -115,7 +114,7 @@ static int reply_within(const struct deferred_call *call, int64_t wait_ns, error
         return fail_memory(error);
     }
     DL_APPEND(call->calls->list, deferred);
-    event_add(deferred->timer, &wait);
+    timer_add(deferred->timer, wait_ns);
     if (call->started_id)
         trace_notify_open(call->trace, wake, deferred);
     else if (call->trace)

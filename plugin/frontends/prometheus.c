@@ -1,6 +1,7 @@
 /* Serves /metrics. The page is written at each round of the step table, and scrapes share it. */
 #include "plugin/frontends/prometheus.h"
 
+#include "plugin/core/events.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "plugin/frontends/token.h"
 #include "plugin/watch/metrics.h"
@@ -290,8 +291,7 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
         timer ? bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE) : NULL;
 
     if (!stream) {
-        if (timer)
-            event_free(timer);
+        event_destroy(timer);
         free(client);
         return NULL;
     }

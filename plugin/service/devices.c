@@ -27,7 +27,7 @@ static enum live_source choose_source(const struct service *service,
         return configured;
     if (device->requested > LIVE_AUTO && device->windows[device->requested])
         return device->requested;
-    for (enum live_source source = LIVE_MSPTI; source > LIVE_NONE; source--)
+    for (enum live_source source = LIVE_SOURCE_COUNT - 1; source > LIVE_NONE; source--)
         if (device->windows[source])
             return source;
     return configured;

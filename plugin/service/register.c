@@ -342,8 +342,7 @@ static int register_process(struct service *service, const struct peer *peer,
         result = process_copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
     if (!result)
         result = admit(service, peer, request, process, ring_fd, reply, error);
-    if (ring_fd >= 0)
-        close(ring_fd);
+    close_if_open(ring_fd);
     if (result && is_new)
         process_drop(process);
     return result;

@@ -1,4 +1,5 @@
 /* Checks a trace request, and starts, finds and frees traces. */
+#include "plugin/core/events.h"
 #include "plugin/service/private.h"
 
 #include <strings.h>
@@ -228,8 +229,7 @@ void trace_free(struct trace *trace)
         trace_stream_free(stream);
     if (trace->state != WINDOW_CLOSED)
         kernel_demand(service->kernel, &trace->demand, -1);
-    if (trace->timer)
-        event_free(trace->timer);
+    event_destroy(trace->timer);
     selection_free(&trace->selection);
     buffer_free(&trace->ranks_found);
     free(trace);

@@ -7,13 +7,6 @@
 /* How often a trace that has ended checks whether its device records have come. */
 #define DECODER_CHECK_NS (10 * MS_NS)
 
-static void set_timer(struct trace *trace, int64_t delay_ns)
-{
-    const struct timeval delay = timeval_of(delay_ns);
-
-    event_add(trace->timer, &delay);
-}
-
 /* An attached process cannot step, and is recorded for as long as the others take. */
 static bool needs_more_steps(const struct trace_stream *stream)
 {
@@ -63,7 +56,7 @@ static void close_once_decoded(struct trace *trace)
     if (is_done || monotonic_ns() >= trace->device_deadline_ns)
         close_window(trace);
     else
-        set_timer(trace, DECODER_CHECK_NS);
+        timer_add(trace->timer, DECODER_CHECK_NS);
 }
 
 /* Device records from inside the window may still be in a source, or wait for their names. */
@@ -74,7 +67,7 @@ static void close_after_devices(struct trace *trace)
 
     if (waits_for_devices(trace)) {
         trace->state = WINDOW_FLUSHING;
-        set_timer(trace, EXIT_CHECK_NS);
+        timer_add(trace->timer, EXIT_CHECK_NS);
         return;
     }
     if (trace->state == WINDOW_FLUSHING)
@@ -83,7 +76,7 @@ static void close_after_devices(struct trace *trace)
     DL_FOREACH(trace->streams, stream) {
         if (collector_holds_device_records(collector, stream->trainer)) {
             trace->device_deadline_ns = monotonic_ns() + DEVICE_DELAY_NS;
-            set_timer(trace, DECODER_CHECK_NS);
+            timer_add(trace->timer, DECODER_CHECK_NS);
             return;
         }
     }
@@ -146,10 +139,10 @@ static void begin_window(struct trace *trace, int64_t from_ns)
     if (trace->steps) {
         trace->steps_deadline_ns = from_ns + trace->length_ns;
         choose_steps(trace);
-        set_timer(trace, EXIT_CHECK_NS);
+        timer_add(trace->timer, EXIT_CHECK_NS);
     } else if (trace->length_ns) {
         trace->to_ns = from_ns + trace->length_ns;
-        set_timer(trace, trace->length_ns);
+        timer_add(trace->timer, trace->length_ns);
     }
     DL_FOREACH(trace->streams, stream) {
         stream->from_ns = MAX(stream->from_ns, from_ns);
@@ -162,9 +155,9 @@ static void begin_window(struct trace *trace, int64_t from_ns)
 static void begin_when_ready(struct trace *trace, int64_t from_ns)
 {
     if (!kernel_prepare(trace->service->kernel, &trace->demand))
-        set_timer(trace, 0);
+        timer_add(trace->timer, 0);
     else if (trace->device_source && waits_for_devices(trace))
-        set_timer(trace, EXIT_CHECK_NS);
+        timer_add(trace->timer, EXIT_CHECK_NS);
     else
         begin_window(trace, from_ns);
 }
@@ -181,9 +174,9 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     else if (trace->state == WINDOW_DECODING)
         close_once_decoded(trace);
     else if (trace->steps && waits_for_steps(trace))
-        set_timer(trace, EXIT_CHECK_NS);
+        timer_add(trace->timer, EXIT_CHECK_NS);
     else if (!trace->steps && left_ns > 0)
-        set_timer(trace, left_ns);
+        timer_add(trace->timer, left_ns);
     else
         end_window(trace);
 }
@@ -194,7 +187,7 @@ void traces_on_device_report(const struct service *service)
 
     DL_FOREACH(service->traces, trace)
         if (trace->state == WINDOW_OPENING || trace->state == WINDOW_FLUSHING)
-            set_timer(trace, 0);
+            timer_add(trace->timer, 0);
 }
 
 void trace_stop(struct trace *trace)
@@ -218,7 +211,7 @@ void trace_stream_on_step(struct trace_stream *stream, const activity_t *step)
     if (step->id >= last_step) {
         stream->to_ns = step->id == last_step ? step->end_ns : step->start_ns;
         trace->short_of_steps += step->id > last_step;
-        set_timer(trace, 0);
+        timer_add(trace->timer, 0);
     }
 }
 

@@ -1,4 +1,5 @@
 /* The timer that drains every source, and the state that this layer keeps for each trainer. */
+#include "plugin/core/events.h"
 #include "plugin/sources/private.h"
 
 #include <malloc.h>
@@ -19,13 +20,11 @@
 
 static void set_period(struct collector *collector, int64_t period_ns)
 {
-    const struct timeval period = timeval_of(period_ns);
-
     if (period_ns == collector->period_ns)
         return;
     collector->period_ns = period_ns;
     if (period_ns)
-        event_add(collector->timer, &period);
+        timer_add(collector->timer, period_ns);
     else
         event_del(collector->timer);
 }
@@ -249,8 +248,7 @@ void collector_free(struct collector *collector)
         return;
     TABLE_EACH(process, process, &collector->processes)
         process_remove(process);
-    if (collector->timer)
-        event_free(collector->timer);
+    event_destroy(collector->timer);
     kernel_source_free(collector->kernel);
     registry_remove_observer(collector->registry, &collector->observer);
     table_clear(&collector->tenants);

@@ -1,9 +1,8 @@
 /* Watches the registered processes, and reads all their sources on one timer. */
 #pragma once
 
+#include "plugin/core/events.h"
 #include "plugin/sources/kernel.h"
-
-#include <event2/event.h>
 
 /* How long a device record may wait in a decoder. */
 #define DEVICE_DELAY_NS (300 * MS_NS)
@@ -88,9 +87,3 @@ bool collector_holds_device_records(const struct collector *collector,
  */
 bool collector_emit_device_records(struct collector *collector, const struct trainer *trainer,
                                    int64_t until_ns);
-
-static inline struct timeval timeval_of(int64_t ns)
-{
-    ns = MAX(ns, 0) + US_NS - 1;
-    return (struct timeval){ns / SECOND_NS, ns % SECOND_NS / US_NS};
-}

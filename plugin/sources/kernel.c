@@ -1,4 +1,5 @@
 /* Tells the BPF probes which processes to follow, and stores the Linux events that they report. */
+#include "plugin/core/events.h"
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 #include "plugin/sources/stacks.h"
@@ -190,8 +191,7 @@ void kernel_source_free(struct kernel_source *kernel)
 {
     if (!kernel)
         return;
-    if (kernel->wake)
-        event_free(kernel->wake);
+    event_destroy(kernel->wake);
     probes_free(kernel->probes);
     stack_namer_free(kernel->namer);
     free(kernel);

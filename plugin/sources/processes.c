@@ -1,5 +1,6 @@
 /* Watches each registered process, and retires a trainer when its last one exits. */
 #include "ipc/transport/descriptors.h"
+#include "plugin/core/events.h"
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 
@@ -42,10 +43,8 @@ void process_remove(struct process *process)
     if (process->source.owner)
         DL_DELETE(process->source.owner->processes, process);
     agent_source_close(&process->source);
-    if (process->on_exit)
-        event_free(process->on_exit);
-    if (process->pidfd >= 0)
-        close(process->pidfd);
+    event_destroy(process->on_exit);
+    close_if_open(process->pidfd);
     table_remove(&process->collector->processes, process);
 }
 

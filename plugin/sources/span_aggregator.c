@@ -194,9 +194,7 @@ void span_aggregator_process(struct span_aggregator *aggregator, int64_t read_ns
 {
     struct short_span *spans = aggregator->spans.data;
 
-    if (aggregator->boundaries.size)
-        qsort(aggregator->boundaries.data, BUFFER_COUNT(&aggregator->boundaries, int64_t),
-              sizeof(int64_t), earliest_first);
+    buffer_sort(&aggregator->boundaries, sizeof(int64_t), earliest_first);
     TABLE_EACH(sum, sum, &aggregator->sums)
         sum->limit_ns = MIN(sum->limit_ns, boundary_after(aggregator, sum->activity.start_ns));
     for (size_t i = 0; i < BUFFER_COUNT(&aggregator->spans, struct short_span); i++)

@@ -103,10 +103,7 @@ void stack_namer_load_some(struct stack_namer *namer)
             return;
     }
     close_kallsyms(namer);
-    if (namer->kernel_symbols.size)
-        qsort(namer->kernel_symbols.data,
-              BUFFER_COUNT(&namer->kernel_symbols, struct kernel_symbol),
-              sizeof(struct kernel_symbol), by_address);
+    buffer_sort(&namer->kernel_symbols, sizeof(struct kernel_symbol), by_address);
     namer->is_loaded = true;
 }
 

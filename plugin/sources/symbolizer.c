@@ -81,8 +81,7 @@ static int send_request(const struct helper *helper, const struct symbolizer_req
     if (fds[0] >= 0 && fds[1] >= 0)
         result = sendmsg(helper->socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? -errno : 0;
     for (size_t i = 0; i < COUNT_OF(fds); i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+        close_if_open(fds[i]);
     return result;
 }
 
@@ -137,8 +136,7 @@ void symbolizer_stop(struct symbolizer *symbolizer)
 {
     TABLE_EACH(helper, helper, &symbolizer->helpers) {
         helper_kill(helper->pid, &symbolizer->killed);
-        if (helper->socket >= 0)
-            close(helper->socket);
+        close_if_open(helper->socket);
     }
     table_clear(&symbolizer->helpers);
     helpers_reap(&symbolizer->killed, 50);

@@ -213,9 +213,7 @@ static int gravest_first(const void *left, const void *right)
 
 void verdict_sort(struct verdict *verdict)
 {
-    if (verdict->findings.size)
-        qsort(verdict->findings.data, BUFFER_COUNT(&verdict->findings, struct finding),
-              sizeof(struct finding), gravest_first);
+    buffer_sort(&verdict->findings, sizeof(struct finding), gravest_first);
 }
 
 int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,

@@ -2,6 +2,7 @@
 #include "plugin/watch/clickhouse_sink.h"
 
 #include "plugin/clickhouse/writer.h"
+#include "plugin/core/events.h"
 
 #include <inttypes.h>
 #include <sys/eventfd.h>
@@ -158,8 +159,7 @@ void clickhouse_sink_free(struct clickhouse_sink *sink)
 
     if (!sink)
         return;
-    if (sink->on_saved)
-        event_free(sink->on_saved);
+    event_destroy(sink->on_saved);
     if (sink->is_running) {
         clickhouse_writer_drain(sink->writer);
         check_saved(sink);
@@ -172,8 +172,7 @@ void clickhouse_sink_free(struct clickhouse_sink *sink)
         report(sink, last);
         log_info(sink->service->registry->log, "ClickHouse: %s", sink->feature.detail.text);
     }
-    if (sink->saved_fd >= 0)
-        close(sink->saved_fd);
+    close_if_open(sink->saved_fd);
     service_set_feature(sink->service, NULL);
     step_table_set_sink_counts(sink->step_table, NULL);
     free(sink);

@@ -190,8 +190,7 @@ static void take_files(const struct config *config, int from, const char *path, 
         log_warning(log, "saved traces stay in %s until the next start: %s", path, error.text);
     else if (moved)
         log_info(log, "moved %d saved trace(s) from %s to %s", moved, path, config->incident_dir);
-    if (folder >= 0)
-        close(folder);
+    close_if_open(folder);
 }
 
 static void close_to_others(struct config *config, struct log *log)

@@ -1,6 +1,7 @@
 /* Runs the rounds. A round reads each job through a verdict worker, and adds up its new rows. */
 #include "plugin/watch/step_table.h"
 
+#include "plugin/core/events.h"
 #include "plugin/watch/history.h"
 #include "plugin/watch/verdict_worker.h"
 
@@ -203,8 +204,8 @@ static void count_lost_steps(struct step_table *table, struct trainer *trainer, 
         totals->seen_ns = monotonic_ns();
     }
     LL_FOREACH(table->readers, reader)
-    if (reader->on_lost_steps)
-        reader->on_lost_steps(reader->context, count);
+        if (reader->on_lost_steps)
+            reader->on_lost_steps(reader->context, count);
 }
 
 static void on_step(void *table, struct trainer *trainer, const activity_t *step)
@@ -272,8 +273,8 @@ static void take_verdict(struct step_table *table)
             note_trainer(table, trainer, due);
     }
     LL_FOREACH(table->readers, reader)
-    if (reader->on_rows)
-        reader->on_rows(reader->context, job_rows);
+        if (reader->on_rows)
+            reader->on_rows(reader->context, job_rows);
 }
 
 void step_table_note_saved(struct step_table *table)
@@ -306,8 +307,8 @@ static void end_round(struct step_table *table)
             table_remove(&table->totals, totals);
         }
     LL_FOREACH(table->readers, reader)
-    if (reader->on_round)
-        reader->on_round(reader->context);
+        if (reader->on_round)
+            reader->on_round(reader->context);
 }
 
 static void next_job(struct step_table *table)
@@ -435,8 +436,7 @@ void step_table_free(struct step_table *table)
         return;
     verdict_worker_close(&table->worker);
     registry_remove_observer(table->registry, &table->observer);
-    if (table->timer)
-        event_free(table->timer);
+    event_destroy(table->timer);
     TABLE_EACH(job_rows, job_rows, &table->by_job)
         verdict_free(&job_rows->verdict);
     table_clear(&table->by_job);

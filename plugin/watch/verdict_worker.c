@@ -1,6 +1,7 @@
 /* Reads a job's trace from the monitor's own service, and judges or saves it on a thread. */
 #include "plugin/watch/verdict_worker.h"
 
+#include "plugin/core/events.h"
 #include "plugin/service/trace.h"
 #include "plugin/watch/incidents.h"
 
@@ -141,8 +142,7 @@ static void on_page(evutil_socket_t fd, short what, void *context)
 void verdict_worker_rest(struct verdict_worker *worker)
 {
     verdict_free(&worker->verdict);
-    if (worker->copy_fd >= 0)
-        close(worker->copy_fd);
+    close_if_open(worker->copy_fd);
     worker->copy_fd = -1;
 }
 
@@ -190,10 +190,7 @@ void verdict_worker_close(struct verdict_worker *worker)
     join_thread(worker);
     traces_drop(worker->service, worker);
     verdict_worker_rest(worker);
-    if (worker->on_page)
-        event_free(worker->on_page);
-    if (worker->on_thread)
-        event_free(worker->on_thread);
-    if (worker->done_fd >= 0)
-        close(worker->done_fd);
+    event_destroy(worker->on_page);
+    event_destroy(worker->on_thread);
+    close_if_open(worker->done_fd);
 }

@@ -8,6 +8,7 @@
 #include <stdint.h>
 #include <sys/param.h>
 #include <time.h>
+#include <unistd.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 /* -1, 0 or 1, for a qsort() comparator. */
@@ -33,6 +34,23 @@ void error_format(error_text *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Like fail(), for errno: adds its text to the message and returns it, negated. */
 int fail_errno(error_text *error, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Compares by several keys: the first ORDER() that is not 0. It evaluates all of them. */
+#define ORDER_BY(...) first_nonzero((const int[]){__VA_ARGS__}, COUNT_OF(((int[]){__VA_ARGS__})))
+
+static inline int first_nonzero(const int *orders, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (orders[i])
+            return orders[i];
+    return 0;
+}
+
+static inline void close_if_open(int fd)
+{
+    if (fd >= 0)
+        close(fd);
+}
 
 static inline int64_t clock_ns(clockid_t clock)
 {

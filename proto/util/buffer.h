@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 /* All zeros is an empty buffer. */
 struct buffer {
@@ -38,6 +39,14 @@ static inline size_t buffer_count_below(const struct buffer *buffer, size_t item
 #define BUFFER_COUNT_BELOW(buffer, type, member, key)                                              \
     buffer_count_below(buffer, sizeof(type), offsetof(type, member), (uint64_t)(key))
 #define BUFFER_COUNT(buffer, type) ((buffer)->size / sizeof(type))
+
+/* qsort() must not be given the NULL of an empty buffer. */
+static inline void buffer_sort(struct buffer *buffer, size_t item_size,
+                               int (*compare)(const void *, const void *))
+{
+    if (buffer->size)
+        qsort(buffer->data, buffer->size / item_size, item_size, compare);
+}
 
 /* Visits each element of an array as `type *name`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */

@@ -19,3 +19,14 @@ static inline void signals_restore(const sigset_t *before)
 {
     pthread_sigmask(SIG_SETMASK, before, NULL);
 }
+
+/* Starts a thread that takes no signal. Returns 0 or a negative errno. */
+static inline int thread_start(pthread_t *thread, void *(*run)(void *), void *context)
+{
+    sigset_t before;
+
+    signals_block(&before);
+    int result = pthread_create(thread, NULL, run, context);
+    signals_restore(&before);
+    return -result;
+}

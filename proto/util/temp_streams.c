@@ -28,8 +28,7 @@ int temp_streams_open(struct temp_streams *file, error_text *error)
 
 void temp_streams_close(struct temp_streams *file)
 {
-    if (file->fd >= 0)
-        close(file->fd);
+    close_if_open(file->fd);
 }
 
 int temp_streams_check(const struct temp_streams *file, error_text *error)

@@ -1,6 +1,5 @@
 /* The tool `summary`: the count, total, p50, p99 and maximum of the spans of each name. */
 #include "plugin/analysis/histogram.h"
-#include "plugin/analysis/order.h"
 #include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"

@@ -46,10 +46,8 @@ static bool inputs_are_equal(const struct input *a, const struct input *b)
     a_fd = open(a->path, O_RDONLY | O_CLOEXEC);
     b_fd = open(b->path, O_RDONLY | O_CLOEXEC);
     are_equal = a_fd >= 0 && b_fd >= 0 && files_have_same_bytes(a_fd, b_fd);
-    if (a_fd >= 0)
-        close(a_fd);
-    if (b_fd >= 0)
-        close(b_fd);
+    close_if_open(a_fd);
+    close_if_open(b_fd);
     return are_equal;
 }
 

@@ -87,8 +87,7 @@ static int recreate(struct trace_output *output, const struct stat *old)
         output->open_result = output->fd < 0 ? -errno : 0;
         result = 0;
     }
-    if (folder >= 0)
-        close(folder);
+    close_if_open(folder);
     free(target);
     return result;
 }

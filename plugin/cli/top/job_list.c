@@ -234,8 +234,7 @@ int job_list_refresh(struct job_list *list, error_text *error)
     rankscope_client_close(client);
     if (result)
         job_list_clear(list);
-    else if (list->jobs.size)
-        qsort(list->jobs.data, BUFFER_COUNT(&list->jobs, struct listed_job),
-              sizeof(struct listed_job), worst_first);
+    else
+        buffer_sort(&list->jobs, sizeof(struct listed_job), worst_first);
     return result;
 }

@@ -208,8 +208,7 @@ void fabric_free(struct fabric *fabric)
     fabric_thread_free(fabric->thread);
     if (fabric->is_bound && *fabric->address.sun_path)
         unlink(fabric->address.sun_path);
-    if (fabric->fd >= 0)
-        close(fabric->fd);
+    close_if_open(fabric->fd);
     buffer_free(&fabric->backlog);
     free(fabric);
 }

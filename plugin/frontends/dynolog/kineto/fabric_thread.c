@@ -108,8 +108,7 @@ static int answer(const struct fabric_thread *thread, const struct sender *sende
     }
     snprintf(header.type, sizeof(header.type), "%s", type);
     result = sendmsg(thread->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
-    if (fd >= 0)
-        close(fd);
+    close_if_open(fd);
     return result;
 }
 
@@ -257,7 +256,6 @@ static void *run(void *context)
 int fabric_thread_new(struct fabric_thread **out, int fd, const char *path, error_text *error)
 {
     struct fabric_thread *thread = *out = malloc(sizeof(*thread));
-    sigset_t signals;
     int result = -EMFILE;
 
     if (!thread)
@@ -268,10 +266,8 @@ int fabric_thread_new(struct fabric_thread **out, int fd, const char *path, erro
                                      .event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                                      .stop_fd = eventfd(0, EFD_CLOEXEC),
                                      .lock = PTHREAD_MUTEX_INITIALIZER};
-    signals_block(&signals);
     if (thread->event_fd >= 0 && thread->stop_fd >= 0)
-        result = -pthread_create(&thread->id, NULL, run, thread);
-    signals_restore(&signals);
+        result = thread_start(&thread->id, run, thread);
     if (result)
         return fail(error, result, "cannot start a thread for Kineto's polls: %s",
                     strerror(-result));
@@ -291,10 +287,8 @@ void fabric_thread_free(struct fabric_thread *thread)
     }
     DL_FOREACH_SAFE(thread->offers, held, next)
         free(held);
-    if (thread->event_fd >= 0)
-        close(thread->event_fd);
-    if (thread->stop_fd >= 0)
-        close(thread->stop_fd);
+    close_if_open(thread->event_fd);
+    close_if_open(thread->stop_fd);
     buffer_free(&thread->answered);
     table_clear(&thread->user_counts);
     table_clear(&thread->contexts);

@@ -254,8 +254,7 @@ void kineto_output_check(void *data)
         result = fail_errno(&file->error, "the trainer cannot write %.300s", file->path);
     for (int is_temporary = 0; is_temporary < 2 && !result; is_temporary++)
         result = check_name(file, &location, is_temporary);
-    if (location.folder >= 0)
-        close(location.folder);
+    close_if_open(location.folder);
     if (!*file->confined_to && (file->is_inaccessible || (result == -EACCES && may_do_more)))
         result = 0;
     file->result = result;
@@ -276,8 +275,7 @@ void kineto_output_stat(void *data)
     if (!result && status.st_size && !is_other_users(file, &folder, &status))
         file->changed_ns = (int64_t)((uint64_t)status.st_ctim.tv_sec * SECOND_NS +
                                      (uint64_t)status.st_ctim.tv_nsec);
-    if (location.folder >= 0)
-        close(location.folder);
+    close_if_open(location.folder);
 }
 
 static void remove_reservation(void *data)
@@ -291,8 +289,7 @@ static void remove_reservation(void *data)
         if (!fstatat(location.folder, location.names[is_temporary], &status, AT_SYMLINK_NOFOLLOW) &&
             is_reservation(file, &status))
             unlinkat(location.folder, location.names[is_temporary], 0);
-    if (location.folder >= 0)
-        close(location.folder);
+    close_if_open(location.folder);
 }
 
 void kineto_output_release(const struct kineto_output *file, struct event_base *events)
