@@ -192,13 +192,12 @@ static int attach_to_counter(struct buffer *links, const struct bpf_program *pro
 
     for (int cpu = 0; !result && cpu < libbpf_num_possible_cpus(); cpu++) {
         int fd = (int)syscall(SYS_perf_event_open, &counter, -1, cpu, -1, PERF_FLAG_FD_CLOEXEC);
-        struct bpf_link *link;
 
         if (fd < 0) {
             result = errno == ENODEV ? 0 : -errno; /* the CPU is offline */
             continue;
         }
-        link = bpf_program__attach_perf_event(program, fd);
+        struct bpf_link *link = bpf_program__attach_perf_event(program, fd);
         result = keep_link(links, link);
         if (!link)
             close(fd);
@@ -256,7 +255,6 @@ int loader_new(struct loader **out, const struct probes_options *options, error_
 {
     struct loader *loader = calloc(1, sizeof(*loader));
     struct stat own;
-    int result;
 
     *out = loader;
     if (!loader)
@@ -267,7 +265,7 @@ int loader_new(struct loader **out, const struct probes_options *options, error_
             error, -ENOTSUP,
             "the monitor is not in the host's PID namespace; run it there (hostPID, --pid=host)");
     borrow_printer(options->log, options->log_context);
-    result = load(loader, options->ring_bytes, error);
+    int result = load(loader, options->ring_bytes, error);
     return_printer();
     if (result)
         return result;

@@ -24,14 +24,13 @@ static int map_leases(struct probes *probes, error_text *error)
 int probes_new(struct probes **out, const struct probes_options *options, error_text *error)
 {
     struct probes *probes = calloc(1, sizeof(*probes));
-    int result;
 
     if (!probes)
         return fail_memory(error);
     probes->options = *options;
     probes->wake_fd = -1;
     probes->shared = MAP_FAILED;
-    result = loader_new(&probes->loader, options, error);
+    int result = loader_new(&probes->loader, options, error);
     if (!result)
         result = map_leases(probes, error);
     if (result)
@@ -111,16 +110,15 @@ int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t r
                  error_text *error)
 {
     struct lease *lease = probes->leases;
-    int index, result;
 
     if (probes->lease_count == PROBE_LEASES)
         return fail(error, -EDQUOT, "the probes follow at most %d trainers", PROBE_LEASES);
-    result = probes->reader ? 0 : rings_open(probes, error);
+    int result = probes->reader ? 0 : rings_open(probes, error);
     if (result)
         return result;
     while (lease->owner)
         lease++;
-    index = (int)(lease - probes->leases);
+    int index = (int)(lease - probes->leases);
     probes->lease_end = MAX(probes->lease_end, index + 1);
     probes->lease_count++;
     lease->owner = owner;

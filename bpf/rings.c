@@ -48,12 +48,11 @@ static activity_t off_cpu_record(uint32_t pid, uint32_t tid,
 
 static struct details *details_of(struct probes *probes, uint32_t tid, uint64_t start_ns)
 {
-    struct details *details;
-
     /* What is left over belongs to off-CPU events that were lost. */
     if (table_count(&probes->pending_details) >= MAX_PENDING_DETAILS)
         table_remove(&probes->pending_details, table_oldest(&probes->pending_details));
-    details = table_get(&probes->pending_details, &tid, sizeof(tid), sizeof(*details), SIZE_MAX);
+    struct details *details =
+        table_get(&probes->pending_details, &tid, sizeof(tid), sizeof(*details), SIZE_MAX);
     if (details && details->start_ns != start_ns) {
         details->start_ns = start_ns;
         details->count = 0;
@@ -212,10 +211,9 @@ int rings_open(struct probes *probes, error_text *error)
 {
     const struct bpf_map *first = probes->skeleton->maps.osprobe_map_0, *map = NULL;
     struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
-    int result;
 
     probes->reader = ring_buffer__new(bpf_map__fd(first), on_event, probes, NULL);
-    result = probes->reader ? 0 : -errno;
+    int result = probes->reader ? 0 : -errno;
     while (!result && (map = bpf_object__next_map(probes->skeleton->obj, map)))
         if (map != first && bpf_map__type(map) == BPF_MAP_TYPE_RINGBUF)
             result = ring_buffer__add(probes->reader, bpf_map__fd(map), on_event, probes);
@@ -309,11 +307,10 @@ void probes_each_open(const struct probes *probes, int lease, activity_sink sink
 {
     TABLE_EACH(open_span, open, &probes->open) {
         const struct probe_thread *thread = &open->thread;
-        activity_t activity;
 
         if (thread->owner.generation != probes->shared[lease].generation)
             continue;
-        activity =
+        activity_t activity =
             off_cpu_record(thread->pid, *(const uint32_t *)table_key(open), &thread->switch_out);
         activity.unfinished = true;
         activity.nested = false; /* the stall around it has no record yet */

@@ -126,10 +126,9 @@ size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size)
     char path[64];
     size_t used = 0;
     ssize_t count;
-    int fd;
 
     snprintf(path, sizeof(path), "/proc/%d/%s", pid, file);
-    fd = open(path, O_RDONLY | O_CLOEXEC);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd >= 0) {
         while ((count = read(fd, out + used, size - 1 - used)) > 0)
             used += (size_t)count;
@@ -143,10 +142,9 @@ size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size)
 static pid_t parent_of(pid_t pid)
 {
     char stat[128];
-    const char *after_name;
 
     identity_read_proc(pid, "stat", stat, sizeof(stat));
-    after_name = strrchr(stat, ')');
+    const char *after_name = strrchr(stat, ')');
     if (!after_name || strlen(after_name) < strlen(") S 1"))
         return 0;
     return (pid_t)strtol(after_name + strlen(") S "), NULL, 10);
@@ -269,13 +267,12 @@ static struct name job_from(const struct environment *environment)
 {
     const char *chosen = get_variable(environment, "RANKSCOPE_JOB");
     const char *slurm_id = get_value(environment, "SLURM_JOB_ID");
-    struct name name;
 
     if (chosen && *chosen)
         return name_of(chosen);
     if (slurm_id)
         return slurm_name(environment, slurm_id);
-    name = name_of(get_value(environment, "SLURM_JOB_NAME"));
+    struct name name = name_of(get_value(environment, "SLURM_JOB_NAME"));
     if (!*name.text)
         name = name_of(get_value(environment, "TORCHELASTIC_RUN_ID"));
     if (!*name.text)

@@ -60,11 +60,10 @@ static void report_to_host(void *context)
 static int open_step_table(struct rankscope_monitor *monitor, error_text *error)
 {
     const struct config *config = &monitor->config;
-    int result;
 
     if (!*config->clickhouse && !monitor->options.metrics && !config->metrics)
         return 0;
-    result = step_table_new(&monitor->step_table, &monitor->service, error);
+    int result = step_table_new(&monitor->step_table, &monitor->service, error);
     if (!result && *config->clickhouse && config->spool_is_default) {
         result = default_spool_make(config, &monitor->log, error);
         monitor->has_default_spool = !result;
@@ -112,7 +111,6 @@ static int start(struct rankscope_monitor *monitor, error_text *error)
 {
     const struct rankscope_monitor_options *options = &monitor->options;
     int result = config_load(&monitor->config, options->config_path, options->settings, error);
-    bool follows_another;
 
     if (!result)
         result = service_check_proc(error);
@@ -121,7 +119,7 @@ static int start(struct rankscope_monitor *monitor, error_text *error)
     monitor->log = (struct log){
         .write = options->log, .context = options->log_context, .level = monitor->config.log_level};
     /* A monitor that is killed leaves its socket behind. */
-    follows_another = !access(monitor->config.socket, F_OK);
+    bool follows_another = !access(monitor->config.socket, F_OK);
     monitor->lock_fd = socket_claim(monitor->config.socket, error);
     if (monitor->lock_fd < 0)
         return monitor->lock_fd;
@@ -160,17 +158,15 @@ int rankscope_monitor_start(struct rankscope_monitor **out,
                             struct rankscope_error *error)
 {
     struct rankscope_monitor_options given;
-    struct rankscope_monitor *monitor;
-    int result;
 
     if (!options_copy(&given, sizeof(given), options))
         return fail(error, -EINVAL, "rankscope_monitor_options.size is not set");
-    monitor = calloc(1, sizeof(*monitor));
+    struct rankscope_monitor *monitor = calloc(1, sizeof(*monitor));
     if (!monitor)
         return fail_memory(error);
     monitor->lock_fd = monitor->stop_fd = -1;
     monitor->options = given;
-    result = start(monitor, error);
+    int result = start(monitor, error);
     if (result)
         rankscope_monitor_stop(monitor);
     else

@@ -81,10 +81,9 @@ int private_monitor_start(struct private_monitor *own, const char *config_path, 
     const struct rankscope_client_options client_options = {
         .size = sizeof(client_options), .socket = own->socket, .timeout_ms = -1};
     struct rankscope_client *client;
-    int result;
 
     *own = (struct private_monitor){0};
-    result = make_folder(own, error);
+    int result = make_folder(own, error);
     if (result)
         return result;
     snprintf(own->socket, sizeof(own->socket), "%s/monitor.sock", own->folder);

@@ -49,14 +49,13 @@ static size_t count_ended_before(const struct call_thread *thread, int64_t ns)
 void call_history_resolve(struct watched_track *watched)
 {
     struct track *track = &watched->track;
-    const struct call *calls;
-    size_t first, end;
 
     if (!watched->thread || track->call.is_launch)
         return;
-    calls = watched->thread->calls.data;
-    first = watched->thread->last_found = count_ended_before(watched->thread, track->stamp_ns);
-    end = MIN(call_count(watched->thread), first + MAX_INNER_CALLS);
+    const struct call *calls = watched->thread->calls.data;
+    size_t first = watched->thread->last_found =
+        count_ended_before(watched->thread, track->stamp_ns);
+    size_t end = MIN(call_count(watched->thread), first + MAX_INNER_CALLS);
     track->call = (struct call){0}; /* an inner call may have come since */
     for (size_t i = first; i < end; i++) {
         if (calls[i].begin_ns <= track->stamp_ns &&
@@ -160,7 +159,7 @@ void call_history_add(struct call_history *history, uint32_t tid, const struct c
 {
     struct call_thread *thread = get_thread(history, tid, call->end_ns);
     struct call *calls;
-    size_t count, at;
+    size_t count;
 
     if (!thread)
         return;
@@ -169,7 +168,7 @@ void call_history_add(struct call_history *history, uint32_t tid, const struct c
         resolve_tracks_until(thread, calls[MAX_CALLS / 2 - 1].end_ns);
         buffer_drop_front(&thread->calls, MAX_CALLS / 2 * sizeof(*call));
     }
-    at = count = call_count(thread);
+    size_t at = count = call_count(thread);
     if (call->end_ns < last_call_ns(thread))
         at = BUFFER_COUNT_BELOW(&thread->calls, struct call, end_ns, call->end_ns + 1);
     if (!buffer_grow(&thread->calls, sizeof(*call)))

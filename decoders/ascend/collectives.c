@@ -98,7 +98,6 @@ static void assign_info_and_seq(struct collectives *collectives, struct collecti
                                 bool commit)
 {
     const struct call *launch = &collective->launch;
-    struct communicator *communicator;
     struct report_range info = {0}, order = {0};
     const uint64_t *group = &collective->info.group_hash;
 
@@ -111,8 +110,8 @@ static void assign_info_and_seq(struct collectives *collectives, struct collecti
         order = report_index_find(&collectives->order, *group, info.first->ns, info.first->ns);
     if (table_count(&collectives->communicators) >= MAX_COMMUNICATORS)
         table_remove(&collectives->communicators, table_oldest(&collectives->communicators));
-    communicator = table_get(&collectives->communicators, group, sizeof(*group),
-                             sizeof(*communicator), SIZE_MAX);
+    struct communicator *communicator = table_get(&collectives->communicators, group,
+                                                  sizeof(*group), sizeof(*communicator), SIZE_MAX);
     if (!communicator)
         return;
     collective->seq = order.count ? order.earlier + communicator->inserted : communicator->next_seq;
@@ -246,14 +245,14 @@ bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
 {
     struct report_range calls =
         report_index_find(&collectives->calls, tid, launch->begin_ns, launch->end_ns);
-    struct collective *collective;
 
     if (!calls.count)
         return false;
     if (collectives->load + 1 + calls.count > MAX_LOAD)
         make_room(collectives);
-    collective = table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
-                           sizeof(*collective) + calls.count * sizeof(struct part));
+    struct collective *collective =
+        table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
+                  sizeof(*collective) + calls.count * sizeof(struct part));
     if (!collective) {
         output_gap(collectives->output, "collectives", 1, launch->begin_ns, launch->end_ns);
         return true;

@@ -108,7 +108,6 @@ static void on_device_record(void *context, const uint8_t *record)
     struct device_event event = {.key.device_id = reader->device_id};
     const struct event_key *key = &event.key;
     uint64_t ticks = reader->framer.format->ticks_of(record);
-    int64_t ns;
 
     reader->framer.format->decode(record, reader->decoder->host.expanded_ids, &event);
     if (event.edge == EVENT_FLIP)
@@ -118,7 +117,7 @@ static void on_device_record(void *context, const uint8_t *record)
                                clock_to_unix_ns(reader->clock, key->flip.ticks), true);
     if (event.edge == EVENT_NONE || event.edge == EVENT_FLIP)
         return;
-    ns = clock_to_unix_ns(reader->clock, ticks);
+    int64_t ns = clock_to_unix_ns(reader->clock, ticks);
     if (ns < 0) {
         on_damage(reader, 1);
         return;
@@ -151,7 +150,6 @@ static int get_reader(struct decoder *decoder, uint32_t channel, uint32_t device
 {
     const struct format *format = format_of_channel(channel);
     const uint32_t key[] = {channel, format && format->decode ? device_id : 0};
-    struct channel_reader *reader;
 
     if (!format || key[1] >= RANKSCOPE_MAX_DEVICES)
         return -EINVAL;
@@ -160,7 +158,8 @@ static int get_reader(struct decoder *decoder, uint32_t channel, uint32_t device
         if (!decoder->waiting)
             return -ENOMEM;
     }
-    reader = *out = table_get(&decoder->readers, key, sizeof(key), sizeof(*reader), SIZE_MAX);
+    struct channel_reader *reader = *out =
+        table_get(&decoder->readers, key, sizeof(key), sizeof(*reader), SIZE_MAX);
     if (!reader)
         return -ENOMEM;
     if (reader->decoder)
@@ -224,7 +223,6 @@ int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, 
                  size_t size)
 {
     struct channel_reader *reader;
-    int result;
 
     if (is_dictionary(channel)) {
         report_lost_names(&decoder->host,
@@ -236,7 +234,7 @@ int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, 
         if (channel == RANKSCOPE_CHANNEL_STARS &&
             other->channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING)
             framer_flush(&other->framer);
-    result = get_reader(decoder, channel, device_id, &reader);
+    int result = get_reader(decoder, channel, device_id, &reader);
     if (result || !size)
         return result;
     /* Spans that were open when the channel ended have since finished unseen. */
@@ -252,13 +250,12 @@ int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, 
 int decoder_break(struct decoder *decoder, uint32_t channel, uint32_t device_id, bool dropped)
 {
     struct channel_reader *reader;
-    int result;
 
     if (is_dictionary(channel)) {
         report_lost_names(&decoder->host, dictionary_end_line(&decoder->host.dictionary, channel));
         return 0;
     }
-    result = get_reader(decoder, channel, device_id, &reader);
+    int result = get_reader(decoder, channel, device_id, &reader);
     if (result)
         return result;
     framer_break(&reader->framer, dropped);

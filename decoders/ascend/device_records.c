@@ -22,12 +22,12 @@ static const char *op_type_of(struct host_reports *host, const struct track *tra
     const struct call *launch = &track->call;
 
     for (size_t set = 0; launch->is_launch && set < COUNT_OF(host->ops); set++) {
-        struct report_range ops;
         size_t chosen = 0;
 
         if (!host->ops[set].count)
             continue;
-        ops = report_index_find(&host->ops[set], track->tid, launch->begin_ns, launch->end_ns);
+        struct report_range ops =
+            report_index_find(&host->ops[set], track->tid, launch->begin_ns, launch->end_ns);
         for (size_t i = MIN(ops.count, MAX_OPS_OF_LAUNCH); i--;)
             if (ops.first[i].op.name_hash == launch->op_hash)
                 chosen = i;
@@ -78,8 +78,6 @@ static void name_task(struct host_reports *host, const struct device_span *span,
                       activity_t *task)
 {
     struct track track;
-    bool is_timeline;
-    const char *op;
 
     task->type = span->label;
     if (find_track(host, span, !span->unfinished && !is_preview, task, &track)) {
@@ -88,11 +86,11 @@ static void name_task(struct host_reports *host, const struct device_span *span,
             collectives_add_task(&host->collectives, &track, task);
         return;
     }
-    op = dictionary_by_task(&host->dictionary, span->key.task_id);
+    const char *op = dictionary_by_task(&host->dictionary, span->key.task_id);
     if (op)
         task->name = op;
     /* Unlike a task log, a timeline has the host's task type. */
-    is_timeline = span->key.subject == SUBJECT_TIMELINE_TASK;
+    bool is_timeline = span->key.subject == SUBJECT_TIMELINE_TASK;
     if (op || (is_timeline && !strncmp(span->label, "KERNEL", strlen("KERNEL"))))
         task->kind = RANKSCOPE_KERNEL;
 }

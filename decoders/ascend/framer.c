@@ -103,11 +103,9 @@ static void cut_records(struct framer *framer, bool idle, bool ended)
     size_t used = 0;
 
     while (framer->held.size - used >= HEAD_BYTES) {
-        size_t junk;
-
         if (!is_out_of_sync(framer))
             used += cut_valid_records(framer, bytes + used, framer->held.size - used);
-        junk = junk_at(framer, bytes + used, framer->held.size - used, idle);
+        size_t junk = junk_at(framer, bytes + used, framer->held.size - used, idle);
         if (junk == NEED_MORE && !ended)
             break;
         if (junk) {
@@ -141,12 +139,10 @@ void framer_flush(struct framer *framer)
 
 void framer_break(struct framer *framer, bool dropped)
 {
-    uint64_t lost;
-
     cut_records(framer, true, true);
     framer->junk_bytes += framer->held.size;
     framer->held.size = 0;
-    lost = end_junk(framer);
+    uint64_t lost = end_junk(framer);
     if (lost)
         framer->on_loss(framer->context, lost);
     framer->has_counter = false;

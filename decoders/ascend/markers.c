@@ -200,15 +200,12 @@ static int add_segment(struct markers *markers, struct marker *marker, unsigned 
 static int add_mstx_report(struct markers *markers, const struct host_marker *host, uint64_t id,
                            unsigned index, const char *segment)
 {
-    struct marker *marker;
-    bool is_same;
-
     if (index >= MAX_SEGMENTS)
         return -EBADMSG;
-    marker = get_marker(markers, id);
+    struct marker *marker = get_marker(markers, id);
     if (!marker)
         return -ENOMEM;
-    is_same = marker->host.start_ns == host->start_ns && !(marker->segments & 1U << index);
+    bool is_same = marker->host.start_ns == host->start_ns && !(marker->segments & 1U << index);
     if (marker->is_joined && is_same)
         return -EBADMSG; /* it came after its text was emitted */
     if (marker->segments && !is_same) {

@@ -19,11 +19,10 @@ static struct open_span *cache_slot(struct pairing *pairing, const struct event_
 static struct open_span *find_open(struct pairing *pairing, const struct event_key *key)
 {
     struct open_span *slot = cache_slot(pairing, key);
-    struct spilled_span *spilled;
 
     if (slot->in_cache && !table_keys_differ(&slot->span.key, key, sizeof(*key)))
         return slot;
-    spilled = table_find(&pairing->spilled, key, sizeof(*key));
+    struct spilled_span *spilled = table_find(&pairing->spilled, key, sizeof(*key));
     return spilled ? &spilled->open : NULL;
 }
 
@@ -102,11 +101,10 @@ static void on_start(struct pairing *pairing, const struct device_event *event, 
 static void end_subtask(struct pairing *pairing, const struct device_span *subtask)
 {
     struct event_key key = subtask->key;
-    struct open_span *task;
 
     key.subject = SUBJECT_TASK;
     key.subtask.context_id = key.subtask.thread_id = 0;
-    task = find_open(pairing, &key);
+    struct open_span *task = find_open(pairing, &key);
     if (task && !task->subtasks++) {
         task->first_subtask = *subtask;
         task->span.core_start_ns = subtask->start_ns;

@@ -39,12 +39,11 @@ static void make_room(struct report_index *index)
 {
     struct report_list *longest = table_oldest(&index->lists);
     struct buffer shrunk = {0};
-    size_t count;
 
     TABLE_EACH(report_list, list, &index->lists)
         if (length_of(list) > length_of(longest))
             longest = list;
-    count = (length_of(longest) + 1) / 2;
+    size_t count = (length_of(longest) + 1) / 2;
     buffer_drop_front(&longest->reports, count * sizeof(struct report));
     longest->evicted += count;
     longest->cursor -= MIN(longest->cursor, count);
@@ -61,8 +60,7 @@ void report_index_add(struct report_index *index, uint64_t owner, const struct r
                       size_t limit)
 {
     struct report_list *list = find_list(index, owner);
-    struct report *items;
-    size_t count, at;
+    size_t count;
 
     if (!list) {
         if (table_count(&index->lists) >= MAX_OWNERS)
@@ -74,14 +72,14 @@ void report_index_add(struct report_index *index, uint64_t owner, const struct r
     }
     if (index->count >= limit)
         make_room(index);
-    at = count = length_of(list);
+    size_t at = count = length_of(list);
     if (count && ((struct report *)list->reports.data)[count - 1].ns > report->ns)
         at = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, report->ns + 1);
     if (count - at > MAX_DISORDER)
         return;
     if (!buffer_grow(&list->reports, sizeof(*report)))
         return;
-    items = list->reports.data;
+    struct report *items = list->reports.data;
     if (at < count)
         memmove(&items[at + 1], &items[at], (count - at) * sizeof(*report));
     items[at] = *report;
@@ -92,18 +90,16 @@ struct report_range report_index_find(struct report_index *index, uint64_t owner
                                       int64_t to_ns)
 {
     struct report_list *list = index->count ? find_list(index, owner) : NULL;
-    const struct report *items;
-    size_t count, first, end;
 
     if (!list || !length_of(list))
         return (struct report_range){0};
-    items = list->reports.data;
-    count = length_of(list);
-    first = list->cursor;
+    const struct report *items = list->reports.data;
+    size_t count = length_of(list);
+    size_t first = list->cursor;
     /* Binary search only if the range does not begin at the cursor, or has several reports. */
     if ((first && items[first - 1].ns >= from_ns) || (first < count && items[first].ns < from_ns))
         first = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, from_ns);
-    end = first + (first < count && items[first].ns <= to_ns);
+    size_t end = first + (first < count && items[first].ns <= to_ns);
     if (end < count && items[end].ns <= to_ns)
         end = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, to_ns + 1);
     list->cursor = end;

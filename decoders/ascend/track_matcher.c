@@ -160,15 +160,13 @@ static struct watched_track *add_unaging(struct track_matcher *matcher, const st
 static struct watched_track *add_aging(struct track_matcher *matcher, const struct task_key *key,
                                        int64_t stamp_ns)
 {
-    struct device_stream *stream;
-    uint64_t position;
-
     if (is_wide(key))
         return get_track(&matcher->aging, key, 0);
-    stream = get_stream(matcher, key);
+    struct device_stream *stream = get_stream(matcher, key);
     if (!stream)
         return NULL;
-    position = batches_predict_position(&stream->batches, (uint16_t)key->task_id, stamp_ns);
+    uint64_t position =
+        batches_predict_position(&stream->batches, (uint16_t)key->task_id, stamp_ns);
     if (find_at(matcher, key, position).watched)
         position = (stream->batches.newest + 1) * BATCH_TASKS + key->task_id;
     batches_set_position(&stream->batches, position);
@@ -191,11 +189,11 @@ static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
         return;
     if (unaging) {
         const uint32_t id[] = {key->device_id, wide_id};
-        struct unaging_stream *found;
 
         if (table_count(&matcher->v6_unaging) >= RECENT_COUNT)
             table_remove(&matcher->v6_unaging, table_oldest(&matcher->v6_unaging));
-        found = table_get(&matcher->v6_unaging, id, sizeof(id), sizeof(*found), SIZE_MAX);
+        struct unaging_stream *found =
+            table_get(&matcher->v6_unaging, id, sizeof(id), sizeof(*found), SIZE_MAX);
         if (found)
             found->stream = stream;
         return;
@@ -273,12 +271,10 @@ static struct match search(const struct track_matcher *matcher, const struct dev
     struct match best = {0};
 
     for (uint64_t position = first; position < end; position += BATCH_TASKS) {
-        struct match found;
-
         /* With very many batches, try only those at the device's end and at the host's. */
         if (position == first + max_distance && end - position > max_distance)
             position += (end - position - max_distance) / BATCH_TASKS * BATCH_TASKS;
-        found = find_at(matcher, key, position);
+        struct match found = find_at(matcher, key, position);
         if (!found.watched)
             continue;
         if (is_better_match(stamp_of(found.watched), stamp_of(best.watched), start_ns))
@@ -301,11 +297,10 @@ static struct match match_aging(const struct track_matcher *matcher,
     bool follows = stream->ran_position && step && step <= MAX_STEP;
     uint64_t next = stream->ran_position + step;
     struct match match = follows ? find_at(matcher, key, next) : (struct match){0};
-    struct position_range bounds;
 
     if (match.watched && !batches_flipped_between(&stream->batches, stream->ran_ns, start_ns))
         return match;
-    bounds = batches_bounds(&stream->batches, start_ns);
+    struct position_range bounds = batches_bounds(&stream->batches, start_ns);
     follows &= next >= bounds.first && next < bounds.end;
     if (follows && match.watched)
         return match;

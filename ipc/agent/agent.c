@@ -109,12 +109,11 @@ static int start_locked(const struct rankscope_identity *given, error_text *erro
 int agent_start(void)
 {
     int saved = errno, result;
-    bool is_first;
 
     if (!state)
         return -ENOMEM;
     agent_lock();
-    is_first = !writer->ring;
+    bool is_first = !writer->ring;
     result = start_locked(NULL, NULL);
     /* A forked worker may be gone in a millisecond, through _exit, and its ring with it. */
     if (!result && is_first && rankscope_enabled())
@@ -140,20 +139,18 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
 {
     struct rankscope_identity given;
     struct identity resolved;
-    int64_t deadline_ns;
-    bool is_first;
     int result = 0;
 
     if (!options_copy(&given, sizeof(given), identity))
         return fail(error, -EINVAL, "rankscope_identity.size is not set");
     if (!state)
         return fail_memory(error);
-    deadline_ns =
+    int64_t deadline_ns =
         monotonic_ns() + (given.timeout_ms ? given.timeout_ms : DEFAULT_TIMEOUT_MS) * MS_NS;
     identity_resolve(&resolved, &given);
 
     agent_lock();
-    is_first = !writer->ring;
+    bool is_first = !writer->ring;
     if (is_first)
         result = start_locked(&given, error);
     else if (registration_result(NULL) || !identity_equals(&resolved, registration_identity()))
@@ -178,14 +175,13 @@ int rankscope_reconnect(uint32_t timeout_ms, struct rankscope_error *error)
 {
     int64_t deadline_ns = monotonic_ns() + timeout_ms * MS_NS;
     const char *path = socket_path(NULL);
-    int result;
 
     if (!state)
         return fail_memory(error);
     if (agent_start())
         return fail(error, state->start_result, "%s", state->start_error.text);
     agent_lock();
-    result = reconnect_locked(deadline_ns, error);
+    int result = reconnect_locked(deadline_ns, error);
     if (result != -ETIMEDOUT && !rpc_has_path(path)) {
         /* Two monitors would each take a part of the one ring. */
         if (rpc_socket()->inode) {
@@ -204,12 +200,11 @@ int rankscope_reconnect(uint32_t timeout_ms, struct rankscope_error *error)
 int rankscope_flush(uint32_t timeout_ms)
 {
     int64_t deadline_ns = monotonic_ns() + timeout_ms * MS_NS;
-    uint64_t head, replay_log_end;
 
     if (!agent_is_started() || !load_acquire(&writer->is_recording))
         return -ENOTCONN;
-    head = load_acquire(&writer->ring->head);
-    replay_log_end = load_acquire(&writer->ring->kept.end);
+    uint64_t head = load_acquire(&writer->ring->head);
+    uint64_t replay_log_end = load_acquire(&writer->ring->kept.end);
     rpc_request_drain();
     while (load_acquire(&writer->ring->tail) < head ||
            load_acquire(&writer->ring->kept_taken) < replay_log_end) {

@@ -85,8 +85,7 @@ int agent_wait_until(int64_t deadline_ns)
 int agent_start_thread(void *(*run)(void *))
 {
     pthread_t thread;
-    int result;
 
-    result = thread_start(&thread, run, NULL);
+    int result = thread_start(&thread, run, NULL);
     return result ? result : -pthread_detach(thread);
 }

@@ -36,12 +36,11 @@ static bool is_helper_of_parent(void)
 {
     char *variables = is_launcher(getppid()) ? NULL : malloc(MAX_ENVIRONMENT_BYTES);
     struct identity own, parent;
-    size_t size;
     bool is_helper;
 
     if (!variables)
         return false;
-    size = identity_read_proc(getppid(), "environ", variables, MAX_ENVIRONMENT_BYTES);
+    size_t size = identity_read_proc(getppid(), "environ", variables, MAX_ENVIRONMENT_BYTES);
     identity_resolve(&own, NULL);
     identity_resolve_of(&parent, NULL, 0, variables, size);
     if (own.has_environment_rank)

@@ -63,10 +63,9 @@ static int run_session(struct arena *arena)
     bool should_prefault = !registration_ever_succeeded() && !registration_identity()->forked &&
                            !ring_share_result(NULL);
     error_text error;
-    int result;
 
     state->in_session = true;
-    result = registration_attempt(arena, true, &error);
+    int result = registration_attempt(arena, true, &error);
     if (!result && should_prefault) {
         agent_unlock();
         ring_prefault();
@@ -95,13 +94,12 @@ static void warn_of_private_ring(void)
 {
     char line[sizeof(error_text) + 80];
     error_text cause;
-    int size;
 
     if (state->has_warned || !rankscope_enabled() || !ring_share_result(&cause))
         return;
-    size = snprintf(line, sizeof(line),
-                    "rankscope: warning: not recording the steps of process %d: %s\n", getpid(),
-                    cause.text);
+    int size = snprintf(line, sizeof(line),
+                        "rankscope: warning: not recording the steps of process %d: %s\n", getpid(),
+                        cause.text);
     state->has_warned = true;
     agent_unlock();
     while (write(STDERR_FILENO, line, (size_t)size) < 0 && errno == EINTR)
@@ -118,13 +116,11 @@ static void *run_link(void *unused)
     agent_lock();
     rpc_set_idle_handler(on_idle);
     for (;;) {
-        int64_t retry_ns;
-        int result;
-
         ring_share();
         warn_of_private_ring();
-        result = run_session(&arena);
-        retry_ns = monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : REGISTRATION_RETRY_NS);
+        int result = run_session(&arena);
+        int64_t retry_ns =
+            monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : REGISTRATION_RETRY_NS);
         while (!registration_is_outdated() && !agent_wait_until(retry_ns))
             continue;
     }

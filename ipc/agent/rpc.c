@@ -42,11 +42,9 @@ const struct owned_fd *rpc_socket(void)
 /* The lock keeps a fork from coming between making the socket and storing it. */
 int rpc_connect(error_text *error)
 {
-    int fd;
-
     if (state->socket.inode)
         return 0;
-    fd = socket_connect(monitor_path, error);
+    int fd = socket_connect(monitor_path, error);
     if (fd < 0)
         return fd;
     if (owned_fd_take(&state->socket, fd) < 0)
@@ -137,11 +135,10 @@ static int wait_for_bytes(void)
 static int receive(void *data, size_t size)
 {
     for (size_t received = 0; received < size;) {
-        ssize_t count;
-
         if (!owned_fd_is_ours(&state->socket))
             return -ECONNRESET;
-        count = recv(state->socket.number, (char *)data + received, size - received, MSG_DONTWAIT);
+        ssize_t count =
+            recv(state->socket.number, (char *)data + received, size - received, MSG_DONTWAIT);
         if (count > 0)
             received += (size_t)count;
         else if (!count || (errno != EAGAIN && errno != EINTR))

@@ -21,7 +21,6 @@ static void *run_sampler(void *unused)
     agent_lock();
     while (state->period_ns && sampler) {
         void (*take)(void) = sampler;
-        int64_t next_ns;
 
         state->in_sampler = true;
         agent_unlock();
@@ -29,7 +28,7 @@ static void *run_sampler(void *unused)
         agent_lock();
         state->in_sampler = false;
         agent_broadcast();
-        next_ns = monotonic_ns() + MAX(state->period_ns, MIN_PERIOD_NS);
+        int64_t next_ns = monotonic_ns() + MAX(state->period_ns, MIN_PERIOD_NS);
         while (state->period_ns && !agent_wait_until(next_ns))
             continue;
     }

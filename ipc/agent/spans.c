@@ -68,13 +68,10 @@ INLINE struct thread this_thread(void)
 /* Fails if nothing is being recorded, or if no slot is free, which is counted. */
 INLINE int claim_slot(struct claim *claim)
 {
-    struct thread thread;
-    struct ring *ring;
-
     if (!agent_is_recording())
         return -ENOTCONN;
-    ring = writer->ring;
-    thread = this_thread();
+    struct ring *ring = writer->ring;
+    struct thread thread = this_thread();
     for (uint32_t tried = 0; tried < RING_SLOTS; tried++) {
         uint32_t index = (thread.home + tried) % RING_SLOTS;
         uint32_t uses = __atomic_load_n(&ring->slots[index].uses, __ATOMIC_RELAXED);
@@ -134,11 +131,10 @@ INLINE int64_t record(const struct ring_slot *slot, bool instant)
     size_t size =
         sizeof(slot->span) + MIN(slot->span.size - sizeof(slot->span), sizeof(slot->rest));
     uint64_t position;
-    int64_t end_ns;
 
     if (ring_reserve(size, 1, &position))
         return monotonic_ns();
-    end_ns = instant ? slot->span.start_ns : monotonic_ns();
+    int64_t end_ns = instant ? slot->span.start_ns : monotonic_ns();
     ring_write_short(position, (const char *)slot + offsetof(struct ring_slot, span), size);
     *ring_word(position + RING_STAMP_BYTES + offsetof(struct ring_span, end_ns)) = (uint64_t)end_ns;
     ring_commit(position, size);
@@ -192,13 +188,12 @@ void rankscope_discard(rankscope_span span)
 rankscope_span rankscope_range_begin(const char *name, const char *domain)
 {
     struct claim claim;
-    int64_t start_ns;
-    char *end;
 
     if (claim_slot(&claim))
         return 0;
-    start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
-    end = put_text(put_text(claim.slot->rest, name, RING_NAME_BYTES), domain, RING_GROUP_BYTES);
+    int64_t start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
+    char *end =
+        put_text(put_text(claim.slot->rest, name, RING_NAME_BYTES), domain, RING_GROUP_BYTES);
     fill_span(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
     return publish(&claim, start_ns);
 }
@@ -246,12 +241,10 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     struct rankscope_collective given;
     struct ring_collective numbers;
     struct claim claim;
-    bool is_numbered;
-    char *end;
 
     if (!agent_is_started())
         return 0;
-    is_numbered =
+    bool is_numbered =
         options_copy(&given, sizeof(given), collective) && !next_seq(given.comm_name, &numbers.seq);
     if (!agent_is_recording())
         return 0;
@@ -264,7 +257,7 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     numbers.count = given.count;
     numbers.device_id = given.device_id;
     numbers.stream_id = given.stream_id;
-    end = mempcpy(claim.slot->rest, &numbers, sizeof(numbers));
+    char *end = mempcpy(claim.slot->rest, &numbers, sizeof(numbers));
     end = ring_put_text(end, given.name, RING_NAME_BYTES);
     end = ring_put_text(end, given.comm_name, RING_GROUP_BYTES);
     end = ring_put_text(end, given.data_type, RING_WORD_BYTES);
@@ -361,13 +354,12 @@ void rankscope_step_set(uint64_t number)
     /* If this call starts the agent, there is no start-up to record as step 0. */
     bool was_started = ring_is_published();
     struct ring_slot *slot = find_step_slot();
-    bool is_in_loop;
 
     if (!slot)
         return;
     pthread_mutex_lock(&writer->step_lock);
     /* As when it numbers each micro-batch: an inferred end would cut its steps unevenly. */
-    is_in_loop = state->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
+    bool is_in_loop = state->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
     if (changes_nothing(&state->numbering, slot->span.id, number))
         replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */
     else if (was_started && ends_step(&state->numbering, slot->span.id, number))

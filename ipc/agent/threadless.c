@@ -19,12 +19,11 @@ void threadless_register(void)
 {
     struct arena arena;
     error_text error;
-    int result;
 
     arena_init(&arena, RESPONSE_ARENA_BYTES);
     state->tried_ns = monotonic_ns();
     state->is_registering = true;
-    result = registration_attempt(&arena, false, &error);
+    int result = registration_attempt(&arena, false, &error);
     state->is_registering = false;
     arena_release(&arena);
     registration_publish(result, &error);

@@ -22,13 +22,13 @@ int rankscope_idle;
 static int map_shared(size_t size, void **memory, error_text *error)
 {
     struct rlimit limit;
-    int fd, result;
+    int result;
 
     /* Growing a file past this limit raises SIGXFSZ, which would kill the trainer. */
     if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size)
         return fail(error, -EFBIG, "the file size limit (ulimit -f) is below the ring's %zu bytes",
                     size);
-    fd = memfd_create(RING_MEMFD_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int fd = memfd_create(RING_MEMFD_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0)
         fd = owned_fd_take(&state->memfd, fd);
     if (fd < 0 || ftruncate(fd, (off_t)size))

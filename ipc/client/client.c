@@ -29,16 +29,14 @@ int rankscope_client_open(struct rankscope_client **out,
                           struct rankscope_error *error)
 {
     struct rankscope_client_options given;
-    struct rankscope_client *client;
-    int result;
 
     if (!options_copy(&given, sizeof(given), options))
         return fail(error, -EINVAL, "rankscope_client_options.size is not set");
-    client = calloc(1, sizeof(*client));
+    struct rankscope_client *client = calloc(1, sizeof(*client));
     if (!client)
         return fail_memory(error);
     given.timeout_ms = given.timeout_ms ?: DEFAULT_TIMEOUT_MS;
-    result = links_new(&client->links, &given, error);
+    int result = links_new(&client->links, &given, error);
     if (!result && given.hosts)
         result = fleet_new(&client->fleet, client->links, error);
     if (result)
@@ -63,10 +61,9 @@ int rankscope_client_troubles(struct rankscope_client *client,
 {
     struct buffer lines = {0};
     struct arena arena;
-    bool ok;
 
     arena_init(&arena, MIB);
-    ok = !client->fleet || fleet_describe_failures(client->fleet, &arena, &lines);
+    bool ok = !client->fleet || fleet_describe_failures(client->fleet, &arena, &lines);
     BUFFER_EACH(char *, line, &lines)
         visit(context, *line);
     buffer_free(&lines);
@@ -204,7 +201,6 @@ int rankscope_trace_start(struct rankscope_client *client,
     const Rankscope__V1__TraceStarted *started = NULL;
     struct rankscope_trace_request given;
     struct arena arena;
-    int result;
 
     if (!options_copy(&given, sizeof(given), request))
         return fail(error, -EINVAL, "rankscope_trace_request.size is not set");
@@ -221,7 +217,7 @@ int rankscope_trace_start(struct rankscope_client *client,
     message.own_trainer = given.own_trainer;
     message.device = (char *)(given.device ?: "");
     message.timeout_ns = given.timeout_ns;
-    result = set_window(&message, &given, error);
+    int result = set_window(&message, &given, error);
     if (!result)
         result = set_filters(&message, &given, &arena, error);
     if (!result && client->fleet)
@@ -240,10 +236,9 @@ static int read_local_page(struct rankscope_client *client, error_text *error)
 {
     Rankscope__V1__ReadTrace message = RANKSCOPE__V1__READ_TRACE__INIT;
     const Rankscope__V1__TracePage *reply;
-    int result;
 
     message.trace_id = client->trace_id;
-    result = call_local(client, LINK_REQUEST(READ_TRACE, &message, TRACE_PAGE), &reply, error);
+    int result = call_local(client, LINK_REQUEST(READ_TRACE, &message, TRACE_PAGE), &reply, error);
     /* After a failure a page may be missing, so the trace must not be read any further. */
     if (result || reply->last)
         client->trace_id = 0;
@@ -266,12 +261,10 @@ static int read_local_page(struct rankscope_client *client, error_text *error)
 int rankscope_trace_next(struct rankscope_client *client, const struct rankscope_page **page,
                          struct rankscope_error *error)
 {
-    int result;
-
     if (client->fleet && !client->is_tracing)
         return fail(error, -ENOENT, "this client has no trace");
-    result = client->fleet ? fleet_trace_next(client->fleet, &client->page, error)
-                           : read_local_page(client, error);
+    int result = client->fleet ? fleet_trace_next(client->fleet, &client->page, error)
+                               : read_local_page(client, error);
     client->is_tracing = client->fleet ? !client->page.last : client->trace_id != 0;
     if (!result)
         *page = &client->page;
@@ -294,13 +287,12 @@ int rankscope_page_read(const struct rankscope_page *page, rankscope_activity_fn
                         void *context, struct rankscope_error *error)
 {
     struct trace_reader reader;
-    int result;
 
     if (!page->size)
         return 0;
-    result = trace_reader_open_page(&reader, page->data, page->size)
-                 ? fail_memory(error)
-                 : trace_reader_each(&reader, visit, context, error);
+    int result = trace_reader_open_page(&reader, page->data, page->size)
+                     ? fail_memory(error)
+                     : trace_reader_each(&reader, visit, context, error);
     if (!result && (reader.damaged || reader.offset != page->size))
         result = fail(error, -ENODATA, "the page is damaged");
     trace_reader_close(&reader);

@@ -46,7 +46,6 @@ int credentials_load(struct credentials *credentials,
     };
     uint64_t number = DEFAULT_TLS_PORT;
     error_text cause;
-    int result;
 
     if (port && (!text_to_number(port, UINT16_MAX, &number) || !number))
         return fail(error, -EINVAL, "RANKSCOPE_PORT must be from 1 to 65535, not \"%s\"", port);
@@ -54,7 +53,7 @@ int credentials_load(struct credentials *credentials,
         return fail(error, -EINVAL, "the TLS name is too long for a host name");
     credentials->port = (uint16_t)number;
     snprintf(credentials->name, sizeof(credentials->name), "%s", name ?: "");
-    result = tls_load(&credentials->pem, &paths, &cause);
+    int result = tls_load(&credentials->pem, &paths, &cause);
     if (result == -ENOENT)
         return fail(error, result,
                     "%s; set RANKSCOPE_TLS_DIR to the folder of client.crt, client.key and ca.crt",

@@ -38,7 +38,6 @@ bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply)
 bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
 {
     struct host_messages messages = {0};
-    bool ok;
 
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
         error_text text;
@@ -49,7 +48,7 @@ bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, str
                      node->error.text);
         host_messages_add(&messages, node->label, text.text);
     }
-    ok = host_messages_write(&messages, arena, lines);
+    bool ok = host_messages_write(&messages, arena, lines);
     host_messages_clear(&messages);
     return ok;
 }

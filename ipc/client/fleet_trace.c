@@ -18,11 +18,10 @@ static bool raise_first_steps(struct table *jobs, const Rankscope__V1__TraceStar
 {
     for (size_t i = 0; started && i < started->n_first_steps; i++) {
         Rankscope__V1__FirstStep *first = started->first_steps[i];
-        struct job_start *job;
         error_text key;
 
         error_format(&key, "%u %s", first->uid, first->job);
-        job = table_get(jobs, key.text, strlen(key.text), sizeof(*job), SIZE_MAX);
+        struct job_start *job = table_get(jobs, key.text, strlen(key.text), sizeof(*job), SIZE_MAX);
         if (!job)
             return false;
         first->step = job->step = MAX(job->step, first->step);
@@ -112,7 +111,6 @@ static int collect_starts(struct fleet *fleet, error_text *error)
 int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, error_text *error)
 {
     bool may_start_device = *request->device || request->n_kinds;
-    int result;
 
     fleet->has_version = fleet->wants_stop = false;
     host_messages_clear(&fleet->notes);
@@ -127,7 +125,7 @@ int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, e
     request->is_one_of_many = true;
     fleet_call_all(fleet, LINK_REQUEST(START_TRACE, request, TRACE_STARTED, .skips_queue = true,
                                        .extra_ns = may_start_device ? DEVICE_START_NS : 0));
-    result = collect_starts(fleet, error);
+    int result = collect_starts(fleet, error);
     if (!result && request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_STEPS)
         result = agree_on_steps(fleet, error);
     for (size_t i = 0; !result && i < fleet->count; i++)
@@ -147,31 +145,29 @@ static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
 {
     const uint8_t *at = chunk->data, *end = at + chunk->size;
     uint8_t head[1 + VARINT_MAX_BYTES] = {TAG_CHUNK};
-    Rankscope__V1__Trainer *trainer;
     struct buffer first = {0};
-    struct entry *unseen;
     uint64_t size;
-    bool ok;
 
     if (at == end || *at != WIRE_TAG(1, WIRE_BYTES))
         return -EBADMSG;
     at = varint_get(at + 1, end, &size);
     if (!at || size > (size_t)(end - at))
         return -EBADMSG;
-    trainer = arena_unpack(&fleet->arena, &rankscope__v1__trainer__descriptor, at, size);
+    Rankscope__V1__Trainer *trainer =
+        arena_unpack(&fleet->arena, &rankscope__v1__trainer__descriptor, at, size);
     if (!trainer)
         return -EBADMSG;
     at += size;
     size = (size_t)(end - at);
-    unseen = table_find(&fleet->unseen_ranks, &trainer->rank, sizeof(trainer->rank));
+    struct entry *unseen = table_find(&fleet->unseen_ranks, &trainer->rank, sizeof(trainer->rank));
     if (unseen)
         table_remove(&fleet->unseen_ranks, unseen);
     trainer->host = node->host;
-    ok = wire_append_message(&first, WIRE_TAG(1, WIRE_BYTES), trainer) &&
-         buffer_append(&fleet->data, head,
-                       (size_t)(varint_put(head + 1, first.size + size) - head)) &&
-         buffer_append(&fleet->data, first.data, first.size) &&
-         buffer_append(&fleet->data, at, size);
+    bool ok = wire_append_message(&first, WIRE_TAG(1, WIRE_BYTES), trainer) &&
+              buffer_append(&fleet->data, head,
+                            (size_t)(varint_put(head + 1, first.size + size) - head)) &&
+              buffer_append(&fleet->data, first.data, first.size) &&
+              buffer_append(&fleet->data, at, size);
     buffer_free(&first);
     return ok ? 0 : -ENOMEM;
 }
@@ -229,7 +225,6 @@ static bool note_unseen_ranks(struct fleet *fleet)
 {
     error_text text = {"no trainer on these hosts has rank"}, before;
     size_t count = 0;
-    char *line;
 
     TABLE_EACH(entry, rank, &fleet->unseen_ranks) {
         before = text;
@@ -238,7 +233,7 @@ static bool note_unseen_ranks(struct fleet *fleet)
                          count ? "," : "", *(const uint32_t *)table_key(rank));
         count++;
     }
-    line = arena_text(&fleet->arena, text.text);
+    char *line = arena_text(&fleet->arena, text.text);
     return !count || buffer_append(&fleet->lines, &line, sizeof(line));
 }
 

@@ -219,15 +219,13 @@ static int make_dialer(struct link *link)
 
 static void begin_call(struct link *link)
 {
-    int code;
-
     link->progress_ns = monotonic_ns();
     if (link->stream) {
         transfer(link, SENDING_REQUEST, link->bytes.data, link->bytes.size);
         return;
     }
     link->phase = DIALING;
-    code = make_dialer(link);
+    int code = make_dialer(link);
     if (!code)
         code = operation_init(&link->operation, &link->links->queue, link);
     if (code)
@@ -239,15 +237,13 @@ static void begin_call(struct link *link)
 static int pack_request(struct link *link, const struct link_request *call)
 {
     Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
-    uint8_t *body;
-    size_t size;
 
     request.call_case = call->call;
     request.poll = call->message; /* the members of the oneof share one pointer */
-    size = SP_HOP_BYTES + rankscope__v1__request__get_packed_size(&request);
+    size_t size = SP_HOP_BYTES + rankscope__v1__request__get_packed_size(&request);
     if (is_local(link) && size > MAX_REQUEST_BYTES)
         return fail(&link->reply.error, -EDQUOT, REQUEST_TOO_LARGE);
-    body = sp_append_message(&link->bytes, link->links->head_bytes, size);
+    uint8_t *body = sp_append_message(&link->bytes, link->links->head_bytes, size);
     if (!body)
         return fail_memory(&link->reply.error);
     link->request_id = htobe32((be32toh(link->request_id) + 1) | (uint32_t)SP_LAST_HOP << 24);
@@ -430,10 +426,9 @@ bool links_next(struct links *links, int64_t until_ns, struct arena *arena,
     while (links->calls && !links->ended) {
         /* Read before the queue, so that I/O which has finished by now never counts as silence. */
         int64_t now_ns = monotonic_ns();
-        struct operation *operation;
 
         begin_queued_calls(links);
-        operation = operation_queue_take(&links->queue);
+        struct operation *operation = operation_queue_take(&links->queue);
         if (operation)
             on_io(operation->owner);
         else if (now_ns - links->swept_ns >= SWEEP_MS * MS_NS)

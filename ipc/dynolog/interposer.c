@@ -71,12 +71,11 @@ static bool has_fabric_name(int fd)
 {
     struct sockaddr_un address = {0};
     socklen_t size = sizeof(address);
-    size_t length;
 
     if (getsockname(fd, (struct sockaddr *)&address, &size) || address.sun_family != AF_UNIX ||
         option_of(fd, SO_TYPE) != SOCK_DGRAM)
         return false;
-    length = strnlen(address.sun_path, sizeof(address.sun_path));
+    size_t length = strnlen(address.sun_path, sizeof(address.sun_path));
     if (!length)
         return size == offsetof(struct sockaddr_un, sun_path) + sizeof(ABSTRACT_NAME) &&
                !memcmp(address.sun_path, ABSTRACT_NAME, sizeof(ABSTRACT_NAME));
@@ -176,16 +175,14 @@ static ssize_t receive(int fd, struct msghdr *theirs, int flags)
     socklen_t room_for_name = theirs->msg_namelen;
     struct msghdr ours = *theirs;
     struct ucred sender;
-    ssize_t size;
-    int saved;
 
     /* No more than that, or the kernel would give us descriptors that the host has no room for. */
     ours.msg_controllen = room + (hide ? CMSG_SPACE(sizeof(sender)) : 0);
     ours.msg_control = memset(control, 0, ours.msg_controllen);
-    size = NEXT(recvmsg)(fd, &ours, flags);
+    ssize_t size = NEXT(recvmsg)(fd, &ours, flags);
     if (size < 0)
         return size;
-    saved = errno;
+    int saved = errno;
     sender = take_sender(&ours, hide);
     theirs->msg_namelen = ours.msg_namelen;
     theirs->msg_flags = ours.msg_flags;

@@ -114,10 +114,9 @@ static int start_thread(void)
 int supervisor_start(void)
 {
     sigset_t signals;
-    int result;
 
     signals_block(&signals);
-    result = start_thread();
+    int result = start_thread();
     if (result) {
         close_ends();
         warn("dynolog goes on without rankscope: %s", strerror(-result));

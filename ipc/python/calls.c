@@ -33,12 +33,10 @@ static object *step_inferred(object *self, object *const *arguments, ssize_t cou
 /* (name: bytes, domain: bytes) -> span */
 static object *range_begin(object *self, object *const *arguments, ssize_t count)
 {
-    const char *name, *domain;
-
     if (count != 2)
         return wrong_count(2);
-    name = PyBytes_AsString(arguments[0]);
-    domain = name ? PyBytes_AsString(arguments[1]) : NULL;
+    const char *name = PyBytes_AsString(arguments[0]);
+    const char *domain = name ? PyBytes_AsString(arguments[1]) : NULL;
     return domain ? PyLong_FromUnsignedLongLong(rankscope_range_begin(name, domain)) : NULL;
 }
 
@@ -82,11 +80,9 @@ static object *collective_begin(object *self, object *const *arguments, ssize_t 
 /* (span) */
 static object *end(object *self, object *const *arguments, ssize_t count)
 {
-    rankscope_span span;
-
     if (count != 1)
         return wrong_count(1);
-    span = PyLong_AsUnsignedLongLongMask(arguments[0]);
+    rankscope_span span = PyLong_AsUnsignedLongLongMask(arguments[0]);
     if (span == UINT64_MAX && PyErr_Occurred())
         return NULL;
     rankscope_end(span);

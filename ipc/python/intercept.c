@@ -37,10 +37,10 @@ static vectorcall *entry_of(object *function)
 static object *run_after(const struct hook *hook, object *first, object *result)
 {
     object *has_returned = PyBool_FromLong(result != NULL);
-    object *kind, *value, *traceback, *outcome;
+    object *kind, *value, *traceback;
 
     PyErr_Fetch(&kind, &value, &traceback);
-    outcome = PyObject_CallFunctionObjArgs(hook->after, first, has_returned, NULL);
+    object *outcome = PyObject_CallFunctionObjArgs(hook->after, first, has_returned, NULL);
     Py_DecRef(has_returned);
     if (!outcome) {
         Py_DecRef(kind);
@@ -59,13 +59,11 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 {
     const bool was_in_phase = in_phase;
     rankscope_span span = 0;
-    object *result;
 
     if (hook->only_outside_phases && was_in_phase)
         return interpreter_call(function, arguments, count_and_flag, keywords);
     if (hook->before != Py_None) {
         object *name = interpreter_call(hook->before, arguments, count_and_flag, keywords);
-        const char *text;
 
         if (!name)
             return NULL;
@@ -73,7 +71,7 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
             Py_DecRef(name);
             return interpreter_call(function, arguments, count_and_flag, keywords);
         }
-        text = PyBytes_AsString(name);
+        const char *text = PyBytes_AsString(name);
         if (text && *text) {
             span = rankscope_range_begin(text, PyBytes_AsString(hook->domain));
             in_phase = was_in_phase || !hook->may_hold_phases;
@@ -82,7 +80,7 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
         if (!text)
             return NULL;
     }
-    result = interpreter_call(function, arguments, count_and_flag, keywords);
+    object *result = interpreter_call(function, arguments, count_and_flag, keywords);
     in_phase = was_in_phase;
     rankscope_end(span);
     if (hook->after == Py_None)
@@ -150,8 +148,6 @@ static vectorcall entry_for_hook(const struct hook *hook)
 
 int rankscope_python_intercept(object *function, const struct hook *hook)
 {
-    vectorcall entry;
-
     if (!entry_offset) {
         entry_offset = find_entry_offset();
         interpreter_call = *entry_of(hook->before != Py_None ? hook->before : hook->after);
@@ -161,7 +157,7 @@ int rankscope_python_intercept(object *function, const struct hook *hook)
             return 0;
     if (*entry_of(function) != interpreter_call)
         return -EBUSY;
-    entry = entry_for_hook(hook);
+    vectorcall entry = entry_for_hook(hook);
     if (!entry)
         return -ENOSPC;
     /* It also undoes the shortcuts that the interpreter has taken at the function's callers. */

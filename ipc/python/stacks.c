@@ -78,7 +78,6 @@ static const char *fold_stack(object *frame, char *stack, size_t room)
     for (int count = 0; frame && count < MAX_FRAMES;) {
         char text[RING_NAME_BYTES + PATH_MAX + 16];
         size_t length = describe_frame(frame, text, sizeof(text));
-        object *caller;
 
         if (length + 1 > (size_t)(start - stack))
             break;
@@ -89,7 +88,7 @@ static const char *fold_stack(object *frame, char *stack, size_t room)
             memcpy(start, text, length);
             count++;
         }
-        caller = PyFrame_GetBack(frame);
+        object *caller = PyFrame_GetBack(frame);
         Py_DecRef(frame);
         frame = caller;
     }
@@ -129,12 +128,12 @@ static void sample_thread(object *thread, object *frame)
 static void sample_threads(void)
 {
     object *frames = PyObject_CallFunctionObjArgs(python.current_frames, NULL);
-    object *threads, *ident, *frame;
+    object *ident, *frame;
 
     if (!frames)
         return;
     /* Not threading.enumerate(), whose lock a stuck thread may hold. */
-    threads = get_attribute(python.threading, "_active");
+    object *threads = get_attribute(python.threading, "_active");
     for (ssize_t position = 0; threads && PyDict_Next(frames, &position, &ident, &frame);) {
         object *thread = PyDict_GetItem(threads, ident);
 

@@ -36,12 +36,11 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
     bool is_safe = is_sealed && !fstatfs(fd, &system) && system.f_type == TMPFS_MAGIC;
     struct stat status;
     struct ring *ring;
-    size_t capacity;
 
     /* A file that can shrink, or one on hugetlbfs, could kill the monitor with SIGBUS. */
     if (!is_safe || fstat(fd, &status))
         return fail(error, -EINVAL, "the ring is not a plain memfd sealed against shrinking");
-    capacity = (size_t)status.st_size - sizeof(*ring);
+    size_t capacity = (size_t)status.st_size - sizeof(*ring);
     if (capacity < RING_MIN_BYTES || capacity > RING_MAX_BYTES || !powerof2(capacity))
         return fail(
             error, -EINVAL,
@@ -81,11 +80,10 @@ static int copy_slot(struct ring_reader *reader, size_t index)
 {
     const struct ring_slot *slot = &reader->ring->slots[index];
     uint32_t serial = load_acquire(&slot->published);
-    struct ring_slot *copy;
 
     if (!serial)
         return load_acquire(&slot->uses) % 2 ? -EAGAIN : 0;
-    copy = buffer_grow(&reader->open, sizeof(*copy));
+    struct ring_slot *copy = buffer_grow(&reader->open, sizeof(*copy));
     if (!copy)
         return -ENOMEM;
     *copy = *slot;

@@ -103,10 +103,9 @@ static void admit(struct server *server, nng_stream *stream)
     struct connection accepted = {.server = server, .stream = stream, .since_ns = monotonic_ns()};
     int result =
         server->is_remote ? identify_remote(server, &accepted) : identify_local(server, &accepted);
-    struct connection *connection;
 
     accepted.user = result ? NULL : admit_user(server, peer_tenant(&accepted.peer));
-    connection = accepted.user ? malloc(sizeof(*connection)) : NULL;
+    struct connection *connection = accepted.user ? malloc(sizeof(*connection)) : NULL;
     if (!connection) {
         server->options.release_container(server->options.context, &accepted.peer);
         nng_stream_free(stream);

@@ -18,14 +18,13 @@ bool descriptors_are_spare(enum descriptor_use use)
     static atomic_int cpus; /* cached, because the query needs a descriptor */
     struct pollfd batch[BATCH];
     struct rlimit limit;
-    int next, wanted;
 
     if (!cpus)
         cpus = get_nprocs_conf();
     if (getrlimit(RLIMIT_NOFILE, &limit))
         return true;
-    next = (int)MIN(limit.rlim_cur, INT_MAX);
-    wanted = (int)use * MIN(RESERVE + RESERVE_PER_CPU * cpus, next / 8 + 1);
+    int next = (int)MIN(limit.rlim_cur, INT_MAX);
+    int wanted = (int)use * MIN(RESERVE + RESERVE_PER_CPU * cpus, next / 8 + 1);
     /* poll() marks unused numbers with POLLNVAL. Start at the top: Linux allocates the lowest. */
     while (wanted > 0 && next) {
         nfds_t count = (nfds_t)MIN(next, BATCH);

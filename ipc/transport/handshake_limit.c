@@ -29,11 +29,11 @@ bool handshake_limit_allows(const struct handshake_limit *limit, const char *add
 void handshake_limit_count_failure(struct handshake_limit *limit, const char *address)
 {
     int64_t now_ns = monotonic_ns(), full_ns = now_ns + CAPACITY_NS;
-    struct bucket *bucket;
 
     if (table_count(&limit->buckets) == MAX_BUCKETS)
         table_remove(&limit->buckets, table_oldest(&limit->buckets));
-    bucket = table_get(&limit->buckets, address, strlen(address), sizeof(*bucket), SIZE_MAX);
+    struct bucket *bucket =
+        table_get(&limit->buckets, address, strlen(address), sizeof(*bucket), SIZE_MAX);
     if (bucket)
         bucket->empty_ns = MIN(MAX(bucket->empty_ns, now_ns), full_ns) + FAILURE_NS;
     limit->shared_empty_ns = MIN(MAX(limit->shared_empty_ns, now_ns), full_ns) + SHARED_FAILURE_NS;

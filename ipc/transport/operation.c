@@ -39,11 +39,10 @@ int operations_start_threads(void)
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     sigset_t signals;
     nng_aio *aio;
-    int result;
 
     pthread_mutex_lock(&lock);
     signals_block(&signals);
-    result = nng_aio_alloc(&aio, NULL, NULL);
+    int result = nng_aio_alloc(&aio, NULL, NULL);
     signals_restore(&signals);
     pthread_mutex_unlock(&lock);
     if (!result)
@@ -71,10 +70,8 @@ struct operation *operation_queue_take(struct operation_queue *queue)
 
 int operation_init(struct operation *operation, struct operation_queue *queue, void *owner)
 {
-    int result;
-
     *operation = (struct operation){.queue = queue, .owner = owner};
-    result = nng_aio_alloc(&operation->aio, on_finished, operation);
+    int result = nng_aio_alloc(&operation->aio, on_finished, operation);
     if (!result)
         nng_aio_set_timeout(operation->aio, NNG_DURATION_INFINITE);
     return result;

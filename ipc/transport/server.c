@@ -104,13 +104,12 @@ const struct peer *call_peer(const struct call *call)
 void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase which, void *result)
 {
     Rankscope__V1__Response response = RANKSCOPE__V1__RESPONSE__INIT;
-    uint8_t *body;
-    size_t size;
 
     response.result_case = which;
     response.error = result; /* the members of the oneof share one pointer */
-    size = call->hops_size + rankscope__v1__response__get_packed_size(&response);
-    body = sp_append_message(&call->connection->queued, call->connection->server->head_bytes, size);
+    size_t size = call->hops_size + rankscope__v1__response__get_packed_size(&response);
+    uint8_t *body =
+        sp_append_message(&call->connection->queued, call->connection->server->head_bytes, size);
     if (!body) {
         nng_stream_close(call->connection->stream);
         return;
@@ -144,12 +143,12 @@ static bool is_resent(const struct call *call)
 
 static void dispatch(struct server *server, const struct call *call, const void *body, size_t size)
 {
-    const Rankscope__V1__Request *request;
     bool is_repeat = is_resent(call);
     struct arena arena;
 
     arena_init(&arena, REQUEST_ARENA_BYTES);
-    request = arena_unpack(&arena, &rankscope__v1__request__descriptor, body, size);
+    const Rankscope__V1__Request *request =
+        arena_unpack(&arena, &rankscope__v1__request__descriptor, body, size);
     /* The client takes only the first reply to a request, so a second page would be lost. */
     if (!request)
         call_fail(call, -EINVAL, "the request is not a rankscope.v1.Request; see control.proto");
@@ -164,15 +163,14 @@ static size_t take_message(struct server *server, struct connection *connection)
     const uint8_t *head = connection->input.data;
     size_t available = connection->input.size, head_size = server->head_bytes;
     struct call call = {.connection = connection};
-    uint64_t length, needed;
 
     if (available < head_size)
         return 0;
-    length = sp_message_length(head, head_size);
+    uint64_t length = sp_message_length(head, head_size);
     available -= head_size;
     connection->broken |= length > MAX_RESPONSE_BYTES;
     /* Of a request that is too large, only the hops are needed. */
-    needed = length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length;
+    uint64_t needed = length > MAX_REQUEST_BYTES ? sizeof(call.hops) : length;
     if (connection->broken || available < needed)
         return 0;
     do {
@@ -251,12 +249,11 @@ static void serve_connection(struct server *server, struct connection *connectio
     unmark_ready(server, connection);
     while (!connection->broken && !connection->receive.busy && !connection->send.busy) {
         size_t used = take_input(server, connection);
-        void *space;
 
         buffer_drop_front(&connection->input, used);
         if (used || connection->broken)
             continue;
-        space = buffer_grow(&connection->input, RECEIVE_BYTES);
+        void *space = buffer_grow(&connection->input, RECEIVE_BYTES);
         connection->broken = !space;
         if (space) {
             prepare_io(&connection->receive, space, RECEIVE_BYTES, !connection->greeted);
@@ -322,10 +319,9 @@ void server_run(struct server *server)
 static int local_listener_new(nng_stream_listener **listener, const char *path)
 {
     char url[sizeof(struct sockaddr_un) + sizeof("ipc://")];
-    int result;
 
     snprintf(url, sizeof(url), "ipc://%s", path);
-    result = nng_stream_listener_alloc(listener, url);
+    int result = nng_stream_listener_alloc(listener, url);
     /* Any user may connect; what they may do depends on their uid and container. */
     return result ? result : nng_stream_listener_set_int(*listener, NNG_OPT_IPC_PERMISSIONS, 0666);
 }
@@ -333,14 +329,13 @@ static int local_listener_new(nng_stream_listener **listener, const char *path)
 int server_new(struct server **out, const struct server_options *options, error_text *error)
 {
     struct server *server = calloc(1, sizeof(*server));
-    int result;
 
     if (!server)
         return fail_memory(error);
     server->options = *options;
     server->is_remote = options->tls;
     server->head_bytes = options->tls ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
-    result = operation_queue_init(&server->queue);
+    int result = operation_queue_init(&server->queue);
     if (!result)
         result = options->tls ? tls_listener_new(&server->listener, options->path, options->tls)
                               : local_listener_new(&server->listener, options->path);

@@ -66,11 +66,10 @@ int socket_claim(const char *path, error_text *error)
 {
     struct sockaddr_un address;
     int lock_fd, result = socket_address(&address, path, "", error);
-    const char *folder;
 
     if (result)
         return result;
-    folder = dirname(address.sun_path);
+    const char *folder = dirname(address.sun_path);
     if (!mkdir(folder, 0755))
         chmod(folder, 0755); /* whatever the umask: any user may register */
     else if (errno != EEXIST)

@@ -34,7 +34,6 @@ static int read_pem_from(int fd, const char *path, const char *what, bool is_sec
                          const char **out, error_text *error)
 {
     struct stat status;
-    ssize_t size;
     char *text;
 
     if (fstat(fd, &status) || !S_ISREG(status.st_mode) || (size_t)status.st_size > MAX_PEM_BYTES)
@@ -45,7 +44,7 @@ static int read_pem_from(int fd, const char *path, const char *what, bool is_sec
     *out = text = calloc(1, (size_t)status.st_size + 1);
     if (!text)
         return fail_memory(error);
-    size = read(fd, text, (size_t)status.st_size);
+    ssize_t size = read(fd, text, (size_t)status.st_size);
     if (size < 0)
         return fail_errno(error, "cannot read the TLS %s %s", what, path);
     /* Mbed TLS searches for this line too, so it accepts a byte order mark. It accepts CRLF. */
@@ -90,10 +89,10 @@ static int check_key(const mbedtls_x509_crt *cert, const char *pem, const struct
                      error_text *error)
 {
     mbedtls_pk_context key;
-    int result;
 
     mbedtls_pk_init(&key);
-    result = mbedtls_pk_parse_key(&key, (const uint8_t *)pem, strlen(pem) + 1, NULL, 0 AND_RANDOM);
+    int result =
+        mbedtls_pk_parse_key(&key, (const uint8_t *)pem, strlen(pem) + 1, NULL, 0 AND_RANDOM);
     if (result == MBEDTLS_ERR_PK_PASSWORD_REQUIRED || (result && strstr(pem, "ENCRYPTED")))
         result = fail(error, -EINVAL,
                       "the TLS key %s is encrypted; write it without a passphrase, with `openssl "
@@ -128,12 +127,11 @@ static int check_revocations(const char *pem, const char *path, error_text *erro
 int tls_load(struct tls_files *pem, const struct tls_files *paths, error_text *error)
 {
     mbedtls_x509_crt cert, ca;
-    int result;
 
     *pem = (struct tls_files){0};
     mbedtls_x509_crt_init(&cert);
     mbedtls_x509_crt_init(&ca);
-    result = read_pem(paths->cert, "certificate", false, &pem->cert, error);
+    int result = read_pem(paths->cert, "certificate", false, &pem->cert, error);
     if (!result)
         result = check_certificates(&cert, pem->cert, paths->cert, false, error);
     if (!result)

@@ -27,14 +27,14 @@ struct catalog_shard *catalog_shard_of(struct catalog *catalog,
 {
     const uint32_t numbers[] = {trainer->uid, trainer->attempt, trainer->rank, trainer->pid};
     struct buffer *key = &catalog->key;
-    struct catalog_shard *shard;
 
     key->size = 0;
     if (!buffer_append(key, numbers, sizeof(numbers)) ||
         !buffer_append(key, trainer->host, strlen(trainer->host) + 1) ||
         !buffer_append(key, trainer->job, strlen(trainer->job)))
         return NULL;
-    shard = table_get(&catalog->by_trainer, key->data, key->size, sizeof(*shard), SIZE_MAX);
+    struct catalog_shard *shard =
+        table_get(&catalog->by_trainer, key->data, key->size, sizeof(*shard), SIZE_MAX);
     if (shard && !shard->trainer.host) {
         shard->trainer = *trainer;
         shard->trainer.host = (const char *)table_key(shard) + sizeof(numbers);
@@ -82,12 +82,11 @@ static bool add_possible_loss(struct catalog_shard *shard, uint32_t trace, uint6
 {
     size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
     bool is_new = damaged != shard->damaged_seen;
-    struct chunk_place loss;
 
     shard->damaged_seen = damaged;
     if (!is_new || !count)
         return true;
-    loss = ((struct chunk_place *)shard->places.data)[count - 1];
+    struct chunk_place loss = ((struct chunk_place *)shard->places.data)[count - 1];
     if (loss.trace != trace || !loss.start_ns)
         return true;
     loss.size = 0;
@@ -282,10 +281,9 @@ static int read_window(const struct catalog *catalog, const struct chunk_place *
     struct record_head head;
     struct arena arena;
     struct chunk chunk = {0};
-    int result;
 
     arena_init(&arena, CHUNK_ARENA_BYTES);
-    result = catalog_load(catalog, last, &chunk, &arena, NULL);
+    int result = catalog_load(catalog, last, &chunk, &arena, NULL);
     if (!result) {
         window->from_ns = chunk.trainer.scheduler_since_ns;
         for (size_t i = 0; i < chunk_count(&chunk); i++)
@@ -407,12 +405,11 @@ int catalog_load(const struct catalog *catalog, const struct chunk_place *place,
     const struct catalog_trace *trace = catalog_trace_of(catalog, place);
     void *bytes = place->size ? malloc(place->size) : NULL;
     int fd, result = 0;
-    ssize_t got;
 
     if (!bytes)
         return place->size ? fail_memory(error) : -EBADMSG;
     fd = trace->fd >= 0 ? trace->fd : open(trace->path, O_RDONLY | O_CLOEXEC);
-    got = fd < 0 ? -1 : pread(fd, bytes, place->size, (off_t)place->offset);
+    ssize_t got = fd < 0 ? -1 : pread(fd, bytes, place->size, (off_t)place->offset);
     if (got < 0)
         result = fail_errno(error, "cannot read %s", trace->path);
     else if (got == place->size && chunk_unpack(chunk, arena, bytes, place->size))

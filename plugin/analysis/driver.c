@@ -143,13 +143,11 @@ static void *run_worker(void *context)
 
     for (;;) {
         size_t index = __atomic_fetch_add(&driver->next_shard, 1, __ATOMIC_RELAXED);
-        struct shard *shard;
-        int result;
 
         if (!is_wanted(driver, index))
             return NULL;
-        shard = &driver->shards[index];
-        result = shard_begin(shard);
+        struct shard *shard = &driver->shards[index];
+        int result = shard_begin(shard);
         while (!result && has_work(shard))
             result = is_wanted(driver, index) ? shard_advance(shard) : -ECANCELED;
         if (!result)
@@ -169,12 +167,11 @@ static bool wait_for_shard(struct driver *driver, const struct shard *shard)
 {
     int64_t until_ns = monotonic_ns() + PROGRESS_PERIOD_NS;
     const struct timespec until = {until_ns / SECOND_NS, until_ns % SECOND_NS};
-    bool is_done;
 
     pthread_mutex_lock(&driver->lock);
     if (!shard->is_done)
         pthread_cond_clockwait(&driver->shard_done, &driver->lock, CLOCK_MONOTONIC, &until);
-    is_done = shard->is_done;
+    bool is_done = shard->is_done;
     pthread_mutex_unlock(&driver->lock);
     show_progress(driver);
     return is_done;

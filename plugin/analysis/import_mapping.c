@@ -185,7 +185,6 @@ static int assign_rank(struct mapper *mapper, struct import_mapping *mapping, ui
 {
     struct rankscope_trainer trainer = mapping->process->trainer;
     const uint32_t key[] = {job, rank};
-    struct assigned_rank *assigned;
     char name[64];
 
     if (job == BUFFER_COUNT(&mapper->world_sizes, uint32_t) &&
@@ -193,7 +192,8 @@ static int assign_rank(struct mapper *mapper, struct import_mapping *mapping, ui
         return fail_memory(mapper->error);
     if (((uint32_t *)mapper->world_sizes.data)[job] != trainer.world_size)
         return 0;
-    assigned = table_get(&mapper->assigned_ranks, key, sizeof(key), sizeof(*assigned), SIZE_MAX);
+    struct assigned_rank *assigned =
+        table_get(&mapper->assigned_ranks, key, sizeof(key), sizeof(*assigned), SIZE_MAX);
     if (!assigned)
         return fail_memory(mapper->error);
     if (assigned->process && !is_same_process(assigned->process, mapping->process))
@@ -336,7 +336,6 @@ static int find_shards(struct mapper *mapper)
 int import_mappings_build(struct buffer *mappings, struct catalog *catalog, error_text *error)
 {
     struct mapper mapper = {.catalog = catalog, .mappings = mappings, .error = error};
-    int result;
 
     BUFFER_EACH(const struct import, import, &catalog->imports)
         BUFFER_EACH(const struct imported_process, process, &import->processes) {
@@ -345,7 +344,7 @@ int import_mappings_build(struct buffer *mappings, struct catalog *catalog, erro
             if (!buffer_append(mappings, &mapping, sizeof(mapping)))
                 return fail_memory(error);
         }
-    result = find_shards(&mapper);
+    int result = find_shards(&mapper);
     if (!result)
         result = align_steps(&mapper);
     BUFFER_EACH(const struct import_mapping, mapping, mappings)

@@ -86,7 +86,6 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
         .series = calloc(driver->shard_count + 1, sizeof(struct series)),
         .stride = roundup(driver->tools[tool].ops.snapshot_size, _Alignof(max_align_t)),
     };
-    int result;
 
     merge.space = calloc(driver->shard_count + 2, merge.stride);
     for (; merge.series && merge.count < driver->shard_count; merge.count++) {
@@ -98,9 +97,9 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
             break;
         read_number(series);
     }
-    result = merge.space && merge.count == driver->shard_count
-                 ? report(&merge, driver->options->out, error)
-                 : fail_memory(error);
+    int result = merge.space && merge.count == driver->shard_count
+                     ? report(&merge, driver->options->out, error)
+                     : fail_memory(error);
     /* In reverse: fclose() searches glibc's list of streams from the newest. */
     while (merge.count)
         fclose(merge.series[--merge.count].in);

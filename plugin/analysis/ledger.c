@@ -159,7 +159,6 @@ static bool balance_remainders(int64_t parts[PART_COUNT])
 void ledger_finish_step(struct ledger *ledger, int64_t ns)
 {
     struct ledger_step *step = &ledger->step;
-    int64_t lead_ns;
 
     if (!ledger->in_step || ns < step->end_ns)
         return;
@@ -170,7 +169,7 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns)
         step->parts[PART_UNKNOWN] = step->end_ns - step->start_ns;
     }
     /* Linux counts the lead as run-queue time. It comes out of running time only, not a stall's. */
-    lead_ns = (int64_t)MIN(step->lead_ns, (uint64_t)step->parts[PART_RUNNING]);
+    int64_t lead_ns = (int64_t)MIN(step->lead_ns, (uint64_t)step->parts[PART_RUNNING]);
     step->parts[PART_RUNNING] -= lead_ns;
     step->parts[PART_RUN_QUEUE] += lead_ns;
     ledger->in_step = false;
@@ -215,13 +214,12 @@ static bool add_other_span(struct ledger *ledger, const struct span *span, int64
 
 static bool change_thread(struct ledger *ledger, uint32_t tid)
 {
-    struct span *spans;
     size_t kept = 0;
     bool ok = buffer_append(&ledger->other_spans, ledger->own_spans.data, ledger->own_spans.size);
 
     ledger->own_spans.size = 0;
     ledger->stall_end_ns = 0;
-    spans = ledger->other_spans.data;
+    struct span *spans = ledger->other_spans.data;
     for (size_t i = 0; i < BUFFER_COUNT(&ledger->other_spans, struct span); i++) {
         if (spans[i].tid == tid)
             ok &= add_own_span(ledger, spans[i]);
@@ -290,12 +288,11 @@ static inline bool add_span(struct ledger *ledger, const activity_t *record, enu
 struct off_cpu_phases off_cpu_phases_of(const activity_t *activity)
 {
     uint64_t total_ns = (uint64_t)(activity->end_ns - activity->start_ns);
-    uint64_t run_delay_ns, throttled_ns;
 
     if (activity->kind == RANKSCOPE_SUM)
         total_ns = MIN(total_ns, activity->total_ns);
-    run_delay_ns = MIN(activity->run_delay_ns, total_ns);
-    throttled_ns = MIN(activity->throttled_ns, total_ns - run_delay_ns);
+    uint64_t run_delay_ns = MIN(activity->run_delay_ns, total_ns);
+    uint64_t throttled_ns = MIN(activity->throttled_ns, total_ns - run_delay_ns);
     return (struct off_cpu_phases){(int64_t)(total_ns - run_delay_ns - throttled_ns),
                                    (int64_t)throttled_ns, (int64_t)run_delay_ns};
 }

@@ -6,15 +6,13 @@
 int tool_result(const struct tool_instance *tool, const struct shard *shard, int result,
                 error_text *reason, error_text *error)
 {
-    const char *text;
-
     if (!result)
         return 0;
     /* A plugin's result may be no errno, and its text unterminated. */
     if (result > 0 || result <= -4096)
         result = -EINVAL;
     reason->text[sizeof(reason->text) - 1] = '\0';
-    text = *reason->text ? reason->text : strerror(-result);
+    const char *text = *reason->text ? reason->text : strerror(-result);
     if (!shard)
         return fail(error, result, "tool %s failed: %s", tool->ops.name, text);
     return fail(error, result, "tool %s failed on %s (pid %u on %.64s): %s", tool->ops.name,
@@ -33,14 +31,13 @@ static bool describe_shard(struct shard *shard)
     char job[128], attempt[32] = "";
     error_text label;
     size_t size;
-    FILE *out;
 
     if (trainer->attempt)
         snprintf(attempt, sizeof(attempt), ", attempt %u", trainer->attempt);
     error_format(&label, "rank %u%s%s%s", trainer->rank, *trainer->job ? " of job " : "",
                  text_printable(job, sizeof(job), trainer->job), attempt);
     shard->label = strdup(label.text);
-    out = open_memstream(&shard->json, &size);
+    FILE *out = open_memstream(&shard->json, &size);
     if (!out)
         return false;
     json_raw(out, "\"host\":");
@@ -109,13 +106,12 @@ static bool clip_record(activity_t *record, int64_t from_ns)
 {
     const uint32_t kinds = KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_MARKER) |
                            KIND_BIT(RANKSCOPE_COMMUNICATION) | KIND_BIT(RANKSCOPE_GAP);
-    uint64_t left_ns;
 
     if (record->start_ns >= from_ns)
         return true;
     if (record->end_ns <= from_ns || !(KIND_BIT(record->kind) & kinds) || activity_is_step(record))
         return false;
-    left_ns = (uint64_t)(record->end_ns - from_ns);
+    uint64_t left_ns = (uint64_t)(record->end_ns - from_ns);
     record->start_ns = from_ns;
     if (record->run_delay_ns > left_ns) {
         record->run_delay_ns = left_ns;
@@ -169,12 +165,11 @@ static int take_snapshots(struct shard *shard, int64_t end_ns)
     for (size_t i = 0; i < shard->driver->tool_count; i++) {
         const struct tool_instance *tool = &shard->driver->tools[i];
         struct shard_tool *shard_tool = &shard->tools[i];
-        int result;
 
         if (!tool->takes_snapshots)
             continue;
         memset(shard_tool->snapshot, 0, tool->ops.snapshot_size);
-        result = tool->ops.snapshot(&shard_tool->view, end_ns, shard_tool->snapshot);
+        int result = tool->ops.snapshot(&shard_tool->view, end_ns, shard_tool->snapshot);
         if (result)
             return shard_tool_result(shard, i, result);
         fwrite(&shard->interval, sizeof(shard->interval), 1, shard_tool->snapshot_out);

@@ -157,13 +157,12 @@ static int raise_to_end(void *end_ns, const struct rankscope_trainer *trainer,
 static int64_t end_of_loss(const struct stream *stream, size_t index)
 {
     const struct chunk_place *place = &stream->places[index], *next = place + 1;
-    int64_t end_ns;
     struct arena arena;
     struct chunk chunk;
 
     if (index + 1 == stream->place_count)
         return MAX_TIME_NS;
-    end_ns = MAX(place->start_ns, next->start_ns);
+    int64_t end_ns = MAX(place->start_ns, next->start_ns);
     arena_init(&arena, CHUNK_ARENA_BYTES);
     if (next->trace == place->trace && !catalog_load(stream->catalog, next, &chunk, &arena, NULL))
         chunk_each(&chunk, raise_to_end, &end_ns);
@@ -202,22 +201,19 @@ static size_t fill_keys(struct stream *stream, struct cursor *cursor, size_t rec
 
 static int cursor_load(struct stream *stream, struct cursor *cursor, error_text *error)
 {
-    size_t records, count;
-    int result;
-
     arena_init(&cursor->arena, CHUNK_ARENA_BYTES);
-    result = catalog_load(stream->catalog, &stream->places[cursor->place], &cursor->chunk,
-                          &cursor->arena, error);
+    int result = catalog_load(stream->catalog, &stream->places[cursor->place], &cursor->chunk,
+                              &cursor->arena, error);
     if (result && result != -EBADMSG)
         return result;
     if (result)
         cursor->chunk.trainer = stream->shard->trainer;
     cursor->lost = result != 0;
-    records = result ? 0 : chunk_count(&cursor->chunk);
+    size_t records = result ? 0 : chunk_count(&cursor->chunk);
     cursor->keys = malloc((records + 1) * sizeof(struct record_key));
     if (!cursor->keys)
         return fail_memory(error);
-    count = fill_keys(stream, cursor, records);
+    size_t count = fill_keys(stream, cursor, records);
     if (cursor->loads && count != cursor->count)
         return fail(error, -ESTALE, "a file changed while it was read; try again");
     cursor->count = count;
@@ -233,7 +229,6 @@ static int cursor_load(struct stream *stream, struct cursor *cursor, error_text 
 static int open_chunk(struct stream *stream, size_t place, error_text *error)
 {
     struct cursor *cursor = calloc(1, sizeof(*cursor));
-    int result;
 
     if (!cursor)
         return fail_memory(error);
@@ -242,7 +237,7 @@ static int open_chunk(struct stream *stream, size_t place, error_text *error)
     cursor->place = place;
     cursor->mapping = catalog_trace_of(stream->catalog, &stream->places[place])->mapping;
     evict(stream);
-    result = cursor_load(stream, cursor, error);
+    int result = cursor_load(stream, cursor, error);
     if (!result && cursor->count) {
         cursor->next_key = cursor->keys[0];
         if (heap_push(&stream->cursors, cursor))
@@ -280,7 +275,6 @@ static __attribute__((noinline)) int advance(struct stream *stream, error_text *
     stream->top = NULL;
     for (;;) {
         size_t place = stream->order[stream->opened];
-        int result;
 
         top = heap_top(&stream->cursors);
         if (stream->opened == stream->place_count)
@@ -288,7 +282,7 @@ static __attribute__((noinline)) int advance(struct stream *stream, error_text *
         if (top && top->next_key.head.start_ns < stream->places[place].start_ns)
             break;
         stream->opened++;
-        result = open_chunk(stream, place, error);
+        int result = open_chunk(stream, place, error);
         if (result)
             return result;
     }
@@ -358,13 +352,12 @@ static int has_detail(struct stream *stream, const activity_t *sum, uint32_t tra
             return 1;
     BUFFER_EACH(struct cursor *const, each, &stream->cursors.items) {
         struct cursor *cursor = *each;
-        int result;
 
         if (stream->places[cursor->place].trace == trace)
             continue;
         if (cursor->next_key.head.start_ns != sum->start_ns)
             continue;
-        result = cursor->keys ? 0 : cursor_load(stream, cursor, error);
+        int result = cursor->keys ? 0 : cursor_load(stream, cursor, error);
         if (result)
             return result;
         if (holds_first_span(cursor, sum))

@@ -15,11 +15,10 @@ static const struct rankscope_tool *const built_in[] = {
 static int load(const char *name, const struct rankscope_tool **tool, error_text *error)
 {
     char path[PATH_MAX];
-    void *library;
 
     /* Without a slash, dlopen would search the system's folders and not the current one. */
     snprintf(path, sizeof(path), "%s%s", strchr(name, '/') ? "" : "./", name);
-    library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return fail(error, -ENOEXEC, "cannot load the tool %s; give a shared object's path",
                     dlerror());

@@ -278,14 +278,13 @@ static bool emit_run(const struct group *group, bool (*on_run)(void *, const str
                       .attempt = group->attempt,
                       .shares_name = group->shares_name,
                       .is_mixed = group->is_mixed};
-    bool ok;
 
     if (!members)
         return false;
     TABLE_EACH(rank_entry, entry, &group->ranks)
         members[run.count++] = entry->member;
     qsort(members, run.count, sizeof(void *), by_rank);
-    ok = on_run(context, &run);
+    bool ok = on_run(context, &run);
     free(members);
     return ok;
 }

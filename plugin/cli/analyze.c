@@ -85,7 +85,6 @@ static int analyze(const struct command *command, int argc, char **argv)
     };
     char **files = cli_parse(command, argc, argv, on_option, &request);
     error_text error;
-    int result;
 
     cli_expect_operands(command, files, 1, INT_MAX);
     if (!request.options.tool_count)
@@ -93,7 +92,7 @@ static int analyze(const struct command *command, int argc, char **argv)
     files = inputs_distinct(files);
     request.options.paths = (const char *const *)files;
     request.options.path_count = inputs_count(files);
-    result = analysis_run(&request.options, &error);
+    int result = analysis_run(&request.options, &error);
     free(files);
     cli_check(result, &error);
     cli_flush_output();

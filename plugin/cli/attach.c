@@ -52,10 +52,9 @@ static void resolve_identity(pid_t pid, const struct rankscope_identity *given,
     char path[32], *text = NULL;
     struct buffer variables = {0};
     size_t size = 0;
-    FILE *file;
 
     snprintf(path, sizeof(path), "/proc/%d/environ", pid);
-    file = fopen(path, "re");
+    FILE *file = fopen(path, "re");
     for (ssize_t length; file && (length = getdelim(&text, &size, '\0', file)) > 0;)
         buffer_append(&variables, text, (size_t)length + !!text[length - 1]);
     identity_resolve_of(identity, given, pid, variables.data ? variables.data : "", variables.size);

@@ -38,14 +38,13 @@ static void detach(struct companion *companion)
 {
     sigset_t all;
     int ends[2];
-    pid_t pid;
     char byte;
 
     /* A batch system signals every process of a job, and the trainer may still want its records. */
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);
     companion->trainer_pidfd = (int)syscall(SYS_pidfd_open, getppid(), 0);
-    pid = pipe(ends) ? -1 : fork();
+    pid_t pid = pipe(ends) ? -1 : fork();
     if (pid < 0)
         cli_die("cannot start a process: %s", strerror(errno));
     close(ends[pid ? 1 : 0]);

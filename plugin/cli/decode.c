@@ -150,7 +150,6 @@ static int decode(const struct command *command, int argc, char **argv)
     char **operands = cli_parse(command, argc, argv, cli_store_value, &decoding.path);
     struct capture_set set;
     error_text error;
-    uint64_t size;
 
     cli_expect_operands(command, operands, 1, 1);
     if (!decoding.path)
@@ -173,7 +172,7 @@ static int decode(const struct command *command, int argc, char **argv)
     }
     end_trainer(&decoding);
     end_trace(&decoding);
-    size = trace_output_size(decoding.output);
+    uint64_t size = trace_output_size(decoding.output);
     cli_check(trace_output_close(decoding.output, &error), &error);
     print_summary(&decoding, size);
 

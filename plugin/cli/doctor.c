@@ -73,10 +73,8 @@ static void check_live_libraries(void)
 
     puts("Live Ascend devices, with this shell's library path:");
     for (size_t i = 0; i < COUNT_OF(libraries); i++) {
-        bool is_found;
-
         dlerror();
-        is_found = dlopen(libraries[i][0], RTLD_LAZY | RTLD_NOLOAD) || !dlerror();
+        bool is_found = dlopen(libraries[i][0], RTLD_LAZY | RTLD_NOLOAD) || !dlerror();
         print_line(is_found ? "found" : "absent", libraries[i][0], libraries[i][1]);
     }
     print_line("untried", "both sources", "they have met stand-in libraries, and never a device");
@@ -87,13 +85,12 @@ static int doctor(const struct command *command, int argc, char **argv)
     struct rankscope_client_options client = {.size = sizeof(client), .timeout_ms = 3000};
     struct utsname system = {0};
     error_text error;
-    int result;
 
     cli_expect_operands(command, cli_parse(command, argc, argv, cli_store_value, &client.socket), 0,
                         0);
     uname(&system);
     printf("rankscope " RANKSCOPE_VERSION " on Linux %s, %s\n", system.release, system.machine);
-    result = check_private_monitor(&error);
+    int result = check_private_monitor(&error);
     check_running_monitor(&client);
     puts("Ascend decoding:");
     print_line("ok", "met real captures",

@@ -279,14 +279,12 @@ static bool names_folder(const char *path)
 /* A folder that exists keeps its mode. */
 static void make_folder(const struct exporter *exporter, const char *path)
 {
-    int fd;
-
     if (mkdir(path, 0700)) {
         if (errno == EEXIST)
             return;
         cli_die("cannot make the folder %s: %s; choose another with -o", path, strerror(errno));
     }
-    fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return;
     permissions_apply(&exporter->permissions, fd);

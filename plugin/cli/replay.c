@@ -103,13 +103,11 @@ static int replay_captures(const struct command *command, int argc, char **argv)
     struct replay replay = {0};
     const struct capture_sink sink = {on_clock, on_bytes, cli_note, on_progress, &replay};
     char **operands = cli_parse(command, argc, argv, NULL, NULL);
-    const struct capture *captures;
-    size_t count;
 
     cli_expect_operands(command, operands, 1, 1);
     cli_check(capture_set_find(&replay.set, operands[0], &sink, &replay.error), &replay.error);
-    captures = replay.set.captures.data;
-    count = BUFFER_COUNT(&replay.set.captures, struct capture);
+    const struct capture *captures = replay.set.captures.data;
+    size_t count = BUFFER_COUNT(&replay.set.captures, struct capture);
     for (size_t first = 0, end; first < count; first = end) {
         for (end = first + 1; end < count && captures[end].continues;)
             end++;

@@ -17,19 +17,16 @@ static int report(const struct command *command, int argc, char **argv)
     const char *path = NULL;
     char **files = cli_parse(command, argc, argv, cli_store_value, &path);
     struct verdict verdict = {0};
-    struct permissions permissions;
-    struct atomic_file *page;
     error_text error;
-    int result;
 
     cli_expect_operands(command, files, 1, INT_MAX);
     if (!path || !*path)
         cli_die("report: the page has no name; give it one, such as -o report.html");
     path = strcmp(path, "-") ? path : NULL;
     atomic_file_refuse_inputs(path, files);
-    permissions = inputs_permissions(files);
-    page = atomic_file_open(path, false, &permissions);
-    result = verdict_from_files(&verdict, files, &error);
+    struct permissions permissions = inputs_permissions(files);
+    struct atomic_file *page = atomic_file_open(path, false, &permissions);
+    int result = verdict_from_files(&verdict, files, &error);
     if (!result && page_write(page->out, &verdict))
         result = fail_memory(&error);
     verdict_free(&verdict);

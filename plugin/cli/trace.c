@@ -174,7 +174,6 @@ static int trace(const struct command *command, int argc, char **argv)
     struct download_options download = {.stop = &interrupted, .shows_progress = true};
     struct download_totals totals;
     error_text error;
-    int result;
 
     cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &arguments), 0, 0);
     complete_request(&arguments);
@@ -182,7 +181,7 @@ static int trace(const struct command *command, int argc, char **argv)
     sigaction(SIGTERM, &action, NULL);
     signal(SIGXFSZ, SIG_IGN);
     cli_check(rankscope_client_open(&download.client, &arguments.client, &error), &error);
-    result = rankscope_trace_start(download.client, &arguments.request, &error);
+    int result = rankscope_trace_start(download.client, &arguments.request, &error);
     /* What matches may be on a host that has not answered. */
     if (result == -ENOENT)
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);

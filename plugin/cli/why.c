@@ -193,13 +193,12 @@ static int read_verdict(struct verdict *verdict, const struct arguments *argumen
                         error_text *error)
 {
     struct rankscope_client *client = NULL;
-    int result;
 
     if (*files)
         return verdict_from_files(verdict, files, error);
     if (arguments->database.url)
         return ask_database(verdict, arguments, error);
-    result = rankscope_client_open(&client, &arguments->client, error);
+    int result = rankscope_client_open(&client, &arguments->client, error);
     if (!result && arguments->client.hosts)
         result = ask_hosts(verdict, client, arguments->job, arguments->last_ns, error);
     else if (!result)
@@ -214,7 +213,6 @@ static int why(const struct command *command, int argc, char **argv)
                                   .flush_ns = 10 * SECOND_NS};
     char **files = cli_parse(command, argc, argv, on_option, &arguments);
     struct verdict verdict = {0};
-    enum outcome outcome;
     error_text error;
 
     client_options_finish(&arguments.client);
@@ -230,7 +228,7 @@ static int why(const struct command *command, int argc, char **argv)
         cli_die("%s", error.text);
     }
     (arguments.json ? verdict_print_json : verdict_print)(&verdict, stdout);
-    outcome = verdict.outcome;
+    enum outcome outcome = verdict.outcome;
     verdict_free(&verdict);
     cli_flush_output();
     return outcome == OUTCOME_INSUFFICIENT ? EXIT_TOO_LITTLE_DATA : outcome != OUTCOME_HEALTHY;

@@ -53,13 +53,12 @@ bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer 
 bool gzip_pack(struct buffer *out, const struct buffer *in)
 {
     z_stream stream = {.next_in = in->data, .avail_in = (uInt)in->size};
-    bool ok;
 
     if (deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, GZIP_WINDOW, 8, Z_DEFAULT_STRATEGY))
         return false;
     stream.avail_out = (uInt)deflateBound(&stream, in->size);
     stream.next_out = buffer_grow(out, stream.avail_out);
-    ok = stream.next_out && deflate(&stream, Z_FINISH) == Z_STREAM_END;
+    bool ok = stream.next_out && deflate(&stream, Z_FINISH) == Z_STREAM_END;
     if (ok)
         out->size -= stream.avail_out;
     deflateEnd(&stream);
@@ -70,12 +69,12 @@ int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size)
 {
     z_stream stream = {.next_in = in->data, .avail_in = (uInt)in->size, .avail_out = (uInt)size};
     size_t size_before = out->size;
-    bool is_whole;
 
     if (inflateInit2(&stream, GZIP_WINDOW))
         return -EBADMSG;
     stream.next_out = buffer_grow(out, size);
-    is_whole = stream.next_out && inflate(&stream, Z_FINISH) == Z_STREAM_END && !stream.avail_out;
+    bool is_whole =
+        stream.next_out && inflate(&stream, Z_FINISH) == Z_STREAM_END && !stream.avail_out;
     inflateEnd(&stream);
     if (is_whole)
         return 0;

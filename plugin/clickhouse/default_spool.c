@@ -13,13 +13,13 @@ static void migrate_old_spool(const struct config *config, int spool, struct log
 {
     char path[sizeof(config->socket) + sizeof(".spool")] = STATE_FOLDER "/spool";
     error_text error;
-    int old, moved;
+    int moved;
 
     if (strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET) != 0)
         snprintf(path, sizeof(path), "%s.spool", config->socket);
     if (!strcmp(path, config->clickhouse_spool))
         return;
-    old = folder_open_existing(path, &error);
+    int old = folder_open_existing(path, &error);
     if (old == -ENOENT)
         return;
     if (old < 0)

@@ -56,14 +56,13 @@ bool findings_update(struct table *history, struct finding *finding, int64_t uni
     struct labels labels = {
         trainer->uid, trainer->attempt, finding->outcome, finding->cause, rank, ""};
     struct finding_history *known, untracked = {0};
-    struct episode *episode;
 
     snprintf(labels.job, sizeof(labels.job), "%s", trainer->job);
     known = table_get(history, &labels, offsetof(struct labels, job) + strlen(labels.job),
                       sizeof(*known), SIZE_MAX);
     known = known ? known : &untracked;
     known->seen_ns = monotonic_ns();
-    episode = get_episode(known, finding);
+    struct episode *episode = get_episode(known, finding);
     if (!episode->found_ns)
         episode->found_ns = unix_ns;
     else if (finding->last_step <= episode->last_step && finding->cost_ns <= episode->cost_ns)

@@ -135,10 +135,9 @@ static bool note_nodes(struct verdict *verdict, const struct judged_job *job, st
 {
     bool has_any = hosts->size || ranks->size;
     char folded[512] = "";
-    const char *noun;
 
     sort_ranks(ranks);
-    noun = ranks->size > sizeof(uint32_t) ? "ranks " : "rank ";
+    const char *noun = ranks->size > sizeof(uint32_t) ? "ranks " : "rank ";
     if (hosts->size)
         host_list_fold(folded, sizeof(folded), hosts->data, BUFFER_COUNT(hosts, void *));
     if (has_any)

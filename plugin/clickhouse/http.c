@@ -63,10 +63,9 @@ bool sql_printf(struct buffer *sql, const char *format, ...)
 {
     va_list arguments;
     char *text;
-    bool ok;
 
     va_start(arguments, format);
-    ok = vasprintf(&text, format, arguments) >= 0;
+    bool ok = vasprintf(&text, format, arguments) >= 0;
     va_end(arguments);
     if (!ok)
         return false;
@@ -119,13 +118,12 @@ static const char *after_prefix(const char *text, const char *prefix)
 static size_t on_header(char *data, size_t item_size, size_t size, void *context)
 {
     struct clickhouse *server = context;
-    const char *code;
     char line[64];
 
     snprintf(line, sizeof(line), "%.*s", (int)MIN(size, sizeof(line) - 1), data);
     if (after_prefix(line, "X-ClickHouse-"))
         server->is_from_clickhouse = true;
-    code = after_prefix(line, "X-ClickHouse-Exception-Code:");
+    const char *code = after_prefix(line, "X-ClickHouse-Exception-Code:");
     if (code)
         server->exception_code = strtol(code, NULL, 10);
     return size;
@@ -336,11 +334,9 @@ static const struct {
 /* ClickHouse's code for the error, or 0. After a status of 200, it may be only in the body. */
 static long error_code(const struct clickhouse *server)
 {
-    const char *code;
-
     if (server->exception_code || !server->body_start.size)
         return server->exception_code;
-    code = after_prefix(server->body_start.data, "Code: ");
+    const char *code = after_prefix(server->body_start.data, "Code: ");
     return code ? strtol(code, NULL, 10) : 0;
 }
 
@@ -436,7 +432,6 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
                       struct buffer *reply, error_text *error)
 {
     int64_t timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
-    CURLcode code;
 
     /* The password may have changed. If the file cannot be read, the last one is used. */
     if (server->credentials_path) {
@@ -453,7 +448,7 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
         reply->size = 0;
     if (reply && !append_text(reply, "", 0))
         return fail_memory(error);
-    code = post(server, query, timeout_ns);
+    CURLcode code = post(server, query, timeout_ns);
     if (code == CURLE_OUT_OF_MEMORY)
         return fail_memory(error);
     if (code)

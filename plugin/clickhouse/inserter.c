@@ -87,14 +87,13 @@ static int parse_rows(struct insert *insert, error_text *error)
 
     while (codec_has_more(&in)) {
         struct row row = {0};
-        bool is_header;
 
         CODEC_NUMBER(&in, NULL, row.key);
         if (in.has_failed || row.key.size > (size_t)(in.end - in.at))
             return fail(error, -EINVAL, "a file in the spool has no whole rows");
         row.bytes = in.at;
         in.at += row.key.size;
-        is_header = row.key.version == HEADER_VERSION;
+        bool is_header = row.key.version == HEADER_VERSION;
         if (is_header && !insert->header.bytes)
             insert->header = row;
         if (!insert->header.bytes || (is_header && !is_same_header(&row, &insert->header)))
@@ -163,20 +162,18 @@ static int mark_stored_rows(struct insert *insert, const struct lookup *lookup,
                     tables[insert->table].name);
     BUFFER_EACH(struct row_key, key, reply) {
         int64_t version = key->version;
-        struct stored *stored;
 
         key->version = 0;
-        stored = table_get(&keys, key, sizeof(*key), sizeof(*stored), SIZE_MAX);
+        struct stored *stored = table_get(&keys, key, sizeof(*key), sizeof(*stored), SIZE_MAX);
         ok &= !!stored;
         if (stored)
             stored->version = MAX(stored->version, version);
     }
     BUFFER_EACH(struct row *const, row, &lookup->rows) {
         struct row_key key = (*row)->key;
-        const struct stored *stored;
 
         key.version = key.size = 0;
-        stored = table_find(&keys, &key, sizeof(key));
+        const struct stored *stored = table_find(&keys, &key, sizeof(key));
         (*row)->is_stored = stored && stored->version >= (*row)->key.version;
         insert->missing -= (*row)->is_stored;
     }
@@ -195,12 +192,11 @@ static int look_up_rows(struct inserter *inserter, struct insert *insert, error_
     BUFFER_EACH(struct row, row, &insert->rows) {
         struct codec in = {.mode = CODEC_READ, .at = row->bytes, .end = row->bytes + row->key.size};
         char job[MAX_JOB_BYTES + 1];
-        struct lookup *lookup;
 
         if (row->is_stored)
             continue;
         CODEC_TEXT(&in, NULL, job);
-        lookup = table_get(&lookups, job, strlen(job), sizeof(*lookup), SIZE_MAX);
+        struct lookup *lookup = table_get(&lookups, job, strlen(job), sizeof(*lookup), SIZE_MAX);
         if (!lookup || !buffer_append(&lookup->rows, &row, sizeof(void *)))
             result = fail_memory(error);
     }
@@ -245,13 +241,12 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
                                            .is_gzipped = true,
                                            .id = inserter->query_id,
                                            .timeout_ns = TIMEOUT_NS};
-    int result;
 
     BUFFER_EACH(const struct row, row, &insert->rows)
         ok &= row->is_stored || buffer_append(&plain, row->bytes, row->key.size);
     ok = ok && gzip_pack(&body, &plain);
     buffer_free(&plain);
-    result = ok ? clickhouse_query(inserter->server, &query, NULL, error) : fail_memory(error);
+    int result = ok ? clickhouse_query(inserter->server, &query, NULL, error) : fail_memory(error);
     insert->was_posted = ok && result != -ENOTCONN;
     if (result && insert->was_posted && result != -EINVAL)
         inserter->is_quiescent = false;
@@ -264,10 +259,9 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
 static bool is_refusal(struct inserter *inserter, const struct insert *insert, int result)
 {
     unsigned *failures = &inserter->unexplained_failures[insert->table];
-    bool is_refused;
 
     *failures += result == -EIO && insert->was_posted;
-    is_refused = result == -EINVAL || *failures == MAX_UNEXPLAINED_FAILURES;
+    bool is_refused = result == -EINVAL || *failures == MAX_UNEXPLAINED_FAILURES;
     if (!result || is_refused)
         *failures = 0;
     return is_refused;

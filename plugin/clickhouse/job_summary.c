@@ -25,14 +25,13 @@ static int ask(struct job_summary *summary, struct buffer *sql, bool ok, row_fn 
 {
     struct buffer reply = {0};
     int result = ok && sql_printf(sql, " FORMAT RowBinary") ? 0 : fail_memory(error);
-    struct codec in;
 
     if (!result)
         result = clickhouse_query(
             summary->server,
             &(struct clickhouse_query){.sql = sql->data, .max_bytes = MAX_REPLY_BYTES}, &reply,
             error);
-    in = codec_reader(&reply);
+    struct codec in = codec_reader(&reply);
     while (!result && codec_has_more(&in))
         on_row(summary, &in, context);
     if (!result && in.has_failed)
@@ -101,7 +100,6 @@ static int find_part(struct job_summary *summary, error_text *error)
 {
     struct buffer sql = {0};
     bool ok = sql_printf(&sql, "SELECT argMax(job, latest), uniqExact(job) FROM (");
-    int result;
 
     /* The name has only digits and dots, so it needs no quoting. */
     for (int i = 0; i < 2; i++)
@@ -110,7 +108,7 @@ static int find_part(struct job_summary *summary, error_text *error)
                          "WHERE job = '%s' OR job LIKE '%s.%%' GROUP BY job",
                          i ? " UNION ALL " : "", i ? "standstills" : "steps", summary->job,
                          summary->job);
-    result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_part, NULL, error);
+    int result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_part, NULL, error);
     if (!result && summary->part_count)
         summary->job = summary->latest_part;
     return result;
@@ -346,14 +344,13 @@ static int drop_earlier_run(struct job_summary *summary, const struct reference 
     struct buffer sql = {0};
     int64_t times_ns[2] = {0};
     bool ok = sql_printf(&sql, "SELECT maxIf(start_ns, NOT own), minIf(start_ns, own) FROM (");
-    int result;
 
     for (int i = 0; i < 2; i++)
         ok &= sql_printf(&sql, "%sSELECT start_ns, ", i ? " UNION ALL " : "") &&
               put_process(&sql, reference) &&
               sql_printf(&sql, " AS own FROM %s WHERE %s AND rank = %u",
                          i ? "standstills" : "steps", TEXT(summary->where), reference->rank);
-    result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_runs, times_ns, error);
+    int result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_runs, times_ns, error);
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank != latest && is_of_earlier_run(summary, latest, rank, times_ns[0], times_ns[1]))
             table_remove(&summary->ranks, rank);
@@ -372,11 +369,11 @@ static bool put_window(const struct job_summary *summary, struct buffer *sql)
 
 static void take_step(struct job_summary *summary, struct codec *in, void *context)
 {
-    struct summary_step *step;
     uint64_t number;
 
     CODEC_NUMBER(in, NULL, number);
-    step = table_get(&summary->steps, &number, sizeof(number), sizeof(*step), MAX_RANKS);
+    struct summary_step *step =
+        table_get(&summary->steps, &number, sizeof(number), sizeof(*step), MAX_RANKS);
     in->has_failed |= !step;
     if (!step)
         return;

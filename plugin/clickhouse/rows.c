@@ -383,21 +383,21 @@ void rows_take(struct codec *in, enum row_table table,
 {
     struct flat_final_state state = {0};
     struct flat_step step = {0};
-    struct rank_steps *rank_steps;
-    struct step_row *row;
 
     describe_step(in, &step);
     if (table == TABLE_STANDSTILLS)
         describe_final_state(in, &state);
     step.trainer.job = step.job;
     step.trainer.host = step.host;
-    rank_steps = !in->has_failed && is_sane(&step, &state) ? find(context, &step.trainer) : NULL;
+    struct rank_steps *rank_steps =
+        !in->has_failed && is_sane(&step, &state) ? find(context, &step.trainer) : NULL;
     in->has_failed |= !rank_steps;
     if (!rank_steps || (rank_steps_count(rank_steps) &&
                         step.row.start_ns <=
                             rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->start_ns))
         return;
-    row = table == TABLE_STEPS ? buffer_grow(&rank_steps->steps, sizeof(*row)) : &rank_steps->tail;
+    struct step_row *row =
+        table == TABLE_STEPS ? buffer_grow(&rank_steps->steps, sizeof(*row)) : &rank_steps->tail;
     in->has_failed |= !row || !restore_row(rank_steps, row, &step);
     if (table == TABLE_STEPS)
         return;

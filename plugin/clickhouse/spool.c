@@ -168,13 +168,12 @@ static int sync_file(int fd)
 static int write_and_sync(struct spool *spool, struct batch *batch, int fd)
 {
     ssize_t size = write(fd, batch->bytes.data, batch->bytes.size);
-    int result;
 
     if (size != (ssize_t)batch->bytes.size)
         return size < 0 ? -errno : -ENOSPC;
     /* Even before the sync, the file would survive a kill of the monitor. */
     set_unsaved(spool, batch, false);
-    result = sync_file(fd);
+    int result = sync_file(fd);
     if (!result)
         result = sync_file(spool->folder);
     return result;
@@ -264,11 +263,9 @@ static void *run_spool_thread(void *context)
 
 void spool_put(struct spool *spool, struct batch *batch)
 {
-    bool ok;
-
     set_unsaved(spool, batch, true);
     pthread_mutex_lock(&spool->lock);
-    ok = spool->incoming_bytes + batch->bytes.size <= MAX_INCOMING_BYTES;
+    bool ok = spool->incoming_bytes + batch->bytes.size <= MAX_INCOMING_BYTES;
     if (ok) {
         spool->incoming_bytes += batch->bytes.size;
         DL_APPEND(spool->incoming, batch);
@@ -281,10 +278,8 @@ void spool_put(struct spool *spool, struct batch *batch)
 
 struct spool_counts spool_counts(struct spool *spool)
 {
-    struct spool_counts counts;
-
     pthread_mutex_lock(&spool->lock);
-    counts = spool->counts;
+    struct spool_counts counts = spool->counts;
     pthread_mutex_unlock(&spool->lock);
     return counts;
 }
@@ -311,17 +306,15 @@ static int read_batch(struct spool *spool, const struct batch *batch, struct buf
 {
     size_t max_size = MIN(batch->disk_bytes, 4 * BATCH_BYTES);
     struct buffer packed = {0};
-    ssize_t size;
-    int fd, result;
 
     if (!batch->disk_bytes)
         return gzip_unpack(out, &batch->bytes, batch->raw_size);
-    fd = openat(spool->folder, file_name_of(batch).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+    int fd = openat(spool->folder, file_name_of(batch).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
     if (fd < 0)
         return -errno;
-    size = buffer_grow(&packed, max_size) ? read(fd, packed.data, max_size) : -1;
+    ssize_t size = buffer_grow(&packed, max_size) ? read(fd, packed.data, max_size) : -1;
     packed.size = (size_t)MAX(size, 0);
-    result = size < 0 ? -errno : gzip_unpack(out, &packed, batch->raw_size);
+    int result = size < 0 ? -errno : gzip_unpack(out, &packed, batch->raw_size);
     close(fd);
     buffer_free(&packed);
     return result;
@@ -401,7 +394,6 @@ int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, int s
                error_text *error)
 {
     struct spool *spool = *out = malloc(sizeof(*spool));
-    int result;
 
     if (!spool)
         return fail_memory(error);
@@ -418,7 +410,7 @@ int spool_open(struct spool **out, const char *path, uint64_t limit_bytes, int s
     if (flock(spool->folder, LOCK_EX | LOCK_NB))
         return errno == EWOULDBLOCK ? fail(error, -EBUSY, "another monitor uses the spool %s", path)
                                     : fail_errno(error, "cannot lock the spool %s", path);
-    result = queue_existing_files(spool, error);
+    int result = queue_existing_files(spool, error);
     if (result)
         return result;
     result = thread_start(&spool->thread, run_spool_thread, spool);

@@ -39,13 +39,12 @@ static bool put_lap(struct job_summary *summary, const struct reference *referen
     double margin_ns =
         MIN((double)(middle->start_ns - first->start_ns), (double)(first - middle) * pace_ns) / 2;
     struct buffer ranks = {0}, skews = {0}, *sql = &summary->lap;
-    double usual_ns;
     bool ok = true;
 
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank))
             values[count++] = rank->skew_ns;
-    usual_ns = median_of(values, count);
+    double usual_ns = median_of(values, count);
     count = 0;
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank) && fabs(rank->skew_ns - usual_ns) > MAX(margin_ns, pace_ns) / 2)
@@ -73,7 +72,6 @@ bool window_close(struct job_summary *summary, const struct reference *reference
            usual, slack;
     int64_t first_ns = summary->from_ns;
     size_t count = 0;
-    bool ok;
 
     if (!values)
         return false;
@@ -105,7 +103,7 @@ bool window_close(struct job_summary *summary, const struct reference *reference
             MIN(summary->from_ns, whole_ns(MAX(0, (double)first_ns + skew_ns -
                                                       MIN(10 * pace_ns, USUAL_SKEW_NS) - pace_ns)));
     }
-    ok = put_lap(summary, reference, pace_ns, values);
+    bool ok = put_lap(summary, reference, pace_ns, values);
     free(values);
     return ok;
 }

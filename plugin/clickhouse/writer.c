@@ -109,10 +109,8 @@ void clickhouse_writer_end_round(struct clickhouse_writer *writer, int64_t keep_
 
 struct clickhouse_status clickhouse_writer_status(struct clickhouse_writer *writer)
 {
-    struct clickhouse_status status;
-
     pthread_mutex_lock(&writer->lock);
-    status = writer->last_flush;
+    struct clickhouse_status status = writer->last_flush;
     pthread_mutex_unlock(&writer->lock);
     status.counts = spool_counts(writer->spool);
     if (writer->open[BATCH_STEPS])
@@ -125,11 +123,10 @@ static bool wait_with_jitter(struct clickhouse_writer *writer, int64_t wait_ns)
 {
     int64_t due_ns = monotonic_ns();
     uint64_t jitter = (uint64_t)due_ns;
-    struct timespec due;
 
     (void)!getrandom(&jitter, sizeof(jitter), GRND_NONBLOCK);
     due_ns += wait_ns / 2 + (int64_t)(jitter % (uint64_t)wait_ns);
-    due = (struct timespec){due_ns / SECOND_NS, due_ns % SECOND_NS};
+    struct timespec due = (struct timespec){due_ns / SECOND_NS, due_ns % SECOND_NS};
     pthread_mutex_lock(&writer->lock);
     while (!writer->deadline_ns)
         if (pthread_cond_clockwait(&writer->on_stop, &writer->lock, CLOCK_MONOTONIC, &due))
@@ -174,7 +171,6 @@ int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *c
     const char *path = config->clickhouse_spool;
     char host[HOST_NAME_MAX + 1] = "";
     error_text cause;
-    int result;
 
     if (!writer)
         return fail_memory(error);
@@ -182,7 +178,7 @@ int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *c
                                          .lock = PTHREAD_MUTEX_INITIALIZER,
                                          .on_stop = PTHREAD_COND_INITIALIZER};
     options.deadline_ns = &writer->deadline_ns;
-    result = clickhouse_open(&writer->server, &options, error);
+    int result = clickhouse_open(&writer->server, &options, error);
     if (result)
         return result;
     result = spool_open(&writer->spool, path, config->clickhouse_spool_bytes, saved_fd, &cause);

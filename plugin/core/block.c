@@ -188,11 +188,9 @@ static uint8_t *put_record(struct block *block, struct block_writer *writer,
 bool block_append(struct block *block, struct block_writer *writer, const activity_t *activity,
                   int64_t at_ns, bool has_detail)
 {
-    const uint8_t *end;
-
     if (!block->count)
         memset(writer, 0, sizeof(*writer));
-    end = put_record(block, writer, activity, at_ns, has_detail);
+    const uint8_t *end = put_record(block, writer, activity, at_ns, has_detail);
     if (!end) {
         /* The writer has noted values that the block does not have. */
         block->used = block->count ? sizeof(block->bytes) : 0;

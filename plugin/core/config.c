@@ -33,12 +33,11 @@ static bool is_repeated(char *text, const char *name)
     bool repeated = false;
 
     for (char *at = strstr(text, name); at && !repeated; at = strstr(at + 1, name)) {
-        json_object *root;
         char renamed[32];
 
         *at = '#';
         snprintf(renamed, sizeof(renamed), "#%s", name + 1);
-        root = json_tokener_parse(text);
+        json_object *root = json_tokener_parse(text);
         repeated = json_object_object_get_ex(root, name, NULL) &&
                    json_object_object_get_ex(root, renamed, NULL);
         json_object_put(root);
@@ -86,13 +85,12 @@ static int apply_text(struct config *config, char *text, size_t size, const char
 {
     json_tokener *tokener = json_tokener_new();
     json_object *root = tokener ? json_tokener_parse_ex(tokener, text, (int)size + 1) : NULL;
-    enum json_tokener_error status;
     size_t end, line = 1;
     int result;
 
     if (!tokener)
         return fail_memory(error);
-    status = json_tokener_get_error(tokener);
+    enum json_tokener_error status = json_tokener_get_error(tokener);
     end = MIN(json_tokener_get_parse_end(tokener), size);
     json_tokener_free(tokener);
     for (size_t i = 0; i < end; i++)
@@ -195,13 +193,12 @@ static void choose_state_root(struct config *config, bool has_default_socket)
 static uint32_t hash_socket(const char *socket, bool with_host)
 {
     char host[HOST_NAME_MAX + 1] = "", folder[PATH_MAX] = "";
-    uLong hash;
 
     if (with_host)
         gethostname(host, sizeof(host) - 1);
     if (*socket != '/' && !getcwd(folder, sizeof(folder)))
         *folder = '\0';
-    hash = crc32(0, (const Bytef *)host, (uInt)strlen(host));
+    uLong hash = crc32(0, (const Bytef *)host, (uInt)strlen(host));
     hash = crc32(hash, (const Bytef *)folder, (uInt)strlen(folder));
     return (uint32_t)crc32(hash, (const Bytef *)socket, (uInt)strlen(socket));
 }

@@ -107,19 +107,17 @@ static bool is_process_of(pid_t pid, uid_t uid)
 struct container containers_hold(struct containers *containers, pid_t pid, uid_t uid)
 {
     const struct container unknown = {.serial = UNKNOWN_CONTAINER, .maker = uid};
-    struct held_container *held;
-    uint32_t inode;
-    int fd;
 
     if (!is_process_of(pid, uid))
         return (struct container){.serial = UNKNOWN_CONTAINER};
-    fd = open_container(pid);
+    int fd = open_container(pid);
     if (fd == SAME_AS_OURS || (fd == NOT_KNOWN && looks_like_host(pid)))
         return (struct container){0};
     if (fd == NOT_KNOWN)
         return unknown;
-    inode = inode_of(fd);
-    held = table_get(&containers->held, &inode, sizeof(inode), sizeof(*held), SIZE_MAX);
+    uint32_t inode = inode_of(fd);
+    struct held_container *held =
+        table_get(&containers->held, &inode, sizeof(inode), sizeof(*held), SIZE_MAX);
     if (held && !held->holders++) {
         containers->last_serial = containers->last_serial % (UNKNOWN_CONTAINER - 1) + 1;
         held->container = (struct container){containers->last_serial, inode, creator_of(fd)};

@@ -71,7 +71,6 @@ static int make_state_folder(const char *path, error_text *error)
 int folder_make_state(const struct config *config, error_text *error)
 {
     char parent[sizeof(config->state_root)];
-    int result;
 
     /* Such as ~/.local and ~/.local/state. A failure here is reported by the next step. */
     for (const char *end = config->state_root; (end = strchr(end + 1, '/'));) {
@@ -79,7 +78,7 @@ int folder_make_state(const struct config *config, error_text *error)
                  config->state_root);
         mkdir(parent, 0700);
     }
-    result = make_state_folder(config->state_root, error);
+    int result = make_state_folder(config->state_root, error);
     if (result)
         return result;
     return make_state_folder(config->state_dir, error);
@@ -118,13 +117,11 @@ static int write_copy(int source, const struct stat *status, int copy)
 /* Writes to a temporary name, and renames the copy when it is complete. */
 static int copy_file(int source, const struct stat *status, int to, const char *name)
 {
-    int copy, result;
-
     unlinkat(to, UNFINISHED_COPY, 0);
-    copy = openat(to, UNFINISHED_COPY, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int copy = openat(to, UNFINISHED_COPY, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (copy < 0)
         return -errno;
-    result = write_copy(source, status, copy);
+    int result = write_copy(source, status, copy);
     close(copy);
     if (!result && renameat(to, UNFINISHED_COPY, to, name))
         result = -errno;

@@ -184,10 +184,9 @@ bool proc_is_in_group(pid_t pid, gid_t group)
 mode_t proc_umask(pid_t pid)
 {
     char text[256];
-    const char *line;
 
     proc_read(pid, 0, "status", text, sizeof(text));
-    line = strstr(text, "\nUmask:");
+    const char *line = strstr(text, "\nUmask:");
     return line ? (mode_t)strtoul(line + strlen("\nUmask:"), NULL, 8) : 077;
 }
 

@@ -85,11 +85,10 @@ static struct trainer *choose_to_expire(const struct registry *registry)
     struct trainer *trainer;
 
     DL_FOREACH(registry->trainers, trainer) {
-        struct candidates *own;
-
         if (!may_expire(trainer))
             continue;
-        own = table_get(&tenants, &trainer->tenant, sizeof(tenant_id), sizeof(*own), SIZE_MAX);
+        struct candidates *own =
+            table_get(&tenants, &trainer->tenant, sizeof(tenant_id), sizeof(*own), SIZE_MAX);
         if (!own)
             break;
         if (!own->count++ || trainer->retired_ns < own->oldest->retired_ns)
@@ -154,14 +153,12 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
 {
     tenant_id tenant = tenant_of(uid, container);
     const struct trainer_observer *observer;
-    struct trainer *trainer;
-    int result;
 
     registry_expire(registry);
-    result = check_limits(registry, tenant, error);
+    int result = check_limits(registry, tenant, error);
     if (result)
         return result;
-    trainer = calloc(1, sizeof(struct trainer_private) + registry->states_size);
+    struct trainer *trainer = calloc(1, sizeof(struct trainer_private) + registry->states_size);
     if (!trainer)
         return fail_memory(error);
     *trainer = (struct trainer){

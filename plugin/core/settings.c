@@ -135,9 +135,7 @@ static int parse_dynolog(const char *text, struct config *config)
 static int parse_metrics(const char *text, struct config *config)
 {
     const char *colon = strrchr(text, ':');
-    bool is_bracketed;
     uint64_t port;
-    int length;
 
     config->metrics = !is_off(text);
     if (!config->metrics)
@@ -146,8 +144,8 @@ static int parse_metrics(const char *text, struct config *config)
         return -EINVAL;
     config->metrics_port = (uint16_t)port;
 
-    is_bracketed = *text == '[' && colon[-1] == ']';
-    length = (int)(colon - text) - 2 * is_bracketed;
+    bool is_bracketed = *text == '[' && colon[-1] == ']';
+    int length = (int)(colon - text) - 2 * is_bracketed;
     if (length >= (int)sizeof(config->metrics_host))
         return -EINVAL;
     snprintf(config->metrics_host, sizeof(config->metrics_host), "%.*s", length,
@@ -162,7 +160,6 @@ static int parse_listen(const char *text, struct config *config)
     struct table hosts = {0};
     char any_address[32];
     uint64_t port;
-    int result;
 
     *config->listen = '\0';
     if (is_off(text))
@@ -173,7 +170,7 @@ static int parse_listen(const char *text, struct config *config)
         snprintf(any_address, sizeof(any_address), "0.0.0.0:%.20s", text);
         text = any_address;
     }
-    result = host_list_parse(&hosts, text, NULL);
+    int result = host_list_parse(&hosts, text, NULL);
     if (result || table_count(&hosts) != 1)
         result = -EINVAL;
     else

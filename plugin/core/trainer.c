@@ -98,11 +98,9 @@ void trainer_add_exit(struct trainer *trainer, const activity_t *exit)
 void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost, int64_t start_ns,
                      int64_t end_ns)
 {
-    activity_t gap;
-
     if (!lost)
         return;
-    gap = activity_gap(source, lost, start_ns, end_ns);
+    activity_t gap = activity_gap(source, lost, start_ns, end_ns);
     trainer_add(trainer, &gap);
 }
 

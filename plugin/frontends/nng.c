@@ -139,10 +139,9 @@ static void on_request(void *frontend, const struct call *call,
 {
     struct arena arena;
     error_text error;
-    int result;
 
     arena_init(&arena, REPLY_ARENA_BYTES);
-    result = serve(frontend, call, request, &arena, &error);
+    int result = serve(frontend, call, request, &arena, &error);
     if (result)
         call_fail(call, result, error.text);
     arena_release(&arena);
@@ -273,7 +272,6 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, struct 
         .on_shortage = on_shortage,
         .context = frontend,
     };
-    int result;
 
     if (!frontend)
         return fail_memory(error);
@@ -286,7 +284,7 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, struct 
         return frontend->ring_socket;
     collector_before_exit(service->collector, take_rings, frontend);
     service_on_agents_changed(service, deferred_on_agents_changed, &frontend->deferred);
-    result = server_new(&frontend->server, &options, error);
+    int result = server_new(&frontend->server, &options, error);
     if (!result)
         result = watch(frontend, frontend->ring_socket, error);
     if (!result)

@@ -98,13 +98,11 @@ static void drop_earlier(const struct deferred_call *call)
 /* Replies now if `wait_ns` is 0. Otherwise keeps a copy of the call for at most that long. */
 static int reply_within(const struct deferred_call *call, int64_t wait_ns, error_text *error)
 {
-    struct deferred_call *deferred;
-
     if (!wait_ns) {
         reply(call);
         return 0;
     }
-    deferred = malloc(sizeof(*deferred));
+    struct deferred_call *deferred = malloc(sizeof(*deferred));
     if (!deferred)
         return fail_memory(error);
     *deferred = *call;

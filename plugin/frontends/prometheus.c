@@ -137,11 +137,10 @@ static bool is_from_service_account(const struct prometheus *server, struct evht
     struct bufferevent *stream =
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
     struct tcp_peer client;
-    uid_t uid;
 
     if (tcp_peer_identify(bufferevent_getfd(stream), &client))
         return false;
-    uid = client.peer.uid;
+    uid_t uid = client.peer.uid;
     return uid <= MAX_SYSTEM_UID || uid == NOBODY_UID || uid == server->prometheus_uid ||
            uid == geteuid();
 }
@@ -324,7 +323,6 @@ static int listen_on(struct prometheus *server, const struct addrinfo *address, 
 {
     struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
     unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
-    struct evconnlistener *listener;
     char host[NI_MAXHOST] = "";
     bool is_v6 = address->ai_family == AF_INET6;
 
@@ -332,8 +330,9 @@ static int listen_on(struct prometheus *server, const struct addrinfo *address, 
     bound.sin6_port = htons(server->port);
     if (is_v6 && !is_only)
         flags |= LEV_OPT_BIND_IPV6ONLY;
-    listener = evconnlistener_new_bind(server->events, NULL, NULL, flags, SOMAXCONN,
-                                       (struct sockaddr *)&bound, (int)address->ai_addrlen);
+    struct evconnlistener *listener =
+        evconnlistener_new_bind(server->events, NULL, NULL, flags, SOMAXCONN,
+                                (struct sockaddr *)&bound, (int)address->ai_addrlen);
     if (!listener)
         return -errno;
     if (!evhttp_bind_listener(server->http, listener)) {

@@ -70,14 +70,13 @@ static bool find_socket(const struct endpoint *theirs, const struct endpoint *ou
         struct inet_diag_msg body;
     } reply = {0};
     int fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
-    bool has_reply;
 
     if (fd < 0)
         return false;
     memcpy(request.body.id.idiag_src, theirs->address, sizeof(theirs->address));
     memcpy(request.body.id.idiag_dst, ours->address, sizeof(ours->address));
-    has_reply = send(fd, &request, sizeof(request), 0) > 0 &&
-                recv(fd, &reply, sizeof(reply), 0) == (ssize_t)sizeof(reply);
+    bool has_reply = send(fd, &request, sizeof(request), 0) > 0 &&
+                     recv(fd, &reply, sizeof(reply), 0) == (ssize_t)sizeof(reply);
     close(fd);
     *found = reply.body;
     /* Without such a connection, Linux gives whoever listens on that port. */
@@ -105,13 +104,12 @@ int tcp_peer_identify(int fd, struct tcp_peer *peer)
 {
     struct sockaddr_in6 local = {0}, remote = {0}; /* an IPv4 address fits too */
     struct inet_diag_msg found;
-    struct endpoint ours, theirs;
 
     if (getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof(local)}) ||
         getpeername(fd, (struct sockaddr *)&remote, &(socklen_t){sizeof(remote)}))
         return -ENOTCONN;
-    ours = endpoint_of(&local);
-    theirs = endpoint_of(&remote);
+    struct endpoint ours = endpoint_of(&local);
+    struct endpoint theirs = endpoint_of(&remote);
     /* A local caller can choose its address, and hide from the look-up by binding to a device. */
     if (!find_socket(&theirs, &ours, &found))
         return ours.is_loopback || is_of_this_host(&theirs) ? -ENOENT : -EREMOTE;

@@ -52,13 +52,12 @@ static int read_open_file(struct token *token, int fd, const char *path, error_t
 {
     char text[MAX_TOKEN_BYTES + 2] = "";
     struct stat status;
-    ssize_t size;
 
     if (fstat(fd, &status) || !S_ISREG(status.st_mode))
         return fail(error, -EINVAL, "%s is no plain file; save the token in one", path);
     if ((status.st_mode & (S_IROTH | S_IWOTH)) && !is_in_secret_volume(path))
         return fail(error, -EPERM, "other users can open the token file %s; chmod 600 it", path);
-    size = read(fd, text, MAX_TOKEN_BYTES + 1);
+    ssize_t size = read(fd, text, MAX_TOKEN_BYTES + 1);
     if (size < 0)
         return fail_errno(error, "cannot read the token file %s", path);
     if (size > MAX_TOKEN_BYTES)

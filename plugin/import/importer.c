@@ -23,12 +23,10 @@ const struct importer *importer_for_file(const char *path)
 
 int import_run(struct import *import, error_text *error)
 {
-    int result;
-
     import->builder = chunk_builder_new();
     if (!import->builder)
         return fail_memory(error);
-    result = import->importer->convert(import, error);
+    int result = import->importer->convert(import, error);
     chunk_builder_free(import->builder);
     if (result >= 0 && (fflush(import->out) || ferror(import->out)))
         return fail_errno(error, "cannot convert %s in a temporary file; set TMPDIR", import->path);
@@ -75,11 +73,10 @@ bool import_end_chunk(struct import *import, struct imported_process *process)
     static const struct rankscope_trainer blank = {.host = "", .job = ""};
     struct imported_chunk chunk = {import->chunk_start_ns, (uint64_t)ftello(import->out), 0};
     struct buffer field = {0};
-    int result;
 
     if (!chunk_builder_count(import->builder))
         return true;
-    result = chunk_builder_finish(import->builder, &blank, 0, &field);
+    int result = chunk_builder_finish(import->builder, &blank, 0, &field);
     if (!result) {
         /* Skips the tag and the length that would frame it in a trace file. */
         const uint8_t *tag = field.data;

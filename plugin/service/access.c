@@ -37,14 +37,14 @@ static bool is_in_group(const struct peer *peer, gid_t group, bool pid_is_valid)
 struct viewer viewer_of(const struct service *service, const struct peer *peer)
 {
     struct viewer viewer = {.uid = peer->uid, .container = peer->container};
-    bool pid_is_valid;
 
     if (peer_is_root(peer) || peer_is_remote(peer)) {
         viewer.sees_all = viewer.sees_foreign_names = true;
         return viewer;
     }
     /* The pid identifies the peer only while it still belongs to that user. */
-    pid_is_valid = peer->pid > 0 && !peer_has_ended(peer) && proc_belongs_to(peer->pid, peer->uid);
+    bool pid_is_valid =
+        peer->pid > 0 && !peer_has_ended(peer) && proc_belongs_to(peer->pid, peer->uid);
     viewer.sees_all = is_in_group(peer, service->registry->config->group, pid_is_valid);
     viewer.sees_foreign_names =
         viewer.sees_all || (pid_is_valid && !proc_hides_others_from(peer->pid));

@@ -45,7 +45,6 @@ static int attach(struct service *service, const struct peer *peer,
         .rank = request->rank, .attempt = request->attempt, .automatic = true};
     struct trainer *trainer = process_trainer(process);
     pid_t pid = process_pid(process);
-    struct container container;
     uid_t uid;
     int result = check_target(peer, pid, &uid, error);
 
@@ -69,7 +68,7 @@ static int attach(struct service *service, const struct peer *peer,
     if (trainer && !trainer->is_attached)
         return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
                     pid, trainer->pid);
-    container = containers_hold(&service->registry->containers, pid, uid);
+    struct container container = containers_hold(&service->registry->containers, pid, uid);
     result = service_follow(service, process, &identity, uid, &container, &trainer, error);
     containers_release(&service->registry->containers, &container);
     if (result)
@@ -84,9 +83,7 @@ int service_attach(struct service *service, const struct peer *peer,
 {
     const char *why_missing = kernel_why_missing(service->kernel);
     pid_t pid = (pid_t)MIN(request->pid, INT32_MAX);
-    struct process *process;
     uid_t uid;
-    int result;
 
     if (why_missing)
         return fail(error, -EPERM,
@@ -97,10 +94,10 @@ int service_attach(struct service *service, const struct peer *peer,
                     "a pid from inside a container means another process to the monitor; attach "
                     "from the host");
     /* This gives the better message. attach() checks again, as the pid may have been reused. */
-    result = check_target(peer, pid, &uid, error);
+    int result = check_target(peer, pid, &uid, error);
     if (result)
         return result;
-    process = collector_find(service->collector, pid);
+    struct process *process = collector_find(service->collector, pid);
     result = process ? 0 : collector_watch(service->collector, pid, &process, error);
     if (result)
         return result;

@@ -95,13 +95,12 @@ int service_report_device(struct service *service, const struct peer *peer,
     struct trainer *trainer = process_trainer(collector_peek(service->collector, peer->pid));
     enum live_source source = (enum live_source)report->source;
     enum live_state state = (enum live_state)report->state;
-    struct trainer_device *device;
 
     if (!trainer || trainer->pid != peer->pid || peer_has_ended(peer))
         return fail(error, -ENOENT, "only a registered trainer has a device source");
     if ((unsigned)source >= LIVE_SOURCE_COUNT || (unsigned)state >= LIVE_STATE_COUNT)
         return fail(error, -EINVAL, "the report names an unknown source or state");
-    device = &control_of(service, trainer)->device;
+    struct trainer_device *device = &control_of(service, trainer)->device;
     device->answered_serial = report->serial;
     if (*report->reason)
         text_printable(device->reason, sizeof(device->reason), report->reason);

@@ -80,13 +80,11 @@ static int read_streams(struct trace *trace, struct chunk_builder *builder, stru
 
     DL_COUNT(trace->streams, stream, count);
     while (trace->streams && idle < count && budget && data->size < PAGE_BYTES) {
-        int result;
-
         stream = trace->streams;
         /* A long run may see many trainers come and go. */
         if (!stream->is_closed && stream->trainer->retired_ns && !trace->steps)
             trace_stream_close(stream);
-        result = trace_stream_read(stream, builder, &budget, data);
+        int result = trace_stream_read(stream, builder, &budget, data);
         if (result)
             return result;
         idle = trace_stream_backlog(stream) ? 0 : idle + 1;
@@ -122,12 +120,11 @@ int trace_read(struct trace *trace, struct buffer *data, struct arena *arena,
                Rankscope__V1__TracePage *page, error_text *error)
 {
     struct chunk_builder *builder = chunk_builder_new();
-    bool ok;
 
     /* Otherwise a client that keeps up gets its next page before a ring that is filling is read. */
     if (!trace->is_monitors_own)
         collector_drain_if_woken(trace->service->collector);
-    ok = builder && build_page(trace, builder, data, arena, page);
+    bool ok = builder && build_page(trace, builder, data, arena, page);
     chunk_builder_free(builder);
     page->data = (ProtobufCBinaryData){data->size, data->data};
     page->records = trace->records;

@@ -165,8 +165,6 @@ static bool descends_from_us(pid_t pid)
 
 static int check_peer(const struct service *service, const struct peer *peer, error_text *error)
 {
-    unsigned count;
-
     if (service->registry->config->is_private && peer->uid != geteuid() &&
         !descends_from_us(peer->pid))
         return fail(error, -EPERM, "this monitor is private to another user's job");
@@ -174,7 +172,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
     if (peer_has_ended(peer) || (!peer_is_root(peer) && !proc_belongs_to(peer->pid, peer->uid)))
         return fail(error, -EPERM, "process %d is not, or no longer, a plain process of user %u",
                     peer->pid, peer->uid);
-    count = collector_count_processes(service->collector, peer_tenant(peer), peer->pid);
+    unsigned count = collector_count_processes(service->collector, peer_tenant(peer), peer->pid);
     if (!peer_is_root(peer) && count >= MAX_PROCESSES_OF_USER)
         return fail(error, -EDQUOT, "one user may register at most %d processes",
                     MAX_PROCESSES_OF_USER);
@@ -200,7 +198,6 @@ static void rename_trainer(struct service *service, struct trainer *trainer,
 static void name_after_child(struct service *service, struct trainer *parent,
                              const struct trainer *child)
 {
-    struct identity identity;
     struct proc_stat stat;
 
     if (parent->tenant != child->tenant || parent->exited_ns || child->exited_ns)
@@ -209,7 +206,7 @@ static void name_after_child(struct service *service, struct trainer *parent,
         return;
     if (!proc_stat(child->pid, child->pid, &stat) || stat.parent != parent->pid)
         return;
-    identity = parent->identity;
+    struct identity identity = parent->identity;
     memcpy(identity.job, child->identity.job, sizeof(identity.job));
     rename_trainer(service, parent, &identity);
 }
@@ -247,7 +244,6 @@ static int assign_trainer(struct service *service, const struct peer *peer,
 {
     struct trainer *current = process_trainer(process), *trainer = NULL;
     struct identity identity;
-    bool was_running;
     int result = read_identity(request, &identity, error);
 
     if (result)
@@ -269,7 +265,7 @@ static int assign_trainer(struct service *service, const struct peer *peer,
     }
     if (trainer == current)
         return 0;
-    was_running = collector_has_processes(service->collector, trainer);
+    bool was_running = collector_has_processes(service->collector, trainer);
     process_assign(process, trainer);
     if (!was_running)
         traces_add_trainer(service, trainer);
@@ -297,15 +293,12 @@ static int admit(struct service *service, const struct peer *peer,
                  const Rankscope__V1__Register *request, struct process *process, int ring_fd,
                  Rankscope__V1__Registered *reply, error_text *error)
 {
-    struct trainer *trainer;
-    int result;
-
     if (process_trainer(process))
         collector_drain(service->collector, DRAIN_NOW);
-    result = assign_trainer(service, peer, request, process, error);
+    int result = assign_trainer(service, peer, request, process, error);
     if (result)
         return result;
-    trainer = process_trainer(process);
+    struct trainer *trainer = process_trainer(process);
     reply->worker = trainer->pid != peer->pid;
     if (!reply->worker) {
         trainer_set_attached(trainer, false);

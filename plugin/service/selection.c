@@ -114,15 +114,13 @@ bool selection_has_trainer(const struct selection *selection, const struct train
 
 bool selection_has_record(const struct selection *selection, const activity_t *activity)
 {
-    const char *name;
-
     if (activity->kind == RANKSCOPE_GAP)
         return true;
     if (activity->kind == RANKSCOPE_SUM)
         return selection->kinds & (KIND_BIT(RANKSCOPE_SUM) | KIND_BIT(activity->of));
     if (!(selection->kinds & selection->filtered_kinds & KIND_BIT(activity->kind)))
         return selection->kinds & KIND_BIT(activity->kind);
-    name = field_text(activity, filtered_field(activity->kind));
+    const char *name = field_text(activity, filtered_field(activity->kind));
     for (size_t i = 0; i < selection->filter_count; i++)
         if (selection->filters[i].kind == activity->kind &&
             strstr(name, selection->filters[i].word))

@@ -115,11 +115,11 @@ bool service_list(struct service *service, const struct peer *peer, struct arena
         return false;
     DL_FOREACH(service->registry->trainers, trainer) {
         int ring = kernel_ring_of(service->kernel, trainer);
-        Rankscope__V1__TrainerInfo *info;
 
         if (!viewer_sees(&viewer, trainer))
             continue;
-        info = reply->trainers[reply->n_trainers++] = arena_alloc(arena, sizeof(*info));
+        Rankscope__V1__TrainerInfo *info = reply->trainers[reply->n_trainers++] =
+            arena_alloc(arena, sizeof(*info));
         if (!info)
             return false;
         rankscope__v1__trainer_info__init(info);
@@ -161,7 +161,6 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     const struct viewer viewer = viewer_of(service, peer);
     const struct trainer *trainer;
     error_text devices;
-    bool devices_work;
 
     reply->features = arena_alloc(arena, MAX_FEATURES * sizeof(void *));
     if (!features || !reply->features)
@@ -179,7 +178,7 @@ bool service_status(struct service *service, const struct peer *peer, struct are
 
         add_feature(reply, features, hook->name, hook->works, hook->works ? "" : hook->reason);
     }
-    devices_work = devices_describe(service, &viewer, &devices);
+    bool devices_work = devices_describe(service, &viewer, &devices);
     add_feature(reply, features, "live device sources", devices_work,
                 arena_text(arena, devices.text));
     if (service->feature)

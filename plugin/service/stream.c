@@ -167,7 +167,6 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
 {
     struct trace *trace = stream->trace;
     struct stored record;
-    bool needs_empty_chunk;
 
     /* It may have been renamed since it was chosen. */
     if (!selection_has_trainer(&trace->selection, stream->trainer)) {
@@ -193,7 +192,8 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         trace->lost += record.activity.lost;
     }
     /* A trainer with no records still gets a chunk, which says that it was there. */
-    needs_empty_chunk = stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
+    bool needs_empty_chunk =
+        stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
     if (chunk_builder_count(builder) || needs_empty_chunk)
         return finish_chunk(stream, builder, page);
     return 0;

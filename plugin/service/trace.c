@@ -82,12 +82,11 @@ static int start(struct service *service, const void *owner, const struct peer *
                  uint64_t *id, error_text *error)
 {
     bool is_past = request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_LAST_NS;
-    struct trace *trace;
     int result = check_window(request, is_past, error);
 
     if (result)
         return result;
-    trace = malloc(sizeof(*trace));
+    struct trace *trace = malloc(sizeof(*trace));
     if (!trace)
         return fail_memory(error);
     *trace = (struct trace){.service = service,

@@ -19,12 +19,11 @@ char *holders_to_json(const activity_t *activity)
     char *text = NULL;
     size_t size;
     FILE *out = open_memstream(&text, &size);
-    bool failed;
 
     if (!out)
         return NULL;
     write_holders(out, activity);
-    failed = ferror(out);
+    bool failed = ferror(out);
     if (!fclose(out) && !failed)
         return text;
     free(text);

@@ -166,10 +166,8 @@ static void put_interned(struct perfetto *perfetto, uint32_t field, enum diction
 
 static size_t begin_packet(struct perfetto *perfetto, uint32_t flags)
 {
-    size_t start;
-
     perfetto->packet.bytes.size = 0;
-    start = begin_nested(&perfetto->packet, TRACE_PACKET);
+    size_t start = begin_nested(&perfetto->packet, TRACE_PACKET);
     put_number(&perfetto->packet, PACKET_SEQUENCE, 1);
     if (flags)
         put_number(&perfetto->packet, PACKET_FLAGS, flags);
@@ -277,7 +275,6 @@ static void put_scalar_argument(struct perfetto *perfetto, uint32_t field, const
                                 uint32_t type, uint64_t value)
 {
     char digits[24];
-    size_t start;
 
     /* The trace processor's integers are signed. */
     if (value > INT64_MAX) {
@@ -285,7 +282,7 @@ static void put_scalar_argument(struct perfetto *perfetto, uint32_t field, const
         put_text_argument(perfetto, field, label, digits);
         return;
     }
-    start = begin_argument(perfetto, field, label);
+    size_t start = begin_argument(perfetto, field, label);
     put_number(&perfetto->packet, type, value);
     end_nested(&perfetto->packet, start);
 }

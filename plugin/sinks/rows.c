@@ -150,12 +150,11 @@ static struct row *get_row(struct rows *rows, const struct row_key *key, bool ha
 static struct row *row_of(struct rows *rows, const struct row_key *key, bool has_steps)
 {
     const struct row_key thread_key = {key->group, ROW_THREAD, key->first, 0};
-    struct row *row, *thread;
 
     if (key->type <= ROW_THREAD)
         return get_row(rows, key, has_steps);
-    thread = get_row(rows, &thread_key, false);
-    row = thread ? get_row(rows, key, false) : NULL;
+    struct row *thread = get_row(rows, &thread_key, false);
+    struct row *row = thread ? get_row(rows, key, false) : NULL;
     if (row) {
         row->prototype = thread->prototype;
         row->prototype.sort_index += key->type - ROW_THREAD;
@@ -168,12 +167,11 @@ static struct lane_state *lane_at(struct rows *rows, struct row *row, size_t ind
                                   const char *comm)
 {
     const struct row_key *key = table_key(row);
-    struct lane_state *state;
     error_text name, repaired;
 
     if (index < BUFFER_COUNT(&row->lanes, struct lane_state))
         return (struct lane_state *)row->lanes.data + index;
-    state = buffer_grow(&row->lanes, sizeof(*state));
+    struct lane_state *state = buffer_grow(&row->lanes, sizeof(*state));
     if (!state)
         return NULL;
     *state = (struct lane_state){.lane = row->prototype};
@@ -222,16 +220,14 @@ int rows_find_waker_lane(struct rows *rows, uint32_t group, const activity_t *wo
                          struct lane *lane)
 {
     struct row_key key = {group, ROW_THREAD, woken->waker_tid, 0};
-    const struct lane_state *state;
-    struct row *row;
 
     if (woken->waker_pid == rows->trainers[group - 1].pid ||
         table_find(&rows->by_key, &key, sizeof(key)))
         key.type = ROW_WAKES;
     else
         key = (struct row_key){group, ROW_OTHER_WAKERS, 0, 0};
-    row = row_of(rows, &key, false);
-    state = row ? lane_at(rows, row, 0, NULL) : NULL;
+    struct row *row = row_of(rows, &key, false);
+    const struct lane_state *state = row ? lane_at(rows, row, 0, NULL) : NULL;
     if (!state)
         return -ENOMEM;
     *lane = state->lane;

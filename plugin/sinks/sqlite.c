@@ -41,12 +41,11 @@ static int check_code(const struct database *database, int code)
 static int prepare_or_run(struct database *database, sqlite3_str *text, sqlite3_stmt **statement)
 {
     char *sql = sqlite3_str_finish(text);
-    int code;
 
     if (!sql)
         return -ENOMEM;
-    code = statement ? sqlite3_prepare_v2(database->handle, sql, -1, statement, NULL)
-                     : sqlite3_exec(database->handle, sql, NULL, NULL, NULL);
+    int code = statement ? sqlite3_prepare_v2(database->handle, sql, -1, statement, NULL)
+                         : sqlite3_exec(database->handle, sql, NULL, NULL, NULL);
     sqlite3_free(sql);
     return check_code(database, code);
 }
@@ -85,7 +84,6 @@ static int create_kind(struct database *database, uint32_t kind)
 {
     sqlite3_str *sql = sqlite3_str_new(database->handle);
     const char *table = kind_name(kind);
-    int result;
 
     sqlite3_str_appendf(sql,
                         "CREATE TABLE \"%w\" (trainer INTEGER REFERENCES trainers, rank INTEGER,"
@@ -96,7 +94,7 @@ static int create_kind(struct database *database, uint32_t kind)
     /* Records come in this order, so the index only ever grows at its end. */
     sqlite3_str_appendf(sql, "); CREATE INDEX \"%w_by_time\" ON \"%w\" (trainer, startNs)", table,
                         table);
-    result = prepare_or_run(database, sql, NULL);
+    int result = prepare_or_run(database, sql, NULL);
     if (result)
         return result;
     return prepare_insert(database, table, 5 + activity_kinds[kind].field_count,
@@ -195,16 +193,15 @@ static void free_database(struct database *database)
 static int open_sqlite(const struct sink_setup *setup, void **sink)
 {
     struct database *database = calloc(1, sizeof(*database));
-    int code, result;
 
     if (!database)
         return -ENOMEM;
     *sink = database;
     database->setup = setup;
     /* A temporary file needs no locks, and they fail on some clusters' file systems. */
-    code = sqlite3_open_v2(setup->path, &database->handle,
-                           SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, "unix-none");
-    result = check_code(database, code);
+    int code = sqlite3_open_v2(setup->path, &database->handle,
+                               SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, "unix-none");
+    int result = check_code(database, code);
     if (!result)
         result = create_all(database);
     if (result)

@@ -203,15 +203,13 @@ static int draw_wake_up(struct timeline *timeline, const struct slice *sleep)
 
 static void draw_note(struct timeline *timeline, const char *text, int64_t at_ns)
 {
-    struct slice slice;
-
     if (!timeline->notes.number) {
         timeline->notes =
             (struct lane){NOTES_GROUP, rows_next_lane_number(timeline->rows), .is_main = true};
         timeline->ops->group(timeline->context, NOTES_GROUP, "notes: what this trace lacks");
         timeline->ops->lane(timeline->context, &timeline->notes, "notes");
     }
-    slice = instant(text, "Note", timeline->notes, at_ns);
+    struct slice slice = instant(text, "Note", timeline->notes, at_ns);
     timeline->ops->slice(timeline->context, &slice);
 }
 

@@ -160,7 +160,6 @@ int agent_devices_read_clock(struct agent_source *source, const struct ring_cloc
 bool agent_devices_on_replay(void *context, const struct kept_entry *entry, bool is_repeat)
 {
     struct agent_source *source = context;
-    int result;
 
     /* A later graph may have reused these task ids, and no name is better than a wrong one. */
     if (is_repeat && source->has_stale_graphs && !entry->is_definition) {
@@ -168,7 +167,7 @@ bool agent_devices_on_replay(void *context, const struct kept_entry *entry, bool
         return true;
     }
     source->is_repeating = is_repeat;
-    result = feed_report(source, entry->channel, entry + 1, entry->size);
+    int result = feed_report(source, entry->channel, entry + 1, entry->size);
     source->is_repeating = false;
     return !result;
 }

@@ -24,11 +24,9 @@ static void list_threads(struct agent_source *source)
 
 uint32_t agent_source_host_tid(struct agent_source *source, uint32_t own_tid)
 {
-    pid_t tid;
-
     if (!source->in_container)
         return own_tid;
-    tid = thread_ids_find(source->owner, source->pid, (pid_t)own_tid);
+    pid_t tid = thread_ids_find(source->owner, source->pid, (pid_t)own_tid);
     if (tid < 0 && !source->threads_listed) {
         list_threads(source);
         tid = thread_ids_find(source->owner, source->pid, (pid_t)own_tid);
@@ -284,13 +282,12 @@ static void add_names_gap(struct agent_source *source)
 int agent_source_open(struct agent_source *source, int ring_fd, error_text *error)
 {
     struct stat status;
-    int result;
 
     if (source->reader.ring && !fstat(ring_fd, &status) && status.st_ino == source->reader.inode)
         return 0;
     /* A second ring means that the process has called exec. */
     agent_source_finish(source, monotonic_ns());
-    result = ring_reader_open(&source->reader, ring_fd, error);
+    int result = ring_reader_open(&source->reader, ring_fd, error);
     if (result)
         return result;
     source->tenant = source->owner->tenant;

@@ -271,14 +271,13 @@ static void follow_process(struct kernel_source *kernel, struct trainer_sources 
 static bool may_adopt(const struct kernel_source *kernel, const struct trainer *trainer,
                       const struct trainer *former, pid_t pid)
 {
-    const struct trainer *owner;
     struct proc_stat stat;
 
     if (pid == getpid() || !proc_stat(pid, pid, &stat) || stat.has_ended)
         return false;
     if (kernel_trainer_of(kernel, stat.parent) != trainer)
         return false;
-    owner = kernel_trainer_of(kernel, pid);
+    const struct trainer *owner = kernel_trainer_of(kernel, pid);
     if (owner && (owner != former || owner->pid == pid))
         return false;
     return !trainer->uid || proc_belongs_to(pid, trainer->uid);
@@ -366,13 +365,12 @@ void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trai
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
 {
     struct trainer_sources *sources = sources_of(kernel->collector, trainer);
-    const struct trainer *former;
     int lease = sources->lease;
     error_text error;
 
     if (!kernel->probes)
         return;
-    former = kernel_trainer_of(kernel, trainer->pid);
+    const struct trainer *former = kernel_trainer_of(kernel, trainer->pid);
     if (lease == NO_LEASE)
         lease =
             probes_lease(kernel->probes, sources, trainer->tenant, trainer->identity.rank, &error);

@@ -148,13 +148,13 @@ static int watch_exit(struct process *process)
 
 int collector_watch(struct collector *collector, pid_t pid, struct process **out, error_text *error)
 {
-    struct process *process;
     struct proc_stat stat;
 
     /* Without descriptors, hooks would stay detached and checks in /proc would wrongly fail. */
     if (!descriptors_are_spare(FOR_A_PROCESS))
         return fail(error, -EAGAIN, "the monitor is nearly out of descriptors; raise its limit");
-    process = table_get(&collector->processes, &pid, sizeof(pid), sizeof(*process), MAX_PROCESSES);
+    struct process *process =
+        table_get(&collector->processes, &pid, sizeof(pid), sizeof(*process), MAX_PROCESSES);
     if (!process)
         return fail(error, -EDQUOT, "this monitor watches at most %d processes", MAX_PROCESSES);
     process->collector = collector;

@@ -143,13 +143,12 @@ static void emit_sum(struct span_aggregator *aggregator, struct sum *sum)
 static struct sum *sum_for(struct span_aggregator *aggregator, const struct short_span *span)
 {
     struct sum *sum = table_find(&aggregator->sums, &span->key, sizeof(span->key));
-    int64_t limit_ns;
 
     if (sum && span->start_ns >= sum->activity.start_ns && span->end_ns <= sum->limit_ns)
         return sum;
     if (sum)
         emit_sum(aggregator, sum);
-    limit_ns = boundary_after(aggregator, span->start_ns);
+    int64_t limit_ns = boundary_after(aggregator, span->start_ns);
     if (span->start_ns < aggregator->horizon_ns || span->end_ns > limit_ns)
         return NULL;
     if (table_count(&aggregator->sums) >= MAX_SUMS)

@@ -192,11 +192,11 @@ static void cache_user_names(struct stack_namer *namer, uid_t uid, const activit
     for (size_t i = 0; i < request->count; i++, text += strlen(text) + 1) {
         const struct user_key key = key_of(span, request->addresses[i]);
         size_t length = strnlen(text, SYMBOL_BYTES - 1);
-        struct user_name *name;
 
         if (find_user_name(namer, span, key.address))
             continue;
-        name = table_add(&namer->user_names, &key, sizeof(key), sizeof(*name) + length + 1);
+        struct user_name *name =
+            table_add(&namer->user_names, &key, sizeof(key), sizeof(*name) + length + 1);
         if (name)
             memcpy(name->text, text, length);
     }
@@ -206,10 +206,9 @@ static void cache_user_names(struct stack_namer *namer, uid_t uid, const activit
 static uint64_t resume_address(const activity_t *span)
 {
     char text[256];
-    const char *last;
 
     proc_read((pid_t)span->pid, (pid_t)span->tid, "syscall", text, sizeof(text));
-    last = strrchr(text, ' ');
+    const char *last = strrchr(text, ' ');
     return last ? strtoull(last, NULL, 16) : 0;
 }
 

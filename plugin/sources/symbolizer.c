@@ -47,14 +47,13 @@ static struct helper *helper_for(struct symbolizer *symbolizer, uid_t uid, pid_t
     struct helper *helper = table_find(&symbolizer->helpers, &uid, sizeof(uid));
     uid_t its_uid;
     gid_t gid;
-    int result;
 
     if (helper || !proc_ids(pid, &its_uid, &gid))
         return helper;
     helper = table_get(&symbolizer->helpers, &uid, sizeof(uid), sizeof(*helper), MAX_HELPERS);
     if (!helper)
         return NULL;
-    result = helper_start("symbolize", uid, gid, SOCK_SEQPACKET, &helper->pid, &helper->socket);
+    int result = helper_start("symbolize", uid, gid, SOCK_SEQPACKET, &helper->pid, &helper->socket);
     if (result)
         log_warning(symbolizer->log,
                     "user stacks get no names: cannot start lib/rankscope/symbolize: %s",
@@ -89,11 +88,9 @@ static int send_request(const struct helper *helper, const struct symbolizer_req
 static int receive_reply(struct symbolizer *symbolizer, struct helper *helper, int64_t wait_ns,
                          char *names)
 {
-    ssize_t got;
-
     poll(&(struct pollfd){.fd = helper->socket, .events = POLLIN}, 1, (int)(wait_ns / MS_NS));
     memset(names, 0, NAMES_BYTES);
-    got = recv(helper->socket, names, NAMES_BYTES - SYMBOLIZER_FRAMES, MSG_DONTWAIT);
+    ssize_t got = recv(helper->socket, names, NAMES_BYTES - SYMBOLIZER_FRAMES, MSG_DONTWAIT);
     helper->is_late = got < 0 && errno == EAGAIN;
     if (got > 0)
         return 0;
@@ -110,8 +107,6 @@ int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid,
                        const struct symbolizer_request *request, char names[NAMES_BYTES])
 {
     int64_t began_ns = monotonic_ns();
-    struct helper *helper;
-    int result;
 
     if (began_ns - symbolizer->second_began_ns >= SECOND_NS) {
         symbolizer->second_began_ns = began_ns;
@@ -119,12 +114,12 @@ int symbolizer_resolve(struct symbolizer *symbolizer, uid_t uid,
     }
     if (symbolizer->waited_ns >= MAX_WAIT_PER_SECOND_NS)
         return -EBUSY;
-    helper = helper_for(symbolizer, uid, request->pid);
+    struct helper *helper = helper_for(symbolizer, uid, request->pid);
     if (!helper || helper->socket < 0)
         return -ESRCH;
     if (helper->is_late && receive_reply(symbolizer, helper, 0, names))
         return -EBUSY;
-    result = send_request(helper, request);
+    int result = send_request(helper, request);
     if (!result)
         result = receive_reply(symbolizer, helper, MAX_WAIT_PER_SECOND_NS - symbolizer->waited_ns,
                                names);

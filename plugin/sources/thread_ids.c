@@ -15,12 +15,11 @@ void thread_ids_add(void *context, pid_t pid, pid_t tid, pid_t own_tid)
     struct trainer_sources *sources = context;
     const pid_t key[] = {pid, own_tid};
     size_t count = table_count(&sources->thread_ids);
-    struct thread_id *id;
 
     if (count >= MAX_THREAD_IDS ||
         (count >= MIN_THREAD_IDS && sources->tenant->thread_ids >= MAX_THREAD_IDS_PER_TENANT))
         table_remove(&sources->thread_ids, table_oldest(&sources->thread_ids));
-    id = table_get(&sources->thread_ids, key, sizeof(key), sizeof(*id), SIZE_MAX);
+    struct thread_id *id = table_get(&sources->thread_ids, key, sizeof(key), sizeof(*id), SIZE_MAX);
     if (id)
         id->tid = tid;
     sources->tenant->thread_ids += table_count(&sources->thread_ids) - count;

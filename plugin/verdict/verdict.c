@@ -230,10 +230,9 @@ int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_
         .listener = {on_note, on_progress, &reading, on_missing_host, on_hole},
         .context = &reading,
     };
-    int result;
 
     *verdict = (struct verdict){0};
-    result = analysis_run(&options, error);
+    int result = analysis_run(&options, error);
     if (!result)
         result = verdict_judge(verdict, reading.is_cut, error);
     /* Any job may have a rank on a host that has not answered. */

@@ -126,7 +126,6 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
 {
     const struct config *config = service->registry->config;
     struct clickhouse_sink *sink = *out = malloc(sizeof(*sink));
-    int result;
 
     if (!sink)
         return fail_memory(error);
@@ -144,7 +143,7 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
         event_new(service->events, sink->saved_fd, EV_READ | EV_PERSIST, on_saved, sink);
     if (!sink->on_saved || event_add(sink->on_saved, NULL))
         return fail_memory(error);
-    result = clickhouse_writer_new(&sink->writer, config, sink->saved_fd, error);
+    int result = clickhouse_writer_new(&sink->writer, config, sink->saved_fd, error);
     if (result)
         return result;
     sink->is_running = true;
@@ -155,8 +154,6 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
 
 void clickhouse_sink_free(struct clickhouse_sink *sink)
 {
-    struct clickhouse_status last;
-
     if (!sink)
         return;
     event_destroy(sink->on_saved);
@@ -164,7 +161,7 @@ void clickhouse_sink_free(struct clickhouse_sink *sink)
         clickhouse_writer_drain(sink->writer);
         check_saved(sink);
     }
-    last = clickhouse_writer_free(sink->writer);
+    struct clickhouse_status last = clickhouse_writer_free(sink->writer);
     if (sink->is_running && sink->service->started_ns) {
         /* Each row is now sent, on disk, or counted as dropped. */
         step_table_note_saved(sink->step_table);

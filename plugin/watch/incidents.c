@@ -167,11 +167,10 @@ static bool is_shared(int folder)
     struct dirent **entries = NULL;
     struct stat status;
     bool shared = false;
-    int count;
 
     if (fstat(folder, &status) || !(status.st_mode & S_IRWXO))
         return false;
-    count = scandirat(folder, ".", &entries, NULL, NULL);
+    int count = scandirat(folder, ".", &entries, NULL, NULL);
     for (int i = 0; i < count; i++) {
         shared |= may_serve_others(folder, entries[i]->d_name);
         free(entries[i]);
@@ -218,12 +217,11 @@ static void empty_old_folder(const struct config *config, struct log *log)
 {
     char path[sizeof(config->socket) + sizeof(".incidents")];
     error_text error;
-    int folder;
 
     snprintf(path, sizeof(path), "%s.incidents", config->socket);
     if (!strcmp(path, config->incident_dir))
         return;
-    folder = folder_open_existing(path, &error);
+    int folder = folder_open_existing(path, &error);
     if (folder < 0) {
         if (folder != -ENOENT)
             log_warning(log, "no saved traces are moved: %s", error.text);

@@ -49,10 +49,9 @@ static void add(struct listing *listing, const struct rankscope_label *labels, s
 static const char *number_text(struct listing *listing, uint32_t number)
 {
     char text[16];
-    const char *kept;
 
     snprintf(text, sizeof(text), "%u", number);
-    kept = arena_text(&listing->arena, text);
+    const char *kept = arena_text(&listing->arena, text);
     listing->is_out_of_memory |= !kept;
     return kept;
 }

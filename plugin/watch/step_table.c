@@ -144,11 +144,11 @@ static struct rank_totals *totals_of(struct step_table *table,
     int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
     size_t length = strnlen(key, (size_t)size);
     struct rank_totals *totals = table_find(&table->totals, key, length);
-    struct tenant_ranks *ranks;
 
     if (totals || table_count(&table->totals) >= MAX_TOTALS)
         return totals;
-    ranks = table_get(&table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
+    struct tenant_ranks *ranks =
+        table_get(&table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
     if (!ranks || (ranks->count >= MAX_TOTALS_OF_USER && !tenant_is_trusted(tenant)))
         return NULL;
     totals = table_add(&table->totals, key, length, sizeof(*totals));
@@ -166,11 +166,10 @@ static void add_to_table(struct step_table *table, const struct rank_steps *step
 {
     const struct trainer_key key = trainer_key_of(&steps->trainer);
     const struct due_trainer *due = table_find(&table->due, &key, sizeof(key));
-    struct rank_totals *totals;
 
     if (!due || steps->first_new >= steps->in_table_count)
         return;
-    totals = totals_of(table, &steps->trainer, due->tenant);
+    struct rank_totals *totals = totals_of(table, &steps->trainer, due->tenant);
     for (size_t i = steps->first_new; totals && i < steps->in_table_count; i++) {
         const struct step_row *row = rank_steps_at(steps, i);
 
@@ -191,14 +190,13 @@ static void count_lost_steps(struct step_table *table, struct trainer *trainer, 
     uint64_t lost_steps = collector_coverage(table->collector, trainer)->lost_steps;
     struct step_cursor *cursor = cursor_of(table, trainer);
     const struct step_table_reader *reader;
-    struct rank_totals *totals;
 
     count += lost_steps - cursor->lost_steps;
     cursor->lost_steps = lost_steps;
     if (!count)
         return;
     cursor->unsaved_steps += count;
-    totals = totals_of(table, &described, trainer->tenant);
+    struct rank_totals *totals = totals_of(table, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
         totals->seen_ns = monotonic_ns();
@@ -407,7 +405,6 @@ int step_table_new(struct step_table **out, struct service *service, error_text 
 {
     const struct timeval interval = timeval_of(service->registry->config->interval_ns);
     struct step_table *table = *out = calloc(1, sizeof(*table));
-    int result;
 
     if (!table)
         return fail_memory(error);
@@ -424,7 +421,7 @@ int step_table_new(struct step_table **out, struct service *service, error_text 
                                             .context = table,
                                             .amend = join_history,
                                             .viewer = {.sees_all = true}};
-    result = verdict_worker_open(&table->worker, error);
+    int result = verdict_worker_open(&table->worker, error);
     table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, table);
     return result || (table->timer && !event_add(table->timer, &interval)) ? result
                                                                            : fail_memory(error);

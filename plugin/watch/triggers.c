@@ -385,11 +385,9 @@ static void on_done(void *context)
 
 int triggers_new(struct triggers **out, struct service *service, error_text *error)
 {
-    struct triggers *triggers;
-
     if (service->registry->config->triggers == TRIGGERS_OFF)
         return 0;
-    triggers = *out = calloc(1, sizeof(*triggers));
+    struct triggers *triggers = *out = calloc(1, sizeof(*triggers));
     if (!triggers)
         return fail_memory(error);
     triggers->registry = service->registry;

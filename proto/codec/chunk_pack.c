@@ -84,13 +84,10 @@ static uint32_t add_string(struct chunk_builder *builder, const char *text)
 
 static uint32_t intern(struct chunk_builder *builder, const char *text)
 {
-    struct interned *string;
-    size_t length;
-
     if (!text || !*text)
         return 0;
-    length = strlen(text);
-    string = table_find(&builder->interned, text, length);
+    size_t length = strlen(text);
+    struct interned *string = table_find(&builder->interned, text, length);
     if (string)
         return string->index;
     string = table_add(&builder->interned, text, length, sizeof(*string));
@@ -131,13 +128,11 @@ static uint8_t *put_holders(struct chunk_builder *builder, uint8_t *at, unsigned
 static uint8_t *put_field(struct chunk_builder *builder, uint8_t *at, unsigned number,
                           const activity_t *activity, const struct field *field)
 {
-    uint64_t value;
-
     if (field->type == FIELD_HOLDERS)
         return put_holders(builder, at, number, activity);
     if (field->type == FIELD_TEXT)
         return put_number(at, number, intern(builder, field_text(activity, field)));
-    value = field_number(activity, field);
+    uint64_t value = field_number(activity, field);
     if (field->type != FIELD_TIME || !value)
         return put_number(at, number, value);
     value -= (uint64_t)activity->start_ns;
@@ -172,13 +167,12 @@ static bool append_chunk(const struct chunk_builder *builder, const Rankscope__V
                                           builder->encoded.size +
                                           2 * MAX_PAIR_BYTES * chunk_builder_count(builder));
     const uint8_t *rest = builder->encoded.data;
-    uint8_t *body, *at;
     size_t size;
 
     if (!first)
         return false;
-    body = first + MAX_PAIR_BYTES;
-    at = body + rankscope__v1__chunk__pack(head, body);
+    uint8_t *body = first + MAX_PAIR_BYTES;
+    uint8_t *at = body + rankscope__v1__chunk__pack(head, body);
     BUFFER_EACH(const struct pending, record, &builder->pending) {
         uint8_t start[MAX_PAIR_BYTES];
 
@@ -203,7 +197,6 @@ int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_t
     Rankscope__V1__Trainer trainer_message = RANKSCOPE__V1__TRAINER__INIT;
     Rankscope__V1__ClockAnchor anchor = RANKSCOPE__V1__CLOCK_ANCHOR__INIT;
     uint64_t earliest_ns = MAX_TIME_NS;
-    bool appended;
 
     trainer_message.host = arena_text(&builder->arena, trainer->host);
     trainer_message.job = arena_text(&builder->arena, trainer->job);
@@ -230,7 +223,7 @@ int chunk_builder_finish(struct chunk_builder *builder, const struct rankscope_t
         anchor.monotonic_ns = clock_offset_ns ? anchor.unix_ns - clock_offset_ns : 0;
     }
 
-    appended = !builder->out_of_memory && append_chunk(builder, &chunk, out);
+    bool appended = !builder->out_of_memory && append_chunk(builder, &chunk, out);
     reset(builder);
     return appended ? 0 : -ENOMEM;
 }

@@ -74,7 +74,6 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
     size_t count = 0, string_count = 0, rest_size = 0;
     struct record_place *places;
     struct wire_field field;
-    uint8_t *bytes, *rest;
     char **strings;
 
     for (const uint8_t *next; at < end; at = next) {
@@ -95,8 +94,8 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
     if (!strings)
         return -EBADMSG;
     places = (struct record_place *)(strings + string_count);
-    bytes = (uint8_t *)(places + count);
-    rest = (uint8_t *)memset(mempcpy(bytes, data, size), 0, PADDING_BYTES) + PADDING_BYTES;
+    uint8_t *bytes = (uint8_t *)(places + count);
+    uint8_t *rest = (uint8_t *)memset(mempcpy(bytes, data, size), 0, PADDING_BYTES) + PADDING_BYTES;
     *chunk = (struct chunk){.strings = strings,
                             .string_count = string_count,
                             .count = count,
@@ -136,14 +135,14 @@ size_t chunk_head_size(const void *data, size_t size)
 static ALWAYS_INLINE const uint8_t *get_number(const uint8_t *at, const uint8_t *end,
                                                uint64_t *value)
 {
-    uint32_t word, stops;
+    uint32_t word;
 
     *value = *at;
     if (*at < 0x80)
         return at + 1;
     memcpy(&word, at, sizeof(word));
     word = le32toh(word);
-    stops = ~word & 0x80808080;
+    uint32_t stops = ~word & 0x80808080;
     if (!stops) {
         at = varint_get(at, end, value);
         return at ? at : end + 1;
@@ -231,12 +230,12 @@ static NEVER_INLINE const uint8_t *get_field(const struct chunk *chunk,
                                              const uint8_t *end, activity_t *activity,
                                              struct rankscope_holder *holders)
 {
-    const struct field *field;
     struct wire_field found;
     bool is_valid;
 
     at = wire_get(at, end, &found);
-    field = at && found.number <= MAX_FIELD_NUMBER ? binding->by_number[found.number] : NULL;
+    const struct field *field =
+        at && found.number <= MAX_FIELD_NUMBER ? binding->by_number[found.number] : NULL;
     if (!field)
         is_valid = at;
     else if (field->type == FIELD_HOLDERS)
@@ -360,15 +359,13 @@ int chunk_each(const struct chunk *chunk, rankscope_activity_fn visit, void *con
     activity_t activity;
 
     for (size_t i = 0; i < chunk_count(chunk); i++) {
-        int result;
-
         if (!chunk_record_head(chunk, i, &head) ||
             !chunk_record(chunk, &head, &activity, holders)) {
             unreadable++;
             continue;
         }
         end_ns = MAX(end_ns, activity.end_ns);
-        result = visit(context, &chunk->trainer, &activity);
+        int result = visit(context, &chunk->trainer, &activity);
         if (result)
             return result;
     }

@@ -63,14 +63,13 @@ int trace_reader_open(struct trace_reader *reader, const char *path, error_text 
 {
     struct stat status;
     uint8_t head[2];
-    size_t got;
 
     *reader = (struct trace_reader){.path = path, .file = fopen(path, "rbe")};
     arena_init(&reader->arena, CHUNK_ARENA_BYTES);
     if (!reader->file || fstat(fileno(reader->file), &status))
         return fail_to_open(path, error);
     reader->size = S_ISREG(status.st_mode) ? (uint64_t)status.st_size : 0;
-    got = fread(head, 1, sizeof(head), reader->file);
+    size_t got = fread(head, 1, sizeof(head), reader->file);
     if (ferror(reader->file))
         return fail_errno(error, "cannot read %s", path);
     if (got < sizeof(head) || head[0] != TAG_FORMAT_VERSION || !head[1] || head[1] >= 0x80)
@@ -130,12 +129,11 @@ int trace_reader_next_piece(struct trace_reader *reader, error_text *error)
     reader->has_skimmed = false;
     while ((first = getc(reader->file)) != EOF) {
         uint64_t tag, value;
-        size_t tag_size, value_size;
 
         reader->complete = false;
         ungetc(first, reader->file);
-        tag_size = read_varint(reader->file, &tag);
-        value_size = tag_size ? read_varint(reader->file, &value) : 0;
+        size_t tag_size = read_varint(reader->file, &tag);
+        size_t value_size = tag_size ? read_varint(reader->file, &value) : 0;
         if (!value_size || tag >> 3 == 0)
             break;
         if ((tag & 7) == WIRE_VARINT) {
@@ -167,15 +165,15 @@ static bool skim(struct trace_reader *reader, struct chunk *chunk)
     uint8_t bytes[SKIM_BYTES];
     int fd = reader->size ? fileno(reader->file) : -1;
     ssize_t got = fd < 0 ? 0 : pread(fd, bytes, sizeof(bytes), (off_t)reader->offset);
-    uint64_t size, end, head_size;
+    uint64_t size;
     const uint8_t *body =
         got > 0 && *bytes == TAG_CHUNK ? varint_get(bytes + 1, bytes + got, &size) : NULL;
 
     if (!body || size > CHUNK_MAX_BYTES)
         return false;
-    end = reader->offset + (size_t)(body - bytes) + size;
+    uint64_t end = reader->offset + (size_t)(body - bytes) + size;
     arena_release(&reader->arena);
-    head_size = chunk_head_size(body, MIN(size, (size_t)(bytes + got - body)));
+    uint64_t head_size = chunk_head_size(body, MIN(size, (size_t)(bytes + got - body)));
     if (end > reader->size || chunk_unpack(chunk, &reader->arena, body, head_size))
         return false;
     reader->offset = end;

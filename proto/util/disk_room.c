@@ -28,12 +28,12 @@ static int check_quota(int fd, int type, unsigned id, uint64_t size, uint64_t mo
                        error_text *error)
 {
     struct dqblk quota = {0};
-    uint64_t total_bytes, free_bytes;
 
     if (syscall(SYS_quotactl_fd, fd, QCMD((unsigned)Q_GETQUOTA, type), id, &quota))
         return 0;
-    total_bytes = KIB * (quota.dqb_bsoftlimit ? quota.dqb_bsoftlimit : quota.dqb_bhardlimit);
-    free_bytes = total_bytes - MIN(total_bytes, quota.dqb_curspace);
+    uint64_t total_bytes =
+        KIB * (quota.dqb_bsoftlimit ? quota.dqb_bsoftlimit : quota.dqb_bhardlimit);
+    uint64_t free_bytes = total_bytes - MIN(total_bytes, quota.dqb_curspace);
     if (!total_bytes || has_room(total_bytes, free_bytes, size, more_bytes))
         return 0;
     return fail(error, -EDQUOT, "the disk quota has only %s left", text_of_size(free_bytes).text);
@@ -41,14 +41,13 @@ static int check_quota(int fd, int type, unsigned id, uint64_t size, uint64_t mo
 
 int disk_room_check(int fd, uint64_t more_bytes, error_text *error)
 {
-    uint64_t size, free_bytes;
     struct statvfs disk;
     struct rlimit limit;
     struct stat file;
 
     if (fstat(fd, &file) || !S_ISREG(file.st_mode))
         return 0;
-    size = (uint64_t)file.st_size + more_bytes;
+    uint64_t size = (uint64_t)file.st_size + more_bytes;
     if (!getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur)
         return fail(error, -EFBIG, "`ulimit -f` allows a file only %s",
                     text_of_size(limit.rlim_cur).text);
@@ -59,7 +58,7 @@ int disk_room_check(int fd, uint64_t more_bytes, error_text *error)
     /* Some file systems, such as ramfs, give no size. */
     if (fstatvfs(fd, &disk) || !disk.f_blocks)
         return 0;
-    free_bytes = (uint64_t)disk.f_bavail * disk.f_frsize;
+    uint64_t free_bytes = (uint64_t)disk.f_bavail * disk.f_frsize;
     if (!has_room((uint64_t)disk.f_blocks * disk.f_frsize, free_bytes, size, more_bytes))
         return fail(error, -ENOSPC, "the disk has only %s free", text_of_size(free_bytes).text);
     return 0;

@@ -32,20 +32,19 @@ static int fail_item(const struct host_parser *parser, const char *why)
 static int add_host(struct host_parser *parser, size_t length)
 {
     char label[sizeof(parser->name) + sizeof("[]:65535")];
-    struct listed_host *host;
-    const char *format;
-    int size;
 
     parser->name[length] = '\0';
-    format = strchr(parser->name, ':') ? "[%s]:%u" : "%s:%u";
-    size = snprintf(label, sizeof(label), parser->port ? format : "%s", parser->name, parser->port);
+    const char *format = strchr(parser->name, ':') ? "[%s]:%u" : "%s:%u";
+    int size =
+        snprintf(label, sizeof(label), parser->port ? format : "%s", parser->name, parser->port);
     if (++parser->expanded_count > MAX_EXPANDED)
         return fail(parser->error, -E2BIG, "the host list repeats its hosts too often");
     if (table_find(parser->hosts, label, (size_t)size))
         return 0;
     if (table_count(parser->hosts) >= MAX_HOSTS)
         return fail(parser->error, -E2BIG, "the host list has more than %d hosts", MAX_HOSTS);
-    host = table_add(parser->hosts, label, (size_t)size, sizeof(*host) + length + 1);
+    struct listed_host *host =
+        table_add(parser->hosts, label, (size_t)size, sizeof(*host) + length + 1);
     if (!host)
         return fail_memory(parser->error);
     host->port = parser->port;
@@ -68,8 +67,6 @@ static int read_number(const char **at, unsigned *value)
 /* NOLINTNEXTLINE(misc-no-recursion): each level lengthens the name, which is bounded. */
 static int expand(struct host_parser *parser, const char *at, size_t length)
 {
-    const char *rest;
-
     for (; at < parser->end && *at != '['; at++) {
         if (!isalnum((unsigned char)*at) && !strchr(".-_", *at))
             return fail_item(parser, *at == ']' ? "has a ] without a ["
@@ -80,7 +77,7 @@ static int expand(struct host_parser *parser, const char *at, size_t length)
     }
     if (at == parser->end)
         return length ? add_host(parser, length) : fail_item(parser, "has no host name");
-    rest = memchr(at, ']', (size_t)(parser->end - at));
+    const char *rest = memchr(at, ']', (size_t)(parser->end - at));
     if (!rest)
         return fail_item(parser, "has a [ without a ]");
     while (at++ != rest) {
@@ -149,13 +146,11 @@ int host_list_parse(struct table *hosts, const char *text, error_text *error)
     struct host_parser parser = {.hosts = hosts, .error = error};
 
     while (*(text += strspn(text, SEPARATORS))) {
-        int result;
-
         parser.item = text;
         for (bool inside = false; *text && (inside || !strchr(SEPARATORS, *text)); text++)
             inside = *text == '[' || (inside && *text != ']');
         parser.end = text;
-        result = parse_item(&parser);
+        int result = parse_item(&parser);
         if (result)
             return result;
     }
@@ -234,18 +229,16 @@ static size_t write_list(char *out, size_t size, const struct split *splits, siz
     *out = '\0';
     for (const struct split *next; first < end; first = next) {
         char range[2 * MAX_DIGITS + 2] = "";
-        bool continues, opens;
-        size_t length;
 
         next = range_end(first, end);
-        continues = next < end && !compare_groups(first, next);
-        opens = !inside && (continues || next > first + 1);
+        bool continues = next < end && !compare_groups(first, next);
+        bool opens = !inside && (continues || next > first + 1);
         if (first->digits)
             snprintf(range, sizeof(range), next > first + 1 ? "%0*u-%0*u" : "%0*u", first->digits,
                      first->number, first->digits, next[-1].number);
-        length = (size_t)snprintf(out + used, size - used, "%s%.*s%s%s%s%s", used ? "," : "",
-                                  inside ? 0 : first->prefix, first->name, opens ? "[" : "", range,
-                                  inside || opens ? "]" : "", first->suffix);
+        size_t length = (size_t)snprintf(out + used, size - used, "%s%.*s%s%s%s%s", used ? "," : "",
+                                         inside ? 0 : first->prefix, first->name, opens ? "[" : "",
+                                         range, inside || opens ? "]" : "", first->suffix);
         if (used + length + (next < end ? MORE_BYTES : 1) > size)
             break;
         whole = used + length;

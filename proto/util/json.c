@@ -6,7 +6,6 @@
 void json_string(FILE *out, const char *text)
 {
     const unsigned char *at = (const unsigned char *)text;
-    json_object *escaped;
 
     while (*at >= 0x20 && *at != '"' && *at != '\\')
         at++;
@@ -16,7 +15,7 @@ void json_string(FILE *out, const char *text)
         putc_unlocked('"', out);
         return;
     }
-    escaped = json_object_new_string(text);
+    json_object *escaped = json_object_new_string(text);
     json_raw(out, json_object_to_json_string_ext(escaped, JSON_C_TO_STRING_NOSLASHESCAPE));
     json_object_put(escaped);
 }

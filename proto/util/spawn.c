@@ -15,13 +15,12 @@ int spawn_find_program(char path[PATH_MAX], const char *name)
 {
     static const char anchor;
     Dl_info library;
-    char *file;
 
     if (!dladdr(&anchor, &library))
         return -ENOENT;
     if (!realpath(library.dli_fname, path))
         return -errno;
-    file = basename(path);
+    char *file = basename(path);
     snprintf(file, PATH_MAX - (size_t)(file - path), "rankscope/%s", name);
     return 0;
 }
@@ -32,7 +31,6 @@ int spawn_program(char *const argv[], char *const environment[], int stdin_fd, u
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     sigset_t none;
-    int result;
 
     sigemptyset(&none);
     posix_spawnattr_init(&attributes);
@@ -40,7 +38,7 @@ int spawn_program(char *const argv[], char *const environment[], int stdin_fd, u
     if (flags & SPAWN_UNBLOCK_SIGNALS)
         posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
     posix_spawn_file_actions_init(&actions);
-    result = posix_spawn_file_actions_adddup2(&actions, stdin_fd, STDIN_FILENO);
+    int result = posix_spawn_file_actions_adddup2(&actions, stdin_fd, STDIN_FILENO);
     if (!result)
         result =
             posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);

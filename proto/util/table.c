@@ -30,12 +30,11 @@ void *table_add(struct table *table, const void *key, size_t key_size, size_t si
 {
     /* Not calloc(), which bypasses glibc's per-thread cache. */
     struct entry *entry = malloc(size + key_size + 1);
-    char *own_key;
 
     if (!entry)
         return NULL;
     memset(entry, 0, size);
-    own_key = memcpy((char *)entry + size, key, key_size);
+    char *own_key = memcpy((char *)entry + size, key, key_size);
     own_key[key_size] = '\0';
     HASH_ADD_KEYPTR(hh, table->head, own_key, key_size, entry);
     if (!entry->hh.tbl) {

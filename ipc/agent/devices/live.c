@@ -155,14 +155,13 @@ static void report_hung_call(void)
 static void wake(bool waits, bool is_exit)
 {
     int64_t deadline_ns = monotonic_ns() + PASS_TIMEOUT_NS;
-    uint64_t wakes;
 
     if (is_live_thread || live_is_forked() || agent_try_lock(EXIT_LOCK_TIMEOUT_NS))
         return;
     /* There are several exit handlers, and one wait for all of them. */
     waits &= !control->wanted.is_exit;
     control->wanted.is_exit |= is_exit;
-    wakes = ++control->wanted.wakes;
+    uint64_t wakes = ++control->wanted.wakes;
     agent_broadcast();
     while (waits && control->has_thread && control->handled.wakes < wakes &&
            !call_is_older(CALL_TIMEOUT_NS) && monotonic_ns() < deadline_ns)
@@ -306,7 +305,6 @@ static void *run_live(void *unused)
     agent_lock();
     do {
         const struct request request = control->wanted;
-        int64_t next_ns;
 
         agent_unlock();
         make_pass(&worker, &request);
@@ -319,7 +317,8 @@ static void *run_live(void *unused)
         if (request.is_exit)
             break;
         publish(&worker.status, request.serial);
-        next_ns = monotonic_ns() + (worker.running ? worker.running->period_ns : IDLE_PERIOD_NS);
+        int64_t next_ns =
+            monotonic_ns() + (worker.running ? worker.running->period_ns : IDLE_PERIOD_NS);
         while (request.source && !has_new_request() && !agent_wait_until(next_ns))
             continue;
     } while (control->handled.source || has_new_request());
@@ -333,7 +332,6 @@ static void on_state(const Rankscope__V1__AgentState *wanted)
     enum live_source source = (enum live_source)wanted->device;
     uint64_t serial = wanted->device_serial;
     struct live_status status = {0};
-    int result;
 
     /* A newer monitor may know more sources. */
     source = source < LIVE_SOURCE_COUNT ? source : LIVE_AUTO;
@@ -348,7 +346,7 @@ static void on_state(const Rankscope__V1__AgentState *wanted)
     report_hung_call();
     if (!source || control->has_thread || control->wanted.is_exit)
         return;
-    result = agent_start_thread(run_live);
+    int result = agent_start_thread(run_live);
     control->has_thread = !result;
     if (result) {
         live_fail(&status, LIVE_FAILED, "cannot start a thread: %s", strerror(-result));

@@ -72,11 +72,9 @@ static int print_stacks(struct rankscope_shard *shard)
     struct rank *rank = shard->state;
 
     TABLE_EACH(stack, stack, &rank->stacks) {
-        const char *folded;
-
         if (!build_line(shard, stack, &rank->key))
             return -ENOMEM;
-        folded = (const char *)rank->key.data + 1;
+        const char *folded = (const char *)rank->key.data + 1;
         rank->has_output = true;
         if (!shard->analysis->json) {
             fprintf(shard->out, "%s %" PRIu64 "\n", folded, stack->total_ns);
@@ -97,18 +95,16 @@ static inline bool add_phase(struct rank *rank, const char *state, int64_t ns)
 {
     struct buffer *key = &rank->key;
     size_t size = key->size, state_size = strlen(state) + 1;
-    struct stack *stack;
-    char *end;
 
     if (!ns)
         return true;
-    end = buffer_grow(key, 1 + state_size);
+    char *end = buffer_grow(key, 1 + state_size);
     if (!end)
         return false;
     *end = ';';
     memcpy(end + 1, state, state_size);
     key->size--;
-    stack = table_get(&rank->stacks, key->data, key->size, sizeof(*stack), SIZE_MAX);
+    struct stack *stack = table_get(&rank->stacks, key->data, key->size, sizeof(*stack), SIZE_MAX);
     if (!stack)
         return false;
     rank->stack_bytes += stack->total_ns ? 0 : sizeof(*stack) + key->size;
@@ -140,7 +136,6 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
 {
     const uint32_t *tid = &activity->tid;
     struct rank *rank = shard->state;
-    struct off_cpu_phases phases;
     int result = flush_if_full(shard);
 
     if (result)
@@ -157,7 +152,7 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
     }
     if ((activity->kind == RANKSCOPE_SUM ? activity->of : activity->kind) != RANKSCOPE_OFF_CPU)
         return 0;
-    phases = off_cpu_phases_of(activity);
+    struct off_cpu_phases phases = off_cpu_phases_of(activity);
     rank->key.size = 0;
     if (!buffer_append(&rank->key, tid, sizeof(*tid)) ||
         !append_frames(&rank->key, activity->user_stack, true, "") ||

@@ -52,10 +52,9 @@ static struct row *find_row(struct summary *summary, uint8_t kind, const char *d
 {
     struct buffer *key = &summary->key;
     size_t domain_size = strlen(domain) + 1, name_size = strlen(name) + 1;
-    char *at;
 
     key->size = 0;
-    at = buffer_grow(key, 1 + domain_size + name_size);
+    char *at = buffer_grow(key, 1 + domain_size + name_size);
     if (!at)
         return NULL;
     *at = (char)kind;
@@ -93,13 +92,12 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
         is_sum ? activity->total_ns : (uint64_t)(activity->end_ns - activity->start_ns);
     const char *name =
         kind == RANKSCOPE_OFF_CPU ? thread_state_name(activity->state) : activity->name;
-    struct row *row;
 
     summary->kinds.lost += activity->lost;
     if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
         kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || !count)
         return 0;
-    row = row_for(summary, (uint8_t)kind, activity->domain ?: "", name ?: "");
+    struct row *row = row_for(summary, (uint8_t)kind, activity->domain ?: "", name ?: "");
     if (!row)
         return -ENOMEM;
     if (activity->unfinished) {

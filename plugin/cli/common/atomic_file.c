@@ -49,12 +49,10 @@ void atomic_file_fail(const struct atomic_file *file, const char *cause)
 /* The name is hidden and has no extension, so that no tool that reads the folder takes it. */
 static void create_in(struct atomic_file *file, const char *folder, size_t length)
 {
-    int fd;
-
     /* SQLite would take a name that begins with "file:" for a URI. */
     file->path =
         cli_format("%s%.*s/.rankscope-XXXXXX", *folder == '/' ? "" : "./", (int)length, folder);
-    fd = mkostemp(file->path, O_CLOEXEC);
+    int fd = mkostemp(file->path, O_CLOEXEC);
     if (fd < 0)
         atomic_file_fail(file, strerror(errno));
     file->out = fdopen(fd, "w+");

@@ -57,11 +57,10 @@ static int drop_record(void *context, const struct rankscope_trainer *trainer,
                               .attempt = trainer->attempt,
                               .rank = trainer->rank,
                               .pid = trainer->pid};
-    struct trainer_gap *row;
 
     strncpy(key.host, trainer->host, sizeof(key.host) - 1);
     strncpy(key.job, trainer->job, sizeof(key.job) - 1);
-    row = table_get(&download->gaps, &key, sizeof(key), sizeof(*row), SIZE_MAX);
+    struct trainer_gap *row = table_get(&download->gaps, &key, sizeof(key), sizeof(*row), SIZE_MAX);
     if (!row)
         return -ENOMEM;
     if (!row->trainer.host) {
@@ -87,11 +86,10 @@ static int drop_page(struct download *download, const struct rankscope_page *pag
     struct trace_reader reader;
     struct chunk chunk;
     size_t end_offset = 0;
-    int result;
 
     if (!page->size)
         return 0;
-    result = trace_reader_open_page(&reader, page->data, page->size);
+    int result = trace_reader_open_page(&reader, page->data, page->size);
     while (!result && trace_reader_next(&reader, false, &chunk, NULL) > 0) {
         result = chunk_each(&chunk, drop_record, download);
         end_offset = reader.offset;

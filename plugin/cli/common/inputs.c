@@ -34,18 +34,15 @@ struct input {
 
 static bool inputs_are_equal(const struct input *a, const struct input *b)
 {
-    int a_fd, b_fd;
-    bool are_equal;
-
     if (files_are_same(&a->status, &b->status))
         return true;
     if (!S_ISREG(a->status.st_mode) || !S_ISREG(b->status.st_mode))
         return false;
     if (a->status.st_size != b->status.st_size)
         return false;
-    a_fd = open(a->path, O_RDONLY | O_CLOEXEC);
-    b_fd = open(b->path, O_RDONLY | O_CLOEXEC);
-    are_equal = a_fd >= 0 && b_fd >= 0 && files_have_same_bytes(a_fd, b_fd);
+    int a_fd = open(a->path, O_RDONLY | O_CLOEXEC);
+    int b_fd = open(b->path, O_RDONLY | O_CLOEXEC);
+    bool are_equal = a_fd >= 0 && b_fd >= 0 && files_have_same_bytes(a_fd, b_fd);
     close_if_open(a_fd);
     close_if_open(b_fd);
     return are_equal;

@@ -72,15 +72,14 @@ static int recreate(struct trace_output *output, const struct stat *old)
     char *target = realpath(output->path, NULL), *name;
     int folder, result = -EPERM;
     struct stat named;
-    bool is_old;
 
     if (!target)
         return -errno;
     name = strrchr(target, '/');
     *name++ = '\0';
     folder = open(*target ? target : "/", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    is_old = folder >= 0 && !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) &&
-             files_are_same(&named, old);
+    bool is_old = folder >= 0 && !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) &&
+                  files_are_same(&named, old);
     if (is_old && !unlinkat(folder, name, 0)) {
         close(output->fd);
         output->fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, PRIVATE_MODE);
@@ -96,12 +95,11 @@ static int recreate(struct trace_output *output, const struct stat *old)
 static int replace_old(struct trace_output *output, error_text *error)
 {
     struct stat old;
-    bool is_own, is_private;
 
     if (fstat(output->fd, &old))
         return fail_errno(error, "cannot write %s", output->path);
-    is_own = old.st_uid == geteuid();
-    is_private = is_own && !(old.st_mode & (S_IRWXG | S_IRWXO));
+    bool is_own = old.st_uid == geteuid();
+    bool is_private = is_own && !(old.st_mode & (S_IRWXG | S_IRWXO));
     if (!is_private && !recreate(output, &old))
         return 0;
     if (!is_own)

@@ -119,7 +119,6 @@ int verdict_from_temp_trace(struct verdict *verdict, const struct temp_trace *tr
     size_t count = BUFFER_COUNT(&trace->fds, int);
     struct short_text *names = cli_calloc(count + 1, sizeof(*names));
     const char **paths = cli_calloc(count + 1, sizeof(*paths));
-    int result;
 
     for (size_t i = 0; i < count; i++) {
         snprintf(names[i].text, sizeof(names[i].text), "/proc/self/fd/%d",
@@ -127,7 +126,7 @@ int verdict_from_temp_trace(struct verdict *verdict, const struct temp_trace *tr
         paths[i] = names[i].text;
     }
     verdict_free(verdict);
-    result = verdict_read(verdict, paths, count, 0, NULL, error);
+    int result = verdict_read(verdict, paths, count, 0, NULL, error);
     free(names);
     free(paths);
     return result;

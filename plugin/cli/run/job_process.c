@@ -137,11 +137,10 @@ static void relay(struct job_process *job, const struct signalfd_siginfo *info)
 {
     int number = (int)info->ssi_signo;
     pid_t group = getpgid(job->pid);
-    bool was_for_group;
 
     if (is_our_own(info))
         return;
-    was_for_group = group_signals_consume(number);
+    bool was_for_group = group_signals_consume(number);
     if (number == SIGCONT)
         job->stop_request = 0;
     if (is_stop_signal(number)) {
@@ -164,10 +163,9 @@ static void relay(struct job_process *job, const struct signalfd_siginfo *info)
 static void relay_pending(struct job_process *job)
 {
     struct signalfd_siginfo infos[MAX_SIGNALS_AT_ONCE];
-    ssize_t size;
 
     poll(NULL, 0, GROUP_SIGNALS_WAIT_MS);
-    size = read(job->signal_fd, infos, sizeof(infos));
+    ssize_t size = read(job->signal_fd, infos, sizeof(infos));
     group_signals_update();
     for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
         relay(job, &infos[i]);

@@ -187,7 +187,6 @@ static int run_job(const struct command *command, int argc, char **argv)
     char **operands = cli_parse(command, argc, argv, on_option, &run);
     char stamp[32], default_path[64];
     error_text error;
-    int result;
 
     cli_expect_operands(command, operands, 1, INT_MAX);
     strftime(stamp, sizeof(stamp), "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
@@ -200,7 +199,7 @@ static int run_job(const struct command *command, int argc, char **argv)
                                              .on_write_failure = on_write_failure,
                                              .context = &run.summary};
     run.job = job_process_new();
-    result = trace_job(&run, operands, &error);
+    int result = trace_job(&run, operands, &error);
     private_monitor_stop(&run.own);
     table_clear(&run.summary);
     free(run.job);

@@ -25,10 +25,9 @@ int run_summary_add(void *table, const struct rankscope_trainer *trainer,
     struct row_key key = {.attempt = trainer->attempt, .rank = trainer->rank, .pid = trainer->pid};
     uint64_t length_ns = (uint64_t)(activity->end_ns - activity->start_ns);
     uint32_t kind = activity->kind == RANKSCOPE_SUM ? activity->of : activity->kind;
-    struct row *row;
 
     strncpy(key.job, trainer->job, sizeof(key.job) - 1);
-    row = table_get(table, &key, sizeof(key), sizeof(*row), SIZE_MAX);
+    struct row *row = table_get(table, &key, sizeof(key), sizeof(*row), SIZE_MAX);
     if (!row)
         return -ENOMEM;
     row->has_scheduler_events |= trainer->scheduler_since_ns != 0;

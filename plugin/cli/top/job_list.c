@@ -33,12 +33,10 @@ void job_list_clear(struct job_list *list)
 
 static struct listed_job *find_or_add_job(struct job_list *list, const char *name)
 {
-    struct listed_job *added;
-
     BUFFER_EACH(struct listed_job, job, &list->jobs)
         if (!strcmp(job->name, name))
             return job;
-    added = buffer_grow(&list->jobs, sizeof(*added));
+    struct listed_job *added = buffer_grow(&list->jobs, sizeof(*added));
     cli_check_memory(added);
     *added = (struct listed_job){.name = cli_format("%s", name)};
     return added;
@@ -58,13 +56,12 @@ static void add_trainer(void *context, const struct rankscope_trainer_status *tr
         .has_exited = !strcmp(trainer->state, "exited"),
         .is_stopped = !strcmp(trainer->state, "stopped"),
     };
-    struct listed_job *job;
 
     if (list->only_job && !job_name_selects(list->only_job, trainer->job))
         return;
     text_repair(rank.state, sizeof(rank.state), trainer->state);
     text_repair(rank.detail, sizeof(rank.detail), trainer->detail);
-    job = find_or_add_job(list, trainer->job);
+    struct listed_job *job = find_or_add_job(list, trainer->job);
     cli_check_memory(buffer_append(&job->ranks, &rank, sizeof(rank)));
     job->is_live |= !rank.has_exited;
 }
@@ -156,11 +153,9 @@ static int renew_verdict(struct listed_job *job, struct rankscope_client *client
     if (job->next_start_ns)
         window_ns = clock_ns(CLOCK_REALTIME) - job->next_start_ns + SECOND_NS / 2;
     do {
-        int result;
-
         job->window_ns = MIN(MAX(window_ns, MIN_WINDOW_NS), MAX_WINDOW_NS);
         job->window_end_ns = clock_ns(CLOCK_REALTIME);
-        result =
+        int result =
             verdict_from_monitor(&job->verdict, client, job->name, job->window_ns, false, error);
         if (result)
             return result;
@@ -197,16 +192,14 @@ static int worst_first(const void *left, const void *right)
 
 static int list_jobs(struct job_list *list, struct rankscope_client *client, error_text *error)
 {
-    struct listed_job *jobs;
     size_t kept = 0;
-    int result;
 
     BUFFER_EACH(struct listed_job, job, &list->jobs) {
         job->ranks.size = 0;
         job->is_live = false;
     }
-    result = rankscope_client_list(client, add_trainer, list, error);
-    jobs = list->jobs.data;
+    int result = rankscope_client_list(client, add_trainer, list, error);
+    struct listed_job *jobs = list->jobs.data;
     BUFFER_EACH(struct listed_job, job, &list->jobs) {
         drop_replaced(job);
         if (job->ranks.size)

@@ -34,11 +34,11 @@ static pthread_mutex_t thread_counts_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Fails, with no change, if the tenant is at its limit. */
 static int count_thread(tenant_id tenant, int change)
 {
-    struct thread_count *count;
     int result = -EAGAIN;
 
     pthread_mutex_lock(&thread_counts_lock);
-    count = table_get(&thread_counts, &tenant, sizeof(tenant), sizeof(*count), SIZE_MAX);
+    struct thread_count *count =
+        table_get(&thread_counts, &tenant, sizeof(tenant), sizeof(*count), SIZE_MAX);
     if (count && count->threads + change <= MAX_THREADS_OF_USER) {
         result = 0;
         count->threads += change;
@@ -101,12 +101,11 @@ static int start_thread(const struct background_task_options *options, int fd)
 struct background_task *background_task_start(struct event_base *events,
                                               const struct background_task_options *options)
 {
-    struct background_task *task;
     int ends[2];
 
     if (count_thread(options->tenant, 1))
         return NULL;
-    task = malloc(sizeof(*task) + options->size);
+    struct background_task *task = malloc(sizeof(*task) + options->size);
     if (!task || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
         free(task);
         goto uncount;

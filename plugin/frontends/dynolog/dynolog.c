@@ -81,13 +81,12 @@ static int replace_dynolog(struct dynolog *dynolog, error_text *error)
     const struct config *config = service->registry->config;
     const char *sockets =
         *config->dynolog_sockets ? config->dynolog_sockets : secure_getenv("KINETO_IPC_SOCKET_DIR");
-    int result;
 
     dynolog->msmonitor = msmonitor_new(service, dynolog->recorder);
     if (!dynolog->msmonitor)
         return fail_memory(error);
-    result = rpc_server_new(&dynolog->rpc, service, config->dynolog_address, config->dynolog_port,
-                            handlers, dynolog, error);
+    int result = rpc_server_new(&dynolog->rpc, service, config->dynolog_address,
+                                config->dynolog_port, handlers, dynolog, error);
     if (result)
         return result;
     result = fabric_new(&dynolog->fabric, service, dynolog->pollers, sockets ?: "", error);

@@ -201,17 +201,15 @@ static void start_searches(struct rpc_server *server)
 static int parse(struct rpc_call *call, const char *text, int size, error_text *error)
 {
     json_tokener *tokener = text ? json_tokener_new_ex(MAX_DEPTH) : NULL;
-    enum json_tokener_error status;
-    const char *why;
 
     if (!tokener)
         return fail_memory(error);
     call->request = json_tokener_parse_ex(tokener, text, size);
-    status = json_tokener_get_error(tokener);
+    enum json_tokener_error status = json_tokener_get_error(tokener);
     json_tokener_free(tokener);
     if (json_object_is_type(call->request, json_type_object))
         return 0;
-    why = status ? json_tokener_error_desc(status) : "it is another value";
+    const char *why = status ? json_tokener_error_desc(status) : "it is another value";
     return fail(error, -EINVAL,
                 "the request is not a JSON object (%s); dyno does not escape a \" or \\ in a name",
                 status == json_tokener_continue ? "it ends early" : why);
@@ -224,11 +222,10 @@ static void on_readable(struct bufferevent *stream, void *context)
     struct evbuffer *input = bufferevent_get_input(stream);
     error_text error;
     uint32_t size;
-    bool is_size_valid;
 
     if (evbuffer_copyout(input, &size, sizeof(size)) != (ssize_t)sizeof(size))
         return;
-    is_size_valid = size && size <= MAX_REQUEST_BYTES;
+    bool is_size_valid = size && size <= MAX_REQUEST_BYTES;
     if (is_size_valid && evbuffer_get_length(input) < sizeof(size) + size)
         return;
     bufferevent_disable(stream, EV_READ);
@@ -340,13 +337,12 @@ static int listen_on(struct rpc_server *server, size_t index, const char *addres
     const struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     char port[8];
-    int fd, result;
 
     snprintf(port, sizeof(port), "%u", server->port);
     if (getaddrinfo(address, port, &hints, &found))
         return fail(error, -EINVAL, "%s is not a numeric address", address);
-    fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    result = fd < 0 ? -errno : bind_socket(fd, found, &server->port);
+    int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int result = fd < 0 ? -errno : bind_socket(fd, found, &server->port);
     freeaddrinfo(found);
     if (result && fd >= 0)
         close(fd);

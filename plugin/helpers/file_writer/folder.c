@@ -37,10 +37,9 @@ int folder_open(struct folder *folder, int root_fd, const char *path, size_t len
 {
     struct path_walk walk = {.fd = root_fd, .makes_directories = makes_directories};
     char names[PATH_MAX];
-    int result;
 
     snprintf(names, sizeof(names), "%.*s", (int)length, path);
-    result = path_walk(&walk, names);
+    int result = path_walk(&walk, names);
     folder->fd = walk.fd;
     memcpy(folder->path, walk.path, sizeof(folder->path));
     return result ? describe_failure(folder, &walk, result, error) : 0;
@@ -73,12 +72,10 @@ int folder_create(const struct folder *folder, const char *name, error_text *err
 
 int folder_rename(const struct folder *folder, const char *from, const char *to, error_text *error)
 {
-    int result;
-
     if (!renameat2(folder->fd, from, folder->fd, to, RENAME_NOREPLACE))
         return 0;
     /* NFS and Lustre do not know the flag. */
-    result = folder_check_free(folder, to, error);
+    int result = folder_check_free(folder, to, error);
     if (!result && renameat(folder->fd, from, folder->fd, to))
         result = folder_fail(folder, "rename", from, error);
     return result;

@@ -111,10 +111,8 @@ static void send_report(int result)
 
 int main(int argc, char **argv)
 {
-    const struct writer *writer;
     uint64_t uid, pid;
     sigset_t all;
-    int result;
 
     /* A ^C or SIGTERM for the monitor comes here too, and the file has yet to be finished. */
     sigfillset(&all);
@@ -125,8 +123,8 @@ int main(int argc, char **argv)
     if (receive() != FILE_WRITER_REQUEST || payload.size != sizeof(request))
         return 2;
     memcpy(&request, payload.data, sizeof(request));
-    writer = request.is_msmonitor ? &msmonitor_writer : &trace_writer;
-    result = become_trainer((uid_t)uid, (pid_t)pid, &report.error);
+    const struct writer *writer = request.is_msmonitor ? &msmonitor_writer : &trace_writer;
+    int result = become_trainer((uid_t)uid, (pid_t)pid, &report.error);
     if (result >= 0)
         result = writer->open(result, &request, &report);
     send_report(result);

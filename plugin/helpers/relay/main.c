@@ -111,7 +111,6 @@ static void call_monitor(struct relay *relay, const struct note *note,
                          Rankscope__V1__DynologPoll *request)
 {
     error_text error;
-    bool is_unreachable;
     int result;
 
     for (;;) {
@@ -121,7 +120,7 @@ static void call_monitor(struct relay *relay, const struct note *note,
             break;
         poll(NULL, 0, RETRY_MS);
     }
-    is_unreachable = result == -ETIMEDOUT || result == -ECONNRESET;
+    bool is_unreachable = result == -ETIMEDOUT || result == -ECONNRESET;
     if (is_unreachable && note->reply_size)
         log_warning(&relay->log, "pid %u may get no trace beside Kineto's: %s", note->pid,
                     error.text);

@@ -65,23 +65,22 @@ static Dwfl *modules_of(struct table *processes, pid_t pid, FILE *maps)
 static void name_address(Dwfl *modules, uint64_t address, char out[SYMBOL_BYTES])
 {
     Dwfl_Module *module = modules ? dwfl_addrmodule(modules, address) : NULL;
-    const char *file, *name;
     Dwarf_Addr start, end;
     GElf_Off offset;
     GElf_Sym symbol;
-    char *readable;
 
     *out = '\0';
-    file = module ? dwfl_module_info(module, NULL, &start, &end, NULL, NULL, NULL, NULL) : NULL;
+    const char *file =
+        module ? dwfl_module_info(module, NULL, &start, &end, NULL, NULL, NULL, NULL) : NULL;
     if (!file || address < start || address >= end)
         return;
-    name = dwfl_module_addrinfo(module, address, &offset, &symbol, NULL, NULL, NULL);
+    const char *name = dwfl_module_addrinfo(module, address, &offset, &symbol, NULL, NULL, NULL);
     /* In a stripped file, the nearest symbol before an address is some other function's. */
     if (!name || offset >= symbol.st_size) {
         snprintf(out, SYMBOL_BYTES, "%.120s+0x%" PRIx64, basename(file), address - start);
         return;
     }
-    readable = strncmp(name, "_Z", 2) ? NULL : __cxa_demangle(name, NULL, NULL, NULL);
+    char *readable = strncmp(name, "_Z", 2) ? NULL : __cxa_demangle(name, NULL, NULL, NULL);
     name = readable ? readable : name;
     snprintf(out, SYMBOL_BYTES, "%.*s", (int)strcspn(name, "@"), name);
     free(readable);
@@ -100,17 +99,15 @@ static int answer_one(struct table *processes)
     };
     char names[SYMBOLIZER_FRAMES * SYMBOL_BYTES], *at = names;
     int fds[2];
-    Dwfl *modules;
-    FILE *maps;
 
     if (recvmsg(STDIN_FILENO, &message, 0) != sizeof(question))
         return -EPIPE;
     if (!CMSG_FIRSTHDR(&message) || message.msg_flags & MSG_CTRUNC)
         return -EPROTO;
     memcpy(fds, CMSG_DATA(&control.header), sizeof(fds));
-    maps = fdopen(fds[0], "r");
+    FILE *maps = fdopen(fds[0], "r");
     root_fd = fds[1];
-    modules = modules_of(processes, question.pid, maps);
+    Dwfl *modules = modules_of(processes, question.pid, maps);
     for (size_t i = 0; i < MIN(question.count, SYMBOLIZER_FRAMES); i++) {
         name_address(modules, question.addresses[i], at);
         at += strlen(at) + 1;

@@ -78,7 +78,6 @@ static int read_anchor(const struct capture *capture, const struct capture_file 
                  capture_json_number(info, "/clockMonotonicRaw", INT64_MAX, &raw_ns);
     struct host_start start;
     char path[PATH_MAX];
-    __int128 unix_ns;
 
     json_object_put(info);
     if (!found)
@@ -95,7 +94,7 @@ static int read_anchor(const struct capture *capture, const struct capture_file 
     } else if (!find_any_host_start(capture, file, &start)) {
         return fail_unreadable(error, "host_start.log");
     }
-    unix_ns = (__int128)wall_us * US_NS - raw_ns + start.raw_ns;
+    __int128 unix_ns = (__int128)wall_us * US_NS - raw_ns + start.raw_ns;
     unix_ns += (__int128)clock_ticks_to_ns(start.diff_ticks, host_hz ? host_hz : SECOND_NS);
     if (unix_ns < 0 || unix_ns > MAX_TIME_NS)
         return fail_unreadable(error, "start_info");

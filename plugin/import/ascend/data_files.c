@@ -153,15 +153,13 @@ static bool has_v6_log(const struct capture *capture)
 {
     BUFFER_EACH(const struct capture_file, file, &capture->files) {
         uint8_t bytes[4 * V6_LOG_BYTES];
-        bool is_v6;
-        int fd;
 
         if (file->channel != RANKSCOPE_CHANNEL_STARS || file->size < sizeof(bytes))
             continue;
-        fd = open(file->path, O_RDONLY | O_CLOEXEC);
+        int fd = open(file->path, O_RDONLY | O_CLOEXEC);
         if (fd < 0)
             continue;
-        is_v6 = read(fd, bytes, sizeof(bytes)) == sizeof(bytes);
+        bool is_v6 = read(fd, bytes, sizeof(bytes)) == sizeof(bytes);
         close(fd);
         for (size_t at = 0; is_v6 && at < sizeof(bytes); at += V6_LOG_BYTES)
             is_v6 = load16(bytes, at + 2) == TASK_LOG_MAGIC;
@@ -218,14 +216,13 @@ static bool find_rank(const struct capture *capture, json_object *info, uint64_t
 
 void capture_describe(struct capture *capture)
 {
-    json_object *info, *start;
+    json_object *info;
     uint64_t number;
-    bool is_v6;
 
     qsort(capture->files.data, BUFFER_COUNT(&capture->files, struct capture_file),
           sizeof(struct capture_file), by_stream_and_slice);
     info = capture_json(capture, capture->files.data, "info.json");
-    start = capture_json(capture, capture->files.data, "start_info");
+    json_object *start = capture_json(capture, capture->files.data, "start_info");
     capture_json_number(start, "/collectionTimeBegin", INT64_MAX, &capture->start_us);
     text_repair(capture->host, sizeof(capture->host), capture_json_text(info, "/hostname"));
     capture->pid = capture_json_number(info, "/pid", UINT32_MAX, &number) ? (uint32_t)number : 0;
@@ -236,14 +233,12 @@ void capture_describe(struct capture *capture)
     json_object_put(info);
     json_object_put(start);
 
-    is_v6 = capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP;
+    bool is_v6 = capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP;
     capture->device_id = RANKSCOPE_HOST_CLOCK;
     BUFFER_EACH(struct capture_file, file, &capture->files) {
-        const struct format *format;
-
         if (is_v6)
             file->channel = v6_channel(file->channel);
-        format = format_of_channel(file->channel);
+        const struct format *format = format_of_channel(file->channel);
         file->record_bytes = format ? (uint32_t)format->usual_size : 0;
         capture->device_id = MIN(capture->device_id, file->device_id);
         capture->bytes += file->size;

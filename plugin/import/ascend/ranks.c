@@ -127,7 +127,6 @@ void capture_set_assign_ranks(const struct capture_context *context)
     struct capture *captures = context->set->captures.data;
     size_t count = BUFFER_COUNT(&context->set->captures, struct capture), guessed;
     struct identity environment;
-    uint32_t restarts;
 
     identity_resolve(&environment, NULL);
     /* Only RANK overrides a capture's own rank: other launchers' variables may be set by chance. */
@@ -142,7 +141,7 @@ void capture_set_assign_ranks(const struct capture_context *context)
                      "%zu of the %zu captures state no rank, so theirs follow from their hosts and "
                      "devices; to set one, put an empty profiler_info_RANK.json in its folder",
                      guessed, count);
-    restarts = count_attempts(captures, count);
+    uint32_t restarts = count_attempts(captures, count);
     if (restarts)
         capture_note(context,
                      "several processes have the same rank, so the captures are taken as %u "

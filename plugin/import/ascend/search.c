@@ -126,14 +126,13 @@ static int search_subfolder(struct search *search, const char *path)
 {
     struct capture capture = {.name = ""};
     char folder[PATH_MAX], host[PATH_MAX + sizeof("/host")];
-    int result;
 
     snprintf(folder, sizeof(folder), "%s", path);
     if (!strcmp(base_name(folder), "data"))
         strip_last_name(folder);
     if (!*folder || !is_host_or_device(base_name(folder)))
         return 0;
-    result = capture_add_files(&search->context, &capture, folder);
+    int result = capture_add_files(&search->context, &capture, folder);
     snprintf(host, sizeof(host), "%.*shost", (int)(base_name(folder) - folder), folder);
     if (!result && capture.files.size && strcmp(host, folder) != 0 && !access(host, F_OK))
         result = capture_add_files(&search->context, &capture, host);
@@ -145,11 +144,10 @@ static int search_subfolder(struct search *search, const char *path)
 static int make_absolute(const char *given, char *path, error_text *error)
 {
     char folder[PATH_MAX] = "";
-    size_t length;
 
     if (*given != '/' && !getcwd(folder, sizeof(folder)))
         return fail_errno(error, "cannot read %s", given);
-    length = (size_t)snprintf(path, PATH_MAX, "%s%s%s", folder, *folder ? "/" : "", given);
+    size_t length = (size_t)snprintf(path, PATH_MAX, "%s%s%s", folder, *folder ? "/" : "", given);
     if (length >= PATH_MAX)
         return fail(error, -ENAMETOOLONG, "the path of %s is too long", given);
     while (length > 1 && path[length - 1] == '/')
@@ -183,10 +181,9 @@ int capture_set_find(struct capture_set *set, const char *path, const struct cap
                      error_text *error)
 {
     struct search search = {.context = {set, sink, error, ""}, .top = path};
-    int result;
 
     *set = (struct capture_set){0};
-    result = search_path(&search, path);
+    int result = search_path(&search, path);
     table_clear(&search.visited);
     if (result)
         return result;

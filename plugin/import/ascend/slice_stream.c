@@ -145,13 +145,12 @@ static void fill(struct slice_stream *stream)
     while (stream->size < STREAM_BYTES && !is_at_break(stream)) {
         uint8_t *to = stream->bytes + stream->size;
         size_t mark = 0;
-        ssize_t count;
 
         if (!stream->is_open) {
             open_next(stream);
             continue;
         }
-        count = read(stream->fd, to, STREAM_BYTES - stream->size);
+        ssize_t count = read(stream->fd, to, STREAM_BYTES - stream->size);
         if (count > 0) {
             if (!stream->first->record_bytes && !stream->offset)
                 mark = byte_order_mark_size(to, (size_t)count);

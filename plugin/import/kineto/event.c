@@ -314,14 +314,14 @@ static enum event_status convert_own_export(const struct event_text *text,
 enum event_status event_convert(const struct event_text *text, struct event_storage *storage,
                                 struct event *event)
 {
-    __int128 start_ns, length_ns, end_ns;
+    __int128 start_ns, length_ns;
     char kind[32];
 
     if (!scan_is(text->phase, "X"))
         return text->phase.at ? EVENT_NOT_A_SPAN : EVENT_DAMAGED;
     if (!scan_number(text->time, 3, &start_ns) || !scan_number(text->duration, 3, &length_ns))
         return EVENT_DAMAGED;
-    end_ns = start_ns + MAX(length_ns, 0);
+    __int128 end_ns = start_ns + MAX(length_ns, 0);
     if (start_ns < 0 || end_ns > MAX_TIME_NS)
         return EVENT_DAMAGED;
     *event = (struct event){.record = {.start_ns = (int64_t)start_ns, .end_ns = (int64_t)end_ns}};

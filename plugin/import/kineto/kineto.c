@@ -174,12 +174,11 @@ static bool add_exported_trainer(struct import *import, struct scan object)
     struct imported_process *process =
         import_add_process(import, scan_text(scan_member(object, "host"), host, sizeof(host)),
                            scan_text(scan_member(object, "job"), job, sizeof(job)));
-    struct rankscope_trainer *trainer;
 
     if (!process)
         return false;
     process->is_own_export = process->has_rank = true;
-    trainer = &process->trainer;
+    struct rankscope_trainer *trainer = &process->trainer;
     trainer->attempt = (uint32_t)scan_unsigned(scan_member(object, "attempt"), 0);
     trainer->rank = (uint32_t)scan_unsigned(scan_member(object, "rank"), 0);
     trainer->uid = (uint32_t)scan_unsigned(scan_member(object, "uid"), 0);
@@ -197,7 +196,6 @@ static int add_processes(struct import *import, const struct file_info *info, er
 {
     const char *text = info->exported_trainers.data ?: "";
     struct scan list = {text, text + info->exported_trainers.size}, object;
-    struct imported_process *process;
 
     for (size_t i = 0; scan_array_object(&list, i, &object); i++) {
         if (i == MAX_EXPORTED_TRAINERS)
@@ -208,7 +206,7 @@ static int add_processes(struct import *import, const struct file_info *info, er
     }
     if (import->processes.size || !info->spans)
         return 0;
-    process = import_add_process(import, info->host, "");
+    struct imported_process *process = import_add_process(import, info->host, "");
     if (!process)
         return fail_memory(error);
     process->has_rank = info->has_rank;
@@ -259,7 +257,6 @@ static int write_records(struct converter *converter, struct sorter *sorter, err
 static void guess_base(const struct import *import, struct file_info *info)
 {
     struct stat status;
-    int64_t seconds;
 
     if (info->has_base || !info->spans || info->last_ns >= MIN_UNIX_NS)
         return;
@@ -267,7 +264,7 @@ static void guess_base(const struct import *import, struct file_info *info)
         import_note(import, "it has no baseTimeNanoseconds, so its times are not Unix times");
         return;
     }
-    seconds = MIN(MAX(status.st_mtime, 0), MAX_TIME_NS / SECOND_NS - 1) + 1;
+    int64_t seconds = MIN(MAX(status.st_mtime, 0), MAX_TIME_NS / SECOND_NS - 1) + 1;
     info->base_ns = MAX(seconds * SECOND_NS - info->first_ns, 0) / BASE_PERIOD_NS * BASE_PERIOD_NS;
     import_note(import, "its baseTimeNanoseconds is missing, and was guessed from the file's date");
 }

@@ -38,15 +38,13 @@ bool kineto_recognizes(const char *path)
     char head[256];
     struct scan scan = {head, head};
     struct stat status;
-    ssize_t got;
-    int fd;
 
     if (stat(path, &status) || !S_ISREG(status.st_mode))
         return false;
-    fd = open(path, O_RDONLY | O_CLOEXEC);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
-    got = read(fd, head, sizeof(head));
+    ssize_t got = read(fd, head, sizeof(head));
     close(fd);
     if (got < 3)
         return got > 0 && *head == '{';
@@ -190,12 +188,11 @@ static int read_event(struct reader *reader)
 {
     struct scan event = reader->scan;
     struct event_text text;
-    const char *end;
 
     if (event_scan(&reader->scan, &text, NULL))
         return add_event(reader, &text);
     /* Resumes at the fault, so that no text is scanned more than a few times. */
-    end = find_event_end(reader->scan);
+    const char *end = find_event_end(reader->scan);
     if (!end)
         return stop(reader, syntax_problem(reader));
     reader->scan.at = event.end = end;

@@ -116,11 +116,10 @@ struct scan scan_member(struct scan object, const char *name)
 static bool add_exponent(struct scan rest, int64_t *shift)
 {
     int64_t exponent = 0;
-    bool is_negative;
 
     if (!scan_take(&rest, 'e') && !scan_take(&rest, 'E'))
         return rest.at == rest.end;
-    is_negative = !scan_take(&rest, '+') && scan_take(&rest, '-');
+    bool is_negative = !scan_take(&rest, '+') && scan_take(&rest, '-');
     if (rest.at == rest.end || rest.end - rest.at > 3)
         return false;
     for (; rest.at < rest.end && *rest.at >= '0' && *rest.at <= '9'; rest.at++)
@@ -194,8 +193,6 @@ static size_t unescape(struct scan *scan, char *out)
     static const char letters[] = "\"\\/bfnrt", bytes[] = "\"\\/\b\f\n\r\t";
     static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
     uint32_t code, low;
-    struct scan ahead;
-    size_t continuations;
 
     if (!scan_code_unit(scan, &code)) {
         const char *letter = NULL;
@@ -207,14 +204,14 @@ static size_t unescape(struct scan *scan, char *out)
         return 1;
     }
     /* UTF-16 surrogates are valid only as a high one followed by a low one. */
-    ahead = *scan;
+    struct scan ahead = *scan;
     if (code >> 10 == 0x36 && scan_code_unit(&ahead, &low) && low >> 10 == 0x37) {
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
         *scan = ahead;
     } else if (!code || code >> 11 == 0x1b) {
         code = REPLACEMENT_CHARACTER;
     }
-    continuations = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    size_t continuations = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
     for (size_t i = continuations; i; i--, code >>= 6)
         out[i] = (char)(0x80 | (code & 0x3f));
     out[0] = (char)(leads[continuations] | code);

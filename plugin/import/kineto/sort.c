@@ -91,12 +91,11 @@ void sorter_free(struct sorter *sorter)
 static int write_run(struct sorter *sorter, error_text *error)
 {
     struct sorted_run *run = buffer_grow(&sorter->runs, sizeof(*run));
-    FILE *out;
 
     if (!run)
         return fail_memory(error);
     *run = (struct sorted_run){0};
-    out = temp_stream_writer(&sorter->temp_streams, &run->stream);
+    FILE *out = temp_stream_writer(&sorter->temp_streams, &run->stream);
     if (!out)
         return fail_memory(error);
     qsort(sorter->keys.data, BUFFER_COUNT(&sorter->keys, struct key), sizeof(struct key),
@@ -221,8 +220,6 @@ static void unpack_field(struct sorter *sorter, const char **at, activity_t *rec
 int sorter_next(struct sorter *sorter, struct event *event, error_text *error)
 {
     struct sorted_run *run = heap_top(&sorter->heap);
-    const struct kind *kind;
-    const char *at;
 
     if (run && sorter->top_was_returned) {
         int result = read_ahead(sorter, run, error);
@@ -244,8 +241,8 @@ int sorter_next(struct sorter *sorter, struct event *event, error_text *error)
                              .unfinished = run->header.unfinished,
                              .start_ns = run->header.start_ns,
                              .end_ns = run->header.end_ns}};
-    kind = &activity_kinds[run->header.kind];
-    at = run->fields.data;
+    const struct kind *kind = &activity_kinds[run->header.kind];
+    const char *at = run->fields.data;
     for (size_t i = 0; i < kind->field_count; i++)
         unpack_field(sorter, &at, &event->record, &kind->fields[i]);
     return 1;

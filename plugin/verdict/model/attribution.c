@@ -188,15 +188,14 @@ static bool attribute_step(struct attribution *attribution, size_t step, struct 
 bool attribution_make(struct attribution *attribution, const struct judged_job *job)
 {
     struct suspect *suspects = calloc(job->stepping_count, sizeof(*suspects));
-    bool ok;
 
     *attribution = (struct attribution){
         .job = job,
         .gains_ns = calloc(job->step_count, sizeof(float)),
         .last_ranks = calloc(job->step_count, sizeof(uint32_t)),
     };
-    ok = suspects && attribution->gains_ns && attribution->last_ranks &&
-         baseline_find(&attribution->baseline, job);
+    bool ok = suspects && attribution->gains_ns && attribution->last_ranks &&
+              baseline_find(&attribution->baseline, job);
     for (size_t s = 0; ok && s < job->step_count; s++)
         ok = job->uses[s] != STEP_JUDGED || attribute_step(attribution, s, suspects);
     free(suspects);

@@ -127,11 +127,10 @@ static void guess_waits(struct baseline *baseline, const struct judged_job *job)
 static void level_with_peers(struct baseline *baseline, const struct step_sample *sample)
 {
     size_t count = sample->job->stepping_count, typical = 0;
-    double typical_ns;
 
     for (size_t r = 0; r < count; r++)
         sample->values[r] = baseline_busy_ns(baseline, r);
-    typical_ns = median_of(sample->values, count);
+    double typical_ns = median_of(sample->values, count);
     while (typical < count - 1 && baseline_busy_ns(baseline, typical) != typical_ns)
         typical++;
     for (size_t r = 0; r < count; r++) {
@@ -180,13 +179,12 @@ bool baseline_find(struct baseline *baseline, const struct judged_job *job)
         .steps = calloc(job->step_count, sizeof(size_t)),
         .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
     };
-    bool has_room;
 
     *baseline = (struct baseline){
         .shares = calloc(job->stepping_count, sizeof(*baseline->shares)),
         .arrival_ns = calloc(job->stepping_count, sizeof(double)),
     };
-    has_room = sample.steps && sample.values && baseline->shares && baseline->arrival_ns;
+    bool has_room = sample.steps && sample.values && baseline->shares && baseline->arrival_ns;
     for (size_t s = 0; has_room && s < job->step_count; s++)
         if (job->uses[s] == STEP_JUDGED)
             sample.steps[sample.count++] = s;

@@ -81,14 +81,12 @@ static struct load load_of(const struct judged_job *job, size_t step)
 /* Steps are short while hosts gain on their devices, and would make too fast a baseline. */
 static void set_aside_filling(struct judged_job *job, double *values)
 {
-    double kernels, calls;
-
     for (size_t s = 0; s < job->step_count; s++)
         values[s] = load_of(job, s).kernels;
-    kernels = median_of(values, job->step_count);
+    double kernels = median_of(values, job->step_count);
     for (size_t s = 0; s < job->step_count; s++)
         values[s] = load_of(job, s).calls;
-    calls = median_of(values, job->step_count);
+    double calls = median_of(values, job->step_count);
     for (size_t s = 0; calls && s < job->step_count; s++) {
         struct load load = load_of(job, s);
 
@@ -123,7 +121,6 @@ bool unlike_steps_are_slower(const struct judged_job *job)
 bool is_only_the_queue(const struct judged_job *job, const struct slowdown *slowdown)
 {
     struct load in = {0}, out = {0}, peers = {0};
-    double rise, slower, more_calls;
     uint32_t most = 0, fewest = UINT32_MAX;
 
     for (size_t s = 0; slowdown->share == SHARE_KERNELS && s < job->step_count; s++)
@@ -144,9 +141,9 @@ bool is_only_the_queue(const struct judged_job *job, const struct slowdown *slow
     if (peers.steps && in.ns / in.steps > 1.05 * peers.ns / peers.steps &&
         in.wall_ns / in.steps < 1.05 * peers.wall_ns / peers.steps)
         return false;
-    rise = in.kernels / in.steps / (out.kernels / out.steps) - 1;
-    slower = in.ns / in.steps / (out.ns / out.steps) - 1;
-    more_calls = in.calls / in.steps / (out.calls / out.steps) - 1;
+    double rise = in.kernels / in.steps / (out.kernels / out.steps) - 1;
+    double slower = in.ns / in.steps / (out.ns / out.steps) - 1;
+    double more_calls = in.calls / in.steps / (out.calls / out.steps) - 1;
     if (rise > 0.1)
         return slower < 1.25 * rise && more_calls < rise / 4;
     /* Long steps and short ones in turn. */

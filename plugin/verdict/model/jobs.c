@@ -92,11 +92,11 @@ void jobs_drop_earlier_names(struct verdict *verdict)
 
     BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
         const struct process_key key = key_of(*rank_steps, (*rank_steps)->trainer.pid);
-        struct addressed_process *process;
 
         if (!strchr((*rank_steps)->trainer.job, ':'))
             continue;
-        process = table_get(&addressed, &key, sizeof(key), sizeof(*process), SIZE_MAX);
+        struct addressed_process *process =
+            table_get(&addressed, &key, sizeof(key), sizeof(*process), SIZE_MAX);
         verdict->is_out_of_memory |= !process;
         if (process)
             snprintf(process->job, sizeof(process->job), "%s", (*rank_steps)->trainer.job);

@@ -225,14 +225,14 @@ static size_t mark_ranks(const struct attribution *attribution, struct slowdown 
 static size_t find_ranks(struct search *search, struct slowdown *slowdown)
 {
     size_t count = search->attribution.job->stepping_count, hit;
-    double most_ns;
 
     add_up_by_rank(search, slowdown->cause, slowdown->first, slowdown->last);
     slowdown->rank = 0;
     for (uint32_t r = 1; r < count; r++)
         if (search->by_rank_ns[r] > search->by_rank_ns[slowdown->rank])
             slowdown->rank = r;
-    most_ns = slowdown_excess_ns(&search->attribution, slowdown, slowdown->rank, slowdown->share);
+    double most_ns =
+        slowdown_excess_ns(&search->attribution, slowdown, slowdown->rank, slowdown->share);
     hit = mark_ranks(&search->attribution, slowdown, most_ns / 2);
     /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
     return hit > 1 && 2 * hit >= count ? mark_ranks(&search->attribution, slowdown, most_ns / 6)
@@ -278,7 +278,6 @@ static void search_cause(struct search *search, enum cause cause)
 {
     size_t count = search->attribution.job->stepping_count, before = search->found.size, hit;
     struct slowdown all, one;
-    bool is_shared, is_wide;
 
     if (!find(search, cause, cause == CAUSE_SLOW_COMMUNICATION ? NO_RANK : ANY_RANK, &all))
         return;
@@ -294,8 +293,8 @@ static void search_cause(struct search *search, enum cause cause)
     if (hit == count &&
         (cause == CAUSE_GC ? all.is_stall : is_routine(search->attribution.job, &all)))
         hit = 0;
-    is_shared = hit > 1 && stands_out(search, &all);
-    is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
+    bool is_shared = hit > 1 && stands_out(search, &all);
+    bool is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
     add_up_by_rank(search, cause, 0, SIZE_MAX);
     for (uint32_t r = 0; hit && r < count; r++)
         if (!(is_wide && all.is_hit[r]) && search->by_rank_ns[r] >= LEAST_COST_NS &&

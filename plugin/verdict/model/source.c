@@ -153,7 +153,6 @@ static void follow_wait(struct search *search, unsigned type)
                                         SHARE_STOPPED,      SHARE_IRQ,  SHARE_FOREIGN_CPU};
     const struct inquiry *inquiry = search->inquiry;
     const struct tally *waker = find_most(search, type, is_anyone), *victim = NULL;
-    const struct contributor *source;
     enum share worst = SHARE_WORK;
     double worst_ns = 0;
 
@@ -176,7 +175,7 @@ static void follow_wait(struct search *search, unsigned type)
             victim = most;
         }
     }
-    source = (victim ? victim : waker)->contributor;
+    const struct contributor *source = (victim ? victim : waker)->contributor;
     if (source->pid != inquiry->rank_steps->trainer.pid &&
         rank_steps_thread(inquiry->rank_steps, source->pid))
         source = rank_steps_thread(inquiry->rank_steps, source->pid);

@@ -295,7 +295,6 @@ static void set_aside_warm_up(struct judged_job *job, double *walls_ns)
     uint64_t first = job_row(job, 0, 0)->number;
     size_t most = MIN(MAX_WARM_UP_STEPS, (job->step_count + 1) / 3),
            count = MIN(job->step_count - most, 2 * MAX_WARM_UP_STEPS);
-    double warm_ns;
 
     if (job->stepping[0]->saw_start)
         first = 0;
@@ -303,7 +302,7 @@ static void set_aside_warm_up(struct judged_job *job, double *walls_ns)
         return;
     for (size_t s = 0; s < count; s++)
         walls_ns[s] = step_wall_ns(job, most + s);
-    warm_ns = median_of(walls_ns, count);
+    double warm_ns = median_of(walls_ns, count);
     if (!first)
         job->uses[0] = STEP_WARM_UP;
     for (size_t s = 0; s < most; s++)
@@ -337,8 +336,6 @@ static void choose_uses(struct verdict *verdict, struct judged_job *job, double 
 void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_cut)
 {
     size_t fewest = SIZE_MAX;
-    struct cursor *cursors;
-    double *walls_ns;
 
     job->stepping_count = 0;
     job->stepping = calloc(job->rank_count, sizeof(void *));
@@ -353,8 +350,8 @@ void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_
         return;
     job->rows = calloc(fewest * job->stepping_count, sizeof(void *));
     job->uses = calloc(fewest, sizeof(*job->uses));
-    cursors = calloc(job->stepping_count, sizeof(*cursors));
-    walls_ns = calloc(fewest, sizeof(*walls_ns));
+    struct cursor *cursors = calloc(job->stepping_count, sizeof(*cursors));
+    double *walls_ns = calloc(fewest, sizeof(*walls_ns));
     if (job->rows && job->uses && cursors && walls_ns) {
         match(job, cursors);
         if (job->step_count)

@@ -53,7 +53,6 @@ static void tell_entrants(struct verdict *verdict, const struct final_state *sta
 {
     const struct communicator *awaited = state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
-    const char *name;
 
     /* Of a chain of waits, the link that ends at the guilty rank. */
     for (size_t r = 0; guilty && r < state->count; r++) {
@@ -65,7 +64,7 @@ static void tell_entrants(struct verdict *verdict, const struct final_state *sta
 
         awaited = own && !has_entered(own, theirs) ? theirs : awaited;
     }
-    name = table_key(awaited);
+    const char *name = table_key(awaited);
     for (size_t r = 0; r < state->count; r++) {
         const struct stand *stand = &state->stands[r];
         const struct communicator *own =

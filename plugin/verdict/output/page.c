@@ -204,13 +204,12 @@ static int put_jobs(FILE *out, const struct verdict *verdict)
 static void put_title(FILE *out, const struct verdict *verdict)
 {
     const struct finding *worst = verdict->findings.data;
-    bool names_rank;
 
     if (!verdict->findings.size) {
         fputs(verdict->outcome ? "Too little data" : "Healthy", out);
         return;
     }
-    names_rank = worst->rank && !worst->hits_every_rank;
+    bool names_rank = worst->rank && !worst->hits_every_rank;
     if (names_rank)
         fprintf(out, "Rank %u of ", worst->rank->trainer.rank);
     put_escaped(out, names_rank ? "job " : "Job ", worst->job->ranks[0]->trainer.job, "");

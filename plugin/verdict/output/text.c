@@ -36,10 +36,9 @@ static const char *format_text(struct verdict *verdict, const char *format, va_l
 const char *verdict_printf(struct verdict *verdict, const char *format, ...)
 {
     va_list arguments;
-    const char *text;
 
     va_start(arguments, format);
-    text = format_text(verdict, format, arguments);
+    const char *text = format_text(verdict, format, arguments);
     va_end(arguments);
     return text;
 }

@@ -56,11 +56,10 @@ static inline void add_contribution(struct rank_steps_builder *builder,
 {
     const struct buffer *contributions = &builder->rank_steps->contributions;
     struct contribution *contribution;
-    size_t at;
 
     if (!contributor || (ns <= 0 && type != CONTRIBUTION_RANGE))
         return;
-    at = contributor->contributions[type];
+    size_t at = contributor->contributions[type];
     contribution =
         at >= builder->first_contribution && at < BUFFER_COUNT(contributions, struct contribution)
             ? (struct contribution *)contributions->data + at

@@ -158,11 +158,10 @@ struct device_step device_end_step(struct rank_steps_builder *builder,
 {
     struct running_kernel *running = &builder->rank_steps->running_kernel;
     struct device_view *view = &builder->device;
-    struct device_step ended;
 
     count_until(view, step->end_ns);
     take_parts(view, step->parts);
-    ended = view->step;
+    struct device_step ended = view->step;
     view->step = (struct device_step){0};
     if (builder->in_tail)
         return ended;

@@ -223,7 +223,6 @@ static void add_device_step(struct rank_steps_builder *builder, const activity_t
 static void add_collective(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct rank_steps *rank_steps = builder->rank_steps;
-    struct communicator *communicator;
 
     if (record->tid && record->pid != rank_steps->trainer.pid)
         return;
@@ -236,7 +235,7 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         builder->seen
             .collectives_ns[(record->tid ? record->seq : builder->seen.transfers++) % PILES] +=
             (float)(record->end_ns - record->start_ns);
-    communicator = rank_steps_get_communicator(rank_steps, record->comm_name);
+    struct communicator *communicator = rank_steps_get_communicator(rank_steps, record->comm_name);
     if (!communicator)
         return;
     communicator->is_unnumbered = !record->tid;

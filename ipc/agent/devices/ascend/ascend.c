@@ -21,10 +21,8 @@ __attribute__((constructor)) static void on_load(void)
 
 static int check_for_other_profiler(struct live_status *status)
 {
-    int result;
-
     status->has_other_user |= runtime_has_collector();
-    result = runtime_check_free(status);
+    int result = runtime_check_free(status);
     status->retries_soon = result != 0;
     return result;
 }

@@ -162,18 +162,16 @@ static int read_counter(const struct device *device, struct rankscope_clock *rea
 static void refresh_anchor(struct device *device)
 {
     struct rankscope_clock *clock = &device->clock, now = *clock;
-    int64_t ahead_ns, passed_ns;
-    __int128 hz;
 
     if (read_counter(device, &now))
         return;
-    ahead_ns =
+    int64_t ahead_ns =
         clock->unix_ns - now.unix_ns +
         (int64_t)((__int128)(int64_t)(now.ticks - clock->ticks) * SECOND_NS / clock->frequency_hz);
-    passed_ns = now.unix_ns - device->first.unix_ns;
-    hz = passed_ns > 0
-             ? (__int128)(int64_t)(now.ticks - device->first.ticks) * SECOND_NS / passed_ns
-             : 0;
+    int64_t passed_ns = now.unix_ns - device->first.unix_ns;
+    __int128 hz = passed_ns > 0
+                      ? (__int128)(int64_t)(now.ticks - device->first.ticks) * SECOND_NS / passed_ns
+                      : 0;
     if (hz > 0 && llabs(ahead_ns) < MAX_SLEW_NS) {
         now.unix_ns += ahead_ns;
         now.frequency_hz = (uint64_t)(hz + hz * ahead_ns / (2 * ANCHOR_PERIOD_NS));
@@ -315,14 +313,13 @@ static int open_channels(struct device *device, const struct channel_spec *specs
 static int start_device(struct device *device, struct live_status *status)
 {
     int64_t version, khz;
-    size_t chip;
 
     device->is_started = true;
     device->clock = (struct rankscope_clock){.size = sizeof(device->clock), id_of(device)};
     if (get_info(device, INFO_VERSION, &version) || read_counter(device, &device->clock))
         return live_fail(status, LIVE_FAILED, "the driver gives no chip or clock for device %u",
                          id_of(device));
-    chip = (uint64_t)version >> 8 & 0xff;
+    size_t chip = (uint64_t)version >> 8 & 0xff;
     if (chip >= COUNT_OF(chips) || !chips[chip].specs)
         return live_fail(status, LIVE_FAILED,
                          "device %u is chip %zu, whose logs are unknown here; try the source mspti",

@@ -195,7 +195,6 @@ static int start(struct live_status *status)
     };
     static bool guards_children;
     void *library, *handle = NULL;
-    int result;
 
     /* The other user's next subscription must not fail because of ours. */
     if (status->has_other_user)
@@ -207,7 +206,7 @@ static int start(struct live_status *status)
         return live_fail(status, LIVE_FAILED, "cannot load %s", dlerror());
     if (live_bind(library, MSPTI_LIBRARY, symbols, status))
         return -ENODEV;
-    result = LIVE_CALL(mspti, msptiSubscribe, &handle, NULL, NULL);
+    int result = LIVE_CALL(mspti, msptiSubscribe, &handle, NULL, NULL);
     status->has_other_user = result == RESULT_SUBSCRIBED;
     if (status->has_other_user)
         return live_fail(status, LIVE_BUSY, OTHER_USER);

@@ -100,13 +100,12 @@ static void put_side(const struct marker *marker, bool is_device, int64_t end_ns
 static struct marker *begin_marker(const struct marker_record *record)
 {
     uint64_t id = record->id;
-    struct marker *marker;
 
     if (table_count(&markers) >= MAX_OPEN_MARKERS) {
         table_remove(&markers, table_oldest(&markers));
         device_count_lost(1);
     }
-    marker = table_get(&markers, &id, sizeof(id), sizeof(*marker), SIZE_MAX);
+    struct marker *marker = table_get(&markers, &id, sizeof(id), sizeof(*marker), SIZE_MAX);
     if (!marker) {
         device_count_lost(1);
         return NULL;
@@ -127,11 +126,10 @@ static void take_marker(const struct marker_record *record)
     uint64_t id = record->id;
     struct marker *marker =
         begins && !is_device ? begin_marker(record) : table_find(&markers, &id, sizeof(id));
-    struct side *side;
 
     if (!marker)
         return;
-    side = &marker->sides[is_device];
+    struct side *side = &marker->sides[is_device];
     if (begins)
         *side = (struct side){true, record->time_ns, record->pid_or_device, record->tid_or_stream};
     if (flag & FLAG_START)

@@ -67,12 +67,10 @@ static uint64_t key_of(enum rankscope_channel channel, const char *line)
 
 static void end_line(enum rankscope_channel channel, struct partial_line *line)
 {
-    uint64_t key;
-
     if (!line->length)
         return;
     line->text[line->length] = '\0';
-    key = key_of(channel, line->text);
+    uint64_t key = key_of(channel, line->text);
     line->text[line->length] = '\n';
     replay_log_define(channel, key, name_hash(line->text, line->length), line->text,
                       line->length + 1);

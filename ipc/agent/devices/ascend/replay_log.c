@@ -29,16 +29,14 @@ static int append(struct ring_kept *log, size_t limit, struct kept_entry head, c
 {
     for (;;) {
         uint64_t at = load_acquire(&log->end);
-        struct kept_entry *entry;
         uint16_t size = 0;
-        bool is_ours;
 
         if (at % 8 || at > limit - replay_entry_size(head.size))
             return -ENOSPC;
-        entry = (struct kept_entry *)(log->data + at);
+        struct kept_entry *entry = (struct kept_entry *)(log->data + at);
         /* The size is the claim, so that others can step over an entry that is not ready. */
-        is_ours = __atomic_compare_exchange_n(&entry->size, &size, head.size, false,
-                                              __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+        bool is_ours = __atomic_compare_exchange_n(&entry->size, &size, head.size, false,
+                                                   __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
         __atomic_compare_exchange_n(&log->end, &at,
                                     at + replay_entry_size(is_ours ? head.size : size), false,
                                     __ATOMIC_ACQ_REL, __ATOMIC_RELAXED);
@@ -120,10 +118,8 @@ static uint64_t never_zero(uint64_t value)
 
 bool replay_log_has(enum rankscope_channel channel, uint64_t key, uint64_t value)
 {
-    const struct index_entry *entry;
-
     replay_log_start();
-    entry = find(channel, key, false);
+    const struct index_entry *entry = find(channel, key, false);
     return entry && load_acquire(&entry->value) == never_zero(value);
 }
 
@@ -141,7 +137,6 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
 {
     const struct kept_entry head = {
         .size = (uint16_t)size, .channel = (uint8_t)channel, .is_definition = true};
-    struct index_entry *entry;
 
     if (replay_log_has(channel, key, value))
         return;
@@ -150,7 +145,7 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
     if (append(&writer->ring->kept, REPLAY_LOG_BYTES, head, data))
         put_overflow(channel, data, size, &writer->ring->kept.unkept_definitions);
     /* Only now: a thread that finds it goes on to report records that rely on it. */
-    entry = find(channel, key, true);
+    struct index_entry *entry = find(channel, key, true);
     if (entry)
         store_release(&entry->value, never_zero(value));
 }

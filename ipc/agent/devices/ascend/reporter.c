@@ -74,16 +74,15 @@ static int32_t report(enum rankscope_channel channel, uint32_t aging, const void
                       size_t size)
 {
     struct report_head head;
-    bool is_id_mode, is_replayed;
 
     if (!record)
         return RANKSCOPE_REPORT_REFUSED;
     memcpy(&head, record, sizeof(head));
     if (head.magic != REPORT_MAGIC)
         return RANKSCOPE_REPORT_REFUSED;
-    is_id_mode = size == RANKSCOPE_COMPACT_BYTES && head.level == LEVEL_RUNTIME &&
-                 head.type == RUNTIME_EXPAND_STREAM;
-    is_replayed = is_unaging(channel, aging, &head, record) || is_id_mode;
+    bool is_id_mode = size == RANKSCOPE_COMPACT_BYTES && head.level == LEVEL_RUNTIME &&
+                      head.type == RUNTIME_EXPAND_STREAM;
+    bool is_replayed = is_unaging(channel, aging, &head, record) || is_id_mode;
     if (is_replayed ? !agent_is_started() : !agent_is_recording())
         return RANKSCOPE_REPORT_OK;
     replay_log_start();
@@ -133,14 +132,13 @@ int32_t rankscope_report_device(void *state, uint32_t length)
 {
     void (*watcher)(uint32_t, bool) = load_acquire(&device_watcher);
     struct rankscope_device_state given;
-    uint64_t bit;
 
     if (!state || length != sizeof(given))
         return RANKSCOPE_REPORT_REFUSED;
     memcpy(&given, state, sizeof(given));
     if (!open_devices || given.device_id >= RANKSCOPE_MAX_DEVICES)
         return RANKSCOPE_REPORT_REFUSED;
-    bit = UINT64_C(1) << given.device_id;
+    uint64_t bit = UINT64_C(1) << given.device_id;
     if (given.is_open)
         __atomic_fetch_or(open_devices, bit, __ATOMIC_RELEASE);
     else

@@ -46,7 +46,6 @@ static int32_t report_tagged(const struct rankscope_reporter_data *report)
     const struct tag *tag = tags;
     const char *bytes = report->data;
     int32_t result = RANKSCOPE_REPORT_OK;
-    uint32_t aging;
 
     if (!memchr(report->tag, '\0', sizeof(report->tag)) || !bytes ||
         report->length > MAX_REPORT_BYTES)
@@ -61,7 +60,7 @@ static int32_t report_tagged(const struct rankscope_reporter_data *report)
     }
     if (report->length % tag->record_bytes)
         return RANKSCOPE_REPORT_REFUSED;
-    aging = !has_word(report->tag, "unaging");
+    uint32_t aging = !has_word(report->tag, "unaging");
     for (size_t at = 0; at < report->length; at += tag->record_bytes)
         if (report_one(tag->operation, aging, bytes + at, tag->record_bytes))
             result = RANKSCOPE_REPORT_REFUSED;

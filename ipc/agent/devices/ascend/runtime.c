@@ -111,13 +111,12 @@ int runtime_find(struct live_status *status)
         {LIVE_SYMBOL(runtime, MsprofSysCycleTime)},
         {NULL, NULL},
     };
-    int result;
 
     if (is_found)
         return 0;
     if (live_bind(live_find_library(RUNTIME_LIBRARY), RUNTIME_LIBRARY, symbols, status))
         return -ENODEV;
-    result = LIVE_CALL(runtime, MsprofRegisterCallback, MODULE_PROFILING, on_command);
+    int result = LIVE_CALL(runtime, MsprofRegisterCallback, MODULE_PROFILING, on_command);
     if (result)
         return live_fail(status, LIVE_FAILED, "MsprofRegisterCallback() gave %d", result);
     /* A profiler that runs already has loaded this, and a new thread repeats its last command. */
@@ -178,11 +177,9 @@ static void on_device(uint32_t device, bool is_open)
 
 int runtime_watch_devices(struct live_status *status)
 {
-    int result;
-
     reporter_watch_devices(on_device);
     has_device_slot = true;
-    result = fill_slot(SLOT_DEVICE, (void *)rankscope_report_device);
+    int result = fill_slot(SLOT_DEVICE, (void *)rankscope_report_device);
     if (result)
         return live_fail(status, LIVE_FAILED,
                          "the runtime does not say which devices are open (%d)", result);
@@ -226,13 +223,11 @@ static int take_slots(struct live_status *status)
 
 int runtime_start(uint32_t device, struct live_status *status)
 {
-    int result;
-
     if (runtime_check_free(status))
         return -ENODEV;
     if (!has_slots && take_slots(status))
         return -ENODEV;
-    result = send_command(ACTION_START, device);
+    int result = send_command(ACTION_START, device);
     if (result)
         return live_fail(status, LIVE_FAILED, "profSetProfCommand() gave %d for device %u", result,
                          device);

@@ -110,20 +110,17 @@ static struct kineto_line *find(const struct kineto_config *config, const char *
 
 static int add_line(struct kineto_config *config, char *text, error_text *error)
 {
-    struct kineto_line line, *earlier;
-    char *equals;
-
     *strchrnul(text, '#') = '\0';
     text = trim(text);
     if (!*text)
         return 0;
-    equals = strchr(text, '=');
+    char *equals = strchr(text, '=');
     if (!equals || strchr(equals + 1, '='))
         return fail(error, -EINVAL, "Kineto needs exactly one = in a line, unlike \"%.100s\"",
                     text);
     *equals = '\0';
-    line = (struct kineto_line){trim(text), trim(equals + 1)};
-    earlier = find(config, line.key);
+    struct kineto_line line = (struct kineto_line){trim(text), trim(equals + 1)};
+    struct kineto_line *earlier = find(config, line.key);
     if (earlier) {
         config->lines.size -= sizeof(line);
         memmove(earlier, earlier + 1,
@@ -258,12 +255,10 @@ int kineto_config_check_effect(const struct kineto_config *config, error_text *w
     if (!is_enabled)
         return fail(error, -EINVAL, "with ACTIVITIES_ENABLED off, Kineto writes no trace");
     while (name) {
-        size_t length;
-
         name += strspn(name, ", \t");
         if (!*name)
             break;
-        length = strcspn(name, ",");
+        size_t length = strcspn(name, ",");
         while (strchr(" \t", name[length - 1]))
             length--;
         if (!is_activity_type(name, length))

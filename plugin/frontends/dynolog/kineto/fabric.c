@@ -37,11 +37,10 @@ int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
                           .start_ticks = process->start_ticks,
                           .options = *params.options,
                           .shared_start_ns = params.shared_start_ns};
-    int result;
 
     params.withdraw = fabric_thread_withdraw;
     params.context = fabric->thread;
-    result = kineto_request_new(request, requests, &params, error);
+    int result = kineto_request_new(request, requests, &params, error);
     if (result)
         return result;
     offer.request = *request;
@@ -180,13 +179,12 @@ int fabric_new(struct fabric **out, struct service *service, struct pollers *pol
                const char *directory, error_text *error)
 {
     struct fabric *fabric = *out = calloc(1, sizeof(*fabric));
-    int result;
 
     if (!fabric)
         return fail_memory(error);
     fabric->log = service->registry->log;
     fabric->pollers = pollers;
-    result = open_socket(fabric, directory, error);
+    int result = open_socket(fabric, directory, error);
     if (!result)
         result = fabric_thread_new(&fabric->thread, fabric->fd, fabric->address.sun_path, error);
     if (result)

@@ -72,13 +72,12 @@ static int open_sender_socket(const struct fabric_thread *thread, const struct s
 {
     const char *path = sender->address.sun_path;
     struct stat status;
-    int fd;
 
     if (!memchr(path, '\0', sizeof(sender->address.sun_path)) ||
         strncmp(path, thread->path, thread->directory_size) != 0 ||
         strchr(path + thread->directory_size, '/'))
         return -EXDEV;
-    fd = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    int fd = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (fd < 0)
         return -errno;
     if (!fstat(fd, &status) && S_ISSOCK(status.st_mode) && status.st_uid == sender->credentials.uid)
@@ -171,12 +170,11 @@ static void answer_poll(struct fabric_thread *thread, const struct sender *sende
                                      .is_busy = !(poll->mask_or_device & POLL_PROFILER_IS_FREE)};
     struct answered_poll answered = {event, sender->credentials.uid,
                                      .unix_ns = clock_ns(CLOCK_REALTIME)};
-    struct answered_poll *queued;
-    struct held_offer *held;
 
     pthread_mutex_lock(&thread->lock);
-    queued = queue_poll(thread, answered.uid);
-    held = queued && !event.is_busy ? offer_for(thread, &sender->credentials) : NULL;
+    struct answered_poll *queued = queue_poll(thread, answered.uid);
+    struct held_offer *held =
+        queued && !event.is_busy ? offer_for(thread, &sender->credentials) : NULL;
     answered.result = held ? answer_with_config(thread, sender, held, &answered)
                            : answer(thread, sender, "req", "", 0);
     if (held && !answered.result) {
@@ -312,10 +310,8 @@ void fabric_thread_collect(struct fabric_thread *thread, struct buffer *answered
 
 uint64_t fabric_thread_count(struct fabric_thread *thread)
 {
-    uint64_t count;
-
     pthread_mutex_lock(&thread->lock);
-    count = thread->count;
+    uint64_t count = thread->count;
     pthread_mutex_unlock(&thread->lock);
     return count;
 }

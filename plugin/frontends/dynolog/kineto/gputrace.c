@@ -159,11 +159,10 @@ static int confine(const struct gputrace *gputrace, struct kineto_output *file, 
 {
     const struct config *config = gputrace->owner->service->registry->config;
     char path[PATH_MAX];
-    int result;
 
     if (*gputrace->owner_only_reason.text)
         return fail(error, -EPERM, "%s", gputrace->owner_only_reason.text);
-    result = recording_locate(config, file->pid, config->dynolog_dir, path, error);
+    int result = recording_locate(config, file->pid, config->dynolog_dir, path, error);
     snprintf(file->confined_to, sizeof(file->confined_to), "%.1023s", path);
     if (!result)
         result = recording_locate(config, file->pid, file->path, path, error);
@@ -177,14 +176,13 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
 {
     const struct rpc_caller *caller = rpc_call_caller(gputrace->call);
     const struct kineto_options *options = &gputrace->options;
-    int64_t poll_ns;
 
     if (!poller)
         return fail(error, -ESRCH, "the process has ended");
     if (poller_is_silent(poller))
         return fail(error, -ETIMEDOUT, "the process has not polled for %lld s; is it stopped?",
                     (long long)((monotonic_ns() - poller->polled_ns) / SECOND_NS));
-    poll_ns = next_poll_unix_ns(poller);
+    int64_t poll_ns = next_poll_unix_ns(poller);
     if (kineto_options_are_late(options, poll_ns))
         return fail(
             error, -ETIME,
@@ -209,7 +207,6 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
     struct kineto_request *request;
     char id[48] = "", name[96] = "", *text;
     uint64_t number = 0;
-    int result;
 
     if (!poller || poller->ancestry.uid != file->uid ||
         kineto_requests_is_busy(owner->requests, poller))
@@ -224,7 +221,7 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
         return fail_memory(error);
     if (file->is_inaccessible)
         params.note = "the monitor may not check that the folder can be written";
-    result = fabric_submit(owner->fabric, owner->requests, params, text, &request, error);
+    int result = fabric_submit(owner->fabric, owner->requests, params, text, &request, error);
     free(text);
     if (result)
         return result;
@@ -419,7 +416,6 @@ void gputrace_start(struct gputraces *gputraces, struct rpc_call *call, json_obj
 {
     struct gputrace *gputrace = calloc(1, sizeof(*gputrace));
     error_text error;
-    int result;
 
     if (!gputrace) {
         rpc_fail(call, "out of memory");
@@ -434,7 +430,7 @@ void gputrace_start(struct gputraces *gputraces, struct rpc_call *call, json_obj
         "{\"activityProfilersBusy\":0,\"activityProfilersTriggered\":[],\"eventProfilersBusy\":0,"
         "\"eventProfilersTriggered\":[],\"processesMatched\":[],\"outcomes\":[]}");
     DL_APPEND(gputraces->pending, gputrace);
-    result = selection_read(&gputrace->selection, rpc_call_caller(call), request, &error);
+    int result = selection_read(&gputrace->selection, rpc_call_caller(call), request, &error);
     if (!result)
         result = read_config(gputrace, config, &error);
     if (!result && !(gputrace->timer && gputrace->reply))

@@ -50,7 +50,6 @@ static int take_rights(const struct kineto_output *file)
 {
     bool was_dumpable = prctl(PR_GET_DUMPABLE) == 1;
     struct buffer groups = {0};
-    long result;
     uid_t uid;
     gid_t gid;
 
@@ -60,7 +59,8 @@ static int take_rights(const struct kineto_output *file)
         proc_groups(file->pid, &groups);
     else
         gid = (gid_t)-2;
-    result = syscall(SYS_setgroups, MIN(BUFFER_COUNT(&groups, gid_t), MAX_GROUPS), groups.data);
+    long result =
+        syscall(SYS_setgroups, MIN(BUFFER_COUNT(&groups, gid_t), MAX_GROUPS), groups.data);
     buffer_free(&groups);
     if (result)
         return -EPERM;
@@ -74,12 +74,11 @@ static int take_rights(const struct kineto_output *file)
 static int make_absolute(struct kineto_output *file)
 {
     char link[32], folder[PATH_MAX / 2], name[PATH_MAX / 2];
-    ssize_t size;
 
     if (*file->path == '/')
         return 0;
     snprintf(link, sizeof(link), "/proc/%d/cwd", file->pid);
-    size = readlink(link, folder, sizeof(folder) - 1);
+    ssize_t size = readlink(link, folder, sizeof(folder) - 1);
     if (size <= 0)
         return -ENOENT;
     folder[size] = '\0';
@@ -162,7 +161,6 @@ static int open_location(struct kineto_output *file, struct location *location)
     size_t confined = strlen(file->confined_to);
     int root = enter_trainer(file), result = 0;
     char folder[PATH_MAX], *name;
-    const char *start;
 
     location->folder = -1;
     file->is_inaccessible = root < 0;
@@ -172,7 +170,7 @@ static int open_location(struct kineto_output *file, struct location *location)
     memcpy(folder, file->path, sizeof(folder));
     name = strrchr(folder, '/');
     *name++ = '\0';
-    start = confined ? file->confined_to : folder;
+    const char *start = confined ? file->confined_to : folder;
     if (!*name || strlen(name) + strlen(".tmp") > NAME_MAX)
         result = fail(&file->error, -EINVAL, "%.300s is no name for a file", file->path);
     else
@@ -214,7 +212,6 @@ static int check_name(struct kineto_output *file, const struct location *locatio
     const char *name = location->names[is_temporary], *suffix = is_temporary ? ".tmp" : "";
     bool is_opened = is_temporary || file->is_written_in_place, exists;
     struct stat folder, status;
-    int fd;
 
     if (fstat(location->folder, &folder))
         return fail_errno(&file->error, "cannot look at %.300s", file->path);
@@ -230,7 +227,7 @@ static int check_name(struct kineto_output *file, const struct location *locatio
     if (!*file->confined_to || !is_opened || !is_shared(&folder))
         return 0;
     /* In a sticky folder, nobody can put a link in the place of the trainer's own file. */
-    fd = openat(location->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int fd = openat(location->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0)
         return fail_errno(&file->error, "the trainer cannot make %.300s%s", file->path, suffix);
     /* The trace keeps this mode, so it is the one that Kineto would have given it. */

@@ -284,10 +284,8 @@ static void on_sweep(evutil_socket_t fd, short what, void *context)
 static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, error_text *error)
 {
     struct containers *containers = &pollers->service->registry->containers;
-    struct container container;
     struct poller *poller = NULL;
     struct proc_stat stat;
-    tenant_id tenant;
     unsigned own = 0;
     uid_t uid;
     gid_t gid;
@@ -297,8 +295,8 @@ static int add_poller(struct pollers *pollers, pid_t pid, struct poller **out, e
         return fail(error, -ENOENT, "the monitor sees no process %d", pid);
     if (uid && !proc_belongs_to(pid, uid))
         return fail(error, -EPERM, "process %d is not a plain process of user %u", pid, uid);
-    container = containers_hold(containers, pid, uid);
-    tenant = tenant_of(uid, &container);
+    struct container container = containers_hold(containers, pid, uid);
+    tenant_id tenant = tenant_of(uid, &container);
     TABLE_EACH(poller, other, &pollers->table)
         own += proc_ancestry_tenant(&other->ancestry) == tenant;
     if (tenant_is_root(tenant) || own < MAX_POLLERS_OF_USER)
@@ -353,7 +351,6 @@ void pollers_add_status(const struct pollers *pollers, const struct viewer *view
         int64_t id, ranks, processes;
     } * job;
     struct table jobs = {0};
-    json_object *array;
 
     TABLE_EACH(poller, poller, &pollers->table) {
         if (poller->role == POLLER_UNREAD || !poller_is_visible(poller, viewer))
@@ -365,7 +362,7 @@ void pollers_add_status(const struct pollers *pollers, const struct viewer *view
         job->ranks += poller->role == POLLER_RANK;
         job->processes++;
     }
-    array = table_count(&jobs) ? rpc_add_array(reply, "jobs") : NULL;
+    json_object *array = table_count(&jobs) ? rpc_add_array(reply, "jobs") : NULL;
     TABLE_EACH(job, each, &jobs) {
         json_object *object = json_object_new_object();
 

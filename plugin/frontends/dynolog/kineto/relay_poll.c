@@ -45,7 +45,6 @@ static int track_request(struct kineto_requests *requests, const struct poller *
         .poller = poller, .options = options, .file = &file};
     int64_t now_ns = clock_ns(CLOCK_REALTIME), deadline_ns = deadline_unix_ns(options, unix_ns);
     struct kineto_request *request;
-    int result;
 
     if (now_ns > deadline_ns)
         return fail(error, -EINVAL, "its window had begun before the monitor heard of it");
@@ -53,7 +52,7 @@ static int track_request(struct kineto_requests *requests, const struct poller *
         now_ns < MIN(deadline_ns - LEAD_NS, unix_ns + STARTUP_NS))
         return fail(error, -EAGAIN, "the monitor does not yet know its rank");
     kineto_output_init(&file, &poller->ancestry, options);
-    result = kineto_request_new(&request, requests, &params, error);
+    int result = kineto_request_new(&request, requests, &params, error);
     if (result)
         return result;
     if (kineto_options_are_late(options, unix_ns))
@@ -90,7 +89,6 @@ int relay_poll_handle(const struct service *service, struct pollers *pollers,
                                     .is_busy = !(message->mask & POLL_PROFILER_IS_FREE),
                                     .is_repeat = message->config.len};
     struct poller *poller;
-    int result;
 
     if (!peer->pid || proc_own_thread_id(peer->pid, 0))
         return fail(error, -EPERM,
@@ -105,7 +103,7 @@ int relay_poll_handle(const struct service *service, struct pollers *pollers,
                     "user %u may not speak for another's process; give the monitor "
                     "--dynolog-user %u if that is dynolog's user",
                     peer->uid, peer->uid);
-    result = pollers_on_poll(pollers, &poll, &poller, error);
+    int result = pollers_on_poll(pollers, &poll, &poller, error);
     if (result || !message->config.len)
         return result;
     return on_config(requests, poller, &message->config, unix_ns, error);

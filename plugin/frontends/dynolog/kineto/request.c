@@ -215,7 +215,6 @@ static void start_stat(struct kineto_request *request)
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
     struct kineto_request *request = context;
-    const struct poller *poller;
     const char *why = NULL;
 
     if (request->state == STATE_DELIVERED) {
@@ -223,7 +222,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
             start_stat(request);
         return;
     }
-    poller = poller_of(request);
+    const struct poller *poller = poller_of(request);
     if (!poller)
         why = "the process ended before it polled again";
     else if (poller_is_silent(poller))
@@ -372,12 +371,11 @@ int kineto_request_new(struct kineto_request **out, struct kineto_requests *requ
                        const struct kineto_request_params *params, error_text *error)
 {
     const struct poller *poller = params->poller;
-    struct kineto_request *request;
     int result = make_room(requests, kineto_output_tenant(params->file), error);
 
     if (result)
         return result;
-    request = malloc(sizeof(*request));
+    struct kineto_request *request = malloc(sizeof(*request));
     if (!request)
         return fail_memory(error);
     *request = (struct kineto_request){
@@ -442,12 +440,11 @@ void kineto_requests_add_status(const struct kineto_requests *requests, const st
                                 json_object *reply)
 {
     const struct kineto_request *request;
-    json_object *array;
     size_t left = 0;
 
     DL_FOREACH(requests->list, request)
         left += viewer_sees_user(viewer, request->file.uid, &request->file.container);
-    array = left ? rpc_add_array(reply, "outcomes") : NULL;
+    json_object *array = left ? rpc_add_array(reply, "outcomes") : NULL;
     DL_FOREACH(requests->list, request) {
         if (!viewer_sees_user(viewer, request->file.uid, &request->file.container))
             continue;

@@ -29,7 +29,6 @@ int selection_read(struct selection *selection, const struct rpc_caller *caller,
                    json_object *request, error_text *error)
 {
     json_object *pids = json_object_object_get(request, "pids");
-    int result;
 
     *selection = (struct selection){.viewer = caller->viewer, .limit = DEFAULT_LIMIT};
     if (!caller->is_known && !caller->viewer.sees_all)
@@ -49,7 +48,7 @@ int selection_read(struct selection *selection, const struct rpc_caller *caller,
         if (pid && !buffer_append(&selection->pids, &pid, sizeof(pid)))
             return fail_memory(error);
     }
-    result = read_number(request, "job_id", &selection->job_id, error);
+    int result = read_number(request, "job_id", &selection->job_id, error);
     return result ? result : read_number(request, "process_limit", &selection->limit, error);
 }
 

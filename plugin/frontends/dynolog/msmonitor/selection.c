@@ -53,10 +53,8 @@ static int read_number(json_object *request, const char *name, int64_t *value, e
 int msmonitor_selection_read(struct msmonitor_selection *selection, json_object *request,
                              error_text *error)
 {
-    bool is_list;
-
     selection->pids = json_object_object_get(request, "pids");
-    is_list = json_object_is_type(selection->pids, json_type_array);
+    bool is_list = json_object_is_type(selection->pids, json_type_array);
     for (size_t i = 0; is_list && i < json_object_array_length(selection->pids); i++)
         is_list = json_object_is_type(json_object_array_get_idx(selection->pids, i), json_type_int);
     if (!is_list || json_object_array_length(selection->pids) > MAX_RECORDINGS)

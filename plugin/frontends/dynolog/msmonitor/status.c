@@ -21,7 +21,6 @@ json_object *msmonitor_add_session(json_object *array, const struct session *ses
 {
     json_object *entry =
         msmonitor_add_rank(array, session->job, session->rank, session->pid, outcome);
-    const struct trainer_device *device;
 
     if (!session->recording) {
         rpc_add_text(entry, "detail", session->outcome.text);
@@ -31,7 +30,7 @@ json_object *msmonitor_add_session(json_object *array, const struct session *ses
         rpc_add_text(entry, "path", session->path);
     if (session->steps)
         rpc_add_number(entry, "start_step", (int64_t)recording_first_step(session->recording));
-    device = devices_of(session->msmonitor->service, session->trainer);
+    const struct trainer_device *device = devices_of(session->msmonitor->service, session->trainer);
     if (device->state != LIVE_ON && *device->reason)
         rpc_add_text(entry, "noDeviceRecords", device->reason);
     return entry;
@@ -61,7 +60,6 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
 {
     const struct session *session, *traced = NULL;
     const struct trainer *trainer, *latest = NULL;
-    const char *idle;
     bool is_monitoring = false;
 
     DL_FOREACH(msmonitor->service->registry->trainers, trainer)
@@ -75,7 +73,7 @@ void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer
         if (session->is_trace && (!traced || is_waiting(traced)))
             traced = session;
     }
-    idle = latest ? "Idle" : "Uninitialized";
+    const char *idle = latest ? "Idle" : "Uninitialized";
     latest = traced ? traced->trainer : latest;
     if (traced)
         rpc_add_text(reply, "nputrace", is_waiting(traced) ? "Ready" : "Running");

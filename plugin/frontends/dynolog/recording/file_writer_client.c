@@ -56,13 +56,11 @@ bool file_writer_send(struct file_writer *writer, enum file_writer_command comma
 
 static void send_some(struct file_writer *writer)
 {
-    ssize_t sent;
-
     if (!writer->unsent.size)
         return;
     /* If the file writer has gone, the next recv() reports it. */
-    sent = send(writer->socket, (char *)writer->unsent.data + writer->sent,
-                writer->unsent.size - writer->sent, MSG_NOSIGNAL | MSG_DONTWAIT);
+    ssize_t sent = send(writer->socket, (char *)writer->unsent.data + writer->sent,
+                        writer->unsent.size - writer->sent, MSG_NOSIGNAL | MSG_DONTWAIT);
     if (sent > 0) {
         writer->sent += (size_t)sent;
         if (writer->is_ready)
@@ -115,11 +113,9 @@ static enum file_writer_event check_timeout(struct file_writer *writer)
 
 enum file_writer_event file_writer_poll(struct file_writer *writer)
 {
-    ssize_t got;
-
     send_some(writer);
-    got = recv(writer->socket, (char *)&writer->report + writer->received,
-               sizeof(writer->report) - writer->received, MSG_DONTWAIT);
+    ssize_t got = recv(writer->socket, (char *)&writer->report + writer->received,
+                       sizeof(writer->report) - writer->received, MSG_DONTWAIT);
     if (!got || (got < 0 && errno != EAGAIN))
         return fail(&writer->report.error, FILE_WRITER_GONE,
                     "the process that writes the file, %d, was killed", writer->pid);

@@ -25,10 +25,9 @@ static int append_names(char out[PATH_MAX], const char *path, error_text *error)
 static int read_link(pid_t pid, const char *name, char out[PATH_MAX])
 {
     char link[64];
-    ssize_t length;
 
     snprintf(link, sizeof(link), "/proc/%d/%s", pid, name);
-    length = readlink(link, out, PATH_MAX - 1);
+    ssize_t length = readlink(link, out, PATH_MAX - 1);
     out[MAX(length, 0)] = '\0';
     return length > 0 ? 0 : -ENOENT;
 }
@@ -48,7 +47,6 @@ int recording_locate(const struct config *config, pid_t pid, const char *path, c
 {
     char root[PATH_MAX], working[PATH_MAX], allowed[PATH_MAX] = "";
     const char *start = NULL;
-    int result;
 
     *out = '\0';
     if (!*path)
@@ -62,7 +60,7 @@ int recording_locate(const struct config *config, pid_t pid, const char *path, c
                     "cannot tell the working directory of process %d; give a path that begins "
                     "with /",
                     pid);
-    result = append_names(allowed, config->dynolog_dir, error);
+    int result = append_names(allowed, config->dynolog_dir, error);
     if (!result)
         result = append_names(out, start, error);
     if (!result)

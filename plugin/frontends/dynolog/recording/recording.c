@@ -127,10 +127,9 @@ static int move_page(struct recording *recording, error_text *error)
     Rankscope__V1__TracePage page = RANKSCOPE__V1__TRACE_PAGE__INIT;
     struct buffer data = {0};
     struct arena arena;
-    int result;
 
     arena_init(&arena, NOTES_ARENA_BYTES);
-    result = trace_read(recording->trace, &data, &arena, &page, error);
+    int result = trace_read(recording->trace, &data, &arena, &page, error);
     recording->records = page.records;
     recording->lost = page.lost;
     for (size_t i = 0; i < page.n_notes; i++)
@@ -257,7 +256,6 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
     struct event_base *events = recorder->service->events;
     struct trainer *trainer = request->trainer;
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
-    struct recording *recording;
     int result = check_request(recorder, request, error);
 
     if (!result)
@@ -265,7 +263,7 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
                                   message.path, error);
     if (result)
         return result;
-    recording = calloc(1, sizeof(*recording));
+    struct recording *recording = calloc(1, sizeof(*recording));
     if (!recording)
         return fail_memory(error);
     recording->recorder = recorder;

@@ -100,7 +100,6 @@ static int begin(struct recording *recording, error_text *error)
     struct service *service = recording->recorder->service;
     char *kinds[KIND_COUNT];
     uint64_t id;
-    int result;
 
     start.own_trainer = true;
     start.stacks = request->stacks;
@@ -119,7 +118,7 @@ static int begin(struct recording *recording, error_text *error)
     } else {
         start.window_case = RANKSCOPE__V1__START_TRACE__WINDOW_UNTIL_STOPPED;
     }
-    result = trace_start(service, recording, &peer, &start, &id, error);
+    int result = trace_start(service, recording, &peer, &start, &id, error);
     if (result)
         return result;
     recording->has_begun = true;

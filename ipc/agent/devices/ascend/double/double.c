@@ -105,12 +105,11 @@ static void record_locked(struct rankscope_double_report report)
 static void store_text_locked(struct table *table, uint64_t key, const char *text, size_t length)
 {
     struct text *known = table_find(table, &key, sizeof(key));
-    char *copy;
 
     length = strnlen(text, length);
     if (known && !strncmp(known->text, text, length) && !known->text[length])
         return;
-    copy = arena_alloc(&state.arena, length + 1);
+    char *copy = arena_alloc(&state.arena, length + 1);
     if (copy && !known)
         known = table_add(table, &key, sizeof(key), sizeof(*known));
     if (!copy || !known) {
@@ -123,11 +122,10 @@ static void store_text_locked(struct table *table, uint64_t key, const char *tex
 
 static const char *find_text(const struct table *table, uint64_t key)
 {
-    const struct text *known;
     const char *text;
 
     take_lock();
-    known = table_find(table, &key, sizeof(key));
+    const struct text *known = table_find(table, &key, sizeof(key));
     text = known ? known->text : NULL;
     drop_lock();
     return text;
@@ -252,7 +250,6 @@ uint64_t MsprofSysCycleTime(void)
 
 int32_t MsprofRegisterCallback(uint32_t module, handler_fn handler)
 {
-    struct control control;
     size_t at = 0;
 
     if (!handler)
@@ -262,7 +259,7 @@ int32_t MsprofRegisterCallback(uint32_t module, handler_fn handler)
         at++;
     if (at == state.control.handler_count && at < MAX_HANDLERS)
         state.control.handlers[state.control.handler_count++] = handler;
-    control = state.control;
+    struct control control = state.control;
     drop_lock();
     if (at == MAX_HANDLERS)
         return RANKSCOPE_REPORT_REFUSED;
