@@ -6,7 +6,6 @@
 #include "proto/util/signals.h"
 
 #include <sys/eventfd.h>
-#include <unistd.h>
 #include <utlist.h>
 
 /* The only code of ours that runs on nng's threads. */

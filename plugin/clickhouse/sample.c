@@ -1,8 +1,6 @@
 /* Samples a job's ranks. The sample keeps the job's median, which the verdict compares with. */
 #include "plugin/clickhouse/sample.h"
 
-#include "plugin/analysis/catalog.h"
-
 #define WHOLE_JOB 64
 #define BY_COST 12
 #define BY_MEAN 4

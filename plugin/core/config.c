@@ -7,7 +7,6 @@
 
 #include <json-c/json.h>
 #include <limits.h>
-#include <rankscope/monitor.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

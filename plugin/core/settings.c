@@ -12,7 +12,6 @@
 #include <arpa/inet.h>
 #include <grp.h>
 #include <pwd.h>
-#include <rankscope/monitor.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>

@@ -13,7 +13,6 @@
 #include <locale.h>
 #include <netdb.h>
 #include <pwd.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #define MAX_CLIENTS 64

@@ -1,7 +1,6 @@
 /* Answers `ps` with the trainers and their states, and `doctor` with the monitor's features. */
 #include "plugin/core/proc.h"
 #include "plugin/service/private.h"
-#include "proto/util/text.h"
 
 #include <unistd.h>
 

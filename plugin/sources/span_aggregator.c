@@ -3,8 +3,6 @@
 
 #include "proto/record/holders.h"
 
-#include <stdio.h>
-
 #define MAX_SUM_AGE_NS SECOND_NS
 /* Longer than the longest span that may be summed. */
 #define BOUNDARY_MEMORY_NS (150 * MS_NS)

@@ -2,8 +2,6 @@
 #include "plugin/analysis/driver.h"
 #include "plugin/verdict/private.h"
 
-#include <inttypes.h>
-
 struct reading {
     struct verdict *verdict;
     const struct analysis_listener *listener;

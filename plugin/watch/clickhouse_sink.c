@@ -6,7 +6,6 @@
 
 #include <inttypes.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #define LOSS_LOG_INTERVAL_NS (60 * SECOND_NS)
 

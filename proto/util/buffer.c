@@ -3,7 +3,6 @@
 #include "proto/util/base.h"
 #include "proto/util/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 void *buffer_grow(struct buffer *buffer, size_t size)

@@ -3,8 +3,6 @@
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
-#include <inttypes.h>
-
 #define MAX_DEVICES 1024
 /* The key of the first device on which a rank has work. */
 #define OWN_DEVICE UINT32_MAX

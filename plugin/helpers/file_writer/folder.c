@@ -6,7 +6,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 int folder_fail(const struct folder *folder, const char *verb, const char *name, error_text *error)
 {

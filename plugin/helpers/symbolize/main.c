@@ -4,7 +4,6 @@
  */
 #include "plugin/core/helper.h"
 #include "plugin/sources/symbolizer_messages.h"
-#include "proto/util/base.h"
 #include "proto/util/table.h"
 #include "proto/util/text.h"
 

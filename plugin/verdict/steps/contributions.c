@@ -1,6 +1,5 @@
 /* Records which threads delayed or woke the training thread, and what those were doing. */
 #include "plugin/verdict/steps/rank_steps_builder.h"
-#include "proto/util/text.h"
 
 #define LONG_WAIT_NS (200 * MS_NS)
 /* A thread that wants the GIL waits for one switch interval, 5 ms by default, before it asks. */

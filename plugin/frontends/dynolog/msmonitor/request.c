@@ -3,7 +3,6 @@
 
 #include "proto/util/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 

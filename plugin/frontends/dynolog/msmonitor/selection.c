@@ -1,7 +1,6 @@
 /* Which trainers a request of msMonitor's is for. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 #include "plugin/frontends/dynolog/proc_ancestry.h"
-#include "proto/util/text.h"
 
 #define MAX_ANCESTORS 10
 /* dyno's default. It is taken as no limit, because npu-monitor has no flag to raise it. */
