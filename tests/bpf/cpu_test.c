@@ -8,60 +8,48 @@
 #define QUOTA_US 10000
 #define PERIOD_US 50000
 #define THROTTLED_PERIODS 25
-#define ATTEMPTS 4
 
 /*
- * The scheduler reads its clock a moment before the probes read theirs. A busy host may take a
- * virtual CPU away for milliseconds in between, so times that disagree are measured afresh. Any
- * other mistake fails at once.
+ * The scheduler reads its clock a moment before the probes read theirs. If the host takes the
+ * virtual CPU away in between, the two figures differ by that pause, which is some milliseconds. So
+ * each test adds up enough time that one pause is far inside its tolerance, and allows for the
+ * steal time that the kernel has counted. QEMU's emulation reports none, so tests run longer there.
  */
-#define MEASURE(agreement)                                                                         \
-    for (int attempt = 1; !(agreement); attempt++) {                                               \
-        if (attempt == ATTEMPTS)                                                                   \
-            fail_test("%d measurements disagreed with the kernel", attempt);                       \
-        print_message("that is too far off; measuring again\n");                                   \
-        rig_clear(NULL);                                                                           \
-    }
+static int64_t scaled(int64_t amount)
+{
+    return in_guest() ? 3 * amount : amount;
+}
+
+static void assert_times_agree(const char *what, int64_t ours_ns, int64_t kernels_ns,
+                               double percent)
+{
+    double stolen_percent = 100.0 * (double)stolen_in_trace_ns() / (double)MAX(kernels_ns, 1);
+
+    assert_agrees(what, ours_ns, kernels_ns, percent + stolen_percent);
+}
 
 static int64_t wall_ns(const struct usage *usage)
 {
     return usage->end_ns - usage->start_ns;
 }
 
-/* Time that a hypervisor took from a CPU, which the clock of the thread on it leaves out. */
-static int64_t stolen_ns(int cpu)
-{
-    char row[16];
-
-    snprintf(row, sizeof(row), "cpu%d ", cpu);
-    return sum_column(read_text("/proc/stat"), row, 8) * SECOND_NS / sysconf(_SC_CLK_TCK);
-}
-
-static bool check_running(void)
+static void time_on_the_cpu_agrees_with_the_threads_clock(void **state)
 {
     struct child *trainer = start_trainer(usable_cpu(0));
-    int64_t stolen = -stolen_ns(usable_cpu(0)), running_ns;
+    int64_t running_ns;
     struct usage work;
 
     start_trace();
     begin(trainer, DO_CYCLE, 10 * MS_NS);
-    UNTIL(sum_column(read_text("/proc/%d/schedstat", trainer->pid), "", 0) >
-          trainer->before.cpu_ns + SECOND_NS);
+    UNTIL(schedstat(trainer, SCHEDSTAT_CPU_NS) > trainer->before.cpu_ns + scaled(SECOND_NS));
     work = release(trainer);
-    stolen += stolen_ns(usable_cpu(0));
     stop_trace();
 
     running_ns = wall_ns(&work) - tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work)).length_ns;
-    return agrees("time on the CPU", running_ns, work.used.cpu_ns,
-                  3 + 100.0 * (double)stolen / (double)work.used.cpu_ns);
+    assert_times_agree("time on the CPU", running_ns, work.used.cpu_ns, 3);
 }
 
-static void time_on_the_cpu_agrees_with_the_threads_clock(void **state)
-{
-    MEASURE(check_running());
-}
-
-static bool check_run_delay(const char *what, enum action action, int turns)
+static void check_run_delay(const char *what, enum action action, int turns)
 {
     struct child *trainer = start_trainer(usable_cpu(0));
     struct tally spans;
@@ -72,26 +60,28 @@ static bool check_run_delay(const char *what, enum action action, int turns)
     start_trace();
     begin(trainer, action, 2 * MS_NS);
     await_turns(trainer, turns);
+    UNTIL(schedstat(trainer, SCHEDSTAT_RUN_DELAY_NS) >
+          trainer->before.run_delay_ns + scaled(SECOND_NS));
     work = release(trainer);
     stop_trace();
 
     spans = tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
     assert_agrees("off-CPU spans", spans.count, work.used.turns, 2);
     assert_int_equal(spans.throttled_ns, 0);
-    return agrees(what, spans.run_delay_ns, work.used.run_delay_ns, 3);
+    assert_times_agree(what, spans.run_delay_ns, work.used.run_delay_ns, 3);
 }
 
 static void run_delay_after_preemption_agrees_with_schedstat(void **state)
 {
-    MEASURE(check_run_delay("run delay, preempted", DO_SPIN, 60));
+    check_run_delay("run delay, preempted", DO_SPIN, 60);
 }
 
 static void run_delay_after_waking_agrees_with_schedstat(void **state)
 {
-    MEASURE(check_run_delay("run delay, waking", DO_CYCLE, 150));
+    check_run_delay("run delay, waking", DO_CYCLE, 150);
 }
 
-static bool check_holders(void)
+static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
 {
     static const char *const names[] = {"small", "medium", "large"};
     struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
@@ -100,7 +90,6 @@ static bool check_holders(void)
     const struct query *preempted = QUERY(trainer, RANKSCOPE_OFF_CPU, RANKSCOPE_PREEMPTED, &work);
     const struct rankscope_activity *span;
     int followed_by_large = 0;
-    bool agreed = true;
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
         holders[i] = start_bystander(names[i], usable_cpu(0));
@@ -108,7 +97,7 @@ static bool check_holders(void)
     begin(trainer, DO_SPIN, 0);
     begin(innocent, DO_CYCLE, 0);
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        begin(holders[i], DO_BURN, (int64_t)(i + 1) * 150 * MS_NS);
+        begin(holders[i], DO_BURN, (int64_t)(i + 1) * scaled(300 * MS_NS));
     for (size_t i = 0; i < COUNT_OF(names); i++)
         held[i] = await(holders[i]);
     work = release(trainer);
@@ -116,24 +105,18 @@ static bool check_holders(void)
 
     /* A holder never slept, and the trainer always wanted the CPU. */
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        agreed &= agrees("a holder's share", held_ns(preempted, holders[i]->pid, names[i]),
-                         wall_ns(&held[i]) - held[i].used.run_delay_ns, 10);
+        assert_times_agree("a holder's share", held_ns(preempted, holders[i]->pid, names[i]),
+                           wall_ns(&held[i]) - held[i].used.run_delay_ns, 10);
         assert_int_equal(held_ns(QUERY(innocent), holders[i]->pid, names[i]), 0);
     }
     for (size_t at = 0; (span = next_record(preempted, &at));)
         followed_by_large +=
             (pid_t)span->next_pid == holders[2]->pid && !strcmp(span->next_comm, "large");
     assert_true(followed_by_large);
-    return agreed;
-}
-
-static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
-{
-    MEASURE(check_holders());
 }
 
 /* The quota comes and goes within one action, so that all of cpu.stat's time falls in it. */
-static bool check_throttling(const char *what, bool on_parent, enum action action, bool contended)
+static void check_throttling(const char *what, bool on_parent, enum action action, bool contended)
 {
     struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
     const struct cgroup *limited = cgroup_new("cpu");
@@ -148,40 +131,39 @@ static bool check_throttling(const char *what, bool on_parent, enum action actio
     begin(innocent, DO_CYCLE, 0);
     begin(trainer, action, 3 * MS_NS);
     cgroup_limit_cpu(limited, QUOTA_US, PERIOD_US);
-    UNTIL(cgroup_cpu_stat(limited, "nr_throttled") >= THROTTLED_PERIODS);
+    UNTIL(cgroup_cpu_stat(limited, "nr_throttled") >= scaled(THROTTLED_PERIODS));
     cgroup_limit_cpu(limited, 0, 0);
     work = release(trainer);
     stop_trace();
 
     spans = tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
     assert_int_equal(tally(QUERY(innocent)).throttled_ns, 0);
-    if (!agrees(what, spans.throttled_ns, cgroup_throttled_ns(limited), 10))
-        return false;
+    assert_times_agree(what, spans.throttled_ns, cgroup_throttled_ns(limited), 10);
     if (action != DO_SPIN)
-        return true;
+        return;
     assert_true(tally(QUERY(trainer, RANKSCOPE_OFF_CPU, RANKSCOPE_THROTTLED)).count);
-    return agrees("throttled time and run delay", spans.throttled_ns + spans.run_delay_ns,
-                  work.used.run_delay_ns, 3);
+    assert_times_agree("throttled time and run delay", spans.throttled_ns + spans.run_delay_ns,
+                       work.used.run_delay_ns, 3);
 }
 
 static void throttled_time_agrees_with_cpu_stat(void **state)
 {
-    MEASURE(check_throttling("throttled", false, DO_SPIN, false));
+    check_throttling("throttled", false, DO_SPIN, false);
 }
 
 static void throttling_by_a_parents_quota_agrees_with_cpu_stat(void **state)
 {
-    MEASURE(check_throttling("throttled by a parent", true, DO_SPIN, false));
+    check_throttling("throttled by a parent", true, DO_SPIN, false);
 }
 
 static void throttling_is_told_from_contention(void **state)
 {
-    MEASURE(check_throttling("throttled beside a spinner", false, DO_SPIN, true));
+    check_throttling("throttled beside a spinner", false, DO_SPIN, true);
 }
 
 static void throttling_of_a_rank_that_also_sleeps_agrees_with_cpu_stat(void **state)
 {
-    MEASURE(check_throttling("throttled between sleeps", true, DO_CYCLE, false));
+    check_throttling("throttled between sleeps", true, DO_CYCLE, false);
 }
 
 /* The second rank sleeps on the same CPU, so the interrupts are not its own. */
@@ -236,12 +218,14 @@ static void run_in_real_time(const struct child *child)
     assert_false(sched_setscheduler(child->pid, SCHED_FIFO, &(struct sched_param){1}));
 }
 
-static bool check_disk_interrupts(void)
+static void interrupts_of_a_busy_disk_agree_with_proc(void **state)
 {
-    struct child *trainer = start_trainer(1);
+    struct child *trainer;
     struct usage work;
     int64_t count;
 
+    need_guest("needs a CPU to itself");
+    trainer = start_trainer(1);
     make_data_file(2 * MIB, 2 * MIB);
     perform(trainer, DO_MAP_FILE, 2 * MIB);
     run_in_real_time(trainer);
@@ -250,13 +234,7 @@ static bool check_disk_interrupts(void)
     work = perform(trainer, DO_PREFETCH, 0);
     count += count_interrupts(1);
     stop_trace();
-    return agrees("interrupts", tally(QUERY(trainer, RANKSCOPE_IRQ, 0, &work)).count, count, 10);
-}
-
-static void interrupts_of_a_busy_disk_agree_with_proc(void **state)
-{
-    need_guest("needs a CPU to itself");
-    MEASURE(check_disk_interrupts());
+    assert_agrees("interrupts", tally(QUERY(trainer, RANKSCOPE_IRQ, 0, &work)).count, count, 10);
 }
 
 int main(int count, char **arguments)

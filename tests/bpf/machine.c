@@ -58,18 +58,13 @@ void need_guest(const char *because)
     skip();
 }
 
-bool agrees(const char *what, int64_t ours, int64_t kernels, double percent)
+void assert_agrees(const char *what, int64_t ours, int64_t kernels, double percent)
 {
     double off = kernels > 0 ? 100.0 * (double)(ours - kernels) / (double)kernels : 0;
 
     print_message("measured: %s: %" PRId64 " against %" PRId64 " (%+.2f%%)\n", what, ours, kernels,
                   off);
-    return kernels > 0 && off <= percent && off >= -percent;
-}
-
-void assert_agrees(const char *what, int64_t ours, int64_t kernels, double percent)
-{
-    if (!agrees(what, ours, kernels, percent))
+    if (kernels <= 0 || off > percent || off < -percent)
         fail_test("%s: they must be above 0 and agree within %g%%", what, percent);
 }
 
@@ -82,6 +77,14 @@ int usable_cpu(int index)
     for (int cpu = 0;; cpu++)
         if (CPU_ISSET(cpu, &cpus) && !index--)
             return cpu;
+}
+
+int64_t stolen_ns(int cpu)
+{
+    char row[16];
+
+    snprintf(row, sizeof(row), "cpu%d ", cpu);
+    return sum_column(read_text("/proc/stat"), row, 8) * (SECOND_NS / sysconf(_SC_CLK_TCK));
 }
 
 const char *read_text(const char *path_format, ...)

@@ -27,11 +27,12 @@ bool in_guest(void);
 /* Skips the test aloud anywhere but in a guest of scripts/run-guest. */
 void need_guest(const char *because);
 /* Prints both figures, which must be above 0 and within `percent` of the kernel's. */
-bool agrees(const char *what, int64_t ours, int64_t kernels, double percent);
 void assert_agrees(const char *what, int64_t ours, int64_t kernels, double percent);
 
 /* The first, second... CPU that this process may use. */
 int usable_cpu(int index);
+/* The time that a hypervisor has taken from a CPU, in whole clock ticks. */
+int64_t stolen_ns(int cpu);
 
 /* The text is valid until the next call; it is "" if the file cannot be read. */
 const char *read_text(const char *path_format, ...) PRINTF_LIKE(1, 2);

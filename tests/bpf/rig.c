@@ -35,6 +35,7 @@ static struct {
     char folder[256], socket[300], data_path[300], job[32];
     struct child keeper, children[8];
     int child_count, trainer_count, test_count;
+    int64_t stolen_at_start_ns, stolen_at_stop_ns;
     struct buffer records;
     struct arena memory; /* what the records point to */
 } rig;
@@ -217,16 +218,16 @@ void await_absence(const struct child *child)
     UNTIL(is_absent(child->pid));
 }
 
-static int64_t turns_of(const struct child *child)
+int64_t schedstat(const struct child *child, enum schedstat_column column)
 {
-    return sum_column(read_text("/proc/%d/schedstat", child->pid), "", 2);
+    return sum_column(read_text("/proc/%d/schedstat", child->pid), "", (int)column);
 }
 
 void await_turns(const struct child *child, int count)
 {
-    int64_t goal = turns_of(child) + count;
+    int64_t goal = schedstat(child, SCHEDSTAT_TURNS) + count;
 
-    UNTIL(turns_of(child) >= goal);
+    UNTIL(schedstat(child, SCHEDSTAT_TURNS) >= goal);
 }
 
 int await_exit(struct child *child)
@@ -268,6 +269,7 @@ static void open_trace(bool stacks)
 
     CHECK(rankscope_client_open(&rig.client, &options, &rig.error));
     CHECK(rankscope_trace_start(rig.client, &request, &rig.error));
+    rig.stolen_at_start_ns = stolen_ns(usable_cpu(0));
 }
 
 void start_trace(void)
@@ -333,6 +335,7 @@ bool read_trace(void)
 
 void stop_trace(void)
 {
+    rig.stolen_at_stop_ns = stolen_ns(usable_cpu(0));
     CHECK(rankscope_trace_stop(rig.client, &rig.error));
     while (read_trace())
         continue;
@@ -341,6 +344,11 @@ void stop_trace(void)
           by_start);
     for (size_t i = 0; i < BUFFER_COUNT(&rig.records, struct record); i++)
         check_owner((struct record *)rig.records.data + i);
+}
+
+int64_t stolen_in_trace_ns(void)
+{
+    return rig.stolen_at_stop_ns - rig.stolen_at_start_ns;
 }
 
 static bool matches(const struct query *query, const struct rankscope_activity *record)

@@ -41,6 +41,13 @@ struct usage release(struct child *child);
 struct usage perform(struct child *child, enum action action, int64_t amount);
 /* Returns when it has left its CPU and does not want one. */
 void await_absence(const struct child *child);
+/* The columns of /proc/PID/schedstat. */
+enum schedstat_column {
+    SCHEDSTAT_CPU_NS,
+    SCHEDSTAT_RUN_DELAY_NS,
+    SCHEDSTAT_TURNS
+};
+int64_t schedstat(const struct child *child, enum schedstat_column column);
 /* Returns when it has had so many more turns on its CPU. */
 void await_turns(const struct child *child, int count);
 /* Returns its wait status. */
@@ -55,6 +62,8 @@ void start_trace_with_stacks(void);
 /* Adds the records that have come so far, unsorted, and returns whether more may follow. */
 bool read_trace(void);
 void stop_trace(void);
+/* The steal time of the first usable CPU, from the start of the trace to its stop. */
+int64_t stolen_in_trace_ns(void);
 
 /* Selects records of a trainer's main thread. What is left out matches everything. */
 struct query {

@@ -5,86 +5,80 @@
 #include <string.h>
 #include <sys/wait.h>
 
-#define PAUSE_NS (50 * MS_NS)
-/* A timer is set a little before its thread leaves the CPU, which may be taken away in between. */
-#define ATTEMPTS 5
+#define PAUSE_NS (200 * MS_NS)
+#define HOLD_NS (50 * MS_NS)
 
-/* The longest span in that state, over a few tries. The second rank spins, and must have none. */
-static const struct rankscope_activity *provoke(enum action action, int64_t amount,
-                                                enum rankscope_thread_state state)
+/* The action's longest span in that state. The second rank spins, and must have none. */
+static const struct rankscope_activity *
+provoke(enum action action, int64_t amount, enum rankscope_thread_state state, struct usage *work)
 {
     struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
-    struct usage tries[ATTEMPTS], spun;
-    const struct rankscope_activity *best = NULL;
+    const struct rankscope_activity *span;
+    struct usage spun;
 
     start_trace();
     perform(innocent, DO_BURN, MS_NS);
     begin(innocent, DO_SPIN, 0);
-    for (int i = 0; i < ATTEMPTS; i++)
-        tries[i] = perform(trainer, action, amount);
+    *work = perform(trainer, action, amount);
     spun = release(innocent);
     stop_trace();
 
     assert_int_equal(tally(QUERY(innocent, RANKSCOPE_OFF_CPU, state, &spun)).count, 0);
-    for (int i = 0; i < ATTEMPTS; i++) {
-        struct tally spans = tally(QUERY(trainer, RANKSCOPE_OFF_CPU, state, &tries[i]));
-
-        if (!spans.longest)
-            continue;
-        assert_true(spans.longest->end_ns <= tries[i].end_ns);
-        if (!best || length_of(spans.longest) > length_of(best))
-            best = spans.longest;
-    }
-    if (!best)
-        fail_test("no span has the state %d", state);
-    assert_string_equal(best->comm, "trainer");
-    assert_int_equal(best->cpu, usable_cpu(0));
-    assert_false(best->unfinished);
-    return best;
+    span = longest(QUERY(trainer, RANKSCOPE_OFF_CPU, state, work));
+    assert_true(span->end_ns <= work->end_ns);
+    assert_string_equal(span->comm, "trainer");
+    assert_int_equal(span->cpu, usable_cpu(0));
+    assert_false(span->unfinished);
+    return span;
 }
 
-static void assert_lasted_the_pause(const struct rankscope_activity *span)
+/*
+ * The timer starts before the thread leaves its CPU. The span is shorter than the pause by however
+ * long the thread ran, was preempted or lost its virtual CPU in between, and the kernel counts
+ * each.
+ */
+static const struct rankscope_activity *provoke_pause(enum action action,
+                                                      enum rankscope_thread_state state)
 {
-    assert_in_range(length_of(span) - (int64_t)span->run_delay_ns, PAUSE_NS * 9 / 10, PATIENCE_NS);
+    struct usage work;
+    const struct rankscope_activity *span = provoke(action, PAUSE_NS, state, &work);
+    int64_t waking_ns = (int64_t)span->run_delay_ns;
+    int64_t preempted_ns = MAX(work.used.run_delay_ns - waking_ns, 0);
+    int64_t late_ns = work.used.cpu_ns + preempted_ns + stolen_in_trace_ns();
+
+    assert_in_range(length_of(span) - waking_ns + late_ns, PAUSE_NS * 9 / 10, PATIENCE_NS);
+    return span;
 }
 
 static void a_sleep_is_sleeping_and_its_timer_is_no_waker(void **state)
 {
-    const struct rankscope_activity *span = provoke(DO_SLEEP, PAUSE_NS, RANKSCOPE_SLEEPING);
+    const struct rankscope_activity *span = provoke_pause(DO_SLEEP, RANKSCOPE_SLEEPING);
 
-    assert_lasted_the_pause(span);
     assert_false(span->on_lock);
     assert_int_equal(span->waker_pid, 0);
 }
 
 static void a_futex_wait_is_on_a_lock(void **state)
 {
-    const struct rankscope_activity *span = provoke(DO_LOCK, PAUSE_NS, RANKSCOPE_SLEEPING);
-
-    assert_lasted_the_pause(span);
-    assert_true(span->on_lock);
+    assert_true(provoke_pause(DO_LOCK, RANKSCOPE_SLEEPING)->on_lock);
 }
 
 static void a_read_from_the_disk_is_io(void **state)
 {
+    struct usage work;
+
     make_data_file(MIB, MIB);
-    assert_false(provoke(DO_READ_DIRECT, 128 * KIB, RANKSCOPE_IO)->nested);
+    assert_false(provoke(DO_READ_DIRECT, 512 * KIB, RANKSCOPE_IO, &work)->nested);
 }
 
 static void an_uninterruptible_wait_is_blocked(void **state)
 {
-    const struct rankscope_activity *span = provoke(DO_VFORK, PAUSE_NS, RANKSCOPE_BLOCKED);
-
-    assert_lasted_the_pause(span);
-    assert_false(span->nested);
+    assert_false(provoke_pause(DO_VFORK, RANKSCOPE_BLOCKED)->nested);
 }
 
 static void a_wait_after_a_failed_fault_is_not_inside_that_fault(void **state)
 {
-    const struct rankscope_activity *span = provoke(DO_BAD_ACCESS, PAUSE_NS, RANKSCOPE_BLOCKED);
-
-    assert_lasted_the_pause(span);
-    assert_false(span->nested);
+    assert_false(provoke_pause(DO_BAD_ACCESS, RANKSCOPE_BLOCKED)->nested);
 }
 
 /* Lets a child that has left its CPU stay away, and gives a time for which it surely did. */
@@ -94,7 +88,7 @@ static struct usage hold(const struct child *child)
 
     await_absence(child);
     held.start_ns = clock_ns(CLOCK_REALTIME);
-    usleep(PAUSE_NS / US_NS);
+    usleep(HOLD_NS / US_NS);
     held.end_ns = clock_ns(CLOCK_REALTIME);
     return held;
 }
@@ -108,7 +102,7 @@ static const struct rankscope_activity *span_around(const struct child *child,
     for (size_t at = 0; (span = next_record(QUERY(child, RANKSCOPE_OFF_CPU), &at));) {
         if (span->start_ns > middle_ns || span->end_ns < middle_ns)
             continue;
-        assert_in_range(length_of(span) - (int64_t)span->run_delay_ns, PAUSE_NS * 99 / 100,
+        assert_in_range(length_of(span) - (int64_t)span->run_delay_ns, HOLD_NS * 99 / 100,
                         PATIENCE_NS);
         return span;
     }
