@@ -29,6 +29,10 @@ class Cgroup:
             (self.path / "cpu.cfs_period_us").write_text(f"{period_us}")
             (self.path / "cpu.cfs_quota_us").write_text(f"{quota_us}")
 
+    def set_highest_cpu_weight(self):
+        name, weight = ("cpu.weight", 10_000) if self.is_v2 else ("cpu.shares", 262_144)
+        (self.path / name).write_text(f"{weight}")
+
     def unreclaimable_bytes(self):
         """What it uses, less the file pages that the kernel could drop."""
         used = self.path / ("memory.current" if self.is_v2 else "memory.usage_in_bytes")
@@ -54,11 +58,11 @@ def own_cgroup(controller):
 
 
 @contextlib.contextmanager
-def cgroup(controller):
+def cgroup(controller, name="test"):
     """Its processes must have been told to end by the time the block does."""
     parent, is_v2 = own_cgroup(controller)
     need(parent and os.access(parent, os.W_OK), f"a {controller} cgroup to make children in")
-    path = parent / f"rankscope-test-{os.getpid()}"
+    path = parent / f"rankscope-{name}-{os.getpid()}"
     path.mkdir()
     try:
         yield Cgroup(path, is_v2)

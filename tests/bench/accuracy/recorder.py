@@ -49,9 +49,10 @@ class Run:
 
 
 class Recorder(contextlib.AbstractContextManager):
-    """Keeps a fork server for each kind of job."""
+    """Keeps a fork server for each kind of job. With `cpu_group`, the jobs run in that cgroup."""
 
-    def __init__(self):
+    def __init__(self, cpu_group=None):
+        self.cpu_group = cpu_group
         self.servers = {}
 
     def __exit__(self, *_):
@@ -73,6 +74,8 @@ class Recorder(contextlib.AbstractContextManager):
                 "OMP_NUM_THREADS": "1",
             }
             argv = [python, "-m", f"{__package__}.launcher", job]
+            if self.cpu_group:
+                argv = [*self.cpu_group.wrapper, *argv]
             self.servers[job] = subprocess.Popen(argv, env=env, start_new_session=True, **PIPES)
         return self.servers[job]
 
@@ -94,6 +97,8 @@ class Recorder(contextlib.AbstractContextManager):
                 if not (parent and os.access(parent, os.W_OK)):
                     raise BenchmarkError(f"{scenario.name} needs a {name} cgroup; run it as root")
                 group = stack.enter_context(cgroup(name))
+                if name == "cpu" and self.cpu_group:  # its ranks leave `cpu_group` for this one
+                    group.set_highest_cpu_weight()
                 cgroups[name] = (str(group.path), group.is_v2)
             request = {
                 "scenario": dataclasses.asdict(scenario),
@@ -145,7 +150,9 @@ class Recorder(contextlib.AbstractContextManager):
 def record(scenario, folder):
     """One scenario, as for a test: `record(scenario(1, "quota", "synthetic", strength=1), path)`.
 
-    The folder must be on a disk, as some faults wait for it.
+    The job gets the CPUs before all else on the machine, which would otherwise be a real fault too,
+    and perhaps the costlier one. The folder must be on a disk, as some faults wait for it.
     """
-    with Recorder() as recorder:
+    with cgroup("cpu", "job") as group, Recorder(group) as recorder:
+        group.set_highest_cpu_weight()
         return recorder.record(scenario, folder)

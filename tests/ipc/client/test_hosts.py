@@ -140,15 +140,12 @@ def test_each_kind_of_dead_node_costs_a_line(hosts, hub, certs, pb):
 
     hosts.black_hole(hosts.nodes[1])
     hosts.nodes[2].monitor.send_signal(signal.SIGSTOP)
-    for seconds in (1, 4, 9):  # on a busy machine, the living node may miss the first
-        everyone = ("--hosts", "node[1-4],hub,10.77.0.4", "--timeout", f"{seconds}s")
-        listed = hub.cli("ps", "--json", *everyone, status=None)
-        if listed.returncode == 0 and "10.77.0.4,hub,node4" in listed.stderr:
-            break
+    # Long enough for the living node to answer on a busy machine.
+    listed = hub.cli("ps", "--json", "--hosts", "node[1-4],hub,10.77.0.4", "--timeout", "5s")
     assert [t["host"] for t in json.loads(listed.stdout)] == ["node1"]
     assert [line.removeprefix("rankscope: ") for line in listed.stderr.splitlines()] == [
-        f"node2: missing: no answer in {seconds}.00 s; the host is down, or cut off",
-        f"node3: missing: no answer in {seconds}.00 s; its monitor is stopped, or too busy",
+        "node2: missing: no answer in 5.00 s; the host is down, or cut off",
+        "node3: missing: no answer in 5.00 s; its monitor is stopped, or too busy",
         "10.77.0.4,hub,node4: missing: connection refused; does its monitor run with --listen?",
     ]
     assert "no host answered. node4: missing" in hub.error("why", "--hosts", "node4")

@@ -1,6 +1,6 @@
 """A few of the accuracy benchmark's real faults, made strong enough to stand out on any machine."""
 
-import warnings
+from dataclasses import replace
 
 import pytest
 from bench.accuracy.recorder import record
@@ -27,15 +27,11 @@ pytestmark = pytest.mark.unsanitized
 def test_the_rank_the_cause_and_the_culprit_are_named(rig, bpf, name, job):
     need_root()
     need_torch()
-    # Whatever else runs on the machine meanwhile is a real fault too, and may be the costlier.
-    for attempt in range(3):
-        folder = rig.folder / str(attempt)
-        folder.mkdir()
-        truth, trace = record(scenario(2, name, job, strength=2), folder)
-        outcome = Outcome(truth, why(trace))
-        if outcome.is_right:
-            break
-        warnings.warn(str(outcome), stacklevel=1)
+    plan = scenario(2, name, job, strength=2)
+    # In every step. Otherwise the busy thread only spins, and that costs a tenth as much.
+    plan = replace(plan, faults=[replace(fault, every=1) for fault in plan.faults])
+    truth, trace = record(plan, rig.folder)
+    outcome = Outcome(truth, why(trace))
     assert outcome.is_right, str(outcome)
     culprits = outcome.named_first["culprits"]
     assert not culprits or outcome.findings[0]["culprit"]["pid"] in culprits
