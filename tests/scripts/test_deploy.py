@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from plugin.sources.test_stacks import PROGRAM, attached, helpers_of, sleeps
-from plugin.watch.test_triggers import JOB, start
 
+from support.live_job import JOB, start_job
 from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_program, need_root
 from support.rig import ALICE, BOB, PYTHON, as_user, script, select_records, steps, until
+from support.stacks import PROGRAM, attached, helpers_of, sleeps
 
 pytestmark = pytest.mark.unsanitized
 
@@ -145,7 +145,7 @@ def upgrade(rig, deb, root):
 def test_an_upgrade_and_a_restart_leave_a_job_running(rig, usr, deb):
     old = rig.serve(*ANY_PORT, bpf=True)
     port = port_of(old)
-    job = start(rig)
+    job = start_job(rig)
     late = rig.trainer("""
         rankscope.register(job="late", timeout=30); say(); hear()
         from rankscope import ActivityKind, Monitor

@@ -1,88 +1,22 @@
 """`serve --clickhouse`: every row arrives once, whatever happens to the server or the monitor."""
 
-import gzip
 import re
 import signal
-import struct
 import threading
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import product
 
 import pytest
 
 from support.clickhouse import OPENER, PASSWORD, SCHEMA, USER, Debian, statements
+from support.clickhouse_sink import JOB, PATIENCE, STEPS_WHEN_TOLD, Sink
 from support.needs import ROOT, need_program
 from support.rig import until
 
 unsanitized = pytest.mark.unsanitized
-PATIENCE = 60
 QUIET = ["serve", "--bpf", "off", "--log-level", "error"]
-DAY_NS = 86_400 * 10**9
-JOB = "it's a \\ job é"
-STEPS_WHEN_TOLD = """
-    say(rankscope.register(timeout=30))
-    while hear():
-        for _ in range(10):
-            time.sleep(0.002)
-            rankscope.step()
-        say()
-"""
 OWN_HEADER = {"X-ClickHouse-Server-Display-Name": "db"}
-
-
-class Sink:
-    """A database in which a doubled row stays, and the monitors that feed it."""
-
-    def __init__(self, rig, server, database=None):
-        self.rig, self.server = rig, server
-        self.database = database or server.new_database(merges=False)
-        self.spool = rig.state_folder() / "spool"
-        self.files = 0
-
-    def serve(self, *arguments, url=None, **options):
-        fast = ["--interval", "100ms", "--clickhouse-flush", "100ms"]
-        where = ["--clickhouse", url or self.server.url, "--clickhouse-database", self.database]
-        return self.rig.serve(*fast, *where, *arguments, **options)
-
-    def trainer(self):
-        trainer = self.rig.trainer(STEPS_WHEN_TOLD, env={"RANKSCOPE_JOB": JOB})
-        assert trainer.hear()
-        return trainer
-
-    def query(self, sql):
-        return self.server.query(sql, database=self.database)
-
-    def steps(self):
-        return [int(n) for n in self.query("SELECT step FROM steps ORDER BY step").split()]
-
-    def status(self):
-        return re.search(r"(\w+ +ClickHouse: .*)", self.rig.cli("doctor").stdout)[1]
-
-    def wait_for(self, words):
-        try:
-            return until(lambda: re.search(words, self.status()), PATIENCE).string
-        except AssertionError:
-            pytest.fail(self.status())
-
-    def expect(self, count):
-        until(lambda: len(set(self.steps())) >= count, PATIENCE)
-        assert self.steps() == list(range(count))
-
-    def leave_in_spool(self, numbers, cut=0, spoil=b"", jobs="j", calls=False):
-        """As an earlier version would have, with fewer columns. Each day has two steps."""
-        columns = b"job, step, start_ns" + b", calls" * calls
-        raw = struct.pack("4I3q", 0, 0, 0, len(columns), 0, 0, -1) + columns
-        for job, step in product(jobs, numbers):
-            start = (20_000 + step // 2 % 2) * DAY_NS + step
-            row = spoil + struct.pack("<BcQq", 1, job.encode(), step, start) + b"\7\0\0\0" * calls
-            raw += struct.pack("4I3q", 0, 0, 0, len(row), 0, start, 0) + row
-        self.files += 1
-        self.spool.mkdir(parents=True, exist_ok=True)
-        path = self.spool / f"{self.files:016}-0-{len(numbers) * len(jobs)}-{len(raw)}.rows"
-        path.write_bytes(gzip.compress(raw)[: -cut or None])
-        return path
 
 
 def ten_steps(trainer):

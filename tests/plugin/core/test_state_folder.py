@@ -7,9 +7,9 @@ import stat
 from pathlib import Path
 
 import pytest
-from plugin.clickhouse.test_clickhouse_sink import Sink
-from plugin.watch.test_triggers import ON, saved
 
+from support.clickhouse_sink import Sink
+from support.live_job import ALL_TRIGGERS, await_incident
 from support.needs import ROOT, need_root
 from support.rig import ALICE, BOB, as_user, script
 
@@ -53,9 +53,9 @@ def with_mounts(*commands):
 def test_a_trace_is_saved_outside_the_sockets_folder_where_only_the_group_may_list_it(rig):
     need_root()
     rig.state_home().mkdir()
-    monitor = rig.serve(*ON, "--group", ONCALL, bpf=True, umask=0o077)
+    monitor = rig.serve(*ALL_TRIGGERS, "--group", ONCALL, bpf=True, umask=0o077)
     assert rig.trainer(DIES).wait() == -signal.SIGKILL
-    path = saved(monitor, "failed")
+    path = await_incident(monitor, "failed")
     assert rig.folder not in path.parents
     assert (mode(path.parent), path.parent.stat().st_gid) == (0o750, ONCALL)
     assert "denied" in rig.call(["ls", path.parent], status=2, **as_user(ALICE)).stderr

@@ -14,8 +14,8 @@ from urllib.parse import urlencode
 
 import pytest
 import yaml
-from plugin.watch.test_triggers import start
 
+from support.live_job import start_job
 from support.metrics import ANY_PORT, fetch, port_of, values
 from support.needs import ROOT, need_program, need_root
 from support.rig import ALICE, BOB, as_user, descriptors, script, until
@@ -300,7 +300,7 @@ def test_prometheus_alerts_on_a_real_fault_and_fills_the_dashboard(rig):
     # It begins to scrape after 5 s, and a client that never ends its request is due after 10.
     dribbler = socket.create_connection(("127.0.0.1", port_of(monitor)), 60)
     name = 'a "b"\\\né'
-    start(rig, name).stdin.write(b"slow_loader()\n")
+    start_job(rig, name).stdin.write(b"slow_loader()\n")
     firing = 'ALERTS{alertstate="firing", alertname="RankscopeRankSlow", cause="dataloader"}'
     [alert] = until(lambda: ask(firing), 90)
     assert (alert["training_job"], alert["rank"], alert["job"]) == (name, "1", "rankscope")

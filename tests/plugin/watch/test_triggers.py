@@ -8,45 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from support.live_job import ALL_TRIGGERS, JOB, await_incident, start_job
 from support.needs import need_root
 from support.rig import script, select_records, until
 from support.synthetic.traces import why
-
-ON = ("--triggers", "all")
-# Two ranks that mostly sleep. Each line on standard input is a fault for rank 1, as Python.
-JOB = """
-    import multiprocessing, socket
-    fault = multiprocessing.Array("c", 200)
-    def train(rank, link):
-        rankscope.register(rank=rank, world_size=2, job=os.environ.get("NAME", "j"))
-        for step in range(int(os.environ.get("STEPS", 10**6))):
-            time.sleep(0.05)
-            if rank == 1:
-                exec(fault.value)
-            with rankscope.collective("all_reduce", comm_name="dp"):
-                link.send(b"x"), link.recv(1)
-            rankscope.step()
-    def slow_loader():
-        with rankscope.range("next", domain="dataloader"): time.sleep(0.1)
-    def deadlock():
-        threading.Event().wait()
-    fault.value = os.environ.get("FAULT", "").encode()
-    ranks = [multiprocessing.Process(target=train, args=a) for a in enumerate(socket.socketpair())]
-    for rank in ranks: rank.start()
-    while line := hear(): fault.value = line.encode()
-    for rank in ranks: rank.join()
-"""
-
-
-def start(rig, name="j"):
-    job = rig.trainer(JOB, env={"NAME": name})
-    until(lambda: [t["step"] > 15 for t in rig.ps() if t["job"] == name] == [True] * 2, 30)
-    return job
-
-
-def saved(monitor, outcome):
-    found = until(lambda: re.search(rf"saved as (\S+-{outcome}-\S+)", monitor.log()), 40)
-    return Path(found[1])
 
 
 def assert_logged(rig, monitor, path):
@@ -56,8 +21,8 @@ def assert_logged(rig, monitor, path):
 
 
 def test_a_slowdown_is_logged_and_saved_and_the_file_says_the_same(rig):
-    monitor = rig.serve(*ON, "--incident-interval", "0s", bpf=True)
-    job = start(rig, "a/../b c")
+    monitor = rig.serve(*ALL_TRIGGERS, "--incident-interval", "0s", bpf=True)
+    job = start_job(rig, "a/../b c")
     job.stdin.write(b"slow_loader()\n")
     until(lambda: ": dataloader" in monitor.log(), 40)
     path = Path(until(lambda: re.search(r": dataloader.*?saved as (\S+)", monitor.log(), re.S))[1])
@@ -69,9 +34,9 @@ def test_a_slowdown_is_logged_and_saved_and_the_file_says_the_same(rig):
 
 
 def test_a_hang_is_logged_once_with_its_file_and_line(rig):
-    monitor = rig.serve(*ON, bpf=True)
-    start(rig).stdin.write(b"deadlock()\n")
-    path = saved(monitor, "hung")
+    monitor = rig.serve(*ALL_TRIGGERS, bpf=True)
+    start_job(rig).stdin.write(b"deadlock()\n")
+    path = await_incident(monitor, "hung")
     said = assert_logged(rig, monitor, path)
     assert re.search(
         r'WHO   rank 1 on .*; rank 0 entered all_reduce \d+ of "dp", and 1 did not', said
@@ -86,7 +51,9 @@ def test_a_hang_is_logged_once_with_its_file_and_line(rig):
 
 @pytest.mark.unsanitized
 def test_the_copy_of_a_busy_job_fits_the_stores_size_and_counts_what_it_leaves_out(rig):
-    monitor = rig.serve(*ON, "--store-size", "1MiB", "--incident-interval", "0s", bpf=True)
+    monitor = rig.serve(
+        *ALL_TRIGGERS, "--store-size", "1MiB", "--incident-interval", "0s", bpf=True
+    )
     trainer = rig.trainer("""
         rankscope.register(timeout=30)
         for step in range(8):
@@ -96,7 +63,7 @@ def test_the_copy_of_a_busy_job_fits_the_stores_size_and_counts_what_it_leaves_o
         os.kill(os.getpid(), signal.SIGKILL)
     """)
     assert trainer.wait(timeout=60) == -signal.SIGKILL
-    path = saved(monitor, "failed")
+    path = await_incident(monitor, "failed")
     records = rig.records(path)
     assert path.stat().st_size <= 1.25 * 2**20
     kept = len(select_records(records, "Marker", unfinished=None))
@@ -109,9 +76,11 @@ def test_a_death_is_logged_and_the_oldest_incident_makes_room(rig):
     folder.mkdir()
     for name in ("incident-1.pb", "incident-2.pb", "notes.pb"):
         (folder / name).write_bytes(bytes(600_000 if name == "incident-1.pb" else 500_000))
-    monitor = rig.serve(*ON, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True)
-    start(rig).stdin.write(b"os.kill(os.getpid(), 9)\n")
-    path = saved(monitor, "failed")
+    monitor = rig.serve(
+        *ALL_TRIGGERS, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True
+    )
+    start_job(rig).stdin.write(b"os.kill(os.getpid(), 9)\n")
+    path = await_incident(monitor, "failed")
     assert why(rig, path)["named"][0] == (1, "died")
     assert "was killed by signal 9" in monitor.log()
     assert {"incident-2.pb", "notes.pb"} <= {p.name for p in folder.iterdir()}
@@ -125,10 +94,12 @@ def test_a_containers_traces_make_room_before_those_of_another_with_the_same_uid
     sizes = {"incident-1.container7.pb": 300_000, "incident-2.container8.pb": 748_000}
     for name, size in sizes.items():
         (folder / name).write_bytes(bytes(size))
-    monitor = rig.serve(*ON, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True)
+    monitor = rig.serve(
+        *ALL_TRIGGERS, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True
+    )
     container = ["unshare", "--pid", "--fork", "--mount-proc"]
     rig.trainer(JOB, wrapper=container, env={"FAULT": "os.kill(os.getpid(), 9)"})
-    path = Path(saved(monitor, "failed"))
+    path = Path(await_incident(monitor, "failed"))
     assert re.search(r"-j\.container\d+\.pb$", path.name)
     assert {p.name for p in folder.iterdir()} == {"incident-1.container7.pb", path.name}
 
@@ -136,19 +107,19 @@ def test_a_containers_traces_make_room_before_those_of_another_with_the_same_uid
 def test_a_folder_that_others_could_have_planted_is_refused_and_the_verdict_still_comes(rig):
     rig.state_folder().mkdir(parents=True)
     (rig.state_folder() / "incidents").symlink_to(rig.folder)
-    monitor = rig.serve(*ON)
-    start(rig).stdin.write(b"deadlock()\n")
+    monitor = rig.serve(*ALL_TRIGGERS)
+    start_job(rig).stdin.write(b"deadlock()\n")
     until(lambda: "its trace is not saved: cannot open" in monitor.log(), 40)
     assert "WHO   rank 1 on " in monitor.log()
     assert not list(rig.folder.glob("incident-*"))
 
 
 def test_a_second_slowdown_within_the_interval_is_logged_and_not_saved(rig):
-    monitor = rig.serve(*ON)
-    job = start(rig)
+    monitor = rig.serve(*ALL_TRIGGERS)
+    job = start_job(rig)
     job.stdin.write(b"slow_loader()\n")
     until(lambda: ": dataloader" in monitor.log(), 40)
-    saved(monitor, "slow")
+    await_incident(monitor, "slow")
     job.stdin.write(b"time.sleep(0.6)\n")
     until(lambda: re.search(": unknown.*within incident_interval", monitor.log(), re.S), 60)
     assert len(list(rig.state_folder().glob("incidents/*-slow-*"))) == 1
@@ -156,7 +127,7 @@ def test_a_second_slowdown_within_the_interval_is_logged_and_not_saved(rig):
 
 def test_without_triggers_a_stopped_rank_is_still_found_on_request(rig):
     monitor = rig.serve(bpf=True)
-    start(rig).stdin.write(b"os.kill(os.getpid(), %d)\n" % signal.SIGSTOP)
+    start_job(rig).stdin.write(b"os.kill(os.getpid(), %d)\n" % signal.SIGSTOP)
     until(lambda: why(rig)["verdict"] == "hung", 30)
     assert why(rig, "--last", "30s")["named"][0] == (1, "stopped")
     assert "is hung" not in monitor.log()
