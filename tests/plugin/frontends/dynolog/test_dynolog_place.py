@@ -461,7 +461,9 @@ def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
     silent = socket.create_connection(("127.0.0.1", place.port), timeout=60)
     (rig.folder / "kineto.conf").write_text("ON_DEMAND_CONFIG_UPDATE_INTERVAL_SECS=1\n")
     (rig.folder / "job.py").write_text(
-        "import time, torch\nwhile True: torch.ones(8).sum(); time.sleep(0.01)"
+        "import os, time, torch\n"
+        "open('ready' + os.environ['RANK'], 'w').close()\n"
+        "while True: torch.ones(8).sum(); time.sleep(0.01)"
     )
     env = {"KINETO_USE_DAEMON": "1", "KINETO_CONFIG": "kineto.conf", "OMP_NUM_THREADS": "1"}
     launcher = rig.start([torchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", "job.py"], env)
@@ -469,8 +471,9 @@ def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
         jobs = [{"jobId": 0, "ranks": 2, "otherProcesses": 1}]
         until(lambda: place.status().get("jobs") == jobs, 200)
         until(lambda: sorted(t["rank"] for t in rig.ps()) == [0, 1], 60)
-        # On a busy machine Kineto may wake too late for the start, and then drops the request.
-        outcomes = until(lambda: traced_by_kineto(place), 300)
+        # Kineto polls while PyTorch still loads, and may then wake too late for the start.
+        until(lambda: len(list(rig.folder.glob("ready?"))) == 2, 200)
+        outcomes = traced_by_kineto(place)
     finally:
         launcher.terminate()
         launcher.wait(60)
@@ -488,7 +491,7 @@ def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
 
 
 def traced_by_kineto(place):
-    """Both ranks' outcomes, if they got their files for one window."""
+    """Both ranks' outcomes. They must get their files for one window."""
 
     def finished():
         outcomes = place.status().get("outcomes", [])[-2:]
@@ -496,7 +499,9 @@ def traced_by_kineto(place):
         return all(not {o["state"], o["traceState"]} & unfinished for o in outcomes) and outcomes
 
     reply = place.gputrace(*SOON, file=place.rig.path(".json"), process_limit=2)
-    outcomes = reply["processesMatched"] and until(finished, 120)
+    assert reply["processesMatched"], reply
+    outcomes = until(finished, 120)
     ends = [(o["rank"], o["state"], o["traceState"], o["startMs"]) for o in outcomes]
     start = reply["outcomes"][0].get("startMs")
-    return ends == [(rank, "arrived", "done", start) for rank in (0, 1)] and outcomes
+    assert ends == [(rank, "arrived", "done", start) for rank in (0, 1)]
+    return outcomes
