@@ -7,12 +7,17 @@ import subprocess
 
 import pytest
 
+from support.findings import (
+    await_finding,
+    findings_in_metrics,
+)
 from support.needs import ROOT, need_program
 from support.rig import until
 
 JOB = 'a "quoted" job'
 TRAINER = f"""
     rankscope.register(rank=3, job={JOB!r})
+    real_time()
     say()
     while line := hear():
         for _ in range(int(line)):
@@ -39,11 +44,14 @@ def start_host(rig, program, interval):
     with log.open("wb") as out:
         host = rig.start([program, f"interval={interval}", "bpf=off", "triggers=off"], stdout=out)
 
-    def values(name, **labels):
-        entries = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-        return [e[name] for e in entries if name in e and labels.items() <= e.items()]
+    def entries(name):
+        every = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+        return [entry for entry in every if name in entry]
 
-    host.values = values
+    def values(name, **labels):
+        return [entry[name] for entry in entries(name) if labels.items() <= entry.items()]
+
+    host.entries, host.values = entries, values
     until(lambda: os.path.exists(rig.socket))
     return host
 
@@ -96,8 +104,9 @@ def test_a_finding_is_a_metric_and_the_totals_outlive_the_rank(rig, program):
     trainer = rig.trainer(TRAINER.replace("0.004", "0.03"))
     trainer.hear()
     take_steps(trainer, 12)
-    finding = {"rank": "3", "cause": "dataloader", "verdict": "slow"}
-    assert until(lambda: host.values("rankscope_finding_cost_seconds", **finding))[-1] > 0.1
+    cost = "rankscope_finding_cost_seconds"
+    await_finding(lambda: findings_in_metrics(host.entries(cost)), "slow", 3, "dataloader")
+    assert host.values(cost, verdict="slow")[-1] > 0.1
     trainer.send_signal(signal.SIGKILL)
     until(lambda: host.values("rankscope_rank_running")[-1] == 0)
     rounds = len(host.values("rankscope_trainers"))

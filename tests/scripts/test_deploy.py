@@ -11,6 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from support.findings import (
+    findings_in_text,
+    identify,
+)
 from support.live_job import JOB, start_job
 from support.metrics import ANY_PORT, port_of, values
 from support.needs import ROOT, need_program, need_root
@@ -56,7 +60,7 @@ def test_the_package_runs_a_job_to_its_verdict(rig, usr, deb, prefix):
     site = rig.env.pop("PYTHONPATH")
     env = {"STEPS": "14", "FAULT": "slow_loader()"}
     said = rig.run(script(JOB), env=env, stdin=subprocess.DEVNULL).stderr
-    assert re.search(r"SLOW .*: dataloader\nWHO   rank 1 ", said), said
+    assert identify(findings_in_text(said)[0]) == ("slow", 1, "dataloader")
 
     # As Debian's Python would find it, with the hook's .pth file.
     found = f"import site, sys; site.addsitedir({site!r}); import rankscope._command as command;"

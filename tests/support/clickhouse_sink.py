@@ -14,6 +14,7 @@ DAY_NS = 86_400 * 10**9
 JOB = "it's a \\ job é"
 STEPS_WHEN_TOLD = """
     say(rankscope.register(timeout=30))
+    real_time()
     while hear():
         for _ in range(10):
             time.sleep(0.002)
@@ -46,6 +47,13 @@ class Sink:
 
     def steps(self):
         return [int(n) for n in self.query("SELECT step FROM steps ORDER BY step").split()]
+
+    def findings(self):
+        rows = self.server.rows("SELECT verdict, rank, cause FROM findings", database=self.database)
+        return [
+            {"verdict": verdict, "rank": None if rank == "-1" else int(rank), "cause": cause}
+            for verdict, rank, cause in rows
+        ]
 
     def status(self):
         return re.search(r"(\w+ +ClickHouse: .*)", self.rig.cli("doctor").stdout)[1]

@@ -48,6 +48,7 @@ barrier()
 assert rankscope.register(timeout=30)
 barrier()
 say()
+real_time()
 delay = 0.0
 while True:
     with rankscope.range("next batch", domain="dataloader"):

@@ -12,6 +12,7 @@ JOB = """
     fault = multiprocessing.Array("c", 200)
     def train(rank, link):
         rankscope.register(rank=rank, world_size=2, job=os.environ.get("NAME", "j"))
+        real_time()
         for step in range(int(os.environ.get("STEPS", 10**6))):
             time.sleep(0.05)
             if rank == 1:

@@ -21,6 +21,8 @@ PYTHON = "/usr/bin/python3"
 ALICE, BOB = 61001, 61002
 
 # A trainer's script has these. `say` talks to the test, and `hear` waits for it.
+# After `real_time`, a thread that mostly sleeps never waits for a CPU, so that other work on the
+# machine adds no finding of its own.
 PRELUDE = """\
 import json, os, signal, sys, threading, time
 import rankscope
@@ -29,6 +31,10 @@ def hear(): return sys.stdin.readline()
 def spin(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until: pass
+def real_time(is_on=True):
+    policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK if is_on else os.SCHED_OTHER
+    try: os.sched_setscheduler(0, policy, os.sched_param(int(is_on)))
+    except PermissionError: pass
 """
 # A script that runs its arguments under the pid that comes first. clone3 can ask for one.
 REUSE_PID = """

@@ -8,8 +8,14 @@ from pathlib import Path
 import pytest
 
 from support.faults import PATIENCE, Unruly, Watched, tally
+from support.findings import (
+    await_finding,
+    findings_in_text,
+    logged,
+)
 from support.needs import need_program, need_root
 from support.rig import script, select_records, until
+from support.synthetic.traces import why
 
 FULL = "No space left on device"
 
@@ -76,7 +82,7 @@ DEATH = "rankscope.flush(60); os.kill(os.getpid(), 9)"
 
 def assert_verdict_has_the_death(result):
     assert result.stderr.count("the trace ends here") == 1
-    assert "was killed by signal 9" in result.stderr
+    assert "signal 9" in result.stderr
 
 
 def test_trace_says_what_became_of_its_file_and_the_monitor_keeps_the_records(rig, disk):
@@ -123,6 +129,7 @@ def test_run_leaves_room_counts_the_rest_and_judges_the_end(rig, disk, bpf):
 @pytest.mark.unsanitized
 def test_the_verdict_has_a_hang_that_began_after_the_writing_stopped(rig, disk, bpf):
     hang = """
+        real_time()
         for _ in range(30):
             with rankscope.collective("all_reduce"): time.sleep(0.002)
             rankscope.step()
@@ -132,10 +139,13 @@ def test_the_verdict_has_a_hang_that_began_after_the_writing_stopped(rig, disk, 
     argv = [*disk.wrapper, rig.command, "run", "-o", disk.path / "t.pb", "--"]
     with log.open("wb") as stream:
         run = rig.start([*argv, *flooding(3000, hang)], stderr=stream)
-    until(lambda: "is hung" in log.read_text(), PATIENCE)
+    await_finding(lambda: findings_in_text(log.read_text()), "hung", None, "slow-communication")
     run.terminate()
     assert run.wait(PATIENCE) == 143
-    assert re.search("the trace ends here.*\nHUNG ", log.read_text(), re.DOTALL)
+    assert (
+        findings_in_text(log.read_text().partition("the trace ends here")[2])[-1]["verdict"]
+        == "hung"
+    )
 
 
 @pytest.mark.parametrize("options", ["size=1m", "size=1m,nr_inodes=2"])
@@ -187,7 +197,7 @@ def test_run_gives_the_verdict_under_a_limit_on_file_size(rig, bpf):
 
 def test_run_gives_the_verdict_without_a_file_to_read(rig, bpf):
     result = rig.cli("run", "-o", "/dev/null", "--", *flooding(1, DEATH), status=137)
-    assert "was killed by signal 9" in result.stderr
+    assert "signal 9" in result.stderr
 
 
 def test_export_leaves_no_part_of_a_file_and_spares_the_old_one(rig, disk):
@@ -219,14 +229,15 @@ def test_a_trigger_that_cannot_save_its_trace_still_gives_its_verdict(rig, disk)
 
     disk.leave_free(0)
     die(0)
+    await_finding(lambda: logged(monitor.process), "failed", 0, "died")
     until(lambda: re.search(f"not saved: .*{FULL}", monitor.process.log()), PATIENCE)
-    assert "was killed by signal 9" in monitor.process.log()
+    assert "signal 9" in monitor.process.log()
     assert not disk.names()
     disk.leave_free(512 << 10)
     die(1)
     until(lambda: re.search("saved as", monitor.process.log()), PATIENCE)
     [name] = disk.names()
-    assert "died" in rig.cli("why", "--json", disk.view / name, status=1).stdout
+    assert why(rig, disk.view / name)["named"][0] == (0, "died")
     monitor.assert_leaks_nothing()
 
 

@@ -6,6 +6,9 @@ import signal
 import pytest
 
 from support.certificates import listening
+from support.findings import (
+    await_finding,
+)
 from support.needs import need_program
 from support.rig import select_records, steps, until
 from support.synthetic.jobs import Job
@@ -63,9 +66,9 @@ def test_a_straggler_is_named_although_a_clock_is_wrong_and_then_a_node_is_dead(
     last = {r["host"]: r["endNs"] for r in hub.trace(*ALL, "--last", "1h")}
     assert last["node1"] - last["node2"] > 3600e9
     hosts.nodes[3].kill_monitor()
-    text = hub.cli("why", *ALL, status=1).stdout
-    assert "WHO   rank 2 on node3" in text
-    assert text.count("NOTE  node4: missing: connection refused") == 1
+    verdict = why(hub, *ALL, status=1)
+    assert verdict["named"][0][:2] == (2, "node3")
+    assert json.dumps(verdict).count("node4: missing: connection refused") == 1
 
 
 def test_one_list_one_trace_of_the_same_steps_and_a_hang_with_its_stack(hosts, hub, certs, pb):
@@ -94,11 +97,14 @@ def test_one_list_one_trace_of_the_same_steps_and_a_hang_with_its_stack(hosts, h
     job.hang(1)
     until(lambda: hosts.nodes[0].rig.ps()[0]["waitingNs"] > 1.2e9, timeout=60)
 
-    def hang_with_stack():
-        verdict = why(hub, "--hosts", "node[1-4],hub", status=None)
-        return "stuck_in_the_loader" in json.dumps(verdict["findings"]) and verdict
+    def ask():
+        return why(hub, "--hosts", "node[1-4],hub", status=None)
 
-    verdict = until(hang_with_stack, timeout=60)
+    def has_stack(finding):
+        return "stuck_in_the_loader" in finding["evidence"]
+
+    await_finding(lambda: ask()["findings"], "hung", 1, "dataloader", having=has_stack)
+    verdict = ask()
     assert (verdict["verdict"], verdict["named"]) == ("hung", [(1, "node2", "dataloader")])
     assert json.dumps(verdict).count("hub: missing") == 1
 
@@ -136,7 +142,7 @@ def test_each_kind_of_dead_node_costs_a_line(hosts, hub, certs, pb):
     assert len(steps_by_host(trace.finish(interrupt=True))) == 4
     assert "node4: cut short: the connection was lost" in trace.said
     assert pb.trace.Trace.FromString(trace.path.read_bytes()).end.missing_hosts == ["node4"]
-    assert "NOTE  node4: cut short" in hub.cli("why", trace.path, status=None).stdout
+    assert "node4: cut short" in " ".join(why(hub, trace.path, status=None)["notes"])
 
     hosts.black_hole(hosts.nodes[1])
     hosts.nodes[2].monitor.send_signal(signal.SIGSTOP)
@@ -176,7 +182,7 @@ def test_a_missing_host_is_never_health_and_never_the_culprit(rig, traces, pb):
     assert judge(job)["verdict"] == "healthy"
     verdict = judge(job, "n9")
     assert verdict["verdict"] == "insufficient-data"
-    assert "have lost records" not in json.dumps(verdict)
+    assert "lost records" not in json.dumps(verdict)
 
     # All wait in a collective, but rank 1's records stop before it.
     for rank in job.ranks:

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import signal
 
 import pytest
 
 from support.needs import ROOT
 from support.rig import script, select_records, steps
+from support.synthetic.traces import why
 
 NASTY = 'a"b\\c\n\x1b[2J<i>=1+1 前向'
 
@@ -214,9 +214,10 @@ def test_a_configuration_as_people_save_it_works_and_flags_override_it(rig):
 def test_the_demo_finds_its_fault_and_leaves_a_trace_to_open(rig, bpf):
     said = rig.call([ROOT / "scripts/demo", rig.folder]).stderr
     assert "MEAN STEP" in said
-    # On a machine that is busy anyway, the other ranks wait for a CPU too.
-    assert re.search("WHO   (.*most of all )?rank 2 on ", said), said
-    assert "behind log-shipper" in said
+    verdict = why(rig, "demo.pb")
+    blamed = [(f["rank"], f.get("culprit", {}).get("comm")) for f in verdict["findings"]]
+    assert (2, "log-shipper") in blamed
+    assert "log-shipper" in said
     assert "log-shipper" in (rig.folder / "demo.html").read_text()
     records = rig.records("demo.pb")
     for rank in range(4):

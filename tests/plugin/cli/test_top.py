@@ -10,6 +10,10 @@ import termios
 
 import pytest
 
+from support.findings import (
+    await_finding,
+    findings_in_text,
+)
 from support.rig import until
 
 ENTER, LEAVE = "\x1b[?1049h", "\x1b[?1049l"
@@ -21,6 +25,7 @@ PAIR = """
     rank = 0 if os.fork() else 1
     ends[1 - rank].close()
     assert rankscope.register(rank=rank, job="pair", world_size=2)
+    real_time()
     while True:
         with rankscope.range("next", domain="dataloader"):
             time.sleep(0.05 * rank)
@@ -131,14 +136,11 @@ def test_a_slow_rank_that_stops_and_dies(rig):
     rig.serve(bpf=True)
     slow = start_pair(rig)
 
-    def table_with(label):
-        def attempt():
-            lines = table(rig)
-            return re.match(f"{label}.*\nWHO   rank 1 ", "\n".join(lines[1:])) and lines
+    def shown():
+        return findings_in_text(rig.cli("top").stdout)
 
-        return until(attempt, timeout=60)
-
-    lines = table_with("SLOW")
+    await_finding(shown, "slow", 1, "dataloader")
+    lines = table(rig)
     rows = rows_of(lines)
     assert "\x1b" not in "".join(lines)
     assert rows[1]["mark"] == ">"
@@ -147,13 +149,13 @@ def test_a_slow_rank_that_stops_and_dies(rig):
     assert int(rows[1]["STEP"]) >= 10
 
     os.kill(slow, signal.SIGSTOP)
-    table_with("HUNG")
+    await_finding(shown, "hung", 1, "stopped", earlier=[(1, "dataloader")])
     until(lambda: (row := rows_of(table(rig))[1])["MEAN"][0] == ">" and "stopped" in row)
     assert rows_of(table(rig))[1]["STATE"] == "stopped"
 
     os.kill(slow, signal.SIGKILL)
     until(lambda: rig.ps()[1]["state"] == "exited")
-    table_with("HUNG")  # that came first
+    await_finding(shown, "hung", 1, "stopped", earlier=[(1, "dataloader")])  # that came first
     row = rows_of(table(rig))[1]
     assert (row["mark"], row["STATE"], row["MEAN"][0].isdigit()) == (">", "exited", True)
 

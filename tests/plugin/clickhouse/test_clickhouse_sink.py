@@ -11,6 +11,9 @@ import pytest
 
 from support.clickhouse import OPENER, PASSWORD, SCHEMA, USER, Debian, statements
 from support.clickhouse_sink import JOB, PATIENCE, STEPS_WHEN_TOLD, Sink
+from support.findings import (
+    await_finding,
+)
 from support.needs import ROOT, need_program
 from support.rig import until
 
@@ -85,7 +88,8 @@ def test_steps_standstills_and_findings_arrive_in_each_engine(rig, any_clickhous
         ten_steps(trainer)
     until(lambda: sink.query("SELECT uniqExact(rank) FROM standstills") == "2", PATIENCE)
     second.kill()
-    until(lambda: sink.query("SELECT count() FROM findings WHERE cause = 'died'") != "0", PATIENCE)
+    # Both ranks have stood still until now, which after 2 s is a hang of all alike.
+    await_finding(sink.findings, "failed", 1, "died", earlier=[(None, "blocked")])
     exits = "SELECT rank, step, exit_signal FROM standstills WHERE exit_ns > 0"
     until(lambda: sink.query(exits), PATIENCE)
     # The job's book goes on being written, with the dead rank carried over.

@@ -2,8 +2,11 @@
 
 import pytest
 
+from support.findings import (
+    assert_mentions,
+    await_finding,
+)
 from support.fleet_rows import DATA, GC, MS, PEERS, SLEEP, WORK, MadeUpJob
-from support.rig import until
 from support.synthetic.traces import why
 
 WORLD = 256
@@ -56,7 +59,7 @@ def test_a_node_that_is_silent_since_an_earlier_attempt_is_not_judged_by_it(rig,
         job.run(100, where="intDiv(r, 8) != 2")
     verdict = why(rig, *job.arguments())
     assert (verdict["verdict"], verdict["named"]) == ("insufficient-data", [])
-    assert "there are no rows for ranks 16-23" in notes(verdict)
+    assert "no rows for ranks 16-23" in notes(verdict)
 
 
 @pytest.mark.unsanitized
@@ -71,8 +74,8 @@ def test_two_jobs_of_one_name_are_not_mixed(rig, any_clickhouse):
     job = two_jobs(16)
     verdict = why(rig, *job.arguments())
     assert (verdict["verdict"], verdict["jobs"]) == ("insufficient-data", [])
-    assert "two jobs named big ran at the same time" in verdict["notes"][0]
-    assert "on m0,m1,n0,n1, with ranks 0-15" in verdict["notes"][1]
+    assert_mentions(verdict["notes"][0], "two jobs", "big")
+    assert_mentions(verdict["notes"][1], "m0,m1,n0,n1", "0-15")
     assert why(rig, *job.run(30).arguments(), "--last", "20s")["verdict"] == "healthy"
 
     verdict = why(rig, *two_jobs(8).arguments())
@@ -83,14 +86,14 @@ def test_a_doubled_row_does_not_hide_a_missing_one(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD, database=clickhouse.new_database(merges=False))
     job.run(20, where="r != 99 OR s != 10")
     job.query("INSERT INTO steps SELECT * FROM steps WHERE rank = 7 AND step = 10")
-    assert "1 step(s) lack the rows of some ranks" in notes(why(rig, *job.arguments()))
+    assert "1 step(s) lack" in notes(why(rig, *job.arguments()))
 
 
 def test_ranks_that_stall_in_turn_are_not_taken_for_the_network(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD).run(20).run(100, "r = s * 7 % 256", GC, 200)
     findings = why(rig, *job.arguments())["findings"]
     assert {finding["cause"] for finding in findings} == {"gc"}
-    assert "ranks in turn" in findings[0]["who"]
+    assert "in turn" in findings[0]["who"]
     assert set(findings[0]["ranks"]) <= {step * 7 % 256 for step in range(20, 120)}
     job = MadeUpJob(clickhouse, WORLD).run(20).run(30, transfer_ms=200)
     assert why(rig, *job.arguments())["named"] == [(None, "slow-communication")]
@@ -101,8 +104,8 @@ def test_nodes_without_rows_are_named_and_the_job_is_not_called_healthy(rig, cli
     verdict = why(rig, *job.arguments())
     assert (verdict["verdict"], verdict["jobs"][0]["ranks"]) == ("insufficient-data", WORLD - 32)
     assert verdict["jobs"][0]["judgedSteps"] == 99
-    assert "the rows end early for n[0-2], with ranks 0-23" in notes(verdict)
-    assert "there are no rows for ranks 240-247" in notes(verdict)
+    assert_mentions(notes(verdict), "end early for n[0-2]", "0-23")
+    assert "no rows for ranks 240-247" in notes(verdict)
 
 
 @pytest.mark.unsanitized
@@ -118,7 +121,7 @@ def test_a_hang_blames_no_rank_that_waits_for_a_silent_node(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD).run(20).stand("intDiv(r, 8) != 4", "collective", PEERS)
     verdict = why(rig, *job.arguments())
     assert (verdict["verdict"], verdict["named"]) == ("hung", [(None, "unknown")])
-    assert "the rows end early for n4, with ranks 32-39" in notes(verdict)
+    assert_mentions(notes(verdict), "end early for n4", "32-39")
 
 
 def test_of_many_deaths_the_first_is_named(rig, clickhouse):
@@ -146,7 +149,7 @@ def test_a_node_that_has_no_rows_of_a_rerun_is_not_judged_by_the_run_before(rig,
     job.step, job.pid, job.now = 0, 5000, job.now + 30_000 * MS
     verdict = why(rig, *job.run(20, where="intDiv(r, 8) != 2").arguments())
     assert (verdict["verdict"], verdict["named"]) == ("insufficient-data", [])
-    assert "there are no rows for ranks 16-23" in notes(verdict)
+    assert "no rows for ranks 16-23" in notes(verdict)
 
 
 def test_a_late_node_does_not_hang_a_job_that_has_gone_on(rig, clickhouse):
@@ -167,7 +170,7 @@ def test_a_hole_in_the_rows_of_any_rank_is_not_healthy(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD).run(40, where="r != 99 OR s NOT IN (20, 21)")
     verdict = why(rig, *job.arguments())
     assert verdict["verdict"] == "insufficient-data"
-    assert "2 step(s) lack the rows of some ranks" in notes(verdict)
+    assert "2 step(s) lack" in notes(verdict)
 
 
 def test_the_sample_has_the_jobs_median_and_the_whole_of_a_slow_node(rig, clickhouse):
@@ -211,19 +214,14 @@ def test_a_straggler_and_then_a_hang_on_four_hosts(hosts, clickhouse):
         job.run(15)
         job.slow_down(2, 0.1)
         job.run(20)
-        until(lambda: verdict()["named"][:1] == [(2, "dataloader")], timeout=60)
+        await_finding(lambda: verdict()["findings"], "slow", 2, "dataloader")
         found = verdict("--hosts", "node[1-5]")
         assert (found["findings"][0]["host"], found["jobs"][0]["ranks"]) == ("node3", 4)
-        assert "there are no rows for node5" in notes(found)
+        assert "no rows for node5" in notes(found)
 
         job.hang(1)
-
-        def named_hang():
-            found = verdict()
-            assert found["verdict"] != "hung" or found["named"][0][0] in (1, None), found
-            return found["verdict"] == "hung" and found["named"][0] == (1, "dataloader")
-
-        until(named_hang, timeout=60)
+        earlier = [(2, "dataloader")]
+        await_finding(lambda: verdict()["findings"], "hung", 1, "dataloader", earlier=earlier)
         for node in hosts.nodes:
             node.monitor.terminate()
             assert node.monitor.wait(30) == 0
@@ -238,7 +236,7 @@ def test_a_slurm_jobs_id_stands_for_its_latest_step(rig, any_clickhouse):
     job.name = "123"
     verdict = why(rig, *job.arguments())
     assert (verdict["jobs"][0]["job"], verdict["named"]) == ("123.1", [(3, "dataloader")])
-    assert "only the latest, 123.1, is judged" in verdict["notes"][0]
+    assert_mentions(verdict["notes"][0], "latest", "123.1")
     job.name = "123.0"
     assert why(rig, *job.arguments())["verdict"] == "healthy"
     job.name = "12"

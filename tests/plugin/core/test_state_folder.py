@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 
 from support.clickhouse_sink import Sink
+from support.findings import (
+    await_finding,
+    logged,
+)
 from support.live_job import ALL_TRIGGERS, await_incident
 from support.needs import ROOT, need_root
 from support.rig import ALICE, BOB, as_user, script
@@ -17,6 +21,7 @@ ONCALL = 61050
 NAMES = [f"incident-2026010{day}T000000.000Z-hung-secret.uid7.pb" for day in (1, 2, 3)]
 DIES = """
     rankscope.register(job="secret", timeout=30)
+    real_time()
     for _ in range(8): time.sleep(0.01); rankscope.step()
     with rankscope.range("work"): os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -55,6 +60,7 @@ def test_a_trace_is_saved_outside_the_sockets_folder_where_only_the_group_may_li
     rig.state_home().mkdir()
     monitor = rig.serve(*ALL_TRIGGERS, "--group", ONCALL, bpf=True, umask=0o077)
     assert rig.trainer(DIES).wait() == -signal.SIGKILL
+    await_finding(lambda: logged(monitor), "failed", 0, "died")
     path = await_incident(monitor, "failed")
     assert rig.folder not in path.parents
     assert (mode(path.parent), path.parent.stat().st_gid) == (0o750, ONCALL)

@@ -15,6 +15,10 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from support.findings import (
+    await_finding,
+    findings_in_metrics,
+)
 from support.live_job import start_job
 from support.metrics import ANY_PORT, fetch, port_of, values
 from support.needs import ROOT, need_program, need_root
@@ -301,8 +305,10 @@ def test_prometheus_alerts_on_a_real_fault_and_fills_the_dashboard(rig):
     dribbler = socket.create_connection(("127.0.0.1", port_of(monitor)), 60)
     name = 'a "b"\\\né'
     start_job(rig, name).stdin.write(b"slow_loader()\n")
-    firing = 'ALERTS{alertstate="firing", alertname="RankscopeRankSlow", cause="dataloader"}'
-    [alert] = until(lambda: ask(firing), 90)
+    firing = 'ALERTS{alertstate="firing", alertname="RankscopeRankSlow"}'
+    for query in "rankscope_finding_cost_seconds", firing:
+        await_finding(lambda q=query: findings_in_metrics(ask(q)), "slow", 1, "dataloader")
+    [alert] = ask(firing)
     assert (alert["training_job"], alert["rank"], alert["job"]) == (name, "1", "rankscope")
 
     dashboard = json.loads((SHIPPED / "grafana-dashboard.json").read_text())

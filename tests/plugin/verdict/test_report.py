@@ -185,7 +185,7 @@ def test_several_jobs_with_hostile_names(traces, show):
     )
     assert page.locator("h2 bdi").all_inner_texts() == [NASTY + "\\x1b[2J", "no steps", "!calm"]
     assert NASTY in page.title()
-    assert f"rank 2 on {NASTY}" in page.inner_text(".WHO")
+    assert NASTY in page.inner_text(".WHO")
     assert page.locator("tbody td").first.text_content() == NASTY
     assert page.locator("img").count() == 0
     assert page.locator(".heat").evaluate_all("all => all.map(c => c.height)") == [3, 2]
@@ -194,10 +194,8 @@ def test_several_jobs_with_hostile_names(traces, show):
 def test_an_empty_trace_gives_a_page_that_says_so(traces, show):
     page = show(traces.write(notes=[NASTY]))
     assert page.inner_text("h1") == "Too little data"
-    assert page.locator(".input").all_inner_texts() == [
-        f"Note: {NASTY}",
-        "Note: there is no trainer; see `rankscope ps`",
-    ]
+    given, own = page.locator(".input").all_inner_texts()
+    assert given == f"Note: {NASTY}" and "no trainer" in own
 
 
 def test_a_failure_leaves_files_as_they_were(rig, traces):

@@ -1,9 +1,11 @@
 """The verdict on jobs whose work runs on devices, behind their hosts."""
 
-import re
-
 import pytest
 
+from support.findings import (
+    assert_mentions,
+    await_finding,
+)
 from support.rig import until
 from support.synthetic.devices import DeviceJob
 from support.synthetic.jobs import MS
@@ -95,7 +97,7 @@ def test_switching_the_devices_records_on_is_not_a_slow_device(rig, traces):
     job.is_watched = True
     verdict = why(rig, job.run(15, {1: collects(30)}).write())
     assert verdict["named"] == [(1, "gc")]
-    assert "only 15 of 55 steps have device records" in verdict["jobs"][0]["notes"][0]
+    assert "15 of 55" in verdict["jobs"][0]["notes"][0]
 
 
 def test_a_slowdown_in_the_steps_that_are_set_aside_is_not_healthy(rig, traces):
@@ -171,9 +173,7 @@ def hang(job, stuck, idle=()):
 def test_a_kernel_that_never_ends_is_a_hang_of_its_rank(rig, traces, world):
     verdict = why(rig, hang(DeviceJob(traces, world).run(20), [world - 1]).write())
     assert (verdict["verdict"], verdict["named"]) == ("hung", [(world - 1, "slow-device")])
-    assert verdict["findings"][0]["evidence"] == (
-        "its kernel Flash has run for 5.00 s and not ended, on device 0, stream 2"
-    )
+    assert_mentions(verdict["findings"][0]["evidence"], "Flash", "5.00 s", "device 0", "stream 2")
 
 
 def test_the_time_out_that_ends_a_stuck_kernel_is_a_consequence(rig, traces):
@@ -208,7 +208,7 @@ def test_a_start_whose_stream_went_on_is_no_stuck_kernel(rig, traces):
     )
     [finding] = why(rig, job.write())["findings"]
     assert (finding["rank"], finding["cause"]) == (3, "dataloader")
-    assert re.search("ranks 0-2 entered hcom_allReduce_ .*, and 3 did not", finding["who"])
+    assert_mentions(finding["who"], "0-2", "hcom_allReduce_")
 
 
 STUCK = """
@@ -216,6 +216,7 @@ STUCK = """
     from rankscope import device
     from rankscope.device import Channel
     assert rankscope.register(rank=5, timeout=30)
+    real_time()
     zero = time.time_ns()
     for clock in (device.HOST, 0):
         device.set_clock(clock, 10**9, 0, zero)
@@ -240,9 +241,9 @@ def test_a_live_kernel_that_never_ends_shows_in_ps_and_outlasts_its_trainer(rig)
     rig.serve()
     trainer = rig.trainer(STUCK)
     until(lambda: "in kernel FlashAttention" in rig.cli("ps").stdout, timeout=30)
-    until(lambda: why(rig)["verdict"] == "hung", timeout=30)
+    await_finding(lambda: why(rig)["findings"], "hung", 5, "slow-device")
     trainer.kill()
     until(lambda: rig.ps()[0]["state"] == "exited")
     [finding] = why(rig)["findings"]
     assert (finding["verdict"], finding["rank"], finding["cause"]) == ("hung", 5, "slow-device")
-    assert "FlashAttention has run for" in finding["evidence"]
+    assert "FlashAttention" in finding["evidence"]

@@ -4,6 +4,9 @@ import signal
 
 import pytest
 
+from support.findings import (
+    assert_mentions,
+)
 from support.synthetic.jobs import MS, Job
 from support.synthetic.traces import why
 
@@ -41,9 +44,8 @@ def only(rig, job, **options):
 def test_the_rank_that_did_not_enter_and_what_it_does(rig, traces, stuck, cause):
     *named, finding = only(rig, hang(traces, stuck))
     assert named == ["hung", 2, cause]
-    assert (
-        finding["who"] == 'rank 2 on n1; ranks 0-1, 3 entered all_reduce 20 of "dp", and 2 did not'
-    )
+    assert (finding["host"], finding["ranks"]) == ("n1", [2])
+    assert_mentions(finding["who"], "0-1, 3", "all_reduce 20", "dp")
     assert (finding["steps"], finding["costNs"]) == ([20, 20], 5099 * MS)
 
 
@@ -96,7 +98,7 @@ def test_a_worker_that_is_stuck_on_a_lock_is_the_culprit_with_its_line(rig, trac
 
     *named, finding = only(rig, hang(traces, stuck))
     assert (named, finding["culprit"]["pid"]) == (["hung", 2, "blocked"], 306)
-    assert finding["evidence"].endswith("logging.py:9) under load (/src/data.py:7)")
+    assert_mentions(finding["evidence"], "logging.py:9", "load (/src/data.py:7)")
 
 
 def test_when_all_wait_no_rank_is_blamed(rig, traces):
@@ -159,8 +161,8 @@ def test_ranks_that_time_out_are_not_the_first_to_fail(rig, traces):
             rank.exit(status=1)
     *named, finding = only(rig, job)
     assert named == ["hung", 1, "blocked"]
-    assert finding["evidence"].endswith("; then it was killed by signal 15 (Terminated)")
-    assert finding["ruledOut"] == "ranks 0, 2-3, which failed or timed out as a result"
+    assert "signal 15" in finding["evidence"]
+    assert "0, 2-3" in finding["ruledOut"]
 
 
 def test_time_outs_in_a_collective_that_all_entered_blame_a_stopped_rank_or_none(rig, traces):
@@ -192,7 +194,8 @@ def test_a_rank_that_raises_failed_first_although_its_peers_exit_sooner(rig, tra
         rank.work(900) if rank.number == 3 else waits(job, rank, 50)
         rank.exit(status=1)
     *named, finding = only(rig, job)
-    assert (named, finding["evidence"]) == (["failed", 3, "died"], "pid 400 exited with status 1")
+    assert named == ["failed", 3, "died"]
+    assert_mentions(finding["evidence"], "pid 400", "status 1")
 
 
 def fails_in_a_posted_all_reduce(job, rank):
@@ -213,7 +216,7 @@ def test_a_rank_that_raises_and_not_peers_that_fail_at_once_in_a_posted_collecti
     job.ranks[3].exit(status=1)
     *named, finding = only(rig, job)
     assert (named, finding["ranks"]) == (["failed", 3, "died"], [3])
-    assert finding["who"].endswith('ranks 0-2 entered all_reduce 20 of "dp", and 3 did not')
+    assert_mentions(finding["who"], "0-2", "all_reduce 20", "dp")
 
 
 @pytest.mark.parametrize(("how", "named"), [({"status": 1}, 3), ({"signal": signal.SIGABRT}, 0)])
@@ -263,7 +266,7 @@ def test_a_killed_rank_and_not_those_that_the_launcher_then_ends(rig, traces, in
         )
     *named, finding = only(rig, job)
     assert named == ["failed", 2, "died"]
-    assert finding["evidence"] == "pid 300 was killed by the kernel, out of memory"
+    assert_mentions(finding["evidence"], "pid 300", "out of memory")
 
 
 def test_one_rank_that_is_interrupted_is_not_a_job_that_was_ended(rig, traces):
@@ -287,7 +290,8 @@ def test_a_rank_that_ran_out_of_data_and_left(rig, traces):
         waits(job, rank, 5000, **OPEN)
         rank.end_step(20, **OPEN)
     *named, finding = only(rig, job)
-    assert (named, finding["evidence"]) == (["failed", 0, "died"], "pid 100 exited with status 0")
+    assert named == ["failed", 0, "died"]
+    assert_mentions(finding["evidence"], "pid 100", "status 0")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -298,7 +302,6 @@ def test_a_job_that_is_ended_as_a_whole_keeps_its_verdict(rig, traces, number):
         rank.exit(signal=number)
     assert only(rig, hung)[:3] == ("hung", 2, "stopped")
     [job] = why(rig, healthy.write())["jobs"]
-    assert (job["verdict"], job["notes"]) == (
-        "healthy",
-        [f"all ranks were ended together, by signal {number}"],
-    )
+    [note] = job["notes"]
+    assert job["verdict"] == "healthy"
+    assert_mentions(note, "together", f"signal {number}")

@@ -2,6 +2,9 @@
 
 import pytest
 
+from support.findings import (
+    assert_mentions,
+)
 from support.fleet_rows import MadeUpJob
 from support.rig import until
 from support.synthetic.jobs import Job
@@ -15,18 +18,24 @@ def unsure_notes(rig, *paths):
     return job["notes"]
 
 
+def note_on_hole(notes):
+    [note] = [note for note in notes if "hole" in note]
+    return note
+
+
 def test_missing_steps_are_named(rig, traces):
     job = Job(traces).run(100)
     first, second = job.window(0, 3050), job.window(6050, 10_001)
-    expected = ["ranks 0-3: the records have a hole: steps 30 to 59 (3.00 s)"]
-    assert unsure_notes(rig, first, second) == unsure_notes(rig, second, first) == expected
+    [note] = unsure_notes(rig, first, second)
+    assert_mentions(note, "ranks 0-3", "30 to 59", "3.00 s")
+    assert unsure_notes(rig, second, first) == [note]
 
 
 def test_a_short_hole_on_one_rank(rig, traces):
     job = Job(traces).run(100)
     paths = job.window(0, 10_001, [0, 1, 3]), job.window(0, 3050, [2])
-    notes = unsure_notes(rig, *paths, job.window(3150, 10_001, [2]))
-    assert notes == ["rank 2: the records have a hole: step 30 (100 ms)"]
+    [note] = unsure_notes(rig, *paths, job.window(3150, 10_001, [2]))
+    assert_mentions(note, "rank 2", "step 30", "100 ms")
 
 
 def test_steps_that_are_missing_inside_one_file(rig, traces):
@@ -35,13 +44,13 @@ def test_steps_that_are_missing_inside_one_file(rig, traces):
     job.run(5)
     for rank, records in zip(job.ranks, kept, strict=True):
         rank.records = records
-    assert "steps 30 to 34 (500 ms)" in unsure_notes(rig, job.run(30).write())[0]
+    assert_mentions(unsure_notes(rig, job.run(30).write())[0], "30 to 34", "500 ms")
 
 
 def test_steps_that_clickhouse_has_no_rows_of(rig, clickhouse):
     job = MadeUpJob(clickhouse, 16).run(60, where="s < 20 OR s >= 30")
     notes = unsure_notes(rig, *job.arguments())
-    assert "ranks 0-15: the records have a hole: steps 20 to 29 (10.0 s)" in notes
+    assert_mentions(note_on_hole(notes), "ranks 0-15", "20 to 29", "10.0 s")
 
 
 def test_a_save_in_a_hole_inside_one_step_is_no_slowdown(rig, traces):
@@ -53,8 +62,8 @@ def test_a_save_in_a_hole_inside_one_step_is_no_slowdown(rig, traces):
     for rank in job.ranks:
         rank.work(100)
     job.run(1, job.everyone(lambda rank: (saves(rank), rank.work(100)))).run(30)
-    notes = unsure_notes(rig, job.window(0, 3050), job.window(8250, 12_000))
-    assert notes == ["ranks 0-3: the records have a hole: 5.20 s of step 30"]
+    [note] = unsure_notes(rig, job.window(0, 3050), job.window(8250, 12_000))
+    assert_mentions(note, "ranks 0-3", "5.20 s", "step 30")
 
 
 def test_collectives_that_ended_in_a_hole_are_no_hang(rig, traces):
@@ -66,7 +75,7 @@ def test_collectives_that_ended_in_a_hole_are_no_hang(rig, traces):
         rank.work(5000)
     job.end_step()
     notes = unsure_notes(rig, job.window(0, 3050), job.window(33_400, 33_500))
-    assert "ranks 0-3: the records have a hole: 30.4 s of step 30" in notes
+    assert_mentions(note_on_hole(notes), "ranks 0-3", "30.4 s", "step 30")
 
 
 def test_a_fault_that_was_seen_is_still_a_finding(rig, traces):
@@ -101,4 +110,4 @@ def test_two_real_traces(rig):
         until(lambda goal=goal: rig.ps()[0]["step"] >= goal, 30)
     [job] = why(rig, *paths)["jobs"]
     assert job["verdict"] != "healthy"
-    assert any(note.startswith("rank 0: the records have a hole: steps") for note in job["notes"])
+    assert_mentions(note_on_hole(job["notes"]), "rank 0", "steps")

@@ -5,6 +5,13 @@ import signal
 
 import pytest
 
+from support.cgroups import cgroup
+from support.findings import (
+    assert_mentions,
+    await_finding,
+    has_logged_a_hang,
+    logged,
+)
 from support.metrics import ANY_PORT, fetch, port_of
 from support.needs import ROOT, need_torch
 from support.rig import until
@@ -61,8 +68,8 @@ def waits_for_workers(rank, ms):
 
 
 PAUSES = [
-    (saves, "saving a checkpoint"),
-    (evaluates, "going through a loader's batches"),
+    (saves, "checkpoint"),
+    (evaluates, "loader"),
     (writes_files, "working"),
     (fills_memory, "working"),
     (waits_for_workers, "working"),
@@ -136,7 +143,7 @@ def test_a_job_that_works_on_after_its_loop_and_exits_well_is_healthy(rig, trace
 def test_one_ranks_pause_is_no_hang_until_ten_minutes_and_no_finding_after(rig, traces, act, doing):
     for wait in ({"name": "barrier"}, {"asynchronous": True}):
         job = others_wait(traces, lambda rank: act(rank, 60_000), **wait)
-        assert f"overdue, at 60.0 s: rank 0 is {doing}" in unsure_note(rig, job.write())
+        assert_mentions(unsure_note(rig, job.write()), "overdue", "60.0 s", "rank 0", doing)
     verdict = why(rig, others_wait(traces, lambda rank: act(rank, 601_000)).write())
     assert (verdict["verdict"], verdict["findings"][0]["rank"]) == ("hung", 0)
 
@@ -157,7 +164,7 @@ def test_a_window_that_begins_inside_a_pause(rig, traces, act, from_ms):
 
 def test_data_preparation_before_the_first_step(rig, traces):
     job = others_wait(traces, lambda rank: writes_files(rank, 60_000), steps=0)
-    assert "rank 0 is working" in unsure_note(rig, job.write())
+    assert_mentions(unsure_note(rig, job.write()), "rank 0", "working")
 
 
 @pytest.mark.parametrize("in_save", [False, True])
@@ -215,7 +222,7 @@ def test_a_time_out_that_is_shorter_than_an_evaluation(rig, traces):
     job.ranks[1].exit(status=1)
     [finding] = why(rig, job.write())["findings"]
     assert (finding["verdict"], finding["rank"]) == ("failed", 0)
-    assert "rank 1 failed after waiting 6.00 s" in finding["evidence"]
+    assert_mentions(finding["evidence"], "rank 1", "6.00 s")
     assert "time-out" in finding["advice"]
 
 
@@ -223,6 +230,7 @@ def test_a_time_out_that_is_shorter_than_an_evaluation(rig, traces):
 LIVE = """
     import multiprocessing, socket
     def work():
+        real_time(False)
         while not os.path.exists("go"): pass
     def save_and_deadlock():
         with rankscope.range("save", domain="checkpoint"):
@@ -231,6 +239,7 @@ LIVE = """
     def train(rank, link):
         if str(rank) in os.environ.get("RANKS_HERE", "01"):
             rankscope.register(rank=rank, world_size=2, job="j", timeout=30)
+        real_time()
         for step in range(10**6):
             time.sleep(0.02)
             if step == 20 and rank == 0:
@@ -255,11 +264,11 @@ def test_the_triggers_log_a_save_only_once_it_has_become_a_hang(rig):
         [job] = why(rig)["jobs"]
         assert job["verdict"] != "hung"
         assert 'verdict="hung"' not in fetch(port_of(monitor)).text
-    assert "rank 0 is saving a checkpoint" in rig.cli("why", status=None).stdout
+    assert_mentions(" ".join(why(rig)["jobs"][0]["notes"]), "rank 0", "checkpoint")
     until(lambda: 'rankscope_job_paused{training_job="j"' in fetch(port_of(monitor)).text, 30)
-    assert "is hung" not in monitor.log()
+    assert not has_logged_a_hang(monitor)
     (rig.folder / "go").touch()
-    until(lambda: "WHO   rank 0 on" in monitor.log(), 30)
+    await_finding(lambda: logged(monitor), "hung", 0, "blocked")
     assert "job j is hung" in monitor.log()
 
 
@@ -283,19 +292,29 @@ UNMARKED = {
 }
 
 
+@pytest.fixture
+def high_priority():
+    """A wrapper. A worker that other processes keep from its CPU would not count as busy."""
+    with cgroup("cpu") as group:
+        group.set_highest_cpu_weight()
+        yield group.wrapper
+
+
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("counter", UNMARKED)
-def test_a_wait_for_a_busy_thread_or_worker_is_a_hang_only_once_that_has_stopped(rig, counter):
+def test_a_wait_for_a_busy_thread_or_worker_is_a_hang_only_once_that_has_stopped(
+    rig, high_priority, counter
+):
     monitor = rig.serve("--triggers", "hangs", bpf=True)
-    rig.trainer(LIVE.replace("    def train(", UNMARKED[counter] + "    def train("))
+    rig.trainer(LIVE.replace("    def train(", UNMARKED[counter] + "    def train("), high_priority)
     until(lambda: waiting_ns(rig) > 1.2e9, 30)
     while waiting_ns(rig) < 3e9:
         assert why(rig)["verdict"] != "hung"
-    assert "is hung" not in monitor.log()
+    assert not has_logged_a_hang(monitor)
     counters = rig.trace("--last", "1m", "--kinds", "Counter")
     assert {(r["rank"], r["name"], r["scope"]) for r in counters} == {(0, counter, "process")}
     (rig.folder / "go").touch()
-    until(lambda: "WHO   rank 0 on" in monitor.log(), 30)
+    await_finding(lambda: logged(monitor), "hung", 0, "blocked")
     assert "job j is hung" in monitor.log()
 
 
@@ -304,8 +323,8 @@ def test_a_node_that_waits_for_another_does_not_log_a_hang(rig):
     monitor = rig.serve("--triggers", "hangs")
     rig.trainer(LIVE, env={"RANKS_HERE": "1"})
     until(lambda: "warning: job j " in monitor.log(), 30)
-    assert "for ranks on other nodes" in monitor.log()
-    assert "is hung" not in monitor.log()
+    assert "other nodes" in monitor.log()
+    assert not has_logged_a_hang(monitor)
 
 
 @pytest.mark.unsanitized

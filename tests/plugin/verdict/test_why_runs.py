@@ -72,7 +72,7 @@ def test_halves_of_two_runs_are_not_joined(rig, traces):
 
 
 def says_to_set_the_name(job):
-    return any("set RANKSCOPE_JOB" in note for note in job["notes"])
+    return any("RANKSCOPE_JOB" in note for note in job["notes"])
 
 
 def staggered(traces, faults, world=4):

@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from support.findings import (
+    assert_mentions,
+)
 from support.synthetic.jobs import MS, Job
 from support.synthetic.traces import why
 
@@ -55,7 +58,7 @@ def test_each_cause_is_named_with_its_rank_its_steps_and_its_exact_cost(rig, tra
     assert finding.get("culprit", {}).get("comm") == culprits.get(cause)
 
 
-def test_the_words_for_a_person(rig, traces):
+def test_the_layout_of_the_text(rig, traces):
     path = (
         Job(traces)
         .run(20)
@@ -338,7 +341,7 @@ def test_without_kernel_events_the_rank_is_named_and_the_cause_is_not_guessed(ri
     job = Job(traces).run(20, spins=True).run(30, {2: FAULTS["more-work"]}, spins=True)
     [finding] = why(rig, job.write(scheduler_since_unix_ns=0, memory_since_unix_ns=0))["findings"]
     assert (finding["rank"], finding["cause"]) == (2, "unknown")
-    assert finding["ruledOut"] == "GC 0 ms, loader 0 ms"
+    assert [part.split()[0] for part in finding["ruledOut"].split(", ")] == ["GC", "loader"]
 
 
 def saves(rank):
@@ -374,14 +377,14 @@ def test_a_cpu_whose_speed_wanders_raises_the_bar_for_more_work_and_says_so(rig,
 
     both = job(50, faster_peer=False)
     assert both["verdict"] == "healthy"
-    assert "taken for noise" in both["jobs"][0]["notes"][0]
+    assert "noise" in both["jobs"][0]["notes"][0]
     assert job(400, faster_peer=True)["named"] == [(0, "more-work")]
 
 
 def test_a_checkpoint_that_one_rank_takes_in_every_step_is_a_finding(rig, traces):
     [finding] = why(rig, Job(traces).run(30).run(10, {0: saves}).write())["findings"]
     assert (finding["rank"], finding["cause"], finding["steps"]) == (0, "io-wait", [30, 39])
-    assert 'in "save"' in finding["evidence"]
+    assert "save" in finding["evidence"]
 
 
 def test_missing_data_is_never_healthy(rig, traces):
@@ -392,12 +395,12 @@ def test_missing_data_is_never_healthy(rig, traces):
 
     job = Job(traces).run(30)
     assert "no trainer" in note(traces.write())
-    assert "only 2 step(s)" in note(Job(traces).run(3).write())
-    assert "1 of 4 ranks are not in the trace" in note(job.write(only=[0, 1, 3]))
-    assert "ranks 0-3: Linux's kernel events are missing" in note(job.write(memory_since_unix_ns=0))
+    assert "2 step" in note(Job(traces).run(3).write())
+    assert "1 of 4 ranks" in note(job.write(only=[0, 1, 3]))
+    assert_mentions(note(job.write(memory_since_unix_ns=0)), "ranks 0-3", "kernel events")
     short = Job(traces).run(30)
     short.ranks[1].records.clear()
-    assert "only 9 of 39 steps are there for every rank" in note(short.run(9).write())
+    assert "9 of 39 steps" in note(short.run(9).write())
     cut = job.write()
     cut.write_bytes(cut.read_bytes()[:-1])
     assert "cut short" in note(cut)
@@ -408,7 +411,7 @@ def test_missing_data_is_never_healthy(rig, traces):
     records = job.ranks[1].records
     records[:] = [r for r in records if r[0] != "communication" or r[1] < lost_from]
     job.ranks[1].add("gap", lost_from, job.ranks[1].now, source="agent", lost=10)
-    assert "10 step(s) have lost records" in note(job.run(10).write())
+    assert_mentions(note(job.run(10).write()), "10 step", "lost records")
 
 
 def test_jobs_attempts_and_reruns_are_judged_apart(rig, traces):

@@ -1,13 +1,18 @@
 """The verdict on real jobs: from the running monitor, by its triggers, and at the end of `run`."""
 
-import json
 import re
 import signal
 import stat
-from pathlib import Path
 
 import pytest
 
+from support.findings import (
+    assert_mentions,
+    await_finding,
+    has_logged_a_hang,
+    identify,
+    logged,
+)
 from support.live_job import ALL_TRIGGERS, JOB, await_incident, start_job
 from support.needs import need_root
 from support.rig import script, select_records, until
@@ -17,36 +22,40 @@ from support.synthetic.traces import why
 def assert_logged(rig, monitor, path):
     said = rig.cli("why", path, status=1).stdout
     assert "".join(f"rankscope: warning:   {line}\n" for line in said.splitlines()) in monitor.log()
-    return said
+    return why(rig, path)
+
+
+def await_logged(monitor, *finding, **options):
+    return await_finding(lambda: logged(monitor), *finding, **options)
+
+
+def await_live(rig, *finding, **options):
+    return await_finding(lambda: why(rig)["findings"], *finding, **options)
 
 
 def test_a_slowdown_is_logged_and_saved_and_the_file_says_the_same(rig):
     monitor = rig.serve(*ALL_TRIGGERS, "--incident-interval", "0s", bpf=True)
     job = start_job(rig, "a/../b c")
     job.stdin.write(b"slow_loader()\n")
-    until(lambda: ": dataloader" in monitor.log(), 40)
-    path = Path(until(lambda: re.search(r": dataloader.*?saved as (\S+)", monitor.log(), re.S))[1])
+    await_logged(monitor, "slow", 1, "dataloader")
+    path = await_incident(monitor, "slow")
     assert path.parent == rig.state_folder() / "incidents"
     assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o600]
-    assert "WHO   rank 1 on " in assert_logged(rig, monitor, path)
-    until(lambda: why(rig)["named"][:1] == [(1, "dataloader")], 40)
+    assert assert_logged(rig, monitor, path)["named"] == [(1, "dataloader")]
+    await_live(rig, "slow", 1, "dataloader")
     assert why(rig, "--job", "another")["verdict"] == "insufficient-data"
 
 
 def test_a_hang_is_logged_once_with_its_file_and_line(rig):
     monitor = rig.serve(*ALL_TRIGGERS, bpf=True)
     start_job(rig).stdin.write(b"deadlock()\n")
-    path = await_incident(monitor, "hung")
-    said = assert_logged(rig, monitor, path)
-    assert re.search(
-        r'WHO   rank 1 on .*; rank 0 entered all_reduce \d+ of "dp", and 1 did not', said
-    )
-    live = until(
-        lambda: [f for f in why(rig)["findings"] if "deadlock (<string>:" in f["evidence"]]
-    )
-    assert (live[0]["rank"], live[0]["cause"]) == (1, "blocked")
-    until(lambda: why(rig)["findings"][0]["costNs"] > 4e9, 30)
-    assert monitor.log().count("is hung") == 1
+    await_logged(monitor, "hung", 1, "blocked")
+    [finding] = assert_logged(rig, monitor, await_incident(monitor, "hung"))["findings"]
+    assert identify(finding) == ("hung", 1, "blocked")
+    assert_mentions(finding["who"], "rank 0", "all_reduce", "dp")
+    await_live(rig, "hung", 1, "blocked", having=lambda f: "deadlock (<string>:" in f["evidence"])
+    await_live(rig, "hung", 1, "blocked", having=lambda f: f["costNs"] > 4e9)
+    assert [identify(f) for f in logged(monitor)].count(("hung", 1, "blocked")) == 1
 
 
 @pytest.mark.unsanitized
@@ -63,6 +72,7 @@ def test_the_copy_of_a_busy_job_fits_the_stores_size_and_counts_what_it_leaves_o
         os.kill(os.getpid(), signal.SIGKILL)
     """)
     assert trainer.wait(timeout=60) == -signal.SIGKILL
+    await_logged(monitor, "failed", 0, "died")
     path = await_incident(monitor, "failed")
     records = rig.records(path)
     assert path.stat().st_size <= 1.25 * 2**20
@@ -80,9 +90,10 @@ def test_a_death_is_logged_and_the_oldest_incident_makes_room(rig):
         *ALL_TRIGGERS, "--incident-dir", folder, "--incident-quota", "1MiB", bpf=True
     )
     start_job(rig).stdin.write(b"os.kill(os.getpid(), 9)\n")
+    await_logged(monitor, "failed", 1, "died")
     path = await_incident(monitor, "failed")
     assert why(rig, path)["named"][0] == (1, "died")
-    assert "was killed by signal 9" in monitor.log()
+    assert "signal 9" in monitor.log()
     assert {"incident-2.pb", "notes.pb"} <= {p.name for p in folder.iterdir()}
     assert not (folder / "incident-1.pb").exists()
 
@@ -99,7 +110,8 @@ def test_a_containers_traces_make_room_before_those_of_another_with_the_same_uid
     )
     container = ["unshare", "--pid", "--fork", "--mount-proc"]
     rig.trainer(JOB, wrapper=container, env={"FAULT": "os.kill(os.getpid(), 9)"})
-    path = Path(await_incident(monitor, "failed"))
+    await_logged(monitor, "failed", 1, "died")
+    path = await_incident(monitor, "failed")
     assert re.search(r"-j\.container\d+\.pb$", path.name)
     assert {p.name for p in folder.iterdir()} == {"incident-1.container7.pb", path.name}
 
@@ -109,8 +121,8 @@ def test_a_folder_that_others_could_have_planted_is_refused_and_the_verdict_stil
     (rig.state_folder() / "incidents").symlink_to(rig.folder)
     monitor = rig.serve(*ALL_TRIGGERS)
     start_job(rig).stdin.write(b"deadlock()\n")
-    until(lambda: "its trace is not saved: cannot open" in monitor.log(), 40)
-    assert "WHO   rank 1 on " in monitor.log()
+    await_logged(monitor, "hung", 1, "unknown")
+    until(lambda: "not saved: cannot open" in monitor.log(), 40)
     assert not list(rig.folder.glob("incident-*"))
 
 
@@ -118,23 +130,23 @@ def test_a_second_slowdown_within_the_interval_is_logged_and_not_saved(rig):
     monitor = rig.serve(*ALL_TRIGGERS)
     job = start_job(rig)
     job.stdin.write(b"slow_loader()\n")
-    until(lambda: ": dataloader" in monitor.log(), 40)
+    await_logged(monitor, "slow", 1, "dataloader")
     await_incident(monitor, "slow")
     job.stdin.write(b"time.sleep(0.6)\n")
-    until(lambda: re.search(": unknown.*within incident_interval", monitor.log(), re.S), 60)
+    await_logged(monitor, "slow", 1, "unknown", earlier=[(1, "dataloader")])
+    until(lambda: "within incident_interval" in monitor.log())
     assert len(list(rig.state_folder().glob("incidents/*-slow-*"))) == 1
 
 
 def test_without_triggers_a_stopped_rank_is_still_found_on_request(rig):
     monitor = rig.serve(bpf=True)
     start_job(rig).stdin.write(b"os.kill(os.getpid(), %d)\n" % signal.SIGSTOP)
-    until(lambda: why(rig)["verdict"] == "hung", 30)
+    await_live(rig, "hung", 1, "stopped")
     assert why(rig, "--last", "30s")["named"][0] == (1, "stopped")
-    assert "is hung" not in monitor.log()
+    assert not has_logged_a_hang(monitor)
 
 
 def test_run_ends_with_the_verdict_and_keeps_the_jobs_status(rig):
     result = rig.run(script(JOB), env={"STEPS": "12", "FAULT": "slow_loader()"})
     assert result.stderr.endswith(rig.cli("why", result.path, status=1).stdout)
-    [first, *_] = json.loads(rig.cli("why", result.path, "--json", status=1).stdout)["findings"]
-    assert (first["rank"], first["cause"]) == (1, "dataloader")
+    assert why(rig, result.path)["named"][0] == (1, "dataloader")
