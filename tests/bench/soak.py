@@ -25,11 +25,11 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 from bench.costs.harness import BUILD, resident_mb
 
 from support import metrics
-from support.holdings import held_ids, threads
+from support.process_resources import held_ids, threads
 from support.rig import Rig, descriptors, until
 
 ROUND_S = 4
-# The store, the exited trainers and the incidents are full in a minute or two, the books in five.
+# The store, exited trainers and incidents are full in a minute or two, the step table in five.
 SETTINGS = ["--store-size", "2MiB", "--keep-exited", "1m", "--incident-quota", "1MiB"]
 SETTINGS += ["--triggers", "all", "--incident-interval", "20s", "--metrics", "127.0.0.1:0"]
 FILLED_S = 360

@@ -1,4 +1,4 @@
-/* A wall clock that is stepped under a trainer, an open trace and the books. */
+/* A wall clock that is stepped under a trainer, an open trace and the step table. */
 #include "tests/bpf/machine.h"
 
 #include <rankscope/agent.h>
@@ -46,7 +46,7 @@ static void train(void)
 static struct rankscope_client *open_trace(struct rankscope_trace_request request)
 {
     const struct rankscope_client_options options = {.size = sizeof(options),
-                                                     .timeout_ms = PATIENCE_NS / MS_NS};
+                                                     .timeout_ms = TIMEOUT_NS / MS_NS};
     struct rankscope_client *client;
 
     request.size = sizeof(request);
@@ -101,7 +101,7 @@ static void a_stepped_clock_loses_repeats_and_stretches_nothing(void **state)
         .metrics = on_metrics,
     };
     const struct rankscope_identity identity = {.size = sizeof(identity),
-                                                .timeout_ms = PATIENCE_NS / MS_NS};
+                                                .timeout_ms = TIMEOUT_NS / MS_NS};
     struct rankscope_client *across, *timed;
     struct rankscope_monitor *monitor;
 

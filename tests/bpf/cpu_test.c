@@ -45,14 +45,15 @@ static void time_on_the_cpu_agrees_with_the_threads_clock(void **state)
     work = release(trainer);
     stop_trace();
 
-    running_ns = wall_ns(&work) - tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work)).length_ns;
+    running_ns =
+        wall_ns(&work) - sum_records(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work)).length_ns;
     assert_times_agree("time on the CPU", running_ns, work.used.cpu_ns, 3);
 }
 
 static void check_run_delay(const char *what, enum action action, int turns)
 {
     struct child *trainer = start_trainer(usable_cpu(0));
-    struct tally spans;
+    struct totals spans;
     struct usage work;
 
     begin(start_bystander("spinner", usable_cpu(0)), DO_SPIN, 0);
@@ -65,7 +66,7 @@ static void check_run_delay(const char *what, enum action action, int turns)
     work = release(trainer);
     stop_trace();
 
-    spans = tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
+    spans = sum_records(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
     assert_agrees("off-CPU spans", spans.count, work.used.turns, 2);
     assert_int_equal(spans.throttled_ns, 0);
     assert_times_agree(what, spans.run_delay_ns, work.used.run_delay_ns, 3);
@@ -84,7 +85,8 @@ static void run_delay_after_waking_agrees_with_schedstat(void **state)
 static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
 {
     static const char *const names[] = {"small", "medium", "large"};
-    struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
+    struct child *trainer = start_trainer(usable_cpu(0)),
+                 *other_rank = start_trainer(usable_cpu(1));
     struct child *holders[COUNT_OF(names)];
     struct usage work, held[COUNT_OF(names)];
     const struct query *preempted = QUERY(trainer, RANKSCOPE_OFF_CPU, RANKSCOPE_PREEMPTED, &work);
@@ -95,7 +97,7 @@ static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
         holders[i] = start_bystander(names[i], usable_cpu(0));
     start_trace();
     begin(trainer, DO_SPIN, 0);
-    begin(innocent, DO_CYCLE, 0);
+    begin(other_rank, DO_CYCLE, 0);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         begin(holders[i], DO_BURN, (int64_t)(i + 1) * scaled(300 * MS_NS));
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -107,7 +109,7 @@ static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         assert_times_agree("a holder's share", held_ns(preempted, holders[i]->pid, names[i]),
                            wall_ns(&held[i]) - held[i].used.run_delay_ns, 10);
-        assert_int_equal(held_ns(QUERY(innocent), holders[i]->pid, names[i]), 0);
+        assert_int_equal(held_ns(QUERY(other_rank), holders[i]->pid, names[i]), 0);
     }
     for (size_t at = 0; (span = next_record(preempted, &at));)
         followed_by_large +=
@@ -118,9 +120,10 @@ static void each_holder_of_the_cpu_is_named_with_its_share(void **state)
 /* The quota comes and goes within one action, so that all of cpu.stat's time falls in it. */
 static void check_throttling(const char *what, bool on_parent, enum action action, bool contended)
 {
-    struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
+    struct child *trainer = start_trainer(usable_cpu(0)),
+                 *other_rank = start_trainer(usable_cpu(1));
     const struct cgroup *limited = cgroup_new("cpu");
-    struct tally spans;
+    struct totals spans;
     struct usage work;
 
     cgroup_set(on_parent ? cgroup_new_child(limited, "cpu") : limited, "cgroup.procs",
@@ -128,7 +131,7 @@ static void check_throttling(const char *what, bool on_parent, enum action actio
     if (contended)
         begin(start_bystander("spinner", usable_cpu(0)), DO_SPIN, 0);
     start_trace();
-    begin(innocent, DO_CYCLE, 0);
+    begin(other_rank, DO_CYCLE, 0);
     begin(trainer, action, 3 * MS_NS);
     cgroup_limit_cpu(limited, QUOTA_US, PERIOD_US);
     UNTIL(cgroup_cpu_stat(limited, "nr_throttled") >= scaled(THROTTLED_PERIODS));
@@ -136,12 +139,12 @@ static void check_throttling(const char *what, bool on_parent, enum action actio
     work = release(trainer);
     stop_trace();
 
-    spans = tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
-    assert_int_equal(tally(QUERY(innocent)).throttled_ns, 0);
+    spans = sum_records(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, &work));
+    assert_int_equal(sum_records(QUERY(other_rank)).throttled_ns, 0);
     assert_times_agree(what, spans.throttled_ns, cgroup_throttled_ns(limited), 10);
     if (action != DO_SPIN)
         return;
-    assert_true(tally(QUERY(trainer, RANKSCOPE_OFF_CPU, RANKSCOPE_THROTTLED)).count);
+    assert_true(sum_records(QUERY(trainer, RANKSCOPE_OFF_CPU, RANKSCOPE_THROTTLED)).count);
     assert_times_agree("throttled time and run delay", spans.throttled_ns + spans.run_delay_ns,
                        work.used.run_delay_ns, 3);
 }
@@ -167,28 +170,30 @@ static void throttling_of_a_rank_that_also_sleeps_agrees_with_cpu_stat(void **st
 }
 
 /* The second rank sleeps on the same CPU, so the interrupts are not its own. */
-static struct tally provoke_interrupts(enum action action, int64_t amount, struct usage *work)
+static struct totals provoke_interrupts(enum action action, int64_t amount, struct usage *work)
 {
-    struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(0));
-    struct tally interrupts;
+    struct child *trainer = start_trainer(usable_cpu(0)),
+                 *other_rank = start_trainer(usable_cpu(0));
+    struct totals interrupts;
 
     start_trace();
-    await_absence(innocent);
+    await_absence(other_rank);
     *work = perform(trainer, action, amount);
     stop_trace();
 
-    interrupts = tally(QUERY(trainer, RANKSCOPE_IRQ, 0, work));
+    interrupts = sum_records(QUERY(trainer, RANKSCOPE_IRQ, 0, work));
     assert_in_range(interrupts.own_ns, 1, interrupts.length_ns);
     assert_in_range(interrupts.own_ns, 1,
-                    wall_ns(work) - tally(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, work)).length_ns);
-    assert_int_equal(tally(QUERY(innocent, RANKSCOPE_IRQ, 0, work)).count, 0);
+                    wall_ns(work) -
+                        sum_records(QUERY(trainer, RANKSCOPE_OFF_CPU, 0, work)).length_ns);
+    assert_int_equal(sum_records(QUERY(other_rank, RANKSCOPE_IRQ, 0, work)).count, 0);
     return interrupts;
 }
 
 static void each_timer_is_a_hard_interrupt(void **state)
 {
     struct usage work;
-    struct tally interrupts = provoke_interrupts(DO_AWAIT_TIMERS, 1000, &work);
+    struct totals interrupts = provoke_interrupts(DO_AWAIT_TIMERS, 1000, &work);
 
     assert_in_range(work.used.result, 100, interrupts.count);
 }
@@ -197,7 +202,7 @@ static void each_timer_is_a_hard_interrupt(void **state)
 static void each_packet_is_a_soft_interrupt(void **state)
 {
     struct usage work;
-    struct tally interrupts = provoke_interrupts(DO_SEND_PACKETS, 1000, &work);
+    struct totals interrupts = provoke_interrupts(DO_SEND_PACKETS, 1000, &work);
 
     assert_in_range(1000 - work.used.turns, 100, interrupts.count);
 }
@@ -234,7 +239,8 @@ static void interrupts_of_a_busy_disk_agree_with_proc(void **state)
     work = perform(trainer, DO_PREFETCH, 0);
     count += count_interrupts(1);
     stop_trace();
-    assert_agrees("interrupts", tally(QUERY(trainer, RANKSCOPE_IRQ, 0, &work)).count, count, 10);
+    assert_agrees("interrupts", sum_records(QUERY(trainer, RANKSCOPE_IRQ, 0, &work)).count, count,
+                  10);
 }
 
 int main(int count, char **arguments)

@@ -12,12 +12,12 @@
 #include <cmocka.h>
 
 /* Only a broken test waits this long, even under emulation on a busy host. */
-#define PATIENCE_NS (120 * SECOND_NS)
+#define TIMEOUT_NS (120 * SECOND_NS)
 
 #define UNTIL(condition)                                                                           \
-    for (int64_t limit_ns = monotonic_ns() + PATIENCE_NS; !(condition); usleep(5000))              \
+    for (int64_t limit_ns = monotonic_ns() + TIMEOUT_NS; !(condition); usleep(5000))               \
         if (monotonic_ns() > limit_ns)                                                             \
-    fail_test("waited in vain for %s", #condition)
+    fail_test("timed out waiting for %s", #condition)
 
 _Noreturn void fail_test(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Skips the test aloud, or fails it where CI is set. */

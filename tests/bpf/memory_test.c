@@ -1,4 +1,4 @@
-/* Page faults, swap, reclaim and compaction, each provoked in one rank while another looks on. */
+/* Page faults, swap, reclaim and compaction, each provoked in one rank and not in another. */
 #include "tests/bpf/rig.h"
 
 #include <sched.h>
@@ -7,18 +7,18 @@
 
 #define GUEST_SWAP "/dev/nvme0n2"
 
-static struct child *trainer, *innocent;
-static struct usage looked_on;
+static struct child *trainer, *other_rank;
+static struct usage other_work;
 
 /* They share a CPU, so that nothing keyed by the CPU could tell them apart. */
 static void start_ranks(void)
 {
-    innocent = start_trainer(usable_cpu(0));
+    other_rank = start_trainer(usable_cpu(0));
     trainer = start_trainer(usable_cpu(0));
     /* It takes the faults of its code and stack now. */
-    begin(innocent, DO_CYCLE, 1);
-    await_turns(innocent, 3);
-    release(innocent);
+    begin(other_rank, DO_CYCLE, 1);
+    await_turns(other_rank, 3);
+    release(other_rank);
 }
 
 static struct usage trace_action(enum action action, int64_t amount)
@@ -26,19 +26,19 @@ static struct usage trace_action(enum action action, int64_t amount)
     struct usage work;
 
     start_trace();
-    begin(innocent, DO_CYCLE, 1);
-    await_turns(innocent, 2);
+    begin(other_rank, DO_CYCLE, 1);
+    await_turns(other_rank, 2);
     work = perform(trainer, action, amount);
-    looked_on = release(innocent);
+    other_work = release(other_rank);
     stop_trace();
-    assert_true(tally(QUERY(innocent, RANKSCOPE_OFF_CPU, 0, &looked_on)).count);
+    assert_true(sum_records(QUERY(other_rank, RANKSCOPE_OFF_CPU, 0, &other_work)).count);
     return work;
 }
 
 static int64_t count_of(const struct child *child, enum rankscope_kind kind,
                         const struct usage *during)
 {
-    return tally(QUERY(child, kind, 0, during)).count;
+    return sum_records(QUERY(child, kind, 0, during)).count;
 }
 
 static int64_t faults_of(const struct usage *usage)
@@ -80,8 +80,8 @@ static void each_minor_fault_is_a_page_fault(void **state)
     assert_in_range(work.used.minor_faults, 2000, 2500); /* a sanitizer adds some */
     assert_agrees("minor faults", count_of(trainer, RANKSCOPE_PAGE_FAULT, &work), faults_of(&work),
                   0.5);
-    assert_in_range(count_of(innocent, RANKSCOPE_PAGE_FAULT, &looked_on), 0,
-                    faults_of(&looked_on) + 2);
+    assert_in_range(count_of(other_rank, RANKSCOPE_PAGE_FAULT, &other_work), 0,
+                    faults_of(&other_work) + 2);
     assert_counted_once("own time, minor faults", &work);
 }
 
@@ -105,7 +105,8 @@ static void a_major_faults_wait_for_the_disk_is_counted_once(void **state)
         assert_true(span->nested);
         blocked_ns += length_of(span) - (int64_t)span->run_delay_ns;
     }
-    assert_in_range(blocked_ns, 1, tally(QUERY(trainer, RANKSCOPE_PAGE_FAULT, 0, &work)).own_ns);
+    assert_in_range(blocked_ns, 1,
+                    sum_records(QUERY(trainer, RANKSCOPE_PAGE_FAULT, 0, &work)).own_ns);
     assert_counted_once("own time, major faults", &work);
 }
 
@@ -121,7 +122,7 @@ static void reclaim_at_a_cgroups_limit_is_its_ranks(void **state)
     work = trace_action(DO_READ_FILE, 32 * MIB);
 
     assert_in_range(count_of(trainer, RANKSCOPE_RECLAIM, &work), 4, INT_MAX);
-    assert_int_equal(count_of(innocent, RANKSCOPE_RECLAIM, NULL), 0);
+    assert_int_equal(count_of(other_rank, RANKSCOPE_RECLAIM, NULL), 0);
     if (group->is_v2)
         assert_agrees("cgroup reclaims", count_of(trainer, RANKSCOPE_RECLAIM, NULL),
                       sum_column(read_text("%s/memory.events", group->path), "max", 1), 2);
@@ -149,7 +150,7 @@ static void check_swap(const char *what, enum action mapping)
 
     assert_in_range(work.used.major_faults, 200, 600);
     assert_agrees(what, count_of(trainer, RANKSCOPE_SWAP, &work), work.used.major_faults, 1);
-    assert_int_equal(count_of(innocent, RANKSCOPE_SWAP, NULL), 0);
+    assert_int_equal(count_of(other_rank, RANKSCOPE_SWAP, NULL), 0);
     assert_counted_once("own time, swap", &work);
 }
 
@@ -193,7 +194,7 @@ static void direct_reclaim_is_charged_to_the_rank_that_ran_out(void **state)
 
     /* The counter is the whole machine's, and the monitor needs memory too. */
     assert_agrees("direct reclaims", count_of(trainer, RANKSCOPE_RECLAIM, NULL), stalls, 25);
-    assert_int_equal(count_of(innocent, RANKSCOPE_RECLAIM, &looked_on), 0);
+    assert_int_equal(count_of(other_rank, RANKSCOPE_RECLAIM, &other_work), 0);
     assert_counted_once("own time, direct reclaim", &work);
 }
 
@@ -212,7 +213,7 @@ static void compaction_is_charged_to_the_rank_that_does_it(void **state)
         zones += *row == '\n';
     assert_true(scanned > 0);
     assert_agrees("compacted zones", count_of(trainer, RANKSCOPE_COMPACTION, &work), zones, 0);
-    assert_int_equal(count_of(innocent, RANKSCOPE_COMPACTION, NULL), 0);
+    assert_int_equal(count_of(other_rank, RANKSCOPE_COMPACTION, NULL), 0);
     assert_counted_once("own time, compaction", &work);
 }
 

@@ -33,7 +33,7 @@ static struct {
     struct rankscope_client *client;
     struct rankscope_error error;
     char folder[256], socket[300], data_path[300], job[32];
-    struct child keeper, children[8];
+    struct child idle_trainer, children[8];
     int child_count, trainer_count, test_count;
     int64_t stolen_at_start_ns, stolen_at_stop_ns;
     struct buffer records;
@@ -45,12 +45,12 @@ static void on_log(void *context, enum rankscope_log_level level, const char *li
     fprintf(stderr, "monitor: %s\n", line);
 }
 
-static struct counters hear(const struct child *child)
+static struct counters read_answer(const struct child *child)
 {
     struct pollfd answers = {.fd = child->answers, .events = POLLIN};
     struct counters counters;
 
-    if (poll(&answers, 1, PATIENCE_NS / MS_NS) != 1 ||
+    if (poll(&answers, 1, TIMEOUT_NS / MS_NS) != 1 ||
         read(child->answers, &counters, sizeof(counters)) != sizeof(counters))
         fail_test("pid %d, of rank %d, did not answer", child->pid, child->rank);
     return counters;
@@ -78,7 +78,7 @@ static void spawn(struct child *child, const char *name, int cpu, int rank)
     posix_spawn_file_actions_destroy(&files);
     close(orders[0]);
     close(answers[1]);
-    hear(child);
+    read_answer(child);
 }
 
 static void end_child(struct child *child)
@@ -121,7 +121,7 @@ int rig_open(void **state)
      * it.
      */
     if (!rankscope_monitor_start(&rig.monitor, &options, &rig.error))
-        spawn(&rig.keeper, "keeper", usable_cpu(0), 0);
+        spawn(&rig.idle_trainer, "idle", usable_cpu(0), 0);
     name_next_job();
     return 0;
 }
@@ -130,7 +130,7 @@ int rig_close(void **state)
 {
     rankscope_monitor_stop(rig.monitor);
     if (rig.monitor)
-        end_child(&rig.keeper);
+        end_child(&rig.idle_trainer);
     return rmdir(rig.folder);
 }
 
@@ -174,12 +174,12 @@ void begin(struct child *child, enum action action, int64_t amount)
     const struct order order = {action, amount};
 
     assert_int_equal(write(child->orders, &order, sizeof(order)), sizeof(order));
-    child->before = hear(child);
+    child->before = read_answer(child);
 }
 
 struct usage await(struct child *child)
 {
-    const struct counters *before = &child->before, after = hear(child);
+    const struct counters *before = &child->before, after = read_answer(child);
 
     return (struct usage){
         .start_ns = before->unix_ns,
@@ -258,7 +258,7 @@ void make_data_file(size_t written, size_t size)
 static void open_trace(bool stacks)
 {
     const struct rankscope_client_options options = {.size = sizeof(options),
-                                                     .timeout_ms = PATIENCE_NS / MS_NS};
+                                                     .timeout_ms = TIMEOUT_NS / MS_NS};
     const struct rankscope_trace_request request = {
         .size = sizeof(request),
         .until_stopped = true,
@@ -371,10 +371,10 @@ const struct rankscope_activity *next_record(const struct query *query, size_t *
     return NULL;
 }
 
-struct tally tally(const struct query *query)
+struct totals sum_records(const struct query *query)
 {
     const struct rankscope_activity *span;
-    struct tally sum = {0};
+    struct totals sum = {0};
 
     for (size_t at = 0; (span = next_record(query, &at));) {
         sum.count++;
@@ -390,7 +390,7 @@ struct tally tally(const struct query *query)
 
 const struct rankscope_activity *longest(const struct query *query)
 {
-    const struct rankscope_activity *span = tally(query).longest;
+    const struct rankscope_activity *span = sum_records(query).longest;
 
     if (!span)
         fail_test("rank %d has no record of kind %d and state %d", query->of->rank, query->kind,

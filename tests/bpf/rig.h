@@ -73,7 +73,7 @@ struct query {
     const struct usage *during;
 };
 
-struct tally {
+struct totals {
     int64_t count, length_ns, own_ns, run_delay_ns, throttled_ns;
     const struct rankscope_activity *longest;
 };
@@ -82,7 +82,7 @@ struct tally {
 
 /* In order of starting. `*position` begins at 0. */
 const struct rankscope_activity *next_record(const struct query *query, size_t *position);
-struct tally tally(const struct query *query);
+struct totals sum_records(const struct query *query);
 /* Fails the test if there is none. */
 const struct rankscope_activity *longest(const struct query *query);
 /* For how long the selected spans say that this process held the CPU, under this name. */

@@ -12,18 +12,19 @@
 static const struct rankscope_activity *
 provoke(enum action action, int64_t amount, enum rankscope_thread_state state, struct usage *work)
 {
-    struct child *trainer = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
+    struct child *trainer = start_trainer(usable_cpu(0)),
+                 *other_rank = start_trainer(usable_cpu(1));
     const struct rankscope_activity *span;
     struct usage spun;
 
     start_trace();
-    perform(innocent, DO_BURN, MS_NS);
-    begin(innocent, DO_SPIN, 0);
+    perform(other_rank, DO_BURN, MS_NS);
+    begin(other_rank, DO_SPIN, 0);
     *work = perform(trainer, action, amount);
-    spun = release(innocent);
+    spun = release(other_rank);
     stop_trace();
 
-    assert_int_equal(tally(QUERY(innocent, RANKSCOPE_OFF_CPU, state, &spun)).count, 0);
+    assert_int_equal(sum_records(QUERY(other_rank, RANKSCOPE_OFF_CPU, state, &spun)).count, 0);
     span = longest(QUERY(trainer, RANKSCOPE_OFF_CPU, state, work));
     assert_true(span->end_ns <= work->end_ns);
     assert_string_equal(span->comm, "trainer");
@@ -46,7 +47,7 @@ static const struct rankscope_activity *provoke_pause(enum action action,
     int64_t preempted_ns = MAX(work.used.run_delay_ns - waking_ns, 0);
     int64_t late_ns = work.used.cpu_ns + preempted_ns + stolen_in_trace_ns();
 
-    assert_in_range(length_of(span) - waking_ns + late_ns, PAUSE_NS * 9 / 10, PATIENCE_NS);
+    assert_in_range(length_of(span) - waking_ns + late_ns, PAUSE_NS * 9 / 10, TIMEOUT_NS);
     return span;
 }
 
@@ -103,7 +104,7 @@ static const struct rankscope_activity *span_around(const struct child *child,
         if (span->start_ns > middle_ns || span->end_ns < middle_ns)
             continue;
         assert_in_range(length_of(span) - (int64_t)span->run_delay_ns, HOLD_NS * 99 / 100,
-                        PATIENCE_NS);
+                        TIMEOUT_NS);
         return span;
     }
     fail_test("rank %d has no span for the time that it was away", child->rank);
@@ -164,12 +165,12 @@ static void the_writer_of_a_pipe_is_its_readers_waker(void **state)
 
 static void a_hung_thread_has_an_unfinished_span(void **state)
 {
-    struct child *hung = start_trainer(usable_cpu(0)), *innocent = start_trainer(usable_cpu(1));
+    struct child *hung = start_trainer(usable_cpu(0)), *other_rank = start_trainer(usable_cpu(1));
     const struct rankscope_activity *span;
     struct usage held;
 
-    begin(hung, DO_LOCK, 10 * PATIENCE_NS);
-    begin(innocent, DO_SPIN, 0);
+    begin(hung, DO_LOCK, 10 * TIMEOUT_NS);
+    begin(other_rank, DO_SPIN, 0);
     await_absence(hung);
     start_trace();
     held = hold(hung);
@@ -179,7 +180,8 @@ static void a_hung_thread_has_an_unfinished_span(void **state)
     assert_true(span->unfinished);
     assert_true(span->on_lock);
     assert_int_equal(span->state, RANKSCOPE_SLEEPING);
-    assert_int_equal(tally(QUERY(innocent, RANKSCOPE_OFF_CPU, RANKSCOPE_SLEEPING)).count, 0);
+    assert_int_equal(sum_records(QUERY(other_rank, RANKSCOPE_OFF_CPU, RANKSCOPE_SLEEPING)).count,
+                     0);
 }
 
 static bool has_named_read(struct child *trainer)
@@ -211,7 +213,7 @@ static void assert_ended(const struct child *child, int status, int signal, bool
 {
     const struct rankscope_activity *end = longest(QUERY(child, RANKSCOPE_EXIT));
 
-    assert_int_equal(tally(QUERY(child, RANKSCOPE_EXIT)).count, 1);
+    assert_int_equal(sum_records(QUERY(child, RANKSCOPE_EXIT)).count, 1);
     assert_int_equal(end->status, status);
     assert_int_equal(end->signal, signal);
     assert_int_equal(end->oom_killed, oom_killed);
@@ -234,7 +236,7 @@ static void an_exit_has_its_status_or_its_signal(void **state)
     assert_ended(failed, 7, 0, false);
     assert_ended(ended, 0, SIGTERM, false);
     assert_ended(killed, 0, SIGKILL, false);
-    assert_int_equal(tally(QUERY(alive, RANKSCOPE_EXIT)).count, 0);
+    assert_int_equal(sum_records(QUERY(alive, RANKSCOPE_EXIT)).count, 0);
 }
 
 static void an_oom_kill_is_told_from_another_sigkill(void **state)

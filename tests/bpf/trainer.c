@@ -231,7 +231,7 @@ static void send_packets(int64_t count)
     close(fd);
 }
 
-static int64_t obey(enum action action, int64_t amount)
+static int64_t run_action(enum action action, int64_t amount)
 {
     /* clang-format off */
     switch (action) {
@@ -293,7 +293,7 @@ int main(int count, char **arguments)
     answer(0);
     while (read(STDIN_FILENO, &order, sizeof(order)) == sizeof(order)) {
         answer(0);
-        answer(obey(order.action, order.amount));
+        answer(run_action(order.action, order.amount));
     }
     return 0;
 }

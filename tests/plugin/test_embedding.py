@@ -61,7 +61,7 @@ def take_steps(trainer, count):
     trainer.hear()
 
 
-def test_each_step_is_counted_once_however_the_rounds_fall(rig, program):
+def test_each_step_is_counted_once_whenever_the_metrics_are_collected(rig, program):
     host = start_host(rig, program, "100ms")
     trainer = rig.trainer(TRAINER)
     trainer.hear()
@@ -73,7 +73,7 @@ def test_each_step_is_counted_once_however_the_rounds_fall(rig, program):
     rank = {"training_job": JOB, "rank": "3", "uid": str(os.getuid())}
     counts = host.values("rankscope_steps_total", **rank)
     assert counts == sorted(counts)
-    assert counts[-1] == 207, "the stop books the last ones"
+    assert counts[-1] == 207, "the last steps are counted at the stop"
     assert host.values("rankscope_last_step_number", **rank)[-1] == 206
     waited = host.values("rankscope_stall_seconds_total", cause="dataloader", **rank)[-1]
     assert 207 * 0.004 <= waited <= host.values("rankscope_step_seconds_total", **rank)[-1]

@@ -1,6 +1,6 @@
 """What the monitor does while there is nothing to do."""
 
-from support.holdings import held_ids, wake_ups_a_second
+from support.process_resources import held_ids, wake_ups_a_second
 from support.rig import until
 
 

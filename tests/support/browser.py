@@ -10,7 +10,7 @@ from support.needs import need_program
 
 # Nothing listens here. The browser's requests are answered from files, or refused.
 ORIGIN = "http://localhost:19001"
-PATIENCE_MS = 150_000
+TIMEOUT_MS = 150_000
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def chromium():
             executable_path=need_program("chromium"),
             # Optimizing Perfetto's WebAssembly would take longer than any test runs it.
             args=["--host-resolver-rules=MAP * ~NOTFOUND", "--js-flags=--liftoff-only --no-opt"],
-            timeout=PATIENCE_MS,
+            timeout=TIMEOUT_MS,
         )
         yield browser
         browser.close()
@@ -42,7 +42,7 @@ def open_page(chromium, files):
             route.fulfill(path=found)
 
     context = chromium.new_context(viewport={"width": 1500, "height": 900}, service_workers="block")
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(TIMEOUT_MS)
     context.route("**/*", answer)
     page = context.new_page()
     page.goto(f"{ORIGIN}/")

@@ -9,7 +9,7 @@ import pytest
 
 from support.rig import until
 
-PATIENCE = 60
+TIMEOUT_S = 60
 DAY_NS = 86_400 * 10**9
 JOB = "it's a \\ job é"
 STEPS_WHEN_TOLD = """
@@ -60,12 +60,12 @@ class Sink:
 
     def wait_for(self, words):
         try:
-            return until(lambda: re.search(words, self.status()), PATIENCE).string
+            return until(lambda: re.search(words, self.status()), TIMEOUT_S).string
         except AssertionError:
             pytest.fail(self.status())
 
     def expect(self, count):
-        until(lambda: len(set(self.steps())) >= count, PATIENCE)
+        until(lambda: len(set(self.steps())) >= count, TIMEOUT_S)
         assert self.steps() == list(range(count))
 
     def leave_in_spool(self, numbers, cut=0, spoil=b"", jobs="j", calls=False):

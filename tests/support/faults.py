@@ -7,11 +7,11 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-from support.holdings import held_ids, threads
 from support.needs import need_program
+from support.process_resources import held_ids, threads
 from support.rig import descriptors, until
 
-PATIENCE = 60
+TIMEOUT_S = 60
 
 
 class Unruly:
@@ -25,7 +25,7 @@ class Unruly:
             self.await_registration()
 
     def await_registration(self):
-        assert self.process.hear(PATIENCE) is True
+        assert self.process.hear(TIMEOUT_S) is True
 
     def begin(self, order, number):
         self.process.stdin.write(f"{order} {number}\n".encode())
@@ -35,16 +35,16 @@ class Unruly:
         """This also ends an order that lasts until the next."""
         self.begin(order, number)
         for _ in range(self.unanswered):
-            self.made = self.process.hear(PATIENCE)
+            self.made = self.process.hear(TIMEOUT_S)
         self.unanswered = 0
 
     def leave(self):
         self.do("marks", 0)
         self.process.stdin.close()
-        assert self.process.wait(PATIENCE) == 0
+        assert self.process.wait(TIMEOUT_S) == 0
 
 
-def tally(records, kind="Marker"):
+def kept_and_lost(records, kind="Marker"):
     """By rank: the finished records of that kind, and the records that Gaps count."""
     kept, lost = Counter(), Counter()
     for record in records:
@@ -84,15 +84,15 @@ class Watched:
         self.process = rig.serve(*arguments, **options)
         self.has_probes = options.get("bpf")
         rig.ps()
-        self.idle = self.holdings()
+        self.idle = self.resources()
         self.objects = set()
 
-    def holdings(self):
+    def resources(self):
         rings = Path(f"/proc/{self.process.pid}/maps").read_text().count("rankscope-ring")
         return descriptors(self.process), threads(self.process), rings
 
     def is_idle(self):
-        return all(now <= before for now, before in zip(self.holdings(), self.idle))
+        return all(now <= before for now, before in zip(self.resources(), self.idle))
 
     def note_probes(self):
         """While it has a trainer, and so has them attached."""
@@ -104,15 +104,15 @@ class Watched:
         self.objects |= bpf_objects(self.process)
         self.process.send_signal(ending)
         expected = 0 if ending == signal.SIGTERM else -ending
-        assert self.process.wait(PATIENCE) == expected, self.process.log()
+        assert self.process.wait(TIMEOUT_S) == expected, self.process.log()
 
     def assert_no_probes_remain(self):
         for kind in ("link", "prog", "map"):
             ours = {number for each, number in self.objects if each == kind}
-            until(lambda k=kind, o=ours: not (o and o & loaded(k)), PATIENCE)
+            until(lambda k=kind, o=ours: not (o and o & loaded(k)), TIMEOUT_S)
 
     def assert_leaks_nothing(self):
         """Its trainers and clients must have gone. This ends it."""
-        until(self.is_idle, PATIENCE)
+        until(self.is_idle, TIMEOUT_S)
         self.end()
         self.assert_no_probes_remain()

@@ -71,7 +71,7 @@ def records(payloads):
 
 def ranges(count, times=1):
     span = struct.pack("HHIIIqqQ", RANGE, 1, 0, 1, 0, now := time.monotonic_ns(), now, 0)
-    return records([span + b"%0250d\0hog\0" % number for number in range(count)] * times)
+    return records([span + b"%0250d\0any\0" % number for number in range(count)] * times)
 
 
 def names(count):
@@ -100,7 +100,7 @@ def publish():
 
 
 def become_another_rank():
-    return refusal(links[0], REGISTER, {1: b"hog", 3: next(ranks)})
+    return refusal(links[0], REGISTER, {1: b"greedy", 3: next(ranks)})
 
 
 def start_trace():
@@ -115,7 +115,7 @@ def fork(count, is_worker=True, capacity=0, data=b""):
         if os.fork():
             continue
         link = connect()
-        why = refusal(link, REGISTER, {1: b"hog", 3: rank, 8: is_worker} | ring)
+        why = refusal(link, REGISTER, {1: b"greedy", 3: rank, 8: is_worker} | ring)
         os.write(writing, why.hex().encode() + b"\n")
         os.close(writing)
         signal.pause()

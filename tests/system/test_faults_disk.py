@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.faults import PATIENCE, Unruly, Watched, tally
+from support.faults import TIMEOUT_S, Unruly, Watched, kept_and_lost
 from support.findings import (
     await_finding,
     findings_in_text,
@@ -96,10 +96,10 @@ def test_trace_says_what_became_of_its_file_and_the_monitor_keeps_the_records(ri
     assert re.search("0 B free; .*new.pb is not written", disk.error(*last, disk.path / "new.pb"))
     assert re.search("free; .*old.pb ends early", disk.error(*last, disk.path / "old.pb"))
     assert disk.names() == {"old.pb"}
-    assert tally(ended_early(rig, disk.view / "old.pb")) == ({}, {0: 40_000})
+    assert kept_and_lost(ended_early(rig, disk.view / "old.pb")) == ({}, {0: 40_000})
     limited = ["prlimit", "--fsize=4096", rig.command, *last, rig.path()]
     assert re.search("ulimit -f.* ends early", rig.call(limited, status=2).stderr)
-    assert tally(rig.trace("--last", "1h")) == ({0: 40_000}, {})
+    assert kept_and_lost(rig.trace("--last", "1h")) == ({0: 40_000}, {})
     monitor.assert_leaks_nothing()
 
 
@@ -109,7 +109,7 @@ def test_trace_stops_by_itself_while_the_disk_has_room(rig, disk):
     trace = rig.start(argv)
     until(disk.names)
     rig.call(flooding(6000))
-    assert trace.wait(PATIENCE) == 2
+    assert trace.wait(TIMEOUT_S) == 2
     assert disk.free() >= 500 << 10
     assert select_records(ended_early(rig, disk.view / "t.pb"), "Gap", source="disk")
 
@@ -141,7 +141,7 @@ def test_the_verdict_has_a_hang_that_began_after_the_writing_stopped(rig, disk, 
         run = rig.start([*argv, *flooding(3000, hang)], stderr=stream)
     await_finding(lambda: findings_in_text(log.read_text()), "hung", None, "slow-communication")
     run.terminate()
-    assert run.wait(PATIENCE) == 143
+    assert run.wait(TIMEOUT_S) == 143
     assert (
         findings_in_text(log.read_text().partition("the trace ends here")[2])[-1]["verdict"]
         == "hung"
@@ -230,12 +230,12 @@ def test_a_trigger_that_cannot_save_its_trace_still_gives_its_verdict(rig, disk)
     disk.leave_free(0)
     die(0)
     await_finding(lambda: logged(monitor.process), "failed", 0, "died")
-    until(lambda: re.search(f"not saved: .*{FULL}", monitor.process.log()), PATIENCE)
+    until(lambda: re.search(f"not saved: .*{FULL}", monitor.process.log()), TIMEOUT_S)
     assert "signal 9" in monitor.process.log()
     assert not disk.names()
     disk.leave_free(512 << 10)
     die(1)
-    until(lambda: re.search("saved as", monitor.process.log()), PATIENCE)
+    until(lambda: re.search("saved as", monitor.process.log()), TIMEOUT_S)
     [name] = disk.names()
     assert why(rig, disk.view / name)["named"][0] == (0, "died")
     monitor.assert_leaks_nothing()
@@ -250,16 +250,16 @@ def test_a_log_on_a_full_disk_stops_nothing_and_counts_the_lines_that_it_lost(ri
         )
     rig.monitors.append(monitor)
     monitor.log = log.read_text
-    until(lambda: rig.cli("ps", status=None).returncode == 0, PATIENCE)
+    until(lambda: rig.cli("ps", status=None).returncode == 0, TIMEOUT_S)
     trainer = Unruly(rig, 0)
     trainer.do("marks", 100)
     assert monitor.log() == ""
     disk.leave_free(16 << 10)
     trainer.leave()
-    until(lambda: "has ended" in monitor.log(), PATIENCE)
+    until(lambda: "has ended" in monitor.log(), TIMEOUT_S)
     # That there are no kernel events, where it listens, and that the trainer has registered.
     assert "3 log lines could not be written" in monitor.log()
-    assert tally(rig.trace("--last", "1h")) == ({0: 100}, {})
+    assert kept_and_lost(rig.trace("--last", "1h")) == ({0: 100}, {})
 
 
 def test_pythons_monitor_leaves_room_in_its_temporary_folder_and_warns(rig, disk):
@@ -274,5 +274,5 @@ def test_pythons_monitor_leaves_room_in_its_temporary_folder_and_warns(rig, disk
         hear()
     """
     trainer = rig.trainer(source, wrapper=disk.wrapper, env={"TMPDIR": str(disk.path)})
-    assert "the recording ended early: the disk has only" in trainer.hear(PATIENCE)
+    assert "the recording ended early: the disk has only" in trainer.hear(TIMEOUT_S)
     assert disk.free() >= 400 << 10

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from support import dyno, metrics
-from support.faults import PATIENCE, Unruly, Watched, pause, stat_field, tally
-from support.holdings import held_ids
+from support.faults import TIMEOUT_S, Unruly, Watched, kept_and_lost, pause, stat_field
+from support.process_resources import held_ids
 from support.rig import descriptors, script, select_records, steps, until
 from support.wire import GREETING, IdleReader, connect, framed, read_to_end, request
 
@@ -27,8 +27,8 @@ def test_the_monitor_is_stopped_killed_and_restarted_under_load(rig):
         def counts():
             return [t["records"] for t in rig.ps()]
 
-        before = until(lambda: len(found := counts()) == len(trainers) and found, PATIENCE)
-        until(lambda: all(a > b for a, b in zip(counts(), before)), PATIENCE)
+        before = until(lambda: len(found := counts()) == len(trainers) and found, TIMEOUT_S)
+        until(lambda: all(a > b for a, b in zip(counts(), before)), TIMEOUT_S)
 
     for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
         pause(monitors[-1].process)
@@ -44,7 +44,7 @@ def test_the_monitor_is_stopped_killed_and_restarted_under_load(rig):
         trainer.leave()
 
     records = rig.trace("--last", "1h")
-    kept, lost = tally(records)
+    kept, lost = kept_and_lost(records)
     assert kept + lost == {trainer.rank: trainer.made for trainer in trainers}
     for rank in (1, 2):
         assert [r["source"] for r in select_records(records, "Gap", rank=rank)] == ["restart"]
@@ -98,8 +98,8 @@ def test_ten_thousand_aborted_connections_and_peers_that_never_greet_or_read(rig
             deaf.sendall(request(pb, get_status={}) * 200_000)
         abort_at_every_stage(rig, pb, monitor, 10_000)
         trainer.leave()
-        assert tally(rig.trace("--last", "1h")) == ({0: trainer.made}, {})
-        until(monitor.is_idle, PATIENCE)
+        assert kept_and_lost(rig.trace("--last", "1h")) == ({0: trainer.made}, {})
+        until(monitor.is_idle, TIMEOUT_S)
         assert len(read_to_end(silent)) == 8
     monitor.assert_leaks_nothing()
 
@@ -108,7 +108,7 @@ def test_a_trace_that_is_not_read_holds_a_bounded_number_of_exited_trainers(rig,
     monitor = Watched(rig, "--keep-exited", "1ms")
     reader = IdleReader(rig, pb)
     rig.call(script("for r in range(2100): assert rankscope.register(rank=r, timeout=60)"))
-    until(lambda: len(rig.ps()) == 2048, PATIENCE)
+    until(lambda: len(rig.ps()) == 2048, TIMEOUT_S)
     reader.finish()
     assert reader.page.trainers == 2048
     assert "52 trainer(s) are missing" in reader.page.notes[-1]
@@ -129,7 +129,7 @@ def assert_does_not_spin(process):
         time.sleep(0.3)
         return stat_field(process, 14) + stat_field(process, 15) - before <= 2
 
-    until(sleeps_throughout, PATIENCE)
+    until(sleeps_throughout, TIMEOUT_S)
 
 
 def test_a_monitor_with_no_descriptor_at_all_does_not_spin_and_recovers(rig):
@@ -146,15 +146,15 @@ def test_a_monitor_with_no_descriptor_at_all_does_not_spin_and_recovers(rig):
                 peers.enter_context(socket.create_connection(("127.0.0.1", port)))
         late = Unruly(rig, 1, waits=False)
         early.do("marks", 1000)
-        until(lambda: "out of descriptors" in monitor.process.log(), PATIENCE)
+        until(lambda: "out of descriptors" in monitor.process.log(), TIMEOUT_S)
         assert_does_not_spin(monitor.process)
     limit_descriptors(monitor.process, 1024)
     late.await_registration()
     late.do("marks", 10)
     assert dyno.call(dyno_port, "getStatus")["status"] == 1
-    until(lambda: metrics.values(metrics_port, "rankscope_trainers") == [2], PATIENCE)
+    until(lambda: metrics.values(metrics_port, "rankscope_trainers") == [2], TIMEOUT_S)
     early.leave(), late.leave()
-    assert tally(rig.trace("--last", "1h")) == ({0: 1000, 1: 10}, {})
+    assert kept_and_lost(rig.trace("--last", "1h")) == ({0: 1000, 1: 10}, {})
     monitor.assert_leaks_nothing()
 
 
@@ -165,14 +165,14 @@ def test_a_trainer_that_comes_when_descriptors_are_short_waits_and_then_gets_eve
     # Enough for its socket and its ring, and not for the probes' links.
     limit_descriptors(monitor.process, descriptors(monitor.process) + 6)
     trainer = Unruly(rig, 0, waits=False)
-    until(lambda: "out of descriptors" in monitor.process.log(), PATIENCE)
+    until(lambda: "out of descriptors" in monitor.process.log(), TIMEOUT_S)
     assert not held_ids(monitor.process, "link_id")
     limit_descriptors(monitor.process, 4096)
     trainer.await_registration()
     monitor.note_probes()
     trainer.begin("work", 1)
-    until(lambda: select_records(rig.trace("--last", "1h"), "OffCpu", unfinished=None), PATIENCE)
+    until(lambda: select_records(rig.trace("--last", "1h"), "OffCpu", unfinished=None), TIMEOUT_S)
     trainer.leave()
     assert rig.cli("doctor").stdout == features
-    assert tally(rig.trace("--last", "1h")) == ({0: trainer.made}, {})
+    assert kept_and_lost(rig.trace("--last", "1h")) == ({0: trainer.made}, {})
     monitor.assert_leaks_nothing()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from support.faults import PATIENCE, Unruly, Watched, pause, stat_field, tally
+from support.faults import TIMEOUT_S, Unruly, Watched, kept_and_lost, pause, stat_field
 from support.rig import select_records, steps, until
 from support.wire import IdleReader
 
@@ -19,13 +19,13 @@ def test_a_thousand_trainers_come_and_die(rig):
     # Each child would otherwise search its memory for leaks, which takes longer than its life.
     rig.call([rig.prefix / "tests/programs/mayflies", 1000], env={"ASAN_OPTIONS": "detect_leaks=0"})
     steady.leave()
-    until(lambda: [t["state"] for t in rig.ps()] == ["exited"] * 1001, PATIENCE)
+    until(lambda: [t["state"] for t in rig.ps()] == ["exited"] * 1001, TIMEOUT_S)
 
     live = [r for r in trace.finish(interrupt=True) if r["job"] != "steady"]
     past = rig.trace("--last", "1h", "--kinds", "Marker,Exit")
     made = Counter({rank: 1 + rank % 7 for rank in range(1000)})
-    assert tally(live) == (made, {})
-    assert tally(past) == (made + Counter({5000: steady.made}), {})
+    assert kept_and_lost(live) == (made, {})
+    assert kept_and_lost(past) == (made + Counter({5000: steady.made}), {})
     for records in (live, past):
         last = select_records(records, "Marker", name="last", unfinished=True)
         assert sorted(r["rank"] for r in last) == list(range(1000))
@@ -54,7 +54,7 @@ def test_a_flood_of_the_agents_ring_and_the_store_costs_only_the_flooder(rig, pb
         trainer.leave()
 
     for records in (slow_reader.finish(), rig.trace("--last", "1h")):
-        kept, lost = tally(records)
+        kept, lost = kept_and_lost(records)
         assert select_records(records, "Gap", source="store")
         assert set(lost) == {flooder.rank}
         assert kept + lost == {trainer.rank: trainer.made for trainer in trainers}
@@ -83,7 +83,7 @@ def test_a_flood_of_a_shared_kernel_ring_costs_only_the_flooder(rig):
         trainer.do("faults", 100)
     monitor.process.send_signal(signal.SIGCONT)
     at_least = faults() - in_window
-    kept, lost = tally(trace.finish(interrupt=True), "PageFault")
+    kept, lost = kept_and_lost(trace.finish(interrupt=True), "PageFault")
     at_most = faults() - before_window
 
     assert set(lost) == {flooder.rank}
@@ -107,15 +107,15 @@ def test_trainers_that_scribble_over_their_rings_spoil_only_their_own_records(ri
         trainer.do("marks", 100)
         trainer.begin(part, 10)
     trace = rig.start_trace("--duration", "1h")
-    until(lambda: rig.ps()[0]["step"] > 500, PATIENCE)
+    until(lambda: rig.ps()[0]["step"] > 500, TIMEOUT_S)
     for trainer in trainers:
         trainer.leave()
-    until(lambda: {t["state"] for t in rig.ps()} == {"exited"}, PATIENCE)
+    until(lambda: {t["state"] for t in rig.ps()} == {"exited"}, TIMEOUT_S)
     trace.finish(interrupt=True)
     assert rig.cli("why", trace.path, status=None).returncode in (0, 1, 3)
 
     records = rig.trace("--last", "1h")
-    kept, lost = tally(records)
+    kept, lost = kept_and_lost(records)
     assert (kept[0], lost[0]) == (neighbour.made, 0)
     assert steps(records, rank=0) == list(range(neighbour.made // 4))
     for record in select_records(records, "Marker"):
@@ -125,12 +125,12 @@ def test_trainers_that_scribble_over_their_rings_spoil_only_their_own_records(ri
     monitor.assert_leaks_nothing()
 
 
-HOG = """
+USES_UP_DESCRIPTORS = """
     import gc, resource
     gc.disable()
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     held = []
-    def hog(spare):
+    def use_up(spare):
         try:
             while True: held.append(os.dup(0))
         except OSError: release(spare)
@@ -143,47 +143,49 @@ HOG = """
 """
 
 
-def start_hog(rig):
-    hog = rig.trainer(HOG)
-    hog.hear()
+def start_descriptor_user(rig):
+    trainer = rig.trainer(USES_UP_DESCRIPTORS)
+    trainer.hear()
 
     def ask(line):
-        hog.stdin.write(line.encode() + b"\n")
-        return hog.hear(PATIENCE)
+        trainer.stdin.write(line.encode() + b"\n")
+        return trainer.hear(TIMEOUT_S)
 
-    hog.ask = ask
-    return hog
+    trainer.ask = ask
+    return trainer
 
 
 @pytest.mark.parametrize("spare", [0, 1], ids=["none for the ring", "none for the socket"])
 def test_a_trainer_without_descriptors_runs_on_and_registers_once_it_has_some(rig, spare):
     monitor = Watched(rig)
-    hog = start_hog(rig)
-    hog.ask(f"hog({spare})")
-    assert hog.ask("rankscope.register(timeout=30)") is False
-    hog.ask("work()")
-    hog.ask("release(8)")
-    assert hog.ask("rankscope.register(timeout=30)") is True
-    hog.ask("work()")
-    hog.stdin.close()
-    assert hog.wait(PATIENCE) == 0
-    assert tally(rig.trace("--last", "1h")) == (({0: 200}, {}) if spare else ({0: 100}, {0: 100}))
+    trainer = start_descriptor_user(rig)
+    trainer.ask(f"use_up({spare})")
+    assert trainer.ask("rankscope.register(timeout=30)") is False
+    trainer.ask("work()")
+    trainer.ask("release(8)")
+    assert trainer.ask("rankscope.register(timeout=30)") is True
+    trainer.ask("work()")
+    trainer.stdin.close()
+    assert trainer.wait(TIMEOUT_S) == 0
+    assert kept_and_lost(rig.trace("--last", "1h")) == (
+        ({0: 200}, {}) if spare else ({0: 100}, {0: 100})
+    )
     monitor.assert_leaks_nothing()
 
 
 def test_a_trainer_that_cannot_reconnect_for_want_of_descriptors_keeps_its_records(rig):
     first = Watched(rig)
-    hog = start_hog(rig)
-    assert hog.ask("rankscope.register(timeout=30)")
+    trainer = start_descriptor_user(rig)
+    assert trainer.ask("rankscope.register(timeout=30)")
     first.end()
     # Below the number of its socket, which the agent would otherwise close and use again.
-    hog.ask("resource.setrlimit(resource.RLIMIT_NOFILE, (3, 64))")
+    trainer.ask("resource.setrlimit(resource.RLIMIT_NOFILE, (3, 64))")
     monitor = Watched(rig)
-    hog.ask("work()")
-    assert hog.ask("rankscope.register(timeout=30)") is False
-    hog.ask("resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))")
-    until(rig.ps, PATIENCE)
-    hog.stdin.close()
-    assert hog.wait(PATIENCE) == 0
-    assert tally(rig.trace("--last", "1h")) == ({0: 100}, {})
+    trainer.ask("work()")
+    assert trainer.ask("rankscope.register(timeout=30)") is False
+    trainer.ask("resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))")
+    until(rig.ps, TIMEOUT_S)
+    trainer.stdin.close()
+    assert trainer.wait(TIMEOUT_S) == 0
+    assert kept_and_lost(rig.trace("--last", "1h")) == ({0: 100}, {})
     monitor.assert_leaks_nothing()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import dyno, metrics
-from support.faults import PATIENCE
+from support.faults import TIMEOUT_S
 from support.needs import ROOT
 from support.rig import script, select_records, until
 
@@ -37,17 +37,17 @@ def test_the_agents_threads_through_traces_reconnections_and_a_restart(rig):
     env = {"LD_LIBRARY_PATH": str(ROOT / "build/tests/standins")}
     crowd = rig.start([rig.prefix / "tests/programs/crowd"], env=env)
     for restarts in (True, False):
-        until(lambda: [t["records"] > 15_000 for t in rig.ps()] == [True], PATIENCE)
+        until(lambda: [t["records"] > 15_000 for t in rig.ps()] == [True], TIMEOUT_S)
         trace = rig.start_trace("--duration", "1h", "--stacks", "--device=driver", "--kinds=Sample")
-        until(lambda: {"rankscope-stack", "rankscope-npu"} <= thread_names(crowd), PATIENCE)
-        until(lambda: rig.trace("--last", "1h", "--kinds", "Sample"), PATIENCE)
+        until(lambda: {"rankscope-stack", "rankscope-npu"} <= thread_names(crowd), TIMEOUT_S)
+        until(lambda: rig.trace("--last", "1h", "--kinds", "Sample"), TIMEOUT_S)
         if restarts:
             monitor.terminate()
-            assert (monitor.wait(PATIENCE), trace.wait(PATIENCE)) == (0, 2)
+            assert (monitor.wait(TIMEOUT_S), trace.wait(TIMEOUT_S)) == (0, 2)
             monitor = rig.serve()
     crowd.tell()
-    assert crowd.hear(PATIENCE) > 15_000
-    assert crowd.wait(PATIENCE) == 0
+    assert crowd.hear(TIMEOUT_S) > 15_000
+    assert crowd.wait(TIMEOUT_S) == 0
     assert select_records(trace.finish(interrupt=True), "Sample")
 
 
@@ -61,23 +61,25 @@ def test_the_monitors_threads_all_at_once(rig, clickhouse):
         bpf=True,
     )
     trainers = [rig.trainer(STEPPER, env={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
-    assert all(trainer.hear(PATIENCE) for trainer in trainers)
+    assert all(trainer.hear(TIMEOUT_S) for trainer in trainers)
     traces = [rig.start_trace("--duration", "1h", "--stacks") for _ in range(2)]
 
     poller = rig.start(script(POLLER), env={"RANK": "5", "RANKSCOPE_JOB": "polls"})
-    assert poller.hear(PATIENCE) == {}
+    assert poller.hear(TIMEOUT_S) == {}
     port = int(re.search(r"answered on port (\d+)", monitor.log())[1])
     assert dyno.gputrace(port, rig.folder / "t.json")["processesMatched"] == [poller.pid]
-    assert poller.hear(PATIENCE)
+    assert poller.hear(TIMEOUT_S)
 
     metrics_port = metrics.port_of(monitor)
-    until(lambda: sum(metrics.values(metrics_port, "rankscope_steps_total")) > 20, PATIENCE)
-    until(lambda: clickhouse.query("SELECT count() FROM steps", database=database) != "0", PATIENCE)
+    until(lambda: sum(metrics.values(metrics_port, "rankscope_steps_total")) > 20, TIMEOUT_S)
+    until(
+        lambda: clickhouse.query("SELECT count() FROM steps", database=database) != "0", TIMEOUT_S
+    )
     trainers[1].send_signal(signal.SIGKILL)
-    until(lambda: "saved as" in monitor.log(), PATIENCE)
+    until(lambda: "saved as" in monitor.log(), TIMEOUT_S)
     # The rows then go to the spool, whose writer is another thread.
     clickhouse.kill()
-    until(lambda: list(rig.state_folder().glob("spool/*.rows")), PATIENCE)
+    until(lambda: list(rig.state_folder().glob("spool/*.rows")), TIMEOUT_S)
     for trace in traces:
         assert select_records(trace.finish(interrupt=True), "Exit", pid=trainers[1].pid)
     rig.cli("analyze", traces[0].path, "--tool", "ledger", "--workers", "2")

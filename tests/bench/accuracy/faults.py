@@ -111,20 +111,20 @@ class Injector:
         """In the loader's worker, for each batch from the onset on."""
 
 
-class Chore(Injector):
-    """Repeats `chore` in the training thread, for as long as the strength allows."""
+class RepeatedWork(Injector):
+    """Repeats `work_once` in the training thread, for as long as the strength allows."""
 
-    owed_s = 0
+    remaining_s = 0
 
     def each_step(self, age):
         if age % self.fault.every == 0:
-            self.owed_s += self.extra_s * self.fault.every
-            self.owed_s -= self.repeat_for(self.owed_s)
+            self.remaining_s += self.extra_s * self.fault.every
+            self.remaining_s -= self.repeat_for(self.remaining_s)
 
     def repeat_for(self, seconds):
         began = time.monotonic()
         while time.monotonic() < began + seconds:
-            self.chore()
+            self.work_once()
         return time.monotonic() - began
 
 
@@ -137,12 +137,12 @@ class Neighbour(Injector):
 
         def live():
             Path("/proc/self/comm").write_text(name)
-            self.settle()
+            self.set_up()
             self.on_cue(self.act)()
 
         self.pid = self.stage.start_neighbour(live)
 
-    def settle(self):
+    def set_up(self):
         """In the neighbour, before the onset."""
 
     def act(self):
@@ -155,7 +155,7 @@ class Neighbour(Injector):
 
 
 class HarmlessNeighbour(Neighbour, name="neighbour"):
-    def settle(self):
+    def set_up(self):
         if self.free_cpus():
             os.sched_setaffinity(0, self.free_cpus())
         else:
@@ -167,7 +167,7 @@ class Spinner(Neighbour, name="spinner"):
     cause = "cpu-contention"
     duty = 1
 
-    def settle(self):
+    def set_up(self):
         self.culprits[0] = os.getpid()
         os.sched_setaffinity(0, {self.cpu})
         # Each step of niceness is a factor of 1.25. A rank that wakes is served a little early.
@@ -247,7 +247,7 @@ class PacketFlood(Neighbour, name="packet-flood"):
         super().prepare()
         network.steer_to(self.cpu, self.stage.folder)
 
-    def settle(self):
+    def set_up(self):
         os.sched_setaffinity(0, set(self.stage.cpus) - {self.cpu} or {self.cpu})
 
     def act(self):
@@ -258,7 +258,7 @@ class PacketFlood(Neighbour, name="packet-flood"):
             time.sleep(self.send_s / cpu_share)
 
 
-class ColdMapping(Chore, name="cold-mapping"):
+class ColdMapping(RepeatedWork, name="cold-mapping"):
     cause = "page-faults"
     size = 16 * MIB
 
@@ -277,7 +277,7 @@ class ColdMapping(Chore, name="cold-mapping"):
         os.posix_fadvise(self.file, 0, 0, os.POSIX_FADV_DONTNEED)
         self.cold = iter(self.offsets)
 
-    def chore(self):
+    def work_once(self):
         if not sum(self.mapping[offset] for offset in itertools.islice(self.cold, 8)):
             self.evict()
 
@@ -291,7 +291,7 @@ class ColdMappingInWorker(ColdMapping, name="cold-mapping-in-worker"):
         self.repeat_for(0.8 * self.stage.clean_step_s(self.fault.onset) + self.extra_s)
 
 
-class SmallMemory(Chore, name="small-memory"):
+class SmallMemory(RepeatedWork, name="small-memory"):
     """Writes to a file, in a cgroup with little room for its pages."""
 
     cause = "reclaim"
@@ -307,11 +307,11 @@ class SmallMemory(Chore, name="small-memory"):
         super().each_step(age)
         self.cgroup.limit_memory(1 << 40)
 
-    def chore(self):
+    def work_once(self):
         os.write(self.file, self.block)
 
 
-class SwappedHeap(Chore, name="swapped-heap"):
+class SwappedHeap(RepeatedWork, name="swapped-heap"):
     """Reads a heap that its cgroup has pushed out. There is room for it to come back."""
 
     cause = "swap"
@@ -330,31 +330,31 @@ class SwappedHeap(Chore, name="swapped-heap"):
             with contextlib.suppress(BlockingIOError):
                 (self.cgroup.path / "memory.reclaim").write_text(f"{self.size}")
 
-    def chore(self):
+    def work_once(self):
         return self.heap[next(self.offsets)]
 
 
-class Compactor(Chore, name="compactor"):
+class Compactor(RepeatedWork, name="compactor"):
     cause = "compaction"
     needs_guest = True
 
     def enter(self):
         self.switch = os.open("/proc/sys/vm/compact_memory", os.O_WRONLY)
 
-    def chore(self):
+    def work_once(self):
         os.pwrite(self.switch, b"1", 0)
 
 
-class Fsync(Chore, name="fsync"):
+class Fsync(RepeatedWork, name="fsync"):
     cause = "io-wait"
     burns_cpu = False
     block = b"\1" * (64 << 10)
 
     def enter(self):
         self.file = os.open(self.stage.folder / f"log{os.getpid()}", os.O_CREAT | os.O_RDWR)
-        self.chore()
+        self.work_once()
 
-    def chore(self):
+    def work_once(self):
         os.pwrite(self.file, self.block, 0)
         os.fsync(self.file)
 
@@ -372,7 +372,7 @@ class LongSave(Fsync, name="long-save"):
             self.stage.in_checkpoint(lambda: self.repeat_for(self.stall_s))
 
 
-class LargeHeap(Chore, name="large-heap"):
+class LargeHeap(RepeatedWork, name="large-heap"):
     cause = "gc"
 
     def enter(self):
@@ -381,7 +381,7 @@ class LargeHeap(Chore, name="large-heap"):
         gc.enable()
         gc.collect()
 
-    def chore(self):
+    def work_once(self):
         gc.collect()
 
 

@@ -47,7 +47,7 @@ def supervise(stage, ranks):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the job still ran after {LIMIT_S} s")
         began = scenario.is_fatal and stage.injectors[0].began.value
-        if began and time.monotonic() > began + scenario.patience_s + 0.4:
+        if began and time.monotonic() > began + scenario.hang_s + 0.4:
             if scenario.ending != "hanging":
                 for rank in ranks:
                     rank.kill()

@@ -86,7 +86,7 @@ class Scenario:
     # How a job that cannot go on ends: its peers "fail" or time out, it is "killed", or it is
     # still "hanging" when the trace does.
     ending: str = "fail"
-    patience_s: float = 2.0
+    hang_s: float = 2.0
 
     @classmethod
     def from_json(cls, fields):
@@ -191,7 +191,7 @@ def scenario(seed, name=None, job=None, strength=None):
         warm_up=rng.randint(0, 3),
         faults=faults,
         ending=rng.choice(("fail", "killed", "hanging")),
-        patience_s=round(rng.uniform(1.6, 2.4), 2),
+        hang_s=round(rng.uniform(1.6, 2.4), 2),
         **_draw_pauses(rng, name, job, steps),
     )
 

@@ -134,5 +134,5 @@ class Rank:
 
     @property
     def timeout_s(self):
-        is_impatient = self.scenario.is_fatal and self.scenario.ending == "fail"
-        return self.scenario.patience_s if is_impatient else 120
+        times_out = self.scenario.is_fatal and self.scenario.ending == "fail"
+        return self.scenario.hang_s if times_out else 120

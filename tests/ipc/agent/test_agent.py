@@ -23,7 +23,7 @@ from support.rig import (
 )
 
 
-def test_the_python_calls_give_the_contracts_records(rig):
+def test_the_python_calls_give_the_documented_records(rig):
     source = """
         import gc
         assert rankscope.register(rank=3, job="demo")

@@ -94,7 +94,7 @@ def test_a_slurm_jobs_id_selects_its_steps_and_no_other_name_is_a_prefix(rig):
     assert selected("llama") == {"llama"}
 
 
-def test_a_step_is_booked_apart_from_its_job_and_top_finds_it(rig):
+def test_a_slurm_step_is_counted_apart_from_its_job_and_top_finds_it(rig):
     port = port_of(rig.serve(*ANY_PORT))
     source = "for _ in range(int(os.environ['N'])): rankscope.step()\nsay(); hear()"
     rig.trainer(source, env=variables("SLURM_JOB_ID=123 N=2")).hear()

@@ -130,7 +130,7 @@ def test_nodes_whose_restart_counts_differ_agree_on_the_first_step(hosts, hub, c
     assert steps_by_host(trace.finish()) == {"node1": [1001, 1002], "node2": [1001, 1002]}
 
 
-def test_each_kind_of_dead_node_costs_a_line(hosts, hub, certs, pb):
+def test_each_kind_of_dead_node_is_reported_in_one_line(hosts, hub, certs, pb):
     serve(hosts.nodes, certs)
     job = hosts.job()
     trace = hub.start_trace(*ALL, "--duration", "1h")
@@ -170,7 +170,7 @@ def test_hosts_with_one_name_stay_apart_and_a_host_with_two_counts_once(hosts, h
     assert {r["host"] for r in hub.trace("--hosts", "node2", *ask)} == {"twin"}
 
 
-def test_a_missing_host_is_never_health_and_never_the_culprit(rig, traces, pb):
+def test_a_missing_host_is_never_healthy_and_never_the_culprit(rig, traces, pb):
     def judge(job, *missing):
         path = rig.path()
         chunks = job.chunks(skews={0: 0})

@@ -119,7 +119,7 @@ def client(rig):
     return own
 
 
-def insist(action, condition):
+def resend_until(action, condition):
     """Acts again every few seconds, as trainers do: what a busy machine delays may be dropped."""
     for _ in range(30):
         action()
@@ -180,14 +180,14 @@ def test_a_request_gives_the_trainers_own_file_of_that_window(rig):
     host.exchange(poller, poll(pid=os.getpid()))  # the pid that it claims counts for nothing
     before_ns = time.time_ns()
     request, path = config(rig.folder / "k.json"), rig.folder / f"k_{poller.pid}.rankscope.pb"
-    insist(lambda: host.exchange(poller, reply=request), path.exists)
+    resend_until(lambda: host.exchange(poller, reply=request), path.exists)
     assert path.stat().st_uid == ALICE
     records = rig.records(path)
     assert {r["rank"] for r in records} == {3}
     # With no warm-up, Kineto begins 2 s after it has got the config.
     assert min(r["endNs"] for r in records) >= before_ns + 1990 * MS
     junk = datagram(b"junk")
-    insist(lambda: host.exchange(poller, reply=junk), lambda: "exactly one =" in host.log())
+    resend_until(lambda: host.exchange(poller, reply=junk), lambda: "exactly one =" in host.log())
     host.end()
 
 
@@ -204,9 +204,9 @@ def test_a_process_that_polls_is_followed_with_no_agent(rig, traffic):
     host = Host(rig)
     host.says("dynolog uses the monitor at")
     poller = start_poller(rig, {"RANK": "5"})
-    followed = insist(lambda: host.exchange(poller, *exchanges[0]), rig.ps)
+    followed = resend_until(lambda: host.exchange(poller, *exchanges[0]), rig.ps)
     assert [(t["pid"], t["rank"]) for t in followed] == [(poller.pid, 5)]
-    insist(
+    resend_until(
         lambda: [host.exchange(poller, *exchange) for exchange in exchanges],
         lambda: f"delivered: /tmp/example/traces/a/wire-dur_{poller.pid}.json" in monitor.log(),
     )
@@ -238,7 +238,9 @@ def test_the_monitor_that_it_starts_is_apart_comes_back_and_ends_with_the_host(r
     host.says("started a monitor for dynolog", 2)
     assert host.relay() != first and not Path(f"/proc/{first}").exists()
     poller = start_poller(rig)
-    insist(lambda: host.exchange(poller), lambda: "fell behind dynolog, and missed" in host.log())
+    resend_until(
+        lambda: host.exchange(poller), lambda: "fell behind dynolog, and missed" in host.log()
+    )
 
     relay, child = host.relay(), host.answer(b"", "S")
     host.process.kill()
@@ -248,7 +250,7 @@ def test_the_monitor_that_it_starts_is_apart_comes_back_and_ends_with_the_host(r
 
 
 @pytest.mark.unsanitized
-def test_a_missing_stopped_or_killed_monitor_costs_a_line_in_the_log(rig):
+def test_a_missing_stopped_or_killed_monitor_is_logged_in_one_line(rig):
     host = Host(rig)
     host.says("dynolog waits for a monitor: no monitor at")
     poller = start_poller(rig)
@@ -258,7 +260,7 @@ def test_a_missing_stopped_or_killed_monitor_costs_a_line_in_the_log(rig):
     monitor = rig.serve()
     host.says("dynolog uses the monitor at")
     monitor.send_signal(signal.SIGSTOP)
-    insist(lambda: host.exchange(poller), lambda: "does not answer" in host.log())
+    resend_until(lambda: host.exchange(poller), lambda: "does not answer" in host.log())
     monitor.kill()
     host.says("dynolog has lost the monitor at")
     host.exchange(poller)
@@ -276,10 +278,10 @@ def test_only_its_own_user_and_dynologs_speak_for_a_process(rig):
     def ask(poller):
         host.exchange(poller, reply=config(rig.folder / "k.json"))
 
-    insist(lambda: ask(own), lambda: f"k_{own.pid}.json" in monitor.log())
+    resend_until(lambda: ask(own), lambda: f"k_{own.pid}.json" in monitor.log())
     for count in (1, 2):
         refusal = f"no trace of pid {other.pid} beside Kineto's: user {BOB} may not speak for"
-        insist(lambda: ask(other), lambda: host.log().count(refusal) >= count)  # noqa: B023
+        resend_until(lambda: ask(other), lambda: host.log().count(refusal) >= count)  # noqa: B023
     assert host.log().count(f"pid {other.pid} polls dynolog") <= 1
     assert f"k_{other.pid}.json" not in monitor.log()
     host.end()
@@ -288,7 +290,7 @@ def test_only_its_own_user_and_dynologs_speak_for_a_process(rig):
     monitor.wait()
     monitor = rig.serve("--dynolog-user", BOB)
     host = Host(rig, **as_user(BOB))
-    insist(lambda: ask(other), lambda: f"k_{other.pid}.json" in monitor.log())
+    resend_until(lambda: ask(other), lambda: f"k_{other.pid}.json" in monitor.log())
     host.end()
 
 

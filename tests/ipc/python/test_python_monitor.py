@@ -191,7 +191,7 @@ def test_a_child_of_a_process_with_no_monitor_records_by_itself(rig):
 
 
 @pytest.mark.parametrize("wrapper", [[], ["unshare", "-Urpf"]], ids=["host", "pid-1"])
-def test_twins_on_one_monitor_each_get_their_own_records(rig, wrapper):
+def test_two_identical_trainers_each_get_their_own_records(rig, wrapper):
     need(rig.call([*wrapper, "true"], status=None).returncode == 0, "user namespaces")
     rig.serve()
     source = """

@@ -1,4 +1,4 @@
-"""The control socket with stock clients, and each trap of nng and protobuf-c."""
+"""The control socket with stock clients, and the pitfalls of nng and protobuf-c."""
 
 import signal
 import socket
@@ -244,7 +244,7 @@ def test_the_socket_path_is_checked_before_anything_is_removed(rig):
     assert "no monitor at" in rig.error("ps")
 
 
-def test_news_from_dynolog_that_comes_too_late_is_refused(rig, ask):
+def test_a_message_from_dynolog_that_comes_too_late_is_refused(rig, ask):
     rig.serve()
     before_ns = time.time_ns() - 10**9
     process = rig.start(["cat"])

@@ -57,9 +57,9 @@ def stolen_ns():
     return int(fields[8]) * 1000 * MS // os.sysconf("SC_CLK_TCK")
 
 
-@pytest.mark.parametrize(("hogs", "detail"), [(0, "normal"), (2, "normal"), (1, "full")])
-def test_the_ledger_agrees_with_the_cpu_clock_and_schedstat(rig, bpf, hogs, detail):
-    for _ in range(hogs):
+@pytest.mark.parametrize(("spinners", "detail"), [(0, "normal"), (2, "normal"), (1, "full")])
+def test_the_ledger_agrees_with_the_cpu_clock_and_schedstat(rig, bpf, spinners, detail):
+    for _ in range(spinners):
         rig.start([*PINNED, "sh", "-c", "while :; do :; done"])
     stolen = -stolen_ns()
     result = rig.run([*PINNED, *script(MEASURED)], "--detail", detail)
@@ -77,7 +77,7 @@ def test_the_ledger_agrees_with_the_cpu_clock_and_schedstat(rig, bpf, hogs, deta
 
     assert 0.97 * cpu <= on_cpu <= 1.03 * cpu + stolen
     assert waited == pytest.approx(delay, rel=0.03)
-    assert waited > 0.3 * hogs * cpu
+    assert waited > 0.3 * spinners * cpu
     assert parts["unknown"] < 0.01 * sum(parts.values())
     assert lines[0]["parts"]["unknown"] == 0
     assert parts["pageFault"] > 0

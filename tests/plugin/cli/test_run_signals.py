@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.faults import PATIENCE
+from support.faults import TIMEOUT_S
 from support.rig import script, select_records, until
 
 CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
@@ -33,7 +33,7 @@ LISTENER = """
 
 def start(rig, source, **options):
     run = rig.start([rig.command, "run", "-o", "t.pb", "--", *script(source)], **options)
-    run.said = run.hear(PATIENCE)
+    run.said = run.hear(TIMEOUT_S)
     return run
 
 
@@ -41,12 +41,12 @@ def received(run):
     """LAST is relayed after everything that was sent before it."""
     run.tell()
     os.kill(run.pid, LAST)
-    return run.hear(PATIENCE)
+    return run.hear(TIMEOUT_S)
 
 
 def finish(rig, run):
     run.stdin.close()
-    assert run.wait(PATIENCE) == 0
+    assert run.wait(TIMEOUT_S) == 0
     assert select_records(rig.records("t.pb"), "Marker", name="finished")
 
 
@@ -74,11 +74,11 @@ def test_real_time_signals_keep_their_count(rig, has_cat):
     finish(rig, run)
 
 
-def test_a_witness_that_is_killed_is_replaced(rig):
+def test_the_child_that_detects_group_signals_is_replaced_if_killed(rig):
     run = start(rig, LISTENER)
-    witness = until(lambda: children(run)[1:])[0]
-    os.kill(int(witness), signal.SIGKILL)
-    until(lambda: children(run)[1:] not in ([], [witness]))
+    detector = until(lambda: children(run)[1:])[0]
+    os.kill(int(detector), signal.SIGKILL)
+    until(lambda: children(run)[1:] not in ([], [detector]))
     os.killpg(run.pid, signal.SIGRTMIN)
     assert received(run) == [signal.SIGRTMIN]
     finish(rig, run)
@@ -108,7 +108,7 @@ def test_a_signal_that_ends_the_job_does_not_end_the_verdict(rig, bpf):
     os.killpg(run.pid, signal.SIGTERM)
     until(lambda: "zombie" in Path(f"/proc/{job}/status").read_text())
     os.kill(run.pid, signal.SIGCONT)
-    assert run.wait(PATIENCE) == 128 + signal.SIGTERM
+    assert run.wait(TIMEOUT_S) == 128 + signal.SIGTERM
     assert "DATA " in (rig.folder / "log").read_text()
 
 
@@ -146,7 +146,7 @@ def test_a_shell_can_suspend_the_job_and_bring_it_back(rig, how):
         process = rig.trainer(
             shell, stdin=terminal, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         )
-        run_pid, job_pid = process.hear(PATIENCE)
+        run_pid, job_pid = process.hear(TIMEOUT_S)
         if how == "keyboard":
             keyboard.write(b"\x1a")
         else:
@@ -156,4 +156,4 @@ def test_a_shell_can_suspend_the_job_and_bring_it_back(rig, how):
         process.hear()
         process.send_signal(signal.SIGUSR1)
         keyboard.write(b"\n")
-        assert process.hear(PATIENCE) == 5
+        assert process.hear(TIMEOUT_S) == 5

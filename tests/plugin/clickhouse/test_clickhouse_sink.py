@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support.clickhouse import OPENER, PASSWORD, SCHEMA, USER, Debian, statements
-from support.clickhouse_sink import JOB, PATIENCE, STEPS_WHEN_TOLD, Sink
+from support.clickhouse_sink import JOB, STEPS_WHEN_TOLD, TIMEOUT_S, Sink
 from support.findings import (
     await_finding,
 )
@@ -29,7 +29,7 @@ def ten_steps(trainer):
 
 def stop(monitor):
     monitor.terminate()
-    assert monitor.wait(PATIENCE) == 0
+    assert monitor.wait(TIMEOUT_S) == 0
     return monitor.log()
 
 
@@ -86,15 +86,15 @@ def test_steps_standstills_and_findings_arrive_in_each_engine(rig, any_clickhous
     for trainer in first, second:
         assert trainer.hear()
         ten_steps(trainer)
-    until(lambda: sink.query("SELECT uniqExact(rank) FROM standstills") == "2", PATIENCE)
+    until(lambda: sink.query("SELECT uniqExact(rank) FROM standstills") == "2", TIMEOUT_S)
     second.kill()
     # Both ranks have stood still until now, which after 2 s is a hang of all alike.
     await_finding(sink.findings, "failed", 1, "died", earlier=[(None, "blocked")])
     exits = "SELECT rank, step, exit_signal FROM standstills WHERE exit_ns > 0"
-    until(lambda: sink.query(exits), PATIENCE)
-    # The job's book goes on being written, with the dead rank carried over.
+    until(lambda: sink.query(exits), TIMEOUT_S)
+    # The job's steps are still stored after one rank has died.
     ten_steps(first)
-    until(lambda: len(sink.steps()) == 30, PATIENCE)
+    until(lambda: len(sink.steps()) == 30, TIMEOUT_S)
     assert "(0 refused), 0 dropped" in stop(monitor)
 
     assert sink.steps() == sorted([*range(20), *range(10)])
@@ -143,22 +143,22 @@ def test_a_killed_monitor_leaves_its_rows_to_the_next_and_a_stop_flushes(sink, p
     trainer = sink.trainer()
     proxy.faults = [lambda _: (503, b"busy"), store_and_kill]
     ten_steps(trainer)
-    assert arrived.wait(PATIENCE) and monitor.wait() == -signal.SIGKILL
+    assert arrived.wait(TIMEOUT_S) and monitor.wait() == -signal.SIGKILL
     whole = [path for path in sink.spool.glob("*-0-*-*.rows") if path.stat().st_size]
-    booked = sum(int(path.name.split("-")[2]) for path in whole)
-    assert booked >= len(sink.steps()) > 0
+    spooled = sum(int(path.name.split("-")[2]) for path in whole)
+    assert spooled >= len(sink.steps()) > 0
 
     monitor = sink.serve("--clickhouse-flush", "1h", "--interval", "10m")
-    until(sink.rig.ps, PATIENCE)
-    sink.expect(booked)
+    until(sink.rig.ps, TIMEOUT_S)
+    sink.expect(spooled)
     ten_steps(trainer)
     log = stop(monitor)
     if " 0 spooled" not in log:  # the machine was too busy for the short flush
         assert "rows wait in the spool" in log
         sink.serve()
-        until(lambda: 19 in sink.steps(), PATIENCE)
+        until(lambda: 19 in sink.steps(), TIMEOUT_S)
     steps = sink.steps()
-    assert steps[:booked] == list(range(booked)) and steps[-10:] == list(range(10, 20))
+    assert steps[:spooled] == list(range(spooled)) and steps[-10:] == list(range(10, 20))
     assert len(steps) == len(set(steps))
 
 
@@ -173,7 +173,7 @@ def test_a_killed_monitor_leaves_its_rows_to_the_next_and_a_stop_flushes(sink, p
     ],
     ids=["sign-in", "empty", "exception", "body"],
 )
-def test_only_clickhouses_own_word_counts_as_stored(sink, proxy, answer):
+def test_only_clickhouses_own_reply_counts_as_stored(sink, proxy, answer):
     sink.leave_in_spool([0, 1, 2])
     proxy.faults = [lambda _: answer]
     sink.serve(url=proxy.url)
@@ -199,7 +199,7 @@ def test_a_proxys_empty_answer_is_not_taken_for_a_table_without_the_rows(sink, p
 
 
 @unsanitized
-def test_a_server_that_is_too_busy_gets_no_rows_blamed(sink, proxy):
+def test_a_server_that_is_too_busy_gets_no_rows_marked_as_refused(sink, proxy):
     def too_many_parts(_):
         statuses.append(sink.status())
         return 500, b"Code: 252. DB::Exception: Too many parts", OWN_HEADER
@@ -242,7 +242,7 @@ def test_the_spools_own_thread_syncs_each_file_and_the_folder(sink):
     assert sum(int(n) for n in re.findall(r"-0-(\d+)-\d+\.rows", " ".join(paths[1::2]))) == 10
 
 
-def test_of_a_batch_in_doubt_only_the_missing_partition_is_sent_again(sink, proxy):
+def test_after_an_unanswered_insert_only_the_missing_partition_is_sent_again(sink, proxy):
     def store_one_day(forward):
         forward()
         sink.query("ALTER TABLE steps DROP PARTITION '2024-10-05'")
@@ -262,7 +262,7 @@ def test_an_insert_that_is_still_running_is_waited_for(sink, proxy):
         running.append(threading.Thread(target=forward))
         running[0].start()
         asked = "SELECT count() FROM system.processes WHERE query LIKE 'INSERT INTO steps%'"
-        until(lambda: sink.query(asked) != "0" or not running[0].is_alive(), PATIENCE)
+        until(lambda: sink.query(asked) != "0" or not running[0].is_alive(), TIMEOUT_S)
 
     running = []
     sink.query("ALTER TABLE steps ADD COLUMN slow UInt8 DEFAULT sleep(2.5)")
@@ -309,7 +309,7 @@ def test_a_full_spool_drops_the_oldest_and_is_not_shared(sink):
             found = re.findall(r"(?m)^rankscope_clickhouse_([a-z]+)\w+ (.*)", reply.read().decode())
         return dict(found) == {"sent": "256", "spooled": "0", "refused": "0", "dropped": "4"}
 
-    until(has_counts, PATIENCE)
+    until(has_counts, TIMEOUT_S)
     assert "dropped 4 rows" in stop(monitor)
 
 

@@ -9,7 +9,7 @@ from support.clickhouse import OPENER
 from support.msmonitor import Trainer
 from support.rig import until
 
-PATIENCE = 60
+TIMEOUT_S = 60
 NEVER = ["--interval", "10m"]
 
 
@@ -27,7 +27,7 @@ class Node:
 
     def end(self, number):
         self.monitor.send_signal(number)
-        self.monitor.wait(PATIENCE)
+        self.monitor.wait(TIMEOUT_S)
 
     def steps(self):
         rows = self.server.query("SELECT step FROM steps ORDER BY step", database=self.database)
@@ -47,7 +47,7 @@ class Node:
 
     def wait_for_step(self, number):
         """Returns the counts once that step is in them."""
-        until(lambda: number in self.steps(), PATIENCE)
+        until(lambda: number in self.steps(), TIMEOUT_S)
         return self.counts()
 
 
@@ -65,12 +65,12 @@ def test_the_next_monitor_counts_what_a_killed_one_had_not_stored(rig, node):
 
     # This one reads seven steps, with a jump among them, and stores none.
     node.serve(*NEVER)
-    until(rig.ps, PATIENCE)
+    until(rig.ps, TIMEOUT_S)
     trainer("step(3), rankscope.step(100), step(4)")
     node.end(signal.SIGKILL)
 
     node.serve()
-    until(rig.ps, PATIENCE)
+    until(rig.ps, TIMEOUT_S)
     trainer("step(2)")
     assert node.wait_for_step(105) == (2, 7, 7)
     assert node.steps() == [*range(10), 104, 105]
@@ -84,10 +84,10 @@ def test_rows_that_were_only_in_memory_are_counted_after_a_kill(rig, node):
     (rig.state_folder() / "spool").rmdir()
     trainer = Trainer(rig)
     trainer("step(5)")
-    until(lambda: node.counts()[0] == 5, PATIENCE)
+    until(lambda: node.counts()[0] == 5, TIMEOUT_S)
     node.end(signal.SIGKILL)
     node.serve()
-    until(rig.ps, PATIENCE)
+    until(rig.ps, TIMEOUT_S)
     trainer("step(1)")
     assert node.wait_for_step(5) == (1, 5, 5)
 
@@ -110,7 +110,7 @@ def test_a_stop_and_a_start_lose_no_step_of_a_job_that_runs_on(rig, node):
         time.sleep(100)
     """)
     assert trainer.hear()
-    until(lambda: rig.ps()[0].get("step", 0) > 300, PATIENCE)
+    until(lambda: rig.ps()[0].get("step", 0) > 300, TIMEOUT_S)
     node.end(signal.SIGTERM)
     node.serve()
     trainer.tell()
@@ -138,7 +138,7 @@ def test_steps_of_a_trainer_that_is_forgotten_first_are_counted(rig, node):
         rig.trainer("rankscope.register(timeout=30)\nfor _ in range(6): rankscope.step()").wait()
         == 0
     )
-    until(lambda: not rig.ps(), PATIENCE)
+    until(lambda: not rig.ps(), TIMEOUT_S)
     until(lambda: node.counts() == (0, 6, 6), 10)
 
 

@@ -210,13 +210,13 @@ def test_a_connection_does_not_speak_for_the_next_process_with_its_pid(rig, pb):
 def test_a_root_container_neither_attaches_nor_learns_the_names_of_the_hosts_processes(rig):
     rig.serve(bpf=True)
     pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    hog = rig.start([*pin, "sh", "-c", "echo -n secret >/proc/self/comm; while :; do :; done"])
-    assert "not a plain process of yours" in Box(rig, USER_NAMESPACE).cli("attach", hog.pid)
+    spinner = rig.start([*pin, "sh", "-c", "echo -n secret >/proc/self/comm; while :; do :; done"])
+    assert "not a plain process of yours" in Box(rig, USER_NAMESPACE).cli("attach", spinner.pid)
     box = Box(rig)
     box.ask(f"run(*{[*pin, *script('rankscope.register(); spin(0.1)')]})")
     path = box.trace()
-    hog.kill()
-    assert select_records(rig.records(path), "OffCpu", nextPid=hog.pid)
+    spinner.kill()
+    assert select_records(rig.records(path), "OffCpu", nextPid=spinner.pid)
     assert b"secret" not in path.read_bytes()
 
 

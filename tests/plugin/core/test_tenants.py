@@ -13,8 +13,8 @@ from support import metrics
 from support.needs import ROOT, need, need_root
 from support.rig import ALICE, BOB, PYTHON, as_user, select_records, steps, until
 
-HOG = (ROOT / "tests/support/hog.py").read_text()
-OBEY = """
+GREEDY_USER = (ROOT / "tests/support/greedy_user.py").read_text()
+EVAL_LOOP = """
 import json, sys
 links.append(connect())
 while line := sys.stdin.readline():
@@ -22,7 +22,7 @@ while line := sys.stdin.readline():
 """
 # It needs many times what an equal share for each trainer would give it in the store.
 WORKER = """
-    say(rankscope.register(job="hog", timeout=120))
+    say(rankscope.register(job="greedy", timeout=120))
     hear()
     for step in range(10):
         for number in range(1000):
@@ -54,9 +54,9 @@ def ring_layout(rig):
     return layout
 
 
-def start_hog(rig, **env):
-    """A function that has the hog evaluate an expression."""
-    process = rig.start([PYTHON, "-S", "-c", HOG + OBEY], env, **as_user(ALICE))
+def start_greedy_user(rig, **env):
+    """A function that has the greedy user evaluate an expression."""
+    process = rig.start([PYTHON, "-S", "-c", GREEDY_USER + EVAL_LOOP], env, **as_user(ALICE))
 
     def ask(expression):
         process.stdin.write(f"{expression}\n".encode())
@@ -78,27 +78,29 @@ def own_memory_mib(process):
 
 @pytest.mark.unsanitized
 @pytest.mark.timeout(900)
-def test_a_user_at_every_limit_leaves_another_whole(rig):
+def test_a_user_at_every_limit_costs_another_user_nothing(rig):
     need(resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 5000, "5,000 descriptors")
     services = ["--triggers=all", "--metrics=127.0.0.1:0", "--interval=2s"]
     monitor = rig.serve("--store-size=32MiB", *services, bpf=True)
-    hog = start_hog(rig, RING=ring_layout(rig))
+    greedy = start_greedy_user(rig, RING=ring_layout(rig))
     early = rig.trainer(WORKER, env={"RANK": "0"}, **as_user(BOB))
     assert early.hear()
     early.tell()
     early.hear(120)
 
-    assert_refused(hog("until_refused(start_trace)"), 32, "too many traces")
-    assert hog("until_refused(become_another_rank, 600)") == [600, ""]
-    assert hog("fork(1440)") == [1440, ""]
-    assert hog("fork(63, True, 64 * KIB, names(1))") == [63, ""]
-    assert hog("fork(1, True, 64 * MIB, names(17_000))") == [1, ""]
-    assert_refused(hog("fork(512, False, 4 * MIB, ranges(250))"), 511, "see max_trainers")
-    assert hog("fork(31, True, 64 * MIB)") == [31, ""]
-    assert_refused(hog("fork(1, True, 128 * KIB)"), 0, "4 GiB")
-    assert_refused(hog("fork(2)"), 1, "2048 processes")
-    assert_refused(hog("until_refused(lambda: hold_connection(60 * KIB))"), 2304 - 2051, "closed")
-    hog("publish()")
+    assert_refused(greedy("until_refused(start_trace)"), 32, "too many traces")
+    assert greedy("until_refused(become_another_rank, 600)") == [600, ""]
+    assert greedy("fork(1440)") == [1440, ""]
+    assert greedy("fork(63, True, 64 * KIB, names(1))") == [63, ""]
+    assert greedy("fork(1, True, 64 * MIB, names(17_000))") == [1, ""]
+    assert_refused(greedy("fork(512, False, 4 * MIB, ranges(250))"), 511, "see max_trainers")
+    assert greedy("fork(31, True, 64 * MIB)") == [31, ""]
+    assert_refused(greedy("fork(1, True, 128 * KIB)"), 0, "4 GiB")
+    assert_refused(greedy("fork(2)"), 1, "2048 processes")
+    assert_refused(
+        greedy("until_refused(lambda: hold_connection(60 * KIB))"), 2304 - 2051, "closed"
+    )
+    greedy("publish()")
 
     late = rig.trainer(WORKER, env={"RANK": "1"}, **as_user(BOB))
     assert late.hear(150)
@@ -113,7 +115,10 @@ def test_a_user_at_every_limit_leaves_another_whole(rig):
         assert f"(pid {trainer.pid}) has registered" in monitor.log()
     assert {r["pid"] for r in records} == {early.pid, late.pid}
 
-    port, running = metrics.port_of(monitor), 'rankscope_rank_running{training_job="hog",uid="%d"'
+    port, running = (
+        metrics.port_of(monitor),
+        'rankscope_rank_running{training_job="greedy",uid="%d"',
+    )
     until(lambda: metrics.values(port, running % BOB) == [1, 1], 120)
     assert len(metrics.values(port, running % ALICE)) == 1024
     until(lambda: metrics.values(port, "rankscope_store_bytes") == [32 << 20], 120)
@@ -122,18 +127,18 @@ def test_a_user_at_every_limit_leaves_another_whole(rig):
 
 def test_full_rings_are_read_in_turns_and_only_so_many_get_a_decoder(rig, pb):
     monitor = rig.serve("--store-size=8MiB")
-    hog = start_hog(rig, RING=ring_layout(rig))
-    assert hog("fork(3, False, 64 * MIB, ranges(1000, 120))") == [3, ""]
-    assert hog("fork(65, False, 64 * KIB, names(1))") == [65, ""]
+    greedy = start_greedy_user(rig, RING=ring_layout(rig))
+    assert greedy("fork(3, False, 64 * MIB, ranges(1000, 120))") == [3, ""]
+    assert greedy("fork(65, False, 64 * KIB, names(1))") == [65, ""]
     monitor.send_signal(signal.SIGSTOP)
-    hog("publish()")
+    greedy("publish()")
     monitor.send_signal(signal.SIGCONT)
     with pynng.Req0(dial=f"ipc://{rig.socket}", recv_timeout=120_000) as req:
 
         def counts():
             req.send(pb.control.Request(list_trainers={}).SerializeToString())
             trainers = pb.control.Response.FromString(req.recv()).trainers.trainers
-            return [t.records for t in trainers if t.job == "hog"]
+            return [t.records for t in trainers if t.job == "greedy"]
 
         until(lambda: counts() == [120_000] * 3 + [0] * 65, 120)
 
@@ -147,18 +152,18 @@ def test_full_rings_are_read_in_turns_and_only_so_many_get_a_decoder(rig, pb):
 @pytest.mark.unsanitized
 def test_only_a_trace_that_ends_before_a_ring_is_read_has_a_gap_for_it(rig):
     monitor = rig.serve("--store-size=8MiB")
-    hog = start_hog(rig, RING=ring_layout(rig))
-    assert hog("fork(32, False, 64 * MIB, ranges(1000, 110))") == [32, ""]
+    greedy = start_greedy_user(rig, RING=ring_layout(rig))
+    assert greedy("fork(32, False, 64 * MIB, ranges(1000, 110))") == [32, ""]
     monitor.send_signal(signal.SIGSTOP)
-    hog("publish()")
+    greedy("publish()")
     monitor.send_signal(signal.SIGCONT)
 
     def behind():
-        gaps = rig.trace("--last", "1h", "--kinds", "Gap", "--job", "hog")
+        gaps = rig.trace("--last", "1h", "--kinds", "Gap", "--job", "greedy")
         return [gap for gap in gaps if gap["source"] == "behind"]
 
     assert behind()
-    until(lambda: [t["records"] for t in rig.ps() if t["job"] == "hog"] == [110_000] * 32, 120)
+    until(lambda: [t["records"] for t in rig.ps() if t["job"] == "greedy"] == [110_000] * 32, 120)
     assert not behind()
     assert not any(trainer["lost"] for trainer in rig.ps())
 
@@ -166,25 +171,25 @@ def test_only_a_trace_that_ends_before_a_ring_is_read_has_a_gap_for_it(rig):
 def test_unfinished_requests_hold_only_so_much(rig):
     need(resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 5000, "5,000 descriptors")
     rig.serve()
-    hog = start_hog(rig)
-    assert hog("until_refused(lambda: hold_connection(60 * KIB), 1200)") == [1200, ""]
-    until(lambda: hog("count_open()") <= 1 + (64 << 10) // 60, 120)
-    assert hog("start_trace().decode()") == ""
+    greedy = start_greedy_user(rig)
+    assert greedy("until_refused(lambda: hold_connection(60 * KIB), 1200)") == [1200, ""]
+    until(lambda: greedy("count_open()") <= 1 + (64 << 10) // 60, 120)
+    assert greedy("start_trace().decode()") == ""
 
 
 def test_a_trace_that_is_not_read_keeps_only_so_many_exited_trainers(rig):
     monitor = rig.serve()
-    hog = start_hog(rig)
-    assert hog("start_trace().decode()") == ""
-    assert_refused(hog("until_refused(become_another_rank)"), 2048, "read or end that trace")
-    hog("links.pop().close() or hold_connection().decode()")
-    until(lambda: hog("len(become_another_rank())") == 0, 60)
+    greedy = start_greedy_user(rig)
+    assert greedy("start_trace().decode()") == ""
+    assert_refused(greedy("until_refused(become_another_rank)"), 2048, "read or end that trace")
+    greedy("links.pop().close() or hold_connection().decode()")
+    until(lambda: greedy("len(become_another_rank())") == 0, 60)
 
     # Her lines of this second are used up, and his are not.
     bob = rig.trainer("hear(); say(rankscope.register(timeout=60))", **as_user(BOB))
     flood = "[refusal(links[0], REGISTER, {1: b'j' * 256}) for _ in range(300)] and 0"
-    until(lambda: hog(flood) or f"were dropped for user {ALICE}" in monitor.log(), 120)
-    hog(flood)
+    until(lambda: greedy(flood) or f"were dropped for user {ALICE}" in monitor.log(), 120)
+    greedy(flood)
     bob.tell()
     assert bob.hear(60)
     assert f"(pid {bob.pid}) has registered" in monitor.log()

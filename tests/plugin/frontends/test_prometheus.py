@@ -149,7 +149,7 @@ def scrape_as(rig, uid, port, host="127.0.0.1", wrapper=()):
     return json.loads(rig.call(argv, **({} if wrapper else as_user(uid))).stdout)
 
 
-def test_off_loopback_it_needs_a_token_or_the_operators_word(rig):
+def test_off_loopback_it_needs_a_token_or_the_public_setting(rig):
     need_root()
     # In a network of its own, every address is only loopback.
     alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -275,7 +275,7 @@ def test_the_rules_pass_their_unit_tests(tmp_path):
 
 
 def start_prometheus(rig, target):
-    """With the shipped rules, made impatient. Returns a function that asks its API."""
+    """With the shipped rules, made to fire after 1 s. Returns a function that asks its API."""
     rules = re.sub(r"for: \d+m", "for: 1s", (SHIPPED / "alerts.yml").read_text())
     (rig.folder / "alerts.yml").write_text(rules)
     config = (SHIPPED / "prometheus.yml").read_text().replace("15s", "500ms")
@@ -302,7 +302,7 @@ def test_prometheus_alerts_on_a_real_fault_and_fills_the_dashboard(rig):
     monitor = rig.serve(*ANY_PORT, "--metrics-token-file", token, bpf=True)
     ask = start_prometheus(rig, f"127.0.0.1:{port_of(monitor)}")
     # It begins to scrape after 5 s, and a client that never ends its request is due after 10.
-    dribbler = socket.create_connection(("127.0.0.1", port_of(monitor)), 60)
+    slow_client = socket.create_connection(("127.0.0.1", port_of(monitor)), 60)
     name = 'a "b"\\\né'
     start_job(rig, name).stdin.write(b"slow_loader()\n")
     firing = 'ALERTS{alertstate="firing", alertname="RankscopeRankSlow"}'
@@ -321,8 +321,8 @@ def test_prometheus_alerts_on_a_real_fault_and_fills_the_dashboard(rig):
         query = re.sub(r"\$(\w+)", lambda match: variables[match[1]], target["expr"])
         until(lambda query=query: ask(query), 30)
 
-    with dribbler, contextlib.suppress(ConnectionError):
+    with slow_client, contextlib.suppress(ConnectionError):
         deadline = time.monotonic() + 60
-        while not select.select([dribbler], [], [], 0.2)[0]:
+        while not select.select([slow_client], [], [], 0.2)[0]:
             assert time.monotonic() < deadline
-            dribbler.send(b"G")
+            slow_client.send(b"G")

@@ -66,15 +66,15 @@ def test_one_user_cannot_take_every_place(rig):
 def test_another_users_process_is_named_only_where_proc_would_show_it(rig, hidden):
     rig.serve(bpf=True)
     pin = ["taskset", "-c", min(os.sched_getaffinity(0))]
-    hog = rig.start([*pin, "sh", "-c", "echo -n secret >/proc/self/comm; while :; do :; done"])
+    spinner = rig.start([*pin, "sh", "-c", "echo -n secret >/proc/self/comm; while :; do :; done"])
     rig.trainer("rankscope.register(); spin(0.1)", wrapper=pin, **as_user(ALICE)).wait()
-    hog.kill()
+    spinner.kill()
     path = rig.path()
     become = ["setpriv", f"--reuid={ALICE}", f"--regid={ALICE}", "--clear-groups"]
     rig.call(
         [*(HIDEPID if hidden else []), *become, rig.command, "trace", "--last", "9s", "-o", path]
     )
-    behind = select_records(rig.records(path), "OffCpu", nextPid=hog.pid)
+    behind = select_records(rig.records(path), "OffCpu", nextPid=spinner.pid)
     assert behind
     assert (b"secret" in path.read_bytes()) is not hidden
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from support.cgroups import cgroup
-from support.holdings import held_ids
 from support.needs import ROOT, need, need_program
+from support.process_resources import held_ids
 from support.rig import ALICE, MS, as_user, length, script, select_records, steps, until
 
 KERNEL_KINDS = {"OffCpu", "PageFault", "Swap", "Compaction", "Reclaim", "Irq", "Sum", "Exit"}

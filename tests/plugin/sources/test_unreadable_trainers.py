@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support.cgroups import cgroup
-from support.faults import PATIENCE, pause, tally
+from support.faults import TIMEOUT_S, kept_and_lost, pause
 from support.needs import need_root
 from support.rig import script, select_records, steps, until
 
@@ -25,7 +25,7 @@ def start(rig, **options):
 
     def do(line):
         trainer.stdin.write(line.encode() + b"\n")
-        trainer.hear(PATIENCE)
+        trainer.hear(TIMEOUT_S)
 
     trainer.do = do
     return trainer
@@ -68,7 +68,7 @@ def test_a_trainer_without_descriptors_warns_and_later_records_under_the_right_n
     trainer.do("for _ in range(3): rankscope.step()")
     records = rig.trace("--last", "1h")
     assert steps(records) == [10, 11, 12]
-    assert tally(records)[1] == {0: 10}
+    assert kept_and_lost(records)[1] == {0: 10}
 
 
 def test_a_ring_that_becomes_possible_reaches_the_monitor_that_had_none(rig):

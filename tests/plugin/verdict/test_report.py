@@ -217,12 +217,12 @@ def test_a_failure_leaves_files_as_they_were(rig, traces):
 
 
 def test_a_finding_is_marked_only_in_its_own_epoch(rig, traces):
-    played = Job(traces, 2)
+    simulated = Job(traces, 2)
     for faults in (None, {1: lambda rank: rank.preempted(40)}, None):
-        played.step = 0
-        played.run(10).run(20, faults)
+        simulated.step = 0
+        simulated.run(10).run(20, faults)
     path = rig.path(".html")
-    rig.cli("report", played.write(), "-o", path)
+    rig.cli("report", simulated.write(), "-o", path)
     grid = json.loads(re.search(r'\{"rowRanks".*?\}\}\}', path.read_text())[0])
     assert [x for x, column in enumerate(grid["columns"]) if column["marks"] & 1] == [
         *range(40, 60)

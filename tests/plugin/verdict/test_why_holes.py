@@ -70,7 +70,7 @@ def test_collectives_that_ended_in_a_hole_are_no_hang(rig, traces):
     job = Job(traces).run(30)
     for _ in range(300):
         job.ranks[1].work(100)
-        job.meet()
+        job.all_reduce()
     for rank in job.ranks:
         rank.work(5000)
     job.end_step()

@@ -149,7 +149,7 @@ def test_one_ranks_pause_is_no_hang_until_ten_minutes_and_no_finding_after(rig, 
 
     job = Job(traces).run(20).run(1, {0: lambda rank: act(rank, 5000)}).run(20)
     # This one comes after the step's collective, so the others wait in their next step.
-    job.meet(100)
+    job.all_reduce(100)
     act(job.ranks[0], 5000)
     job.end_step()
     assert why(rig, job.run(20).write())["verdict"] == "healthy"
@@ -328,7 +328,7 @@ def test_a_node_that_waits_for_another_does_not_log_a_hang(rig):
 
 
 @pytest.mark.unsanitized
-def test_top_and_why_doubt_a_live_job_that_spins(rig):
+def test_top_and_why_do_not_call_a_live_job_that_spins_healthy(rig):
     rig.serve(bpf=True)
     rig.trainer("""
         rankscope.register(timeout=30)

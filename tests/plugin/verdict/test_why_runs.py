@@ -7,11 +7,11 @@ import pytest
 from support.synthetic.jobs import MS, Job
 from support.synthetic.traces import why
 
-HOG = {2: lambda rank: rank.preempted(40)}
+CONTENTION = {2: lambda rank: rank.preempted(40)}
 HOUR_MS = 3_600_000
 
 
-def play(traces, start_ms=0, pids=0, faults=None, world=4):
+def simulate(traces, start_ms=0, pids=0, faults=None, world=4):
     job = Job(traces, world)
     for rank in job.ranks:
         rank.pid += pids
@@ -31,16 +31,18 @@ def jobs(verdict):
 
 @pytest.mark.parametrize("skew_ms", [0, 300, 2 * HOUR_MS])
 def test_nodes_with_unequal_restart_counts_are_one_job(rig, traces, skew_ms):
-    verdict = why(rig, traces.write(*on_two_nodes(play(traces, faults=HOG), (0, 2), skew_ms)))
+    verdict = why(
+        rig, traces.write(*on_two_nodes(simulate(traces, faults=CONTENTION), (0, 2), skew_ms))
+    )
     assert jobs(verdict) == [(2, 4, "slow")]
     assert [(f["attempt"], f["rank"], f["host"]) for f in verdict["findings"]] == [(2, 2, "b")]
 
 
 def test_each_restart_is_a_run_of_its_own_whatever_the_counts(rig, traces):
     path = traces.write(
-        *on_two_nodes(play(traces), (0, 0)),
-        *on_two_nodes(play(traces, 10_000, 1, HOG), (1, 0)),
-        *on_two_nodes(play(traces, 20_000, 2), (2, 1)),
+        *on_two_nodes(simulate(traces), (0, 0)),
+        *on_two_nodes(simulate(traces, 10_000, 1, CONTENTION), (1, 0)),
+        *on_two_nodes(simulate(traces, 20_000, 2), (2, 1)),
     )
     assert jobs(why(rig, path)) == [(0, 4, "healthy"), (1, 4, "slow"), (2, 4, "healthy")]
     tables = rig.cli("analyze", path, "--tool", "ledger").stdout.split("\n\n")
@@ -53,7 +55,7 @@ def test_each_restart_is_a_run_of_its_own_whatever_the_counts(rig, traces):
 
 
 def test_equal_counts_keep_runs_apart_although_a_clock_is_wrong(rig, traces):
-    first, second = play(traces), play(traces, 10_000, 1, HOG)
+    first, second = simulate(traces), simulate(traces, 10_000, 1, CONTENTION)
     path = traces.write(
         *on_two_nodes(first, (0, 0), HOUR_MS), *on_two_nodes(second, (1, 1), HOUR_MS)
     )
@@ -61,7 +63,7 @@ def test_equal_counts_keep_runs_apart_although_a_clock_is_wrong(rig, traces):
 
 
 def test_halves_of_two_runs_are_not_joined(rig, traces):
-    first, second = play(traces), play(traces, 10_000, 1)
+    first, second = simulate(traces), simulate(traces, 10_000, 1)
     for rank in first.ranks:
         rank.exit()
     chunks = [
@@ -77,7 +79,7 @@ def says_to_set_the_name(job):
 
 def staggered(traces, faults, world=4):
     """Two jobs whose ranks begin in turn, as they do in a window that cuts both."""
-    pair = play(traces), play(traces, 0, 1, faults, world)
+    pair = simulate(traces), simulate(traces, 0, 1, faults, world)
     for job in pair:
         for rank in job.ranks:
             rank.records = [r for r in rank.records if r[1] >= rank.number * 100 * MS]
@@ -88,7 +90,7 @@ def staggered(traces, faults, world=4):
     ("other", "world"), [({"container": 7}, 4), ({"host": "n2"}, 4), ({}, 3)], ids=str
 )
 def test_two_jobs_with_one_name_are_kept_apart_where_that_is_known(rig, traces, other, world):
-    good, bad = staggered(traces, HOG, world)
+    good, bad = staggered(traces, CONTENTION, world)
     verdict = why(rig, traces.write(*good.chunks(), *bad.chunks(**other)))
     assert sorted(jobs(verdict)) == sorted([(0, 4, "healthy"), (0, world, "slow")])
     assert verdict["named"] == [(2, "cpu-contention")]
@@ -100,7 +102,7 @@ def test_ranks_that_may_be_of_either_job_are_not_compared(rig, traces, spread):
     def chunks(job, container):
         return on_two_nodes(job, (0, 0)) if not spread else job.chunks({0: 0}, container=container)
 
-    good, bad = staggered(traces, HOG)
+    good, bad = staggered(traces, CONTENTION)
     verdict = why(rig, traces.write(*chunks(good, 1), *chunks(bad, 2)))
     assert (jobs(verdict), verdict["findings"]) == ([(0, 4, "insufficient-data")] * 2, [])
     assert all(map(says_to_set_the_name, verdict["jobs"]))
@@ -109,7 +111,7 @@ def test_ranks_that_may_be_of_either_job_are_not_compared(rig, traces, spread):
 
 
 def test_the_pods_of_one_job_may_share_a_host(rig, traces):
-    job = play(traces)
+    job = simulate(traces)
     pods = [*job.chunks(only=[0, 1], container=1), *job.chunks(only=[2, 3], container=2, attempt=1)]
     verdict = why(rig, traces.write(*pods))
     assert (jobs(verdict), verdict["jobs"][0]["notes"]) == ([(1, 4, "healthy")], [])

@@ -43,7 +43,7 @@ FAULTS = {
     "stopped": lambda rank: rank.off(20, "STOPPED"),
     "blocked": lambda rank: rank.off(20, on_lock=True, waker_pid=7, waker_tid=7, waker_comm="db"),
 }
-HOG = FAULTS["cpu-contention"]
+CONTENTION = FAULTS["cpu-contention"]
 
 
 @pytest.mark.parametrize("cause", FAULTS)
@@ -54,7 +54,7 @@ def test_each_cause_is_named_with_its_rank_its_steps_and_its_exact_cost(rig, tra
     assert (finding["job"], finding["steps"]) == ("demo", [20, 49])
     assert finding["costNs"] == pytest.approx(600 * MS, rel=1e-4)
     assert finding["evidence"] and finding["advice"]
-    culprits = {"cpu-contention": "hog", "gil": "saver", "blocked": "db"}
+    culprits = {"cpu-contention": "spinner", "gil": "saver", "blocked": "db"}
     assert finding.get("culprit", {}).get("comm") == culprits.get(cause)
 
 
@@ -78,7 +78,7 @@ def test_the_layout_of_the_text(rig, traces):
 
 
 def test_clocks_that_differ_and_a_file_for_each_host_change_nothing(rig, traces):
-    job = Job(traces).run(20).run(30, {2: HOG})
+    job = Job(traces).run(20).run(30, {2: CONTENTION})
     skews = {0: 7000 * MS, 1: 55 * MS, 3: 3 * 10**12}
     paths = [traces.write(chunk) for chunk in job.chunks(skews)]
     [finding] = why(rig, *paths)["findings"]
@@ -139,7 +139,7 @@ def test_ranks_that_collect_garbage_in_turn_are_one_finding(rig, traces):
     assert (finding["cause"], finding["everyRank"]) == ("gc", True)
 
 
-def test_a_fault_in_the_shadow_of_another_costs_nothing(rig, traces):
+def test_a_fault_hidden_behind_a_longer_one_costs_nothing(rig, traces):
     job = Job(traces).run(20).run(30, {0: lambda rank: rank.preempted(30), 3: FAULTS["gc"]})
     [finding] = why(rig, job.write())["findings"]
     assert (finding["rank"], round(finding["costNs"] / MS)) == (0, 900)
@@ -147,7 +147,7 @@ def test_a_fault_in_the_shadow_of_another_costs_nothing(rig, traces):
 
 def test_one_cause_on_two_ranks_at_different_times_is_two_findings(rig, traces):
     job = Job(traces).run(20).run(10, {0: lambda rank: rank.preempted(900)}).run(10)
-    verdict = why(rig, job.run(40, {3: HOG}).write())
+    verdict = why(rig, job.run(40, {3: CONTENTION}).write())
     assert verdict["named"] == [(0, "cpu-contention"), (3, "cpu-contention")]
 
 
@@ -155,8 +155,8 @@ def test_two_faults_before_different_collectives_both_cost(rig, traces):
     job = Job(traces)
     for step in range(50):
         job.ranks[3].stall("reclaim", 30 * (step >= 20))
-        job.meet()
-        job.run(1, {1: HOG} if step >= 20 else None)
+        job.all_reduce()
+        job.run(1, {1: CONTENTION} if step >= 20 else None)
     findings = why(rig, job.write())["findings"]
     assert [(f["rank"], f["cause"], round(f["costNs"] / MS)) for f in findings] == [
         (3, "reclaim", 900),
@@ -172,7 +172,7 @@ def test_faults_before_each_of_several_collectives_are_not_the_networks(rig, tra
                 rank.work(24)
             if step >= 20:
                 FAULTS["gc"](late)
-            job.meet()
+            job.all_reduce()
         job.end_step()
     [finding] = why(rig, job.write())["findings"]
     assert (finding["cause"], finding["everyRank"], round(finding["costNs"] / MS)) == (
@@ -194,12 +194,12 @@ def test_a_pipelines_bubble_is_healthy_and_its_slow_stage_is_found(rig, traces):
                 stage.work(25)
                 if step >= 20 and stage.number == 2:
                     fault(stage)
-            job.meet()
+            job.all_reduce()
             job.end_step()
         return why(rig, job.write())
 
     assert pipeline(lambda stage: None)["verdict"] == "healthy"
-    assert pipeline(HOG)["named"] == [(2, "cpu-contention")]
+    assert pipeline(CONTENTION)["named"] == [(2, "cpu-contention")]
 
 
 def test_stalls_that_are_far_apart_add_up(rig, traces):
@@ -208,7 +208,7 @@ def test_stalls_that_are_far_apart_add_up(rig, traces):
         for step in range(100):
             if step == 50:
                 job.ranks[1].throttled(100)
-            job.meet(2)
+            job.all_reduce(2)
             job.end_step()
     assert why(rig, job.write())["named"] == [(1, "cpu-throttled")]
 
@@ -226,13 +226,13 @@ def test_neither_warm_up_nor_a_checkpoint_excuses_a_stop(rig, traces):
 
 
 def test_what_all_ranks_do_every_few_steps_is_routine_even_unmarked(rig, traces):
-    for more, meeting in [
+    for more, collective in [
         (lambda rank: rank.work(500), {}),
         (lambda rank: None, {"transfer_ms": 90}),
     ]:
         job = Job(traces)
         for _ in range(6):
-            job.run(9).run(1, job.everyone(more), **meeting)
+            job.run(9).run(1, job.everyone(more), **collective)
         assert why(rig, job.write())["verdict"] == "healthy"
 
 
@@ -241,13 +241,13 @@ def test_a_counter_that_restarts_is_matched_by_epoch(rig, traces):
     job.step = 29
     job.run(1)
     job.ranks[1].records.clear()
-    for faults in (None, {1: HOG}):
+    for faults in (None, {1: CONTENTION}):
         job.step = 0
         job.run(30, faults)
     assert why(rig, job.write())["named"] == [(1, "cpu-contention")]
 
 
-def test_a_rank_that_is_preempted_while_it_spins_for_a_late_peer_is_innocent(rig, traces):
+def test_a_rank_that_is_preempted_while_it_spins_for_a_late_peer_is_not_blamed(rig, traces):
     job = Job(traces, 2).run(20, spins=True)
     for _ in range(30):
         began = job.ranks[0].now + 99 * MS
@@ -259,14 +259,14 @@ def test_a_rank_that_is_preempted_while_it_spins_for_a_late_peer_is_innocent(rig
             began + ns,
             state="PREEMPTED",
             run_delay_ns=ns,
-            holders=[(9, "hog", ns)],
+            holders=[(9, "spinner", ns)],
         )
     assert why(rig, job.write())["named"] == [(1, "more-work")]
 
 
 @pytest.mark.parametrize("wait", ["work", "off"])
 @pytest.mark.parametrize("cause", ["more-work", "io-wait"])
-def test_peers_that_wait_after_an_enqueued_collective_are_innocent(rig, traces, wait, cause):
+def test_peers_that_wait_after_an_enqueued_collective_are_not_blamed(rig, traces, wait, cause):
     job = Job(traces)
     for step in range(50):
         for rank in job.ranks:
@@ -286,7 +286,7 @@ def test_a_stall_after_the_collective_is_charged_once_and_to_its_own_step(rig, t
     job = Job(traces).run(20)
     for rank in job.ranks:
         rank.work(99)
-    job.meet()
+    job.all_reduce()
     job.ranks[1].off(2000, "STOPPED")
     job.end_step()
     [finding] = why(rig, job.run(20).write())["findings"]
@@ -324,7 +324,7 @@ def test_the_same_kernels_for_longer_are_a_slow_device_and_more_are_more_work(
                     "kernel", rank.now + at * ms * MS, rank.now + (at + 1) * ms * MS, name="MatMul"
                 )
             rank.off(count * ms + 1)
-        job.meet()
+        job.all_reduce()
         job.end_step()
     assert why(rig, job.write())["named"] == [(3, cause)]
 
@@ -332,7 +332,7 @@ def test_the_same_kernels_for_longer_are_a_slow_device_and_more_are_more_work(
 def test_slow_transfers_blame_no_rank_and_with_ranks_missing_not_even_the_network(rig, traces):
     job = Job(traces).run(20).run(30, transfer_ms=25)
     assert why(rig, job.write())["named"] == [(None, "slow-communication")]
-    job = Job(traces).run(20).run(30, {3: HOG, 0: lambda rank: rank.throttled(8)})
+    job = Job(traces).run(20).run(30, {3: CONTENTION, 0: lambda rank: rank.throttled(8)})
     assert why(rig, job.write(only=[0, 1]))["named"] == [(None, "unknown")]
     assert why(rig, job.write(only=[2, 3]))["named"] == [(3, "cpu-contention")]
 
@@ -365,7 +365,7 @@ def test_warm_up_shared_pauses_and_small_losses_are_healthy(rig, traces):
     assert (verdict["verdict"], verdict["findings"]) == ("healthy", [])
 
 
-def test_a_cpu_whose_speed_wanders_raises_the_bar_for_more_work_and_says_so(rig, traces):
+def test_a_cpu_whose_speed_varies_raises_the_threshold_for_more_work_and_says_so(rig, traces):
     def job(steps, faster_peer):
         noise = random.Random(1)
         job = Job(traces, 2)
@@ -415,7 +415,7 @@ def test_missing_data_is_never_healthy(rig, traces):
 
 
 def test_jobs_attempts_and_reruns_are_judged_apart(rig, traces):
-    good, bad = Job(traces).run(30), Job(traces).run(20).run(30, {2: HOG})
+    good, bad = Job(traces).run(30), Job(traces).run(20).run(30, {2: CONTENTION})
     later = dict.fromkeys(range(4), 60_000 * MS)
     chunks = [*good.chunks(job="a"), *bad.chunks(job="b"), *good.chunks(job="b", attempt=1)]
     chunks += [*bad.chunks(job="c"), *good.chunks(later, job="c", host="n9")]
@@ -430,7 +430,7 @@ def test_jobs_attempts_and_reruns_are_judged_apart(rig, traces):
 
 
 def test_one_slow_rank_among_a_thousand(rig, traces):
-    assert why(rig, Job(traces, 1024).run(8).run(12, {777: HOG}).write())["named"] == [
+    assert why(rig, Job(traces, 1024).run(8).run(12, {777: CONTENTION}).write())["named"] == [
         (777, "cpu-contention")
     ]
 

@@ -1,4 +1,4 @@
-"""Plays a job on paper whose hosts launch kernels and run ahead of their devices."""
+"""Simulates a job whose hosts launch kernels and run ahead of their devices."""
 
 from support.synthetic.jobs import MS, Job
 from support.synthetic.traces import span

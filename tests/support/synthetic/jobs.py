@@ -1,4 +1,4 @@
-"""Plays a synchronous job on paper, so that what it lost, and to whom, is known exactly."""
+"""Simulates a synchronous job, so that what it lost, and to whom, is known exactly."""
 
 import contextlib
 
@@ -31,7 +31,7 @@ class Rank:
     def off(self, ms, state="SLEEPING", **fields):
         self.spend("off_cpu", ms, state=state, comm="python", **fields)
 
-    def preempted(self, ms, pid=9, comm="hog"):
+    def preempted(self, ms, pid=9, comm="spinner"):
         ns = round(ms * MS)
         self.off(ms, "PREEMPTED", run_delay_ns=ns, cpu=12, holders=[(pid, comm, ns)])
 
@@ -79,7 +79,7 @@ class Job:
         self.ranks = [Rank(number) for number in range(world)]
         self.step = self.seq = 0
 
-    def meet(self, transfer_ms=1, **fields):
+    def all_reduce(self, transfer_ms=1, **fields):
         until = max(rank.now for rank in self.ranks) + round(transfer_ms * MS)
         for rank in self.ranks:
             rank.all_reduce(until, self.seq, **fields)
@@ -90,14 +90,14 @@ class Job:
             rank.end_step(self.step)
         self.step += 1
 
-    def run(self, count, faults=None, **meeting):
+    def run(self, count, faults=None, **collective):
         """`faults` has what some ranks do besides their work, by rank."""
         for _ in range(count):
             for rank in self.ranks:
                 with rank.range("forward"):
                     rank.work(99)
                 (faults or {}).get(rank.number, lambda rank: None)(rank)
-            self.meet(**meeting)
+            self.all_reduce(**collective)
             self.end_step()
         return self
 

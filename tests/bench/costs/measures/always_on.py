@@ -21,8 +21,8 @@ from statistics import mean, median
 
 from bench.costs.harness import Figure, differences, ratios
 
-from support.holdings import held_ids, probe_runs
 from support.needs import need_torch
+from support.process_resources import held_ids, probe_runs
 from support.rig import until
 
 JOB = Path(__file__).parents[1] / "ddp_job.py"

@@ -4,7 +4,7 @@ import time
 
 from bench.costs.harness import Figure, resident_mb
 
-from support.holdings import held_ids, wake_ups_a_second
+from support.process_resources import held_ids, wake_ups_a_second
 from support.rig import script, until
 
 # Its rank 0 dies, so that the triggers make a verdict and save a trace.

@@ -43,7 +43,7 @@ UP = (
 )
 
 
-class Place:
+class Server:
     def __init__(self, rig):
         self.rig = rig
         self.file = rig.folder / "t.json"
@@ -85,8 +85,8 @@ class Place:
 
 
 @pytest.fixture
-def place(rig):
-    return Place(rig)
+def server(rig):
+    return Server(rig)
 
 
 def wire(name):
@@ -96,17 +96,17 @@ def wire(name):
     return json.loads(path.read_text())
 
 
-def test_recorded_traffic_gets_dynologs_answers(place):
+def test_recorded_traffic_gets_dynologs_answers(server):
     calls = wire("rpc-dyno-dynolog.json")["connections"]
     datagrams = wire("ipcfabric-kineto-dynolog.json")["datagrams"]
-    place.serve()
+    server.serve()
     puppets = {}
 
     def replay_call(index):
         # The folder's name is as long as the recorded one, so that the frame stays whole.
-        folder = f"{place.rig.folder}".ljust(21, "/").encode()
+        folder = f"{server.rig.folder}".ljust(21, "/").encode()
         request = bytes.fromhex(calls[index]["request_hex"])
-        ours = dyno.exchange(place.port, request.replace(b"/tmp/example/traces/a", folder))
+        ours = dyno.exchange(server.port, request.replace(b"/tmp/example/traces/a", folder))
         theirs = json.loads(calls[index]["response_text"])
         for key, value in theirs.items():
             if isinstance(value, list) and value:
@@ -122,11 +122,11 @@ def test_recorded_traffic_gets_dynologs_answers(place):
         sent, answer = datagrams[index : index + 2]
         if index in before:
             for puppet in puppets.values():
-                if puppet.pid in place.outcomes():
-                    deliver(place, puppet, "wire-dur.json")
+                if puppet.pid in server.outcomes():
+                    deliver(server, puppet, "wire-dur.json")
             replay_call(before[index])
         if sent["client_sun_path"] not in puppets:
-            puppets[sent["client_sun_path"]] = place.puppet()
+            puppets[sent["client_sun_path"]] = server.puppet()
         puppet = puppets[sent["client_sun_path"]]
         ours = puppet.ask(f"kineto.exchange(bytes.fromhex('{sent['hex']}')).hex()")
         if not answer["decoded"].get("config"):
@@ -139,23 +139,23 @@ def test_recorded_traffic_gets_dynologs_answers(place):
         assert {**ours, "PROFILE_START_TIME": "0"} == {**theirs, "PROFILE_START_TIME": "0"}
 
 
-def deliver(place, puppet, name="t.json"):
+def deliver(server, puppet, name="t.json"):
     """Writes the file as Kineto would, until the monitor has seen a new one."""
 
-    until(lambda: place.outcomes()[puppet.pid] == "delivered")
+    until(lambda: server.outcomes()[puppet.pid] == "delivered")
 
     def has_arrived():
-        (place.rig.folder / name.replace(".json", f"_{puppet.pid}.json")).write_text("{}")
-        return place.outcomes()[puppet.pid] == "arrived"
+        (server.rig.folder / name.replace(".json", f"_{puppet.pid}.json")).write_text("{}")
+        return server.outcomes()[puppet.pid] == "arrived"
 
     return until(has_arrived, 30)
 
 
-def test_ranks_share_a_window_and_each_has_its_outcome(place):
-    place.serve()
-    ranks = [place.rank(rank, job=1 << 40) for rank in (3, 2, 1, 0)][::-1]
+def test_ranks_share_a_window_and_each_has_its_outcome(server):
+    server.serve()
+    ranks = [server.rank(rank, job=1 << 40) for rank in (3, 2, 1, 0)][::-1]
     pids = [rank.pid for rank in ranks]
-    reply = place.gputrace("ACTIVITIES_WARMUP_PERIOD_SECS=600", job_id=1 << 40, process_limit=3)
+    reply = server.gputrace("ACTIVITIES_WARMUP_PERIOD_SECS=600", job_id=1 << 40, process_limit=3)
     assert reply["processesMatched"] == reply["activityProfilersTriggered"] == pids[:3]
     assert [o["state"] for o in reply["outcomes"]] == ["waiting"] * 3 + ["over-limit"]
     assert reply["reason"] == "1 left out by --process-limit 3"
@@ -164,31 +164,31 @@ def test_ranks_share_a_window_and_each_has_its_outcome(place):
     assert ranks[3].ask(f"kineto.poll(1 << 40, pids=[{pids[0]}])") == {}
     assert ranks[0].ask("kineto.poll(1 << 40, mask=1)") == {}
     configs = [rank.ask("kineto.poll(1 << 40)") for rank in ranks[:2]]
-    until(lambda: list(place.outcomes().values()) == ["delivered", "delivered", "waiting"])
-    starts, notes = place.outcomes("startMs"), place.outcomes("note")
+    until(lambda: list(server.outcomes().values()) == ["delivered", "delivered", "waiting"])
+    starts, notes = server.outcomes("startMs"), server.outcomes("note")
     for pid, config in zip(pids, configs):
-        assert config["ACTIVITIES_LOG_FILE"] == str(place.file)
+        assert config["ACTIVITIES_LOG_FILE"] == str(server.file)
         assert int(config["PROFILE_START_TIME"]) == starts[pid]
         assert starts[pid] == reply["outcomes"][0]["startMs"] or "polled late" in notes[pid]
     assert ranks[0].ask("kineto.poll(1 << 40)") == {}
-    assert "1 busy" in place.refusal(job_id=1 << 40, pids=[pids[0]])
+    assert "1 busy" in server.refusal(job_id=1 << 40, pids=[pids[0]])
 
     for rank in ranks[1:3]:
         rank.kill()
-    deliver(place, ranks[0])
-    until(lambda: place.outcomes() == dict(zip(pids, ["arrived", "died", "died"])), 30)
-    assert f"rank 0 (pid {pids[0]}): arrived: " in place.monitor.log()
+    deliver(server, ranks[0])
+    until(lambda: server.outcomes() == dict(zip(pids, ["arrived", "died", "died"])), 30)
+    assert f"rank 0 (pid {pids[0]}): arrived: " in server.monitor.log()
 
 
-def test_it_says_why_nothing_is_triggered(place):
-    place.serve()
-    assert "KINETO_USE_DAEMON=1" in place.refusal()
-    first, _, other = place.rank(0, job=7), place.rank(1, job=7), place.rank(0, job=9)
-    assert place.refusal().endswith("give --job-id one of: 7, 9")
-    assert place.refusal(job_id=7, pids=[other.pid]).endswith("give --job-id 9")
-    assert "none of those pids" in place.refusal(job_id=7, pids=[place.monitor.pid])
-    assert place.refusal(job_id=7, process_limit=0) == "2 left out by --process-limit 0"
-    assert "No such file" in place.refusal(job_id=7, file=place.rig.folder / "none/t.json")
+def test_it_says_why_nothing_is_triggered(server):
+    server.serve()
+    assert "KINETO_USE_DAEMON=1" in server.refusal()
+    first, _, other = server.rank(0, job=7), server.rank(1, job=7), server.rank(0, job=9)
+    assert server.refusal().endswith("give --job-id one of: 7, 9")
+    assert server.refusal(job_id=7, pids=[other.pid]).endswith("give --job-id 9")
+    assert "none of those pids" in server.refusal(job_id=7, pids=[server.monitor.pid])
+    assert server.refusal(job_id=7, process_limit=0) == "2 left out by --process-limit 0"
+    assert "No such file" in server.refusal(job_id=7, file=server.rig.folder / "none/t.json")
     for line, why in [
         (f"PROFILE_START_TIME={time.time_ns() // MS + 3000}", "would drop this start time"),
         ("ACTIVITIES_DURATION_MSECS=-1", "ACTIVITIES_DURATION_MSECS must be a whole number"),
@@ -199,14 +199,14 @@ def test_it_says_why_nothing_is_triggered(place):
         ("A=b\0", "control character"),
         ("A=" + "b" * 9000, "8 KiB"),
     ]:
-        assert why in place.refusal(line, job_id=7)
+        assert why in server.refusal(line, job_id=7)
     for members in ({"pids": 3}, {"pids": ["1"]}, {"job_id": 1 << 64}, {"process_limit": -1}):
-        assert next(iter(members)) in place.refusal(**members)
-    reply = place.gputrace(job_id=7, file=place.rig.folder / "plain")
+        assert next(iter(members)) in server.refusal(**members)
+    reply = server.gputrace(job_id=7, file=server.rig.folder / "plain")
     assert reply["processesMatched"] == [first.pid]
     assert "the same file" in reply["reason"]
 
-    reply = place.gputrace("ACTIVITY_TYPES=kernel,newer", "ACTIVITIES_LOG_FILE=k.json", job_id=9)
+    reply = server.gputrace("ACTIVITY_TYPES=kernel,newer", "ACTIVITIES_LOG_FILE=k.json", job_id=9)
     assert reply["processesMatched"] == [other.pid]
     assert 'ACTIVITY_TYPES has "newer"' in reply["reason"]
     # A Kineto that stops at that line must already have the name that was checked.
@@ -214,24 +214,24 @@ def test_it_says_why_nothing_is_triggered(place):
     assert lines[:2] == [("ACTIVITIES_LOG_FILE", "k.json"), ("ACTIVITY_TYPES", "kernel,newer")]
 
 
-def test_a_rank_that_polls_too_late_gets_no_config(place):
-    place.serve()
-    rank = place.rank(0)
+def test_a_rank_that_polls_too_late_gets_no_config(server):
+    server.serve()
+    rank = server.rank(0)
 
     def ask():
         rank.ask("[kineto.poll(), kineto.poll()]")
         start = time.time_ns() // MS + 1400
-        return place.gputrace(SOON[0], f"PROFILE_START_TIME={start}")["processesMatched"] and start
+        return server.gputrace(SOON[0], f"PROFILE_START_TIME={start}")["processesMatched"] and start
 
     start = until(ask, 60)
     until(lambda: time.time_ns() // MS > start - 1000)
     assert rank.ask("kineto.poll()") == {}
-    until(lambda: place.outcomes() == {rank.pid: "too-late"})
-    assert place.outcomes("file") == {rank.pid: None}
+    until(lambda: server.outcomes() == {rank.pid: "too-late"})
+    assert server.outcomes("file") == {rank.pid: None}
 
 
-def test_bad_and_silent_clients_hold_up_nobody(place):
-    place.serve()
+def test_bad_and_silent_clients_hold_up_nobody(server):
+    server.serve()
     for data, why in [
         (struct.pack("=i", -1), "64 KiB"),
         (struct.pack("=i", 65537), "64 KiB"),
@@ -240,47 +240,47 @@ def test_bad_and_silent_clients_hold_up_nobody(place):
         (dyno.frame(b"[" * 5000), "not a JSON object"),
         (dyno.frame(b'{"fn": "\xff"}'), "no call named"),
     ]:
-        assert why in dyno.exchange(place.port, data)["reason"]
-    assert "is refused: there is no TLS" in place.monitor.log()
-    with socket.create_connection(("127.0.0.1", place.port)) as hasty:
+        assert why in dyno.exchange(server.port, data)["reason"]
+    assert "is refused: there is no TLS" in server.monitor.log()
+    with socket.create_connection(("127.0.0.1", server.port)) as hasty:
         hasty.sendall(dyno.frame(b'{"fn": "getStatus"}'))
-    puppet = place.puppet()
+    puppet = server.puppet()
     for count, size in [(0, 0), (-1, 4), (9, 4), (99, 396)]:
         poll = dyno.datagram(b"req", struct.pack("=iiq", 3, count, 5) + bytes(size))
         puppet.ask(f"[kineto.socket.sendto({poll!r}[:n], kineto.daemon) for n in (0, 41, 999)]")
     assert puppet.ask("kineto.poll()") == {}
-    with socket.create_connection(("127.0.0.1", place.port), timeout=60) as silent:
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as silent:
         silent.sendall(b"\x10\0")
-        jobs = until(lambda: place.status().get("jobs"))
+        jobs = until(lambda: server.status().get("jobs"))
         assert jobs == [{"jobId": 0, "ranks": 1, "otherProcesses": 0}]
-    place.monitor.send_signal(signal.SIGSTOP)
+    server.monitor.send_signal(signal.SIGSTOP)
     with contextlib.ExitStack() as crowd:
         for _ in range(40):
-            crowd.enter_context(socket.create_connection(("127.0.0.1", place.port)))
-        place.monitor.send_signal(signal.SIGCONT)
-        until(lambda: "too many connections" in place.monitor.log())
+            crowd.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        server.monitor.send_signal(signal.SIGCONT)
+        until(lambda: "too many connections" in server.monitor.log())
         assert puppet.ask("kineto.poll()") == {}
 
 
-def test_a_parent_does_not_use_up_the_limit_of_children_without_ranks(place):
-    place.serve()
-    parent = place.puppet()
+def test_a_parent_does_not_use_up_the_limit_of_children_without_ranks(server):
+    server.serve()
+    parent = server.puppet()
     parent.ask("kineto.poll()")
     pids = [parent.ask("spawn()") for _ in range(3)]
     parent.ask("tell(2, \"open('/proc/self/comm', 'wb', 0).write(b'pt_data_worker')\")")
     parent.ask("[tell(index, 'kineto.poll()') for index in range(3)]")
-    reply = place.gputrace(process_limit=2)
+    reply = server.gputrace(process_limit=2)
     assert reply["processesMatched"] == [parent.pid, *sorted(pids[:2])]
     assert "reason" not in reply
 
 
-def test_it_has_dynologs_port_and_name_on_loopback_only(place):
+def test_it_has_dynologs_port_and_name_on_loopback_only(server):
     need_root()
-    rig = place.rig
+    rig = server.rig
     del rig.env["KINETO_IPC_SOCKET_DIR"]
     monitor = rig.serve("--dynolog", wrapper=["unshare", "-n", "sh", "-c", UP, "sh"])
     inside = ["nsenter", "-n", "-t", monitor.pid]
-    client = place.puppet([*inside, *script(PUPPET)])
+    client = server.puppet([*inside, *script(PUPPET)])
     assert client.ask("kineto.poll()") == {}
     listening = {
         line.split()[1]
@@ -297,24 +297,24 @@ def test_it_has_dynologs_port_and_name_on_loopback_only(place):
         assert re.search(f"{taken} .*taken, probably by dynolog", rig.call(second, status=2).stderr)
 
 
-def test_nobody_aims_anothers_trainer_at_a_file(place):
+def test_nobody_aims_anothers_trainer_at_a_file(server):
     need_root()
-    folder = place.rig.folder
+    folder = server.rig.folder
     (allowed := folder / "traces").mkdir()
     allowed.chmod(0o1777)
     for name, owner in [("bobs", BOB), ("alices", ALICE), ("roots", 0)]:
         (allowed / name).mkdir(0o755)
         os.chown(allowed / name, owner, owner)
     (allowed / "link").symlink_to("alices")
-    place.serve("--group", OPERATORS, "--dynolog-dir", allowed)
-    alice = place.rank(0, umask=0o077, **as_user(ALICE))
-    bob, operator = (place.puppet(**as_user(BOB, *groups)) for groups in ([], [OPERATORS]))
+    server.serve("--group", OPERATORS, "--dynolog-dir", allowed)
+    alice = server.rank(0, umask=0o077, **as_user(ALICE))
+    bob, operator = (server.puppet(**as_user(BOB, *groups)) for groups in ([], [OPERATORS]))
 
     def ask(who, file, *lines):
-        return who.ask(f"gputrace({place.port}, {str(file)!r}, *{lines!r})")
+        return who.ask(f"gputrace({server.port}, {str(file)!r}, *{lines!r})")
 
     assert "no process of yours" in ask(bob, allowed / "t.json")["reason"]
-    assert "jobs" not in bob.ask(f"call({place.port}, 'getStatus')")
+    assert "jobs" not in bob.ask(f"call({server.port}, 'getStatus')")
     assert "cannot write" in ask(alice, allowed / "roots/t.json")["reason"]
     (allowed / f"old_{alice.pid}.json").write_text("precious")
     (allowed / f"draft_{alice.pid}.json.tmp").symlink_to(folder / "precious")
@@ -334,7 +334,7 @@ def test_nobody_aims_anothers_trainer_at_a_file(place):
         (allowed / "old.json", "", "exists"),
         (allowed / "draft.json", "", ".tmp exists"),
     ]:
-        for reply in (ask(operator, file, line), place.gputrace(line, file=file)):
+        for reply in (ask(operator, file, line), server.gputrace(line, file=file)):
             assert reply["processesMatched"] == []
             assert why in reply["reason"]
         assert alice.ask("kineto.poll()") == {}
@@ -344,28 +344,28 @@ def test_nobody_aims_anothers_trainer_at_a_file(place):
     assert (held.stat().st_uid, held.stat().st_mode & 0o777) == (ALICE, 0o600)
     # Another's file is no sign that Kineto is done with the name. The last look follows the death.
     alice.ask("kineto.poll()")
-    until(lambda: place.outcomes()[alice.pid] == "delivered")
+    until(lambda: server.outcomes()[alice.pid] == "delivered")
     forgery = allowed / f"t_{alice.pid}.json"
     bob.ask(f"open('{forgery}', 'wb', 0).write(b'1')")
     alice.kill()
-    until(lambda: forgery.touch() or place.outcomes()[alice.pid] != "delivered")
-    assert place.outcomes()[alice.pid] == "died"
+    until(lambda: forgery.touch() or server.outcomes()[alice.pid] != "delivered")
+    assert server.outcomes()[alice.pid] == "died"
     until(lambda: not held.exists())
-    alice = place.rank(0, **as_user(ALICE))
+    alice = server.rank(0, **as_user(ALICE))
     assert (
         ask(alice, "anywhere.json")["outcomes"][0]["file"] == f"{folder}/anywhere_{alice.pid}.json"
     )
 
 
-def test_only_a_caller_from_another_host_reaches_all_trainers(place):
+def test_only_a_caller_from_another_host_reaches_all_trainers(server):
     need_root()
-    rig = place.rig
+    rig = server.rig
     apart = ["unshare", "-n", "sh", "-c", UP, "sh"]
-    place.serve("--dynolog-address", "0.0.0.0", "--dynolog-dir", rig.folder, wrapper=apart)
-    alice = place.rank(0, **as_user(ALICE))
-    far = place.puppet([*apart, *script(PUPPET)])
+    server.serve("--dynolog-address", "0.0.0.0", "--dynolog-dir", rig.folder, wrapper=apart)
+    alice = server.rank(0, **as_user(ALICE))
+    far = server.puppet([*apart, *script(PUPPET)])
     assert far.ask("True")
-    here, there = (["nsenter", "-n", "-t", process.pid] for process in (place.monitor, far))
+    here, there = (["nsenter", "-n", "-t", process.pid] for process in (server.monitor, far))
     pair = rig.call(
         [*here, *f"ip link add name near type veth peer name far netns {far.pid}".split()], None
     )
@@ -374,7 +374,7 @@ def test_only_a_caller_from_another_host_reaches_all_trainers(place):
     for where, name, host in [(here, "near", 1), (there, "far", 2)]:
         up = f"ip address add 192.0.2.{host}/24 dev {name} && ip link set {name} up"
         rig.call([*where, "sh", "-c", up])
-    request = {"config": f"ACTIVITIES_LOG_FILE={place.file}", "pids": [0]}
+    request = {"config": f"ACTIVITIES_LOG_FILE={server.file}", "pids": [0]}
 
     # A socket that is bound to a device is hidden from the question of whose it is.
     rig.call([*here, *["ip", "address", "add", "198.51.100.1/32", "dev", "lo"]])
@@ -389,7 +389,7 @@ def test_only_a_caller_from_another_host_reaches_all_trainers(place):
             with socket.socket() as connection:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"{device}")
                 connection.bind(("{source}", 0))
-                connection.connect(("{target}", {place.port}))
+                connection.connect(("{target}", {server.port}))
                 connection.sendall({data!r})
                 say(json.loads(connection.makefile("rb").read()[4:]))
         """
@@ -399,18 +399,18 @@ def test_only_a_caller_from_another_host_reaches_all_trainers(place):
 
     def ask(**changes):
         members = request | changes
-        return far.ask(f"call({place.port}, 'setKinetOnDemandRequest', '192.0.2.1', **{members})")
+        return far.ask(f"call({server.port}, 'setKinetOnDemandRequest', '192.0.2.1', **{members})")
 
     assert "outside" in ask(config="ACTIVITIES_LOG_FILE=/t.json")["reason"]
     assert ask()["processesMatched"] == [alice.pid]
 
 
-def test_a_snapshot_of_anothers_trainer_goes_only_to_the_name_that_was_checked(place):
+def test_a_snapshot_of_anothers_trainer_goes_only_to_the_name_that_was_checked(server):
     need_root()
-    place.serve()
-    alice = place.rank(0, **as_user(ALICE))
+    server.serve()
+    alice = server.rank(0, **as_user(ALICE))
     snapshot = Path(f"/tmp/memory_snapshot_{alice.pid}.pickle")
-    reply = place.gputrace("PROFILE_MEMORY=true", file="/home/alice/t.json")
+    reply = server.gputrace("PROFILE_MEMORY=true", file="/home/alice/t.json")
     assert reply["outcomes"][0]["file"] == str(snapshot)
     poll = dyno.datagram(b"req", struct.pack("=iiqi", 3, 1, 0, alice.pid))
     text = alice.ask(f"kineto.exchange({poll!r})[40:].decode()")
@@ -419,11 +419,11 @@ def test_a_snapshot_of_anothers_trainer_goes_only_to_the_name_that_was_checked(p
     until(lambda: not snapshot.exists() and not Path(f"{snapshot}.tmp").exists())
 
 
-def test_launchers_are_no_ranks_and_an_agent_takes_over(place):
+def test_launchers_are_no_ranks_and_an_agent_takes_over(server):
     need_root()
-    rig = place.rig
-    place.serve(bpf=True)
-    launcher = place.puppet(env={"SLURM_JOB_ID": "5", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"})
+    rig = server.rig
+    server.serve(bpf=True)
+    launcher = server.puppet(env={"SLURM_JOB_ID": "5", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"})
     launcher.ask("kineto.poll(5)")
     until(rig.ps)
     pids = [launcher.ask(f"spawn(RANK='{rank}', WORLD_SIZE='2')") for rank in (0, 1)]
@@ -435,30 +435,30 @@ def test_launchers_are_no_ranks_and_an_agent_takes_over(place):
     launcher.ask("tell(1, '[rankscope.register(), rankscope.step(), rankscope.step()]')")
     until(lambda: steps(rig.trace("--last", "60s"), rank=1) == [0, 1])
     assert sorted((t["job"], t["rank"], t["pid"]) for t in rig.ps()) == expected
-    assert place.gputrace(job_id=5, process_limit=2)["processesMatched"] == pids
+    assert server.gputrace(job_id=5, process_limit=2)["processesMatched"] == pids
 
 
-def test_a_container_is_promised_the_file_that_it_will_write(place):
+def test_a_container_is_promised_the_file_that_it_will_write(server):
     need_root()
-    place.serve()
-    inner = place.puppet(["unshare", "-pf", "--kill-child", *script(PUPPET)])
+    server.serve()
+    inner = server.puppet(["unshare", "-pf", "--kill-child", *script(PUPPET)])
     inner.ask("kineto.poll()")
-    reply = place.gputrace(pids=[inner.pid])
+    reply = server.gputrace(pids=[inner.pid])
     assert reply["processesMatched"] == [1]
-    assert reply["outcomes"][0]["file"] == str(place.rig.folder / "t_1.json")
+    assert reply["outcomes"][0]["file"] == str(server.rig.folder / "t_1.json")
     assert (
         f"PPid:\t{inner.pid}\n" in Path(f"/proc/{reply['outcomes'][0]['pid']}/status").read_text()
     )
-    assert inner.ask("kineto.poll()")["ACTIVITIES_LOG_FILE"] == str(place.file)
+    assert inner.ask("kineto.poll()")["ACTIVITIES_LOG_FILE"] == str(server.file)
 
 
 @pytest.mark.unsanitized
 @pytest.mark.timeout(600)
-def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
-    rig = place.rig
+def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(server):
+    rig = server.rig
     torchrun = need_torch().with_name("torchrun")
-    place.serve(bpf=True)
-    silent = socket.create_connection(("127.0.0.1", place.port), timeout=60)
+    server.serve(bpf=True)
+    silent = socket.create_connection(("127.0.0.1", server.port), timeout=60)
     (rig.folder / "kineto.conf").write_text("ON_DEMAND_CONFIG_UPDATE_INTERVAL_SECS=1\n")
     (rig.folder / "job.py").write_text(
         "import os, time, torch\n"
@@ -469,11 +469,11 @@ def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
     launcher = rig.start([torchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", "job.py"], env)
     try:
         jobs = [{"jobId": 0, "ranks": 2, "otherProcesses": 1}]
-        until(lambda: place.status().get("jobs") == jobs, 200)
+        until(lambda: server.status().get("jobs") == jobs, 200)
         until(lambda: sorted(t["rank"] for t in rig.ps()) == [0, 1], 60)
         # Kineto polls while PyTorch still loads, and may then wake too late for the start.
         until(lambda: len(list(rig.folder.glob("ready?"))) == 2, 200)
-        outcomes = traced_by_kineto(place)
+        outcomes = traced_by_kineto(server)
     finally:
         launcher.terminate()
         launcher.wait(60)
@@ -490,15 +490,15 @@ def test_real_kineto_delivers_its_traces_and_gets_ours_beside_them(place):
         assert all(r["endNs"] > start - 10 * MS for r in spans)
 
 
-def traced_by_kineto(place):
+def traced_by_kineto(server):
     """Both ranks' outcomes. They must get their files for one window."""
 
     def finished():
-        outcomes = place.status().get("outcomes", [])[-2:]
+        outcomes = server.status().get("outcomes", [])[-2:]
         unfinished = {"waiting", "delivered", "planned", "recording"}
         return all(not {o["state"], o["traceState"]} & unfinished for o in outcomes) and outcomes
 
-    reply = place.gputrace(*SOON, file=place.rig.path(".json"), process_limit=2)
+    reply = server.gputrace(*SOON, file=server.rig.path(".json"), process_limit=2)
     assert reply["processesMatched"], reply
     outcomes = until(finished, 120)
     ends = [(o["rank"], o["state"], o["traceState"], o["startMs"]) for o in outcomes]
