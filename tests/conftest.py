@@ -17,9 +17,16 @@ from support.synthetic.traces import Traces
 pytest_plugins = ["support.browser", "support.clickhouse", "support.hosts"]
 
 BUILD = ROOT / os.environ.get("RANKSCOPE_BUILD", "build")
+# A browser, database servers and a network of hosts.
+SLOW_FIXTURES = {"chromium", "debian_server", "current_clickhouse", "any_clickhouse", "hosts"}
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("unsanitized") or SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker("slow")
+
     def is_left_out(item):
         if item.get_closest_marker("threads"):
             return BUILD.name != "thread"

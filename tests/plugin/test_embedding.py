@@ -14,6 +14,8 @@ from support.findings import (
 from support.needs import ROOT, need_program
 from support.rig import until
 
+pytestmark = pytest.mark.slow
+
 JOB = 'a "quoted" job'
 TRAINER = f"""
     rankscope.register(rank=3, job={JOB!r})

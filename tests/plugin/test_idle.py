@@ -1,7 +1,11 @@
 """What the monitor does while there is nothing to do."""
 
+import pytest
+
 from support.process_resources import held_ids, wake_ups_a_second
 from support.rig import until
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_wakes_seldom_for_a_quiet_trainer_and_neither_wakes_nor_probes_once_that_is_gone(rig):

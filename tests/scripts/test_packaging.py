@@ -14,9 +14,13 @@ import pytest
 from support.needs import ROOT, need_program
 from support.rig import PYTHON, script, steps
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("RANKSCOPE_BUILD", "build") != "build", reason="a wheel has only the plain build"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        os.environ.get("RANKSCOPE_BUILD", "build") != "build",
+        reason="a wheel has only the plain build",
+    ),
+]
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir", "-q"]
 OFFLINE = ["--no-index", "--no-build-isolation"]

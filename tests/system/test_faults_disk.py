@@ -17,6 +17,8 @@ from support.needs import need_program, need_root
 from support.rig import script, select_records, until
 from support.synthetic.traces import why
 
+pytestmark = pytest.mark.slow
+
 FULL = "No space left on device"
 
 

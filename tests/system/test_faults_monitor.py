@@ -15,6 +15,8 @@ from support.process_resources import held_ids
 from support.rig import descriptors, script, select_records, steps, until
 from support.wire import GREETING, IdleReader, connect, framed, read_to_end, request
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_monitor_is_stopped_killed_and_restarted_under_load(rig):
     monitors = [Watched(rig, bpf=True)]

@@ -9,6 +9,8 @@ from support.faults import TIMEOUT_S, Unruly, Watched, kept_and_lost, pause, sta
 from support.rig import select_records, steps, until
 from support.wire import IdleReader
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_thousand_trainers_come_and_die(rig):
     monitor = Watched(rig, bpf=True)

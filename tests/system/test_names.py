@@ -154,6 +154,7 @@ def of_file(rig, path, everything, verdict, tools):
     yield "report", written(rig, "report", path), page, verdict
 
 
+@pytest.mark.slow
 def test_in_the_outputs_of_a_monitor(rig):
     need_root()
     rename = (
@@ -238,6 +239,7 @@ def test_in_the_verdicts_on_a_file(rig, traces):
     check(of_file(rig, path, everything, verdict, tools))
 
 
+@pytest.mark.slow
 def test_in_the_summary_of_a_run_and_in_a_workbook(rig):
     source = """
     Monitor().start(["Marker", "API", "Communication"])

@@ -59,6 +59,7 @@ def test_the_python_calls_give_the_documented_records(rig):
     assert [length(r) for r in select_records(records, "Marker", name="resumed")] == [0]
 
 
+@pytest.mark.slow
 def test_the_c_calls_from_many_threads_are_all_kept_or_counted(rig):
     result = rig.run([rig.prefix / "tests/programs/trainer", 4, 50_000])
     records = result.records
@@ -136,6 +137,7 @@ def test_python_shares_the_agent_that_c_code_has_loaded(rig):
     assert steps(rig.run([PYTHON, "-c", source]).records) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_agent_finds_a_late_and_a_restarted_monitor_and_keeps_its_counters(rig):
     trainer = rig.trainer("""
         say(rankscope.register())
@@ -169,6 +171,7 @@ def test_the_agent_finds_a_late_and_a_restarted_monitor_and_keeps_its_counters(r
 
 
 @pytest.mark.parametrize("state", ["absent", "stopped", "stopped later", "killed later"])
+@pytest.mark.slow
 def test_a_trainer_runs_on_whatever_becomes_of_the_monitor(rig, state):
     monitor = None if state == "absent" else rig.serve(bpf=False)
     if state == "stopped":
@@ -223,6 +226,7 @@ def test_the_last_records_of_a_killed_trainer_are_in_the_flight_recorder(rig):
     until(lambda: descriptors(monitor) <= before)
 
 
+@pytest.mark.slow
 def test_a_trainer_that_closes_every_descriptor_finds_its_files_untouched(rig):
     rig.serve()
     source = """
@@ -321,6 +325,7 @@ def test_a_ring_that_a_new_monitor_cannot_get_is_reported(rig):
     assert "are missing; see the monitor" in rig.cli("trace", "--last", "1s", "-o", "t.pb").stderr
 
 
+@pytest.mark.slow
 def test_a_new_monitor_decodes_a_full_ring_of_device_bytes_and_what_follows(rig):
     monitor = rig.serve()
     trainer = rig.trainer("""
@@ -351,6 +356,7 @@ def test_a_new_monitor_decodes_a_full_ring_of_device_bytes_and_what_follows(rig)
     assert [len(select_records(records, "DeviceTask", streamId=s)) for s in (1, 2)] == [sent, 8]
 
 
+@pytest.mark.slow
 def test_one_range_object_serves_two_threads(rig):
     source = """
         wait, ids = rankscope.range("wait"), []

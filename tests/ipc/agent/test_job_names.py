@@ -12,6 +12,8 @@ from support.needs import ROOT, need_torch
 from support.rig import PRELUDE, PYTHON, script, until
 from support.synthetic.traces import why
 
+pytestmark = pytest.mark.slow
+
 HOST = os.uname().nodename
 SHIPPED = ROOT / "scripts/packaging"
 POD = "KUBERNETES_SERVICE_HOST=k HOSTNAME"

@@ -6,6 +6,8 @@ import pytest
 
 from support.rig import script, select_records, steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("calls", "expected"),

@@ -14,6 +14,8 @@ import pytest
 from support.needs import dynolog_programs, dynolog_wire, need_program, need_root, need_torch
 from support.rig import ALICE, BOB, MS, as_user, select_records, until
 
+pytestmark = pytest.mark.slow
+
 RECORDED = dynolog_wire() / "ipcfabric-kineto-dynolog.json"
 # It sends each line of hex as a datagram, and says what comes back.
 POLLER = """

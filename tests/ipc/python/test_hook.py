@@ -122,6 +122,7 @@ HANGS = """
 """
 
 
+@pytest.mark.slow
 def test_a_hang_has_a_file_and_a_line_on_request_and_only_then(rig):
     rig.serve()
     (rig.folder / "job.py").write_text(script(HANGS)[-1])
@@ -143,6 +144,7 @@ def test_a_hang_has_a_file_and_a_line_on_request_and_only_then(rig):
     assert "1 trainer(s) gave no Python stack" in said
 
 
+@pytest.mark.slow
 def test_a_sample_starts_no_collection_and_leaves_the_collector_as_it_was(rig):
     """Python 3.11 deadlocks if a collection in sys._current_frames() frees a threading.local."""
     source = """
@@ -185,6 +187,7 @@ def test_a_thread_that_is_stuck_with_the_lock_of_the_thread_list_is_sampled(rig)
     assert samples[-1]["userStack"].split(";")[-1].startswith("hear (")
 
 
+@pytest.mark.slow
 def test_a_free_threaded_build_gives_no_samples_and_the_trace_says_so(rig):
     rig.serve()
     source = "import sys; sys.abiflags += 't'\n" + script("say(rankscope.register()); hear()")[-1]
@@ -211,6 +214,7 @@ def test_a_deep_stack_keeps_its_innermost_frames(rig):
     assert 8000 < len(records[-1]["userStack"]) < 8192
 
 
+@pytest.mark.slow
 def test_trainers_fork_and_exit_unharmed_while_they_are_sampled(rig):
     source = """
         for _ in range(20):
@@ -225,6 +229,7 @@ def test_trainers_fork_and_exit_unharmed_while_they_are_sampled(rig):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_backward_pass_is_trusted_to_end_with_its_last_collective_only_while_it_does(rig):
     trainer = rig.trainer(
         """

@@ -4,6 +4,8 @@ import json
 import sys
 import textwrap
 
+import pytest
+
 from support.rig import script, steps
 
 CLIENT = """
@@ -84,6 +86,7 @@ def test_errors_are_exceptions_with_the_commands_words(rig):
     assert no_file.startswith("FileNotFoundError")
 
 
+@pytest.mark.slow
 def test_a_frame_has_exact_integers_beside_missing_ones_and_shows_what_is_lacking(rig):
     rig.serve()
     job = """

@@ -14,6 +14,8 @@ from openpyxl.utils.escape import unescape
 from support.needs import need
 from support.rig import script, until
 
+pytestmark = pytest.mark.slow
+
 MONITOR = """
 import warnings
 from rankscope import ActivityKind, Monitor

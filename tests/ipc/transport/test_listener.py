@@ -165,6 +165,7 @@ def test_files_are_checked_before_use(rig, monitor, certs, port):
     assert "listen" in rig.error(*serve, "--listen", "a,b")
 
 
+@pytest.mark.slow
 def test_peers_without_a_handshake_hold_nobody_up_and_leave_nothing(rig, monitor, certs, port):
     trainer = rig.trainer(STEPPING)
     trainer.hear()

@@ -34,6 +34,7 @@ def ask(rig, pb):
         yield ask
 
 
+@pytest.mark.slow
 def test_a_stock_client_that_resends_to_a_stopped_monitor_loses_no_page(rig, pb):
     monitor = rig.serve()
     rig.call(script("for n in range(20_000): rankscope.mark(f'{n:0100}')"))
@@ -216,6 +217,7 @@ def test_a_client_is_told_when_its_monitor_dies_and_does_not_ask_the_next(rig):
     assert "cut short" in rig.cli("export", trace.path, "--format", "jsonl").stderr
 
 
+@pytest.mark.slow
 def test_a_stopped_monitor_is_a_time_out_and_not_a_hang(rig):
     rig.serve().send_signal(signal.SIGSTOP)
     assert "does not answer" in rig.cli("doctor").stdout
@@ -244,6 +246,7 @@ def test_the_socket_path_is_checked_before_anything_is_removed(rig):
     assert "no monitor at" in rig.error("ps")
 
 
+@pytest.mark.slow
 def test_a_message_from_dynolog_that_comes_too_late_is_refused(rig, ask):
     rig.serve()
     before_ns = time.time_ns() - 10**9

@@ -191,6 +191,7 @@ def test_memory_does_not_grow_with_the_trace(traces, rig):
     assert peak_kib(200) < peak_kib(40) + 4096
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_is_wiped_before_the_results(traces, rig):
     slow = tool(rig, record="usleep(800000)", end='fputs("done", out)')
     ours, theirs = pty.openpty()

@@ -10,6 +10,8 @@ import pytest
 from support.cgroups import cgroup
 from support.rig import MS, script
 
+pytestmark = pytest.mark.slow
+
 CPU = max(os.sched_getaffinity(0))
 PINNED = ["taskset", "-c", str(CPU)]
 ON_CPU = ("running", "irq", "pageFault", "swap", "reclaim", "compaction")

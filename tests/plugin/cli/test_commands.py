@@ -52,6 +52,7 @@ def test_run_passes_a_signal_on_and_still_writes_the_trace(rig):
 
 
 @pytest.mark.parametrize("own_group", [False, True])
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_reaches_the_job_once(rig, own_group):
     source = f"""
         if {own_group}: os.setpgid(0, 0)
@@ -71,6 +72,7 @@ def test_a_signal_to_the_whole_group_reaches_the_job_once(rig, own_group):
     assert run.wait(timeout=20) == 0
 
 
+@pytest.mark.slow
 def test_run_writes_more_than_its_store_holds(rig):
     (rig.folder / "small.json").write_text('{"store_size": "1MiB"}')
     source = "for n in range(150_000): rankscope.mark('m'); n % 5000 or time.sleep(0.1)"
@@ -87,6 +89,7 @@ def test_run_replaces_an_old_trace_only_if_the_job_starts(rig):
     assert "cut short" not in rig.cli("export", old, "--format", "jsonl").stderr
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_every_output(rig):
     monitor = rig.serve("--bpf", "auto")
     source = f"""
@@ -108,6 +111,7 @@ def test_names_stay_text_in_every_output(rig):
         assert "\\x0a\\x1b[2J" in shown
 
 
+@pytest.mark.slow
 def test_export_reads_several_files_and_a_cut_one_and_refuses_the_rest(rig):
     first, second = (rig.run(script("rankscope.step()"), env={"RANK": r}).path for r in "01")
     both = rig.records(first, second)

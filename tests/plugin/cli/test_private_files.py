@@ -28,6 +28,7 @@ def trace_with(traces, permissions, rank=0):
     return path
 
 
+@pytest.mark.slow
 def test_every_new_trace_is_private_even_in_place_of_a_public_file(rig):
     rig.serve()
     capture = write_job(rig.path(""), ranks=1, steps=1, chip=5)[0].folder
@@ -112,6 +113,7 @@ def test_an_access_control_list_gives_the_owning_group_nothing(rig, traces):
     assert mode(out) == 0o600
 
 
+@pytest.mark.slow
 def test_standard_output_and_a_pipe_keep_their_modes(rig, traces):
     path, out, fifo = trace_with(traces, 0o600), rig.path(), rig.path()
     os.mkfifo(fifo)

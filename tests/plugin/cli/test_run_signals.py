@@ -13,6 +13,8 @@ import pytest
 from support.faults import TIMEOUT_S
 from support.rig import script, select_records, until
 
+pytestmark = pytest.mark.slow
+
 CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 # Each of these cancels another of them that is pending.
 JOB_CONTROL = [signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT]

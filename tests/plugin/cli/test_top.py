@@ -132,6 +132,7 @@ def terminal(rig):
         os.close(each.slave)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_that_stops_and_dies(rig):
     rig.serve(bpf=True)
     slow = start_pair(rig)
@@ -239,6 +240,7 @@ def test_ctrl_z_gives_the_terminal_back_until_fg(rig, terminal):
     until(top.is_as_it_was)
 
 
+@pytest.mark.slow
 def test_it_outlives_the_monitor(rig, terminal):
     assert "rankscope serve" in rig.error("top")
     monitor = rig.serve()

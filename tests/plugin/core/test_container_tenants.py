@@ -13,6 +13,8 @@ from support.needs import need_root
 from support.rig import ALICE, BOB, REUSE_PID, as_user, descriptors, script, select_records, until
 from support.wire import GREETING, request
 
+pytestmark = pytest.mark.slow
+
 OPERATORS = 61100
 PID_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 USER_NAMESPACE = ["unshare", "--user", "--map-root-user"]

@@ -55,6 +55,7 @@ def with_mounts(*commands):
     return ["unshare", "--mount", "sh", "-c", " && ".join([*commands, 'exec "$@"']), "sh"]
 
 
+@pytest.mark.slow
 def test_a_trace_is_saved_outside_the_sockets_folder_where_only_the_group_may_list_it(rig):
     need_root()
     rig.state_home().mkdir()

@@ -13,6 +13,8 @@ from support import metrics
 from support.needs import ROOT, need, need_root
 from support.rig import ALICE, BOB, PYTHON, as_user, select_records, steps, until
 
+pytestmark = pytest.mark.slow
+
 GREEDY_USER = (ROOT / "tests/support/greedy_user.py").read_text()
 EVAL_LOOP = """
 import json, sys

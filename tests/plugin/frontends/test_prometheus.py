@@ -37,6 +37,7 @@ def has_ipv6():
     return "0" * 31 + "1" in "".join(p.read_text() for p in Path("/proc/net").glob("if_inet6"))
 
 
+@pytest.mark.slow
 def test_the_page_passes_promtool_and_names_stay_text(rig):
     port = port_of(rig.serve(*ANY_PORT))
     names = {
@@ -149,6 +150,7 @@ def scrape_as(rig, uid, port, host="127.0.0.1", wrapper=()):
     return json.loads(rig.call(argv, **({} if wrapper else as_user(uid))).stdout)
 
 
+@pytest.mark.slow
 def test_off_loopback_it_needs_a_token_or_the_public_setting(rig):
     need_root()
     # In a network of its own, every address is only loopback.

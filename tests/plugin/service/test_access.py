@@ -17,6 +17,7 @@ def as_root():
     need_root()
 
 
+@pytest.mark.slow
 def test_users_see_their_own_and_only_root_and_the_group_see_all(rig):
     rig.serve("--group", OPERATORS)
     alice, bob = (rig.trainer(STEPPER, **as_user(uid)) for uid in (ALICE, BOB))

@@ -1,5 +1,7 @@
 """Following a running process that has no agent."""
 
+import pytest
+
 from support.needs import need_root
 from support.rig import ALICE, BOB, as_user, select_records, steps, until
 
@@ -15,6 +17,7 @@ UNAWARE = """
 """
 
 
+@pytest.mark.slow
 def test_it_follows_threads_and_children_old_and_new_until_it_is_detached(rig):
     rig.serve(bpf=True)
     process = rig.trainer(UNAWARE, env={"RANK": "6", "SLURM_JOB_ID": "88"})

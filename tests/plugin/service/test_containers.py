@@ -8,6 +8,8 @@ import pytest
 from support.needs import need, need_root
 from support.rig import ALICE, MS, REUSE_PID, as_user, length, script, select_records, steps, until
 
+pytestmark = pytest.mark.slow
+
 # All that it has of the host's /tmp is the package and, read-only, the socket's folder.
 ENTER = """
     mount -t tmpfs none /mnt && mkdir /mnt/run /mnt/python &&

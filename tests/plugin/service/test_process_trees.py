@@ -4,7 +4,11 @@ import json
 import signal
 import time
 
+import pytest
+
 from support.rig import script, select_records, steps, until
+
+pytestmark = pytest.mark.slow
 
 LOAD = "import rankscope, time\nwhile True: rankscope.mark('load'); time.sleep(0.01)"
 

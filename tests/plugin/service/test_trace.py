@@ -9,6 +9,8 @@ import pytest
 
 from support.rig import MS, length, script, select_records, steps, until
 
+pytestmark = pytest.mark.slow
+
 STEPPER = """
     rankscope.step(int(os.environ.get("FROM", 0)))
     say(rankscope.register())

@@ -230,6 +230,7 @@ def device_step(number, rank):
 
 
 @slow_reader
+@pytest.mark.slow
 def test_hta_breaks_down_the_device_time_of_each_rank(rig, traces):
     chunks = [
         traces.chunk([r for n in range(3) for r in device_step(n, rank)], rank=rank, job=NASTY)

@@ -15,6 +15,8 @@ from support.needs import ROOT, need, need_program
 from support.process_resources import held_ids
 from support.rig import ALICE, MS, as_user, length, script, select_records, steps, until
 
+pytestmark = pytest.mark.slow
+
 KERNEL_KINDS = {"OffCpu", "PageFault", "Swap", "Compaction", "Reclaim", "Irq", "Sum", "Exit"}
 SLEEPER = """
     say(rankscope.register())

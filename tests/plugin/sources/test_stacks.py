@@ -8,6 +8,8 @@ from support.needs import need_program
 from support.rig import ALICE, MS, as_user, length, until
 from support.stacks import PROGRAM, attached, helpers_of, sleeps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def program(rig):

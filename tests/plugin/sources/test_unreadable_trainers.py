@@ -11,6 +11,8 @@ from support.faults import TIMEOUT_S, kept_and_lost, pause
 from support.needs import need_root
 from support.rig import script, select_records, steps, until
 
+pytestmark = pytest.mark.slow
+
 STEPPER = """
     import gc
     gc.disable()

@@ -237,6 +237,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 def test_a_live_kernel_that_never_ends_shows_in_ps_and_outlasts_its_trainer(rig):
     rig.serve()
     trainer = rig.trainer(STUCK)

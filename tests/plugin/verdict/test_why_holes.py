@@ -96,6 +96,7 @@ def test_traces_that_touch_or_overlap_and_a_jump_in_numbers(rig, traces, second_
     assert (verdict["verdict"], verdict["jobs"][0]["notes"]) == ("healthy", [])
 
 
+@pytest.mark.slow
 def test_two_real_traces(rig):
     rig.serve(bpf=True)
     rig.trainer("""

@@ -256,6 +256,7 @@ def waiting_ns(rig):
     return max((trainer["waitingNs"] for trainer in rig.ps()), default=0)
 
 
+@pytest.mark.slow
 def test_the_triggers_log_a_save_only_once_it_has_become_a_hang(rig):
     monitor = rig.serve("--triggers", "hangs", *ANY_PORT, bpf=True)
     rig.trainer(LIVE)

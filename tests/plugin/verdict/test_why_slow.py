@@ -429,6 +429,7 @@ def test_jobs_attempts_and_reruns_are_judged_apart(rig, traces):
     ]
 
 
+@pytest.mark.slow
 def test_one_slow_rank_among_a_thousand(rig, traces):
     assert why(rig, Job(traces, 1024).run(8).run(12, {777: CONTENTION}).write())["named"] == [
         (777, "cpu-contention")

@@ -18,6 +18,8 @@ from support.needs import need_root
 from support.rig import script, select_records, until
 from support.synthetic.traces import why
 
+pytestmark = pytest.mark.slow
+
 
 def assert_logged(rig, monitor, path):
     said = rig.cli("why", path, status=1).stdout

@@ -83,6 +83,7 @@ def test_a_rank_comes_from_the_framework_else_the_runtime_else_the_device(rig):
     assert (0, 7, "node9") in trainers(decode(rig, "bare")[0])
 
 
+@pytest.mark.slow
 def test_one_process_stays_one_trainer_and_another_with_its_rank_is_another_attempt(rig):
     top = rig.folder / "job"
     small(top / "PROF_z", rank=0, pid=10)

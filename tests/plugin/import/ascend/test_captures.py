@@ -15,6 +15,8 @@ from support.needs import capture
 from support.rig import length, select_records
 from support.vendor import ns, vendor_rows
 
+pytestmark = pytest.mark.slow
+
 
 def agrees(record, start, duration):
     pairs = [("startNs", "endNs")] + [("coreStartNs", "coreEndNs")] * ("coreStartNs" in record)

@@ -72,6 +72,7 @@ def test_a_real_captures_reports_give_the_activities_of_its_files(rig, name):
         assert as_set(through(rig, form, prof(name))) == expected, form
 
 
+@pytest.mark.slow
 def test_reports_of_graphs_collectives_and_markers_give_the_activities_of_their_files(rig):
     [capture] = make_job(ranks=1)
     capture.rank = -1
@@ -82,6 +83,7 @@ def test_reports_of_graphs_collectives_and_markers_give_the_activities_of_their_
         assert as_set(through(rig, form, "PROF_job")) == expected, form
 
 
+@pytest.mark.slow
 def test_names_the_id_mode_and_loaded_graphs_reach_a_late_and_a_restarted_monitor(rig):
     trainer = runtime(
         rig,
