@@ -37,7 +37,7 @@ static void a_trace_leaves_as_much_of_a_quota_as_it_takes(void **state)
     error_text error;
     int fd;
 
-    need_guest("it turns disk quotas on");
+    need_guest("turns disk quotas on");
     if (syscall(SYS_quotactl_fd, -1, 0, 0, NULL) && errno == ENOSYS) {
         print_message("skipped: quotactl_fd needs Linux 5.14\n");
         skip();
