@@ -36,7 +36,7 @@ def record(options):
                 failed.append(seed)
                 continue
             took_s = time.monotonic() - began
-            print(f"{describe(truth)}: {truth['category']} ({took_s:.1f} s)", flush=True)
+            print(f"{describe(truth)}: {truth['standing']} ({took_s:.1f} s)", flush=True)
     if failed:
         raise BenchmarkError(f"seeds {failed} were not recorded; the same command tries them again")
     return True

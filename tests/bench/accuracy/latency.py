@@ -105,7 +105,7 @@ def latency(seeds):
             if delay_s is not None and delay_s < 0:
                 result = "a verdict before the fault"
                 counted.append((None, False))
-            elif known["category"] == "faulty":
+            elif known["standing"] == "faulty":
                 counted.append((delay_s, [rank] == known["faults"][0]["ranks"]))
             else:
                 result += " (under 10%, not counted)"

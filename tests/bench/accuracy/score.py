@@ -120,8 +120,8 @@ def score(folder):
         raise BenchmarkError(f"{folder} has no runs; record some first")
     outcomes = [Outcome(truth, why(folder / f"{truth['seed']}.pb")) for truth in truths]
     faulty, healthy, weak, disturbed = (
-        [o for o in outcomes if o.truth["category"] == category]
-        for category in ("faulty", "healthy", "weak", "disturbed")
+        [o for o in outcomes if o.truth["standing"] == standing]
+        for standing in ("faulty", "healthy", "weak", "disturbed")
     )
     misses = [o for o in faulty if not o.is_right]
     alarms = [o for o in healthy if not o.is_right]

@@ -32,7 +32,7 @@ def slowdown(scenario, report, calibrated_s):
 
 
 def truth(scenario, report, calibrated_s=None):
-    """Its `category` is healthy, faulty, weak (under 10%) or disturbed (a neighbour did harm)."""
+    """Its `standing` is healthy, faulty, weak (under 10%) or disturbed (a neighbour did harm)."""
     faults = [
         {
             **dataclasses.asdict(fault),
@@ -48,17 +48,17 @@ def truth(scenario, report, calibrated_s=None):
         cost = round(slowdown(scenario, report, calibrated_s), 4)
 
     if faults:
-        category = "faulty" if stopped or (cost or 0) >= QUALIFYING else "weak"
+        standing = "faulty" if stopped or (cost or 0) >= QUALIFYING else "weak"
     elif scenario.name == "long-save":  # its cost is that of a pause
-        category = "healthy"
+        standing = "healthy"
     else:
-        category = "healthy" if (cost or 0) < HARMLESS else "disturbed"
+        standing = "healthy" if (cost or 0) < HARMLESS else "disturbed"
     return {
         "seed": scenario.seed,
         "scenario": scenario.name,
         "job": scenario.job,
         "world": scenario.world,
-        "category": category,
+        "standing": standing,
         "faults": faults,
         "slowdown": cost,
         "stopped": stopped,
