@@ -68,10 +68,11 @@ def ended_early(rig, path):
     return rig.records(path)
 
 
-def flooding(marks, then=""):
+def flooding(marks, then="", first=""):
     """A job that steps, and makes that many marks of 250 bytes."""
     source = f"""
         assert rankscope.register(timeout=60)
+        {first}
         for n in range({marks}):
             rankscope.mark(f"{{n:250}}")
             if n % 500 == 0: rankscope.step(); assert rankscope.flush(60)
@@ -131,7 +132,6 @@ def test_run_leaves_room_counts_the_rest_and_judges_the_end(rig, disk, bpf):
 @pytest.mark.unsanitized
 def test_the_verdict_has_a_hang_that_began_after_the_writing_stopped(rig, disk, bpf):
     hang = """
-        real_time()
         for _ in range(30):
             with rankscope.collective("all_reduce"): time.sleep(0.002)
             rankscope.step()
@@ -140,14 +140,12 @@ def test_the_verdict_has_a_hang_that_began_after_the_writing_stopped(rig, disk, 
     log = rig.path(".log")
     argv = [*disk.wrapper, rig.command, "run", "-o", disk.path / "t.pb", "--"]
     with log.open("wb") as stream:
-        run = rig.start([*argv, *flooding(3000, hang)], stderr=stream)
+        run = rig.start([*argv, *flooding(3000, hang, first="real_time()")], stderr=stream)
     await_finding(lambda: findings_in_text(log.read_text()), "hung", None, "slow-communication")
     run.terminate()
     assert run.wait(TIMEOUT_S) == 143
-    assert (
-        findings_in_text(log.read_text().partition("the trace ends here")[2])[-1]["verdict"]
-        == "hung"
-    )
+    # The lines of the log have a prefix, and the verdict at the end has none.
+    assert re.search("the trace ends here.*\nHUNG ", log.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("options", ["size=1m", "size=1m,nr_inodes=2"])
@@ -224,6 +222,7 @@ def test_a_trigger_that_cannot_save_its_trace_still_gives_its_verdict(rig, disk)
     def die(attempt):
         source = """
             assert rankscope.register(timeout=60)
+            real_time()
             for _ in range(20): rankscope.step()
             os.kill(os.getpid(), 9)
         """

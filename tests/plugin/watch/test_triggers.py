@@ -67,6 +67,7 @@ def test_the_copy_of_a_busy_job_fits_the_stores_size_and_counts_what_it_leaves_o
     )
     trainer = rig.trainer("""
         rankscope.register(timeout=30)
+        real_time()
         for step in range(8):
             for _ in range(10000): rankscope.mark("work")
             rankscope.flush(30)
