@@ -286,9 +286,19 @@ class ColdMappingInWorker(ColdMapping, name="cold-mapping-in-worker"):
     def each_step(self, age):
         pass
 
+    def lower_priority(self):
+        set_idle_priority()
+
     def load(self):
-        set_idle_priority()  # or it would also take the rank's CPU
+        self.lower_priority()  # or it would also take the rank's CPU
         self.repeat_for(0.8 * self.stage.clean_step_s(self.fault.onset) + self.extra_s)
+
+
+class ColdMappingInNiceWorker(ColdMappingInWorker, name="cold-mapping-in-nice-worker"):
+    """For a busy machine, where an idle-priority worker waits for a CPU after each read."""
+
+    def lower_priority(self):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
 
 
 class SmallMemory(RepeatedWork, name="small-memory"):

@@ -75,7 +75,9 @@ class Recorder(contextlib.AbstractContextManager):
             }
             argv = [python, "-m", f"{__package__}.launcher", job]
             if self.cpu_group:
-                argv = [*self.cpu_group.wrapper, *argv]
+                # A cgroup's weight is split among CPUs by its threads' weights. With the ranks'
+                # lowered, a CPU that has only an injector's idle-priority thread keeps enough.
+                argv = [*self.cpu_group.wrapper, "nice", "-n15", *argv]
             self.servers[job] = subprocess.Popen(argv, env=env, start_new_session=True, **PIPES)
         return self.servers[job]
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.unsanitized
         ("spinner", "synthetic"),
         ("quota", "synthetic"),
         ("busy-thread", "synthetic"),
-        ("cold-mapping-in-worker", "synthetic"),
+        ("cold-mapping-in-nice-worker", "synthetic"),
         ("out-of-memory", "synthetic"),
         ("large-heap", "torch"),
         ("inherited-lock", "torch"),
