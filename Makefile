@@ -1,7 +1,7 @@
 # Everything is written under $(BUILD).
 #
 #   make                 the command, the libraries and the Python package
-#   make test            the C tests; scripts/check runs everything
+#   make test            the C tests and the quick Python tests; scripts/check runs everything
 #   make install         honours PREFIX and DESTDIR; see docs/deploy.md
 #
 #   WERROR=1             warnings are errors
@@ -63,7 +63,7 @@ PYTHON := $(PYTHON_SOURCES:ipc/%=$(BUILD)/%) \
 	$(foreach name,agent python,$(BUILD)/python/rankscope/librankscope-$(name).so)
 BUILT_HEADERS := $(addprefix $(BUILD)/include/rankscope/,$(notdir $(HEADERS)))
 
-.PHONY: all test test-programs install clean tidy
+.PHONY: all test test-c test-tools test-programs install clean tidy
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -245,8 +245,17 @@ $(BUILD)/tests/standins/lib%.so: $(BUILD)/obj/tests/standins/%.o
 
 test-programs: all $(STANDINS) $(TESTS) $(TEST_PROGRAMS) $(BENCHMARKS)
 
-test: test-programs
+test-c: test-programs
 	@status=0; for test in $(TESTS); do echo "$$test"; $$test || status=1; done; exit $$status
+
+PYTEST := build/venv/bin/pytest
+
+test: test-tools test-c
+	RANKSCOPE_BUILD=$(BUILD) $(PYTEST) -q -m "not slow" --durations=5 --durations-min=1
+
+test-tools:
+	@test -x $(PYTEST) || { echo "$(PYTEST) is missing: run 'scripts/install-deps check'," \
+		"or 'make test-c' for the C tests alone" >&2; exit 1; }
 
 ALL_C := $(SOURCES) $(TEST_SOURCES)
 

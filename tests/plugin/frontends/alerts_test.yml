@@ -1,5 +1,5 @@
 # For `promtool test rules`. ALERTS lists all that fire, so each case also says which do not.
-rule_files: [../../scripts/packaging/prometheus/alerts.yml]
+rule_files: [../../../scripts/packaging/prometheus/alerts.yml]
 evaluation_interval: 1m
 tests:
   - name: a straggler alerts once, and the nodes that wait for it do not
