@@ -6,16 +6,14 @@
 #include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
 struct dynolog {
-    struct service *service;
     struct recorder *recorder;
     struct pollers *pollers;
-    struct kineto_requests *requests;
+    struct kineto_requests requests;
 
     /* Only when replacing dynolog. */
     struct rpc_server *rpc;
-    struct msmonitor *msmonitor;
-    struct fabric *fabric;
-    struct gputraces *gputraces;
+    struct msmonitor msmonitor;
+    struct gputraces gputraces;
 };
 
 static void get_status(void *context, struct rpc_call *call, json_object *request)
@@ -25,9 +23,9 @@ static void get_status(void *context, struct rpc_call *call, json_object *reques
     json_object *reply = json_object_new_object();
 
     rpc_add_number(reply, "status", 1);
-    msmonitor_add_status(dynolog->msmonitor, viewer, reply);
+    msmonitor_add_status(&dynolog->msmonitor, viewer, reply);
     pollers_add_status(dynolog->pollers, viewer, reply);
-    kineto_requests_add_status(dynolog->requests, viewer, reply);
+    kineto_requests_add_status(&dynolog->requests, viewer, reply);
     rpc_reply(call, reply);
 }
 
@@ -60,9 +58,9 @@ static void set_request(void *context, struct rpc_call *call, json_object *reque
                             (size_t)json_object_get_string_len(text), &error))
         rpc_fail(call, error.text);
     else if (msmonitor_is_request(&config))
-        msmonitor_handle(dynolog->msmonitor, call, request, &config);
+        msmonitor_handle(&dynolog->msmonitor, call, request, &config);
     else
-        gputrace_start(dynolog->gputraces, call, request, &config);
+        gputrace_start(&dynolog->gputraces, call, request, &config);
     kineto_config_free(&config);
 }
 
@@ -75,30 +73,21 @@ static const struct rpc_handler handlers[] = {
     {0},
 };
 
-static int replace_dynolog(struct dynolog *dynolog, error_text *error)
+static int replace_dynolog(struct dynolog *dynolog, struct service *service, error_text *error)
 {
-    struct service *service = dynolog->service;
     const struct config *config = service->registry->config;
     const char *sockets =
         *config->dynolog_sockets ? config->dynolog_sockets : secure_getenv("KINETO_IPC_SOCKET_DIR");
 
-    dynolog->msmonitor = msmonitor_new(service, dynolog->recorder);
-    if (!dynolog->msmonitor)
-        return fail_memory(error);
-    int result = rpc_server_new(&dynolog->rpc, service, config->dynolog_address,
-                                config->dynolog_port, handlers, dynolog, error);
-    if (result)
-        return result;
-    result = fabric_new(&dynolog->fabric, service, dynolog->pollers, sockets ?: "", error);
-    if (result)
-        return result;
-    dynolog->gputraces =
-        gputraces_new(service, dynolog->pollers, dynolog->requests, dynolog->fabric);
-    if (!dynolog->gputraces)
-        return fail_memory(error);
-    log_info(service->registry->log, "dynolog: dyno is answered on port %u",
-             rpc_server_port(dynolog->rpc));
-    return 0;
+    dynolog->msmonitor = (struct msmonitor){.service = service, .recorder = dynolog->recorder};
+    dynolog->gputraces.requests = &dynolog->requests;
+    int result = rpc_server_new(&dynolog->rpc, service, handlers, dynolog, error);
+    if (!result)
+        result = fabric_new(&dynolog->gputraces.fabric, &dynolog->requests, sockets ?: "", error);
+    if (!result)
+        log_info(service->registry->log, "dynolog: dyno is answered on port %u",
+                 rpc_server_port(dynolog->rpc));
+    return result;
 }
 
 int dynolog_new(struct dynolog **out, struct service *service, error_text *error)
@@ -107,24 +96,24 @@ int dynolog_new(struct dynolog **out, struct service *service, error_text *error
 
     if (!dynolog)
         return fail_memory(error);
-    dynolog->service = service;
     dynolog->recorder = recorder_new(service);
     dynolog->pollers = pollers_new(service);
-    dynolog->requests = kineto_requests_new(service, dynolog->pollers, dynolog->recorder);
-    if (!dynolog->recorder || !dynolog->pollers || !dynolog->requests)
+    dynolog->requests =
+        (struct kineto_requests){service, dynolog->pollers, dynolog->recorder, NULL};
+    if (!dynolog->recorder || !dynolog->pollers)
         return fail_memory(error);
-    return service->registry->config->dynolog ? replace_dynolog(dynolog, error) : 0;
+    return service->registry->config->dynolog ? replace_dynolog(dynolog, service, error) : 0;
 }
 
 void dynolog_free(struct dynolog *dynolog)
 {
     if (!dynolog)
         return;
-    msmonitor_free(dynolog->msmonitor);
-    gputraces_free(dynolog->gputraces);
-    fabric_free(dynolog->fabric);
+    msmonitor_close(&dynolog->msmonitor);
+    gputraces_close(&dynolog->gputraces);
+    fabric_free(dynolog->gputraces.fabric);
     rpc_server_free(dynolog->rpc);
-    kineto_requests_free(dynolog->requests);
+    kineto_requests_close(&dynolog->requests);
     recorder_free(dynolog->recorder);
     pollers_free(dynolog->pollers);
     free(dynolog);
@@ -133,6 +122,5 @@ void dynolog_free(struct dynolog *dynolog)
 int dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *peer,
                             const Rankscope__V1__DynologPoll *request, error_text *error)
 {
-    return relay_poll_handle(dynolog->service, dynolog->pollers, dynolog->requests, peer, request,
-                             error);
+    return relay_poll_handle(&dynolog->requests, peer, request, error);
 }

@@ -376,16 +376,17 @@ static int listen_on_loopback(struct rpc_server *server, error_text *error)
     return result == -EAFNOSUPPORT || result == -EADDRNOTAVAIL ? 0 : result;
 }
 
-int rpc_server_new(struct rpc_server **out, struct service *service, const char *address,
-                   uint16_t port, const struct rpc_handler *handlers, void *context,
-                   error_text *error)
+int rpc_server_new(struct rpc_server **out, struct service *service,
+                   const struct rpc_handler *handlers, void *context, error_text *error)
 {
+    const struct config *config = service->registry->config;
+    const char *address = config->dynolog_address;
     struct rpc_server *server = *out = malloc(sizeof(*server));
 
     if (!server)
         return fail_memory(error);
     *server = (struct rpc_server){
-        .service = service, .handlers = handlers, .context = context, .port = port};
+        .service = service, .handlers = handlers, .context = context, .port = config->dynolog_port};
     server->resume = evtimer_new(service->events, on_resume, server);
     if (!server->resume)
         return fail_memory(error);

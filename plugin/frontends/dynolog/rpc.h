@@ -20,10 +20,9 @@ struct rpc_handler {
     void (*handle)(void *context, struct rpc_call *call, json_object *request);
 };
 
-/* `address` is numeric, or "" for loopback. Port 0 takes a free one. Free `*server` either way. */
-int rpc_server_new(struct rpc_server **server, struct service *service, const char *address,
-                   uint16_t port, const struct rpc_handler *handlers, void *context,
-                   error_text *error);
+/* Listens on `dynolog_address`, or else on loopback. Free `*server` either way. */
+int rpc_server_new(struct rpc_server **server, struct service *service,
+                   const struct rpc_handler *handlers, void *context, error_text *error);
 uint16_t rpc_server_port(const struct rpc_server *server);
 /* Pending calls are closed without a reply. */
 void rpc_server_free(struct rpc_server *server);

@@ -17,7 +17,7 @@
 
 struct fabric {
     struct log *log;
-    struct pollers *pollers;
+    struct kineto_requests *requests;
     struct sockaddr_un address;
     int fd;
     bool is_bound;
@@ -27,8 +27,7 @@ struct fabric {
     uint64_t processed;
 };
 
-int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
-                  struct kineto_request_params params, const char *text,
+int fabric_submit(struct fabric *fabric, struct kineto_request_params params, const char *text,
                   struct kineto_request **request, error_text *error)
 {
     const struct proc_ancestry *process = &params.poller->ancestry;
@@ -40,7 +39,7 @@ int fabric_submit(struct fabric *fabric, struct kineto_requests *requests,
 
     params.withdraw = fabric_thread_withdraw;
     params.context = fabric->thread;
-    int result = kineto_request_new(request, requests, &params, error);
+    int result = kineto_request_new(request, fabric->requests, &params, error);
     if (result)
         return result;
     offer.request = *request;
@@ -54,7 +53,7 @@ static void update_poller(const struct fabric *fabric, const struct poll_event *
 {
     struct poller *poller;
     error_text error;
-    int result = pollers_on_poll(fabric->pollers, event, &poller, &error);
+    int result = pollers_on_poll(fabric->requests->pollers, event, &poller, &error);
 
     if (result)
         log_for(fabric->log, uid,
@@ -175,15 +174,16 @@ static int open_socket(struct fabric *fabric, const char *directory, error_text 
     return bind_name(fabric, directory, error);
 }
 
-int fabric_new(struct fabric **out, struct service *service, struct pollers *pollers,
-               const char *directory, error_text *error)
+int fabric_new(struct fabric **out, struct kineto_requests *requests, const char *directory,
+               error_text *error)
 {
+    const struct service *service = requests->service;
     struct fabric *fabric = *out = calloc(1, sizeof(*fabric));
 
     if (!fabric)
         return fail_memory(error);
     fabric->log = service->registry->log;
-    fabric->pollers = pollers;
+    fabric->requests = requests;
     int result = open_socket(fabric, directory, error);
     if (!result)
         result = fabric_thread_new(&fabric->thread, fabric->fd, fabric->address.sun_path, error);

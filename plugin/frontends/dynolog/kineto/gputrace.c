@@ -16,18 +16,12 @@
 #define MAX_OUTCOMES 1024
 #define FOLDER_TIMEOUT_TEXT "the file's folder did not answer within 3 s"
 
-struct gputraces {
-    struct service *service;
-    struct pollers *pollers;
-    struct kineto_requests *requests;
-    struct fabric *fabric;
-    struct gputrace *pending;
-};
-
 /* One call that has no reply yet. */
 struct gputrace {
     struct gputrace *prev, *next;
     struct gputraces *owner;
+    struct service *service;
+    struct pollers *pollers;
     struct rpc_call *call;
     struct selection selection;
     struct kineto_options options;
@@ -66,25 +60,12 @@ static void free_gputrace(struct gputrace *gputrace)
     free(gputrace);
 }
 
-struct gputraces *gputraces_new(struct service *service, struct pollers *pollers,
-                                struct kineto_requests *requests, struct fabric *fabric)
-{
-    struct gputraces *gputraces = malloc(sizeof(*gputraces));
-
-    if (gputraces)
-        *gputraces = (struct gputraces){service, pollers, requests, fabric, NULL};
-    return gputraces;
-}
-
-void gputraces_free(struct gputraces *gputraces)
+void gputraces_close(struct gputraces *gputraces)
 {
     struct gputrace *gputrace, *next;
 
-    if (!gputraces)
-        return;
     DL_FOREACH_SAFE(gputraces->pending, gputrace, next)
         free_gputrace(gputrace);
-    free(gputraces);
 }
 
 static void finish(struct gputrace *gputrace, const char *reason)
@@ -92,8 +73,7 @@ static void finish(struct gputrace *gputrace, const char *reason)
     rpc_add_number(gputrace->reply, "activityProfilersBusy", gputrace->busy);
     if (*reason) {
         rpc_add_text(gputrace->reply, "reason", reason);
-        log_info_for(gputrace->owner->service->registry->log,
-                     viewer_tenant(&gputrace->selection.viewer),
+        log_info_for(gputrace->service->registry->log, viewer_tenant(&gputrace->selection.viewer),
                      "dynolog: user %d asks for job id %lld, and %lld are triggered: %s",
                      (int)gputrace->selection.viewer.uid, (long long)gputrace->selection.job_id,
                      (long long)gputrace->triggered, reason);
@@ -157,7 +137,7 @@ static int64_t next_poll_unix_ns(const struct poller *poller)
 /* For another user's trainer, the file must lie under `dynolog_dir`. */
 static int confine(const struct gputrace *gputrace, struct kineto_output *file, error_text *error)
 {
-    const struct config *config = gputrace->owner->service->registry->config;
+    const struct config *config = gputrace->service->registry->config;
     char path[PATH_MAX];
 
     if (*gputrace->owner_only_reason.text)
@@ -198,8 +178,7 @@ static int prepare(const struct gputrace *gputrace, const struct poller *poller,
 
 static int trigger(struct gputrace *gputrace, const struct kineto_output *file, error_text *error)
 {
-    const struct gputraces *owner = gputrace->owner;
-    const struct poller *poller = pollers_find(owner->pollers, file->pid);
+    const struct poller *poller = pollers_find(gputrace->pollers, file->pid);
     const struct candidate *candidate = current(gputrace);
     struct kineto_request_params params = {poller, &gputrace->options, file,
                                            gputrace->shared_start_ns,
@@ -209,7 +188,7 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
     uint64_t number = 0;
 
     if (!poller || poller->ancestry.uid != file->uid ||
-        kineto_requests_is_busy(owner->requests, poller))
+        kineto_requests_is_busy(gputrace->owner->requests, poller))
         return fail(error, -EBUSY, "the process has just ended, or taken another request");
     if (!gputrace->has_trace_id && getrandom(&number, sizeof(number), GRND_NONBLOCK) > 0)
         snprintf(id, sizeof(id), "REQUEST_TRACE_ID=%llu\n", (unsigned long long)number);
@@ -221,7 +200,7 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
         return fail_memory(error);
     if (file->is_inaccessible)
         params.note = "the monitor may not check that the folder can be written";
-    int result = fabric_submit(owner->fabric, owner->requests, params, text, &request, error);
+    int result = fabric_submit(gputrace->owner->fabric, params, text, &request, error);
     free(text);
     if (result)
         return result;
@@ -262,7 +241,7 @@ static void on_checked(void *context, const void *data)
         give_up_on_user(gputrace);
     } else if (file->result || trigger(gputrace, file, &error)) {
         refuse(gputrace, file->result ? file->error.text : error.text);
-        kineto_output_release(file, gputrace->owner->service->events);
+        kineto_output_release(file, gputrace->service->events);
     }
     gputrace->deadline_ns = monotonic_ns() + TIMEOUT_NS;
     timer_add(gputrace->timer, 0);
@@ -270,12 +249,11 @@ static void on_checked(void *context, const void *data)
 
 static void check_candidate(struct gputrace *gputrace)
 {
-    const struct gputraces *owner = gputrace->owner;
-    const struct poller *poller = pollers_find(owner->pollers, current(gputrace)->pid);
+    const struct poller *poller = pollers_find(gputrace->pollers, current(gputrace)->pid);
     struct kineto_output file;
     error_text error;
 
-    if (poller && kineto_requests_is_busy(owner->requests, poller)) {
+    if (poller && kineto_requests_is_busy(gputrace->owner->requests, poller)) {
         gputrace->busy++;
         skip(gputrace, "busy", "");
     } else if (poller && is_stuck(gputrace, poller)) {
@@ -285,7 +263,7 @@ static void check_candidate(struct gputrace *gputrace)
     } else {
         gputrace->checked_tenant = kineto_output_tenant(&file);
         gputrace->check = background_task_start(
-            owner->service->events,
+            gputrace->service->events,
             &(struct background_task_options){kineto_output_check, &file, sizeof(file), on_checked,
                                               gputrace, gputrace->checked_tenant});
         if (gputrace->check)
@@ -302,7 +280,7 @@ static void check_candidate(struct gputrace *gputrace)
 static void choose_shared_start(struct gputrace *gputrace)
 {
     const struct kineto_options *options = &gputrace->options;
-    const struct table *pollers = pollers_table(gputrace->owner->pollers);
+    const struct table *pollers = pollers_table(gputrace->pollers);
     int64_t last_ns = 0;
 
     if (options->start_unix_ns || options->iterations || options->is_memory_snapshot ||
@@ -320,19 +298,18 @@ static void choose_shared_start(struct gputrace *gputrace)
 static void advance(evutil_socket_t fd, short what, void *context)
 {
     struct gputrace *gputrace = context;
-    const struct gputraces *owner = gputrace->owner;
     const struct selection *selection = &gputrace->selection;
     error_text error;
 
     if (!gputrace->candidates.size) {
-        bool has_backlog = fabric_polls_processed(owner->fabric) < gputrace->polls_before;
-        bool is_ready = !has_backlog && selection_is_ready(selection, owner->pollers);
+        bool has_backlog = fabric_polls_processed(gputrace->owner->fabric) < gputrace->polls_before;
+        bool is_ready = !has_backlog && selection_is_ready(selection, gputrace->pollers);
 
         if (!is_ready && monotonic_ns() < gputrace->deadline_ns) {
             timer_add(gputrace->timer, RETRY_NS);
             return;
         }
-        if (selection_list(selection, owner->pollers, &gputrace->candidates, &error)) {
+        if (selection_list(selection, gputrace->pollers, &gputrace->candidates, &error)) {
             finish(gputrace, error.text);
             return;
         }
@@ -422,10 +399,12 @@ void gputrace_start(struct gputraces *gputraces, struct rpc_call *call, json_obj
         return;
     }
     gputrace->owner = gputraces;
+    gputrace->service = gputraces->requests->service;
+    gputrace->pollers = gputraces->requests->pollers;
     gputrace->call = call;
     gputrace->polls_before = fabric_polls_answered(gputraces->fabric);
     gputrace->deadline_ns = monotonic_ns() + TIMEOUT_NS;
-    gputrace->timer = evtimer_new(gputraces->service->events, advance, gputrace);
+    gputrace->timer = evtimer_new(gputrace->service->events, advance, gputrace);
     gputrace->reply = json_tokener_parse(
         "{\"activityProfilersBusy\":0,\"activityProfilersTriggered\":[],\"eventProfilersBusy\":0,"
         "\"eventProfilersTriggered\":[],\"processesMatched\":[],\"outcomes\":[]}");

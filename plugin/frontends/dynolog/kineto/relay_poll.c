@@ -77,8 +77,7 @@ static int on_config(struct kineto_requests *requests, const struct poller *poll
     return result;
 }
 
-int relay_poll_handle(const struct service *service, struct pollers *pollers,
-                      struct kineto_requests *requests, const struct peer *peer,
+int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
                       const Rankscope__V1__DynologPoll *message, error_text *error)
 {
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
@@ -98,12 +97,12 @@ int relay_poll_handle(const struct service *service, struct pollers *pollers,
         return fail(error, -EINVAL, "the poll is more than ten minutes old");
     if (!pid || !existed_at_poll(pid, now_ns - unix_ns))
         return fail(error, -ENOENT, "process %d has ended", pid);
-    if (!may_report(service, peer, pid))
+    if (!may_report(requests->service, peer, pid))
         return fail(error, -EPERM,
                     "user %u may not speak for another's process; give the monitor "
                     "--dynolog-user %u if that is dynolog's user",
                     peer->uid, peer->uid);
-    int result = pollers_on_poll(pollers, &poll, &poller, error);
+    int result = pollers_on_poll(requests->pollers, &poll, &poller, error);
     if (result || !message->config.len)
         return result;
     return on_config(requests, poller, &message->config, unix_ns, error);

@@ -4,6 +4,5 @@
 #include "plugin/frontends/dynolog/kineto/request.h"
 
 /* If the poll got a config, records that window beside Kineto's file. -EAGAIN: send it again. */
-int relay_poll_handle(const struct service *service, struct pollers *pollers,
-                      struct kineto_requests *requests, const struct peer *peer,
+int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
                       const Rankscope__V1__DynologPoll *message, error_text *error);

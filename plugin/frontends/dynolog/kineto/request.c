@@ -38,13 +38,6 @@ static const char *const state_names[] = {
     [STATE_NO_FILE] = "no-file",   [STATE_UNSEEN] = "unseen",
 };
 
-struct kineto_requests {
-    struct service *service;
-    struct pollers *pollers;
-    struct recorder *recorder;
-    struct kineto_request *list; /* oldest first */
-};
-
 struct kineto_request {
     struct kineto_request *prev, *next;
     struct kineto_requests *requests;
@@ -90,25 +83,12 @@ static void free_request(struct kineto_request *request)
     free(request);
 }
 
-struct kineto_requests *kineto_requests_new(struct service *service, struct pollers *pollers,
-                                            struct recorder *recorder)
-{
-    struct kineto_requests *requests = malloc(sizeof(*requests));
-
-    if (requests)
-        *requests = (struct kineto_requests){service, pollers, recorder, NULL};
-    return requests;
-}
-
-void kineto_requests_free(struct kineto_requests *requests)
+void kineto_requests_close(struct kineto_requests *requests)
 {
     struct kineto_request *request, *next;
 
-    if (!requests)
-        return;
     DL_FOREACH_SAFE(requests->list, request, next)
         free_request(request);
-    free(requests);
 }
 
 bool kineto_requests_is_busy(const struct kineto_requests *requests, const struct poller *poller)

@@ -7,7 +7,14 @@
 #include "plugin/frontends/dynolog/recording/recording.h"
 
 struct kineto_request;
-struct kineto_requests;
+
+/* Set the first three members. Only request.c uses the list. */
+struct kineto_requests {
+    struct service *service;
+    struct pollers *pollers;
+    struct recorder *recorder;
+    struct kineto_request *list; /* oldest first */
+};
 
 struct kineto_request_params {
     const struct poller *poller;
@@ -20,10 +27,8 @@ struct kineto_request_params {
     void *context;
 };
 
-/* NULL when out of memory. Free it before the recorder. */
-struct kineto_requests *kineto_requests_new(struct service *service, struct pollers *pollers,
-                                            struct recorder *recorder);
-void kineto_requests_free(struct kineto_requests *requests);
+/* Call it before the recorder is freed. */
+void kineto_requests_close(struct kineto_requests *requests);
 /* Whether the process's profiler is busy, going by its last poll and its latest request. */
 bool kineto_requests_is_busy(const struct kineto_requests *requests, const struct poller *poller);
 /* Adds "outcomes" to the reply of getStatus, unless the viewer has none. */

@@ -364,22 +364,11 @@ void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_o
     unref_reply(reply);
 }
 
-struct msmonitor *msmonitor_new(struct service *service, struct recorder *recorder)
-{
-    struct msmonitor *msmonitor = malloc(sizeof(*msmonitor));
-
-    if (msmonitor)
-        *msmonitor = (struct msmonitor){.service = service, .recorder = recorder};
-    return msmonitor;
-}
-
-void msmonitor_free(struct msmonitor *msmonitor)
+void msmonitor_close(struct msmonitor *msmonitor)
 {
     struct session *session, *next_session;
     struct pending_reply *reply, *next_reply;
 
-    if (!msmonitor)
-        return;
     DL_CONCAT(msmonitor->ended, msmonitor->running);
     DL_FOREACH_SAFE(msmonitor->ended, session, next_session) {
         if (session->recording)
@@ -388,5 +377,4 @@ void msmonitor_free(struct msmonitor *msmonitor)
     }
     DL_FOREACH_SAFE(msmonitor->replies, reply, next_reply)
         free_reply(reply);
-    free(msmonitor);
 }

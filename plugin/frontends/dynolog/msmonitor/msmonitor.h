@@ -5,12 +5,16 @@
 #include "plugin/frontends/dynolog/recording/recording.h"
 #include "plugin/frontends/dynolog/rpc.h"
 
-struct msmonitor;
+/* Set the first two members. The lists are private to this folder. */
+struct msmonitor {
+    struct service *service;
+    struct recorder *recorder;
+    struct session *running, *ended;
+    struct pending_reply *replies;
+};
 
-/* NULL when out of memory. */
-struct msmonitor *msmonitor_new(struct service *service, struct recorder *recorder);
 /* Before the recorder, which finishes the files. Calls that are waiting get no reply. */
-void msmonitor_free(struct msmonitor *msmonitor);
+void msmonitor_close(struct msmonitor *msmonitor);
 
 /* For a config that msmonitor_is_request(). It replies when the files are made, or finished. */
 void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_object *request,

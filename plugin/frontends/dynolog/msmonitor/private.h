@@ -27,13 +27,6 @@ struct session {
     error_text outcome;
 };
 
-struct msmonitor {
-    struct service *service;
-    struct recorder *recorder;
-    struct session *running, *ended;
-    struct pending_reply *replies;
-};
-
 struct msmonitor_selection {
     const struct viewer *viewer;
     const struct buffer *ranks;
