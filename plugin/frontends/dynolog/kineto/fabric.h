@@ -13,5 +13,5 @@ void fabric_free(struct fabric *fabric);
 int fabric_submit(struct fabric *fabric, struct kineto_request_params params, const char *text,
                   struct kineto_request **request, error_text *error);
 /* The loop processes a poll a little after the fabric thread has answered it. */
-uint64_t fabric_polls_answered(const struct fabric *fabric);
+uint64_t fabric_polls_answered(struct fabric *fabric);
 uint64_t fabric_polls_processed(const struct fabric *fabric);

@@ -143,12 +143,6 @@ void kineto_request_on_too_late(struct kineto_request *request)
                 "it polled after the start time, or too near it for Kineto's warm-up");
 }
 
-void kineto_request_abort(struct kineto_request *request, const char *note)
-{
-    request->file.is_reserved = false;
-    end_request(request, STATE_NO_FILE, note);
-}
-
 static struct poller *poller_of(const struct kineto_request *request)
 {
     struct poller *poller = pollers_find(request->requests->pollers, request->file.pid);

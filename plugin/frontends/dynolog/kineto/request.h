@@ -43,8 +43,6 @@ void kineto_request_on_delivered(struct kineto_request *request, int64_t unix_ns
                                  int64_t start_unix_ns, const char *note);
 /* The process polled too late for the start time. */
 void kineto_request_on_too_late(struct kineto_request *request);
-/* Ends one that could not be queued. The caller still has to release its file. */
-void kineto_request_abort(struct kineto_request *request, const char *note);
 
 /* An element of "outcomes": for a request, and for a process that got none. */
 json_object *kineto_request_outcome(const struct kineto_request *request);
