@@ -2,6 +2,7 @@
 #include "plugin/frontends/prometheus.h"
 
 #include "plugin/core/events.h"
+#include "plugin/frontends/tcp_listener.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "plugin/frontends/token.h"
 #include "plugin/watch/metrics.h"
@@ -9,16 +10,13 @@
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/http.h>
-#include <event2/listener.h>
 #include <locale.h>
-#include <netdb.h>
 #include <pwd.h>
 #include <unistd.h>
 
 #define MAX_CLIENTS 64
 #define MAX_HEADER_BYTES (8 * KIB)
 #define CLIENT_TIMEOUT_NS (10 * SECOND_NS)
-#define ACCEPT_PAUSE_NS (100 * MS_NS)
 #define MAX_SYSTEM_UID 999
 #define NOBODY_UID 65534
 #define STATUS_UNAUTHORIZED 401
@@ -264,13 +262,12 @@ static void switch_listener(struct evhttp_bound_socket *socket, void *is_on)
 /* Runs just after the accept, to get the connection from the stream, and then at the timeout. */
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-    const struct timeval timeout = timeval_of(CLIENT_TIMEOUT_NS);
     struct client *client = context;
     void *connection;
 
     evhttp_foreach_bound_socket(client->server->http, switch_listener, &(bool){true});
     bufferevent_getcb(client->stream, NULL, NULL, NULL, &connection);
-    if (client->connection || !connection || event_add(client->timer, &timeout)) {
+    if (client->connection || !connection || timer_add(client->timer, CLIENT_TIMEOUT_NS)) {
         disconnect(client);
         return;
     }
@@ -303,45 +300,19 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
     return stream;
 }
 
-static void on_resume(evutil_socket_t fd, short what, void *listener)
-{
-    evconnlistener_enable(listener);
-}
-
-/* Without a free descriptor the listener stays readable, and the loop would spin. */
-static void on_accept_error(struct evconnlistener *listener, void *http)
-{
-    const struct timeval pause = timeval_of(ACCEPT_PAUSE_NS);
-
-    if (!event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, on_resume, listener,
-                         &pause))
-        evconnlistener_disable(listener);
-}
-
 static int listen_on(struct prometheus *server, const struct addrinfo *address, bool is_only)
 {
-    struct sockaddr_in6 bound = {0}; /* its port lies where IPv4's does */
-    unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
-    char host[NI_MAXHOST] = "";
     bool is_v6 = address->ai_family == AF_INET6;
+    struct evconnlistener *listener;
+    char host[NI_MAXHOST] = "";
+    int result = tcp_listen(&listener, server->events, address, is_v6 && !is_only, &server->port);
 
-    memcpy(&bound, address->ai_addr, MIN(address->ai_addrlen, sizeof(bound)));
-    bound.sin6_port = htons(server->port);
-    if (is_v6 && !is_only)
-        flags |= LEV_OPT_BIND_IPV6ONLY;
-    struct evconnlistener *listener =
-        evconnlistener_new_bind(server->events, NULL, NULL, flags, SOMAXCONN,
-                                (struct sockaddr *)&bound, (int)address->ai_addrlen);
-    if (!listener)
-        return -errno;
+    if (result)
+        return result;
     if (!evhttp_bind_listener(server->http, listener)) {
         evconnlistener_free(listener);
         return -ENOMEM;
     }
-    evconnlistener_set_error_cb(listener, on_accept_error);
-    getsockname(evconnlistener_get_fd(listener), (struct sockaddr *)&bound,
-                &(socklen_t){sizeof(bound)});
-    server->port = ntohs(bound.sin6_port);
     getnameinfo(address->ai_addr, address->ai_addrlen, host, sizeof(host), NULL, 0, NI_NUMERICHOST);
     log_info(server->log, "metrics are at http://%s%s%s:%u/metrics", is_v6 ? "[" : "", host,
              is_v6 ? "]" : "", server->port);

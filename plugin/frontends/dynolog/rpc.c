@@ -3,14 +3,12 @@
 
 #include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/background_task.h"
+#include "plugin/frontends/tcp_listener.h"
 #include "plugin/frontends/tcp_peer.h"
 #include "proto/util/text.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
-#include <event2/listener.h>
-#include <netdb.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #define MAX_REQUEST_BYTES (64 * KIB)
@@ -18,7 +16,6 @@
 #define MAX_CALLS_OF_USER 32
 #define MAX_DEPTH 8
 #define CLIENT_TIMEOUT_NS (5 * SECOND_NS)
-#define ACCEPT_PAUSE_NS (100 * MS_NS)
 #define NOBODY ((uid_t)-1)
 #define TLS_HANDSHAKE "\x16\x03"
 
@@ -27,7 +24,6 @@ struct rpc_server {
     const struct rpc_handler *handlers;
     void *context;
     struct evconnlistener *listeners[2];
-    struct event *resume;
     struct rpc_call *calls;
     uint16_t port;
 };
@@ -299,69 +295,26 @@ static void on_accept(struct evconnlistener *listener, evutil_socket_t fd, struc
         end_call(call);
 }
 
-/* Without a free descriptor the listener stays readable, and the loop would spin. */
-static void on_accept_error(struct evconnlistener *listener, void *context)
-{
-    struct rpc_server *server = context;
-
-    evconnlistener_disable(listener);
-    timer_add(server->resume, ACCEPT_PAUSE_NS);
-}
-
-static void on_resume(evutil_socket_t fd, short what, void *context)
-{
-    struct rpc_server *server = context;
-
-    for (size_t i = 0; i < COUNT_OF(server->listeners); i++)
-        if (server->listeners[i])
-            evconnlistener_enable(server->listeners[i]);
-}
-
-static int bind_socket(int fd, const struct addrinfo *address, uint16_t *port)
-{
-    struct sockaddr_in6 bound = {0}; /* the port has the same offset in IPv4 */
-
-    if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)))
-        return -errno;
-    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, SOMAXCONN))
-        return -errno;
-    if (getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof(bound)}))
-        return -errno;
-    *port = ntohs(bound.sin6_port);
-    return 0;
-}
-
 static int listen_on(struct rpc_server *server, size_t index, const char *address,
                      error_text *error)
 {
     const struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+    struct evconnlistener **listener = &server->listeners[index];
     struct addrinfo *found;
-    char port[8];
 
-    snprintf(port, sizeof(port), "%u", server->port);
-    if (getaddrinfo(address, port, &hints, &found))
+    if (getaddrinfo(address, "0", &hints, &found))
         return fail(error, -EINVAL, "%s is not a numeric address", address);
-    int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    int result = fd < 0 ? -errno : bind_socket(fd, found, &server->port);
+    int result = tcp_listen(listener, server->service->events, found, false, &server->port);
     freeaddrinfo(found);
-    if (result && fd >= 0)
-        close(fd);
     if (result == -EADDRINUSE)
         return fail(error, result,
-                    "port %s of %s is taken, probably by dynolog; stop that, or run inside it with "
+                    "port %u of %s is taken, probably by dynolog; stop that, or run inside it with "
                     "librankscope-dynolog.so",
-                    port, address);
+                    server->port, address);
     if (result)
-        return fail(error, result, "cannot listen on port %s of %s: %s", port, address,
+        return fail(error, result, "cannot listen on port %u of %s: %s", server->port, address,
                     strerror(-result));
-    server->listeners[index] =
-        evconnlistener_new(server->service->events, on_accept, server,
-                           LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
-    if (!server->listeners[index]) {
-        close(fd);
-        return fail_memory(error);
-    }
-    evconnlistener_set_error_cb(server->listeners[index], on_accept_error);
+    evconnlistener_set_cb(*listener, on_accept, server);
     return 0;
 }
 
@@ -387,9 +340,6 @@ int rpc_server_new(struct rpc_server **out, struct service *service,
         return fail_memory(error);
     *server = (struct rpc_server){
         .service = service, .handlers = handlers, .context = context, .port = config->dynolog_port};
-    server->resume = evtimer_new(service->events, on_resume, server);
-    if (!server->resume)
-        return fail_memory(error);
     return *address ? listen_on(server, 0, address, error) : listen_on_loopback(server, error);
 }
 
@@ -404,7 +354,6 @@ void rpc_server_free(struct rpc_server *server)
     for (size_t i = 0; i < COUNT_OF(server->listeners); i++)
         if (server->listeners[i])
             evconnlistener_free(server->listeners[i]);
-    event_destroy(server->resume);
     free(server);
 }
 

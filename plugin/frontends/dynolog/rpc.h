@@ -24,7 +24,7 @@ struct rpc_handler {
 int rpc_server_new(struct rpc_server **server, struct service *service,
                    const struct rpc_handler *handlers, void *context, error_text *error);
 uint16_t rpc_server_port(const struct rpc_server *server);
-/* Pending calls are closed without a reply. */
+/* Pending calls are closed without a reply. The loop must have stopped for good. */
 void rpc_server_free(struct rpc_server *server);
 
 const struct rpc_caller *rpc_call_caller(const struct rpc_call *call);
