@@ -41,7 +41,7 @@ struct rpc_call {
     json_object *request;
 };
 
-static void add(json_object *object, const char *name, json_object *value)
+void rpc_add(json_object *object, const char *name, json_object *value)
 {
     if (!object || json_object_object_add(object, name, value))
         json_object_put(value);
@@ -51,22 +51,19 @@ void rpc_add_text(json_object *object, const char *name, const char *text)
 {
     char repaired[2 * PATH_MAX];
 
-    add(object, name, json_object_new_string(text_repair(repaired, sizeof(repaired), text)));
+    rpc_add(object, name, json_object_new_string(text_repair(repaired, sizeof(repaired), text)));
 }
 
 void rpc_add_number(json_object *object, const char *name, int64_t number)
 {
-    add(object, name, json_object_new_int64(number));
+    rpc_add(object, name, json_object_new_int64(number));
 }
 
-json_object *rpc_add_array(json_object *object, const char *name)
+void rpc_append(json_object *object, const char *name, json_object *item)
 {
-    add(object, name, json_object_new_array());
-    return json_object_object_get(object, name);
-}
-
-void rpc_append(json_object *array, json_object *item)
-{
+    if (!json_object_object_get(object, name))
+        rpc_add(object, name, json_object_new_array());
+    json_object *array = json_object_object_get(object, name);
     if (!array || json_object_array_add(array, item))
         json_object_put(item);
 }
@@ -123,7 +120,7 @@ void rpc_fail(struct rpc_call *call, const char *reason)
 
     rpc_add_text(reply, "status", "failed");
     rpc_add_text(reply, "reason", reason);
-    rpc_add_array(reply, "processesMatched");
+    rpc_add(reply, "processesMatched", json_object_new_array());
     rpc_reply(call, reply);
 }
 

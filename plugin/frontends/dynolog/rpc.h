@@ -33,8 +33,9 @@ void rpc_reply(struct rpc_call *call, json_object *reply);
 /* Replies with "status": "failed" and the "reason", in a form that `dyno gputrace` survives. */
 void rpc_fail(struct rpc_call *call, const char *reason);
 
-/* Members of a reply. Text is repaired to UTF-8; rpc_add_array() returns the new array. */
+/* Members of a reply. Each takes its value, and accepts a NULL object. Text is made UTF-8. */
+void rpc_add(json_object *object, const char *name, json_object *value);
 void rpc_add_text(json_object *object, const char *name, const char *text);
 void rpc_add_number(json_object *object, const char *name, int64_t number);
-json_object *rpc_add_array(json_object *object, const char *name);
-void rpc_append(json_object *array, json_object *item);
+/* Appends to the array `name`, which it adds if need be. */
+void rpc_append(json_object *object, const char *name, json_object *item);

@@ -14,6 +14,7 @@
 #define RETRY_NS (5 * MS_NS)
 #define TIMEOUT_NS (3 * SECOND_NS)
 #define MAX_OUTCOMES 1024
+#define MAX_LINES_BYTES (KINETO_MAX_CONFIG_BYTES + sizeof("\n"))
 #define FOLDER_TIMEOUT_TEXT "the file's folder did not answer within 3 s"
 
 /* One call that has no reply yet. */
@@ -27,7 +28,7 @@ struct gputrace {
     struct kineto_options options;
     char log_file[PATH_MAX];
     /* Kineto acts on what it has read before a line that it refuses, so the file is named first. */
-    struct buffer file_lines, other_lines;
+    char file_lines[MAX_LINES_BYTES], other_lines[MAX_LINES_BYTES];
     error_text owner_only_reason; /* why other users' trainers may not get it, or "" */
     error_text warning;           /* why some versions of Kineto would drop it, or "" */
     bool has_trace_id;
@@ -52,8 +53,6 @@ static void free_gputrace(struct gputrace *gputrace)
     background_task_cancel(gputrace->check);
     event_destroy(gputrace->timer);
     buffer_free(&gputrace->selection.pids);
-    buffer_free(&gputrace->file_lines);
-    buffer_free(&gputrace->other_lines);
     buffer_free(&gputrace->candidates);
     table_clear(&gputrace->stuck_users);
     json_object_put(gputrace->reply);
@@ -105,18 +104,13 @@ static const struct candidate *current(const struct gputrace *gputrace)
     return (const struct candidate *)gputrace->candidates.data + gputrace->at;
 }
 
-static void append_to_reply(struct gputrace *gputrace, const char *array, json_object *item)
-{
-    rpc_append(json_object_object_get(gputrace->reply, array), item);
-}
-
 static void skip(struct gputrace *gputrace, const char *state, const char *note)
 {
     const struct candidate *candidate = current(gputrace);
 
     if (gputrace->at < MAX_OUTCOMES)
-        append_to_reply(gputrace, "outcomes",
-                        kineto_outcome_new(candidate->pid, candidate->rank, state, note));
+        rpc_append(gputrace->reply, "outcomes",
+                   kineto_outcome_new(candidate->pid, candidate->rank, state, note));
     gputrace->at++;
 }
 
@@ -195,8 +189,7 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
     /* A Kineto without snapshots would use the config's file name, which was not checked. */
     if (*file->confined_to && !gputrace->options.log_file && gputrace->options.is_memory_snapshot)
         snprintf(name, sizeof(name), "ACTIVITIES_LOG_FILE=%.64s\n", file->path);
-    if (asprintf(&text, "%s%s%s%s", (const char *)gputrace->file_lines.data, name,
-                 (const char *)gputrace->other_lines.data, id) < 0)
+    if (asprintf(&text, "%s%s%s%s", gputrace->file_lines, name, gputrace->other_lines, id) < 0)
         return fail_memory(error);
     if (file->is_inaccessible)
         params.note = "the monitor may not check that the folder can be written";
@@ -206,10 +199,10 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
         return result;
     gputrace->triggered++;
     gputrace->counted += candidate->is_counted;
-    append_to_reply(gputrace, "processesMatched", json_object_new_int(candidate->own_pid));
-    append_to_reply(gputrace, "activityProfilersTriggered",
-                    json_object_new_int(candidate->own_pid));
-    append_to_reply(gputrace, "outcomes", kineto_request_outcome(request));
+    rpc_append(gputrace->reply, "processesMatched", json_object_new_int(candidate->own_pid));
+    rpc_append(gputrace->reply, "activityProfilersTriggered",
+               json_object_new_int(candidate->own_pid));
+    rpc_append(gputrace->reply, "outcomes", kineto_request_outcome(request));
     gputrace->at++;
     return 0;
 }
@@ -330,28 +323,22 @@ static void advance(evutil_socket_t fd, short what, void *context)
 }
 
 /* Kineto's versions put the pid in different places, unless the name just ends in .json. */
-static void check_owner_only(struct gputrace *gputrace, const struct kineto_config *config)
+static void check_owner_only(const struct kineto_config *config, error_text *reason)
 {
     const char *key = kineto_config_unknown_key(config);
     const char *name = kineto_config_get(config, "ACTIVITIES_LOG_FILE");
     const char *suffix = name ? strstr(name, ".json") : NULL;
 
     if (key)
-        error_format(&gputrace->owner_only_reason, "only the trainer's own user may set %.64s",
-                     key);
+        error_format(reason, "only the trainer's own user may set %.64s", key);
     else if (name && (*name != '/' || !suffix || strcmp(suffix, ".json") != 0))
         error_format(
-            &gputrace->owner_only_reason,
+            reason,
             "for another user's trainer, the file must begin with / and end in its only .json");
     else if (name && strstr(name, ".pt.trace.json"))
-        error_format(&gputrace->owner_only_reason,
+        error_format(reason,
                      "for another user's trainer, the file may not end in .pt.trace.json, where "
                      "versions of Kineto differ in the name that they write; end it in .json");
-}
-
-static bool append_text(struct buffer *buffer, const char *text)
-{
-    return buffer_append(buffer, text, strlen(text));
 }
 
 /* The text is written anew from what was parsed, so Kineto reads only what has been checked. */
@@ -369,22 +356,17 @@ static int read_config(struct gputrace *gputrace, const struct kineto_config *co
         gputrace->options.log_file = gputrace->log_file;
     }
     gputrace->has_trace_id = kineto_config_get(config, "REQUEST_TRACE_ID");
-    check_owner_only(gputrace, config);
+    check_owner_only(config, &gputrace->owner_only_reason);
     BUFFER_EACH(const struct kineto_line, line, &config->lines) {
         bool names_file =
             !strcmp(line->key, "ACTIVITIES_LOG_FILE") || !strcmp(line->key, "PROFILE_MEMORY");
-        struct buffer *text = names_file ? &gputrace->file_lines : &gputrace->other_lines;
+        char *text = names_file ? gputrace->file_lines : gputrace->other_lines;
+        size_t used = strlen(text);
 
         /* The fabric thread adds the start time. */
-        if (!strcmp(line->key, "PROFILE_START_TIME"))
-            continue;
-        if (!append_text(text, line->key) || !append_text(text, "=") ||
-            !append_text(text, line->value) || !append_text(text, "\n"))
-            return fail_memory(error);
+        if (strcmp(line->key, "PROFILE_START_TIME") != 0)
+            snprintf(text + used, MAX_LINES_BYTES - used, "%s=%s\n", line->key, line->value);
     }
-    if (!buffer_append(&gputrace->file_lines, "", 1) ||
-        !buffer_append(&gputrace->other_lines, "", 1))
-        return fail_memory(error);
     return 0;
 }
 

@@ -362,14 +362,13 @@ void pollers_add_status(const struct pollers *pollers, const struct viewer *view
         job->ranks += poller->role == POLLER_RANK;
         job->processes++;
     }
-    json_object *array = table_count(&jobs) ? rpc_add_array(reply, "jobs") : NULL;
     TABLE_EACH(job, each, &jobs) {
         json_object *object = json_object_new_object();
 
         rpc_add_number(object, "jobId", each->id);
         rpc_add_number(object, "ranks", each->ranks);
         rpc_add_number(object, "otherProcesses", each->processes - each->ranks);
-        rpc_append(array, object);
+        rpc_append(reply, "jobs", object);
     }
     table_clear(&jobs);
 }

@@ -226,11 +226,8 @@ static struct trainer *plan_trace(struct kineto_request *request, const struct p
     error_text *note = &request->trace_note;
     char path[PATH_MAX];
 
-    if (suffix)
-        snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, (int)(suffix - request->file.path),
-                 request->file.path);
-    else
-        snprintf(path, sizeof(path), "%.4000s" TRACE_SUFFIX, request->file.path);
+    int length = suffix ? (int)(suffix - request->file.path) : 4000;
+    snprintf(path, sizeof(path), "%.*s" TRACE_SUFFIX, length, request->file.path);
     if (request->options.is_memory_snapshot)
         return fail(note, NULL, "a memory snapshot has no timeline");
     if (!trainer || trainer->exited_ns)
@@ -418,11 +415,10 @@ void kineto_requests_add_status(const struct kineto_requests *requests, const st
 
     DL_FOREACH(requests->list, request)
         left += viewer_sees_user(viewer, request->file.uid, &request->file.container);
-    json_object *array = left ? rpc_add_array(reply, "outcomes") : NULL;
     DL_FOREACH(requests->list, request) {
         if (!viewer_sees_user(viewer, request->file.uid, &request->file.container))
             continue;
         if (left-- <= MAX_OUTCOMES_SHOWN)
-            rpc_append(array, kineto_request_outcome(request));
+            rpc_append(reply, "outcomes", kineto_request_outcome(request));
     }
 }

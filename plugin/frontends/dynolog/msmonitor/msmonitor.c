@@ -11,43 +11,42 @@ struct pending_reply {
     struct pending_reply *prev, *next;
     struct msmonitor *msmonitor;
     struct rpc_call *call;
-    json_object *ranks, *effective; /* arrays: of every match's outcome, and of pids */
-    unsigned references, busy;      /* the reply is sent when `references` drops to 0 */
-    error_text reason;              /* the first that any rank had */
+    json_object *lists;        /* "ranks": every match's outcome; "effective": pids */
+    unsigned references, busy; /* the reply is sent when `references` drops to 0 */
+    error_text reason;         /* the first that any rank had */
 };
 
 /* dyno prints the whole reply, and then promises a file for each of processesMatched. */
 static void send_reply(struct pending_reply *reply)
 {
     json_object *json = json_object_new_object();
-    bool is_effective = json_object_array_length(reply->effective);
+    json_object *effective = json_object_object_get(reply->lists, "effective");
+    json_object *ranks = json_object_object_get(reply->lists, "ranks");
 
-    rpc_add_text(json, "commandStatus", is_effective ? "effective" : "ineffective");
+    rpc_add_text(json, "commandStatus", effective ? "effective" : "ineffective");
     if (*reply->reason.text) {
         rpc_add_text(json, "reason", reply->reason.text);
         log_warning_for(reply->msmonitor->service->registry->log,
                         viewer_tenant(&rpc_call_caller(reply->call)->viewer),
-                        "msMonitor's request was %s: %s", is_effective ? "met in part" : "refused",
+                        "msMonitor's request was %s: %s", effective ? "met in part" : "refused",
                         reply->reason.text);
     }
-    if (is_effective && json) {
-        json_object_object_add(json, "processesMatched", json_object_get(reply->effective));
-        json_object_object_add(json, "activityProfilersTriggered",
-                               json_object_get(reply->effective));
+    if (effective) {
+        rpc_add(json, "processesMatched", json_object_get(effective));
+        rpc_add(json, "activityProfilersTriggered", json_object_get(effective));
         rpc_add_number(json, "activityProfilersBusy", reply->busy);
-        rpc_add_array(json, "eventProfilersTriggered");
+        rpc_add(json, "eventProfilersTriggered", json_object_new_array());
         rpc_add_number(json, "eventProfilersBusy", 0);
     }
-    if (json_object_array_length(reply->ranks) && json)
-        json_object_object_add(json, "ranks", json_object_get(reply->ranks));
+    if (ranks)
+        rpc_add(json, "ranks", json_object_get(ranks));
     rpc_reply(reply->call, json);
 }
 
 static void free_reply(struct pending_reply *reply)
 {
     DL_DELETE(reply->msmonitor->replies, reply);
-    json_object_put(reply->ranks);
-    json_object_put(reply->effective);
+    json_object_put(reply->lists);
     free(reply);
 }
 
@@ -57,13 +56,10 @@ static struct pending_reply *new_reply(struct msmonitor *msmonitor, struct rpc_c
 
     if (!reply)
         return NULL;
-    *reply = (struct pending_reply){.msmonitor = msmonitor,
-                                    .call = call,
-                                    .ranks = json_object_new_array(),
-                                    .effective = json_object_new_array(),
-                                    .references = 1};
+    *reply = (struct pending_reply){
+        .msmonitor = msmonitor, .call = call, .lists = json_object_new_object(), .references = 1};
     DL_APPEND(msmonitor->replies, reply);
-    if (reply->ranks && reply->effective)
+    if (reply->lists)
         return reply;
     free_reply(reply);
     return NULL;
@@ -86,8 +82,8 @@ static void note_reason(struct pending_reply *reply, uint32_t rank, const char *
 static void decline(struct pending_reply *reply, const struct trainer *trainer, const char *outcome,
                     const char *text)
 {
-    rpc_add_text(msmonitor_add_rank(reply->ranks, trainer->identity.job, trainer->identity.rank,
-                                    trainer->pid, outcome),
+    rpc_add_text(msmonitor_add_rank(reply->lists, "ranks", trainer->identity.job,
+                                    trainer->identity.rank, trainer->pid, outcome),
                  "detail", text);
     reply->busy += !strcmp(outcome, "busy");
     note_reason(reply, trainer->identity.rank, text);
@@ -96,8 +92,8 @@ static void decline(struct pending_reply *reply, const struct trainer *trainer, 
 static void accept_session(struct pending_reply *reply, const struct session *session,
                            const char *outcome)
 {
-    msmonitor_add_session(reply->ranks, session, outcome);
-    rpc_append(reply->effective, json_object_new_int(session->pid));
+    msmonitor_add_session(reply->lists, "ranks", session, outcome);
+    rpc_append(reply->lists, "effective", json_object_new_int(session->pid));
 }
 
 static void on_ready(void *context, const char *path)
@@ -145,7 +141,7 @@ static void on_done(void *context, const struct recording_outcome *outcome)
         if (session->is_stopping)
             accept_session(reply, session, recording_end_name(outcome->end));
         else
-            msmonitor_add_session(reply->ranks, session, recording_end_name(outcome->end));
+            msmonitor_add_session(reply->lists, "ranks", session, recording_end_name(outcome->end));
         if (outcome->end != RECORDING_DONE)
             note_reason(reply, session->rank, outcome->text);
         unref_reply(reply);

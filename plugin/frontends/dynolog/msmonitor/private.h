@@ -44,8 +44,8 @@ int msmonitor_selection_read(struct msmonitor_selection *selection, json_object 
                              error_text *error);
 bool msmonitor_selects(const struct msmonitor_selection *selection, const struct trainer *trainer);
 
-/* Appends an object that names the trainer, and returns it. */
-json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
-                                const char *outcome);
-json_object *msmonitor_add_session(json_object *array, const struct session *session,
-                                   const char *outcome);
+/* Appends an object that names the trainer to the array `name` of `reply`, and returns it. */
+json_object *msmonitor_add_rank(json_object *reply, const char *name, const char *job,
+                                uint32_t rank, pid_t pid, const char *outcome);
+json_object *msmonitor_add_session(json_object *reply, const char *name,
+                                   const struct session *session, const char *outcome);

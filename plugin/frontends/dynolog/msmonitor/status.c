@@ -2,8 +2,8 @@
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 #include "plugin/service/devices.h"
 
-json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t rank, pid_t pid,
-                                const char *outcome)
+json_object *msmonitor_add_rank(json_object *reply, const char *name, const char *job,
+                                uint32_t rank, pid_t pid, const char *outcome)
 {
     json_object *entry = json_object_new_object();
 
@@ -12,15 +12,15 @@ json_object *msmonitor_add_rank(json_object *array, const char *job, uint32_t ra
     rpc_add_number(entry, "pid", pid);
     rpc_add_text(entry, "outcome", outcome);
     /* The extra reference keeps the entry valid if the array cannot take it. */
-    rpc_append(array, json_object_get(entry));
+    rpc_append(reply, name, json_object_get(entry));
     return json_object_put(entry) ? NULL : entry;
 }
 
-json_object *msmonitor_add_session(json_object *array, const struct session *session,
-                                   const char *outcome)
+json_object *msmonitor_add_session(json_object *reply, const char *name,
+                                   const struct session *session, const char *outcome)
 {
     json_object *entry =
-        msmonitor_add_rank(array, session->job, session->rank, session->pid, outcome);
+        msmonitor_add_rank(reply, name, session->job, session->rank, session->pid, outcome);
 
     if (!session->recording) {
         rpc_add_text(entry, "detail", session->outcome.text);
@@ -45,14 +45,9 @@ static bool is_waiting(const struct session *session)
 static void list_session(json_object *reply, const struct viewer *viewer,
                          const struct session *session, const char *outcome)
 {
-    json_object *ranks = json_object_object_get(reply, "npuRanks");
-
-    if (!viewer_sees_user(viewer, session->uid, &session->container))
-        return;
-    if (!ranks)
-        ranks = rpc_add_array(reply, "npuRanks");
-    rpc_add_text(msmonitor_add_session(ranks, session, outcome), "command",
-                 session->is_trace ? "nputrace" : "npu-monitor");
+    if (viewer_sees_user(viewer, session->uid, &session->container))
+        rpc_add_text(msmonitor_add_session(reply, "npuRanks", session, outcome), "command",
+                     session->is_trace ? "nputrace" : "npu-monitor");
 }
 
 void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer *viewer,
