@@ -20,8 +20,7 @@ struct nng_frontend {
     struct server *server, *remote;
     uint64_t instance;
     int ring_socket;
-    struct event *watchers[3]; /* of those two servers and that socket */
-    size_t watcher_count;
+    struct event *on_server, *on_remote, *on_ring;
     struct deferred_calls deferred;
 };
 
@@ -199,15 +198,10 @@ static void on_readable(evutil_socket_t fd, short what, void *context)
         server_run(fd == server_fd(frontend->server) ? frontend->server : frontend->remote);
 }
 
-static int watch(struct nng_frontend *frontend, int fd, error_text *error)
+static int watch(struct nng_frontend *frontend, struct event **event, int fd, error_text *error)
 {
-    struct event *event =
-        event_new(frontend->service->events, fd, EV_READ | EV_PERSIST, on_readable, frontend);
-
-    if (!event)
-        return fail_memory(error);
-    frontend->watchers[frontend->watcher_count++] = event;
-    return event_add(event, NULL) ? fail_memory(error) : 0;
+    *event = event_new(frontend->service->events, fd, EV_READ | EV_PERSIST, on_readable, frontend);
+    return *event && !event_add(*event, NULL) ? 0 : fail_memory(error);
 }
 
 static void on_refusal(void *context, const char *address, const char *why)
@@ -254,7 +248,7 @@ static int listen_remotely(struct nng_frontend *frontend, struct server_options 
     if (result)
         return result;
     log_info(frontend->service->registry->log, "answering remote clients at %s", url);
-    return watch(frontend, server_fd(frontend->remote), error);
+    return watch(frontend, &frontend->on_remote, server_fd(frontend->remote), error);
 }
 
 int nng_frontend_new(struct nng_frontend **out, struct service *service, struct dynolog *dynolog,
@@ -286,9 +280,9 @@ int nng_frontend_new(struct nng_frontend **out, struct service *service, struct 
     service_on_agents_changed(service, deferred_on_agents_changed, &frontend->deferred);
     int result = server_new(&frontend->server, &options, error);
     if (!result)
-        result = watch(frontend, frontend->ring_socket, error);
+        result = watch(frontend, &frontend->on_ring, frontend->ring_socket, error);
     if (!result)
-        result = watch(frontend, server_fd(frontend->server), error);
+        result = watch(frontend, &frontend->on_server, server_fd(frontend->server), error);
     if (!result && *service->registry->config->listen)
         result = listen_remotely(frontend, options, error);
     return result;
@@ -300,8 +294,9 @@ void nng_frontend_free(struct nng_frontend *frontend)
         return;
     collector_before_exit(frontend->service->collector, NULL, NULL);
     service_on_agents_changed(frontend->service, NULL, NULL);
-    for (size_t i = 0; i < frontend->watcher_count; i++)
-        event_free(frontend->watchers[i]);
+    event_destroy(frontend->on_ring);
+    event_destroy(frontend->on_server);
+    event_destroy(frontend->on_remote);
     server_free(frontend->remote);
     server_free(frontend->server);
     close_if_open(frontend->ring_socket);

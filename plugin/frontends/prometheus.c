@@ -30,7 +30,6 @@ struct prometheus {
     struct step_table *step_table;
     struct step_table_reader reader;
     struct log *log;
-    struct event_base *events;
     struct evhttp *http;
     struct evbuffer *page;  /* NULL if there was no memory for it */
     struct client *clients; /* the oldest first */
@@ -305,7 +304,8 @@ static int listen_on(struct prometheus *server, const struct addrinfo *address, 
     bool is_v6 = address->ai_family == AF_INET6;
     struct evconnlistener *listener;
     char host[NI_MAXHOST] = "";
-    int result = tcp_listen(&listener, server->events, address, is_v6 && !is_only, &server->port);
+    struct event_base *events = step_table_service(server->step_table)->events;
+    int result = tcp_listen(&listener, events, address, is_v6 && !is_only, &server->port);
 
     if (result)
         return result;
@@ -391,7 +391,6 @@ int prometheus_new(struct prometheus **out, struct step_table *step_table, error
         .step_table = step_table,
         .reader = {.on_round = on_round, .context = server},
         .log = service->registry->log,
-        .events = service->events,
         .http = evhttp_new(service->events),
         .port = config->metrics_port,
     };

@@ -54,7 +54,7 @@ void proc_ancestry_read(void *data)
     struct proc_ancestry *ancestry = data;
     char *text = malloc(MAX_ENVIRONMENT_BYTES);
     pid_t pids[PROC_ANCESTRY_DEPTH];
-    size_t count = proc_ancestry_list(ancestry->pid, pids, COUNT_OF(pids)), size;
+    size_t count = proc_ancestry_list(ancestry->pid, pids, COUNT_OF(pids));
     struct proc_stat stat;
 
     for (size_t i = 0; i < count && proc_stat(pids[i], pids[i], &stat); i++) {
@@ -63,7 +63,7 @@ void proc_ancestry_read(void *data)
     }
     if (!text)
         return;
-    size = proc_read(ancestry->pid, 0, "environ", text, MAX_ENVIRONMENT_BYTES);
+    size_t size = proc_read(ancestry->pid, 0, "environ", text, MAX_ENVIRONMENT_BYTES);
     identity_resolve_of(&ancestry->identity, NULL, ancestry->pid, text, size);
     ancestry->has_environment = size;
     read_command(ancestry, text);

@@ -76,12 +76,12 @@ static int serve(const struct writer *writer)
     int result = 0;
 
     while (!result) {
-        int wait_ms = -1, command;
+        int wait_ms = -1;
 
         result = writer->on_idle ? writer->on_idle(&wait_ms, &report.error) : 0;
         if (result || !poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, wait_ms))
             continue;
-        command = receive();
+        int command = receive();
         switch (command) {
         case FILE_WRITER_PAGE:
             result = writer->write(payload.data, payload.size, &report.error);

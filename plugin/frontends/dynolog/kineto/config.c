@@ -119,7 +119,7 @@ static int add_line(struct kineto_config *config, char *text, error_text *error)
         return fail(error, -EINVAL, "Kineto needs exactly one = in a line, unlike \"%.100s\"",
                     text);
     *equals = '\0';
-    struct kineto_line line = (struct kineto_line){trim(text), trim(equals + 1)};
+    struct kineto_line line = {trim(text), trim(equals + 1)};
     struct kineto_line *earlier = find(config, line.key);
     if (earlier) {
         config->lines.size -= sizeof(line);
@@ -294,7 +294,7 @@ bool kineto_options_are_late(const struct kineto_options *options, int64_t unix_
 
 void kineto_options_file(const struct kineto_options *options, pid_t own_pid, char path[PATH_MAX])
 {
-    const char *name = options->log_file, *suffix;
+    const char *name = options->log_file;
 
     if (!name) {
         snprintf(path, PATH_MAX,
@@ -303,7 +303,7 @@ void kineto_options_file(const struct kineto_options *options, pid_t own_pid, ch
                  own_pid);
         return;
     }
-    suffix = strstr(name, ".pt.trace.json");
+    const char *suffix = strstr(name, ".pt.trace.json");
     if (!suffix)
         suffix = strstr(name, ".json");
     if (suffix)

@@ -195,13 +195,12 @@ static void answer_poll(struct fabric *fabric, const struct sender *sender,
 {
     const struct poll_event event = {sender->credentials.pid, poll->job_id, monotonic_ns(),
                                      .is_busy = !(poll->mask_or_device & POLL_PROFILER_IS_FREE)};
-    struct answered_poll answered = {event, sender->credentials.uid,
-                                     .unix_ns = clock_ns(CLOCK_REALTIME)};
+    uid_t uid = sender->credentials.uid;
+    struct answered_poll answered = {event, uid, .unix_ns = clock_ns(CLOCK_REALTIME)};
 
     pthread_mutex_lock(&fabric->lock);
-    struct answered_poll *queued = queue_poll(fabric, answered.uid);
-    struct offer *offer =
-        queued && !event.is_busy ? offer_for(fabric, event.pid, answered.uid) : NULL;
+    struct answered_poll *queued = queue_poll(fabric, uid);
+    struct offer *offer = queued && !event.is_busy ? offer_for(fabric, event.pid, uid) : NULL;
     answered.result = offer ? answer_with_config(fabric, sender, offer, &answered)
                             : answer(fabric, sender, "req", "", 0);
     if (offer && !answered.result) {

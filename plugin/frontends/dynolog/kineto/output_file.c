@@ -210,12 +210,12 @@ static int check_name(struct kineto_output *file, const struct location *locatio
                       bool is_temporary)
 {
     const char *name = location->names[is_temporary], *suffix = is_temporary ? ".tmp" : "";
-    bool is_opened = is_temporary || file->is_written_in_place, exists;
+    bool is_opened = is_temporary || file->is_written_in_place;
     struct stat folder, status;
 
     if (fstat(location->folder, &folder))
         return fail_errno(&file->error, "cannot look at %.300s", file->path);
-    exists = !fstatat(location->folder, name, &status, AT_SYMLINK_NOFOLLOW);
+    bool exists = !fstatat(location->folder, name, &status, AT_SYMLINK_NOFOLLOW);
     /* This refuses another request's reservation too, which could be removed too early for us. */
     if (exists && *file->confined_to)
         return fail(&file->error, -EEXIST,

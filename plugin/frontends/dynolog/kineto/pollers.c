@@ -326,14 +326,14 @@ int pollers_on_poll(struct pollers *pollers, const struct poll_event *poll, stru
                     error_text *error)
 {
     struct poller *poller = pollers_find(pollers, poll->pid);
-    bool is_counted = poller && poll->is_repeat;
+    bool was_reported = poller && poll->is_repeat;
     int result = poller ? 0 : add_poller(pollers, poll->pid, &poller, error);
 
     if (result)
         return result;
     *out = poller;
     poller->is_busy = poll->is_busy;
-    if (is_counted)
+    if (was_reported)
         return 0;
     if (poller->polled_ns)
         poller->period_ns = poll->at_ns - poller->polled_ns;

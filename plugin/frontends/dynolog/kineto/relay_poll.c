@@ -62,21 +62,6 @@ static int track_request(struct kineto_requests *requests, const struct poller *
     return 0;
 }
 
-static int on_config(struct kineto_requests *requests, const struct poller *poller,
-                     const ProtobufCBinaryData *text, int64_t unix_ns, error_text *error)
-{
-    struct kineto_options options;
-    struct kineto_config config;
-    int result = kineto_config_parse(&config, (const char *)text->data, text->len, error);
-
-    if (!result)
-        result = kineto_options_read(&options, &config, error);
-    if (!result)
-        result = track_request(requests, poller, &options, unix_ns, error);
-    kineto_config_free(&config);
-    return result;
-}
-
 int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
                       const Rankscope__V1__DynologPoll *message, error_text *error)
 {
@@ -105,5 +90,14 @@ int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
     int result = pollers_on_poll(requests->pollers, &poll, &poller, error);
     if (result || !message->config.len)
         return result;
-    return on_config(requests, poller, &message->config, unix_ns, error);
+
+    struct kineto_options options;
+    struct kineto_config config;
+    result = kineto_config_parse(&config, (char *)message->config.data, message->config.len, error);
+    if (!result)
+        result = kineto_options_read(&options, &config, error);
+    if (!result)
+        result = track_request(requests, poller, &options, unix_ns, error);
+    kineto_config_free(&config);
+    return result;
 }

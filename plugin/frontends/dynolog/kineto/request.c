@@ -207,13 +207,6 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
         end_request(request, poller ? STATE_NEVER_POLLED : STATE_DIED, why);
 }
 
-static void skip_trace(struct kineto_request *request)
-{
-    request->trace_state = "none";
-    log_info_for(request->service->registry->log, kineto_output_tenant(&request->file),
-                 "pid %d gets no rankscope trace: %s", request->file.pid, request->trace_note.text);
-}
-
 /*
  * Chooses the trace's path, and returns the trainer to record; or NULL, with the reason in
  * `trace_note`. The name must not end in .json, which HolisticTraceAnalysis would take for a rank.
@@ -303,7 +296,10 @@ void kineto_request_on_delivered(struct kineto_request *request, int64_t unix_ns
     if (!trace.trainer || is_covered(request, trace.trainer) ||
         recording_start(request->requests->recorder, &trace, &request->recording,
                         &request->trace_note)) {
-        skip_trace(request);
+        request->trace_state = "none";
+        log_info_for(request->service->registry->log, kineto_output_tenant(&request->file),
+                     "pid %d gets no rankscope trace: %s", request->file.pid,
+                     request->trace_note.text);
         return;
     }
     request->trace_state = "planned";

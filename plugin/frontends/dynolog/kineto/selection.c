@@ -144,9 +144,7 @@ static int compare(const void *left, const void *right)
 {
     const struct candidate *a = left, *b = right;
 
-    if (a->role != b->role)
-        return (int)a->role - (int)b->role;
-    return a->rank != b->rank ? ORDER(a->rank, b->rank) : a->pid - b->pid;
+    return ORDER_BY(ORDER(a->role, b->role), ORDER(a->rank, b->rank), ORDER(a->pid, b->pid));
 }
 
 int selection_list(const struct selection *selection, const struct pollers *pollers,
@@ -172,7 +170,6 @@ int selection_list(const struct selection *selection, const struct pollers *poll
     /* A parent is exempt from the limit, as a possible launcher, only if it is the sole rank. */
     BUFFER_EACH(struct candidate, candidate, candidates)
         candidate->is_counted |= ranks > 1 && candidate->role != POLLER_LAUNCHER;
-    qsort(candidates->data, BUFFER_COUNT(candidates, struct candidate), sizeof(struct candidate),
-          compare);
+    buffer_sort(candidates, sizeof(struct candidate), compare);
     return 0;
 }

@@ -50,21 +50,6 @@ static void free_reply(struct pending_reply *reply)
     free(reply);
 }
 
-static struct pending_reply *new_reply(struct msmonitor *msmonitor, struct rpc_call *call)
-{
-    struct pending_reply *reply = malloc(sizeof(*reply));
-
-    if (!reply)
-        return NULL;
-    *reply = (struct pending_reply){
-        .msmonitor = msmonitor, .call = call, .lists = json_object_new_object(), .references = 1};
-    DL_APPEND(msmonitor->replies, reply);
-    if (reply->lists)
-        return reply;
-    free_reply(reply);
-    return NULL;
-}
-
 static void unref_reply(struct pending_reply *reply)
 {
     if (--reply->references)
@@ -342,15 +327,20 @@ static void apply_to_selected(struct pending_reply *reply,
 void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_object *json,
                       const struct kineto_config *config)
 {
-    struct pending_reply *reply = new_reply(msmonitor, call);
+    struct pending_reply *reply = malloc(sizeof(*reply));
+    json_object *lists = reply ? json_object_new_object() : NULL;
     struct msmonitor_request request = {0};
     struct msmonitor_selection selection = {.viewer = &rpc_call_caller(call)->viewer,
                                             .ranks = &request.ranks};
 
-    if (!reply) {
+    if (!lists) {
+        free(reply);
         rpc_fail(call, "out of memory");
         return;
     }
+    *reply = (struct pending_reply){
+        .msmonitor = msmonitor, .call = call, .lists = lists, .references = 1};
+    DL_APPEND(msmonitor->replies, reply);
     if (strchr(json_object_get_string(json_object_object_get(json, "config")), '#'))
         error_format(&reply->reason, "--log-file and --filter cannot hold #, which ends a line");
     else if (!msmonitor_request_read(&request, config, &reply->reason) &&

@@ -4,14 +4,7 @@
 
 static void put_text(FILE *out, const char *label, const char *text)
 {
-    json_key(out, label);
-    json_string(out, text ?: "");
-}
-
-static void put_number(FILE *out, const char *label, uint64_t number)
-{
-    json_key(out, label);
-    json_number(out, number);
+    json_text_member(out, label, text ?: "");
 }
 
 static void put_kind(FILE *out, const char *kind)
@@ -24,8 +17,8 @@ static void put_span(FILE *out, const char *kind, const char *name, const activi
 {
     put_kind(out, kind);
     put_text(out, "name", name);
-    put_number(out, "startNs", (uint64_t)activity->start_ns);
-    put_number(out, "endNs", (uint64_t)activity->end_ns);
+    json_number_member(out, "startNs", (uint64_t)activity->start_ns);
+    json_number_member(out, "endNs", (uint64_t)activity->end_ns);
 }
 
 void msmonitor_jsonl_record(FILE *out, enum msmonitor_kind kind, const activity_t *activity)
@@ -34,24 +27,24 @@ void msmonitor_jsonl_record(FILE *out, enum msmonitor_kind kind, const activity_
 
     put_span(out, msmonitor_kinds[kind].name, activity->name, activity);
     if (is_host_marker || activity->kind == RANKSCOPE_API) {
-        put_number(out, "processId", activity->pid);
-        put_number(out, "threadId", activity->tid);
+        json_number_member(out, "processId", activity->pid);
+        json_number_member(out, "threadId", activity->tid);
     } else {
-        put_number(out, "deviceId", activity->device_id);
-        put_number(out, "streamId", activity->stream_id);
+        json_number_member(out, "deviceId", activity->device_id);
+        json_number_member(out, "streamId", activity->stream_id);
     }
     if (kind == MSMONITOR_MARKER) {
         put_text(out, "sourceKind", is_host_marker ? "Host" : "Device");
         put_text(out, "domain", activity->domain);
-        put_number(out, "id", activity->id);
+        json_number_member(out, "id", activity->id);
     } else {
-        put_number(out, "correlationId", activity->correlation_id);
+        json_number_member(out, "correlationId", activity->correlation_id);
     }
     if (kind == MSMONITOR_KERNEL)
         put_text(out, "type", activity->type);
     if (kind == MSMONITOR_COMMUNICATION) {
         put_text(out, "dataType", activity->data_type);
-        put_number(out, "count", activity->count);
+        json_number_member(out, "count", activity->count);
         put_text(out, "commName", activity->comm_name);
         put_text(out, "algType", activity->alg_type);
     }
@@ -61,7 +54,7 @@ void msmonitor_jsonl_record(FILE *out, enum msmonitor_kind kind, const activity_
 void msmonitor_jsonl_gap(FILE *out, const activity_t *gap)
 {
     put_span(out, "Gap", gap->source, gap);
-    put_number(out, "lost", gap->lost);
+    json_number_member(out, "lost", gap->lost);
     json_raw(out, "}\n");
 }
 
@@ -75,7 +68,7 @@ void msmonitor_jsonl_note(FILE *out, const char *text)
 void msmonitor_jsonl_devices(FILE *out, uint32_t rank, uint64_t devices)
 {
     put_kind(out, "rank_device_map");
-    put_number(out, "rank", rank);
+    json_number_member(out, "rank", rank);
     json_raw(out, ",\"device\":[");
     for (; devices; devices &= devices - 1) {
         json_number(out, (uint64_t)__builtin_ctzll(devices));

@@ -38,20 +38,20 @@ void file_writer_close(struct file_writer *writer, struct buffer *killed)
     buffer_free(&writer->unsent);
 }
 
-bool file_writer_send(struct file_writer *writer, enum file_writer_command command,
-                      const void *payload, size_t size)
+int file_writer_send(struct file_writer *writer, enum file_writer_command command,
+                     const void *payload, size_t size, error_text *error)
 {
     const struct file_writer_header header = {command, (uint32_t)size};
     char *room = buffer_grow(&writer->unsent, sizeof(header) + size);
 
     if (!room)
-        return false;
+        return fail_memory(error);
     memcpy(room, &header, sizeof(header));
     if (size)
         memcpy(room + sizeof(header), payload, size);
     writer->is_ending |= command == FILE_WRITER_END || command == FILE_WRITER_CANCEL;
     event_add(writer->on_writable, NULL);
-    return true;
+    return 0;
 }
 
 static void send_some(struct file_writer *writer)

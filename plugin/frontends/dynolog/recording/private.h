@@ -54,9 +54,9 @@ int file_writer_open(struct file_writer *writer, const struct trainer *trainer,
                      struct event_base *events, event_callback_fn wake, void *context,
                      error_text *error);
 void file_writer_close(struct file_writer *writer, struct buffer *killed);
-/* Queues a message. False when out of memory. */
-bool file_writer_send(struct file_writer *writer, enum file_writer_command command,
-                      const void *payload, size_t size);
+/* Queues a message. */
+int file_writer_send(struct file_writer *writer, enum file_writer_command command,
+                     const void *payload, size_t size, error_text *error);
 /* Sends and receives what it can without waiting. */
 enum file_writer_event file_writer_poll(struct file_writer *writer);
 

@@ -137,12 +137,11 @@ static int move_page(struct recording *recording, error_text *error)
     /* A monitor that is stopping cannot wait for device sources, so that trace stays cut. */
     if (result || page.last || (recording->recorder->is_closing && !data.size))
         drop_trace(recording);
-    if (!result && data.size &&
-        !file_writer_send(&recording->writer, FILE_WRITER_PAGE, data.data, data.size))
-        result = fail_memory(error);
-    if (!result && !recording->trace &&
-        !file_writer_send(&recording->writer, FILE_WRITER_END, NULL, 0))
-        result = fail_memory(error);
+    if (!result && data.size)
+        result =
+            file_writer_send(&recording->writer, FILE_WRITER_PAGE, data.data, data.size, error);
+    if (!result && !recording->trace)
+        result = file_writer_send(&recording->writer, FILE_WRITER_END, NULL, 0, error);
     buffer_free(&data);
     arena_release(&arena);
     return result;
@@ -152,7 +151,7 @@ static void cancel_file(struct recording *recording)
 {
     drop_trace(recording);
     if (!recording->writer.is_ending)
-        file_writer_send(&recording->writer, FILE_WRITER_CANCEL, NULL, 0);
+        file_writer_send(&recording->writer, FILE_WRITER_CANCEL, NULL, 0, NULL);
 }
 
 /* Whether its trace waits for a device source, its own or that of a rank with the same steps. */
@@ -287,9 +286,9 @@ int recording_start(struct recorder *recorder, const struct recording_request *r
     result = recording->timer ? recording_update_window(recording, error) : fail_memory(error);
     if (!result)
         result = file_writer_open(&recording->writer, trainer, events, advance, recording, error);
-    if (!result &&
-        !file_writer_send(&recording->writer, FILE_WRITER_REQUEST, &message, sizeof(message)))
-        result = fail_memory(error);
+    if (!result)
+        result = file_writer_send(&recording->writer, FILE_WRITER_REQUEST, &message,
+                                  sizeof(message), error);
     if (result) {
         free_recording(recording);
         return result;
@@ -310,8 +309,8 @@ int recording_change(struct recording *recording, const struct msmonitor_rule *r
         cancel_file(recording);
     if (recording->writer.is_ending)
         return fail(error, -ESRCH, "its recording has just ended");
-    if (!file_writer_send(&recording->writer, FILE_WRITER_CHANGE, rule, sizeof(*rule)))
-        return fail_memory(error);
+    if (file_writer_send(&recording->writer, FILE_WRITER_CHANGE, rule, sizeof(*rule), error))
+        return -ENOMEM;
     recording->request.kinds = msmonitor_rule_record_kinds(rule);
     if (recording->trace)
         trace_set_kinds(recording->trace, recording->request.kinds);
