@@ -6,7 +6,7 @@
 
 #include "decoders/ascend/call_history.h"
 #include "decoders/ascend/dictionary.h"
-#include "decoders/ascend/output.h"
+#include "decoders/ascend/private.h"
 #include "decoders/ascend/report_index.h"
 
 /* Set the first two members, and zero the rest. */

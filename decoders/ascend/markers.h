@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decoders/ascend/dictionary.h"
-#include "decoders/ascend/output.h"
+#include "decoders/ascend/private.h"
 #include "decoders/ascend/pairing.h"
 
 /* Set the first three members, and zero the rest. */
