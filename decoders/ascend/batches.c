@@ -7,13 +7,6 @@ struct host_flip {
     uint64_t batch; /* that it begins */
 };
 
-static const struct host_flip *last_host_flip(const struct batches *batches)
-{
-    size_t count = BUFFER_COUNT(&batches->host_flips, struct host_flip);
-
-    return count ? (const struct host_flip *)batches->host_flips.data + count - 1 : NULL;
-}
-
 /* Serial number arithmetic, because threads that share a stream report slightly out of order. */
 static uint64_t nearest_position(const struct batches *batches, uint16_t task_id)
 {
@@ -24,7 +17,7 @@ static uint64_t nearest_position(const struct batches *batches, uint16_t task_id
 
 uint64_t batches_predict_position(const struct batches *batches, uint16_t task_id, int64_t stamp_ns)
 {
-    const struct host_flip *last = last_host_flip(batches);
+    const struct host_flip *last = BUFFER_LAST(&batches->host_flips, struct host_flip);
     uint64_t batch = nearest_position(batches, task_id) / BATCH_TASKS;
 
     if (last && stamp_ns >= last->flip.ns)
@@ -49,7 +42,7 @@ static void append_bounded(struct buffer *flips, const void *flip, size_t size)
 
 void batches_add_host_flip(struct batches *batches, const struct flip *flip)
 {
-    const struct host_flip *last = last_host_flip(batches);
+    const struct host_flip *last = BUFFER_LAST(&batches->host_flips, struct host_flip);
     struct host_flip added = {*flip, MAX(batches->newest, 1) + 1};
     uint16_t task_id = 0;
 
@@ -65,11 +58,10 @@ void batches_add_host_flip(struct batches *batches, const struct flip *flip)
 
 void batches_add_device_flip(struct batches *batches, const struct flip *flip)
 {
-    const struct flip *flips = batches->device_flips.data;
-    size_t count = BUFFER_COUNT(&batches->device_flips, struct flip);
+    const struct flip *last = BUFFER_LAST(&batches->device_flips, struct flip);
 
     /* Keep them sorted: if time goes backwards, the earlier ones are of no more use. */
-    if (count && flip->ns < flips[count - 1].ns)
+    if (last && flip->ns < last->ns)
         batches->device_flips.size = 0;
     append_bounded(&batches->device_flips, flip, sizeof(*flip));
 }

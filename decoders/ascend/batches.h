@@ -2,16 +2,11 @@
  * Tells apart the tasks of a stream that have the same id. Ids have 16 bits, and repeat when they
  * wrap or when the id of a destroyed stream is reused. Each round of ids is a batch, and a task's
  * position is batch * 65,536 + id. The runtime announces a new batch with a flip report, on both
- * the host and the device. Flips may be lost or late, so wraps are also inferred from the host's
- * ids.
+ * the host and the device. Flips may be lost or late, so the host's ids also reveal wraps.
  */
 #pragma once
 
-#include "proto/util/base.h"
-#include "proto/util/bound.h"
-#include "proto/util/buffer.h"
-
-#include <stdlib.h>
+#include "decoders/ascend/private.h"
 
 #define BATCH_TASKS UINT64_C(65536)
 /* How many of a stream's flips are kept on either side, and how far its batches are searched. */

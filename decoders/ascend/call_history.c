@@ -1,8 +1,5 @@
 #include "decoders/ascend/call_history.h"
 
-#include "proto/util/bound.h"
-#include "proto/util/buffer.h"
-
 #include <utlist.h>
 
 #define MAX_THREADS BOUND(64, 2)
@@ -29,9 +26,9 @@ static size_t call_count(const struct call_thread *thread)
 
 static int64_t last_call_ns(const struct call_thread *thread)
 {
-    size_t count = call_count(thread);
+    const struct call *last = BUFFER_LAST(&thread->calls, struct call);
 
-    return count ? ((const struct call *)thread->calls.data)[count - 1].end_ns : 0;
+    return last ? last->end_ns : 0;
 }
 
 static size_t count_ended_before(const struct call_thread *thread, int64_t ns)
@@ -48,14 +45,14 @@ static size_t count_ended_before(const struct call_thread *thread, int64_t ns)
 /* A launch around the track wins; failing that, the innermost call. */
 void call_history_resolve(struct watched_track *watched)
 {
+    struct call_thread *thread = watched->thread;
     struct track *track = &watched->track;
 
-    if (!watched->thread || track->call.is_launch)
+    if (!thread || track->call.is_launch)
         return;
-    const struct call *calls = watched->thread->calls.data;
-    size_t first = watched->thread->last_found =
-        count_ended_before(watched->thread, track->stamp_ns);
-    size_t end = MIN(call_count(watched->thread), first + MAX_INNER_CALLS);
+    const struct call *calls = thread->calls.data;
+    size_t first = thread->last_found = count_ended_before(thread, track->stamp_ns);
+    size_t end = MIN(call_count(thread), first + MAX_INNER_CALLS);
     track->call = (struct call){0}; /* an inner call may have come since */
     for (size_t i = first; i < end; i++) {
         if (calls[i].begin_ns <= track->stamp_ns &&
@@ -109,24 +106,20 @@ static void remove_thread(struct call_history *history, struct call_thread *thre
     history->last_used = NULL;
 }
 
-static void evict_idlest_thread(struct call_history *history)
-{
-    struct call_thread *idlest = table_oldest(&history->threads);
-
-    TABLE_EACH(call_thread, thread, &history->threads)
-        if (thread->active_ns < idlest->active_ns)
-            idlest = thread;
-    remove_thread(history, idlest);
-}
-
 static struct call_thread *get_thread(struct call_history *history, uint32_t tid, int64_t now_ns)
 {
     struct call_thread *thread = history->last_used;
 
     if (!thread || thread->tid != tid)
         thread = table_find(&history->threads, &tid, sizeof(tid));
-    if (!thread && table_count(&history->threads) >= MAX_THREADS)
-        evict_idlest_thread(history);
+    if (!thread && table_count(&history->threads) >= MAX_THREADS) {
+        struct call_thread *idlest = table_oldest(&history->threads);
+
+        TABLE_EACH(call_thread, other, &history->threads)
+            if (other->active_ns < idlest->active_ns)
+                idlest = other;
+        remove_thread(history, idlest);
+    }
     if (!thread)
         thread = table_add(&history->threads, &tid, sizeof(tid), sizeof(*thread));
     if (!thread)
@@ -158,22 +151,19 @@ void call_history_watch(struct call_history *history, struct watched_track *watc
 void call_history_add(struct call_history *history, uint32_t tid, const struct call *call)
 {
     struct call_thread *thread = get_thread(history, tid, call->end_ns);
-    struct call *calls;
-    size_t count;
 
     if (!thread)
         return;
     if (call_count(thread) >= MAX_CALLS) {
-        calls = thread->calls.data;
-        resolve_tracks_until(thread, calls[MAX_CALLS / 2 - 1].end_ns);
+        resolve_tracks_until(thread, ((struct call *)thread->calls.data)[MAX_CALLS / 2 - 1].end_ns);
         buffer_drop_front(&thread->calls, MAX_CALLS / 2 * sizeof(*call));
     }
-    size_t at = count = call_count(thread);
+    size_t count = call_count(thread), at = count;
     if (call->end_ns < last_call_ns(thread))
         at = BUFFER_COUNT_BELOW(&thread->calls, struct call, end_ns, call->end_ns + 1);
     if (!buffer_grow(&thread->calls, sizeof(*call)))
         return;
-    calls = thread->calls.data;
+    struct call *calls = thread->calls.data;
     if (at < count)
         memmove(&calls[at + 1], &calls[at], (count - at) * sizeof(*call));
     calls[at] = *call;

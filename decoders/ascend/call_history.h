@@ -1,7 +1,7 @@
 /* Keeps each thread's latest host calls, and finds the call during which a track was reported. */
 #pragma once
 
-#include "proto/util/table.h"
+#include "decoders/ascend/private.h"
 
 struct call {
     int64_t begin_ns, end_ns;

@@ -1,8 +1,5 @@
 #include "decoders/ascend/collectives.h"
 
-#include "proto/util/bound.h"
-#include "proto/util/buffer.h"
-
 #define MAX_LOAD BOUND((size_t)1 << 17, (size_t)16)
 #define MAX_CALLS (MAX_LOAD / 4) /* of one launch */
 #define MAX_INFOS BOUND((size_t)1 << 16, 8)
@@ -63,18 +60,17 @@ static const char *data_type_name(unsigned type)
     return type < COUNT_OF(names) ? names[type] : NULL;
 }
 
-static struct collective *find_collective(const struct collectives *collectives,
-                                          uint64_t correlation_id)
+static struct collective *find_collective(const struct collectives *all, uint64_t correlation_id)
 {
-    return table_find(&collectives->launched, &correlation_id, sizeof(correlation_id));
+    return table_find(&all->launched, &correlation_id, sizeof(correlation_id));
 }
 
-static void remove_collective(struct collectives *collectives, struct collective *collective)
+static void remove_collective(struct collectives *all, struct collective *collective)
 {
-    collectives->load -= 1 + collective->part_count;
+    all->load -= 1 + collective->part_count;
     if (collective->is_replayed)
-        collectives->replayed_load -= 1 + collective->part_count;
-    table_remove(&collectives->launched, collective);
+        all->replayed_load -= 1 + collective->part_count;
+    table_remove(&all->launched, collective);
 }
 
 /* The extent covers only master tasks, or the other tasks as long as there is no master task. */
@@ -94,24 +90,22 @@ static void extend(struct extent *extent, const struct extent *more)
  * Launches are numbered in the order of the host's reports, so that a lost task shifts no later
  * number. A graph's replay has no launch, and is numbered where the device runs it.
  */
-static void assign_info_and_seq(struct collectives *collectives, struct collective *collective,
-                                bool commit)
+static void assign_info_and_seq(struct collectives *all, struct collective *collective, bool commit)
 {
     const struct call *launch = &collective->launch;
     struct report_range info = {0}, order = {0};
     const uint64_t *group = &collective->info.group_hash;
 
-    for (size_t i = 0; i < COUNT_OF(collectives->infos) && !info.count; i++)
-        info = report_index_find(&collectives->infos[i], collective->tid, launch->begin_ns,
-                                 launch->end_ns);
+    for (size_t i = 0; i < COUNT_OF(all->infos) && !info.count; i++)
+        info = report_index_find(&all->infos[i], collective->tid, launch->begin_ns, launch->end_ns);
     if (info.count)
         collective->info = info.first->collective;
     if (info.count && !collective->is_replayed)
-        order = report_index_find(&collectives->order, *group, info.first->ns, info.first->ns);
-    if (table_count(&collectives->communicators) >= MAX_COMMUNICATORS)
-        table_remove(&collectives->communicators, table_oldest(&collectives->communicators));
-    struct communicator *communicator = table_get(&collectives->communicators, group,
-                                                  sizeof(*group), sizeof(*communicator), SIZE_MAX);
+        order = report_index_find(&all->order, *group, info.first->ns, info.first->ns);
+    if (table_count(&all->communicators) >= MAX_COMMUNICATORS)
+        table_remove(&all->communicators, table_oldest(&all->communicators));
+    struct communicator *communicator =
+        table_get(&all->communicators, group, sizeof(*group), sizeof(*communicator), SIZE_MAX);
     if (!communicator)
         return;
     collective->seq = order.count ? order.earlier + communicator->inserted : communicator->next_seq;
@@ -121,13 +115,12 @@ static void assign_info_and_seq(struct collectives *collectives, struct collecti
     }
 }
 
-static void emit_record(const struct collectives *collectives, const struct collective *collective,
+static void emit_record(const struct collectives *all, const struct collective *collective,
                         const struct extent *extent, bool unfinished, const struct output *output)
 {
-    const char *name = dictionary_by_hash(collectives->dictionary, collective->launch.op_hash);
-    const activity_t activity = {
+    const char *name = dictionary_by_hash(all->dictionary, collective->launch.op_hash);
+    activity_t activity = {
         .kind = RANKSCOPE_COMMUNICATION,
-        .unix_time = true,
         .unfinished = unfinished,
         .start_ns = extent->start_ns,
         .end_ns = extent->end_ns,
@@ -136,8 +129,8 @@ static void emit_record(const struct collectives *collectives, const struct coll
         .device_id = extent->device_id,
         .stream_id = extent->stream_id,
         .data_type = data_type_name(collective->info.data_type),
-        .comm_name = dictionary_by_hash(collectives->dictionary, collective->info.group_hash),
-        .alg_type = dictionary_by_hash(collectives->dictionary, collective->info.algorithm_hash),
+        .comm_name = dictionary_by_hash(all->dictionary, collective->info.group_hash),
+        .alg_type = dictionary_by_hash(all->dictionary, collective->info.algorithm_hash),
         .count = collective->info.count,
         .seq = collective->seq,
     };
@@ -145,10 +138,10 @@ static void emit_record(const struct collectives *collectives, const struct coll
     output_record(output, &activity);
 }
 
-static void remove_or_reset(struct collectives *collectives, struct collective *collective)
+static void remove_or_reset(struct collectives *all, struct collective *collective)
 {
     if (!collective->is_replayed) {
-        remove_collective(collectives, collective);
+        remove_collective(all, collective);
         return;
     }
     collective->ended = collective->running = (struct extent){0};
@@ -158,68 +151,67 @@ static void remove_or_reset(struct collectives *collectives, struct collective *
 }
 
 /* Without its first or last task it would look short, like that of the rank that came late. */
-static void emit_run(struct collectives *collectives, const struct collective *collective)
+static void emit_run(struct collectives *all, const struct collective *collective)
 {
     const struct extent *ended = &collective->ended;
 
     if (collective->parts[collective->first_master].has_ended &&
         collective->parts[collective->last_master].has_ended)
-        emit_record(collectives, collective, ended, false, collectives->output);
+        emit_record(all, collective, ended, false, all->output);
     else
-        output_gap(collectives->output, "collectives", 1, ended->start_ns, ended->end_ns);
+        output_gap(all->output, "collectives", 1, ended->start_ns, ended->end_ns);
 }
 
-static void finish_run(struct collectives *collectives, struct collective *collective)
+static void finish_run(struct collectives *all, struct collective *collective)
 {
-    emit_run(collectives, collective);
-    remove_or_reset(collectives, collective);
+    emit_run(all, collective);
+    remove_or_reset(all, collective);
 }
 
 /*
  * Evicts the oldest, but keeps replayed ones while they take no more than half the room. An
  * eviction is a loss only if the tasks arrive later, because the device's log may be switched off.
  */
-static void make_room(struct collectives *collectives)
+static void make_room(struct collectives *all)
 {
-    TABLE_EACH(collective, collective, &collectives->launched) {
-        if (collectives->load <= MAX_LOAD * 5 / 8)
+    TABLE_EACH(collective, collective, &all->launched) {
+        if (all->load <= MAX_LOAD * 5 / 8)
             break;
-        if (collective->is_replayed && collectives->replayed_load <= MAX_LOAD / 2)
+        if (collective->is_replayed && all->replayed_load <= MAX_LOAD / 2)
             continue;
         if (collective->ended_count)
-            emit_run(collectives, collective);
+            emit_run(all, collective);
         else
-            collectives->evicted_id =
-                MAX(collectives->evicted_id, collective->launch.correlation_id);
-        remove_collective(collectives, collective);
+            all->evicted_id = MAX(all->evicted_id, collective->launch.correlation_id);
+        remove_collective(all, collective);
     }
 }
 
-static void report_evicted(struct collectives *collectives, const activity_t *task)
+static void report_evicted(struct collectives *all, const activity_t *task)
 {
-    if (task->unfinished || task->correlation_id > collectives->evicted_id ||
-        task->correlation_id == collectives->gap_id)
+    if (task->unfinished || task->correlation_id > all->evicted_id ||
+        task->correlation_id == all->gap_id)
         return;
-    collectives->gap_id = task->correlation_id;
-    output_gap(collectives->output, "collectives", 1, task->start_ns, task->end_ns);
+    all->gap_id = task->correlation_id;
+    output_gap(all->output, "collectives", 1, task->start_ns, task->end_ns);
 }
 
-void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
-                          int64_t end_ns, bool is_master)
+void collectives_add_call(struct collectives *all, uint32_t tid, int64_t begin_ns, int64_t end_ns,
+                          bool is_master)
 {
     const struct report report = {.ns = begin_ns, .call = {end_ns, is_master}};
 
-    report_index_add(&collectives->calls, tid, &report, MAX_CALLS);
+    report_index_add(&all->calls, tid, &report, MAX_CALLS);
 }
 
-void collectives_add_info(struct collectives *collectives, uint32_t tid, int64_t ns,
+void collectives_add_info(struct collectives *all, uint32_t tid, int64_t ns,
                           const struct collective_info *info, bool unaging)
 {
     const struct report report = {.ns = ns, .collective = *info};
 
-    report_index_add(&collectives->infos[unaging], tid, &report, MAX_INFOS);
+    report_index_add(&all->infos[unaging], tid, &report, MAX_INFOS);
     if (!unaging)
-        report_index_add(&collectives->order, info->group_hash, &report, MAX_INFOS);
+        report_index_add(&all->order, info->group_hash, &report, MAX_INFOS);
 }
 
 static void set_parts(struct collective *collective, const struct report *calls)
@@ -240,30 +232,29 @@ static void set_parts(struct collective *collective, const struct report *calls)
     }
 }
 
-bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
-                            const struct call *launch)
+bool collectives_add_launch(struct collectives *all, uint32_t tid, const struct call *launch)
 {
     struct report_range calls =
-        report_index_find(&collectives->calls, tid, launch->begin_ns, launch->end_ns);
+        report_index_find(&all->calls, tid, launch->begin_ns, launch->end_ns);
 
     if (!calls.count)
         return false;
-    if (collectives->load + 1 + calls.count > MAX_LOAD)
-        make_room(collectives);
+    if (all->load + 1 + calls.count > MAX_LOAD)
+        make_room(all);
     struct collective *collective =
-        table_add(&collectives->launched, &launch->correlation_id, sizeof(uint64_t),
+        table_add(&all->launched, &launch->correlation_id, sizeof(uint64_t),
                   sizeof(*collective) + calls.count * sizeof(struct part));
     if (!collective) {
-        output_gap(collectives->output, "collectives", 1, launch->begin_ns, launch->end_ns);
+        output_gap(all->output, "collectives", 1, launch->begin_ns, launch->end_ns);
         return true;
     }
-    collectives->load += 1 + calls.count;
+    all->load += 1 + calls.count;
     collective->launch = *launch;
     collective->tid = tid;
     collective->info.data_type = NO_DATA_TYPE;
     collective->part_count = calls.count;
     set_parts(collective, calls.first);
-    report_index_remove(&collectives->calls, &calls);
+    report_index_remove(&all->calls, &calls);
     return true;
 }
 
@@ -289,22 +280,22 @@ static struct part *find_part(struct collective *collective, int64_t stamp_ns,
 }
 
 /* A stream runs its tasks in order, so the collective that used it before is over. */
-static void finish_previous(struct collectives *collectives, const struct collective *collective,
+static void finish_previous(struct collectives *all, const struct collective *collective,
                             const activity_t *task)
 {
     const uint32_t key[] = {task->device_id, task->stream_id};
     struct last_collective *last =
-        table_get(&collectives->streams, key, sizeof(key), sizeof(*last), MAX_STREAMS);
-    struct collective *previous = last ? find_collective(collectives, last->correlation_id) : NULL;
+        table_get(&all->streams, key, sizeof(key), sizeof(*last), MAX_STREAMS);
+    struct collective *previous = last ? find_collective(all, last->correlation_id) : NULL;
 
     if (previous && previous != collective && previous->ended.is_master)
-        finish_run(collectives, previous);
+        finish_run(all, previous);
     if (last)
         last->correlation_id = collective->launch.correlation_id;
 }
 
-static void end_part(struct collectives *collectives, struct collective *collective,
-                     struct part *part, const struct extent *extent, const activity_t *task)
+static void end_part(struct collectives *all, struct collective *collective, struct part *part,
+                     const struct extent *extent, const activity_t *task)
 {
     if (!is_task_of(part, task)) {
         if (collective->ended_count)
@@ -314,23 +305,23 @@ static void end_part(struct collectives *collectives, struct collective *collect
     if (part->has_ended && !collective->is_replayed)
         return;
     if (part->has_ended)
-        finish_run(collectives, collective);
+        finish_run(all, collective);
     if (!collective->ended_count)
-        assign_info_and_seq(collectives, collective, true);
+        assign_info_and_seq(all, collective, true);
     if (part->is_master && !collective->ended.is_master)
-        finish_previous(collectives, collective, task);
+        finish_previous(all, collective, task);
     extend(&collective->ended, extent);
     part->has_task = part->has_ended = true;
     part->stream_id = task->stream_id;
     part->task_id = task->task_id;
     if (++collective->ended_count == collective->part_count)
-        finish_run(collectives, collective);
+        finish_run(all, collective);
 }
 
-void collectives_add_task(struct collectives *collectives, const struct track *track,
+void collectives_add_task(struct collectives *all, const struct track *track,
                           const activity_t *task)
 {
-    struct collective *collective = find_collective(collectives, track->call.correlation_id);
+    struct collective *collective = find_collective(all, track->call.correlation_id);
     struct part *part = collective ? find_part(collective, track->stamp_ns, task) : NULL;
     /* The work of an FFTS+ task is its subtasks. */
     const struct extent extent = {
@@ -343,21 +334,21 @@ void collectives_add_task(struct collectives *collectives, const struct track *t
     };
 
     if (!collective)
-        report_evicted(collectives, task);
+        report_evicted(all, task);
     if (!part)
         return;
     if (track->unaging && !collective->is_replayed) {
         collective->is_replayed = true;
-        collectives->replayed_load += 1 + collective->part_count;
+        all->replayed_load += 1 + collective->part_count;
     }
     if (task->unfinished)
         extend(&collective->running, &extent);
     else
-        end_part(collectives, collective, part, &extent, task);
+        end_part(all, collective, part, &extent, task);
 }
 
 /* If no task is running and records were lost since it began, it is not known to be hanging. */
-static bool is_open(const struct collectives *collectives, const struct collective *collective)
+static bool is_open(const struct collectives *all, const struct collective *collective)
 {
     int64_t since_ns =
         collective->is_replayed ? collective->ended.start_ns : collective->launch.begin_ns;
@@ -365,53 +356,53 @@ static bool is_open(const struct collectives *collectives, const struct collecti
     if (collective->running.is_set)
         return true;
     return collective->ended_count && !collective->parts[collective->last_master].has_ended &&
-           collectives->lost_until_ns < since_ns;
+           all->lost_until_ns < since_ns;
 }
 
-void collectives_note_loss(struct collectives *collectives, int64_t until_ns)
+void collectives_note_loss(struct collectives *all, int64_t until_ns)
 {
-    collectives->lost_until_ns = MAX(collectives->lost_until_ns, until_ns);
+    all->lost_until_ns = MAX(all->lost_until_ns, until_ns);
 }
 
-static void emit_open(struct collectives *collectives, struct collective *collective,
+static void emit_open(struct collectives *all, struct collective *collective,
                       const struct output *output, bool commit)
 {
     struct extent extent = collective->ended;
 
     if (!collective->ended_count)
-        assign_info_and_seq(collectives, collective, commit);
+        assign_info_and_seq(all, collective, commit);
     extend(&extent, &collective->running);
     extent.end_ns = MAX(extent.end_ns, MAX(collective->ended.end_ns, collective->running.end_ns));
-    emit_record(collectives, collective, &extent, true, output);
+    emit_record(all, collective, &extent, true, output);
     collective->running = (struct extent){0};
 }
 
-void collectives_each_open(struct collectives *collectives, const struct output *output)
+void collectives_each_open(struct collectives *all, const struct output *output)
 {
-    TABLE_EACH(collective, collective, &collectives->launched)
-        if (is_open(collectives, collective))
-            emit_open(collectives, collective, output, false);
+    TABLE_EACH(collective, collective, &all->launched)
+        if (is_open(all, collective))
+            emit_open(all, collective, output, false);
 }
 
-void collectives_finish(struct collectives *collectives)
+void collectives_finish(struct collectives *all)
 {
-    TABLE_EACH(collective, collective, &collectives->launched) {
-        if (is_open(collectives, collective)) {
-            emit_open(collectives, collective, collectives->output, true);
-            remove_or_reset(collectives, collective);
+    TABLE_EACH(collective, collective, &all->launched) {
+        if (is_open(all, collective)) {
+            emit_open(all, collective, all->output, true);
+            remove_or_reset(all, collective);
         } else if (collective->ended_count) {
-            finish_run(collectives, collective);
+            finish_run(all, collective);
         }
     }
 }
 
-void collectives_free(struct collectives *collectives)
+void collectives_free(struct collectives *all)
 {
-    report_index_free(&collectives->calls);
-    report_index_free(&collectives->infos[0]);
-    report_index_free(&collectives->infos[1]);
-    report_index_free(&collectives->order);
-    table_clear(&collectives->launched);
-    table_clear(&collectives->communicators);
-    table_clear(&collectives->streams);
+    report_index_free(&all->calls);
+    report_index_free(&all->infos[0]);
+    report_index_free(&all->infos[1]);
+    report_index_free(&all->order);
+    table_clear(&all->launched);
+    table_clear(&all->communicators);
+    table_clear(&all->streams);
 }

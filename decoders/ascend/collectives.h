@@ -6,7 +6,6 @@
 
 #include "decoders/ascend/call_history.h"
 #include "decoders/ascend/dictionary.h"
-#include "decoders/ascend/private.h"
 #include "decoders/ascend/report_index.h"
 
 /* Set the first two members, and zero the rest. */
@@ -22,20 +21,19 @@ struct collectives {
     int64_t lost_until_ns;       /* the end of the latest loss of records */
 };
 
-void collectives_add_call(struct collectives *collectives, uint32_t tid, int64_t begin_ns,
-                          int64_t end_ns, bool is_master);
-void collectives_add_info(struct collectives *collectives, uint32_t tid, int64_t ns,
+void collectives_add_call(struct collectives *all, uint32_t tid, int64_t begin_ns, int64_t end_ns,
+                          bool is_master);
+void collectives_add_info(struct collectives *all, uint32_t tid, int64_t ns,
                           const struct collective_info *info, bool unaging);
 /* Call it for every launch, after the calls inside it. Returns whether it is a collective. */
-bool collectives_add_launch(struct collectives *collectives, uint32_t tid,
-                            const struct call *launch);
+bool collectives_add_launch(struct collectives *all, uint32_t tid, const struct call *launch);
 /* Adds a collective's task. An unfinished one counts only until collectives_each_open(). */
-void collectives_add_task(struct collectives *collectives, const struct track *track,
+void collectives_add_task(struct collectives *all, const struct track *track,
                           const activity_t *task);
 /* Records up to `until_ns` may have been lost, so a missing task is no sign of a hang. */
-void collectives_note_loss(struct collectives *collectives, int64_t until_ns);
+void collectives_note_loss(struct collectives *all, int64_t until_ns);
 /* Passes `output` the runs that have begun and not ended, marked unfinished. */
-void collectives_each_open(struct collectives *collectives, const struct output *output);
+void collectives_each_open(struct collectives *all, const struct output *output);
 /* Emits every run that has begun. */
-void collectives_finish(struct collectives *collectives);
-void collectives_free(struct collectives *collectives);
+void collectives_finish(struct collectives *all);
+void collectives_free(struct collectives *all);

@@ -81,17 +81,12 @@ static void release_spans(struct decoder *decoder, size_t count)
 
 static void on_span(void *context, const struct device_span *span)
 {
-    struct decoder *decoder = ((struct channel_reader *)context)->decoder;
+    struct decoder *decoder = context;
 
     if (decoder->waiting_count == MAX_WAITING)
         release_spans(decoder, RELEASE_SPANS);
     device_records_note_span(&decoder->records, &span->key);
     *waiting_span(decoder, decoder->waiting_count++) = *span;
-}
-
-static void on_unpaired(void *context, uint64_t records)
-{
-    ((struct channel_reader *)context)->lost += records;
 }
 
 static void on_damage(void *context, uint64_t records)
@@ -175,7 +170,7 @@ static int get_reader(struct decoder *decoder, uint32_t channel, uint32_t device
         .on_loss = on_damage,
     };
     reader->pairing =
-        (struct pairing){.on_span = on_span, .on_loss = on_unpaired, .context = reader};
+        (struct pairing){.on_span = on_span, .context = decoder, .lost = &reader->lost};
     return 0;
 }
 

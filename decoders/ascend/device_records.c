@@ -22,12 +22,11 @@ static const char *op_type_of(struct host_reports *host, const struct track *tra
     const struct call *launch = &track->call;
 
     for (size_t set = 0; launch->is_launch && set < COUNT_OF(host->ops); set++) {
-        size_t chosen = 0;
-
         if (!host->ops[set].count)
             continue;
         struct report_range ops =
             report_index_find(&host->ops[set], track->tid, launch->begin_ns, launch->end_ns);
+        size_t chosen = 0;
         for (size_t i = MIN(ops.count, MAX_OPS_OF_LAUNCH); i--;)
             if (ops.first[i].op.name_hash == launch->op_hash)
                 chosen = i;
@@ -41,22 +40,21 @@ static const char *op_type_of(struct host_reports *host, const struct track *tra
 static void name_by_track(struct host_reports *host, const struct track *track, activity_t *task)
 {
     const struct cached_type *type = host_reports_type(host, LEVEL_RUNTIME, track->type);
-    const char *op;
 
     if (type->name)
         task->name = task->type = type->name;
     task->correlation_id = track->call.correlation_id;
     if (track->kernel_hash)
         task->kernel_name = dictionary_by_hash(&host->dictionary, track->kernel_hash);
-    if (type->is_kernel && !track->call.is_collective) {
-        op =
-            track->call.op_hash ? dictionary_by_hash(&host->dictionary, track->call.op_hash) : NULL;
-        task->kind = RANKSCOPE_KERNEL;
-        if (!op)
-            op = task->kernel_name;
-        task->name = op ? op : task->type;
-        task->op_type = op_type_of(host, track);
-    }
+    if (!type->is_kernel || track->call.is_collective)
+        return;
+    uint64_t op_hash = track->call.op_hash;
+    const char *op = op_hash ? dictionary_by_hash(&host->dictionary, op_hash) : NULL;
+    if (!op)
+        op = task->kernel_name;
+    task->kind = RANKSCOPE_KERNEL;
+    task->name = op ? op : task->type;
+    task->op_type = op_type_of(host, track);
 }
 
 /* Whether the task has a track. On a v6 chip this also sets the task's stream. */
@@ -101,7 +99,6 @@ static void fill_task(activity_t *task, const struct device_span *span)
     bool is_block = span->key.subject == SUBJECT_BLOCK;
 
     task->kind = is_block ? RANKSCOPE_DEVICE_BLOCK : RANKSCOPE_DEVICE_TASK;
-    task->unix_time = true;
     task->unfinished = span->unfinished;
     task->start_ns = span->start_ns;
     task->end_ns = span->end_ns;
@@ -136,10 +133,9 @@ static inline void emit_task(struct device_records *records, const struct device
 static void emit_marker(const struct output *output, const struct device_span *span,
                         const char *domain, const char *name)
 {
-    const activity_t activity = {
+    activity_t activity = {
         .kind = RANKSCOPE_MARKER,
         .source_kind = RANKSCOPE_DEVICE,
-        .unix_time = true,
         .unfinished = span->unfinished,
         .start_ns = span->start_ns,
         .end_ns = span->end_ns,
@@ -240,10 +236,9 @@ bool device_records_is_ready(struct device_records *records, const struct device
     /* Without the host's clock there are no reports to wait for. */
     if (!is_task(&span->key) || !records->host->clock->frequency_hz)
         return true;
-    if (!find_track(records->host, span, false, &records->task, &track))
-        return false;
+    bool has_track = find_track(records->host, span, false, &records->task, &track);
     /* Wait for the call too: only that says whether the task is part of a collective. */
-    return track.call.correlation_id;
+    return has_track && track.call.correlation_id;
 }
 
 void device_records_finish(struct device_records *records)

@@ -1,6 +1,5 @@
 #include "decoders/ascend/dictionary.h"
 
-#include "proto/util/bound.h"
 #include "proto/util/text.h"
 
 #define MAX_TABLE_BYTES BOUND(32 * MIB, KIB)

@@ -1,9 +1,7 @@
 /* Parses the runtime's text dictionaries, and looks up names by hash, by type and by task id. */
 #pragma once
 
-#include "proto/util/table.h"
-
-#include <rankscope/device.h>
+#include "decoders/ascend/private.h"
 
 #define MAX_NAME_LINE 2048
 #define NAME_CHANNELS 3

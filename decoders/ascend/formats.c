@@ -196,20 +196,13 @@ static size_t ts_track_size(const struct format *format, const uint8_t *head, bo
 
     if (head[0] > 1)
         return 0;
-    switch (head[1]) {
-    case REPORT_TIMELINE:
+    if (head[1] == REPORT_TIMELINE)
         return size >= 32 && size <= MAX_KNOWN_BYTES ? size : 0;
-    case REPORT_KEYPOINT:
+    if (head[1] == REPORT_KEYPOINT)
         return size == 40 ? size : 0;
-    case REPORT_MEMCPY:
-    case REPORT_TASK_TYPE:
-    case REPORT_FLIP:
-    case REPORT_BLOCK_COUNT:
-        strict &= size != 40;
-        break;
-    default:
-        break;
-    }
+    if (size == 40 && (head[1] == REPORT_MEMCPY || head[1] == REPORT_TASK_TYPE ||
+                       head[1] == REPORT_FLIP || head[1] == REPORT_BLOCK_COUNT))
+        return size;
     return !strict && size >= 8 && size <= MAX_REPORT_BYTES ? size : 0;
 }
 

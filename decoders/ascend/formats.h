@@ -96,26 +96,15 @@ size_t host_report_size(const struct format *format, const uint8_t *head, bool s
 uint64_t host_report_ticks(const uint8_t *record);
 uint64_t additional_report_ticks(const uint8_t *record);
 
-static inline uint16_t load16(const uint8_t *record, size_t offset)
+/* An unaligned little-endian number of up to eight bytes. */
+static inline uint64_t load_number(const uint8_t *at, size_t size)
 {
-    uint16_t value;
+    uint64_t value = 0;
 
-    memcpy(&value, record + offset, sizeof(value));
-    return le16toh(value);
-}
-
-static inline uint32_t load32(const uint8_t *record, size_t offset)
-{
-    uint32_t value;
-
-    memcpy(&value, record + offset, sizeof(value));
-    return le32toh(value);
-}
-
-static inline uint64_t load64(const uint8_t *record, size_t offset)
-{
-    uint64_t value;
-
-    memcpy(&value, record + offset, sizeof(value));
+    memcpy(&value, at, size);
     return le64toh(value);
 }
+
+#define load16(record, offset) ((uint16_t)load_number((record) + (offset), 2))
+#define load32(record, offset) ((uint32_t)load_number((record) + (offset), 4))
+#define load64(record, offset) load_number((record) + (offset), 8)

@@ -1,7 +1,5 @@
 #include "decoders/ascend/framer.h"
 
-#include "proto/util/base.h"
-
 #define STEP_BYTES (16 * KIB)
 #define NEED_MORE SIZE_MAX
 

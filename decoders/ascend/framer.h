@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decoders/ascend/formats.h"
-#include "proto/util/buffer.h"
+#include "decoders/ascend/private.h"
 
 /*
  * A record is delivered only once the head of the next has been seen, because nothing else shows

@@ -71,23 +71,7 @@ void host_reports_init(struct host_reports *host, const struct rankscope_clock *
         (struct collectives){.dictionary = &host->dictionary, .output = &host->output};
     host->markers =
         (struct markers){.dictionary = &host->dictionary, .clock = clock, .output = &host->output};
-    host->call = (activity_t){.kind = RANKSCOPE_API, .unix_time = true};
-}
-
-static void fill_cached_type(struct host_reports *host, unsigned level, uint32_t type,
-                             struct cached_type *cached)
-{
-    const char *name = dictionary_by_type(&host->dictionary, level, type);
-
-    if (!name && level == LEVEL_RUNTIME)
-        name = task_type_name(type);
-    if (!name && level == LEVEL_NODE && type == NODE_LAUNCH)
-        name = "launch";
-    if (!name)
-        snprintf(cached->label, sizeof(cached->label), "api %u_%u", level, type);
-    cached->name = name;
-    cached->is_kernel = name && (!strncmp(name, "KERNEL", strlen("KERNEL")) ||
-                                 !strcmp(name, "STARS_COMMON") || !strcmp(name, "FFTS_PLUS"));
+    host->call.kind = RANKSCOPE_API;
 }
 
 const struct cached_type *host_reports_type(struct host_reports *host, unsigned level,
@@ -97,54 +81,44 @@ const struct cached_type *host_reports_type(struct host_reports *host, unsigned 
     struct cached_type *cached =
         &host->types[(type + (type >> 16) * 37 + level) % TYPE_CACHE_SLOTS];
 
-    if (cached->key != key || cached->dictionary_version != host->dictionary.version) {
-        cached->key = key;
-        cached->dictionary_version = host->dictionary.version;
-        fill_cached_type(host, level, type, cached);
-    }
+    if (cached->key == key && cached->dictionary_version == host->dictionary.version)
+        return cached;
+    const char *name = dictionary_by_type(&host->dictionary, level, type);
+    if (!name && level == LEVEL_RUNTIME)
+        name = task_type_name(type);
+    if (!name && level == LEVEL_NODE && type == NODE_LAUNCH)
+        name = "launch";
+    if (!name)
+        snprintf(cached->label, sizeof(cached->label), "api %u_%u", level, type);
+    cached->key = key;
+    cached->dictionary_version = host->dictionary.version;
+    cached->name = name;
+    cached->is_kernel = name && (!strncmp(name, "KERNEL", strlen("KERNEL")) ||
+                                 !strcmp(name, "STARS_COMMON") || !strcmp(name, "FFTS_PLUS"));
     return cached;
 }
 
-static const char *layer_of(unsigned level)
-{
-    switch (level) {
-    case LEVEL_ACL:
-        return "acl";
-    case LEVEL_MODEL:
-        return "model";
-    case LEVEL_NODE:
-        return "node";
-    case LEVEL_HCCL:
-        return "hccl";
-    case LEVEL_RUNTIME:
-        return "runtime";
-    default:
-        return NULL;
-    }
-}
+/* By level / 100. host_report_size() accepts no level outside the table. */
+static const char *const layers[MAX_LEVEL / 100 + 1] = {
+    [LEVEL_ACL / 100] = "acl",   [LEVEL_MODEL / 100] = "model",     [LEVEL_NODE / 100] = "node",
+    [LEVEL_HCCL / 100] = "hccl", [LEVEL_RUNTIME / 100] = "runtime",
+};
 
 /* Stores what the call says about the tasks that were submitted during it. */
-static void store_call(struct host_reports *host, unsigned level, uint32_t type, uint64_t item)
+static void store_call(struct host_reports *host, bool is_launch, uint64_t item)
 {
     const activity_t *call = &host->call;
-    bool is_launch = level == LEVEL_NODE && type == NODE_LAUNCH;
+    struct call stored = {
+        .begin_ns = call->start_ns,
+        .end_ns = call->end_ns,
+        .correlation_id = call->correlation_id,
+        .op_hash = is_launch ? item : 0,
+        .is_launch = is_launch,
+    };
 
-    if (level == LEVEL_HCCL) {
-        collectives_add_call(&host->collectives, call->tid, call->start_ns, call->end_ns,
-                             type != HCCL_SLAVE_STREAM);
-    } else if (is_launch || level == LEVEL_ACL) {
-        struct call stored = {
-            .begin_ns = call->start_ns,
-            .end_ns = call->end_ns,
-            .correlation_id = call->correlation_id,
-            .op_hash = is_launch ? item : 0,
-            .is_launch = is_launch,
-        };
-
-        stored.is_collective =
-            is_launch && collectives_add_launch(&host->collectives, call->tid, &stored);
-        call_history_add(&host->tracks.calls, call->tid, &stored);
-    }
+    if (is_launch)
+        stored.is_collective = collectives_add_launch(&host->collectives, call->tid, &stored);
+    call_history_add(&host->tracks.calls, call->tid, &stored);
 }
 
 static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t begin, uint64_t end)
@@ -168,11 +142,15 @@ static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t 
         call->name = cached->name ? cached->name : cached->label;
     }
     call->op = is_launch ? dictionary_by_hash(&host->dictionary, item) : NULL;
-    call->layer = layer_of(level);
+    call->layer = layers[level / 100];
     call->pid = host->clock->pid;
     call->tid = load32(record, 8);
     call->correlation_id++;
-    store_call(host, level, type, item);
+    if (level == LEVEL_HCCL)
+        collectives_add_call(&host->collectives, call->tid, call->start_ns, call->end_ns,
+                             type != HCCL_SLAVE_STREAM);
+    else if (is_launch || level == LEVEL_ACL)
+        store_call(host, is_launch, item);
     output_record(&host->output, call);
     return 0;
 }

@@ -1,7 +1,6 @@
 /* Decodes the host's reports: emits its calls, and stores what is needed to name device tasks. */
 #pragma once
 
-#include "decoders/ascend/clock.h"
 #include "decoders/ascend/collectives.h"
 #include "decoders/ascend/markers.h"
 #include "decoders/ascend/track_matcher.h"

@@ -1,9 +1,5 @@
 #include "decoders/ascend/markers.h"
 
-#include "decoders/ascend/clock.h"
-#include "proto/util/bound.h"
-#include "proto/util/buffer.h"
-
 #define SEGMENT_BYTES 155
 #define SLOT_BYTES (SEGMENT_BYTES + 1) /* with its NUL */
 #define MAX_SEGMENTS 32
@@ -63,9 +59,8 @@ static const char *domain_of(const struct markers *markers, uint64_t hash)
 static void emit_host_marker(const struct markers *markers, const struct host_marker *host,
                              uint64_t id, const char *name)
 {
-    const activity_t activity = {
+    activity_t activity = {
         .kind = RANKSCOPE_MARKER,
-        .unix_time = true,
         .start_ns = host->start_ns,
         .end_ns = host->end_ns,
         .name = name,
@@ -81,10 +76,9 @@ static void emit_host_marker(const struct markers *markers, const struct host_ma
 static void emit_device_marker(const struct markers *markers, struct marker *marker,
                                int64_t other_ns, bool unfinished)
 {
-    const activity_t activity = {
+    activity_t activity = {
         .kind = RANKSCOPE_MARKER,
         .source_kind = RANKSCOPE_DEVICE,
-        .unix_time = true,
         .unfinished = unfinished,
         .start_ns = MIN(marker->point.ns, other_ns),
         .end_ns = MAX(marker->point.ns, other_ns),
@@ -151,14 +145,11 @@ static void emit_held(struct markers *markers, struct marker *marker)
 
 static struct marker *get_marker(struct markers *markers, uint64_t id)
 {
-    struct marker *marker;
-
     while (markers->bytes > MAX_KEPT_BYTES) {
-        marker = table_oldest(&markers->by_id);
-        emit_held(markers, marker);
-        remove_marker(markers, marker);
+        emit_held(markers, table_oldest(&markers->by_id));
+        remove_marker(markers, table_oldest(&markers->by_id));
     }
-    marker = table_find(&markers->by_id, &id, sizeof(id));
+    struct marker *marker = table_find(&markers->by_id, &id, sizeof(id));
     if (marker)
         return marker;
     marker = table_add(&markers->by_id, &id, sizeof(id), sizeof(*marker));
@@ -173,25 +164,23 @@ static struct marker *get_marker(struct markers *markers, uint64_t id)
 static int add_segment(struct markers *markers, struct marker *marker, unsigned index,
                        const char *segment)
 {
-    size_t size = (size_t)(index + 1) * SLOT_BYTES, count;
-    char *text;
+    size_t size = (size_t)(index + 1) * SLOT_BYTES;
 
     if (size > marker->text.size) {
         size_t more = size - marker->text.size;
+        void *added = buffer_grow(&marker->text, more);
 
-        text = buffer_grow(&marker->text, more);
-        if (!text)
+        if (!added)
             return -ENOMEM;
-        memset(text, 0, more);
+        memset(added, 0, more);
         markers->bytes += more;
     }
-    text = marker->text.data;
+    char *text = marker->text.data;
     memcpy(text + size - SLOT_BYTES, segment, SEGMENT_BYTES);
     markers->partial_count += !marker->segments;
     marker->segments |= 1U << index;
     marker->tick = markers->tick;
-    count = marker->text.size / SLOT_BYTES;
-    if ((size_t)__builtin_popcount(marker->segments) == count &&
+    if ((size_t)__builtin_popcount(marker->segments) == marker->text.size / SLOT_BYTES &&
         strlen(text + marker->text.size - SLOT_BYTES) < SEGMENT_BYTES)
         join_text(markers, marker);
     return 0;
@@ -263,17 +252,14 @@ void markers_add_keypoint(struct markers *markers, const struct device_span *poi
     uint64_t flag = point->key.keypoint.model_id;
     bool has_range_tag = point->key.task_id == TAG_RANGE;
     bool in_range = has_range_tag || flag == FLAG_START || flag == FLAG_END;
-    bool is_instant;
 
     if (!marker) {
         output_gap(markers->output, "markers", 1, point->start_ns, point->end_ns);
         return;
     }
     markers->has_range_tags |= has_range_tag;
-    if (marker->segments)
-        is_instant = !in_range && !marker->host.is_range;
-    else
-        is_instant = !in_range && (flag == FLAG_INSTANT || markers->has_range_tags);
+    bool tagged_instant = flag == FLAG_INSTANT || markers->has_range_tags;
+    bool is_instant = !in_range && (marker->segments ? !marker->host.is_range : tagged_instant);
     if (marker->point.is_set && !is_instant && flag != FLAG_START) {
         emit_device_marker(markers, marker, point->start_ns, false);
         return;

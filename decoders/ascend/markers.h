@@ -2,7 +2,6 @@
 #pragma once
 
 #include "decoders/ascend/dictionary.h"
-#include "decoders/ascend/private.h"
 #include "decoders/ascend/pairing.h"
 
 /* Set the first three members, and zero the rest. */

@@ -1,8 +1,5 @@
 #include "decoders/ascend/pairing.h"
 
-#include "decoders/ascend/clock.h"
-#include "proto/util/bound.h"
-
 #define MAX_OPEN BOUND(16384, PAIRING_CACHE_SLOTS + 4)
 
 struct spilled_span {
@@ -47,7 +44,7 @@ static void lose_span(struct pairing *pairing)
     if (pairing->unmatched_losses)
         pairing->unmatched_losses--;
     else
-        pairing->on_loss(pairing->context, 1);
+        ++*pairing->lost;
 }
 
 static void spill(struct pairing *pairing, struct open_span *slot)
@@ -139,7 +136,7 @@ static void on_end(struct pairing *pairing, const struct device_event *event, in
     if (!span.core_start_ns || !span_is_plausible(span.core_start_ns, span.core_end_ns))
         span.core_start_ns = span.core_end_ns = 0;
     if (!span_is_plausible(span.start_ns, span.end_ns))
-        pairing->on_loss(pairing->context, 1);
+        ++*pairing->lost;
     else if (span.key.subject == SUBJECT_SUBTASK)
         end_subtask(pairing, &span);
     else
@@ -148,19 +145,19 @@ static void on_end(struct pairing *pairing, const struct device_event *event, in
 
 void pairing_add(struct pairing *pairing, const struct device_event *event, int64_t ns)
 {
-    struct device_span instant;
-    struct open_span *open;
-
     pairing->latest_ns = ns;
     if (event->edge == EVENT_START) {
         on_start(pairing, event, ns);
     } else if (event->edge == EVENT_END) {
         on_end(pairing, event, ns);
     } else if (event->edge == EVENT_INSTANT) {
+        struct device_span instant;
+
         begin_span(&instant, event, ns);
         pairing->on_span(pairing->context, &instant);
     } else {
-        open = find_open(pairing, &event->key);
+        struct open_span *open = find_open(pairing, &event->key);
+
         if (open && event->edge == EVENT_CORE_START)
             open->span.core_start_ns = ns;
         else if (open)
@@ -170,8 +167,7 @@ void pairing_add(struct pairing *pairing, const struct device_event *event, int6
 
 /* Returns 1 if the span is left out. */
 static size_t visit_open(const struct pairing *pairing, const struct open_span *open,
-                         void (*visit)(void *context, const struct device_span *span),
-                         void *context)
+                         span_sink visit, void *context)
 {
     struct device_span span = open->span;
 
@@ -184,9 +180,7 @@ static size_t visit_open(const struct pairing *pairing, const struct open_span *
     return 0;
 }
 
-size_t pairing_each_open(const struct pairing *pairing,
-                         void (*visit)(void *context, const struct device_span *span),
-                         void *context)
+size_t pairing_each_open(const struct pairing *pairing, span_sink visit, void *context)
 {
     size_t left_out = 0;
 

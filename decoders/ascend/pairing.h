@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decoders/ascend/formats.h"
-#include "proto/util/table.h"
+#include "decoders/ascend/private.h"
 
 struct device_span {
     struct event_key key;
@@ -24,11 +24,13 @@ struct open_span {
 
 #define PAIRING_CACHE_SLOTS 64
 
+typedef void (*span_sink)(void *context, const struct device_span *span);
+
 /* One for each channel of a device. Set the first three members, and zero the rest. */
 struct pairing {
-    void (*on_span)(void *context, const struct device_span *span);
-    void (*on_loss)(void *context, uint64_t records);
+    span_sink on_span;
     void *context;
+    uint64_t *lost; /* the caller's count, which rises for each span that is lost */
 
     /* A stream runs one task at a time, so a direct-mapped cache holds nearly all open spans. */
     struct open_span cache[PAIRING_CACHE_SLOTS];
@@ -46,9 +48,7 @@ void pairing_note_loss(struct pairing *pairing, uint64_t records);
  * Visits the open spans that began after the last loss, as unfinished at the latest time. Returns
  * how many began before it: those are left out, because their ends may have been lost.
  */
-size_t pairing_each_open(const struct pairing *pairing,
-                         void (*visit)(void *context, const struct device_span *span),
-                         void *context);
+size_t pairing_each_open(const struct pairing *pairing, span_sink visit, void *context);
 /* No event came until `ns`, so the open spans have lasted until then. */
 void pairing_advance(struct pairing *pairing, int64_t ns);
 /* Emits the open spans as unfinished, and removes them. */

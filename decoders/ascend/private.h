@@ -1,15 +1,19 @@
-/* The callback that receives the decoder's records. */
+/* What the decoder's stages share: their containers, their limits, and where records go. */
 #pragma once
 
-#include "proto/record/activity.h"
+#include "decoders/ascend/clock.h"
+#include "proto/util/bound.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 struct output {
     activity_sink sink;
     void *context;
 };
 
-static inline void output_record(const struct output *output, const activity_t *activity)
+static inline void output_record(const struct output *output, activity_t *activity)
 {
+    activity->unix_time = true;
     output->sink(output->context, activity);
 }
 
@@ -20,7 +24,6 @@ static inline void output_gap(const struct output *output, const char *source, u
     if (lost) {
         activity_t gap = activity_gap(source, lost, start_ns, end_ns);
 
-        gap.unix_time = true;
         output_record(output, &gap);
     }
 }

@@ -1,8 +1,5 @@
 #include "decoders/ascend/report_index.h"
 
-#include "proto/util/bound.h"
-#include "proto/util/buffer.h"
-
 #define MAX_OWNERS BOUND(4096, 2)
 /* Threads report nearly in order. A report that is further out of order than this is dropped. */
 #define MAX_DISORDER BOUND(4096, 4)
@@ -60,7 +57,6 @@ void report_index_add(struct report_index *index, uint64_t owner, const struct r
                       size_t limit)
 {
     struct report_list *list = find_list(index, owner);
-    size_t count;
 
     if (!list) {
         if (table_count(&index->lists) >= MAX_OWNERS)
@@ -72,7 +68,7 @@ void report_index_add(struct report_index *index, uint64_t owner, const struct r
     }
     if (index->count >= limit)
         make_room(index);
-    size_t at = count = length_of(list);
+    size_t count = length_of(list), at = count;
     if (count && ((struct report *)list->reports.data)[count - 1].ns > report->ns)
         at = BUFFER_COUNT_BELOW(&list->reports, struct report, ns, report->ns + 1);
     if (count - at > MAX_DISORDER)

@@ -1,7 +1,7 @@
 /* Keeps small host reports sorted by time, so that those made during a launch can be looked up. */
 #pragma once
 
-#include "proto/util/table.h"
+#include "decoders/ascend/private.h"
 
 struct report {
     int64_t ns; /* never negative */

@@ -183,7 +183,6 @@ static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
                           const struct task_key *key, bool unaging)
 {
     const struct v6_stream stream = {wide_id, key->stream_id, true, key->task_id != wide_id};
-    struct v6_stream **recent;
 
     if (key->device_id >= RANKSCOPE_MAX_DEVICES)
         return;
@@ -198,7 +197,7 @@ static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
             found->stream = stream;
         return;
     }
-    recent = &matcher->v6_recent[key->device_id];
+    struct v6_stream **recent = &matcher->v6_recent[key->device_id];
     if (!*recent)
         *recent = calloc(RECENT_COUNT, sizeof(**recent));
     if (*recent)

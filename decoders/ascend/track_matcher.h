@@ -4,8 +4,6 @@
 #include "decoders/ascend/batches.h"
 #include "decoders/ascend/call_history.h"
 
-#include <rankscope/device.h>
-
 struct task_key {
     uint32_t device_id, stream_id, task_id;
 };

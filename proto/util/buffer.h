@@ -39,6 +39,9 @@ static inline size_t buffer_count_below(const struct buffer *buffer, size_t item
 #define BUFFER_COUNT_BELOW(buffer, type, member, key)                                              \
     buffer_count_below(buffer, sizeof(type), offsetof(type, member), (uint64_t)(key))
 #define BUFFER_COUNT(buffer, type) ((buffer)->size / sizeof(type))
+/* The last element of an array, or NULL. */
+#define BUFFER_LAST(buffer, type)                                                                  \
+    ((buffer)->size ? (type *)((char *)(buffer)->data + (buffer)->size) - 1 : NULL)
 
 /* qsort() must not be given the NULL of an empty buffer. */
 static inline void buffer_sort(struct buffer *buffer, size_t item_size,
