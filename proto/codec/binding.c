@@ -27,11 +27,6 @@ static void bind_all(void)
         [FIELD_TIME] = PROTOBUF_C_TYPE_SINT64,     [FIELD_TEXT] = PROTOBUF_C_TYPE_UINT32,
         [FIELD_HOLDERS] = PROTOBUF_C_TYPE_MESSAGE,
     };
-    static const uint8_t shortcuts[COUNT_OF(types)] = {
-        [FIELD_U32] = SHORTCUT_U32,   [FIELD_ENUM] = SHORTCUT_U32,
-        [FIELD_U64] = SHORTCUT_U64,   [FIELD_TEXT] = SHORTCUT_TEXT,
-        [FIELD_BOOL] = SHORTCUT_BOOL, [FIELD_HOLDERS] = SHORTCUT_HOLDER,
-    };
 
     for (uint32_t i = 1; i < KIND_COUNT; i++) {
         const struct kind *kind = &activity_kinds[i];
@@ -44,18 +39,20 @@ static void bind_all(void)
         bindings.by_number[member->id] = binding;
         if (WIRE_TAG(member->id, WIRE_BYTES) < 0x80)
             bindings.kind_by_tag[WIRE_TAG(member->id, WIRE_BYTES)] = (uint8_t)i;
+        for (size_t tag = 0; tag < COUNT_OF(binding->by_tag); tag++)
+            binding->by_tag[tag].type = NO_SHORTCUT;
         for (size_t f = 0; f < kind->field_count; f++) {
             const struct field *field = &kind->fields[f];
             const ProtobufCFieldDescriptor *target = find(member->descriptor, field->member);
             unsigned tag =
                 WIRE_TAG(target->id, field->type == FIELD_HOLDERS ? WIRE_BYTES : WIRE_VARINT);
+            uint8_t type = field->type == FIELD_ENUM ? FIELD_U32 : field->type;
 
             assert(target->type == types[field->type]);
             binding->numbers[f] = (uint8_t)target->id;
             binding->by_number[target->id] = field;
             if (tag < 0x80)
-                binding->by_tag[tag] =
-                    (struct shortcut){(uint16_t)field->offset, shortcuts[field->type]};
+                binding->by_tag[tag] = (struct shortcut){(uint16_t)field->offset, type};
             if (field->type == FIELD_TEXT)
                 field_set_text(&binding->blank, field, "");
         }

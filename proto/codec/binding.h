@@ -19,18 +19,12 @@ enum {
 };
 
 #define MAX_FIELD_NUMBER 63
+#define NO_SHORTCUT UINT8_MAX
 
-/* The decoder's fast path: where to store a field that has a one-byte tag and a common type. */
+/* The decoder's fast path: where to store a field that has a one-byte tag. */
 struct shortcut {
     uint16_t offset;
-    enum __attribute__((packed)) {
-        SHORTCUT_NONE,
-        SHORTCUT_U32,
-        SHORTCUT_U64,
-        SHORTCUT_TEXT,
-        SHORTCUT_BOOL,
-        SHORTCUT_HOLDER
-    } type;
+    uint8_t type; /* an enum field_type, with FIELD_U32 for an enum; or NO_SHORTCUT */
 };
 
 struct binding {

@@ -46,8 +46,8 @@ static void reset(struct chunk_builder *builder)
 {
     arena_release(&builder->arena);
     table_clear(&builder->interned);
-    builder->strings.size = builder->pending.size = builder->encoded.size = builder->string_bytes =
-        0;
+    builder->strings.size = builder->pending.size = builder->encoded.size = 0;
+    builder->string_bytes = 0;
     builder->out_of_memory = false;
 }
 
@@ -167,7 +167,6 @@ static bool append_chunk(const struct chunk_builder *builder, const Rankscope__V
                                           builder->encoded.size +
                                           2 * MAX_PAIR_BYTES * chunk_builder_count(builder));
     const uint8_t *rest = builder->encoded.data;
-    size_t size;
 
     if (!first)
         return false;
@@ -175,15 +174,14 @@ static bool append_chunk(const struct chunk_builder *builder, const Rankscope__V
     uint8_t *at = body + rankscope__v1__chunk__pack(head, body);
     BUFFER_EACH(const struct pending, record, &builder->pending) {
         uint8_t start[MAX_PAIR_BYTES];
+        uint64_t offset_ns = record->start_ns - (uint64_t)head->anchor->unix_ns;
+        size_t size = (size_t)(put_number(start, ACTIVITY_START, offset_ns) - start);
 
-        size = (size_t)(put_number(start, ACTIVITY_START,
-                                   record->start_ns - (uint64_t)head->anchor->unix_ns) -
-                        start);
         at = put_pair(at, CHUNK_ACTIVITIES, WIRE_BYTES, size + record->size);
         at = mempcpy(mempcpy(at, start, size), rest, record->size);
         rest += record->size;
     }
-    size = (size_t)(at - body);
+    size_t size = (size_t)(at - body);
     *first = TAG_CHUNK;
     at = memmove(varint_put(first + 1, size), body, size);
     out->size = before + (size_t)(at - first) + size;

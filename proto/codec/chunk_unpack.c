@@ -72,9 +72,7 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
 {
     const uint8_t *at = data, *end = at + size;
     size_t count = 0, string_count = 0, rest_size = 0;
-    struct record_place *places;
     struct wire_field field;
-    char **strings;
 
     for (const uint8_t *next; at < end; at = next) {
         next = get_part(at, end, &field);
@@ -89,11 +87,11 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
     }
     if (count > CHUNK_MAX_RECORDS)
         return -EBADMSG;
-    strings = arena_alloc(arena, string_count * sizeof(*strings) + count * sizeof(*places) + size +
-                                     PADDING_BYTES + rest_size);
+    size_t index_size = string_count * sizeof(char *) + count * sizeof(struct record_place);
+    char **strings = arena_alloc(arena, index_size + size + PADDING_BYTES + rest_size);
     if (!strings)
         return -EBADMSG;
-    places = (struct record_place *)(strings + string_count);
+    struct record_place *places = (struct record_place *)(strings + string_count);
     uint8_t *bytes = (uint8_t *)(places + count);
     uint8_t *rest = (uint8_t *)memset(mempcpy(bytes, data, size), 0, PADDING_BYTES) + PADDING_BYTES;
     *chunk = (struct chunk){.strings = strings,
@@ -204,13 +202,11 @@ static bool get_any_holder(const struct chunk *chunk, const uint8_t *at, const u
 static bool set_field(const struct chunk *chunk, const struct field *field, uint64_t value,
                       activity_t *activity)
 {
-    const char *text;
     int64_t time_ns;
 
     if (field->type == FIELD_TEXT) {
-        text = string_at(chunk, value);
-        field_set_text(activity, field, text);
-        return text;
+        field_set_text(activity, field, string_at(chunk, value));
+        return string_at(chunk, value) != NULL;
     }
     if (field->type == FIELD_TIME) {
         value = value >> 1 ^ -(value & 1); /* ZigZag */
@@ -324,21 +320,21 @@ bool chunk_record(const struct chunk *chunk, const struct record_head *head, act
         void *member = (char *)activity + shortcut.offset;
         uint64_t value, held[HOLDER_HELD + 1];
 
-        if (shortcut.type == SHORTCUT_U32) {
+        if (shortcut.type == FIELD_U32) {
             at = get_number(at + 1, end, &value);
             *(uint32_t *)member = (uint32_t)value;
-        } else if (shortcut.type == SHORTCUT_TEXT) {
+        } else if (shortcut.type == FIELD_TEXT) {
             at = get_number(at + 1, end, &value);
             *(const char **)member = string_at(chunk, value);
             if (!*(const char **)member)
                 return false;
-        } else if (shortcut.type == SHORTCUT_U64) {
+        } else if (shortcut.type == FIELD_U64) {
             at = get_number(at + 1, end, &value);
             *(uint64_t *)member = value;
-        } else if (shortcut.type == SHORTCUT_BOOL) {
+        } else if (shortcut.type == FIELD_BOOL) {
             at = get_number(at + 1, end, &value);
             *(bool *)member = value;
-        } else if (shortcut.type == SHORTCUT_HOLDER && at[1] < MIN(end - at - 1, 0x80) &&
+        } else if (shortcut.type == FIELD_HOLDERS && at[1] < MIN(end - at - 1, 0x80) &&
                    get_leading(at + 2, at + 2 + at[1], held) == at + 2 + at[1]) {
             at += 2 + at[1];
             if (!add_holder(chunk, held, activity, holders))
@@ -356,22 +352,21 @@ int chunk_each(const struct chunk *chunk, rankscope_activity_fn visit, void *con
     int64_t end_ns = chunk->start_ns;
     uint64_t unreadable = 0;
     struct record_head head;
-    activity_t activity;
+    activity_t record;
 
-    for (size_t i = 0; i < chunk_count(chunk); i++) {
-        if (!chunk_record_head(chunk, i, &head) ||
-            !chunk_record(chunk, &head, &activity, holders)) {
+    for (size_t i = 0; i < chunk->count; i++) {
+        if (!chunk_record_head(chunk, i, &head) || !chunk_record(chunk, &head, &record, holders)) {
             unreadable++;
             continue;
         }
-        end_ns = MAX(end_ns, activity.end_ns);
-        int result = visit(context, &chunk->trainer, &activity);
+        end_ns = MAX(end_ns, record.end_ns);
+        int result = visit(context, &chunk->trainer, &record);
         if (result)
             return result;
     }
     if (!unreadable)
         return 0;
-    activity = activity_gap("file", unreadable, chunk->start_ns, end_ns);
-    activity.unix_time = true;
-    return visit(context, &chunk->trainer, &activity);
+    record = activity_gap("file", unreadable, chunk->start_ns, end_ns);
+    record.unix_time = true;
+    return visit(context, &chunk->trainer, &record);
 }

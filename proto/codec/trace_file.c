@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define MAX_NOTE_BYTES (64 * KIB)
 #define SKIM_BYTES 256
