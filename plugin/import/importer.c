@@ -5,7 +5,6 @@
 #include "proto/util/text.h"
 
 #include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 
 extern const struct importer kineto_importer;

@@ -67,6 +67,13 @@ char *text_printable(char *out, size_t size, const char *text)
     return copy_text(out, size, text, true);
 }
 
+size_t byte_order_mark_size(const void *text, size_t size)
+{
+    size_t length = strlen(BYTE_ORDER_MARK);
+
+    return size >= length && !memcmp(text, BYTE_ORDER_MARK, length) ? length : 0;
+}
+
 bool text_to_number(const char *text, uint64_t max, uint64_t *value)
 {
     char *end;
@@ -89,19 +96,15 @@ static bool parse_quantity(const char *text, const struct unit *units, size_t co
     unsigned __int128 digits = 0, divisor = 1;
     size_t length = strspn(text, "0123456789.");
     const char *unit = text + length + (text[length] == ' ');
-    bool fraction = false;
+    const char *point = memchr(text, '.', length);
 
     if (!length || length > 19 || !isdigit((unsigned char)text[length - 1]))
         return false;
-    for (size_t i = 0; i < length; i++) {
-        if (text[i] != '.') {
-            digits = digits * 10 + (unsigned)(text[i] - '0');
-            divisor *= fraction ? 10 : 1;
-        } else if (fraction) {
-            return false;
-        } else {
-            fraction = true;
-        }
+    if (point != memrchr(text, '.', length))
+        return false;
+    for (const char *at = text; at < text + length; at++) {
+        digits = at == point ? digits : digits * 10 + (unsigned)(*at - '0');
+        divisor *= point && at > point ? 10 : 1;
     }
     for (size_t i = 0; i < count; i++) {
         if (!strcasecmp(unit, units[i].name) || (!digits && !*unit)) {

@@ -13,6 +13,8 @@
 char *text_repair(char *out, size_t size, const char *text);
 /* The same for a terminal: control characters and stray bytes become \xNN. */
 char *text_printable(char *out, size_t size, const char *text);
+/* 0 if the text does not begin with one. */
+size_t byte_order_mark_size(const void *text, size_t size);
 
 /* Whether the whole text is such a quantity; if so, its value. */
 bool text_to_number(const char *text, uint64_t max, uint64_t *value);

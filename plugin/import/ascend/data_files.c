@@ -8,9 +8,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define SLICE ".slice_"
 #define DATA "/data"
@@ -47,7 +45,7 @@ static const struct {
 /* Whether this is a data file that we decode. If so, fills in what its name says. */
 static bool classify(const char *name, struct capture_file *file)
 {
-    const char *slice = strstr(name, SLICE), *number;
+    const char *slice = strstr(name, SLICE);
     uint64_t device_id = RANKSCOPE_HOST_CLOCK;
     char stem[NAME_MAX + 1];
     size_t row = 0;
@@ -65,7 +63,7 @@ static bool classify(const char *name, struct capture_file *file)
     file->stem_length = strlen(stem);
     if (file->channel == RANKSCOPE_CHANNEL_COMPACT && !fnmatch("unaging.*", stem, 0))
         file->channel = RANKSCOPE_CHANNEL_COMPACT_UNAGING;
-    number = strrchr(stem, '.');
+    const char *number = strrchr(stem, '.');
     if (file->channel < RANKSCOPE_CHANNEL_API &&
         (!number || !text_to_number(number + 1, RANKSCOPE_MAX_DEVICES - 1, &device_id)))
         device_id = UINT32_MAX;
@@ -98,15 +96,9 @@ static int add_file(const struct capture_context *context, struct capture *captu
     return fail_memory(context->error);
 }
 
-enum level {
-    LEVEL_CAPTURE,
-    LEVEL_HOST_OR_DEVICE,
-    LEVEL_DATA
-};
-
 /* NOLINTNEXTLINE(misc-no-recursion): there are three levels */
-static int add_folder(const struct capture_context *context, struct capture *capture,
-                      const char *folder, enum level level)
+int capture_add_files(const struct capture_context *context, struct capture *capture,
+                      const char *folder, enum folder_level level)
 {
     DIR *entries = opendir(folder);
     int result = 0;
@@ -123,21 +115,15 @@ static int add_folder(const struct capture_context *context, struct capture *cap
         if (snprintf(path, sizeof(path), "%s/%s", folder, name) >= (int)sizeof(path))
             continue;
         if (level < LEVEL_DATA && !strcmp(name, "data"))
-            result = add_folder(context, capture, path, LEVEL_DATA);
+            result = capture_add_files(context, capture, path, LEVEL_DATA);
         else if (level < LEVEL_HOST_OR_DEVICE &&
                  (!strcmp(name, "host") || !fnmatch("device_*", name, 0)))
-            result = add_folder(context, capture, path, LEVEL_HOST_OR_DEVICE);
+            result = capture_add_files(context, capture, path, LEVEL_HOST_OR_DEVICE);
         else if (*name != '.')
             result = add_file(context, capture, path, name);
     }
     closedir(entries);
     return result;
-}
-
-int capture_add_files(const struct capture_context *context, struct capture *capture,
-                      const char *folder)
-{
-    return add_folder(context, capture, folder, LEVEL_CAPTURE);
 }
 
 static int by_stream_and_slice(const void *left, const void *right)
@@ -168,17 +154,9 @@ static bool has_v6_log(const struct capture *capture)
     return false;
 }
 
-static uint32_t v6_channel(uint32_t channel)
-{
-    if (channel == RANKSCOPE_CHANNEL_STARS)
-        return RANKSCOPE_CHANNEL_STARS_V6;
-    return channel == RANKSCOPE_CHANNEL_TS_TRACK ? RANKSCOPE_CHANNEL_TS_TRACK_V6 : channel;
-}
-
 /* PyTorch's and MindSpore's profilers put profiler_info_RANK.json beside the capture. */
 static bool find_framework_rank(const char *folder, uint64_t *rank)
 {
-    static const char prefix[] = "profiler_info_";
     unsigned count = 0, seen = 0;
     DIR *entries = opendir(folder);
 
@@ -191,7 +169,7 @@ static bool find_framework_rank(const char *folder, uint64_t *rank)
             break;
         if (fnmatch("profiler_info_*.json", entry->d_name, 0))
             continue;
-        snprintf(digits, sizeof(digits), "%s", entry->d_name + strlen(prefix));
+        snprintf(digits, sizeof(digits), "%s", entry->d_name + strlen("profiler_info_"));
         *strrchr(digits, '.') = '\0';
         count += text_to_number(digits, INT32_MAX, rank);
     }
@@ -216,12 +194,10 @@ static bool find_rank(const struct capture *capture, json_object *info, uint64_t
 
 void capture_describe(struct capture *capture)
 {
-    json_object *info;
     uint64_t number;
 
-    qsort(capture->files.data, BUFFER_COUNT(&capture->files, struct capture_file),
-          sizeof(struct capture_file), by_stream_and_slice);
-    info = capture_json(capture, capture->files.data, "info.json");
+    buffer_sort(&capture->files, sizeof(struct capture_file), by_stream_and_slice);
+    json_object *info = capture_json(capture, capture->files.data, "info.json");
     json_object *start = capture_json(capture, capture->files.data, "start_info");
     capture_json_number(start, "/collectionTimeBegin", INT64_MAX, &capture->start_us);
     text_repair(capture->host, sizeof(capture->host), capture_json_text(info, "/hostname"));
@@ -236,8 +212,10 @@ void capture_describe(struct capture *capture)
     bool is_v6 = capture->chip < 0 ? has_v6_log(capture) : capture->chip >= FIRST_V6_CHIP;
     capture->device_id = RANKSCOPE_HOST_CLOCK;
     BUFFER_EACH(struct capture_file, file, &capture->files) {
-        if (is_v6)
-            file->channel = v6_channel(file->channel);
+        if (is_v6 && file->channel == RANKSCOPE_CHANNEL_STARS)
+            file->channel = RANKSCOPE_CHANNEL_STARS_V6;
+        if (is_v6 && file->channel == RANKSCOPE_CHANNEL_TS_TRACK)
+            file->channel = RANKSCOPE_CHANNEL_TS_TRACK_V6;
         const struct format *format = format_of_channel(file->channel);
         file->record_bytes = format ? (uint32_t)format->usual_size : 0;
         capture->device_id = MIN(capture->device_id, file->device_id);

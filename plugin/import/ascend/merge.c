@@ -1,5 +1,5 @@
 /* Sends one capture's clocks, and then its data files merged by time. */
-#include "plugin/import/ascend/slice_stream.h"
+#include "plugin/import/ascend/private.h"
 
 /* A call is reported when it returns, which may be after its task has ended. */
 #define HOST_LEAD_NS (250 * MS_NS)
@@ -91,19 +91,6 @@ static void note_missing_anchor(struct merge *merge, struct rankscope_clock *clo
                      owner.text, (double)clock->frequency_hz / 1e6, cause);
 }
 
-static int send_clocks(struct merge *merge, const struct capture_sink *sink)
-{
-    int result = 0;
-
-    for (size_t id = 0; !result && id < COUNT_OF(merge->clocks); id++) {
-        if (*merge->clock_errors[id].text)
-            note_missing_anchor(merge, &merge->clocks[id]);
-        if (merge->clocks[id].size)
-            result = sink->clock(sink->context, &merge->clocks[id]);
-    }
-    return result;
-}
-
 static void note_missing_files(const struct capture_context *context, const struct capture *capture)
 {
     bool has_device = false, has_tasks = capture->chip == 0, has_tracks = false;
@@ -179,8 +166,12 @@ int capture_read(struct capture_set *set, const struct capture *capture,
     struct merge merge = {.context = {set, sink, error, capture->name}, .capture = capture};
     int result = open_streams(&merge);
 
-    if (!result)
-        result = send_clocks(&merge, sink);
+    for (size_t id = 0; !result && id < COUNT_OF(merge.clocks); id++) {
+        if (*merge.clock_errors[id].text)
+            note_missing_anchor(&merge, &merge.clocks[id]);
+        if (merge.clocks[id].size)
+            result = sink->clock(sink->context, &merge.clocks[id]);
+    }
     if (!result) {
         note_missing_files(&merge.context, capture);
         result = merge_streams(&merge);

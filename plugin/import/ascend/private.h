@@ -41,9 +41,15 @@ static inline const char *base_name(const char *path)
 /* Passes the sink a message for the user, prefixed with the capture's name. */
 void capture_note(const struct capture_context *context, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* Adds the data files in a folder and in its host, device and data folders. */
+enum folder_level {
+    LEVEL_CAPTURE,
+    LEVEL_HOST_OR_DEVICE,
+    LEVEL_DATA
+};
+
+/* Adds the data files in a folder and in its subfolders of lower levels. Start at the first. */
 int capture_add_files(const struct capture_context *context, struct capture *capture,
-                      const char *folder);
+                      const char *folder, enum folder_level level);
 /* Sorts the files, reads who made the capture and when, and fits the channels to its chip. */
 void capture_describe(struct capture *capture);
 void capture_free(struct capture *capture);
@@ -61,9 +67,40 @@ json_object *capture_json(const struct capture *capture, const struct capture_fi
 /* Versions differ in which numbers they quote, so every value is read as text. "" if missing. */
 const char *capture_json_text(json_object *object, const char *pointer);
 bool capture_json_number(json_object *object, const char *pointer, uint64_t max, uint64_t *value);
-/* 0 if the text does not begin with one. */
-size_t byte_order_mark_size(const void *text, size_t size);
 
 /* Reads the clock for a data file. If that fails, the clock is still usable but counts from 0. */
 int capture_clock_read(const struct capture *capture, const struct capture_file *file,
                        struct rankscope_clock *clock, error_text *error);
+
+#define STREAM_BYTES (32 * KIB)
+
+/* Reads the slices of one data file as a stream, in pieces that each cover a short time. */
+struct slice_stream {
+    const struct capture_context *context;
+    const struct capture_file *first, *end;
+    const struct rankscope_clock *clock;
+
+    bool has_ended;
+    /* The piece that is to be sent next. */
+    size_t at, piece_size;
+    int64_t start_ns;
+    uint64_t first_ticks;
+
+    const struct capture_file *next; /* the first that has not been opened */
+    int fd;                          /* of the one before it, or -1 */
+    uint64_t offset;                 /* in the open file */
+    uint64_t missing_records;        /* after the bytes that are held */
+    uint64_t unreported_bytes;       /* read, and not yet counted as progress */
+    size_t piece_records, size;
+    uint8_t bytes[STREAM_BYTES];
+};
+
+/* Reads the first piece of the slices in [first, end). All the arguments are borrowed. */
+void slice_stream_open(struct slice_stream *stream, const struct capture_context *context,
+                       const struct capture_file *first, const struct capture_file *end,
+                       const struct rankscope_clock *clock);
+/* Recomputes `start_ns`, after the stream's clock has changed. */
+void slice_stream_retime(struct slice_stream *stream);
+/* Sends the piece, and whatever end or loss follows it, and advances. */
+int slice_stream_send(struct slice_stream *stream);
+void slice_stream_close(struct slice_stream *stream);

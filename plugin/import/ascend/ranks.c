@@ -1,9 +1,6 @@
 /* Assigns a rank and an attempt to each capture, so that they form one job. */
 #include "plugin/import/ascend/private.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
 static int by_host(const void *left, const void *right)
 {
     return strverscmp(((const struct capture *)left)->host, ((const struct capture *)right)->host);
@@ -13,17 +10,15 @@ static int by_start(const void *left, const void *right)
 {
     const struct capture *a = left, *b = right;
 
-    return a->start_us != b->start_us ? ORDER(a->start_us, b->start_us) : strcmp(a->path, b->path);
+    return ORDER_BY(ORDER(a->start_us, b->start_us), strcmp(a->path, b->path));
 }
 
 static int by_trainer(const void *left, const void *right)
 {
-    const struct identity *a = &((const struct capture *)left)->identity,
-                          *b = &((const struct capture *)right)->identity;
+    const struct capture *a = left, *b = right;
 
-    if (a->attempt != b->attempt)
-        return ORDER(a->attempt, b->attempt);
-    return a->rank != b->rank ? ORDER(a->rank, b->rank) : by_start(left, right);
+    return ORDER_BY(ORDER(a->identity.attempt, b->identity.attempt),
+                    ORDER(a->identity.rank, b->identity.rank), by_start(a, b));
 }
 
 static uint32_t device_of(const struct capture *capture)
@@ -125,7 +120,7 @@ static void set_identities(struct capture *captures, size_t count,
 void capture_set_assign_ranks(const struct capture_context *context)
 {
     struct capture *captures = context->set->captures.data;
-    size_t count = BUFFER_COUNT(&context->set->captures, struct capture), guessed;
+    size_t count = BUFFER_COUNT(&context->set->captures, struct capture);
     struct identity environment;
 
     identity_resolve(&environment, NULL);
@@ -135,7 +130,7 @@ void capture_set_assign_ranks(const struct capture_context *context)
         gethostname(captures->host, HOST_NAME_MAX);
         return;
     }
-    guessed = guess_ranks(captures, count);
+    size_t guessed = guess_ranks(captures, count);
     if (guessed)
         capture_note(context,
                      "%zu of the %zu captures state no rank, so theirs follow from their hosts and "

@@ -5,9 +5,7 @@
 #include <dirent.h>
 #include <fnmatch.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define MAX_DEPTH 8
 #define MAX_FOLDERS 100000
@@ -22,11 +20,6 @@ struct search {
 static bool is_host_or_device(const char *name)
 {
     return !strcmp(name, "host") || !fnmatch("device_[0-9]*", name, 0);
-}
-
-static void strip_last_name(char *path)
-{
-    *strrchr(path, '/') = '\0';
 }
 
 static size_t capture_count(const struct search *search)
@@ -56,12 +49,10 @@ static int add_capture(struct search *search, struct capture *capture, const cha
 static int mark_visited(struct search *search, const char *path)
 {
     struct stat status;
-    uint64_t key[2];
 
     if (stat(path, &status) || !S_ISDIR(status.st_mode))
         return 0;
-    key[0] = status.st_dev;
-    key[1] = status.st_ino;
+    const uint64_t key[] = {status.st_dev, status.st_ino};
     if (table_find(&search->visited, key, sizeof(key)))
         return 0;
     if (table_count(&search->visited) >= MAX_FOLDERS)
@@ -106,13 +97,13 @@ static int search_folder(struct search *search, const char *path, int depth)
     struct capture capture = {.name = ""};
     size_t before = capture_count(search);
     int result = mark_visited(search, path);
-    bool has_prof_name = !fnmatch("PROF_*", base_name(path), 0), is_capture;
+    bool has_prof_name = !fnmatch("PROF_*", base_name(path), 0);
 
     if (result <= 0)
         return result;
-    result = capture_add_files(&search->context, &capture, path);
+    result = capture_add_files(&search->context, &capture, path, LEVEL_CAPTURE);
     result = add_capture(search, &capture, path, result);
-    is_capture = capture_count(search) > before;
+    bool is_capture = capture_count(search) > before;
     /* A stray data file must not hide the captures beside it. */
     if (!result && !(is_capture && has_prof_name) && depth < MAX_DEPTH)
         result = search_below(search, path, depth, is_capture);
@@ -129,14 +120,14 @@ static int search_subfolder(struct search *search, const char *path)
 
     snprintf(folder, sizeof(folder), "%s", path);
     if (!strcmp(base_name(folder), "data"))
-        strip_last_name(folder);
+        *strrchr(folder, '/') = '\0';
     if (!*folder || !is_host_or_device(base_name(folder)))
         return 0;
-    int result = capture_add_files(&search->context, &capture, folder);
+    int result = capture_add_files(&search->context, &capture, folder, LEVEL_CAPTURE);
     snprintf(host, sizeof(host), "%.*shost", (int)(base_name(folder) - folder), folder);
     if (!result && capture.files.size && strcmp(host, folder) != 0 && !access(host, F_OK))
-        result = capture_add_files(&search->context, &capture, host);
-    strip_last_name(folder);
+        result = capture_add_files(&search->context, &capture, host, LEVEL_CAPTURE);
+    *strrchr(folder, '/') = '\0';
     return add_capture(search, &capture, *folder ? folder : "/", result);
 }
 

@@ -1,14 +1,14 @@
-#include "plugin/import/ascend/slice_stream.h"
-
+/* Reads the slices of one data file as a stream, and notes what is missing from them. */
 #include "decoders/ascend/clock.h"
 #include "decoders/ascend/decoder.h"
 #include "decoders/ascend/formats.h"
+#include "plugin/import/ascend/private.h"
+#include "proto/util/text.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define MAX_PIECE_NS (20 * MS_NS)
 #define MAX_PIECE_BYTES (STREAM_BYTES / 2)
@@ -17,30 +17,24 @@
 /* Of one loss: the count in its Gap is a lower bound. */
 #define MAX_MISSING_RECORDS 65536
 
-static const struct capture_file *current(const struct slice_stream *stream)
-{
-    return stream->first + stream->opened - 1;
-}
-
 void slice_stream_close(struct slice_stream *stream)
 {
-    if (stream->is_open)
-        close(stream->fd);
-    stream->is_open = false;
+    close_if_open(stream->fd);
+    stream->fd = -1;
 }
 
 static void skip_unreadable(struct slice_stream *stream, const char *cause)
 {
     capture_note(stream->context, "cannot read %s, so its records are lost: %s",
-                 base_name(current(stream)->path), cause);
+                 base_name(stream->next[-1].path), cause);
     stream->missing_records++;
     slice_stream_close(stream);
 }
 
 static void open_next(struct slice_stream *stream)
 {
-    uint64_t expected = stream->opened ? current(stream)->slice + 1 : 0;
-    const struct capture_file *file = stream->first + stream->opened++;
+    const struct capture_file *file = stream->next++;
+    uint64_t expected = file == stream->first ? 0 : file[-1].slice + 1;
     struct stat status;
 
     if (file->slice > expected) {
@@ -51,8 +45,7 @@ static void open_next(struct slice_stream *stream)
     }
     stream->offset = 0;
     stream->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    stream->is_open = stream->fd >= 0;
-    if (!stream->is_open || fstat(stream->fd, &status))
+    if (stream->fd < 0 || fstat(stream->fd, &status))
         skip_unreadable(stream, strerror(errno));
     else if (!S_ISREG(status.st_mode))
         skip_unreadable(stream, "it is not a regular file");
@@ -84,9 +77,8 @@ static bool counter_shows_loss(const struct slice_stream *stream)
 }
 
 /* If the last slice is missing, only its .done file shows that it existed. */
-static void note_lost_last_slice(struct slice_stream *stream)
+static void note_lost_last_slice(struct slice_stream *stream, const struct capture_file *file)
 {
-    const struct capture_file *file = current(stream);
     char path[PATH_MAX + 32];
     uint64_t written;
 
@@ -102,7 +94,7 @@ static void note_lost_last_slice(struct slice_stream *stream)
 /* The .done file says how long the slice was. A partial record is left for the decoder to count. */
 static void end_file(struct slice_stream *stream)
 {
-    const struct capture_file *file = current(stream);
+    const struct capture_file *file = stream->next - 1;
     bool is_last = file + 1 == stream->end;
     uint64_t written, next;
 
@@ -122,13 +114,13 @@ static void end_file(struct slice_stream *stream)
                 file->record_bytes ? (written - stream->offset) / file->record_bytes : 1;
     }
     if (is_last)
-        note_lost_last_slice(stream);
+        note_lost_last_slice(stream, file);
     slice_stream_close(stream);
 }
 
 static bool has_more_files(const struct slice_stream *stream)
 {
-    return stream->is_open || stream->first + stream->opened < stream->end;
+    return stream->fd >= 0 || stream->next < stream->end;
 }
 
 /* Whether the bytes that are held are the last before the end or a loss. */
@@ -144,16 +136,16 @@ static void fill(struct slice_stream *stream)
     stream->at = 0;
     while (stream->size < STREAM_BYTES && !is_at_break(stream)) {
         uint8_t *to = stream->bytes + stream->size;
-        size_t mark = 0;
 
-        if (!stream->is_open) {
+        if (stream->fd < 0) {
             open_next(stream);
             continue;
         }
         ssize_t count = read(stream->fd, to, STREAM_BYTES - stream->size);
         if (count > 0) {
-            if (!stream->first->record_bytes && !stream->offset)
-                mark = byte_order_mark_size(to, (size_t)count);
+            bool starts_text = !stream->first->record_bytes && !stream->offset;
+            size_t mark = starts_text ? byte_order_mark_size(to, (size_t)count) : 0;
+
             if (mark)
                 memmove(to, to + mark, (size_t)count - mark);
             stream->size += (size_t)count - mark;
@@ -193,12 +185,10 @@ void slice_stream_retime(struct slice_stream *stream)
 static int64_t time_piece(struct slice_stream *stream, size_t size)
 {
     const struct capture_file *file = stream->first;
-    size_t held = stream->size - stream->at;
     uint64_t first, last;
 
-    if (!decoder_peek_ticks(file->channel, stream->bytes + stream->at,
-                            MIN(held, size + (size_t)RECORDS_AHEAD * file->record_bytes), &first,
-                            &last))
+    size = MIN(stream->size - stream->at, size + (size_t)RECORDS_AHEAD * file->record_bytes);
+    if (!decoder_peek_ticks(file->channel, stream->bytes + stream->at, size, &first, &last))
         return 0;
     stream->first_ticks = first;
     slice_stream_retime(stream);
@@ -207,7 +197,7 @@ static int64_t time_piece(struct slice_stream *stream, size_t size)
 
 static void next_piece(struct slice_stream *stream)
 {
-    size_t record_bytes = stream->first->record_bytes, count;
+    size_t record_bytes = stream->first->record_bytes;
 
     stream->at += stream->piece_size;
     if (stream->size - stream->at < MAX_PIECE_BYTES + (RECORDS_AHEAD + 1) * record_bytes)
@@ -216,7 +206,7 @@ static void next_piece(struct slice_stream *stream)
     if (!record_bytes)
         return;
     /* Try twice the last piece's records, and halve that until they cover little enough time. */
-    count = MIN(MAX(2 * stream->piece_records, 1), MAX_PIECE_BYTES / record_bytes);
+    size_t count = MIN(MAX(2 * stream->piece_records, 1), MAX_PIECE_BYTES / record_bytes);
     while (time_piece(stream, count * record_bytes) > MAX_PIECE_NS && count > 1)
         count /= 2;
     stream->piece_records = count;
@@ -232,7 +222,8 @@ void slice_stream_open(struct slice_stream *stream, const struct capture_context
 {
     memset(stream, 0, offsetof(struct slice_stream, bytes));
     stream->context = context;
-    stream->first = first;
+    stream->first = stream->next = first;
+    stream->fd = -1;
     stream->end = end;
     stream->clock = clock;
     next_piece(stream);
@@ -269,10 +260,10 @@ int slice_stream_send(struct slice_stream *stream)
 {
     const struct capture_sink *sink = stream->context->sink;
     struct capture_set *set = stream->context->set;
-    int result =
-        stream->piece_size ? send_bytes(stream, stream->bytes + stream->at, stream->piece_size) : 0;
+    size_t size = stream->piece_size;
+    int result = size ? send_bytes(stream, stream->bytes + stream->at, size) : 0;
 
-    if (!result && stream->at + stream->piece_size == stream->size && is_at_break(stream)) {
+    if (!result && stream->at + size == stream->size && is_at_break(stream)) {
         bool is_loss = stream->missing_records;
 
         result = send_bytes(stream, stream->bytes, 0);

@@ -5,7 +5,6 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #define MAX_TEXT_BYTES MIB
 
@@ -20,13 +19,6 @@ void capture_note(const struct capture_context *context, const char *format, ...
     vsnprintf(text + length, PATH_MAX, format, arguments);
     va_end(arguments);
     context->sink->note(context->sink->context, text);
-}
-
-size_t byte_order_mark_size(const void *text, size_t size)
-{
-    size_t length = strlen(BYTE_ORDER_MARK);
-
-    return size >= length && !memcmp(text, BYTE_ORDER_MARK, length) ? length : 0;
 }
 
 /* "" if the file cannot be read. Free the buffer. */

@@ -45,9 +45,8 @@ static bool read_member(struct scan *scan, struct scan key, const struct member 
     for (; member->name; member++)
         if (member->length == (size_t)(key.end - key.at) &&
             !memcmp(member->name, key.at, member->length))
-            break;
-    return scan_value(scan,
-                      member->name ? (struct scan *)((char *)text + member->offset) : &unused);
+            return scan_value(scan, (struct scan *)((char *)text + member->offset));
+    return scan_value(scan, &unused);
 }
 
 static bool read_args(struct scan *scan, struct event_text *text)
@@ -148,8 +147,8 @@ static void make_collective(const struct event_text *text, struct event_storage 
 {
     record->kind = RANKSCOPE_COMMUNICATION;
     record->count = scan_unsigned(text->count, product_of(first_of(text->input_sizes)));
-    record->data_type = data_type_of(
-        text->data_type.at ? text->data_type : first_of(text->input_types), storage->texts[2]);
+    struct scan type = text->data_type.at ? text->data_type : first_of(text->input_types);
+    record->data_type = data_type_of(type, storage->texts[2]);
     record->comm_name = scan_text(text->group, storage->texts[3], MAX_NAME_BYTES);
     /* Only Kineto's own numbers will do: the window opens at another collective on each rank. */
     record->seq = scan_unsigned(text->seq, 0);

@@ -5,9 +5,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 #include <zlib.h>
 
 /* The buffer is kept this full, so an event or a member up to this size is never split. */
@@ -269,17 +267,16 @@ static int read_end(struct reader *reader)
 static int read_members(struct reader *reader)
 {
     struct scan *scan = &reader->scan, key, value;
-    int result = fill_buffer(reader), more;
+    int result = fill_buffer(reader);
 
-    if (scan->end - scan->at >= 3 && !memcmp(scan->at, BYTE_ORDER_MARK, 3))
-        scan->at += 3;
+    scan->at += byte_order_mark_size(scan->at, (size_t)(scan->end - scan->at));
     if (result || !scan_take(scan, '{'))
         return result;
     while (!result && !reader->info->stop_reason) {
         result = fill_buffer(reader);
         if (result)
             return result;
-        more = scan_key(scan, &key);
+        int more = scan_key(scan, &key);
         if (!more)
             return read_end(reader);
         if (offset_of(reader) - reader->event_bytes > MAX_OTHER_BYTES)
@@ -320,7 +317,6 @@ int kineto_read(const struct import *import, struct sorter *sorter, struct file_
                 error_text *error)
 {
     struct reader *reader = calloc(1, sizeof(*reader) + BUFFER_BYTES);
-    int result;
 
     *info = (struct file_info){.first_ns = MAX_TIME_NS};
     if (!reader)
@@ -331,15 +327,12 @@ int kineto_read(const struct import *import, struct sorter *sorter, struct file_
     reader->error = error;
     reader->scan = (struct scan){reader->buffer, reader->buffer};
     reader->file = gzopen(import->path, "rbe");
-    if (reader->file) {
-        result = read_members(reader);
-        if (!result)
-            result = check_is_kineto(reader);
-        info->first_ns = MIN(info->first_ns, info->last_ns);
-        gzclose(reader->file);
-    } else {
-        result = fail_errno(error, "cannot open %s", import->path);
-    }
+    int result =
+        reader->file ? read_members(reader) : fail_errno(error, "cannot open %s", import->path);
+    if (!result)
+        result = check_is_kineto(reader);
+    info->first_ns = MIN(info->first_ns, info->last_ns);
+    gzclose(reader->file); /* accepts NULL */
     free(reader);
     return result;
 }

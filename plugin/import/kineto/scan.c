@@ -1,4 +1,3 @@
-/* A JSON scanner that tolerates what Kineto writes. */
 #include "plugin/import/kineto/scan.h"
 
 #include <stdlib.h>
@@ -51,10 +50,9 @@ static bool scan_nested(struct scan *scan)
             return false;
         if (byte == ':' && closers[depth - 1] != '}')
             return false;
-        if (byte == '}' || byte == ']') {
-            if (closers[--depth] != byte)
-                return false;
-        }
+        bool closes = byte == '}' || byte == ']';
+        if (closes && closers[--depth] != byte)
+            return false;
         scan->at++;
     } while (depth);
     return true;

@@ -4,8 +4,6 @@
 #include "proto/util/heap.h"
 #include "proto/util/temp_streams.h"
 
-#include <stdlib.h>
-
 #define RUN_BYTES BOUND(8 * MIB, KIB / 2)
 
 /* The record's fields follow it: eight bytes for a number, and text with its NUL. */
@@ -39,11 +37,8 @@ struct sorter {
 
 static int header_order(const struct header *a, const struct header *b)
 {
-    if (a->process != b->process)
-        return a->process < b->process ? -1 : 1;
-    if (a->start_ns != b->start_ns)
-        return a->start_ns < b->start_ns ? -1 : 1;
-    return ORDER(b->end_ns, a->end_ns);
+    return ORDER_BY(ORDER(a->process, b->process), ORDER(a->start_ns, b->start_ns),
+                    ORDER(b->end_ns, a->end_ns));
 }
 
 static int key_order(const void *left, const void *right)
@@ -98,8 +93,7 @@ static int write_run(struct sorter *sorter, error_text *error)
     FILE *out = temp_stream_writer(&sorter->temp_streams, &run->stream);
     if (!out)
         return fail_memory(error);
-    qsort(sorter->keys.data, BUFFER_COUNT(&sorter->keys, struct key), sizeof(struct key),
-          key_order);
+    buffer_sort(&sorter->keys, sizeof(struct key), key_order);
     BUFFER_EACH(const struct key, key, &sorter->keys) {
         fwrite_unlocked(&key->header, sizeof(key->header), 1, out);
         fwrite_unlocked((char *)sorter->bytes.data + key->offset, key->header.size, 1, out);
