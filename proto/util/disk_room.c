@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 #define MAX_RESERVE_BYTES (UINT64_C(100) << 30)
 #ifndef SYS_quotactl_fd

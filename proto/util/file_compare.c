@@ -1,4 +1,3 @@
-/* Compares files, by identity or by content. */
 #include "proto/util/file_compare.h"
 
 #include <string.h>

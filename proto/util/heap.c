@@ -3,11 +3,10 @@
 bool heap_push(struct heap *heap, void *item)
 {
     size_t at = BUFFER_COUNT(&heap->items, void *);
-    void **items;
 
     if (!buffer_grow(&heap->items, sizeof(item)))
         return false;
-    items = heap->items.data;
+    void **items = heap->items.data;
     for (; at && heap->is_before(item, items[(at - 1) / 2]); at = (at - 1) / 2)
         items[at] = items[(at - 1) / 2];
     items[at] = item;

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #define SEPARATORS ", \t\r\n"
-#define DIGITS "0123456789"
 #define MAX_DIGITS 9
 /* Duplicates take time too, so they have a limit of their own. */
 #define MAX_EXPANDED (16 * MAX_HOSTS)
@@ -55,7 +54,7 @@ static int add_host(struct host_parser *parser, size_t length)
 /* Returns its number of digits, or 0. */
 static int read_number(const char **at, unsigned *value)
 {
-    size_t digits = strspn(*at, DIGITS);
+    size_t digits = strspn(*at, "0123456789");
 
     if (digits > MAX_DIGITS)
         return 0;
@@ -81,10 +80,10 @@ static int expand(struct host_parser *parser, const char *at, size_t length)
     if (!rest)
         return fail_item(parser, "has a [ without a ]");
     while (at++ != rest) {
-        unsigned first = 0, last;
+        unsigned first = 0;
         int width = read_number(&at, &first);
+        unsigned last = first;
 
-        last = first;
         if (width && *at == '-') {
             at++;
             width = read_number(&at, &last) ? width : 0;
@@ -189,23 +188,16 @@ static struct split split_name(const char *name, int skipped)
 
 static int compare_groups(const struct split *a, const struct split *b)
 {
-    int order = strncmp(a->name, b->name, (size_t)MIN(a->prefix, b->prefix));
-
-    if (!order)
-        order = a->prefix - b->prefix;
-    if (!order)
-        order = !b->digits - !a->digits;
-    return order ? order : strcmp(a->suffix, b->suffix);
+    return ORDER_BY(strncmp(a->name, b->name, (size_t)MIN(a->prefix, b->prefix)),
+                    ORDER(a->prefix, b->prefix), ORDER(!b->digits, !a->digits),
+                    strcmp(a->suffix, b->suffix));
 }
 
 static int compare_splits(const void *left, const void *right)
 {
     const struct split *a = left, *b = right;
-    int order = compare_groups(a, b);
 
-    if (!order)
-        order = a->digits - b->digits;
-    return order ? order : (int)a->number - (int)b->number;
+    return ORDER_BY(compare_groups(a, b), ORDER(a->digits, b->digits), ORDER(a->number, b->number));
 }
 
 /* The end of the range that begins at `first`. */
@@ -245,12 +237,12 @@ static size_t write_list(char *out, size_t size, const struct split *splits, siz
         used = whole - (continues ? 1 + strlen(first->suffix) : 0);
         inside = continues;
     }
-    if (first < end && inside)
+    size_t left = (size_t)(end - first);
+    if (left && inside)
         snprintf(out + used, size - used, "]%s", first->suffix);
-    if (first < end)
-        snprintf(out + whole, size - whole, whole ? " and %zu more" : "%zu host(s)",
-                 (size_t)(end - first));
-    return (size_t)(end - first);
+    if (left)
+        snprintf(out + whole, size - whole, whole ? " and %zu more" : "%zu host(s)", left);
+    return left;
 }
 
 static size_t fold_at(char *out, size_t size, const char *const *names, size_t count,

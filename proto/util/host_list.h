@@ -1,7 +1,6 @@
 /* Parses and writes Slurm's host lists, such as "node[01-04,7],gpu[1-2]-ib[0-1]". */
 #pragma once
 
-#include "proto/util/base.h"
 #include "proto/util/table.h"
 
 #define MAX_HOSTS 65536

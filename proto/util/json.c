@@ -1,4 +1,3 @@
-/* Writes JSON values to a stream. */
 #include "proto/util/json.h"
 
 #include <json-c/json.h>

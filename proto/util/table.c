@@ -5,20 +5,10 @@
 
 uint64_t table_seed[2] = {0x243f6a8885a308d3, 0x13198a2e03707345};
 
-__attribute__((constructor)) static void choose_secret(void)
+__attribute__((constructor)) static void choose_seed(void)
 {
     if (getrandom(table_seed, sizeof(table_seed), GRND_NONBLOCK) < 0)
         table_seed[0] ^= (uintptr_t)table_seed;
-}
-
-/* Keeps the load factor under 1/2. uthash would allow chains of ten, at a cache miss per link. */
-static void keep_sparse(UT_hash_table *buckets)
-{
-    int out_of_memory = 0;
-
-    if (buckets->num_items > buckets->num_buckets / 2 && buckets->num_buckets < 1U << 30)
-        HASH_EXPAND_BUCKETS(hh, buckets, out_of_memory);
-    (void)out_of_memory; /* the chains are then just longer */
 }
 
 void *table_find_any(const struct table *table, const void *key, size_t key_size)
@@ -41,7 +31,13 @@ void *table_add(struct table *table, const void *key, size_t key_size, size_t si
         free(entry);
         return NULL;
     }
-    keep_sparse(entry->hh.tbl);
+
+    /* A load factor under 1/2. uthash would allow chains of ten, at a cache miss per link. */
+    UT_hash_table *buckets = entry->hh.tbl;
+    int out_of_memory = 0;
+    if (buckets->num_items > buckets->num_buckets / 2 && buckets->num_buckets < 1U << 30)
+        HASH_EXPAND_BUCKETS(hh, buckets, out_of_memory);
+    (void)out_of_memory; /* the chains are then just longer */
     return entry;
 }
 
