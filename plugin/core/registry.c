@@ -28,11 +28,9 @@ void registry_add_observer(struct registry *registry, struct trainer_observer *o
 
 void registry_remove_observer(struct registry *registry, struct trainer_observer *observer)
 {
-    struct trainer *trainer;
-
     if (!observer->prev)
         return;
-    DL_FOREACH(registry->trainers, trainer)
+    LIST_EACH(struct trainer, trainer, registry->trainers)
         if (observer->on_free)
             observer->on_free(observer->context, trainer);
     DL_DELETE(registry->observers, observer);
@@ -40,9 +38,7 @@ void registry_remove_observer(struct registry *registry, struct trainer_observer
 
 static void remove_trainer(struct registry *registry, struct trainer *trainer)
 {
-    const struct trainer_observer *observer;
-
-    DL_FOREACH(registry->observers, observer)
+    LIST_EACH(const struct trainer_observer, observer, registry->observers)
         if (observer->on_free)
             observer->on_free(observer->context, trainer);
     DL_DELETE(registry->trainers, trainer);
@@ -59,10 +55,8 @@ void registry_free(struct registry *registry)
 
 static void expire(struct registry *registry, struct trainer *trainer)
 {
-    const struct trainer_observer *observer;
-
     registry->expired_until_ns = MAX(registry->expired_until_ns, trainer->retired_ns);
-    DL_FOREACH(registry->observers, observer)
+    LIST_EACH(const struct trainer_observer, observer, registry->observers)
         if (observer->on_expire)
             observer->on_expire(observer->context, trainer);
     remove_trainer(registry, trainer);
@@ -82,9 +76,8 @@ static struct trainer *choose_to_expire(const struct registry *registry)
         struct trainer *oldest;
     } *most = NULL;
     struct table tenants = {0};
-    struct trainer *trainer;
 
-    DL_FOREACH(registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, registry->trainers) {
         if (!may_expire(trainer))
             continue;
         struct candidates *own =
@@ -96,9 +89,9 @@ static struct trainer *choose_to_expire(const struct registry *registry)
         if (!most || own->count > most->count)
             most = own;
     }
-    trainer = most ? most->oldest : NULL;
+    struct trainer *oldest = most ? most->oldest : NULL;
     table_clear(&tenants);
-    return trainer;
+    return oldest;
 }
 
 void registry_expire(struct registry *registry)
@@ -125,9 +118,8 @@ static int check_limits(const struct registry *registry, tenant_id tenant, error
 {
     uint64_t limit = registry->config->max_trainers, running = 0, own_running = 0, own = 0;
     bool is_trusted = tenant_is_trusted(tenant);
-    const struct trainer *trainer;
 
-    DL_FOREACH(registry->trainers, trainer) {
+    LIST_EACH(const struct trainer, trainer, registry->trainers) {
         running += !trainer->retired_ns;
         own_running += !trainer->retired_ns && trainer->tenant == tenant;
         own += trainer->tenant == tenant;
@@ -152,7 +144,6 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
                  error_text *error)
 {
     tenant_id tenant = tenant_of(uid, container);
-    const struct trainer_observer *observer;
 
     registry_expire(registry);
     int result = check_limits(registry, tenant, error);
@@ -174,7 +165,7 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
     containers_hold_again(&registry->containers, container);
     DL_APPEND(registry->trainers, trainer);
     result = trainer->log ? 0 : -ENOMEM;
-    DL_FOREACH(registry->observers, observer)
+    LIST_EACH(const struct trainer_observer, observer, registry->observers)
         if (!result && observer->on_add)
             result = observer->on_add(observer->context, trainer);
     if (result) {

@@ -9,6 +9,10 @@
 #include <limits.h>
 #include <utlist.h>
 
+/* Visits each element of a list of utlist.h as `type *name`. The body must not remove that one. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared. */
+#define LIST_EACH(type, name, head) for (type *name = (head); name; name = name->next)
+
 /*
  * How a higher layer keeps state of its own for each trainer, and is notified of its events. Every
  * callback is optional. They are called in the order in which the observers were added.

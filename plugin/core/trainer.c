@@ -66,8 +66,6 @@ static void append(struct trainer *trainer, struct store_log *log, const activit
 
 void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t at_ns)
 {
-    const struct trainer_observer *observer;
-
     if (activity->kind == RANKSCOPE_GAP)
         trainer->lost += activity->lost;
     else
@@ -76,7 +74,7 @@ void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t
     if (!activity_is_step(activity) || activity->unfinished)
         return;
     step_time_detector_add_step(&trainer->step_times, activity->start_ns, activity->end_ns);
-    DL_FOREACH(trainer->registry->observers, observer)
+    LIST_EACH(const struct trainer_observer, observer, trainer->registry->observers)
         if (observer->on_step)
             observer->on_step(observer->context, trainer, activity);
 }

@@ -120,10 +120,10 @@ int service_report_device(struct service *service, const struct peer *peer,
 
 bool devices_describe(const struct service *service, const struct viewer *viewer, error_text *line)
 {
-    const struct trainer *trainer, *example = NULL;
+    const struct trainer *example = NULL;
     unsigned on = 0, failed = 0;
 
-    DL_FOREACH(service->registry->trainers, trainer) {
+    LIST_EACH(const struct trainer, trainer, service->registry->trainers) {
         if (trainer->exited_ns || !viewer_sees(viewer, trainer))
             continue;
         on += devices_of(service, trainer)->state == LIVE_ON;

@@ -11,20 +11,18 @@
 
 bool trace_is_ready(const struct trace *trace)
 {
-    const struct trace_stream *stream;
     uint64_t backlog = 0;
 
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(const struct trace_stream, stream, trace->streams)
         backlog += trace_stream_backlog(stream);
     return trace->state == WINDOW_CLOSED || backlog >= READY_RECORDS;
 }
 
 static uint64_t bytes_up_to(const struct trace *trace, uint64_t share)
 {
-    const struct trace_stream *stream;
     uint64_t bytes = 0;
 
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(const struct trace_stream, stream, trace->streams)
         bytes += MIN(store_cursor_backlog_bytes(&stream->records), share);
     return bytes;
 }
@@ -32,17 +30,15 @@ static uint64_t bytes_up_to(const struct trace *trace, uint64_t share)
 void trace_shorten(struct trace *trace, uint64_t bytes)
 {
     uint64_t share = bytes;
-    struct trace_stream *stream;
 
     while (bytes_up_to(trace, share) > bytes)
         share -= share / 32 + 1;
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(struct trace_stream, stream, trace->streams)
         store_cursor_shorten(&stream->records, share);
 }
 
 static uint32_t percent_done(const struct trace *trace)
 {
-    const struct trace_stream *stream;
     uint64_t least = 99;
 
     if (trace_has_ended(trace))
@@ -51,7 +47,7 @@ static uint32_t percent_done(const struct trace *trace)
         return 0;
     if (!trace->steps)
         return (uint32_t)MIN(99, (monotonic_ns() - trace->from_ns) * 100 / trace->length_ns);
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         uint64_t done = MAX(stream->trainer->step, stream->first_step) - stream->first_step;
 
         least = MIN(least, done * 100 / trace->steps);

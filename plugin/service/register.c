@@ -87,9 +87,9 @@ static bool is_alive_or_recent(int64_t ended_ns)
 static struct trainer *find_by_identity(const struct service *service, const struct peer *peer,
                                         const struct identity *identity, bool peer_is_gone)
 {
-    struct trainer *trainer, *found = NULL;
+    struct trainer *found = NULL;
 
-    DL_FOREACH(service->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, service->registry->trainers) {
         bool matches;
 
         if (peer_is_gone)
@@ -214,9 +214,7 @@ static void name_after_child(struct service *service, struct trainer *parent,
 /* After a restart of the monitor, a child may come before its parent. */
 static void share_name_with_relatives(struct service *service, struct trainer *trainer)
 {
-    struct trainer *other;
-
-    DL_FOREACH(service->registry->trainers, other) {
+    LIST_EACH(struct trainer, other, service->registry->trainers) {
         name_after_child(service, other, trainer);
         name_after_child(service, trainer, other);
     }
@@ -347,7 +345,6 @@ static int note_missed_process(struct service *service, const struct peer *peer,
 {
     struct registry *registry = service->registry;
     struct identity identity;
-    struct trainer *trainer;
     int result = read_identity(request, &identity, error);
 
     if (result)
@@ -355,10 +352,10 @@ static int note_missed_process(struct service *service, const struct peer *peer,
     if (registry->config->is_private && peer->uid != geteuid())
         return fail(error, -ENOENT, "it has ended");
     /* If it had registered before, under another name, its ring has been read. */
-    DL_FOREACH(registry->trainers, trainer)
-        if (trainer->pid == peer->pid && is_alive_or_recent(trainer->exited_ns))
+    LIST_EACH(const struct trainer, other, registry->trainers)
+        if (other->pid == peer->pid && is_alive_or_recent(other->exited_ns))
             return 0;
-    trainer = find_by_identity(service, peer, &identity, true);
+    struct trainer *trainer = find_by_identity(service, peer, &identity, true);
     /* Anyone may claim to have worked for it. */
     if (trainer && (trainer->container.serial != peer->container.serial ||
                     peer->container.serial == UNKNOWN_CONTAINER))

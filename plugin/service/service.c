@@ -7,9 +7,7 @@
 /* Not at registration: a launcher may seem to be a rank, and a rank may yet give its number. */
 static void warn_of_shared_rank(const struct trainer *trainer)
 {
-    const struct trainer *other;
-
-    DL_FOREACH(trainer->registry->trainers, other) {
+    LIST_EACH(const struct trainer, other, trainer->registry->trainers) {
         if (other == trainer || other->exited_ns || !other->step_times.steps)
             continue;
         if (other->identity.rank != trainer->identity.rank || !trainer_is_same_job(other, trainer))
@@ -52,10 +50,9 @@ void service_start(struct service *service)
 /* The next monitor will not know of exited trainers. A private one has saved them in its trace. */
 void service_stop(const struct service *service)
 {
-    const struct trainer *trainer;
     unsigned exited = 0;
 
-    DL_FOREACH(service->registry->trainers, trainer)
+    LIST_EACH(const struct trainer, trainer, service->registry->trainers)
         exited += trainer->exited_ns != 0;
     if (exited && !service->registry->config->is_private)
         log_info(service->registry->log,

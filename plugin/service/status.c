@@ -158,7 +158,6 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     const char *why_missing = kernel_why_missing(service->kernel);
     Rankscope__V1__Feature *features = arena_alloc(arena, MAX_FEATURES * sizeof(*features));
     const struct viewer viewer = viewer_of(service, peer);
-    const struct trainer *trainer;
     error_text devices;
 
     reply->features = arena_alloc(arena, MAX_FEATURES * sizeof(void *));
@@ -169,7 +168,7 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     reply->pid = (uint32_t)getpid();
     reply->store_used_bytes = service->registry->store.used_bytes;
     reply->store_limit_bytes = service->registry->store.limit_bytes;
-    DL_FOREACH(service->registry->trainers, trainer)
+    LIST_EACH(const struct trainer, trainer, service->registry->trainers)
         reply->trainers += !trainer->exited_ns && viewer_sees(&viewer, trainer);
     add_feature(reply, features, "kernel events (BPF)", !why_missing, why_missing ?: "");
     for (size_t i = 0; !why_missing && i < HOOK_COUNT; i++) {

@@ -4,9 +4,7 @@
 /* A process that a restart has replaced may live on for a while, at a far higher step. */
 static bool is_replaced(const struct trace *trace, const struct trainer *trainer)
 {
-    const struct trace_stream *stream;
-
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         const struct trainer *other = stream->trainer;
 
         if (other->uid != trainer->uid || other->identity.rank != trainer->identity.rank)
@@ -31,14 +29,12 @@ static Rankscope__V1__FirstStep *find_first_step(const struct trainer *trainer,
 bool trace_propose_steps(const struct trace *trace, struct arena *arena,
                          Rankscope__V1__TraceStarted *reply)
 {
-    const struct trace_stream *stream;
-
     if (!trace->awaits_agreement)
         return true;
     reply->first_steps = arena_alloc(arena, trace->trainers * sizeof(void *));
     if (!reply->first_steps)
         return false;
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         const struct trainer *trainer = stream->trainer;
         Rankscope__V1__FirstStep *first =
             find_first_step(trainer, reply->first_steps, reply->n_first_steps);
@@ -80,8 +76,6 @@ static void catch_up(struct trace_stream *stream)
 int trace_agree_on_steps(struct trace *trace, const Rankscope__V1__AgreeOnSteps *request,
                          error_text *error)
 {
-    struct trace_stream *stream;
-
     if (!trace->awaits_agreement || trace->state == WINDOW_OPENING)
         return fail(error, -EINVAL, "this trace awaits no agreement on its steps");
     for (size_t i = 0; i < request->n_first_steps; i++)
@@ -91,7 +85,7 @@ int trace_agree_on_steps(struct trace *trace, const Rankscope__V1__AgreeOnSteps 
     trace->awaits_agreement = false;
     if (trace_has_ended(trace))
         return 0;
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(struct trace_stream, stream, trace->streams) {
         const Rankscope__V1__FirstStep *first =
             find_first_step(stream->trainer, request->first_steps, request->n_first_steps);
 

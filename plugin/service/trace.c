@@ -110,9 +110,8 @@ int trace_start(struct service *service, const void *owner, const struct peer *p
 {
     const struct viewer viewer = viewer_of(service, peer);
     unsigned all = 0, own = 0;
-    struct trace *trace;
 
-    DL_FOREACH(service->traces, trace) {
+    LIST_EACH(struct trace, trace, service->traces) {
         if (trace->is_monitors_own)
             continue;
         /* A client that got no reply sends the same request again. */
@@ -139,20 +138,17 @@ int trace_start_own(struct service *service, const void *owner, const struct vie
 
 struct trace *trace_find(const struct service *service, const void *owner, uint64_t id)
 {
-    struct trace *trace;
-
-    DL_FOREACH(service->traces, trace)
+    LIST_EACH(struct trace, trace, service->traces)
         if (trace->id == id && trace->owner == owner)
-            break;
-    return trace;
+            return trace;
+    return NULL;
 }
 
 static void add_trainer(struct trace *trace, struct trainer *trainer)
 {
-    const struct trace_stream *stream;
     unsigned unread = 0;
 
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         if (stream->trainer == trainer && !stream->is_closed)
             return;
         unread += stream->trainer->retired_ns != 0;
@@ -165,9 +161,7 @@ static void add_trainer(struct trace *trace, struct trainer *trainer)
 
 void traces_add_trainer(struct service *service, struct trainer *trainer)
 {
-    struct trace *trace;
-
-    DL_FOREACH(service->traces, trace)
+    LIST_EACH(struct trace, trace, service->traces)
         if (trace->state != WINDOW_CLOSED && !trace->is_past && !trace->steps &&
             selection_has_trainer(&trace->selection, trainer))
             add_trainer(trace, trainer);
@@ -200,9 +194,7 @@ void trace_set_kinds(struct trace *trace, uint32_t kinds)
 
 void trace_set_first_step(struct trace *trace, uint64_t first_step)
 {
-    struct trace_stream *stream;
-
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(struct trace_stream, stream, trace->streams)
         stream->first_step = first_step;
 }
 

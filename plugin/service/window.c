@@ -15,9 +15,7 @@ static bool needs_more_steps(const struct trace_stream *stream)
 
 static bool waits_for_devices(const struct trace *trace)
 {
-    const struct trace_stream *stream;
-
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         if (stream->is_closed || !trace_stream_awaits_device(stream))
             continue;
         if (trace->state == WINDOW_OPENING || stream->device->state == LIVE_ON)
@@ -28,9 +26,7 @@ static bool waits_for_devices(const struct trace *trace)
 
 static void close_window(struct trace *trace)
 {
-    struct trace_stream *stream;
-
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(struct trace_stream, stream, trace->streams)
         if (!stream->is_closed)
             trace_stream_close(stream);
     trace->state = WINDOW_CLOSED;
@@ -44,12 +40,11 @@ static void close_window(struct trace *trace)
 static void close_once_decoded(struct trace *trace)
 {
     struct collector *collector = trace->service->collector;
-    const struct trace_stream *stream;
     bool is_done = true;
 
     /* Not again before closing: a task that ended in between would be neither open nor stored. */
     collector_drain(collector, DRAIN_WITH_OPEN);
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(const struct trace_stream, stream, trace->streams)
         if (!stream->is_closed)
             is_done &= collector_emit_device_records(
                 collector, stream->trainer, stream->device->state == LIVE_ON ? 0 : stream->to_ns);
@@ -63,7 +58,6 @@ static void close_once_decoded(struct trace *trace)
 static void close_after_devices(struct trace *trace)
 {
     struct collector *collector = trace->service->collector;
-    const struct trace_stream *stream;
 
     if (waits_for_devices(trace)) {
         trace->state = WINDOW_FLUSHING;
@@ -73,7 +67,7 @@ static void close_after_devices(struct trace *trace)
     if (trace->state == WINDOW_FLUSHING)
         collector_drain(collector, DRAIN_NOW);
     trace->state = WINDOW_DECODING;
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
         if (collector_holds_device_records(collector, stream->trainer)) {
             trace->device_deadline_ns = monotonic_ns() + DEVICE_DELAY_NS;
             timer_add(trace->timer, DECODER_CHECK_NS);
@@ -87,14 +81,13 @@ static void close_after_devices(struct trace *trace)
 static void end_window(struct trace *trace)
 {
     struct collector *collector = trace->service->collector;
-    struct trace_stream *stream;
 
     /* Flush the probes first, or their stalls would open a Sum that runs on past the window. */
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(struct trace_stream, stream, trace->streams)
         kernel_flush(trace->service->kernel, stream->trainer);
     collector_drain(collector, DRAIN_NOW);
     trace->to_ns = MIN(trace->to_ns, monotonic_ns());
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(struct trace_stream, stream, trace->streams) {
         trace->short_of_steps += trace->steps && needs_more_steps(stream);
         stream->to_ns = MIN(stream->to_ns, trace->to_ns);
         kernel_flush(trace->service->kernel, stream->trainer);
@@ -110,9 +103,7 @@ static void end_window(struct trace *trace)
 
 static bool waits_for_steps(const struct trace *trace)
 {
-    const struct trace_stream *stream;
-
-    DL_FOREACH(trace->streams, stream)
+    LIST_EACH(const struct trace_stream, stream, trace->streams)
         if (needs_more_steps(stream) && !stream->trainer->exited_ns)
             return monotonic_ns() < trace->steps_deadline_ns;
     return false;
@@ -121,18 +112,14 @@ static bool waits_for_steps(const struct trace *trace)
 /* The first step that no rank of the job has begun, so that all of them record the same ones. */
 static void choose_steps(struct trace *trace)
 {
-    struct trace_stream *stream, *peer;
-
-    DL_FOREACH(trace->streams, stream)
-        DL_FOREACH(trace->streams, peer)
+    LIST_EACH(struct trace_stream, stream, trace->streams)
+        LIST_EACH(struct trace_stream, peer, trace->streams)
             if (trainer_is_same_job(stream->trainer, peer->trainer))
                 stream->first_step = MAX(stream->first_step, peer->trainer->step + 1);
 }
 
 static void begin_window(struct trace *trace, int64_t from_ns)
 {
-    struct trace_stream *stream;
-
     trace->state = WINDOW_OPEN;
     trace->from_ns = from_ns;
     event_del(trace->timer);
@@ -144,7 +131,7 @@ static void begin_window(struct trace *trace, int64_t from_ns)
         trace->to_ns = from_ns + trace->length_ns;
         timer_add(trace->timer, trace->length_ns);
     }
-    DL_FOREACH(trace->streams, stream) {
+    LIST_EACH(struct trace_stream, stream, trace->streams) {
         stream->from_ns = MAX(stream->from_ns, from_ns);
         stream->to_ns = trace->to_ns;
     }
@@ -183,9 +170,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 
 void traces_on_device_report(const struct service *service)
 {
-    struct trace *trace;
-
-    DL_FOREACH(service->traces, trace)
+    LIST_EACH(struct trace, trace, service->traces)
         if (trace->state == WINDOW_OPENING || trace->state == WINDOW_FLUSHING)
             timer_add(trace->timer, 0);
 }
@@ -218,13 +203,10 @@ void trace_stream_on_step(struct trace_stream *stream, const activity_t *step)
 void traces_on_step(const struct service *service, const struct trainer *trainer,
                     const activity_t *step)
 {
-    struct trace *trace;
-    struct trace_stream *stream;
-
-    DL_FOREACH(service->traces, trace) {
+    LIST_EACH(struct trace, trace, service->traces) {
         if (!trace->steps || trace->state != WINDOW_OPEN || trace->awaits_agreement)
             continue;
-        DL_FOREACH(trace->streams, stream)
+        LIST_EACH(struct trace_stream, stream, trace->streams)
             if (stream->trainer == trainer)
                 trace_stream_on_step(stream, step);
     }
@@ -252,7 +234,6 @@ int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *requ
                       error_text *error)
 {
     struct service *service = trace->service;
-    struct trainer *trainer;
 
     trace->timer = evtimer_new(service->events, on_timer, trace);
     if (!trace->timer)
@@ -275,7 +256,7 @@ int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *requ
         trace->awaits_agreement = request->is_one_of_many;
         trace->length_ns = (int64_t)request->timeout_ns ?: DEFAULT_STEPS_TIMEOUT_NS;
     }
-    DL_FOREACH(service->registry->trainers, trainer)
+    LIST_EACH(struct trainer, trainer, service->registry->trainers)
         if (selection_has_trainer(&trace->selection, trainer) && may_have_records(trace, trainer))
             trace_add_stream(trace, trainer);
     trace->device_deadline_ns = trace->from_ns + DEVICE_TIMEOUT_NS;

@@ -13,10 +13,8 @@
 /* So many short spans may wait for a half-written boundary. It is more than wake the monitor. */
 #define MAX_AGGREGATOR_BACKLOG 32768
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
 #define EACH_PROCESS(name, collector, trainer)                                                     \
-    for (struct process *name = sources_of(collector, trainer)->processes; name; name = name->next)
-/* NOLINTEND(bugprone-macro-parentheses) */
+    LIST_EACH(struct process, name, sources_of(collector, trainer)->processes)
 
 static void set_period(struct collector *collector, int64_t period_ns)
 {
@@ -32,13 +30,12 @@ static void set_period(struct collector *collector, int64_t period_ns)
 static void drain(struct collector *collector, enum drain how)
 {
     int64_t read_ns = monotonic_ns();
-    struct trainer *trainer;
 
     /* The kernel first, so that every boundary before one of its spans is in an agent's ring. */
     kernel_drain(collector->kernel, how == DRAIN_WITH_OPEN);
     TABLE_EACH(process, process, &collector->processes)
         agent_source_drain(&process->source, read_ns);
-    DL_FOREACH(collector->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, collector->registry->trainers) {
         struct trainer_sources *sources = sources_of(collector, trainer);
         bool must_wait = how == DRAIN_ROUTINE && sources->may_lack_boundary &&
                          span_aggregator_backlog(&sources->aggregator) <= MAX_AGGREGATOR_BACKLOG;

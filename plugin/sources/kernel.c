@@ -325,9 +325,8 @@ static void follow_drivers(struct kernel_source *kernel)
 {
     const struct trainer_sources *seen[RANKSCOPE_MAX_DEVICES] = {0};
     const struct trainer_sources *named[RANKSCOPE_MAX_DEVICES] = {0};
-    const struct trainer *trainer;
 
-    DL_FOREACH(kernel->collector->registry->trainers, trainer) {
+    LIST_EACH(const struct trainer, trainer, kernel->collector->registry->trainers) {
         const struct trainer_sources *sources = sources_of(kernel->collector, trainer);
         const struct identity *identity = &trainer->identity;
         uint64_t used = sources->devices_used;
@@ -411,13 +410,12 @@ void kernel_flush(const struct kernel_source *kernel, const struct trainer *trai
 void kernel_drain(struct kernel_source *kernel, bool note_open)
 {
     int64_t before_ns = kernel->drained_ns;
-    struct trainer *trainer;
 
     if (!kernel->probes)
         return;
     probes_consume(kernel->probes, note_open);
     kernel->drained_ns = monotonic_ns();
-    DL_FOREACH(kernel->collector->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, kernel->collector->registry->trainers) {
         const struct trainer_sources *sources = sources_of(kernel->collector, trainer);
 
         if (sources->lease != NO_LEASE)

@@ -101,11 +101,10 @@ static void sample(struct trainer_sources *sources)
 void overdue_counters_sample(struct collector *collector)
 {
     int64_t now_ns = monotonic_ns();
-    struct trainer *trainer;
 
     TABLE_EACH(tenant_usage, tenant, &collector->tenants)
         tenant->proc_readings = 0;
-    DL_FOREACH(collector->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, collector->registry->trainers) {
         struct trainer_sources *sources = sources_of(collector, trainer);
 
         if (now_ns < sources->usage.due_ns || !is_overdue(trainer, now_ns))
