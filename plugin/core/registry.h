@@ -63,6 +63,13 @@ static inline void *trainer_state(const struct trainer *trainer,
     return (char *)trainer + observer->state_offset;
 }
 
+/* Logs a line for the trainer's tenant that begins "job NAME rank N". */
+#define trainer_log(trainer, level, format, ...)                                                   \
+    log_for((trainer)->registry->log, (trainer)->tenant, level, "job %s rank %u" format,           \
+            (trainer)->identity.job, (trainer)->identity.rank, __VA_ARGS__)
+#define trainer_log_info(trainer, ...) trainer_log(trainer, RANKSCOPE_LOG_INFO, __VA_ARGS__)
+#define trainer_log_warning(trainer, ...) trainer_log(trainer, RANKSCOPE_LOG_WARNING, __VA_ARGS__)
+
 /* The caller must hold the container. The trainer then holds it too. */
 int registry_add(struct registry *registry, const struct identity *identity, uid_t uid,
                  const struct container *container, pid_t pid, struct trainer **trainer,

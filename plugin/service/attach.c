@@ -71,11 +71,9 @@ static int attach(struct service *service, const struct peer *peer,
     struct container container = containers_hold(&service->registry->containers, pid, uid);
     result = service_follow(service, process, &identity, uid, &container, &trainer, error);
     containers_release(&service->registry->containers, &container);
-    if (result)
-        return result;
-    log_info_for(service->registry->log, trainer->tenant, "job %s rank %u (pid %d) is attached",
-                 identity.job, identity.rank, pid);
-    return 0;
+    if (!result)
+        trainer_log_info(trainer, " (pid %d) is attached", pid);
+    return result;
 }
 
 int service_attach(struct service *service, const struct peer *peer,

@@ -77,16 +77,13 @@ bool device_state_is_failure(enum live_state state)
 
 static void log_state(const struct trainer *trainer, const struct trainer_device *device)
 {
-    const struct identity *identity = &trainer->identity;
+    bool was_turned_off = device->state == LIVE_OFF && device->previous_state == LIVE_ON;
 
     if (device_state_is_failure(device->state))
-        log_warning_for(trainer->registry->log, trainer->tenant,
-                        "job %s rank %u gives no device records: %s", identity->job, identity->rank,
-                        device->reason);
-    else if (device->state == LIVE_ON || device->state == LIVE_OFF)
-        log_info_for(trainer->registry->log, trainer->tenant,
-                     "job %s rank %u: the device source (%s) is %s", identity->job, identity->rank,
-                     device_source_names[device->source], device->state == LIVE_ON ? "on" : "off");
+        trainer_log_warning(trainer, " gives no device records: %s", device->reason);
+    else if (device->state == LIVE_ON || was_turned_off)
+        trainer_log_info(trainer, ": the device source (%s) is %s",
+                         device_source_names[device->source], was_turned_off ? "off" : "on");
 }
 
 int service_report_device(struct service *service, const struct peer *peer,
@@ -110,8 +107,7 @@ int service_report_device(struct service *service, const struct peer *peer,
         device->source = source;
         device->since_ns = monotonic_ns();
         collector_set_device_failed(service->collector, trainer, state == LIVE_FAILED);
-        if (state != LIVE_OFF || device->previous_state == LIVE_ON)
-            log_state(trainer, device);
+        log_state(trainer, device);
     }
     kernel_add_devices(service->kernel, trainer, report->devices);
     traces_on_device_report(service);

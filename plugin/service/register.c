@@ -183,9 +183,8 @@ static int check_peer(const struct service *service, const struct peer *peer, er
 static void rename_trainer(struct service *service, struct trainer *trainer,
                            const struct identity *identity)
 {
-    log_info_for(service->registry->log, trainer->tenant,
-                 "job %s rank %u (pid %d) is now job %s rank %u", trainer->identity.job,
-                 trainer->identity.rank, trainer->pid, identity->job, identity->rank);
+    trainer_log_info(trainer, " (pid %d) is now job %s rank %u", trainer->pid, identity->job,
+                     identity->rank);
     trainer_set_identity(trainer, identity);
     kernel_follow(service->kernel, trainer);
     traces_add_trainer(service, trainer);
@@ -257,9 +256,7 @@ static int assign_trainer(struct service *service, const struct peer *peer,
                               &trainer, error);
         if (result)
             return result;
-        log_info_for(service->registry->log, peer_tenant(peer),
-                     "job %s rank %u (pid %d) has registered", identity.job, identity.rank,
-                     peer->pid);
+        trainer_log_info(trainer, " (pid %d) has registered", peer->pid);
     }
     if (trainer == current)
         return 0;

@@ -44,9 +44,7 @@ static void on_setuid(void *owner, pid_t pid)
 {
     struct trainer *trainer = ((struct trainer_sources *)owner)->trainer;
 
-    log_info_for(trainer->registry->log, trainer->tenant,
-                 "job %s rank %u: pid %d ran a privileged program, and is no longer followed",
-                 trainer->identity.job, trainer->identity.rank, pid);
+    trainer_log_info(trainer, ": pid %d ran a privileged program, and is no longer followed", pid);
     if (pid == trainer->pid)
         trainer_add_gap_now(trainer, "setuid", 1);
 }
@@ -374,9 +372,7 @@ void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
         lease =
             probes_lease(kernel->probes, sources, trainer->tenant, trainer->identity.rank, &error);
     if (lease < 0) {
-        log_warning_for(trainer->registry->log, trainer->tenant,
-                        "job %s rank %u gets no kernel events: %s", trainer->identity.job,
-                        trainer->identity.rank, error.text);
+        trainer_log_warning(trainer, " gets no kernel events: %s", error.text);
         return;
     }
     sources->lease = lease;

@@ -31,8 +31,7 @@ static void leave_trainer(struct trainer_sources *sources, pid_t pid)
 
     if (pid == trainer->pid && !trainer->exited_ns) {
         trainer_note_exited(trainer, monotonic_ns());
-        log_info_for(trainer->registry->log, trainer->tenant, "job %s rank %u (pid %d) has ended",
-                     trainer->identity.job, trainer->identity.rank, pid);
+        trainer_log_info(trainer, " (pid %d) has ended", pid);
     }
     if (!sources->processes)
         retire(sources);
