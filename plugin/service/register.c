@@ -267,22 +267,6 @@ static int assign_trainer(struct service *service, const struct peer *peer,
     return 0;
 }
 
-static void note_missing_ring(struct service *service, struct process *process,
-                              const Rankscope__V1__Register *request)
-{
-    struct trainer *trainer = process_trainer(process);
-    pid_t pid = process_pid(process);
-
-    /* After an exec it may have none, although the monitor still has the one from before. */
-    if (*request->ring_error)
-        collector_note_lost_ring(service->collector, trainer, pid, request->ring_error);
-    else if (request->ring_is_closed && !process_has_ring(process))
-        collector_note_lost_ring(service->collector, trainer, pid,
-                                 "it has closed the agent's descriptors");
-    else if (request->ring_case)
-        process_note_ring_offered(process);
-}
-
 /* `ring_fd` is our copy of the ring's descriptor, or -1. */
 static int admit(struct service *service, const struct peer *peer,
                  const Rankscope__V1__Register *request, struct process *process, int ring_fd,
@@ -300,13 +284,10 @@ static int admit(struct service *service, const struct peer *peer,
         share_name_with_relatives(service, trainer);
     }
 
-    if (ring_fd >= 0)
-        result = process_open_ring(process, ring_fd, error);
+    result = process_register_ring(process, request, ring_fd, error);
     if (result)
         return result;
     reply->hand_over_ring = request->ring_case && ring_fd < 0;
-    process_set_ring_pending(process, reply->hand_over_ring && !process_has_ring(process));
-    note_missing_ring(service, process, request);
     if (request->ring_case && !reply->worker)
         devices_on_register(service, trainer);
     return 0;
@@ -398,11 +379,7 @@ int service_register(struct service *service, const struct peer *peer,
 void service_take_ring(struct service *service, pid_t pid, int ring_fd)
 {
     struct process *process = collector_peek(service->collector, pid);
-    error_text error;
 
-    if (!process_trainer(process))
-        return;
-    process_set_ring_pending(process, false);
-    if (process_open_ring(process, ring_fd, &error))
-        collector_note_lost_ring(service->collector, process_trainer(process), pid, error.text);
+    if (process_trainer(process))
+        process_take_ring(process, ring_fd);
 }

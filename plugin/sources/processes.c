@@ -56,6 +56,12 @@ void collector_note_lost_ring(struct collector *collector, struct trainer *train
     trainer_add_gap_now(trainer, "agent", 1);
 }
 
+static void note_lost_ring(const struct process *process, const char *why)
+{
+    collector_note_lost_ring(process->collector, process_trainer(process), process->source.pid,
+                             why);
+}
+
 void process_drop(struct process *process)
 {
     struct collector *collector = process->collector;
@@ -69,7 +75,7 @@ void process_drop(struct process *process)
     if (collector->before_exit)
         collector->before_exit(collector->before_exit_context);
     if (process->ring_pending)
-        collector_note_lost_ring(collector, trainer, pid, "it ended before it had sent its ring");
+        note_lost_ring(process, "it ended before it had sent its ring");
     kernel_drain(collector->kernel, false);
     agent_source_finish(&process->source,
                         trainer->exit.pid == (uint32_t)pid ? trainer->exit.end_ns : monotonic_ns());
@@ -198,25 +204,31 @@ int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, er
     return 0;
 }
 
-int process_open_ring(struct process *process, int fd, error_text *error)
+int process_register_ring(struct process *process, const Rankscope__V1__Register *request, int fd,
+                          error_text *error)
 {
-    return agent_source_open(&process->source, fd, error);
+    struct agent_source *source = &process->source;
+    struct trainer_sources *owner = source->owner;
+    int result = fd < 0 ? 0 : agent_source_open(source, fd, error);
+
+    if (result)
+        return result;
+    process->ring_pending = request->ring_case && !source->reader.ring;
+    /* After an exec it may have none, although the monitor still has the one from before. */
+    if (*request->ring_error)
+        note_lost_ring(process, request->ring_error);
+    else if (request->ring_is_closed && !source->reader.ring)
+        note_lost_ring(process, "it has closed the agent's descriptors");
+    else if (request->ring_case && owner->coverage.ringless_pid == source->pid)
+        owner->coverage.ringless_pid = 0;
+    return 0;
 }
 
-bool process_has_ring(const struct process *process)
+void process_take_ring(struct process *process, int fd)
 {
-    return process->source.reader.ring;
-}
+    error_text error;
 
-void process_set_ring_pending(struct process *process, bool ring_pending)
-{
-    process->ring_pending = ring_pending;
-}
-
-void process_note_ring_offered(struct process *process)
-{
-    struct trainer_coverage *coverage = &process->source.owner->coverage;
-
-    if (coverage->ringless_pid == process->source.pid)
-        coverage->ringless_pid = 0;
+    process->ring_pending = false;
+    if (agent_source_open(&process->source, fd, &error))
+        note_lost_ring(process, error.text);
 }

@@ -1,6 +1,7 @@
 /* The processes that the collector watches: trainers, and workers that have their own agent. */
 #pragma once
 
+#include "control.pb-c.h"
 #include "plugin/sources/collector.h"
 
 /* The running process with this pid, or NULL. One that has exited is dropped here. */
@@ -28,10 +29,8 @@ void process_drop(struct process *process);
 
 /* Copies its descriptor `ring_fd` into `*fd`. Leaves -1 there if the agent must send it instead. */
 int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error);
-/* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
-int process_open_ring(struct process *process, int fd, error_text *error);
-bool process_has_ring(const struct process *process);
-/* Whether it has been asked to send its ring. If it exits first, a Gap records that. */
-void process_set_ring_pending(struct process *process, bool ring_pending);
-/* Its agent has a ring again, so it is no longer the trainer's `ringless_pid` process. */
-void process_note_ring_offered(struct process *process);
+/* Maps that copy, if there is one. Else notes that the ring is yet to be sent, or is lost. */
+int process_register_ring(struct process *process, const Rankscope__V1__Register *request, int fd,
+                          error_text *error);
+/* Maps a ring that the agent has sent. With both calls, the descriptor stays the caller's. */
+void process_take_ring(struct process *process, int fd);
