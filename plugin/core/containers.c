@@ -3,11 +3,9 @@
 
 #include "plugin/core/proc.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <linux/nsfs.h>
 #include <sched.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 

@@ -132,20 +132,18 @@ static int copy_file(int source, const struct stat *status, int to, const char *
 
 static int move_file(int from, int to, const char *name, const struct stat *status)
 {
-    int source = open_to_read(from, name), existing, result;
+    int source = open_to_read(from, name), result = 0;
 
     if (source < 0)
         return -errno;
-    existing = open_to_read(to, name);
+    int existing = open_to_read(to, name);
     if (existing >= 0) {
         /* An earlier move may have been stopped just before it removed the original. */
         result = files_have_same_bytes(source, existing) ? 0 : -EEXIST;
         close(existing);
     } else if (errno != ENOENT) {
         result = -errno;
-    } else if (!linkat(from, name, to, name, 0)) {
-        result = 0;
-    } else {
+    } else if (linkat(from, name, to, name, 0)) {
         result = copy_file(source, status, to, name);
     }
     close(source);
@@ -167,12 +165,12 @@ int folder_move_files(int from, int to, const char *pattern, error_text *error)
 {
     struct stat from_status, to_status;
     struct dirent **entries;
-    int count, moved = 0, failure = 0;
+    int moved = 0, failure = 0;
 
     if (fstat(from, &from_status) || fstat(to, &to_status) ||
         files_are_same(&from_status, &to_status))
         return 0;
-    count = scandirat(from, ".", &entries, NULL, alphasort);
+    int count = scandirat(from, ".", &entries, NULL, alphasort);
     if (count < 0)
         return fail_errno(error, "cannot list the folder");
     for (int i = 0; i < count; i++) {

@@ -80,11 +80,10 @@ static int64_t ticks_to_ns(const char *ticks)
 
 bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat)
 {
-    char text[1024], *open, *rest, *field;
+    char text[1024], *field;
 
     proc_read(pid, tid, "stat", text, sizeof(text));
-    open = strchr(text, '(');
-    rest = strrchr(text, ')');
+    char *open = strchr(text, '('), *rest = strrchr(text, ')');
     if (!open || !rest || rest < open || !rest[1])
         return false;
     *stat = (struct proc_stat){.state = rest[2]};
@@ -202,8 +201,8 @@ pid_t proc_own_thread_id(pid_t pid, pid_t tid)
 
 int64_t proc_io_bytes(pid_t pid)
 {
-    int64_t read = read_number(pid, "io", "rchar:", 0),
-            written = read_number(pid, "io", "wchar:", 0);
+    int64_t read = read_number(pid, "io", "rchar:", 0);
+    int64_t written = read_number(pid, "io", "wchar:", 0);
 
     return MAX(read, 0) + MAX(written, 0);
 }

@@ -18,7 +18,7 @@
  * callback is optional. They are called in the order in which the observers were added.
  */
 struct trainer_observer {
-    size_t state_size; /* so many zeroed bytes are allocated with each trainer */
+    size_t state_size; /* this many zeroed bytes are allocated with each trainer */
     /* May fail, with a negative errno, only for lack of memory. */
     int (*on_add)(void *context, struct trainer *trainer);
     /* For each step that has ended, once it is in the store. */

@@ -2,7 +2,6 @@
 #include "plugin/core/block.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <utlist.h>
 
 #define MAX_EVICTED_RANGES 32
@@ -17,8 +16,7 @@ struct range {
 
 /* One tenant's logs. */
 struct store_share {
-    struct store_share *prev, *next;
-    tenant_id tenant;
+    struct entry entry;
     size_t block_count;
     struct store_log *logs;
 };
@@ -39,19 +37,12 @@ struct store_log {
 struct store_log *store_log_new(struct store *store, tenant_id tenant)
 {
     struct store_log *log = calloc(1, sizeof(*log));
-    struct store_share *share;
+    struct store_share *share =
+        log ? table_get(&store->shares, &tenant, sizeof(tenant), sizeof(*share), SIZE_MAX) : NULL;
 
-    if (!log)
-        return NULL;
-    DL_SEARCH_SCALAR(store->shares, share, tenant, tenant);
     if (!share) {
-        share = calloc(1, sizeof(*share));
-        if (!share) {
-            free(log);
-            return NULL;
-        }
-        share->tenant = tenant;
-        DL_APPEND(store->shares, share);
+        free(log);
+        return NULL;
     }
     log->store = store;
     log->share = share;
@@ -122,10 +113,8 @@ void store_log_free(struct store_log *log)
     while (log->oldest)
         free(evict_oldest(log));
     DL_DELETE(log->share->logs, log);
-    if (!log->share->logs) {
-        DL_DELETE(log->store->shares, log->share);
-        free(log->share);
-    }
+    if (!log->share->logs)
+        table_remove(&log->store->shares, log->share);
     free(log);
 }
 
@@ -138,16 +127,14 @@ static bool should_evict_before(const struct store_log *log, const struct store_
 
 static struct block *get_block(struct store *store)
 {
-    const struct store_share *share, *largest = store->shares;
+    const struct store_share *largest = table_oldest(&store->shares);
     struct store_log *log, *fullest = NULL;
 
     if (store->used_bytes + sizeof(struct block) <= store->limit_bytes)
         return malloc(sizeof(struct block));
-    DL_FOREACH(store->shares, share)
+    TABLE_EACH(store_share, share, &store->shares)
         if (share->block_count > largest->block_count)
             largest = share;
-    if (!largest)
-        return NULL;
     DL_FOREACH(largest->logs, log)
         if (log->oldest && (!fullest || should_evict_before(log, fullest)))
             fullest = log;
@@ -239,7 +226,7 @@ uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor)
 static void skip_to(struct store_cursor *cursor, uint64_t next, uint64_t weight, int64_t until_ns)
 {
     const activity_t *gap = &cursor->gap;
-    /* A trainer may claim any loss, and so make the weight wrap to nothing. */
+    /* A trainer may claim any loss, and so make the weight wrap around. */
     uint64_t lost = MAX(gap->lost + weight - cursor->next_weight, next - cursor->next);
 
     cursor->gap = activity_gap("store", lost, gap->lost ? gap->start_ns : cursor->read_until_ns,

@@ -6,11 +6,12 @@
 #pragma once
 
 #include "proto/record/activity.h"
+#include "proto/util/table.h"
 #include "proto/util/tenant.h"
 
 struct store {
     size_t limit_bytes, used_bytes;
-    struct store_share *shares;
+    struct table shares; /* by tenant */
 };
 
 /* A record, and what the store keeps beside it. */
