@@ -1,5 +1,4 @@
 /* The timer that drains every source, and the state that this layer keeps for each trainer. */
-#include "plugin/core/events.h"
 #include "plugin/sources/private.h"
 
 #include <malloc.h>
@@ -10,7 +9,7 @@
 #define TRIM_NS (10 * SECOND_NS)
 #define MIN_IDLE_TICK_NS (2 * SECOND_NS)
 #define TICKS_PER_DECODER_TICK 2
-/* So many short spans may wait for a half-written boundary. It is more than wake the monitor. */
+/* The most short spans that wait for a half-written boundary. Fewer suffice to wake the monitor. */
 #define MAX_AGGREGATOR_BACKLOG 32768
 
 #define EACH_PROCESS(name, collector, trainer)                                                     \

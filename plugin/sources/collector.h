@@ -53,7 +53,7 @@ void collector_set_device_failed(struct collector *collector, const struct train
  * were read or lost, less those that are saved. The next monitor counts them as lost.
  */
 void collector_track_unsaved_steps(struct collector *collector);
-/* So many more of the trainer's steps have a row, or a count, that outlasts this monitor. */
+/* This many more of the trainer's steps have a row, or a count, that outlasts this monitor. */
 void collector_note_saved_steps(struct collector *collector, const struct trainer *trainer,
                                 uint64_t count);
 /* While paused, drains leave what is in the agents' rings for the next monitor. */

@@ -1,5 +1,4 @@
 /* Tells the BPF probes which processes to follow, and stores the Linux events that they report. */
-#include "plugin/core/events.h"
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 #include "plugin/sources/stacks.h"
@@ -175,10 +174,10 @@ int kernel_source_new(struct kernel_source **out, struct collector *collector, e
                     kernel->missing.text);
         return 0;
     }
-    for (const struct hook *hook = kernel_hooks(kernel); hook < kernel_hooks(kernel) + HOOK_COUNT;
-         hook++)
-        if (!hook->works)
-            log_warning(registry->log, "no events of %s: %s", hook->name, hook->reason);
+    const struct hook *hooks = kernel_hooks(kernel);
+    for (size_t i = 0; i < HOOK_COUNT; i++)
+        if (!hooks[i].works)
+            log_warning(registry->log, "no events of %s: %s", hooks[i].name, hooks[i].reason);
     configure(kernel);
     kernel->wake = event_new(collector->events, probes_wake_fd(kernel->probes),
                              EV_READ | EV_PERSIST, on_wake, collector);

@@ -9,7 +9,7 @@
 #define OVERDUE_NS (250 * MS_NS)
 #define OVERDUE_STEPS 2
 #define OVERDUE_AT_START_NS (5 * SECOND_NS)
-/* After this long, and so many steps, it is a hang whatever the counters show. */
+/* After this long, and this many steps, it is a hang whatever the counters show. */
 #define GIVE_UP_NS (660 * SECOND_NS)
 #define GIVE_UP_STEPS 25
 #define FIRST_PERIOD_NS (200 * MS_NS)

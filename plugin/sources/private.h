@@ -35,7 +35,7 @@ struct trainer_sources {
 
     /* For the probes. A lease is the slot under which they follow one trainer's processes. */
     int lease;
-    unsigned stacks_wanted;  /* by so many traces */
+    unsigned stacks_wanted;  /* by this many traces */
     uint64_t devices_used;   /* a bit for each */
     uint64_t kernel_records; /* the spans and sums that have been stored */
     struct span_aggregator aggregator;

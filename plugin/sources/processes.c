@@ -1,6 +1,5 @@
 /* Watches each registered process, and retires a trainer when its last one exits. */
 #include "ipc/transport/descriptors.h"
-#include "plugin/core/events.h"
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 

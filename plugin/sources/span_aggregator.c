@@ -182,20 +182,16 @@ static void add_to_sum(struct span_aggregator *aggregator, struct short_span *sp
 
 static int earliest_first(const void *left, const void *right)
 {
-    int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
-
-    return ORDER(a, b);
+    return ORDER(*(const int64_t *)left, *(const int64_t *)right);
 }
 
 void span_aggregator_process(struct span_aggregator *aggregator, int64_t read_ns)
 {
-    struct short_span *spans = aggregator->spans.data;
-
     buffer_sort(&aggregator->boundaries, sizeof(int64_t), earliest_first);
     TABLE_EACH(sum, sum, &aggregator->sums)
         sum->limit_ns = MIN(sum->limit_ns, boundary_after(aggregator, sum->activity.start_ns));
-    for (size_t i = 0; i < BUFFER_COUNT(&aggregator->spans, struct short_span); i++)
-        add_to_sum(aggregator, &spans[i]);
+    BUFFER_EACH(struct short_span, span, &aggregator->spans)
+        add_to_sum(aggregator, span);
     aggregator->spans.size = 0;
     if (aggregator->spans.capacity > 256 * KIB)
         buffer_free(&aggregator->spans);

@@ -3,7 +3,6 @@
 
 #include "plugin/core/proc.h"
 #include "plugin/sources/symbolizer.h"
-#include "proto/util/table.h"
 
 #include <stdio.h>
 
@@ -31,7 +30,7 @@ struct user_name {
 };
 
 struct stack_namer {
-    struct symbolizer *symbolizer;
+    struct symbolizer symbolizer;
     struct table user_names;
     int64_t user_names_since_ns;
     struct buffer kernel_symbols, kernel_names;
@@ -45,17 +44,14 @@ struct stack_namer *stack_namer_new(struct log *log)
     struct stack_namer *namer = calloc(1, sizeof(*namer));
 
     if (namer)
-        namer->symbolizer = symbolizer_new(log);
-    if (namer && namer->symbolizer)
-        return namer;
-    free(namer);
-    return NULL;
+        namer->symbolizer.log = log;
+    return namer;
 }
 
 void stack_namer_free(struct stack_namer *namer)
 {
     if (namer)
-        symbolizer_free(namer->symbolizer);
+        buffer_free(&namer->symbolizer.killed);
     free(namer);
 }
 
@@ -109,7 +105,7 @@ void stack_namer_load_some(struct stack_namer *namer)
 
 void stack_namer_unload(struct stack_namer *namer)
 {
-    symbolizer_stop(namer->symbolizer);
+    symbolizer_stop(&namer->symbolizer);
     table_clear(&namer->user_names);
     close_kallsyms(namer);
     buffer_free(&namer->kernel_symbols);
@@ -187,7 +183,7 @@ static void cache_user_names(struct stack_namer *namer, uid_t uid, const activit
     char names[NAMES_BYTES];
     const char *text = names;
 
-    if (symbolizer_resolve(namer->symbolizer, uid, request, names))
+    if (symbolizer_resolve(&namer->symbolizer, uid, request, names))
         return;
     for (size_t i = 0; i < request->count; i++, text += strlen(text) + 1) {
         const struct user_key key = key_of(span, request->addresses[i]);

@@ -3,7 +3,6 @@
 
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"
-#include "proto/util/table.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -18,29 +17,6 @@ struct helper {
     int socket;   /* -1 once it has failed */
     bool is_late; /* the reply to an earlier request has yet to come */
 };
-
-struct symbolizer {
-    struct log *log;
-    struct table helpers; /* by uid */
-    struct buffer killed; /* of pid_t: helpers that have yet to be reaped */
-    int64_t second_began_ns, waited_ns;
-};
-
-struct symbolizer *symbolizer_new(struct log *log)
-{
-    struct symbolizer *symbolizer = calloc(1, sizeof(*symbolizer));
-
-    if (symbolizer)
-        symbolizer->log = log;
-    return symbolizer;
-}
-
-void symbolizer_free(struct symbolizer *symbolizer)
-{
-    if (symbolizer)
-        buffer_free(&symbolizer->killed);
-    free(symbolizer);
-}
 
 static struct helper *helper_for(struct symbolizer *symbolizer, uid_t uid, pid_t pid)
 {
@@ -79,8 +55,8 @@ static int send_request(const struct helper *helper, const struct symbolizer_req
     memcpy(CMSG_DATA(&control.header), fds, sizeof(fds));
     if (fds[0] >= 0 && fds[1] >= 0)
         result = sendmsg(helper->socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? -errno : 0;
-    for (size_t i = 0; i < COUNT_OF(fds); i++)
-        close_if_open(fds[i]);
+    close_if_open(fds[0]);
+    close_if_open(fds[1]);
     return result;
 }
 

@@ -3,11 +3,19 @@
 
 #include "plugin/core/log.h"
 #include "plugin/sources/symbolizer_messages.h"
+#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #define NAMES_BYTES ((size_t)SYMBOLIZER_FRAMES * SYMBOL_BYTES)
 
-struct symbolizer *symbolizer_new(struct log *log);
-void symbolizer_free(struct symbolizer *symbolizer);
+/* Set `log`; the rest starts as zeros. To free it, stop it and free `killed`. */
+struct symbolizer {
+    struct log *log;
+    struct table helpers; /* by uid */
+    struct buffer killed; /* of pid_t: helpers that have yet to be reaped */
+    int64_t second_began_ns, waited_ns;
+};
+
 /*
  * Fills `names` with the helper's reply. Fails if the process is gone or the helper is slow: the
  * monitor's thread waits for helpers for at most a quarter of each second.
