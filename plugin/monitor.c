@@ -1,7 +1,6 @@
 /* Wires the monitor together, and runs it on one thread. */
 #include "ipc/transport/socket_claim.h"
 #include "plugin/clickhouse/default_spool.h"
-#include "plugin/core/events.h"
 #include "plugin/frontends/dynolog/dynolog.h"
 #include "plugin/frontends/nng.h"
 #include "plugin/frontends/prometheus.h"

@@ -78,16 +78,14 @@ struct trace {
     } device_missing, device_late, device_unflushed;
 };
 
-/* service.c. Here and below, `change` is 1 when a window opens and -1 when it closes. */
 static inline struct agent_control *control_of(const struct service *service,
                                                const struct trainer *trainer)
 {
     return trainer_state(trainer, &service->observer);
 }
 
-/* Tells the front end to answer the agents' waiting polls. */
+/* service.c. Tells the front end to answer the agents' waiting polls. */
 void service_notify_agents(const struct service *service);
-void service_want_samples(struct service *service, struct trainer *trainer, int change);
 
 /* devices.c */
 extern const char *const device_source_names[LIVE_SOURCE_COUNT];
@@ -95,6 +93,7 @@ extern const char *const device_source_names[LIVE_SOURCE_COUNT];
 bool device_state_is_failure(enum live_state state);
 /* The trainer's own process has registered, with an agent that has started no source yet. */
 void devices_on_register(struct service *service, struct trainer *trainer);
+/* `change` is 1 when a window opens and -1 when it closes. */
 void devices_want(struct service *service, struct trainer *trainer, enum live_source source,
                   int change);
 /* Has a running source send all that it holds, for an ending window that asked for `source`. */

@@ -58,9 +58,7 @@ static int parse_filters(struct selection *selection, const Rankscope__V1__Start
 
 static int compare_ranks(const void *left, const void *right)
 {
-    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
-
-    return ORDER(a, b);
+    return ORDER(*(const uint32_t *)left, *(const uint32_t *)right);
 }
 
 int selection_parse(struct selection *selection, const struct viewer *viewer,

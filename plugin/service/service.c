@@ -96,13 +96,6 @@ Rankscope__V1__AgentState service_agent_state(const struct service *service,
     return state;
 }
 
-void service_want_samples(struct service *service, struct trainer *trainer, int change)
-{
-    control_of(service, trainer)->sample_windows += (unsigned)change;
-    if (change)
-        service_notify_agents(service);
-}
-
 void service_drain(struct service *service, const struct peer *peer)
 {
     if (collector_peek(service->collector, peer->pid))

@@ -90,13 +90,9 @@ static void find_state(struct service *service, const struct trainer *trainer, s
 static int by_job_and_rank(const void *left, const void *right)
 {
     const Rankscope__V1__TrainerInfo *a = *(void *const *)left, *b = *(void *const *)right;
-    const uint32_t x[] = {a->uid, a->attempt, a->rank, a->pid},
-                   y[] = {b->uid, b->attempt, b->rank, b->pid};
-    int order = strcmp(a->job, b->job);
 
-    for (size_t i = 0; !order && i < COUNT_OF(x); i++)
-        order = ORDER(x[i], y[i]);
-    return order;
+    return ORDER_BY(strcmp(a->job, b->job), ORDER(a->uid, b->uid), ORDER(a->attempt, b->attempt),
+                    ORDER(a->rank, b->rank), ORDER(a->pid, b->pid));
 }
 
 bool service_list(struct service *service, const struct peer *peer, struct arena *arena,

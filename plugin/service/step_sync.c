@@ -41,17 +41,15 @@ bool trace_propose_steps(const struct trace *trace, struct arena *arena,
 
         if (is_replaced(trace, trainer))
             continue;
-        if (first) {
-            first->step = MAX(first->step, stream->first_step);
-            continue;
+        if (!first) {
+            first = reply->first_steps[reply->n_first_steps++] = arena_alloc(arena, sizeof(*first));
+            if (!first)
+                return false;
+            rankscope__v1__first_step__init(first);
+            first->job = (char *)trainer->identity.job;
+            first->uid = trainer->uid;
         }
-        first = reply->first_steps[reply->n_first_steps++] = arena_alloc(arena, sizeof(*first));
-        if (!first)
-            return false;
-        rankscope__v1__first_step__init(first);
-        first->job = (char *)trainer->identity.job;
-        first->uid = trainer->uid;
-        first->step = stream->first_step;
+        first->step = MAX(first->step, stream->first_step);
     }
     return true;
 }

@@ -11,7 +11,10 @@ static void change_demand(const struct trace_stream *stream, int change)
     collector_flush_sums(service->collector, stream->trainer);
     trainer_want_detail(stream->trainer, trace->demand.full_detail * change);
     kernel_want_stacks(service->kernel, stream->trainer, trace->demand.stacks * change);
-    service_want_samples(service, stream->trainer, trace->with_samples * change);
+    if (trace->with_samples) {
+        control_of(service, stream->trainer)->sample_windows += (unsigned)change;
+        service_notify_agents(service);
+    }
     devices_want(service, stream->trainer, trace->device_source, change);
 }
 

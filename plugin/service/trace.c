@@ -1,5 +1,4 @@
 /* Checks a trace request, and starts, finds and frees traces. */
-#include "plugin/core/events.h"
 #include "plugin/service/private.h"
 
 #include <strings.h>
@@ -11,10 +10,9 @@
 
 static int check_window(const Rankscope__V1__StartTrace *request, bool is_past, error_text *error)
 {
+    bool is_endless = request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_UNTIL_STOPPED;
     /* duration_ns, steps and last_ns are one union. */
-    uint64_t length = request->window_case == RANKSCOPE__V1__START_TRACE__WINDOW_UNTIL_STOPPED
-                          ? 1
-                          : request->duration_ns;
+    uint64_t length = is_endless ? 1 : request->duration_ns;
 
     if (!request->window_case)
         return fail(error, -EINVAL,
