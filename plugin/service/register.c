@@ -13,20 +13,12 @@
 /* How long after a trainer's exit a child that it forked still counts as its worker. */
 #define ORPHAN_NS (60 * SECOND_NS)
 
-struct ancestor_walk {
-    pid_t pid;
-    int depth;
-};
-
-/* Moves to the parent. Returns whether there is one. */
-static bool next_ancestor(struct ancestor_walk *walk)
+/* 0 if it has none, or is gone. */
+static pid_t parent_of(pid_t pid)
 {
     struct proc_stat stat;
 
-    if (walk->depth++ == MAX_ANCESTORS || !proc_stat(walk->pid, walk->pid, &stat))
-        return false;
-    walk->pid = stat.parent;
-    return walk->pid != 0;
+    return proc_stat(pid, pid, &stat) ? stat.parent : 0;
 }
 
 int service_read_job(struct identity *identity, const char *job, error_text *error)
@@ -122,16 +114,17 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
     /* When a monitor starts, a worker may find it before its trainer does. */
     bool may_be_early =
         was_worker || identity->forked || monotonic_ns() - service->started_ns < DISCOVERY_NS;
-    struct ancestor_walk walk = {.pid = peer->pid};
+    pid_t pid = parent_of(peer->pid);
     struct trainer *trainer = NULL;
 
-    while (next_ancestor(&walk)) {
-        trainer = process_trainer(collector_find(service->collector, walk.pid));
-        if (trainer || walk.pid == getpid())
+    for (int depth = 0; pid && depth < MAX_ANCESTORS; depth++) {
+        trainer = process_trainer(collector_find(service->collector, pid));
+        if (trainer || pid == getpid())
             break;
-        if (may_be_early && may_yet_register(service, walk.pid))
+        if (may_be_early && may_yet_register(service, pid))
             return fail(error, -EAGAIN,
-                        "process %d, an ancestor, has an agent and has yet to register", walk.pid);
+                        "process %d, an ancestor, has an agent and has yet to register", pid);
+        pid = parent_of(pid);
     }
     /* Its parent may have exited. The probes still know where it came from. */
     if (!trainer)
@@ -146,21 +139,19 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
 const struct process *service_nearest_process(struct service *service, pid_t pid)
 {
     const struct process *process = collector_find(service->collector, pid);
-    struct ancestor_walk walk = {.pid = pid};
 
-    while (!process && next_ancestor(&walk))
-        process = collector_find(service->collector, walk.pid);
+    for (int depth = 0; pid && !process && depth < MAX_ANCESTORS; depth++) {
+        pid = parent_of(pid);
+        process = collector_find(service->collector, pid);
+    }
     return process;
 }
 
 static bool descends_from_us(pid_t pid)
 {
-    struct ancestor_walk walk = {.pid = pid};
-
-    while (walk.pid != getpid())
-        if (!next_ancestor(&walk))
-            return false;
-    return true;
+    for (int depth = 0; pid && pid != getpid() && depth < MAX_ANCESTORS; depth++)
+        pid = parent_of(pid);
+    return pid == getpid();
 }
 
 static int check_peer(const struct service *service, const struct peer *peer, error_text *error)
@@ -197,13 +188,11 @@ static void rename_trainer(struct service *service, struct trainer *trainer,
 static void name_after_child(struct service *service, struct trainer *parent,
                              const struct trainer *child)
 {
-    struct proc_stat stat;
-
     if (parent->tenant != child->tenant || parent->exited_ns || child->exited_ns)
         return;
     if (!job_name_adds_address(child->identity.job, parent->identity.job))
         return;
-    if (!proc_stat(child->pid, child->pid, &stat) || stat.parent != parent->pid)
+    if (parent_of(child->pid) != parent->pid)
         return;
     struct identity identity = parent->identity;
     memcpy(identity.job, child->identity.job, sizeof(identity.job));
@@ -251,6 +240,7 @@ static int assign_trainer(struct service *service, const struct peer *peer,
         result = find_own_trainer(service, peer, &identity, request->was_worker, &trainer, error);
     if (result)
         return result;
+    bool was_running = trainer && !trainer->retired_ns;
     if (!trainer) {
         result = registry_add(service->registry, &identity, peer->uid, &peer->container, peer->pid,
                               &trainer, error);
@@ -260,7 +250,6 @@ static int assign_trainer(struct service *service, const struct peer *peer,
     }
     if (trainer == current)
         return 0;
-    bool was_running = collector_has_processes(service->collector, trainer);
     process_assign(process, trainer);
     if (!was_running)
         traces_add_trainer(service, trainer);
@@ -339,7 +328,8 @@ static int note_missed_process(struct service *service, const struct peer *peer,
                     peer->container.serial == UNKNOWN_CONTAINER))
         return fail(error, -ENOENT, "it has ended, and its records as a worker of pid %d are lost",
                     trainer->pid);
-    if (!trainer) {
+    bool is_new = !trainer;
+    if (is_new) {
         result = registry_add(registry, &identity, peer->uid, &peer->container, peer->pid, &trainer,
                               error);
         if (result)
@@ -348,7 +338,7 @@ static int note_missed_process(struct service *service, const struct peer *peer,
     }
     collector_note_lost_ring(service->collector, trainer, peer->pid,
                              "it ended before the monitor could answer it");
-    if (!collector_has_processes(service->collector, trainer) && !trainer->retired_ns) {
+    if (is_new) {
         trainer_note_exited(trainer, monotonic_ns());
         trainer_set_retired(trainer, trainer->exited_ns);
     }

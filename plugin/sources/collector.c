@@ -280,11 +280,6 @@ const struct trainer_coverage *collector_coverage(const struct collector *collec
     return &sources_of(collector, trainer)->coverage;
 }
 
-bool collector_has_processes(const struct collector *collector, const struct trainer *trainer)
-{
-    return sources_of(collector, trainer)->processes;
-}
-
 void collector_set_device_failed(struct collector *collector, const struct trainer *trainer,
                                  bool has_failed)
 {

@@ -41,7 +41,6 @@ void collector_before_exit(struct collector *collector, void (*callback)(void *c
 
 const struct trainer_coverage *collector_coverage(const struct collector *collector,
                                                   const struct trainer *trainer);
-bool collector_has_processes(const struct collector *collector, const struct trainer *trainer);
 /* Whether any of its processes has sent device buffers. */
 bool collector_has_decoder(const struct collector *collector, const struct trainer *trainer);
 /* While the trainer's live device source has failed, its open device tasks are not shown. */
