@@ -68,7 +68,7 @@ static void close_after_devices(struct trace *trace)
         collector_drain(collector, DRAIN_NOW);
     trace->state = WINDOW_DECODING;
     LIST_EACH(const struct trace_stream, stream, trace->streams) {
-        if (collector_holds_device_records(collector, stream->trainer)) {
+        if (collector_has_waiting(collector, stream->trainer)) {
             trace->device_deadline_ns = monotonic_ns() + DEVICE_DELAY_NS;
             timer_add(trace->timer, DECODER_CHECK_NS);
             return;

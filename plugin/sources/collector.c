@@ -88,8 +88,7 @@ bool collector_has_decoder(const struct collector *collector, const struct train
     return false;
 }
 
-bool collector_holds_device_records(const struct collector *collector,
-                                    const struct trainer *trainer)
+bool collector_has_waiting(const struct collector *collector, const struct trainer *trainer)
 {
     EACH_PROCESS(process, collector, trainer)
         if (process->source.decoder && decoder_holds_records(process->source.decoder))

@@ -78,8 +78,8 @@ void collector_each_open(struct collector *collector, const struct trainer *trai
 /* Emits the trainer's device tasks that have ended, and are not yet in its store. */
 void collector_each_waiting(struct collector *collector, const struct trainer *trainer,
                             activity_sink sink, void *context);
-bool collector_holds_device_records(const struct collector *collector,
-                                    const struct trainer *trainer);
+/* Whether its decoders hold any record that is not yet in its store. */
+bool collector_has_waiting(const struct collector *collector, const struct trainer *trainer);
 /*
  * Makes the trainer's decoders emit what need not wait. Returns whether they have caught up: they
  * hold nothing, and each that had tasks recently has had one that ended at `until_ns` or later.

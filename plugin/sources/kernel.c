@@ -18,6 +18,7 @@ struct kernel_source {
     struct event *wake; /* fires when one of their rings is filling */
     int wanted[CLASS_COUNT], wanted_in_full, wanted_with_stacks;
     struct stack_namer *namer;
+    bool has_symbols;                 /* the namer has loaded all of Linux's */
     int64_t on_since_ns[CLASS_COUNT]; /* 0 while the class is off */
     int64_t drained_ns;
     bool follows_driver[RANKSCOPE_MAX_DEVICES];
@@ -54,7 +55,7 @@ static void name_stacks(void *context, void *owner, const struct probe_stacks *s
     struct kernel_source *kernel = context;
     const struct trainer_sources *sources = owner;
 
-    if (stack_namer_is_loaded(kernel->namer))
+    if (kernel->has_symbols)
         stack_namer_name(kernel->namer, sources->trainer->uid, stacks, span);
 }
 
@@ -115,7 +116,7 @@ static void configure(struct kernel_source *kernel)
         .scheduler = config->scheduler || kernel->wanted[CLASS_SCHEDULER],
         .memory = config->memory || kernel->wanted[CLASS_MEMORY],
         .sum_below_ns = kernel->wanted_in_full ? 0 : config->sum_below_ns,
-        .stacks_from_ns = stack_namer_is_loaded(kernel->namer) ? STACKS_FROM_NS : 0,
+        .stacks_from_ns = kernel->has_symbols ? STACKS_FROM_NS : 0,
     };
     const bool on[CLASS_COUNT] = {settings.scheduler, settings.memory};
     bool scheduler_starts = settings.scheduler && !kernel->on_since_ns[CLASS_SCHEDULER];
@@ -232,19 +233,21 @@ void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *dem
     kernel->wanted_with_stacks += demand->stacks * change;
     if (!kernel->probes)
         return;
-    if (demand->stacks && !kernel->wanted_with_stacks)
+    if (demand->stacks && !kernel->wanted_with_stacks) {
         stack_namer_unload(kernel->namer);
+        kernel->has_symbols = false;
+    }
     configure(kernel);
 }
 
 bool kernel_prepare(struct kernel_source *kernel, const struct kernel_demand *demand)
 {
-    if (!kernel->probes || !demand->stacks || stack_namer_is_loaded(kernel->namer))
+    if (!kernel->probes || !demand->stacks || kernel->has_symbols)
         return true;
-    stack_namer_load_some(kernel->namer);
-    if (stack_namer_is_loaded(kernel->namer))
+    kernel->has_symbols = stack_namer_load_some(kernel->namer);
+    if (kernel->has_symbols)
         configure(kernel);
-    return stack_namer_is_loaded(kernel->namer);
+    return kernel->has_symbols;
 }
 
 void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, int change)
@@ -361,6 +364,7 @@ void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trai
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
 {
     struct trainer_sources *sources = sources_of(kernel->collector, trainer);
+    uint32_t rank = trainer->identity.rank;
     int lease = sources->lease;
     error_text error;
 
@@ -368,14 +372,13 @@ void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
         return;
     const struct trainer *former = kernel_trainer_of(kernel, trainer->pid);
     if (lease == NO_LEASE)
-        lease =
-            probes_lease(kernel->probes, sources, trainer->tenant, trainer->identity.rank, &error);
+        lease = probes_lease(kernel->probes, sources, trainer->tenant, rank, &error);
     if (lease < 0) {
         trainer_log_warning(trainer, " gets no kernel events: %s", error.text);
         return;
     }
     sources->lease = lease;
-    probes_set_rank(kernel->probes, lease, trainer->identity.rank);
+    probes_set_rank(kernel->probes, lease, rank);
     follow_process(kernel, sources, trainer->pid);
     if (!sources->coverage.followed_ns)
         sources->coverage.followed_ns = monotonic_ns();

@@ -44,15 +44,14 @@ void lost_steps_publish(struct agent_source *source)
 /* A missing step counts only if the ring lost records, since the agent may have been paused. */
 void lost_steps_after_drain(struct agent_source *source, const struct ring_drain *result)
 {
-    const struct ring_slot *first_open = source->reader.open.data;
+    const struct ring_slot *first = source->reader.open.data;
     uint64_t lost = result->lost + result->damaged;
 
     if (agent_source_is_worker(source))
         return;
     /* Each step before the open one has by now been read, or never will be. */
-    if (!result->half_written && source->reader.open.size &&
-        first_open->span.slot == RING_STEP_SLOT)
-        skip_to_step(source, &first_open->span);
+    if (!result->half_written && source->reader.open.size && first->span.slot == RING_STEP_SLOT)
+        skip_to_step(source, &first->span);
     source->owner->coverage.lost_steps += MIN(source->missing_steps, source->recently_lost + lost);
     source->missing_steps = 0;
     source->recently_lost = result->half_written ? source->recently_lost + lost : lost;

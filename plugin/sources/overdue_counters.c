@@ -74,26 +74,19 @@ static void add_counter(struct trainer_sources *sources, const char *name, int64
     trainer_add(sources->trainer, &counter);
 }
 
-static void record_growth(struct trainer_sources *sources, const struct usage *now)
-{
-    int64_t interval_ns = now->read_ns - sources->usage.read_ns;
-    int64_t bytes = now->io_bytes - sources->usage.io_bytes;
-    int64_t cpu_ns = now->worker_cpu_ns - sources->usage.worker_cpu_ns;
-
-    if ((double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_PER_SECOND)
-        add_counter(sources, COUNTER_IO_BYTES, bytes, now->read_ns);
-    if (cpu_ns >= interval_ns / 3)
-        add_counter(sources, COUNTER_WORKER_CPU, cpu_ns, now->read_ns);
-}
-
 static void sample(struct trainer_sources *sources)
 {
     bool is_first = sources->usage.read_ns < sources->trainer->step_times.stepped_ns;
     struct usage now = read_usage(sources->collector->kernel, sources->trainer);
     int64_t took_ns = monotonic_ns() - now.read_ns;
+    int64_t interval_ns = now.read_ns - sources->usage.read_ns;
+    int64_t bytes = now.io_bytes - sources->usage.io_bytes;
+    int64_t cpu_ns = now.worker_cpu_ns - sources->usage.worker_cpu_ns;
 
-    if (!is_first)
-        record_growth(sources, &now);
+    if (!is_first && (double)bytes * SECOND_NS >= (double)interval_ns * MIN_BYTES_PER_SECOND)
+        add_counter(sources, COUNTER_IO_BYTES, bytes, now.read_ns);
+    if (!is_first && cpu_ns >= interval_ns / 3)
+        add_counter(sources, COUNTER_WORKER_CPU, cpu_ns, now.read_ns);
     now.due_ns = now.read_ns + MAX(is_first ? FIRST_PERIOD_NS : PERIOD_NS, DUTY_DIVISOR * took_ns);
     sources->usage = now;
 }

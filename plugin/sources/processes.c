@@ -125,13 +125,12 @@ struct process *collector_find(struct collector *collector, pid_t pid)
     return process;
 }
 
-unsigned collector_count_processes(const struct collector *collector, tenant_id tenant,
-                                   pid_t except)
+unsigned collector_count_processes(const struct collector *collector, tenant_id tenant, pid_t skip)
 {
     unsigned count = 0;
 
     TABLE_EACH(process, process, &collector->processes)
-        count += process->source.pid != except && process->source.owner &&
+        count += process->source.pid != skip && process->source.owner &&
                  process_trainer(process)->tenant == tenant;
     return count;
 }
@@ -141,12 +140,11 @@ static void on_exit_event(evutil_socket_t fd, short what, void *process)
     process_drop(process);
 }
 
-static int watch_exit(struct process *process)
+static int watch_exit(struct process *process, struct event_base *events)
 {
     if (process->pidfd < 0)
         return 0;
-    process->on_exit =
-        event_new(process->collector->events, process->pidfd, EV_READ, on_exit_event, process);
+    process->on_exit = event_new(events, process->pidfd, EV_READ, on_exit_event, process);
     return process->on_exit && !event_add(process->on_exit, NULL) ? 0 : -ENOMEM;
 }
 
@@ -164,7 +162,7 @@ int collector_watch(struct collector *collector, pid_t pid, struct process **out
     process->collector = collector;
     process->source.pid = pid;
     process->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
-    if (!proc_stat(pid, pid, &stat) || watch_exit(process)) {
+    if (!proc_stat(pid, pid, &stat) || watch_exit(process, collector->events)) {
         int result = fail_errno(error, "cannot watch process %d", pid);
 
         process_remove(process);

@@ -8,9 +8,8 @@
 struct process *collector_find(struct collector *collector, pid_t pid);
 /* The same without a system call, so it may return one that has just exited. It drops none. */
 struct process *collector_peek(const struct collector *collector, pid_t pid);
-/* How many processes the tenant's trainers have, not counting `except`. */
-unsigned collector_count_processes(const struct collector *collector, tenant_id tenant,
-                                   pid_t except);
+/* How many processes the tenant's trainers have, not counting `skip`. */
+unsigned collector_count_processes(const struct collector *collector, tenant_id tenant, pid_t skip);
 /* Starts to watch a process, which belongs to no trainer until it is assigned to one. */
 int collector_watch(struct collector *collector, pid_t pid, struct process **process,
                     error_text *error);

@@ -35,7 +35,6 @@ struct stack_namer {
     int64_t user_names_since_ns;
     struct buffer kernel_symbols, kernel_names;
     FILE *kallsyms; /* open while those are being loaded */
-    bool is_loaded;
     char user_text[NAMES_BYTES], kernel_text[4096];
 };
 
@@ -53,11 +52,6 @@ void stack_namer_free(struct stack_namer *namer)
     if (namer)
         buffer_free(&namer->symbolizer.killed);
     free(namer);
-}
-
-bool stack_namer_is_loaded(const struct stack_namer *namer)
-{
-    return namer->is_loaded;
 }
 
 static int by_address(const void *left, const void *right)
@@ -87,7 +81,7 @@ static void close_kallsyms(struct stack_namer *namer)
     namer->kallsyms = NULL;
 }
 
-void stack_namer_load_some(struct stack_namer *namer)
+bool stack_namer_load_some(struct stack_namer *namer)
 {
     char line[1024];
 
@@ -96,11 +90,11 @@ void stack_namer_load_some(struct stack_namer *namer)
     for (int count = 1; namer->kallsyms && fgets(line, sizeof(line), namer->kallsyms); count++) {
         add_kernel_symbol(namer, line);
         if (count == SYMBOLS_AT_ONCE)
-            return;
+            return false;
     }
     close_kallsyms(namer);
     buffer_sort(&namer->kernel_symbols, sizeof(struct kernel_symbol), by_address);
-    namer->is_loaded = true;
+    return true;
 }
 
 void stack_namer_unload(struct stack_namer *namer)
@@ -110,7 +104,6 @@ void stack_namer_unload(struct stack_namer *namer)
     close_kallsyms(namer);
     buffer_free(&namer->kernel_symbols);
     buffer_free(&namer->kernel_names);
-    namer->is_loaded = false;
 }
 
 static const char *kernel_name(const struct stack_namer *namer, uint64_t address)

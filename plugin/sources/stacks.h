@@ -7,9 +7,8 @@
 
 struct stack_namer *stack_namer_new(struct log *log);
 void stack_namer_free(struct stack_namer *namer);
-/* Loads about a millisecond's worth of the kernel's symbols. Call it until they are loaded. */
-void stack_namer_load_some(struct stack_namer *namer);
-bool stack_namer_is_loaded(const struct stack_namer *namer);
+/* Loads about a millisecond's worth of the kernel's symbols. Returns whether all are loaded. */
+bool stack_namer_load_some(struct stack_namer *namer);
 /* Frees all symbols, and stops the symbolizer's helpers. */
 void stack_namer_unload(struct stack_namer *namer);
 /*
