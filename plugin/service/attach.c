@@ -48,9 +48,8 @@ static int attach(struct service *service, const struct peer *peer,
     uid_t uid;
     int result = check_target(peer, pid, &uid, error);
 
-    if (result)
-        return result;
-    result = service_read_job(&identity, request->job, error);
+    if (!result)
+        result = service_read_job(&identity, request->job, error);
     if (result)
         return result;
     if (trainer && (!trainer->is_attached || !request->detach))

@@ -95,30 +95,28 @@ static void note_kernel_events(const struct trace *trace, const struct notes *no
     const struct kernel_source *kernel = trace->service->kernel;
     const struct config *config = trace->service->registry->config;
     const char *why_missing = kernel_why_missing(kernel);
-    bool wanted = false;
+    const bool is_configured[CLASS_COUNT] = {config->scheduler, config->memory};
+    const bool is_wanted[CLASS_COUNT] = {selection_wants_any_of(&trace->selection, CLASS_SCHEDULER),
+                                         selection_wants_any_of(&trace->selection, CLASS_MEMORY)};
 
-    for (int i = 0; i < CLASS_COUNT; i++) {
-        bool configured = i == CLASS_SCHEDULER ? config->scheduler : config->memory;
-
-        if (!selection_wants_any_of(&trace->selection, i))
-            continue;
-        wanted = true;
-        if (!why_missing && trace->is_past && !configured)
+    if (!is_wanted[CLASS_SCHEDULER] && !is_wanted[CLASS_MEMORY])
+        return;
+    if (why_missing) {
+        add_note(notes, "kernel events (BPF) are missing: %s", why_missing);
+        return;
+    }
+    for (int i = 0; i < CLASS_COUNT; i++)
+        if (is_wanted[i] && trace->is_past && !is_configured[i])
             add_note(notes,
                      "%s events are missing: the monitor has them on only while a trace asks",
                      names[i]);
-    }
-    if (wanted && why_missing)
-        add_note(notes, "kernel events (BPF) are missing: %s", why_missing);
-    if (!wanted || why_missing)
-        return;
     if (trace->unfollowed)
         add_note(notes, "%u trainer(s) have no kernel events; see the monitor's log",
                  trace->unfollowed);
-    for (const struct hook *hook = kernel_hooks(kernel); hook < kernel_hooks(kernel) + HOOK_COUNT;
-         hook++)
-        if (!hook->works)
-            add_note(notes, "events of %s are missing: %s", hook->name, hook->reason);
+    const struct hook *hooks = kernel_hooks(kernel);
+    for (size_t i = 0; i < HOOK_COUNT; i++)
+        if (!hooks[i].works)
+            add_note(notes, "events of %s are missing: %s", hooks[i].name, hooks[i].reason);
 }
 
 static void note_absent_ranks(const struct trace *trace, const struct notes *notes)

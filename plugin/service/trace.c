@@ -62,10 +62,9 @@ static int read_request(struct trace *trace, const struct peer *peer, const stru
 {
     int result = selection_parse(&trace->selection, viewer, request, error);
 
-    if (result)
-        return result;
     trace->selection.job_is_exact = trace->is_monitors_own;
-    result = read_device_source(trace, request, error);
+    if (!result)
+        result = read_device_source(trace, request, error);
     if (result)
         return result;
     if (!buffer_grow(&trace->ranks_found, request->is_one_of_many ? 0 : request->n_ranks))
