@@ -172,8 +172,7 @@ static uint8_t *put_record(struct block *block, struct block_writer *writer,
         (uint8_t)(activity->kind | (activity->unfinished ? FLAG_UNFINISHED : 0) |
                   (activity->unix_time ? FLAG_UNIX_TIME : 0) | (has_detail ? FLAG_HAS_DETAIL : 0));
     at = put_change(at, &writer->place.at_ns, (uint64_t)at_ns);
-    at =
-        put_change(at, &writer->place.end_less_at_ns, (uint64_t)activity->end_ns - (uint64_t)at_ns);
+    at = put_change(at, &writer->place.end_delta_ns, (uint64_t)activity->end_ns - (uint64_t)at_ns);
     at = varint_put(at, (uint64_t)activity->end_ns - (uint64_t)activity->start_ns);
 #define PUT(kind, label, member, fields)                                                           \
     case kind:                                                                                     \
@@ -292,9 +291,9 @@ void block_read(const struct block *block, struct block_place *place, struct sto
     activity->unix_time = head & FLAG_UNIX_TIME;
     out->has_detail = head & FLAG_HAS_DETAIL;
     place->at_ns += unzigzag(get_varint(block, &place->offset));
-    place->end_less_at_ns += unzigzag(get_varint(block, &place->offset));
+    place->end_delta_ns += unzigzag(get_varint(block, &place->offset));
     out->at_ns = (int64_t)place->at_ns;
-    activity->end_ns = (int64_t)(place->at_ns + place->end_less_at_ns);
+    activity->end_ns = (int64_t)(place->at_ns + place->end_delta_ns);
     activity->start_ns = (int64_t)((uint64_t)activity->end_ns - get_varint(block, &place->offset));
 #define GET(kind, label, member, fields)                                                           \
     case kind:                                                                                     \

@@ -154,21 +154,13 @@ static int move_file(int from, int to, const char *name, const struct stat *stat
     return unlinkat(from, name, 0) ? -errno : 0;
 }
 
-static bool is_own_file(int folder, const char *name, struct stat *status)
-{
-    if (fstatat(folder, name, status, AT_SYMLINK_NOFOLLOW))
-        return false;
-    return S_ISREG(status->st_mode) && status->st_uid == geteuid();
-}
-
 int folder_move_files(int from, int to, const char *pattern, error_text *error)
 {
-    struct stat from_status, to_status;
+    struct stat source, target;
     struct dirent **entries;
     int moved = 0, failure = 0;
 
-    if (fstat(from, &from_status) || fstat(to, &to_status) ||
-        files_are_same(&from_status, &to_status))
+    if (fstat(from, &source) || fstat(to, &target) || files_are_same(&source, &target))
         return 0;
     int count = scandirat(from, ".", &entries, NULL, alphasort);
     if (count < 0)
@@ -176,8 +168,10 @@ int folder_move_files(int from, int to, const char *pattern, error_text *error)
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
         struct stat status;
+        bool matches =
+            !fnmatch(pattern, name, 0) && !fstatat(from, name, &status, AT_SYMLINK_NOFOLLOW);
 
-        if (!fnmatch(pattern, name, 0) && is_own_file(from, name, &status)) {
+        if (matches && S_ISREG(status.st_mode) && status.st_uid == geteuid()) {
             int result = move_file(from, to, name, &status);
 
             if (result)

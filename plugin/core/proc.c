@@ -168,18 +168,6 @@ void proc_groups(pid_t pid, struct buffer *groups)
     buffer_free(&ids);
 }
 
-bool proc_is_in_group(pid_t pid, gid_t group)
-{
-    struct buffer groups = {0};
-    bool found = false;
-
-    proc_groups(pid, &groups);
-    BUFFER_EACH(gid_t, each, &groups)
-        found |= *each == group;
-    buffer_free(&groups);
-    return found;
-}
-
 mode_t proc_umask(pid_t pid)
 {
     char text[256];

@@ -27,7 +27,6 @@ bool proc_is_dumpable_by(pid_t pid, uid_t uid);
 /* Returns whether the process exists. If so, sets its effective ids. */
 bool proc_ids(pid_t pid, uid_t *uid, gid_t *gid);
 pid_t proc_process_of(pid_t tid);
-bool proc_is_in_group(pid_t pid, gid_t group);
 /* Appends each supplementary group as a gid_t. */
 void proc_groups(pid_t pid, struct buffer *groups);
 /* 077 if it cannot be read. */

@@ -213,13 +213,14 @@ static bool looks_like_path(const char *text)
     .offset = _Generic(((struct config *)0)->member, c_type: offsetof(struct config, member)), \
     .size = sizeof(((struct config *)0)->member), .type = (row_type)
 /* clang-format on */
-#define SWITCH(member) MEMBER(SETTING_SWITCH, bool, member)
-#define NUMBER(member) MEMBER(SETTING_NUMBER, uint64_t, member)
-#define DURATION(member) MEMBER(SETTING_DURATION, int64_t, member)
-#define SIZE(member) MEMBER(SETTING_SIZE, uint64_t, member)
-#define TEXT(member) MEMBER(SETTING_TEXT, char *, member)
-#define PATH(member) MEMBER(SETTING_PATH, char *, member)
-#define ABSOLUTE_PATH(member) MEMBER(SETTING_ABSOLUTE_PATH, char *, member)
+#define SWITCH(member) MEMBER(SETTING_SWITCH, bool, member), .noun = "true or false"
+#define NUMBER(member) MEMBER(SETTING_NUMBER, uint64_t, member), .noun = "a whole number"
+#define DURATION(member) MEMBER(SETTING_DURATION, int64_t, member), .noun = "a time"
+#define SIZE(member) MEMBER(SETTING_SIZE, uint64_t, member), .noun = "a size"
+#define TEXT(member) MEMBER(SETTING_TEXT, char *, member), .noun = "text"
+#define PATH(member) MEMBER(SETTING_PATH, char *, member), .noun = "a path"
+#define ABSOLUTE_PATH(member)                                                                      \
+    MEMBER(SETTING_ABSOLUTE_PATH, char *, member), .noun = "a path that begins with /"
 #define CHOICE(member, ...) MEMBER(SETTING_CHOICE, int, member), .choices = WORDS(__VA_ARGS__)
 #define CUSTOM(function, text) .type = SETTING_CUSTOM, .parse = (function), .expected = (text)
 
@@ -372,23 +373,14 @@ static void list_choices(const char *const *choices, char *out, size_t size)
 
 static void describe_values(const struct setting *setting, char *out, size_t size)
 {
-    static const char *const nouns[SETTING_CUSTOM + 1] = {[SETTING_SWITCH] = "true or false",
-                                                          [SETTING_NUMBER] = "a whole number",
-                                                          [SETTING_DURATION] = "a time",
-                                                          [SETTING_SIZE] = "a size",
-                                                          [SETTING_TEXT] = "text",
-                                                          [SETTING_PATH] = "a path",
-                                                          [SETTING_ABSOLUTE_PATH] =
-                                                              "a path that begins with /"};
-    const char *noun = nouns[setting->type];
+    const char *noun = setting->noun;
 
     if (setting->expected)
         snprintf(out, size, "%s", setting->expected);
     else if (setting->choices)
         list_choices(setting->choices, out, size);
     else if (setting->max)
-        snprintf(out, size, "%s from %s to %s", noun, setting->min ? setting->min : "0",
-                 setting->max);
+        snprintf(out, size, "%s from %s to %s", noun, setting->min ?: "0", setting->max);
     else if (setting->min)
         snprintf(out, size, "%s of at least %s", noun, setting->min);
     else if (setting->type == SETTING_DURATION && setting->default_text)

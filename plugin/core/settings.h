@@ -24,6 +24,7 @@ struct setting {
     const char *default_text; /* NULL: the member is zero, unless config_load() computes it */
     const char *help;         /* --help adds the default */
     size_t offset, size;      /* of the member of struct config */
+    const char *noun;         /* for its values, in an error message */
     enum setting_type type;
 
     /* The rest is optional. */

@@ -33,7 +33,7 @@ bool store_append(struct store_log *log, const activity_t *activity, int64_t at_
 /* Between two records of a block, with what the next is coded against. All zeros is the start. */
 struct block_place {
     size_t offset;
-    uint64_t at_ns, end_less_at_ns;
+    uint64_t at_ns, end_delta_ns;            /* the latter is end_ns minus at_ns */
     uint64_t values[sizeof(activity_t) / 4]; /* by a field's offset; for a text, where it is */
 };
 

@@ -28,10 +28,18 @@ bool peer_has_ended(const struct peer *peer)
 
 static bool is_in_group(const struct peer *peer, gid_t group, bool pid_is_valid)
 {
+    struct buffer groups = {0};
+    bool found = peer->gid == group;
+
     /* Whoever starts a container chooses its groups. */
     if (group == NO_GROUP || !container_is_host(&peer->container))
         return false;
-    return peer->gid == group || (pid_is_valid && proc_is_in_group(peer->pid, group));
+    if (!found && pid_is_valid)
+        proc_groups(peer->pid, &groups);
+    BUFFER_EACH(const gid_t, each, &groups)
+        found |= *each == group;
+    buffer_free(&groups);
+    return found;
 }
 
 struct viewer viewer_of(const struct service *service, const struct peer *peer)
