@@ -64,10 +64,9 @@ void service_set_feature(struct service *service, const struct service_feature *
     service->feature = feature;
 }
 
-void service_on_agents_changed(struct service *service, void (*callback)(void *context),
-                               void *context)
+void service_on_agents_changed(struct service *service, void (*call)(void *context), void *context)
 {
-    service->on_agents_changed = callback;
+    service->on_agents_changed = call;
     service->agents_context = context;
 }
 

@@ -40,9 +40,8 @@ void service_start(struct service *service);
 void service_stop(const struct service *service);
 /* `feature` stays the caller's. NULL removes it. */
 void service_set_feature(struct service *service, const struct service_feature *feature);
-/* `callback` is called whenever service_agent_state() may give another answer than before. */
-void service_on_agents_changed(struct service *service, void (*callback)(void *context),
-                               void *context);
+/* `call` is called whenever service_agent_state() may give another answer than before. */
+void service_on_agents_changed(struct service *service, void (*call)(void *context), void *context);
 
 /* Whose trainers a caller may see. */
 struct viewer {

@@ -268,17 +268,6 @@ static void add_restart_gaps(struct agent_source *source)
         trainer_add_gap(owner->trainer, "kernel", ring->kernel_taken, created_ns, followed_ns);
 }
 
-/* The names that did not fit in the replay log went to an earlier monitor, or to none. */
-static void add_names_gap(struct agent_source *source)
-{
-    const struct ring_kept *log = &source->reader.ring->kept;
-    uint64_t reports = load_acquire(&log->unkept_reports);
-
-    source->has_stale_graphs = reports;
-    trainer_add_gap_now(source->owner->trainer, "names",
-                        load_acquire(&log->unkept_definitions) + reports);
-}
-
 int agent_source_open(struct agent_source *source, int ring_fd, error_text *error)
 {
     struct stat status;
@@ -302,7 +291,12 @@ int agent_source_open(struct agent_source *source, int ring_fd, error_text *erro
         list_threads(source);
     add_restart_gaps(source);
     lost_steps_resume(source);
-    add_names_gap(source);
+
+    /* The names that did not fit in the replay log went to an earlier monitor, or to none. */
+    uint64_t reports = load_acquire(&source->reader.ring->kept.unkept_reports);
+    uint64_t definitions = load_acquire(&source->reader.ring->kept.unkept_definitions);
+    source->has_stale_graphs = reports;
+    trainer_add_gap_now(source->owner->trainer, "names", definitions + reports);
     agent_devices_read_clocks(source, true);
     return 0;
 }

@@ -266,10 +266,9 @@ void collector_on_check(struct collector *collector, bool (*check)(void *context
     collector->check_context = context;
 }
 
-void collector_before_exit(struct collector *collector, void (*callback)(void *context),
-                           void *context)
+void collector_before_exit(struct collector *collector, void (*call)(void *context), void *context)
 {
-    collector->before_exit = callback;
+    collector->before_exit = call;
     collector->before_exit_context = context;
 }
 

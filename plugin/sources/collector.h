@@ -35,9 +35,8 @@ bool collector_follows_another(const struct collector *collector);
  * returns whether it wants to run again even if no process is left.
  */
 void collector_on_check(struct collector *collector, bool (*check)(void *context), void *context);
-/* `callback` runs before a process is dropped, while a ring that it has sent can still be taken. */
-void collector_before_exit(struct collector *collector, void (*callback)(void *context),
-                           void *context);
+/* `call` runs before a process is dropped, while a ring that it has sent can still be taken. */
+void collector_before_exit(struct collector *collector, void (*call)(void *context), void *context);
 
 const struct trainer_coverage *collector_coverage(const struct collector *collector,
                                                   const struct trainer *trainer);

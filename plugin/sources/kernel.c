@@ -350,14 +350,13 @@ static void follow_drivers(struct kernel_source *kernel)
     }
 }
 
-void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer,
-                        uint64_t devices)
+void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer, uint64_t mask)
 {
     struct trainer_sources *sources = sources_of(kernel->collector, trainer);
 
-    if (!(devices & ~sources->devices_used))
+    if (!(mask & ~sources->devices_used))
         return;
-    sources->devices_used |= devices;
+    sources->devices_used |= mask;
     follow_drivers(kernel);
 }
 

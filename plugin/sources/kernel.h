@@ -35,8 +35,7 @@ int kernel_ring_of(const struct kernel_source *kernel, const struct trainer *tra
  */
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer);
 /* Follows the driver's threads of the devices that the trainer was seen to use, a bit for each. */
-void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer,
-                        uint64_t devices);
+void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer, uint64_t mask);
 /* The probes serve the union of the settings and all current demands. `change` is 1 or -1. */
 void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *demand, int change);
 /*

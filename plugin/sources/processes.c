@@ -55,12 +55,6 @@ void collector_note_lost_ring(struct collector *collector, struct trainer *train
     trainer_add_gap_now(trainer, "agent", 1);
 }
 
-static void note_lost_ring(const struct process *process, const char *why)
-{
-    collector_note_lost_ring(process->collector, process_trainer(process), process->source.pid,
-                             why);
-}
-
 void process_drop(struct process *process)
 {
     struct collector *collector = process->collector;
@@ -74,7 +68,7 @@ void process_drop(struct process *process)
     if (collector->before_exit)
         collector->before_exit(collector->before_exit_context);
     if (process->ring_pending)
-        note_lost_ring(process, "it ended before it had sent its ring");
+        collector_note_lost_ring(collector, trainer, pid, "it ended before it had sent its ring");
     kernel_drain(collector->kernel, false);
     agent_source_finish(&process->source,
                         trainer->exit.pid == (uint32_t)pid ? trainer->exit.end_ns : monotonic_ns());
@@ -213,9 +207,11 @@ int process_register_ring(struct process *process, const Rankscope__V1__Register
     process->ring_pending = request->ring_case && !source->reader.ring;
     /* After an exec it may have none, although the monitor still has the one from before. */
     if (*request->ring_error)
-        note_lost_ring(process, request->ring_error);
+        collector_note_lost_ring(owner->collector, owner->trainer, source->pid,
+                                 request->ring_error);
     else if (request->ring_is_closed && !source->reader.ring)
-        note_lost_ring(process, "it has closed the agent's descriptors");
+        collector_note_lost_ring(owner->collector, owner->trainer, source->pid,
+                                 "it has closed the agent's descriptors");
     else if (request->ring_case && owner->coverage.ringless_pid == source->pid)
         owner->coverage.ringless_pid = 0;
     return 0;
@@ -227,5 +223,6 @@ void process_take_ring(struct process *process, int fd)
 
     process->ring_pending = false;
     if (agent_source_open(&process->source, fd, &error))
-        note_lost_ring(process, error.text);
+        collector_note_lost_ring(process->collector, process_trainer(process), process->source.pid,
+                                 error.text);
 }
