@@ -53,7 +53,7 @@ struct store_cursor {
 void store_cursor_open(struct store_cursor *cursor, struct store_log *log, int64_t now_ns);
 /* Starts no later than the first record that ends at `from_ns` or after. */
 void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, int64_t from_ns);
-/* It will return no record that is appended from now on. */
+/* It will return no record that is appended from now on. A zeroed one is closed already. */
 void store_cursor_close(struct store_cursor *cursor);
 uint64_t store_cursor_backlog(const struct store_cursor *cursor);
 /* Roughly what those records would take in a trace file. */

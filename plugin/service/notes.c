@@ -40,7 +40,7 @@ void trace_note_device(struct trace *trace, const struct trace_stream *stream)
     int64_t from_ns = stream->from_ns == NOT_YET ? trace->from_ns : stream->from_ns;
     const struct short_text offset = text_of_duration(MAX(device->since_ns - from_ns, 0));
     bool is_configured = trace->service->registry->config->device != LIVE_NONE;
-    bool was_requested = trace->device_source != LIVE_NONE;
+    enum live_source requested = trace->device_source;
     bool is_on = device->state == LIVE_ON, has_changed = device->since_ns > from_ns;
     bool has_failed = device_state_is_failure(device->state);
     bool had_failed = device_state_is_failure(device->previous_state);
@@ -49,7 +49,7 @@ void trace_note_device(struct trace *trace, const struct trace_stream *stream)
 
     if (trace->lacks_device_option && !is_configured && !is_on)
         note_no_source(trace, stream->trainer);
-    if (!was_requested && !(is_configured && trace->selection.kinds & DEVICE_KINDS))
+    if (!requested && !(is_configured && trace->selection.kinds & DEVICE_KINDS))
         return;
     if (is_on && trace_stream_awaits_device(stream)) {
         note = &trace->device_unflushed;
@@ -58,17 +58,16 @@ void trace_note_device(struct trace *trace, const struct trace_stream *stream)
         error_format(&what, "has had its device source (%s) on since %s into the window%s%s",
                      device_source_names[device->source], offset.text,
                      had_failed ? "; before that, " : "", had_failed ? device->reason : "");
-    } else if (is_on && trace->device_source > LIVE_AUTO &&
-               trace->device_source != device->source) {
+    } else if (is_on && requested > LIVE_AUTO && requested != device->source) {
         error_format(&what, "gives its device records through %s, which was asked for first",
                      device_source_names[device->source]);
     } else if (has_failed && has_changed && device->previous_state == LIVE_ON) {
         error_format(&what, "gives no device records from %s into the window: %s", offset.text,
                      device->reason);
     } else if (has_failed || device->state == LIVE_WAITING ||
-               (device->state == LIVE_ABSENT && was_requested)) {
+               (device->state == LIVE_ABSENT && requested)) {
         error_format(&what, "gives no device records: %s", device->reason);
-    } else if (device->state == LIVE_OFF && was_requested) {
+    } else if (device->state == LIVE_OFF && requested) {
         error_format(&what, "gives no device records: %s",
                      device->has_agent ? "its agent did not answer" : "it has no agent");
     } else {
@@ -142,8 +141,7 @@ static void note_devices(const struct device_note *note, const struct notes *not
         add_note(notes, "%s", note->text.text);
 }
 
-bool trace_write_notes(const struct trace *trace, struct arena *arena,
-                       Rankscope__V1__TracePage *page)
+bool trace_add_notes(const struct trace *trace, struct arena *arena, Rankscope__V1__TracePage *page)
 {
     const struct service *service = trace->service;
     const struct notes *notes = &(struct notes){page, arena};

@@ -108,7 +108,7 @@ static bool build_page(struct trace *trace, struct chunk_builder *builder, struc
     page->last = trace->state == WINDOW_CLOSED && !trace->streams;
     if (!page->last)
         return true;
-    return trace_write_notes(trace, arena, page) &&
+    return trace_add_notes(trace, arena, page) &&
            trace_append_end(data, page->notes, page->n_notes);
 }
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "plugin/service/devices.h"
-#include "plugin/service/selection.h"
 #include "plugin/service/trace.h"
 #include "proto/codec/chunk.h"
 
 /* A time that is not known yet. */
 #define NOT_YET INT64_MAX
+#define MAX_FILTERS 64
 #define DEVICE_ONLY_KINDS                                                                          \
     (KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_DEVICE_TASK) |                                \
      KIND_BIT(RANKSCOPE_DEVICE_BLOCK))
@@ -16,6 +16,23 @@
 struct agent_control {
     struct trainer_device device;
     unsigned sample_windows; /* how many open windows want samples of its Python stacks */
+};
+
+/* Which trainers and records a trace asks for, and what of them its viewer may see. */
+struct selection {
+    struct viewer viewer;
+    char job[MAX_JOB_BYTES + 1];
+    bool job_is_exact;   /* else a Slurm job's id also selects its steps */
+    struct buffer ranks; /* of uint32_t, sorted */
+    /* If set, only these processes' trainers. They differ for a worker, which may yet register. */
+    pid_t own_pid, own_trainer_pid;
+    uint32_t kinds, filtered_kinds;
+    struct filter {
+        uint32_t kind;
+        char *word;
+    } filters[MAX_FILTERS];
+    size_t filter_count;
+    struct table visible_pids;
 };
 
 /* One trainer's records in a trace: its own window, and its cursors in the store. */
@@ -101,9 +118,20 @@ void devices_flush(struct service *service, struct trainer *trainer, enum live_s
 /* One line on the sources of the trainers that the viewer sees. Returns whether none has failed. */
 bool devices_describe(const struct service *service, const struct viewer *viewer, error_text *line);
 
+/* selection.c. Free it even on failure. */
+int selection_parse(struct selection *selection, const struct viewer *viewer,
+                    const Rankscope__V1__StartTrace *request, error_text *error);
+void selection_free(struct selection *selection);
+bool selection_has_trainer(const struct selection *selection, const struct trainer *trainer);
+/* A Sum counts as the kind that it sums, and a Gap is always wanted. */
+bool selection_has_record(const struct selection *selection, const activity_t *activity);
+bool selection_wants_any_of(const struct selection *selection, enum event_class event_class);
+bool selection_wants_all_of(const struct selection *selection, enum event_class event_class);
+/* Blanks the names of processes that the viewer could not see in /proc. */
+void selection_redact(struct selection *selection, struct stored *record);
+
 /* window.c */
-int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *request,
-                      error_text *error);
+int window_open(struct trace *trace, const Rankscope__V1__StartTrace *request, error_text *error);
 /* Moves the stream's window on, for a step of its trainer that has ended. */
 void trace_stream_on_step(struct trace_stream *stream, const activity_t *step);
 void traces_on_step(const struct service *service, const struct trainer *trainer,
@@ -130,5 +158,5 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
 /* Counts what a stream that is closing lacks of its trainer's device records. */
 void trace_note_device(struct trace *trace, const struct trace_stream *stream);
 /* Puts the notes in the last page. False when the arena runs out. */
-bool trace_write_notes(const struct trace *trace, struct arena *arena,
-                       Rankscope__V1__TracePage *page);
+bool trace_add_notes(const struct trace *trace, struct arena *arena,
+                     Rankscope__V1__TracePage *page);

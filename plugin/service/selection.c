@@ -1,5 +1,5 @@
 /* Parses and applies a trace's selectors. */
-#include "plugin/service/selection.h"
+#include "plugin/service/private.h"
 
 #include <stdio.h>
 

@@ -172,9 +172,8 @@ bool service_status(struct service *service, const struct peer *peer, struct are
 
         add_feature(reply, features, hook->name, hook->works, hook->works ? "" : hook->reason);
     }
-    bool devices_work = devices_describe(service, &viewer, &devices);
-    add_feature(reply, features, "live device sources", devices_work,
-                arena_text(arena, devices.text));
+    bool works = devices_describe(service, &viewer, &devices);
+    add_feature(reply, features, "live device sources", works, arena_text(arena, devices.text));
     if (service->feature)
         add_feature(reply, features, service->feature->name, service->feature->works,
                     arena_text(arena, service->feature->detail.text));

@@ -118,8 +118,7 @@ void trace_stream_close(struct trace_stream *stream)
     change_demand(stream, -1);
     stream->is_closed = true;
     store_cursor_close(&stream->records);
-    if (stream->trace->demand.full_detail)
-        store_cursor_close(&stream->detail);
+    store_cursor_close(&stream->detail);
 }
 
 uint64_t trace_stream_backlog(const struct trace_stream *stream)
@@ -195,9 +194,8 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         trace->lost += record.activity.lost;
     }
     /* A trainer with no records still gets a chunk, which says that it was there. */
-    bool needs_empty_chunk =
-        stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
-    if (chunk_builder_count(builder) || needs_empty_chunk)
+    bool needs_chunk = stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
+    if (chunk_builder_count(builder) || needs_chunk)
         return finish_chunk(stream, builder, page);
     return 0;
 }

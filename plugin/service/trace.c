@@ -94,7 +94,7 @@ static int start(struct service *service, const void *owner, const struct peer *
     DL_APPEND(service->traces, trace);
     result = read_request(trace, peer, viewer, request, error);
     if (!result)
-        result = trace_open_window(trace, request, error);
+        result = window_open(trace, request, error);
     if (result)
         trace_free(trace);
     else

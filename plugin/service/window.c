@@ -230,8 +230,7 @@ static bool may_have_records(const struct trace *trace, const struct trainer *tr
     return !trainer->retired_ns || (trace->is_past && trainer->retired_ns >= trace->from_ns);
 }
 
-int trace_open_window(struct trace *trace, const Rankscope__V1__StartTrace *request,
-                      error_text *error)
+int window_open(struct trace *trace, const Rankscope__V1__StartTrace *request, error_text *error)
 {
     struct service *service = trace->service;
 
