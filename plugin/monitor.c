@@ -106,11 +106,14 @@ static int open_loop(struct rankscope_monitor *monitor, error_text *error)
     return 0;
 }
 
-static int start(struct rankscope_monitor *monitor, error_text *error)
+static int start(struct rankscope_monitor *monitor, const struct rankscope_monitor_options *given,
+                 error_text *error)
 {
-    const struct rankscope_monitor_options *options = &monitor->options;
-    int result = config_load(&monitor->config, options->config_path, options->settings, error);
+    struct rankscope_monitor_options *options = &monitor->options;
 
+    if (!options_copy(options, sizeof(*options), given))
+        return fail(error, -EINVAL, "rankscope_monitor_options.size is not set");
+    int result = config_load(&monitor->config, options->config_path, options->settings, error);
     if (!result)
         result = service_check_proc(error);
     if (result)
@@ -156,16 +159,12 @@ int rankscope_monitor_start(struct rankscope_monitor **out,
                             const struct rankscope_monitor_options *options,
                             struct rankscope_error *error)
 {
-    struct rankscope_monitor_options given;
-
-    if (!options_copy(&given, sizeof(given), options))
-        return fail(error, -EINVAL, "rankscope_monitor_options.size is not set");
     struct rankscope_monitor *monitor = calloc(1, sizeof(*monitor));
+
     if (!monitor)
         return fail_memory(error);
     monitor->lock_fd = monitor->stop_fd = -1;
-    monitor->options = given;
-    int result = start(monitor, error);
+    int result = start(monitor, options, error);
     if (result)
         rankscope_monitor_stop(monitor);
     else

@@ -63,13 +63,6 @@ static bool inherits_rank(const struct identity *child, const struct identity *t
            (trainer->has_environment_rank && child->environment_rank == trainer->environment_rank);
 }
 
-static bool is_worker_of(const struct trainer *trainer, uid_t uid, const struct identity *identity)
-{
-    /* An attached process may be a launcher, whose children are the real trainers. */
-    return !trainer->is_attached && trainer->uid == uid &&
-           inherits_rank(identity, &trainer->identity);
-}
-
 static bool is_alive_or_recent(int64_t ended_ns)
 {
     return !ended_ns || monotonic_ns() - ended_ns < ORPHAN_NS;
@@ -131,7 +124,9 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
         trainer = kernel_trainer_of(service->kernel, peer->pid);
     if (!trainer)
         *found = find_by_identity(service, peer, identity, false);
-    else if (is_worker_of(trainer, peer->uid, identity))
+    /* An attached process may be a launcher, whose children are the real trainers. */
+    else if (!trainer->is_attached && trainer->uid == peer->uid &&
+             inherits_rank(identity, &trainer->identity))
         *found = trainer;
     return 0;
 }
@@ -199,15 +194,6 @@ static void name_after_child(struct service *service, struct trainer *parent,
     rename_trainer(service, parent, &identity);
 }
 
-/* After a restart of the monitor, a child may come before its parent. */
-static void share_name_with_relatives(struct service *service, struct trainer *trainer)
-{
-    LIST_EACH(struct trainer, other, service->registry->trainers) {
-        name_after_child(service, other, trainer);
-        name_after_child(service, trainer, other);
-    }
-}
-
 /* Returns whether a process that registers again stays with its trainer, which it may rename. */
 static bool keeps_trainer(struct service *service, const struct peer *peer,
                           const struct identity *identity, struct trainer *trainer)
@@ -270,7 +256,11 @@ static int admit(struct service *service, const struct peer *peer,
     reply->worker = trainer->pid != peer->pid;
     if (!reply->worker) {
         trainer_set_attached(trainer, false);
-        share_name_with_relatives(service, trainer);
+        /* After a restart of the monitor, a child may come before its parent. */
+        LIST_EACH(struct trainer, other, service->registry->trainers) {
+            name_after_child(service, other, trainer);
+            name_after_child(service, trainer, other);
+        }
     }
 
     result = process_register_ring(process, request, ring_fd, error);

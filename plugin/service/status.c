@@ -44,15 +44,6 @@ static void consider_span(void *context, const activity_t *span)
     wait->named = span->kind != RANKSCOPE_OFF_CPU;
 }
 
-static void describe_exit(const activity_t *exit, error_text *what)
-{
-    if (exit->signal)
-        error_format(what, "killed by signal %u%s", exit->signal,
-                     exit->oom_killed ? ", out of memory" : "");
-    else if (exit->kind)
-        error_format(what, "status %u", exit->status);
-}
-
 static void find_state(struct service *service, const struct trainer *trainer, struct arena *arena,
                        Rankscope__V1__TrainerInfo *info)
 {
@@ -65,7 +56,11 @@ static void find_state(struct service *service, const struct trainer *trainer, s
 
     if (trainer->exited_ns) {
         info->state = RANKSCOPE__V1__TRAINER_INFO__STATE__EXITED;
-        describe_exit(&trainer->exit, &wait.what);
+        if (trainer->exit.signal)
+            error_format(&wait.what, "killed by signal %u%s", trainer->exit.signal,
+                         trainer->exit.oom_killed ? ", out of memory" : "");
+        else if (trainer->exit.kind)
+            error_format(&wait.what, "status %u", trainer->exit.status);
         info->detail = arena_text(arena, trainer->is_detached ? "detached" : wait.what.text);
         return;
     }

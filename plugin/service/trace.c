@@ -45,18 +45,6 @@ static int read_device_source(struct trace *trace, const Rankscope__V1__StartTra
     return 0;
 }
 
-/* By process, since a job and a rank need not be unique, and a container knows no host's pid. */
-static int select_own(struct trace *trace, pid_t pid, error_text *error)
-{
-    const struct process *process = service_nearest_process(trace->service, pid);
-
-    if (!process)
-        return fail(error, -ENOENT, "neither the caller nor an ancestor of it has registered");
-    trace->selection.own_pid = process_pid(process);
-    trace->selection.own_trainer_pid = process_trainer(process)->pid;
-    return 0;
-}
-
 static int read_request(struct trace *trace, const struct peer *peer, const struct viewer *viewer,
                         const Rankscope__V1__StartTrace *request, error_text *error)
 {
@@ -70,7 +58,16 @@ static int read_request(struct trace *trace, const struct peer *peer, const stru
     if (!buffer_grow(&trace->ranks_found, request->is_one_of_many ? 0 : request->n_ranks))
         return fail_memory(error);
     memset(trace->ranks_found.data, 0, trace->ranks_found.size);
-    return peer && request->own_trainer ? select_own(trace, peer->pid, error) : 0;
+    if (!peer || !request->own_trainer)
+        return 0;
+
+    /* By process, since a job and a rank need not be unique, and a container knows no host pid. */
+    const struct process *process = service_nearest_process(trace->service, peer->pid);
+    if (!process)
+        return fail(error, -ENOENT, "neither the caller nor an ancestor of it has registered");
+    trace->selection.own_pid = process_pid(process);
+    trace->selection.own_trainer_pid = process_trainer(process)->pid;
+    return 0;
 }
 
 /* `peer` is NULL for the monitor itself. */
