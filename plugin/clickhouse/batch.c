@@ -71,13 +71,12 @@ int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size)
     size_t size_before = out->size;
 
     if (inflateInit2(&stream, GZIP_WINDOW))
-        return -EBADMSG;
+        return -ENOMEM;
     stream.next_out = buffer_grow(out, size);
-    bool is_whole =
-        stream.next_out && inflate(&stream, Z_FINISH) == Z_STREAM_END && !stream.avail_out;
+    int status = stream.next_out ? inflate(&stream, Z_FINISH) : Z_MEM_ERROR;
     inflateEnd(&stream);
-    if (is_whole)
+    if (status == Z_STREAM_END && !stream.avail_out)
         return 0;
     out->size = size_before;
-    return -EBADMSG;
+    return status == Z_MEM_ERROR ? -ENOMEM : -EBADMSG;
 }

@@ -41,6 +41,6 @@ bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer 
 bool batch_put_columns(struct buffer *out, enum batch_table table);
 void batch_free(struct batch *batch);
 
-/* Both append. The first fails only for memory. The second gives `size` bytes, or -EBADMSG. */
+/* Both append, and may run out of memory. The second gives `size` bytes, or else -EBADMSG. */
 bool gzip_pack(struct buffer *out, const struct buffer *in);
 int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size);
