@@ -10,9 +10,7 @@
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define CONNECT_TIMEOUT_MS 10000L
 #define MAX_ERROR_BODY_BYTES (16 * KIB)
@@ -44,7 +42,7 @@ struct clickhouse {
 
     /* The state of the current query. */
     struct buffer *reply;
-    struct buffer body_start; /* of the reply, whatever its status: for error messages */
+    struct buffer head; /* the body's start, whatever the status: for error messages */
     bool is_from_clickhouse;
     long exception_code; /* from the header; else 0 */
     size_t max_bytes;
@@ -98,8 +96,7 @@ static size_t on_body(char *data, size_t item_size, size_t size, void *context)
 {
     struct clickhouse *server = context;
 
-    if (!append_text(&server->body_start, data,
-                     MIN(size, MAX_ERROR_BODY_BYTES - server->body_start.size)))
+    if (!append_text(&server->head, data, MIN(size, MAX_ERROR_BODY_BYTES - server->head.size)))
         return 0;
     if (!server->reply || !server->is_from_clickhouse || http_status(server) != 200)
         return size;
@@ -218,7 +215,6 @@ int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *op
                     error_text *error)
 {
     struct clickhouse *server = *out = calloc(1, sizeof(*server));
-    const char *database = "rankscope";
     int result = server ? load_libcurl(server, error) : fail_memory(error);
 
     if (!result)
@@ -227,8 +223,6 @@ int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *op
         result = set_files(server, options, error);
     if (result)
         return result;
-    if (options->database && *options->database)
-        database = options->database;
     server->deadline_ns = options->deadline_ns;
     SET(server, NOSIGNAL, 1L);
     /* When a reused connection breaks, libcurl silently sends the request again. */
@@ -247,6 +241,8 @@ int clickhouse_open(struct clickhouse **out, const struct clickhouse_options *op
 #if LIBCURL_VERSION_NUM >= 0x075700
     SET(server, QUICK_EXIT, 1L); /* a time-out does not wait for a name server */
 #endif
+    const char *database =
+        options->database && *options->database ? options->database : "rankscope";
     if (!add_parameter(server, server->url, "database", database))
         return fail_memory(error);
     /* Without this, a late error is appended to a reply whose status is 200. */
@@ -261,7 +257,7 @@ void clickhouse_close(struct clickhouse *server)
         server->curl.easy_cleanup(server->easy);
     if (server->url)
         server->curl.url_cleanup(server->url);
-    buffer_free(&server->body_start);
+    buffer_free(&server->head);
     free(server->credentials_path);
     explicit_bzero(&server->credentials, sizeof(server->credentials));
     free(server);
@@ -334,9 +330,9 @@ static const struct {
 /* ClickHouse's code for the error, or 0. After a status of 200, it may be only in the body. */
 static long error_code(const struct clickhouse *server)
 {
-    if (server->exception_code || !server->body_start.size)
+    if (server->exception_code || !server->head.size)
         return server->exception_code;
-    const char *code = after_prefix(server->body_start.data, "Code: ");
+    const char *code = after_prefix(server->head.data, "Code: ");
     return code ? strtol(code, NULL, 10) : 0;
 }
 
@@ -352,7 +348,7 @@ static int result_of_status(long status)
 
 static int explain_error_reply(struct clickhouse *server, error_text *error)
 {
-    char *message = server->body_start.size ? server->body_start.data : (char[]){""};
+    char *message = server->head.size ? server->head.data : (char[]){""};
     char *at, line[240];
     const char *password = server->credentials.password, *remedy = "see its log";
     long status = http_status(server), code = error_code(server);
@@ -409,8 +405,7 @@ static CURLcode post(struct clickhouse *server, const struct clickhouse_query *q
                      int64_t timeout_ns)
 {
     struct curl_slist gzip = {"Content-Encoding: gzip", NULL};
-    struct curl_slist type = {"Content-Type: application/octet-stream",
-                              query->is_gzipped ? &gzip : NULL};
+    struct curl_slist type = {"Content-Type: application/octet-stream", query->body ? &gzip : NULL};
     struct curl_slist headers = {"Expect:", &type};
     size_t size = query->body ? query->body->size : strlen(query->sql);
     CURLU *url = server->curl.url_dup(server->url);
@@ -441,7 +436,7 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
     }
     server->reply = reply;
     server->max_bytes = query->max_bytes ? query->max_bytes : MIB;
-    server->body_start.size = 0;
+    server->head.size = 0;
     server->is_from_clickhouse = false;
     server->exception_code = 0;
     if (reply)
@@ -458,7 +453,7 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
     if (http_status(server) != 200 || !server->is_from_clickhouse || error_code(server))
         return explain_error_reply(server, error);
     /* The reply to a successful insert is empty. */
-    return query->body && server->body_start.size ? explain_error_reply(server, error) : 0;
+    return query->body && server->head.size ? explain_error_reply(server, error) : 0;
 }
 
 int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
@@ -467,14 +462,14 @@ int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *q
     const struct clickhouse_query probe = {
         .sql = "SELECT name FROM system.settings WHERE name = 'async_insert' FORMAT TabSeparated",
         .timeout_ns = query->timeout_ns};
-    int result = 0;
 
     /* A server refuses a setting that it lacks. That is not cached, as it may be upgraded. */
     if (query->body && !server->has_async_insert) {
-        result = send_query(server, &probe, NULL, error);
-        server->has_async_insert = !result && server->body_start.size;
+        int result = send_query(server, &probe, NULL, error);
+
+        if (result)
+            return result;
+        server->has_async_insert = server->head.size;
     }
-    if (result)
-        return result;
     return send_query(server, query, reply, error);
 }

@@ -18,8 +18,7 @@ struct clickhouse_options {
 
 struct clickhouse_query {
     const char *sql;
-    const struct buffer *body; /* optional: the rows of an INSERT */
-    bool is_gzipped;           /* the body */
+    const struct buffer *body; /* optional: the rows of an INSERT, gzipped */
     const char *id;            /* optional: the server runs one query with an id at a time */
     int64_t timeout_ns;        /* 0: a minute */
     size_t max_bytes;          /* of the reply; 0: 1 MiB */

@@ -10,8 +10,6 @@
 #include "proto/util/table.h"
 
 #include <inttypes.h>
-#include <string.h>
-#include <unistd.h>
 #include <utlist.h>
 
 #define INSERT_BYTES (4 * MIB)
@@ -236,11 +234,8 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
     bool ok = sql_printf(&sql, "INSERT INTO %s (", tables[insert->table].name) &&
               buffer_append(&sql, insert->header.bytes, insert->header.key.size) &&
               sql_printf(&sql, ") FORMAT RowBinary");
-    const struct clickhouse_query query = {.sql = sql.data,
-                                           .body = &body,
-                                           .is_gzipped = true,
-                                           .id = inserter->query_id,
-                                           .timeout_ns = TIMEOUT_NS};
+    const struct clickhouse_query query = {
+        .sql = sql.data, .body = &body, .id = inserter->query_id, .timeout_ns = TIMEOUT_NS};
 
     BUFFER_EACH(const struct row, row, &insert->rows)
         ok &= row->is_stored || buffer_append(&plain, row->bytes, row->key.size);

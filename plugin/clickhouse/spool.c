@@ -8,12 +8,10 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 #include <utlist.h>
 
 #define MAX_INCOMING_BYTES (64 * MIB)
@@ -124,16 +122,14 @@ static void discard(struct spool *spool, struct batch *batch, const char *drop_r
 static bool drop_oldest(struct spool *spool, const uint64_t *used, uint64_t more, uint64_t limit,
                         const char *reason)
 {
-    struct batch **queue = NULL, *oldest = NULL;
+    struct batch *oldest = NULL;
 
     pthread_mutex_lock(&spool->lock);
     for (int i = 0; i <= REFUSED_QUEUE && *used + more > limit; i++)
-        if (spool->queues[i] && (!oldest || spool->queues[i]->serial < oldest->serial)) {
-            queue = &spool->queues[i];
-            oldest = *queue;
-        }
+        if (spool->queues[i] && (!oldest || spool->queues[i]->serial < oldest->serial))
+            oldest = spool->queues[i];
     if (oldest)
-        DL_DELETE(*queue, oldest);
+        DL_DELETE(spool->queues[oldest->is_refused ? REFUSED_QUEUE : oldest->table], oldest);
     pthread_mutex_unlock(&spool->lock);
     if (!oldest)
         return false;
@@ -173,10 +169,7 @@ static int write_and_sync(struct spool *spool, struct batch *batch, int fd)
         return size < 0 ? -errno : -ENOSPC;
     /* Even before the sync, the file would survive a kill of the monitor. */
     set_unsaved(spool, batch, false);
-    int result = sync_file(fd);
-    if (!result)
-        result = sync_file(spool->folder);
-    return result;
+    return sync_file(fd) || sync_file(spool->folder) ? -errno : 0;
 }
 
 /* Moves the batch from memory to its file. On success `error` is emptied. */

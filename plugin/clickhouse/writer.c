@@ -8,7 +8,6 @@
 
 #include <limits.h>
 #include <sys/random.h>
-#include <unistd.h>
 #include <zlib.h>
 
 #define STOP_NS (3 * SECOND_NS)
@@ -126,7 +125,7 @@ static bool wait_with_jitter(struct clickhouse_writer *writer, int64_t wait_ns)
 
     (void)!getrandom(&jitter, sizeof(jitter), GRND_NONBLOCK);
     due_ns += wait_ns / 2 + (int64_t)(jitter % (uint64_t)wait_ns);
-    struct timespec due = (struct timespec){due_ns / SECOND_NS, due_ns % SECOND_NS};
+    struct timespec due = {due_ns / SECOND_NS, due_ns % SECOND_NS};
     pthread_mutex_lock(&writer->lock);
     while (!writer->deadline_ns)
         if (pthread_cond_clockwait(&writer->on_stop, &writer->lock, CLOCK_MONOTONIC, &due))
@@ -206,10 +205,8 @@ void clickhouse_writer_drain(struct clickhouse_writer *writer)
 
 struct clickhouse_status clickhouse_writer_free(struct clickhouse_writer *writer)
 {
-    struct clickhouse_status status = {0};
-
     if (!writer)
-        return status;
+        return (struct clickhouse_status){0};
     if (writer->has_thread) {
         pthread_mutex_lock(&writer->lock);
         writer->deadline_ns = monotonic_ns() + STOP_NS;
@@ -217,7 +214,7 @@ struct clickhouse_status clickhouse_writer_free(struct clickhouse_writer *writer
         pthread_mutex_unlock(&writer->lock);
         pthread_join(writer->thread, NULL);
     }
-    status = writer->last_flush;
+    struct clickhouse_status status = writer->last_flush;
     spool_free(writer->spool, &status.counts);
     for (enum batch_table table = 0; table < BATCH_TABLES; table++)
         batch_free(writer->open[table]);
