@@ -3,82 +3,74 @@
 
 #include <inttypes.h>
 
-struct telling {
+/* A finding that is being written, and what it is made from. */
+struct draft {
     struct verdict *verdict;
-    const struct attribution *attribution;
+    const struct attribution *losses;
     const struct judged_job *job;
     const struct slowdown *slowdown;
-    struct finding finding;
+    struct finding *finding;
     const char *per_step;
 };
 
-static double mean_ns(const struct telling *telling, size_t rank, enum share share)
+static double mean_ns(const struct draft *draft, size_t rank, enum share share)
 {
-    return slowdown_excess_ns(telling->attribution, telling->slowdown, rank, share) +
-           telling->attribution->baseline.shares[rank][share];
+    return slowdown_excess_ns(draft->losses, draft->slowdown, rank, share) +
+           draft->losses->baseline.shares[rank][share];
 }
 
-static void tell_headline(struct telling *telling)
+static const char *headline_of(const struct draft *draft)
 {
-    const struct slowdown *slowdown = telling->slowdown;
-    const struct finding *finding = &telling->finding;
+    const struct slowdown *slowdown = draft->slowdown;
+    uint64_t first = draft->finding->first_step, last = draft->finding->last_step;
     double slow_ns = slowdown->wall_ns / (double)slowdown->step_count;
     double normal_ns = MAX(slow_ns - slowdown->cost_ns / (double)slowdown->step_count, 1);
-    error_text when;
+    error_text factor, when;
 
-    if (slowdown->is_stall && slowdown->step_count == 1) {
-        telling->finding.headline = verdict_printf(
-            telling->verdict, "one stall of %s in step %" PRIu64 " (%s a step otherwise)",
-            TIME(slowdown->cost_ns), finding->first_step,
-            TIME(telling->attribution->baseline.wall_ns));
-        return;
-    }
-    if (slowdown->last + 3 >= telling->job->step_count)
-        error_format(&when, "since step %" PRIu64, finding->first_step);
+    if (slowdown->is_stall && slowdown->step_count == 1)
+        return verdict_printf(
+            draft->verdict, "one stall of %s in step %" PRIu64 " (%s a step otherwise)",
+            TIME(slowdown->cost_ns), first, TIME(draft->losses->baseline.wall_ns));
+    if (slow_ns < 20 * normal_ns)
+        error_format(&factor, "+%.0f%%", 100 * (slow_ns / normal_ns - 1));
     else
-        error_format(&when, "in steps %" PRIu64 " to %" PRIu64, finding->first_step,
-                     finding->last_step);
-    telling->finding.headline = verdict_printf(
-        telling->verdict,
-        slow_ns < 20 * normal_ns ? "+%.0f%% (%s -> %s a step) %s"
-                                 : "%.0f times as long (%s -> %s a step) %s",
-        slow_ns < 20 * normal_ns ? 100 * (slow_ns / normal_ns - 1) : slow_ns / normal_ns,
-        TIME(normal_ns), TIME(slow_ns), when.text);
+        error_format(&factor, "%.0f times as long", slow_ns / normal_ns);
+    if (slowdown->last + 3 >= draft->job->step_count)
+        error_format(&when, "since step %" PRIu64, first);
+    else
+        error_format(&when, "in steps %" PRIu64 " to %" PRIu64, first, last);
+    return verdict_printf(draft->verdict, "%s (%s -> %s a step) %s", factor.text, TIME(normal_ns),
+                          TIME(slow_ns), when.text);
 }
 
-static void tell_who(struct telling *telling)
+static const char *write_who(const struct draft *draft)
 {
-    const struct slowdown *slowdown = telling->slowdown;
-    const struct judged_job *job = telling->job;
-    struct finding *finding = &telling->finding;
+    const struct slowdown *slowdown = draft->slowdown;
+    const struct judged_job *job = draft->job;
+    struct finding *finding = draft->finding;
     const struct rankscope_trainer *trainer = &finding->rank->trainer;
     size_t last = 0;
 
     for (size_t r = 0; r < job->stepping_count; r++)
         if (r == slowdown->rank || (slowdown->is_hit && slowdown->is_hit[r]))
-            verdict_append(telling->verdict, &finding->ranks, &job->stepping[r]->trainer.rank,
+            verdict_append(draft->verdict, &finding->ranks, &job->stepping[r]->trainer.rank,
                            sizeof(uint32_t));
     finding->hits_every_rank =
         job->stepping_count > 1 && BUFFER_COUNT(&finding->ranks, uint32_t) == job->stepping_count;
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        last +=
-            job->uses[s] == STEP_JUDGED && telling->attribution->last_ranks[s] == slowdown->rank;
+        last += job->uses[s] == STEP_JUDGED && draft->losses->last_ranks[s] == slowdown->rank;
     if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
-        finding->who =
-            verdict_printf(telling->verdict, "%s%s; most of all rank %u on %s",
-                           finding->hits_every_rank ? "every rank" : "ranks ",
-                           finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text,
-                           trainer->rank, trainer->host);
-    else if (job->stepping_count > 1 && slowdown->step_count > 1)
-        finding->who =
-            verdict_printf(telling->verdict, "rank %u on %s, last to arrive in %zu of %zu steps",
-                           trainer->rank, trainer->host, last, slowdown->step_count);
-    else
-        finding->who =
-            verdict_printf(telling->verdict, "rank %u on %s", trainer->rank, trainer->host);
+        return verdict_printf(draft->verdict, "%s%s; most of all rank %u on %s",
+                              finding->hits_every_rank ? "every rank" : "ranks ",
+                              finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text,
+                              trainer->rank, trainer->host);
+    if (job->stepping_count > 1 && slowdown->step_count > 1)
+        return verdict_printf(draft->verdict, "rank %u on %s, last to arrive in %zu of %zu steps",
+                              trainer->rank, trainer->host, last, slowdown->step_count);
+    return verdict_printf(draft->verdict, "rank %u on %s", trainer->rank, trainer->host);
 }
 
-static void tell_ruled_out(struct telling *telling)
+static void write_ruled_out(const struct draft *draft)
 {
     static const struct {
         const char *name;
@@ -93,11 +85,11 @@ static void tell_ruled_out(struct telling *telling)
         {"GIL", SHARE_GIL, SHARE_GIL},
         {"loader", SHARE_DATA, SHARE_DATA},
     };
-    const struct slowdown *slowdown = telling->slowdown;
-    const struct rank_steps *rank_steps = telling->finding.rank;
+    const struct slowdown *slowdown = draft->slowdown;
+    const struct rank_steps *rank_steps = draft->finding->rank;
     struct verdict_text text;
 
-    if (!verdict_text_open(&text, telling->verdict))
+    if (!verdict_text_open(&text, draft->verdict))
         return;
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
         bool is_unseen = (rank_steps->lacks_scheduler && groups[i].first != SHARE_GC &&
@@ -106,38 +98,36 @@ static void tell_ruled_out(struct telling *telling)
         double ns = 0, excess_ns = 0;
 
         for (enum share share = groups[i].first; share <= groups[i].last; share++) {
-            ns += mean_ns(telling, slowdown->rank, share);
-            excess_ns += slowdown_excess_ns(telling->attribution, slowdown, slowdown->rank, share);
-            is_unseen |= share_words[share].cause == telling->finding.cause;
+            ns += mean_ns(draft, slowdown->rank, share);
+            excess_ns += slowdown_excess_ns(draft->losses, slowdown, slowdown->rank, share);
+            is_unseen |= share_words[share].cause == draft->finding->cause;
         }
         if (!is_unseen && excess_ns < slowdown->cost_ns / (double)slowdown->step_count / 4)
             fprintf(text.out, "%s%s %.*f ms", ftell(text.out) ? ", " : "", groups[i].name,
                     ns >= MS_NS / 20 && ns < 10 * MS_NS, ns / MS_NS);
     }
-    telling->finding.ruled_out = verdict_text_close(&text);
+    draft->finding->ruled_out = verdict_text_close(&text);
 }
 
-static double peers_ns(const struct telling *telling)
+static double peers_ns(const struct draft *draft)
 {
-    const struct slowdown *slowdown = telling->slowdown;
+    const struct slowdown *slowdown = draft->slowdown;
     struct buffer values = {0};
-    double ns;
 
-    for (size_t r = 0; r < telling->job->stepping_count; r++) {
-        ns = mean_ns(telling, r, slowdown->share);
+    for (size_t r = 0; r < draft->job->stepping_count; r++)
         if (r != slowdown->rank && !(slowdown->is_hit && slowdown->is_hit[r]))
-            verdict_append(telling->verdict, &values, &ns, sizeof(ns));
-    }
-    ns = values.size ? median_of(values.data, BUFFER_COUNT(&values, double)) : -1;
+            verdict_append(draft->verdict, &values, &(double){mean_ns(draft, r, slowdown->share)},
+                           sizeof(double));
+    double ns = values.size ? median_of(values.data, BUFFER_COUNT(&values, double)) : -1;
     buffer_free(&values);
     return ns;
 }
 
 /* The same kernels take longer on a slow device. More of them are more work. */
-static void check_kernels(struct telling *telling, const struct inquiry *inquiry, FILE *evidence)
+static void check_kernels(const struct draft *draft, const struct inquiry *inquiry, FILE *evidence)
 {
-    const struct judged_job *job = telling->job;
-    const struct slowdown *slowdown = telling->slowdown;
+    const struct judged_job *job = draft->job;
+    const struct slowdown *slowdown = draft->slowdown;
     double kernels = 0, usual = 0;
     size_t others = 0;
 
@@ -152,32 +142,30 @@ static void check_kernels(struct telling *telling, const struct inquiry *inquiry
                 others++;
             }
     usual /= (double)MAX(others, 1);
-    if (!usual ||
-        kernels / usual - 1 <
-            inquiry->excess_ns /
-                MAX(telling->attribution->baseline.shares[slowdown->rank][SHARE_KERNELS], 1) / 2)
+    double baseline_ns = draft->losses->baseline.shares[slowdown->rank][SHARE_KERNELS];
+    if (!usual || kernels / usual - 1 < inquiry->excess_ns / MAX(baseline_ns, 1) / 2)
         return;
-    telling->finding.cause = CAUSE_MORE_WORK;
+    draft->finding->cause = CAUSE_MORE_WORK;
     fprintf(evidence, "; %.0f kernels in place of %.0f", kernels, usual);
 }
 
-static void tell_evidence(struct telling *telling)
+static void write_evidence(const struct draft *draft)
 {
-    const struct slowdown *slowdown = telling->slowdown;
-    const struct judged_job *job = telling->job;
+    const struct slowdown *slowdown = draft->slowdown;
+    const struct judged_job *job = draft->job;
     const struct share_words *words = &share_words[slowdown->share];
     const struct step_row **rows = calloc(job->step_count, sizeof(void *));
     struct inquiry inquiry = {
-        .rank_steps = telling->finding.rank,
+        .rank_steps = draft->finding->rank,
         .rows = rows,
         .share = slowdown->share,
-        .excess_ns = MAX(
-            slowdown_excess_ns(telling->attribution, slowdown, slowdown->rank, slowdown->share), 1),
+        .excess_ns =
+            MAX(slowdown_excess_ns(draft->losses, slowdown, slowdown->rank, slowdown->share), 1),
     };
-    double peer_ns = peers_ns(telling), usual_ns = 0;
+    double peer_ns = peers_ns(draft), usual_ns = 0;
     struct verdict_text text;
 
-    telling->verdict->is_out_of_memory |= !rows;
+    draft->verdict->is_out_of_memory |= !rows;
     for (size_t s = 0; rows && s < job->step_count; s++) {
         const struct step_row *row = job_row(job, slowdown->rank, s);
 
@@ -193,103 +181,92 @@ static void tell_evidence(struct telling *telling)
     usual_ns /= (double)MAX(inquiry.other_count, 1);
     /* A few steps at the edge of a slowdown that fills the trace show nothing of a better time. */
     if (inquiry.other_count < SEVERAL ||
-        usual_ns > mean_ns(telling, slowdown->rank, slowdown->share) - inquiry.excess_ns / 2)
+        usual_ns > mean_ns(draft, slowdown->rank, slowdown->share) - inquiry.excess_ns / 2)
         inquiry.other_count = 0;
-    if (rows && verdict_text_open(&text, telling->verdict)) {
+    if (rows && verdict_text_open(&text, draft->verdict)) {
         inquiry.other_rows = rows + job->step_count - inquiry.other_count;
         fprintf(text.out, "%s %s%s %s", words->verb,
-                TIME(mean_ns(telling, slowdown->rank, slowdown->share)), telling->per_step,
+                TIME(mean_ns(draft, slowdown->rank, slowdown->share)), draft->per_step,
                 words->rest);
         if (peer_ns >= 0)
             fprintf(text.out, " (peers: %s%s", TIME(peer_ns), inquiry.other_count ? ", " : ")");
         if (inquiry.other_count)
             fprintf(text.out, "%sother steps: %s)", peer_ns >= 0 ? "" : " (", TIME(usual_ns));
-        telling->verdict->is_out_of_memory |= !source_find(&inquiry, &telling->finding, text.out);
+        draft->verdict->is_out_of_memory |= !source_find(&inquiry, draft->finding, text.out);
         if (slowdown->share == SHARE_KERNELS)
-            check_kernels(telling, &inquiry, text.out);
-        telling->finding.evidence = verdict_text_close(&text);
+            check_kernels(draft, &inquiry, text.out);
+        draft->finding->evidence = verdict_text_close(&text);
     }
     free(rows);
 }
 
-static void tell_of_nobody(struct telling *telling)
+static void write_no_culprit(const struct draft *draft)
 {
-    const struct judged_job *job = telling->job;
-    struct finding *finding = &telling->finding;
+    const struct judged_job *job = draft->job;
+    struct finding *finding = draft->finding;
     double transfers_ns = 0;
-    double more_ns = telling->slowdown->cost_ns / (double)telling->slowdown->step_count;
+    double more_ns = draft->slowdown->cost_ns / (double)draft->slowdown->step_count;
 
-    for (size_t s = telling->slowdown->first; s <= telling->slowdown->last; s++)
-        transfers_ns += job->uses[s] == STEP_JUDGED
-                            ? step_transfer_ns(job, s) - telling->attribution->baseline.transfer_ns
-                            : 0;
-    if (job->stepping_count == job->world_size && transfers_ns < telling->slowdown->cost_ns / 3) {
+    for (size_t s = draft->slowdown->first; s <= draft->slowdown->last; s++)
+        if (job->uses[s] == STEP_JUDGED)
+            transfers_ns += step_transfer_ns(job, s) - draft->losses->baseline.transfer_ns;
+    if (job->stepping_count == job->world_size && transfers_ns < draft->slowdown->cost_ns / 3) {
         finding->cause = CAUSE_UNKNOWN;
-        finding->who = verdict_printf(telling->verdict, "no one rank: all of them waited");
-        finding->evidence = verdict_printf(telling->verdict,
+        finding->who = "no one rank: all of them waited";
+        finding->evidence = verdict_printf(draft->verdict,
                                            "they waited %s more%s for each other, though none was "
                                            "busier and not all transfers took longer",
-                                           TIME(more_ns), telling->per_step);
-        finding->advice = verdict_printf(
-            telling->verdict,
-            "look at the slow steps in a timeline, and at the links within each group of ranks");
-        return;
-    }
-    if (job->stepping_count == job->world_size) {
-        finding->who = verdict_printf(telling->verdict, "no one rank: all of them waited");
+                                           TIME(more_ns), draft->per_step);
+        finding->advice =
+            "look at the slow steps in a timeline, and at the links within each group of ranks";
+    } else if (job->stepping_count == job->world_size) {
+        finding->who = "no one rank: all of them waited";
         finding->evidence = verdict_printf(
-            telling->verdict, "collectives took %s more%s, even for the last rank to arrive",
-            TIME(more_ns), telling->per_step);
-        return;
+            draft->verdict, "collectives took %s more%s, even for the last rank to arrive",
+            TIME(more_ns), draft->per_step);
+    } else {
+        finding->cause = CAUSE_UNKNOWN;
+        finding->who =
+            verdict_printf(draft->verdict, "none of the %zu rank(s) here", job->stepping_count);
+        finding->evidence = verdict_printf(
+            draft->verdict,
+            "they waited %s more%s in collectives, for the network or for one of the %zu "
+            "rank(s) whose steps are missing",
+            TIME(more_ns), draft->per_step, job->world_size - job->stepping_count);
+        finding->advice = ADVICE_FOR_ABSENT_RANKS;
     }
-    finding->cause = CAUSE_UNKNOWN;
-    finding->who =
-        verdict_printf(telling->verdict, "none of the %zu rank(s) here", job->stepping_count);
-    finding->evidence = verdict_printf(
-        telling->verdict,
-        "they waited %s more%s in collectives, for the network or for one of the %zu "
-        "rank(s) whose steps are missing",
-        TIME(more_ns), telling->per_step, job->world_size - job->stepping_count);
-    finding->advice = verdict_printf(telling->verdict, ADVICE_FOR_ABSENT_RANKS);
 }
 
 void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
                       const struct slowdown *slowdown)
 {
     const struct judged_job *job = attribution->job;
-    struct telling telling = {
-        .verdict = verdict,
-        .attribution = attribution,
+    struct finding finding = {
         .job = job,
-        .slowdown = slowdown,
-        .per_step = slowdown->step_count > 1 ? " a step" : "",
-        .finding =
-            {
-                .job = job,
-                .outcome = OUTCOME_SLOW,
-                .cause = slowdown->cause,
-                .rank = slowdown->rank == NO_RANK ? NULL : job->stepping[slowdown->rank],
-                .cost_ns = whole_ns(slowdown->cost_ns),
-                .first_step = job_row(job, 0, slowdown->first)->number,
-                .last_step = job_row(job, 0, slowdown->last)->number,
-                .first_index = slowdown->first,
-                .end_index = slowdown->last + 1,
-                .culprit_cpu = -1,
-            },
+        .outcome = OUTCOME_SLOW,
+        .cause = slowdown->cause,
+        .rank = slowdown->rank == NO_RANK ? NULL : job->stepping[slowdown->rank],
+        .cost_ns = whole_ns(slowdown->cost_ns),
+        .first_step = job_row(job, 0, slowdown->first)->number,
+        .last_step = job_row(job, 0, slowdown->last)->number,
+        .first_index = slowdown->first,
+        .end_index = slowdown->last + 1,
+        .culprit_cpu = -1,
     };
-    struct finding *finding = &telling.finding;
+    const struct draft draft = {verdict,  attribution, job,
+                                slowdown, &finding,    slowdown->step_count > 1 ? " a step" : ""};
 
-    tell_headline(&telling);
-    if (finding->rank) {
-        tell_who(&telling);
-        tell_evidence(&telling);
-        tell_ruled_out(&telling);
+    finding.headline = headline_of(&draft);
+    if (finding.rank) {
+        finding.who = write_who(&draft);
+        write_evidence(&draft);
+        write_ruled_out(&draft);
     } else {
-        tell_of_nobody(&telling);
+        write_no_culprit(&draft);
     }
-    if (finding->culprit_cpu >= 0)
-        finding->advice = verdict_printf(
+    if (finding.culprit_cpu >= 0)
+        finding.advice = verdict_printf(
             verdict, "move %s off CPU %d, or give the rank CPUs of its own",
-            *finding->culprit_comm ? finding->culprit_comm : "that process", finding->culprit_cpu);
-    verdict_add(verdict, finding);
+            *finding.culprit_comm ? finding.culprit_comm : "that process", finding.culprit_cpu);
+    verdict_add(verdict, &finding);
 }

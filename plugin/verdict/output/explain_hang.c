@@ -48,8 +48,8 @@ static bool has_entered(const struct communicator *own, const struct communicato
     return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
 }
 
-static void tell_entrants(struct verdict *verdict, const struct final_state *state,
-                          const struct stand *guilty, FILE *out)
+static void write_entrants(struct verdict *verdict, const struct final_state *state,
+                           const struct stand *guilty, FILE *out)
 {
     const struct communicator *awaited = state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
@@ -83,8 +83,8 @@ static void tell_entrants(struct verdict *verdict, const struct final_state *sta
     buffer_free(&lists[1]);
 }
 
-static void tell_who(struct verdict *verdict, const struct final_state *state,
-                     const struct stand *stand, struct finding *finding)
+static void write_who(struct verdict *verdict, const struct final_state *state,
+                      const struct stand *stand, struct finding *finding)
 {
     struct verdict_text text;
 
@@ -100,12 +100,12 @@ static void tell_who(struct verdict *verdict, const struct final_state *state,
                 stand->rank_steps->trainer.host);
     if (state->waiter && state->count > 1) {
         fputs("; ", text.out);
-        tell_entrants(verdict, state, stand, text.out);
+        write_entrants(verdict, state, stand, text.out);
     }
     finding->who = verdict_text_close(&text);
 }
 
-static void tell_exit(const activity_t *exit, FILE *out)
+static void write_exit(const activity_t *exit, FILE *out)
 {
     if (exit->oom_killed)
         fputs("was killed by the kernel, out of memory", out);
@@ -118,14 +118,14 @@ static void tell_exit(const activity_t *exit, FILE *out)
 }
 
 /* The others that have died did so after it, and are not to blame. */
-static const char *tell_followers(struct verdict *verdict, const struct final_state *state,
-                                  const struct stand *first)
+static const char *write_followers(struct verdict *verdict, const struct final_state *state,
+                                   const struct stand *first)
 {
     struct buffer ranks = {0};
     const char *text = NULL;
 
     for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
-        if (stand != first && (stand->rank_steps->exit.signal || stand->rank_steps->exit.status))
+        if (stand != first && rank_steps_has_died(stand->rank_steps))
             verdict_append(verdict, &ranks, &stand->rank_steps->trainer.rank, sizeof(uint32_t));
     if (ranks.size && first)
         text = verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
@@ -134,44 +134,49 @@ static const char *tell_followers(struct verdict *verdict, const struct final_st
     return text;
 }
 
+/* A death costs all that `dead` did since its last checkpoint, as far back as the trace goes. */
+static struct finding begin_failure(struct verdict *verdict, const struct final_state *state,
+                                    const struct stand *named, const struct rank_steps *dead)
+{
+    struct finding finding = begin(verdict, state, named, OUTCOME_FAILED);
+
+    finding.cause = CAUSE_DIED;
+    finding.cost_ns = MAX(finding.cost_ns, dead->last_ns - MAX(dead->saved_ns, dead->first_ns));
+    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
+    write_who(verdict, state, named, &finding);
+    return finding;
+}
+
 void explain_death(struct verdict *verdict, const struct final_state *state,
                    const struct stand *dead)
 {
     const struct rank_steps *rank_steps = dead->rank_steps;
     const activity_t *worker = &rank_steps->worker_exit;
-    struct finding finding = begin(verdict, state, dead, OUTCOME_FAILED);
+    struct finding finding = begin_failure(verdict, state, dead, rank_steps);
     bool ran_out = rank_steps->exit.oom_killed;
     struct verdict_text text;
 
-    finding.cause = CAUSE_DIED;
-    /* All that it has done since its last checkpoint, as far back as the trace goes. */
-    finding.cost_ns =
-        MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
-    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, state, dead, &finding);
     if (verdict_text_open(&text, verdict)) {
         fprintf(text.out, "pid %u ", rank_steps->trainer.pid);
-        tell_exit(&rank_steps->exit, text.out);
+        write_exit(&rank_steps->exit, text.out);
         if (!rank_steps->exit.signal && worker->signal &&
             worker->end_ns >= rank_steps->tail.start_ns - 5 * SECOND_NS) {
             fprintf(text.out, ", after its worker %s, pid %u, ", rank_steps->worker_comm,
                     worker->pid);
-            tell_exit(worker, text.out);
+            write_exit(worker, text.out);
             finding.culprit_pid = finding.culprit_tid = worker->pid;
             memcpy(finding.culprit_comm, rank_steps->worker_comm, sizeof(finding.culprit_comm));
             ran_out |= worker->oom_killed;
         }
         finding.evidence = verdict_text_close(&text);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, state, dead);
+    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(verdict, state, dead);
     if (ran_out)
-        finding.advice = verdict_printf(
-            verdict,
-            "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report");
-    else if (rank_steps->exit.kind && !rank_steps->exit.signal && !rank_steps->exit.status)
-        finding.advice = verdict_printf(
-            verdict,
-            "make every rank take the same number of steps; this one may have had less data");
+        finding.advice =
+            "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
+    else if (rank_steps->exit.kind && !rank_steps_has_died(rank_steps))
+        finding.advice =
+            "make every rank take the same number of steps; this one may have had less data";
     verdict_add(verdict, &finding);
 }
 
@@ -199,7 +204,7 @@ static const struct contributor *find_stuck_worker(const struct stand *stand)
     return found;
 }
 
-static void tell_stuck_worker(const struct stand *stand, struct finding *finding, FILE *out)
+static void write_stuck_worker(const struct stand *stand, struct finding *finding, FILE *out)
 {
     const struct contributor *worker = find_stuck_worker(stand);
     const activity_t *wait = worker ? &worker->wait : NULL;
@@ -221,8 +226,8 @@ static void tell_stuck_worker(const struct stand *stand, struct finding *finding
     source_print_stack(worker, out);
 }
 
-static void tell_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
-                       FILE *out)
+static void write_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
+                        FILE *out)
 {
     const struct rank_steps *rank_steps = stand->rank_steps;
     const struct step_row *tail = &rank_steps->tail;
@@ -244,8 +249,7 @@ static void tell_state(struct verdict *verdict, const struct stand *stand, struc
         if (stand->waits_in)
             fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->name, stand->waits_in->seq,
                     (const char *)table_key(stand->waits_in));
-        finding->advice =
-            verdict_printf(verdict, "make every rank call the same collectives in the same order");
+        finding->advice = "make every rank call the same collectives in the same order";
     } else {
         fprintf(out, "%s %s %s", share_words[inquiry.share].verb, TIME(inquiry.excess_ns),
                 share_words[inquiry.share].rest);
@@ -257,11 +261,10 @@ static void tell_state(struct verdict *verdict, const struct stand *stand, struc
     verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
     if (finding->cause == CAUSE_DATALOADER ||
         (finding->cause == CAUSE_BLOCKED && inquiry.share != SHARE_PEERS))
-        tell_stuck_worker(stand, finding, out);
+        write_stuck_worker(stand, finding, out);
 }
 
-static void tell_kernel(struct verdict *verdict, const struct stand *stand, struct finding *finding,
-                        FILE *out)
+static void write_kernel(const struct stand *stand, struct finding *finding, FILE *out)
 {
     const struct running_kernel *kernel = &stand->rank_steps->running_kernel;
 
@@ -269,8 +272,7 @@ static void tell_kernel(struct verdict *verdict, const struct stand *stand, stru
     fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
             kernel->name, TIME(kernel->until_ns - kernel->since_ns), kernel->device_id,
             kernel->stream_id);
-    finding->advice = verdict_printf(
-        verdict, "check that device's health and error log, and then the kernel's inputs");
+    finding->advice = "check that device's health and error log, and then the kernel's inputs";
 }
 
 static bool any_has_ended(const struct final_state *state)
@@ -284,8 +286,6 @@ static bool any_has_ended(const struct final_state *state)
 void explain_hang(struct verdict *verdict, const struct final_state *state,
                   const struct stand *guilty)
 {
-    const struct judged_job *job = state->job;
-    bool has_all = state->count == job->world_size;
     struct finding finding = begin(verdict, state, guilty, OUTCOME_HUNG);
     struct verdict_text text;
 
@@ -297,59 +297,54 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
     finding.headline =
         verdict_printf(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
                        finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
-    tell_who(verdict, state, guilty, &finding);
+    write_who(verdict, state, guilty, &finding);
     /* Any of them may only be waiting for another, in something that is not marked. */
     if (finding.hits_every_rank) {
         finding.rank = NULL;
-        finding.who = verdict_printf(verdict, "every rank alike");
+        finding.who = "every rank alike";
     }
-    if (!guilty) {
-        finding.cause = has_all ? CAUSE_SLOW_COMMUNICATION : CAUSE_UNKNOWN;
+    if (!guilty && state->count == state->job->world_size) {
+        finding.cause = CAUSE_SLOW_COMMUNICATION;
+        finding.evidence = "every rank has entered a collective, and none has come out";
+    } else if (!guilty) {
         finding.evidence =
-            has_all ? verdict_printf(verdict,
-                                     "every rank has entered a collective, and none has come out")
-                    : verdict_printf(verdict,
-                                     "all wait in a collective, for the network or for one of the "
-                                     "%zu missing rank(s), which may only be saving or evaluating",
-                                     job->world_size - state->count);
+            verdict_printf(verdict,
+                           "all wait in a collective, for the network or for one of the "
+                           "%zu missing rank(s), which may only be saving or evaluating",
+                           state->job->world_size - state->count);
         finding.may_be_remote_pause =
-            !has_all && finding.cost_ns < state->pause_limit_ns && !any_has_ended(state);
-        finding.advice = has_all ? NULL : verdict_printf(verdict, ADVICE_FOR_ABSENT_RANKS);
+            finding.cost_ns < state->pause_limit_ns && !any_has_ended(state);
+        finding.advice = ADVICE_FOR_ABSENT_RANKS;
     } else if (verdict_text_open(&text, verdict)) {
-        (guilty->is_in_kernel && !guilty->is_stopped ? tell_kernel : tell_state)(
-            verdict, guilty, &finding, text.out);
+        if (guilty->is_in_kernel && !guilty->is_stopped)
+            write_kernel(guilty, &finding, text.out);
+        else
+            write_state(verdict, guilty, &finding, text.out);
         if (guilty->rank_steps->exit.kind) {
             fputs("; then it ", text.out);
-            tell_exit(&guilty->rank_steps->exit, text.out);
+            write_exit(&guilty->rank_steps->exit, text.out);
         }
         finding.evidence = verdict_text_close(&text);
     }
     if (guilty && finding.cause == CAUSE_BLOCKED && !finding.advice &&
         strstr(finding.evidence ? finding.evidence : "", ", at "))
-        finding.advice = verdict_printf(
-            verdict, "look at that line; a lock that was held at a fork stays held in the child");
-    finding.ruled_out = finding.hits_every_rank ? NULL : tell_followers(verdict, state, guilty);
+        finding.advice =
+            "look at that line; a lock that was held at a fork stays held in the child";
+    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(verdict, state, guilty);
     verdict_add(verdict, &finding);
 }
 
 void explain_timeout(struct verdict *verdict, const struct final_state *state,
                      const struct stand *busy, const struct stand *dead)
 {
-    struct finding finding = begin(verdict, state, busy, OUTCOME_FAILED);
-    const struct rank_steps *rank_steps = dead->rank_steps;
+    struct finding finding = begin_failure(verdict, state, busy, dead->rank_steps);
 
-    finding.cause = CAUSE_DIED;
-    finding.cost_ns =
-        MAX(finding.cost_ns, rank_steps->last_ns - MAX(rank_steps->saved_ns, rank_steps->first_ns));
-    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
-    tell_who(verdict, state, busy, &finding);
     finding.evidence = verdict_printf(
         verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
-        text_of_progress(busy).text, rank_steps->trainer.rank,
+        text_of_progress(busy).text, dead->rank_steps->trainer.rank,
         TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
-    finding.ruled_out = tell_followers(verdict, state, busy);
-    finding.advice = verdict_printf(
-        verdict, "raise the process group's time-out, or share that work among the ranks");
+    finding.ruled_out = write_followers(verdict, state, busy);
+    finding.advice = "raise the process group's time-out, or share that work among the ranks";
     verdict_add(verdict, &finding);
 }
 

@@ -109,8 +109,7 @@ static void write_cell(const struct grid *grid, int metric, size_t first_rank, s
                 (int64_t)(worst->number - job_row(job, 0, first_step)->number));
 }
 
-/* The row's worst mean. It shows a rank that is always a little slow, whatever its peers' spikes.
- */
+/* The row's worst mean shows a rank that is always a little slow, whatever its peers' spikes. */
 static void write_row_mean(const struct grid *grid, int metric, size_t first_rank)
 {
     const struct judged_job *job = grid->job;
@@ -120,14 +119,14 @@ static void write_row_mean(const struct grid *grid, int metric, size_t first_ran
 
     for (size_t rank = first_rank; rank < end; rank++) {
         __int128 sum_ns = 0;
-        int64_t count = 0, mean_ns;
+        int64_t count = 0;
 
         for (size_t step = 0; step < job->step_count; step++)
             if (!only_regular || !is_warm_up_or_pause(job, step)) {
                 sum_ns += value_ns(job_row(job, rank, step), metric);
                 count++;
             }
-        mean_ns = (int64_t)(sum_ns / MAX(count, 1));
+        int64_t mean_ns = (int64_t)(sum_ns / MAX(count, 1));
         if (rank == first_rank || is_worse(metric, mean_ns, worst_ns)) {
             worst_ns = mean_ns;
             worst_rank = rank;

@@ -1,7 +1,6 @@
 /* Prints a verdict as lines of text, or as JSON. */
-#include "plugin/analysis/tool_output.h"
-
 #include "plugin/verdict/private.h"
+#include "proto/util/json.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -114,18 +113,12 @@ void verdict_print(const struct verdict *verdict, FILE *out)
     verdict_each_line(verdict, to_stream, out);
 }
 
-static void json_text(FILE *out, const char *label, const char *text)
-{
-    json_key(out, label);
-    json_string(out, text);
-}
-
 static void json_job(FILE *out, const struct judged_job *job, enum outcome outcome)
 {
     json_raw(out, "{\"job\":");
     json_string(out, job->ranks[0]->trainer.job);
     json_number_member(out, "attempt", job->attempt);
-    json_text(out, "verdict", outcome_names[outcome]);
+    json_text_member(out, "verdict", outcome_names[outcome]);
 }
 
 static void json_finding(FILE *out, const struct finding *finding)
@@ -133,7 +126,7 @@ static void json_finding(FILE *out, const struct finding *finding)
     json_job(out, finding->job, finding->outcome);
     if (finding->rank) {
         json_number_member(out, "rank", finding->rank->trainer.rank);
-        json_text(out, "host", finding->rank->trainer.host);
+        json_text_member(out, "host", finding->rank->trainer.host);
     } else {
         json_raw(out, ",\"rank\":null");
     }
@@ -141,20 +134,20 @@ static void json_finding(FILE *out, const struct finding *finding)
     BUFFER_EACH(const uint32_t, rank, &finding->ranks)
         fprintf(out, "%s%u", rank == finding->ranks.data ? "" : ",", *rank);
     fprintf(out, "],\"everyRank\":%s", finding->hits_every_rank ? "true" : "false");
-    json_text(out, "cause", cause_names[finding->cause]);
+    json_text_member(out, "cause", cause_names[finding->cause]);
     json_number_member(out, "costNs", (uint64_t)finding->cost_ns);
     fprintf(out, ",\"steps\":[%" PRIu64 ",%" PRIu64 "]", finding->first_step, finding->last_step);
     if (finding->culprit_pid) {
         fprintf(out, ",\"culprit\":{\"pid\":%u,\"tid\":%u", finding->culprit_pid,
                 finding->culprit_tid);
-        json_text(out, "comm", finding->culprit_comm);
+        json_text_member(out, "comm", finding->culprit_comm);
         json_raw(out, "}");
     }
-    json_text(out, "summary", finding->headline);
-    json_text(out, "who", finding->who);
-    json_text(out, "evidence", finding->evidence);
-    json_text(out, "ruledOut", finding->ruled_out);
-    json_text(out, "advice", finding->advice);
+    json_text_member(out, "summary", finding->headline);
+    json_text_member(out, "who", finding->who);
+    json_text_member(out, "evidence", finding->evidence);
+    json_text_member(out, "ruledOut", finding->ruled_out);
+    json_text_member(out, "advice", finding->advice);
     json_raw(out, "}");
 }
 

@@ -56,10 +56,8 @@ int rank_summary_order(const void *left, const void *right)
 {
     const struct rank_summary *a = left, *b = right;
 
-    if (a->blame != b->blame)
-        return ORDER(b->blame, a->blame);
-    return ORDER(b->busy_ns / (int64_t)MAX(b->step_count, 1),
-                 a->busy_ns / (int64_t)MAX(a->step_count, 1));
+    return ORDER_BY(ORDER(b->blame, a->blame), ORDER(b->busy_ns / (int64_t)MAX(b->step_count, 1),
+                                                     a->busy_ns / (int64_t)MAX(a->step_count, 1)));
 }
 
 void verdict_each_line_of(const struct verdict *verdict, const struct judged_job *job,
