@@ -36,14 +36,13 @@ static const struct rankscope_trainer *trainer_of(const struct finding *finding)
 
 static struct episode *get_episode(struct finding_history *known, const struct finding *finding)
 {
-    struct episode *episode;
-
     for (size_t i = 0; i < MIN(known->count, MAX_EPISODES); i++) {
-        episode = &known->episodes[i];
+        struct episode *episode = &known->episodes[i];
+
         if (finding->first_step <= episode->last_step && finding->last_step >= episode->first_step)
             return episode;
     }
-    episode = &known->episodes[known->count++ % MAX_EPISODES];
+    struct episode *episode = &known->episodes[known->count++ % MAX_EPISODES];
     *episode = (struct episode){.first_step = finding->first_step};
     return episode;
 }

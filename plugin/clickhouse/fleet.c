@@ -27,8 +27,7 @@ static void sort_ranks(struct buffer *ranks)
     uint32_t *numbers = ranks->data;
     size_t count = BUFFER_COUNT(ranks, uint32_t), kept = 0;
 
-    if (count)
-        qsort(numbers, count, sizeof(*numbers), by_number);
+    buffer_sort(ranks, sizeof(*numbers), by_number);
     for (size_t i = 0; i < count; i++)
         if (!kept || numbers[i] != numbers[kept - 1])
             numbers[kept++] = numbers[i];
@@ -53,8 +52,7 @@ static struct outsiders find_outsiders(struct verdict *verdict, const struct job
     for (size_t s = 0; s < job->step_count; s++) {
         uint64_t number = job_row(job, 0, s)->number;
         const struct summary_step *step = table_find(&summary->steps, &number, sizeof(number));
-        const struct summary_rank *rank =
-            step ? table_find(&summary->ranks, &step->rank, sizeof(step->rank)) : NULL;
+        const struct summary_rank *rank = step ? job_summary_rank(summary, step->rank) : NULL;
         enum cause cause = step ? cause_named(step->stall_cause) : CAUSE_UNKNOWN;
         double busiest_ns = 0, lead_ns;
 
@@ -78,8 +76,7 @@ static struct outsiders find_outsiders(struct verdict *verdict, const struct job
     return found;
 }
 
-/* To the sample, a wait for an outsider looks like a slow network. Returns whether it had seemed
- * so. */
+/* To the sample, a wait for an outsider looks like a slow network. Returns whether any did. */
 static bool withdraw_findings(struct verdict *verdict, double lead_ns)
 {
     struct finding *findings = verdict->findings.data;
@@ -124,8 +121,7 @@ static void find_turns(struct verdict *verdict, const struct job_summary *summar
         TIME((double)finding.cost_ns / (double)MAX(all.step_count, 1)),
         finding.cause ? "and had lost as much to this cause" : "and no stall shows why");
     if (!finding.cause)
-        finding.advice = verdict_printf(
-            verdict, "even out the ranks' batches, and look at one of these steps in a trace");
+        finding.advice = "even out the ranks' batches, and look at one of these steps in a trace";
     verdict_add(verdict, &finding);
 }
 
@@ -177,7 +173,7 @@ static bool note_absent(struct verdict *verdict, const struct job_summary *summa
     struct table known = {0};
 
     for (uint32_t rank = 0; rank < summary->world_size; rank++)
-        if (!table_find(&summary->ranks, &rank, sizeof(rank)))
+        if (!job_summary_rank(summary, rank))
             verdict_append(verdict, &ranks, &rank, sizeof(rank));
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         verdict->is_out_of_memory |= !table_get(&known, rank->host, strcspn(rank->host, "."),

@@ -24,13 +24,10 @@ static int ask(struct job_summary *summary, struct buffer *sql, bool ok, row_fn 
                void *context, error_text *error)
 {
     struct buffer reply = {0};
-    int result = ok && sql_printf(sql, " FORMAT RowBinary") ? 0 : fail_memory(error);
 
-    if (!result)
-        result = clickhouse_query(
-            summary->server,
-            &(struct clickhouse_query){.sql = sql->data, .max_bytes = MAX_REPLY_BYTES}, &reply,
-            error);
+    ok = ok && sql_printf(sql, " FORMAT RowBinary");
+    const struct clickhouse_query query = {.sql = sql->data, .max_bytes = MAX_REPLY_BYTES};
+    int result = ok ? clickhouse_query(summary->server, &query, &reply, error) : fail_memory(error);
     struct codec in = codec_reader(&reply);
     while (!result && codec_has_more(&in))
         on_row(summary, &in, context);
@@ -191,7 +188,7 @@ static struct summary_rank *take_rank(struct job_summary *summary, struct codec 
 /* Notes if its rank has another process that made steps beside it, in the window. */
 static bool check_clash(struct job_summary *summary, const struct summary_rank *given)
 {
-    const struct summary_rank *known = table_find(&summary->ranks, &given->rank, sizeof(uint32_t));
+    const struct summary_rank *known = job_summary_rank(summary, given->rank);
     struct rank_clash clash = {.rank = given->rank};
 
     if (!known || !known->has_steps || is_same_process(known, given))
@@ -257,12 +254,10 @@ static int find_ranks(struct job_summary *summary, const char *among, error_text
     return result;
 }
 
-/* Returns whether the latest run states its size. Ranks beyond that are from a larger one before.
- */
+/* Returns whether the latest run states its size. Ranks beyond it are from an earlier run. */
 static bool find_world(struct job_summary *summary, const struct reference *reference)
 {
-    const struct summary_rank *latest =
-        table_find(&summary->ranks, &reference->rank, sizeof(uint32_t));
+    const struct summary_rank *latest = job_summary_rank(summary, reference->rank);
     uint32_t stated = latest && latest->world_size > latest->rank ? latest->world_size : 0;
 
     summary->world_size = stated;
@@ -286,7 +281,7 @@ static int take_roll(struct job_summary *summary, const struct reference *refere
 
     among.size = 0;
     for (uint32_t rank = 0, first = 0, runs = 0; rank <= summary->world_size && runs < 256; rank++)
-        if (rank == summary->world_size || table_find(&summary->ranks, &rank, sizeof(rank))) {
+        if (rank == summary->world_size || job_summary_rank(summary, rank)) {
             if (first < rank)
                 ok &= sql_printf(&among, "%srank BETWEEN %u AND %u", runs++ ? " OR " : "(", first,
                                  rank - 1);
@@ -339,8 +334,7 @@ static bool is_of_earlier_run(const struct job_summary *summary, const struct su
 static int drop_earlier_run(struct job_summary *summary, const struct reference *reference,
                             error_text *error)
 {
-    const struct summary_rank *latest =
-        table_find(&summary->ranks, &reference->rank, sizeof(uint32_t));
+    const struct summary_rank *latest = job_summary_rank(summary, reference->rank);
     struct buffer sql = {0};
     int64_t times_ns[2] = {0};
     bool ok = sql_printf(&sql, "SELECT maxIf(start_ns, NOT own), minIf(start_ns, own) FROM (");
@@ -417,9 +411,7 @@ static int line_up(struct job_summary *summary, struct reference *reference, err
 /* A node that fell silent long ago still has the latest rows, if its clock is ahead. */
 static bool replace_reference(struct job_summary *summary, struct reference *reference)
 {
-    const struct summary_rank *old =
-                                  table_find(&summary->ranks, &reference->rank, sizeof(uint32_t)),
-                              *latest = NULL;
+    const struct summary_rank *old = job_summary_rank(summary, reference->rank), *latest = NULL;
 
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_is_compared(rank) && (!latest || rank->seen_ns > latest->seen_ns))
@@ -458,8 +450,7 @@ int job_summary_take(struct job_summary *summary, error_text *error)
 
 static struct rank_steps *find_rank_steps(void *context, const struct rankscope_trainer *trainer)
 {
-    struct summary_rank *rank =
-        table_find(&((struct job_summary *)context)->ranks, &trainer->rank, sizeof(uint32_t));
+    struct summary_rank *rank = job_summary_rank(context, trainer->rank);
 
     if (rank && !rank->rank_steps && (rank->rank_steps = rank_steps_new(trainer)))
         rank->rank_steps->lacks_final_state = true;

@@ -79,6 +79,12 @@ struct job_summary {
     struct buffer lap; /* SQL that keeps out earlier steps of the same numbers */
 };
 
+static inline struct summary_rank *job_summary_rank(const struct job_summary *summary,
+                                                    uint32_t rank)
+{
+    return table_find(&summary->ranks, &rank, sizeof(rank));
+}
+
 int job_summary_take(struct job_summary *summary, error_text *error);
 void job_summary_free(struct job_summary *summary);
 /* Reads each chosen rank's rows into its `rank_steps`. The caller frees those, even on failure. */

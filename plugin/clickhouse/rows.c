@@ -53,12 +53,12 @@ struct flat_final_state {
     uint32_t status, signal;
     uint8_t oom_killed;
     struct running_kernel kernel;
-    size_t communicator_count;
+    size_t count; /* of `groups`: its communicators */
     struct flat_communicator {
         char comm_name[256];
-        struct communicator communicator;
+        struct communicator value;
         uint8_t flags;
-    } communicators[MAX_COMMUNICATORS];
+    } groups[MAX_COMMUNICATORS];
 };
 
 /* A column that has one member of each element. The first of them gives the count. */
@@ -121,20 +121,13 @@ static void describe_final_state(struct codec *codec, struct flat_final_state *s
     CODEC_NUMBER(codec, "kernel_until_ns", state->kernel.until_ns);
     CODEC_NUMBER(codec, "kernel_device", state->kernel.device_id);
     CODEC_NUMBER(codec, "kernel_stream", state->kernel.stream_id);
-    ARRAY(codec, "communicators", state->communicator_count, state->communicators, CODEC_TEXT,
-          comm_name);
-    ARRAY(codec, "collective_names", state->communicator_count, state->communicators, CODEC_TEXT,
-          communicator.name);
-    ARRAY(codec, "collective_seqs", state->communicator_count, state->communicators, CODEC_NUMBER,
-          communicator.seq);
-    ARRAY(codec, "collective_last_seqs", state->communicator_count, state->communicators,
-          CODEC_NUMBER, communicator.last_seq);
-    ARRAY(codec, "collective_since_ns", state->communicator_count, state->communicators,
-          CODEC_NUMBER, communicator.since_ns);
-    ARRAY(codec, "collective_until_ns", state->communicator_count, state->communicators,
-          CODEC_NUMBER, communicator.until_ns);
-    ARRAY(codec, "collective_flags", state->communicator_count, state->communicators, CODEC_NUMBER,
-          flags);
+    ARRAY(codec, "communicators", state->count, state->groups, CODEC_TEXT, comm_name);
+    ARRAY(codec, "collective_names", state->count, state->groups, CODEC_TEXT, value.name);
+    ARRAY(codec, "collective_seqs", state->count, state->groups, CODEC_NUMBER, value.seq);
+    ARRAY(codec, "collective_last_seqs", state->count, state->groups, CODEC_NUMBER, value.last_seq);
+    ARRAY(codec, "collective_since_ns", state->count, state->groups, CODEC_NUMBER, value.since_ns);
+    ARRAY(codec, "collective_until_ns", state->count, state->groups, CODEC_NUMBER, value.until_ns);
+    ARRAY(codec, "collective_flags", state->count, state->groups, CODEC_NUMBER, flags);
 }
 
 static void keep_contribution(struct flat_step *step, const struct contribution *contribution)
@@ -201,18 +194,18 @@ static void flatten_step(struct flat_step *step, const struct rank_steps *rank_s
 static void keep_communicator(struct flat_final_state *state,
                               const struct communicator *communicator, bool is_last)
 {
-    struct flat_communicator *place = &state->communicators[state->communicator_count];
+    struct flat_communicator *place = &state->groups[state->count];
 
-    if (state->communicator_count == MAX_COMMUNICATORS) {
-        place = state->communicators;
+    if (state->count == MAX_COMMUNICATORS) {
+        place = state->groups;
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (state->communicators[i].communicator.until_ns < place->communicator.until_ns)
-                place = &state->communicators[i];
-        if (place->communicator.until_ns >= communicator->until_ns)
+            if (state->groups[i].value.until_ns < place->value.until_ns)
+                place = &state->groups[i];
+        if (place->value.until_ns >= communicator->until_ns)
             return;
     }
-    state->communicator_count += state->communicator_count < MAX_COMMUNICATORS;
-    place->communicator = *communicator;
+    state->count += state->count < MAX_COMMUNICATORS;
+    place->value = *communicator;
     place->flags = (uint8_t)(communicator->is_open * COLLECTIVE_IS_OPEN |
                              communicator->is_async * COLLECTIVE_IS_ASYNC |
                              communicator->is_unnumbered * COLLECTIVE_IS_UNNUMBERED |
@@ -226,7 +219,7 @@ static const char *state_of(const struct rank_steps *rank_steps)
     enum share most = SHARE_UNSEEN;
 
     if (rank_steps->exit.kind)
-        return rank_steps->exit.signal || rank_steps->exit.status ? "died" : "exited";
+        return rank_steps_has_died(rank_steps) ? "died" : "exited";
     for (enum share share = 0; share < SHARE_COUNT; share++)
         most = rank_steps->tail.shares[share] > rank_steps->tail.shares[most] ? share : most;
     if (rank_steps->running_kernel.since_ns && most != SHARE_STOPPED)
@@ -314,9 +307,9 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
     for (size_t i = 0; i < step->contribution_count; i++)
         sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
                 are_times(&step->contributions[i].ns, 1);
-    for (size_t i = 0; i < state->communicator_count; i++)
-        sane &= is_time(state->communicators[i].communicator.since_ns) &&
-                is_time(state->communicators[i].communicator.until_ns);
+    for (size_t i = 0; i < state->count; i++)
+        sane &=
+            is_time(state->groups[i].value.since_ns) && is_time(state->groups[i].value.until_ns);
     return sane;
 }
 
@@ -365,9 +358,9 @@ static void restore_final_state(struct rank_steps *rank_steps, const struct flat
                                     .status = state->status,
                                     .signal = state->signal,
                                     .oom_killed = state->oom_killed};
-    for (const struct flat_communicator *flat = state->communicators;
-         flat < state->communicators + state->communicator_count; flat++) {
-        struct communicator communicator = flat->communicator;
+    for (const struct flat_communicator *flat = state->groups; flat < state->groups + state->count;
+         flat++) {
+        struct communicator communicator = flat->value;
 
         communicator.is_open = flat->flags & COLLECTIVE_IS_OPEN;
         communicator.is_async = flat->flags & COLLECTIVE_IS_ASYNC;

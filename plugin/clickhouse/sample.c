@@ -29,46 +29,42 @@ static int by_standing(const void *left, const void *right)
 {
     const struct summary_rank *a = ((const struct candidate *)left)->rank,
                               *b = ((const struct candidate *)right)->rank;
-    const int orders[] = {strcmp(a->state, b->state), ORDER(a->still_step, b->still_step),
-                          ORDER(a->progress, b->progress), ORDER(a->still_ns, b->still_ns),
-                          ORDER(a->rank, b->rank)};
 
-    for (size_t i = 0; i < COUNT_OF(orders); i++)
-        if (orders[i])
-            return orders[i];
-    return 0;
+    return ORDER_BY(strcmp(a->state, b->state), ORDER(a->still_step, b->still_step),
+                    ORDER(a->progress, b->progress), ORDER(a->still_ns, b->still_ns),
+                    ORDER(a->rank, b->rank));
 }
 
-static void choose_highest(struct candidate *candidates, size_t count, size_t wanted)
+static void choose_highest(struct candidate *list, size_t count, size_t wanted)
 {
-    qsort(candidates, count, sizeof(*candidates), highest_first);
-    for (size_t i = 0; i < MIN(count, wanted) && candidates[i].score > 0; i++)
-        candidates[i].rank->is_chosen = true;
+    qsort(list, count, sizeof(*list), highest_first);
+    for (size_t i = 0; i < MIN(count, wanted) && list[i].score > 0; i++)
+        list[i].rank->is_chosen = true;
 }
 
-static void choose_standing(struct candidate *candidates, size_t count)
+static void choose_standing(struct candidate *list, size_t count)
 {
     size_t chosen = 0;
 
-    qsort(candidates, count, sizeof(*candidates), by_standing);
+    qsort(list, count, sizeof(*list), by_standing);
     for (size_t i = 0, place = 0; i < count && chosen < MAX_STANDING; i++) {
-        struct summary_rank *rank = candidates[i].rank;
+        struct summary_rank *rank = list[i].rank;
 
-        place = i && !strcmp(rank->state, candidates[i - 1].rank->state) ? place + 1 : 0;
+        place = i && !strcmp(rank->state, list[i - 1].rank->state) ? place + 1 : 0;
         chosen += place < OF_EACH_STATE && !rank->is_chosen;
         rank->is_chosen |= place < OF_EACH_STATE;
     }
 }
 
 /* What slows a whole node lets one of its ranks come last every time. */
-static void choose_host_mates(struct candidate *candidates, size_t count, const char *host)
+static void choose_host_mates(struct candidate *list, size_t count, const char *host)
 {
     for (size_t i = 0; i < count; i++)
-        candidates[i].score = !strcmp(candidates[i].rank->host, host);
-    choose_highest(candidates, count, MAX_HOST_MATES);
+        list[i].score = !strcmp(list[i].rank->host, host);
+    choose_highest(list, count, MAX_HOST_MATES);
 }
 
-static void choose_suspects(struct job_summary *summary, struct candidate *candidates, size_t count)
+static void choose_suspects(struct job_summary *summary, struct candidate *list, size_t count)
 {
     /* Where waits are not marked, all ranks are as busy, and only the others tell them apart. */
     static const size_t means[] = {
@@ -76,76 +72,74 @@ static void choose_suspects(struct job_summary *summary, struct candidate *candi
         offsetof(struct summary_rank, running_ns), offsetof(struct summary_rank, arrival_ns)};
 
     TABLE_EACH(summary_step, step, &summary->steps) {
-        struct summary_rank *rank = table_find(&summary->ranks, &step->rank, sizeof(step->rank));
+        struct summary_rank *rank = job_summary_rank(summary, step->rank);
 
         if (rank && step->most_busy_ns > (1 + LEAST_LEAD) * step->mean_busy_ns)
             rank->cost_ns += step->most_busy_ns - step->mean_busy_ns;
     }
     for (size_t i = 0; i < count; i++)
-        candidates[i].score = candidates[i].rank->cost_ns;
-    choose_highest(candidates, count, BY_COST);
-    if (candidates->score > 0)
-        choose_host_mates(candidates, count, candidates->rank->host);
+        list[i].score = list[i].rank->cost_ns;
+    choose_highest(list, count, BY_COST);
+    if (list->score > 0)
+        choose_host_mates(list, count, list->rank->host);
     for (size_t m = 0; m < COUNT_OF(means); m++) {
         for (size_t i = 0; i < count; i++)
-            memcpy(&candidates[i].score, (const char *)candidates[i].rank + means[m],
-                   sizeof(double));
-        choose_highest(candidates, count, BY_MEAN);
+            memcpy(&list[i].score, (const char *)list[i].rank + means[m], sizeof(double));
+        choose_highest(list, count, BY_MEAN);
     }
-    choose_standing(candidates, count);
+    choose_standing(list, count);
 }
 
-static size_t count_chosen(const struct candidate *candidates, size_t count)
+static size_t count_chosen(const struct candidate *list, size_t count)
 {
     size_t chosen = 0;
 
     for (size_t i = 0; i < count; i++)
-        chosen += candidates[i].rank->is_chosen;
+        chosen += list[i].rank->is_chosen;
     return chosen;
 }
 
 /* Until so many are chosen. A fixed shuffle, in runs of neighbours, as their rows lie together. */
-static void choose_ordinary(struct candidate *candidates, size_t count, size_t wanted)
+static void choose_ordinary(struct candidate *list, size_t count, size_t wanted)
 {
     for (size_t i = 0; i < count; i++)
-        candidates[i].score =
-            candidates[i].rank->is_chosen
-                ? 0
-                : 1.0 + (uint32_t)((candidates[i].rank->rank / NEIGHBOURS + 1) * 2654435761U);
-    choose_highest(candidates, count, wanted - count_chosen(candidates, count));
+        list[i].score = list[i].rank->is_chosen
+                            ? 0
+                            : 1.0 + (uint32_t)((list[i].rank->rank / NEIGHBOURS + 1) * 2654435761U);
+    choose_highest(list, count, wanted - count_chosen(list, count));
 }
 
 /* The job's median rank, and as many that are busier as are less busy. */
-static void choose_balance(struct candidate *candidates, size_t count)
+static void choose_balance(struct candidate *list, size_t count)
 {
     size_t busier = count / 2, others = count - busier - 1, each;
-    struct candidate *rest = candidates + busier + 1;
+    struct candidate *rest = list + busier + 1;
 
     for (size_t i = 0; i < count; i++)
-        candidates[i].score = candidates[i].rank->busy_ns;
-    qsort(candidates, count, sizeof(*candidates), highest_first);
-    candidates[busier].rank->is_chosen = true;
-    each = MAX(MIN_OF_HALF, MAX(count_chosen(candidates, busier), count_chosen(rest, others)));
-    choose_ordinary(candidates, busier, each);
+        list[i].score = list[i].rank->busy_ns;
+    qsort(list, count, sizeof(*list), highest_first);
+    list[busier].rank->is_chosen = true;
+    each = MAX(MIN_OF_HALF, MAX(count_chosen(list, busier), count_chosen(rest, others)));
+    choose_ordinary(list, busier, each);
     choose_ordinary(rest, others, each);
 }
 
 bool sample_choose(struct job_summary *summary)
 {
-    struct candidate *candidates = calloc(table_count(&summary->ranks) + 1, sizeof(*candidates));
+    struct candidate *list = calloc(table_count(&summary->ranks) + 1, sizeof(*list));
     size_t count = 0;
 
-    if (!candidates)
+    if (!list)
         return false;
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank_has_data(rank))
-            candidates[count++].rank = rank;
+            list[count++].rank = rank;
     if (count <= WHOLE_JOB) {
-        choose_ordinary(candidates, count, count);
+        choose_ordinary(list, count, count);
     } else {
-        choose_suspects(summary, candidates, count);
-        choose_balance(candidates, count);
+        choose_suspects(summary, list, count);
+        choose_balance(list, count);
     }
-    free(candidates);
+    free(list);
     return true;
 }

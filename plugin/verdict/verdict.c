@@ -167,20 +167,15 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
     return is_missing || with_gaps || job->judged_count < MIN_STEPS;
 }
 
-static void note_shared_name(struct verdict *verdict, const struct judged_job *job)
+static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
 {
+    bool is_unsure = is_cut || job->is_mixed;
+
     if (job->shares_name)
         verdict_note(verdict, job,
                      "another job ran at the same time with this name, user and ranks%s; "
                      "set RANKSCOPE_JOB to give each its own name",
                      job->is_mixed ? ", so these ranks may be of either and are not compared" : "");
-}
-
-static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
-{
-    bool is_unsure = is_cut || job->is_mixed;
-
-    note_shared_name(verdict, job);
     steps_match(verdict, job, is_cut);
     if (verdict->is_out_of_memory)
         return;
@@ -203,10 +198,9 @@ static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
 static int gravest_first(const void *left, const void *right)
 {
     const struct finding *a = left, *b = right;
-    int order = ORDER(b->outcome > OUTCOME_SLOW, a->outcome > OUTCOME_SLOW);
 
-    order = order ? order : ORDER(b->cost_ns, a->cost_ns);
-    return order ? order : strcmp(a->who, b->who);
+    return ORDER_BY(ORDER(b->outcome > OUTCOME_SLOW, a->outcome > OUTCOME_SLOW),
+                    ORDER(b->cost_ns, a->cost_ns), strcmp(a->who, b->who));
 }
 
 void verdict_sort(struct verdict *verdict)

@@ -17,67 +17,67 @@ struct listing {
     bool is_out_of_memory;
 };
 
-static void declare(struct listing *listing, const char *name, const char *help)
+static void declare(struct listing *list, const char *name, const char *help)
 {
     size_t length = strlen(name);
 
-    listing->next = (struct rankscope_metric){
-        .name = name,
-        .help = help,
-        .is_counter = !strcmp(name + length - strlen("_total"), "_total")};
+    list->next = (struct rankscope_metric){.name = name,
+                                           .help = help,
+                                           .is_counter =
+                                               !strcmp(name + length - strlen("_total"), "_total")};
 }
 
-static void add(struct listing *listing, const struct rankscope_label *labels, size_t count,
+static void add(struct listing *list, const struct rankscope_label *labels, size_t count,
                 double value)
 {
     struct rankscope_label *copies =
-        count ? arena_alloc(&listing->arena, count * sizeof(*labels)) : NULL;
+        count ? arena_alloc(&list->arena, count * sizeof(*labels)) : NULL;
     struct rankscope_metric *metric =
-        copies || !count ? buffer_grow(&listing->metrics, sizeof(*metric)) : NULL;
+        copies || !count ? buffer_grow(&list->metrics, sizeof(*metric)) : NULL;
 
-    listing->is_out_of_memory |= !metric;
+    list->is_out_of_memory |= !metric;
     if (!metric)
         return;
     for (size_t i = 0; i < count; i++)
         copies[i] = labels[i];
-    *metric = listing->next;
+    *metric = list->next;
     metric->labels = copies;
     metric->label_count = count;
     metric->value = value;
 }
 
-static const char *number_text(struct listing *listing, uint32_t number)
+static const char *number_text(struct listing *list, uint32_t number)
 {
     char text[16];
 
     snprintf(text, sizeof(text), "%u", number);
-    const char *kept = arena_text(&listing->arena, text);
-    listing->is_out_of_memory |= !kept;
+    const char *kept = arena_text(&list->arena, text);
+    list->is_out_of_memory |= !kept;
     return kept;
 }
 
-static void add_of_rank(struct listing *listing, const struct rank_totals *totals,
-                        const char *cause, double value)
+static void add_of_rank(struct listing *list, const struct rank_totals *totals, const char *cause,
+                        double value)
 {
     const struct rankscope_label labels[] = {{"training_job", totals->job},
-                                             {"uid", number_text(listing, totals->uid)},
-                                             {"rank", number_text(listing, totals->rank)},
+                                             {"uid", number_text(list, totals->uid)},
+                                             {"rank", number_text(list, totals->rank)},
                                              {"cause", cause}};
 
-    add(listing, labels, COUNT_OF(labels) - !cause, value);
+    add(list, labels, COUNT_OF(labels) - !cause, value);
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `rank` is being declared. */
-#define OF_EACH_RANK(listing, name, help, condition, value)                                        \
+#define OF_EACH_RANK(list, name, help, condition, value)                                           \
     do {                                                                                           \
-        declare(listing, name, help);                                                              \
-        TABLE_EACH(rank_totals, rank, step_table_totals((listing)->table))                         \
+        declare(list, name, help);                                                                 \
+        TABLE_EACH(rank_totals, rank, step_table_totals((list)->table))                            \
             if (condition)                                                                         \
-                add_of_rank(listing, rank, NULL, (double)(value));                                 \
+                add_of_rank(list, rank, NULL, (double)(value));                                    \
     } while (0)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static void add_stalls(struct listing *listing, const struct rank_totals *totals)
+static void add_stalls(struct listing *list, const struct rank_totals *totals)
 {
     double causes_ns[CAUSE_COUNT] = {0};
     bool is_stall[CAUSE_COUNT] = {0};
@@ -88,41 +88,40 @@ static void add_stalls(struct listing *listing, const struct rank_totals *totals
     }
     for (int cause = 0; cause < CAUSE_COUNT; cause++)
         if (is_stall[cause])
-            add_of_rank(listing, totals, cause_names[cause], SECONDS(causes_ns[cause]));
+            add_of_rank(list, totals, cause_names[cause], SECONDS(causes_ns[cause]));
 }
 
-static void add_ranks(struct listing *listing)
+static void add_ranks(struct listing *list)
 {
     int64_t now_ns = monotonic_ns();
 
-    OF_EACH_RANK(listing, "rankscope_rank_running",
+    OF_EACH_RANK(list, "rankscope_rank_running",
                  "1 while the rank's process lives; more if several step under its name.", true,
                  MAX(rank->stepping, rank->is_running ? 1U : 0U));
-    OF_EACH_RANK(listing, "rankscope_steps_total", "Steps that have ended.", true, rank->steps);
-    OF_EACH_RANK(listing, "rankscope_lost_steps_total",
+    OF_EACH_RANK(list, "rankscope_steps_total", "Steps that have ended.", true, rank->steps);
+    OF_EACH_RANK(list, "rankscope_lost_steps_total",
                  "Steps that ended, and were lost before they could be counted.", true,
                  rank->lost_steps);
-    OF_EACH_RANK(listing, "rankscope_step_seconds_total",
-                 "The length of the steps that have ended.", true, SECONDS(rank->wall_ns));
-    OF_EACH_RANK(listing, "rankscope_last_step_seconds", "The length of the latest step.",
-                 rank->steps, SECONDS(rank->last_wall_ns));
-    OF_EACH_RANK(listing, "rankscope_last_step_number", "The number of the latest step.",
-                 rank->steps, rank->step);
-    OF_EACH_RANK(listing, "rankscope_last_step_age_seconds",
-                 "The time since the latest step ended.", rank->steps && rank->is_running,
-                 SECONDS(now_ns - rank->stepped_ns));
-    OF_EACH_RANK(listing, "rankscope_peer_wait_seconds_total",
+    OF_EACH_RANK(list, "rankscope_step_seconds_total", "The length of the steps that have ended.",
+                 true, SECONDS(rank->wall_ns));
+    OF_EACH_RANK(list, "rankscope_last_step_seconds", "The length of the latest step.", rank->steps,
+                 SECONDS(rank->last_wall_ns));
+    OF_EACH_RANK(list, "rankscope_last_step_number", "The number of the latest step.", rank->steps,
+                 rank->step);
+    OF_EACH_RANK(list, "rankscope_last_step_age_seconds", "The time since the latest step ended.",
+                 rank->steps && rank->is_running, SECONDS(now_ns - rank->stepped_ns));
+    OF_EACH_RANK(list, "rankscope_peer_wait_seconds_total",
                  "Time in steps spent waiting for other ranks.", true,
                  SECONDS(rank->shares_ns[SHARE_PEERS]));
-    OF_EACH_RANK(listing, "rankscope_kernel_seconds_total",
+    OF_EACH_RANK(list, "rankscope_kernel_seconds_total",
                  "Time in steps in which its device ran kernels.", true,
                  SECONDS(rank->shares_ns[SHARE_KERNELS]));
-    declare(listing, "rankscope_stall_seconds_total",
+    declare(list, "rankscope_stall_seconds_total",
             "Time in steps in which the training thread was held up.");
-    TABLE_EACH(rank_totals, rank, step_table_totals(listing->table))
-        add_stalls(listing, rank);
-    OF_EACH_RANK(listing, "rankscope_records_total", "Records taken.", true, rank->records);
-    OF_EACH_RANK(listing, "rankscope_lost_records_total", "Records lost on the way.", true,
+    TABLE_EACH(rank_totals, rank, step_table_totals(list->table))
+        add_stalls(list, rank);
+    OF_EACH_RANK(list, "rankscope_records_total", "Records taken.", true, rank->records);
+    OF_EACH_RANK(list, "rankscope_lost_records_total", "Records lost on the way.", true,
                  rank->lost);
 }
 
@@ -142,19 +141,19 @@ static bool is_repeat(const struct verdict *verdict, const struct finding *findi
     return false;
 }
 
-static void add_findings(struct listing *listing, const struct job_rows *job_rows)
+static void add_findings(struct listing *list, const struct job_rows *job_rows)
 {
     BUFFER_EACH(const struct finding, finding, &job_rows->verdict.findings) {
         const struct rankscope_label labels[] = {
             {"training_job", table_key(job_rows)},
-            {"uid", number_text(listing, finding->job->ranks[0]->trainer.uid)},
-            {"rank", finding->rank ? number_text(listing, finding->rank->trainer.rank) : "none"},
+            {"uid", number_text(list, finding->job->ranks[0]->trainer.uid)},
+            {"rank", finding->rank ? number_text(list, finding->rank->trainer.rank) : "none"},
             {"cause", cause_names[finding->cause]},
             {"verdict", outcome_names[finding->outcome]},
         };
 
         if (finding_is_active(finding) && !is_repeat(&job_rows->verdict, finding))
-            add(listing, labels, COUNT_OF(labels), SECONDS(finding->cost_ns));
+            add(list, labels, COUNT_OF(labels), SECONDS(finding->cost_ns));
     }
 }
 
@@ -167,23 +166,23 @@ static bool is_first_pause_of_user(const struct verdict *verdict, const struct j
     return false;
 }
 
-static void add_pauses(struct listing *listing, const struct job_rows *job_rows)
+static void add_pauses(struct listing *list, const struct job_rows *job_rows)
 {
     BUFFER_EACH(struct judged_job *const, job, &job_rows->verdict.jobs) {
         const struct rankscope_label labels[] = {
             {"training_job", table_key(job_rows)},
-            {"uid", number_text(listing, (*job)->ranks[0]->trainer.uid)},
+            {"uid", number_text(list, (*job)->ranks[0]->trainer.uid)},
         };
 
         if (is_first_pause_of_user(&job_rows->verdict, *job))
-            add(listing, labels, COUNT_OF(labels), 1);
+            add(list, labels, COUNT_OF(labels), 1);
     }
 }
 
-static void add_one(struct listing *listing, const char *name, const char *help, double value)
+static void add_one(struct listing *list, const char *name, const char *help, double value)
 {
-    declare(listing, name, help);
-    add(listing, NULL, 0, value);
+    declare(list, name, help);
+    add(list, NULL, 0, value);
 }
 
 static uint64_t resident_bytes(void)
@@ -195,71 +194,67 @@ static uint64_t resident_bytes(void)
     return second ? strtoull(second, NULL, 10) * (uint64_t)getpagesize() : 0;
 }
 
-static void add_monitor(struct listing *listing)
+static void add_monitor(struct listing *list)
 {
-    const struct service *service = step_table_service(listing->table);
+    const struct service *service = step_table_service(list->table);
     const struct registry *registry = service->registry;
     const struct trainer *trainer;
-    struct timespec used;
     size_t running = 0;
 
     DL_FOREACH(registry->trainers, trainer)
         running += !trainer->exited_ns;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
-    declare(listing, "rankscope_build_info", "1, with the monitor's version.");
-    add(listing, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
-    add_one(listing, "rankscope_trainers", "Trainers that are running.", (double)running);
-    add_one(listing, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
-            (double)table_count(step_table_totals(listing->table)));
-    add_one(listing, "rankscope_kernel_events_available", "1 if the probes are loaded.",
+    declare(list, "rankscope_build_info", "1, with the monitor's version.");
+    add(list, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
+    add_one(list, "rankscope_trainers", "Trainers that are running.", (double)running);
+    add_one(list, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
+            (double)table_count(step_table_totals(list->table)));
+    add_one(list, "rankscope_kernel_events_available", "1 if the probes are loaded.",
             !kernel_why_missing(service->kernel));
-    add_one(listing, "rankscope_store_bytes", "What the flight recorder holds.",
+    add_one(list, "rankscope_store_bytes", "What the flight recorder holds.",
             (double)registry->store.used_bytes);
-    add_one(listing, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
+    add_one(list, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
             (double)registry->store.limit_bytes);
-    add_one(listing, "rankscope_monitor_uptime_seconds",
+    add_one(list, "rankscope_monitor_uptime_seconds",
             "The monitor's age when these metrics were brought up to date.",
             service->started_ns ? SECONDS(monotonic_ns() - service->started_ns) : 0);
-    add_one(listing, "rankscope_monitor_cpu_seconds_total", "CPU time of the monitor's process.",
-            (double)used.tv_sec + SECONDS(used.tv_nsec));
-    add_one(listing, "rankscope_monitor_resident_bytes",
-            "Resident memory of the monitor's process.", (double)resident_bytes());
+    add_one(list, "rankscope_monitor_cpu_seconds_total", "CPU time of the monitor's process.",
+            SECONDS(clock_ns(CLOCK_PROCESS_CPUTIME_ID)));
+    add_one(list, "rankscope_monitor_resident_bytes", "Resident memory of the monitor's process.",
+            (double)resident_bytes());
 }
 
-static void add_clickhouse_sink(struct listing *listing, const struct sink_counts *sink)
+static void add_clickhouse_sink(struct listing *list, const struct sink_counts *sink)
 {
     if (!sink)
         return;
-    add_one(listing, "rankscope_clickhouse_sent_rows_total", "Rows that ClickHouse has taken.",
+    add_one(list, "rankscope_clickhouse_sent_rows_total", "Rows that ClickHouse has taken.",
             (double)sink->sent);
-    add_one(listing, "rankscope_clickhouse_spooled_rows", "Rows that wait for it.",
+    add_one(list, "rankscope_clickhouse_spooled_rows", "Rows that wait for it.",
             (double)sink->spooled);
-    add_one(listing, "rankscope_clickhouse_refused_rows", "Those of them that it has refused.",
+    add_one(list, "rankscope_clickhouse_refused_rows", "Those of them that it has refused.",
             (double)sink->refused);
-    add_one(listing, "rankscope_clickhouse_dropped_rows_total", "Rows that were given up.",
+    add_one(list, "rankscope_clickhouse_dropped_rows_total", "Rows that were given up.",
             (double)sink->dropped);
 }
 
 bool metrics_report(const struct step_table *table, rankscope_metrics_fn report, void *context)
 {
-    struct listing listing = {.table = table};
+    struct listing list = {.table = table};
 
-    arena_init(&listing.arena, ARENA_BYTES);
-    add_ranks(&listing);
-    declare(&listing, "rankscope_finding_cost_seconds",
-            "What the job has lost to an active finding.");
+    arena_init(&list.arena, ARENA_BYTES);
+    add_ranks(&list);
+    declare(&list, "rankscope_finding_cost_seconds", "What the job has lost to an active finding.");
     TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
-        add_findings(&listing, job_rows);
-    declare(&listing, "rankscope_job_paused",
+        add_findings(&list, job_rows);
+    declare(&list, "rankscope_job_paused",
             "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
     TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
-        add_pauses(&listing, job_rows);
-    add_monitor(&listing);
-    add_clickhouse_sink(&listing, step_table_sink_counts(table));
-    if (!listing.is_out_of_memory)
-        report(context, listing.metrics.data,
-               BUFFER_COUNT(&listing.metrics, struct rankscope_metric));
-    buffer_free(&listing.metrics);
-    arena_release(&listing.arena);
-    return !listing.is_out_of_memory;
+        add_pauses(&list, job_rows);
+    add_monitor(&list);
+    add_clickhouse_sink(&list, step_table_sink_counts(table));
+    if (!list.is_out_of_memory)
+        report(context, list.metrics.data, BUFFER_COUNT(&list.metrics, struct rankscope_metric));
+    buffer_free(&list.metrics);
+    arena_release(&list.arena);
+    return !list.is_out_of_memory;
 }

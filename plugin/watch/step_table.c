@@ -403,7 +403,6 @@ bool finding_is_active(const struct finding *finding)
 
 int step_table_new(struct step_table **out, struct service *service, error_text *error)
 {
-    const struct timeval interval = timeval_of(service->registry->config->interval_ns);
     struct step_table *table = *out = calloc(1, sizeof(*table));
 
     if (!table)
@@ -423,8 +422,9 @@ int step_table_new(struct step_table **out, struct service *service, error_text 
                                             .viewer = {.sees_all = true}};
     int result = verdict_worker_open(&table->worker, error);
     table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, table);
-    return result || (table->timer && !event_add(table->timer, &interval)) ? result
-                                                                           : fail_memory(error);
+    if (result)
+        return result;
+    return timer_add(table->timer, service->registry->config->interval_ns) ? fail_memory(error) : 0;
 }
 
 void step_table_free(struct step_table *table)

@@ -73,7 +73,7 @@ static void on_thread(evutil_socket_t fd, short what, void *context)
 /* Through the timer, so that the rings and the clients have their turn between pages. */
 static void read_soon(void *context)
 {
-    event_add(((struct verdict_worker *)context)->on_page, &(struct timeval){0});
+    timer_add(((struct verdict_worker *)context)->on_page, 0);
 }
 
 static void start_trace(struct verdict_worker *worker, bool stacks)
@@ -180,9 +180,9 @@ int verdict_worker_open(struct verdict_worker *worker, error_text *error)
         return fail_errno(error, "cannot make an eventfd");
     worker->on_page = evtimer_new(events, on_page, worker);
     worker->on_thread = event_new(events, worker->done_fd, EV_READ | EV_PERSIST, on_thread, worker);
-    return worker->on_page && worker->on_thread && !event_add(worker->on_thread, NULL)
-               ? 0
-               : fail_memory(error);
+    if (!worker->on_page || !worker->on_thread || event_add(worker->on_thread, NULL))
+        return fail_memory(error);
+    return 0;
 }
 
 void verdict_worker_close(struct verdict_worker *worker)

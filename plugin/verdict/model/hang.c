@@ -281,8 +281,7 @@ static int guilt_of(const struct final_state *state, const struct stand *stand)
 {
     if (stand->is_stopped)
         return 8;
-    /* A kernel that has a transfer fused into it waits for peers, and then most ranks are in one.
-     */
+    /* A kernel with a transfer fused into it waits for peers, and then most ranks are in one. */
     if (stand->is_in_kernel)
         return 2 * state->in_kernels > state->count ? 1 : 7;
     if (stand->waits_in)

@@ -45,8 +45,7 @@ struct final_state {
     int64_t pause_limit_ns; /* after which even a rank that shows progress is hung */
 };
 
-/* How far its rank has come. Without numbers, a rank inside a collective is ahead of one outside.
- */
+/* How far its rank has come. Without numbers, a rank in a collective is ahead of one outside. */
 static inline uint64_t communicator_place(const struct communicator *communicator)
 {
     return communicator->is_unnumbered ? communicator->is_open : communicator->last_seq;

@@ -54,12 +54,11 @@ static inline void add_contribution(struct rank_steps_builder *builder,
                                     struct contributor *contributor, unsigned type, int64_t ns)
 {
     const struct buffer *contributions = &builder->rank_steps->contributions;
-    struct contribution *contribution;
 
     if (!contributor || (ns <= 0 && type != CONTRIBUTION_RANGE))
         return;
     size_t at = contributor->contributions[type];
-    contribution =
+    struct contribution *contribution =
         at >= builder->first_contribution && at < BUFFER_COUNT(contributions, struct contribution)
             ? (struct contribution *)contributions->data + at
             : NULL;
@@ -187,16 +186,16 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
 
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct contributor *contributor;
-
     if (record->tid != builder->rank_steps->tid) {
-        contributor = own_thread(builder, record);
-        if (contributor)
-            contributor->has_open_range = record->unfinished;
+        struct contributor *thread = own_thread(builder, record);
+
+        if (thread)
+            thread->has_open_range = record->unfinished;
         return;
     }
-    contributor = rank_steps_get_range(builder->rank_steps, record->domain, record->name);
-    add_contribution(builder, contributor, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
+    struct contributor *range =
+        rank_steps_get_range(builder->rank_steps, record->domain, record->name);
+    add_contribution(builder, range, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record)
@@ -215,14 +214,12 @@ void contributions_close(struct rank_steps_builder *builder, struct step_row *ro
     struct contribution *contributions = buffer->data;
     size_t kept = builder->first_contribution;
 
-    for (size_t i = kept; row && i < BUFFER_COUNT(buffer, struct contribution); i++)
+    for (size_t i = kept; i < BUFFER_COUNT(buffer, struct contribution); i++)
         if (contributions[i].type == CONTRIBUTION_RANGE ||
             contributions[i].ns >= LEAST_SHARE * (double)row->wall_ns)
             contributions[kept++] = contributions[i];
-    if (row) {
-        row->first_contribution = (uint32_t)builder->first_contribution;
-        row->contribution_count = (uint32_t)(kept - builder->first_contribution);
-    }
+    row->first_contribution = (uint32_t)builder->first_contribution;
+    row->contribution_count = (uint32_t)(kept - builder->first_contribution);
     buffer->size = kept * sizeof(struct contribution);
     builder->first_contribution = kept;
 }
