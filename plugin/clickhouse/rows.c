@@ -130,23 +130,23 @@ static void describe_final_state(struct codec *codec, struct flat_final_state *s
     ARRAY(codec, "collective_flags", state->count, state->groups, CODEC_NUMBER, flags);
 }
 
-static void keep_contribution(struct flat_step *step, const struct contribution *contribution)
+static void keep_contribution(struct flat_step *step, const struct contribution *item)
 {
-    const struct contributor *contributor = contribution->contributor;
+    const struct contributor *contributor = item->contributor;
     struct flat_contribution *place = &step->contributions[step->contribution_count];
 
     if (step->contribution_count == MAX_CONTRIBUTIONS) {
         place = step->contributions;
         for (size_t i = 1; i < MAX_CONTRIBUTIONS; i++)
             place = step->contributions[i].ns < place->ns ? &step->contributions[i] : place;
-        if (place->ns >= contribution->ns)
+        if (place->ns >= item->ns)
             return;
     }
     step->contribution_count += step->contribution_count < MAX_CONTRIBUTIONS;
     *place = (struct flat_contribution){
-        .type = (uint8_t)(contribution->type | (contributor->is_own ? CONTRIBUTION_IS_OWN : 0)),
-        .count = contribution->count,
-        .ns = contribution->ns,
+        .type = (uint8_t)(item->type | (contributor->is_own ? CONTRIBUTION_IS_OWN : 0)),
+        .count = item->count,
+        .ns = item->ns,
         .pid = contributor->pid,
         .tid = contributor->tid,
         .cpu = contributor->cpu};
@@ -171,28 +171,27 @@ static void find_stall(struct flat_step *step)
     snprintf(step->stall_cause, sizeof(step->stall_cause), "%s", most ? cause_names[most] : "");
 }
 
-static void flatten_step(struct flat_step *step, const struct rank_steps *rank_steps,
+static void flatten_step(struct flat_step *step, const struct rank_steps *rank,
                          const struct step_row *row)
 {
-    *step = (struct flat_step){.trainer = rank_steps->trainer,
-                               .tid = rank_steps->tid,
+    *step = (struct flat_step){.trainer = rank->trainer,
+                               .tid = rank->tid,
                                .row = *row,
                                .busy_ns = (float)row_busy_ns(row)};
-    text_repair(step->job, sizeof(step->job), rank_steps->trainer.job);
-    text_repair(step->host, sizeof(step->host), rank_steps->trainer.host);
-    step->flags =
-        (uint8_t)(row->is_unsound * ROW_IS_UNSOUND | row->has_gap * ROW_HAS_GAP |
-                  rank_steps->lacks_scheduler * ROW_LACKS_SCHEDULER |
-                  rank_steps->lacks_memory * ROW_LACKS_MEMORY |
-                  (rank_steps->saw_start && row == rank_steps->steps.data) * ROW_IS_FIRST |
-                  (rank_steps->has_open_step && row == &rank_steps->tail) * ROW_IS_OPEN);
+    text_repair(step->job, sizeof(step->job), rank->trainer.job);
+    text_repair(step->host, sizeof(step->host), rank->trainer.host);
+    step->flags = (uint8_t)(row->is_unsound * ROW_IS_UNSOUND | row->has_gap * ROW_HAS_GAP |
+                            rank->lacks_scheduler * ROW_LACKS_SCHEDULER |
+                            rank->lacks_memory * ROW_LACKS_MEMORY |
+                            (rank->saw_start && row == rank->steps.data) * ROW_IS_FIRST |
+                            (rank->has_open_step && row == &rank->tail) * ROW_IS_OPEN);
     find_stall(step);
-    EACH_CONTRIBUTION(contribution, rank_steps, row)
-        keep_contribution(step, contribution);
+    EACH_CONTRIBUTION(item, rank, row)
+        keep_contribution(step, item);
 }
 
-static void keep_communicator(struct flat_final_state *state,
-                              const struct communicator *communicator, bool is_last)
+static void keep_communicator(struct flat_final_state *state, const struct communicator *group,
+                              bool is_last)
 {
     struct flat_communicator *place = &state->groups[state->count];
 
@@ -201,48 +200,47 @@ static void keep_communicator(struct flat_final_state *state,
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
             if (state->groups[i].value.until_ns < place->value.until_ns)
                 place = &state->groups[i];
-        if (place->value.until_ns >= communicator->until_ns)
+        if (place->value.until_ns >= group->until_ns)
             return;
     }
     state->count += state->count < MAX_COMMUNICATORS;
-    place->value = *communicator;
-    place->flags = (uint8_t)(communicator->is_open * COLLECTIVE_IS_OPEN |
-                             communicator->is_async * COLLECTIVE_IS_ASYNC |
-                             communicator->is_unnumbered * COLLECTIVE_IS_UNNUMBERED |
-                             is_last * COLLECTIVE_IS_LAST);
-    text_repair(place->comm_name, sizeof(place->comm_name), table_key(communicator));
+    place->value = *group;
+    place->flags =
+        (uint8_t)(group->is_open * COLLECTIVE_IS_OPEN | group->is_async * COLLECTIVE_IS_ASYNC |
+                  group->is_unnumbered * COLLECTIVE_IS_UNNUMBERED | is_last * COLLECTIVE_IS_LAST);
+    text_repair(place->comm_name, sizeof(place->comm_name), table_key(group));
 }
 
 /* Ranks in a rare state are the ones to look at. */
-static const char *state_of(const struct rank_steps *rank_steps)
+static const char *state_of(const struct rank_steps *rank)
 {
     enum share most = SHARE_UNSEEN;
 
-    if (rank_steps->exit.kind)
-        return rank_steps_has_died(rank_steps) ? "died" : "exited";
+    if (rank->exit.kind)
+        return rank_steps_has_died(rank) ? "died" : "exited";
     for (enum share share = 0; share < SHARE_COUNT; share++)
-        most = rank_steps->tail.shares[share] > rank_steps->tail.shares[most] ? share : most;
-    if (rank_steps->running_kernel.since_ns && most != SHARE_STOPPED)
+        most = rank->tail.shares[share] > rank->tail.shares[most] ? share : most;
+    if (rank->running_kernel.since_ns && most != SHARE_STOPPED)
         return "kernel";
     if (most == SHARE_PEERS)
         return "collective";
     return most == SHARE_WORK ? "running" : cause_names[share_words[most].cause];
 }
 
-static void flatten_final_state(struct flat_final_state *state, const struct rank_steps *rank_steps)
+static void flatten_final_state(struct flat_final_state *state, const struct rank_steps *rank)
 {
     *state = (struct flat_final_state){
-        .began_ns = rank_steps->began_ns,
-        .saved_ns = rank_steps->saved_ns,
-        .exit_ns = rank_steps->exit.end_ns,
-        .status = rank_steps->exit.status,
-        .signal = rank_steps->exit.signal,
-        .oom_killed = rank_steps->exit.oom_killed,
-        .kernel = rank_steps->running_kernel,
+        .began_ns = rank->began_ns,
+        .saved_ns = rank->saved_ns,
+        .exit_ns = rank->exit.end_ns,
+        .status = rank->exit.status,
+        .signal = rank->exit.signal,
+        .oom_killed = rank->exit.oom_killed,
+        .kernel = rank->running_kernel,
     };
-    snprintf(state->name, sizeof(state->name), "%s", state_of(rank_steps));
-    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
-        keep_communicator(state, communicator, communicator == rank_steps->last_communicator);
+    snprintf(state->name, sizeof(state->name), "%s", state_of(rank));
+    TABLE_EACH(communicator, group, &rank->communicators)
+        keep_communicator(state, group, group == rank->last_communicator);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -255,25 +253,23 @@ bool rows_put_columns(struct buffer *out, enum row_table table)
     return !codec.has_failed;
 }
 
-bool rows_put_step(struct buffer *out, const struct rank_steps *rank_steps,
-                   const struct step_row *row)
+bool rows_put_step(struct buffer *out, const struct rank_steps *rank, const struct step_row *row)
 {
     struct codec codec = {.mode = CODEC_WRITE, .out = out};
     struct flat_step step;
 
-    flatten_step(&step, rank_steps, row);
+    flatten_step(&step, rank, row);
     describe_step(&codec, &step);
     return !codec.has_failed;
 }
 
-bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps)
+bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank)
 {
-    struct codec codec = {.mode = CODEC_WRITE,
-                          .out = out,
-                          .has_failed = !rows_put_step(out, rank_steps, &rank_steps->tail)};
+    struct codec codec = {
+        .mode = CODEC_WRITE, .out = out, .has_failed = !rows_put_step(out, rank, &rank->tail)};
     struct flat_final_state state;
 
-    flatten_final_state(&state, rank_steps);
+    flatten_final_state(&state, rank);
     describe_final_state(&codec, &state);
     return !codec.has_failed;
 }
@@ -313,8 +309,7 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
     return sane;
 }
 
-static bool restore_row(struct rank_steps *rank_steps, struct step_row *row,
-                        const struct flat_step *step)
+static bool restore_row(struct rank_steps *rank, struct step_row *row, const struct flat_step *step)
 {
     bool ok = true;
 
@@ -328,44 +323,44 @@ static bool restore_row(struct rank_steps *rank_steps, struct step_row *row,
                                           .tid = flat->tid,
                                           .cpu = flat->cpu,
                                           .is_own = flat->type & CONTRIBUTION_IS_OWN};
-        const struct contribution contribution = {&contributor, flat->ns,
-                                                  flat->type & ~CONTRIBUTION_IS_OWN, flat->count};
+        const struct contribution item = {&contributor, flat->ns, flat->type & ~CONTRIBUTION_IS_OWN,
+                                          flat->count};
 
-        if (contribution.type == CONTRIBUTION_RANGE) {
+        if (item.type == CONTRIBUTION_RANGE) {
             contributor.domain = flat->domain;
             contributor.name = flat->name;
         }
         text_repair(contributor.comm, sizeof(contributor.comm), flat->name);
-        ok &= rank_steps_add_contribution(rank_steps, row, &contribution);
+        ok &= rank_steps_add_contribution(rank, row, &item);
     }
-    rank_steps->tid = step->tid;
-    rank_steps->lacks_scheduler |= step->flags & ROW_LACKS_SCHEDULER;
-    rank_steps->lacks_memory |= step->flags & ROW_LACKS_MEMORY;
-    rank_steps->saw_start |= step->flags & ROW_IS_FIRST;
-    rank_steps->first_ns = rank_steps->first_ns ? rank_steps->first_ns : row->start_ns;
-    rank_steps->last_ns = row->start_ns + row->wall_ns;
+    rank->tid = step->tid;
+    rank->lacks_scheduler |= step->flags & ROW_LACKS_SCHEDULER;
+    rank->lacks_memory |= step->flags & ROW_LACKS_MEMORY;
+    rank->saw_start |= step->flags & ROW_IS_FIRST;
+    rank->first_ns = rank->first_ns ? rank->first_ns : row->start_ns;
+    rank->last_ns = row->start_ns + row->wall_ns;
     return ok;
 }
 
-static void restore_final_state(struct rank_steps *rank_steps, const struct flat_final_state *state)
+static void restore_final_state(struct rank_steps *rank, const struct flat_final_state *state)
 {
-    rank_steps->lacks_final_state = false;
-    rank_steps->began_ns = state->began_ns;
-    rank_steps->saved_ns = state->saved_ns;
-    rank_steps->running_kernel = state->kernel;
-    rank_steps->exit = (activity_t){.kind = state->exit_ns ? RANKSCOPE_EXIT : 0,
-                                    .end_ns = state->exit_ns,
-                                    .status = state->status,
-                                    .signal = state->signal,
-                                    .oom_killed = state->oom_killed};
+    rank->lacks_final_state = false;
+    rank->began_ns = state->began_ns;
+    rank->saved_ns = state->saved_ns;
+    rank->running_kernel = state->kernel;
+    rank->exit = (activity_t){.kind = state->exit_ns ? RANKSCOPE_EXIT : 0,
+                              .end_ns = state->exit_ns,
+                              .status = state->status,
+                              .signal = state->signal,
+                              .oom_killed = state->oom_killed};
     for (const struct flat_communicator *flat = state->groups; flat < state->groups + state->count;
          flat++) {
-        struct communicator communicator = flat->value;
+        struct communicator group = flat->value;
 
-        communicator.is_open = flat->flags & COLLECTIVE_IS_OPEN;
-        communicator.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
-        communicator.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
-        rank_steps_set_communicator(rank_steps, flat->comm_name, &communicator,
+        group.is_open = flat->flags & COLLECTIVE_IS_OPEN;
+        group.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
+        group.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
+        rank_steps_set_communicator(rank, flat->comm_name, &group,
                                     flat->flags & COLLECTIVE_IS_LAST);
     }
 }
@@ -382,18 +377,17 @@ void rows_take(struct codec *in, enum row_table table,
         describe_final_state(in, &state);
     step.trainer.job = step.job;
     step.trainer.host = step.host;
-    struct rank_steps *rank_steps =
+    struct rank_steps *rank =
         !in->has_failed && is_sane(&step, &state) ? find(context, &step.trainer) : NULL;
-    in->has_failed |= !rank_steps;
-    if (!rank_steps || (rank_steps_count(rank_steps) &&
-                        step.row.start_ns <=
-                            rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->start_ns))
+    in->has_failed |= !rank;
+    if (!rank || (rank_steps_count(rank) &&
+                  step.row.start_ns <= rank_steps_at(rank, rank_steps_count(rank) - 1)->start_ns))
         return;
     struct step_row *row =
-        table == TABLE_STEPS ? buffer_grow(&rank_steps->steps, sizeof(*row)) : &rank_steps->tail;
-    in->has_failed |= !row || !restore_row(rank_steps, row, &step);
+        table == TABLE_STEPS ? buffer_grow(&rank->steps, sizeof(*row)) : &rank->tail;
+    in->has_failed |= !row || !restore_row(rank, row, &step);
     if (table == TABLE_STEPS)
         return;
-    rank_steps->has_open_step = step.flags & ROW_IS_OPEN;
-    restore_final_state(rank_steps, &state);
+    rank->has_open_step = step.flags & ROW_IS_OPEN;
+    restore_final_state(rank, &state);
 }

@@ -21,9 +21,8 @@ enum {
 
 /* These three append, and return false when out of memory. "a, b, c", with no NUL. */
 bool rows_put_columns(struct buffer *out, enum row_table table);
-bool rows_put_step(struct buffer *out, const struct rank_steps *rank_steps,
-                   const struct step_row *row);
-bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank_steps);
+bool rows_put_step(struct buffer *out, const struct rank_steps *rank, const struct step_row *row);
+bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank);
 
 /*
  * Reads a row, and adds it to the steps that `find` gives for its trainer. Steps must come in

@@ -58,26 +58,25 @@ static void add_row(struct clickhouse_writer *writer, enum batch_table table, st
     writer->row.size = 0;
 }
 
-void clickhouse_writer_add_steps(struct clickhouse_writer *writer,
-                                 const struct rank_steps *rank_steps, size_t first, size_t end,
-                                 bool with_standstill)
+void clickhouse_writer_add_steps(struct clickhouse_writer *writer, const struct rank_steps *rank,
+                                 size_t first, size_t end, bool with_standstill)
 {
-    const struct rankscope_trainer *trainer = &rank_steps->trainer;
+    const struct rankscope_trainer *trainer = &rank->trainer;
     struct row_key key = {.uid = trainer->uid,
                           .attempt = trainer->attempt,
                           .pid = trainer->pid,
                           .rank = trainer->rank};
 
     for (size_t i = first; i < end; i++) {
-        const struct step_row *step = rank_steps_at(rank_steps, i);
+        const struct step_row *step = rank_steps_at(rank, i);
 
         key.time_ns = step->start_ns;
-        add_row(writer, BATCH_STEPS, key, rows_put_step(&writer->row, rank_steps, step));
+        add_row(writer, BATCH_STEPS, key, rows_put_step(&writer->row, rank, step));
     }
-    if (with_standstill && rank_steps->began_ns) {
-        key.time_ns = rank_steps->tail.start_ns;
-        key.version = rank_steps->tail.wall_ns + rank_steps->exit.end_ns;
-        add_row(writer, BATCH_STANDSTILLS, key, rows_put_standstill(&writer->row, rank_steps));
+    if (with_standstill && rank->began_ns) {
+        key.time_ns = rank->tail.start_ns;
+        key.version = rank->tail.wall_ns + rank->exit.end_ns;
+        add_row(writer, BATCH_STANDSTILLS, key, rows_put_standstill(&writer->row, rank));
     }
 }
 

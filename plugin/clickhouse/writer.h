@@ -25,9 +25,8 @@ void clickhouse_writer_drain(struct clickhouse_writer *writer);
 struct clickhouse_status clickhouse_writer_free(struct clickhouse_writer *writer);
 
 /* Adds steps `first` up to `end`, and the standstill if asked. Failures count as dropped rows. */
-void clickhouse_writer_add_steps(struct clickhouse_writer *writer,
-                                 const struct rank_steps *rank_steps, size_t first, size_t end,
-                                 bool with_standstill);
+void clickhouse_writer_add_steps(struct clickhouse_writer *writer, const struct rank_steps *rank,
+                                 size_t first, size_t end, bool with_standstill);
 /* Adds a row only if the finding is new or has grown. */
 void clickhouse_writer_add_finding(struct clickhouse_writer *writer, struct finding finding);
 void clickhouse_writer_count_dropped(struct clickhouse_writer *writer, uint64_t rows,

@@ -29,9 +29,8 @@ double step_wall_ns(const struct judged_job *job, size_t step);
 /* How long its collectives took for whichever rank came last to each. */
 double step_transfer_ns(const struct judged_job *job, size_t step);
 /* The longest range that this row has and most steps do not, or NULL; and the time in it. */
-const struct contribution *row_pause(const struct rank_steps *rank_steps,
-                                     const struct step_row *row);
-double row_pause_ns(const struct rank_steps *rank_steps, const struct step_row *row);
+const struct contribution *row_pause(const struct rank_steps *rank, const struct step_row *row);
+double row_pause_ns(const struct rank_steps *rank, const struct step_row *row);
 
 /* holes.c: the time between a rank's records. The note returns whether there is any. */
 bool step_touches_hole(const struct judged_job *job, size_t step);
@@ -68,8 +67,8 @@ struct attribution {
     uint32_t *last_ranks;     /* by step: the one that the others waited for */
 };
 
-bool attribution_make(struct attribution *attribution, const struct judged_job *job);
-void attribution_free(struct attribution *attribution);
+bool attribution_make(struct attribution *losses, const struct judged_job *job);
+void attribution_free(struct attribution *losses);
 
 /* slowdowns.c: finds the stretches of steps whose lost time amounts to a finding. */
 struct slowdown {
@@ -85,7 +84,7 @@ struct slowdown {
 
 void slowdowns_find(struct verdict *verdict, const struct judged_job *job);
 /* A rank's mean share beyond its baseline, in the slowdown's steps. */
-double slowdown_excess_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+double slowdown_excess_ns(const struct attribution *losses, const struct slowdown *slowdown,
                           size_t rank, enum share share);
 
 /* jitter.c. `values` has room for one a step, and for one a rank. */
@@ -98,7 +97,7 @@ bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slo
                         double *values);
 
 /* explain.c: makes a finding of a slowdown. */
-void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
+void slowdown_explain(struct verdict *verdict, const struct attribution *losses,
                       const struct slowdown *slowdown);
 
 /* hang.c: finds a hang or a death, or that the job is overdue. */
@@ -106,7 +105,7 @@ void hang_find(struct verdict *verdict, struct judged_job *job);
 
 /* source.c: follows a rank's lost time to the process or thread behind it. */
 struct inquiry {
-    const struct rank_steps *rank_steps;
+    const struct rank_steps *rank;
     const struct step_row *const *rows, *const *other_rows; /* in the slowdown, and outside it */
     size_t row_count, other_count;
     enum share share;
@@ -117,7 +116,7 @@ struct inquiry {
 bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *evidence);
 /* Adds where the thread stands in its code, if the trace has stacks. */
 void source_print_stack(const struct contributor *thread, FILE *evidence);
-error_text text_of_contributor(const struct rank_steps *rank_steps,
+error_text text_of_contributor(const struct rank_steps *rank,
                                const struct contributor *contributor);
 void finding_blame(struct finding *finding, const struct contributor *culprit);
 

@@ -36,17 +36,16 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
 static int shard_merge(struct rankscope_shard *shard)
 {
     struct reading *reading = shard->analysis->context;
-    struct rank_steps *rank_steps =
+    struct rank_steps *rank =
         rank_steps_builder_finish(*(struct rank_steps_builder **)shard->state);
 
     reading->is_cut = shard->analysis->input_is_cut;
     /* Where its records stop is not where it stopped. */
-    if (rank_steps && table_find(&reading->missing_hosts, rank_steps->trainer.host,
-                                 strlen(rank_steps->trainer.host)))
-        rank_steps->lacks_final_state = true;
-    if (rank_steps && buffer_append(&reading->verdict->rank_list, &rank_steps, sizeof(void *)))
+    if (rank && table_find(&reading->missing_hosts, rank->trainer.host, strlen(rank->trainer.host)))
+        rank->lacks_final_state = true;
+    if (rank && buffer_append(&reading->verdict->rank_list, &rank, sizeof(void *)))
         return 0;
-    rank_steps_free(rank_steps);
+    rank_steps_free(rank);
     return -ENOMEM;
 }
 
@@ -130,14 +129,14 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
         verdict_note(verdict, job, "%zu of %u ranks are not in the trace",
                      job->world_size - job->rank_count, job->world_size + job->unread_count);
     for (size_t r = 0; r < job->rank_count; r++) {
-        const struct rank_steps *rank_steps = job->ranks[r];
+        const struct rank_steps *rank = job->ranks[r];
 
-        if (!rank_steps_count(rank_steps))
-            verdict_append(verdict, &stepless, &rank_steps->trainer.rank, sizeof(uint32_t));
-        else if (rank_steps->lacks_scheduler || rank_steps->lacks_memory)
-            verdict_append(verdict, &unprobed, &rank_steps->trainer.rank, sizeof(uint32_t));
-        is_missing |= rank_steps->tail.has_gap;
-        most_steps = MAX(most_steps, rank_steps_count(rank_steps));
+        if (!rank_steps_count(rank))
+            verdict_append(verdict, &stepless, &rank->trainer.rank, sizeof(uint32_t));
+        else if (rank->lacks_scheduler || rank->lacks_memory)
+            verdict_append(verdict, &unprobed, &rank->trainer.rank, sizeof(uint32_t));
+        is_missing |= rank->tail.has_gap;
+        most_steps = MAX(most_steps, rank_steps_count(rank));
     }
     /* A window may cut the ranks a step apart at each end. */
     if (most_steps > job->step_count + 2 + job->step_count / 10) {
@@ -262,8 +261,8 @@ void verdict_free(struct verdict *verdict)
         buffer_free(&finding->ranks);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         job_free(*job);
-    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list)
-        rank_steps_free(*rank_steps);
+    BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list)
+        rank_steps_free(*rank);
     BUFFER_EACH(char *, text, &verdict->texts)
         free(*text);
     buffer_free(&verdict->findings);

@@ -24,13 +24,13 @@ static double head_start_ns(const struct judged_job *job, size_t rank, size_t st
     return step ? longest_ns - (double)job_row(job, rank, step - 1)->wall_ns : 0;
 }
 
-static void examine(const struct attribution *attribution, size_t step, double longest_before_ns,
+static void examine(const struct attribution *losses, size_t step, double longest_before_ns,
                     bool has_device, struct suspect *suspect)
 {
-    const struct step_row *row = job_row(attribution->job, suspect->rank, step);
-    const double *baseline = attribution->baseline.shares[suspect->rank];
+    const struct step_row *row = job_row(losses->job, suspect->rank, step);
+    const double *baseline = losses->baseline.shares[suspect->rank];
     double *excess_ns = suspect->excess_ns;
-    double unmarked_ns = head_start_ns(attribution->job, suspect->rank, step, longest_before_ns) -
+    double unmarked_ns = head_start_ns(losses->job, suspect->rank, step, longest_before_ns) -
                          row->shares[SHARE_PEERS];
 
     /* Its peers' waits are on their devices, and nothing is known of its own device. */
@@ -42,7 +42,7 @@ static void examine(const struct attribution *attribution, size_t step, double l
     excess_ns[SHARE_UNSEEN] +=
         baseline[SHARE_UNSEEN] ? 0 : MIN(0, excess_ns[SHARE_WORK] + excess_ns[SHARE_SLEEP]);
     suspect->busy_ns = row_busy_ns(row);
-    suspect->proof_ns = (row->arrival_ns - attribution->baseline.arrival_ns[suspect->rank]) / 2 +
+    suspect->proof_ns = (row->arrival_ns - losses->baseline.arrival_ns[suspect->rank]) / 2 +
                         excess_ns[SHARE_WORK] / 4;
     for (int share = SHARE_PEERS - 1; share >= 0; share--) {
         double waited_ns = share < SHARE_KERNELS ? MAX(0, MIN(unmarked_ns, excess_ns[share])) : 0;
@@ -73,17 +73,17 @@ static void break_tie(struct suspect *suspects, size_t count, double loss_ns)
     suspects[best] = first;
 }
 
-static bool add_lost_time(struct attribution *attribution, size_t step, uint32_t rank,
-                          enum share share, double ns)
+static bool add_lost_time(struct attribution *losses, size_t step, uint32_t rank, enum share share,
+                          double ns)
 {
     const struct lost_time lost_time = {(uint32_t)step, rank, share, (float)ns};
 
-    return ns <= LEAST_LOST_SHARE * attribution->baseline.wall_ns ||
-           buffer_append(&attribution->lost_times, &lost_time, sizeof(lost_time));
+    return ns <= LEAST_LOST_SHARE * losses->baseline.wall_ns ||
+           buffer_append(&losses->lost_times, &lost_time, sizeof(lost_time));
 }
 
 /* Attributes up to `*ns` in proportion to the rank's excess, and sets it to what that came to. */
-static bool attribute_to_rank(struct attribution *attribution, size_t step,
+static bool attribute_to_rank(struct attribution *losses, size_t step,
                               const struct suspect *suspect, double *ns)
 {
     double all_ns = 0;
@@ -93,7 +93,7 @@ static bool attribute_to_rank(struct attribution *attribution, size_t step,
         all_ns += suspect->excess_ns[share];
     *ns = MAX(0, MIN(*ns, all_ns));
     for (int share = 0; *ns > 0 && share < SHARE_PEERS; share++)
-        ok &= add_lost_time(attribution, step, suspect->rank, share,
+        ok &= add_lost_time(losses, step, suspect->rank, share,
                             *ns * suspect->excess_ns[share] / all_ns);
     return ok;
 }
@@ -111,52 +111,51 @@ static enum share starving_share(const struct suspect *suspect, double rest_ns)
     return suspect->excess_ns[most] >= rest_ns / 2 ? most : SHARE_PEERS;
 }
 
-static double growth_ns(const struct attribution *attribution, const struct suspect *suspect)
+static double growth_ns(const struct attribution *losses, const struct suspect *suspect)
 {
-    return MAX(0, suspect->busy_ns - baseline_busy_ns(&attribution->baseline, suspect->rank));
+    return MAX(0, suspect->busy_ns - baseline_busy_ns(&losses->baseline, suspect->rank));
 }
 
 /* Even the busiest rank waited longer: for the network, or for ranks that were late elsewhere. */
-static bool attribute_rest(struct attribution *attribution, size_t step,
-                           const struct suspect *suspects, double rest_ns)
+static bool attribute_rest(struct attribution *losses, size_t step, const struct suspect *suspects,
+                           double rest_ns)
 {
-    const struct judged_job *job = attribution->job;
+    const struct judged_job *job = losses->job;
     enum share starving = starving_share(suspects, rest_ns);
-    double late_ns =
-               rest_ns - MAX(0, step_transfer_ns(job, step) - attribution->baseline.transfer_ns),
+    double late_ns = rest_ns - MAX(0, step_transfer_ns(job, step) - losses->baseline.transfer_ns),
            all_ns = 0;
     bool ok = true;
 
     if (starving != SHARE_PEERS)
-        return add_lost_time(attribution, step, suspects[0].rank, starving, rest_ns);
+        return add_lost_time(losses, step, suspects[0].rank, starving, rest_ns);
     for (size_t i = 1; i < job->stepping_count && job->stepping_count == job->world_size; i++)
-        all_ns += growth_ns(attribution, &suspects[i]);
+        all_ns += growth_ns(losses, &suspects[i]);
     for (size_t i = 1; i < job->stepping_count && late_ns > 0 && all_ns > 0; i++) {
-        double ns = growth_ns(attribution, &suspects[i]) * MIN(1, late_ns / all_ns);
+        double ns = growth_ns(losses, &suspects[i]) * MIN(1, late_ns / all_ns);
 
-        ok &= attribute_to_rank(attribution, step, &suspects[i], &ns);
+        ok &= attribute_to_rank(losses, step, &suspects[i], &ns);
         rest_ns -= ns;
     }
-    return ok && add_lost_time(attribution, step, NO_RANK, SHARE_PEERS, rest_ns);
+    return ok && add_lost_time(losses, step, NO_RANK, SHARE_PEERS, rest_ns);
 }
 
 /* With ranks missing, the busiest here may itself have waited for one of them. */
-static bool waited_for_the_absent(const struct attribution *attribution, size_t step, uint32_t rank,
+static bool waited_for_the_absent(const struct attribution *losses, size_t step, uint32_t rank,
                                   double loss_ns)
 {
-    const struct judged_job *job = attribution->job;
+    const struct judged_job *job = losses->job;
     const struct step_row *row = job_row(job, rank, step);
     double waited_ns = row->shares[SHARE_PEERS],
-           usual_ns = attribution->baseline.shares[rank][SHARE_PEERS];
+           usual_ns = losses->baseline.shares[rank][SHARE_PEERS];
 
     return job->stepping_count < job->world_size &&
            (waited_ns - usual_ns > loss_ns / 2 ||
             waited_ns > MAX(2 * loss_ns, 0.25 * (double)row->wall_ns));
 }
 
-static bool attribute_step(struct attribution *attribution, size_t step, struct suspect *suspects)
+static bool attribute_step(struct attribution *losses, size_t step, struct suspect *suspects)
 {
-    const struct judged_job *job = attribution->job;
+    const struct judged_job *job = losses->job;
     double before_ns = 0, longest_ns = 0, shortest_ns = INFINITY, loss_ns;
     bool has_device = step_has_device(job, step);
 
@@ -167,45 +166,44 @@ static bool attribute_step(struct attribution *attribution, size_t step, struct 
     }
     for (uint32_t r = 0; r < job->stepping_count; r++) {
         suspects[r].rank = r;
-        examine(attribution, step, before_ns, has_device, &suspects[r]);
+        examine(losses, step, before_ns, has_device, &suspects[r]);
     }
     qsort(suspects, job->stepping_count, sizeof(*suspects), busiest_first);
-    loss_ns = MIN(suspects[0].busy_ns - attribution->baseline.critical_ns,
-                  longest_ns - attribution->baseline.wall_ns);
+    loss_ns = MIN(suspects[0].busy_ns - losses->baseline.critical_ns,
+                  longest_ns - losses->baseline.wall_ns);
     break_tie(suspects, job->stepping_count, MAX(loss_ns, 0));
-    attribution->last_ranks[step] = suspects[0].rank;
-    attribution->gains_ns[step] =
-        (float)MAX(0, MIN(-loss_ns, attribution->baseline.wall_ns - shortest_ns));
-    if (waited_for_the_absent(attribution, step, suspects[0].rank, loss_ns))
-        return add_lost_time(attribution, step, NO_RANK, SHARE_PEERS,
-                             shortest_ns - attribution->baseline.wall_ns);
-    return attribute_to_rank(attribution, step, &suspects[0], &loss_ns) &&
-           (shortest_ns - attribution->baseline.wall_ns <= loss_ns ||
-            attribute_rest(attribution, step, suspects,
-                           shortest_ns - attribution->baseline.wall_ns - loss_ns));
+    losses->last_ranks[step] = suspects[0].rank;
+    losses->gains_ns[step] = (float)MAX(0, MIN(-loss_ns, losses->baseline.wall_ns - shortest_ns));
+    if (waited_for_the_absent(losses, step, suspects[0].rank, loss_ns))
+        return add_lost_time(losses, step, NO_RANK, SHARE_PEERS,
+                             shortest_ns - losses->baseline.wall_ns);
+    return attribute_to_rank(losses, step, &suspects[0], &loss_ns) &&
+           (shortest_ns - losses->baseline.wall_ns <= loss_ns ||
+            attribute_rest(losses, step, suspects,
+                           shortest_ns - losses->baseline.wall_ns - loss_ns));
 }
 
-bool attribution_make(struct attribution *attribution, const struct judged_job *job)
+bool attribution_make(struct attribution *losses, const struct judged_job *job)
 {
     struct suspect *suspects = calloc(job->stepping_count, sizeof(*suspects));
 
-    *attribution = (struct attribution){
+    *losses = (struct attribution){
         .job = job,
         .gains_ns = calloc(job->step_count, sizeof(float)),
         .last_ranks = calloc(job->step_count, sizeof(uint32_t)),
     };
-    bool ok = suspects && attribution->gains_ns && attribution->last_ranks &&
-              baseline_find(&attribution->baseline, job);
+    bool ok =
+        suspects && losses->gains_ns && losses->last_ranks && baseline_find(&losses->baseline, job);
     for (size_t s = 0; ok && s < job->step_count; s++)
-        ok = job->uses[s] != STEP_JUDGED || attribute_step(attribution, s, suspects);
+        ok = job->uses[s] != STEP_JUDGED || attribute_step(losses, s, suspects);
     free(suspects);
     return ok;
 }
 
-void attribution_free(struct attribution *attribution)
+void attribution_free(struct attribution *losses)
 {
-    baseline_free(&attribution->baseline);
-    buffer_free(&attribution->lost_times);
-    free(attribution->gains_ns);
-    free(attribution->last_ranks);
+    baseline_free(&losses->baseline);
+    buffer_free(&losses->lost_times);
+    free(losses->gains_ns);
+    free(losses->last_ranks);
 }

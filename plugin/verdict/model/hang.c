@@ -24,9 +24,9 @@ struct front {
 };
 
 /* Such a signal comes from a person, a launcher or a scheduler, not from the rank's own fault. */
-static bool was_ended_from_outside(const struct rank_steps *rank_steps)
+static bool was_ended_from_outside(const struct rank_steps *rank)
 {
-    const activity_t *exit = &rank_steps->exit;
+    const activity_t *exit = &rank->exit;
     /* A shell or a handler turns the signal into this status. */
     uint32_t number = exit->signal ? exit->signal : exit->status - 128;
 
@@ -36,16 +36,15 @@ static bool was_ended_from_outside(const struct rank_steps *rank_steps)
 
 static bool has_left(const struct stand *stand)
 {
-    return stand->has_ended && !rank_steps_has_died(stand->rank_steps);
+    return stand->has_ended && !rank_steps_has_died(stand->rank);
 }
 
 /* Its latest collectives may be among the records that it lost. */
-static bool has_lost_count(const struct rank_steps *rank_steps)
+static bool has_lost_count(const struct rank_steps *rank)
 {
-    size_t count = rank_steps_count(rank_steps);
+    size_t count = rank_steps_count(rank);
 
-    return rank_steps->tail.is_unsound ||
-           (count && rank_steps_at(rank_steps, count - 1)->is_unsound);
+    return rank->tail.is_unsound || (count && rank_steps_at(rank, count - 1)->is_unsound);
 }
 
 /*
@@ -53,39 +52,37 @@ static bool has_lost_count(const struct rank_steps *rank_steps)
  * `own` posted, and so before the wait that the ranks ahead of it failed in. A watchdog aborts a
  * rank for any collective that it has posted.
  */
-static bool failed_by_itself(const struct rank_steps *rank_steps, const struct communicator *own,
+static bool failed_by_itself(const struct rank_steps *rank, const struct communicator *own,
                              size_t open_count)
 {
     bool only_posted_own = open_count == 1 && own->is_open && own->is_async;
 
-    if (!rank_steps_has_died(rank_steps) || was_ended_from_outside(rank_steps) ||
-        has_lost_count(rank_steps))
+    if (!rank_steps_has_died(rank) || was_ended_from_outside(rank) || has_lost_count(rank))
         return false;
-    return !open_count || (only_posted_own && !rank_steps->exit.signal);
+    return !open_count || (only_posted_own && !rank->exit.signal);
 }
 
 static bool find_fronts(struct table *fronts, const struct final_state *state)
 {
     for (size_t r = 0; r < state->count; r++) {
-        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
+        const struct rank_steps *rank = state->stands[r].rank;
         size_t open_count = 0;
 
-        TABLE_EACH(communicator, communicator, &rank_steps->communicators)
-            open_count += communicator->is_open;
-        TABLE_EACH(communicator, communicator, &rank_steps->communicators) {
-            const char *name = table_key(communicator);
+        TABLE_EACH(communicator, group, &rank->communicators)
+            open_count += group->is_open;
+        TABLE_EACH(communicator, group, &rank->communicators) {
+            const char *name = table_key(group);
             struct front *front = table_find(fronts, name, strlen(name));
 
             if (!front && (front = table_add(fronts, name, strlen(name), sizeof(*front))))
                 front->least_seq = front->least_failed_seq = UINT64_MAX;
             if (!front)
                 return false;
-            if (!has_lost_count(rank_steps))
-                front->least_seq = MIN(front->least_seq, communicator_place(communicator));
-            if (failed_by_itself(rank_steps, communicator, open_count))
-                front->least_failed_seq =
-                    MIN(front->least_failed_seq, communicator_place(communicator));
-            front->most_seq = MAX(front->most_seq, communicator_place(communicator));
+            if (!has_lost_count(rank))
+                front->least_seq = MIN(front->least_seq, communicator_place(group));
+            if (failed_by_itself(rank, group, open_count))
+                front->least_failed_seq = MIN(front->least_failed_seq, communicator_place(group));
+            front->most_seq = MAX(front->most_seq, communicator_place(group));
         }
     }
     return true;
@@ -94,78 +91,70 @@ static bool find_fronts(struct table *fronts, const struct final_state *state)
 static void take_stand(const struct final_state *state, const struct table *fronts,
                        struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
-    const struct running_kernel *kernel = &rank_steps->running_kernel;
+    const struct rank_steps *rank = stand->rank;
+    const struct running_kernel *kernel = &rank->running_kernel;
 
     stand->doing = SHARE_UNSEEN;
     for (int share = 0; share < SHARE_COUNT; share++)
-        if (rank_steps->tail.shares[share] > rank_steps->tail.shares[stand->doing])
+        if (rank->tail.shares[share] > rank->tail.shares[stand->doing])
             stand->doing = share;
-    TABLE_EACH(communicator, communicator, &rank_steps->communicators) {
-        const struct front *front =
-            table_find(fronts, table_key(communicator), strlen(table_key(communicator)));
+    TABLE_EACH(communicator, group, &rank->communicators) {
+        const struct front *front = table_find(fronts, table_key(group), strlen(table_key(group)));
         /* On a device, a collective returns at once, and after a time-out it has ended too. */
-        bool is_ahead = communicator == rank_steps->last_communicator &&
-                        communicator_place(communicator) > front->least_seq;
-        bool timed_out = rank_steps_has_died(rank_steps) &&
-                         communicator->since_ns == rank_steps->began_ns &&
-                         communicator->until_ns - communicator->since_ns >= state->limit_ns;
+        bool is_ahead =
+            group == rank->last_communicator && communicator_place(group) > front->least_seq;
+        bool timed_out = rank_steps_has_died(rank) && group->since_ns == rank->began_ns &&
+                         group->until_ns - group->since_ns >= state->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
-        bool lost_a_peer = rank_steps_has_died(rank_steps) &&
-                           communicator_place(communicator) > front->least_failed_seq;
+        bool lost_a_peer =
+            rank_steps_has_died(rank) && communicator_place(group) > front->least_failed_seq;
 
-        stand->is_behind |=
-            communicator_place(communicator) < front->most_seq && !has_lost_count(rank_steps);
+        stand->is_behind |= communicator_place(group) < front->most_seq && !has_lost_count(rank);
         /* It has posted a receive, say, and gone on to something else. */
-        if (communicator->is_open && communicator->is_async && stand->doing != SHARE_PEERS &&
-            !lost_a_peer)
+        if (group->is_open && group->is_async && stand->doing != SHARE_PEERS && !lost_a_peer)
             continue;
-        if ((communicator->is_open || is_ahead || timed_out) &&
-            (!stand->waits_in || communicator->since_ns > stand->waits_in->since_ns))
-            stand->waits_in = communicator;
+        if ((group->is_open || is_ahead || timed_out) &&
+            (!stand->waits_in || group->since_ns > stand->waits_in->since_ns))
+            stand->waits_in = group;
     }
-    stand->has_ended =
-        rank_steps->exit.kind || (!rank_steps->has_open_step && rank_steps->began_ns);
+    stand->has_ended = rank->exit.kind || (!rank->has_open_step && rank->began_ns);
     stand->still_ns =
-        rank_steps->tail.wall_ns
-            ? MIN(rank_steps_end_ns(rank_steps) - rank_steps->began_ns, rank_steps->tail.wall_ns)
-            : 0;
-    stand->still_ns -= MIN(stand->still_ns, rank_steps->unwatched_ns);
-    stand->is_stopped = 2 * rank_steps->tail.parts[PART_STOPPED] > stand->still_ns ||
-                        progress_stopped_ns(rank_steps) >= state->limit_ns;
+        rank->tail.wall_ns ? MIN(rank_steps_end_ns(rank) - rank->began_ns, rank->tail.wall_ns) : 0;
+    stand->still_ns -= MIN(stand->still_ns, rank->unwatched_ns);
+    stand->is_stopped = 2 * rank->tail.parts[PART_STOPPED] > stand->still_ns ||
+                        progress_stopped_ns(rank) >= state->limit_ns;
     stand->is_in_kernel = kernel->since_ns &&
                           kernel->until_ns - kernel->since_ns >= state->limit_ns &&
                           (stand->doing <= SHARE_KERNELS || stand->doing == SHARE_PEERS) &&
-                          (!rank_steps->exit.kind || rank_steps_has_died(rank_steps));
+                          (!rank->exit.kind || rank_steps_has_died(rank));
 }
 
 /* Without the probes, a death shows as a step that was cut off while other ranks ran on. */
 static void find_unseen_deaths(struct final_state *state)
 {
-    const struct rank_steps *latest = state->count ? state->stands[0].rank_steps : NULL;
+    const struct rank_steps *latest = state->count ? state->stands[0].rank : NULL;
 
     for (size_t r = 1; r < state->count; r++)
-        if (rank_steps_end_ns(state->stands[r].rank_steps) > rank_steps_end_ns(latest))
-            latest = state->stands[r].rank_steps;
+        if (rank_steps_end_ns(state->stands[r].rank) > rank_steps_end_ns(latest))
+            latest = state->stands[r].rank;
     for (size_t r = 0; r < state->count; r++) {
-        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
+        const struct rank_steps *rank = state->stands[r].rank;
 
         state->stands[r].has_ended |=
-            rank_steps->lacks_scheduler &&
-            !strcmp(rank_steps->trainer.host, latest->trainer.host) &&
-            rank_steps_end_ns(rank_steps) < rank_steps_end_ns(latest) - SEEN_WITHIN_NS;
+            rank->lacks_scheduler && !strcmp(rank->trainer.host, latest->trainer.host) &&
+            rank_steps_end_ns(rank) < rank_steps_end_ns(latest) - SEEN_WITHIN_NS;
     }
 }
 
-static bool has_stepped(const struct rank_steps *rank_steps)
+static bool has_stepped(const struct rank_steps *rank)
 {
-    return rank_steps->tail.number || rank_steps_count(rank_steps);
+    return rank->tail.number || rank_steps_count(rank);
 }
 
 static bool is_stuck(const struct final_state *state, const struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
-    const struct step_row *tail = &rank_steps->tail;
+    const struct rank_steps *rank = stand->rank;
+    const struct step_row *tail = &rank->tail;
     double runnable_ns =
         tail->shares[SHARE_WORK] + tail->shares[SHARE_UNSEEN] + row_cpu_wait_ns(tail);
     int64_t sleep_limit_ns = state->limit_ns * LONE_SLEEP_FACTOR;
@@ -175,13 +164,13 @@ static bool is_stuck(const struct final_state *state, const struct stand *stand)
     if (stand->is_in_kernel)
         return true;
     /* Without an agent nothing marks its progress, and after a good exit nothing is wrong. */
-    if (!rank_steps->began_ns || has_left(stand))
+    if (!rank->began_ns || has_left(stand))
         return stand->is_stopped && !stand->has_ended && stand->still_ns >= HANG_NS;
     if (stand->is_stopped)
         return stand->still_ns >= MAX(HANG_NS, (int64_t)state->job->normal_ns);
     if (stand->waits_in)
         return stand->still_ns >= state->limit_ns;
-    if (!has_stepped(rank_steps) || stand->still_ns < sleep_limit_ns)
+    if (!has_stepped(rank) || stand->still_ns < sleep_limit_ns)
         return false;
     if (stand->is_asleep || 2 * runnable_ns <= (double)tail->wall_ns)
         return true;
@@ -190,19 +179,18 @@ static bool is_stuck(const struct final_state *state, const struct stand *stand)
 
 static bool is_overdue(const struct final_state *state, const struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
+    const struct rank_steps *rank = stand->rank;
 
     if (has_left(stand))
         return false;
     if (stand->waits_in && stand->still_ns >= MAX(HANG_NS, state->limit_ns / 2))
         return true;
-    return rank_steps->began_ns && has_stepped(rank_steps) &&
-           rank_steps->tail.wall_ns >= state->limit_ns;
+    return rank->began_ns && has_stepped(rank) && rank->tail.wall_ns >= state->limit_ns;
 }
 
 static bool has_just_begun_to_spin(const struct final_state *state, const struct stand *stand)
 {
-    const struct step_row *tail = &stand->rank_steps->tail;
+    const struct step_row *tail = &stand->rank->tail;
 
     if (stand->is_asleep || stand->has_ended)
         return false;
@@ -218,11 +206,11 @@ static bool may_be_pause(const struct final_state *state)
     bool any_busy = false;
 
     for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
-        const struct rank_steps *rank_steps = stand->rank_steps;
+        const struct rank_steps *rank = stand->rank;
 
         if (stand->is_in_kernel || (stand->is_stopped && !has_left(stand)))
             return false;
-        if (rank_steps->tail.wall_ns >= state->pause_limit_ns && !has_left(stand))
+        if (rank->tail.wall_ns >= state->pause_limit_ns && !has_left(stand))
             return false;
         any_busy |= stand->progress != PROGRESS_NONE;
         /* With no wait marked, one that sleeps may be waiting in a way that is not. */
@@ -239,15 +227,15 @@ static bool may_be_pause(const struct final_state *state)
 static bool all_are_in_rare_ranges(const struct final_state *state)
 {
     for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
-        const struct rank_steps *rank_steps = stand->rank_steps;
+        const struct rank_steps *rank = stand->rank;
 
         if (stand->is_in_kernel)
             return false;
         if (has_left(stand))
             continue;
-        if (stand->is_stopped || rank_steps->tail.wall_ns >= state->pause_limit_ns)
+        if (stand->is_stopped || rank->tail.wall_ns >= state->pause_limit_ns)
             return false;
-        if (2 * row_pause_ns(rank_steps, &rank_steps->tail) <= (double)stand->still_ns)
+        if (2 * row_pause_ns(rank, &rank->tail) <= (double)stand->still_ns)
             return false;
     }
     return !state->waiter;
@@ -307,8 +295,8 @@ static struct stand *most_guilty(struct final_state *state)
         stand->is_guilty = most && guilt_of(state, stand) == most;
         /* Of several, the one that has been stuck for longest. */
         if (stand->is_guilty &&
-            (!found || (stand->rank_steps->tail.number != found->rank_steps->tail.number
-                            ? stand->rank_steps->tail.number < found->rank_steps->tail.number
+            (!found || (stand->rank->tail.number != found->rank->tail.number
+                            ? stand->rank->tail.number < found->rank->tail.number
                             : stand->still_ns > found->still_ns)))
             found = stand;
     }
@@ -330,9 +318,9 @@ static struct stand *first_dead(const struct final_state *state)
     struct stand *first = NULL;
 
     for (struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
-        if (!rank_steps_has_died(stand->rank_steps))
+        if (!rank_steps_has_died(stand->rank))
             continue;
-        if (!first || died_before(stand->rank_steps, first->rank_steps))
+        if (!first || died_before(stand->rank, first->rank))
             first = stand;
     }
     return first;
@@ -341,19 +329,18 @@ static struct stand *first_dead(const struct final_state *state)
 /* Whether the job was ended as a whole, as by Ctrl-C or a time limit. */
 static bool all_were_ended(const struct final_state *state, const struct stand *first)
 {
-    const activity_t *its = &first->rank_steps->exit;
+    const activity_t *its = &first->rank->exit;
     bool was_stuck = state->hang == HANGS && first->still_ns >= state->limit_ns;
     /* A launcher answers one rank's death with these, so they must have come at once. */
     bool is_launchers = its->signal == SIGTERM || its->signal == SIGKILL;
 
     for (size_t r = 0; r < state->count; r++) {
-        const struct rank_steps *rank_steps = state->stands[r].rank_steps;
-        bool is_alike =
-            rank_steps->exit.signal == its->signal && rank_steps->exit.status == its->status;
-        bool is_at_once = strcmp(rank_steps->trainer.host, first->rank_steps->trainer.host) != 0 ||
-                          rank_steps->exit.end_ns <= its->end_ns + AT_ONCE_NS;
+        const struct rank_steps *rank = state->stands[r].rank;
+        bool is_alike = rank->exit.signal == its->signal && rank->exit.status == its->status;
+        bool is_at_once = strcmp(rank->trainer.host, first->rank->trainer.host) != 0 ||
+                          rank->exit.end_ns <= its->end_ns + AT_ONCE_NS;
 
-        if (!was_ended_from_outside(rank_steps) || (its->signal == SIGKILL && !is_alike) ||
+        if (!was_ended_from_outside(rank) || (its->signal == SIGKILL && !is_alike) ||
             !(was_stuck || is_at_once || (is_alike && !is_launchers)))
             return false;
     }
@@ -363,11 +350,11 @@ static bool all_were_ended(const struct final_state *state, const struct stand *
 /* An error or an abort in a collective is how a time-out, or the loss of a peer, shows. */
 static bool fell_while_waiting(const struct final_state *state, const struct stand *dead)
 {
-    const activity_t *exit = &dead->rank_steps->exit;
+    const activity_t *exit = &dead->rank->exit;
 
     return dead->waits_in && !exit->oom_killed &&
            (!exit->signal || exit->signal == SIGABRT ||
-            (was_ended_from_outside(dead->rank_steps) && dead->still_ns >= state->limit_ns));
+            (was_ended_from_outside(dead->rank) && dead->still_ns >= state->limit_ns));
 }
 
 /* The rank that `dead` waited for hung, unless it was already on its way out. */
@@ -376,7 +363,7 @@ static bool hung_before(const struct final_state *state, const struct stand *gui
 {
     if (!guilty->has_ended || guilty->is_in_kernel)
         return true;
-    if (was_ended_from_outside(guilty->rank_steps))
+    if (was_ended_from_outside(guilty->rank))
         return 2 * dead->still_ns > HANG_NS;
     return MIN(guilty->still_ns, dead->still_ns) >= state->limit_ns + TEARDOWN_NS;
 }
@@ -384,7 +371,7 @@ static bool hung_before(const struct final_state *state, const struct stand *gui
 static void decide_after_timeout(struct verdict *verdict, const struct final_state *state,
                                  const struct stand *busy, const struct stand *dead)
 {
-    if (rank_steps_has_died(busy->rank_steps) && !was_ended_from_outside(busy->rank_steps))
+    if (rank_steps_has_died(busy->rank) && !was_ended_from_outside(busy->rank))
         explain_death(verdict, state, busy);
     else
         explain_timeout(verdict, state, busy, dead);
@@ -393,12 +380,11 @@ static void decide_after_timeout(struct verdict *verdict, const struct final_sta
 static void decide_after_death(struct verdict *verdict, const struct final_state *state,
                                const struct stand *guilty, const struct stand *dead)
 {
-    const activity_t *exit = &dead->rank_steps->exit;
+    const activity_t *exit = &dead->rank->exit;
     bool hung = state->hang == HANGS, ended_whole = all_were_ended(state, dead);
     bool was_waiting = fell_while_waiting(state, dead);
-    bool was_put_down =
-        ended_whole || (dead->is_guilty && was_ended_from_outside(dead->rank_steps) &&
-                        dead->still_ns >= state->limit_ns);
+    bool was_put_down = ended_whole || (dead->is_guilty && was_ended_from_outside(dead->rank) &&
+                                        dead->still_ns >= state->limit_ns);
     bool was_busy = guilty && guilty != dead && guilty->progress && !hung;
 
     if (was_waiting && was_busy && !ended_whole && hung_before(state, guilty, dead))
@@ -412,8 +398,8 @@ static void decide_after_death(struct verdict *verdict, const struct final_state
                      exit->signal ? exit->signal : exit->status - 128);
     else
         explain_death(verdict, state,
-                      was_waiting && guilty && !was_ended_from_outside(guilty->rank_steps) ? guilty
-                                                                                           : dead);
+                      was_waiting && guilty && !was_ended_from_outside(guilty->rank) ? guilty
+                                                                                     : dead);
 }
 
 /* Among ranks that may be of two jobs, only a death or a stop speaks for itself. */
@@ -463,7 +449,7 @@ void hang_find(struct verdict *verdict, struct judged_job *job)
     state.pause_limit_ns = MAX(PAUSE_HANG_NS, AWAITED_WORK_FACTOR * state.limit_ns);
     for (size_t r = 0; state.stands && r < job->rank_count; r++)
         if (!job->ranks[r]->lacks_final_state)
-            state.stands[state.count++].rank_steps = job->ranks[r];
+            state.stands[state.count++].rank = job->ranks[r];
     if (state.stands && find_fronts(&fronts, &state)) {
         for (size_t r = 0; r < state.count; r++) {
             struct stand *stand = &state.stands[r];
@@ -484,7 +470,7 @@ void hang_find(struct verdict *verdict, struct judged_job *job)
     }
     job->is_overdue = state.hang != NO_HANG && verdict->findings.size == findings_size;
     if (job->is_overdue && state.busy && !state.busy->has_ended)
-        job->is_paused = state.busy->rank_steps->tail.wall_ns < state.pause_limit_ns;
+        job->is_paused = state.busy->rank->tail.wall_ns < state.pause_limit_ns;
     if (job->is_overdue)
         explain_overdue(verdict, &state);
     table_clear(&fronts);

@@ -15,7 +15,7 @@ enum progress {
 };
 
 struct stand {
-    const struct rank_steps *rank_steps;
+    const struct rank_steps *rank;
     const struct communicator *waits_in; /* NULL if in no collective */
     int64_t still_ns;                    /* since it last began anything */
     enum share doing;                    /* what it has spent most time on since its last step */
@@ -54,7 +54,7 @@ static inline uint64_t communicator_place(const struct communicator *communicato
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */
 void progress_find(const struct final_state *state, struct stand *stand);
 /* How long the stop that it is now in has lasted. */
-int64_t progress_stopped_ns(const struct rank_steps *rank_steps);
+int64_t progress_stopped_ns(const struct rank_steps *rank);
 bool progress_is_save(const struct stand *stand);
 /* It follows "is" or "was". */
 error_text text_of_progress(const struct stand *stand);

@@ -17,15 +17,14 @@ static int64_t hole_between(const struct step_row *before, const struct step_row
 }
 
 /* The rank's finished steps, and then the one in progress. */
-static const struct step_row *row_at(const struct rank_steps *rank_steps, size_t index)
+static const struct step_row *row_at(const struct rank_steps *rank, size_t index)
 {
-    return index < rank_steps_count(rank_steps) ? rank_steps_at(rank_steps, index)
-                                                : &rank_steps->tail;
+    return index < rank_steps_count(rank) ? rank_steps_at(rank, index) : &rank->tail;
 }
 
-static size_t row_count(const struct rank_steps *rank_steps)
+static size_t row_count(const struct rank_steps *rank)
 {
-    return rank_steps_count(rank_steps) + (rank_steps->tail.wall_ns > 0);
+    return rank_steps_count(rank) + (rank->tail.wall_ns > 0);
 }
 
 bool step_touches_hole(const struct judged_job *job, size_t step)
@@ -61,15 +60,15 @@ static error_text text_of_hole(const struct step_row *before, const struct step_
 }
 
 /* Describes the first in `first`, unless that is NULL. */
-static size_t count_holes(const struct rank_steps *rank_steps, error_text *first)
+static size_t count_holes(const struct rank_steps *rank, error_text *first)
 {
     size_t count = 0;
 
-    for (size_t i = 0; i < row_count(rank_steps); i++) {
-        const struct step_row *row = row_at(rank_steps, i), *before = NULL;
+    for (size_t i = 0; i < row_count(rank); i++) {
+        const struct step_row *row = row_at(rank, i), *before = NULL;
 
         if (i)
-            before = row_at(rank_steps, i - 1);
+            before = row_at(rank, i - 1);
         if (!row->hole_ns && !(before && hole_between(before, row)))
             continue;
         if (first && !count)

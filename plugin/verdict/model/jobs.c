@@ -3,26 +3,26 @@
 #include "plugin/analysis/training_runs.h"
 #include "plugin/verdict/private.h"
 
-static struct run_member member_of(struct rank_steps *rank_steps)
+static struct run_member member_of(struct rank_steps *rank)
 {
-    size_t step_count = rank_steps_count(rank_steps);
+    size_t step_count = rank_steps_count(rank);
     struct run_member member = {
-        .trainer = &rank_steps->trainer,
-        .item = rank_steps,
-        .first_ns = rank_steps->first_ns,
-        .last_ns = rank_steps->last_ns,
-        .first_step = rank_steps->tail.number,
-        .last_step = rank_steps->tail.number,
-        .has_exited = rank_steps->exit.kind != 0,
+        .trainer = &rank->trainer,
+        .item = rank,
+        .first_ns = rank->first_ns,
+        .last_ns = rank->last_ns,
+        .first_step = rank->tail.number,
+        .last_step = rank->tail.number,
+        .has_exited = rank->exit.kind != 0,
     };
 
     if (step_count) {
-        member.first_step = rank_steps_at(rank_steps, 0)->number;
-        member.last_step = rank_steps_at(rank_steps, step_count - 1)->number;
+        member.first_step = rank_steps_at(rank, 0)->number;
+        member.last_step = rank_steps_at(rank, step_count - 1)->number;
     }
-    if (step_count || rank_steps->tail.number)
+    if (step_count || rank->tail.number)
         member.signs = SIGNS_STEPS;
-    else if (rank_steps->last_communicator)
+    else if (rank->last_communicator)
         member.signs = SIGNS_COLLECTIVES;
     return member;
 }
@@ -61,11 +61,11 @@ struct process_key {
     char host[68];
 };
 
-static struct process_key key_of(const struct rank_steps *rank_steps, uint32_t pid)
+static struct process_key key_of(const struct rank_steps *rank, uint32_t pid)
 {
     struct process_key key = {.pid = pid};
 
-    strncpy(key.host, rank_steps->trainer.host, sizeof(key.host) - 1);
+    strncpy(key.host, rank->trainer.host, sizeof(key.host) - 1);
     return key;
 }
 
@@ -74,14 +74,14 @@ struct addressed_process {
     char job[MAX_JOB_BYTES + 1];
 };
 
-static bool is_earlier_name(const struct table *addressed, const struct rank_steps *rank_steps)
+static bool is_earlier_name(const struct table *addressed, const struct rank_steps *rank)
 {
-    const struct process_key key = key_of(rank_steps, rank_steps->trainer.pid);
+    const struct process_key key = key_of(rank, rank->trainer.pid);
     const struct addressed_process *later = table_find(addressed, &key, sizeof(key));
 
-    if (!later || rank_steps_count(rank_steps))
+    if (!later || rank_steps_count(rank))
         return false;
-    return job_name_adds_address(later->job, rank_steps->trainer.job);
+    return job_name_adds_address(later->job, rank->trainer.job);
 }
 
 void jobs_drop_earlier_names(struct verdict *verdict)
@@ -90,22 +90,22 @@ void jobs_drop_earlier_names(struct verdict *verdict)
     struct table addressed = {0};
     size_t count = 0;
 
-    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
-        const struct process_key key = key_of(*rank_steps, (*rank_steps)->trainer.pid);
+    BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list) {
+        const struct process_key key = key_of(*rank, (*rank)->trainer.pid);
 
-        if (!strchr((*rank_steps)->trainer.job, ':'))
+        if (!strchr((*rank)->trainer.job, ':'))
             continue;
         struct addressed_process *process =
             table_get(&addressed, &key, sizeof(key), sizeof(*process), SIZE_MAX);
         verdict->is_out_of_memory |= !process;
         if (process)
-            snprintf(process->job, sizeof(process->job), "%s", (*rank_steps)->trainer.job);
+            snprintf(process->job, sizeof(process->job), "%s", (*rank)->trainer.job);
     }
-    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
-        if (is_earlier_name(&addressed, *rank_steps))
-            rank_steps_free(*rank_steps);
+    BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list) {
+        if (is_earlier_name(&addressed, *rank))
+            rank_steps_free(*rank);
         else
-            kept[count++] = *rank_steps;
+            kept[count++] = *rank;
     }
     verdict->rank_list.size = count * sizeof(void *);
     table_clear(&addressed);
@@ -119,30 +119,29 @@ static enum share cpu_wait_share(const struct contributor *holder)
                                                                      : SHARE_IRQ;
 }
 
-static void share_out_row(const struct table *members, const struct rank_steps *rank_steps,
+static void share_out_row(const struct table *members, const struct rank_steps *rank,
                           struct step_row *row)
 {
     if (row->knows_strangers)
         return;
     row->knows_strangers = true;
-    EACH_CONTRIBUTION(contribution, rank_steps, row) {
-        const struct contributor *contributor = contribution->contributor;
+    EACH_CONTRIBUTION(item, rank, row) {
+        const struct contributor *contributor = item->contributor;
         bool is_member = contributor->is_own;
 
-        if (contribution->type != CONTRIBUTION_HELD_CPU && contribution->type != CONTRIBUTION_WOKE)
+        if (item->type != CONTRIBUTION_HELD_CPU && item->type != CONTRIBUTION_WOKE)
             continue;
         if (!is_member) {
-            const struct process_key key = key_of(rank_steps, contributor->pid);
+            const struct process_key key = key_of(rank, contributor->pid);
 
             is_member = table_find(members, &key, sizeof(key));
         }
-        if (contribution->type == CONTRIBUTION_HELD_CPU && (contributor->is_own || !is_member))
-            share_move(row, SHARE_JOB_CPU, cpu_wait_share(contributor), contribution->ns);
+        if (item->type == CONTRIBUTION_HELD_CPU && (contributor->is_own || !is_member))
+            share_move(row, SHARE_JOB_CPU, cpu_wait_share(contributor), item->ns);
         /* It waited for another rank, in something that nobody has marked as a collective. */
-        if (contribution->type == CONTRIBUTION_WOKE && is_member && !contributor->is_own)
+        if (item->type == CONTRIBUTION_WOKE && is_member && !contributor->is_own)
             share_move(row, SHARE_LOCK, SHARE_PEERS,
-                       contribution->ns -
-                           share_move(row, SHARE_SLEEP, SHARE_PEERS, contribution->ns));
+                       item->ns - share_move(row, SHARE_SLEEP, SHARE_PEERS, item->ns));
     }
 }
 
@@ -170,8 +169,8 @@ void jobs_gather(struct verdict *verdict)
 {
     struct buffer members = {0};
 
-    BUFFER_EACH(struct rank_steps *, rank_steps, &verdict->rank_list) {
-        const struct run_member member = member_of(*rank_steps);
+    BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list) {
+        const struct run_member member = member_of(*rank);
 
         verdict_append(verdict, &members, &member, sizeof(member));
     }

@@ -10,32 +10,32 @@
 #define SLEEP_RATIO 9
 
 /* How long the training thread has now been in one wait in that state. */
-static int64_t current_wait_ns(const struct rank_steps *rank_steps, uint32_t state)
+static int64_t current_wait_ns(const struct rank_steps *rank, uint32_t state)
 {
-    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
+    const struct contributor *thread = rank_steps_thread(rank, rank->tid);
 
     if (!thread || !thread->wait.unfinished || thread->wait.state != state)
         return 0;
     /* An earlier trace may have left it unfinished. */
-    if (thread->wait.end_ns < rank_steps_end_ns(rank_steps) - SEEN_WITHIN_NS)
+    if (thread->wait.end_ns < rank_steps_end_ns(rank) - SEEN_WITHIN_NS)
         return 0;
     return thread->wait.end_ns - thread->wait.start_ns;
 }
 
-int64_t progress_stopped_ns(const struct rank_steps *rank_steps)
+int64_t progress_stopped_ns(const struct rank_steps *rank)
 {
-    return current_wait_ns(rank_steps, RANKSCOPE_STOPPED);
+    return current_wait_ns(rank, RANKSCOPE_STOPPED);
 }
 
-static bool is_asleep(const struct final_state *state, const struct rank_steps *rank_steps)
+static bool is_asleep(const struct final_state *state, const struct rank_steps *rank)
 {
-    const float *shares = rank_steps->tail.shares;
+    const float *shares = rank->tail.shares;
     double asleep_ns =
         shares[SHARE_SLEEP] + shares[SHARE_LOCK] + shares[SHARE_IN_API] + shares[SHARE_DATA];
     double awake_ns = shares[SHARE_WORK] + shares[SHARE_UNSEEN] + shares[SHARE_KERNELS] +
                       shares[SHARE_IO] + shares[SHARE_MINOR_FAULTS] + shares[SHARE_MAJOR_FAULTS];
 
-    if (current_wait_ns(rank_steps, RANKSCOPE_SLEEPING) >= state->limit_ns)
+    if (current_wait_ns(rank, RANKSCOPE_SLEEPING) >= state->limit_ns)
         return true;
     return asleep_ns > state->job->normal_ns &&
            asleep_ns > SLEEP_RATIO * (awake_ns - state->job->normal_ns);
@@ -43,34 +43,33 @@ static bool is_asleep(const struct final_state *state, const struct rank_steps *
 
 static bool keeps_working(const struct final_state *state, const struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
+    const struct rank_steps *rank = stand->rank;
     int64_t recent_ns = stand->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
-    double progress_ns = (double)rank_steps->tail.progress_ns - state->job->normal_ns;
+    double progress_ns = (double)rank->tail.progress_ns - state->job->normal_ns;
 
-    if (rank_steps->progressed_ns < rank_steps_end_ns(rank_steps) - recent_ns)
+    if (rank->progressed_ns < rank_steps_end_ns(rank) - recent_ns)
         return false;
-    if (rank_steps->counted_ns >= rank_steps_end_ns(rank_steps) - recent_ns)
+    if (rank->counted_ns >= rank_steps_end_ns(rank) - recent_ns)
         return true;
-    if (stand->is_asleep && !row_shows_effort(&rank_steps->tail, (double)stand->still_ns))
+    if (stand->is_asleep && !row_shows_effort(&rank->tail, (double)stand->still_ns))
         return false;
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
 }
 
 static enum progress find_progress(const struct final_state *state, const struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
-    bool has_left = stand->has_ended && !rank_steps_has_died(rank_steps);
+    const struct rank_steps *rank = stand->rank;
+    bool has_left = stand->has_ended && !rank_steps_has_died(rank);
 
-    if (stand->is_stopped || stand->is_in_kernel || has_left || !rank_steps->began_ns)
+    if (stand->is_stopped || stand->is_in_kernel || has_left || !rank->began_ns)
         return PROGRESS_NONE;
     /* Its own step is not late, so it is not what another has long waited for. */
-    if (rank_steps->tail.wall_ns < state->limit_ns / 2)
+    if (rank->tail.wall_ns < state->limit_ns / 2)
         return PROGRESS_NONE;
     /* It has just come, and the collective has had no time to end. */
     if (stand->waits_in)
         return stand->still_ns < state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
-    if (!stand->is_asleep &&
-        2 * row_pause_ns(rank_steps, &rank_steps->tail) > (double)stand->still_ns)
+    if (!stand->is_asleep && 2 * row_pause_ns(rank, &rank->tail) > (double)stand->still_ns)
         return PROGRESS_PAUSE;
     if (stand->still_ns < state->limit_ns)
         return PROGRESS_RANGES;
@@ -79,13 +78,13 @@ static enum progress find_progress(const struct final_state *state, const struct
 
 void progress_find(const struct final_state *state, struct stand *stand)
 {
-    stand->is_asleep = is_asleep(state, stand->rank_steps);
+    stand->is_asleep = is_asleep(state, stand->rank);
     stand->progress = find_progress(state, stand);
 }
 
 bool progress_is_save(const struct stand *stand)
 {
-    const struct contribution *range = row_pause(stand->rank_steps, &stand->rank_steps->tail);
+    const struct contribution *range = row_pause(stand->rank, &stand->rank->tail);
 
     return stand->progress == PROGRESS_PAUSE && range &&
            !strcmp(range->contributor->domain, DOMAIN_CHECKPOINT);
@@ -93,7 +92,7 @@ bool progress_is_save(const struct stand *stand)
 
 error_text text_of_progress(const struct stand *stand)
 {
-    const struct contribution *range = row_pause(stand->rank_steps, &stand->rank_steps->tail);
+    const struct contribution *range = row_pause(stand->rank, &stand->rank->tail);
     error_text text;
 
     if (stand->progress == PROGRESS_WORK)

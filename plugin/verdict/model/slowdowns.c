@@ -14,7 +14,7 @@
 
 struct search {
     struct verdict *verdict;
-    struct attribution attribution;
+    struct attribution losses;
     double *costs_ns; /* by step, of the cause and rank in hand */
     double *by_rank_ns;
     double *values;      /* scratch, for the steps or the ranks */
@@ -38,7 +38,7 @@ static bool is_vague(enum share share)
 
 static bool matters(const struct search *search, const struct stretch *stretch, enum share share)
 {
-    const struct baseline *baseline = &search->attribution.baseline;
+    const struct baseline *baseline = &search->losses.baseline;
     double stall_ns = MAX(SEVERAL * baseline->wall_ns, LEAST_STALL_NS);
 
     if (stretch->cost_ns < MAX(LEAST_SHARE * stretch->wall_ns, LEAST_COST_NS))
@@ -62,9 +62,9 @@ static void add_step(const struct search *search, struct stretch *stretch, size_
 
     stretch->first = stretch->steps++ ? stretch->first : step;
     stretch->last = step;
-    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->attribution.baseline.wall_ns;
-    stretch->cost_ns += cost_ns - (search->counts_gains ? search->attribution.gains_ns[step] : 0);
-    stretch->wall_ns += step_wall_ns(search->attribution.job, step);
+    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->losses.baseline.wall_ns;
+    stretch->cost_ns += cost_ns - (search->counts_gains ? search->losses.gains_ns[step] : 0);
+    stretch->wall_ns += step_wall_ns(search->losses.job, step);
     stretch->worst_ns = MAX(stretch->worst_ns, cost_ns);
 }
 
@@ -88,7 +88,7 @@ static void join(const struct search *search, const struct stretch *stretch,
 /* Noise widens a fault, so this trims it to the maximum subarray of cost minus `least_ns`. */
 static void narrow(const struct search *search, struct slowdown *slowdown, double least_ns)
 {
-    const struct judged_job *job = search->attribution.job;
+    const struct judged_job *job = search->losses.job;
     struct stretch going = {0}, best = {0};
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++) {
@@ -110,10 +110,9 @@ static void narrow(const struct search *search, struct slowdown *slowdown, doubl
     slowdown->wall_ns = best.wall_ns;
 }
 
-static bool is_lost_time_for(const struct lost_time *lost_time, enum cause cause, uint32_t rank)
+static bool is_lost_time_for(const struct lost_time *lost, enum cause cause, uint32_t rank)
 {
-    return share_words[lost_time->share].cause == cause &&
-           (rank == ANY_RANK || lost_time->rank == rank);
+    return share_words[lost->share].cause == cause && (rank == ANY_RANK || lost->rank == rank);
 }
 
 /* Fills in the costs by step, and returns the costliest share. */
@@ -122,11 +121,11 @@ static enum share gather(struct search *search, enum cause cause, uint32_t rank)
     double by_share_ns[SHARE_COUNT] = {0};
     enum share most = 0;
 
-    memset(search->costs_ns, 0, search->attribution.job->step_count * sizeof(double));
-    BUFFER_EACH(const struct lost_time, lost_time, &search->attribution.lost_times)
-        if (is_lost_time_for(lost_time, cause, rank)) {
-            search->costs_ns[lost_time->step] += lost_time->ns;
-            by_share_ns[lost_time->share] += lost_time->ns;
+    memset(search->costs_ns, 0, search->losses.job->step_count * sizeof(double));
+    BUFFER_EACH(const struct lost_time, lost, &search->losses.lost_times)
+        if (is_lost_time_for(lost, cause, rank)) {
+            search->costs_ns[lost->step] += lost->ns;
+            by_share_ns[lost->share] += lost->ns;
         }
     for (int share = 1; share < SHARE_COUNT; share++)
         if (by_share_ns[share] > by_share_ns[most])
@@ -136,7 +135,7 @@ static enum share gather(struct search *search, enum cause cause, uint32_t rank)
 
 static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slowdown)
 {
-    const struct judged_job *job = search->attribution.job;
+    const struct judged_job *job = search->losses.job;
     struct stretch going = {0}, best = {0}, whole = {0};
     double worst_ns = 0;
 
@@ -171,51 +170,49 @@ static bool find(struct search *search, enum cause cause, uint32_t rank, struct 
     return slowdown->cost_ns > 0;
 }
 
-double slowdown_excess_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+double slowdown_excess_ns(const struct attribution *losses, const struct slowdown *slowdown,
                           size_t rank, enum share share)
 {
     double sum_ns = 0;
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        if (attribution->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(attribution->job, rank, s)->shares[share];
-    return sum_ns / (double)slowdown->step_count - attribution->baseline.shares[rank][share];
+        if (losses->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(losses->job, rank, s)->shares[share];
+    return sum_ns / (double)slowdown->step_count - losses->baseline.shares[rank][share];
 }
 
-static double lateness_ns(const struct attribution *attribution, const struct slowdown *slowdown,
+static double lateness_ns(const struct attribution *losses, const struct slowdown *slowdown,
                           size_t rank)
 {
     double sum_ns = 0;
 
     for (size_t s = slowdown->first; s <= slowdown->last; s++)
-        if (attribution->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(attribution->job, rank, s)->arrival_ns;
-    return sum_ns / (double)slowdown->step_count - attribution->baseline.arrival_ns[rank];
+        if (losses->job->uses[s] == STEP_JUDGED)
+            sum_ns += job_row(losses->job, rank, s)->arrival_ns;
+    return sum_ns / (double)slowdown->step_count - losses->baseline.arrival_ns[rank];
 }
 
 static void add_up_by_rank(struct search *search, enum cause cause, size_t first, size_t last)
 {
-    memset(search->by_rank_ns, 0, search->attribution.job->stepping_count * sizeof(double));
-    BUFFER_EACH(const struct lost_time, lost_time, &search->attribution.lost_times)
-        if (is_lost_time_for(lost_time, cause, ANY_RANK) && lost_time->step >= first &&
-            lost_time->step <= last)
-            search->by_rank_ns[lost_time->rank] += lost_time->ns;
+    memset(search->by_rank_ns, 0, search->losses.job->stepping_count * sizeof(double));
+    BUFFER_EACH(const struct lost_time, lost, &search->losses.lost_times)
+        if (is_lost_time_for(lost, cause, ANY_RANK) && lost->step >= first && lost->step <= last)
+            search->by_rank_ns[lost->rank] += lost->ns;
 }
 
-static size_t mark_ranks(const struct attribution *attribution, struct slowdown *slowdown,
+static size_t mark_ranks(const struct attribution *losses, struct slowdown *slowdown,
                          double least_ns)
 {
     /* A rank that reached its collective on time, and ran or slept after it, was only waiting. */
     bool must_be_late = slowdown->share < SHARE_KERNELS &&
-                        lateness_ns(attribution, slowdown, slowdown->rank) >= least_ns;
+                        lateness_ns(losses, slowdown, slowdown->rank) >= least_ns;
     size_t hit = 0;
 
-    for (size_t r = 0; r < attribution->job->stepping_count; r++) {
+    for (size_t r = 0; r < losses->job->stepping_count; r++) {
         slowdown->is_hit[r] =
             r == slowdown->rank ||
-            (least_ns > 0 &&
-             slowdown_excess_ns(attribution, slowdown, r, slowdown->share) >= least_ns &&
-             (!must_be_late || lateness_ns(attribution, slowdown, r) >= least_ns / 2));
+            (least_ns > 0 && slowdown_excess_ns(losses, slowdown, r, slowdown->share) >= least_ns &&
+             (!must_be_late || lateness_ns(losses, slowdown, r) >= least_ns / 2));
         hit += slowdown->is_hit[r];
     }
     return hit;
@@ -224,19 +221,17 @@ static size_t mark_ranks(const struct attribution *attribution, struct slowdown 
 /* Sets the costliest rank, and marks those that have at least half of its excess. Counts them. */
 static size_t find_ranks(struct search *search, struct slowdown *slowdown)
 {
-    size_t count = search->attribution.job->stepping_count, hit;
+    size_t count = search->losses.job->stepping_count, hit;
 
     add_up_by_rank(search, slowdown->cause, slowdown->first, slowdown->last);
     slowdown->rank = 0;
     for (uint32_t r = 1; r < count; r++)
         if (search->by_rank_ns[r] > search->by_rank_ns[slowdown->rank])
             slowdown->rank = r;
-    double most_ns =
-        slowdown_excess_ns(&search->attribution, slowdown, slowdown->rank, slowdown->share);
-    hit = mark_ranks(&search->attribution, slowdown, most_ns / 2);
+    double most_ns = slowdown_excess_ns(&search->losses, slowdown, slowdown->rank, slowdown->share);
+    hit = mark_ranks(&search->losses, slowdown, most_ns / 2);
     /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
-    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->attribution, slowdown, most_ns / 6)
-                                       : hit;
+    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->losses, slowdown, most_ns / 6) : hit;
 }
 
 /* Every so many steps, from the first to the last: an evaluation, say, that nobody has marked. */
@@ -257,12 +252,11 @@ static bool stands_out(struct search *search, const struct slowdown *slowdown)
     /* No change in a CPU's speed makes a rank's own workers take so much of it. */
     bool is_crowded =
         slowdown->share == SHARE_OWN_CPU && 4 * slowdown->cost_ns >= slowdown->wall_ns;
-    bool stands =
-        !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
-        jitter_is_exceeded(search->attribution.job, slowdown, search->bar, search->values);
+    bool stands = !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
+                  jitter_is_exceeded(search->losses.job, slowdown, search->bar, search->values);
 
     search->has_doubts |= !stands;
-    return stands && !is_only_the_queue(search->attribution.job, slowdown);
+    return stands && !is_only_the_queue(search->losses.job, slowdown);
 }
 
 /* Takes its `is_hit`. */
@@ -276,13 +270,13 @@ static void keep(struct search *search, const struct slowdown *slowdown)
 
 static void search_cause(struct search *search, enum cause cause)
 {
-    size_t count = search->attribution.job->stepping_count, before = search->found.size, hit;
+    size_t count = search->losses.job->stepping_count, before = search->found.size, hit;
     struct slowdown all, one;
 
     if (!find(search, cause, cause == CAUSE_SLOW_COMMUNICATION ? NO_RANK : ANY_RANK, &all))
         return;
     if (all.rank == NO_RANK) {
-        if (!is_routine(search->attribution.job, &all))
+        if (!is_routine(search->losses.job, &all))
             keep(search, &all);
         return;
     }
@@ -290,8 +284,7 @@ static void search_cause(struct search *search, enum cause cause)
     search->verdict->is_out_of_memory |= !all.is_hit;
     hit = all.is_hit ? find_ranks(search, &all) : 0;
     /* All ranks collect their garbage in one step: a marked pause that they take together. */
-    if (hit == count &&
-        (cause == CAUSE_GC ? all.is_stall : is_routine(search->attribution.job, &all)))
+    if (hit == count && (cause == CAUSE_GC ? all.is_stall : is_routine(search->losses.job, &all)))
         hit = 0;
     bool is_shared = hit > 1 && stands_out(search, &all);
     bool is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
@@ -345,8 +338,8 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
         .by_rank_ns = calloc(job->stepping_count, sizeof(double)),
         .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
     };
-    bool has_room = attribution_make(&search.attribution, job) && search.costs_ns &&
-                    search.by_rank_ns && search.values;
+    bool has_room = attribution_make(&search.losses, job) && search.costs_ns && search.by_rank_ns &&
+                    search.values;
 
     verdict->is_out_of_memory |= !has_room;
     search.bar = has_room ? jitter_bar(job, search.values) : 0;
@@ -357,7 +350,7 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
     fold_side_effects(&search);
     BUFFER_EACH(struct slowdown, slowdown, &search.found) {
         if (slowdown->cost_ns)
-            slowdown_explain(verdict, &search.attribution, slowdown);
+            slowdown_explain(verdict, &search.losses, slowdown);
         free(slowdown->is_hit);
     }
     if (search.has_doubts && !search.found.size)
@@ -366,7 +359,7 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
                      "in it is taken for noise",
                      100 * search.bar);
     buffer_free(&search.found);
-    attribution_free(&search.attribution);
+    attribution_free(&search.losses);
     free(search.costs_ns);
     free(search.by_rank_ns);
     free(search.values);

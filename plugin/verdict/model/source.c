@@ -19,15 +19,14 @@ static bool add_rows(struct search *search, const struct step_row *const *rows, 
                      bool is_usual)
 {
     for (size_t i = 0; i < count; i++)
-        EACH_CONTRIBUTION(contribution, search->inquiry->rank_steps, rows[i]) {
-            struct tally *tally = table_get(&search->tallies, &contribution->contributor,
-                                            sizeof(void *), sizeof(*tally), SIZE_MAX);
+        EACH_CONTRIBUTION(item, search->inquiry->rank, rows[i]) {
+            struct tally *tally = table_get(&search->tallies, &item->contributor, sizeof(void *),
+                                            sizeof(*tally), SIZE_MAX);
 
             if (!tally)
                 return false;
-            tally->contributor = contribution->contributor;
-            (is_usual ? tally->usual_ns : tally->ns)[contribution->type] +=
-                contribution->ns / (double)count;
+            tally->contributor = item->contributor;
+            (is_usual ? tally->usual_ns : tally->ns)[item->type] += item->ns / (double)count;
         }
     return true;
 }
@@ -57,7 +56,7 @@ static bool is_own(const struct search *search, const struct contributor *contri
 
 static bool is_sibling(const struct search *search, const struct contributor *contributor)
 {
-    return contributor->pid == search->inquiry->rank_steps->trainer.pid;
+    return contributor->pid == search->inquiry->rank->trainer.pid;
 }
 
 static const struct tally *find_most(const struct search *search, unsigned type,
@@ -71,12 +70,11 @@ static const struct tally *find_most(const struct search *search, unsigned type,
     return most;
 }
 
-error_text text_of_contributor(const struct rank_steps *rank_steps,
-                               const struct contributor *contributor)
+error_text text_of_contributor(const struct rank_steps *rank, const struct contributor *contributor)
 {
     error_text text;
 
-    if (contributor->pid == rank_steps->trainer.pid)
+    if (contributor->pid == rank->trainer.pid)
         error_format(&text, "its thread %s, tid %u",
                      contributor->python_name ? contributor->python_name : contributor->comm,
                      contributor->tid);
@@ -118,7 +116,7 @@ void source_print_stack(const struct contributor *thread, FILE *evidence)
 static void name_holder(struct search *search, unsigned type, contributor_test test, double of_ns)
 {
     const struct tally *holder = find_most(search, type, test);
-    const struct rank_steps *rank_steps = search->inquiry->rank_steps;
+    const struct rank_steps *rank = search->inquiry->rank;
 
     if (!holder || excess_of(holder, type) < of_ns / 20)
         return;
@@ -126,9 +124,9 @@ static void name_holder(struct search *search, unsigned type, contributor_test t
     search->finding->culprit_cpu = holder->contributor->is_own ? -1 : (int)holder->contributor->cpu;
     fprintf(search->evidence, "; %.0f%% of it behind %s, on CPU %u",
             MIN(100, 100 * holder->ns[type] / of_ns),
-            holder->contributor->pid == rank_steps->trainer.pid
+            holder->contributor->pid == rank->trainer.pid
                 ? "its other threads"
-                : text_of_contributor(rank_steps, holder->contributor).text,
+                : text_of_contributor(rank, holder->contributor).text,
             holder->contributor->cpu);
 }
 
@@ -136,14 +134,13 @@ static void name_holder(struct search *search, unsigned type, contributor_test t
 static bool works_for(const struct search *search, const struct contributor *contributor,
                       const struct contributor *waker, unsigned type)
 {
-    const struct rank_steps *rank_steps = search->inquiry->rank_steps;
+    const struct rank_steps *rank = search->inquiry->rank;
 
     /* A thread of the trainer that only hands batches on stands for all the workers. */
-    if (type == CONTRIBUTION_FED && contributor->is_own &&
-        contributor->pid != rank_steps->trainer.pid)
+    if (type == CONTRIBUTION_FED && contributor->is_own && contributor->pid != rank->trainer.pid)
         return true;
     return contributor == waker ||
-           (contributor->pid == waker->pid && waker->pid != rank_steps->trainer.pid);
+           (contributor->pid == waker->pid && waker->pid != rank->trainer.pid);
 }
 
 static void follow_wait(struct search *search, unsigned type)
@@ -176,12 +173,11 @@ static void follow_wait(struct search *search, unsigned type)
         }
     }
     const struct contributor *source = (victim ? victim : waker)->contributor;
-    if (source->pid != inquiry->rank_steps->trainer.pid &&
-        rank_steps_thread(inquiry->rank_steps, source->pid))
-        source = rank_steps_thread(inquiry->rank_steps, source->pid);
+    if (source->pid != inquiry->rank->trainer.pid && rank_steps_thread(inquiry->rank, source->pid))
+        source = rank_steps_thread(inquiry->rank, source->pid);
     finding_blame(search->finding, source);
     fprintf(search->evidence, "; it waited for %s",
-            text_of_contributor(inquiry->rank_steps, source).text);
+            text_of_contributor(inquiry->rank, source).text);
     source_print_stack(source, search->evidence);
     if (!victim)
         return;
@@ -201,7 +197,7 @@ static void name_gil_holder(struct search *search)
         return;
     finding_blame(search->finding, holder->contributor);
     fprintf(search->evidence, "; held by %s",
-            text_of_contributor(search->inquiry->rank_steps, holder->contributor).text);
+            text_of_contributor(search->inquiry->rank, holder->contributor).text);
     source_print_stack(holder->contributor, search->evidence);
 }
 

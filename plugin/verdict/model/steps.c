@@ -20,12 +20,12 @@ static int cursor_order(const struct judged_job *job, const struct cursor *curso
                          rank_steps_at(job->stepping[b], cursors[b].at)->number);
 }
 
-static bool cursor_next(struct cursor *cursor, const struct rank_steps *rank_steps)
+static bool cursor_next(struct cursor *cursor, const struct rank_steps *rank)
 {
-    if (++cursor->at == rank_steps_count(rank_steps))
+    if (++cursor->at == rank_steps_count(rank))
         return false;
-    cursor->lap += rank_steps_at(rank_steps, cursor->at)->number <=
-                   rank_steps_at(rank_steps, cursor->at - 1)->number;
+    cursor->lap +=
+        rank_steps_at(rank, cursor->at)->number <= rank_steps_at(rank, cursor->at - 1)->number;
     return true;
 }
 
@@ -37,13 +37,13 @@ static void find_first_laps(const struct judged_job *job, struct cursor *cursors
     for (size_t r = 0; r < job->stepping_count; r++)
         least = MIN(least, rank_steps_at(job->stepping[r], 0)->number);
     for (size_t r = 0; r < job->stepping_count; r++) {
-        const struct rank_steps *rank_steps = job->stepping[r];
+        const struct rank_steps *rank = job->stepping[r];
         struct cursor ahead = {0};
 
-        while (cursor_next(&ahead, rank_steps) && !ahead.lap)
+        while (cursor_next(&ahead, rank) && !ahead.lap)
             continue;
-        cursors[r].lap = !ahead.lap || rank_steps_at(rank_steps, 0)->number - least <=
-                                           rank_steps_at(rank_steps, ahead.at - 1)->number / 2;
+        cursors[r].lap = !ahead.lap || rank_steps_at(rank, 0)->number - least <=
+                                           rank_steps_at(rank, ahead.at - 1)->number / 2;
     }
 }
 
@@ -120,58 +120,56 @@ static bool has_hard_stall(const struct judged_job *job, size_t step, double usu
 }
 
 /* How often a range comes in a step, as a rule. */
-static void count_ranges(const struct rank_steps *rank_steps)
+static void count_ranges(const struct rank_steps *rank)
 {
-    size_t step_count = rank_steps_count(rank_steps);
+    size_t step_count = rank_steps_count(rank);
 
-    BUFFER_EACH(const struct step_row, row, &rank_steps->steps)
-        EACH_CONTRIBUTION(contribution, rank_steps, row)
-            if (contribution->type == CONTRIBUTION_RANGE) {
-                struct contributor *range = contribution->contributor;
+    BUFFER_EACH(const struct step_row, row, &rank->steps)
+        EACH_CONTRIBUTION(item, rank, row)
+            if (item->type == CONTRIBUTION_RANGE) {
+                struct contributor *range = item->contributor;
 
                 range->steps_seen++;
                 /* Boyer and Moore's vote: the count that most of those steps have, if one does. */
                 if (!range->votes)
-                    range->usual_count = contribution->count;
-                range->votes += range->usual_count == contribution->count ? 1 : -1;
+                    range->usual_count = item->count;
+                range->votes += range->usual_count == item->count ? 1 : -1;
             }
-    TABLE_EACH(contributor, range, &rank_steps->ranges)
+    TABLE_EACH(contributor, range, &rank->ranges)
         if (5 * range->steps_seen <= 2 * step_count || !strcmp(range->domain, DOMAIN_CHECKPOINT))
             range->usual_count = 0;
 }
 
 /* At a new epoch the loader's start is brief, and the wait for its first batch is not. */
-static double range_ns(const struct step_row *row, const struct contribution *contribution)
+static double range_ns(const struct step_row *row, const struct contribution *item)
 {
-    if (!contribution)
+    if (!item)
         return 0;
-    return contribution->ns +
-           (strcmp(contribution->contributor->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]);
+    return item->ns +
+           (strcmp(item->contributor->domain, DOMAIN_LOADER) ? 0 : row->shares[SHARE_DATA]);
 }
 
-const struct contribution *row_pause(const struct rank_steps *rank_steps,
-                                     const struct step_row *row)
+const struct contribution *row_pause(const struct rank_steps *rank, const struct step_row *row)
 {
     const struct contribution *longest = NULL;
 
-    EACH_CONTRIBUTION(contribution, rank_steps, row) {
-        const struct contributor *range = contribution->contributor;
+    EACH_CONTRIBUTION(item, rank, row) {
+        const struct contributor *range = item->contributor;
 
-        if (contribution->type != CONTRIBUTION_RANGE ||
-            contribution->count <= 2 * range->usual_count)
+        if (item->type != CONTRIBUTION_RANGE || item->count <= 2 * range->usual_count)
             continue;
         /* With no steps to compare, only a checkpoint is known to be rare. */
-        if (!rank_steps_count(rank_steps) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
+        if (!rank_steps_count(rank) && strcmp(range->domain, DOMAIN_CHECKPOINT) != 0)
             continue;
-        if (range_ns(row, contribution) > range_ns(row, longest))
-            longest = contribution;
+        if (range_ns(row, item) > range_ns(row, longest))
+            longest = item;
     }
     return longest;
 }
 
-double row_pause_ns(const struct rank_steps *rank_steps, const struct step_row *row)
+double row_pause_ns(const struct rank_steps *rank, const struct step_row *row)
 {
-    return range_ns(row, row_pause(rank_steps, row));
+    return range_ns(row, row_pause(rank, row));
 }
 
 static bool all_pause(const struct judged_job *job, size_t step, double usual_ns)
@@ -190,10 +188,10 @@ static bool all_pause(const struct judged_job *job, size_t step, double usual_ns
 }
 
 /* A save, or a rare range that is no mere wait, which took a third or more of the delay. */
-static bool has_marked_pause(const struct rank_steps *rank_steps, const struct step_row *row,
+static bool has_marked_pause(const struct rank_steps *rank, const struct step_row *row,
                              double usual_ns, double delay_ns)
 {
-    const struct contribution *range = row_pause(rank_steps, row);
+    const struct contribution *range = row_pause(rank, row);
 
     if (!range || range_ns(row, range) < MAX(usual_ns / 50, delay_ns / 3))
         return false;
@@ -226,9 +224,9 @@ static bool has_unmarked_pause(const struct step_row *row, double usual_ns, doub
 }
 
 /* The time of a rank's first step that lies before its trace, and that no long span explains. */
-static double unseen_start_ns(const struct rank_steps *rank_steps, const struct step_row *row)
+static double unseen_start_ns(const struct rank_steps *rank, const struct step_row *row)
 {
-    if (row != rank_steps_at(rank_steps, 0) || rank_steps->lacks_scheduler || row->has_gap)
+    if (row != rank_steps_at(rank, 0) || rank->lacks_scheduler || row->has_gap)
         return 0;
     return row->shares[SHARE_UNSEEN];
 }

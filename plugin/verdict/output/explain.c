@@ -86,15 +86,15 @@ static void write_ruled_out(const struct draft *draft)
         {"loader", SHARE_DATA, SHARE_DATA},
     };
     const struct slowdown *slowdown = draft->slowdown;
-    const struct rank_steps *rank_steps = draft->finding->rank;
+    const struct rank_steps *rank = draft->finding->rank;
     struct verdict_text text;
 
     if (!verdict_text_open(&text, draft->verdict))
         return;
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
-        bool is_unseen = (rank_steps->lacks_scheduler && groups[i].first != SHARE_GC &&
+        bool is_unseen = (rank->lacks_scheduler && groups[i].first != SHARE_GC &&
                           groups[i].first != SHARE_DATA) ||
-                         (rank_steps->lacks_memory && groups[i].first == SHARE_MINOR_FAULTS);
+                         (rank->lacks_memory && groups[i].first == SHARE_MINOR_FAULTS);
         double ns = 0, excess_ns = 0;
 
         for (enum share share = groups[i].first; share <= groups[i].last; share++) {
@@ -156,7 +156,7 @@ static void write_evidence(const struct draft *draft)
     const struct share_words *words = &share_words[slowdown->share];
     const struct step_row **rows = calloc(job->step_count, sizeof(void *));
     struct inquiry inquiry = {
-        .rank_steps = draft->finding->rank,
+        .rank = draft->finding->rank,
         .rows = rows,
         .share = slowdown->share,
         .excess_ns =
@@ -237,10 +237,10 @@ static void write_no_culprit(const struct draft *draft)
     }
 }
 
-void slowdown_explain(struct verdict *verdict, const struct attribution *attribution,
+void slowdown_explain(struct verdict *verdict, const struct attribution *losses,
                       const struct slowdown *slowdown)
 {
-    const struct judged_job *job = attribution->job;
+    const struct judged_job *job = losses->job;
     struct finding finding = {
         .job = job,
         .outcome = OUTCOME_SLOW,
@@ -253,8 +253,8 @@ void slowdown_explain(struct verdict *verdict, const struct attribution *attribu
         .end_index = slowdown->last + 1,
         .culprit_cpu = -1,
     };
-    const struct draft draft = {verdict,  attribution, job,
-                                slowdown, &finding,    slowdown->step_count > 1 ? " a step" : ""};
+    const struct draft draft = {verdict,  losses,   job,
+                                slowdown, &finding, slowdown->step_count > 1 ? " a step" : ""};
 
     finding.headline = headline_of(&draft);
     if (finding.rank) {

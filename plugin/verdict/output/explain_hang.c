@@ -7,8 +7,8 @@
 static bool all_failed_alike(const struct final_state *state)
 {
     for (size_t r = 0; r < state->count; r++)
-        if (!state->stands[r].rank_steps->exit.status ||
-            state->stands[r].rank_steps->exit.status != state->stands[0].rank_steps->exit.status)
+        if (!state->stands[r].rank->exit.status ||
+            state->stands[r].rank->exit.status != state->stands[0].rank->exit.status)
             return false;
     return !state->waiter;
 }
@@ -17,15 +17,15 @@ static struct finding begin(struct verdict *verdict, const struct final_state *s
                             const struct stand *stand, enum outcome outcome)
 {
     const struct stand *fallback = state->waiter ? state->waiter : state->stands;
-    const struct rank_steps *rank_steps = (stand ? stand : fallback)->rank_steps;
+    const struct rank_steps *rank = (stand ? stand : fallback)->rank;
     struct finding finding = {
         .job = state->job,
         .outcome = outcome,
         .culprit_cpu = -1,
-        .rank = stand ? rank_steps : NULL,
-        .first_step = rank_steps->tail.wall_ns || !rank_steps_count(rank_steps)
-                          ? rank_steps->tail.number
-                          : rank_steps_at(rank_steps, rank_steps_count(rank_steps) - 1)->number + 1,
+        .rank = stand ? rank : NULL,
+        .first_step = rank->tail.wall_ns || !rank_steps_count(rank)
+                          ? rank->tail.number
+                          : rank_steps_at(rank, rank_steps_count(rank) - 1)->number + 1,
     };
     bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(state);
 
@@ -33,10 +33,9 @@ static struct finding begin(struct verdict *verdict, const struct final_state *s
     for (size_t r = 0; r < state->count; r++) {
         const struct stand *other = &state->stands[r];
 
-        finding.cost_ns = MAX(finding.cost_ns, other->rank_steps->tail.wall_ns);
+        finding.cost_ns = MAX(finding.cost_ns, other->rank->tail.wall_ns);
         if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
-            verdict_append(verdict, &finding.ranks, &other->rank_steps->trainer.rank,
-                           sizeof(uint32_t));
+            verdict_append(verdict, &finding.ranks, &other->rank->trainer.rank, sizeof(uint32_t));
     }
     finding.hits_every_rank =
         state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == state->count;
@@ -58,7 +57,7 @@ static void write_entrants(struct verdict *verdict, const struct final_state *st
     for (size_t r = 0; guilty && r < state->count; r++) {
         const struct communicator *theirs = state->stands[r].waits_in;
         const struct communicator *own =
-            theirs ? table_find(&guilty->rank_steps->communicators, table_key(theirs),
+            theirs ? table_find(&guilty->rank->communicators, table_key(theirs),
                                 strlen(table_key(theirs)))
                    : NULL;
 
@@ -68,11 +67,11 @@ static void write_entrants(struct verdict *verdict, const struct final_state *st
     for (size_t r = 0; r < state->count; r++) {
         const struct stand *stand = &state->stands[r];
         const struct communicator *own =
-            table_find(&stand->rank_steps->communicators, name, strlen(name));
+            table_find(&stand->rank->communicators, name, strlen(name));
 
         if (own || stand->is_guilty)
             verdict_append(verdict, &lists[own && has_entered(own, awaited)],
-                           &stand->rank_steps->trainer.rank, sizeof(uint32_t));
+                           &stand->rank->trainer.rank, sizeof(uint32_t));
     }
     fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
             lists[1].size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&lists[1]).text,
@@ -96,8 +95,7 @@ static void write_who(struct verdict *verdict, const struct final_state *state,
         fprintf(text.out, "%s%s; first of all ", finding->hits_every_rank ? "every rank" : "ranks ",
                 finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text);
     if (stand)
-        fprintf(text.out, "rank %u on %s", stand->rank_steps->trainer.rank,
-                stand->rank_steps->trainer.host);
+        fprintf(text.out, "rank %u on %s", stand->rank->trainer.rank, stand->rank->trainer.host);
     if (state->waiter && state->count > 1) {
         fputs("; ", text.out);
         write_entrants(verdict, state, stand, text.out);
@@ -125,8 +123,8 @@ static const char *write_followers(struct verdict *verdict, const struct final_s
     const char *text = NULL;
 
     for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
-        if (stand != first && rank_steps_has_died(stand->rank_steps))
-            verdict_append(verdict, &ranks, &stand->rank_steps->trainer.rank, sizeof(uint32_t));
+        if (stand != first && rank_steps_has_died(stand->rank))
+            verdict_append(verdict, &ranks, &stand->rank->trainer.rank, sizeof(uint32_t));
     if (ranks.size && first)
         text = verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
                               ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text);
@@ -150,22 +148,21 @@ static struct finding begin_failure(struct verdict *verdict, const struct final_
 void explain_death(struct verdict *verdict, const struct final_state *state,
                    const struct stand *dead)
 {
-    const struct rank_steps *rank_steps = dead->rank_steps;
-    const activity_t *worker = &rank_steps->worker_exit;
-    struct finding finding = begin_failure(verdict, state, dead, rank_steps);
-    bool ran_out = rank_steps->exit.oom_killed;
+    const struct rank_steps *rank = dead->rank;
+    const activity_t *worker = &rank->worker_exit;
+    struct finding finding = begin_failure(verdict, state, dead, rank);
+    bool ran_out = rank->exit.oom_killed;
     struct verdict_text text;
 
     if (verdict_text_open(&text, verdict)) {
-        fprintf(text.out, "pid %u ", rank_steps->trainer.pid);
-        write_exit(&rank_steps->exit, text.out);
-        if (!rank_steps->exit.signal && worker->signal &&
-            worker->end_ns >= rank_steps->tail.start_ns - 5 * SECOND_NS) {
-            fprintf(text.out, ", after its worker %s, pid %u, ", rank_steps->worker_comm,
-                    worker->pid);
+        fprintf(text.out, "pid %u ", rank->trainer.pid);
+        write_exit(&rank->exit, text.out);
+        if (!rank->exit.signal && worker->signal &&
+            worker->end_ns >= rank->tail.start_ns - 5 * SECOND_NS) {
+            fprintf(text.out, ", after its worker %s, pid %u, ", rank->worker_comm, worker->pid);
             write_exit(worker, text.out);
             finding.culprit_pid = finding.culprit_tid = worker->pid;
-            memcpy(finding.culprit_comm, rank_steps->worker_comm, sizeof(finding.culprit_comm));
+            memcpy(finding.culprit_comm, rank->worker_comm, sizeof(finding.culprit_comm));
             ran_out |= worker->oom_killed;
         }
         finding.evidence = verdict_text_close(&text);
@@ -174,7 +171,7 @@ void explain_death(struct verdict *verdict, const struct final_state *state,
     if (ran_out)
         finding.advice =
             "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
-    else if (rank_steps->exit.kind && !rank_steps_has_died(rank_steps))
+    else if (rank->exit.kind && !rank_steps_has_died(rank))
         finding.advice =
             "make every rank take the same number of steps; this one may have had less data";
     verdict_add(verdict, &finding);
@@ -183,20 +180,20 @@ void explain_death(struct verdict *verdict, const struct final_state *state,
 /* Idle workers wait on a pipe. One that is stopped, or stuck on a lock or a disk, is not idle. */
 static const struct contributor *find_stuck_worker(const struct stand *stand)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
+    const struct rank_steps *rank = stand->rank;
     const struct contributor *found = NULL;
     int most = 0;
 
-    TABLE_EACH(contributor, thread, &rank_steps->threads) {
+    TABLE_EACH(contributor, thread, &rank->threads) {
         const activity_t *wait = &thread->wait;
-        bool is_waiting = wait->end_ns >= rank_steps->began_ns + stand->still_ns / 2 &&
+        bool is_waiting = wait->end_ns >= rank->began_ns + stand->still_ns / 2 &&
                           2 * (wait->end_ns - wait->start_ns) >= stand->still_ns;
         int score = thread->has_open_range;
 
         if (is_waiting && (wait->on_lock || wait->state != RANKSCOPE_SLEEPING))
             score += wait->state == RANKSCOPE_STOPPED ? 4 : 2;
-        if (thread->is_own && thread->tid == thread->pid &&
-            thread->pid != rank_steps->trainer.pid && score > most) {
+        if (thread->is_own && thread->tid == thread->pid && thread->pid != rank->trainer.pid &&
+            score > most) {
             most = score;
             found = thread;
         }
@@ -212,7 +209,7 @@ static void write_stuck_worker(const struct stand *stand, struct finding *findin
 
     if (!worker)
         return;
-    if (wait->end_ns > stand->rank_steps->began_ns &&
+    if (wait->end_ns > stand->rank->began_ns &&
         (wait->on_lock || wait->state != RANKSCOPE_SLEEPING)) {
         finding->cause = wait->state == RANKSCOPE_IO ? CAUSE_IO_WAIT : CAUSE_BLOCKED;
         state = wait->state == RANKSCOPE_IO ? "waits for I/O" : "is blocked on a lock";
@@ -222,17 +219,17 @@ static void write_stuck_worker(const struct stand *stand, struct finding *findin
         }
     }
     finding_blame(finding, worker);
-    fprintf(out, "; %s, %s", text_of_contributor(stand->rank_steps, worker).text, state);
+    fprintf(out, "; %s, %s", text_of_contributor(stand->rank, worker).text, state);
     source_print_stack(worker, out);
 }
 
 static void write_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
                         FILE *out)
 {
-    const struct rank_steps *rank_steps = stand->rank_steps;
-    const struct step_row *tail = &rank_steps->tail;
-    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
-    struct inquiry inquiry = {.rank_steps = rank_steps,
+    const struct rank_steps *rank = stand->rank;
+    const struct step_row *tail = &rank->tail;
+    const struct contributor *thread = rank_steps_thread(rank, rank->tid);
+    struct inquiry inquiry = {.rank = rank,
                               .rows = &tail,
                               .row_count = 1,
                               .share = stand->is_stopped ? SHARE_STOPPED : stand->doing};
@@ -266,7 +263,7 @@ static void write_state(struct verdict *verdict, const struct stand *stand, stru
 
 static void write_kernel(const struct stand *stand, struct finding *finding, FILE *out)
 {
-    const struct running_kernel *kernel = &stand->rank_steps->running_kernel;
+    const struct running_kernel *kernel = &stand->rank->running_kernel;
 
     finding->cause = CAUSE_SLOW_DEVICE;
     fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
@@ -320,9 +317,9 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
             write_kernel(guilty, &finding, text.out);
         else
             write_state(verdict, guilty, &finding, text.out);
-        if (guilty->rank_steps->exit.kind) {
+        if (guilty->rank->exit.kind) {
             fputs("; then it ", text.out);
-            write_exit(&guilty->rank_steps->exit, text.out);
+            write_exit(&guilty->rank->exit, text.out);
         }
         finding.evidence = verdict_text_close(&text);
     }
@@ -337,11 +334,11 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
 void explain_timeout(struct verdict *verdict, const struct final_state *state,
                      const struct stand *busy, const struct stand *dead)
 {
-    struct finding finding = begin_failure(verdict, state, busy, dead->rank_steps);
+    struct finding finding = begin_failure(verdict, state, busy, dead->rank);
 
     finding.evidence = verdict_printf(
         verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
-        text_of_progress(busy).text, dead->rank_steps->trainer.rank,
+        text_of_progress(busy).text, dead->rank->trainer.rank,
         TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
     finding.ruled_out = write_followers(verdict, state, busy);
     finding.advice = "raise the process group's time-out, or share that work among the ranks";
@@ -354,7 +351,7 @@ void explain_overdue(struct verdict *verdict, const struct final_state *state)
 
     if (busy)
         verdict_note(verdict, state->job, "the step in progress is overdue, at %s: rank %u is %s",
-                     TIME(busy->rank_steps->tail.wall_ns), busy->rank_steps->trainer.rank,
+                     TIME(busy->rank->tail.wall_ns), busy->rank->trainer.rank,
                      text_of_progress(busy).text);
     else
         verdict_note(verdict, state->job,

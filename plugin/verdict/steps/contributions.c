@@ -16,7 +16,7 @@ static inline struct contributor *get_thread(struct rank_steps_builder *builder,
 
     if (!*recent || (*recent)->tid != tid || (*recent)->pid != pid ||
         (comm && *comm && strcmp(comm, (*recent)->comm) != 0))
-        *recent = rank_steps_get_thread(builder->rank_steps, pid, tid, comm);
+        *recent = rank_steps_get_thread(builder->rank, pid, tid, comm);
     return *recent;
 }
 
@@ -27,7 +27,7 @@ static struct contributor *own_thread(struct rank_steps_builder *builder, const 
 
     if (thread && !thread->is_own) {
         thread->is_own = true;
-        process = rank_steps_get_thread(builder->rank_steps, record->pid, record->pid, NULL);
+        process = rank_steps_get_thread(builder->rank, record->pid, record->pid, NULL);
         if (process)
             process->is_own = true;
     }
@@ -37,36 +37,36 @@ static struct contributor *own_thread(struct rank_steps_builder *builder, const 
 static struct contribution *begin_contribution(struct rank_steps_builder *builder,
                                                struct contributor *contributor, unsigned type)
 {
-    struct buffer *contributions = &builder->rank_steps->contributions;
+    struct buffer *contributions = &builder->rank->contributions;
     size_t count = BUFFER_COUNT(contributions, struct contribution);
-    struct contribution *contribution =
-        count < UINT32_MAX ? buffer_grow(contributions, sizeof(*contribution)) : NULL;
+    struct contribution *item =
+        count < UINT32_MAX ? buffer_grow(contributions, sizeof(*item)) : NULL;
 
-    builder->is_out_of_memory |= !contribution;
-    if (contribution) {
-        *contribution = (struct contribution){.contributor = contributor, .type = (uint16_t)type};
+    builder->is_out_of_memory |= !item;
+    if (item) {
+        *item = (struct contribution){.contributor = contributor, .type = (uint16_t)type};
         contributor->contributions[type] = (uint32_t)count;
     }
-    return contribution;
+    return item;
 }
 
 static inline void add_contribution(struct rank_steps_builder *builder,
                                     struct contributor *contributor, unsigned type, int64_t ns)
 {
-    const struct buffer *contributions = &builder->rank_steps->contributions;
+    const struct buffer *contributions = &builder->rank->contributions;
 
     if (!contributor || (ns <= 0 && type != CONTRIBUTION_RANGE))
         return;
     size_t at = contributor->contributions[type];
-    struct contribution *contribution =
+    struct contribution *item =
         at >= builder->first_contribution && at < BUFFER_COUNT(contributions, struct contribution)
             ? (struct contribution *)contributions->data + at
             : NULL;
-    if (!contribution || contribution->contributor != contributor || contribution->type != type)
-        contribution = begin_contribution(builder, contributor, type);
-    if (contribution) {
-        contribution->ns += (float)ns;
-        contribution->count += contribution->count < UINT16_MAX;
+    if (!item || item->contributor != contributor || item->type != type)
+        item = begin_contribution(builder, contributor, type);
+    if (item) {
+        item->ns += (float)ns;
+        item->count += item->count < UINT16_MAX;
     }
 }
 
@@ -131,7 +131,7 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
 {
     struct off_cpu_phases phases = off_cpu_phases_of(record);
     struct contributor *thread = own_thread(builder, record);
-    bool is_training = record->tid == builder->rank_steps->tid;
+    bool is_training = record->tid == builder->rank->tid;
 
     if (!thread)
         return;
@@ -176,7 +176,7 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
     };
     uint32_t kind = record->kind == RANKSCOPE_SUM ? record->of : record->kind;
 
-    if (record->tid != builder->rank_steps->tid && kind < KIND_COUNT && shares[kind])
+    if (record->tid != builder->rank->tid && kind < KIND_COUNT && shares[kind])
         add_contribution(
             builder, own_thread(builder, record), shares[kind],
             (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
@@ -186,15 +186,14 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
 
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record)
 {
-    if (record->tid != builder->rank_steps->tid) {
+    if (record->tid != builder->rank->tid) {
         struct contributor *thread = own_thread(builder, record);
 
         if (thread)
             thread->has_open_range = record->unfinished;
         return;
     }
-    struct contributor *range =
-        rank_steps_get_range(builder->rank_steps, record->domain, record->name);
+    struct contributor *range = rank_steps_get_range(builder->rank, record->domain, record->name);
     add_contribution(builder, range, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 
@@ -210,7 +209,7 @@ void contributions_add_sample(struct rank_steps_builder *builder, const activity
 
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row)
 {
-    struct buffer *buffer = &builder->rank_steps->contributions;
+    struct buffer *buffer = &builder->rank->contributions;
     struct contribution *contributions = buffer->data;
     size_t kept = builder->first_contribution;
 

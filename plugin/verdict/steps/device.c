@@ -104,7 +104,7 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns)
 
 static void note_running_kernel(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct running_kernel *running = &builder->rank_steps->running_kernel;
+    struct running_kernel *running = &builder->rank->running_kernel;
 
     /* A stream runs one task at a time, so only that kernel's last record is missing. */
     if (running->since_ns && record->start_ns > running->since_ns &&
@@ -144,7 +144,7 @@ void device_add(struct rank_steps_builder *builder, const activity_t *record)
 
 void device_add_wait(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct running_kernel *running = &builder->rank_steps->running_kernel;
+    struct running_kernel *running = &builder->rank->running_kernel;
 
     /* A capture's log ends where a kernel stuck. The call that waited for it shows for how long. */
     if (record->kind == RANKSCOPE_API && record->start_ns < running->since_ns + SECOND_NS)
@@ -156,7 +156,7 @@ void device_add_wait(struct rank_steps_builder *builder, const activity_t *recor
 struct device_step device_end_step(struct rank_steps_builder *builder,
                                    const struct ledger_step *step)
 {
-    struct running_kernel *running = &builder->rank_steps->running_kernel;
+    struct running_kernel *running = &builder->rank->running_kernel;
     struct device_view *view = &builder->device;
 
     count_until(view, step->end_ns);

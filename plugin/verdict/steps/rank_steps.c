@@ -37,17 +37,17 @@ static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_C
 /* Waits for the GIL are futex waits that time out while another thread of the process runs. */
 static void share_out_gil(const struct rank_steps_builder *builder, struct step_row *row)
 {
-    const struct rank_steps *rank_steps = builder->rank_steps;
+    const struct rank_steps *rank = builder->rank;
     const int64_t *timeouts_ns = builder->seen.timeouts_ns;
     double all_ns = (double)(timeouts_ns[PART_LOCK_WAIT] + timeouts_ns[PART_PEER_WAIT] +
                              timeouts_ns[PART_DATA_WAIT]);
     double siblings_ns = 0, handed_ns = 0;
 
-    EACH_CONTRIBUTION(contribution, rank_steps, row) {
-        if (contribution->contributor->pid != rank_steps->trainer.pid)
+    EACH_CONTRIBUTION(item, rank, row) {
+        if (item->contributor->pid != rank->trainer.pid)
             continue;
-        siblings_ns += contribution->type == SHARE_WORK ? contribution->ns : 0;
-        handed_ns += contribution->type == CONTRIBUTION_WOKE ? contribution->ns : 0;
+        siblings_ns += item->type == SHARE_WORK ? item->ns : 0;
+        handed_ns += item->type == CONTRIBUTION_WOKE ? item->ns : 0;
     }
     if (!all_ns || siblings_ns < all_ns / 2)
         return;
@@ -119,9 +119,8 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
 static void on_step(void *context, const struct ledger_step *step)
 {
     struct rank_steps_builder *builder = context;
-    struct step_row *row = builder->in_tail
-                               ? &builder->rank_steps->tail
-                               : buffer_grow(&builder->rank_steps->steps, sizeof(*row));
+    struct step_row *row =
+        builder->in_tail ? &builder->rank->tail : buffer_grow(&builder->rank->steps, sizeof(*row));
 
     builder->is_out_of_memory |= !row;
     if (row)
@@ -136,7 +135,7 @@ static int begin_tail(struct rank_steps_builder *builder, const struct rankscope
     const activity_t step = {.kind = RANKSCOPE_MARKER,
                              .domain = DOMAIN_STEP,
                              .id = number,
-                             .tid = builder->rank_steps->tid,
+                             .tid = builder->rank->tid,
                              .start_ns = start_ns,
                              .end_ns = MAX_TIME_NS};
 
@@ -154,16 +153,16 @@ static void end_tail(struct rank_steps_builder *builder, int64_t end_ns)
     builder->in_tail = false;
 }
 
-static void note_coverage(struct rank_steps *rank_steps, const struct rankscope_trainer *trainer)
+static void note_coverage(struct rank_steps *rank, const struct rankscope_trainer *trainer)
 {
-    rank_steps->lacks_scheduler |= !trainer->scheduler_since_ns;
-    rank_steps->lacks_memory |= !trainer->memory_since_ns;
+    rank->lacks_scheduler |= !trainer->scheduler_since_ns;
+    rank->lacks_memory |= !trainer->memory_since_ns;
 }
 
 static int add_step(struct rank_steps_builder *builder, const struct rankscope_trainer *trainer,
                     const activity_t *marker)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
+    struct rank_steps *rank = builder->rank;
 
     /* Of several traces, an earlier one may have seen this step unfinished. */
     if (builder->ledger.in_step && builder->ledger.step.number == marker->id &&
@@ -174,17 +173,17 @@ static int add_step(struct rank_steps_builder *builder, const struct rankscope_t
     ledger_finish_step(&builder->ledger, INT64_MAX);
     /* The trace began between two of the host's steps, and the device's are numbered otherwise. */
     if (builder->steps == DEVICE_STEPS)
-        rank_steps->steps.size = 0;
+        rank->steps.size = 0;
     if (marker->id || !marker->unfinished)
         builder->steps = HOST_STEPS;
-    if (!rank_steps_count(rank_steps))
-        rank_steps->saw_start =
+    if (!rank_steps_count(rank))
+        rank->saw_start =
             trainer->scheduler_since_ns && marker->start_ns > trainer->scheduler_since_ns;
-    rank_steps->tail = (struct step_row){0};
-    rank_steps->tid = marker->tid;
-    rank_steps->began_ns = marker->start_ns;
-    rank_steps->has_open_step = marker->unfinished;
-    note_coverage(rank_steps, trainer);
+    rank->tail = (struct step_row){0};
+    rank->tid = marker->tid;
+    rank->began_ns = marker->start_ns;
+    rank->has_open_step = marker->unfinished;
+    note_coverage(rank, trainer);
     return marker->unfinished ? begin_tail(builder, trainer, marker->id, marker->start_ns)
                               : ledger_add(&builder->ledger, trainer, marker);
 }
@@ -195,19 +194,19 @@ static int add_step(struct rank_steps_builder *builder, const struct rankscope_t
  */
 static void add_device_step(struct rank_steps_builder *builder, const activity_t *marker)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
+    struct rank_steps *rank = builder->rank;
 
     if (builder->steps == HOST_STEPS ||
         (builder->steps == DEVICE_STEPS && marker->device_id != builder->stepping_device))
         return;
     builder->steps = DEVICE_STEPS;
     builder->stepping_device = marker->device_id;
-    rank_steps->began_ns = marker->start_ns;
-    rank_steps->has_open_step |= marker->unfinished;
+    rank->began_ns = marker->start_ns;
+    rank->has_open_step |= marker->unfinished;
     if (!builder->in_tail)
         return;
     /* Steps are missing before it, and the time that they took is no wait for the host. */
-    if (rank_steps_count(rank_steps) && marker->id > builder->ledger.step.number) {
+    if (rank_steps_count(rank) && marker->id > builder->ledger.step.number) {
         int64_t before_ns = marker->start_ns - builder->ledger.step.start_ns;
 
         if (before_ns > marker->end_ns - marker->start_ns)
@@ -222,12 +221,12 @@ static void add_device_step(struct rank_steps_builder *builder, const activity_t
 
 static void add_collective(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
+    struct rank_steps *rank = builder->rank;
 
-    if (record->tid && record->pid != rank_steps->trainer.pid)
+    if (record->tid && record->pid != rank->trainer.pid)
         return;
     if (record->tid)
-        builder->seen.arrival_ns = rank_steps->began_ns = record->start_ns;
+        builder->seen.arrival_ns = rank->began_ns = record->start_ns;
     else
         device_add(builder, record);
     /* A message's wait is a pipeline's bubble, and the other ranks have no part in it. */
@@ -235,54 +234,54 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         builder->seen
             .collectives_ns[(record->tid ? record->seq : builder->seen.transfers++) % PILES] +=
             (float)(record->end_ns - record->start_ns);
-    struct communicator *communicator = rank_steps_get_communicator(rank_steps, record->comm_name);
-    if (!communicator)
+    struct communicator *group = rank_steps_get_communicator(rank, record->comm_name);
+    if (!group)
         return;
-    communicator->is_unnumbered = !record->tid;
-    communicator->last_seq = MAX(communicator->last_seq, record->seq);
-    rank_steps->last_communicator = communicator;
-    if (communicator->is_open && communicator->until_ns > record->start_ns)
+    group->is_unnumbered = !record->tid;
+    group->last_seq = MAX(group->last_seq, record->seq);
+    rank->last_communicator = group;
+    if (group->is_open && group->until_ns > record->start_ns)
         return;
-    communicator->seq = record->seq;
-    communicator->since_ns = record->start_ns;
-    communicator->until_ns = record->end_ns;
-    communicator->is_open = record->unfinished;
-    communicator->is_async = record->asynchronous;
-    text_repair(communicator->name, sizeof(communicator->name), record->name);
+    group->seq = record->seq;
+    group->since_ns = record->start_ns;
+    group->until_ns = record->end_ns;
+    group->is_open = record->unfinished;
+    group->is_async = record->asynchronous;
+    text_repair(group->name, sizeof(group->name), record->name);
 }
 
 static void add_marker(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
+    struct rank_steps *rank = builder->rank;
 
     if (record->source_kind != RANKSCOPE_HOST && !strcmp(record->domain, DOMAIN_STEP))
         add_device_step(builder, record);
     if (record->source_kind != RANKSCOPE_HOST || !strcmp(record->domain, DOMAIN_GC))
         return;
     contributions_add_range(builder, record);
-    if (record->tid == rank_steps->tid)
-        rank_steps->began_ns = record->start_ns;
+    if (record->tid == rank->tid)
+        rank->began_ns = record->start_ns;
     if (!record->unfinished && !strcmp(record->domain, DOMAIN_CHECKPOINT))
-        rank_steps->saved_ns = record->end_ns;
+        rank->saved_ns = record->end_ns;
 }
 
-static void add_exit(struct rank_steps *rank_steps, const activity_t *record)
+static void add_exit(struct rank_steps *rank, const activity_t *record)
 {
-    bool is_worker = record->pid != rank_steps->trainer.pid;
+    bool is_worker = record->pid != rank->trainer.pid;
     bool has_failed = (record->signal || record->status) && record->signal != SIGTERM;
-    activity_t *kept = is_worker ? &rank_steps->worker_exit : &rank_steps->exit;
+    activity_t *kept = is_worker ? &rank->worker_exit : &rank->exit;
 
-    if (is_worker && (!has_failed || rank_steps->exit.kind))
+    if (is_worker && (!has_failed || rank->exit.kind))
         return;
     *kept = *record;
     kept->comm = NULL;
     if (is_worker)
-        text_repair(rank_steps->worker_comm, sizeof(rank_steps->worker_comm), record->comm);
+        text_repair(rank->worker_comm, sizeof(rank->worker_comm), record->comm);
 }
 
 static void add_gap(struct rank_steps_builder *builder, const activity_t *gap)
 {
-    builder->rank_steps->lost += gap->lost;
+    builder->rank->lost += gap->lost;
     /* The ledger allows for the kernel's losses. A lost collective would look like work. */
     if (!strcmp(gap->source, "kernel") || !strcmp(gap->source, "setuid"))
         return;
@@ -318,8 +317,8 @@ static float effort_ns(const activity_t *record)
 
 static void add_progress(struct rank_steps_builder *builder, const activity_t *record)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
-    int64_t from_ns = MAX(rank_steps->progressed_ns, builder->ledger.step.start_ns);
+    struct rank_steps *rank = builder->rank;
+    int64_t from_ns = MAX(rank->progressed_ns, builder->ledger.step.start_ns);
     /* What a Sum or a Counter adds up ended all through it. One long span shows nothing until its
      * end. */
     bool is_spread = record->kind == RANKSCOPE_SUM || record->kind == RANKSCOPE_COUNTER;
@@ -330,12 +329,12 @@ static void add_progress(struct rank_steps_builder *builder, const activity_t *r
         ledger_range(&builder->ledger) == PART_DATA_WAIT)
         return;
     if (record->kind == RANKSCOPE_COUNTER)
-        rank_steps->counted_ns = MAX(rank_steps->counted_ns, record->end_ns);
+        rank->counted_ns = MAX(rank->counted_ns, record->end_ns);
     builder->seen.effort_ns += effort_ns(record);
     if (first_end_ns - from_ns > PROGRESS_GAP_NS)
         from_ns = first_end_ns;
     builder->seen.progress_ns += MAX(0, record->end_ns - from_ns);
-    rank_steps->progressed_ns = MAX(rank_steps->progressed_ns, record->end_ns);
+    rank->progressed_ns = MAX(rank->progressed_ns, record->end_ns);
 }
 
 static void add_record(struct rank_steps_builder *builder, const activity_t *record)
@@ -353,7 +352,7 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
         break;
     case RANKSCOPE_API:
         builder->seen.calls++;
-        if (record->tid != builder->rank_steps->tid)
+        if (record->tid != builder->rank->tid)
             break;
         builder->api_until_ns = MAX(builder->api_until_ns, record->end_ns);
         device_add_wait(builder, record);
@@ -368,7 +367,7 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
     case RANKSCOPE_COUNTER:
         break;
     case RANKSCOPE_EXIT:
-        add_exit(builder->rank_steps, record);
+        add_exit(builder->rank, record);
         break;
     case RANKSCOPE_GAP:
         add_gap(builder, record);
@@ -381,12 +380,12 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
 int rank_steps_builder_add(struct rank_steps_builder *builder,
                            const struct rankscope_trainer *trainer, const activity_t *activity)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
+    struct rank_steps *rank = builder->rank;
     const struct ledger_step *before = &builder->ledger.step;
     int result = 0;
 
-    rank_steps->first_ns = rank_steps->first_ns ? rank_steps->first_ns : activity->start_ns;
-    rank_steps->last_ns = MAX(rank_steps->last_ns, activity->end_ns);
+    rank->first_ns = rank->first_ns ? rank->first_ns : activity->start_ns;
+    rank->last_ns = MAX(rank->last_ns, activity->end_ns);
     device_reach(builder, activity->start_ns);
     if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity))
         return add_step(builder, trainer, activity);
@@ -401,7 +400,7 @@ int rank_steps_builder_add(struct rank_steps_builder *builder,
     if (shows_progress(activity))
         add_progress(builder, activity);
     if (builder->steps == DEVICE_STEPS)
-        note_coverage(rank_steps, trainer);
+        note_coverage(rank, trainer);
     return builder->is_out_of_memory ? -ENOMEM : result;
 }
 
@@ -411,69 +410,69 @@ struct rank_steps_builder *rank_steps_builder_new(const struct rankscope_trainer
     struct rank_steps_builder *builder = calloc(1, sizeof(*builder));
 
     if (builder) {
-        builder->rank_steps = rank_steps_new(trainer);
+        builder->rank = rank_steps_new(trainer);
         builder->ledger = (struct ledger){.on_step = on_step, .context = builder};
         if (holes)
             builder->holes = *holes;
     }
-    if (builder && builder->rank_steps)
+    if (builder && builder->rank)
         return builder;
     rank_steps_builder_free(builder);
     return NULL;
 }
 
 /* Whether the training thread is known, or safely taken, to have begun nothing in the hole. */
-static bool stood_still_in(const struct rank_steps *rank_steps, const struct hole *hole)
+static bool stood_still_in(const struct rank_steps *rank, const struct hole *hole)
 {
-    const struct contributor *thread = rank_steps_thread(rank_steps, rank_steps->tid);
+    const struct contributor *thread = rank_steps_thread(rank, rank->tid);
 
     if (thread && thread->wait.start_ns <= hole->from_ns && thread->wait.end_ns >= hole->to_ns)
         return true;
-    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
-        if (communicator->since_ns <= hole->from_ns && communicator->until_ns >= hole->to_ns)
+    TABLE_EACH(communicator, group, &rank->communicators)
+        if (group->since_ns <= hole->from_ns && group->until_ns >= hole->to_ns)
             return true;
     /* As when the stacks of a hang are fetched after its trace. */
-    return hole->from_ns - rank_steps->began_ns > hole->to_ns - hole->from_ns;
+    return hole->from_ns - rank->began_ns > hole->to_ns - hole->from_ns;
 }
 
-static void allow_for_hole(struct rank_steps *rank_steps, const struct hole *hole)
+static void allow_for_hole(struct rank_steps *rank, const struct hole *hole)
 {
-    struct running_kernel *kernel = &rank_steps->running_kernel;
+    struct running_kernel *kernel = &rank->running_kernel;
 
     /* What the later trace does not have ended before it. */
-    TABLE_EACH(communicator, communicator, &rank_steps->communicators)
-        if (communicator->until_ns < hole->to_ns)
-            communicator->is_open = false;
+    TABLE_EACH(communicator, group, &rank->communicators)
+        if (group->until_ns < hole->to_ns)
+            group->is_open = false;
     if (kernel->until_ns < hole->to_ns)
         *kernel = (struct running_kernel){0};
-    if (hole->to_ns <= rank_steps->tail.start_ns || stood_still_in(rank_steps, hole))
+    if (hole->to_ns <= rank->tail.start_ns || stood_still_in(rank, hole))
         return;
-    rank_steps->tail.is_unsound = true;
-    rank_steps->unwatched_ns += hole_time_ns(
-        hole, MAX(rank_steps->began_ns, rank_steps->tail.start_ns), rank_steps_end_ns(rank_steps));
+    rank->tail.is_unsound = true;
+    rank->unwatched_ns +=
+        hole_time_ns(hole, MAX(rank->began_ns, rank->tail.start_ns), rank_steps_end_ns(rank));
 }
 
 struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
 {
-    struct rank_steps *rank_steps = builder->rank_steps;
-    int64_t end_ns = rank_steps->exit.kind ? rank_steps->exit.end_ns : rank_steps->last_ns;
+    struct rank_steps *rank = builder->rank;
+    int64_t end_ns = rank->exit.kind ? rank->exit.end_ns : rank->last_ns;
 
     device_reach(builder, end_ns);
     end_tail(builder, end_ns);
     ledger_finish_step(&builder->ledger, INT64_MAX);
     BUFFER_EACH(const struct hole, hole, &builder->holes)
-        allow_for_hole(rank_steps, hole);
+        allow_for_hole(rank, hole);
     if (builder->is_out_of_memory)
         return NULL;
-    builder->rank_steps = NULL;
-    return rank_steps;
+    builder->rank = NULL;
+    return rank;
 }
 
 void rank_steps_builder_free(struct rank_steps_builder *builder)
 {
     if (!builder)
         return;
-    rank_steps_free(builder->rank_steps);
+    rank_steps_free(builder->rank);
     ledger_free(&builder->ledger);
     free(builder);
 }

@@ -152,37 +152,37 @@ struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
 void rank_steps_builder_free(struct rank_steps_builder *builder);
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer);
-void rank_steps_free(struct rank_steps *rank_steps);
+void rank_steps_free(struct rank_steps *rank);
 /* These three add what is not there. NULL past the limit of each. */
-struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_t pid, uint32_t tid,
+struct contributor *rank_steps_get_thread(struct rank_steps *rank, uint32_t pid, uint32_t tid,
                                           const char *comm);
-struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
+struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *domain,
                                          const char *name);
-struct communicator *rank_steps_get_communicator(struct rank_steps *rank_steps, const char *name);
+struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const char *name);
 /* Copies the contribution and its contributor. Those of one row must be added consecutively. */
-bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
+bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
                                  const struct contribution *contribution);
-bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
-                          size_t first, size_t end);
-void rank_steps_set_communicator(struct rank_steps *rank_steps, const char *name,
+bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from, size_t first,
+                          size_t end);
+void rank_steps_set_communicator(struct rank_steps *rank, const char *name,
                                  const struct communicator *original, bool is_last);
-void rank_steps_copy_communicators(struct rank_steps *rank_steps, const struct rank_steps *from);
+void rank_steps_copy_communicators(struct rank_steps *rank, const struct rank_steps *from);
 /* All that came after its last finished step, but for stacks. */
-bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from);
+bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from);
 
-static inline size_t rank_steps_count(const struct rank_steps *rank_steps)
+static inline size_t rank_steps_count(const struct rank_steps *rank)
 {
-    return BUFFER_COUNT(&rank_steps->steps, struct step_row);
+    return BUFFER_COUNT(&rank->steps, struct step_row);
 }
 
-static inline struct step_row *rank_steps_at(const struct rank_steps *rank_steps, size_t index)
+static inline struct step_row *rank_steps_at(const struct rank_steps *rank, size_t index)
 {
-    return (struct step_row *)rank_steps->steps.data + index;
+    return (struct step_row *)rank->steps.data + index;
 }
 
-static inline int64_t rank_steps_end_ns(const struct rank_steps *rank_steps)
+static inline int64_t rank_steps_end_ns(const struct rank_steps *rank)
 {
-    return rank_steps->tail.start_ns + rank_steps->tail.wall_ns;
+    return rank->tail.start_ns + rank->tail.wall_ns;
 }
 
 /* While the training thread sleeps, the I/O and faults of a logger or a poll are no progress. */
@@ -191,23 +191,22 @@ static inline bool row_shows_effort(const struct step_row *row, double during_ns
     return row->effort_ns >= during_ns / 10;
 }
 
-static inline bool rank_steps_has_died(const struct rank_steps *rank_steps)
+static inline bool rank_steps_has_died(const struct rank_steps *rank)
 {
-    return rank_steps->exit.signal || rank_steps->exit.status;
+    return rank->exit.signal || rank->exit.status;
 }
 
-static inline struct contributor *rank_steps_thread(const struct rank_steps *rank_steps,
-                                                    uint32_t tid)
+static inline struct contributor *rank_steps_thread(const struct rank_steps *rank, uint32_t tid)
 {
-    return table_find(&rank_steps->threads, &tid, sizeof(tid));
+    return table_find(&rank->threads, &tid, sizeof(tid));
 }
 
 /* Visits each contribution of a row as `const struct contribution *name`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
-#define EACH_CONTRIBUTION(name, rank_steps, row)                                                   \
+#define EACH_CONTRIBUTION(name, rank, row)                                                         \
     for (const struct contribution *                                                               \
              name = (row)->contribution_count                                                      \
-                        ? (const struct contribution *)(rank_steps)->contributions.data +          \
+                        ? (const struct contribution *)(rank)->contributions.data +                \
                               (row)->first_contribution                                            \
                         : NULL,                                                                    \
             *name##_end = name ? name + (row)->contribution_count : NULL;                          \

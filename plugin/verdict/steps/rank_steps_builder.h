@@ -35,7 +35,7 @@ struct device_view {
 };
 
 struct rank_steps_builder {
-    struct rank_steps *rank_steps;
+    struct rank_steps *rank;
     struct buffer holes; /* borrowed */
     struct ledger ledger;
     struct step_extras seen;

@@ -10,44 +10,44 @@
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
 {
-    struct rank_steps *rank_steps = calloc(1, sizeof(*rank_steps));
+    struct rank_steps *rank = calloc(1, sizeof(*rank));
 
-    if (!rank_steps)
+    if (!rank)
         return NULL;
-    rank_steps->tid = trainer->pid;
-    rank_steps->trainer = *trainer;
-    rank_steps->trainer.host = strdup(trainer->host);
-    rank_steps->trainer.job = strdup(trainer->job);
-    if (rank_steps->trainer.host && rank_steps->trainer.job)
-        return rank_steps;
-    rank_steps_free(rank_steps);
+    rank->tid = trainer->pid;
+    rank->trainer = *trainer;
+    rank->trainer.host = strdup(trainer->host);
+    rank->trainer.job = strdup(trainer->job);
+    if (rank->trainer.host && rank->trainer.job)
+        return rank;
+    rank_steps_free(rank);
     return NULL;
 }
 
-void rank_steps_free(struct rank_steps *rank_steps)
+void rank_steps_free(struct rank_steps *rank)
 {
-    if (!rank_steps)
+    if (!rank)
         return;
-    TABLE_EACH(contributor, thread, &rank_steps->threads) {
+    TABLE_EACH(contributor, thread, &rank->threads) {
         free(thread->python_stack);
         free(thread->python_name);
         free(thread->native_stack);
     }
-    table_clear(&rank_steps->threads);
-    table_clear(&rank_steps->ranges);
-    table_clear(&rank_steps->communicators);
-    buffer_free(&rank_steps->steps);
-    buffer_free(&rank_steps->contributions);
-    free((char *)rank_steps->trainer.host);
-    free((char *)rank_steps->trainer.job);
-    free(rank_steps);
+    table_clear(&rank->threads);
+    table_clear(&rank->ranges);
+    table_clear(&rank->communicators);
+    buffer_free(&rank->steps);
+    buffer_free(&rank->contributions);
+    free((char *)rank->trainer.host);
+    free((char *)rank->trainer.job);
+    free(rank);
 }
 
-struct contributor *rank_steps_get_thread(struct rank_steps *rank_steps, uint32_t pid, uint32_t tid,
+struct contributor *rank_steps_get_thread(struct rank_steps *rank, uint32_t pid, uint32_t tid,
                                           const char *comm)
 {
     struct contributor *thread =
-        table_get(&rank_steps->threads, &tid, sizeof(tid), sizeof(*thread), MAX_THREADS);
+        table_get(&rank->threads, &tid, sizeof(tid), sizeof(*thread), MAX_THREADS);
 
     if (!thread)
         return NULL;
@@ -70,15 +70,14 @@ static size_t copy_without_digits(char *out, size_t size, const char *text)
     return used + 1;
 }
 
-struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const char *domain,
+struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *domain,
                                          const char *name)
 {
     char key[512];
     size_t domain_size = copy_without_digits(key, sizeof(key) / 4, domain);
     size_t size =
         domain_size + copy_without_digits(key + domain_size, sizeof(key) - domain_size, name);
-    struct contributor *range =
-        table_get(&rank_steps->ranges, key, size, sizeof(*range), MAX_RANGES);
+    struct contributor *range = table_get(&rank->ranges, key, size, sizeof(*range), MAX_RANGES);
 
     if (range) {
         range->domain = table_key(range);
@@ -87,18 +86,17 @@ struct contributor *rank_steps_get_range(struct rank_steps *rank_steps, const ch
     return range;
 }
 
-struct communicator *rank_steps_get_communicator(struct rank_steps *rank_steps, const char *name)
+struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const char *name)
 {
-    return table_get(&rank_steps->communicators, name, strlen(name), sizeof(struct communicator),
+    return table_get(&rank->communicators, name, strlen(name), sizeof(struct communicator),
                      MAX_COMMUNICATORS);
 }
 
-static struct contributor *copy_contributor(struct rank_steps *rank_steps,
-                                            const struct contributor *from)
+static struct contributor *copy_contributor(struct rank_steps *rank, const struct contributor *from)
 {
     struct contributor *contributor =
-        from->name ? rank_steps_get_range(rank_steps, from->domain, from->name)
-                   : rank_steps_get_thread(rank_steps, from->pid, from->tid, from->comm);
+        from->name ? rank_steps_get_range(rank, from->domain, from->name)
+                   : rank_steps_get_thread(rank, from->pid, from->tid, from->comm);
 
     if (contributor) {
         contributor->is_own |= from->is_own;
@@ -107,93 +105,90 @@ static struct contributor *copy_contributor(struct rank_steps *rank_steps,
     return contributor;
 }
 
-bool rank_steps_add_contribution(struct rank_steps *rank_steps, struct step_row *row,
-                                 const struct contribution *contribution)
+bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
+                                 const struct contribution *item)
 {
-    struct contribution copy = *contribution;
+    struct contribution copy = *item;
 
-    copy.contributor = copy_contributor(rank_steps, contribution->contributor);
+    copy.contributor = copy_contributor(rank, item->contributor);
     if (!row->contribution_count)
-        row->first_contribution =
-            (uint32_t)BUFFER_COUNT(&rank_steps->contributions, struct contribution);
+        row->first_contribution = (uint32_t)BUFFER_COUNT(&rank->contributions, struct contribution);
     if (!copy.contributor)
         return true;
-    if (!buffer_append(&rank_steps->contributions, &copy, sizeof(copy)))
+    if (!buffer_append(&rank->contributions, &copy, sizeof(copy)))
         return false;
     row->contribution_count++;
     return true;
 }
 
-static bool copy_row(struct rank_steps *rank_steps, struct step_row *row,
-                     const struct rank_steps *from, const struct step_row *original)
+static bool copy_row(struct rank_steps *rank, struct step_row *row, const struct rank_steps *from,
+                     const struct step_row *original)
 {
     bool ok = true;
 
     *row = *original;
     row->contribution_count = 0;
-    EACH_CONTRIBUTION(contribution, from, original)
-        ok &= rank_steps_add_contribution(rank_steps, row, contribution);
+    EACH_CONTRIBUTION(item, from, original)
+        ok &= rank_steps_add_contribution(rank, row, item);
     return ok;
 }
 
-bool rank_steps_copy_rows(struct rank_steps *rank_steps, const struct rank_steps *from,
-                          size_t first, size_t end)
+bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from, size_t first,
+                          size_t end)
 {
     for (size_t i = first; i < end; i++) {
-        struct step_row *row = buffer_grow(&rank_steps->steps, sizeof(*row));
+        struct step_row *row = buffer_grow(&rank->steps, sizeof(*row));
 
-        if (!row || !copy_row(rank_steps, row, from, rank_steps_at(from, i)))
+        if (!row || !copy_row(rank, row, from, rank_steps_at(from, i)))
             return false;
     }
     return true;
 }
 
-void rank_steps_set_communicator(struct rank_steps *rank_steps, const char *name,
+void rank_steps_set_communicator(struct rank_steps *rank, const char *name,
                                  const struct communicator *original, bool is_last)
 {
-    struct communicator *communicator = rank_steps_get_communicator(rank_steps, name);
+    struct communicator *group = rank_steps_get_communicator(rank, name);
 
-    if (!communicator)
+    if (!group)
         return;
-    memcpy(&communicator->entry + 1, &original->entry + 1,
-           sizeof(*communicator) - sizeof(struct entry));
+    memcpy(&group->entry + 1, &original->entry + 1, sizeof(*group) - sizeof(struct entry));
     if (is_last)
-        rank_steps->last_communicator = communicator;
+        rank->last_communicator = group;
 }
 
-void rank_steps_copy_communicators(struct rank_steps *rank_steps, const struct rank_steps *from)
+void rank_steps_copy_communicators(struct rank_steps *rank, const struct rank_steps *from)
 {
-    TABLE_EACH(communicator, communicator, &from->communicators)
-        rank_steps_set_communicator(rank_steps, table_key(communicator), communicator,
-                                    communicator == from->last_communicator);
+    TABLE_EACH(communicator, group, &from->communicators)
+        rank_steps_set_communicator(rank, table_key(group), group,
+                                    group == from->last_communicator);
 }
 
-bool rank_steps_copy_final_state(struct rank_steps *rank_steps, const struct rank_steps *from)
+bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from)
 {
     TABLE_EACH(contributor, original, &from->threads) {
-        struct contributor *thread =
-            original->is_own ? copy_contributor(rank_steps, original) : NULL;
+        struct contributor *thread = original->is_own ? copy_contributor(rank, original) : NULL;
 
         if (thread) {
             thread->wait = original->wait;
             thread->has_open_range = original->has_open_range;
         }
     }
-    rank_steps_copy_communicators(rank_steps, from);
-    rank_steps->tid = from->tid;
-    rank_steps->lost = from->lost;
-    rank_steps->lacks_scheduler = from->lacks_scheduler;
-    rank_steps->lacks_memory = from->lacks_memory;
-    rank_steps->last_ns = from->last_ns;
-    rank_steps->has_open_step = from->has_open_step;
-    rank_steps->began_ns = from->began_ns;
-    rank_steps->progressed_ns = from->progressed_ns;
-    rank_steps->counted_ns = from->counted_ns;
-    rank_steps->unwatched_ns = from->unwatched_ns;
-    rank_steps->saved_ns = MAX(rank_steps->saved_ns, from->saved_ns);
-    rank_steps->running_kernel = from->running_kernel;
-    rank_steps->exit = from->exit;
-    rank_steps->worker_exit = from->worker_exit;
-    memcpy(rank_steps->worker_comm, from->worker_comm, sizeof(rank_steps->worker_comm));
-    return copy_row(rank_steps, &rank_steps->tail, from, &from->tail);
+    rank_steps_copy_communicators(rank, from);
+    rank->tid = from->tid;
+    rank->lost = from->lost;
+    rank->lacks_scheduler = from->lacks_scheduler;
+    rank->lacks_memory = from->lacks_memory;
+    rank->last_ns = from->last_ns;
+    rank->has_open_step = from->has_open_step;
+    rank->began_ns = from->began_ns;
+    rank->progressed_ns = from->progressed_ns;
+    rank->counted_ns = from->counted_ns;
+    rank->unwatched_ns = from->unwatched_ns;
+    rank->saved_ns = MAX(rank->saved_ns, from->saved_ns);
+    rank->running_kernel = from->running_kernel;
+    rank->exit = from->exit;
+    rank->worker_exit = from->worker_exit;
+    memcpy(rank->worker_comm, from->worker_comm, sizeof(rank->worker_comm));
+    return copy_row(rank, &rank->tail, from, &from->tail);
 }
