@@ -54,7 +54,7 @@ static struct outsiders find_outsiders(struct verdict *verdict, const struct job
         const struct summary_step *step = table_find(&summary->steps, &number, sizeof(number));
         const struct summary_rank *rank = step ? job_summary_rank(summary, step->rank) : NULL;
         enum cause cause = step ? cause_named(step->stall_cause) : CAUSE_UNKNOWN;
-        double busiest_ns = 0, lead_ns;
+        double busiest_ns = 0;
 
         if (job->uses[s] != STEP_JUDGED)
             continue;
@@ -63,7 +63,7 @@ static struct outsiders find_outsiders(struct verdict *verdict, const struct job
             continue;
         for (size_t r = 0; r < job->stepping_count; r++)
             busiest_ns = MAX(busiest_ns, row_busy_ns(job_row(job, r, s)));
-        lead_ns = MAX(0, step->most_busy_ns - busiest_ns);
+        double lead_ns = MAX(0, step->most_busy_ns - busiest_ns);
         found.lead_ns += lead_ns;
         found.stalls_ns[cause] += MIN(step->stall_ns, lead_ns);
         if (!finding || lead_ns < LEAST_SHARE * job->normal_ns ||
@@ -188,20 +188,6 @@ static bool note_absent(struct verdict *verdict, const struct job_summary *summa
     return note_nodes(verdict, job, &hosts, &ranks, "there are no rows for");
 }
 
-static bool note_incomplete(struct verdict *verdict, const struct job_summary *summary,
-                            const struct judged_job *job)
-{
-    uint64_t count = 0;
-
-    TABLE_EACH(summary_step, step, &summary->steps)
-        count += step->incomplete;
-    if (count)
-        verdict_note(verdict, job,
-                     "%" PRIu64 " row(s) of all the ranks lack kernel events or have lost records",
-                     count);
-    return count;
-}
-
 /* The count alone would let a doubled row stand in for a missing one. */
 static bool has_all_ranks(const struct summary_step *step, uint64_t ranks, uint64_t rank_sum)
 {
@@ -242,8 +228,17 @@ static void allow_for_the_rest(struct verdict *verdict, const struct job_summary
     is_missing |= note_absent(verdict, summary, expected, job);
     is_missing |= note_holes(verdict, summary, job);
     if (job->unread_count) {
+        uint64_t incomplete = 0;
+
         find_turns(verdict, summary, job);
-        is_missing |= note_incomplete(verdict, summary, job);
+        TABLE_EACH(summary_step, step, &summary->steps)
+            incomplete += step->incomplete;
+        if (incomplete)
+            verdict_note(verdict, job,
+                         "%" PRIu64
+                         " row(s) of all the ranks lack kernel events or have lost records",
+                         incomplete);
+        is_missing |= incomplete > 0;
         verdict_note(
             verdict, job,
             "the database compared all ranks, and %zu were read in full; only those are listed",

@@ -46,6 +46,7 @@ struct clickhouse {
     bool is_from_clickhouse;
     long exception_code; /* from the header; else 0 */
     size_t max_bytes;
+    int64_t timeout_ns;
     char curl_error[CURL_ERROR_SIZE];
 };
 
@@ -263,8 +264,7 @@ void clickhouse_close(struct clickhouse *server)
     free(server);
 }
 
-static int explain_transfer_error(struct clickhouse *server, CURLcode code, int64_t timeout_ns,
-                                  error_text *error)
+static int explain_transfer_error(struct clickhouse *server, CURLcode code, error_text *error)
 {
     const char *cause = *server->curl_error ? server->curl_error : server->curl.easy_strerror(code);
     long sent = 0;
@@ -297,7 +297,7 @@ static int explain_transfer_error(struct clickhouse *server, CURLcode code, int6
     if (code == CURLE_OPERATION_TIMEDOUT)
         return fail(error, -ETIMEDOUT,
                     "ClickHouse at %s did not answer in time (at most %s); check its load",
-                    server->name, text_of_duration(timeout_ns).text);
+                    server->name, text_of_duration(server->timeout_ns).text);
     return fail(error, -EIO,
                 "no whole reply from ClickHouse at %s (%s); check that it runs, and the URL's "
                 "scheme and port",
@@ -401,8 +401,7 @@ static bool add_settings(struct clickhouse *server, CURLU *url,
     return ok;
 }
 
-static CURLcode post(struct clickhouse *server, const struct clickhouse_query *query,
-                     int64_t timeout_ns)
+static CURLcode post(struct clickhouse *server, const struct clickhouse_query *query)
 {
     struct curl_slist gzip = {"Content-Encoding: gzip", NULL};
     struct curl_slist type = {"Content-Type: application/octet-stream", query->body ? &gzip : NULL};
@@ -414,7 +413,7 @@ static CURLcode post(struct clickhouse *server, const struct clickhouse_query *q
     if (url && add_settings(server, url, query)) {
         SET(server, CURLU, url);
         SET(server, HTTPHEADER, &headers);
-        SET(server, TIMEOUT_MS, (long)MAX(timeout_ns / MS_NS, 1));
+        SET(server, TIMEOUT_MS, (long)MAX(server->timeout_ns / MS_NS, 1));
         SET(server, POSTFIELDSIZE_LARGE, (curl_off_t)size);
         SET(server, POSTFIELDS, query->body && size ? query->body->data : query->sql);
         code = server->curl.easy_perform(server->easy);
@@ -426,8 +425,6 @@ static CURLcode post(struct clickhouse *server, const struct clickhouse_query *q
 static int send_query(struct clickhouse *server, const struct clickhouse_query *query,
                       struct buffer *reply, error_text *error)
 {
-    int64_t timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
-
     /* The password may have changed. If the file cannot be read, the last one is used. */
     if (server->credentials_path) {
         credentials_read(&server->credentials, server->credentials_path, NULL);
@@ -436,6 +433,7 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
     }
     server->reply = reply;
     server->max_bytes = query->max_bytes ? query->max_bytes : MIB;
+    server->timeout_ns = query->timeout_ns ? query->timeout_ns : 60 * SECOND_NS;
     server->head.size = 0;
     server->is_from_clickhouse = false;
     server->exception_code = 0;
@@ -443,11 +441,11 @@ static int send_query(struct clickhouse *server, const struct clickhouse_query *
         reply->size = 0;
     if (reply && !append_text(reply, "", 0))
         return fail_memory(error);
-    CURLcode code = post(server, query, timeout_ns);
+    CURLcode code = post(server, query);
     if (code == CURLE_OUT_OF_MEMORY)
         return fail_memory(error);
     if (code)
-        return explain_transfer_error(server, code, timeout_ns, error);
+        return explain_transfer_error(server, code, error);
     if (error_code(server) == UNKNOWN_SETTING)
         server->has_async_insert = false;
     if (http_status(server) != 200 || !server->is_from_clickhouse || error_code(server))

@@ -132,7 +132,7 @@ static void describe_final_state(struct codec *codec, struct flat_final_state *s
 
 static void keep_contribution(struct flat_step *step, const struct contribution *item)
 {
-    const struct contributor *contributor = item->contributor;
+    const struct contributor *who = item->contributor;
     struct flat_contribution *place = &step->contributions[step->contribution_count];
 
     if (step->contribution_count == MAX_CONTRIBUTIONS) {
@@ -144,15 +144,14 @@ static void keep_contribution(struct flat_step *step, const struct contribution 
     }
     step->contribution_count += step->contribution_count < MAX_CONTRIBUTIONS;
     *place = (struct flat_contribution){
-        .type = (uint8_t)(item->type | (contributor->is_own ? CONTRIBUTION_IS_OWN : 0)),
+        .type = (uint8_t)(item->type | (who->is_own ? CONTRIBUTION_IS_OWN : 0)),
         .count = item->count,
         .ns = item->ns,
-        .pid = contributor->pid,
-        .tid = contributor->tid,
-        .cpu = contributor->cpu};
-    text_repair(place->domain, sizeof(place->domain), contributor->name ? contributor->domain : "");
-    text_repair(place->name, sizeof(place->name),
-                contributor->name ? contributor->name : contributor->comm);
+        .pid = who->pid,
+        .tid = who->tid,
+        .cpu = who->cpu};
+    text_repair(place->domain, sizeof(place->domain), who->name ? who->domain : "");
+    text_repair(place->name, sizeof(place->name), who->name ? who->name : who->comm);
 }
 
 /* The cause that took longest, of those that show by themselves. */
@@ -319,18 +318,18 @@ static bool restore_row(struct rank_steps *rank, struct step_row *row, const str
     row->knows_strangers = true;
     for (const struct flat_contribution *flat = step->contributions;
          flat < step->contributions + step->contribution_count; flat++) {
-        struct contributor contributor = {.pid = flat->pid,
-                                          .tid = flat->tid,
-                                          .cpu = flat->cpu,
-                                          .is_own = flat->type & CONTRIBUTION_IS_OWN};
-        const struct contribution item = {&contributor, flat->ns, flat->type & ~CONTRIBUTION_IS_OWN,
+        struct contributor who = {.pid = flat->pid,
+                                  .tid = flat->tid,
+                                  .cpu = flat->cpu,
+                                  .is_own = flat->type & CONTRIBUTION_IS_OWN};
+        const struct contribution item = {&who, flat->ns, flat->type & ~CONTRIBUTION_IS_OWN,
                                           flat->count};
 
         if (item.type == CONTRIBUTION_RANGE) {
-            contributor.domain = flat->domain;
-            contributor.name = flat->name;
+            who.domain = flat->domain;
+            who.name = flat->name;
         }
-        text_repair(contributor.comm, sizeof(contributor.comm), flat->name);
+        text_repair(who.comm, sizeof(who.comm), flat->name);
         ok &= rank_steps_add_contribution(rank, row, &item);
     }
     rank->tid = step->tid;

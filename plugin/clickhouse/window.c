@@ -68,8 +68,7 @@ static bool put_lap(struct job_summary *summary, const struct reference *referen
 bool window_close(struct job_summary *summary, const struct reference *reference)
 {
     size_t step_count = BUFFER_COUNT(&reference->steps, struct reference_step);
-    double *values = calloc(table_count(&summary->ranks) + step_count, sizeof(double)), pace_ns,
-           usual, slack;
+    double *values = calloc(table_count(&summary->ranks) + step_count, sizeof(double));
     int64_t first_ns = summary->from_ns;
     size_t count = 0;
 
@@ -77,30 +76,28 @@ bool window_close(struct job_summary *summary, const struct reference *reference
         return false;
     BUFFER_EACH(const struct reference_step, step, &reference->steps)
         values[count++] = (double)step->wall_ns;
-    pace_ns = MAX(median_of(values, count), 1);
-    slack = MAX(LATE_STEPS, (LATE_NS + 1.5 * (double)summary->flush_ns) / pace_ns);
+    double pace_ns = MAX(median_of(values, count), 1);
+    double slack = MAX(LATE_STEPS, (LATE_NS + 1.5 * (double)summary->flush_ns) / pace_ns);
     count = 0;
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank->has_steps)
             values[count++] = -(double)rank->last_step;
-    usual = -median_of(values, count);
+    double usual = -median_of(values, count);
     summary->last_step = UINT64_MAX;
     TABLE_EACH(summary_rank, rank, &summary->ranks) {
-        double skew_ns =
+        rank->skew_ns =
             (double)rank->last_start_ns - reference_time_ns(reference, rank->last_step, pace_ns);
-
         /* Its peers have gone on, which they could not without it. Its node is late to say so. */
         if (rank->progress && !rank_has_ended(rank) &&
             (double)rank->still_step + LATE_STEPS < usual)
             *rank->state = '\0';
-        rank->skew_ns = skew_ns;
         rank->is_stale = rank->has_steps && ((double)rank->last_step < usual - slack ||
                                              (double)rank->last_step > usual + 2 * slack + 1);
         if (!rank_is_compared(rank))
             continue;
         summary->last_step = MIN(summary->last_step, rank->last_step);
         summary->from_ns =
-            MIN(summary->from_ns, whole_ns(MAX(0, (double)first_ns + skew_ns -
+            MIN(summary->from_ns, whole_ns(MAX(0, (double)first_ns + rank->skew_ns -
                                                       MIN(10 * pace_ns, USUAL_SKEW_NS) - pace_ns)));
     }
     bool ok = put_lap(summary, reference, pace_ns, values);

@@ -161,10 +161,6 @@ static void *run_sender(void *context)
 int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *config, int saved_fd,
                           error_text *error)
 {
-    struct clickhouse_options options = {.url = config->clickhouse,
-                                         .credentials_path = config->clickhouse_credentials,
-                                         .ca_path = config->clickhouse_ca,
-                                         .database = config->clickhouse_database};
     struct clickhouse_writer *writer = *out = malloc(sizeof(*writer));
     const char *path = config->clickhouse_spool;
     char host[HOST_NAME_MAX + 1] = "";
@@ -175,7 +171,11 @@ int clickhouse_writer_new(struct clickhouse_writer **out, const struct config *c
     *writer = (struct clickhouse_writer){.flush_ns = config->clickhouse_flush_ns,
                                          .lock = PTHREAD_MUTEX_INITIALIZER,
                                          .on_stop = PTHREAD_COND_INITIALIZER};
-    options.deadline_ns = &writer->deadline_ns;
+    const struct clickhouse_options options = {.url = config->clickhouse,
+                                               .credentials_path = config->clickhouse_credentials,
+                                               .ca_path = config->clickhouse_ca,
+                                               .database = config->clickhouse_database,
+                                               .deadline_ns = &writer->deadline_ns};
     int result = clickhouse_open(&writer->server, &options, error);
     if (result)
         return result;

@@ -23,7 +23,7 @@ void jobs_gather(struct verdict *verdict);
 void job_free(struct judged_job *job);
 
 /* steps.c: matches the ranks' steps by number, and sets aside those that must not be judged. */
-void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_cut);
+void steps_match(struct verdict *verdict, struct judged_job *job, bool is_cut);
 /* The mean over its ranks. */
 double step_wall_ns(const struct judged_job *job, size_t step);
 /* How long its collectives took for whichever rank came last to each. */
@@ -140,8 +140,9 @@ struct verdict_text {
 bool verdict_text_open(struct verdict_text *text, struct verdict *verdict);
 const char *verdict_text_close(struct verdict_text *text);
 const char *verdict_printf(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
-void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
-    PRINTF_LIKE(3, 4);
+void verdict_add_note(struct verdict *verdict, const struct judged_job *job, const char *text);
+#define verdict_note(verdict, job, ...)                                                            \
+    verdict_add_note(verdict, job, verdict_printf(verdict, __VA_ARGS__))
 /* Takes the finding's list of ranks. Without advice, it gets its cause's. */
 void verdict_add(struct verdict *verdict, struct finding *finding);
 void verdict_append(struct verdict *verdict, struct buffer *buffer, const void *item, size_t size);

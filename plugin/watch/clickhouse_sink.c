@@ -30,10 +30,9 @@ static void on_rows(void *context, const struct job_rows *job_rows)
 {
     struct clickhouse_sink *sink = context;
 
-    BUFFER_EACH(struct rank_steps *const, rank_steps, &job_rows->verdict.rank_list)
-        clickhouse_writer_add_steps(sink->writer, *rank_steps, (*rank_steps)->first_new,
-                                    (*rank_steps)->in_table_count,
-                                    (*rank_steps)->has_new_standstill);
+    BUFFER_EACH(struct rank_steps *const, rank, &job_rows->verdict.rank_list)
+        clickhouse_writer_add_steps(sink->writer, *rank, (*rank)->first_new,
+                                    (*rank)->in_table_count, (*rank)->has_new_standstill);
     BUFFER_EACH(const struct finding, finding, &job_rows->verdict.findings)
         clickhouse_writer_add_finding(sink->writer, *finding);
 }

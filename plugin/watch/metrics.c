@@ -19,12 +19,9 @@ struct listing {
 
 static void declare(struct listing *list, const char *name, const char *help)
 {
-    size_t length = strlen(name);
+    bool is_counter = !strcmp(name + strlen(name) - strlen("_total"), "_total");
 
-    list->next = (struct rankscope_metric){.name = name,
-                                           .help = help,
-                                           .is_counter =
-                                               !strcmp(name + length - strlen("_total"), "_total")};
+    list->next = (struct rankscope_metric){.name = name, .help = help, .is_counter = is_counter};
 }
 
 static void add(struct listing *list, const struct rankscope_label *labels, size_t count,
@@ -51,9 +48,7 @@ static const char *number_text(struct listing *list, uint32_t number)
     char text[16];
 
     snprintf(text, sizeof(text), "%u", number);
-    const char *kept = arena_text(&list->arena, text);
-    list->is_out_of_memory |= !kept;
-    return kept;
+    return arena_text(&list->arena, text);
 }
 
 static void add_of_rank(struct listing *list, const struct rank_totals *totals, const char *cause,
@@ -187,10 +182,10 @@ static void add_one(struct listing *list, const char *name, const char *help, do
 
 static uint64_t resident_bytes(void)
 {
-    char pages[128], *second;
+    char pages[128];
 
     proc_read(getpid(), 0, "statm", pages, sizeof(pages));
-    second = strchr(pages, ' ');
+    const char *second = strchr(pages, ' ');
     return second ? strtoull(second, NULL, 10) * (uint64_t)getpagesize() : 0;
 }
 

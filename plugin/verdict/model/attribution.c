@@ -24,14 +24,14 @@ static double head_start_ns(const struct judged_job *job, size_t rank, size_t st
     return step ? longest_ns - (double)job_row(job, rank, step - 1)->wall_ns : 0;
 }
 
-static void examine(const struct attribution *losses, size_t step, double longest_before_ns,
+static void examine(const struct attribution *losses, size_t step, double before_ns,
                     bool has_device, struct suspect *suspect)
 {
     const struct step_row *row = job_row(losses->job, suspect->rank, step);
     const double *baseline = losses->baseline.shares[suspect->rank];
     double *excess_ns = suspect->excess_ns;
-    double unmarked_ns = head_start_ns(losses->job, suspect->rank, step, longest_before_ns) -
-                         row->shares[SHARE_PEERS];
+    double unmarked_ns =
+        head_start_ns(losses->job, suspect->rank, step, before_ns) - row->shares[SHARE_PEERS];
 
     /* Its peers' waits are on their devices, and nothing is known of its own device. */
     if (has_device && !row->shares[SHARE_KERNELS] && !baseline[SHARE_KERNELS])
@@ -122,8 +122,8 @@ static bool attribute_rest(struct attribution *losses, size_t step, const struct
 {
     const struct judged_job *job = losses->job;
     enum share starving = starving_share(suspects, rest_ns);
-    double late_ns = rest_ns - MAX(0, step_transfer_ns(job, step) - losses->baseline.transfer_ns),
-           all_ns = 0;
+    double late_ns = rest_ns - MAX(0, step_transfer_ns(job, step) - losses->baseline.transfer_ns);
+    double all_ns = 0;
     bool ok = true;
 
     if (starving != SHARE_PEERS)
@@ -156,7 +156,7 @@ static bool waited_for_the_absent(const struct attribution *losses, size_t step,
 static bool attribute_step(struct attribution *losses, size_t step, struct suspect *suspects)
 {
     const struct judged_job *job = losses->job;
-    double before_ns = 0, longest_ns = 0, shortest_ns = INFINITY, loss_ns;
+    double before_ns = 0, longest_ns = 0, shortest_ns = INFINITY;
     bool has_device = step_has_device(job, step);
 
     for (size_t r = 0; r < job->stepping_count; r++) {
@@ -169,18 +169,16 @@ static bool attribute_step(struct attribution *losses, size_t step, struct suspe
         examine(losses, step, before_ns, has_device, &suspects[r]);
     }
     qsort(suspects, job->stepping_count, sizeof(*suspects), busiest_first);
-    loss_ns = MIN(suspects[0].busy_ns - losses->baseline.critical_ns,
-                  longest_ns - losses->baseline.wall_ns);
+    double delay_ns = shortest_ns - losses->baseline.wall_ns; /* that every rank had */
+    double loss_ns = MIN(suspects[0].busy_ns - losses->baseline.critical_ns,
+                         longest_ns - losses->baseline.wall_ns);
     break_tie(suspects, job->stepping_count, MAX(loss_ns, 0));
     losses->last_ranks[step] = suspects[0].rank;
-    losses->gains_ns[step] = (float)MAX(0, MIN(-loss_ns, losses->baseline.wall_ns - shortest_ns));
+    losses->gains_ns[step] = (float)MAX(0, MIN(-loss_ns, -delay_ns));
     if (waited_for_the_absent(losses, step, suspects[0].rank, loss_ns))
-        return add_lost_time(losses, step, NO_RANK, SHARE_PEERS,
-                             shortest_ns - losses->baseline.wall_ns);
+        return add_lost_time(losses, step, NO_RANK, SHARE_PEERS, delay_ns);
     return attribute_to_rank(losses, step, &suspects[0], &loss_ns) &&
-           (shortest_ns - losses->baseline.wall_ns <= loss_ns ||
-            attribute_rest(losses, step, suspects,
-                           shortest_ns - losses->baseline.wall_ns - loss_ns));
+           (delay_ns <= loss_ns || attribute_rest(losses, step, suspects, delay_ns - loss_ns));
 }
 
 bool attribution_make(struct attribution *losses, const struct judged_job *job)

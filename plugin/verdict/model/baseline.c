@@ -64,7 +64,7 @@ static void keep_best_stretch(struct step_sample *sample)
     sample->count = kept;
 }
 
-static void take_means(struct baseline *baseline, const struct step_sample *sample)
+static void take_means(struct baseline *base, const struct step_sample *sample)
 {
     const struct judged_job *job = sample->job;
     double count = (double)sample->count;
@@ -76,103 +76,101 @@ static void take_means(struct baseline *baseline, const struct step_sample *samp
             const struct step_row *row = job_row(job, r, sample->steps[i]);
 
             for (int share = 0; share < SHARE_COUNT; share++)
-                baseline->shares[r][share] += row->shares[share] / count;
-            baseline->arrival_ns[r] += row->arrival_ns / count;
+                base->shares[r][share] += row->shares[share] / count;
+            base->arrival_ns[r] += row->arrival_ns / count;
             most_ns = MAX(most_ns, row_busy_ns(row));
         }
-        baseline->critical_ns += most_ns / count;
-        baseline->transfer_ns += step_transfer_ns(job, sample->steps[i]) / count;
-        baseline->wall_ns += step_wall_ns(job, sample->steps[i]) / count;
+        base->critical_ns += most_ns / count;
+        base->transfer_ns += step_transfer_ns(job, sample->steps[i]) / count;
+        base->wall_ns += step_wall_ns(job, sample->steps[i]) / count;
     }
 }
 
-double baseline_busy_ns(const struct baseline *baseline, size_t rank)
+double baseline_busy_ns(const struct baseline *base, size_t rank)
 {
     double sum_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        sum_ns += baseline->shares[rank][share];
+        sum_ns += base->shares[rank][share];
     return sum_ns;
 }
 
-static double busiest_ns(const struct baseline *baseline, const struct judged_job *job)
+static double busiest_ns(const struct baseline *base, const struct judged_job *job)
 {
     double most_ns = 0;
 
     for (size_t r = 0; r < job->stepping_count; r++)
-        most_ns = MAX(most_ns, baseline_busy_ns(baseline, r));
+        most_ns = MAX(most_ns, baseline_busy_ns(base, r));
     return most_ns;
 }
 
 /* Beside ranks with device records, one without is taken to wait as long as their busiest does. */
-static void guess_waits(struct baseline *baseline, const struct judged_job *job)
+static void guess_waits(struct baseline *base, const struct judged_job *job)
 {
-    double before_ns = busiest_ns(baseline, job), watched_ns = 0;
+    double before_ns = busiest_ns(base, job), watched_ns = 0;
 
     for (size_t r = 0; r < job->stepping_count; r++)
         watched_ns =
-            MAX(watched_ns, baseline->shares[r][SHARE_KERNELS] ? baseline_busy_ns(baseline, r) : 0);
+            MAX(watched_ns, base->shares[r][SHARE_KERNELS] ? baseline_busy_ns(base, r) : 0);
     for (size_t r = 0; watched_ns && r < job->stepping_count; r++)
         for (int share = SHARE_KERNELS - 1; share >= 0; share--) {
-            double ns =
-                MIN(baseline->shares[r][share], MAX(0, baseline_busy_ns(baseline, r) - watched_ns));
+            double ns = MIN(base->shares[r][share], MAX(0, baseline_busy_ns(base, r) - watched_ns));
 
-            baseline->shares[r][share] -= ns;
-            baseline->shares[r][SHARE_PEERS] += ns;
+            base->shares[r][share] -= ns;
+            base->shares[r][SHARE_PEERS] += ns;
         }
-    baseline->critical_ns -= before_ns - busiest_ns(baseline, job);
+    base->critical_ns -= before_ns - busiest_ns(base, job);
 }
 
 /* Brings each rank that is busier than the typical one down to it, in the shares where it is. */
-static void level_with_peers(struct baseline *baseline, const struct step_sample *sample)
+static void level_with_peers(struct baseline *base, const struct step_sample *sample)
 {
     size_t count = sample->job->stepping_count, typical = 0;
 
     for (size_t r = 0; r < count; r++)
-        sample->values[r] = baseline_busy_ns(baseline, r);
+        sample->values[r] = baseline_busy_ns(base, r);
     double typical_ns = median_of(sample->values, count);
-    while (typical < count - 1 && baseline_busy_ns(baseline, typical) != typical_ns)
+    while (typical < count - 1 && baseline_busy_ns(base, typical) != typical_ns)
         typical++;
     for (size_t r = 0; r < count; r++) {
-        double lead_ns = baseline_busy_ns(baseline, r) - typical_ns, beyond_ns = 0,
-               *shares = baseline->shares[r];
+        double lead_ns = baseline_busy_ns(base, r) - typical_ns, beyond_ns = 0,
+               *shares = base->shares[r];
 
         for (int share = 0; share < SHARE_PEERS; share++)
-            beyond_ns += MAX(0, shares[share] - baseline->shares[typical][share]);
+            beyond_ns += MAX(0, shares[share] - base->shares[typical][share]);
         for (int share = 0; lead_ns > 0 && share < SHARE_PEERS; share++)
             shares[share] -=
-                MAX(0, shares[share] - baseline->shares[typical][share]) * lead_ns / beyond_ns;
+                MAX(0, shares[share] - base->shares[typical][share]) * lead_ns / beyond_ns;
     }
 }
 
-static bool is_over_limit(const struct baseline *baseline, enum share share, double ns)
+static bool is_over_limit(const struct baseline *base, enum share share, double ns)
 {
     return limits[share].share &&
-           ns >= MAX(limits[share].share * baseline->wall_ns, limits[share].ms * MS_NS);
+           ns >= MAX(limits[share].share * base->wall_ns, limits[share].ms * MS_NS);
 }
 
-static void remove_faults(struct baseline *baseline, const struct step_sample *sample)
+static void remove_faults(struct baseline *base, const struct step_sample *sample)
 {
     const struct judged_job *job = sample->job;
-    double before_ns = busiest_ns(baseline, job),
-           transfer_ns = MIN(baseline->transfer_ns, baseline->wall_ns - baseline->critical_ns),
-           saved_ns;
+    double before_ns = busiest_ns(base, job),
+           transfer_ns = MIN(base->transfer_ns, base->wall_ns - base->critical_ns), saved_ns;
 
-    level_with_peers(baseline, sample);
+    level_with_peers(base, sample);
     for (size_t r = 0; r < job->stepping_count; r++)
         for (int share = 0; share < SHARE_PEERS; share++)
-            if (is_over_limit(baseline, share, baseline->shares[r][share]))
-                baseline->shares[r][share] = 0;
+            if (is_over_limit(base, share, base->shares[r][share]))
+                base->shares[r][share] = 0;
     if (job->stepping_count < 2 || job->stepping_count < job->world_size ||
-        !is_over_limit(baseline, SHARE_PEERS, transfer_ns))
+        !is_over_limit(base, SHARE_PEERS, transfer_ns))
         transfer_ns = 0;
-    saved_ns = before_ns - busiest_ns(baseline, job);
-    baseline->critical_ns -= saved_ns;
-    baseline->wall_ns -= saved_ns + transfer_ns;
-    baseline->transfer_ns -= transfer_ns;
+    saved_ns = before_ns - busiest_ns(base, job);
+    base->critical_ns -= saved_ns;
+    base->wall_ns -= saved_ns + transfer_ns;
+    base->transfer_ns -= transfer_ns;
 }
 
-bool baseline_find(struct baseline *baseline, const struct judged_job *job)
+bool baseline_find(struct baseline *base, const struct judged_job *job)
 {
     struct step_sample sample = {
         .job = job,
@@ -180,28 +178,28 @@ bool baseline_find(struct baseline *baseline, const struct judged_job *job)
         .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
     };
 
-    *baseline = (struct baseline){
-        .shares = calloc(job->stepping_count, sizeof(*baseline->shares)),
+    *base = (struct baseline){
+        .shares = calloc(job->stepping_count, sizeof(*base->shares)),
         .arrival_ns = calloc(job->stepping_count, sizeof(double)),
     };
-    bool has_room = sample.steps && sample.values && baseline->shares && baseline->arrival_ns;
+    bool has_room = sample.steps && sample.values && base->shares && base->arrival_ns;
     for (size_t s = 0; has_room && s < job->step_count; s++)
         if (job->uses[s] == STEP_JUDGED)
             sample.steps[sample.count++] = s;
     if (sample.count) {
-        baseline->noise_ns = jitter_of_steps(job, sample.values);
+        base->noise_ns = jitter_of_steps(job, sample.values);
         keep_best_stretch(&sample);
-        take_means(baseline, &sample);
-        guess_waits(baseline, job);
-        remove_faults(baseline, &sample);
+        take_means(base, &sample);
+        guess_waits(base, job);
+        remove_faults(base, &sample);
     }
     free(sample.steps);
     free(sample.values);
     return has_room;
 }
 
-void baseline_free(struct baseline *baseline)
+void baseline_free(struct baseline *base)
 {
-    free(baseline->shares);
-    free(baseline->arrival_ns);
+    free(base->shares);
+    free(base->arrival_ns);
 }

@@ -100,16 +100,15 @@ static void take_stand(const struct final_state *state, const struct table *fron
             stand->doing = share;
     TABLE_EACH(communicator, group, &rank->communicators) {
         const struct front *front = table_find(fronts, table_key(group), strlen(table_key(group)));
+        uint64_t place = communicator_place(group);
         /* On a device, a collective returns at once, and after a time-out it has ended too. */
-        bool is_ahead =
-            group == rank->last_communicator && communicator_place(group) > front->least_seq;
+        bool is_ahead = group == rank->last_communicator && place > front->least_seq;
         bool timed_out = rank_steps_has_died(rank) && group->since_ns == rank->began_ns &&
                          group->until_ns - group->since_ns >= state->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
-        bool lost_a_peer =
-            rank_steps_has_died(rank) && communicator_place(group) > front->least_failed_seq;
+        bool lost_a_peer = rank_steps_has_died(rank) && place > front->least_failed_seq;
 
-        stand->is_behind |= communicator_place(group) < front->most_seq && !has_lost_count(rank);
+        stand->is_behind |= place < front->most_seq && !has_lost_count(rank);
         /* It has posted a receive, say, and gone on to something else. */
         if (group->is_open && group->is_async && stand->doing != SHARE_PEERS && !lost_a_peer)
             continue;
@@ -368,17 +367,17 @@ static bool hung_before(const struct final_state *state, const struct stand *gui
     return MIN(guilty->still_ns, dead->still_ns) >= state->limit_ns + TEARDOWN_NS;
 }
 
-static void decide_after_timeout(struct verdict *verdict, const struct final_state *state,
-                                 const struct stand *busy, const struct stand *dead)
+static void decide_after_timeout(const struct final_state *state, const struct stand *busy,
+                                 const struct stand *dead)
 {
     if (rank_steps_has_died(busy->rank) && !was_ended_from_outside(busy->rank))
-        explain_death(verdict, state, busy);
+        explain_death(state, busy);
     else
-        explain_timeout(verdict, state, busy, dead);
+        explain_timeout(state, busy, dead);
 }
 
-static void decide_after_death(struct verdict *verdict, const struct final_state *state,
-                               const struct stand *guilty, const struct stand *dead)
+static void decide_after_death(const struct final_state *state, const struct stand *guilty,
+                               const struct stand *dead)
 {
     const activity_t *exit = &dead->rank->exit;
     bool hung = state->hang == HANGS, ended_whole = all_were_ended(state, dead);
@@ -388,55 +387,45 @@ static void decide_after_death(struct verdict *verdict, const struct final_state
     bool was_busy = guilty && guilty != dead && guilty->progress && !hung;
 
     if (was_waiting && was_busy && !ended_whole && hung_before(state, guilty, dead))
-        decide_after_timeout(verdict, state, guilty, dead);
+        decide_after_timeout(state, guilty, dead);
     else if ((hung && (was_put_down || (guilty && guilty->is_in_kernel))) ||
              (was_waiting && !ended_whole &&
               (guilty ? guilty != dead && hung_before(state, guilty, dead) : hung)))
-        explain_hang(verdict, state, guilty);
+        explain_hang(state, guilty);
     else if (ended_whole && state->count > 1)
-        verdict_note(verdict, state->job, "all ranks were ended together, by signal %u",
+        verdict_note(state->verdict, state->job, "all ranks were ended together, by signal %u",
                      exit->signal ? exit->signal : exit->status - 128);
     else
-        explain_death(verdict, state,
-                      was_waiting && guilty && !was_ended_from_outside(guilty->rank) ? guilty
-                                                                                     : dead);
+        explain_death(state, was_waiting && guilty && !was_ended_from_outside(guilty->rank) ? guilty
+                                                                                            : dead);
 }
 
 /* Among ranks that may be of two jobs, only a death or a stop speaks for itself. */
-static void decide_in_mixed_job(struct verdict *verdict, const struct final_state *state,
-                                const struct stand *guilty, const struct stand *dead)
+static void decide_in_mixed_job(const struct final_state *state, const struct stand *guilty,
+                                const struct stand *dead)
 {
     if (dead && !all_were_ended(state, dead))
-        explain_death(verdict, state, dead);
+        explain_death(state, dead);
     else if (state->hang == HANGS && guilty && guilty->is_stopped)
-        explain_hang(verdict, state, guilty);
+        explain_hang(state, guilty);
 }
 
-static void decide(struct verdict *verdict, struct final_state *state)
+static void decide(struct final_state *state)
 {
     const struct stand *guilty = most_guilty(state), *dead = first_dead(state);
 
     if (state->job->is_mixed)
-        decide_in_mixed_job(verdict, state, guilty, dead);
+        decide_in_mixed_job(state, guilty, dead);
     else if (dead)
-        decide_after_death(verdict, state, guilty, dead);
+        decide_after_death(state, guilty, dead);
     else if (state->hang == HANGS)
-        (guilty && guilty->has_ended && !guilty->is_in_kernel ? explain_death : explain_hang)(
-            verdict, state, guilty);
-}
-
-static void find_busy_rank(struct final_state *state)
-{
-    for (struct stand *stand = state->stands; stand < state->stands + state->count; stand++) {
-        progress_find(state, stand);
-        if (stand->progress > (state->busy ? state->busy->progress : PROGRESS_NONE))
-            state->busy = stand;
-    }
+        (guilty && guilty->has_ended && !guilty->is_in_kernel ? explain_death
+                                                              : explain_hang)(state, guilty);
 }
 
 void hang_find(struct verdict *verdict, struct judged_job *job)
 {
-    struct final_state state = {.job = job,
+    struct final_state state = {verdict, job,
                                 .stands = calloc(job->rank_count, sizeof(struct stand))};
     size_t findings_size = verdict->findings.size;
     struct table fronts = {0};
@@ -462,9 +451,13 @@ void hang_find(struct verdict *verdict, struct judged_job *job)
                 state.waiter = stand;
         }
         find_unseen_deaths(&state);
-        find_busy_rank(&state);
+        for (struct stand *stand = state.stands; stand < state.stands + state.count; stand++) {
+            progress_find(&state, stand);
+            if (stand->progress > (state.busy ? state.busy->progress : PROGRESS_NONE))
+                state.busy = stand;
+        }
         state.hang = find_hang(&state);
-        decide(verdict, &state);
+        decide(&state);
     } else {
         verdict->is_out_of_memory = true;
     }
@@ -472,7 +465,7 @@ void hang_find(struct verdict *verdict, struct judged_job *job)
     if (job->is_overdue && state.busy && !state.busy->has_ended)
         job->is_paused = state.busy->rank->tail.wall_ns < state.pause_limit_ns;
     if (job->is_overdue)
-        explain_overdue(verdict, &state);
+        explain_overdue(&state);
     table_clear(&fronts);
     free(state.stands);
 }

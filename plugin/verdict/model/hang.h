@@ -33,6 +33,7 @@ enum hang {
 };
 
 struct final_state {
+    struct verdict *verdict;
     const struct judged_job *job;
     struct stand *stands; /* by rank */
     size_t count;
@@ -60,11 +61,9 @@ bool progress_is_save(const struct stand *stand);
 error_text text_of_progress(const struct stand *stand);
 
 /* `guilty` is NULL if all ranks wait alike. */
-void explain_hang(struct verdict *verdict, const struct final_state *state,
-                  const struct stand *guilty);
-void explain_death(struct verdict *verdict, const struct final_state *state,
-                   const struct stand *dead);
+void explain_hang(const struct final_state *state, const struct stand *guilty);
+void explain_death(const struct final_state *state, const struct stand *dead);
 /* `dead` gave up its wait for `busy`, which was making progress. */
-void explain_timeout(struct verdict *verdict, const struct final_state *state,
-                     const struct stand *busy, const struct stand *dead);
-void explain_overdue(struct verdict *verdict, const struct final_state *state);
+void explain_timeout(const struct final_state *state, const struct stand *busy,
+                     const struct stand *dead);
+void explain_overdue(const struct final_state *state);

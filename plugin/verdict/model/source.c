@@ -4,7 +4,7 @@
 /* A contributor's mean times in a step: in the slowdown, and outside it. */
 struct tally {
     struct entry entry;
-    const struct contributor *contributor;
+    const struct contributor *who;
     double ns[CONTRIBUTION_TYPE_COUNT], usual_ns[CONTRIBUTION_TYPE_COUNT];
 };
 
@@ -12,7 +12,7 @@ struct search {
     const struct inquiry *inquiry;
     struct table tallies; /* by contributor */
     struct finding *finding;
-    FILE *evidence;
+    FILE *out;
 };
 
 static bool add_rows(struct search *search, const struct step_row *const *rows, size_t count,
@@ -25,7 +25,7 @@ static bool add_rows(struct search *search, const struct step_row *const *rows, 
 
             if (!tally)
                 return false;
-            tally->contributor = item->contributor;
+            tally->who = item->contributor;
             (is_usual ? tally->usual_ns : tally->ns)[item->type] += item->ns / (double)count;
         }
     return true;
@@ -36,27 +36,26 @@ static double excess_of(const struct tally *tally, unsigned type)
     return tally ? tally->ns[type] - tally->usual_ns[type] : 0;
 }
 
-typedef bool (*contributor_test)(const struct search *search,
-                                 const struct contributor *contributor);
+typedef bool (*contributor_test)(const struct search *search, const struct contributor *who);
 
-static bool is_anyone(const struct search *search, const struct contributor *contributor)
+static bool is_anyone(const struct search *search, const struct contributor *who)
 {
     return true;
 }
 
-static bool is_stranger(const struct search *search, const struct contributor *contributor)
+static bool is_stranger(const struct search *search, const struct contributor *who)
 {
-    return !contributor->is_own;
+    return !who->is_own;
 }
 
-static bool is_own(const struct search *search, const struct contributor *contributor)
+static bool is_own(const struct search *search, const struct contributor *who)
 {
-    return contributor->is_own;
+    return who->is_own;
 }
 
-static bool is_sibling(const struct search *search, const struct contributor *contributor)
+static bool is_sibling(const struct search *search, const struct contributor *who)
 {
-    return contributor->pid == search->inquiry->rank->trainer.pid;
+    return who->pid == search->inquiry->rank->trainer.pid;
 }
 
 static const struct tally *find_most(const struct search *search, unsigned type,
@@ -65,22 +64,21 @@ static const struct tally *find_most(const struct search *search, unsigned type,
     const struct tally *most = NULL;
 
     TABLE_EACH(tally, tally, &search->tallies)
-        if (test(search, tally->contributor) && excess_of(tally, type) > excess_of(most, type))
+        if (test(search, tally->who) && excess_of(tally, type) > excess_of(most, type))
             most = tally;
     return most;
 }
 
-error_text text_of_contributor(const struct rank_steps *rank, const struct contributor *contributor)
+error_text text_of_contributor(const struct rank_steps *rank, const struct contributor *who)
 {
     error_text text;
 
-    if (contributor->pid == rank->trainer.pid)
+    if (who->pid == rank->trainer.pid)
         error_format(&text, "its thread %s, tid %u",
-                     contributor->python_name ? contributor->python_name : contributor->comm,
-                     contributor->tid);
+                     who->python_name ? who->python_name : who->comm, who->tid);
     else
-        error_format(&text, "%s%s, pid %u", contributor->is_own ? "its worker " : "",
-                     *contributor->comm ? contributor->comm : "a process", contributor->pid);
+        error_format(&text, "%s%s, pid %u", who->is_own ? "its worker " : "",
+                     *who->comm ? who->comm : "a process", who->pid);
     return text;
 }
 
@@ -92,7 +90,7 @@ void finding_blame(struct finding *finding, const struct contributor *culprit)
 }
 
 /* The innermost frame, and the innermost of the program's own if that is another. */
-void source_print_stack(const struct contributor *thread, FILE *evidence)
+void source_print_stack(const struct contributor *thread, FILE *out)
 {
     const char *stack = thread ? thread->python_stack : NULL, *own = NULL, *last = NULL;
     int own_length = 0;
@@ -108,9 +106,9 @@ void source_print_stack(const struct contributor *thread, FILE *evidence)
         }
     }
     if (last)
-        fprintf(evidence, ", at %s", last);
+        fprintf(out, ", at %s", last);
     if (own && own != last)
-        fprintf(evidence, " under %.*s", own_length, own);
+        fprintf(out, " under %.*s", own_length, own);
 }
 
 static void name_holder(struct search *search, unsigned type, contributor_test test, double of_ns)
@@ -120,27 +118,25 @@ static void name_holder(struct search *search, unsigned type, contributor_test t
 
     if (!holder || excess_of(holder, type) < of_ns / 20)
         return;
-    finding_blame(search->finding, holder->contributor);
-    search->finding->culprit_cpu = holder->contributor->is_own ? -1 : (int)holder->contributor->cpu;
-    fprintf(search->evidence, "; %.0f%% of it behind %s, on CPU %u",
+    finding_blame(search->finding, holder->who);
+    search->finding->culprit_cpu = holder->who->is_own ? -1 : (int)holder->who->cpu;
+    fprintf(search->out, "; %.0f%% of it behind %s, on CPU %u",
             MIN(100, 100 * holder->ns[type] / of_ns),
-            holder->contributor->pid == rank->trainer.pid
-                ? "its other threads"
-                : text_of_contributor(rank, holder->contributor).text,
-            holder->contributor->cpu);
+            holder->who->pid == rank->trainer.pid ? "its other threads"
+                                                  : text_of_contributor(rank, holder->who).text,
+            holder->who->cpu);
 }
 
 /* The threads that the wait is for: the waker, or all of its process if that is a worker. */
-static bool works_for(const struct search *search, const struct contributor *contributor,
+static bool works_for(const struct search *search, const struct contributor *who,
                       const struct contributor *waker, unsigned type)
 {
     const struct rank_steps *rank = search->inquiry->rank;
 
     /* A thread of the trainer that only hands batches on stands for all the workers. */
-    if (type == CONTRIBUTION_FED && contributor->is_own && contributor->pid != rank->trainer.pid)
+    if (type == CONTRIBUTION_FED && who->is_own && who->pid != rank->trainer.pid)
         return true;
-    return contributor == waker ||
-           (contributor->pid == waker->pid && waker->pid != rank->trainer.pid);
+    return who == waker || (who->pid == waker->pid && waker->pid != rank->trainer.pid);
 }
 
 static void follow_wait(struct search *search, unsigned type)
@@ -160,7 +156,7 @@ static void follow_wait(struct search *search, unsigned type)
         double sum_ns = 0, work_ns = 0;
 
         TABLE_EACH(tally, tally, &search->tallies)
-            if (works_for(search, tally->contributor, waker->contributor, type)) {
+            if (works_for(search, tally->who, waker->who, type)) {
                 sum_ns += excess_of(tally, stalls[i]);
                 work_ns += excess_of(tally, SHARE_WORK);
                 most = excess_of(tally, stalls[i]) > excess_of(most, stalls[i]) ? tally : most;
@@ -172,17 +168,16 @@ static void follow_wait(struct search *search, unsigned type)
             victim = most;
         }
     }
-    const struct contributor *source = (victim ? victim : waker)->contributor;
+    const struct contributor *source = (victim ? victim : waker)->who;
     if (source->pid != inquiry->rank->trainer.pid && rank_steps_thread(inquiry->rank, source->pid))
         source = rank_steps_thread(inquiry->rank, source->pid);
     finding_blame(search->finding, source);
-    fprintf(search->evidence, "; it waited for %s",
-            text_of_contributor(inquiry->rank, source).text);
-    source_print_stack(source, search->evidence);
+    fprintf(search->out, "; it waited for %s", text_of_contributor(inquiry->rank, source).text);
+    source_print_stack(source, search->out);
     if (!victim)
         return;
     search->finding->cause = share_words[worst].cause;
-    fprintf(search->evidence, ", which %s %s more%s %s", share_words[worst].verb,
+    fprintf(search->out, ", which %s %s more%s %s", share_words[worst].verb,
             TIME(excess_of(victim, worst)), inquiry->row_count > 1 ? " a step" : "",
             share_words[worst].rest);
     if (worst == SHARE_FOREIGN_CPU)
@@ -195,10 +190,10 @@ static void name_gil_holder(struct search *search)
 
     if (!holder)
         return;
-    finding_blame(search->finding, holder->contributor);
-    fprintf(search->evidence, "; held by %s",
-            text_of_contributor(search->inquiry->rank, holder->contributor).text);
-    source_print_stack(holder->contributor, search->evidence);
+    finding_blame(search->finding, holder->who);
+    fprintf(search->out, "; held by %s",
+            text_of_contributor(search->inquiry->rank, holder->who).text);
+    source_print_stack(holder->who, search->out);
 }
 
 /* Of the ranges that grew by about as much as the step did, the shortest is the innermost. */
@@ -211,12 +206,12 @@ static void name_range(struct search *search)
             (!found || tally->ns[CONTRIBUTION_RANGE] < found->ns[CONTRIBUTION_RANGE]))
             found = tally;
     if (found && search->inquiry->share != SHARE_DATA)
-        fprintf(search->evidence, "; in \"%s\"", found->contributor->name);
+        fprintf(search->out, "; in \"%s\"", found->who->name);
 }
 
-bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *evidence)
+bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *out)
 {
-    struct search search = {.inquiry = inquiry, .finding = finding, .evidence = evidence};
+    struct search search = {.inquiry = inquiry, .finding = finding, .out = out};
     bool ok = add_rows(&search, inquiry->rows, inquiry->row_count, false) &&
               add_rows(&search, inquiry->other_rows, inquiry->other_count, true);
     enum cause cause = share_words[inquiry->share].cause;

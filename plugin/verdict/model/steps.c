@@ -312,7 +312,7 @@ static void set_aside_warm_up(struct judged_job *job, double *walls_ns)
 }
 
 static void choose_uses(struct verdict *verdict, struct judged_job *job, double *walls_ns,
-                        bool input_is_cut)
+                        bool is_cut)
 {
     for (size_t s = 0; s < job->step_count; s++)
         walls_ns[s] = step_wall_ns(job, s);
@@ -321,7 +321,7 @@ static void choose_uses(struct verdict *verdict, struct judged_job *job, double 
     set_aside_warm_up(job, walls_ns);
     for (size_t s = 0; s < job->step_count; s++)
         for (size_t r = 0; r < job->stepping_count; r++)
-            if (job_row(job, r, s)->is_unsound || (input_is_cut && s == job->step_count - 1))
+            if (job_row(job, r, s)->is_unsound || (is_cut && s == job->step_count - 1))
                 job->uses[s] = STEP_UNSOUND;
     for (size_t s = 0; s < job->step_count; s++)
         if (step_touches_hole(job, s))
@@ -331,7 +331,7 @@ static void choose_uses(struct verdict *verdict, struct judged_job *job, double 
         job->judged_count += job->uses[s] == STEP_JUDGED;
 }
 
-void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_cut)
+void steps_match(struct verdict *verdict, struct judged_job *job, bool is_cut)
 {
     size_t fewest = SIZE_MAX;
 
@@ -353,7 +353,7 @@ void steps_match(struct verdict *verdict, struct judged_job *job, bool input_is_
     if (job->rows && job->uses && cursors && walls_ns) {
         match(job, cursors);
         if (job->step_count)
-            choose_uses(verdict, job, walls_ns, input_is_cut);
+            choose_uses(verdict, job, walls_ns, is_cut);
     } else {
         verdict->is_out_of_memory = true;
     }

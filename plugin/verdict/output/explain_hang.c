@@ -13,8 +13,8 @@ static bool all_failed_alike(const struct final_state *state)
     return !state->waiter;
 }
 
-static struct finding begin(struct verdict *verdict, const struct final_state *state,
-                            const struct stand *stand, enum outcome outcome)
+static struct finding begin(const struct final_state *state, const struct stand *stand,
+                            enum outcome outcome)
 {
     const struct stand *fallback = state->waiter ? state->waiter : state->stands;
     const struct rank_steps *rank = (stand ? stand : fallback)->rank;
@@ -35,7 +35,8 @@ static struct finding begin(struct verdict *verdict, const struct final_state *s
 
         finding.cost_ns = MAX(finding.cost_ns, other->rank->tail.wall_ns);
         if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
-            verdict_append(verdict, &finding.ranks, &other->rank->trainer.rank, sizeof(uint32_t));
+            verdict_append(state->verdict, &finding.ranks, &other->rank->trainer.rank,
+                           sizeof(uint32_t));
     }
     finding.hits_every_rank =
         state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == state->count;
@@ -47,8 +48,7 @@ static bool has_entered(const struct communicator *own, const struct communicato
     return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
 }
 
-static void write_entrants(struct verdict *verdict, const struct final_state *state,
-                           const struct stand *guilty, FILE *out)
+static void write_entrants(const struct final_state *state, const struct stand *guilty, FILE *out)
 {
     const struct communicator *awaited = state->waiter->waits_in;
     struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
@@ -70,7 +70,7 @@ static void write_entrants(struct verdict *verdict, const struct final_state *st
             table_find(&stand->rank->communicators, name, strlen(name));
 
         if (own || stand->is_guilty)
-            verdict_append(verdict, &lists[own && has_entered(own, awaited)],
+            verdict_append(state->verdict, &lists[own && has_entered(own, awaited)],
                            &stand->rank->trainer.rank, sizeof(uint32_t));
     }
     fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
@@ -82,12 +82,12 @@ static void write_entrants(struct verdict *verdict, const struct final_state *st
     buffer_free(&lists[1]);
 }
 
-static void write_who(struct verdict *verdict, const struct final_state *state,
-                      const struct stand *stand, struct finding *finding)
+static void write_who(const struct final_state *state, const struct stand *stand,
+                      struct finding *finding)
 {
     struct verdict_text text;
 
-    if (!verdict_text_open(&text, verdict))
+    if (!verdict_text_open(&text, state->verdict))
         return;
     if (!stand)
         fputs("none of the ranks here", text.out);
@@ -98,7 +98,7 @@ static void write_who(struct verdict *verdict, const struct final_state *state,
         fprintf(text.out, "rank %u on %s", stand->rank->trainer.rank, stand->rank->trainer.host);
     if (state->waiter && state->count > 1) {
         fputs("; ", text.out);
-        write_entrants(verdict, state, stand, text.out);
+        write_entrants(state, stand, text.out);
     }
     finding->who = verdict_text_close(&text);
 }
@@ -116,45 +116,43 @@ static void write_exit(const activity_t *exit, FILE *out)
 }
 
 /* The others that have died did so after it, and are not to blame. */
-static const char *write_followers(struct verdict *verdict, const struct final_state *state,
-                                   const struct stand *first)
+static const char *write_followers(const struct final_state *state, const struct stand *first)
 {
     struct buffer ranks = {0};
     const char *text = NULL;
 
     for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
         if (stand != first && rank_steps_has_died(stand->rank))
-            verdict_append(verdict, &ranks, &stand->rank->trainer.rank, sizeof(uint32_t));
+            verdict_append(state->verdict, &ranks, &stand->rank->trainer.rank, sizeof(uint32_t));
     if (ranks.size && first)
-        text = verdict_printf(verdict, "rank%s %s, which failed or timed out as a result",
+        text = verdict_printf(state->verdict, "rank%s %s, which failed or timed out as a result",
                               ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text);
     buffer_free(&ranks);
     return text;
 }
 
 /* A death costs all that `dead` did since its last checkpoint, as far back as the trace goes. */
-static struct finding begin_failure(struct verdict *verdict, const struct final_state *state,
-                                    const struct stand *named, const struct rank_steps *dead)
+static struct finding begin_failure(const struct final_state *state, const struct stand *named,
+                                    const struct rank_steps *dead)
 {
-    struct finding finding = begin(verdict, state, named, OUTCOME_FAILED);
+    struct finding finding = begin(state, named, OUTCOME_FAILED);
 
     finding.cause = CAUSE_DIED;
     finding.cost_ns = MAX(finding.cost_ns, dead->last_ns - MAX(dead->saved_ns, dead->first_ns));
-    finding.headline = verdict_printf(verdict, "in step %" PRIu64, finding.first_step);
-    write_who(verdict, state, named, &finding);
+    finding.headline = verdict_printf(state->verdict, "in step %" PRIu64, finding.first_step);
+    write_who(state, named, &finding);
     return finding;
 }
 
-void explain_death(struct verdict *verdict, const struct final_state *state,
-                   const struct stand *dead)
+void explain_death(const struct final_state *state, const struct stand *dead)
 {
     const struct rank_steps *rank = dead->rank;
     const activity_t *worker = &rank->worker_exit;
-    struct finding finding = begin_failure(verdict, state, dead, rank);
+    struct finding finding = begin_failure(state, dead, rank);
     bool ran_out = rank->exit.oom_killed;
     struct verdict_text text;
 
-    if (verdict_text_open(&text, verdict)) {
+    if (verdict_text_open(&text, state->verdict)) {
         fprintf(text.out, "pid %u ", rank->trainer.pid);
         write_exit(&rank->exit, text.out);
         if (!rank->exit.signal && worker->signal &&
@@ -167,14 +165,14 @@ void explain_death(struct verdict *verdict, const struct final_state *state,
         }
         finding.evidence = verdict_text_close(&text);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(verdict, state, dead);
+    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(state, dead);
     if (ran_out)
         finding.advice =
             "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
     else if (rank->exit.kind && !rank_steps_has_died(rank))
         finding.advice =
             "make every rank take the same number of steps; this one may have had less data";
-    verdict_add(verdict, &finding);
+    verdict_add(state->verdict, &finding);
 }
 
 /* Idle workers wait on a pipe. One that is stopped, or stuck on a lock or a disk, is not idle. */
@@ -223,8 +221,8 @@ static void write_stuck_worker(const struct stand *stand, struct finding *findin
     source_print_stack(worker, out);
 }
 
-static void write_state(struct verdict *verdict, const struct stand *stand, struct finding *finding,
-                        FILE *out)
+static void write_state(const struct final_state *state, const struct stand *stand,
+                        struct finding *finding, FILE *out)
 {
     const struct rank_steps *rank = stand->rank;
     const struct step_row *tail = &rank->tail;
@@ -255,7 +253,7 @@ static void write_state(struct verdict *verdict, const struct stand *stand, stru
     if (thread && thread->native_stack && thread->wait.state != RANKSCOPE_SLEEPING &&
         !stand->is_stopped)
         fprintf(out, ", in the kernel's %s", thread->native_stack);
-    verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
+    state->verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
     if (finding->cause == CAUSE_DATALOADER ||
         (finding->cause == CAUSE_BLOCKED && inquiry.share != SHARE_PEERS))
         write_stuck_worker(stand, finding, out);
@@ -280,10 +278,9 @@ static bool any_has_ended(const struct final_state *state)
     return false;
 }
 
-void explain_hang(struct verdict *verdict, const struct final_state *state,
-                  const struct stand *guilty)
+void explain_hang(const struct final_state *state, const struct stand *guilty)
 {
-    struct finding finding = begin(verdict, state, guilty, OUTCOME_HUNG);
+    struct finding finding = begin(state, guilty, OUTCOME_HUNG);
     struct verdict_text text;
 
     /* It is still getting through ranges, and may yet arrive. */
@@ -292,9 +289,9 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
         guilty->still_ns < MIN(state->limit_ns, finding.cost_ns) / 4)
         finding.outcome = OUTCOME_SLOW;
     finding.headline =
-        verdict_printf(verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
+        verdict_printf(state->verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
                        finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
-    write_who(verdict, state, guilty, &finding);
+    write_who(state, guilty, &finding);
     /* Any of them may only be waiting for another, in something that is not marked. */
     if (finding.hits_every_rank) {
         finding.rank = NULL;
@@ -305,18 +302,18 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
         finding.evidence = "every rank has entered a collective, and none has come out";
     } else if (!guilty) {
         finding.evidence =
-            verdict_printf(verdict,
+            verdict_printf(state->verdict,
                            "all wait in a collective, for the network or for one of the "
                            "%zu missing rank(s), which may only be saving or evaluating",
                            state->job->world_size - state->count);
         finding.may_be_remote_pause =
             finding.cost_ns < state->pause_limit_ns && !any_has_ended(state);
         finding.advice = ADVICE_FOR_ABSENT_RANKS;
-    } else if (verdict_text_open(&text, verdict)) {
+    } else if (verdict_text_open(&text, state->verdict)) {
         if (guilty->is_in_kernel && !guilty->is_stopped)
             write_kernel(guilty, &finding, text.out);
         else
-            write_state(verdict, guilty, &finding, text.out);
+            write_state(state, guilty, &finding, text.out);
         if (guilty->rank->exit.kind) {
             fputs("; then it ", text.out);
             write_exit(&guilty->rank->exit, text.out);
@@ -327,33 +324,33 @@ void explain_hang(struct verdict *verdict, const struct final_state *state,
         strstr(finding.evidence ? finding.evidence : "", ", at "))
         finding.advice =
             "look at that line; a lock that was held at a fork stays held in the child";
-    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(verdict, state, guilty);
-    verdict_add(verdict, &finding);
+    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(state, guilty);
+    verdict_add(state->verdict, &finding);
 }
 
-void explain_timeout(struct verdict *verdict, const struct final_state *state,
-                     const struct stand *busy, const struct stand *dead)
+void explain_timeout(const struct final_state *state, const struct stand *busy,
+                     const struct stand *dead)
 {
-    struct finding finding = begin_failure(verdict, state, busy, dead->rank);
+    struct finding finding = begin_failure(state, busy, dead->rank);
 
     finding.evidence = verdict_printf(
-        verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
+        state->verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
         text_of_progress(busy).text, dead->rank->trainer.rank,
         TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
-    finding.ruled_out = write_followers(verdict, state, busy);
+    finding.ruled_out = write_followers(state, busy);
     finding.advice = "raise the process group's time-out, or share that work among the ranks";
-    verdict_add(verdict, &finding);
+    verdict_add(state->verdict, &finding);
 }
 
-void explain_overdue(struct verdict *verdict, const struct final_state *state)
+void explain_overdue(const struct final_state *state)
 {
     const struct stand *busy = state->busy;
 
     if (busy)
-        verdict_note(verdict, state->job, "the step in progress is overdue, at %s: rank %u is %s",
-                     TIME(busy->rank->tail.wall_ns), busy->rank->trainer.rank,
-                     text_of_progress(busy).text);
+        verdict_note(
+            state->verdict, state->job, "the step in progress is overdue, at %s: rank %u is %s",
+            TIME(busy->rank->tail.wall_ns), busy->rank->trainer.rank, text_of_progress(busy).text);
     else
-        verdict_note(verdict, state->job,
+        verdict_note(state->verdict, state->job,
                      "the step in progress is overdue: it may be a long one, or a hang");
 }

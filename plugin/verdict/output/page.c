@@ -150,8 +150,7 @@ static void put_verdict(FILE *out, const struct verdict *verdict, const struct j
     fputs("</dl>\n", out);
 }
 
-static int put_charts_and_ledgers(FILE *out, const struct verdict *verdict,
-                                  const struct judged_job *job)
+static int put_details(FILE *out, const struct verdict *verdict, const struct judged_job *job)
 {
     size_t charted_jobs = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
 
@@ -168,24 +167,18 @@ static int put_charts_and_ledgers(FILE *out, const struct verdict *verdict,
     return put_ledgers(out, verdict, job, MAX_LEDGERS / MAX(charted_jobs, 1));
 }
 
-static void put_input_notes(FILE *out, const struct verdict *verdict)
-{
-    size_t count = 0;
-
-    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
-        if (!note->job && count++ < MAX_INPUT_NOTES)
-            put_escaped(out, "<p class=\"hint input\">Note: ", note->text, "</p>\n");
-    if (count > MAX_INPUT_NOTES)
-        fprintf(out, "<p class=\"hint\"><code>rankscope why</code> has %zu more notes.</p>\n",
-                count - MAX_INPUT_NOTES);
-}
-
 static int put_jobs(FILE *out, const struct verdict *verdict)
 {
-    size_t count = 0;
+    size_t notes = 0, count = 0;
     int result = 0;
 
-    put_input_notes(out, verdict);
+    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+        if (!note->job && notes++ < MAX_INPUT_NOTES)
+            put_escaped(out, "<p class=\"hint input\">Note: ", note->text, "</p>\n");
+    if (notes > MAX_INPUT_NOTES)
+        fprintf(out, "<p class=\"hint\"><code>rankscope why</code> has %zu more notes.</p>\n",
+                notes - MAX_INPUT_NOTES);
+
     for (int outcome = OUTCOME_FAILED; outcome >= 0; outcome--)
         BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
             if (result || (int)(*job)->outcome != outcome)
@@ -193,7 +186,7 @@ static int put_jobs(FILE *out, const struct verdict *verdict)
             fputs("<section>", out);
             put_verdict(out, verdict, *job);
             if (count++ < MAX_CHARTED_JOBS)
-                result = put_charts_and_ledgers(out, verdict, *job);
+                result = put_details(out, verdict, *job);
             else
                 fputs("<p class=\"hint\">For its charts, make a report of fewer jobs.</p>", out);
             fputs("</section>\n", out);

@@ -11,6 +11,7 @@
 static const char *const labels[] = {"OK", "UNSURE", "SLOW", "HUNG", "FAILED"};
 
 struct printer {
+    const struct verdict *verdict;
     verdict_line_fn on_line;
     void *context;
 };
@@ -39,10 +40,9 @@ static void print_finding(const struct printer *printer, const struct finding *f
     print_line(printer, "DO", "%s", finding->advice);
 }
 
-static void print_notes(const struct printer *printer, const struct verdict *verdict,
-                        const struct judged_job *job)
+static void print_notes(const struct printer *printer, const struct judged_job *job)
 {
-    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+    BUFFER_EACH(const struct verdict_note, note, &printer->verdict->notes)
         if (note->job == job)
             print_line(printer, "NOTE", "%s", note->text);
 }
@@ -56,19 +56,18 @@ static bool has_namesake(const struct verdict *verdict, const struct judged_job 
     return false;
 }
 
-static void print_job(const struct printer *printer, const struct verdict *verdict,
-                      const struct judged_job *job)
+static void print_job(const struct printer *printer, const struct judged_job *job)
 {
     const struct rankscope_trainer *trainer = &job->ranks[0]->trainer;
     size_t count = 0;
 
-    if (has_namesake(verdict, job))
+    if (has_namesake(printer->verdict, job))
         print_line(printer, "JOB", "%s, attempt %u, with pid %u on %s", trainer->job, job->attempt,
                    trainer->pid, trainer->host);
-    else if (BUFFER_COUNT(&verdict->jobs, void *) > 1)
+    else if (BUFFER_COUNT(&printer->verdict->jobs, void *) > 1)
         print_line(printer, "JOB", job->attempt ? "%s, attempt %u" : "%s", trainer->job,
                    job->attempt);
-    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+    BUFFER_EACH(const struct finding, finding, &printer->verdict->findings)
         if (finding->job == job && count++ < MAX_FINDINGS_SHOWN)
             print_finding(printer, finding);
     if (count > MAX_FINDINGS_SHOWN)
@@ -82,12 +81,12 @@ static void print_job(const struct printer *printer, const struct verdict *verdi
         print_line(printer, labels[job->outcome], "too little data");
     print_line(printer, "DATA", "%zu of %u ranks, %" PRIu64 " records lost",
                job->rank_count + job->unread_count, job->world_size + job->unread_count, job->lost);
-    print_notes(printer, verdict, job);
+    print_notes(printer, job);
 }
 
 void verdict_each_line(const struct verdict *verdict, verdict_line_fn on_line, void *context)
 {
-    const struct printer printer = {on_line, context};
+    const struct printer printer = {verdict, on_line, context};
     size_t shown = 0;
 
     for (int outcome = OUTCOME_FAILED; outcome >= 0; outcome--)
@@ -96,11 +95,11 @@ void verdict_each_line(const struct verdict *verdict, verdict_line_fn on_line, v
                 continue;
             if (shown++)
                 on_line(context, "");
-            print_job(&printer, verdict, *job);
+            print_job(&printer, *job);
         }
     if (!shown)
         print_line(&printer, labels[verdict->outcome], "too little data");
-    print_notes(&printer, verdict, NULL);
+    print_notes(&printer, NULL);
 }
 
 static void to_stream(void *out, const char *line)

@@ -25,22 +25,15 @@ static const char *keep(struct verdict *verdict, char *text)
     return repaired ? repaired : "";
 }
 
-PRINTF_LIKE(2, 0)
-static const char *format_text(struct verdict *verdict, const char *format, va_list arguments)
-{
-    char *text;
-
-    return keep(verdict, vasprintf(&text, format, arguments) < 0 ? NULL : text);
-}
-
 const char *verdict_printf(struct verdict *verdict, const char *format, ...)
 {
     va_list arguments;
+    char *text;
 
     va_start(arguments, format);
-    const char *text = format_text(verdict, format, arguments);
+    int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    return text;
+    return keep(verdict, length < 0 ? NULL : text);
 }
 
 bool verdict_text_open(struct verdict_text *text, struct verdict *verdict)
@@ -57,14 +50,10 @@ const char *verdict_text_close(struct verdict_text *text)
     return keep(text->verdict, text->data);
 }
 
-void verdict_note(struct verdict *verdict, const struct judged_job *job, const char *format, ...)
+void verdict_add_note(struct verdict *verdict, const struct judged_job *job, const char *text)
 {
-    struct verdict_note note = {.job = job};
-    va_list arguments;
+    const struct verdict_note note = {job, text};
 
-    va_start(arguments, format);
-    note.text = format_text(verdict, format, arguments);
-    va_end(arguments);
     verdict_append(verdict, &verdict->notes, &note, sizeof(note));
 }
 

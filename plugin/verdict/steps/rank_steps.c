@@ -409,15 +409,14 @@ struct rank_steps_builder *rank_steps_builder_new(const struct rankscope_trainer
 {
     struct rank_steps_builder *builder = calloc(1, sizeof(*builder));
 
-    if (builder) {
-        builder->rank = rank_steps_new(trainer);
-        builder->ledger = (struct ledger){.on_step = on_step, .context = builder};
-        if (holes)
-            builder->holes = *holes;
-    }
-    if (builder && builder->rank)
+    if (!builder)
+        return NULL;
+    builder->rank = rank_steps_new(trainer);
+    builder->ledger = (struct ledger){.on_step = on_step, .context = builder};
+    builder->holes = holes ? *holes : (struct buffer){0};
+    if (builder->rank)
         return builder;
-    rank_steps_builder_free(builder);
+    free(builder);
     return NULL;
 }
 
