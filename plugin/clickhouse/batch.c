@@ -15,14 +15,12 @@ void batch_free(struct batch *batch)
     free(batch);
 }
 
-bool batch_put_columns(struct buffer *out, enum batch_table table)
+bool batch_put_columns(struct buffer *out, enum row_table table)
 {
-    if (table == BATCH_FINDINGS)
-        return findings_put_columns(out);
-    return rows_put_columns(out, table == BATCH_STEPS ? TABLE_STEPS : TABLE_STANDSTILLS);
+    return table == TABLE_FINDINGS ? findings_put_columns(out) : rows_put_columns(out, table);
 }
 
-struct batch *batch_new(enum batch_table table)
+struct batch *batch_new(enum row_table table)
 {
     struct batch *batch = calloc(1, sizeof(*batch));
     struct row_key key = {.version = HEADER_VERSION};

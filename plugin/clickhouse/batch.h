@@ -3,11 +3,12 @@
 
 #include "proto/util/buffer.h"
 
-enum batch_table {
-    BATCH_STEPS,
-    BATCH_STANDSTILLS,
-    BATCH_FINDINGS,
-    BATCH_TABLES,
+/* The tables of schema.sql. The spool's file names have these numbers. */
+enum row_table {
+    TABLE_STEPS,
+    TABLE_STANDSTILLS,
+    TABLE_FINDINGS,
+    TABLE_COUNT,
 };
 
 /* Identifies a row, together with its first column, the job. Spool files fix this layout. */
@@ -25,7 +26,7 @@ _Static_assert(sizeof(struct row_key) == 40, "the spool's format");
 
 struct batch {
     struct batch *prev, *next;
-    enum batch_table table;
+    enum row_table table;
     uint32_t rows, raw_size;
     uint64_t serial;
     uint64_t disk_bytes; /* 0 unless it has a file */
@@ -36,9 +37,9 @@ struct batch {
 };
 
 /* These return NULL or false when out of memory. The columns are appended as "a, b, c". */
-struct batch *batch_new(enum batch_table table);
+struct batch *batch_new(enum row_table table);
 bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer *row);
-bool batch_put_columns(struct buffer *out, enum batch_table table);
+bool batch_put_columns(struct buffer *out, enum row_table table);
 void batch_free(struct batch *batch);
 
 /* Both append, and may run out of memory. The second gives `size` bytes, or else -EBADMSG. */

@@ -21,10 +21,10 @@
 
 static const struct {
     const char *name, *time, *version; /* the last two are SQL for those members of a row_key */
-} tables[BATCH_TABLES] = {
-    [BATCH_STEPS] = {"steps", "start_ns", "0"},
-    [BATCH_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
-    [BATCH_FINDINGS] = {"findings", "found_ns", "seen_ns"},
+} tables[TABLE_COUNT] = {
+    [TABLE_STEPS] = {"steps", "start_ns", "0"},
+    [TABLE_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
+    [TABLE_FINDINGS] = {"findings", "found_ns", "seen_ns"},
 };
 
 struct inserter {
@@ -33,8 +33,8 @@ struct inserter {
     const char *query_id;
     unsigned grace_s;
     bool is_quiescent; /* no earlier insert can still be on its way to the server */
-    unsigned unexplained_failures[BATCH_TABLES];
-    unsigned halvings[BATCH_TABLES]; /* of INSERT_BYTES, to isolate a refused batch */
+    unsigned unexplained_failures[TABLE_COUNT];
+    unsigned halvings[TABLE_COUNT]; /* of INSERT_BYTES, to isolate a refused batch */
 };
 
 struct row {
@@ -44,7 +44,7 @@ struct row {
 };
 
 struct insert {
-    enum batch_table table;
+    enum row_table table;
     struct buffer raw, rows; /* the batches' bytes, and a struct row for each row in them */
     struct row header;
     size_t missing; /* the rows that are not known to be stored */
@@ -128,7 +128,7 @@ static bool put_key_filters(struct buffer *sql, const struct lookup *lookup)
     return ok;
 }
 
-static bool put_lookup(struct buffer *sql, enum batch_table table, const struct lookup *lookup)
+static bool put_lookup(struct buffer *sql, enum row_table table, const struct lookup *lookup)
 {
     int64_t from_ns = INT64_MAX, to_ns = 0;
 
@@ -297,7 +297,7 @@ static int send_batches(struct inserter *inserter, struct batch *list, error_tex
 }
 
 /* Batches that arrive during the last insert wait for the next flush. */
-static int flush_table(struct inserter *inserter, enum batch_table table, error_text *refusal,
+static int flush_table(struct inserter *inserter, enum row_table table, error_text *refusal,
                        error_text *error)
 {
     for (;;) {
@@ -319,7 +319,7 @@ int inserter_flush(struct inserter *inserter, error_text *refusal, error_text *e
     int first_failure = 0;
 
     /* One table's failure does not hold up the others, unless the server is out of reach. */
-    for (enum batch_table table = 0; table < BATCH_TABLES; table++) {
+    for (enum row_table table = 0; table < TABLE_COUNT; table++) {
         int result = flush_table(inserter, table, refusal, first_failure ? &ignored : error);
 
         if (!first_failure)
@@ -341,7 +341,7 @@ int inserter_check_tables(struct inserter *inserter, error_text *error)
 {
     int result = 0;
 
-    for (enum batch_table table = 0; !result && table < BATCH_TABLES; table++) {
+    for (enum row_table table = 0; !result && table < TABLE_COUNT; table++) {
         struct buffer sql = {0};
         bool ok = sql_printf(&sql, "SELECT ") && batch_put_columns(&sql, table) &&
                   sql_printf(&sql, " FROM %s WHERE job = '' LIMIT 1", tables[table].name);

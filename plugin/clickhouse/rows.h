@@ -1,13 +1,9 @@
 /* Converts a rank's steps to and from the rows of schema.sql's tables, in RowBinary. */
 #pragma once
 
+#include "plugin/clickhouse/batch.h"
 #include "plugin/clickhouse/codec.h"
 #include "plugin/verdict/steps/rank_steps.h"
-
-enum row_table {
-    TABLE_STEPS,
-    TABLE_STANDSTILLS,
-};
 
 /* The bits of the column `flags`. */
 enum {

@@ -56,7 +56,7 @@ static bool is_batch_file(const char *name, struct batch *batch)
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         numbers[i] = strtoull(at + (i && *at), &at, 10);
     *batch = (struct batch){.serial = numbers[0],
-                            .table = (enum batch_table)(numbers[1] % BATCH_TABLES),
+                            .table = (enum row_table)(numbers[1] % TABLE_COUNT),
                             .rows = (uint32_t)numbers[2],
                             .raw_size = (uint32_t)MIN(numbers[3], 2 * BATCH_BYTES),
                             .may_be_stored = true};
@@ -78,7 +78,7 @@ void spool_count_dropped(struct spool *spool, uint64_t rows, const char *reason)
 
 static void set_unsaved(struct spool *spool, struct batch *batch, bool is_unsaved)
 {
-    if (batch->table != BATCH_STEPS || batch->is_unsaved == is_unsaved)
+    if (batch->table != TABLE_STEPS || batch->is_unsaved == is_unsaved)
         return;
     batch->is_unsaved = is_unsaved;
     pthread_mutex_lock(&spool->lock);

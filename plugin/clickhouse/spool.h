@@ -9,8 +9,8 @@
 
 /* A batch is closed when it has reached this size. */
 #define BATCH_BYTES MIB
-/* There is a queue for each enum batch_table, and this one for batches that the server refused. */
-#define REFUSED_QUEUE BATCH_TABLES
+/* There is a queue for each enum row_table, and this one for batches that the server refused. */
+#define REFUSED_QUEUE TABLE_COUNT
 
 struct spool_counts {
     uint64_t sent, spooled, refused, dropped; /* rows; `spooled` includes `refused` */

@@ -16,7 +16,7 @@
 #define MAX_BACK_OFF_NS (120 * SECOND_NS)
 
 struct clickhouse_writer {
-    struct batch *open[BATCH_TABLES];
+    struct batch *open[TABLE_COUNT];
     struct buffer row; /* the one being encoded */
     struct table finding_history;
     int64_t finding_version_ns;
@@ -35,7 +35,7 @@ struct clickhouse_writer {
     struct clickhouse_status last_flush; /* without the counts */
 };
 
-static void close_batch(struct clickhouse_writer *writer, enum batch_table table)
+static void close_batch(struct clickhouse_writer *writer, enum row_table table)
 {
     if (writer->open[table] && writer->open[table]->rows) {
         spool_put(writer->spool, writer->open[table]);
@@ -44,7 +44,7 @@ static void close_batch(struct clickhouse_writer *writer, enum batch_table table
 }
 
 /* Moves `writer->row` into the table's open batch. */
-static void add_row(struct clickhouse_writer *writer, enum batch_table table, struct row_key key,
+static void add_row(struct clickhouse_writer *writer, enum row_table table, struct row_key key,
                     bool is_encoded)
 {
     struct batch **batch = &writer->open[table];
@@ -71,12 +71,12 @@ void clickhouse_writer_add_steps(struct clickhouse_writer *writer, const struct 
         const struct step_row *step = rank_steps_at(rank, i);
 
         key.time_ns = step->start_ns;
-        add_row(writer, BATCH_STEPS, key, rows_put_step(&writer->row, rank, step));
+        add_row(writer, TABLE_STEPS, key, rows_put_step(&writer->row, rank, step));
     }
     if (with_standstill && rank->began_ns) {
         key.time_ns = rank->tail.start_ns;
         key.version = rank->tail.wall_ns + rank->exit.end_ns;
-        add_row(writer, BATCH_STANDSTILLS, key, rows_put_standstill(&writer->row, rank));
+        add_row(writer, TABLE_STANDSTILLS, key, rows_put_standstill(&writer->row, rank));
     }
 }
 
@@ -89,18 +89,19 @@ void clickhouse_writer_add_finding(struct clickhouse_writer *writer, struct find
     if (!findings_update(&writer->finding_history, &finding, version_ns, &key))
         return;
     writer->finding_version_ns = version_ns;
-    add_row(writer, BATCH_FINDINGS, key, findings_put_row(&writer->row, finding, key));
+    add_row(writer, TABLE_FINDINGS, key, findings_put_row(&writer->row, finding, key));
 }
 
-void clickhouse_writer_count_dropped(struct clickhouse_writer *writer, uint64_t rows,
-                                     const char *reason)
+void clickhouse_writer_count_lost_steps(struct clickhouse_writer *writer, uint64_t count)
 {
-    spool_count_dropped(writer->spool, rows, reason);
+    spool_count_dropped(writer->spool, count,
+                        "their steps were lost in a full ring or store, past keep_exited, or with "
+                        "an earlier monitor");
 }
 
 void clickhouse_writer_end_round(struct clickhouse_writer *writer, int64_t keep_ns)
 {
-    for (enum batch_table table = 0; table < BATCH_TABLES; table++)
+    for (enum row_table table = 0; table < TABLE_COUNT; table++)
         close_batch(writer, table);
     findings_forget(&writer->finding_history, monotonic_ns() - keep_ns);
 }
@@ -111,8 +112,8 @@ struct clickhouse_status clickhouse_writer_status(struct clickhouse_writer *writ
     struct clickhouse_status status = writer->last_flush;
     pthread_mutex_unlock(&writer->lock);
     status.counts = spool_counts(writer->spool);
-    if (writer->open[BATCH_STEPS])
-        status.counts.unsaved_steps += writer->open[BATCH_STEPS]->rows;
+    if (writer->open[TABLE_STEPS])
+        status.counts.unsaved_steps += writer->open[TABLE_STEPS]->rows;
     return status;
 }
 
@@ -215,7 +216,7 @@ struct clickhouse_status clickhouse_writer_free(struct clickhouse_writer *writer
     }
     struct clickhouse_status status = writer->last_flush;
     spool_free(writer->spool, &status.counts);
-    for (enum batch_table table = 0; table < BATCH_TABLES; table++)
+    for (enum row_table table = 0; table < TABLE_COUNT; table++)
         batch_free(writer->open[table]);
     free(writer->inserter);
     clickhouse_close(writer->server);

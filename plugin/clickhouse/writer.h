@@ -29,8 +29,7 @@ void clickhouse_writer_add_steps(struct clickhouse_writer *writer, const struct 
                                  size_t first, size_t end, bool with_standstill);
 /* Adds a row only if the finding is new or has grown. */
 void clickhouse_writer_add_finding(struct clickhouse_writer *writer, struct finding finding);
-void clickhouse_writer_count_dropped(struct clickhouse_writer *writer, uint64_t rows,
-                                     const char *reason);
+void clickhouse_writer_count_lost_steps(struct clickhouse_writer *writer, uint64_t count);
 /* Passes the new rows to the spool, and forgets findings that were not seen for `keep_ns`. */
 void clickhouse_writer_end_round(struct clickhouse_writer *writer, int64_t keep_ns);
 struct clickhouse_status clickhouse_writer_status(struct clickhouse_writer *writer);

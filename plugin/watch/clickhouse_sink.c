@@ -41,10 +41,7 @@ static void on_lost_steps(void *context, uint64_t count)
 {
     struct clickhouse_sink *sink = context;
 
-    clickhouse_writer_count_dropped(
-        sink->writer, count,
-        "their steps were lost in a full ring or store, past keep_exited, or with "
-        "an earlier monitor");
+    clickhouse_writer_count_lost_steps(sink->writer, count);
 }
 
 static void check_saved(struct clickhouse_sink *sink)

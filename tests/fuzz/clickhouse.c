@@ -73,7 +73,7 @@ static void run(struct input input)
     unsigned choice = (unsigned)take_number(&input, 1);
 
     replies = input;
-    if (choice < BATCH_TABLES)
+    if (choice < TABLE_COUNT)
         insert_batch(choice, take_piece(&replies));
     else
         judge();
@@ -129,7 +129,7 @@ static void seed_replies(void)
 {
     const int64_t last_ns = SEED_NS + (STEPS - 1) * STEP_NS;
 
-    seed_number(BATCH_TABLES, 1);
+    seed_number(TABLE_COUNT, 1);
     seed_row("4444t48", 0, 0, 0, 1, "h", RANKS, last_ns);
     seed_text(PIECE_END);
     for (int64_t step = STEPS; step--;)
@@ -159,7 +159,7 @@ static void make_seeds(void)
     const struct row_key header = {.size = 3, .version = HEADER_VERSION}, key = {.size = 4};
 
     seed_replies();
-    seed_number(BATCH_STEPS, 1);
+    seed_number(TABLE_STEPS, 1);
     seed_bytes(&header, sizeof(header));
     seed_text("job");
     seed_bytes(&key, sizeof(key));

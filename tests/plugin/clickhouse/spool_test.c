@@ -36,7 +36,7 @@ static struct batch *open_rig(struct rig *rig, size_t size)
     assert_int_equal(fclose(file), 0);
     buffer_free(&packed);
     assert_int_equal(spool_open(&rig->spool, rig->folder, MIB, -1, NULL), 0);
-    return spool_take(rig->spool, BATCH_STEPS, MIB, &has_more);
+    return spool_take(rig->spool, TABLE_STEPS, MIB, &has_more);
 }
 
 static struct spool_counts close_rig(struct rig *rig)
