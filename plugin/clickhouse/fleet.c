@@ -1,7 +1,7 @@
 /* Judges a sample of the ranks as a job of its own, and then corrects for the other ranks. */
 #include "plugin/clickhouse/fleet.h"
 
-#include "plugin/clickhouse/sample.h"
+#include "plugin/clickhouse/job_summary.h"
 #include "plugin/verdict/private.h"
 #include "proto/util/host_list.h"
 

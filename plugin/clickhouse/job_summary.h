@@ -35,6 +35,11 @@ static inline bool rank_is_compared(const struct summary_rank *rank)
     return rank->has_steps && !rank->is_stale;
 }
 
+static inline bool rank_has_data(const struct summary_rank *rank)
+{
+    return !rank->is_stale || *rank->state;
+}
+
 static inline bool rank_has_ended(const struct summary_rank *rank)
 {
     return !strcmp(rank->state, "exited") || !strcmp(rank->state, "died");
@@ -87,5 +92,7 @@ static inline struct summary_rank *job_summary_rank(const struct job_summary *su
 
 int job_summary_take(struct job_summary *summary, error_text *error);
 void job_summary_free(struct job_summary *summary);
+/* sample.c: sets `is_chosen` on all of a small job's ranks, else on suspects and ordinary ones. */
+bool sample_choose(struct job_summary *summary);
 /* Reads each chosen rank's rows into its `rank_steps`. The caller frees those, even on failure. */
 int job_summary_fetch(struct job_summary *summary, error_text *error);

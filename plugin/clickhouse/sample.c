@@ -1,5 +1,5 @@
 /* Samples a job's ranks. The sample keeps the job's median, which the verdict compares with. */
-#include "plugin/clickhouse/sample.h"
+#include "plugin/clickhouse/job_summary.h"
 
 #define WHOLE_JOB 64
 #define BY_COST 12
@@ -56,14 +56,6 @@ static void choose_standing(struct candidate *list, size_t count)
     }
 }
 
-/* What slows a whole node lets one of its ranks come last every time. */
-static void choose_host_mates(struct candidate *list, size_t count, const char *host)
-{
-    for (size_t i = 0; i < count; i++)
-        list[i].score = !strcmp(list[i].rank->host, host);
-    choose_highest(list, count, MAX_HOST_MATES);
-}
-
 static void choose_suspects(struct job_summary *summary, struct candidate *list, size_t count)
 {
     /* Where waits are not marked, all ranks are as busy, and only the others tell them apart. */
@@ -80,8 +72,12 @@ static void choose_suspects(struct job_summary *summary, struct candidate *list,
     for (size_t i = 0; i < count; i++)
         list[i].score = list[i].rank->cost_ns;
     choose_highest(list, count, BY_COST);
-    if (list->score > 0)
-        choose_host_mates(list, count, list->rank->host);
+    /* What slows a whole node lets one of its ranks come last every time. */
+    if (list->score > 0) {
+        for (size_t i = 0; i < count; i++)
+            list[i].score = !strcmp(list[i].rank->host, list[0].rank->host);
+        choose_highest(list, count, MAX_HOST_MATES);
+    }
     for (size_t m = 0; m < COUNT_OF(means); m++) {
         for (size_t i = 0; i < count; i++)
             memcpy(&list[i].score, (const char *)list[i].rank + means[m], sizeof(double));

@@ -80,10 +80,9 @@ static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
 
 static bool has_unseen_death(const struct triggers *triggers, const struct trainer *trainer)
 {
-    const bool *exit_was_judged = trainer_state(trainer, &triggers->observer);
+    const bool *was_judged = trainer_state(trainer, &triggers->observer);
 
-    return trainer->exited_ns && !*exit_was_judged &&
-           (trainer->exit.signal || trainer->exit.status);
+    return trainer->exited_ns && !*was_judged && (trainer->exit.signal || trainer->exit.status);
 }
 
 /* 0: it needs no check; 1: it is slow; 2: it stands still, or is dead. */
@@ -109,17 +108,17 @@ static void check_job(struct triggers *triggers, uid_t uid, const char *job, int
 
     triggers->window_ns = MIN_WINDOW_NS;
     DL_FOREACH(triggers->registry->trainers, trainer) {
-        struct step_time_detector *step_times = &trainer->step_times;
-        bool *exit_was_judged = trainer_state(trainer, &triggers->observer);
+        struct step_time_detector *times = &trainer->step_times;
+        bool *was_judged = trainer_state(trainer, &triggers->observer);
 
         if (!is_of_job(trainer, uid, job) ||
             (trainer->exited_ns && !has_unseen_death(triggers, trainer)))
             continue;
-        triggers->window_ns = MAX(triggers->window_ns,
-                                  now_ns - step_times->stepped_ns + step_times->cusum_ns +
-                                      WINDOW_STEPS * MIN(step_times->usual_ns, 3600 * SECOND_NS));
-        *exit_was_judged = trainer->exited_ns;
-        step_time_detector_note_check(step_times, now_ns);
+        triggers->window_ns =
+            MAX(triggers->window_ns, now_ns - times->stepped_ns + times->cusum_ns +
+                                         WINDOW_STEPS * MIN(times->usual_ns, 3600 * SECOND_NS));
+        *was_judged = trainer->exited_ns;
+        step_time_detector_note_check(times, now_ns);
     }
     triggers->began_ns = now_ns;
     triggers->worker.viewer.uid = uid;
@@ -247,8 +246,7 @@ static void accept_step_time(struct triggers *triggers)
 }
 
 /* The gravest new finding, or NULL. */
-static const struct finding *find_new_finding(const struct triggers *triggers,
-                                              struct job_case *known)
+static const struct finding *first_new(const struct triggers *triggers, struct job_case *known)
 {
     BUFFER_EACH(const struct finding, finding, &triggers->worker.verdict.findings)
         if (is_new_finding(triggers->registry->config, known, finding))
@@ -354,8 +352,7 @@ static void on_done(void *context)
     struct verdict_worker *worker = &triggers->worker;
     struct job_case *known = case_of(triggers, worker->viewer.uid, worker->job);
     struct turn *turn = turn_of(triggers, current_tenant(triggers));
-    const struct finding *gravest =
-        worker->result || !known ? NULL : find_new_finding(triggers, known);
+    const struct finding *gravest = worker->result || !known ? NULL : first_new(triggers, known);
     bool has_failed_to_save = worker->result && worker->is_saving;
     int64_t now_ns = monotonic_ns();
 

@@ -17,21 +17,16 @@ struct suspect {
     double proof_ns; /* how much of its excess cannot be an unmarked wait for another rank */
 };
 
-/* A rank that ended the last step early must wait that long in this one, marked or not. */
-static double head_start_ns(const struct judged_job *job, size_t rank, size_t step,
-                            double longest_ns)
-{
-    return step ? longest_ns - (double)job_row(job, rank, step - 1)->wall_ns : 0;
-}
-
 static void examine(const struct attribution *losses, size_t step, double before_ns,
                     bool has_device, struct suspect *suspect)
 {
     const struct step_row *row = job_row(losses->job, suspect->rank, step);
     const double *baseline = losses->baseline.shares[suspect->rank];
     double *excess_ns = suspect->excess_ns;
-    double unmarked_ns =
-        head_start_ns(losses->job, suspect->rank, step, before_ns) - row->shares[SHARE_PEERS];
+    /* A rank that ended the last step early must wait that long in this one, marked or not. */
+    double head_start_ns =
+        step ? before_ns - (double)job_row(losses->job, suspect->rank, step - 1)->wall_ns : 0;
+    double unmarked_ns = head_start_ns - row->shares[SHARE_PEERS];
 
     /* Its peers' waits are on their devices, and nothing is known of its own device. */
     if (has_device && !row->shares[SHARE_KERNELS] && !baseline[SHARE_KERNELS])

@@ -110,24 +110,21 @@ static bool is_above(double ns, double usual_ns, double bar)
     return usual_ns > 0 && ns >= usual_ns * (1 + bar);
 }
 
-bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slowdown, double bar,
+bool jitter_is_exceeded(const struct judged_job *job, const struct slowdown *slow, double bar,
                         double *values)
 {
     measure_fn measure =
-        slowdown->share == SHARE_JOB_CPU || slowdown->share == SHARE_OWN_CPU ? cpu_ns : work_ns;
-    struct level own =
-        level_of(job, slowdown->rank, slowdown->first, slowdown->last + 1, measure, values);
-    struct level earlier = level_of(job, slowdown->rank, 0, slowdown->first, measure, values),
-                 peers = {0};
+        slow->share == SHARE_JOB_CPU || slow->share == SHARE_OWN_CPU ? cpu_ns : work_ns;
+    struct level own = level_of(job, slow->rank, slow->first, slow->last + 1, measure, values);
+    struct level earlier = level_of(job, slow->rank, 0, slow->first, measure, values), peers = {0};
     double earlier_ns = earlier.count < LEAST_EARLIER_STEPS ? 0 : earlier.mean_ns;
     double factor =
         MIN(1, MAX(LOWEST_FACTOR,
-                   sqrt(MAX(DRIFT_NS / slowdown->wall_ns, DRIFT_STEPS / (double)own.count))));
+                   sqrt(MAX(DRIFT_NS / slow->wall_ns, DRIFT_STEPS / (double)own.count))));
 
     for (size_t r = 0; r < job->stepping_count; r++)
-        if (r != slowdown->rank && !(slowdown->is_hit && slowdown->is_hit[r])) {
-            struct level peer =
-                level_of(job, r, slowdown->first, slowdown->last + 1, measure, values);
+        if (r != slow->rank && !(slow->is_hit && slow->is_hit[r])) {
+            struct level peer = level_of(job, r, slow->first, slow->last + 1, measure, values);
 
             peers.count++;
             peers.mean_ns += (peer.mean_ns - peers.mean_ns) / (double)peers.count;

@@ -126,20 +126,20 @@ static void share_out_row(const struct table *members, const struct rank_steps *
         return;
     row->knows_strangers = true;
     EACH_CONTRIBUTION(item, rank, row) {
-        const struct contributor *contributor = item->contributor;
-        bool is_member = contributor->is_own;
+        const struct contributor *who = item->contributor;
+        bool is_member = who->is_own;
 
         if (item->type != CONTRIBUTION_HELD_CPU && item->type != CONTRIBUTION_WOKE)
             continue;
         if (!is_member) {
-            const struct process_key key = key_of(rank, contributor->pid);
+            const struct process_key key = key_of(rank, who->pid);
 
             is_member = table_find(members, &key, sizeof(key));
         }
-        if (item->type == CONTRIBUTION_HELD_CPU && (contributor->is_own || !is_member))
-            share_move(row, SHARE_JOB_CPU, cpu_wait_share(contributor), item->ns);
+        if (item->type == CONTRIBUTION_HELD_CPU && (who->is_own || !is_member))
+            share_move(row, SHARE_JOB_CPU, cpu_wait_share(who), item->ns);
         /* It waited for another rank, in something that nobody has marked as a collective. */
-        if (item->type == CONTRIBUTION_WOKE && is_member && !contributor->is_own)
+        if (item->type == CONTRIBUTION_WOKE && is_member && !who->is_own)
             share_move(row, SHARE_LOCK, SHARE_PEERS,
                        item->ns - share_move(row, SHARE_SLEEP, SHARE_PEERS, item->ns));
     }

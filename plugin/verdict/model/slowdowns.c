@@ -74,24 +74,24 @@ static double score_of(const struct stretch *stretch)
     return stretch->cost_ns - LEAST_SHARE / 2 * stretch->wall_ns;
 }
 
-static void join(const struct search *search, const struct stretch *stretch,
-                 struct slowdown *slowdown, double *worst_ns)
+static void join(const struct search *search, const struct stretch *stretch, struct slowdown *slow,
+                 double *worst_ns)
 {
-    if (!stretch->steps || !matters(search, stretch, slowdown->share))
+    if (!stretch->steps || !matters(search, stretch, slow->share))
         return;
-    slowdown->first = slowdown->cost_ns ? slowdown->first : stretch->first;
-    slowdown->last = stretch->last;
-    slowdown->cost_ns += stretch->cost_ns;
+    slow->first = slow->cost_ns ? slow->first : stretch->first;
+    slow->last = stretch->last;
+    slow->cost_ns += stretch->cost_ns;
     *worst_ns = MAX(*worst_ns, stretch->worst_ns);
 }
 
 /* Noise widens a fault, so this trims it to the maximum subarray of cost minus `least_ns`. */
-static void narrow(const struct search *search, struct slowdown *slowdown, double least_ns)
+static void narrow(const struct search *search, struct slowdown *slow, double least_ns)
 {
     const struct judged_job *job = search->losses.job;
     struct stretch going = {0}, best = {0};
 
-    for (size_t s = slowdown->first; s <= slowdown->last; s++) {
+    for (size_t s = slow->first; s <= slow->last; s++) {
         if (job->uses[s] != STEP_JUDGED)
             continue;
         add_step(search, &going, s);
@@ -101,13 +101,13 @@ static void narrow(const struct search *search, struct slowdown *slowdown, doubl
         if (going.cost_ns <= least_ns * (double)going.steps)
             going = (struct stretch){0};
     }
-    slowdown->first = best.first;
-    slowdown->last = best.last;
-    slowdown->step_count = best.steps;
-    slowdown->hit_count = best.hits;
-    slowdown->is_stall = best.worst_ns >= STALL_SHARE * best.cost_ns;
-    slowdown->cost_ns = best.cost_ns;
-    slowdown->wall_ns = best.wall_ns;
+    slow->first = best.first;
+    slow->last = best.last;
+    slow->step_count = best.steps;
+    slow->hit_count = best.hits;
+    slow->is_stall = best.worst_ns >= STALL_SHARE * best.cost_ns;
+    slow->cost_ns = best.cost_ns;
+    slow->wall_ns = best.wall_ns;
 }
 
 static bool is_lost_time_for(const struct lost_time *lost, enum cause cause, uint32_t rank)
@@ -133,15 +133,14 @@ static enum share gather(struct search *search, enum cause cause, uint32_t rank)
     return most;
 }
 
-static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slowdown)
+static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slow)
 {
     const struct judged_job *job = search->losses.job;
     struct stretch going = {0}, best = {0}, whole = {0};
     double worst_ns = 0;
 
-    *slowdown =
-        (struct slowdown){.cause = cause, .rank = rank, .share = gather(search, cause, rank)};
-    search->counts_gains = is_vague(slowdown->share);
+    *slow = (struct slowdown){.cause = cause, .rank = rank, .share = gather(search, cause, rank)};
+    search->counts_gains = is_vague(slow->share);
     for (size_t s = 0; s < job->step_count; s++) {
         if (job->uses[s] != STEP_JUDGED)
             continue;
@@ -151,45 +150,44 @@ static bool find(struct search *search, enum cause cause, uint32_t rank, struct 
             best = going;
         /* A long stall must not carry the stretch over the healthy steps that follow it. */
         if (score_of(&going) <= 0 || going.steps > best.steps + 5 * SUSTAINED) {
-            join(search, &best, slowdown, &worst_ns);
+            join(search, &best, slow, &worst_ns);
             going = best = (struct stretch){0};
         }
     }
-    join(search, &best, slowdown, &worst_ns);
+    join(search, &best, slow, &worst_ns);
     /* Stalls that are too far apart to make a stretch, and each too short to count. */
-    if (!slowdown->cost_ns && !is_vague(slowdown->share))
-        join(search, &whole, slowdown, &worst_ns);
-    if (!slowdown->cost_ns)
+    if (!slow->cost_ns && !is_vague(slow->share))
+        join(search, &whole, slow, &worst_ns);
+    if (!slow->cost_ns)
         return false;
-    slowdown->is_stall = worst_ns >= STALL_SHARE * slowdown->cost_ns;
-    slowdown->step_count = slowdown->last - slowdown->first + 1;
+    slow->is_stall = worst_ns >= STALL_SHARE * slow->cost_ns;
+    slow->step_count = slow->last - slow->first + 1;
     for (int pass = 0; pass < 2; pass++)
-        narrow(search, slowdown,
-               slowdown->is_stall ? worst_ns / 4
-                                  : slowdown->cost_ns / (double)slowdown->step_count / 2);
-    return slowdown->cost_ns > 0;
+        narrow(search, slow,
+               slow->is_stall ? worst_ns / 4 : slow->cost_ns / (double)slow->step_count / 2);
+    return slow->cost_ns > 0;
 }
 
-double slowdown_excess_ns(const struct attribution *losses, const struct slowdown *slowdown,
+double slowdown_excess_ns(const struct attribution *losses, const struct slowdown *slow,
                           size_t rank, enum share share)
 {
     double sum_ns = 0;
 
-    for (size_t s = slowdown->first; s <= slowdown->last; s++)
+    for (size_t s = slow->first; s <= slow->last; s++)
         if (losses->job->uses[s] == STEP_JUDGED)
             sum_ns += job_row(losses->job, rank, s)->shares[share];
-    return sum_ns / (double)slowdown->step_count - losses->baseline.shares[rank][share];
+    return sum_ns / (double)slow->step_count - losses->baseline.shares[rank][share];
 }
 
-static double lateness_ns(const struct attribution *losses, const struct slowdown *slowdown,
+static double lateness_ns(const struct attribution *losses, const struct slowdown *slow,
                           size_t rank)
 {
     double sum_ns = 0;
 
-    for (size_t s = slowdown->first; s <= slowdown->last; s++)
+    for (size_t s = slow->first; s <= slow->last; s++)
         if (losses->job->uses[s] == STEP_JUDGED)
             sum_ns += job_row(losses->job, rank, s)->arrival_ns;
-    return sum_ns / (double)slowdown->step_count - losses->baseline.arrival_ns[rank];
+    return sum_ns / (double)slow->step_count - losses->baseline.arrival_ns[rank];
 }
 
 static void add_up_by_rank(struct search *search, enum cause cause, size_t first, size_t last)
@@ -200,72 +198,70 @@ static void add_up_by_rank(struct search *search, enum cause cause, size_t first
             search->by_rank_ns[lost->rank] += lost->ns;
 }
 
-static size_t mark_ranks(const struct attribution *losses, struct slowdown *slowdown,
-                         double least_ns)
+static size_t mark_ranks(const struct attribution *losses, struct slowdown *slow, double least_ns)
 {
     /* A rank that reached its collective on time, and ran or slept after it, was only waiting. */
-    bool must_be_late = slowdown->share < SHARE_KERNELS &&
-                        lateness_ns(losses, slowdown, slowdown->rank) >= least_ns;
+    bool must_be_late =
+        slow->share < SHARE_KERNELS && lateness_ns(losses, slow, slow->rank) >= least_ns;
     size_t hit = 0;
 
     for (size_t r = 0; r < losses->job->stepping_count; r++) {
-        slowdown->is_hit[r] =
-            r == slowdown->rank ||
-            (least_ns > 0 && slowdown_excess_ns(losses, slowdown, r, slowdown->share) >= least_ns &&
-             (!must_be_late || lateness_ns(losses, slowdown, r) >= least_ns / 2));
-        hit += slowdown->is_hit[r];
+        slow->is_hit[r] =
+            r == slow->rank ||
+            (least_ns > 0 && slowdown_excess_ns(losses, slow, r, slow->share) >= least_ns &&
+             (!must_be_late || lateness_ns(losses, slow, r) >= least_ns / 2));
+        hit += slow->is_hit[r];
     }
     return hit;
 }
 
 /* Sets the costliest rank, and marks those that have at least half of its excess. Counts them. */
-static size_t find_ranks(struct search *search, struct slowdown *slowdown)
+static size_t find_ranks(struct search *search, struct slowdown *slow)
 {
     size_t count = search->losses.job->stepping_count, hit;
 
-    add_up_by_rank(search, slowdown->cause, slowdown->first, slowdown->last);
-    slowdown->rank = 0;
+    add_up_by_rank(search, slow->cause, slow->first, slow->last);
+    slow->rank = 0;
     for (uint32_t r = 1; r < count; r++)
-        if (search->by_rank_ns[r] > search->by_rank_ns[slowdown->rank])
-            slowdown->rank = r;
-    double most_ns = slowdown_excess_ns(&search->losses, slowdown, slowdown->rank, slowdown->share);
-    hit = mark_ranks(&search->losses, slowdown, most_ns / 2);
+        if (search->by_rank_ns[r] > search->by_rank_ns[slow->rank])
+            slow->rank = r;
+    double most_ns = slowdown_excess_ns(&search->losses, slow, slow->rank, slow->share);
+    hit = mark_ranks(&search->losses, slow, most_ns / 2);
     /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
-    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->losses, slowdown, most_ns / 6) : hit;
+    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->losses, slow, most_ns / 6) : hit;
 }
 
 /* Every so many steps, from the first to the last: an evaluation, say, that nobody has marked. */
-static bool is_routine(const struct judged_job *job, const struct slowdown *slowdown)
+static bool is_routine(const struct judged_job *job, const struct slowdown *slow)
 {
     size_t period, before = 0;
 
-    if (!is_vague(slowdown->share) || slowdown->is_stall || slowdown->hit_count < 2)
+    if (!is_vague(slow->share) || slow->is_stall || slow->hit_count < 2)
         return false;
-    period = slowdown->step_count / (slowdown->hit_count - 1);
-    for (size_t s = 0; s < slowdown->first; s++)
+    period = slow->step_count / (slow->hit_count - 1);
+    for (size_t s = 0; s < slow->first; s++)
         before += job->uses[s] == STEP_JUDGED;
-    return period > 1 && before <= period && job->step_count - 1 - slowdown->last <= period;
+    return period > 1 && before <= period && job->step_count - 1 - slow->last <= period;
 }
 
-static bool stands_out(struct search *search, const struct slowdown *slowdown)
+static bool stands_out(struct search *search, const struct slowdown *slow)
 {
     /* No change in a CPU's speed makes a rank's own workers take so much of it. */
-    bool is_crowded =
-        slowdown->share == SHARE_OWN_CPU && 4 * slowdown->cost_ns >= slowdown->wall_ns;
-    bool stands = !share_follows_cpu_speed(slowdown->share) || slowdown->is_stall || is_crowded ||
-                  jitter_is_exceeded(search->losses.job, slowdown, search->bar, search->values);
+    bool is_crowded = slow->share == SHARE_OWN_CPU && 4 * slow->cost_ns >= slow->wall_ns;
+    bool stands = !share_follows_cpu_speed(slow->share) || slow->is_stall || is_crowded ||
+                  jitter_is_exceeded(search->losses.job, slow, search->bar, search->values);
 
     search->has_doubts |= !stands;
-    return stands && !is_only_the_queue(search->losses.job, slowdown);
+    return stands && !is_only_the_queue(search->losses.job, slow);
 }
 
 /* Takes its `is_hit`. */
-static void keep(struct search *search, const struct slowdown *slowdown)
+static void keep(struct search *search, const struct slowdown *slow)
 {
-    if (buffer_append(&search->found, slowdown, sizeof(*slowdown)))
+    if (buffer_append(&search->found, slow, sizeof(*slow)))
         return;
     search->verdict->is_out_of_memory = true;
-    free(slowdown->is_hit);
+    free(slow->is_hit);
 }
 
 static void search_cause(struct search *search, enum cause cause)
@@ -348,10 +344,10 @@ void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
     for (int cause = 0; has_room && cause < CAUSE_COUNT; cause++)
         search_cause(&search, cause);
     fold_side_effects(&search);
-    BUFFER_EACH(struct slowdown, slowdown, &search.found) {
-        if (slowdown->cost_ns)
-            slowdown_explain(verdict, &search.losses, slowdown);
-        free(slowdown->is_hit);
+    BUFFER_EACH(struct slowdown, slow, &search.found) {
+        if (slow->cost_ns)
+            slowdown_explain(verdict, &search.losses, slow);
+        free(slow->is_hit);
     }
     if (search.has_doubts && !search.found.size)
         verdict_note(verdict, job,

@@ -116,7 +116,7 @@ static void write_exit(const activity_t *exit, FILE *out)
 }
 
 /* The others that have died did so after it, and are not to blame. */
-static const char *write_followers(const struct final_state *state, const struct stand *first)
+static const char *followers_of(const struct final_state *state, const struct stand *first)
 {
     struct buffer ranks = {0};
     const char *text = NULL;
@@ -165,7 +165,7 @@ void explain_death(const struct final_state *state, const struct stand *dead)
         }
         finding.evidence = verdict_text_close(&text);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(state, dead);
+    finding.ruled_out = finding.hits_every_rank ? NULL : followers_of(state, dead);
     if (ran_out)
         finding.advice =
             "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
@@ -324,7 +324,7 @@ void explain_hang(const struct final_state *state, const struct stand *guilty)
         strstr(finding.evidence ? finding.evidence : "", ", at "))
         finding.advice =
             "look at that line; a lock that was held at a fork stays held in the child";
-    finding.ruled_out = finding.hits_every_rank ? NULL : write_followers(state, guilty);
+    finding.ruled_out = finding.hits_every_rank ? NULL : followers_of(state, guilty);
     verdict_add(state->verdict, &finding);
 }
 
@@ -337,7 +337,7 @@ void explain_timeout(const struct final_state *state, const struct stand *busy,
         state->verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
         text_of_progress(busy).text, dead->rank->trainer.rank,
         TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
-    finding.ruled_out = write_followers(state, busy);
+    finding.ruled_out = followers_of(state, busy);
     finding.advice = "raise the process group's time-out, or share that work among the ranks";
     verdict_add(state->verdict, &finding);
 }

@@ -2,9 +2,8 @@
  * Writes the charts' data. A merged cell keeps its worst value, with its rank and step, since a
  * mean would hide an outlier. The JSON has no text from users, so it is safe in a script element.
  */
-#include "plugin/verdict/output/grid.h"
-
 #include "plugin/analysis/tool_output.h"
+#include "plugin/verdict/output/page.h"
 #include "plugin/verdict/output/rank_summary.h"
 
 #include <inttypes.h>
@@ -202,35 +201,25 @@ static void write_column(const struct grid *grid, size_t first)
     json_raw(grid->out, "}");
 }
 
-static void write_ranks(const struct grid *grid)
-{
-    const struct judged_job *job = grid->job;
-    size_t named = 0;
-
-    json_raw(grid->out, ",\"ranks\":[");
-    for (size_t rank = 0; rank < job->stepping_count; rank++)
-        put_item(grid->out, !rank, job->stepping[rank]->trainer.rank);
-    json_raw(grid->out, "],\"named\":[");
-    BUFFER_EACH(const struct finding, finding, &grid->verdict->findings)
-        if (finding->job == job && finding->rank)
-            put_item(grid->out, !named++, finding->rank->trainer.rank);
-    json_raw(grid->out, "]");
-}
-
 void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
                 size_t charted_jobs)
 {
-    size_t row_ranks = howmany(job->stepping_count, MAX_ROWS);
+    size_t row_ranks = howmany(job->stepping_count, MAX_ROWS), named = 0;
     size_t columns = PAGE_CELLS / charted_jobs / howmany(job->stepping_count, row_ranks);
-    const struct grid grid = {
-        out, verdict, job, row_ranks,
-        howmany(job->step_count, MIN(MAX(columns, MIN_COLUMNS), MAX_COLUMNS))};
+    size_t column_steps = howmany(job->step_count, MIN(MAX(columns, MIN_COLUMNS), MAX_COLUMNS));
+    const struct grid grid = {out, verdict, job, row_ranks, column_steps};
 
     fprintf(out, "{\"rowRanks\":%zu", grid.row_ranks);
     json_number_member(out, "columnSteps", grid.column_steps);
     json_number_member(out, "median", microseconds((int64_t)job->normal_ns));
-    write_ranks(&grid);
-    json_raw(out, ",\"columns\":[");
+    json_raw(out, ",\"ranks\":[");
+    for (size_t rank = 0; rank < job->stepping_count; rank++)
+        put_item(out, !rank, job->stepping[rank]->trainer.rank);
+    json_raw(out, "],\"named\":[");
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->job == job && finding->rank)
+            put_item(out, !named++, finding->rank->trainer.rank);
+    json_raw(out, "],\"columns\":[");
     for (size_t step = 0; step < job->step_count; step += grid.column_steps)
         write_column(&grid, step);
     json_raw(out, "],\"metrics\":{");

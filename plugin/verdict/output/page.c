@@ -2,7 +2,6 @@
 #include "plugin/verdict/output/page.h"
 
 #include "plugin/analysis/tool_output.h"
-#include "plugin/verdict/output/grid.h"
 #include "plugin/verdict/output/rank_summary.h"
 
 #include <inttypes.h>

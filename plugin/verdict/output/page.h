@@ -5,3 +5,6 @@
 
 /* Fails only when out of memory; the caller checks the stream. */
 int page_write(FILE *out, const struct verdict *verdict);
+/* grid.c: the charts' JSON for a job with steps. `charted_jobs` grids share the page's cells. */
+void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
+                size_t charted_jobs);

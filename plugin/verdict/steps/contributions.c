@@ -35,7 +35,7 @@ static struct contributor *own_thread(struct rank_steps_builder *builder, const 
 }
 
 static struct contribution *begin_contribution(struct rank_steps_builder *builder,
-                                               struct contributor *contributor, unsigned type)
+                                               struct contributor *who, unsigned type)
 {
     struct buffer *contributions = &builder->rank->contributions;
     size_t count = BUFFER_COUNT(contributions, struct contribution);
@@ -44,26 +44,26 @@ static struct contribution *begin_contribution(struct rank_steps_builder *builde
 
     builder->is_out_of_memory |= !item;
     if (item) {
-        *item = (struct contribution){.contributor = contributor, .type = (uint16_t)type};
-        contributor->contributions[type] = (uint32_t)count;
+        *item = (struct contribution){.contributor = who, .type = (uint16_t)type};
+        who->contributions[type] = (uint32_t)count;
     }
     return item;
 }
 
-static inline void add_contribution(struct rank_steps_builder *builder,
-                                    struct contributor *contributor, unsigned type, int64_t ns)
+static inline void add_contribution(struct rank_steps_builder *builder, struct contributor *who,
+                                    unsigned type, int64_t ns)
 {
     const struct buffer *contributions = &builder->rank->contributions;
 
-    if (!contributor || (ns <= 0 && type != CONTRIBUTION_RANGE))
+    if (!who || (ns <= 0 && type != CONTRIBUTION_RANGE))
         return;
-    size_t at = contributor->contributions[type];
+    size_t at = who->contributions[type];
     struct contribution *item =
         at >= builder->first_contribution && at < BUFFER_COUNT(contributions, struct contribution)
             ? (struct contribution *)contributions->data + at
             : NULL;
-    if (!item || item->contributor != contributor || item->type != type)
-        item = begin_contribution(builder, contributor, type);
+    if (!item || item->contributor != who || item->type != type)
+        item = begin_contribution(builder, who, type);
     if (item) {
         item->ns += (float)ns;
         item->count += item->count < UINT16_MAX;

@@ -307,20 +307,11 @@ static bool shows_progress(const activity_t *record)
     }
 }
 
-/* The time that such a record accounts for. */
-static float effort_ns(const activity_t *record)
-{
-    if (record->kind == RANKSCOPE_SUM)
-        return (float)record->total_ns;
-    return (float)(record->end_ns - record->start_ns);
-}
-
 static void add_progress(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct rank_steps *rank = builder->rank;
     int64_t from_ns = MAX(rank->progressed_ns, builder->ledger.step.start_ns);
-    /* What a Sum or a Counter adds up ended all through it. One long span shows nothing until its
-     * end. */
+    /* A Sum or a Counter shows progress all through it, and one long span only at its end. */
     bool is_spread = record->kind == RANKSCOPE_SUM || record->kind == RANKSCOPE_COUNTER;
     int64_t first_end_ns = is_spread ? record->start_ns : record->end_ns;
 
@@ -330,7 +321,9 @@ static void add_progress(struct rank_steps_builder *builder, const activity_t *r
         return;
     if (record->kind == RANKSCOPE_COUNTER)
         rank->counted_ns = MAX(rank->counted_ns, record->end_ns);
-    builder->seen.effort_ns += effort_ns(record);
+    builder->seen.effort_ns += record->kind == RANKSCOPE_SUM
+                                   ? (float)record->total_ns
+                                   : (float)(record->end_ns - record->start_ns);
     if (first_end_ns - from_ns > PROGRESS_GAP_NS)
         from_ns = first_end_ns;
     builder->seen.progress_ns += MAX(0, record->end_ns - from_ns);

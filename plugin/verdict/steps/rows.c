@@ -94,15 +94,15 @@ struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const 
 
 static struct contributor *copy_contributor(struct rank_steps *rank, const struct contributor *from)
 {
-    struct contributor *contributor =
-        from->name ? rank_steps_get_range(rank, from->domain, from->name)
-                   : rank_steps_get_thread(rank, from->pid, from->tid, from->comm);
+    struct contributor *who = from->name
+                                  ? rank_steps_get_range(rank, from->domain, from->name)
+                                  : rank_steps_get_thread(rank, from->pid, from->tid, from->comm);
 
-    if (contributor) {
-        contributor->is_own |= from->is_own;
-        contributor->cpu = from->cpu;
+    if (who) {
+        who->is_own |= from->is_own;
+        who->cpu = from->cpu;
     }
-    return contributor;
+    return who;
 }
 
 bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
