@@ -136,7 +136,11 @@ int registration_attempt(struct arena *arena, bool may_sleep, error_text *error)
     state->was_worker = response->registered->worker;
     if (!response->registered->hand_over_ring)
         return 0;
-    result = handover_send(rpc_path(), ring_memfd()->number);
+    /* Even a send that does not block may wait, for Linux to collect passed descriptors. */
+    int ring_fd = ring_memfd()->number;
+    agent_unlock();
+    result = handover_send(rpc_path(), ring_fd);
+    agent_lock();
     if (result)
         return fail(error, result, "cannot hand the ring to the monitor: %s", strerror(-result));
     return 0;
