@@ -4,7 +4,6 @@
 #include "ipc/agent/link.h"
 #include "ipc/agent/registration.h"
 #include "ipc/agent/rpc.h"
-#include "ipc/agent/threadless.h"
 
 #define TRAINER_RING_BYTES (4 * MIB)
 #define WORKER_RING_BYTES (512 * KIB)
@@ -93,7 +92,7 @@ static int start_locked(const struct rankscope_identity *given, error_text *erro
                                       &ring, &state->start_error);
     if (state->start_result) {
         /* Tells a monitor, if one listens, why this process has no ring at all. */
-        threadless_register();
+        link_register_without_thread();
         registration_result(&state->start_error);
         ring_set_recording(false);
         return fail(error, state->start_result, "%s", state->start_error.text);
@@ -101,8 +100,7 @@ static int start_locked(const struct rankscope_identity *given, error_text *erro
     registration_probe_monitor();
     state->exit_deadline_ns = monotonic_ns() + EXIT_WAIT_NS;
     ring_publish(ring);
-    if (link_start())
-        threadless_register();
+    link_start();
     return 0;
 }
 
@@ -125,16 +123,6 @@ int agent_start(void)
     return result;
 }
 
-static void register_again(const struct identity *identity)
-{
-    registration_request(identity);
-    if (link_lacks_thread)
-        threadless_restart();
-    else
-        link_restart();
-    agent_broadcast();
-}
-
 int rankscope_register(const struct rankscope_identity *identity, struct rankscope_error *error)
 {
     struct rankscope_identity given;
@@ -154,7 +142,7 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
     if (is_first)
         result = start_locked(&given, error);
     else if (registration_result(NULL) || !identity_equals(&resolved, registration_identity()))
-        register_again(&resolved);
+        link_restart(&resolved);
     if (!result)
         result = registration_wait(deadline_ns, error);
     agent_unlock();
@@ -167,7 +155,7 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
 static int reconnect_locked(int64_t deadline_ns, error_text *error)
 {
     if (registration_result(NULL))
-        register_again(registration_identity());
+        link_restart(registration_identity());
     return registration_wait(deadline_ns, error);
 }
 

@@ -1,17 +1,21 @@
-/* The agent's thread: registers, polls until the monitor goes away, and starts again. */
+/* Registers, polls until the monitor goes away, and starts again. */
 #include "ipc/agent/link.h"
 
 #include "ipc/agent/registration.h"
 #include "ipc/agent/rpc.h"
 #include "ipc/agent/writer.h"
 
+#include <poll.h>
 #include <stdio.h>
 
+#define RESPONSE_ARENA_BYTES (256 * KIB)
+#define RETRY_NS (500 * MS_NS)
 #define BUSY_RETRY_NS (20 * MS_NS)
 
 static struct {
-    bool in_session; /* the thread has taken an identity to the socket */
-    bool has_warned; /* of a private ring */
+    bool in_session;  /* a thread has taken an identity to the socket */
+    bool has_warned;  /* of a private ring */
+    int64_t tried_ns; /* when starting the agent's thread was last tried */
 } * state;
 WIPED_ON_FORK(state)
 
@@ -119,24 +123,85 @@ static void *run_link(void *unused)
         ring_share();
         warn_of_private_ring();
         int result = run_session(&arena);
-        int64_t retry_ns =
-            monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : REGISTRATION_RETRY_NS);
+        int64_t retry_ns = monotonic_ns() + (result == -EAGAIN ? BUSY_RETRY_NS : RETRY_NS);
         while (!registration_is_outdated() && !agent_wait_until(retry_ns))
             continue;
     }
     return NULL;
 }
 
-int link_start(void)
+static int start_thread(void)
 {
     int result = agent_start_thread(run_link);
 
+    state->tried_ns = monotonic_ns();
     store_release(&link_lacks_thread, result != 0);
     return result;
 }
 
-void link_restart(void)
+/* The socket stays open, to show when the monitor has gone. */
+void link_register_without_thread(void)
+{
+    struct arena arena;
+    error_text error;
+
+    arena_init(&arena, RESPONSE_ARENA_BYTES);
+    state->in_session = true;
+    int result = registration_attempt(&arena, false, &error);
+    state->in_session = false;
+    arena_release(&arena);
+    registration_publish(result, &error);
+    if (result && result != -ETIMEDOUT)
+        rpc_close();
+}
+
+void link_start(void)
+{
+    if (start_thread())
+        link_register_without_thread();
+}
+
+static bool needs_new_connection(void)
+{
+    struct pollfd socket = {.fd = rpc_socket()->number, .events = POLLRDHUP};
+
+    /* A late answer may have been a request to try again, or to hand the ring over. */
+    if (registration_result(NULL) == -ETIMEDOUT)
+        socket.events |= POLLIN;
+    return !owned_fd_is_ours(rpc_socket()) || poll(&socket, 1, 0);
+}
+
+static void retry_without_thread(bool must_register)
 {
     if (state->in_session)
+        return;
+    must_register |= !ring_share();
+    if (!start_thread()) {
+        rpc_close(); /* the thread waits for the lock, and then connects for itself */
+    } else if (must_register || needs_new_connection()) {
+        rpc_close();
+        link_register_without_thread();
+    }
+}
+
+void link_restart(const struct identity *identity)
+{
+    registration_request(identity);
+    if (link_lacks_thread)
+        retry_without_thread(true);
+    else if (state->in_session)
         rpc_shutdown();
+    agent_broadcast();
+}
+
+void link_retry_if_due(void)
+{
+    int saved = errno;
+
+    if (agent_try_lock(0))
+        return;
+    if (link_lacks_thread && monotonic_ns() - state->tried_ns >= RETRY_NS)
+        retry_without_thread(false);
+    agent_unlock();
+    errno = saved;
 }

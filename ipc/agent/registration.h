@@ -4,9 +4,6 @@
 #include "ipc/identity.h"
 #include "proto/util/buffer.h"
 
-#define RESPONSE_ARENA_BYTES (256 * KIB)
-#define REGISTRATION_RETRY_NS (500 * MS_NS)
-
 /* In a forked child it is the parent's at first. Its job is empty if none has been requested. */
 const struct identity *registration_identity(void);
 /* Asks for a new registration. An attempt that is under way becomes outdated. */

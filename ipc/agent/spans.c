@@ -5,7 +5,6 @@
 #define RANKSCOPE_NO_INLINE
 #include "ipc/agent/agent.h"
 #include "ipc/agent/link.h"
-#include "ipc/agent/threadless.h"
 
 /* A thread starts its search for a free slot at its own home slot, to avoid false sharing. */
 #define HOME_SLOTS 32
@@ -298,7 +297,7 @@ static struct ring_slot *find_step_slot(void)
     if (!agent_is_started())
         return NULL;
     if (load_acquire(&link_lacks_thread))
-        threadless_poll();
+        link_retry_if_due();
     return &writer->ring->slots[RING_STEP_SLOT];
 }
 
