@@ -224,8 +224,7 @@ static int next_seq(const char *comm_name, uint64_t *seq)
         struct communicator *entry = &state->communicators[(hash + probe) % MAX_COMMUNICATORS];
         uint64_t found = load_acquire(&entry->hash);
 
-        if (!found && __atomic_compare_exchange_n(&entry->hash, &found, hash, false,
-                                                  __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        if (!found && compare_exchange(&entry->hash, &found, hash))
             found = hash;
         if (found == hash) {
             *seq = __atomic_fetch_add(&entry->next_seq, 1, __ATOMIC_RELAXED);

@@ -170,19 +170,24 @@ void ring_write(uint64_t position, size_t offset, const void *data, size_t size)
         memcpy(writer->ring->data, (const char *)data + first, size - first);
 }
 
-void ring_put_clock(struct ring_clock clock)
+void ring_put(const void *payload, size_t size, uint64_t records)
 {
     uint64_t position;
 
+    if (ring_reserve(size, records, &position))
+        return;
+    ring_write(position, 0, payload, size);
+    ring_commit(position, size);
+}
+
+void ring_put_clock(struct ring_clock clock)
+{
     clock.check = ring_clock_check(&clock);
     pthread_mutex_lock(&state->clocks_lock);
     writer->ring->clocks[clock.device_id] = clock;
     pthread_mutex_unlock(&state->clocks_lock);
     /* Also as a record, so that it takes effect at the right place among the buffers. */
-    if (ring_reserve(sizeof(clock), 0, &position))
-        return;
-    ring_write(position, 0, &clock, sizeof(clock));
-    ring_commit(position, sizeof(clock));
+    ring_put(&clock, sizeof(clock), 0);
 }
 
 char *ring_put_text(char *at, const char *text, size_t room)

@@ -38,6 +38,8 @@ void ring_restart_first_step(void);
 void ring_abandon_step(void);
 void ring_prefault(void);
 void ring_write(uint64_t position, size_t offset, const void *data, size_t size);
+/* Writes a whole record. If the ring is full, `records` are counted as lost. */
+void ring_put(const void *payload, size_t size, uint64_t records);
 void ring_put_clock(struct ring_clock clock);
 /* Copies a text or NULL, with a NUL, and returns its end. No cut falls inside a UTF-8 character. */
 char *ring_put_text(char *at, const char *text, size_t room);

@@ -191,3 +191,6 @@ static inline size_t ring_record_size(size_t payload_size)
 
 #define load_acquire(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
 #define store_release(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+/* Whether `*place` held `*expected`, and now holds `value`. If not, `*expected` is what it held. */
+#define compare_exchange(place, expected, value)                                                   \
+    __atomic_compare_exchange_n(place, expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)

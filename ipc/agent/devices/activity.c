@@ -32,7 +32,6 @@ void device_put_activity(const struct rankscope_activity *activity)
         .seq = activity->seq,
     };
     char record[RING_ACTIVITY_BYTES], *end = mempcpy(record, &numbers, sizeof(numbers));
-    uint64_t position;
 
     if (activity->kind < RANKSCOPE_API || activity->kind > RANKSCOPE_MARKER) {
         device_count_lost(1);
@@ -42,8 +41,5 @@ void device_put_activity(const struct rankscope_activity *activity)
         return;
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         end = ring_put_text(end, texts[i], i ? RING_NAME_BYTES : RING_LINE_BYTES);
-    if (ring_reserve((size_t)(end - record), 1, &position))
-        return;
-    ring_write(position, 0, record, (size_t)(end - record));
-    ring_commit(position, (size_t)(end - record));
+    ring_put(record, (size_t)(end - record), 1);
 }

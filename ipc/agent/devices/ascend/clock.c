@@ -104,8 +104,7 @@ void host_clock_refresh(void)
 
     if (load_acquire(&state->is_given))
         return;
-    if (now_ns >= due_ns && __atomic_compare_exchange_n(&state->due_ns, &due_ns, REFRESHING, false,
-                                                        __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
+    if (now_ns >= due_ns && compare_exchange(&state->due_ns, &due_ns, REFRESHING)) {
         if (__atomic_exchange_n(&state->is_stale, false, __ATOMIC_ACQ_REL))
             state->last.sent.type = 0;
         send_anchor(&state->last);
@@ -122,8 +121,7 @@ void host_clock_expire(void)
     int64_t due_ns = load_acquire(&state->due_ns);
 
     if (due_ns != REFRESHING)
-        __atomic_compare_exchange_n(&state->due_ns, &due_ns, 0, false, __ATOMIC_ACQ_REL,
-                                    __ATOMIC_RELAXED);
+        compare_exchange(&state->due_ns, &due_ns, 0);
 }
 
 static bool is_raw_clock(uint64_t (*read_counter)(void))

@@ -81,8 +81,7 @@ static void on_complete(uint8_t *buffer, size_t size, size_t used)
     batch = (struct batch *)(buffer - offsetof(struct batch, bytes));
     batch->used = used;
     batch->next = load_acquire(&completed);
-    while (!__atomic_compare_exchange_n(&completed, &batch->next, batch, true, __ATOMIC_ACQ_REL,
-                                        __ATOMIC_ACQUIRE))
+    while (!compare_exchange(&completed, &batch->next, batch))
         continue;
 }
 

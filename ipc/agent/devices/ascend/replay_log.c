@@ -35,11 +35,8 @@ static int append(struct ring_kept *log, size_t limit, struct kept_entry head, c
             return -ENOSPC;
         struct kept_entry *entry = (struct kept_entry *)(log->data + at);
         /* The size is the claim, so that others can step over an entry that is not ready. */
-        bool is_ours = __atomic_compare_exchange_n(&entry->size, &size, head.size, false,
-                                                   __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
-        __atomic_compare_exchange_n(&log->end, &at,
-                                    at + replay_entry_size(is_ours ? head.size : size), false,
-                                    __ATOMIC_ACQ_REL, __ATOMIC_RELAXED);
+        bool is_ours = compare_exchange(&entry->size, &size, head.size);
+        compare_exchange(&log->end, &at, at + replay_entry_size(is_ours ? head.size : size));
         if (is_ours) {
             entry->position = head.position;
             entry->is_definition = head.is_definition;
@@ -101,8 +98,7 @@ static struct index_entry *find(enum rankscope_channel channel, uint64_t id, boo
 
             if (!found && !add)
                 return NULL;
-            if (!found && __atomic_compare_exchange_n(&entry->key, &found, key, false,
-                                                      __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+            if (!found && compare_exchange(&entry->key, &found, key))
                 return entry;
             if (found == key)
                 return entry;
