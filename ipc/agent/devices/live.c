@@ -31,7 +31,7 @@ struct request {
 
 static struct {
     bool has_thread, must_report;
-    struct request wanted, handled;
+    struct request wanted, handled; /* only the thread writes `handled` */
     struct live_status status;
     const char *call; /* these two are atomic */
     int64_t call_ns;  /* 0 between passes */
@@ -43,7 +43,6 @@ struct worker {
     const struct live_vendor *vendor;
     const struct live_ops *running;
     struct live_status status;
-    struct request handled;
     int64_t retry_ns;
 };
 
@@ -169,14 +168,9 @@ static void wake(bool waits, bool is_exit)
     agent_unlock();
 }
 
-void live_wake(void)
+void live_wake(bool waits)
 {
-    wake(false, false);
-}
-
-void live_wake_and_wait(void)
-{
-    wake(true, false);
+    wake(waits, false);
 }
 
 static void on_exit_call(void)
@@ -247,38 +241,30 @@ static void start(struct worker *worker, enum live_source source)
         stop_before_vendor_exits();
 }
 
-static bool is_start_due(const struct worker *worker)
-{
-    const struct live_status *status = &worker->status;
-
-    return status->state == LIVE_OFF || status->state == LIVE_ABSENT || status->retries_soon ||
-           monotonic_ns() >= worker->retry_ns;
-}
-
 static void make_pass(struct worker *worker, const struct request *request)
 {
     struct live_status *status = &worker->status;
     enum live_source source = request->is_exit ? LIVE_NONE : request->source;
-    bool is_changed = request->changes != worker->handled.changes;
-    bool is_woken = request->wakes != worker->handled.wakes;
+    bool is_changed = request->changes != control->handled.changes;
+    bool is_woken = request->wakes != control->handled.wakes;
     bool keeps_source = worker->running && (source == LIVE_AUTO || source == status->source);
     enum live_flush flush = is_changed || is_woken ? FLUSH_NOW : FLUSH_ROUTINE;
     enum live_state before = status->state;
 
-    if (source != worker->handled.source && !keeps_source) {
+    if (source != control->handled.source && !keeps_source) {
         stop(worker);
         status->state = before = LIVE_OFF;
         status->has_other_user = false;
     }
-    worker->handled = *request;
     if (!source)
         return;
     if (is_changed && request->is_last)
         flush = FLUSH_LAST;
+    bool retries_soon = before == LIVE_OFF || before == LIVE_ABSENT || status->retries_soon;
     if (worker->running) {
         if (!worker->vendor->check(status))
             worker->running->run(status, flush);
-    } else if (is_woken || is_start_due(worker)) {
+    } else if (is_woken || retries_soon || monotonic_ns() >= worker->retry_ns) {
         start(worker, source);
     }
     if (status->state == LIVE_ON && before == LIVE_WAITING)

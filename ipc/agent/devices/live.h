@@ -43,10 +43,11 @@ struct live_vendor {
 /* Called once, at load. The table ends with NULL. */
 void live_init(const struct live_vendor *const *table);
 
-/* Any thread may call these four. A wake has the thread make a pass now. */
-void live_wake(void);
-/* Waits until that pass has ended, unless a vendor call keeps it for 2 s. */
-void live_wake_and_wait(void);
+/*
+ * Any thread may call these three. A wake has the thread make a pass now. With `waits`, it returns
+ * once that pass has ended, unless a vendor call keeps it for 2 s.
+ */
+void live_wake(bool waits);
 bool live_is_forked(void);
 bool live_is_this_thread(void);
 

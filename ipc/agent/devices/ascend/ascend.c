@@ -19,35 +19,16 @@ __attribute__((constructor)) static void on_load(void)
         profiler_variable = "PROFILING_MODE";
 }
 
-static int check_for_other_profiler(struct live_status *status)
-{
-    status->has_other_user |= runtime_has_collector();
-    int result = runtime_check_free(status);
-    status->retries_soon = result != 0;
-    return result;
-}
-
 static int prepare(enum live_source *source, struct live_status *status)
 {
     if (profiler_variable)
         return live_fail(status, LIVE_BUSY, "%s is set, so the device is the vendor's profiler's",
                          profiler_variable);
-    if (runtime_find(status) || check_for_other_profiler(status))
+    if (runtime_find(status) || runtime_check(status))
         return -ENODEV;
     if (*source == LIVE_AUTO)
         *source = live_find_library(MSPTI_LIBRARY) ? LIVE_MSPTI : LIVE_DRIVER;
     return 0;
-}
-
-static int check(struct live_status *status)
-{
-    int result = check_for_other_profiler(status);
-
-    if (result && runtime_has_vendor_profiler())
-        live_fail(status, LIVE_BUSY,
-                  "another profiler is running in the process; it started before the source gave "
-                  "way, so its own profile may lack the device's tasks");
-    return result;
 }
 
 const struct live_vendor ascend_vendor = {
@@ -55,5 +36,5 @@ const struct live_vendor ascend_vendor = {
     .runtime_library = RUNTIME_LIBRARY,
     .sources = {[LIVE_DRIVER] = &ascend_driver_source, [LIVE_MSPTI] = &ascend_mspti_source},
     .prepare = prepare,
-    .check = check,
+    .check = runtime_check_running,
 };

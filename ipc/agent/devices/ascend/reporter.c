@@ -5,6 +5,7 @@
 #include "ipc/agent/devices/ascend/channels.h"
 #include "ipc/agent/devices/ascend/clock.h"
 #include "ipc/agent/devices/ascend/replay_log.h"
+#include "ipc/agent/devices/live.h"
 
 #define REPORT_MAGIC 0x5a5a
 #define MAX_ADDITIONAL_BYTES (64 * KIB)
@@ -31,7 +32,7 @@ struct report_head {
 static uint64_t *open_devices; /* atomic */
 WIPED_ON_FORK(open_devices)
 
-static void (*device_watcher)(uint32_t device_id, bool is_open);
+static bool wakes_live_thread; /* atomic */
 
 /*
  * An unaging record stays valid for each replay of a graph. During a capture the runtime marks its
@@ -130,7 +131,6 @@ int32_t rankscope_report_additional(uint32_t aging, const void *record, uint32_t
 
 int32_t rankscope_report_device(void *state, uint32_t length)
 {
-    void (*watcher)(uint32_t, bool) = load_acquire(&device_watcher);
     struct rankscope_device_state given;
 
     if (!state || length != sizeof(given))
@@ -143,8 +143,9 @@ int32_t rankscope_report_device(void *state, uint32_t length)
         __atomic_fetch_or(open_devices, bit, __ATOMIC_RELEASE);
     else
         __atomic_fetch_and(open_devices, ~bit, __ATOMIC_RELEASE);
-    if (watcher)
-        watcher(given.device_id, given.is_open);
+    /* A device is closed just before the runtime lets go of the driver, so its log is read now. */
+    if (load_acquire(&wakes_live_thread))
+        live_wake(!given.is_open);
     return RANKSCOPE_REPORT_OK;
 }
 
@@ -153,9 +154,9 @@ uint64_t reporter_open_devices(void)
     return open_devices ? load_acquire(open_devices) : 0;
 }
 
-void reporter_watch_devices(void (*watcher)(uint32_t device_id, bool is_open))
+void reporter_watch_devices(void)
 {
-    store_release(&device_watcher, watcher);
+    store_release(&wakes_live_thread, true);
 }
 
 const struct rankscope_reporter_slot *rankscope_reporter_slots(void)

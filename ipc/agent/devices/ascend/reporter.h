@@ -6,5 +6,5 @@
 
 /* A bit for each device that the runtime has opened and not closed. */
 uint64_t reporter_open_devices(void);
-/* `watcher` is called on the runtime's thread after each change. */
-void reporter_watch_devices(void (*watcher)(uint32_t device_id, bool is_open));
+/* From now on each change wakes the live thread. */
+void reporter_watch_devices(void);

@@ -55,10 +55,6 @@ static struct {
     uint64_t (*MsprofSysCycleTime)(void);
 } runtime;
 
-static struct {
-    bool (*ProfIsInited)(void);
-} profiler;
-
 static bool is_found, has_slots, has_device_slot;
 static enum other_profiler other; /* these two are atomic */
 static bool expects_collector;
@@ -85,20 +81,17 @@ static enum other_profiler state_after(const struct command *command, enum other
 /* On the other profiler's thread, which waits so that it finds the slots and channels free. */
 static int32_t on_command(uint32_t kind, void *data, uint32_t size)
 {
-    enum other_profiler before = load_acquire(&other), after;
+    enum other_profiler before = load_acquire(&other);
 
     if (kind != KIND_COMMAND || !data || size < offsetof(struct command, path))
         return 0;
     if (live_is_this_thread() && is_found) /* our own command */
         return 0;
-    after = state_after(data, before);
+    enum other_profiler after = state_after(data, before);
     if (after == before || (after == OTHER_COLLECTOR && load_acquire(&expects_collector)))
         return 0;
     store_release(&other, after);
-    if (before)
-        live_wake();
-    else
-        live_wake_and_wait();
+    live_wake(before == OTHER_NONE);
     return 0;
 }
 
@@ -129,31 +122,41 @@ int runtime_find(struct live_status *status)
 /* aclprofInit() sends no command, and aclprofStart() only after it has opened the channels. */
 static bool profiler_is_prepared(void)
 {
-    void *library = profiler.ProfIsInited ? NULL : live_find_library(PROFILER_LIBRARY);
+    static bool (*is_inited)(void);
+    void *library = is_inited ? NULL : live_find_library(PROFILER_LIBRARY);
 
     if (library)
-        profiler.ProfIsInited = dlsym(library, "ProfIsInited");
+        is_inited = dlsym(library, "ProfIsInited");
     live_note_call("ProfIsInited");
-    return profiler.ProfIsInited && profiler.ProfIsInited();
+    return is_inited && is_inited();
 }
 
-int runtime_check_free(struct live_status *status)
+static int check_free(struct live_status *status)
 {
     if (load_acquire(&other) || profiler_is_prepared())
         return live_fail(status, LIVE_BUSY, "another profiler is running in the process");
     return 0;
 }
 
-bool runtime_has_vendor_profiler(void)
+int runtime_check(struct live_status *status)
 {
-    enum other_profiler now = load_acquire(&other);
-
-    return now == OTHER_PREPARED || now == OTHER_RUNNING;
+    status->has_other_user |= load_acquire(&other) == OTHER_COLLECTOR;
+    int result = check_free(status);
+    status->retries_soon = result != 0;
+    return result;
 }
 
-bool runtime_has_collector(void)
+int runtime_check_running(struct live_status *status)
 {
-    return load_acquire(&other) == OTHER_COLLECTOR;
+    int result = runtime_check(status);
+    enum other_profiler now = load_acquire(&other);
+
+    /* The vendor's profiler sends its commands after it has opened the channels. */
+    if (result && (now == OTHER_PREPARED || now == OTHER_RUNNING))
+        live_fail(status, LIVE_BUSY,
+                  "another profiler is running in the process; it started before the source gave "
+                  "way, so its own profile may lack the device's tasks");
+    return result;
 }
 
 void runtime_expect_collector(bool is_ours)
@@ -166,18 +169,9 @@ static int fill_slot(int32_t slot, void *function)
     return LIVE_CALL(runtime, MsprofRegisterProfileCallback, slot, function, sizeof(function));
 }
 
-/* A device is closed just before the runtime lets go of the driver, so its log is read now. */
-static void on_device(uint32_t device, bool is_open)
-{
-    if (is_open)
-        live_wake();
-    else
-        live_wake_and_wait();
-}
-
 int runtime_watch_devices(struct live_status *status)
 {
-    reporter_watch_devices(on_device);
+    reporter_watch_devices();
     has_device_slot = true;
     int result = fill_slot(SLOT_DEVICE, (void *)rankscope_report_device);
     if (result)
@@ -223,7 +217,7 @@ static int take_slots(struct live_status *status)
 
 int runtime_start(uint32_t device, struct live_status *status)
 {
-    if (runtime_check_free(status))
+    if (check_free(status))
         return -ENODEV;
     if (!has_slots && take_slots(status))
         return -ENODEV;
@@ -244,7 +238,7 @@ void runtime_stop(uint32_t device)
 void runtime_release(void)
 {
     /* A slot holds one function, so another collector has already replaced ours. */
-    bool are_ours = !runtime_has_collector();
+    bool are_ours = load_acquire(&other) != OTHER_COLLECTOR;
 
     /* A text is hashed only once, so the name slots stay for the next start. They harm nobody. */
     for (const struct rankscope_reporter_slot *row = rankscope_reporter_slots(); row->function;

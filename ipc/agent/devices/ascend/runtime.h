@@ -7,12 +7,9 @@ extern const struct live_ops ascend_driver_source, ascend_mspti_source;
 
 /* Finds the runtime, and from then on follows the commands of other profilers. */
 int runtime_find(struct live_status *status);
-/* Fails with LIVE_BUSY while another profiler uses the runtime. */
-int runtime_check_free(struct live_status *status);
-/* Whether the vendor's profiler has sent a command, as it does after opening the channels. */
-bool runtime_has_vendor_profiler(void);
-/* Whether a collector such as MSPTI has been seen to run for someone else. */
-bool runtime_has_collector(void);
+/* Both fail with LIVE_BUSY while another profiler uses the runtime: before a start, and after. */
+int runtime_check(struct live_status *status);
+int runtime_check_running(struct live_status *status);
 /* While it is set, a collector's commands are taken for those of our own MSPTI subscription. */
 void runtime_expect_collector(bool is_ours);
 /* From now on reporter_open_devices() follows the runtime. */
