@@ -1,8 +1,5 @@
 /* Takes raw Ascend profile buffers. The monitor decodes them, so the trainer only copies. */
-#include "ipc/agent/agent.h"
-#include "ipc/agent/devices/ascend/channels.h"
-#include "ipc/agent/devices/ascend/names.h"
-#include "ipc/agent/devices/ascend/replay_log.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 static uint64_t records_in(enum rankscope_channel channel, size_t size)
 {

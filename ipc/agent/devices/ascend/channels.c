@@ -1,7 +1,5 @@
 /* Frames channel bytes as ring records, and tracks where some were dropped. */
-#include "ipc/agent/devices/ascend/channels.h"
-
-#include "ipc/agent/writer.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 static struct {
     uint64_t dropped[RANKSCOPE_CHANNEL_TASK_NAMES + 1]; /* a bit for each device; atomic */

@@ -3,12 +3,9 @@
  * times a microsecond apart, so the host's clock is slewed: a new anchor continues the last one,
  * and corrects the error through its rate.
  */
-#include "ipc/agent/devices/ascend/clock.h"
-
-#include "ipc/agent/agent.h"
+#include "ipc/agent/devices/ascend/private.h"
 #include "proto/record/activity.h"
 
-#include <rankscope/reporter.h>
 #include <stdlib.h>
 
 #define PERIOD_NS (250 * MS_NS)

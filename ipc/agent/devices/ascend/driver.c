@@ -3,10 +3,9 @@
  * timer: prof_channel_poll() waits in whole seconds, and takes the events of others' channels too.
  */
 #include "ipc/agent/devices/ascend/ascend.h"
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/ascend/private.h"
 #include "ipc/agent/devices/ascend/runtime.h"
 
-#include <rankscope/agent.h>
 #include <stdlib.h>
 
 #define READ_PERIOD_NS (20 * MS_NS)

@@ -1,12 +1,8 @@
 /* Turns hashed texts, type names and pieces of dictionaries into lines for the replay log. */
-#include "ipc/agent/devices/ascend/names.h"
-
-#include "ipc/agent/agent.h"
 #include "ipc/agent/devices/ascend/name_hash.h"
-#include "ipc/agent/devices/ascend/replay_log.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 #include <inttypes.h>
-#include <rankscope/reporter.h>
 #include <stdio.h>
 
 static struct {

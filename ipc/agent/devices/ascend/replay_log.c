@@ -1,8 +1,5 @@
 /* A lock-free, deduplicated log of Ascend names, replayed to a restarted monitor. */
-#include "ipc/agent/devices/ascend/replay_log.h"
-
-#include "ipc/agent/agent.h"
-#include "ipc/agent/devices/ascend/channels.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 #include <sys/mman.h>
 

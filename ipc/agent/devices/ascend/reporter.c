@@ -1,10 +1,5 @@
 /* The collector slots that take the Ascend runtime's records. */
-#include "ipc/agent/devices/ascend/reporter.h"
-
-#include "ipc/agent/agent.h"
-#include "ipc/agent/devices/ascend/channels.h"
-#include "ipc/agent/devices/ascend/clock.h"
-#include "ipc/agent/devices/ascend/replay_log.h"
+#include "ipc/agent/devices/ascend/private.h"
 #include "ipc/agent/devices/live.h"
 
 #define REPORT_MAGIC 0x5a5a

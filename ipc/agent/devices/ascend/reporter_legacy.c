@@ -1,9 +1,6 @@
 /* The legacy reporter callback, in terms of the collector slots. */
-#include "ipc/agent/agent.h"
-#include "ipc/agent/devices/ascend/names.h"
+#include "ipc/agent/devices/ascend/private.h"
 #include "ipc/agent/rpc.h"
-
-#include <rankscope/reporter.h>
 
 #define MAX_REPORT_BYTES (64 * KIB)
 

@@ -1,9 +1,7 @@
 /* Switches the Ascend runtime's reports on and off, and detects other profilers that do so. */
 #include "ipc/agent/devices/ascend/runtime.h"
-
 #include "ipc/agent/devices/ascend/ascend.h"
-#include "ipc/agent/devices/ascend/reporter.h"
-#include "ipc/ring/ring.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 #include <dlfcn.h>
 #include <poll.h>

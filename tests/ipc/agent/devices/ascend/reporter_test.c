@@ -1,7 +1,5 @@
 /* The reporter interface of an agent with no monitor, and its replay log as a monitor reads it. */
-#include "ipc/agent/agent.h"
-#include "ipc/agent/devices/ascend/clock.h"
-#include "ipc/agent/devices/ascend/reporter.h"
+#include "ipc/agent/devices/ascend/private.h"
 #include "ipc/ring/reader.h"
 #include "tests/support/check.h"
 

@@ -1,0 +1,36 @@
+/* What the files that take the Ascend runtime's reports and raw buffers share, lowest first. */
+#pragma once
+
+#include "ipc/agent/agent.h"
+
+#include <rankscope/reporter.h>
+
+/* channels.c. It, replay_log.c and names.c need a started agent. */
+/* Writes `raw.size` bytes. If the ring is full, the channel's next are marked `after_drop`. */
+int channel_put(struct ring_raw raw, const void *data);
+/* A whole record or line of a host channel. If the ring is full, one is counted as lost. */
+void channel_put_report(enum rankscope_channel channel, const void *data, size_t size);
+
+/* replay_log.c: names and unaging records, which a restarted monitor reads again. */
+/* Sets the log up, once. A forked child takes over the definitions of its parent. */
+void replay_log_start(void);
+/* Whether `value` is the last that was defined under this key. */
+bool replay_log_has(enum rankscope_channel channel, uint64_t key, uint64_t value);
+/* Adds a whole line or record that holds until another with its key replaces it. */
+void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t value,
+                       const void *data, size_t size);
+/* Adds an unaging record, which takes effect at this place among the ring's records. */
+void replay_log_add_report(enum rankscope_channel channel, const void *record, size_t size);
+
+/* names.c: takes any piece of a dictionary. An empty one ends its last line. */
+void names_put_bytes(enum rankscope_channel channel, const char *data, size_t size);
+
+/* clock.c: the anchor of the host's clock. Before each report, send a new one if one is due. */
+void host_clock_refresh(void);
+/* Makes the next anchor due now. */
+void host_clock_expire(void);
+
+/* reporter.c: a bit for each device that the runtime has opened and not closed. */
+uint64_t reporter_open_devices(void);
+/* From now on each change wakes the live thread. */
+void reporter_watch_devices(void);
