@@ -14,7 +14,7 @@ import ctypes
 import operator
 from typing import TYPE_CHECKING, Any
 
-from . import _gc, _native, _program, _stacks, device
+from . import _gc, _native, _program, device
 from ._spans import api, collective, range  # noqa: A004 - the API's name for it
 
 __all__ = ["api", "collective", "device", "flush", "mark", "range", "register", "step"]
@@ -104,4 +104,4 @@ def flush(timeout: float = 1.0) -> bool:
     return result == 0
 
 
-_stacks.install_sampler()
+_native.install_sampler()

@@ -36,24 +36,18 @@ class Companion:
         self._child: int | None = None
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - close() does
         self._link, theirs = socket.socketpair()
+        starter = None
         try:
             with theirs, signals_blocked():
-                starter = _command.start(
-                    ["companion", *arguments],
-                    stdin=theirs,
-                    stdout=output or subprocess.DEVNULL,
-                    stderr=self._stderr,
-                )
-        except BaseException:
-            self.close()
-            raise
-        try:
+                streams = {"stdout": output or subprocess.DEVNULL, "stderr": self._stderr}
+                starter = _command.start(["companion", *arguments], stdin=theirs, **streams)
             pid, self.socket = self._await_ready()
         except BaseException:
             self.close()
             raise
         finally:
-            starter.wait()
+            if starter:
+                starter.wait()
         # Process 1 and subreapers adopt orphans, and must reap them.
         with contextlib.suppress(ChildProcessError):
             self._child = None if os.waitpid(pid, os.WNOHANG)[0] else pid

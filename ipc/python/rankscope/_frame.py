@@ -25,9 +25,8 @@ def _series(pandas: Any, values: list[Any], shape: type) -> Any:
     if shape is not int:
         return pandas.Series(values, dtype=None if values else "object")
     numbers = [value or 0 for value in values]
-    series = pandas.Series(
-        numbers, dtype="uint64" if max(numbers, default=0) >> 63 > 0 else "int64"
-    )
+    dtype = "uint64" if max(numbers, default=0) >> 63 > 0 else "int64"
+    series = pandas.Series(numbers, dtype=dtype)
     if None not in values:
         return series
     missing = pandas.Series([value is None for value in values])

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import gc
 import os
-from ctypes import (
-    POINTER,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
+import sys
+import threading
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
 
@@ -39,7 +33,7 @@ class Clock(ctypes.Structure):
         ("pid", c_uint32),
         ("frequency_hz", c_uint64),
         ("ticks", c_uint64),
-        ("unix_ns", c_int64),
+        ("unix_ns", ctypes.c_int64),
     )
 
 
@@ -98,3 +92,13 @@ idle = c_int.in_dll(_holding_gil, "rankscope_idle")
 def encode(text: object) -> bytes:
     """Any name as bytes. Nothing that a trainer calls its work may raise an error here."""
     return str(text).replace("\0", "\ufffd").encode("utf-8", "replace")
+
+
+def install_sampler() -> None:
+    """Lets the agent sample each thread's stack while the monitor asks for it; see stacks.c."""
+    # In a free-threaded build, other threads change their frames while we read them.
+    if "t" in sys.abiflags:
+        return
+    set_sampler(sampler(sys, gc, threading, encode(_FOLDER + os.sep)))
+    # No thread may enter an interpreter that is being torn down.
+    atexit.register(set_sampler, None)

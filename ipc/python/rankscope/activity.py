@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 TIMES = ("startNs", "endNs")
+_PLACE = ("deviceId", "streamId")
 
 
 class ActivityKind(str, enum.Enum):
@@ -63,7 +64,7 @@ class Kernel(Activity):
     streamId: int = 0
     correlationId: int = 0
     type: str = ""
-    ORDER = ("name", *TIMES, "deviceId", "streamId", "correlationId", "type")
+    ORDER = ("name", *TIMES, *_PLACE, "correlationId", "type")
 
 
 @dataclass
@@ -76,17 +77,7 @@ class Communication(Activity):
     commName: str = ""
     algType: str = ""
     correlationId: int = 0
-    ORDER = (
-        "name",
-        *TIMES,
-        "deviceId",
-        "streamId",
-        "count",
-        "dataType",
-        "commName",
-        "algType",
-        "correlationId",
-    )
+    ORDER = ("name", *TIMES, *_PLACE, "count", "dataType", "commName", "algType", "correlationId")
 
 
 @dataclass
@@ -99,7 +90,7 @@ class Marker(Activity):
     tid: int = 0
     deviceId: int = 0
     streamId: int = 0
-    ORDER = ("name", "sourceKind", "domain", "id", *TIMES, "pid", "tid", "deviceId", "streamId")
+    ORDER = ("name", "sourceKind", "domain", "id", *TIMES, "pid", "tid", *_PLACE)
 
 
 @dataclass

@@ -45,13 +45,12 @@ class _Recording:
         self.kinds = kinds
         self.device = device
         self.problems: list[str] = []
+        self.recorder: Companion | None = None
         self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - close() does
         try:
             names = dict.fromkeys(CLASSES[kind].__name__ for kind in kinds)
             options = [f"--device={device}"] if device else []
-            self.recorder: Companion | None = Companion(
-                *options, "record", *names, output=self.file
-            )
+            self.recorder = Companion(*options, "record", *names, output=self.file)
         except BaseException:
             self.file.close()
             raise

@@ -156,10 +156,8 @@ def _hook_wait_tensor(torch: Any) -> None:
     if "_c10d_functional" in _libraries:
         return
     library = _libraries["_c10d_functional"] = torch.library.Library("_c10d_functional", "IMPL")
-    redispatch, below = (
-        torch.ops._c10d_functional.wait_tensor.default.redispatch,
-        _keys_after_ours(torch),
-    )
+    redispatch = torch.ops._c10d_functional.wait_tensor.default.redispatch
+    below = _keys_after_ours(torch)
 
     def wait_tensor(keys: Any, tensor: Any) -> Any:
         result = redispatch(keys & below, tensor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import os
 from typing import Any
@@ -26,18 +25,14 @@ def _take_rank(rank: int, world_size: int) -> None:
     """Without this, ranks that mp.spawn or Lightning starts would all be rank 0."""
     is_helper = multiprocessing.parent_process() is not None and _inherited_rank == str(rank)
     if rank >= 0 and not is_helper and not _program.registers:
-        register(
-            rank, world_size=world_size if world_size > 0 else None, timeout=_REGISTER_TIMEOUT_S
-        )
+        known_size = world_size if world_size > 0 else None
+        register(rank, world_size=known_size, timeout=_REGISTER_TIMEOUT_S)
         _program.registers = False  # that was us
 
 
 def hook_process_groups(torch: Any) -> None:
-    def take_given_rank(*args: Any, **kwargs: Any) -> None:
-        given = {
-            **dict(zip(("backend", "method", "timeout", "world_size", "rank"), args)),
-            **kwargs,
-        }
+    def take_given_rank(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip(("backend", "method", "timeout", "world_size", "rank"), args)) | kwargs
         _take_rank(given.get("rank", -1), given.get("world_size", -1))
 
     def take_actual_rank() -> None:
@@ -45,7 +40,7 @@ def hook_process_groups(torch: Any) -> None:
 
     def before_init(*args: Any, **kwargs: Any) -> bytes:
         """So that a rank that never reaches its peers is still registered."""
-        attempt("ranks", functools.partial(take_given_rank, *args, **kwargs))
+        attempt("ranks", take_given_rank, args, kwargs)
         return NO_RANGE
 
     def after_init(backend: object, has_returned: bool) -> None:

@@ -45,10 +45,9 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 def _hide_from_compiler(dynamo: Any) -> None:
     """It would otherwise compile each of our functions that runs after a break in a graph."""
     dynamo.eval_frame.skip_code(_forwarder_code)
+    ours = (__package__, "rankscope._gc", "rankscope._native", "_rankscope_hook")
     for name, module in list(sys.modules.items()):
-        if not name.startswith(
-            (__package__, "rankscope._gc", "rankscope._native", "_rankscope_hook")
-        ):
+        if not name.startswith(ours):
             continue
         own = [v for v in vars(module).values() if getattr(v, "__module__", None) == name]
         for value in own + [m for v in own if isinstance(v, type) for m in vars(v).values()]:
