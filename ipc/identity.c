@@ -1,5 +1,4 @@
-/* Derives an identity from the variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes.
- */
+/* Derives an identity from variables of torchrun, Slurm, Open MPI, Ray, Ascend and Kubernetes. */
 #include "ipc/identity.h"
 
 #include "proto/util/text.h"
@@ -8,7 +7,6 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define DIGITS "0123456789"
@@ -129,11 +127,9 @@ size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size)
 
     snprintf(path, sizeof(path), "/proc/%d/%s", pid, file);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        while ((count = read(fd, out + used, size - 1 - used)) > 0)
-            used += (size_t)count;
-        close(fd);
-    }
+    while (fd >= 0 && (count = read(fd, out + used, size - 1 - used)) > 0)
+        used += (size_t)count;
+    close_if_open(fd);
     out[used] = '\0';
     return used;
 }
@@ -175,7 +171,7 @@ static struct name rendezvous_name(const struct environment *environment)
 {
     struct name endpoint = {""};
     pid_t launcher = environment->pid;
-    char *colon, process[32];
+    char process[32];
 
     for (int i = 0; i < MAX_ANCESTORS && launcher && !*endpoint.text; i++) {
         launcher = parent_of(launcher);
@@ -187,7 +183,7 @@ static struct name rendezvous_name(const struct environment *environment)
     }
     if (!*endpoint.text)
         return endpoint;
-    colon = strrchr(endpoint.text, ':');
+    char *colon = strrchr(endpoint.text, ':');
     if (!colon || strchr(colon, ']'))
         return address_name(environment, endpoint.text, RENDEZVOUS_PORT);
     *colon = '\0';

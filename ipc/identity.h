@@ -4,7 +4,6 @@
 #include "ipc/transport/sp.h"
 
 #include <rankscope/agent.h>
-#include <sys/types.h>
 
 #define DEFAULT_JOB "default"
 

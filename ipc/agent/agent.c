@@ -106,13 +106,13 @@ static int start_locked(const struct rankscope_identity *given, error_text *erro
 
 int agent_start(void)
 {
-    int saved = errno, result;
+    int saved = errno;
 
     if (!state)
         return -ENOMEM;
     agent_lock();
     bool is_first = !writer->ring;
-    result = start_locked(NULL, NULL);
+    int result = start_locked(NULL, NULL);
     /* A forked worker may be gone in a millisecond, through _exit, and its ring with it. */
     if (!result && is_first && rankscope_enabled())
         registration_wait(monotonic_ns() + TRAINER_WAIT_NS, NULL);

@@ -6,7 +6,6 @@
 #include <assert.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #define STATE_BYTES (128 * KIB)
 #define CACHE_LINE_BYTES 64

@@ -20,8 +20,8 @@ static const char launchers[] =
 static bool is_launcher(pid_t pid)
 {
     char command[MAX_COMMAND_BYTES], word[64];
-    const char *at = command,
-               *end = command + identity_read_proc(pid, "cmdline", command, sizeof(command));
+    const char *end = command + identity_read_proc(pid, "cmdline", command, sizeof(command));
+    const char *at = command;
 
     if (!strncmp(basename(at), "python", strlen("python")))
         do
@@ -36,19 +36,17 @@ static bool is_helper_of_parent(void)
 {
     char *variables = is_launcher(getppid()) ? NULL : malloc(MAX_ENVIRONMENT_BYTES);
     struct identity own, parent;
-    bool is_helper;
 
     if (!variables)
         return false;
     size_t size = identity_read_proc(getppid(), "environ", variables, MAX_ENVIRONMENT_BYTES);
     identity_resolve(&own, NULL);
     identity_resolve_of(&parent, NULL, 0, variables, size);
-    if (own.has_environment_rank)
-        is_helper = parent.has_environment_rank && parent.rank == own.rank;
-    else
-        is_helper = memmem(variables, size, PRELOAD_NAME, strlen(PRELOAD_NAME));
+    bool has_preload = memmem(variables, size, PRELOAD_NAME, strlen(PRELOAD_NAME));
     free(variables);
-    return is_helper;
+    if (own.has_environment_rank)
+        return parent.has_environment_rank && parent.rank == own.rank;
+    return has_preload;
 }
 
 bool rankscope_register_if_trainer(void)

@@ -1,11 +1,10 @@
 /* A descriptor that is checked before use: a trainer may close it and reuse its number. */
 #pragma once
 
-#include <errno.h>
+#include "proto/util/base.h"
+
 #include <fcntl.h>
-#include <stdbool.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 struct owned_fd {
     int number;

@@ -154,17 +154,16 @@ static int receive_response(bool is_first, uint8_t id, struct arena *arena,
 {
     uint8_t head[SP_HEAD_BYTES], body[MAX_MESSAGE_BYTES];
     uint64_t size;
-    int result;
 
     if (is_first) {
-        result = receive(body, SP_GREETING_BYTES);
+        int result = receive(body, SP_GREETING_BYTES);
         if (result)
             return result;
         if (memcmp(body, SP_REP_GREETING, SP_GREETING_BYTES) != 0)
             return -ECONNRESET;
     }
     do { /* skips the responses to notices */
-        result = receive(head, sizeof(head));
+        int result = receive(head, sizeof(head));
         if (result)
             return result;
         size = sp_get_head(head);

@@ -3,7 +3,6 @@
 
 #include "control.pb-c.h"
 #include "ipc/agent/owned_fd.h"
-#include "proto/util/base.h"
 #include "proto/util/buffer.h"
 
 /* How long one of the trainer's own calls may wait for the monitor. */

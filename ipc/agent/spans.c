@@ -12,8 +12,6 @@
 #define NEAR_SLOTS 12
 #define MAX_COMMUNICATORS 4096
 
-#define INLINE static inline __attribute__((always_inline))
-
 struct thread {
     uint32_t generation, tid, home;
 };
@@ -50,7 +48,7 @@ WIPED_ON_FORK(state)
 
 static __thread struct thread cached_thread;
 
-INLINE struct thread this_thread(void)
+static ALWAYS_INLINE struct thread this_thread(void)
 {
     struct thread thread = cached_thread;
 
@@ -65,7 +63,7 @@ INLINE struct thread this_thread(void)
 }
 
 /* Fails if nothing is being recorded, or if no slot is free, which is counted. */
-INLINE int claim_slot(struct claim *claim)
+static ALWAYS_INLINE int claim_slot(struct claim *claim)
 {
     if (!agent_is_recording())
         return -ENOTCONN;
@@ -91,7 +89,7 @@ INLINE int claim_slot(struct claim *claim)
 }
 
 /* Most names are so short that two calls of libc would cost more than this. */
-INLINE char *put_text(char *at, const char *text, size_t room)
+static ALWAYS_INLINE char *put_text(char *at, const char *text, size_t room)
 {
     if (text) {
 #pragma GCC unroll 16
@@ -103,7 +101,8 @@ INLINE char *put_text(char *at, const char *text, size_t room)
 }
 
 /* `end` is the end of what was written to the slot's `rest`. */
-INLINE void fill_span(const struct claim *claim, enum ring_type type, uint64_t id, const char *end)
+static ALWAYS_INLINE void fill_span(const struct claim *claim, enum ring_type type, uint64_t id,
+                                    const char *end)
 {
     struct ring_span *span = &claim->slot->span;
 
@@ -116,7 +115,7 @@ INLINE void fill_span(const struct claim *claim, enum ring_type type, uint64_t i
 }
 
 /* The handle is 16 bits of generation, 16 of slot index and 32 of serial. */
-INLINE rankscope_span publish(const struct claim *claim, int64_t start_ns)
+static ALWAYS_INLINE rankscope_span publish(const struct claim *claim, int64_t start_ns)
 {
     claim->slot->span.start_ns = start_ns;
     store_release(&claim->slot->published, claim->serial);
@@ -125,7 +124,7 @@ INLINE rankscope_span publish(const struct claim *claim, int64_t start_ns)
 }
 
 /* Copies the span into the ring, and returns the time of its end. */
-INLINE int64_t record(const struct ring_slot *slot, bool instant)
+static ALWAYS_INLINE int64_t record(const struct ring_slot *slot, bool instant)
 {
     size_t size =
         sizeof(slot->span) + MIN(slot->span.size - sizeof(slot->span), sizeof(slot->rest));
@@ -141,7 +140,7 @@ INLINE int64_t record(const struct ring_slot *slot, bool instant)
 }
 
 /* NULL for a span from before a fork, or one that has been ended: neither is ours to end. */
-INLINE struct ring_slot *find_open_slot(rankscope_span span)
+static ALWAYS_INLINE struct ring_slot *find_open_slot(rankscope_span span)
 {
     struct ring *ring = writer ? load_acquire(&writer->ring) : NULL;
     uint32_t index = span >> 32 & 0xffff, serial = (uint32_t)span;
@@ -153,13 +152,13 @@ INLINE struct ring_slot *find_open_slot(rankscope_span span)
     return load_acquire(&ring->slots[index].published) == serial ? &ring->slots[index] : NULL;
 }
 
-INLINE void release_slot(struct ring_slot *slot, rankscope_span span)
+static ALWAYS_INLINE void release_slot(struct ring_slot *slot, rankscope_span span)
 {
     store_release(&slot->published, 0);
     store_release(&slot->uses, (uint32_t)span + 1);
 }
 
-INLINE void end_span(rankscope_span span, bool instant)
+static ALWAYS_INLINE void end_span(rankscope_span span, bool instant)
 {
     struct ring_slot *slot = find_open_slot(span);
 
@@ -191,8 +190,8 @@ rankscope_span rankscope_range_begin(const char *name, const char *domain)
     if (claim_slot(&claim))
         return 0;
     int64_t start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
-    char *end =
-        put_text(put_text(claim.slot->rest, name, RING_NAME_BYTES), domain, RING_GROUP_BYTES);
+    char *end = put_text(claim.slot->rest, name, RING_NAME_BYTES);
+    end = put_text(end, domain, RING_GROUP_BYTES);
     fill_span(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
     return publish(&claim, start_ns);
 }
@@ -280,14 +279,9 @@ static void replace_step(struct ring_slot *slot, uint64_t number, int64_t start_
 /* Records the step in progress, and begins step `number` at its end. */
 static void begin_step(struct ring_slot *slot, uint64_t number)
 {
-    int64_t now_ns;
-
     slot->span.tid = this_thread().tid;
-    if (slot->span.type && agent_is_recording())
-        now_ns = record(slot, false);
-    else
-        now_ns = monotonic_ns();
-    replace_step(slot, number, now_ns);
+    bool is_recorded = slot->span.type && agent_is_recording();
+    replace_step(slot, number, is_recorded ? record(slot, false) : monotonic_ns());
 }
 
 /* For the program's calls about steps. NULL if the agent cannot start. */

@@ -19,10 +19,10 @@ WIPED_ON_FORK(state)
 
 int rankscope_idle;
 
+/* `*memory` is MAP_FAILED on entry. */
 static int map_shared(size_t size, void **memory, error_text *error)
 {
     struct rlimit limit;
-    int result;
 
     /* Growing a file past this limit raises SIGXFSZ, which would kill the trainer. */
     if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size)
@@ -31,15 +31,12 @@ static int map_shared(size_t size, void **memory, error_text *error)
     int fd = memfd_create(RING_MEMFD_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0)
         fd = owned_fd_take(&state->memfd, fd);
-    if (fd < 0 || ftruncate(fd, (off_t)size))
-        goto failed;
-    if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        goto failed;
-    *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    bool is_sized = fd >= 0 && !ftruncate(fd, (off_t)size);
+    if (is_sized && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (*memory != MAP_FAILED)
         return 0;
-failed:
-    result = fail_errno(error, "cannot make the agent's ring");
+    int result = fail_errno(error, "cannot make the agent's ring");
     owned_fd_close(&state->memfd);
     return result;
 }

@@ -97,7 +97,6 @@ static object *on_collection(object *self, object *const *arguments, ssize_t cou
 {
     static const char *const names[] = {"generation 0", "generation 1", "generation 2"};
     static rankscope_span collection; /* the interpreter runs one at a time */
-    object *generation;
 
     if (count != 2)
         return wrong_count(2);
@@ -105,7 +104,7 @@ static object *on_collection(object *self, object *const *arguments, ssize_t cou
     collection = 0;
     if (PyUnicode_CompareWithASCIIString(arguments[0], "start") || !rankscope_enabled())
         return none();
-    generation = PyDict_GetItemString(arguments[1], "generation");
+    object *generation = PyDict_GetItemString(arguments[1], "generation");
     collection = rankscope_range_begin(
         names[generation ? PyLong_AsUnsignedLongLongMask(generation) % 3 : 0], "gc");
     return none();
@@ -129,7 +128,5 @@ object *rankscope_python_function(size_t index)
         {"in_phase", in_phase, METH_FASTCALL, NULL},
     };
 
-    return index < sizeof(methods) / sizeof(*methods)
-               ? PyCFunction_NewEx(&methods[index], NULL, NULL)
-               : none();
+    return index < COUNT_OF(methods) ? PyCFunction_NewEx(&methods[index], NULL, NULL) : none();
 }

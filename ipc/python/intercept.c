@@ -4,7 +4,6 @@
  */
 #include "ipc/python/intercept.h"
 
-#include <errno.h>
 #include <rankscope/agent.h>
 
 #define MAX_HOOKS 16

@@ -3,8 +3,6 @@
 
 #include "ipc/python/python_api.h"
 
-#include <stdbool.h>
-
 /* _native.py has the same layout. What `before` or `after` raises reaches the function's caller. */
 struct hook {
     /*

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include <sys/types.h>
+#include "proto/util/base.h"
 
 typedef struct object object;
 typedef object *(*vectorcall)(object *callable, object *const *arguments, size_t count_and_flag,

@@ -13,7 +13,6 @@
 #include <limits.h>
 #include <rankscope/agent.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #define MAX_FRAMES 128
 

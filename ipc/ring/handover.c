@@ -5,7 +5,6 @@
 
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 union control {
     struct cmsghdr aligned;
@@ -22,11 +21,11 @@ int handover_send(const char *path, int ring_fd)
         .msg_control = &control,
         .msg_controllen = CMSG_SPACE(sizeof(int)),
     };
-    int fd, result = socket_address(&address, path, RING_SOCKET_SUFFIX, NULL);
+    int result = socket_address(&address, path, RING_SOCKET_SUFFIX, NULL);
 
     if (result)
         return result;
-    fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -errno;
     memcpy(CMSG_DATA(&control.aligned), &ring_fd, sizeof(ring_fd));
@@ -38,16 +37,15 @@ int handover_send(const char *path, int ring_fd)
 int handover_listen(const char *path, error_text *error)
 {
     struct sockaddr_un address;
-    int fd, result = socket_address(&address, path, RING_SOCKET_SUFFIX, error);
+    int result = socket_address(&address, path, RING_SOCKET_SUFFIX, error);
 
     if (result)
         return result;
-    fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)))
-        goto failed;
-    if (!bind(fd, (struct sockaddr *)&address, sizeof(address)) && !chmod(address.sun_path, 0666))
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool is_set_up = fd >= 0 && !setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
+    bool is_bound = is_set_up && !bind(fd, (struct sockaddr *)&address, sizeof(address));
+    if (is_bound && !chmod(address.sun_path, 0666))
         return fd;
-failed:
     result = fail_errno(error, "cannot listen on %s", address.sun_path);
     close_if_open(fd);
     return result;

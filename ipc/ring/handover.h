@@ -6,8 +6,6 @@
 
 #include "proto/util/base.h"
 
-#include <sys/types.h>
-
 /* `path` is that of the monitor's main socket. */
 int handover_send(const char *path, int ring_fd);
 /* Returns a socket that does not block. The caller holds the path's lock. */

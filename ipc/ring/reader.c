@@ -35,25 +35,23 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
     bool is_sealed = seals >= 0 && (seals & F_SEAL_SHRINK);
     bool is_safe = is_sealed && !fstatfs(fd, &system) && system.f_type == TMPFS_MAGIC;
     struct stat status;
-    struct ring *ring;
 
     /* A file that can shrink, or one on hugetlbfs, could kill the monitor with SIGBUS. */
     if (!is_safe || fstat(fd, &status))
         return fail(error, -EINVAL, "the ring is not a plain memfd sealed against shrinking");
-    size_t capacity = (size_t)status.st_size - sizeof(*ring);
+    size_t size = (size_t)status.st_size, capacity = size - sizeof(struct ring);
     if (capacity < RING_MIN_BYTES || capacity > RING_MAX_BYTES || !powerof2(capacity))
-        return fail(
-            error, -EINVAL,
-            "the ring has %lld bytes, not a header and a power of two from 64 KiB to 64 MiB",
-            (long long)status.st_size);
-    ring = mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        return fail(error, -EINVAL,
+                    "the ring has %zu bytes, not a header and a power of two from 64 KiB to 64 MiB",
+                    size);
+    struct ring *ring = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (ring == MAP_FAILED)
         return fail_errno(error, "cannot map the ring");
     if (ring->magic != RING_MAGIC) {
-        munmap(ring, (size_t)status.st_size);
+        munmap(ring, size);
         return fail(error, -EINVAL, "the ring has an unknown layout; upgrade the monitor");
     }
-    madvise(ring, (size_t)status.st_size, MADV_DONTFORK);
+    madvise(ring, size, MADV_DONTFORK);
     finish_moving_tail(ring);
     *reader = (struct ring_reader){
         .ring = ring,
@@ -62,7 +60,7 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error)
         .tail = load_acquire(&ring->tail) & ~UINT64_C(7),
         .lost_reported = load_acquire(&ring->lost_reported),
         .lost_at_source_reported = load_acquire(&ring->lost_at_source_reported),
-        .replay_log_read_before = load_acquire(&ring->kept_taken),
+        .replay_log_seen = load_acquire(&ring->kept_taken),
     };
     return 0;
 }
@@ -136,11 +134,6 @@ static size_t payload_at(const struct ring_reader *reader, uint64_t position, ui
     return size;
 }
 
-static bool uses_slot(uint16_t type)
-{
-    return type <= RING_COLLECTIVE || type == RING_ASYNC_COLLECTIVE;
-}
-
 static void take_record(struct ring_reader *reader, struct ring_drain *drain, size_t size)
 {
     union {
@@ -154,8 +147,9 @@ static void take_record(struct ring_reader *reader, struct ring_drain *drain, si
     if (first < size)
         memcpy(copy.bytes + first, reader->ring->data, size - first);
     copy.bytes[size] = '\0';
-    if (size >= sizeof(copy.span) && uses_slot(copy.span.type) && copy.span.slot < RING_SLOTS)
-        reader->ended[copy.span.slot] = copy.span.serial;
+    if (size >= sizeof(copy.span) && copy.span.slot < RING_SLOTS)
+        if (copy.span.type <= RING_COLLECTIVE || copy.span.type == RING_ASYNC_COLLECTIVE)
+            reader->ended[copy.span.slot] = copy.span.serial;
     if (size < sizeof(uint16_t) || !drain->on_record(drain->context, &copy, size))
         drain->damaged++;
 }
@@ -198,7 +192,7 @@ static int take_log_entry(struct ring_reader *reader, struct ring_drain *drain, 
     }
     memcpy(copy.bytes, entry + 1, copy.head.size);
     drain->damaged +=
-        !drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_read_before);
+        !drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_seen);
     return 0;
 }
 
@@ -255,10 +249,10 @@ static uint64_t take_count(const uint64_t *counter, uint64_t *ours, uint64_t *sh
 void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
 {
     struct ring *ring = reader->ring;
-    uint64_t head, taken = 0;
+    uint64_t taken = 0;
 
     copy_open_spans(reader, drain);
-    head = load_acquire(&ring->head) & ~UINT64_C(7);
+    uint64_t head = load_acquire(&ring->head) & ~UINT64_C(7);
     if (head - reader->tail > reader->capacity) {
         drain->damaged++;
         reader->tail = head;
@@ -282,7 +276,7 @@ void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain)
         }
     }
     take_log_until(reader, drain, reader->tail);
-    if (reader->replay_log_next > reader->replay_log_read_before)
+    if (reader->replay_log_next > reader->replay_log_seen)
         store_release(&ring->kept_taken, reader->replay_log_next);
     drain->lost = take_count(&ring->lost, &reader->lost_reported, &ring->lost_reported);
     drain->lost_at_source = take_count(&ring->lost_at_source, &reader->lost_at_source_reported,

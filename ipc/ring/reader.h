@@ -4,8 +4,6 @@
 #include "ipc/ring/ring.h"
 #include "proto/util/buffer.h"
 
-#include <sys/types.h>
-
 #define MAX_UNREADY_ENTRIES 256
 
 struct ring_reader {
@@ -18,10 +16,8 @@ struct ring_reader {
     struct buffer open;         /* of struct ring_slot: copies, taken at the last drain */
 
     uint64_t lost_at_source_reported;
-    size_t replay_log_next,
-        replay_log_read_before; /* our offset in the log, and earlier monitors' */
-    uint32_t
-        unready[MAX_UNREADY_ENTRIES]; /* entries before `replay_log_next` that were half written */
+    size_t replay_log_next, replay_log_seen; /* our offset in the log, and earlier monitors' */
+    uint32_t unready[MAX_UNREADY_ENTRIES];   /* entries that we passed as half written */
     size_t unready_count;
 };
 

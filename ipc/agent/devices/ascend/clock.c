@@ -130,12 +130,12 @@ static bool is_raw_clock(uint64_t (*read_counter)(void))
 
 static uint64_t measure_hz(uint64_t (*read_counter)(void))
 {
-    struct clock_reading first = take_reading(read_counter), second;
+    struct clock_reading first = take_reading(read_counter);
     struct timespec left = {.tv_nsec = MEASURE_NS};
 
     while (nanosleep(&left, &left))
         continue;
-    second = take_reading(read_counter);
+    struct clock_reading second = take_reading(read_counter);
     return rate_hz(second.ticks - first.ticks, second.monotonic_ns - first.monotonic_ns);
 }
 

@@ -140,11 +140,11 @@ static int read_counter(const struct device *device, struct rankscope_clock *rea
     int64_t best_ns = INT64_MAX, ticks;
 
     for (int attempt = 0; attempt < 5; attempt++) {
-        int64_t before_ns = clock_ns(CLOCK_REALTIME), took_ns;
+        int64_t before_ns = clock_ns(CLOCK_REALTIME);
 
         if (get_info(device, INFO_COUNTER, &ticks))
             continue;
-        took_ns = llabs(clock_ns(CLOCK_REALTIME) - before_ns);
+        int64_t took_ns = llabs(clock_ns(CLOCK_REALTIME) - before_ns);
         if (took_ns < best_ns) {
             best_ns = took_ns;
             reading->ticks = (uint64_t)ticks;
@@ -181,15 +181,6 @@ static void refresh_anchor(struct device *device)
     rankscope_device_clock(clock);
 }
 
-static void send_bytes(const struct device *device, const struct channel *channel, size_t size)
-{
-    for (size_t at = 0; at < size; at += PIECE_BYTES) {
-        live_wait_for_room();
-        rankscope_device_buffer(channel->spec->channel, id_of(device), buffer + at,
-                                MIN(size - at, PIECE_BYTES));
-    }
-}
-
 /* Reads until the channel is empty or fails. Returns how many bytes it gave. */
 static size_t read_channel(const struct device *device, struct channel *channel)
 {
@@ -209,7 +200,11 @@ static size_t read_channel(const struct device *device, struct channel *channel)
             break;
         }
         channel->failed_reads = 0;
-        send_bytes(device, channel, (size_t)size);
+        for (size_t at = 0; at < (size_t)size; at += PIECE_BYTES) {
+            live_wait_for_room();
+            rankscope_device_buffer(channel->spec->channel, id_of(device), buffer + at,
+                                    MIN((size_t)size - at, PIECE_BYTES));
+        }
         total += (size_t)size;
     }
     return total;
@@ -253,6 +248,8 @@ static int flush_task_log(struct device *device, struct live_status *status)
 
 static void stop_device(struct device *device)
 {
+    if (!device->is_started)
+        return;
     /* Also for a closed device: the runtime would go on reporting, and log that nobody listens. */
     if (device->is_reported)
         runtime_stop(id_of(device));
@@ -372,17 +369,12 @@ static int run(struct live_status *status, enum live_flush flush)
 
     status->devices |= open;
     for (struct device *device = devices; device < devices + COUNT_OF(devices); device++) {
-        int result;
-
         if (!(open >> id_of(device) & 1)) {
-            if (device->is_started)
-                stop_device(device);
+            stop_device(device);
             continue;
         }
-        if (device->is_started)
-            result = read_device(device, flush != FLUSH_ROUTINE, status);
-        else
-            result = start_device(device, status);
+        int result = device->is_started ? read_device(device, flush != FLUSH_ROUTINE, status)
+                                        : start_device(device, status);
         if (result)
             return result;
         status->state = LIVE_ON;
@@ -422,8 +414,7 @@ static int start(struct live_status *status)
 static void stop(void)
 {
     for (struct device *device = devices; device < devices + COUNT_OF(devices); device++)
-        if (device->is_started)
-            stop_device(device);
+        stop_device(device);
     runtime_release();
     free(buffer);
     buffer = NULL;

@@ -9,7 +9,6 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define FLUSH_PERIOD_NS (100 * MS_NS)
 #define READER_MS 50
@@ -70,15 +69,13 @@ static void on_request(uint8_t **buffer, size_t *size, size_t *record_limit)
 /* MSPTI may hold the lock that every launch takes, so the records are read later. */
 static void on_complete(uint8_t *buffer, size_t size, size_t used)
 {
-    struct batch *batch;
-
     if (!buffer || live_is_forked())
         return;
     if (buffer == discard_buffer) {
         device_count_lost(used / MIN_RECORD_BYTES);
         return;
     }
-    batch = (struct batch *)(buffer - offsetof(struct batch, bytes));
+    struct batch *batch = (struct batch *)(buffer - offsetof(struct batch, bytes));
     batch->used = used;
     batch->next = load_acquire(&completed);
     while (!compare_exchange(&completed, &batch->next, batch))
@@ -172,14 +169,6 @@ static void end_forked_child(int status, void *unused)
     _exit(status);
 }
 
-static void disable_all(void)
-{
-    for (int kind = 0; enabled >> kind; kind++)
-        if (enabled >> kind & 1)
-            LIVE_CALL(mspti, msptiActivityDisable, kind);
-    enabled = 0;
-}
-
 static int start(struct live_status *status)
 {
     static const struct live_symbol symbols[] = {
@@ -193,14 +182,14 @@ static int start(struct live_status *status)
         {NULL, NULL},
     };
     static bool guards_children;
-    void *library, *handle = NULL;
+    void *handle = NULL;
 
     /* The other user's next subscription must not fail because of ours. */
     if (status->has_other_user)
         return live_fail(status, LIVE_BUSY, OTHER_USER);
     /* It wraps the runtime's functions, and loaded locally it replaces none for the trainer. */
     live_note_call("dlopen");
-    library = dlopen(MSPTI_LIBRARY, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = dlopen(MSPTI_LIBRARY, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     if (!library)
         return live_fail(status, LIVE_FAILED, "cannot load %s", dlerror());
     if (live_bind(library, MSPTI_LIBRARY, symbols, status))
@@ -247,7 +236,10 @@ static void stop(void)
     drain_driver();
     /* An exit may not wait for the calls that follow. */
     flush_all();
-    disable_all();
+    for (int kind = 0; enabled >> kind; kind++)
+        if (enabled >> kind & 1)
+            LIVE_CALL(mspti, msptiActivityDisable, kind);
+    enabled = 0;
     LIVE_CALL(mspti, msptiUnsubscribe, subscription);
     flush_all();
     subscription = NULL;

@@ -1,8 +1,7 @@
 /* The id by which the Ascend runtime's records refer to a text. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "proto/util/base.h"
 
 static inline uint64_t name_hash(const char *text, size_t length)
 {

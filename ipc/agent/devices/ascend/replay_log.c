@@ -80,8 +80,7 @@ void replay_log_start(void)
     pthread_once(set_up_once, set_up);
 }
 
-/* Fibonacci hashing with linear probing. NULL if it is not there, or if there is no room to add it.
- */
+/* Fibonacci hashing with linear probing. NULL if it is not there, or has no room to be added. */
 static struct index_entry *find(enum rankscope_channel channel, uint64_t id, bool add)
 {
     uint64_t key = (id ^ (uint64_t)channel << 56) * UINT64_C(0x9e3779b97f4a7c15);

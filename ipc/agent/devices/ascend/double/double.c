@@ -1,7 +1,6 @@
 /* The vendor's reporter entry points, as a test double that records and passes on. */
 #define RANKSCOPE_DECLARE_MSPROF
 #include "ipc/agent/devices/ascend/name_hash.h"
-#include "proto/util/base.h"
 #include "proto/util/buffer.h"
 #include "proto/util/table.h"
 
@@ -122,11 +121,9 @@ static void store_text_locked(struct table *table, uint64_t key, const char *tex
 
 static const char *find_text(const struct table *table, uint64_t key)
 {
-    const char *text;
-
     take_lock();
     const struct text *known = table_find(table, &key, sizeof(key));
-    text = known ? known->text : NULL;
+    const char *text = known ? known->text : NULL;
     drop_lock();
     return text;
 }
@@ -271,14 +268,12 @@ int32_t MsprofRegisterCallback(uint32_t module, handler_fn handler)
 
 int32_t profSetProfCommand(void *command, uint32_t length)
 {
-    struct control control;
-
-    if (!command || length != sizeof(control.command))
+    if (!command || length != COMMAND_BYTES)
         return RANKSCOPE_REPORT_REFUSED;
     take_lock();
     memcpy(state.control.command, command, length);
     state.control.has_command = true;
-    control = state.control;
+    struct control control = state.control;
     drop_lock();
     for (size_t i = 0; i < control.handler_count; i++)
         control.handlers[i](KIND_COMMAND, command, length);
