@@ -1,6 +1,6 @@
 /* The vendor's reporter entry points, as a test double that records and passes on. */
 #define RANKSCOPE_DECLARE_MSPROF
-#include "ipc/agent/devices/ascend/name_hash.h"
+#include "ipc/agent/devices/ascend/runtime_abi.h"
 #include "proto/util/buffer.h"
 #include "proto/util/table.h"
 
