@@ -1,7 +1,5 @@
 /* Ascend's row in the table of vendors: chooses a source, and gives way to other profilers. */
-#include "ipc/agent/devices/ascend/ascend.h"
-
-#include "ipc/agent/devices/ascend/runtime.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 #include <stdlib.h>
 #include <strings.h>

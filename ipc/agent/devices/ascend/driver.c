@@ -2,9 +2,7 @@
  * Reads the driver's profile channels of the devices that this process has open. It reads on a
  * timer: prof_channel_poll() waits in whole seconds, and takes the events of others' channels too.
  */
-#include "ipc/agent/devices/ascend/ascend.h"
 #include "ipc/agent/devices/ascend/private.h"
-#include "ipc/agent/devices/ascend/runtime.h"
 
 #include <stdlib.h>
 

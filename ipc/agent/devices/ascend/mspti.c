@@ -1,9 +1,7 @@
 /* Subscribes to the MSPTI activity API, and passes its records on. */
 #include "ipc/agent/devices/activity.h"
-#include "ipc/agent/devices/ascend/ascend.h"
 #include "ipc/agent/devices/ascend/mspti_records.h"
-#include "ipc/agent/devices/ascend/runtime.h"
-#include "ipc/ring/ring.h"
+#include "ipc/agent/devices/ascend/private.h"
 
 #include <dlfcn.h>
 #include <poll.h>

@@ -1,6 +1,5 @@
 /* Turns hashed texts, type names and pieces of dictionaries into lines for the replay log. */
 #include "ipc/agent/devices/ascend/private.h"
-#include "ipc/agent/devices/ascend/runtime_abi.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,7 +1,10 @@
-/* What the files that take the Ascend runtime's reports and raw buffers share, lowest first. */
+/* What the files of this folder share, lowest first. */
 #pragma once
 
 #include "ipc/agent/agent.h"
+#include "ipc/agent/devices/ascend/ascend.h"
+#include "ipc/agent/devices/ascend/runtime_abi.h"
+#include "ipc/agent/devices/live.h"
 
 #include <rankscope/reporter.h>
 
@@ -34,3 +37,20 @@ void host_clock_expire(void);
 uint64_t reporter_open_devices(void);
 /* From now on each change wakes the live thread. */
 void reporter_watch_devices(void);
+
+/* runtime.c: finds the runtime, and from then on follows the commands of other profilers. */
+int runtime_find(struct live_status *status);
+/* Both fail with LIVE_BUSY while another profiler uses the runtime: before a start, and after. */
+int runtime_check(struct live_status *status);
+int runtime_check_running(struct live_status *status);
+/* While it is set, a collector's commands are taken for those of our own MSPTI subscription. */
+void runtime_expect_collector(bool is_ours);
+/* From now on reporter_open_devices() follows the runtime. */
+int runtime_watch_devices(struct live_status *status);
+/* Has the runtime send its reports about a device to the agent. */
+int runtime_start(uint32_t device, struct live_status *status);
+void runtime_stop(uint32_t device);
+/* Takes our functions out of the runtime's slots. */
+void runtime_release(void);
+
+extern const struct live_ops ascend_driver_source, ascend_mspti_source;

@@ -1,6 +1,5 @@
 /* The collector slots that take the Ascend runtime's records. */
 #include "ipc/agent/devices/ascend/private.h"
-#include "ipc/agent/devices/live.h"
 
 #define REPORT_MAGIC 0x5a5a
 #define MAX_ADDITIONAL_BYTES (64 * KIB)
@@ -158,14 +157,14 @@ const struct rankscope_reporter_slot *rankscope_reporter_slots(void)
 {
     /* Names come first, so that no record arrives whose name was hashed too early to be seen. */
     static const struct rankscope_reporter_slot slots[] = {
-        {12, (void *)rankscope_report_hash},
-        {11, (void *)rankscope_report_type},
-        {13, (void *)rankscope_report_uses_counter},
-        {4, (void *)rankscope_report_compact},
-        {5, (void *)rankscope_report_additional},
-        {9, (void *)rankscope_report_api},
-        {10, (void *)rankscope_report_event},
-        {16, (void *)rankscope_report_device},
+        {SLOT_HASH, (void *)rankscope_report_hash},
+        {SLOT_TYPE, (void *)rankscope_report_type},
+        {SLOT_USES_COUNTER, (void *)rankscope_report_uses_counter},
+        {SLOT_COMPACT, (void *)rankscope_report_compact},
+        {SLOT_ADDITIONAL, (void *)rankscope_report_additional},
+        {SLOT_API, (void *)rankscope_report_api},
+        {SLOT_EVENT, (void *)rankscope_report_event},
+        {SLOT_DEVICE, (void *)rankscope_report_device},
         {0, NULL},
     };
 

@@ -1,6 +1,4 @@
 /* Switches the Ascend runtime's reports on and off, and detects other profilers that do so. */
-#include "ipc/agent/devices/ascend/runtime.h"
-#include "ipc/agent/devices/ascend/ascend.h"
 #include "ipc/agent/devices/ascend/private.h"
 
 #include <dlfcn.h>
@@ -10,7 +8,6 @@
 #define SWITCHES UINT64_C(0x4000921)
 #define NO_MODEL UINT32_MAX
 #define MODULE_PROFILING 31
-#define KIND_COMMAND 1
 #define REPLAY_MS 100
 #define PROFILER_LIBRARY "libprofimpl.so"
 
@@ -23,13 +20,6 @@ enum action {
     ACTION_UNSUBSCRIBE,
 };
 
-enum slot {
-    SLOT_TYPE = 11,
-    SLOT_HASH = 12,
-    SLOT_USES_COUNTER = 13,
-    SLOT_DEVICE = 16,
-};
-
 struct command {
     uint64_t switches, high_switches;
     uint32_t device_count, devices[64], model, action, cache;
@@ -37,7 +27,7 @@ struct command {
     char path[1024], options[4096];
 };
 
-_Static_assert(sizeof(struct command) == 5424, "the vendor checks the size");
+_Static_assert(sizeof(struct command) == COMMAND_BYTES, "the vendor checks the size");
 
 enum other_profiler {
     OTHER_NONE,

@@ -11,23 +11,7 @@
 #define MAX_RECORDED_BYTES (256 * MIB)
 #define MAX_HANDLERS 64
 #define MAX_LEGACY_BYTES (64 * KIB)
-#define COMMAND_BYTES 5424
-
-enum {
-    SLOT_COMPACT = 4,
-    SLOT_ADDITIONAL,
-    SLOT_API = 9,
-    SLOT_EVENT,
-    SLOT_TYPE,
-    SLOT_HASH,
-    SLOT_DEVICE = 16,
-    SLOT_COUNT,
-};
-
-enum {
-    KIND_COMMAND = 1,
-    KIND_REPORTER,
-};
+#define KIND_REPORTER 2
 
 typedef int32_t (*handler_fn)(uint32_t kind, void *data, uint32_t length);
 
