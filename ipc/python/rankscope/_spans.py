@@ -87,17 +87,9 @@ class collective(_Span):  # noqa: N801
         correlation_id: int = 0,
     ) -> None:
         self._open = {}
-        self._collective = (
-            encode(name),
-            encode(data_type),
-            encode(comm_name),
-            encode(alg_type),
-            int(count),
-            int(correlation_id),
-            int(device_id),
-            int(stream_id),
-            False,
-        )
+        texts = encode(name), encode(data_type), encode(comm_name), encode(alg_type)
+        numbers = int(count), int(correlation_id), int(device_id), int(stream_id), False
+        self._collective = texts + numbers
 
     def _begin(self) -> int:
         span: int = _native.collective_begin(*self._collective)

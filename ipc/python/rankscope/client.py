@@ -19,15 +19,8 @@ from typing import Any, Union
 from . import _command, _export, _frame
 from .errors import NoMonitorError, RankscopeError, RankscopeWarning
 
-__all__ = [
-    "NoMonitorError",
-    "RankscopeError",
-    "RankscopeWarning",
-    "Trace",
-    "read",
-    "trace",
-    "trainers",
-]
+__all__ = ["Trace", "read", "trace", "trainers"]
+__all__ += ["NoMonitorError", "RankscopeError", "RankscopeWarning"]
 
 Path = Union[str, "os.PathLike[str]"]
 Time = Union[float, str, timedelta]

@@ -104,8 +104,8 @@ static void flush_all(void)
     size_t count = 0;
 
     LIVE_CALL(mspti, msptiActivityFlushAll, 1);
-    for (struct batch *batch = __atomic_exchange_n(&completed, NULL, __ATOMIC_ACQ_REL); batch;
-         batch = batch->next)
+    struct batch *newest = __atomic_exchange_n(&completed, NULL, __ATOMIC_ACQ_REL);
+    for (struct batch *batch = newest; batch; batch = batch->next)
         batches[count++] = batch;
     while (count)
         take_batch(batches[--count]);

@@ -65,6 +65,14 @@ __attribute__((constructor)) static void on_load(void)
     pthread_atfork(take_lock, drop_lock, drop_lock);
 }
 
+static size_t read_count(const size_t *place)
+{
+    size_t count;
+
+    LOCKED(count = *place);
+    return count;
+}
+
 static struct functions functions(void)
 {
     struct functions copy;
@@ -312,10 +320,7 @@ void rankscope_double_set_clock(uint64_t (*read_counter)(void))
 
 size_t rankscope_double_hash_count(void)
 {
-    size_t count;
-
-    LOCKED(count = state.hash_count);
-    return count;
+    return read_count(&state.hash_count);
 }
 
 const char *rankscope_double_hashed_text(uint64_t id)
@@ -330,10 +335,7 @@ const char *rankscope_double_type_name(uint16_t level, uint32_t type)
 
 size_t rankscope_double_report_count(void)
 {
-    size_t count;
-
-    LOCKED(count = BUFFER_COUNT(&state.reports, void *));
-    return count;
+    return read_count(&state.reports.size) / sizeof(void *);
 }
 
 const struct rankscope_double_report *rankscope_double_report(size_t index)
@@ -349,10 +351,7 @@ const struct rankscope_double_report *rankscope_double_report(size_t index)
 
 size_t rankscope_double_unrecorded(void)
 {
-    size_t count;
-
-    LOCKED(count = state.unrecorded);
-    return count;
+    return read_count(&state.unrecorded);
 }
 
 void rankscope_double_reset(void)
