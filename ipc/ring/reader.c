@@ -173,8 +173,8 @@ static int skip_hole(struct ring_reader *reader, const struct ring_drain *drain,
     return 0;
 }
 
-/* Fails if the entry at `at` is still being written. */
-static int take_log_entry(struct ring_reader *reader, struct ring_drain *drain, size_t at)
+/* If the entry at `at` is still being written, it is added to `unready`. */
+static void take_log_entry(struct ring_reader *reader, struct ring_drain *drain, size_t at)
 {
     const struct kept_entry *entry = (const struct kept_entry *)(reader->ring->kept.data + at);
     struct {
@@ -182,33 +182,22 @@ static int take_log_entry(struct ring_reader *reader, struct ring_drain *drain, 
         uint8_t bytes[RING_LINE_BYTES];
     } copy;
 
-    if (!load_acquire(&entry->channel))
-        return -EAGAIN;
+    if (!load_acquire(&entry->channel)) {
+        if (drain->writer_is_gone || reader->unready_count == MAX_UNREADY_ENTRIES)
+            drain->damaged++;
+        else
+            reader->unready[reader->unready_count++] = (uint32_t)at;
+        return;
+    }
     copy.head = *entry;
     if (copy.head.size > sizeof(copy.bytes) ||
         at + replay_entry_size(copy.head.size) > REPLAY_LOG_BYTES) {
         drain->damaged++;
-        return 0;
+        return;
     }
     memcpy(copy.bytes, entry + 1, copy.head.size);
-    drain->damaged +=
-        !drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_seen);
-    return 0;
-}
-
-static void retry_unready_entries(struct ring_reader *reader, struct ring_drain *drain)
-{
-    size_t left = 0;
-
-    for (size_t i = 0; i < reader->unready_count; i++) {
-        if (!take_log_entry(reader, drain, reader->unready[i]))
-            continue;
-        if (drain->writer_is_gone)
-            drain->damaged++;
-        else
-            reader->unready[left++] = reader->unready[i];
-    }
-    reader->unready_count = left;
+    if (!drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_seen))
+        drain->damaged++;
 }
 
 /* Takes the log's entries that precede the ring's record at `position`. */
@@ -216,9 +205,11 @@ static void take_log_until(struct ring_reader *reader, struct ring_drain *drain,
 {
     const struct ring_kept *log = &reader->ring->kept;
     uint64_t end = load_acquire(&log->end);
+    size_t retries = reader->unready_count;
 
-    if (reader->unready_count)
-        retry_unready_entries(reader, drain);
+    reader->unready_count = 0;
+    for (size_t i = 0; i < retries; i++)
+        take_log_entry(reader, drain, reader->unready[i]);
     while (reader->replay_log_next + sizeof(struct kept_entry) <= MIN(end, REPLAY_LOG_BYTES)) {
         const struct kept_entry *entry =
             (const struct kept_entry *)(log->data + reader->replay_log_next);
@@ -226,12 +217,7 @@ static void take_log_until(struct ring_reader *reader, struct ring_drain *drain,
 
         if (!size || (load_acquire(&entry->channel) && entry->position > position))
             return;
-        if (take_log_entry(reader, drain, reader->replay_log_next)) {
-            if (drain->writer_is_gone || reader->unready_count == MAX_UNREADY_ENTRIES)
-                drain->damaged++;
-            else
-                reader->unready[reader->unready_count++] = (uint32_t)reader->replay_log_next;
-        }
+        take_log_entry(reader, drain, reader->replay_log_next);
         reader->replay_log_next += replay_entry_size(size);
     }
 }
