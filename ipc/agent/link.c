@@ -47,13 +47,10 @@ static void on_idle(void)
 static void poll_until_disconnected(struct arena *arena)
 {
     static const Rankscope__V1__AgentState nothing = RANKSCOPE__V1__AGENT_STATE__INIT;
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
     Rankscope__V1__Poll message = RANKSCOPE__V1__POLL__INIT;
     const Rankscope__V1__Response *response;
 
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_POLL;
-    request.poll = &message;
-    while (!rpc_call(&request, arena, &response) &&
+    while (!rpc_call(&RPC_REQUEST(POLL, .poll = &message), arena, &response) &&
            response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_AGENT_STATE) {
         message.generation = response->agent_state->generation;
         notify_listeners(response->agent_state);

@@ -104,8 +104,8 @@ static void fill_message(Rankscope__V1__Register *message, struct identity *iden
 
 int registration_attempt(struct arena *arena, bool may_sleep, error_text *error)
 {
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
     Rankscope__V1__Register message = RANKSCOPE__V1__REGISTER__INIT;
+    Rankscope__V1__Request request = RPC_REQUEST(REGISTER_TRAINER, .register_trainer = &message);
     const Rankscope__V1__Response *response;
     struct identity identity = current;
     error_text share_error;
@@ -115,8 +115,6 @@ int registration_attempt(struct arena *arena, bool may_sleep, error_text *error)
     if (result)
         return result;
     error_format(error, "the monitor at %s closed the connection", rpc_path());
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_REGISTER_TRAINER;
-    request.register_trainer = &message;
     fill_message(&message, &identity, &share_error);
     result = rpc_call(&request, arena, &response);
     while (!result && response->result_case == RANKSCOPE__V1__RESPONSE__RESULT_ERROR) {

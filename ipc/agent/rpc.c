@@ -98,15 +98,12 @@ int rpc_send_notice(const Rankscope__V1__Request *request)
 
 int rpc_request_drain(void)
 {
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
     Rankscope__V1__Drain drain = RANKSCOPE__V1__DRAIN__INIT;
     int saved = errno;
 
     if (agent_try_lock(0))
         return -EBUSY;
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DRAIN;
-    request.drain = &drain;
-    rpc_send_notice(&request);
+    rpc_send_notice(&RPC_REQUEST(DRAIN, .drain = &drain));
     agent_unlock();
     errno = saved;
     return 0;

@@ -8,6 +8,12 @@
 /* How long one of the trainer's own calls may wait for the monitor. */
 #define TRAINER_WAIT_NS (100 * MS_NS)
 
+/* A request, for example RPC_REQUEST(POLL, .poll = &message). */
+#define RPC_REQUEST(call, ...)                                                                     \
+    ((Rankscope__V1__Request){.base.descriptor = &rankscope__v1__request__descriptor,              \
+                              .call_case = RANKSCOPE__V1__REQUEST__CALL_##call,                    \
+                              __VA_ARGS__})
+
 /* The path of the monitor's socket. A forked child inherits it. */
 const char *rpc_path(void);
 bool rpc_has_path(const char *path);

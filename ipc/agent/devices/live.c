@@ -121,7 +121,6 @@ int live_bind(void *library, const char *name, const struct live_symbol *symbols
 /* Tells the monitor of a change. If that fails, the next call tries again. */
 static void publish(const struct live_status *status, uint64_t serial)
 {
-    Rankscope__V1__Request request = RANKSCOPE__V1__REQUEST__INIT;
     Rankscope__V1__DeviceReport report = RANKSCOPE__V1__DEVICE_REPORT__INIT;
 
     control->must_report |= status->state != control->status.state ||
@@ -130,14 +129,12 @@ static void publish(const struct live_status *status, uint64_t serial)
     control->status = *status;
     if (!control->must_report)
         return;
-    request.call_case = RANKSCOPE__V1__REQUEST__CALL_DEVICE_REPORT;
-    request.device_report = &report;
     report.serial = serial;
     report.source = (Rankscope__V1__DeviceReport__Source)status->source;
     report.state = (Rankscope__V1__DeviceReport__State)status->state;
     report.reason = (char *)(status->state > LIVE_ON ? status->reason : "");
     report.devices = status->devices;
-    control->must_report = rpc_send_notice(&request) != 0;
+    control->must_report = rpc_send_notice(&RPC_REQUEST(DEVICE_REPORT, .device_report = &report));
 }
 
 static void report_hung_call(void)
