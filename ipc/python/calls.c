@@ -44,22 +44,18 @@ static object *range_begin(object *self, object *const *arguments, ssize_t count
  * asynchronous: int) -> span */
 static object *collective_begin(object *self, object *const *arguments, ssize_t count)
 {
-    enum {
-        TEXTS = 4,
-        NUMBERS = 5
-    };
-    const char *texts[TEXTS];
-    uint64_t numbers[NUMBERS];
+    const char *texts[4];
+    uint64_t numbers[5];
 
-    if (count != TEXTS + NUMBERS)
-        return wrong_count(TEXTS + NUMBERS);
-    for (int i = 0; i < TEXTS; i++) {
+    if (count != COUNT_OF(texts) + COUNT_OF(numbers))
+        return wrong_count(COUNT_OF(texts) + COUNT_OF(numbers));
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
         texts[i] = PyBytes_AsString(arguments[i]);
         if (!texts[i])
             return NULL;
     }
-    for (int i = 0; i < NUMBERS; i++) {
-        numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[TEXTS + i]);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[COUNT_OF(texts) + i]);
         if (numbers[i] == UINT64_MAX && PyErr_Occurred())
             return NULL;
     }

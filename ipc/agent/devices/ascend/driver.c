@@ -326,10 +326,9 @@ static int start_device(struct device *device, struct live_status *status)
     rankscope_device_clock(&device->clock);
     if (open_channels(device, chips[chip].specs, status) || flush_task_log(device, status))
         return -ENODEV;
-    if (runtime_start(id_of(device), status))
-        return -ENODEV;
-    device->is_reported = true;
-    return 0;
+    int result = runtime_start(id_of(device), status);
+    device->is_reported = !result;
+    return result;
 }
 
 static int read_device(struct device *device, bool must_flush, struct live_status *status)

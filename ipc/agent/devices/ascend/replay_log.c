@@ -44,33 +44,27 @@ static int append(struct ring_kept *log, size_t limit, struct kept_entry head, c
     }
 }
 
-static void inherit_definitions(void)
-{
-    const struct ring_kept *log = &definitions->log;
-    const struct kept_entry *entry;
-
-    for (size_t at = 0; at < log->end; at += replay_entry_size(entry->size)) {
-        entry = (const struct kept_entry *)(log->data + at);
-        if (entry->channel)
-            append(&writer->ring->kept, REPLAY_LOG_BYTES, *entry, entry + 1);
-    }
-    writer->ring->kept.unkept_definitions = log->unkept_definitions;
-}
-
 static void set_up(void)
 {
     int saved = errno;
 
-    if (definitions) {
-        inherit_definitions();
-    } else {
-        void *memory = mmap(NULL, sizeof(*definitions), PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (definitions) { /* they are the parent's */
+        const struct ring_kept *log = &definitions->log;
+        const struct kept_entry *entry;
 
-        if (memory != MAP_FAILED) {
-            madvise(memory, sizeof(*definitions), MADV_NOHUGEPAGE);
-            definitions = memory;
+        for (size_t at = 0; at < log->end; at += replay_entry_size(entry->size)) {
+            entry = (const struct kept_entry *)(log->data + at);
+            if (entry->channel)
+                append(&writer->ring->kept, REPLAY_LOG_BYTES, *entry, entry + 1);
         }
+        writer->ring->kept.unkept_definitions = log->unkept_definitions;
+        return;
+    }
+    void *memory = mmap(NULL, sizeof(*definitions), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory != MAP_FAILED) {
+        madvise(memory, sizeof(*definitions), MADV_NOHUGEPAGE);
+        definitions = memory;
     }
     errno = saved;
 }

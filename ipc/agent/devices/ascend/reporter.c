@@ -98,9 +98,7 @@ int32_t rankscope_report_api(uint32_t aging, const void *record)
 }
 
 int32_t rankscope_report_event(uint32_t aging, const void *record)
-{
-    return report(RANKSCOPE_CHANNEL_API, aging, record, RANKSCOPE_API_BYTES);
-}
+    __attribute__((alias("rankscope_report_api")));
 
 int32_t rankscope_report_compact(uint32_t aging, const void *record, uint32_t length)
 {

@@ -225,10 +225,7 @@ uint64_t MsprofGetHashId(const char *text, size_t length)
     return id;
 }
 
-uint64_t MsprofStr2Id(const char *text, size_t length)
-{
-    return MsprofGetHashId(text, length);
-}
+uint64_t MsprofStr2Id(const char *text, size_t length) __attribute__((alias("MsprofGetHashId")));
 
 uint64_t MsprofSysCycleTime(void)
 {
