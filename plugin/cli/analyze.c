@@ -65,7 +65,7 @@ static void on_option(void *context, int key, char *value)
         request->options.skip_steps = parse_number("--skip-steps", value, 0, UINT32_MAX);
     else if (key == 'w')
         request->options.workers = (unsigned)parse_number("--workers", value, 1, MAX_WORKERS);
-    else
+    else if (key == 'j')
         request->options.json = true;
 }
 
@@ -76,17 +76,16 @@ static void print_note(void *unused, const char *text)
     cli_message("%s", text);
 }
 
-static int analyze(const struct command *command, int argc, char **argv)
+static int analyze(struct command_line *line)
 {
     struct request request = {
         .options = {.tools = request.tools,
                     .out = stdout,
-                    .listener = {print_note, cli_progress_of_analysis}},
+                    .listener = {print_note, cli_progress_bytes}},
     };
-    char **files = cli_parse(command, argc, argv, on_option, &request);
+    char **files = cli_parse(line, 1, INT_MAX, on_option, &request);
     error_text error;
 
-    cli_expect_operands(command, files, 1, INT_MAX);
     if (!request.options.tool_count)
         cli_die("analyze: choose a tool, such as --tool ledger; see `rankscope analyze --help`");
     files = inputs_distinct(files);

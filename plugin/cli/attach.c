@@ -20,28 +20,18 @@ static const struct argp_option options[] = {
     {0},
 };
 
-struct arguments {
-    struct rankscope_client_options client;
-    struct rankscope_identity given;
-    bool detach;
-};
-
 static void on_option(void *context, int key, char *value)
 {
-    struct arguments *arguments = context;
+    struct rankscope_identity *given = context;
     uint64_t rank;
 
     if (key == OPTION_RANK) {
         if (!text_to_number(value, INT32_MAX, &rank))
             cli_die("--rank takes a whole number, not \"%s\"", value);
-        arguments->given.rank = (uint32_t)rank;
-        arguments->given.given |= RANKSCOPE_GIVEN_RANK;
+        given->rank = (uint32_t)rank;
+        given->given |= RANKSCOPE_GIVEN_RANK;
     } else if (key == OPTION_JOB) {
-        arguments->given.job = value;
-    } else if (key == OPTION_SOCKET) {
-        arguments->client.socket = value;
-    } else {
-        arguments->detach = true;
+        given->job = value;
     }
 }
 
@@ -64,29 +54,30 @@ static void resolve_identity(pid_t pid, const struct rankscope_identity *given,
         fclose(file);
 }
 
-static int attach(const struct command *command, int argc, char **argv)
+static int attach(struct command_line *line)
 {
-    struct arguments arguments = {.client.size = sizeof(arguments.client)};
-    char **operands = cli_parse(command, argc, argv, on_option, &arguments);
-    struct rankscope_attachment attachment = {.size = sizeof(attachment)};
+    struct rankscope_identity given = {0};
+    char **operands = cli_parse(line, 1, 1, on_option, &given);
+    const struct rankscope_client_options target = {sizeof(target),
+                                                    .socket = line->values[OPTION_SOCKET]};
     struct rankscope_client *client;
     struct identity identity;
     error_text error;
     uint64_t pid;
 
-    cli_expect_operands(command, operands, 1, 1);
     if (!text_to_number(operands[0], INT32_MAX, &pid) || !pid)
         cli_die("attach: \"%s\" is not a process id", operands[0]);
-    resolve_identity((pid_t)pid, &arguments.given, &identity);
-    attachment.pid = (uint32_t)pid;
-    attachment.job = identity.job;
-    attachment.rank = identity.rank;
-    attachment.attempt = identity.attempt;
-    attachment.detach = arguments.detach;
-    cli_check(rankscope_client_open(&client, &arguments.client, &error), &error);
+    resolve_identity((pid_t)pid, &given, &identity);
+    const struct rankscope_attachment attachment = {.size = sizeof(attachment),
+                                                    .pid = (uint32_t)pid,
+                                                    .job = identity.job,
+                                                    .rank = identity.rank,
+                                                    .attempt = identity.attempt,
+                                                    .detach = line->values[OPTION_DETACH]};
+    cli_check(rankscope_client_open(&client, &target, &error), &error);
     cli_check(rankscope_client_attach(client, &attachment, &error), &error);
     rankscope_client_close(client);
-    if (arguments.detach)
+    if (attachment.detach)
         cli_message("no longer following process %s", operands[0]);
     else
         cli_message("following process %s as rank %u of job %s", operands[0], identity.rank,

@@ -5,6 +5,7 @@
  * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
  * side to have it finish, and closes the socket or dies to have it abort.
  */
+#include "ipc/live.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/download.h"
 #include "plugin/cli/common/inputs.h"
@@ -19,12 +20,12 @@
 #include <unistd.h>
 
 static const struct argp_option options[] = {
-    {"device", OPTION_DEVICE, "SOURCE", 0, "The live Ascend source to start for the recording", 0},
+    {"device", OPTION_DEVICE, "SOURCE", 0, "The live device source to record: " LIVE_SOURCE_CHOICES,
+     0},
     {0},
 };
 
 struct companion {
-    const char *device;
     int trainer_pidfd; /* negative without pidfds; then only the socket shows its exit */
     int ready_fd;      /* the process that the trainer started exits when this closes */
     bool must_finish;  /* atomic */
@@ -93,14 +94,14 @@ static void *watch_trainer(void *context)
     _exit(EXIT_ERROR);
 }
 
-static void record(struct companion *companion, char **kinds)
+static void record(struct companion *companion, char **kinds, const char *device)
 {
     /* No time-out, since Ctrl-Z stops the monitor of `run`, and not us. The trainer has one. */
     const struct rankscope_client_options client = {.size = sizeof(client), .timeout_ms = -1};
     struct rankscope_trace_request request = {.size = sizeof(request),
                                               .until_stopped = true,
                                               .own_trainer = true,
-                                              .device = companion->device,
+                                              .device = device,
                                               .kinds = (const char *const *)kinds,
                                               .kind_count = inputs_count(kinds)};
     struct download_options download = {.stop = &companion->must_finish};
@@ -119,19 +120,19 @@ static void record(struct companion *companion, char **kinds)
     rankscope_client_close(download.client);
 }
 
-static int run_companion(const struct command *command, int argc, char **argv)
+static int run_companion(struct command_line *line)
 {
     static struct companion companion; /* its thread outlives this call */
-    char **operands = cli_parse(command, argc, argv, cli_store_value, &companion.device);
+    char **operands = cli_parse(line, 1, INT_MAX, NULL, NULL);
+    bool serves = !strcmp(operands[0], "serve");
 
-    cli_expect_operands(command, operands, 1, INT_MAX);
-    if (strcmp(operands[0], "serve") != 0 && strcmp(operands[0], "record") != 0)
-        cli_die("companion: use `rankscope companion %s`", command->arguments);
+    if (!serves && strcmp(operands[0], "record") != 0)
+        cli_die("companion: use `rankscope companion %s`", line->command->arguments);
     detach(&companion);
-    if (!strcmp(operands[0], "serve"))
+    if (serves)
         serve_monitor(&companion);
     else
-        record(&companion, operands + 1);
+        record(&companion, operands + 1, line->values[OPTION_DEVICE]);
     return 0;
 }
 

@@ -17,7 +17,6 @@ static const struct argp_option options[] = {
 };
 
 struct decoding {
-    const char *path;
     struct rankscope_trainer trainer;
     struct decoder *decoder;
     struct chunk_builder *builder;
@@ -32,12 +31,11 @@ struct decoding {
 
 static void write_pending(struct decoding *decoding)
 {
+    struct buffer *pending = &decoding->pending;
     error_text error;
 
-    cli_check(trace_output_write(decoding->output, decoding->pending.data, decoding->pending.size,
-                                 &error),
-              &error);
-    decoding->pending.size = 0;
+    cli_check(trace_output_write(decoding->output, pending->data, pending->size, &error), &error);
+    pending->size = 0;
 }
 
 static void write_chunk(struct decoding *decoding)
@@ -88,7 +86,7 @@ static void on_note(void *context, const char *text)
 
 static void on_progress(void *context, uint64_t done, uint64_t total)
 {
-    cli_progress_bytes("decoding", done, total);
+    cli_progress_bytes(NULL, "decoding", done, total);
 }
 
 static void begin_trainer(struct decoding *decoding, const struct capture *capture)
@@ -130,7 +128,7 @@ static void end_trace(struct decoding *decoding)
     write_pending(decoding);
 }
 
-static void print_summary(const struct decoding *decoding, uint64_t size)
+static void print_summary(const struct decoding *decoding, const char *path, uint64_t size)
 {
     error_text whose;
 
@@ -138,28 +136,28 @@ static void print_summary(const struct decoding *decoding, uint64_t size)
         error_format(&whose, "%zu trainers", decoding->trainers);
     else
         error_format(&whose, "rank %u", decoding->trainer.rank);
-    cli_message("wrote %s (%s) for %s: %" PRIu64 " records, %" PRIu64 " lost%s", decoding->path,
+    cli_message("wrote %s (%s) for %s: %" PRIu64 " records, %" PRIu64 " lost%s", path,
                 text_of_size(size).text, whose.text, decoding->records, decoding->lost,
                 decoding->lost ? "; its Gap records say where" : "");
 }
 
-static int decode(const struct command *command, int argc, char **argv)
+static int decode(struct command_line *line)
 {
     struct decoding decoding = {0};
     const struct capture_sink sink = {on_clock, on_bytes, on_note, on_progress, &decoding};
-    char **operands = cli_parse(command, argc, argv, cli_store_value, &decoding.path);
+    char **operands = cli_parse(line, 1, 1, NULL, NULL);
+    const char *path = line->values['o'];
     struct capture_set set;
     error_text error;
 
-    cli_expect_operands(command, operands, 1, 1);
-    if (!decoding.path)
+    if (!path)
         cli_die("decode: name the file to write, with -o FILE");
     arena_init(&decoding.arena, MIB);
     cli_check(capture_set_find(&set, operands[0], &sink, &error), &error);
     decoding.builder = chunk_builder_new();
     cli_check_memory(decoding.builder && trace_append_version(&decoding.pending));
 
-    decoding.output = trace_output_open(decoding.path);
+    decoding.output = trace_output_open(path);
     BUFFER_EACH(const struct capture, capture, &set.captures) {
         if (!capture->continues) {
             end_trainer(&decoding);
@@ -174,7 +172,7 @@ static int decode(const struct command *command, int argc, char **argv)
     end_trace(&decoding);
     uint64_t size = trace_output_size(decoding.output);
     cli_check(trace_output_close(decoding.output, &error), &error);
-    print_summary(&decoding, size);
+    print_summary(&decoding, path, size);
 
     capture_set_free(&set);
     chunk_builder_free(decoding.builder);

@@ -31,17 +31,18 @@ static void ignore_trainer(void *unused, const struct rankscope_trainer_status *
 }
 
 /* Sends a request, since a socket may accept connections while its monitor is stuck. */
-static void check_running_monitor(struct rankscope_client_options *client_options)
+static void check_running_monitor(const char *socket)
 {
+    const struct rankscope_client_options target = {sizeof(target), socket, .timeout_ms = 3000};
     struct rankscope_client *client = NULL;
     error_text error;
 
     puts("The running monitor, for `ps` and `trace`:");
-    if (rankscope_client_open(&client, client_options, &error) ||
+    if (rankscope_client_open(&client, &target, &error) ||
         rankscope_client_list(client, ignore_trainer, NULL, &error)) {
         print_line("MISSING", "monitor", error.text);
     } else {
-        print_line("ok", "monitor", socket_path(client_options->socket));
+        print_line("ok", "monitor", socket_path(socket));
         if (rankscope_client_features(client, print_feature, NULL, &error))
             print_line("MISSING", "status", error.text);
     }
@@ -80,18 +81,16 @@ static void check_live_libraries(void)
     print_line("untried", "both sources", "they have met stand-in libraries, and never a device");
 }
 
-static int doctor(const struct command *command, int argc, char **argv)
+static int doctor(struct command_line *line)
 {
-    struct rankscope_client_options client = {.size = sizeof(client), .timeout_ms = 3000};
     struct utsname system = {0};
     error_text error;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, cli_store_value, &client.socket), 0,
-                        0);
+    cli_parse(line, 0, 0, NULL, NULL);
     uname(&system);
     printf("rankscope " RANKSCOPE_VERSION " on Linux %s, %s\n", system.release, system.machine);
     int result = check_private_monitor(&error);
-    check_running_monitor(&client);
+    check_running_monitor(line->values[OPTION_SOCKET]);
     puts("Ascend decoding:");
     print_line("ok", "met real captures",
                "STARS tasks and subtasks, HWTS tasks, API calls, task tracks");

@@ -119,7 +119,7 @@ static void end_file(struct exporter *exporter)
 static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
 {
     if (exporter->shows_progress)
-        cli_progress_bytes("exporting", done_bytes, exporter->total_bytes);
+        cli_progress_bytes(NULL, "exporting", done_bytes, exporter->total_bytes);
 }
 
 /* Or anything else that cannot be read twice. */
@@ -215,7 +215,7 @@ static void export_in_file_order(struct exporter *exporter)
 static void read_catalog(struct exporter *exporter)
 {
     const struct analysis_listener listener = {
-        .note = keep_note, .progress = cli_progress_of_analysis, .context = exporter};
+        .note = keep_note, .progress = cli_progress_bytes, .context = exporter};
     struct catalog *catalog = &exporter->catalog;
     size_t count = inputs_count(exporter->files);
     error_text error;
@@ -381,14 +381,13 @@ static void export_to_folder(struct exporter *exporter)
                 exporter->path);
 }
 
-static int export_files(const struct command *command, int argc, char **argv)
+static int export_files(struct command_line *line)
 {
     struct exporter exporter = {0};
     bool is_folder, needs_order, has_pipe = false;
 
     sink_formats_describe(format_help, sizeof(format_help));
-    exporter.operands = cli_parse(command, argc, argv, parse_option, &exporter);
-    cli_expect_operands(command, exporter.operands, 1, INT_MAX);
+    exporter.operands = cli_parse(line, 1, INT_MAX, parse_option, &exporter);
     if (!exporter.format)
         cli_die("export: choose a format, such as --format jsonl; see `rankscope export --help`");
     exporter.files = inputs_distinct(exporter.operands);

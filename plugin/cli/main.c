@@ -13,85 +13,70 @@ static const struct command *const commands[] = {
 };
 
 struct parsing {
-    const struct command *command;
+    struct command_line *line;
     option_fn on_option;
     void *context;
     char **operands;
     int accepted_until; /* the index in argv after the last valid option */
 };
 
-static bool is_own_option(const struct command *command, int key)
+static error_t on_help(int key, char *value, struct argp_state *state)
 {
-    for (const struct argp_option *option = command->options; option && option->name; option++)
-        if (option->key == key)
-            return true;
-    return false;
+    char name[64];
+
+    if (key != 'h')
+        return ARGP_ERR_UNKNOWN;
+    snprintf(name, sizeof(name), "rankscope %s", state->argv[0]);
+    argp_help(state->root_argp, stdout, ARGP_HELP_STD_HELP & ~ARGP_HELP_EXIT_OK, name);
+    cli_flush_output();
+    exit(0);
 }
 
 static error_t on_argument(int key, char *value, struct argp_state *state)
 {
     struct parsing *parsing = state->input;
-    const struct command *command = parsing->command;
-    char name[64];
+    const char *name = parsing->line->command->name;
 
-    if (key == 'h') {
-        snprintf(name, sizeof(name), "rankscope %s", command->name);
-        argp_help(state->root_argp, stdout, ARGP_HELP_STD_HELP & ~ARGP_HELP_EXIT_OK, name);
-        cli_flush_output();
-        exit(0);
-    }
     /* Inside a cluster such as -zz, getopt has not yet advanced past the word. */
     if (key == ARGP_KEY_ERROR)
-        cli_die("%s: \"%s\" is an unknown option, or lacks its value; see `rankscope %s --help`",
-                command->name,
-                state->argv[MIN(MAX(state->next - 1, parsing->accepted_until), state->argc - 1)],
-                command->name);
+        cli_die(
+            "%s: \"%s\" is an unknown option, or lacks its value; see `rankscope %s --help`", name,
+            state->argv[MIN(MAX(state->next - 1, parsing->accepted_until), state->argc - 1)], name);
     if (key == ARGP_KEY_ARGS) {
         parsing->operands = state->argv + state->next;
         state->next = state->argc;
         return 0;
     }
-    if (!is_own_option(command, key))
+    if (key == ARGP_KEY_ARG || key >= OPTION_KEY_LIMIT)
         return ARGP_ERR_UNKNOWN;
     parsing->accepted_until = state->next;
-    parsing->on_option(parsing->context, key, value);
+    parsing->line->values[key] = value ?: "on";
+    if (parsing->on_option)
+        parsing->on_option(parsing->context, key, value);
     return 0;
 }
 
-static error_t on_common_argument(int key, char *value, struct argp_state *state)
-{
-    if (key == ARGP_KEY_INIT)
-        state->child_inputs[0] = state->input;
-    return key == 'h' ? on_argument(key, value, state) : ARGP_ERR_UNKNOWN;
-}
-
-char **cli_parse(const struct command *command, int argc, char **argv, option_fn on_option,
+char **cli_parse(struct command_line *line, int min_operands, int max_operands, option_fn on_option,
                  void *context)
 {
     static const struct argp_option help[] = {{"help", 'h', NULL, 0, "Show this help", -1}, {0}};
-    const struct argp own = {.options = command->options, .parser = on_argument};
-    const struct argp_child children[] = {{.argp = &own}, {0}};
-    const struct argp all = {
-        help, on_common_argument, command->arguments, command->summary, children, NULL, NULL};
-    struct parsing parsing = {command, on_option, context, argv + argc, 1};
-
+    const struct argp_child children[] = {{.argp = &(struct argp){help, .parser = on_help}}, {0}};
+    const struct command *command = line->command;
+    const struct argp all = {command->options, on_argument, command->arguments, command->summary,
+                             .children = children};
+    struct parsing parsing = {line, on_option, context, line->argv + line->argc, 1};
     /* argp's own messages take two lines and another exit status. */
-    argp_parse(&all, argc, argv,
-               ARGP_NO_ERRS | ARGP_NO_HELP | (command->ends_at_operand ? ARGP_IN_ORDER : 0), NULL,
-               &parsing);
-    return parsing.operands;
-}
+    unsigned flags = ARGP_NO_ERRS | ARGP_NO_HELP | (command->ends_at_operand ? ARGP_IN_ORDER : 0);
 
-void cli_expect_operands(const struct command *command, char **operands, int min, int max)
-{
-    int count = (int)inputs_count(operands);
-
-    if (count < min)
+    argp_parse(&all, line->argc, line->argv, flags, NULL, &parsing);
+    int count = (int)inputs_count(parsing.operands);
+    if (count < min_operands)
         cli_die("%s: an argument is missing; use `rankscope %s %s`", command->name, command->name,
                 command->arguments);
-    if (count > max)
+    if (count > max_operands)
         cli_die("%s: unexpected argument \"%s\"; see `rankscope %s --help`", command->name,
-                operands[max], command->name);
+                parsing.operands[max_operands], command->name);
+    return parsing.operands;
 }
 
 int64_t cli_duration(const char *option, const char *value)
@@ -102,11 +87,6 @@ int64_t cli_duration(const char *option, const char *value)
         cli_die("%s takes a time above zero with its unit, such as 500ms, 2s or 5m, not \"%s\"",
                 option, value);
     return ns;
-}
-
-void cli_store_value(void *destination, int key, char *value)
-{
-    *(const char **)destination = value;
 }
 
 static void print_commands(void)
@@ -122,13 +102,16 @@ static void print_commands(void)
 int main(int argc, char **argv)
 {
     const char *name = argc > 1 ? argv[1] : "";
+    struct command_line line = {.argc = argc - 1, .argv = argv + 1};
 
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (!strcmp(name, commands[i]->name))
-            return commands[i]->run(commands[i], argc - 1, argv + 1);
+            line.command = commands[i];
     /* Not in the table, since it is for the Python package and not for people. */
     if (!strcmp(name, companion_command.name))
-        return companion_command.run(&companion_command, argc - 1, argv + 1);
+        line.command = &companion_command;
+    if (line.command)
+        return line.command->run(&line);
     if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help"))
         print_commands();
     else if (!strcmp(name, "--version") || !strcmp(name, "version"))

@@ -17,50 +17,31 @@ static const struct argp_option options[] = {
     {0},
 };
 
-struct listing {
-    struct rankscope_client_options client;
-    bool as_json;
-    size_t count;
-};
-
-static void on_option(void *context, int key, char *value)
-{
-    struct listing *listing = context;
-
-    if (key == OPTION_JSON)
-        listing->as_json = true;
-    else
-        client_options_parse(&listing->client, key, value);
-}
-
 static void print_json(void *context, const struct rankscope_trainer_status *trainer)
 {
-    struct listing *listing = context;
+    size_t *count = context;
 
-    json_raw(stdout, listing->count++ ? ",\n {\"job\":" : "[{\"job\":");
+    json_raw(stdout, (*count)++ ? ",\n {\"job\":" : "[{\"job\":");
     json_string(stdout, trainer->job);
     printf(",\"rank\":%u,\"attempt\":%u,\"pid\":%u,\"state\":\"%s\",\"step\":%" PRIu64
            ",\"lost\":%" PRIu64 ",\"records\":%" PRIu64 ",\"uid\":%u,\"waitingNs\":%" PRIu64,
            trainer->rank, trainer->attempt, trainer->pid, trainer->state, trainer->step,
            trainer->lost, trainer->records, trainer->uid, trainer->waiting_ns);
     printf(trainer->ring < 0 ? ",\"ring\":null" : ",\"ring\":%d", trainer->ring);
-    if (trainer->host) {
-        json_key(stdout, "host");
-        json_string(stdout, trainer->host);
-    }
-    json_key(stdout, "detail");
-    json_string(stdout, trainer->detail);
+    if (trainer->host)
+        json_text_member(stdout, "host", trainer->host);
+    json_text_member(stdout, "detail", trainer->detail);
     json_raw(stdout, "}");
 }
 
 static void print_row(void *context, const struct rankscope_trainer_status *trainer)
 {
-    struct listing *listing = context;
+    size_t *count = context;
     char job[1024], detail[2048];
 
-    if (!listing->count && trainer->host)
+    if (!*count && trainer->host)
         printf("%-16s ", "HOST");
-    if (!listing->count++)
+    if (!(*count)++)
         printf("%-16s %5s %7s %8s %-8s %9s %6s  %s\n", "JOB", "RANK", "ATTEMPT", "PID", "STATE",
                "STEP", "LOST", "DETAIL");
     if (trainer->host)
@@ -76,23 +57,23 @@ static void print_row(void *context, const struct rankscope_trainer_status *trai
     putchar('\n');
 }
 
-static int ps(const struct command *command, int argc, char **argv)
+static int ps(struct command_line *line)
 {
-    struct listing listing = {.client.size = sizeof(listing.client)};
+    struct rankscope_client_options target = {.size = sizeof(target)};
     struct rankscope_client *client;
     error_text error;
+    size_t count = 0;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &listing), 0, 0);
-    client_options_finish(&listing.client);
-    cli_check(rankscope_client_open(&client, &listing.client, &error), &error);
-    cli_check(
-        rankscope_client_list(client, listing.as_json ? print_json : print_row, &listing, &error),
-        &error);
+    cli_parse(line, 0, 0, client_options_parse, &target);
+    client_options_finish(&target, line);
+    bool json = line->values[OPTION_JSON];
+    cli_check(rankscope_client_open(&client, &target, &error), &error);
+    cli_check(rankscope_client_list(client, json ? print_json : print_row, &count, &error), &error);
     cli_check(rankscope_client_troubles(client, cli_note, NULL, &error), &error);
     rankscope_client_close(client);
-    if (listing.as_json)
-        puts(listing.count ? "]" : "[]");
-    else if (!listing.count)
+    if (json)
+        puts(count ? "]" : "[]");
+    else if (!count)
         puts("No trainer that you may see is registered.");
     cli_flush_output();
     return 0;

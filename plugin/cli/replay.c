@@ -52,7 +52,7 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
 
 static void on_progress(void *context, uint64_t done, uint64_t total)
 {
-    cli_progress_bytes("replaying", done, total);
+    cli_progress_bytes(NULL, "replaying", done, total);
 }
 
 static void replay_trainer(struct replay *replay, const struct capture_sink *sink,
@@ -98,13 +98,12 @@ static void replay_in_child(struct replay *replay, const struct capture_sink *si
         replay->set.done_bytes += capture->bytes;
 }
 
-static int replay_captures(const struct command *command, int argc, char **argv)
+static int replay_captures(struct command_line *line)
 {
     struct replay replay = {0};
     const struct capture_sink sink = {on_clock, on_bytes, cli_note, on_progress, &replay};
-    char **operands = cli_parse(command, argc, argv, NULL, NULL);
+    char **operands = cli_parse(line, 1, 1, NULL, NULL);
 
-    cli_expect_operands(command, operands, 1, 1);
     cli_check(capture_set_find(&replay.set, operands[0], &sink, &replay.error), &replay.error);
     const struct capture *captures = replay.set.captures.data;
     size_t count = BUFFER_COUNT(&replay.set.captures, struct capture);

@@ -12,14 +12,13 @@ static const struct argp_option options[] = {
     {0},
 };
 
-static int report(const struct command *command, int argc, char **argv)
+static int report(struct command_line *line)
 {
-    const char *path = NULL;
-    char **files = cli_parse(command, argc, argv, cli_store_value, &path);
+    char **files = cli_parse(line, 1, INT_MAX, NULL, NULL);
+    const char *path = line->values['o'];
     struct verdict verdict = {0};
     error_text error;
 
-    cli_expect_operands(command, files, 1, INT_MAX);
     if (!path || !*path)
         cli_die("report: the page has no name; give it one, such as -o report.html");
     path = strcmp(path, "-") ? path : NULL;

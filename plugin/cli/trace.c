@@ -32,8 +32,7 @@ static const struct argp_option options[] = {
     {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel spans one by one; not with --last", 3},
     {"stacks", OPTION_STACKS, NULL, 0,
      "Sample Python's stacks, and take those of long off-CPU spans; not with --last", 3},
-    {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL,
-     "Start a live Ascend source: auto, driver, mspti or off (auto); not with --last", 3},
+    {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL, DEVICE_HELP "; not with --last", 3},
     {"timeout", OPTION_TIMEOUT, "TIME", 0,
      "How long to wait for --steps (10m); without that, for a host", 3},
     {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 3},
@@ -42,7 +41,6 @@ static const struct argp_option options[] = {
 };
 
 struct arguments {
-    const char *path;
     struct rankscope_client_options client;
     struct rankscope_trace_request request;
     struct buffer ranks, kinds, filters;
@@ -53,10 +51,9 @@ static bool interrupted;
 static char *next_item(char **list)
 {
     char *item = strsep(list, ",");
-    size_t length;
 
     item += strspn(item, " ");
-    for (length = strlen(item); length && item[length - 1] == ' ';)
+    for (size_t length = strlen(item); length && item[length - 1] == ' ';)
         item[--length] = '\0';
     return item;
 }
@@ -79,6 +76,12 @@ static void parse_ranks(struct buffer *ranks, char *list)
     }
 }
 
+static void parse_kinds(struct buffer *kinds, char *list)
+{
+    while (list)
+        cli_check_memory(buffer_append(kinds, &(char *){next_item(&list)}, sizeof(char *)));
+}
+
 static void parse_filter(struct buffer *filters, char *value)
 {
     const char *kind = strsep(&value, ":");
@@ -94,48 +97,26 @@ static void on_option(void *context, int key, char *value)
     struct arguments *arguments = context;
     struct rankscope_trace_request *request = &arguments->request;
 
-    switch (key) {
-    case OPTION_DURATION:
+    client_options_parse(&arguments->client, key, value);
+    trace_options_parse(request, key, value);
+    if (key == OPTION_DURATION)
         request->duration_ns = (uint64_t)cli_duration("--duration", value);
-        break;
-    case OPTION_LAST:
+    else if (key == OPTION_LAST)
         request->last_ns = (uint64_t)cli_duration("--last", value);
-        break;
-    case OPTION_TIMEOUT:
+    else if (key == OPTION_TIMEOUT)
         request->timeout_ns = (uint64_t)cli_duration("--timeout", value);
-        break;
-    case OPTION_STEPS:
+    else if (key == OPTION_RANKS)
+        parse_ranks(&arguments->ranks, value);
+    else if (key == OPTION_KINDS)
+        parse_kinds(&arguments->kinds, value);
+    else if (key == OPTION_FILTER)
+        parse_filter(&arguments->filters, value);
+    else if (key == OPTION_STEPS)
         if (!text_to_number(value, INT32_MAX, &request->steps) || !request->steps)
             cli_die("--steps takes a whole number above zero, not \"%s\"", value);
-        break;
-    case OPTION_JOB:
-        request->job = value;
-        break;
-    case OPTION_RANKS:
-        parse_ranks(&arguments->ranks, value);
-        break;
-    case OPTION_KINDS:
-        while (value)
-            cli_check_memory(
-                buffer_append(&arguments->kinds, &(char *){next_item(&value)}, sizeof(char *)));
-        break;
-    case OPTION_FILTER:
-        parse_filter(&arguments->filters, value);
-        break;
-    case OPTION_DETAIL:
-    case OPTION_STACKS:
-    case OPTION_DEVICE:
-        trace_options_parse(request, key, value);
-        break;
-    case 'o':
-        arguments->path = value;
-        break;
-    default:
-        client_options_parse(&arguments->client, key, value);
-    }
 }
 
-static void complete_request(struct arguments *arguments)
+static void complete_request(struct arguments *arguments, const struct command_line *line)
 {
     struct rankscope_trace_request *request = &arguments->request;
 
@@ -148,9 +129,10 @@ static void complete_request(struct arguments *arguments)
         cli_die("trace: --timeout goes only with --steps or --hosts");
     if (request->timeout_ns && !request->steps && !arguments->client.timeout_ms)
         client_options_set_timeout(&arguments->client, (int64_t)request->timeout_ns);
-    client_options_finish(&arguments->client);
-    if (!arguments->path)
+    client_options_finish(&arguments->client, line);
+    if (!line->values['o'])
         cli_die("trace: name the file to write, with -o FILE");
+    request->job = line->values[OPTION_JOB];
     request->ranks = arguments->ranks.data;
     request->rank_count = BUFFER_COUNT(&arguments->ranks, uint32_t);
     request->kinds = arguments->kinds.data;
@@ -164,7 +146,7 @@ static void on_interrupt(int number)
     __atomic_store_n(&interrupted, true, __ATOMIC_RELEASE);
 }
 
-static int trace(const struct command *command, int argc, char **argv)
+static int trace(struct command_line *line)
 {
     struct arguments arguments = {.client.size = sizeof(arguments.client),
                                   .request.size = sizeof(arguments.request)};
@@ -175,8 +157,9 @@ static int trace(const struct command *command, int argc, char **argv)
     struct download_totals totals;
     error_text error;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &arguments), 0, 0);
-    complete_request(&arguments);
+    cli_parse(line, 0, 0, on_option, &arguments);
+    complete_request(&arguments, line);
+    const char *path = line->values['o'];
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     signal(SIGXFSZ, SIG_IGN);
@@ -186,7 +169,7 @@ static int trace(const struct command *command, int argc, char **argv)
     if (result == -ENOENT)
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);
     cli_check(result, &error);
-    download.output = trace_output_open(arguments.path);
+    download.output = trace_output_open(path);
     download.needs_trainer = arguments.request.job || arguments.request.rank_count;
     result = download_to_file(&download, &totals, &error);
     if (result == -ESRCH) {
@@ -194,13 +177,13 @@ static int trace(const struct command *command, int argc, char **argv)
         cli_die("no trainer that you may see matches --job and --ranks; see `rankscope ps`");
     }
     if (result && !totals.size)
-        cli_die("%s; %s is not written", error.text, arguments.path);
+        cli_die("%s; %s is not written", error.text, path);
     if (result)
-        cli_die("%s; %s %s", error.text, arguments.path,
+        cli_die("%s; %s %s", error.text, path,
                 totals.has_write_failure ? "ends early" : "is cut short");
     if (!totals.last->trainers)
         cli_message("no trainer that you may see was registered in this window");
-    download_print_totals(&totals, arguments.path);
+    download_print_totals(&totals, path);
     rankscope_client_close(download.client);
     buffer_free(&arguments.ranks);
     buffer_free(&arguments.kinds);

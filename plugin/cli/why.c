@@ -43,28 +43,16 @@ static const struct argp_option options[] = {
 
 struct arguments {
     struct rankscope_client_options client;
-    struct clickhouse_options database;
     const char *job;
     int64_t last_ns, flush_ns;
-    bool json;
 };
 
 static void on_option(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
 
-    if (key == 'j')
-        arguments->json = true;
-    else if (key == OPTION_JOB)
+    if (key == OPTION_JOB)
         arguments->job = value;
-    else if (key == OPTION_CLICKHOUSE)
-        arguments->database.url = value;
-    else if (key == OPTION_CLICKHOUSE_CREDENTIALS)
-        arguments->database.credentials_path = value;
-    else if (key == OPTION_CLICKHOUSE_CA)
-        arguments->database.ca_path = value;
-    else if (key == OPTION_CLICKHOUSE_DATABASE)
-        arguments->database.database = value;
     else if (key == OPTION_CLICKHOUSE_FLUSH)
         arguments->flush_ns = cli_duration("--clickhouse-flush", value);
     else if (key == OPTION_LAST)
@@ -171,8 +159,13 @@ static int ask_hosts(struct verdict *verdict, struct rankscope_client *client, c
 }
 
 static int ask_database(struct verdict *verdict, const struct arguments *arguments,
-                        error_text *error)
+                        const struct command_line *line, error_text *error)
 {
+    const struct clickhouse_options database = {
+        .url = line->values[OPTION_CLICKHOUSE],
+        .credentials_path = line->values[OPTION_CLICKHOUSE_CREDENTIALS],
+        .ca_path = line->values[OPTION_CLICKHOUSE_CA],
+        .database = line->values[OPTION_CLICKHOUSE_DATABASE]};
     struct table hosts = {0};
     const struct fleet_request request = {arguments->job, arguments->last_ns, arguments->flush_ns,
                                           &hosts};
@@ -181,7 +174,7 @@ static int ask_database(struct verdict *verdict, const struct arguments *argumen
         arguments->client.hosts ? host_list_parse(&hosts, arguments->client.hosts, error) : 0;
 
     if (!result)
-        result = clickhouse_open(&server, &arguments->database, error);
+        result = clickhouse_open(&server, &database, error);
     if (!result)
         result = fleet_judge(verdict, server, &request, error);
     clickhouse_close(server);
@@ -189,16 +182,12 @@ static int ask_database(struct verdict *verdict, const struct arguments *argumen
     return result;
 }
 
-static int read_verdict(struct verdict *verdict, const struct arguments *arguments, char **files,
-                        error_text *error)
+static int connect_and_ask(struct verdict *verdict, const struct arguments *arguments,
+                           error_text *error)
 {
     struct rankscope_client *client = NULL;
-
-    if (*files)
-        return verdict_from_files(verdict, files, error);
-    if (arguments->database.url)
-        return ask_database(verdict, arguments, error);
     int result = rankscope_client_open(&client, &arguments->client, error);
+
     if (!result && arguments->client.hosts)
         result = ask_hosts(verdict, client, arguments->job, arguments->last_ns, error);
     else if (!result)
@@ -207,29 +196,34 @@ static int read_verdict(struct verdict *verdict, const struct arguments *argumen
     return result;
 }
 
-static int why(const struct command *command, int argc, char **argv)
+static int why(struct command_line *line)
 {
     struct arguments arguments = {.client.size = sizeof(arguments.client),
                                   .flush_ns = 10 * SECOND_NS};
-    char **files = cli_parse(command, argc, argv, on_option, &arguments);
+    char **files = cli_parse(line, 0, INT_MAX, on_option, &arguments);
     struct verdict verdict = {0};
     error_text error;
+    int result;
 
-    client_options_finish(&arguments.client);
+    client_options_finish(&arguments.client, line);
     if (arguments.client.hosts && *files)
         cli_die("why: give either --hosts or files");
     if (*files && (arguments.job || arguments.last_ns || arguments.client.socket))
         cli_die("why: --job, --last and --socket are for the running monitor; leave out either "
                 "them or the files");
-    if (arguments.database.url && (!arguments.job || arguments.client.socket))
+    if (line->values[OPTION_CLICKHOUSE] && (!arguments.job || arguments.client.socket))
         cli_die("why: --clickhouse needs --job, and takes neither files nor --socket");
-    if (read_verdict(&verdict, &arguments, files, &error)) {
-        verdict_free(&verdict);
-        cli_die("%s", error.text);
-    }
-    (arguments.json ? verdict_print_json : verdict_print)(&verdict, stdout);
+    if (*files)
+        result = verdict_from_files(&verdict, files, &error);
+    else if (line->values[OPTION_CLICKHOUSE])
+        result = ask_database(&verdict, &arguments, line, &error);
+    else
+        result = connect_and_ask(&verdict, &arguments, &error);
+    if (!result)
+        (line->values['j'] ? verdict_print_json : verdict_print)(&verdict, stdout);
     enum outcome outcome = verdict.outcome;
     verdict_free(&verdict);
+    cli_check(result, &error);
     cli_flush_output();
     return outcome == OUTCOME_INSUFFICIENT ? EXIT_TOO_LITTLE_DATA : outcome != OUTCOME_HEALTHY;
 }

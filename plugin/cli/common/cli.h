@@ -23,6 +23,15 @@ enum {
     OPTION_STACKS,
     OPTION_DEVICE,
     FIRST_OWN_OPTION, /* a command numbers its other long options from here */
+    OPTION_KEY_LIMIT = 512,
+};
+
+struct command_line {
+    const struct command *command;
+    int argc;
+    char **argv;
+    /* By key, after cli_parse(): an option's last value, "on" if it had none, or NULL if absent. */
+    const char *values[OPTION_KEY_LIMIT];
 };
 
 struct command {
@@ -30,7 +39,7 @@ struct command {
     const char *arguments; /* for the usage line */
     const char *summary;
     const struct argp_option *options;
-    int (*run)(const struct command *command, int argc, char **argv);
+    int (*run)(struct command_line *line);
     bool ends_at_operand; /* what follows the first operand is another program's */
 };
 
@@ -38,15 +47,12 @@ extern const struct command serve_command, run_command, ps_command, trace_comman
     decode_command, export_command, doctor_command, attach_command, analyze_command, why_command,
     companion_command, top_command, report_command;
 
+/* Sees every option as it is parsed. It is for the values that are checked, or that add up. */
 typedef void (*option_fn)(void *context, int key, char *value);
 
-/* Exits on --help or a wrong option. Returns the operands, which end with NULL. */
-char **cli_parse(const struct command *command, int argc, char **argv, option_fn on_option,
+/* Both exit on a mistake, or on --help. This one returns the operands, which end with NULL. */
+char **cli_parse(struct command_line *line, int min_operands, int max_operands, option_fn on_option,
                  void *context);
-/* The option_fn of a command with one option. Its context is where to store the value. */
-void cli_store_value(void *destination, int key, char *value);
-/* Both exit on a mistake. */
-void cli_expect_operands(const struct command *command, char **operands, int min, int max);
 int64_t cli_duration(const char *option, const char *value);
 
 /* One line on standard error, safe for a terminal whatever it quotes. */
@@ -66,7 +72,6 @@ char *cli_format(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* A line that rewrites itself, only on a terminal and only once the work has taken a while. */
 void cli_progress(const char *format, ...) PRINTF_LIKE(1, 2);
-void cli_progress_bytes(void *verb, uint64_t done, uint64_t total);
-/* For analysis_listener.progress. */
-void cli_progress_of_analysis(void *unused, const char *verb, uint64_t done, uint64_t total);
+/* It fits analysis_listener.progress: a NULL verb ends the line. */
+void cli_progress_bytes(void *unused, const char *verb, uint64_t done, uint64_t total);
 void cli_progress_end(void);

@@ -1,9 +1,12 @@
 /* The options that several commands pass to the client library: whom to ask, and what to record. */
 #pragma once
 
+#include "ipc/live.h"
 #include "plugin/cli/common/cli.h"
 
 #include <rankscope/client.h>
+
+#define DEVICE_HELP "Start a live device source: " LIVE_SOURCE_CHOICES " (auto)"
 
 /* clang-format off */
 #define HOSTS_OPTIONS \
@@ -19,10 +22,12 @@
 #define TIMEOUT_ALIAS_OPTION {"timeout", OPTION_HOST_TIMEOUT, "TIME", 0, "The same as --host-timeout", 9}
 /* clang-format on */
 
-/* `key` is OPTION_SOCKET or one of those above. Exits on a wrong value. */
-void client_options_parse(struct rankscope_client_options *client, int key, const char *value);
+/* Each is an option_fn that ignores other keys. This one is for the options above. */
+void client_options_parse(void *client_options, int key, char *value);
+/* For OPTION_DETAIL, OPTION_STACKS and OPTION_DEVICE. */
+void trace_options_parse(void *trace_request, int key, char *value);
+
 void client_options_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns);
-/* After the last option. Exits if they do not go together. */
-void client_options_finish(const struct rankscope_client_options *client);
-/* `key` is OPTION_DETAIL, OPTION_STACKS or OPTION_DEVICE. Exits on a wrong value. */
-void trace_options_parse(struct rankscope_trace_request *request, int key, const char *value);
+/* Fills in the rest, after cli_parse(). Exits if the options do not go together. */
+void client_options_finish(struct rankscope_client_options *client,
+                           const struct command_line *line);

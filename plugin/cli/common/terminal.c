@@ -91,19 +91,13 @@ void cli_progress(const char *format, ...)
     progress_is_shown = true;
 }
 
-void cli_progress_bytes(void *verb, uint64_t done, uint64_t total)
+void cli_progress_bytes(void *unused, const char *verb, uint64_t done, uint64_t total)
 {
-    if (total)
-        cli_progress("%s: %u%% of %s", (const char *)verb,
-                     (unsigned)(MIN(done, total) * 100 / total), text_of_size(total).text);
-    else
-        cli_progress("%s: %s", (const char *)verb, text_of_size(done).text);
-}
-
-void cli_progress_of_analysis(void *unused, const char *verb, uint64_t done, uint64_t total)
-{
-    if (verb)
-        cli_progress_bytes((void *)verb, done, total);
-    else
+    if (!verb)
         cli_progress_end();
+    else if (total)
+        cli_progress("%s: %u%% of %s", verb, (unsigned)(MIN(done, total) * 100 / total),
+                     text_of_size(total).text);
+    else
+        cli_progress("%s: %s", verb, text_of_size(done).text);
 }

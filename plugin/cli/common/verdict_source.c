@@ -16,7 +16,7 @@
 
 int verdict_from_files(struct verdict *verdict, char *const *files, error_text *error)
 {
-    const struct analysis_listener listener = {.progress = cli_progress_of_analysis};
+    const struct analysis_listener listener = {.progress = cli_progress_bytes};
     char **distinct = inputs_distinct(files);
     int result = verdict_read(verdict, (const char *const *)distinct, inputs_count(distinct), 0,
                               &listener, error);

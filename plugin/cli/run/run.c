@@ -19,14 +19,13 @@ static const struct argp_option options[] = {
      0},
     {"stacks", OPTION_STACKS, NULL, 0,
      "Sample Python's stacks, and take those of long off-CPU spans", 0},
-    {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL,
-     "Start a live Ascend source: auto, driver, mspti or off (auto)", 0},
+    {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL, DEVICE_HELP, 0},
     {"config", 'c', "FILE", 0, "Settings for the monitor, as for `serve`", 0},
     {0},
 };
 
 struct run {
-    const char *path, *config_path;
+    const char *path;
     struct rankscope_trace_request request;
     struct private_monitor own;
     struct job_process *job;
@@ -44,18 +43,6 @@ struct run {
 };
 
 static int job_status; /* a signal handler reads it */
-
-static void on_option(void *context, int key, char *value)
-{
-    struct run *run = context;
-
-    if (key == 'o')
-        run->path = value;
-    else if (key == 'c')
-        run->config_path = value;
-    else
-        trace_options_parse(&run->request, key, value);
-}
 
 static void on_write_failure(const error_text *cause)
 {
@@ -153,11 +140,11 @@ static void summarize(struct run *run)
 }
 
 /* Fails only if the job has not been started. */
-static int trace_job(struct run *run, char **argv, error_text *error)
+static int trace_job(struct run *run, char **argv, const char *config_path, error_text *error)
 {
     pthread_t thread;
     /* A rank may die long before the job ends, and the verdict may need the flight recorder. */
-    int result = private_monitor_start(&run->own, run->config_path, "keep_exited=8760h", error);
+    int result = private_monitor_start(&run->own, config_path, "keep_exited=8760h", error);
 
     if (!result)
         result = rankscope_trace_start(run->own.client, &run->request, error);
@@ -181,25 +168,23 @@ static int trace_job(struct run *run, char **argv, error_text *error)
     return 0;
 }
 
-static int run_job(const struct command *command, int argc, char **argv)
+static int run_job(struct command_line *line)
 {
     struct run run = {.request = {.size = sizeof(run.request), .until_stopped = true}};
-    char **operands = cli_parse(command, argc, argv, on_option, &run);
+    char **operands = cli_parse(line, 1, INT_MAX, trace_options_parse, &run.request);
     char stamp[32], default_path[64];
     error_text error;
 
-    cli_expect_operands(command, operands, 1, INT_MAX);
     strftime(stamp, sizeof(stamp), "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
     snprintf(default_path, sizeof(default_path), "rankscope-%s-%d.pb", stamp, getpid());
-    if (!run.path)
-        run.path = default_path;
+    run.path = line->values['o'] ?: default_path;
     run.download = (struct download_options){.output = trace_output_open(run.path),
                                              .stop = &run.job_has_exited,
                                              .visit = run_summary_add,
                                              .on_write_failure = on_write_failure,
                                              .context = &run.summary};
     run.job = job_process_new();
-    int result = trace_job(&run, operands, &error);
+    int result = trace_job(&run, operands, line->values['c'], &error);
     private_monitor_stop(&run.own);
     table_clear(&run.summary);
     free(run.job);

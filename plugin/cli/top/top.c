@@ -26,24 +26,10 @@ static const struct argp_option options[] = {
     {0},
 };
 
-struct top {
-    struct job_list list;
-    int64_t interval_ns;
-    bool once;
-};
-
-static void on_option(void *context, int key, char *value)
+static void on_option(void *interval_ns, int key, char *value)
 {
-    struct top *top = context;
-
     if (key == OPTION_INTERVAL)
-        top->interval_ns = cli_duration("--interval", value);
-    else if (key == OPTION_JOB)
-        top->list.only_job = *value ? value : NULL;
-    else if (key == OPTION_ONCE)
-        top->once = true;
-    else
-        top->list.client.socket = value;
+        *(int64_t *)interval_ns = cli_duration("--interval", value);
 }
 
 static void print_line(enum line_style style, const char *line)
@@ -51,7 +37,7 @@ static void print_line(enum line_style style, const char *line)
     puts(line);
 }
 
-static void draw(struct top *top, const error_text *failure)
+static void draw(struct job_list *list, const error_text *failure)
 {
     struct canvas canvas = screen_begin();
     char line[4 * sizeof(failure->text)];
@@ -65,43 +51,47 @@ static void draw(struct top *top, const error_text *failure)
         canvas.on_line(LINE_MARKED, text_printable(line, sizeof(line), failure->text));
         canvas.on_line(LINE_PLAIN, "Trying again.");
     } else {
-        table_draw(&canvas, &top->list);
+        table_draw(&canvas, list);
     }
     screen_end();
 }
 
-static _Noreturn void show_live(struct top *top)
+static _Noreturn void show_live(struct job_list *list, int64_t interval_ns)
 {
     error_text error;
     int result = 0;
 
-    top->list.client.timeout_ms = LIVE_TIMEOUT_MS;
+    list->client.timeout_ms = LIVE_TIMEOUT_MS;
     screen_open();
     for (;;) {
-        int64_t next_ns = monotonic_ns() + MAX(top->interval_ns, MIN_INTERVAL_NS);
+        int64_t next_ns = monotonic_ns() + MAX(interval_ns, MIN_INTERVAL_NS);
 
         do
-            draw(top, result ? &error : NULL);
+            draw(list, result ? &error : NULL);
         while (screen_wait(next_ns));
-        result = job_list_refresh(&top->list, &error);
+        result = job_list_refresh(list, &error);
     }
 }
 
-static int top(const struct command *command, int argc, char **argv)
+static int top(struct command_line *line)
 {
-    struct top top = {.list.client.size = sizeof(top.list.client), .interval_ns = SECOND_NS};
+    struct job_list list = {.client.size = sizeof(list.client)};
+    int64_t interval_ns = SECOND_NS;
     const char *terminal = getenv("TERM");
     bool is_dumb = terminal && !strcmp(terminal, "dumb");
     error_text error;
 
-    cli_expect_operands(command, cli_parse(command, argc, argv, on_option, &top), 0, 0);
-    cli_check(job_list_refresh(&top.list, &error), &error);
-    if (!top.once && isatty(STDOUT_FILENO) && !is_dumb)
-        show_live(&top);
-    if (top.list.only_job && !top.list.jobs.size)
+    cli_parse(line, 0, 0, on_option, &interval_ns);
+    const char *job = line->values[OPTION_JOB];
+    list.only_job = job && *job ? job : NULL;
+    list.client.socket = line->values[OPTION_SOCKET];
+    cli_check(job_list_refresh(&list, &error), &error);
+    if (!line->values[OPTION_ONCE] && isatty(STDOUT_FILENO) && !is_dumb)
+        show_live(&list, interval_ns);
+    if (list.only_job && !list.jobs.size)
         cli_die("no trainer that you may see matches --job; see `rankscope ps`");
-    table_draw(&(struct canvas){SIZE_MAX, SIZE_MAX, print_line}, &top.list);
-    job_list_clear(&top.list);
+    table_draw(&(struct canvas){SIZE_MAX, SIZE_MAX, print_line}, &list);
+    job_list_clear(&list);
     cli_flush_output();
     return 0;
 }
