@@ -10,15 +10,11 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-static char format_help[512]; /* filled from the table of sinks */
-
-static const struct argp_option options[] = {
-    {"format", 'f', "FORMAT", 0, format_help, 0},
+static struct argp_option options[] = {
+    {"format", 'f', "FORMAT", 0, NULL, 0}, /* its help comes from the table of sinks */
     {"output", 'o', "OUT", 0, "Default: standard output. FOLDER/ gets a file for each trainer", 0},
     {0},
 };
@@ -47,11 +43,10 @@ struct exporter {
     struct time_range *range; /* of the current chunk */
 
     /* The file that is being written. */
-    struct atomic_file *atomic_file;
+    struct atomic_file *output;
     struct sink_setup setup;
     void *sink;
     error_text error;
-    bool shows_progress;
 };
 
 static void parse_option(void *context, int key, char *value)
@@ -61,31 +56,25 @@ static void parse_option(void *context, int key, char *value)
 
     if (key == 'o')
         exporter->path = strcmp(value, "-") ? value : NULL;
-    else if (sink_format_find(value, &exporter->format, &error))
-        cli_die("%s", error.text);
-}
-
-static void *need_memory(void *allocated)
-{
-    if (!allocated)
-        cli_die("out of memory");
-    return allocated;
+    else
+        cli_check(sink_format_find(value, &exporter->format, &error), &error);
 }
 
 static void keep_note(void *context, const char *text)
 {
     struct exporter *exporter = context;
-    error_text *note = need_memory(buffer_grow(&exporter->notes, sizeof(*note)));
+    error_text note;
 
-    text_repair(note->text, sizeof(note->text), text);
+    text_repair(note.text, sizeof(note.text), text);
+    cli_check_memory(buffer_append(&exporter->notes, &note, sizeof(note)));
 }
 
 static void check_sink(const struct exporter *exporter, int result)
 {
     if (result && !*exporter->error.text)
         cli_die("out of memory");
-    if (result || ferror_unlocked(exporter->atomic_file->out))
-        atomic_file_fail(exporter->atomic_file, result ? exporter->error.text : strerror(errno));
+    if (result || ferror_unlocked(exporter->output->out))
+        atomic_file_fail(exporter->output, result ? exporter->error.text : strerror(errno));
 }
 
 static void begin_file(struct exporter *exporter, const char *path)
@@ -93,13 +82,12 @@ static void begin_file(struct exporter *exporter, const char *path)
     const struct sink_format *format = exporter->format;
 
     atomic_file_refuse_inputs(path, exporter->operands);
-    exporter->atomic_file = atomic_file_open(path, format->needs_path, &exporter->permissions);
-    exporter->shows_progress = !atomic_file_is_for_terminal(exporter->atomic_file);
-    if (format->is_binary && !exporter->shows_progress)
+    exporter->output = atomic_file_open(path, format->needs_path, &exporter->permissions);
+    if (format->is_binary && exporter->output->is_for_terminal)
         cli_die("--format %s is not text, and %s is a terminal; name a file with -o", format->name,
-                exporter->atomic_file->name);
-    exporter->setup.out = exporter->atomic_file->out;
-    exporter->setup.path = exporter->atomic_file->path;
+                exporter->output->name);
+    exporter->setup.out = exporter->output->out;
+    exporter->setup.path = exporter->output->path;
     exporter->setup.error = &exporter->error;
     check_sink(exporter, format->open(&exporter->setup, &exporter->sink));
 }
@@ -113,12 +101,12 @@ static void end_file(struct exporter *exporter)
             check_sink(exporter, format->note(exporter->sink, note->text));
     if (format->close)
         check_sink(exporter, format->close(exporter->sink));
-    atomic_file_close(exporter->atomic_file);
+    atomic_file_close(exporter->output);
 }
 
 static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
 {
-    if (exporter->shows_progress)
+    if (!exporter->output->is_for_terminal)
         cli_progress_bytes(NULL, "exporting", done_bytes, exporter->total_bytes);
 }
 
@@ -138,8 +126,7 @@ static void check_input(struct exporter *exporter, const char *path)
 
     if (is_pipe(path))
         return;
-    if (trace_reader_open(&reader, path, &error))
-        cli_die("%s", error.text);
+    cli_check(trace_reader_open(&reader, path, &error), &error);
     exporter->total_bytes += reader.size;
     trace_reader_close(&reader);
 }
@@ -147,10 +134,11 @@ static void check_input(struct exporter *exporter, const char *path)
 static void find_range(struct exporter *exporter, const struct rankscope_trainer *trainer,
                        uint64_t trace)
 {
-    const struct catalog_shard *shard = need_memory(catalog_shard_of(&exporter->catalog, trainer));
+    const struct catalog_shard *shard = catalog_shard_of(&exporter->catalog, trainer);
     struct time_range *range =
-        need_memory(table_get(&exporter->ranges, &shard, sizeof(void *), sizeof(*range), SIZE_MAX));
+        table_get(&exporter->ranges, &shard, sizeof(void *), sizeof(*range), SIZE_MAX);
 
+    cli_check_memory(shard && range);
     if (range->trace != trace) {
         range->trace = trace;
         range->earlier_first_ns = range->first_ns;
@@ -191,8 +179,7 @@ static void copy_file(struct exporter *exporter, const char *path)
         show_progress(exporter, exporter->done_bytes + reader.offset);
         result = 0;
     }
-    if (result)
-        cli_die("%s", error.text);
+    cli_check(result, &error);
     trace_reader_report(&reader, keep_note, exporter);
     exporter->done_bytes += reader.size;
     exporter->traces += reader.ends + 1;
@@ -217,14 +204,15 @@ static void read_catalog(struct exporter *exporter)
     const struct analysis_listener listener = {
         .note = keep_note, .progress = cli_progress_bytes, .context = exporter};
     struct catalog *catalog = &exporter->catalog;
-    size_t count = inputs_count(exporter->files);
+    char **files = exporter->files;
     error_text error;
 
-    if (catalog_read(catalog, (const char *const *)exporter->files, count, &listener, &error))
-        cli_die("%s", error.text);
+    cli_check(
+        catalog_read(catalog, (const char *const *)files, inputs_count(files), &listener, &error),
+        &error);
     cli_progress_end();
     exporter->total_bytes = catalog->chunk_bytes;
-    exporter->trainers = need_memory(calloc(catalog->shard_count + 1, sizeof(*exporter->trainers)));
+    exporter->trainers = cli_calloc(catalog->shard_count + 1, sizeof(*exporter->trainers));
     for (size_t i = 0; i < catalog->shard_count; i++)
         exporter->trainers[i] = catalog->shards[i]->trainer;
     exporter->setup.start_ns = catalog->start_ns;
@@ -232,14 +220,15 @@ static void read_catalog(struct exporter *exporter)
 
 static void copy_trainer(struct exporter *exporter, size_t index)
 {
-    struct stream *stream = need_memory(
-        stream_new(&exporter->catalog, exporter->catalog.shards[index], &exporter->done_bytes));
+    struct stream *stream =
+        stream_new(&exporter->catalog, exporter->catalog.shards[index], &exporter->done_bytes);
     struct stream_record record;
     activity_t *activity = &record.activity;
     uint64_t shown_bytes = 0;
     error_text error;
     int result;
 
+    cli_check_memory(stream);
     while ((result = stream_next(stream, &record, &error)) > 0) {
         /* A loss with no known end would stretch a timeline to the end of time. */
         if (activity->kind == RANKSCOPE_GAP && activity->end_ns == MAX_TIME_NS) {
@@ -253,8 +242,7 @@ static void copy_trainer(struct exporter *exporter, size_t index)
         shown_bytes = exporter->done_bytes;
     }
     stream_free(stream);
-    if (result)
-        cli_die("%s", error.text);
+    cli_check(result, &error);
 }
 
 static void export_trainers(struct exporter *exporter, const char *path, size_t first, size_t count)
@@ -285,74 +273,65 @@ static void make_folder(const struct exporter *exporter, const char *path)
         cli_die("cannot make the folder %s: %s; choose another with -o", path, strerror(errno));
     }
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return;
-    permissions_apply(&exporter->permissions, fd);
-    close(fd);
+    if (fd >= 0)
+        permissions_apply(&exporter->permissions, fd);
+    close_if_open(fd);
 }
 
 /* HolisticTraceAnalysis reads every file in a folder, and would silently mix two runs. */
-static void warn_of_other_files(const struct exporter *exporter, const char *folder, char **paths,
-                                size_t count)
+static void warn_of_other_files(const char *folder, const char *extension, size_t replaced)
 {
     DIR *listing = opendir(folder);
-    const struct dirent *entry;
-    size_t others = 0;
+    size_t count = 0;
 
-    while (listing && (entry = readdir(listing))) {
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));) {
         const char *dot = strrchr(entry->d_name, '.');
 
-        others += dot && !strcmp(dot + 1, exporter->format->extension);
+        count += dot && !strcmp(dot + 1, extension);
     }
-    for (size_t i = 0; others && i < count; i++)
-        others -= !access(paths[i], F_OK);
-    if (others)
+    closedir(listing);
+    if (count > replaced)
         cli_message("%s also holds %zu .%s file(s) from before, which tools will read with these",
-                    folder, others, exporter->format->extension);
-    if (listing)
-        closedir(listing);
+                    folder, count - replaced, extension);
 }
 
 static void export_job(struct exporter *exporter, const char *folder, size_t first, size_t count)
 {
     const struct rankscope_trainer *trainers = exporter->trainers + first;
     const char *slash = folder[strlen(folder) - 1] == '/' ? "" : "/";
-    char **paths = need_memory(calloc(count + 1, sizeof(*paths)));
-    size_t copy = 1;
+    const char *extension = exporter->format->extension;
+    size_t copy = 1, replaced = 0;
 
     make_folder(exporter, folder);
     for (size_t i = 0; i < count; i++) {
+        uint32_t rank = trainers[i].rank;
         char suffix[24] = "";
 
-        copy = i && trainers[i].rank == trainers[i - 1].rank ? copy + 1 : 1;
+        copy = i && rank == trainers[i - 1].rank ? copy + 1 : 1;
         if (copy > 1)
             snprintf(suffix, sizeof(suffix), "-%zu", copy);
-        if (asprintf(&paths[i], "%s%srank-%u%s.%s", folder, slash, trainers[i].rank, suffix,
-                     exporter->format->extension) < 0)
-            cli_die("out of memory");
-        export_trainers(exporter, paths[i], first + i, 1);
+        char *path = cli_format("%s%srank-%u%s.%s", folder, slash, rank, suffix, extension);
+        export_trainers(exporter, path, first + i, 1);
+        replaced += !access(path, F_OK); /* the new files get their names at the end */
         if (copy > 1)
-            cli_message("another trainer also has rank %u, so this one is in %s", trainers[i].rank,
-                        paths[i]);
+            cli_message("another trainer also has rank %u, so this one is in %s", rank, path);
+        free(path);
     }
-    warn_of_other_files(exporter, folder, paths, count);
-    for (size_t i = 0; i < count; i++)
-        free(paths[i]);
-    free(paths);
+    warn_of_other_files(folder, extension, replaced);
 }
 
 /* The number keeps apart the jobs whose names differ only in what a file name cannot hold. */
 static char *folder_of_job(const char *top, size_t number, const struct rankscope_trainer *trainer)
 {
-    char job[64], *folder;
+    char job[64];
 
     snprintf(job, sizeof(job), "%s", trainer->job);
     for (char *at = job; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr("-.", *at))
             *at = '_';
-    if (asprintf(&folder, "%s/%zu-%s-attempt-%u", top, number, job, trainer->attempt) < 0)
-        cli_die("out of memory");
-    return folder;
+    return cli_format("%s/%zu-%s-attempt-%u", top, number, job, trainer->attempt);
 }
 
 /* Jobs and attempts repeat each other's ranks, so if there are several, each gets a folder. */
@@ -384,26 +363,24 @@ static void export_to_folder(struct exporter *exporter)
 static int export_files(struct command_line *line)
 {
     struct exporter exporter = {0};
-    bool is_folder, needs_order, has_pipe = false;
 
-    sink_formats_describe(format_help, sizeof(format_help));
+    options[0].doc = sink_formats_describe();
     exporter.operands = cli_parse(line, 1, INT_MAX, parse_option, &exporter);
     if (!exporter.format)
         cli_die("export: choose a format, such as --format jsonl; see `rankscope export --help`");
     exporter.files = inputs_distinct(exporter.operands);
     exporter.permissions = inputs_permissions(exporter.operands);
-    is_folder = names_folder(exporter.path);
-    needs_order = exporter.format->needs_order;
+    bool is_folder = names_folder(exporter.path);
+    bool needs_order = exporter.format->needs_order, has_pipe = false;
     for (char **file = exporter.files; *file; file++) {
         needs_order |= importer_for_file(*file) != NULL;
         has_pipe |= is_pipe(*file);
     }
     if (is_folder || needs_order || !has_pipe)
         read_catalog(&exporter);
-    needs_order |= exporter.catalog.may_repeat;
     if (is_folder)
         export_to_folder(&exporter);
-    else if (needs_order)
+    else if (needs_order || exporter.catalog.may_repeat)
         export_trainers(&exporter, exporter.path, 0, exporter.catalog.shard_count);
     else
         export_in_file_order(&exporter);

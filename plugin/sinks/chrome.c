@@ -14,12 +14,6 @@ struct chrome {
     bool has_events;
 };
 
-/* Viewers take pid 0 for the idle task. */
-static uint32_t pid_of(const struct lane *lane)
-{
-    return lane->group + 1;
-}
-
 /* Perfetto orders threads by id, and ignores their sort index. */
 static uint32_t tid_of(const struct lane *lane)
 {
@@ -35,12 +29,14 @@ static void begin_event(struct chrome *chrome, const char *phase, const char *na
     chrome->has_events = true;
     json_string(chrome->out, phase);
     json_text_member(chrome->out, "name", name);
-    json_number_member(chrome->out, "pid", pid_of(lane));
+    json_number_member(chrome->out, "pid", lane->group + 1); /* viewers take 0 for the idle task */
     json_number_member(chrome->out, "tid", tid_of(lane));
 }
 
-static void put_category_and_time(struct chrome *chrome, const char *category, int64_t at_ns)
+static void begin_timed_event(struct chrome *chrome, const char *phase, const char *name,
+                              const struct lane *lane, const char *category, int64_t at_ns)
 {
+    begin_event(chrome, phase, name, lane);
     json_text_member(chrome->out, "cat", category);
     json_key(chrome->out, "ts");
     json_microseconds(chrome->out, MAX(at_ns - chrome->base_ns, 0));
@@ -76,9 +72,9 @@ static struct event_style event_style_of(const activity_t *activity)
     case RANKSCOPE_API:
         return (struct event_style){"cuda_runtime", "", false};
     case RANKSCOPE_MARKER:
-        return (struct event_style){
-            activity->source_kind == RANKSCOPE_DEVICE ? "gpu_user_annotation" : "user_annotation",
-            "", false};
+        if (activity->source_kind == RANKSCOPE_DEVICE)
+            return (struct event_style){"gpu_user_annotation", "", false};
+        return (struct event_style){"user_annotation", "", false};
     case RANKSCOPE_KERNEL:
         return (struct event_style){"kernel", "", true};
     case RANKSCOPE_COMMUNICATION:
@@ -130,8 +126,7 @@ static void draw_record(struct chrome *chrome, const struct slice *slice)
         error_format(&storage, "%s%s", style.prefix, title);
         title = storage.text;
     }
-    begin_event(chrome, "X", title, &slice->lane);
-    put_category_and_time(chrome, style.category, slice->start_ns);
+    begin_timed_event(chrome, "X", title, &slice->lane, style.category, slice->start_ns);
     json_key(out, "dur");
     json_microseconds(out, slice->end_ns - slice->start_ns);
     json_raw(out, ",\"args\":{\"kind\":");
@@ -149,12 +144,10 @@ static void draw_arrow(struct chrome *chrome, const struct slice *to)
     const char *name = to->activity ? "ac2g" : to->category;
     const struct arrow_start *from = &to->arrow_in;
 
-    begin_event(chrome, "s", name, &from->lane);
-    put_category_and_time(chrome, name, from->at_ns);
+    begin_timed_event(chrome, "s", name, &from->lane, name, from->at_ns);
     json_number_member(chrome->out, "id", from->arrow);
     json_raw(chrome->out, "}");
-    begin_event(chrome, "f", name, &to->lane);
-    put_category_and_time(chrome, name, to->start_ns);
+    begin_timed_event(chrome, "f", name, &to->lane, name, to->start_ns);
     json_number_member(chrome->out, "id", from->arrow);
     json_raw(chrome->out, ",\"bp\":\"e\"}");
 }
@@ -166,8 +159,8 @@ static void draw_slice(void *context, const struct slice *slice)
     if (slice->activity) {
         draw_record(chrome, slice);
     } else {
-        begin_event(chrome, "i", slice->title, &slice->lane);
-        put_category_and_time(chrome, slice->category, slice->start_ns);
+        begin_timed_event(chrome, "i", slice->title, &slice->lane, slice->category,
+                          slice->start_ns);
         json_raw(chrome->out, ",\"s\":\"t\"}");
     }
     if (slice->arrow_in.arrow)

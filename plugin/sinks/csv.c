@@ -22,7 +22,7 @@ struct csv {
     FILE *out;
     bool is_terminal;
     const char *labels[MAX_COLUMNS];
-    size_t column_count, name_column;
+    size_t column_count;
     struct cell cells[KIND_COUNT][MAX_FIELDS + 1];
     int64_t first_ns;
     time_t second; /* the one that is cached in `date` */
@@ -34,13 +34,12 @@ struct csv {
     char rows[64 * KIB];
 };
 
-static size_t column_of(struct csv *csv, const char *label)
+static void add_column(struct csv *csv, const char *label)
 {
     for (size_t column = 0; column < csv->column_count; column++)
         if (!strcmp(csv->labels[column], label))
-            return column;
-    csv->labels[csv->column_count] = label;
-    return csv->column_count++;
+            return;
+    csv->labels[csv->column_count++] = label;
 }
 
 static void lay_out_cells(struct csv *csv, uint32_t kind)
@@ -67,10 +66,10 @@ static int open_csv(const struct sink_setup *setup, void **sink)
     *sink = csv;
     csv->out = setup->out;
     csv->is_terminal = isatty(fileno(csv->out));
-    csv->name_column = column_of(csv, "name");
+    add_column(csv, "name");
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
         FIELD_EACH(field, kind)
-            column_of(csv, field->label);
+            add_column(csv, field->label);
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
         lay_out_cells(csv, kind);
     for (int pair = 0; pair < 100; pair++) {
@@ -92,11 +91,9 @@ static int open_csv(const struct sink_setup *setup, void **sink)
 /* A leading apostrophe stops CSV injection. Text that has one gets another, to be reversible. */
 static bool looks_like_formula(const char *text)
 {
-    const char *first = text;
-
     if (isalnum((unsigned char)*text))
         return false;
-    first += strspn(text, " ");
+    const char *first = text + strspn(text, " ");
     return *text == '\'' || (*first && strchr("=+-@\t\r\n", *first));
 }
 
@@ -274,8 +271,8 @@ static int note_csv(void *context, const char *text)
     put_text(csv, "Note");
     put_blanks(csv, 4);
     put_span(csv, csv->first_ns, csv->first_ns, false);
-    for (size_t column = 0; column < csv->column_count; column++)
-        put_text(csv, column == csv->name_column ? text : "");
+    put_text(csv, text); /* as its name */
+    put_blanks(csv, csv->column_count - 1);
     end_row(csv);
     return 0;
 }

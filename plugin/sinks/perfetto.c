@@ -128,14 +128,14 @@ static size_t begin_nested(struct message *message, uint32_t field)
 
 static void end_nested(struct message *message, size_t start)
 {
-    uint8_t length[VARINT_MAX_BYTES], *content;
+    uint8_t length[VARINT_MAX_BYTES];
     size_t size = message->bytes.size - start;
     size_t more = (size_t)(varint_put(length, size) - length) - 1;
 
     put_raw(message, length, more);
     if (message->is_out_of_memory)
         return;
-    content = (uint8_t *)message->bytes.data + start;
+    uint8_t *content = (uint8_t *)message->bytes.data + start;
     if (more)
         memmove(content + more, content, size);
     memcpy(content - 1, length, more + 1);
@@ -332,10 +332,10 @@ static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
 static void put_event(struct perfetto *perfetto, const struct slice *slice, uint32_t type)
 {
     struct message *packet = &perfetto->packet;
-    size_t start = begin_packet(perfetto, FLAG_NEEDS_STATE), event;
+    size_t start = begin_packet(perfetto, FLAG_NEEDS_STATE);
 
     put_number(packet, PACKET_TIME, (uint64_t)(type == TYPE_END ? slice->end_ns : slice->start_ns));
-    event = begin_nested(packet, PACKET_EVENT);
+    size_t event = begin_nested(packet, PACKET_EVENT);
     put_number(packet, EVENT_TYPE, type);
     put_number(packet, EVENT_TRACK, track_of(&slice->lane));
     if (type != TYPE_END) {
@@ -359,17 +359,15 @@ static void put_event(struct perfetto *perfetto, const struct slice *slice, uint
 static void draw_slice(void *context, const struct slice *slice)
 {
     struct perfetto *perfetto = context;
+    bool is_instant = slice->start_ns == slice->end_ns;
 
     if (perfetto->interned_bytes > MAX_INTERNED_BYTES) {
         clear_interned(perfetto);
         end_packet(perfetto, begin_packet(perfetto, FLAG_CLEARS_STATE));
     }
-    if (slice->start_ns == slice->end_ns) {
-        put_event(perfetto, slice, TYPE_INSTANT);
-    } else {
-        put_event(perfetto, slice, TYPE_BEGIN);
+    put_event(perfetto, slice, is_instant ? TYPE_INSTANT : TYPE_BEGIN);
+    if (!is_instant)
         put_event(perfetto, slice, TYPE_END);
-    }
 }
 
 static int close_perfetto(void *context)

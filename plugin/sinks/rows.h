@@ -27,8 +27,6 @@ struct lane {
 /* Called before a lane's first use. `name` is UTF-8. */
 typedef void (*lane_fn)(void *context, const struct lane *lane, const char *name);
 
-struct rows;
-
 /* Borrows the trainers. NULL when out of memory. */
 struct rows *rows_new(const struct rankscope_trainer *trainers, lane_fn on_lane, void *context);
 void rows_free(struct rows *rows);

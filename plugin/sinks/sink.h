@@ -36,5 +36,5 @@ extern const struct sink_format *const sink_formats[];
 
 /* If there is none, the error lists those that exist. */
 int sink_format_find(const char *name, const struct sink_format **format, error_text *error);
-/* Writes "a (hint), b or c". The shell completions are made from this text. */
-void sink_formats_describe(char *out, size_t size);
+/* "a (hint), b or c", in a static buffer. The shell completions are made from this text. */
+const char *sink_formats_describe(void);

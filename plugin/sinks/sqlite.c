@@ -28,11 +28,11 @@ struct database {
 
 static int check_code(const struct database *database, int code)
 {
-    int cause = code & 0xff, system;
+    int cause = code & 0xff;
 
     if (cause == SQLITE_OK || cause == SQLITE_DONE)
         return 0;
-    system = cause == SQLITE_IOERR ? sqlite3_system_errno(database->handle) : 0;
+    int system = cause == SQLITE_IOERR ? sqlite3_system_errno(database->handle) : 0;
     return fail(database->setup->error, cause == SQLITE_NOMEM ? -ENOMEM : -EIO, "%s",
                 system ? strerror(system) : sqlite3_errmsg(database->handle));
 }
@@ -143,23 +143,19 @@ static int create_views(struct database *database)
 static int insert_trainer(const struct database *database, size_t index)
 {
     const struct rankscope_trainer *trainer = &database->setup->trainers[index];
-    const int64_t numbers[] = {
-        trainer->attempt,
-        trainer->rank,
-        trainer->uid,
-        trainer->pid,
-        trainer->local_rank,
-        trainer->world_size,
-        trainer->scheduler_since_ns,
-        trainer->memory_since_ns,
-    };
     sqlite3_stmt *statement = database->insert_trainer;
 
     sqlite3_bind_int64(statement, 1, (int64_t)index + 1);
     sqlite3_bind_text(statement, 2, trainer->host, -1, SQLITE_STATIC);
     sqlite3_bind_text(statement, 3, trainer->job, -1, SQLITE_STATIC);
-    for (size_t i = 0; i < COUNT_OF(numbers); i++)
-        sqlite3_bind_int64(statement, 4 + (int)i, numbers[i]);
+    sqlite3_bind_int64(statement, 4, trainer->attempt);
+    sqlite3_bind_int64(statement, 5, trainer->rank);
+    sqlite3_bind_int64(statement, 6, trainer->uid);
+    sqlite3_bind_int64(statement, 7, trainer->pid);
+    sqlite3_bind_int64(statement, 8, trainer->local_rank);
+    sqlite3_bind_int64(statement, 9, trainer->world_size);
+    sqlite3_bind_int64(statement, 10, trainer->scheduler_since_ns);
+    sqlite3_bind_int64(statement, 11, trainer->memory_since_ns);
     return insert(database, statement);
 }
 
@@ -212,7 +208,7 @@ static int open_sqlite(const struct sink_setup *setup, void **sink)
 static int bind_field(sqlite3_stmt *statement, int column, const activity_t *activity,
                       const struct field *field)
 {
-    char digits[24], *holders;
+    char digits[24];
 
     /* Amounts and flags are 0 and not NULL, which would spoil any sum that they are part of. */
     if (field_is_left_out(activity, field) && field->type != FIELD_U64 && field->type != FIELD_BOOL)
@@ -221,7 +217,7 @@ static int bind_field(sqlite3_stmt *statement, int column, const activity_t *act
         return sqlite3_bind_text(statement, column, field_as_text(activity, field), -1,
                                  SQLITE_STATIC);
     if (field->type == FIELD_HOLDERS) {
-        holders = holders_to_json(activity);
+        char *holders = holders_to_json(activity);
         return holders ? sqlite3_bind_text(statement, column, holders, -1, free) : SQLITE_NOMEM;
     }
     if (field_number(activity, field) <= INT64_MAX)

@@ -52,13 +52,11 @@ static bool draw_groups(struct timeline *timeline)
 {
     const struct sink_setup *setup = timeline->setup;
     uint32_t last_rank = 0;
-    int digits = 1;
 
     /* Perfetto sorts groups by name, so ranks are padded to one width. */
     for (size_t i = 0; i < setup->trainer_count; i++)
         last_rank = MAX(last_rank, setup->trainers[i].rank);
-    while (last_rank /= 10)
-        digits++;
+    int digits = snprintf(NULL, 0, "%u", last_rank);
     for (uint32_t i = 0; i < setup->trainer_count; i++) {
         const struct rankscope_trainer *trainer = &setup->trainers[i];
         error_text text;

@@ -5,10 +5,8 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 /* The signal handler reads the list, so an entry is initialized before it is added. */
 static struct atomic_file *volatile atomic_files;
@@ -96,6 +94,7 @@ static void open_stream(struct atomic_file *file, const char *path, bool needs_p
     file->out = path ? open_directly(path, permissions) : stdout;
     if (!file->out)
         atomic_file_fail(file, strerror(errno));
+    file->is_for_terminal = isatty(fileno(file->out));
     if (!needs_path)
         return;
     file->stream = file->out;
@@ -139,11 +138,6 @@ struct atomic_file *atomic_file_open(const char *path, bool needs_path,
     return file;
 }
 
-bool atomic_file_is_for_terminal(const struct atomic_file *file)
-{
-    return isatty(fileno(file->stream ? file->stream : file->out));
-}
-
 static void close_out(struct atomic_file *file)
 {
     if (ferror(file->out) || fclose(file->out))
@@ -151,23 +145,19 @@ static void close_out(struct atomic_file *file)
     file->out = NULL;
 }
 
-static void copy_to_stream(struct atomic_file *file)
-{
-    char bytes[64 * KIB];
-    size_t size;
-
-    do
-        size = fread(bytes, 1, sizeof(bytes), file->out);
-    while (size && fwrite(bytes, 1, size, file->stream) == size);
-    close_out(file);
-    file->out = file->stream;
-    file->stream = NULL;
-}
-
 void atomic_file_close(struct atomic_file *file)
 {
-    if (file->stream)
-        copy_to_stream(file);
+    if (file->stream) {
+        char bytes[64 * KIB];
+        size_t size;
+
+        do
+            size = fread(bytes, 1, sizeof(bytes), file->out);
+        while (size && fwrite(bytes, 1, size, file->stream) == size);
+        close_out(file);
+        file->out = file->stream;
+        file->stream = NULL;
+    }
     close_out(file);
 }
 

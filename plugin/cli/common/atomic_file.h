@@ -8,11 +8,12 @@
 
 #include <stdio.h>
 
-/* Callers may read `out`, `path` and `name`. */
+/* Callers may read the first four members. */
 struct atomic_file {
     FILE *out;
-    char *path;   /* of the temporary file, if there is one */
-    char *name;   /* for messages */
+    char *path; /* of the temporary file, if there is one */
+    char *name; /* for messages */
+    bool is_for_terminal;
     char *target; /* what `path` will be renamed to; NULL for a stream */
     FILE *stream; /* where `path` will be copied to, if it will */
     struct atomic_file *next;
@@ -27,8 +28,7 @@ struct atomic_file *atomic_file_open(const char *path, bool needs_path,
                                      const struct permissions *permissions);
 /* Exits if that path is one of `inputs`, which end with NULL. */
 void atomic_file_refuse_inputs(const char *path, char *const *inputs);
-bool atomic_file_is_for_terminal(const struct atomic_file *atomic_file);
-_Noreturn void atomic_file_fail(const struct atomic_file *atomic_file, const char *cause);
-void atomic_file_close(struct atomic_file *atomic_file);
+_Noreturn void atomic_file_fail(const struct atomic_file *file, const char *cause);
+void atomic_file_close(struct atomic_file *file);
 /* Renames every file to its target, and frees it. All must be closed. */
 void atomic_files_publish(void);
