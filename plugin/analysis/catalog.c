@@ -159,27 +159,21 @@ static int index_file(struct indexer *indexer, const char *path, error_text *err
     return result;
 }
 
-static int open_imported_chunks(struct catalog *catalog, error_text *error)
-{
-    struct temp_streams file;
-    int result = temp_streams_open(&file, error);
-
-    if (result)
-        return result;
-    catalog->imported_chunks = fdopen(file.fd, "w+");
-    if (catalog->imported_chunks)
-        return 0;
-    temp_streams_close(&file);
-    return fail_memory(error);
-}
-
 static int run_imports(struct indexer *indexer, error_text *error)
 {
     struct catalog *catalog = indexer->catalog;
-    int result = catalog->imports.size ? open_imported_chunks(catalog, error) : 0;
+    struct temp_streams file;
 
+    if (!catalog->imports.size)
+        return 0;
+    int result = temp_streams_open(&file, error);
     if (result)
         return result;
+    catalog->imported_chunks = fdopen(file.fd, "w+");
+    if (!catalog->imported_chunks) {
+        temp_streams_close(&file);
+        return fail_memory(error);
+    }
     BUFFER_EACH(struct import, import, &catalog->imports) {
         struct stat status;
 
@@ -205,8 +199,8 @@ bool trainers_share_job(const struct rankscope_trainer *a, const struct rankscop
 
 static int by_job_and_rank(const void *left, const void *right)
 {
-    const struct rankscope_trainer *a = &(*(struct catalog_shard *const *)left)->trainer,
-                                   *b = &(*(struct catalog_shard *const *)right)->trainer;
+    const struct rankscope_trainer *a = &(*(struct catalog_shard *const *)left)->trainer;
+    const struct rankscope_trainer *b = &(*(struct catalog_shard *const *)right)->trainer;
 
     return ORDER_BY(strcmp(a->job, b->job), ORDER(a->attempt, b->attempt), ORDER(a->rank, b->rank),
                     strcmp(a->host, b->host), ORDER(a->uid, b->uid), ORDER(a->pid, b->pid));
@@ -226,9 +220,8 @@ static bool attempts_are_one_job(struct catalog_shard *const *shards, size_t cou
         if (i && *rank == shards[i - 1]->trainer.rank &&
             trainers_share_job(trainer, &shards[i - 1]->trainer))
             continue;
-        if (trainer->world_size != world_size || table_find(&ranks, rank, sizeof(*rank)))
-            is_one = false;
-        else
+        is_one = trainer->world_size == world_size && !table_find(&ranks, rank, sizeof(*rank));
+        if (is_one)
             is_one = table_add(&ranks, rank, sizeof(*rank), sizeof(struct entry)) != NULL;
     }
     table_clear(&ranks);
@@ -404,11 +397,11 @@ int catalog_load(const struct catalog *catalog, const struct chunk_place *place,
 {
     const struct catalog_trace *trace = catalog_trace_of(catalog, place);
     void *bytes = place->size ? malloc(place->size) : NULL;
-    int fd, result = 0;
+    int result = 0;
 
     if (!bytes)
         return place->size ? fail_memory(error) : -EBADMSG;
-    fd = trace->fd >= 0 ? trace->fd : open(trace->path, O_RDONLY | O_CLOEXEC);
+    int fd = trace->fd >= 0 ? trace->fd : open(trace->path, O_RDONLY | O_CLOEXEC);
     ssize_t got = fd < 0 ? -1 : pread(fd, bytes, place->size, (off_t)place->offset);
     if (got < 0)
         result = fail_errno(error, "cannot read %s", trace->path);

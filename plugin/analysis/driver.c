@@ -115,17 +115,6 @@ static int merge_shard(struct shard *shard, error_text *error)
     return 0;
 }
 
-static void finish_notes(const struct driver *driver)
-{
-    const struct analysis_listener *listener = &driver->options->listener;
-
-    if (driver->lossy_shards > MAX_SHARD_NOTES)
-        note(listener, "in all, %zu ranks lost %" PRIu64 " records", driver->lossy_shards,
-             driver->lost_records);
-    if (driver->skipped_shards > MAX_SHARD_NOTES)
-        note(listener, "in all, %zu ranks were skipped whole", driver->skipped_shards);
-}
-
 static bool has_work(const struct shard *shard)
 {
     return shard->has_next || shard->interval >= 0;
@@ -154,7 +143,7 @@ static void *run_worker(void *context)
             result = shard_end(shard);
         shard->result = result;
         pthread_mutex_lock(&driver->lock);
-        if (shard->result && is_wanted(driver, index))
+        if (result && is_wanted(driver, index))
             __atomic_store_n(&driver->cancel_from, index, __ATOMIC_RELAXED);
         shard->is_done = true;
         pthread_cond_signal(&driver->shard_done);
@@ -162,19 +151,20 @@ static void *run_worker(void *context)
     }
 }
 
-/* Waits for at most one period of progress, and returns whether the shard is done. */
-static bool wait_for_shard(struct driver *driver, const struct shard *shard)
+/* Shows the progress meanwhile. */
+static void wait_for_shard(struct driver *driver, const struct shard *shard)
 {
-    int64_t until_ns = monotonic_ns() + PROGRESS_PERIOD_NS;
-    const struct timespec until = {until_ns / SECOND_NS, until_ns % SECOND_NS};
+    for (bool is_done = false; !is_done;) {
+        int64_t until_ns = monotonic_ns() + PROGRESS_PERIOD_NS;
+        const struct timespec until = {until_ns / SECOND_NS, until_ns % SECOND_NS};
 
-    pthread_mutex_lock(&driver->lock);
-    if (!shard->is_done)
-        pthread_cond_clockwait(&driver->shard_done, &driver->lock, CLOCK_MONOTONIC, &until);
-    bool is_done = shard->is_done;
-    pthread_mutex_unlock(&driver->lock);
-    show_progress(driver);
-    return is_done;
+        pthread_mutex_lock(&driver->lock);
+        if (!shard->is_done)
+            pthread_cond_clockwait(&driver->shard_done, &driver->lock, CLOCK_MONOTONIC, &until);
+        is_done = shard->is_done;
+        pthread_mutex_unlock(&driver->lock);
+        show_progress(driver);
+    }
 }
 
 static size_t worker_count(const struct driver *driver)
@@ -202,8 +192,7 @@ static int run_in_parallel(struct driver *driver, error_text *error)
     if (!started)
         run_worker(driver);
     for (size_t i = 0; !result && i < driver->shard_count; i++) {
-        while (!wait_for_shard(driver, &driver->shards[i]))
-            continue;
+        wait_for_shard(driver, &driver->shards[i]);
         result = merge_shard(&driver->shards[i], error);
     }
     pthread_mutex_lock(&driver->lock);
@@ -261,6 +250,7 @@ static int run_serially(struct driver *driver, error_text *error)
 
 static int run_shards(struct driver *driver, error_text *error)
 {
+    const struct analysis_listener *listener = &driver->options->listener;
     bool is_serial = false;
     int result = 0;
 
@@ -279,7 +269,11 @@ static int run_shards(struct driver *driver, error_text *error)
         result = (is_serial ? run_serially : run_in_parallel)(driver, error);
     if (result)
         return result;
-    finish_notes(driver);
+    if (driver->lossy_shards > MAX_SHARD_NOTES)
+        note(listener, "in all, %zu ranks lost %" PRIu64 " records", driver->lossy_shards,
+             driver->lost_records);
+    if (driver->skipped_shards > MAX_SHARD_NOTES)
+        note(listener, "in all, %zu ranks were skipped whole", driver->skipped_shards);
     for (size_t i = 0; i < driver->tool_count; i++)
         if (driver->tools[i].serial_out)
             fflush(driver->tools[i].serial_out);
@@ -301,9 +295,7 @@ static int print_results(struct driver *driver, size_t index, error_text *error)
         result = intervals_report(driver, index, error);
     if (!result && tool->ops.end)
         result = tool_result(tool, NULL, tool->ops.end(&tool->view, out), &tool->view.error, error);
-    if (result)
-        return result;
-    return temp_streams_check(&driver->temp_streams, error);
+    return result ? result : temp_streams_check(&driver->temp_streams, error);
 }
 
 static void driver_free(struct driver *driver)

@@ -11,7 +11,6 @@ enum note_type {
     NOTE_UNMATCHED,
     NOTE_NO_RANK,
     NOTE_OTHER_JOB,
-    NOTE_INFERRED_STEPS,
     NOTE_TYPE_COUNT,
 };
 
@@ -280,7 +279,6 @@ static int align_steps(struct mapper *mapper)
 {
     const struct import_mapping *reference = NULL;
     struct buffer inferred = {0};
-    error_text what;
 
     BUFFER_EACH(struct import_mapping, mapping, mapper->mappings) {
         if (BUFFER_COUNT(&mapping->process->step_ends, int64_t) < 2 || mapping->own.has_steps)
@@ -300,10 +298,9 @@ static int align_steps(struct mapper *mapper)
             reference = mapping;
         if (step_end_ns(mapping, last_step(mapping)) > step_end_ns(reference, last_step(reference)))
             reference = mapping;
-        error_format(&what, "%s, and are matched across ranks by the clock",
-                     mapping->import->importer->inferred_steps_note);
-        if (!mapper->notes[NOTE_INFERRED_STEPS])
-            note(mapper, NOTE_INFERRED_STEPS, mapping, &what);
+        if (each == inferred.data)
+            import_note(mapping->import, "%s, and are matched across ranks by the clock",
+                        mapping->import->importer->inferred_steps_note);
     }
     buffer_free(&inferred);
     return 0;

@@ -97,9 +97,8 @@ int intervals_report(struct driver *driver, size_t tool, error_text *error)
             break;
         read_number(series);
     }
-    int result = merge.space && merge.count == driver->shard_count
-                     ? report(&merge, driver->options->out, error)
-                     : fail_memory(error);
+    bool has_memory = merge.space && merge.count == driver->shard_count;
+    int result = has_memory ? report(&merge, driver->options->out, error) : fail_memory(error);
     /* In reverse: fclose() searches glibc's list of streams from the newest. */
     while (merge.count)
         fclose(merge.series[--merge.count].in);

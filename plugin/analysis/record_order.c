@@ -20,13 +20,12 @@ static void insertion_sort(struct record_key *keys, size_t count)
 static void merge(struct record_key *out, const struct record_key *right,
                   const struct record_key *end, struct record_key *spare)
 {
-    const struct record_key *left = spare, *left_end;
-
     if (record_key_order(right - 1, right) <= 0)
         return;
     while (record_key_order(out, right) <= 0)
         out++;
-    left_end = mempcpy(spare, out, (size_t)(right - out) * sizeof(*out));
+    const struct record_key *left = spare;
+    const struct record_key *left_end = mempcpy(spare, out, (size_t)(right - out) * sizeof(*out));
     while (left < left_end)
         *out++ = right < end && record_key_order(right, left) < 0 ? *right++ : *left++;
 }

@@ -59,6 +59,8 @@ static int begin_tool(struct shard *shard, size_t index)
     if (tool->takes_snapshots) {
         shard_tool->snapshot_out = temp_stream_writer(temp_streams, &shard_tool->snapshots);
         shard_tool->snapshot = malloc(tool->ops.snapshot_size);
+        if (!shard_tool->snapshot_out || !shard_tool->snapshot)
+            return fail_memory(&shard->error);
     }
     shard_tool->view = (struct rankscope_shard){
         .state = calloc(1, MAX(tool->ops.shard_state_size, 1)),
@@ -70,8 +72,6 @@ static int begin_tool(struct shard *shard, size_t index)
         .out = tool->serial_out ? tool->serial_out : shard_tool->own_out,
     };
     if (!shard_tool->view.state || !shard_tool->view.out)
-        return fail_memory(&shard->error);
-    if (tool->takes_snapshots && (!shard_tool->snapshot_out || !shard_tool->snapshot))
         return fail_memory(&shard->error);
     shard_tool->has_begun = true;
     if (!tool->ops.shard_begin)
@@ -146,9 +146,7 @@ int shard_begin(struct shard *shard)
         result = skip_steps(shard);
     for (size_t i = 0; !result && i < driver->tool_count; i++)
         result = begin_tool(shard, i);
-    if (result)
-        return result;
-    return read_next(shard);
+    return result ? result : read_next(shard);
 }
 
 int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot)

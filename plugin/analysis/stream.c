@@ -378,13 +378,11 @@ static int is_in_other_trace(struct stream *stream, const activity_t *record, er
 
 int stream_next(struct stream *stream, struct stream_record *record, error_text *error)
 {
-    const struct import_mapping *mapping;
-    const struct record_head *head;
-    struct cursor *top;
     int is_left_out;
 
     do {
-        top = stream->top;
+        struct cursor *top = stream->top;
+
         if (!top || top->position == top->count ||
             top->keys[top->position].head.start_ns >= stream->others_start_ns) {
             int result = advance(stream, error);
@@ -393,9 +391,9 @@ int stream_next(struct stream *stream, struct stream_record *record, error_text 
             if (result || !top)
                 return result;
         }
-        mapping = top->mapping;
+        const struct import_mapping *mapping = top->mapping;
         record->trainer = mapping ? &stream->mapped_trainer : &top->chunk.trainer;
-        head = &top->keys[top->position++].head;
+        const struct record_head *head = &top->keys[top->position++].head;
         if (!head->kind || !chunk_record(&top->chunk, head, &record->activity, stream->holders)) {
             record->activity =
                 activity_gap("file", head->kind ? 1 : top->lost, head->start_ns, head->end_ns);

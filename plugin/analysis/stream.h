@@ -6,8 +6,6 @@
 
 #include "plugin/analysis/catalog.h"
 
-struct stream;
-
 struct stream_record {
     const struct rankscope_trainer *trainer;
     activity_t activity;

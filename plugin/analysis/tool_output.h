@@ -1,4 +1,4 @@
-/* What the built-in tools' output has in common. */
+/* What the built-in tools share: JSON lines, the cells of tables, and sums of snapshots. */
 #pragma once
 
 #include "proto/record/activity.h"
@@ -21,3 +21,10 @@ struct short_text text_of_share(uint64_t part, uint64_t whole);
 struct short_text text_of_time(uint64_t ns);
 /* The date and time of day at an interval's start, as finely as its length calls for. */
 struct short_text text_of_interval(const struct rankscope_interval *interval);
+
+/* Adds member by member. The structs hold only uint64_t counters. */
+static inline void counters_add(void *total, const void *more, size_t size)
+{
+    for (size_t i = 0; i < size / sizeof(uint64_t); i++)
+        ((uint64_t *)total)[i] += ((const uint64_t *)more)[i];
+}

@@ -3,9 +3,6 @@
 
 #include "proto/util/table.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 /* Ranks that end together are at most so many steps apart. */
 #define LAST_STEP_SLACK 2
 
@@ -54,8 +51,7 @@ static int by_attempt_and_start(const void *left, const void *right)
 
 static int by_rank(const void *left, const void *right)
 {
-    const struct run_member *a = *(const struct run_member *const *)left;
-    const struct run_member *b = *(const struct run_member *const *)right;
+    const struct run_member *a = *(void *const *)left, *b = *(void *const *)right;
 
     return ORDER(a->trainer->rank, b->trainer->rank);
 }
@@ -270,8 +266,7 @@ static void find_collisions(struct group *group, const struct group *other_group
     }
 }
 
-static bool emit_run(const struct group *group, bool (*on_run)(void *, const struct run *),
-                     void *context)
+static bool emit_run(const struct group *group, run_fn on_run, void *context)
 {
     const struct run_member **members = calloc(table_count(&group->ranks) + 1, sizeof(void *));
     struct run run = {.members = members,
@@ -289,8 +284,8 @@ static bool emit_run(const struct group *group, bool (*on_run)(void *, const str
     return ok;
 }
 
-static bool each_run_of_job(const struct run_member *members, size_t count,
-                            bool (*on_run)(void *, const struct run *), void *context)
+static bool each_run_of_job(const struct run_member *members, size_t count, run_fn on_run,
+                            void *context)
 {
     struct buffer groups = {0};
     bool ok = group_by_launch(&groups, members, count);
@@ -309,8 +304,7 @@ static bool each_run_of_job(const struct run_member *members, size_t count,
     return ok;
 }
 
-bool training_runs_each(struct run_member *members, size_t count,
-                        bool (*on_run)(void *context, const struct run *run), void *context)
+bool training_runs_each(struct run_member *members, size_t count, run_fn on_run, void *context)
 {
     if (count)
         qsort(members, count, sizeof(*members), by_launch_and_start);

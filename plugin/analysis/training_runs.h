@@ -31,9 +31,10 @@ struct run {
     bool is_mixed;    /* and some of these members could belong to either run */
 };
 
+typedef bool (*run_fn)(void *context, const struct run *run);
+
 /*
  * Calls `on_run` for each run, in order of job, user, attempt and time. Both return false when out
  * of memory. The members are reordered.
  */
-bool training_runs_each(struct run_member *members, size_t count,
-                        bool (*on_run)(void *context, const struct run *run), void *context);
+bool training_runs_each(struct run_member *members, size_t count, run_fn on_run, void *context);

@@ -107,14 +107,7 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
 
 static void add_times(void *total, const void *snapshot)
 {
-    const struct times *more = snapshot;
-    struct times *times = total;
-
-    times->window_ns += more->window_ns;
-    times->busy_ns += more->busy_ns;
-    times->compute_ns += more->compute_ns;
-    times->communication_ns += more->communication_ns;
-    times->exposed_ns += more->exposed_ns;
+    counters_add(total, snapshot, sizeof(struct times));
 }
 
 /* A window ends with the last work, so a pause is known to be idle time only once it is over. */

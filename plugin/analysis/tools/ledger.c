@@ -49,13 +49,7 @@ static void print_parts(FILE *out, const struct totals *totals)
 
 static void add_totals(void *total, const void *snapshot)
 {
-    const struct totals *more = snapshot;
-    struct totals *totals = total;
-
-    totals->steps += more->steps;
-    totals->wall_ns += more->wall_ns;
-    for (int part = 0; part < PART_COUNT; part++)
-        totals->parts[part] += more->parts[part];
+    counters_add(total, snapshot, sizeof(struct totals));
 }
 
 static void on_step(void *context, const struct ledger_step *step)

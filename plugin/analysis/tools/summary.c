@@ -153,14 +153,7 @@ static void shard_free(struct rankscope_shard *shard)
 
 static void snapshot_merge(void *total, const void *snapshot)
 {
-    const struct by_kind *more = snapshot;
-    struct by_kind *kinds = total;
-
-    kinds->lost += more->lost;
-    for (int kind = 0; kind < KIND_COUNT; kind++) {
-        kinds->count[kind] += more->count[kind];
-        kinds->total_ns[kind] += more->total_ns[kind];
-    }
+    counters_add(total, snapshot, sizeof(struct by_kind));
 }
 
 static int interval(struct rankscope_analysis *analysis, const struct rankscope_interval *interval,
@@ -199,7 +192,7 @@ static int interval(struct rankscope_analysis *analysis, const struct rankscope_
 
 static int by_kind_and_total(const void *left, const void *right)
 {
-    const struct row *a = *(struct row *const *)left, *b = *(struct row *const *)right;
+    const struct row *a = left, *b = right;
 
     return ORDER_BY(ORDER(kind_of(a), kind_of(b)),
                     ORDER(b->total_ns + b->unfinished_ns, a->total_ns + a->unfinished_ns),
@@ -243,44 +236,40 @@ static void print_text(FILE *out, const struct row *row)
     fputc('\n', out);
 }
 
-static void print_table(FILE *out, const struct row *const *rows, size_t count)
+static void print_table(FILE *out, const struct table *rows)
 {
+    size_t of_kind = 0;
+
     fprintf(out, "%-13s %9s %9s %9s %9s %9s  %s\n", "KIND", "COUNT", "TOTAL", "P50", "P99", "MAX",
             "NAME");
-    for (size_t i = 0, of_kind = 0; i < count; i++) {
+    TABLE_EACH(row, row, rows) {
         if (++of_kind <= ROWS_PER_KIND)
-            print_text(out, rows[i]);
-        if (i + 1 < count && kind_of(rows[i + 1]) == kind_of(rows[i]))
+            print_text(out, row);
+        if (table_next(row) && kind_of(table_next(row)) == kind_of(row))
             continue;
         if (of_kind > ROWS_PER_KIND)
             fprintf(out, "%-13s and %zu more name(s), which --json lists\n",
-                    kind_name(kind_of(rows[i])), of_kind - ROWS_PER_KIND);
+                    kind_name(kind_of(row)), of_kind - ROWS_PER_KIND);
         of_kind = 0;
     }
 }
 
 static int end(struct rankscope_analysis *analysis, FILE *out)
 {
-    const struct summary *summary = analysis->state;
-    const struct row **rows = calloc(table_count(&summary->rows) + 1, sizeof(void *));
-    size_t count = 0;
+    struct summary *summary = analysis->state;
 
-    if (!rows)
-        return -ENOMEM;
-    TABLE_EACH(row, row, &summary->rows)
-        rows[count++] = row;
-    qsort(rows, count, sizeof(void *), by_kind_and_total);
-    for (size_t i = 0; analysis->json && i < count; i++)
-        print_json(out, rows[i]);
-    if (!analysis->json && count) {
-        fputs(analysis->interval_ns ? "\n" : "", out);
-        print_table(out, rows, count);
-    }
-    if (!count)
+    HASH_SORT(summary->rows.head, by_kind_and_total);
+    if (!table_count(&summary->rows)) {
         analysis->note(analysis, "the trace has no spans");
+    } else if (analysis->json) {
+        TABLE_EACH(row, row, &summary->rows)
+            print_json(out, row);
+    } else {
+        fputs(analysis->interval_ns ? "\n" : "", out);
+        print_table(out, &summary->rows);
+    }
     if (summary->has_too_many_names)
         analysis->note(analysis, "there are too many names to keep apart; see " OTHER_NAMES);
-    free(rows);
     return 0;
 }
 
