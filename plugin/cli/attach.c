@@ -5,7 +5,6 @@
 #include "proto/util/text.h"
 
 #include <rankscope/client.h>
-#include <stdlib.h>
 
 enum {
     OPTION_RANK = FIRST_OWN_OPTION,

@@ -17,7 +17,6 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 static const struct argp_option options[] = {
     {"device", OPTION_DEVICE, "SOURCE", 0, "The live device source to record: " LIVE_SOURCE_CHOICES,

@@ -7,7 +7,6 @@
 #include "proto/util/text.h"
 
 #include <inttypes.h>
-#include <unistd.h>
 
 #define MAX_NOTES 64
 

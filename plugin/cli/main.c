@@ -3,7 +3,6 @@
 #include "plugin/cli/common/inputs.h"
 #include "proto/util/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static const struct command *const commands[] = {

@@ -1,11 +1,9 @@
 /* rankscope ps: lists the registered trainers. */
-#include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/client_options.h"
 #include "proto/util/json.h"
 #include "proto/util/text.h"
 
 #include <inttypes.h>
-#include <rankscope/client.h>
 
 #define OPTION_JSON FIRST_OWN_OPTION
 

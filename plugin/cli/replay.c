@@ -3,10 +3,8 @@
 #include "plugin/import/ascend/capture.h"
 
 #include <rankscope/agent.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define TIMEOUT_MS 10000
 /* Well inside the agent's ring. A trainer would drop what did not fit; a replay can wait. */

@@ -5,7 +5,6 @@
 
 #include <malloc.h>
 #include <signal.h>
-#include <stdlib.h>
 
 /* A flag for each setting, then --config. Their memory is kept until the process exits. */
 static struct argp_option options[OPTION_KEY_LIMIT];

@@ -1,5 +1,4 @@
 /* rankscope trace: saves a trace from the monitor, of the future or the past. */
-#include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/download.h"
 #include "proto/util/buffer.h"

@@ -1,5 +1,4 @@
 /* rankscope why: prints the verdict on files, a monitor, several hosts, or rows in ClickHouse. */
-#include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/verdict_source.h"
 #include "plugin/clickhouse/fleet.h"
@@ -51,9 +50,7 @@ static void on_option(void *context, int key, char *value)
 {
     struct arguments *arguments = context;
 
-    if (key == OPTION_JOB)
-        arguments->job = value;
-    else if (key == OPTION_CLICKHOUSE_FLUSH)
+    if (key == OPTION_CLICKHOUSE_FLUSH)
         arguments->flush_ns = cli_duration("--clickhouse-flush", value);
     else if (key == OPTION_LAST)
         arguments->last_ns = cli_duration("--last", value);
@@ -205,6 +202,7 @@ static int why(struct command_line *line)
     error_text error;
     int result;
 
+    arguments.job = line->values[OPTION_JOB];
     client_options_finish(&arguments.client, line);
     if (arguments.client.hosts && *files)
         cli_die("why: give either --hosts or files");

@@ -1,9 +1,8 @@
 /* Writes a trace's pages to a file, and accounts for those that do not fit with Gap records. */
 #include "plugin/cli/common/download.h"
 
+#include "plugin/analysis/catalog.h"
 #include "plugin/cli/common/cli.h"
-#include "proto/codec/trace_file.h"
-#include "proto/util/table.h"
 #include "proto/util/text.h"
 
 #include <inttypes.h>
@@ -17,18 +16,14 @@ struct download {
     int write_result; /* not 0 once a write has failed */
     error_text write_error;
     uint64_t pages_size;     /* of the pages that were written before that */
-    struct table gaps;       /* of struct trainer_gap, for the pages after that */
+    struct catalog trainers; /* of the pages after that */
+    struct table gaps;       /* of struct trainer_gap, by shard */
     struct buffer trace_end; /* the TraceEnd message, if it was among them */
-};
-
-struct trainer_key {
-    char host[256], job[256];
-    uint32_t uid, attempt, rank, pid;
 };
 
 struct trainer_gap {
     struct entry entry;
-    struct rankscope_trainer trainer; /* its strings point into the key */
+    const struct rankscope_trainer *trainer;
     activity_t gap;
 };
 
@@ -53,22 +48,14 @@ static int drop_record(void *context, const struct rankscope_trainer *trainer,
                        const activity_t *record)
 {
     struct download *download = context;
-    struct trainer_key key = {.uid = trainer->uid,
-                              .attempt = trainer->attempt,
-                              .rank = trainer->rank,
-                              .pid = trainer->pid};
+    const struct catalog_shard *shard = catalog_shard_of(&download->trainers, trainer);
+    struct trainer_gap *row =
+        shard ? table_get(&download->gaps, &shard, sizeof(void *), sizeof(*row), SIZE_MAX) : NULL;
 
-    strncpy(key.host, trainer->host, sizeof(key.host) - 1);
-    strncpy(key.job, trainer->job, sizeof(key.job) - 1);
-    struct trainer_gap *row = table_get(&download->gaps, &key, sizeof(key), sizeof(*row), SIZE_MAX);
     if (!row)
         return -ENOMEM;
-    if (!row->trainer.host) {
-        const struct trainer_key *stored = table_key(row);
-
-        row->trainer = *trainer;
-        row->trainer.host = stored->host;
-        row->trainer.job = stored->job;
+    if (!row->trainer) {
+        row->trainer = &shard->trainer;
         row->gap = activity_gap("disk", 0, record->end_ns, record->end_ns);
         row->gap.unix_time = true;
     }
@@ -113,7 +100,7 @@ static bool append_gaps(const struct download *download, struct buffer *out)
         if (!result)
             result = chunk_builder_add(builder, &row->gap);
         if (!result)
-            result = chunk_builder_finish(builder, &row->trainer, 0, out);
+            result = chunk_builder_finish(builder, row->trainer, 0, out);
     }
     chunk_builder_free(builder);
     return !result && buffer_append(out, download->trace_end.data, download->trace_end.size);
@@ -127,14 +114,12 @@ static int write_ending(const struct download *download, bool with_gaps)
     char note[sizeof(error_text)];
     struct buffer ending = {0};
     error_text text;
-    bool ok = true;
 
     if (result)
         return result;
     error_format(&text, "the trace ends early: %s", download->write_error.text);
     text_repair(note, sizeof(note), text.text);
-    if (!download->pages_size)
-        ok = trace_append_version(&ending);
+    bool ok = download->pages_size || trace_append_version(&ending);
     if (ok && with_gaps)
         ok = append_gaps(download, &ending);
     if (ok)
@@ -235,6 +220,7 @@ int download_to_file(const struct download_options *options, struct download_tot
     buffer_free(&download.held);
     buffer_free(&download.trace_end);
     table_clear(&download.gaps);
+    catalog_free(&download.trainers);
     if (result || !download.write_result || options->on_write_failure)
         return result;
     return fail(error, download.write_result, "%s", download.write_error.text);

@@ -4,9 +4,7 @@
 #include "plugin/cli/common/cli.h"
 
 #include <fcntl.h>
-#include <stdlib.h>
 #include <sys/xattr.h>
-#include <unistd.h>
 
 /* With an access control list, the mode no longer says who may read. */
 #define ACL_ATTRIBUTE "system.posix_acl_access"
@@ -58,28 +56,20 @@ static bool is_among(const struct input *input, const struct input *others, size
 
 char **inputs_distinct(char *const *paths)
 {
-    size_t count = inputs_count(paths), distinct_count = 0, seen_count = 0;
+    size_t count = inputs_count(paths), kept = 0;
     char **distinct = cli_calloc(count + 1, sizeof(*distinct));
     struct input *seen = cli_calloc(count + 1, sizeof(*seen));
 
     for (size_t i = 0; i < count; i++) {
         struct input input = {.path = paths[i]};
-        bool exists = !stat(input.path, &input.status);
 
-        if (exists && is_among(&input, seen, seen_count))
+        if (!stat(input.path, &input.status) && is_among(&input, seen, kept))
             continue;
-        if (exists)
-            seen[seen_count++] = input;
-        distinct[distinct_count++] = paths[i];
+        seen[kept] = input;
+        distinct[kept++] = paths[i];
     }
     free(seen);
     return distinct;
-}
-
-/* For a file of another group, where the members of our group count as others. */
-static mode_t without_group(mode_t mode)
-{
-    return mode & S_IRWXO;
 }
 
 void permissions_limit(struct permissions *permissions, const char *path)
@@ -92,8 +82,9 @@ void permissions_limit(struct permissions *permissions, const char *path)
     }
     /* What the file denies its own group must not be given to everyone. */
     permissions->mode &= file.st_mode & (S_IRWXG | (file.st_mode & S_IRWXG) >> 3);
+    /* For a file of another group, the members of our group count as others. */
     if (file.st_gid != permissions->group)
-        permissions->mode = without_group(permissions->mode);
+        permissions->mode &= S_IRWXO;
 }
 
 struct permissions inputs_permissions(char *const *paths)
@@ -120,7 +111,7 @@ void permissions_apply(const struct permissions *permissions, int fd)
     if (fstat(fd, &file))
         return;
     if (file.st_gid != permissions->group || fgetxattr(fd, ACL_ATTRIBUTE, NULL, 0) > 0)
-        mode = without_group(mode);
+        mode &= S_IRWXO;
     /* Whoever may list a folder may enter it. */
     if (S_ISDIR(file.st_mode))
         mode |= (mode & (S_IRGRP | S_IROTH)) >> 2;

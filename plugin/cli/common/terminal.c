@@ -4,7 +4,6 @@
 
 #include <stdarg.h>
 #include <string.h>
-#include <unistd.h>
 
 #define PROGRESS_DELAY_NS (300 * MS_NS)
 #define PROGRESS_PERIOD_NS (100 * MS_NS)

@@ -6,9 +6,7 @@
 #include "proto/util/disk_room.h"
 
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define PRIVATE_MODE 0600
 #define END_BYTES (4 * KIB)
@@ -69,15 +67,15 @@ struct trace_output *trace_output_open(const char *path)
  */
 static int recreate(struct trace_output *output, const struct stat *old)
 {
-    char *target = realpath(output->path, NULL), *name;
-    int folder, result = -EPERM;
+    char *target = realpath(output->path, NULL);
+    int result = -EPERM;
     struct stat named;
 
     if (!target)
         return -errno;
-    name = strrchr(target, '/');
+    char *name = strrchr(target, '/');
     *name++ = '\0';
-    folder = open(*target ? target : "/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    int folder = open(*target ? target : "/", O_PATH | O_DIRECTORY | O_CLOEXEC);
     bool is_old = folder >= 0 && !fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) &&
                   files_are_same(&named, old);
     if (is_old && !unlinkat(folder, name, 0)) {
@@ -170,12 +168,11 @@ int trace_output_write_if_room(struct trace_output *output, const void *data, si
     result = disk_room_check(output->fd, size + END_BYTES, error);
     if (result)
         return result;
-    if (output->is_regular &&
-        fallocate(output->fd, FALLOC_FL_KEEP_SIZE, end, (off_t)(size + END_BYTES))) {
-        /* Where fallocate() is not supported, the write itself finds out. */
-        if (is_out_of_room(errno))
-            return fail_errno(error, "cannot write %s", output->path);
-    }
+    if (output->is_regular)
+        result = fallocate(output->fd, FALLOC_FL_KEEP_SIZE, end, (off_t)(size + END_BYTES));
+    /* Where fallocate() is not supported, the write itself finds out. */
+    if (result && is_out_of_room(errno))
+        return fail_errno(error, "cannot write %s", output->path);
     return trace_output_write(output, data, size, error);
 }
 

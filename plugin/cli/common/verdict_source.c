@@ -4,13 +4,10 @@
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/download.h"
 #include "plugin/cli/common/inputs.h"
-#include "proto/util/text.h"
 
 #include <fcntl.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #define EMPTY_END_BYTES 2
 
@@ -47,7 +44,7 @@ static int append_to_last(struct temp_trace *trace, const void *data, size_t siz
 
 static int add_file(struct temp_trace *trace, error_text *error)
 {
-    const char *folder = secure_getenv("TMPDIR") ? secure_getenv("TMPDIR") : "/tmp";
+    const char *folder = secure_getenv("TMPDIR") ?: "/tmp";
     int fd = trace->prefers_disk ? open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600) : -1;
 
     if (fd < 0)
@@ -67,12 +64,9 @@ static int add_file(struct temp_trace *trace, error_text *error)
 static int roll_over(struct temp_trace *trace, error_text *error)
 {
     struct buffer end = {0}, version = {0};
-    int result = 0;
+    bool has_memory = trace_append_end(&end, NULL, 0) && trace_append_version(&version);
+    int result = has_memory ? append_to_last(trace, end.data, end.size, error) : fail_memory(error);
 
-    if (!trace_append_end(&end, NULL, 0) || !trace_append_version(&version))
-        result = fail_memory(error);
-    if (!result)
-        result = append_to_last(trace, end.data, end.size, error);
     if (!result)
         result = add_file(trace, error);
     if (!result)
@@ -93,9 +87,7 @@ static int add_page(void *context, const struct rankscope_page *page, error_text
         result = add_file(trace, error);
     else if (trace->last_size + page->size + EMPTY_END_BYTES > limit.rlim_cur)
         result = roll_over(trace, error);
-    if (result)
-        return result;
-    return append_to_last(trace, page->data, page->size, error);
+    return result ? result : append_to_last(trace, page->data, page->size, error);
 }
 
 int temp_trace_fetch(struct temp_trace *trace, struct rankscope_client *client,
@@ -117,17 +109,14 @@ int verdict_from_temp_trace(struct verdict *verdict, const struct temp_trace *tr
                             error_text *error)
 {
     size_t count = BUFFER_COUNT(&trace->fds, int);
-    struct short_text *names = cli_calloc(count + 1, sizeof(*names));
-    const char **paths = cli_calloc(count + 1, sizeof(*paths));
+    char **paths = cli_calloc(count + 1, sizeof(*paths));
 
-    for (size_t i = 0; i < count; i++) {
-        snprintf(names[i].text, sizeof(names[i].text), "/proc/self/fd/%d",
-                 ((const int *)trace->fds.data)[i]);
-        paths[i] = names[i].text;
-    }
+    for (size_t i = 0; i < count; i++)
+        paths[i] = cli_format("/proc/self/fd/%d", ((const int *)trace->fds.data)[i]);
     verdict_free(verdict);
-    int result = verdict_read(verdict, paths, count, 0, NULL, error);
-    free(names);
+    int result = verdict_read(verdict, (const char *const *)paths, count, 0, NULL, error);
+    for (size_t i = 0; i < count; i++)
+        free(paths[i]);
     free(paths);
     return result;
 }

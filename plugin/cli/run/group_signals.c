@@ -2,9 +2,7 @@
  * The listener is `cat`, copying its own signalfd to a pipe. It is not rankscope, so that pkill,
  * killall and pidof do not match it.
  */
-#include "plugin/cli/run/group_signals.h"
-
-#include "proto/util/base.h"
+#include "plugin/cli/run/run.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -50,12 +48,12 @@ static _Noreturn void become_listener(pid_t parent, int output, bool tries_cat)
 
 void group_signals_start(void)
 {
-    pid_t parent = getpid(), pid;
+    pid_t parent = getpid();
     int ends[2];
 
     if (pipe2(ends, O_CLOEXEC))
         return;
-    pid = fork();
+    pid_t pid = fork();
     if (!pid)
         become_listener(parent, ends[1], listener.starts < MAX_STARTS_OF_CAT);
     close(ends[1]);

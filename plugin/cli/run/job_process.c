@@ -1,13 +1,11 @@
 /* Runs the job as a shell would have, except for three environment variables. */
-#include "plugin/cli/run/job_process.h"
-
-#include "plugin/cli/common/cli.h"
-#include "plugin/cli/run/group_signals.h"
+#include "plugin/cli/run/run.h"
 
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -19,7 +17,8 @@
 #define GROUP_SIGNALS_WAIT_MS 30
 #define MAX_SIGNALS_AT_ONCE 256
 
-struct job_process {
+/* Like the signal mask and the limits that it takes over, there is one for the process. */
+static struct {
     pid_t pid;
     int exit_status;
 
@@ -32,23 +31,21 @@ struct job_process {
     int stopped_by;   /* the signal that has stopped it; 0 while it runs */
     int stop_request; /* the last SIGTSTP, SIGTTIN or SIGTTOU for us, until a SIGCONT; or 0 */
     bool stop_is_from_terminal;
-};
+} job;
 
-struct job_process *job_process_new(void)
+void job_process_prepare(void)
 {
-    struct job_process *job = cli_calloc(1, sizeof(*job));
     sigset_t all;
 
-    getrlimit(RLIMIT_NOFILE, &job->descriptors);
-    getrlimit(RLIMIT_MEMLOCK, &job->locked_memory);
-    getrlimit(RLIMIT_CPU, &job->cpu_time);
+    getrlimit(RLIMIT_NOFILE, &job.descriptors);
+    getrlimit(RLIMIT_MEMLOCK, &job.locked_memory);
+    getrlimit(RLIMIT_CPU, &job.cpu_time);
     /* If it were ignored, the job's status would be thrown away. */
-    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &job->on_child);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &job.on_child);
     sigfillset(&all);
-    sigprocmask(SIG_BLOCK, &all, &job->mask);
+    sigprocmask(SIG_BLOCK, &all, &job.mask);
     /* The soft limit is meant for the job's CPU time, and must not signal us for ours. */
-    setrlimit(RLIMIT_CPU, &(struct rlimit){job->cpu_time.rlim_max, job->cpu_time.rlim_max});
-    return job;
+    setrlimit(RLIMIT_CPU, &(struct rlimit){job.cpu_time.rlim_max, job.cpu_time.rlim_max});
 }
 
 /* Prepends the package to PYTHONPATH. It is in the build tree, or where `make install` puts it. */
@@ -74,36 +71,36 @@ static void add_python_package(void)
     free(program);
 }
 
-int job_process_start(struct job_process *job, char **argv, const char *socket, error_text *error)
+int job_process_start(char **argv, const char *socket, error_text *error)
 {
     int report[2], number = 0;
     sigset_t all;
 
     sigfillset(&all);
-    job->signal_fd = signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC);
-    if (job->signal_fd < 0 || pipe2(report, O_CLOEXEC))
+    job.signal_fd = signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (job.signal_fd < 0 || pipe2(report, O_CLOEXEC))
         return fail_errno(error, "cannot run %s", argv[0]);
     /* Before the fork, since the child of a process with threads should not allocate. */
     setenv("RANKSCOPE_SOCKET", socket, 1);
     setenv("RANKSCOPE_HOOK", "1", 0);
     add_python_package();
-    job->pid = fork();
-    if (!job->pid) {
-        setrlimit(RLIMIT_NOFILE, &job->descriptors);
-        setrlimit(RLIMIT_MEMLOCK, &job->locked_memory);
-        setrlimit(RLIMIT_CPU, &job->cpu_time);
-        sigaction(SIGCHLD, &job->on_child, NULL);
-        sigprocmask(SIG_SETMASK, &job->mask, NULL);
+    job.pid = fork();
+    if (!job.pid) {
+        setrlimit(RLIMIT_NOFILE, &job.descriptors);
+        setrlimit(RLIMIT_MEMLOCK, &job.locked_memory);
+        setrlimit(RLIMIT_CPU, &job.cpu_time);
+        sigaction(SIGCHLD, &job.on_child, NULL);
+        sigprocmask(SIG_SETMASK, &job.mask, NULL);
         execvp(argv[0], argv);
         number = errno;
         _exit(write(report[1], &number, sizeof(number)) < 0 ? 126 : 127);
     }
-    number = job->pid < 0 ? errno : 0;
+    number = job.pid < 0 ? errno : 0;
     close(report[1]);
     /* After the job, so that the listener receives no signal that the job has missed. */
     group_signals_start();
-    if (job->pid > 0 && read(report[0], &number, sizeof(number)) > 0)
-        waitpid(job->pid, NULL, 0);
+    if (job.pid > 0 && read(report[0], &number, sizeof(number)) > 0)
+        waitpid(job.pid, NULL, 0);
     close(report[0]);
     if (!number)
         return 0;
@@ -133,42 +130,42 @@ static bool is_our_own(const struct signalfd_siginfo *info)
 }
 
 /* A signal to our group has reached the job already, and a second could interrupt a checkpoint. */
-static void relay(struct job_process *job, const struct signalfd_siginfo *info)
+static void relay(const struct signalfd_siginfo *info)
 {
     int number = (int)info->ssi_signo;
-    pid_t group = getpgid(job->pid);
+    pid_t group = getpgid(job.pid);
 
     if (is_our_own(info))
         return;
     bool was_for_group = group_signals_consume(number);
     if (number == SIGCONT)
-        job->stop_request = 0;
+        job.stop_request = 0;
     if (is_stop_signal(number)) {
         /* As in Linux, a later SIGCONT cancels it. */
         if (is_pending(SIGCONT))
             return;
-        job->stop_request = number;
-        job->stop_is_from_terminal = info->ssi_code == SI_KERNEL;
+        job.stop_request = number;
+        job.stop_is_from_terminal = info->ssi_code == SI_KERNEL;
     }
     if (was_for_group && group == getpgrp())
         return;
-    if (was_for_group && group == job->pid)
+    if (was_for_group && group == job.pid)
         killpg(group, number); /* it has left our group for one of its own */
     else if (info->ssi_code == SI_QUEUE)
-        sigqueue(job->pid, number, (union sigval){.sival_int = info->ssi_int});
+        sigqueue(job.pid, number, (union sigval){.sival_int = info->ssi_int});
     else
-        kill(job->pid, number);
+        kill(job.pid, number);
 }
 
-static void relay_pending(struct job_process *job)
+static void relay_pending(void)
 {
     struct signalfd_siginfo infos[MAX_SIGNALS_AT_ONCE];
 
     poll(NULL, 0, GROUP_SIGNALS_WAIT_MS);
-    ssize_t size = read(job->signal_fd, infos, sizeof(infos));
+    ssize_t size = read(job.signal_fd, infos, sizeof(infos));
     group_signals_update();
     for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
-        relay(job, &infos[i]);
+        relay(&infos[i]);
     /* The rest were for the listener alone, or merged while they were pending here. */
     for (int number = 1; number < NSIG; number++)
         while (!is_pending(number) && group_signals_consume(number))
@@ -179,18 +176,18 @@ static void relay_pending(struct job_process *job)
  * A shell learns that the job has stopped from our stopping. If the job alone was stopped, as by a
  * debugger, the monitor must go on, and nobody would continue us.
  */
-static void stop_with_job(struct job_process *job)
+static void stop_with_job(void)
 {
-    int number = job->stop_request;
+    int number = job.stop_request;
     sigset_t only;
 
-    if (!number || !job->stopped_by)
+    if (!number || !job.stopped_by)
         return;
-    if (job->stopped_by != number && !job->stop_is_from_terminal)
+    if (job.stopped_by != number && !job.stop_is_from_terminal)
         return;
     if (is_pending(SIGCONT))
         return;
-    job->stop_request = 0;
+    job.stop_request = 0;
     sigemptyset(&only);
     sigaddset(&only, number);
     raise(number);
@@ -199,17 +196,17 @@ static void stop_with_job(struct job_process *job)
 }
 
 /* Updates the job's state from waitpid(). */
-static bool is_alive(struct job_process *job)
+static bool is_alive(void)
 {
     int status = 0;
 
-    while (waitpid(job->pid, &status, WNOHANG | WUNTRACED | WCONTINUED)) {
+    while (waitpid(job.pid, &status, WNOHANG | WUNTRACED | WCONTINUED)) {
         if (WIFSTOPPED(status)) {
-            job->stopped_by = WSTOPSIG(status);
+            job.stopped_by = WSTOPSIG(status);
         } else if (WIFCONTINUED(status)) {
-            job->stopped_by = 0;
+            job.stopped_by = 0;
         } else {
-            job->exit_status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+            job.exit_status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
             return false;
         }
         status = 0;
@@ -217,18 +214,18 @@ static bool is_alive(struct job_process *job)
     return true;
 }
 
-int job_process_wait(struct job_process *job)
+int job_process_wait(void)
 {
-    while (is_alive(job)) {
-        struct pollfd fds[] = {{job->signal_fd, POLLIN, 0}, {group_signals_fd(), POLLIN, 0}};
+    while (is_alive()) {
+        struct pollfd fds[] = {{job.signal_fd, POLLIN, 0}, {group_signals_fd(), POLLIN, 0}};
 
-        stop_with_job(job);
+        stop_with_job();
         poll(fds, COUNT_OF(fds), -1);
-        if (!is_alive(job))
+        if (!is_alive())
             break;
-        relay_pending(job);
+        relay_pending();
     }
     group_signals_stop();
-    close(job->signal_fd);
-    return job->exit_status;
+    close(job.signal_fd);
+    return job.exit_status;
 }

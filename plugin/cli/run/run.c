@@ -1,9 +1,9 @@
 /* rankscope run: runs a job under a private monitor, and saves its whole trace. */
+#include "plugin/cli/run/run.h"
+
 #include "plugin/cli/common/client_options.h"
 #include "plugin/cli/common/download.h"
 #include "plugin/cli/common/verdict_source.h"
-#include "plugin/cli/run/job_process.h"
-#include "plugin/cli/run/run_summary.h"
 #include "plugin/private_monitor.h"
 
 #include <limits.h>
@@ -11,7 +11,6 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static const struct argp_option options[] = {
     {"output", 'o', "FILE", 0, "The trace file (rankscope-DATE-TIME-PID.pb)", 0},
@@ -28,18 +27,13 @@ struct run {
     const char *path;
     struct rankscope_trace_request request;
     struct private_monitor own;
-    struct job_process *job;
     bool job_has_exited; /* atomic */
     struct download_options download;
     struct download_totals totals;
     int download_result;
     struct table summary;
-    bool has_trainers;
-    /* For the verdict, if the file does not hold the whole job. */
-    bool uses_flight_recorder;
-    struct temp_trace recorded;
-    int recorder_result;
-    error_text recorder_error;
+    bool has_verdict;           /* there are records to give one on */
+    struct temp_trace recorded; /* for the verdict, if the file does not hold the whole job */
 };
 
 static int job_status; /* a signal handler reads it */
@@ -88,13 +82,11 @@ static void allow_interruption(void)
 static void print_verdict(const struct run *run)
 {
     struct verdict verdict = {0};
-    error_text error = run->recorder_error;
-    int result = run->recorder_result;
+    error_text error;
+    int result = run->recorded.fds.size
+                     ? verdict_from_temp_trace(&verdict, &run->recorded, &error)
+                     : verdict_from_files(&verdict, (char *[]){(char *)run->path, NULL}, &error);
 
-    if (!run->uses_flight_recorder)
-        result = verdict_from_files(&verdict, (char *[]){(char *)run->path, NULL}, &error);
-    else if (!result)
-        result = verdict_from_temp_trace(&verdict, &run->recorded, &error);
     if (result)
         cli_message("no verdict: %s", error.text);
     else
@@ -116,26 +108,26 @@ static void fetch_flight_recorder(struct run *run)
 {
     const struct rankscope_trace_request all = {.size = sizeof(all), .last_ns = YEAR_NS};
     struct rlimit limit;
+    error_text error;
 
     /* RLIMIT_FSIZE applies to files in memory too. */
     if (!getrlimit(RLIMIT_FSIZE, &limit))
         setrlimit(RLIMIT_FSIZE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-    run->uses_flight_recorder = true;
-    run->recorder_result =
-        temp_trace_fetch(&run->recorded, run->own.client, &all, &run->recorder_error);
+    run->has_verdict = !temp_trace_fetch(&run->recorded, run->own.client, &all, &error);
+    if (!run->has_verdict)
+        cli_message("no verdict: %s", error.text);
 }
 
 static void summarize(struct run *run)
 {
-    run->has_trainers = run->totals.last->trainers;
+    run->has_verdict = run->totals.last->trainers;
     if (table_count(&run->summary))
         run_summary_print(&run->summary, stderr);
-    if (!run->has_trainers)
-        cli_message(
-            "no process registered; a trainer must use PyTorch and keep PYTHONPATH, or call "
-            "rankscope.step()");
+    if (!run->has_verdict)
+        cli_message("no process registered; a trainer must use PyTorch and keep PYTHONPATH, or "
+                    "call rankscope.step()");
     download_print_totals(&run->totals, run->path);
-    if (run->has_trainers && !file_holds_whole_trace(run))
+    if (run->has_verdict && !file_holds_whole_trace(run))
         fetch_flight_recorder(run);
 }
 
@@ -149,7 +141,7 @@ static int trace_job(struct run *run, char **argv, const char *config_path, erro
     if (!result)
         result = rankscope_trace_start(run->own.client, &run->request, error);
     if (!result)
-        result = job_process_start(run->job, argv, run->own.socket, error);
+        result = job_process_start(argv, run->own.socket, error);
     if (result)
         return result;
     run->download.client = run->own.client;
@@ -157,7 +149,7 @@ static int trace_job(struct run *run, char **argv, const char *config_path, erro
     if (result)
         cli_message("cannot start a thread: %s; the trace is written when the job has ended",
                     strerror(result));
-    job_status = job_process_wait(run->job);
+    job_status = job_process_wait();
     __atomic_store_n(&run->job_has_exited, true, __ATOMIC_RELEASE);
     if (result)
         run_download(run);
@@ -183,16 +175,15 @@ static int run_job(struct command_line *line)
                                              .visit = run_summary_add,
                                              .on_write_failure = on_write_failure,
                                              .context = &run.summary};
-    run.job = job_process_new();
+    job_process_prepare();
     int result = trace_job(&run, operands, line->values['c'], &error);
     private_monitor_stop(&run.own);
     table_clear(&run.summary);
-    free(run.job);
     if (result) {
         trace_output_close(run.download.output, NULL);
         cli_die("%s", error.text);
     }
-    if (run.has_trainers) {
+    if (run.has_verdict) {
         allow_interruption();
         print_verdict(&run);
     }

@@ -1,5 +1,5 @@
 /* Adds up each trainer's records, and prints the totals. */
-#include "plugin/cli/run/run_summary.h"
+#include "plugin/cli/run/run.h"
 
 #include "proto/util/text.h"
 
@@ -46,15 +46,11 @@ int run_summary_add(void *table, const struct rankscope_trainer *trainer,
     return 0;
 }
 
-static int by_job_and_rank(const void *left, const void *right)
+static int by_job_and_rank(const struct entry *left, const struct entry *right)
 {
-    const struct row_key *a = table_key(*(void *const *)left),
-                         *b = table_key(*(void *const *)right);
-    int order = strcmp(a->job, b->job);
+    const struct row_key *a = table_key(left), *b = table_key(right);
 
-    if (!order)
-        order = ORDER(a->attempt, b->attempt);
-    return order ? order : ORDER(a->rank, b->rank);
+    return ORDER_BY(strcmp(a->job, b->job), ORDER(a->attempt, b->attempt), ORDER(a->rank, b->rank));
 }
 
 static struct short_text time_or_dash(bool known, uint64_t ns)
@@ -62,23 +58,19 @@ static struct short_text time_or_dash(bool known, uint64_t ns)
     return known ? text_of_duration((int64_t)ns) : (struct short_text){"-"};
 }
 
-void run_summary_print(const struct table *table, FILE *out)
+void run_summary_print(struct table *table, FILE *out)
 {
-    const struct row **rows = calloc(table_count(table) + 1, sizeof(void *));
     size_t count = 0;
 
-    if (!rows)
-        return;
-    TABLE_EACH(row, row, table)
-        rows[count++] = row;
-    qsort(rows, count, sizeof(void *), by_job_and_rank);
+    HASH_SORT(table->head, by_job_and_rank);
     fprintf(out, "%5s %7s %10s %12s %10s %10s %8s %9s %6s  %s\n", "RANK", "STEPS", "MEAN STEP",
             "COLLECTIVES", "CPU WAIT", "MEMORY", "KERNELS", "RECORDS", "LOST", "JOB");
-    for (size_t i = 0; i < MIN(count, MAX_ROWS); i++) {
-        const struct row_key *key = table_key(rows[i]);
-        const struct row *row = rows[i];
+    TABLE_EACH(row, row, table) {
+        const struct row_key *key = table_key(row);
         char job[1024];
 
+        if (count++ >= MAX_ROWS)
+            continue;
         fprintf(
             out, "%5u %7" PRIu64 " %10s %12s %10s %10s %8" PRIu64 " %9" PRIu64 " %6" PRIu64 "  %s",
             key->rank, row->steps, time_or_dash(row->steps, row->step_ns / MAX(row->steps, 1)).text,
@@ -90,5 +82,4 @@ void run_summary_print(const struct table *table, FILE *out)
     }
     if (count > MAX_ROWS)
         fprintf(out, "and %zu more\n", count - MAX_ROWS);
-    free(rows);
 }

@@ -5,7 +5,6 @@
 #include "plugin/cli/top/top.h"
 #include "proto/util/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define MIN_WINDOW_NS (10 * SECOND_NS)
@@ -103,13 +102,13 @@ static void find_rank_summary(const struct listed_job *listed, struct listed_ran
     rank->job = NULL;
     BUFFER_EACH(struct judged_job *const, job, &listed->verdict.jobs)
         for (size_t r = 0; r < (*job)->rank_count; r++) {
-            const struct rank_steps *rank_steps = (*job)->ranks[r];
+            const struct rank_steps *steps = (*job)->ranks[r];
 
-            if (rank_steps->trainer.pid != rank->pid || rank_steps->trainer.rank != rank->rank ||
-                rank_steps->trainer.attempt != rank->attempt)
+            if (steps->trainer.pid != rank->pid || steps->trainer.rank != rank->rank ||
+                steps->trainer.attempt != rank->attempt)
                 continue;
             rank->job = *job;
-            rank->summary = rank_summary_of(&listed->verdict, *job, rank_steps,
+            rank->summary = rank_summary_of(&listed->verdict, *job, steps,
                                             listed->window_end_ns - listed->window_ns);
         }
 }
@@ -130,23 +129,22 @@ static bool plan_window(struct listed_job *job)
 
     job->next_start_ns = job->window_end_ns;
     BUFFER_EACH(const struct listed_rank, rank, &job->ranks) {
-        const struct rank_steps *rank_steps = rank->summary.rank_steps;
-        size_t count = rank_steps ? rank_steps_count(rank_steps) : 0;
+        const struct rank_steps *steps = rank->summary.rank_steps;
+        size_t count = steps ? rank_steps_count(steps) : 0,
+               first = count - MIN(count, ENOUGH_STEPS);
 
         if (rank->has_exited && job->is_live)
             continue;
-        is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!rank_steps && rank->has_exited);
+        is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!steps && rank->has_exited);
         if (count)
-            job->next_start_ns =
-                MIN(job->next_start_ns,
-                    rank_steps_at(rank_steps, count - MIN(count, ENOUGH_STEPS))->start_ns);
+            job->next_start_ns = MIN(job->next_start_ns, rank_steps_at(steps, first)->start_ns);
     }
     return is_short;
 }
 
 static int renew_verdict(struct listed_job *job, struct rankscope_client *client, error_text *error)
 {
-    int64_t start_ns = monotonic_ns(), window_ns = 0, now_ns;
+    int64_t start_ns = monotonic_ns(), window_ns = 0;
     bool may_widen = !job->next_start_ns;
 
     /* The margin is for the time until the monitor takes the request. */
@@ -162,7 +160,7 @@ static int renew_verdict(struct listed_job *job, struct rankscope_client *client
         find_rank_summaries(job);
         window_ns = 3 * job->window_ns;
     } while (plan_window(job) && may_widen && job->window_ns < MAX_WINDOW_NS);
-    now_ns = monotonic_ns();
+    int64_t now_ns = monotonic_ns();
     job->fingerprint = fingerprint_of(job);
     job->earliest_ns = now_ns + IDLE_FACTOR * (now_ns - start_ns);
     job->due_ns = start_ns + MIN(MAX(job->window_end_ns - job->next_start_ns, MIN_WINDOW_NS) /
@@ -184,10 +182,9 @@ static bool is_due(const struct listed_job *job)
 static int worst_first(const void *left, const void *right)
 {
     const struct listed_job *a = left, *b = right;
-    int order = ORDER(b->is_live, a->is_live);
 
-    order = order ? order : ORDER(b->outcome, a->outcome);
-    return order ? order : strcmp(a->name, b->name);
+    return ORDER_BY(ORDER(b->is_live, a->is_live), ORDER(b->outcome, a->outcome),
+                    strcmp(a->name, b->name));
 }
 
 static int list_jobs(struct job_list *list, struct rankscope_client *client, error_text *error)

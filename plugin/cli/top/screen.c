@@ -6,13 +6,11 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <termios.h>
-#include <unistd.h>
 #include <wchar.h>
 
 /* The alternate screen, with no cursor and no wrapping. */
@@ -119,10 +117,10 @@ void screen_open(void)
     screen.redraw_fd = eventfd(0, EFD_CLOEXEC);
     screen.has_keys = !tcgetattr(STDIN_FILENO, &screen.saved_mode);
     flockfile(stdout);
-    if (screen.signal_fd >= 0 && screen.redraw_fd >= 0)
-        errno = pthread_create(&thread, NULL, handle_input, NULL);
-    if (screen.signal_fd < 0 || screen.redraw_fd < 0 || errno)
-        cli_die("cannot watch the terminal: %s; use --once", strerror(errno));
+    bool has_fds = screen.signal_fd >= 0 && screen.redraw_fd >= 0;
+    int failure = has_fds ? pthread_create(&thread, NULL, handle_input, NULL) : errno;
+    if (!has_fds || failure)
+        cli_die("cannot watch the terminal: %s; use --once", strerror(failure));
     atexit(leave_screen);
     enter_screen();
     funlockfile(stdout);

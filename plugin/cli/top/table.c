@@ -3,7 +3,6 @@
 #include "proto/util/text.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,10 +17,7 @@
 #define ROW_COLUMNS 36
 #define SHARE_COLUMNS 4
 
-struct line {
-    char text[MAX_LINE_BYTES];
-    size_t size;
-};
+#define LINE_ADD(line, ...) snprintf(strchr(line, 0), sizeof(line) - strlen(line), __VA_ARGS__)
 
 struct panel {
     const struct canvas *canvas;
@@ -29,16 +25,6 @@ struct panel {
     size_t lines_left, verdict_lines_left;
     bool has_part[PART_COUNT], has_lost, has_detail;
 };
-
-PRINTF_LIKE(2, 3) static void line_add(struct line *line, const char *format, ...)
-{
-    va_list arguments;
-
-    va_start(arguments, format);
-    vsnprintf(line->text + line->size, sizeof(line->text) - line->size, format, arguments);
-    va_end(arguments);
-    line->size = strlen(line->text);
-}
 
 static void put(struct panel *panel, enum line_style style, const char *text)
 {
@@ -75,22 +61,16 @@ static int by_rank(const void *left, const void *right)
 {
     const struct listed_rank *a = left, *b = right;
 
-    return a->rank != b->rank ? ORDER(a->rank, b->rank) : ORDER(a->pid, b->pid);
+    return ORDER_BY(ORDER(a->rank, b->rank), ORDER(a->pid, b->pid));
 }
 
 static int by_interest(const void *left, const void *right)
 {
     const struct listed_rank *a = left, *b = right;
-    const int orders[] = {
-        ORDER(b->summary.blame, a->summary.blame),    ORDER(b->is_stopped, a->is_stopped),
-        ORDER(b->has_exited, a->has_exited),          ORDER(b->lost > 0, a->lost > 0),
-        rank_summary_order(&a->summary, &b->summary),
-    };
 
-    for (size_t i = 0; i < COUNT_OF(orders); i++)
-        if (orders[i])
-            return orders[i];
-    return by_rank(a, b);
+    return ORDER_BY(ORDER(b->summary.blame, a->summary.blame), ORDER(b->is_stopped, a->is_stopped),
+                    ORDER(b->has_exited, a->has_exited), ORDER(b->lost > 0, a->lost > 0),
+                    rank_summary_order(&a->summary, &b->summary), by_rank(a, b));
 }
 
 static int part_columns(int part)
@@ -140,14 +120,14 @@ static struct short_text percent_of(int64_t part_ns, int64_t whole_ns)
 
 static void put_headings(struct panel *panel)
 {
-    struct line line = {0};
+    char line[MAX_LINE_BYTES] = "";
 
-    line_add(&line, ROW_FORMAT, ' ', "RANK", "STATE", "STEP", "MEAN", "BUSY");
+    LINE_ADD(line, ROW_FORMAT, ' ', "RANK", "STATE", "STEP", "MEAN", "BUSY");
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
-            line_add(&line, " %*s", part_columns(part), ledger_part_names[part]);
-    line_add(&line, "%s%s", panel->has_lost ? "    LOST" : "", panel->has_detail ? "  DETAIL" : "");
-    put(panel, LINE_STRONG, line.text);
+            LINE_ADD(line, " %*s", part_columns(part), ledger_part_names[part]);
+    LINE_ADD(line, "%s%s", panel->has_lost ? "    LOST" : "", panel->has_detail ? "  DETAIL" : "");
+    put(panel, LINE_STRONG, line);
 }
 
 static void put_rank(struct panel *panel, const struct listed_rank *rank)
@@ -155,27 +135,27 @@ static void put_rank(struct panel *panel, const struct listed_rank *rank)
     static const char marks[] = {[BLAME_NONE] = ' ', [BLAME_HIT] = '+', [BLAME_NAMED] = '>'};
     struct rank_summary shown = summary_to_show(rank);
     char number[16], step[24], mean[40] = "-";
-    struct line line = {0};
+    char line[MAX_LINE_BYTES] = "";
 
     snprintf(number, sizeof(number), "%u", rank->rank);
     snprintf(step, sizeof(step), "%" PRIu64, rank->step);
     if (shown.step_count)
         snprintf(mean, sizeof(mean), "%s%s", is_overdue(rank) ? ">" : "",
                  text_of_duration(shown.wall_ns / (int64_t)shown.step_count).text);
-    line_add(&line, ROW_FORMAT, marks[rank->summary.blame], number, rank->state, step, mean,
+    LINE_ADD(line, ROW_FORMAT, marks[rank->summary.blame], number, rank->state, step, mean,
              percent_of(shown.busy_ns, shown.wall_ns).text);
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
-            line_add(&line, " %*s", part_columns(part),
+            LINE_ADD(line, " %*s", part_columns(part),
                      percent_of(shown.parts[part], shown.wall_ns).text);
     if (panel->has_lost)
-        line_add(&line, " %7" PRIu64, rank->lost);
+        LINE_ADD(line, " %7" PRIu64, rank->lost);
     /* The time comes first, since a narrow screen cuts the end. */
     if (rank->waiting_ns)
-        line_add(&line, "  %s", text_of_duration(rank->waiting_ns).text);
+        LINE_ADD(line, "  %s", text_of_duration(rank->waiting_ns).text);
     if (*rank->detail)
-        line_add(&line, "%s %s", rank->waiting_ns ? "" : " ", rank->detail);
-    put(panel, rank->summary.blame == BLAME_NAMED ? LINE_MARKED : LINE_PLAIN, line.text);
+        LINE_ADD(line, "%s %s", rank->waiting_ns ? "" : " ", rank->detail);
+    put(panel, rank->summary.blame == BLAME_NAMED ? LINE_MARKED : LINE_PLAIN, line);
 }
 
 static void put_ranks(struct panel *panel)
@@ -183,15 +163,15 @@ static void put_ranks(struct panel *panel)
     struct listed_rank *ranks = panel->job->ranks.data;
     size_t count = BUFFER_COUNT(&panel->job->ranks, *ranks);
     size_t shown = count <= panel->lines_left ? count : MAX(panel->lines_left, 2) - 1;
-    struct line line = {0};
+    char line[MAX_LINE_BYTES] = "";
 
     qsort(ranks, count, sizeof(*ranks),
           shown < count || count > MAX_RANKS_IN_ORDER ? by_interest : by_rank);
     for (size_t r = 0; r < shown; r++)
         put_rank(panel, &ranks[r]);
-    line_add(&line, "%zu more rank(s) hidden; --once lists all", count - shown);
+    LINE_ADD(line, "%zu more rank(s) hidden; --once lists all", count - shown);
     if (shown < count)
-        put(panel, LINE_PLAIN, line.text);
+        put(panel, LINE_PLAIN, line);
 }
 
 static void put_verdict_line(void *context, const char *line)
@@ -209,7 +189,7 @@ static void put_title_and_verdict(struct panel *panel)
     const struct listed_job *job = panel->job;
     const struct judged_job *worst = NULL;
     int64_t age_ns = clock_ns(CLOCK_REALTIME) - job->window_end_ns;
-    struct line line = {0};
+    char line[MAX_LINE_BYTES] = "";
     uint32_t attempt = 0;
 
     BUFFER_EACH(const struct listed_rank, rank, &job->ranks) {
@@ -217,12 +197,12 @@ static void put_title_and_verdict(struct panel *panel)
         if (rank->job && (!worst || rank->job->outcome > worst->outcome))
             worst = rank->job;
     }
-    line_add(&line, attempt ? "job %s, attempt %u" : "job %s", job->name, attempt);
-    line_add(&line, ": %zu rank(s), ", BUFFER_COUNT(&job->ranks, struct listed_rank));
-    line_add(&line, job->is_live ? "the last %s" : "ended", text_of_duration(job->window_ns).text);
+    LINE_ADD(line, attempt ? "job %s, attempt %u" : "job %s", job->name, attempt);
+    LINE_ADD(line, ": %zu rank(s), ", BUFFER_COUNT(&job->ranks, struct listed_rank));
+    LINE_ADD(line, job->is_live ? "the last %s" : "ended", text_of_duration(job->window_ns).text);
     if (job->is_live && age_ns > 3 * SECOND_NS)
-        line_add(&line, ", as of %" PRId64 " s ago", age_ns / SECOND_NS);
-    put(panel, LINE_STRONG, line.text);
+        LINE_ADD(line, ", as of %" PRId64 " s ago", age_ns / SECOND_NS);
+    put(panel, LINE_STRONG, line);
     /* On a very short screen, the ranks come before the verdict's reasons. */
     panel->verdict_lines_left = panel->lines_left < VERDICT_LINES + 3 ? 1 : VERDICT_LINES;
     if (worst)
@@ -232,7 +212,7 @@ static void put_title_and_verdict(struct panel *panel)
 void table_draw(const struct canvas *canvas, struct job_list *list)
 {
     size_t jobs_left = BUFFER_COUNT(&list->jobs, struct listed_job), lines_left = canvas->height;
-    struct line line = {0};
+    char line[MAX_LINE_BYTES] = "";
 
     if (!jobs_left)
         canvas->on_line(LINE_PLAIN, list->only_job ? "No trainer that you may see matches --job."
@@ -254,7 +234,7 @@ void table_draw(const struct canvas *canvas, struct job_list *list)
         lines_left -= share - panel.lines_left;
         jobs_left--;
     }
-    line_add(&line, "%zu more job(s) hidden; choose one with --job", jobs_left);
+    LINE_ADD(line, "%zu more job(s) hidden; choose one with --job", jobs_left);
     if (jobs_left)
-        canvas->on_line(LINE_PLAIN, line.text);
+        canvas->on_line(LINE_PLAIN, line);
 }

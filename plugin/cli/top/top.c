@@ -4,9 +4,7 @@
 #include "plugin/cli/common/cli.h"
 #include "proto/util/text.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define MIN_INTERVAL_NS (50 * MS_NS)
 /* Short, so that a stale frame does not stay on the screen for long. */

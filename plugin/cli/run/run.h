@@ -1,0 +1,36 @@
+/* The parts of `rankscope run`: the job's process, the signals for it, and the closing table. */
+#pragma once
+
+#include "proto/record/activity.h"
+#include "proto/util/table.h"
+
+#include <stdio.h>
+
+/*
+ * job_process.c. This saves what the job must inherit, before a monitor changes it, and blocks
+ * every signal. Call it before any thread starts, and the others on the same thread.
+ */
+void job_process_prepare(void);
+int job_process_start(char **argv, const char *socket, error_text *error);
+/* Relays signals, and stops and continues with the job. Returns its status as a shell gives it. */
+int job_process_wait(void);
+
+/*
+ * group_signals.c detects the signals that were sent to our whole process group. A signal does not
+ * say how it was sent, so an idle child in the group, the listener, reports those that it receives.
+ * A process has one listener, and uses it from one thread, with which it ends at the latest.
+ * All signals must be blocked.
+ */
+void group_signals_start(void);
+void group_signals_stop(void);
+/* Readable when the listener has received a signal, or has died. Negative if there is none. */
+int group_signals_fd(void);
+/* Counts the signals that the listener has received. Restarts it if it does not answer. */
+void group_signals_update(void);
+/* Whether that signal has a count, which it then lowers by one. */
+bool group_signals_consume(int number);
+
+/* run_summary.c: each trainer's steps, main stalls and losses, in a table that starts as zeros. */
+int run_summary_add(void *table, const struct rankscope_trainer *trainer,
+                    const activity_t *activity);
+void run_summary_print(struct table *table, FILE *out);
