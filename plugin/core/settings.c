@@ -250,7 +250,7 @@ const struct setting setting_table[] = {
      SWITCH(is_private)},
     {"bpf", "MODE", "auto", "auto, required or off", CHOICE(bpf, "auto", "required", "off")},
     {"device", "SOURCE", "off",
-     "Keep a live Ascend source on when no trace asks: " LIVE_SOURCE_CHOICES,
+     "Keep a live device source on when no trace asks: " LIVE_SOURCE_CHOICES,
      CHOICE(device, LIVE_SOURCE_WORDS), .on_choice = "auto"},
 
     {"triggers", "WHICH", "all", "Log a verdict by itself on all faults, only on hangs, or off",
