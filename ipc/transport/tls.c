@@ -2,18 +2,14 @@
 #include "ipc/transport/tls.h"
 
 #include "ipc/transport/operation.h"
-
-#include <fcntl.h>
-#include <nng/supplemental/tls/tls.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/random.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include "proto/util/small_file.h"
 
 #include <mbedtls/version.h>
 #include <mbedtls/x509_crt.h>
+#include <nng/supplemental/tls/tls.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
 
 #define MAX_PEM_BYTES MIB
 #define DATE "%04d-%02d-%02d %02d:%02d UTC"
@@ -30,40 +26,27 @@ int tls_random(void *unused, unsigned char *out, size_t size)
     return getrandom(out, size, 0) != (ssize_t)size;
 }
 
-static int read_pem_from(int fd, const char *path, const char *what, bool is_secret,
-                         const char **out, error_text *error)
+static int read_pem(const char *path, const char *what, bool is_secret, const char **out,
+                    error_text *error)
 {
+    char *text = malloc(MAX_PEM_BYTES + 2);
     struct stat status;
-    char *text;
 
-    if (fstat(fd, &status) || !S_ISREG(status.st_mode) || (size_t)status.st_size > MAX_PEM_BYTES)
-        return fail(error, -EINVAL, "the TLS %s %s is not a file of at most 1 MiB", what, path);
-    if (is_secret && status.st_mode & (S_IROTH | S_IWOTH))
-        return fail(error, -EPERM, "the TLS %s %s is open to every user; run chmod 600 on it", what,
-                    path);
-    *out = text = calloc(1, (size_t)status.st_size + 1);
+    *out = text;
     if (!text)
         return fail_memory(error);
-    ssize_t size = read(fd, text, (size_t)status.st_size);
+    int size = small_file_read(what, path, text, MAX_PEM_BYTES + 2, &status, error);
     if (size < 0)
-        return fail_errno(error, "cannot read the TLS %s %s", what, path);
+        return size;
+    if (!S_ISREG(status.st_mode) || (size_t)size > MAX_PEM_BYTES)
+        return fail(error, -EINVAL, "%s %s is not a file of at most 1 MiB", what, path);
+    if (is_secret && status.st_mode & (S_IROTH | S_IWOTH))
+        return fail(error, -EPERM, "%s %s is open to every user; run chmod 600 on it", what, path);
     /* Mbed TLS searches for this line too, so it accepts a byte order mark. It accepts CRLF. */
     if (strstr(text, "-----BEGIN "))
         return 0;
     explicit_bzero(text, (size_t)size);
-    return fail(error, -EINVAL, "the TLS %s %s is not PEM text in ASCII or UTF-8", what, path);
-}
-
-static int read_pem(const char *path, const char *what, bool is_secret, const char **out,
-                    error_text *error)
-{
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), result;
-
-    if (fd < 0)
-        return fail_errno(error, "cannot read the TLS %s %s", what, path);
-    result = read_pem_from(fd, path, what, is_secret, out, error);
-    close(fd);
-    return result;
+    return fail(error, -EINVAL, "%s %s is not PEM text in ASCII or UTF-8", what, path);
 }
 
 /* With `accepts_any` one valid certificate is enough: a CA file may also hold expired ones. */
@@ -131,19 +114,19 @@ int tls_load(struct tls_files *pem, const struct tls_files *paths, error_text *e
     *pem = (struct tls_files){0};
     mbedtls_x509_crt_init(&cert);
     mbedtls_x509_crt_init(&ca);
-    int result = read_pem(paths->cert, "certificate", false, &pem->cert, error);
+    int result = read_pem(paths->cert, "the TLS certificate", false, &pem->cert, error);
     if (!result)
         result = check_certificates(&cert, pem->cert, paths->cert, false, error);
     if (!result)
-        result = read_pem(paths->key, "key", true, &pem->key, error);
+        result = read_pem(paths->key, "the TLS key", true, &pem->key, error);
     if (!result)
         result = check_key(&cert, pem->key, paths, error);
     if (!result)
-        result = read_pem(paths->ca, "CA", false, &pem->ca, error);
+        result = read_pem(paths->ca, "the TLS CA", false, &pem->ca, error);
     if (!result)
         result = check_certificates(&ca, pem->ca, paths->ca, true, error);
     if (!result && paths->crl)
-        result = read_pem(paths->crl, "revocation list", false, &pem->crl, error);
+        result = read_pem(paths->crl, "the TLS revocation list", false, &pem->crl, error);
     if (!result && pem->crl)
         result = check_revocations(pem->crl, paths->crl, error);
     mbedtls_x509_crt_free(&cert);

@@ -1,13 +1,11 @@
 /* Reads a credentials file. Blank lines, # comments and space around each field are ignored. */
 #include "plugin/clickhouse/credentials.h"
+#include "proto/util/small_file.h"
 #include "proto/util/text.h"
 
 #include <ctype.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define MAX_FILE_BYTES 4096
 
@@ -22,7 +20,7 @@ static char *trim(char *text)
 
 static int parse(struct credentials *out, char *text, const char *path, error_text *error)
 {
-    char *line, *found = NULL, *user, *password;
+    char *line, *found = NULL;
     size_t count = 0;
 
     if (strncmp(text, BYTE_ORDER_MARK, 3) == 0)
@@ -34,12 +32,12 @@ static int parse(struct credentials *out, char *text, const char *path, error_te
             count++;
         }
     }
-    password = count == 1 ? strchr(found, ':') : NULL;
+    char *password = count == 1 ? strchr(found, ':') : NULL;
     if (!password || password == found)
         return fail(error, -EINVAL, "%s is no credentials file; write one line, USER:PASSWORD",
                     path);
     *password++ = '\0';
-    user = trim(found);
+    char *user = trim(found);
     password = trim(password);
     if (strlen(user) >= sizeof(out->user) || strlen(password) >= sizeof(out->password))
         return fail(error, -EINVAL, "%s: a user may have %zu bytes, and a password %zu", path,
@@ -51,13 +49,13 @@ static int parse(struct credentials *out, char *text, const char *path, error_te
 
 int credentials_read(struct credentials *credentials, const char *path, error_text *error)
 {
-    char text[MAX_FILE_BYTES + 2] = "";
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), result;
-    ssize_t size = fd < 0 ? -1 : read(fd, text, MAX_FILE_BYTES + 1);
+    char text[MAX_FILE_BYTES + 2];
     struct stat status;
+    int size = small_file_read("the credentials file", path, text, sizeof(text), &status, error);
+    int result;
 
-    if (size < 0 || fstat(fd, &status))
-        result = fail_errno(error, "cannot read the credentials file %s", path);
+    if (size < 0)
+        result = size;
     else if (!S_ISREG(status.st_mode))
         result = fail(error, -EINVAL, "%s is no plain file; save the credentials in one", path);
     else if (status.st_mode & (S_IROTH | S_IWOTH))
@@ -70,6 +68,5 @@ int credentials_read(struct credentials *credentials, const char *path, error_te
     else
         result = parse(credentials, text, path, error);
     explicit_bzero(text, sizeof(text));
-    close_if_open(fd);
     return result;
 }

@@ -3,15 +3,13 @@
 
 #include "ipc/transport/sp.h"
 #include "plugin/core/settings.h"
+#include "proto/util/small_file.h"
 #include "proto/util/text.h"
 
 #include <json-c/json.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 #include <zlib.h>
 
 #define MAX_FILE_BYTES (16 * KIB)
@@ -79,18 +77,17 @@ static int apply_object(struct config *config, json_object *root, char *text, co
     return 0;
 }
 
-static int apply_text(struct config *config, char *text, size_t size, const char *path,
-                      error_text *error)
+static int apply_text(struct config *config, char *text, const char *path, error_text *error)
 {
     json_tokener *tokener = json_tokener_new();
-    json_object *root = tokener ? json_tokener_parse_ex(tokener, text, (int)size + 1) : NULL;
-    size_t end, line = 1;
+    size_t size = strlen(text), line = 1;
     int result;
 
     if (!tokener)
         return fail_memory(error);
+    json_object *root = json_tokener_parse_ex(tokener, text, (int)size + 1);
     enum json_tokener_error status = json_tokener_get_error(tokener);
-    end = MIN(json_tokener_get_parse_end(tokener), size);
+    size_t end = MIN(json_tokener_get_parse_end(tokener), size);
     json_tokener_free(tokener);
     for (size_t i = 0; i < end; i++)
         line += text[i] == '\n';
@@ -105,21 +102,17 @@ static int apply_text(struct config *config, char *text, size_t size, const char
 
 static int apply_file(struct config *config, const char *path, error_text *error)
 {
-    char text[MAX_FILE_BYTES + 2] = "";
-    FILE *file = fopen(path, "re");
-    size_t size = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0, skip;
-    int result = !file || ferror(file) ? fail_errno(error, "cannot read %s", path) : 0;
+    char text[MAX_FILE_BYTES + 2];
+    int size = small_file_read("", path, text, sizeof(text), NULL, error);
 
-    if (file)
-        fclose(file);
-    if (result)
-        return result;
-    if (size > MAX_FILE_BYTES)
+    if (size < 0)
+        return size;
+    if ((size_t)size > MAX_FILE_BYTES)
         return fail(error, -EFBIG, "%s is larger than a configuration may be, 16 KiB", path);
-    if (memchr(text, '\0', size))
+    if (memchr(text, '\0', (size_t)size))
         return fail(error, -EINVAL, "%s is not UTF-8 text; save it as UTF-8", path);
-    skip = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
-    return apply_text(config, text + skip, size - skip, path, error);
+    bool has_mark = !strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK));
+    return apply_text(config, has_mark ? text + strlen(BYTE_ORDER_MARK) : text, path, error);
 }
 
 static int apply_pair(struct config *config, const char *pair, error_text *error)
@@ -152,16 +145,7 @@ static bool is_own_folder(const char *path)
 {
     struct stat status;
 
-    if (stat(path, &status))
-        return false;
-    return status.st_uid == geteuid() && !access(path, W_OK);
-}
-
-static bool can_use_system_state(void)
-{
-    if (access(STATE_FOLDER, F_OK))
-        return is_own_folder("/var/lib");
-    return is_own_folder(STATE_FOLDER);
+    return !stat(path, &status) && status.st_uid == geteuid() && !access(path, W_OK);
 }
 
 /* NULL unless the variable has an absolute path that is short enough. */
@@ -176,9 +160,10 @@ static void choose_state_root(struct config *config, bool has_default_socket)
 {
     const char *state_home = folder_from_environment("XDG_STATE_HOME"),
                *home = folder_from_environment("HOME");
+    bool can_use_system = is_own_folder(access(STATE_FOLDER, F_OK) ? "/var/lib" : STATE_FOLDER);
     size_t size = sizeof(config->state_root);
 
-    if (can_use_system_state() && (has_default_socket || !state_home))
+    if (can_use_system && (has_default_socket || !state_home))
         snprintf(config->state_root, size, STATE_FOLDER);
     else if (state_home)
         snprintf(config->state_root, size, "%s/rankscope", state_home);
@@ -205,10 +190,10 @@ static uint32_t hash_socket(const char *socket, bool with_host)
 /* State is never kept beside the socket: containers mount that folder, and a reboot clears /run. */
 static void choose_state_folders(struct config *config)
 {
-    bool has_default_socket = !strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET), is_system;
+    bool has_default_socket = !strcmp(config->socket, RANKSCOPE_DEFAULT_SOCKET);
 
     choose_state_root(config, has_default_socket);
-    is_system = !strcmp(config->state_root, STATE_FOLDER);
+    bool is_system = !strcmp(config->state_root, STATE_FOLDER);
     if (is_system && has_default_socket)
         snprintf(config->state_dir, sizeof(config->state_dir), STATE_FOLDER);
     else

@@ -1,14 +1,11 @@
 /* Reads a token from a file that a person, or Kubernetes, has saved. */
 #include "plugin/frontends/token.h"
 
+#include "proto/util/small_file.h"
 #include "proto/util/text.h"
 
-#include <fcntl.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define WHITE_SPACE " \t\r\n"
 
@@ -48,18 +45,18 @@ static bool is_in_secret_volume(const char *path)
     return realpath(path, resolved) && strstr(resolved, "/..");
 }
 
-static int read_open_file(struct token *token, int fd, const char *path, error_text *error)
+int token_read(struct token *token, const char *path, error_text *error)
 {
-    char text[MAX_TOKEN_BYTES + 2] = "";
+    char text[MAX_TOKEN_BYTES + 2];
     struct stat status;
+    int size = small_file_read("the token file", path, text, sizeof(text), &status, error);
 
-    if (fstat(fd, &status) || !S_ISREG(status.st_mode))
+    if (size < 0)
+        return size;
+    if (!S_ISREG(status.st_mode))
         return fail(error, -EINVAL, "%s is no plain file; save the token in one", path);
     if ((status.st_mode & (S_IROTH | S_IWOTH)) && !is_in_secret_volume(path))
         return fail(error, -EPERM, "other users can open the token file %s; chmod 600 it", path);
-    ssize_t size = read(fd, text, MAX_TOKEN_BYTES + 1);
-    if (size < 0)
-        return fail_errno(error, "cannot read the token file %s", path);
     if (size > MAX_TOKEN_BYTES)
         return fail(error, -EINVAL, "%s is larger than a token file may be, 4 KiB", path);
     if (memchr(text, '\0', (size_t)size))
@@ -70,15 +67,4 @@ static int read_open_file(struct token *token, int fd, const char *path, error_t
             "%s must hold one token, in ASCII with no space; `openssl rand -hex 32` makes one",
             path);
     return 0;
-}
-
-int token_read(struct token *token, const char *path, error_text *error)
-{
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), result;
-
-    if (fd < 0)
-        return fail_errno(error, "cannot read the token file %s", path);
-    result = read_open_file(token, fd, path, error);
-    close(fd);
-    return result;
 }
