@@ -13,6 +13,51 @@
 /* A client whose host has died sends nothing, and its traces must end. */
 #define REMOTE_IDLE_NS (600 * SECOND_NS)
 
+/*
+ * Failed TLS handshakes are rate-limited for each address (a leaky bucket), since one costs
+ * milliseconds of CPU before the peer has shown a certificate.
+ */
+#define FAILURE_NS (100 * MS_NS)
+#define CAPACITY_NS (32 * FAILURE_NS)
+/* All addresses share another bucket. While it is full, only those that never failed get in. */
+#define SHARED_FAILURE_NS (25 * MS_NS)
+#define MAX_BUCKETS 4096
+
+struct bucket {
+    struct entry entry;
+    int64_t empty_ns; /* when it will be empty; each failure makes that later */
+};
+
+static bool may_handshake(const struct server *server, const char *address)
+{
+    const struct bucket *bucket = table_find(&server->buckets, address, strlen(address));
+
+    return !bucket || MAX(bucket->empty_ns, server->all_empty_ns) < monotonic_ns() + CAPACITY_NS;
+}
+
+static void count_failed_handshake(struct server *server, const char *address)
+{
+    struct table *buckets = &server->buckets;
+    int64_t now_ns = monotonic_ns(), full_ns = now_ns + CAPACITY_NS;
+
+    if (table_count(buckets) == MAX_BUCKETS)
+        table_remove(buckets, table_oldest(buckets));
+    struct bucket *bucket = table_get(buckets, address, strlen(address), sizeof(*bucket), SIZE_MAX);
+    if (bucket)
+        bucket->empty_ns = MIN(MAX(bucket->empty_ns, now_ns), full_ns) + FAILURE_NS;
+    server->all_empty_ns = MIN(MAX(server->all_empty_ns, now_ns), full_ns) + SHARED_FAILURE_NS;
+}
+
+void connection_drop(struct server *server, struct connection *connection, const char *why)
+{
+    if (server->is_remote && !connection->greeted) {
+        count_failed_handshake(server, connection->address);
+        server->options.on_refusal(server->options.context, connection->address, why);
+    }
+    server->options.on_close(server->options.context, connection);
+    connection_free(server, connection);
+}
+
 /* NULL if the user has no room for another connection. */
 static struct user *admit_user(struct server *server, tenant_id tenant)
 {
@@ -78,7 +123,7 @@ static int identify_remote(struct server *server, struct connection *connection)
         inet_ntop(AF_INET, &address.s_in.sa_addr, text, INET6_ADDRSTRLEN);
     else
         inet_ntop(AF_INET6, address.s_in6.sa_addr, text, INET6_ADDRSTRLEN);
-    if (!handshake_limit_allows(&server->handshake_limit, text))
+    if (!may_handshake(server, text))
         return -EDQUOT;
     limit_handshakes(server, text);
     return 0;
@@ -124,10 +169,13 @@ static void admit(struct server *server, nng_stream *stream)
 }
 
 /* During a pause, peers wait in the backlog. */
-void admission_accept_next(struct server *server, bool has_failed)
+void admission_accept(struct server *server)
 {
-    bool lacks_descriptors = !descriptors_are_spare(FOR_A_CONNECTION);
+    bool has_failed = server->accept.busy && nng_aio_result(server->accept.aio);
 
+    if (server->accept.busy && !has_failed)
+        admit(server, nng_aio_get_output(server->accept.aio, 0));
+    bool lacks_descriptors = !descriptors_are_spare(FOR_A_CONNECTION);
     if (lacks_descriptors != server->lacks_descriptors)
         server->options.on_shortage(server->options.context, lacks_descriptors);
     server->lacks_descriptors = lacks_descriptors;
@@ -136,13 +184,4 @@ void admission_accept_next(struct server *server, bool has_failed)
         nng_stream_listener_accept(server->listener, server->accept.aio);
     else
         nng_sleep_aio(ACCEPT_RETRY_MS, server->accept.aio);
-}
-
-void admission_on_accept(struct server *server)
-{
-    bool has_failed = server->accept.busy && nng_aio_result(server->accept.aio);
-
-    if (server->accept.busy && !has_failed)
-        admit(server, nng_aio_get_output(server->accept.aio, 0));
-    admission_accept_next(server, has_failed);
 }

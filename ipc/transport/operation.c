@@ -2,7 +2,6 @@
 #include "ipc/transport/operation.h"
 
 #include "proto/util/base.h"
-
 #include "proto/util/signals.h"
 
 #include <sys/eventfd.h>
@@ -33,27 +32,25 @@ static struct operation *take(struct operation_queue *queue, struct operation *o
     return operation;
 }
 
-int operations_start_threads(void)
+int operation_queue_init(struct operation_queue *queue)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
     sigset_t signals;
     nng_aio *aio;
 
-    pthread_mutex_lock(&lock);
+    *queue = (struct operation_queue){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    pthread_mutex_init(&queue->lock, NULL);
+    if (queue->event_fd < 0)
+        return NNG_ENOFILES;
+    /* nng's first call starts threads with the caller's signal mask, and is not thread-safe. */
+    pthread_mutex_lock(&start_lock);
     signals_block(&signals);
     int result = nng_aio_alloc(&aio, NULL, NULL);
     signals_restore(&signals);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&start_lock);
     if (!result)
         nng_aio_free(aio);
     return result;
-}
-
-int operation_queue_init(struct operation_queue *queue)
-{
-    *queue = (struct operation_queue){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    pthread_mutex_init(&queue->lock, NULL);
-    return queue->event_fd < 0 ? NNG_ENOFILES : operations_start_threads();
 }
 
 void operation_queue_free(struct operation_queue *queue)
@@ -81,7 +78,7 @@ void operation_free(struct operation *operation)
     if (!operation->aio)
         return;
     nng_aio_stop(operation->aio);
-    if (operation->busy && !nng_aio_result(operation->aio) && nng_aio_get_output(operation->aio, 0))
+    if (operation->busy && !nng_aio_result(operation->aio))
         nng_stream_free(nng_aio_get_output(operation->aio, 0));
     take(operation->queue, operation);
     nng_aio_free(operation->aio);

@@ -20,12 +20,9 @@ struct operation {
 };
 
 /*
- * Call it before any other use of nng. nng's first call starts threads with the caller's signal
- * mask, and is not thread-safe. Returns nng's error code.
+ * Make a queue before any other use of nng, as that starts nng's threads safely. Both inits return
+ * nng's error code. Free the object even on failure.
  */
-int operations_start_threads(void);
-
-/* Both inits return nng's error code. Free the object even on failure. */
 int operation_queue_init(struct operation_queue *queue);
 void operation_queue_free(struct operation_queue *queue);
 /* The operation that finished first, or NULL. */

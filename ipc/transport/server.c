@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 #include <utlist.h>
 
 #define RECEIVE_BYTES (4 * KIB)
@@ -67,16 +66,6 @@ void connection_free(struct server *server, struct connection *connection)
     buffer_free(&connection->sending);
     buffer_free(&connection->queued);
     free(connection);
-}
-
-void connection_drop(struct server *server, struct connection *connection, const char *why)
-{
-    if (server->is_remote && !connection->greeted) {
-        handshake_limit_count_failure(&server->handshake_limit, connection->address);
-        server->options.on_refusal(server->options.context, connection->address, why);
-    }
-    server->options.on_close(server->options.context, connection);
-    connection_free(server, connection);
 }
 
 void connection_send_more(struct connection *connection)
@@ -293,13 +282,11 @@ int server_fd(const struct server *server)
 
 void server_run(struct server *server)
 {
-    struct operation *operation;
-    eventfd_t ignored;
-
-    eventfd_read(server->queue.event_fd, &ignored);
+    eventfd_read(server->queue.event_fd, &(eventfd_t){0});
     /* A flood of requests must not keep the thread from reading its rings. */
     for (int64_t until_ns = monotonic_ns() + MAX_RUN_NS; monotonic_ns() < until_ns;) {
-        operation = operation_queue_take(&server->queue);
+        struct operation *operation = operation_queue_take(&server->queue);
+
         if (!operation && !server->ready_users)
             return;
         if (operation && operation->owner) {
@@ -309,7 +296,7 @@ void server_run(struct server *server)
         if (operation == &server->sweep)
             admission_sweep(server);
         else if (operation)
-            admission_on_accept(server);
+            admission_accept(server);
         if (server->ready_users)
             serve_connection(server, server->ready_users->ready);
     }
@@ -349,7 +336,7 @@ int server_new(struct server **out, const struct server_options *options, error_
         server_free(server);
         return fail(error, -EIO, "cannot listen on %s: %s", options->path, nng_strerror(result));
     }
-    admission_accept_next(server, false);
+    admission_accept(server);
     *out = server;
     return 0;
 }
@@ -360,14 +347,13 @@ void server_free(struct server *server)
         return;
     operation_free(&server->accept);
     operation_free(&server->sweep);
-    if (server->listener)
-        nng_stream_listener_free(server->listener);
+    nng_stream_listener_free(server->listener);
     while (server->connections) {
         server->options.on_close(server->options.context, server->connections);
         connection_free(server, server->connections);
     }
     operation_queue_free(&server->queue);
     table_clear(&server->users);
-    handshake_limit_clear(&server->handshake_limit);
+    table_clear(&server->buckets);
     free(server);
 }

@@ -1,10 +1,9 @@
 /* The state that server.c and admission.c share. */
 #pragma once
 
-#include "ipc/transport/handshake_limit.h"
 #include "ipc/transport/operation.h"
 #include "ipc/transport/server.h"
-#include "proto/util/buffer.h"
+#include "proto/util/table.h"
 
 #include <arpa/inet.h>
 
@@ -45,7 +44,8 @@ struct server {
     struct operation_queue queue;
     bool is_remote, lacks_descriptors;
     size_t head_bytes;
-    struct handshake_limit handshake_limit;
+    struct table buckets; /* the rate limit on failed handshakes, by address */
+    int64_t all_empty_ns; /* of the bucket that all addresses share */
 };
 
 void connection_send_more(struct connection *connection);
@@ -53,7 +53,6 @@ void connection_send_more(struct connection *connection);
 void connection_drop(struct server *server, struct connection *connection, const char *why);
 void connection_free(struct server *server, struct connection *connection);
 
-void admission_accept_next(struct server *server, bool has_failed);
-/* These handle the end of the server's `accept` and `sweep` operations. */
-void admission_on_accept(struct server *server);
+/* Each handles the end of its operation, `accept` or `sweep`, if one ran, and starts the next. */
+void admission_accept(struct server *server);
 void admission_sweep(struct server *server);

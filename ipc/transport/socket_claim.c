@@ -7,7 +7,6 @@
 #include <libgen.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define LOCK_SUFFIX ".lock"
 #define OTHER_PATH "choose another with --socket or RANKSCOPE_SOCKET"
@@ -65,7 +64,7 @@ static void unlock(const char *path, int lock_fd)
 int socket_claim(const char *path, error_text *error)
 {
     struct sockaddr_un address;
-    int lock_fd, result = socket_address(&address, path, "", error);
+    int result = socket_address(&address, path, "", error);
 
     if (result)
         return result;
@@ -75,7 +74,7 @@ int socket_claim(const char *path, error_text *error)
     else if (errno != EEXIST)
         return fail(error, -errno, "cannot make the socket's folder %s (%s); " OTHER_PATH, folder,
                     strerror(errno));
-    lock_fd = take_lock(path, error);
+    int lock_fd = take_lock(path, error);
     if (lock_fd < 0)
         return lock_fd;
     if (!socket_check_listening(path, NULL))

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 static const int errno_of_code[] = {
     [RANKSCOPE__V1__ERROR__CODE__INTERNAL] = EIO,
@@ -60,11 +59,11 @@ int socket_address(struct sockaddr_un *address, const char *path, const char *su
 int socket_connect(const char *path, error_text *error)
 {
     struct sockaddr_un address;
-    int fd, result = socket_address(&address, path, "", error);
+    int result = socket_address(&address, path, "", error);
 
     if (result)
         return result;
-    fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return fail_errno(error, "cannot make a socket");
     if (!connect(fd, (struct sockaddr *)&address, sizeof(address)))

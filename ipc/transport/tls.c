@@ -1,7 +1,6 @@
 /* nng says only "cryptographic error", so each file is first tried with its library, Mbed TLS. */
 #include "ipc/transport/tls.h"
 
-#include "ipc/transport/operation.h"
 #include "proto/util/small_file.h"
 
 #include <mbedtls/version.h>
@@ -148,11 +147,9 @@ void tls_unload(struct tls_files *pem)
 /* With a `server_name` the config is a client's, and without one a server's. */
 static int config_new(nng_tls_config **config, const struct tls_files *pem, const char *server_name)
 {
-    int result = operations_start_threads();
+    int result =
+        nng_tls_config_alloc(config, server_name ? NNG_TLS_MODE_CLIENT : NNG_TLS_MODE_SERVER);
 
-    if (!result)
-        result =
-            nng_tls_config_alloc(config, server_name ? NNG_TLS_MODE_CLIENT : NNG_TLS_MODE_SERVER);
     if (!result)
         result = nng_tls_config_auth_mode(*config, NNG_TLS_AUTH_MODE_REQUIRED);
     if (!result)

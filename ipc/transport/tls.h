@@ -19,10 +19,7 @@ struct tls_files {
 int tls_load(struct tls_files *pem, const struct tls_files *paths, error_text *error);
 void tls_unload(struct tls_files *pem);
 
-/*
- * Both demand the other side's certificate, and return nng's error code. They may start nng's
- * threads. Free the result even on failure.
- */
+/* Both demand the peer's certificate, and return nng's code. Free the result even on failure. */
 int tls_listener_new(nng_stream_listener **listener, const char *url, const struct tls_files *pem);
 int tls_dialer_new(nng_stream_dialer **dialer, const char *url, const struct tls_files *pem,
                    const char *server_name);
