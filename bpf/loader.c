@@ -1,69 +1,47 @@
 /* Detects the kernel's features, loads the programs that suit it, and attaches them. */
-#include "bpf/loader.h"
-
-#include "proto/util/buffer.h"
+#include "bpf/probes_private.h"
 
 #include <bpf/bpf.h>
 #include <bpf/btf.h>
 #include <linux/perf_event.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 /* The kernel gives the first PID namespace this inode. */
 #define HOST_PID_NAMESPACE 0xeffffffcU
 #define REQUIRED_HOOKS 2 /* the first ones */
 
-struct hook_programs {
-    const char *name;
-    enum hook_class group;
-    struct bpf_program *programs[5]; /* ends with NULL */
-};
-
-struct loader {
-    struct rankscope_bpf *skeleton;
-    struct hook_programs table[HOOK_COUNT];
-    struct hook hooks[HOOK_COUNT];
-    struct buffer links[HOOK_COUNT]; /* of struct bpf_link * */
-    bool attached[HOOK_CLASS_COUNT];
-};
-
 /* libbpf has one printer for the whole process, so we borrow it only while we call libbpf. */
-static pthread_mutex_t printer_lock = PTHREAD_MUTEX_INITIALIZER; /* guards `printer` */
-static struct {
-    void (*log)(void *context, const char *line);
-    void *context;
-    libbpf_print_fn_t before;
-} printer;
+static pthread_mutex_t printer_lock = PTHREAD_MUTEX_INITIALIZER; /* guards the next two */
+static const struct probes_options *printer_options;
+static libbpf_print_fn_t printer_before;
 
 PRINTF_LIKE(2, 0)
 static int print_for_libbpf(enum libbpf_print_level level, const char *format, va_list arguments)
 {
     char *text, *rest, *line;
 
-    if (level != LIBBPF_WARN || !printer.log || vasprintf(&text, format, arguments) < 0)
+    if (level != LIBBPF_WARN || !printer_options->log || vasprintf(&text, format, arguments) < 0)
         return 0;
     for (rest = text; (line = strsep(&rest, "\n"));)
         if (*line)
-            printer.log(printer.context, line);
+            printer_options->log(printer_options->log_context, line);
     free(text);
     return 0;
 }
 
-static void borrow_printer(void (*log)(void *context, const char *line), void *context)
+static void borrow_printer(const struct probes_options *options)
 {
     pthread_mutex_lock(&printer_lock);
-    printer.log = log;
-    printer.context = context;
-    printer.before = libbpf_set_print(print_for_libbpf);
+    printer_options = options;
+    printer_before = libbpf_set_print(print_for_libbpf);
 }
 
 static void return_printer(void)
 {
-    libbpf_set_print(printer.before);
+    libbpf_set_print(printer_before);
     pthread_mutex_unlock(&printer_lock);
 }
 
@@ -88,10 +66,10 @@ static void check_tracepoints(struct hook *hook, struct bpf_program *const *prog
         bpf_program__set_autoload(programs[i], hook->works);
 }
 
-static void choose_programs(struct loader *loader, const struct btf *kernel)
+static void choose_programs(struct probes *probes, const struct btf *kernel)
 {
     bool has_find_vma = btf__find_by_name_kind(kernel, "bpf_find_vma", BTF_KIND_FUNC) > 0;
-    const __auto_type p = &loader->skeleton->progs;
+    const __auto_type p = &probes->skeleton->progs;
     /* Ends come before their begins, so that no span is opened that nothing would close. */
     const struct hook_programs table[HOOK_COUNT] = {
         {"processes", HOOKS_CORE, {p->rs_exit, p->rs_exec, p->rs_fork}},
@@ -107,34 +85,34 @@ static void choose_programs(struct loader *loader, const struct btf *kernel)
         {"cgroup reclaim", HOOKS_MEMORY, {p->rs_memcg_end, p->rs_memcg_begin}},
     };
 
-    memcpy(loader->table, table, sizeof(table));
+    memcpy(probes->hook_table, table, sizeof(table));
     for (size_t i = 0; i < HOOK_COUNT; i++) {
-        loader->hooks[i] = (struct hook){.name = table[i].name, .works = true};
-        check_tracepoints(&loader->hooks[i], table[i].programs, kernel);
+        probes->hooks[i] = (struct hook){.name = table[i].name, .works = true};
+        check_tracepoints(&probes->hooks[i], table[i].programs, kernel);
 #ifndef __x86_64__
         /* Elsewhere the timer is an ordinary hard interrupt, so nothing is missing. */
-        loader->hooks[i].works |= table[i].programs[0] == p->rs_timer_exit;
+        probes->hooks[i].works |= table[i].programs[0] == p->rs_timer_exit;
 #endif
     }
     bpf_program__set_autoload(has_find_vma ? p->rs_major_end_rb : p->rs_major_end, false);
 }
 
-static int load_skeleton(struct loader *loader, size_t ring_bytes, const struct btf *kernel)
+static int load_skeleton(struct probes *probes, const struct btf *kernel)
 {
     struct bpf_map *map = NULL;
 
-    loader->skeleton = rankscope_bpf__open();
-    if (!loader->skeleton)
+    probes->skeleton = rankscope_bpf__open();
+    if (!probes->skeleton)
         return -ENOMEM;
-    choose_programs(loader, kernel);
-    while ((map = bpf_object__next_map(loader->skeleton->obj, map)))
+    choose_programs(probes, kernel);
+    while ((map = bpf_object__next_map(probes->skeleton->obj, map)))
         if (bpf_map__type(map) == BPF_MAP_TYPE_RINGBUF)
-            bpf_map__set_max_entries(map, (__u32)ring_bytes);
-    bpf_map__set_max_entries(loader->skeleton->maps.history_map, (__u32)libbpf_num_possible_cpus());
-    return rankscope_bpf__load(loader->skeleton);
+            bpf_map__set_max_entries(map, (__u32)probes->options.ring_bytes);
+    bpf_map__set_max_entries(probes->skeleton->maps.history_map, (__u32)libbpf_num_possible_cpus());
+    return rankscope_bpf__load(probes->skeleton);
 }
 
-static int load(struct loader *loader, size_t ring_bytes, error_text *error)
+static int load(struct probes *probes, error_text *error)
 {
     int result = bpf_map_create(BPF_MAP_TYPE_RINGBUF, NULL, 0, 0, (__u32)getpagesize(), NULL);
 
@@ -144,7 +122,7 @@ static int load(struct loader *loader, size_t ring_bytes, error_text *error)
         close(result);
         if (!kernel)
             return fail(error, -ENOTSUP, "this kernel has no BTF; it needs CONFIG_DEBUG_INFO_BTF");
-        result = load_skeleton(loader, ring_bytes, kernel);
+        result = load_skeleton(probes, kernel);
         btf__free(kernel);
     }
     if (result == -EPERM || result == -ENOSYS)
@@ -212,17 +190,17 @@ static void detach(struct buffer *links)
     buffer_free(links);
 }
 
-static void attach(struct loader *loader, size_t index)
+static void attach(struct probes *probes, size_t index)
 {
-    struct hook *hook = &loader->hooks[index];
-    struct buffer *links = &loader->links[index];
+    struct hook *hook = &probes->hooks[index];
+    struct buffer *links = &probes->links[index];
     int result = 0;
 
-    for (struct bpf_program **at = loader->table[index].programs; *at && !result; at++) {
+    for (struct bpf_program **at = probes->hook_table[index].programs; *at && !result; at++) {
         if (!bpf_program__autoload(*at))
             continue;
         if (bpf_program__type(*at) == BPF_PROG_TYPE_PERF_EVENT)
-            result = attach_to_counter(links, *at, fault_counter_of(loader->skeleton, *at));
+            result = attach_to_counter(links, *at, fault_counter_of(probes->skeleton, *at));
         else
             result = keep_link(links, bpf_program__attach(*at));
     }
@@ -234,68 +212,53 @@ static void attach(struct loader *loader, size_t index)
     }
 }
 
-void loader_set_attached(struct loader *loader, enum hook_class group, bool attached)
+void hooks_set_attached(struct probes *probes, enum hook_class group, bool attached)
 {
-    if (loader->attached[group] == attached)
+    static const struct probes_options silent;
+
+    if (probes->attached[group] == attached)
         return;
-    loader->attached[group] = attached;
-    borrow_printer(NULL, NULL);
+    probes->attached[group] = attached;
+    borrow_printer(&silent);
     for (size_t i = 0; i < HOOK_COUNT; i++) {
-        if (loader->table[i].group != group || !loader->hooks[i].works)
+        if (probes->hook_table[i].group != group || !probes->hooks[i].works)
             continue;
         if (attached)
-            attach(loader, i);
+            attach(probes, i);
         else
-            detach(&loader->links[i]);
+            detach(&probes->links[i]);
     }
     return_printer();
 }
 
-int loader_new(struct loader **out, const struct probes_options *options, error_text *error)
+int hooks_load(struct probes *probes, error_text *error)
 {
-    struct loader *loader = calloc(1, sizeof(*loader));
     struct stat own;
 
-    *out = loader;
-    if (!loader)
-        return fail_memory(error);
     /* The probes see the host's pids, which name other processes in any other namespace. */
     if (!stat("/proc/self/ns/pid", &own) && own.st_ino != HOST_PID_NAMESPACE)
         return fail(
             error, -ENOTSUP,
             "the monitor is not in the host's PID namespace; run it there (hostPID, --pid=host)");
-    borrow_printer(options->log, options->log_context);
-    int result = load(loader, options->ring_bytes, error);
+    borrow_printer(&probes->options);
+    int result = load(probes, error);
     return_printer();
     if (result)
         return result;
     /* Try each hook now, so that what is missing is known before a trainer comes. */
     for (enum hook_class group = 0; group < HOOK_CLASS_COUNT; group++) {
-        loader_set_attached(loader, group, true);
-        loader_set_attached(loader, group, false);
+        hooks_set_attached(probes, group, true);
+        hooks_set_attached(probes, group, false);
     }
     for (size_t i = 0; i < REQUIRED_HOOKS; i++)
-        if (!loader->hooks[i].works)
-            return fail(error, -ENOTSUP, "%s: %s", loader->hooks[i].name, loader->hooks[i].reason);
+        if (!probes->hooks[i].works)
+            return fail(error, -ENOTSUP, "%s: %s", probes->hooks[i].name, probes->hooks[i].reason);
     return 0;
 }
 
-void loader_free(struct loader *loader)
+void hooks_unload(struct probes *probes)
 {
-    if (!loader)
-        return;
     for (size_t i = 0; i < HOOK_COUNT; i++)
-        detach(&loader->links[i]);
-    rankscope_bpf__destroy(loader->skeleton);
-    free(loader);
-}
-
-const struct rankscope_bpf *loader_skeleton(const struct loader *loader)
-{
-    return loader->skeleton;
-}
-
-const struct hook *loader_hooks(const struct loader *loader)
-{
-    return loader->hooks;
+        detach(&probes->links[i]);
+    rankscope_bpf__destroy(probes->skeleton);
 }

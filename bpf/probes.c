@@ -4,22 +4,10 @@
 #include <bpf/bpf.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #define SHARED_BYTES (PROBE_LEASES * sizeof(struct probe_lease))
 #define BATCH 256
 #define SWEEP_NS (100 * MS_NS)
-
-static int map_leases(struct probes *probes, error_text *error)
-{
-    probes->skeleton = loader_skeleton(probes->loader);
-    probes->wake_fd = epoll_create1(EPOLL_CLOEXEC);
-    probes->shared =
-        mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, MAP_FD(probes, lease_map), 0);
-    if (probes->wake_fd < 0 || probes->shared == MAP_FAILED)
-        return fail_errno(error, "cannot map the probes' leases");
-    return 0;
-}
 
 int probes_new(struct probes **out, const struct probes_options *options, error_text *error)
 {
@@ -30,9 +18,14 @@ int probes_new(struct probes **out, const struct probes_options *options, error_
     probes->options = *options;
     probes->wake_fd = -1;
     probes->shared = MAP_FAILED;
-    int result = loader_new(&probes->loader, options, error);
-    if (!result)
-        result = map_leases(probes, error);
+    int result = hooks_load(probes, error);
+    if (!result) {
+        probes->wake_fd = epoll_create1(EPOLL_CLOEXEC);
+        probes->shared = mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED,
+                              MAP_FD(probes, lease_map), 0);
+        if (probes->wake_fd < 0 || probes->shared == MAP_FAILED)
+            result = fail_errno(error, "cannot map the probes' leases");
+    }
     if (result)
         probes_free(probes);
     else
@@ -48,13 +41,13 @@ void probes_free(struct probes *probes)
     if (probes->shared != MAP_FAILED)
         munmap(probes->shared, SHARED_BYTES);
     close_if_open(probes->wake_fd);
-    loader_free(probes->loader);
+    hooks_unload(probes);
     free(probes);
 }
 
 const struct hook *probes_hooks(const struct probes *probes)
 {
-    return loader_hooks(probes->loader);
+    return probes->hooks;
 }
 
 /* Call it after changing a filter: the probes cache what they found there. */
@@ -66,9 +59,8 @@ static void advance_epoch(struct probes *probes)
 
 static void update_hooks(struct probes *probes)
 {
-    loader_set_attached(probes->loader, HOOKS_CORE, probes->lease_count);
-    loader_set_attached(probes->loader, HOOKS_MEMORY,
-                        probes->lease_count && probes->settings.memory);
+    hooks_set_attached(probes, HOOKS_CORE, probes->lease_count);
+    hooks_set_attached(probes, HOOKS_MEMORY, probes->lease_count && probes->settings.memory);
 }
 
 void probes_configure(struct probes *probes, const struct probe_settings *settings)
@@ -109,27 +101,27 @@ static void join_emptiest_ring(struct probes *probes, int lease)
 int probes_lease(struct probes *probes, void *owner, uint64_t tenant, uint32_t rank,
                  error_text *error)
 {
-    struct lease *lease = probes->leases;
+    int lease = 0;
 
     if (probes->lease_count == PROBE_LEASES)
         return fail(error, -EDQUOT, "the probes follow at most %d trainers", PROBE_LEASES);
     int result = probes->reader ? 0 : rings_open(probes, error);
     if (result)
         return result;
-    while (lease->owner)
+    while (probes->leases[lease].owner)
         lease++;
-    int index = (int)(lease - probes->leases);
-    probes->lease_end = MAX(probes->lease_end, index + 1);
+    probes->lease_end = MAX(probes->lease_end, lease + 1);
     probes->lease_count++;
-    lease->owner = owner;
-    lease->rank = rank;
-    lease->lost_reported = probes->shared[index].lost;
-    shares_join(probes, index, tenant);
-    join_emptiest_ring(probes, index);
+    probes->leases[lease].owner = owner;
+    probes->leases[lease].rank = rank;
+    probes->leases[lease].lost_reported = probes->shared[lease].lost;
+    probes->shared[lease].user = shares_user_index(probes, tenant);
+    probes->users[probes->shared[lease].user].leases++;
+    join_emptiest_ring(probes, lease);
     probes->last_generation = MAX(probes->last_generation + 1, 1); /* 0 marks a free lease */
-    probes->shared[index].generation = probes->last_generation;
+    probes->shared[lease].generation = probes->last_generation;
     update_hooks(probes);
-    return index;
+    return lease;
 }
 
 void map_filter(struct probes *probes, const struct bpf_map *map,
@@ -216,7 +208,7 @@ void probes_release(struct probes *probes, int lease)
     probes->shared[lease].wants_stacks = false;
     probes->leases[lease].owner = NULL;
     probes->lease_count--;
-    shares_leave(probes, lease);
+    probes->users[probes->shared[lease].user].leases--;
     probes->ring_leases[ring]--;
     shares_divide_ring(probes, ring);
     rebalance(probes);

@@ -1,11 +1,26 @@
-/* The state that probes.c, rings.c and shares.c share. */
+/* The state that probes.c, loader.c, rings.c and shares.c share. */
 #pragma once
 
-#include "bpf/loader.h"
+#include "bpf/probes.h"
 #include "bpf/shared.h"
+#include "proto/util/buffer.h"
 #include "proto/util/table.h"
 
+#include <probes.skel.h>
+
 #define MAP_FD(probes, name) bpf_map__fd((probes)->skeleton->maps.name)
+
+enum hook_class {
+    HOOKS_CORE,   /* attached while any trainer is followed */
+    HOOKS_MEMORY, /* attached while the memory events are on as well */
+    HOOK_CLASS_COUNT,
+};
+
+struct hook_programs {
+    const char *name;
+    enum hook_class group;
+    struct bpf_program *programs[5]; /* ends with NULL */
+};
 
 struct lease {
     void *owner; /* NULL: free */
@@ -23,9 +38,14 @@ struct ring_user {
 
 struct probes {
     struct probes_options options;
-    struct loader *loader;
-    const struct rankscope_bpf *skeleton;
     struct probe_settings settings;
+
+    struct rankscope_bpf *skeleton;
+    struct hook_programs hook_table[HOOK_COUNT];
+    struct hook hooks[HOOK_COUNT];
+    struct buffer links[HOOK_COUNT]; /* of struct bpf_link * */
+    bool attached[HOOK_CLASS_COUNT];
+
     int wake_fd; /* an epoll set that holds the reader's, so that it outlives each reader */
     struct probe_lease *shared; /* lease_map, mapped */
     struct lease leases[PROBE_LEASES];
@@ -43,14 +63,20 @@ struct probes {
     int64_t open_at_ns;
 };
 
+/* The error says why there can be no kernel events. Unload even on failure. */
+int hooks_load(struct probes *probes, error_text *error);
+void hooks_unload(struct probes *probes);
+/* A hook that the kernel refuses is marked, and stays off. */
+void hooks_set_attached(struct probes *probes, enum hook_class group, bool attached);
+
 /* Removes the entries of ended leases, unless it has just done so. */
 void maps_sweep(struct probes *probes);
 
 int rings_open(struct probes *probes, error_text *error);
 void rings_close(struct probes *probes);
 
-void shares_join(struct probes *probes, int lease, uint64_t tenant);
-void shares_leave(struct probes *probes, int lease);
+/* Finds the tenant's element of `users`, or takes a free one. */
+unsigned shares_user_index(struct probes *probes, uint64_t tenant);
 /* Equal budgets for the ring's users, and within those for their leases. */
 void shares_divide_ring(struct probes *probes, unsigned ring);
 int shares_take_entry(struct probes *probes, int lease);

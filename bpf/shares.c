@@ -5,8 +5,7 @@
 #define ENTRIES_PER_USER (PROBE_THREADS / 4 * 3)
 #define RECOUNT_NS (200 * MS_NS)
 
-/* Finds the tenant's element of `users`, or takes a free one. */
-static unsigned user_index(struct probes *probes, uint64_t tenant)
+unsigned shares_user_index(struct probes *probes, uint64_t tenant)
 {
     int32_t entry_quota = probes->options.entries_per_user ?: ENTRIES_PER_USER;
     unsigned index = 0;
@@ -21,19 +20,6 @@ static unsigned user_index(struct probes *probes, uint64_t tenant)
         .tenant = tenant, .entry_quota = tenant_is_trusted(tenant) ? INT32_MAX : entry_quota};
     probes->shared[index].free_entries = probes->users[index].entry_quota;
     return index;
-}
-
-void shares_join(struct probes *probes, int lease, uint64_t tenant)
-{
-    unsigned index = user_index(probes, tenant);
-
-    probes->users[index].leases++;
-    probes->shared[lease].user = index;
-}
-
-void shares_leave(struct probes *probes, int lease)
-{
-    probes->users[probes->shared[lease].user].leases--;
 }
 
 static bool is_in_ring(const struct probes *probes, int lease, unsigned ring)
