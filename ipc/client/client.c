@@ -3,8 +3,6 @@
 #include "ipc/transport/sp.h"
 #include "proto/codec/trace_file.h"
 
-#include <stdlib.h>
-
 #define DEFAULT_TIMEOUT_MS 10000
 #define TRACE_NOT_READ "this client's trace has not been read to its last page"
 
@@ -59,16 +57,9 @@ int rankscope_client_troubles(struct rankscope_client *client,
                               void (*visit)(void *context, const char *line), void *context,
                               struct rankscope_error *error)
 {
-    struct buffer lines = {0};
-    struct arena arena;
-
-    arena_init(&arena, MIB);
-    bool ok = !client->fleet || fleet_describe_failures(client->fleet, &arena, &lines);
-    BUFFER_EACH(char *, line, &lines)
-        visit(context, *line);
-    buffer_free(&lines);
-    arena_release(&arena);
-    return ok ? 0 : fail_memory(error);
+    if (client->fleet)
+        fleet_visit_failures(client->fleet, visit, context);
+    return 0;
 }
 
 static void visit_trainer(const Rankscope__V1__TrainerInfo *info, const char *host,

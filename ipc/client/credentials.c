@@ -3,11 +3,9 @@
 
 #include "proto/util/text.h"
 
-#include <limits.h>
 #include <mbedtls/ssl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define MAX_DIAGNOSIS_NS (5 * SECOND_NS)
 
@@ -168,7 +166,6 @@ const char *credentials_diagnose(const struct credentials *credentials,
     }
     if (diagnosis.aio)
         nng_aio_free(diagnosis.aio);
-    if (dialer)
-        nng_stream_dialer_free(dialer);
+    nng_stream_dialer_free(dialer);
     return explain(&diagnosis);
 }

@@ -1,8 +1,6 @@
 /* Identifies the monitors of a host list, tracks which have failed, and lists their trainers. */
 #include "ipc/client/fleet_private.h"
 
-#include <stdlib.h>
-
 #define ARENA_BYTES (1024 * MIB)
 
 static bool is_usable(const struct fleet_node *node)
@@ -35,7 +33,7 @@ bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply)
     return false;
 }
 
-bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, struct buffer *lines)
+void fleet_visit_failures(const struct fleet *fleet, line_visitor visit, void *context)
 {
     struct host_messages messages = {0};
 
@@ -48,25 +46,25 @@ bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, str
                      node->error.text);
         host_messages_add(&messages, node->label, text.text);
     }
-    bool ok = host_messages_write(&messages, arena, lines);
+    host_messages_visit(&messages, visit, context);
     host_messages_clear(&messages);
-    return ok;
 }
 
-int fleet_check_any_left(struct fleet *fleet, error_text *error)
+static void append_sentence(void *text, const char *line)
 {
-    error_text all = {"no host answered"}, before;
-    struct buffer lines = {0};
+    error_text before = *(error_text *)text;
+
+    error_format(text, "%s. %s", before.text, line);
+}
+
+int fleet_check_any_left(const struct fleet *fleet, error_text *error)
+{
+    error_text all = {"no host answered"};
 
     for (size_t i = 0; i < fleet->count; i++)
         if (is_usable(&fleet->nodes[i]))
             return 0;
-    fleet_describe_failures(fleet, &fleet->arena, &lines);
-    BUFFER_EACH(char *, line, &lines) {
-        before = all;
-        error_format(&all, "%s. %s", before.text, *line);
-    }
-    buffer_free(&lines);
+    fleet_visit_failures(fleet, append_sentence, &all);
     return fail(error, -EHOSTUNREACH, "%s", all.text);
 }
 
@@ -99,10 +97,20 @@ static bool resolve_duplicates(struct fleet *fleet)
     return ok;
 }
 
-static int identify_nodes(struct fleet *fleet, error_text *error)
+int fleet_new(struct fleet **out, struct links *links, error_text *error)
 {
     Rankscope__V1__GetStatus request = RANKSCOPE__V1__GET_STATUS__INIT;
+    const struct table *hosts = links_hosts(links);
+    struct fleet *fleet = calloc(1, sizeof(*fleet) + table_count(hosts) * sizeof(*fleet->nodes));
     struct link_reply reply;
+
+    *out = fleet;
+    if (!fleet)
+        return fail_memory(error);
+    arena_init(&fleet->arena, ARENA_BYTES);
+    fleet->links = links;
+    TABLE_EACH(entry, host, hosts)
+        fleet->nodes[fleet->count++].label = table_key(host);
 
     fleet_call_all(fleet, LINK_REQUEST(GET_STATUS, &request, STATUS));
     while (fleet_next_reply(fleet, &reply)) {
@@ -118,31 +126,12 @@ static int identify_nodes(struct fleet *fleet, error_text *error)
     return resolve_duplicates(fleet) ? fleet_check_any_left(fleet, error) : fail_memory(error);
 }
 
-int fleet_new(struct fleet **out, struct links *links, error_text *error)
-{
-    struct fleet *fleet = calloc(1, sizeof(*fleet));
-
-    *out = fleet;
-    if (!fleet)
-        return fail_memory(error);
-    arena_init(&fleet->arena, ARENA_BYTES);
-    fleet->links = links;
-    fleet->nodes = calloc(links_count(links), sizeof(*fleet->nodes));
-    if (!fleet->nodes)
-        return fail_memory(error);
-    fleet->count = links_count(links);
-    for (size_t i = 0; i < fleet->count; i++)
-        fleet->nodes[i].label = links_label(links, i);
-    return identify_nodes(fleet, error);
-}
-
 void fleet_free(struct fleet *fleet)
 {
     if (!fleet)
         return;
     for (size_t i = 0; i < fleet->count; i++)
         free(fleet->nodes[i].host);
-    free(fleet->nodes);
     arena_release(&fleet->arena);
     table_clear(&fleet->unseen_ranks);
     host_messages_clear(&fleet->notes);
@@ -154,15 +143,10 @@ void fleet_free(struct fleet *fleet)
 static int by_job_and_rank(const void *left, const void *right)
 {
     const struct fleet_trainer *a = left, *b = right;
-    const uint32_t x[] = {a->info->uid, a->info->attempt, a->info->rank},
-                   y[] = {b->info->uid, b->info->attempt, b->info->rank};
-    int order = strcmp(a->info->job, b->info->job);
+    const Rankscope__V1__TrainerInfo *x = a->info, *y = b->info;
 
-    for (size_t i = 0; !order && i < COUNT_OF(x); i++)
-        order = ORDER(x[i], y[i]);
-    if (!order)
-        order = strverscmp(a->host, b->host);
-    return order ? order : ORDER(a->info->pid, b->info->pid);
+    return ORDER_BY(strcmp(x->job, y->job), ORDER(x->uid, y->uid), ORDER(x->attempt, y->attempt),
+                    ORDER(x->rank, y->rank), strverscmp(a->host, b->host), ORDER(x->pid, y->pid));
 }
 
 int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error)

@@ -1,6 +1,7 @@
 /* Queries the monitors of many hosts as one. The calls implement those of rankscope/client.h. */
 #pragma once
 
+#include "ipc/client/host_messages.h"
 #include "ipc/client/links.h"
 
 struct fleet;
@@ -15,8 +16,8 @@ int fleet_new(struct fleet **fleet, struct links *links, error_text *error);
 void fleet_free(struct fleet *fleet);
 /* Appends a sorted array of struct fleet_trainer, which is valid until the next call. */
 int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error);
-/* Appends a char * for each group of hosts that failed alike. False when out of memory. */
-bool fleet_describe_failures(const struct fleet *fleet, struct arena *arena, struct buffer *lines);
+/* Visits a line for each group of hosts that failed alike. */
+void fleet_visit_failures(const struct fleet *fleet, line_visitor visit, void *context);
 
 /* Until the trace's last page is read, do not list trainers or start another trace. */
 int fleet_trace_start(struct fleet *fleet, Rankscope__V1__StartTrace *request, error_text *error);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ipc/client/fleet.h"
-#include "ipc/client/host_messages.h"
 
 /* One monitor. It has the same index as its link. */
 struct fleet_node {
@@ -24,8 +23,6 @@ struct fleet_node {
 
 struct fleet {
     struct links *links;
-    struct fleet_node *nodes;
-    size_t count;
     struct arena arena; /* holds the last call's replies */
 
     /* The trace. */
@@ -33,10 +30,14 @@ struct fleet {
     struct table unseen_ranks;
     struct host_messages notes;
     struct buffer data, lines;
+    bool has_lost_line; /* for lack of memory */
+
+    size_t count;
+    struct fleet_node nodes[];
 };
 
 void fleet_call_all(struct fleet *fleet, const struct link_request *request);
 /* Waits for the next call that succeeds, and fails the others' nodes. False when none is left. */
 bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply);
 void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error);
-int fleet_check_any_left(struct fleet *fleet, error_text *error);
+int fleet_check_any_left(const struct fleet *fleet, error_text *error);

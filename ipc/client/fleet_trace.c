@@ -58,7 +58,7 @@ static int agree_on_steps(struct fleet *fleet, error_text *error)
 }
 
 /* Asks a node for its next page, or to stop first if the caller wants that. */
-static void continue_trace(const struct fleet *fleet, size_t index)
+static void continue_trace(struct fleet *fleet, size_t index)
 {
     Rankscope__V1__ReadTrace read = RANKSCOPE__V1__READ_TRACE__INIT;
     Rankscope__V1__StopTrace stop = RANKSCOPE__V1__STOP_TRACE__INIT;
@@ -221,7 +221,16 @@ static void on_reply(struct fleet *fleet, struct link_reply *reply)
         continue_trace(fleet, reply->index);
 }
 
-static bool note_unseen_ranks(struct fleet *fleet)
+static void add_line(void *context, const char *text)
+{
+    struct fleet *fleet = context;
+    char *line = arena_text(&fleet->arena, text);
+
+    if (!*line || !buffer_append(&fleet->lines, &line, sizeof(line)))
+        fleet->has_lost_line = true;
+}
+
+static void note_unseen_ranks(struct fleet *fleet)
 {
     error_text text = {"no trainer on these hosts has rank"}, before;
     size_t count = 0;
@@ -233,8 +242,8 @@ static bool note_unseen_ranks(struct fleet *fleet)
                          count ? "," : "", *(const uint32_t *)table_key(rank));
         count++;
     }
-    char *line = arena_text(&fleet->arena, text.text);
-    return !count || buffer_append(&fleet->lines, &line, sizeof(line));
+    if (count)
+        add_line(fleet, text.text);
 }
 
 /* Appends the trace's end, with its notes and missing hosts. False when out of memory. */
@@ -243,14 +252,13 @@ static bool append_end(struct fleet *fleet, struct rankscope_page *page)
     Rankscope__V1__TraceEnd end = RANKSCOPE__V1__TRACE_END__INIT;
 
     fleet->lines.size = 0;
-    if (!fleet_describe_failures(fleet, &fleet->arena, &fleet->lines))
-        return false;
-    if (page->trainers && !note_unseen_ranks(fleet))
-        return false;
-    if (!host_messages_write(&fleet->notes, &fleet->arena, &fleet->lines))
-        return false;
+    fleet->has_lost_line = false;
+    fleet_visit_failures(fleet, add_line, fleet);
+    if (page->trainers)
+        note_unseen_ranks(fleet);
+    host_messages_visit(&fleet->notes, add_line, fleet);
     end.missing_hosts = arena_alloc(&fleet->arena, fleet->count * sizeof(char *));
-    if (!end.missing_hosts)
+    if (fleet->has_lost_line || !end.missing_hosts)
         return false;
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++)
         if (node->has_failed)

@@ -2,6 +2,7 @@
 #include "ipc/client/host_messages.h"
 
 #include "proto/util/host_list.h"
+#include "proto/util/text.h"
 
 #include <stdio.h>
 
@@ -21,27 +22,19 @@ void host_messages_add(struct host_messages *messages, const char *label, const 
         messages->left_out++;
 }
 
-static bool add_line(struct arena *arena, struct buffer *lines, const char *text)
+void host_messages_visit(const struct host_messages *messages, line_visitor visit, void *context)
 {
-    char *line = arena_text(arena, text);
-
-    return *line && buffer_append(lines, &line, sizeof(line));
-}
-
-bool host_messages_write(const struct host_messages *messages, struct arena *arena,
-                         struct buffer *lines)
-{
-    char hosts[200], line[1024];
+    char hosts[200], line[1024], repaired[TEXT_REPAIRED_SIZE(sizeof(line))];
 
     TABLE_EACH(host_message, message, &messages->by_text) {
         host_list_fold(hosts, sizeof(hosts), message->labels.data,
                        BUFFER_COUNT(&message->labels, char *));
         snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(message));
-        if (!add_line(arena, lines, line))
-            return false;
+        visit(context, text_repair(repaired, sizeof(repaired), line));
     }
     snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", messages->left_out);
-    return !messages->left_out || add_line(arena, lines, line);
+    if (messages->left_out)
+        visit(context, line);
 }
 
 void host_messages_clear(struct host_messages *messages)

@@ -4,6 +4,8 @@
 #include "proto/util/buffer.h"
 #include "proto/util/table.h"
 
+typedef void (*line_visitor)(void *context, const char *line);
+
 /* All zeros is empty. */
 struct host_messages {
     struct table by_text;
@@ -12,7 +14,6 @@ struct host_messages {
 
 /* Copies the text, and borrows the label. */
 void host_messages_add(struct host_messages *messages, const char *label, const char *text);
-/* Appends "HOSTS: TEXT" lines, in the arena, to an array of char *. False when out of memory. */
-bool host_messages_write(const struct host_messages *messages, struct arena *arena,
-                         struct buffer *lines);
+/* Each line is "HOSTS: TEXT", in valid UTF-8. */
+void host_messages_visit(const struct host_messages *messages, line_visitor visit, void *context);
 void host_messages_clear(struct host_messages *messages);

@@ -8,7 +8,6 @@
 
 #include <poll.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <utlist.h>
@@ -92,10 +91,8 @@ static void disconnect(struct link *link)
     if (link->stream)
         nng_stream_close(link->stream);
     operation_free(&link->operation);
-    if (link->stream)
-        nng_stream_free(link->stream);
-    if (link->dialer)
-        nng_stream_dialer_free(link->dialer);
+    nng_stream_free(link->stream);
+    nng_stream_dialer_free(link->dialer);
     link->stream = NULL;
     link->dialer = NULL;
 }
@@ -156,8 +153,7 @@ static void on_error(struct link *link, int code)
                               "lost the monitor at %s (Connection reset); see its log", path));
     } else {
         /* The monitor is restarting, or its backlog is full. It has not seen the request. */
-        if (link->stream)
-            nng_stream_free(link->stream);
+        nng_stream_free(link->stream);
         link->stream = NULL;
         link->phase = AWAITING_REDIAL;
         nng_sleep_aio(LOCAL_REDIAL_MS, link->operation.aio);
@@ -367,19 +363,6 @@ static int unpack_reply(const struct link *link, struct arena *arena, struct lin
                 response ? NOT_A_MONITOR : "its answer is damaged or too large");
 }
 
-static void take_ended_call(struct links *links, struct arena *arena, struct link_reply *reply)
-{
-    struct link *link = links->ended;
-
-    DL_DELETE(links->ended, link);
-    links->calls--;
-    *reply = link->reply;
-    reply->index = (size_t)(link - links->all);
-    if (!reply->result)
-        reply->result = unpack_reply(link, arena, reply);
-    buffer_free(&link->bytes);
-}
-
 /* Ends the calls that have timed out, and releases the slots of silent hosts. */
 static void sweep(struct links *links, int64_t now_ns)
 {
@@ -411,13 +394,12 @@ static void begin_queued_calls(struct links *links)
 static void wait_for_io(struct links *links, int64_t now_ns)
 {
     int64_t wait_ms = SWEEP_MS;
-    eventfd_t ignored;
 
     /* The local link competes for no slot, so it needs no sweep before its time-out. */
     if (links->path)
         wait_ms = MAX(wait_ms, (links->all->progress_ns + links->all->timeout_ns - now_ns) / MS_NS);
     poll(&(struct pollfd){links->queue.event_fd, POLLIN, 0}, 1, (int)MIN(wait_ms, INT_MAX));
-    eventfd_read(links->queue.event_fd, &ignored);
+    eventfd_read(links->queue.event_fd, &(eventfd_t){0});
 }
 
 bool links_next(struct links *links, int64_t until_ns, struct arena *arena,
@@ -438,9 +420,16 @@ bool links_next(struct links *links, int64_t until_ns, struct arena *arena,
         else if (!links->ended)
             wait_for_io(links, now_ns);
     }
-    if (!links->ended)
+    struct link *link = links->ended;
+    if (!link)
         return false;
-    take_ended_call(links, arena, reply);
+    DL_DELETE(links->ended, link);
+    links->calls--;
+    *reply = link->reply;
+    reply->index = (size_t)(link - links->all);
+    if (!reply->result)
+        reply->result = unpack_reply(link, arena, reply);
+    buffer_free(&link->bytes);
     return true;
 }
 
@@ -462,14 +451,9 @@ bool links_have_calls(const struct links *links)
     return links->calls;
 }
 
-size_t links_count(const struct links *links)
+const struct table *links_hosts(const struct links *links)
 {
-    return links->count;
-}
-
-const char *links_label(const struct links *links, size_t index)
-{
-    return table_key(links->all[index].host);
+    return &links->hosts;
 }
 
 void links_disconnect(struct links *links, size_t index)

@@ -44,9 +44,8 @@ void links_free(struct links *links);
 int links_call_local(struct links *links, const struct link_request *request, void *message,
                      error_text *error);
 
-size_t links_count(const struct links *links);
-/* The host as the list spells it. */
-const char *links_label(const struct links *links, size_t index);
+/* A struct listed_host for each link, in the order of their indexes. */
+const struct table *links_hosts(const struct links *links);
 /* Starts a call on an idle link. links_next() reports its end, whether it fails or not. */
 void links_start_call(struct links *links, size_t index, const struct link_request *request);
 bool links_have_calls(const struct links *links);
