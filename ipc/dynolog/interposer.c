@@ -9,7 +9,6 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #define ABSTRACT_NAME "\0dynolog" /* the final NUL belongs to it */
 #define PATH_ENDING "/dynolog"

@@ -10,7 +10,6 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define MIN_BACKOFF_NS (250 * MS_NS)
 #define MAX_BACKOFF_NS (60 * SECOND_NS)
@@ -90,7 +89,7 @@ static void close_ends(void)
     our_end.fd = relay_end.fd = -1;
 }
 
-static int start_thread(void)
+static int start_supervising(void)
 {
     int ends[2], result = spawn_find_program(relay_path, "rankscope-relay");
     pthread_t thread;
@@ -103,25 +102,22 @@ static int start_thread(void)
         return -errno;
     our_end = tracked_fd_of(ends[0]);
     relay_end = tracked_fd_of(ends[1]);
-    result = pthread_atfork(NULL, NULL, close_ends);
+    result = -pthread_atfork(NULL, NULL, close_ends);
     if (!result)
-        result = pthread_create(&thread, NULL, supervise, NULL);
+        result = thread_start(&thread, supervise, NULL);
     if (!result)
         pthread_detach(thread);
-    return -result;
+    return result;
 }
 
 int supervisor_start(void)
 {
-    sigset_t signals;
+    int result = start_supervising();
 
-    signals_block(&signals);
-    int result = start_thread();
     if (result) {
         close_ends();
         warn("dynolog goes on without rankscope: %s", strerror(-result));
     }
-    signals_restore(&signals);
     return result;
 }
 

@@ -11,10 +11,8 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #define CALL_TIMEOUT_MS 2000
 #define RETRY_MS 10
