@@ -6,6 +6,8 @@
 #define DEFAULT_TIMEOUT_MS 10000
 #define TRACE_NOT_READ "this client's trace has not been read to its last page"
 
+typedef void (*trainer_visitor)(void *context, const struct rankscope_trainer_status *);
+
 struct rankscope_client {
     struct links *links;
     struct fleet *fleet; /* NULL for the local monitor */
@@ -53,8 +55,7 @@ void rankscope_client_close(struct rankscope_client *client)
     free(client);
 }
 
-int rankscope_client_troubles(struct rankscope_client *client,
-                              void (*visit)(void *context, const char *line), void *context,
+int rankscope_client_troubles(struct rankscope_client *client, line_visitor visit, void *context,
                               struct rankscope_error *error)
 {
     if (client->fleet)
@@ -63,8 +64,7 @@ int rankscope_client_troubles(struct rankscope_client *client,
 }
 
 static void visit_trainer(const Rankscope__V1__TrainerInfo *info, const char *host,
-                          void (*visit)(void *context, const struct rankscope_trainer_status *),
-                          void *context)
+                          trainer_visitor visit, void *context)
 {
     static const char *const states[] = {"running", "waiting", "stopped", "exited"};
     const struct rankscope_trainer_status status = {
@@ -86,9 +86,8 @@ static void visit_trainer(const Rankscope__V1__TrainerInfo *info, const char *ho
     visit(context, &status);
 }
 
-int rankscope_client_list(struct rankscope_client *client,
-                          void (*visit)(void *context, const struct rankscope_trainer_status *),
-                          void *context, struct rankscope_error *error)
+int rankscope_client_list(struct rankscope_client *client, trainer_visitor visit, void *context,
+                          struct rankscope_error *error)
 {
     Rankscope__V1__ListTrainers message = RANKSCOPE__V1__LIST_TRAINERS__INIT;
     const Rankscope__V1__TrainerList *list = NULL;

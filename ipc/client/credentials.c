@@ -157,8 +157,8 @@ const char *credentials_diagnose(const struct credentials *credentials,
         !nng_aio_alloc(&diagnosis.aio, NULL, NULL)) {
         nng_stream_dialer_dial(dialer, timed_aio(&diagnosis));
         nng_aio_wait(diagnosis.aio);
-        diagnosis.stream =
-            nng_aio_result(diagnosis.aio) ? NULL : nng_aio_get_output(diagnosis.aio, 0);
+        if (!nng_aio_result(diagnosis.aio))
+            diagnosis.stream = nng_aio_get_output(diagnosis.aio, 0);
     }
     if (diagnosis.stream) {
         try_handshake(&diagnosis, credentials->pem.ca, credentials_server_name(credentials, host));

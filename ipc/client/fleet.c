@@ -1,7 +1,49 @@
-/* Identifies the monitors of a host list, tracks which have failed, and lists their trainers. */
+/* Identifies the monitors of a host list, reports those that fail, and lists their trainers. */
 #include "ipc/client/fleet_private.h"
+#include "proto/util/host_list.h"
+#include "proto/util/text.h"
+
+#include <stdio.h>
 
 #define ARENA_BYTES (1024 * MIB)
+#define MAX_HOST_MESSAGES 32
+
+struct host_message {
+    struct entry entry;
+    struct buffer labels;
+};
+
+void host_messages_add(struct host_messages *messages, const char *label, const char *text)
+{
+    struct host_message *message =
+        table_get(&messages->by_text, text, strlen(text), sizeof(*message), MAX_HOST_MESSAGES);
+
+    if (!message || !buffer_append(&message->labels, &label, sizeof(label)))
+        messages->left_out++;
+}
+
+void host_messages_visit(const struct host_messages *messages, line_visitor visit, void *context)
+{
+    char hosts[200], line[1024], repaired[TEXT_REPAIRED_SIZE(sizeof(line))];
+
+    TABLE_EACH(host_message, message, &messages->by_text) {
+        host_list_fold(hosts, sizeof(hosts), message->labels.data,
+                       BUFFER_COUNT(&message->labels, char *));
+        snprintf(line, sizeof(line), "%s: %s", hosts, (const char *)table_key(message));
+        visit(context, text_repair(repaired, sizeof(repaired), line));
+    }
+    snprintf(line, sizeof(line), "%zu more note(s) on hosts are left out", messages->left_out);
+    if (messages->left_out)
+        visit(context, line);
+}
+
+void host_messages_clear(struct host_messages *messages)
+{
+    TABLE_EACH(host_message, message, &messages->by_text)
+        buffer_free(&message->labels);
+    table_clear(&messages->by_text);
+    messages->left_out = 0;
+}
 
 static bool is_usable(const struct fleet_node *node)
 {
@@ -71,29 +113,18 @@ int fleet_check_any_left(const struct fleet *fleet, error_text *error)
 /* Containers may share a host name, and pids too. Then every node is named by its label. */
 static bool resolve_duplicates(struct fleet *fleet)
 {
-    struct table instances = {0}, names = {0};
+    struct table instances = {0};
     bool ok = true;
 
-    for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
-        if (!node->host)
-            continue;
-        node->is_alias = table_find(&instances, &node->instance, sizeof(node->instance));
-        if (node->is_alias)
-            continue;
-        ok &= table_add(&instances, &node->instance, sizeof(node->instance),
-                        sizeof(struct entry)) != NULL;
-        ok &= table_get(&names, node->host, strlen(node->host), sizeof(struct entry), SIZE_MAX) !=
-              NULL;
+    for (struct fleet_node *node = fleet->nodes; ok && node < fleet->nodes + fleet->count; node++) {
+        node->is_alias = node->host && table_find(&instances, &node->instance, sizeof(uint64_t));
+        if (node->host && !node->is_alias)
+            ok = table_add(&instances, &node->instance, sizeof(uint64_t), sizeof(struct entry));
     }
-    for (struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
-        if (!node->host || table_count(&names) == table_count(&instances))
-            continue;
-        free(node->host);
-        node->host = strdup(node->label);
-        ok &= node->host != NULL;
-    }
+    bool names_clash = table_count(&fleet->names) < table_count(&instances);
+    for (size_t i = 0; names_clash && i < fleet->count; i++)
+        fleet->nodes[i].host = fleet->nodes[i].label;
     table_clear(&instances);
-    table_clear(&names);
     return ok;
 }
 
@@ -115,12 +146,13 @@ int fleet_new(struct fleet **out, struct links *links, error_text *error)
     fleet_call_all(fleet, LINK_REQUEST(GET_STATUS, &request, STATUS));
     while (fleet_next_reply(fleet, &reply)) {
         const Rankscope__V1__Status *status = reply.message;
-        struct fleet_node *node = &fleet->nodes[reply.index];
+        const char *host = arena_text(&fleet->arena, status->host);
+        struct entry *name = table_get(&fleet->names, host, strlen(host), sizeof(*name), SIZE_MAX);
 
-        node->instance = status->instance;
-        node->host = strdup(arena_text(&fleet->arena, status->host));
-        if (!node->host)
+        if (!name)
             return fail_memory(error);
+        fleet->nodes[reply.index].host = table_key(name);
+        fleet->nodes[reply.index].instance = status->instance;
         arena_release(&fleet->arena);
     }
     return resolve_duplicates(fleet) ? fleet_check_any_left(fleet, error) : fail_memory(error);
@@ -130,8 +162,7 @@ void fleet_free(struct fleet *fleet)
 {
     if (!fleet)
         return;
-    for (size_t i = 0; i < fleet->count; i++)
-        free(fleet->nodes[i].host);
+    table_clear(&fleet->names);
     arena_release(&fleet->arena);
     table_clear(&fleet->unseen_ranks);
     host_messages_clear(&fleet->notes);

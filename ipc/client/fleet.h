@@ -1,10 +1,10 @@
 /* Queries the monitors of many hosts as one. The calls implement those of rankscope/client.h. */
 #pragma once
 
-#include "ipc/client/host_messages.h"
 #include "ipc/client/links.h"
 
 struct fleet;
+typedef void (*line_visitor)(void *context, const char *line);
 
 struct fleet_trainer {
     const char *host;

@@ -2,11 +2,18 @@
 #pragma once
 
 #include "ipc/client/fleet.h"
+#include "proto/util/table.h"
+
+/* Puts the hosts that have the same message on one line. All zeros is empty. */
+struct host_messages {
+    struct table by_text;
+    size_t left_out;
+};
 
 /* One monitor. It has the same index as its link. */
 struct fleet_node {
     const char *label; /* as in the host list */
-    char *host;        /* the name that its records get; NULL if it has never answered */
+    const char *host;  /* the name that its records get; may be NULL if it never answered */
     uint64_t instance;
     bool is_alias, has_failed; /* neither is called again; an alias repeats an earlier node */
     error_text error;          /* why it has failed, or has refused the trace */
@@ -23,6 +30,7 @@ struct fleet_node {
 
 struct fleet {
     struct links *links;
+    struct table names; /* the host names that the monitors gave */
     struct arena arena; /* holds the last call's replies */
 
     /* The trace. */
@@ -35,6 +43,12 @@ struct fleet {
     size_t count;
     struct fleet_node nodes[];
 };
+
+/* Copies the text, and borrows the label. */
+void host_messages_add(struct host_messages *messages, const char *label, const char *text);
+/* Each line is "HOSTS: TEXT", in valid UTF-8. */
+void host_messages_visit(const struct host_messages *messages, line_visitor visit, void *context);
+void host_messages_clear(struct host_messages *messages);
 
 void fleet_call_all(struct fleet *fleet, const struct link_request *request);
 /* Waits for the next call that succeeds, and fails the others' nodes. False when none is left. */

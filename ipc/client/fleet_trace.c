@@ -162,7 +162,7 @@ static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
     struct entry *unseen = table_find(&fleet->unseen_ranks, &trainer->rank, sizeof(trainer->rank));
     if (unseen)
         table_remove(&fleet->unseen_ranks, unseen);
-    trainer->host = node->host;
+    trainer->host = (char *)node->host;
     bool ok = wire_append_message(&first, WIRE_TAG(1, WIRE_BYTES), trainer) &&
               buffer_append(&fleet->data, head,
                             (size_t)(varint_put(head + 1, first.size + size) - head)) &&
@@ -262,7 +262,7 @@ static bool append_end(struct fleet *fleet, struct rankscope_page *page)
         return false;
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++)
         if (node->has_failed)
-            end.missing_hosts[end.n_missing_hosts++] = node->host ?: (char *)node->label;
+            end.missing_hosts[end.n_missing_hosts++] = (char *)(node->host ?: node->label);
     page->notes = fleet->lines.data;
     end.notes = fleet->lines.data;
     page->note_count = end.n_notes = BUFFER_COUNT(&fleet->lines, char *);

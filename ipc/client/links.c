@@ -59,8 +59,8 @@ struct link {
 };
 
 struct links {
-    char *path;         /* of the local monitor's socket; NULL with hosts */
-    struct arena arena; /* holds the local monitor's last reply */
+    char path[sizeof(struct sockaddr_un)]; /* of the local monitor's socket; "" with hosts */
+    struct arena arena;                    /* holds the local monitor's last reply */
     struct table hosts;
     struct credentials credentials;
     struct operation_queue queue;
@@ -396,7 +396,7 @@ static void wait_for_io(struct links *links, int64_t now_ns)
     int64_t wait_ms = SWEEP_MS;
 
     /* The local link competes for no slot, so it needs no sweep before its time-out. */
-    if (links->path)
+    if (*links->path)
         wait_ms = MAX(wait_ms, (links->all->progress_ns + links->all->timeout_ns - now_ns) / MS_NS);
     poll(&(struct pollfd){links->queue.event_fd, POLLIN, 0}, 1, (int)MIN(wait_ms, INT_MAX));
     eventfd_read(links->queue.event_fd, &(eventfd_t){0});
@@ -461,22 +461,8 @@ void links_disconnect(struct links *links, size_t index)
     disconnect(&links->all[index]);
 }
 
-static int add_local_link(struct links *links, const char *path, error_text *error)
-{
-    int result = socket_check_listening(path, error); /* a dial would not give the errno */
-
-    if (result)
-        return result;
-    links->path = strdup(path);
-    links->all = calloc(1, sizeof(*links->all));
-    if (!links->path || !links->all)
-        return fail_memory(error);
-    links->all[links->count++].links = links;
-    return 0;
-}
-
-static int add_remote_links(struct links *links, const struct rankscope_client_options *options,
-                            error_text *error)
+static int load_hosts(struct links *links, const struct rankscope_client_options *options,
+                      error_text *error)
 {
     int result = host_list_parse(&links->hosts, options->hosts, error);
     size_t count = table_count(&links->hosts);
@@ -484,14 +470,27 @@ static int add_remote_links(struct links *links, const struct rankscope_client_o
 
     if (!result)
         result = credentials_load(&links->credentials, options, error);
-    if (result)
-        return result;
-    if (!getrlimit(RLIMIT_NOFILE, &limit) && count + SPARE_DESCRIPTORS > limit.rlim_cur)
+    if (!result && !getrlimit(RLIMIT_NOFILE, &limit) && count + SPARE_DESCRIPTORS > limit.rlim_cur)
         return fail(error, -EMFILE, "%zu hosts need %zu descriptors; raise `ulimit -n` from %ju",
                     count, count + SPARE_DESCRIPTORS, (uintmax_t)limit.rlim_cur);
-    links->all = calloc(count + 1, sizeof(*links->all));
+    return result;
+}
+
+static int add_links(struct links *links, const struct rankscope_client_options *options,
+                     error_text *error)
+{
+    const char *path = options->hosts ? "" : socket_path(options->socket);
+    /* A dial would not give the errno of a monitor that does not listen. */
+    int result = *path ? socket_check_listening(path, error) : load_hosts(links, options, error);
+
+    if (result)
+        return result;
+    snprintf(links->path, sizeof(links->path), "%s", path);
+    links->all = calloc(table_count(&links->hosts) + 1, sizeof(*links->all));
     if (!links->all)
         return fail_memory(error);
+    if (*path)
+        links->all[links->count++].links = links;
     TABLE_EACH(listed_host, host, &links->hosts)
         links->all[links->count++] = (struct link){.links = links, .host = host};
     return 0;
@@ -500,19 +499,14 @@ static int add_remote_links(struct links *links, const struct rankscope_client_o
 int links_new(struct links **out, const struct rankscope_client_options *options, error_text *error)
 {
     struct links *links = calloc(1, sizeof(*links));
-    int result;
 
     if (!links)
         return fail_memory(error);
     arena_init(&links->arena, 4 * MAX_RESPONSE_BYTES);
     links->head_bytes = options->hosts ? SP_TLS_HEAD_BYTES : SP_HEAD_BYTES;
     links->timeout_ns = options->timeout_ms < 0 ? INT64_MAX / 2 : options->timeout_ms * MS_NS;
-    if (operation_queue_init(&links->queue))
-        result = fail_errno(error, "cannot make an eventfd");
-    else if (options->hosts)
-        result = add_remote_links(links, options, error);
-    else
-        result = add_local_link(links, socket_path(options->socket), error);
+    int result = operation_queue_init(&links->queue) ? fail_errno(error, "cannot make an eventfd")
+                                                     : add_links(links, options, error);
     if (result)
         links_free(links);
     else
@@ -529,7 +523,6 @@ void links_free(struct links *links)
         buffer_free(&links->all[i].bytes);
     }
     free(links->all);
-    free(links->path);
     arena_release(&links->arena);
     operation_queue_free(&links->queue);
     tls_unload(&links->credentials.pem);
