@@ -146,28 +146,24 @@ static int keep_link(struct buffer *links, struct bpf_link *link)
     return -ENOMEM;
 }
 
-/* One counter fires as a fault begins, and one of two others as it ends. */
-static __u64 fault_counter_of(const struct rankscope_bpf *skeleton,
-                              const struct bpf_program *program)
-{
-    if (program == skeleton->progs.rs_fault_begin)
-        return PERF_COUNT_SW_PAGE_FAULTS;
-    return program == skeleton->progs.rs_minor_end ? PERF_COUNT_SW_PAGE_FAULTS_MIN
-                                                   : PERF_COUNT_SW_PAGE_FAULTS_MAJ;
-}
-
-static int attach_to_counter(struct buffer *links, const struct bpf_program *program, __u64 config)
+static int attach_to_counter(const struct probes *probes, struct buffer *links,
+                             const struct bpf_program *program)
 {
     struct perf_event_attr counter = {
         .type = PERF_TYPE_SOFTWARE,
         .size = sizeof(counter),
-        .config = config,
+        .config = PERF_COUNT_SW_PAGE_FAULTS_MAJ,
         .sample_period = 1,
         .sample_type = PERF_SAMPLE_ADDR,
         .disabled = 1,
     };
     int result = 0;
 
+    /* One counter fires as a fault begins, and one of two others as it ends. */
+    if (program == probes->skeleton->progs.rs_fault_begin)
+        counter.config = PERF_COUNT_SW_PAGE_FAULTS;
+    else if (program == probes->skeleton->progs.rs_minor_end)
+        counter.config = PERF_COUNT_SW_PAGE_FAULTS_MIN;
     for (int cpu = 0; !result && cpu < libbpf_num_possible_cpus(); cpu++) {
         int fd = (int)syscall(SYS_perf_event_open, &counter, -1, cpu, -1, PERF_FLAG_FD_CLOEXEC);
 
@@ -200,7 +196,7 @@ static void attach(struct probes *probes, size_t index)
         if (!bpf_program__autoload(*at))
             continue;
         if (bpf_program__type(*at) == BPF_PROG_TYPE_PERF_EVENT)
-            result = attach_to_counter(links, *at, fault_counter_of(probes->skeleton, *at));
+            result = attach_to_counter(probes, links, *at);
         else
             result = keep_link(links, bpf_program__attach(*at));
     }
@@ -254,11 +250,4 @@ int hooks_load(struct probes *probes, error_text *error)
         if (!probes->hooks[i].works)
             return fail(error, -ENOTSUP, "%s: %s", probes->hooks[i].name, probes->hooks[i].reason);
     return 0;
-}
-
-void hooks_unload(struct probes *probes)
-{
-    for (size_t i = 0; i < HOOK_COUNT; i++)
-        detach(&probes->links[i]);
-    rankscope_bpf__destroy(probes->skeleton);
 }

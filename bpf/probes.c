@@ -41,7 +41,9 @@ void probes_free(struct probes *probes)
     if (probes->shared != MAP_FAILED)
         munmap(probes->shared, SHARED_BYTES);
     close_if_open(probes->wake_fd);
-    hooks_unload(probes);
+    hooks_set_attached(probes, HOOKS_CORE, false);
+    hooks_set_attached(probes, HOOKS_MEMORY, false);
+    rankscope_bpf__destroy(probes->skeleton);
     free(probes);
 }
 

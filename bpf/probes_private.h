@@ -63,9 +63,8 @@ struct probes {
     int64_t open_at_ns;
 };
 
-/* The error says why there can be no kernel events. Unload even on failure. */
+/* The error says why there can be no kernel events. Destroy the skeleton even on failure. */
 int hooks_load(struct probes *probes, error_text *error);
-void hooks_unload(struct probes *probes);
 /* A hook that the kernel refuses is marked, and stays off. */
 void hooks_set_attached(struct probes *probes, enum hook_class group, bool attached);
 
