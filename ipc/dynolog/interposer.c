@@ -157,7 +157,6 @@ static void report_poll(const struct msghdr *message, size_t size, socklen_t roo
         copied += length;
     }
     last_poll.note = (struct note){.pid = (uint32_t)sender.pid, .poll_size = (uint32_t)copied};
-    last_poll.address = (struct sockaddr_un){0};
     last_poll.address_size = message->msg_name ? MIN(message->msg_namelen, room_for_name) : 0;
     if (last_poll.address_size)
         memcpy(&last_poll.address, message->msg_name,
@@ -173,16 +172,15 @@ static ssize_t receive(int fd, struct msghdr *theirs, int flags)
     size_t room = theirs->msg_control ? MIN(theirs->msg_controllen, MAX_CONTROL_BYTES) : 0;
     socklen_t room_for_name = theirs->msg_namelen;
     struct msghdr ours = *theirs;
-    struct ucred sender;
 
     /* No more than that, or the kernel would give us descriptors that the host has no room for. */
-    ours.msg_controllen = room + (hide ? CMSG_SPACE(sizeof(sender)) : 0);
+    ours.msg_controllen = room + (hide ? CMSG_SPACE(sizeof(struct ucred)) : 0);
     ours.msg_control = memset(control, 0, ours.msg_controllen);
     ssize_t size = NEXT(recvmsg)(fd, &ours, flags);
     if (size < 0)
         return size;
     int saved = errno;
-    sender = take_sender(&ours, hide);
+    struct ucred sender = take_sender(&ours, hide);
     theirs->msg_namelen = ours.msg_namelen;
     theirs->msg_flags = ours.msg_flags;
     theirs->msg_controllen = MIN(ours.msg_controllen, room);

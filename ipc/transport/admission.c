@@ -50,7 +50,7 @@ static void count_failed_handshake(struct server *server, const char *address)
 
 void connection_drop(struct server *server, struct connection *connection, const char *why)
 {
-    if (server->is_remote && !connection->greeted) {
+    if (why && server->is_remote && !connection->greeted) {
         count_failed_handshake(server, connection->address);
         server->options.on_refusal(server->options.context, connection->address, why);
     }

@@ -4,7 +4,6 @@
 #include "proto/util/text.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <utlist.h>
 
@@ -348,10 +347,8 @@ void server_free(struct server *server)
     operation_free(&server->accept);
     operation_free(&server->sweep);
     nng_stream_listener_free(server->listener);
-    while (server->connections) {
-        server->options.on_close(server->options.context, server->connections);
-        connection_free(server, server->connections);
-    }
+    while (server->connections)
+        connection_drop(server, server->connections, NULL);
     operation_queue_free(&server->queue);
     table_clear(&server->users);
     table_clear(&server->buckets);

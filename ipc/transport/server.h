@@ -9,7 +9,6 @@
  */
 #pragma once
 
-#include "control.pb-c.h"
 #include "ipc/transport/sp.h"
 #include "proto/util/tenant.h"
 

@@ -49,7 +49,7 @@ struct server {
 };
 
 void connection_send_more(struct connection *connection);
-/* Calls on_close, and on_refusal with `why` if that applies. Then frees the connection. */
+/* Calls on_close, and on_refusal if that applies and `why` is not NULL. Then frees it. */
 void connection_drop(struct server *server, struct connection *connection, const char *why);
 void connection_free(struct server *server, struct connection *connection);
 

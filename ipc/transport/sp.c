@@ -2,7 +2,6 @@
 #include "ipc/transport/sp.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/socket.h>
 
 static const int errno_of_code[] = {

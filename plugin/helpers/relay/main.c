@@ -106,17 +106,14 @@ static bool is_stale(const struct note *note)
 }
 
 static void call_monitor(struct relay *relay, const struct note *note,
-                         Rankscope__V1__DynologPoll *request)
+                         const struct link_request *call)
 {
     error_text error;
-    int result;
+    int result = links_call_local(relay->link, call, NULL, &error);
 
-    for (;;) {
-        result =
-            links_call_local(relay->link, LINK_REQUEST(DYNOLOG_POLL, request, DONE), NULL, &error);
-        if (result != -EAGAIN || is_stale(note))
-            break;
+    while (result == -EAGAIN && !is_stale(note)) {
         poll(NULL, 0, RETRY_MS);
+        result = links_call_local(relay->link, call, NULL, &error);
     }
     bool is_unreachable = result == -ETIMEDOUT || result == -ECONNRESET;
     if (is_unreachable && note->reply_size)
@@ -145,7 +142,7 @@ static void forward_note(struct relay *relay, const struct note *note, uint8_t *
     else if (note->reply_size && !relay->link)
         log_refusal(relay, note, "there is no monitor");
     else if (relay->link && (note->reply_size || !is_stale(note)))
-        call_monitor(relay, note, &request);
+        call_monitor(relay, note, LINK_REQUEST(DYNOLOG_POLL, &request, DONE));
 }
 
 /* Fails once dynolog has gone. */
