@@ -80,10 +80,9 @@ void fleet_visit_failures(const struct fleet *fleet, line_visitor visit, void *c
     struct host_messages messages = {0};
 
     for (const struct fleet_node *node = fleet->nodes; node < fleet->nodes + fleet->count; node++) {
-        error_text text;
-
         if (!node->has_failed)
             continue;
+        error_text text;
         error_format(&text, "%s: %.400s", node->trace.id ? "cut short" : "missing",
                      node->error.text);
         host_messages_add(&messages, node->label, text.text);

@@ -172,9 +172,10 @@ static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
     return ok ? 0 : -ENOMEM;
 }
 
-/* Keeps the chunks, and drops the node's own version and end. */
+/* Keeps the page's chunks, or none of them on failure. Drops the node's own version and end. */
 static int copy_chunks(struct fleet *fleet, const struct fleet_node *node, ProtobufCBinaryData data)
 {
+    size_t size_before = fleet->data.size;
     struct trace_reader reader;
     int result = trace_reader_open_page(&reader, data.data, data.len);
 
@@ -183,21 +184,20 @@ static int copy_chunks(struct fleet *fleet, const struct fleet_node *node, Proto
     if (!result && reader.offset != data.len)
         result = -EBADMSG;
     trace_reader_close(&reader);
+    if (result)
+        fleet->data.size = size_before;
     return result;
 }
 
 static int merge_page(struct fleet *fleet, struct fleet_node *node,
                       const Rankscope__V1__TracePage *page, error_text *error)
 {
-    size_t size_before = fleet->data.size;
     int result = page->data.len ? copy_chunks(fleet, node, page->data) : 0;
 
-    if (result) {
-        fleet->data.size = size_before;
-        return fail(error, result,
-                    result == -ENOMEM ? "out of memory"
-                                      : "a page is damaged, or of a newer format");
-    }
+    if (result == -ENOMEM)
+        return fail_memory(error);
+    if (result)
+        return fail(error, result, "a page is damaged, or of a newer format");
     node->trace.records = page->records;
     node->trace.lost = page->lost;
     node->trace.trainers = page->trainers;

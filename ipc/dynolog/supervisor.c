@@ -27,8 +27,8 @@ static void run_relay(char *outcome, size_t size)
 {
     pid_t pid;
     int status = 0;
-    int result = spawn_program((char *[]){relay_path, NULL}, relay_environment, relay_end.fd,
-                               SPAWN_KEEP_STDERR | SPAWN_UNBLOCK_SIGNALS, &pid);
+    int result =
+        spawn_program((char *[]){relay_path, NULL}, relay_environment, relay_end.fd, true, &pid);
 
     if (result) {
         snprintf(outcome, size, "cannot be started (%s)", strerror(-result));

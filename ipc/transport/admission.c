@@ -3,7 +3,6 @@
 #include "ipc/transport/server_private.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <utlist.h>
 
 #define ACCEPT_RETRY_MS 100
@@ -56,16 +55,6 @@ void connection_drop(struct server *server, struct connection *connection, const
     }
     server->options.on_close(server->options.context, connection);
     connection_free(server, connection);
-}
-
-/* NULL if the user has no room for another connection. */
-static struct user *admit_user(struct server *server, tenant_id tenant)
-{
-    struct user *user = table_get(&server->users, &tenant, sizeof(tenant), sizeof(*user), SIZE_MAX);
-
-    if (!user || tenant_is_root(tenant))
-        return user;
-    return user->connections < server->options.max_connections_per_user ? user : NULL;
 }
 
 /* At a limit on unfinished handshakes, drops the oldest of this address, or else of any. */
@@ -148,9 +137,14 @@ static void admit(struct server *server, nng_stream *stream)
     struct connection accepted = {.server = server, .stream = stream, .since_ns = monotonic_ns()};
     int result =
         server->is_remote ? identify_remote(server, &accepted) : identify_local(server, &accepted);
+    tenant_id tenant = peer_tenant(&accepted.peer);
+    unsigned limit = tenant_is_root(tenant) ? UINT_MAX : server->options.max_connections_per_user;
 
-    accepted.user = result ? NULL : admit_user(server, peer_tenant(&accepted.peer));
-    struct connection *connection = accepted.user ? malloc(sizeof(*connection)) : NULL;
+    if (!result)
+        accepted.user =
+            table_get(&server->users, &tenant, sizeof(tenant), sizeof(struct user), SIZE_MAX);
+    bool has_room = accepted.user && accepted.user->connections < limit;
+    struct connection *connection = has_room ? malloc(sizeof(*connection)) : NULL;
     if (!connection) {
         server->options.release_container(server->options.context, &accepted.peer);
         nng_stream_free(stream);

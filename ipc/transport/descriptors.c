@@ -3,7 +3,6 @@
 
 #include "proto/util/base.h"
 
-#include <limits.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <sys/resource.h>

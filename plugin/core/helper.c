@@ -3,7 +3,6 @@
 
 #include "proto/util/spawn.h"
 
-#include <errno.h>
 #include <grp.h>
 #include <linux/capability.h>
 #include <poll.h>
@@ -13,7 +12,6 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 int helper_start(const char *name, unsigned first, unsigned second, int type, pid_t *pid,
                  int *socket)
@@ -30,7 +28,7 @@ int helper_start(const char *name, unsigned first, unsigned second, int type, pi
     snprintf(first_text, sizeof(first_text), "%u", first);
     snprintf(second_text, sizeof(second_text), "%u", second);
     result = spawn_program((char *[]){path, first_text, second_text, NULL}, (char *[]){NULL},
-                           pair[1], 0, pid);
+                           pair[1], false, pid);
     close(pair[1]);
     if (result)
         close(pair[0]);

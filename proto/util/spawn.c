@@ -2,14 +2,12 @@
 #include "proto/util/spawn.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 int spawn_find_program(char path[PATH_MAX], const char *name)
 {
@@ -25,7 +23,7 @@ int spawn_find_program(char path[PATH_MAX], const char *name)
     return 0;
 }
 
-int spawn_program(char *const argv[], char *const environment[], int stdin_fd, unsigned flags,
+int spawn_program(char *const argv[], char *const environment[], int stdin_fd, bool is_service,
                   pid_t *pid)
 {
     posix_spawn_file_actions_t actions;
@@ -35,14 +33,14 @@ int spawn_program(char *const argv[], char *const environment[], int stdin_fd, u
     sigemptyset(&none);
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
-    if (flags & SPAWN_UNBLOCK_SIGNALS)
+    if (is_service)
         posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
     posix_spawn_file_actions_init(&actions);
     int result = posix_spawn_file_actions_adddup2(&actions, stdin_fd, STDIN_FILENO);
     if (!result)
         result =
             posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-    if (!result && !(flags & SPAWN_KEEP_STDERR))
+    if (!result && !is_service)
         result = posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
     if (!result)
         result = posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
