@@ -115,7 +115,7 @@ static int check_token(struct prometheus *server, struct evhttp_request *request
 
     if (!header || strncasecmp(header, "Bearer ", strlen("Bearer ")) != 0)
         return STATUS_UNAUTHORIZED;
-    if (!token_parse(&given, header + strlen("Bearer ")))
+    if (token_parse(&given, header + strlen("Bearer ")))
         return STATUS_UNAUTHORIZED;
     if (token_read(&wanted, server->config->metrics_token_file, &error)) {
         if (!server->token_is_unreadable)

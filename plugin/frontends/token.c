@@ -9,7 +9,7 @@
 
 #define WHITE_SPACE " \t\r\n"
 
-bool token_parse(struct token *token, const char *text)
+int token_parse(struct token *token, const char *text)
 {
     size_t length = 0;
 
@@ -19,10 +19,10 @@ bool token_parse(struct token *token, const char *text)
     while (text[length] > ' ' && text[length] <= '~')
         length++;
     if (!length || length > MAX_TOKEN_BYTES)
-        return false;
+        return -EINVAL;
     *token = (struct token){0};
     memcpy(token->text, text, length);
-    return !text[length + strspn(text + length, WHITE_SPACE)];
+    return text[length + strspn(text + length, WHITE_SPACE)] ? -EINVAL : 0;
 }
 
 bool token_equals(const struct token *a, const struct token *b)
@@ -61,7 +61,7 @@ int token_read(struct token *token, const char *path, error_text *error)
         return fail(error, -EINVAL, "%s is larger than a token file may be, 4 KiB", path);
     if (memchr(text, '\0', (size_t)size))
         return fail(error, -EINVAL, "%s is not UTF-8 text; save it as that", path);
-    if (!token_parse(token, text))
+    if (token_parse(token, text))
         return fail(
             error, -EINVAL,
             "%s must hold one token, in ASCII with no space; `openssl rand -hex 32` makes one",

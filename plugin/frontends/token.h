@@ -11,10 +11,10 @@ struct token {
 };
 
 /*
- * Returns whether `text` is one word of printable ASCII, which it copies. It ignores the space
+ * Copies `text`, and fails unless it is one word of printable ASCII. It ignores the space
  * around it, and a byte order mark, which Prometheus sends if its own file has one.
  */
-bool token_parse(struct token *token, const char *text);
+int token_parse(struct token *token, const char *text);
 /* Refuses a file that every user may open. */
 int token_read(struct token *token, const char *path, error_text *error);
 /* In constant time. */

@@ -103,7 +103,7 @@ static void read_token(const char *text, struct input bytes)
 
     write_file("token", bytes);
     if (!token_read(&saved, "token", &error))
-        REQUIRE(token_parse(&sent, text) && *sent.text && token_equals(&saved, &sent));
+        REQUIRE(!token_parse(&sent, text) && *sent.text && token_equals(&saved, &sent));
 }
 
 static void read_environment(const char *text, struct input bytes)
