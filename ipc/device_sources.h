@@ -20,7 +20,10 @@ enum live_state {
     LIVE_STATE_COUNT,
 };
 
-/* As users type them, in the order of enum live_source. */
+/* As users type them: in the order of enum live_source, and as a list for messages. */
 #define LIVE_SOURCE_WORDS "off", "auto", "driver", "mspti"
 #define LIVE_SOURCE_CHOICES "off, auto, driver or mspti"
+_Static_assert(sizeof((const char *[]){LIVE_SOURCE_WORDS}) == LIVE_SOURCE_COUNT * sizeof(char *),
+               "each live source needs a word");
+
 #define LIVE_REASON_BYTES 200

@@ -5,7 +5,8 @@
 
 /*
  * Records a Kernel, API, Communication or Marker whose times are Unix times. `tid` is as this
- * process sees it, and `pid` is ignored. What cannot be recorded is counted as lost.
+ * process sees it. Only the fields that activity.c copies into the ring are kept: a Kernel's
+ * `kernel_name`, `op`, `op_type` and core times are not. Any other kind is counted as lost.
  */
 void device_put_activity(const struct rankscope_activity *activity);
 /* Counts records that a device source lost before they reached the agent: a Gap, "device". */

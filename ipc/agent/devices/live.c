@@ -204,16 +204,19 @@ static void stop(struct worker *worker)
 /* Finds the first vendor that has the source, and whose runtime the process has loaded. */
 static int find_vendor(struct worker *worker, enum live_source source)
 {
+    error_text missing = {""};
+
     for (const struct live_vendor *const *row = vendors; *row; row++) {
         if (source != LIVE_AUTO && !(*row)->sources[source])
             continue;
         worker->vendor = *row;
         if (live_find_library(worker->vendor->runtime_library))
             return 0;
-        live_fail(&worker->status, LIVE_ABSENT, "it has not loaded the %s runtime (%s)",
-                  worker->vendor->name, worker->vendor->runtime_library);
+        const error_text earlier = missing;
+        error_format(&missing, "%s%sthe %s runtime (%s)", earlier.text, *earlier.text ? " or " : "",
+                     worker->vendor->name, worker->vendor->runtime_library);
     }
-    return -ENODEV;
+    return live_fail(&worker->status, LIVE_ABSENT, "it has not loaded %s", missing.text);
 }
 
 static void start(struct worker *worker, enum live_source source)
@@ -230,8 +233,11 @@ static void start(struct worker *worker, enum live_source source)
     }
     if (!has_exit_handler)
         store_release(&has_exit_handler, !atexit(on_exit_call));
-    if (worker->vendor->prepare(&source, status))
+    if (worker->vendor->prepare && worker->vendor->prepare(&source, status))
         return;
+    while (!worker->vendor->sources[source])
+        source++;
+    status->state = LIVE_ON;
     status->source = source;
     worker->running = worker->vendor->sources[source];
     if (!worker->running->start(status))
@@ -259,7 +265,7 @@ static void make_pass(struct worker *worker, const struct request *request)
         flush = FLUSH_LAST;
     bool retries_soon = before == LIVE_OFF || before == LIVE_ABSENT || status->retries_soon;
     if (worker->running) {
-        if (!worker->vendor->check(status))
+        if (!worker->vendor->check || !worker->vendor->check(status))
             worker->running->run(status, flush);
     } else if (is_woken || retries_soon || monotonic_ns() >= worker->retry_ns) {
         start(worker, source);

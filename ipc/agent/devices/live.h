@@ -1,19 +1,22 @@
 /*
- * What a vendor implements for its live device sources, and what it may call. One thread of the
- * agent's runs all of these operations, and so makes every call into a vendor's library.
+ * What a vendor implements to read its devices while a job runs, and what it may call.
+ * tests/programs/minimal_vendor.c is the smallest example.
+ *
+ * One thread of the agent's runs all of these operations, and so makes every call into a vendor's
+ * library. Each time that it wakes it makes a "pass", which starts, runs or stops the source.
  */
 #pragma once
 
-#include "ipc/live.h"
+#include "ipc/device_sources.h"
 #include "proto/util/base.h"
 
 struct live_status {
     enum live_source source;
     enum live_state state;
-    uint64_t devices; /* a bit for each */
+    uint64_t devices; /* a bit for each Ascend device whose driver's threads are to be followed */
     char reason[LIVE_REASON_BYTES];
     bool retries_soon;   /* a failed start is retried at each pass, not after ten seconds */
-    bool has_other_user; /* for the vendor; cleared when the monitor asks for another source */
+    bool has_other_user; /* a vendor's own note that another profiler has the device */
 };
 
 enum live_flush {
@@ -22,7 +25,11 @@ enum live_flush {
     FLUSH_LAST, /* the source is about to be stopped, so it may lose what comes next */
 };
 
-/* `stop` follows every `start`, at once if the state is then neither LIVE_ON nor LIVE_WAITING. */
+/*
+ * One source. All three operations are required. `run` gives its records to device_put_activity().
+ * The state is LIVE_ON when `start` is called. An operation fails by returning live_fail(). `stop`
+ * follows every `start`, and comes at once if the state is neither LIVE_ON nor LIVE_WAITING.
+ */
 struct live_ops {
     int (*start)(struct live_status *status);
     int (*run)(struct live_status *status, enum live_flush flush);
@@ -32,11 +39,12 @@ struct live_ops {
 
 struct live_vendor {
     const char *name;
-    const char *runtime_library; /* the vendor is tried only in a process that has loaded it */
+    const char *runtime_library; /* a SONAME; the vendor is tried only in a process that has it */
     const struct live_ops *sources[LIVE_SOURCE_COUNT]; /* NULL for those of other vendors */
-    /* Before each start. If `*source` is LIVE_AUTO, it chooses one of its own. */
+    /* Optional, before each start. It may replace LIVE_AUTO, which otherwise means the first
+     * source. */
     int (*prepare)(enum live_source *source, struct live_status *status);
-    /* Before each run. A failure stops the source. */
+    /* Optional, before each run. A failure stops the source. */
     int (*check)(struct live_status *status);
 };
 
