@@ -184,9 +184,9 @@ static int run_imports(struct indexer *indexer, error_text *error)
         import->done_bytes = indexer->done_bytes;
         import->total_bytes = indexer->total_bytes;
         result = import_run(import, error);
-        if (result < 0)
+        if (result)
             return result;
-        catalog->is_cut |= result > 0;
+        catalog->is_cut |= import->is_cut;
         indexer->done_bytes += stat(import->path, &status) ? 0 : (uint64_t)status.st_size;
     }
     return import_mappings_build(&catalog->mappings, catalog, error);

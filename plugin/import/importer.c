@@ -20,14 +20,38 @@ const struct importer *importer_for_file(const char *path)
     return NULL;
 }
 
+static bool end_chunk(struct import *import)
+{
+    static const struct rankscope_trainer blank = {.host = "", .job = ""};
+    struct imported_chunk chunk = {import->chunk_start_ns, (uint64_t)ftello(import->out), 0};
+    struct buffer field = {0};
+
+    if (!chunk_builder_count(import->builder))
+        return true;
+    struct imported_process *process =
+        (struct imported_process *)import->processes.data + import->chunk_process;
+    int result = chunk_builder_finish(import->builder, &blank, 0, &field);
+    if (!result) {
+        /* Skips the tag and the length that would frame it in a trace file. */
+        const uint8_t *tag = field.data;
+        const uint8_t *message = varint_get(tag + 1, tag + field.size, &chunk.size);
+
+        fwrite(message, chunk.size, 1, import->out);
+    }
+    buffer_free(&field);
+    return !result && buffer_append(&process->chunks, &chunk, sizeof(chunk));
+}
+
 int import_run(struct import *import, error_text *error)
 {
     import->builder = chunk_builder_new();
     if (!import->builder)
         return fail_memory(error);
     int result = import->importer->convert(import, error);
+    if (!result && !end_chunk(import))
+        result = fail_memory(error);
     chunk_builder_free(import->builder);
-    if (result >= 0 && (fflush(import->out) || ferror(import->out)))
+    if (!result && (fflush(import->out) || ferror(import->out)))
         return fail_errno(error, "cannot convert %s in a temporary file; set TMPDIR", import->path);
     return result;
 }
@@ -60,31 +84,16 @@ struct imported_process *import_add_process(struct import *import, const char *h
 bool import_add_record(struct import *import, struct imported_process *process,
                        const activity_t *record)
 {
+    size_t index = (size_t)(process - (struct imported_process *)import->processes.data);
+
+    if (index != import->chunk_process && !end_chunk(import))
+        return false;
+    import->chunk_process = index;
     if (!chunk_builder_count(import->builder) || record->start_ns < import->chunk_start_ns)
         import->chunk_start_ns = record->start_ns;
     if (chunk_builder_add(import->builder, record))
         return false;
-    return !chunk_builder_is_full(import->builder) || import_end_chunk(import, process);
-}
-
-bool import_end_chunk(struct import *import, struct imported_process *process)
-{
-    static const struct rankscope_trainer blank = {.host = "", .job = ""};
-    struct imported_chunk chunk = {import->chunk_start_ns, (uint64_t)ftello(import->out), 0};
-    struct buffer field = {0};
-
-    if (!chunk_builder_count(import->builder))
-        return true;
-    int result = chunk_builder_finish(import->builder, &blank, 0, &field);
-    if (!result) {
-        /* Skips the tag and the length that would frame it in a trace file. */
-        const uint8_t *tag = field.data;
-        const uint8_t *message = varint_get(tag + 1, tag + field.size, &chunk.size);
-
-        fwrite(message, chunk.size, 1, import->out);
-    }
-    buffer_free(&field);
-    return !result && buffer_append(&process->chunks, &chunk, sizeof(chunk));
+    return !chunk_builder_is_full(import->builder) || end_chunk(import);
 }
 
 void import_note(const struct import *import, const char *format, ...)

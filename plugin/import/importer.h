@@ -1,6 +1,7 @@
 /*
  * An importer converts another tool's trace files into chunks of records. Each is a folder here
  * and a row in importer.c. Commands read the result through plugin/analysis/catalog.h.
+ * tests/plugin/import/importer_test.c has the smallest example.
  */
 #pragma once
 
@@ -13,13 +14,14 @@ struct imported_chunk {
     uint64_t offset, size; /* of the Chunk message in the import's `out` */
 };
 
+/* An importer sets what its file says, except `chunks`. */
 struct imported_process {
-    struct rankscope_trainer trainer; /* as far as the file tells; the import owns the text */
+    struct rankscope_trainer trainer; /* the import owns the text */
     bool has_rank;
-    bool is_own_export; /* `rankscope export` wrote the file, so all of `trainer` is known */
-    int64_t start_ns, end_ns;
-    struct buffer step_ends; /* of int64_t, if the steps were inferred: where 0, 1, ... ended */
-    struct buffer chunks;    /* of struct imported_chunk */
+    bool is_own_export; /* `rankscope export` wrote the file; only then is `trainer.job` used */
+    int64_t start_ns, end_ns; /* the time that the file covers, to match it with our own traces */
+    struct buffer step_ends;  /* of int64_t; only for steps whose numbers the importer made up */
+    struct buffer chunks;     /* of struct imported_chunk */
 };
 
 /* The conversion of one file. The caller sets the first group of members, and zeroes the rest. */
@@ -34,32 +36,40 @@ struct import {
     uint64_t done_bytes, total_bytes;
 
     struct buffer processes; /* of struct imported_process */
+    bool is_cut;             /* the importer sets it if the file is cut short or damaged */
     struct chunk_builder *builder;
+    size_t chunk_process; /* the index of the process whose records the builder has */
     int64_t chunk_start_ns;
 };
 
 struct importer {
-    /* Names the job of processes that match no trainer. Markers in this domain only bound them. */
+    /*
+     * The job's name for a process that matches none of our own trainers. If one does match, its
+     * markers whose domain is this name are dropped: they only show what time the file covers.
+     */
     const char *name;
-    const char *inferred_steps_note; /* tells the user how it finds `step_ends` */
+    const char *inferred_steps_note; /* says how steps were found, if it sets `step_ends` */
     bool (*recognizes)(const char *path);
-    /* Adds processes and their records. Returns 1 if the file is cut short or damaged. */
+    /* Adds the file's processes and their records. */
     int (*convert)(struct import *import, error_text *error);
 };
 
 /* NULL if none recognizes the file. */
 const struct importer *importer_for_file(const char *path);
-/* Returns what `convert` does. Free the import even on failure. */
+/* Free the import even on failure. */
 int import_run(struct import *import, error_text *error);
 void import_free(struct import *import);
 
-/* For importers. The first three fail only when out of memory. This one moves earlier processes. */
+/* The rest is for importers. This invalidates the pointers that it returned before. NULL without
+ * memory. */
 struct imported_process *import_add_process(struct import *import, const char *host,
                                             const char *job);
-/* Records are in Unix time. End a process's last chunk before adding to another process. */
+/*
+ * Times are Unix times. A step is a Marker in DOMAIN_STEP, with its number as `id`. Add a process's
+ * records together, as each change of process ends a chunk. False without memory.
+ */
 bool import_add_record(struct import *import, struct imported_process *process,
                        const activity_t *record);
-bool import_end_chunk(struct import *import, struct imported_process *process);
 /* Shows the user one line, after the file's path. */
 void import_note(const struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
 void import_progress(const struct import *import, uint64_t read_bytes);

@@ -56,7 +56,7 @@ static void run(struct input input)
     import.out = open_memstream(&bytes, &size);
     result = import_run(&import, &error);
     fclose(import.out);
-    REQUIRE(result >= 0 || result == -EBADMSG);
+    REQUIRE(!result || result == -EBADMSG);
     BUFFER_EACH(const struct imported_process, process, &import.processes)
         BUFFER_EACH(const struct imported_chunk, chunk, &process->chunks)
             check_chunk(bytes, chunk);

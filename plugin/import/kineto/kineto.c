@@ -163,9 +163,7 @@ static bool end_process(struct converter *converter)
 
     if (!converter->process->is_own_export && !end_window(converter))
         return false;
-    if (gap.lost && !add_record(converter, &gap))
-        return false;
-    return import_end_chunk(converter->import, converter->process);
+    return !gap.lost || add_record(converter, &gap);
 }
 
 static bool add_exported_trainer(struct import *import, struct scan object)
@@ -302,9 +300,8 @@ static int convert(struct import *import, error_text *error)
         result = write_records(&converter, sorter, error);
     sorter_free(sorter);
     buffer_free(&info->exported_trainers);
-    if (result)
-        return result;
-    return info->stop_reason || info->damaged || info->source_was_cut;
+    import->is_cut = info->stop_reason || info->damaged || info->source_was_cut;
+    return result;
 }
 
 const struct importer kineto_importer = {
