@@ -28,15 +28,12 @@ LAYERS = [
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
-# Folders that have one way in: outside the folder, only these headers may be included.
+# Folders that have one way in: from outside, only the header of the folder's name is included.
 # The helper programs are the other half of the code that starts them, so they may include more.
-ENTRY_POINTS = {
-    "ipc/agent/devices/ascend": ["ascend.h"],
-    "plugin/frontends/dynolog": ["dynolog.h"],
-}
+CLOSED_FOLDER = re.compile(r"(ipc/agent/devices/\w+|plugin/frontends/dynolog)/")
 
 # Each is a file and the header that it may include against the rules.
-# These read the verdict's inner stages, and go when ClickHouse and the metrics share its one judge.
+# These run single stages of the verdict, or use the helpers of those stages.
 EXCEPTIONS = {
     (source, "plugin/verdict/private.h")
     for source in (
@@ -72,10 +69,11 @@ def broken_rule(source: str, header: str) -> str | None:
     header_folder = str(PurePosixPath(header).parent)
     if header.endswith("private.h") and not is_under(source, header_folder):
         return f"it is private to {header_folder}"
-    for folder, entries in ENTRY_POINTS.items():
-        is_outside = not is_under(source, folder) and not is_under(source, "plugin/helpers")
-        if is_outside and is_under(header, folder) and header[len(folder) + 1 :] not in entries:
-            return f"{folder} is used only through {', '.join(entries)}"
+    if (closed := CLOSED_FOLDER.match(header)) and not is_under(source, "plugin/helpers"):
+        folder = closed[1]
+        entry = f"{PurePosixPath(folder).name}.h"
+        if not is_under(source, folder) and header != f"{folder}/{entry}":
+            return f"{folder} is used only through {entry}"
     return None
 
 

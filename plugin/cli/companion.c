@@ -5,7 +5,7 @@
  * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
  * side to have it finish, and closes the socket or dies to have it abort.
  */
-#include "ipc/live.h"
+#include "ipc/device_sources.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/download.h"
 #include "plugin/cli/common/inputs.h"

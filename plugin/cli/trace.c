@@ -28,7 +28,7 @@ static const struct argp_option options[] = {
     {"kinds", OPTION_KINDS, "LIST", 0, "Only these kinds, such as Marker,OffCpu", 3},
     {"filter", OPTION_FILTER, "KIND:WORD", 0,
      "Of that kind, only names with the word; repeat it for more", 3},
-    {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel spans one by one; not with --last", 3},
+    {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel events one by one; not with --last", 3},
     {"stacks", OPTION_STACKS, NULL, 0,
      "Sample Python's stacks, and take those of long off-CPU spans; not with --last", 3},
     {"device", OPTION_DEVICE, "SOURCE", OPTION_ARG_OPTIONAL, DEVICE_HELP "; not with --last", 3},

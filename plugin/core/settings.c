@@ -5,7 +5,7 @@
 #include "plugin/core/settings.h"
 
 #include "bpf/shared.h"
-#include "ipc/live.h"
+#include "ipc/device_sources.h"
 #include "proto/util/host_list.h"
 #include "proto/util/text.h"
 
@@ -237,7 +237,7 @@ const struct setting setting_table[] = {
      .expected = "a power of two from 64KiB to 256MiB, such as 2MiB"},
     {"max_trainers", "N", TEXT_OF(PROBE_LEASES), "Running at once", NUMBER(max_trainers),
      .min = "1", .max = TEXT_OF(PROBE_LEASES)},
-    {"sum_below", "TIME", "100us", "Shorter kernel spans become Sum records",
+    {"sum_below", "TIME", "100us", "Shorter kernel events become Sum records",
      DURATION(sum_below_ns), .max = "100ms",
      .expected = "a time with its unit, up to 100ms, such as 100us"},
     {"keep_exited", "TIME", "1h", "How long an exited trainer's records stay",

@@ -1,7 +1,7 @@
 /* Asks trainers' agents to run a live device source, and keeps what they report. */
 #pragma once
 
-#include "ipc/live.h"
+#include "ipc/device_sources.h"
 #include "plugin/service/service.h"
 #include "proto/util/bound.h"
 

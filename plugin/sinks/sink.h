@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-/* It must outlive the sink. */
+/* What `open` is given. It stays valid until the sink is closed. */
 struct sink_setup {
     FILE *out;         /* the caller checks it for write errors */
     const char *path;  /* for a format that `needs_path`: an empty file, in place of `out` */
@@ -20,14 +20,14 @@ struct sink_format {
     const char *name, *extension;
     const char *hint; /* optional: shown after the name in --help */
     bool is_binary, needs_path;
-    /* Records come trainer by trainer, in order of start, and once each. That rules out pipes. */
+    /* Records come by trainer, in order of start, and once each. The input cannot be a pipe. */
     bool needs_order;
     /* Each returns 0 or a negative errno. */
     int (*open)(const struct sink_setup *setup, void **sink);
     rankscope_activity_fn write;
     /* Optional. One line of UTF-8 on what the trace lacks. Notes follow the last record. */
     int (*note)(void *sink, const char *text);
-    /* Optional. Ends the output and frees the sink. */
+    /* Ends the output and frees the sink. Optional if `open` allocates nothing. */
     int (*close)(void *sink);
 };
 

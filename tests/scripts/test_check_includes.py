@@ -30,6 +30,7 @@ def check(root, includes):
         pytest.param(
             "plugin/cli/a.c", "plugin/frontends/dynolog/b.h", "dynolog.h", id="past the entry point"
         ),
+        pytest.param("ipc/agent/a.c", "ipc/agent/devices/acme/b.h", "acme.h", id="into any vendor"),
         pytest.param("plugin/new/a.c", "proto/b.h", "LAYERS", id="from an unknown folder"),
         pytest.param("plugin/cli/a.c", "plugin/new/b.h", "LAYERS", id="of an unknown folder"),
         pytest.param("proto/a.c", "proto/../ipc/b.h", "from the root", id="relative path"),

@@ -1,7 +1,7 @@
 /* The options that several commands pass to the client library: whom to ask, and what to record. */
 #pragma once
 
-#include "ipc/live.h"
+#include "ipc/device_sources.h"
 #include "plugin/cli/common/cli.h"
 
 #include <rankscope/client.h>

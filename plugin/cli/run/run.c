@@ -14,7 +14,7 @@
 
 static const struct argp_option options[] = {
     {"output", 'o', "FILE", 0, "The trace file (rankscope-DATE-TIME-PID.pb)", 0},
-    {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel spans one by one, not as Sum records",
+    {"detail", OPTION_DETAIL, "full", 0, "Keep short kernel events one by one, not as Sum records",
      0},
     {"stacks", OPTION_STACKS, NULL, 0,
      "Sample Python's stacks, and take those of long off-CPU spans", 0},
