@@ -11,10 +11,10 @@
 
 /* The kernel gives the first PID namespace this inode. */
 #define HOST_PID_NAMESPACE 0xeffffffcU
-#define REQUIRED_HOOKS 2 /* the first ones */
+#define REQUIRED_HOOKS 2 /* the first rows of `hook_table`; loading fails without them */
 
 /* libbpf has one printer for the whole process, so we borrow it only while we call libbpf. */
-static pthread_mutex_t printer_lock = PTHREAD_MUTEX_INITIALIZER; /* guards the next two */
+static pthread_mutex_t printer_lock = PTHREAD_MUTEX_INITIALIZER; /* guards the two below */
 static const struct probes_options *printer_options;
 static libbpf_print_fn_t printer_before;
 
@@ -70,7 +70,7 @@ static void choose_programs(struct probes *probes, const struct btf *kernel)
 {
     bool has_find_vma = btf__find_by_name_kind(kernel, "bpf_find_vma", BTF_KIND_FUNC) > 0;
     const __auto_type p = &probes->skeleton->progs;
-    /* Ends come before their begins, so that no span is opened that nothing would close. */
+    /* Each end program attaches before its begin program, so every opened span gets closed. */
     const struct hook_programs table[HOOK_COUNT] = {
         {"processes", HOOKS_CORE, {p->rs_exit, p->rs_exec, p->rs_fork}},
         {"off-CPU", HOOKS_CORE, {p->rs_migrate, p->rs_wakeup, p->rs_waking, p->rs_switch}},
@@ -159,7 +159,7 @@ static int attach_to_counter(const struct probes *probes, struct buffer *links,
     };
     int result = 0;
 
-    /* One counter fires as a fault begins, and one of two others as it ends. */
+    /* PAGE_FAULTS fires as a fault begins, and PAGE_FAULTS_MIN or _MAJ as it ends. */
     if (program == probes->skeleton->progs.rs_fault_begin)
         counter.config = PERF_COUNT_SW_PAGE_FAULTS;
     else if (program == probes->skeleton->progs.rs_minor_end)

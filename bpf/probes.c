@@ -52,7 +52,7 @@ const struct hook *probes_hooks(const struct probes *probes)
     return probes->hooks;
 }
 
-/* Call it after changing a filter: the probes cache what they found there. */
+/* Call after changing a filter map, to invalidate the owners that the probes have cached. */
 static void advance_epoch(struct probes *probes)
 {
     probes->epoch = MAX(probes->epoch + 1, 1); /* 0 marks an empty cache */
@@ -140,7 +140,7 @@ void map_filter(struct probes *probes, const struct bpf_map *map,
         uint32_t count = BATCH;
 
         result = bpf_map_lookup_batch(fd, from, &position, keys, values, &count, NULL);
-        if (result && result != -ENOENT) /* which comes with the last batch */
+        if (result && result != -ENOENT) /* ENOENT marks the last batch */
             break;
         for (size_t i = 0; i < count; i++)
             if (!keep(probes, keys + i * key_size, values + i * value_size))
@@ -154,7 +154,7 @@ bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t gene
     return lease < PROBE_LEASES && probes->shared[lease].generation == generation;
 }
 
-/* The value begins with its owner. A probe adds a thread's entry first, and then sets that. */
+/* Each value begins with its owner, whose generation is 0 in an entry that is still being added. */
 static bool keep_entry(struct probes *probes, const void *key, const void *value)
 {
     const struct probe_owner *owner = value;
@@ -169,7 +169,7 @@ static bool keep_stacks(struct probes *probes, const void *key, const void *valu
     return lease_is_current(probes, head->lease, head->generation);
 }
 
-/* A sweep reads every entry, so one for each of many trainers that end together would be slow. */
+/* A sweep reads every entry, so it is rate-limited: many trainers may exit together. */
 void maps_sweep(struct probes *probes)
 {
     if (!probes->needs_sweep)

@@ -25,7 +25,7 @@ struct hook_programs {
 struct lease {
     void *owner; /* NULL: free */
     uint32_t rank;
-    uint64_t consumed, lost_reported;
+    uint64_t consumed, lost_reported; /* bytes read from the ring; lost events already reported */
 };
 
 /* A user who has leases. */
@@ -46,29 +46,29 @@ struct probes {
     struct buffer links[HOOK_COUNT]; /* of struct bpf_link * */
     bool attached[HOOK_CLASS_COUNT];
 
-    int wake_fd; /* an epoll set that holds the reader's, so that it outlives each reader */
+    int wake_fd; /* an epoll set that wraps `reader`'s, and stays valid when `reader` is replaced */
     struct probe_lease *shared; /* lease_map, mapped */
     struct lease leases[PROBE_LEASES];
-    int lease_end; /* no lease from here on has been used */
+    int lease_end; /* one past the highest lease ever used */
     unsigned ring_leases[PROBE_RINGS], lease_count;
     uint32_t last_generation, epoch;
     struct ring_user users[PROBE_LEASES];
     unsigned user_end;
-    int64_t counted_ns, swept_ns;
-    bool needs_sweep; /* the maps have entries of leases that have ended */
+    int64_t counted_ns, swept_ns; /* times of the last recount and the last sweep */
+    bool needs_sweep;             /* the maps have entries of leases that have ended */
 
     struct ring_buffer *reader;
     struct table pending_details; /* by thread id */
     struct table open;            /* off-CPU spans that have not ended, by thread id */
-    int64_t open_at_ns;
+    int64_t open_at_ns;           /* when `open` was listed */
 };
 
-/* The error says why there can be no kernel events. Destroy the skeleton even on failure. */
+/* Loads the programs and tries each hook. Destroy the skeleton even on failure. */
 int hooks_load(struct probes *probes, error_text *error);
-/* A hook that the kernel refuses is marked, and stays off. */
+/* If the kernel refuses a hook, its `works` is cleared and it is not tried again. */
 void hooks_set_attached(struct probes *probes, enum hook_class group, bool attached);
 
-/* Removes the entries of ended leases, unless it has just done so. */
+/* Removes the map entries of ended leases. While leases remain, it runs at most every SWEEP_NS. */
 void maps_sweep(struct probes *probes);
 
 int rings_open(struct probes *probes, error_text *error);
@@ -76,10 +76,10 @@ void rings_close(struct probes *probes);
 
 /* Finds the tenant's element of `users`, or takes a free one. */
 unsigned shares_user_index(struct probes *probes, uint64_t tenant);
-/* Equal budgets for the ring's users, and within those for their leases. */
+/* Divides the ring's bytes equally among its users, and each user's part among their leases. */
 void shares_divide_ring(struct probes *probes, unsigned ring);
 int shares_take_entry(struct probes *probes, int lease);
-/* Counts the maps' entries if a user is short of them, and gives back those that are free. */
+/* If a user's quota of map entries runs low, recounts the entries and credits the deleted ones. */
 void shares_recount_entries(struct probes *probes);
 
 bool lease_is_current(const struct probes *probes, uint32_t lease, uint32_t generation);

@@ -48,7 +48,7 @@ static activity_t off_cpu_record(uint32_t pid, uint32_t tid,
 
 static struct details *details_of(struct probes *probes, uint32_t tid, uint64_t start_ns)
 {
-    /* What is left over belongs to off-CPU events that were lost. */
+    /* Details pile up only when their off-CPU events were lost, so the oldest can go. */
     if (table_count(&probes->pending_details) >= MAX_PENDING_DETAILS)
         table_remove(&probes->pending_details, table_oldest(&probes->pending_details));
     struct details *details =
@@ -279,14 +279,14 @@ void probes_consume(struct probes *probes, bool list_open)
     maps_sweep(probes);
     shares_recount_entries(probes);
     table_clear(&probes->open);
-    /* Before the rings: a span that ends meanwhile is then read, and removed from this list. */
+    /* List before reading the rings, so that the event of a span that ends meanwhile unlists it. */
     if (list_open) {
         map_filter(probes, probes->skeleton->maps.thread_map, list_if_open);
         probes->open_at_ns = monotonic_ns();
     }
     epoll_wait(probes->wake_fd, &(struct epoll_event){0}, 1, 0);
     ring_buffer__consume(probes->reader);
-    /* Only now do budgets refill, so that a busy writer cannot keep the loop above going. */
+    /* Budgets refill only now, so that a busy writer cannot keep ring_buffer__consume() going. */
     for (int i = 0; i < probes->lease_end; i++) {
         __atomic_store_n(&probes->shared[i].consumed, probes->leases[i].consumed, __ATOMIC_RELAXED);
         __atomic_store_n(&probes->shared[i].woken, 0, __ATOMIC_RELEASE);

@@ -38,14 +38,14 @@ struct probe_owner {
 struct probe_lease {
     __u32 generation; /* 0: free */
     __u32 ring;
-    __u64 budget;   /* bytes that it may have in the ring */
-    __u64 produced; /* bytes, over all generations */
+    __u64 budget;   /* unread bytes that the lease may have in the ring */
+    __u64 produced; /* bytes written, over all generations */
     __u64 consumed;
     __u64 lost;
     __u64 woken; /* the reader has been woken since it last read */
     __u64 wants_stacks;
-    __u32 user;         /* the element whose `free_entries` its entries in the maps count against */
-    __s32 free_entries; /* of the user with this number; only the monitor raises it */
+    __u32 user;         /* index of the lease_map element that has this user's `free_entries` */
+    __s32 free_entries; /* map entries left to the user with this index; the monitor refills it */
 };
 
 enum probe_type {
@@ -92,7 +92,7 @@ struct probe_short_stall {
     __u32 type, unused;
 };
 
-/* One thread's short stalls, with as many as there were. */
+/* One thread's short stalls. Only the used elements of `stalls` are written to the ring. */
 struct probe_batch {
     struct probe_head head;
     struct probe_comm comm;
@@ -118,18 +118,18 @@ struct probe_off_cpu {
     struct probe_switch_out switch_out;
     __u64 end_ns, run_delay_ns, throttled_ns;
     __u32 cpu;
-    __u32 lead_ns;
+    __u32 lead_ns; /* see measure_lead() */
     struct probe_holder last_holder;
 };
 
-/* Comes before the off-CPU event that it belongs to, with as many holders as there were. */
+/* Precedes its off-CPU event in the ring. Only the used elements of `holders` are written. */
 struct probe_holders {
     struct probe_head head;
-    __u64 start_ns; /* of that event */
+    __u64 start_ns; /* of that off-CPU event */
     struct probe_holder holders[PROBE_SLICES];
 };
 
-/* The same, and the value of stack_map. The innermost frames come first. */
+/* Precedes its off-CPU event, and is also the value of stack_map. Innermost frames come first. */
 struct probe_stacks {
     struct probe_head head;
     __u64 start_ns;
@@ -156,37 +156,37 @@ enum probe_stall_slot {
 
 /* A thread's open stalls. */
 struct probe_stalls {
-    /* Grows by each span's own time, so that a span can subtract those inside it. */
+    /* Grows by each ended span's own time, so that a stall can subtract the spans inside it. */
     __u64 accounted_ns;
     struct {
         __u64 start_ns, accounted_ns;
     } open[SLOT_COUNT];
     __u64 fault_address;
-    __u64 fault_resumed_ns;   /* when it last came back from blocking in a fault */
+    __u64 fault_resumed_ns;   /* when the thread last came back from blocking in a stall */
     __u32 fault_call, unused; /* the system call in which the fault began */
 };
 
 /* The value of thread_map. */
 struct probe_thread {
     struct probe_owner owner; /* must be first */
-    __u32 epoch;              /* of the filters, when they last gave this owner */
+    __u32 epoch;              /* the value of epoch_map when `owner` was last checked */
     __u32 pid;
-    __u32 cpu; /* that it waits for, or last ran on */
+    __u32 cpu; /* the CPU that the thread waits for, or last ran on */
     struct probe_switch_out switch_out;
-    __u64 run_delay_before;
-    __u64 runnable_ns; /* 0 while it sleeps */
-    __u64 queued_ns;   /* since when it has waited for this CPU */
-    __u64 run_queue;   /* the address of its cfs_rq */
-    __u64 throttled_before;
+    __u64 run_delay_before;     /* the scheduler's total at the switch-out */
+    __u64 runnable_ns;          /* 0 while it sleeps */
+    __u64 queued_ns;            /* since when it has waited for this CPU */
+    __u64 run_queue;            /* the address of its cfs_rq */
+    __u64 throttled_before;     /* total_throttled() when the thread became runnable */
     struct probe_stalls stalls; /* while it is off its CPU */
 };
 
 /* The value of running_map. */
 struct probe_running {
-    struct probe_owner owner; /* of generation 0 if there is none */
+    struct probe_owner owner; /* its generation is 0 if the running thread is not followed */
     __u32 epoch, pid, tid;
     __u8 in_hard_irq, in_soft_irq, batch_is_locked, unused;
-    __u32 batched;
+    __u32 batched; /* the number of stalls in `batch` */
     struct probe_stalls stalls;
     struct probe_batch batch;
 };
@@ -202,5 +202,5 @@ PROBE_ASSERT_SIZE(probe_batch, 32 + 24 * PROBE_BATCH_STALLS);
 PROBE_ASSERT_SIZE(probe_thread, 248);
 PROBE_ASSERT_SIZE(probe_running, 144 + sizeof(struct probe_batch));
 
-/* The ring's own header counts against a budget too. */
+/* The ring adds an 8-byte header to each event, which counts against the budget too. */
 #define PROBE_COST(size) ((size) + 8)

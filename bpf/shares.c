@@ -27,7 +27,7 @@ static bool is_in_ring(const struct probes *probes, int lease, unsigned ring)
     return probes->leases[lease].owner && probes->shared[lease].ring == ring;
 }
 
-/* An eighth is reserved for races and for exit events. */
+/* An eighth of the ring is reserved for exit events, and for CPUs that race past a budget. */
 void shares_divide_ring(struct probes *probes, unsigned ring)
 {
     uint16_t leases_of_user[PROBE_LEASES] = {0};

@@ -1,4 +1,4 @@
-/* Each CPU's recent history of holders: who ran while a trainer's thread waited. */
+/* Each CPU's recent history of holders: the processes that ran while a trainer's thread waited. */
 #pragma once
 
 #include "bpf/programs/maps.h"
@@ -14,12 +14,12 @@ struct slice {
 };
 
 struct history {
-    __u64 since_ns; /* of the running task */
-    __u32 newest, running;
+    __u64 since_ns;        /* when the running task got the CPU */
+    __u32 newest, running; /* positions in `slices`, for slice_at() */
     struct slice slices[PROBE_SLICES];
 };
 
-/* Not a per-CPU map: a migration reads another CPU's. The loader sets the number of CPUs. */
+/* Not a per-CPU map: rs_migrate reads another CPU's history. The loader sets one entry per CPU. */
 MAP(history_map, ARRAY, 1, __u32, struct history);
 /* Used only with interrupts off. */
 MAP(scratch_map, PERCPU_ARRAY, 1, __u32, struct probe_holders);
@@ -44,7 +44,7 @@ static __always_inline void history_leave(struct history *history, const struct 
 {
     struct slice *slice = slice_at(history, history->running);
 
-    /* They differ at the first switch after the programs were attached. */
+    /* The pids differ at the first switch after the programs were attached. */
     if (slice->holder.pid != (__u32)prev->tgid)
         name_holder(&slice->holder, prev);
     slice->holder.held_ns += now_ns - history->since_ns;
@@ -76,8 +76,9 @@ static __always_inline void history_enter(struct history *history, const struct 
 }
 
 /*
- * Copies the share of one slice since `from_ns` into the scratch event, and returns whether older
- * slices matter. It is global so that the verifier checks it once, not once for each slice.
+ * Copies into scratch_map the holder of the slice `back` places before the newest, with its CPU
+ * time since `from_ns`. Returns whether older slices matter. The function is global so that the
+ * verifier checks it once, not once for each slice.
  */
 __noinline int copy_share(__u32 cpu, __u32 back, __u64 from_ns, __u64 now_ns)
 {
@@ -116,7 +117,7 @@ static __always_inline void emit_holders(const struct probe_thread *thread, __u3
         return;
     while (count < PROBE_SLICES - MERGE_DEPTH && copy_share(thread->cpu, count, from_ns, now_ns))
         count++;
-    /* Slices that began a little earlier may have been added to since. */
+    /* Slices that began just before `from_ns` may have had later runs merged into them. */
     for (__u32 more = 1; more < MERGE_DEPTH; more++)
         copy_share(thread->cpu, count + more, from_ns, now_ns);
     size =

@@ -29,7 +29,7 @@ struct cfs_rq {
     int throttle_count;
     __u64 throttled_clock;
     __u64 throttled_clock_task_time; /* until 5.18 */
-    __u64 throttled_clock_pelt_time; /* since then, and in later 5.10s */
+    __u64 throttled_clock_pelt_time; /* since 5.18, and in later 5.10 releases */
     __u64 throttled_clock_self;      /* since 6.6 */
     __u64 throttled_clock_self_time;
 };
@@ -104,7 +104,7 @@ struct thread_info {
 struct task_struct {
     struct thread_info thread_info;
     unsigned int __state; /* since 5.14 */
-    long state;           /* until then */
+    long state;           /* until 5.14 */
     unsigned int cpu;     /* until 5.16 */
     void *stack;
     struct vm_struct *stack_vm_area;

@@ -3,7 +3,7 @@
 
 #include "bpf/programs/running.h"
 
-#define GRACE_BYTES 1024
+#define GRACE_BYTES 1024 /* how far these rare events may exceed a lease's budget */
 
 static __always_inline void emit_lifecycle(const struct probe_owner *owner, enum probe_type type,
                                            const struct task_struct *task, __u32 value,
@@ -20,7 +20,7 @@ static __always_inline void emit_lifecycle(const struct probe_owner *owner, enum
     emit_records(owner, &event, sizeof(event), GRACE_BYTES, 1);
 }
 
-/* 0 in the host's PID namespace. */
+/* The task's id in its own PID namespace, or 0 if that namespace is the host's. */
 static __always_inline __u32 id_in_own_namespace(const struct task_struct *task)
 {
     const struct pid *ids = BPF_CORE_READ(task, thread_pid);
@@ -41,7 +41,7 @@ int rs_fork(const __u64 *arguments)
     struct probe_owner owner;
 
     if (!parent) {
-        /* An entry that was added as its process died must not pass to the next with that pid. */
+        /* An entry added as its process died is stale: a new process must not inherit it. */
         if (child->pid == child->tgid && owner_of_process(pid))
             bpf_map_delete_elem(&proc_filter_map, &pid);
         return 0;
@@ -51,14 +51,14 @@ int rs_fork(const __u64 *arguments)
         if (!take_entry(&owner) || bpf_map_update_elem(&proc_filter_map, &pid, &owner, BPF_ANY))
             count_loss(&owner);
     }
-    /* The agent knows a thread by this id, and the thread may be gone before /proc can be asked. */
+    /* The agent reports namespace ids, and the thread may exit before /proc can translate one. */
     own_id = id_in_own_namespace(child);
     if (own_id)
         emit_lifecycle(&owner, PROBE_THREAD_ID, child, own_id, false);
     return 0;
 }
 
-/* The current task may no longer be followed. */
+/* Flushes this CPU's batch and invalidates its cached owner, when a task stops being followed. */
 static __always_inline void invalidate_current(void)
 {
     struct probe_running *running = this_cpu();
@@ -107,7 +107,7 @@ int rs_exit(const __u64 *arguments)
     if (signal->live.counter)
         return 0;
     owner = *found;
-    /* Two threads may both see none left; only one of them deletes the entry. */
+    /* Two exiting threads may both see no live thread. The one that deletes the entry reports. */
     if (!bpf_map_delete_elem(&proc_filter_map, &pid))
         emit_lifecycle(&owner, PROBE_EXIT, task,
                        signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code

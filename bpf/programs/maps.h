@@ -72,7 +72,7 @@ static __always_inline const struct probe_owner *owner_of_process(__u32 pid)
     return bpf_map_lookup_elem(&proc_filter_map, &pid);
 }
 
-/* Only a kernel thread is matched by its name: any process can give itself one. */
+/* Only a kernel thread is matched by name, because a user process can take any name. */
 static __always_inline const struct probe_owner *owner_of(const struct task_struct *task)
 {
     struct probe_comm name = {};
@@ -140,7 +140,7 @@ static __always_inline struct probe_thread *get_thread(const struct probe_owner 
     return thread;
 }
 
-/* The entry of a followed task that has left a CPU before. One look-up rejects any other. */
+/* The thread_map entry of a followed task that has left a CPU before, or else NULL. */
 static __always_inline struct probe_thread *known_thread(const struct task_struct *task)
 {
     __u32 tid = task->pid, epoch = filter_epoch();
@@ -163,8 +163,9 @@ static __always_inline struct probe_head head_for(const struct probe_owner *owne
 }
 
 /*
- * The reader runs on a timer, and is woken only when a quarter of a budget is used: a wake-up
- * costs a hundred times what reading an event does. `grace` lets a rare event exceed the budget.
+ * Writes an event to the owner's ring, or counts `records` as lost. The reader runs on a timer, and
+ * is woken only when a quarter of a budget is used: a wake-up costs a hundred times what reading an
+ * event does. A rare event may exceed the budget by `grace` bytes.
  */
 static __always_inline void emit_records(const struct probe_owner *owner, void *event, __u64 size,
                                          __s64 grace, __u64 records)

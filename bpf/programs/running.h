@@ -70,14 +70,14 @@ static __always_inline bool load_current(struct probe_running *running)
     return load_running(running, ids >> 32, (__u32)ids);
 }
 
-/* `thread` is NULL for one that we have not seen leave. */
+/* Caches the incoming task. `thread` is NULL unless it is followed and has left a CPU before. */
 static __always_inline void switch_to(struct probe_running *running, const struct task_struct *next,
                                       struct probe_thread *thread)
 {
     running->tid = next->pid;
     running->pid = next->tgid;
     running->owner.generation = running->epoch = 0;
-    /* No task switches inside an interrupt, so this clears what a detach left set. */
+    /* No task switch happens in an interrupt, so these flags can only be left from a detach. */
     running->in_hard_irq = running->in_soft_irq = false;
     if (!thread || (next->flags & PF_KTHREAD))
         return;
@@ -86,7 +86,7 @@ static __always_inline void switch_to(struct probe_running *running, const struc
     restore_stalls(running, thread);
 }
 
-/* Fails for a hook that has interrupted another which is using the batch. */
+/* Returns false if this hook has interrupted another hook that is using the batch. */
 static __always_inline bool lock_batch(struct probe_running *running)
 {
     if (running->batch_is_locked)
@@ -128,7 +128,7 @@ static __always_inline bool flush_batch(struct probe_running *running)
     return true;
 }
 
-/* Short stalls go to the ring together. Returns false if this one must go alone. */
+/* Adds a short stall to this CPU's batch. If it returns false, the caller must emit the stall. */
 static __always_inline bool add_to_batch(struct probe_running *running,
                                          const struct probe_short_stall *stall)
 {
@@ -152,7 +152,7 @@ static __always_inline bool add_to_batch(struct probe_running *running,
     return true;
 }
 
-/* Attached to nothing. The monitor runs it on a CPU whose batch it cannot wait for. */
+/* Attached to no event: probes_flush() runs it on a CPU to have the batch written at once. */
 SEC("raw_tp")
 int rs_flush(void *unused)
 {

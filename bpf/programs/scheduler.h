@@ -7,7 +7,7 @@
 
 /* A shorter wait for a CPU is only the cost of waking, and has no holder worth naming. */
 #define MIN_WAIT_NS 20000
-#define MAX_LEAD_NS 1000000
+#define MAX_LEAD_NS 1000000 /* measure_lead() discards a larger result */
 
 static __always_inline void become_runnable(struct probe_thread *thread,
                                             const struct task_struct *task, __u64 now_ns)
@@ -53,7 +53,7 @@ static __always_inline void begin_off_cpu(struct probe_thread *thread, struct ta
     switch_out->start_ns = now_ns;
 }
 
-/* Splits off the end of a span, when the thread could have run, into throttled and waiting. */
+/* Divides the end of a span, when the thread was runnable, into throttled time and run delay. */
 static __always_inline void measure_wait(const struct probe_thread *thread,
                                          const struct task_struct *task,
                                          struct probe_off_cpu *event)
@@ -76,7 +76,7 @@ static __always_inline void measure_wait(const struct probe_thread *thread,
         event->switch_out.state = STATE_THROTTLED;
 }
 
-/* The scheduler counts a preempted thread as waiting from its decision, not from the switch. */
+/* The lead: the time from the decision to preempt to the switch. Linux counts it as waiting. */
 static __always_inline __u32 measure_lead(const struct probe_thread *thread,
                                           const struct task_struct *task, __u64 length_ns)
 {
@@ -163,7 +163,7 @@ static __always_inline struct probe_thread *outgoing_thread(struct probe_running
     return thread;
 }
 
-/* Later kernels pass a fourth argument, which is of no use on the earlier ones. */
+/* Later kernels also pass prev's state. It is read from the task instead, which works on all. */
 SEC("tp_btf/sched_switch")
 int rs_switch(const __u64 *arguments)
 {
@@ -185,7 +185,7 @@ int rs_switch(const __u64 *arguments)
         begin_off_cpu(thread, prev, next, (bool)arguments[0], now_ns);
         take_stacks((void *)arguments, thread, prev, now_ns);
     }
-    /* Even when the class is off, so that no span is left open. */
+    /* Runs even when scheduler events are off, so that no span is left open. */
     thread = known_thread(next);
     if (thread)
         end_off_cpu(thread, next, &event);
@@ -201,7 +201,7 @@ static __always_inline struct probe_thread *off_cpu_thread(const struct task_str
     return thread && thread->switch_out.start_ns ? thread : NULL;
 }
 
-/* This one runs in the waker; sched_wakeup may run on the woken thread's CPU instead. */
+/* sched_waking runs in the waker, whereas sched_wakeup may run on the woken thread's CPU. */
 SEC("tp_btf/sched_waking")
 int rs_waking(const __u64 *arguments)
 {

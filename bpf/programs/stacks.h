@@ -38,7 +38,7 @@ static __always_inline void take_stacks(void *context, struct probe_thread *thre
     thread->switch_out.has_stacks = !bpf_map_update_elem(&stack_map, &tid, stacks, BPF_ANY);
 }
 
-/* Before the off-CPU event that they belong to. */
+/* Emits the stacks of a span that is long enough. Call it before emitting the off-CPU event. */
 static __always_inline void emit_stacks(const struct probe_owner *owner, __u32 tid, __u64 length_ns)
 {
     struct probe_stacks *stacks = bpf_map_lookup_elem(&stack_map, &tid);

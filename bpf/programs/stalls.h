@@ -3,10 +3,10 @@
 
 #include "bpf/programs/running.h"
 
-/* A fault that had to wait is tried again, and then fires its begin again, at once. */
+/* A fault that blocked is retried. A begin within this time of resuming is the same fault. */
 #define RETRY_NS 1000000
 #define MAX_TREE_DEPTH 40
-/* Checked whenever a stall ends. While `Irq` is recorded, the timer ends one at each tick. */
+/* A batch's age is checked when a stall ends. With `Irq` on, timer interrupts are stalls. */
 #define MAX_BATCH_AGE_NS 10000000
 
 /* This CPU's state, if a followed thread runs on it. */
@@ -106,7 +106,7 @@ int rs_fault_begin(struct bpf_perf_event_data *sample)
     if (!running || !setting(SETTING_MEMORY))
         return 0;
     stalls = &running->stalls;
-    /* A failed fault has no end event, so any other begin replaces the one before. */
+    /* Ignore a retry. Any other begin replaces the open fault, since a failed fault never ends. */
     if (stalls->open[SLOT_FAULT].start_ns && stalls->fault_address == sample->addr &&
         bpf_ktime_get_ns() - stalls->fault_resumed_ns < RETRY_NS)
         return 0;
@@ -148,7 +148,7 @@ int rs_major_end(struct bpf_perf_event_data *sample)
     return close_stall(running, SLOT_FAULT, anonymous ? PROBE_SWAP : PROBE_PAGE_FAULT);
 }
 
-/* For kernels before 5.17, which lack that helper and keep their mappings in a red-black tree. */
+/* For kernels before 5.17, which lack bpf_find_vma() and keep mappings in a red-black tree. */
 SEC("perf_event")
 int rs_major_end_rb(struct bpf_perf_event_data *sample)
 {
@@ -189,7 +189,7 @@ int rs_major_end_rb(struct bpf_perf_event_data *sample)
 
 MEMORY_STALL(compact, mm_compaction, SLOT_COMPACTION, PROBE_COMPACTION)
 MEMORY_STALL(reclaim, mm_vmscan_direct_reclaim, SLOT_RECLAIM, PROBE_RECLAIM)
-/* Reclaim at a container's limit does not pass through the direct pair. */
+/* Reclaim at a cgroup's memory limit does not fire the direct reclaim tracepoints. */
 MEMORY_STALL(memcg, mm_vmscan_memcg_reclaim, SLOT_RECLAIM, PROBE_RECLAIM)
 
 static __always_inline int interrupt(enum probe_stall_slot slot, bool entering)

@@ -37,7 +37,7 @@ static __always_inline void read_current_comm(struct probe_comm *comm)
         bpf_get_current_comm(comm->text, sizeof(comm->text));
 }
 
-/* As bpf_get_current_pid_tgid(), which no kernel inlines. */
+/* The same result as bpf_get_current_pid_tgid(), but avoids that call, which no kernel inlines. */
 static __always_inline __u64 current_ids(void)
 {
     const struct task_struct *task;
@@ -110,13 +110,13 @@ static __always_inline bool sleeps_on_futex(struct task_struct *task)
     return number == (is_x86 ? NR_FUTEX_X86 : NR_FUTEX_ARM64) || number == NR_FUTEX_WAITV;
 }
 
-/* Built with CONFIG_SCHED_INFO and CONFIG_FAIR_GROUP_SCHED, as distributions' kernels are. */
+/* Whether the kernel has CONFIG_SCHED_INFO and CONFIG_FAIR_GROUP_SCHED, as distributions' do. */
 static __always_inline bool counts_run_delay(const struct task_struct *task)
 {
     return bpf_core_field_exists(task->sched_info) && bpf_core_field_exists(task->se.cfs_rq);
 }
 
-/* The total of /proc/PID/schedstat, with the wait that the scheduler is about to add to it. */
+/* The run delay in /proc/PID/schedstat, plus the current wait, which Linux has not yet added. */
 static __always_inline __u64 total_run_delay(const struct task_struct *task)
 {
     __u64 queued, clock;

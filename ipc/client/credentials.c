@@ -101,7 +101,7 @@ static int on_certificate(void *context, mbedtls_x509_crt *certificate, int dept
     return 0;
 }
 
-/* Always fails, as it shows no certificate, but records what is wrong with the server's. */
+/* The handshake fails, as we send no certificate, but records what is wrong with the server's. */
 static void try_handshake(struct diagnosis *diagnosis, const char *ca_pem, const char *name)
 {
     mbedtls_ssl_config config;

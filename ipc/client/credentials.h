@@ -7,11 +7,11 @@
 
 struct credentials {
     struct tls_files pem;
-    char name[MAX_HOST_NAME_BYTES + 1]; /* in each monitor's certificate; "": its host name */
+    char name[MAX_HOST_NAME_BYTES + 1]; /* expected in certificates; "": each host's own name */
     uint16_t port;
 };
 
-/* From the options, else the environment, else the default folder. Unload `pem` even on failure. */
+/* Tries the options, the environment, then the default folder. Unload `pem` even on failure. */
 int credentials_load(struct credentials *credentials,
                      const struct rankscope_client_options *options, error_text *error);
 

@@ -109,7 +109,10 @@ int fleet_check_any_left(const struct fleet *fleet, error_text *error)
     return fail(error, -EHOSTUNREACH, "%s", all.text);
 }
 
-/* Containers may share a host name, and pids too. Then every node is named by its label. */
+/*
+ * Marks each node that leads to the same monitor as an earlier node as an alias. If different
+ * monitors share a host name, as containers may, every node is named by its label instead.
+ */
 static bool resolve_duplicates(struct fleet *fleet)
 {
     struct table instances = {0};

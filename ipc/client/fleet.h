@@ -16,7 +16,7 @@ int fleet_new(struct fleet **fleet, struct links *links, error_text *error);
 void fleet_free(struct fleet *fleet);
 /* Appends a sorted array of struct fleet_trainer, which is valid until the next call. */
 int fleet_list(struct fleet *fleet, struct buffer *trainers, error_text *error);
-/* Visits a line for each group of hosts that failed alike. */
+/* Visits a line for each group of hosts that failed with the same error. */
 void fleet_visit_failures(const struct fleet *fleet, line_visitor visit, void *context);
 
 /* Until the trace's last page is read, do not list trainers or start another trace. */

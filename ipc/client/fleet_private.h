@@ -12,10 +12,10 @@ struct host_messages {
 
 /* One monitor. It has the same index as its link. */
 struct fleet_node {
-    const char *label; /* as in the host list */
-    const char *host;  /* the name that its records get; may be NULL if it never answered */
-    uint64_t instance;
-    bool is_alias, has_failed; /* neither is called again; an alias repeats an earlier node */
+    const char *label;         /* as in the host list */
+    const char *host;          /* the name that its records get; may be NULL if it never answered */
+    uint64_t instance;         /* the monitor's random id */
+    bool is_alias, has_failed; /* either ends calls to the node; an alias repeats an earlier node */
     error_text error;          /* why it has failed, or has refused the trace */
 
     struct node_trace {
@@ -33,12 +33,12 @@ struct fleet {
     struct table names; /* the host names that the monitors gave */
     struct arena arena; /* holds the last call's replies */
 
-    /* The trace. */
+    /* The state of the current trace. */
     bool has_version, wants_stop;
-    struct table unseen_ranks;
+    struct table unseen_ranks; /* requested ranks for which no chunk has come */
     struct host_messages notes;
-    struct buffer data, lines;
-    bool has_lost_line; /* for lack of memory */
+    struct buffer data, lines; /* the merged page, and the last page's notes (char *) */
+    bool has_lost_line;        /* a note is missing from `lines`, for lack of memory */
 
     size_t count;
     struct fleet_node nodes[];
@@ -51,7 +51,7 @@ void host_messages_visit(const struct host_messages *messages, line_visitor visi
 void host_messages_clear(struct host_messages *messages);
 
 void fleet_call_all(struct fleet *fleet, const struct link_request *request);
-/* Waits for the next call that succeeds, and fails the others' nodes. False when none is left. */
+/* Waits for a successful reply, marking nodes whose calls fail. False when no call is left. */
 bool fleet_next_reply(struct fleet *fleet, struct link_reply *reply);
 void fleet_fail_node(struct fleet *fleet, size_t index, const error_text *error);
 int fleet_check_any_left(const struct fleet *fleet, error_text *error);

@@ -84,7 +84,7 @@ static int collect_starts(struct fleet *fleet, error_text *error)
         if (reply.is_refusal) {
             node->trace.refusal = reply.result;
             node->error = reply.error;
-            /* Any other reason says more than that a host has no such trainer. */
+            /* Prefer any other refusal to -ENOENT, which says only that no trainer matched. */
             if (!refusal.result || refusal.result == -ENOENT)
                 refusal = reply;
         } else if (reply.result) {
@@ -139,7 +139,7 @@ void fleet_trace_stop(struct fleet *fleet)
     fleet->wants_stop = true;
 }
 
-/* Copies a chunk with the node's host name in its first field, the trainer. Unpacks only that. */
+/* Copies a chunk, and sets the node's host name in its trainer: the first field, unpacked alone. */
 static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
                       const struct buffer *chunk)
 {
@@ -172,7 +172,7 @@ static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
     return ok ? 0 : -ENOMEM;
 }
 
-/* Keeps the page's chunks, or none of them on failure. Drops the node's own version and end. */
+/* Copies all the page's chunks, or none on failure. Omits the node's version and TraceEnd. */
 static int copy_chunks(struct fleet *fleet, const struct fleet_node *node, ProtobufCBinaryData data)
 {
     size_t size_before = fleet->data.size;

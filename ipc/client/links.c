@@ -160,7 +160,7 @@ static void on_error(struct link *link, int code)
     }
 }
 
-/* nng cannot cancel a TLS operation that waits for the other direction, so it is closed. */
+/* nng cannot cancel a TLS operation that waits for the other direction, so a TLS link is closed. */
 static void time_out(struct link *link)
 {
     const char *cause = "its monitor has stopped, or is cut off";

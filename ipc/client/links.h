@@ -16,7 +16,7 @@ struct link_request {
     Rankscope__V1__Request__CallCase call;
     void *message; /* that member of Request's oneof */
     Rankscope__V1__Response__ResultCase expected;
-    bool skips_queue; /* it ignores the limit on concurrent calls, which suits a short reply */
+    bool skips_queue; /* ignore the limit on concurrent calls; for calls with a short reply */
     int64_t extra_ns; /* added to the time-out */
 };
 
@@ -35,12 +35,18 @@ struct link_reply {
     error_text error;
 };
 
-/* Checks that the local monitor listens, or reads `hosts` and the certificates. Calls connect. */
+/*
+ * Checks that the local monitor listens, or reads `hosts` and the certificates. Each link connects
+ * at its first call.
+ */
 int links_new(struct links **links, const struct rankscope_client_options *options,
               error_text *error);
 void links_free(struct links *links);
 
-/* Calls the local monitor and waits. Unless NULL, `*message` gets the reply until the next call. */
+/*
+ * Calls the local monitor and waits. Unless `message` is NULL, `*message` gets the reply, which is
+ * valid until the next call.
+ */
 int links_call_local(struct links *links, const struct link_request *request, void *message,
                      error_text *error);
 

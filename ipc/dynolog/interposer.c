@@ -10,7 +10,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#define ABSTRACT_NAME "\0dynolog" /* the final NUL belongs to it */
+#define ABSTRACT_NAME "\0dynolog" /* the final NUL is part of the name */
 #define PATH_ENDING "/dynolog"
 /* More than the kernel ever has for one datagram, which carries at most 253 descriptors. */
 #define MAX_CONTROL_BYTES 2048
@@ -23,7 +23,7 @@
     })
 
 static struct tracked_fd fabric;
-static bool is_watching;                        /* atomic; set once `fabric` is */
+static bool is_watching;                        /* atomic; set after `fabric` is filled in */
 static bool is_claimed, host_wants_credentials; /* atomic */
 
 /* dynolog answers each datagram before it takes the next, on the same thread. */
@@ -88,7 +88,7 @@ static void enable_credentials(int fd)
     NEXT(setsockopt)(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
 }
 
-/* Only the first such socket is watched. */
+/* Only the first ipcfabric socket that the process binds is watched. */
 static void start_watching(int fd)
 {
     if (__atomic_exchange_n(&is_claimed, true, __ATOMIC_RELAXED))
@@ -164,7 +164,7 @@ static void report_poll(const struct msghdr *message, size_t size, socklen_t roo
     supervisor_send(last_poll.note, last_poll.bytes, NULL, 0);
 }
 
-/* Receives with room for the sender's credentials, and gives the host what it would have got. */
+/* Receives with room for the sender's credentials, and gives dynolog what recvmsg() would have. */
 static ssize_t receive(int fd, struct msghdr *theirs, int flags)
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred)) + MAX_CONTROL_BYTES];
@@ -173,7 +173,7 @@ static ssize_t receive(int fd, struct msghdr *theirs, int flags)
     socklen_t room_for_name = theirs->msg_namelen;
     struct msghdr ours = *theirs;
 
-    /* No more than that, or the kernel would give us descriptors that the host has no room for. */
+    /* With any more room, the kernel would pass descriptors that dynolog has no room for. */
     ours.msg_controllen = room + (hide ? CMSG_SPACE(sizeof(struct ucred)) : 0);
     ours.msg_control = memset(control, 0, ours.msg_controllen);
     ssize_t size = NEXT(recvmsg)(fd, &ours, flags);

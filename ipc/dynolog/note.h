@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#define NOTE_HEADER_BYTES 40 /* of a datagram; a reply with no more has no config */
+#define NOTE_HEADER_BYTES 40 /* a datagram's header; a reply with only a header has no config */
 #define NOTE_MAX_POLL_BYTES 1024
 #define NOTE_MAX_REPLY_BYTES (NOTE_HEADER_BYTES + 8192)
 
@@ -14,7 +14,8 @@ struct note {
     int64_t unix_ns; /* when dynolog took the poll, or sent the reply */
     uint32_t pid;    /* of the process that polled, from SCM_CREDENTIALS; 0 if unknown */
     uint32_t poll_size;
-    uint32_t reply_size;               /* 0: there is none. Above the limit: it is left out */
+    /* 0: no reply. A reply over NOTE_MAX_REPLY_BYTES is left out. */
+    uint32_t reply_size;
     uint32_t lost_polls, lost_replies; /* dropped since the last note, as the socket was full */
     uint32_t unused;
 };

@@ -17,7 +17,7 @@
 
 #define warn(format, ...) dprintf(STDERR_FILENO, "rankscope: warning: " format "\n", __VA_ARGS__)
 
-/* We keep the relay's end too, so that notes wait there while it starts again. */
+/* We keep the relay's end of the socket open too, so that notes queue there while it restarts. */
 static struct tracked_fd our_end = {.fd = -1}, relay_end = {.fd = -1};
 static uint32_t lost_polls, lost_replies; /* atomic */
 static char relay_path[PATH_MAX];
@@ -34,7 +34,7 @@ static void run_relay(char *outcome, size_t size)
         snprintf(outcome, size, "cannot be started (%s)", strerror(-result));
         return;
     }
-    /* This fails, once the relay has ended, in a host that ignores SIGCHLD or reaps every child. */
+    /* If the host ignores SIGCHLD or reaps every child, waitpid() fails when the relay ends. */
     while ((result = waitpid(pid, &status, WUNTRACED)) == pid && WIFSTOPPED(status))
         warn("%s is stopped; dynolog goes on without it until `kill -CONT %d`", relay_path, pid);
     if (result != pid)
@@ -65,7 +65,7 @@ static void *supervise(void *unused)
     return NULL;
 }
 
-/* Our thread could not read the environment safely while the host changes it. */
+/* Copies the environment, less LD_PRELOAD, since the host may change it while our thread runs. */
 static bool copy_environment(void)
 {
     size_t count = 0, kept = 0;

@@ -1,4 +1,4 @@
-/* Keeps rankscope-relay running beside the host, and sends it notes. */
+/* Keeps rankscope-relay running beside the host process, dynolog, and sends the relay notes. */
 #pragma once
 
 #include "ipc/dynolog/note.h"
@@ -29,8 +29,8 @@ static inline bool tracked_fd_is_intact(const struct tracked_fd *tracked)
     return now.fd >= 0 && now.device == tracked->device && now.inode == tracked->inode;
 }
 
-/* Call it once. It reports a failure on standard error. */
+/* Starts the thread that runs the relay. Call it once. It reports a failure on standard error. */
 int supervisor_start(void);
-/* Never waits: a note that does not fit is counted as lost in the next. Thread-safe. */
+/* Thread-safe, and never waits. If the socket is full, the next note reports this one as lost. */
 void supervisor_send(struct note note, const void *poll, const struct iovec *reply,
                      size_t reply_parts);

@@ -18,13 +18,13 @@
  */
 #define FAILURE_NS (100 * MS_NS)
 #define CAPACITY_NS (32 * FAILURE_NS)
-/* All addresses share another bucket. While it is full, only those that never failed get in. */
+/* All addresses also share a bucket. While it is full, only addresses with no failure get in. */
 #define SHARED_FAILURE_NS (25 * MS_NS)
 #define MAX_BUCKETS 4096
 
 struct bucket {
     struct entry entry;
-    int64_t empty_ns; /* when it will be empty; each failure makes that later */
+    int64_t empty_ns; /* when the bucket will be empty; each failure makes that later */
 };
 
 static bool may_handshake(const struct server *server, const char *address)
@@ -57,7 +57,7 @@ void connection_drop(struct server *server, struct connection *connection, const
     connection_free(server, connection);
 }
 
-/* At a limit on unfinished handshakes, drops the oldest of this address, or else of any. */
+/* At a limit on unfinished handshakes, drops this address's oldest, or else the oldest of all. */
 static void limit_handshakes(struct server *server, const char *address)
 {
     struct connection *connection, *oldest = NULL, *oldest_of_address = NULL;
@@ -118,7 +118,7 @@ static int identify_remote(struct server *server, struct connection *connection)
     return 0;
 }
 
-/* This cannot wait until later: nng forgets the credentials once the peer has gone. */
+/* Reads the peer's credentials at once, because nng forgets them when the peer has gone. */
 static int identify_local(struct server *server, struct connection *connection)
 {
     uint64_t pid, uid, gid;
@@ -162,7 +162,7 @@ static void admit(struct server *server, nng_stream *stream)
         connection_send_more(connection);
 }
 
-/* During a pause, peers wait in the backlog. */
+/* Accepting pauses after a failure or while descriptors are short. Peers wait in the backlog. */
 void admission_accept(struct server *server)
 {
     bool has_failed = server->accept.busy && nng_aio_result(server->accept.aio);

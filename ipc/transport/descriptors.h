@@ -3,7 +3,10 @@
 
 #include <stdbool.h>
 
-/* A multiple of the reserve. Connections stop first, so that connected peers can still register. */
+/*
+ * Each value is the multiple of the reserve that must be free. New connections are therefore
+ * stopped first, and peers that are already connected can still register.
+ */
 enum descriptor_use {
     FOR_A_PROCESS = 1,
     FOR_A_CONNECTION,

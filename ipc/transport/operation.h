@@ -20,8 +20,8 @@ struct operation {
 };
 
 /*
- * Make a queue before any other use of nng, as that starts nng's threads safely. Both inits return
- * nng's error code. Free the object even on failure.
+ * Make a queue before any other use of nng, so that nng's threads start safely. This function and
+ * operation_init() return nng's error code. Free the queue or the operation even on failure.
  */
 int operation_queue_init(struct operation_queue *queue);
 void operation_queue_free(struct operation_queue *queue);
@@ -30,7 +30,7 @@ struct operation *operation_queue_take(struct operation_queue *queue);
 
 int operation_init(struct operation *operation, struct operation_queue *queue, void *owner);
 /*
- * Waits for it to end, and frees the stream that a `busy` accept or dial has produced. Close a TLS
- * stream first: its operations cannot always be cancelled.
+ * Stops the operation and waits, and frees the stream that a `busy` accept or dial has produced.
+ * Close a TLS stream first: its operations cannot always be cancelled.
  */
 void operation_free(struct operation *operation);

@@ -16,9 +16,9 @@ static void prepare_io(struct operation *operation, void *data, size_t size, boo
 {
     struct connection *connection = operation->owner;
 
-    /* A client inside our own process is stopped together with us, and must not seem late. */
+    /* A client in our own process is suspended whenever we are, so it gets no time-out. */
     timed &= connection->peer.pid != getpid();
-    /* nng cannot cancel a TLS operation that waits for the other direction. The sweep can. */
+    /* nng cannot always cancel a TLS operation, so admission_sweep() times those out instead. */
     timed &= !connection->server->is_remote;
     if (connection->greeted)
         connection->since_ns = monotonic_ns();
@@ -36,7 +36,7 @@ static void mark_ready(struct server *server, struct connection *connection)
         DL_APPEND2(connection->user->ready, connection, prev_ready, next_ready);
 }
 
-/* Its user goes to the back of the queue. */
+/* The connection's user goes to the back of `ready_users`, if it has another ready connection. */
 static void unmark_ready(struct server *server, struct connection *connection)
 {
     struct user *user = connection->user;
@@ -137,7 +137,7 @@ static void dispatch(struct server *server, const struct call *call, const void 
     arena_init(&arena, REQUEST_ARENA_BYTES);
     const Rankscope__V1__Request *request =
         arena_unpack(&arena, &rankscope__v1__request__descriptor, body, size);
-    /* The client takes only the first reply to a request, so a second page would be lost. */
+    /* Ignore a resent ReadTrace: the client takes one reply, so a second page would be lost. */
     if (!request)
         call_fail(call, -EINVAL, "the request is not a rankscope.v1.Request; see control.proto");
     else if (!is_repeat || request->call_case != RANKSCOPE__V1__REQUEST__CALL_READ_TRACE)

@@ -20,7 +20,7 @@ struct server;
 struct connection;
 struct tls_files;
 
-/* As Linux reported it at the time of the connection, in the monitor's namespaces. */
+/* A client's identity as Linux reported it at connection time, in the monitor's namespaces. */
 struct peer {
     pid_t pid; /* 0 if it is outside our PID namespace */
     uid_t uid;
@@ -47,7 +47,7 @@ static inline bool peer_is_root(const struct peer *peer)
     return tenant_is_root(peer_tenant(peer));
 }
 
-/* Copy it to answer later. It is valid until on_close for its connection. */
+/* A request to answer. A copy may be answered later, until on_close for its connection. */
 struct call {
     struct connection *connection;
     uint8_t hops[MAX_HOPS * SP_HOP_BYTES];
@@ -55,8 +55,8 @@ struct call {
 };
 
 struct server_options {
-    const char *path;                  /* claimed by the caller; or with `tls`, a tls+tcp:// URL */
-    const struct tls_files *tls;       /* loaded; only server_new() looks at it */
+    const char *path;                  /* after socket_claim(); or with `tls`, a tls+tcp:// URL */
+    const struct tls_files *tls;       /* from tls_load(); used only during server_new() */
     unsigned max_connections_per_user; /* remote peers are one user */
     int timeout_ms; /* for a greeting, and for a reply that the peer does not read */
     /* Finds a local peer's container, which stays held until its connection has gone. */
@@ -68,7 +68,7 @@ struct server_options {
     void (*on_close)(void *context, struct connection *connection);
     /* With `tls`: a peer has left, or was dropped, before its greeting. */
     void (*on_refusal)(void *context, const char *address, const char *why);
-    /* It has stopped accepting because descriptors are short, or has resumed. */
+    /* The server has stopped accepting because descriptors are short, or has resumed. */
     void (*on_shortage)(void *context, bool is_short);
     void *context;
 };
@@ -80,7 +80,7 @@ int server_fd(const struct server *server);
 void server_run(struct server *server);
 
 const struct peer *call_peer(const struct call *call);
-/* Neither waits, and neither calls back. `result` is the message for that member of the oneof. */
+/* Never waits or runs a callback. `result` is the message for the oneof member `which`. */
 void call_reply(const struct call *call, Rankscope__V1__Response__ResultCase which, void *result);
-/* `code` is a negative errno. */
+/* Like call_reply(), but replies with an error. `code` is a negative errno. */
 void call_fail(const struct call *call, int code, const char *message);

@@ -11,7 +11,7 @@
 struct user {
     struct entry entry;       /* by tenant_id */
     struct user *prev, *next; /* in the server's `ready_users`, while `ready` is not empty */
-    struct connection *ready; /* those with finished I/O to handle */
+    struct connection *ready; /* the user's connections that have finished I/O to handle */
     unsigned connections;
 };
 
@@ -27,11 +27,11 @@ struct connection {
     struct operation receive, send;
     bool greeted, broken;
     struct call last_call;
-    bool uses_request_ids; /* its requests have had different ones */
+    bool uses_request_ids; /* the peer's requests have not all had the same id */
     struct buffer input;
-    uint64_t to_discard; /* of a request that is too large */
+    uint64_t to_discard; /* bytes still to skip of a request that is too large */
     struct buffer sending, queued;
-    size_t sent;
+    size_t sent; /* bytes of `sending` */
 };
 
 struct server {
@@ -45,14 +45,14 @@ struct server {
     bool is_remote, lacks_descriptors;
     size_t head_bytes;
     struct table buckets; /* the rate limit on failed handshakes, by address */
-    int64_t all_empty_ns; /* of the bucket that all addresses share */
+    int64_t all_empty_ns; /* when the bucket that all addresses share will be empty */
 };
 
 void connection_send_more(struct connection *connection);
-/* Calls on_close, and on_refusal if that applies and `why` is not NULL. Then frees it. */
+/* Frees it after on_close, and after on_refusal if `why` is set and a remote peer never greeted. */
 void connection_drop(struct server *server, struct connection *connection, const char *why);
 void connection_free(struct server *server, struct connection *connection);
 
-/* Each handles the end of its operation, `accept` or `sweep`, if one ran, and starts the next. */
+/* Each handles the end of the server's `accept` or `sweep` operation, and starts the next one. */
 void admission_accept(struct server *server);
 void admission_sweep(struct server *server);

@@ -13,9 +13,12 @@
 #define SP_REQ_GREETING "\0SP\0\0\x30\0"
 #define SP_REP_GREETING "\0SP\0\0\x31\0"
 
-/* A message is this head, then 4-byte hops of which the last has its top bit set, then the body. */
+/*
+ * A message is a head (the byte 1 and a 64-bit length), then 4-byte hops, then the body. The hops
+ * are the ids that route the reply back. The last is the request's id, and has its top bit set.
+ */
 #define SP_HEAD_BYTES 9
-#define SP_TLS_HEAD_BYTES 8 /* over TCP, it is only the length */
+#define SP_TLS_HEAD_BYTES 8 /* over TCP, the head is only the length */
 #define SP_HOP_BYTES 4
 #define SP_LAST_HOP 0x80
 
@@ -24,7 +27,7 @@
 #define MAX_RESPONSE_BYTES (16 * MIB)
 #define MAX_JOB_BYTES 255
 
-/* Beside the monitor's socket: where an agent sends a ring that the monitor may not take. */
+/* Names the socket to which an agent sends its ring if the monitor may not use pidfd_getfd(). */
 #define RING_SOCKET_SUFFIX ".ring"
 
 static inline void sp_put_head(uint8_t *head, uint64_t length)

@@ -1,4 +1,4 @@
-/* nng says only "cryptographic error", so each file is first tried with its library, Mbed TLS. */
+/* Checks each TLS file with Mbed TLS first, since nng would report only "cryptographic error". */
 #include "ipc/transport/tls.h"
 
 #include "proto/util/small_file.h"
@@ -41,7 +41,7 @@ static int read_pem(const char *path, const char *what, bool is_secret, const ch
         return fail(error, -EINVAL, "%s %s is not a file of at most 1 MiB", what, path);
     if (is_secret && status.st_mode & (S_IROTH | S_IWOTH))
         return fail(error, -EPERM, "%s %s is open to every user; run chmod 600 on it", what, path);
-    /* Mbed TLS searches for this line too, so it accepts a byte order mark. It accepts CRLF. */
+    /* Search as Mbed TLS does, so that a byte order mark and CRLF line ends are accepted. */
     if (strstr(text, "-----BEGIN "))
         return 0;
     explicit_bzero(text, (size_t)size);

@@ -19,7 +19,10 @@ struct tls_files {
 int tls_load(struct tls_files *pem, const struct tls_files *paths, error_text *error);
 void tls_unload(struct tls_files *pem);
 
-/* Both demand the peer's certificate, and return nng's code. Free the result even on failure. */
+/*
+ * The listener and the dialer both require the peer's certificate. These two functions return nng's
+ * error code. Free the listener or dialer even on failure.
+ */
 int tls_listener_new(nng_stream_listener **listener, const char *url, const struct tls_files *pem);
 int tls_dialer_new(nng_stream_dialer **dialer, const char *url, const struct tls_files *pem,
                    const char *server_name);

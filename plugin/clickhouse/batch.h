@@ -11,7 +11,7 @@ enum row_table {
     TABLE_COUNT,
 };
 
-/* Identifies a row, together with its first column, the job. Spool files fix this layout. */
+/* This key and the job, a row's first column, identify the row. Spool files fix this layout. */
 struct row_key {
     uint32_t uid, attempt, pid;
     uint32_t size; /* of the RowBinary that follows */
@@ -21,7 +21,7 @@ struct row_key {
 
 _Static_assert(sizeof(struct row_key) == 40, "the spool's format");
 
-/* Marks a batch's first entry, which names its columns, since an upgrade may add some. */
+/* The version in a batch's first key. That entry names the columns, as an upgrade may add some. */
 #define HEADER_VERSION (-1)
 
 struct batch {
@@ -29,11 +29,11 @@ struct batch {
     enum row_table table;
     uint32_t rows, raw_size;
     uint64_t serial;
-    uint64_t disk_bytes; /* 0 unless it has a file */
-    struct buffer bytes; /* empty once it has a file */
+    uint64_t disk_bytes; /* 0 unless the batch has a file */
+    struct buffer bytes; /* empty once the batch has a file */
     bool may_be_stored;  /* the server may already have some of its rows */
     bool is_refused;
-    bool is_unsaved; /* it has steps that are only in memory */
+    bool is_unsaved; /* the batch has steps that are only in memory */
 };
 
 /* These return NULL or false when out of memory. The columns are appended as "a, b, c". */
@@ -42,6 +42,9 @@ bool batch_add_row(struct batch *batch, struct row_key key, const struct buffer 
 bool batch_put_columns(struct buffer *out, enum row_table table);
 void batch_free(struct batch *batch);
 
-/* Both append, and may run out of memory. The second gives `size` bytes, or else -EBADMSG. */
+/*
+ * Both functions append to `out`. gzip_pack() returns false when out of memory. gzip_unpack()
+ * returns 0, -ENOMEM, or -EBADMSG if `in` does not unpack to exactly `size` bytes.
+ */
 bool gzip_pack(struct buffer *out, const struct buffer *in);
 int gzip_unpack(struct buffer *out, const struct buffer *in, size_t size);

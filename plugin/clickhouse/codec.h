@@ -18,13 +18,13 @@ struct codec {
     bool has_failed;         /* out of memory or input; every later read gives zeros */
 };
 
-/* A number of the column's own size. `name` is NULL for the elements of an array. */
+/* Names, writes or reads a number, whose size must be the column's. In an array, `name` is NULL. */
 void codec_bytes(struct codec *codec, const char *name, void *value, size_t size);
 #define CODEC_NUMBER(codec, name, member) codec_bytes(codec, name, &(member), sizeof(member))
 /* Text that is read is truncated to `size`, and repaired to valid UTF-8. */
 void codec_text(struct codec *codec, const char *name, char *text, size_t size);
 #define CODEC_TEXT(codec, name, member) codec_text(codec, name, member, sizeof(member))
-/* An array's length. Returns `count`, or the length that was read. Above `limit` it fails. */
+/* An array's length. Returns `count` or the length read. One above `limit` sets `has_failed`. */
 size_t codec_array(struct codec *codec, const char *name, size_t count, size_t limit);
 
 static inline struct codec codec_reader(const struct buffer *bytes)

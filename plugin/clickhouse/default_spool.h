@@ -5,5 +5,5 @@
 #include "plugin/core/log.h"
 
 int default_spool_make(const struct config *config, struct log *log, error_text *error);
-/* Only a private monitor's, and if it is empty. No later monitor has that socket, or that spool. */
+/* Removes the spool if it is empty and the monitor is private, as no later monitor will use it. */
 void default_spool_remove(const struct config *config, struct log *log);

@@ -1,4 +1,4 @@
-/* Matches findings across verdicts, which see only the latest steps, by overlapping steps. */
+/* A verdict sees only the latest steps, so findings are matched across verdicts by step overlap. */
 #include "plugin/clickhouse/findings.h"
 
 #include "ipc/identity.h"
@@ -9,7 +9,7 @@
 
 #define TEXT_BYTES 2048
 #define MAX_RANKS 1024
-/* For one job, rank and cause. A verdict has only a few. */
+/* The episodes remembered for one struct labels. One verdict has only a few. */
 #define MAX_EPISODES 16
 
 struct labels {

@@ -336,7 +336,7 @@ static long error_code(const struct clickhouse *server)
     return code ? strtol(code, NULL, 10) : 0;
 }
 
-/* For a reply without a ClickHouse error code. Only -EIO can be caused by the rows. */
+/* The errno for a reply without a ClickHouse error code. Only -EIO can be the rows' fault. */
 static int result_of_status(long status)
 {
     if (status == 429 || (status >= 502 && status <= 504))
@@ -461,7 +461,10 @@ int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *q
         .sql = "SELECT name FROM system.settings WHERE name = 'async_insert' FORMAT TabSeparated",
         .timeout_ns = query->timeout_ns};
 
-    /* A server refuses a setting that it lacks. That is not cached, as it may be upgraded. */
+    /*
+     * A server refuses a setting that it lacks, so check first whether it has async_insert. A
+     * missing setting is checked again at each insert, since the server may have been upgraded.
+     */
     if (query->body && !server->has_async_insert) {
         int result = send_query(server, &probe, NULL, error);
 

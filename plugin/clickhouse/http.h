@@ -12,14 +12,14 @@ struct clickhouse_options {
     const char *credentials_path; /* see credentials.h */
     const char *ca_path;          /* default: the system's CAs */
     const char *database;         /* default: "rankscope" */
-    /* Unless it is 0, queries are aborted within a second after this monotonic time. */
+    /* Queries are aborted within a second after this monotonic time. The value 0 means never. */
     const _Atomic int64_t *deadline_ns;
 };
 
 struct clickhouse_query {
     const char *sql;
     const struct buffer *body; /* optional: the rows of an INSERT, gzipped */
-    const char *id;            /* optional: the server runs one query with an id at a time */
+    const char *id;            /* optional: refused while another query runs with this id */
     int64_t timeout_ns;        /* 0: a minute */
     size_t max_bytes;          /* of the reply; 0: 1 MiB */
 };
@@ -46,6 +46,6 @@ void clickhouse_close(struct clickhouse *server);
 int clickhouse_query(struct clickhouse *server, const struct clickhouse_query *query,
                      struct buffer *reply, error_text *error);
 
-/* These append, and return false when out of memory. A NUL follows, which `size` leaves out. */
+/* These append to `sql`, and return false when out of memory. A NUL follows, outside `size`. */
 bool sql_printf(struct buffer *sql, const char *format, ...) PRINTF_LIKE(2, 3);
 bool sql_quote(struct buffer *sql, const char *text); /* as a literal, with its quotes */

@@ -20,7 +20,7 @@
 #define DAY_SECONDS 86400
 
 static const struct {
-    const char *name, *time, *version; /* the last two are SQL for those members of a row_key */
+    const char *name, *time, *version; /* the last two: SQL for row_key's time_ns and version */
 } tables[TABLE_COUNT] = {
     [TABLE_STEPS] = {"steps", "start_ns", "0"},
     [TABLE_STANDSTILLS] = {"standstills", "start_ns", "wall_ns + exit_ns"},
@@ -215,7 +215,10 @@ static int look_up_rows(struct inserter *inserter, struct insert *insert, error_
     return result;
 }
 
-/* A server that has just come back may not have started an insert that was queued for it. */
+/*
+ * After an outage, an earlier insert may still be queued at the server. So if rows are missing,
+ * wait for that insert to start, and look them up again.
+ */
 static int find_missing(struct inserter *inserter, struct insert *insert, error_text *error)
 {
     int result = look_up_rows(inserter, insert, error);
@@ -250,7 +253,7 @@ static int send_insert(struct inserter *inserter, struct insert *insert, error_t
     return result;
 }
 
-/* Counts the result, and returns whether the rows are at fault, not the server or the network. */
+/* Counts unexplained failures. Returns whether the rows are at fault, not the server or network. */
 static bool is_refusal(struct inserter *inserter, const struct insert *insert, int result)
 {
     unsigned *failures = &inserter->unexplained_failures[insert->table];

@@ -12,7 +12,7 @@ struct inserter;
  */
 struct inserter *inserter_new(struct clickhouse *server, struct spool *spool, const char *query_id,
                               unsigned grace_s);
-/* Sends all that it can. Rows that the server refuses are no failure: they only set `refusal`. */
+/* Sends the spool's batches. Rows that the server refuses set `refusal`, but are no failure. */
 int inserter_flush(struct inserter *inserter, error_text *refusal, error_text *error);
 /* Queries each table, to find a wrong address or password or a missing table before any insert. */
 int inserter_check_tables(struct inserter *inserter, error_text *error);

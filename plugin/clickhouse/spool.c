@@ -1,4 +1,7 @@
-/* Keeps the spool's files and queues. A file's name has its row count, so a torn one counts too. */
+/*
+ * Keeps the spool's files and queues. A file's name holds its row count, so that the rows of a
+ * damaged file can still be counted as dropped.
+ */
 #include "plugin/clickhouse/spool.h"
 
 #include "plugin/core/folder.h"
@@ -47,7 +50,7 @@ static struct file_name file_name_of(const struct batch *batch)
     return name;
 }
 
-/* Whether the name is that of a batch, which it then describes. */
+/* Returns whether `name` is a batch file's name, and if so fills in `batch` from it. */
 static bool is_batch_file(const char *name, struct batch *batch)
 {
     uint64_t numbers[4];
@@ -91,7 +94,7 @@ static void set_unsaved(struct spool *spool, struct batch *batch, bool is_unsave
     pthread_mutex_unlock(&spool->lock);
 }
 
-/* For a batch that has never been in a queue. */
+/* Counts as dropped, and frees, a batch that has never been in a queue. */
 static void drop_incoming(struct spool *spool, struct batch *batch, const char *reason)
 {
     spool_count_dropped(spool, batch->rows, reason);
@@ -99,7 +102,7 @@ static void drop_incoming(struct spool *spool, struct batch *batch, const char *
     batch_free(batch);
 }
 
-/* For a batch that was taken from its queue. Without a `drop_reason`, it counts as sent. */
+/* Deletes a dequeued batch. Its rows count as dropped, or as sent if `drop_reason` is NULL. */
 static void discard(struct spool *spool, struct batch *batch, const char *drop_reason)
 {
     set_unsaved(spool, batch, false);
@@ -219,7 +222,7 @@ static void store_batch(struct spool *spool, struct batch *batch)
     enqueue(spool, batch, &error);
 }
 
-/* The spool's folder may have just been made. */
+/* Syncs the parent folder, so that a newly made spool folder survives a crash. */
 static void sync_parent(const struct spool *spool)
 {
     int fd = openat(spool->folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);

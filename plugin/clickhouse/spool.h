@@ -33,7 +33,7 @@ struct spool;
  */
 int spool_open(struct spool **spool, const char *path, uint64_t limit_bytes, int saved_fd,
                error_text *error);
-/* Waits until every batch that was put can be taken. None may be put after this. */
+/* Waits until every batch from spool_put() is in its queue. No spool_put() may follow. */
 void spool_drain(struct spool *spool);
 /* Leaves the files on disk, and gives the final counts. */
 void spool_free(struct spool *spool, struct spool_counts *counts);
@@ -43,7 +43,10 @@ void spool_put(struct spool *spool, struct batch *batch);
 void spool_count_dropped(struct spool *spool, uint64_t rows, const char *reason);
 struct spool_counts spool_counts(struct spool *spool);
 
-/* A list of a queue's oldest batches: at least one, or NULL. Release it before taking the next. */
+/*
+ * Takes a queue's oldest batches, up to `max_bytes` uncompressed but at least one, or returns NULL
+ * if the queue is empty. Call spool_release() on the list before taking another.
+ */
 struct batch *spool_take(struct spool *spool, unsigned queue, size_t max_bytes, bool *has_more);
 /* Appends the list's rows to `out`. A damaged batch leaves the list, and counts as dropped. */
 int spool_read(struct spool *spool, struct batch **list, struct buffer *out, error_text *error);

@@ -28,7 +28,7 @@ struct clickhouse_writer {
     int64_t flush_ns;
     pthread_t thread;
     bool has_thread;
-    _Atomic int64_t deadline_ns; /* 0 until the stop */
+    _Atomic int64_t deadline_ns; /* for the last flush; 0 until the writer is told to stop */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t on_stop;

@@ -11,7 +11,7 @@
 struct clickhouse_status {
     struct spool_counts counts;
     int result;                /* of the last flush */
-    error_text error, refusal; /* why that failed, and why rows were last refused */
+    error_text error, refusal; /* why that flush failed, and why rows were last refused */
 };
 
 struct clickhouse_writer;
@@ -19,12 +19,15 @@ struct clickhouse_writer;
 /* `saved_fd` is as for spool_open(). Free the writer even on failure. */
 int clickhouse_writer_new(struct clickhouse_writer **writer, const struct config *config,
                           int saved_fd, error_text *error);
-/* Waits until the spool has handled the rows of every finished round. No round may follow. */
+/* Waits until the spool has queued all rows from clickhouse_writer_end_round(). Add no more. */
 void clickhouse_writer_drain(struct clickhouse_writer *writer);
 /* Sends for a few seconds more, leaves the rest on disk, and returns the final status. */
 struct clickhouse_status clickhouse_writer_free(struct clickhouse_writer *writer);
 
-/* Adds steps `first` up to `end`, and the standstill if asked. Failures count as dropped rows. */
+/*
+ * Adds the steps from `first` to before `end`, and if asked a standstill: a row that says where a
+ * rank stands that has exited or is ending no steps. Rows that cannot be added count as dropped.
+ */
 void clickhouse_writer_add_steps(struct clickhouse_writer *writer, const struct rank_steps *rank,
                                  size_t first, size_t end, bool with_standstill);
 /* Adds a row only if the finding is new or has grown. */

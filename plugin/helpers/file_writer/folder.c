@@ -73,7 +73,7 @@ int folder_rename(const struct folder *folder, const char *from, const char *to,
 {
     if (!renameat2(folder->fd, from, folder->fd, to, RENAME_NOREPLACE))
         return 0;
-    /* NFS and Lustre do not know the flag. */
+    /* NFS and Lustre do not support RENAME_NOREPLACE. */
     int result = folder_check_free(folder, to, error);
     if (!result && renameat(folder->fd, from, folder->fd, to))
         result = folder_fail(folder, "rename", from, error);

@@ -1,4 +1,4 @@
-/* A directory in the trainer's view, reached and used through no symbolic link. */
+/* A directory in the trainer's view of the file system. No symbolic link is ever followed. */
 #pragma once
 
 #include "proto/util/base.h"
@@ -17,7 +17,7 @@ int folder_open(struct folder *folder, int root_fd, const char *path, size_t len
 int folder_check_free(const struct folder *folder, const char *name, error_text *error);
 /* Returns the descriptor of a new file. */
 int folder_create(const struct folder *folder, const char *name, error_text *error);
-/* Replaces nothing. */
+/* Fails if `to` exists. */
 int folder_rename(const struct folder *folder, const char *from, const char *to, error_text *error);
-/* For errno: "cannot VERB PATH/NAME: why". */
+/* Fails with errno, and the message "cannot VERB PATH/NAME: why". */
 int folder_fail(const struct folder *folder, const char *verb, const char *name, error_text *error);

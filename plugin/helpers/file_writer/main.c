@@ -20,7 +20,7 @@ static struct file_writer_request request;
 static struct file_writer_report report;
 static struct buffer payload;
 
-/* Returns the descriptor of the trainer's root. */
+/* Takes on the trainer's user, groups and umask. Returns a descriptor of its root directory. */
 static int become_trainer(uid_t uid, pid_t pid, error_text *error)
 {
     int root_fd = proc_open(pid, "root", O_PATH | O_DIRECTORY), result = 0;
@@ -32,7 +32,7 @@ static int become_trainer(uid_t uid, pid_t pid, error_text *error)
         return fail_errno(error, "cannot reach the files of process %d", pid);
     proc_groups(pid, &groups);
     umask(proc_umask(pid));
-    /* Last, so that what has been read is not of a later process with the same pid. */
+    /* Check the owner last, in case the pid was reused while the values above were read. */
     if (!proc_ids(pid, &its_uid, &gid) || !proc_belongs_to(pid, uid))
         result = fail(error, -ESRCH, "process %d has ended or changed its user", pid);
     else if (helper_drop_privileges(uid, gid, groups.data, BUFFER_COUNT(&groups, gid_t)))

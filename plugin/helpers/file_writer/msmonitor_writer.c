@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* What has not been committed is in memory. */
+/* The limit on uncommitted database records, which are held in memory. */
 #define MAX_UNCOMMITTED 50000
 #define MAX_UNWRITTEN_BYTES (64 * (long)KIB)
 #define JOURNAL_SUFFIX "-journal"
@@ -30,7 +30,7 @@ static size_t unwritten_bytes;
 static int lines_fd;
 static off_t written_bytes;
 static uint32_t lines;
-static struct buffer kept; /* of int64_t: the times in the files' names, if they are limited */
+static struct buffer kept; /* of int64_t: the time in each file's name, if kept_files is set */
 
 static struct msmonitor_db *db;
 static char db_path[64], journal_name[sizeof(name.text) + sizeof(JOURNAL_SUFFIX)];
@@ -155,9 +155,9 @@ static int open_folder_for_sqlite(const char *path, int *fd)
 }
 
 /*
- * Without this lock, a reader would take the journal for a dead writer's, and roll back a commit
- * that is under way. No other lock is taken, so no reader can hold up a commit. It fails on some
- * clusters' file systems, as do the readers' locks.
+ * Takes SQLite's RESERVED lock. Without it, a reader would take the journal for a dead writer's,
+ * and roll back a commit that is under way. No other lock is taken, so no reader can hold up a
+ * commit. A failure is ignored: on file systems without locks, the readers' locks fail too.
  */
 static void mark_as_being_written(int fd)
 {

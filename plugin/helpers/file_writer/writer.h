@@ -3,18 +3,18 @@
 
 #include "plugin/frontends/dynolog/recording/file_writer_messages.h"
 
-/* Each returns 0 or a negative errno. After a failure none is called. */
+/* Functions with a result return 0 or a negative errno. After a failure, no function is called. */
 struct writer {
     /* Makes the file, and puts its path in the report. */
     int (*open)(int root_fd, const struct file_writer_request *request,
                 struct file_writer_report *report);
     int (*write)(const void *page, size_t size, error_text *error);
     int (*close)(struct file_writer_report *report);
-    /* Removes what it has made. */
+    /* Removes the file that is being written. */
     void (*cancel)(void);
-    /* Optional. Called before each wait for a message, which it may shorten. */
+    /* Optional. Called before each wait for a message, and may set a time-out in `*wait_ms`. */
     int (*on_idle)(int *wait_ms, error_text *error);
-    /* Optional. */
+    /* Optional. Replaces the rule for the records that follow. */
     void (*change)(const struct msmonitor_rule *rule);
 };
 

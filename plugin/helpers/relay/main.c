@@ -20,16 +20,16 @@
 #define MAX_BACKOFF_NS (60 * SECOND_NS)
 /* An external monitor may only be restarting, and could not come back if we took its socket. */
 #define MAX_GRACE_NS (30 * SECOND_NS)
-/* After this long the process has polled again. */
+/* A poll older than this is not forwarded, because its process has polled again by then. */
 #define STALE_POLL_NS (5 * SECOND_NS)
 
 struct relay {
     struct log log;
     const char *socket;
     bool may_start;
-    struct rankscope_monitor *own;
-    struct links *link;  /* NULL while there is no monitor */
-    bool is_unreachable; /* the latest call got no answer */
+    struct rankscope_monitor *own; /* the monitor that this process hosts, or NULL */
+    struct links *link;            /* NULL while there is no monitor */
+    bool is_unreachable;           /* the latest call got no answer */
     int64_t next_check_ns, connected_ns, next_start_ns, backoff_ns;
     uint32_t logged_pids[1024]; /* pid + 1 of processes whose refused polls have been logged */
 };
@@ -71,7 +71,7 @@ static void find_monitor(struct relay *relay)
         log_warning(&relay->log, "dynolog has lost the monitor at %s", relay->socket);
         links_free(relay->link);
         relay->link = NULL;
-        /* Wait less if we used it only briefly: it was probably the previous dynolog's, exiting. */
+        /* Wait less after a brief use: that monitor was probably the exiting previous relay's. */
         relay->next_start_ns = now_ns + MIN(now_ns - relay->connected_ns, MAX_GRACE_NS);
     }
     if (!is_listening && !relay->may_start && is_first)

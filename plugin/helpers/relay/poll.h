@@ -6,6 +6,9 @@
 
 #include <stdbool.h>
 
-/* `size` is at least the note's `poll_size`. False if it is no poll. The config is borrowed. */
+/*
+ * Returns false if the datagram is not a poll. `size` must be at least the note's `poll_size`. The
+ * request's config points into `bytes`.
+ */
 bool poll_read(const struct note *note, uint8_t *bytes, size_t size,
                Rankscope__V1__DynologPoll *request);

@@ -23,7 +23,7 @@ struct process {
     Dwfl *modules;
 };
 
-/* Of the process that is being asked about: in a container, its paths mean its own files. */
+/* The root directory of the process being asked about, since its paths may be a container's. */
 static int root_fd = -1;
 
 static int open_module(Dwfl_Module *module, void **data, const char *name, Dwarf_Addr base,
@@ -129,6 +129,6 @@ int main(int argc, char **argv)
         return 2;
     while (!answer_one(&processes))
         continue;
-    /* Without freeing what libdw has mapped, which Linux does faster. */
+    /* Exit without freeing what libdw has mapped, since Linux unmaps it faster. */
     _exit(0);
 }
