@@ -121,16 +121,24 @@ static void discard(struct spool *spool, struct batch *batch, const char *drop_r
     batch_free(batch);
 }
 
-/* Drops the oldest batch if `*used + more` is over the limit. Returns whether it dropped one. */
+/*
+ * Drops the oldest batch if `*used + more` is over the limit, and returns whether it dropped one.
+ * With `spares_files`, only a batch that is in memory may be dropped.
+ */
 static bool drop_oldest(struct spool *spool, const uint64_t *used, uint64_t more, uint64_t limit,
-                        const char *reason)
+                        bool spares_files, const char *reason)
 {
     struct batch *oldest = NULL;
 
     pthread_mutex_lock(&spool->lock);
-    for (int i = 0; i <= REFUSED_QUEUE && *used + more > limit; i++)
-        if (spool->queues[i] && (!oldest || spool->queues[i]->serial < oldest->serial))
-            oldest = spool->queues[i];
+    for (int i = 0; i <= REFUSED_QUEUE && *used + more > limit; i++) {
+        struct batch *first = spool->queues[i];
+
+        while (first && spares_files && first->disk_bytes)
+            first = first->next;
+        if (first && (!oldest || first->serial < oldest->serial))
+            oldest = first;
+    }
     if (oldest)
         DL_DELETE(spool->queues[oldest->is_refused ? REFUSED_QUEUE : oldest->table], oldest);
     pthread_mutex_unlock(&spool->lock);
@@ -142,7 +150,7 @@ static bool drop_oldest(struct spool *spool, const uint64_t *used, uint64_t more
 
 static void make_room(struct spool *spool, uint64_t bytes)
 {
-    while (drop_oldest(spool, &spool->disk_bytes, bytes, spool->limit_bytes,
+    while (drop_oldest(spool, &spool->disk_bytes, bytes, spool->limit_bytes, false,
                        "the spool was full; raise clickhouse_spool_size"))
         continue;
 }
@@ -215,10 +223,15 @@ static void store_batch(struct spool *spool, struct batch *batch)
     batch->serial = ++spool->last_serial;
     make_room(spool, disk_usage(batch->bytes.size));
     /* A batch that cannot be written stays in memory, for which older ones may have to go. */
-    while (write_file(spool, batch, &error))
-        if (!drop_oldest(spool, &spool->memory_bytes, batch->bytes.size, MAX_MEMORY_BYTES,
-                         error.text))
+    for (;;) {
+        int result = write_file(spool, batch, &error);
+        /* Deleting files helps only if the disk is full. */
+        bool spares_files = result != -ENOSPC && result != -EDQUOT;
+
+        if (!result || !drop_oldest(spool, &spool->memory_bytes, batch->bytes.size,
+                                    MAX_MEMORY_BYTES, spares_files, error.text))
             break;
+    }
     enqueue(spool, batch, &error);
 }
 

@@ -1,8 +1,9 @@
-/* Which files the spool keeps, and which it drops, when it cannot read them. */
+/* Which files the spool keeps, and which it drops, when it cannot read or write. */
 #include "plugin/clickhouse/spool.h"
 #include "tests/support/check.h"
 
 #include <stdio.h>
+#include <sys/resource.h>
 
 #define ROWS "some rows"
 
@@ -35,7 +36,7 @@ static struct batch *open_rig(struct rig *rig, size_t size)
     assert_int_equal(fwrite(packed.data, packed.size, 1, file), 1);
     assert_int_equal(fclose(file), 0);
     buffer_free(&packed);
-    assert_int_equal(spool_open(&rig->spool, rig->folder, MIB, -1, NULL), 0);
+    assert_int_equal(spool_open(&rig->spool, rig->folder, 64 * MIB, -1, NULL), 0);
     return spool_take(rig->spool, TABLE_STEPS, MIB, &has_more);
 }
 
@@ -97,12 +98,50 @@ static void a_file_that_claims_more_is_never_queued(void **state)
     }
 }
 
+/* One row of bytes that do not compress. */
+static struct batch *random_batch(void)
+{
+    struct batch *batch = calloc(1, sizeof(*batch));
+
+    assert_non_null(batch);
+    long *words = buffer_grow(&batch->bytes, BATCH_BYTES);
+    assert_non_null(words);
+    for (size_t i = 0; i < BATCH_BYTES / sizeof(*words); i++)
+        words[i] = (long)((unsigned long)mrand48() << 32 ^ (uint32_t)mrand48());
+    batch->table = TABLE_STEPS;
+    batch->rows = 1;
+    return batch;
+}
+
+static void saved_files_stay_when_deleting_them_would_not_let_a_write_succeed(void **state)
+{
+    const unsigned batches = 20; /* of 1 MiB, against the 16 MiB that may wait in memory */
+    struct rig rig;
+    struct batch *list = open_rig(&rig, sizeof(ROWS));
+    struct rlimit limit;
+
+    spool_release(rig.spool, list, BATCH_RETRY, false);
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}), 0);
+    for (unsigned i = 0; i < batches; i++)
+        spool_put(rig.spool, random_batch());
+    spool_drain(rig.spool);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+
+    struct spool_counts counts = spool_counts(rig.spool);
+    assert_int_equal(access(rig.file, F_OK), 0);
+    assert_in_range(counts.dropped, batches - 16, batches - 15);
+    assert_int_equal(counts.spooled + counts.dropped, batches + 1);
+    close_rig(&rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_sound_file_outlasts_a_lack_of_memory),
         cmocka_unit_test(a_file_that_claims_the_largest_size_is_dropped),
         cmocka_unit_test(a_file_that_claims_more_is_never_queued),
+        cmocka_unit_test(saved_files_stay_when_deleting_them_would_not_let_a_write_succeed),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
