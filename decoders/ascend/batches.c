@@ -1,13 +1,14 @@
+/* Works out which batch a task is in, from its id and the flips. batches.h defines the terms. */
 #include "decoders/ascend/batches.h"
 
-#define STREAM_DESTROYED 0xffff /* as a flip's number */
+#define STREAM_DESTROYED 0xffff /* a flip with this number means the stream was destroyed */
 
 struct host_flip {
     struct flip flip;
-    uint64_t batch; /* that it begins */
+    uint64_t batch; /* the batch that this flip begins */
 };
 
-/* Serial number arithmetic, because threads that share a stream report slightly out of order. */
+/* The position with this id nearest to the last track's: threads report slightly out of order. */
 static uint64_t nearest_position(const struct batches *batches, uint16_t task_id)
 {
     uint64_t position = batches->last_position + (int16_t)(task_id - batches->last_position);
@@ -60,7 +61,7 @@ void batches_add_device_flip(struct batches *batches, const struct flip *flip)
 {
     const struct flip *last = BUFFER_LAST(&batches->device_flips, struct flip);
 
-    /* Keep them sorted: if time goes backwards, the earlier ones are of no more use. */
+    /* The flips must stay sorted by time, so if time goes backwards, drop the earlier flips. */
     if (last && flip->ns < last->ns)
         batches->device_flips.size = 0;
     append_bounded(&batches->device_flips, flip, sizeof(*flip));
@@ -76,7 +77,7 @@ bool batches_flipped_between(const struct batches *batches, int64_t after_ns, in
     return count_flips_until(batches, after_ns) != count_flips_until(batches, until_ns);
 }
 
-/* The host's report of the same flip. Numbers repeat after a stream is destroyed: time decides. */
+/* The host's report of a device's flip. Flip numbers can repeat, so time picks among equals. */
 static const struct host_flip *host_flip_of(const struct batches *batches, const struct flip *flip)
 {
     const struct host_flip *found = NULL;
@@ -97,7 +98,7 @@ struct position_range batches_bounds(const struct batches *batches, int64_t star
     const struct host_flip *after = passed < count ? host_flip_of(batches, &flips[passed]) : NULL;
     struct position_range bounds = {before ? before->batch * BATCH_TASKS : 0, UINT64_MAX};
 
-    /* The host's report of the next flip may be still to come, and an earlier one match instead. */
+    /* If the host has not yet reported the next flip, `after` may be an older flip: ignore it. */
     if (!after || (before && after <= before))
         return bounds;
     if (!passed && count == MAX_BATCHES)

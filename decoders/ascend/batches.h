@@ -9,9 +9,9 @@
 #include "decoders/ascend/private.h"
 
 #define BATCH_TASKS UINT64_C(65536)
-/* How many of a stream's flips are kept on either side, and how far its batches are searched. */
+/* How many host flips, and device flips, a stream keeps. It also limits a search of batches. */
 #define MAX_BATCHES BOUND(64, 4)
-/* The two clocks are anchored apart, so a task may seem to start before it was submitted. */
+/* Host and device clocks are set separately, so a task may seem to start before its submission. */
 #define CLOCK_SLACK_NS MS_NS
 
 struct flip {
@@ -33,13 +33,13 @@ struct position_range {
 /* The position that the next track's id and time suggest. */
 uint64_t batches_predict_position(const struct batches *batches, uint16_t task_id,
                                   int64_t stamp_ns);
-/* Records the position that the track got: the suggested one, or that id in a later batch. */
+/* Records a track's final position: the predicted position, or the same id in a later batch. */
 void batches_set_position(struct batches *batches, uint64_t position);
 void batches_add_host_flip(struct batches *batches, const struct flip *flip);
 void batches_add_device_flip(struct batches *batches, const struct flip *flip);
 
 bool batches_flipped_between(const struct batches *batches, int64_t after_ns, int64_t until_ns);
-/* The positions that the flips allow for a task that started then; [0, UINT64_MAX) if unknown. */
+/* The positions that the flips allow for a task begun at `start_ns`; unknown is [0, UINT64_MAX). */
 struct position_range batches_bounds(const struct batches *batches, int64_t start_ns);
 void batches_free(struct batches *batches);
 

@@ -1,3 +1,4 @@
+/* Keeps each thread's calls sorted by end time, and assigns tracks to them. Terms: decoder.h. */
 #include "decoders/ascend/call_history.h"
 
 #include <utlist.h>
@@ -16,7 +17,7 @@ struct call_thread {
     size_t last_found;
     int64_t active_ns;                   /* of its last call or track */
     struct watched_track *watched;       /* the tracks that have no launch yet */
-    struct watched_track *first_pending; /* the first that no launch has passed, or NULL */
+    struct watched_track *first_pending; /* where assign_launch() resumes, or NULL */
 };
 
 static size_t call_count(const struct call_thread *thread)
@@ -42,7 +43,7 @@ static size_t count_ended_before(const struct call_thread *thread, int64_t ns)
     return BUFFER_COUNT_BELOW(&thread->calls, struct call, end_ns, ns);
 }
 
-/* A launch around the track wins; failing that, the innermost call. */
+/* Picks the launch that encloses the track's time, or else the innermost call that does. */
 void call_history_resolve(struct watched_track *watched)
 {
     struct call_thread *thread = watched->thread;
@@ -53,7 +54,7 @@ void call_history_resolve(struct watched_track *watched)
     const struct call *calls = thread->calls.data;
     size_t first = thread->last_found = count_ended_before(thread, track->stamp_ns);
     size_t end = MIN(call_count(thread), first + MAX_INNER_CALLS);
-    track->call = (struct call){0}; /* an inner call may have come since */
+    track->call = (struct call){0}; /* a better call may have arrived since the last search */
     for (size_t i = first; i < end; i++) {
         if (calls[i].begin_ns <= track->stamp_ns &&
             (calls[i].is_launch || !track->call.correlation_id))
@@ -73,7 +74,7 @@ void call_history_unwatch(struct watched_track *watched)
     watched->thread = NULL;
 }
 
-/* The fast path: most tracks get their launch as it arrives, while they are still in the cache. */
+/* The fast path: gives a new launch to the tracks inside it, while they are in the CPU cache. */
 static void assign_launch(struct call_thread *thread, const struct call *launch)
 {
     while (thread->first_pending && thread->first_pending->track.stamp_ns <= launch->end_ns) {

@@ -17,10 +17,10 @@ struct track {
     uint64_t kernel_hash;
     uint32_t tid, type;
     bool unaging;
-    struct call call; /* all zeros if none encloses it */
+    struct call call; /* the call that submitted the task; all zeros if none is known */
 };
 
-/* A watched track gets its call before that is evicted, however long its task is queued. */
+/* A track that awaits its call. The history fills the call in before evicting that call. */
 struct watched_track {
     struct track track;
     struct call_thread *thread; /* NULL once it is no longer watched */
@@ -37,7 +37,7 @@ void call_history_add(struct call_history *history, uint32_t tid, const struct c
 /* The track must not move until it is unwatched. */
 void call_history_watch(struct call_history *history, struct watched_track *watched);
 void call_history_unwatch(struct watched_track *watched);
-/* Sets the track's call from those that have arrived. */
+/* Sets the track's call, choosing among the calls that have arrived so far. */
 void call_history_resolve(struct watched_track *watched);
-/* Also ends every watch. */
+/* Also unwatches every track. */
 void call_history_free(struct call_history *history);

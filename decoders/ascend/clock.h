@@ -17,7 +17,7 @@ static inline unsigned __int128 clock_ticks_to_ns(uint64_t ticks, uint64_t frequ
            (ticks % frequency_hz * SECOND_NS + frequency_hz / 2) / frequency_hz;
 }
 
-/* The time, or -1 if the clock is not set or the time is out of range. */
+/* The Unix time of a counter value, or -1 if the clock is not set or the time is out of range. */
 static inline int64_t clock_to_unix_ns(const struct rankscope_clock *clock, uint64_t ticks)
 {
     uint64_t since = ticks - clock->ticks;

@@ -1,7 +1,8 @@
+/* Gathers a collective's device tasks into runs. See collectives.h, and decoder.h for terms. */
 #include "decoders/ascend/collectives.h"
 
-#define MAX_LOAD BOUND((size_t)1 << 17, (size_t)16)
-#define MAX_CALLS (MAX_LOAD / 4) /* of one launch */
+#define MAX_LOAD BOUND((size_t)1 << 17, (size_t)16) /* launches plus their HCCL calls */
+#define MAX_CALLS (MAX_LOAD / 4)                    /* of one launch */
 #define MAX_INFOS BOUND((size_t)1 << 16, 8)
 #define MAX_COMMUNICATORS BOUND(4096, 4)
 #define MAX_STREAMS BOUND(4096, 4)
@@ -16,7 +17,7 @@ struct part {
     bool is_master, has_task, has_ended;
 };
 
-/* The time that some tasks cover. All zeros is none. */
+/* The time from the first start to the last end of a set of tasks. All zeros is an empty set. */
 struct extent {
     int64_t start_ns, end_ns;
     uint32_t device_id, stream_id;
@@ -29,7 +30,7 @@ struct collective {
     uint32_t tid;
     bool is_replayed;
     struct collective_info info;
-    /* Of the present run. */
+    /* The state of the current run. A collective in a replayed graph runs many times. */
     struct extent ended, running;
     uint64_t seq;
     size_t ended_count;
@@ -150,7 +151,10 @@ static void remove_or_reset(struct collectives *all, struct collective *collecti
         collective->parts[i].has_ended = false;
 }
 
-/* Without its first or last task it would look short, like that of the rank that came late. */
+/*
+ * Emits a run, or a Gap if its first or last master task was lost. Such a run would look short, and
+ * a short collective is the sign of the rank that arrived late.
+ */
 static void emit_run(struct collectives *all, const struct collective *collective)
 {
     const struct extent *ended = &collective->ended;
@@ -169,8 +173,9 @@ static void finish_run(struct collectives *all, struct collective *collective)
 }
 
 /*
- * Evicts the oldest, but keeps replayed ones while they take no more than half the room. An
- * eviction is a loss only if the tasks arrive later, because the device's log may be switched off.
+ * Evicts the oldest collectives, but keeps those of replayed graphs while they take at most half of
+ * MAX_LOAD. An eviction becomes a Gap only if the collective's tasks arrive later: with the
+ * device's log switched off, no task arrives and nothing is lost.
  */
 static void make_room(struct collectives *all)
 {
@@ -264,7 +269,7 @@ static bool is_task_of(const struct part *part, const activity_t *task)
            (part->stream_id == task->stream_id && part->task_id == task->task_id);
 }
 
-/* The call around a track; of several, the earliest that has no other task. */
+/* The HCCL call that encloses `stamp_ns`; of several, the earliest that has no other task. */
 static struct part *find_part(struct collective *collective, int64_t stamp_ns,
                               const activity_t *task)
 {
@@ -279,7 +284,7 @@ static struct part *find_part(struct collective *collective, int64_t stamp_ns,
     return found;
 }
 
-/* A stream runs its tasks in order, so the collective that used it before is over. */
+/* A stream runs its tasks in order, so the previous collective on this task's stream is over. */
 static void finish_previous(struct collectives *all, const struct collective *collective,
                             const activity_t *task)
 {
@@ -323,7 +328,7 @@ void collectives_add_task(struct collectives *all, const struct track *track,
 {
     struct collective *collective = find_collective(all, track->call.correlation_id);
     struct part *part = collective ? find_part(collective, track->stamp_ns, task) : NULL;
-    /* The work of an FFTS+ task is its subtasks. */
+    /* Prefer the core times: for an FFTS+ task they cover its subtasks, which do the work. */
     const struct extent extent = {
         .start_ns = task->core_start_ns ? task->core_start_ns : task->start_ns,
         .end_ns = task->core_start_ns ? task->core_end_ns : task->end_ns,
@@ -347,7 +352,7 @@ void collectives_add_task(struct collectives *all, const struct track *track,
         end_part(all, collective, part, &extent, task);
 }
 
-/* If no task is running and records were lost since it began, it is not known to be hanging. */
+/* Whether a run is in progress. After a loss of records, only a running task proves that it is. */
 static bool is_open(const struct collectives *all, const struct collective *collective)
 {
     int64_t since_ns =

@@ -13,11 +13,11 @@ struct collectives {
     const struct dictionary *dictionary;
     const struct output *output;
 
-    struct report_index calls, infos[2]; /* by thread; aging and unaging */
+    struct report_index calls, infos[2]; /* by thread; infos[1] has the unaging reports */
     struct report_index order;           /* the aging infos again, by communicator */
     struct table launched, communicators, streams;
     size_t load, replayed_load;  /* counts of launches plus their calls */
-    uint64_t evicted_id, gap_id; /* the latest launch evicted; the latest reported as a Gap */
+    uint64_t evicted_id, gap_id; /* correlation ids: the newest evicted; the last Gap's */
     int64_t lost_until_ns;       /* the end of the latest loss of records */
 };
 
@@ -25,9 +25,9 @@ void collectives_add_call(struct collectives *all, uint32_t tid, int64_t begin_n
                           bool is_master);
 void collectives_add_info(struct collectives *all, uint32_t tid, int64_t ns,
                           const struct collective_info *info, bool unaging);
-/* Call it for every launch, after the calls inside it. Returns whether it is a collective. */
+/* Call this for each launch, after adding its HCCL calls. Returns whether it is a collective. */
 bool collectives_add_launch(struct collectives *all, uint32_t tid, const struct call *launch);
-/* Adds a collective's task. An unfinished one counts only until collectives_each_open(). */
+/* Adds a collective's task. An unfinished task is forgotten at the next collectives_each_open(). */
 void collectives_add_task(struct collectives *all, const struct track *track,
                           const activity_t *task);
 /* Records up to `until_ns` may have been lost, so a missing task is no sign of a hang. */

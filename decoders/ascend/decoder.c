@@ -16,7 +16,7 @@ struct channel_reader {
     uint32_t channel, device_id;
     const struct rankscope_clock *clock;
     uint64_t latest_ticks; /* of the latest good record */
-    uint64_t lost;         /* not yet reported */
+    uint64_t lost;         /* lost records that no Gap has reported yet */
     bool has_ended;
 };
 
@@ -27,7 +27,7 @@ struct decoder {
     struct table readers;
     struct device_span *waiting; /* a ring of MAX_WAITING */
     size_t first_waiting, waiting_count;
-    size_t due_count; /* how many of those were already there at the last tick */
+    size_t due_count; /* how many waiting spans were there at the last decoder_tick() */
 };
 
 static bool is_dictionary(uint32_t channel)
@@ -35,13 +35,13 @@ static bool is_dictionary(uint32_t channel)
     return channel >= RANKSCOPE_CHANNEL_HASH_NAMES && channel <= RANKSCOPE_CHANNEL_TASK_NAMES;
 }
 
-/* -1 if there is none. */
+/* The Unix time of the channel's latest good record, or -1 if there is none. */
 static int64_t latest_record_ns(const struct channel_reader *reader)
 {
     return reader->latest_ticks ? clock_to_unix_ns(reader->clock, reader->latest_ticks) : -1;
 }
 
-/* A loss lies between the good records on either side of it. */
+/* Emits a Gap for the lost records, from the last good record to the next, at `next_ns`. */
 static void report_loss(struct channel_reader *reader, int64_t next_ns)
 {
     struct host_reports *host = &reader->decoder->host;
@@ -224,7 +224,7 @@ int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, 
                           dictionary_feed(&decoder->host.dictionary, channel, data, size));
         return 0;
     }
-    /* The report that says how STARS packs ids may be the last of its channel, and held back. */
+    /* The report of how STARS packs ids is needed now, but its framer may still be holding it. */
     TABLE_EACH(channel_reader, other, &decoder->readers)
         if (channel == RANKSCOPE_CHANNEL_STARS &&
             other->channel == RANKSCOPE_CHANNEL_COMPACT_UNAGING)

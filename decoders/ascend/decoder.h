@@ -22,21 +22,22 @@ struct decoder *decoder_new(activity_sink sink, void *context);
 void decoder_free(struct decoder *decoder);
 
 /*
- * These three return -EINVAL for an unknown channel or device id, or an invalid clock, and -ENOMEM.
- * Bytes may be split anywhere. Those that arrive before their clock become a Gap whose times are 0.
+ * The next three functions return -EINVAL for an unknown channel or device id or an invalid clock,
+ * or -ENOMEM. Bytes may be split anywhere. Records that arrive before their clock is set become a
+ * Gap whose times are 0.
  */
 int decoder_set_clock(struct decoder *decoder, const struct rankscope_clock *clock);
 int decoder_feed(struct decoder *decoder, uint32_t channel, uint32_t device_id, const void *data,
                  size_t size);
-/* The next bytes do not continue the last. `dropped`: some were lost, and the caller counted it. */
+/* Marks a discontinuity in a channel. `dropped`: bytes were lost, and the caller reports that. */
 int decoder_break(struct decoder *decoder, uint32_t channel, uint32_t device_id, bool dropped);
 
 /*
  * A finished task is held until the host's reports about it arrive. Live sources call this
- * periodically, and no task is held for more than two calls.
+ * periodically. Each call, a "tick", emits the tasks that were already held at the previous call.
  */
 void decoder_tick(struct decoder *decoder);
-/* Emits the oldest held tasks at once, as far as their reports have arrived. */
+/* Emits held tasks now, oldest first, and stops at the first whose host reports are missing. */
 void decoder_emit_ready(struct decoder *decoder);
 bool decoder_holds_records(const struct decoder *decoder);
 /* Passes `sink` the open tasks, collectives and steps of live channels, marked unfinished. */

@@ -1,8 +1,9 @@
+/* Names each device span from the host's reports, and emits its record. Terms: decoder.h. */
 #include "decoders/ascend/device_records.h"
 
-/* How many of a launch's operators are searched for the one that it is named after. */
+/* How many of a launch's operators are searched for the operator with the launch's name. */
 #define MAX_OPS_OF_LAUNCH 8
-/* The stream of a v6 task that has no track, as in the vendor's tools. */
+/* The stream id of a trackless task on a v6 chip (15 or 16), as in the vendor's tools. */
 #define NO_STREAM UINT16_MAX
 #define DOMAIN_PHASE "phase"
 #define DOMAIN_KEYPOINT "keypoint"
@@ -36,7 +37,7 @@ static const char *op_type_of(struct host_reports *host, const struct track *tra
     return NULL;
 }
 
-/* The device's own type does not say what is a kernel: only the host's does. */
+/* Only the track's task type tells whether a task is a kernel. The device's own type does not. */
 static void name_by_track(struct host_reports *host, const struct track *track, activity_t *task)
 {
     const struct cached_type *type = host_reports_type(host, LEVEL_RUNTIME, track->type);
@@ -87,7 +88,7 @@ static void name_task(struct host_reports *host, const struct device_span *span,
     const char *op = dictionary_by_task(&host->dictionary, span->key.task_id);
     if (op)
         task->name = op;
-    /* Unlike a task log, a timeline has the host's task type. */
+    /* Unlike a task log, a timeline has the host's task type, which identifies kernels. */
     bool is_timeline = span->key.subject == SUBJECT_TIMELINE_TASK;
     if (op || (is_timeline && !strncmp(span->label, "KERNEL", strlen("KERNEL"))))
         task->kind = RANKSCOPE_KERNEL;
@@ -176,7 +177,7 @@ static bool follows_forward(const struct device_state *device, const struct devi
            span->key.keypoint.index_id == forward->key.keypoint.index_id;
 }
 
-/* An evaluation has no backward pass, so a lone forward start is an instant and not a hang. */
+/* Emits a forward start with no backward end as an instant: it is an evaluation, not a hang. */
 static void emit_lone_forward(struct device_state *device, const struct output *output)
 {
     if (device->has_forward)

@@ -8,13 +8,13 @@ struct device_records {
     struct host_reports *host;
     struct device_state {
         bool has_task_log, has_training_steps, has_step, has_forward;
-        struct device_span step;    /* the latest finished one */
+        struct device_span step;    /* the latest finished step */
         struct device_span forward; /* a forward start that waits for its backward end */
     } devices[RANKSCOPE_MAX_DEVICES];
     activity_t task; /* reused, because zeroing a record costs more than filling it */
 };
 
-/* Call these two on arrival: which logs and tags a device has changes how held spans are read. */
+/* Call the next two as events and spans arrive: what they note changes how held spans are read. */
 static inline void device_records_note_event(struct device_records *records,
                                              const struct event_key *key)
 {
@@ -28,13 +28,13 @@ static inline void device_records_note_span(struct device_records *records,
     records->devices[key->device_id].has_task_log |= key->subject == SUBJECT_TASK;
 }
 
-/* An unfinished span consumes no track, so it may be passed again. */
+/* Emits a span's record. An unfinished span does not use up its track, so may be passed again. */
 void device_records_emit(struct device_records *records, const struct device_span *span,
                          const struct output *output);
-/* Emits a task with the names known so far. It consumes no track, and counts for no collective. */
+/* Emits a task with the names known so far, without using its track up or updating a collective. */
 void device_records_preview(struct device_records *records, const struct device_span *span,
                             const struct output *output);
 /* Whether the host's reports about the span have arrived. */
 bool device_records_is_ready(struct device_records *records, const struct device_span *span);
-/* Emits all that is held. */
+/* Emits each forward start that still waits for its backward end. */
 void device_records_finish(struct device_records *records);

@@ -1,3 +1,4 @@
+/* Splits the dictionary channels into lines, and stores each line's name under its id. */
 #include "decoders/ascend/dictionary.h"
 
 #include "proto/util/text.h"
@@ -72,7 +73,7 @@ static int parse_line(struct dictionary *dictionary, enum rankscope_channel chan
             return -EBADMSG;
         return define(dictionary, channel, level << 32 | id, line);
     }
-    /* "name blocks task stream". The stream is the framework's and not the log's, so is unused. */
+    /* "name blocks task stream". The stream id is ignored: it differs from the task log's. */
     strsep(&line, " ");
     if (!line || !text_to_number(strsep(&line, " "), UINT32_MAX, &id))
         return -EBADMSG;

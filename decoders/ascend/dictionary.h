@@ -16,13 +16,13 @@ struct dictionary {
     } lines[NAME_CHANNELS];
 };
 
-/* Both return how many lines were unreadable, or were refused because the table is full. */
+/* The next two return how many lines were unreadable, or did not fit in the dictionary. */
 uint64_t dictionary_feed(struct dictionary *dictionary, enum rankscope_channel channel,
                          const char *data, size_t size);
 uint64_t dictionary_end_line(struct dictionary *dictionary, enum rankscope_channel channel);
 void dictionary_free(struct dictionary *dictionary);
 
-/* NULL if there is none. Valid until `version` changes. */
+/* These lookups return NULL for an unknown id. A name is valid until `version` changes. */
 const char *dictionary_by_hash(const struct dictionary *dictionary, uint64_t hash);
 const char *dictionary_by_type(const struct dictionary *dictionary, uint32_t level, uint32_t type);
 const char *dictionary_by_task(const struct dictionary *dictionary, uint32_t task_id);

@@ -11,7 +11,7 @@
 enum {
     LOG_TASK_START = 0,
     LOG_TASK_END = 1,
-    LOG_BLOCK_END = 3, /* HWTS only; 2 is its start */
+    LOG_BLOCK_END = 3, /* HWTS only; type 2 is a block's start */
     LOG_SUBTASK_START = 34,
     LOG_SUBTASK_END = 35,
 };
@@ -20,7 +20,7 @@ enum {
 enum {
     SQE_PLACE_HOLDER = 3,
     SQE_EVENT_RECORD = 4,
-    SQE_HWTS_SDMA = 9, /* below this, HWTS has the types of STARS */
+    SQE_HWTS_SDMA = 9, /* HWTS and STARS number the lower types alike */
 };
 
 static const char *sqe_type_name(unsigned type)
@@ -73,7 +73,7 @@ static const char *subtask_type_name(unsigned type)
     return type < COUNT_OF(names) && names[type] ? names[type] : "UNKNOWN";
 }
 
-/* `s` and `t` are the raw stream and task words. Flags in `s` say which bits they have swapped. */
+/* `s` and `t` are the raw stream and task id fields. Flags in `s` say which bits are swapped. */
 static void unpack_ids(unsigned s, unsigned t, unsigned sqe_type, bool expanded,
                        struct event_key *key)
 {
@@ -227,7 +227,7 @@ static void decode_timeline(const uint8_t *record, struct device_event *event)
     event->label = type ? type : "UNKNOWN";
 }
 
-/* In a paired range of tags, an even one starts a span and the next ends it. */
+/* The ranges of keypoint tags. If `paired`, an even tag starts a span and the next tag ends it. */
 static const struct {
     unsigned first, last;
     bool paired;

@@ -13,7 +13,7 @@
 /* The stream of a task whose log does not name it. */
 #define UNKNOWN_STREAM UINT32_MAX
 
-/* Keypoint tags. */
+/* The tags that say what a keypoint (see decoder.h) marks. The numbers are the vendor's. */
 enum {
     TAG_ITERATION = 0,
     TAG_FORWARD_START = 2,
@@ -67,7 +67,7 @@ struct device_event {
 };
 
 struct format {
-    const char *name; /* the source of its Gap records */
+    const char *name; /* the `source` of this format's Gap records */
     size_t usual_size;
     size_t max_size; /* of a record that passes `strict` */
     /*
@@ -75,9 +75,9 @@ struct format {
      * resynchronising after damage: it accepts only heads that random bytes are unlikely to match.
      */
     size_t (*size_of)(const struct format *format, const uint8_t *head, bool strict);
-    /* The record's time on its own counter, or 0. */
+    /* The record's timestamp, in ticks of the device's or the host's counter; 0 if it has none. */
     uint64_t (*ticks_of)(const uint8_t *record);
-    /* NULL for host formats. Fills a zeroed event. `expanded` is how STARS packs its ids. */
+    /* Fills a zeroed event; NULL for host formats. `expanded`: STARS has 15-bit stream ids. */
     void (*decode)(const uint8_t *record, bool expanded, struct device_event *event);
     /* The record's 4-bit sequence counter, whose jumps reveal losses. NULL if there is none. */
     unsigned (*counter_of)(const uint8_t *head);

@@ -1,3 +1,4 @@
+/* Finds record boundaries by checking each record's head, and skips junk between records. */
 #include "decoders/ascend/framer.h"
 
 #define STEP_BYTES (16 * KIB)
@@ -42,7 +43,7 @@ static size_t junk_at(const struct framer *framer, const uint8_t *at, size_t ava
             return 0;
     }
 
-    /* It may have been cut short, or have a wrong size: then another record begins inside it. */
+    /* If this record was cut short or has a wrong size, another record begins inside it. */
     if (!idle && available < size + format->max_size + HEAD_BYTES)
         return NEED_MORE;
     for (size_t inside = 1; inside < size; inside++)
@@ -51,7 +52,7 @@ static size_t junk_at(const struct framer *framer, const uint8_t *at, size_t ava
     return framer->junk_bytes % format->usual_size ? 1 : 0;
 }
 
-/* Ends a run of junk, and returns how many records it stands for. */
+/* Ends a run of skipped bytes, and returns an estimate of how many records were lost in it. */
 static uint64_t end_junk(struct framer *framer)
 {
     uint64_t lost =

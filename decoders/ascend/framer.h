@@ -16,7 +16,7 @@ struct framer {
 
     struct buffer held;
     size_t junk_bytes; /* skipped since the last record */
-    bool after_drop;   /* that junk belongs to a loss that is already counted */
+    bool after_drop;   /* the skipped bytes belong to a loss that is already counted */
     bool has_counter;
     unsigned next_counter;
 };
@@ -24,6 +24,6 @@ struct framer {
 void framer_feed(struct framer *framer, const uint8_t *data, size_t size);
 /* For when the stream is idle: delivers the complete records that were held back. */
 void framer_flush(struct framer *framer);
-/* What follows does not continue these bytes. `dropped`: the caller counted the bytes between. */
+/* Marks a discontinuity in the stream. `dropped`: bytes were lost, and the caller reports that. */
 void framer_break(struct framer *framer, bool dropped);
 void framer_free(struct framer *framer);

@@ -1,3 +1,4 @@
+/* Parses the host's reports by level (software layer) and type. decoder.h defines the terms. */
 #include "decoders/ascend/host_reports.h"
 
 #include <stdio.h>
@@ -26,13 +27,13 @@ enum {
     RUNTIME_TASK_TRACK_V2 = 808,
 };
 
-/* These are tracked on the host but never run as tasks of their own. */
+/* Task types that have a track on the host, but never run as tasks on the device. */
 enum {
     TASK_MAINTENANCE = 6,
     TASK_FLIP = 98,
 };
 
-/* Levels are multiples of 100, which makes two bytes of magic number into nearly four. */
+/* A valid level is a multiple of 100. Checking that strengthens the two-byte magic number. */
 size_t host_report_size(const struct format *format, const uint8_t *head, bool strict)
 {
     unsigned level = load16(head, 2);
@@ -98,7 +99,7 @@ const struct cached_type *host_reports_type(struct host_reports *host, unsigned 
     return cached;
 }
 
-/* By level / 100. host_report_size() accepts no level outside the table. */
+/* Layer names, indexed by level / 100. host_report_size() accepts no level outside the table. */
 static const char *const layers[MAX_LEVEL / 100 + 1] = {
     [LEVEL_ACL / 100] = "acl",   [LEVEL_MODEL / 100] = "model",     [LEVEL_NODE / 100] = "node",
     [LEVEL_HCCL / 100] = "hccl", [LEVEL_RUNTIME / 100] = "runtime",
@@ -130,7 +131,7 @@ static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t 
     activity_t *call = &host->call;
 
     if (!begin)
-        return 0; /* it began before the profiler did */
+        return 0; /* the call began before profiling did */
     call->start_ns = clock_to_unix_ns(host->clock, begin);
     call->end_ns = clock_to_unix_ns(host->clock, end);
     if (!span_is_plausible(call->start_ns, call->end_ns))
@@ -155,7 +156,7 @@ static int emit_call(struct host_reports *host, const uint8_t *record, uint64_t 
     return 0;
 }
 
-/* Two Events that differ only in their time make one span. */
+/* An Event report is one end of a call. Two that differ only in their time make one API span. */
 static int add_event(struct host_reports *host, const uint8_t *record)
 {
     const uint64_t key[] = {load64(record, 0), load64(record, 8), load64(record, 32)};

@@ -30,14 +30,14 @@ struct host_reports {
     struct cached_type types[TYPE_CACHE_SLOTS];
 };
 
-/* `host` must be all zeros. Neither it nor `clock` may move. */
+/* `host` must be all zeros. `host` and `clock` must then stay at the same addresses. */
 void host_reports_init(struct host_reports *host, const struct rankscope_clock *clock,
                        struct output output);
-/* A negative errno means that one record was lost: this one, or an older one that it evicted. */
+/* A negative errno means that one record was lost: `record`, or an older record that it evicted. */
 int host_reports_add(struct host_reports *host, uint32_t channel, const uint8_t *record);
-/* Valid until the next call. */
+/* Looks up the name of a level and type. The result is valid until the next lookup. */
 const struct cached_type *host_reports_type(struct host_reports *host, unsigned level,
                                             uint32_t type);
-/* Emits all that is held. */
+/* Emits the unpaired Event reports as unfinished calls, and the held collectives and markers. */
 void host_reports_finish(struct host_reports *host);
 void host_reports_free(struct host_reports *host);

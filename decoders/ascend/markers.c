@@ -1,7 +1,13 @@
+/*
+ * Builds Marker records from the host's marker reports and the device's keypoints (see decoder.h).
+ * msproftx and mstx are the vendor's two marker APIs, and a "mark" is an instant. mstx splits a
+ * long text into segments, one to a report. A marker on a stream also gives a keypoint for a mark,
+ * or two for a range. The reports and keypoints of a marker share its id, and arrive in any order.
+ */
 #include "decoders/ascend/markers.h"
 
-#define SEGMENT_BYTES 155
-#define SLOT_BYTES (SEGMENT_BYTES + 1) /* with its NUL */
+#define SEGMENT_BYTES 155              /* the most text that one report carries */
+#define SLOT_BYTES (SEGMENT_BYTES + 1) /* a segment and its NUL */
 #define MAX_SEGMENTS 32
 #define MAX_KEPT_BYTES BOUND(16 * MIB, 2 * KIB)
 
@@ -17,14 +23,14 @@ enum {
     MARK_ON_STREAM,
 };
 
-/* What MSPTI puts in place of a keypoint's model id. */
+/* MSPTI, the vendor's profiling library, puts one of these in a keypoint's model id field. */
 enum {
     FLAG_INSTANT = 8,
     FLAG_START = 16,
     FLAG_END = 32,
 };
 
-/* The state of one marker id. It outlives its records, as a graph may replay its keypoints. */
+/* The state of one marker id. It is kept after emitting, as a graph may replay the keypoints. */
 struct marker {
     struct entry entry;
     uint64_t id;
@@ -35,18 +41,19 @@ struct marker {
         uint32_t pid, tid;
         bool is_range;
     } host;
-    struct buffer text; /* the segments, one to a slot, until they are joined */
-    uint32_t segments;  /* a bit for each that has come */
-    uint64_t tick;
+    struct buffer text; /* a slot for each segment; once joined, the whole text */
+    uint32_t segments;  /* bit N is set if segment N has arrived */
+    uint64_t tick;      /* markers->tick when the latest segment arrived */
     bool is_joined;
 
     struct keypoint {
         int64_t ns;
         uint32_t device_id, stream_id;
         bool is_set, starts_range;
-    } point; /* waits for its end, or for the host's report to say that it is an instant */
+    } point; /* held until its range ends, or the host's report shows that it is a mark */
 };
 
+/* A user's domain "step" is renamed, so that its markers are not taken for training steps. */
 static const char *domain_of(const struct markers *markers, uint64_t hash)
 {
     const char *domain = dictionary_by_hash(markers->dictionary, hash);
@@ -96,6 +103,7 @@ static void emit_device_marker(const struct markers *markers, struct marker *mar
         output_gap(markers->output, "markers", 1, activity.start_ns, activity.start_ns);
 }
 
+/* Emits the held keypoint, if any, by itself: as an instant, or as an unfinished range. */
 static void emit_lone_keypoint(const struct markers *markers, struct marker *marker)
 {
     if (marker->point.is_set)
@@ -108,6 +116,7 @@ static bool is_partial(const struct marker *marker)
     return marker->segments && !marker->is_joined;
 }
 
+/* Joins the segments and emits the host's marker. Missing segments are reported as a Gap. */
 static void join_text(struct markers *markers, struct marker *marker)
 {
     size_t count = marker->text.size / SLOT_BYTES, length = 0;
@@ -160,7 +169,7 @@ static struct marker *get_marker(struct markers *markers, uint64_t id)
     return marker;
 }
 
-/* The last segment is recognised only by being short, so after a full one the text has to wait. */
+/* Only a short segment shows that a text is complete. Other texts wait for markers_tick(). */
 static int add_segment(struct markers *markers, struct marker *marker, unsigned index,
                        const char *segment)
 {
@@ -196,7 +205,7 @@ static int add_mstx_report(struct markers *markers, const struct host_marker *ho
         return -ENOMEM;
     bool is_same = marker->host.start_ns == host->start_ns && !(marker->segments & 1U << index);
     if (marker->is_joined && is_same)
-        return -EBADMSG; /* it came after its text was emitted */
+        return -EBADMSG; /* this segment came after the marker was emitted */
     if (marker->segments && !is_same) {
         if (is_partial(marker))
             join_text(markers, marker);
@@ -240,12 +249,12 @@ int markers_add_report(struct markers *markers, const uint8_t *record)
         emit_host_marker(markers, &host, load64(record, 80), segment);
         return 0;
     }
-    /* The runtime never splits this event, and leaves its segment index unset. */
+    /* The runtime never splits the text of a MARK_ON_STREAM, and leaves its segment index unset. */
     return add_mstx_report(markers, &host, load64(record, 80),
                            event == MARK_ON_STREAM ? 0 : load16(record, 26), segment);
 }
 
-/* Before CANN 9.1 marks and ranges share a tag, and only the host's report tells them apart. */
+/* Before CANN 9.1, ranges also use TAG_MARK, and only the host's report tells them from marks. */
 void markers_add_keypoint(struct markers *markers, const struct device_span *point)
 {
     struct marker *marker = get_marker(markers, point->key.keypoint.index_id);

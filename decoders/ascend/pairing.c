@@ -1,3 +1,4 @@
+/* Holds each start event until the end event with the same key arrives. */
 #include "decoders/ascend/pairing.h"
 
 #define MAX_OPEN BOUND(16384, PAIRING_CACHE_SLOTS + 4)
@@ -94,7 +95,7 @@ static void on_start(struct pairing *pairing, const struct device_event *event, 
     pairing->open_count++;
 }
 
-/* A lone subtask (of a mixed-core kernel) is only its task's core time. Several are emitted too. */
+/* Subtasks set their task's core times. They are emitted too, unless the task has only one. */
 static void end_subtask(struct pairing *pairing, const struct device_span *subtask)
 {
     struct event_key key = subtask->key;
@@ -126,7 +127,7 @@ static void on_end(struct pairing *pairing, const struct device_event *event, in
         span = open->span;
         remove_open(pairing, open);
     } else if (event->key.subject == SUBJECT_BLOCK) {
-        begin_span(&span, event, ns); /* the end of a block is kept even alone, for its warning */
+        begin_span(&span, event, ns); /* a block's end is kept without a start, for warn_status */
     } else {
         lose_span(pairing);
         return;

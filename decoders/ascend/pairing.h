@@ -34,7 +34,7 @@ struct pairing {
 
     /* A stream runs one task at a time, so a direct-mapped cache holds nearly all open spans. */
     struct open_span cache[PAIRING_CACHE_SLOTS];
-    struct table spilled; /* those that were displaced from the cache */
+    struct table spilled; /* the open spans that were displaced from the cache */
     size_t open_count;
     int64_t latest_ns;
     uint64_t loss_count;       /* how many times records were lost */
@@ -45,8 +45,8 @@ void pairing_add(struct pairing *pairing, const struct device_event *event, int6
 /* Records were lost, and the caller has already reported them. */
 void pairing_note_loss(struct pairing *pairing, uint64_t records);
 /*
- * Visits the open spans that began after the last loss, as unfinished at the latest time. Returns
- * how many began before it: those are left out, because their ends may have been lost.
+ * Visits the open spans that began after the last loss of records, as unfinished at `latest_ns`.
+ * Returns the number of older open spans, which are left out because their ends may be lost.
  */
 size_t pairing_each_open(const struct pairing *pairing, span_sink visit, void *context);
 /* No event came until `ns`, so the open spans have lasted until then. */

@@ -17,7 +17,7 @@ static inline void output_record(const struct output *output, activity_t *activi
     output->sink(output->context, activity);
 }
 
-/* Does nothing if none was lost. */
+/* Emits a Gap record, unless `lost` is 0. */
 static inline void output_gap(const struct output *output, const char *source, uint64_t lost,
                               int64_t start_ns, int64_t end_ns)
 {

@@ -1,3 +1,4 @@
+/* Keeps a sorted array of reports for each owner, with a cursor for lookups in order of time. */
 #include "decoders/ascend/report_index.h"
 
 #define MAX_OWNERS BOUND(4096, 2)
@@ -9,7 +10,7 @@ struct report_list {
     uint64_t owner;
     struct buffer reports;
     uint64_t evicted;
-    size_t cursor; /* just after the latest range, where the next usually begins */
+    size_t cursor; /* the end of the last range found, where the next usually begins */
 };
 
 static size_t length_of(const struct report_list *list)

@@ -28,17 +28,17 @@ struct report_index {
 };
 
 struct report_range {
-    const struct report *first; /* valid until the next is added */
+    const struct report *first; /* valid until a report is added or removed */
     size_t count;
-    uint64_t earlier; /* how many of the owner's reports precede it, evicted ones included */
+    uint64_t earlier; /* how many of the owner's reports precede `first`, even if evicted */
 };
 
 /* When the index holds `limit` reports, the older half of its longest list is evicted. */
 void report_index_add(struct report_index *index, uint64_t owner, const struct report *report,
                       size_t limit);
-/* Both bounds are inclusive. */
+/* The owner's reports with times from `from_ns` to `to_ns`, both inclusive. */
 struct report_range report_index_find(struct report_index *index, uint64_t owner, int64_t from_ns,
                                       int64_t to_ns);
-/* `range` must be the one that was found last. */
+/* Removes the reports of `range`, which must be the result of the last report_index_find(). */
 void report_index_remove(struct report_index *index, const struct report_range *range);
 void report_index_free(struct report_index *index);

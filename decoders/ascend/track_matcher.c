@@ -1,3 +1,4 @@
+/* Stores tracks by stream, batch and task id. decoder.h and batches.h define the terms. */
 #include "decoders/ascend/track_matcher.h"
 
 #define PAGE_TRACKS 16
@@ -13,7 +14,7 @@ struct page_key {
     uint32_t device_id, stream_id, number, batch;
 };
 
-/* Ids are added and removed in order, so neighbours share a page, which stays in the CPU cache. */
+/* The tracks of consecutive task ids. They are used in order, so a page stays in the CPU cache. */
 struct page {
     struct entry entry;
     uint32_t used; /* a bit for each track */
@@ -27,7 +28,7 @@ struct device_stream {
     int64_t ran_ns;
 };
 
-/* The stream of a v6 task id. Ids count up, so a direct-mapped cache holds the recent ones. */
+/* The stream of a task id on a v6 chip. Ids count up, so a direct-mapped cache holds the latest. */
 struct v6_stream {
     uint32_t wide_id;
     uint32_t stream_id : 30;
@@ -42,7 +43,7 @@ struct unaging_stream {
 
 struct match {
     struct watched_track *watched; /* or NULL */
-    uint64_t position;             /* 0 for a track that has none */
+    uint64_t position;             /* 0 for an unaging track, or an id of over 16 bits */
 };
 
 static struct page_key page_of(const struct task_key *key, uint32_t batch)
@@ -139,7 +140,7 @@ static int64_t stamp_of(const struct watched_track *watched)
     return watched ? watched->track.stamp_ns : NO_STAMP;
 }
 
-/* Old versions stay for their earlier replays, as a capture delivers all graphs before any task. */
+/* Keeps older tracks with these ids: a capture sends all graphs before the tasks of any replay. */
 static struct watched_track *add_unaging(struct track_matcher *matcher, const struct task_key *key)
 {
     struct watched_track *oldest = NULL;
@@ -178,7 +179,7 @@ static size_t slot_of(uint32_t wide_id)
     return (wide_id + (wide_id >> RECENT_BITS) * 4099) % RECENT_COUNT;
 }
 
-/* A track does not say which chip it is for, so every track is added. */
+/* Notes a task's stream, which v6 logs lack. Tracks do not name the chip, so all are noted. */
 static void add_v6_stream(struct track_matcher *matcher, uint32_t wide_id,
                           const struct task_key *key, bool unaging)
 {
@@ -249,7 +250,7 @@ void track_matcher_add_flip(struct track_matcher *matcher, const struct task_key
         batches_add_host_flip(&stream->batches, &flip);
 }
 
-/* Whether tracks just after this position are waiting, so that its own was lost or never made. */
+/* Whether tracks wait just after `position`, which suggests that its own track will never come. */
 static bool is_hole(const struct track_matcher *matcher, const struct task_key *key,
                     uint64_t position)
 {
@@ -259,7 +260,7 @@ static bool is_hole(const struct track_matcher *matcher, const struct task_key *
     return false;
 }
 
-/* If a flip bounds the range, the first track with these ids; else the last before `start_ns`. */
+/* Finds a track with these ids: the first, if a flip ends `bounds`; else the best match by time. */
 static struct match search(const struct track_matcher *matcher, const struct device_stream *stream,
                            const struct task_key *key, struct position_range bounds,
                            int64_t start_ns)
@@ -270,7 +271,7 @@ static struct match search(const struct track_matcher *matcher, const struct dev
     struct match best = {0};
 
     for (uint64_t position = first; position < end; position += BATCH_TASKS) {
-        /* With very many batches, try only those at the device's end and at the host's. */
+        /* Of very many batches, try only the MAX_BATCHES oldest and the MAX_BATCHES newest. */
         if (position == first + max_distance && end - position > max_distance)
             position += (end - position - max_distance) / BATCH_TASKS * BATCH_TASKS;
         struct match found = find_at(matcher, key, position);
@@ -305,7 +306,7 @@ static struct match match_aging(const struct track_matcher *matcher,
         return match;
     match = search(matcher, stream, key, bounds, start_ns);
 
-    /* A task without a track must not take that of a later batch. */
+    /* A task whose own track was lost must not take the track with its id in a later batch. */
     if (match.watched && !follows && stamp_of(match.watched) > start_ns + CLOCK_SLACK_NS) {
         next = match.position - BATCH_TASKS;
         follows = next >= bounds.first;
@@ -346,7 +347,7 @@ bool track_matcher_find(struct track_matcher *matcher, const struct task_key *ke
 
 void track_matcher_free(struct track_matcher *matcher)
 {
-    call_history_free(&matcher->calls); /* first, as it points into the pages */
+    call_history_free(&matcher->calls); /* first, because the history points into the pages */
     table_clear(&matcher->aging);
     table_clear(&matcher->unaging);
     table_clear(&matcher->v6_unaging);

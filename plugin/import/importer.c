@@ -9,7 +9,7 @@
 
 extern const struct importer kineto_importer;
 
-/* The first that recognizes a file gets it. Kineto's takes any JSON or gzip, so it comes last. */
+/* A file goes to the first that recognizes it. Keep Kineto's last: it takes any JSON or gzip. */
 static const struct importer *const importers[] = {&kineto_importer};
 
 const struct importer *importer_for_file(const char *path)
@@ -32,7 +32,7 @@ static bool end_chunk(struct import *import)
         (struct imported_process *)import->processes.data + import->chunk_process;
     int result = chunk_builder_finish(import->builder, &blank, 0, &field);
     if (!result) {
-        /* Skips the tag and the length that would frame it in a trace file. */
+        /* Write only the Chunk message, without the tag and length that a trace file needs. */
         const uint8_t *tag = field.data;
         const uint8_t *message = varint_get(tag + 1, tag + field.size, &chunk.size);
 

@@ -14,7 +14,7 @@ struct imported_chunk {
     uint64_t offset, size; /* of the Chunk message in the import's `out` */
 };
 
-/* An importer sets what its file says, except `chunks`. */
+/* One process of an imported file. The importer sets the members it can, but not `chunks`. */
 struct imported_process {
     struct rankscope_trainer trainer; /* the import owns the text */
     bool has_rank;
@@ -29,7 +29,7 @@ struct import {
     const struct importer *importer;
     const char *path;
     FILE *out; /* receives the chunks, with blank trainers */
-    /* Both are optional. Progress counts on from `done_bytes`. */
+    /* `note` and `progress` may be NULL. Progress is `done_bytes` plus this file's bytes read. */
     void (*note)(void *context, const char *text);
     void (*progress)(void *context, const char *verb, uint64_t done, uint64_t total);
     void *context;
@@ -44,29 +44,32 @@ struct import {
 
 struct importer {
     /*
-     * The job's name for a process that matches none of our own trainers. If one does match, its
-     * markers whose domain is this name are dropped: they only show what time the file covers.
+     * The job name for an imported process that matches no trainer in rankscope's own traces. If a
+     * trainer matches, markers with this domain are dropped: they only show what time the file
+     * covers.
      */
     const char *name;
-    const char *inferred_steps_note; /* says how steps were found, if it sets `step_ends` */
+    const char *inferred_steps_note; /* tells users how `step_ends` was found, if it is set */
     bool (*recognizes)(const char *path);
     /* Adds the file's processes and their records. */
     int (*convert)(struct import *import, error_text *error);
 };
 
-/* NULL if none recognizes the file. */
+/* NULL if no importer recognizes the file. */
 const struct importer *importer_for_file(const char *path);
 /* Free the import even on failure. */
 int import_run(struct import *import, error_text *error);
 void import_free(struct import *import);
 
-/* The rest is for importers. This invalidates the pointers that it returned before. NULL without
- * memory. */
+/*
+ * The functions below are for importers. This one invalidates the process pointers that it returned
+ * before, and returns NULL when out of memory.
+ */
 struct imported_process *import_add_process(struct import *import, const char *host,
                                             const char *job);
 /*
  * Times are Unix times. A step is a Marker in DOMAIN_STEP, with its number as `id`. Add a process's
- * records together, as each change of process ends a chunk. False without memory.
+ * records together, as each change of process ends a chunk. False when out of memory.
  */
 bool import_add_record(struct import *import, struct imported_process *process,
                        const activity_t *record);

@@ -1,3 +1,4 @@
+/* Builds the bindings once, by looking up each field's name in protobuf-c's descriptors. */
 #include "proto/codec/binding.h"
 
 #include "proto/codec/wire.h"

@@ -4,7 +4,7 @@
 #include "proto/record/activity.h"
 #include "proto/util/buffer.h"
 
-/* A reader refuses a chunk that is larger. A builder's stay under about 1 MiB. */
+/* Readers refuse a chunk above either limit. The chunks that we build stay under about 1 MiB. */
 #define CHUNK_MAX_BYTES (16 * MIB)
 #define CHUNK_MAX_RECORDS (1 << 20)
 
@@ -12,7 +12,7 @@ struct chunk_builder;
 
 struct chunk_builder *chunk_builder_new(void);
 void chunk_builder_free(struct chunk_builder *builder);
-/* Copies a record, which is in Unix time, and repairs its text. */
+/* Copies a record, which must be in Unix time. Invalid UTF-8 in its text is replaced. */
 int chunk_builder_add(struct chunk_builder *builder, const activity_t *activity);
 size_t chunk_builder_count(const struct chunk_builder *builder);
 bool chunk_builder_is_full(const struct chunk_builder *builder);
@@ -44,12 +44,15 @@ struct record_head {
     bool unfinished;
 };
 
-/* The size of the prefix that holds only the trainer and the anchor, itself a valid chunk; or 0. */
+/* The size of a chunk's head (its trainer and clock anchor), which unpacks by itself; or 0. */
 size_t chunk_head_size(const void *data, size_t size);
 /* Returns -EBADMSG for bytes that are no chunk. */
 int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, size_t size);
 size_t chunk_count(const struct chunk *chunk);
-/* Whether that part is valid and of a known kind. The record may point into `holders`. */
+/*
+ * The next two decode a record's head, and then the whole record, which may point into `holders`.
+ * Each returns false if the record is damaged or of an unknown kind.
+ */
 bool chunk_record_head(const struct chunk *chunk, size_t index, struct record_head *head);
 bool chunk_record(const struct chunk *chunk, const struct record_head *head, activity_t *activity,
                   struct rankscope_holder holders[MAX_HOLDERS]);

@@ -12,7 +12,7 @@
 #define MAX_PAIR_BYTES (2 + VARINT_MAX_BYTES)
 #define MAX_BODY_BYTES (MAX_PAIR_BYTES * (MAX_FIELDS + 4 * MAX_HOLDERS))
 
-/* A start is relative to the chunk's earliest, so it is encoded only when the chunk is finished. */
+/* A record whose start is not yet encoded, because starts are relative to the chunk's earliest. */
 struct pending {
     uint64_t start_ns;
     size_t size; /* of the rest of its Activity */
@@ -120,7 +120,7 @@ static uint8_t *put_holders(struct chunk_builder *builder, uint8_t *at, unsigned
         at = put_number(body, HOLDER_PID, activity->holders[i].pid);
         at = put_number(at, HOLDER_COMM, intern(builder, activity->holders[i].comm));
         at = put_number(at, HOLDER_HELD, activity->holders[i].held_ns);
-        body[-1] = (uint8_t)(at - body); /* under 128, so one byte */
+        body[-1] = (uint8_t)(at - body); /* the length is under 128, so it takes one byte */
     }
     return at;
 }

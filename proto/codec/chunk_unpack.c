@@ -1,4 +1,4 @@
-/* Decodes untrusted Chunk messages. Each fast path has a general get_any_ or get_field fallback. */
+/* Decodes untrusted Chunk messages. Fast paths fall back on get_field() or a get_any_*(). */
 #include "proto/codec/binding.h"
 #include "proto/codec/chunk.h"
 #include "proto/codec/wire.h"
@@ -16,7 +16,7 @@ static int64_t checked_time(int64_t ns)
     return ns < 0 || ns > MAX_TIME_NS ? 0 : ns;
 }
 
-/* All of a chunk but its records and strings. */
+/* Unpacks the fields of a chunk other than its records and strings. */
 static int unpack_rest(struct chunk *chunk, struct arena *arena, const void *data, size_t size)
 {
     Rankscope__V1__Chunk *message =
@@ -57,7 +57,7 @@ static ALWAYS_INLINE const uint8_t *get_part(const uint8_t *at, const uint8_t *e
     return at + 2 + at[1];
 }
 
-/* Writes a NUL in place, over the next field's tag. Only text that is not ASCII is copied. */
+/* Ends a string with a NUL over the next field's tag. Non-ASCII text is copied, to repair it. */
 static char *terminate_string(struct arena *arena, uint8_t *text, size_t size)
 {
     uint8_t bits = 0;
@@ -129,7 +129,7 @@ size_t chunk_head_size(const void *data, size_t size)
     return (size_t)(at - (const uint8_t *)data);
 }
 
-/* Decodes a varint, branch-free for two to four bytes. A damaged one ends past `end`. */
+/* Decodes a varint, branch-free for two to four bytes. Returns past `end` if it is damaged. */
 static ALWAYS_INLINE const uint8_t *get_number(const uint8_t *at, const uint8_t *end,
                                                uint64_t *value)
 {
@@ -159,7 +159,7 @@ static const char *string_at(const struct chunk *chunk, uint64_t index)
     return index < chunk->string_count ? chunk->strings[index] : NULL;
 }
 
-/* Reads the first three fields of a message, where they are in order. Returns the rest. */
+/* Reads varint fields 1 to 3 into `values`, if they come first and in order. Returns the rest. */
 static ALWAYS_INLINE const uint8_t *get_leading(const uint8_t *at, const uint8_t *end,
                                                 uint64_t values[4])
 {

@@ -1,3 +1,4 @@
+/* Frames a trace file's version and end, and reads the file one top-level field at a time. */
 #include "proto/codec/trace_file.h"
 
 #include "proto/codec/wire.h"

@@ -11,19 +11,19 @@
 bool trace_append_version(struct buffer *out);
 bool trace_append_end(struct buffer *out, char **notes, size_t note_count);
 
-/* Reads a trace one top-level field (piece) at a time, in constant memory. Callers only read it. */
+/* Reads a trace one top-level field (piece) at a time. Callers must not change the members. */
 struct trace_reader {
     FILE *file;
     const char *path;            /* borrowed, for messages */
     struct buffer piece;         /* the Chunk message that was read last */
-    size_t chunk_size;           /* of the last that trace_reader_next() gave */
+    size_t chunk_size;           /* of the last chunk that trace_reader_next() gave */
     uint64_t offset;             /* of the end of the last whole piece */
     uint64_t size;               /* of the file; 0 if it is a pipe */
     uint64_t damaged;            /* how many chunks could not be read */
     uint64_t ends;               /* how many TraceEnd messages were read */
     bool complete;               /* the last piece was a TraceEnd, and nothing follows it */
     struct buffer notes;         /* of the TraceEnd messages so far, each ended by a NUL */
-    struct buffer missing_hosts; /* likewise */
+    struct buffer missing_hosts; /* their missing hosts, in the same form */
     bool has_skimmed;            /* pread() has moved `offset` past the position of `file` */
     struct arena arena;
 };
@@ -37,8 +37,8 @@ void trace_reader_close(struct trace_reader *reader);
 /* Returns 1 with the next chunk's bytes in `piece`, or 0 at the end or where the file is cut. */
 int trace_reader_next_piece(struct trace_reader *reader, error_text *error);
 /*
- * The same, unpacked; valid until the next call. Chunks that are damaged are counted and skipped.
- * With `head_only` it may leave the records out, and `piece` as it was.
+ * Like trace_reader_next_piece(), but unpacks into `chunk`, which is valid until the next call.
+ * Damaged chunks are skipped and counted. `head_only` may omit the records and not update `piece`.
  */
 int trace_reader_next(struct trace_reader *reader, bool head_only, struct chunk *chunk,
                       error_text *error);
@@ -46,7 +46,7 @@ int trace_reader_next(struct trace_reader *reader, bool head_only, struct chunk 
 int trace_reader_each(struct trace_reader *reader, rankscope_activity_fn visit, void *context,
                       error_text *error);
 
-/* Call it at the end: passes `note` one line for each thing that the trace lacks. */
+/* Call after reading. Passes `note` the trace's own notes, and a line for each kind of damage. */
 void trace_reader_report(const struct trace_reader *reader,
                          void (*note)(void *context, const char *text), void *context);
 

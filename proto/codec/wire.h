@@ -41,7 +41,7 @@ static inline const uint8_t *varint_get(const uint8_t *at, const uint8_t *end, u
 }
 
 struct wire_field {
-    uint64_t number, value; /* for WIRE_BYTES, the length of the bytes that end the field */
+    uint64_t number, value; /* for WIRE_BYTES, `value` is the payload's length */
     unsigned type;
 };
 

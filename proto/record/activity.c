@@ -1,3 +1,4 @@
+/* The table of record kinds, and helpers that name, classify and convert records. */
 #include "proto/record/fields.h"
 
 #include <string.h>

@@ -66,7 +66,7 @@ const char *kind_name(uint32_t kind);
 uint32_t kind_by_name(const char *name);
 const char *thread_state_name(uint32_t state);
 
-/* Any field but text and holders. */
+/* Reads a field of any type but FIELD_TEXT and FIELD_HOLDERS. */
 static inline uint64_t field_number(const activity_t *activity, const struct field *field)
 {
     const void *at = (const char *)activity + field->offset;
@@ -88,7 +88,7 @@ static inline void field_set_number(activity_t *activity, const struct field *fi
         *(uint64_t *)at = value;
 }
 
-/* Never NULL. */
+/* Reads a FIELD_TEXT field, with "" in place of NULL. */
 static inline const char *field_text(const activity_t *activity, const struct field *field)
 {
     const char *text = *(const char *const *)((const char *)activity + field->offset);

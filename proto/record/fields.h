@@ -1,4 +1,4 @@
-/* The field table of each kind. Include it only to unroll code by kind; else use activity.h. */
+/* The field table of each kind. Include activity.h instead, unless code is specialized by kind. */
 #pragma once
 
 #include "proto/record/activity.h"

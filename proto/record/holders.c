@@ -1,3 +1,4 @@
+/* Keeps a bounded list of the processes that held a CPU the longest. */
 #include "proto/record/holders.h"
 
 #include <stdlib.h>

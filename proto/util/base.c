@@ -1,3 +1,4 @@
+/* Formats error messages, and copies the option structs of the public API. */
 #include "proto/util/base.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* Implements the growable buffer and the arena allocator. */
 #include "proto/util/buffer.h"
 
 #include "proto/util/base.h"

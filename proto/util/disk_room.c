@@ -22,7 +22,7 @@ static bool has_room(uint64_t total_bytes, uint64_t free_bytes, uint64_t size, u
     return size <= (left_bytes >= reserve_bytes ? left_bytes : left_bytes / 100);
 }
 
-/* A quota counts as a disk of that size. */
+/* Applies the same rule to a quota as to a disk whose size is the quota's limit. */
 static int check_quota(int fd, int type, unsigned id, uint64_t size, uint64_t more_bytes,
                        error_text *error)
 {

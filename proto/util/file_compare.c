@@ -1,3 +1,4 @@
+/* Compares two files by device and inode, or byte by byte. */
 #include "proto/util/file_compare.h"
 
 #include <string.h>

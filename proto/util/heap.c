@@ -1,3 +1,4 @@
+/* A binary min-heap, stored as an array of pointers. */
 #include "proto/util/heap.h"
 
 bool heap_push(struct heap *heap, void *item)

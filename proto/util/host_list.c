@@ -1,3 +1,4 @@
+/* Expands a Slurm host list into names, and folds names back into such a list. */
 #include "proto/util/host_list.h"
 
 #include <arpa/inet.h>
@@ -7,7 +8,7 @@
 
 #define SEPARATORS ", \t\r\n"
 #define MAX_DIGITS 9
-/* Duplicates take time too, so they have a limit of their own. */
+/* Limits the names expanded, duplicates included, because those take time but add no host. */
 #define MAX_EXPANDED (16 * MAX_HOSTS)
 #define FOLDED_NUMBERS 4
 #define MORE_BYTES sizeof("] and 4294967295 more")
@@ -51,7 +52,7 @@ static int add_host(struct host_parser *parser, size_t length)
     return 0;
 }
 
-/* Returns its number of digits, or 0. */
+/* Parses a number and advances past it. Returns its digit count, or 0 if absent or too long. */
 static int read_number(const char **at, unsigned *value)
 {
     size_t digits = strspn(*at, "0123456789");
@@ -163,7 +164,7 @@ struct split {
     unsigned number;
 };
 
-/* Splits at the last number but `skipped`. A port does not count as a number. */
+/* Splits a name at its last number, after passing over `skipped` numbers. A port does not count. */
 static struct split split_name(const char *name, int skipped)
 {
     const char *colon = strchr(name, ':'), *at = colon ? colon : name + strlen(name);

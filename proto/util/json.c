@@ -1,3 +1,4 @@
+/* Writes JSON strings and numbers to a stdio stream, using json-c only to escape text. */
 #include "proto/util/json.h"
 
 #include <json-c/json.h>

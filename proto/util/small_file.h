@@ -6,8 +6,9 @@
 #include <sys/stat.h>
 
 /*
- * Reads at most `size` - 1 bytes, adds a NUL, and returns their number. `what` may be "". With a
- * `status` to fill, it reads only a regular file. With NULL it reads any, and waits for a pipe.
+ * Reads at most `size` - 1 bytes, adds a NUL, and returns their number or a negative errno. `what`
+ * describes the file in messages, and may be "". If `status` is given, it is filled, and only a
+ * regular file is read. If it is NULL, any file is read, and a pipe may block.
  */
 int small_file_read(const char *what, const char *path, char *text, size_t size,
                     struct stat *status, error_text *error);

@@ -1,4 +1,4 @@
-/* An element and its key are one allocation. */
+/* Adds and removes the elements of a hash table. An element and its key are one allocation. */
 #include "proto/util/table.h"
 
 #include <sys/random.h>
@@ -32,7 +32,7 @@ void *table_add(struct table *table, const void *key, size_t key_size, size_t si
         return NULL;
     }
 
-    /* A load factor under 1/2. uthash would allow chains of ten, at a cache miss per link. */
+    /* Keep the load factor under 1/2. uthash would allow chains of ten, at a cache miss a link. */
     UT_hash_table *buckets = entry->hh.tbl;
     int out_of_memory = 0;
     if (buckets->num_items > buckets->num_buckets / 2 && buckets->num_buckets < 1U << 30)

@@ -15,7 +15,7 @@ static inline uint64_t table_mix(uint64_t a, uint64_t b)
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-/* Most keys were just written field by field, and a wider load would stall store forwarding. */
+/* Loads only 32 bits: most keys were just written, and a wider load stalls store forwarding. */
 static inline uint32_t table_key_word(const void *key, size_t offset)
 {
     uint32_t word;
@@ -24,7 +24,7 @@ static inline uint32_t table_key_word(const void *key, size_t offset)
     return word;
 }
 
-/* This and the comparison are inline, so that their loops unroll for a key of fixed size. */
+/* table_hash() and table_keys_differ() are inline, so that they unroll for a key of fixed size. */
 static ALWAYS_INLINE unsigned table_hash(const void *key, size_t size)
 {
     uint64_t hash = table_seed[0] ^ size, rest = 0;
@@ -115,7 +115,7 @@ static inline const void *table_key(const void *element)
     return ((const struct entry *)element)->hh.key;
 }
 
-/* Visits each element as `struct type *name`. The body may remove that one. */
+/* Visits each element as `struct type *name`. The loop's body may remove the current element. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared. */
 #define TABLE_EACH(type, name, table)                                                              \
     for (struct type *name = table_oldest(table), *name##_next = table_next(name); name;           \

@@ -15,7 +15,7 @@ struct temp_streams {
     const char *folder;
 };
 
-/* A chain of blocks. All zeros is an empty one. One thread at a time may use it. */
+/* One stream: a chain of blocks in the file. All zeros is empty. Use it on one thread at a time. */
 struct temp_stream {
     struct temp_streams *temp_streams;
     uint64_t first, last; /* offsets of blocks; 0 is none */
@@ -25,7 +25,7 @@ struct temp_stream {
 /* Creates an unlinked file in $TMPDIR. Call temp_streams_close() even on failure. */
 int temp_streams_open(struct temp_streams *temp_streams, error_text *error);
 void temp_streams_close(struct temp_streams *temp_streams);
-/* Fails if a read or write of any stream has. A stream's last bytes are written by fclose(). */
+/* Fails if any stream's read or write has failed. Only fclose() writes a stream's last bytes. */
 int temp_streams_check(const struct temp_streams *temp_streams, error_text *error);
 
 /* Each returns NULL when out of memory. The chain must stay in place until fclose(). */

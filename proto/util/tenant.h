@@ -25,14 +25,17 @@ static inline bool container_is_host(const struct container *container)
     return !container->serial;
 }
 
-/* A user can make any number of containers, and a container's root can take any uid. */
+/*
+ * A process's tenant. A container counts as its unprivileged maker, who could make any number of
+ * them, or else as one tenant, since the container's root can take any uid.
+ */
 static inline tenant_id tenant_of(uid_t uid, const struct container *container)
 {
     if (container_is_host(container))
         return uid;
     if (container->maker)
         return container->maker;
-    /* Not the serial, which a container with no trainer could renew by connecting again. */
+    /* Use the inode: a container with no trainer could get a new serial by connecting again. */
     return (tenant_id)(container->inode ? container->inode : UNKNOWN_CONTAINER) << 32;
 }
 

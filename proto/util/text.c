@@ -1,3 +1,4 @@
+/* Validates and repairs UTF-8, and converts between text and numbers with units. */
 #include "proto/util/text.h"
 
 #include "proto/util/base.h"
@@ -90,7 +91,7 @@ struct unit {
     uint64_t scale;
 };
 
-/* Not strtod, whose decimal point is the locale's. */
+/* Parses a number and its unit. It avoids strtod(), whose decimal point depends on the locale. */
 static bool parse_quantity(const char *text, const struct unit *units, size_t count, uint64_t *out)
 {
     unsigned __int128 digits = 0, divisor = 1;

@@ -11,9 +11,9 @@
 
 /* Copies as many whole characters as fit. Each byte that is not UTF-8 becomes U+FFFD. */
 char *text_repair(char *out, size_t size, const char *text);
-/* The same for a terminal: control characters and stray bytes become \xNN. */
+/* Like text_repair(), but for a terminal: control characters and stray bytes become \xNN. */
 char *text_printable(char *out, size_t size, const char *text);
-/* 0 if the text does not begin with one. */
+/* The size of the UTF-8 byte order mark that begins the text, or 0 if there is none. */
 size_t byte_order_mark_size(const void *text, size_t size);
 
 /* Whether the whole text is such a quantity; if so, its value. */

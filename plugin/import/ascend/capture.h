@@ -28,7 +28,7 @@ struct capture {
     uint64_t bytes;      /* of those files */
     uint64_t start_us;   /* 0 if unknown */
     int chip;            /* -1 if unknown */
-    uint32_t device_id;  /* its lowest */
+    uint32_t device_id;  /* the lowest id among its devices */
 
     char host[HOST_NAME_MAX + 1];
     uint32_t pid;
@@ -52,8 +52,8 @@ void capture_set_free(struct capture_set *set);
 
 /*
  * Sends the files merged by time, with the host's a little ahead, so that a decoder's memory does
- * not grow with the capture. For records that are known to be missing, it sends as many unreadable
- * ones, so that the decoder reports a Gap at that place.
+ * not grow with the capture. In place of each record that is known to be missing, it sends an
+ * unreadable record, so that the decoder reports a Gap at that place.
  */
 int capture_read(struct capture_set *set, const struct capture *capture,
                  const struct capture_sink *sink, error_text *error);

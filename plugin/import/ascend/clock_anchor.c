@@ -22,7 +22,7 @@ static uint64_t default_frequency_hz(const struct capture *capture)
 
     if (chip < COUNT_OF(by_chip) && by_chip[chip])
         return by_chip[chip];
-    /* The commonest chip that writes such a log. */
+    /* The chip is unknown, so assume the commonest chip that writes this kind of task log. */
     chip = 0;
     BUFFER_EACH(const struct capture_file, file, &capture->files) {
         if (file->channel == RANKSCOPE_CHANNEL_STARS_V6)
@@ -52,7 +52,7 @@ static bool find_host_start(const struct capture_file *file, struct host_start *
     return capture_log_number(path, "cntvct", &start->ticks) || capture_file_is_device(file);
 }
 
-/* Each device's folder has a reading of the host's counter too. */
+/* Falls back on the capture's other folders, as each device's also records the host's counter. */
 static bool find_any_host_start(const struct capture *capture, const struct capture_file *file,
                                 struct host_start *start)
 {

@@ -14,10 +14,10 @@
 #define DATA "/data"
 #define FIRST_V6_CHIP 15
 #define V6_LOG_BYTES 32
-/* A larger folder is not a framework's, and would be listed again for each capture in it. */
+/* Limits the search for profiler_info_RANK.json, which each capture in a folder repeats. */
 #define MAX_FRAMEWORK_ENTRIES 256
 
-/* By the name before ".slice_". */
+/* The data files that we decode. A pattern matches the part of a file's name before ".slice_". */
 static const struct {
     const char *pattern;
     uint32_t channel;
@@ -85,7 +85,7 @@ static int add_file(const struct capture_context *context, struct capture *captu
     if (file.device_id > RANKSCOPE_HOST_CLOCK)
         return fail(context->error, -EINVAL, "%s does not name a device from 0 to %d", path,
                     RANKSCOPE_MAX_DEVICES - 1);
-    /* One that cannot be read is reported when its turn comes. */
+    /* An unreadable file is listed anyway. slice_stream.c reports it on trying to read it. */
     if (!stat(path, &status) && S_ISREG(status.st_mode))
         file.size = (uint64_t)status.st_size;
     file.stem_length += parent_length + 1;
@@ -134,7 +134,7 @@ static int by_stream_and_slice(const void *left, const void *right)
     return order ? order : ORDER(a->slice, b->slice);
 }
 
-/* For when no info.json names the chip. */
+/* Whether the STARS log has a v6 chip's 32-byte records. Used if no info.json names the chip. */
 static bool has_v6_log(const struct capture *capture)
 {
     BUFFER_EACH(const struct capture_file, file, &capture->files) {
@@ -183,7 +183,7 @@ static bool find_rank(const struct capture *capture, json_object *info, uint64_t
     const char *slash = strrchr(capture->path, '/');
     char folder[PATH_MAX];
 
-    /* The capture may be a link, and the file beside either end of it. */
+    /* If the capture is a symlink, profiler_info_RANK.json may be beside the link or its target. */
     snprintf(folder, sizeof(folder), "%.*s", (int)(slash - capture->path), capture->path);
     if (find_framework_rank(capture->path, rank) || find_framework_rank(folder, rank))
         return true;

@@ -1,7 +1,7 @@
 /* Sends one capture's clocks, and then its data files merged by time. */
 #include "plugin/import/ascend/private.h"
 
-/* A call is reported when it returns, which may be after its task has ended. */
+/* How far ahead the host's files are sent: a call may be reported after its task has ended. */
 #define HOST_LEAD_NS (250 * MS_NS)
 #define MAX_STREAMS 512
 
@@ -49,7 +49,7 @@ static int open_streams(struct merge *merge)
 
 /*
  * Tasks are matched to tracks by time, so a device clock with no anchor is estimated: its first
- * record is put at the host's first aging track. Returns whether both exist.
+ * record is put at the host's first aging track. False if there is no such record or track.
  */
 static bool anchor_at_first_track(struct merge *merge, struct rankscope_clock *clock)
 {
@@ -122,7 +122,10 @@ static void note_missing_files(const struct capture_context *context, const stru
                      "the capture has no type_info_dic file, so its calls have numbers for names");
 }
 
-/* A device's pieces may end inside a record, so two streams of one channel must not interleave. */
+/*
+ * Whether to send a stream unmerged. Two device streams of one channel must not interleave, because
+ * their pieces may end inside a record.
+ */
 static bool is_sent_whole(const struct merge *merge, const struct slice_stream *stream)
 {
     for (const struct slice_stream *other = merge->streams.data; other < stream; other++)

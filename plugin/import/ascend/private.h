@@ -17,7 +17,7 @@ struct capture_file {
     uint32_t device_id;    /* or RANKSCOPE_HOST_CLOCK */
     uint32_t record_bytes; /* 0 for lines of text */
     bool has_tracks;
-    bool is_sent_first; /* all other files depend on it, as on a dictionary */
+    bool is_sent_first; /* other files need it to be decoded, as they need a dictionary */
 };
 
 /* What is being searched or read, and where the results go. */
@@ -47,7 +47,7 @@ enum folder_level {
     LEVEL_DATA
 };
 
-/* Adds the data files in a folder and in its subfolders of lower levels. Start at the first. */
+/* Adds the data files in a folder and its host, device and data folders. Pass LEVEL_CAPTURE. */
 int capture_add_files(const struct capture_context *context, struct capture *capture,
                       const char *folder, enum folder_level level);
 /* Sorts the files, reads who made the capture and when, and fits the channels to its chip. */
@@ -61,10 +61,13 @@ void capture_set_assign_ranks(const struct capture_context *context);
 bool capture_log_number(const char *path, const char *key, uint64_t *value);
 /* The path of a text file, such as "info.json", for a data file. `path` has PATH_MAX bytes. */
 const char *capture_text_path(const struct capture_file *file, const char *name, char *path);
-/* The JSON file of `file`'s folder, else of another, as they mostly agree. Owned; may be NULL. */
+/*
+ * Parses the JSON file `name` from `file`'s folder, or else from another of the capture's folders,
+ * whose copies mostly agree. Returns NULL, or an object that the caller must release.
+ */
 json_object *capture_json(const struct capture *capture, const struct capture_file *file,
                           const char *name);
-/* Versions differ in which numbers they quote, so every value is read as text. "" if missing. */
+/* The value at a JSON pointer as text, as profiler versions quote different numbers; or "". */
 const char *capture_json_text(json_object *object, const char *pointer);
 bool capture_json_number(json_object *object, const char *pointer, uint64_t max, uint64_t *value);
 
@@ -86,10 +89,10 @@ struct slice_stream {
     int64_t start_ns;
     uint64_t first_ticks;
 
-    const struct capture_file *next; /* the first that has not been opened */
-    int fd;                          /* of the one before it, or -1 */
+    const struct capture_file *next; /* the first slice that has not been opened */
+    int fd;                          /* of the slice before `next`, or -1 */
     uint64_t offset;                 /* in the open file */
-    uint64_t missing_records;        /* after the bytes that are held */
+    uint64_t missing_records;        /* records lost just after those in `bytes` */
     uint64_t unreported_bytes;       /* read, and not yet counted as progress */
     size_t piece_records, size;
     uint8_t bytes[STREAM_BYTES];
@@ -101,6 +104,6 @@ void slice_stream_open(struct slice_stream *stream, const struct capture_context
                        const struct rankscope_clock *clock);
 /* Recomputes `start_ns`, after the stream's clock has changed. */
 void slice_stream_retime(struct slice_stream *stream);
-/* Sends the piece, and whatever end or loss follows it, and advances. */
+/* Sends the current piece and any end of stream or loss after it, then reads the next piece. */
 int slice_stream_send(struct slice_stream *stream);
 void slice_stream_close(struct slice_stream *stream);

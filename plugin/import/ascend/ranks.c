@@ -52,14 +52,14 @@ static size_t guess_ranks(struct capture *captures, size_t count)
     return guessed;
 }
 
-/* Captures that began at the same moment are copies, and one trainer must not get both. */
+/* Whether `later` is a later period of the same process. With equal starts it is only a copy. */
 static bool is_continuation(const struct capture *earlier, const struct capture *later)
 {
     return later->pid && later->pid == earlier->pid && !strcmp(later->host, earlier->host) &&
            later->start_us > earlier->start_us;
 }
 
-/* The capture that follows the longest pause in (first, last]. */
+/* The index, in (first, last], of the capture that starts longest after its predecessor. */
 static size_t after_longest_pause(const struct capture *captures, size_t first, size_t last)
 {
     size_t best = last;
@@ -71,7 +71,10 @@ static size_t after_longest_pause(const struct capture *captures, size_t first, 
     return best;
 }
 
-/* A rank that reappears in another process means that the job restarted. Returns how often. */
+/*
+ * Sets each capture's attempt, and returns the number of restarts. A rank that reappears in another
+ * process means that the job restarted.
+ */
 static uint32_t count_attempts(struct capture *captures, size_t count)
 {
     uint32_t restarts = 0;

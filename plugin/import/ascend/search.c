@@ -104,7 +104,7 @@ static int search_folder(struct search *search, const char *path, int depth)
     result = capture_add_files(&search->context, &capture, path, LEVEL_CAPTURE);
     result = add_capture(search, &capture, path, result);
     bool is_capture = capture_count(search) > before;
-    /* A stray data file must not hide the captures beside it. */
+    /* Search below all but PROF_ captures, so that a stray data file hides no capture. */
     if (!result && !(is_capture && has_prof_name) && depth < MAX_DEPTH)
         result = search_below(search, path, depth, is_capture);
     if (!result && capture_count(search) == before && depth && has_prof_name)
@@ -112,7 +112,7 @@ static int search_folder(struct search *search, const char *path, int depth)
     return result;
 }
 
-/* For a host, device or data folder. A device's folder is read together with the host's. */
+/* Handles a path that is a host, device or data folder. A device is read with the host's folder. */
 static int search_subfolder(struct search *search, const char *path)
 {
     struct capture capture = {.name = ""};
@@ -131,7 +131,7 @@ static int search_subfolder(struct search *search, const char *path)
     return add_capture(search, &capture, *folder ? folder : "/", result);
 }
 
-/* Unlike realpath(), keeps the last name even if it is a link: that name may tell what it is. */
+/* Unlike realpath(), keeps a final symlink, whose name (such as "host") may identify the folder. */
 static int make_absolute(const char *given, char *path, error_text *error)
 {
     char folder[PATH_MAX] = "";

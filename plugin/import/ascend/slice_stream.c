@@ -12,9 +12,9 @@
 
 #define MAX_PIECE_NS (20 * MS_NS)
 #define MAX_PIECE_BYTES (STREAM_BYTES / 2)
-/* A piece is timed with the records after it too, so that one corrupt time cannot delay it. */
+/* A piece's start is the earliest time in it and this many more records, in case one is corrupt. */
 #define RECORDS_AHEAD 4
-/* Of one loss: the count in its Gap is a lower bound. */
+/* The most filler records sent for one loss, so the count in its Gap is a lower bound. */
 #define MAX_MISSING_RECORDS 65536
 
 void slice_stream_close(struct slice_stream *stream)

@@ -91,7 +91,7 @@ static bool starts_with(const char *text, const char *prefix)
     return !strncmp(text, prefix, strlen(prefix));
 }
 
-/* Older versions write "25738" or "stream 7", and some a negative number for a thread. */
+/* Parses a pid or tid. Older Kineto writes "25738" or "stream 7", or a negative thread id. */
 static uint32_t id_of(struct scan value)
 {
     __int128 number = 0;
@@ -101,7 +101,7 @@ static uint32_t id_of(struct scan value)
     return scan_number(value, 0, &number) ? (uint32_t)number : 0;
 }
 
-/* As the PyTorch hook names them. */
+/* Converts Kineto's name of a data type to the name that rankscope's PyTorch hook uses. */
 static const char *data_type_of(struct scan value, char *storage)
 {
     static const char *const names[][2] = {
@@ -150,7 +150,7 @@ static void make_collective(const struct event_text *text, struct event_storage 
     struct scan type = text->data_type.at ? text->data_type : first_of(text->input_types);
     record->data_type = data_type_of(type, storage->texts[2]);
     record->comm_name = scan_text(text->group, storage->texts[3], MAX_NAME_BYTES);
-    /* Only Kineto's own numbers will do: the window opens at another collective on each rank. */
+    /* Use Kineto's Seq. A count would differ by rank, as each starts recording at another point. */
     record->seq = scan_unsigned(text->seq, 0);
     if (text->collective.at != text->collective.end)
         record->name = scan_text(text->collective, storage->texts[4], MAX_NAME_BYTES);
@@ -286,7 +286,7 @@ static enum event_status convert_own_export(const struct event_text *text,
     const struct kind *kind = &activity_kinds[record->kind];
     struct scan args = text->args, key, value;
 
-    event->process = MAX(id_of(text->pid), 1) - 1; /* the notes have pid 1 */
+    event->process = MAX(id_of(text->pid), 1) - 1; /* pid 1 holds the notes; trainers follow */
     scan_take(&args, '{');
     while (scan_key(&args, &key) > 0 && scan_value(&args, &value)) {
         size_t i = 0;

@@ -9,7 +9,7 @@
 
 #define IMPORTER_NAME "kineto"
 #define MAX_EXPORTED_TRAINERS 65536
-/* Kineto's base is the time, rounded down to a quarter of an average year. */
+/* Kineto's times count from a base: the Unix time, rounded down to a multiple of a quarter year. */
 #define BASE_PERIOD_NS (7889238 * SECOND_NS)
 /* An earlier time than this is not a Unix time. */
 #define MIN_UNIX_NS (8 * BASE_PERIOD_NS)
@@ -21,7 +21,7 @@ struct update {
     char first_name[128];
 };
 
-/* The functions on it that return a bool fail only when out of memory. */
+/* The state of one file's conversion. Its bool functions return false only when out of memory. */
 struct converter {
     struct import *import;
     struct file_info info;
@@ -58,7 +58,7 @@ static activity_t marker_of(const struct file_info *info, const char *domain, co
                         .end_ns = end_ns};
 }
 
-/* A step that the window cut off becomes a plain marker. Left unfinished, it would look hung. */
+/* A step cut off by the end of recording becomes a plain marker. Unfinished, it would look hung. */
 static bool flush_profiler_step(struct converter *converter, bool is_last)
 {
     int64_t window_end_ns = converter->info.window_end_ns;
@@ -86,11 +86,11 @@ static bool end_inferred_step(struct converter *converter)
     converter->update = (struct update){0};
     if (!buffer_append(ends, &end_ns, sizeof(end_ns)))
         return false;
-    /* Step 0 began before the window did, so it gets no record. */
+    /* Step 0 began before the recording did, so it gets no record. */
     return !step.id || add_record(converter, &step);
 }
 
-/* For a file without ProfilerStep markers. */
+/* Finds the ends of steps from the optimizer calls, for a file without ProfilerStep markers. */
 static bool infer_steps(struct converter *converter, const struct event *event)
 {
     const activity_t *record = &event->record;
@@ -142,7 +142,7 @@ static bool add_kineto_event(struct converter *converter, struct event *event)
 static bool end_window(struct converter *converter)
 {
     const struct file_info *info = &converter->info;
-    /* Shows that the rank was not stuck: it is the trace that ends. */
+    /* This marker shows that the records stop because recording ended, not because of a hang. */
     const activity_t end =
         marker_of(info, IMPORTER_NAME, "Record Window End", info->last_ns, info->last_ns);
     size_t whole_update = MAX(converter->previous_update.optimizers, 1);

@@ -6,7 +6,7 @@
 
 #define MAX_NAME_BYTES (16 * KIB)
 
-/* What a record says about steps. */
+/* What an event means for finding the boundaries of steps. */
 enum role {
     ROLE_NONE,
     ROLE_STEP,
@@ -36,7 +36,7 @@ struct event_storage {
     struct rankscope_holder holders[MAX_HOLDERS];
 };
 
-/* Whether a whole event is next. A `name_end` forces where its name ends, despite quotes in it. */
+/* Scans one event; false if malformed. `name_end`, if set, ends a name that has raw quotes. */
 bool event_scan(struct scan *scan, struct event_text *text, const char *name_end);
 
 enum event_status {
@@ -49,7 +49,7 @@ enum event_status {
 enum event_status event_convert(const struct event_text *text, struct event_storage *storage,
                                 struct event *event);
 
-/* Sorts any number of events by process and start, the longer first. Free it even on failure. */
+/* Sorts events on disk by process, then start, then longest first. Free it even on failure. */
 struct sorter;
 
 int sorter_new(struct sorter **sorter, error_text *error);

@@ -12,7 +12,7 @@
 #define MAX_VALUE_BYTES BOUND(8 * MIB, KIB / 2)
 #define BUFFER_BYTES (2 * MAX_VALUE_BYTES)
 #define MAX_OTHER_BYTES BOUND(64 * MIB, 2 * KIB)
-/* After this many events with no sign of Kineto, it is another program's trace. */
+/* A file with no sign of Kineto in this many events is taken for another program's trace. */
 #define MAX_FOREIGN_EVENTS BOUND(1000000, 32)
 
 struct reader {
@@ -30,7 +30,7 @@ struct reader {
     char buffer[];
 };
 
-/* Whether it is a regular file that begins as JSON does, or is compressed with gzip. */
+/* Whether `path` is a regular file that begins as JSON does, or is compressed with gzip. */
 bool kineto_recognizes(const char *path)
 {
     char head[256];
@@ -49,7 +49,7 @@ bool kineto_recognizes(const char *path)
     if (!memcmp(head, "\x1f\x8b", 2) || !memcmp(head, BYTE_ORDER_MARK, 3))
         return true;
     scan.end += got;
-    /* Our own traces begin with a backspace, which the scanner would skip. */
+    /* A rankscope trace begins with byte 8, which the scanner would skip as white space. */
     return *head != '\b' && (scan_peek(&scan) == '{' || scan_peek(&scan) == '[');
 }
 
@@ -67,7 +67,7 @@ static int fill_buffer(struct reader *reader)
         return 0;
     reader->buffer_offset = offset_of(reader);
     memmove(reader->buffer, reader->scan.at, left);
-    /* In pieces, as zlib gives nothing of a read that meets damage. */
+    /* Read in small pieces, because zlib returns no data from a read that meets damage. */
     while (!reader->is_at_end && left < BUFFER_BYTES) {
         int got = gzread(reader->file, reader->buffer + left, MIN(BUFFER_BYTES - left, 64 * KIB));
 
@@ -158,7 +158,7 @@ static bool comes_next(struct scan scan, const char *bytes)
     return !*bytes;
 }
 
-/* The end of the event that the scan is in, going by what follows it. NULL if none shows. */
+/* Guesses where the current event ends: at a } before another event or the array's end; or NULL. */
 static const char *find_event_end(struct scan scan)
 {
     while ((scan.at = memchr(scan.at, '}', (size_t)(scan.end - scan.at)))) {
@@ -169,7 +169,7 @@ static const char *find_event_end(struct scan scan)
     return NULL;
 }
 
-/* Kineto does not escape a name, but it always writes the pid next. */
+/* Rescans an event whose name has unescaped quotes. The name ends where the "pid" key follows. */
 static bool scan_with_raw_name(struct scan *event, struct event_text *text)
 {
     struct scan rest = *event;
@@ -189,7 +189,7 @@ static int read_event(struct reader *reader)
 
     if (event_scan(&reader->scan, &text, NULL))
         return add_event(reader, &text);
-    /* Resumes at the fault, so that no text is scanned more than a few times. */
+    /* Search on from the syntax error, so that no text is scanned more than a few times. */
     const char *end = find_event_end(reader->scan);
     if (!end)
         return stop(reader, syntax_problem(reader));
@@ -253,7 +253,7 @@ static int read_member(struct reader *reader, struct scan key, struct scan value
     return 0;
 }
 
-/* Text is left here if a resync took some event for the last one by mistake. */
+/* Checks that the file ends here. Text remains if a resync mistook some event for the last. */
 static int read_end(struct reader *reader)
 {
     int code;

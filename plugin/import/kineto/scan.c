@@ -1,3 +1,4 @@
+/* Scans JSON values in place, and converts their numbers and strings on request. */
 #include "plugin/import/kineto/scan.h"
 
 #include <stdlib.h>
@@ -126,7 +127,7 @@ static bool add_exponent(struct scan rest, int64_t *shift)
     return rest.at == rest.end;
 }
 
-/* Not strtod: a double holds Unix microseconds only to a quarter of one. */
+/* Avoids strtod(): a double holds a Unix time in microseconds only to the nearest 250 ns. */
 bool scan_number(struct scan value, int decimals, __int128 *number)
 {
     const __int128 limit = (__int128)UINT64_MAX;
@@ -185,7 +186,7 @@ static bool scan_code_unit(struct scan *scan, uint32_t *unit)
     return true;
 }
 
-/* Writes the escape as up to four bytes of UTF-8. One that JSON lacks stays as it is. */
+/* Writes an escape as up to four bytes of UTF-8. An escape that JSON lacks is copied unchanged. */
 static size_t unescape(struct scan *scan, char *out)
 {
     static const char letters[] = "\"\\/bfnrt", bytes[] = "\"\\/\b\f\n\r\t";

@@ -30,7 +30,7 @@ static inline bool scan_take(struct scan *scan, char byte)
     return true;
 }
 
-/* Whether a value is next. If not, the scan stops at the fault. A string loses its quotes. */
+/* Scans a value, without a string's quotes. On a syntax error, stops there and returns false. */
 bool scan_value(struct scan *scan, struct scan *value);
 /* Inside an object: 1 with a key, and the scan at its value; 0 past the end; else -EBADMSG. */
 int scan_key(struct scan *scan, struct scan *key);
@@ -44,11 +44,11 @@ static inline bool scan_is(struct scan value, const char *text)
            !memcmp(value.at, text, strlen(text));
 }
 
-/* Whether it is a number. Gives it times 10^decimals, truncated, which must be below 2^64. */
+/* Parses `value` times 10^decimals, truncated. False if it is no number, or reaches 2^64. */
 bool scan_number(struct scan value, int decimals, __int128 *number);
-/* `otherwise` if it is no number, or is negative. */
+/* The value as an integer, or `otherwise` if it is not a number or is negative. */
 uint64_t scan_unsigned(struct scan value, uint64_t otherwise);
-/* 0 if it is no number, and at most MAX_TIME_NS. */
+/* The value as nanoseconds, capped at MAX_TIME_NS; 0 if it is not a number or is negative. */
 int64_t scan_time_ns(struct scan value);
 /* Undoes the escapes, and cuts the text to fit. The bytes need not be UTF-8. */
 char *scan_text(struct scan value, char *out, size_t size);

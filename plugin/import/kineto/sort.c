@@ -6,7 +6,7 @@
 
 #define RUN_BYTES BOUND(8 * MIB, KIB / 2)
 
-/* The record's fields follow it: eight bytes for a number, and text with its NUL. */
+/* The start of a stored event. Its fields follow: eight bytes for a number, text with its NUL. */
 struct header {
     int64_t start_ns, end_ns;
     uint32_t process, size;

@@ -45,7 +45,7 @@ struct rankscope_trainer {
     const char *host;
     const char *job;
     uint32_t attempt, rank, uid, pid, local_rank, world_size;
-    /* The Unix times since which the trace has all such events of this trainer; 0 if it has not. */
+    /* Since when (Unix time) the trace has all scheduler events, and all memory events; or 0. */
     int64_t scheduler_since_ns, memory_since_ns;
     uint64_t container; /* the number of its PID or user namespace; 0 for the monitor's own */
 };

@@ -47,20 +47,21 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
 int rankscope_reconnect(uint32_t timeout_ms, struct rankscope_error *error);
 
 /*
- * For a start-up hook: registers as a first call would, unless this program is a known launcher or
- * shell, or a helper of its parent. Returns whether it did.
+ * For a start-up hook: registers the process as any first call would, unless this program is a
+ * known launcher or shell, or a helper of its parent. Returns whether it registered.
  */
 bool rankscope_register_if_trainer(void);
 
 /* Ends a step and begins the next. Step 0 began at the first registration. */
 void rankscope_step(void);
-/* The same, for a framework's hook that infers steps. The program may also number them itself. */
+/* Like rankscope_step(), for a hook that infers steps. The program may still number them itself. */
 void rankscope_step_inferred(void);
 /*
- * Ends the current step and begins step `number`. If one of the two calls above began the current
- * step and it has not been numbered, it is renumbered instead and keeps its start, unless that call
- * was rankscope_step() and `number` is the next one. The call changes nothing if `number` is that
- * of the current step, repeats the last call, or is that of an inferred step that has just ended.
+ * Ends the current step and begins step `number`. If rankscope_step() or rankscope_step_inferred()
+ * began the current step and it has no number from this function yet, that step is renumbered
+ * instead and keeps its start, unless rankscope_step() began it and `number` is the next number.
+ * Nothing changes if `number` is that of the current step, of the previous call, or of an inferred
+ * step that has just ended.
  */
 void rankscope_step_set(uint64_t number);
 
@@ -93,10 +94,10 @@ void rankscope_mark(const char *name, const char *domain);
  * up to a second for a call in progress. This call does not register the process.
  */
 void rankscope_set_sampler(void (*take)(void));
-/* `stack` is frames joined by ';', outermost first. Of a longer one, the last 8 KiB are kept. */
+/* `stack` is frames joined by ';', outermost first. Only its last 8 KiB are kept. */
 void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack);
 
-/* Sets a clock. Call it before sending the bytes that need it. Later monitors get it too. */
+/* Sets a clock, for this and later monitors. Call it before sending bytes timed by that clock. */
 int rankscope_device_clock(const struct rankscope_clock *clock);
 /*
  * Sends raw profile bytes, split anywhere. A size of 0 ends the channel's stream. Returns -ENOTCONN
@@ -110,13 +111,13 @@ int rankscope_flush(uint32_t timeout_ms);
 
 extern int rankscope_idle; /* read it through rankscope_enabled() */
 
-/* Whether anything is being recorded. It is one load: use it to skip building costly names. */
+/* Whether anything is being recorded. It costs one memory read: use it to skip building names. */
 static inline bool rankscope_enabled(void)
 {
     return !__atomic_load_n(&rankscope_idle, __ATOMIC_RELAXED);
 }
 
-/* With no monitor these make no call. Define RANKSCOPE_NO_INLINE to have the plain functions. */
+/* These wrappers skip the library call when not recording. RANKSCOPE_NO_INLINE turns them off. */
 #ifndef RANKSCOPE_NO_INLINE
 static inline rankscope_span rankscope_inline_range_begin(const char *name, const char *domain)
 {

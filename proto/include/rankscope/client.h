@@ -84,7 +84,7 @@ int rankscope_client_attach(struct rankscope_client *client,
 
 struct rankscope_filter {
     const char *kind; /* such as "Marker" */
-    const char *word; /* records of that kind must have one of its filters' words in their name */
+    const char *word; /* keeps records of that kind whose name has this or another filter's word */
 };
 
 /* Set exactly one of duration_ns (from now), steps (the next), last_ns (past) and until_stopped. */
@@ -130,7 +130,7 @@ int rankscope_trace_next(struct rankscope_client *client, const struct rankscope
 /* Stops recording now. Keep calling rankscope_trace_next() until the last page. */
 int rankscope_trace_stop(struct rankscope_client *client, struct rankscope_error *error);
 
-/* Both call `visit` for every record. */
+/* The next two functions call `visit` for every record, of a page or of a trace file. */
 int rankscope_page_read(const struct rankscope_page *page, rankscope_activity_fn visit,
                         void *context, struct rankscope_error *error);
 /* Returns -ENODATA, after the last whole chunk, if the file is cut short or damaged. */

@@ -16,7 +16,7 @@ enum rankscope_channel {
     RANKSCOPE_CHANNEL_HWTS,
     RANKSCOPE_CHANNEL_HWTS_VECTOR,
     RANKSCOPE_CHANNEL_TS_TRACK,
-    RANKSCOPE_CHANNEL_STARS_V6, /* chips 15 and 16 lay these two out differently */
+    RANKSCOPE_CHANNEL_STARS_V6, /* chips 15 and 16 have other STARS and TS_TRACK formats */
     RANKSCOPE_CHANNEL_TS_TRACK_V6,
     /* One of each for the process; the device id is ignored. */
     RANKSCOPE_CHANNEL_API,             /* 40-byte Api and Event reports */

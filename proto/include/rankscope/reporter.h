@@ -32,12 +32,12 @@ enum {
 int32_t rankscope_report_api(uint32_t aging, const void *record);
 int32_t rankscope_report_event(uint32_t aging, const void *record);
 int32_t rankscope_report_compact(uint32_t aging, const void *record, uint32_t length);
-/* A short record is padded. A longer one, of at most 64 KiB, holds nothing that is decoded. */
+/* A record under 256 bytes is padded. One of 257 bytes to 64 KiB is accepted but not decoded. */
 int32_t rankscope_report_additional(uint32_t aging, const void *record, uint32_t length);
 
 /* Names the Api records of this level and type. */
 int32_t rankscope_report_type(uint16_t level, uint32_t type, const char *name, size_t length);
-/* Returns the vendor's hash of a text, and remembers the text. All ones for an empty text. */
+/* Returns the vendor's hash of a text, and remembers the text. UINT64_MAX for an empty text. */
 uint64_t rankscope_report_hash(const char *text, size_t length);
 
 /* 1 if rankscope_reporter_clock() was given a counter other than CLOCK_MONOTONIC_RAW. */

@@ -24,7 +24,7 @@ void rankscope_double_set_hash(uint64_t (*hash)(const char *text, size_t length)
 /* What MsprofSysCycleTime reads; by default CLOCK_MONOTONIC_RAW. */
 void rankscope_double_set_clock(uint64_t (*read_counter)(void));
 
-/* Counts calls, not distinct texts. */
+/* How many times a text was hashed. A repeated text counts each time. */
 size_t rankscope_double_hash_count(void);
 /* These two return NULL for what is unknown. Their texts are valid until the next reset. */
 const char *rankscope_double_hashed_text(uint64_t id);

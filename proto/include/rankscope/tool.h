@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-/* The driver owns the next three structs. Later versions add fields at their ends. */
+/* rankscope owns the next three structs. Later versions add fields at their ends. */
 
 /* One tool's view of the whole analysis. */
 struct rankscope_analysis {
@@ -35,13 +35,13 @@ struct rankscope_analysis {
 struct rankscope_shard {
     struct rankscope_error error;
     void *state; /* the tool's own: `shard_state_size` bytes, zero at first */
-    /* In parallel hooks, only read it: other shards' threads see the same. */
+    /* Parallel hooks must not write to `analysis`: the threads of all shards share it. */
     struct rankscope_analysis *analysis;
     const struct rankscope_trainer *trainer;
     size_t index;      /* shards are in order of job, attempt and rank */
     const char *label; /* "rank 3 of job demo", safe for a terminal */
     const char *json;  /* "host":"n1","job":"demo","attempt":0,"rank":3,"pid":70 without braces */
-    /* Printed in order of shards. The shards of a serial tool share one stream. */
+    /* The shard's output, printed in order of shards. A serial tool's shards share one stream. */
     FILE *out;
 };
 
@@ -49,7 +49,7 @@ struct rankscope_interval {
     int64_t start_ns, end_ns;
     size_t index;         /* 0 for the first that is reported */
     size_t active_shards; /* how many took a snapshot in it; the others' were carried forward */
-    /* All shards' snapshots merged, at its end and at its start. */
+    /* All shards' snapshots merged: `total` at the interval's end, and `before` at its start. */
     const void *total, *before;
 };
 
