@@ -9,10 +9,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A job can have more files than RLIMIT_NOFILE allows. The rest are opened for each chunk. */
+/* A job may have more files than RLIMIT_NOFILE. Files past this count are opened for each chunk. */
 #define MAX_OPEN_FILES 16
 #define CHUNKS_PER_PROGRESS 64
-/* Two traces that touch may differ by this much in their conversion to Unix time. */
+/* A shorter hole between two traces may be only an error in converting their times to Unix time. */
 #define MIN_HOLE_NS MS_NS
 
 struct indexer {
@@ -21,7 +21,7 @@ struct indexer {
     uint64_t done_bytes, total_bytes;
 };
 
-/* The key ends with the host and the job, which the shard's trainer then points to. */
+/* The table's key ends with the host and job names, so the shard's trainer borrows them from it. */
 struct catalog_shard *catalog_shard_of(struct catalog *catalog,
                                        const struct rankscope_trainer *trainer)
 {
@@ -77,7 +77,10 @@ bool catalog_add_chunk(struct catalog *catalog, struct catalog_shard *shard, int
     return buffer_append(&shard->places, &place, sizeof(place));
 }
 
-/* A chunk whose head is damaged has no known owner, so each trainer around it may have lost it. */
+/*
+ * A chunk with a damaged head names no trainer, so a loss is noted for each trainer that has an
+ * earlier chunk in the same trace. `damaged` is the reader's count of such chunks so far.
+ */
 static bool add_possible_loss(struct catalog_shard *shard, uint32_t trace, uint64_t damaged)
 {
     size_t count = BUFFER_COUNT(&shard->places, struct chunk_place);
@@ -104,7 +107,7 @@ static bool index_chunk(struct catalog *catalog, const struct trace_reader *read
                              reader->chunk_size);
 }
 
-/* The trace is cut short if a missing host has trainers in it. False when out of memory. */
+/* Sets is_cut if one of these hosts has a trainer in the catalog. False when out of memory. */
 static bool report_missing_hosts(struct indexer *indexer, const struct buffer *names)
 {
     const struct analysis_listener *listener = indexer->listener;
@@ -206,7 +209,10 @@ static int by_job_and_rank(const void *left, const void *right)
                     strcmp(a->host, b->host), ORDER(a->uid, b->uid), ORDER(a->pid, b->pid));
 }
 
-/* Each node counts restarts by itself, so attempts of one size that share no rank are one job. */
+/*
+ * Each node counts restarts separately, so the ranks of one job may differ in attempt. Attempts
+ * count as one job if they have the same world size and no rank in common.
+ */
 static bool attempts_are_one_job(struct catalog_shard *const *shards, size_t count)
 {
     uint32_t world_size = shards[0]->trainer.world_size;

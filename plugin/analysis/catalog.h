@@ -25,8 +25,8 @@ struct catalog_shard {
     struct entry entry;
     struct rankscope_trainer trainer;
     struct buffer places;  /* of struct chunk_place, in the order of the files */
-    uint64_t damaged_seen; /* its file's count of damaged chunks at its last place */
-    bool may_repeat;       /* it is in several traces, which may hold the same records */
+    uint64_t damaged_seen; /* the reader's count of damaged chunks at the shard's last chunk */
+    bool may_repeat;       /* the trainer is in several traces, which may hold the same records */
 };
 
 /* Only catalog.c writes it. */
@@ -36,7 +36,7 @@ struct catalog {
     uint64_t chunk_bytes;
     int64_t start_ns; /* of the earliest record */
     bool is_cut;      /* some file is cut short or damaged */
-    bool may_repeat;  /* some shard does */
+    bool may_repeat;  /* some shard has may_repeat set */
 
     struct table by_trainer;
     struct buffer key;      /* scratch space for look-ups */
@@ -52,9 +52,9 @@ struct analysis_listener {
     /* A NULL verb says that the reading is over, and the output about to begin. */
     void (*progress)(void *context, const char *verb, uint64_t done, uint64_t total);
     void *context;
-    /* A host that was asked for the trace, and sent nothing or only a beginning. */
+    /* Reports a host that was asked for the trace, and sent none or only part of it. */
     void (*missing_host)(void *context, const char *host);
-    /* The time between two traces of a trainer, in order of time. `trainer` is its shard's. */
+    /* Reports, in time order, each hole between a trainer's traces. `trainer` is the shard's. */
     void (*hole)(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
                  int64_t to_ns);
 };
@@ -64,12 +64,12 @@ int catalog_read(struct catalog *catalog, const char *const *paths, size_t path_
                  const struct analysis_listener *listener, error_text *error);
 void catalog_free(struct catalog *catalog);
 
-/* These three build the catalog, and fail only when out of memory. This one finds or adds. */
+/* The next three functions fail only when out of memory. The first adds the shard if it is new. */
 struct catalog_shard *catalog_shard_of(struct catalog *catalog,
                                        const struct rankscope_trainer *trainer);
 bool catalog_add_trace(struct catalog *catalog, const char *path,
                        const struct import_mapping *mapping);
-/* Adds to the last trace. */
+/* Adds a chunk of the trace that was added last. */
 bool catalog_add_chunk(struct catalog *catalog, struct catalog_shard *shard, int64_t start_ns,
                        uint64_t offset, size_t size);
 
@@ -79,7 +79,7 @@ static inline const struct catalog_trace *catalog_trace_of(const struct catalog 
     return (const struct catalog_trace *)catalog->traces.data + place->trace;
 }
 
-/* Any thread may call it. Returns -EBADMSG, and no message, for a chunk that is damaged. */
+/* Reads a chunk, on any thread. Returns -EBADMSG, with no message, if the chunk is damaged. */
 int catalog_load(const struct catalog *catalog, const struct chunk_place *place,
                  struct chunk *chunk, struct arena *arena, error_text *error);
 

@@ -125,7 +125,7 @@ static bool is_wanted(const struct driver *driver, size_t index)
     return index < __atomic_load_n(&driver->cancel_from, __ATOMIC_RELAXED);
 }
 
-/* A failure stops only later shards, so that the first to fail is the same for any timing. */
+/* A failure cancels only later shards, so the error that is reported does not depend on timing. */
 static void *run_worker(void *context)
 {
     struct driver *driver = context;
@@ -151,7 +151,6 @@ static void *run_worker(void *context)
     }
 }
 
-/* Shows the progress meanwhile. */
 static void wait_for_shard(struct driver *driver, const struct shard *shard)
 {
     for (bool is_done = false; !is_done;) {
@@ -188,7 +187,7 @@ static int run_in_parallel(struct driver *driver, error_text *error)
     driver->cancel_from = driver->shard_count;
     while (started < wanted && !pthread_create(&workers[started], NULL, run_worker, driver))
         started++;
-    /* If no thread can be started, this one does the work. */
+    /* If no worker can be started, the calling thread does the work. */
     if (!started)
         run_worker(driver);
     for (size_t i = 0; !result && i < driver->shard_count; i++) {
@@ -204,7 +203,7 @@ static int run_in_parallel(struct driver *driver, error_text *error)
     return result;
 }
 
-/* An interval ends for all shards before any gets a record of the next. */
+/* Snapshots win ties, so all shards end an interval before any gets a record of the next one. */
 static bool shard_is_before(const void *left, const void *right)
 {
     const struct shard *a = left, *b = right;

@@ -7,11 +7,11 @@
 
 #include <pthread.h>
 
-/* At most so many intervals in a row are reported without a new record. The rest are skipped. */
+/* At most this many intervals in a row are reported with no new record. The rest are skipped. */
 #define MAX_QUIET_INTERVALS 1000
 
 struct tool_instance {
-    struct rankscope_analysis view; /* first, so that note() finds the rest */
+    struct rankscope_analysis view; /* must be first: note_for_tool() casts it to this struct */
     struct rankscope_tool ops;
     const struct analysis_listener *listener;
     bool has_begun, takes_snapshots;
@@ -40,12 +40,12 @@ struct shard {
     struct stream_record next;
     bool has_next;
     int64_t from_ns;       /* where the skipped steps end */
-    int64_t interval;      /* the next that needs a snapshot, or -1 */
-    int64_t last_interval; /* the last that the records so far reach */
-    int64_t quiet_after; /* later intervals get no snapshot but the last, unless a record starts */
+    int64_t interval;      /* the number of the next interval that needs a snapshot, or -1 */
+    int64_t last_interval; /* the last interval that the records so far reach */
+    int64_t quiet_after;   /* with no new record, the snapshots skip from here to last_interval */
     uint64_t lost;
 
-    bool is_done; /* guarded by the driver's lock, and publishes the rest */
+    bool is_done; /* guarded by the driver's lock; once set, the main thread may use the shard */
     int result;
     error_text error;
 };
@@ -58,7 +58,7 @@ struct driver {
     struct shard *shards;
     size_t tool_count, shard_count;
     bool has_intervals;
-    /* For notes that a large job would have thousands of, so that only a few are shown. */
+    /* Only the first few such shards get a note each, since a large job could have thousands. */
     size_t lossy_shards, skipped_shards;
     uint64_t lost_records;
 
@@ -69,15 +69,15 @@ struct driver {
     pthread_cond_t shard_done;
 };
 
-/* Each of these leaves its error in the shard. */
+/* On failure, the shard_ functions put the message in `shard->error`. */
 int shard_begin(struct shard *shard);
 /* When the shard's next record starts or its next snapshot is due; INT64_MAX if neither is left. */
 int64_t shard_next_ns(const struct shard *shard, bool *is_snapshot);
-/* Passes that record to the tools, or takes that snapshot. */
+/* Passes the shard's next record to the tools, or takes the snapshot that is due before it. */
 int shard_advance(struct shard *shard);
 int shard_end(struct shard *shard);
 int shard_merge(struct shard *shard);
-/* Frees all but its output in the temporary file. It may be called twice. */
+/* Frees everything but the shard's output in the temporary file. Safe to call twice. */
 void shard_release(struct shard *shard);
 
 /* Calls one tool's interval hook with the merged snapshots, in order of time. */

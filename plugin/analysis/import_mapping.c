@@ -18,7 +18,7 @@ enum note_type {
 struct own_trace {
     int64_t first_ns, last_ns;
     bool has_steps, has_collectives, has_loader;
-    /* Which Linux events it has around the imported process's window. */
+    /* When its kernel events begin and end, in the trace that overlaps the imported process. */
     int64_t scheduler_since_ns, memory_since_ns, covered_until_ns;
 };
 
@@ -78,7 +78,7 @@ static bool is_loader_wait(const activity_t *record)
     return record->kind == RANKSCOPE_MARKER && !strcmp(record->domain, DOMAIN_LOADER);
 }
 
-/* Returns 1 if the trainer has records in the process's window. */
+/* Fills `own`. Returns 1 if the trainer's records overlap the imported process's in time. */
 static int scan_own_trace(struct mapper *mapper, const struct catalog_shard *shard,
                           const struct imported_process *process, struct own_trace *own)
 {
@@ -113,7 +113,7 @@ static int scan_own_trace(struct mapper *mapper, const struct catalog_shard *sha
     return overlaps && own->first_ns <= process->end_ns;
 }
 
-/* 0 if it cannot be this trainer. In a container, the pid and the host's name may both differ. */
+/* 0 if the process cannot be this trainer. In a container, its pid and host may both differ. */
 static int match_score(const struct mapper *mapper, const struct catalog_shard *shard,
                        const struct imported_process *process, bool by_pid)
 {
@@ -168,7 +168,10 @@ static int match_trainer(struct mapper *mapper, struct import_mapping *mapping, 
     return 0;
 }
 
-/* A process has one window at a time, but in containers many have the same pid. */
+/*
+ * Processes in different containers may have the same pid and host name. One process records one
+ * file at a time, so two files are from one process only if their times are disjoint or identical.
+ */
 static bool is_same_process(const struct imported_process *a, const struct imported_process *b)
 {
     bool is_copy = a->start_ns == b->start_ns && a->end_ns == b->end_ns;
@@ -206,7 +209,7 @@ static int assign_rank(struct mapper *mapper, struct import_mapping *mapping, ui
     return mapping->shard ? 1 : fail_memory(mapper->error);
 }
 
-/* A process with a rank joins the first job where that is free. Any other gets a free rank. */
+/* A process with a rank joins the first job where the rank is free. Any other gets a free rank. */
 static int add_as_new_trainer(struct mapper *mapper, struct import_mapping *mapping)
 {
     const struct imported_process *process = mapping->process;
@@ -260,7 +263,7 @@ static int by_job_and_first_step(const void *left, const void *right)
                     ORDER(step_end_ns(a, 0), step_end_ns(b, 0)));
 }
 
-/* The number of the reference's step that ends nearest to `ns`, or one past its window. */
+/* The number of the reference's step that ends nearest to `ns`. One more step is extrapolated. */
 static uint64_t nearest_step(const struct import_mapping *reference, int64_t ns)
 {
     size_t last = last_step(reference);
@@ -274,7 +277,7 @@ static uint64_t nearest_step(const struct import_mapping *reference, int64_t ns)
     return reference->step_offset + after - before_is_nearer;
 }
 
-/* Windows open in different steps, so inferred steps that end together get the same number. */
+/* Each rank's file may begin at a different step, so inferred steps are renumbered by end time. */
 static int align_steps(struct mapper *mapper)
 {
     const struct import_mapping *reference = NULL;
@@ -374,7 +377,7 @@ bool import_mapping_apply(const struct import_mapping *mapping, struct rankscope
     }
     if (!mapping->is_matched)
         return true;
-    /* Sequence numbers stop where each rank's window does, and would make a rank seem behind. */
+    /* Ranks' files may end at different collectives, so `seq` could make a rank seem behind. */
     record->seq = 0;
     record->tid = pid && record->tid == pid ? trainer->pid : record->tid;
     record->pid = pid && record->pid == pid ? trainer->pid : record->pid;

@@ -14,7 +14,7 @@ struct merge {
     struct tool_instance *tool;
     struct series *series;
     size_t count;
-    char *space; /* for each series' latest, then for two totals */
+    char *space; /* holds each series' latest snapshot, then the current and previous totals */
     size_t stride;
 };
 
@@ -33,7 +33,7 @@ static int64_t next_active(const struct merge *merge)
     return next;
 }
 
-/* Returns how many shards took one. Any other counts with the last snapshot that it took. */
+/* Returns how many shards took a snapshot in this interval. The rest add their latest snapshot. */
 static size_t merge_snapshots(struct merge *merge, int64_t number, void *total)
 {
     const struct rankscope_tool *ops = &merge->tool->ops;

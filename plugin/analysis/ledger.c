@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* A thread has a dozen or so at a time. The limits only keep an absurd trace from taking hours. */
+/* A thread has about a dozen open spans. The limits only stop an absurd trace from taking hours. */
 #define MAX_OWN_SPANS 256
 #define MAX_OTHER_SPANS 65536
 
@@ -16,7 +16,7 @@ const char *const ledger_part_names[PART_COUNT] = {
     "ioWait",  "gc",       "dataWait",  "peerWait", "lockWait",  "stopped", "sleep",   "unknown",
 };
 
-/* The parts that get what is left over, in the order in which they make up a deficit. */
+/* The parts that get the unassigned time, in the order that balance_remainders() reduces them. */
 static const enum ledger_part remainders[] = {PART_UNKNOWN, PART_RUNNING, PART_PEER_WAIT,
                                               PART_DATA_WAIT, PART_GC};
 
@@ -86,7 +86,7 @@ enum ledger_part ledger_range(const struct ledger *ledger)
     return range ? range->part : PART_RUNNING;
 }
 
-/* Divides the time up to the next change of range or of coverage, or up to `to_ns`. */
+/* Divides the time until a range ends, the scheduler's events begin or resume, or `to_ns`. */
 static void divide_segment(struct ledger *ledger, int64_t to_ns)
 {
     struct span *spans = ledger->own_spans.data;
@@ -136,8 +136,8 @@ void ledger_advance(struct ledger *ledger, int64_t to_ns)
 }
 
 /*
- * A Sum is spread evenly although its spans were not, so a remainder may be negative. Takes that
- * deficit from the others, and returns whether they had enough.
+ * A Sum's time is spread evenly although its spans were not, so a part in `remainders` may be
+ * negative. Takes that deficit from the other remainders, and returns whether they had enough.
  */
 static bool balance_remainders(int64_t parts[PART_COUNT])
 {
@@ -168,7 +168,7 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns)
         memset(step->parts, 0, sizeof(step->parts));
         step->parts[PART_UNKNOWN] = step->end_ns - step->start_ns;
     }
-    /* Linux counts the lead as run-queue time. It comes out of running time only, not a stall's. */
+    /* Linux counts lead_ns as run-queue time. Take it from running time, never from a stall. */
     int64_t lead_ns = (int64_t)MIN(step->lead_ns, (uint64_t)step->parts[PART_RUNNING]);
     step->parts[PART_RUNNING] -= lead_ns;
     step->parts[PART_RUN_QUEUE] += lead_ns;
@@ -269,7 +269,7 @@ static void add_gap(struct ledger *ledger, const activity_t *gap)
     for (size_t i = 0; i < COUNT_OF(scheduler_sources); i++)
         if (!strcmp(gap->source, scheduler_sources[i]))
             ledger->lost_until_ns = MAX(ledger->lost_until_ns, gap->end_ns);
-    /* The process is never traced again. */
+    /* The trainer ran a privileged program, so it has no more kernel events. */
     if (!strcmp(gap->source, "setuid"))
         ledger->lost_until_ns = INT64_MAX;
 }
@@ -329,7 +329,7 @@ static bool add_off_cpu(struct ledger *ledger, const activity_t *record)
     /* The enclosing memory stall has this time already, unless the trace lacks that stall. */
     if (record->nested && (record->tid != ledger->step.tid || start_ns < ledger->stall_end_ns))
         phases.blocked_ns = 0;
-    /* The phases of one OffCpu follow each other. Those of a Sum are each spread over all of it. */
+    /* An OffCpu's phases follow each other. Each phase of a Sum is spread over the whole Sum. */
     if (!add_span(ledger, record, part_of_state(record), start_ns, is_sum ? end_ns : woken_ns,
                   phases.blocked_ns))
         return false;
@@ -377,7 +377,7 @@ static bool add_record(struct ledger *ledger, const activity_t *record)
         ledger_advance(ledger, record->start_ns);
     if (!is_own && part == PART_DATA_WAIT)
         ledger->prefetch_tid = record->tid;
-    /* A sleep that a prefetching thread ends was a wait for its batch. */
+    /* If the prefetching thread woke the training thread, the sleep was a wait for data. */
     if (is_own && is_woken_by_prefetch &&
         !add_span(ledger, record, PART_DATA_WAIT, record->start_ns, record->end_ns, 0))
         return false;

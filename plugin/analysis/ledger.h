@@ -31,26 +31,26 @@ struct ledger_step {
     uint32_t tid;
     int64_t start_ns, end_ns;
     int64_t parts[PART_COUNT];
-    uint64_t lead_ns;     /* of its preemptions */
+    uint64_t lead_ns;     /* from each decision to preempt the thread until the switch, summed */
     bool has_gap;         /* records of some source were lost during it */
     bool is_contradicted; /* its records add up to more than its length, so all of it is unknown */
 };
 
-/* One trainer's. Set the first two members, and zero the rest. */
+/* The ledger of one trainer. Set the first two members, and zero the rest. */
 struct ledger {
     void (*on_step)(void *context, const struct ledger_step *step);
     void *context;
 
     struct ledger_step step;
     bool in_step;
-    int64_t now_ns;             /* the time before this is divided */
+    int64_t now_ns;             /* all time before this has been divided into parts */
     int64_t scheduler_since_ns; /* the trace has the scheduler's events from here on */
-    int64_t lost_until_ns;      /* from now_ns until here, some of them may be lost */
+    int64_t lost_until_ns;      /* scheduler events may be missing from now_ns until here */
     int64_t gap_end_ns;         /* where the latest loss of any source ends */
     int64_t stall_end_ns;       /* where the training thread's latest memory stall ends */
     struct buffer own_spans;    /* the training thread's spans that reach past now_ns */
-    struct buffer other_spans;  /* those of other threads, one of which may end the next step */
-    size_t other_limit;         /* at this count, those that have ended are pruned */
+    struct buffer other_spans;  /* other threads' spans, in case one becomes the training thread */
+    size_t other_limit;         /* other_spans is pruned of ended spans at this count */
     uint32_t prefetch_tid;      /* the other thread that last waited for a loader */
 };
 
@@ -59,7 +59,7 @@ int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
                const activity_t *activity);
 /* Calls on_step if the current step has ended by `ns`. No later record may start before `ns`. */
 void ledger_finish_step(struct ledger *ledger, int64_t ns);
-/* Brings the current step's parts up to `ns`, on the same condition. */
+/* Brings the current step's parts up to `ns`. No later record may start before `ns`. */
 void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);

@@ -1,4 +1,4 @@
-/* The order of a stream's records: by start, then steps, then the longer, then the finished. */
+/* Orders records by start time. Ties go to a step, then the longer record, then a finished one. */
 #pragma once
 
 #include "proto/codec/chunk.h"

@@ -8,7 +8,7 @@ int tool_result(const struct tool_instance *tool, const struct shard *shard, int
 {
     if (!result)
         return 0;
-    /* A plugin's result may be no errno, and its text unterminated. */
+    /* A loaded tool may return a value that is not an errno, or leave its text unterminated. */
     if (result > 0 || result <= -4096)
         result = -EINVAL;
     reason->text[sizeof(reason->text) - 1] = '\0';
@@ -79,7 +79,7 @@ static int begin_tool(struct shard *shard, size_t index)
     return shard_tool_result(shard, index, tool->ops.shard_begin(&shard_tool->view));
 }
 
-/* Finds where the skipped steps end, in a pass of its own: earlier spans may reach past it. */
+/* Finds where the skipped steps end. A separate pass, as clipping needs that time in advance. */
 static int skip_steps(struct shard *shard)
 {
     uint64_t left = shard->driver->options->skip_steps;
@@ -101,7 +101,10 @@ static int skip_steps(struct shard *shard)
     return MIN(result, 0);
 }
 
-/* Whether to keep it. Work from a skipped step is dropped; waits, ranges and gaps are clipped. */
+/*
+ * Whether to keep the record. Before `from_ns`, only a wait, a range or a Gap that reaches past
+ * that time is kept, and it is clipped to start there.
+ */
 static bool clip_record(activity_t *record, int64_t from_ns)
 {
     const uint32_t kinds = KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_MARKER) |
@@ -180,7 +183,7 @@ static int take_snapshots(struct shard *shard, int64_t end_ns)
     return temp_streams_check(&shard->driver->temp_streams, &shard->error);
 }
 
-/* A shard is active in each interval that one of its records touches. A loss is no activity. */
+/* A shard is active in each interval that a record touches. A Gap counts only where it starts. */
 static void extend_activity(struct shard *shard, const activity_t *record)
 {
     int64_t interval_ns = shard->driver->options->interval_ns;

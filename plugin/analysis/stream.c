@@ -12,13 +12,13 @@
 #include <utlist.h>
 
 #define RESIDENT_BYTES (8 * MIB)
-/* A chunk that was loaded this often stays, so that time is linear even if all interleave. */
+/* A chunk loaded this often is not evicted, so reading takes linear time even if all interleave. */
 #define MAX_LOADS 8
 #define MAX_SEEN_RECORDS 256
 
 /* A position in one chunk of the merge. */
 struct cursor {
-    struct cursor *prev, *next; /* in the list of those that may be evicted */
+    struct cursor *prev, *next; /* in the stream's `evictable` list */
     size_t place;
     const struct import_mapping *mapping;
     struct record_key next_key; /* keys[position], but stale while the cursor is on top */
@@ -52,7 +52,7 @@ struct stream {
     struct heap cursors;
     struct cursor *evictable;
     size_t evictable_bytes;
-    struct cursor *top;      /* the one on top, which gave the last record */
+    struct cursor *top;      /* the top of the heap, which gave the last record */
     int64_t others_start_ns; /* no other chunk, open or not, has a record that starts earlier */
     struct buffer spare;     /* for sorting */
 
@@ -153,7 +153,7 @@ static int raise_to_end(void *end_ns, const struct rankscope_trainer *trainer,
     return 0;
 }
 
-/* The records of an unreadable chunk had ended by the time that those of the next one did. */
+/* The records of an unreadable chunk ended no later than the last record of the next chunk. */
 static int64_t end_of_loss(const struct stream *stream, size_t index)
 {
     const struct chunk_place *place = &stream->places[index], *next = place + 1;
@@ -339,13 +339,13 @@ static bool holds_first_span(const struct cursor *cursor, const activity_t *sum)
 }
 
 /*
- * Returns 1 if a trace with full detail has the spans that this Sum stands for. It has all of them
- * or none, and the first starts when the Sum does.
+ * Returns 1 if another trace, taken with full detail, has the spans that this Sum stands for. Such
+ * a trace has all of the spans or none, so it is enough to find the first, at the Sum's start.
  */
 static int has_detail(struct stream *stream, const activity_t *sum, uint32_t trace,
                       error_text *error)
 {
-    /* If the Sum has one span, that may have been returned already. */
+    /* If the Sum stands for a single span, that span may have been returned already. */
     BUFFER_EACH(const struct seen_record, seen, &stream->seen_records)
         if (seen->trace != trace && seen->identity[IDENTITY_KIND] == sum->of &&
             seen->identity[IDENTITY_TID] == sum->tid && seen->end_ns == sum->end_ns)

@@ -10,7 +10,7 @@
 #define CLOCK_HEADING "FROM (UTC)"
 #define CLOCK_COLUMN "%-26s"
 
-/* Each opens a JSON line, for the caller to add members and close. `shard` may be NULL. */
+/* These two functions open a JSON line, for the caller to fill and close. `shard` may be NULL. */
 void tool_json_begin(FILE *out, const char *tool, const struct rankscope_shard *shard);
 void tool_json_begin_interval(FILE *out, const char *tool,
                               const struct rankscope_interval *interval);
@@ -19,7 +19,7 @@ void tool_json_begin_interval(FILE *out, const char *tool,
 struct short_text text_of_share(uint64_t part, uint64_t whole);
 /* "12.5 ms", or "-" for none at all. */
 struct short_text text_of_time(uint64_t ns);
-/* The date and time of day at an interval's start, as finely as its length calls for. */
+/* The UTC date and time of an interval's start, with as many decimals as its length needs. */
 struct short_text text_of_interval(const struct rankscope_interval *interval);
 
 /* Adds member by member. The structs hold only uint64_t counters. */

@@ -1,9 +1,9 @@
-/* Groups the trainers of each launcher, and then merges groups, by the surest rule first. */
+/* Groups the trainers by launcher, and then merges the groups into runs by each of join_rules. */
 #include "plugin/analysis/training_runs.h"
 
 #include "proto/util/table.h"
 
-/* Ranks that end together are at most so many steps apart. */
+/* The last steps of ranks that exit together differ by at most this much. */
 #define LAST_STEP_SLACK 2
 
 struct rank_entry {
@@ -12,7 +12,7 @@ struct rank_entry {
 };
 
 struct group {
-    struct table ranks; /* empty once it has joined another */
+    struct table ranks; /* of struct rank_entry; emptied when the group joins another */
     int64_t first_ns, last_ns;
     uint64_t first_step, last_step;
     uint32_t attempt, world_size;
@@ -25,7 +25,7 @@ static int job_order(const struct rankscope_trainer *a, const struct rankscope_t
     return ORDER_BY(strcmp(a->job, b->job), ORDER(a->uid, b->uid));
 }
 
-/* These are the same for all the processes of one launcher. */
+/* Compares the fields that all the processes of one launcher share. */
 static int launch_order(const struct rankscope_trainer *a, const struct rankscope_trainer *b)
 {
     return ORDER_BY(strcmp(a->host, b->host), ORDER(a->container, b->container),
@@ -63,7 +63,7 @@ static const struct run_member *group_find(const struct group *group, uint32_t r
     return found ? found->member : NULL;
 }
 
-/* For two with one rank: whether they are of two runs, and not a trainer and its helper. */
+/* Whether two members with the same rank are from two runs, and not a trainer and its helper. */
 static bool are_of_two_runs(const struct run_member *a, const struct run_member *b)
 {
     if (a->trainer->attempt != b->trainer->attempt)
@@ -113,7 +113,7 @@ static bool group_add(struct group *group, const struct run_member *member)
     return true;
 }
 
-/* A group ends where the launch changes, a rank comes again, or all its members have ended. */
+/* Starts a new group at another launcher, a rank's next run, or once all members have ended. */
 static bool group_by_launch(struct buffer *groups, const struct run_member *members, size_t count)
 {
     struct group *group = NULL;
@@ -136,7 +136,7 @@ static bool group_by_launch(struct buffer *groups, const struct run_member *memb
     return true;
 }
 
-/* By at least half of the shorter, since a small clock skew makes a run touch the next. */
+/* Requires half of the shorter group's time, since clock skew can make successive runs overlap. */
 static bool times_overlap(const struct group *a, const struct group *b)
 {
     int64_t shared_ns = MIN(a->last_ns, b->last_ns) - MAX(a->first_ns, b->first_ns);
@@ -184,7 +184,7 @@ static bool have_the_same_steps(const struct group *a, const struct group *b)
 
 typedef bool (*join_rule)(const struct group *a, const struct group *b);
 
-/* The last two are for hosts whose clocks disagree. */
+/* The surest rule comes first. The last two ignore time, for hosts whose clocks disagree. */
 static const join_rule join_rules[] = {ran_together_in_one_attempt, ran_together, have_one_attempt,
                                        have_the_same_steps};
 
@@ -196,7 +196,7 @@ static bool group_accepts_all(const struct group *group, const struct group *oth
     return true;
 }
 
-/* Each group joins the first that the rule allows. Those that remain are put in order. */
+/* Merges each group into the first earlier group that `may_join` allows, and sorts the result. */
 static bool join_groups(struct buffer *buffer, join_rule may_join)
 {
     struct group *groups = buffer->data;
@@ -228,7 +228,7 @@ static bool is_same_container(const struct rankscope_trainer *a, const struct ra
     return a->container == b->container && !strcmp(a->host, b->host);
 }
 
-/* Whether two with one rank trained at once. Across attempts, one may just be slow to exit. */
+/* Whether two members with the same rank trained at once. An older attempt may be slow to exit. */
 static bool collide(const struct run_member *a, const struct run_member *b)
 {
     if (a->signs != SIGNS_STEPS || b->signs != SIGNS_STEPS)

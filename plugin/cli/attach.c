@@ -34,7 +34,7 @@ static void on_option(void *context, int key, char *value)
     }
 }
 
-/* Reads the process's environment, if we may, as its own agent would have. */
+/* Takes the identity from the process's environment, if that is readable, as an agent would. */
 static void resolve_identity(pid_t pid, const struct rankscope_identity *given,
                              struct identity *identity)
 {

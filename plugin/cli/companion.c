@@ -1,9 +1,10 @@
 /*
- * rankscope companion: does for Python's Monitor what needs nng, which must stay out of a trainer.
+ * rankscope companion: the helper process of Python's Monitor class. It does the work that needs
+ * nng, which must not be loaded into a trainer.
  *
- * Standard input is a socket to the trainer. Once it is ready, the companion sends one line there:
- * its pid, a space, and its monitor's socket if it hosts one. The trainer shuts down its writing
- * side to have it finish, and closes the socket or dies to have it abort.
+ * Standard input is a socket to the trainer. When ready, the companion sends one line there: its
+ * pid, a space, and its monitor's socket path if it hosts a monitor. The companion finishes when
+ * the trainer shuts down its writing side, and aborts when the trainer closes the socket or dies.
  */
 #include "ipc/device_sources.h"
 #include "plugin/cli/common/cli.h"
@@ -31,8 +32,9 @@ struct companion {
 };
 
 /*
- * Forks, and continues in the trainer's grandchild, which its wait() does not see. The child stays
- * until that is ready, since a monitor finds the trainer among the companion's ancestors.
+ * Forks, and continues as the trainer's grandchild, which the trainer's wait() does not see. The
+ * child stays alive until the grandchild is ready, because a monitor finds the trainer by searching
+ * the companion's ancestors.
  */
 static void detach(struct companion *companion)
 {
@@ -59,7 +61,7 @@ static void report_ready(const struct companion *companion, const char *socket)
     close(companion->ready_fd);
 }
 
-/* Returns on those events on the socket, when it is closed, or when the trainer has died. */
+/* Waits until the socket has one of `events` or is closed, or until the trainer has died. */
 static void await_trainer(const struct companion *companion, short events)
 {
     struct pollfd fds[] = {{STDIN_FILENO, events, 0}, {companion->trainer_pidfd, POLLIN, 0}};
@@ -72,7 +74,7 @@ static void serve_monitor(const struct companion *companion)
 {
     struct private_monitor own;
     error_text error;
-    /* None of Monitor's kinds comes from the probes. */
+    /* Python's Monitor offers no kind of record that needs the BPF probes. */
     int result = private_monitor_start(&own, NULL, "bpf=off", &error);
 
     if (!result) {
@@ -95,7 +97,7 @@ static void *watch_trainer(void *context)
 
 static void record(struct companion *companion, char **kinds, const char *device)
 {
-    /* No time-out, since Ctrl-Z stops the monitor of `run`, and not us. The trainer has one. */
+    /* No time-out: Ctrl-Z stops the monitor of `run` but not us. The trainer has a time-out. */
     const struct rankscope_client_options client = {.size = sizeof(client), .timeout_ms = -1};
     struct rankscope_trace_request request = {.size = sizeof(request),
                                               .until_stopped = true,
@@ -121,7 +123,7 @@ static void record(struct companion *companion, char **kinds, const char *device
 
 static int run_companion(struct command_line *line)
 {
-    static struct companion companion; /* its thread outlives this call */
+    static struct companion companion; /* watch_trainer() uses it after this call returns */
     char **operands = cli_parse(line, 1, INT_MAX, NULL, NULL);
     bool serves = !strcmp(operands[0], "serve");
 

@@ -14,7 +14,7 @@
 #include <sys/stat.h>
 
 static struct argp_option options[] = {
-    {"format", 'f', "FORMAT", 0, NULL, 0}, /* its help comes from the table of sinks */
+    {"format", 'f', "FORMAT", 0, NULL, 0}, /* export_files() fills in the help text */
     {"output", 'o', "OUT", 0, "Default: standard output. FOLDER/ gets a file for each trainer", 0},
     {0},
 };
@@ -29,13 +29,13 @@ struct time_range {
 struct exporter {
     const char *path;
     const struct sink_format *format;
-    char **operands, **files; /* as they were given, and each file once */
+    char **operands, **files; /* the paths as given, and without duplicates */
     struct permissions permissions;
     struct buffer notes; /* of error_text */
     uint64_t done_bytes, total_bytes;
 
     struct catalog catalog;
-    struct rankscope_trainer *trainers; /* those of its shards */
+    struct rankscope_trainer *trainers; /* one for each of the catalog's shards */
 
     /* For export_in_file_order(). */
     uint64_t traces;          /* how many have ended; a file may hold several */
@@ -110,7 +110,7 @@ static void show_progress(const struct exporter *exporter, uint64_t done_bytes)
         cli_progress_bytes(NULL, "exporting", done_bytes, exporter->total_bytes);
 }
 
-/* Or anything else that cannot be read twice. */
+/* True for a pipe, and for anything else that cannot be read twice. */
 static bool is_pipe(const char *path)
 {
     struct stat status;
@@ -147,7 +147,7 @@ static void find_range(struct exporter *exporter, const struct rankscope_trainer
     exporter->range = range;
 }
 
-/* Duplicates are removed by merging in order of time, which a pipe does not allow. */
+/* Exits if traces overlap: removing duplicates needs a merge by time, impossible from a pipe. */
 static int copy_record(void *context, const struct rankscope_trainer *trainer,
                        const activity_t *record)
 {
@@ -314,7 +314,7 @@ static void export_job(struct exporter *exporter, const char *folder, size_t fir
             snprintf(suffix, sizeof(suffix), "-%zu", copy);
         char *path = cli_format("%s%srank-%u%s.%s", folder, slash, rank, suffix, extension);
         export_trainers(exporter, path, first + i, 1);
-        replaced += !access(path, F_OK); /* the new files get their names at the end */
+        replaced += !access(path, F_OK); /* an old file: new ones are renamed only at the end */
         if (copy > 1)
             cli_message("another trainer also has rank %u, so this one is in %s", rank, path);
         free(path);
@@ -322,7 +322,7 @@ static void export_job(struct exporter *exporter, const char *folder, size_t fir
     warn_of_other_files(folder, extension, replaced);
 }
 
-/* The number keeps apart the jobs whose names differ only in what a file name cannot hold. */
+/* `number` keeps two jobs apart if their names are equal once unsafe characters are replaced. */
 static char *folder_of_job(const char *top, size_t number, const struct rankscope_trainer *trainer)
 {
     char job[64];

@@ -64,7 +64,7 @@ char **cli_parse(struct command_line *line, int min_operands, int max_operands, 
     const struct argp all = {command->options, on_argument, command->arguments, command->summary,
                              .children = children};
     struct parsing parsing = {line, on_option, context, line->argv + line->argc, 1};
-    /* argp's own messages take two lines and another exit status. */
+    /* argp's own errors take two lines and exit with the wrong status, so we print our own. */
     unsigned flags = ARGP_NO_ERRS | ARGP_NO_HELP | (command->ends_at_operand ? ARGP_IN_ORDER : 0);
 
     argp_parse(&all, line->argc, line->argv, flags, NULL, &parsing);

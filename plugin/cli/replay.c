@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 
 #define TIMEOUT_MS 10000
-/* Well inside the agent's ring. A trainer would drop what did not fit; a replay can wait. */
+/* Far less than the agent's ring holds. The agent drops what does not fit, so a replay waits. */
 #define BYTES_BETWEEN_FLUSHES MIB
 
 struct replay {
@@ -44,7 +44,7 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
     struct replay *replay = context;
     int result = check_sent(replay, rankscope_device_buffer(channel, device_id, data, size));
 
-    replay->unflushed_bytes += size + 16;
+    replay->unflushed_bytes += size + 16; /* plus an allowance for the ring's overhead */
     return !result && replay->unflushed_bytes >= BYTES_BETWEEN_FLUSHES ? flush(replay) : result;
 }
 

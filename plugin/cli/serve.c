@@ -34,7 +34,7 @@ static void fill_options(void)
 
 static int serve(struct command_line *line)
 {
-    static const char *pairs[OPTION_KEY_LIMIT]; /* "key=value"; kept, as the options are */
+    static const char *pairs[OPTION_KEY_LIMIT]; /* "key=value"; never freed */
     struct rankscope_monitor_options setup = {
         .size = sizeof(setup), .settings = pairs, .log = log_to_terminal};
     struct rankscope_monitor *monitor;

@@ -164,7 +164,7 @@ static int trace(struct command_line *line)
     signal(SIGXFSZ, SIG_IGN);
     cli_check(rankscope_client_open(&download.client, &arguments.client, &error), &error);
     int result = rankscope_trace_start(download.client, &arguments.request, &error);
-    /* What matches may be on a host that has not answered. */
+    /* The job or ranks that were not found may be on a host that has not answered. */
     if (result == -ENOENT)
         rankscope_client_troubles(download.client, cli_note, NULL, NULL);
     cli_check(result, &error);

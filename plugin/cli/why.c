@@ -6,7 +6,7 @@
 
 #define EXIT_TOO_LITTLE_DATA 3
 #define DEFAULT_LAST_NS (60 * SECOND_NS)
-/* For long steps, and for a hang that began before the window. */
+/* The widest window: for long steps, and for a hang that began before the default window. */
 #define WIDE_LAST_NS (3600 * SECOND_NS)
 #define ENOUGH_STEPS 20
 #define MAX_SAMPLED_RANKS 16
@@ -64,7 +64,7 @@ static bool job_needs_more_steps(const struct judged_job *job)
     const struct rank_steps *rank = job->ranks[0];
     const struct step_row *first = rank_steps_count(rank) ? rank_steps_at(rank, 0) : &rank->tail;
 
-    /* The window begins at step 0 if the job is that young, or has no agent. */
+    /* If the first step is 0, the job is new or has no agent, so a longer window would not help. */
     return job->step_count < ENOUGH_STEPS && first->number;
 }
 
@@ -89,7 +89,10 @@ static int ask_monitor(struct verdict *verdict, struct rankscope_client *client,
     return verdict_from_monitor(verdict, client, job, window_ns, has_hang, error);
 }
 
-/* Covers the step in progress and enough before it. An hour of every host would be far more. */
+/*
+ * Returns a window that covers the unfinished step and enough steps before it, or 0 if no job needs
+ * more steps. Going straight to WIDE_LAST_NS would fetch far more data from every host.
+ */
 static int64_t next_window_ns(const struct verdict *verdict, int64_t window_ns)
 {
     int64_t wanted_ns = verdict->jobs.size ? 0 : WIDE_LAST_NS;
@@ -123,7 +126,7 @@ static int fetch_stacks(struct temp_trace *trace, struct rankscope_client *clien
     return temp_trace_fetch(trace, client, &request, error);
 }
 
-/* Without `last_ns`, it widens the window until that has enough steps. */
+/* If `last_ns` is 0, widens the window until it holds enough steps. */
 static int ask_hosts(struct verdict *verdict, struct rankscope_client *client, const char *job,
                      int64_t last_ns, error_text *error)
 {

@@ -99,7 +99,10 @@ static void put_kineto_args(FILE *out, const activity_t *activity, const struct 
         json_number_member(out, "device", activity->device_id);
         json_number_member(out, "stream", activity->stream_id);
     }
-    /* HTA counts a device kernel once for each host event with its id, which must be a number. */
+    /*
+     * HTA counts a device kernel once for each host event with the same correlation id, so the only
+     * host events that get the id are API calls. HTA also needs the id to be a number.
+     */
     if (style->keeps_device_busy || (activity->kind == RANKSCOPE_API && activity->correlation_id))
         json_number_member(out, "correlation", activity->correlation_id % MAX_EXACT_DOUBLE);
     if (activity->kind == RANKSCOPE_COMMUNICATION) {
@@ -205,11 +208,11 @@ static int open_chrome(const struct sink_setup *setup, void **sink)
 
     if (!chrome)
         return -ENOMEM;
-    /* Readers keep times in doubles, which hold Unix microseconds only to a quarter of one. */
+    /* Times are relative to base_ns, since a double holds a Unix time only to 0.25 microseconds. */
     chrome->base_ns = setup->start_ns / SECOND_NS * SECOND_NS;
     chrome->out = setup->out;
     json_raw(chrome->out, "{\"schemaVersion\":1,");
-    /* HTA searches the text for the rank, and needs the space. */
+    /* HTA finds the rank by a text search, which needs the space after the colon. */
     if (setup->trainer_count == 1)
         fprintf(chrome->out, "\"distributedInfo\": {\"rank\": %u, \"world_size\": %u},",
                 setup->trainers->rank, setup->trainers->world_size);

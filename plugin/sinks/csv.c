@@ -77,8 +77,8 @@ static int open_csv(const struct sink_setup *setup, void **sink)
         csv->digit_pairs[pair][1] = (char)('0' + pair % 10);
     }
     /*
-     * Without the BOM, Excel assumes a legacy encoding. A reader that does not know the BOM garbles
-     * the first label, so that column is a redundant one.
+     * Without the byte order mark, Excel assumes a legacy encoding. A reader that does not know the
+     * mark garbles the first label, so the first column is startUtc, which only repeats startNs.
      */
     fputs(BYTE_ORDER_MARK "startUtc,kind,host,job,attempt,rank,startNs,endNs,durationNs,unfinished",
           csv->out);
@@ -88,7 +88,10 @@ static int open_csv(const struct sink_setup *setup, void **sink)
     return 0;
 }
 
-/* A leading apostrophe stops CSV injection. Text that has one gets another, to be reversible. */
+/*
+ * The caller puts an apostrophe before such text, to stop CSV injection. Text that already starts
+ * with an apostrophe gets one too, so that a reader can undo the change.
+ */
 static bool looks_like_formula(const char *text)
 {
     if (isalnum((unsigned char)*text))
@@ -103,7 +106,7 @@ static void flush_rows(struct csv *csv)
     csv->size = 0;
 }
 
-/* Room for a few bytes, which the caller then counts in `size`. */
+/* Returns room for `size` bytes, which must fit in `rows`. The caller adds them to `csv->size`. */
 static char *reserve(struct csv *csv, size_t size)
 {
     if (sizeof(csv->rows) - csv->size < size)
@@ -170,7 +173,7 @@ static void put_digits(struct csv *csv, uint64_t value, size_t count)
 
 static void put_number(struct csv *csv, uint64_t value)
 {
-    /* Most are short, or are Unix times. */
+    /* Counts digits from 1 or from 19, since most values are short or are Unix times. */
     size_t count = value < NINETEEN_DIGITS ? 1 : 19;
 
     for (uint64_t limit = count == 1 ? 10 : 10 * NINETEEN_DIGITS;
@@ -180,7 +183,7 @@ static void put_number(struct csv *csv, uint64_t value)
     put_digits(csv, value, count);
 }
 
-/* For spreadsheets, in which startNs is rounded and tells a person nothing. */
+/* The date is for spreadsheets, which round startNs and cannot show it as a time. */
 static void put_date(struct csv *csv, int64_t at_ns)
 {
     time_t second = at_ns / SECOND_NS;
@@ -262,16 +265,16 @@ static int write_csv(void *context, const struct rankscope_trainer *trainer,
     return result;
 }
 
-/* A note has times, because one blank would make pandas read those columns as doubles. */
+/* A note gets times, because one empty cell would make pandas read a time column as doubles. */
 static int note_csv(void *context, const char *text)
 {
     struct csv *csv = context;
 
     put_date(csv, csv->first_ns);
     put_text(csv, "Note");
-    put_blanks(csv, 4);
+    put_blanks(csv, 4); /* host, job, attempt and rank */
     put_span(csv, csv->first_ns, csv->first_ns, false);
-    put_text(csv, text); /* as its name */
+    put_text(csv, text); /* in the name column */
     put_blanks(csv, csv->column_count - 1);
     end_row(csv);
     return 0;

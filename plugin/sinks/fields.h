@@ -23,7 +23,7 @@ static inline const char *field_as_text(const activity_t *activity, const struct
     return field->type == FIELD_TEXT ? field_text(activity, field) : NULL;
 }
 
-/* Writes each after a comma. `quotes_large` makes strings of numbers that a double would round. */
+/* Writes each field after a comma. `quotes_large` quotes numbers that a double would round. */
 void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large);
-/* The JSON array of a record that has holders. The caller frees it. NULL when out of memory. */
+/* The holders, of a record that has some, as JSON. The caller frees it. NULL when out of memory. */
 char *holders_to_json(const activity_t *activity);

@@ -24,7 +24,7 @@ static int write_jsonl(void *out, const struct rankscope_trainer *trainer,
     return 0;
 }
 
-/* It takes no notes: scripts rely on every line being a record. */
+/* This format has no notes, since scripts rely on every line being a record. */
 const struct sink_format jsonl_format = {
     .name = "jsonl",
     .extension = "jsonl",

@@ -75,7 +75,7 @@ struct interned {
     uint64_t id;
 };
 
-/* A message that is being encoded. As with ferror(), only its end need check for a failure. */
+/* A message that is being encoded. As with ferror(), one check for failure at the end is enough. */
 struct message {
     struct buffer bytes;
     bool is_out_of_memory;
@@ -119,7 +119,7 @@ static void put_flow(struct message *message, uint32_t field, uint64_t id)
     put_raw(message, &(uint64_t){htole64(id)}, sizeof(id));
 }
 
-/* Leaves one byte for the length, which is enough for most. Returns where the content starts. */
+/* Reserves one byte for the length, which end_nested() may widen. Returns the content's offset. */
 static size_t begin_nested(struct message *message, uint32_t field)
 {
     put_head(message, WIRE_TAG(field, WIRE_BYTES), 0);
@@ -194,7 +194,7 @@ static void clear_interned(struct perfetto *perfetto)
     perfetto->interned_bytes = 0;
 }
 
-/* Events are on the default clock. Equating that with Unix time lets the viewer show dates. */
+/* Events use Perfetto's default, the boot clock. Equating it with Unix time makes dates show. */
 static void put_clocks(struct perfetto *perfetto, int64_t start_ns)
 {
     static const uint32_t ids[] = {CLOCK_ID_BOOT, CLOCK_ID_REAL};
@@ -224,7 +224,7 @@ static uint64_t track_of(const struct lane *lane)
     return lane->is_main ? track_of_group(lane->group) : (uint64_t)lane->number * 2;
 }
 
-/* Without a lane, it is a group. The viewer draws lanes of one name as one track. */
+/* With a NULL `lane`, the track is a group. The viewer draws lanes of one name as one track. */
 static void put_track(struct perfetto *perfetto, uint64_t id, const char *name,
                       const struct lane *lane)
 {
@@ -276,7 +276,7 @@ static void put_scalar_argument(struct perfetto *perfetto, uint32_t field, const
 {
     char digits[24];
 
-    /* The trace processor's integers are signed. */
+    /* Perfetto's integers are signed, so a larger value is written as text. */
     if (value > INT64_MAX) {
         snprintf(digits, sizeof(digits), "%" PRIu64, value);
         put_text_argument(perfetto, field, label, digits);

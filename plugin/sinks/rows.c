@@ -23,6 +23,7 @@ enum row_type {
     ROW_THREAD_KIND,
 };
 
+/* A row's sort_index is in its section's range, with room after each thread for its other rows. */
 #define INDEXES_PER_THREAD (ROW_THREAD_KIND + KIND_COUNT)
 #define INDEXES_PER_SECTION 100000000
 
@@ -146,7 +147,7 @@ static struct row *get_row(struct rows *rows, const struct row_key *key, bool ha
     return row;
 }
 
-/* A thread's further rows follow its first, whether or not that one ever holds a span. */
+/* A thread's other rows sort after its ROW_THREAD row, which is created even if it stays empty. */
 static struct row *row_of(struct rows *rows, const struct row_key *key, bool has_steps)
 {
     const struct row_key thread_key = {key->group, ROW_THREAD, key->first, 0};
@@ -187,7 +188,7 @@ static struct lane_state *lane_at(struct rows *rows, struct row *row, size_t ind
     return state;
 }
 
-/* Also pops the spans that have ended. */
+/* Whether the record nests in the lane's open spans. First pops the spans that have ended. */
 static bool can_nest(struct lane_state *state, const activity_t *activity)
 {
     const int64_t *ends = state->ends.data;

@@ -6,7 +6,7 @@
 
 #include "plugin/sinks/sink.h"
 
-/* The parts of a trainer's group, from the top. */
+/* A trainer's rows form a group. These are the group's sections, from top to bottom. */
 enum section {
     SECTION_LOSSES,
     SECTION_TRAINING,
@@ -30,16 +30,16 @@ typedef void (*lane_fn)(void *context, const struct lane *lane, const char *name
 /* Borrows the trainers. NULL when out of memory. */
 struct rows *rows_new(const struct rankscope_trainer *trainers, lane_fn on_lane, void *context);
 void rows_free(struct rows *rows);
-/* For a lane that is in no row. */
+/* Allocates a number for a lane that is in no row, such as the lane of notes. */
 uint32_t rows_next_lane_number(struct rows *rows);
 
 /*
- * Finds the lane in which a record nests with those before it, which started no later. Returns 1
- * if so many spans overlap that it fits none: it must then be drawn as an instant.
+ * Finds a lane in which the record nests. Records must come in order of start time. Returns 1 if so
+ * many spans overlap that the record fits in no lane: it must then be drawn as an instant.
  */
 int rows_find_lane(struct rows *rows, uint32_t group, const activity_t *activity,
                    struct lane *lane);
-/* The lane of the thread that ended an OffCpu. That thread is looked up in `group`. */
+/* Finds the lane, in `group`, of the thread whose wake-up ended the OffCpu record `woken`. */
 int rows_find_waker_lane(struct rows *rows, uint32_t group, const activity_t *woken,
                          struct lane *lane);
 

@@ -22,7 +22,7 @@ struct sink_format {
     bool is_binary, needs_path;
     /* Records come by trainer, in order of start, and once each. The input cannot be a pipe. */
     bool needs_order;
-    /* Each returns 0 or a negative errno. */
+    /* Each callback returns 0 or a negative errno. */
     int (*open)(const struct sink_setup *setup, void **sink);
     rankscope_activity_fn write;
     /* Optional. One line of UTF-8 on what the trace lacks. Notes follow the last record. */
@@ -34,7 +34,7 @@ struct sink_format {
 /* Ends with NULL. */
 extern const struct sink_format *const sink_formats[];
 
-/* If there is none, the error lists those that exist. */
+/* If no format has this name, the error lists the formats. */
 int sink_format_find(const char *name, const struct sink_format **format, error_text *error);
 /* "a (hint), b or c", in a static buffer. The shell completions are made from this text. */
 const char *sink_formats_describe(void);

@@ -37,7 +37,7 @@ static int check_code(const struct database *database, int code)
                 system ? strerror(system) : sqlite3_errmsg(database->handle));
 }
 
-/* Frees the text. It is prepared into `statement`, or run if that is NULL. */
+/* Prepares the SQL in `text` into `statement`, or runs it if `statement` is NULL. Frees `text`. */
 static int prepare_or_run(struct database *database, sqlite3_str *text, sqlite3_stmt **statement)
 {
     char *sql = sqlite3_str_finish(text);
@@ -72,7 +72,7 @@ static int insert(const struct database *database, sqlite3_stmt *statement)
 
 static const char *column_type(const struct field *field)
 {
-    /* A value of 2^63 or more is text, which an INTEGER column would round to a double. */
+    /* No type: a value of 2^63 or more is stored as text, which INTEGER would round to a double. */
     if (field->type == FIELD_U64)
         return "";
     if (field->type == FIELD_TEXT || field->type == FIELD_ENUM || field->type == FIELD_HOLDERS)

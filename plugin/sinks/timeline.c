@@ -6,9 +6,9 @@
 
 #include <inttypes.h>
 
-/* A device kernel that starts more than this many calls after its own gets no arrow. */
+/* How many API calls are remembered. A device kernel whose call is older gets no arrow. */
 #define MAX_CALLS 65536
-/* Notes belong to no trainer. Their group exists once there is one. */
+/* Notes belong to no trainer, so they have their own group, which the first note creates. */
 #define NOTES_GROUP 0
 
 struct timeline {
@@ -17,8 +17,8 @@ struct timeline {
     void *context;
     struct rows *rows;
     struct table groups; /* by process */
-    struct table calls;  /* the current trainer's latest, by correlation id */
-    uint32_t group;      /* the current trainer's */
+    struct table calls;  /* the current trainer's latest API calls, by correlation id */
+    uint32_t group;      /* the current trainer's group */
     uint64_t arrow_count;
     struct lane notes;
 };
@@ -157,7 +157,7 @@ static void link_to_call(struct timeline *timeline, struct slice *slice)
         return;
     slice->arrow_in = call->start;
     call->start.arrow = 0;
-    /* An arrow has one end, and the call is drawn already. Further arrows start inside it. */
+    /* A slice starts only one arrow, so each further arrow starts at an instant inside the call. */
     if (!slice->arrow_in.arrow) {
         struct slice again = instant("launches", "launch", call->start.lane, call->start.at_ns);
 
@@ -177,7 +177,7 @@ static uint32_t group_of_waker(const struct timeline *timeline, uint32_t pid)
     return group ? group->number : timeline->group;
 }
 
-/* The thread was woken when its sleep ended, and its wait for a quota or a CPU began. */
+/* Draws an arrow at the end of the sleep, before the thread's wait for a CPU quota or a CPU. */
 static int draw_wake_up(struct timeline *timeline, const struct slice *sleep)
 {
     const activity_t *woken = sleep->activity;

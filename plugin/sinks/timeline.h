@@ -12,7 +12,7 @@ struct arrow_start {
 struct slice {
     const char *title, *category;
     const activity_t *activity; /* NULL for a note, or the end of an arrow */
-    uint32_t rank;              /* with `activity` */
+    uint32_t rank;              /* set only if `activity` is */
     struct lane lane;
     int64_t start_ns, end_ns;
     bool is_collapsed;  /* it is drawn as an instant, though its record has a length */
@@ -28,7 +28,7 @@ struct timeline_ops {
     int (*close)(void *context); /* ends the output and frees the context */
 };
 
-/* The sink of a format that `needs_order`. It owns `context`, even if it runs out of memory. */
+/* These implement a sink_format with `needs_order`. `context` is closed even if opening fails. */
 int timeline_open(const struct sink_setup *setup, const struct timeline_ops *ops, void *context,
                   void **sink);
 int timeline_write(void *sink, const struct rankscope_trainer *trainer, const activity_t *activity);

@@ -15,7 +15,7 @@ enum work {
     WORK_COUNT,
 };
 
-/* Also the snapshot. Work on several streams at once counts once. */
+/* This is also the tool's snapshot. Work on several streams at once counts once. */
 struct times {
     uint64_t window_ns, busy_ns, compute_ns, communication_ns, exposed_ns;
 };
@@ -23,7 +23,7 @@ struct times {
 struct device {
     struct entry entry;
     uint32_t id;
-    bool is_real; /* a host's collective alone does not show that there is a device */
+    bool is_real; /* it has a device record; a host thread's collective does not prove a device */
     int64_t now_ns, until_ns[WORK_COUNT];
     struct times times;
 };
@@ -32,7 +32,7 @@ static enum work work_of(const activity_t *activity)
 {
     if (activity->kind == RANKSCOPE_KERNEL)
         return WORK_COMPUTE;
-    /* The decoder makes a Kernel of each FFTS+ task but those that a collective launched. */
+    /* Ascend's decoder makes a Kernel of each FFTS_PLUS task, unless a collective launched it. */
     if (activity->kind == RANKSCOPE_COMMUNICATION || !strcmp(activity->type, "FFTS_PLUS"))
         return WORK_COMMUNICATION;
     return strstr(activity->type, "_WAIT") ? WORK_WAIT : WORK_OTHER;
@@ -51,7 +51,7 @@ static uint64_t time_before(const struct device *device, int64_t to_ns, int64_t 
     return (uint64_t)MAX(MIN(to_ns, until_ns) - device->now_ns, 0);
 }
 
-/* All known work has begun, so each type of work lasts without a break until its end. */
+/* Records come in order of start, so each type of work is unbroken from now_ns to its until_ns. */
 static void advance(struct device *device, int64_t to_ns)
 {
     uint64_t compute_ns = time_before(device, to_ns, device->until_ns[WORK_COMPUTE]);
@@ -66,7 +66,7 @@ static void advance(struct device *device, int64_t to_ns)
     device->now_ns = MAX(device->now_ns, to_ns);
 }
 
-/* A host collective that names no device has the id 0, and is meant for the rank's own. */
+/* A host collective that names no device has the id 0, and counts for the rank's own device. */
 static uint32_t key_of(const struct table *devices, const activity_t *activity)
 {
     const struct device *own = table_find(devices, &(uint32_t){OWN_DEVICE}, sizeof(uint32_t));
@@ -110,7 +110,7 @@ static void add_times(void *total, const void *snapshot)
     counters_add(total, snapshot, sizeof(struct times));
 }
 
-/* A window ends with the last work, so a pause is known to be idle time only once it is over. */
+/* Stops at the end of the known work, since a pause counts as idle only if more work follows. */
 static void advance_within_work(struct device *device, int64_t to_ns)
 {
     advance(device, MIN(to_ns, MAX(busy_until(device), device->until_ns[WORK_WAIT])));

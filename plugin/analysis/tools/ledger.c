@@ -11,7 +11,7 @@
 
 #define PARTS_PER_INTERVAL 4
 
-/* Also the snapshot. */
+/* This is also the tool's snapshot. */
 struct totals {
     uint64_t steps, wall_ns, parts[PART_COUNT];
 };

@@ -32,7 +32,7 @@ struct rank {
     bool has_output;
 };
 
-/* Appends text as one frame, or with `is_stack` as one for each of its semicolon-split parts. */
+/* Appends `text` as one frame. With `is_stack`, it is several frames, separated by semicolons. */
 static bool append_frames(struct buffer *out, const char *text, bool is_stack, const char *suffix)
 {
     while (text && *text) {

@@ -6,7 +6,7 @@
 
 #include <inttypes.h>
 
-/* Names such as "batch 1234" never repeat. Past this many, the rest of a kind share one row. */
+/* Names such as "batch 1234" never repeat. Past this many, each kind's new names share one row. */
 #define MAX_NAMES 16384
 #define OTHER_NAMES "(other names)"
 #define ROWS_PER_KIND 20
@@ -18,18 +18,18 @@ struct row {
     struct histogram lengths;
 };
 
-/* Also the snapshot. */
+/* This is also the tool's snapshot. */
 struct by_kind {
     uint64_t count[KIND_COUNT], total_ns[KIND_COUNT], lost;
 };
 
-/* A shard's, and the whole trace's. */
+/* The state of each shard, and also of the whole analysis. */
 struct summary {
     struct table rows;
     struct buffer key;
     struct by_kind kinds;
     bool has_too_many_names;
-    struct row *recent[1024]; /* a cache by the name's address: a chunk has each name once */
+    struct row *recent[1024]; /* cached by name address, since a chunk stores each name once */
 };
 
 static uint8_t kind_of(const struct row *row)

@@ -44,7 +44,7 @@ void atomic_file_fail(const struct atomic_file *file, const char *cause)
     cli_die("cannot write %s: %s; choose another place with -o", file->name, cause);
 }
 
-/* The name is hidden and has no extension, so that no tool that reads the folder takes it. */
+/* The temporary file is hidden and has no extension, so tools that read the folder skip it. */
 static void create_in(struct atomic_file *file, const char *folder, size_t length)
 {
     /* SQLite would take a name that begins with "file:" for a URI. */
@@ -57,7 +57,10 @@ static void create_in(struct atomic_file *file, const char *folder, size_t lengt
     cli_check_memory(file->out);
 }
 
-/* `old` is NULL if there is no such file yet. Its owner may not be allowed to read the inputs. */
+/*
+ * `old` is the file to be replaced, or NULL. The new file does not take the old file's owner, who
+ * may not be allowed to read the inputs.
+ */
 static void open_beside(struct atomic_file *file, const struct stat *old,
                         struct permissions permissions)
 {
@@ -73,7 +76,7 @@ static void open_beside(struct atomic_file *file, const struct stat *old,
     permissions_apply(&permissions, fileno(file->out));
 }
 
-/* It may turn out to be a regular file, as behind a dangling symbolic link. */
+/* The path may still give a regular file, as when it is a dangling symbolic link. */
 static FILE *open_directly(const char *path, const struct permissions *permissions)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
@@ -128,7 +131,7 @@ struct atomic_file *atomic_file_open(const char *path, bool needs_path,
     if (exists && file_is_standard_output(&old))
         path = NULL;
     else if (exists && S_ISREG(old.st_mode))
-        file->target = realpath(path, NULL); /* keeps a symbolic link */
+        file->target = realpath(path, NULL); /* so a symbolic link is not replaced */
     else if (path && lstat(path, &old) && errno == ENOENT)
         file->target = cli_format("%s", path);
     if (file->target)

@@ -15,18 +15,18 @@ struct atomic_file {
     char *name; /* for messages */
     bool is_for_terminal;
     char *target; /* what `path` will be renamed to; NULL for a stream */
-    FILE *stream; /* where `path` will be copied to, if it will */
+    FILE *stream; /* the stream that `path` is copied to on closing, or NULL */
     struct atomic_file *next;
 };
 
 /*
- * NULL is standard output. That, a pipe or a device is written directly, unless the writer
- * `needs_path`: it then gets a temporary file in $TMPDIR. A file gets no more than `permissions`,
- * and no more than the one that it replaces had.
+ * A NULL `path` is standard output. Standard output, a pipe or a device is written directly, unless
+ * `needs_path` asks for a temporary file in $TMPDIR, which is copied out on closing. A file's mode
+ * allows no more than `permissions` does, and no more than the replaced file's mode did.
  */
 struct atomic_file *atomic_file_open(const char *path, bool needs_path,
                                      const struct permissions *permissions);
-/* Exits if that path is one of `inputs`, which end with NULL. */
+/* Exits if `path` is the same file as one of `inputs`, a list that ends with NULL. */
 void atomic_file_refuse_inputs(const char *path, char *const *inputs);
 _Noreturn void atomic_file_fail(const struct atomic_file *file, const char *cause);
 void atomic_file_close(struct atomic_file *file);

@@ -40,19 +40,20 @@ struct command {
     const char *summary;
     const struct argp_option *options;
     int (*run)(struct command_line *line);
-    bool ends_at_operand; /* what follows the first operand is another program's */
+    bool ends_at_operand; /* the arguments after the first operand belong to another program */
 };
 
 extern const struct command serve_command, run_command, ps_command, trace_command, replay_command,
     decode_command, export_command, doctor_command, attach_command, analyze_command, why_command,
     companion_command, top_command, report_command;
 
-/* Sees every option as it is parsed. It is for the values that are checked, or that add up. */
+/* Called for each option as it is parsed, to check a value or to collect a repeated option. */
 typedef void (*option_fn)(void *context, int key, char *value);
 
-/* Both exit on a mistake, or on --help. This one returns the operands, which end with NULL. */
+/* Returns the operands, ending with NULL. Exits on --help or a mistake. */
 char **cli_parse(struct command_line *line, int min_operands, int max_operands, option_fn on_option,
                  void *context);
+/* Parses a time such as "2s" into nanoseconds. Exits unless it is valid and above zero. */
 int64_t cli_duration(const char *option, const char *value);
 
 /* One line on standard error, safe for a terminal whatever it quotes. */
@@ -65,13 +66,13 @@ void cli_note(void *unused, const char *text);
 /* Exits with an error if standard output could not be written. */
 void cli_flush_output(void);
 
-/* These exit when out of memory. The caller frees what they return. */
+/* The next three functions exit when out of memory. The caller frees what they return. */
 void cli_check_memory(bool has_memory);
 void *cli_calloc(size_t count, size_t size);
 char *cli_format(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* A line that rewrites itself, only on a terminal and only once the work has taken a while. */
 void cli_progress(const char *format, ...) PRINTF_LIKE(1, 2);
-/* It fits analysis_listener.progress: a NULL verb ends the line. */
+/* A callback for analysis_listener.progress. A NULL verb erases the progress line. */
 void cli_progress_bytes(void *unused, const char *verb, uint64_t done, uint64_t total);
 void cli_progress_end(void);

@@ -22,12 +22,12 @@
 #define TIMEOUT_ALIAS_OPTION {"timeout", OPTION_HOST_TIMEOUT, "TIME", 0, "The same as --host-timeout", 9}
 /* clang-format on */
 
-/* Each is an option_fn that ignores other keys. This one is for the options above. */
+/* An option_fn for OPTION_HOSTS and OPTION_HOST_TIMEOUT. It ignores other keys. */
 void client_options_parse(void *client_options, int key, char *value);
-/* For OPTION_DETAIL, OPTION_STACKS and OPTION_DEVICE. */
+/* An option_fn for OPTION_DETAIL, OPTION_STACKS and OPTION_DEVICE. It ignores other keys. */
 void trace_options_parse(void *trace_request, int key, char *value);
 
 void client_options_set_timeout(struct rankscope_client_options *client, int64_t timeout_ns);
-/* Fills in the rest, after cli_parse(). Exits if the options do not go together. */
+/* Sets the socket and TLS options, after cli_parse(). Exits if the options conflict. */
 void client_options_finish(struct rankscope_client_options *client,
                            const struct command_line *line);

@@ -1,4 +1,4 @@
-/* Writes a trace's pages to a file, and accounts for those that do not fit with Gap records. */
+/* Writes a trace's pages to a file. Gap records count the records that could not be written. */
 #include "plugin/cli/common/download.h"
 
 #include "plugin/analysis/catalog.h"
@@ -15,10 +15,10 @@ struct download {
 
     int write_result; /* not 0 once a write has failed */
     error_text write_error;
-    uint64_t pages_size;     /* of the pages that were written before that */
-    struct catalog trainers; /* of the pages after that */
+    uint64_t pages_size;     /* the bytes of the pages written before the failure */
+    struct catalog trainers; /* the trainers in the pages dropped after the failure */
     struct table gaps;       /* of struct trainer_gap, by shard */
-    struct buffer trace_end; /* the TraceEnd message, if it was among them */
+    struct buffer trace_end; /* the TraceEnd message, if its page was dropped */
 };
 
 struct trainer_gap {
@@ -59,7 +59,7 @@ static int drop_record(void *context, const struct rankscope_trainer *trainer,
         row->gap = activity_gap("disk", 0, record->end_ns, record->end_ns);
         row->gap.unix_time = true;
     }
-    /* By end times, or one long sleep would stretch the Gap over steps that are complete. */
+    /* The Gap spans only end times, or one long sleep would stretch it over complete steps. */
     row->gap.start_ns = MIN(row->gap.start_ns, record->end_ns);
     row->gap.end_ns = MAX(row->gap.end_ns, record->end_ns);
     row->gap.lost += record->kind == RANKSCOPE_GAP ? record->lost : 1;

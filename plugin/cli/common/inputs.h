@@ -9,8 +9,8 @@
 
 size_t inputs_count(char *const *paths);
 /*
- * Leaves out each file that an earlier path names too, or that has the same bytes as an earlier
- * one. Free the list, whose paths are borrowed. Exits when out of memory.
+ * Returns the paths without duplicates: a file that is named twice, or that has the same bytes as
+ * an earlier file. The caller frees the list, but not the paths. Exits when out of memory.
  */
 char **inputs_distinct(char *const *paths);
 
@@ -20,11 +20,11 @@ struct permissions {
     gid_t group; /* the group that the group bits apply to */
 };
 
-/* What all of the files, and the umask, allow. What comes through a pipe counts as private. */
+/* The permissions that every file and the umask allow. Input from a pipe counts as private. */
 struct permissions inputs_permissions(char *const *paths);
 /* Removes the bits that the file at `path` does not allow. */
 void permissions_limit(struct permissions *permissions, const char *path);
-/* Gives a file or a folder, which was created private, the mode that they allow it. */
+/* Sets the group and other bits of a file or folder that was created private. */
 void permissions_apply(const struct permissions *permissions, int fd);
 
 bool file_is_standard_output(const struct stat *file);

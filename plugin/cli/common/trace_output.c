@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define PRIVATE_MODE 0600
+/* The disk space that stays reserved for the trace's ending. */
 #define END_BYTES (4 * KIB)
 
 struct trace_output {
@@ -18,7 +19,7 @@ struct trace_output {
     uint64_t size;   /* what has been written */
     uint64_t start;  /* the size of a file that standard output appends to */
     bool is_regular; /* not a pipe or a device */
-    bool is_stdout;  /* which keeps its mode */
+    bool is_stdout;  /* standard output, whose mode is never changed */
     bool is_new;     /* we have created the file */
     bool has_old;    /* the file existed, and is still untouched */
 };
@@ -61,9 +62,9 @@ struct trace_output *trace_output_open(const char *path)
 }
 
 /*
- * Removes the file that is open and creates an empty one, keeping a symbolic link to it. Goes
- * through the folder's descriptor, since whoever may write above it could swap a link in. Fails,
- * with the old file still open, if that cannot be removed.
+ * Unlinks the open file and creates an empty one in its place, so a symbolic link to it still
+ * works. Uses the folder's descriptor, since anyone who may write to a parent folder could swap a
+ * link into the path. If the old file cannot be unlinked, this fails and leaves it open.
  */
 static int recreate(struct trace_output *output, const struct stat *old)
 {
@@ -105,7 +106,7 @@ static int replace_old(struct trace_output *output, error_text *error)
                     output->path);
     if (!is_private && fchmod(output->fd, PRIVATE_MODE))
         return fail_errno(error, "cannot make %s private", output->path);
-    /* Skipped if it is empty already: ext4 flushes a truncated file when it is closed. */
+    /* An empty file is not truncated, since ext4 flushes a truncated file when it is closed. */
     if (old.st_size && ftruncate(output->fd, 0))
         return fail_errno(error, "cannot write %s", output->path);
     return 0;

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+/* The encoded size of a TraceEnd message with no notes. */
 #define EMPTY_END_BYTES 2
 
 int verdict_from_files(struct verdict *verdict, char *const *files, error_text *error)

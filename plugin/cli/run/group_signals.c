@@ -1,6 +1,6 @@
 /*
- * The listener is `cat`, copying its own signalfd to a pipe. It is not rankscope, so that pkill,
- * killall and pidof do not match it.
+ * Detects signals that were sent to our process group; see run.h. The listener runs `cat` to copy
+ * its own signalfd to a pipe, so that pkill, killall and pidof of rankscope do not match it.
  */
 #include "plugin/cli/run/run.h"
 
@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #define ANSWER_TIMEOUT_MS 2000
-/* So that a `cat` that cannot read a signalfd is not started for ever. */
+/* After this many starts, the listener copies by itself, in case `cat` cannot read a signalfd. */
 #define MAX_STARTS_OF_CAT 3
 
 static struct {
@@ -36,7 +36,7 @@ static _Noreturn void become_listener(pid_t parent, int output, bool tries_cat)
     dup2(output, STDOUT_FILENO);
     closefrom(STDERR_FILENO + 1);
     dup2(signalfd(-1, &all, 0), STDIN_FILENO);
-    /* With no environment, or a preloaded hook would take it for a trainer. */
+    /* The environment is empty, or a preloaded hook would take `cat` for a trainer. */
     if (tries_cat)
         execvpe("cat", (char *[]){"cat", NULL}, (char *[]){NULL});
     prctl(PR_SET_NAME, "signal-witness");

@@ -17,18 +17,18 @@
 #define GROUP_SIGNALS_WAIT_MS 30
 #define MAX_SIGNALS_AT_ONCE 256
 
-/* Like the signal mask and the limits that it takes over, there is one for the process. */
+/* The job's state is global, as are the signal mask and the limits that this file changes. */
 static struct {
     pid_t pid;
     int exit_status;
 
-    /* What it inherits. */
+    /* Our original settings, which the job inherits. */
     sigset_t mask;
     struct sigaction on_child;
     struct rlimit descriptors, locked_memory, cpu_time;
 
     int signal_fd;    /* readable while this process has a signal pending */
-    int stopped_by;   /* the signal that has stopped it; 0 while it runs */
+    int stopped_by;   /* the signal that has stopped the job; 0 while the job runs */
     int stop_request; /* the last SIGTSTP, SIGTTIN or SIGTTOU for us, until a SIGCONT; or 0 */
     bool stop_is_from_terminal;
 } job;
@@ -40,7 +40,7 @@ void job_process_prepare(void)
     getrlimit(RLIMIT_NOFILE, &job.descriptors);
     getrlimit(RLIMIT_MEMLOCK, &job.locked_memory);
     getrlimit(RLIMIT_CPU, &job.cpu_time);
-    /* If it were ignored, the job's status would be thrown away. */
+    /* If SIGCHLD were ignored, Linux would discard the job's exit status. */
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &job.on_child);
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, &job.mask);
@@ -129,7 +129,10 @@ static bool is_our_own(const struct signalfd_siginfo *info)
     return info->ssi_pid == (uint32_t)getpid();
 }
 
-/* A signal to our group has reached the job already, and a second could interrupt a checkpoint. */
+/*
+ * Passes a signal on to the job. A signal that was sent to our process group has reached a job in
+ * that group already, and is not repeated, since a second signal could interrupt a checkpoint.
+ */
 static void relay(const struct signalfd_siginfo *info)
 {
     int number = (int)info->ssi_signo;
@@ -141,7 +144,7 @@ static void relay(const struct signalfd_siginfo *info)
     if (number == SIGCONT)
         job.stop_request = 0;
     if (is_stop_signal(number)) {
-        /* As in Linux, a later SIGCONT cancels it. */
+        /* As in Linux, a later SIGCONT cancels a stop signal. */
         if (is_pending(SIGCONT))
             return;
         job.stop_request = number;
@@ -150,7 +153,7 @@ static void relay(const struct signalfd_siginfo *info)
     if (was_for_group && group == getpgrp())
         return;
     if (was_for_group && group == job.pid)
-        killpg(group, number); /* it has left our group for one of its own */
+        killpg(group, number); /* the job has left our process group for its own */
     else if (info->ssi_code == SI_QUEUE)
         sigqueue(job.pid, number, (union sigval){.sival_int = info->ssi_int});
     else
@@ -166,15 +169,15 @@ static void relay_pending(void)
     group_signals_update();
     for (ssize_t i = 0; i < size / (ssize_t)sizeof(*infos); i++)
         relay(&infos[i]);
-    /* The rest were for the listener alone, or merged while they were pending here. */
+    /* Drop the other counts: those signals reached only the listener, or merged while pending. */
     for (int number = 1; number < NSIG; number++)
         while (!is_pending(number) && group_signals_consume(number))
             continue;
 }
 
 /*
- * A shell learns that the job has stopped from our stopping. If the job alone was stopped, as by a
- * debugger, the monitor must go on, and nobody would continue us.
+ * Stops this process too, since that is how a shell learns that the job has stopped. If only the
+ * job was signalled, as by a debugger, we keep running, since nobody would continue us.
  */
 static void stop_with_job(void)
 {

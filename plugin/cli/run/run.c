@@ -32,7 +32,7 @@ struct run {
     struct download_totals totals;
     int download_result;
     struct table summary;
-    bool has_verdict;           /* there are records to give one on */
+    bool has_verdict;           /* there are records to judge */
     struct temp_trace recorded; /* for the verdict, if the file does not hold the whole job */
 };
 
@@ -71,7 +71,7 @@ static void allow_interruption(void)
 
     sigemptyset(&signals);
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        /* Discards one that is pending, which was meant for the job. */
+        /* Ignoring the signal discards a pending one, which was meant for the job. */
         signal(numbers[i], SIG_IGN);
         signal(numbers[i], exit_with_job_status);
         sigaddset(&signals, numbers[i]);
@@ -94,7 +94,7 @@ static void print_verdict(const struct run *run)
     verdict_free(&verdict);
 }
 
-/* The job may have removed it, as by emptying its output folder. */
+/* The job may have removed the trace file, for example by emptying its output folder. */
 static bool file_holds_whole_trace(const struct run *run)
 {
     struct stat status;

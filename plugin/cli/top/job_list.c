@@ -1,4 +1,4 @@
-/* Keeps a verdict on each job's latest steps, and fetches no more records than that takes. */
+/* Keeps a verdict on each job's latest steps, and fetches only the records that it needs. */
 #include "ipc/identity.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/verdict_source.h"
@@ -10,10 +10,10 @@
 #define MIN_WINDOW_NS (10 * SECOND_NS)
 #define MAX_WINDOW_NS (3600 * SECOND_NS)
 #define ENOUGH_STEPS 12
-/* A verdict is renewed so many times a window, which bounds how often a record is fetched. */
+/* A verdict is renewed this many times per window, which bounds how often a record is fetched. */
 #define VERDICTS_PER_WINDOW 12
 #define MAX_VERDICT_AGE_NS (30 * SECOND_NS)
-/* It is also kept for at least so many times as long as it took to make. */
+/* A verdict is kept for at least this many times as long as it took to make. */
 #define IDLE_FACTOR 10
 
 static void job_clear(struct listed_job *job)
@@ -122,7 +122,7 @@ static void find_rank_summaries(struct listed_job *job)
     }
 }
 
-/* Sets where the next window begins. Returns whether this one has missed steps that it needs. */
+/* Sets where the next window begins. Returns whether the current window has too few steps. */
 static bool plan_window(struct listed_job *job)
 {
     bool is_short = false;

@@ -17,7 +17,7 @@
 #define ENTER "\033[?1049h\033[?25l\033[?7l"
 #define LEAVE "\033[?7h\033[?25h\033[?1049l"
 
-/* Standard output's lock guards the terminal, and what is not set once in screen_open(). */
+/* flockfile(stdout) guards the terminal, and the members that change after screen_open(). */
 static struct {
     struct termios saved_mode;
     bool has_keys, is_entered;
@@ -92,7 +92,7 @@ static void *handle_input(void *unused)
             continue;
         if (sources[0].revents && read(screen.signal_fd, &info, sizeof(info)) > 0)
             on_signal((int)info.ssi_signo);
-        /* A terminal that has gone away ends it too. */
+        /* The command also ends if the terminal has gone away. */
         else if (sources[1].revents && (read(STDIN_FILENO, &key, 1) <= 0 || key == 'q'))
             on_signal(SIGINT);
     }

@@ -10,6 +10,7 @@
 #define VERDICT_LINES 3
 /* A blank line, the title, the verdict, headings, two ranks, and how many are hidden. */
 #define MIN_JOB_LINES 9
+/* A job with more ranks lists the most interesting first, and not in order of rank. */
 #define MAX_RANKS_IN_ORDER 32
 #define MAX_PARTS 6
 #define DETAIL_COLUMNS 22
@@ -36,7 +37,7 @@ static void put(struct panel *panel, enum line_style style, const char *text)
     panel->canvas->on_line(style, text_printable(printable, sizeof(printable), text));
 }
 
-/* Whether the current step is far too long. The mean of earlier steps would hide a hang. */
+/* Whether the unfinished step, `tail`, is far too long. The mean of earlier steps hides a hang. */
 static bool is_overdue(const struct listed_rank *rank)
 {
     const struct rank_summary *summary = &rank->summary;
@@ -78,7 +79,7 @@ static int part_columns(int part)
     return (int)MAX(strlen(ledger_part_names[part]), SHARE_COLUMNS);
 }
 
-/* The parts with the largest share of some rank's time, for as long as they fit. */
+/* Gives columns to the ledger parts with the largest share of any rank's time, as many as fit. */
 static void choose_columns(struct panel *panel)
 {
     double most[PART_COUNT] = {0};
@@ -93,7 +94,7 @@ static void choose_columns(struct panel *panel)
             most[part] = MAX(most[part], (double)shown.parts[part] / (double)shown.wall_ns);
     }
     used += (panel->has_lost ? 8 : 0) + (panel->has_detail ? DETAIL_COLUMNS : 0);
-    /* BUSY shows nearly the same, so this column has a low priority. */
+    /* BUSY already implies the wait for peers, so that column has a low priority. */
     most[PART_PEER_WAIT] = MIN(most[PART_PEER_WAIT], 0.02);
     for (int count = 0; count < MAX_PARTS; count++) {
         int best = 0;

@@ -8,7 +8,7 @@
 /* job_list.c */
 struct listed_rank {
     struct rank_summary summary;  /* its rank_steps is NULL if the verdict lacks this rank */
-    const struct judged_job *job; /* likewise */
+    const struct judged_job *job; /* NULL if the verdict lacks this rank */
     uint32_t rank, attempt, pid, uid;
     uint64_t step, lost;
     int64_t waiting_ns;
@@ -58,8 +58,8 @@ void table_draw(const struct canvas *canvas, struct job_list *list);
 
 /* screen.c. A thread handles keys and signals, so `q` works even while a request is blocked. */
 void screen_open(void);
-/* Between these two, the canvas takes the lines of one frame. */
+/* Draw each frame on the canvas between screen_begin() and screen_end(). */
 struct canvas screen_begin(void);
 void screen_end(void);
-/* Returns false at that monotonic time, or true earlier if the screen must be drawn again. */
+/* Returns false at the monotonic time `until_ns`, or true earlier if the screen needs a redraw. */
 bool screen_wait(int64_t until_ns);
