@@ -35,7 +35,8 @@ struct rankscope_monitor {
     bool is_running, has_default_spool;
 };
 
-/* Under another allocator, two threads' first trims race to set up glibc's, and abort. */
+/* If malloc is replaced, the first malloc_trim() sets up glibc's own. Two threads that did that at
+ * once could abort, so do it at load time. */
 __attribute__((constructor)) static void on_load(void)
 {
     malloc_trim(0);

@@ -19,7 +19,7 @@ void raise_descriptor_limit(void)
 
 void log_to_terminal(void *unused, enum rankscope_log_level level, const char *line)
 {
-    static unsigned unwritten; /* under the stream's lock */
+    static unsigned unwritten; /* lines that failed; guarded by stderr's lock */
 
     flockfile(stderr);
     /* Start a new line, since the last one may have been written in part. */
@@ -40,7 +40,7 @@ static void log_once_started(void *context, enum rankscope_log_level level, cons
         log_to_terminal(NULL, level, line);
 }
 
-/* A full disk must not keep a job from starting, so the usual places are tried too. */
+/* A full disk must not keep a job from starting, so this falls back to /tmp and /dev/shm. */
 static int make_folder(struct private_monitor *own, error_text *error)
 {
     const char *places[] = {getenv("TMPDIR"), "/tmp", "/dev/shm"};

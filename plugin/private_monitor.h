@@ -12,12 +12,13 @@ struct private_monitor {
     struct rankscope_client *client;
 };
 
-/* Stop it even on failure. `config_path` and `setting`, a "key=value", may be NULL. */
+/* Call private_monitor_stop() even on failure. `config_path` and `setting`, which is one
+ * "key=value", may be NULL. */
 int private_monitor_start(struct private_monitor *own, const char *config_path, const char *setting,
                           error_text *error);
 void private_monitor_stop(struct private_monitor *own);
 
-/* Each trainer takes descriptors, and each CPU three, so a monitor wants all that it may have. */
+/* Raises the soft limit to the hard one: a monitor needs descriptors per trainer and per CPU. */
 void raise_descriptor_limit(void);
 /* A rankscope_log_fn that writes to standard error. */
 void log_to_terminal(void *unused, enum rankscope_log_level level, const char *line);

@@ -14,11 +14,11 @@
 #define FLAG_UNIX_TIME 0x40
 #define FLAG_HAS_DETAIL 0x80
 
-/* A text is one of these, or else the offset of its first copy, which is always larger. */
+/* A text is coded as one of these, or as the offset of its first copy, which is always larger. */
 #define TEXT_EMPTY 0
 #define TEXT_FOLLOWS 1
 
-/* The most that a record takes, without its holders and new texts. So only those check for room. */
+/* A record's largest size without holders and new texts, which check for room themselves. */
 #define NUMBERS_BYTES (4 + (3 + MAX_FIELDS) * VARINT_MAX_BYTES)
 #define HOLDER_BYTES (3 * VARINT_MAX_BYTES)
 
@@ -93,7 +93,7 @@ static uint8_t *put_text(struct block *block, struct block_writer *writer, uint8
     return mempcpy(at, text, length + 1);
 }
 
-/* Training repeats itself, so a text is predicted from the field's previous text. */
+/* Training repeats itself, so first try the text that last followed the field's previous text. */
 UNROLLED uint8_t *put_next_text(struct block *block, struct block_writer *writer, uint8_t *at,
                                 const char *text, uint64_t *last, size_t salt)
 {
@@ -191,7 +191,7 @@ bool block_append(struct block *block, struct block_writer *writer, const activi
         memset(writer, 0, sizeof(*writer));
     const uint8_t *end = put_record(block, writer, activity, at_ns, has_detail);
     if (!end) {
-        /* The writer has noted values that the block does not have. */
+        /* The writer now holds values that the block lacks, so the block must take no more. */
         block->used = block->count ? sizeof(block->bytes) : 0;
         return false;
     }

@@ -24,7 +24,7 @@ static int refuse_unknown_key(const char *name, size_t length, const char *sourc
                 source, (int)MIN(length, 64), name);
 }
 
-/* json-c keeps the last of two equal keys. To see the other, rename one mention and parse again. */
+/* json-c keeps only the last of two equal keys, so rename each occurrence and parse again. */
 static bool is_repeated(char *text, const char *name)
 {
     bool repeated = false;

@@ -29,9 +29,9 @@ struct config {
     char incident_dir[1024], dynolog_dir[1024];
     uint64_t incident_bytes;
     /*
-     * Computed by config_load(). `state_root` is shared by the user's monitors. `state_dir` is the
-     * same, or this socket's folder in it, and holds the default incident_dir and spool. Neither is
-     * created until it is needed.
+     * Computed by config_load(). `state_root` is shared by the user's monitors. `state_dir` is
+     * `state_root` itself or this socket's subfolder, and holds the default incident_dir and spool.
+     * Neither is created until it is needed.
      */
     char state_root[768], state_dir[1000];
     bool incident_dir_is_default, spool_is_default;
@@ -56,6 +56,6 @@ struct config {
     int log_level; /* enum rankscope_log_level */
 };
 
-/* `path` is a JSON file. `pairs` are "key=value", end with NULL, and win. Either may be NULL. */
+/* `pairs`, "key=value" ending with NULL, override the JSON file `path`. Either may be NULL. */
 int config_load(struct config *config, const char *path, const char *const *pairs,
                 error_text *error);

@@ -27,13 +27,13 @@ static uint32_t inode_of(int fd)
     return fstat(fd, &status) ? 0 : (uint32_t)status.st_ino;
 }
 
-/* Consumes `fd`, a namespace of the kind of `own_path`. Returns its ancestor just below ours. */
+/* Takes over the namespace `fd`. Returns its ancestor just below the monitor's, `own_path`. */
 static int outermost(int fd, const char *own_path)
 {
     struct stat own;
     int child = SAME_AS_OURS;
 
-    /* A kernel that was built without this kind has only one. */
+    /* A kernel built without this kind of namespace has no such file, and all processes match. */
     if (stat(own_path, &own))
         return errno == ENOENT && fd < 0 ? SAME_AS_OURS : NOT_KNOWN;
     while (fd >= 0 && inode_of(fd) != own.st_ino) {
@@ -86,7 +86,7 @@ static bool looks_like_host(pid_t pid)
     if (proc_own_thread_id(pid, 0))
         return false;
     proc_read(getpid(), 0, "uid_map", ours, sizeof(ours));
-    /* Last, so that a process that has ended meanwhile does not pass. */
+    /* Read the process's map last, so that the check fails if the process has ended meanwhile. */
     return proc_read(pid, 0, "uid_map", theirs, sizeof(theirs)) && !strcmp(ours, theirs);
 }
 
@@ -161,7 +161,7 @@ static bool may_share_our_network(pid_t pid)
     close_if_open(fd);
     if (is_known)
         return theirs.st_ino == ours.st_ino;
-    /* It shows none once its main thread has ended, although other threads go on. */
+    /* A process has no net/ once its main thread has ended. If other threads run, assume yes. */
     return proc_stat(pid, pid, &process) && !process.has_ended;
 }
 

@@ -12,7 +12,7 @@ static inline struct timeval timeval_of(int64_t ns)
     return (struct timeval){ns / SECOND_NS, ns % SECOND_NS / US_NS};
 }
 
-/* This and the next accept the NULL of a failed event_new(). */
+/* timer_add() and event_destroy() accept the NULL of a failed event_new(). */
 static inline int timer_add(struct event *event, int64_t delay_ns)
 {
     const struct timeval delay = timeval_of(delay_ns);

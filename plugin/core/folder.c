@@ -50,7 +50,7 @@ int folder_make_private(int folder, const char *path, gid_t group, error_text *e
     return 0;
 }
 
-/* Mode 0711 lets the group traverse it. It may be the user's own symbolic link to another disk. */
+/* Mode 0711 lets the group reach subfolders. `path` may be the user's symlink to another disk. */
 static int make_state_folder(const char *path, error_text *error)
 {
     struct stat link, target;
@@ -72,7 +72,7 @@ int folder_make_state(const struct config *config, error_text *error)
 {
     char parent[sizeof(config->state_root)];
 
-    /* Such as ~/.local and ~/.local/state. A failure here is reported by the next step. */
+    /* Make the parents, such as ~/.local. make_state_folder() reports any failure below. */
     for (const char *end = config->state_root; (end = strchr(end + 1, '/'));) {
         snprintf(parent, sizeof(parent), "%.*s", (int)(end - config->state_root),
                  config->state_root);

@@ -3,9 +3,9 @@
 
 #include "plugin/core/config.h"
 
-/* Makes it with `mode` if it is not there. Returns its descriptor, or a negative errno. */
+/* Makes the folder with `mode` if it is missing. Returns its descriptor, or a negative errno. */
 int folder_open_own(const char *path, mode_t mode, error_text *error);
-/* The same, but -ENOENT if it is not there. */
+/* Like folder_open_own(), but returns -ENOENT if the folder is missing. */
 int folder_open_existing(const char *path, error_text *error);
 /* Mode 0700, or 0750 if the folder can be given to `group`, which may be NO_GROUP. */
 int folder_make_private(int folder, const char *path, gid_t group, error_text *error);

@@ -14,14 +14,14 @@ struct log {
     void *context;
     enum rankscope_log_level level;
     int64_t second_began_ns;
-    /* For this second. The first is the monitor's own, and takes the tenants that do not fit. */
+    /* Lines in this second. Counter 0 is the monitor's, and that of tenants that find none free. */
     struct log_counter {
         tenant_id tenant;
         unsigned lines;
     } counters[LOG_COUNTERS];
 };
 
-/* Escapes control characters. A tenant's lines past 200 a second are only counted. */
+/* Escapes control characters. Past 200 lines a second, drops a tenant's lines and logs a count. */
 void log_for(struct log *log, tenant_id tenant, enum rankscope_log_level level, const char *format,
              ...) PRINTF_LIKE(4, 5);
 

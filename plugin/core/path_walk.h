@@ -22,5 +22,5 @@ struct path_walk {
     } failed_step;
 };
 
-/* Splits `names`, which must hold no "..". A link, like any other non-directory, is -ENOTDIR. */
+/* Walks, and modifies, the path `names`, which must hold no "..". A symlink gives -ENOTDIR. */
 int path_walk(struct path_walk *walk, char *names);

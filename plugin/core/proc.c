@@ -15,7 +15,7 @@
 
 #define PF_KTHREAD 0x00200000 /* among a task's flags */
 #define MAX_DESCRIPTORS_SEARCHED 4096
-/* As many as the probes can follow. It ends the walk of a tree that grows while it is walked. */
+/* As many processes as the probes can follow. Bounds the walk of a tree that keeps growing. */
 #define MAX_DESCENDANTS ((size_t)32768)
 
 struct path {
@@ -127,7 +127,7 @@ bool proc_belongs_to(pid_t pid, uid_t uid)
     return same && !was_started_with_privileges(pid);
 }
 
-/* The files of a process that is not dumpable belong to root. */
+/* The /proc files of a process that is not dumpable belong to root. */
 bool proc_is_dumpable_by(pid_t pid, uid_t uid)
 {
     struct stat status;

@@ -12,7 +12,7 @@ struct proc_stat {
     uint64_t start_ticks; /* with the pid, this identifies a process uniquely */
     bool has_ended;       /* a zombie, with no other thread still running */
     bool is_kernel_thread;
-    int64_t cpu_ns, children_cpu_ns; /* only the children that it has waited for */
+    int64_t cpu_ns, children_cpu_ns; /* the latter counts only children that were waited for */
     char comm[COMM_BYTES];
 };
 
@@ -31,20 +31,20 @@ pid_t proc_process_of(pid_t tid);
 void proc_groups(pid_t pid, struct buffer *groups);
 /* 077 if it cannot be read. */
 mode_t proc_umask(pid_t pid);
-/* The thread's id in its own PID namespace; 0 if that is ours, or it is gone. */
+/* The thread's id in its own PID namespace; 0 if that is the monitor's, or the thread is gone. */
 pid_t proc_own_thread_id(pid_t pid, pid_t tid);
-/* What it, and the children that it has waited for, have read and written; 0 if that is hidden. */
+/* Bytes read and written by the process and the children it has waited for; 0 if unreadable. */
 int64_t proc_io_bytes(pid_t pid);
 bool proc_sleeps_on_futex(pid_t pid, pid_t tid);
-/* How far its CLOCK_MONOTONIC is ahead of the host's, as in a restored container. */
+/* How far the process's CLOCK_MONOTONIC is ahead of the host's, as in a restored container. */
 int64_t proc_clock_offset_ns(pid_t pid);
 bool proc_has_descriptor(pid_t pid, const char *link_prefix);
-/* Whether /proc hides other users' processes from this one. */
+/* Whether /proc hides other users' processes from process `pid`. */
 bool proc_hides_others_from(pid_t pid);
 /*
  * Appends each descendant as a pid_t, parents first; some may be missed while others exit. On a
- * kernel without CONFIG_PROC_CHILDREN, it is every process of the host.
+ * kernel without CONFIG_PROC_CHILDREN, appends every process of the host.
  */
 void proc_descendants(pid_t pid, struct buffer *pids);
-/* Appends each thread of the process as a pid_t; with 0, each process of the host. */
+/* Appends each thread of the process as a pid_t; if `pid` is 0, each process of the host. */
 void proc_list(pid_t pid, struct buffer *ids);

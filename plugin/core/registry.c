@@ -67,7 +67,8 @@ static bool may_expire(const struct trainer *trainer)
     return trainer->retired_ns && !trainer_is_referenced(trainer);
 }
 
-/* The oldest of the tenant that has most, so that one's churn cannot erase another's crash. */
+/* Picks the oldest retired trainer of the tenant that has the most, so that one tenant's many short
+ * jobs cannot erase the records of another's crash. */
 static struct trainer *choose_to_expire(const struct registry *registry)
 {
     struct candidates {

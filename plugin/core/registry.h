@@ -9,7 +9,7 @@
 #include <limits.h>
 #include <utlist.h>
 
-/* Visits each element of a list of utlist.h as `type *name`. The body must not remove that one. */
+/* Visits each element of a utlist.h list as `type *name`. The body must not remove `name`. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared. */
 #define LIST_EACH(type, name, head) for (type *name = (head); name; name = name->next)
 
@@ -23,7 +23,7 @@ struct trainer_observer {
     int (*on_add)(void *context, struct trainer *trainer);
     /* For each step that has ended, once it is in the store. */
     void (*on_step)(void *context, struct trainer *trainer, const activity_t *step);
-    /* The trainer is about to be dropped, because it retired too long ago or too many have. */
+    /* The trainer is about to be dropped: it retired too long ago, or too many have retired. */
     void (*on_expire)(void *context, struct trainer *trainer);
     /* Frees what the state holds. The state may still be all zeros. */
     void (*on_free)(void *context, struct trainer *trainer);
@@ -54,7 +54,7 @@ void registry_free(struct registry *registry);
 
 /* Call it before the first trainer is added. The observer stays the caller's. */
 void registry_add_observer(struct registry *registry, struct trainer_observer *observer);
-/* Calls its on_free for each trainer. Does nothing for one that was never added. */
+/* Calls the observer's on_free for each trainer. Does nothing if the observer was never added. */
 void registry_remove_observer(struct registry *registry, struct trainer_observer *observer);
 
 static inline void *trainer_state(const struct trainer *trainer,

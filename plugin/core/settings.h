@@ -24,7 +24,7 @@ struct setting {
     const char *default_text; /* NULL: the member is zero, unless config_load() computes it */
     const char *help;         /* --help adds the default */
     size_t offset, size;      /* of the member of struct config */
-    const char *noun;         /* for its values, in an error message */
+    const char *noun;         /* what to call its values in an error message */
     enum setting_type type;
 
     /* The rest is optional. */
@@ -32,11 +32,11 @@ struct setting {
     bool argument_is_optional;  /* the flag alone means "on" */
     const char *min, *max;      /* of a number, size or duration, written as a user would */
     const char *const *choices; /* in the order of the member's enum; ends with NULL */
-    const char *on_choice;      /* if set, "on" and "true" mean this choice, and "false" "off" */
+    const char *on_choice;      /* if set, "on" and "true" select it; "false" means "off" */
     int (*parse)(const char *text, struct config *config); /* of SETTING_CUSTOM */
     const char *forbidden;              /* text that the value must not contain */
     bool (*is_valid)(const char *text); /* a check on top of the type's */
-    const char *expected;               /* ends "must be ...", if the type's words do not fit */
+    const char *expected;               /* replaces the default words after "must be" */
 };
 
 extern const struct setting setting_table[];
@@ -44,7 +44,7 @@ extern const size_t setting_count;
 
 /* NULL if there is no such key. */
 const struct setting *setting_find(const char *name, size_t length);
-/* Whether a JSON value that is not a string is a mistake, although it could be read as one. */
+/* Whether the setting takes only a JSON string, and refuses a number or a boolean as its text. */
 bool setting_needs_string(const struct setting *setting);
 /* Stores the value in `config`, or returns -EINVAL. */
 int setting_parse(const struct setting *setting, const char *text, struct config *config);

@@ -1,13 +1,13 @@
-/* A cumulative sum (CUSUM) of the steps' excess over a slowly moving mean, with 1/32 as slack. */
+/* Keeps a cumulative sum (CUSUM) of how far each step exceeds a slow mean plus 1/32 of it. */
 #include "plugin/core/step_time_detector.h"
 
 #define LEARNING_STEPS 4
 #define FIRST_CHECK_STEPS 30
 #define MAX_CHECKS_PER_SLOWDOWN 16
-/* Rate-limits the checks of a job whose steps vary anyway: a burst, then one in so many steps. */
+/* Limits the checks of a job whose steps always vary: a burst, then one per STEPS_PER_CHECK. */
 #define BURST_CHECKS 6
 #define STEPS_PER_CHECK 200
-/* While it is rate-limited, the threshold is this many times higher. */
+/* While checks are rate-limited, the threshold is this many times higher. */
 #define RATE_LIMITED_FACTOR 4
 #define MIN_THRESHOLD_NS (40 * MS_NS)
 #define STALL_STEPS 5

@@ -5,7 +5,7 @@
 #include <utlist.h>
 
 #define MAX_EVICTED_RANGES 32
-/* A record in a trace file is larger by about this, as it repeats what has not changed. */
+/* About how much larger a record is in a trace file, which repeats unchanged fields. */
 #define FILE_EXTRA_BYTES 18
 
 /* A time range of evicted records, so that a trace of the past can count those that it lacks. */
@@ -28,7 +28,7 @@ struct store_log {
     struct block *oldest, *newest;
     size_t block_count;
     uint64_t first, end;               /* the numbers of the records that it holds */
-    uint64_t first_weight, end_weight; /* of the records before those two */
+    uint64_t first_weight, end_weight; /* total weight before `first` and before `end` */
     struct block_writer writer;
     struct range evicted[MAX_EVICTED_RANGES];
     size_t evicted_count;
@@ -50,7 +50,7 @@ struct store_log *store_log_new(struct store *store, tenant_id tenant)
     return log;
 }
 
-/* A record's weight is how many count as lost if it is evicted: a Gap passes its count on. */
+/* A record's weight is how many records count as lost if it is evicted: 1, or a Gap's count. */
 static uint64_t weight_of(const activity_t *activity)
 {
     return activity->kind == RANKSCOPE_GAP ? activity->lost : 1;
@@ -63,7 +63,7 @@ static void extend_range(struct range *range, const struct range *more)
     range->count += more->count;
 }
 
-/* Joins the two ranges that are shortest for their age, to keep the recent past fine-grained. */
+/* Joins the two adjacent ranges that are shortest for their age, so recent ones stay precise. */
 static void join_ranges(struct store_log *log)
 {
     int64_t latest_ns = log->evicted[MAX_EVICTED_RANGES - 1].max_at_ns;
@@ -222,7 +222,7 @@ uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor)
                 : 0;
 }
 
-/* Moves on to the record `next`, and adds those between to the Gap that is pending. */
+/* Moves on to the record `next`, and adds the skipped records to the cursor's pending Gap. */
 static void skip_to(struct store_cursor *cursor, uint64_t next, uint64_t weight, int64_t until_ns)
 {
     const activity_t *gap = &cursor->gap;
@@ -249,7 +249,7 @@ void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes)
     }
 }
 
-/* A block that has been evicted may be in use again, so its number is checked before it is read. */
+/* The cursor's block may have been evicted and reused, so `block_first` is checked first. */
 static void seek(struct store_cursor *cursor, struct stored *scratch)
 {
     struct block *block =

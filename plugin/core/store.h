@@ -1,7 +1,7 @@
 /*
- * The flight recorder: logs of packed records that share a limit in bytes. When it is reached, the
- * fullest log of the tenant that has most loses its oldest block. So a busy trainer cannot evict a
- * quiet one, nor a tenant with many trainers another tenant.
+ * The flight recorder: logs of packed records that share a limit in bytes. At the limit, the tenant
+ * with the most blocks loses the oldest block of its fullest log. So a busy trainer cannot evict a
+ * quiet trainer's records, nor a tenant with many trainers another tenant's.
  */
 #pragma once
 
@@ -17,7 +17,7 @@ struct store {
 /* A record, and what the store keeps beside it. */
 struct stored {
     activity_t activity;
-    /* Its end on the monotonic clock; for a replayed record, which keeps its times, its arrival. */
+    /* The record's end on the monotonic clock. For a replayed record, the time it arrived. */
     int64_t at_ns;
     /* The spans of this Sum are also in the trainer's detail log. */
     bool has_detail;
@@ -30,35 +30,36 @@ void store_log_free(struct store_log *log);
 bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns,
                   bool has_detail);
 
-/* Between two records of a block, with what the next is coded against. All zeros is the start. */
+/* A position in a block, with the values that the next record is relative to. Starts as zeros. */
 struct block_place {
     size_t offset;
     uint64_t at_ns, end_delta_ns;            /* the latter is end_ns minus at_ns */
     uint64_t values[sizeof(activity_t) / 4]; /* by a field's offset; for a text, where it is */
 };
 
-/* It stays valid as long as its log does, whatever is evicted. */
+/* A reader's position in a log. It stays valid as long as the log does, whatever is evicted. */
 struct store_cursor {
     struct store_log *log;
     uint64_t next, end; /* numbers of records in the log; `end` is UINT64_MAX until it is closed */
-    uint64_t next_weight, end_weight; /* of the log's records before those two */
+    /* Total weights of the records before `next` and before `end`; see weight_of() in store.c. */
+    uint64_t next_weight, end_weight;
     struct block *block;
     uint64_t block_first;
     struct block_place place;
     int64_t read_until_ns;
-    activity_t gap; /* to be returned first, if it has a count */
+    activity_t gap; /* returned before the next record, if `gap.lost` is not 0 */
 };
 
 /* Starts at the records that are still to come. */
 void store_cursor_open(struct store_cursor *cursor, struct store_log *log, int64_t now_ns);
 /* Starts no later than the first record that ends at `from_ns` or after. */
 void store_cursor_open_past(struct store_cursor *cursor, struct store_log *log, int64_t from_ns);
-/* It will return no record that is appended from now on. A zeroed one is closed already. */
+/* The cursor will return no record appended from now on. A zeroed cursor is already closed. */
 void store_cursor_close(struct store_cursor *cursor);
 uint64_t store_cursor_backlog(const struct store_cursor *cursor);
-/* Roughly what those records would take in a trace file. */
+/* Roughly what the cursor's unread records would take in a trace file. */
 uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor);
-/* Skips to the newest `bytes` of those, or to its last block. What is skipped comes as a Gap. */
+/* Skips old blocks until about `bytes`, or one block, is unread. A Gap counts what is skipped. */
 void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes);
 /*
  * Returns whether there was a record. Those that were evicted unread come as one Gap, which

@@ -23,7 +23,7 @@ struct trainer {
     bool is_detached;   /* it was attached, and is no longer followed */
     int64_t exited_ns;  /* when its own process ended; 0 while it runs */
     int64_t retired_ns; /* when the last of its processes that have an agent ended; 0 until then */
-    activity_t exit;    /* its Exit record, without text; of kind 0 if none was seen */
+    activity_t exit;    /* its Exit record, without text; `kind` is 0 if none was seen */
 
     uint64_t step; /* the number of the step in progress */
     bool has_stepped;
@@ -44,7 +44,7 @@ void trainer_detach(struct trainer *trainer);
 /* Detaches a process that proved to be no rank. It is dropped as soon as it has retired. */
 void trainer_discard(struct trainer *trainer);
 void trainer_note_exited(struct trainer *trainer, int64_t now_ns);
-/* 0 undoes it, for when a worker registers after all other processes have ended. */
+/* 0 revives the trainer, for a worker that registers after all its other processes have ended. */
 void trainer_set_retired(struct trainer *trainer, int64_t retired_ns);
 void trainer_note_step_open(struct trainer *trainer, uint64_t number);
 void trainer_note_step_ended(struct trainer *trainer, uint64_t number);
@@ -53,7 +53,7 @@ void trainer_note_step_ended(struct trainer *trainer, uint64_t number);
 void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t at_ns);
 /* An activity_sink, for a record on the monotonic clock. */
 void trainer_add(void *trainer, const activity_t *activity);
-/* For the Exit record of any of its processes. */
+/* Adds the Exit record of any of the trainer's processes. Its own is also kept in `exit`. */
 void trainer_add_exit(struct trainer *trainer, const activity_t *exit);
 /* Does nothing if `lost` is 0. */
 void trainer_add_gap(struct trainer *trainer, const char *source, uint64_t lost, int64_t start_ns,
@@ -71,10 +71,10 @@ void trainer_add_detail(struct trainer *trainer, const activity_t *span);
 /* Returns the detail log, which lasts until the last reader has closed it. NULL without memory. */
 struct store_log *trainer_open_detail(struct trainer *trainer);
 void trainer_close_detail(struct trainer *trainer);
-/* Counts the readers whose window is open. `change` is 1 or -1. */
+/* Counts the open windows that want the detail log written. `change` is 1 or -1. */
 void trainer_want_detail(struct trainer *trainer, int change);
 
-/* The texts in the result are the trainer's and the registry's. */
+/* The strings in the result point into the trainer and the registry. */
 struct rankscope_trainer trainer_describe(const struct trainer *trainer);
 
 static inline bool trainer_is_same_job(const struct trainer *a, const struct trainer *b)

@@ -10,7 +10,7 @@ struct trainer_private {
     uint64_t refused; /* records that the store could not keep, and that no Gap counts yet */
     struct store_log *detail;
     unsigned detail_readers, detail_windows;
-    max_align_t states[]; /* of the observers */
+    max_align_t states[]; /* each trainer_observer's state for this trainer */
 };
 
 static inline struct trainer_private *private_of(const struct trainer *trainer)

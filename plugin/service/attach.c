@@ -17,7 +17,7 @@ static int check_target(const struct peer *peer, pid_t pid, uid_t *uid, error_te
     if (proc_process_of(pid) != pid)
         return fail(error, -EINVAL, "%d is a thread; attach its process, %d", pid,
                     proc_process_of(pid));
-    /* Each event that the monitor read of itself would make another. */
+    /* If the monitor followed itself, reading each of its events would cause another event. */
     if (pid == getpid())
         return fail(error, -EINVAL, "process %d is the monitor itself", pid);
     return 0;
@@ -62,7 +62,7 @@ static int attach(struct service *service, const struct peer *peer,
         trainer_detach(trainer);
         return 0;
     }
-    /* It would be taken from its rank, whose steps would then lack its records. */
+    /* Attaching a worker would take it from its rank, whose steps would then lack its records. */
     trainer = kernel_trainer_of(service->kernel, pid);
     if (trainer && !trainer->is_attached)
         return fail(error, -EINVAL, "process %d is already followed, as a worker of process %d",
@@ -90,7 +90,7 @@ int service_attach(struct service *service, const struct peer *peer,
         return fail(error, -EPERM,
                     "a pid from inside a container means another process to the monitor; attach "
                     "from the host");
-    /* This gives the better message. attach() checks again, as the pid may have been reused. */
+    /* Checking first gives a better error. attach() checks again, in case the pid is reused. */
     int result = check_target(peer, pid, &uid, error);
     if (result)
         return result;

@@ -17,7 +17,7 @@ static void send_request(struct service *service, struct trainer_device *device,
     service_notify_agents(service);
 }
 
-/* There is one source at a time, and one that was named stays for as long as it is wanted. */
+/* A trainer runs one source at a time. One chosen by name, not "auto", stays while it is wanted. */
 static enum live_source choose_source(const struct service *service,
                                       const struct trainer_device *device)
 {

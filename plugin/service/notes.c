@@ -24,7 +24,7 @@ static void count_trainer(struct device_note *note, const struct trainer *traine
 
 static void note_no_source(struct trace *trace, const struct trainer *trainer)
 {
-    /* A program may hand its device's buffers to the agent itself. */
+    /* No note is needed if the program hands its device's buffers to the agent itself. */
     if (collector_has_decoder(trace->service->collector, trainer))
         return;
     count_trainer(&trace->device_missing, trainer,

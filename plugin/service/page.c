@@ -3,9 +3,9 @@
 #include "proto/codec/trace_file.h"
 
 #define PAGE_BYTES (512 * KIB)
-/* The most records that are read for one page. That keeps the thread from its rings for 10 ms. */
+/* The most records read for one page. Reading them keeps the loop from the rings for 10 ms. */
 #define PAGE_BUDGET 32768
-/* The monitor's own pages cost no round trip, and a busy agent fills its ring in 10 ms. */
+/* Smaller: the monitor's own pages cost no round trip, and a busy agent's ring fills in 10 ms. */
 #define OWN_PAGE_BUDGET 4096
 #define READY_RECORDS 8192
 
@@ -62,7 +62,7 @@ static void note_coverage(struct trace *trace, const struct trainer *trainer)
 
     if (coverage->ringless_pid)
         trace->ringless_pid = coverage->ringless_pid;
-    /* Beside a trainer that steps, a worker that calls the same code is no surprise. */
+    /* A worker's ignored steps deserve a note only if the trainer itself never stepped. */
     if (coverage->stepping_worker && !trainer->has_stepped &&
         (trace->state == WINDOW_CLOSED || trainer->exited_ns))
         trace->stepping_worker = coverage->stepping_worker;
@@ -77,7 +77,7 @@ static int read_streams(struct trace *trace, struct chunk_builder *builder, stru
     DL_COUNT(trace->streams, stream, count);
     while (trace->streams && idle < count && budget && data->size < PAGE_BYTES) {
         stream = trace->streams;
-        /* A long run may see many trainers come and go. */
+        /* Close a retired trainer's stream early, or a long trace would hold every one. */
         if (!stream->is_closed && stream->trainer->retired_ns && !trace->steps)
             trace_stream_close(stream);
         int result = trace_stream_read(stream, builder, &budget, data);
@@ -117,7 +117,7 @@ int trace_read(struct trace *trace, struct buffer *data, struct arena *arena,
 {
     struct chunk_builder *builder = chunk_builder_new();
 
-    /* Otherwise a client that keeps up gets its next page before a ring that is filling is read. */
+    /* Read a filling ring first, or a fast client's requests for pages would keep delaying it. */
     if (!trace->is_monitors_own)
         collector_drain_if_woken(trace->service->collector);
     bool ok = builder && build_page(trace, builder, data, arena, page);

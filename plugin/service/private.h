@@ -22,9 +22,10 @@ struct agent_control {
 struct selection {
     struct viewer viewer;
     char job[MAX_JOB_BYTES + 1];
-    bool job_is_exact;   /* else a Slurm job's id also selects its steps */
+    bool job_is_exact;   /* else a Slurm job's id also selects its Slurm steps */
     struct buffer ranks; /* of uint32_t, sorted */
-    /* If set, only these processes' trainers. They differ for a worker, which may yet register. */
+    /* If set, selects only the trainers with these pids: the caller's nearest registered process,
+     * and its trainer. They differ for a worker, which may yet register as a trainer itself. */
     pid_t own_pid, own_trainer_pid;
     uint32_t kinds, filtered_kinds;
     struct filter {
@@ -41,7 +42,7 @@ struct trace_stream {
     struct trace *trace;
     struct trainer *trainer;
     const struct trainer_device *device;
-    uint64_t device_serial; /* the request to that source which the window waits for */
+    uint64_t device_serial; /* the serial of the device request that the window waits for */
     int64_t from_ns, to_ns;
     uint64_t first_step;
     int64_t since_ns[CLASS_COUNT]; /* when the probes began to give each class; 0 if they did not */
@@ -68,13 +69,13 @@ struct trace {
     struct selection selection;
     struct kernel_demand demand;
     enum live_source device_source;
-    bool lacks_device_option; /* it names kinds that only a device has, but no source */
+    bool lacks_device_option; /* it asks for device-only kinds, but for no device source */
     bool is_past, with_samples, is_monitors_own;
     uint64_t steps;
-    int64_t length_ns; /* its duration, or the timeout for those steps; 0 for neither */
+    int64_t length_ns; /* its duration, or the timeout for `steps`; 0 for neither */
 
     enum window_state state;
-    bool awaits_agreement; /* with other nodes, on its first steps */
+    bool awaits_agreement; /* with other nodes on the first step; see step_sync.c */
     int64_t from_ns, to_ns, steps_deadline_ns, device_deadline_ns, clock_offset_ns;
     struct event *timer;
     void (*on_open)(void *context);
@@ -113,12 +114,12 @@ void devices_on_register(struct service *service, struct trainer *trainer);
 /* `change` is 1 when a window opens and -1 when it closes. */
 void devices_want(struct service *service, struct trainer *trainer, enum live_source source,
                   int change);
-/* Has a running source send all that it holds, for an ending window that asked for `source`. */
+/* Asks a running source to send all that it holds. `source` is what the ending window wanted. */
 void devices_flush(struct service *service, struct trainer *trainer, enum live_source source);
 /* One line on the sources of the trainers that the viewer sees. Returns whether none has failed. */
 bool devices_describe(const struct service *service, const struct viewer *viewer, error_text *line);
 
-/* selection.c. Free it even on failure. */
+/* selection.c. Call selection_free() even if selection_parse() fails. */
 int selection_parse(struct selection *selection, const struct viewer *viewer,
                     const Rankscope__V1__StartTrace *request, error_text *error);
 void selection_free(struct selection *selection);
@@ -132,7 +133,7 @@ void selection_redact(struct selection *selection, struct stored *record);
 
 /* window.c */
 int window_open(struct trace *trace, const Rankscope__V1__StartTrace *request, error_text *error);
-/* Moves the stream's window on, for a step of its trainer that has ended. */
+/* Sets the start or the end of the stream's window, if the finished `step` is at either edge. */
 void trace_stream_on_step(struct trace_stream *stream, const activity_t *step);
 void traces_on_step(const struct service *service, const struct trainer *trainer,
                     const activity_t *step);
@@ -145,7 +146,7 @@ void trace_free(struct trace *trace);
 /* stream.c. A trainer that cannot be added is counted in `out_of_memory`. */
 void trace_add_stream(struct trace *trace, struct trainer *trainer);
 void trace_stream_free(struct trace_stream *stream);
-/* Call it after a drain with open spans. It takes those, and nothing that comes later. */
+/* Call it after DRAIN_WITH_OPEN. Keeps the spans that are still open, and no later record. */
 void trace_stream_close(struct trace_stream *stream);
 /* Whether the agent has yet to carry out the device request that the window waits for. */
 bool trace_stream_awaits_device(const struct trace_stream *stream);
@@ -155,7 +156,7 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
                       struct buffer *page);
 
 /* notes.c */
-/* Counts what a stream that is closing lacks of its trainer's device records. */
+/* For the trace's notes, records why a closing stream lacks device records, if it does. */
 void trace_note_device(struct trace *trace, const struct trace_stream *stream);
 /* Puts the notes in the last page. False when the arena runs out. */
 bool trace_add_notes(const struct trace *trace, struct arena *arena,

@@ -13,7 +13,7 @@
 /* How long after a trainer's exit a child that it forked still counts as its worker. */
 #define ORPHAN_NS (60 * SECOND_NS)
 
-/* 0 if it has none, or is gone. */
+/* 0 if the process has no parent, or is gone. */
 static pid_t parent_of(pid_t pid)
 {
     struct proc_stat stat;
@@ -55,7 +55,7 @@ static bool has_key(const struct trainer *trainer, uid_t uid, const struct ident
            !strcmp(trainer->identity.job, identity->job);
 }
 
-/* Whether all that a descendant's environment says of its rank could have come from the trainer. */
+/* Whether the rank in a descendant's environment, if any, may be inherited from the trainer. */
 static bool inherits_rank(const struct identity *child, const struct identity *trainer)
 {
     return !child->has_environment_rank ||
@@ -68,7 +68,7 @@ static bool is_alive_or_recent(int64_t ended_ns)
     return !ended_ns || monotonic_ns() - ended_ns < ORPHAN_NS;
 }
 
-/* The latest trainer that a process may have worked for, where only its identity can tell. */
+/* The latest trainer whose worker the peer may be, judged by identity when ancestry is unknown. */
 static struct trainer *find_by_identity(const struct service *service, const struct peer *peer,
                                         const struct identity *identity, bool peer_is_gone)
 {
@@ -88,7 +88,8 @@ static struct trainer *find_by_identity(const struct service *service, const str
     return found;
 }
 
-/* A process that is older than a private monitor looks for another one, and never registers. */
+/* Whether `pid` has an agent that may yet register here. A process that is older than a private
+ * monitor looks for another monitor, and so never will. */
 static bool may_yet_register(const struct service *service, pid_t pid)
 {
     struct proc_stat theirs, ours;
@@ -99,7 +100,7 @@ static bool may_yet_register(const struct service *service, pid_t pid)
     return proc_has_descriptor(pid, "/memfd:" RING_MEMFD_NAME);
 }
 
-/* Leaves `*found` NULL if the process is a trainer itself. */
+/* Finds the trainer whose worker the peer is. Leaves `*found` NULL if the peer is a trainer. */
 static int find_own_trainer(struct service *service, const struct peer *peer,
                             const struct identity *identity, bool was_worker,
                             struct trainer **found, error_text *error)
@@ -119,7 +120,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
                         "process %d, an ancestor, has an agent and has yet to register", pid);
         pid = parent_of(pid);
     }
-    /* Its parent may have exited. The probes still know where it came from. */
+    /* The peer's parent may have exited, but the probes still know which trainer forked it. */
     if (!trainer)
         trainer = kernel_trainer_of(service->kernel, peer->pid);
     if (!trainer)
@@ -154,7 +155,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
     if (service->registry->config->is_private && peer->uid != geteuid() &&
         !descends_from_us(peer->pid))
         return fail(error, -EPERM, "this monitor is private to another user's job");
-    /* The pid is from the time of the connection, and may since have run a setuid program. */
+    /* The uid dates from the connection. The process may since have run a setuid program. */
     if (peer_has_ended(peer) || (!peer_is_root(peer) && !proc_belongs_to(peer->pid, peer->uid)))
         return fail(error, -EPERM, "process %d is not, or no longer, a plain process of user %u",
                     peer->pid, peer->uid);
@@ -165,7 +166,7 @@ static int check_peer(const struct service *service, const struct peer *peer, er
     return 0;
 }
 
-/* A call before register() gave it a default name, which must not remain as a dead rank. */
+/* Renames in place, so that a default name given before register() does not stay as a dead rank. */
 static void rename_trainer(struct service *service, struct trainer *trainer,
                            const struct identity *identity)
 {
@@ -209,7 +210,7 @@ static bool keeps_trainer(struct service *service, const struct peer *peer,
     return true;
 }
 
-/* Assigns the process to its own trainer, or to the one that it works for. */
+/* Makes the process a trainer, or assigns it as a worker to an existing trainer. */
 static int assign_trainer(struct service *service, const struct peer *peer,
                           const Rankscope__V1__Register *request, struct process *process,
                           error_text *error)
@@ -283,9 +284,9 @@ static int register_process(struct service *service, const struct peer *peer,
 
     if (result)
         return result;
-    /* After the pidfd is open, so that what is checked is what is watched. */
+    /* Check after the pidfd is open, so that a reused pid cannot swap the process in between. */
     result = check_peer(service, peer, error);
-    /* First, since attaching the probes can take longer than a brief process lives. */
+    /* Copy the ring before admit(): a brief process may exit while the probes are attaching. */
     if (!result && request->ring_case)
         result = process_copy_ring_fd(process, (int)request->ring_fd, &ring_fd, error);
     if (!result)
@@ -296,7 +297,8 @@ static int register_process(struct service *service, const struct peer *peer,
     return result;
 }
 
-/* It ended while its request waited, as when the monitor was stopped. Its ring went with it. */
+/* Records the loss of a process, and of its ring, that ended while its request to register was
+ * waiting, as when the monitor was suspended. */
 static int note_missed_process(struct service *service, const struct peer *peer,
                                const Rankscope__V1__Register *request, error_text *error)
 {
@@ -308,12 +310,12 @@ static int note_missed_process(struct service *service, const struct peer *peer,
         return result;
     if (registry->config->is_private && peer->uid != geteuid())
         return fail(error, -ENOENT, "it has ended");
-    /* If it had registered before, under another name, its ring has been read. */
+    /* If the process had registered before, under another name, its ring has been read. */
     LIST_EACH(const struct trainer, other, registry->trainers)
         if (other->pid == peer->pid && is_alive_or_recent(other->exited_ns))
             return 0;
     struct trainer *trainer = find_by_identity(service, peer, &identity, true);
-    /* Anyone may claim to have worked for it. */
+    /* Anyone may claim to be this trainer's worker, so require the same, known container. */
     if (trainer && (trainer->container.serial != peer->container.serial ||
                     peer->container.serial == UNKNOWN_CONTAINER))
         return fail(error, -ENOENT, "it has ended, and its records as a worker of pid %d are lost",

@@ -21,7 +21,7 @@ static int parse_kind(const char *name, uint32_t *kind, error_text *error)
     return fail(error, -EINVAL, "unknown kind \"%.64s\"; the kinds are %s", name, known);
 }
 
-/* Records with no name are filtered by their thread's. */
+/* The field that a filter matches: the record's name or, for a kind without one, its thread's. */
 static const struct field *filtered_field(uint32_t kind)
 {
     for (size_t i = 0; i < activity_kinds[kind].field_count; i++) {

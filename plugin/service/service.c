@@ -4,7 +4,8 @@
 /* Not a round number, so that samples do not fall on one place in every step. */
 #define SAMPLE_PERIOD_MS 97
 
-/* Not at registration: a launcher may seem to be a rank, and a rank may yet give its number. */
+/* Called at a trainer's first step. At registration it would be too early: a launcher may look like
+ * a rank, and a rank may not have given its number yet. */
 static void warn_of_shared_rank(const struct trainer *trainer)
 {
     LIST_EACH(const struct trainer, other, trainer->registry->trainers) {
@@ -47,7 +48,7 @@ void service_start(struct service *service)
     service->started_ns = monotonic_ns();
 }
 
-/* The next monitor will not know of exited trainers. A private one has saved them in its trace. */
+/* Logs that exited trainers' records are dropped. A private monitor's trace has saved them. */
 void service_stop(const struct service *service)
 {
     unsigned exited = 0;

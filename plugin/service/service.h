@@ -29,14 +29,14 @@ struct service {
     void *agents_context;
 };
 
-/* Peers are looked up in /proc by pid, so it must be that of the monitor's PID namespace. */
+/* Fails unless /proc shows the monitor's PID namespace, as peers are looked up there by pid. */
 int service_check_proc(error_text *error);
 /* The service holds nothing but traces, which their owners drop, so it needs no freeing. */
 void service_init(struct service *service, struct registry *registry, struct collector *collector,
                   struct event_base *events);
-/* The monitor is about to answer its first request. */
+/* Call it just before the monitor answers its first request. */
 void service_start(struct service *service);
-/* It has answered its last one. */
+/* Call it after the monitor has answered its last request. */
 void service_stop(const struct service *service);
 /* `feature` stays the caller's. NULL removes it. */
 void service_set_feature(struct service *service, const struct service_feature *feature);
@@ -52,11 +52,11 @@ struct viewer {
 };
 
 struct viewer viewer_of(const struct service *service, const struct peer *peer);
-/* Whether it may see what that user does in that container. */
+/* Whether the viewer may see what user `uid` does in `container`. */
 bool viewer_sees_user(const struct viewer *viewer, uid_t uid, const struct container *container);
 /* Whether the process is the viewer's own, and in its container if it has one. */
 bool viewer_owns_process(const struct viewer *viewer, pid_t pid);
-/* A connection outlives its process if a child has it, and the pid may by now be another's. */
+/* Whether the process that connected has ended. Its child may still hold the connection. */
 bool peer_has_ended(const struct peer *peer);
 /* Whether the peer could trace the process with ptrace. */
 bool peer_may_watch(const struct peer *peer, pid_t pid);
@@ -89,15 +89,15 @@ int service_follow(struct service *service, struct process *process,
 int service_read_job(struct identity *identity, const char *job, error_text *error);
 /* Takes a ring that `pid` has sent. The descriptor stays the caller's. */
 void service_take_ring(struct service *service, pid_t pid, int ring_fd);
-/* What the monitor wants of that process's agent. */
+/* What the monitor wants of the peer's agent: samples of Python stacks, and a device source. */
 Rankscope__V1__AgentState service_agent_state(const struct service *service,
                                               const struct peer *peer);
 int service_report_device(struct service *service, const struct peer *peer,
                           const Rankscope__V1__DeviceReport *report, error_text *error);
-/* Reads that process's ring now. */
+/* Reads all the rings now, if the peer is a watched process. */
 void service_drain(struct service *service, const struct peer *peer);
 
-/* Both build their reply in the arena, and return false only when it runs out. */
+/* service_list() and service_status() build the reply in `arena`; false means it ran out. */
 bool service_list(struct service *service, const struct peer *peer, struct arena *arena,
                   Rankscope__V1__TrainerList *reply);
 bool service_status(struct service *service, const struct peer *peer, struct arena *arena,

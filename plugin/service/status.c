@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-/* A shorter wait is part of any step, and `ps` would only flicker. */
+/* A shorter wait is part of any step, and showing it would make the state in `ps` flicker. */
 #define WAITING_NS SECOND_NS
 #define MAX_FEATURES (3 + HOOK_COUNT)
 
@@ -12,7 +12,7 @@ struct wait {
     const struct trainer *trainer;
     pid_t step_tid;
     int64_t length_ns;
-    bool named; /* by the agent, which knows more than Linux does */
+    bool named; /* `what` is from the agent or a device, which say more than an off-CPU span */
     error_text what;
 };
 

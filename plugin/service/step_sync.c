@@ -54,7 +54,7 @@ bool trace_propose_steps(const struct trace *trace, struct arena *arena,
     return true;
 }
 
-/* Replays the steps that ended before the agreement. The stream's own cursor has not moved. */
+/* Applies the steps that ended before the agreement to the window, through a separate cursor. */
 static void catch_up(struct trace_stream *stream)
 {
     /* A step that ended just before the trace may have been stored only after it began. */

@@ -1,13 +1,14 @@
 /* Reads one trainer's records in a trace's window from the store, and encodes them as chunks. */
 #include "plugin/service/private.h"
 
-/* Turns on, or off, what the trace needs from this trainer's sources. */
+/* Turns on (`change` is 1) or off (-1) what the trace needs from this trainer's sources. */
 static void change_demand(const struct trace_stream *stream, int change)
 {
     const struct trace *trace = stream->trace;
     struct service *service = trace->service;
 
-    /* A Sum's spans are either all in the detail log or none are, so sums end with a window. */
+    /* A full-detail trace reads the detail log in place of a Sum, so the log must have all of a
+     * Sum's spans or none. Hence finish the growing Sums before the log is turned on or off. */
     collector_flush_sums(service->collector, stream->trainer);
     trainer_want_detail(stream->trainer, trace->demand.full_detail * change);
     kernel_want_stacks(service->kernel, stream->trainer, trace->demand.stacks * change);
@@ -77,7 +78,8 @@ bool trace_stream_awaits_device(const struct trace_stream *stream)
            stream->device->answered_serial < stream->device_serial;
 }
 
-/* Copies a span that is not in the store to the stream's own log, or else counts it as lost. */
+/* Copies a span that is not in the store to the stream's `unfinished` log. If there is no room,
+ * counts the span as lost in the stream's next Gap. */
 static void keep(struct trace_stream *stream, const activity_t *span, int64_t at_ns)
 {
     if (!stream->unfinished.log || !store_append(stream->unfinished.log, span, at_ns, false))
@@ -95,7 +97,7 @@ struct closing {
     int64_t clock_offset_ns;
 };
 
-/* For a device task that still waits for its name. Most of those came after the window. */
+/* Keeps a device task that still waits for its name, unless the task began after the window. */
 static void keep_waiting(void *context, const activity_t *task)
 {
     const struct closing *closing = context;
@@ -127,7 +129,7 @@ uint64_t trace_stream_backlog(const struct trace_stream *stream)
            store_cursor_backlog(&stream->unfinished);
 }
 
-/* A span that only touches the window, as the step before it does, is outside. */
+/* A span that only touches an edge of the window, such as the preceding step, is outside it. */
 static bool is_in_window(const struct trace_stream *stream, const struct stored *record)
 {
     int64_t start_ns = record->at_ns - (record->activity.end_ns - record->activity.start_ns);
@@ -153,7 +155,8 @@ static int finish_chunk(struct trace_stream *stream, struct chunk_builder *build
     return chunk_builder_finish(builder, &trainer, trace->clock_offset_ns, page);
 }
 
-/* Reads the longer of the two logs first, so that neither waits until it is evicted. */
+/* Reads from whichever of `records` and `detail` has more unread, so that neither is evicted while
+ * it waits. The unfinished spans come last. */
 static bool next_record(struct trace_stream *stream, struct stored *record)
 {
     bool detail_first =
@@ -170,7 +173,8 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
     struct trace *trace = stream->trace;
     struct stored record;
 
-    /* It may have been renamed since it was chosen. */
+    /* The trainer's job or rank may have changed since the trace selected it. If it no longer
+     * matches, empty its window so that its records are skipped, and send no empty chunk for it. */
     if (!selection_has_trainer(&trace->selection, stream->trainer)) {
         stream->to_ns = 0;
         stream->has_chunk = true;
@@ -193,7 +197,7 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         trace->records += record.activity.kind != RANKSCOPE_GAP;
         trace->lost += record.activity.lost;
     }
-    /* A trainer with no records still gets a chunk, which says that it was there. */
+    /* A trainer with no records still gets an empty chunk, so that the trace lists the trainer. */
     bool needs_chunk = stream->is_closed && !stream->has_chunk && !trace_stream_backlog(stream);
     if (chunk_builder_count(builder) || needs_chunk)
         return finish_chunk(stream, builder, page);

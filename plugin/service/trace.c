@@ -61,7 +61,7 @@ static int read_request(struct trace *trace, const struct peer *peer, const stru
     if (!peer || !request->own_trainer)
         return 0;
 
-    /* By process, since a job and a rank need not be unique, and a container knows no host pid. */
+    /* Select by process: a job and rank need not be unique, and a container knows no host pid. */
     const struct process *process = service_nearest_process(trace->service, peer->pid);
     if (!process)
         return fail(error, -ENOENT, "neither the caller nor an ancestor of it has registered");

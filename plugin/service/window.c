@@ -7,7 +7,7 @@
 /* How often a trace that has ended checks whether its device records have come. */
 #define DECODER_CHECK_NS (10 * MS_NS)
 
-/* An attached process cannot step, and is recorded for as long as the others take. */
+/* An attached process has no steps, and is recorded until the other trainers finish theirs. */
 static bool needs_more_steps(const struct trace_stream *stream)
 {
     return stream->to_ns == NOT_YET && !stream->trainer->is_attached;
@@ -36,13 +36,14 @@ static void close_window(struct trace *trace)
         trace->on_closed(trace->context);
 }
 
-/* A source that has flushed has sent the window's tasks. For others, a later task proves it. */
+/* Closes the window once the decoders have emitted its tasks. A source that is on has flushed them
+ * all. Otherwise, only a task that ends after the window shows that all have come. */
 static void close_once_decoded(struct trace *trace)
 {
     struct collector *collector = trace->service->collector;
     bool is_done = true;
 
-    /* Not again before closing: a task that ended in between would be neither open nor stored. */
+    /* Do not drain again before closing: a task ending between would be neither open nor stored. */
     collector_drain(collector, DRAIN_WITH_OPEN);
     LIST_EACH(const struct trace_stream, stream, trace->streams)
         if (!stream->is_closed)
@@ -82,7 +83,7 @@ static void end_window(struct trace *trace)
 {
     struct collector *collector = trace->service->collector;
 
-    /* Flush the probes first, or their stalls would open a Sum that runs on past the window. */
+    /* Flush the probes first, or their batched spans would start a Sum that outlasts the window. */
     LIST_EACH(struct trace_stream, stream, trace->streams)
         kernel_flush(trace->service->kernel, stream->trainer);
     collector_drain(collector, DRAIN_NOW);
@@ -109,7 +110,7 @@ static bool waits_for_steps(const struct trace *trace)
     return false;
 }
 
-/* The first step that no rank of the job has begun, so that all of them record the same ones. */
+/* Starts at the first step that no rank of the job has begun, so all record the same steps. */
 static void choose_steps(struct trace *trace)
 {
     LIST_EACH(struct trace_stream, stream, trace->streams)
@@ -190,7 +191,7 @@ void trace_stream_on_step(struct trace_stream *stream, const activity_t *step)
 
     if (stream->to_ns != NOT_YET)
         return;
-    /* A step's record may have been lost, so none of these waits for an exact number. */
+    /* A step's record may have been lost, so both tests below also accept a later step. */
     if (stream->from_ns == NOT_YET && step->id + 1 >= stream->first_step)
         stream->from_ns = step->id < stream->first_step ? step->end_ns : step->start_ns;
     if (step->id >= last_step) {

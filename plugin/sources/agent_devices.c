@@ -6,7 +6,7 @@
 #define MAX_LIVE_AGE_NS (5 * SECOND_NS)
 #define MAX_DECODERS_PER_TENANT RANKSCOPE_MAX_DEVICES
 
-/* `is_own`: it is from the agent's own process, and has the thread id that this process sees. */
+/* `is_own`: the record is of the agent's own process, so its thread id is mapped to the host's. */
 static void add_record(struct agent_source *source, activity_t activity, bool is_own)
 {
     int64_t at_ns = activity.end_ns - source->unix_offset_ns;
@@ -161,7 +161,7 @@ bool agent_devices_on_replay(void *context, const struct kept_entry *entry, bool
 {
     struct agent_source *source = context;
 
-    /* A later graph may have reused these task ids, and no name is better than a wrong one. */
+    /* A later graph may have reused these task ids, so skip the report rather than misname. */
     if (is_repeat && source->has_stale_graphs && !entry->is_definition) {
         source->stale_reports++;
         return true;
@@ -192,7 +192,7 @@ struct open_tasks {
     void *context;
 };
 
-/* A device reports nothing while a task runs, so a live task has run until the last drain. */
+/* A device is silent while a task runs, so extend a live device's open task to the last drain. */
 static void emit_open_task(void *context, const activity_t *task)
 {
     const struct open_tasks *open = context;

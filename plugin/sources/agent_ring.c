@@ -63,7 +63,7 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
     case RING_RANGE:
         activity->name = ring_next_text(&at, end);
         activity->domain = ring_next_text(&at, end);
-        /* Only the agent's own counter makes steps. */
+        /* Only RING_STEP makes a step, so a user's range in that domain gets another domain. */
         if (activity_is_step(activity))
             activity->domain = "user." DOMAIN_STEP;
         break;
@@ -107,7 +107,7 @@ static int read_span(struct agent_source *source, const struct ring_span *span, 
     struct trainer_sources *owner = source->owner;
     activity_t *activity = &source->span;
 
-    /* Clearing it for every span would take a tenth of the time that a record costs. */
+    /* Clearing `activity` for every span would take a tenth of the time that a record costs. */
     if (source->span_type != span->type)
         *activity = (activity_t){0};
     source->span_type = span->type;
@@ -170,7 +170,7 @@ void agent_source_each_open(struct agent_source *source, activity_sink sink, voi
 {
     const activity_t unread = activity_gap("behind", 1, source->drained_ns, monotonic_ns());
 
-    /* Even if its ring looks empty: a span that has begun since would not show there. */
+    /* Report a skipped ring even if it looks empty: a span that is still open adds no record. */
     if (source->was_skipped)
         sink(context, &unread);
     each_open_span(source, source->drained_ns, sink, context);
@@ -262,7 +262,7 @@ static void add_restart_gaps(struct agent_source *source)
     owner->collector->follows_another |= ring->taken || ring->kernel_taken;
     trainer_add_gap(owner->trainer, "restart", ring->taken + source->reader.lost_reported,
                     created_ns, until_ns);
-    /* Nobody counted the kernel's events between the two monitors; drain() adds 1 for them. */
+    /* Kernel events between two monitors are uncounted; `kernel_taken` includes 1 for them. */
     source->kernel_taken_before = ring->kernel_taken;
     if (!agent_source_is_worker(source) && followed_ns > created_ns)
         trainer_add_gap(owner->trainer, "kernel", ring->kernel_taken, created_ns, followed_ns);
@@ -301,7 +301,8 @@ int agent_source_open(struct agent_source *source, int ring_fd, error_text *erro
     return 0;
 }
 
-/* The agent drops its last step at a normal exit, but not at the _exit() of multiprocessing. */
+/* After a normal exit, the step left open is not a real one. The agent drops it itself, except when
+ * the process calls _exit(), as multiprocessing does. */
 static void store_unfinished(void *context, const activity_t *span)
 {
     struct trainer *trainer = context;

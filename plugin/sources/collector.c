@@ -5,11 +5,12 @@
 
 #define QUICK_TICK_NS (50 * MS_NS)
 #define SLOW_TICK_NS (250 * MS_NS)
-/* A verdict or a trace takes megabytes for a moment, which malloc would never return. */
+/* How often to call malloc_trim(): malloc would keep the megabytes that a verdict or trace used. */
 #define TRIM_NS (10 * SECOND_NS)
 #define MIN_IDLE_TICK_NS (2 * SECOND_NS)
 #define TICKS_PER_DECODER_TICK 2
-/* The most short spans that wait for a half-written boundary. Fewer suffice to wake the monitor. */
+/* The most short spans that may wait for a boundary that is not read yet. The probes wake the
+ * monitor with fewer spans than this, so one wake-up alone does not reach the limit. */
 #define MAX_AGGREGATOR_BACKLOG 32768
 
 #define EACH_PROCESS(name, collector, trainer)                                                     \
@@ -30,7 +31,7 @@ static void drain(struct collector *collector, enum drain how)
 {
     int64_t read_ns = monotonic_ns();
 
-    /* The kernel first, so that every boundary before one of its spans is in an agent's ring. */
+    /* Read the probes first: each boundary before their spans is then in an agent's ring. */
     kernel_drain(collector->kernel, how == DRAIN_WITH_OPEN);
     TABLE_EACH(process, process, &collector->processes)
         agent_source_drain(&process->source, read_ns);
@@ -54,7 +55,7 @@ void collector_tick_soon(struct collector *collector)
 void collector_drain(struct collector *collector, enum drain how)
 {
     drain(collector, how);
-    /* A trace may have begun, or a burst. The next tick slows down again if not. */
+    /* A trace or a burst of events may have begun. If not, the next tick slows the timer again. */
     if (table_count(&collector->processes))
         collector_tick_soon(collector);
 }
@@ -114,7 +115,8 @@ bool collector_emit_device_records(struct collector *collector, const struct tra
     return is_done;
 }
 
-/* Writers signal a filling ring, so only readers, decoders and a lack of pidfds need polling. */
+/* Writers signal a filling ring, so poll fast only for a decoder, a process with no pidfd, or a
+ * trainer that a reader such as a trace holds a reference to. */
 static bool needs_quick_ticks(const struct collector *collector)
 {
     TABLE_EACH(process, process, &collector->processes) {

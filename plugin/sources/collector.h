@@ -20,8 +20,8 @@ struct trainer_coverage {
 };
 
 /*
- * `follows_another`: an earlier monitor has listened on this socket. Free `*collector` even on
- * failure, and before the registry.
+ * `follows_another` means that an earlier monitor has listened on this socket. Free `*collector`
+ * even on failure, and before the registry.
  */
 int collector_new(struct collector **collector, struct registry *registry,
                   struct event_base *events, bool follows_another, error_text *error);
@@ -31,8 +31,8 @@ struct kernel_source *collector_kernel(const struct collector *collector);
 /* As given to collector_new(), or true once a ring shows that another monitor has read it. */
 bool collector_follows_another(const struct collector *collector);
 /*
- * `check` runs four times a second, on rings just read, so that it needs no wake-up of its own. It
- * returns whether it wants to run again even if no process is left.
+ * `check` runs four times a second, just after the rings are read, so it needs no timer of its own.
+ * It returns whether it wants to run again even if no process is left.
  */
 void collector_on_check(struct collector *collector, bool (*check)(void *context), void *context);
 /* `call` runs before a process is dropped, while a ring that it has sent can still be taken. */
@@ -40,30 +40,30 @@ void collector_before_exit(struct collector *collector, void (*call)(void *conte
 
 const struct trainer_coverage *collector_coverage(const struct collector *collector,
                                                   const struct trainer *trainer);
-/* Whether any of its processes has sent device buffers. */
+/* Whether any of the trainer's processes has sent raw device buffers. */
 bool collector_has_decoder(const struct collector *collector, const struct trainer *trainer);
 /* While the trainer's live device source has failed, its open device tasks are not shown. */
 void collector_set_device_failed(struct collector *collector, const struct trainer *trainer,
                                  bool has_failed);
 
 /*
- * From now on each agent's ring records how many steps would be lost with this monitor: those that
- * were read or lost, less those that are saved. The next monitor counts them as lost.
+ * From now on, writes into each agent's ring how many steps would be lost if this monitor died: the
+ * steps read or lost, minus those saved. The next monitor counts that many as lost.
  */
 void collector_track_unsaved_steps(struct collector *collector);
-/* This many more of the trainer's steps have a row, or a count, that outlasts this monitor. */
+/* `count` more of the trainer's steps are saved, as rows or as a count of lost steps. */
 void collector_note_saved_steps(struct collector *collector, const struct trainer *trainer,
                                 uint64_t count);
 /* While paused, drains leave what is in the agents' rings for the next monitor. */
 void collector_pause_agents(struct collector *collector, bool is_paused);
 
-/* Starts the timer, which is stopped while there is no process. */
+/* Makes the collector's timer tick every 50 ms. It slows down or stops again by itself. */
 void collector_tick_soon(struct collector *collector);
 
 enum drain {
     DRAIN_ROUTINE,
-    DRAIN_NOW,       /* leave no short span waiting */
-    DRAIN_WITH_OPEN, /* that, and bring collector_each_open() up to date */
+    DRAIN_NOW,       /* also add up all the short spans that are waiting */
+    DRAIN_WITH_OPEN, /* as DRAIN_NOW, and bring collector_each_open() up to date */
 };
 
 void collector_drain(struct collector *collector, enum drain how);
@@ -77,11 +77,12 @@ void collector_each_open(struct collector *collector, const struct trainer *trai
 /* Emits the trainer's device tasks that have ended, and are not yet in its store. */
 void collector_each_waiting(struct collector *collector, const struct trainer *trainer,
                             activity_sink sink, void *context);
-/* Whether its decoders hold any record that is not yet in its store. */
+/* Whether the trainer's decoders hold any record that is not yet in the store. */
 bool collector_has_waiting(const struct collector *collector, const struct trainer *trainer);
 /*
- * Makes the trainer's decoders emit what need not wait. Returns whether they have caught up: they
- * hold nothing, and each that had tasks recently has had one that ended at `until_ns` or later.
+ * Makes the trainer's decoders emit the records that are ready. Returns whether they have caught
+ * up: each holds no record, and has either decoded a task that ended at `until_ns` or later, or
+ * none that ended in the DEVICE_DELAY_NS before it.
  */
 bool collector_emit_device_records(struct collector *collector, const struct trainer *trainer,
                                    int64_t until_ns);

@@ -14,11 +14,11 @@
 struct kernel_source {
     struct collector *collector;
     struct probes *probes;
-    error_text missing; /* why there are none */
-    struct event *wake; /* fires when one of their rings is filling */
+    error_text missing; /* why `probes` is NULL */
+    struct event *wake; /* fires when one of the probes' rings is filling */
     int wanted[CLASS_COUNT], wanted_in_full, wanted_with_stacks;
     struct stack_namer *namer;
-    bool has_symbols;                 /* the namer has loaded all of Linux's */
+    bool has_symbols;                 /* the namer has loaded all of Linux's symbols */
     int64_t on_since_ns[CLASS_COUNT]; /* 0 while the class is off */
     int64_t drained_ns;
     bool follows_driver[RANKSCOPE_MAX_DEVICES];
@@ -88,7 +88,7 @@ static void open_spans(struct kernel_source *kernel, int lease, pid_t pid)
         else if (strchr("Tt", stat.state))
             thread.state = RANKSCOPE_STOPPED;
         thread.on_lock = stat.state == 'S' && proc_sleeps_on_futex(pid, *tid);
-        /* It may have woken between the reading of /proc and the opening of the span. */
+        /* The thread may have woken since /proc was read. If so, discard the span just opened. */
         if (probes_open_span(kernel->probes, lease, &thread) && !is_off_cpu(pid, *tid, &stat))
             probes_forget_thread(kernel->probes, *tid);
     }
@@ -267,7 +267,7 @@ static void follow_process(struct kernel_source *kernel, struct trainer_sources 
         open_spans(kernel, sources->lease, pid);
 }
 
-/* Whether it is a child of a process of the trainer, and followed by nobody or only by `former`. */
+/* Whether `pid` is a child of a process of the trainer, and followed by no trainer but `former`. */
 static bool may_adopt(const struct kernel_source *kernel, const struct trainer *trainer,
                       const struct trainer *former, pid_t pid)
 {
@@ -283,7 +283,7 @@ static bool may_adopt(const struct kernel_source *kernel, const struct trainer *
     return !trainer->uid || proc_belongs_to(pid, trainer->uid);
 }
 
-/* Returns how many it adopted. */
+/* Follows the descendants that pass may_adopt(). Returns how many the probes now follow anew. */
 static unsigned adopt_children(struct kernel_source *kernel, struct trainer_sources *sources,
                                const struct trainer *former)
 {
@@ -331,7 +331,7 @@ static void follow_drivers(struct kernel_source *kernel)
         const struct identity *identity = &trainer->identity;
         uint64_t used = sources->devices_used;
 
-        /* A container may claim any device, and cannot otherwise see the host's threads. */
+        /* Skip containers: one could claim any device, and so see the host's threads. */
         if (sources->lease == NO_LEASE || !container_is_host(&trainer->container))
             continue;
         for (unsigned device = 0; used && device < RANKSCOPE_MAX_DEVICES; device++)
@@ -381,7 +381,8 @@ void kernel_follow(struct kernel_source *kernel, struct trainer *trainer)
     follow_process(kernel, sources, trainer->pid);
     if (!sources->coverage.followed_ns)
         sources->coverage.followed_ns = monotonic_ns();
-    /* From here on the probes add new children themselves. A pass may miss some. */
+    /* The probes add children forked from now on. A walk of /proc may miss existing children, so
+     * repeat it until it finds no more, at most 16 times. */
     for (int pass = 0; pass < 16; pass++)
         if (!adopt_children(kernel, sources, former == trainer ? NULL : former) && pass)
             break;

@@ -1,4 +1,5 @@
-/* The Linux kernel as a source of records. Without BPF probes, each call does nothing. */
+/* Records Linux's events for trainers through the BPF probes. If the probes are off or failed to
+ * load, nothing is recorded, and every function but kernel_hooks() may still be called. */
 #pragma once
 
 #include "bpf/probes.h"
@@ -18,11 +19,12 @@ struct kernel_demand {
 
 struct kernel_source;
 
-/* Why there are no probes, or NULL if there are. */
+/* Why the probes are not loaded, or NULL if they are. */
 const char *kernel_why_missing(const struct kernel_source *kernel);
-/* HOOK_COUNT of them. There must be probes. */
+/* Returns an array of HOOK_COUNT hooks (groups of BPF programs), each saying whether it works. Call
+ * it only if kernel_why_missing() returns NULL. */
 const struct hook *kernel_hooks(const struct kernel_source *kernel);
-/* 0 while the class is off. */
+/* Since when the probes have recorded this class of events; 0 while the class is off. */
 int64_t kernel_on_since_ns(const struct kernel_source *kernel, enum event_class event_class);
 /* The trainer for which the probes follow this process, or NULL. */
 struct trainer *kernel_trainer_of(const struct kernel_source *kernel, pid_t pid);
@@ -30,22 +32,24 @@ struct trainer *kernel_trainer_of(const struct kernel_source *kernel, pid_t pid)
 int kernel_ring_of(const struct kernel_source *kernel, const struct trainer *trainer);
 
 /*
- * Follows the trainer's process and its descendants, except those that are other trainers'. Call it
- * again if the trainer's rank or device changes.
+ * Makes the probes record the trainer's process and its descendants, except those that belong to
+ * other trainers. Call it again if the trainer's rank or device changes.
  */
 void kernel_follow(struct kernel_source *kernel, struct trainer *trainer);
-/* Follows the driver's threads of the devices that the trainer was seen to use, a bit for each. */
+/* Follows the Ascend driver's kernel threads for the trainer's devices. Bit N is device N. */
 void kernel_add_devices(struct kernel_source *kernel, const struct trainer *trainer, uint64_t mask);
-/* The probes serve the union of the settings and all current demands. `change` is 1 or -1. */
+/* Adds a trace's demand (`change` is 1) or withdraws it (-1). The probes record whatever the
+ * settings or any current demand ask for. */
 void kernel_demand(struct kernel_source *kernel, const struct kernel_demand *demand, int change);
 /*
- * A demand for stacks needs the kernel's symbols, which are too slow to load at once. Each call
- * loads some, and returns whether the probes can now serve the demand.
+ * Stacks need Linux's symbols, and loading them all at once would block the loop. Each call loads
+ * some more. Returns whether the probes are now ready for `demand`.
  */
 bool kernel_prepare(struct kernel_source *kernel, const struct kernel_demand *demand);
 
 /* Counts the traces that want this trainer's stacks. `change` is 1 or -1. */
 void kernel_want_stacks(struct kernel_source *kernel, struct trainer *trainer, int change);
 
-/* The next drain then has every span of the trainer that has ended by now. */
+/* Makes the probes write out their batched spans, so that the next collector_drain() reads every
+ * span of the trainer that has ended by now. */
 void kernel_flush(const struct kernel_source *kernel, const struct trainer *trainer);

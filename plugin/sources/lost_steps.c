@@ -2,8 +2,8 @@
 #include "plugin/sources/private.h"
 
 /*
- * Counts the steps between the expected one and this one. The serial rises by 2 whenever a step
- * begins. A call that only sets the step's number raises it too, and ends no step.
+ * Counts the steps missing between the expected step and `step`. The serial rises by 2 whenever a
+ * step begins. It also rises when the trainer only sets the step's number, which ends no step.
  */
 static void skip_to_step(struct agent_source *source, const struct ring_span *step)
 {
@@ -13,7 +13,7 @@ static void skip_to_step(struct agent_source *source, const struct ring_span *st
     if (source->next_step_serial) {
         if (begun <= 0)
             return;
-        /* If the number has risen by more, at least one of the calls was a jump. */
+        /* If the number rose by more than `begun`, one of those calls only set the number. */
         source->missing_steps += numbers <= (uint64_t)begun ? numbers : (uint64_t)begun - 1;
     }
     source->next_step = step->id;
@@ -41,7 +41,7 @@ void lost_steps_publish(struct agent_source *source)
     ring->unsaved_steps = owner->collector->tracks_unsaved_steps ? (uint32_t)unsaved : 0;
 }
 
-/* A missing step counts only if the ring lost records, since the agent may have been paused. */
+/* A missing step counts as lost only if the ring lost records: a paused agent skips steps too. */
 void lost_steps_after_drain(struct agent_source *source, const struct ring_drain *result)
 {
     const struct ring_slot *first = source->reader.open.data;

@@ -5,11 +5,12 @@
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
 
-/* Well before a hang can be reported: at 1 s and five steps, or at 10 s before the second step. */
+/* A step is overdue well before it can be reported as a hang, which takes 1 s and five usual steps,
+ * or 10 s before the second step. */
 #define OVERDUE_NS (250 * MS_NS)
 #define OVERDUE_STEPS 2
 #define OVERDUE_AT_START_NS (5 * SECOND_NS)
-/* After this long, and this many steps, it is a hang whatever the counters show. */
+/* After this time and this many usual steps, a stall is a hang whatever the counters show. */
 #define GIVE_UP_NS (660 * SECOND_NS)
 #define GIVE_UP_STEPS 25
 #define FIRST_PERIOD_NS (200 * MS_NS)
@@ -17,7 +18,7 @@
 /* One trainer's readings take a hundredth of the time at most. */
 #define DUTY_DIVISOR 100
 #define MAX_READINGS_PER_TENANT 16 /* in one call */
-/* More than a log or a heartbeat writes, and less than the slowest compression. */
+/* Slower I/O is not recorded. Logs and heartbeats stay below this, and compression above it. */
 #define MIN_BYTES_PER_SECOND (256 * KIB)
 
 static bool is_overdue(const struct trainer *trainer, int64_t now_ns)
@@ -44,7 +45,7 @@ static void add_process(struct usage *usage, pid_t pid, bool is_worker)
     usage->worker_cpu_ns += stat.children_cpu_ns + (is_worker ? stat.cpu_ns : 0);
 }
 
-/* A descendant may be another rank, which only the probes can tell. */
+/* Counts descendants only with the probes, since only they can tell a worker from another rank. */
 static struct usage read_usage(struct kernel_source *kernel, const struct trainer *trainer)
 {
     struct usage usage = {.read_ns = monotonic_ns()};

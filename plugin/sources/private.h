@@ -7,7 +7,7 @@
 #include "plugin/sources/span_aggregator.h"
 
 #define NO_LEASE (-1)
-/* An agent's record that ends further ahead than this is malformed. */
+/* An agent's record that ends further in the future than this is malformed. */
 #define MAX_FUTURE_NS (3600 * SECOND_NS)
 
 /* How much one user or container has of the resources that all share. */
@@ -17,7 +17,8 @@ struct tenant_usage {
     unsigned trainers; /* running or not */
     unsigned decoders, proc_readings;
     size_t ring_bytes, thread_ids;
-    /* Its rings are read round-robin. A round that exceeds one drain's quota spans several. */
+    /* A drain reads a limited number of bytes from the tenant's rings. A round reads each ring
+     * once, and takes several drains if the rings hold more than that limit. */
     struct read_quota {
         int64_t drain_began_ns;
         size_t used_bytes; /* in that drain */
@@ -37,17 +38,18 @@ struct trainer_sources {
     /* For the probes. A lease is the slot under which they follow one trainer's processes. */
     int lease;
     unsigned stacks_wanted;  /* by this many traces */
-    uint64_t devices_used;   /* a bit for each */
+    uint64_t devices_used;   /* bit N is set if it was seen to use device N */
     uint64_t kernel_records; /* the spans and sums that have been stored */
     struct span_aggregator aggregator;
 
     /* For the agents. */
     struct table thread_ids;
-    bool may_lack_boundary; /* this drain skipped a ring, or found a record half written */
+    /* This drain skipped a ring or met a half-written record, so may have missed a Sum boundary. */
+    bool may_lack_boundary;
     bool device_has_failed;
     uint64_t saved_steps; /* see collector_note_saved_steps() */
 
-    /* Totals of its processes, as last read while its step was overdue. */
+    /* Totals of the trainer's processes, as last read from /proc; see overdue_counters.c. */
     struct usage {
         int64_t read_ns, due_ns;
         int64_t io_bytes, worker_cpu_ns;
@@ -66,9 +68,9 @@ struct agent_source {
     bool threads_listed;          /* during this drain */
     bool was_skipped;             /* by the last drain */
     uint64_t round;               /* in which it was last read; see struct read_quota */
-    uint64_t kernel_taken_before; /* by earlier monitors */
+    uint64_t kernel_taken_before; /* the ring's `kernel_taken` when this monitor opened it */
     int64_t clock_offset_ns, drained_ns, drain_began_ns;
-    activity_t span; /* the last that was read; its texts are no longer valid */
+    activity_t span; /* the last span that was read; its texts are no longer valid */
     uint16_t span_type;
 
     /* agent_devices.c */
@@ -76,25 +78,25 @@ struct agent_source {
     bool device_is_live;     /* its latest device record was recent, so it is not from a replay */
     bool is_repeating;       /* the decoder is being fed what an earlier monitor has read */
     bool has_stale_graphs;   /* the replay log had no room for the reports of later graphs */
-    uint64_t stale_reports;  /* skipped for that reason, during this drain */
+    uint64_t stale_reports;  /* reports skipped as stale during this drain */
     uint32_t reports_pid;    /* the process whose host reports it sends; 0 for its own */
     int64_t unix_offset_ns, fed_ns;
     int64_t device_reached_ns; /* the end of the latest task that has been decoded */
 
     /* lost_steps.c */
-    uint64_t next_step;        /* follows those that have been read or counted as lost */
+    uint64_t next_step;        /* the step after those read or counted as lost */
     uint32_t next_step_serial; /* 0 if it is not known */
     uint64_t missing_steps;    /* found during this drain */
-    uint64_t recently_lost;    /* records, which may include steps not yet found missing */
+    uint64_t recently_lost;    /* lost records, which may be steps not yet found missing */
 };
 
 struct process {
     struct entry entry;
-    struct process *prev, *next; /* among its trainer's */
+    struct process *prev, *next; /* in its trainer's list of processes */
     struct collector *collector;
     struct agent_source source;
     uint64_t start_ticks;
-    bool ring_pending; /* it has been asked to send its ring, and has not yet */
+    bool ring_pending; /* its agent was asked to send the ring, and has not yet */
     int pidfd;         /* -1 where Linux has none; then /proc is polled */
     struct event *on_exit;
 };
@@ -128,23 +130,23 @@ static inline bool agent_source_is_worker(const struct agent_source *source)
 }
 
 bool process_has_exited(const struct process *process);
-/* Frees it, and leaves its ring's unread records for the next monitor. */
+/* Frees the process, and leaves its ring's unread records for the next monitor. */
 void process_remove(struct process *process);
 
 /* Maps the ring, unless it is the one already mapped. The descriptor stays the caller's. */
 int agent_source_open(struct agent_source *source, int ring_fd, error_text *error);
 /* Skips the ring if its tenant has used its quota of the drain that began at `began_ns`. */
 void agent_source_drain(struct agent_source *source, int64_t began_ns);
-/* Emits the spans that were open at the last read, and a Gap if a drain has skipped it since. */
+/* Emits the spans that were open at the last read, and a Gap if the ring was skipped since. */
 void agent_source_each_open(struct agent_source *source, activity_sink sink, void *context);
 /* Reads the last records and closes. Open spans are stored as unfinished, up to `end_ns`. */
 void agent_source_finish(struct agent_source *source, int64_t end_ns);
 /* Unmaps the ring, and leaves its unread records for the next monitor. */
 void agent_source_close(struct agent_source *source);
-/* 0 for a thread that ended before it was seen: `own_tid` would name another thread of the host. */
+/* Maps a thread id as the process sees it to the host's. 0 if the thread ended unseen. */
 uint32_t agent_source_host_tid(struct agent_source *source, uint32_t own_tid);
 
-/* These three fail if the record is malformed, or needs a decoder that cannot be made. */
+/* The next three functions fail if the record is malformed, or no decoder can be made for it. */
 int agent_devices_read_raw(struct agent_source *source, const struct ring_raw *raw, size_t size);
 int agent_devices_read_activity(struct agent_source *source, const struct ring_activity *given,
                                 size_t size);
@@ -152,22 +154,23 @@ int agent_devices_read_clock(struct agent_source *source, const struct ring_cloc
                              size_t size);
 /* The callback of struct ring_drain for the replay log. */
 bool agent_devices_on_replay(void *source, const struct kept_entry *entry, bool is_repeat);
-/* From the ring's header. `at_tail` prefers the last monitor's, as unread records may be old. */
+/* Gives the decoder the clocks in the ring's header. `at_tail` prefers those that the last monitor
+ * used, because they apply to the oldest unread records. */
 void agent_devices_read_clocks(struct agent_source *source, bool at_tail);
 void agent_devices_each_open(struct agent_source *source, activity_sink sink, void *context);
 
-/* For a ring just opened. Continues from where an earlier monitor was, or from the first step. */
+/* For a ring just opened: counts on from an earlier monitor's position, or from the first step. */
 void lost_steps_resume(struct agent_source *source);
 void lost_steps_on_step(struct agent_source *source, const struct ring_span *step);
 void lost_steps_after_drain(struct agent_source *source, const struct ring_drain *result);
 /* Writes into the ring how many of the trainer's steps would be lost if this monitor died. */
 void lost_steps_publish(struct agent_source *source);
 
-/* Fails only for lack of memory, or if the settings require BPF. Free it even then. */
+/* Fails for lack of memory, or if BPF is required and missing. Free `*out` even then. */
 int kernel_source_new(struct kernel_source **out, struct collector *collector, error_text *error);
 void kernel_source_free(struct kernel_source *kernel);
 void kernel_release(struct kernel_source *kernel, struct trainer_sources *sources);
-/* With `note_open`, kernel_each_open() is then up to date. */
+/* Reads the probes' rings. `note_open` also brings kernel_each_open() up to date. */
 void kernel_drain(struct kernel_source *kernel, bool note_open);
 void kernel_each_open(const struct kernel_source *kernel, const struct trainer_sources *sources,
                       activity_sink sink, void *context);
@@ -177,6 +180,6 @@ void overdue_counters_sample(struct collector *collector);
 
 /* `own_tid` is the id that the thread sees, and `tid` the host's. */
 void thread_ids_add(void *sources, pid_t pid, pid_t tid, pid_t own_tid);
-/* -1 if it has not been added. */
+/* The host's id of the thread, or -1 if the thread has not been added. */
 pid_t thread_ids_find(const struct trainer_sources *sources, pid_t pid, pid_t own_tid);
 void thread_ids_clear(struct trainer_sources *sources);

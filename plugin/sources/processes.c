@@ -9,7 +9,7 @@
 
 #define MAX_PROCESSES 8192
 
-/* Its records stay in the store. Workers without an agent that outlive it are not followed. */
+/* The trainer's records stay in the store. Surviving workers with no agent are not followed. */
 static void retire(struct trainer_sources *sources)
 {
     struct collector *collector = sources->collector;
@@ -146,7 +146,7 @@ int collector_watch(struct collector *collector, pid_t pid, struct process **out
 {
     struct proc_stat stat;
 
-    /* Without descriptors, hooks would stay detached and checks in /proc would wrongly fail. */
+    /* With no descriptor to spare, the probes could not attach and checks in /proc would fail. */
     if (!descriptors_are_spare(FOR_A_PROCESS))
         return fail(error, -EAGAIN, "the monitor is nearly out of descriptors; raise its limit");
     struct process *process =
@@ -205,7 +205,7 @@ int process_register_ring(struct process *process, const Rankscope__V1__Register
     if (result)
         return result;
     process->ring_pending = request->ring_case && !source->reader.ring;
-    /* After an exec it may have none, although the monitor still has the one from before. */
+    /* After an exec the process may have no ring, although the monitor still maps its old one. */
     if (*request->ring_error)
         collector_note_lost_ring(owner->collector, owner->trainer, source->pid,
                                  request->ring_error);

@@ -4,9 +4,9 @@
 #include "control.pb-c.h"
 #include "plugin/sources/collector.h"
 
-/* The running process with this pid, or NULL. One that has exited is dropped here. */
+/* The watched process with this pid, or NULL. If it has exited, drops it and returns NULL. */
 struct process *collector_find(struct collector *collector, pid_t pid);
-/* The same without a system call, so it may return one that has just exited. It drops none. */
+/* Like collector_find(), but does not check for an exit, so the process may have just ended. */
 struct process *collector_peek(const struct collector *collector, pid_t pid);
 /* How many processes the tenant's trainers have, not counting `skip`. */
 unsigned collector_count_processes(const struct collector *collector, tenant_id tenant, pid_t skip);
@@ -21,15 +21,15 @@ pid_t process_pid(const struct process *process);
 uint64_t process_start_ticks(const struct process *process);
 /* NULL if `process` is NULL, or has not been assigned. */
 struct trainer *process_trainer(const struct process *process);
-/* If it was a trainer itself, that trainer ends here. */
+/* Moves the process to `trainer`. If it was another trainer's own process, that trainer ends. */
 void process_assign(struct process *process, struct trainer *trainer);
-/* Stops watching it, as if it had exited, and frees it. */
+/* Stops watching the process, as if it had exited, and frees it. */
 void process_drop(struct process *process);
 
-/* Copies its descriptor `ring_fd` into `*fd`. Leaves -1 there if the agent must send it instead. */
+/* Copies the process's descriptor `ring_fd` to `*fd`, or sets -1 if the agent must send it. */
 int process_copy_ring_fd(const struct process *process, int ring_fd, int *fd, error_text *error);
-/* Maps that copy, if there is one. Else notes that the ring is yet to be sent, or is lost. */
+/* Maps the ring of `fd`, which stays the caller's. If -1, notes the ring as pending or lost. */
 int process_register_ring(struct process *process, const Rankscope__V1__Register *request, int fd,
                           error_text *error);
-/* Maps a ring that the agent has sent. With both calls, the descriptor stays the caller's. */
+/* Maps a ring that the agent has sent. `fd` stays the caller's. */
 void process_take_ring(struct process *process, int fd);

@@ -8,11 +8,11 @@
 #include "proto/util/buffer.h"
 #include "proto/util/table.h"
 
-/* Set the first two; the rest starts as zeros. */
+/* Set `sink` and `context`; the rest starts as zeros. */
 struct span_aggregator {
     activity_sink sink;
     void *context;
-    struct buffer spans;      /* waiting for the boundaries of their time to be read */
+    struct buffer spans;      /* not yet summed, as boundaries among them may be unread */
     struct buffer boundaries; /* of int64_t */
     int64_t horizon_ns;       /* the boundaries before it have been forgotten */
     struct table sums;

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 #define MAX_USER_NAMES 65536
-/* After so long, an address may mean another library or another process. */
+/* Cached names expire, since an address may by then be in another library or another process. */
 #define USER_NAME_TTL_NS (10 * SECOND_NS)
 #define SYMBOLS_AT_ONCE 1024
 #define UNKNOWN_FRAME "[unknown]"
@@ -34,7 +34,7 @@ struct stack_namer {
     struct table user_names;
     int64_t user_names_since_ns;
     struct buffer kernel_symbols, kernel_names;
-    FILE *kallsyms; /* open while those are being loaded */
+    FILE *kallsyms; /* open while the kernel's symbols are being loaded */
     char user_text[NAMES_BYTES], kernel_text[4096];
 };
 
@@ -61,7 +61,7 @@ static int by_address(const void *left, const void *right)
     return ORDER(a->address, b->address);
 }
 
-/* "ADDRESS TYPE NAME", and the address is 0 where the kernel hides it. */
+/* Parses a line of kallsyms, "ADDRESS TYPE NAME". The address is 0 if the kernel hides it. */
 static void add_kernel_symbol(struct stack_namer *namer, char *line)
 {
     const struct kernel_symbol symbol = {strtoull(line, &line, 16), namer->kernel_names.size};
@@ -115,7 +115,7 @@ static const char *kernel_name(const struct stack_namer *namer, uint64_t address
     return low ? (const char *)namer->kernel_names.data + symbols[low - 1].name_at : UNKNOWN_FRAME;
 }
 
-/* The frames come innermost first. */
+/* Joins `frames`, which are innermost first, into "outermost;...;innermost". */
 static const char *join_frames(char *out, size_t size, const char *const *frames, size_t count)
 {
     size_t used = 0;
@@ -146,7 +146,7 @@ static void name_kernel_stack(struct stack_namer *namer, const struct probe_stac
         frames[count] = kernel_name(namer, stacks->kernel[i]);
         count = i < 6 && is_probe_frame(frames[count]) ? 0 : count + 1;
     }
-    /* "[<0>] NAME+OFFSET/SIZE", or a bare address, which is left out. */
+    /* Each line is "[<0>] NAME+OFFSET/SIZE", or a bare address, which is skipped. */
     if (!stacks && proc_read((pid_t)span->pid, (pid_t)span->tid, "stack", listing, sizeof(listing)))
         while (count < PROBE_KERNEL_FRAMES && (line = strsep(&rest, "\n")))
             if (strsep(&line, " ") && line && strchr(line, '+'))
@@ -209,7 +209,7 @@ static void name_user_stack(struct stack_namer *namer, uid_t uid, const struct p
     size_t count = 0;
 
     request.count = stacks ? MIN(stacks->user_count, PROBE_USER_FRAMES) : 0;
-    /* Each but the first is a return address, and so just past its call. */
+    /* Each frame but the first is a return address, so subtract 1 to land inside its call. */
     for (size_t i = 0; stacks && i < request.count; i++)
         request.addresses[i] = stacks->user[i] - (i > 0);
     if (!stacks) {

@@ -12,8 +12,9 @@ bool stack_namer_load_some(struct stack_namer *namer);
 /* Frees all symbols, and stops the symbolizer's helpers. */
 void stack_namer_unload(struct stack_namer *namer);
 /*
- * Sets the span's two stacks, which are valid until the next call. `stacks` is NULL for a thread
- * that left its CPU before stacks were wanted. /proc is then read, which has only one user frame.
+ * Sets the span's kernel and user stacks, which are valid until the next call. `stacks` is NULL for
+ * a thread that left its CPU before stacks were wanted. The stacks then come from /proc, which
+ * gives only one user frame.
  */
 void stack_namer_name(struct stack_namer *namer, uid_t uid, const struct probe_stacks *stacks,
                       activity_t *span);

@@ -60,7 +60,7 @@ static int send_request(const struct helper *helper, const struct symbolizer_req
     return result;
 }
 
-/* The helper has parsed a user's files, so its reply is not trusted to have its NULs. */
+/* The helper parses a user's files, so its reply is untrusted. Zeroing `names` ends each name. */
 static int receive_reply(struct symbolizer *symbolizer, struct helper *helper, int64_t wait_ns,
                          char *names)
 {

@@ -8,7 +8,7 @@
 
 #define NAMES_BYTES ((size_t)SYMBOLIZER_FRAMES * SYMBOL_BYTES)
 
-/* Set `log`; the rest starts as zeros. To free it, stop it and free `killed`. */
+/* Set `log`; the rest starts as zeros. To free it, call symbolizer_stop() and free `killed`. */
 struct symbolizer {
     struct log *log;
     struct table helpers; /* by uid */
