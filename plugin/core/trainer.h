@@ -27,7 +27,7 @@ struct trainer {
 
     uint64_t step; /* the number of the step in progress */
     bool has_stepped;
-    struct step_time_detector step_times;
+    struct step_time_detector step_times; /* the triggers also call its functions */
 
     struct store_log *log;
     uint64_t records, lost; /* totals: the records that were added, and the counts in its Gaps */

@@ -132,6 +132,8 @@ static void saved_files_stay_when_deleting_them_would_not_let_a_write_succeed(vo
     assert_int_equal(access(rig.file, F_OK), 0);
     assert_in_range(counts.dropped, batches - 16, batches - 15);
     assert_int_equal(counts.spooled + counts.dropped, batches + 1);
+    while ((list = spool_take(rig.spool, TABLE_STEPS, MIB, &(bool){false})))
+        spool_release(rig.spool, list, BATCH_SENT, true);
     close_rig(&rig);
 }
 
