@@ -20,7 +20,7 @@ enum live_state {
     LIVE_STATE_COUNT,
 };
 
-/* As users type them: in the order of enum live_source, and as a list for messages. */
+/* The sources' names as users type them: in enum live_source's order, and listed for messages. */
 #define LIVE_SOURCE_WORDS "off", "auto", "driver", "mspti"
 #define LIVE_SOURCE_CHOICES "off, auto, driver or mspti"
 _Static_assert(sizeof((const char *[]){LIVE_SOURCE_WORDS}) == LIVE_SOURCE_COUNT * sizeof(char *),

@@ -19,7 +19,7 @@ struct name {
     char text[MAX_JOB_BYTES + 1];
 };
 
-/* Variables, each ended by a NUL. With no text, those of this process. */
+/* A process's environment, with a NUL after each entry. If `text` is NULL, our own is used. */
 struct environment {
     const char *text;
     size_t size;
@@ -39,7 +39,7 @@ static const char *get_variable(const struct environment *environment, const cha
     return NULL;
 }
 
-/* Whether one of the variables holds a number. The first that does gives `value`. */
+/* Sets `value` from the first of the variables that holds a number. False if none does. */
 static bool find_number(const struct environment *environment, const char *const *names,
                         uint32_t *value)
 {
@@ -55,7 +55,7 @@ static bool find_number(const struct environment *environment, const char *const
     return false;
 }
 
-/* NULL if it is empty, or "none", which is torchrun's id for a run that was given none. */
+/* NULL if the variable is unset, empty or "none", which is torchrun's default run id. */
 static const char *get_value(const struct environment *environment, const char *variable)
 {
     const char *text = get_variable(environment, variable);
@@ -134,7 +134,7 @@ size_t identity_read_proc(pid_t pid, const char *file, char *out, size_t size)
     return used;
 }
 
-/* 0 if it has none that can be seen. */
+/* Returns 0 if the process has no parent that we can see. */
 static pid_t parent_of(pid_t pid)
 {
     char stat[128];
@@ -164,8 +164,8 @@ static struct name endpoint_in_command(pid_t pid)
 }
 
 /*
- * After a restart, torchrun may choose another MASTER_ADDR and MASTER_PORT. Its rendezvous endpoint
- * stays, but it does not pass that on to the ranks.
+ * Names a job by torchrun's rendezvous endpoint, since MASTER_ADDR and MASTER_PORT may change at a
+ * restart. torchrun does not pass the endpoint to the ranks, so look in its command line.
  */
 static struct name rendezvous_name(const struct environment *environment)
 {
@@ -189,7 +189,7 @@ static struct name rendezvous_name(const struct environment *environment)
     *colon = '\0';
     if (strcmp(colon + 1, "0") != 0)
         return address_name(environment, endpoint.text, colon + 1);
-    /* Port 0 is any free one, so the job has no other node and no other launcher. */
+    /* Port 0 means any free port, so the job has just one launcher, whose pid can name it. */
     snprintf(process, sizeof(process), "pid%d", launcher);
     return address_name(environment, endpoint.text, launcher ? process : NULL);
 }
@@ -228,10 +228,10 @@ static bool step_holds_job(const struct environment *environment)
 {
     uint32_t step, tasks, members = 0;
 
-    /* The shell of salloc has a number near 2^32, which does not count. */
+    /* salloc's shell has a step id near 2^32, which find_number() rejects as too large. */
     if (!find_number(environment, NAMES("SLURM_STEP_ID"), &step))
         return false;
-    /* mpirun has a step only for the other nodes, and Ray has one for each node. */
+    /* mpirun makes a Slurm step only for the other nodes, and Ray makes a step for each node. */
     if (is_under_mpirun(environment) || get_variable(environment, "RAY_JOB_ID"))
         return false;
     if (!find_number(environment, NAMES("SLURM_STEP_NUM_TASKS"), &tasks))
@@ -241,7 +241,7 @@ static bool step_holds_job(const struct environment *environment)
     return members <= tasks;
 }
 
-/* The job's id, then what tells this training from others in the allocation. */
+/* The Slurm job's id, then a suffix that tells this training from others in the allocation. */
 static struct name slurm_name(const struct environment *environment, const char *job_id)
 {
     const char *run_id = get_value(environment, "TORCHELASTIC_RUN_ID");
@@ -363,7 +363,7 @@ bool job_name_adds_address(const char *job, const char *earlier)
         return true;
     if (job_name_has_parts(earlier))
         return !strncmp(job, earlier, slurm_id) && job[slurm_id] == '.';
-    /* A pod's name, and a port. */
+    /* Otherwise `earlier` is a pod's name, and `job` must be that name with ":PORT" added. */
     return !strncmp(job, earlier, length) && job + length == colon;
 }
 

@@ -12,7 +12,7 @@
 #define FLUSH_POLL_NS (200 * US_NS)
 
 static struct {
-    int start_result; /* not 0: starting failed, for good */
+    int start_result; /* if not 0, the start failed and is never retried */
     error_text start_error;
     int64_t exit_deadline_ns; /* until when an exit waits for the first registration */
 } * state;
@@ -91,7 +91,7 @@ static int start_locked(const struct rankscope_identity *given, error_text *erro
     state->start_result = ring_create(identity.forked ? WORKER_RING_BYTES : TRAINER_RING_BYTES,
                                       &ring, &state->start_error);
     if (state->start_result) {
-        /* Tells a monitor, if one listens, why this process has no ring at all. */
+        /* Register anyway, to tell a listening monitor why this process has no ring. */
         link_register_without_thread();
         registration_result(&state->start_error);
         ring_set_recording(false);
@@ -113,7 +113,7 @@ int agent_start(void)
     agent_lock();
     bool is_first = !writer->ring;
     int result = start_locked(NULL, NULL);
-    /* A forked worker may be gone in a millisecond, through _exit, and its ring with it. */
+    /* Wait for the monitor to map the ring: a forked worker may _exit() within a millisecond. */
     if (!result && is_first && rankscope_enabled())
         registration_wait(monotonic_ns() + TRAINER_WAIT_NS, NULL);
     agent_unlock();
@@ -146,7 +146,7 @@ int rankscope_register(const struct rankscope_identity *identity, struct ranksco
     if (!result)
         result = registration_wait(deadline_ns, error);
     agent_unlock();
-    /* The wait was ours and not the trainer's, and the probes saw none of it. */
+    /* Leave the wait out of step 0: it was the agent's time, and the probes did not see it. */
     if (is_first && writer->ring)
         ring_restart_first_step();
     return result;
@@ -171,7 +171,7 @@ int rankscope_reconnect(uint32_t timeout_ms, struct rankscope_error *error)
     agent_lock();
     int result = reconnect_locked(deadline_ns, error);
     if (result != -ETIMEDOUT && !rpc_has_path(path)) {
-        /* Two monitors would each take a part of the one ring. */
+        /* Refuse to switch while connected: each monitor would read only some of the records. */
         if (rpc_socket()->inode) {
             result = fail(error, -EISCONN,
                           "this process has the monitor at %s; set RANKSCOPE_SOCKET back to that",

@@ -10,7 +10,7 @@
 #define STATE_BYTES (128 * KIB)
 #define CACHE_LINE_BYTES 64
 
-/* The start of the wiped mapping. The modules' states follow it. */
+/* The start of the mapping that a fork zeroes. The modules' states follow this struct. */
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -25,7 +25,7 @@ __attribute__((constructor(101))) static void map_state(void)
 
     if (memory == MAP_FAILED)
         return;
-    /* This also covers a raw fork system call, which runs no handlers. */
+    /* Unlike a pthread_atfork() handler, this also works for a raw fork system call. */
     madvise(memory, STATE_BYTES, MADV_WIPEONFORK);
     shared = memory;
 }
@@ -56,7 +56,7 @@ void agent_unlock(void)
     pthread_mutex_unlock(&shared->lock);
 }
 
-/* Not pthread_mutex_clocklock(), which ThreadSanitizer cannot see. */
+/* Polls, because ThreadSanitizer does not recognize pthread_mutex_clocklock(). */
 int agent_try_lock(int64_t timeout_ns)
 {
     int64_t deadline_ns = timeout_ns ? monotonic_ns() + timeout_ns : 0;

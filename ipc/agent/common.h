@@ -19,7 +19,7 @@
         (pointer) = agent_state_alloc(sizeof(*(pointer)));                                         \
     }
 void *agent_state_alloc(size_t size);
-/* For the child's fork handler. Also releases the lock. */
+/* For the child's fork handler: zeroes all states if `needs_wipe`, and resets the agent's lock. */
 void agent_state_reset(bool needs_wipe);
 
 /* Guards each module's state, unless the module says otherwise. Never held across a wait. */
@@ -27,10 +27,10 @@ void agent_lock(void);
 void agent_unlock(void);
 /* Returns 0, or -EBUSY if the lock is still taken after `timeout_ns`, which may be 0. */
 int agent_try_lock(int64_t timeout_ns);
-/* For exit handlers: exit() in a signal handler may have interrupted the lock's holder. */
+/* Exit handlers use a timeout: exit() in a signal handler may interrupt the lock's holder. */
 #define EXIT_LOCK_TIMEOUT_NS SECOND_NS
 
-/* The lock's condition variable. The wait returns 0 or -ETIMEDOUT. */
+/* The condition variable of the agent's lock. agent_wait_until() returns 0 or -ETIMEDOUT. */
 void agent_broadcast(void);
 int agent_wait_until(int64_t deadline_ns);
 

@@ -31,7 +31,11 @@ static bool is_launcher(pid_t pid)
     return strstr(launchers, word);
 }
 
-/* Whether the parent had the same reason to register, so that this is one of its helpers. */
+/*
+ * Whether this process is a helper that a trainer started: its parent is not a launcher, and has
+ * the same rank. If this process has no rank, the test is whether the parent has our preload
+ * library.
+ */
 static bool is_helper_of_parent(void)
 {
     char *variables = is_launcher(getppid()) ? NULL : malloc(MAX_ENVIRONMENT_BYTES);

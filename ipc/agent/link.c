@@ -1,4 +1,4 @@
-/* Registers, polls until the monitor goes away, and starts again. */
+/* The agent's thread: registers, polls the monitor until it goes away, and registers again. */
 #include "ipc/agent/link.h"
 
 #include "ipc/agent/registration.h"
@@ -13,8 +13,8 @@
 #define BUSY_RETRY_NS (20 * MS_NS)
 
 static struct {
-    bool in_session;  /* a thread has taken an identity to the socket */
-    bool has_warned;  /* of a private ring */
+    bool in_session;  /* a thread is registering, or polling after it has registered */
+    bool has_warned;  /* that the ring could not be shared */
     int64_t tried_ns; /* when starting the agent's thread was last tried */
 } * state;
 WIPED_ON_FORK(state)
@@ -39,7 +39,7 @@ static void on_idle(void)
     for (const struct link_listener *listener = listeners; listener; listener = listener->next)
         if (listener->on_idle)
             listener->on_idle();
-    /* The next registration gives the monitor the ring. */
+    /* If a private ring has just become shared, reconnect to register it with the monitor. */
     if (!ring_share())
         rpc_shutdown();
 }
@@ -88,8 +88,8 @@ static int run_session(struct arena *arena)
 }
 
 /*
- * The monitor may be out of reach for the same reason, and then cannot warn. Only this thread
- * prints, since it blocks the signals that a failed write raises.
+ * Warns that the ring cannot be shared. The same cause may keep us from telling the monitor. Only
+ * the agent's thread prints, since it blocks the signals that a failed write raises.
  */
 static void warn_of_private_ring(void)
 {
@@ -136,7 +136,7 @@ static int start_thread(void)
     return result;
 }
 
-/* The socket stays open, to show when the monitor has gone. */
+/* The socket stays open afterwards, so that needs_new_connection() sees the monitor go. */
 void link_register_without_thread(void)
 {
     struct arena arena;
@@ -162,7 +162,7 @@ static bool needs_new_connection(void)
 {
     struct pollfd socket = {.fd = rpc_socket()->number, .events = POLLRDHUP};
 
-    /* A late answer may have been a request to try again, or to hand the ring over. */
+    /* After a timeout, a late answer may ask us to retry or hand the ring over, so reconnect. */
     if (registration_result(NULL) == -ETIMEDOUT)
         socket.events |= POLLIN;
     return !owned_fd_is_ours(rpc_socket()) || poll(&socket, 1, 0);
@@ -174,7 +174,7 @@ static void retry_without_thread(bool must_register)
         return;
     must_register |= !ring_share();
     if (!start_thread()) {
-        rpc_close(); /* the thread waits for the lock, and then connects for itself */
+        rpc_close(); /* the new thread makes its own connection once it has the lock */
     } else if (must_register || needs_new_connection()) {
         rpc_close();
         link_register_without_thread();

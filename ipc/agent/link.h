@@ -1,6 +1,7 @@
 /*
- * The agent's thread registers with each monitor that appears, and polls it for requests. If no
- * thread can start, the trainer's calls register: a monitor reads the ring, but can ask nothing.
+ * The agent's thread registers with each monitor that appears, and polls it for requests. If that
+ * thread cannot start, the trainer's own calls register instead. The monitor then reads the ring,
+ * but cannot send requests.
  */
 #pragma once
 
@@ -8,7 +9,7 @@
 #include "ipc/agent/common.h"
 #include "ipc/identity.h"
 
-/* Both run on the agent's thread, with the lock held. */
+/* Both callbacks run on the agent's thread, with the agent's lock held. */
 struct link_listener {
     /* What the monitor wants now. It is all zeros when the monitor has gone. */
     void (*on_state)(const Rankscope__V1__AgentState *wanted);
@@ -19,11 +20,11 @@ struct link_listener {
 /* Whether the agent's thread could not be started. It may be read without the lock. */
 extern HIDDEN bool link_lacks_thread;
 
-/* For constructors. The listener must outlive the process. */
+/* Call it from a constructor. The listener is never removed, so it must be static. */
 void link_listen(struct link_listener *listener);
-/* These three need the lock. A restart drops the connection, and registers under `identity`. */
+/* These three need the agent's lock. link_restart() reconnects and registers as `identity`. */
 void link_start(void);
 void link_restart(const struct identity *identity);
 void link_register_without_thread(void);
-/* Without the lock, while the thread is lacking: retries it, and looks for a new monitor. */
+/* If `link_lacks_thread`, retries the thread and looks for a new monitor. Call without the lock. */
 void link_retry_if_due(void);

@@ -12,12 +12,12 @@ struct owned_fd {
     ino_t inode; /* 0: none */
 };
 
-/* Returns the descriptor's number, which may have changed. A failure also sets errno. */
+/* Takes ownership of `number`. Returns its possibly new number, or -errno with errno also set. */
 static inline int owned_fd_take(struct owned_fd *fd, int number)
 {
     struct stat status;
 
-    /* A trainer that has closed its standard output must not come to print into our files. */
+    /* Move off 0 to 2, or a trainer that has closed its stdout would print into our file. */
     if (number <= STDERR_FILENO) {
         int low = number;
 

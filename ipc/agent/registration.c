@@ -10,8 +10,8 @@
 #define DEFERRED_RETRY_MS 200
 
 static struct {
-    uint64_t requested;           /* counts the requests */
-    uint64_t attempted, answered; /* the last to have had an attempt, and a final result */
+    uint64_t requested;           /* the number of the latest request, counted from 1 */
+    uint64_t attempted, answered; /* the last request that was tried; that got a final result */
     int result;
     error_text error;
     bool ever_succeeded, was_worker;
@@ -134,7 +134,7 @@ int registration_attempt(struct arena *arena, bool may_sleep, error_text *error)
     state->was_worker = response->registered->worker;
     if (!response->registered->hand_over_ring)
         return 0;
-    /* Even a send that does not block may wait, for Linux to collect passed descriptors. */
+    /* Unlock: even a non-blocking send may wait while Linux garbage-collects passed descriptors. */
     int ring_fd = ring_memfd()->number;
     agent_unlock();
     result = handover_send(rpc_path(), ring_fd);
@@ -145,8 +145,8 @@ int registration_attempt(struct arena *arena, bool may_sleep, error_text *error)
 }
 
 /*
- * Once a monitor has had the ring, recording goes on without one, so that the next monitor finds
- * what happened meanwhile, or a count of it.
+ * After one successful registration, recording goes on even with no monitor. The next monitor then
+ * finds the records from the time between, or a count of those that were lost.
  */
 void registration_publish(int result, const error_text *error)
 {

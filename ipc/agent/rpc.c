@@ -114,7 +114,7 @@ void rpc_set_idle_handler(void (*on_idle)(void))
     state->on_idle = on_idle;
 }
 
-/* This and the next two run without the lock. */
+/* This function and the next two run without the agent's lock. */
 static int wait_for_bytes(void)
 {
     struct pollfd socket = {.fd = state->socket.number, .events = POLLIN};
@@ -128,7 +128,7 @@ static int wait_for_bytes(void)
     return 0;
 }
 
-/* The agent's thread waits even for a stopped monitor: one that dies closes the socket. */
+/* The agent's thread needs no timeout: a paused monitor may resume, and a dead one hangs up. */
 static int receive(void *data, size_t size)
 {
     for (size_t received = 0; received < size;) {

@@ -22,7 +22,7 @@ void rpc_set_path(const char *path);
 const struct owned_fd *rpc_socket(void);
 /* Does nothing if there is a socket already. */
 int rpc_connect(error_text *error);
-/* Makes a call that is waiting fail. */
+/* Shuts the socket down, so that a waiting rpc_call() fails. */
 void rpc_shutdown(void);
 void rpc_close(void);
 
@@ -32,11 +32,11 @@ void rpc_close(void);
  */
 int rpc_call(const Rankscope__V1__Request *request, struct arena *arena,
              const Rankscope__V1__Response **response);
-/* From now on calls never time out, and run `on_idle` with the lock about once a second. */
+/* From now on rpc_call() never times out, and runs `on_idle` under the lock about once a second. */
 void rpc_set_idle_handler(void (*on_idle)(void));
 
-/* A notice is a request whose response nobody waits for. They fail until they are enabled. */
+/* A notice is a request whose response nobody waits for. Sending fails until this is called. */
 void rpc_enable_notices(void);
 int rpc_send_notice(const Rankscope__V1__Request *request);
-/* Without the lock: asks the monitor to read the ring now. Fails only if the lock is taken. */
+/* Asks the monitor to read the ring now. Call without the lock; fails only if the lock is taken. */
 int rpc_request_drain(void);

@@ -11,10 +11,10 @@ static struct {
 } * state;
 WIPED_ON_FORK(state)
 
-/* A forked child inherits it. Written under the agent's lock. */
+/* The program's sampler, which a forked child inherits. Written under the agent's lock. */
 static void (*sampler)(void);
 
-/* A thread of its own, since an interpreter may keep it waiting for as long as a hang lasts. */
+/* Runs on its own thread, since the sampler may wait for Python's GIL throughout a hang. */
 static void *run_sampler(void *unused)
 {
     pthread_setname_np(pthread_self(), "rankscope-stack");

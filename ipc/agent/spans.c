@@ -8,7 +8,7 @@
 
 /* A thread starts its search for a free slot at its own home slot, to avoid false sharing. */
 #define HOME_SLOTS 32
-/* It moves its home past so many open spans, so that they do not slow each later one. */
+/* A thread that must skip more busy slots than this moves its home, to shorten later searches. */
 #define NEAR_SLOTS 12
 #define MAX_COMMUNICATORS 4096
 
@@ -32,14 +32,14 @@ enum step_origin {
 
 struct step_numbering {
     enum step_origin origin;
-    uint64_t last_given;  /* to rankscope_step_set() */
-    bool skips_inferred;  /* the program's own calls are ending its steps */
-    bool may_be_repeated; /* no step but one that was inferred has ended since */
+    uint64_t last_given;  /* the number last given to rankscope_step_set() */
+    bool skips_inferred;  /* ignore the next inferred end: the program ends its own steps */
+    bool may_be_repeated; /* since `last_given`, at most one step has ended, an inferred one */
 };
 
 static struct {
     struct step_numbering numbering; /* under the writer's `step_lock`; the rest is atomic */
-    uint32_t threads;                /* that have begun a span */
+    uint32_t threads;                /* how many threads have begun a span */
     struct communicator {
         uint64_t hash, next_seq;
     } communicators[MAX_COMMUNICATORS];
@@ -62,7 +62,7 @@ static ALWAYS_INLINE struct thread this_thread(void)
     return thread;
 }
 
-/* Fails if nothing is being recorded, or if no slot is free, which is counted. */
+/* Fails if nothing is being recorded, or if no slot is free. The latter counts as a lost span. */
 static ALWAYS_INLINE int claim_slot(struct claim *claim)
 {
     if (!agent_is_recording())
@@ -88,7 +88,7 @@ static ALWAYS_INLINE int claim_slot(struct claim *claim)
     return -ENOBUFS;
 }
 
-/* Most names are so short that two calls of libc would cost more than this. */
+/* As ring_put_text(), but copies a short text inline, which beats calling strnlen and memcpy. */
 static ALWAYS_INLINE char *put_text(char *at, const char *text, size_t room)
 {
     if (text) {
@@ -139,7 +139,7 @@ static ALWAYS_INLINE int64_t record(const struct ring_slot *slot, bool instant)
     return end_ns;
 }
 
-/* NULL for a span from before a fork, or one that has been ended: neither is ours to end. */
+/* Returns NULL for a span that began before a fork or has already ended. */
 static ALWAYS_INLINE struct ring_slot *find_open_slot(rankscope_span span)
 {
     struct ring *ring = writer ? load_acquire(&writer->ring) : NULL;
@@ -189,7 +189,7 @@ rankscope_span rankscope_range_begin(const char *name, const char *domain)
 
     if (claim_slot(&claim))
         return 0;
-    int64_t start_ns = monotonic_ns(); /* first, so that the copying overlaps its arithmetic */
+    int64_t start_ns = monotonic_ns(); /* read first, so the CPU overlaps it with the copying */
     char *end = put_text(claim.slot->rest, name, RING_NAME_BYTES);
     end = put_text(end, domain, RING_GROUP_BYTES);
     fill_span(&claim, RING_RANGE, (uint64_t)(claim.serial / 2) * RING_SLOTS + claim.index, end);
@@ -211,7 +211,7 @@ rankscope_span rankscope_api_begin(const char *name, uint64_t correlation_id)
     return publish(&claim, monotonic_ns());
 }
 
-/* Counts in a lock-free hash table with linear probing. Fails if that is full. */
+/* Takes the communicator's next sequence number. Fails if the lock-free hash table is full. */
 static int next_seq(const char *comm_name, uint64_t *seq)
 {
     uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
@@ -264,7 +264,7 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     return publish(&claim, monotonic_ns());
 }
 
-/* The step's slot is never released. */
+/* Overwrites the step in progress, without recording it. The step's slot is never released. */
 static void replace_step(struct ring_slot *slot, uint64_t number, int64_t start_ns)
 {
     const struct claim claim = {slot, RING_STEP_SLOT, (slot->uses + 1) | 1, this_thread().tid};
@@ -284,7 +284,7 @@ static void begin_step(struct ring_slot *slot, uint64_t number)
     replace_step(slot, number, is_recorded ? record(slot, false) : monotonic_ns());
 }
 
-/* For the program's calls about steps. NULL if the agent cannot start. */
+/* Returns the step's slot, or NULL if the agent cannot start. Also retries a missing thread. */
 static struct ring_slot *find_step_slot(void)
 {
     if (!agent_is_started())
@@ -321,7 +321,7 @@ void rankscope_step_inferred(void)
     begin_next_step(STEP_INFERRED);
 }
 
-/* Whether `number` leaves the step in progress, which is step `current`, as it is. */
+/* Whether rankscope_step_set(`number`) leaves the step in progress, `current`, as it is. */
 static bool changes_nothing(const struct step_numbering *numbering, uint64_t current,
                             uint64_t number)
 {
@@ -329,11 +329,11 @@ static bool changes_nothing(const struct step_numbering *numbering, uint64_t cur
         return true;
     if (numbering->may_be_repeated && number == numbering->last_given)
         return true;
-    /* At the bottom of a loop, the program names the step that the hook has just ended. */
+    /* At the bottom of its loop, a program gives the number of the step whose end was inferred. */
     return numbering->origin == STEP_INFERRED && number + 1 == current;
 }
 
-/* Whether `number` ends step `current`. If not, that step has just begun and takes the number. */
+/* Whether setting `number` ends step `current`. If not, that step just began and is renumbered. */
 static bool ends_step(const struct step_numbering *numbering, uint64_t current, uint64_t number)
 {
     if (numbering->origin == STEP_COUNTED)
@@ -350,10 +350,10 @@ void rankscope_step_set(uint64_t number)
     if (!slot)
         return;
     pthread_mutex_lock(&writer->step_lock);
-    /* As when it numbers each micro-batch: an inferred end would cut its steps unevenly. */
+    /* The program counts up itself, as for micro-batches; an inferred end would split its step. */
     bool is_in_loop = state->numbering.origin == STEP_NUMBERED && number == slot->span.id + 1;
     if (changes_nothing(&state->numbering, slot->span.id, number))
-        replace_step(slot, slot->span.id, slot->span.start_ns); /* only its thread may change */
+        replace_step(slot, slot->span.id, slot->span.start_ns); /* updates only the step's tid */
     else if (was_started && ends_step(&state->numbering, slot->span.id, number))
         begin_step(slot, number);
     else

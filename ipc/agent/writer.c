@@ -19,7 +19,7 @@ WIPED_ON_FORK(state)
 
 int rankscope_idle;
 
-/* `*memory` is MAP_FAILED on entry. */
+/* Maps a new sealed memfd. The caller must first set `*memory` to MAP_FAILED. */
 static int map_shared(size_t size, void **memory, error_text *error)
 {
     struct rlimit limit;
@@ -98,7 +98,7 @@ int ring_share(void)
 
     if (result)
         return result;
-    /* So far the ring holds only the step, clocks and names. Its address stays the same. */
+    /* A private ring has no records, so copy only up to the replay log's end, then map over it. */
     pthread_mutex_lock(&writer->step_lock);
     pthread_mutex_lock(&state->clocks_lock);
     memcpy(memory, ring, offsetof(struct ring, kept.data) + load_acquire(&ring->kept.end));
@@ -148,8 +148,8 @@ void ring_abandon_step(void)
 }
 
 /*
- * The first touch of a page costs microseconds, which are better spent on the agent's thread. It
- * races with the writers, but changes no byte.
+ * Faults in the ring's pages on the agent's thread, to spare the trainer microseconds for each.
+ * This races with the writers, but changes no byte.
  */
 __attribute__((no_sanitize("thread"))) void ring_prefault(void)
 {
@@ -183,7 +183,7 @@ void ring_put_clock(struct ring_clock clock)
     pthread_mutex_lock(&state->clocks_lock);
     writer->ring->clocks[clock.device_id] = clock;
     pthread_mutex_unlock(&state->clocks_lock);
-    /* Also as a record, so that it takes effect at the right place among the buffers. */
+    /* Also send the clock as a record, so that it applies only to the device data after it. */
     ring_put(&clock, sizeof(clock), 0);
 }
 
@@ -191,7 +191,7 @@ char *ring_put_text(char *at, const char *text, size_t room)
 {
     size_t length = text ? strnlen(text, room - 1) : 0;
 
-    /* A character has at most three continuation bytes. */
+    /* Back up to the start of a UTF-8 character, which has at most three continuation bytes. */
     if (text && length == room - 1)
         for (int back = 0; back < 3 && (text[length] & 0xc0) == 0x80; back++)
             length--;
@@ -202,8 +202,8 @@ char *ring_put_text(char *at, const char *text, size_t room)
 }
 
 /*
- * The monitor's CPU has read these cache lines. Getting one back can take longer than a whole span,
- * and the next clock read waits for it, so many are fetched at once.
+ * The monitor's CPU has read these cache lines. Regaining one for writing can take longer than
+ * recording a span, and stalls the next clock read, so many lines are fetched at once.
  */
 void ring_prefetch(uint64_t position)
 {

@@ -1,4 +1,4 @@
-/* The writing end of the ring. A full ring refuses new records and counts them. */
+/* The writing end of the ring. A full ring refuses new records and counts them as lost. */
 #pragma once
 
 #include "ipc/agent/common.h"
@@ -11,17 +11,18 @@
 
 /* What hot paths read inline, without the agent's lock. Only writer.c and this header write it. */
 extern HIDDEN struct ring_writer {
-    struct ring *ring; /* NULL until the agent has started */
-    uint64_t mask;
-    uint32_t generation; /* differs from the parent's, to tell its spans and thread ids from ours */
+    struct ring *ring;   /* NULL until the agent has started */
+    uint64_t mask;       /* the ring's capacity - 1 */
+    uint32_t generation; /* changes at a fork, to detect inherited spans and cached tids */
     bool is_recording;
-    uint64_t unrecorded;       /* for want of a shared ring; atomic */
+    uint64_t unrecorded;       /* records lost while the ring was not shared; atomic */
     pthread_mutex_t step_lock; /* guards the step's slot */
 } * writer;
 
 /*
- * This group needs the agent's lock. A new ring has step 0 open. One that cannot be shared is made
- * of private memory, so that steps are still numbered, and its records are only counted.
+ * The functions down to ring_memfd() need the agent's lock. A new ring has step 0 open. If it
+ * cannot be shared, it is private memory: steps are still numbered, but records are counted as
+ * lost.
  */
 int ring_create(size_t capacity, struct ring **ring, error_text *error);
 void ring_publish(struct ring *ring);
@@ -34,14 +35,14 @@ const struct owned_fd *ring_memfd(void);
 
 /* Moves the start of step 0 to now, unless another thread has stepped meanwhile. */
 void ring_restart_first_step(void);
-/* What follows the last step of a process that exits normally is no step. */
+/* Discards the open step at a normal exit, since the time after the last step is not a step. */
 void ring_abandon_step(void);
 void ring_prefault(void);
 void ring_write(uint64_t position, size_t offset, const void *data, size_t size);
 /* Writes a whole record. If the ring is full, `records` are counted as lost. */
 void ring_put(const void *payload, size_t size, uint64_t records);
 void ring_put_clock(struct ring_clock clock);
-/* Copies a text or NULL, with a NUL, and returns its end. No cut falls inside a UTF-8 character. */
+/* Copies `text` or "", cut between UTF-8 characters to fit. Returns the address after its NUL. */
 char *ring_put_text(char *at, const char *text, size_t room);
 void ring_request_drain(void);
 /* Prefetches the block of RING_PREFETCH_BYTES after the one that `position` lies in. */
@@ -97,7 +98,7 @@ static inline int ring_reserve(size_t payload_size, uint64_t records, uint64_t *
     return 0;
 }
 
-/* A whole payload of 16 bytes or more, and too short to be worth a call of memcpy. */
+/* Writes a whole payload inline, to save a call of memcpy. `size` must be at least 16. */
 static inline void ring_write_short(uint64_t position, const char *data, size_t size)
 {
     size_t at = (position + RING_STAMP_BYTES) & writer->mask;
@@ -118,10 +119,10 @@ static inline void ring_commit(uint64_t position, size_t payload_size)
 
     store_release(ring_word(position), ring_stamp(position, payload_size));
 #ifdef __SANITIZE_THREAD__
-    /* The monitor orders this before the next write here, from a process that it cannot see. */
+    /* ThreadSanitizer cannot see that the monitor orders this write before the space's reuse. */
     __atomic_fetch_add(&ring->head, 0, __ATOMIC_RELEASE);
 #endif
-    /* The monitor reads on a timer, which a burst would outrun. */
+    /* Ask for a drain at 1/8 full: a burst could fill the ring before the monitor's timer. */
     if ((int64_t)(position - load_acquire(&ring->tail)) > (int64_t)writer->mask / 8 &&
         !load_acquire(&ring->nudged))
         ring_request_drain();

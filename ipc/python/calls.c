@@ -1,6 +1,6 @@
 /*
- * The agent's hot calls, as built-in functions of Python. A step's work leaves the CPU's caches
- * cold, and ctypes then takes many times longer than the agent does.
+ * The agent's hot calls, as built-in functions of Python. A training step leaves the CPU's caches
+ * cold, and a call through ctypes would then take many times longer than the agent's own work.
  */
 #include "ipc/python/intercept.h"
 
@@ -86,13 +86,13 @@ static object *end(object *self, object *const *arguments, ssize_t count)
 }
 
 /*
- * The entry in gc.callbacks. Python would run a pending signal handler inside one that had
- * bytecode, and then discard its KeyboardInterrupt or SystemExit.
+ * The entry in gc.callbacks. It is in C because Python would run a pending signal handler inside a
+ * callback that had bytecode, and then discard the handler's KeyboardInterrupt or SystemExit.
  */
 static object *on_collection(object *self, object *const *arguments, ssize_t count)
 {
     static const char *const names[] = {"generation 0", "generation 1", "generation 2"};
-    static rankscope_span collection; /* the interpreter runs one at a time */
+    static rankscope_span collection; /* only one collection runs at a time */
 
     if (count != 2)
         return wrong_count(2);
@@ -111,7 +111,7 @@ static object *in_phase(object *self, object *const *arguments, ssize_t count)
     return PyBool_FromLong(thread_is_in_phase());
 }
 
-/* In the order in which _native.py takes them. */
+/* Returns built-in function number `index`, or None. _native.py relies on the order. */
 object *rankscope_python_function(size_t index)
 {
     static struct method methods[] = {

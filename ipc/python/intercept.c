@@ -8,13 +8,13 @@
 
 #define MAX_HOOKS 16
 
-/* Written with the GIL, and never removed. */
+/* Hooks are added with the GIL held, and never removed. */
 static struct hook hooks[MAX_HOOKS];
 static size_t hook_count;
 static size_t entry_offset;         /* of the vectorcall pointer in a function */
 static vectorcall interpreter_call; /* the entry point of a function that nobody has changed */
 
-/* Inside a phase, such as a forward pass, a module's call is no forward pass of its own. */
+/* See intercept.h. It keeps a module called inside a forward pass from recording another one. */
 static __thread bool in_phase;
 
 bool thread_is_in_phase(void)
@@ -32,7 +32,7 @@ static vectorcall *entry_of(object *function)
     return (vectorcall *)((char *)function + entry_offset);
 }
 
-/* Takes `result`, which is NULL if the function raised. Returns it, or NULL if `after` raises. */
+/* Owns `result`, which is NULL if the function raised. Returns it, or NULL if `after` raises. */
 static object *run_after(const struct hook *hook, object *first, object *result)
 {
     object *has_returned = PyBool_FromLong(result != NULL);
@@ -88,8 +88,8 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 }
 
 /*
- * A function has no room for a pointer to its hook, so each hook has an entry point of its own. A
- * table of functions would cost a look-up for each call, and keep the functions alive.
+ * A Python function has no room for a pointer to its hook, so each hook has its own entry point. A
+ * map from function to hook would cost a look-up for each call, and keep the functions alive.
  */
 /* clang-format off */
 #define FOR_EACH_HOOK(X) \
@@ -159,7 +159,7 @@ int rankscope_python_intercept(object *function, const struct hook *hook)
     vectorcall entry = entry_for_hook(hook);
     if (!entry)
         return -ENOSPC;
-    /* It also undoes the shortcuts that the interpreter has taken at the function's callers. */
+    /* From Python 3.12, this setter also undoes the specialization of the function's callers. */
     if (PyFunction_SetVectorcall)
         PyFunction_SetVectorcall(function, entry);
     else

@@ -1,4 +1,7 @@
-/* Runs hooks around Python functions, without adding a frame or replacing the function. */
+/*
+ * Runs hooks around Python functions, without adding a frame or replacing the function. A "phase"
+ * is a hook's range, such as a forward pass, inside which some hooks are skipped on that thread.
+ */
 #pragma once
 
 #include "ipc/python/python_api.h"
@@ -6,11 +9,11 @@
 /* _native.py has the same layout. What `before` or `after` raises reaches the function's caller. */
 struct hook {
     /*
-     * A Python function that gets the call's arguments, or None to act as one that returns b"". It
-     * returns a range's name as bytes, b"" for no range, or None for neither a range nor `after`.
+     * A Python function that gets the call's arguments. It returns a range's name as bytes, b"" for
+     * no range, or None to skip both the range and `after`. If `before` is None, b"" is assumed.
      */
     object *before;
-    /* Gets the first argument or None, and whether the function returned. May be None. */
+    /* None, or a function that gets the call's first argument (or None) and whether it returned. */
     object *after;
     object *domain;           /* of the range, as bytes */
     bool only_outside_phases; /* inside a phase, the function is called without the hook */

@@ -1,6 +1,6 @@
 /*
  * The part of Python's C API that we use. It is the same in every version from 3.9, so one build
- * serves them all and needs no headers.
+ * serves all those versions and needs no Python headers.
  */
 #pragma once
 

@@ -1,11 +1,11 @@
 /*
- * Samples the stack of each Python thread, on the agent's thread.
+ * Samples the stack of each Python thread, on the agent's sampler thread.
  *
- * Before Python 3.12 any allocation may start a collection. One inside sys._current_frames() can
- * deadlock (python/cpython 106883), and any would run the job's finalizers on our thread. So the
- * collector is off during a sample. This is C because it must run no bytecode, where the GIL could
- * be handed over: no other thread can then see or change the collector's state, or leave a frame
- * that we hold.
+ * Before Python 3.12 any allocation may start a garbage collection. A collection inside
+ * sys._current_frames() can deadlock (python/cpython 106883), and any collection would run the
+ * job's finalizers on our thread. So the collector is off during a sample. This is C because
+ * running bytecode could release the GIL. While we keep the GIL, no other thread can see or change
+ * the collector's state, or return from a frame that we hold.
  */
 #include "ipc/python/python_api.h"
 #include "ipc/ring/ring.h"
@@ -27,7 +27,7 @@ static struct {
     char own_folder[PATH_MAX];
 } python;
 
-/* Bypasses a class's own __getattr__, which would be bytecode. NULL if there is none. */
+/* Bypasses a class's own __getattr__, which would run bytecode. NULL for a missing attribute. */
 static object *get_attribute(object *owner, const char *name)
 {
     object *key = PyUnicode_InternFromString(name);
@@ -96,7 +96,7 @@ static const char *fold_stack(object *frame, char *stack, size_t room)
     return start;
 }
 
-/* 0 if it is not known. */
+/* Returns the Linux thread id of a threading.Thread, or 0 if it is not known. */
 static uint32_t thread_id(object *thread)
 {
     object *main_thread = get_attribute(python.threading, "_main_thread");
@@ -143,7 +143,7 @@ static void sample_threads(void)
     Py_DecRef(frames);
 }
 
-/* Returns whether the result is true. */
+/* Calls `function` with no arguments, and returns whether its result is true. */
 static bool call(object *function)
 {
     object *result = PyObject_CallFunctionObjArgs(function, NULL);

@@ -10,7 +10,7 @@
 /* After this long, a record that is still unwritten must not hold up the records behind it. */
 #define STUCK_NS (2 * SECOND_NS)
 
-/* A monitor may be killed between any two of these stores, and the next must count exactly. */
+/* If the monitor is killed between these stores, the next one repairs `taken` from `moving`. */
 static void move_tail(struct ring *ring, uint64_t tail, uint64_t records)
 {
     uint64_t taken = ring->taken + records;
@@ -73,7 +73,7 @@ void ring_reader_close(struct ring_reader *reader)
     buffer_free(&reader->open);
 }
 
-/* Reads it as a seqlock. Fails if a writer is half way through filling or releasing it. */
+/* Copies an open slot, as a seqlock reader. Fails if a writer is filling or releasing the slot. */
 static int copy_slot(struct ring_reader *reader, size_t index)
 {
     const struct ring_slot *slot = &reader->ring->slots[index];
@@ -97,7 +97,7 @@ static int copy_slot(struct ring_reader *reader, size_t index)
     return 0;
 }
 
-/* Before the ring is read: a slot is freed only after its record is in the ring. */
+/* Call before reading records: a span that is no longer in its slot is then in the ring. */
 static void copy_open_spans(struct ring_reader *reader, struct ring_drain *drain)
 {
     reader->open.size = 0;
@@ -166,7 +166,7 @@ static int skip_hole(struct ring_reader *reader, const struct ring_drain *drain,
         return -EAGAIN;
     while (next != head && !payload_at(reader, next, head))
         next += 8;
-    /* With nothing behind it, the writer may only be stopped, and waiting costs nothing. */
+    /* No later record is held up and the writer may only be paused, so keep waiting. */
     if (next == head && !drain->writer_is_gone && head - reader->tail <= RING_MAX_PAYLOAD + 8)
         return -EAGAIN;
     reader->tail = next;
@@ -222,7 +222,7 @@ static void take_log_until(struct ring_reader *reader, struct ring_drain *drain,
     }
 }
 
-/* How far the writers' counter has risen since a monitor last read it. */
+/* Returns the rise of `counter` since `*ours`, and saves its value in `*ours` and `*shared`. */
 static uint64_t take_count(const uint64_t *counter, uint64_t *ours, uint64_t *shared)
 {
     uint64_t count = load_acquire(counter), rise = count > *ours ? count - *ours : 0;

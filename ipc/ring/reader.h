@@ -7,22 +7,22 @@
 #define MAX_UNREADY_ENTRIES 256
 
 struct ring_reader {
-    struct ring *ring; /* NULL if none is mapped */
+    struct ring *ring; /* NULL if no ring is mapped */
     size_t capacity;
     ino_t inode;
     uint64_t tail, lost_reported;
     int64_t stuck_since_ns;
-    uint32_t ended[RING_SLOTS]; /* the serial of the last span that each slot sent */
+    uint32_t ended[RING_SLOTS]; /* for each slot, the serial of its last finished span */
     struct buffer open;         /* of struct ring_slot: copies, taken at the last drain */
 
     uint64_t lost_at_source_reported;
-    size_t replay_log_next, replay_log_seen; /* our offset in the log, and earlier monitors' */
-    uint32_t unready[MAX_UNREADY_ENTRIES];   /* entries that we passed as half written */
+    size_t replay_log_next, replay_log_seen; /* offsets: to read next; read by past monitors */
+    uint32_t unready[MAX_UNREADY_ENTRIES];   /* offsets of half-written log entries to retry */
     size_t unready_count;
 };
 
 struct ring_drain {
-    /* The payload is a private, aligned copy that is followed by a NUL. False: it is malformed. */
+    /* Gets a private, aligned copy of the payload, then a NUL. Returns false if it is malformed. */
     bool (*on_record)(void *context, void *payload, size_t size);
     /* The same for an entry of the replay log. `is_repeat`: an earlier monitor has read it. */
     bool (*on_log_entry)(void *context, const struct kept_entry *entry, bool is_repeat);
@@ -33,7 +33,7 @@ struct ring_drain {
     bool half_written; /* a begin or an end may be missing from what was read */
 };
 
-/* The payload is followed by a NUL, so a text that was cut short still ends. */
+/* Returns the text at `*at` and steps past it. The NUL after the payload ends a truncated text. */
 static inline const char *ring_next_text(const char **at, const char *end)
 {
     const char *text = *at < end ? *at : "";

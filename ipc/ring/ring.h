@@ -1,11 +1,12 @@
 /*
- * The layout of an agent's shared memory: a header, a table of open spans, a replay log, and a ring
- * of records. Many threads write and the monitor reads. A newer monitor must read an older agent's
- * ring. Unused members are zero, and free for later versions. In the released names of members and
- * types, "kept" means the replay log, and "kernel" means Linux.
+ * The layout of an agent's shared memory: a header, a table of open spans (the "slots"), a replay
+ * log (docs/ascend.md), and a ring of records. Many threads write and the monitor reads. A newer
+ * monitor must read an older agent's ring. Unused members are zero, and free for later versions. In
+ * the names of members and types, "kept" means the replay log, "taken" means read by a monitor, and
+ * "kernel" means Linux.
  *
- * Writers claim their space before they read the clock. So a reader that finds nothing half
- * written has seen every begin and end that happened before it looked.
+ * Writers claim their space before they read the clock. So a reader that finds nothing half written
+ * has seen every begin and end that happened before it looked.
  */
 #pragma once
 
@@ -23,7 +24,7 @@
 #define RING_STEP_SLOT 0
 #define RING_MAX_RAW (32 * KIB)
 
-/* With their NULs. */
+/* Size limits of texts, including the final NUL. */
 #define RING_NAME_BYTES 256
 #define RING_GROUP_BYTES 96
 #define RING_WORD_BYTES 32
@@ -32,6 +33,7 @@
 
 #define REPLAY_LOG_BYTES (16 * MIB)
 
+/* The first member of every record. "Then" lists what follows the record's ring_span. */
 enum ring_type {
     RING_STEP = 1,
     RING_RANGE,      /* then the name and the domain, each with its NUL */
@@ -40,16 +42,16 @@ enum ring_type {
     RING_RAW,
     RING_CLOCK,
     RING_ASYNC_COLLECTIVE, /* as RING_COLLECTIVE */
-    RING_SAMPLE,           /* a ring_span that never had a slot, the thread's name and its stack */
+    RING_SAMPLE,           /* then the thread's name and its stack; it never has a slot */
     RING_REPORT,           /* a ring_raw whose bytes are whole records or lines */
     RING_ACTIVITY,
 };
 
 struct ring_span {
     uint16_t type;
-    uint16_t slot; /* which it held while it was open */
-    uint32_t serial;
-    uint32_t tid; /* in the writer's PID namespace */
+    uint16_t slot;   /* the slot that held the span while it was open */
+    uint32_t serial; /* tells this span from others that have used the slot */
+    uint32_t tid;    /* in the writer's PID namespace */
     uint32_t size;
     int64_t start_ns, end_ns;
     uint64_t id; /* a step's or range's number, or a correlation id */
@@ -60,12 +62,12 @@ struct ring_collective {
     uint32_t device_id, stream_id;
 };
 
-/* Followed by its bytes. */
+/* Followed by `size` bytes of one channel (a raw stream of profile data). */
 struct ring_raw {
     uint16_t type;
     uint8_t channel, device_id;
     uint16_t size;
-    uint16_t after_drop;
+    uint16_t after_drop; /* bytes of this channel were dropped just before these */
 };
 
 struct ring_clock {
@@ -96,13 +98,13 @@ struct ring_activity {
     (sizeof(struct ring_activity) + RING_LINE_BYTES +                                              \
      (size_t)(RING_ACTIVITY_TEXTS - 1) * RING_NAME_BYTES)
 
-/* Followed by its bytes: one line or record of a host channel. */
+/* An entry of the replay log. Followed by `size` bytes: one line or record of a host channel. */
 struct kept_entry {
     uint16_t size;         /* stored first */
     uint8_t channel;       /* stored last */
-    uint8_t is_definition; /* a name or the id packing mode; else an unaging record */
+    uint8_t is_definition; /* 1: a name, or how the device packs ids; 0: an unaging record */
     uint32_t unused;
-    uint64_t position; /* it precedes the ring's records from here on */
+    uint64_t position; /* the entry is read before the ring's records from this position on */
 };
 
 static inline size_t replay_entry_size(size_t size)
@@ -110,17 +112,20 @@ static inline size_t replay_entry_size(size_t size)
     return sizeof(struct kept_entry) + roundup(size, 8);
 }
 
-/* The replay log: names and unaging records, which every new monitor reads again. Append-only. */
+/*
+ * The append-only replay log, which every new monitor reads from its start. It holds names, and
+ * "unaging" records: those that stay valid, as for a loaded graph.
+ */
 struct ring_kept {
     uint64_t end;
-    uint64_t unkept_definitions, unkept_reports; /* found no room, and went to the ring alone */
+    uint64_t unkept_definitions, unkept_reports; /* counts of entries that did not fit here */
     uint64_t unused[5];
     uint8_t data[REPLAY_LOG_BYTES];
 };
 
 struct ring_slot {
     uint32_t published; /* the span's serial, or 0 while it is being written or removed */
-    uint32_t uses;      /* rises at each claim and release; while it is odd, it is the serial */
+    uint32_t uses;      /* +1 at each claim and release; odd while claimed, and then the serial */
     struct ring_span span;
     char rest[512 - 8 - sizeof(struct ring_span)];
 };
@@ -133,31 +138,31 @@ struct ring {
 
     /* The writers' cache line. */
     uint64_t head;
-    uint64_t lost;
-    uint64_t lost_at_source;
+    uint64_t lost;           /* records that the agent dropped */
+    uint64_t lost_at_source; /* records that a device source lost before the agent got them */
     uint64_t unused1[5];
 
-    /* The monitor's. These outlive it, so that the next monitor carries on from here. */
+    /* Written by the monitor. They outlive it, so that the next monitor carries on from here. */
     uint64_t tail;
     uint64_t lost_reported;
-    uint64_t taken; /* a count of records */
+    uint64_t taken; /* how many records monitors have read */
     int64_t taken_until_ns;
-    uint64_t nudged; /* a writer has asked for a drain since the last */
+    uint64_t nudged; /* a writer has asked for a drain since the last drain */
     uint64_t lost_at_source_reported;
     uint64_t kept_taken; /* the end of what monitors have read of `kept` */
-    uint64_t moving;     /* a redo record: the low halves of the next tail / 8 and `taken` */
+    uint64_t moving;     /* for crash recovery: low 32 bits of the new `tail` / 8 and `taken` */
 
     uint64_t touched[RING_SLOTS / 64]; /* a bit for each slot that has ever been claimed */
-    /* The latest of each, for a monitor that has missed its record. Type 0: none. */
+    /* Each device's and the host's latest clock, in case its record was missed. Type 0: none. */
     struct ring_clock clocks[RANKSCOPE_HOST_CLOCK + 1];
-    /* The monitor's: those in force at `tail`. */
+    /* The clocks in force at `tail`. The monitor writes this member and the next four. */
     struct ring_clock taken_clocks[RANKSCOPE_HOST_CLOCK + 1];
-    /* The monitor's: 1 + the records of this process that monitors have read from their probes. */
+    /* 1 + the number of this process's records that monitors have read from their probes. */
     uint64_t kernel_taken;
-    /* The monitor's: the step that follows those that it has read or counted as lost. */
+    /* The number of the first step that no monitor has read or counted as lost. */
     uint64_t next_step;
     uint32_t next_step_serial; /* 0: no monitor has set it */
-    /* The monitor's: so many of those steps are lost if it is killed now. */
+    /* Steps before `next_step` that are only in the monitor's memory, and lost if it is killed. */
     uint32_t unsaved_steps;
     uint64_t unused3[1355];
     struct ring_slot slots[RING_SLOTS];
@@ -191,6 +196,6 @@ static inline size_t ring_record_size(size_t payload_size)
 
 #define load_acquire(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
 #define store_release(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
-/* Whether `*place` held `*expected`, and now holds `value`. If not, `*expected` is what it held. */
+/* Stores `value` and returns true if `*place` is `*expected`; else loads it into `*expected`. */
 #define compare_exchange(place, expected, value)                                                   \
     __atomic_compare_exchange_n(place, expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)

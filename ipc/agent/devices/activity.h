@@ -9,5 +9,5 @@
  * `kernel_name`, `op`, `op_type` and core times are not. Any other kind is counted as lost.
  */
 void device_put_activity(const struct rankscope_activity *activity);
-/* Counts records that a device source lost before they reached the agent: a Gap, "device". */
+/* Counts records lost before they reached the agent. They become a Gap named "device". */
 void device_count_lost(uint64_t records);

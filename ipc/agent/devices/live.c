@@ -1,4 +1,4 @@
-/* The thread that starts, runs and stops a live device source as the monitor changes. */
+/* The live thread: starts, runs and stops a device source as the monitor asks. See live.h. */
 #include "ipc/agent/devices/live.h"
 
 #include "ipc/agent/link.h"
@@ -14,8 +14,8 @@
 #define RETRY_NS (10 * SECOND_NS)
 #define HUNG_NS (3 * SECOND_NS)
 /*
- * A trainer's thread waits so long for one vendor call, and for a whole pass. A vendor's stop may
- * join a thread that polls its driver for a second at a time.
+ * The longest that a trainer's thread waits for one vendor call, and for a whole pass. They are
+ * long because stopping a source may join a vendor's thread that polls for a second at a time.
  */
 #define CALL_TIMEOUT_NS (2 * SECOND_NS)
 #define PASS_TIMEOUT_NS (3 * SECOND_NS)
@@ -31,14 +31,14 @@ struct request {
 
 static struct {
     bool has_thread, must_report;
-    struct request wanted, handled; /* only the thread writes `handled` */
+    struct request wanted, handled; /* only the live thread writes `handled` */
     struct live_status status;
-    const char *call; /* these two are atomic */
-    int64_t call_ns;  /* 0 between passes */
+    const char *call; /* the name of the latest vendor call; atomic */
+    int64_t call_ns;  /* when that call began, or 0 between passes; atomic */
 } * control;
 WIPED_ON_FORK(control)
 
-/* The thread's own state. */
+/* The state that only the live thread uses. */
 struct worker {
     const struct live_vendor *vendor;
     const struct live_ops *running;
@@ -154,7 +154,7 @@ static void wake(bool waits, bool is_exit)
 
     if (is_live_thread || live_is_forked() || agent_try_lock(EXIT_LOCK_TIMEOUT_NS))
         return;
-    /* There are several exit handlers, and one wait for all of them. */
+    /* Several exit handlers call this, and only the first waits. */
     waits &= !control->wanted.is_exit;
     control->wanted.is_exit |= is_exit;
     uint64_t wakes = ++control->wanted.wakes;
@@ -176,8 +176,8 @@ static void on_exit_call(void)
 }
 
 /*
- * The vendor's libraries make their C++ objects at first use, which may be hours after the start,
- * and exit() destroys the newest first. Thread-local destructors, such as this, run before all.
+ * Stops the source before exit() destroys the vendor's C++ objects. An atexit() handler would run
+ * after the destructors of objects made later, but this thread-local destructor runs first.
  */
 static void on_main_thread_exit(void *unused)
 {
@@ -185,7 +185,7 @@ static void on_main_thread_exit(void *unused)
         on_exit_call();
 }
 
-/* If another thread loaded the agent or exits, this runs before the destructors added so far. */
+/* A fallback for on_main_thread_exit(): the handler runs before the destructors added so far. */
 static void stop_before_vendor_exits(void)
 {
     static unsigned handlers;
@@ -302,7 +302,7 @@ static void *run_live(void *unused)
         control->must_report |= request.changes != control->handled.changes;
         control->handled = request;
         agent_broadcast();
-        /* To the monitor, a source that ran until the exit was on for all of the trainer's time. */
+        /* Do not report the stop at exit, so the monitor sees the source as on to the end. */
         if (request.is_exit)
             break;
         publish(&worker.status, request.serial);

@@ -2,8 +2,9 @@
  * What a vendor implements to read its devices while a job runs, and what it may call.
  * tests/programs/minimal_vendor.c is the smallest example.
  *
- * One thread of the agent's runs all of these operations, and so makes every call into a vendor's
- * library. Each time that it wakes it makes a "pass", which starts, runs or stops the source.
+ * One thread of the agent's, the "live thread", runs all of these operations, and so makes every
+ * call into a vendor's library. Each time that it wakes it makes a "pass", which starts, runs or
+ * stops the source.
  */
 #pragma once
 
@@ -16,7 +17,7 @@ struct live_status {
     uint64_t devices; /* a bit for each Ascend device whose driver's threads are to be followed */
     char reason[LIVE_REASON_BYTES];
     bool retries_soon;   /* a failed start is retried at each pass, not after ten seconds */
-    bool has_other_user; /* a vendor's own note that another profiler has the device */
+    bool has_other_user; /* for the vendor's code to note that another profiler has the device */
 };
 
 enum live_flush {
@@ -39,10 +40,9 @@ struct live_ops {
 
 struct live_vendor {
     const char *name;
-    const char *runtime_library; /* a SONAME; the vendor is tried only in a process that has it */
+    const char *runtime_library; /* a SONAME; the vendor is tried only if this is loaded */
     const struct live_ops *sources[LIVE_SOURCE_COUNT]; /* NULL for those of other vendors */
-    /* Optional, before each start. It may replace LIVE_AUTO, which otherwise means the first
-     * source. */
+    /* Optional, before each start. May replace LIVE_AUTO; if not, the first source is used. */
     int (*prepare)(enum live_source *source, struct live_status *status);
     /* Optional, before each run. A failure stops the source. */
     int (*check)(struct live_status *status);
@@ -52,8 +52,8 @@ struct live_vendor {
 void live_init(const struct live_vendor *const *table);
 
 /*
- * Any thread may call these three. A wake has the thread make a pass now. With `waits`, it returns
- * once that pass has ended, unless a vendor call keeps it for 2 s.
+ * Any thread may call these three. live_wake() has the live thread make a pass now. With `waits`,
+ * it returns when that pass ends, a vendor call has lasted 2 s, or 3 s have gone by.
  */
 void live_wake(bool waits);
 bool live_is_forked(void);
@@ -62,22 +62,22 @@ bool live_is_this_thread(void);
 /* Sets the state and the reason, and returns -ENODEV. Every failing operation calls it. */
 int live_fail(struct live_status *status, enum live_state state, const char *format, ...)
     PRINTF_LIKE(3, 4);
-/* Waits briefly while the ring is half full, as this thread can afford and a trainer's cannot. */
+/* If the ring is over half full, waits briefly for the monitor. Not for a trainer's threads. */
 void live_wait_for_room(void);
-/* Names the vendor call that the thread is about to make, to report it if it hangs. */
+/* Names the vendor call that the live thread is about to make, so that a hang can be reported. */
 void live_note_call(const char *name);
 #define LIVE_CALL(library, function, ...)                                                          \
     (live_note_call(#function), (library).function(__VA_ARGS__))
 
-/* NULL unless the process has loaded it. It then stays loaded. */
+/* Returns a library's handle and keeps it loaded, or NULL if the process has not loaded it. */
 void *live_find_library(const char *name);
 
 struct live_symbol {
     const char *name;
-    void *place; /* of a function pointer */
+    void *place; /* the address of the function pointer to set */
 };
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `function` is a member's name. */
 #define LIVE_SYMBOL(library, function) .name = #function, .place = &(library).function
-/* Looks the symbols up. The list ends with a NULL name. */
+/* Sets each `place` from `library`, which errors call `name`. `symbols` ends with a NULL name. */
 int live_bind(void *library, const char *name, const struct live_symbol *symbols,
               struct live_status *status);

@@ -6,7 +6,7 @@
 
 static const char *profiler_variable;
 
-/* The environment is read now, since later another thread may be changing it. */
+/* Read the environment at load, since later another thread may be changing it. */
 __attribute__((constructor)) static void on_load(void)
 {
     const char *mode = getenv("PROFILING_MODE"), *config = getenv("PROFILER_SAMPLECONFIG");

@@ -1,7 +1,7 @@
 /*
- * Sends clock anchors, which tie a counter to the wall clock. A task is matched to its launch by
- * times a microsecond apart, so the host's clock is slewed: a new anchor continues the last one,
- * and corrects the error through its rate.
+ * Sends clock anchors, which tie a counter's value (in ticks) to the wall clock. A device task is
+ * matched to its launch by times only a microsecond apart, so the host's clock must not jump. It is
+ * slewed: a new anchor continues from the last one, and corrects the error through its rate.
  */
 #include "ipc/agent/devices/ascend/private.h"
 #include "proto/record/activity.h"
@@ -10,10 +10,13 @@
 
 #define PERIOD_NS (250 * MS_NS)
 #define MEASURE_NS (5 * MS_NS)
-/* After a pause this long no launch is under way, and past this error the wall clock was set. */
+/*
+ * The clock jumps after PAUSE_NS with no report, when no launch is under way, or after an error of
+ * MAX_SLEW_NS, which means that the wall clock was set.
+ */
 #define PAUSE_NS (8 * PERIOD_NS)
 #define MAX_SLEW_NS MS_NS
-#define REFRESHING INT64_MAX
+#define REFRESHING INT64_MAX /* in `due_ns`: a thread is sending an anchor */
 
 struct clock_reading {
     uint64_t ticks;
@@ -26,9 +29,9 @@ struct anchor {
 };
 
 static struct {
-    struct anchor last; /* belongs to the thread that has claimed `due_ns`; the rest is atomic */
+    struct anchor last; /* owned by the thread that set REFRESHING; the rest is atomic */
     int64_t due_ns;
-    bool is_given; /* by rankscope_device_clock() */
+    bool is_given; /* the program has set the host's clock with rankscope_device_clock() */
     bool has_anchor, is_stale;
 } * state;
 WIPED_ON_FORK(state)
@@ -42,7 +45,7 @@ static uint64_t raw_ns(void)
     return (uint64_t)clock_ns(CLOCK_MONOTONIC_RAW);
 }
 
-/* The best of a few, since the thread may be preempted between two clocks. */
+/* Keeps the quickest of three readings, since the thread may be preempted between two clocks. */
 static struct clock_reading take_reading(uint64_t (*read_counter)(void))
 {
     struct clock_reading best = {0};
@@ -108,7 +111,7 @@ void host_clock_refresh(void)
         store_release(&state->has_anchor, true);
         store_release(&state->due_ns, now_ns + PERIOD_NS);
     } else if (!load_acquire(&state->has_anchor)) {
-        /* Another thread is sending the first anchor, which this one's record must not overtake. */
+        /* Another thread is still sending the first anchor. Our record needs one before it. */
         send_anchor(&(struct anchor){0});
     }
 }

@@ -1,6 +1,7 @@
 /*
  * Reads the driver's profile channels of the devices that this process has open. It reads on a
- * timer: prof_channel_poll() waits in whole seconds, and takes the events of others' channels too.
+ * timer, because prof_channel_poll() waits in whole seconds and also takes the events of other
+ * profilers' channels. docs/ascend.md defines the terms, and clock.c explains anchors.
  */
 #include "ipc/agent/devices/ascend/private.h"
 
@@ -15,7 +16,7 @@
 #define MAX_READS 256
 #define FLUSH_WAITS 20
 #define MAX_FAILED_READS 50
-/* Flushes are retried at each read, and must give up before an unflushed end looks like a hang. */
+/* A failed flush is retried at each read. Give up before an unflushed task looks like a hang. */
 #define MAX_FAILED_FLUSHES 10
 #define SAMPLE_PERIOD 20
 
@@ -26,7 +27,7 @@ enum {
     RESULT_NO_DATA = -6,
     RESULT_UNSUPPORTED = -7,
     RESULT_BUSY = -8,
-    RESULT_OTHER_PROCESS = -10, /* down to the next: where the channel's other user is */
+    RESULT_OTHER_PROCESS = -10, /* -10 to -13: the channel is in use, and the code says where */
     RESULT_OTHER_SIDE_OF_CONTAINER = -13,
     RESULT_NO_SUCH_FEATURE = 0xfffe,
 };
@@ -67,7 +68,7 @@ static struct {
     int (*halGetDeviceInfo)(uint32_t device, int32_t module, int32_t item, int64_t *value);
 } hal;
 
-/* A driver's channel, the words of its configuration, and what the decoders call it. */
+/* A channel: the driver's id for it, the decoders' id, and its configuration. */
 struct channel_spec {
     unsigned id;
     enum rankscope_channel channel;
@@ -80,7 +81,7 @@ struct channel_spec {
 #define TS_TRACK(channel, period, timeline)                                                        \
     DRIVER_TS_TRACK, channel, period, 9, .words = {SAMPLE_PERIOD, [4] = (timeline), [6] = 1}
 
-/* The first channel is the task log. The others are read where the driver has them. */
+/* The first channel is the task log, and is required. The others are read if they exist. */
 static const struct channel_spec timeline_specs[MAX_CHANNELS] = {
     {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK, SAMPLE_PERIOD, 1)},
 };
@@ -98,9 +99,10 @@ static const struct channel_spec v6_specs[MAX_CHANNELS] = {
     {TS_TRACK(RANKSCOPE_CHANNEL_TS_TRACK_V6, 0, 0)},
 };
 
+/* Indexed by the chip number in the driver's INFO_VERSION. */
 static const struct chip {
     const struct channel_spec *specs;
-    int64_t khz; /* where the driver does not say */
+    int64_t khz; /* the counter's frequency, if the driver does not give it */
 } chips[] = {
     [0] = {timeline_specs, 19200}, [1] = {hwts_specs, 100000},  [2] = {hwts_specs, 38400},
     [4] = {hwts_specs, 38400},     [5] = {stars_specs, 50000},  [7] = {stars_specs, 48000},
@@ -110,8 +112,8 @@ static const struct chip {
 
 static struct device {
     bool is_started, is_reported;
-    struct rankscope_clock clock, first; /* the last anchor; the reading that rates start from */
-    int64_t flush_ns, anchor_ns;         /* when each is next due */
+    struct rankscope_clock clock, first; /* the last anchor; the baseline for measuring the rate */
+    int64_t flush_ns, anchor_ns;         /* when the next flush and the next anchor are due */
     size_t channel_count;
     struct channel {
         const struct channel_spec *spec;
@@ -132,7 +134,7 @@ static int get_info(const struct device *device, int32_t item, int64_t *value)
     return LIVE_CALL(hal, halGetDeviceInfo, id_of(device), 0, item, value) ? -EIO : 0;
 }
 
-/* The best of a few, since the thread may be preempted between two clocks. */
+/* Keeps the quickest of five readings, since the thread may be preempted between two clocks. */
 static int read_counter(const struct device *device, struct rankscope_clock *reading)
 {
     int64_t best_ns = INT64_MAX, ticks;
@@ -230,7 +232,7 @@ static int flush_channel(const struct device *device, struct channel *channel)
     return result;
 }
 
-/* A task log that holds its last records back would show an idle device as stuck in a task. */
+/* Fails if flushing does not work, since an idle device would then seem stuck in its last task. */
 static int flush_task_log(struct device *device, struct live_status *status)
 {
     struct channel *log = device->channels;
@@ -248,14 +250,14 @@ static void stop_device(struct device *device)
 {
     if (!device->is_started)
         return;
-    /* Also for a closed device: the runtime would go on reporting, and log that nobody listens. */
+    /* Even for a closed device, or the runtime keeps reporting and logs that nobody listens. */
     if (device->is_reported)
         runtime_stop(id_of(device));
     for (size_t i = 0; i < device->channel_count; i++) {
         struct channel *channel = &device->channels[i];
 
         flush_channel(device, channel);
-        /* Someone has stopped it for us, and may have started it again for themselves. */
+        /* Another profiler that has stopped this channel may now be using it, so leave it. */
         if (!channel->failed_reads || channel->error != RESULT_STOPPED)
             LIVE_CALL(hal, prof_stop, id_of(device), channel->spec->id);
         rankscope_device_buffer(channel->spec->channel, id_of(device), NULL, 0);
@@ -303,7 +305,7 @@ static int open_channels(struct device *device, const struct channel_spec *specs
     return 0;
 }
 
-/* The channels come first: where they are another's, the runtime is left as it was. */
+/* Opens the channels first, so that the runtime is left untouched if another profiler has them. */
 static int start_device(struct device *device, struct live_status *status)
 {
     int64_t version, khz;
@@ -352,7 +354,7 @@ static int read_device(struct device *device, bool must_flush, struct live_statu
     }
     if (flushes)
         device->flush_ns = now_ns + (device->channels->failed_flushes ? 0 : FLUSH_PERIOD_NS);
-    /* After a flush, so that the bytes that follow are from after the anchor. */
+    /* Renew the anchor only after a flush, so that no older bytes follow it in the ring. */
     if (flushes && now_ns >= device->anchor_ns) {
         refresh_anchor(device);
         device->anchor_ns = now_ns + ANCHOR_PERIOD_NS;

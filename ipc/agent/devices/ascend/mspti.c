@@ -1,4 +1,4 @@
-/* Subscribes to the MSPTI activity API, and passes its records on. */
+/* Subscribes to MSPTI, Ascend's profiling library, and passes its activity records on. */
 #include "ipc/agent/devices/activity.h"
 #include "ipc/agent/devices/ascend/mspti_records.h"
 #include "ipc/agent/devices/ascend/private.h"
@@ -13,7 +13,10 @@
 #define BUFFER_BYTES (2 * MIB)
 #define MAX_BUFFERS 16
 #define OTHER_USER "another profiler in the process uses MSPTI"
-/* Launches with no device kernel: more than any queue holds, and enough to report at the end. */
+/*
+ * The source fails after this many launches with no device kernel at all. The first limit is more
+ * than any queue holds. The second applies at the last flush.
+ */
 #define MAX_UNMATCHED_LAUNCHES 100000
 #define MAX_FINAL_UNMATCHED_LAUNCHES 100
 
@@ -45,11 +48,11 @@ static void *subscription;
 static uint32_t enabled; /* a bit for each kind */
 static struct mspti_seen seen;
 
-/* MSPTI asks for buffers and completes them on any thread. Both are atomic. */
+/* These two are atomic, since MSPTI asks for buffers and completes them on any thread. */
 static struct batch *completed; /* the newest first */
 static unsigned buffers;
 
-/* Given a NULL buffer, MSPTI starts a thread for every record. So it gets this instead. */
+/* Given out when we have no buffer, since with NULL, MSPTI starts a thread for every record. */
 static uint8_t discard_buffer[BUFFER_BYTES];
 
 static void on_request(uint8_t **buffer, size_t *size, size_t *record_limit)
@@ -64,7 +67,7 @@ static void on_request(uint8_t **buffer, size_t *size, size_t *record_limit)
         __atomic_sub_fetch(&buffers, 1, __ATOMIC_RELAXED);
 }
 
-/* MSPTI may hold the lock that every launch takes, so the records are read later. */
+/* Only queues the buffer, since MSPTI may call this with the lock that every launch takes. */
 static void on_complete(uint8_t *buffer, size_t size, size_t used)
 {
     if (!buffer || live_is_forked())
@@ -90,7 +93,7 @@ static void take_batch(struct batch *batch)
     while (!(result = mspti.msptiActivityGetNextRecord(batch->bytes, batch->used, &record)))
         mspti_take_record(record, &seen);
     if (result != RESULT_NO_MORE) {
-        /* The cursor belongs to the thread, and only the end of a buffer sets it back. */
+        /* MSPTI's per-thread cursor resets only at a buffer's end, so pass an empty buffer. */
         mspti.msptiActivityGetNextRecord(batch->bytes, 0, &record);
         device_count_lost(1);
     }
@@ -128,7 +131,7 @@ static int enable_all(struct live_status *status)
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         int result = enable(kinds[i]);
 
-        /* The two kinds hold the same calls. */
+        /* KIND_API, which older libraries have, holds the same calls as KIND_NODE_API. */
         if (result == RESULT_BAD_ARGUMENT && kinds[i] == KIND_NODE_API)
             result = enable(KIND_API);
         if (result && (result != RESULT_BAD_ARGUMENT || kinds[i] == KIND_KERNEL))
@@ -140,8 +143,8 @@ static int enable_all(struct live_status *status)
 }
 
 /*
- * Only disabling a kind has MSPTI flush the driver's buffers, but it then drops what its reader has
- * yet to parse of that kind. So only one kind, which uses both channels, is briefly disabled.
+ * MSPTI flushes the driver's buffers only when an activity kind is disabled, and it then drops the
+ * unparsed records of that kind. So briefly disable just one kind that uses both driver channels.
  */
 static void drain_driver(void)
 {
@@ -156,8 +159,8 @@ static void drain_driver(void)
 }
 
 /*
- * MSPTI's destructors join its threads, and so crash or hang in a forked child. This runs just
- * before them, after the handlers that were added later.
+ * MSPTI's destructors join its threads, and so crash or hang in a forked child. This exit handler
+ * ends the child just before those destructors, but after any handlers that were added later.
  */
 static void end_forked_child(int status, void *unused)
 {
@@ -182,10 +185,10 @@ static int start(struct live_status *status)
     static bool guards_children;
     void *handle = NULL;
 
-    /* The other user's next subscription must not fail because of ours. */
+    /* Once another MSPTI client has been seen, stay off, or its next subscription would fail. */
     if (status->has_other_user)
         return live_fail(status, LIVE_BUSY, OTHER_USER);
-    /* It wraps the runtime's functions, and loaded locally it replaces none for the trainer. */
+    /* MSPTI wraps the runtime's functions. RTLD_LOCAL hides those wrappers from the trainer. */
     live_note_call("dlopen");
     void *library = dlopen(MSPTI_LIBRARY, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     if (!library)
@@ -232,7 +235,7 @@ static void stop(void)
     if (!subscription)
         return;
     drain_driver();
-    /* An exit may not wait for the calls that follow. */
+    /* Flush first, since an exiting trainer may stop waiting before the calls below return. */
     flush_all();
     for (int kind = 0; enabled >> kind; kind++)
         if (enabled >> kind & 1)

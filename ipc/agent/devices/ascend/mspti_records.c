@@ -68,7 +68,7 @@ struct counter {
 };
 
 static struct table markers, communicators;
-static uint64_t used_devices; /* a bit for each */
+static uint64_t used_devices; /* a bit for each device that has had a record */
 
 static void put(struct rankscope_activity activity)
 {
@@ -118,7 +118,7 @@ static struct marker *begin_marker(const struct marker_record *record)
     return marker;
 }
 
-/* Only the host's first record has the texts. Without it, the marker began before we did. */
+/* Only a marker's first host record has its texts. If we missed that record, skip the marker. */
 static void take_marker(const struct marker_record *record)
 {
     uint32_t flag = record->flag | record->flag >> FLAG_BITS;

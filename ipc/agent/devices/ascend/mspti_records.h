@@ -1,4 +1,4 @@
-/* MSPTI's activity records. Only the live thread calls these. */
+/* MSPTI's activity records. Only the live thread (see live.h) calls these functions. */
 #pragma once
 
 #include "proto/util/base.h"
@@ -16,7 +16,7 @@ enum kind {
 };
 
 struct mspti_seen {
-    uint64_t devices; /* a bit for each */
+    uint64_t devices; /* a bit for each device that has had a record */
     uint64_t launches;
     bool has_kernels;
 };

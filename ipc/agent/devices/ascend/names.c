@@ -13,7 +13,7 @@ static struct {
 } * state;
 WIPED_ON_FORK(state)
 
-/* `line` holds `start` bytes. A line break in a text would begin a definition of its own. */
+/* Appends `text` to the `start` bytes in `line` and logs the line. Line breaks become spaces. */
 static void define(enum rankscope_channel channel, uint64_t key, uint64_t value, char *line,
                    size_t start, const char *text, size_t length)
 {
@@ -50,7 +50,7 @@ int32_t rankscope_report_type(uint16_t level, uint32_t type, const char *name, s
     return RANKSCOPE_REPORT_OK;
 }
 
-/* Hashes the part that identifies what is named: before the colon, or a task's third word. */
+/* Hashes a line's key: the text before the colon, or the third word in a line that names a task. */
 static uint64_t key_of(enum rankscope_channel channel, const char *line)
 {
     bool is_task = channel == RANKSCOPE_CHANNEL_TASK_NAMES;

@@ -1,4 +1,7 @@
-/* What the files of this folder share, lowest first. */
+/*
+ * What the files of this folder share, lowest layer first. docs/ascend.md defines the terms. A
+ * "slot" is where the Ascend runtime keeps one callback of a "collector", which takes its reports.
+ */
 #pragma once
 
 #include "ipc/agent/agent.h"
@@ -8,10 +11,10 @@
 
 #include <rankscope/reporter.h>
 
-/* channels.c. It, replay_log.c and names.c need a started agent. */
-/* Writes `raw.size` bytes. If the ring is full, the channel's next are marked `after_drop`. */
+/* channels.c. Its functions, and those of replay_log.c and names.c, need a started agent. */
+/* Writes `raw.size` bytes. If the ring is full, the channel's next write is marked `after_drop`. */
 int channel_put(struct ring_raw raw, const void *data);
-/* A whole record or line of a host channel. If the ring is full, one is counted as lost. */
+/* Writes a whole record or line of a host channel. If the ring is full, it is counted as lost. */
 void channel_put_report(enum rankscope_channel channel, const void *data, size_t size);
 
 /* replay_log.c: names and unaging records, which a restarted monitor reads again. */
@@ -25,25 +28,25 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
 /* Adds an unaging record, which takes effect at this place among the ring's records. */
 void replay_log_add_report(enum rankscope_channel channel, const void *record, size_t size);
 
-/* names.c: takes any piece of a dictionary. An empty one ends its last line. */
+/* names.c: takes a dictionary's text, split anywhere. A `size` of 0 ends an unfinished line. */
 void names_put_bytes(enum rankscope_channel channel, const char *data, size_t size);
 
-/* clock.c: the anchor of the host's clock. Before each report, send a new one if one is due. */
+/* clock.c: call before each report. Sends a new anchor for the host's clock if one is due. */
 void host_clock_refresh(void);
 /* Makes the next anchor due now. */
 void host_clock_expire(void);
 
 /* reporter.c: a bit for each device that the runtime has opened and not closed. */
 uint64_t reporter_open_devices(void);
-/* From now on each change wakes the live thread. */
+/* From now on, opening or closing a device wakes the live thread. */
 void reporter_watch_devices(void);
 
 /* runtime.c: finds the runtime, and from then on follows the commands of other profilers. */
 int runtime_find(struct live_status *status);
-/* Both fail with LIVE_BUSY while another profiler uses the runtime: before a start, and after. */
+/* Both fail with LIVE_BUSY if another profiler is active. The second is for a running source. */
 int runtime_check(struct live_status *status);
 int runtime_check_running(struct live_status *status);
-/* While it is set, a collector's commands are taken for those of our own MSPTI subscription. */
+/* While `is_ours`, a collector's start command is assumed to come from our MSPTI subscription. */
 void runtime_expect_collector(bool is_ours);
 /* From now on reporter_open_devices() follows the runtime. */
 int runtime_watch_devices(struct live_status *status);

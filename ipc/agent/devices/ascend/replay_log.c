@@ -3,11 +3,11 @@
 
 #include <sys/mman.h>
 
-/* Graphs may be loaded without end, and must leave room for names. */
+/* Each loaded graph adds unaging records, without limit, so keep the last quarter for names. */
 #define MAX_REPORTS_END (REPLAY_LOG_BYTES / 4 * 3)
 #define PROBES 8
 
-/* A key moves on to the next table only where one is crowded, so few names touch few pages. */
+/* A key tries the next, larger table only after PROBES collisions, so few names touch few pages. */
 static const size_t table_sizes[] = {1 << 12, 1 << 15, 1 << 18, 1 << 19};
 
 /* Private memory, which a fork copies: the runtime in a child does not report its names again. */
@@ -31,7 +31,7 @@ static int append(struct ring_kept *log, size_t limit, struct kept_entry head, c
         if (at % 8 || at > limit - replay_entry_size(head.size))
             return -ENOSPC;
         struct kept_entry *entry = (struct kept_entry *)(log->data + at);
-        /* The size is the claim, so that others can step over an entry that is not ready. */
+        /* Storing the size claims the entry, and lets other threads skip it while it is unready. */
         bool is_ours = compare_exchange(&entry->size, &size, head.size);
         compare_exchange(&log->end, &at, at + replay_entry_size(is_ours ? head.size : size));
         if (is_ours) {
@@ -48,7 +48,7 @@ static void set_up(void)
 {
     int saved = errno;
 
-    if (definitions) { /* they are the parent's */
+    if (definitions) { /* inherited at a fork: copy them to this process's ring */
         const struct ring_kept *log = &definitions->log;
         const struct kept_entry *entry;
 
@@ -74,7 +74,7 @@ void replay_log_start(void)
     pthread_once(set_up_once, set_up);
 }
 
-/* Fibonacci hashing with linear probing. NULL if it is not there, or has no room to be added. */
+/* Fibonacci hashing with linear probing. NULL if the key is absent and was not added. */
 static struct index_entry *find(enum rankscope_channel channel, uint64_t id, bool add)
 {
     uint64_t key = (id ^ (uint64_t)channel << 56) * UINT64_C(0x9e3779b97f4a7c15);
@@ -130,7 +130,7 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
         __atomic_fetch_add(&definitions->log.unkept_definitions, 1, __ATOMIC_RELAXED);
     if (append(&writer->ring->kept, REPLAY_LOG_BYTES, head, data))
         put_overflow(channel, data, size, &writer->ring->kept.unkept_definitions);
-    /* Only now: a thread that finds it goes on to report records that rely on it. */
+    /* Index the name last: a thread that finds it there goes on to report records that use it. */
     struct index_entry *entry = find(channel, key, true);
     if (entry)
         store_release(&entry->value, never_zero(value));

@@ -1,4 +1,4 @@
-/* The collector slots that take the Ascend runtime's records. */
+/* The callbacks that take the Ascend runtime's records. private.h explains collectors and slots. */
 #include "ipc/agent/devices/ascend/private.h"
 
 #define REPORT_MAGIC 0x5a5a
@@ -29,15 +29,16 @@ WIPED_ON_FORK(open_devices)
 static bool wakes_live_thread; /* atomic */
 
 /*
- * An unaging record stays valid for each replay of a graph. During a capture the runtime marks its
- * tasks so, but the library that launches them does not. Its calls and op records must last too.
+ * An unaging record stays valid for each replay of a graph. While a graph is captured, the runtime
+ * marks its task records as unaging, but the library that launches the tasks does not mark its API
+ * calls and op records. Replays need those too, so they are matched to the thread's last such task.
  */
 static bool is_unaging(enum rankscope_channel channel, uint32_t aging,
                        const struct report_head *head, const void *record)
 {
     static __thread struct {
         uint32_t tid;
-        uint64_t stamp, launch_begin, launch_end; /* launch_end is 0 until it has returned */
+        uint64_t stamp, launch_begin, launch_end; /* launch_end: 0 until the launch returns */
     } task;
     bool has_track_type = head->type == RUNTIME_TASK_TRACK || head->type == RUNTIME_TASK_TRACK_V2;
     uint64_t end;
@@ -114,7 +115,7 @@ int32_t rankscope_report_additional(uint32_t aging, const void *record, uint32_t
 
     if (!record || length < sizeof(struct report_head) || length > MAX_ADDITIONAL_BYTES)
         return RANKSCOPE_REPORT_REFUSED;
-    /* Tensor shapes and the like, which the vendor also keeps apart from the fixed records. */
+    /* Ignore longer records, such as tensor shapes. The vendor also stores those separately. */
     if (length > sizeof(padded))
         return RANKSCOPE_REPORT_OK;
     memcpy(padded, record, length);
@@ -135,7 +136,7 @@ int32_t rankscope_report_device(void *state, uint32_t length)
         __atomic_fetch_or(open_devices, bit, __ATOMIC_RELEASE);
     else
         __atomic_fetch_and(open_devices, ~bit, __ATOMIC_RELEASE);
-    /* A device is closed just before the runtime lets go of the driver, so its log is read now. */
+    /* At a close, wait while the device's log is read: the runtime releases the driver next. */
     if (load_acquire(&wakes_live_thread))
         live_wake(!given.is_open);
     return RANKSCOPE_REPORT_OK;
@@ -153,7 +154,7 @@ void reporter_watch_devices(void)
 
 const struct rankscope_reporter_slot *rankscope_reporter_slots(void)
 {
-    /* Names come first, so that no record arrives whose name was hashed too early to be seen. */
+    /* The name slots come first, so that we see each name before a record that uses it. */
     static const struct rankscope_reporter_slot slots[] = {
         {SLOT_HASH, (void *)rankscope_report_hash},
         {SLOT_TYPE, (void *)rankscope_report_type},

@@ -1,14 +1,14 @@
-/* The legacy reporter callback, in terms of the collector slots. */
+/* The vendor's older reporter callback, built on the callbacks in reporter.c. */
 #include "ipc/agent/devices/ascend/private.h"
 #include "ipc/agent/rpc.h"
 
 #define MAX_REPORT_BYTES (64 * KIB)
 
-/* The first row that has one of a tag's dotted words decides. */
+/* A tag is words joined by dots. The first row whose `word` is among them applies. */
 static const struct tag {
     const char *word;
     enum rankscope_channel channel;
-    uint32_t operation, record_bytes; /* 0: a dictionary */
+    uint32_t operation, record_bytes; /* both 0 for a dictionary */
 } tags[] = {
     {"hash_dic", RANKSCOPE_CHANNEL_HASH_NAMES, 0, 0},
     {"type_info_dic", RANKSCOPE_CHANNEL_TYPE_NAMES, 0, 0},
@@ -75,7 +75,7 @@ int32_t rankscope_reporter_callback(uint32_t module, uint32_t operation, void *d
             return RANKSCOPE_REPORT_REFUSED;
         return report_tagged(data);
     case RANKSCOPE_REPORTER_INIT:
-        /* So that the first report does not pay for it. */
+        /* Start the agent now, so that the first report does not wait for that. */
         agent_is_started();
         return RANKSCOPE_REPORT_OK;
     case RANKSCOPE_REPORTER_UNINIT:

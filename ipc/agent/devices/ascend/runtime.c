@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <poll.h>
 
-/* ACL calls, HCCL, runtime calls, task times and task tracks. */
+/* The bits that switch on reports of ACL calls, HCCL, runtime calls, task times and task tracks. */
 #define SWITCHES UINT64_C(0x4000921)
 #define NO_MODEL UINT32_MAX
 #define MODULE_PROFILING 31
@@ -32,8 +32,8 @@ _Static_assert(sizeof(struct command) == COMMAND_BYTES, "the vendor checks the s
 enum other_profiler {
     OTHER_NONE,
     OTHER_PREPARED, /* the vendor's profiler, between its init and its finalize */
-    OTHER_RUNNING,  /* and started */
-    OTHER_COLLECTOR /* one that fills the slots as we do; its commands have no options */
+    OTHER_RUNNING,  /* the vendor's profiler, between its start and its stop */
+    OTHER_COLLECTOR /* a profiler that fills the slots as we do; its commands have no options */
 };
 
 static struct {
@@ -44,7 +44,7 @@ static struct {
 } runtime;
 
 static bool is_found, has_slots, has_device_slot;
-static enum other_profiler other; /* these two are atomic */
+static enum other_profiler other; /* this and `expects_collector` are atomic */
 static bool expects_collector;
 
 static enum other_profiler state_after(const struct command *command, enum other_profiler before)
@@ -66,7 +66,7 @@ static enum other_profiler state_after(const struct command *command, enum other
     }
 }
 
-/* On the other profiler's thread, which waits so that it finds the slots and channels free. */
+/* Runs on another profiler's thread, and holds it until we have freed the slots and channels. */
 static int32_t on_command(uint32_t kind, void *data, uint32_t size)
 {
     enum other_profiler before = load_acquire(&other);
@@ -100,14 +100,14 @@ int runtime_find(struct live_status *status)
     int result = LIVE_CALL(runtime, MsprofRegisterCallback, MODULE_PROFILING, on_command);
     if (result)
         return live_fail(status, LIVE_FAILED, "MsprofRegisterCallback() gave %d", result);
-    /* A profiler that runs already has loaded this, and a new thread repeats its last command. */
+    /* If a profiler is already running, wait for a vendor's thread to replay its last command. */
     if (live_find_library(PROFILER_LIBRARY))
         poll(NULL, 0, REPLAY_MS);
     is_found = true;
     return 0;
 }
 
-/* aclprofInit() sends no command, and aclprofStart() only after it has opened the channels. */
+/* Commands come too late: aclprofInit() sends none, and aclprofStart() opens the channels first. */
 static bool profiler_is_prepared(void)
 {
     static bool (*is_inited)(void);
@@ -179,7 +179,7 @@ static int send_command(enum action action, uint32_t device)
     return LIVE_CALL(runtime, profSetProfCommand, &command, sizeof(command));
 }
 
-/* The choice of the host's clock stays the runtime's, which a later profiler relies on. */
+/* SLOT_USES_COUNTER is left alone: a later profiler relies on the runtime's own choice of clock. */
 static bool is_report_slot(const struct rankscope_reporter_slot *row)
 {
     return row->slot != SLOT_DEVICE && row->slot != SLOT_USES_COUNTER;
@@ -188,8 +188,9 @@ static bool is_report_slot(const struct rankscope_reporter_slot *row)
 static int take_slots(struct live_status *status)
 {
     /*
-     * The first stamp fixes the clock for good, so the library that chooses it must be there by
-     * then. Any command loads it, and an empty one is then refused.
+     * The runtime's first time stamp fixes its clock for good, so the library that chooses the
+     * clock must be loaded before then. Any command loads that library; this empty one does no
+     * more.
      */
     LIVE_CALL(runtime, profSetProfCommand, NULL, 0);
     if (rankscope_reporter_clock(runtime.MsprofSysCycleTime, 0))
@@ -228,7 +229,7 @@ void runtime_release(void)
     /* A slot holds one function, so another collector has already replaced ours. */
     bool are_ours = load_acquire(&other) != OTHER_COLLECTOR;
 
-    /* A text is hashed only once, so the name slots stay for the next start. They harm nobody. */
+    /* Keep the name slots filled: each text is hashed only once, and our next start needs it. */
     for (const struct rankscope_reporter_slot *row = rankscope_reporter_slots(); row->function;
          row++) {
         bool is_name_slot = row->slot == SLOT_TYPE || row->slot == SLOT_HASH;

@@ -1,4 +1,4 @@
-/* The vendor's reporter entry points, as a test double that records and passes on. */
+/* A test double for Ascend's libprofapi.so: records each report, and passes it to a collector. */
 #define RANKSCOPE_DECLARE_MSPROF
 #include "ipc/agent/devices/ascend/runtime_abi.h"
 #include "proto/util/buffer.h"
