@@ -18,8 +18,8 @@ struct nng_frontend {
     struct service *service;
     struct dynolog *dynolog;
     struct server *server, *remote;
-    uint64_t instance;
-    int ring_socket;
+    uint64_t instance; /* random; lets a client tell whether two addresses lead to one monitor */
+    int ring_socket;   /* on which agents send the descriptors of their rings */
     struct event *on_server, *on_remote, *on_ring;
     struct deferred_calls deferred;
 };
@@ -34,7 +34,7 @@ static int reply_done(const struct call *call, int result)
     return result;
 }
 
-/* For the calls that name a trace. */
+/* Serves ReadTrace, AgreeOnSteps and StopTrace, which each name a trace by its id. */
 static int serve_trace(struct nng_frontend *frontend, const struct call *call,
                        const Rankscope__V1__Request *request, uint64_t id, error_text *error)
 {
@@ -52,7 +52,7 @@ static int serve_trace(struct nng_frontend *frontend, const struct call *call,
     return reply_done(call, 0);
 }
 
-/* The other calls are about the calling process, and a remote client has none here. */
+/* The refused calls concern processes on this host, and a remote client has no process here. */
 static bool is_allowed_remotely(const Rankscope__V1__Request *request)
 {
     switch (request->call_case) {

@@ -9,8 +9,8 @@ struct deferred_call {
     struct deferred_calls *calls;
     struct call call;
     struct trace *trace; /* NULL for a Poll */
-    uint64_t generation; /* of the agent's state that a Poll knows */
-    uint64_t started_id; /* not 0 for a StartTrace */
+    uint64_t generation; /* for a Poll: the version of AgentState that the agent already has */
+    uint64_t started_id; /* for a StartTrace: the new trace's id; otherwise 0 */
     struct event *timer;
 };
 

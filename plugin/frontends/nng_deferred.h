@@ -5,13 +5,13 @@
 
 #define REPLY_ARENA_BYTES (8 * MIB)
 
-/* Set `service`, and zero the list. It is empty again once all connections have closed. */
+/* The caller sets `service` and zeroes `list`, which is empty again once all connections close. */
 struct deferred_calls {
     struct service *service;
     struct deferred_call *list;
 };
 
-/* Unless it fails, each replies to the call, now or later. */
+/* Each of these three replies to `call`, now or later. If it fails, the caller must reply. */
 int deferred_poll(struct deferred_calls *calls, const struct call *call, uint64_t generation,
                   error_text *error);
 int deferred_start_trace(struct deferred_calls *calls, const struct call *call,
@@ -20,5 +20,5 @@ int deferred_read_trace(struct deferred_calls *calls, const struct call *call, s
                         error_text *error);
 /* The callback for service_on_agents_changed(). */
 void deferred_on_agents_changed(void *calls);
-/* Forgets the calls of a connection that has closed. Call it before its traces are dropped. */
+/* Forgets a closed connection's calls. Call this before dropping that connection's traces. */
 void deferred_drop(struct deferred_calls *calls, const struct connection *connection);

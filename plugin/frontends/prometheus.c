@@ -1,4 +1,4 @@
-/* Serves /metrics. The page is written at each round of the step table, and scrapes share it. */
+/* Serves /metrics. The page is rebuilt at each update of the step table, and scrapes share it. */
 #include "plugin/frontends/prometheus.h"
 
 #include "plugin/core/events.h"
@@ -34,11 +34,11 @@ struct prometheus {
     struct evbuffer *page;  /* NULL if there was no memory for it */
     struct client *clients; /* the oldest first */
     uint16_t port;
-    uid_t prometheus_uid;     /* of the user of that name, else 0 */
-    bool token_is_unreadable; /* and that has been logged */
+    uid_t prometheus_uid;     /* of the user named "prometheus"; 0 if there is none */
+    bool token_is_unreadable; /* so that the failure is logged only once */
 };
 
-/* libevent 2.1 neither counts its connections nor limits their whole time, so these do. */
+/* One HTTP connection. libevent 2.1 limits neither their number nor their lifetime, so we do. */
 struct client {
     struct client *prev, *next;
     struct prometheus *server;
@@ -127,7 +127,7 @@ static int check_token(struct prometheus *server, struct evhttp_request *request
     return token_equals(&given, &wanted) ? HTTP_OK : STATUS_UNAUTHORIZED;
 }
 
-/* Scrapers and proxies run under service accounts, and tenants do not. */
+/* Scrapers and proxies run under service accounts, and the users who run jobs do not. */
 static bool is_from_service_account(const struct prometheus *server, struct evhttp_request *request)
 {
     struct bufferevent *stream =
@@ -200,7 +200,8 @@ static void on_request(struct evhttp_request *request, void *server)
         evhttp_send_error(request, HTTP_NOTFOUND, "Not Found: the metrics are at /metrics");
 }
 
-/* Bounds the input. libevent buffers all that follows a request, and any chunk's size line. */
+/* Drops a client that sends too much. libevent sets no limit on the bytes that follow a request, or
+ * on the size line of a chunked body. */
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *client)
 {
     if (evbuffer_get_length(input) > 2 * MAX_HEADER_BYTES)
@@ -293,7 +294,7 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
     DL_APPEND(server->clients, client);
     bufferevent_incref(stream);
     evbuffer_add_cb(bufferevent_get_input(stream), on_input, client);
-    /* Accept one client in each turn of the loop. libevent would go on for as long as they come. */
+    /* Pause until on_timer(), or libevent would keep accepting for as long as clients arrive. */
     evhttp_foreach_bound_socket(server->http, switch_listener, &(bool){false});
     event_active(timer, EV_TIMEOUT, 0);
     return stream;
@@ -336,7 +337,7 @@ static bool are_all_loopback(const struct addrinfo *addresses)
     return true;
 }
 
-/* Listens on each of the name's addresses that this host has. */
+/* Listens on each address that `metrics_host` resolves to, except those that this host lacks. */
 static int listen_on_all(struct prometheus *server, const struct config *config, error_text *error)
 {
     const char *host = config->metrics_host;
@@ -368,7 +369,7 @@ static int listen_on_all(struct prometheus *server, const struct config *config,
                 server->port, *host ? host : "this host", strerror(-result));
 }
 
-/* An account that was made by hand has no system uid. */
+/* A "prometheus" account that was made by hand may have a uid above MAX_SYSTEM_UID. */
 static uid_t find_prometheus_uid(void)
 {
     char strings[16 * KIB];

@@ -5,6 +5,7 @@
 
 struct prometheus;
 
-/* Reads the step table. Free it even on failure, and only once the loop has stopped for good. */
+/* Serves the metrics of `table`. Free `*prometheus` even on failure, but only once the event loop
+ * has stopped for good. */
 int prometheus_new(struct prometheus **prometheus, struct step_table *table, error_text *error);
 void prometheus_free(struct prometheus *prometheus);

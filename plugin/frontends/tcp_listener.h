@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <stdbool.h>
 
-/* A `*port` of 0 becomes a free one. Free the listener only once the loop has stopped for good. */
+/* If `*port` is 0, binds any free port and stores its number there. Free the listener only once the
+ * event loop has stopped for good. */
 int tcp_listen(struct evconnlistener **listener, struct event_base *events,
                const struct addrinfo *address, bool is_v6_only, uint16_t *port);

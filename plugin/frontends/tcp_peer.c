@@ -79,12 +79,12 @@ static bool find_socket(const struct endpoint *theirs, const struct endpoint *ou
                      recv(fd, &reply, sizeof(reply), 0) == (ssize_t)sizeof(reply);
     close(fd);
     *found = reply.body;
-    /* Without such a connection, Linux gives whoever listens on that port. */
+    /* If there is no such connection, Linux returns the port's listening socket, so check dport. */
     return has_reply && reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
            reply.body.id.idiag_dport == ours->port;
 }
 
-/* Also true if the addresses cannot be listed. */
+/* Whether the address is one of this host's. Also true if the host's addresses cannot be listed. */
 static bool is_of_this_host(const struct endpoint *end)
 {
     struct ifaddrs *addresses;
@@ -110,7 +110,8 @@ int tcp_peer_identify(int fd, struct tcp_peer *peer)
         return -ENOTCONN;
     struct endpoint ours = endpoint_of(&local);
     struct endpoint theirs = endpoint_of(&remote);
-    /* A local caller can choose its address, and hide from the look-up by binding to a device. */
+    /* A missing socket does not prove that the peer is remote: a local peer can choose its address,
+     * and can hide from the look-up by binding to a network device. */
     if (!find_socket(&theirs, &ours, &found))
         return ours.is_loopback || is_of_this_host(&theirs) ? -ENOENT : -EREMOTE;
     /* A socket that has been closed has no inode, and reads as root's. */
@@ -131,7 +132,8 @@ void tcp_peer_find_process(void *tcp_peer)
 
     snprintf(link, sizeof(link), "socket:[%u]", wanted->inode);
     proc_list(0, &pids);
-    /* Newest first, as clients are brief. The monitor may hold a socket that was sent to it. */
+    /* Search from the highest pid, as a client has usually just started. Skip the monitor itself,
+     * which may hold the socket because a client passed it the descriptor. */
     for (size_t i = BUFFER_COUNT(&pids, pid_t); i-- && !wanted->peer.pid;) {
         pid_t pid = ((const pid_t *)pids.data)[i];
 

@@ -5,7 +5,7 @@
 
 #define MAX_TOKEN_BYTES 4096
 
-/* Zeros follow the text, so that a comparison takes as long for any two. */
+/* The text is padded with zeros, so that token_equals() can always compare the whole array. */
 struct token {
     char text[MAX_TOKEN_BYTES + 1];
 };
@@ -15,7 +15,7 @@ struct token {
  * around it, and a byte order mark, which Prometheus sends if its own file has one.
  */
 int token_parse(struct token *token, const char *text);
-/* Refuses a file that every user may open. */
+/* Refuses a file that every user may read or write, unless it is in a Kubernetes Secret. */
 int token_read(struct token *token, const char *path, error_text *error);
-/* In constant time. */
+/* Compares in constant time. */
 bool token_equals(const struct token *a, const struct token *b);

@@ -14,10 +14,10 @@
 #define MAX_THREADS_OF_USER 16
 #define TIMEOUT_NS (3 * SECOND_NS)
 
-/* The loop and the thread each have their own, with one end of the socket pair. */
+/* The event loop and the thread each have a copy of this struct, and one end of a socket pair. */
 struct background_task {
     struct background_task_options options;
-    struct event *event; /* only the loop's */
+    struct event *event; /* NULL in the thread's copy */
     int fd;
     alignas(max_align_t) char data[];
 };
@@ -27,11 +27,11 @@ struct thread_count {
     int threads;
 };
 
-/* By tenant. It is global because the threads may outlive the monitor. */
+/* Of struct thread_count, by tenant. It is global because the threads may outlive the monitor. */
 static struct table thread_counts;
 static pthread_mutex_t thread_counts_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* Fails, with no change, if the tenant is at its limit. */
+/* Adds `change` to the tenant's thread count. Fails, with no change, if that exceeds the limit. */
 static int count_thread(tenant_id tenant, int change)
 {
     int result = -EAGAIN;
@@ -80,7 +80,7 @@ static void on_done(evutil_socket_t fd, short what, void *context)
     background_task_cancel(task);
 }
 
-/* Takes `fd` if it succeeds. The thread inherits the monitor's mask, which blocks every signal. */
+/* On success the thread owns `fd`. It inherits the monitor's signal mask, which blocks them all. */
 static int start_thread(const struct background_task_options *options, int fd)
 {
     struct background_task *worker = malloc(sizeof(*worker) + options->size);

@@ -14,10 +14,11 @@ struct background_task_options {
     void (*work)(void *data);
     const void *data; /* copied; at most 64 KiB */
     size_t size;
-    /* Gets the copy as `work` left it, or NULL after 3 s. The task is then no longer valid. */
+    /* Runs on the event loop, with the copy as `work` left it, or with NULL if `work` has not
+     * finished in 3 s. The task is freed afterwards. */
     void (*done)(void *context, const void *data);
     void *context;
-    tenant_id tenant; /* who could make it block; each has at most 16 threads */
+    tenant_id tenant; /* the user who could make `work` block; each has at most 16 threads */
 };
 
 /* NULL if no thread is available now: try again later. */

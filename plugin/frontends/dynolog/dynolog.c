@@ -37,7 +37,7 @@ static void get_version(void *context, struct rpc_call *call, json_object *reque
     rpc_reply(call, reply);
 }
 
-/* As dynolog answers when it does not monitor GPUs. */
+/* DCGM is NVIDIA's GPU monitor. This is the reply of a dynolog that does not monitor GPUs. */
 static void decline_dcgm(void *context, struct rpc_call *call, json_object *request)
 {
     rpc_reply(call, json_tokener_parse("{\"status\":false}"));

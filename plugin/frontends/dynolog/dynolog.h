@@ -1,7 +1,8 @@
 /*
- * All that only dynolog and msMonitor need, behind one handle. With the setting `dynolog` it
- * replaces dynolog, and answers `dyno` and Kineto itself. Without it, it still takes the polls that
- * the relay forwards from a real dynolog.
+ * The front end for users of dynolog, a daemon that starts traces in Kineto (PyTorch's profiler),
+ * and of msMonitor, Huawei's fork of it. With the setting `dynolog`, the monitor replaces dynolog,
+ * and itself answers Kineto's polls and `dyno`, dynolog's command. Without the setting, it only
+ * takes the polls that the relay forwards from a real dynolog.
  */
 #pragma once
 
@@ -17,6 +18,6 @@ int dynolog_new(struct dynolog **dynolog, struct service *service, error_text *e
  */
 void dynolog_free(struct dynolog *dynolog);
 
-/* The control socket's call DynologPoll. */
+/* Handles DynologPoll, the call on the control socket by which the relay reports a poll. */
 int dynolog_on_relayed_poll(struct dynolog *dynolog, const struct peer *peer,
                             const Rankscope__V1__DynologPoll *request, error_text *error);

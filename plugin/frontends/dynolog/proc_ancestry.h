@@ -14,10 +14,11 @@ struct proc_ancestry {
     struct container container;
     uint64_t start_ticks;
 
-    /* The process and its ancestors, in the host's PID namespace and their own; 0 ends them. */
+    /* The process, then its ancestors, ended by 0. `pids` has their numbers in the monitor's PID
+     * namespace, and `own_pids` the number that each has in its own namespace. */
     pid_t pids[PROC_ANCESTRY_DEPTH], own_pids[PROC_ANCESTRY_DEPTH];
     struct identity identity;
-    bool has_environment; /* it could be read */
+    bool has_environment; /* the process's environment could be read */
     bool has_agent, runs_launcher, runs_compiler;
 };
 
@@ -28,5 +29,6 @@ static inline tenant_id proc_ancestry_tenant(const struct proc_ancestry *ancestr
 
 /* Lists the process and then its ancestors; the last may be unreadable. Returns the count. */
 size_t proc_ancestry_list(pid_t pid, pid_t *pids, size_t max);
-/* A background task, as it may block on the process's memory. Set the first four members. */
+/* Fills in a struct proc_ancestry whose first four members are set. Run it as a background task,
+ * because reading another process's memory can block. */
 void proc_ancestry_read(void *ancestry);

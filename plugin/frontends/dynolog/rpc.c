@@ -14,10 +14,10 @@
 #define MAX_REQUEST_BYTES (64 * KIB)
 #define MAX_CALLS 256
 #define MAX_CALLS_OF_USER 32
-#define MAX_DEPTH 8
+#define MAX_DEPTH 8 /* of nesting in a request's JSON */
 #define CLIENT_TIMEOUT_NS (5 * SECOND_NS)
 #define NOBODY ((uid_t)-1)
-#define TLS_HANDSHAKE "\x16\x03"
+#define TLS_HANDSHAKE "\x16\x03" /* the first two bytes that a TLS client sends */
 
 struct rpc_server {
     struct service *service;
@@ -229,7 +229,7 @@ static void on_readable(struct bufferevent *stream, void *context)
                               ? "a request must be from 1 byte to 64 KiB long"
                               : "there is no TLS on this port; leave --certs-dir at NO_CERTS";
 
-        /* Such a client cannot read the reply. */
+        /* Log the reason too, as a client that uses other framing cannot read the reply. */
         log_warning_for(service->registry->log, call->tcp.peer.uid,
                         "dynolog: a request of user %d is refused: %s", (int)call->tcp.peer.uid,
                         why);
@@ -244,7 +244,7 @@ static void on_readable(struct bufferevent *stream, void *context)
         dispatch(call);
         return;
     }
-    /* A container and groups belong to a process, which the socket does not name. */
+    /* The socket gives only a uid. The caller's container and groups need its process. */
     call->needs_search = true;
     if (timer_add(call->deadline, CLIENT_TIMEOUT_NS))
         end_call(call);
@@ -315,7 +315,7 @@ static int listen_on(struct rpc_server *server, size_t index, const char *addres
     return 0;
 }
 
-/* dyno tries only the first address of "localhost", which may be either. */
+/* Listens on both IPv4 and IPv6, as dyno tries only the first address of "localhost". */
 static int listen_on_loopback(struct rpc_server *server, error_text *error)
 {
     int result = listen_on(server, 0, "127.0.0.1", error);

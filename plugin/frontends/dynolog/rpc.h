@@ -9,9 +9,9 @@ struct rpc_server;
 struct rpc_call;
 
 struct rpc_caller {
-    bool is_known;        /* false for a remote caller, who sees all trainers and owns none */
-    struct peer peer;     /* if it is known */
-    struct viewer viewer; /* whose trainers it may reach */
+    bool is_known;        /* false if unidentified or remote; a remote one sees all trainers */
+    struct peer peer;     /* valid only if `is_known` */
+    struct viewer viewer; /* whose trainers the caller may see */
 };
 
 struct rpc_handler {
@@ -20,7 +20,7 @@ struct rpc_handler {
     void (*handle)(void *context, struct rpc_call *call, json_object *request);
 };
 
-/* Listens on `dynolog_address`, or else on loopback. Free `*server` either way. */
+/* Listens on `dynolog_address`, or else on loopback. Free `*server` even on failure. */
 int rpc_server_new(struct rpc_server **server, struct service *service,
                    const struct rpc_handler *handlers, void *context, error_text *error);
 uint16_t rpc_server_port(const struct rpc_server *server);
@@ -28,12 +28,14 @@ uint16_t rpc_server_port(const struct rpc_server *server);
 void rpc_server_free(struct rpc_server *server);
 
 const struct rpc_caller *rpc_call_caller(const struct rpc_call *call);
-/* Takes `reply`, and ends the call. */
+/* Sends and frees `reply`. The call must not be used afterwards. */
 void rpc_reply(struct rpc_call *call, json_object *reply);
-/* Replies with "status": "failed" and the "reason", in a form that `dyno gputrace` survives. */
+/* Replies with "status": "failed" and the "reason". It adds an empty "processesMatched", without
+ * which `dyno gputrace` panics. */
 void rpc_fail(struct rpc_call *call, const char *reason);
 
-/* Members of a reply. Each takes its value, and accepts a NULL object. Text is made UTF-8. */
+/* Each adds a member to `object`, which may be NULL. rpc_add() takes ownership of `value`, and
+ * rpc_add_text() repairs invalid UTF-8. */
 void rpc_add(json_object *object, const char *name, json_object *value);
 void rpc_add_text(json_object *object, const char *name, const char *text);
 void rpc_add_number(json_object *object, const char *name, int64_t number);

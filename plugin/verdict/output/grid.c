@@ -1,6 +1,8 @@
 /*
- * Writes the charts' data. A merged cell keeps its worst value, with its rank and step, since a
- * mean would hide an outlier. The JSON has no text from users, so it is safe in a script element.
+ * Writes the data for the step-time chart and the heat map, whose rows are ranks and columns are
+ * steps. In a large job, a cell merges several of each. It then keeps the worst value, with its
+ * rank and step, since a mean would hide an outlier. The JSON has no text from users, so it is safe
+ * in a script element.
  */
 #include "plugin/analysis/tool_output.h"
 #include "plugin/verdict/output/page.h"
@@ -32,7 +34,7 @@ struct grid {
     FILE *out;
     const struct verdict *verdict;
     const struct judged_job *job;
-    size_t row_ranks, column_steps; /* how many each holds; the last may have fewer */
+    size_t row_ranks, column_steps; /* ranks per row, steps per column; the last may have fewer */
 };
 
 static void put_item(FILE *out, bool is_first, uint64_t value)
@@ -69,7 +71,8 @@ static size_t column_end(const struct grid *grid, size_t first_step)
     return MIN(first_step + grid->column_steps, grid->job->step_count);
 }
 
-/* Warm-up and pauses would hide all else, so they count only where there is no regular step. */
+/* A regular step is neither warm-up nor a pause. Those two would dominate a cell or a mean, so
+ * callers use them only if the range has no regular step. */
 static bool has_regular_step(const struct judged_job *job, size_t first, size_t end)
 {
     while (first < end && is_warm_up_or_pause(job, first))
@@ -77,7 +80,7 @@ static bool has_regular_step(const struct judged_job *job, size_t first, size_t 
     return first < end;
 }
 
-/* Writes the value and, for a merged cell, the offsets of its rank and step from the first. */
+/* Writes a cell's worst value and, if the cell is merged, that rank's and step's offsets in it. */
 static void write_cell(const struct grid *grid, int metric, size_t first_rank, size_t first_step)
 {
     const struct judged_job *job = grid->job;
@@ -108,7 +111,8 @@ static void write_cell(const struct grid *grid, int metric, size_t first_rank, s
                 (int64_t)(worst->number - job_row(job, 0, first_step)->number));
 }
 
-/* The row's worst mean shows a rank that is always a little slow, whatever its peers' spikes. */
+/* Writes the worst mean over time among the row's ranks. It reveals a rank that is always a little
+ * slow, which other ranks' spikes would hide in the cells. */
 static void write_row_mean(const struct grid *grid, int metric, size_t first_rank)
 {
     const struct judged_job *job = grid->job;

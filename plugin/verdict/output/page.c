@@ -46,7 +46,7 @@ struct ledgers {
     FILE *out;
     struct rank_summary *ranks;
     bool has_part[PART_COUNT];
-    double longest_ns; /* of the ranks' mean steps */
+    double longest_ns; /* the longest of the ranks' mean step times */
 };
 
 static double mean_step_ns(const struct rank_summary *rank)

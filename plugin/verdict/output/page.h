@@ -5,6 +5,7 @@
 
 /* Fails only when out of memory; the caller checks the stream. */
 int page_write(FILE *out, const struct verdict *verdict);
-/* grid.c: the charts' JSON for a job with steps. `charted_jobs` grids share the page's cells. */
+/* In grid.c. Writes the charts' JSON for a job that has steps. The page's budget of heat map cells
+ * is divided among `charted_jobs` jobs. */
 void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
                 size_t charted_jobs);

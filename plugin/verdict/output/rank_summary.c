@@ -5,7 +5,8 @@ int64_t rank_summary_busy_ns(const struct step_row *row)
 {
     int64_t peers_ns = row->parts[PART_PEER_WAIT];
 
-    /* The share also has waits on a device, but is a float. Where they agree, the part is exact. */
+    /* SHARE_PEERS also includes the device's transfers, but is only a float. So use the exact
+     * integer part unless the two differ. */
     if (row->shares[SHARE_PEERS] != (float)peers_ns)
         peers_ns = (int64_t)row->shares[SHARE_PEERS];
     return MAX(0, row->wall_ns - peers_ns);

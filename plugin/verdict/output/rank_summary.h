@@ -5,8 +5,8 @@
 
 enum blame {
     BLAME_NONE,
-    BLAME_HIT,  /* it is among a finding's ranks */
-    BLAME_NAMED /* it is the rank that a finding names */
+    BLAME_HIT,  /* the rank is among those that a finding affects */
+    BLAME_NAMED /* a finding names this rank */
 };
 
 /* Totals over some of a rank's steps. */
@@ -24,9 +24,9 @@ void rank_summary_add(struct rank_summary *summary, const struct step_row *row);
 /* Sums the judged steps since `since_ns`, or all the rank's finished steps if there are none. */
 struct rank_summary rank_summary_of(const struct verdict *verdict, const struct judged_job *job,
                                     const struct rank_steps *rank_steps, int64_t since_ns);
-/* For qsort: the blamed first, then the busiest. */
+/* For qsort: blamed ranks first, then those with the most busy time per step. */
 int rank_summary_order(const void *left, const void *right);
 
-/* The lines that verdict_each_line() has for one job, without the notes on the input. */
+/* As verdict_each_line(), but for one job, and without the notes about the input files. */
 void verdict_each_line_of(const struct verdict *verdict, const struct judged_job *job,
                           verdict_line_fn on_line, void *context);

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
-/* Kineto looks at a new request after a second. */
+/* Kineto checks a new config's start time about a second after it receives the config. */
 #define NOTICE_NS (1100 * MS_NS)
 #define MAX_LINES 256
 #define MAX_PATH_BYTES 1024
@@ -26,8 +26,8 @@ static const struct key {
         KEY_PATH,
         KEY_TEXT
     } type;
-    size_t offset; /* of the int64_t option that gets the number times `unit`, unless that is 0 */
-    int64_t unit;
+    size_t offset; /* of the int64_t in kineto_options that is set to the value times `unit` */
+    int64_t unit;  /* 0 if the value is not stored */
 } keys[] = {
     {"ACTIVITIES_DURATION_MSECS", KEY_NUMBER, STORED(duration_ns, MS_NS)},
     {"ACTIVITIES_DURATION_SECS", KEY_NUMBER, STORED(duration_ns, SECOND_NS)},
@@ -51,7 +51,7 @@ static const struct key {
     {"REQUEST_GROUP_TRACE_ID", .type = KEY_TEXT},
 };
 
-/* Those of PyTorch 2.13, and of the releases before it. */
+/* The values that ACTIVITY_TYPES may have in PyTorch 2.13 and earlier releases. */
 static const char *const activity_types[] = {
     "cpu_op",
     "user_annotation",

@@ -17,10 +17,10 @@ struct kineto_line {
 
 struct kineto_config {
     char *text;
-    struct buffer lines; /* of struct kineto_line, in order; of equal keys only the last */
+    struct buffer lines; /* of struct kineto_line, in order; a repeated key keeps its last line */
 };
 
-/* Refuses a line at which Kineto would stop, and control characters. Free it either way. */
+/* Refuses control characters, and lines that Kineto cannot parse. Free `config` even on failure. */
 int kineto_config_parse(struct kineto_config *config, const char *text, size_t size,
                         error_text *error);
 void kineto_config_free(struct kineto_config *config);
@@ -37,19 +37,19 @@ const char *kineto_config_unknown_key(const struct kineto_config *config);
 int kineto_config_check_effect(const struct kineto_config *config, error_text *warning,
                                error_text *error);
 
-/* What a text asks of Kineto, with Kineto's defaults. */
+/* What a config asks of Kineto, with Kineto's defaults. */
 struct kineto_options {
     const char *log_file;  /* borrowed from the config; NULL for Kineto's own choice */
-    int64_t start_unix_ns; /* 0: when it is ready */
+    int64_t start_unix_ns; /* 0: as soon as Kineto has warmed up */
     int64_t duration_ns, warmup_ns;
-    int64_t iterations; /* 0: by time */
+    int64_t iterations; /* 0: the window is `duration_ns` long */
     bool is_memory_snapshot;
 };
 
 /* Refuses a value that Kineto would refuse. */
 int kineto_options_read(struct kineto_options *options, const struct kineto_config *config,
                         error_text *error);
-/* Whether Kineto, given it at that time, would drop it for want of time to warm up. */
+/* Whether Kineto would drop a config received at `unix_ns`, having too little time to warm up. */
 bool kineto_options_are_late(const struct kineto_options *options, int64_t unix_ns);
 /* The file that a process writes, given its pid in its own PID namespace. */
 void kineto_options_file(const struct kineto_options *options, pid_t own_pid, char path[PATH_MAX]);

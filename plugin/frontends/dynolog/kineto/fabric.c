@@ -1,7 +1,7 @@
 /*
- * Answers ipcfabric's datagrams on a thread of its own, and then processes the polls on the loop.
- * Kineto waits 80 ms, and after one late answer stays a poll behind for good; a turn of the
- * monitor's loop can take longer.
+ * Answers Kineto's polls on a thread of its own, and then processes them on the event loop. A turn
+ * of the loop can take longer than the 80 ms that Kineto waits. After one late answer, Kineto would
+ * read every later answer one poll late.
  */
 #include "plugin/frontends/dynolog/kineto/fabric.h"
 
@@ -21,7 +21,7 @@
 /* An answer takes up the send buffer until its receiver reads it. */
 #define SEND_BUFFER_BYTES (16 << 20)
 #define MAX_PIDS 64
-#define MAX_UNCOLLECTED 8192
+#define MAX_UNCOLLECTED 8192 /* answered polls that the event loop has yet to take */
 #define MAX_UNCOLLECTED_OF_USER 2048
 #define MAX_CONTEXTS 1024
 
@@ -32,7 +32,7 @@ struct header {
 
 struct datagram {
     struct header header;
-    int32_t mask_or_device, count_or_pid;
+    int32_t mask_or_device, count_or_pid; /* "req": mask and count; "ctxt": device and pid */
     int64_t job_id;
     int32_t pids[MAX_PIDS]; /* ignored: the sender could claim any */
 };
@@ -54,10 +54,10 @@ struct context_key {
 /* A config for one process's next poll. */
 struct offer {
     struct offer *prev, *next;
-    struct kineto_request *request; /* the thread only hands it back */
+    struct kineto_request *request; /* the thread never dereferences it */
     struct proc_ancestry process;
     struct kineto_options options; /* its log_file is not valid */
-    int64_t shared_start_ns;       /* Unix time; what the other ranks get, or 0 */
+    int64_t shared_start_ns;       /* the Unix time at which all ranks should start, or 0 */
     char text[];                   /* without the start time */
 };
 
@@ -66,8 +66,8 @@ struct answered_poll {
     uid_t uid;
     int64_t unix_ns;
     int result; /* of sending the answer; -EXDEV for a sender with another directory */
-    struct kineto_request *request; /* whose offer it took, or NULL */
-    int64_t start_unix_ns;          /* that it was given */
+    struct kineto_request *request; /* the request whose config this poll took, or NULL */
+    int64_t start_unix_ns;          /* the start time that was sent with the config */
     bool is_too_late;               /* for the start time that the user asked for */
     bool missed_shared_start;
 };
@@ -96,7 +96,8 @@ struct fabric {
     uint64_t answered_count;
 };
 
-/* The sender could have swapped its socket for a link to another, to which root would write. */
+/* Opens the sender's socket file, and checks that the sender owns it. Otherwise the sender could
+ * replace it with a link, and have the monitor write to another socket as root. */
 static int open_sender_socket(const struct fabric *fabric, const struct sender *sender)
 {
     const char *path = sender->address.sun_path;
@@ -189,7 +190,7 @@ static struct answered_poll *queue_poll(struct fabric *fabric, uid_t uid)
     return buffer_grow(&fabric->answered, sizeof(struct answered_poll));
 }
 
-/* A poll that cannot be queued gets no config. The next one does. */
+/* If the queue is full, the answer is empty, and any config waits for the process's next poll. */
 static void answer_poll(struct fabric *fabric, const struct sender *sender,
                         const struct datagram *poll)
 {
@@ -216,7 +217,7 @@ static void answer_poll(struct fabric *fabric, const struct sender *sender,
     eventfd_write(fabric->event_fd, 1);
 }
 
-/* The answer is how many processes have announced that job and device. */
+/* A "ctxt" announces a process's job and device. The answer counts the processes with both. */
 static void answer_context(struct fabric *fabric, const struct sender *sender,
                            const struct datagram *context)
 {

@@ -9,9 +9,10 @@ struct fabric;
 int fabric_new(struct fabric **fabric, struct kineto_requests *requests, const char *directory,
                error_text *error);
 void fabric_free(struct fabric *fabric);
-/* Makes a request, and keeps `text`, its config without the start time, for the next poll. */
+/* Creates a request, and gives `text` to the process at its next poll. `text` is the config without
+ * its start time, which is added then. */
 int fabric_submit(struct fabric *fabric, struct kineto_request_params params, const char *text,
                   struct kineto_request **request, error_text *error);
-/* The loop processes a poll a little after the fabric thread has answered it. */
+/* Counts of polls. The fabric's thread answers a poll, and the event loop processes it later. */
 uint64_t fabric_polls_answered(struct fabric *fabric);
 uint64_t fabric_polls_processed(const struct fabric *fabric);

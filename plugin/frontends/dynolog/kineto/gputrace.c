@@ -1,6 +1,6 @@
 /*
- * Triggers the candidates one by one. dyno promises a file for each of "processesMatched", so that
- * lists only the triggered ones.
+ * Sends the config to the selected processes one by one. dyno prints a file name for each pid in
+ * "processesMatched", so we list there only the processes whose config was queued.
  */
 #include "plugin/frontends/dynolog/kineto/gputrace.h"
 
@@ -27,10 +27,11 @@ struct gputrace {
     struct selection selection;
     struct kineto_options options;
     char log_file[PATH_MAX];
-    /* Kineto acts on what it has read before a line that it refuses, so the file is named first. */
+    /* The config, in two parts. The lines that name the file are sent first, because Kineto stops
+     * at a line that it refuses, and still acts on the lines before it. */
     char file_lines[MAX_LINES_BYTES], other_lines[MAX_LINES_BYTES];
-    error_text owner_only_reason; /* why other users' trainers may not get it, or "" */
-    error_text warning;           /* why some versions of Kineto would drop it, or "" */
+    error_text owner_only_reason; /* why other users' trainers may not get this config, or "" */
+    error_text warning;           /* why some versions of Kineto would drop this config, or "" */
     bool has_trace_id;
 
     struct buffer candidates;
@@ -38,9 +39,9 @@ struct gputrace {
     struct event *timer;
     struct background_task *check;
     int64_t deadline_ns, shared_start_ns;
-    uint64_t polls_before;
+    uint64_t polls_before; /* polls answered before this call, which must be processed first */
     tenant_id checked_tenant;
-    struct table stuck_users; /* whose folder has not answered, by tenant_id */
+    struct table stuck_users; /* users whose folder timed out, by tenant_id */
 
     json_object *reply;
     int64_t triggered, counted, busy, over_limit, refused;
@@ -186,7 +187,8 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
         return fail(error, -EBUSY, "the process has just ended, or taken another request");
     if (!gputrace->has_trace_id && getrandom(&number, sizeof(number), GRND_NONBLOCK) > 0)
         snprintf(id, sizeof(id), "REQUEST_TRACE_ID=%llu\n", (unsigned long long)number);
-    /* A Kineto without snapshots would use the config's file name, which was not checked. */
+    /* A Kineto without memory snapshots would write to the config's file name, which was not
+     * checked. So override that name with the checked path. */
     if (*file->confined_to && !gputrace->options.log_file && gputrace->options.is_memory_snapshot)
         snprintf(name, sizeof(name), "ACTIVITIES_LOG_FILE=%.64s\n", file->path);
     if (asprintf(&text, "%s%s%s%s", gputrace->file_lines, name, gputrace->other_lines, id) < 0)
@@ -207,7 +209,7 @@ static int trigger(struct gputrace *gputrace, const struct kineto_output *file, 
     return 0;
 }
 
-/* The folder may be that user's own mount, so other users' trainers are still tried. */
+/* Skips this user's processes only, as the folder that hangs may be that user's own mount. */
 static void give_up_on_user(struct gputrace *gputrace)
 {
     table_add(&gputrace->stuck_users, &gputrace->checked_tenant, sizeof(tenant_id),
@@ -287,7 +289,7 @@ static void choose_shared_start(struct gputrace *gputrace)
     gputrace->shared_start_ns = (last_ns + options->warmup_ns + KINETO_SLACK_NS) / MS_NS * MS_NS;
 }
 
-/* One process a turn of the loop, so that polls are answered meanwhile. */
+/* Checks one process in each turn of the event loop, so that other events are handled meanwhile. */
 static void advance(evutil_socket_t fd, short what, void *context)
 {
     struct gputrace *gputrace = context;
@@ -322,7 +324,8 @@ static void advance(evutil_socket_t fd, short what, void *context)
     summarize(gputrace);
 }
 
-/* Kineto's versions put the pid in different places, unless the name just ends in .json. */
+/* Sets `reason` if the config is unsafe for another user's trainer. The file's name must be
+ * predictable, but Kineto's versions differ on where the pid goes unless it ends in plain .json. */
 static void check_owner_only(const struct kineto_config *config, error_text *reason)
 {
     const char *key = kineto_config_unknown_key(config);

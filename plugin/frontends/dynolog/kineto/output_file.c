@@ -1,4 +1,4 @@
-/* Checks Kineto's output path first, as Kineto follows links and only logs its failures. */
+/* Checks the output path before Kineto gets it, as Kineto follows links and only logs failures. */
 #include "plugin/frontends/dynolog/kineto/output_file.h"
 
 #include "plugin/core/path_walk.h"
@@ -32,7 +32,7 @@ void kineto_output_init(struct kineto_output *file, const struct proc_ancestry *
     kineto_options_file(options, process->own_pids[0], file->path);
 }
 
-/* Whether the process has our root or namespace, which is `name` in its folder of /proc. */
+/* Whether /proc/PID/`name`, such as "root" or "ns/mnt", is the same as the monitor's own. */
 static bool shares_with_us(pid_t pid, const char *name)
 {
     char their_path[64], our_path[64];
@@ -45,7 +45,7 @@ static bool shares_with_us(pid_t pid, const char *name)
     return theirs.st_dev == ours.st_dev && theirs.st_ino == ours.st_ino;
 }
 
-/* These calls change only this thread, unlike libc's setgroups(). */
+/* Takes the trainer's file permissions, on this thread only, unlike libc's setgroups(). */
 static int take_rights(const struct kineto_output *file)
 {
     bool was_dumpable = prctl(PR_GET_DUMPABLE) == 1;
@@ -95,7 +95,7 @@ static int enter_trainer(struct kineto_output *file)
     if (root >= 0)
         file->shares_our_root |=
             shares_with_us(file->pid, "root") && shares_with_us(file->pid, "ns/mnt");
-    else if (file->shares_our_root) /* it has ended, perhaps just after writing the file */
+    else if (file->shares_our_root) /* the trainer has ended, perhaps after writing the file */
         root = open("/", FOLDER_FLAGS);
     if (root < 0)
         return -EPERM;
@@ -125,7 +125,7 @@ static bool is_shared(const struct stat *folder)
     return folder->st_mode & (S_IWGRP | S_IWOTH);
 }
 
-/* Whether nobody but root and the trainer's user could replace one of its entries. */
+/* Whether only root and the trainer's user could replace the trainer's entries in this folder. */
 static bool is_trusted(const struct stat *folder, const void *context)
 {
     const struct kineto_output *file = context;
@@ -191,7 +191,8 @@ static bool is_reservation(const struct kineto_output *file, const struct stat *
            status->st_uid == file->uid;
 }
 
-/* Only a sticky folder counts: elsewhere, the trainer's own files may show another uid. */
+/* Whether the file is another user's. Only a sticky folder counts, because elsewhere the trainer's
+ * own files may show another uid. */
 static bool is_other_users(const struct kineto_output *file, const struct stat *folder,
                            const struct stat *status)
 {
@@ -216,7 +217,7 @@ static int check_name(struct kineto_output *file, const struct location *locatio
     if (fstat(location->folder, &folder))
         return fail_errno(&file->error, "cannot look at %.300s", file->path);
     bool exists = !fstatat(location->folder, name, &status, AT_SYMLINK_NOFOLLOW);
-    /* This refuses another request's reservation too, which could be removed too early for us. */
+    /* This also refuses another request's reserved file, which that request may remove too soon. */
     if (exists && *file->confined_to)
         return fail(&file->error, -EEXIST,
                     "%.300s%s exists, and only the trainer's own user may have it replaced",
@@ -230,7 +231,7 @@ static int check_name(struct kineto_output *file, const struct location *locatio
     int fd = openat(location->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0)
         return fail_errno(&file->error, "the trainer cannot make %.300s%s", file->path, suffix);
-    /* The trace keeps this mode, so it is the one that Kineto would have given it. */
+    /* Kineto's trace will keep this mode, so use the mode that Kineto would have given it. */
     fchmod(fd, 0666 & ~proc_umask(file->pid));
     close(fd);
     file->is_reserved = true;
@@ -240,7 +241,7 @@ static int check_name(struct kineto_output *file, const struct location *locatio
 void kineto_output_check(void *data)
 {
     struct kineto_output *file = data;
-    /* In a user namespace of its own, it may have rights that its uid does not show. */
+    /* A trainer in its own user namespace may have rights that its uid does not show. */
     bool may_do_more = !shares_with_us(file->pid, "ns/user");
     struct location location;
     int result = open_location(file, &location);

@@ -18,7 +18,7 @@
 
 struct pollers {
     struct service *service;
-    struct trainer_observer observer; /* its state is a bool: followed only because it polls */
+    struct trainer_observer observer; /* keeps a bool for each trainer: follow() added it */
     struct table table;
     struct event *sweep;
 };
@@ -45,7 +45,7 @@ struct poller *pollers_find(struct pollers *pollers, pid_t pid)
         remove_poller(poller);
         return NULL;
     }
-    /* A worker takes this name only after its first poll. */
+    /* Check the name each time, as a DataLoader worker takes it only after its first poll. */
     poller->is_loader = !strcmp(stat.comm, LOADER_COMM);
     if (poller->role == POLLER_CHILD && poller->is_loader)
         poller->role = POLLER_HELPER;
@@ -71,7 +71,7 @@ bool poller_is_silent(const struct poller *poller)
     return monotonic_ns() - poller->polled_ns > 3 * MAX(poller->period_ns, DEFAULT_POLL_PERIOD_NS);
 }
 
-/* The trainer whose own process it is. */
+/* The trainer whose main process is this poller, or NULL. */
 static struct trainer *own_trainer(const struct poller *poller)
 {
     pid_t pid = poller->ancestry.pid;
@@ -86,7 +86,8 @@ static bool has_agent(const struct trainer *trainer)
     return trainer && !trainer->is_attached;
 }
 
-/* Also discards a trainer that was followed by mistake, lest it show as a rank that died. */
+/* Gives `role` to a poller that proved to be no rank. If it was followed as a trainer, discards
+ * that trainer, which would otherwise show as a rank that died. */
 static void demote(struct poller *poller, enum poller_role role)
 {
     struct service *service = poller->pollers->service;
@@ -120,7 +121,8 @@ static struct poller *polling_ancestor(const struct poller *poller)
     return NULL;
 }
 
-/* A rank may start its peers. A launcher has no rank, or one of another level, such as Slurm. */
+/* A parent may be a rank that starts its peers. It is a launcher only if it has no rank, or if its
+ * rank is from an outer level such as Slurm: the same as the child's, or in another world size. */
 static bool is_launcher_of(const struct identity *parent, const struct identity *child)
 {
     return !parent->has_environment_rank || parent->rank == child->rank ||
@@ -143,7 +145,7 @@ static void compare_with_parent(struct poller *poller, struct poller *parent)
     }
 }
 
-/* Whether a descendant has registered as the rank that this trainer only seems to be. */
+/* Whether a descendant's agent has registered with the job and rank that `own` seemed to have. */
 static bool is_displaced(const struct trainer *own)
 {
     const struct trainer *other;
@@ -178,7 +180,7 @@ static int follow(struct pollers *pollers, const struct proc_ancestry *ancestry,
 
     if (result)
         return result;
-    /* After the pidfd is open, so that what is checked is what is watched. */
+    /* Check only after collector_watch() has opened the pidfd, in case the pid has been reused. */
     if (process_start_ticks(process) != ancestry->start_ticks ||
         (ancestry->uid && !proc_belongs_to(ancestry->pid, ancestry->uid)))
         result = fail(error, -EPERM, "it is no longer a plain process of user %u", ancestry->uid);
@@ -245,7 +247,8 @@ static void on_read(void *context, const void *ancestry)
     read_next(poller->pollers);
 }
 
-/* One at a time for each user, so that a job's start does not crowd out the answers to polls. */
+/* Starts reading /proc for the unread pollers. It reads one at a time for each user, so that a job
+ * that is starting does not delay the answers to polls. */
 static void read_next(struct pollers *pollers)
 {
     struct table users = {0};

@@ -1,4 +1,4 @@
-/* The processes whose Kineto polls a dynolog, whether a real one or this monitor. */
+/* Tracks pollers: the processes whose Kineto polls dynolog, or this monitor in its place. */
 #pragma once
 
 #include "plugin/frontends/dynolog/proc_ancestry.h"
@@ -13,7 +13,7 @@ struct pollers;
 enum poller_role {
     POLLER_UNREAD,   /* its environment is still being read */
     POLLER_RANK,     /* followed as a trainer, where there are probes */
-    POLLER_CHILD,    /* of a rank, with no rank of its own, as after multiprocessing.spawn */
+    POLLER_CHILD,    /* a rank's child with no rank of its own, as from multiprocessing.spawn */
     POLLER_HELPER,   /* a data loader's or a compiler's worker */
     POLLER_LAUNCHER, /* such as torchrun */
 };
@@ -25,10 +25,10 @@ struct poller {
     struct proc_ancestry ancestry;
     int64_t job_id;
     enum poller_role role;
-    bool has_children; /* of the role POLLER_CHILD, so it may be only their launcher */
-    bool is_busy;      /* its profiler was, at its last poll */
-    bool is_loader;
-    bool is_classified; /* it has been followed, or never will be */
+    bool has_children;  /* it has POLLER_CHILD children, so it may be only their launcher */
+    bool is_busy;       /* its last poll said that its profiler was busy */
+    bool is_loader;     /* it is a worker of PyTorch's DataLoader */
+    bool is_classified; /* whether to follow it as a trainer has been decided */
     int64_t added_ns, polled_ns;
     int64_t period_ns; /* 0 until it has polled twice */
     struct background_task *read_task;
@@ -48,7 +48,7 @@ void pollers_free(struct pollers *pollers);
 /* Never blocks. A rank that has no agent is soon followed as a trainer. */
 int pollers_on_poll(struct pollers *pollers, const struct poll_event *poll, struct poller **poller,
                     error_text *error);
-/* The living poller with this pid. It is valid until the next call here, or return to the loop. */
+/* The living poller with this pid, or NULL. Valid until the next pollers_*() call or loop turn. */
 struct poller *pollers_find(struct pollers *pollers, pid_t pid);
 /* Of struct poller, by pid. Some of the processes may have just ended. */
 const struct table *pollers_table(const struct pollers *pollers);
@@ -56,9 +56,9 @@ const struct table *pollers_table(const struct pollers *pollers);
 void pollers_add_status(const struct pollers *pollers, const struct viewer *viewer,
                         json_object *reply);
 
-/* The trainer that it is or works for, or NULL. */
+/* The trainer that the poller is, or is a worker of; or NULL. */
 struct trainer *poller_trainer(const struct poller *poller);
-/* Whether it has missed three polls, over 15 s at least. */
+/* Whether the poller has not polled for three of its periods, and for at least 15 s. */
 bool poller_is_silent(const struct poller *poller);
 
 static inline bool poller_is_visible(const struct poller *poller, const struct viewer *viewer)

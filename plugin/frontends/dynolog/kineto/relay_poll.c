@@ -68,7 +68,8 @@ int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
     int64_t now_ns = clock_ns(CLOCK_REALTIME);
     int64_t unix_ns = message->unix_ns ? MIN(message->unix_ns, now_ns) : now_ns;
     pid_t pid = (pid_t)MIN(message->pid, INT32_MAX);
-    /* A poll that got a config was already reported without it, unless to an earlier monitor. */
+    /* The relay reports a poll that got a config twice, first without the config. That first report
+     * may have gone to an earlier monitor. */
     const struct poll_event poll = {pid, message->job_id, monotonic_ns(),
                                     .is_busy = !(message->mask & POLL_PROFILER_IS_FREE),
                                     .is_repeat = message->config.len};

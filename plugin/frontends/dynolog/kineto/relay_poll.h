@@ -3,6 +3,7 @@
 
 #include "plugin/frontends/dynolog/kineto/request.h"
 
-/* If the poll got a config, records that window beside Kineto's file. -EAGAIN: send it again. */
+/* If the poll got a config, records a trace of the same window beside Kineto's file. -EAGAIN means
+ * that the rank is not known yet, and that the relay should report the poll again. */
 int relay_poll_handle(struct kineto_requests *requests, const struct peer *peer,
                       const Rankscope__V1__DynologPoll *message, error_text *error);

@@ -1,4 +1,4 @@
-/* Kineto sends no result back, so the outcome is inferred from its file, polls and process. */
+/* Kineto reports no result, so a request's outcome is inferred from the file and the process. */
 #include "plugin/frontends/dynolog/kineto/request.h"
 
 #include "plugin/core/events.h"
@@ -47,14 +47,14 @@ struct kineto_request {
     int64_t job_id;
     uint32_t rank;
     struct kineto_options options; /* without its log_file */
-    struct kineto_output file;     /* and the process's pid and uid */
+    struct kineto_output file;     /* also holds the process's pid and uid */
     error_text note;               /* explains the state */
 
     int (*withdraw)(void *context, const struct kineto_request *request);
     void *withdraw_context;
     int64_t shared_start_ns, state_since_ns;
     int64_t end_ns;              /* when Kineto's window ends at the latest */
-    int64_t old_file_changed_ns; /* of an older file of that name; -1 until that is known */
+    int64_t old_file_changed_ns; /* ctime of an older file there; 0 if none, -1 if unknown */
     bool has_died;
     bool may_yet_write; /* Kineto is still busy when we give up, so the name stays reserved */
     struct event *timer;
@@ -174,7 +174,7 @@ static void on_stat(void *context, const void *file)
         end_request(request, STATE_UNSEEN, "the monitor cannot look into that folder");
     else if (is_overdue)
         end_request(request, STATE_NO_FILE, "Kineto wrote nothing; the trainer's log may say why");
-    /* A dead process gets one more stat, since it may have written the file after this one. */
+    /* Once the process has died, stat once more: it may have written the file since this stat. */
     request->has_died = !poller;
 }
 
@@ -253,7 +253,7 @@ static void on_trace_done(void *context, const struct recording_outcome *outcome
         error_format(&request->trace_note, "%s", outcome->text);
 }
 
-/* Whether another request records this process already, as a child of its trainer. */
+/* Whether this process is a child of a trainer that another request records for the same window. */
 static bool is_covered(struct kineto_request *request, const struct trainer *trainer)
 {
     const struct kineto_request *other;

@@ -20,7 +20,7 @@ struct kineto_request_params {
     const struct poller *poller;
     const struct kineto_options *options;
     const struct kineto_output *file;
-    int64_t shared_start_ns; /* Unix time; what the other ranks get, or 0 */
+    int64_t shared_start_ns; /* the Unix time at which all ranks should start, or 0 */
     const char *note;        /* for the user; may be NULL */
     /* Takes back a config that is still waiting. -ENOENT if a poll has just taken it. */
     int (*withdraw)(void *context, const struct kineto_request *request);
@@ -35,7 +35,7 @@ bool kineto_requests_is_busy(const struct kineto_requests *requests, const struc
 void kineto_requests_add_status(const struct kineto_requests *requests, const struct viewer *viewer,
                                 json_object *reply);
 
-/* It waits for the next poll. `requests` owns it, and keeps it for a while after its end. */
+/* The new request waits for a poll. `requests` owns it, and keeps it for a while after it ends. */
 int kineto_request_new(struct kineto_request **request, struct kineto_requests *requests,
                        const struct kineto_request_params *params, error_text *error);
 /* A poll took the config at `unix_ns`, with that start time. `note` may be NULL. */
@@ -44,6 +44,6 @@ void kineto_request_on_delivered(struct kineto_request *request, int64_t unix_ns
 /* The process polled too late for the start time. */
 void kineto_request_on_too_late(struct kineto_request *request);
 
-/* An element of "outcomes": for a request, and for a process that got none. */
+/* These build an element of "outcomes": from a request, or for a process that got no request. */
 json_object *kineto_request_outcome(const struct kineto_request *request);
 json_object *kineto_outcome_new(pid_t pid, uint32_t rank, const char *state, const char *note);

@@ -1,4 +1,4 @@
-/* Matches as dynolog does, but by the ancestors that /proc gives, and without launchers. */
+/* Matches processes as dynolog does, but takes their ancestors from /proc, and skips launchers. */
 #include "plugin/frontends/dynolog/kineto/selection.h"
 
 #include <stdio.h>
@@ -167,7 +167,8 @@ int selection_list(const struct selection *selection, const struct pollers *poll
     }
     if (!candidates->size)
         return explain_no_match(selection, pollers, error);
-    /* A parent is exempt from the limit, as a possible launcher, only if it is the sole rank. */
+    /* A rank with children may be their launcher. It is exempt from the limit only if no other rank
+     * was selected. */
     BUFFER_EACH(struct candidate, candidate, candidates)
         candidate->is_counted |= ranks > 1 && candidate->role != POLLER_LAUNCHER;
     buffer_sort(candidates, sizeof(struct candidate), compare);

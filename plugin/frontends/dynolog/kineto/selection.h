@@ -13,13 +13,13 @@ struct candidate {
     pid_t pid, own_pid;
     uint32_t rank;
     enum poller_role role;
-    bool is_counted; /* against the limit */
+    bool is_counted; /* it counts against process_limit */
 };
 
-/* Reads job_id, pids and process_limit. Free `pids` either way. */
+/* Reads job_id, pids and process_limit from `request`. Free `selection->pids` even on failure. */
 int selection_read(struct selection *selection, const struct rpc_caller *caller,
                    json_object *request, error_text *error);
-/* Whether every process of the job has a role. */
+/* Whether no poller of the job is still POLLER_UNREAD. */
 bool selection_is_ready(const struct selection *selection, const struct pollers *pollers);
 /* Appends each struct candidate, ranks first and in order. Fails, with advice, if there is none. */
 int selection_list(const struct selection *selection, const struct pollers *pollers,

@@ -11,9 +11,9 @@ struct pending_reply {
     struct pending_reply *prev, *next;
     struct msmonitor *msmonitor;
     struct rpc_call *call;
-    json_object *lists;        /* "ranks": every match's outcome; "effective": pids */
+    json_object *lists;        /* "ranks": each match's outcome; "effective": accepted pids */
     unsigned references, busy; /* the reply is sent when `references` drops to 0 */
-    error_text reason;         /* the first that any rank had */
+    error_text reason;         /* the first problem that any rank had */
 };
 
 /* dyno prints the whole reply, and then promises a file for each of processesMatched. */
@@ -220,7 +220,8 @@ static void start(struct pending_reply *reply, struct trainer *trainer,
     reply->references++;
 }
 
-/* The flag that asks for what cannot change, or NULL. An absent one comes as its default. */
+/* Returns the name of a flag that asks for a change that a running session cannot make, or NULL.
+ * dyno sends an omitted flag as its default, so a default does not count as a change. */
 static const char *fixed_flag(const struct session *session,
                               const struct msmonitor_request *request)
 {
@@ -305,7 +306,7 @@ static void apply_to_selected(struct pending_reply *reply,
     struct trainer *trainer;
 
     collector_drain(service->collector, DRAIN_NOW);
-    /* Starting a trace may drop trainers from the list, but never one that lives. */
+    /* Starting a trace may remove exited trainers from the list, but never this live one. */
     DL_FOREACH(service->registry->trainers, trainer) {
         if (!msmonitor_selects(selection, trainer))
             continue;

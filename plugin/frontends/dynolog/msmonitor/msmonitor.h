@@ -13,12 +13,13 @@ struct msmonitor {
     struct pending_reply *replies;
 };
 
-/* Before the recorder, which finishes the files. Calls that are waiting get no reply. */
+/* Call it before recorder_free(), which finishes the files. Waiting calls get no reply. */
 void msmonitor_close(struct msmonitor *msmonitor);
 
-/* For a config that msmonitor_is_request(). It replies when the files are made, or finished. */
+/* Handles a config for which msmonitor_is_request() is true. Replies once the files have been made
+ * or, for a request to stop, finished. */
 void msmonitor_handle(struct msmonitor *msmonitor, struct rpc_call *call, json_object *request,
                       const struct kineto_config *config);
-/* Adds its members to the reply of getStatus. */
+/* Adds msMonitor's members to the reply of getStatus. */
 void msmonitor_add_status(const struct msmonitor *msmonitor, const struct viewer *viewer,
                           json_object *reply);

@@ -1,4 +1,4 @@
-/* What msMonitor's two formats share. */
+/* What msMonitor's SQLite and JSONL formats share: the kinds, the filter and the file names. */
 #include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #include <string.h>

@@ -21,11 +21,12 @@ enum msmonitor_kind {
 
 extern const struct msmonitor_kind_row {
     const char *name;
-    uint32_t kind;     /* ours */
-    const char *layer; /* NULL: any */
+    uint32_t kind;     /* the kind of rankscope's record */
+    const char *layer; /* the layer that an API record must have; NULL for any */
 } msmonitor_kinds[MSMONITOR_KIND_COUNT];
 
-/* What may change during a recording. No pointers: it is sent to the file writer. */
+/* Which records are written. It may change during a recording, and is sent to the file writer, so
+ * it has no pointers. `words` is --filter: a record's name must contain a word of its kind. */
 struct msmonitor_rule {
     uint32_t kinds;      /* a bit for each msmonitor_kind */
     uint32_t interval_s; /* the longest that a record waits for the database's commit */
@@ -38,13 +39,13 @@ struct msmonitor_rule {
 
 struct msmonitor_output {
     bool is_database;
-    uint32_t lines_per_file, kept_files; /* of JSONL; 0 kept files is all */
+    uint32_t lines_per_file, kept_files; /* for JSONL; a `kept_files` of 0 keeps them all */
     struct msmonitor_rule rule;
 };
 
-/* The KIND_BIT()s of the records that it can match. */
+/* The KIND_BIT()s of the records that the rule can match. */
 uint32_t msmonitor_rule_record_kinds(const struct msmonitor_rule *rule);
-/* A bit for each msmonitor_kind as which the record is wanted. */
+/* Returns a bit for each msmonitor_kind under which the rule wants this record; 0 if unwanted. */
 uint32_t msmonitor_rule_match(const struct msmonitor_rule *rule, const activity_t *activity);
 
 struct msmonitor_name {
@@ -54,10 +55,10 @@ struct msmonitor_name {
 /* PREFIX_pid_time_rank.EXTENSION, in local time to the millisecond. */
 struct msmonitor_name msmonitor_name(const char *prefix, pid_t pid, int64_t unix_ms, uint32_t rank,
                                      const char *extension);
-/* Its bit in a set of devices; 0 for a record of the host. */
+/* The bit of the record's device in a `devices` mask; 0 for a record of the host. */
 uint64_t msmonitor_device_bit(const activity_t *activity);
 
-/* Each writes one line. Errors show on the stream. */
+/* Each writes one line. Check ferror(out) for errors. */
 void msmonitor_jsonl_record(FILE *out, enum msmonitor_kind kind, const activity_t *activity);
 void msmonitor_jsonl_gap(FILE *out, const activity_t *gap);
 void msmonitor_jsonl_note(FILE *out, const char *text);
@@ -71,7 +72,7 @@ struct msmonitor_db;
  */
 int msmonitor_db_open(struct msmonitor_db **db, const char *path, const char *host, uint32_t rank,
                       pid_t pid);
-/* Takes the kinds that a rule can match, and Gaps. */
+/* `activity` must be a Gap, or of a kind that a rule can match. */
 int msmonitor_db_record(struct msmonitor_db *db, const activity_t *activity);
 int msmonitor_db_note(struct msmonitor_db *db, const char *text);
 /* Afterwards the file is a whole database, as if the session had ended now. */

@@ -1,4 +1,4 @@
-/* msMonitor's JSON Lines. Gaps and notes are kinds of ours, since it has no word for a loss. */
+/* Writes msMonitor's JSON Lines. We add the kinds Gap and rankscope_note, to report losses. */
 #include "plugin/frontends/dynolog/msmonitor/output.h"
 #include "proto/util/json.h"
 

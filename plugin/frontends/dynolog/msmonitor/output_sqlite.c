@@ -1,4 +1,4 @@
-/* msMonitor's SQLite tables, in which a name is a key into STRING_IDS. */
+/* Writes msMonitor's SQLite tables. Most names are stored as ids into the table STRING_IDS. */
 #include "plugin/frontends/dynolog/msmonitor/output.h"
 
 #include <inttypes.h>
@@ -8,9 +8,10 @@
 
 #define UNKNOWN ((int64_t)UINT32_MAX)
 #define UNKNOWN_DATA_TYPE 0xffff
-/* Markers' ids share the column of correlation ids. */
+/* The column connectionId holds correlation ids and markers' ids. As in msMonitor, this offset is
+ * added to a marker's id to keep the two apart. */
 #define MARKER_CONNECTIONS UINT64_C(4000000000)
-#define EVENT_INSTANT 0
+#define EVENT_INSTANT 0 /* this and EVENT_RANGE are ids in ENUM_MSTX_EVENT_TYPE */
 #define EVENT_RANGE 2
 
 #define ADD(db, statement, ...)                                                                    \
@@ -18,8 +19,12 @@
             COUNT_OF(((const int64_t[]){__VA_ARGS__})))
 
 /*
- * Nothing reaches the file between commits. If the writer is killed during one, the next to open
- * the file rolls it back from the journal. With syncs on, the journal is "hot" only then.
+ * With cache_spill off, the database file changes only during a commit. If the writer is killed
+ * then, the next program to open the file for writing rolls the commit back from the journal. With
+ * synchronous on, SQLite marks the journal as valid only when a commit begins, so a writer that is
+ * killed between commits leaves nothing to roll back.
+ *
+ * MAJOR and MICRO look swapped for a SCHEMA_VERSION of 1.2.0, but msMonitor writes the same values.
  */
 static const char schema[] =
     "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL; PRAGMA cache_spill = OFF; BEGIN;"
@@ -95,7 +100,7 @@ struct msmonitor_db {
     sqlite3 *handle;
     sqlite3_stmt *statements[STATEMENT_COUNT];
     int result; /* of the first failure; later statements do nothing, as with ferror() */
-    int64_t rank, pid, tasks, collectives;
+    int64_t rank, pid, tasks, collectives; /* the last two count rows, and give the next row's id */
 };
 
 static void check(struct msmonitor_db *db, int code)
@@ -110,7 +115,7 @@ static void check(struct msmonitor_db *db, int code)
         db->result = -(sqlite3_system_errno(db->handle) ?: EIO);
 }
 
-/* Frees the text. */
+/* Executes `sql`, which comes from sqlite3_mprintf(), and frees it. */
 static void run(struct msmonitor_db *db, char *sql)
 {
     if (!db->result)
@@ -154,7 +159,7 @@ static int64_t string_id(struct msmonitor_db *db, const char *text)
     return sqlite3_last_insert_rowid(db->handle);
 }
 
-/* The number by which Ascend's tools know a communicator. */
+/* The hash by which Ascend's tools identify a communicator's name. We also use it for hostUid. */
 static uint64_t hash_of(const char *text)
 {
     uint32_t high = 0, low = 0;
@@ -171,6 +176,7 @@ static int64_t global_tid(const activity_t *activity)
     return (int64_t)((uint64_t)activity->pid << 32 | activity->tid);
 }
 
+/* Ascend's API calls have a layer. An unknown one gets 10000, the id of 'node' in ENUM_API_TYPE. */
 static void add_api(struct msmonitor_db *db, const activity_t *call)
 {
     const char *layer = call->layer && *call->layer ? call->layer : "node";
@@ -201,6 +207,7 @@ static void add_communication(struct msmonitor_db *db, const activity_t *op)
 {
     char name[512];
 
+    /* As msMonitor names it: the operation, the group hash's last 3 digits, a serial number, 1. */
     snprintf(name, sizeof(name), "%.400s_%03" PRIu64 "_%" PRIu64 "_1", op->name ?: "",
              hash_of(op->comm_name ?: "") % 1000, op->seq);
     ADD(db, ADD_COMMUNICATION, string_id(db, name), op->start_ns, op->end_ns,

@@ -3,13 +3,13 @@
 
 #include "plugin/frontends/dynolog/msmonitor/msmonitor.h"
 
-/* One trainer's recording. A few are kept after their end, for the status. */
+/* One trainer's npu-monitor or nputrace recording. Some that have ended are kept for getStatus. */
 struct session {
     struct session *prev, *next;
     struct msmonitor *msmonitor;
-    struct recording *recording; /* these two are NULL after the end */
+    struct recording *recording; /* this and `trainer` are NULL once the recording has ended */
     struct trainer *trainer;
-    struct pending_reply *reply; /* which waits for it to be ready or, if stopping, to end */
+    struct pending_reply *reply; /* waits for the recording to be ready or, if stopping, to end */
     uid_t uid;
     struct container container;
     pid_t pid;
@@ -39,7 +39,7 @@ static inline bool has_living_agent(const struct trainer *trainer)
     return !trainer->is_attached && !trainer->exited_ns;
 }
 
-/* Set `viewer` and `ranks` before. The rest is borrowed from `request`. */
+/* Set `viewer` and `ranks` first. Reads the other members from `request`, and borrows `pids`. */
 int msmonitor_selection_read(struct msmonitor_selection *selection, json_object *request,
                              error_text *error);
 bool msmonitor_selects(const struct msmonitor_selection *selection, const struct trainer *trainer);

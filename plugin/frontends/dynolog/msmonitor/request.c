@@ -1,4 +1,4 @@
-/* Parses the options. dyno always sends them all, so unsupported ones pass at their default. */
+/* Parses the options. dyno always sends them all, so unsupported ones may have their default. */
 #include "plugin/frontends/dynolog/msmonitor/request.h"
 
 #include "proto/util/text.h"
@@ -16,7 +16,7 @@
 
 struct key {
     const char *name;
-    const char *flag, *only; /* if set, any other value is refused */
+    const char *flag, *only; /* for an unsupported option: dyno's flag, and the one value allowed */
 };
 
 static const struct key monitor_keys[] = {
@@ -44,7 +44,8 @@ static const struct key trace_keys[] = {
     {.name = "PROFILE_WITH_STACK"},
     {.name = "PROFILE_IS_RANK"},
     {.name = "PROFILE_RANK_LIST"},
-    /* Any value will do: no trainer waits for its file, no raw data is left, markers are kept. */
+    /* These three accept any value, because rankscope always writes in the background, leaves no
+     * raw data, and records markers. */
     {.name = "PROFILE_ASYNC_MODE"},
     {.name = "PROFILE_DATA_SIMPLIFICATION"},
     {.name = "PROFILE_MSPROF_TX"},
@@ -120,7 +121,7 @@ static char *next_word(char **rest, const char *separator)
 
 static int read_kind(const char *flag, const char *name, uint32_t *kind, error_text *error)
 {
-    /* HCCL's operations are what Communication records hold. */
+    /* HCCL is Ascend's collective library, and its operations are our Communication records. */
     const char *wanted = strcmp(name, "Hccl") ? name : "Communication";
 
     for (*kind = 0; *kind < MSMONITOR_KIND_COUNT; ++*kind)
@@ -210,7 +211,7 @@ static int read_monitor(struct msmonitor_request *request, const struct kineto_c
         return -EINVAL;
     request->verb = starts ? MSMONITOR_START : MSMONITOR_CHANGE;
     request->directory = text_or(config, "NPU_MONITOR_LOG_FILE", "");
-    /* Nothing else in the request may keep a recording from being stopped. */
+    /* Skip the other options, so that a bad one cannot keep a recording from being stopped. */
     if (stops) {
         request->verb = MSMONITOR_STOP;
         return 0;

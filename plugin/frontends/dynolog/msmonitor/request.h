@@ -18,7 +18,7 @@ struct msmonitor_request {
     const char *directory; /* borrowed from the config; may be "" */
     int64_t duration_ns;
 
-    struct msmonitor_output output; /* an interval of 0 keeps the one in force */
+    struct msmonitor_output output; /* a rule.interval_s of 0 keeps the current interval */
 
     int64_t start_unix_ns, start_step, iterations; /* a start step of -1 is the next */
     struct buffer ranks;                           /* of uint32_t; empty: all */
@@ -27,6 +27,6 @@ struct msmonitor_request {
 };
 
 bool msmonitor_is_request(const struct kineto_config *config);
-/* The error names dyno's flag. Free `ranks` either way. */
+/* An error names dyno's flag. Free `request->ranks` even on failure. */
 int msmonitor_request_read(struct msmonitor_request *request, const struct kineto_config *config,
                            error_text *error);

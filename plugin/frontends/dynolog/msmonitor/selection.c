@@ -1,4 +1,4 @@
-/* Which trainers a request of msMonitor's is for. */
+/* Decides which trainers an msMonitor request applies to. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 #include "plugin/frontends/dynolog/proc_ancestry.h"
 
@@ -21,7 +21,7 @@ static bool has_pid(json_object *pids, pid_t pid)
     return false;
 }
 
-/* msMonitor's trainers all have the job id 0, so that one matches any. */
+/* msMonitor gives every trainer the job id 0, so a request for job 0 matches any job. */
 bool msmonitor_selects(const struct msmonitor_selection *selection, const struct trainer *trainer)
 {
     bool has_rank = !selection->ranks->size;

@@ -1,4 +1,4 @@
-/* msMonitor's part of getStatus: its own members for the node, then each rank's recording. */
+/* msMonitor's part of getStatus: the node's state as msMonitor reports it, then each recording. */
 #include "plugin/frontends/dynolog/msmonitor/private.h"
 #include "plugin/service/devices.h"
 

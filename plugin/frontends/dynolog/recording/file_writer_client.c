@@ -1,4 +1,4 @@
-/* Talks to a file writer, which its user may stop or kill at any time. */
+/* Talks to a file writer: a child that runs as the trainer's user, who may stop or kill it. */
 #include "plugin/core/events.h"
 #include "plugin/core/helper.h"
 #include "plugin/core/proc.h"

@@ -21,17 +21,17 @@ struct file_writer_header {
 };
 
 struct file_writer_request {
-    char path[PATH_MAX]; /* absolute, in the trainer's view */
+    char path[PATH_MAX]; /* absolute, as the trainer sees the file system */
     bool makes_directories;
 
-    bool is_msmonitor; /* else a trace, which needs none of the rest */
+    bool is_msmonitor; /* false for a trace file, which needs none of the members below */
     struct msmonitor_output msmonitor;
     pid_t pid;
     uint32_t rank;
     char host[HOST_NAME_MAX + 1], time_zone[256];
 };
 
-/* From the file writer: one when the file is made, and one at the end. None follows a failure. */
+/* The file writer reports once the file is made, and at the end. No report follows a failure. */
 struct file_writer_report {
     int result;
     uint64_t filtered_out; /* records of the pages that msMonitor's rule did not want */

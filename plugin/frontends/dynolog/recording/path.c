@@ -1,10 +1,10 @@
-/* Which paths a request may name. The file writer refuses symbolic links, so the text decides. */
+/* Checks the path that a request names. Its text is enough, as the file writer refuses symlinks. */
 #include "plugin/frontends/dynolog/recording/recording.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
-/* Appends the names of `path` to `out`, each after one slash. */
+/* Appends each component of `path` to `out`, after one slash. Skips "." and refuses "..". */
 static int append_names(char out[PATH_MAX], const char *path, error_text *error)
 {
     size_t used = strlen(out), length;
@@ -32,7 +32,7 @@ static int read_link(pid_t pid, const char *name, char out[PATH_MAX])
     return length > 0 ? 0 : -ENOENT;
 }
 
-/* What follows `directory` in `path`; NULL if it is not there or under it. */
+/* What follows `directory` in `path`; NULL unless `path` is that directory or lies under it. */
 static const char *beneath(const char *path, const char *directory)
 {
     size_t length = strcmp(directory, "/") ? strlen(directory) : 0;

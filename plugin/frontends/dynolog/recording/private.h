@@ -12,15 +12,15 @@ struct recorder {
     bool is_closing;
 };
 
-/* The monitor's end of the socket to one file writer. Only file_writer_client.c writes it. */
+/* The monitor's end of the socket to a file writer. Only file_writer_client.c modifies it. */
 struct file_writer {
     pid_t pid;
     int socket;
     struct event *on_readable, *on_writable;
     struct buffer unsent;
-    size_t sent, received;
+    size_t sent, received; /* bytes of `unsent` and of `report`, so far */
     struct file_writer_report report;
-    bool is_ready, is_ending; /* it has made the file; an end or a cancel is queued */
+    bool is_ready, is_ending; /* the writer has made the file; an end or a cancel is queued */
     int64_t waiting_since_ns; /* for a report, or for room in the socket; else 0 */
 };
 
@@ -35,7 +35,7 @@ struct recording {
     int64_t start_ns, next_page_ns;
     error_text failure;  /* why the file writer was told to remove its file */
     uint64_t first_step; /* 0 until it is chosen; no window begins with step 0 */
-    uint64_t named_step; /* the same, if the request named it in time; else 0 */
+    uint64_t named_step; /* the first step, if the request named one that had not begun; else 0 */
     uint64_t records, lost;
     bool has_begun, is_announced, is_stopped, is_short, began_late, lost_trainer;
 };
@@ -44,12 +44,12 @@ enum file_writer_event {
     FILE_WRITER_NO_EVENT,
     FILE_WRITER_READY,
     FILE_WRITER_FINISHED,
-    FILE_WRITER_FAILED, /* this and the next two: report.error says why */
+    FILE_WRITER_FAILED, /* for FAILED, STALLED and GONE, report.error says why */
     FILE_WRITER_STALLED,
     FILE_WRITER_GONE,
 };
 
-/* `wake` is called when the socket wants file_writer_poll(). Close it even on failure. */
+/* Starts the child. `wake` is called when file_writer_poll() is due. Close even on failure. */
 int file_writer_open(struct file_writer *writer, const struct trainer *trainer,
                      struct event_base *events, event_callback_fn wake, void *context,
                      error_text *error);
@@ -60,6 +60,7 @@ int file_writer_send(struct file_writer *writer, enum file_writer_command comman
 /* Sends and receives what it can without waiting. */
 enum file_writer_event file_writer_poll(struct file_writer *writer);
 
-/* Opens the trace when its time is near, chooses its steps, and ends it when it cannot go on. */
+/* Opens the trace when the window is near and chooses its first step. Stops the trace once the
+ * trainer has gone or stopped stepping, or after recording_stop(). */
 int recording_update_window(struct recording *recording, error_text *error);
 void recording_wake(void *recording);

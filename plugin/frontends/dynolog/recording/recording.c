@@ -78,7 +78,7 @@ static void finish(struct recording *recording, enum recording_end end, const ch
 {
     const struct recording_outcome outcome = {end, text, recording->records, recording->lost};
 
-    /* First, so that the callback may start another in its place. */
+    /* Unlist it first, so that it does not count against a recording that on_done starts. */
     DL_DELETE(recording->recorder->recordings, recording);
     drop_trace(recording);
     log_about(recording, end == RECORDING_DONE ? RANKSCOPE_LOG_INFO : RANKSCOPE_LOG_WARNING,
@@ -134,7 +134,7 @@ static int move_page(struct recording *recording, error_text *error)
     recording->lost = page.lost;
     for (size_t i = 0; i < page.n_notes; i++)
         log_about(recording, RANKSCOPE_LOG_INFO, "note", page.notes[i]);
-    /* A monitor that is stopping cannot wait for device sources, so that trace stays cut. */
+    /* A monitor that is stopping cannot wait for device sources, so the trace ends incomplete. */
     if (result || page.last || (recording->recorder->is_closing && !data.size))
         drop_trace(recording);
     if (!result && data.size)
@@ -154,7 +154,8 @@ static void cancel_file(struct recording *recording)
         file_writer_send(&recording->writer, FILE_WRITER_CANCEL, NULL, 0, NULL);
 }
 
-/* Whether its trace waits for a device source, its own or that of a rank with the same steps. */
+/* Whether the trace waits for a device source to start: its own, or that of another rank with which
+ * it must agree on a first step. */
 static bool is_opening(const struct recording *recording)
 {
     bool awaits_first_step = recording->request.steps && !recording->first_step;
@@ -178,7 +179,8 @@ static bool can_send_page(const struct recording *recording)
     return recording->trace && recording->is_announced;
 }
 
-/* One page at most is in flight. Behind a slow disk the rest waits in the store, or is a Gap. */
+/* Sends one page at a time. If the disk is slow, the other records wait in the store, and any that
+ * the store evicts meanwhile become a Gap. */
 static void pump(struct recording *recording)
 {
     int64_t now_ns = monotonic_ns(), delay_ns = TICK_NS;
@@ -303,7 +305,7 @@ int recording_change(struct recording *recording, const struct msmonitor_rule *r
 {
     if (recording->writer.unsent.size > MAX_UNSENT_BYTES)
         return fail(error, -EAGAIN, "its file is behind with writing; try again");
-    /* What has happened so far goes under the old rule. */
+    /* Send the records so far first, so that the old rule applies to them. */
     collector_drain(recording->recorder->service->collector, DRAIN_NOW);
     if (can_send_page(recording) && move_page(recording, &recording->failure))
         cancel_file(recording);

@@ -1,6 +1,7 @@
 /*
- * Records one trainer into a file that a request names. A child with the trainer's rights makes and
- * writes the file, in the trainer's view of the file system; the monitor never opens it or waits.
+ * Records one trainer into a file that a request names. The file writer, a child process with the
+ * trainer's rights and view of the file system, makes and writes the file. The monitor never opens
+ * the file or blocks on it.
  */
 #pragma once
 
@@ -16,8 +17,8 @@ struct recording;
 enum recording_end {
     RECORDING_DONE,
     RECORDING_SHORT,        /* the file is whole, but lacks some of the steps that were asked for */
-    RECORDING_TRAINER_GONE, /* the file ends with it; there is none if that was too early */
-    /* After these, what had been written stays as PATH.tmp, if anything had. */
+    RECORDING_TRAINER_GONE, /* the trainer ended first; no file if the window had not begun */
+    /* After any of the failures below, whatever had been written stays as PATH.tmp. */
     RECORDING_REFUSED, /* the file could not be made */
     RECORDING_DISK_FULL,
     RECORDING_WRITER_STALLED, /* the child was stopped, or its disk did not answer */
@@ -32,7 +33,7 @@ struct recording_outcome {
 };
 
 struct recording_request {
-    /* A living one. The caller has checked that whoever asks may see it. */
+    /* Must be alive. The caller has checked that the requesting user may see this trainer. */
     struct trainer *trainer;
     const char *path; /* of a new file; see recording_locate() */
     bool makes_directories;
@@ -43,8 +44,9 @@ struct recording_request {
     int64_t start_unix_ns; /* 0, or a time that has passed: now */
     int64_t duration_ns;
     /*
-     * From `first_step`, or the first that no rank of the job has begun if that is later.
-     * Recordings that start in one turn of the loop agree on the number.
+     * Records `steps` steps from `first_step` or, if that has begun, from the first step that no
+     * rank of the job has begun. A job's recordings that start in one turn of the loop agree on
+     * that step.
      */
     uint64_t steps, first_step;
 
@@ -53,10 +55,11 @@ struct recording_request {
     bool stacks;
 
     /*
-     * Both may be NULL, and are called from the loop, never from inside a call of this header.
-     * `on_ready` says that the file has been made, and that a window which is due is open. That
-     * takes some milliseconds, and at most 10 s. `on_done` comes once, without `on_ready` if there
-     * will be no file, and then the recording is freed. A trace is PATH.tmp between the two.
+     * Either callback may be NULL. They run from the event loop, never inside a function of this
+     * header. `on_ready` says that the file has been made and, if the window is due, that it is
+     * open. That takes some milliseconds, and at most 10 s. `on_done` is called once, even if
+     * `on_ready` never was, and then the recording is freed. Between the two calls, a trace file is
+     * named PATH.tmp.
      */
     void (*on_ready)(void *context, const char *path);
     void (*on_done)(void *context, const struct recording_outcome *outcome);
@@ -75,7 +78,7 @@ void recorder_free(struct recorder *recorder);
 int recording_locate(const struct config *config, pid_t pid, const char *path, char out[PATH_MAX],
                      error_text *error);
 
-/* Copies the request. After a failure, -EDQUOT for too many, nothing is called back. */
+/* Copies the request. Returns -EDQUOT if there are too many. No callback follows a failure. */
 int recording_start(struct recorder *recorder, const struct recording_request *request,
                     struct recording **recording, error_text *error);
 /* For msMonitor's files: the records that come from now on follow this rule. */
@@ -85,7 +88,7 @@ int recording_change(struct recording *recording, const struct msmonitor_rule *r
 void recording_stop(struct recording *recording);
 /* No further callback comes. The recording runs to its end, and logs its outcome. */
 void recording_detach(struct recording *recording);
-/* The first of its steps; until that is chosen, the best guess. */
+/* The recording's first step or, until that is chosen, the step that would be chosen now. */
 uint64_t recording_first_step(const struct recording *recording);
 
 /* A word for replies, such as "disk-full". */

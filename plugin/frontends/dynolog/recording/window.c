@@ -27,7 +27,8 @@ uint64_t recording_first_step(const struct recording *recording)
     return first;
 }
 
-/* Overrides the steps that the trace chose for its one trainer, until choose_first_steps(). */
+/* The trace has chosen a first step for its own trainer alone. Setting NO_STEP holds the trace back
+ * until choose_first_steps() picks one for the whole job. */
 static void on_open(void *context)
 {
     struct recording *recording = context;
@@ -43,7 +44,7 @@ static bool awaits_first_step(const struct recording *other, const struct record
            trainer_is_same_job(other->request.trainer, recording->request.trainer);
 }
 
-/* For all ranks at once, when the last of their device sources has started. */
+/* Sets the first step of the job's waiting recordings, once none awaits a device source. */
 static void choose_first_steps(const struct recording *recording)
 {
     struct recorder *recorder = recording->recorder;
@@ -91,7 +92,7 @@ static bool is_due(const struct recording *recording)
 static int begin(struct recording *recording, error_text *error)
 {
     const struct recording_request *request = &recording->request;
-    /* The file is that user's, so it holds what that user may see. */
+    /* The file belongs to the trainer's user, so trace with that user's permissions. */
     const struct peer peer = {.pid = request->trainer->pid,
                               .uid = request->trainer->uid,
                               .gid = NO_GROUP,
