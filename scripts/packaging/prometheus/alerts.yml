@@ -96,7 +96,7 @@ groups:
           severity: warning
         annotations:
           summary: "The metrics of {{ $labels.instance }} have not changed for 15 minutes"
-          description: "The monitor answers, but books no steps. See its log."
+          description: "The monitor answers, but adds no steps to its step table. See its log."
 
       - alert: RankscopeNoKernelEvents
         expr: rankscope_kernel_events_available == 0
