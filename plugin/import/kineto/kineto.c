@@ -214,7 +214,7 @@ static int add_processes(struct import *import, const struct file_info *info, er
     return 0;
 }
 
-/* Returns 1 if some events belong to no process. */
+/* Events that belong to no process are left out, and the file then counts as damaged. */
 static int write_records(struct converter *converter, struct sorter *sorter, error_text *error)
 {
     struct import *import = converter->import;
@@ -248,7 +248,8 @@ static int write_records(struct converter *converter, struct sorter *sorter, err
         import_note(import,
                     "%" PRIu64 " event(s) belong to none of its trainers, and were left out",
                     strays);
-    return strays != 0;
+    import->is_cut |= strays != 0;
+    return 0;
 }
 
 /* Some versions write the base after the events, so a file that is cut short lacks it. */
@@ -300,7 +301,7 @@ static int convert(struct import *import, error_text *error)
         result = write_records(&converter, sorter, error);
     sorter_free(sorter);
     buffer_free(&info->exported_trainers);
-    import->is_cut = info->stop_reason || info->damaged || info->source_was_cut;
+    import->is_cut |= info->stop_reason || info->damaged || info->source_was_cut;
     return result;
 }
 

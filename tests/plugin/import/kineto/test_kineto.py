@@ -309,6 +309,21 @@ def test_an_export_of_a_cut_trace_is_still_not_healthy(rig, traces):
     assert why(rig, "all.json")["verdict"] == "insufficient-data"
 
 
+def test_an_event_of_none_of_an_exports_trainers_is_left_out_and_counts_as_missing(rig, traces):
+    job = Job(traces)
+    job.run(30)
+    rig.cli("export", job.write(), "--format", "chrome", "-o", "all.json")
+    exported = json.loads((rig.folder / "all.json").read_text())
+    whole = rig.records("all.json")
+    a_span = next(e for e in exported["traceEvents"] if e["ph"] == "X")
+    exported["traceEvents"].append({**a_span, "pid": 1000})
+    (rig.folder / "all.json").write_text(json.dumps(exported))
+    verdict = why(rig, "all.json")
+    assert verdict["verdict"] == "insufficient-data"
+    assert "1 event(s) belong to none" in " ".join(verdict["notes"])
+    assert rig.records("all.json") == whole
+
+
 def test_every_command_takes_them(rig, write):
     paths = write_job(write, gpu_job(6))
     rig.cli("report", *paths, "-o", "page.html")
