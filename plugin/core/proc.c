@@ -105,6 +105,13 @@ bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat)
     return true;
 }
 
+pid_t proc_parent(pid_t pid)
+{
+    struct proc_stat stat;
+
+    return proc_stat(pid, pid, &stat) ? stat.parent : 0;
+}
+
 static bool was_started_with_privileges(pid_t pid)
 {
     Elf64_auxv_t vector[64];

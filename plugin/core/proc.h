@@ -21,6 +21,8 @@ size_t proc_read(pid_t pid, pid_t tid, const char *name, void *out, size_t size)
 int proc_open(pid_t pid, const char *name, int flags);
 /* Returns whether the thread exists. If so, fills `stat`. */
 bool proc_stat(pid_t pid, pid_t tid, struct proc_stat *stat);
+/* 0 if the process has no parent, or is gone. */
+pid_t proc_parent(pid_t pid);
 /* Whether a process that connected as `uid` still is that user's, and has gained no privilege. */
 bool proc_belongs_to(pid_t pid, uid_t uid);
 bool proc_is_dumpable_by(pid_t pid, uid_t uid);

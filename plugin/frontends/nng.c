@@ -115,7 +115,6 @@ static int serve(struct nng_frontend *frontend, const struct call *call,
     case RANKSCOPE__V1__REQUEST__CALL_GET_STATUS:
         if (!service_status(service, peer, arena, &status))
             return fail_memory(error);
-        status.host = arena_text(arena, service->registry->host);
         status.instance = frontend->instance;
         call_reply(call, RANKSCOPE__V1__RESPONSE__RESULT_STATUS, &status);
         return 0;

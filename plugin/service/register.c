@@ -13,14 +13,6 @@
 /* How long after a trainer's exit a child that it forked still counts as its worker. */
 #define ORPHAN_NS (60 * SECOND_NS)
 
-/* 0 if the process has no parent, or is gone. */
-static pid_t parent_of(pid_t pid)
-{
-    struct proc_stat stat;
-
-    return proc_stat(pid, pid, &stat) ? stat.parent : 0;
-}
-
 int service_read_job(struct identity *identity, const char *job, error_text *error)
 {
     if (strlen(job) > MAX_JOB_BYTES)
@@ -108,7 +100,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
     /* When a monitor starts, a worker may find it before its trainer does. */
     bool may_be_early =
         was_worker || identity->forked || monotonic_ns() - service->started_ns < DISCOVERY_NS;
-    pid_t pid = parent_of(peer->pid);
+    pid_t pid = proc_parent(peer->pid);
     struct trainer *trainer = NULL;
 
     for (int depth = 0; pid && depth < MAX_ANCESTORS; depth++) {
@@ -118,7 +110,7 @@ static int find_own_trainer(struct service *service, const struct peer *peer,
         if (may_be_early && may_yet_register(service, pid))
             return fail(error, -EAGAIN,
                         "process %d, an ancestor, has an agent and has yet to register", pid);
-        pid = parent_of(pid);
+        pid = proc_parent(pid);
     }
     /* The peer's parent may have exited, but the probes still know which trainer forked it. */
     if (!trainer)
@@ -137,7 +129,7 @@ const struct process *service_nearest_process(struct service *service, pid_t pid
     const struct process *process = collector_find(service->collector, pid);
 
     for (int depth = 0; pid && !process && depth < MAX_ANCESTORS; depth++) {
-        pid = parent_of(pid);
+        pid = proc_parent(pid);
         process = collector_find(service->collector, pid);
     }
     return process;
@@ -146,7 +138,7 @@ const struct process *service_nearest_process(struct service *service, pid_t pid
 static bool descends_from_us(pid_t pid)
 {
     for (int depth = 0; pid && pid != getpid() && depth < MAX_ANCESTORS; depth++)
-        pid = parent_of(pid);
+        pid = proc_parent(pid);
     return pid == getpid();
 }
 
@@ -188,7 +180,7 @@ static void name_after_child(struct service *service, struct trainer *parent,
         return;
     if (!job_name_adds_address(child->identity.job, parent->identity.job))
         return;
-    if (parent_of(child->pid) != parent->pid)
+    if (proc_parent(child->pid) != parent->pid)
         return;
     struct identity identity = parent->identity;
     memcpy(identity.job, child->identity.job, sizeof(identity.job));

@@ -155,7 +155,7 @@ bool service_status(struct service *service, const struct peer *peer, struct are
     if (!features || !reply->features)
         return false;
     reply->version = RANKSCOPE_VERSION;
-    reply->host = service->registry->host;
+    reply->host = arena_text(arena, service->registry->host);
     reply->pid = (uint32_t)getpid();
     reply->store_used_bytes = service->registry->store.used_bytes;
     reply->store_limit_bytes = service->registry->store.limit_bytes;

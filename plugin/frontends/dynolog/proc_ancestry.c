@@ -39,12 +39,11 @@ static void read_command(struct proc_ancestry *ancestry, char *text)
 
 size_t proc_ancestry_list(pid_t pid, pid_t *pids, size_t max)
 {
-    struct proc_stat stat;
     size_t count = 0;
 
     while (pid > 0 && count < max) {
         pids[count++] = pid;
-        pid = proc_stat(pid, pid, &stat) ? stat.parent : 0;
+        pid = proc_parent(pid);
     }
     return count;
 }

@@ -138,7 +138,6 @@ static int enable_all(struct live_status *status)
             return live_fail(status, LIVE_FAILED, "msptiActivityEnable() gave %d for kind %d",
                              result, kinds[i]);
     }
-    status->state = LIVE_ON;
     return 0;
 }
 
