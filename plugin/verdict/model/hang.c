@@ -94,10 +94,7 @@ static void take_stand(const struct final_state *state, const struct table *fron
     const struct rank_steps *rank = stand->rank;
     const struct running_kernel *kernel = &rank->running_kernel;
 
-    stand->doing = SHARE_UNSEEN;
-    for (int share = 0; share < SHARE_COUNT; share++)
-        if (rank->tail.shares[share] > rank->tail.shares[stand->doing])
-            stand->doing = share;
+    stand->doing = progress_doing(state, rank);
     TABLE_EACH(communicator, group, &rank->communicators) {
         const struct front *front = table_find(fronts, table_key(group), strlen(table_key(group)));
         uint64_t place = communicator_place(group);

@@ -18,7 +18,7 @@ struct stand {
     const struct rank_steps *rank;
     const struct communicator *waits_in; /* NULL if in no collective */
     int64_t still_ns;                    /* since it last began anything */
-    enum share doing;                    /* what it has spent most time on since its last step */
+    enum share doing;                    /* what holds it up: see progress_doing() */
     bool is_behind;                      /* another rank has entered a collective that it has not */
     enum progress progress;
     bool is_stopped, is_asleep, has_ended;
@@ -54,6 +54,10 @@ static inline uint64_t communicator_place(const struct communicator *communicato
 
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */
 void progress_find(const struct final_state *state, struct stand *stand);
+/* How long the wait that it is now in has lasted, or 0 if that is under half of the hang limit. */
+int64_t progress_long_wait_ns(const struct final_state *state, const struct rank_steps *rank);
+/* The long wait that the rank is now in, or else what has taken most time since its last step. */
+enum share progress_doing(const struct final_state *state, const struct rank_steps *rank);
 /* How long the stop that it is now in has lasted. */
 int64_t progress_stopped_ns(const struct rank_steps *rank);
 bool progress_is_save(const struct stand *stand);

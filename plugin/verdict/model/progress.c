@@ -27,6 +27,34 @@ int64_t progress_stopped_ns(const struct rank_steps *rank)
     return current_wait_ns(rank, RANKSCOPE_STOPPED);
 }
 
+int64_t progress_long_wait_ns(const struct final_state *state, const struct rank_steps *rank)
+{
+    int64_t wait_ns = current_wait_ns(rank, RANKSCOPE_SLEEPING) +
+                      current_wait_ns(rank, RANKSCOPE_BLOCKED) +
+                      current_wait_ns(rank, RANKSCOPE_IO);
+
+    return wait_ns >= state->limit_ns / 2 ? wait_ns : 0;
+}
+
+enum share progress_doing(const struct final_state *state, const struct rank_steps *rank)
+{
+    const float *shares = rank->tail.shares;
+    int64_t wait_ns = progress_long_wait_ns(state, rank);
+    enum share most = SHARE_UNSEEN;
+
+    /* If its share does not hold the wait, that belongs to a stall or to the device's work. */
+    if (wait_ns && shares[rank->wait_share] >= (double)wait_ns / 2)
+        return rank->wait_share;
+    for (int share = 0; share < SHARE_COUNT; share++)
+        if (shares[share] > shares[most])
+            most = share;
+    /* It has had enough CPU time for several steps, so a lack of it is not what holds it up. */
+    if (most >= SHARE_FOREIGN_CPU && most <= SHARE_THROTTLED &&
+        shares[SHARE_WORK] >= (double)state->limit_ns)
+        return SHARE_WORK;
+    return most;
+}
+
 static bool is_asleep(const struct final_state *state, const struct rank_steps *rank)
 {
     const float *shares = rank->tail.shares;
@@ -47,10 +75,10 @@ static bool keeps_working(const struct final_state *state, const struct stand *s
     int64_t recent_ns = stand->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
     double progress_ns = (double)rank->tail.progress_ns - state->job->normal_ns;
 
-    if (rank->progressed_ns < rank_steps_end_ns(rank) - recent_ns)
-        return false;
     if (rank->counted_ns >= rank_steps_end_ns(rank) - recent_ns)
         return true;
+    if (rank->progressed_ns < rank_steps_end_ns(rank) - recent_ns)
+        return false;
     if (stand->is_asleep && !row_shows_effort(&rank->tail, (double)stand->still_ns))
         return false;
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);

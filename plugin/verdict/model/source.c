@@ -201,10 +201,13 @@ static void name_range(struct search *search)
 {
     const struct tally *found = NULL;
 
-    TABLE_EACH(tally, tally, &search->tallies)
+    TABLE_EACH(tally, tally, &search->tallies) {
+        if (search->inquiry->is_in_wait && !tally->who->has_open_range)
+            continue;
         if (excess_of(tally, CONTRIBUTION_RANGE) >= 0.7 * search->inquiry->excess_ns &&
             (!found || tally->ns[CONTRIBUTION_RANGE] < found->ns[CONTRIBUTION_RANGE]))
             found = tally;
+    }
     if (found && search->inquiry->share != SHARE_DATA)
         fprintf(search->out, "; in \"%s\"", found->who->name);
 }
@@ -223,7 +226,7 @@ bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *o
         name_gil_holder(&search);
     else if (inquiry->other_count || inquiry->row_count == 1)
         name_range(&search);
-    if (cause == CAUSE_DATALOADER || cause == CAUSE_BLOCKED)
+    if (!inquiry->is_in_wait && (cause == CAUSE_DATALOADER || cause == CAUSE_BLOCKED))
         follow_wait(&search, cause == CAUSE_DATALOADER ? CONTRIBUTION_FED : CONTRIBUTION_WOKE);
     table_clear(&search.tallies);
     return ok;

@@ -175,20 +175,29 @@ void explain_death(const struct final_state *state, const struct stand *dead)
     verdict_add(state->verdict, &finding);
 }
 
-/* Idle workers wait on a pipe. One that is stopped, or stuck on a lock or a disk, is not idle. */
-static const struct contributor *find_stuck_worker(const struct stand *stand)
+/* Idle workers wait on a pipe, and busy ones for a CPU. Neither is stuck. */
+static bool is_stuck_wait(const activity_t *wait)
+{
+    return wait->on_lock || wait->state == RANKSCOPE_BLOCKED || wait->state == RANKSCOPE_IO ||
+           wait->state == RANKSCOPE_STOPPED;
+}
+
+static const struct contributor *find_stuck_worker(const struct final_state *state,
+                                                   const struct stand *stand)
 {
     const struct rank_steps *rank = stand->rank;
+    int64_t wait_ns = progress_long_wait_ns(state, rank);
+    int64_t stuck_ns = wait_ns ? wait_ns : stand->still_ns;
     const struct contributor *found = NULL;
     int most = 0;
 
     TABLE_EACH(contributor, thread, &rank->threads) {
         const activity_t *wait = &thread->wait;
-        bool is_waiting = wait->end_ns >= rank->began_ns + stand->still_ns / 2 &&
-                          2 * (wait->end_ns - wait->start_ns) >= stand->still_ns;
+        bool is_waiting = wait->end_ns >= rank->began_ns + stand->still_ns - stuck_ns / 2 &&
+                          2 * (wait->end_ns - wait->start_ns) >= stuck_ns;
         int score = thread->has_open_range;
 
-        if (is_waiting && (wait->on_lock || wait->state != RANKSCOPE_SLEEPING))
+        if (is_waiting && is_stuck_wait(wait))
             score += wait->state == RANKSCOPE_STOPPED ? 4 : 2;
         if (thread->is_own && thread->tid == thread->pid && thread->pid != rank->trainer.pid &&
             score > most) {
@@ -199,16 +208,15 @@ static const struct contributor *find_stuck_worker(const struct stand *stand)
     return found;
 }
 
-static void write_stuck_worker(const struct stand *stand, struct finding *finding, FILE *out)
+static void write_stuck_worker(const struct stand *stand, const struct contributor *worker,
+                               struct finding *finding, FILE *out)
 {
-    const struct contributor *worker = find_stuck_worker(stand);
     const activity_t *wait = worker ? &worker->wait : NULL;
     const char *state = "is still loading";
 
     if (!worker)
         return;
-    if (wait->end_ns > stand->rank->began_ns &&
-        (wait->on_lock || wait->state != RANKSCOPE_SLEEPING)) {
+    if (wait->end_ns > stand->rank->began_ns && is_stuck_wait(wait)) {
         finding->cause = wait->state == RANKSCOPE_IO ? CAUSE_IO_WAIT : CAUSE_BLOCKED;
         state = wait->state == RANKSCOPE_IO ? "waits for I/O" : "is blocked on a lock";
         if (wait->state == RANKSCOPE_STOPPED) {
@@ -230,12 +238,9 @@ static void write_state(const struct final_state *state, const struct stand *sta
     struct inquiry inquiry = {.rank = rank,
                               .rows = &tail,
                               .row_count = 1,
-                              .share = stand->is_stopped ? SHARE_STOPPED : stand->doing};
+                              .share = stand->is_stopped ? SHARE_STOPPED : stand->doing,
+                              .is_in_wait = progress_long_wait_ns(state, rank) > 0};
 
-    /* It worked for most of the step, and has slept since. */
-    if (stand->is_asleep && inquiry.share == SHARE_WORK)
-        inquiry.share =
-            tail->shares[SHARE_LOCK] > tail->shares[SHARE_SLEEP] ? SHARE_LOCK : SHARE_SLEEP;
     inquiry.excess_ns = MAX(tail->shares[inquiry.share], 1);
     finding->cause = share_words[inquiry.share].cause;
     if (inquiry.share == SHARE_PEERS) {
@@ -256,7 +261,7 @@ static void write_state(const struct final_state *state, const struct stand *sta
     state->verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
     if (finding->cause == CAUSE_DATALOADER ||
         (finding->cause == CAUSE_BLOCKED && inquiry.share != SHARE_PEERS))
-        write_stuck_worker(stand, finding, out);
+        write_stuck_worker(stand, find_stuck_worker(state, stand), finding, out);
 }
 
 static void write_kernel(const struct stand *stand, struct finding *finding, FILE *out)

@@ -127,6 +127,22 @@ static void add_other_wait(struct rank_steps_builder *builder, struct contributo
     thread->back_ns = record->end_ns;
 }
 
+/* Where the ledger counts a sleep of the training thread, unless a stall or a device takes it. */
+static enum share share_of_wait(const struct rank_steps_builder *builder, const activity_t *record)
+{
+    enum ledger_part range = ledger_range(&builder->ledger);
+
+    if (record->state == RANKSCOPE_IO)
+        return SHARE_IO;
+    if (range == PART_DATA_WAIT)
+        return SHARE_DATA;
+    if (range == PART_PEER_WAIT)
+        return SHARE_PEERS;
+    if (record->start_ns < builder->api_until_ns)
+        return SHARE_IN_API;
+    return record->on_lock || record->state == RANKSCOPE_BLOCKED ? SHARE_LOCK : SHARE_SLEEP;
+}
+
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct off_cpu_phases phases = off_cpu_phases_of(record);
@@ -162,6 +178,8 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
                                     .on_lock = record->on_lock,
                                     .unfinished = record->unfinished};
         keep_text(builder, &thread->native_stack, record->kernel_stack);
+        if (is_training)
+            builder->rank->wait_share = share_of_wait(builder, record);
     }
 }
 
@@ -194,6 +212,8 @@ void contributions_add_range(struct rank_steps_builder *builder, const activity_
         return;
     }
     struct contributor *range = rank_steps_get_range(builder->rank, record->domain, record->name);
+    if (range)
+        range->has_open_range = record->unfinished;
     add_contribution(builder, range, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 

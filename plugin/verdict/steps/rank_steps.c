@@ -8,6 +8,8 @@
 #define MIN_FAULTS_NS (50 * US_NS)
 /* Signs of progress that are no further apart count for the time between them. */
 #define PROGRESS_GAP_NS (500 * MS_NS)
+/* Workers are busy if they were kept from a CPU for a third of a window of at least this length. */
+#define STARVED_WINDOW_NS (200 * MS_NS)
 
 static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_COUNT])
 {
@@ -330,12 +332,35 @@ static void add_progress(struct rank_steps_builder *builder, const activity_t *r
     rank->progressed_ns = MAX(rank->progressed_ns, record->end_ns);
 }
 
+/* On a loaded host, a busy worker gets too little CPU time for a Counter. Its waits show it. */
+static void add_starved_worker(struct rank_steps_builder *builder, const activity_t *record)
+{
+    struct rank_steps *rank = builder->rank;
+
+    if (record->state != RANKSCOPE_PREEMPTED && record->state != RANKSCOPE_THROTTLED)
+        return;
+    if (record->pid == rank->trainer.pid || ledger_range(&builder->ledger) == PART_DATA_WAIT)
+        return;
+    struct off_cpu_phases phases = off_cpu_phases_of(record);
+    if (!builder->starved_ns)
+        builder->starved_from_ns = record->start_ns;
+    builder->starved_ns += phases.run_delay_ns + phases.throttled_ns;
+
+    int64_t window_ns = record->end_ns - builder->starved_from_ns;
+    if (window_ns < STARVED_WINDOW_NS)
+        return;
+    if (builder->starved_ns >= window_ns / 3)
+        rank->counted_ns = MAX(rank->counted_ns, record->end_ns);
+    builder->starved_ns = 0;
+}
+
 static void add_record(struct rank_steps_builder *builder, const activity_t *record)
 {
     switch (record->kind == RANKSCOPE_SUM && record->of == RANKSCOPE_OFF_CPU ? record->of
                                                                              : record->kind) {
     case RANKSCOPE_OFF_CPU:
         contributions_add_off_cpu(builder, record);
+        add_starved_worker(builder, record);
         break;
     case RANKSCOPE_MARKER:
         add_marker(builder, record);

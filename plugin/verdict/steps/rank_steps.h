@@ -49,7 +49,7 @@ struct contributor {
     char comm[COMM_BYTES];
     const char *name, *domain; /* of a range, without digits; else NULL */
     bool is_own;               /* the trainer has records of it */
-    bool has_open_range;
+    bool has_open_range; /* the thread's latest range, or the latest of this name, is unfinished */
     uint32_t steps_seen, votes, usual_count; /* of a range; the last is 0 if most steps lack it */
     uint32_t cpu;                            /* where it last held the training thread up */
     int64_t back_ns;                         /* when its latest span off the CPU ended */
@@ -123,9 +123,10 @@ struct rank_steps {
     bool has_open_step;
     int64_t began_ns;      /* when the training thread last began a step, range or collective */
     int64_t progressed_ns; /* when the latest of those faults, I/O waits or kernels ended */
-    int64_t counted_ns;   /* the end of its latest Counter, which shows heavy I/O or busy workers */
-    int64_t unwatched_ns; /* the holes since began_ns, in which it may have begun more */
-    int64_t saved_ns;     /* the end of its last checkpoint */
+    int64_t counted_ns;    /* when it was last seen to have heavy I/O or busy workers */
+    enum share wait_share; /* of the training thread's latest long wait */
+    int64_t unwatched_ns;  /* the holes since began_ns, in which it may have begun more */
+    int64_t saved_ns;      /* the end of its last checkpoint */
     const struct communicator *last_communicator;
     struct running_kernel running_kernel;
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */

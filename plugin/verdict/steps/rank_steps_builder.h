@@ -51,6 +51,7 @@ struct rank_steps_builder {
     } steps;
     uint32_t stepping_device;
     int64_t api_until_ns, fault_until_ns, unsound_until_ns;
+    int64_t starved_from_ns, starved_ns; /* how long its workers were kept from a CPU since then */
 };
 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);

@@ -181,6 +181,110 @@ def test_a_pause_that_turns_into_a_hang_is_called_at_once(rig, traces, in_save, 
     assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, cause)])
 
 
+def waits_for_a_worker(rank, ms, state, off_ms):
+    """Of each 50 ms, the worker is kept from its CPU for `off_ms`."""
+    worker = {"pid": rank.pid + 1, "tid": rank.pid + 1}
+    delay = {"run_delay_ns" if state == "PREEMPTED" else "throttled_ns": off_ms * MS}
+    for at in range(rank.now, rank.now + ms * MS, 50 * MS):
+        rank.add("off_cpu", at, at + off_ms * MS, state=state, **delay, **worker)
+    rank.off(ms, **OPEN)
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "THROTTLED"])
+def test_a_worker_that_is_kept_from_its_cpu_is_busy(rig, traces, state):
+    job = others_wait(traces, lambda rank: waits_for_a_worker(rank, 5000, state, 45))
+    assert_mentions(unsure_note(rig, job.write()), "rank 0", "working")
+
+    # One that polls is seldom preempted.
+    job = others_wait(traces, lambda rank: waits_for_a_worker(rank, 5000, state, 2))
+    verdict = why(rig, job.write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "blocked")])
+
+    def in_loader(rank):
+        with rank.range("next", "dataloader", **OPEN):
+            waits_for_a_worker(rank, 5000, state, 45)
+
+    verdict = why(rig, others_wait(traces, in_loader).write())
+    assert (verdict["verdict"], verdict["findings"][0]["rank"]) == ("hung", 0)
+
+
+def works_beside_a_hog(rank, ms):
+    for _ in range(ms // 100):
+        rank.work(30)
+        rank.preempted(70)
+
+
+def works_under_a_quota(rank, ms):
+    for _ in range(ms // 100):
+        rank.work(30)
+        rank.throttled(70)
+
+
+def waits_for_a_disk(rank, ms):
+    for _ in range(ms // 100):
+        rank.off(100, "IO")
+
+
+def waits_for_a_batch(rank, ms):
+    with rank.range("next", "dataloader"):
+        rank.off(ms)
+
+
+def waits_for_a_throttled_worker(rank, ms):
+    worker = rank.pid + 1
+    throttled = {"state": "THROTTLED", "throttled_ns": ms * MS, "pid": worker, "tid": worker}
+    rank.add("off_cpu", rank.now, rank.now + ms * MS, **throttled)
+    rank.off(ms, waker_pid=worker, waker_tid=worker, waker_comm="worker")
+
+
+def waits_for_a_worker_that_reads(rank, ms):
+    worker = rank.pid + 1
+    rank.add("off_cpu", rank.now, rank.now + ms * MS, state="IO", pid=worker, tid=worker)
+    rank.off(ms, waker_pid=worker, waker_tid=worker, waker_comm="worker")
+
+
+def waits_in_another_group(rank, ms):
+    rank.all_reduce(rank.now + ms * MS, 0, comm_name="other")
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        works_beside_a_hog,
+        works_under_a_quota,
+        waits_for_a_disk,
+        waits_for_a_batch,
+        waits_for_a_throttled_worker,
+        waits_for_a_worker_that_reads,
+        waits_in_another_group,
+    ],
+)
+def test_a_hang_has_the_cause_of_its_wait_and_not_of_what_came_before(rig, traces, before):
+    def act(rank):
+        with rank.range("earlier"):
+            before(rank, 5000)
+        rank.off(2000, on_lock=True, **OPEN)
+
+    verdict = why(rig, others_wait(traces, act).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "blocked")])
+    [finding] = verdict["findings"]
+    assert not finding.get("culprit")
+    assert_mentions(finding["evidence"], "lock", "2.00 s")
+    assert "earlier" not in finding["evidence"]
+
+
+@pytest.mark.parametrize("act", [works_beside_a_hog, works_under_a_quota])
+def test_an_endless_loop_has_the_same_cause_on_a_busy_cpu(rig, traces, act):
+    alone = why(rig, others_wait(traces, lambda rank: spins(rank, 6000)).write())
+    verdict = why(rig, others_wait(traces, lambda rank: act(rank, 6000)).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", alone["named"])
+
+
+def test_a_rank_that_gets_no_cpu_is_hung_for_that(rig, traces):
+    verdict = why(rig, others_wait(traces, lambda rank: rank.preempted(6000)).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "cpu-contention")])
+
+
 def test_a_spin_or_naps_after_some_work_are_a_hang(rig, traces):
     for act in (
         lambda rank: (fills_memory(rank, 60_000), spins(rank, 4100)),
@@ -295,10 +399,20 @@ UNMARKED = {
 
 @pytest.fixture
 def high_priority():
-    """A wrapper. A worker that other processes keep from its CPU would not count as busy."""
+    """A wrapper. A worker's CPU time is recorded only if it gets a third of a CPU."""
     with cgroup("cpu") as group:
         group.set_highest_cpu_weight()
         yield group.wrapper
+
+
+def assert_hung_only_after_go(rig, monitor):
+    until(lambda: waiting_ns(rig) > 1.2e9, 30)
+    while waiting_ns(rig) < 3e9:
+        assert why(rig)["verdict"] != "hung"
+    assert not has_logged_a_hang(monitor)
+    (rig.folder / "go").touch()
+    await_finding(lambda: logged(monitor), "hung", 0, "blocked")
+    assert "job j is hung" in monitor.log()
 
 
 @pytest.mark.unsanitized
@@ -308,15 +422,26 @@ def test_a_wait_for_a_busy_thread_or_worker_is_a_hang_only_once_that_has_stopped
 ):
     monitor = rig.serve("--triggers", "hangs", bpf=True)
     rig.trainer(LIVE.replace("    def train(", UNMARKED[counter] + "    def train("), high_priority)
-    until(lambda: waiting_ns(rig) > 1.2e9, 30)
-    while waiting_ns(rig) < 3e9:
-        assert why(rig)["verdict"] != "hung"
-    assert not has_logged_a_hang(monitor)
+    assert_hung_only_after_go(rig, monitor)
     counters = rig.trace("--last", "1m", "--kinds", "Counter")
     assert {(r["rank"], r["name"], r["scope"]) for r in counters} == {(0, counter, "process")}
-    (rig.folder / "go").touch()
-    await_finding(lambda: logged(monitor), "hung", 0, "blocked")
-    assert "job j is hung" in monitor.log()
+
+
+@pytest.mark.unsanitized
+def test_a_wait_for_a_worker_with_a_tenth_of_a_cpu_is_a_hang_only_once_that_has_stopped(rig):
+    source = """
+    def work_in_group():
+        with open(os.environ["GROUP"], "w") as members: members.write("0")
+        work()
+    """ + UNMARKED["worker_cpu_ns"].replace("target=work", "target=work_in_group")
+    monitor = rig.serve("--triggers", "hangs", bpf=True)
+    with cgroup("cpu") as group:
+        group.limit_cpu(10_000, 100_000)
+        rig.trainer(
+            LIVE.replace("    def train(", source + "    def train("),
+            env={"GROUP": str(group.path / "cgroup.procs")},
+        )
+        assert_hung_only_after_go(rig, monitor)
 
 
 @pytest.mark.unsanitized
