@@ -110,7 +110,7 @@ struct inquiry {
     size_t row_count, other_count;
     enum share share;
     double excess_ns; /* of that share, in a mean row */
-    bool is_in_wait;  /* the rank is still in a wait, so its earlier waits and ranges are ignored */
+    int64_t after_ns; /* ranges and wakers that were last seen by then are ignored */
 };
 
 /* May correct the finding's cause. Sets its culprit, and adds clauses to `evidence`. */

@@ -56,6 +56,8 @@ static inline uint64_t communicator_place(const struct communicator *communicato
 void progress_find(const struct final_state *state, struct stand *stand);
 /* How long the wait that it is now in has lasted, or 0 if that is under half of the hang limit. */
 int64_t progress_long_wait_ns(const struct final_state *state, const struct rank_steps *rank);
+/* What ended by this time does not explain a hang: the start of that wait, or a hang limit ago. */
+int64_t progress_recent_after_ns(const struct final_state *state, const struct rank_steps *rank);
 /* The long wait that the rank is now in, or else what has taken most time since its last step. */
 enum share progress_doing(const struct final_state *state, const struct rank_steps *rank);
 /* How long the stop that it is now in has lasted. */

@@ -36,6 +36,18 @@ int64_t progress_long_wait_ns(const struct final_state *state, const struct rank
     return wait_ns >= state->limit_ns / 2 ? wait_ns : 0;
 }
 
+int64_t progress_recent_after_ns(const struct final_state *state, const struct rank_steps *rank)
+{
+    if (progress_long_wait_ns(state, rank))
+        return rank_steps_thread(rank, rank->tid)->wait.start_ns;
+    return rank_steps_end_ns(rank) - state->limit_ns;
+}
+
+static bool has_left_loader(const struct final_state *state, const struct rank_steps *rank)
+{
+    return rank->loaded_ns && rank->loaded_ns <= progress_recent_after_ns(state, rank);
+}
+
 enum share progress_doing(const struct final_state *state, const struct rank_steps *rank)
 {
     const float *shares = rank->tail.shares;
@@ -46,7 +58,7 @@ enum share progress_doing(const struct final_state *state, const struct rank_ste
     if (wait_ns && shares[rank->wait_share] >= (double)wait_ns / 2)
         return rank->wait_share;
     for (int share = 0; share < SHARE_COUNT; share++)
-        if (shares[share] > shares[most])
+        if (shares[share] > shares[most] && !(share == SHARE_DATA && has_left_loader(state, rank)))
             most = share;
     /* It has had enough CPU time for several steps, so a lack of it is not what holds it up. */
     if (most >= SHARE_FOREIGN_CPU && most <= SHARE_THROTTLED &&
@@ -84,6 +96,20 @@ static bool keeps_working(const struct final_state *state, const struct stand *s
     return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
 }
 
+static bool is_in_pause(const struct final_state *state, const struct stand *stand)
+{
+    const struct rank_steps *rank = stand->rank;
+    const struct contribution *range = row_pause(rank, &rank->tail);
+
+    if (stand->is_asleep || !range)
+        return false;
+    /* An evaluation loads many batches. One long wait for a batch excuses nothing after it. */
+    if (!strcmp(range->contributor->domain, DOMAIN_LOADER) && range->count <= SEVERAL &&
+        has_left_loader(state, rank))
+        return false;
+    return 2 * row_pause_ns(rank, &rank->tail) > (double)stand->still_ns;
+}
+
 static enum progress find_progress(const struct final_state *state, const struct stand *stand)
 {
     const struct rank_steps *rank = stand->rank;
@@ -97,7 +123,7 @@ static enum progress find_progress(const struct final_state *state, const struct
     /* It has just come, and the collective has had no time to end. */
     if (stand->waits_in)
         return stand->still_ns < state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
-    if (!stand->is_asleep && 2 * row_pause_ns(rank, &rank->tail) > (double)stand->still_ns)
+    if (is_in_pause(state, stand))
         return PROGRESS_PAUSE;
     if (stand->still_ns < state->limit_ns)
         return PROGRESS_RANGES;

@@ -38,9 +38,9 @@ static double excess_of(const struct tally *tally, unsigned type)
 
 typedef bool (*contributor_test)(const struct search *search, const struct contributor *who);
 
-static bool is_anyone(const struct search *search, const struct contributor *who)
+static bool is_recent(const struct search *search, const struct contributor *who)
 {
-    return true;
+    return !who->last_ns || who->last_ns > search->inquiry->after_ns;
 }
 
 static bool is_stranger(const struct search *search, const struct contributor *who)
@@ -145,7 +145,7 @@ static void follow_wait(struct search *search, unsigned type)
                                         SHARE_COMPACTION,   SHARE_IO,   SHARE_THROTTLED,
                                         SHARE_STOPPED,      SHARE_IRQ,  SHARE_FOREIGN_CPU};
     const struct inquiry *inquiry = search->inquiry;
-    const struct tally *waker = find_most(search, type, is_anyone), *victim = NULL;
+    const struct tally *waker = find_most(search, type, is_recent), *victim = NULL;
     enum share worst = SHARE_WORK;
     double worst_ns = 0;
 
@@ -201,13 +201,11 @@ static void name_range(struct search *search)
 {
     const struct tally *found = NULL;
 
-    TABLE_EACH(tally, tally, &search->tallies) {
-        if (search->inquiry->is_in_wait && !tally->who->has_open_range)
-            continue;
-        if (excess_of(tally, CONTRIBUTION_RANGE) >= 0.7 * search->inquiry->excess_ns &&
+    TABLE_EACH(tally, tally, &search->tallies)
+        if (is_recent(search, tally->who) &&
+            excess_of(tally, CONTRIBUTION_RANGE) >= 0.7 * search->inquiry->excess_ns &&
             (!found || tally->ns[CONTRIBUTION_RANGE] < found->ns[CONTRIBUTION_RANGE]))
             found = tally;
-    }
     if (found && search->inquiry->share != SHARE_DATA)
         fprintf(search->out, "; in \"%s\"", found->who->name);
 }
@@ -226,7 +224,7 @@ bool source_find(const struct inquiry *inquiry, struct finding *finding, FILE *o
         name_gil_holder(&search);
     else if (inquiry->other_count || inquiry->row_count == 1)
         name_range(&search);
-    if (!inquiry->is_in_wait && (cause == CAUSE_DATALOADER || cause == CAUSE_BLOCKED))
+    if (cause == CAUSE_DATALOADER || cause == CAUSE_BLOCKED)
         follow_wait(&search, cause == CAUSE_DATALOADER ? CONTRIBUTION_FED : CONTRIBUTION_WOKE);
     table_clear(&search.tallies);
     return ok;

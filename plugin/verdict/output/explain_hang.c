@@ -239,7 +239,7 @@ static void write_state(const struct final_state *state, const struct stand *sta
                               .rows = &tail,
                               .row_count = 1,
                               .share = stand->is_stopped ? SHARE_STOPPED : stand->doing,
-                              .is_in_wait = progress_long_wait_ns(state, rank) > 0};
+                              .after_ns = progress_recent_after_ns(state, rank)};
 
     inquiry.excess_ns = MAX(tail->shares[inquiry.share], 1);
     finding->cause = share_words[inquiry.share].cause;

@@ -89,6 +89,8 @@ static void add_own_wait(struct rank_steps_builder *builder, const activity_t *r
             ? get_thread(builder, record->waker_pid, record->waker_tid, record->waker_comm)
             : NULL;
 
+    if (waker)
+        waker->last_ns = record->end_ns;
     if (record->nested) {
         seen->paging_ns += record->start_ns < builder->fault_until_ns ? asleep_ns : 0;
         return;
@@ -213,7 +215,9 @@ void contributions_add_range(struct rank_steps_builder *builder, const activity_
     }
     struct contributor *range = rank_steps_get_range(builder->rank, record->domain, record->name);
     if (range)
-        range->has_open_range = record->unfinished;
+        range->last_ns = MAX(range->last_ns, record->end_ns);
+    if (!strcmp(record->domain, DOMAIN_LOADER))
+        builder->rank->loaded_ns = MAX(builder->rank->loaded_ns, record->end_ns);
     add_contribution(builder, range, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 

@@ -49,7 +49,8 @@ struct contributor {
     char comm[COMM_BYTES];
     const char *name, *domain; /* of a range, without digits; else NULL */
     bool is_own;               /* the trainer has records of it */
-    bool has_open_range; /* the thread's latest range, or the latest of this name, is unfinished */
+    bool has_open_range;
+    int64_t last_ns; /* when the training thread was last in it, or woken by it; 0 if unknown */
     uint32_t steps_seen, votes, usual_count; /* of a range; the last is 0 if most steps lack it */
     uint32_t cpu;                            /* where it last held the training thread up */
     int64_t back_ns;                         /* when its latest span off the CPU ended */
@@ -126,6 +127,7 @@ struct rank_steps {
     int64_t counted_ns;    /* when it was last seen to have heavy I/O or busy workers */
     enum share wait_share; /* of the training thread's latest long wait */
     int64_t unwatched_ns;  /* the holes since began_ns, in which it may have begun more */
+    int64_t loaded_ns;     /* when the training thread was last in a loader; 0 if unknown */
     int64_t saved_ns;      /* the end of its last checkpoint */
     const struct communicator *last_communicator;
     struct running_kernel running_kernel;

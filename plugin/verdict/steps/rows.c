@@ -101,7 +101,7 @@ static struct contributor *copy_contributor(struct rank_steps *rank, const struc
     if (who) {
         who->is_own |= from->is_own;
         who->cpu = from->cpu;
-        who->has_open_range = from->has_open_range;
+        who->last_ns = MAX(who->last_ns, from->last_ns);
     }
     return who;
 }
@@ -170,8 +170,10 @@ bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_step
     TABLE_EACH(contributor, original, &from->threads) {
         struct contributor *thread = original->is_own ? copy_contributor(rank, original) : NULL;
 
-        if (thread)
+        if (thread) {
             thread->wait = original->wait;
+            thread->has_open_range = original->has_open_range;
+        }
     }
     rank_steps_copy_communicators(rank, from);
     rank->tid = from->tid;
@@ -184,6 +186,7 @@ bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_step
     rank->progressed_ns = from->progressed_ns;
     rank->counted_ns = from->counted_ns;
     rank->wait_share = from->wait_share;
+    rank->loaded_ns = from->loaded_ns;
     rank->unwatched_ns = from->unwatched_ns;
     rank->saved_ns = MAX(rank->saved_ns, from->saved_ns);
     rank->running_kernel = from->running_kernel;

@@ -273,11 +273,31 @@ def test_a_hang_has_the_cause_of_its_wait_and_not_of_what_came_before(rig, trace
     assert "earlier" not in finding["evidence"]
 
 
+@pytest.mark.parametrize("before", [waits_for_a_batch, waits_for_a_throttled_worker])
+def test_a_hang_that_polls_is_not_blamed_on_an_earlier_wait(rig, traces, before):
+    def act(rank):
+        with rank.range("earlier"):
+            before(rank, 5000)
+        naps(rank, 2000)
+
+    verdict = why(rig, others_wait(traces, act).write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "blocked")])
+    [finding] = verdict["findings"]
+    assert not finding.get("culprit")
+    assert "earlier" not in finding["evidence"]
+
+
 @pytest.mark.parametrize("act", [works_beside_a_hog, works_under_a_quota])
 def test_an_endless_loop_has_the_same_cause_on_a_busy_cpu(rig, traces, act):
     alone = why(rig, others_wait(traces, lambda rank: spins(rank, 6000)).write())
     verdict = why(rig, others_wait(traces, lambda rank: act(rank, 6000)).write())
     assert (verdict["verdict"], verdict["named"]) == ("hung", alone["named"])
+
+
+def test_an_endless_loop_after_a_long_wait_for_a_batch_is_a_hang(rig, traces):
+    job = others_wait(traces, lambda rank: (waits_for_a_batch(rank, 5000), spins(rank, 4500)))
+    verdict = why(rig, job.write())
+    assert (verdict["verdict"], verdict["named"]) == ("hung", [(0, "more-work")])
 
 
 def test_a_rank_that_gets_no_cpu_is_hung_for_that(rig, traces):
