@@ -122,10 +122,10 @@ struct rank_steps {
     bool lacks_final_state; /* nothing is known of it, as in a database while the rank steps on */
     struct step_row tail;
     bool has_open_step;
+    enum share wait_share; /* of the training thread's latest long wait */
     int64_t began_ns;      /* when the training thread last began a step, range or collective */
     int64_t progressed_ns; /* when the latest of those faults, I/O waits or kernels ended */
     int64_t counted_ns;    /* when it was last seen to have heavy I/O or busy workers */
-    enum share wait_share; /* of the training thread's latest long wait */
     int64_t unwatched_ns;  /* the holes since began_ns, in which it may have begun more */
     int64_t loaded_ns;     /* when the training thread was last in a loader; 0 if unknown */
     int64_t saved_ns;      /* the end of its last checkpoint */
