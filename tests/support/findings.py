@@ -15,8 +15,9 @@ def await_finding(read, verdict, rank, cause, *, earlier=(), having=None, timeou
     """Polls `read` until its findings have this one, and returns it.
 
     A finding with another rank or cause fails at once, unless that pair is in `earlier`, which is
-    for the faults that the test has caused before. Otherwise it waits on: while there is no
-    finding, while a hang is still only slow, and until `having` is true of the finding.
+    for findings that are right before this one is, such as the test's earlier faults. Otherwise it
+    waits on: while there is no finding, while a hang is still only slow, and until `having` is true
+    of the finding.
     """
 
     def find():

@@ -220,7 +220,8 @@ def test_a_straggler_and_then_a_hang_on_four_hosts(hosts, clickhouse):
         assert "no rows for node5" in notes(found)
 
         job.hang(1)
-        earlier = [(2, "dataloader")]
+        # Each host flushes by itself. Until rank 1's rows arrive, the hang must name no rank.
+        earlier = [(2, "dataloader"), (None, "unknown")]
         await_finding(lambda: verdict()["findings"], "hung", 1, "dataloader", earlier=earlier)
         for node in hosts.nodes:
             node.monitor.terminate()
