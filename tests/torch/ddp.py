@@ -61,8 +61,10 @@ def main():
     if options.save and rank == 0:
         torch.save(net, options.save)
     os.write(1, json.dumps({"rank": rank, "losses": losses}).encode() + b"\n")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # After the model is gone. If DDP frees the group, it holds the GIL while it waits for gloo's
+    # threads, and PyTorch deadlocks when one of them still has a work to free.
+    dist.destroy_process_group()

@@ -159,6 +159,16 @@ def test_a_rank_that_leaves_while_a_collective_is_going_neither_hangs_nor_aborts
     assert len(select_records(traced.records, "Communication", count=19)) == 2
 
 
+@pytest.mark.parametrize("last_call", ["backward", "all_reduce"])
+def test_a_rank_that_exits_before_gloo_has_freed_its_tensors_does_not_abort(rig, python, last_call):
+    pairs = 12
+    traced = rig.run([python, JOBS / "exits.py", rig.folder, last_call, str(pairs)])
+    assert "warning: not recording" not in traced.stderr
+    assert json.loads(traced.stdout) == [0, 0] * pairs
+    recorded = {r["pid"] for r in select_records(traced.records, "Communication")}
+    assert len(recorded) == 2 * pairs
+
+
 def test_a_round_of_optimizers_is_one_step(rig, python):
     traced = rig.run([python, JOBS / "loops.py"])
     assert "warning: not recording" not in traced.stderr

@@ -20,6 +20,7 @@ from typing import Any
 from _rankscope_hook import attempt
 
 from .. import _native
+from . import gloo_threads
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.05
 _PAUSE_BY_AGE = 0.05
@@ -143,10 +144,11 @@ class _Watch:
                 pause_s = min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def close(self) -> None:
-        """The thread must not be inside PyTorch while the interpreter shuts down."""
+        """Neither our thread nor gloo's may be inside PyTorch when the interpreter shuts down."""
         if self._looking.acquire(timeout=1):
             attempt("the ends of collectives", self.end_completed)
             self.pending.clear()
+        attempt("the ends of collectives", gloo_threads.wait_until_idle)
 
 
 watch = _Watch()
