@@ -13,8 +13,7 @@
 #define NAME_BYTES 96
 
 /* Stored rows have these numbers, so a new share or type needs a table that maps them. */
-_Static_assert(SHARE_COUNT == 22 && CONTRIBUTION_TYPE_COUNT == 27 && PILES == 8,
-               "the columns' layout");
+_Static_assert(SHARE_COUNT == 22 && CONTRIBUTION_TYPE_COUNT == 27, "the columns' layout");
 #define CONTRIBUTION_IS_OWN 0x80
 
 enum {
@@ -96,7 +95,7 @@ static void describe_step(struct codec *codec, struct flat_step *step)
     CODEC_NUMBER(codec, "flags", step->flags);
     describe_floats(codec, "shares_ns", step->row.shares, SHARE_COUNT);
     CODEC_NUMBER(codec, "arrival_ns", step->row.arrival_ns);
-    describe_floats(codec, "collectives_ns", step->row.collectives_ns, PILES);
+    describe_floats(codec, "collectives_ns", NULL, 0);
     ARRAY(codec, "lead_types", step->contribution_count, step->contributions, CODEC_NUMBER, type);
     ARRAY(codec, "lead_ns", step->contribution_count, step->contributions, CODEC_NUMBER, ns);
     ARRAY(codec, "lead_counts", step->contribution_count, step->contributions, CODEC_NUMBER, count);
@@ -292,8 +291,7 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
     const int64_t times[] = {step->row.start_ns,    step->row.wall_ns, state->began_ns,
                              state->saved_ns,       state->exit_ns,    state->kernel.since_ns,
                              state->kernel.until_ns};
-    bool sane = are_times(step->row.shares, SHARE_COUNT) &&
-                are_times(step->row.collectives_ns, PILES) && are_times(&step->row.arrival_ns, 1);
+    bool sane = are_times(step->row.shares, SHARE_COUNT) && are_times(&step->row.arrival_ns, 1);
 
     for (size_t i = 0; i < COUNT_OF(times); i++)
         sane &= is_time(times[i]);

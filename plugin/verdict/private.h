@@ -1,15 +1,10 @@
 /* The stages of a verdict, in call order. When out of memory they set `is_out_of_memory`. */
 #pragma once
 
+#include "plugin/verdict/model/thresholds.h"
 #include "plugin/verdict/verdict.h"
 #include "proto/util/text.h"
 
-/* Fewer steps than this say nothing of a job's health. */
-#define MIN_STEPS 4
-#define SEVERAL 3 /* steps */
-/* A step is overdue after so many steps' length, and at least so long. */
-#define HANG_STEPS 5
-#define HANG_NS SECOND_NS
 #define ADVICE_FOR_ABSENT_RANKS                                                                    \
     "trace the job's other nodes too, and give `rankscope why` all the files"
 
@@ -146,6 +141,7 @@ void verdict_add_note(struct verdict *verdict, const struct judged_job *job, con
     verdict_add_note(verdict, job, verdict_printf(verdict, __VA_ARGS__))
 /* Takes the finding's list of ranks. Without advice, it gets its cause's. */
 void verdict_add(struct verdict *verdict, struct finding *finding);
+void finding_free(struct finding *finding);
 void verdict_append(struct verdict *verdict, struct buffer *buffer, const void *item, size_t size);
 /* "0-3, 8", from sorted uint32_t, cut short with "..." if it is long. */
 error_text text_of_ranks(const struct buffer *ranks);

@@ -258,7 +258,7 @@ int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error)
 void verdict_free(struct verdict *verdict)
 {
     BUFFER_EACH(struct finding, finding, &verdict->findings)
-        buffer_free(&finding->ranks);
+        finding_free(finding);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         job_free(*job);
     BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list)

@@ -40,6 +40,11 @@ enum cause {
     CAUSE_STOPPED,
     CAUSE_BLOCKED,
     CAUSE_DIED,
+    CAUSE_STAGE_IMBALANCE,
+    CAUSE_LOAD_IMBALANCE,
+    CAUSE_COLLECTIVE_MISMATCH,
+    CAUSE_DEADLOCK,
+    CAUSE_PROFILER,
     CAUSE_COUNT,
 };
 
@@ -88,7 +93,10 @@ struct finding {
     const struct rank_steps *rank; /* NULL if none is to blame */
     struct buffer ranks;           /* of uint32_t: all that the cause hits, that one among them */
     bool hits_every_rank;
-    bool may_be_remote_pause; /* a hang in which all wait for absent ranks, which may be saving */
+    const char *group_name;    /* NULL unless a group or a link is the subject */
+    struct buffer group_ranks; /* of uint32_t */
+    int64_t start_ns, end_ns;  /* Unix time; 0 if unknown */
+    bool may_be_remote_pause;  /* a hang in which all wait for absent ranks, which may be saving */
     int64_t cost_ns;
     uint64_t first_step, last_step;
     size_t first_index, end_index; /* among the job's steps, whose numbers may repeat; or both 0 */
@@ -106,12 +114,14 @@ struct verdict_note {
 
 struct verdict {
     enum outcome outcome;
-    struct buffer rank_list; /* of struct rank_steps *, in order of job, attempt and rank */
-    struct buffer jobs;      /* of struct judged_job * */
-    struct buffer findings;  /* of struct finding: a hang or death, then the costliest first */
-    struct buffer notes;     /* of struct verdict_note */
-    struct buffer texts;     /* of char *, which those two point to */
-    uint32_t unread_count;   /* for its one job; see there */
+    struct buffer rank_list;    /* of struct rank_steps *, in order of job, attempt and rank */
+    struct buffer jobs;         /* of struct judged_job * */
+    struct buffer findings;     /* of struct finding: a hang or death, then the costliest first */
+    struct buffer notes;        /* of struct verdict_note */
+    struct buffer texts;        /* of char *, which those two point to */
+    uint32_t unread_count;      /* for its one job; see there */
+    int64_t since_ns;           /* a slowdown that ended before this Unix time is not reported */
+    const struct verdict *sums; /* optional: the whole job, after verdict_find_suspects() */
     bool is_out_of_memory;
 };
 

@@ -4,10 +4,29 @@
 const char *const outcome_names[] = {"healthy", "insufficient-data", "slow", "hung", "failed"};
 
 const char *const cause_names[CAUSE_COUNT] = {
-    "unknown", "cpu-contention", "cpu-throttled", "irq",         "page-faults",
-    "swap",    "reclaim",        "compaction",    "io-wait",     "gc",
-    "gil",     "dataloader",     "more-work",     "slow-device", "slow-communication",
-    "stopped", "blocked",        "died",
+    "unknown",
+    "cpu-contention",
+    "cpu-throttled",
+    "irq",
+    "page-faults",
+    "swap",
+    "reclaim",
+    "compaction",
+    "io-wait",
+    "gc",
+    "gil",
+    "dataloader",
+    "more-work",
+    "slow-device",
+    "slow-communication",
+    "stopped",
+    "blocked",
+    "died",
+    "stage-imbalance",
+    "load-imbalance",
+    "collective-mismatch",
+    "deadlock",
+    "profiler",
 };
 
 const struct share_words share_words[SHARE_COUNT] = {
@@ -68,4 +87,10 @@ const char *const cause_advice[CAUSE_COUNT] = {
     [CAUSE_BLOCKED] =
         "see what it waits for: `rankscope trace --duration 2s --stacks` gives the file and line",
     [CAUSE_DIED] = "read this rank's log first; the others' errors follow from it",
+    [CAUSE_STAGE_IMBALANCE] = "move layers, or other work, from this stage to the others",
+    [CAUSE_LOAD_IMBALANCE] = "give all ranks the same number of tokens in a step, as by packing",
+    [CAUSE_COLLECTIVE_MISMATCH] = "make every rank call the same collectives in the same order",
+    [CAUSE_DEADLOCK] = "order these calls so that each send meets a receive, and each group is "
+                       "entered in the same order",
+    [CAUSE_PROFILER] = "nothing is wrong with the job; ask for shorter or fewer traces",
 };

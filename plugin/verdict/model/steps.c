@@ -84,13 +84,9 @@ double step_transfer_ns(const struct judged_job *job, size_t step)
 {
     double sum_ns = 0;
 
-    for (int pile = 0; pile < PILES; pile++) {
-        float least_ns = job_row(job, 0, step)->collectives_ns[pile];
-
-        for (size_t r = 1; r < job->stepping_count; r++)
-            least_ns = MIN(least_ns, job_row(job, r, step)->collectives_ns[pile]);
-        sum_ns += least_ns;
-    }
+    for (size_t r = 0; r < job->stepping_count; r++)
+        sum_ns = r ? MIN(sum_ns, job_row(job, r, step)->shares[SHARE_PEERS])
+                   : job_row(job, r, step)->shares[SHARE_PEERS];
     return sum_ns;
 }
 

@@ -120,6 +120,15 @@ static void json_job(FILE *out, const struct judged_job *job, enum outcome outco
     json_text_member(out, "verdict", outcome_names[outcome]);
 }
 
+static void json_ranks(FILE *out, const char *label, const struct buffer *ranks)
+{
+    json_key(out, label);
+    json_raw(out, "[");
+    BUFFER_EACH(const uint32_t, rank, ranks)
+        fprintf(out, "%s%u", rank == ranks->data ? "" : ",", *rank);
+    json_raw(out, "]");
+}
+
 static void json_finding(FILE *out, const struct finding *finding)
 {
     json_job(out, finding->job, finding->outcome);
@@ -129,10 +138,18 @@ static void json_finding(FILE *out, const struct finding *finding)
     } else {
         json_raw(out, ",\"rank\":null");
     }
-    json_raw(out, ",\"ranks\":[");
-    BUFFER_EACH(const uint32_t, rank, &finding->ranks)
-        fprintf(out, "%s%u", rank == finding->ranks.data ? "" : ",", *rank);
-    fprintf(out, "],\"everyRank\":%s", finding->hits_every_rank ? "true" : "false");
+    json_ranks(out, "ranks", &finding->ranks);
+    fprintf(out, ",\"everyRank\":%s", finding->hits_every_rank ? "true" : "false");
+    if (finding->group_name) {
+        json_raw(out, ",\"group\":{\"name\":");
+        json_string(out, finding->group_name);
+        json_ranks(out, "ranks", &finding->group_ranks);
+        json_raw(out, "}");
+    }
+    if (finding->start_ns) {
+        json_number_member(out, "startNs", (uint64_t)finding->start_ns);
+        json_number_member(out, "endNs", (uint64_t)finding->end_ns);
+    }
     json_text_member(out, "cause", cause_names[finding->cause]);
     json_number_member(out, "costNs", (uint64_t)finding->cost_ns);
     fprintf(out, ",\"steps\":[%" PRIu64 ",%" PRIu64 "]", finding->first_step, finding->last_step);

@@ -57,6 +57,12 @@ void verdict_add_note(struct verdict *verdict, const struct judged_job *job, con
     verdict_append(verdict, &verdict->notes, &note, sizeof(note));
 }
 
+void finding_free(struct finding *finding)
+{
+    buffer_free(&finding->ranks);
+    buffer_free(&finding->group_ranks);
+}
+
 void verdict_add(struct verdict *verdict, struct finding *finding)
 {
     finding->advice = finding->advice ? finding->advice : cause_advice[finding->cause];
@@ -64,7 +70,7 @@ void verdict_add(struct verdict *verdict, struct finding *finding)
     if (buffer_append(&verdict->findings, finding, sizeof(*finding)))
         return;
     verdict->is_out_of_memory = true;
-    buffer_free(&finding->ranks);
+    finding_free(finding);
 }
 
 error_text text_of_ranks(const struct buffer *ranks)

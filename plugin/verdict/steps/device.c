@@ -102,6 +102,20 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns)
         memset(view->step.debts_ns, 0, sizeof(view->step.debts_ns));
 }
 
+int64_t device_waited_ns(struct rank_steps_builder *builder, int64_t ns)
+{
+    const struct device_step *step = &builder->device.step;
+
+    device_reach(builder, ns);
+    ledger_advance(&builder->ledger, ns);
+    if (builder->device.is_busy) {
+        count_until(&builder->device, ns);
+        take_parts(&builder->device, builder->ledger.step.parts);
+    }
+    return builder->ledger.step.parts[PART_PEER_WAIT] - step->hidden_ns[PART_PEER_WAIT] +
+           step->transfers_ns;
+}
+
 static void note_running_kernel(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct running_kernel *running = &builder->rank->running_kernel;

@@ -97,6 +97,7 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
         .start_ns = step->start_ns,
         .wall_ns = step->end_ns - step->start_ns,
         .arrival_ns = (float)MAX(0, seen->arrival_ns - step->start_ns),
+        .profiled_ns = (float)hole_time_ns(&builder->profiled, step->start_ns, step->end_ns),
         .kernels = device.kernels,
         .calls = seen->calls,
         .hole_ns = holes_in_step_ns(builder, step),
@@ -106,7 +107,6 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
         .has_gap = step->has_gap,
     };
     memcpy(row->parts, step->parts, sizeof(row->parts));
-    memcpy(row->collectives_ns, seen->collectives_ns, sizeof(row->collectives_ns));
     contributions_close(builder, row);
     share_out_parts(row, device.hidden_ns);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
@@ -114,8 +114,9 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
     /* A file system waits for its journal without calling it I/O. */
     if (row->shares[SHARE_IO] > 0)
         share_move(row, SHARE_LOCK, SHARE_IO, (double)seen->uninterruptible_ns);
-    share_out_gil(builder, row);
     share_out_device(seen, &device, row);
+    segments_close(builder, row);
+    share_out_gil(builder, row);
 }
 
 static void on_step(void *context, const struct ledger_step *step)
@@ -231,14 +232,10 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         builder->seen.arrival_ns = rank->began_ns = record->start_ns;
     else
         device_add(builder, record);
-    /* A message's wait is a pipeline's bubble, and the other ranks have no part in it. */
-    if (!strcasestr(record->name, "send") && !strcasestr(record->name, "recv"))
-        builder->seen
-            .collectives_ns[(record->tid ? record->seq : builder->seen.transfers++) % PILES] +=
-            (float)(record->end_ns - record->start_ns);
     struct communicator *group = rank_steps_get_communicator(rank, record->comm_name);
     if (!group)
         return;
+    segments_add(builder, record, group);
     group->is_unnumbered = !record->tid;
     group->last_seq = MAX(group->last_seq, record->seq);
     rank->last_communicator = group;
@@ -252,6 +249,16 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
     text_repair(group->name, sizeof(group->name), record->name);
 }
 
+/* Those of one step count as one, with the time between them. */
+static void add_profiler(struct rank_steps_builder *builder, const activity_t *record)
+{
+    struct hole *profiled = &builder->profiled;
+
+    if (profiled->to_ns <= builder->ledger.step.start_ns)
+        profiled->from_ns = record->start_ns;
+    profiled->to_ns = MAX(profiled->to_ns, record->end_ns);
+}
+
 static void add_marker(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct rank_steps *rank = builder->rank;
@@ -260,6 +267,10 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
         add_device_step(builder, record);
     if (record->source_kind != RANKSCOPE_HOST || !strcmp(record->domain, DOMAIN_GC))
         return;
+    if (!strcmp(record->domain, "profiler")) {
+        add_profiler(builder, record);
+        return;
+    }
     contributions_add_range(builder, record);
     if (record->tid == rank->tid)
         rank->began_ns = record->start_ns;
@@ -404,6 +415,7 @@ int rank_steps_builder_add(struct rank_steps_builder *builder,
 
     rank->first_ns = rank->first_ns ? rank->first_ns : activity->start_ns;
     rank->last_ns = MAX(rank->last_ns, activity->end_ns);
+    segments_reach(builder, activity->start_ns);
     device_reach(builder, activity->start_ns);
     if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity))
         return add_step(builder, trainer, activity);
@@ -474,6 +486,7 @@ struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
     struct rank_steps *rank = builder->rank;
     int64_t end_ns = rank->exit.kind ? rank->exit.end_ns : rank->last_ns;
 
+    segments_reach(builder, end_ns);
     device_reach(builder, end_ns);
     end_tail(builder, end_ns);
     ledger_finish_step(&builder->ledger, INT64_MAX);
@@ -491,5 +504,7 @@ void rank_steps_builder_free(struct rank_steps_builder *builder)
         return;
     rank_steps_free(builder->rank);
     ledger_free(&builder->ledger);
+    buffer_free(&builder->channels);
+    buffer_free(&builder->open_operations);
     free(builder);
 }

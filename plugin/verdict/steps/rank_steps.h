@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/analysis/ledger.h"
+#include "plugin/verdict/steps/segments.h"
 #include "proto/record/holders.h"
 #include "proto/util/table.h"
 
@@ -67,23 +68,22 @@ struct contribution {
     uint16_t type, count;
 };
 
-/* Collectives are dealt into so many piles, by their numbers or else by their order in the step. */
-#define PILES 8
-
 struct step_row {
     uint64_t number;
     int64_t start_ns, wall_ns;
     int64_t parts[PART_COUNT];
     float shares[SHARE_COUNT];
-    float arrival_ns; /* from its start to its last collective's */
-    float collectives_ns[PILES];
+    float arrival_ns;        /* from its start to its last collective's */
+    float profiled_ns;       /* of its time, in which a profiler ran */
     uint32_t kernels, calls; /* that the device ran, and that any thread made */
     uint32_t first_contribution, contribution_count;
+    uint32_t first_segment, segment_count;
     int64_t hole_ns;     /* of its time, which no trace has */
     int64_t progress_ns; /* of its time, in which page faults, I/O or kernels kept ending */
     float effort_ns;     /* the time that those took, on all its threads */
     bool is_unsound;     /* it may lack markers or collectives */
     bool has_gap;
+    bool follows_dropped; /* the rows before it were thinned out on purpose, which is no hole */
     bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
 };
 
@@ -110,6 +110,7 @@ struct rank_steps {
     struct rankscope_trainer trainer; /* owns its text */
     struct buffer steps;              /* of struct step_row, in order of time */
     struct buffer contributions;      /* of struct contribution */
+    struct buffer segments;           /* of struct segment */
     struct table threads, ranges;     /* of struct contributor */
     struct table communicators;
     uint32_t tid; /* of the training thread */
@@ -165,6 +166,9 @@ struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const 
 /* Copies the contribution and its contributor. Those of one row must be added consecutively. */
 bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
                                  const struct contribution *contribution);
+/* The same for a segment. Its communicator becomes the rank's own of that name. */
+bool rank_steps_add_segment(struct rank_steps *rank, struct step_row *row,
+                            const struct segment *segment, const char *comm_name);
 bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from, size_t first,
                           size_t end);
 void rank_steps_set_communicator(struct rank_steps *rank, const char *name,
@@ -181,6 +185,14 @@ static inline size_t rank_steps_count(const struct rank_steps *rank)
 static inline struct step_row *rank_steps_at(const struct rank_steps *rank, size_t index)
 {
     return (struct step_row *)rank->steps.data + index;
+}
+
+/* The first of the row's `segment_count`. */
+static inline const struct segment *row_segments(const struct rank_steps *rank,
+                                                 const struct step_row *row)
+{
+    return row->segment_count ? (const struct segment *)rank->segments.data + row->first_segment
+                              : NULL;
 }
 
 static inline int64_t rank_steps_end_ns(const struct rank_steps *rank)

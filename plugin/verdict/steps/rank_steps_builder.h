@@ -12,9 +12,7 @@ struct step_extras {
     int64_t arrival_ns;
     int64_t hole_ns, progress_ns;
     float effort_ns;
-    float collectives_ns[PILES];
     uint32_t calls;
-    uint32_t transfers; /* collectives on the device */
     bool is_unsound;
 };
 
@@ -40,6 +38,8 @@ struct rank_steps_builder {
     struct ledger ledger;
     struct step_extras seen;
     struct device_view device;
+    struct buffer channels, open_operations; /* of the step in hand; see segments.c */
+    struct hole profiled;                    /* when a profiler last ran */
     size_t first_contribution;
     struct contributor *recent[256]; /* threads, by the last bits of their ids */
     bool in_tail;                    /* the ledger's step is none, but the time after one */
@@ -61,6 +61,17 @@ void contributions_add_sample(struct rank_steps_builder *builder, const activity
 /* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
+/* Ends the operations that end by `ns`. Comes before anything else sees a record that starts then.
+ */
+void segments_reach(struct rank_steps_builder *builder, int64_t ns);
+void segments_add(struct rank_steps_builder *builder, const activity_t *record,
+                  const struct communicator *communicator);
+/* Gives the row its segments. Its shares must have the device's time, and no later correction. */
+void segments_close(struct rank_steps_builder *builder, struct step_row *row);
+
+/* How long the rank has waited for its peers in this step, up to `ns`, on its host or its device.
+ */
+int64_t device_waited_ns(struct rank_steps_builder *builder, int64_t ns);
 /* Comes before the ledger sees a record that starts at `ns`. */
 void device_reach(struct rank_steps_builder *builder, int64_t ns);
 /* A kernel, another task, or a collective on the device. */

@@ -38,6 +38,7 @@ void rank_steps_free(struct rank_steps *rank)
     table_clear(&rank->communicators);
     buffer_free(&rank->steps);
     buffer_free(&rank->contributions);
+    buffer_free(&rank->segments);
     free((char *)rank->trainer.host);
     free((char *)rank->trainer.job);
     free(rank);
@@ -122,13 +123,34 @@ bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
     return true;
 }
 
+bool rank_steps_add_segment(struct rank_steps *rank, struct step_row *row,
+                            const struct segment *segment, const char *comm_name)
+{
+    struct segment copy = *segment;
+
+    copy.communicator = rank_steps_get_communicator(rank, comm_name);
+    if (!row->segment_count)
+        row->first_segment = (uint32_t)BUFFER_COUNT(&rank->segments, struct segment);
+    if (!copy.communicator || row->segment_count == MAX_SEGMENTS_OF_ROW)
+        return true;
+    if (!buffer_append(&rank->segments, &copy, sizeof(copy)))
+        return false;
+    row->segment_count++;
+    return true;
+}
+
 static bool copy_row(struct rank_steps *rank, struct step_row *row, const struct rank_steps *from,
                      const struct step_row *original)
 {
     bool ok = true;
 
     *row = *original;
-    row->contribution_count = 0;
+    row->contribution_count = row->segment_count = 0;
+    for (uint32_t i = 0; i < original->segment_count; i++) {
+        const struct segment *segment = row_segments(from, original) + i;
+
+        ok &= rank_steps_add_segment(rank, row, segment, table_key(segment->communicator));
+    }
     EACH_CONTRIBUTION(item, from, original)
         ok &= rank_steps_add_contribution(rank, row, item);
     return ok;
