@@ -121,11 +121,14 @@ static void describe_final_state(struct codec *codec, struct flat_final_state *s
     CODEC_NUMBER(codec, "kernel_device", state->kernel.device_id);
     CODEC_NUMBER(codec, "kernel_stream", state->kernel.stream_id);
     ARRAY(codec, "communicators", state->count, state->groups, CODEC_TEXT, comm_name);
-    ARRAY(codec, "collective_names", state->count, state->groups, CODEC_TEXT, value.name);
-    ARRAY(codec, "collective_seqs", state->count, state->groups, CODEC_NUMBER, value.seq);
+    ARRAY(codec, "collective_names", state->count, state->groups, CODEC_TEXT,
+          value.current.call.name);
+    ARRAY(codec, "collective_seqs", state->count, state->groups, CODEC_NUMBER, value.current.seq);
     ARRAY(codec, "collective_last_seqs", state->count, state->groups, CODEC_NUMBER, value.last_seq);
-    ARRAY(codec, "collective_since_ns", state->count, state->groups, CODEC_NUMBER, value.since_ns);
-    ARRAY(codec, "collective_until_ns", state->count, state->groups, CODEC_NUMBER, value.until_ns);
+    ARRAY(codec, "collective_since_ns", state->count, state->groups, CODEC_NUMBER,
+          value.current.start_ns);
+    ARRAY(codec, "collective_until_ns", state->count, state->groups, CODEC_NUMBER,
+          value.current.end_ns);
     ARRAY(codec, "collective_flags", state->count, state->groups, CODEC_NUMBER, flags);
 }
 
@@ -196,15 +199,16 @@ static void keep_communicator(struct flat_final_state *state, const struct commu
     if (state->count == MAX_COMMUNICATORS) {
         place = state->groups;
         for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (state->groups[i].value.until_ns < place->value.until_ns)
+            if (state->groups[i].value.current.end_ns < place->value.current.end_ns)
                 place = &state->groups[i];
-        if (place->value.until_ns >= group->until_ns)
+        if (place->value.current.end_ns >= group->current.end_ns)
             return;
     }
     state->count += state->count < MAX_COMMUNICATORS;
     place->value = *group;
     place->flags =
-        (uint8_t)(group->is_open * COLLECTIVE_IS_OPEN | group->is_async * COLLECTIVE_IS_ASYNC |
+        (uint8_t)(group->current.is_open * COLLECTIVE_IS_OPEN |
+                  group->current.is_async * COLLECTIVE_IS_ASYNC |
                   group->is_unnumbered * COLLECTIVE_IS_UNNUMBERED | is_last * COLLECTIVE_IS_LAST);
     text_repair(place->comm_name, sizeof(place->comm_name), table_key(group));
 }
@@ -301,8 +305,8 @@ static bool is_sane(const struct flat_step *step, const struct flat_final_state 
         sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
                 are_times(&step->contributions[i].ns, 1);
     for (size_t i = 0; i < state->count; i++)
-        sane &=
-            is_time(state->groups[i].value.since_ns) && is_time(state->groups[i].value.until_ns);
+        sane &= is_time(state->groups[i].value.current.start_ns) &&
+                is_time(state->groups[i].value.current.end_ns);
     return sane;
 }
 
@@ -354,8 +358,8 @@ static void restore_final_state(struct rank_steps *rank, const struct flat_final
          flat++) {
         struct communicator group = flat->value;
 
-        group.is_open = flat->flags & COLLECTIVE_IS_OPEN;
-        group.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
+        group.current.is_open = flat->flags & COLLECTIVE_IS_OPEN;
+        group.current.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
         group.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
         rank_steps_set_communicator(rank, flat->comm_name, &group,
                                     flat->flags & COLLECTIVE_IS_LAST);

@@ -87,8 +87,7 @@ static bool add_due(struct verdict *joined, struct due_trainer *due, size_t most
     /* A rank that stands still has no record of its last collectives in the window. */
     if (earlier)
         rank_steps_copy_communicators(steps, earlier);
-    TABLE_EACH(communicator, communicator, &steps->communicators)
-        communicator->is_open = false;
+    communicators_close_before(&steps->communicators, INT64_MAX);
     if (!rank_steps_copy_rows(steps, fresh, first, rank_steps_count(fresh)) ||
         !rank_steps_copy_final_state(steps, fresh))
         return false;

@@ -117,7 +117,8 @@ static void seed_rows_of(unsigned rank, enum row_table table)
     rank_steps_add_contribution(
         rank_steps, &rank_steps->tail,
         &(struct contribution){&(struct contributor){.tid = 9}, 1e6F, CONTRIBUTION_HELD_CPU, 1});
-    rank_steps_set_communicator(rank_steps, "dp", &(struct communicator){.is_open = true}, true);
+    rank_steps_set_communicator(rank_steps, "dp", &(struct communicator){.current.is_open = true},
+                                true);
     if (table == TABLE_STANDSTILLS)
         rows_put_standstill(&bytes, rank_steps);
     seed_bytes(bytes.data, bytes.size);

@@ -55,7 +55,7 @@ static bool has_lost_count(const struct rank_steps *rank)
 static bool failed_by_itself(const struct rank_steps *rank, const struct communicator *own,
                              size_t open_count)
 {
-    bool only_posted_own = open_count == 1 && own->is_open && own->is_async;
+    bool only_posted_own = open_count == 1 && own->current.is_open && own->current.is_async;
 
     if (!rank_steps_has_died(rank) || was_ended_from_outside(rank) || has_lost_count(rank))
         return false;
@@ -69,7 +69,7 @@ static bool find_fronts(struct table *fronts, const struct final_state *state)
         size_t open_count = 0;
 
         TABLE_EACH(communicator, group, &rank->communicators)
-            open_count += group->is_open;
+            open_count += group->current.is_open;
         TABLE_EACH(communicator, group, &rank->communicators) {
             const char *name = table_key(group);
             struct front *front = table_find(fronts, name, strlen(name));
@@ -100,17 +100,18 @@ static void take_stand(const struct final_state *state, const struct table *fron
         uint64_t place = communicator_place(group);
         /* On a device, a collective returns at once, and after a time-out it has ended too. */
         bool is_ahead = group == rank->last_communicator && place > front->least_seq;
-        bool timed_out = rank_steps_has_died(rank) && group->since_ns == rank->began_ns &&
-                         group->until_ns - group->since_ns >= state->limit_ns;
+        bool timed_out = rank_steps_has_died(rank) && group->current.start_ns == rank->began_ns &&
+                         group->current.end_ns - group->current.start_ns >= state->limit_ns;
         /* A collective whose peer has gone fails at once, so the wait for it is short. */
         bool lost_a_peer = rank_steps_has_died(rank) && place > front->least_failed_seq;
 
         stand->is_behind |= place < front->most_seq && !has_lost_count(rank);
         /* It has posted a receive, say, and gone on to something else. */
-        if (group->is_open && group->is_async && stand->doing != SHARE_PEERS && !lost_a_peer)
+        if (group->current.is_open && group->current.is_async && stand->doing != SHARE_PEERS &&
+            !lost_a_peer)
             continue;
-        if ((group->is_open || is_ahead || timed_out) &&
-            (!stand->waits_in || group->since_ns > stand->waits_in->since_ns))
+        if ((group->current.is_open || is_ahead || timed_out) &&
+            (!stand->waits_in || group->current.start_ns > stand->waits_in->current.start_ns))
             stand->waits_in = group;
     }
     stand->has_ended = rank->exit.kind || (!rank->has_open_step && rank->began_ns);

@@ -49,7 +49,7 @@ struct final_state {
 /* How far its rank has come. Without numbers, a rank in a collective is ahead of one outside. */
 static inline uint64_t communicator_place(const struct communicator *communicator)
 {
-    return communicator->is_unnumbered ? communicator->is_open : communicator->last_seq;
+    return communicator->is_unnumbered ? communicator->current.is_open : communicator->last_seq;
 }
 
 /* progress.c. Sets the stand's `is_asleep` and `progress`, from its other members. */

@@ -45,7 +45,7 @@ static struct finding begin(const struct final_state *state, const struct stand 
 
 static bool has_entered(const struct communicator *own, const struct communicator *awaited)
 {
-    return own->is_unnumbered ? own->is_open : own->last_seq >= awaited->seq;
+    return own->is_unnumbered ? own->current.is_open : own->last_seq >= awaited->current.seq;
 }
 
 static void write_entrants(const struct final_state *state, const struct stand *guilty, FILE *out)
@@ -75,7 +75,8 @@ static void write_entrants(const struct final_state *state, const struct stand *
     }
     fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
             lists[1].size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&lists[1]).text,
-            awaited->name, awaited->seq, *name ? " of \"" : "", name, *name ? "\"" : "");
+            awaited->current.call.name, awaited->current.seq, *name ? " of \"" : "", name,
+            *name ? "\"" : "");
     if (lists[0].size)
         fprintf(out, ", and %s did not", text_of_ranks(&lists[0]).text);
     buffer_free(&lists[0]);
@@ -247,8 +248,8 @@ static void write_state(const struct final_state *state, const struct stand *sta
         finding->cause = CAUSE_BLOCKED;
         fprintf(out, "waited %s in another collective", TIME(inquiry.excess_ns));
         if (stand->waits_in)
-            fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->name, stand->waits_in->seq,
-                    (const char *)table_key(stand->waits_in));
+            fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->current.call.name,
+                    stand->waits_in->current.seq, (const char *)table_key(stand->waits_in));
         finding->advice = "make every rank call the same collectives in the same order";
     } else {
         fprintf(out, "%s %s %s", share_words[inquiry.share].verb, TIME(inquiry.excess_ns),
@@ -341,7 +342,7 @@ void explain_timeout(const struct final_state *state, const struct stand *busy,
     finding.evidence = verdict_printf(
         state->verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
         text_of_progress(busy).text, dead->rank->trainer.rank,
-        TIME(dead->waits_in->until_ns - dead->waits_in->since_ns));
+        TIME(dead->waits_in->current.end_ns - dead->waits_in->current.start_ns));
     finding.ruled_out = followers_of(state, busy);
     finding.advice = "raise the process group's time-out, or share that work among the ranks";
     verdict_add(state->verdict, &finding);

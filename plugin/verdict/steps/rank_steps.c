@@ -128,6 +128,8 @@ static void on_step(void *context, const struct ledger_step *step)
     builder->is_out_of_memory |= !row;
     if (row)
         fill_row(builder, step, row);
+    if (!builder->in_tail && !communicators_end_step(builder->rank, &builder->calls, step->number))
+        builder->is_out_of_memory = true;
     builder->seen = (struct step_extras){.is_unsound = builder->unsound_until_ns > step->end_ns};
 }
 
@@ -232,21 +234,8 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         builder->seen.arrival_ns = rank->began_ns = record->start_ns;
     else
         device_add(builder, record);
-    struct communicator *group = rank_steps_get_communicator(rank, record->comm_name);
-    if (!group)
-        return;
-    segments_add(builder, record, group);
-    group->is_unnumbered = !record->tid;
-    group->last_seq = MAX(group->last_seq, record->seq);
-    rank->last_communicator = group;
-    if (group->is_open && group->until_ns > record->start_ns)
-        return;
-    group->seq = record->seq;
-    group->since_ns = record->start_ns;
-    group->until_ns = record->end_ns;
-    group->is_open = record->unfinished;
-    group->is_async = record->asynchronous;
-    text_repair(group->name, sizeof(group->name), record->name);
+    if (!communicators_add_operation(rank, &builder->calls, record, builder->ledger.step.number))
+        builder->is_out_of_memory = true;
 }
 
 /* Those of one step count as one, with the time between them. */
@@ -272,8 +261,10 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
         return;
     }
     contributions_add_range(builder, record);
-    if (record->tid == rank->tid)
+    if (record->tid == rank->tid) {
         rank->began_ns = record->start_ns;
+        communicators_add_range(&builder->calls, record);
+    }
     if (!record->unfinished && !strcmp(record->domain, DOMAIN_CHECKPOINT))
         rank->saved_ns = record->end_ns;
 }
@@ -458,7 +449,7 @@ static bool stood_still_in(const struct rank_steps *rank, const struct hole *hol
     if (thread && thread->wait.start_ns <= hole->from_ns && thread->wait.end_ns >= hole->to_ns)
         return true;
     TABLE_EACH(communicator, group, &rank->communicators)
-        if (group->since_ns <= hole->from_ns && group->until_ns >= hole->to_ns)
+        if (group->current.start_ns <= hole->from_ns && group->current.end_ns >= hole->to_ns)
             return true;
     /* As when the stacks of a hang are fetched after its trace. */
     return hole->from_ns - rank->began_ns > hole->to_ns - hole->from_ns;
@@ -469,9 +460,7 @@ static void allow_for_hole(struct rank_steps *rank, const struct hole *hole)
     struct running_kernel *kernel = &rank->running_kernel;
 
     /* What the later trace does not have ended before it. */
-    TABLE_EACH(communicator, group, &rank->communicators)
-        if (group->until_ns < hole->to_ns)
-            group->is_open = false;
+    communicators_close_before(&rank->communicators, hole->to_ns);
     if (kernel->until_ns < hole->to_ns)
         *kernel = (struct running_kernel){0};
     if (hole->to_ns <= rank->tail.start_ns || stood_still_in(rank, hole))

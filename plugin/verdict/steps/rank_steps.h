@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/analysis/ledger.h"
+#include "plugin/verdict/steps/communicators.h"
 #include "plugin/verdict/steps/segments.h"
 #include "proto/record/holders.h"
 #include "proto/util/table.h"
@@ -87,18 +88,6 @@ struct step_row {
     bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
 };
 
-/* How far the trainer has come in one communicator. */
-struct communicator {
-    struct entry entry; /* by the communicator's name */
-    uint64_t last_seq;
-    /* Its oldest collective that had not ended, or else its latest. */
-    uint64_t seq;
-    int64_t since_ns, until_ns;
-    char name[64];
-    bool is_open, is_async;
-    bool is_unnumbered; /* its numbers count from where recording began, which differs by rank */
-};
-
 /* The oldest kernel that had not ended. */
 struct running_kernel {
     int64_t since_ns, until_ns; /* 0: there is none */
@@ -157,12 +146,11 @@ void rank_steps_builder_free(struct rank_steps_builder *builder);
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer);
 void rank_steps_free(struct rank_steps *rank);
-/* These three add what is not there. NULL past the limit of each. */
+/* These two add what is not there. NULL past the limit of each. */
 struct contributor *rank_steps_get_thread(struct rank_steps *rank, uint32_t pid, uint32_t tid,
                                           const char *comm);
 struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *domain,
                                          const char *name);
-struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const char *name);
 /* Copies the contribution and its contributor. Those of one row must be added consecutively. */
 bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
                                  const struct contribution *contribution);
@@ -171,9 +159,6 @@ bool rank_steps_add_segment(struct rank_steps *rank, struct step_row *row,
                             const struct segment *segment, const char *comm_name);
 bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from, size_t first,
                           size_t end);
-void rank_steps_set_communicator(struct rank_steps *rank, const char *name,
-                                 const struct communicator *original, bool is_last);
-void rank_steps_copy_communicators(struct rank_steps *rank, const struct rank_steps *from);
 /* All that came after its last finished step, but for stacks. */
 bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from);
 

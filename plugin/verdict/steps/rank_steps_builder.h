@@ -38,6 +38,7 @@ struct rank_steps_builder {
     struct ledger ledger;
     struct step_extras seen;
     struct device_view device;
+    struct call_cursor calls;
     struct buffer channels, open_operations; /* of the step in hand; see segments.c */
     struct hole profiled;                    /* when a profiler last ran */
     size_t first_contribution;

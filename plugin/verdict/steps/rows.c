@@ -6,7 +6,6 @@
 
 #define MAX_THREADS 65536
 #define MAX_RANGES 1024
-#define MAX_COMMUNICATORS 8192
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
 {
@@ -35,7 +34,7 @@ void rank_steps_free(struct rank_steps *rank)
     }
     table_clear(&rank->threads);
     table_clear(&rank->ranges);
-    table_clear(&rank->communicators);
+    communicators_free(&rank->communicators);
     buffer_free(&rank->steps);
     buffer_free(&rank->contributions);
     buffer_free(&rank->segments);
@@ -85,12 +84,6 @@ struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *do
         range->name = range->domain + domain_size;
     }
     return range;
-}
-
-struct communicator *rank_steps_get_communicator(struct rank_steps *rank, const char *name)
-{
-    return table_get(&rank->communicators, name, strlen(name), sizeof(struct communicator),
-                     MAX_COMMUNICATORS);
 }
 
 static struct contributor *copy_contributor(struct rank_steps *rank, const struct contributor *from)
@@ -168,25 +161,6 @@ bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from
     return true;
 }
 
-void rank_steps_set_communicator(struct rank_steps *rank, const char *name,
-                                 const struct communicator *original, bool is_last)
-{
-    struct communicator *group = rank_steps_get_communicator(rank, name);
-
-    if (!group)
-        return;
-    memcpy(&group->entry + 1, &original->entry + 1, sizeof(*group) - sizeof(struct entry));
-    if (is_last)
-        rank->last_communicator = group;
-}
-
-void rank_steps_copy_communicators(struct rank_steps *rank, const struct rank_steps *from)
-{
-    TABLE_EACH(communicator, group, &from->communicators)
-        rank_steps_set_communicator(rank, table_key(group), group,
-                                    group == from->last_communicator);
-}
-
 bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from)
 {
     TABLE_EACH(contributor, original, &from->threads) {
@@ -197,7 +171,8 @@ bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_step
             thread->has_open_range = original->has_open_range;
         }
     }
-    rank_steps_copy_communicators(rank, from);
+    if (!rank_steps_copy_communicators(rank, from))
+        return false;
     rank->tid = from->tid;
     rank->lost = from->lost;
     rank->lacks_scheduler = from->lacks_scheduler;
