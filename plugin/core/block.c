@@ -6,6 +6,7 @@
 
 #include "proto/codec/wire.h"
 #include "proto/record/fields.h"
+#include "proto/record/rank_runs.h"
 
 #include <string.h>
 
@@ -124,7 +125,24 @@ static uint8_t *put_holders(struct block *block, struct block_writer *writer, ui
     return at;
 }
 
-/* Writes nothing for an unchanged value, a time of 0, or an empty list of holders. */
+/* The number of ranks, two bytes for the size of their runs, and the runs. */
+static uint8_t *put_ranks(struct block *block, uint8_t *at, const activity_t *activity)
+{
+    uint16_t size;
+
+    at = varint_put(at, activity->rank_count);
+    if (!has_room(block, at, sizeof(size)))
+        return NULL;
+    ssize_t result =
+        rank_runs_encode(activity->ranks, activity->rank_count, at + sizeof(size),
+                         (size_t)(block->bytes + sizeof(block->bytes) - at) - sizeof(size));
+    if (result < 0 || !has_room(block, at, sizeof(size) + (size_t)result))
+        return NULL;
+    size = (uint16_t)result;
+    return (uint8_t *)mempcpy(at, &size, sizeof(size)) + size;
+}
+
+/* Writes nothing for an unchanged value, a time of 0, or an empty list. */
 UNROLLED uint8_t *put_field(struct block *block, struct block_writer *writer, uint8_t *at,
                             const activity_t *activity, const struct field *field)
 {
@@ -134,7 +152,10 @@ UNROLLED uint8_t *put_field(struct block *block, struct block_writer *writer, ui
         return put_next_text(block, writer, at, field_text(activity, field), last, field->offset);
     if (field->type == FIELD_HOLDERS)
         return activity->holder_count ? put_holders(block, writer, at, activity) : at;
-    value = field_number(activity, field);
+    if (field->type == FIELD_RANKS)
+        return activity->rank_count ? put_ranks(block, at, activity) : at;
+    value =
+        field->type == FIELD_PEER ? activity_peer_code(activity) : field_number(activity, field);
     if (field->type == FIELD_TIME)
         return value ? varint_put(at, zigzag(value - (uint64_t)activity->start_ns)) : at;
     return value == *last ? at : put_change(at, last, value);
@@ -242,6 +263,15 @@ static void get_holders(const struct block *block, size_t *offset, struct stored
     }
 }
 
+static void get_ranks(const struct block *block, size_t *offset, struct stored *out)
+{
+    out->activity.rank_count = (uint32_t)get_varint(block, offset);
+    memcpy(&out->rank_runs_size, block->bytes + *offset, sizeof(out->rank_runs_size));
+    *offset += sizeof(out->rank_runs_size);
+    out->rank_runs = block->bytes + *offset;
+    *offset += out->rank_runs_size;
+}
+
 UNROLLED void get_field(const struct block *block, struct block_place *place,
                         const struct field *field, bool follows, struct stored *out)
 {
@@ -256,6 +286,9 @@ UNROLLED void get_field(const struct block *block, struct block_place *place,
         activity->holders = out->holders;
         if (follows)
             get_holders(block, &place->offset, out);
+    } else if (field->type == FIELD_RANKS) {
+        if (follows)
+            get_ranks(block, &place->offset, out);
     } else if (field->type == FIELD_TIME) {
         if (follows)
             field_set_number(activity, field,
@@ -264,7 +297,10 @@ UNROLLED void get_field(const struct block *block, struct block_place *place,
     } else {
         if (follows)
             *last += unzigzag(get_varint(block, &place->offset));
-        field_set_number(activity, field, *last);
+        if (field->type == FIELD_PEER)
+            activity_set_peer_code(activity, *last);
+        else
+            field_set_number(activity, field, *last);
     }
 }
 

@@ -25,5 +25,5 @@ struct block_writer {
 /* Returns whether the record fit. After a failure, a block that has records takes no more. */
 bool block_append(struct block *block, struct block_writer *writer, const activity_t *activity,
                   int64_t at_ns, bool has_detail);
-/* Reads the record at `place`, and moves `place` to the next record. */
+/* Reads the record at `place`, and moves `place` on. A Group's ranks are left in `rank_runs`. */
 void block_read(const struct block *block, struct block_place *place, struct stored *out);

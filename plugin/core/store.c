@@ -1,6 +1,9 @@
 /* Logs of blocks, fair eviction, and cursors that count what they missed. */
 #include "plugin/core/block.h"
 
+#include "proto/record/rank_runs.h"
+#include "proto/util/buffer.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
@@ -19,6 +22,7 @@ struct store_share {
     struct entry entry;
     size_t block_count;
     struct store_log *logs;
+    struct buffer ranks; /* room to read the largest Group that was appended */
 };
 
 struct store_log {
@@ -113,8 +117,10 @@ void store_log_free(struct store_log *log)
     while (log->oldest)
         free(evict_oldest(log));
     DL_DELETE(log->share->logs, log);
-    if (!log->share->logs)
+    if (!log->share->logs) {
+        buffer_free(&log->share->ranks);
         table_remove(&log->store->shares, log->share);
+    }
     free(log);
 }
 
@@ -157,8 +163,17 @@ static bool add_block(struct store_log *log)
     return true;
 }
 
+static bool reserve_ranks(struct buffer *ranks, size_t count)
+{
+    size_t size = count * sizeof(uint32_t);
+
+    return size <= ranks->size || buffer_grow(ranks, size - ranks->size);
+}
+
 bool store_append(struct store_log *log, const activity_t *activity, int64_t at_ns, bool has_detail)
 {
+    if (!reserve_ranks(&log->share->ranks, activity->rank_count))
+        return false;
     if (!log->newest || !block_append(log->newest, &log->writer, activity, at_ns, has_detail)) {
         bool has_empty_block = log->newest && !log->newest->count;
 
@@ -287,6 +302,11 @@ bool store_cursor_next(struct store_cursor *cursor, struct stored *out)
     }
     seek(cursor, out);
     block_read(cursor->block, &cursor->place, out);
+    if (out->activity.rank_count) {
+        out->activity.ranks = log->share->ranks.data;
+        rank_runs_decode(out->rank_runs, out->rank_runs_size, log->share->ranks.data,
+                         out->activity.rank_count);
+    }
     cursor->next++;
     cursor->next_weight += weight_of(&out->activity);
     cursor->read_until_ns = MAX(cursor->read_until_ns, out->at_ns);

@@ -21,6 +21,8 @@ struct stored {
     int64_t at_ns;
     /* The spans of this Sum are also in the trainer's detail log. */
     bool has_detail;
+    uint16_t rank_runs_size;
+    const uint8_t *rank_runs; /* of a Group: its ranks as they are in the block */
     struct rankscope_holder holders[MAX_HOLDERS];
 };
 
@@ -63,6 +65,7 @@ uint64_t store_cursor_backlog_bytes(const struct store_cursor *cursor);
 void store_cursor_shorten(struct store_cursor *cursor, uint64_t bytes);
 /*
  * Returns whether there was a record. Those that were evicted unread come as one Gap, which
- * includes the counts of the Gaps among them. Text is valid until the store's next append.
+ * includes the counts of the Gaps among them. Text is valid until the store's next append, and a
+ * Group's ranks only until its next append or read.
  */
 bool store_cursor_next(struct store_cursor *cursor, struct stored *out);

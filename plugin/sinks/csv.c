@@ -212,13 +212,13 @@ static int put_field(struct csv *csv, const activity_t *activity, const struct f
         put_byte(csv, ',');
     } else if (field_as_text(activity, field)) {
         put_text(csv, field_as_text(activity, field));
-    } else if (field->type == FIELD_HOLDERS) {
-        char *holders = holders_to_json(activity);
+    } else if (field_is_list(field)) {
+        char *list = field_list_to_json(activity, field);
 
-        if (!holders)
+        if (!list)
             return -ENOMEM;
-        put_text(csv, holders);
-        free(holders);
+        put_text(csv, list);
+        free(list);
     } else if (field->type == FIELD_BOOL) {
         put_text(csv, field_number(activity, field) ? "true" : "false");
     } else {

@@ -14,7 +14,22 @@ static void write_holders(FILE *out, const activity_t *activity)
     json_raw(out, "}]");
 }
 
-char *holders_to_json(const activity_t *activity)
+static void write_ranks(FILE *out, const activity_t *activity)
+{
+    json_raw(out, "[");
+    for (uint32_t i = 0; i < activity->rank_count; i++) {
+        json_raw(out, i ? "," : "");
+        json_number(out, activity->ranks[i]);
+    }
+    json_raw(out, "]");
+}
+
+static void write_list(FILE *out, const activity_t *activity, const struct field *field)
+{
+    (field->type == FIELD_RANKS ? write_ranks : write_holders)(out, activity);
+}
+
+char *field_list_to_json(const activity_t *activity, const struct field *field)
 {
     char *text = NULL;
     size_t size;
@@ -22,7 +37,7 @@ char *holders_to_json(const activity_t *activity)
 
     if (!out)
         return NULL;
-    write_holders(out, activity);
+    write_list(out, activity, field);
     bool failed = ferror(out);
     if (!fclose(out) && !failed)
         return text;
@@ -38,8 +53,8 @@ void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large)
         json_key(out, field->label);
         if (field_as_text(activity, field)) {
             json_string(out, field_as_text(activity, field));
-        } else if (field->type == FIELD_HOLDERS) {
-            write_holders(out, activity);
+        } else if (field_is_list(field)) {
+            write_list(out, activity, field);
         } else if (field->type == FIELD_BOOL) {
             json_raw(out, field_number(activity, field) ? "true" : "false");
         } else {

@@ -25,5 +25,5 @@ static inline const char *field_as_text(const activity_t *activity, const struct
 
 /* Writes each field after a comma. `quotes_large` quotes numbers that a double would round. */
 void fields_write_json(FILE *out, const activity_t *activity, bool quotes_large);
-/* The holders, of a record that has some, as JSON. The caller frees it. NULL when out of memory. */
-char *holders_to_json(const activity_t *activity);
+/* A list that is not left out, as JSON. The caller frees it. NULL when out of memory. */
+char *field_list_to_json(const activity_t *activity, const struct field *field);

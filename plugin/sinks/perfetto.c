@@ -303,6 +303,19 @@ static void put_holders(struct perfetto *perfetto, const char *label, const acti
     end_nested(&perfetto->packet, start);
 }
 
+static void put_ranks(struct perfetto *perfetto, const char *label, const activity_t *activity)
+{
+    size_t start = begin_argument(perfetto, EVENT_ARGUMENT, label);
+
+    for (uint32_t i = 0; i < activity->rank_count; i++) {
+        size_t item = begin_nested(&perfetto->packet, ARGUMENT_ITEM);
+
+        put_number(&perfetto->packet, ARGUMENT_NUMBER, activity->ranks[i]);
+        end_nested(&perfetto->packet, item);
+    }
+    end_nested(&perfetto->packet, start);
+}
+
 static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
 {
     const activity_t *activity = slice->activity;
@@ -317,6 +330,8 @@ static void put_arguments(struct perfetto *perfetto, const struct slice *slice)
             put_text_argument(perfetto, EVENT_ARGUMENT, field->label, text);
         else if (field->type == FIELD_HOLDERS)
             put_holders(perfetto, field->label, activity);
+        else if (field->type == FIELD_RANKS)
+            put_ranks(perfetto, field->label, activity);
         else
             put_scalar_argument(perfetto, EVENT_ARGUMENT, field->label,
                                 field->type == FIELD_BOOL ? ARGUMENT_BOOL : ARGUMENT_NUMBER,

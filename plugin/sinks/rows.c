@@ -84,6 +84,7 @@ static struct row_key key_of(uint32_t group, const activity_t *activity)
         return (struct row_key){group, ROW_LOSSES, 0, 0};
     case RANKSCOPE_DEVICE_BLOCK:
         return (struct row_key){group, ROW_CORE, activity->device_id, activity->core_id};
+    case RANKSCOPE_GROUP:
     case RANKSCOPE_COMMUNICATION: /* it may be asynchronous, and so no part of its thread's stack */
         return (struct row_key){group, ROW_COLLECTIVES, 0, 0};
     case RANKSCOPE_SUM:

@@ -75,7 +75,7 @@ static const char *column_type(const struct field *field)
     /* No type: a value of 2^63 or more is stored as text, which INTEGER would round to a double. */
     if (field->type == FIELD_U64)
         return "";
-    if (field->type == FIELD_TEXT || field->type == FIELD_ENUM || field->type == FIELD_HOLDERS)
+    if (field->type == FIELD_TEXT || field->type == FIELD_ENUM || field_is_list(field))
         return " TEXT";
     return " INTEGER";
 }
@@ -216,9 +216,9 @@ static int bind_field(sqlite3_stmt *statement, int column, const activity_t *act
     if (field_as_text(activity, field))
         return sqlite3_bind_text(statement, column, field_as_text(activity, field), -1,
                                  SQLITE_STATIC);
-    if (field->type == FIELD_HOLDERS) {
-        char *holders = holders_to_json(activity);
-        return holders ? sqlite3_bind_text(statement, column, holders, -1, free) : SQLITE_NOMEM;
+    if (field_is_list(field)) {
+        char *list = field_list_to_json(activity, field);
+        return list ? sqlite3_bind_text(statement, column, list, -1, free) : SQLITE_NOMEM;
     }
     if (field_number(activity, field) <= INT64_MAX)
         return sqlite3_bind_int64(statement, column, (int64_t)field_number(activity, field));

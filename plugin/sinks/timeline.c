@@ -114,9 +114,12 @@ static const char *title_of(const activity_t *activity, error_text *storage)
         error_format(storage, "Sum of %s", kind_name(activity->of));
     else if (activity->kind == RANKSCOPE_GAP)
         error_format(storage, "Gap: %" PRIu64 " lost (%s)", activity->lost, activity->source);
+    else if (activity->kind == RANKSCOPE_GROUP)
+        error_format(storage, "Group %s", activity->comm_name);
     else
         return activity->name && *activity->name ? activity->name : kind_name(activity->kind);
-    return activity->kind == RANKSCOPE_GAP ? repaired(storage) : storage->text;
+    bool has_users_text = activity->kind == RANKSCOPE_GAP || activity->kind == RANKSCOPE_GROUP;
+    return has_users_text ? repaired(storage) : storage->text;
 }
 
 static struct slice instant(const char *title, const char *category, struct lane lane,

@@ -26,7 +26,8 @@ static void bind_all(void)
         [FIELD_U32] = PROTOBUF_C_TYPE_UINT32,      [FIELD_U64] = PROTOBUF_C_TYPE_UINT64,
         [FIELD_BOOL] = PROTOBUF_C_TYPE_BOOL,       [FIELD_ENUM] = PROTOBUF_C_TYPE_ENUM,
         [FIELD_TIME] = PROTOBUF_C_TYPE_SINT64,     [FIELD_TEXT] = PROTOBUF_C_TYPE_UINT32,
-        [FIELD_HOLDERS] = PROTOBUF_C_TYPE_MESSAGE,
+        [FIELD_HOLDERS] = PROTOBUF_C_TYPE_MESSAGE, [FIELD_RANKS] = PROTOBUF_C_TYPE_UINT32,
+        [FIELD_PEER] = PROTOBUF_C_TYPE_UINT32,
     };
 
     for (uint32_t i = 1; i < KIND_COUNT; i++) {
@@ -45,8 +46,7 @@ static void bind_all(void)
         for (size_t f = 0; f < kind->field_count; f++) {
             const struct field *field = &kind->fields[f];
             const ProtobufCFieldDescriptor *target = find(member->descriptor, field->member);
-            unsigned tag =
-                WIRE_TAG(target->id, field->type == FIELD_HOLDERS ? WIRE_BYTES : WIRE_VARINT);
+            unsigned tag = WIRE_TAG(target->id, field_is_list(field) ? WIRE_BYTES : WIRE_VARINT);
             uint8_t type = field->type == FIELD_ENUM ? FIELD_U32 : field->type;
 
             assert(target->type == types[field->type]);

@@ -4,7 +4,7 @@
 #include "proto/record/activity.h"
 #include "proto/util/buffer.h"
 
-/* Readers refuse a chunk above either limit. The chunks that we build stay under about 1 MiB. */
+/* Readers refuse a chunk above either limit. Ours stay under 1 MiB, plus one Group. */
 #define CHUNK_MAX_BYTES (16 * MIB)
 #define CHUNK_MAX_RECORDS (1 << 20)
 
@@ -34,6 +34,8 @@ struct chunk {
         uint32_t offset, size;
     } * places; /* of each record in the bytes */
     const struct bindings *bindings;
+    uint32_t *ranks; /* room for those of its largest Group */
+    size_t max_ranks;
 };
 
 /* The fields of a record that are cheap to decode, and where the rest is. */
@@ -51,7 +53,8 @@ int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, siz
 size_t chunk_count(const struct chunk *chunk);
 /*
  * The next two decode a record's head, and then the whole record, which may point into `holders`.
- * Each returns false if the record is damaged or of an unknown kind.
+ * A Group's ranks last until the chunk's next Group is decoded. Each returns false if the record is
+ * damaged or of an unknown kind.
  */
 bool chunk_record_head(const struct chunk *chunk, size_t index, struct record_head *head);
 bool chunk_record(const struct chunk *chunk, const struct record_head *head, activity_t *activity,

@@ -10,6 +10,7 @@
 #define FULL_STRING_BYTES (512 * KIB)
 
 #define MAX_PAIR_BYTES (2 + VARINT_MAX_BYTES)
+#define MAX_RANK_BYTES 5
 #define MAX_BODY_BYTES (MAX_PAIR_BYTES * (MAX_FIELDS + 4 * MAX_HOLDERS))
 
 /* A record whose start is not yet encoded, because starts are relative to the chunk's earliest. */
@@ -29,6 +30,7 @@ struct chunk_builder {
     struct buffer strings; /* of char * */
     struct buffer pending; /* of struct pending */
     struct buffer encoded; /* each record's fields but its start */
+    struct buffer ranks;   /* the last field of the record that is being added, if it is a Group */
     size_t string_bytes;
     bool out_of_memory;
 };
@@ -59,6 +61,7 @@ void chunk_builder_free(struct chunk_builder *builder)
     buffer_free(&builder->strings);
     buffer_free(&builder->pending);
     buffer_free(&builder->encoded);
+    buffer_free(&builder->ranks);
     free(builder);
 }
 
@@ -125,6 +128,23 @@ static uint8_t *put_holders(struct chunk_builder *builder, uint8_t *at, unsigned
     return at;
 }
 
+/* The list may be far larger than any other record, so it has a buffer of its own. */
+static void put_ranks(struct chunk_builder *builder, unsigned number, const activity_t *activity)
+{
+    size_t count = MIN(activity->rank_count, MAX_GROUP_RANKS);
+    uint8_t *first = buffer_grow(&builder->ranks, MAX_PAIR_BYTES + count * MAX_RANK_BYTES);
+
+    builder->out_of_memory |= !first;
+    if (!first)
+        return;
+    uint8_t *list = first + MAX_PAIR_BYTES, *at = list;
+    for (size_t i = 0; i < count; i++)
+        at = varint_put(at, activity->ranks[i]);
+    size_t size = (size_t)(at - list);
+    at = memmove(put_pair(first, number, WIRE_BYTES, size), list, size);
+    builder->ranks.size = (size_t)(at - first) + size;
+}
+
 static uint8_t *put_field(struct chunk_builder *builder, uint8_t *at, unsigned number,
                           const activity_t *activity, const struct field *field)
 {
@@ -132,6 +152,12 @@ static uint8_t *put_field(struct chunk_builder *builder, uint8_t *at, unsigned n
         return put_holders(builder, at, number, activity);
     if (field->type == FIELD_TEXT)
         return put_number(at, number, intern(builder, field_text(activity, field)));
+    if (field->type == FIELD_PEER)
+        return activity->has_peer ? put_pair(at, number, WIRE_VARINT, activity->peer) : at;
+    if (field->type == FIELD_RANKS) {
+        put_ranks(builder, number, activity);
+        return at;
+    }
     uint64_t value = field_number(activity, field);
     if (field->type != FIELD_TIME || !value)
         return put_number(at, number, value);
@@ -147,15 +173,19 @@ int chunk_builder_add(struct chunk_builder *builder, const activity_t *activity)
     uint8_t *body = bytes + sizeof(head), *end = body, *at;
     struct pending pending = {.start_ns = (uint64_t)activity->start_ns};
 
+    builder->ranks.size = 0;
     for (size_t i = 0; i < kind->field_count; i++)
         end = put_field(builder, end, binding->numbers[i], activity, &kind->fields[i]);
     at = put_number(head, ACTIVITY_DURATION, (uint64_t)(activity->end_ns - activity->start_ns));
     at = put_number(at, ACTIVITY_UNFINISHED, activity->unfinished);
-    at = put_pair(at, binding->number, WIRE_BYTES, (size_t)(end - body));
+    at = put_pair(at, binding->number, WIRE_BYTES, (size_t)(end - body) + builder->ranks.size);
     body = memcpy(body - (at - head), head, (size_t)(at - head));
-    pending.size = (size_t)(end - body);
-    builder->out_of_memory |= !buffer_append(&builder->encoded, body, pending.size) ||
+    pending.size = (size_t)(end - body) + builder->ranks.size;
+    builder->out_of_memory |= !buffer_append(&builder->encoded, body, (size_t)(end - body)) ||
                               !buffer_append(&builder->pending, &pending, sizeof(pending));
+    if (builder->ranks.size)
+        builder->out_of_memory |=
+            !buffer_append(&builder->encoded, builder->ranks.data, builder->ranks.size);
     return builder->out_of_memory ? -ENOMEM : 0;
 }
 

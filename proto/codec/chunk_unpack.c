@@ -71,35 +71,42 @@ static char *terminate_string(struct arena *arena, uint8_t *text, size_t size)
 int chunk_unpack(struct chunk *chunk, struct arena *arena, const void *data, size_t size)
 {
     const uint8_t *at = data, *end = at + size;
-    size_t count = 0, string_count = 0, rest_size = 0;
+    size_t count = 0, string_count = 0, rest_size = 0, max_ranks = 0;
     struct wire_field field;
 
     for (const uint8_t *next; at < end; at = next) {
         next = get_part(at, end, &field);
         if (!next)
             return -EBADMSG;
-        if (is_bytes(&field, CHUNK_ACTIVITIES))
+        if (is_bytes(&field, CHUNK_ACTIVITIES)) {
             count++;
-        else if (is_bytes(&field, CHUNK_STRINGS))
+            max_ranks = MAX(max_ranks, field.value); /* a rank takes at least a byte */
+        } else if (is_bytes(&field, CHUNK_STRINGS)) {
             string_count++;
-        else
+        } else {
             rest_size += (size_t)(next - at);
+        }
     }
     if (count > CHUNK_MAX_RECORDS)
         return -EBADMSG;
-    size_t index_size = string_count * sizeof(char *) + count * sizeof(struct record_place);
+    max_ranks = MIN(max_ranks, MAX_GROUP_RANKS);
+    size_t index_size = string_count * sizeof(char *) + count * sizeof(struct record_place) +
+                        max_ranks * sizeof(uint32_t);
     char **strings = arena_alloc(arena, index_size + size + PADDING_BYTES + rest_size);
     if (!strings)
         return -EBADMSG;
     struct record_place *places = (struct record_place *)(strings + string_count);
-    uint8_t *bytes = (uint8_t *)(places + count);
+    uint32_t *ranks = (uint32_t *)(places + count);
+    uint8_t *bytes = (uint8_t *)(ranks + max_ranks);
     uint8_t *rest = (uint8_t *)memset(mempcpy(bytes, data, size), 0, PADDING_BYTES) + PADDING_BYTES;
     *chunk = (struct chunk){.strings = strings,
                             .string_count = string_count,
                             .count = count,
                             .bytes = bytes,
                             .places = places,
-                            .bindings = bindings_get()};
+                            .bindings = bindings_get(),
+                            .ranks = ranks,
+                            .max_ranks = max_ranks};
     for (at = data; at < end;) {
         const uint8_t *next = get_part(at, end, &field);
         size_t offset = (size_t)(next - (const uint8_t *)data) - field.value;
@@ -199,6 +206,31 @@ static bool get_any_holder(const struct chunk *chunk, const uint8_t *at, const u
     return at && add_holder(chunk, values, activity, holders);
 }
 
+static bool add_rank(const struct chunk *chunk, uint64_t rank, activity_t *activity)
+{
+    if (activity->rank_count == chunk->max_ranks)
+        return false;
+    activity->ranks = chunk->ranks;
+    chunk->ranks[activity->rank_count++] = (uint32_t)rank;
+    return true;
+}
+
+/* A writer may pack a repeated field or not, and may split it. `end` is the end of `found`. */
+static bool get_ranks(const struct chunk *chunk, const struct wire_field *found, const uint8_t *end,
+                      activity_t *activity)
+{
+    if (found->type != WIRE_BYTES)
+        return found->type == WIRE_VARINT && add_rank(chunk, found->value, activity);
+    for (const uint8_t *at = end - found->value; at < end;) {
+        uint64_t rank;
+
+        at = varint_get(at, end, &rank);
+        if (!at || !add_rank(chunk, rank, activity))
+            return false;
+    }
+    return true;
+}
+
 static bool set_field(const struct chunk *chunk, const struct field *field, uint64_t value,
                       activity_t *activity)
 {
@@ -237,6 +269,8 @@ static NEVER_INLINE const uint8_t *get_field(const struct chunk *chunk,
     else if (field->type == FIELD_HOLDERS)
         is_valid = found.type == WIRE_BYTES &&
                    get_any_holder(chunk, at - found.value, at, activity, holders);
+    else if (field->type == FIELD_RANKS)
+        is_valid = get_ranks(chunk, &found, at, activity);
     else
         is_valid = found.type == WIRE_VARINT && set_field(chunk, field, found.value, activity);
     return is_valid ? at : end + 1;

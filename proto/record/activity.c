@@ -36,6 +36,10 @@ bool field_is_empty(const activity_t *activity, const struct field *field)
 {
     if (field->type == FIELD_TEXT)
         return !*field_text(activity, field);
+    if (field->type == FIELD_PEER)
+        return !activity->has_peer;
+    if (field->type == FIELD_RANKS)
+        return !activity->rank_count;
     return field->type == FIELD_HOLDERS ? !activity->holder_count : !field_number(activity, field);
 }
 

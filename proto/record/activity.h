@@ -10,7 +10,7 @@
 
 typedef struct rankscope_activity activity_t;
 
-#define KIND_COUNT (RANKSCOPE_COUNTER + 1)
+#define KIND_COUNT (RANKSCOPE_GROUP + 1)
 #define KIND_BIT(kind) (1U << (kind))
 #define ALL_KINDS (KIND_BIT(KIND_COUNT) - 2)
 #define SCHEDULER_KINDS (KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_IRQ))
@@ -20,6 +20,7 @@ typedef struct rankscope_activity activity_t;
 
 #define MAX_FIELDS 20
 #define MAX_HOLDERS 64
+#define MAX_GROUP_RANKS (1 << 20)
 /* Times lie in [0, MAX_TIME_NS], the year 2116, so that sums of two cannot overflow. */
 #define MAX_TIME_NS (INT64_MAX / 2)
 
@@ -29,6 +30,7 @@ typedef struct rankscope_activity activity_t;
 #define DOMAIN_LOADER "dataloader"
 #define DOMAIN_GC "gc"
 #define DOMAIN_CHECKPOINT "checkpoint"
+#define DOMAIN_PROFILER "profiler"
 
 /* Receives records inside the monitor. The record is borrowed. */
 typedef void (*activity_sink)(void *context, const activity_t *activity);
@@ -39,8 +41,10 @@ enum field_type {
     FIELD_BOOL,
     FIELD_ENUM, /* a u32 with names */
     FIELD_TIME, /* on the record's clock; 0 is none */
+    FIELD_PEER, /* a u32 that is absent, which is not the same as 0, unless `has_peer` is set */
     FIELD_TEXT,
     FIELD_HOLDERS,
+    FIELD_RANKS,
 };
 
 struct field {
@@ -66,12 +70,17 @@ const char *kind_name(uint32_t kind);
 uint32_t kind_by_name(const char *name);
 const char *thread_state_name(uint32_t state);
 
-/* Reads a field of any type but FIELD_TEXT and FIELD_HOLDERS. */
+static inline bool field_is_list(const struct field *field)
+{
+    return field->type == FIELD_HOLDERS || field->type == FIELD_RANKS;
+}
+
+/* Reads a field that is neither a text nor a list. */
 static inline uint64_t field_number(const activity_t *activity, const struct field *field)
 {
     const void *at = (const char *)activity + field->offset;
 
-    if (field->type == FIELD_U32 || field->type == FIELD_ENUM)
+    if (field->type == FIELD_U32 || field->type == FIELD_ENUM || field->type == FIELD_PEER)
         return *(const uint32_t *)at;
     return field->type == FIELD_BOOL ? *(const bool *)at : *(const uint64_t *)at;
 }
@@ -80,12 +89,26 @@ static inline void field_set_number(activity_t *activity, const struct field *fi
 {
     void *at = (char *)activity + field->offset;
 
-    if (field->type == FIELD_U32 || field->type == FIELD_ENUM)
+    if (field->type == FIELD_PEER)
+        activity->has_peer = true;
+    if (field->type == FIELD_U32 || field->type == FIELD_ENUM || field->type == FIELD_PEER)
         *(uint32_t *)at = (uint32_t)value;
     else if (field->type == FIELD_BOOL)
         *(bool *)at = value != 0;
     else
         *(uint64_t *)at = value;
+}
+
+/* The peer as one number, for storage that has no place for `has_peer`: 0, or 1 + its rank. */
+static inline uint64_t activity_peer_code(const activity_t *activity)
+{
+    return activity->has_peer ? (uint64_t)activity->peer + 1 : 0;
+}
+
+static inline void activity_set_peer_code(activity_t *activity, uint64_t code)
+{
+    activity->has_peer = code != 0;
+    activity->peer = code ? (uint32_t)(code - 1) : 0;
 }
 
 /* Reads a FIELD_TEXT field, with "" in place of NULL. */

@@ -49,6 +49,7 @@ static const struct field communication_fields[] = {
     IF_SET("pid", pid, U32),
     IF_SET("tid", tid, U32),
     IF_SET("asynchronous", asynchronous, BOOL),
+    IF_SET("peer", peer, PEER),
 };
 
 static const struct field marker_fields[] = {
@@ -142,6 +143,12 @@ static const struct field counter_fields[] = {
     IF_SET("pid", pid, U32),
 };
 
+static const struct field group_fields[] = {
+    ALWAYS("commName", comm_name, TEXT),
+    ALWAYS("ranks", ranks, RANKS),
+    IF_SET("description", description, TEXT),
+};
+
 #define EACH_KIND(do) \
     do(RANKSCOPE_API, "API", "api", api_fields) \
     do(RANKSCOPE_KERNEL, "Kernel", "kernel", task_fields) \
@@ -159,5 +166,6 @@ static const struct field counter_fields[] = {
     do(RANKSCOPE_GAP, "Gap", "gap", gap_fields) \
     do(RANKSCOPE_EXIT, "Exit", "exit", exit_fields) \
     do(RANKSCOPE_SAMPLE, "Sample", "sample", sample_fields) \
-    do(RANKSCOPE_COUNTER, "Counter", "counter", counter_fields)
+    do(RANKSCOPE_COUNTER, "Counter", "counter", counter_fields) \
+    do(RANKSCOPE_GROUP, "Group", "group", group_fields)
 /* clang-format on */

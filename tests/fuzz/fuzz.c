@@ -172,8 +172,11 @@ void check_record(void *hash, const activity_t *record)
          field++)
         if (field->type == FIELD_TEXT)
             mix(hash, hash_of(field_text(record, field)));
-        else if (field->type != FIELD_HOLDERS)
+        else if (!field_is_list(field))
             mix(hash, field_number(record, field));
+    REQUIRE(record->rank_count <= MAX_GROUP_RANKS);
+    for (size_t i = 0; i < record->rank_count; i++)
+        mix(hash, record->ranks[i]);
     for (size_t i = 0; i < record->holder_count; i++)
         mix(hash, hash_of(record->holders[i].comm) + record->holders[i].held_ns);
 }

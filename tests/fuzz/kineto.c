@@ -83,6 +83,8 @@ static void seed_our_export(uint32_t kind)
 
         if (field->type == FIELD_HOLDERS)
             value = "[{\"pid\":1,\"comm\":\"c\",\"heldNs\":2}]";
+        if (field->type == FIELD_RANKS)
+            value = "[0, 2]";
         seed_text(",\"%s\":%s", field->label, value);
     }
     seed_text("}},{\"ph\":\"i\",\"cat\":\"Note\",\"name\":\"cut short\"}]}");
@@ -110,6 +112,7 @@ static void make_seeds(void)
     seed_our_export(RANKSCOPE_OFF_CPU);
     seed_our_export(RANKSCOPE_SUM);
     seed_our_export(RANKSCOPE_KERNEL);
+    seed_our_export(RANKSCOPE_GROUP);
 }
 
 const struct target kineto_target = {"kineto", run, make_seeds};

@@ -82,6 +82,11 @@ static void set_field(struct scene *scene, const uint8_t *operands)
         *holder = (struct rankscope_holder){word, value, operands[3]};
         record->holders = holder;
         record->holder_count = 1;
+    } else if (field->type == FIELD_RANKS) {
+        static const uint32_t ranks[] = {0, 1, 2, 3, 0, 2, 1, 3, 3, 100000, UINT32_MAX};
+
+        record->ranks = ranks + operands[1] % COUNT_OF(ranks);
+        record->rank_count = MIN(operands[2] % 5U, COUNT_OF(ranks) - operands[1] % COUNT_OF(ranks));
     } else {
         field_set_number(record, field, field->type == FIELD_TIME ? value / 4 : value);
     }

@@ -24,6 +24,11 @@ void records_add(void *context, const activity_t *activity)
         holders[i] = activity->holders[i];
         holders[i].comm = keep_text(&records->arena, activity->holders[i].comm);
     }
+    if (activity->rank_count) {
+        size_t size = activity->rank_count * sizeof(uint32_t);
+
+        copy.ranks = memcpy(arena_alloc(&records->arena, size), activity->ranks, size);
+    }
     assert_true(buffer_append(&records->list, &copy, sizeof(copy)));
 }
 
@@ -83,9 +88,13 @@ void assert_same_record(const activity_t *a, const activity_t *b)
          field++) {
         if (field->type == FIELD_TEXT)
             assert_string_equal(field_text(a, field), field_text(b, field));
-        else if (field->type != FIELD_HOLDERS)
+        else if (!field_is_list(field))
             assert_int_equal(field_number(a, field), field_number(b, field));
     }
+    assert_int_equal(a->has_peer, b->has_peer);
+    assert_int_equal(a->rank_count, b->rank_count);
+    if (a->rank_count)
+        assert_memory_equal(a->ranks, b->ranks, a->rank_count * sizeof(uint32_t));
     assert_int_equal(a->holder_count, b->holder_count);
     for (size_t i = 0; i < MIN(a->holder_count, b->holder_count); i++) {
         assert_int_equal(a->holders[i].pid, b->holders[i].pid);
@@ -118,6 +127,7 @@ static const char *random_text(uint64_t *seed)
 activity_t random_record(uint64_t *seed)
 {
     static struct rankscope_holder holders[3];
+    static uint32_t ranks[7];
     activity_t activity = {.kind = 1 + next_random(seed) % (KIND_COUNT - 1), .unix_time = true};
     const struct kind *kind = &activity_kinds[activity.kind];
 
@@ -140,6 +150,13 @@ activity_t random_record(uint64_t *seed)
             for (size_t i = 0; i < activity.holder_count; i++)
                 holders[i] =
                     (struct rankscope_holder){random_text(seed), value + i, (uint32_t)value};
+        } else if (field->type == FIELD_RANKS) {
+            activity.ranks = ranks;
+            activity.rank_count = value % (COUNT_OF(ranks) + 1);
+            for (uint32_t i = 0; i < activity.rank_count; i++)
+                ranks[i] = (uint32_t)(next_random(seed) % 4 ? value * i : next_random(seed));
+        } else if (field->type == FIELD_PEER) {
+            activity_set_peer_code(&activity, value % 2 ? value % 3 : (uint32_t)value);
         } else {
             field_set_number(&activity, field, field->type == FIELD_ENUM ? value % 2 : value);
         }

@@ -95,7 +95,7 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
 
     summary->kinds.lost += activity->lost;
     if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
-        kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || !count)
+        kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || kind == RANKSCOPE_GROUP || !count)
         return 0;
     struct row *row = row_for(summary, (uint8_t)kind, activity->domain ?: "", name ?: "");
     if (!row)

@@ -287,6 +287,7 @@ static enum event_status convert_own_export(const struct event_text *text,
     struct scan args = text->args, key, value;
 
     event->process = MAX(id_of(text->pid), 1) - 1; /* pid 1 holds the notes; trainers follow */
+    record->ranks = storage->ranks;
     scan_take(&args, '{');
     while (scan_key(&args, &key) > 0 && scan_value(&args, &value)) {
         size_t i = 0;
@@ -304,6 +305,8 @@ static enum event_status convert_own_export(const struct event_text *text,
                            scan_text(value, storage->texts[i], MAX_NAME_BYTES));
         else if (kind->fields[i].type == FIELD_HOLDERS)
             read_holders(value, storage, record);
+        else if (kind->fields[i].type == FIELD_RANKS)
+            record->rank_count = scan_ranks(value, storage->ranks);
         else
             field_set_number(record, &kind->fields[i], number_of(&kind->fields[i], value));
     }

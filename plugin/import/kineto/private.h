@@ -34,6 +34,7 @@ struct event_storage {
     char texts[MAX_FIELDS][MAX_NAME_BYTES];
     char comms[MAX_HOLDERS][64];
     struct rankscope_holder holders[MAX_HOLDERS];
+    uint32_t ranks[MAX_GROUP_RANKS];
 };
 
 /* Scans one event; false if malformed. `name_end`, if set, ends a name that has raw quotes. */

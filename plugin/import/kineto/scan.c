@@ -172,6 +172,21 @@ int64_t scan_time_ns(struct scan value)
     return (int64_t)MIN(ns, MAX_TIME_NS);
 }
 
+uint32_t scan_ranks(struct scan list, uint32_t ranks[MAX_GROUP_RANKS])
+{
+    uint32_t count = 0;
+    struct scan item;
+
+    while (count < MAX_GROUP_RANKS && scan_take(&list, count ? ',' : '[')) {
+        uint64_t rank = scan_value(&list, &item) ? scan_unsigned(item, UINT64_MAX) : UINT64_MAX;
+
+        if (rank > UINT32_MAX)
+            return 0;
+        ranks[count++] = (uint32_t)rank;
+    }
+    return scan_take(&list, ']') ? count : 0;
+}
+
 static bool scan_code_unit(struct scan *scan, uint32_t *unit)
 {
     char digits[5] = "";

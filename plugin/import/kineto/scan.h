@@ -50,5 +50,7 @@ bool scan_number(struct scan value, int decimals, __int128 *number);
 uint64_t scan_unsigned(struct scan value, uint64_t otherwise);
 /* The value as nanoseconds, capped at MAX_TIME_NS; 0 if it is not a number or is negative. */
 int64_t scan_time_ns(struct scan value);
+/* Parses a list of ranks, such as [0, 2]. Returns their number, or 0 if it is no such list. */
+uint32_t scan_ranks(struct scan list, uint32_t ranks[MAX_GROUP_RANKS]);
 /* Undoes the escapes, and cuts the text to fit. The bytes need not be UTF-8. */
 char *scan_text(struct scan value, char *out, size_t size);

@@ -33,6 +33,7 @@ struct sorter {
     struct heap heap;
     struct rankscope_holder holders[MAX_HOLDERS];
     bool top_was_returned;
+    uint32_t ranks[MAX_GROUP_RANKS];
 };
 
 static int header_order(const struct header *a, const struct header *b)
@@ -117,6 +118,11 @@ static bool pack_field(struct buffer *out, const activity_t *record, const struc
 {
     if (field->type == FIELD_TEXT)
         return pack_text(out, field_text(record, field));
+    if (field->type == FIELD_PEER)
+        return pack_number(out, activity_peer_code(record));
+    if (field->type == FIELD_RANKS)
+        return pack_number(out, record->rank_count) &&
+               buffer_append(out, record->ranks, record->rank_count * sizeof(uint32_t));
     if (field->type != FIELD_HOLDERS)
         return pack_number(out, field_number(record, field));
     if (!pack_number(out, record->holder_count))
@@ -198,6 +204,12 @@ static void unpack_field(struct sorter *sorter, const char **at, activity_t *rec
 {
     if (field->type == FIELD_TEXT) {
         field_set_text(record, field, unpack_text(at));
+    } else if (field->type == FIELD_PEER) {
+        activity_set_peer_code(record, unpack_number(at));
+    } else if (field->type == FIELD_RANKS) {
+        record->rank_count = (uint32_t)unpack_number(at);
+        record->ranks = memcpy(sorter->ranks, *at, record->rank_count * sizeof(uint32_t));
+        *at += record->rank_count * sizeof(uint32_t);
     } else if (field->type != FIELD_HOLDERS) {
         field_set_number(record, field, unpack_number(at));
     } else {

@@ -24,6 +24,7 @@ enum rankscope_kind {
     RANKSCOPE_EXIT,
     RANKSCOPE_SAMPLE,
     RANKSCOPE_COUNTER,
+    RANKSCOPE_GROUP,
 };
 
 enum rankscope_thread_state {
@@ -58,8 +59,8 @@ struct rankscope_holder {
 };
 
 /*
- * Fields that the kind does not have are zero or NULL. Text is borrowed: a record that is given to
- * a callback is valid until the callback returns. Later versions add fields at the end.
+ * Fields that the kind does not have are zero or NULL. Texts and lists are borrowed: a record that
+ * is given to a callback is valid until the callback returns. Later versions add fields at the end.
  */
 struct rankscope_activity {
     uint32_t kind;   /* enum rankscope_kind */
@@ -102,6 +103,14 @@ struct rankscope_activity {
 
     const char *scope; /* what a Counter measures, such as "process" */
     uint64_t value;
+
+    /* A Group: the global ranks of `comm_name`, in the order of their ranks within it. */
+    const uint32_t *ranks;
+    const char *description;
+    uint32_t rank_count;
+
+    uint32_t peer; /* the global rank at the other end of a send or receive, if `has_peer` */
+    bool has_peer;
 };
 
 /* Receives the records of a trace. A result other than 0 stops the reading and is passed on. */

@@ -32,6 +32,8 @@ def everything(traces):
         for field in kind.message_type.fields:
             if field.message_type:
                 values[field.name] = [{"pid": 9, "comm": 1, "held_ns": 2**53 + 1}]
+            elif field.name == "ranks":
+                values[field.name] = [2, 0, 2**32 - 1]
             else:
                 values[field.name] = HUGE if field.type == field.TYPE_UINT64 else 1
         start = 2 * number + 1
@@ -56,10 +58,10 @@ def test_sqlite_holds_every_field_of_every_kind_exactly(rig, everything):
     found = []
     for kind in dict.fromkeys(record["kind"] for record in expected):
         join = "JOIN trainers USING (trainer) ORDER BY startNs"
-        for row in query(out, f"SELECT k.*, host, job, attempt FROM {kind} AS k {join}"):
+        for row in query(out, f"SELECT k.*, host, job, attempt FROM [{kind}] AS k {join}"):
             row = {key: HUGE if value == str(HUGE) else value for key, value in row.items()}
-            holders = json.loads(row.get("holders") or "null")
-            found.append(without_blanks({**row, "kind": kind, "trainer": 0, "holders": holders}))
+            lists = {key: json.loads(row.get(key) or "null") for key in ("holders", "ranks")}
+            found.append(without_blanks({**row, "kind": kind, "trainer": 0, **lists}))
     assert found == [without_blanks(record) for record in expected]
     assert query(out, "SELECT count(*) AS n FROM records") == [{"n": len(expected)}]
     assert query(out, "SELECT DISTINCT comm, heldNs FROM holders") == [
@@ -101,6 +103,23 @@ def test_csv_holds_every_field_of_every_kind_exactly(rig, everything):
     frame = pd.read_csv(out, parse_dates=["startUtc"])
     starts = [record["startNs"] for record in expected] + [EPOCH + 1]
     assert frame.startNs.tolist() == [time.value for time in frame.startUtc] == starts
+
+
+def test_a_peer_of_0_and_a_large_group_are_kept_and_read_back_from_chrome(rig, traces):
+    ranks = list(range(99_999, -1, -1))
+    path = traces.of(
+        span("communication", 1, 2, name="send", peer=0),
+        span("communication", 3, 4, name="all_reduce"),
+        span("group", 5, 5, comm_name="dp", ranks=ranks, description="mesh_dp"),
+    )
+    send, reduce, group = records = rig.records(path)
+    assert (send["peer"], "peer" in reduce) == (0, False)
+    assert (group["commName"], group["ranks"], group["description"]) == ("dp", ranks, "mesh_dp")
+    database, chrome = rig.path(".db"), rig.path(".json")
+    rig.cli("export", path, "--format", "sqlite", "-o", database)
+    assert query(database, "SELECT peer FROM Communication") == [{"peer": 0}, {"peer": None}]
+    rig.cli("export", path, "--format", "chrome", "-o", chrome)
+    assert rig.records(chrome) == records
 
 
 def test_no_csv_cell_is_a_formula(rig, traces):
