@@ -74,7 +74,7 @@ $(BUILD)/gen/%.pb-c.c: proto/%.proto
 	@mkdir -p $(@D)
 	$(PROTOC_C) -Iproto --c_out=$(@D) $<
 
-$(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c
+$(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c | $(GENERATED)
 	@mkdir -p $(@D)
 	$(COMPILE) -c $< -o $@
 

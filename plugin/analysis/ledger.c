@@ -405,6 +405,15 @@ int ledger_add(struct ledger *ledger, const struct rankscope_trainer *trainer,
     return ok ? 0 : -ENOMEM;
 }
 
+bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context)
+{
+    *copy = *ledger;
+    copy->context = context;
+    copy->own_spans = copy->other_spans = (struct buffer){0};
+    return buffer_append(&copy->own_spans, ledger->own_spans.data, ledger->own_spans.size) &&
+           buffer_append(&copy->other_spans, ledger->other_spans.data, ledger->other_spans.size);
+}
+
 void ledger_free(struct ledger *ledger)
 {
     buffer_free(&ledger->own_spans);

@@ -63,6 +63,8 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns);
 void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
+/* The copy calls on_step with `context`. Free it even if memory runs out, which gives false. */
+bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
 void ledger_free(struct ledger *ledger);
 
 /* The three phases of an OffCpu record or of a Sum of them, which add up to its time. */

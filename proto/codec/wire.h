@@ -15,6 +15,8 @@
 #define TAG_FORMAT_VERSION WIRE_TAG(1, WIRE_VARINT)
 #define TAG_CHUNK WIRE_TAG(2, WIRE_BYTES)
 #define TAG_TRACE_END WIRE_TAG(3, WIRE_BYTES)
+#define TRACE_RANK_STEPS_FIELD 4
+#define TAG_RANK_STEPS WIRE_TAG(TRACE_RANK_STEPS_FIELD, WIRE_BYTES)
 
 static inline uint8_t *varint_put(uint8_t *at, uint64_t value)
 {

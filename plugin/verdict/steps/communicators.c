@@ -100,6 +100,56 @@ bool rank_steps_copy_communicators(struct rank_steps *rank, const struct rank_st
     return ok;
 }
 
+bool communicators_copy_usual(struct rank_steps *rank, const struct rank_steps *from)
+{
+    bool ok = true;
+
+    TABLE_EACH(communicator, original, &from->communicators) {
+        struct communicator *copy = rank_steps_get_communicator(rank, communicator_name(original));
+        struct usual_calls *usual = NULL;
+
+        if (copy && original->usual)
+            usual = copy->usual = copy_array(original->usual, &(uint32_t){1}, sizeof(*usual), &ok);
+        if (usual)
+            usual->places =
+                copy_array(usual->places, &usual->place_count, sizeof(*usual->places), &ok);
+    }
+    return ok;
+}
+
+size_t communicator_bytes(const struct communicator *communicator)
+{
+    const struct usual_calls *usual = communicator->usual;
+
+    return sizeof(*communicator) + communicator->member_count * sizeof(uint32_t) +
+           communicator->operation_count * sizeof(struct operation) +
+           communicator->departure_count * sizeof(struct departure) +
+           (usual ? sizeof(*usual) + usual->place_count * sizeof(*usual->places) : 0);
+}
+
+static bool update_operation(struct operation *operation, const activity_t *record)
+{
+    if (operation->seq != record->seq || operation->start_ns != record->start_ns)
+        return false;
+    operation->end_ns = record->end_ns;
+    operation->is_open = record->unfinished;
+    return true;
+}
+
+void communicators_update_operation(struct rank_steps *rank, const activity_t *record)
+{
+    struct communicator *communicator =
+        table_find(&rank->communicators, record->comm_name, strlen(record->comm_name));
+
+    if (!communicator)
+        return;
+    update_operation(&communicator->current, record);
+    for (uint32_t i = 0; i < communicator->operation_count; i++)
+        if (update_operation(&communicator->operations[i], record) &&
+            !communicator->current.is_open)
+            communicator->current = communicator->operations[i];
+}
+
 void communicators_close_before(struct table *communicators, int64_t ns)
 {
     TABLE_EACH(communicator, communicator, communicators) {

@@ -82,6 +82,13 @@ bool communicators_add_group(struct rank_steps *rank, const char *name, const ui
 void communicators_add_range(struct call_cursor *cursor, const activity_t *record);
 bool communicators_end_step(struct rank_steps *rank, struct call_cursor *cursor, uint64_t step);
 
+/* These three are for a builder that runs while the rank does; see live_builder.h. */
+/* Notes the later end of an operation that was added while it was open. */
+void communicators_update_operation(struct rank_steps *rank, const activity_t *record);
+/* For a copy of `from`. False when out of memory. */
+bool communicators_copy_usual(struct rank_steps *rank, const struct rank_steps *from);
+size_t communicator_bytes(const struct communicator *communicator);
+
 static inline const char *communicator_name(const struct communicator *communicator)
 {
     return table_key(communicator);

@@ -236,6 +236,9 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
         device_add(builder, record);
     if (!communicators_add_operation(rank, &builder->calls, record, builder->ledger.step.number))
         builder->is_out_of_memory = true;
+    const struct communicator *group = rank_steps_get_communicator(rank, record->comm_name);
+    if (group)
+        segments_add(builder, record, group);
 }
 
 /* Those of one step count as one, with the time between them. */
@@ -397,26 +400,41 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
     }
 }
 
+static void reach(struct rank_steps_builder *builder, const activity_t *record)
+{
+    struct rank_steps *rank = builder->rank;
+
+    rank->first_ns = rank->first_ns ? rank->first_ns : record->start_ns;
+    rank->last_ns = MAX(rank->last_ns, record->end_ns);
+    segments_reach(builder, record->start_ns);
+    device_reach(builder, record->start_ns);
+}
+
+int rank_steps_builder_add_time(struct rank_steps_builder *builder,
+                                const struct rankscope_trainer *trainer, const activity_t *record)
+{
+    const struct ledger_step *before = &builder->ledger.step;
+    int result = 0;
+
+    reach(builder, record);
+    if (record->start_ns >= before->end_ns)
+        ledger_finish_step(&builder->ledger, record->start_ns);
+    if (!builder->ledger.in_step)
+        result = before->end_ns ? begin_tail(builder, trainer, before->number + 1, before->end_ns)
+                                : begin_tail(builder, trainer, 0, record->start_ns);
+    return result ? result : ledger_add(&builder->ledger, trainer, record);
+}
+
 int rank_steps_builder_add(struct rank_steps_builder *builder,
                            const struct rankscope_trainer *trainer, const activity_t *activity)
 {
     struct rank_steps *rank = builder->rank;
-    const struct ledger_step *before = &builder->ledger.step;
-    int result = 0;
 
-    rank->first_ns = rank->first_ns ? rank->first_ns : activity->start_ns;
-    rank->last_ns = MAX(rank->last_ns, activity->end_ns);
-    segments_reach(builder, activity->start_ns);
-    device_reach(builder, activity->start_ns);
-    if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity))
+    if (activity->kind == RANKSCOPE_MARKER && activity_is_step(activity)) {
+        reach(builder, activity);
         return add_step(builder, trainer, activity);
-    if (activity->start_ns >= before->end_ns)
-        ledger_finish_step(&builder->ledger, activity->start_ns);
-    if (!builder->ledger.in_step)
-        result = before->end_ns ? begin_tail(builder, trainer, before->number + 1, before->end_ns)
-                                : begin_tail(builder, trainer, 0, activity->start_ns);
-    if (!result)
-        result = ledger_add(&builder->ledger, trainer, activity);
+    }
+    int result = rank_steps_builder_add_time(builder, trainer, activity);
     add_record(builder, activity);
     if (shows_progress(activity))
         add_progress(builder, activity);

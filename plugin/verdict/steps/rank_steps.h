@@ -95,6 +95,7 @@ struct running_kernel {
     char name[96];
 };
 
+/* A member of this or of its parts also needs a field in steps.proto and a row in layouts.c. */
 struct rank_steps {
     struct rankscope_trainer trainer; /* owns its text */
     struct buffer steps;              /* of struct step_row, in order of time */
@@ -108,6 +109,7 @@ struct rank_steps {
     bool saw_start; /* the trace holds the trainer's first step */
 
     int64_t first_ns, last_ns; /* of its records */
+    int64_t since_ns;          /* rows that end before this are only a baseline */
     /* What came after its last finished step. */
     bool lacks_final_state; /* nothing is known of it, as in a database while the rank steps on */
     struct step_row tail;
@@ -161,6 +163,13 @@ bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from
                           size_t end);
 /* All that came after its last finished step, but for stacks. */
 bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from);
+/* All of it, under another description of its trainer. NULL when out of memory. */
+struct rank_steps *rank_steps_copy(const struct rank_steps *from,
+                                   const struct rankscope_trainer *trainer);
+/* Adds the same trainer's rows that come after the last, and takes what `later` has after those. */
+bool rank_steps_join(struct rank_steps *rank, const struct rank_steps *later);
+size_t rank_steps_count_ended(const struct rank_steps *rank, int64_t by_ns);
+void contributor_free_stacks(struct contributor *thread);
 
 static inline size_t rank_steps_count(const struct rank_steps *rank)
 {

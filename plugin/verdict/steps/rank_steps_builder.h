@@ -32,6 +32,7 @@ struct device_view {
     unsigned steps_outlasted;
 };
 
+/* live_builder_copy() copies it, so a member that owns or points to memory needs a line there. */
 struct rank_steps_builder {
     struct rank_steps *rank;
     struct buffer holes; /* borrowed */
@@ -53,7 +54,15 @@ struct rank_steps_builder {
     uint32_t stepping_device;
     int64_t api_until_ns, fault_until_ns, unsound_until_ns;
     int64_t starved_from_ns, starved_ns; /* how long its workers were kept from a CPU since then */
+
+    /* For live_builder.c. */
+    int64_t horizon_ns; /* each span that starts before this has been seen, at least as open */
+    bool has_unfinished_step; /* that will never end */
 };
+
+/* Gives the record only to the ledger. rank_steps_builder_add() begins with it. */
+int rank_steps_builder_add_time(struct rank_steps_builder *builder,
+                                const struct rankscope_trainer *trainer, const activity_t *record);
 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
@@ -67,6 +76,11 @@ void contributions_close(struct rank_steps_builder *builder, struct step_row *ro
 void segments_reach(struct rank_steps_builder *builder, int64_t ns);
 void segments_add(struct rank_steps_builder *builder, const activity_t *record,
                   const struct communicator *communicator);
+/* Gives another end to the open operation that started when `record` did, if this step has one. */
+void segments_move_end(struct rank_steps_builder *builder, const activity_t *record,
+                       int64_t end_ns);
+/* For a builder whose rank is a copy of that of `from`. False when out of memory. */
+bool segments_copy(struct rank_steps_builder *builder, const struct rank_steps_builder *from);
 /* Gives the row its segments. Its shares must have the device's time, and no later correction. */
 void segments_close(struct rank_steps_builder *builder, struct step_row *row);
 

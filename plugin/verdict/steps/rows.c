@@ -23,15 +23,20 @@ struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
     return NULL;
 }
 
+void contributor_free_stacks(struct contributor *thread)
+{
+    free(thread->python_stack);
+    free(thread->python_name);
+    free(thread->native_stack);
+    thread->python_stack = thread->python_name = thread->native_stack = NULL;
+}
+
 void rank_steps_free(struct rank_steps *rank)
 {
     if (!rank)
         return;
-    TABLE_EACH(contributor, thread, &rank->threads) {
-        free(thread->python_stack);
-        free(thread->python_name);
-        free(thread->native_stack);
-    }
+    TABLE_EACH(contributor, thread, &rank->threads)
+        contributor_free_stacks(thread);
     table_clear(&rank->threads);
     table_clear(&rank->ranges);
     communicators_free(&rank->communicators);

@@ -13,7 +13,8 @@ struct channel {
 };
 
 struct open_operation {
-    int64_t end_ns, waited_ns; /* the latter at its start */
+    int64_t start_ns, end_ns;
+    int64_t waited_ns; /* at its start */
     uint32_t channel, index;
 };
 
@@ -126,11 +127,45 @@ void segments_add(struct rank_steps_builder *builder, const activity_t *record,
     added.start_share = added.end_share = (float)(offset_ns - waited_ns);
     *segment = added;
     add_open(builder, (struct open_operation){
+                          .start_ns = record->start_ns,
                           .end_ns = record->end_ns,
                           .waited_ns = waited_ns,
                           .channel = (uint32_t)(channel - (struct channel *)builder->channels.data),
                           .index = channel->count++,
                       });
+}
+
+void segments_move_end(struct rank_steps_builder *builder, const activity_t *record, int64_t end_ns)
+{
+    struct buffer *open = &builder->open_operations;
+
+    BUFFER_EACH(struct open_operation, operation, open) {
+        struct open_operation moved = *operation;
+
+        if (moved.start_ns != record->start_ns)
+            continue;
+        open->size -= sizeof(moved);
+        memmove(operation, operation + 1,
+                (size_t)((char *)open->data + open->size - (char *)operation));
+        moved.end_ns = end_ns;
+        add_open(builder, moved);
+        return;
+    }
+}
+
+bool segments_copy(struct rank_steps_builder *builder, const struct rank_steps_builder *from)
+{
+    if (!buffer_append(&builder->channels, from->channels.data, from->channels.size))
+        return false;
+    BUFFER_EACH(struct channel, channel, &builder->channels) {
+        const struct communicator *own = rank_steps_get_communicator(
+            builder->rank, communicator_name(channel->segments->communicator));
+
+        for (size_t i = 0; i < MAX_SEGMENTS_OF_CHANNEL; i++)
+            channel->segments[i].communicator = own;
+    }
+    return buffer_append(&builder->open_operations, from->open_operations.data,
+                         from->open_operations.size);
 }
 
 static void end_operation(struct rank_steps_builder *builder, int64_t offset_ns, int64_t waited_ns)
