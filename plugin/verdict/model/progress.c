@@ -1,13 +1,7 @@
-/* Decides whether a rank in an overdue step is making progress or is stuck. */
+/* Finds what a rank does in its last step, and whether it is making progress or is stuck. */
 #include "plugin/verdict/model/hang.h"
 
-/* Faults, I/O or kernels must have gone on for half of the standstill, or for this long. */
-#define SUSTAINED_NS (10 * SECOND_NS)
-/* And until this long ago. A sleeping rank gets less, so that its hang is called as soon. */
-#define RECENT_NS (4 * SECOND_NS)
-#define RECENT_IN_SLEEP_NS (1250 * MS_NS)
-/* A rank that naps between polls is asleep. One that sends a file is awake for a tenth or more. */
-#define SLEEP_RATIO 9
+#include <signal.h>
 
 /* How long the training thread has now been in one wait in that state. */
 static int64_t current_wait_ns(const struct rank_steps *rank, uint32_t state)
@@ -22,12 +16,19 @@ static int64_t current_wait_ns(const struct rank_steps *rank, uint32_t state)
     return thread->wait.end_ns - thread->wait.start_ns;
 }
 
-int64_t progress_stopped_ns(const struct rank_steps *rank)
+uint32_t outside_signal(const struct rank_steps *rank)
 {
-    return current_wait_ns(rank, RANKSCOPE_STOPPED);
+    const activity_t *exit = &rank->exit;
+    /* A shell or a handler turns the signal into this status. */
+    uint32_t number = exit->signal ? exit->signal : exit->status - 128;
+
+    if (exit->oom_killed)
+        return 0;
+    return number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGKILL ? number
+                                                                                          : 0;
 }
 
-int64_t progress_long_wait_ns(const struct final_state *state, const struct rank_steps *rank)
+int64_t progress_long_wait_ns(const struct job_state *state, const struct rank_steps *rank)
 {
     int64_t wait_ns = current_wait_ns(rank, RANKSCOPE_SLEEPING) +
                       current_wait_ns(rank, RANKSCOPE_BLOCKED) +
@@ -36,19 +37,20 @@ int64_t progress_long_wait_ns(const struct final_state *state, const struct rank
     return wait_ns >= state->limit_ns / 2 ? wait_ns : 0;
 }
 
-int64_t progress_recent_after_ns(const struct final_state *state, const struct rank_steps *rank)
+int64_t progress_recent_after_ns(const struct job_state *state, const struct rank_steps *rank)
 {
     if (progress_long_wait_ns(state, rank))
         return rank_steps_thread(rank, rank->tid)->wait.start_ns;
     return rank_steps_end_ns(rank) - state->limit_ns;
 }
 
-static bool has_left_loader(const struct final_state *state, const struct rank_steps *rank)
+static bool has_left_loader(const struct job_state *state, const struct rank_steps *rank)
 {
     return rank->loaded_ns && rank->loaded_ns <= progress_recent_after_ns(state, rank);
 }
 
-enum share progress_doing(const struct final_state *state, const struct rank_steps *rank)
+/* The long wait that the rank is now in, or else what has taken most time since its last step. */
+static enum share find_doing(const struct job_state *state, const struct rank_steps *rank)
 {
     const float *shares = rank->tail.shares;
     int64_t wait_ns = progress_long_wait_ns(state, rank);
@@ -67,7 +69,25 @@ enum share progress_doing(const struct final_state *state, const struct rank_ste
     return most;
 }
 
-static bool is_asleep(const struct final_state *state, const struct rank_steps *rank)
+void progress_measure(const struct job_state *state, struct rank_state *own)
+{
+    const struct rank_steps *rank = own->rank;
+    const struct running_kernel *kernel = &rank->running_kernel;
+
+    own->doing = find_doing(state, rank);
+    own->has_ended = rank->exit.kind || (!rank->has_open_step && rank->began_ns);
+    if (rank->tail.wall_ns)
+        own->still_ns = MIN(rank_steps_end_ns(rank) - rank->began_ns, rank->tail.wall_ns);
+    own->still_ns -= MIN(own->still_ns, rank->unwatched_ns);
+    own->is_stopped = 2 * rank->tail.parts[PART_STOPPED] > own->still_ns ||
+                      current_wait_ns(rank, RANKSCOPE_STOPPED) >= state->limit_ns;
+    own->is_in_kernel = kernel->since_ns &&
+                        kernel->until_ns - kernel->since_ns >= state->limit_ns &&
+                        (own->doing <= SHARE_KERNELS || own->doing == SHARE_PEERS) &&
+                        (!rank->exit.kind || rank_steps_has_died(rank));
+}
+
+static bool is_asleep(const struct job_state *state, const struct rank_steps *rank)
 {
     const float *shares = rank->tail.shares;
     double asleep_ns =
@@ -81,83 +101,67 @@ static bool is_asleep(const struct final_state *state, const struct rank_steps *
            asleep_ns > SLEEP_RATIO * (awake_ns - state->job->normal_ns);
 }
 
-static bool keeps_working(const struct final_state *state, const struct stand *stand)
+static bool keeps_working(const struct job_state *state, const struct rank_state *own)
 {
-    const struct rank_steps *rank = stand->rank;
-    int64_t recent_ns = stand->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
+    const struct rank_steps *rank = own->rank;
+    int64_t recent_ns = own->is_asleep ? RECENT_IN_SLEEP_NS : RECENT_NS;
     double progress_ns = (double)rank->tail.progress_ns - state->job->normal_ns;
 
     if (rank->counted_ns >= rank_steps_end_ns(rank) - recent_ns)
         return true;
     if (rank->progressed_ns < rank_steps_end_ns(rank) - recent_ns)
         return false;
-    if (stand->is_asleep && !row_shows_effort(&rank->tail, (double)stand->still_ns))
+    if (own->is_asleep && !row_shows_effort(&rank->tail, (double)own->still_ns))
         return false;
-    return progress_ns >= (double)MIN(stand->still_ns / 2, SUSTAINED_NS);
+    return progress_ns >= (double)MIN(own->still_ns / 2, SUSTAINED_NS);
 }
 
-static bool is_in_pause(const struct final_state *state, const struct stand *stand)
+static bool is_in_pause(const struct job_state *state, const struct rank_state *own)
 {
-    const struct rank_steps *rank = stand->rank;
+    const struct rank_steps *rank = own->rank;
     const struct contribution *range = row_pause(rank, &rank->tail);
 
-    if (stand->is_asleep || !range)
+    if (own->is_asleep || !range)
         return false;
     /* An evaluation loads many batches. One long wait for a batch excuses nothing after it. */
     if (!strcmp(range->contributor->domain, DOMAIN_LOADER) && range->count <= SEVERAL &&
         has_left_loader(state, rank))
         return false;
-    return 2 * row_pause_ns(rank, &rank->tail) > (double)stand->still_ns;
+    return 2 * row_pause_ns(rank, &rank->tail) > (double)own->still_ns;
 }
 
-static enum progress find_progress(const struct final_state *state, const struct stand *stand)
+static enum progress find_progress(const struct job_state *state, const struct rank_state *own)
 {
-    const struct rank_steps *rank = stand->rank;
-    bool has_left = stand->has_ended && !rank_steps_has_died(rank);
+    const struct rank_steps *rank = own->rank;
 
-    if (stand->is_stopped || stand->is_in_kernel || has_left || !rank->began_ns)
+    if (own->is_stopped || own->is_in_kernel || has_left(own))
         return PROGRESS_NONE;
+    /* It has marked nothing yet, as while it imports its modules. */
+    if (!rank->began_ns)
+        return own->is_awaited && keeps_working(state, own) ? PROGRESS_WORK : PROGRESS_NONE;
     /* Its own step is not late, so it is not what another has long waited for. */
     if (rank->tail.wall_ns < state->limit_ns / 2)
         return PROGRESS_NONE;
     /* It has just come, and the collective has had no time to end. */
-    if (stand->waits_in)
-        return stand->still_ns < state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
-    if (is_in_pause(state, stand))
+    if (own->wait)
+        return own->waited_ns < state->limit_ns / 2 ? PROGRESS_RANGES : PROGRESS_NONE;
+    if (is_in_pause(state, own))
         return PROGRESS_PAUSE;
-    if (stand->still_ns < state->limit_ns)
+    if (own->still_ns < state->limit_ns)
         return PROGRESS_RANGES;
-    return keeps_working(state, stand) ? PROGRESS_WORK : PROGRESS_NONE;
+    return keeps_working(state, own) ? PROGRESS_WORK : PROGRESS_NONE;
 }
 
-void progress_find(const struct final_state *state, struct stand *stand)
+void progress_find(const struct job_state *state, struct rank_state *own)
 {
-    stand->is_asleep = is_asleep(state, stand->rank);
-    stand->progress = find_progress(state, stand);
+    own->is_asleep = is_asleep(state, own->rank);
+    own->progress = find_progress(state, own);
 }
 
-bool progress_is_save(const struct stand *stand)
+bool progress_is_save(const struct rank_state *own)
 {
-    const struct contribution *range = row_pause(stand->rank, &stand->rank->tail);
+    const struct contribution *range = row_pause(own->rank, &own->rank->tail);
 
-    return stand->progress == PROGRESS_PAUSE && range &&
+    return own->progress == PROGRESS_PAUSE && range &&
            !strcmp(range->contributor->domain, DOMAIN_CHECKPOINT);
-}
-
-error_text text_of_progress(const struct stand *stand)
-{
-    const struct contribution *range = row_pause(stand->rank, &stand->rank->tail);
-    error_text text;
-
-    if (stand->progress == PROGRESS_WORK)
-        error_format(&text, "working, with I/O, page faults, kernels or busy workers");
-    else if (stand->progress != PROGRESS_PAUSE || !range)
-        error_format(&text, "still beginning ranges or collectives");
-    else if (!strcmp(range->contributor->domain, DOMAIN_CHECKPOINT))
-        error_format(&text, "saving a checkpoint");
-    else if (!strcmp(range->contributor->domain, DOMAIN_LOADER))
-        error_format(&text, "going through a loader's batches");
-    else
-        error_format(&text, "busy in \"%s\"", range->contributor->name);
-    return text;
 }

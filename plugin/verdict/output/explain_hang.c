@@ -1,110 +1,40 @@
-/* Puts a hang or a death into words: who entered which collective, and what the rest did. */
+/* Puts a hang or a death into words: who waits for whom, and what the rank at the root did. */
 #include "plugin/verdict/model/hang.h"
 
 #include <inttypes.h>
 
-/* As when all meet the same error: none has a rank to wait for, and each exits by itself. */
-static bool all_failed_alike(const struct final_state *state)
+void write_ranks(const struct buffer *ranks, FILE *out)
 {
-    for (size_t r = 0; r < state->count; r++)
-        if (!state->stands[r].rank->exit.status ||
-            state->stands[r].rank->exit.status != state->stands[0].rank->exit.status)
-            return false;
-    return !state->waiter;
+    const uint32_t *numbers = ranks->data;
+
+    if (BUFFER_COUNT(ranks, uint32_t) == 2)
+        fprintf(out, "ranks %u and %u", numbers[0], numbers[1]);
+    else
+        fprintf(out, "rank%s %s", ranks->size > sizeof(uint32_t) ? "s" : "",
+                text_of_ranks(ranks).text);
 }
 
-static struct finding begin(const struct final_state *state, const struct stand *stand,
-                            enum outcome outcome)
+void write_group(const struct group *group, FILE *out)
 {
-    const struct stand *fallback = state->waiter ? state->waiter : state->stands;
-    const struct rank_steps *rank = (stand ? stand : fallback)->rank;
-    struct finding finding = {
-        .job = state->job,
-        .outcome = outcome,
-        .culprit_cpu = -1,
-        .rank = stand ? rank : NULL,
-        .first_step = rank->tail.wall_ns || !rank_steps_count(rank)
-                          ? rank->tail.number
-                          : rank_steps_at(rank, rank_steps_count(rank) - 1)->number + 1,
-    };
-    bool is_all = outcome == OUTCOME_FAILED && all_failed_alike(state);
-
-    finding.last_step = finding.first_step;
-    for (size_t r = 0; r < state->count; r++) {
-        const struct stand *other = &state->stands[r];
-
-        finding.cost_ns = MAX(finding.cost_ns, other->rank->tail.wall_ns);
-        if (other == stand || is_all || (stand && outcome == OUTCOME_HUNG && other->is_guilty))
-            verdict_append(state->verdict, &finding.ranks, &other->rank->trainer.rank,
-                           sizeof(uint32_t));
-    }
-    finding.hits_every_rank =
-        state->count > 1 && BUFFER_COUNT(&finding.ranks, uint32_t) == state->count;
-    return finding;
+    fprintf(out, "\"%s\"", group->name);
+    if (group->declared && *group->declared->description)
+        fprintf(out, " (%s)", group->declared->description);
 }
 
-static bool has_entered(const struct communicator *own, const struct communicator *awaited)
+void write_operation(const struct group *group, const struct operation *operation, FILE *out)
 {
-    return own->is_unnumbered ? own->current.is_open : own->last_seq >= awaited->current.seq;
-}
-
-static void write_entrants(const struct final_state *state, const struct stand *guilty, FILE *out)
-{
-    const struct communicator *awaited = state->waiter->waits_in;
-    struct buffer lists[2] = {{0}}; /* those that have not entered, and those that have */
-
-    /* Of a chain of waits, the link that ends at the guilty rank. */
-    for (size_t r = 0; guilty && r < state->count; r++) {
-        const struct communicator *theirs = state->stands[r].waits_in;
-        const struct communicator *own =
-            theirs ? table_find(&guilty->rank->communicators, table_key(theirs),
-                                strlen(table_key(theirs)))
-                   : NULL;
-
-        awaited = own && !has_entered(own, theirs) ? theirs : awaited;
-    }
-    const char *name = table_key(awaited);
-    for (size_t r = 0; r < state->count; r++) {
-        const struct stand *stand = &state->stands[r];
-        const struct communicator *own =
-            table_find(&stand->rank->communicators, name, strlen(name));
-
-        if (own || stand->is_guilty)
-            verdict_append(state->verdict, &lists[own && has_entered(own, awaited)],
-                           &stand->rank->trainer.rank, sizeof(uint32_t));
-    }
-    fprintf(out, "rank%s %s entered %s %" PRIu64 "%s%s%s",
-            lists[1].size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&lists[1]).text,
-            awaited->current.call.name, awaited->current.seq, *name ? " of \"" : "", name,
-            *name ? "\"" : "");
-    if (lists[0].size)
-        fprintf(out, ", and %s did not", text_of_ranks(&lists[0]).text);
-    buffer_free(&lists[0]);
-    buffer_free(&lists[1]);
-}
-
-static void write_who(const struct final_state *state, const struct stand *stand,
-                      struct finding *finding)
-{
-    struct verdict_text text;
-
-    if (!verdict_text_open(&text, state->verdict))
+    if (is_setup(group)) {
+        fputs(group->name, out);
         return;
-    if (!stand)
-        fputs("none of the ranks here", text.out);
-    else if (BUFFER_COUNT(&finding->ranks, uint32_t) > 1)
-        fprintf(text.out, "%s%s; first of all ", finding->hits_every_rank ? "every rank" : "ranks ",
-                finding->hits_every_rank ? "" : text_of_ranks(&finding->ranks).text);
-    if (stand)
-        fprintf(text.out, "rank %u on %s", stand->rank->trainer.rank, stand->rank->trainer.host);
-    if (state->waiter && state->count > 1) {
-        fputs("; ", text.out);
-        write_entrants(state, stand, text.out);
     }
-    finding->who = verdict_text_close(&text);
+    fprintf(out, "%s %" PRIu64, operation->call.name, operation->seq);
+    if (*group->name) {
+        fputs(" of ", out);
+        write_group(group, out);
+    }
 }
 
-static void write_exit(const activity_t *exit, FILE *out)
+void write_exit(const activity_t *exit, FILE *out)
 {
     if (exit->oom_killed)
         fputs("was killed by the kernel, out of memory", out);
@@ -116,247 +46,266 @@ static void write_exit(const activity_t *exit, FILE *out)
         fputs("ended; how, only kernel events would say", out);
 }
 
-/* The others that have died did so after it, and are not to blame. */
-static const char *followers_of(const struct final_state *state, const struct stand *first)
+static void write_wait(const struct hang_finding *found, FILE *out)
 {
-    struct buffer ranks = {0};
-    const char *text = NULL;
+    const struct edge *wait = found->wait;
 
-    for (const struct stand *stand = state->stands; stand < state->stands + state->count; stand++)
-        if (stand != first && rank_steps_has_died(stand->rank))
-            verdict_append(state->verdict, &ranks, &stand->rank->trainer.rank, sizeof(uint32_t));
-    if (ranks.size && first)
-        text = verdict_printf(state->verdict, "rank%s %s, which failed or timed out as a result",
-                              ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text);
-    buffer_free(&ranks);
-    return text;
-}
-
-/* A death costs all that `dead` did since its last checkpoint, as far back as the trace goes. */
-static struct finding begin_failure(const struct final_state *state, const struct stand *named,
-                                    const struct rank_steps *dead)
-{
-    struct finding finding = begin(state, named, OUTCOME_FAILED);
-
-    finding.cause = CAUSE_DIED;
-    finding.cost_ns = MAX(finding.cost_ns, dead->last_ns - MAX(dead->saved_ns, dead->first_ns));
-    finding.headline = verdict_printf(state->verdict, "in step %" PRIu64, finding.first_step);
-    write_who(state, named, &finding);
-    return finding;
-}
-
-void explain_death(const struct final_state *state, const struct stand *dead)
-{
-    const struct rank_steps *rank = dead->rank;
-    const activity_t *worker = &rank->worker_exit;
-    struct finding finding = begin_failure(state, dead, rank);
-    bool ran_out = rank->exit.oom_killed;
-    struct verdict_text text;
-
-    if (verdict_text_open(&text, state->verdict)) {
-        fprintf(text.out, "pid %u ", rank->trainer.pid);
-        write_exit(&rank->exit, text.out);
-        if (!rank->exit.signal && worker->signal &&
-            worker->end_ns >= rank->tail.start_ns - 5 * SECOND_NS) {
-            fprintf(text.out, ", after its worker %s, pid %u, ", rank->worker_comm, worker->pid);
-            write_exit(worker, text.out);
-            finding.culprit_pid = finding.culprit_tid = worker->pid;
-            memcpy(finding.culprit_comm, rank->worker_comm, sizeof(finding.culprit_comm));
-            ran_out |= worker->oom_killed;
-        }
-        finding.evidence = verdict_text_close(&text);
+    write_ranks(&found->entered, out);
+    fputs(" entered ", out);
+    write_operation(wait->group, wait->operation, out);
+    if (wait->to->rank) {
+        fprintf(out, ", which waits for rank %u", rank_number(wait->to->rank));
+    } else if (found->late.size) {
+        fputs(", and ", out);
+        write_ranks(&found->late, out);
+        fputs(" did not", out);
     }
-    finding.ruled_out = finding.hits_every_rank ? NULL : followers_of(state, dead);
-    if (ran_out)
-        finding.advice =
-            "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
-    else if (rank->exit.kind && !rank_steps_has_died(rank))
-        finding.advice =
-            "make every rank take the same number of steps; this one may have had less data";
-    verdict_add(state->verdict, &finding);
+    if (found->indirect_count)
+        fprintf(out, "; %zu rank(s) wait directly, and %zu through them", found->direct_count,
+                found->indirect_count);
 }
 
-/* Idle workers wait on a pipe, and busy ones for a CPU. Neither is stuck. */
-static bool is_stuck_wait(const activity_t *wait)
+static void write_who(const struct job_state *state, const struct hang_finding *found, FILE *out)
 {
-    return wait->on_lock || wait->state == RANKSCOPE_BLOCKED || wait->state == RANKSCOPE_IO ||
-           wait->state == RANKSCOPE_STOPPED;
-}
+    const struct finding *finding = &found->finding;
 
-static const struct contributor *find_stuck_worker(const struct final_state *state,
-                                                   const struct stand *stand)
-{
-    const struct rank_steps *rank = stand->rank;
-    int64_t wait_ns = progress_long_wait_ns(state, rank);
-    int64_t stuck_ns = wait_ns ? wait_ns : stand->still_ns;
-    const struct contributor *found = NULL;
-    int most = 0;
-
-    TABLE_EACH(contributor, thread, &rank->threads) {
-        const activity_t *wait = &thread->wait;
-        bool is_waiting = wait->end_ns >= rank->began_ns + stand->still_ns - stuck_ns / 2 &&
-                          2 * (wait->end_ns - wait->start_ns) >= stuck_ns;
-        int score = thread->has_open_range;
-
-        if (is_waiting && is_stuck_wait(wait))
-            score += wait->state == RANKSCOPE_STOPPED ? 4 : 2;
-        if (thread->is_own && thread->tid == thread->pid && thread->pid != rank->trainer.pid &&
-            score > most) {
-            most = score;
-            found = thread;
-        }
+    if (finding->hits_every_rank)
+        fputs(finding->rank || found->conflict ? "every rank" : "every rank alike", out);
+    else if (finding->ranks.size > (finding->rank ? sizeof(uint32_t) : 0))
+        write_ranks(&finding->ranks, out);
+    else if (!finding->rank)
+        fputs("none of the ranks here", out);
+    if (finding->rank)
+        fprintf(out, "%srank %u on %s",
+                finding->ranks.size > sizeof(uint32_t) ? "; first of all " : "",
+                finding->rank->trainer.rank, finding->rank->trainer.host);
+    if (found->wait && (state->count > 1 || found->absent.size)) {
+        fputs("; ", out);
+        write_wait(found, out);
     }
-    return found;
 }
 
-static void write_stuck_worker(const struct stand *stand, const struct contributor *worker,
-                               struct finding *finding, FILE *out)
+static void write_progress(const struct rank_state *rank, FILE *out)
 {
-    const activity_t *wait = worker ? &worker->wait : NULL;
-    const char *state = "is still loading";
+    const struct contribution *range = row_pause(rank->rank, &rank->rank->tail);
 
-    if (!worker)
-        return;
-    if (wait->end_ns > stand->rank->began_ns && is_stuck_wait(wait)) {
-        finding->cause = wait->state == RANKSCOPE_IO ? CAUSE_IO_WAIT : CAUSE_BLOCKED;
-        state = wait->state == RANKSCOPE_IO ? "waits for I/O" : "is blocked on a lock";
-        if (wait->state == RANKSCOPE_STOPPED) {
-            finding->cause = CAUSE_STOPPED;
-            state = "is stopped";
-        }
-    }
-    finding_blame(finding, worker);
-    fprintf(out, "; %s, %s", text_of_contributor(stand->rank, worker).text, state);
-    source_print_stack(worker, out);
+    if (rank->progress == PROGRESS_WORK)
+        fputs("working, with I/O, page faults, kernels or busy workers", out);
+    else if (rank->progress != PROGRESS_PAUSE || !range)
+        fputs("still beginning ranges or collectives", out);
+    else if (!strcmp(range->contributor->domain, DOMAIN_CHECKPOINT))
+        fputs("saving a checkpoint", out);
+    else if (!strcmp(range->contributor->domain, DOMAIN_LOADER))
+        fputs("going through a loader's batches", out);
+    else if (!strcmp(range->contributor->name, "evaluate"))
+        fputs("evaluating", out);
+    else
+        fprintf(out, "busy in \"%s\"", range->contributor->name);
 }
 
-static void write_state(const struct final_state *state, const struct stand *stand,
-                        struct finding *finding, FILE *out)
+static const char *words_for_worker(enum cause cause)
 {
-    const struct rank_steps *rank = stand->rank;
-    const struct step_row *tail = &rank->tail;
-    const struct contributor *thread = rank_steps_thread(rank, rank->tid);
-    struct inquiry inquiry = {.rank = rank,
-                              .rows = &tail,
-                              .row_count = 1,
-                              .share = stand->is_stopped ? SHARE_STOPPED : stand->doing,
-                              .after_ns = progress_recent_after_ns(state, rank)};
-
-    inquiry.excess_ns = MAX(tail->shares[inquiry.share], 1);
-    finding->cause = share_words[inquiry.share].cause;
-    if (inquiry.share == SHARE_PEERS) {
-        finding->cause = CAUSE_BLOCKED;
-        fprintf(out, "waited %s in another collective", TIME(inquiry.excess_ns));
-        if (stand->waits_in)
-            fprintf(out, ", %s %" PRIu64 " of \"%s\"", stand->waits_in->current.call.name,
-                    stand->waits_in->current.seq, (const char *)table_key(stand->waits_in));
-        finding->advice = "make every rank call the same collectives in the same order";
-    } else {
-        fprintf(out, "%s %s %s", share_words[inquiry.share].verb, TIME(inquiry.excess_ns),
-                share_words[inquiry.share].rest);
+    switch (cause) {
+    case CAUSE_STOPPED:
+        return "is stopped";
+    case CAUSE_IO_WAIT:
+        return "waits for I/O";
+    case CAUSE_BLOCKED:
+        return "is blocked on a lock";
+    default:
+        return "is still loading";
     }
+}
+
+static void write_stuck(struct hang_finding *found, FILE *out)
+{
+    const struct rank_steps *rank = found->subject->rank;
+    const struct contributor *thread = rank_steps_thread(rank, rank->tid), *worker = found->worker;
+
+    fprintf(out, "%s %s %s", share_words[found->share].verb, TIME(found->share_ns),
+            share_words[found->share].rest);
     source_print_stack(thread, out);
     if (thread && thread->native_stack && thread->wait.state != RANKSCOPE_SLEEPING &&
-        !stand->is_stopped)
+        !found->subject->is_stopped)
         fprintf(out, ", in the kernel's %s", thread->native_stack);
-    state->verdict->is_out_of_memory |= !source_find(&inquiry, finding, out);
-    if (finding->cause == CAUSE_DATALOADER ||
-        (finding->cause == CAUSE_BLOCKED && inquiry.share != SHARE_PEERS))
-        write_stuck_worker(stand, find_stuck_worker(state, stand), finding, out);
+    fputs(found->source, out);
+    if (worker) {
+        fprintf(out, "; %s, %s", text_of_contributor(rank, worker).text,
+                words_for_worker(found->worker_cause));
+        source_print_stack(worker, out);
+    }
+    if (found->wait && found->wait->group->kind == GROUP_NEW_GROUP)
+        found->finding.advice = ADVICE_FOR_NEW_GROUP;
+    else if (found->wait && found->wait->group->kind == GROUP_INIT)
+        found->finding.advice = "see what this rank does before it calls init_process_group";
+    else if (found->finding.cause == CAUSE_BLOCKED && worker && worker->python_stack)
+        found->finding.advice =
+            "look at that line; a lock that was held at a fork stays held in the child";
+    else if (found->finding.cause == CAUSE_BLOCKED && thread && thread->python_stack)
+        found->finding.advice = "look at that line, and at what should end its wait";
 }
 
-static void write_kernel(const struct stand *stand, struct finding *finding, FILE *out)
+static void write_kernel(struct hang_finding *found, FILE *out)
 {
-    const struct running_kernel *kernel = &stand->rank->running_kernel;
+    const struct running_kernel *kernel = &found->subject->rank->running_kernel;
 
-    finding->cause = CAUSE_SLOW_DEVICE;
     fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
             kernel->name, TIME(kernel->until_ns - kernel->since_ns), kernel->device_id,
             kernel->stream_id);
-    finding->advice = "check that device's health and error log, and then the kernel's inputs";
+    found->finding.advice =
+        "check that device's health and error log, and then the kernel's inputs";
 }
 
-static bool any_has_ended(const struct final_state *state)
+static void write_death(struct hang_finding *found, FILE *out)
 {
-    for (size_t r = 0; r < state->count; r++)
-        if (state->stands[r].has_ended)
-            return true;
-    return false;
+    const struct rank_steps *rank = found->subject->rank;
+    const activity_t *worker = &rank->worker_exit;
+    const struct operation *awaited = found->wait ? found->wait->operation : NULL;
+
+    fprintf(out, "pid %u ", rank->trainer.pid);
+    write_exit(&rank->exit, out);
+    if (found->worker_died) {
+        fprintf(out, ", after its worker %s, pid %u, ", rank->worker_comm, worker->pid);
+        write_exit(worker, out);
+    }
+    if (rank->exit.oom_killed || (found->worker_died && worker->oom_killed))
+        found->finding.advice =
+            "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
+    else if (!rank->exit.kind || rank_steps_has_died(rank))
+        return;
+    else if (awaited && !awaited->usual_steps)
+        found->finding.advice = "make every rank call that operation before it exits";
+    else
+        found->finding.advice =
+            "make every rank take the same number of steps; this one may have had less data";
 }
 
-void explain_hang(const struct final_state *state, const struct stand *guilty)
+static void write_timeout(const struct job_state *state, struct hang_finding *found, FILE *out)
 {
-    struct finding finding = begin(state, guilty, OUTCOME_HUNG);
+    fputs("it was not stuck but ", out);
+    write_progress(found->subject, out);
+    fprintf(out, ", and rank %u failed after waiting %s for it", rank_number(state->first_dead),
+            TIME(state->first_dead->waited_ns));
+    found->finding.advice = "the process group's time-out is too short for that: raise it, or "
+                            "share that work among the ranks";
+}
+
+static void write_transfer(struct hang_finding *found, FILE *out)
+{
+    if (found->wait->group->kind == GROUP_INIT) {
+        fputs("every rank has called init_process_group, and they have not connected", out);
+        found->finding.advice = "check that MASTER_ADDR and MASTER_PORT are the same on every "
+                                "rank, and that each node can reach the others' interfaces";
+    } else if (found->wait->group->kind == GROUP_NEW_GROUP) {
+        fputs("every rank has called new_group, and the group has not connected", out);
+        found->finding.advice = ADVICE_FOR_NEW_GROUP;
+    } else if (is_message(found->wait->operation)) {
+        fputs("no rank is late for this message, and it has not arrived", out);
+    } else {
+        fputs("every member has entered this collective, and it has not ended", out);
+    }
+}
+
+static void write_absent(const struct job_state *state, struct hang_finding *found, FILE *out)
+{
+    if (found->wait->group->kind == GROUP_INIT) {
+        write_ranks(&found->absent, out);
+        fprintf(out, " of %u never came, as far as this data shows", state->job->world_size);
+        found->finding.advice = "check the world size, and that each rank was launched; if they "
+                                "run on other nodes, ask those too, with --hosts";
+        return;
+    }
+    fputs("they wait for the network, or for ", out);
+    write_ranks(&found->absent, out);
+    fprintf(out, " of %u, missing from this data, which may only be saving or evaluating",
+            state->job->world_size);
+    found->finding.advice = ADVICE_FOR_ABSENT_RANKS;
+}
+
+static void write_evidence(const struct job_state *state, struct hang_finding *found, FILE *out)
+{
+    switch (found->kind) {
+    case HANG_STUCK:
+    case HANG_IN_KERNEL:
+        (found->kind == HANG_STUCK ? write_stuck : write_kernel)(found, out);
+        if (found->subject->rank->exit.kind) {
+            fputs("; then it ", out);
+            write_exit(&found->subject->rank->exit, out);
+        }
+        break;
+    case HANG_DIED:
+        write_death(found, out);
+        break;
+    case HANG_TIMED_OUT:
+        write_timeout(state, found, out);
+        break;
+    case HANG_CONFLICT:
+        write_conflict(found, out);
+        break;
+    case HANG_TRANSFER:
+        write_transfer(found, out);
+        break;
+    case HANG_ABSENT:
+        write_absent(state, found, out);
+        break;
+    }
+}
+
+static void write_headline(const struct hang_finding *found, FILE *out)
+{
+    const struct finding *finding = &found->finding;
+
+    if (finding->outcome != OUTCOME_FAILED)
+        fprintf(out, "for %s%s ", TIME(finding->cost_ns),
+                finding->outcome == OUTCOME_SLOW ? " so far" : "");
+    if (found->wait && found->wait->group->kind == GROUP_INIT)
+        fputs("in init_process_group", out);
+    else
+        fprintf(out, "in step %" PRIu64, finding->first_step);
+}
+
+void explain_hang(const struct job_state *state, struct hang_finding *found)
+{
+    struct finding *finding = &found->finding;
     struct verdict_text text;
 
-    /* It is still getting through ranges, and may yet arrive. */
-    if (guilty && !guilty->has_ended && !guilty->is_stopped && !guilty->is_in_kernel &&
-        finding.cost_ns < state->pause_limit_ns &&
-        guilty->still_ns < MIN(state->limit_ns, finding.cost_ns) / 4)
-        finding.outcome = OUTCOME_SLOW;
-    finding.headline =
-        verdict_printf(state->verdict, "for %s%s in step %" PRIu64, TIME(finding.cost_ns),
-                       finding.outcome == OUTCOME_SLOW ? " so far" : "", finding.first_step);
-    write_who(state, guilty, &finding);
-    /* Any of them may only be waiting for another, in something that is not marked. */
-    if (finding.hits_every_rank) {
-        finding.rank = NULL;
-        finding.who = "every rank alike";
+    finding->headline = finding->who = finding->evidence = "";
+    if (verdict_text_open(&text, state->verdict)) {
+        write_headline(found, text.out);
+        finding->headline = verdict_text_close(&text);
     }
-    if (!guilty && state->count == state->job->world_size) {
-        finding.cause = CAUSE_SLOW_COMMUNICATION;
-        finding.evidence = "every rank has entered a collective, and none has come out";
-    } else if (!guilty) {
-        finding.evidence =
-            verdict_printf(state->verdict,
-                           "all wait in a collective, for the network or for one of the "
-                           "%zu missing rank(s), which may only be saving or evaluating",
-                           state->job->world_size - state->count);
-        finding.may_be_remote_pause =
-            finding.cost_ns < state->pause_limit_ns && !any_has_ended(state);
-        finding.advice = ADVICE_FOR_ABSENT_RANKS;
-    } else if (verdict_text_open(&text, state->verdict)) {
-        if (guilty->is_in_kernel && !guilty->is_stopped)
-            write_kernel(guilty, &finding, text.out);
-        else
-            write_state(state, guilty, &finding, text.out);
-        if (guilty->rank->exit.kind) {
-            fputs("; then it ", text.out);
-            write_exit(&guilty->rank->exit, text.out);
-        }
-        finding.evidence = verdict_text_close(&text);
+    if (verdict_text_open(&text, state->verdict)) {
+        write_who(state, found, text.out);
+        finding->who = verdict_text_close(&text);
     }
-    if (guilty && finding.cause == CAUSE_BLOCKED && !finding.advice &&
-        strstr(finding.evidence ? finding.evidence : "", ", at "))
-        finding.advice =
-            "look at that line; a lock that was held at a fork stays held in the child";
-    finding.ruled_out = finding.hits_every_rank ? NULL : followers_of(state, guilty);
-    verdict_add(state->verdict, &finding);
+    if (verdict_text_open(&text, state->verdict)) {
+        write_evidence(state, found, text.out);
+        finding->evidence = verdict_text_close(&text);
+    }
+    if (found->followers.size && finding->ranks.size && verdict_text_open(&text, state->verdict)) {
+        write_ranks(&found->followers, text.out);
+        fputs(", which failed or timed out as a result", text.out);
+        finding->ruled_out = verdict_text_close(&text);
+    }
 }
 
-void explain_timeout(const struct final_state *state, const struct stand *busy,
-                     const struct stand *dead)
+void explain_overdue(const struct job_state *state)
 {
-    struct finding finding = begin_failure(state, busy, dead->rank);
+    const struct rank_state *busy = state->busy;
+    struct verdict_text text;
 
-    finding.evidence = verdict_printf(
-        state->verdict, "it was not stuck but %s, and rank %u failed after waiting %s for it",
-        text_of_progress(busy).text, dead->rank->trainer.rank,
-        TIME(dead->waits_in->current.end_ns - dead->waits_in->current.start_ns));
-    finding.ruled_out = followers_of(state, busy);
-    finding.advice = "raise the process group's time-out, or share that work among the ranks";
-    verdict_add(state->verdict, &finding);
-}
-
-void explain_overdue(const struct final_state *state)
-{
-    const struct stand *busy = state->busy;
-
-    if (busy)
-        verdict_note(
-            state->verdict, state->job, "the step in progress is overdue, at %s: rank %u is %s",
-            TIME(busy->rank->tail.wall_ns), busy->rank->trainer.rank, text_of_progress(busy).text);
-    else
-        verdict_note(state->verdict, state->job,
-                     "the step in progress is overdue: it may be a long one, or a hang");
+    if (!verdict_text_open(&text, state->verdict))
+        return;
+    if (busy) {
+        fprintf(text.out, "the step in progress is overdue, at %s: rank %u is ",
+                TIME(busy->rank->tail.wall_ns), rank_number(busy));
+        write_progress(busy, text.out);
+    } else if (state->waiter && state->waiter->wait->group->kind == GROUP_INIT) {
+        fprintf(text.out, "the job's start is overdue: rank %u has been in %s for %s",
+                rank_number(state->waiter), state->waiter->wait->group->name,
+                TIME(state->waiter->waited_ns));
+    } else {
+        fputs("the step in progress is overdue: it may be a long one, or a hang", text.out);
+    }
+    verdict_add_note(state->verdict, state->job, verdict_text_close(&text));
 }

@@ -326,6 +326,8 @@ bool communicators_add_operation(struct rank_steps *rank, struct call_cursor *cu
         .start_ns = record->start_ns,
         .end_ns = record->end_ns,
         .tid = record->tid,
+        .peer = record->peer,
+        .has_peer = record->has_peer,
         .is_open = record->unfinished,
         .is_async = record->asynchronous,
     };

@@ -373,6 +373,11 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
     case RANKSCOPE_COMMUNICATION:
         add_collective(builder, record);
         break;
+    case RANKSCOPE_GROUP:
+        builder->is_out_of_memory |=
+            !communicators_add_group(builder->rank, record->comm_name, record->ranks,
+                                     record->rank_count, record->description);
+        break;
     case RANKSCOPE_API:
         builder->seen.calls++;
         if (record->tid != builder->rank->tid)
