@@ -259,6 +259,8 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     end = ring_put_text(end, given.comm_name, RING_GROUP_BYTES);
     end = ring_put_text(end, given.data_type, RING_WORD_BYTES);
     end = ring_put_text(end, given.alg_type, RING_WORD_BYTES);
+    if (given.has_peer)
+        end = mempcpy(end, &given.peer, sizeof(given.peer));
     fill_span(&claim, given.asynchronous ? RING_ASYNC_COLLECTIVE : RING_COLLECTIVE,
               given.correlation_id, end);
     return publish(&claim, monotonic_ns());

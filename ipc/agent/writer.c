@@ -187,6 +187,28 @@ void ring_put_clock(struct ring_clock clock)
     ring_put(&clock, sizeof(clock), 0);
 }
 
+int ring_log_append(struct ring_kept *log, size_t limit, struct kept_entry head, const void *data)
+{
+    for (;;) {
+        uint64_t at = load_acquire(&log->end);
+        uint16_t size = 0;
+
+        if (at % 8 || at > limit - replay_entry_size(head.size))
+            return -ENOSPC;
+        struct kept_entry *entry = (struct kept_entry *)(log->data + at);
+        /* Storing the size claims the entry, and lets other threads skip it while it is unready. */
+        bool is_ours = compare_exchange(&entry->size, &size, head.size);
+        compare_exchange(&log->end, &at, at + replay_entry_size(is_ours ? head.size : size));
+        if (is_ours) {
+            entry->position = head.position;
+            entry->is_definition = head.is_definition;
+            memcpy(entry + 1, data, head.size);
+            store_release(&entry->channel, head.channel);
+            return 0;
+        }
+    }
+}
+
 char *ring_put_text(char *at, const char *text, size_t room)
 {
     size_t length = text ? strnlen(text, room - 1) : 0;

@@ -42,6 +42,8 @@ void ring_write(uint64_t position, size_t offset, const void *data, size_t size)
 /* Writes a whole record. If the ring is full, `records` are counted as lost. */
 void ring_put(const void *payload, size_t size, uint64_t records);
 void ring_put_clock(struct ring_clock clock);
+/* Appends to a replay log, without a lock. Returns -ENOSPC if the entry would end past `limit`. */
+int ring_log_append(struct ring_kept *log, size_t limit, struct kept_entry head, const void *data);
 /* Copies `text` or "", cut between UTF-8 characters to fit. Returns the address after its NUL. */
 char *ring_put_text(char *at, const char *text, size_t room);
 void ring_request_drain(void);

@@ -41,11 +41,11 @@ static object *range_begin(object *self, object *const *arguments, ssize_t count
 }
 
 /* (name, data_type, comm_name, alg_type: bytes, count, correlation_id, device_id, stream_id,
- * asynchronous: int) -> span */
+ * asynchronous, peer or -1: int) -> span */
 static object *collective_begin(object *self, object *const *arguments, ssize_t count)
 {
     const char *texts[4];
-    uint64_t numbers[5];
+    uint64_t numbers[6];
 
     if (count != COUNT_OF(texts) + COUNT_OF(numbers))
         return wrong_count(COUNT_OF(texts) + COUNT_OF(numbers));
@@ -70,6 +70,8 @@ static object *collective_begin(object *self, object *const *arguments, ssize_t 
         .device_id = (uint32_t)numbers[2],
         .stream_id = (uint32_t)numbers[3],
         .asynchronous = numbers[4],
+        .peer = (uint32_t)numbers[5],
+        .has_peer = numbers[5] <= UINT32_MAX,
     }));
 }
 

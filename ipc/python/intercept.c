@@ -6,7 +6,7 @@
 
 #include <rankscope/agent.h>
 
-#define MAX_HOOKS 16
+#define MAX_HOOKS 24
 
 /* Hooks are added with the GIL held, and never removed. */
 static struct hook hooks[MAX_HOOKS];
@@ -93,7 +93,8 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
  */
 /* clang-format off */
 #define FOR_EACH_HOOK(X) \
-    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
+    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \
+    X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23)
 /* clang-format on */
 #define DEFINE_ENTRY(index)                                                                        \
     static object *entry_##index(object *function, object *const *arguments,                       \

@@ -179,7 +179,7 @@ static void take_log_entry(struct ring_reader *reader, struct ring_drain *drain,
     const struct kept_entry *entry = (const struct kept_entry *)(reader->ring->kept.data + at);
     struct {
         struct kept_entry head;
-        uint8_t bytes[RING_LINE_BYTES];
+        uint8_t bytes[RING_MAX_GROUP_BYTES + 1];
     } copy;
 
     if (!load_acquire(&entry->channel)) {
@@ -190,12 +190,14 @@ static void take_log_entry(struct ring_reader *reader, struct ring_drain *drain,
         return;
     }
     copy.head = *entry;
-    if (copy.head.size > sizeof(copy.bytes) ||
-        at + replay_entry_size(copy.head.size) > REPLAY_LOG_BYTES) {
+    size_t max_size =
+        copy.head.channel == RING_GROUP_CHANNEL ? RING_MAX_GROUP_BYTES : RING_LINE_BYTES;
+    if (copy.head.size > max_size || at + replay_entry_size(copy.head.size) > REPLAY_LOG_BYTES) {
         drain->damaged++;
         return;
     }
     memcpy(copy.bytes, entry + 1, copy.head.size);
+    copy.bytes[copy.head.size] = '\0';
     if (!drain->on_log_entry(drain->context, &copy.head, at < reader->replay_log_seen))
         drain->damaged++;
 }

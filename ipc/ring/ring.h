@@ -57,6 +57,7 @@ struct ring_span {
     uint64_t id; /* a step's or range's number, or a correlation id */
 };
 
+/* After the last of its texts, a send or receive may have its peer, as an unaligned uint32_t. */
 struct ring_collective {
     uint64_t count, seq;
     uint32_t device_id, stream_id;
@@ -98,7 +99,8 @@ struct ring_activity {
     (sizeof(struct ring_activity) + RING_LINE_BYTES +                                              \
      (size_t)(RING_ACTIVITY_TEXTS - 1) * RING_NAME_BYTES)
 
-/* An entry of the replay log. Followed by `size` bytes: one line or record of a host channel. */
+/* An entry of the replay log. Followed by `size` bytes: a host channel's line or record, or a
+ * group. */
 struct kept_entry {
     uint16_t size;         /* stored first */
     uint8_t channel;       /* stored last */
@@ -107,14 +109,29 @@ struct kept_entry {
     uint64_t position; /* the entry is read before the ring's records from this position on */
 };
 
+/* The `channel` of an entry that is a ring_group. */
+#define RING_GROUP_CHANNEL 255
+#define RING_MAX_RUNS_BYTES (16 * KIB)
+/* The most ranks in all of a process's groups together. */
+#define RING_MAX_DECLARED_RANKS (1 << 22)
+
+/* Followed by the communicator, the description, and the ranks (proto/record/rank_runs.h). */
+struct ring_group {
+    int64_t declared_ns;
+    uint32_t rank_count, unused;
+};
+
+#define RING_MAX_GROUP_BYTES                                                                       \
+    (sizeof(struct ring_group) + RING_GROUP_BYTES + RING_NAME_BYTES + RING_MAX_RUNS_BYTES)
+
 static inline size_t replay_entry_size(size_t size)
 {
     return sizeof(struct kept_entry) + roundup(size, 8);
 }
 
 /*
- * The append-only replay log, which every new monitor reads from its start. It holds names, and
- * "unaging" records: those that stay valid, as for a loaded graph.
+ * The append-only replay log, which every new monitor reads from its start. It holds groups,
+ * a device's names, and "unaging" records: those that stay valid, as for a loaded graph.
  */
 struct ring_kept {
     uint64_t end;
@@ -173,7 +190,7 @@ struct ring {
 _Static_assert(sizeof(struct ring) == 16 * KIB + 512 * RING_SLOTS + 64 + REPLAY_LOG_BYTES,
                "the layout is shared");
 _Static_assert(sizeof(struct ring_collective) + RING_NAME_BYTES + RING_GROUP_BYTES +
-                       RING_WORD_BYTES + RING_WORD_BYTES <=
+                       RING_WORD_BYTES + RING_WORD_BYTES + sizeof(uint32_t) <
                    sizeof(((struct ring_slot *)0)->rest),
                "the longest span must fit in a slot");
 

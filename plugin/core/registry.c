@@ -6,6 +6,7 @@
 #define MAX_RETIRED 1024
 #define MAX_TRAINERS_PER_TENANT 2048
 #define SCRATCH_BYTES (32 * MIB)
+#define GROUPS_BYTES (64 * MIB)
 #define CLOCK_STEP_NS MS_NS
 
 void registry_init(struct registry *registry, const struct config *config, struct log *log)
@@ -15,6 +16,7 @@ void registry_init(struct registry *registry, const struct config *config, struc
         .log = log,
         .store.limit_bytes = config->store_bytes,
         .scratch.limit_bytes = SCRATCH_BYTES,
+        .groups.limit_bytes = GROUPS_BYTES,
     };
     gethostname(registry->host, sizeof(registry->host) - 1);
 }
@@ -43,6 +45,7 @@ static void remove_trainer(struct registry *registry, struct trainer *trainer)
             observer->on_free(observer->context, trainer);
     DL_DELETE(registry->trainers, trainer);
     store_log_free(trainer->log);
+    store_log_free(trainer->groups);
     containers_release(&registry->containers, &trainer->container);
     free(trainer);
 }
@@ -162,10 +165,11 @@ int registry_add(struct registry *registry, const struct identity *identity, uid
         .pid = pid,
         .step_times.stepped_ns = monotonic_ns(),
         .log = store_log_new(&registry->store, tenant),
+        .groups = store_log_new(&registry->groups, tenant),
     };
     containers_hold_again(&registry->containers, container);
     DL_APPEND(registry->trainers, trainer);
-    result = trainer->log ? 0 : -ENOMEM;
+    result = trainer->log && trainer->groups ? 0 : -ENOMEM;
     LIST_EACH(const struct trainer_observer, observer, registry->observers)
         if (!result && observer->on_add)
             result = observer->on_add(observer->context, trainer);

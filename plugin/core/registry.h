@@ -41,6 +41,7 @@ struct registry {
     char host[HOST_NAME_MAX + 1];
     struct store store;
     struct store scratch; /* for what only live traces need, so that they evict no history */
+    struct store groups;  /* for Group records, which must outlast the others */
     struct trainer *trainers;
     struct containers containers;
     struct trainer_observer *observers;

@@ -84,6 +84,12 @@ void trainer_add(void *trainer, const activity_t *activity)
     trainer_add_at(trainer, activity, activity->end_ns);
 }
 
+void trainer_add_group(struct trainer *trainer, const activity_t *group)
+{
+    append(trainer, trainer->groups, group, group->end_ns, false);
+    trainer_add(trainer, group);
+}
+
 void trainer_add_exit(struct trainer *trainer, const activity_t *exit)
 {
     if ((pid_t)exit->pid == trainer->pid) {

@@ -47,7 +47,7 @@ struct trace_stream {
     uint64_t first_step;
     int64_t since_ns[CLASS_COUNT]; /* when the probes began to give each class; 0 if they did not */
     bool is_closed, has_chunk, has_sample;
-    struct store_cursor records, detail, unfinished;
+    struct store_cursor records, detail, unfinished, groups;
 };
 
 /* A window goes through these in order, and skips those in which it has nothing to wait for. */

@@ -53,6 +53,7 @@ void trace_add_stream(struct trace *trace, struct trainer *trainer)
         store_cursor_open_past(&stream->records, trainer->log, stream->from_ns);
     else
         store_cursor_open(&stream->records, trainer->log, now_ns);
+    store_cursor_open_past(&stream->groups, trainer->groups, 0);
 
     DL_APPEND(trace->streams, stream);
     trace->trainers++;
@@ -121,12 +122,21 @@ void trace_stream_close(struct trace_stream *stream)
     stream->is_closed = true;
     store_cursor_close(&stream->records);
     store_cursor_close(&stream->detail);
+    store_cursor_close(&stream->groups);
+}
+
+/* Earlier groups are moved to the window's start, so they wait until that is known. */
+static uint64_t groups_backlog(const struct trace_stream *stream)
+{
+    bool has_start = stream->trace->state != WINDOW_OPENING && stream->from_ns != NOT_YET;
+
+    return has_start ? store_cursor_backlog(&stream->groups) : 0;
 }
 
 uint64_t trace_stream_backlog(const struct trace_stream *stream)
 {
     return store_cursor_backlog(&stream->records) + store_cursor_backlog(&stream->detail) +
-           store_cursor_backlog(&stream->unfinished);
+           store_cursor_backlog(&stream->unfinished) + groups_backlog(stream);
 }
 
 /* A span that only touches an edge of the window, such as the preceding step, is outside it. */
@@ -155,6 +165,15 @@ static int finish_chunk(struct trace_stream *stream, struct chunk_builder *build
     return chunk_builder_finish(builder, &trainer, trace->clock_offset_ns, page);
 }
 
+static bool next_group(struct trace_stream *stream, struct stored *record)
+{
+    if (!groups_backlog(stream) || !store_cursor_next(&stream->groups, record))
+        return false;
+    record->at_ns = MAX(record->at_ns, stream->from_ns);
+    record->activity.start_ns = record->activity.end_ns = record->at_ns;
+    return true;
+}
+
 /* Reads from whichever of `records` and `detail` has more unread, so that neither is evicted while
  * it waits. The unfinished spans come last. */
 static bool next_record(struct trace_stream *stream, struct stored *record)
@@ -179,8 +198,14 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         stream->to_ns = 0;
         stream->has_chunk = true;
     }
-    while (*budget && !chunk_builder_is_full(builder) && next_record(stream, &record)) {
+    while (*budget && !chunk_builder_is_full(builder)) {
+        bool is_from_groups = next_group(stream, &record);
+
+        if (!is_from_groups && !next_record(stream, &record))
+            break;
         --*budget;
+        if (record.activity.kind == RANKSCOPE_GROUP && !is_from_groups)
+            continue;
         if (record.has_detail && trace->demand.full_detail)
             continue;
         if (!is_in_window(stream, &record) ||

@@ -1,6 +1,7 @@
 /* Opens and drains an agent's ring, and stores its spans. agent_devices.c reads the rest. */
 #include "plugin/core/proc.h"
 #include "plugin/sources/private.h"
+#include "proto/record/rank_runs.h"
 
 #include <sys/stat.h>
 
@@ -88,6 +89,10 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
         activity->comm_name = ring_next_text(&at, end);
         activity->data_type = ring_next_text(&at, end);
         activity->alg_type = ring_next_text(&at, end);
+        activity->has_peer = end - at >= (ptrdiff_t)sizeof(activity->peer);
+        activity->peer = 0;
+        if (activity->has_peer)
+            memcpy(&activity->peer, at, sizeof(activity->peer));
         activity->asynchronous = span->type == RING_ASYNC_COLLECTIVE;
         activity->count = numbers.count;
         activity->seq = numbers.seq;
@@ -148,6 +153,41 @@ static bool on_record(void *source, void *payload, size_t size)
     }
 }
 
+static int read_group(struct agent_source *source, const struct ring_group *group, size_t size)
+{
+    const char *at = (const char *)(group + 1), *end = (const char *)group + size;
+    struct trainer_sources *owner = source->owner;
+    activity_t activity = {.kind = RANKSCOPE_GROUP};
+
+    if (size < sizeof(*group) || !group->rank_count || group->rank_count > MAX_GROUP_RANKS ||
+        owner->declared_ranks + group->rank_count > RING_MAX_DECLARED_RANKS)
+        return -EINVAL;
+    activity.comm_name = ring_next_text(&at, end);
+    activity.description = ring_next_text(&at, end);
+    if (at > end || !to_host_time(source, group->declared_ns, &activity.start_ns))
+        return -EINVAL;
+    /* A few bytes can stand for many ranks, so the limits count the ranks, even if it fails. */
+    owner->declared_ranks += group->rank_count;
+    source->tenant->quota.used_bytes += group->rank_count * sizeof(uint32_t);
+    uint32_t *ranks = malloc(group->rank_count * sizeof(*ranks));
+    bool is_valid = ranks && rank_runs_decode((const uint8_t *)at, (size_t)(end - at), ranks,
+                                              group->rank_count);
+    activity.end_ns = activity.start_ns;
+    activity.ranks = ranks;
+    activity.rank_count = group->rank_count;
+    if (is_valid)
+        trainer_add_group(owner->trainer, &activity);
+    free(ranks);
+    return is_valid ? 0 : -EINVAL;
+}
+
+static bool on_log_entry(void *source, const struct kept_entry *entry, bool is_repeat)
+{
+    if (entry->channel == RING_GROUP_CHANNEL)
+        return !read_group(source, (const struct ring_group *)(entry + 1), entry->size);
+    return agent_devices_on_replay(source, entry, is_repeat);
+}
+
 static void each_open_span(struct agent_source *source, int64_t end_ns, activity_sink sink,
                            void *context)
 {
@@ -192,7 +232,7 @@ static void note_open_span(void *context, const activity_t *span)
 static void drain(struct agent_source *source, bool writer_is_gone)
 {
     struct ring_drain result = {.on_record = on_record,
-                                .on_log_entry = agent_devices_on_replay,
+                                .on_log_entry = on_log_entry,
                                 .context = source,
                                 .writer_is_gone = writer_is_gone};
     struct trainer_sources *owner = source->owner;

@@ -47,7 +47,8 @@ struct trainer_sources {
     /* This drain skipped a ring or met a half-written record, so may have missed a Sum boundary. */
     bool may_lack_boundary;
     bool device_has_failed;
-    uint64_t saved_steps; /* see collector_note_saved_steps() */
+    uint64_t declared_ranks; /* in all the groups that were read */
+    uint64_t saved_steps;    /* see collector_note_saved_steps() */
 
     /* Totals of the trainer's processes, as last read from /proc; see overdue_counters.c. */
     struct usage {
@@ -152,7 +153,7 @@ int agent_devices_read_activity(struct agent_source *source, const struct ring_a
                                 size_t size);
 int agent_devices_read_clock(struct agent_source *source, const struct ring_clock *clock,
                              size_t size);
-/* The callback of struct ring_drain for the replay log. */
+/* For the replay log's entries other than groups. */
 bool agent_devices_on_replay(void *source, const struct kept_entry *entry, bool is_repeat);
 /* Gives the decoder the clocks in the ring's header. `at_tail` prefers those that the last monitor
  * used, because they apply to the oldest unread records. */

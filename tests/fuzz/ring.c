@@ -223,6 +223,20 @@ static void seed_spans(void)
     }
 }
 
+static void seed_group(void)
+{
+    /* Its ranks are two runs: 1, 3, 5 and then 0. */
+    const struct {
+        struct ring_group head;
+        char rest[16];
+    } group = {{.declared_ns = 10, .rank_count = 4}, "tp\0mesh\0\2\3\4\11\1\0"};
+
+    seed_order(LOG_ENTRY | RING_GROUP_CHANNEL << 8, 3, &group, sizeof(group.head) + 14);
+    seed_order(DRAIN, 1, NULL, 0);
+    seed_order(RESTART, 1, NULL, 0);
+    seed_end();
+}
+
 static void make_seeds(void)
 {
     struct ring_clock clock = {.frequency_hz = SECOND_NS, .unix_ns = SEED_NS};
@@ -234,6 +248,7 @@ static void make_seeds(void)
     const uint64_t track[8] = {0x32213885a5a, 1, 50, 0x100010000, 66, 1};
 
     seed_spans();
+    seed_group();
     seed_order(HOLE | 1 << 8, 2, NULL, 0);
     seed_order(RECORD, 1, &kernel, sizeof(kernel));
     seed_order(SCRIBBLE | offsetof(struct ring, lost) / 8 << 8, 3, "\1", 1);

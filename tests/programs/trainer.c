@@ -3,8 +3,10 @@
 #include <pthread.h>
 #include <rankscope/agent.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,6 +18,18 @@ static void *work(void *unused)
     for (long i = 0; i < ranges; i++)
         rankscope_end(rankscope_range_begin("work", "c"));
     return NULL;
+}
+
+static void send_as_this_and_an_earlier_release(void)
+{
+    struct rankscope_collective send = {
+        .size = sizeof(send), .name = "send", .comm_name = "pp", .peer = 0, .has_peer = true};
+
+    rankscope_group("pp", (const uint32_t[]){0, 4}, 2, NULL);
+    rankscope_end(rankscope_collective_begin(&send));
+    send.size = offsetof(struct rankscope_collective, peer);
+    memset(send.unused, 0xff, sizeof(send.unused));
+    rankscope_end(rankscope_collective_begin(&send));
 }
 
 static void use_each_call(void)
@@ -45,6 +59,7 @@ static void use_each_call(void)
     rankscope_end(call);
     rankscope_end(call);
     rankscope_end(rankscope_collective_begin(&collective));
+    send_as_this_and_an_earlier_release();
     rankscope_mark("done", "c");
     rankscope_step();
 }

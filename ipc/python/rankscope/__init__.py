@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import ctypes
 import operator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import _gc, _native, _program, device
 from ._spans import api, collective, range  # noqa: A004 - the API's name for it
 
-__all__ = ["api", "collective", "device", "flush", "mark", "range", "register", "step"]
+__all__ = ["api", "collective", "device", "flush", "group", "mark", "range", "register", "step"]
 __all__ += ["ActivityKind", "Monitor"]
 
 if TYPE_CHECKING:
@@ -96,6 +97,15 @@ def mark(name: str, domain: str = "default") -> None:
         _gc.watch()
     if not _native.idle.value:
         _native.mark(_native.encode(name), _native.encode(domain))
+
+
+def group(comm_name: str, ranks: Iterable[int], description: str = "") -> bool:
+    """Declare a communicator's members: their global ranks, in the order of their ranks within it.
+
+    Once is enough, with or without a monitor. Returns False if it is empty or beyond the limits.
+    """
+    checked = (_checked("a rank", rank, 31) for rank in ranks)
+    return _native.declare_group(_native.encode(comm_name), checked, _native.encode(description))
 
 
 def flush(timeout: float = 1.0) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import atexit
 import ctypes
 import gc
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
@@ -76,6 +78,7 @@ flush = _bind(_releasing_gil, "flush", c_int, c_uint32)
 register_if_trainer = _bind(_releasing_gil, "register_if_trainer", ctypes.c_bool)
 set_sampler = _bind(_releasing_gil, "set_sampler", None, c_void_p)
 discard = _bind(_holding_gil, "discard", None, c_uint64)
+_group = _bind(_holding_gil, "group", c_int, c_char_p, c_void_p, c_size_t, c_char_p)
 step_set = _bind(_holding_gil, "step_set", None, c_uint64)
 api_begin = _bind(_holding_gil, "api_begin", c_uint64, c_char_p, c_uint64)
 mark = _bind(_holding_gil, "mark", None, c_char_p, c_char_p)
@@ -87,11 +90,18 @@ leave_phase = _bind(_calls, "python_leave_phase", None)
 _built_ins = map(_bind(_calls, "python_function", py_object, c_size_t), range(7))
 step, step_inferred, range_begin, collective_begin, end, on_collection, in_phase = _built_ins
 idle = c_int.in_dll(_holding_gil, "rankscope_idle")
+NO_PEER = -1
 
 
 def encode(text: object) -> bytes:
     """Any name as bytes. Nothing that a trainer calls its work may raise an error here."""
     return str(text).replace("\0", "\ufffd").encode("utf-8", "replace")
+
+
+def declare_group(comm_name: bytes, ranks: Iterable[int], description: bytes) -> bool:
+    numbers = array.array("I", iter(ranks))
+    result: int = _group(comm_name, *numbers.buffer_info(), description)
+    return result == 0
 
 
 def install_sampler() -> None:

@@ -70,7 +70,10 @@ class api(_Span):  # noqa: N801
 
 
 class collective(_Span):  # noqa: N801
-    """A collective, from the call to its result. Each communicator numbers its own from 0."""
+    """A collective, from the call to its result. Each communicator numbers its own from 0.
+
+    `peer` is the global rank at the other end of a send or receive.
+    """
 
     __slots__ = ("_collective",)
 
@@ -85,11 +88,12 @@ class collective(_Span):  # noqa: N801
         device_id: int = 0,
         stream_id: int = 0,
         correlation_id: int = 0,
+        peer: int | None = None,
     ) -> None:
         self._open = {}
         texts = encode(name), encode(data_type), encode(comm_name), encode(alg_type)
         numbers = int(count), int(correlation_id), int(device_id), int(stream_id), False
-        self._collective = texts + numbers
+        self._collective = (*texts, *numbers, _native.NO_PEER if peer is None else int(peer))
 
     def _begin(self) -> int:
         span: int = _native.collective_begin(*self._collective)

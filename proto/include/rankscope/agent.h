@@ -78,7 +78,20 @@ struct rankscope_collective {
     uint64_t correlation_id;
     uint32_t device_id, stream_id;
     bool asynchronous; /* the calling thread goes on, so only its sleeps count as waiting */
+    uint8_t unused[7]; /* padding in earlier versions, so it is never read */
+    uint32_t peer;     /* the global rank at the other end of a send or receive, if `has_peer` */
+    bool has_peer;
 };
+
+/*
+ * Declares the members of a communicator: their global ranks, in the order of their ranks within
+ * it. Once is enough, with or without a monitor, because every later trace gets the Group record.
+ * Repeating a declaration records nothing, and a different one replaces it. `description` may be
+ * NULL. Returns -EINVAL for no ranks, -E2BIG for a group that is too large, and -ENOSPC for too
+ * many groups; docs/python.md gives the limits. A forked child starts with no groups.
+ */
+int rankscope_group(const char *comm_name, const uint32_t *ranks, size_t count,
+                    const char *description);
 
 /* Call this for every collective, even when not recording: it numbers them in each communicator. */
 rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective);

@@ -73,6 +73,11 @@ def test_the_c_calls_from_many_threads_are_all_kept_or_counted(rig):
     assert outer["startNs"] <= call["startNs"] <= outer["endNs"] <= call["endNs"]
     expected = {"count": 512, "algType": "RING", "deviceId": 2, "streamId": 9, "correlationId": 78}
     assert select_records(records, "Communication", name="all_gather", commName="tp", **expected)
+    assert [r["ranks"] for r in select_records(records, "Group", commName="pp")] == [[0, 4]]
+    assert [r.get("peer") for r in select_records(records, "Communication", name="send")] == [
+        0,
+        None,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -283,4 +283,4 @@ def test_a_job_that_mocks_the_clock_gets_its_own_values(rig, python):
     """
     result = rig.run(script(source, python))
     assert result.stdout == "5.0\n"
-    assert len(select_records(result.records, "Communication")) == 2
+    assert len(select_records(result.records, "Communication", name="all_reduce")) == 2

@@ -21,29 +21,6 @@ static struct definitions {
 static pthread_once_t *set_up_once;
 WIPED_ON_FORK(set_up_once)
 
-/* Fails if the entry would end past `limit`. */
-static int append(struct ring_kept *log, size_t limit, struct kept_entry head, const void *data)
-{
-    for (;;) {
-        uint64_t at = load_acquire(&log->end);
-        uint16_t size = 0;
-
-        if (at % 8 || at > limit - replay_entry_size(head.size))
-            return -ENOSPC;
-        struct kept_entry *entry = (struct kept_entry *)(log->data + at);
-        /* Storing the size claims the entry, and lets other threads skip it while it is unready. */
-        bool is_ours = compare_exchange(&entry->size, &size, head.size);
-        compare_exchange(&log->end, &at, at + replay_entry_size(is_ours ? head.size : size));
-        if (is_ours) {
-            entry->position = head.position;
-            entry->is_definition = head.is_definition;
-            memcpy(entry + 1, data, head.size);
-            store_release(&entry->channel, head.channel);
-            return 0;
-        }
-    }
-}
-
 static void set_up(void)
 {
     int saved = errno;
@@ -55,7 +32,7 @@ static void set_up(void)
         for (size_t at = 0; at < log->end; at += replay_entry_size(entry->size)) {
             entry = (const struct kept_entry *)(log->data + at);
             if (entry->channel)
-                append(&writer->ring->kept, REPLAY_LOG_BYTES, *entry, entry + 1);
+                ring_log_append(&writer->ring->kept, REPLAY_LOG_BYTES, *entry, entry + 1);
         }
         writer->ring->kept.unkept_definitions = log->unkept_definitions;
         return;
@@ -126,9 +103,9 @@ void replay_log_define(enum rankscope_channel channel, uint64_t key, uint64_t va
 
     if (replay_log_has(channel, key, value))
         return;
-    if (definitions && append(&definitions->log, REPLAY_LOG_BYTES, head, data))
+    if (definitions && ring_log_append(&definitions->log, REPLAY_LOG_BYTES, head, data))
         __atomic_fetch_add(&definitions->log.unkept_definitions, 1, __ATOMIC_RELAXED);
-    if (append(&writer->ring->kept, REPLAY_LOG_BYTES, head, data))
+    if (ring_log_append(&writer->ring->kept, REPLAY_LOG_BYTES, head, data))
         put_overflow(channel, data, size, &writer->ring->kept.unkept_definitions);
     /* Index the name last: a thread that finds it there goes on to report records that use it. */
     struct index_entry *entry = find(channel, key, true);
@@ -142,6 +119,6 @@ void replay_log_add_report(enum rankscope_channel channel, const void *record, s
                                     .channel = (uint8_t)channel,
                                     .position = load_acquire(&writer->ring->head)};
 
-    if (append(&writer->ring->kept, MAX_REPORTS_END, head, record))
+    if (ring_log_append(&writer->ring->kept, MAX_REPORTS_END, head, record))
         put_overflow(channel, record, size, &writer->ring->kept.unkept_reports);
 }

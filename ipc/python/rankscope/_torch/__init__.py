@@ -6,7 +6,7 @@ from typing import Any
 
 from _rankscope_hook import attempt, when_imported
 
-from . import collectives, phases, ranks, steps, wrapping
+from . import collectives, groups, phases, profiler, steps, wrapping
 
 
 def install(torch: Any) -> None:
@@ -20,6 +20,8 @@ def install(torch: Any) -> None:
     attempt("checkpoints", phases.hook_save, torch)
     when_imported("torch.distributed.checkpoint", "checkpoints", phases.hook_distributed_save)
     when_imported("safetensors.torch", "checkpoints", phases.hook_safetensors)
+    attempt("profilers", profiler.hook_profiler, torch)
     if is_distributed:
-        attempt("ranks", ranks.hook_process_groups, torch)
+        attempt("ranks", groups.hook_init, torch)
+        attempt("groups", groups.hook_new_group, torch)
         attempt("collectives", collectives.hook_operators, torch)

@@ -13,7 +13,7 @@ from typing import Any
 from _rankscope_hook import attempt, warn_of
 
 from .. import _gc, _native
-from . import works
+from . import groups, works
 from .wrapping import Hook, replace
 
 # By operator: its name in records, and the argument whose elements are counted.
@@ -66,16 +66,28 @@ class _Operator:
         self._count_registered_works = getattr(c10d, "_get_work_registry_size", lambda: 0)
         self._below, self._needs_a_wait = _keys_after_ours(torch), name in _NEED_A_WAIT
 
-    def _communicator(self, args: tuple[Any, ...]) -> str:
-        """A pair of ranks has one of its own, so that both ends give a message the same number."""
+    def _communicator(self, args: tuple[Any, ...]) -> tuple[str, int]:
+        """Returns its name, and the peer's global rank.
+
+        A pair of ranks has one of its own, so that both ends give a message the same number.
+        """
         group = self._torch.distributed.ProcessGroup.unbox(args[self._group])
+        name = group.group_name
+        members = groups.members.get(name)
+        if members is None:
+            members = groups.find_members(self._torch, name)
         if self._tag is None:
-            return str(group.group_name)
+            return name, _native.NO_PEER
         if self._target is not None:
-            ends = f"{group.rank()}>{args[self._target]}"
+            other = args[self._target]
+            ends = f"{group.rank()}>{other}"
+        elif self._source is not None:
+            other = args[self._source]
+            ends = f"{other}>{group.rank()}"
         else:
-            ends = f"{'any' if self._source is None else args[self._source]}>{group.rank()}"
-        return f"{group.group_name}:{ends}" + (f"#{args[self._tag]}" if args[self._tag] else "")
+            other, ends = -1, f"any>{group.rank()}"
+        peer = members[other] if 0 <= other < len(members) else _native.NO_PEER
+        return f"{name}:{ends}" + (f"#{args[self._tag]}" if args[self._tag] else ""), peer
 
     def _begin(self, args: tuple[Any, ...]) -> tuple[int, Sequence[Any], bool]:
         """Returns the span, the tensors if they are on the CPU, and whether the call is async."""
@@ -99,9 +111,9 @@ class _Operator:
             works.watch.trim(self._count_registered_works())
         if not _gc.watching:
             _gc.watch()
-        comm_name = _native.encode(self._communicator(args))
+        name, peer = self._communicator(args)
         span = _native.collective_begin(
-            self._name, data_type, comm_name, b"", count, 0, device_id, 0, is_async
+            self._name, data_type, _native.encode(name), b"", count, 0, device_id, 0, is_async, peer
         )
         return span, on_cpu, is_async
 
