@@ -97,7 +97,7 @@ static void find_turns(struct verdict *verdict, const struct job_summary *summar
                        struct judged_job *job)
 {
     struct outsiders all = find_outsiders(verdict, summary, job, NULL);
-    struct finding finding = {.job = job, .outcome = OUTCOME_SLOW, .culprit_cpu = -1};
+    struct finding finding = {.job = job, .outcome = OUTCOME_SLOW};
     bool had_seemed = withdraw_findings(verdict, all.lead_ns);
 
     for (enum cause cause = 1; cause < CAUSE_COUNT; cause++)

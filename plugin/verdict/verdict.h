@@ -58,6 +58,21 @@ enum step_use {
     STEP_UNSOUND
 };
 
+#define NO_INDEX UINT32_MAX
+
+/* Ranks that make the same operations, such as a pipeline's stage. */
+struct role {
+    struct buffer members; /* of uint32_t: indexes into the job's `stepping`, in order */
+    uint32_t stage;        /* its depth in a pipeline, from 0 */
+};
+
+/* A rank's role, and the rank that it waits for longest. */
+struct rank_place {
+    uint32_t role, awaited; /* indexes; the latter may be NO_INDEX */
+    const char *group_name; /* in which it does */
+    double waited_ns;       /* in a mean step */
+};
+
 /* One run of one user's job; see runs.h. */
 struct judged_job {
     struct rank_steps **ranks; /* in order of rank; at least one, and one for each number */
@@ -78,6 +93,15 @@ struct judged_job {
     enum step_use *uses;    /* for each step */
     size_t judged_count;
     double normal_ns; /* the median step's length; 0 with no steps */
+
+    /* The rest is 0 unless enough steps were judged. */
+    struct role *roles; /* in order of stage */
+    size_t role_count;
+    uint32_t stage_count;
+    struct rank_place *places; /* as `stepping` */
+    struct table waits;        /* of struct wait_edge, for a mean step */
+    double ideal_ns;           /* the median step, with every finding put right */
+    double detectable_share; /* of a step: the least rise in one rank's work that would be found */
 };
 
 static inline struct step_row *job_row(const struct judged_job *job, size_t rank, size_t step)
@@ -98,11 +122,15 @@ struct finding {
     int64_t start_ns, end_ns;  /* Unix time; 0 if unknown */
     bool may_be_remote_pause;  /* a hang in which all wait for absent ranks, which may be saving */
     int64_t cost_ns;
+    int64_t gain_ns;       /* of a slowdown: from putting it right, and no other finding */
+    uint64_t period_steps; /* 0 unless it comes back every so many */
+    bool is_rising;
+    uint32_t direct_waiters, indirect_waiters; /* ranks that wait for those of a slowdown */
     uint64_t first_step, last_step;
     size_t first_index, end_index; /* among the job's steps, whose numbers may repeat; or both 0 */
     uint32_t culprit_pid, culprit_tid; /* 0: none */
     char culprit_comm[COMM_BYTES];
-    int culprit_cpu; /* where a stranger held the rank up; else -1 */
+    const struct rank_steps *culprit_rank; /* the job's rank that the culprit belongs to, or NULL */
     const char *headline, *who, *evidence, *ruled_out, *advice;
 };
 
@@ -131,6 +159,12 @@ int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_
                  unsigned workers, const struct analysis_listener *listener, error_text *error);
 /* For a verdict that has only its `rank_list` so far. */
 int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error);
+/*
+ * For a job that is too large to read whole. `sums` has only its `rank_list`, with one mean row of
+ * one step number for each rank. Appends the uint32_t numbers of the ranks that are worth reading,
+ * some perhaps twice. `sums` can then be given to the verdict on those.
+ */
+int verdict_find_suspects(struct verdict *sums, struct buffer *ranks, error_text *error);
 void verdict_free(struct verdict *verdict);
 
 /* For a person, safe for a terminal. A line has no newline. */

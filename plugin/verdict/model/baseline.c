@@ -1,205 +1,154 @@
 /*
- * Finds each rank's baseline: its mean step in the job's best stretch, less its excess over its
- * peers, and less any share that is too large for a healthy job.
+ * Finds each rank's baseline: its median step before any change, less what it always had beyond its
+ * role, and less any stall that is too large for a healthy job.
  */
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/model/slowdowns.h"
 
 #include <math.h>
 
-#define MIN_STRETCH 5
-#define MAX_STRETCH 50
-/* A step this far above the stretch's median is a stall, and no part of the baseline. */
-#define STALL_RATIO 1.25
-
-/* So much of a step, and so long, is a fault even where every rank has always had it. 0: never. */
-static const struct {
-    double share, ms;
-} limits[SHARE_COUNT] = {
-    [SHARE_FOREIGN_CPU] = {0.05, 0.5},
-    [SHARE_OWN_CPU] = {0.30, 5},
-    [SHARE_THROTTLED] = {0.03, 0},
-    [SHARE_IRQ] = {0.06, 0.5},
-    [SHARE_MAJOR_FAULTS] = {0.03, 0},
-    [SHARE_SWAP] = {0.03, 0},
-    [SHARE_RECLAIM] = {0.03, 0},
-    [SHARE_COMPACTION] = {0.03, 0},
-    [SHARE_IO] = {0.05, 1},
-    [SHARE_GC] = {0.05, 0.5},
-    [SHARE_GIL] = {0.05, 0},
-    [SHARE_DATA] = {0.25, 5},
-    [SHARE_STOPPED] = {0.03, 0},
-    [SHARE_PEERS] = {0.50, 20},
-};
-
-struct step_sample {
-    const struct judged_job *job;
-    size_t *steps, count; /* the judged ones, and then only those of the baseline */
-    double *values;       /* room for one a step, or one a rank */
-};
-
-static double median_wall_ns(const struct step_sample *sample, size_t from, size_t count)
+static bool is_work(enum share share)
 {
-    for (size_t i = 0; i < count; i++)
-        sample->values[i] = step_wall_ns(sample->job, sample->steps[from + i]);
-    return median_of(sample->values, count);
+    return share <= SHARE_KERNELS || share == SHARE_MINOR_FAULTS;
 }
 
-static void keep_best_stretch(struct step_sample *sample)
-{
-    size_t length = MIN(MAX(sample->count / 5, MIN_STRETCH), MAX_STRETCH), best = 0, kept = 0;
-    double best_ns = INFINITY;
-
-    length = MIN(length, (sample->count + 1) / 2);
-    for (size_t from = 0; from + length <= sample->count; from += (length + 3) / 4) {
-        double wall_ns = median_wall_ns(sample, from, length);
-
-        if (wall_ns < best_ns) {
-            best_ns = wall_ns;
-            best = from;
-        }
-    }
-    for (size_t i = best; i < best + length; i++)
-        if (step_wall_ns(sample->job, sample->steps[i]) <= STALL_RATIO * best_ns)
-            sample->steps[kept++] = sample->steps[i];
-    sample->count = kept;
-}
-
-static void take_means(struct baseline *base, const struct step_sample *sample)
-{
-    const struct judged_job *job = sample->job;
-    double count = (double)sample->count;
-
-    for (size_t i = 0; i < sample->count; i++) {
-        double most_ns = 0;
-
-        for (size_t r = 0; r < job->stepping_count; r++) {
-            const struct step_row *row = job_row(job, r, sample->steps[i]);
-
-            for (int share = 0; share < SHARE_COUNT; share++)
-                base->shares[r][share] += row->shares[share] / count;
-            base->arrival_ns[r] += row->arrival_ns / count;
-            most_ns = MAX(most_ns, row_busy_ns(row));
-        }
-        base->critical_ns += most_ns / count;
-        base->transfer_ns += step_transfer_ns(job, sample->steps[i]) / count;
-        base->wall_ns += step_wall_ns(job, sample->steps[i]) / count;
-    }
-}
-
-double baseline_busy_ns(const struct baseline *base, size_t rank)
+double shares_work_ns(const double *shares)
 {
     double sum_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        sum_ns += base->shares[rank][share];
+        sum_ns += is_work(share) ? shares[share] : 0;
     return sum_ns;
 }
 
-static double busiest_ns(const struct baseline *base, const struct judged_job *job)
+double row_work_ns(const struct step_row *row)
 {
-    double most_ns = 0;
+    double sum_ns = 0;
 
-    for (size_t r = 0; r < job->stepping_count; r++)
-        most_ns = MAX(most_ns, baseline_busy_ns(base, r));
-    return most_ns;
+    for (int share = 0; share < SHARE_PEERS; share++)
+        sum_ns += is_work(share) ? row->shares[share] : 0;
+    return sum_ns;
 }
 
-/* Beside ranks with device records, one without is taken to wait as long as their busiest does. */
-static void guess_waits(struct baseline *base, const struct judged_job *job)
+static double sum_of(const double *shares)
 {
-    double before_ns = busiest_ns(base, job), watched_ns = 0;
+    double sum_ns = 0;
 
-    for (size_t r = 0; r < job->stepping_count; r++)
-        watched_ns =
-            MAX(watched_ns, base->shares[r][SHARE_KERNELS] ? baseline_busy_ns(base, r) : 0);
-    for (size_t r = 0; watched_ns && r < job->stepping_count; r++)
-        for (int share = SHARE_KERNELS - 1; share >= 0; share--) {
-            double ns = MIN(base->shares[r][share], MAX(0, baseline_busy_ns(base, r) - watched_ns));
+    for (int share = 0; share < SHARE_PEERS; share++)
+        sum_ns += shares[share];
+    return sum_ns;
+}
 
-            base->shares[r][share] -= ns;
-            base->shares[r][SHARE_PEERS] += ns;
+static void find_usual(const struct search *search, size_t rank)
+{
+    struct baseline *base = &search->baselines[rank];
+    const struct series series = search_series(search, search->values);
+    double least_ns = LEAST_SHARE / 2 * search->usual_ns;
+
+    base->usual_count = search->count;
+    for (size_t i = 0; i < search->count; i++) {
+        const float *shares = search_row(search, rank, i)->shares;
+
+        for (int share = 0; share < SHARE_PEERS; share++) {
+            base->most[share] = MAX(base->most[share], shares[share]);
+            base->usual[share] += shares[share] / (double)search->count;
         }
-    base->critical_ns -= before_ns - busiest_ns(base, job);
+    }
+    for (int share = 0; share < SHARE_PEERS; share++) {
+        if (base->most[share] < least_ns)
+            continue;
+        for (size_t i = 0; i < search->count; i++)
+            search->values[i] = search_row(search, rank, i)->shares[share];
+        size_t count = series_count_usual(series, least_ns);
+        base->usual[share] = series_median(series_part(series, 0, count));
+        base->usual_count = MIN(base->usual_count, count);
+    }
+    memcpy(base->shares, base->usual, sizeof(base->shares));
 }
 
-/* Brings each rank that is busier than the typical one down to it, in the shares where it is. */
-static void level_with_peers(struct baseline *base, const struct step_sample *sample)
+/* The member whose usual step is the median, apart from `left_out`. */
+static uint32_t find_typical(const struct search *search, const struct role *role,
+                             uint32_t left_out)
 {
-    size_t count = sample->job->stepping_count, typical = 0;
+    size_t count = 0;
 
-    for (size_t r = 0; r < count; r++)
-        sample->values[r] = baseline_busy_ns(base, r);
-    double typical_ns = median_of(sample->values, count);
-    while (typical < count - 1 && baseline_busy_ns(base, typical) != typical_ns)
-        typical++;
-    for (size_t r = 0; r < count; r++) {
-        double lead_ns = baseline_busy_ns(base, r) - typical_ns, beyond_ns = 0,
-               *shares = base->shares[r];
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        if (*rank != left_out)
+            search->values[count++] = sum_of(search->baselines[*rank].usual);
+    double median_ns = median_of(search->values, count);
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        if (*rank != left_out && sum_of(search->baselines[*rank].usual) == median_ns)
+            return *rank;
+    return NO_INDEX;
+}
 
+/* Brings a rank that is busier than the typical one down to it, in the shares where it is. */
+static void level_with(struct baseline *base, const struct baseline *typical)
+{
+    double lead_ns = sum_of(base->usual) - sum_of(typical->usual), beyond_ns = 0;
+
+    for (int share = 0; share < SHARE_PEERS; share++)
+        beyond_ns += MAX(0, base->usual[share] - typical->usual[share]);
+    for (int share = 0; lead_ns > 0 && share < SHARE_PEERS; share++)
+        base->shares[share] -=
+            MAX(0, base->usual[share] - typical->usual[share]) * lead_ns / beyond_ns;
+}
+
+/* The row before its first change that is closest to its usual step. */
+static struct row_of_rank find_usual_row(const struct search *search, size_t rank)
+{
+    const struct baseline *base = &search->baselines[rank];
+    const struct step_row *best = search_row(search, rank, 0);
+    double usual_ns = sum_of(base->usual);
+
+    for (size_t i = 1; i < MIN(base->usual_count, MAX_REPLAYS); i++) {
+        const struct step_row *row = search_row(search, rank, i);
+
+        if (fabs(row_busy_ns(row) - usual_ns) < fabs(row_busy_ns(best) - usual_ns))
+            best = row;
+    }
+    return (struct row_of_rank){search->job->stepping[rank], best};
+}
+
+static void compare_role(const struct search *search, const struct role *role)
+{
+    uint32_t typical = find_typical(search, role, NO_INDEX);
+    uint32_t second = find_typical(search, role, typical);
+    const struct row_of_rank typical_row = find_usual_row(search, typical);
+
+    BUFFER_EACH(const uint32_t, rank, &role->members) {
+        struct baseline *base = &search->baselines[*rank];
+
+        base->peer = *rank == typical ? second : typical;
+        level_with(base, &search->baselines[typical]);
+        bool differs = sum_of(base->usual) - sum_of(base->shares) > LEAST_SHARE * search->usual_ns;
+        search->usual_rows[*rank] = differs ? typical_row : find_usual_row(search, *rank);
         for (int share = 0; share < SHARE_PEERS; share++)
-            beyond_ns += MAX(0, shares[share] - base->shares[typical][share]);
-        for (int share = 0; lead_ns > 0 && share < SHARE_PEERS; share++)
-            shares[share] -=
-                MAX(0, shares[share] - base->shares[typical][share]) * lead_ns / beyond_ns;
+            if (share_is_over_limit(share, base->shares[share], search->usual_ns))
+                base->shares[share] = 0;
+        base->busy_ns = sum_of(base->shares);
     }
 }
 
-static bool is_over_limit(const struct baseline *base, enum share share, double ns)
+bool baselines_find(struct search *search)
 {
-    return limits[share].share &&
-           ns >= MAX(limits[share].share * base->wall_ns, limits[share].ms * MS_NS);
-}
+    const struct judged_job *job = search->job;
 
-static void remove_faults(struct baseline *base, const struct step_sample *sample)
-{
-    const struct judged_job *job = sample->job;
-    double before_ns = busiest_ns(base, job),
-           transfer_ns = MIN(base->transfer_ns, base->wall_ns - base->critical_ns), saved_ns;
-
-    level_with_peers(base, sample);
+    search->baselines = calloc(job->stepping_count, sizeof(*search->baselines));
+    search->usual_rows = calloc(job->stepping_count, sizeof(*search->usual_rows));
+    if (!search->baselines || !search->usual_rows)
+        return false;
     for (size_t r = 0; r < job->stepping_count; r++)
-        for (int share = 0; share < SHARE_PEERS; share++)
-            if (is_over_limit(base, share, base->shares[r][share]))
-                base->shares[r][share] = 0;
-    if (job->stepping_count < 2 || job->stepping_count < job->world_size ||
-        !is_over_limit(base, SHARE_PEERS, transfer_ns))
-        transfer_ns = 0;
-    saved_ns = before_ns - busiest_ns(base, job);
-    base->critical_ns -= saved_ns;
-    base->wall_ns -= saved_ns + transfer_ns;
-    base->transfer_ns -= transfer_ns;
+        find_usual(search, r);
+    for (size_t i = 0; i < job->role_count; i++)
+        compare_role(search, &job->roles[i]);
+    search->replay.usual_rows = search->usual_rows;
+    return true;
 }
 
-bool baseline_find(struct baseline *base, const struct judged_job *job)
+double baseline_excess_ns(const struct search *search, size_t rank, enum share share, size_t at)
 {
-    struct step_sample sample = {
-        .job = job,
-        .steps = calloc(job->step_count, sizeof(size_t)),
-        .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
-    };
+    const struct baseline *base = &search->baselines[rank];
+    const struct step_row *row = search_row(search, rank, at);
 
-    *base = (struct baseline){
-        .shares = calloc(job->stepping_count, sizeof(*base->shares)),
-        .arrival_ns = calloc(job->stepping_count, sizeof(double)),
-    };
-    bool has_room = sample.steps && sample.values && base->shares && base->arrival_ns;
-    for (size_t s = 0; has_room && s < job->step_count; s++)
-        if (job->uses[s] == STEP_JUDGED)
-            sample.steps[sample.count++] = s;
-    if (sample.count) {
-        base->noise_ns = jitter_of_steps(job, sample.values);
-        keep_best_stretch(&sample);
-        take_means(base, &sample);
-        guess_waits(base, job);
-        remove_faults(base, &sample);
-    }
-    free(sample.steps);
-    free(sample.values);
-    return has_room;
-}
-
-void baseline_free(struct baseline *base)
-{
-    free(base->shares);
-    free(base->arrival_ns);
+    return MIN(row->shares[share] - base->shares[share], MAX(0, row_busy_ns(row) - base->busy_ns));
 }

@@ -30,30 +30,32 @@ const char *const cause_names[CAUSE_COUNT] = {
 };
 
 const struct share_words share_words[SHARE_COUNT] = {
-    [SHARE_WORK] = {CAUSE_MORE_WORK, "ran", "on its CPU"},
+    [SHARE_WORK] = {CAUSE_MORE_WORK, "ran", "on its CPU", false, 0, 0},
     [SHARE_UNSEEN] = {CAUSE_UNKNOWN, "spent",
-                      "outside collectives, with no kernel events to say on what"},
-    [SHARE_SLEEP] = {CAUSE_BLOCKED, "slept", "outside collectives"},
-    [SHARE_LOCK] = {CAUSE_BLOCKED, "waited", "on a lock"},
-    [SHARE_IN_API] = {CAUSE_SLOW_DEVICE, "waited", "in calls to its device"},
-    [SHARE_KERNELS] = {CAUSE_SLOW_DEVICE, "ran kernels for", "on its device"},
-    [SHARE_FOREIGN_CPU] = {CAUSE_CPU_CONTENTION, "waited", "for a CPU"},
+                      "outside collectives, with no kernel events to say on what", true, 0, 0},
+    [SHARE_SLEEP] = {CAUSE_BLOCKED, "slept", "outside collectives", true, 0, 0},
+    [SHARE_LOCK] = {CAUSE_BLOCKED, "waited", "on a lock", true, 0, 0},
+    [SHARE_IN_API] = {CAUSE_SLOW_DEVICE, "waited", "in calls to its device", true, 0, 0},
+    [SHARE_KERNELS] = {CAUSE_SLOW_DEVICE, "ran kernels for", "on its device", false, 0, 0},
+    [SHARE_FOREIGN_CPU] = {CAUSE_CPU_CONTENTION, "waited", "for a CPU", false, 0.05, 0.5},
     [SHARE_OWN_CPU] = {CAUSE_CPU_CONTENTION, "waited",
-                       "for a CPU that its own threads or workers held"},
-    [SHARE_JOB_CPU] = {CAUSE_CPU_CONTENTION, "waited", "for a CPU"},
-    [SHARE_THROTTLED] = {CAUSE_CPU_THROTTLED, "was held back", "by a CPU quota"},
-    [SHARE_IRQ] = {CAUSE_IRQ, "lost", "to interrupts"},
-    [SHARE_MINOR_FAULTS] = {CAUSE_PAGE_FAULTS, "spent", "in page faults that needed no disk"},
-    [SHARE_MAJOR_FAULTS] = {CAUSE_PAGE_FAULTS, "spent", "in page faults"},
-    [SHARE_SWAP] = {CAUSE_SWAP, "spent", "reading its memory back from swap"},
-    [SHARE_RECLAIM] = {CAUSE_RECLAIM, "spent", "reclaiming memory"},
-    [SHARE_COMPACTION] = {CAUSE_COMPACTION, "spent", "compacting memory"},
-    [SHARE_IO] = {CAUSE_IO_WAIT, "waited", "for I/O"},
-    [SHARE_GC] = {CAUSE_GC, "spent", "in Python's garbage collector"},
-    [SHARE_GIL] = {CAUSE_GIL, "waited", "for the GIL"},
-    [SHARE_DATA] = {CAUSE_DATALOADER, "waited", "for its loader"},
-    [SHARE_STOPPED] = {CAUSE_STOPPED, "was stopped for", "by a signal, a debugger or the freezer"},
-    [SHARE_PEERS] = {CAUSE_SLOW_COMMUNICATION, "spent", "in collectives"},
+                       "for a CPU that its own threads or workers held", true, 0.3, 5},
+    [SHARE_JOB_CPU] = {CAUSE_CPU_CONTENTION, "waited", "for a CPU", true, 0, 0},
+    [SHARE_THROTTLED] = {CAUSE_CPU_THROTTLED, "was held back", "by a CPU quota", false, 0.03, 0},
+    [SHARE_IRQ] = {CAUSE_IRQ, "lost", "to interrupts", false, 0.06, 0.5},
+    [SHARE_MINOR_FAULTS] = {CAUSE_PAGE_FAULTS, "spent", "in page faults that needed no disk", true,
+                            0, 0},
+    [SHARE_MAJOR_FAULTS] = {CAUSE_PAGE_FAULTS, "spent", "in page faults", false, 0.03, 0},
+    [SHARE_SWAP] = {CAUSE_SWAP, "spent", "reading its memory back from swap", false, 0.03, 0},
+    [SHARE_RECLAIM] = {CAUSE_RECLAIM, "spent", "reclaiming memory", false, 0.03, 0},
+    [SHARE_COMPACTION] = {CAUSE_COMPACTION, "spent", "compacting memory", false, 0.03, 0},
+    [SHARE_IO] = {CAUSE_IO_WAIT, "waited", "for I/O", false, 0.05, 1},
+    [SHARE_GC] = {CAUSE_GC, "spent", "in Python's garbage collector", false, 0.05, 0.5},
+    [SHARE_GIL] = {CAUSE_GIL, "waited", "for the GIL", false, 0.05, 0},
+    [SHARE_DATA] = {CAUSE_DATALOADER, "waited", "for its loader", false, 0.25, 5},
+    [SHARE_STOPPED] = {CAUSE_STOPPED, "was stopped for", "by a signal, a debugger or the freezer",
+                       false, 0.03, 0},
+    [SHARE_PEERS] = {CAUSE_SLOW_COMMUNICATION, "spent", "in collectives", true, 0, 0},
 };
 
 const char *const cause_advice[CAUSE_COUNT] = {
@@ -94,3 +96,10 @@ const char *const cause_advice[CAUSE_COUNT] = {
                        "entered in the same order",
     [CAUSE_PROFILER] = "nothing is wrong with the job; ask for shorter or fewer traces",
 };
+
+bool share_is_over_limit(enum share share, double ns, double step_ns)
+{
+    const struct share_words *row = &share_words[share];
+
+    return row->limit_share && ns >= MAX(row->limit_share * step_ns, row->limit_ms * MS_NS);
+}

@@ -1,8 +1,7 @@
 /* Uses device records to find the steps that cannot be compared, or that only seem slow. */
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/model/slowdowns.h"
 
-/* Half of the least that a finding costs. */
-#define LEAST_RISE 0.025
+#define LEAST_RISE (LEAST_SHARE / 2)
 
 bool step_has_device(const struct judged_job *job, size_t step)
 {
@@ -118,22 +117,22 @@ bool unlike_steps_are_slower(const struct judged_job *job)
  * A host that is ahead of its device has long steps when it stalls or waits for its queue. The
  * device then runs more kernels in a step, although no more were launched and each took no longer.
  */
-bool is_only_the_queue(const struct judged_job *job, const struct slowdown *slowdown)
+bool is_only_the_queue(const struct search *search, const struct slowdown *slowdown)
 {
     struct load in = {0}, out = {0}, peers = {0};
     uint32_t most = 0, fewest = UINT32_MAX;
 
-    for (size_t s = 0; slowdown->share == SHARE_KERNELS && s < job->step_count; s++)
-        for (size_t r = 0; job->uses[s] == STEP_JUDGED && r < job->stepping_count; r++) {
-            const struct step_row *row = job_row(job, r, s);
-            bool is_in = s >= slowdown->first && s <= slowdown->last;
+    for (size_t i = 0; slowdown->share == SHARE_KERNELS && i < search->count; i++)
+        for (size_t r = 0; r < search->job->stepping_count; r++) {
+            const struct step_row *row = search_row(search, r, i);
+            bool is_in = i >= slowdown->stretch.first && i < slowdown->stretch.end;
             struct load *own = is_in ? &in : &out;
 
-            if (r != slowdown->rank && !is_in)
+            if (r != slowdown->worst && !is_in)
                 continue;
-            add_load(r == slowdown->rank ? own : &peers, row);
-            most = r == slowdown->rank && is_in ? MAX(most, row->kernels) : most;
-            fewest = r == slowdown->rank && is_in ? MIN(fewest, row->kernels) : fewest;
+            add_load(r == slowdown->worst ? own : &peers, row);
+            most = r == slowdown->worst && is_in ? MAX(most, row->kernels) : most;
+            fewest = r == slowdown->worst && is_in ? MIN(fewest, row->kernels) : fewest;
         }
     if (!in.calls || !out.calls || !in.kernels || !out.kernels || !out.ns)
         return false;

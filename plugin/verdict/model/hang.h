@@ -164,7 +164,7 @@ struct hang_finding {
 
     enum share share; /* HANG_STUCK: what the subject has been doing, and for how long */
     double share_ns;
-    const char *source;               /* what source_find() says of that */
+    struct source source; /* of that */
     const struct contributor *worker; /* of the subject's, that it waits for; or NULL */
     enum cause worker_cause;
     bool worker_died; /* HANG_DIED: just before the subject */

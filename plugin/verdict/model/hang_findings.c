@@ -14,7 +14,7 @@ static struct hang_finding begin(const struct job_state *state, enum hang_kind k
 {
     struct hang_finding found = {
         .kind = kind,
-        .finding = {.job = state->job, .outcome = outcome, .cause = cause, .culprit_cpu = -1},
+        .finding = {.job = state->job, .outcome = outcome, .cause = cause},
     };
 
     EACH_RANK(rank, state)
@@ -151,7 +151,6 @@ static void find_cause(const struct job_state *state, struct hang_finding *found
 {
     const struct rank_state *root = found->subject;
     const struct step_row *tail = &root->rank->tail;
-    struct verdict_text text;
 
     if (root->is_in_kernel && !root->is_stopped) {
         found->kind = HANG_IN_KERNEL;
@@ -163,7 +162,6 @@ static void find_cause(const struct job_state *state, struct hang_finding *found
     /* It waits for no peer, so this is a sleep beside an operation that it has posted. */
     if (found->share == SHARE_PEERS)
         found->share = SHARE_SLEEP;
-    found->finding.cause = share_words[found->share].cause;
 
     const struct inquiry inquiry = {.rank = root->rank,
                                     .rows = &tail,
@@ -171,11 +169,8 @@ static void find_cause(const struct job_state *state, struct hang_finding *found
                                     .share = found->share,
                                     .excess_ns = found->share_ns,
                                     .after_ns = progress_recent_after_ns(state, root->rank)};
-    found->source = "";
-    if (verdict_text_open(&text, state->verdict)) {
-        state->verdict->is_out_of_memory |= !source_find(&inquiry, &found->finding, text.out);
-        found->source = verdict_text_close(&text);
-    }
+    state->verdict->is_out_of_memory |= !source_find(&inquiry, &found->source);
+    finding_take_source(&found->finding, &found->source);
     if (found->finding.cause == CAUSE_DATALOADER || found->finding.cause == CAUSE_BLOCKED)
         blame_worker(state, found);
 }

@@ -119,23 +119,30 @@ static enum share cpu_wait_share(const struct contributor *holder)
                                                                      : SHARE_IRQ;
 }
 
-static void share_out_row(const struct table *members, const struct rank_steps *rank,
-                          struct step_row *row)
+struct member {
+    struct entry entry; /* by struct process_key */
+    const struct rank_steps *rank;
+};
+
+static void find_other_ranks(const struct table *members, const struct rank_steps *rank)
+{
+    TABLE_EACH(contributor, thread, &rank->threads) {
+        const struct process_key key = key_of(rank, thread->pid);
+        const struct member *member = table_find(members, &key, sizeof(key));
+
+        thread->job_rank = member && member->rank != rank ? member->rank : NULL;
+    }
+}
+
+static void share_out_row(const struct rank_steps *rank, struct step_row *row)
 {
     if (row->knows_strangers)
         return;
     row->knows_strangers = true;
     EACH_CONTRIBUTION(item, rank, row) {
         const struct contributor *who = item->contributor;
-        bool is_member = who->is_own;
+        bool is_member = who->is_own || who->job_rank;
 
-        if (item->type != CONTRIBUTION_HELD_CPU && item->type != CONTRIBUTION_WOKE)
-            continue;
-        if (!is_member) {
-            const struct process_key key = key_of(rank, who->pid);
-
-            is_member = table_find(members, &key, sizeof(key));
-        }
         if (item->type == CONTRIBUTION_HELD_CPU && (who->is_own || !is_member))
             share_move(row, SHARE_JOB_CPU, cpu_wait_share(who), item->ns);
         /* It waited for another rank, in something that nobody has marked as a collective. */
@@ -145,22 +152,32 @@ static void share_out_row(const struct table *members, const struct rank_steps *
     }
 }
 
+static void add_member(struct verdict *verdict, struct table *members,
+                       const struct rank_steps *rank, uint32_t pid)
+{
+    const struct process_key key = key_of(rank, pid);
+    struct member *member = table_get(members, &key, sizeof(key), sizeof(*member), SIZE_MAX);
+
+    verdict->is_out_of_memory |= !member;
+    if (member)
+        member->rank = rank;
+}
+
 static void share_out_members(struct verdict *verdict, const struct judged_job *job)
 {
     struct table members = {0};
 
-    for (size_t i = 0; i < job->rank_count; i++)
-        TABLE_EACH(contributor, thread, &job->ranks[i]->threads) {
-            const struct process_key key = key_of(job->ranks[i], thread->pid);
-
-            if (thread->is_own &&
-                !table_get(&members, &key, sizeof(key), sizeof(struct entry), SIZE_MAX))
-                verdict->is_out_of_memory = true;
-        }
     for (size_t i = 0; i < job->rank_count; i++) {
+        add_member(verdict, &members, job->ranks[i], job->ranks[i]->trainer.pid);
+        TABLE_EACH(contributor, thread, &job->ranks[i]->threads)
+            if (thread->is_own)
+                add_member(verdict, &members, job->ranks[i], thread->pid);
+    }
+    for (size_t i = 0; i < job->rank_count; i++) {
+        find_other_ranks(&members, job->ranks[i]);
         for (size_t s = 0; s < rank_steps_count(job->ranks[i]); s++)
-            share_out_row(&members, job->ranks[i], rank_steps_at(job->ranks[i], s));
-        share_out_row(&members, job->ranks[i], &job->ranks[i]->tail);
+            share_out_row(job->ranks[i], rank_steps_at(job->ranks[i], s));
+        share_out_row(job->ranks[i], &job->ranks[i]->tail);
     }
     table_clear(&members);
 }
@@ -188,5 +205,10 @@ void job_free(struct judged_job *job)
     free(job->stepping);
     free(job->rows);
     free(job->uses);
+    for (size_t i = 0; i < job->role_count; i++)
+        buffer_free(&job->roles[i].members);
+    free(job->roles);
+    free(job->places);
+    table_clear(&job->waits);
     free(job);
 }

@@ -1,362 +1,239 @@
-/* Finds, for each cause, the steps in which it cost enough to matter, and the ranks that it hit. */
-#include "plugin/verdict/private.h"
+/* Runs the detectors on a job, tells faults from their side effects, and keeps what costs enough.
+ */
+#include "plugin/verdict/model/slowdowns.h"
 
-#include <math.h>
-
-#define LEAST_SHARE 0.05
-#define SUSTAINED 10
-/* Any machine stalls a process for this long now and then, however short its steps are. */
-#define LEAST_STALL_NS (150.0 * MS_NS)
-#define LEAST_COST_NS (40.0 * MS_NS)
-#define STALL_SHARE 0.7
-#define MAX_RANKS_APART 3
-#define ANY_RANK (NO_RANK - 1)
-
-struct search {
-    struct verdict *verdict;
-    struct attribution losses;
-    double *costs_ns; /* by step, of the cause and rank in hand */
-    double *by_rank_ns;
-    double *values;      /* scratch, for the steps or the ranks */
-    double bar;          /* see jitter_bar() */
-    bool has_doubts;     /* a slowdown did not reach that */
-    bool counts_gains;   /* against the costs in hand, which noise may have made */
-    double total_ns;     /* of the judged steps */
-    struct buffer found; /* of struct slowdown */
+/* Each may look at what the earlier ones have found. */
+static void (*const detectors[])(struct search *search) = {
+    detect_slow_ranks,
+    detect_slow_links,
+    detect_long_stage,
+    detect_uneven_load,
 };
 
-struct stretch {
-    size_t first, last, steps, hits;
-    double cost_ns, wall_ns, worst_ns;
-};
-
-/* These are also how a busy or noisy machine looks, so they need more to be believed. */
-static bool is_vague(enum share share)
+static void slowdown_free(struct slowdown *slow)
 {
-    return share < SHARE_KERNELS || share_follows_cpu_speed(share) || share == SHARE_PEERS;
+    buffer_free(&slow->members);
+    buffer_free(&slow->usual_ns);
+    free(slow->excess_ns);
 }
 
-static bool matters(const struct search *search, const struct stretch *stretch, enum share share)
+void search_add(struct search *search, struct slowdown *slow, const double *excess_ns)
 {
-    const struct baseline *baseline = &search->losses.baseline;
-    double stall_ns = MAX(SEVERAL * baseline->wall_ns, LEAST_STALL_NS);
+    size_t length = stretch_length(&slow->stretch);
 
-    if (stretch->cost_ns < MAX(LEAST_SHARE * stretch->wall_ns, LEAST_COST_NS))
-        return false;
-    if (stretch->worst_ns >= stall_ns)
-        return true;
-    /* Ranks that share CPUs take them from each other by chance. */
-    if (share == SHARE_JOB_CPU && stretch->cost_ns < 3 * LEAST_SHARE * stretch->wall_ns)
-        return false;
-    if (stretch->hits < SEVERAL ||
-        (is_vague(share) && !share_follows_cpu_speed(share) &&
-         stretch->cost_ns < 3 * baseline->noise_ns * sqrt((double)stretch->steps)))
-        return false;
-    return stretch->cost_ns >= MIN(LEAST_SHARE * search->total_ns, stall_ns) ||
-           stretch->hits >= (is_vague(share) ? 2 * SUSTAINED : SUSTAINED);
-}
-
-static void add_step(const struct search *search, struct stretch *stretch, size_t step)
-{
-    double cost_ns = search->costs_ns[step];
-
-    stretch->first = stretch->steps++ ? stretch->first : step;
-    stretch->last = step;
-    stretch->hits += cost_ns >= LEAST_SHARE / 2 * search->losses.baseline.wall_ns;
-    stretch->cost_ns += cost_ns - (search->counts_gains ? search->losses.gains_ns[step] : 0);
-    stretch->wall_ns += step_wall_ns(search->losses.job, step);
-    stretch->worst_ns = MAX(stretch->worst_ns, cost_ns);
-}
-
-/* A stretch goes on while it costs half of what a finding must. */
-static double score_of(const struct stretch *stretch)
-{
-    return stretch->cost_ns - LEAST_SHARE / 2 * stretch->wall_ns;
-}
-
-static void join(const struct search *search, const struct stretch *stretch, struct slowdown *slow,
-                 double *worst_ns)
-{
-    if (!stretch->steps || !matters(search, stretch, slow->share))
-        return;
-    slow->first = slow->cost_ns ? slow->first : stretch->first;
-    slow->last = stretch->last;
-    slow->cost_ns += stretch->cost_ns;
-    *worst_ns = MAX(*worst_ns, stretch->worst_ns);
-}
-
-/* Noise widens a fault, so this trims it to the maximum subarray of cost minus `least_ns`. */
-static void narrow(const struct search *search, struct slowdown *slow, double least_ns)
-{
-    const struct judged_job *job = search->losses.job;
-    struct stretch going = {0}, best = {0};
-
-    for (size_t s = slow->first; s <= slow->last; s++) {
-        if (job->uses[s] != STEP_JUDGED)
-            continue;
-        add_step(search, &going, s);
-        if (!best.steps || going.cost_ns - least_ns * (double)going.steps >
-                               best.cost_ns - least_ns * (double)best.steps)
-            best = going;
-        if (going.cost_ns <= least_ns * (double)going.steps)
-            going = (struct stretch){0};
-    }
-    slow->first = best.first;
-    slow->last = best.last;
-    slow->step_count = best.steps;
-    slow->hit_count = best.hits;
-    slow->is_stall = best.worst_ns >= STALL_SHARE * best.cost_ns;
-    slow->cost_ns = best.cost_ns;
-    slow->wall_ns = best.wall_ns;
-}
-
-static bool is_lost_time_for(const struct lost_time *lost, enum cause cause, uint32_t rank)
-{
-    return share_words[lost->share].cause == cause && (rank == ANY_RANK || lost->rank == rank);
-}
-
-/* Fills in the costs by step, and returns the costliest share. */
-static enum share gather(struct search *search, enum cause cause, uint32_t rank)
-{
-    double by_share_ns[SHARE_COUNT] = {0};
-    enum share most = 0;
-
-    memset(search->costs_ns, 0, search->losses.job->step_count * sizeof(double));
-    BUFFER_EACH(const struct lost_time, lost, &search->losses.lost_times)
-        if (is_lost_time_for(lost, cause, rank)) {
-            search->costs_ns[lost->step] += lost->ns;
-            by_share_ns[lost->share] += lost->ns;
-        }
-    for (int share = 1; share < SHARE_COUNT; share++)
-        if (by_share_ns[share] > by_share_ns[most])
-            most = share;
-    return most;
-}
-
-static bool find(struct search *search, enum cause cause, uint32_t rank, struct slowdown *slow)
-{
-    const struct judged_job *job = search->losses.job;
-    struct stretch going = {0}, best = {0}, whole = {0};
-    double worst_ns = 0;
-
-    *slow = (struct slowdown){.cause = cause, .rank = rank, .share = gather(search, cause, rank)};
-    search->counts_gains = is_vague(slow->share);
-    for (size_t s = 0; s < job->step_count; s++) {
-        if (job->uses[s] != STEP_JUDGED)
-            continue;
-        add_step(search, &going, s);
-        add_step(search, &whole, s);
-        if (score_of(&going) > score_of(&best))
-            best = going;
-        /* A long stall must not carry the stretch over the healthy steps that follow it. */
-        if (score_of(&going) <= 0 || going.steps > best.steps + 5 * SUSTAINED) {
-            join(search, &best, slow, &worst_ns);
-            going = best = (struct stretch){0};
-        }
-    }
-    join(search, &best, slow, &worst_ns);
-    /* Stalls that are too far apart to make a stretch, and each too short to count. */
-    if (!slow->cost_ns && !is_vague(slow->share))
-        join(search, &whole, slow, &worst_ns);
-    if (!slow->cost_ns)
-        return false;
-    slow->is_stall = worst_ns >= STALL_SHARE * slow->cost_ns;
-    slow->step_count = slow->last - slow->first + 1;
-    for (int pass = 0; pass < 2; pass++)
-        narrow(search, slow,
-               slow->is_stall ? worst_ns / 4 : slow->cost_ns / (double)slow->step_count / 2);
-    return slow->cost_ns > 0;
-}
-
-double slowdown_excess_ns(const struct attribution *losses, const struct slowdown *slow,
-                          size_t rank, enum share share)
-{
-    double sum_ns = 0;
-
-    for (size_t s = slow->first; s <= slow->last; s++)
-        if (losses->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(losses->job, rank, s)->shares[share];
-    return sum_ns / (double)slow->step_count - losses->baseline.shares[rank][share];
-}
-
-static double lateness_ns(const struct attribution *losses, const struct slowdown *slow,
-                          size_t rank)
-{
-    double sum_ns = 0;
-
-    for (size_t s = slow->first; s <= slow->last; s++)
-        if (losses->job->uses[s] == STEP_JUDGED)
-            sum_ns += job_row(losses->job, rank, s)->arrival_ns;
-    return sum_ns / (double)slow->step_count - losses->baseline.arrival_ns[rank];
-}
-
-static void add_up_by_rank(struct search *search, enum cause cause, size_t first, size_t last)
-{
-    memset(search->by_rank_ns, 0, search->losses.job->stepping_count * sizeof(double));
-    BUFFER_EACH(const struct lost_time, lost, &search->losses.lost_times)
-        if (is_lost_time_for(lost, cause, ANY_RANK) && lost->step >= first && lost->step <= last)
-            search->by_rank_ns[lost->rank] += lost->ns;
-}
-
-static size_t mark_ranks(const struct attribution *losses, struct slowdown *slow, double least_ns)
-{
-    /* A rank that reached its collective on time, and ran or slept after it, was only waiting. */
-    bool must_be_late =
-        slow->share < SHARE_KERNELS && lateness_ns(losses, slow, slow->rank) >= least_ns;
-    size_t hit = 0;
-
-    for (size_t r = 0; r < losses->job->stepping_count; r++) {
-        slow->is_hit[r] =
-            r == slow->rank ||
-            (least_ns > 0 && slowdown_excess_ns(losses, slow, r, slow->share) >= least_ns &&
-             (!must_be_late || lateness_ns(losses, slow, r) >= least_ns / 2));
-        hit += slow->is_hit[r];
-    }
-    return hit;
-}
-
-/* Sets the costliest rank, and marks those that have at least half of its excess. Counts them. */
-static size_t find_ranks(struct search *search, struct slowdown *slow)
-{
-    size_t count = search->losses.job->stepping_count, hit;
-
-    add_up_by_rank(search, slow->cause, slow->first, slow->last);
-    slow->rank = 0;
-    for (uint32_t r = 1; r < count; r++)
-        if (search->by_rank_ns[r] > search->by_rank_ns[slow->rank])
-            slow->rank = r;
-    double most_ns = slowdown_excess_ns(&search->losses, slow, slow->rank, slow->share);
-    hit = mark_ranks(&search->losses, slow, most_ns / 2);
-    /* What hits most ranks, as a quota that they share does, need not hit all of them as hard. */
-    return hit > 1 && 2 * hit >= count ? mark_ranks(&search->losses, slow, most_ns / 6) : hit;
-}
-
-/* Every so many steps, from the first to the last: an evaluation, say, that nobody has marked. */
-static bool is_routine(const struct judged_job *job, const struct slowdown *slow)
-{
-    size_t period, before = 0;
-
-    if (!is_vague(slow->share) || slow->is_stall || slow->hit_count < 2)
-        return false;
-    period = slow->step_count / (slow->hit_count - 1);
-    for (size_t s = 0; s < slow->first; s++)
-        before += job->uses[s] == STEP_JUDGED;
-    return period > 1 && before <= period && job->step_count - 1 - slow->last <= period;
-}
-
-static bool stands_out(struct search *search, const struct slowdown *slow)
-{
-    /* No change in a CPU's speed makes a rank's own workers take so much of it. */
-    bool is_crowded = slow->share == SHARE_OWN_CPU && 4 * slow->cost_ns >= slow->wall_ns;
-    bool stands = !share_follows_cpu_speed(slow->share) || slow->is_stall || is_crowded ||
-                  jitter_is_exceeded(search->losses.job, slow, search->bar, search->values);
-
-    search->has_doubts |= !stands;
-    return stands && !is_only_the_queue(search->losses.job, slow);
-}
-
-/* Takes its `is_hit`. */
-static void keep(struct search *search, const struct slowdown *slow)
-{
-    if (buffer_append(&search->found, slow, sizeof(*slow)))
+    slow->excess_ns = calloc(length, sizeof(*slow->excess_ns));
+    for (size_t i = 0; slow->excess_ns && i < length; i++)
+        slow->excess_ns[i] = (float)excess_ns[slow->stretch.first + i];
+    if (slow->excess_ns && buffer_append(&search->slowdowns, slow, sizeof(*slow)))
         return;
     search->verdict->is_out_of_memory = true;
-    free(slow->is_hit);
+    slowdown_free(slow);
 }
 
-static void search_cause(struct search *search, enum cause cause)
+static int largest_first(const void *left, const void *right)
 {
-    size_t count = search->losses.job->stepping_count, before = search->found.size, hit;
-    struct slowdown all, one;
+    const struct slowdown *a = left, *b = right;
 
-    if (!find(search, cause, cause == CAUSE_SLOW_COMMUNICATION ? NO_RANK : ANY_RANK, &all))
-        return;
-    if (all.rank == NO_RANK) {
-        if (!is_routine(search->losses.job, &all))
-            keep(search, &all);
-        return;
+    return ORDER_BY(ORDER(a->is_dropped, b->is_dropped),
+                    ORDER(b->stretch.excess_ns, a->stretch.excess_ns), ORDER(a->share, b->share),
+                    ORDER(a->worst, b->worst));
+}
+
+static void keep_largest(struct search *search)
+{
+    struct buffer *slowdowns = &search->slowdowns;
+
+    buffer_sort(slowdowns, sizeof(struct slowdown), largest_first);
+    for (size_t count = BUFFER_COUNT(slowdowns, struct slowdown); count > MAX_SLOWDOWNS; count--) {
+        slowdown_free(BUFFER_LAST(slowdowns, struct slowdown));
+        slowdowns->size -= sizeof(struct slowdown);
     }
-    all.is_hit = calloc(count, sizeof(bool));
-    search->verdict->is_out_of_memory |= !all.is_hit;
-    hit = all.is_hit ? find_ranks(search, &all) : 0;
-    /* All ranks collect their garbage in one step: a marked pause that they take together. */
-    if (hit == count && (cause == CAUSE_GC ? all.is_stall : is_routine(search->losses.job, &all)))
-        hit = 0;
-    bool is_shared = hit > 1 && stands_out(search, &all);
-    bool is_wide = is_shared && (hit > MAX_RANKS_APART || hit == count);
-    add_up_by_rank(search, cause, 0, SIZE_MAX);
-    for (uint32_t r = 0; hit && r < count; r++)
-        if (!(is_wide && all.is_hit[r]) && search->by_rank_ns[r] >= LEAST_COST_NS &&
-            find(search, cause, r, &one) && stands_out(search, &one))
-            keep(search, &one);
-    if (is_wide || (is_shared && search->found.size == before))
-        keep(search, &all);
-    else
-        free(all.is_hit);
+}
+
+/* The fault's excess in the effect's steps. */
+static double excess_during(const struct slowdown *fault, const struct stretch *stretch)
+{
+    size_t end = MIN(stretch->end + 1, fault->stretch.end);
+    double sum_ns = 0;
+
+    for (size_t i = MAX(stretch->first, fault->stretch.first + 1) - 1; i < end; i++)
+        sum_ns += fault->excess_ns[i - fault->stretch.first];
+    return sum_ns;
+}
+
+/* What keeps a training thread from its CPU does the same to the threads that do its transfers. */
+static bool starves_threads(enum share share)
+{
+    return (share >= SHARE_FOREIGN_CPU && share <= SHARE_IRQ) || share == SHARE_GIL ||
+           share == SHARE_STOPPED;
 }
 
 /*
- * A fault has side effects. A thread that is preempted, or that copies what it writes, also runs
- * for longer, and one that runs for longer also waits longer behind the other ranks.
+ * A thread that is preempted, or that copies what it writes, also runs for longer. One that runs
+ * for longer also takes more page faults, and keeps other ranks from the CPUs that they share.
  */
 static bool is_side_effect(const struct slowdown *effect, const struct slowdown *fault)
 {
-    size_t from = MAX(effect->first, fault->first), to = MIN(effect->last, fault->last) + 1;
-
-    if (effect == fault || !is_vague(effect->share) || to < from ||
-        2 * (to - from) < effect->last - effect->first + 1)
+    if (effect == fault || fault->fault || fault->is_dropped || effect->subject == SUBJECT_STAGE ||
+        fault->subject == SUBJECT_STAGE)
         return false;
-    if (effect->rank == fault->rank && !is_vague(fault->share) &&
-        (effect->share == SHARE_WORK || effect->share == SHARE_MINOR_FAULTS))
-        return fault->cost_ns >= effect->cost_ns / 2;
-    return fault->cost_ns >= 3 * effect->cost_ns &&
-           (effect->rank == fault->rank || effect->share >= SHARE_KERNELS);
+    double ratio = excess_during(fault, &effect->stretch) / MAX(effect->stretch.excess_ns, 1);
+    bool is_noisy = share_words[effect->share].is_noisy;
+
+    if (effect->subject == SUBJECT_LINKS)
+        return ratio >= (starves_threads(fault->share) ? 1 / SIDE_EFFECT_RATIO : SIDE_EFFECT_RATIO);
+    if (fault->subject == SUBJECT_LOAD)
+        return is_noisy && ratio >= 1 / SIDE_EFFECT_RATIO && !effect->stretch.period &&
+               stretch_length(&effect->stretch) < stretch_length(&fault->stretch) / 2;
+    if (effect->subject == SUBJECT_LOAD)
+        return fault->subject == SUBJECT_RANKS && starves_threads(fault->share) && ratio >= 1;
+    if (effect->share == SHARE_JOB_CPU)
+        return ratio >= 1 / SIDE_EFFECT_RATIO;
+    if (fault->subject == SUBJECT_LINKS || !slowdown_has_member(fault, effect->worst))
+        return is_noisy && effect->share > SHARE_KERNELS && ratio >= SIDE_EFFECT_RATIO;
+    if (effect->cause == fault->cause)
+        return ratio >= 1;
+    if (is_noisy && !share_words[fault->share].is_noisy)
+        return ratio >= (effect->share == SHARE_SLEEP ? SIDE_EFFECT_RATIO : 0.5);
+    return ratio >= (is_noisy && effect->share != SHARE_SLEEP ? 1.5 : SIDE_EFFECT_RATIO) &&
+           (is_noisy || !share_words[fault->share].is_noisy);
 }
 
-/* Their cost is attributed to the fault, and their own becomes 0. */
-static void fold_side_effects(struct search *search)
+static void find_side_effects(struct search *search)
 {
-    BUFFER_EACH(struct slowdown, effect, &search->found)
-        BUFFER_EACH(struct slowdown, fault, &search->found)
-            if (effect->cost_ns && is_side_effect(effect, fault)) {
-                double share = MIN(1, (double)fault->step_count / (double)effect->step_count);
+    struct slowdown *slowdowns = search->slowdowns.data;
+    size_t count = BUFFER_COUNT(&search->slowdowns, *slowdowns);
 
-                fault->cost_ns += effect->rank == fault->rank ? share * effect->cost_ns : 0;
-                effect->cost_ns = 0;
-            }
-}
-
-void slowdowns_find(struct verdict *verdict, const struct judged_job *job)
-{
-    struct search search = {
-        .verdict = verdict,
-        .costs_ns = calloc(job->step_count, sizeof(double)),
-        .by_rank_ns = calloc(job->stepping_count, sizeof(double)),
-        .values = calloc(MAX(job->step_count, job->stepping_count), sizeof(double)),
-    };
-    bool has_room = attribution_make(&search.losses, job) && search.costs_ns && search.by_rank_ns &&
-                    search.values;
-
-    verdict->is_out_of_memory |= !has_room;
-    search.bar = has_room ? jitter_bar(job, search.values) : 0;
-    for (size_t s = 0; s < job->step_count; s++)
-        search.total_ns += job->uses[s] == STEP_JUDGED ? step_wall_ns(job, s) : 0;
-    for (int cause = 0; has_room && cause < CAUSE_COUNT; cause++)
-        search_cause(&search, cause);
-    fold_side_effects(&search);
-    BUFFER_EACH(struct slowdown, slow, &search.found) {
-        if (slow->cost_ns)
-            slowdown_explain(verdict, &search.losses, slow);
-        free(slow->is_hit);
+    /* The smallest first, so that a fault is still one when its side effects look for it. */
+    for (size_t e = count; e--;) {
+        for (size_t f = 0; f < count && !slowdowns[e].fault && !slowdowns[e].is_dropped; f++)
+            if (is_side_effect(&slowdowns[e], &slowdowns[f]))
+                slowdowns[e].fault = &slowdowns[f];
+        for (size_t other = 0; slowdowns[e].fault && other < count; other++)
+            if (slowdowns[other].fault == &slowdowns[e])
+                slowdowns[other].fault = slowdowns[e].fault;
     }
-    if (search.has_doubts && !search.found.size)
-        verdict_note(verdict, job,
-                     "time on the CPU varies from step to step here, so a rise of less than %.0f%% "
-                     "in it is taken for noise",
-                     100 * search.bar);
-    buffer_free(&search.found);
-    attribution_free(&search.losses);
-    free(search.costs_ns);
-    free(search.by_rank_ns);
-    free(search.values);
+}
+
+static void list_steps(struct search *search)
+{
+    const struct judged_job *job = search->job;
+
+    for (size_t s = 0; s < job->step_count; s++) {
+        const struct step_row *row = job_row(job, 0, s);
+
+        if (job->uses[s] != STEP_JUDGED)
+            continue;
+        search->steps[search->count] = s;
+        search->walls_ns[search->count++] = step_wall_ns(job, s);
+        if (row->start_ns + row->wall_ns < search->verdict->since_ns)
+            search->window_first = search->count;
+    }
+    for (size_t i = search->window_first; i < search->count; i++)
+        search->window_ns += search->walls_ns[i];
+    const struct series walls = search_series(search, search->walls_ns);
+    size_t usual_count = series_count_usual(walls, LEAST_SHARE * job->normal_ns);
+    search->usual_ns = MAX(1, series_median(series_part(walls, 0, usual_count)));
+}
+
+bool search_open(struct search *search, struct verdict *verdict, struct judged_job *job)
+{
+    size_t room = MAX(job->step_count, job->stepping_count);
+
+    *search = (struct search){
+        .verdict = verdict,
+        .job = job,
+        .steps = calloc(job->step_count, sizeof(size_t)),
+        .walls_ns = calloc(job->step_count, sizeof(double)),
+        .excess_ns = calloc(room, sizeof(double)),
+        .values = calloc(room, sizeof(double)),
+        .other_values = calloc(room, sizeof(double)),
+        .scratch = calloc(room, sizeof(double)),
+    };
+    if (!search->steps || !search->walls_ns || !search->excess_ns || !search->values ||
+        !search->other_values || !search->scratch)
+        return false;
+    list_steps(search);
+    bool lacks_devices = unmarked_waits_find(search);
+    search->is_whole_job =
+        job->stepping_count >= job->world_size && !job->unread_count && !lacks_devices;
+    return wait_graph_open(&search->graph, job, search->is_whole_job) &&
+           replay_open(&search->replay, &search->graph) && roles_find(search) &&
+           baselines_find(search);
+}
+
+void search_close(struct search *search)
+{
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        slowdown_free(slow);
+    buffer_free(&search->slowdowns);
+    replay_free(&search->replay);
+    wait_graph_free(&search->graph);
+    free(search->baselines);
+    free(search->usual_rows);
+    free(search->steps);
+    free(search->walls_ns);
+    free(search->excess_ns);
+    free(search->values);
+    free(search->other_values);
+    free(search->scratch);
+}
+
+/* Of one rank's work, from the middle of the steps on. That is the hardest slowdown to see. */
+static double find_detectable_share(const struct search *search)
+{
+    const struct series work = search_series(search, search->values);
+    size_t busiest = 0, half = search->count / 2;
+
+    for (size_t r = 1; r < search->job->stepping_count; r++)
+        if (search->baselines[r].busy_ns > search->baselines[busiest].busy_ns)
+            busiest = r;
+    for (size_t i = 0; i < search->count; i++)
+        search->values[i] = row_work_ns(search_row(search, busiest, i));
+    double drift_ns = series_mean(work) * drift_share(search, series_jitter(work), half);
+    double chance_ns = series_least_rise(series_part(work, 0, half), half);
+    return MAX(LEAST_SHARE, MAX(drift_ns, chance_ns) / search->usual_ns);
+}
+
+static void search_job(struct search *search)
+{
+    struct judged_job *job = search->job;
+    size_t findings_size = search->verdict->findings.size;
+
+    for (size_t i = 0; i < COUNT_OF(detectors); i++)
+        detectors[i](search);
+    keep_largest(search);
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        slow->is_dropped |= is_only_the_queue(search, slow);
+    /* The array must not move once its elements point to each other. */
+    size_t size = search->slowdowns.size;
+    if (!buffer_grow(&search->slowdowns, MAX_EPISODES * sizeof(struct slowdown))) {
+        search->verdict->is_out_of_memory = true;
+        return;
+    }
+    search->slowdowns.size = size;
+    find_side_effects(search);
+    costs_find(search);
+    detect_longer_waits(search);
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
+        if (!slow->is_dropped)
+            evidence_add_finding(search, slow);
+    job->ideal_ns = costs_ideal_step_ns(search);
+    job->detectable_share = find_detectable_share(search);
+    search->verdict->is_out_of_memory |= !waiters_find(search);
+    if (search->has_doubts && search->verdict->findings.size == findings_size)
+        verdict_note(search->verdict, job,
+                     "time on the CPU varies from step to step here, so a rise in it was taken for "
+                     "noise");
+}
+
+void slowdowns_find(struct verdict *verdict, struct judged_job *job)
+{
+    struct search search;
+
+    if (!search_open(&search, verdict, job))
+        verdict->is_out_of_memory = true;
+    else if (search.window_first < search.count)
+        search_job(&search);
+    search_close(&search);
 }

@@ -80,16 +80,6 @@ double step_wall_ns(const struct judged_job *job, size_t step)
     return sum_ns / (double)job->stepping_count;
 }
 
-double step_transfer_ns(const struct judged_job *job, size_t step)
-{
-    double sum_ns = 0;
-
-    for (size_t r = 0; r < job->stepping_count; r++)
-        sum_ns = r ? MIN(sum_ns, job_row(job, r, step)->shares[SHARE_PEERS])
-                   : job_row(job, r, step)->shares[SHARE_PEERS];
-    return sum_ns;
-}
-
 static double longest_wall_ns(const struct judged_job *job, size_t step)
 {
     int64_t longest_ns = 0;

@@ -10,6 +10,73 @@
 /* Steps. What comes less often is a single event. */
 #define SEVERAL 3
 
+/* Of the steps that it is in. A smaller slowdown is not worth anyone's time. */
+#define LEAST_SHARE 0.05
+/* The same, for ranks that share CPUs: they take them from each other by chance. */
+#define LEAST_SHARE_AMONG_RANKS 0.15
+/* The same, for uneven work. No division of it is perfect. */
+#define LEAST_IMBALANCE_SHARE 0.08
+/* In all. The scheduler's time slices alone add up to less. */
+#define LEAST_COST_NS (40.0 * MS_NS)
+/* Any machine stalls a process for this long now and then, however short its steps are. */
+#define LEAST_STALL_NS (150.0 * MS_NS)
+/* A loss of this much matters in a run of any length. A short run needs only LEAST_SHARE of it. */
+#define LARGE_COST_NS (1.0 * SECOND_NS)
+/* A slowdown that has gone on for so many steps, and so long, matters whatever it has cost. */
+#define LASTING_STEPS 10
+#define LASTING_NS (1.0 * SECOND_NS)
+
+/* Standard errors. Many stretches of many series are tested, so two or three would be too few. */
+#define LEAST_Z_SCORE 6.0
+/* Times the highest rise among the reference's own blocks of steps. */
+#define BLOCK_MARGIN 2.0
+/* Of a reference's steps: the slowest, which are cut down to the next. */
+#define OUTLIER_SHARE 0.02
+
+/*
+ * On a shared machine the same work takes longer for seconds at a time, and more so where it varies
+ * more from step to step. The drift is taken to be so many times that jitter, up to a share.
+ */
+#define DRIFT_BY_JITTER 8.0
+#define MOST_DRIFT 0.6
+/* It evens out over a time that is longer than both of these, down to a factor. */
+#define DRIFT_NS (5.0 * SECOND_NS)
+#define DRIFT_STEPS 30.0
+#define LEAST_DRIFT_FACTOR (1 / 3.0)
+/* Steps. Over fewer, it can be twice as large. */
+#define BRIEF_STEPS 12
+
+/* Healthy steps after which a slowdown is over, however long its stall was. */
+#define EPISODE_GAP_STEPS 50
+/* Of a stretch's cost. If one step has this much, that step is the finding. */
+#define STALL_SHARE 0.7
+/* Of the distances between a fault's steps, which must be multiples of its period. */
+#define PERIODIC_SHARE 0.8
+/* Of a rank's work, from one step to the next. A CPU's own noise was measured at 0.02 to 0.1. */
+#define LEAST_TURNOVER 0.15
+/* Times the transfers of other links that move the same data, for one that was always slow. */
+#define SLOW_LINK_RATIO 3.0
+/* A fault this many times as large explains a smaller one beside it. */
+#define SIDE_EFFECT_RATIO 3.0
+/* Of a step's growth. If findings explain less, the rest was a wait for something else. */
+#define EXPLAINED_SHARE 0.5
+/* Of the time between the first rank and the last. If no rank has marked as much, none marks waits.
+ */
+#define MARKED_WAIT_SHARE 0.25
+/* Of a finding's cost. A rank that waits so long for another counts as waiting for it. */
+#define WAITER_SHARE 0.2
+
+/* These bound the output and the work. */
+#define MAX_EPISODES 2    /* of one cause on one rank; more are one finding that comes back */
+#define MAX_RANKS_APART 3 /* with one cause at one time; more are one finding */
+#define MAX_SLOWDOWNS 64  /* of a job; the smallest are dropped */
+#define MAX_CHANGES 8     /* in one series */
+#define MAX_STAGES 256
+#define MAX_REPLAYS 64              /* steps, for one finding */
+#define REPLAYED_SEGMENTS (1 << 20) /* for all findings, in one pass */
+#define MAX_SUSPECTS 8              /* of a job that is not read whole */
+#define MAX_GROUP_MATES 16          /* of one suspect, in one group or on its host */
+
 /* Hangs */
 
 /* A step is overdue after so many steps' length, and at least so long. */

@@ -128,7 +128,7 @@ static void write_stuck(struct hang_finding *found, FILE *out)
     if (thread && thread->native_stack && thread->wait.state != RANKSCOPE_SLEEPING &&
         !found->subject->is_stopped)
         fprintf(out, ", in the kernel's %s", thread->native_stack);
-    fputs(found->source, out);
+    source_print(found->subject->rank, &found->source, out);
     if (worker) {
         fprintf(out, "; %s, %s", text_of_contributor(rank, worker).text,
                 words_for_worker(found->worker_cause));

@@ -73,10 +73,11 @@ static void print_job(const struct printer *printer, const struct judged_job *jo
     if (count > MAX_FINDINGS_SHOWN)
         print_line(printer, "MORE", "%zu smaller finding(s); --json has them",
                    count - MAX_FINDINGS_SHOWN);
-    if (!count && job->judged_count >= MIN_STEPS)
-        print_line(printer, labels[job->outcome], "%s: no slowdown in %zu steps of %s",
+    if (!count && job->detectable_share)
+        print_line(printer, labels[job->outcome],
+                   "%s: no slowdown in %zu steps of %s; one of %.0f%% would have shown",
                    job->outcome ? "too little data" : "healthy", job->judged_count,
-                   TIME(job->normal_ns));
+                   TIME(job->normal_ns), 100 * job->detectable_share);
     else if (!count)
         print_line(printer, labels[job->outcome], "too little data");
     print_line(printer, "DATA", "%zu of %u ranks, %" PRIu64 " records lost",
@@ -129,6 +130,32 @@ static void json_ranks(FILE *out, const char *label, const struct buffer *ranks)
     json_raw(out, "]");
 }
 
+static void json_slowdown(FILE *out, const struct finding *finding)
+{
+    json_number_member(out, "gainNs", (uint64_t)finding->gain_ns);
+    if (finding->period_steps)
+        json_number_member(out, "periodSteps", finding->period_steps);
+    if (finding->is_rising)
+        json_raw(out, ",\"rising\":true");
+    fprintf(out, ",\"waiters\":{\"direct\":%u,\"indirect\":%u}", finding->direct_waiters,
+            finding->indirect_waiters);
+}
+
+static void json_roles(FILE *out, const struct judged_job *job)
+{
+    json_raw(out, ",\"roles\":[");
+    for (size_t i = 0; i < job->role_count; i++) {
+        const struct buffer *members = &job->roles[i].members;
+
+        fprintf(out, "%s{\"stage\":%u,\"ranks\":[", i ? "," : "", job->roles[i].stage);
+        BUFFER_EACH(const uint32_t, rank, members)
+            fprintf(out, "%s%u", rank == members->data ? "" : ",",
+                    job->stepping[*rank]->trainer.rank);
+        json_raw(out, "]}");
+    }
+    json_raw(out, "]");
+}
+
 static void json_finding(FILE *out, const struct finding *finding)
 {
     json_job(out, finding->job, finding->outcome);
@@ -152,11 +179,15 @@ static void json_finding(FILE *out, const struct finding *finding)
     }
     json_text_member(out, "cause", cause_names[finding->cause]);
     json_number_member(out, "costNs", (uint64_t)finding->cost_ns);
+    if (finding->end_index)
+        json_slowdown(out, finding);
     fprintf(out, ",\"steps\":[%" PRIu64 ",%" PRIu64 "]", finding->first_step, finding->last_step);
     if (finding->culprit_pid) {
         fprintf(out, ",\"culprit\":{\"pid\":%u,\"tid\":%u", finding->culprit_pid,
                 finding->culprit_tid);
         json_text_member(out, "comm", finding->culprit_comm);
+        if (finding->culprit_rank && finding->culprit_rank != finding->rank)
+            json_number_member(out, "rank", finding->culprit_rank->trainer.rank);
         json_raw(out, "}");
     }
     json_text_member(out, "summary", finding->headline);
@@ -195,6 +226,11 @@ void verdict_print_json(const struct verdict *verdict, FILE *out)
         json_number_member(out, "worldSize", (*job)->world_size + (*job)->unread_count);
         json_number_member(out, "judgedSteps", (*job)->judged_count);
         json_number_member(out, "medianStepNs", (uint64_t)(*job)->normal_ns);
+        json_number_member(out, "idealStepNs",
+                           (uint64_t)((*job)->ideal_ns ? (*job)->ideal_ns : (*job)->normal_ns));
+        if ((*job)->detectable_share)
+            fprintf(out, ",\"detectableShare\":%.3f", (*job)->detectable_share);
+        json_roles(out, *job);
         json_number_member(out, "lost", (*job)->lost);
         json_notes(out, verdict, *job);
     }

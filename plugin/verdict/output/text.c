@@ -90,16 +90,3 @@ error_text text_of_ranks(const struct buffer *ranks)
         snprintf(text.text + used, sizeof(text.text) - used, " and %zu more", count - first);
     return text;
 }
-
-static int by_value(const void *left, const void *right)
-{
-    return ORDER(*(const double *)left, *(const double *)right);
-}
-
-double median_of(double *values, size_t count)
-{
-    if (!count)
-        return 0;
-    qsort(values, count, sizeof(*values), by_value);
-    return values[(count - 1) / 2];
-}

@@ -46,6 +46,7 @@ struct communicator {
      * The rest may be empty. The communicator owns the arrays, which come from malloc(). For a
      * hang, it is enough that one rank of a group has its members.
      */
+    uint32_t job_group; /* its name, as a number, while it is judged */
     uint32_t member_count, operation_count, departure_count;
     uint32_t *members;            /* global ranks, in the group's order */
     struct operation *operations; /* its latest on the host, oldest first */

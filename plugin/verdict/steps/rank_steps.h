@@ -49,8 +49,9 @@ struct contributor {
     struct entry entry;
     uint32_t pid, tid;
     char comm[COMM_BYTES];
-    const char *name, *domain; /* of a range, without digits; else NULL */
-    bool is_own;               /* the trainer has records of it */
+    const char *name, *domain;         /* of a range, without digits; else NULL */
+    bool is_own;                       /* the trainer has records of it */
+    const struct rank_steps *job_rank; /* the other rank that it belongs to, while it is judged */
     bool has_open_range;
     int64_t last_ns; /* when the training thread was last in it, or woken by it; 0 if unknown */
     uint32_t steps_seen, votes, usual_count; /* of a range; the last is 0 if most steps lack it */

@@ -109,7 +109,9 @@ void segments_add(struct rank_steps_builder *builder, const activity_t *record,
                   const struct communicator *communicator)
 {
     int64_t offset_ns = MAX(0, record->start_ns - builder->ledger.step.start_ns);
-    struct segment added = {.communicator = communicator, .peer = NO_PEER, .kind = kind_of(record)};
+    struct segment added = {.communicator = communicator,
+                            .peer = record->has_peer ? record->peer : NO_PEER,
+                            .kind = kind_of(record)};
     struct channel *channel = get_channel(builder, &added, !record->tid);
 
     if (!channel || channel->count == UINT32_MAX)

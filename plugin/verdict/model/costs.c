@@ -1,0 +1,125 @@
+/* Replays a sample of each slowdown's steps, with and without it. */
+#include "plugin/verdict/model/slowdowns.h"
+
+enum fixes {
+    FIX_NONE = 0,
+    FIX_IT = 1,     /* the slowdown, with its side effects */
+    FIX_OTHERS = 2, /* all other slowdowns */
+};
+
+static double replay_with(struct search *search, const struct slowdown *it, unsigned fixes,
+                          size_t at)
+{
+    wait_graph_build(&search->graph, search->steps[at]);
+    replay_clear(&search->replay);
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns) {
+        const struct slowdown *fault = slow->fault ? slow->fault : slow;
+
+        if (slow->put_right && !fault->is_dropped && at >= slow->stretch.first &&
+            at < slow->stretch.end && fixes & (fault == it ? FIX_IT : FIX_OTHERS))
+            slow->put_right(search, slow, at);
+    }
+    return replay_step_ns(&search->replay, search->steps[at]);
+}
+
+size_t search_count_replays(const struct search *search)
+{
+    size_t size = search->graph.most_segments + search->job->stepping_count;
+    size_t count = MAX(1, BUFFER_COUNT(&search->slowdowns, struct slowdown));
+
+    return MIN(MAX(REPLAYED_SEGMENTS / size / count, SEVERAL), MAX_REPLAYS);
+}
+
+/* Systematic sampling, with each step's chance in proportion to its excess. */
+void slowdown_each_sample(struct search *search, const struct slowdown *slow, sample_fn on_sample,
+                          void *context)
+{
+    size_t length = stretch_length(&slow->stretch), most = search_count_replays(search);
+    double all_ns = 0, sum_ns = 0, taken = 0;
+
+    for (size_t i = 0; i < length; i++)
+        all_ns += MAX(0, slow->excess_ns[i]);
+    for (size_t i = 0; i < length; i++) {
+        if (slow->excess_ns[i] <= 0)
+            continue;
+        sum_ns += slow->excess_ns[i];
+        double due = (double)(size_t)(sum_ns / all_ns * (double)most + 0.5);
+        double weight = (due - taken) * all_ns / (double)most / slow->excess_ns[i];
+        if (length <= most)
+            weight = 1;
+        /* The steps that were quicker than the baseline make up for some of the rest. */
+        if (weight > 0)
+            on_sample(search, context, slow->stretch.first + i,
+                      weight * MAX(0, slow->stretch.excess_ns) / all_ns);
+        taken = due;
+    }
+}
+
+static void add_sample(struct search *search, void *context, size_t at, double weight)
+{
+    struct slowdown *slow = context;
+    double gain_ns =
+        replay_with(search, slow, FIX_NONE, at) - replay_with(search, slow, FIX_IT, at);
+    bool is_alone = true;
+
+    BUFFER_EACH(const struct slowdown, other, &search->slowdowns)
+        is_alone &= other == slow || other->is_dropped || other->fault == slow ||
+                    at < other->stretch.first || at >= other->stretch.end;
+    slow->gain_ns += weight * gain_ns;
+    slow->cost_ns += weight * (is_alone ? gain_ns
+                                        : replay_with(search, slow, FIX_OTHERS, at) -
+                                              replay_with(search, slow, FIX_OTHERS | FIX_IT, at));
+}
+
+static bool costs_enough(const struct search *search, const struct slowdown *slow)
+{
+    const struct stretch *stretch = &slow->stretch;
+
+    if (slow->subject == SUBJECT_STAGE || slow->subject == SUBJECT_LOAD)
+        return slow->cost_ns >= MAX(LEAST_IMBALANCE_SHARE * stretch->wall_ns, LEAST_COST_NS);
+    return stretch->excess_ns > 0 &&
+           stretch_matters(search, stretch, slow->share, slow->cost_ns / stretch->excess_ns);
+}
+
+void costs_find(struct search *search)
+{
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        if (!slow->is_dropped && !slow->fault)
+            slowdown_each_sample(search, slow, add_sample, slow);
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns) {
+        /* Beside a larger fault a step is longer, and this one is no smaller for that. */
+        double wall_ns = slow->stretch.wall_ns;
+
+        slow->stretch.wall_ns =
+            MIN(wall_ns, search->usual_ns * (double)stretch_length(&slow->stretch) + slow->cost_ns);
+        slow->is_dropped |= slow->fault || !costs_enough(search, slow);
+        slow->stretch.wall_ns = wall_ns;
+    }
+}
+
+double costs_ideal_step_ns(struct search *search)
+{
+    size_t length = search->count - search->window_first;
+    size_t count = MIN(length, search_count_replays(search));
+    double walls_ns[MAX_REPLAYS], ideals_ns[MAX_REPLAYS];
+
+    for (size_t i = 0; i < count; i++) {
+        size_t at = search->window_first + (2 * i + 1) * length / (2 * count);
+        double gain_ns = 0;
+        bool is_slow = false;
+
+        BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
+            if (!slow->is_dropped && at >= slow->stretch.first && at < slow->stretch.end) {
+                is_slow = true;
+                gain_ns += slow->put_right ? 0 : slow->excess_ns[at - slow->stretch.first];
+            }
+        if (is_slow)
+            gain_ns +=
+                replay_with(search, NULL, FIX_NONE, at) - replay_with(search, NULL, FIX_OTHERS, at);
+        walls_ns[i] = search->walls_ns[at];
+        ideals_ns[i] = MAX(0, walls_ns[i] - gain_ns);
+    }
+    /* As a ratio, so that the choice of the sample cancels out. */
+    return search->job->normal_ns *
+           MIN(1, median_of(ideals_ns, count) / MAX(median_of(walls_ns, count), 1));
+}
