@@ -45,6 +45,16 @@ def capture(name):
     return folder
 
 
+def public_trace(name):
+    """A trace that others published with its answer, which even CI may be without."""
+    folder = Path(os.environ.get("RANKSCOPE_TRACES", ROOT.parent / "shared" / "traces")) / name
+    if not folder.is_dir():
+        import pytest
+
+        pytest.skip(f"needs the public trace {name}; see docs/development.md")
+    return folder
+
+
 def dynolog_wire():
     """The folder of dynolog's recorded traffic and Kineto's traces, which may not exist."""
     return Path(os.environ.get("RANKSCOPE_DYNOLOG_WIRE", ROOT.parent / "shared" / "dynolog-wire"))
