@@ -16,6 +16,8 @@ void verdict_sort(struct verdict *verdict);
 /* A process that was renamed when its script set MASTER_ADDR is no job under its earlier name. */
 void jobs_drop_earlier_names(struct verdict *verdict);
 void jobs_gather(struct verdict *verdict);
+/* Its index in `stepping`, or NO_INDEX. */
+uint32_t job_find_rank(const struct judged_job *job, uint32_t number);
 void job_free(struct judged_job *job);
 
 /* steps.c: matches the ranks' steps by number, and sets aside those that must not be judged. */

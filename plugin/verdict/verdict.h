@@ -66,13 +66,6 @@ struct role {
     uint32_t stage;        /* its depth in a pipeline, from 0 */
 };
 
-/* A rank's role, and the rank that it waits for longest. */
-struct rank_place {
-    uint32_t role, awaited; /* indexes; the latter may be NO_INDEX */
-    const char *group_name; /* in which it does */
-    double waited_ns;       /* in a mean step */
-};
-
 /* One run of one user's job; see runs.h. */
 struct judged_job {
     struct rank_steps **ranks; /* in order of rank; at least one, and one for each number */
@@ -98,9 +91,9 @@ struct judged_job {
     struct role *roles; /* in order of stage */
     size_t role_count;
     uint32_t stage_count;
-    struct rank_place *places; /* as `stepping` */
-    struct table waits;        /* of struct wait_edge, for a mean step */
-    double ideal_ns;           /* the median step, with every finding put right */
+    uint32_t *rank_roles;    /* as `stepping`: indexes into `roles` */
+    struct table waits;      /* of struct wait_edge, for a mean step */
+    double ideal_ns;         /* the median step, with every finding put right */
     double detectable_share; /* of a step: the least rise in one rank's work that would be found */
 };
 

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-static bool is_work(enum share share)
+bool share_is_work(enum share share)
 {
     return share <= SHARE_KERNELS || share == SHARE_MINOR_FAULTS;
 }
@@ -16,7 +16,7 @@ double shares_work_ns(const double *shares)
     double sum_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        sum_ns += is_work(share) ? shares[share] : 0;
+        sum_ns += share_is_work(share) ? shares[share] : 0;
     return sum_ns;
 }
 
@@ -25,7 +25,7 @@ double row_work_ns(const struct step_row *row)
     double sum_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        sum_ns += is_work(share) ? row->shares[share] : 0;
+        sum_ns += share_is_work(share) ? row->shares[share] : 0;
     return sum_ns;
 }
 
@@ -81,16 +81,16 @@ static uint32_t find_typical(const struct search *search, const struct role *rol
     return NO_INDEX;
 }
 
-/* Brings a rank that is busier than the typical one down to it, in the shares where it is. */
-static void level_with(struct baseline *base, const struct baseline *typical)
+void baseline_level_with(struct baseline *base, const struct baseline *other)
 {
-    double lead_ns = sum_of(base->usual) - sum_of(typical->usual), beyond_ns = 0;
+    double lead_ns = sum_of(base->shares) - sum_of(other->shares), beyond_ns = 0;
 
     for (int share = 0; share < SHARE_PEERS; share++)
-        beyond_ns += MAX(0, base->usual[share] - typical->usual[share]);
+        beyond_ns += MAX(0, base->shares[share] - other->shares[share]);
     for (int share = 0; lead_ns > 0 && share < SHARE_PEERS; share++)
         base->shares[share] -=
-            MAX(0, base->usual[share] - typical->usual[share]) * lead_ns / beyond_ns;
+            MAX(0, base->shares[share] - other->shares[share]) * lead_ns / beyond_ns;
+    base->busy_ns = sum_of(base->shares);
 }
 
 /* The row before its first change that is closest to its usual step. */
@@ -113,13 +113,14 @@ static void compare_role(const struct search *search, const struct role *role)
 {
     uint32_t typical = find_typical(search, role, NO_INDEX);
     uint32_t second = find_typical(search, role, typical);
+    const struct baseline typical_base = search->baselines[typical];
     const struct row_of_rank typical_row = find_usual_row(search, typical);
 
     BUFFER_EACH(const uint32_t, rank, &role->members) {
         struct baseline *base = &search->baselines[*rank];
 
         base->peer = *rank == typical ? second : typical;
-        level_with(base, &search->baselines[typical]);
+        baseline_level_with(base, &typical_base);
         bool differs = sum_of(base->usual) - sum_of(base->shares) > LEAST_SHARE * search->usual_ns;
         search->usual_rows[*rank] = differs ? typical_row : find_usual_row(search, *rank);
         for (int share = 0; share < SHARE_PEERS; share++)

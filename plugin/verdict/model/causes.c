@@ -30,7 +30,7 @@ const char *const cause_names[CAUSE_COUNT] = {
 };
 
 const struct share_words share_words[SHARE_COUNT] = {
-    [SHARE_WORK] = {CAUSE_MORE_WORK, "ran", "on its CPU", false, 0, 0},
+    [SHARE_WORK] = {CAUSE_MORE_WORK, "ran", "on its CPU", true, 0, 0},
     [SHARE_UNSEEN] = {CAUSE_UNKNOWN, "spent",
                       "outside collectives, with no kernel events to say on what", true, 0, 0},
     [SHARE_SLEEP] = {CAUSE_BLOCKED, "slept", "outside collectives", true, 0, 0},

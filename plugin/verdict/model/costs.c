@@ -7,6 +7,11 @@ enum fixes {
     FIX_OTHERS = 2, /* all other slowdowns */
 };
 
+static bool is_imbalance(const struct slowdown *slow)
+{
+    return slow->subject == SUBJECT_STAGE || slow->subject == SUBJECT_LOAD;
+}
+
 static double replay_with(struct search *search, const struct slowdown *it, unsigned fixes,
                           size_t at)
 {
@@ -14,8 +19,10 @@ static double replay_with(struct search *search, const struct slowdown *it, unsi
     replay_clear(&search->replay);
     BUFFER_EACH(const struct slowdown, slow, &search->slowdowns) {
         const struct slowdown *fault = slow->fault ? slow->fault : slow;
+        /* An imbalance is how the job is built, so a stall that it hides stays hidden. */
+        bool is_kept = it && fault != it && is_imbalance(slow);
 
-        if (slow->put_right && !fault->is_dropped && at >= slow->stretch.first &&
+        if (slow->put_right && !fault->is_dropped && !is_kept && at >= slow->stretch.first &&
             at < slow->stretch.end && fixes & (fault == it ? FIX_IT : FIX_OTHERS))
             slow->put_right(search, slow, at);
     }
@@ -55,6 +62,16 @@ void slowdown_each_sample(struct search *search, const struct slowdown *slow, sa
     }
 }
 
+static double busy_in_operations_ns(const struct rank_steps *rank, const struct step_row *row)
+{
+    const struct segment *segments = row_segments(rank, row);
+    double share = 0;
+
+    for (uint32_t i = 0; i < row->segment_count; i++)
+        share += segments[i].end_share - segments[i].start_share;
+    return share * row_busy_ns(row);
+}
+
 static void add_sample(struct search *search, void *context, size_t at, double weight)
 {
     struct slowdown *slow = context;
@@ -65,6 +82,14 @@ static void add_sample(struct search *search, void *context, size_t at, double w
     BUFFER_EACH(const struct slowdown, other, &search->slowdowns)
         is_alone &= other == slow || other->is_dropped || other->fault == slow ||
                     at < other->stretch.first || at >= other->stretch.end;
+    if (slow->subject == SUBJECT_RANKS) {
+        const struct row_of_rank *usual = &search->usual_rows[slow->worst];
+
+        slow->in_operations_ns +=
+            weight * (busy_in_operations_ns(search->job->stepping[slow->worst],
+                                            search_row(search, slow->worst, at)) -
+                      busy_in_operations_ns(usual->rank, usual->row));
+    }
     slow->gain_ns += weight * gain_ns;
     slow->cost_ns += weight * (is_alone ? gain_ns
                                         : replay_with(search, slow, FIX_OTHERS, at) -
@@ -75,8 +100,12 @@ static bool costs_enough(const struct search *search, const struct slowdown *slo
 {
     const struct stretch *stretch = &slow->stretch;
 
-    if (slow->subject == SUBJECT_STAGE || slow->subject == SUBJECT_LOAD)
+    if (is_imbalance(slow))
         return slow->cost_ns >= MAX(LEAST_IMBALANCE_SHARE * stretch->wall_ns, LEAST_COST_NS);
+    /* It was stalled while it spun for a late peer, and would not be without that wait. */
+    if (slow->in_operations_ns >= STALL_SHARE * stretch->excess_ns &&
+        slow->gain_ns < LEAST_SHARE * stretch->wall_ns)
+        return false;
     return stretch->excess_ns > 0 &&
            stretch_matters(search, stretch, slow->share, slow->cost_ns / stretch->excess_ns);
 }
@@ -92,7 +121,7 @@ void costs_find(struct search *search)
 
         slow->stretch.wall_ns =
             MIN(wall_ns, search->usual_ns * (double)stretch_length(&slow->stretch) + slow->cost_ns);
-        slow->is_dropped |= slow->fault || !costs_enough(search, slow);
+        slow->is_dropped |= slow->fault || slow->is_echo || !costs_enough(search, slow);
         slow->stretch.wall_ns = wall_ns;
     }
 }

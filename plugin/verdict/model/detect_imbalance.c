@@ -67,7 +67,7 @@ void detect_long_stage(struct search *search)
     if (lead_ns < LEAST_IMBALANCE_SHARE * even_ns || even_ns + lead_ns < least_ns * (1 + drift))
         return;
     for (uint32_t r = 0; r < job->stepping_count; r++)
-        if (search->other_values[job->places[r].role] - even_ns >= lead_ns / 2)
+        if (search->other_values[job->rank_roles[r]] - even_ns >= lead_ns / 2)
             verdict_append(search->verdict, &slow.members, &r, sizeof(r));
     for (size_t i = 0; i < search->count; i++)
         search->excess_ns[i] = lead_ns;
@@ -127,10 +127,11 @@ static bool is_one_ranks_work(const struct search *search, const struct stretch 
     double sum_ns = 0;
 
     BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
-        if (slow->subject == SUBJECT_RANKS && slow->share <= SHARE_KERNELS && !slow->is_dropped &&
-            slow->members.size == sizeof(uint32_t) && stretches_overlap(&slow->stretch, stretch))
-            sum_ns = MAX(sum_ns, slow->stretch.excess_ns);
-    return sum_ns > stretch->excess_ns;
+        if (slow->subject == SUBJECT_RANKS && share_is_work(slow->share) && !slow->is_dropped &&
+            BUFFER_COUNT(&slow->members, uint32_t) < search->job->stepping_count &&
+            stretches_overlap(&slow->stretch, stretch))
+            sum_ns += slow->stretch.excess_ns;
+    return sum_ns > STALL_SHARE * stretch->excess_ns;
 }
 
 void detect_uneven_load(struct search *search)
@@ -166,7 +167,7 @@ void detect_uneven_load(struct search *search)
     for (size_t k = 0; k < job->role_count; k++)
         search->values[k] = turnover_of(search, &job->roles[k], &slow.stretch);
     for (uint32_t r = 0; r < job->stepping_count; r++)
-        if (search->values[job->places[r].role] >= LEAST_TURNOVER)
+        if (search->values[job->rank_roles[r]] >= LEAST_TURNOVER)
             verdict_append(search->verdict, &slow.members, &r, sizeof(r));
     if (slow.members.size)
         search_add(search, &slow, search->excess_ns);

@@ -44,10 +44,23 @@ static bool may_wait_for_the_absent(const struct search *search, size_t rank,
     return waited_ns > 2 * stretch->excess_ns;
 }
 
+/* With ranks missing, one whose own waits grew too was not what the job waited for. */
+static bool waited_longer(const struct search *search, size_t rank, const struct stretch *stretch)
+{
+    if (search->is_whole_job || search->job->unread_count || stretch->first < MIN_STEPS)
+        return false;
+    const struct series waits = series_of(search, rank, SHARE_PEERS, search->values);
+    double rise_ns = series_mean(series_part(waits, stretch->first, stretch->end)) -
+                     series_mean(series_part(waits, 0, stretch->first));
+    return rise_ns * (double)stretch_length(stretch) > stretch->excess_ns;
+}
+
 /* `peer` may be NO_INDEX. */
 static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum share share,
                        const struct stretch *stretch)
 {
+    if (waited_longer(search, rank, stretch))
+        return false;
     double least_ns = drift_ns(search, rank, share, stretch);
     const struct series own = series_of(search, rank, share, search->values);
     double length = (double)stretch_length(stretch);
@@ -201,8 +214,10 @@ static void search_all_ranks(struct search *search, enum share share)
         size_t hit = find_ranks(search, &slow);
 
         slow.is_dropped = is_shared_pause(search, &slow);
-        if ((hit > MAX_RANKS_APART || hit == rank_count) &&
-            (slow.is_dropped || is_shared(search, &slow)))
+        /* A few ranks with more work or sleep may only be waiting for another of them. */
+        bool is_wide =
+            hit > MAX_RANKS_APART && (!share_words[share].is_noisy || 2 * hit > rank_count);
+        if ((is_wide || hit == rank_count) && (slow.is_dropped || is_shared(search, &slow)))
             search_add(search, &slow, search->excess_ns);
         else
             buffer_free(&slow.members);

@@ -13,7 +13,7 @@ static double mean_share_ns(const struct search *search, size_t rank, enum share
 
 static const struct role *role_of(const struct judged_job *job, uint32_t rank)
 {
-    return &job->roles[job->places[rank].role];
+    return &job->roles[job->rank_roles[rank]];
 }
 
 /* The median of the ranks of its role that the slowdown does not have. */
@@ -135,10 +135,10 @@ static void list_roles(struct search *search, const struct slowdown *slow, struc
         return;
     BUFFER_EACH(const uint32_t, number, &finding->ranks)
         if (job_find_rank(whole, *number) != NO_INDEX)
-            is_listed[whole->places[job_find_rank(whole, *number)].role] = true;
+            is_listed[whole->rank_roles[job_find_rank(whole, *number)]] = true;
     finding->ranks.size = 0;
     for (size_t r = 0; r < whole->stepping_count; r++)
-        if (is_listed[whole->places[r].role])
+        if (is_listed[whole->rank_roles[r]])
             verdict_append(search->verdict, &finding->ranks, &whole->stepping[r]->trainer.rank,
                            sizeof(uint32_t));
     free(is_listed);

@@ -199,6 +199,19 @@ void jobs_gather(struct verdict *verdict)
         share_out_members(verdict, *job);
 }
 
+uint32_t job_find_rank(const struct judged_job *job, uint32_t number)
+{
+    size_t low = 0, high = job->stepping_count;
+
+    while (low < high)
+        if (job->stepping[(low + high) / 2]->trainer.rank < number)
+            low = (low + high) / 2 + 1;
+        else
+            high = (low + high) / 2;
+    return low < job->stepping_count && job->stepping[low]->trainer.rank == number ? (uint32_t)low
+                                                                                   : NO_INDEX;
+}
+
 void job_free(struct judged_job *job)
 {
     free(job->ranks);
@@ -208,7 +221,7 @@ void job_free(struct judged_job *job)
     for (size_t i = 0; i < job->role_count; i++)
         buffer_free(&job->roles[i].members);
     free(job->roles);
-    free(job->places);
+    free(job->rank_roles);
     table_clear(&job->waits);
     free(job);
 }

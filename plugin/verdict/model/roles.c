@@ -87,8 +87,8 @@ static struct role_key key_of(const struct search *search, uint32_t rank, size_t
     uint32_t index = whole ? job_find_rank(whole, job->stepping[rank]->trainer.rank) : NO_INDEX;
 
     if (whole && index != NO_INDEX)
-        return (struct role_key){whole->places[index].role,
-                                 whole->roles[whole->places[index].role].stage};
+        return (struct role_key){whole->rank_roles[index],
+                                 whole->roles[whole->rank_roles[index]].stage};
     return (struct role_key){signature_of(job->stepping[rank], job_row(job, rank, step)),
                              depth_of(before, rank)};
 }
@@ -130,8 +130,8 @@ bool roles_find(struct search *search)
     struct known_role **own = calloc(count, sizeof(void *));
     struct table known = {0};
 
-    job->places = calloc(count, sizeof(*job->places));
-    bool ok = before && own && job->places;
+    job->rank_roles = calloc(count, sizeof(*job->rank_roles));
+    bool ok = before && own && job->rank_roles;
     wait_graph_build(&search->graph, step);
     for (uint32_t r = 0; ok && r < count; r++)
         before[r] = find_stage_before(&search->graph, r);
@@ -145,7 +145,7 @@ bool roles_find(struct search *search)
     }
     ok = ok && list_roles(job, &known);
     for (uint32_t r = 0; ok && r < count; r++) {
-        job->places[r] = (struct rank_place){.role = own[r]->index, .awaited = NO_INDEX};
+        job->rank_roles[r] = own[r]->index;
         ok = buffer_append(&job->roles[own[r]->index].members, &r, sizeof(r));
     }
     table_clear(&known);

@@ -93,21 +93,31 @@ double series_jitter(struct series series)
     return least;
 }
 
+/* The standard deviation, from the median difference of neighbours. Rare stalls do not add to it.
+ */
+static double robust_deviation(struct series series)
+{
+    for (size_t i = 1; i < series.count; i++)
+        series.scratch[i - 1] = fabs(series.values[i] - series.values[i - 1]);
+    return series.count > SEVERAL ? median_of(series.scratch, series.count - 1) / 0.954 : 0;
+}
+
 /*
  * The larger of two bounds. A z-test allows for noise that is new in each step. The highest mean of
  * a block of the reference allows for noise that lasts, and for rare large values.
  */
-double series_least_rise(struct series reference, size_t count)
+double series_least_rise(struct series reference, struct series tested)
 {
+    size_t count = tested.count;
     /* Winsorized, so that an earlier stall does not hide a later fault. */
     double ceiling = quantile(reference, 1 - OUTLIER_SHARE), mean = mean_below(reference, ceiling);
     size_t block = MAX(1, MIN(count, reference.count / MIN_STEPS));
     double squares = 0, highest = mean;
 
     for (size_t i = 0; i < reference.count; i++) {
-        double deviation = MIN(reference.values[i], ceiling) - mean;
+        double difference = MIN(reference.values[i], ceiling) - mean;
 
-        squares += deviation * deviation;
+        squares += difference * difference;
     }
     for (size_t i = 0; i + block <= reference.count; i += block) {
         double block_mean = mean_below(series_part(reference, i, i + block), ceiling);
@@ -115,7 +125,11 @@ double series_least_rise(struct series reference, size_t count)
         highest = MAX(highest, block_mean);
     }
     double variance = squares / (double)MAX(reference.count - 1, 1);
-    double error = sqrt(variance * (1 / (double)count + 1 / (double)reference.count));
+    /* A short reference may have been quiet by luck. If nothing changed, the rest show its spread.
+     */
+    double deviation =
+        MAX(sqrt(variance), MIN(robust_deviation(tested), LUCK_FACTOR * sqrt(variance)));
+    double error = deviation * sqrt(1 / (double)count + 1 / (double)reference.count);
     return MAX(LEAST_Z_SCORE * error, BLOCK_MARGIN * (highest - mean)) + mean -
            series_mean(reference);
 }
@@ -146,13 +160,28 @@ size_t series_count_usual(struct series series, double least_ns)
         if (!at)
             break;
         struct series before = series_part(series, 0, at);
-        double after = series_median(series_part(series, at, series.count));
+        const struct series rest = series_part(series, at, series.count);
+        double after = series_median(rest);
         if (after - series_median(before) < least_ns ||
-            after - series_mean(before) < series_least_rise(before, series.count - at))
+            after - series_mean(before) < series_least_rise(before, rest))
             break;
         series = before;
     }
     return series.count;
+}
+
+double series_correlation(struct series a, struct series b)
+{
+    double mean_a = series_mean(a), mean_b = series_mean(b), ab = 0, aa = 0, bb = 0;
+
+    for (size_t i = 0; i < a.count; i++) {
+        ab += (a.values[i] - mean_a) * (b.values[i] - mean_b);
+        aa += (a.values[i] - mean_a) * (a.values[i] - mean_a);
+        bb += (b.values[i] - mean_b) * (b.values[i] - mean_b);
+    }
+    /* Times are floats, whose rounding is no variation. */
+    double least = 1e-8 * (double)a.count;
+    return aa > least * mean_a * mean_a && bb > least * mean_b * mean_b ? ab / sqrt(aa * bb) : 0;
 }
 
 /* Kadane's algorithm. */

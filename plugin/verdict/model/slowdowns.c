@@ -4,10 +4,7 @@
 
 /* Each may look at what the earlier ones have found. */
 static void (*const detectors[])(struct search *search) = {
-    detect_slow_ranks,
-    detect_slow_links,
-    detect_long_stage,
-    detect_uneven_load,
+    detect_slow_ranks, detect_echoes, detect_slow_links, detect_long_stage, detect_uneven_load,
 };
 
 static void slowdown_free(struct slowdown *slow)
@@ -47,71 +44,6 @@ static void keep_largest(struct search *search)
     for (size_t count = BUFFER_COUNT(slowdowns, struct slowdown); count > MAX_SLOWDOWNS; count--) {
         slowdown_free(BUFFER_LAST(slowdowns, struct slowdown));
         slowdowns->size -= sizeof(struct slowdown);
-    }
-}
-
-/* The fault's excess in the effect's steps. */
-static double excess_during(const struct slowdown *fault, const struct stretch *stretch)
-{
-    size_t end = MIN(stretch->end + 1, fault->stretch.end);
-    double sum_ns = 0;
-
-    for (size_t i = MAX(stretch->first, fault->stretch.first + 1) - 1; i < end; i++)
-        sum_ns += fault->excess_ns[i - fault->stretch.first];
-    return sum_ns;
-}
-
-/* What keeps a training thread from its CPU does the same to the threads that do its transfers. */
-static bool starves_threads(enum share share)
-{
-    return (share >= SHARE_FOREIGN_CPU && share <= SHARE_IRQ) || share == SHARE_GIL ||
-           share == SHARE_STOPPED;
-}
-
-/*
- * A thread that is preempted, or that copies what it writes, also runs for longer. One that runs
- * for longer also takes more page faults, and keeps other ranks from the CPUs that they share.
- */
-static bool is_side_effect(const struct slowdown *effect, const struct slowdown *fault)
-{
-    if (effect == fault || fault->fault || fault->is_dropped || effect->subject == SUBJECT_STAGE ||
-        fault->subject == SUBJECT_STAGE)
-        return false;
-    double ratio = excess_during(fault, &effect->stretch) / MAX(effect->stretch.excess_ns, 1);
-    bool is_noisy = share_words[effect->share].is_noisy;
-
-    if (effect->subject == SUBJECT_LINKS)
-        return ratio >= (starves_threads(fault->share) ? 1 / SIDE_EFFECT_RATIO : SIDE_EFFECT_RATIO);
-    if (fault->subject == SUBJECT_LOAD)
-        return is_noisy && ratio >= 1 / SIDE_EFFECT_RATIO && !effect->stretch.period &&
-               stretch_length(&effect->stretch) < stretch_length(&fault->stretch) / 2;
-    if (effect->subject == SUBJECT_LOAD)
-        return fault->subject == SUBJECT_RANKS && starves_threads(fault->share) && ratio >= 1;
-    if (effect->share == SHARE_JOB_CPU)
-        return ratio >= 1 / SIDE_EFFECT_RATIO;
-    if (fault->subject == SUBJECT_LINKS || !slowdown_has_member(fault, effect->worst))
-        return is_noisy && effect->share > SHARE_KERNELS && ratio >= SIDE_EFFECT_RATIO;
-    if (effect->cause == fault->cause)
-        return ratio >= 1;
-    if (is_noisy && !share_words[fault->share].is_noisy)
-        return ratio >= (effect->share == SHARE_SLEEP ? SIDE_EFFECT_RATIO : 0.5);
-    return ratio >= (is_noisy && effect->share != SHARE_SLEEP ? 1.5 : SIDE_EFFECT_RATIO) &&
-           (is_noisy || !share_words[fault->share].is_noisy);
-}
-
-static void find_side_effects(struct search *search)
-{
-    struct slowdown *slowdowns = search->slowdowns.data;
-    size_t count = BUFFER_COUNT(&search->slowdowns, *slowdowns);
-
-    /* The smallest first, so that a fault is still one when its side effects look for it. */
-    for (size_t e = count; e--;) {
-        for (size_t f = 0; f < count && !slowdowns[e].fault && !slowdowns[e].is_dropped; f++)
-            if (is_side_effect(&slowdowns[e], &slowdowns[f]))
-                slowdowns[e].fault = &slowdowns[f];
-        for (size_t other = 0; slowdowns[e].fault && other < count; other++)
-            if (slowdowns[other].fault == &slowdowns[e])
-                slowdowns[other].fault = slowdowns[e].fault;
     }
 }
 
@@ -191,7 +123,8 @@ static double find_detectable_share(const struct search *search)
     for (size_t i = 0; i < search->count; i++)
         search->values[i] = row_work_ns(search_row(search, busiest, i));
     double drift_ns = series_mean(work) * drift_share(search, series_jitter(work), half);
-    double chance_ns = series_least_rise(series_part(work, 0, half), half);
+    double chance_ns =
+        series_least_rise(series_part(work, 0, half), series_part(work, half, search->count));
     return MAX(LEAST_SHARE, MAX(drift_ns, chance_ns) / search->usual_ns);
 }
 
@@ -202,6 +135,7 @@ static void search_job(struct search *search)
 
     for (size_t i = 0; i < COUNT_OF(detectors); i++)
         detectors[i](search);
+    slowdowns_merge(search, true);
     keep_largest(search);
     BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
         slow->is_dropped |= is_only_the_queue(search, slow);
@@ -212,7 +146,8 @@ static void search_job(struct search *search)
         return;
     }
     search->slowdowns.size = size;
-    find_side_effects(search);
+    side_effects_find(search);
+    slowdowns_merge(search, false);
     costs_find(search);
     detect_longer_waits(search);
     BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)

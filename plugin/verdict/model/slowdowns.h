@@ -88,9 +88,11 @@ struct slowdown {
     void (*put_right)(const struct search *search, const struct slowdown *slow, size_t at);
 
     const struct slowdown *fault; /* of which it is a side effect, or NULL */
+    bool is_echo;                 /* it is nothing but a wait for one */
     bool is_dropped;
-    double cost_ns; /* over its steps, were it the job's only fault */
-    double gain_ns; /* from putting it right, and no other */
+    double cost_ns;          /* over its steps, were it the job's only fault */
+    double in_operations_ns; /* of its excess, inside its rank's collectives and messages */
+    double gain_ns;          /* from putting it right, and no other */
 };
 
 /* The typed evidence of a slowdown. Times are of a mean step in it, and negative if unknown. */
@@ -121,9 +123,12 @@ void slowdown_each_sample(struct search *search, const struct slowdown *slow, sa
 /* The median step, with all that was not dropped put right. */
 double costs_ideal_step_ns(struct search *search);
 
+/* Brings a rank that is busier than the other down to it, in the shares where it is. */
+void baseline_level_with(struct baseline *base, const struct baseline *other);
 /* How much more than its baseline the rank had of that share, as far as it was busier for it. */
 double baseline_excess_ns(const struct search *search, size_t rank, enum share share, size_t at);
 /* What a rank has to do, as opposed to what stalls it. */
+bool share_is_work(enum share share);
 double shares_work_ns(const double *shares);
 double row_work_ns(const struct step_row *row);
 
@@ -153,6 +158,7 @@ double stretch_growth_ns(const struct search *search, const struct stretch *stre
 
 /* The detectors, in the order in which they run. */
 void detect_slow_ranks(struct search *search);
+void detect_echoes(struct search *search);
 void detect_slow_links(struct search *search);
 void detect_long_stage(struct search *search);
 void detect_uneven_load(struct search *search);
@@ -168,15 +174,18 @@ void search_add(struct search *search, struct slowdown *slow, const double *exce
 /* The positions that both have. */
 size_t stretches_overlap(const struct stretch *a, const struct stretch *b);
 
-/* waiters.c: sets the rank that each waits for most, in the job's `places`. */
+/* side_effects.c: sets each slowdown's `fault`. They must not move after that. */
+void side_effects_find(struct search *search);
+/* Makes one slowdown of those that many ranks have in the same share and steps. */
+void slowdowns_merge(struct search *search, bool within_roles);
+
+/* waiters.c: fills the job's `waits`. */
 bool waiters_find(struct search *search);
 /* Counts the ranks that wait for the finding's, directly and through others. */
 bool waiters_count(struct search *search, const struct slowdown *slow, struct finding *finding);
 
 /* suspects.c: what the job's sums say of the ranks that were not read. */
 const struct judged_job *sums_job(const struct verdict *verdict);
-/* Its index in that job, or NO_INDEX. */
-uint32_t job_find_rank(const struct judged_job *job, uint32_t number);
 /* detect_links.c: appends the members of the link that most exceeds its like, and of some of those.
  */
 void links_list_suspects(struct search *search, struct buffer *ranks);

@@ -210,7 +210,7 @@ bool stretch_stands_out(const struct stretch *stretch, struct series own, struct
 
     return reference.count >= MIN(MIN_STEPS, stretch_length(stretch)) && reference.count &&
            rise_ns >= MAX(least_ns * (stretch->period ? density : 1), mean_excess_ns / 3) &&
-           rise_ns >= series_least_rise(reference, stretch_length(stretch));
+           rise_ns >= series_least_rise(reference, series_part(own, stretch->first, stretch->end));
 }
 
 double stretch_growth_ns(const struct search *search, const struct stretch *stretch)

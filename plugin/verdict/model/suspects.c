@@ -12,19 +12,6 @@ const struct judged_job *sums_job(const struct verdict *verdict)
     return NULL;
 }
 
-uint32_t job_find_rank(const struct judged_job *job, uint32_t number)
-{
-    size_t low = 0, high = job->stepping_count;
-
-    while (low < high)
-        if (job->stepping[(low + high) / 2]->trainer.rank < number)
-            low = (low + high) / 2 + 1;
-        else
-            high = (low + high) / 2;
-    return low < job->stepping_count && job->stepping[low]->trainer.rank == number ? (uint32_t)low
-                                                                                   : NO_INDEX;
-}
-
 /* Ranks of its role that are no busier than the typical one, so that the sample's median is too. */
 static void add_peers(const struct search *search, const struct role *role, size_t count,
                       struct buffer *chosen)
@@ -108,7 +95,7 @@ static void choose(struct search *search, struct buffer *chosen)
         if (!i)
             add_host_mates(search, suspect, chosen);
         size_t suspects = (chosen->size - size) / sizeof(suspect);
-        add_peers(search, &job->roles[job->places[suspect].role],
+        add_peers(search, &job->roles[job->rank_roles[suspect]],
                   suspects + (size_t)2 * MAX_SUSPECTS, chosen);
         if (i < SEVERAL)
             add_group_mates(search, suspect, chosen);

@@ -28,6 +28,8 @@
 
 /* Standard errors. Many stretches of many series are tested, so two or three would be too few. */
 #define LEAST_Z_SCORE 6.0
+/* How much less a reference may vary than the steps after it, by luck alone. */
+#define LUCK_FACTOR 4.0
 /* Times the highest rise among the reference's own blocks of steps. */
 #define BLOCK_MARGIN 2.0
 /* Of a reference's steps: the slowest, which are cut down to the next. */
@@ -58,6 +60,10 @@
 #define SLOW_LINK_RATIO 3.0
 /* A fault this many times as large explains a smaller one beside it. */
 #define SIDE_EFFECT_RATIO 3.0
+/* A wait that no record marks is as long as the fault behind it, less this share at most, */
+#define ECHO_SHARE 0.25
+/* and follows it from step to step with at least this correlation. */
+#define ECHO_CORRELATION 0.8
 /* Of a step's growth. If findings explain less, the rest was a wait for something else. */
 #define EXPLAINED_SHARE 0.5
 /* Of the time between the first rank and the last. If no rank has marked as much, none marks waits.

@@ -45,6 +45,8 @@ static void follow_last_rank(const struct judged_job *job, size_t step)
         double early_ns = last->arrival_ns ? last->arrival_ns - row->arrival_ns : INFINITY;
 
         move_excess(row, last, MIN(early_ns, (double)row->wall_ns) - row->shares[SHARE_PEERS]);
+        if (last->arrival_ns)
+            move_excess(row, NULL, early_ns - row->shares[SHARE_PEERS]);
     }
 }
 
@@ -108,4 +110,63 @@ bool unmarked_waits_find(const struct search *search)
             allow_for_head_starts(job, step);
     }
     return 2 * unwatched > search->count;
+}
+
+static uint32_t find_lightest(const struct search *search, const struct role *role)
+{
+    uint32_t lightest = *(const uint32_t *)role->members.data;
+
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        if (search->baselines[*rank].busy_ns < search->baselines[lightest].busy_ns)
+            lightest = *rank;
+    return lightest;
+}
+
+static void add_echo(struct search *search, const struct role *role, double fault_ns)
+{
+    uint32_t lightest = find_lightest(search, role);
+    const struct baseline *light = &search->baselines[lightest];
+    struct slowdown echo = {
+        .subject = SUBJECT_RANKS, .is_echo = true, .put_right = put_ranks_right};
+    double most_ns = 0;
+
+    BUFFER_EACH(const uint32_t, rank, &role->members) {
+        struct baseline *base = &search->baselines[*rank];
+
+        for (int share = 0; share < SHARE_KERNELS; share++) {
+            double ns = base->shares[share] - light->shares[share];
+
+            if (fabs(ns - fault_ns) > ECHO_SHARE * fault_ns ||
+                (most_ns && share != (int)echo.share))
+                continue;
+            echo.share = share;
+            echo.worst = ns > most_ns ? *rank : echo.worst;
+            most_ns = MAX(most_ns, ns);
+            baseline_level_with(base, light);
+            search->usual_rows[*rank] = search->usual_rows[lightest];
+            verdict_append(search->verdict, &echo.members, rank, sizeof(*rank));
+        }
+    }
+    if (!most_ns)
+        return;
+    for (size_t i = 0; i < search->count; i++)
+        search->excess_ns[i] = baseline_excess_ns(search, echo.worst, echo.share, i);
+    echo.stretch = stretch_of(search, search->excess_ns, 0, search->count);
+    search_add(search, &echo, search->excess_ns);
+}
+
+/*
+ * Where a fault has always been there, so has an unmarked wait for it, and that is then in the
+ * baseline of a role's typical rank. It shows beside the role's one rank that the fault makes late.
+ */
+void detect_echoes(struct search *search)
+{
+    double fault_ns = 0;
+
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
+        if (!slow->is_dropped && 2 * stretch_length(&slow->stretch) > search->count)
+            fault_ns =
+                MAX(fault_ns, slow->stretch.excess_ns / (double)stretch_length(&slow->stretch));
+    for (size_t i = 0; fault_ns && i < search->job->role_count; i++)
+        add_echo(search, &search->job->roles[i], fault_ns);
 }

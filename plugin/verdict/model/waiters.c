@@ -1,4 +1,4 @@
-/* Adds up the wait graph over steps: whom each rank waits for, and who waits for a finding. */
+/* Adds up the wait graph over steps: for a mean step, and who waits for a finding. */
 #include "plugin/verdict/model/slowdowns.h"
 
 bool waiters_find(struct search *search)
@@ -12,12 +12,6 @@ bool waiters_find(struct search *search)
         wait_graph_build(&search->graph,
                          search->steps[search->window_first + (2 * i + 1) * length / (2 * count)]);
         ok &= wait_graph_add_edges(&search->graph, 1 / (double)count, edges);
-    }
-    TABLE_EACH(wait_edge, edge, edges) {
-        struct rank_place *place = &search->job->places[edge->waiter];
-
-        if (edge->ns > place->waited_ns)
-            *place = (struct rank_place){place->role, edge->awaited, edge->group_name, edge->ns};
     }
     return ok;
 }

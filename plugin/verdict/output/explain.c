@@ -62,15 +62,18 @@ static const char *headline_of(struct verdict *verdict, const struct evidence *e
     if (is_observed)
         return verdict_printf(verdict, "%s (%s -> %s a step) %s", factor.text, TIME(normal_ns),
                               TIME(step_ns), when.text);
+    if (slow->gain_ns < slow->cost_ns / 2)
+        return verdict_printf(verdict, "%s (%s a step, mostly hidden behind another finding) %s",
+                              factor.text, TIME(cost_ns), when.text);
     return verdict_printf(
         verdict, "%s (%s a step, which would be %s) %s", factor.text, TIME(step_ns),
-        TIME(MAX(0, step_ns - MAX(0, slow->gain_ns) / (double)stretch_length(stretch))), when.text);
+        TIME(MAX(0, step_ns - slow->gain_ns / (double)stretch_length(stretch))), when.text);
 }
 
 static void write_stage(const struct judged_job *job, uint32_t rank, FILE *out)
 {
     if (job->stage_count > 1)
-        fprintf(out, " (stage %u of %u)", job->roles[job->places[rank].role].stage + 1,
+        fprintf(out, " (stage %u of %u)", job->roles[job->rank_roles[rank]].stage + 1,
                 job->stage_count);
 }
 

@@ -34,6 +34,7 @@ struct grid {
     FILE *out;
     const struct verdict *verdict;
     const struct judged_job *job;
+    const uint32_t *order;          /* the ranks, role by role */
     size_t row_ranks, column_steps; /* ranks per row, steps per column; the last may have fewer */
 };
 
@@ -93,7 +94,7 @@ static void write_cell(const struct grid *grid, int metric, size_t first_rank, s
         if (only_regular && is_warm_up_or_pause(job, step))
             continue;
         for (size_t rank = first_rank; rank < rank_end; rank++) {
-            const struct step_row *row = job_row(job, rank, step);
+            const struct step_row *row = job_row(job, grid->order[rank], step);
 
             if (!worst || is_worse(metric, value_ns(row, metric), value_ns(worst, metric))) {
                 worst = row;
@@ -126,7 +127,7 @@ static void write_row_mean(const struct grid *grid, int metric, size_t first_ran
 
         for (size_t step = 0; step < job->step_count; step++)
             if (!only_regular || !is_warm_up_or_pause(job, step)) {
-                sum_ns += value_ns(job_row(job, rank, step), metric);
+                sum_ns += value_ns(job_row(job, grid->order[rank], step), metric);
                 count++;
             }
         int64_t mean_ns = (int64_t)(sum_ns / MAX(count, 1));
@@ -205,20 +206,51 @@ static void write_column(const struct grid *grid, size_t first)
     json_raw(grid->out, "}");
 }
 
-void grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
+static void order_by_role(const struct judged_job *job, uint32_t *order)
+{
+    for (uint32_t rank = 0; !job->role_count && rank < job->stepping_count; rank++)
+        order[rank] = rank;
+    for (size_t i = 0; i < job->role_count; i++) {
+        const struct buffer *members = &job->roles[i].members;
+
+        memcpy(order, members->data, members->size);
+        order += BUFFER_COUNT(members, *order);
+    }
+}
+
+static void write_roles(FILE *out, const struct judged_job *job)
+{
+    size_t first = 0;
+
+    json_raw(out, ",\"roles\":[");
+    for (size_t i = 0; job->role_count > 1 && i < MIN(job->role_count, MAX_ROWS); i++) {
+        fprintf(out, "%s{\"first\":%zu", i ? "," : "", first);
+        json_text_member(out, "name", text_of_role(job, i).text);
+        json_raw(out, "}");
+        first += BUFFER_COUNT(&job->roles[i].members, uint32_t);
+    }
+    json_raw(out, "]");
+}
+
+bool grid_write(FILE *out, const struct verdict *verdict, const struct judged_job *job,
                 size_t charted_jobs)
 {
     size_t row_ranks = howmany(job->stepping_count, MAX_ROWS), named = 0;
     size_t columns = PAGE_CELLS / charted_jobs / howmany(job->stepping_count, row_ranks);
     size_t column_steps = howmany(job->step_count, MIN(MAX(columns, MIN_COLUMNS), MAX_COLUMNS));
-    const struct grid grid = {out, verdict, job, row_ranks, column_steps};
+    uint32_t *order = calloc(job->stepping_count, sizeof(*order));
+    const struct grid grid = {out, verdict, job, order, row_ranks, column_steps};
 
+    if (!order)
+        return false;
+    order_by_role(job, order);
     fprintf(out, "{\"rowRanks\":%zu", grid.row_ranks);
     json_number_member(out, "columnSteps", grid.column_steps);
     json_number_member(out, "median", microseconds((int64_t)job->normal_ns));
+    write_roles(out, job);
     json_raw(out, ",\"ranks\":[");
     for (size_t rank = 0; rank < job->stepping_count; rank++)
-        put_item(out, !rank, job->stepping[rank]->trainer.rank);
+        put_item(out, !rank, job->stepping[order[rank]]->trainer.rank);
     json_raw(out, "],\"named\":[");
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
         if (finding->job == job && finding->rank)
@@ -233,4 +265,6 @@ void grid_write(FILE *out, const struct verdict *verdict, const struct judged_jo
         if (has_part(job, part))
             write_metric(&grid, part, ledger_part_names[part]);
     json_raw(out, "}}");
+    free(order);
+    return true;
 }

@@ -20,8 +20,7 @@ EMBED(page_html, "page.html");
 EMBED(page_css, "page.css");
 EMBED(page_js, "page.js");
 
-/* Writes `text`, escaped for an element or a quoted attribute, between two pieces of markup. */
-static void put_escaped(FILE *out, const char *before, const char *text, const char *after)
+void page_put_text(FILE *out, const char *before, const char *text, const char *after)
 {
     char printable[8 * KIB];
 
@@ -39,7 +38,7 @@ static void put_verdict_line(void *out, const char *line)
     int length = (int)strcspn(line, " "); /* of its label, such as "WHO" */
 
     fprintf(out, "<div class=\"%.*s\"><dt>%.*s</dt>", length, line, length, line);
-    put_escaped(out, "<dd>", line + length + strspn(line + length, " "), "</dd></div>\n");
+    page_put_text(out, "<dd>", line + length + strspn(line + length, " "), "</dd></div>\n");
 }
 
 struct ledgers {
@@ -61,7 +60,7 @@ static void put_ledger(const struct ledgers *ledgers, const struct rank_summary 
     FILE *out = ledgers->out;
 
     fprintf(out, "<tr%s><th>%u", classes[rank->blame], rank->rank_steps->trainer.rank);
-    put_escaped(out, "<td class=\"text\">", rank->rank_steps->trainer.host, "");
+    page_put_text(out, "<td class=\"text\">", rank->rank_steps->trainer.host, "");
     fprintf(out, "<td class=\"text\">%s<td>%s<td><div class=\"bar\" style=\"width:%.1f%%\">",
             rank->blame ? cause_names[rank->cause] : "",
             text_of_time((uint64_t)mean_step_ns(rank)).text,
@@ -73,7 +72,8 @@ static void put_ledger(const struct ledgers *ledgers, const struct rank_summary 
     fputs("</div>", out);
     for (int part = 0; part < PART_COUNT; part++)
         if (ledgers->has_part[part])
-            put_escaped(out, "<td>", text_of_share((uint64_t)rank->parts[part], wall_ns).text, "");
+            page_put_text(out, "<td>", text_of_share((uint64_t)rank->parts[part], wall_ns).text,
+                          "");
     fprintf(out, lost ? "<td>%" PRIu64 "\n" : "<td>-\n", lost);
 }
 
@@ -139,7 +139,7 @@ static void put_verdict(FILE *out, const struct verdict *verdict, const struct j
 
     gmtime_r(&seconds, &parts);
     strftime(date, sizeof(date), "%F %T", &parts);
-    put_escaped(out, "<h2>Job <bdi>", trainer->job, "</bdi>");
+    page_put_text(out, "<h2>Job <bdi>", trainer->job, "</bdi>");
     fprintf(out,
             " <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
             "<dl class=\"verdict %s\">\n",
@@ -153,9 +153,13 @@ static int put_details(FILE *out, const struct verdict *verdict, const struct ju
 {
     size_t charted_jobs = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
 
+    int result = page_put_roles(out, verdict, job);
+    if (result)
+        return result;
     if (job->step_count) {
         fputs("<script type=\"application/json\">", out);
-        grid_write(out, verdict, job, charted_jobs);
+        if (!grid_write(out, verdict, job, charted_jobs))
+            return -ENOMEM;
         fputs("</script><noscript><p class=\"hint\">The step times and the heat map need "
               "JavaScript.</p></noscript>\n",
               out);
@@ -173,7 +177,7 @@ static int put_jobs(FILE *out, const struct verdict *verdict)
 
     BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
         if (!note->job && notes++ < MAX_INPUT_NOTES)
-            put_escaped(out, "<p class=\"hint input\">Note: ", note->text, "</p>\n");
+            page_put_text(out, "<p class=\"hint input\">Note: ", note->text, "</p>\n");
     if (notes > MAX_INPUT_NOTES)
         fprintf(out, "<p class=\"hint\"><code>rankscope why</code> has %zu more notes.</p>\n",
                 notes - MAX_INPUT_NOTES);
@@ -204,7 +208,7 @@ static void put_title(FILE *out, const struct verdict *verdict)
     bool names_rank = worst->rank && !worst->hits_every_rank;
     if (names_rank)
         fprintf(out, "Rank %u of ", worst->rank->trainer.rank);
-    put_escaped(out, names_rank ? "job " : "Job ", worst->job->ranks[0]->trainer.job, "");
+    page_put_text(out, names_rank ? "job " : "Job ", worst->job->ranks[0]->trainer.job, "");
     fprintf(out, ": %s, %s", outcome_names[worst->outcome], cause_names[worst->cause]);
 }
 

@@ -19,6 +19,12 @@ const percent = share => `${100 * share}%`;
 const span = (word, first, last) =>
   first === last ? `${word} ${first}` : `${word}s ${first} to ${last}`;
 
+// Rows go role by role, so the ranks of one need not be consecutive.
+const rankSpan = ranks =>
+  ranks.at(-1) - ranks[0] === ranks.length - 1
+    ? span("rank", ranks[0], ranks.at(-1))
+    : `${ranks.length} ranks from rank ${ranks[0]}`;
+
 function add(parent, tag, text = "", style = {}) {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text;
@@ -115,7 +121,7 @@ function drawMarks(find, { columns }) {
   }
 }
 
-function drawAxes(find, { ranks, named, rowRanks, columns }, rows) {
+function drawAxes(find, { ranks, named, roles, rowRanks, columns }, rows) {
   const rowPx = Math.min(MAX_ROW_PX, Math.floor(MAX_HEAT_PX / rows)), taken = [];
   const label = (row, text) => {
     if (taken.some(other => Math.abs(other - row) * rowPx < LABEL_PX)) return null;
@@ -126,6 +132,10 @@ function drawAxes(find, { ranks, named, rowRanks, columns }, rows) {
   find(".heat").style.height = `${rows * rowPx}px`;
   for (const rank of named.filter(rank => ranks.includes(rank)))
     label(Math.floor(ranks.indexOf(rank) / rowRanks), `rank ${rank} \u25b6`)?.classList.add("named");
+  for (const { first, name } of roles) {
+    label(Math.ceil(first / rowRanks), name)?.classList.add("role");
+    if (first) add(find(".rank-axis"), "hr", "", { top: percent(first / rowRanks / rows) });
+  }
   for (let row = 0; row < rows; row += 2 ** Math.max(0, Math.ceil(Math.log2(LABEL_PX / rowPx))))
     label(row, `${row ? "" : "rank "}${ranks[row * rowRanks]}`);
   for (let x = 0; x < columns.length; x += Math.ceil(columns.length / 10))
@@ -191,7 +201,7 @@ function drawHeat(find, job, name) {
     return [
       `rank ${rank}, step ${step}`,
       `${title}: ${exactTime(us)}`,
-      isMerged && `the ${worst} of ${span("rank", rowOfRanks[0], rowOfRanks.at(-1))}, ${span("step", first, last)}`,
+      isMerged && `the ${worst} of ${rankSpan(rowOfRanks)}, ${span("step", first, last)}`,
       marksOf(columns[x]),
     ];
   });

@@ -67,7 +67,7 @@ def test_the_layout_of_the_text(rig, traces):
     )
     assert rig.cli("why", path, status=1).stdout.splitlines() == [
         "SLOW  +18% (100 ms -> 118 ms a step) since step 20: cpu-contention",
-        "WHO   rank 2 on n1, last to arrive in 30 of 30 steps",
+        "WHO   rank 2 on n1; 3 ranks wait for it",
         "WHY   waited 18.0 ms a step for a CPU (peers: 0 ns, other steps: 0 ns); "
         "100% of it behind flu\\x1b[2Jnt, pid 2211, on CPU 12",
         "NOT   throttling 0 ms, interrupts 0 ms, memory 0 ms, I/O 0 ms, GC 0 ms, "
@@ -139,10 +139,14 @@ def test_ranks_that_collect_garbage_in_turn_are_one_finding(rig, traces):
     assert (finding["cause"], finding["everyRank"]) == ("gc", True)
 
 
-def test_a_fault_hidden_behind_a_longer_one_costs_nothing(rig, traces):
+def test_a_fault_behind_a_longer_one_is_named_although_nothing_is_gained_from_it_alone(rig, traces):
     job = Job(traces).run(20).run(30, {0: lambda rank: rank.preempted(30), 3: FAULTS["gc"]})
-    [finding] = why(rig, job.write())["findings"]
-    assert (finding["rank"], round(finding["costNs"] / MS)) == (0, 900)
+    verdict = why(rig, job.write())
+    assert [
+        (f["rank"], round(f["costNs"] / MS), round(f["gainNs"] / MS)) for f in verdict["findings"]
+    ] == [(0, 900, 300), (3, 600, 0)]
+    assert "hidden behind" in verdict["findings"][1]["summary"]
+    assert verdict["jobs"][0]["idealStepNs"] == pytest.approx(100 * MS, rel=1e-4)
 
 
 def test_one_cause_on_two_ranks_at_different_times_is_two_findings(rig, traces):

@@ -1,0 +1,178 @@
+/* Tells faults from their side effects, and makes one slowdown of many that are alike. */
+#include "plugin/verdict/model/slowdowns.h"
+
+/* The fault's excess in the effect's steps. */
+static double excess_during(const struct slowdown *fault, const struct stretch *stretch)
+{
+    size_t end = MIN(stretch->end + 1, fault->stretch.end);
+    double sum_ns = 0;
+
+    for (size_t i = MAX(stretch->first, fault->stretch.first + 1) - 1; i < end; i++)
+        sum_ns += fault->excess_ns[i - fault->stretch.first];
+    return sum_ns;
+}
+
+/* What keeps a training thread from its CPU does the same to the threads that do its transfers. */
+static bool starves_threads(enum share share)
+{
+    return (share >= SHARE_FOREIGN_CPU && share <= SHARE_IRQ) || share == SHARE_GIL ||
+           share == SHARE_STOPPED;
+}
+
+/* Whether other ranks' sleep or work is a wait for the fault, in something that is not marked. */
+static bool is_echo(const struct search *search, const struct slowdown *effect,
+                    const struct slowdown *fault, double ratio)
+{
+    size_t first = MAX(effect->stretch.first, fault->stretch.first);
+    size_t count = stretches_overlap(&effect->stretch, &fault->stretch);
+
+    if (effect->share >= SHARE_KERNELS || fault->subject != SUBJECT_RANKS)
+        return false;
+    if (effect->is_echo)
+        return ratio >= 1 - ECHO_SHARE;
+    if (effect->share == SHARE_UNSEEN && !share_words[fault->share].is_noisy)
+        return ratio >= 1 - ECHO_SHARE;
+    /* Ranks of one role that are slow alike have one cause. */
+    bool is_alike = effect->share == fault->share &&
+                    search->job->rank_roles[effect->worst] == search->job->rank_roles[fault->worst];
+    if (is_alike || count < BRIEF_STEPS || ratio < 1 || ratio * (1 - ECHO_SHARE) > 1 ||
+        effect->stretch.period)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        search->values[i] = effect->excess_ns[first + i - effect->stretch.first];
+        search->other_values[i] = fault->excess_ns[first + i - fault->stretch.first];
+    }
+    return series_correlation(series_part(search_series(search, search->values), 0, count),
+                              series_part(search_series(search, search->other_values), 0, count)) >=
+           ECHO_CORRELATION;
+}
+
+/*
+ * A thread that is preempted, or that copies what it writes, also runs for longer. One that runs
+ * for longer also takes more page faults, and keeps other ranks from the CPUs that they share.
+ */
+static bool is_side_effect(const struct search *search, const struct slowdown *effect,
+                           const struct slowdown *fault)
+{
+    if (effect == fault || fault->fault || fault->is_dropped || fault->is_echo ||
+        effect->subject == SUBJECT_STAGE || fault->subject == SUBJECT_STAGE)
+        return false;
+    double ratio = excess_during(fault, &effect->stretch) / MAX(effect->stretch.excess_ns, 1);
+    bool is_noisy = share_words[effect->share].is_noisy;
+
+    if (effect->subject == SUBJECT_LINKS)
+        return ratio >= (starves_threads(fault->share) ? 1 / SIDE_EFFECT_RATIO : SIDE_EFFECT_RATIO);
+    if (fault->subject == SUBJECT_LOAD)
+        return is_noisy && ratio >= 1 / SIDE_EFFECT_RATIO && !effect->stretch.period &&
+               stretch_length(&effect->stretch) < stretch_length(&fault->stretch) / 2;
+    if (effect->subject == SUBJECT_LOAD)
+        return fault->subject == SUBJECT_RANKS && starves_threads(fault->share) && ratio >= 1;
+    if (effect->share == SHARE_JOB_CPU)
+        return ratio >= 1 / SIDE_EFFECT_RATIO;
+    if (fault->subject == SUBJECT_LINKS || !slowdown_has_member(fault, effect->worst))
+        return is_echo(search, effect, fault, ratio) ||
+               (is_noisy && effect->share > SHARE_KERNELS && ratio >= SIDE_EFFECT_RATIO);
+    if (effect->cause == fault->cause)
+        return ratio >= 1;
+    if (is_noisy && !share_words[fault->share].is_noisy)
+        return ratio >= (effect->share == SHARE_SLEEP && !starves_threads(fault->share)
+                             ? SIDE_EFFECT_RATIO
+                             : 0.5);
+    return ratio >= (is_noisy && effect->share != SHARE_SLEEP ? 1.5 : SIDE_EFFECT_RATIO) &&
+           (is_noisy || !share_words[fault->share].is_noisy);
+}
+
+void side_effects_find(struct search *search)
+{
+    struct slowdown *slowdowns = search->slowdowns.data;
+    size_t count = BUFFER_COUNT(&search->slowdowns, *slowdowns);
+
+    /* The smallest first, so that a fault is still one when its side effects look for it. */
+    for (size_t e = count; e--;) {
+        for (size_t f = 0; f < count && !slowdowns[e].fault && !slowdowns[e].is_dropped; f++)
+            if (is_side_effect(search, &slowdowns[e], &slowdowns[f]))
+                slowdowns[e].fault = &slowdowns[f];
+        for (size_t other = 0; slowdowns[e].fault && other < count; other++)
+            if (slowdowns[other].fault == &slowdowns[e])
+                slowdowns[other].fault = slowdowns[e].fault;
+    }
+}
+
+struct candidate {
+    struct slowdown *slow;
+    uint32_t role;
+};
+
+static int by_kind(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+
+    return ORDER_BY(ORDER(a->slow->share, b->slow->share), ORDER(a->role, b->role),
+                    ORDER(a->slow->stretch.first, b->slow->stretch.first),
+                    ORDER(a->slow->worst, b->slow->worst));
+}
+
+static bool is_alike(const struct candidate *a, const struct candidate *b)
+{
+    const struct stretch *x = &a->slow->stretch, *y = &b->slow->stretch;
+
+    return a->slow->share == b->slow->share && a->role == b->role &&
+           2 * stretches_overlap(x, y) >= MAX(stretch_length(x), stretch_length(y));
+}
+
+static int by_number(const void *left, const void *right)
+{
+    return ORDER(*(const uint32_t *)left, *(const uint32_t *)right);
+}
+
+/* The largest takes the others' ranks and side effects. */
+static void merge(struct search *search, const struct candidate *alike, size_t count)
+{
+    struct slowdown *largest = alike->slow;
+    size_t rank_count = 0, kept = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        rank_count += BUFFER_COUNT(&alike[i].slow->members, uint32_t);
+        largest =
+            alike[i].slow->stretch.excess_ns > largest->stretch.excess_ns ? alike[i].slow : largest;
+    }
+    if (count < 2 || (rank_count <= MAX_RANKS_APART && rank_count < search->job->stepping_count))
+        return;
+    for (size_t i = 0; i < count; i++)
+        if (alike[i].slow != largest) {
+            const struct buffer *members = &alike[i].slow->members;
+
+            verdict_append(search->verdict, &largest->members, members->data, members->size);
+            alike[i].slow->is_dropped = true;
+        }
+    BUFFER_EACH(struct slowdown, effect, &search->slowdowns)
+        if (effect->fault && effect->fault->is_dropped)
+            effect->fault = largest;
+    uint32_t *members = largest->members.data;
+    buffer_sort(&largest->members, sizeof(*members), by_number);
+    for (size_t i = 0; i < BUFFER_COUNT(&largest->members, *members); i++)
+        if (!kept || members[i] != members[kept - 1])
+            members[kept++] = members[i];
+    largest->members.size = kept * sizeof(*members);
+}
+
+void slowdowns_merge(struct search *search, bool within_roles)
+{
+    struct buffer list = {0};
+
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        if (slow->subject == SUBJECT_RANKS && !slow->is_dropped && !slow->fault)
+            verdict_append(
+                search->verdict, &list,
+                &(struct candidate){slow, within_roles ? search->job->rank_roles[slow->worst] : 0},
+                sizeof(struct candidate));
+    buffer_sort(&list, sizeof(struct candidate), by_kind);
+    const struct candidate *candidates = list.data;
+    size_t count = BUFFER_COUNT(&list, struct candidate);
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && is_alike(&candidates[first], &candidates[end]))
+            end++;
+        merge(search, candidates + first, end - first);
+    }
+    buffer_free(&list);
+}
