@@ -143,7 +143,8 @@ static void print_summary(const struct decoding *decoding, const char *path, uin
 static int decode(struct command_line *line)
 {
     struct decoding decoding = {0};
-    const struct capture_sink sink = {on_clock, on_bytes, on_note, on_progress, &decoding};
+    const struct capture_sink sink = {on_clock,    on_bytes,  on_note,
+                                      on_progress, &decoding, on_activity};
     char **operands = cli_parse(line, 1, 1, NULL, NULL);
     const char *path = line->values['o'];
     struct capture_set set;

@@ -48,6 +48,12 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
     return !result && replay->unflushed_bytes >= BYTES_BETWEEN_FLUSHES ? flush(replay) : result;
 }
 
+/* The agent counts a group that it refuses in a Gap. */
+static void on_group(void *context, const activity_t *group)
+{
+    rankscope_group(group->comm_name, group->ranks, group->rank_count, group->description);
+}
+
 static void on_progress(void *context, uint64_t done, uint64_t total)
 {
     cli_progress_bytes(NULL, "replaying", done, total);
@@ -99,7 +105,7 @@ static void replay_in_child(struct replay *replay, const struct capture_sink *si
 static int replay_captures(struct command_line *line)
 {
     struct replay replay = {0};
-    const struct capture_sink sink = {on_clock, on_bytes, cli_note, on_progress, &replay};
+    const struct capture_sink sink = {on_clock, on_bytes, cli_note, on_progress, &replay, on_group};
     char **operands = cli_parse(line, 1, 1, NULL, NULL);
 
     cli_check(capture_set_find(&replay.set, operands[0], &sink, &replay.error), &replay.error);

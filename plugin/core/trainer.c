@@ -36,8 +36,60 @@ void trainer_discard(struct trainer *trainer)
     trainer->is_detached = private_of(trainer)->is_discarded = true;
 }
 
+static bool is_profiled(const struct trainer *trainer)
+{
+    return private_of(trainer)->profilers && !trainer->exited_ns;
+}
+
+static activity_t profiler_marker(const struct trainer *trainer, bool unfinished)
+{
+    return (activity_t){.kind = RANKSCOPE_MARKER,
+                        .unfinished = unfinished,
+                        .start_ns = private_of(trainer)->profiled_since_ns,
+                        .end_ns = monotonic_ns(),
+                        .name = private_of(trainer)->profiler_name,
+                        .domain = DOMAIN_PROFILER,
+                        .pid = (uint32_t)trainer->pid};
+}
+
+static void store_profiler_marker(struct trainer *trainer)
+{
+    const activity_t marker = profiler_marker(trainer, false);
+
+    if (is_profiled(trainer))
+        trainer_add(trainer, &marker);
+}
+
+void trainer_begin_profiling(struct trainer *trainer, const char *name)
+{
+    struct trainer_private *self = private_of(trainer);
+
+    trainer_ref(trainer);
+    if (self->profilers++)
+        return;
+    self->profiled_since_ns = monotonic_ns();
+    self->profiler_name = name;
+}
+
+void trainer_end_profiling(struct trainer *trainer)
+{
+    if (private_of(trainer)->profilers == 1)
+        store_profiler_marker(trainer);
+    private_of(trainer)->profilers--;
+    trainer_unref(trainer);
+}
+
+void trainer_each_open(const struct trainer *trainer, activity_sink sink, void *context)
+{
+    if (!is_profiled(trainer))
+        return;
+    const activity_t marker = profiler_marker(trainer, true);
+    sink(context, &marker);
+}
+
 void trainer_note_exited(struct trainer *trainer, int64_t now_ns)
 {
+    store_profiler_marker(trainer);
     trainer->exited_ns = now_ns;
 }
 

@@ -65,6 +65,16 @@ void trainer_add_gap_now(struct trainer *trainer, const char *source, uint64_t l
 void trainer_add_store_gap(struct trainer *trainer, int64_t now_ns);
 
 /*
+ * These enclose the time in which a profiler that the monitor has started runs in the trainer, and
+ * hold a reference meanwhile. That time becomes a Marker in DOMAIN_PROFILER, with no thread. Those
+ * that overlap make one Marker, with the first's `name`, which must be a constant.
+ */
+void trainer_begin_profiling(struct trainer *trainer, const char *name);
+void trainer_end_profiling(struct trainer *trainer);
+/* Emits that Marker as unfinished, if there is one. */
+void trainer_each_open(const struct trainer *trainer, activity_sink sink, void *context);
+
+/*
  * Short spans are stored only as Sum records. While a trace wants full detail, each is also kept in
  * a second log, the detail log.
  */

@@ -10,6 +10,9 @@ struct trainer_private {
     uint64_t refused; /* records that the store could not keep, and that no Gap counts yet */
     struct store_log *detail;
     unsigned detail_readers, detail_windows;
+    unsigned profilers; /* see trainer_begin_profiling() */
+    int64_t profiled_since_ns;
+    const char *profiler_name;
     max_align_t states[]; /* each trainer_observer's state for this trainer */
 };
 

@@ -12,6 +12,7 @@
 /* A kind that this file does not know gets a row of its own: ROW_THREAD_KIND + the kind. */
 enum row_type {
     ROW_LOSSES,
+    ROW_PROFILER,
     ROW_COLLECTIVES,
     ROW_STREAM,
     ROW_STREAM_MARKERS,
@@ -78,6 +79,9 @@ static struct row_key key_of(uint32_t group, const activity_t *activity)
     if (activity->source_kind == RANKSCOPE_DEVICE)
         return (struct row_key){group, ROW_STREAM_MARKERS, activity->device_id,
                                 activity->stream_id};
+    /* It need not nest in the steps and ranges of any thread. */
+    if (activity->kind == RANKSCOPE_MARKER && !strcmp(activity->domain, DOMAIN_PROFILER))
+        return (struct row_key){group, ROW_PROFILER, 0, 0};
     switch (activity->kind) {
     case RANKSCOPE_GAP:
     case RANKSCOPE_EXIT:
@@ -103,6 +107,7 @@ static void name_row(const struct row_key *key, const char *comm, error_text *na
 {
     static const char *const labels[] = {
         [ROW_LOSSES] = "losses and exits",
+        [ROW_PROFILER] = "profiler",
         [ROW_COLLECTIVES] = "collectives",
         [ROW_STREAM] = "stream",
         [ROW_STREAM_MARKERS] = "markers of stream",
@@ -130,7 +135,7 @@ static struct row *get_row(struct rows *rows, const struct row_key *key, bool ha
         [ROW_LOSSES] = SECTION_LOSSES,  [ROW_COLLECTIVES] = SECTION_COLLECTIVES,
         [ROW_STREAM] = SECTION_STREAMS, [ROW_STREAM_MARKERS] = SECTION_STREAMS,
         [ROW_CORE] = SECTION_CORES,     [ROW_OTHER_WAKERS] = SECTION_THREADS,
-        [ROW_THREAD] = SECTION_THREADS,
+        [ROW_THREAD] = SECTION_THREADS, [ROW_PROFILER] = SECTION_LOSSES,
     };
     struct row *row = table_get(&rows->by_key, key, sizeof(*key), sizeof(*row), SIZE_MAX);
     uint32_t sort_index = (uint32_t)(table_count(&rows->by_key) * INDEXES_PER_THREAD);

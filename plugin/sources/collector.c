@@ -71,6 +71,7 @@ void collector_each_open(struct collector *collector, const struct trainer *trai
     EACH_PROCESS(process, collector, trainer)
         agent_source_each_open(&process->source, sink, context);
     kernel_each_open(collector->kernel, sources_of(collector, trainer), sink, context);
+    trainer_each_open(trainer, sink, context);
 }
 
 void collector_each_waiting(struct collector *collector, const struct trainer *trainer,

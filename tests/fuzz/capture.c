@@ -22,6 +22,8 @@ static const struct {
     {"host/host_start.log", "[Host]\nclock_monotonic_raw: 10\ncntvct: 5\ncntvct_diff: 1\n"},
     {"device_0/host_start.log.0", "clock_monotonic_raw: 10\ncntvct: 5\n"},
     {"device_0/dev_start.log.0", "cntvct: 6\n"},
+    {"../profiler_metadata.json",
+     "{\"parallel_group_info\":{\"g\":{\"group_name\":\"dp\",\"global_ranks\":[0,2]}}}"},
     {.name = "device_0/info.json.0"},
     {.name = "device_0/start_info.0"},
     {.name = "device_0/data/stars_soc.data.0.slice_1"},
@@ -65,6 +67,11 @@ static int on_bytes(void *context, uint32_t channel, uint32_t device_id, const v
     return (reading->bytes += size) > MAX_BYTES ? -E2BIG : 0;
 }
 
+static void on_group(void *context, const activity_t *group)
+{
+    check_record(&(uint64_t){0}, group);
+}
+
 static void on_progress(void *context, uint64_t done_bytes, uint64_t total_bytes)
 {
     REQUIRE(done_bytes <= total_bytes);
@@ -74,7 +81,8 @@ static void run(struct input input)
 {
     uint64_t hash = 0;
     struct reading reading = {decoder_new(check_record, &hash), 0};
-    const struct capture_sink sink = {on_clock, on_bytes, check_note, on_progress, &reading};
+    const struct capture_sink sink = {on_clock,    on_bytes, check_note,
+                                      on_progress, &reading, on_group};
     struct capture_set set;
     error_text path, error;
 
@@ -116,7 +124,7 @@ static void seed_capture(unsigned capture, size_t file_count)
 
 static void make_seeds(void)
 {
-    seed_capture(0, 10);
+    seed_capture(0, 11);
     seed_end();
     seed_capture(0, 7);
     seed_capture(1, 3);

@@ -97,7 +97,8 @@ static void make_seeds(void)
 
     for (size_t i = 0; i < COUNT_OF(step_marks); i++) {
         seed_text("{\"schemaVersion\":1,\"host_name\":\"n\\u00e9\\ud83d\\ude00\\n\","
-                  "\"distributedInfo\":{\"rank\":1,\"world_size\":2},\"traceEvents\":[");
+                  "\"distributedInfo\":{\"rank\":1,\"world_size\":2,\"pg_config\":"
+                  "[{\"pg_name\":\"0\",\"pg_desc\":\"d\",\"ranks\":[0,1]}]},\"traceEvents\":[");
         for (int step = 0; step < 3; step++)
             seed_event("user_annotation", step_marks[i], 20 * step, "\"finished\":true");
         seed_event("cpu_op", "autograd::engine::evaluate_function: \"raw\"", 12, "");
@@ -105,6 +106,9 @@ static void make_seeds(void)
                    "\"Input type\":[\"float\"],\"Input Dims\":[[2,3]]");
         seed_event("kernel", "ncclKernel", 3,
                    "\"device\":0,\"stream\":7,\"Collective name\":\"allreduce\",\"Seq\":4");
+        seed_event(
+            "kernel", "ncclKernel", 4,
+            "\"Process Group Name\":\"1\",\"Process Group Ranks\":\"[0, 1]\",\"Dst Rank\":0");
         seed_event("Trace", "PyTorch Profiler", 50, "");
         seed_text("{\"ph\":\"M\"}],\"baseTimeNanoseconds\":1700000000000000000}");
         seed_end();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ipc/identity.h"
-#include "proto/util/base.h"
+#include "proto/record/activity.h"
 #include "proto/util/buffer.h"
 
 #include <limits.h>
@@ -18,6 +18,8 @@ struct capture_sink {
     void (*note)(void *context, const char *text);
     void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *context;
+    /* Optional. A Group record, at the Unix time at which the capture began. */
+    activity_sink group;
 };
 
 /* One PROF_ or JOB folder: one profiled period of one process. */

@@ -177,6 +177,8 @@ int capture_read(struct capture_set *set, const struct capture *capture,
     }
     if (!result) {
         note_missing_files(&merge.context, capture);
+        if (sink->group)
+            capture_send_groups(&merge.context, capture);
         result = merge_streams(&merge);
     }
     BUFFER_EACH(struct slice_stream, stream, &merge.streams)

@@ -57,6 +57,11 @@ void capture_free(struct capture *capture);
 /* Gives each capture its rank and attempt, and puts them in order. */
 void capture_set_assign_ranks(const struct capture_context *context);
 
+/* Gives the sink the groups that torch_npu's profiler has listed beside the capture. */
+void capture_send_groups(const struct capture_context *context, const struct capture *capture);
+
+/* Returns NULL, or an object that the caller must release. */
+json_object *capture_read_json(const char *path);
 /* Whether a text file has a "key: number" line; if so, the number. */
 bool capture_log_number(const char *path, const char *key, uint64_t *value);
 /* The path of a text file, such as "info.json", for a data file. `path` has PATH_MAX bytes. */

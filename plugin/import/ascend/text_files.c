@@ -66,14 +66,20 @@ const char *capture_text_path(const struct capture_file *file, const char *name,
     return path;
 }
 
-static json_object *read_json(const struct capture_file *file, const char *name)
+json_object *capture_read_json(const char *path)
 {
-    char path[PATH_MAX];
     struct buffer text = {0};
-    json_object *object = json_tokener_parse(read_text(capture_text_path(file, name, path), &text));
+    json_object *object = json_tokener_parse(read_text(path, &text));
 
     buffer_free(&text);
     return object;
+}
+
+static json_object *read_json(const struct capture_file *file, const char *name)
+{
+    char path[PATH_MAX];
+
+    return capture_read_json(capture_text_path(file, name, path));
 }
 
 json_object *capture_json(const struct capture *capture, const struct capture_file *file,

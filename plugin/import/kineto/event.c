@@ -31,6 +31,10 @@ static const struct member arg_members[] = {
     MEMBER("dtype", data_type),
     MEMBER("In msg nelems", count),
     MEMBER("Process Group Name", group),
+    MEMBER("Process Group Ranks", group_ranks),
+    MEMBER("Process Group Description", group_description),
+    MEMBER("Src Rank", source_rank),
+    MEMBER("Dst Rank", target_rank),
     MEMBER("Seq", seq),
     MEMBER("Input type", input_types),
     MEMBER("Input Dims", input_sizes),
@@ -152,6 +156,8 @@ static void make_collective(const struct event_text *text, struct event_storage 
     record->comm_name = scan_text(text->group, storage->texts[3], MAX_NAME_BYTES);
     /* Use Kineto's Seq. A count would differ by rank, as each starts recording at another point. */
     record->seq = scan_unsigned(text->seq, 0);
+    uint64_t peer = scan_unsigned(text->target_rank, scan_unsigned(text->source_rank, UINT64_MAX));
+    activity_set_peer_code(record, peer <= UINT32_MAX ? peer + 1 : 0);
     if (text->collective.at != text->collective.end)
         record->name = scan_text(text->collective, storage->texts[4], MAX_NAME_BYTES);
 }

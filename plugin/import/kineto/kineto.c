@@ -139,6 +139,23 @@ static bool add_kineto_event(struct converter *converter, struct event *event)
     return add_record(converter, record);
 }
 
+static bool add_groups(struct converter *converter)
+{
+    TABLE_EACH(kineto_group, group, &converter->info.groups.by_name) {
+        const activity_t record = {.kind = RANKSCOPE_GROUP,
+                                   .start_ns = converter->info.first_ns,
+                                   .end_ns = converter->info.first_ns,
+                                   .comm_name = group->name,
+                                   .description = group->description,
+                                   .ranks = group->ranks,
+                                   .rank_count = group->rank_count};
+
+        if (!add_record(converter, &record))
+            return false;
+    }
+    return true;
+}
+
 static bool end_window(struct converter *converter)
 {
     const struct file_info *info = &converter->info;
@@ -228,6 +245,8 @@ static int write_records(struct converter *converter, struct sorter *sorter, err
         converter->process = process;
         process->start_ns = unix_ns(converter, converter->info.first_ns);
         process->end_ns = unix_ns(converter, converter->info.last_ns);
+        if (!process->is_own_export && !add_groups(converter))
+            return fail_memory(error);
         while (result > 0 && (event.process <= number || number == count)) {
             bool ok = true;
 
@@ -275,6 +294,8 @@ static void note_losses(const struct import *import, const struct file_info *inf
                     info->stop_reason, info->stop_offset, info->spans);
     if (info->damaged)
         import_note(import, "%" PRIu64 " damaged event(s) were left out", info->damaged);
+    if (info->groups.is_over_limit)
+        import_note(import, "it has too many process groups, so some have no Group record");
     if (!info->spans)
         import_note(import, "it has no spans: nothing that Kineto records ran in its window");
     if (info->source_was_cut)
@@ -301,6 +322,7 @@ static int convert(struct import *import, error_text *error)
         result = write_records(&converter, sorter, error);
     sorter_free(sorter);
     buffer_free(&info->exported_trainers);
+    table_clear(&info->groups.by_name);
     import->is_cut |= info->stop_reason || info->damaged || info->source_was_cut;
     return result;
 }

@@ -3,6 +3,7 @@
 
 #include "plugin/import/importer.h"
 #include "plugin/import/kineto/scan.h"
+#include "proto/util/table.h"
 
 #define MAX_NAME_BYTES (16 * KIB)
 
@@ -27,6 +28,7 @@ struct event_text {
     struct scan phase, category, name, pid, tid, time, duration, args;
     struct scan kind, correlation, device, stream, finished;
     struct scan collective, data_type, count, group, seq, input_types, input_sizes;
+    struct scan group_ranks, group_description, source_rank, target_rank;
 };
 
 /* Holds what a converted event points to. */
@@ -60,6 +62,28 @@ int sorter_finish(struct sorter *sorter, error_text *error);
 /* Returns 1 with an event that is valid until the next call, or 0 at the end. */
 int sorter_next(struct sorter *sorter, struct event *event, error_text *error);
 
+/* A process group that the file lists in full. */
+struct kineto_group {
+    struct entry entry;
+    char name[256], description[256];
+    uint32_t rank_count, ranks[];
+};
+
+struct kineto_groups {
+    struct table by_name;
+    size_t rank_count; /* of all together */
+    bool is_over_limit;
+};
+
+/*
+ * Both keep the first declaration of each name, and return false when out of memory. `scratch` has
+ * room for MAX_GROUP_RANKS.
+ */
+bool kineto_groups_add_event(struct kineto_groups *groups, const struct event_text *text,
+                             uint32_t *scratch);
+/* `config` is distributedInfo's pg_config. */
+bool kineto_groups_add_config(struct kineto_groups *groups, struct scan config, uint32_t *scratch);
+
 /* What is known only once all of the file has been read. */
 struct file_info {
     int64_t base_ns, first_ns, last_ns, window_end_ns;
@@ -70,6 +94,7 @@ struct file_info {
     const char *stop_reason;         /* why the reading ended early, or NULL */
     uint64_t stop_offset;            /* in the uncompressed text */
     struct buffer exported_trainers; /* the JSON text of rankscopeTrainers */
+    struct kineto_groups groups;
 };
 
 bool kineto_recognizes(const char *path);

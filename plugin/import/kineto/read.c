@@ -148,6 +148,8 @@ static int add_event(struct reader *reader, const struct event_text *text)
     info->has_backward |= event.role == ROLE_BACKWARD;
     if (status == EVENT_KNOWN)
         find_training_thread(reader, &event);
+    if (!event.process && !kineto_groups_add_event(&info->groups, text, reader->storage.ranks))
+        return fail_memory(reader->error);
     return sorter_add(reader->sorter, &event, reader->error);
 }
 
@@ -244,6 +246,9 @@ static int read_member(struct reader *reader, struct scan key, struct scan value
         info->rank = info->has_rank ? (uint32_t)number : 0;
         number = scan_unsigned(scan_member(value, "world_size"), 0);
         info->world_size = number < INT32_MAX ? (uint32_t)number : 0;
+        if (!kineto_groups_add_config(&info->groups, scan_member(value, "pg_config"),
+                                      reader->storage.ranks))
+            return fail_memory(reader->error);
     } else if (scan_is(key, "rankscopeTrainers") && !info->exported_trainers.size) {
         size_t size = (size_t)(value.end - value.at);
 

@@ -55,6 +55,8 @@ struct kineto_request {
     int64_t shared_start_ns, state_since_ns;
     int64_t end_ns;              /* when Kineto's window ends at the latest */
     int64_t old_file_changed_ns; /* ctime of an older file there; 0 if none, -1 if unknown */
+    int64_t warmup_from_ns;      /* when Kineto begins to warm up; INT64_MAX once that is past */
+    struct trainer *profiled;    /* from then until Kineto is done */
     bool has_died;
     bool may_yet_write; /* Kineto is still busy when we give up, so the name stays reserved */
     struct event *timer;
@@ -73,8 +75,16 @@ static bool is_open(const struct kineto_request *request)
     return request->state <= STATE_DELIVERED || request->recording;
 }
 
+static void end_profiling(struct kineto_request *request)
+{
+    if (request->profiled)
+        trainer_end_profiling(request->profiled);
+    request->profiled = NULL;
+}
+
 static void free_request(struct kineto_request *request)
 {
+    end_profiling(request);
     DL_DELETE(request->requests->list, request);
     if (request->recording)
         recording_detach(request->recording);
@@ -128,6 +138,7 @@ static void end_request(struct kineto_request *request, enum request_state state
     if (request->state == STATE_WAITING)
         request->trace_state = "none";
     set_state(request, state);
+    end_profiling(request);
     event_del(request->timer);
     background_task_cancel(request->stat_task);
     request->stat_task = NULL;
@@ -148,6 +159,24 @@ static struct poller *poller_of(const struct kineto_request *request)
     struct poller *poller = pollers_find(request->requests->pollers, request->file.pid);
 
     return poller && poller->ancestry.start_ticks == request->start_ticks ? poller : NULL;
+}
+
+/* A request ends when its file appears. If it never does, a poll shows that Kineto is done. */
+static void update_profiling(struct kineto_request *request)
+{
+    const struct poller *poller = poller_of(request);
+    const struct kineto_options *options = &request->options;
+    bool is_timed = !options->iterations && !options->is_memory_snapshot;
+    int64_t busy_until_ns = is_timed ? request->end_ns : request->state_since_ns;
+
+    if (poller && monotonic_ns() >= request->warmup_from_ns) {
+        request->warmup_from_ns = INT64_MAX;
+        request->profiled = poller_trainer(poller);
+        if (request->profiled)
+            trainer_begin_profiling(request->profiled, "Kineto");
+    }
+    if (!poller || (!poller->is_busy && poller->polled_ns > busy_until_ns + MIN_WRITE_DELAY_NS))
+        end_profiling(request);
 }
 
 static void on_stat(void *context, const void *file)
@@ -192,6 +221,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     const char *why = NULL;
 
     if (request->state == STATE_DELIVERED) {
+        update_profiling(request);
         if (!request->stat_task)
             start_stat(request);
         return;
@@ -291,7 +321,10 @@ void kineto_request_on_delivered(struct kineto_request *request, int64_t unix_ns
     request->end_ns = monotonic_ns() + MAX(trace.start_unix_ns - now_ns, 0) + trace.duration_ns;
     if (options->is_memory_snapshot)
         request->end_ns += MAX_STEPS_WAIT_NS;
+    request->warmup_from_ns = monotonic_ns() + MAX(trace.start_unix_ns - now_ns, 0) -
+                              options->warmup_ns - KINETO_SLACK_NS;
     set_state(request, STATE_DELIVERED);
+    update_profiling(request);
     start_stat(request);
     if (!trace.trainer || is_covered(request, trace.trainer) ||
         recording_start(request->requests->recorder, &trace, &request->recording,

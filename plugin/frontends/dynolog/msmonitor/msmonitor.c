@@ -152,6 +152,8 @@ static int start_session(struct pending_reply *reply, struct session *session,
         .kinds = request->kinds,
         .device = !session->is_trace || request->with_device ? "auto" : "off",
         .stacks = request->with_stacks,
+        /* npu-monitor may run for the job's whole life, and must not excuse every slowdown. */
+        .profiler = session->is_trace ? "nputrace" : NULL,
         .on_ready = on_ready,
         .on_done = on_done,
         .context = session,

@@ -37,7 +37,7 @@ struct recording {
     uint64_t first_step; /* 0 until it is chosen; no window begins with step 0 */
     uint64_t named_step; /* the first step, if the request named one that had not begun; else 0 */
     uint64_t records, lost;
-    bool has_begun, is_announced, is_stopped, is_short, began_late, lost_trainer;
+    bool is_profiling, has_begun, is_announced, is_stopped, is_short, began_late, lost_trainer;
 };
 
 enum file_writer_event {

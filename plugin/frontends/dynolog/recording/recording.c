@@ -48,6 +48,9 @@ static void on_reap(evutil_socket_t fd, short what, void *context)
 
 static void drop_trace(struct recording *recording)
 {
+    if (recording->is_profiling)
+        trainer_end_profiling(recording->request.trainer);
+    recording->is_profiling = false;
     traces_drop(recording->recorder->service, recording);
     recording->trace = NULL;
 }

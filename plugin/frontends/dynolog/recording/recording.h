@@ -53,6 +53,7 @@ struct recording_request {
     uint32_t kinds;     /* of KIND_BIT(); 0: all */
     const char *device; /* as in StartTrace; may be NULL */
     bool stacks;
+    const char *profiler; /* if set, a constant name for trainer_begin_profiling() */
 
     /*
      * Either callback may be NULL. They run from the event loop, never inside a function of this

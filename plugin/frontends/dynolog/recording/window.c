@@ -123,6 +123,9 @@ static int begin(struct recording *recording, error_text *error)
     if (result)
         return result;
     recording->has_begun = true;
+    recording->is_profiling = request->profiler;
+    if (recording->is_profiling)
+        trainer_begin_profiling(request->trainer, request->profiler);
     recording->trace = trace_find(service, recording, id);
     trace_notify_closed(recording->trace, recording_wake, recording);
     if (trace_is_opening(recording->trace))

@@ -180,6 +180,33 @@ def test_ranks_share_a_window_and_each_has_its_outcome(server):
     assert f"rank 0 (pid {pids[0]}): arrived: " in server.monitor.log()
 
 
+def test_a_trainer_is_marked_as_profiled_from_the_warm_up_until_the_file_or_its_end(server):
+    def markers():
+        found = select_records(server.rig.trace("--last", "1m"), "Marker", domain="profiler")
+        return sorted((r["rank"], r["name"], "unfinished" in r) for r in found)
+
+    server.serve()
+    ranks = [server.puppet(env={"RANK": str(rank)}) for rank in range(3)]
+    for rank in ranks:
+        assert rank.ask("rankscope.register()")
+        assert rank.ask("kineto.poll(0)") == {}
+    server.gputrace(*SOON, pids=[rank.pid for rank in ranks[:2]])
+    in_an_hour = f"PROFILE_START_TIME={time.time_ns() // MS + 3_600_000}"
+    server.gputrace(in_an_hour, pids=[ranks[2].pid])
+    assert markers() == []
+    for rank in ranks:
+        assert rank.ask("kineto.poll(0)")
+    until(lambda: set(server.outcomes().values()) == {"delivered"})
+    assert until(lambda: len(found := markers()) >= 2 and found) == [
+        (0, "Kineto", True),
+        (1, "Kineto", True),
+    ]
+    deliver(server, ranks[0])
+    ranks[1].kill()
+    until(lambda: server.outcomes()[ranks[1].pid] == "died")
+    assert markers() == [(0, "Kineto", False), (1, "Kineto", False)]
+
+
 def test_it_says_why_nothing_is_triggered(server):
     server.serve()
     assert "KINETO_USE_DAEMON=1" in server.refusal()

@@ -224,6 +224,11 @@ def test_nputrace_gives_the_same_steps_of_each_listed_rank(rig):
         records = rig.records(entry["path"])
         assert {r["rank"] for r in records} == {entry["rank"]}
         assert steps(records) == [3, 4]
+    markers = select_records(rig.trace("--last", "1m"), "Marker", domain="profiler")
+    assert sorted((r["rank"], r["name"], "unfinished" in r) for r in markers) == [
+        (0, "nputrace", False),
+        (2, "nputrace", False),
+    ]
 
 
 def test_nputrace_waits_for_its_start_step_and_selects_by_job_and_pid(rig):

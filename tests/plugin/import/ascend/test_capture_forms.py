@@ -59,6 +59,27 @@ def test_why_takes_the_ranks_of_a_parent_as_one_job(rig, pb):
     assert (finding["job"], finding["rank"], finding["cause"]) == ("bert", 2, "slow-device")
 
 
+def test_groups_come_from_torch_npus_metadata(rig):
+    top = small(rig.folder / "a_ascend_pt/PROF_1").parent
+    listed = {
+        "group_name_19": {"group_name": "pp", "group_rank": 0, "global_ranks": [0, 2]},
+        "negative": {"global_ranks": [0, -1]},
+        "no object": 7,
+    }
+    (top / "profiler_metadata.json").write_text(json.dumps({"parallel_group_info": listed}))
+    decoded, said = decode(rig, top)
+    assert "2 group(s) in profiler_metadata.json have no list of ranks" in said
+    for records in (decoded, rig.run([rig.command, "replay", top]).records):
+        [group] = select_records(records, "Group")
+        assert (group["commName"], group["ranks"], group["description"]) == (
+            "group_name_19",
+            [0, 2],
+            "pp",
+        )
+    [group], kernels = select_records(decoded, "Group"), select_records(decoded, "Kernel")
+    assert 0 <= kernels[0]["startNs"] - group["startNs"] < 1000 * MS
+
+
 def test_a_rank_comes_from_the_framework_else_the_runtime_else_the_device(rig):
     top = rig.folder / "job"
     small(top / "a_ascend_pt/PROF_1", rank=0, pid=1)

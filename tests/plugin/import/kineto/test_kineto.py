@@ -48,6 +48,35 @@ def named(records):
     return {r["name"]: r for r in records if "name" in r}
 
 
+def test_groups_and_peers_come_from_the_config_and_from_collectives(rig, write):
+    def collective(at, name, group, ranks, **more):
+        args = {"Collective name": name, "Process Group Name": group, "Process Group Ranks": ranks}
+        return on_device("kernel", NCCL, at, at + 5, **args, **more)
+
+    described = {"Process Group Description": "mesh_pp"}
+    events = [
+        collective(10, "allreduce", "0", "[0, 1, ...]"),
+        collective(20, "send", "4", "[0, 2]", **described, **{"Dst Rank": 0}),
+        collective(30, "recv", "4", "[0, 2]", **described, **{"Src Rank": 0}),
+        collective(40, "allreduce", "5", "[2, 3, ..., 99]"),
+    ]
+    config = [
+        {"pg_name": "0", "pg_desc": "default_pg", "ranks": [0, 1, 2, 3]},
+        {"pg_name": "1", "pg_desc": "undefined", "ranks": [3, 2]},
+    ]
+    text = document(events, rank=2, world=4, base_last=True)
+    text = text.replace('"world_size": 4', f'"world_size": 4, "pg_config": {json.dumps(config)}')
+    records = rig.records(write(text))
+    assert {
+        r["commName"]: (r["ranks"], r.get("description")) for r in select_records(records, "Group")
+    } == {
+        "0": ([0, 1, 2, 3], "default_pg"),
+        "1": ([3, 2], None),
+        "4": ([0, 2], "mesh_pp"),
+    }
+    assert [r.get("peer") for r in select_records(records, "Communication")] == [None, 0, 0, None]
+
+
 def test_each_category_becomes_its_kind(rig, write):
     group = {"Collective name": "allreduce", "dtype": "BFloat16", "In msg nelems": 4096}
     group |= {"Process Group Name": "3", "Seq": 17}

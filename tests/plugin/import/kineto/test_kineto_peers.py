@@ -31,6 +31,9 @@ def test_the_real_profiler_and_our_trace_are_one_trainer_on_one_clock(rig, bpf, 
     assert steps(records, rank=1) == list(range(2, 7))
     reduces = select_records(records, "Communication", name="all_reduce", count=17, dataType="FP32")
     assert [r["rank"] for r in reduces] == [0] * 8 + [1] * 5
+    # Rank 1 has no hook, so its group is from Kineto's file.
+    [group] = select_records(records, "Group", rank=1)
+    assert (group["commName"], group["ranks"], group["description"]) == ("0", [0, 1], "default_pg")
 
     # The probes see the sleep that Kineto sees from outside.
     for rank in (0, 1):
