@@ -20,10 +20,11 @@ struct rankscope_monitor {
     struct registry registry;
     struct collector *collector;
     struct service service;
-    struct triggers *triggers;
     struct step_table *step_table;
+    struct triggers *triggers;
+    struct publisher *publisher;
     struct clickhouse_sink *sink;
-    struct step_table_reader for_host;
+    struct publisher_reader for_host;
     struct rankscope_monitor_options options;
     struct nng_frontend *frontend;
     struct dynolog *dynolog;
@@ -51,31 +52,31 @@ static void report_to_host(void *context)
 {
     struct rankscope_monitor *monitor = context;
 
-    if (!metrics_report(monitor->step_table, monitor->options.metrics,
+    if (!metrics_report(monitor->publisher, monitor->options.metrics,
                         monitor->options.metrics_context))
         log_warning(&monitor->log, "no metrics this time: out of memory");
 }
 
-/* The step table runs only if it has a reader: ClickHouse, the host process or Prometheus. */
-static int open_step_table(struct rankscope_monitor *monitor, error_text *error)
+/* The publisher runs only if it has a reader: ClickHouse, the host process or Prometheus. */
+static int open_publisher(struct rankscope_monitor *monitor, error_text *error)
 {
     const struct config *config = &monitor->config;
 
     if (!*config->clickhouse && !monitor->options.metrics && !config->metrics)
         return 0;
-    int result = step_table_new(&monitor->step_table, &monitor->service, error);
+    int result = publisher_new(&monitor->publisher, &monitor->service, monitor->step_table, error);
     if (!result && *config->clickhouse && config->spool_is_default) {
         result = default_spool_make(config, &monitor->log, error);
         monitor->has_default_spool = !result;
     }
     if (!result && *config->clickhouse)
-        result = clickhouse_sink_new(&monitor->sink, &monitor->service, monitor->step_table, error);
+        result = clickhouse_sink_new(&monitor->sink, &monitor->service, monitor->publisher, error);
     if (result)
         return result;
-    monitor->for_host = (struct step_table_reader){.on_round = report_to_host, .context = monitor};
+    monitor->for_host = (struct publisher_reader){.on_round = report_to_host, .context = monitor};
     if (monitor->options.metrics)
-        step_table_add_reader(monitor->step_table, &monitor->for_host);
-    return config->metrics ? prometheus_new(&monitor->prometheus, monitor->step_table, error) : 0;
+        publisher_add_reader(monitor->publisher, &monitor->for_host);
+    return config->metrics ? prometheus_new(&monitor->prometheus, monitor->publisher, error) : 0;
 }
 
 static void *run(void *context)
@@ -84,7 +85,7 @@ static void *run(void *context)
 
     pthread_setname_np(pthread_self(), "rankscope-mon");
     event_base_dispatch(monitor->events);
-    step_table_close(monitor->step_table);
+    publisher_close(monitor->publisher);
     return NULL;
 }
 
@@ -136,11 +137,13 @@ static int start(struct rankscope_monitor *monitor, const struct rankscope_monit
     if (result)
         return result;
     service_init(&monitor->service, &monitor->registry, monitor->collector, monitor->events);
-    result = triggers_new(&monitor->triggers, &monitor->service, error);
+    result = step_table_new(&monitor->step_table, &monitor->service, error);
+    if (!result)
+        result = triggers_new(&monitor->triggers, &monitor->service, monitor->step_table, error);
     if (!result)
         result = dynolog_new(&monitor->dynolog, &monitor->service, error);
     if (!result)
-        result = open_step_table(monitor, error);
+        result = open_publisher(monitor, error);
     if (!result)
         result = nng_frontend_new(&monitor->frontend, &monitor->service, monitor->dynolog,
                                   monitor->config.socket, error);
@@ -189,6 +192,7 @@ void rankscope_monitor_stop(struct rankscope_monitor *monitor)
     clickhouse_sink_free(monitor->sink);
     if (monitor->has_default_spool)
         default_spool_remove(&monitor->config, &monitor->log);
+    publisher_free(monitor->publisher);
     step_table_free(monitor->step_table);
     collector_free(monitor->collector);
     registry_free(&monitor->registry);

@@ -206,6 +206,9 @@ int rankscope_trace_start(struct rankscope_client *client,
     message.stacks = given.stacks;
     message.own_trainer = given.own_trainer;
     message.device = (char *)(given.device ?: "");
+    message.step_rows = given.step_rows;
+    message.no_records = given.no_records;
+    message.min_steps = given.min_steps;
     message.timeout_ns = given.timeout_ns;
     int result = set_window(&message, &given, error);
     if (!result)

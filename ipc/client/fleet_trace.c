@@ -139,12 +139,14 @@ void fleet_trace_stop(struct fleet *fleet)
     fleet->wants_stop = true;
 }
 
-/* Copies a chunk, and sets the node's host name in its trainer: the first field, unpacked alone. */
+/* Copies a chunk or rows, and sets the node's host name in the trainer, which is the first field.
+ */
 static int copy_chunk(struct fleet *fleet, const struct fleet_node *node,
-                      const struct buffer *chunk)
+                      const struct trace_reader *reader)
 {
+    const struct buffer *chunk = &reader->piece;
     const uint8_t *at = chunk->data, *end = at + chunk->size;
-    uint8_t head[1 + VARINT_MAX_BYTES] = {TAG_CHUNK};
+    uint8_t head[1 + VARINT_MAX_BYTES] = {reader->has_rank_steps ? TAG_RANK_STEPS : TAG_CHUNK};
     struct buffer first = {0};
     uint64_t size;
 
@@ -180,7 +182,7 @@ static int copy_chunks(struct fleet *fleet, const struct fleet_node *node, Proto
     int result = trace_reader_open_page(&reader, data.data, data.len);
 
     while (!result && (result = trace_reader_next_piece(&reader, NULL)) > 0)
-        result = copy_chunk(fleet, node, &reader.piece);
+        result = copy_chunk(fleet, node, &reader);
     if (!result && reader.offset != data.len)
         result = -EBADMSG;
     trace_reader_close(&reader);

@@ -19,6 +19,7 @@ struct indexer {
     struct catalog *catalog;
     const struct analysis_listener *listener;
     uint64_t done_bytes, total_bytes;
+    bool has_rows; /* the current file does */
 };
 
 /* The table's key ends with the host and job names, so the shard's trainer borrows them from it. */
@@ -130,6 +131,39 @@ static bool report_missing_hosts(struct indexer *indexer, const struct buffer *n
     return ok;
 }
 
+static bool on_rank_steps(void *context, const void *data, size_t size)
+{
+    struct indexer *indexer = context;
+    const struct analysis_listener *listener = indexer->listener;
+    const struct rankscope_trainer *trainer = listener->rank_steps(listener->context, data, size);
+    struct catalog_shard *shard = trainer ? catalog_shard_of(indexer->catalog, trainer) : NULL;
+
+    if (shard)
+        shard->has_rows = indexer->has_rows = true;
+    return shard;
+}
+
+/* Drops the chunks, from `first_trace` on, of the trainers whose rows stand for them. */
+static void drop_chunks_with_rows(struct catalog *catalog, size_t first_trace)
+{
+    TABLE_EACH(catalog_shard, shard, &catalog->by_trainer) {
+        const struct chunk_place *last;
+
+        if (!shard->has_rows)
+            continue;
+        shard->has_rows = false;
+        while ((last = BUFFER_LAST(&shard->places, const struct chunk_place)) &&
+               last->trace >= first_trace) {
+            catalog->chunk_bytes -= last->size;
+            shard->places.size -= sizeof(*last);
+        }
+        if (!last) {
+            buffer_free(&shard->places);
+            table_remove(&catalog->by_trainer, shard);
+        }
+    }
+}
+
 static int index_file(struct indexer *indexer, const char *path, error_text *error)
 {
     const struct analysis_listener *listener = indexer->listener;
@@ -137,8 +171,12 @@ static int index_file(struct indexer *indexer, const char *path, error_text *err
     uint64_t ends = UINT64_MAX, count = 0;
     struct trace_reader reader;
     struct chunk chunk;
+    size_t first_trace = BUFFER_COUNT(&catalog->traces, struct catalog_trace);
     int result = trace_reader_open(&reader, path, error);
 
+    reader.on_rank_steps = listener->rank_steps ? on_rank_steps : NULL;
+    reader.context = indexer;
+    indexer->has_rows = false;
     while (!result && (result = trace_reader_next(&reader, true, &chunk, error)) > 0) {
         bool has_trace = ends == reader.ends || catalog_add_trace(catalog, path, NULL);
 
@@ -156,6 +194,8 @@ static int index_file(struct indexer *indexer, const char *path, error_text *err
         trace_reader_report(&reader, listener->note, listener->context);
     if (!result && !report_missing_hosts(indexer, &reader.missing_hosts))
         result = fail_memory(error);
+    if (indexer->has_rows)
+        drop_chunks_with_rows(catalog, first_trace);
     catalog->is_cut |= !reader.complete || reader.damaged;
     indexer->done_bytes += reader.size;
     trace_reader_close(&reader);

@@ -26,6 +26,7 @@ struct catalog_shard {
     struct rankscope_trainer trainer;
     struct buffer places;  /* of struct chunk_place, in the order of the files */
     uint64_t damaged_seen; /* the reader's count of damaged chunks at the shard's last chunk */
+    bool has_rows;         /* in the file that is being indexed */
     bool may_repeat;       /* the trainer is in several traces, which may hold the same records */
 };
 
@@ -57,6 +58,11 @@ struct analysis_listener {
     /* Reports, in time order, each hole between a trainer's traces. `trainer` is the shard's. */
     void (*hole)(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
                  int64_t to_ns);
+    /*
+     * Takes a RankSteps message, and returns its trainer, or NULL if it is damaged. That trainer's
+     * chunks in the same file are then left out.
+     */
+    const struct rankscope_trainer *(*rank_steps)(void *context, const void *data, size_t size);
 };
 
 /* Indexes the files, and notes what they lack. Free the catalog even on failure. */

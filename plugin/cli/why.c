@@ -1,15 +1,10 @@
 /* rankscope why: prints the verdict on files, a monitor, several hosts, or rows in ClickHouse. */
 #include "plugin/cli/common/client_options.h"
-#include "plugin/cli/common/verdict_source.h"
+#include "plugin/cli/common/live_verdict.h"
 #include "plugin/clickhouse/fleet.h"
 #include "proto/util/host_list.h"
 
 #define EXIT_TOO_LITTLE_DATA 3
-#define DEFAULT_LAST_NS (60 * SECOND_NS)
-/* The widest window: for long steps, and for a hang that began before the default window. */
-#define WIDE_LAST_NS (3600 * SECOND_NS)
-#define ENOUGH_STEPS 20
-#define MAX_SAMPLED_RANKS 16
 
 enum {
     OPTION_CLICKHOUSE = FIRST_OWN_OPTION,
@@ -23,7 +18,7 @@ static const struct argp_option options[] = {
     {"json", 'j', NULL, 0, "Print one JSON object", 0},
     {"job", OPTION_JOB, "JOB", 0, "Without files: only this job", 0},
     {"last", OPTION_LAST, "TIME", 0,
-     "Without files: how far back to look (60s, or up to 1h if that holds few steps)", 0},
+     "Without files: how far back to look (60s, or 20 steps if they are longer)", 0},
     {"socket", OPTION_SOCKET, "PATH", 0, "The monitor's socket", 0},
     {"clickhouse", OPTION_CLICKHOUSE, "URL", 0,
      "Judge the whole of --job from the rows in this database", 0},
@@ -58,106 +53,6 @@ static void on_option(void *context, int key, char *value)
         client_options_parse(&arguments->client, key, value);
 }
 
-/* Whether the job has too few steps, and a longer window would have more. */
-static bool job_needs_more_steps(const struct judged_job *job)
-{
-    const struct rank_steps *rank = job->ranks[0];
-    const struct step_row *first = rank_steps_count(rank) ? rank_steps_at(rank, 0) : &rank->tail;
-
-    /* If the first step is 0, the job is new or has no agent, so a longer window would not help. */
-    return job->step_count < ENOUGH_STEPS && first->number;
-}
-
-/* Asks again if the default window was too short, or if a hang needs stacks. */
-static int ask_monitor(struct verdict *verdict, struct rankscope_client *client, const char *job,
-                       int64_t last_ns, error_text *error)
-{
-    int64_t window_ns = last_ns ? last_ns : DEFAULT_LAST_NS;
-    int result = verdict_from_monitor(verdict, client, job, window_ns, false, error);
-    bool is_short = !verdict->jobs.size, has_hang = false;
-
-    if (result)
-        return result;
-    BUFFER_EACH(struct judged_job *const, each, &verdict->jobs) {
-        is_short |= job_needs_more_steps(*each);
-        has_hang |= (*each)->outcome == OUTCOME_HUNG;
-    }
-    if (is_short && !last_ns)
-        window_ns = WIDE_LAST_NS;
-    else if (!has_hang)
-        return 0;
-    return verdict_from_monitor(verdict, client, job, window_ns, has_hang, error);
-}
-
-/*
- * Returns a window that covers the unfinished step and enough steps before it, or 0 if no job needs
- * more steps. Going straight to WIDE_LAST_NS would fetch far more data from every host.
- */
-static int64_t next_window_ns(const struct verdict *verdict, int64_t window_ns)
-{
-    int64_t wanted_ns = verdict->jobs.size ? 0 : WIDE_LAST_NS;
-
-    BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
-        int64_t open_ns = 0, steps_ns = (int64_t)(2 * ENOUGH_STEPS * (*job)->normal_ns);
-
-        for (size_t i = 0; i < (*job)->rank_count; i++)
-            open_ns = MAX(open_ns, (*job)->ranks[i]->tail.wall_ns);
-        if (job_needs_more_steps(*job))
-            wanted_ns = MAX(wanted_ns, MAX(2 * window_ns, open_ns + steps_ns + DEFAULT_LAST_NS));
-    }
-    return MIN(wanted_ns, WIDE_LAST_NS);
-}
-
-/* Samples the rank that the hang names, or the job's first ranks if it names none. */
-static int fetch_stacks(struct temp_trace *trace, struct rankscope_client *client,
-                        const struct finding *hang, error_text *error)
-{
-    uint32_t ranks[MAX_SAMPLED_RANKS];
-    const struct rankscope_trace_request request = {
-        .size = sizeof(request),
-        .job = hang->job->ranks[0]->trainer.job,
-        .ranks = ranks,
-        .rank_count = hang->rank ? 1 : MIN(hang->job->rank_count, MAX_SAMPLED_RANKS),
-        .duration_ns = STACKS_MOMENT_NS,
-        .stacks = true};
-
-    for (size_t i = 0; i < request.rank_count; i++)
-        ranks[i] = (hang->rank ? hang->rank : hang->job->ranks[i])->trainer.rank;
-    return temp_trace_fetch(trace, client, &request, error);
-}
-
-/* If `last_ns` is 0, widens the window until it holds enough steps. */
-static int ask_hosts(struct verdict *verdict, struct rankscope_client *client, const char *job,
-                     int64_t last_ns, error_text *error)
-{
-    struct rankscope_trace_request past = {.size = sizeof(past), .job = job};
-    /* The records of a thousand hosts may not fit in memory. */
-    struct temp_trace trace = {.prefers_disk = true};
-    int64_t window_ns = last_ns ? last_ns : DEFAULT_LAST_NS;
-    bool has_stacks = false;
-    int result = 0;
-
-    while (!result && window_ns > (int64_t)past.last_ns) {
-        past.last_ns = (uint64_t)window_ns;
-        temp_trace_free(&trace);
-        result = temp_trace_fetch(&trace, client, &past, error);
-        if (!result)
-            result = verdict_from_temp_trace(verdict, &trace, error);
-        if (!last_ns)
-            window_ns = next_window_ns(verdict, window_ns);
-    }
-    BUFFER_EACH(const struct finding, finding, &verdict->findings) {
-        if (result || finding->outcome != OUTCOME_HUNG)
-            continue;
-        result = fetch_stacks(&trace, client, finding, error);
-        has_stacks = true;
-    }
-    if (!result && has_stacks)
-        result = verdict_from_temp_trace(verdict, &trace, error);
-    temp_trace_free(&trace);
-    return result;
-}
-
 static int ask_database(struct verdict *verdict, const struct arguments *arguments,
                         const struct command_line *line, error_text *error)
 {
@@ -185,13 +80,15 @@ static int ask_database(struct verdict *verdict, const struct arguments *argumen
 static int connect_and_ask(struct verdict *verdict, const struct arguments *arguments,
                            error_text *error)
 {
+    const struct live_question question = {.job = arguments->job,
+                                           .last_ns = arguments->last_ns,
+                                           .wants_stacks = true,
+                                           .has_hosts = arguments->client.hosts};
     struct rankscope_client *client = NULL;
     int result = rankscope_client_open(&client, &arguments->client, error);
 
-    if (!result && arguments->client.hosts)
-        result = ask_hosts(verdict, client, arguments->job, arguments->last_ns, error);
-    else if (!result)
-        result = ask_monitor(verdict, client, arguments->job, arguments->last_ns, error);
+    if (!result)
+        result = live_verdict_ask(verdict, client, &question, error);
     rankscope_client_close(client);
     return result;
 }

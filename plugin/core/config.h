@@ -23,7 +23,7 @@ enum triggers_use {
 struct config {
     char socket[256];
     gid_t group;
-    uint64_t store_bytes, ring_bytes, max_trainers;
+    uint64_t store_bytes, step_table_bytes, ring_bytes, max_trainers;
     int64_t sum_below_ns, keep_exited_ns;
     bool scheduler, memory, is_private;
     char incident_dir[1024], dynolog_dir[1024];

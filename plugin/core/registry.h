@@ -21,6 +21,8 @@ struct trainer_observer {
     size_t state_size; /* this many zeroed bytes are allocated with each trainer */
     /* May fail, with a negative errno, only for lack of memory. */
     int (*on_add)(void *context, struct trainer *trainer);
+    /* For each record, whether or not the store had room for it. */
+    void (*on_record)(void *context, struct trainer *trainer, const activity_t *record);
     /* For each step that has ended, once it is in the store. */
     void (*on_step)(void *context, struct trainer *trainer, const activity_t *step);
     /* The trainer is about to be dropped: it retired too long ago, or too many have retired. */

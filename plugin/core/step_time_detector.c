@@ -10,6 +10,10 @@
 /* While checks are rate-limited, the threshold is this many times higher. */
 #define RATE_LIMITED_FACTOR 4
 #define MIN_THRESHOLD_NS (40 * MS_NS)
+/* So that a job with long steps is checked at each slow one. */
+#define MAX_THRESHOLD_NS (500 * MS_NS)
+/* A long step drains the bucket as so many steps of this length would. */
+#define DRAIN_NS (100 * MS_NS)
 #define STALL_STEPS 5
 #define STALL_NS (1200 * MS_NS)
 #define STALL_AT_START_NS (10 * SECOND_NS)
@@ -17,7 +21,7 @@
 
 static int64_t threshold_ns(const struct step_time_detector *detector)
 {
-    return MAX(detector->usual_ns * 3 / 4, MIN_THRESHOLD_NS);
+    return MIN(MAX(detector->usual_ns * 3 / 4, MIN_THRESHOLD_NS), MAX_THRESHOLD_NS);
 }
 
 static bool is_rate_limited(const struct step_time_detector *detector)
@@ -33,7 +37,7 @@ void step_time_detector_add_step(struct step_time_detector *detector, int64_t st
     detector->stepped_ns = end_ns;
     detector->latest_ns += (length_ns - detector->latest_ns) / 4;
     detector->stall_backoff_ns = 0;
-    detector->bucket -= detector->bucket > 0;
+    detector->bucket -= (unsigned)MIN(detector->bucket, MAX(length_ns / DRAIN_NS, 1));
     if (++detector->steps <= LEARNING_STEPS || !detector->usual_ns) {
         detector->usual_ns = detector->latest_ns = length_ns;
         return;

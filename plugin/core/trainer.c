@@ -116,13 +116,21 @@ static void append(struct trainer *trainer, struct store_log *log, const activit
         private_of(trainer)->refused++;
 }
 
+static void add(struct trainer *trainer, const activity_t *activity, int64_t at_ns, bool has_detail)
+{
+    append(trainer, trainer->log, activity, at_ns, has_detail);
+    LIST_EACH(const struct trainer_observer, observer, trainer->registry->observers)
+        if (observer->on_record)
+            observer->on_record(observer->context, trainer, activity);
+}
+
 void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t at_ns)
 {
     if (activity->kind == RANKSCOPE_GAP)
         trainer->lost += activity->lost;
     else
         trainer->records++;
-    append(trainer, trainer->log, activity, at_ns, false);
+    add(trainer, activity, at_ns, false);
     if (!activity_is_step(activity) || activity->unfinished)
         return;
     step_time_detector_add_step(&trainer->step_times, activity->start_ns, activity->end_ns);
@@ -178,7 +186,7 @@ void trainer_add_store_gap(struct trainer *trainer, int64_t now_ns)
 void trainer_add_sum(struct trainer *trainer, const activity_t *sum)
 {
     trainer->records++;
-    append(trainer, trainer->log, sum, sum->end_ns, private_of(trainer)->detail_windows);
+    add(trainer, sum, sum->end_ns, private_of(trainer)->detail_windows);
 }
 
 void trainer_add_detail(struct trainer *trainer, const activity_t *span)

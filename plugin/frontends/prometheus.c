@@ -27,8 +27,8 @@
 
 struct prometheus {
     const struct config *config;
-    struct step_table *step_table;
-    struct step_table_reader reader;
+    struct publisher *publisher;
+    struct publisher_reader reader;
     struct log *log;
     struct evhttp *http;
     struct evbuffer *page;  /* NULL if there was no memory for it */
@@ -102,7 +102,7 @@ static void on_round(void *context)
     struct prometheus *server = context;
 
     drop_page(server);
-    metrics_report(server->step_table, write_page, server);
+    metrics_report(server->publisher, write_page, server);
 }
 
 /* The file is read each time, so that a new token needs no restart. Returns an HTTP status. */
@@ -305,7 +305,7 @@ static int listen_on(struct prometheus *server, const struct addrinfo *address, 
     bool is_v6 = address->ai_family == AF_INET6;
     struct evconnlistener *listener;
     char host[NI_MAXHOST] = "";
-    struct event_base *events = step_table_service(server->step_table)->events;
+    struct event_base *events = publisher_service(server->publisher)->events;
     int result = tcp_listen(&listener, events, address, is_v6 && !is_only, &server->port);
 
     if (result)
@@ -379,9 +379,9 @@ static uid_t find_prometheus_uid(void)
     return found ? entry.pw_uid : 0;
 }
 
-int prometheus_new(struct prometheus **out, struct step_table *step_table, error_text *error)
+int prometheus_new(struct prometheus **out, struct publisher *publisher, error_text *error)
 {
-    const struct service *service = step_table_service(step_table);
+    const struct service *service = publisher_service(publisher);
     const struct config *config = service->registry->config;
     struct prometheus *server = *out = malloc(sizeof(*server));
 
@@ -389,7 +389,7 @@ int prometheus_new(struct prometheus **out, struct step_table *step_table, error
         return fail_memory(error);
     *server = (struct prometheus){
         .config = config,
-        .step_table = step_table,
+        .publisher = publisher,
         .reader = {.on_round = on_round, .context = server},
         .log = service->registry->log,
         .http = evhttp_new(service->events),
@@ -410,7 +410,7 @@ int prometheus_new(struct prometheus **out, struct step_table *step_table, error
     evhttp_set_max_body_size(server->http, 0);
     evhttp_set_bevcb(server->http, on_accept, server);
     evhttp_set_gencb(server->http, on_request, server);
-    step_table_add_reader(step_table, &server->reader);
+    publisher_add_reader(publisher, &server->reader);
     on_round(server);
     return listen_on_all(server, config, error);
 }

@@ -68,6 +68,18 @@ static void note_coverage(struct trace *trace, const struct trainer *trainer)
         trace->stepping_worker = coverage->stepping_worker;
 }
 
+bool trace_list_trainers(struct trace *trace, struct buffer *trainers, struct arena *arena,
+                         Rankscope__V1__TracePage *page)
+{
+    LIST_EACH(const struct trace_stream, stream, trace->streams) {
+        note_coverage(trace, stream->trainer);
+        if (selection_has_trainer(&trace->selection, stream->trainer) &&
+            !buffer_append(trainers, &stream->trainer, sizeof(void *)))
+            return false;
+    }
+    return trace_add_notes(trace, arena, page);
+}
+
 /* Round-robin, a chunk at a time, so that a busy trainer does not starve the rest. */
 static int read_streams(struct trace *trace, struct chunk_builder *builder, struct buffer *data)
 {

@@ -48,6 +48,8 @@ struct trace_stream {
     int64_t since_ns[CLASS_COUNT]; /* when the probes began to give each class; 0 if they did not */
     bool is_closed, has_chunk, has_sample;
     struct store_cursor records, detail, unfinished, groups;
+    bool owes_rows;
+    struct buffer rows; /* encoded, and not yet in a page */
 };
 
 /* A window goes through these in order, and skips those in which it has nothing to wait for. */
@@ -71,6 +73,8 @@ struct trace {
     enum live_source device_source;
     bool lacks_device_option; /* it asks for device-only kinds, but for no device source */
     bool is_past, with_samples, is_monitors_own;
+    bool with_rows, without_records;
+    struct step_window step_window; /* of the rows */
     uint64_t steps;
     int64_t length_ns; /* its duration, or the timeout for `steps`; 0 for neither */
 
@@ -128,6 +132,8 @@ bool selection_has_trainer(const struct selection *selection, const struct train
 bool selection_has_record(const struct selection *selection, const activity_t *activity);
 bool selection_wants_any_of(const struct selection *selection, enum event_class event_class);
 bool selection_wants_all_of(const struct selection *selection, enum event_class event_class);
+/* Whether the process is the viewer's own. */
+bool selection_sees_process(struct selection *selection, uint32_t pid);
 /* Blanks the names of processes that the viewer could not see in /proc. */
 void selection_redact(struct selection *selection, struct stored *record);
 
@@ -154,6 +160,9 @@ uint64_t trace_stream_backlog(const struct trace_stream *stream);
 /* Appends at most one chunk to `page`. Reads at most `*budget` records, and counts that down. */
 int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder, size_t *budget,
                       struct buffer *page);
+
+/* rows.c. For a closed stream that owes rows: appends one message of them to `page`. */
+int trace_stream_read_rows(struct trace_stream *stream, struct buffer *page);
 
 /* notes.c */
 /* For the trace's notes, records why a closing stream lacks device records, if it does. */

@@ -138,16 +138,13 @@ bool selection_wants_all_of(const struct selection *selection, enum event_class 
     return (unfiltered & class_kinds[event_class]) == class_kinds[event_class];
 }
 
-static void redact_name(struct selection *selection, const activity_t *activity, uint32_t pid,
-                        const char **name)
+bool selection_sees_process(struct selection *selection, uint32_t pid)
 {
     struct visibility {
         struct entry entry;
         bool visible;
     } * known;
 
-    if (!pid || pid == activity->pid)
-        return;
     known = table_find(&selection->visible_pids, &pid, sizeof(pid));
     if (!known) {
         if (table_count(&selection->visible_pids) >= MAX_CACHED_PIDS)
@@ -156,7 +153,13 @@ static void redact_name(struct selection *selection, const activity_t *activity,
         if (known)
             known->visible = viewer_owns_process(&selection->viewer, (pid_t)pid);
     }
-    if (!known || !known->visible)
+    return known && known->visible;
+}
+
+static void redact_name(struct selection *selection, const activity_t *activity, uint32_t pid,
+                        const char **name)
+{
+    if (pid && pid != activity->pid && !selection_sees_process(selection, pid))
         *name = "";
 }
 

@@ -4,12 +4,20 @@
 #include "control.pb-c.h"
 #include "ipc/transport/server.h"
 #include "plugin/sources/processes.h"
+#include "plugin/verdict/window.h"
 
 /* A line of the monitor's status that a higher layer keeps up to date. */
 struct service_feature {
     const char *name;
     bool works;
     error_text detail;
+};
+
+/* The step table, which is in a higher layer. See step_table_mark() and step_table_take(). */
+struct row_source {
+    void (*mark)(void *context, struct trainer *trainer);
+    struct rank_steps *(*take)(void *context, struct trainer *trainer, struct step_window window);
+    void *context;
 };
 
 struct service {
@@ -25,6 +33,7 @@ struct service {
     struct trace *traces;
     uint64_t last_trace_id;
     const struct service_feature *feature;
+    struct row_source rows;
     void (*on_agents_changed)(void *context);
     void *agents_context;
 };
@@ -38,6 +47,8 @@ void service_init(struct service *service, struct registry *registry, struct col
 void service_start(struct service *service);
 /* Call it after the monitor has answered its last request. */
 void service_stop(const struct service *service);
+/* Without one, a trace cannot have rows. */
+void service_set_row_source(struct service *service, struct row_source source);
 /* `feature` stays the caller's. NULL removes it. */
 void service_set_feature(struct service *service, const struct service_feature *feature);
 /* `call` is called whenever service_agent_state() may give another answer than before. */

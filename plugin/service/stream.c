@@ -49,11 +49,12 @@ void trace_add_stream(struct trace *trace, struct trainer *trainer)
     stream->device_serial = stream->device->serial;
     if (in_full)
         store_cursor_open(&stream->detail, detail, now_ns);
-    if (trace->is_past)
-        store_cursor_open_past(&stream->records, trainer->log, stream->from_ns);
-    else
+    if (!trace->is_past)
         store_cursor_open(&stream->records, trainer->log, now_ns);
-    store_cursor_open_past(&stream->groups, trainer->groups, 0);
+    else if (!trace->without_records)
+        store_cursor_open_past(&stream->records, trainer->log, stream->from_ns);
+    if (!trace->without_records)
+        store_cursor_open_past(&stream->groups, trainer->groups, 0);
 
     DL_APPEND(trace->streams, stream);
     trace->trainers++;
@@ -69,6 +70,7 @@ void trace_stream_free(struct trace_stream *stream)
     if (stream->trace->demand.full_detail)
         trainer_close_detail(stream->trainer);
     store_log_free(stream->unfinished.log);
+    buffer_free(&stream->rows);
     trainer_unref(stream->trainer);
     free(stream);
 }
@@ -107,17 +109,30 @@ static void keep_waiting(void *context, const activity_t *task)
         keep(closing->stream, task, MIN(task->end_ns - closing->clock_offset_ns, monotonic_ns()));
 }
 
-void trace_stream_close(struct trace_stream *stream)
+static void keep_open_spans(struct trace_stream *stream)
 {
     const struct service *service = stream->trace->service;
     struct store_log *log = store_log_new(&service->registry->scratch, stream->trainer->tenant);
     struct closing closing = {stream, registry_clock_offset_ns(service->registry)};
 
-    trace_note_device(stream->trace, stream);
     if (log)
         store_cursor_open(&stream->unfinished, log, MIN(stream->from_ns, monotonic_ns()));
     collector_each_waiting(service->collector, stream->trainer, keep_waiting, &closing);
     collector_each_open(service->collector, stream->trainer, keep_unfinished, stream);
+}
+
+void trace_stream_close(struct trace_stream *stream)
+{
+    const struct trace *trace = stream->trace;
+    const struct row_source *rows = &trace->service->rows;
+
+    trace_note_device(stream->trace, stream);
+    if (!trace->without_records)
+        keep_open_spans(stream);
+    /* The step table takes the stacks of open spans now, while the probes still give them. */
+    if (trace->with_rows || (trace->demand.stacks && rows->mark && !stream->trainer->retired_ns))
+        rows->mark(rows->context, stream->trainer);
+    stream->owes_rows = trace->with_rows && !trace->is_monitors_own;
     change_demand(stream, -1);
     stream->is_closed = true;
     store_cursor_close(&stream->records);
@@ -136,7 +151,7 @@ static uint64_t groups_backlog(const struct trace_stream *stream)
 uint64_t trace_stream_backlog(const struct trace_stream *stream)
 {
     return store_cursor_backlog(&stream->records) + store_cursor_backlog(&stream->detail) +
-           store_cursor_backlog(&stream->unfinished) + groups_backlog(stream);
+           store_cursor_backlog(&stream->unfinished) + groups_backlog(stream) + stream->owes_rows;
 }
 
 /* A span that only touches an edge of the window, such as the preceding step, is outside it. */
@@ -197,6 +212,13 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
     if (!selection_has_trainer(&trace->selection, stream->trainer)) {
         stream->to_ns = 0;
         stream->has_chunk = true;
+        stream->owes_rows = false;
+    }
+    /* Copying a trainer's rows is about as much work as a page of records. */
+    if (stream->owes_rows) {
+        *budget = 0;
+        stream->has_chunk = true;
+        return trace_stream_read_rows(stream, page);
     }
     while (*budget && !chunk_builder_is_full(builder)) {
         bool is_from_groups = next_group(stream, &record);
@@ -215,6 +237,8 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
             stream->has_sample = true;
         else if (!trace->demand.stacks)
             record.activity.user_stack = record.activity.kernel_stack = NULL;
+        if (trace->without_records)
+            continue;
         selection_redact(&trace->selection, &record);
         activity_to_unix_time(&record.activity, trace->clock_offset_ns);
         if (chunk_builder_add(builder, &record.activity))

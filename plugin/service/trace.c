@@ -20,6 +20,8 @@ static int check_window(const Rankscope__V1__StartTrace *request, bool is_past, 
     if (is_past && (request->full_detail || request->stacks))
         return fail(error, -EINVAL,
                     "the past has neither full detail nor stacks; trace the future for those");
+    if (request->step_rows && !is_past)
+        return fail(error, -EINVAL, "step rows are of the past; set last_ns");
     if (!length || length > YEAR_NS || request->timeout_ns > YEAR_NS)
         return fail(error, -EINVAL,
                     "the trace's window must be more than nothing, and at most a year");
@@ -87,6 +89,9 @@ static int start(struct service *service, const void *owner, const struct peer *
                             .owner = owner,
                             .request_id = request->request_id,
                             .is_past = is_past,
+                            .with_rows = request->step_rows && service->rows.take,
+                            .without_records = request->no_records,
+                            .step_window = {(int64_t)request->last_ns, request->min_steps},
                             .is_monitors_own = !peer};
     DL_APPEND(service->traces, trace);
     result = read_request(trace, peer, viewer, request, error);

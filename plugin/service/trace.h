@@ -40,6 +40,12 @@ bool trace_is_ready(const struct trace *trace);
 /* The bytes go in `data`, the notes in `arena`. The last page, or a failure, frees the trace. */
 int trace_read(struct trace *trace, struct buffer *data, struct arena *arena,
                Rankscope__V1__TracePage *page, error_text *error);
+/*
+ * For the monitor's own closed trace, whose pages have no rows: appends its `struct trainer *`s,
+ * which stay until it is read or dropped, and gives `page` its notes. False when out of memory.
+ */
+bool trace_list_trainers(struct trace *trace, struct buffer *trainers, struct arena *arena,
+                         Rankscope__V1__TracePage *page);
 /* Each callback runs once, when the window opens or closes. Both get the last `context` given. */
 void trace_notify_open(struct trace *trace, void (*on_open)(void *context), void *context);
 void trace_notify_closed(struct trace *trace, void (*on_closed)(void *context), void *context);

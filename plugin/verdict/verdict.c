@@ -1,110 +1,6 @@
-/* Reads each rank's steps from traces, runs the stages on each job, and notes missing data. */
-#include "plugin/analysis/driver.h"
+/* Runs the stages on each job, and notes missing data. */
 #include "plugin/verdict/private.h"
-
-struct reading {
-    struct verdict *verdict;
-    const struct analysis_listener *listener;
-    const char *only_path; /* which notes then need not name */
-    bool is_cut;
-    struct table missing_hosts;
-    struct table holes; /* the workers only read it */
-};
-
-struct trainer_holes {
-    struct entry entry;  /* by the address of its shard's trainer */
-    struct buffer holes; /* of struct hole */
-};
-
-static int shard_begin(struct rankscope_shard *shard)
-{
-    const struct reading *reading = shard->analysis->context;
-    const struct trainer_holes *found =
-        table_find(&reading->holes, &shard->trainer, sizeof(void *));
-    struct rank_steps_builder **builder = shard->state;
-
-    *builder = rank_steps_builder_new(shard->trainer, found ? &found->holes : NULL);
-    return *builder ? 0 : -ENOMEM;
-}
-
-static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
-                  const activity_t *activity)
-{
-    return rank_steps_builder_add(*(struct rank_steps_builder **)shard->state, trainer, activity);
-}
-
-static int shard_merge(struct rankscope_shard *shard)
-{
-    struct reading *reading = shard->analysis->context;
-    struct rank_steps *rank =
-        rank_steps_builder_finish(*(struct rank_steps_builder **)shard->state);
-
-    reading->is_cut = shard->analysis->input_is_cut;
-    /* Where its records stop is not where it stopped. */
-    if (rank && table_find(&reading->missing_hosts, rank->trainer.host, strlen(rank->trainer.host)))
-        rank->lacks_final_state = true;
-    if (rank && buffer_append(&reading->verdict->rank_list, &rank, sizeof(void *)))
-        return 0;
-    rank_steps_free(rank);
-    return -ENOMEM;
-}
-
-static void shard_free(struct rankscope_shard *shard)
-{
-    rank_steps_builder_free(*(struct rank_steps_builder **)shard->state);
-}
-
-static const struct rankscope_tool rank_steps_tool = {
-    .size = sizeof(struct rankscope_tool),
-    .name = "why",
-    .shard_state_size = sizeof(struct rank_steps_builder *),
-    .shard_begin = shard_begin,
-    .record = record,
-    .shard_merge = shard_merge,
-    .shard_free = shard_free,
-};
-
-static void on_note(void *context, const char *text)
-{
-    const struct reading *reading = context;
-    size_t length = reading->only_path ? strlen(reading->only_path) : 0;
-
-    if (length && !strncmp(text, reading->only_path, length) && text[length] == ':')
-        text += length + strlen(": ");
-    /* Traces that have been joined may each say the same. */
-    BUFFER_EACH(const struct verdict_note, note, &reading->verdict->notes)
-        if (length && !strcmp(note->text, text))
-            return;
-    verdict_note(reading->verdict, NULL, "%s", text);
-}
-
-static void on_missing_host(void *context, const char *host)
-{
-    struct reading *reading = context;
-
-    if (!table_get(&reading->missing_hosts, host, strlen(host), sizeof(struct entry), SIZE_MAX))
-        reading->verdict->is_out_of_memory = true;
-}
-
-static void on_hole(void *context, const struct rankscope_trainer *trainer, int64_t from_ns,
-                    int64_t to_ns)
-{
-    struct reading *reading = context;
-    struct trainer_holes *found =
-        table_get(&reading->holes, &trainer, sizeof(void *), sizeof(*found), SIZE_MAX);
-
-    if (!found ||
-        !buffer_append(&found->holes, &(struct hole){from_ns, to_ns}, sizeof(struct hole)))
-        reading->verdict->is_out_of_memory = true;
-}
-
-static void on_progress(void *context, const char *verb, uint64_t done, uint64_t total)
-{
-    const struct analysis_listener *listener = ((const struct reading *)context)->listener;
-
-    if (listener && listener->progress)
-        listener->progress(listener->context, verb, done, total);
-}
+#include "plugin/verdict/window.h"
 
 static bool note_ranks(struct verdict *verdict, const struct judged_job *job, struct buffer *ranks,
                        const char *what)
@@ -118,11 +14,25 @@ static bool note_ranks(struct verdict *verdict, const struct judged_job *job, st
     return has_any;
 }
 
+/* Ranks may keep different rows from before the window, which hides nothing. */
+static size_t count_in_window(const struct rank_steps *rank)
+{
+    return rank_steps_count(rank) - rank_steps_count_ended(rank, rank->since_ns - 1);
+}
+
+static bool step_is_in_window(const struct judged_job *job, size_t step)
+{
+    for (size_t r = 0; r < job->stepping_count; r++)
+        if (row_is_in_window(job->stepping[r], job_row(job, r, step)))
+            return true;
+    return false;
+}
+
 /* Returns whether a fault could be hiding in what is missing. */
 static bool note_missing(struct verdict *verdict, const struct judged_job *job)
 {
     struct buffer stepless = {0}, unprobed = {0};
-    size_t with_gaps = 0, most_steps = 0;
+    size_t with_gaps = 0, most_steps = 0, common_steps = 0;
     bool is_missing = job->rank_count < job->world_size;
 
     if (is_missing)
@@ -136,12 +46,14 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
         else if (rank->lacks_scheduler || rank->lacks_memory)
             verdict_append(verdict, &unprobed, &rank->trainer.rank, sizeof(uint32_t));
         is_missing |= rank->tail.has_gap;
-        most_steps = MAX(most_steps, rank_steps_count(rank));
+        most_steps = MAX(most_steps, count_in_window(rank));
     }
+    for (size_t s = 0; s < job->step_count; s++)
+        common_steps += step_is_in_window(job, s);
     /* A window may cut the ranks a step apart at each end. */
-    if (most_steps > job->step_count + 2 + job->step_count / 10) {
-        verdict_note(verdict, job, "only %zu of %zu steps are there for every rank",
-                     job->step_count, most_steps);
+    if (most_steps > common_steps + 2 + common_steps / 10) {
+        verdict_note(verdict, job, "only %zu of %zu steps are there for every rank", common_steps,
+                     most_steps);
         is_missing = true;
     }
     is_missing |= unlike_steps_are_slower(job);
@@ -155,7 +67,7 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
 
         for (size_t r = 0; r < job->stepping_count; r++)
             has_gap |= is_unexcused && job_row(job, r, s)->has_gap;
-        with_gaps += has_gap;
+        with_gaps += has_gap && step_is_in_window(job, s);
     }
     if (with_gaps)
         verdict_note(verdict, job, "%zu step(s) have lost records", with_gaps);
@@ -207,44 +119,27 @@ void verdict_sort(struct verdict *verdict)
     buffer_sort(&verdict->findings, sizeof(struct finding), gravest_first);
 }
 
-int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
-                 unsigned workers, const struct analysis_listener *listener, error_text *error)
+/* Each host chose its window by its own clock. The earliest leaves none of them out. */
+static int64_t window_start_ns(const struct judged_job *job)
 {
-    struct reading reading = {
-        .verdict = verdict, .listener = listener, .only_path = path_count == 1 ? paths[0] : NULL};
-    const struct analysis_options options = {
-        .paths = paths,
-        .path_count = path_count,
-        .tools = (const struct rankscope_tool *const[]){&rank_steps_tool},
-        .tool_count = 1,
-        .workers = workers,
-        .listener = {on_note, on_progress, &reading, on_missing_host, on_hole},
-        .context = &reading,
-    };
+    int64_t start_ns = INT64_MAX;
 
-    *verdict = (struct verdict){0};
-    int result = analysis_run(&options, error);
-    if (!result)
-        result = verdict_judge(verdict, reading.is_cut, error);
-    /* Any job may have a rank on a host that has not answered. */
-    if (table_count(&reading.missing_hosts)) {
-        verdict->outcome = MAX(verdict->outcome, OUTCOME_INSUFFICIENT);
-        BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
-            (*job)->outcome = MAX((*job)->outcome, OUTCOME_INSUFFICIENT);
-    }
-    table_clear(&reading.missing_hosts);
-    TABLE_EACH(trainer_holes, found, &reading.holes)
-        buffer_free(&found->holes);
-    table_clear(&reading.holes);
-    return result;
+    for (size_t r = 0; r < job->rank_count; r++)
+        start_ns = MIN(start_ns, job->ranks[r]->since_ns);
+    return start_ns;
 }
 
 int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error)
 {
+    int64_t since_ns = verdict->since_ns;
+
     jobs_drop_earlier_names(verdict);
     jobs_gather(verdict);
-    BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
+    BUFFER_EACH(struct judged_job *, job, &verdict->jobs) {
+        verdict->since_ns = since_ns ? since_ns : window_start_ns(*job);
         judge(verdict, *job, is_cut);
+    }
+    verdict->since_ns = since_ns;
     if (!verdict->jobs.size) {
         verdict->outcome = OUTCOME_INSUFFICIENT;
         verdict_note(verdict, NULL, "there is no trainer; see `rankscope ps`");

@@ -150,6 +150,10 @@ struct verdict {
  * the verdict even on failure. */
 int verdict_read(struct verdict *verdict, const char *const *paths, size_t path_count,
                  unsigned workers, const struct analysis_listener *listener, error_text *error);
+/* Puts `rank_list` in order, and joins the entries of each trainer into one. */
+void verdict_join_ranks(struct verdict *verdict);
+/* Adds a note about the input, unless it is there already. */
+void verdict_note_input(struct verdict *verdict, const char *text);
 /* For a verdict that has only its `rank_list` so far. */
 int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error);
 /*

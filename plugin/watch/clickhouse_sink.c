@@ -1,4 +1,4 @@
-/* Connects the step table to the ClickHouse writer, and logs and publishes the writer's status. */
+/* Connects the publisher to the ClickHouse writer, and logs and publishes the writer's status. */
 #include "plugin/watch/clickhouse_sink.h"
 
 #include "plugin/clickhouse/writer.h"
@@ -13,8 +13,8 @@ struct clickhouse_sink {
     struct service *service;
     struct service_feature feature;
     struct sink_counts counts;
-    struct step_table *step_table;
-    struct step_table_reader reader;
+    struct publisher *publisher;
+    struct publisher_reader reader;
     struct clickhouse_writer *writer;
     int saved_fd;
     struct event *on_saved;
@@ -47,7 +47,7 @@ static void on_lost_steps(void *context, uint64_t count)
 static void check_saved(struct clickhouse_sink *sink)
 {
     if (!clickhouse_writer_status(sink->writer).counts.unsaved_steps)
-        step_table_note_saved(sink->step_table);
+        publisher_note_saved(sink->publisher);
 }
 
 static void on_saved(evutil_socket_t fd, short what, void *context)
@@ -97,7 +97,7 @@ static void report(struct clickhouse_sink *sink, struct clickhouse_status latest
     sink->counts =
         (struct sink_counts){counts->sent, counts->spooled, counts->refused, counts->dropped};
     sink->feature = (struct service_feature){.name = "ClickHouse", .works = !*worst};
-    step_table_set_sink_counts(sink->step_table, &sink->counts);
+    publisher_set_sink_counts(sink->publisher, &sink->counts);
     service_set_feature(sink->service, &sink->feature);
     error_format(&sink->feature.detail,
                  "%" PRIu64 " rows sent, %" PRIu64 " spooled (%" PRIu64 " refused), %" PRIu64
@@ -112,12 +112,12 @@ static void on_round(void *context)
 
     report(sink, clickhouse_writer_status(sink->writer));
     clickhouse_writer_end_round(
-        sink->writer, 3 * MAX(STEP_TABLE_KEEP_NS, sink->service->registry->config->interval_ns));
+        sink->writer, 3 * MAX(PUBLISHER_KEEP_NS, sink->service->registry->config->interval_ns));
     check_saved(sink);
 }
 
 int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
-                        struct step_table *step_table, error_text *error)
+                        struct publisher *publisher, error_text *error)
 {
     const struct config *config = service->registry->config;
     struct clickhouse_sink *sink = *out = malloc(sizeof(*sink));
@@ -125,7 +125,7 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
     if (!sink)
         return fail_memory(error);
     *sink = (struct clickhouse_sink){.service = service,
-                                     .step_table = step_table,
+                                     .publisher = publisher,
                                      .reader = {.on_rows = on_rows,
                                                 .on_lost_steps = on_lost_steps,
                                                 .on_round = on_round,
@@ -142,7 +142,7 @@ int clickhouse_sink_new(struct clickhouse_sink **out, struct service *service,
     if (result)
         return result;
     sink->is_running = true;
-    step_table_add_reader(step_table, &sink->reader);
+    publisher_add_reader(publisher, &sink->reader);
     report(sink, clickhouse_writer_status(sink->writer));
     return 0;
 }
@@ -159,13 +159,13 @@ void clickhouse_sink_free(struct clickhouse_sink *sink)
     struct clickhouse_status last = clickhouse_writer_free(sink->writer);
     if (sink->is_running && sink->service->started_ns) {
         /* Each row is now sent, on disk, or counted as dropped. */
-        step_table_note_saved(sink->step_table);
+        publisher_note_saved(sink->publisher);
         sink->next_loss_log_ns = 0;
         report(sink, last);
         log_info(sink->service->registry->log, "ClickHouse: %s", sink->feature.detail.text);
     }
     close_if_open(sink->saved_fd);
     service_set_feature(sink->service, NULL);
-    step_table_set_sink_counts(sink->step_table, NULL);
+    publisher_set_sink_counts(sink->publisher, NULL);
     free(sink);
 }

@@ -10,7 +10,7 @@
 #define SECONDS(ns) ((double)(ns) / SECOND_NS)
 
 struct listing {
-    const struct step_table *table;
+    const struct publisher *publisher;
     struct arena arena;
     struct buffer metrics;
     struct rankscope_metric next; /* its name, help and type */
@@ -66,7 +66,7 @@ static void add_of_rank(struct listing *list, const struct rank_totals *totals, 
 #define OF_EACH_RANK(list, name, help, condition, value)                                           \
     do {                                                                                           \
         declare(list, name, help);                                                                 \
-        TABLE_EACH(rank_totals, rank, step_table_totals((list)->table))                            \
+        TABLE_EACH(rank_totals, rank, publisher_totals((list)->publisher))                         \
             if (condition)                                                                         \
                 add_of_rank(list, rank, NULL, (double)(value));                                    \
     } while (0)
@@ -113,7 +113,7 @@ static void add_ranks(struct listing *list)
                  SECONDS(rank->shares_ns[SHARE_KERNELS]));
     declare(list, "rankscope_stall_seconds_total",
             "Time in steps in which the training thread was held up.");
-    TABLE_EACH(rank_totals, rank, step_table_totals(list->table))
+    TABLE_EACH(rank_totals, rank, publisher_totals(list->publisher))
         add_stalls(list, rank);
     OF_EACH_RANK(list, "rankscope_records_total", "Records taken.", true, rank->records);
     OF_EACH_RANK(list, "rankscope_lost_records_total", "Records lost on the way.", true,
@@ -191,7 +191,7 @@ static uint64_t resident_bytes(void)
 
 static void add_monitor(struct listing *list)
 {
-    const struct service *service = step_table_service(list->table);
+    const struct service *service = publisher_service(list->publisher);
     const struct registry *registry = service->registry;
     const struct trainer *trainer;
     size_t running = 0;
@@ -202,13 +202,15 @@ static void add_monitor(struct listing *list)
     add(list, &(struct rankscope_label){"version", RANKSCOPE_VERSION}, 1, 1);
     add_one(list, "rankscope_trainers", "Trainers that are running.", (double)running);
     add_one(list, "rankscope_listed_ranks", "Ranks that have metrics, of at most 4096.",
-            (double)table_count(step_table_totals(list->table)));
+            (double)table_count(publisher_totals(list->publisher)));
     add_one(list, "rankscope_kernel_events_available", "1 if the probes are loaded.",
             !kernel_why_missing(service->kernel));
     add_one(list, "rankscope_store_bytes", "What the flight recorder holds.",
             (double)registry->store.used_bytes);
     add_one(list, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
             (double)registry->store.limit_bytes);
+    add_one(list, "rankscope_step_table_bytes", "What the step table holds.",
+            (double)step_table_bytes(publisher_step_table(list->publisher)));
     add_one(list, "rankscope_monitor_uptime_seconds",
             "The monitor's age when these metrics were brought up to date.",
             service->started_ns ? SECONDS(monotonic_ns() - service->started_ns) : 0);
@@ -232,21 +234,21 @@ static void add_clickhouse_sink(struct listing *list, const struct sink_counts *
             (double)sink->dropped);
 }
 
-bool metrics_report(const struct step_table *table, rankscope_metrics_fn report, void *context)
+bool metrics_report(const struct publisher *publisher, rankscope_metrics_fn report, void *context)
 {
-    struct listing list = {.table = table};
+    struct listing list = {.publisher = publisher};
 
     arena_init(&list.arena, ARENA_BYTES);
     add_ranks(&list);
     declare(&list, "rankscope_finding_cost_seconds", "What the job has lost to an active finding.");
-    TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
+    TABLE_EACH(job_rows, job_rows, publisher_by_job(publisher))
         add_findings(&list, job_rows);
     declare(&list, "rankscope_job_paused",
             "1 while a step is overdue because a rank here saves, evaluates or prepares data.");
-    TABLE_EACH(job_rows, job_rows, step_table_by_job(table))
+    TABLE_EACH(job_rows, job_rows, publisher_by_job(publisher))
         add_pauses(&list, job_rows);
     add_monitor(&list);
-    add_clickhouse_sink(&list, step_table_sink_counts(table));
+    add_clickhouse_sink(&list, publisher_sink_counts(publisher));
     if (!list.is_out_of_memory)
         report(context, list.metrics.data, BUFFER_COUNT(&list.metrics, struct rankscope_metric));
     buffer_free(&list.metrics);

@@ -1,476 +1,440 @@
-/* Runs the rounds. A round reads each job through a verdict worker, and adds up its new rows. */
-#include "plugin/watch/step_table.h"
-
+/* Queues each trainer's records, and decides when they have settled and can become rows. */
 #include "plugin/core/events.h"
-#include "plugin/watch/history.h"
-#include "plugin/watch/verdict_worker.h"
+#include "plugin/verdict/steps/codec.h"
+#include "plugin/watch/step_table_private.h"
 
-/* By then a step's device records, and the spans that reach past its end, have come. */
-#define SETTLE_NS (500 * MS_NS)
-/* So much of a step that has not ended is read, to see what the rank is doing. */
-#define MAX_TAIL_NS (60 * SECOND_NS)
-#define MAX_READ_NS (SECOND_NS * 3600 * 24 * 30)
-#define MAX_TOTALS 4096
-#define MAX_TOTALS_OF_USER 1024
-#define ACTIVE_NS (60 * SECOND_NS)
-#define ACTIVE_STEPS 3
+/* By then, the spans that reach a little past an instant have come. A device's take longer. */
+#define SETTLE_NS (100 * MS_NS)
+#define DEVICE_SETTLE_NS SECOND_NS
+#define DEVICE_MEMORY_NS (60 * SECOND_NS)
+/* Records wait for the end of their step, unless they are so many or have waited so long. */
+#define MAX_WAITING_RECORDS 4096
+#define MAX_WAIT_NS (30 * SECOND_NS)
+/* So many new records do not wait for the next check, nor for a reader or a device. */
+#define BURST_RECORDS 65536
+/* A device's task cannot be added in parts, so a round stops before one that is not this old. */
+#define MAX_HOLD_NS (30 * SECOND_NS)
+/* A reader has so long to take a mark, before a round replaces it. */
+#define MARK_NS (500 * MS_NS)
+/* About a millisecond's work, after which the rings and the clients have their turn. */
+#define RECORDS_PER_TURN 4096
+/* A stack says where a rank stands, and is forgotten at a step that ends so much later. */
+#define STACK_NS (5 * SECOND_NS)
 
-/* This layer's state for each trainer: how much of it is in the table. */
-struct step_cursor {
-    int64_t until_ns;   /* the end of its last step that has a row */
-    int64_t retired_ns; /* the retirement up to which all has been read; a worker may revive it */
-    uint64_t records, lost, lost_steps; /* its totals, as last added to its rank's */
-    uint64_t pending_steps;             /* stored, and not yet made into rows */
-    uint64_t unsaved_steps;             /* made into rows or counted as lost, but only in memory */
-    bool is_being_read;                 /* the current job has a reference to the trainer */
-};
-
-/* How many entries of `totals` a tenant has. */
-struct tenant_ranks {
-    struct entry entry; /* by tenant_id */
-    unsigned count;
-};
-
-struct step_table {
-    struct registry *registry;
-    struct collector *collector;
-    struct trainer_observer observer;
-    struct verdict_worker worker;
-    struct event *timer;
-    struct step_table_reader *readers;
-    struct table by_job, totals, tenants;
-    struct table waiting; /* the names of the jobs that this round has yet to come to */
-    int64_t round_ns;     /* when it began */
-    const struct sink_counts *sink_counts;
-    bool is_closing;
-    bool has_saver; /* a reader that saves rows */
-
-    /* The current job. While the worker's thread runs, it owns these and reads the job's rows. */
-    struct job_rows *job_rows;
-    struct table due;
-    int64_t began_ns, offset_ns;
-};
-
-static struct step_cursor *cursor_of(const struct step_table *table, const struct trainer *trainer)
+static int64_t now_in_table(const struct step_table *table)
 {
-    return trainer_state(trainer, &table->observer);
+    return monotonic_ns() + table->offset_ns;
 }
 
-static bool is_closed(const struct step_table *table, const struct trainer *trainer)
+static int64_t shift_of(const struct step_table *table, const activity_t *record)
 {
-    return trainer->retired_ns && trainer->retired_ns == cursor_of(table, trainer)->retired_ns;
+    return table->offset_ns - (record->unix_time ? table->registry->clock_offset_ns : 0);
 }
 
-static struct due_trainer *find_due(struct step_table *table, const struct trainer *trainer,
-                                    bool adds)
+static struct rankscope_trainer describe(const struct step_table *table,
+                                         const struct trainer *trainer)
 {
-    const struct rankscope_trainer described = trainer_describe(trainer);
-    const struct trainer_key key = trainer_key_of(&described);
+    const struct config *config = table->registry->config;
+    struct rankscope_trainer described = trainer_describe(trainer);
+    int64_t followed_ns = collector_coverage(table->collector, trainer)->followed_ns;
 
-    if (strcmp(trainer->identity.job, table_key(table->job_rows)) != 0)
-        return NULL;
-    return table_get(&table->due, &key, sizeof(key), sizeof(struct due_trainer),
-                     adds ? SIZE_MAX : 0);
+    /* Events that are on only during traces cover no step for sure. */
+    if (followed_ns && config->scheduler)
+        described.scheduler_since_ns = followed_ns + table->offset_ns;
+    if (followed_ns && config->memory)
+        described.memory_since_ns = followed_ns + table->offset_ns;
+    return described;
 }
 
-/* The trainer is not forgotten until the round knows which of its steps are lost. */
-static void add_due(struct step_table *table, struct trainer *trainer)
+/* Keeps a few ends of steps, far enough apart that one of them has settled. */
+static void note_step(struct table_rank *rank, int64_t end_ns)
 {
-    struct due_trainer *due = find_due(table, trainer, true);
+    int64_t *ends_ns = rank->step_ends_ns;
+    int64_t apart_ns = (rank->device_ns ? DEVICE_SETTLE_NS : SETTLE_NS) / 2;
 
-    if (!due)
-        return;
-    cursor_of(table, trainer)->is_being_read = true;
-    trainer_ref(trainer);
-    due->tenant = trainer->tenant;
-    due->pending_steps += cursor_of(table, trainer)->pending_steps;
-    due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + table->offset_ns);
+    if (ends_ns[0] - ends_ns[1] >= apart_ns)
+        memmove(ends_ns + 1, ends_ns, sizeof(rank->step_ends_ns) - sizeof(*ends_ns));
+    ends_ns[0] = end_ns;
 }
 
-static void clear_due(struct step_table *table)
+static void note_dropped(struct table_rank *rank, const activity_t *record)
 {
-    struct trainer *trainer;
+    activity_t *gap = &rank->dropped;
+    int64_t now_ns = monotonic_ns();
+    int64_t start_ns = record->unix_time ? now_ns : record->end_ns;
 
-    DL_FOREACH(table->registry->trainers, trainer) {
-        struct step_cursor *cursor = cursor_of(table, trainer);
+    *gap = activity_gap("table", gap->lost + (record->kind == RANKSCOPE_GAP ? record->lost : 1),
+                        gap->lost ? MIN(gap->start_ns, start_ns) : start_ns, now_ns);
+}
 
-        if (cursor->is_being_read)
-            trainer_unref(trainer);
-        cursor->is_being_read = false;
+static bool enqueue(struct step_table *table, struct table_rank *rank, const activity_t *record)
+{
+    int64_t shift_ns = shift_of(table, record);
+
+    if (!record_queue_add(&rank->feed.queue, record, shift_ns))
+        return false;
+    table_memory_count_queue(table, rank);
+    if (record->kind == RANKSCOPE_GAP)
+        rank->lost_until_ns = MAX(rank->lost_until_ns, record->end_ns + shift_ns);
+    else if (record->kind == RANKSCOPE_SAMPLE)
+        rank->sampled_ns = record->end_ns + shift_ns;
+    else if (record->unix_time)
+        rank->device_ns = record->end_ns + shift_ns;
+    else if (record->kind == RANKSCOPE_MARKER && !record->unfinished && activity_is_step(record))
+        note_step(rank, record->end_ns + shift_ns);
+    if (++rank->added == BURST_RECORDS) {
+        table->wants_rounds = true;
+        timer_add(table->on_work, 0);
     }
-    table_clear(&table->due);
+    return true;
 }
 
-/* Returns how far back the job's records are needed. */
-static int64_t gather_due(struct step_table *table)
-{
-    int64_t from_ns = table->began_ns,
-            tail_ns = from_ns - MAX_TAIL_NS - table->registry->config->interval_ns;
-    struct trainer *trainer;
-    struct due_trainer *due;
-
-    DL_FOREACH(table->registry->trainers, trainer)
-        if (!is_closed(table, trainer))
-            add_due(table, trainer);
-    /* A process that returns to an earlier rank is two trainers, which make one rank's steps. */
-    DL_FOREACH(table->registry->trainers, trainer)
-        if ((due = find_due(table, trainer, false)))
-            due->in_table_until_ns =
-                MAX(due->in_table_until_ns, cursor_of(table, trainer)->until_ns + table->offset_ns);
-    DL_FOREACH(table->registry->trainers, trainer)
-        if (!is_closed(table, trainer) && (due = find_due(table, trainer, false))) {
-            int64_t until_ns = due->in_table_until_ns - table->offset_ns;
-            bool has_new_steps = trainer->has_stepped && trainer->step_times.stepped_ns > until_ns;
-
-            from_ns = MIN(from_ns, has_new_steps ? until_ns : MAX(until_ns, tail_ns));
-        }
-    return MIN(table->began_ns - from_ns + SETTLE_NS, MAX_READ_NS);
-}
-
-static int join_history(void *context, struct verdict *verdict, error_text *error)
+static void on_record(void *context, struct trainer *trainer, const activity_t *record)
 {
     struct step_table *table = context;
-    int64_t now_ns = table->began_ns + table->offset_ns;
+    struct table_rank *rank = rank_of(table, trainer);
+    bool is_own_exit = record->kind == RANKSCOPE_EXIT && (pid_t)record->pid == trainer->pid;
 
-    return history_join(verdict, &table->job_rows->verdict, &table->due,
-                        table->is_closing ? INT64_MAX : now_ns - SETTLE_NS,
-                        now_ns - STEP_TABLE_KEEP_NS, error);
-}
-
-static struct rank_totals *totals_of(struct step_table *table,
-                                     const struct rankscope_trainer *trainer, tenant_id tenant)
-{
-    char key[MAX_JOB_BYTES + 32];
-    int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
-    size_t length = strnlen(key, (size_t)size);
-    struct rank_totals *totals = table_find(&table->totals, key, length);
-
-    if (totals || table_count(&table->totals) >= MAX_TOTALS)
-        return totals;
-    struct tenant_ranks *ranks =
-        table_get(&table->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
-    if (!ranks || (ranks->count >= MAX_TOTALS_OF_USER && !tenant_is_trusted(tenant)))
-        return NULL;
-    totals = table_add(&table->totals, key, length, sizeof(*totals));
-    if (!totals)
-        return NULL;
-    totals->tenant = ranks;
-    ranks->count++;
-    snprintf(totals->job, sizeof(totals->job), "%s", trainer->job);
-    totals->uid = trainer->uid;
-    totals->rank = trainer->rank;
-    return totals;
-}
-
-static void add_to_table(struct step_table *table, const struct rank_steps *steps)
-{
-    const struct trainer_key key = trainer_key_of(&steps->trainer);
-    const struct due_trainer *due = table_find(&table->due, &key, sizeof(key));
-
-    if (!due || steps->first_new >= steps->in_table_count)
+    if (!rank->tenant || record->kind == RANKSCOPE_DEVICE_BLOCK)
         return;
-    struct rank_totals *totals = totals_of(table, &steps->trainer, due->tenant);
-    for (size_t i = steps->first_new; totals && i < steps->in_table_count; i++) {
-        const struct step_row *row = rank_steps_at(steps, i);
-
-        totals->steps++;
-        totals->step = row->number;
-        totals->wall_ns += row->wall_ns;
-        totals->last_wall_ns = row->wall_ns;
-        totals->stepped_ns = row->start_ns + row->wall_ns - table->offset_ns;
-        for (int share = 0; share < SHARE_COUNT; share++)
-            totals->shares_ns[share] += row->shares[share];
-    }
+    if (!(is_own_exit || table_memory_has_room(table, rank)) || !enqueue(table, rank, record))
+        note_dropped(rank, record);
 }
 
-/* Counts so many steps as lost, with those that the sources have missed since the last call. */
-static void count_lost_steps(struct step_table *table, struct trainer *trainer, uint64_t count)
+static void work(struct step_table *table, const struct trainer *trainer, size_t *budget)
 {
-    const struct rankscope_trainer described = trainer_describe(trainer);
-    uint64_t lost_steps = collector_coverage(table->collector, trainer)->lost_steps;
-    struct step_cursor *cursor = cursor_of(table, trainer);
-    const struct step_table_reader *reader;
+    const struct rankscope_trainer described = describe(table, trainer);
+    struct table_rank *rank = rank_of(table, trainer);
 
-    count += lost_steps - cursor->lost_steps;
-    cursor->lost_steps = lost_steps;
-    if (!count)
-        return;
-    cursor->unsaved_steps += count;
-    struct rank_totals *totals = totals_of(table, &described, trainer->tenant);
-    if (totals) {
-        totals->lost_steps += count;
-        totals->seen_ns = monotonic_ns();
-    }
-    LL_FOREACH(table->readers, reader)
-        if (reader->on_lost_steps)
-            reader->on_lost_steps(reader->context, count);
-}
-
-static void on_step(void *table, struct trainer *trainer, const activity_t *step)
-{
-    cursor_of(table, trainer)->pending_steps++;
-}
-
-/* For a trainer that no round will come to. */
-static void give_up_steps(void *table, struct trainer *trainer)
-{
-    struct step_cursor *cursor = cursor_of(table, trainer);
-
-    count_lost_steps(table, trainer, cursor->pending_steps);
-    cursor->pending_steps = 0;
-}
-
-/* Takes its share of the round's new rows and lost steps, which may be of several trainers. */
-static void note_trainer(struct step_table *table, struct trainer *trainer, struct due_trainer *due)
-{
-    const struct rankscope_trainer described = trainer_describe(trainer);
-    struct rank_totals *totals = totals_of(table, &described, trainer->tenant);
-    struct step_cursor *cursor = cursor_of(table, trainer);
-    uint64_t rows = MIN(cursor->pending_steps, due->new_rows);
-    uint64_t lost = MIN(cursor->pending_steps - rows, due->lost_steps);
-
-    due->new_rows -= rows;
-    due->lost_steps -= lost;
-    cursor->pending_steps -= rows + lost;
-    cursor->unsaved_steps += rows;
-    count_lost_steps(table, trainer, lost);
-    if (totals) {
-        if (totals->seen_ns != table->began_ns) {
-            totals->is_running = false;
-            totals->stepping = 0;
-        }
-        totals->is_running |= !trainer->exited_ns;
-        totals->stepping += !trainer->exited_ns && trainer->has_stepped;
-        totals->seen_ns = table->began_ns;
-        totals->records += trainer->records - cursor->records;
-        totals->lost += trainer->lost - cursor->lost;
-    }
-    cursor->until_ns = due->in_table_until_ns - table->offset_ns;
-    cursor->records = trainer->records;
-    cursor->lost = trainer->lost;
-    cursor->retired_ns =
-        trainer->retired_ns < table->began_ns - SETTLE_NS ? trainer->retired_ns : 0;
-}
-
-static void take_verdict(struct step_table *table)
-{
-    struct job_rows *job_rows = table->job_rows;
-    const struct step_table_reader *reader;
-    struct trainer *trainer;
-
-    verdict_free(&job_rows->verdict);
-    job_rows->verdict = table->worker.verdict;
-    job_rows->written_ns = table->began_ns;
-    table->worker.verdict = (struct verdict){0};
-    BUFFER_EACH(struct rank_steps *const, steps, &job_rows->verdict.rank_list)
-        add_to_table(table, *steps);
-    DL_FOREACH(table->registry->trainers, trainer) {
-        struct due_trainer *due = find_due(table, trainer, false);
-
-        if (due)
-            note_trainer(table, trainer, due);
-    }
-    LL_FOREACH(table->readers, reader)
-        if (reader->on_rows)
-            reader->on_rows(reader->context, job_rows);
-}
-
-void step_table_note_saved(struct step_table *table)
-{
-    struct trainer *trainer;
-
-    DL_FOREACH(table->registry->trainers, trainer) {
-        struct step_cursor *cursor = cursor_of(table, trainer);
-
-        collector_note_saved_steps(table->collector, trainer, cursor->unsaved_steps);
-        cursor->unsaved_steps = 0;
-    }
-}
-
-static void end_round(struct step_table *table)
-{
-    const struct step_table_reader *reader;
-
-    if (!table->has_saver)
-        step_table_note_saved(table);
-    TABLE_EACH(job_rows, job_rows, &table->by_job)
-        if (job_rows->written_ns < table->round_ns - STEP_TABLE_KEEP_NS) {
-            verdict_free(&job_rows->verdict);
-            table_remove(&table->by_job, job_rows);
-        }
-    TABLE_EACH(rank_totals, totals, &table->totals)
-        if (totals->seen_ns < table->round_ns - STEP_TABLE_KEEP_NS) {
-            if (!--totals->tenant->count)
-                table_remove(&table->tenants, totals->tenant);
-            table_remove(&table->totals, totals);
-        }
-    LL_FOREACH(table->readers, reader)
-        if (reader->on_round)
-            reader->on_round(reader->context);
-}
-
-static void next_job(struct step_table *table)
-{
-    for (table->job_rows = NULL; !table->job_rows && table_count(&table->waiting);) {
-        struct entry *job = table_oldest(&table->waiting);
-        const char *name = table_key(job);
-
-        table->job_rows =
-            table_get(&table->by_job, name, strlen(name), sizeof(struct job_rows), SIZE_MAX);
-        table_remove(&table->waiting, job);
-    }
-    if (!table->job_rows) {
-        end_round(table);
+    if (step_feed_work(&rank->feed, &described, budget)) {
+        table_memory_reset(table, trainer, "out of memory");
         return;
     }
-    table->began_ns = monotonic_ns();
-    table->offset_ns = registry_clock_offset_ns(table->registry);
-    verdict_worker_judge(&table->worker, table_key(table->job_rows), gather_due(table), false);
+    if (rank->feed.horizon_ns)
+        return;
+    if (rank->sampled_ns && rank->step_ends_ns[0] > rank->sampled_ns + STACK_NS) {
+        rank->sampled_ns = 0;
+        TABLE_EACH(contributor, thread, &live_builder_steps(rank->feed.builder)->threads)
+            contributor_free_stacks(thread);
+    }
+    if (trainer->retired_ns && !record_queue_count(&rank->feed.queue))
+        record_queue_free(&rank->feed.queue);
+    table_memory_count_queue(table, rank);
+    table_memory_count_rows(table, rank);
+    table_memory_enforce(table);
 }
 
-static void on_done(void *context)
+struct marking {
+    struct step_table *table;
+    struct table_rank *rank;
+    bool has_threads;   /* the threads' open spans are up to date */
+    int64_t held_at_ns; /* the start of the earliest span that a round must not pass */
+    int64_t now_ns;
+};
+
+/* Linux's stack of a wait can be read only while a trace asks, so it is kept for later readers. */
+static void keep_stack(struct marking *marking, const activity_t *span)
+{
+    struct rank_steps_builder *builder = marking->rank->feed.builder;
+    struct contributor *thread =
+        builder ? rank_steps_get_thread(live_builder_steps(builder), span->pid, span->tid, NULL)
+                : NULL;
+
+    if (!thread)
+        return;
+    free(thread->native_stack);
+    thread->native_stack = strdup(span->kernel_stack);
+    marking->rank->sampled_ns = marking->now_ns;
+}
+
+static void on_open_span(void *context, const activity_t *span)
+{
+    struct marking *marking = context;
+    int64_t shift_ns = shift_of(marking->table, span), start_ns = span->start_ns + shift_ns;
+
+    if (span->kind == RANKSCOPE_OFF_CPU && !marking->has_threads)
+        return;
+    if (span->kernel_stack && *span->kernel_stack)
+        keep_stack(marking, span);
+    if ((span->unix_time || span->kind == RANKSCOPE_GAP) &&
+        start_ns > marking->now_ns - MAX_HOLD_NS)
+        marking->held_at_ns = MIN(marking->held_at_ns, start_ns);
+    if (!record_queue_add(&marking->rank->feed.open, span, shift_ns))
+        note_dropped(marking->rank, span);
+}
+
+/* Returns the time before which a round should stop. */
+static int64_t mark(struct step_table *table, const struct trainer *trainer, bool has_threads)
+{
+    struct table_rank *rank = rank_of(table, trainer);
+    struct marking marking = {table, rank, has_threads, INT64_MAX, now_in_table(table)};
+
+    if (rank->dropped.lost && enqueue(table, rank, &rank->dropped))
+        rank->dropped.lost = 0;
+    step_feed_mark(&rank->feed);
+    collector_each_waiting(table->collector, trainer, on_open_span, &marking);
+    collector_each_open(table->collector, trainer, on_open_span, &marking);
+    return marking.held_at_ns;
+}
+
+static int64_t last_step_end_by(const struct table_rank *rank, int64_t ns)
+{
+    for (size_t i = 0; i < COUNT_OF(rank->step_ends_ns); i++)
+        if (rank->step_ends_ns[i] <= ns)
+            return rank->step_ends_ns[i];
+    return 0;
+}
+
+static int64_t settled_ns(const struct table_rank *rank, int64_t now_ns)
+{
+    bool has_device = rank->device_ns > now_ns - DEVICE_MEMORY_NS;
+
+    return now_ns - (has_device ? DEVICE_SETTLE_NS : SETTLE_NS);
+}
+
+enum round_type {
+    ROUND_NONE,
+    ROUND_TO_STEP_END,
+    ROUND_INTO_STEP, /* it needs the threads' open spans, which cost a walk of the probes' map */
+    ROUND_TO_LAST_RECORD,
+};
+
+static enum round_type round_due(const struct step_table *table, const struct trainer *trainer,
+                                 int64_t now_ns)
+{
+    const struct table_rank *rank = rank_of(table, trainer);
+    size_t count = record_queue_count(&rank->feed.queue);
+    int64_t until_ns = settled_ns(rank, now_ns);
+    bool is_being_read =
+        now_ns - rank->marked_ns < MARK_NS && now_ns - rank->round_ns < 2 * MARK_NS;
+
+    if (rank->feed.horizon_ns || (!count && !rank->dropped.lost))
+        return ROUND_NONE;
+    if (is_being_read && rank->added < BURST_RECORDS)
+        return ROUND_NONE;
+    if (trainer->retired_ns)
+        return trainer->retired_ns + table->offset_ns < until_ns ? ROUND_TO_LAST_RECORD
+                                                                 : ROUND_NONE;
+    if (last_step_end_by(rank, until_ns) > rank->reached_ns)
+        return ROUND_TO_STEP_END;
+    /* The end of a step that is about to settle makes the cheaper round. */
+    if (rank->step_ends_ns[0] > until_ns && rank->added < BURST_RECORDS)
+        return ROUND_NONE;
+    if (rank->added >= MAX_WAITING_RECORDS || rank->dropped.lost ||
+        now_ns - rank->round_ns > MAX_WAIT_NS)
+        return ROUND_INTO_STEP;
+    return ROUND_NONE;
+}
+
+static void begin_round(struct step_table *table, const struct trainer *trainer,
+                        enum round_type type, int64_t now_ns)
+{
+    struct table_rank *rank = rank_of(table, trainer);
+    int64_t horizon_ns = settled_ns(rank, now_ns);
+
+    if (type == ROUND_INTO_STEP)
+        collector_flush_sums(table->collector, trainer);
+    int64_t held_at_ns = mark(table, trainer, type == ROUND_INTO_STEP);
+    if (record_queue_count(&rank->feed.queue) < 2 * (size_t)BURST_RECORDS)
+        horizon_ns = MIN(horizon_ns, held_at_ns);
+    if (type == ROUND_TO_STEP_END)
+        horizon_ns = last_step_end_by(rank, horizon_ns);
+    rank->reached_ns = MAX(rank->reached_ns, horizon_ns);
+    rank->added = 0;
+    rank->marked_ns = 0;
+    rank->round_ns = now_ns;
+    step_feed_begin_round(&rank->feed,
+                          type == ROUND_TO_LAST_RECORD ? INT64_MAX : MAX(rank->reached_ns, 1));
+    timer_add(table->on_work, 0);
+}
+
+/* Comes just after a drain. Returns whether an exited trainer has records that are not rows yet. */
+static bool begin_rounds(struct step_table *table)
+{
+    int64_t now_ns = now_in_table(table);
+    bool has_threads = false, has_leftovers = false;
+
+    table->wants_rounds = false;
+    LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
+        enum round_type type = round_due(table, trainer, now_ns);
+
+        if (type == ROUND_INTO_STEP && !has_threads) {
+            collector_drain(table->collector, DRAIN_WITH_OPEN);
+            has_threads = true;
+        }
+        if (type != ROUND_NONE)
+            begin_round(table, trainer, type, now_ns);
+        else if (trainer->retired_ns && record_queue_count(&rank_of(table, trainer)->feed.queue))
+            has_leftovers = true;
+    }
+    return has_leftovers;
+}
+
+/* The trainer whose round began first, so that a flood of records delays no other for long. */
+static const struct trainer *next_to_work(const struct step_table *table)
+{
+    const struct trainer *chosen = NULL;
+
+    LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
+        const struct table_rank *rank = rank_of(table, trainer);
+
+        if (rank->feed.horizon_ns && (!chosen || rank->round_ns < rank_of(table, chosen)->round_ns))
+            chosen = trainer;
+    }
+    return chosen;
+}
+
+static void on_work(evutil_socket_t fd, short what, void *context)
 {
     struct step_table *table = context;
-
-    /* After a failure, or if the wall clock was set meanwhile, the next round reads it again. */
-    if (table->worker.result)
-        log_warning(table->registry->log, "job %s: its steps are not in the step table yet: %s",
-                    table->worker.job, table->worker.error.text);
-    else if (table->offset_ns == registry_clock_offset_ns(table->registry))
-        take_verdict(table);
-    verdict_worker_rest(&table->worker);
-    clear_due(table);
-    next_job(table);
-}
-
-static void begin_round(struct step_table *table)
-{
+    size_t budget = RECORDS_PER_TURN;
     const struct trainer *trainer;
 
-    table->round_ns = monotonic_ns();
-    DL_FOREACH(table->registry->trainers, trainer)
-        if (!is_closed(table, trainer))
-            table_get(&table->waiting, trainer->identity.job, strlen(trainer->identity.job),
-                      sizeof(struct entry), SIZE_MAX);
-    next_job(table);
+    if (table->wants_rounds) {
+        collector_drain(table->collector, DRAIN_ROUTINE);
+        begin_rounds(table);
+    }
+    while ((trainer = next_to_work(table)) && budget) {
+        work(table, trainer, &budget);
+        if (!rank_of(table, trainer)->feed.horizon_ns &&
+            rank_of(table, trainer)->added >= BURST_RECORDS)
+            table->wants_rounds = true;
+    }
+    if (trainer || table->wants_rounds)
+        timer_add(table->on_work, 0);
 }
 
-static void on_tick(evutil_socket_t fd, short what, void *context)
+static bool on_check(void *context)
+{
+    struct step_table *table = context;
+    bool wants_more = table->check && table->check(table->check_context);
+
+    return begin_rounds(table) || wants_more;
+}
+
+void step_table_mark(struct step_table *table, struct trainer *trainer)
+{
+    struct table_rank *rank = rank_of(table, trainer);
+    size_t budget = SIZE_MAX;
+
+    if (rank->feed.horizon_ns)
+        work(table, trainer, &budget);
+    if (!rank->feed.builder) {
+        const struct rankscope_trainer described = describe(table, trainer);
+
+        rank->feed.builder = rank_steps_builder_new(&described, NULL);
+    }
+    collector_flush_sums(table->collector, trainer);
+    mark(table, trainer, true);
+    rank->marked_ns = now_in_table(table);
+}
+
+struct rank_steps *step_table_take(struct step_table *table, struct trainer *trainer,
+                                   struct step_window window)
+{
+    struct table_rank *rank = rank_of(table, trainer);
+
+    if (!rank->marked_ns || !rank->feed.has_mark) {
+        if (!trainer->retired_ns)
+            collector_drain(table->collector, DRAIN_WITH_OPEN);
+        step_table_mark(table, trainer);
+    }
+    const struct rankscope_trainer described = describe(table, trainer);
+    struct rank_steps *steps = step_feed_take(&rank->feed, &described);
+    if (!steps)
+        return NULL;
+    steps->since_ns = step_window_start_ns(window, steps, rank->marked_ns);
+    if (rank->lost_until_ns < steps->since_ns)
+        steps->lost = 0;
+    int64_t shift_ns = registry_clock_offset_ns(table->registry) - table->offset_ns;
+    if (shift_ns)
+        rank_steps_shift_times(steps, shift_ns);
+    return steps;
+}
+
+static bool has_trainer(const struct judged_job *job, const struct trainer *trainer)
+{
+    for (size_t r = 0; r < job->rank_count; r++)
+        if (job->ranks[r]->trainer.pid == (uint32_t)trainer->pid)
+            return true;
+    return false;
+}
+
+void step_table_note_verdict(struct step_table *table, const struct trainer *trainer,
+                             const struct verdict *verdict)
+{
+    struct retention *retention = &rank_of(table, trainer)->feed.retention;
+
+    retention_age_onsets(retention);
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->outcome == OUTCOME_SLOW && has_trainer(finding->job, trainer))
+            retention_keep_onset(retention, finding->first_step);
+}
+
+void step_table_keep_after(struct step_table *table, const struct trainer *trainer, int64_t ns)
+{
+    rank_of(table, trainer)->feed.retention.unpublished_from_ns = MAX(ns + table->offset_ns, 1);
+}
+
+static int on_add(void *context, struct trainer *trainer)
 {
     struct step_table *table = context;
 
-    if (!table->job_rows)
-        begin_round(table);
+    rank_of(table, trainer)->round_ns = now_in_table(table);
+    return table_memory_add_rank(table, trainer) ? 0 : -ENOMEM;
 }
 
-static void wait_for_round(struct step_table *table)
+static void on_free(void *table, struct trainer *trainer)
 {
-    while (table->job_rows && !event_base_loop(event_get_base(table->timer), EVLOOP_ONCE))
-        continue;
+    table_memory_remove_rank(table, rank_of(table, trainer));
 }
 
-void step_table_close(struct step_table *table)
+static void mark_for_service(void *table, struct trainer *trainer)
 {
-    struct trainer *trainer;
-
-    if (!table)
-        return;
-    event_del(table->timer);
-    wait_for_round(table);
-    collector_drain(table->collector, DRAIN_WITH_OPEN);
-    /* A step that is read during the last round would come too late for it. */
-    collector_pause_agents(table->collector, true);
-    table->is_closing = true;
-    begin_round(table);
-    wait_for_round(table);
-    collector_pause_agents(table->collector, false);
-    DL_FOREACH(table->registry->trainers, trainer)
-        if (trainer->exited_ns)
-            give_up_steps(table, trainer);
+    step_table_mark(table, trainer);
 }
 
-bool finding_is_active(const struct finding *finding)
+static struct rank_steps *take_for_service(void *table, struct trainer *trainer,
+                                           struct step_window window)
 {
-    const struct judged_job *job = finding->job;
-    size_t after = finding->end_index ? job->step_count - finding->end_index : 0;
-
-    if (finding->outcome != OUTCOME_SLOW || !job->step_count)
-        return true;
-    return !job->stepping[0]->exit.kind && job->stepping[0]->has_open_step &&
-           (after <= ACTIVE_STEPS || job_row(job, 0, job->step_count - after)->start_ns >
-                                         job->stepping[0]->last_ns - ACTIVE_NS);
+    return step_table_take(table, trainer, window);
 }
 
 int step_table_new(struct step_table **out, struct service *service, error_text *error)
 {
-    struct step_table *table = *out = calloc(1, sizeof(*table));
+    struct step_table *table = *out = malloc(sizeof(*table));
 
     if (!table)
         return fail_memory(error);
-    table->registry = service->registry;
-    table->collector = service->collector;
-    table->observer = (struct trainer_observer){.state_size = sizeof(struct step_cursor),
-                                                .on_step = on_step,
-                                                .on_expire = give_up_steps,
-                                                .context = table};
-    registry_add_observer(service->registry, &table->observer);
-    collector_track_unsaved_steps(service->collector);
-    table->worker = (struct verdict_worker){.service = service,
-                                            .on_done = on_done,
-                                            .context = table,
-                                            .amend = join_history,
-                                            .viewer = {.sees_all = true}};
-    int result = verdict_worker_open(&table->worker, error);
-    table->timer = event_new(service->events, -1, EV_PERSIST, on_tick, table);
-    if (result)
-        return result;
-    return timer_add(table->timer, service->registry->config->interval_ns) ? fail_memory(error) : 0;
+    *table = (struct step_table){
+        .registry = service->registry,
+        .collector = service->collector,
+        .observer = {.state_size = sizeof(struct table_rank),
+                     .on_add = on_add,
+                     .on_record = on_record,
+                     .on_free = on_free,
+                     .context = table},
+        .on_work = evtimer_new(service->events, on_work, table),
+        .offset_ns = registry_clock_offset_ns(service->registry),
+    };
+    registry_add_observer(table->registry, &table->observer);
+    collector_on_check(table->collector, on_check, table);
+    service_set_row_source(service, (struct row_source){mark_for_service, take_for_service, table});
+    return table->on_work ? 0 : fail_memory(error);
 }
 
 void step_table_free(struct step_table *table)
 {
     if (!table)
         return;
-    verdict_worker_close(&table->worker);
+    collector_on_check(table->collector, NULL, NULL);
     registry_remove_observer(table->registry, &table->observer);
-    event_destroy(table->timer);
-    TABLE_EACH(job_rows, job_rows, &table->by_job)
-        verdict_free(&job_rows->verdict);
-    table_clear(&table->by_job);
-    table_clear(&table->totals);
-    table_clear(&table->tenants);
-    table_clear(&table->waiting);
-    table_clear(&table->due);
+    event_destroy(table->on_work);
     free(table);
 }
 
-void step_table_add_reader(struct step_table *table, struct step_table_reader *reader)
+void step_table_on_check(struct step_table *table, bool (*check)(void *context), void *context)
 {
-    LL_APPEND(table->readers, reader);
-    table->has_saver |= reader->saves_rows;
-}
-
-void step_table_set_sink_counts(struct step_table *table, const struct sink_counts *counts)
-{
-    table->sink_counts = counts;
-}
-
-const struct sink_counts *step_table_sink_counts(const struct step_table *table)
-{
-    return table->sink_counts;
-}
-
-const struct service *step_table_service(const struct step_table *table)
-{
-    return table->worker.service;
-}
-
-const struct table *step_table_totals(const struct step_table *table)
-{
-    return &table->totals;
-}
-
-const struct table *step_table_by_job(const struct step_table *table)
-{
-    return &table->by_job;
+    table->check = check;
+    table->check_context = context;
 }

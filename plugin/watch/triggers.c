@@ -1,6 +1,7 @@
 /* Chooses which job to check, and reports the findings that are new. */
 #include "plugin/watch/triggers.h"
 
+#include "plugin/watch/retention.h"
 #include "plugin/watch/verdict_worker.h"
 
 #define RECHECK_NS (500 * MS_NS)
@@ -9,8 +10,12 @@
 /* A step that is overdue is checked this often, if that takes a twentieth of the time at most. */
 #define OVERDUE_CHECK_NS (2 * SECOND_NS)
 #define OVERDUE_DUTY_DIVISOR 20
-#define WINDOW_STEPS 120
-#define MIN_WINDOW_NS (15 * SECOND_NS)
+/* A job is checked after so many steps if they look slow, or if they have taken so long. */
+#define ROUTINE_STEPS (RECENT_ROWS * 3 / 4)
+#define ROUTINE_NS (30 * SECOND_NS)
+/* An incident has the records of so many steps, and of at least this time. */
+#define INCIDENT_STEPS 120
+#define MIN_INCIDENT_NS (15 * SECOND_NS)
 /* Checks of one user's slowdowns may take a hundredth of the time, and this much at a stretch. */
 #define DUTY_DIVISOR 100
 #define MAX_CREDIT_NS (5 * SECOND_NS)
@@ -44,9 +49,16 @@ struct turn {
     int64_t repaid_ns; /* when the time that its checks have taken will have been earned */
 };
 
+/* A trainer at the last check of its job. */
+struct checked {
+    bool had_exited;
+    uint64_t steps;
+    int64_t at_ns;
+};
+
 struct triggers {
     struct registry *registry;
-    struct trainer_observer observer; /* its state is a bool: whether the exit has been judged */
+    struct trainer_observer observer; /* its state is a struct checked */
     struct verdict_worker worker;
     struct table cases, turns;
     int64_t window_ns, began_ns; /* of the current check */
@@ -80,44 +92,63 @@ static bool is_of_job(const struct trainer *trainer, uid_t uid, const char *job)
 
 static bool has_unseen_death(const struct triggers *triggers, const struct trainer *trainer)
 {
-    const bool *was_judged = trainer_state(trainer, &triggers->observer);
+    const struct checked *checked = trainer_state(trainer, &triggers->observer);
 
-    return trainer->exited_ns && !*was_judged && (trainer->exit.signal || trainer->exit.status);
+    return trainer->exited_ns && !checked->had_exited &&
+           (trainer->exit.signal || trainer->exit.status);
+}
+
+/* Whatever is logged, the step table must learn of a slowdown before it drops its first rows. */
+static bool needs_onsets(const struct triggers *triggers, const struct trainer *trainer,
+                         int64_t now_ns)
+{
+    const struct checked *checked = trainer_state(trainer, &triggers->observer);
+    int64_t rest_ns = step_time_detector_is_slow(&trainer->step_times) ? RECHECK_NS : ROUTINE_NS;
+
+    /* The verdict of `run` comes from its trace. */
+    if (triggers->registry->config->is_private)
+        return false;
+    return trainer->step_times.steps - checked->steps >= ROUTINE_STEPS &&
+           now_ns - checked->at_ns >= rest_ns;
 }
 
 /* 0: it needs no check; 1: it is slow; 2: it stands still, or is dead. */
 static int urgency_of(const struct triggers *triggers, const struct trainer *trainer,
                       const struct turn *turn, int64_t now_ns)
 {
-    bool wants_all = triggers->registry->config->triggers == TRIGGERS_ALL;
+    const struct config *config = triggers->registry->config;
+    bool wants_all = config->triggers == TRIGGERS_ALL;
 
     if (trainer->exited_ns) {
         bool is_due = now_ns - trainer->exited_ns >= AFTER_DEATH_NS;
 
         return wants_all && is_due && has_unseen_death(triggers, trainer) ? 2 : 0;
     }
-    if (!trainer->is_attached && step_time_detector_is_stalled(&trainer->step_times, now_ns))
+    if (!trainer->is_attached && config->triggers != TRIGGERS_OFF &&
+        step_time_detector_is_stalled(&trainer->step_times, now_ns))
         return 2;
-    return wants_all && turn->repaid_ns < now_ns + MAX_CREDIT_NS * DUTY_DIVISOR &&
-           step_time_detector_is_slow(&trainer->step_times);
+    if (turn->repaid_ns >= now_ns + MAX_CREDIT_NS * DUTY_DIVISOR)
+        return 0;
+    return (wants_all && step_time_detector_is_slow(&trainer->step_times)) ||
+           needs_onsets(triggers, trainer, now_ns);
 }
 
 static void check_job(struct triggers *triggers, uid_t uid, const char *job, int64_t now_ns)
 {
     struct trainer *trainer;
 
-    triggers->window_ns = MIN_WINDOW_NS;
+    triggers->window_ns = MIN_INCIDENT_NS;
     DL_FOREACH(triggers->registry->trainers, trainer) {
         struct step_time_detector *times = &trainer->step_times;
-        bool *was_judged = trainer_state(trainer, &triggers->observer);
+        struct checked *checked = trainer_state(trainer, &triggers->observer);
 
         if (!is_of_job(trainer, uid, job) ||
             (trainer->exited_ns && !has_unseen_death(triggers, trainer)))
             continue;
         triggers->window_ns =
             MAX(triggers->window_ns, now_ns - times->stepped_ns + times->cusum_ns +
-                                         WINDOW_STEPS * MIN(times->usual_ns, 3600 * SECOND_NS));
-        *was_judged = trainer->exited_ns;
+                                         INCIDENT_STEPS * MIN(times->usual_ns, 3600 * SECOND_NS));
+        *checked = (struct checked){trainer->exited_ns, times->steps, now_ns};
         step_time_detector_note_check(times, now_ns);
     }
     triggers->began_ns = now_ns;
@@ -216,7 +247,7 @@ static bool is_new_finding(const struct config *config, struct job_case *known,
 {
     const struct report report = report_of(finding), *earlier = place_for(known, &report);
 
-    if (finding->may_be_remote_pause)
+    if (finding->may_be_remote_pause || config->triggers == TRIGGERS_OFF)
         return false;
     if (!report.is_ending && config->triggers != TRIGGERS_ALL)
         return false;
@@ -315,7 +346,7 @@ static void note_remote_wait(struct triggers *triggers, struct job_case *known, 
     const struct finding *wait = find_remote_wait(&triggers->worker.verdict);
     int64_t interval_ns = triggers->registry->config->incident_interval_ns;
 
-    if (!wait)
+    if (!wait || triggers->registry->config->triggers == TRIGGERS_OFF)
         return;
     if (known->noted_wait_ns && now_ns - known->noted_wait_ns < MAX(interval_ns, wait->cost_ns))
         return;
@@ -380,22 +411,23 @@ static void on_done(void *context)
     verdict_worker_rest(worker);
 }
 
-int triggers_new(struct triggers **out, struct service *service, error_text *error)
+int triggers_new(struct triggers **out, struct service *service, struct step_table *table,
+                 error_text *error)
 {
-    if (service->registry->config->triggers == TRIGGERS_OFF)
-        return 0;
     struct triggers *triggers = *out = calloc(1, sizeof(*triggers));
+
     if (!triggers)
         return fail_memory(error);
     triggers->registry = service->registry;
     triggers->worker =
         (struct verdict_worker){.service = service,
+                                .table = table,
                                 .on_done = on_done,
                                 .context = triggers,
                                 .most_bytes = service->registry->config->store_bytes};
-    triggers->observer.state_size = sizeof(bool);
+    triggers->observer.state_size = sizeof(struct checked);
     registry_add_observer(service->registry, &triggers->observer);
-    collector_on_check(service->collector, check, triggers);
+    step_table_on_check(table, check, triggers);
     return verdict_worker_open(&triggers->worker, error);
 }
 

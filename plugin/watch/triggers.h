@@ -1,10 +1,11 @@
 /* On a slowdown, a hang or a death, the monitor logs the verdict and saves a trace by itself. */
 #pragma once
 
-#include "plugin/service/service.h"
+#include "plugin/watch/step_table.h"
 
 struct triggers;
 
-/* Leaves it NULL if the settings turn the triggers off. triggers_free() accepts that. */
-int triggers_new(struct triggers **triggers, struct service *service, error_text *error);
+/* If the settings turn them off, they only tell the table where slowdowns began. */
+int triggers_new(struct triggers **triggers, struct service *service, struct step_table *table,
+                 error_text *error);
 void triggers_free(struct triggers *triggers);

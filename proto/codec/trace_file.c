@@ -151,7 +151,8 @@ int trace_reader_next_piece(struct trace_reader *reader, error_text *error)
         if (fread(reader->piece.data, 1, value, reader->file) != value)
             break;
         reader->offset += tag_size + value_size + value;
-        if (tag == TAG_CHUNK)
+        reader->has_rank_steps = tag == TAG_RANK_STEPS;
+        if (tag == TAG_CHUNK || reader->has_rank_steps)
             return 1;
         if (tag == TAG_TRACE_END)
             read_end(reader);
@@ -192,8 +193,12 @@ int trace_reader_next(struct trace_reader *reader, bool head_only, struct chunk 
     if (head_only && skim(reader, chunk))
         return 1;
     while ((result = trace_reader_next_piece(reader, error)) > 0) {
+        if (reader->has_rank_steps) {
+            reader->damaged += reader->on_rank_steps &&
+                               !reader->on_rank_steps(reader->context, piece->data, piece->size);
+            continue;
+        }
         size_t head_size = head_only ? chunk_head_size(piece->data, piece->size) : 0;
-
         reader->chunk_size = piece->size;
         arena_release(&reader->arena);
         if (!chunk_unpack(chunk, &reader->arena, piece->data, head_size ? head_size : piece->size))

@@ -24,8 +24,13 @@ struct trace_reader {
     bool complete;               /* the last piece was a TraceEnd, and nothing follows it */
     struct buffer notes;         /* of the TraceEnd messages so far, each ended by a NUL */
     struct buffer missing_hosts; /* their missing hosts, in the same form */
+    bool has_rank_steps;         /* `piece` is a RankSteps message, and no Chunk */
     bool has_skimmed;            /* pread() has moved `offset` past the position of `file` */
     struct arena arena;
+
+    /* The caller may set these after opening. The result is whether the message could be read. */
+    bool (*on_rank_steps)(void *context, const void *data, size_t size);
+    void *context;
 };
 
 /* Checks that the file is a trace of a version that we know. Close the reader even on failure. */
@@ -34,10 +39,10 @@ int trace_reader_open(struct trace_reader *reader, const char *path, error_text 
 int trace_reader_open_page(struct trace_reader *reader, const void *data, size_t size);
 void trace_reader_close(struct trace_reader *reader);
 
-/* Returns 1 with the next chunk's bytes in `piece`, or 0 at the end or where the file is cut. */
+/* Returns 1 with the next chunk or rows in `piece`, or 0 at the end or where the file is cut. */
 int trace_reader_next_piece(struct trace_reader *reader, error_text *error);
 /*
- * Like trace_reader_next_piece(), but unpacks into `chunk`, which is valid until the next call.
+ * Like trace_reader_next_piece(), but unpacks a chunk, which is valid until the next call.
  * Damaged chunks are skipped and counted. `head_only` may omit the records and not update `piece`.
  */
 int trace_reader_next(struct trace_reader *reader, bool head_only, struct chunk *chunk,

@@ -121,22 +121,3 @@ int verdict_from_temp_trace(struct verdict *verdict, const struct temp_trace *tr
     free(paths);
     return result;
 }
-
-int verdict_from_monitor(struct verdict *verdict, struct rankscope_client *client, const char *job,
-                         int64_t last_ns, bool stacks, error_text *error)
-{
-    const struct rankscope_trace_request sampling = {
-        .size = sizeof(sampling), .job = job, .duration_ns = STACKS_MOMENT_NS, .stacks = true};
-    const struct rankscope_trace_request past = {
-        .size = sizeof(past), .job = job, .last_ns = (uint64_t)last_ns};
-    struct temp_trace trace = {0};
-    int result = stacks ? temp_trace_fetch(&trace, client, &sampling, error) : 0;
-
-    verdict_free(verdict);
-    if (!result)
-        result = temp_trace_fetch(&trace, client, &past, error);
-    if (!result)
-        result = verdict_from_temp_trace(verdict, &trace, error);
-    temp_trace_free(&trace);
-    return result;
-}

@@ -1,4 +1,4 @@
-/* Reads a verdict from trace files or from a running monitor. Free a verdict even on failure. */
+/* Reads a verdict from trace files, named or temporary. Free a verdict even on failure. */
 #pragma once
 
 #include "plugin/verdict/verdict.h"
@@ -21,9 +21,6 @@ void temp_trace_free(struct temp_trace *trace);
 
 /* `files` ends with NULL. Shows its progress. */
 int verdict_from_files(struct verdict *verdict, char *const *files, error_text *error);
-/* The next two functions first free `verdict`, which must be an earlier verdict or all zeros. */
+/* First frees `verdict`, which must be an earlier verdict or all zeros. */
 int verdict_from_temp_trace(struct verdict *verdict, const struct temp_trace *trace,
                             error_text *error);
-/* Judges the last `last_ns` of `job`, or of every job if NULL. `stacks` samples stacks first. */
-int verdict_from_monitor(struct verdict *verdict, struct rankscope_client *client, const char *job,
-                         int64_t last_ns, bool stacks, error_text *error);

@@ -104,9 +104,10 @@ static bool file_holds_whole_trace(const struct run *run)
     return !stat(run->path, &status) && (uint64_t)status.st_size == run->totals.size;
 }
 
-static void fetch_flight_recorder(struct run *run)
+static void fetch_step_rows(struct run *run)
 {
-    const struct rankscope_trace_request all = {.size = sizeof(all), .last_ns = YEAR_NS};
+    const struct rankscope_trace_request all = {
+        .size = sizeof(all), .last_ns = YEAR_NS, .step_rows = true, .no_records = true};
     struct rlimit limit;
     error_text error;
 
@@ -128,7 +129,7 @@ static void summarize(struct run *run)
                     "call rankscope.step()");
     download_print_totals(&run->totals, run->path);
     if (run->has_verdict && !file_holds_whole_trace(run))
-        fetch_flight_recorder(run);
+        fetch_step_rows(run);
 }
 
 /* Fails only if the job has not been started. */

@@ -1,16 +1,15 @@
-/* Keeps a verdict on each job's latest steps, and fetches only the records that it needs. */
+/* Keeps a verdict on each job, and the means of its ranks' latest steps. */
 #include "ipc/identity.h"
 #include "plugin/cli/common/cli.h"
-#include "plugin/cli/common/verdict_source.h"
+#include "plugin/cli/common/live_verdict.h"
 #include "plugin/cli/top/top.h"
+#include "plugin/verdict/window.h"
 #include "proto/util/text.h"
 
 #include <string.h>
 
-#define MIN_WINDOW_NS (10 * SECOND_NS)
-#define MAX_WINDOW_NS (3600 * SECOND_NS)
-#define ENOUGH_STEPS 12
-/* A verdict is renewed this many times per window, which bounds how often a record is fetched. */
+/* The table's means are over this time, or over so many steps if they are longer. */
+#define MEANS_WINDOW ((struct step_window){10 * SECOND_NS, 12})
 #define VERDICTS_PER_WINDOW 12
 #define MAX_VERDICT_AGE_NS (30 * SECOND_NS)
 /* A verdict is kept for at least this many times as long as it took to make. */
@@ -122,50 +121,31 @@ static void find_rank_summaries(struct listed_job *job)
     }
 }
 
-/* Sets where the next window begins. Returns whether the current window has too few steps. */
-static bool plan_window(struct listed_job *job)
+static int64_t means_window_ns(const struct listed_job *job)
 {
-    bool is_short = false;
+    int64_t start_ns = job->window_end_ns - MEANS_WINDOW.last_ns;
 
-    job->next_start_ns = job->window_end_ns;
-    BUFFER_EACH(const struct listed_rank, rank, &job->ranks) {
-        const struct rank_steps *steps = rank->summary.rank_steps;
-        size_t count = steps ? rank_steps_count(steps) : 0,
-               first = count - MIN(count, ENOUGH_STEPS);
-
-        if (rank->has_exited && job->is_live)
-            continue;
-        is_short |= count < MIN(rank->step, ENOUGH_STEPS) || (!steps && rank->has_exited);
-        if (count)
-            job->next_start_ns = MIN(job->next_start_ns, rank_steps_at(steps, first)->start_ns);
-    }
-    return is_short;
+    BUFFER_EACH(struct rank_steps *const, rank, &job->verdict.rank_list)
+        if (!(*rank)->exit.kind || !job->is_live)
+            start_ns = MIN(start_ns, step_window_start_ns(MEANS_WINDOW, *rank, job->window_end_ns));
+    return job->window_end_ns - start_ns;
 }
 
 static int renew_verdict(struct listed_job *job, struct rankscope_client *client, error_text *error)
 {
-    int64_t start_ns = monotonic_ns(), window_ns = 0;
-    bool may_widen = !job->next_start_ns;
-
-    /* The margin is for the time until the monitor takes the request. */
-    if (job->next_start_ns)
-        window_ns = clock_ns(CLOCK_REALTIME) - job->next_start_ns + SECOND_NS / 2;
-    do {
-        job->window_ns = MIN(MAX(window_ns, MIN_WINDOW_NS), MAX_WINDOW_NS);
-        job->window_end_ns = clock_ns(CLOCK_REALTIME);
-        int result =
-            verdict_from_monitor(&job->verdict, client, job->name, job->window_ns, false, error);
-        if (result)
-            return result;
-        find_rank_summaries(job);
-        window_ns = 3 * job->window_ns;
-    } while (plan_window(job) && may_widen && job->window_ns < MAX_WINDOW_NS);
+    int64_t start_ns = monotonic_ns();
+    int result =
+        live_verdict_ask(&job->verdict, client, &(struct live_question){.job = job->name}, error);
     int64_t now_ns = monotonic_ns();
+
+    if (result)
+        return result;
+    job->window_end_ns = clock_ns(CLOCK_REALTIME);
+    job->window_ns = means_window_ns(job);
+    find_rank_summaries(job);
     job->fingerprint = fingerprint_of(job);
     job->earliest_ns = now_ns + IDLE_FACTOR * (now_ns - start_ns);
-    job->due_ns = start_ns + MIN(MAX(job->window_end_ns - job->next_start_ns, MIN_WINDOW_NS) /
-                                     VERDICTS_PER_WINDOW,
-                                 MAX_VERDICT_AGE_NS);
+    job->due_ns = start_ns + MIN(job->window_ns / VERDICTS_PER_WINDOW, MAX_VERDICT_AGE_NS);
     return 0;
 }
 

@@ -16,7 +16,7 @@ struct listed_rank {
     bool has_exited, is_stopped;
 };
 
-/* The trainers with one job name. Each name has its own window, as step times differ widely. */
+/* The trainers with one job name. Each name is judged by itself. */
 struct listed_job {
     char *name;
     struct buffer ranks; /* of struct listed_rank, without those that a restart has replaced */
@@ -24,8 +24,7 @@ struct listed_job {
     enum outcome outcome;
 
     struct verdict verdict;
-    int64_t window_ns, window_end_ns; /* the verdict's window; its end is in Unix time */
-    int64_t next_start_ns;            /* where the next window must begin; 0 before the first */
+    int64_t window_ns, window_end_ns; /* of the table's means; its end is in Unix time */
     int64_t earliest_ns, due_ns; /* monotonic: when the next verdict may be made, and must be */
     uint64_t fingerprint;        /* of the ranks' pids and states at the last verdict */
 };

@@ -1,5 +1,6 @@
 /* Finds the steps and time that are missing between a rank's records, with no Gap record. */
 #include "plugin/verdict/private.h"
+#include "plugin/verdict/window.h"
 
 #include <inttypes.h>
 
@@ -11,7 +12,7 @@ static int64_t hole_between(const struct step_row *before, const struct step_row
 {
     int64_t between_ns = row->start_ns - (before->start_ns + before->wall_ns);
 
-    if (row->number == before->number + 1)
+    if (row->number == before->number + 1 || row->follows_dropped)
         return 0;
     return between_ns > MIN(before->wall_ns, row->wall_ns) / 10 ? between_ns : 0;
 }
@@ -69,6 +70,8 @@ static size_t count_holes(const struct rank_steps *rank, error_text *first)
 
         if (i)
             before = row_at(rank, i - 1);
+        if (!row_is_in_window(rank, row))
+            continue;
         if (!row->hole_ns && !(before && hole_between(before, row)))
             continue;
         if (first && !count)

@@ -127,8 +127,8 @@ struct rank_steps {
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
     char worker_comm[COMM_BYTES];
 
-    size_t first_new, in_table_count; /* for the step table: see struct step_table_reader */
-    bool has_new_standstill, is_exit_in_table;
+    size_t first_new, in_table_count; /* for the publisher: see struct publisher_reader */
+    bool has_new_standstill;
 };
 
 /* Builds a rank's steps from records in order of start time. */

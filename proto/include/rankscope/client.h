@@ -105,6 +105,10 @@ struct rankscope_trace_request {
     bool own_trainer; /* only the trainer that the caller is, or descends from */
     /* The live device source to start: "off", "auto", "driver" or "mspti". NULL: none. */
     const char *device;
+    /* With last_ns: add the step table's rows, from which `rankscope why` then judges. */
+    bool step_rows;
+    bool no_records;    /* leave the records out */
+    uint32_t min_steps; /* the rows' window is last_ns, or so many steps if that is longer */
 };
 
 struct rankscope_page {

@@ -119,16 +119,26 @@ def test_a_stop_and_a_start_lose_no_step_of_a_job_that_runs_on(rig, node):
     assert node.steps() == list(range(count))
 
 
-def test_steps_that_the_store_evicts_are_counted(rig, node):
+def test_steps_that_the_store_evicts_have_rows(rig, node):
     node.serve("--store-size", "1MiB", *NEVER)
     trainer = Trainer(rig)
     trainer("[(step(), mark('x', 3000), rankscope.flush(30)) for _ in range(100)] and 0")
     node.end(signal.SIGTERM)
+    node.serve()  # for what a busy machine has left in the spool
+    node.wait_for_step(99)
+    assert node.steps() == list(range(100))
+
+
+def test_steps_that_the_step_table_has_no_room_for_are_counted(rig, node):
+    node.serve("--step-table-size", "1MiB", *NEVER)
+    trainer = Trainer(rig)
+    trainer("[(step(), n % 500 or (rankscope.flush(30), time.sleep(0.1))) for n in range(9000)][0]")
+    node.end(signal.SIGTERM)
     summary = re.search(r"(\d+) dropped: their steps were lost", node.monitor.log())
     assert summary, node.monitor.log()
     node.serve()  # for what a busy machine has left in the spool
-    node.wait_for_step(99)
-    assert node.steps() == list(range(int(summary[1]), 100))
+    node.wait_for_step(8999)
+    assert len(set(node.steps())) == len(node.steps()) == 9000 - int(summary[1])
 
 
 @pytest.mark.unsanitized
