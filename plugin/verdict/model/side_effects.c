@@ -98,6 +98,20 @@ void side_effects_find(struct search *search)
     }
 }
 
+void side_effects_mark_waits(const struct search *search)
+{
+    BUFFER_EACH(const struct slowdown, effect, &search->slowdowns) {
+        if (!effect->fault || effect->fault->is_dropped || effect->subject != SUBJECT_RANKS ||
+            effect->share >= SHARE_KERNELS || effect->fault->subject != SUBJECT_RANKS ||
+            slowdown_has_member(effect->fault, effect->worst))
+            continue;
+        BUFFER_EACH(const uint32_t, rank, &effect->members)
+            for (size_t i = effect->stretch.first; i < effect->stretch.end; i++)
+                share_move(search_row(search, *rank, i), effect->share, SHARE_PEERS,
+                           baseline_excess_ns(search, *rank, effect->share, i));
+    }
+}
+
 struct candidate {
     struct slowdown *slow;
     uint32_t role;

@@ -156,6 +156,7 @@ static void search_job(struct search *search)
     job->ideal_ns = costs_ideal_step_ns(search);
     job->detectable_share = find_detectable_share(search);
     search->verdict->is_out_of_memory |= !waiters_find(search);
+    side_effects_mark_waits(search);
     if (search->has_doubts && search->verdict->findings.size == findings_size)
         verdict_note(search->verdict, job,
                      "time on the CPU varies from step to step here, so a rise in it was taken for "

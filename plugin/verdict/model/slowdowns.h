@@ -176,6 +176,8 @@ size_t stretches_overlap(const struct stretch *a, const struct stretch *b);
 
 /* side_effects.c: sets each slowdown's `fault`. They must not move after that. */
 void side_effects_find(struct search *search);
+/* Once the findings are made: moves what proved to be waits to SHARE_PEERS, for the charts. */
+void side_effects_mark_waits(const struct search *search);
 /* Makes one slowdown of those that many ranks have in the same share and steps. */
 void slowdowns_merge(struct search *search, bool within_roles);
 

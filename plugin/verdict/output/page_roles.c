@@ -76,7 +76,7 @@ static void put_level(FILE *out, const struct level *level, size_t depth)
     put_ranks(out, &level->ranks);
     if (depth)
         fprintf(out, " waited %s a step for %s, in ", TIME(level->waited_ns / (double)count),
-                depth > 1 ? "the ranks above" : "that");
+                "the line above");
     for (size_t i = 0; i < MAX_GROUP_NAMES && level->group_names[i]; i++)
         page_put_text(out, i ? ", <code><bdi>" : "<code><bdi>", level->group_names[i],
                       "</bdi></code>");
