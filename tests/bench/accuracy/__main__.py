@@ -1,6 +1,7 @@
 """The benchmark's commands. They exit 1 if a target is missed, and 2 on an error."""
 
 import argparse
+import os
 import signal
 import sys
 import time
@@ -42,6 +43,23 @@ def record(options):
     return True
 
 
+def simulator():
+    """Only its commands need NumPy and protobuf."""
+    from . import simulate
+
+    return simulate
+
+
+def add_rankscope(command):
+    command.add_argument(
+        "--rankscope",
+        type=Path,
+        default=os.environ.get("RANKSCOPE_SCORED", RANKSCOPE),
+        metavar="PATH",
+        help="the program to score (default: $RANKSCOPE_SCORED, or this build's)",
+    )
+
+
 def parse():
     parser = argparse.ArgumentParser(prog="scripts/accuracy", description=__doc__)
     commands = parser.add_subparsers(required=True, dest="command")
@@ -55,7 +73,21 @@ def parse():
 
     command = commands.add_parser("score", help="compare the verdicts with the truth")
     command.add_argument("folder", type=Path)
-    command.set_defaults(action=lambda options: score(options.folder))
+    add_rankscope(command)
+    command.set_defaults(action=lambda options: score(options.folder, options.rankscope))
+
+    command = commands.add_parser("simulate", help="score the verdict on simulated parallel jobs")
+    command.add_argument("--seeds", type=seed_range, required=True, metavar="A-B")
+    command.add_argument("--only", default="all", help="`healthy`, `faulty`, or one scenario")
+    command.add_argument("--keep", type=Path, metavar="DIR", help="keep traces and truths there")
+    command.add_argument("--drift", type=float, help="of a CPU's speed, for the measured one")
+    command.add_argument("--processes", type=int, help="default: one for each CPU")
+    add_rankscope(command)
+    command.set_defaults(action=lambda options: simulator().simulate(options))
+
+    command = commands.add_parser("noise", help="print the simulator's table of noise")
+    command.add_argument("traces", type=Path, nargs="+", help="of long healthy data-parallel jobs")
+    command.set_defaults(action=lambda options: simulator().noise(options))
 
     command = commands.add_parser("latency", help="time the live monitor's verdict")
     command.add_argument("--runs", type=int, default=10)
@@ -68,8 +100,9 @@ def main():
     options = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if not RANKSCOPE.exists():
-            raise BenchmarkError("rankscope is not built; run make")
+        program = getattr(options, "rankscope", RANKSCOPE)
+        if not program.exists():
+            raise BenchmarkError(f"{program} is missing; run make")
         return 0 if options.action(options) else 1
     except BenchmarkError as error:
         print(f"accuracy: {error}", file=sys.stderr)
