@@ -224,6 +224,19 @@ static void take_log_until(struct ring_reader *reader, struct ring_drain *drain,
     }
 }
 
+void ring_reader_repeat_groups(struct ring_reader *reader, struct ring_drain *drain)
+{
+    size_t end = MIN(reader->replay_log_next, REPLAY_LOG_BYTES);
+
+    for (size_t at = 0; at + sizeof(struct kept_entry) <= end;) {
+        const struct kept_entry *entry = (const struct kept_entry *)(reader->ring->kept.data + at);
+
+        if (load_acquire(&entry->channel) == RING_GROUP_CHANNEL)
+            take_log_entry(reader, drain, at);
+        at += replay_entry_size(load_acquire(&entry->size));
+    }
+}
+
 /* Returns the rise of `counter` since `*ours`, and saves its value in `*ours` and `*shared`. */
 static uint64_t take_count(const uint64_t *counter, uint64_t *ours, uint64_t *shared)
 {

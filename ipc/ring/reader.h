@@ -47,5 +47,7 @@ int ring_reader_open(struct ring_reader *reader, int fd, error_text *error);
 void ring_reader_close(struct ring_reader *reader);
 /* Reads what is in the ring now, and refreshes `open`. */
 void ring_reader_drain(struct ring_reader *reader, struct ring_drain *drain);
+/* Gives the replay log's groups that were read already to `on_log_entry` once more. */
+void ring_reader_repeat_groups(struct ring_reader *reader, struct ring_drain *drain);
 /* The next span in `open` from `*index` on that had not ended, or NULL. */
 struct ring_span *ring_reader_next_open(const struct ring_reader *reader, size_t *index);

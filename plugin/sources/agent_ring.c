@@ -159,6 +159,9 @@ static int read_group(struct agent_source *source, const struct ring_group *grou
     struct trainer_sources *owner = source->owner;
     activity_t activity = {.kind = RANKSCOPE_GROUP};
 
+    /* A worker's communicators are its own, even if they have the names of its trainer's. */
+    if (agent_source_is_worker(source))
+        return 0;
     if (size < sizeof(*group) || !group->rank_count || group->rank_count > MAX_GROUP_RANKS ||
         owner->declared_ranks + group->rank_count > RING_MAX_DECLARED_RANKS)
         return -EINVAL;
@@ -186,6 +189,15 @@ static bool on_log_entry(void *source, const struct kept_entry *entry, bool is_r
     if (entry->channel == RING_GROUP_CHANNEL)
         return !read_group(source, (const struct ring_group *)(entry + 1), entry->size);
     return agent_devices_on_replay(source, entry, is_repeat);
+}
+
+void agent_source_repeat_groups(struct agent_source *source)
+{
+    struct ring_drain result = {.on_log_entry = on_log_entry, .context = source};
+
+    if (source->reader.ring)
+        ring_reader_repeat_groups(&source->reader, &result);
+    trainer_add_gap_now(source->owner->trainer, "agent-damaged", result.damaged);
 }
 
 static void each_open_span(struct agent_source *source, int64_t end_ns, activity_sink sink,

@@ -140,6 +140,8 @@ int agent_source_open(struct agent_source *source, int ring_fd, error_text *erro
 void agent_source_drain(struct agent_source *source, int64_t began_ns);
 /* Emits the spans that were open at the last read, and a Gap if the ring was skipped since. */
 void agent_source_each_open(struct agent_source *source, activity_sink sink, void *context);
+/* For a worker that has become a trainer: reads the groups that it declared before. */
+void agent_source_repeat_groups(struct agent_source *source);
 /* Reads the last records and closes. Open spans are stored as unfinished, up to `end_ns`. */
 void agent_source_finish(struct agent_source *source, int64_t end_ns);
 /* Unmaps the ring, and leaves its unread records for the next monitor. */

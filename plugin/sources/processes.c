@@ -88,6 +88,8 @@ void process_assign(struct process *process, struct trainer *trainer)
     trainer_set_retired(trainer, 0);
     if (trainer->pid == process->source.pid && sources->lease == NO_LEASE)
         kernel_follow(process->collector->kernel, trainer);
+    if (former && former != sources && trainer->pid == process->source.pid)
+        agent_source_repeat_groups(&process->source);
     if (former)
         leave_trainer(former, process->source.pid);
 }

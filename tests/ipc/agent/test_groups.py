@@ -74,6 +74,20 @@ def test_every_trace_has_the_groups_after_eviction_and_a_restart(rig):
     assert group["startNs"] == group["endNs"] == first_step["startNs"]
 
 
+def test_a_workers_groups_count_only_once_it_is_a_trainer(rig):
+    source = """
+        rankscope.register(rank=0)
+        rankscope.group("0", [0, 1])
+        if not os.fork():
+            rankscope.group("0", [1])
+            assert rankscope.flush(10) and rankscope.register(rank=1, timeout=10)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    found = select_records(rig.run(script(source)).records, "Group")
+    assert sorted((r["rank"], r["ranks"]) for r in found) == [(0, [0, 1]), (1, [1])]
+
+
 def test_groups_beyond_the_limits_are_counted_as_lost(rig):
     source = """
         import random

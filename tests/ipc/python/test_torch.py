@@ -258,6 +258,8 @@ def test_a_private_call_that_has_changed_costs_one_warning(rig, python):
         import torch, torch.distributed as dist
         dist.init_process_group("gloo", "file://store", rank=0, world_size=1)
         dist.ProcessGroup.unbox = None
+        dist.ProcessGroup.group_desc = property(lambda group: 1 / 0)
+        dist.new_group(), dist.new_group()
         optimizer = torch.optim.SGD([torch.ones(1)])
         for _ in range(3):
             dist.all_reduce(torch.ones(1))
@@ -267,6 +269,7 @@ def test_a_private_call_that_has_changed_costs_one_warning(rig, python):
         [python, "-W", "error::RuntimeWarning", "-c", source.replace("://", f"://{rig.folder}/")]
     )
     assert traced.stderr.count("rankscope: warning: not recording collectives: TypeError") == 1
+    assert traced.stderr.count("rankscope: warning: not recording groups: ZeroDivisionError") == 1
     assert steps(traced.records) == [0, 1, 2]
 
 
