@@ -24,8 +24,19 @@ static bool is_in_fused_kernel(const struct job_state *state, const struct rank_
     return rank->is_in_kernel && 2 * state->in_kernels > state->count;
 }
 
+static bool takes_part_in_mismatch(const struct rank_state *rank)
+{
+    for (const struct member *member = rank->memberships; member; member = member->next_of_rank)
+        if (member->group->has_conflict)
+            return true;
+    return false;
+}
+
 static bool is_suspect(const struct job_state *state, const struct rank_state *rank)
 {
+    /* The mismatch is why it has ended, or waits in a way that is not marked. */
+    if (takes_part_in_mismatch(rank) && (rank->has_ended || !has_own_cause(rank)))
+        return false;
     return !rank->wait && !is_in_fused_kernel(state, rank) && (state->waiter || !has_left(rank));
 }
 
@@ -54,7 +65,10 @@ static bool is_root(const struct job_state *state, const struct rank_state *rank
         return true;
     if (rank->progress || rank->rank->tail.wall_ns < MIN(state->limit_ns / 2, HANG_NS))
         return false;
-    return rank->is_awaited || (rank->is_behind && has_own_cause(rank));
+    if (rank->is_awaited)
+        return true;
+    /* Its peers may not have come as far as to wait for it, because they wait for another. */
+    return state->waiter && has_own_cause(rank) && rank->still_ns >= state->limit_ns;
 }
 
 /* The rest are for waits that are not marked, which look like sleep or work, and alike on all. */
@@ -76,7 +90,7 @@ static const struct edge *find_unanswered_wait(const struct job_state *state, bo
     EACH_RANK(rank, state) {
         const struct edge *wait = rank->wait;
 
-        if (!wait || wait->to->rank || wait->to->out || wait->group->has_conflict)
+        if (!wait || is_held(wait) || wait->group->has_conflict)
             continue;
         if (only_known && !wait->group->declared && !is_setup(wait->group) &&
             !wait->operation->has_peer)
@@ -145,16 +159,19 @@ static bool is_gone(const struct job_state *state, const struct rank_state *rank
 {
     const struct rank_state *first = state->first_dead;
 
-    if (!rank->has_ended || rank->is_in_kernel || outside_signal(rank->rank))
+    if (!rank->has_ended || rank->is_in_kernel || rank->came_late || outside_signal(rank->rank))
         return false;
-    if (!first || first == rank)
+    if (!first || first == rank || has_left(rank))
+        return true;
+    /* An endless loop does not end in an error, so this was a slow teardown. */
+    if (rank->rank->exit.status && (rank->doing == SHARE_WORK || is_short_of_cpu(rank->doing)))
         return true;
     return MIN(rank->still_ns, first->waited_ns) < state->limit_ns + TEARDOWN_NS;
 }
 
 static bool is_getting_on(const struct job_state *state, const struct rank_state *rank)
 {
-    return rank->progress && state->hang != HANGS;
+    return rank->progress && state->first_dead && state->hang != HANGS;
 }
 
 static void report_roots(struct job_state *state, struct buffer *roots)
@@ -218,14 +235,6 @@ static bool is_first_or_crashed(const struct job_state *state, const struct rank
            (has_failed(rank) && is_late(state, rank));
 }
 
-static bool takes_part_in_mismatch(const struct job_state *state, const struct rank_state *rank)
-{
-    for (const struct member *member = rank->memberships; member; member = member->next_of_rank)
-        if (member->group->has_conflict)
-            return true;
-    return false;
-}
-
 /* Whether the first death came of what the graph shows, and so is not itself the cause. */
 static bool is_consequence(const struct job_state *state, const struct buffer *roots)
 {
@@ -239,7 +248,7 @@ static bool is_consequence(const struct job_state *state, const struct buffer *r
                (dead->wait || state->hang == HANGS);
     if (dead->rank->exit.oom_killed)
         return false;
-    if (takes_part_in_mismatch(state, dead))
+    if (takes_part_in_mismatch(dead))
         return true;
     if (!dead->wait || has_crashed(state, dead))
         return false;
@@ -249,6 +258,20 @@ static bool is_consequence(const struct job_state *state, const struct buffer *r
             return true;
     return waited_long &&
            (state->conflicts.size || state->hang == HANGS || dead->wait->group->kind == GROUP_INIT);
+}
+
+/* Without the probes no exit is seen, but a rank has ended right after calls that differed. */
+static bool ended_in_mismatch(const struct job_state *state)
+{
+    BUFFER_EACH(const struct conflict, conflict, &state->conflicts) {
+        const struct side *side = conflict->sides;
+
+        if (conflict->kind == CONFLICT_CALLS && side->first->has_ended &&
+            side->first->rank->lacks_scheduler &&
+            side->operation->start_ns >= side->first->rank->began_ns)
+            return true;
+    }
+    return false;
 }
 
 static bool is_first_dead(const struct job_state *state, const struct rank_state *rank)
@@ -274,13 +297,16 @@ static void decide(struct job_state *state, struct buffer *roots)
             report_stuck(state, roots);
         return;
     }
+    size_t findings_size = state->verdict->findings.size;
     find_roots(state, roots);
-    if (has_death ? is_consequence(state, roots) : state->hang == HANGS)
+    if (has_death ? is_consequence(state, roots) : state->hang == HANGS || ended_in_mismatch(state))
         report_roots(state, roots);
-    else if (dead && !has_death && state->count > 1)
+    if (!dead || state->verdict->findings.size > findings_size)
+        return;
+    if (!has_death && state->count > 1)
         verdict_note(state->verdict, state->job, "all ranks were ended together, by signal %u",
                      outside_signal(dead->rank));
-    else if (dead && select_ranks(state, is_first_or_crashed, roots))
+    else if (select_ranks(state, is_first_or_crashed, roots))
         report_deaths(state, roots);
 }
 
@@ -312,8 +338,8 @@ static void judge(struct job_state *state)
     groups_find(state);
     if (state->verdict->is_out_of_memory)
         return;
-    waits_find(state);
     find_unseen_deaths(state);
+    waits_find(state);
     if (!state->job->is_mixed)
         mismatches_find(state);
     graph_close(state);
@@ -360,6 +386,10 @@ void hang_find(struct verdict *verdict, struct judged_job *job)
     }
     if (state.count)
         judge(&state);
+    /* The script may ask for more ranks than its launcher has started. */
+    TABLE_EACH(group, group, &state.groups)
+        if (group->kind == GROUP_INIT && group->declared && !job->unread_count)
+            job->world_size = MAX(job->world_size, group->declared->member_count);
     job->is_overdue = state.hang != NO_HANG && verdict->findings.size == findings_size;
     if (job->is_overdue && state.busy && !state.busy->has_ended)
         job->is_paused = state.busy->rank->tail.wall_ns < state.pause_limit_ns;

@@ -48,6 +48,7 @@ struct rank_state {
     bool is_stopped, is_asleep, has_ended;
     bool is_in_kernel; /* one that is overdue, while its thread waits or spins */
     bool is_behind;    /* another rank waits in an operation that it has not entered */
+    bool came_late;    /* it entered an operation only after a rank had timed out in it */
     bool is_named;     /* by a finding */
     bool is_awaited;   /* and no member of that group is further behind */
 };
@@ -70,7 +71,8 @@ enum group_kind {
 /* One communicator, over all ranks. */
 struct group {
     struct entry entry;
-    struct node node;
+    struct node node;     /* for operations that a member is late for */
+    struct node transfer; /* for those that none in the data is late for; it has no edges */
     const char *name;
     const struct communicator *declared; /* one that lists its members, or NULL */
     struct member *members;              /* those that have a final state */
@@ -79,6 +81,7 @@ struct group {
     uint64_t least_failed; /* of those members that failed by themselves */
     enum group_kind kind;
     bool is_unnumbered, has_conflict, is_queued;
+    bool has_completed; /* the long last operation of the first rank to die did not time out */
 };
 
 /* The ranks that made one call, where others made another. */
@@ -164,7 +167,7 @@ struct hang_finding {
 
     enum share share; /* HANG_STUCK: what the subject has been doing, and for how long */
     double share_ns;
-    struct source source; /* of that */
+    struct source source;             /* of that */
     const struct contributor *worker; /* of the subject's, that it waits for; or NULL */
     enum cause worker_cause;
     bool worker_died; /* HANG_DIED: just before the subject */
@@ -190,10 +193,26 @@ static inline bool has_left(const struct rank_state *rank)
     return rank->has_ended && !rank_steps_has_died(rank->rank);
 }
 
+static inline bool is_short_of_cpu(enum share share)
+{
+    return share >= SHARE_FOREIGN_CPU && share <= SHARE_THROTTLED;
+}
+
 /* Its time goes to something that a wait for peers, or for a device, does not look like. */
 static inline bool has_own_cause(const struct rank_state *rank)
 {
     return rank->doing > SHARE_THROTTLED && rank->doing != SHARE_PEERS;
+}
+
+/* A rank in the data has not entered the operation. */
+static inline bool is_held(const struct edge *wait)
+{
+    return wait->to != &wait->group->transfer;
+}
+
+static inline bool is_as_usual(const struct operation *operation)
+{
+    return operation->period_steps || (operation->usual_steps && !operation->is_early);
 }
 
 static inline bool is_setup(const struct group *group)
@@ -222,6 +241,9 @@ const struct operation *member_operation(const struct member *member, uint64_t s
 const struct operation *member_latest(const struct member *member);
 /* Its latest operations may be among the records that it lost. */
 bool has_lost_count(const struct rank_steps *rank);
+/* Whether the member died after a long last operation, and so may have timed out in it. */
+bool died_of_timeout(const struct job_state *state, const struct member *member,
+                     const struct operation *operation);
 bool is_message(const struct operation *operation);
 /* These append uint32_t. */
 void list_rank(const struct job_state *state, struct buffer *list, const struct rank_state *rank);

@@ -146,6 +146,14 @@ static void blame_worker(const struct job_state *state, struct hang_finding *fou
     found->finding.cause = found->worker_cause;
 }
 
+/* What ended by then is not the cause. The process that killed a rank has also woken it. */
+static int64_t recent_after_ns(const struct job_state *state, const struct rank_steps *rank)
+{
+    if (outside_signal(rank) && progress_long_wait_ns(state, rank))
+        return rank_steps_thread(rank, rank->tid)->wait.end_ns;
+    return progress_recent_after_ns(state, rank);
+}
+
 /* Sets the cause and the culprit, from what the subject has been doing. */
 static void find_cause(const struct job_state *state, struct hang_finding *found)
 {
@@ -168,7 +176,7 @@ static void find_cause(const struct job_state *state, struct hang_finding *found
                                     .row_count = 1,
                                     .share = found->share,
                                     .excess_ns = found->share_ns,
-                                    .after_ns = progress_recent_after_ns(state, root->rank)};
+                                    .after_ns = recent_after_ns(state, root->rank)};
     state->verdict->is_out_of_memory |= !source_find(&inquiry, &found->source);
     finding_take_source(&found->finding, &found->source);
     if (found->finding.cause == CAUSE_DATALOADER || found->finding.cause == CAUSE_BLOCKED)
@@ -296,9 +304,10 @@ static void report_conflicts_of(struct job_state *state, enum cause cause)
     if (!conflict)
         return;
     /* The backend gave an error at once. */
-    if (state->first_dead && cause != CAUSE_DEADLOCK && conflict->waited_ns < HANG_NS) {
+    const struct rank_state *dead = state->first_dead ? state->first_dead : conflict->sides->first;
+    if (dead->has_ended && cause != CAUSE_DEADLOCK && conflict->waited_ns < HANG_NS) {
         found.finding.outcome = OUTCOME_FAILED;
-        add_lost_work(&found.finding, state->first_dead->rank);
+        add_lost_work(&found.finding, dead->rank);
     }
     found.subject = conflict->odd;
     if (conflict->group)

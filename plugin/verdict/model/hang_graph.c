@@ -14,20 +14,9 @@ struct edge *graph_link(struct job_state *state, struct node *from, struct node 
     return edge;
 }
 
-static bool has_waiter_ahead(const struct group *group)
-{
-    if (group->least >= group->most)
-        return false;
-    for (const struct edge *edge = group->node.in; edge; edge = edge->next_in)
-        if (group->is_unnumbered || edge->operation->seq >= group->least ||
-            edge->operation->is_open)
-            return true;
-    return false;
-}
-
 static void link_late_members(struct job_state *state, struct group *group)
 {
-    if (group->kind == GROUP_MESSAGES || group->has_conflict || !has_waiter_ahead(group))
+    if (group->has_conflict || !group->node.in)
         return;
     EACH_MEMBER(member, group) {
         if (member->entered == group->most || has_lost_count(member->state->rank))
@@ -119,12 +108,18 @@ static size_t side_for(const struct conflict *conflict, const struct edge *wait)
     return index;
 }
 
-static bool is_as_usual(const struct operation *operation)
+/* Of two; else NULL. */
+static const struct side *smaller_side(const struct conflict *conflict)
 {
-    return operation->period_steps || (operation->usual_steps && !operation->is_early);
+    const struct side *sides = conflict->sides;
+
+    if (conflict->side_count != 2 || sides[0].ranks.size == sides[1].ranks.size)
+        return NULL;
+    return &sides[sides[1].ranks.size < sides[0].ranks.size];
 }
 
-/* The only side that has departed from its earlier steps, or else the smaller of two. */
+/* The first side that has departed from its earlier steps, unless all have; or else the smaller of
+ * two. */
 static const struct side *odd_side_of_cycle(const struct conflict *conflict)
 {
     const struct side *sides = conflict->sides, *unusual = NULL;
@@ -132,21 +127,21 @@ static const struct side *odd_side_of_cycle(const struct conflict *conflict)
 
     for (const struct side *side = sides; side < sides + conflict->side_count; side++)
         if (!is_as_usual(side->operation)) {
-            unusual = side;
+            unusual = unusual ? unusual : side;
             unusual_count++;
         }
-    if (unusual_count == 1 && !conflict->has_more_sides)
+    if (unusual && unusual_count < conflict->side_count)
         return unusual;
-    if (conflict->side_count != 2 || sides[0].ranks.size == sides[1].ranks.size)
-        return NULL;
-    return &sides[sides[1].ranks.size < sides[0].ranks.size];
+    return smaller_side(conflict);
 }
 
-/* The side that has called new_group most often has made a group without the others. */
+/* The smaller of two, or else the one that has made a group without the others. */
 static const struct side *odd_side_of_new_group(const struct conflict *conflict)
 {
-    const struct side *found = NULL;
+    const struct side *found = smaller_side(conflict);
 
+    if (found)
+        return found;
     for (const struct side *side = conflict->sides; side < conflict->sides + conflict->side_count;
          side++)
         if (side->group->kind == GROUP_NEW_GROUP &&
@@ -168,7 +163,7 @@ static void join_cycle(const struct job_state *state, struct conflict *conflict,
         .first = rank,
         .group = wait->group,
         .operation = wait->operation,
-        .awaited = wait->to->rank ? wait->to->rank : wait->to->out->to->rank,
+        .awaited = wait->to->out && !wait->to->rank ? wait->to->out->to->rank : wait->to->rank,
     };
 
     conflict_join(state, conflict, side_for(conflict, wait), &side);
@@ -179,6 +174,7 @@ static void join_cycle(const struct job_state *state, struct conflict *conflict,
         conflict->kind = CONFLICT_NEW_GROUP;
 }
 
+/* `cycle` lists ranks that wait, and may list groups. */
 static void add_cycle(struct job_state *state, const struct node *cycle)
 {
     struct conflict conflict = {.kind = CONFLICT_CYCLE, .waited_ns = INT64_MAX, .is_open = true};
@@ -215,9 +211,11 @@ static void find_cycles(struct job_state *state)
     unsigned first_pass = ++state->searches, second_pass = ++state->searches;
     struct buffer starts = {0};
 
-    TABLE_EACH(group, group, &state->groups)
-        if (!group->node.out && group->node.in)
+    TABLE_EACH(group, group, &state->groups) {
+        search_one(&group->transfer, TO_WAITERS, first_pass);
+        if (!group->node.out)
             search_one(&group->node, TO_WAITERS, first_pass);
+    }
     EACH_RANK(rank, state)
         if (!rank->node.out)
             search_one(&rank->node, TO_WAITERS, first_pass);
@@ -239,10 +237,32 @@ static void find_cycles(struct job_state *state)
     buffer_free(&starts);
 }
 
+/* PyTorch names a group by the count of calls, so ranks at different counts never meet. */
+static void find_different_counts(struct job_state *state, struct group *group)
+{
+    struct node *waiters = NULL;
+
+    if (group->kind != GROUP_NEW_GROUP || !group->node.in || !group->transfer.in)
+        return;
+    EACH_MEMBER(member, group) {
+        struct rank_state *rank = member->state;
+
+        if (rank->wait && rank->wait->group == group) {
+            rank->node.next = waiters;
+            waiters = &rank->node;
+        }
+    }
+    group->has_conflict = waiters && waiters->next;
+    if (group->has_conflict)
+        add_cycle(state, waiters);
+}
+
 void graph_close(struct job_state *state)
 {
-    TABLE_EACH(group, group, &state->groups)
+    TABLE_EACH(group, group, &state->groups) {
+        find_different_counts(state, group);
         link_late_members(state, group);
+    }
     find_cycles(state);
     EACH_RANK(rank, state) {
         rank->is_awaited = rank->node.in;

@@ -271,12 +271,81 @@ static uint64_t count_entered(const struct member *member)
     return 1 + (own->is_unnumbered ? member_latest(member)->seq : own->last_seq);
 }
 
-static void measure_group(struct group *group)
+/* init_process_group declares the default group only if it has succeeded. */
+static bool has_initialized(const struct rank_steps *rank)
+{
+    TABLE_EACH(communicator, communicator, &rank->communicators)
+        if (kind_of(communicator_name(communicator)) != GROUP_INIT)
+            return true;
+    return false;
+}
+
+bool died_of_timeout(const struct job_state *state, const struct member *member,
+                     const struct operation *operation)
+{
+    const struct rank_steps *rank = member->state->rank;
+    int64_t length_ns = operation->end_ns - operation->start_ns;
+
+    if (!member->state->has_ended || operation->is_open || operation->start_ns < rank->began_ns)
+        return false;
+    if (member->group->kind == GROUP_INIT)
+        return length_ns >= MIN_TIMEOUT_NS && !has_initialized(rank);
+    return rank_steps_has_died(rank) &&
+           length_ns >= (is_setup(member->group) ? MIN_TIMEOUT_NS : state->limit_ns) &&
+           rank->exit.end_ns - operation->end_ns < length_ns + TEARDOWN_NS;
+}
+
+static const struct member *find_timed_out(const struct job_state *state, const struct group *group)
+{
+    EACH_MEMBER(member, group)
+        if (member->state == state->first_dead && member->communicator &&
+            died_of_timeout(state, member, member_latest(member)))
+            return member;
+    return NULL;
+}
+
+/*
+ * The first rank to die may have timed out, or have failed after a long wait that ended well. A
+ * member that came after that wait had ended was late for it, although it has now entered. Times
+ * count from the end of the operation before, so that the hosts' clocks need not agree.
+ */
+static void find_latecomers(const struct job_state *state, struct group *group)
+{
+    const struct member *dead = group->is_unnumbered ? NULL : find_timed_out(state, group);
+    const struct operation *last = dead ? member_latest(dead) : NULL;
+    const struct operation *before = last ? member_operation(dead, last->seq - 1) : NULL;
+    bool has_completed = false, has_failed = false;
+
+    if (!last || is_setup(group))
+        return;
+    EACH_MEMBER(member, group) {
+        const struct operation *own = member_operation(member, last->seq);
+        const struct operation *own_before = member_operation(member, last->seq - 1);
+
+        has_failed |= member->entered <= last->seq || (own && own->is_open && !own->is_async);
+        if (!own)
+            continue;
+        int64_t away_ns = own_before ? own->start_ns - own_before->end_ns : 0;
+        if (before && away_ns > last->end_ns - before->end_ns + POLL_LAG_NS) {
+            has_failed = member->state->came_late = true;
+            member->state->still_ns = MAX(member->state->still_ns, away_ns);
+            member->entered = last->seq;
+        } else if (own->end_ns - own->start_ns < state->limit_ns / 2) {
+            /* It may also have needed no peer, as the source of a broadcast. */
+            has_completed |= !before || !own_before || 2 * away_ns > last->end_ns - before->end_ns;
+        }
+    }
+    group->has_completed = has_completed && !has_failed;
+}
+
+static void measure_group(const struct job_state *state, struct group *group)
 {
     find_numbering(group);
+    EACH_MEMBER(member, group)
+        member->entered = count_entered(member);
+    find_latecomers(state, group);
     group->least = group->least_failed = UINT64_MAX;
     EACH_MEMBER(member, group) {
-        member->entered = count_entered(member);
         group->most = MAX(group->most, member->entered);
         if (!has_lost_count(member->state->rank))
             group->least = MIN(group->least, member->entered);
@@ -297,7 +366,7 @@ void groups_find(struct job_state *state)
                 add_user(state, &listings, rank, communicator);
     table_clear(&listings);
     TABLE_EACH(group, group, &state->groups)
-        measure_group(group);
+        measure_group(state, group);
     EACH_RANK(rank, state)
         note_failures(rank);
 }

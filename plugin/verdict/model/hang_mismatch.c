@@ -263,7 +263,10 @@ static void sort_into_sides(const struct job_state *state, struct conflict *conf
                             conflict->group, is_stuck))
             index++;
         conflict_join(state, conflict, index, &side);
-        conflict->is_open |= side.operation->is_open;
+        /* It is still in the call, or has just timed out in it. */
+        conflict->is_open |= side.operation->is_open ||
+                             (side.operation->start_ns >= member->state->rank->began_ns &&
+                              side.operation->end_ns - side.operation->start_ns >= state->limit_ns);
         conflict->waited_ns =
             MAX(conflict->waited_ns,
                 MAX(member->state->still_ns, side.operation->end_ns - side.operation->start_ns));
@@ -386,9 +389,7 @@ static bool find_missing_call(struct job_state *state, struct group *group)
 {
     const struct edge *wait = group->node.in;
 
-    while (wait && wait->operation->seq < group->least)
-        wait = wait->next_in;
-    if (!wait || group->least >= group->most || follows_an_exit(group, group->least - 1))
+    if (!wait)
         return false;
 
     const struct member *ahead = member_of(group, wait->from->rank);
@@ -416,18 +417,18 @@ static bool find_missing_call(struct job_state *state, struct group *group)
         conflict_free(&conflict);
         return false;
     }
-    conflict.is_open = conflict.odd->wait && wait->operation->is_open;
+    conflict.is_open = conflict.odd->wait;
     conflict_add(state, &conflict);
     return true;
 }
 
-/* Only a group in which a member waits or has died can have ended the job. */
+/* Only a group in which a member waits or has ended can have ended the job. */
 static bool is_in_trouble(const struct job_state *state, const struct group *group)
 {
-    if (group->node.in)
+    if (group->node.in || group->transfer.in)
         return true;
     EACH_MEMBER(member, group)
-        if (rank_steps_has_died(member->state->rank) || member->state->still_ns >= state->limit_ns)
+        if (member->state->has_ended || member->state->still_ns >= state->limit_ns)
             return true;
     return false;
 }

@@ -31,6 +31,11 @@ static bool waits_in(const struct job_state *state, const struct member *member,
     const struct rank_state *rank = member->state;
     bool has_died = rank_steps_has_died(rank->rank);
 
+    if (died_of_timeout(state, member, operation) && !member->group->has_completed)
+        return true;
+    /* It has caught the error, or its exit status is not known. */
+    if (has_left(rank))
+        return is_ahead && timed_out(operation) && is_recent(rank->rank, operation);
     if (is_blocking(rank, operation))
         return true;
     /* A collective whose peer has gone fails at once, so the wait for it is short. */
@@ -39,9 +44,6 @@ static bool waits_in(const struct job_state *state, const struct member *member,
     /* It may have posted a receive, say, and gone on to something else. */
     if (operation->is_open)
         return operation->is_async ? rank->doing == SHARE_PEERS : !has_own_cause(rank);
-    if (has_died && operation->start_ns >= rank->rank->began_ns &&
-        length_ns(operation) >= state->limit_ns)
-        return true;
     if (!is_ahead || !is_recent(rank->rank, operation))
         return false;
     /* A rank that is no member of a new group does not wait for it. */
@@ -51,20 +53,10 @@ static bool waits_in(const struct job_state *state, const struct member *member,
     return has_died || timed_out(operation) || !has_own_cause(rank);
 }
 
-static bool is_held(const struct edge *wait)
-{
-    const struct group *group = wait->group;
-
-    if (wait->to->rank)
-        return true;
-    return group->kind != GROUP_MESSAGES && group->least < group->most;
-}
-
 static void add_wait(struct job_state *state, const struct member *member,
-                     const struct operation *operation, struct rank_state *peer)
+                     const struct operation *operation, struct node *to)
 {
     struct rank_state *rank = member->state;
-    struct node *to = peer ? &peer->node : &member->group->node;
     const struct edge *wait = graph_link(state, &rank->node, to, member->group, operation);
 
     if (!wait)
@@ -172,7 +164,8 @@ static void add_message_wait(struct job_state *state, const struct member *membe
     if (answer == ANSWER_ENDED && operation->is_open && operation->is_async)
         return;
     if (waits_in(state, member, operation, answer == ANSWER_NONE))
-        add_wait(state, member, operation, answer <= ANSWER_UNKNOWN ? peer : NULL);
+        add_wait(state, member, operation,
+                 peer && answer <= ANSWER_UNKNOWN ? &peer->node : &member->group->transfer);
 }
 
 /* A rank in a blocking call waits for that, whatever it has posted before. */
@@ -195,7 +188,8 @@ static void add_waits_in(struct job_state *state, const struct member *member, b
             !counts(operation, true, rank))
             operation = member_latest(member);
         if (counts(operation, has_blocking, rank) && waits_in(state, member, operation, is_ahead))
-            add_wait(state, member, operation, NULL);
+            add_wait(state, member, operation,
+                     is_ahead ? &member->group->node : &member->group->transfer);
         return;
     }
     if (counts(&own->current, has_blocking, rank))
@@ -212,7 +206,7 @@ static void add_waits_in(struct job_state *state, const struct member *member, b
 /* It holds the others up, even if it is inside an operation. */
 static bool cannot_wait(const struct job_state *state, const struct rank_state *rank)
 {
-    return rank->is_stopped || has_left(rank) ||
+    return rank->is_stopped || rank->came_late ||
            (rank->is_in_kernel && 2 * state->in_kernels <= state->count);
 }
 
@@ -247,9 +241,9 @@ static void add_queued_waits(struct job_state *state, const struct member *block
         const struct operation *own = member_operation(member, group->least - 1);
 
         if (!own || rank->wait || has_own_cause(rank) || cannot_wait(state, rank) ||
-            rank->has_ended != blocked->state->has_ended)
+            has_left(rank) || rank->has_ended != blocked->state->has_ended)
             continue;
-        add_wait(state, member, own, blocked->state);
+        add_wait(state, member, own, &blocked->state->node);
         if (rank->wait)
             verdict_append(state->verdict, queue, &rank, sizeof(void *));
     }

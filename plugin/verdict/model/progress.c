@@ -8,10 +8,14 @@ static int64_t current_wait_ns(const struct rank_steps *rank, uint32_t state)
 {
     const struct contributor *thread = rank_steps_thread(rank, rank->tid);
 
-    if (!thread || !thread->wait.unfinished || thread->wait.state != state)
+    if (!thread || thread->wait.state != state)
+        return 0;
+    /* The signal that ends a rank also ends its wait. */
+    if (!thread->wait.unfinished && !outside_signal(rank))
         return 0;
     /* An earlier trace may have left it unfinished. */
-    if (thread->wait.end_ns < rank_steps_end_ns(rank) - SEEN_WITHIN_NS)
+    if (thread->wait.end_ns <
+        rank_steps_end_ns(rank) - (thread->wait.unfinished ? SEEN_WITHIN_NS : TEARDOWN_NS))
         return 0;
     return thread->wait.end_ns - thread->wait.start_ns;
 }
@@ -63,8 +67,7 @@ static enum share find_doing(const struct job_state *state, const struct rank_st
         if (shares[share] > shares[most] && !(share == SHARE_DATA && has_left_loader(state, rank)))
             most = share;
     /* It has had enough CPU time for several steps, so a lack of it is not what holds it up. */
-    if (most >= SHARE_FOREIGN_CPU && most <= SHARE_THROTTLED &&
-        shares[SHARE_WORK] >= (double)state->limit_ns)
+    if (is_short_of_cpu(most) && shares[SHARE_WORK] >= (double)state->limit_ns)
         return SHARE_WORK;
     return most;
 }

@@ -18,7 +18,7 @@ static bool is_stuck(const struct job_state *state, const struct rank_state *ran
     if (rank->is_in_kernel)
         return true;
     /* Without an agent nothing marks its progress, and after a good exit nothing is wrong. */
-    if (!rank->rank->began_ns || has_left(rank))
+    if (!rank->rank->began_ns || (has_left(rank) && !rank->wait))
         return rank->is_stopped && !rank->has_ended && rank->still_ns >= HANG_NS;
     if (rank->is_stopped)
         return rank->still_ns >= MAX(HANG_NS, (int64_t)state->job->normal_ns);

@@ -97,6 +97,8 @@
 #define AWAITED_WORK_FACTOR 4
 /* A call that only queues an operation returns sooner, and nobody sets a shorter time-out. */
 #define MIN_TIMEOUT_NS SECOND_NS
+/* The hook sees the end of a posted operation up to 50 ms late, on each of two ranks. */
+#define POLL_LAG_NS (100 * MS_NS)
 /* A rank that has raised an error may take so long to exit. */
 #define TEARDOWN_NS (2 * SECOND_NS)
 /* A loader notices a dead worker when its poll of 5 s runs out. */

@@ -203,14 +203,20 @@ static void write_transfer(struct hang_finding *found, FILE *out)
         fputs("no rank is late for this message, and it has not arrived", out);
     } else {
         fputs("every member has entered this collective, and it has not ended", out);
+        if (strcasestr(found->wait->operation->call.name, "broadcast"))
+            found->finding.advice = "check that every member gives the same source rank, and then "
+                                    "the links between them";
     }
 }
 
 static void write_absent(const struct job_state *state, struct hang_finding *found, FILE *out)
 {
-    if (found->wait->group->kind == GROUP_INIT) {
+    const struct group *group = found->wait->group;
+
+    if (group->kind == GROUP_INIT) {
         write_ranks(&found->absent, out);
-        fprintf(out, " of %u never came, as far as this data shows", state->job->world_size);
+        fprintf(out, " of %zu never came, as far as this data shows",
+                group->member_count + group->absent_count);
         found->finding.advice = "check the world size, and that each rank was launched; if they "
                                 "run on other nodes, ask those too, with --hosts";
         return;

@@ -17,17 +17,16 @@ static void write_place(const struct side *side, FILE *out)
     const struct rank_steps *rank = side->first->rank;
     const struct contributor *thread = rank_steps_thread(rank, operation->tid);
 
-    if (*operation->phase)
-        fprintf(out, " in %s", operation->phase);
     if (!operation->tid)
         return;
+    fprintf(out, " (%s%s", operation->phase, *operation->phase ? ", " : "");
     if (operation->tid == rank->tid)
-        fprintf(out, " (training thread, tid %u", operation->tid);
+        fprintf(out, "training thread, tid %u", operation->tid);
     else if (thread && (thread->python_name || *thread->comm))
-        fprintf(out, " (thread %s, tid %u",
-                thread->python_name ? thread->python_name : thread->comm, operation->tid);
+        fprintf(out, "thread %s, tid %u", thread->python_name ? thread->python_name : thread->comm,
+                operation->tid);
     else
-        fprintf(out, " (another thread, tid %u", operation->tid);
+        fprintf(out, "another thread, tid %u", operation->tid);
     /* A stack is of the latest call only. */
     if (operation->is_open)
         source_print_stack(thread, out);
@@ -153,7 +152,9 @@ static void write_cycle(const struct conflict *conflict, FILE *out)
         write_ranks(&side->ranks, out);
         fputs(side->ranks.size > sizeof(uint32_t) ? " wait in " : " waits in ", out);
         if (side->group->kind == GROUP_NEW_GROUP) {
-            fprintf(out, "new_group, as call %" PRIu64 " of it", operation->seq + 1);
+            fprintf(out, "new_group, after %" PRIu64 " earlier call(s) of it", operation->seq);
+        } else if (!side->awaited) {
+            write_operation(side->group, operation, out);
         } else if (is_message(operation)) {
             fprintf(out, "a %s %s rank %u, in ", operation->call.name,
                     strcasestr(operation->call.name, "send") ? "to" : "from",
@@ -161,8 +162,11 @@ static void write_cycle(const struct conflict *conflict, FILE *out)
             write_group(side->group, out);
         } else {
             write_operation(side->group, operation, out);
-            fprintf(out, ", for rank %u", rank_number(side->awaited));
+            fprintf(out, " for rank %u", rank_number(side->awaited));
         }
+        if (conflict->kind == CONFLICT_CYCLE && conflict->odd &&
+            side->first->rank->tail.number > SEVERAL && !is_as_usual(operation))
+            fputs(", unlike in earlier steps", out);
         write_place(side, out);
     }
 }

@@ -14,6 +14,7 @@ TEXTS = {
     "kernel_stack",
     "waker_comm",
     "comm_name",
+    "data_type",
     "description",
 }
 
