@@ -34,16 +34,7 @@ CLOSED_FOLDER = re.compile(r"(ipc/agent/devices/\w+|plugin/frontends/dynolog)/")
 
 # Each is a file and the header that it may include against the rules.
 # These run single stages of the verdict, or use the helpers of those stages.
-EXCEPTIONS = {
-    (source, "plugin/verdict/private.h")
-    for source in (
-        "plugin/clickhouse/fleet.c",
-        "plugin/clickhouse/job_summary.c",
-        "plugin/clickhouse/rows.c",
-        "plugin/clickhouse/window.c",
-        "plugin/watch/metrics.c",
-    )
-}
+EXCEPTIONS = {("plugin/clickhouse/fleet.c", "plugin/verdict/private.h")}
 
 INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 

@@ -7,7 +7,7 @@
 
 #include "ipc/identity.h"
 #include "plugin/clickhouse/window.h"
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/support.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 #include "plugin/clickhouse/rows.h"
 
 #include "ipc/identity.h"
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/support.h"
 
 #include <limits.h>
 #include <math.h>

@@ -1,7 +1,7 @@
 /* Estimates each rank's clock skew from its last step, and so which rows are in the window. */
 #include "plugin/clickhouse/window.h"
 
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/support.h"
 
 #include <inttypes.h>
 #include <math.h>

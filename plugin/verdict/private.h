@@ -3,8 +3,7 @@
 
 #include "plugin/verdict/model/source.h"
 #include "plugin/verdict/model/thresholds.h"
-#include "plugin/verdict/verdict.h"
-#include "proto/util/text.h"
+#include "plugin/verdict/support.h"
 
 #define ADVICE_FOR_ABSENT_RANKS                                                                    \
     "trace the job's other nodes too, and give `rankscope why` all the files"
@@ -39,15 +38,6 @@ void slowdowns_find(struct verdict *verdict, struct judged_job *job);
 void hang_find(struct verdict *verdict, struct judged_job *job);
 
 /* causes.c */
-struct share_words {
-    enum cause cause;
-    const char *verb, *rest; /* around a time: "waited", "for a CPU" */
-    bool is_noisy; /* a healthy job has much of it, and it varies with the machine's speed */
-    /* So much of a step, and so long, is a fault even where every rank has always had it. */
-    double limit_share, limit_ms; /* 0: never */
-};
-
-extern const struct share_words share_words[SHARE_COUNT];
 extern const char *const cause_advice[CAUSE_COUNT];
 bool share_is_over_limit(enum share share, double ns, double step_ns);
 
@@ -61,43 +51,18 @@ struct verdict_text {
 
 bool verdict_text_open(struct verdict_text *text, struct verdict *verdict);
 const char *verdict_text_close(struct verdict_text *text);
-const char *verdict_printf(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2, 3);
-void verdict_add_note(struct verdict *verdict, const struct judged_job *job, const char *text);
-#define verdict_note(verdict, job, ...)                                                            \
-    verdict_add_note(verdict, job, verdict_printf(verdict, __VA_ARGS__))
 /* Takes the finding's list of ranks. Without advice, it gets its cause's. */
 void verdict_add(struct verdict *verdict, struct finding *finding);
 void finding_free(struct finding *finding);
-void verdict_append(struct verdict *verdict, struct buffer *buffer, const void *item, size_t size);
-/* "0-3, 8", from sorted uint32_t, cut short with "..." if it is long. */
-error_text text_of_ranks(const struct buffer *ranks);
 
 bool step_has_device(const struct judged_job *job, size_t step);
 /* `values` has room for one a step. */
 void device_steps_set_aside(struct verdict *verdict, struct judged_job *job, double *values);
 bool unlike_steps_are_slower(const struct judged_job *job);
 
-/* The lower one, of an even number. Reorders the values. */
-double median_of(double *values, size_t count);
-
-/* Steps in a damaged or forged trace may overlap, and add up to more than a time can hold. */
-static inline int64_t whole_ns(double ns)
-{
-    if (ns >= (double)MAX_TIME_NS)
-        return MAX_TIME_NS;
-    return ns > -(double)MAX_TIME_NS ? (int64_t)ns : 0;
-}
-
-#define TIME(ns) text_of_duration(whole_ns((double)(ns))).text
-
 /* The thread could have run. */
 static inline double row_cpu_wait_ns(const struct step_row *row)
 {
     return row->shares[SHARE_FOREIGN_CPU] + row->shares[SHARE_OWN_CPU] +
            row->shares[SHARE_JOB_CPU] + row->shares[SHARE_THROTTLED];
-}
-
-static inline double row_busy_ns(const struct step_row *row)
-{
-    return (double)row->wall_ns - row->shares[SHARE_PEERS];
 }

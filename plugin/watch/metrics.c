@@ -2,7 +2,7 @@
 #include "plugin/watch/metrics.h"
 
 #include "plugin/core/proc.h"
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/support.h"
 
 #include <unistd.h>
 
