@@ -234,6 +234,7 @@ $(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(LIBRARIES)
 		-Wl,-rpath,'$$ORIGIN/../../lib' -o $@
 
 $(BUILD)/tests/programs/reporter: $(ARCHIVE) $(DOUBLE)
+$(BUILD)/tests/programs/rows_of_trace: $(ARCHIVE)
 $(BUILD)/tests/programs/minimal_vendor: $(call objects,$(filter-out %/vendors.c,$(AGENT))) $(ARCHIVE)
 $(BUILD)/tests/programs/finished $(BUILD)/tests/programs/unruly: $(call objects,$(AGENT)) $(ARCHIVE)
 

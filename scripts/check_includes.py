@@ -32,10 +32,6 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # The helper programs are the other half of the code that starts them, so they may include more.
 CLOSED_FOLDER = re.compile(r"(ipc/agent/devices/\w+|plugin/frontends/dynolog)/")
 
-# Each is a file and the header that it may include against the rules.
-# These run single stages of the verdict, or use the helpers of those stages.
-EXCEPTIONS = {("plugin/clickhouse/fleet.c", "plugin/verdict/private.h")}
-
 INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 
 
@@ -74,7 +70,7 @@ def problems(root: Path) -> Iterator[str]:
             source = path.relative_to(root).as_posix()
             for number, line in enumerate(path.read_text().splitlines(), 1):
                 match = INCLUDE.match(line)
-                if not match or (source, match[1]) in EXCEPTIONS:
+                if not match:
                     continue
                 if reason := broken_rule(source, match[1]):
                     yield f"{source}:{number}: may not include {match[1]}: {reason}"

@@ -1,11 +1,10 @@
 /* In RowBinary, numbers are little-endian, and strings and arrays start with a varint length. */
 #include "plugin/clickhouse/codec.h"
 
+#include "proto/util/base.h"
 #include "proto/util/text.h"
 
 #include <string.h>
-
-#define MAX_TEXT_BYTES 4096
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
 
@@ -58,16 +57,48 @@ size_t codec_array(struct codec *codec, const char *name, size_t count, size_t l
     return codec->has_failed ? 0 : length;
 }
 
-void codec_text(struct codec *codec, const char *name, char *text, size_t size)
+void codec_view(struct codec *codec, const char *name, struct view *view)
 {
-    char raw[MAX_TEXT_BYTES + 1];
-    size_t length = codec->mode == CODEC_WRITE ? strnlen(text, size) : 0;
+    size_t size = codec_array(codec, name, view->size, UINT32_MAX);
 
-    length = codec_array(codec, name, length, MAX_TEXT_BYTES);
-    if (length)
-        codec_bytes(codec, NULL, codec->mode == CODEC_READ ? raw : text, length);
+    if (codec->mode == CODEC_WRITE)
+        put(codec, view->data, size);
     if (codec->mode != CODEC_READ)
         return;
+    codec->has_failed |= size > (size_t)(codec->end - codec->at);
+    *view = (struct view){"", 0};
+    if (codec->has_failed)
+        return;
+    *view = (struct view){(const char *)codec->at, size};
+    codec->at += size;
+}
+
+char *view_to_text(struct view view, char *text, size_t size)
+{
+    char raw[MAX_TEXT_BYTES + 1];
+    size_t length = MIN(view.size, MAX_TEXT_BYTES);
+
+    if (length)
+        memcpy(raw, view.data, length);
     raw[length] = '\0';
-    text_repair(text, size, raw);
+    return text_repair(text, size, raw);
+}
+
+void codec_text_view(struct codec *codec, const char *name, struct view *view)
+{
+    char text[MAX_TEXT_BYTES + 1];
+
+    if (codec->mode == CODEC_WRITE)
+        codec_text(codec, name, view_to_text(*view, text, sizeof(text)), sizeof(text));
+    else
+        codec_view(codec, name, view);
+}
+
+void codec_text(struct codec *codec, const char *name, char *text, size_t size)
+{
+    struct view view = {text, codec->mode == CODEC_WRITE ? strnlen(text, size) : 0};
+
+    codec_view(codec, name, &view);
+    if (codec->mode == CODEC_READ)
+        view_to_text(view, text, size);
 }

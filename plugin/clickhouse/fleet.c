@@ -1,21 +1,20 @@
-/* Judges a sample of the ranks as a job of its own, and then corrects for the other ranks. */
+/* Gives a job's rows to the verdict, and notes which rows the database lacks. */
 #include "plugin/clickhouse/fleet.h"
 
-#include "plugin/clickhouse/job_summary.h"
-#include "plugin/verdict/private.h"
+#include "plugin/clickhouse/fetch.h"
+#include "plugin/clickhouse/sums.h"
+#include "plugin/clickhouse/suspects.h"
+#include "plugin/verdict/support.h"
 #include "proto/util/host_list.h"
 
 #include <inttypes.h>
 
-#define LEAST_SHARE 0.05
 #define OLD_NS (600 * SECOND_NS)
 
-/* What the ranks outside the sample cost, in the steps in which one of them was the busiest. */
-struct outsiders {
-    double wall_ns, lead_ns; /* of all the steps; and over the sample's busiest rank */
-    double stalls_ns[CAUSE_COUNT];
-    size_t step_count;
-};
+static struct judged_job *only_job(const struct verdict *verdict)
+{
+    return *(struct judged_job **)verdict->jobs.data;
+}
 
 static int by_number(const void *left, const void *right)
 {
@@ -32,97 +31,6 @@ static void sort_ranks(struct buffer *ranks)
         if (!kept || numbers[i] != numbers[kept - 1])
             numbers[kept++] = numbers[i];
     ranks->size = kept * sizeof(*numbers);
-}
-
-static enum cause cause_named(const char *name)
-{
-    enum cause cause = CAUSE_COUNT - 1;
-
-    while (cause && strcmp(cause_names[cause], name) != 0)
-        cause--;
-    return cause;
-}
-
-/* With `finding`, it also lists the ranks that had that finding's cause. */
-static struct outsiders find_outsiders(struct verdict *verdict, const struct job_summary *summary,
-                                       const struct judged_job *job, struct finding *finding)
-{
-    struct outsiders found = {0};
-
-    for (size_t s = 0; s < job->step_count; s++) {
-        uint64_t number = job_row(job, 0, s)->number;
-        const struct summary_step *step = table_find(&summary->steps, &number, sizeof(number));
-        const struct summary_rank *rank = step ? job_summary_rank(summary, step->rank) : NULL;
-        enum cause cause = step ? cause_named(step->stall_cause) : CAUSE_UNKNOWN;
-        double busiest_ns = 0;
-
-        if (job->uses[s] != STEP_JUDGED)
-            continue;
-        found.wall_ns += step_wall_ns(job, s);
-        if (!rank || rank->rank_steps || rank->is_stale)
-            continue;
-        for (size_t r = 0; r < job->stepping_count; r++)
-            busiest_ns = MAX(busiest_ns, row_busy_ns(job_row(job, r, s)));
-        double lead_ns = MAX(0, step->most_busy_ns - busiest_ns);
-        found.lead_ns += lead_ns;
-        found.stalls_ns[cause] += MIN(step->stall_ns, lead_ns);
-        if (!finding || lead_ns < LEAST_SHARE * job->normal_ns ||
-            (finding->cause && cause != finding->cause))
-            continue;
-        finding->first_step = found.step_count++ ? finding->first_step : number;
-        finding->last_step = number;
-        verdict_append(verdict, &finding->ranks, &rank->rank, sizeof(rank->rank));
-    }
-    return found;
-}
-
-/* To the sample, a wait for an outsider looks like a slow network. Returns whether any did. */
-static bool withdraw_findings(struct verdict *verdict, double lead_ns)
-{
-    struct finding *findings = verdict->findings.data;
-    size_t count = BUFFER_COUNT(&verdict->findings, struct finding), kept = 0;
-
-    for (size_t i = 0; i < count; i++)
-        if (findings[i].outcome == OUTCOME_SLOW && !findings[i].rank &&
-            lead_ns >= (double)findings[i].cost_ns / 2)
-            buffer_free(&findings[i].ranks);
-        else
-            findings[kept++] = findings[i];
-    verdict->findings.size = kept * sizeof(*findings);
-    return kept < count;
-}
-
-/* Among thousands of ranks, a stall that each has rarely comes in every step. */
-static void find_turns(struct verdict *verdict, const struct job_summary *summary,
-                       struct judged_job *job)
-{
-    struct outsiders all = find_outsiders(verdict, summary, job, NULL);
-    struct finding finding = {.job = job, .outcome = OUTCOME_SLOW};
-    bool had_seemed = withdraw_findings(verdict, all.lead_ns);
-
-    for (enum cause cause = 1; cause < CAUSE_COUNT; cause++)
-        if (all.stalls_ns[cause] >= MAX(LEAST_SHARE * all.wall_ns, all.stalls_ns[finding.cause]) &&
-            all.wall_ns > 0)
-            finding.cause = cause;
-    if (!finding.cause && !had_seemed)
-        return;
-    all = find_outsiders(verdict, summary, job, &finding);
-    sort_ranks(&finding.ranks);
-    finding.cost_ns = whole_ns(finding.cause ? all.stalls_ns[finding.cause] : all.lead_ns);
-    finding.headline = verdict_printf(verdict, "+%.0f%% in steps %" PRIu64 " to %" PRIu64,
-                                      100 * (double)finding.cost_ns /
-                                          MAX(all.wall_ns - (double)finding.cost_ns, 1),
-                                      finding.first_step, finding.last_step);
-    finding.who =
-        verdict_printf(verdict, "%zu ranks in turn: %s", BUFFER_COUNT(&finding.ranks, uint32_t),
-                       text_of_ranks(&finding.ranks).text);
-    finding.evidence = verdict_printf(
-        verdict, "in %zu steps one of them came last, by %s on average, %s", all.step_count,
-        TIME((double)finding.cost_ns / (double)MAX(all.step_count, 1)),
-        finding.cause ? "and had lost as much to this cause" : "and no stall shows why");
-    if (!finding.cause)
-        finding.advice = "even out the ranks' batches, and look at one of these steps in a trace";
-    verdict_add(verdict, &finding);
 }
 
 /* Returns whether there were any. Frees both lists. */
@@ -219,18 +127,22 @@ static bool note_holes(struct verdict *verdict, const struct job_summary *summar
     return holes;
 }
 
-static void allow_for_the_rest(struct verdict *verdict, const struct job_summary *summary,
-                               const struct table *expected, struct judged_job *job)
+static void note_missing_rows(struct verdict *verdict, const struct job_summary *summary,
+                              const struct table *expected, struct judged_job *job)
 {
     int64_t now_ns = time(NULL) * SECOND_NS, age_ns = now_ns;
     bool is_missing = note_silent(verdict, summary, job);
+    size_t read_count = 0, rank_count = 0;
 
+    TABLE_EACH(summary_rank, rank, &summary->ranks) {
+        rank_count += rank_has_data(rank);
+        read_count += rank->is_chosen;
+    }
     is_missing |= note_absent(verdict, summary, expected, job);
     is_missing |= note_holes(verdict, summary, job);
-    if (job->unread_count) {
+    if (read_count < rank_count) {
         uint64_t incomplete = 0;
 
-        find_turns(verdict, summary, job);
         TABLE_EACH(summary_step, step, &summary->steps)
             incomplete += step->incomplete;
         if (incomplete)
@@ -239,10 +151,10 @@ static void allow_for_the_rest(struct verdict *verdict, const struct job_summary
                          " row(s) of all the ranks lack kernel events or have lost records",
                          incomplete);
         is_missing |= incomplete > 0;
-        verdict_note(
-            verdict, job,
-            "the database compared all ranks, and %zu were read in full; only those are listed",
-            job->rank_count);
+        verdict_note(verdict, job,
+                     "all ranks were compared by their sums, and %zu were read in full; only those "
+                     "are listed",
+                     read_count);
     }
     for (size_t r = 0; r < job->rank_count; r++)
         age_ns = MIN(age_ns, now_ns - job->ranks[r]->last_ns);
@@ -250,10 +162,7 @@ static void allow_for_the_rest(struct verdict *verdict, const struct job_summary
         verdict_note(verdict, job, "its latest row is %s old", TIME(age_ns));
     if (is_missing)
         job->outcome = MAX(job->outcome, OUTCOME_INSUFFICIENT);
-    BUFFER_EACH(const struct finding, finding, &verdict->findings)
-        job->outcome = MAX(job->outcome, finding->outcome);
     verdict->outcome = job->outcome;
-    verdict_sort(verdict);
 }
 
 /* Nothing in the rows says which process belongs to which job, so none is judged. */
@@ -276,28 +185,134 @@ static void note_clashes(struct verdict *verdict, const struct job_summary *summ
     note_nodes(verdict, NULL, &hosts, &ranks, "two processes made steps as one rank on");
 }
 
-/*
- * The ranks that were compared and not read count as present, so the sample's world lacks them.
- * All get the highest of the nodes' attempts, since they are one run.
- */
-static void move_ranks_to_verdict(struct verdict *verdict, const struct job_summary *summary)
+/* All ranks get the highest of the nodes' attempts, since they are one run. */
+static void give_rank(struct verdict *verdict, const struct job_summary *summary,
+                      struct rank_steps **rank, uint32_t attempt)
+{
+    if (!*rank)
+        return;
+    (*rank)->trainer.attempt = attempt;
+    (*rank)->trainer.world_size = summary->world_size - verdict->unread_count;
+    if (buffer_append(&verdict->rank_list, rank, sizeof(void *)))
+        *rank = NULL;
+    else
+        verdict->is_out_of_memory = true;
+}
+
+static uint32_t highest_attempt(const struct job_summary *summary)
 {
     uint32_t attempt = 0;
 
-    TABLE_EACH(summary_rank, rank, &summary->ranks) {
-        verdict->unread_count += rank_has_data(rank) && !rank->is_chosen;
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
         attempt = MAX(attempt, rank->attempt);
+    return attempt;
+}
+
+/* Chooses the ranks to read. `sums` gets the mean rows of a large job. */
+static int choose_ranks(struct job_summary *summary, struct verdict *sums, error_text *error)
+{
+    uint32_t attempt = highest_attempt(summary);
+    size_t count = 0;
+
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        count += rank_has_data(rank);
+    if (count <= MAX_WHOLE_JOB) {
+        TABLE_EACH(summary_rank, rank, &summary->ranks)
+            rank->is_chosen = rank_has_data(rank);
+        return 0;
     }
-    TABLE_EACH(summary_rank, rank, &summary->ranks) {
-        if (!rank->rank_steps)
-            continue;
-        rank->rank_steps->trainer.attempt = attempt;
-        rank->rank_steps->trainer.world_size = summary->world_size - verdict->unread_count;
-        if (!buffer_append(&verdict->rank_list, &rank->rank_steps, sizeof(void *))) {
-            verdict->is_out_of_memory = true;
-            rank_steps_free(rank->rank_steps);
-        }
+    int result = summary->has_steps ? sums_of_ranks(summary, error) : 0;
+    if (result)
+        return result;
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        give_rank(sums, summary, &rank->mean, attempt);
+    return sums->is_out_of_memory ? fail_memory(error) : suspects_choose(summary, sums, error);
+}
+
+/* The ranks of which nothing was read count as present, so the verdict's world lacks them. */
+static void give_ranks(struct verdict *verdict, struct job_summary *summary)
+{
+    uint32_t attempt = highest_attempt(summary);
+
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        verdict->unread_count += rank_has_data(rank) && !rank->is_chosen && !rank->rank_steps;
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        give_rank(verdict, summary, &rank->rank_steps, attempt);
+}
+
+/* The verdict takes a rank of which only the final state was read for one that ended no step. */
+static void drop_stepless_note(struct verdict *verdict)
+{
+    struct verdict_note *kept = verdict->notes.data;
+    size_t count = 0;
+
+    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
+        if (!strstr(note->text, ": no step has ended"))
+            kept[count++] = *note;
+    verdict->notes.size = count * sizeof(*kept);
+}
+
+static int read_and_judge(struct verdict *verdict, struct job_summary *summary,
+                          const struct verdict *sums, bool with_all_standstills, error_text *error)
+{
+    int result = fetch_rows(summary, with_all_standstills, &verdict->since_ns, error);
+
+    if (result)
+        return result;
+    size_t dropped = suspects_drop_unread_turns(summary);
+    give_ranks(verdict, summary);
+    if (!verdict->rank_list.size)
+        return 0;
+    verdict->sums = sums->jobs.size ? sums : NULL;
+    result = verdict_judge(verdict, false, error);
+    verdict->sums = NULL;
+    if (with_all_standstills && summary->has_steps)
+        drop_stepless_note(verdict);
+    if (!result && dropped)
+        verdict_note(
+            verdict, only_job(verdict),
+            "%zu earlier step(s) are left out, as more ranks came last in turn than can be "
+            "read; costs are of the other steps",
+            dropped);
+    return result;
+}
+
+/* Any rank may be what a standstill waits for. */
+static bool needs_all_standstills(const struct verdict *verdict, const struct job_summary *summary)
+{
+    if (!verdict->jobs.size || (verdict->outcome < OUTCOME_HUNG && !only_job(verdict)->is_overdue))
+        return false;
+    TABLE_EACH(summary_rank, rank, &summary->ranks)
+        if (*rank->state && !rank->is_chosen)
+            return true;
+    return false;
+}
+
+static int judge_rows(struct verdict *verdict, struct job_summary *summary,
+                      const struct fleet_request *request, error_text *error)
+{
+    struct verdict sums = {0};
+    int result = summary->has_steps ? sums_of_steps(summary, error) : 0;
+
+    if (!result)
+        result = choose_ranks(summary, &sums, error);
+    if (!result)
+        result = read_and_judge(verdict, summary, &sums, false, error);
+    if (!result && needs_all_standstills(verdict, summary)) {
+        verdict_free(verdict);
+        *verdict = (struct verdict){0};
+        result = read_and_judge(verdict, summary, &sums, true, error);
     }
+    if (!result && verdict->jobs.size) {
+        note_missing_rows(verdict, summary, request->hosts, only_job(verdict));
+    } else if (!result) {
+        verdict->outcome = OUTCOME_INSUFFICIENT;
+        verdict_note(verdict, NULL,
+                     "the database has no rows of job %s; check the name, and the monitors' logs",
+                     request->job);
+    }
+    verdict_free(&sums);
+    return result;
 }
 
 int fleet_judge(struct verdict *verdict, struct clickhouse *server,
@@ -310,20 +325,10 @@ int fleet_judge(struct verdict *verdict, struct clickhouse *server,
     int result = job_summary_take(&summary, error);
 
     *verdict = (struct verdict){0};
-    if (!result && !summary.clashes.size)
-        result = sample_choose(&summary) ? job_summary_fetch(&summary, error) : fail_memory(error);
-    move_ranks_to_verdict(verdict, &summary);
-    if (!result && summary.clashes.size) {
+    if (!result && summary.clashes.size)
         note_clashes(verdict, &summary);
-    } else if (!result && !verdict->rank_list.size) {
-        verdict->outcome = OUTCOME_INSUFFICIENT;
-        verdict_note(verdict, NULL,
-                     "the database has no rows of job %s; check the name, and the monitors' logs",
-                     request->job);
-    } else if (!result && !(result = verdict_judge(verdict, false, error))) {
-        allow_for_the_rest(verdict, &summary, request->hosts,
-                           *(struct judged_job **)verdict->jobs.data);
-    }
+    else if (!result)
+        result = judge_rows(verdict, &summary, request, error);
     if (!result && summary.part_count > 1)
         verdict_note(verdict, NULL,
                      "job %s has %" PRIu64

@@ -4,6 +4,9 @@
 #include "plugin/clickhouse/http.h"
 #include "plugin/verdict/verdict.h"
 
+/* Of a job with more ranks, the database sums the rows, and only some are read. */
+#define MAX_WHOLE_JOB 64
+
 struct fleet_request {
     const char *job;
     int64_t last_ns;           /* 0: its last thousand steps */

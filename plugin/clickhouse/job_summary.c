@@ -7,21 +7,16 @@
 
 #include "ipc/identity.h"
 #include "plugin/clickhouse/window.h"
-#include "plugin/verdict/support.h"
 
 #include <inttypes.h>
 
-#define DEFAULT_STEPS 1000
 #define MAX_RANKS (1 << 20)
 #define MAX_REPLY_BYTES (1024 * MIB)
 /* A few ranks, on several nodes, tell cheaply which run is the latest. */
 #define SCOUTS " AND rank IN (0, 1, 8, 16, 32, 64, 256, 1024, 4096)"
 
-typedef void (*row_fn)(struct job_summary *summary, struct codec *in, void *context);
-
-/* Frees the SQL, for which `ok` says whether there was memory. */
-static int ask(struct job_summary *summary, struct buffer *sql, bool ok, row_fn on_row,
-               void *context, error_text *error)
+int job_summary_ask(struct job_summary *summary, struct buffer *sql, bool ok, summary_row_fn on_row,
+                    void *context, error_text *error)
 {
     struct buffer reply = {0};
 
@@ -74,16 +69,8 @@ static int find_run(struct job_summary *summary, const char *among, struct refer
                          i ? " UNION ALL " : "", i ? "standstills" : "steps") &&
               sql_quote(&sql, summary->job) &&
               sql_printf(&sql, "%s GROUP BY uid, attempt, rank", among);
-    return ask(summary, &sql, ok && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"), take_run,
-               reference, error);
-}
-
-/* Appends the condition for the rows of the reference's process, among those of its rank. */
-static bool put_process(struct buffer *sql, const struct reference *reference)
-{
-    return sql_printf(sql, "pid = %u AND attempt = %u AND host = ", reference->pid,
-                      reference->attempt) &&
-           sql_quote(sql, reference->host);
+    return job_summary_ask(summary, &sql, ok && sql_printf(&sql, ") ORDER BY latest DESC LIMIT 1"),
+                           take_run, reference, error);
 }
 
 static void take_part(struct job_summary *summary, struct codec *in, void *context)
@@ -105,46 +92,10 @@ static int find_part(struct job_summary *summary, error_text *error)
                          "WHERE job = '%s' OR job LIKE '%s.%%' GROUP BY job",
                          i ? " UNION ALL " : "", i ? "standstills" : "steps", summary->job,
                          summary->job);
-    int result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_part, NULL, error);
+    int result =
+        job_summary_ask(summary, &sql, ok && sql_printf(&sql, ")"), take_part, NULL, error);
     if (!result && summary->part_count)
         summary->job = summary->latest_part;
-    return result;
-}
-
-static void take_reference_step(struct job_summary *summary, struct codec *in, void *context)
-{
-    struct reference *reference = context;
-    struct reference_step step;
-
-    CODEC_NUMBER(in, NULL, step.number);
-    CODEC_NUMBER(in, NULL, step.start_ns);
-    CODEC_NUMBER(in, NULL, step.wall_ns);
-    in->has_failed |= step.start_ns < 0 || step.start_ns > MAX_TIME_NS ||
-                      !buffer_append(&reference->steps, &step, sizeof(step));
-}
-
-/* One rank's latest steps, back to where its process or its count began, are the window. */
-static int find_window(struct job_summary *summary, struct reference *reference, error_text *error)
-{
-    struct buffer sql = {0};
-    bool ok =
-        sql_printf(&sql, "SELECT step, start_ns, wall_ns FROM steps WHERE %s AND rank = %u AND ",
-                   TEXT(summary->where), reference->rank) &&
-        put_process(&sql, reference) &&
-        sql_printf(&sql, " AND start_ns >= %" PRId64 " ORDER BY start_ns DESC LIMIT %d",
-                   summary->last_ns ? summary->latest_ns - summary->last_ns : 0,
-                   summary->last_ns ? MAX_STEPS : DEFAULT_STEPS);
-    int result = ask(summary, &sql, ok, take_reference_step, reference, error);
-    const struct reference_step *steps = reference->steps.data;
-    size_t count = BUFFER_COUNT(&reference->steps, struct reference_step), kept = count > 0;
-
-    while (kept < count && (steps[kept].number < steps[kept - 1].number ||
-                            steps[kept].start_ns == steps[kept - 1].start_ns))
-        kept++;
-    reference->steps.size = kept * sizeof(*steps);
-    summary->has_steps = kept;
-    summary->first_step = kept ? steps[kept - 1].number : 0;
-    summary->from_ns = kept ? steps[kept - 1].start_ns : summary->latest_ns;
     return result;
 }
 
@@ -214,10 +165,6 @@ static void take_stepping_rank(struct job_summary *summary, struct codec *in, vo
     rank->first_start_ns = given.first_start_ns;
     rank->last_start_ns = given.seen_ns;
     CODEC_NUMBER(in, NULL, rank->last_step);
-    CODEC_NUMBER(in, NULL, rank->busy_ns);
-    CODEC_NUMBER(in, NULL, rank->stall_ns);
-    CODEC_NUMBER(in, NULL, rank->running_ns);
-    CODEC_NUMBER(in, NULL, rank->arrival_ns);
 }
 
 static void take_standing_rank(struct job_summary *summary, struct codec *in, void *context)
@@ -234,8 +181,7 @@ static void take_standing_rank(struct job_summary *summary, struct codec *in, vo
 static int find_ranks(struct job_summary *summary, const char *among, error_text *error)
 {
     static const char *const columns[] = {
-        ("min(start_ns), argMax(step, start_ns), avg(busy_ns), avg(stall_ns), avg(running_ns), "
-         "avg(arrival_ns) FROM steps"),
+        "min(start_ns), argMax(step, start_ns) FROM steps",
         ("argMax(state, start_ns + wall_ns), argMax(step, start_ns + wall_ns), "
          "argMax(arraySum(collective_last_seqs), start_ns + wall_ns), argMax(wall_ns, start_ns + "
          "wall_ns) FROM standstills"),
@@ -249,7 +195,8 @@ static int find_ranks(struct job_summary *summary, const char *among, error_text
                              "WHERE %s AND %s GROUP BY rank, pid, attempt, host",
                              columns[i], TEXT(summary->where), among);
 
-        result = ask(summary, &sql, ok, i ? take_standing_rank : take_stepping_rank, NULL, error);
+        result = job_summary_ask(summary, &sql, ok, i ? take_standing_rank : take_stepping_rank,
+                                 NULL, error);
     }
     return result;
 }
@@ -341,10 +288,11 @@ static int drop_earlier_run(struct job_summary *summary, const struct reference 
 
     for (int i = 0; i < 2; i++)
         ok &= sql_printf(&sql, "%sSELECT start_ns, ", i ? " UNION ALL " : "") &&
-              put_process(&sql, reference) &&
+              reference_put_process(&sql, reference) &&
               sql_printf(&sql, " AS own FROM %s WHERE %s AND rank = %u",
                          i ? "standstills" : "steps", TEXT(summary->where), reference->rank);
-    int result = ask(summary, &sql, ok && sql_printf(&sql, ")"), take_runs, times_ns, error);
+    int result =
+        job_summary_ask(summary, &sql, ok && sql_printf(&sql, ")"), take_runs, times_ns, error);
     TABLE_EACH(summary_rank, rank, &summary->ranks)
         if (rank != latest && is_of_earlier_run(summary, latest, rank, times_ns[0], times_ns[1]))
             table_remove(&summary->ranks, rank);
@@ -352,53 +300,9 @@ static int drop_earlier_run(struct job_summary *summary, const struct reference 
     return result;
 }
 
-static bool put_window(const struct job_summary *summary, struct buffer *sql)
-{
-    return sql_printf(sql,
-                      " WHERE %s AND start_ns >= %" PRId64 " AND step BETWEEN %" PRIu64
-                      " AND %" PRIu64 " AND %s",
-                      TEXT(summary->where), summary->from_ns, summary->first_step,
-                      summary->last_step, TEXT(summary->lap));
-}
-
-static void take_step(struct job_summary *summary, struct codec *in, void *context)
-{
-    uint64_t number;
-
-    CODEC_NUMBER(in, NULL, number);
-    struct summary_step *step =
-        table_get(&summary->steps, &number, sizeof(number), sizeof(*step), MAX_RANKS);
-    in->has_failed |= !step;
-    if (!step)
-        return;
-    step->number = number;
-    CODEC_NUMBER(in, NULL, step->rows);
-    CODEC_NUMBER(in, NULL, step->rank_sum);
-    CODEC_NUMBER(in, NULL, step->incomplete);
-    CODEC_NUMBER(in, NULL, step->mean_busy_ns);
-    CODEC_NUMBER(in, NULL, step->most_busy_ns);
-    CODEC_NUMBER(in, NULL, step->rank);
-    CODEC_NUMBER(in, NULL, step->stall_ns);
-    CODEC_TEXT(in, NULL, step->stall_cause);
-}
-
-static int compare_ranks(struct job_summary *summary, error_text *error)
-{
-    struct buffer sql = {0};
-    bool ok = sql_printf(
-                  &sql,
-                  "SELECT step, count(), sum(rank), countIf(bitAnd(flags, %d) != 0), avg(busy_ns), "
-                  "toFloat64(max(busy_ns)), argMax(rank, busy_ns), "
-                  "toFloat64(argMax(stall_ns, busy_ns)), argMax(stall_cause, busy_ns) FROM steps",
-                  ROW_IS_UNSOUND | ROW_HAS_GAP | ROW_LACKS_SCHEDULER | ROW_LACKS_MEMORY) &&
-              put_window(summary, &sql) && sql_printf(&sql, " GROUP BY step");
-
-    return ask(summary, &sql, ok, take_step, NULL, error);
-}
-
 static int line_up(struct job_summary *summary, struct reference *reference, error_text *error)
 {
-    int result = find_window(summary, reference, error);
+    int result = window_find(summary, reference, error);
 
     if (!result)
         result = take_roll(summary, reference, error);
@@ -442,61 +346,8 @@ int job_summary_take(struct job_summary *summary, error_text *error)
     result = line_up(summary, &reference, error);
     if (!result && replace_reference(summary, &reference))
         result = line_up(summary, &reference, error);
-    if (!result && summary->has_steps)
-        result = compare_ranks(summary, error);
     buffer_free(&reference.steps);
     return result;
-}
-
-static struct rank_steps *find_rank_steps(void *context, const struct rankscope_trainer *trainer)
-{
-    struct summary_rank *rank = job_summary_rank(context, trainer->rank);
-
-    if (rank && !rank->rank_steps && (rank->rank_steps = rank_steps_new(trainer)))
-        rank->rank_steps->lacks_final_state = true;
-    return rank ? rank->rank_steps : NULL;
-}
-
-static void take_row(struct job_summary *summary, struct codec *in, void *table)
-{
-    rows_take(in, *(const enum row_table *)table, find_rank_steps, summary);
-}
-
-static bool is_wanted(const struct summary_rank *rank, enum row_table table)
-{
-    return rank->is_chosen && (table == TABLE_STEPS ? rank_is_compared(rank) : *rank->state);
-}
-
-/* The list of ranks alone spares the reading of the other columns for their neighbours. */
-static int fetch_table(struct job_summary *summary, enum row_table table, error_text *error)
-{
-    struct buffer sql = {0}, ranks = {0}, processes = {0};
-    bool ok = true, is_steps = table == TABLE_STEPS;
-
-    TABLE_EACH(summary_rank, rank, &summary->ranks)
-        if (is_wanted(rank, table))
-            ok &= sql_printf(&ranks, "%s%u", ranks.size ? ", " : "", rank->rank) &&
-                  sql_printf(&processes, "%s%" PRIu64, processes.size ? ", " : "",
-                             (uint64_t)rank->rank << 32 | rank->pid);
-    if (ok && !ranks.size)
-        return 0;
-    ok = ok && sql_printf(&sql, "SELECT ") && rows_put_columns(&sql, table) &&
-         sql_printf(&sql, " FROM %s PREWHERE rank IN (%s)", is_steps ? "steps" : "standstills",
-                    TEXT(ranks)) &&
-         (is_steps ? put_window(summary, &sql)
-                   : sql_printf(&sql, " WHERE %s", TEXT(summary->where))) &&
-         sql_printf(&sql, " AND rank * 4294967296 + pid IN (%s) ORDER BY rank, start_ns%s",
-                    TEXT(processes), is_steps ? "" : " DESC, wall_ns DESC LIMIT 1 BY rank");
-    buffer_free(&ranks);
-    buffer_free(&processes);
-    return ask(summary, &sql, ok, take_row, &table, error);
-}
-
-int job_summary_fetch(struct job_summary *summary, error_text *error)
-{
-    int result = summary->has_steps ? fetch_table(summary, TABLE_STEPS, error) : 0;
-
-    return result ? result : fetch_table(summary, TABLE_STANDSTILLS, error);
 }
 
 void job_summary_free(struct job_summary *summary)
@@ -504,6 +355,11 @@ void job_summary_free(struct job_summary *summary)
     buffer_free(&summary->where);
     buffer_free(&summary->lap);
     buffer_free(&summary->clashes);
+    buffer_free(&summary->older_steps);
+    TABLE_EACH(summary_rank, rank, &summary->ranks) {
+        rank_steps_free(rank->rank_steps);
+        rank_steps_free(rank->mean);
+    }
     table_clear(&summary->ranks);
     table_clear(&summary->steps);
 }

@@ -16,18 +16,20 @@ struct summary_rank {
     bool has_steps;
     uint64_t last_step;
     int64_t first_start_ns, last_start_ns;
-    double skew_ns; /* of its clock, from that of the rank that gives the window */
-    double busy_ns, stall_ns, running_ns, arrival_ns; /* of its mean step */
-    double cost_ns; /* its lead over the mean rank, in the steps in which it was the busiest */
+    double skew_ns;           /* of its clock, from that of the rank that gives the window */
+    double peak_ns, rise_ns;  /* how much busier than usual it was in one step, and of late */
+    double lead_ns, stall_ns; /* over the mean rank, in the steps in which it had the most */
+    double last_lead;         /* one more than the number of the last such step, or 0 */
 
     /* Its standstill, if no step has overtaken that. */
     char state[32]; /* "" if it has none */
     uint64_t still_step, progress;
     int64_t still_ns;
 
-    bool is_stale; /* its rows end well before the others' */
-    bool is_chosen;
-    struct rank_steps *rank_steps;
+    bool is_stale;                 /* its rows end well before the others' */
+    bool is_chosen, is_outlier;    /* to be read; and that for standing out most in single steps */
+    struct rank_steps *rank_steps; /* what has been read of it */
+    struct rank_steps *mean;       /* its mean row, in a large job */
 };
 
 static inline bool rank_is_compared(const struct summary_rank *rank)
@@ -50,11 +52,12 @@ struct summary_step {
     uint64_t number;
     uint64_t rows, incomplete; /* the latter lack kernel events or have lost records */
     uint64_t rank_sum;         /* a checksum of whose rows they are */
-    double mean_busy_ns, most_busy_ns;
-    /* Of the busiest rank. */
-    uint32_t rank;
-    double stall_ns;
-    char stall_cause[32];
+    struct step_extreme {
+        double mean_ns, most_ns;
+        uint32_t rank; /* that had the most */
+    } busy, stall;
+    double read_busy_ns; /* the most among the ranks that were read */
+    bool is_left_out;
 };
 
 /* Two processes that made steps as one rank at the same time. */
@@ -82,6 +85,9 @@ struct job_summary {
     uint64_t first_step, last_step;
     int64_t from_ns;
     struct buffer lap; /* SQL that keeps out earlier steps of the same numbers */
+    /* The baseline: some of the steps before the window. */
+    struct buffer older_steps;  /* of uint64_t */
+    int64_t older_ns, first_ns; /* when they and the window begin, on the reference's clock */
 };
 
 static inline struct summary_rank *job_summary_rank(const struct job_summary *summary,
@@ -91,8 +97,11 @@ static inline struct summary_rank *job_summary_rank(const struct job_summary *su
 }
 
 int job_summary_take(struct job_summary *summary, error_text *error);
+/* Also frees the steps that its ranks still have. */
 void job_summary_free(struct job_summary *summary);
-/* sample.c: sets `is_chosen` on all of a small job's ranks, else on suspects and ordinary ones. */
-bool sample_choose(struct job_summary *summary);
-/* Reads each chosen rank's rows into its `rank_steps`. The caller frees those, even on failure. */
-int job_summary_fetch(struct job_summary *summary, error_text *error);
+
+/* Reads one row of a reply. A failure shows in the codec. */
+typedef void (*summary_row_fn)(struct job_summary *summary, struct codec *in, void *context);
+/* Frees the SQL, for which `ok` says whether there was memory. */
+int job_summary_ask(struct job_summary *summary, struct buffer *sql, bool ok, summary_row_fn on_row,
+                    void *context, error_text *error);

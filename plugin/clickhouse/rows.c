@@ -2,26 +2,17 @@
 #include "plugin/clickhouse/rows.h"
 
 #include "ipc/identity.h"
+#include "plugin/clickhouse/group_columns.h"
+#include "plugin/clickhouse/standstill_columns.h"
+#include "plugin/verdict/steps/codec.h"
 #include "plugin/verdict/support.h"
 
 #include <limits.h>
-#include <math.h>
 
-/* Of a step's contributions the longest are kept, and of a rank's communicators the latest. */
+/* Of a step's contributions the longest are kept. */
 #define MAX_CONTRIBUTIONS 32
-#define MAX_COMMUNICATORS 32
 #define NAME_BYTES 96
-
-/* Stored rows have these numbers, so a new share or type needs a table that maps them. */
-_Static_assert(SHARE_COUNT == 22 && CONTRIBUTION_TYPE_COUNT == 27, "the columns' layout");
 #define CONTRIBUTION_IS_OWN 0x80
-
-enum {
-    COLLECTIVE_IS_OPEN = 1,
-    COLLECTIVE_IS_ASYNC = 2,
-    COLLECTIVE_IS_UNNUMBERED = 4,
-    COLLECTIVE_IS_LAST = 8,
-};
 
 static const char *const part_columns[PART_COUNT] = {
     "running_ns",   "run_queue_ns",  "throttled_ns", "irq_ns",     "page_fault_ns", "swap_ns",
@@ -36,41 +27,22 @@ struct flat_step {
     struct step_row row;
     float busy_ns, stall_ns;
     uint8_t flags;
+    uint32_t layout; /* a checksum of what the elements of the row's arrays stand for */
+    struct view share_names;
+    size_t share_count;
+    struct {
+        float ns;
+    } shares[MAX_STORED_SHARES];
+    struct flat_groups groups;
     size_t contribution_count;
     struct flat_contribution {
-        uint8_t type;
+        uint8_t type; /* a place in `shares`, or else counted on from their end */
         uint16_t count;
         float ns;
         uint32_t pid, tid, cpu;
         char domain[NAME_BYTES], name[NAME_BYTES];
     } contributions[MAX_CONTRIBUTIONS];
 };
-
-struct flat_final_state {
-    char name[32];
-    int64_t began_ns, saved_ns, exit_ns;
-    uint32_t status, signal;
-    uint8_t oom_killed;
-    struct running_kernel kernel;
-    size_t count; /* of `groups`: its communicators */
-    struct flat_communicator {
-        char comm_name[256];
-        struct communicator value;
-        uint8_t flags;
-    } groups[MAX_COMMUNICATORS];
-};
-
-/* A column that has one member of each element. The first of them gives the count. */
-#define ARRAY(codec, name, count, elements, CODEC, member)                                         \
-    for (size_t i = 0, end = (count) = codec_array(codec, name, count, COUNT_OF(elements));        \
-         i < end; i++)                                                                             \
-    CODEC(codec, NULL, (elements)[i].member)
-
-static void describe_floats(struct codec *codec, const char *name, float *values, size_t count)
-{
-    for (size_t i = 0, end = codec_array(codec, name, count, count); i < end; i++)
-        CODEC_NUMBER(codec, NULL, values[i]);
-}
 
 static void describe_step(struct codec *codec, struct flat_step *step)
 {
@@ -93,43 +65,30 @@ static void describe_step(struct codec *codec, struct flat_step *step)
     CODEC_NUMBER(codec, "kernels", step->row.kernels);
     CODEC_NUMBER(codec, "calls", step->row.calls);
     CODEC_NUMBER(codec, "flags", step->flags);
-    describe_floats(codec, "shares_ns", step->row.shares, SHARE_COUNT);
+    CODEC_VIEW(codec, "share_names", step->share_names);
+    CODEC_ARRAY(codec, "shares_ns", step->share_count, step->shares, CODEC_NUMBER, ns);
     CODEC_NUMBER(codec, "arrival_ns", step->row.arrival_ns);
-    describe_floats(codec, "collectives_ns", NULL, 0);
-    ARRAY(codec, "lead_types", step->contribution_count, step->contributions, CODEC_NUMBER, type);
-    ARRAY(codec, "lead_ns", step->contribution_count, step->contributions, CODEC_NUMBER, ns);
-    ARRAY(codec, "lead_counts", step->contribution_count, step->contributions, CODEC_NUMBER, count);
-    ARRAY(codec, "lead_pids", step->contribution_count, step->contributions, CODEC_NUMBER, pid);
-    ARRAY(codec, "lead_tids", step->contribution_count, step->contributions, CODEC_NUMBER, tid);
-    ARRAY(codec, "lead_cpus", step->contribution_count, step->contributions, CODEC_NUMBER, cpu);
-    ARRAY(codec, "lead_domains", step->contribution_count, step->contributions, CODEC_TEXT, domain);
-    ARRAY(codec, "lead_names", step->contribution_count, step->contributions, CODEC_TEXT, name);
-}
-
-static void describe_final_state(struct codec *codec, struct flat_final_state *state)
-{
-    CODEC_TEXT(codec, "state", state->name);
-    CODEC_NUMBER(codec, "began_ns", state->began_ns);
-    CODEC_NUMBER(codec, "saved_ns", state->saved_ns);
-    CODEC_NUMBER(codec, "exit_ns", state->exit_ns);
-    CODEC_NUMBER(codec, "exit_status", state->status);
-    CODEC_NUMBER(codec, "exit_signal", state->signal);
-    CODEC_NUMBER(codec, "oom_killed", state->oom_killed);
-    CODEC_TEXT(codec, "kernel", state->kernel.name);
-    CODEC_NUMBER(codec, "kernel_since_ns", state->kernel.since_ns);
-    CODEC_NUMBER(codec, "kernel_until_ns", state->kernel.until_ns);
-    CODEC_NUMBER(codec, "kernel_device", state->kernel.device_id);
-    CODEC_NUMBER(codec, "kernel_stream", state->kernel.stream_id);
-    ARRAY(codec, "communicators", state->count, state->groups, CODEC_TEXT, comm_name);
-    ARRAY(codec, "collective_names", state->count, state->groups, CODEC_TEXT,
-          value.current.call.name);
-    ARRAY(codec, "collective_seqs", state->count, state->groups, CODEC_NUMBER, value.current.seq);
-    ARRAY(codec, "collective_last_seqs", state->count, state->groups, CODEC_NUMBER, value.last_seq);
-    ARRAY(codec, "collective_since_ns", state->count, state->groups, CODEC_NUMBER,
-          value.current.start_ns);
-    ARRAY(codec, "collective_until_ns", state->count, state->groups, CODEC_NUMBER,
-          value.current.end_ns);
-    ARRAY(codec, "collective_flags", state->count, state->groups, CODEC_NUMBER, flags);
+    CODEC_NUMBER(codec, "profiled_ns", step->row.profiled_ns);
+    CODEC_NUMBER(codec, "hole_ns", step->row.hole_ns);
+    CODEC_NUMBER(codec, "progress_ns", step->row.progress_ns);
+    CODEC_NUMBER(codec, "effort_ns", step->row.effort_ns);
+    CODEC_NUMBER(codec, "layout", step->layout);
+    groups_describe(codec, &step->groups);
+    CODEC_ARRAY(codec, "lead_types", step->contribution_count, step->contributions, CODEC_NUMBER,
+                type);
+    CODEC_ARRAY(codec, "lead_ns", step->contribution_count, step->contributions, CODEC_NUMBER, ns);
+    CODEC_ARRAY(codec, "lead_counts", step->contribution_count, step->contributions, CODEC_NUMBER,
+                count);
+    CODEC_ARRAY(codec, "lead_pids", step->contribution_count, step->contributions, CODEC_NUMBER,
+                pid);
+    CODEC_ARRAY(codec, "lead_tids", step->contribution_count, step->contributions, CODEC_NUMBER,
+                tid);
+    CODEC_ARRAY(codec, "lead_cpus", step->contribution_count, step->contributions, CODEC_NUMBER,
+                cpu);
+    CODEC_ARRAY(codec, "lead_domains", step->contribution_count, step->contributions, CODEC_TEXT,
+                domain);
+    CODEC_ARRAY(codec, "lead_names", step->contribution_count, step->contributions, CODEC_TEXT,
+                name);
 }
 
 static void keep_contribution(struct flat_step *step, const struct contribution *item)
@@ -172,6 +131,20 @@ static void find_stall(struct flat_step *step)
     snprintf(step->stall_cause, sizeof(step->stall_cause), "%s", most ? cause_names[most] : "");
 }
 
+/* The step borrows from `names`, which starts empty. */
+static bool flatten_shares(struct flat_step *step, struct buffer *names)
+{
+    bool ok = true;
+
+    for (int share = 0; share < SHARE_COUNT; share++) {
+        step->shares[step->share_count++].ns = step->row.shares[share];
+        ok &= (!share || buffer_append(names, ",", 1)) &&
+              buffer_append(names, category_names[share], strlen(category_names[share]));
+    }
+    step->share_names = (struct view){names->data, names->size};
+    return ok;
+}
+
 static void flatten_step(struct flat_step *step, const struct rank_steps *rank,
                          const struct step_row *row)
 {
@@ -185,64 +158,11 @@ static void flatten_step(struct flat_step *step, const struct rank_steps *rank,
                             rank->lacks_scheduler * ROW_LACKS_SCHEDULER |
                             rank->lacks_memory * ROW_LACKS_MEMORY |
                             (rank->saw_start && row == rank->steps.data) * ROW_IS_FIRST |
-                            (rank->has_open_step && row == &rank->tail) * ROW_IS_OPEN);
+                            (rank->has_open_step && row == &rank->tail) * ROW_IS_OPEN |
+                            !row->knows_strangers * ROW_LACKS_STRANGERS);
     find_stall(step);
     EACH_CONTRIBUTION(item, rank, row)
         keep_contribution(step, item);
-}
-
-static void keep_communicator(struct flat_final_state *state, const struct communicator *group,
-                              bool is_last)
-{
-    struct flat_communicator *place = &state->groups[state->count];
-
-    if (state->count == MAX_COMMUNICATORS) {
-        place = state->groups;
-        for (size_t i = 1; i < MAX_COMMUNICATORS; i++)
-            if (state->groups[i].value.current.end_ns < place->value.current.end_ns)
-                place = &state->groups[i];
-        if (place->value.current.end_ns >= group->current.end_ns)
-            return;
-    }
-    state->count += state->count < MAX_COMMUNICATORS;
-    place->value = *group;
-    place->flags =
-        (uint8_t)(group->current.is_open * COLLECTIVE_IS_OPEN |
-                  group->current.is_async * COLLECTIVE_IS_ASYNC |
-                  group->is_unnumbered * COLLECTIVE_IS_UNNUMBERED | is_last * COLLECTIVE_IS_LAST);
-    text_repair(place->comm_name, sizeof(place->comm_name), table_key(group));
-}
-
-/* Ranks in a rare state are the ones to look at. */
-static const char *state_of(const struct rank_steps *rank)
-{
-    enum share most = SHARE_UNSEEN;
-
-    if (rank->exit.kind)
-        return rank_steps_has_died(rank) ? "died" : "exited";
-    for (enum share share = 0; share < SHARE_COUNT; share++)
-        most = rank->tail.shares[share] > rank->tail.shares[most] ? share : most;
-    if (rank->running_kernel.since_ns && most != SHARE_STOPPED)
-        return "kernel";
-    if (most == SHARE_PEERS)
-        return "collective";
-    return most == SHARE_WORK ? "running" : cause_names[share_words[most].cause];
-}
-
-static void flatten_final_state(struct flat_final_state *state, const struct rank_steps *rank)
-{
-    *state = (struct flat_final_state){
-        .began_ns = rank->began_ns,
-        .saved_ns = rank->saved_ns,
-        .exit_ns = rank->exit.end_ns,
-        .status = rank->exit.status,
-        .signal = rank->exit.signal,
-        .oom_killed = rank->exit.oom_killed,
-        .kernel = rank->running_kernel,
-    };
-    snprintf(state->name, sizeof(state->name), "%s", state_of(rank));
-    TABLE_EACH(communicator, group, &rank->communicators)
-        keep_communicator(state, group, group == rank->last_communicator);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -251,82 +171,107 @@ bool rows_put_columns(struct buffer *out, enum row_table table)
 
     describe_step(&codec, &(struct flat_step){0});
     if (table == TABLE_STANDSTILLS)
-        describe_final_state(&codec, &(struct flat_final_state){0});
+        standstill_describe(&codec, &(struct flat_standstill){0});
     return !codec.has_failed;
 }
 
 bool rows_put_step(struct buffer *out, const struct rank_steps *rank, const struct step_row *row)
 {
     struct codec codec = {.mode = CODEC_WRITE, .out = out};
+    struct buffer names = {0}, members = {0};
     struct flat_step step;
 
     flatten_step(&step, rank, row);
-    describe_step(&codec, &step);
+    codec.has_failed =
+        !flatten_shares(&step, &names) || !groups_flatten(&step.groups, rank, row, &members);
+    if (!codec.has_failed) {
+        step.layout = groups_checksum(&step.groups, step.share_names);
+        describe_step(&codec, &step);
+    }
+    buffer_free(&names);
+    buffer_free(&members);
     return !codec.has_failed;
 }
 
 bool rows_put_standstill(struct buffer *out, const struct rank_steps *rank)
 {
-    struct codec codec = {
-        .mode = CODEC_WRITE, .out = out, .has_failed = !rows_put_step(out, rank, &rank->tail)};
-    struct flat_final_state state;
+    struct codec codec = {.mode = CODEC_WRITE, .out = out};
+    struct buffer message = {0};
+    struct flat_standstill state;
 
-    flatten_final_state(&state, rank);
-    describe_final_state(&codec, &state);
+    codec.has_failed =
+        !rows_put_step(out, rank, &rank->tail) || !standstill_flatten(&state, rank, &message);
+    if (!codec.has_failed)
+        standstill_describe(&codec, &state);
+    buffer_free(&message);
     return !codec.has_failed;
 }
 
-static bool is_time(int64_t ns)
+/* Time under a name that this version does not know counts as unseen. */
+static enum share share_named(const char *name)
 {
-    return ns >= 0 && ns <= MAX_TIME_NS;
+    for (enum share share = 0; share < SHARE_COUNT; share++)
+        if (!strcmp(category_names[share], name))
+            return share;
+    return SHARE_UNSEEN;
 }
 
-static bool are_times(const float *values, size_t count)
+static void learn_shares(struct row_reader *reader, struct view names)
 {
-    for (size_t i = 0; i < count; i++)
-        if (!(fabsf(values[i]) < 1e16F))
-            return false;
-    return true;
+    char text[sizeof(reader->share_names)], *rest = text;
+
+    if (names.size == strlen(reader->share_names) &&
+        !memcmp(names.data, reader->share_names, names.size))
+        return;
+    view_to_text(names, reader->share_names, sizeof(reader->share_names));
+    memcpy(text, reader->share_names, sizeof(text));
+    for (reader->share_count = 0; rest && reader->share_count < MAX_STORED_SHARES;)
+        reader->shares[reader->share_count++] = share_named(strsep(&rest, ","));
+}
+
+static unsigned type_of(const struct row_reader *reader, const struct flat_contribution *flat)
+{
+    unsigned stored = flat->type & ~CONTRIBUTION_IS_OWN;
+
+    if (stored < reader->share_count)
+        return reader->shares[stored];
+    return stored - reader->share_count + SHARE_COUNT;
 }
 
 /* Anyone may have written to the table. */
-static bool is_sane(const struct flat_step *step, const struct flat_final_state *state)
+static bool is_sane(const struct row_reader *reader, const struct flat_step *step)
 {
-    const int64_t times[] = {step->row.start_ns,    step->row.wall_ns, state->began_ns,
-                             state->saved_ns,       state->exit_ns,    state->kernel.since_ns,
-                             state->kernel.until_ns};
-    bool sane = are_times(step->row.shares, SHARE_COUNT) && are_times(&step->row.arrival_ns, 1);
+    const struct step_row *row = &step->row;
+    bool sane = is_time(row->start_ns) && is_time(row->wall_ns) && is_time(row->hole_ns) &&
+                is_time(row->progress_ns) && is_span(row->arrival_ns) &&
+                is_span(row->profiled_ns) && is_span(row->effort_ns) &&
+                step->share_count <= reader->share_count && groups_are_sane(&step->groups);
 
-    for (size_t i = 0; i < COUNT_OF(times); i++)
-        sane &= is_time(times[i]);
     for (int part = 0; part < PART_COUNT; part++)
-        sane &= is_time(step->row.parts[part]);
+        sane &= is_time(row->parts[part]);
+    for (size_t i = 0; i < step->share_count; i++)
+        sane &= is_span(step->shares[i].ns);
     for (size_t i = 0; i < step->contribution_count; i++)
-        sane &= (step->contributions[i].type & ~CONTRIBUTION_IS_OWN) < CONTRIBUTION_TYPE_COUNT &&
-                are_times(&step->contributions[i].ns, 1);
-    for (size_t i = 0; i < state->count; i++)
-        sane &= is_time(state->groups[i].value.current.start_ns) &&
-                is_time(state->groups[i].value.current.end_ns);
+        sane &= is_span(step->contributions[i].ns);
     return sane;
 }
 
-static bool restore_row(struct rank_steps *rank, struct step_row *row, const struct flat_step *step)
+static bool restore_contributions(const struct row_reader *reader, struct rank_steps *rank,
+                                  struct step_row *row, const struct flat_step *step)
 {
     bool ok = true;
 
-    *row = step->row;
-    row->is_unsound = step->flags & ROW_IS_UNSOUND;
-    row->has_gap = step->flags & ROW_HAS_GAP;
-    row->knows_strangers = true;
     for (const struct flat_contribution *flat = step->contributions;
          flat < step->contributions + step->contribution_count; flat++) {
         struct contributor who = {.pid = flat->pid,
                                   .tid = flat->tid,
                                   .cpu = flat->cpu,
                                   .is_own = flat->type & CONTRIBUTION_IS_OWN};
-        const struct contribution item = {&who, flat->ns, flat->type & ~CONTRIBUTION_IS_OWN,
+        const struct contribution item = {&who, flat->ns, (uint16_t)type_of(reader, flat),
                                           flat->count};
 
+        if (item.type >= CONTRIBUTION_TYPE_COUNT)
+            continue;
         if (item.type == CONTRIBUTION_RANGE) {
             who.domain = flat->domain;
             who.name = flat->name;
@@ -334,61 +279,68 @@ static bool restore_row(struct rank_steps *rank, struct step_row *row, const str
         text_repair(who.comm, sizeof(who.comm), flat->name);
         ok &= rank_steps_add_contribution(rank, row, &item);
     }
+    return ok;
+}
+
+static bool restore_row(const struct row_reader *reader, struct rank_steps *rank,
+                        struct step_row *row, struct flat_step *step)
+{
+    *row = step->row;
+    for (size_t i = 0; i < step->share_count; i++)
+        row->shares[reader->shares[i]] += step->shares[i].ns;
+    row->is_unsound = step->flags & ROW_IS_UNSOUND;
+    row->has_gap = step->flags & ROW_HAS_GAP;
+    row->knows_strangers = !(step->flags & ROW_LACKS_STRANGERS);
     rank->tid = step->tid;
     rank->lacks_scheduler |= step->flags & ROW_LACKS_SCHEDULER;
     rank->lacks_memory |= step->flags & ROW_LACKS_MEMORY;
     rank->saw_start |= step->flags & ROW_IS_FIRST;
     rank->first_ns = rank->first_ns ? rank->first_ns : row->start_ns;
     rank->last_ns = row->start_ns + row->wall_ns;
-    return ok;
+    return restore_contributions(reader, rank, row, step) &&
+           groups_restore_segments(&step->groups, rank, row);
 }
 
-static void restore_final_state(struct rank_steps *rank, const struct flat_final_state *state)
+static bool restore_standstill(const struct row_reader *reader, struct rank_steps *rank,
+                               struct flat_step *step, const struct flat_standstill *state)
 {
     rank->lacks_final_state = false;
-    rank->began_ns = state->began_ns;
-    rank->saved_ns = state->saved_ns;
-    rank->running_kernel = state->kernel;
-    rank->exit = (activity_t){.kind = state->exit_ns ? RANKSCOPE_EXIT : 0,
-                              .end_ns = state->exit_ns,
-                              .status = state->status,
-                              .signal = state->signal,
-                              .oom_killed = state->oom_killed};
-    for (const struct flat_communicator *flat = state->groups; flat < state->groups + state->count;
-         flat++) {
-        struct communicator group = flat->value;
-
-        group.current.is_open = flat->flags & COLLECTIVE_IS_OPEN;
-        group.current.is_async = flat->flags & COLLECTIVE_IS_ASYNC;
-        group.is_unnumbered = flat->flags & COLLECTIVE_IS_UNNUMBERED;
-        rank_steps_set_communicator(rank, flat->comm_name, &group,
-                                    flat->flags & COLLECTIVE_IS_LAST);
-    }
+    rank->first_ns = rank->first_ns ? rank->first_ns : step->row.start_ns;
+    if (state->message.size)
+        return standstill_restore_message(rank, state);
+    rank->has_open_step = step->flags & ROW_IS_OPEN;
+    return restore_row(reader, rank, &rank->tail, step) && standstill_restore_columns(rank, state);
 }
 
-void rows_take(struct codec *in, enum row_table table,
-               struct rank_steps *(*find)(void *context, const struct rankscope_trainer *trainer),
-               void *context)
+void rows_take(struct row_reader *reader, struct codec *in, enum row_table table)
 {
-    struct flat_final_state state = {0};
+    struct flat_standstill state;
     struct flat_step step = {0};
 
     describe_step(in, &step);
-    if (table == TABLE_STANDSTILLS)
-        describe_final_state(in, &state);
+    if (table == TABLE_STANDSTILLS) {
+        state = (struct flat_standstill){0};
+        standstill_describe(in, &state);
+    }
+    learn_shares(reader, step.share_names);
+    in->has_failed |= !is_sane(reader, &step);
+    if (in->has_failed)
+        return;
     step.trainer.job = step.job;
     step.trainer.host = step.host;
-    struct rank_steps *rank =
-        !in->has_failed && is_sane(&step, &state) ? find(context, &step.trainer) : NULL;
-    in->has_failed |= !rank;
-    if (!rank || (rank_steps_count(rank) &&
-                  step.row.start_ns <= rank_steps_at(rank, rank_steps_count(rank) - 1)->start_ns))
+    struct rank_steps *rank = NULL;
+    in->has_failed = reader->find(reader->context, &step.trainer, &step.row, &rank) != 0;
+    if (!rank)
         return;
-    struct step_row *row =
-        table == TABLE_STEPS ? buffer_grow(&rank->steps, sizeof(*row)) : &rank->tail;
-    in->has_failed |= !row || !restore_row(rank, row, &step);
-    if (table == TABLE_STEPS)
+    const struct step_row *last = BUFFER_LAST(&rank->steps, const struct step_row);
+    if (last && step.row.start_ns <= last->start_ns)
         return;
-    rank->has_open_step = step.flags & ROW_IS_OPEN;
-    restore_final_state(rank, &state);
+    if (table == TABLE_STEPS) {
+        struct step_row *row = buffer_grow(&rank->steps, sizeof(*row));
+
+        in->has_failed |= !row || !restore_row(reader, rank, row, &step);
+    } else {
+        in->has_failed |= !restore_standstill(reader, rank, &step, &state);
+    }
+    in->has_failed |= !groups_restore_members(&step.groups, rank, &reader->member_room);
 }

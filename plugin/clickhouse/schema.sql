@@ -1,5 +1,6 @@
 -- rankscope's tables on one server. docs/fleet.md describes the columns.
 --   clickhouse-client --multiquery < schema.sql
+-- It leaves existing tables as they are. upgrade.sql brings those of schema 1 up to this one, which is schema 2.
 -- Each table syncs an insert to disk before the server answers. Old servers refuse those settings, so they
 -- follow a nested comment: a server too old for nested comments takes the whole line for a comment.
 CREATE DATABASE IF NOT EXISTS rankscope;
@@ -14,6 +15,14 @@ CREATE TABLE IF NOT EXISTS rankscope.steps (
     shares_ns Array(Float32), arrival_ns Float32, collectives_ns Array(Float32),
     lead_types Array(UInt8), lead_ns Array(Float32), lead_counts Array(UInt16), lead_pids Array(UInt32),
     lead_tids Array(UInt32), lead_cpus Array(UInt32), lead_domains Array(String), lead_names Array(String),
+    share_names String DEFAULT concat('work,unseen,sleep,lock,inApi,kernels,foreignCpu,ownCpu,jobCpu,throttled,irq,',
+        'minorFaults,majorFaults,swap,reclaim,compaction,io,gc,gil,data,stopped,peers'),
+    profiled_ns Float32, hole_ns Int64, progress_ns Int64, effort_ns Float32, layout UInt32,
+    group_names Array(String), group_members Array(String), group_descriptions Array(String),
+    segment_groups Array(UInt8), segment_kinds Array(UInt8), segment_peers Array(UInt32),
+    segment_places Array(UInt8), segment_counts Array(UInt32), segment_hashes Array(UInt32),
+    segment_start_ns Array(Float32), segment_end_ns Array(Float32),
+    segment_start_shares Array(Float32), segment_end_shares Array(Float32),
     day Date MATERIALIZED toDate(toDateTime(intDiv(start_ns, 1000000000)))
 ) ENGINE = ReplacingMergeTree
 PARTITION BY day
@@ -38,6 +47,15 @@ CREATE TABLE IF NOT EXISTS rankscope.standstills (
     communicators Array(String), collective_names Array(String), collective_seqs Array(UInt64),
     collective_last_seqs Array(UInt64), collective_since_ns Array(Int64), collective_until_ns Array(Int64),
     collective_flags Array(UInt8),
+    share_names String DEFAULT concat('work,unseen,sleep,lock,inApi,kernels,foreignCpu,ownCpu,jobCpu,throttled,irq,',
+        'minorFaults,majorFaults,swap,reclaim,compaction,io,gc,gil,data,stopped,peers'),
+    profiled_ns Float32, hole_ns Int64, progress_ns Int64, effort_ns Float32, layout UInt32,
+    group_names Array(String), group_members Array(String), group_descriptions Array(String),
+    segment_groups Array(UInt8), segment_kinds Array(UInt8), segment_peers Array(UInt32),
+    segment_places Array(UInt8), segment_counts Array(UInt32), segment_hashes Array(UInt32),
+    segment_start_ns Array(Float32), segment_end_ns Array(Float32),
+    segment_start_shares Array(Float32), segment_end_shares Array(Float32),
+    final_state Array(UInt8),
     day Date MATERIALIZED toDate(toDateTime(intDiv(start_ns, 1000000000)))
 ) ENGINE = ReplacingMergeTree(wall_ns)
 PARTITION BY day

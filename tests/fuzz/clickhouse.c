@@ -9,7 +9,7 @@
 
 #include <stdio.h>
 
-#define RANKS 2
+#define SEEDED_RANKS 2 /* that have rows */
 #define STEPS 8
 #define STEP_NS (100 * MS_NS)
 
@@ -105,12 +105,15 @@ static void seed_rows_of(unsigned rank, enum row_table table)
         &(struct rankscope_trainer){.host = "h", .job = "job", .rank = rank, .pid = 1});
     struct buffer bytes = {0};
 
+    communicators_add_group(rank_steps, "dp", (const uint32_t[]){0, 1, 8, 4, 6}, 5, "data");
     for (int64_t step = 0; step <= STEPS; step++) {
         struct step_row *row = &rank_steps->tail;
 
         *row = (struct step_row){
             .number = (uint64_t)step, .start_ns = SEED_NS + step * STEP_NS, .wall_ns = STEP_NS};
         row->shares[SHARE_WORK] = row->shares[rank ? SHARE_GC : SHARE_PEERS] = STEP_NS / 2.0F;
+        rank_steps_add_segment(
+            rank_steps, row, &(struct segment){.peer = NO_PEER, .count = 1, .wait_ns = 1e6F}, "dp");
         if (table == TABLE_STEPS && step < STEPS)
             rows_put_step(&bytes, rank_steps, row);
     }
@@ -126,29 +129,35 @@ static void seed_rows_of(unsigned rank, enum row_table table)
     rank_steps_free(rank_steps);
 }
 
-static void seed_replies(void)
+static void seed_replies(unsigned ranks)
 {
     const int64_t last_ns = SEED_NS + (STEPS - 1) * STEP_NS;
 
     seed_number(TABLE_COUNT, 1);
-    seed_row("4444t48", 0, 0, 0, 1, "h", RANKS, last_ns);
+    seed_row("4444t48", 0, 0, 0, 1, "h", ranks, last_ns);
     seed_text(PIECE_END);
     for (int64_t step = STEPS; step--;)
         seed_row("888", step, SEED_NS + step * STEP_NS, STEP_NS);
     seed_text(PIECE_END);
-    for (unsigned rank = 0; rank < RANKS; rank++)
-        seed_row("444t4888dddd", rank, 1, 0, "h", RANKS, last_ns, SEED_NS, (int64_t)STEPS - 1, 1e8,
-                 0., 1e8, 1e8);
+    for (unsigned rank = 0; rank < ranks; rank++)
+        seed_row("444t4888", rank, 1, 0, "h", ranks, last_ns, SEED_NS, (int64_t)STEPS - 1);
     seed_text(PIECE_END);
-    seed_row("444t48t888", 1, 1, 0, "h", RANKS, last_ns + 1, "gc", (int64_t)STEPS, STEP_NS,
+    seed_row("444t48t888", 1, 1, 0, "h", ranks, last_ns + 1, "gc", (int64_t)STEPS, STEP_NS,
              STEP_NS);
     seed_text(PIECE_END);
     seed_row("88", (int64_t)0, SEED_NS);
     seed_text(PIECE_END);
-    seed_row("8888dd4dt", (int64_t)1, (int64_t)RANKS, (int64_t)1, (int64_t)0, 7e7, 1e8, 1, 5e7,
-             "gc");
+    seed_row("8888dd4dd4", (int64_t)1, (int64_t)ranks, (int64_t)1, (int64_t)0, 7e7, 1e8, 1, 2e7,
+             5e7, 1);
     seed_text(PIECE_END);
-    for (unsigned rank = 0; rank < RANKS; rank++)
+    if (ranks > MAX_WHOLE_JOB) {
+        seed_row("4dd", 1, 5e7, 1e7);
+        seed_text(PIECE_END);
+        for (unsigned rank = 0; rank < SEEDED_RANKS; rank++)
+            seed_rows_of(rank, TABLE_STEPS);
+        seed_text(PIECE_END);
+    }
+    for (unsigned rank = 0; rank < SEEDED_RANKS; rank++)
         seed_rows_of(rank, TABLE_STEPS);
     seed_text(PIECE_END);
     seed_rows_of(1, TABLE_STANDSTILLS);
@@ -159,7 +168,8 @@ static void make_seeds(void)
 {
     const struct row_key header = {.size = 3, .version = HEADER_VERSION}, key = {.size = 4};
 
-    seed_replies();
+    seed_replies(SEEDED_RANKS);
+    seed_replies(MAX_WHOLE_JOB + 1);
     seed_number(TABLE_STEPS, 1);
     seed_bytes(&header, sizeof(header));
     seed_text("job");

@@ -18,6 +18,8 @@ from support.needs import ROOT, need_program
 from support.rig import until
 
 SCHEMA = ROOT / "plugin/clickhouse/schema.sql"
+UPGRADE = SCHEMA.with_name("upgrade.sql")
+FIRST_SCHEMA = ROOT / "tests/plugin/clickhouse/schema-1/schema.sql"
 USER, PASSWORD = "writer", "s3cret: pa#ss'é"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -134,17 +136,17 @@ class Server:
     def rows(self, sql, **settings):
         return [line.split("\t") for line in self.query(sql, **settings).split("\n") if line]
 
-    def load_schema(self, database="rankscope", merges=True):
-        text = SCHEMA.read_text()
+    def load_schema(self, database="rankscope", merges=True, path=SCHEMA):
+        text = path.read_text()
         if not merges:
             text = re.sub(r"ReplacingMergeTree(\(\w+\))?", "MergeTree", text)
         for statement in statements(text):
             self.query(statement.replace("rankscope", database), database="default")
 
-    def new_database(self, merges=True):
+    def new_database(self, merges=True, path=SCHEMA):
         """The name of a database with empty tables. Without `merges`, a doubled row stays."""
         self.databases += 1
-        self.load_schema(f"test{self.databases}", merges)
+        self.load_schema(f"test{self.databases}", merges, path)
         return f"test{self.databases}"
 
 

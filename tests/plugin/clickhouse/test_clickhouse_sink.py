@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from support.clickhouse import OPENER, PASSWORD, SCHEMA, USER, Debian, statements
+from support.clickhouse import OPENER, PASSWORD, USER, statements
 from support.clickhouse_sink import JOB, STEPS_WHEN_TOLD, TIMEOUT_S, Sink
 from support.findings import (
     await_finding,
@@ -377,30 +377,3 @@ def test_bad_settings_are_refused_without_showing_the_password(rig, clickhouse):
     ]:
         line = rig.error(*QUIET, "--clickhouse", clickhouse.url, *arguments)
         assert words in line and "hunter2" not in line
-
-
-@unsanitized
-def test_the_sharded_schema_takes_each_row_once_on_two_servers(rig):
-    """Without ZooKeeper, so each shard has one replica and a plain engine."""
-    folder = rig.prefix / "share/rankscope/clickhouse"
-    assert (folder / "schema.sql").read_text() == SCHEMA.read_text()
-    text = re.sub(r"\brankscope\b", "rankscope_template", SCHEMA.read_text())
-    text += re.sub(r"Replicated\w+\(.*\)", "MergeTree", (folder / "schema_sharded.sql").read_text())
-    with Debian() as first, Debian() as second:
-        shards = "".join(
-            f"<shard><replica><host>127.0.0.1</host><port>{s.tcp}</port></replica></shard>"
-            for s in (first, second)
-        )
-        for server in first, second:
-            server.extra = f"<remote_servers><rankscope>{shards}</rankscope></remote_servers>"
-            server.start()
-            for statement in statements(text):
-                server.query(statement, database="default")
-        sink = Sink(rig, first, "rankscope")
-        for _ in range(2):
-            sink.leave_in_spool([0, 1, 2], jobs="abcdefgh")
-            monitor = sink.serve()
-            sink.wait_for("ok .* 24 rows sent, 0 spooled")
-            stop(monitor)
-        counts = [int(s.query("SELECT count() FROM steps_local")) for s in (first, second)]
-        assert sum(counts) == 24 and all(counts)

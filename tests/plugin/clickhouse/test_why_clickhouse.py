@@ -6,7 +6,7 @@ from support.findings import (
     assert_mentions,
     await_finding,
 )
-from support.fleet_rows import DATA, GC, MS, PEERS, SLEEP, WORK, MadeUpJob
+from support.fleet_rows import DATA, GC, MS, PEERS, SLEEP, WORK, GridJob, MadeUpJob
 from support.synthetic.traces import why
 
 WORLD = 256
@@ -27,6 +27,47 @@ def test_one_straggler_is_named_with_its_culprit_whatever_the_clocks(rig, any_cl
     assert (finding["culprit"]["comm"], finding["steps"]) == ("fluent-bit", [20, 49])
     assert finding["costNs"] / MS == pytest.approx(30 * 180, rel=0.02)
     assert (verdict["jobs"][0]["ranks"], verdict["jobs"][0]["worldSize"]) == (WORLD, WORLD)
+
+
+@pytest.mark.unsanitized
+def test_a_straggler_is_followed_across_groups(rig, any_clickhouse):
+    job, straggler = GridJob(any_clickhouse, 768), 32 * 21 + 8 * 2 + 5
+    assert why(rig, *job.run(20).arguments())["verdict"] == "healthy"
+    [finding] = why(rig, *job.run(20, straggler, ms=180).arguments())["findings"]
+    assert (finding["ranks"], finding["cause"]) == ([straggler], "cpu-contention")
+    assert finding["steps"] == [20, 39]
+    assert finding["costNs"] / MS == pytest.approx(20 * 180, rel=0.1)
+
+
+def test_a_rank_that_stalled_once_is_read(rig, clickhouse):
+    job = MadeUpJob(clickhouse, WORLD).run(5).run(1, "r = 131", GC, 8000).run(40)
+    assert why(rig, *job.arguments())["named"] == [(131, "gc")]
+
+
+@pytest.mark.parametrize("world", [4, 72])
+def test_a_slowdown_that_fills_the_window_is_seen_against_older_steps(rig, clickhouse, world):
+    job = MadeUpJob(clickhouse, world).run(30, "r = 1", DATA, 900)
+    job.step = 0
+    job.run(700).run(1100, "1", WORK, 300)
+    verdict = why(rig, *job.arguments())
+    assert [f["cause"] for f in verdict["findings"]] == ["more-work"]
+    assert verdict["findings"][0]["steps"][0] == pytest.approx(700, abs=28)
+    assert "hole" not in notes(verdict) and 1000 < verdict["jobs"][0]["judgedSteps"] <= 1320
+    assert why(rig, *job.run(100).arguments(), "--last", "60s")["verdict"] == "healthy"
+
+
+def test_shares_are_read_by_their_names(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 8).run(20).run(20, "r = 3", GC, 400)
+    columns = [row[0] for row in clickhouse.rows("DESCRIBE steps", database=job.database)]
+    later = {
+        "job": "'later'",
+        "share_names": "concat('new,', replaceOne(share_names, ',gc,gil,', ',gil,gc,'))",
+        "shares_ns": "arrayConcat([toFloat32(0)], shares_ns)",
+    }
+    values = [later.get(column, column) for column in columns if column != "day"]
+    job.query(f"INSERT INTO steps SELECT {', '.join(values)} FROM steps")
+    job.name = "later"
+    assert why(rig, *job.arguments())["named"] == [(3, "gil")]
 
 
 def test_only_the_latest_run_is_judged_and_a_doubled_row_counts_once(rig, clickhouse):
@@ -93,10 +134,22 @@ def test_ranks_that_stall_in_turn_are_not_taken_for_the_network(rig, clickhouse)
     job = MadeUpJob(clickhouse, WORLD).run(20).run(100, "r = s * 7 % 256", GC, 200)
     findings = why(rig, *job.arguments())["findings"]
     assert {finding["cause"] for finding in findings} == {"gc"}
-    assert "in turn" in findings[0]["who"]
-    assert set(findings[0]["ranks"]) <= {step * 7 % 256 for step in range(20, 120)}
-    job = MadeUpJob(clickhouse, WORLD).run(20).run(30, transfer_ms=200)
+    assert findings[0]["costNs"] / MS == pytest.approx(100 * 200, rel=0.05)
+    assert set(findings[0]["ranks"]) == {step * 7 % 256 for step in range(20, 120)}
+    job = MadeUpJob(clickhouse, 64).run(20).run(30, transfer_ms=200)
     assert why(rig, *job.arguments())["named"] == [(None, "slow-communication")]
+    job = MadeUpJob(clickhouse, WORLD).run(20).run(30, transfer_ms=200)
+    [finding] = why(rig, *job.arguments())["findings"]
+    assert (finding["rank"], finding["steps"]) == (None, [20, 49])
+
+
+@pytest.mark.unsanitized
+def test_steps_whose_last_rank_cannot_be_read_are_left_out(rig, clickhouse):
+    job = MadeUpJob(clickhouse, 512).run(20).run(400, "r = s * 7 % 512", GC, 200)
+    verdict = why(rig, *job.arguments())
+    [finding] = verdict["findings"]
+    assert (finding["cause"], finding["steps"][1]) == ("gc", 419)
+    assert "are left out" in notes(verdict)
 
 
 def test_nodes_without_rows_are_named_and_the_job_is_not_called_healthy(rig, clickhouse):
@@ -173,7 +226,7 @@ def test_a_hole_in_the_rows_of_any_rank_is_not_healthy(rig, clickhouse):
     assert "2 step(s) lack" in notes(verdict)
 
 
-def test_the_sample_has_the_jobs_median_and_the_whole_of_a_slow_node(rig, clickhouse):
+def test_the_ranks_that_are_read_have_the_jobs_median_and_the_whole_of_a_slow_node(rig, clickhouse):
     job = MadeUpJob(clickhouse, WORLD).run(30, "r % 9 < 4", WORK, 900)
     [finding] = why(rig, *job.arguments())["findings"]
     assert (finding["cause"], finding["everyRank"]) == ("more-work", False)
