@@ -260,13 +260,13 @@ static bool is_consequence(const struct job_state *state, const struct buffer *r
            (state->conflicts.size || state->hang == HANGS || dead->wait->group->kind == GROUP_INIT);
 }
 
-/* Without the probes no exit is seen, but a rank has ended right after calls that differed. */
+/* Without the probes no exit is seen, but a rank has ended right after an odd call. */
 static bool ended_in_mismatch(const struct job_state *state)
 {
     BUFFER_EACH(const struct conflict, conflict, &state->conflicts) {
         const struct side *side = conflict->sides;
 
-        if (conflict->kind == CONFLICT_CALLS && side->first->has_ended &&
+        if (conflict->kind == CONFLICT_CALLS && conflict->departure && side->first->has_ended &&
             side->first->rank->lacks_scheduler &&
             side->operation->start_ns >= side->first->rank->began_ns)
             return true;

@@ -156,7 +156,6 @@ enum hang_kind {
 
 /* The model fills all of this but the finding's texts, which explain_hang() adds. */
 struct hang_finding {
-    enum hang_kind kind;
     struct finding finding;
     const struct rank_state *subject;    /* the first of its ranks, or NULL */
     const struct edge *wait;             /* one that ends at the subject, or NULL */
@@ -165,6 +164,7 @@ struct hang_finding {
     struct buffer followers;             /* of uint32_t: ranks that died as a result */
     size_t direct_count, indirect_count; /* of the ranks that wait for its ranks */
 
+    enum hang_kind kind;
     enum share share; /* HANG_STUCK: what the subject has been doing, and for how long */
     double share_ns;
     struct source source;             /* of that */

@@ -239,6 +239,14 @@ def test_a_mismatch_behind_a_long_queue(rig, traces):
     assert [named(f) for f in findings(rig, grid.job)] == [("hung", "collective-mismatch", 2, [2])]
 
 
+def test_an_abort_that_only_the_agent_saw(rig, traces):
+    grid = Grid(traces, [world_call(2)])
+    for rank, count in zip(grid.ranks, (64, 128)):
+        grid.enter(rank, world_call(2, count=count), 2)
+    [finding] = findings(rig, grid.job, scheduler_since_unix_ns=0)
+    assert named(finding) == ("failed", "collective-mismatch", 1, [1])
+
+
 def test_a_backend_that_aborts_on_a_mismatch(rig, traces):
     grid = Grid(traces, [world_call(2)])
     for rank, count, how in zip(grid.ranks, (64, 128), ({"signal": 6}, {"status": 1})):
