@@ -9,8 +9,10 @@ from pathlib import Path
 
 from .guest import record_in_guest
 from .latency import latency
+from .parallel_scenarios import JOBS as PARALLEL_JOBS
+from .parallel_scenarios import NAMES, scenario
 from .recorder import IN_GUEST, RANKSCOPE, BenchmarkError, Recorder
-from .scenarios import JOBS, NAMES, scenario
+from .scenarios import JOBS
 from .score import describe, score
 
 
@@ -29,7 +31,10 @@ def record(options):
     with Recorder() as recorder:
         for seed in seeds:
             began = time.monotonic()
-            plan = scenario(seed, options.only, options.job)
+            try:
+                plan = scenario(seed, options.only, options.job)
+            except ValueError as error:
+                raise BenchmarkError(error) from None
             try:
                 truth, _ = recorder.record(plan, options.folder)
             except BenchmarkError as error:
@@ -68,7 +73,7 @@ def parse():
     command.add_argument("folder", type=Path, help="on a disk, as some faults wait for it")
     command.add_argument("--seeds", type=seed_range, required=True, metavar="A-B")
     command.add_argument("--only", choices=NAMES, help="give every seed this scenario")
-    command.add_argument("--job", choices=JOBS, help="give every seed this job")
+    command.add_argument("--job", choices=[*JOBS, *PARALLEL_JOBS], help="give every seed this job")
     command.set_defaults(action=record)
 
     command = commands.add_parser("score", help="compare the verdicts with the truth")

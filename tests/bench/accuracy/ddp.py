@@ -80,15 +80,18 @@ class Job:
         torch.save([net.state_dict(), shard], rank.stage.folder / f"state{rank.number}")
         dist.barrier()
 
-    def train(self, rank):
-        scenario = rank.scenario
+    def init_process_group(self, rank):
         dist.init_process_group(
             "gloo",
             init_method=f"file://{rank.stage.folder}/group",
             rank=rank.number,
-            world_size=scenario.world,
+            world_size=rank.scenario.world,
             timeout=datetime.timedelta(seconds=rank.timeout_s),
         )
+
+    def train(self, rank):
+        scenario = rank.scenario
+        self.init_process_group(rank)
         net = Net()
         model = nn.parallel.DistributedDataParallel(net)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)

@@ -110,6 +110,10 @@ class Injector:
     def load(self):
         """In the loader's worker, for each batch from the onset on."""
 
+    def load_factor(self, rank, step):
+        """In every rank, the fault's or not."""
+        return 1
+
 
 class RepeatedWork(Injector):
     """Repeats `work_once` in the training thread, for as long as the strength allows."""

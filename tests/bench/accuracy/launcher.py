@@ -19,11 +19,13 @@ from support.cgroups import Cgroup
 
 from . import network
 from .faults import INJECTORS
+from .parallel_scenarios import JOBS as PARALLEL_JOBS
 from .scenarios import Scenario
 from .stage import FORK, Rank, Stage
 
 MODULES = {"synthetic": ".synthetic", "torch": ".ddp", "guest": ".synthetic"}
-LIMIT_S = 60
+MODULES |= dict.fromkeys(PARALLEL_JOBS, ".parallel")
+LIMIT_S, LIMIT_A_STEP_S = 60, 0.05
 
 
 def say(value):
@@ -39,13 +41,14 @@ def run_rank(job, stage, number):
 def supervise(stage, ranks):
     """Returns when the ranks have ended, or a fatal fault has had its time, or on SIGTERM."""
     scenario = stage.scenario
-    deadline = time.monotonic() + LIMIT_S
+    limit_s = LIMIT_S + LIMIT_A_STEP_S * scenario.steps
+    deadline = time.monotonic() + limit_s
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     while any(rank.is_alive() for rank in ranks):
         if signal.sigtimedwait({signal.SIGTERM}, 0.05):
             return
         if time.monotonic() > deadline:
-            raise TimeoutError(f"the job still ran after {LIMIT_S} s")
+            raise TimeoutError(f"the job still ran after {limit_s:.0f} s")
         began = scenario.is_fatal and stage.injectors[0].began.value
         if began and time.monotonic() > began + scenario.hang_s + 0.4:
             if scenario.ending != "hanging":

@@ -60,7 +60,7 @@ class Recorder(contextlib.AbstractContextManager):
             self.end_server(job)
 
     def server(self, job):
-        python = TORCH_PYTHON if job == "torch" else Path(sys.executable)
+        python = Path(sys.executable) if job in ("synthetic", "guest") else TORCH_PYTHON
         if not python.exists():
             raise BenchmarkError("PyTorch is missing; run scripts/install-torch")
         if job not in self.servers:

@@ -87,6 +87,10 @@ class Scenario:
     # still "hanging" when the trace does.
     ending: str = "fail"
     hang_s: float = 2.0
+    # Of the `parallel` job.
+    shards: int = 1
+    stages: int = 1
+    schedule: str = "gpipe"
 
     @classmethod
     def from_json(cls, fields):
@@ -95,6 +99,16 @@ class Scenario:
     @property
     def is_fatal(self):
         return any(INJECTORS[f.injector].course == "fatal" for f in self.faults)
+
+    @property
+    def replicas(self):
+        return self.world // (self.shards * self.stages)
+
+    def replica_of(self, rank):
+        return rank // self.shards % self.replicas
+
+    def stage_of(self, rank):
+        return rank // (self.shards * self.replicas)
 
     def is_plain(self, step):
         pauses = (*self.evaluations, *self.checkpoints, *self.epochs)
@@ -109,7 +123,7 @@ def _pauses(evaluations=(), checkpoints=(), epochs=()):
     return {"evaluations": [*evaluations], "checkpoints": [*checkpoints], "epochs": [*epochs]}
 
 
-def _draw_pauses(rng, name, job, steps):
+def draw_pauses(rng, name, job, steps):
     def periodic(wanted):
         period = rng.randint(14, 30)
         return range(period, steps - 2, period) if wanted else ()
@@ -121,7 +135,7 @@ def _draw_pauses(rng, name, job, steps):
     return _pauses(periodic(has("evaluation")), periodic(has("checkpoints")), periodic(has_epochs))
 
 
-def _log_uniform(rng, low, high):
+def log_uniform(rng, low, high):
     return round(math.exp(rng.uniform(math.log(low), math.log(high))), 3)
 
 
@@ -144,7 +158,7 @@ def _draw_world(rng, name, job, kinds):
     return rng.choice((1, 2, 2, 4, 4))
 
 
-def _draw_onset(rng, kinds, has_clean_peer):
+def draw_onset(rng, kinds, has_clean_peer):
     """From the start only where the trace then still holds something to compare with."""
     possible = all(
         k.course == "sustained" and k.shows_from_start(has_clean_peer) and k.cause for k in kinds
@@ -163,8 +177,8 @@ def scenario(seed, name=None, job=None, strength=None):
     kinds = [INJECTORS[injector] for injector in injectors]
     world = _draw_world(rng, name, job, kinds)
     order = rng.sample(range(world), world)
-    strength = strength or _log_uniform(rng, WEAKEST, STRONGEST)
-    onset = _draw_onset(rng, kinds, world > len(kinds) and name != "every-rank")
+    strength = strength or log_uniform(rng, WEAKEST, STRONGEST)
+    onset = draw_onset(rng, kinds, world > len(kinds) and name != "every-rank")
     faults = [
         Fault(
             injector,
@@ -192,7 +206,7 @@ def scenario(seed, name=None, job=None, strength=None):
         faults=faults,
         ending=rng.choice(("fail", "killed", "hanging")),
         hang_s=round(rng.uniform(1.6, 2.4), 2),
-        **_draw_pauses(rng, name, job, steps),
+        **draw_pauses(rng, name, job, steps),
     )
 
 

@@ -9,6 +9,7 @@ from .recorder import RANKSCOPE, BenchmarkError
 
 LONG_STEPS = 2000
 COST_TOLERANCE = 0.25
+OF_SEVERAL_RANKS = ("slow-communication", "stage-imbalance", "deadlock")
 NOTHING = "none"
 
 
@@ -21,7 +22,7 @@ def names(finding, fault, world):
         return True
     if fault["cause"] == "slow-communication" and len(ranks) == world:
         return finding.get("rank") is None
-    if len(ranks) == world > 1 or fault["cause"] in ("slow-communication", "stage-imbalance"):
+    if len(ranks) == world > 1 or fault["cause"] in OF_SEVERAL_RANKS:
         return named == ranks
     if len(ranks) > 1:  # a host's ranks may have a finding each
         return bool(named) and set(named) <= set(ranks)

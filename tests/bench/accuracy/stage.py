@@ -1,6 +1,7 @@
 """What the processes of one run share: the scenario, the CPUs, and the job's own clock."""
 
 import ctypes
+import math
 import mmap
 import multiprocessing
 import os
@@ -10,6 +11,10 @@ import time
 from pathlib import Path
 
 FORK = multiprocessing.get_context("fork")
+
+
+class EndOfData(Exception):  # noqa: N818 (it is no error)
+    """Makes a rank leave its training loop."""
 
 
 def shared(item, count):
@@ -52,6 +57,7 @@ class Stage:
         self.neighbours = []
         # Each job puts here its way to call a function from inside a save.
         self.in_checkpoint = None
+        self.pipeline_group = None  # in a rank of a job that has one
 
     def cpu_of(self, rank):
         scenario = self.scenario
@@ -83,7 +89,7 @@ class Stage:
 
 
 class Rank:
-    """One rank's part in the scenario, which is the same for both jobs."""
+    """One rank's part in the scenario, which is the same for every job."""
 
     def __init__(self, stage, number):
         self.stage = stage
@@ -114,6 +120,10 @@ class Rank:
         if step < self.scenario.warm_up:
             work_s *= 1 + 3 / (step + 1)
         return work_s + sum(injector.visit(step) for injector in self.injectors)
+
+    def load_factor(self, step):
+        """The rank's share of the step's work and device time, where 1 is an even one."""
+        return math.prod(each.load_factor(self.number, step) for each in self.stage.injectors)
 
     def device_time_s(self):
         return self.device_s * self.rng.gauss(1, 0.015)

@@ -53,11 +53,16 @@ def truth(scenario, report, calibrated_s=None):
         standing = "healthy"
     else:
         standing = "healthy" if (cost or 0) < HARMLESS else "disturbed"
+    details = {}
+    if scenario.shards > 1 or scenario.stages > 1:
+        layout = f"dp{scenario.replicas} tp{scenario.shards} pp{scenario.stages}"
+        details["details"] = layout + f" {scenario.schedule}" * (scenario.stages > 1)
     return {
         "seed": scenario.seed,
         "scenario": scenario.name,
         "job": scenario.job,
         "world": scenario.world,
+        **details,
         "standing": standing,
         "faults": faults,
         "slowdown": cost,
