@@ -124,14 +124,22 @@ static double turnover_of(const struct search *search, const struct role *role,
 /* One rank that has more to do in every other step is a finding of its own. */
 static bool is_one_ranks_work(const struct search *search, const struct stretch *stretch)
 {
-    double sum_ns = 0;
+    const struct judged_job *job = search->job;
+    double most_ns = 0;
 
-    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
-        if (slow->subject == SUBJECT_RANKS && share_is_work(slow->share) && !slow->is_dropped &&
-            BUFFER_COUNT(&slow->members, uint32_t) < search->job->stepping_count &&
-            stretches_overlap(&slow->stretch, stretch))
-            sum_ns += slow->stretch.excess_ns;
-    return sum_ns > STALL_SHARE * stretch->excess_ns;
+    memset(search->values, 0, job->stepping_count * sizeof(double));
+    for (size_t i = stretch->first; i < stretch->end; i++)
+        for (size_t k = 0; k < job->role_count; k++) {
+            double mean_ns = mean_work_ns(search, &job->roles[k], i);
+
+            BUFFER_EACH(const uint32_t, rank, &job->roles[k].members) {
+                double lead_ns = row_work_ns(search_row(search, *rank, i)) - mean_ns;
+
+                search->values[*rank] += MAX(0, lead_ns);
+                most_ns = MAX(most_ns, search->values[*rank]);
+            }
+        }
+    return most_ns > ONE_RANKS_SHARE * stretch->excess_ns;
 }
 
 void detect_uneven_load(struct search *search)
@@ -169,6 +177,14 @@ void detect_uneven_load(struct search *search)
     for (uint32_t r = 0; r < job->stepping_count; r++)
         if (search->values[job->rank_roles[r]] >= LEAST_TURNOVER)
             verdict_append(search->verdict, &slow.members, &r, sizeof(r));
-    if (slow.members.size)
-        search_add(search, &slow, search->excess_ns);
+    if (!slow.members.size)
+        return;
+    /* Amid such noise, some rank has a long run of large batches by chance. */
+    BUFFER_EACH(struct slowdown, other, &search->slowdowns)
+        other->is_dropped |= other->subject == SUBJECT_RANKS && share_is_work(other->share) &&
+                             other->stretch.excess_ns < 2 * slow.stretch.excess_ns &&
+                             2 * stretches_overlap(&other->stretch, &slow.stretch) >
+                                 stretch_length(&other->stretch) &&
+                             other->stretch.worst_ns < LEAST_Z_SCORE * slow.stretch.hit_ns;
+    search_add(search, &slow, search->excess_ns);
 }

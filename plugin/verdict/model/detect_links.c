@@ -17,8 +17,11 @@ static double link_transfers_ns(const struct wait_graph *graph, const struct lin
     double sum_ns = 0;
 
     for (size_t place = 0; link->build == graph->build && place < MAX_SEGMENTS_OF_CHANNEL; place++)
-        if (link->operations[place] != NO_INDEX)
-            sum_ns += graph->operations[link->operations[place]].transfer_ns;
+        if (link->operations[place] != NO_INDEX) {
+            const struct operation_match *operation = &graph->operations[link->operations[place]];
+
+            sum_ns += MAX(operation->transfer_ns, operation->latency_ns * (float)operation->count);
+        }
     return sum_ns;
 }
 
@@ -96,20 +99,26 @@ static void compare_shapes(struct buffer *buffer)
     }
 }
 
-/* Transfers are noisy, and often hidden, so the steps too must have grown by more than noise. */
+/* Transfers are noisy, and often hidden. Short of a many-fold rise, the steps must stand out too.
+ */
 static bool is_change(const struct search *search, const struct stretch *stretch, struct series own)
 {
     const struct series walls = search_series(search, search->walls_ns);
+    const struct series before = series_part(own, 0, stretch->first);
     double growth_ns = stretch_growth_ns(search, stretch);
-    double drift_ns =
-        search->usual_ns * drift_share(search, series_jitter(walls), stretch->hit_count);
     struct stretch grown = *stretch;
 
+    if (stretch->first < MIN_STEPS || growth_ns < LEAST_SHARE * search->usual_ns ||
+        stretch_is_routine(search, stretch) || !stretch_stands_out(stretch, own, before, 0))
+        return false;
+    if (stretch->hit_count >= BRIEF_STEPS &&
+        series_median(series_part(own, stretch->first, stretch->end)) >=
+            SLOW_LINK_RATIO * series_mean(before))
+        return true;
     grown.excess_ns = growth_ns * (double)stretch_length(stretch);
-    return stretch->first >= MIN_STEPS && growth_ns >= LEAST_SHARE * search->usual_ns &&
-           !stretch_is_routine(search, stretch) &&
-           stretch_stands_out(stretch, own, series_part(own, 0, stretch->first), 0) &&
-           stretch_stands_out(&grown, walls, series_part(walls, 0, stretch->first), drift_ns);
+    return stretch_stands_out(&grown, walls, series_part(walls, 0, stretch->first),
+                              search->usual_ns *
+                                  drift_share(search, series_jitter(walls), stretch->hit_count));
 }
 
 /* Links that are slow at the same time are one finding. */
@@ -128,6 +137,10 @@ static void add_link(struct search *search, uint32_t index, double usual_ns,
         if (other->subject == SUBJECT_LINKS &&
             2 * stretches_overlap(&other->stretch, stretch) >= stretch_length(stretch))
             slow = other;
+    /* The rest waited for the slowest, in operations that were open beside its own. */
+    if (stretch->excess_ns >= slow->stretch.excess_ns / SIDE_EFFECT_RATIO &&
+        slow->named_count == BUFFER_COUNT(&slow->members, uint32_t))
+        slow->named_count++;
     verdict_append(search->verdict, &slow->members, &index, sizeof(index));
     verdict_append(search->verdict, &slow->usual_ns, &usual_ns, sizeof(usual_ns));
     if (slow == &added)
@@ -227,6 +240,18 @@ static double explained_ns(const struct search *search, const struct stretch *st
     return sum_ns;
 }
 
+static struct slowdown *find_costliest(const struct search *search, const struct stretch *stretch)
+{
+    struct slowdown *found = NULL;
+
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        if (!slow->is_dropped &&
+            2 * stretches_overlap(&slow->stretch, stretch) > stretch_length(stretch) &&
+            (!found || slow->cost_ns > found->cost_ns))
+            found = slow;
+    return found;
+}
+
 void detect_longer_waits(struct search *search)
 {
     const struct series waits = search_series(search, search->other_values);
@@ -253,9 +278,17 @@ void detect_longer_waits(struct search *search)
                                 .cost_ns = found[i].excess_ns,
                                 .gain_ns = found[i].excess_ns};
         double growth_ns = stretch_growth_ns(search, &found[i]) * (double)stretch_length(&found[i]);
+        double rest_ns = growth_ns - explained_ns(search, &found[i]);
+        struct slowdown *known = search->is_whole_job ? find_costliest(search, &found[i]) : NULL;
 
-        if (explained_ns(search, &found[i]) < EXPLAINED_SHARE * growth_ns &&
-            is_change(search, &found[i], waits))
+        if (rest_ns < EXPLAINED_SHARE * growth_ns || !is_change(search, &found[i], waits))
+            continue;
+        if (!known) {
             search_add(search, &slow, search->excess_ns);
+        } else if (known->subject == SUBJECT_LINKS) {
+            /* Messages queue up on a slow link, which the replay does not know of. */
+            known->cost_ns += rest_ns;
+            known->gain_ns += rest_ns;
+        }
     }
 }

@@ -185,15 +185,16 @@ static void gather_for_links(struct search *search, struct evidence *evidence,
     const struct slowdown *slow = evidence->slow;
     const struct judged_job *job = search->job;
     struct link *const *links = search->graph.link_list.data;
-    double link_count = (double)BUFFER_COUNT(&slow->members, uint32_t), least = 1;
+    double link_count = (double)slow->named_count, least = 1;
 
     finding->group_name = links[slow->worst]->name;
     BUFFER_EACH(const uint32_t, rank, &links[slow->worst]->members)
         verdict_append(search->verdict, &finding->group_ranks, &job->stepping[*rank]->trainer.rank,
                        sizeof(uint32_t));
     memset(search->values, 0, job->stepping_count * sizeof(double));
-    BUFFER_EACH(const uint32_t, link, &slow->members)
-        BUFFER_EACH(const uint32_t, rank, &links[*link]->members)
+    for (size_t i = 0; i < slow->named_count; i++)
+        BUFFER_EACH(const uint32_t, rank,
+                    &links[((const uint32_t *)slow->members.data)[i]]->members)
             least = ++search->values[*rank] == link_count ? link_count : least;
     for (size_t r = 0; r < job->stepping_count; r++)
         if (search->values[r] >= least)

@@ -5,6 +5,7 @@
  */
 #include "plugin/verdict/model/replay.h"
 
+#include "plugin/verdict/model/series.h"
 #include "plugin/verdict/private.h"
 
 /* An operation that the rank waited in for less of its span ran beside its work. */
@@ -12,8 +13,7 @@
 
 struct replay_event {
     uint32_t rank, node;
-    bool is_end;
-    bool is_awaited; /* a start that the operation cannot end without */
+    bool is_end, is_receive;
 };
 
 struct replay_node {
@@ -72,12 +72,12 @@ static void schedule_start(struct replay *replay, uint32_t rank, size_t *ready_c
     uint32_t index = replay->ranks[rank].started++;
     uint32_t node = replay->graph->first_nodes[rank] + index;
     struct replay_operation *operation = operation_of(replay, node);
-    bool is_awaited = graph_segments(replay->graph, rank)[index].kind != SEGMENT_RECEIVE;
+    bool is_receive = graph_segments(replay->graph, rank)[index].kind == SEGMENT_RECEIVE;
 
     if (!operation)
         return;
-    replay->events[replay->event_count++] = (struct replay_event){rank, node, false, is_awaited};
-    if (!is_awaited || !operation->missing || --operation->missing)
+    replay->events[replay->event_count++] = (struct replay_event){rank, node, false, is_receive};
+    if (is_receive || !operation->missing || --operation->missing)
         return;
     for (uint32_t other = operation->blocked; other != NO_INDEX;
          other = replay->nodes[replay->graph->first_nodes[other]].next_blocked)
@@ -106,8 +106,8 @@ static void schedule_rank(struct replay *replay, uint32_t rank, size_t *ready_co
             return;
         } else {
             if (operation)
-                replay->events[replay->event_count++] =
-                    (struct replay_event){rank, first + index, true, false};
+                replay->events[replay->event_count++] = (struct replay_event){
+                    rank, first + index, true, segments[index].kind == SEGMENT_RECEIVE};
             state->ended++;
         }
     }
@@ -167,6 +167,21 @@ static double part_ns(const struct segment *segments, uint32_t count, uint32_t i
                                 (i ? segments[i - 1].start_share : 0));
 }
 
+/* The parts with a pipeline's forward and backward passes, which lie around its messages. */
+static struct range find_passes(const struct segment *segments, uint32_t count)
+{
+    struct range passes = {0};
+
+    for (uint32_t i = 0; i < count; i++) {
+        if (segments[i].kind == SEGMENT_COLLECTIVE)
+            continue;
+        if (!passes.end && segments[i].kind == SEGMENT_RECEIVE)
+            passes.first = i + 1;
+        passes.end = i + 1 + (segments[i].kind == SEGMENT_RECEIVE);
+    }
+    return passes;
+}
+
 /* Sets `parts_ns`, which has one more than the row has segments, to what they would be. */
 static void shorten_parts(const struct replay *replay, uint32_t rank, double *parts_ns)
 {
@@ -186,10 +201,19 @@ static void shorten_parts(const struct replay *replay, uint32_t rank, double *pa
                             : 0;
         all_extra_ns += extra_ns[i];
     }
-    double placed_ns = MAX(0, MIN(saved_ns, all_extra_ns));
-    double scale = MAX(0, busy_ns - saved_ns) / MAX(busy_ns - placed_ns, 1);
+    double placed_ns = MAX(0, MIN(saved_ns, all_extra_ns)), passes_ns = 0;
+    const struct range passes = find_passes(segments, count);
+
+    for (uint32_t i = 0; i <= count; i++) {
+        parts_ns[i] -= extra_ns[i] * placed_ns / MAX(all_extra_ns, 1);
+        passes_ns += i >= passes.first && i < passes.end ? parts_ns[i] : 0;
+    }
+    double rest_ns = saved_ns - placed_ns;
+    bool is_in_passes = passes_ns > MAX(rest_ns, busy_ns / 4);
+    double scale = MAX(0, 1 - rest_ns / MAX(is_in_passes ? passes_ns : busy_ns - placed_ns, 1));
     for (uint32_t i = 0; i <= count; i++)
-        parts_ns[i] = scale * (parts_ns[i] - extra_ns[i] * placed_ns / MAX(all_extra_ns, 1));
+        if (!is_in_passes || (i >= passes.first && i < passes.end))
+            parts_ns[i] *= scale;
 }
 
 static void place_nodes(struct replay *replay, uint32_t rank)
@@ -238,11 +262,13 @@ static double run_once(struct replay *replay)
         rank->now_ns += busy_ns - rank->done_ns;
         rank->done_ns = busy_ns;
         if (event->is_end)
-            rank->now_ns = MAX(rank->now_ns, MAX(node->began_ns, operation->ready_ns) +
-                                                 share * match->transfer_ns);
+            rank->now_ns =
+                MAX(rank->now_ns,
+                    MAX(MAX(node->began_ns, operation->ready_ns) + share * match->transfer_ns,
+                        event->is_receive ? operation->ready_ns + share * match->latency_ns : 0));
         else
             node->began_ns = rank->now_ns;
-        if (event->is_awaited)
+        if (!event->is_end && !event->is_receive)
             operation->ready_ns = MAX(operation->ready_ns, rank->now_ns);
     }
     for (size_t r = 0; r < graph->job->stepping_count; r++) {

@@ -14,7 +14,7 @@ struct replay {
     double *transfer_share; /* by link: how much of each transfer remains */
     /*
      * Optional, by rank: a usual step of it or of its role. The saved time comes out of the parts
-     * of the step that are longer than in that one. Otherwise all parts shrink alike.
+     * of the step that are longer than in that one. Otherwise its passes change alike.
      */
     const struct row_of_rank {
         const struct rank_steps *rank;

@@ -170,20 +170,6 @@ size_t series_count_usual(struct series series, double least_ns)
     return series.count;
 }
 
-double series_correlation(struct series a, struct series b)
-{
-    double mean_a = series_mean(a), mean_b = series_mean(b), ab = 0, aa = 0, bb = 0;
-
-    for (size_t i = 0; i < a.count; i++) {
-        ab += (a.values[i] - mean_a) * (b.values[i] - mean_b);
-        aa += (a.values[i] - mean_a) * (a.values[i] - mean_a);
-        bb += (b.values[i] - mean_b) * (b.values[i] - mean_b);
-    }
-    /* Times are floats, whose rounding is no variation. */
-    double least = 1e-8 * (double)a.count;
-    return aa > least * mean_a * mean_a && bb > least * mean_b * mean_b ? ab / sqrt(aa * bb) : 0;
-}
-
 /* Kadane's algorithm. */
 struct range series_highest_range(struct series series, double level)
 {

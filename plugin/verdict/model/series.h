@@ -23,8 +23,6 @@ double series_jitter(struct series series);
 
 /* By how much the mean of `tested` must exceed the reference's, to be more than chance. */
 double series_least_rise(struct series reference, struct series tested);
-/* Pearson's coefficient, or 0 if either does not vary. */
-double series_correlation(struct series a, struct series b);
 /*
  * How many values come before the series first rose for good, by at least `least_ns` and by more
  * than chance; all of them if it never did. This is binary segmentation by the CUSUM statistic.

@@ -1,6 +1,8 @@
 /* Tells faults from their side effects, and makes one slowdown of many that are alike. */
 #include "plugin/verdict/model/slowdowns.h"
 
+#include <math.h>
+
 /* The fault's excess in the effect's steps. */
 static double excess_during(const struct slowdown *fault, const struct stretch *stretch)
 {
@@ -19,32 +21,34 @@ static bool starves_threads(enum share share)
            share == SHARE_STOPPED;
 }
 
+/* Whether every rank outside the fault has the effect's share too. */
+static bool hits_all_others(const struct search *search, const struct slowdown *effect,
+                            const struct slowdown *fault)
+{
+    size_t count = BUFFER_COUNT(&fault->members, uint32_t);
+
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
+        if (slow->subject == SUBJECT_RANKS && slow->share == effect->share && !slow->is_dropped &&
+            2 * stretches_overlap(&slow->stretch, &effect->stretch) >
+                stretch_length(&effect->stretch))
+            count += BUFFER_COUNT(&slow->members, uint32_t);
+    return count >= search->job->stepping_count;
+}
+
 /* Whether other ranks' sleep or work is a wait for the fault, in something that is not marked. */
 static bool is_echo(const struct search *search, const struct slowdown *effect,
                     const struct slowdown *fault, double ratio)
 {
-    size_t first = MAX(effect->stretch.first, fault->stretch.first);
-    size_t count = stretches_overlap(&effect->stretch, &fault->stretch);
+    bool is_stall = !share_words[fault->share].is_noisy;
 
     if (effect->share >= SHARE_KERNELS || fault->subject != SUBJECT_RANKS)
         return false;
-    if (effect->is_echo)
+    if (effect->is_echo || (effect->share == SHARE_UNSEEN && is_stall))
         return ratio >= 1 - ECHO_SHARE;
-    if (effect->share == SHARE_UNSEEN && !share_words[fault->share].is_noisy)
-        return ratio >= 1 - ECHO_SHARE;
-    /* Ranks of one role that are slow alike have one cause. */
-    bool is_alike = effect->share == fault->share &&
-                    search->job->rank_roles[effect->worst] == search->job->rank_roles[fault->worst];
-    if (is_alike || count < BRIEF_STEPS || ratio < 1 || ratio * (1 - ECHO_SHARE) > 1 ||
-        effect->stretch.period)
+    if (!is_stall && (effect->share == SHARE_WORK || fault->share != SHARE_WORK))
         return false;
-    for (size_t i = 0; i < count; i++) {
-        search->values[i] = effect->excess_ns[first + i - effect->stretch.first];
-        search->other_values[i] = fault->excess_ns[first + i - fault->stretch.first];
-    }
-    return series_correlation(series_part(search_series(search, search->values), 0, count),
-                              series_part(search_series(search, search->other_values), 0, count)) >=
-           ECHO_CORRELATION;
+    double tolerance = search->job->stepping_count > 2 ? ECHO_SHARE : EXACT_ECHO_SHARE;
+    return fabs(ratio - 1) <= tolerance && hits_all_others(search, effect, fault);
 }
 
 /*
@@ -63,8 +67,7 @@ static bool is_side_effect(const struct search *search, const struct slowdown *e
     if (effect->subject == SUBJECT_LINKS)
         return ratio >= (starves_threads(fault->share) ? 1 / SIDE_EFFECT_RATIO : SIDE_EFFECT_RATIO);
     if (fault->subject == SUBJECT_LOAD)
-        return is_noisy && ratio >= 1 / SIDE_EFFECT_RATIO && !effect->stretch.period &&
-               stretch_length(&effect->stretch) < stretch_length(&fault->stretch) / 2;
+        return effect->share == SHARE_JOB_CPU && ratio >= 1 / SIDE_EFFECT_RATIO;
     if (effect->subject == SUBJECT_LOAD)
         return fault->subject == SUBJECT_RANKS && starves_threads(fault->share) && ratio >= 1;
     if (effect->share == SHARE_JOB_CPU)

@@ -81,6 +81,7 @@ struct slowdown {
     enum share share;
     struct buffer members;  /* of uint32_t, in order: ranks, or links */
     struct buffer usual_ns; /* of double: each link's transfers in a usual step */
+    size_t named_count;     /* of the links, which come slowest first */
     uint32_t worst;         /* of the members */
     struct stretch stretch;
     float *excess_ns; /* by position in the stretch */

@@ -56,14 +56,19 @@
 #define PERIODIC_SHARE 0.8
 /* Of a rank's work, from one step to the next. A CPU's own noise was measured at 0.02 to 0.1. */
 #define LEAST_TURNOVER 0.15
+/* Of the slowest ranks' lead over the mean. If one rank has this much, the load is not what varies.
+ */
+#define ONE_RANKS_SHARE 0.85
 /* Times the transfers of other links that move the same data, for one that was always slow. */
 #define SLOW_LINK_RATIO 3.0
+/* Times the transfer of an operation like it. What seems to take longer has waits in it. */
+#define RUN_MARGIN 2.0F
 /* A fault this many times as large explains a smaller one beside it. */
 #define SIDE_EFFECT_RATIO 3.0
-/* A wait that no record marks is as long as the fault behind it, less this share at most, */
+/* A wait that no record marks is as long as the fault behind it, to within this share, */
 #define ECHO_SHARE 0.25
-/* and follows it from step to step with at least this correlation. */
-#define ECHO_CORRELATION 0.8
+/* or this one, where it could as well be a second fault. */
+#define EXACT_ECHO_SHARE 0.05
 /* Of a step's growth. If findings explain less, the rest was a wait for something else. */
 #define EXPLAINED_SHARE 0.5
 /* Of the time between the first rank and the last. If no rank has marked as much, none marks waits.

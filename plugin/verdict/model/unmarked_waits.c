@@ -122,12 +122,13 @@ static uint32_t find_lightest(const struct search *search, const struct role *ro
     return lightest;
 }
 
-static void add_echo(struct search *search, const struct role *role, double fault_ns)
+static void add_echo(struct search *search, const struct role *role, double fault_ns,
+                     bool has_fault)
 {
     uint32_t lightest = find_lightest(search, role);
     const struct baseline *light = &search->baselines[lightest];
     struct slowdown echo = {
-        .subject = SUBJECT_RANKS, .is_echo = true, .put_right = put_ranks_right};
+        .subject = SUBJECT_RANKS, .is_echo = !has_fault, .put_right = put_ranks_right};
     double most_ns = 0;
 
     BUFFER_EACH(const uint32_t, rank, &role->members) {
@@ -140,6 +141,7 @@ static void add_echo(struct search *search, const struct role *role, double faul
                 (most_ns && share != (int)echo.share))
                 continue;
             echo.share = share;
+            echo.cause = share_words[share].cause;
             echo.worst = ns > most_ns ? *rank : echo.worst;
             most_ns = MAX(most_ns, ns);
             baseline_level_with(base, light);
@@ -161,12 +163,18 @@ static void add_echo(struct search *search, const struct role *role, double faul
  */
 void detect_echoes(struct search *search)
 {
+    uint32_t faulty_role = 0;
     double fault_ns = 0;
 
-    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
-        if (!slow->is_dropped && 2 * stretch_length(&slow->stretch) > search->count)
-            fault_ns =
-                MAX(fault_ns, slow->stretch.excess_ns / (double)stretch_length(&slow->stretch));
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns) {
+        double ns = slow->stretch.excess_ns / (double)stretch_length(&slow->stretch);
+
+        if (!slow->is_dropped && 2 * stretch_length(&slow->stretch) > search->count &&
+            ns > fault_ns) {
+            fault_ns = ns;
+            faulty_role = search->job->rank_roles[slow->worst];
+        }
+    }
     for (size_t i = 0; fault_ns && i < search->job->role_count; i++)
-        add_echo(search, &search->job->roles[i], fault_ns);
+        add_echo(search, &search->job->roles[i], fault_ns, i == faulty_role);
 }

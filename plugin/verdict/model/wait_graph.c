@@ -3,6 +3,8 @@
 
 #include "plugin/verdict/private.h"
 
+#include <math.h>
+
 /* A communicator's name, as a number. */
 struct group {
     struct entry entry;
@@ -86,6 +88,40 @@ static bool is_whole(const struct link *link, bool is_whole_job)
     return is_whole_job;
 }
 
+struct rank_pair {
+    struct entry entry; /* by the sender and the receiver */
+    struct link *link;
+};
+
+static bool find_reverses(struct wait_graph *graph)
+{
+    struct table pairs = {0};
+    bool ok = true;
+
+    TABLE_EACH(link, link, &graph->links) {
+        if (!link->is_messages || !link->is_whole)
+            continue;
+        const uint32_t *members = link->members.data;
+        const uint32_t key[] = {link->sender, members[members[0] == link->sender]};
+        struct rank_pair *pair = table_get(&pairs, key, sizeof(key), sizeof(*pair), SIZE_MAX);
+
+        ok &= pair != NULL;
+        if (pair && (!pair->link || link->row_count > pair->link->row_count))
+            pair->link = link;
+    }
+    TABLE_EACH(link, link, &graph->links) {
+        if (!link->is_messages || !link->is_whole)
+            continue;
+        const uint32_t *members = link->members.data;
+        const uint32_t key[] = {members[members[0] == link->sender], link->sender};
+        const struct rank_pair *pair = table_find(&pairs, key, sizeof(key));
+
+        link->reverse = pair ? pair->link : NULL;
+    }
+    table_clear(&pairs);
+    return ok;
+}
+
 bool wait_graph_open(struct wait_graph *graph, const struct judged_job *job, bool is_whole_job)
 {
     *graph = (struct wait_graph){.job = job};
@@ -106,6 +142,7 @@ bool wait_graph_open(struct wait_graph *graph, const struct judged_job *job, boo
     }
     TABLE_EACH(link, link, &graph->links)
         link->is_whole = is_whole(link, is_whole_job);
+    ok = ok && find_reverses(graph);
     graph->first_nodes = calloc(job->stepping_count + 1, sizeof(*graph->first_nodes));
     graph->nodes = calloc(graph->most_segments + 1, sizeof(*graph->nodes));
     graph->operations = calloc(graph->most_segments + 1, sizeof(*graph->operations));
@@ -120,6 +157,8 @@ static uint32_t get_operation(struct wait_graph *graph, size_t rank, const struc
         return NO_INDEX;
     if (link->build != graph->build) {
         link->build = graph->build;
+        link->least_span_ns = link->least_delay_ns = INFINITY;
+        link->most_waited_ns = 0;
         memset(link->operations, 0xff, sizeof(link->operations));
     }
     uint32_t *index = &link->operations[segment->place];
@@ -129,6 +168,75 @@ static uint32_t get_operation(struct wait_graph *graph, size_t rank, const struc
             .link = link, .count = segment->count, .hash = segment->hash, .is_matched = true};
     }
     return *index;
+}
+
+static void join(struct operation_match *operation, uint32_t rank, const struct segment *segment,
+                 float busy_ns)
+{
+    float span_ns = segment->wait_ns + busy_ns * (segment->end_share - segment->start_share);
+    float last_ns = segment->end_ns - segment->start_ns;
+
+    operation->last_ns = operation->member_count ? MIN(operation->last_ns, last_ns) : last_ns;
+    if (!operation->member_count++ || span_ns < operation->transfer_ns) {
+        operation->transfer_ns = span_ns;
+        operation->last_rank = rank;
+    }
+    operation->is_matched &= segment->count == operation->count;
+    if (segment->kind == SEGMENT_SEND)
+        operation->send = segment;
+    else if (segment->kind == SEGMENT_RECEIVE)
+        operation->receive = segment;
+}
+
+/* Whether its messages are all like the link's first one in this step. */
+static bool is_usual_message(const struct wait_graph *graph, const struct operation_match *message)
+{
+    uint32_t first = message->link->operations[0];
+
+    return first != NO_INDEX && message->hash == message->count * graph->operations[first].hash;
+}
+
+static void close_operation(const struct wait_graph *graph, struct operation_match *operation)
+{
+    struct link *link = operation->link;
+
+    /* Where members take turns in coming last, even the least sum of their spans has waits. */
+    operation->transfer_ns =
+        MIN(operation->transfer_ns, RUN_MARGIN * (float)operation->count * operation->last_ns);
+    operation->is_matched &= operation->member_count == BUFFER_COUNT(&link->members, uint32_t);
+    if (!link->is_messages)
+        return;
+    const struct segment *send = operation->send, *receive = operation->receive;
+    operation->is_matched &= link->is_whole && send && receive;
+    if (!operation->is_matched || !send || !receive)
+        return;
+    if (is_usual_message(graph, operation))
+        link->least_span_ns = MIN(link->least_span_ns, operation->last_ns);
+    link->least_delay_ns = MIN(link->least_delay_ns, receive->end_ns - send->start_ns);
+    link->most_waited_ns = MAX(link->most_waited_ns, receive->end_ns - receive->start_ns);
+}
+
+/*
+ * A send and a receive that are posted together end together, so both ends of a message may seem to
+ * wait for it. The link's quickest message bounds the rest.
+ *
+ * A send that returns at once does not show its transfer at all. A message's delay does, if its
+ * receiver was waiting, but that includes how far apart the two ranks began the step. Over a round
+ * trip this cancels out, as in NTP.
+ */
+static void close_message(const struct wait_graph *graph, struct operation_match *message)
+{
+    const struct link *link = message->link, *back = link->reverse;
+    float round_trip_ns = link->least_delay_ns;
+
+    round_trip_ns += back && back->build == graph->build ? back->least_delay_ns : INFINITY;
+    if (is_usual_message(graph, message))
+        message->transfer_ns =
+            MIN(message->transfer_ns, (float)message->count * MIN(RUN_MARGIN * link->least_span_ns,
+                                                                  MAX(0, round_trip_ns)));
+    if (back && !isinf(round_trip_ns))
+        message->latency_ns =
+            MAX(0, MIN(round_trip_ns / 2, MIN(link->most_waited_ns, back->most_waited_ns)));
 }
 
 void wait_graph_build(struct wait_graph *graph, size_t step)
@@ -143,34 +251,22 @@ void wait_graph_build(struct wait_graph *graph, size_t step)
     graph->operation_count = 0;
     for (uint32_t r = 0; r < job->stepping_count; r++) {
         const struct step_row *row = job_row(job, r, step);
-        const struct segment *segment = graph_segments(graph, r);
-        float busy_ns = (float)row_busy_ns(row);
+        const struct segment *segments = graph_segments(graph, r);
 
         graph->first_nodes[r] = node;
-        for (uint32_t i = 0; i < row->segment_count; i++, segment++) {
-            uint32_t index = graph->nodes[node++] = get_operation(graph, r, segment);
-            float span_ns =
-                segment->wait_ns + busy_ns * (segment->end_share - segment->start_share);
+        for (uint32_t i = 0; i < row->segment_count; i++) {
+            uint32_t index = graph->nodes[node++] = get_operation(graph, r, &segments[i]);
 
-            if (index == NO_INDEX)
-                continue;
-            struct operation_match *operation = &graph->operations[index];
-            if (!operation->member_count++ || span_ns < operation->transfer_ns) {
-                operation->transfer_ns = span_ns;
-                operation->last_rank = r;
-            }
-            operation->is_matched &= segment->count == operation->count;
+            if (index != NO_INDEX)
+                join(&graph->operations[index], r, &segments[i], (float)row_busy_ns(row));
         }
     }
     graph->first_nodes[job->stepping_count] = node;
-    for (size_t i = 0; i < graph->operation_count; i++) {
-        struct operation_match *operation = &graph->operations[i];
-        const struct link *link = operation->link;
-
-        operation->is_matched &=
-            operation->member_count == BUFFER_COUNT(&link->members, uint32_t) &&
-            (link->is_whole || !link->is_messages);
-    }
+    for (size_t i = 0; i < graph->operation_count; i++)
+        close_operation(graph, &graph->operations[i]);
+    for (size_t i = 0; i < graph->operation_count; i++)
+        if (graph->operations[i].is_matched && graph->operations[i].link->is_messages)
+            close_message(graph, &graph->operations[i]);
 }
 
 void wait_graph_free(struct wait_graph *graph)

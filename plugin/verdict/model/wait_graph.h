@@ -17,8 +17,10 @@ struct link {
     bool is_whole;         /* the data has the steps of all its members */
     uint32_t sender;       /* of its messages, or NO_INDEX */
     struct buffer members; /* of uint32_t, in order */
-    size_t row_count;      /* of those members, that have it */
-    uint32_t build;        /* the one that `operations` belongs to */
+    struct link *reverse;  /* the messages back, if there are any */
+    float least_span_ns, least_delay_ns, most_waited_ns; /* of its messages in that build */
+    size_t row_count;                                    /* of those members, that have it */
+    uint32_t build;                                      /* the one that `operations` belongs to */
     uint32_t operations[MAX_SEGMENTS_OF_CHANNEL];
 };
 
@@ -27,7 +29,10 @@ struct operation_match {
     struct link *link;
     uint32_t member_count, count, hash;
     uint32_t last_rank; /* the sender, or the member that came last */
-    float transfer_ns;
+    float transfer_ns;  /* in which every member is held */
+    float last_ns;      /* the same, of its last operation alone */
+    float latency_ns;   /* of a message: from its send's start to its arrival, if that is longer */
+    const struct segment *send, *receive;
     bool is_matched; /* its members agree on the number of operations */
 };
 

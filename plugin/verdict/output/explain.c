@@ -123,8 +123,8 @@ static void write_who(const struct evidence *evidence, const struct finding *fin
         fprintf(out, "no one rank: the %s \"%s\", of ranks %s",
                 evidence->link->is_messages ? "link" : "group", finding->group_name,
                 text_of_ranks(&finding->group_ranks).text);
-        if (slow->members.size > sizeof(uint32_t))
-            fprintf(out, ", and %zu more", BUFFER_COUNT(&slow->members, uint32_t) - 1);
+        if (slow->named_count > 1)
+            fprintf(out, ", and %zu more", slow->named_count - 1);
         break;
     case SUBJECT_JOB:
         if (evidence->is_whole_job)
