@@ -73,7 +73,7 @@ NEEDS = {
 
 def _possible_jobs(seed, name, job):
     plans = [
-        Scenario(name, seed, kind, world, 50, 0, 0, 0, 0, shards=shards, stages=stages)
+        Scenario(name, seed, kind, world, 0, 0, 0, 0, 0, shards=shards, stages=stages)
         for kind, layouts in JOBS.items()
         for world, shards, stages in layouts
         if job in (None, kind)
@@ -86,15 +86,20 @@ def _draw_job(rng, seed, name, job):
     if not possible:
         raise ValueError(f"the job {job} cannot have the scenario {name}")
     plan = rng.choice(possible)
+    # Three of four ranks may share a CPU. With more work they would really hold each other up.
+    is_crowded = plan.world == 4
+    # Sleep stands for the device's work, and counts as waiting while one of 1F1B's sends is open.
+    is_sleep_compared = is_crowded and name in ("long-stage", "unequal-lengths")
     return replace(
         plan,
-        step_s=round(rng.uniform(0.035, 0.045), 4),
-        work_share=round(rng.uniform(0.1, 0.14) if plan.world == 4 else rng.uniform(0.3, 0.5), 3),
+        steps=30 if is_crowded else 40,
+        step_s=round(rng.uniform(0.07, 0.09) if is_crowded else rng.uniform(0.035, 0.045), 4),
+        work_share=round(rng.uniform(0.02, 0.03) if is_crowded else rng.uniform(0.3, 0.5), 3),
         lone_rank=rng.randrange(plan.world),
         warm_up=rng.randint(0, 3),
         ending=rng.choice(("fail", "killed", "hanging")),
         hang_s=round(rng.uniform(1.6, 2.4), 2),
-        schedule=rng.choice(("gpipe", "1f1b")),
+        schedule="gpipe" if is_sleep_compared else rng.choice(("gpipe", "1f1b")),
     )
 
 
@@ -145,7 +150,7 @@ def scenario(seed, name=None, job=None):
         return replace(plan, steps=rng.randint(2000, 2500), step_s=step_s, work_share=1)
 
     faults = _draw_faults(rng, plan)
-    steps = 40
+    steps = plan.steps
     is_lasting = name in (*IN_PAIRS, "two-faults", "long-stage", "growing-list")
     if name in ("periodic-logger", "unequal-lengths"):  # a pattern takes longer to show
         steps = faults[0].onset + 36

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from bench.accuracy import parallel_scenarios
 from bench.accuracy.recorder import record
 from bench.accuracy.scenarios import scenario
 from bench.accuracy.score import Outcome, why
@@ -35,3 +36,11 @@ def test_the_rank_the_cause_and_the_culprit_are_named(rig, bpf, name, job):
     assert outcome.is_right, str(outcome)
     culprits = outcome.named_first["culprits"]
     assert not culprits or outcome.findings[0]["culprit"]["pid"] in culprits
+
+
+def test_crossed_sends_in_a_real_pipeline_are_a_deadlock_of_those_two_ranks(rig, bpf):
+    need_root()
+    need_torch()
+    truth, trace = record(parallel_scenarios.scenario(2, "crossed-sends"), rig.folder)
+    outcome = Outcome(truth, why(trace))
+    assert outcome.is_right, str(outcome)
