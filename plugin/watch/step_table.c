@@ -16,8 +16,11 @@
 #define MAX_HOLD_NS (30 * SECOND_NS)
 /* A reader has so long to take a mark, before a round replaces it. */
 #define MARK_NS (500 * MS_NS)
-/* About a millisecond's work, after which the rings and the clients have their turn. */
+/* A turn of the loop builds so many records more than have come since its last. */
 #define RECORDS_PER_TURN 4096
+/* A token bucket for each trainer, so that a flood leaves the loop time for the rings. */
+#define MAX_RECORDS_PER_SECOND 400000
+#define MAX_CREDIT_RECORDS (3 * MAX_RECORDS_PER_SECOND)
 /* A stack says where a rank stands, and is forgotten at a step that ends so much later. */
 #define STACK_NS (5 * SECOND_NS)
 
@@ -57,14 +60,15 @@ static void note_step(struct table_rank *rank, int64_t end_ns)
     ends_ns[0] = end_ns;
 }
 
-static void note_dropped(struct table_rank *rank, const activity_t *record)
+/* The Gap ends when it is queued. */
+static void note_dropped(const struct step_table *table, struct table_rank *rank,
+                         const activity_t *record)
 {
-    activity_t *gap = &rank->dropped;
-    int64_t now_ns = monotonic_ns();
-    int64_t start_ns = record->unix_time ? now_ns : record->end_ns;
+    int64_t start_ns = record->end_ns + shift_of(table, record);
 
-    *gap = activity_gap("table", gap->lost + (record->kind == RANKSCOPE_GAP ? record->lost : 1),
-                        gap->lost ? MIN(gap->start_ns, start_ns) : start_ns, now_ns);
+    if (!rank->dropped || start_ns < rank->dropped_from_ns)
+        rank->dropped_from_ns = start_ns;
+    rank->dropped += record->kind == RANKSCOPE_GAP ? record->lost : 1;
 }
 
 static bool enqueue(struct step_table *table, struct table_rank *rank, const activity_t *record)
@@ -82,11 +86,19 @@ static bool enqueue(struct step_table *table, struct table_rank *rank, const act
         rank->device_ns = record->end_ns + shift_ns;
     else if (record->kind == RANKSCOPE_MARKER && !record->unfinished && activity_is_step(record))
         note_step(rank, record->end_ns + shift_ns);
+    table->arrived++;
     if (++rank->added == BURST_RECORDS) {
         table->wants_rounds = true;
         timer_add(table->on_work, 0);
     }
     return true;
+}
+
+/* Without the rest, a step still has its length, and a rank its groups and its end. */
+static bool is_essential(const activity_t *record)
+{
+    return record->kind == RANKSCOPE_EXIT || record->kind == RANKSCOPE_GROUP ||
+           (record->kind == RANKSCOPE_MARKER && activity_is_step(record));
 }
 
 static void on_record(void *context, struct trainer *trainer, const activity_t *record)
@@ -97,8 +109,19 @@ static void on_record(void *context, struct trainer *trainer, const activity_t *
 
     if (!rank->tenant || record->kind == RANKSCOPE_DEVICE_BLOCK)
         return;
-    if (!(is_own_exit || table_memory_has_room(table, rank)) || !enqueue(table, rank, record))
-        note_dropped(rank, record);
+    bool is_admitted = (rank->credit > 0 || is_essential(record)) &&
+                       (is_own_exit || table_memory_has_room(table, rank));
+    if (is_admitted && enqueue(table, rank, record))
+        rank->credit--;
+    else
+        note_dropped(table, rank, record);
+}
+
+static void add_credit(struct table_rank *rank, int64_t elapsed_ns)
+{
+    int64_t earned = elapsed_ns / (SECOND_NS / MAX_RECORDS_PER_SECOND);
+
+    rank->credit = MIN(MAX(rank->credit, 0) + earned, MAX_CREDIT_RECORDS);
 }
 
 static void work(struct step_table *table, const struct trainer *trainer, size_t *budget)
@@ -160,7 +183,7 @@ static void on_open_span(void *context, const activity_t *span)
         start_ns > marking->now_ns - MAX_HOLD_NS)
         marking->held_at_ns = MIN(marking->held_at_ns, start_ns);
     if (!record_queue_add(&marking->rank->feed.open, span, shift_ns))
-        note_dropped(marking->rank, span);
+        note_dropped(marking->table, marking->rank, span);
 }
 
 /* Returns the time before which a round should stop. */
@@ -168,9 +191,11 @@ static int64_t mark(struct step_table *table, const struct trainer *trainer, boo
 {
     struct table_rank *rank = rank_of(table, trainer);
     struct marking marking = {table, rank, has_threads, INT64_MAX, now_in_table(table)};
+    const activity_t gap = activity_gap("table", rank->dropped,
+                                        rank->dropped_from_ns - table->offset_ns, monotonic_ns());
 
-    if (rank->dropped.lost && enqueue(table, rank, &rank->dropped))
-        rank->dropped.lost = 0;
+    if (gap.lost && enqueue(table, rank, &gap))
+        rank->dropped = 0;
     step_feed_mark(&rank->feed);
     collector_each_waiting(table->collector, trainer, on_open_span, &marking);
     collector_each_open(table->collector, trainer, on_open_span, &marking);
@@ -208,7 +233,7 @@ static enum round_type round_due(const struct step_table *table, const struct tr
     bool is_being_read =
         now_ns - rank->marked_ns < MARK_NS && now_ns - rank->round_ns < 2 * MARK_NS;
 
-    if (rank->feed.horizon_ns || (!count && !rank->dropped.lost))
+    if (rank->feed.horizon_ns || (!count && !rank->dropped))
         return ROUND_NONE;
     if (is_being_read && rank->added < BURST_RECORDS)
         return ROUND_NONE;
@@ -220,7 +245,7 @@ static enum round_type round_due(const struct step_table *table, const struct tr
     /* The end of a step that is about to settle makes the cheaper round. */
     if (rank->step_ends_ns[0] > until_ns && rank->added < BURST_RECORDS)
         return ROUND_NONE;
-    if (rank->added >= MAX_WAITING_RECORDS || rank->dropped.lost ||
+    if (rank->added >= MAX_WAITING_RECORDS || rank->dropped ||
         now_ns - rank->round_ns > MAX_WAIT_NS)
         return ROUND_INTO_STEP;
     return ROUND_NONE;
@@ -258,6 +283,7 @@ static bool begin_rounds(struct step_table *table)
     LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
         enum round_type type = round_due(table, trainer, now_ns);
 
+        add_credit(rank_of(table, trainer), now_ns - table->credited_ns);
         if (type == ROUND_INTO_STEP && !has_threads) {
             collector_drain(table->collector, DRAIN_WITH_OPEN);
             has_threads = true;
@@ -267,6 +293,7 @@ static bool begin_rounds(struct step_table *table)
         else if (trainer->retired_ns && record_queue_count(&rank_of(table, trainer)->feed.queue))
             has_leftovers = true;
     }
+    table->credited_ns = now_ns;
     return has_leftovers;
 }
 
@@ -287,13 +314,14 @@ static const struct trainer *next_to_work(const struct step_table *table)
 static void on_work(evutil_socket_t fd, short what, void *context)
 {
     struct step_table *table = context;
-    size_t budget = RECORDS_PER_TURN;
     const struct trainer *trainer;
 
     if (table->wants_rounds) {
         collector_drain(table->collector, DRAIN_ROUTINE);
         begin_rounds(table);
     }
+    size_t budget = RECORDS_PER_TURN + table->arrived;
+    table->arrived = 0;
     while ((trainer = next_to_work(table)) && budget) {
         work(table, trainer, &budget);
         if (!rank_of(table, trainer)->feed.horizon_ns &&
@@ -381,6 +409,7 @@ static int on_add(void *context, struct trainer *trainer)
     struct step_table *table = context;
 
     rank_of(table, trainer)->round_ns = now_in_table(table);
+    rank_of(table, trainer)->credit = MAX_CREDIT_RECORDS;
     return table_memory_add_rank(table, trainer) ? 0 : -ENOMEM;
 }
 

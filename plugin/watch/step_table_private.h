@@ -24,7 +24,9 @@ struct table_rank {
     int64_t device_ns;           /* when a device's record last came */
     int64_t sampled_ns;          /* when a stack last came; 0 if it keeps none */
     int64_t lost_until_ns;       /* the end of its latest Gap */
-    activity_t dropped;          /* a Gap for the records that found no room, if `lost` is not 0 */
+    int64_t credit;              /* how many more records it may queue now */
+    uint64_t dropped;            /* records that it could not queue, and no Gap counts yet */
+    int64_t dropped_from_ns;
 };
 
 struct step_table {
@@ -34,7 +36,9 @@ struct step_table {
     struct event *on_work;
     /* The table's clock is the monotonic one plus this. Setting the wall clock does not move it. */
     int64_t offset_ns;
-    bool wants_rounds; /* a queue has grown too long to wait for the next check */
+    bool wants_rounds;   /* a queue has grown too long to wait for the next check */
+    size_t arrived;      /* records queued since the last turn of work */
+    int64_t credited_ns; /* when the trainers last earned credit */
     struct table tenants;
     struct table_usage usage;
     bool (*check)(void *context);

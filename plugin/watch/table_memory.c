@@ -57,12 +57,10 @@ void table_memory_reset(struct step_table *table, const struct trainer *trainer,
 {
     struct table_rank *rank = rank_of(table, trainer);
     int64_t unpublished_from_ns = rank->feed.retention.unpublished_from_ns;
-    int64_t now_ns = monotonic_ns();
 
     trainer_log_warning(trainer, ": its rows in the step table are dropped: %s", why);
-    rank->dropped =
-        activity_gap("table", rank->dropped.lost + MAX(record_queue_count(&rank->feed.queue), 1),
-                     now_ns, now_ns);
+    rank->dropped += MAX(record_queue_count(&rank->feed.queue), 1);
+    rank->dropped_from_ns = monotonic_ns() + table->offset_ns;
     step_feed_free(&rank->feed);
     rank->feed.retention.unpublished_from_ns = unpublished_from_ns;
     table_memory_count_queue(table, rank);
