@@ -1,6 +1,9 @@
 /* Reads one trainer's records in a trace's window from the store, and encodes them as chunks. */
 #include "plugin/service/private.h"
 
+/* Copying a trainer's rows is about as much work as reading so many records. */
+#define ROWS_BUDGET 4096
+
 /* Turns on (`change` is 1) or off (-1) what the trace needs from this trainer's sources. */
 static void change_demand(const struct trace_stream *stream, int change)
 {
@@ -214,9 +217,8 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         stream->has_chunk = true;
         stream->owes_rows = false;
     }
-    /* Copying a trainer's rows is about as much work as a page of records. */
     if (stream->owes_rows) {
-        *budget = 0;
+        *budget -= MIN(*budget, ROWS_BUDGET);
         stream->has_chunk = true;
         return trace_stream_read_rows(stream, page);
     }

@@ -29,7 +29,7 @@ static void set_period(struct collector *collector, int64_t period_ns)
 
 static void drain(struct collector *collector, enum drain how)
 {
-    int64_t read_ns = monotonic_ns();
+    int64_t read_ns = collector->drained_ns = monotonic_ns();
 
     /* Read the probes first: each boundary before their spans is then in an agent's ring. */
     kernel_drain(collector->kernel, how == DRAIN_WITH_OPEN);
@@ -58,6 +58,11 @@ void collector_drain(struct collector *collector, enum drain how)
     /* A trace or a burst of events may have begun. If not, the next tick slows the timer again. */
     if (table_count(&collector->processes))
         collector_tick_soon(collector);
+}
+
+int64_t collector_drained_ns(const struct collector *collector)
+{
+    return collector->drained_ns;
 }
 
 void collector_flush_sums(struct collector *collector, const struct trainer *trainer)

@@ -67,6 +67,8 @@ enum drain {
 };
 
 void collector_drain(struct collector *collector, enum drain how);
+/* When the latest drain began. */
+int64_t collector_drained_ns(const struct collector *collector);
 /* For use before long work. Drains only if the probes have signalled that a ring is filling. */
 void collector_drain_if_woken(struct collector *collector);
 /* Stores the trainer's Sum records that are still growing. */

@@ -111,7 +111,7 @@ struct collector {
     struct table processes; /* by pid */
     struct table tenants;   /* of struct tenant_usage */
     int64_t period_ns;      /* of the timer */
-    int64_t checked_ns, trimmed_ns;
+    int64_t drained_ns, checked_ns, trimmed_ns;
     unsigned ticks;
     bool follows_another, agents_are_paused, tracks_unsaved_steps;
     bool (*check)(void *context);

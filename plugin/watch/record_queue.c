@@ -1,6 +1,6 @@
 /*
  * Packs each record by its kind's field table. A record is a mask of the fields that are not empty,
- * and then those fields: numbers as varints, and texts with their NUL.
+ * and then those fields: numbers as varints, and texts with their size and NUL.
  */
 #include "plugin/watch/record_queue.h"
 
@@ -60,7 +60,8 @@ UNROLLED uint8_t *put_field(uint8_t *at, const activity_t *record, const struct 
                             size_t text_size, int64_t shift_ns)
 {
     if (field->type == FIELD_TEXT)
-        return text_size ? mempcpy(at, field_text(record, field), text_size) : at;
+        return text_size ? mempcpy(varint_put(at, text_size), field_text(record, field), text_size)
+                         : at;
     if (field->type == FIELD_HOLDERS)
         return record->holder_count ? put_holders(at, record) : at;
     if (field->type == FIELD_RANKS) {
@@ -168,7 +169,10 @@ UNROLLED void get_field(const uint8_t **at, activity_t *record, const struct fie
                         struct rankscope_holder *holders)
 {
     if (field->type == FIELD_TEXT) {
-        field_set_text(record, field, get_text(at));
+        size_t size = get_number(at);
+
+        field_set_text(record, field, (const char *)*at);
+        *at += size;
     } else if (field->type == FIELD_HOLDERS) {
         record->holders = holders;
         record->holder_count = (uint32_t)get_number(at);

@@ -10,7 +10,9 @@
 /* Records wait for the end of their step, unless they are so many or have waited so long. */
 #define MAX_WAITING_RECORDS 4096
 #define MAX_WAIT_NS (30 * SECOND_NS)
-/* So many new records do not wait for the next check, nor for a reader or a device. */
+/* So many new records of all trainers do not wait for the next check. */
+#define RECORDS_PER_CHECK 16384
+/* So many of one trainer wait neither for a reader nor for their step's end. */
 #define BURST_RECORDS 65536
 /* A device's task cannot be added in parts, so a round stops before one that is not this old. */
 #define MAX_HOLD_NS (30 * SECOND_NS)
@@ -87,10 +89,9 @@ static bool enqueue(struct step_table *table, struct table_rank *rank, const act
     else if (record->kind == RANKSCOPE_MARKER && !record->unfinished && activity_is_step(record))
         note_step(rank, record->end_ns + shift_ns);
     table->arrived++;
-    if (++rank->added == BURST_RECORDS) {
-        table->wants_rounds = true;
+    rank->added++;
+    if (++table->unchecked == RECORDS_PER_CHECK)
         timer_add(table->on_work, 0);
-    }
     return true;
 }
 
@@ -273,13 +274,12 @@ static void begin_round(struct step_table *table, const struct trainer *trainer,
     timer_add(table->on_work, 0);
 }
 
-/* Comes just after a drain. Returns whether an exited trainer has records that are not rows yet. */
+/* Returns whether an exited trainer has records that are not rows yet. */
 static bool begin_rounds(struct step_table *table)
 {
-    int64_t now_ns = now_in_table(table);
+    int64_t now_ns = collector_drained_ns(table->collector) + table->offset_ns;
     bool has_threads = false, has_leftovers = false;
 
-    table->wants_rounds = false;
     LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
         enum round_type type = round_due(table, trainer, now_ns);
 
@@ -294,6 +294,7 @@ static bool begin_rounds(struct step_table *table)
             has_leftovers = true;
     }
     table->credited_ns = now_ns;
+    table->unchecked = 0;
     return has_leftovers;
 }
 
@@ -316,19 +317,13 @@ static void on_work(evutil_socket_t fd, short what, void *context)
     struct step_table *table = context;
     const struct trainer *trainer;
 
-    if (table->wants_rounds) {
-        collector_drain(table->collector, DRAIN_ROUTINE);
+    if (table->unchecked >= RECORDS_PER_CHECK)
         begin_rounds(table);
-    }
     size_t budget = RECORDS_PER_TURN + table->arrived;
     table->arrived = 0;
-    while ((trainer = next_to_work(table)) && budget) {
+    while ((trainer = next_to_work(table)) && budget)
         work(table, trainer, &budget);
-        if (!rank_of(table, trainer)->feed.horizon_ns &&
-            rank_of(table, trainer)->added >= BURST_RECORDS)
-            table->wants_rounds = true;
-    }
-    if (trainer || table->wants_rounds)
+    if (trainer)
         timer_add(table->on_work, 0);
 }
 

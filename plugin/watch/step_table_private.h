@@ -36,7 +36,7 @@ struct step_table {
     struct event *on_work;
     /* The table's clock is the monotonic one plus this. Setting the wall clock does not move it. */
     int64_t offset_ns;
-    bool wants_rounds;   /* a queue has grown too long to wait for the next check */
+    size_t unchecked;    /* records queued since rounds last began */
     size_t arrived;      /* records queued since the last turn of work */
     int64_t credited_ns; /* when the trainers last earned credit */
     struct table tenants;

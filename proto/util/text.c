@@ -33,6 +33,9 @@ static char *copy_text(char *out, size_t size, const char *text, bool printable)
     const unsigned char *s = (const unsigned char *)text;
     size_t used = 0;
 
+    /* Nearly all text is plain ASCII, and the name of every collective passes through here. */
+    while (*s >= 0x20 && *s < 0x7f && used + 1 < size)
+        out[used++] = (char)*s++;
     while (*s) {
         size_t length = character_length(s);
         bool control = *s < 0x20 || *s == 0x7f || (length == 2 && *s == 0xc2 && s[1] < 0xa0);
