@@ -96,8 +96,19 @@ Rankscope__V1__AgentState service_agent_state(const struct service *service,
     return state;
 }
 
+static void on_drain_due(evutil_socket_t fd, short what, void *context)
+{
+    struct service *service = context;
+
+    service->is_drain_due = false;
+    collector_drain(service->collector, DRAIN_ROUTINE);
+}
+
+/* One drain serves all who have asked. With one each, busy agents would keep clients waiting. */
 void service_drain(struct service *service, const struct peer *peer)
 {
-    if (collector_peek(service->collector, peer->pid))
-        collector_drain(service->collector, DRAIN_ROUTINE);
+    if (service->is_drain_due || !collector_peek(service->collector, peer->pid))
+        return;
+    service->is_drain_due =
+        !event_base_once(service->events, -1, EV_TIMEOUT, on_drain_due, service, NULL);
 }

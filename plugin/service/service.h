@@ -34,6 +34,7 @@ struct service {
     uint64_t last_trace_id;
     const struct service_feature *feature;
     struct row_source rows;
+    bool is_drain_due;
     void (*on_agents_changed)(void *context);
     void *agents_context;
 };
@@ -105,7 +106,7 @@ Rankscope__V1__AgentState service_agent_state(const struct service *service,
                                               const struct peer *peer);
 int service_report_device(struct service *service, const struct peer *peer,
                           const Rankscope__V1__DeviceReport *report, error_text *error);
-/* Reads all the rings now, if the peer is a watched process. */
+/* Has all the rings read in this turn of the loop, if the peer is a watched process. */
 void service_drain(struct service *service, const struct peer *peer);
 
 /* service_list() and service_status() build the reply in `arena`; false means it ran out. */

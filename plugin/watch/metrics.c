@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #define ARENA_BYTES (64 * MIB)
+#define ACTIVE_NS (60 * SECOND_NS)
+#define ACTIVE_STEPS 3
 #define SECONDS(ns) ((double)(ns) / SECOND_NS)
 
 struct listing {
@@ -118,6 +120,19 @@ static void add_ranks(struct listing *list)
     OF_EACH_RANK(list, "rankscope_records_total", "Records taken.", true, rank->records);
     OF_EACH_RANK(list, "rankscope_lost_records_total", "Records lost on the way.", true,
                  rank->lost);
+}
+
+/* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
+static bool finding_is_active(const struct finding *finding)
+{
+    const struct judged_job *job = finding->job;
+    size_t after = finding->end_index ? job->step_count - finding->end_index : 0;
+
+    if (finding->outcome != OUTCOME_SLOW || !job->step_count)
+        return true;
+    return !job->stepping[0]->exit.kind && job->stepping[0]->has_open_step &&
+           (after <= ACTIVE_STEPS || job_row(job, 0, job->step_count - after)->start_ns >
+                                         job->stepping[0]->last_ns - ACTIVE_NS);
 }
 
 static bool have_same_labels(const struct finding *a, const struct finding *b)

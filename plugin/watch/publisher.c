@@ -6,10 +6,6 @@
 
 /* By then a step's device records, and the spans that reach past its end, have come. */
 #define SETTLE_NS (500 * MS_NS)
-#define MAX_TOTALS 4096
-#define MAX_TOTALS_OF_USER 1024
-#define ACTIVE_NS (60 * SECOND_NS)
-#define ACTIVE_STEPS 3
 
 struct trainer_key {
     uint32_t uid, pid, rank, attempt;
@@ -38,12 +34,6 @@ struct step_cursor {
     bool is_being_read; /* the current job has a reference to the trainer */
 };
 
-/* How many entries of `totals` a tenant has. */
-struct tenant_ranks {
-    struct entry entry; /* by tenant_id */
-    unsigned count;
-};
-
 struct publisher {
     struct registry *registry;
     struct collector *collector;
@@ -51,7 +41,8 @@ struct publisher {
     struct verdict_worker worker;
     struct event *timer;
     struct publisher_reader *readers;
-    struct table by_job, totals, tenants;
+    struct table by_job;
+    struct totals_table totals;
     struct table waiting; /* the names of the jobs that this round has yet to come to */
     int64_t round_ns;     /* when it began */
     const struct sink_counts *sink_counts;
@@ -212,31 +203,6 @@ static bool amend(void *context, struct verdict *verdict)
     return ok;
 }
 
-static struct rank_totals *totals_of(struct publisher *publisher,
-                                     const struct rankscope_trainer *trainer, tenant_id tenant)
-{
-    char key[MAX_JOB_BYTES + 32];
-    int size = snprintf(key, sizeof(key), "%u %u %s", trainer->uid, trainer->rank, trainer->job);
-    size_t length = strnlen(key, (size_t)size);
-    struct rank_totals *totals = table_find(&publisher->totals, key, length);
-
-    if (totals || table_count(&publisher->totals) >= MAX_TOTALS)
-        return totals;
-    struct tenant_ranks *ranks =
-        table_get(&publisher->tenants, &tenant, sizeof(tenant), sizeof(*ranks), SIZE_MAX);
-    if (!ranks || (ranks->count >= MAX_TOTALS_OF_USER && !tenant_is_trusted(tenant)))
-        return NULL;
-    totals = table_add(&publisher->totals, key, length, sizeof(*totals));
-    if (!totals)
-        return NULL;
-    totals->tenant = ranks;
-    ranks->count++;
-    snprintf(totals->job, sizeof(totals->job), "%s", trainer->job);
-    totals->uid = trainer->uid;
-    totals->rank = trainer->rank;
-    return totals;
-}
-
 static void add_to_totals(struct publisher *publisher, const struct rank_steps *steps)
 {
     const struct trainer_key key = trainer_key_of(&steps->trainer);
@@ -244,18 +210,9 @@ static void add_to_totals(struct publisher *publisher, const struct rank_steps *
 
     if (!due || steps->first_new >= steps->in_table_count)
         return;
-    struct rank_totals *totals = totals_of(publisher, &steps->trainer, due->tenant);
-    for (size_t i = steps->first_new; totals && i < steps->in_table_count; i++) {
-        const struct step_row *row = rank_steps_at(steps, i);
-
-        totals->steps++;
-        totals->step = row->number;
-        totals->wall_ns += row->wall_ns;
-        totals->last_wall_ns = row->wall_ns;
-        totals->stepped_ns = row->start_ns + row->wall_ns - publisher->offset_ns;
-        for (int share = 0; share < SHARE_COUNT; share++)
-            totals->shares_ns[share] += row->shares[share];
-    }
+    struct rank_totals *totals = totals_table_get(&publisher->totals, &steps->trainer, due->tenant);
+    for (size_t i = steps->first_new; totals && i < steps->in_table_count; i++)
+        rank_totals_add_row(totals, rank_steps_at(steps, i), publisher->offset_ns);
 }
 
 /* Counts so many steps as lost, with those that the sources have missed since the last call. */
@@ -271,7 +228,7 @@ static void count_lost_steps(struct publisher *publisher, struct trainer *traine
     if (!count)
         return;
     cursor->unsaved_steps += count;
-    struct rank_totals *totals = totals_of(publisher, &described, trainer->tenant);
+    struct rank_totals *totals = totals_table_get(&publisher->totals, &described, trainer->tenant);
     if (totals) {
         totals->lost_steps += count;
         totals->seen_ns = monotonic_ns();
@@ -306,7 +263,7 @@ static void note_trainer(struct publisher *publisher, struct trainer *trainer,
                          struct due_trainer *due)
 {
     const struct rankscope_trainer described = trainer_describe(trainer);
-    struct rank_totals *totals = totals_of(publisher, &described, trainer->tenant);
+    struct rank_totals *totals = totals_table_get(&publisher->totals, &described, trainer->tenant);
     struct step_cursor *cursor = cursor_of(publisher, trainer);
     uint64_t rows = MIN(cursor->pending_steps, due->new_rows);
     uint64_t lost = MIN(cursor->pending_steps - rows, due->lost_steps);
@@ -382,12 +339,7 @@ static void end_round(struct publisher *publisher)
             verdict_free(&job_rows->verdict);
             table_remove(&publisher->by_job, job_rows);
         }
-    TABLE_EACH(rank_totals, totals, &publisher->totals)
-        if (totals->seen_ns < publisher->round_ns - PUBLISHER_KEEP_NS) {
-            if (!--totals->tenant->count)
-                table_remove(&publisher->tenants, totals->tenant);
-            table_remove(&publisher->totals, totals);
-        }
+    totals_table_expire(&publisher->totals, publisher->round_ns - PUBLISHER_KEEP_NS);
     LL_FOREACH(publisher->readers, reader)
         if (reader->on_round)
             reader->on_round(reader->context);
@@ -474,18 +426,6 @@ void publisher_close(struct publisher *publisher)
             give_up_steps(publisher, trainer);
 }
 
-bool finding_is_active(const struct finding *finding)
-{
-    const struct judged_job *job = finding->job;
-    size_t after = finding->end_index ? job->step_count - finding->end_index : 0;
-
-    if (finding->outcome != OUTCOME_SLOW || !job->step_count)
-        return true;
-    return !job->stepping[0]->exit.kind && job->stepping[0]->has_open_step &&
-           (after <= ACTIVE_STEPS || job_row(job, 0, job->step_count - after)->start_ns >
-                                         job->stepping[0]->last_ns - ACTIVE_NS);
-}
-
 int publisher_new(struct publisher **out, struct service *service, struct step_table *table,
                   error_text *error)
 {
@@ -526,8 +466,7 @@ void publisher_free(struct publisher *publisher)
     TABLE_EACH(job_rows, job_rows, &publisher->by_job)
         verdict_free(&job_rows->verdict);
     table_clear(&publisher->by_job);
-    table_clear(&publisher->totals);
-    table_clear(&publisher->tenants);
+    totals_table_free(&publisher->totals);
     table_clear(&publisher->waiting);
     table_clear(&publisher->due);
     free(publisher);
@@ -561,7 +500,7 @@ const struct service *publisher_service(const struct publisher *publisher)
 
 const struct table *publisher_totals(const struct publisher *publisher)
 {
-    return &publisher->totals;
+    return &publisher->totals.ranks;
 }
 
 const struct table *publisher_by_job(const struct publisher *publisher)

@@ -4,24 +4,11 @@
  */
 #pragma once
 
+#include "plugin/watch/rank_totals.h"
 #include "plugin/watch/step_table.h"
 
 /* A job's verdict, and a rank's totals, stay this long after it has gone. */
 #define PUBLISHER_KEEP_NS (300 * SECOND_NS)
-
-/* Of one user's job and rank, through all its attempts. */
-struct rank_totals {
-    struct entry entry;
-    char job[MAX_JOB_BYTES + 1];
-    struct tenant_ranks *tenant;
-    uint32_t uid, rank;
-    bool is_running;
-    uint32_t stepping; /* running trainers that have stepped; above 1, jobs share the name */
-    int64_t seen_ns, stepped_ns; /* monotonic; the latter is 0 before its first step */
-    uint64_t steps, step, records, lost, lost_steps;
-    int64_t wall_ns, last_wall_ns;
-    double shares_ns[SHARE_COUNT];
-};
 
 /* All jobs of one name. */
 struct job_rows {
@@ -71,5 +58,3 @@ const struct step_table *publisher_step_table(const struct publisher *publisher)
 const struct service *publisher_service(const struct publisher *publisher);
 const struct table *publisher_totals(const struct publisher *publisher); /* of struct rank_totals */
 const struct table *publisher_by_job(const struct publisher *publisher); /* of struct job_rows */
-/* Whether it is a hang or a death, or a slowdown of the last minute or the last three steps. */
-bool finding_is_active(const struct finding *finding);

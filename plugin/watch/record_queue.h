@@ -16,6 +16,7 @@ bool record_queue_sort(struct record_queue *queue, size_t count);
 /* Its texts and lists are valid until the queue changes. */
 void record_queue_get(const struct record_queue *queue, const struct record_key *key,
                       activity_t *record, struct rankscope_holder holders[MAX_HOLDERS]);
+/* The rest stay in their order, or return to the order in which they were added. */
 void record_queue_drop_front(struct record_queue *queue, size_t count);
 void record_queue_free(struct record_queue *queue);
 

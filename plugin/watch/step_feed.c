@@ -9,6 +9,14 @@ void step_feed_mark(struct step_feed *feed)
     feed->open.keys.size = feed->open.bytes.size = 0;
 }
 
+void step_feed_forget_mark(struct step_feed *feed)
+{
+    feed->has_mark = false;
+    record_queue_free(&feed->open);
+    if (!record_queue_count(&feed->queue))
+        record_queue_free(&feed->queue);
+}
+
 void step_feed_begin_round(struct step_feed *feed, int64_t horizon_ns)
 {
     feed->horizon_ns = horizon_ns;
@@ -52,9 +60,10 @@ static int end_round(struct step_feed *feed)
     int result = live_builder_reach(feed->builder, feed->horizon_ns);
 
     record_queue_drop_front(&feed->queue, feed->next);
+    feed->marked_count -= feed->next;
     feed->next = feed->next_open = 0;
     feed->horizon_ns = 0;
-    feed->has_mark = false;
+    feed->is_sorted = false;
     retention_apply(&feed->retention, feed->builder);
     return result;
 }

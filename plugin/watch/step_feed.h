@@ -27,7 +27,10 @@ struct step_feed {
 
 /* Marks the records so far. Then add the spans that are open to `open`. Not during a round. */
 void step_feed_mark(struct step_feed *feed);
-/* Begins a round, which turns the marked records that start before `horizon_ns` into rows. */
+/* Frees the open spans. Not during a round. */
+void step_feed_forget_mark(struct step_feed *feed);
+/* Begins a round, which turns the marked records that start before `horizon_ns` into rows.
+ * The rest of the mark stays. */
 void step_feed_begin_round(struct step_feed *feed, int64_t horizon_ns);
 /* Goes on with the round for at most `*budget` records, which it counts down. */
 int step_feed_work(struct step_feed *feed, const struct rankscope_trainer *trainer, size_t *budget);

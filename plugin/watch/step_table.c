@@ -20,9 +20,11 @@
 #define MARK_NS (500 * MS_NS)
 /* A turn of the loop builds so many records more than have come since its last. */
 #define RECORDS_PER_TURN 4096
+/* Of one trainer it builds at most so many, in less time than a flood takes to fill its ring. */
+#define TRAINER_RECORDS_PER_TURN 8192
 /* A token bucket for each trainer, so that a flood leaves the loop time for the rings. */
 #define MAX_RECORDS_PER_SECOND 400000
-#define MAX_CREDIT_RECORDS (3 * MAX_RECORDS_PER_SECOND)
+#define MAX_CREDIT_RECORDS 250000
 /* A stack says where a rank stands, and is forgotten at a step that ends so much later. */
 #define STACK_NS (5 * SECOND_NS)
 
@@ -141,8 +143,8 @@ static void work(struct step_table *table, const struct trainer *trainer, size_t
         TABLE_EACH(contributor, thread, &live_builder_steps(rank->feed.builder)->threads)
             contributor_free_stacks(thread);
     }
-    if (trainer->retired_ns && !record_queue_count(&rank->feed.queue))
-        record_queue_free(&rank->feed.queue);
+    if (!rank->marked_ns)
+        step_feed_forget_mark(&rank->feed);
     table_memory_count_queue(table, rank);
     table_memory_count_rows(table, rank);
     table_memory_enforce(table);
@@ -151,9 +153,7 @@ static void work(struct step_table *table, const struct trainer *trainer, size_t
 struct marking {
     struct step_table *table;
     struct table_rank *rank;
-    bool has_threads;   /* the threads' open spans are up to date */
-    int64_t held_at_ns; /* the start of the earliest span that a round must not pass */
-    int64_t now_ns;
+    bool has_threads; /* the threads' open spans are up to date */
 };
 
 /* Linux's stack of a wait can be read only while a trace asks, so it is kept for later readers. */
@@ -168,7 +168,7 @@ static void keep_stack(struct marking *marking, const activity_t *span)
         return;
     free(thread->native_stack);
     thread->native_stack = strdup(span->kernel_stack);
-    marking->rank->sampled_ns = marking->now_ns;
+    marking->rank->sampled_ns = marking->rank->drained_ns;
 }
 
 static void on_open_span(void *context, const activity_t *span)
@@ -181,26 +181,32 @@ static void on_open_span(void *context, const activity_t *span)
     if (span->kernel_stack && *span->kernel_stack)
         keep_stack(marking, span);
     if ((span->unix_time || span->kind == RANKSCOPE_GAP) &&
-        start_ns > marking->now_ns - MAX_HOLD_NS)
-        marking->held_at_ns = MIN(marking->held_at_ns, start_ns);
-    if (!record_queue_add(&marking->rank->feed.open, span, shift_ns))
+        start_ns > marking->rank->drained_ns - MAX_HOLD_NS)
+        marking->rank->held_at_ns = MIN(marking->rank->held_at_ns, start_ns);
+    if (!table_memory_has_room(marking->table, marking->rank) ||
+        !record_queue_add(&marking->rank->feed.open, span, shift_ns))
         note_dropped(marking->table, marking->rank, span);
+    table_memory_count_queue(marking->table, marking->rank);
 }
 
-/* Returns the time before which a round should stop. */
-static int64_t mark(struct step_table *table, const struct trainer *trainer, bool has_threads)
+static void mark(struct step_table *table, const struct trainer *trainer, bool has_threads)
 {
     struct table_rank *rank = rank_of(table, trainer);
-    struct marking marking = {table, rank, has_threads, INT64_MAX, now_in_table(table)};
+    struct marking marking = {table, rank, has_threads};
     const activity_t gap = activity_gap("table", rank->dropped,
                                         rank->dropped_from_ns - table->offset_ns, monotonic_ns());
 
     if (gap.lost && enqueue(table, rank, &gap))
         rank->dropped = 0;
+    /* Inside a step, no boundary has ended the Sums that are still growing. */
+    if (has_threads)
+        collector_flush_sums(table->collector, trainer);
     step_feed_mark(&rank->feed);
+    rank->drained_ns = collector_drained_ns(table->collector) + table->offset_ns;
+    rank->held_at_ns = INT64_MAX;
+    rank->marked_ns = 0;
     collector_each_waiting(table->collector, trainer, on_open_span, &marking);
     collector_each_open(table->collector, trainer, on_open_span, &marking);
-    return marking.held_at_ns;
 }
 
 static int64_t last_step_end_by(const struct table_rank *rank, int64_t ns)
@@ -252,26 +258,29 @@ static enum round_type round_due(const struct step_table *table, const struct tr
     return ROUND_NONE;
 }
 
-static void begin_round(struct step_table *table, const struct trainer *trainer,
-                        enum round_type type, int64_t now_ns)
+/* Begins a round from the rank's mark. */
+static void begin_round(struct table_rank *rank, enum round_type type, int64_t now_ns)
 {
-    struct table_rank *rank = rank_of(table, trainer);
-    int64_t horizon_ns = settled_ns(rank, now_ns);
+    int64_t horizon_ns = settled_ns(rank, rank->drained_ns);
 
-    if (type == ROUND_INTO_STEP)
-        collector_flush_sums(table->collector, trainer);
-    int64_t held_at_ns = mark(table, trainer, type == ROUND_INTO_STEP);
     if (record_queue_count(&rank->feed.queue) < 2 * (size_t)BURST_RECORDS)
-        horizon_ns = MIN(horizon_ns, held_at_ns);
+        horizon_ns = MIN(horizon_ns, rank->held_at_ns);
     if (type == ROUND_TO_STEP_END)
         horizon_ns = last_step_end_by(rank, horizon_ns);
     rank->reached_ns = MAX(rank->reached_ns, horizon_ns);
     rank->added = 0;
-    rank->marked_ns = 0;
     rank->round_ns = now_ns;
     step_feed_begin_round(&rank->feed,
                           type == ROUND_TO_LAST_RECORD ? INT64_MAX : MAX(rank->reached_ns, 1));
-    timer_add(table->on_work, 0);
+}
+
+static void forget_old_mark(struct step_table *table, struct table_rank *rank, int64_t now_ns)
+{
+    if (!rank->marked_ns || now_ns - rank->marked_ns <= 2 * MARK_NS)
+        return;
+    rank->marked_ns = 0;
+    step_feed_forget_mark(&rank->feed);
+    table_memory_count_queue(table, rank);
 }
 
 /* Returns whether an exited trainer has records that are not rows yet. */
@@ -282,48 +291,46 @@ static bool begin_rounds(struct step_table *table)
 
     LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
         enum round_type type = round_due(table, trainer, now_ns);
+        struct table_rank *rank = rank_of(table, trainer);
 
-        add_credit(rank_of(table, trainer), now_ns - table->credited_ns);
+        add_credit(rank, now_ns - table->credited_ns);
         if (type == ROUND_INTO_STEP && !has_threads) {
             collector_drain(table->collector, DRAIN_WITH_OPEN);
             has_threads = true;
         }
-        if (type != ROUND_NONE)
-            begin_round(table, trainer, type, now_ns);
-        else if (trainer->retired_ns && record_queue_count(&rank_of(table, trainer)->feed.queue))
-            has_leftovers = true;
+        if (type == ROUND_NONE) {
+            forget_old_mark(table, rank, now_ns);
+            has_leftovers |= trainer->retired_ns && record_queue_count(&rank->feed.queue);
+            continue;
+        }
+        mark(table, trainer, type == ROUND_INTO_STEP);
+        begin_round(rank, type, now_ns);
+        timer_add(table->on_work, 0);
     }
     table->credited_ns = now_ns;
     table->unchecked = 0;
     return has_leftovers;
 }
 
-/* The trainer whose round began first, so that a flood of records delays no other for long. */
-static const struct trainer *next_to_work(const struct step_table *table)
-{
-    const struct trainer *chosen = NULL;
-
-    LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
-        const struct table_rank *rank = rank_of(table, trainer);
-
-        if (rank->feed.horizon_ns && (!chosen || rank->round_ns < rank_of(table, chosen)->round_ns))
-            chosen = trainer;
-    }
-    return chosen;
-}
-
 static void on_work(evutil_socket_t fd, short what, void *context)
 {
     struct step_table *table = context;
-    const struct trainer *trainer;
+    size_t budget = RECORDS_PER_TURN + table->arrived;
+    bool has_more = false;
 
     if (table->unchecked >= RECORDS_PER_CHECK)
         begin_rounds(table);
-    size_t budget = RECORDS_PER_TURN + table->arrived;
     table->arrived = 0;
-    while ((trainer = next_to_work(table)) && budget)
-        work(table, trainer, &budget);
-    if (trainer)
+    LIST_EACH(const struct trainer, trainer, table->registry->trainers) {
+        const struct step_feed *feed = &rank_of(table, trainer)->feed;
+        size_t share = MIN(budget, TRAINER_RECORDS_PER_TURN), left = share;
+
+        if (feed->horizon_ns && share)
+            work(table, trainer, &left);
+        budget -= share - left;
+        has_more |= feed->horizon_ns != 0;
+    }
+    if (has_more)
         timer_add(table->on_work, 0);
 }
 
@@ -347,7 +354,6 @@ void step_table_mark(struct step_table *table, struct trainer *trainer)
 
         rank->feed.builder = rank_steps_builder_new(&described, NULL);
     }
-    collector_flush_sums(table->collector, trainer);
     mark(table, trainer, true);
     rank->marked_ns = now_in_table(table);
 }
@@ -357,10 +363,15 @@ struct rank_steps *step_table_take(struct step_table *table, struct trainer *tra
 {
     struct table_rank *rank = rank_of(table, trainer);
 
-    if (!rank->marked_ns || !rank->feed.has_mark) {
+    if (now_in_table(table) - rank->marked_ns > 2 * MARK_NS || !rank->feed.has_mark) {
         if (!trainer->retired_ns)
             collector_drain(table->collector, DRAIN_WITH_OPEN);
         step_table_mark(table, trainer);
+    }
+    /* What has settled is built once, and not again after the copy. */
+    if (rank->feed.marked_count >= MAX_WAITING_RECORDS && !trainer->retired_ns) {
+        begin_round(rank, ROUND_INTO_STEP, rank->round_ns);
+        work(table, trainer, &(size_t){SIZE_MAX});
     }
     const struct rankscope_trainer described = describe(table, trainer);
     struct rank_steps *steps = step_feed_take(&rank->feed, &described);

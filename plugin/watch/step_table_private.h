@@ -19,7 +19,9 @@ struct table_rank {
 
     size_t added;                /* records since the last round began */
     int64_t round_ns, marked_ns; /* when that was, and when a reader last marked it */
-    int64_t reached_ns;          /* that round's horizon */
+    int64_t drained_ns;          /* when the sources were read for its mark */
+    int64_t held_at_ns;          /* the start of the earliest marked span that no round may pass */
+    int64_t reached_ns;          /* the last round's horizon */
     int64_t step_ends_ns[5];     /* the latest first; see note_step() */
     int64_t device_ns;           /* when a device's record last came */
     int64_t sampled_ns;          /* when a stack last came; 0 if it keeps none */

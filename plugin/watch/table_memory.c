@@ -37,7 +37,7 @@ bool table_memory_has_room(const struct step_table *table, const struct table_ra
 
 void table_memory_count_queue(struct step_table *table, struct table_rank *rank)
 {
-    size_t bytes = record_queue_bytes(&rank->feed.queue);
+    size_t bytes = record_queue_bytes(&rank->feed.queue) + record_queue_bytes(&rank->feed.open);
 
     table->usage.queued_bytes += bytes - rank->queued_bytes;
     rank->tenant->queued_bytes += bytes - rank->queued_bytes;
