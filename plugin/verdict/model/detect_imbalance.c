@@ -63,7 +63,7 @@ void detect_long_stage(struct search *search)
         least_ns = MIN(least_ns, work_ns);
     }
     const struct series own = work_series(search, slow.worst, search->values);
-    double drift = drift_share(search, series_jitter(own), search->count);
+    double drift = MAX(PEER_SPREAD, drift_share(search, series_jitter(own), search->count));
     if (lead_ns < LEAST_IMBALANCE_SHARE * even_ns || even_ns + lead_ns < least_ns * (1 + drift))
         return;
     for (uint32_t r = 0; r < job->stepping_count; r++)

@@ -18,17 +18,23 @@ static struct series series_of(const struct search *search, size_t rank, enum sh
     return search_series(search, values);
 }
 
-static double drift_ns(const struct search *search, size_t rank, enum share share,
-                       const struct stretch *stretch)
+/* By how much a healthy rank may exceed its own past, and a peer. */
+struct margins {
+    double past_ns, peer_ns;
+};
+
+static struct margins find_margins(const struct search *search, size_t rank, enum share share,
+                                   const struct stretch *stretch)
 {
     if (!share_words[share].is_noisy && share != SHARE_KERNELS)
-        return 0;
+        return (struct margins){0};
     for (size_t i = 0; i < search->count; i++)
         search->values[i] = scaled_ns(search_row(search, rank, i), share);
     const struct series series = search_series(search, search->values);
     double level_ns = series_mean(series_part(series, stretch->first, stretch->end)) -
                       stretch->excess_ns / (double)stretch_length(stretch);
-    return MAX(0, level_ns) * drift_share(search, series_jitter(series), stretch->hit_count);
+    double drift = drift_share(search, series_jitter(series), stretch->hit_count);
+    return (struct margins){MAX(0, level_ns) * drift, MAX(0, level_ns) * MAX(drift, PEER_SPREAD)};
 }
 
 /* With ranks missing, one that waits so much may have time to spare. */
@@ -61,7 +67,7 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
 {
     if (waited_longer(search, rank, stretch))
         return false;
-    double least_ns = drift_ns(search, rank, share, stretch);
+    const struct margins margins = find_margins(search, rank, share, stretch);
     const struct series own = series_of(search, rank, share, search->values);
     double length = (double)stretch_length(stretch);
 
@@ -72,7 +78,7 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
     /* Before a steady rise shows, there may be few steps. Its first part then stands in. */
     size_t earlier = stretch->is_rising ? MAX(stretch->first, MIN_STEPS) : stretch->first;
     if (earlier >= MIN_STEPS &&
-        stretch_stands_out(stretch, own, series_part(own, 0, earlier), least_ns) &&
+        stretch_stands_out(stretch, own, series_part(own, 0, earlier), margins.past_ns) &&
         (!share_words[share].is_noisy ||
          stretch_growth_ns(search, stretch) >= LEAST_SHARE / 2 * stretch->wall_ns / length))
         return true;
@@ -84,7 +90,7 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
         if (stretch_stands_out(stretch, own,
                                series_part(other, stretch->first - MIN(stretch->first, margin),
                                            MIN(stretch->end + margin, search->count)),
-                               least_ns))
+                               margins.peer_ns))
             return true;
     }
     search->has_doubts |= share == SHARE_WORK;

@@ -45,6 +45,8 @@
 #define DRIFT_NS (5.0 * SECOND_NS)
 #define DRIFT_STEPS 30.0
 #define LEAST_DRIFT_FACTOR (1 / 3.0)
+/* Of a rank's work. Two healthy CPUs were measured to differ by 4% for a whole run. */
+#define PEER_SPREAD 0.11
 /* Steps. Over fewer, it can be twice as large. */
 #define BRIEF_STEPS 12
 
