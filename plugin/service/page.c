@@ -101,6 +101,9 @@ static int read_streams(struct trace *trace, struct chunk_builder *builder, stru
         if (stream->is_closed && stream->has_chunk && !trace_stream_backlog(stream)) {
             trace->unsampled += trace->with_samples && !stream->has_sample;
             trace_stream_free(stream);
+        } else if (stream->rows.size) {
+            /* So that a slow client holds only one trainer's encoded rows. */
+            DL_PREPEND(trace->streams, stream);
         } else {
             DL_APPEND(trace->streams, stream);
         }

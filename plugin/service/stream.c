@@ -216,6 +216,7 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         stream->to_ns = 0;
         stream->has_chunk = true;
         stream->owes_rows = false;
+        buffer_free(&stream->rows);
     }
     if (stream->owes_rows) {
         *budget -= MIN(*budget, ROWS_BUDGET);

@@ -225,7 +225,7 @@ static void add_monitor(struct listing *list)
     add_one(list, "rankscope_store_limit_bytes", "What the flight recorder may hold.",
             (double)registry->store.limit_bytes);
     add_one(list, "rankscope_step_table_bytes", "What the step table holds.",
-            (double)step_table_bytes(publisher_step_table(list->publisher)));
+            (double)publisher_table_bytes(list->publisher));
     add_one(list, "rankscope_monitor_uptime_seconds",
             "The monitor's age when these metrics were brought up to date.",
             service->started_ns ? SECONDS(monotonic_ns() - service->started_ns) : 0);

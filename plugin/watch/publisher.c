@@ -95,14 +95,13 @@ static void add_due(struct publisher *publisher, struct trainer *trainer)
     due->tenant = trainer->tenant;
     due->is_exit_published |= cursor_of(publisher, trainer)->is_exit_published;
     due->pending_steps += cursor_of(publisher, trainer)->pending_steps;
+    due->lost_steps = due->pending_steps; /* until their rows are found */
     due->stepped_ns = MAX(due->stepped_ns, trainer->step_times.stepped_ns + publisher->offset_ns);
 }
 
 static void clear_due(struct publisher *publisher)
 {
-    struct trainer *trainer;
-
-    DL_FOREACH(publisher->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers) {
         struct step_cursor *cursor = cursor_of(publisher, trainer);
 
         if (cursor->is_being_read)
@@ -116,21 +115,20 @@ static void clear_due(struct publisher *publisher)
 static int64_t gather_due(struct publisher *publisher)
 {
     int64_t from_ns = publisher->began_ns - PUBLISHER_KEEP_NS;
-    struct trainer *trainer;
-    struct due_trainer *due;
 
-    DL_FOREACH(publisher->registry->trainers, trainer)
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers)
         if (!is_closed(publisher, trainer))
             add_due(publisher, trainer);
     /* A process that returns to an earlier rank is two trainers, which make one rank's steps. */
-    DL_FOREACH(publisher->registry->trainers, trainer)
-        if ((due = find_due(publisher, trainer, false)))
-            due->published_until_ns =
-                MAX(due->published_until_ns,
-                    cursor_of(publisher, trainer)->until_ns + publisher->offset_ns);
-    DL_FOREACH(publisher->registry->trainers, trainer)
-        if (trainer->retired_ns && find_due(publisher, trainer, false))
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers) {
+        struct due_trainer *due = find_due(publisher, trainer, false);
+        int64_t until_ns = cursor_of(publisher, trainer)->until_ns + publisher->offset_ns;
+
+        if (due)
+            due->published_until_ns = MAX(due->published_until_ns, until_ns);
+        if (due && trainer->retired_ns)
             from_ns = MIN(from_ns, trainer->retired_ns - SETTLE_NS);
+    }
     return MIN(publisher->began_ns - from_ns, YEAR_NS);
 }
 
@@ -186,8 +184,6 @@ static bool amend(void *context, struct verdict *verdict)
     struct table present = {0};
     bool ok = true;
 
-    TABLE_EACH(due_trainer, due, &publisher->due)
-        due->lost_steps = due->pending_steps;
     BUFFER_EACH(struct rank_steps *const, rank, &verdict->rank_list) {
         const struct trainer_key key = trainer_key_of(&(*rank)->trainer);
         struct due_trainer *due = table_find(&publisher->due, &key, sizeof(key));
@@ -297,7 +293,6 @@ static void take_verdict(struct publisher *publisher)
 {
     struct job_rows *job_rows = publisher->job_rows;
     const struct publisher_reader *reader;
-    struct trainer *trainer;
 
     verdict_free(&job_rows->verdict);
     job_rows->verdict = publisher->worker.verdict;
@@ -305,7 +300,7 @@ static void take_verdict(struct publisher *publisher)
     publisher->worker.verdict = (struct verdict){0};
     BUFFER_EACH(struct rank_steps *const, steps, &job_rows->verdict.rank_list)
         add_to_totals(publisher, *steps);
-    DL_FOREACH(publisher->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers) {
         struct due_trainer *due = find_due(publisher, trainer, false);
 
         if (due)
@@ -318,9 +313,7 @@ static void take_verdict(struct publisher *publisher)
 
 void publisher_note_saved(struct publisher *publisher)
 {
-    struct trainer *trainer;
-
-    DL_FOREACH(publisher->registry->trainers, trainer) {
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers) {
         struct step_cursor *cursor = cursor_of(publisher, trainer);
 
         collector_note_saved_steps(publisher->collector, trainer, cursor->unsaved_steps);
@@ -382,10 +375,8 @@ static void on_done(void *context)
 
 static void begin_round(struct publisher *publisher)
 {
-    const struct trainer *trainer;
-
     publisher->round_ns = monotonic_ns();
-    DL_FOREACH(publisher->registry->trainers, trainer)
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers)
         if (!is_closed(publisher, trainer))
             table_get(&publisher->waiting, trainer->identity.job, strlen(trainer->identity.job),
                       sizeof(struct entry), SIZE_MAX);
@@ -408,8 +399,6 @@ static void wait_for_round(struct publisher *publisher)
 
 void publisher_close(struct publisher *publisher)
 {
-    struct trainer *trainer;
-
     if (!publisher)
         return;
     event_del(publisher->timer);
@@ -421,7 +410,7 @@ void publisher_close(struct publisher *publisher)
     begin_round(publisher);
     wait_for_round(publisher);
     collector_pause_agents(publisher->collector, false);
-    DL_FOREACH(publisher->registry->trainers, trainer)
+    LIST_EACH(struct trainer, trainer, publisher->registry->trainers)
         if (trainer->exited_ns)
             give_up_steps(publisher, trainer);
 }
@@ -488,9 +477,9 @@ const struct sink_counts *publisher_sink_counts(const struct publisher *publishe
     return publisher->sink_counts;
 }
 
-const struct step_table *publisher_step_table(const struct publisher *publisher)
+size_t publisher_table_bytes(const struct publisher *publisher)
 {
-    return publisher->worker.table;
+    return step_table_bytes(publisher->worker.table);
 }
 
 const struct service *publisher_service(const struct publisher *publisher)

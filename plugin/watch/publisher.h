@@ -54,7 +54,7 @@ void publisher_close(struct publisher *publisher);
 /* For the metrics. `counts` stays the caller's, and is NULL until it is set. */
 void publisher_set_sink_counts(struct publisher *publisher, const struct sink_counts *counts);
 const struct sink_counts *publisher_sink_counts(const struct publisher *publisher);
-const struct step_table *publisher_step_table(const struct publisher *publisher);
+size_t publisher_table_bytes(const struct publisher *publisher);
 const struct service *publisher_service(const struct publisher *publisher);
 const struct table *publisher_totals(const struct publisher *publisher); /* of struct rank_totals */
 const struct table *publisher_by_job(const struct publisher *publisher); /* of struct job_rows */

@@ -4,13 +4,10 @@
  */
 #include "plugin/watch/retention.h"
 
+#include "plugin/verdict/steps/sample.h"
+
 #define ROWS_PER_THINNING 128
-#define FIRST_ROWS_DIVISOR 16 /* of the recent rows: 64 */
-#define SAMPLE_ROWS_DIVISOR 4 /* 256 */
 #define MIN_RECENT_ROWS 32
-/* Consecutive steps of the sample. Single steps would all meet a task that comes every 2^n. */
-#define RUN_STEPS 7
-#define MAX_SAMPLE_LEVEL 62
 #define ONSET_STEPS 48 /* on each side */
 /* A finding near its threshold may be absent from a verdict or two. */
 #define ONSET_VERDICTS 4
@@ -20,11 +17,6 @@ struct choice {
     size_t first_end, recent_first; /* indexes */
     bool keeps_unpublished;
 };
-
-static bool is_in_sample(const struct step_row *row, unsigned level)
-{
-    return level < MAX_SAMPLE_LEVEL && row->number / RUN_STEPS % (UINT64_C(1) << level) == 0;
-}
 
 static uint64_t distance(uint64_t a, uint64_t b)
 {
@@ -49,7 +41,7 @@ static bool keeps(const void *context, const struct step_row *row, size_t index)
         return true;
     if (choice->keeps_unpublished && row->start_ns + row->wall_ns > retention->unpublished_from_ns)
         return true;
-    return is_in_sample(row, retention->sample_level) || is_near_onset(retention, row);
+    return step_is_in_sample(row->number, retention->sample_level) || is_near_onset(retention, row);
 }
 
 static size_t count_sample(const struct rank_steps *rank, const struct choice *choice)
@@ -57,19 +49,21 @@ static size_t count_sample(const struct rank_steps *rank, const struct choice *c
     size_t count = 0;
 
     for (size_t i = choice->first_end; i < choice->recent_first; i++)
-        count += is_in_sample(rank_steps_at(rank, i), choice->retention->sample_level);
+        count += step_is_in_sample(rank_steps_at(rank, i)->number, choice->retention->sample_level);
     return count;
 }
 
+/* The first rows and the sample shrink with `recent`. */
 static void thin(struct retention *retention, struct rank_steps_builder *builder, size_t recent,
                  bool keeps_unpublished)
 {
     const struct rank_steps *rank = live_builder_steps(builder);
     size_t count = rank_steps_count(rank);
-    const struct choice choice = {retention, recent / FIRST_ROWS_DIVISOR,
+    const struct choice choice = {retention,
+                                  BASELINE_FIRST_STEPS * MIN(recent, RECENT_ROWS) / RECENT_ROWS,
                                   count - MIN(count, recent), keeps_unpublished};
 
-    while (count_sample(rank, &choice) > recent / SAMPLE_ROWS_DIVISOR)
+    while (count_sample(rank, &choice) > BASELINE_SAMPLE_STEPS * recent / RECENT_ROWS)
         retention->sample_level++;
     live_builder_thin(builder, keeps, &choice);
     retention->kept_rows = rank_steps_count(rank);

@@ -71,6 +71,9 @@ static void seed_requests(void)
                       "\102\014\012\006Marker\022\002st");
     CALL(READ_TRACE, "\010\001");
     seed_end();
+    CALL(START_TRACE, "\030\200\200\200\200\017\210\001\001\220\001\024\230\001\001");
+    CALL(READ_TRACE, "\010\001");
+    seed_end();
     CALL(START_TRACE, "\020\002\120\011\130\001\140\001\200\001\001");
     CALL(AGREE_ON_STEPS, "\010\001\022\005\012\0017\040\001");
     CALL(STOP_TRACE, "\010\001");

@@ -7,6 +7,7 @@
 #include "plugin/analysis/tool_table.h"
 #include "plugin/sinks/sink.h"
 #include "plugin/verdict/output/page.h"
+#include "plugin/verdict/steps/codec.h"
 #include "tests/fuzz/trace_script.h"
 
 #include <json-c/json.h>
@@ -215,6 +216,29 @@ static void seed_script(unsigned use, enum trace_scene scene, bool as_file)
     buffer_free(&file);
 }
 
+/* The scene as a saved incident has it: as rows, with no records. */
+static void seed_rows(unsigned use, enum trace_scene scene)
+{
+    struct buffer script = {0}, file = {0};
+    struct verdict verdict;
+
+    trace_script_write(scene, &script);
+    trace_script_run((struct input){script.data, script.size}, &file);
+    write_file(paths[0], (struct input){file.data, file.size});
+    REQUIRE(!verdict_read(&verdict, paths, 1, 1, NULL, NULL));
+    file.size = 0;
+    trace_append_version(&file);
+    BUFFER_EACH(struct rank_steps *const, rank, &verdict.rank_list)
+        rank_steps_append_to_trace(*rank, &file);
+    trace_append_end(&file, NULL, 0);
+    seed_number(use, 1);
+    seed_bytes(file.data, file.size);
+    seed_end();
+    verdict_free(&verdict);
+    buffer_free(&script);
+    buffer_free(&file);
+}
+
 static void seed_overlay(const char *step_mark)
 {
     seed_script(JUDGE, SCENE_STARVED, false);
@@ -237,6 +261,7 @@ static void make_seeds(void)
     for (enum trace_scene scene = SCENE_SLOW; scene < SCENES; scene++) {
         seed_script(JUDGE + scene % 2, scene, false);
         seed_end();
+        seed_rows(JUDGE + scene % 2, scene);
     }
     seed_overlay("ProfilerStep#1");
     seed_overlay("Optimizer.step#SGD.step");

@@ -34,6 +34,9 @@ static bool copy_contributors(struct table *to, const struct table *from)
         *who = *original;
         who->entry = entry;
         who->native_stack = who->python_stack = who->python_name = NULL;
+        /* What a verdict has noted here was of the original's job. */
+        who->job_rank = NULL;
+        who->steps_seen = who->votes = who->usual_count = 0;
         if (original->name) {
             who->domain = table_key(who);
             who->name = who->domain + (original->name - original->domain);
