@@ -171,7 +171,7 @@ static bool is_gone(const struct job_state *state, const struct rank_state *rank
 
 static bool is_getting_on(const struct job_state *state, const struct rank_state *rank)
 {
-    return rank->progress && state->first_dead && state->hang != HANGS;
+    return rank->progress && state->first_dead && state->waiter && state->hang != HANGS;
 }
 
 static void report_roots(struct job_state *state, struct buffer *roots)
@@ -248,7 +248,7 @@ static bool is_consequence(const struct job_state *state, const struct buffer *r
                (dead->wait || state->hang == HANGS);
     if (dead->rank->exit.oom_killed)
         return false;
-    if (takes_part_in_mismatch(dead))
+    if (takes_part_in_mismatch(dead) || dead->came_late)
         return true;
     if (!dead->wait || has_crashed(state, dead))
         return false;

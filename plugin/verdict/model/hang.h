@@ -81,7 +81,7 @@ struct group {
     uint64_t least_failed; /* of those members that failed by themselves */
     enum group_kind kind;
     bool is_unnumbered, has_conflict, is_queued;
-    bool has_completed; /* the long last operation of the first rank to die did not time out */
+    bool has_completed; /* the long last operation of a dead member did not time out */
 };
 
 /* The ranks that made one call, where others made another. */
@@ -148,7 +148,7 @@ enum hang_kind {
     HANG_STUCK,     /* its ranks do something else, or nothing */
     HANG_IN_KERNEL, /* a kernel on their devices has not ended */
     HANG_DIED,
-    HANG_TIMED_OUT, /* its ranks were making progress, and the first to die gave up on them */
+    HANG_TIMED_OUT, /* its ranks were making progress, and others gave up on them */
     HANG_CONFLICT,
     HANG_TRANSFER, /* nobody is late for `wait` */
     HANG_ABSENT,   /* those that may be late for it are not in the data */

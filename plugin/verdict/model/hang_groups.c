@@ -295,23 +295,28 @@ bool died_of_timeout(const struct job_state *state, const struct member *member,
            rank->exit.end_ns - operation->end_ns < length_ns + TEARDOWN_NS;
 }
 
-static const struct member *find_timed_out(const struct job_state *state, const struct group *group)
+/* A member that died after a long last operation in this group, or NULL. */
+static const struct member *find_long_last(const struct group *group)
 {
-    EACH_MEMBER(member, group)
-        if (member->state == state->first_dead && member->communicator &&
-            died_of_timeout(state, member, member_latest(member)))
+    EACH_MEMBER(member, group) {
+        const struct rank_steps *rank = member->state->rank;
+        const struct operation *last = member_latest(member);
+
+        if (rank_steps_has_died(rank) && last && !last->is_open &&
+            last->start_ns >= rank->began_ns && last->end_ns - last->start_ns >= MIN_TIMEOUT_NS)
             return member;
+    }
     return NULL;
 }
 
 /*
- * The first rank to die may have timed out, or have failed after a long wait that ended well. A
+ * A rank that died may have timed out, or have failed after a long wait that ended well. A
  * member that came after that wait had ended was late for it, although it has now entered. Times
  * count from the end of the operation before, so that the hosts' clocks need not agree.
  */
-static void find_latecomers(const struct job_state *state, struct group *group)
+static void find_latecomers(struct group *group)
 {
-    const struct member *dead = group->is_unnumbered ? NULL : find_timed_out(state, group);
+    const struct member *dead = group->is_unnumbered ? NULL : find_long_last(group);
     const struct operation *last = dead ? member_latest(dead) : NULL;
     const struct operation *before = last ? member_operation(dead, last->seq - 1) : NULL;
     bool has_completed = false, has_failed = false;
@@ -330,7 +335,7 @@ static void find_latecomers(const struct job_state *state, struct group *group)
             has_failed = member->state->came_late = true;
             member->state->still_ns = MAX(member->state->still_ns, away_ns);
             member->entered = last->seq;
-        } else if (own->end_ns - own->start_ns < state->limit_ns / 2) {
+        } else if (2 * (own->end_ns - own->start_ns) < last->end_ns - last->start_ns) {
             /* It may also have needed no peer, as the source of a broadcast. */
             has_completed |= !before || !own_before || 2 * away_ns > last->end_ns - before->end_ns;
         }
@@ -338,12 +343,12 @@ static void find_latecomers(const struct job_state *state, struct group *group)
     group->has_completed = has_completed && !has_failed;
 }
 
-static void measure_group(const struct job_state *state, struct group *group)
+static void measure_group(struct group *group)
 {
     find_numbering(group);
     EACH_MEMBER(member, group)
         member->entered = count_entered(member);
-    find_latecomers(state, group);
+    find_latecomers(group);
     group->least = group->least_failed = UINT64_MAX;
     EACH_MEMBER(member, group) {
         group->most = MAX(group->most, member->entered);
@@ -366,7 +371,7 @@ void groups_find(struct job_state *state)
                 add_user(state, &listings, rank, communicator);
     table_clear(&listings);
     TABLE_EACH(group, group, &state->groups)
-        measure_group(state, group);
+        measure_group(group);
     EACH_RANK(rank, state)
         note_failures(rank);
 }

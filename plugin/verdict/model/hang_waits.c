@@ -175,6 +175,22 @@ static bool counts(const struct operation *operation, bool has_blocking,
     return !has_blocking || is_blocking(rank, operation) || timed_out(operation);
 }
 
+/*
+ * Some posted collectives stay open until the rank asks for their result. It is not waiting in one
+ * that another member has completed and left behind.
+ */
+static bool is_only_uncollected(const struct member *member, const struct operation *operation)
+{
+    const struct member *other =
+        member->next_of_group ? member->next_of_group : member->group->members;
+    const struct operation *theirs = member_operation(other, operation->seq);
+
+    if (!operation->is_open || !operation->is_async || member->group->is_unnumbered)
+        return false;
+    return theirs && !theirs->is_open && !timed_out(theirs) &&
+           (!other->state->has_ended || theirs->start_ns < other->state->rank->began_ns);
+}
+
 static void add_waits_in(struct job_state *state, const struct member *member, bool has_blocking)
 {
     const struct communicator *own = member->communicator;
@@ -187,6 +203,8 @@ static void add_waits_in(struct job_state *state, const struct member *member, b
         if (has_blocking && is_blocking(rank, member_latest(member)) &&
             !counts(operation, true, rank))
             operation = member_latest(member);
+        if (!is_ahead && is_only_uncollected(member, operation))
+            return;
         if (counts(operation, has_blocking, rank) && waits_in(state, member, operation, is_ahead))
             add_wait(state, member, operation,
                      is_ahead ? &member->group->node : &member->group->transfer);

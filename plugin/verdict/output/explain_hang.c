@@ -184,8 +184,8 @@ static void write_timeout(const struct job_state *state, struct hang_finding *fo
 {
     fputs("it was not stuck but ", out);
     write_progress(found->subject, out);
-    fprintf(out, ", and rank %u failed after waiting %s for it", rank_number(state->first_dead),
-            TIME(state->first_dead->waited_ns));
+    fprintf(out, ", and rank %u failed after waiting %s for it", rank_number(state->waiter),
+            TIME(state->waiter->waited_ns));
     found->finding.advice = "the process group's time-out is too short for that: raise it, or "
                             "share that work among the ranks";
 }

@@ -369,6 +369,20 @@ def test_a_rank_that_sleeps_beside_a_posted_receive_is_in_no_deadlock(rig, trace
     assert [named(f) for f in findings(rig, grid.job)] == [("hung", "blocked", 0, [0])]
 
 
+def test_a_rank_that_is_stuck_before_it_collects_a_result(rig, traces):
+    scatter = Call("shards", (0, 1), "reduce_scatter")
+    grid = Grid(traces, [scatter, world_call(2)])
+    stuck, waiter = grid.ranks
+    began = stuck.now
+    grid.enter(stuck, scatter, HANG_MS, asynchronous=True, **OPEN)
+    stuck.add("off_cpu", began, stuck.now, state="SLEEPING", on_lock=True, **OPEN)
+    grid.enter(waiter, scatter, 1, asynchronous=True)
+    grid.enter(waiter, world_call(2), HANG_MS, **OPEN)
+    for rank in grid.ranks:
+        rank.end_step(STEPS, **OPEN)
+    assert [named(f) for f in findings(rig, grid.job)] == [("hung", "blocked", 0, [0])]
+
+
 def test_a_barrier_in_the_clean_up_after_a_time_out_is_no_mismatch(rig, traces):
     pair = Call("tp", (2, 3))
     grid = Grid(traces, [pair, world_call(4)])
@@ -383,12 +397,20 @@ def test_a_barrier_in_the_clean_up_after_a_time_out_is_no_mismatch(rig, traces):
 
 
 @pytest.mark.parametrize(
-    ("comes_ms", "expected"), [(6000, ("hung", "blocked", 1)), (4000, ("failed", "died", 0))]
+    ("comes_ms", "teardown_ms", "expected"),
+    [
+        (6000, 0, ("hung", "blocked", 1)),
+        (6000, 9000, ("hung", "blocked", 1)),
+        (4000, 0, ("failed", "died", 0)),
+    ],
 )
-def test_a_rank_that_comes_after_the_time_out_or_just_in_time(rig, traces, comes_ms, expected):
+def test_a_rank_that_comes_after_the_time_out_or_just_in_time(
+    rig, traces, comes_ms, teardown_ms, expected
+):
     grid = Grid(traces, [world_call(2)])
     first, late = grid.ranks
     grid.enter(first, world_call(2), 4001)
+    first.work(teardown_ms)
     late.off(comes_ms, on_lock=True)
     grid.enter(late, world_call(2), 1)
     late.work(500)
