@@ -222,6 +222,8 @@ static inline bool is_setup(const struct group *group)
 
 /* progress.c: what each rank is doing. Sets what needs no other rank. */
 void progress_measure(const struct job_state *state, struct rank_state *rank);
+/* It came after its peers had timed out, so it is judged by the time for which it was away. */
+void progress_note_late(struct rank_state *rank, int64_t away_ns);
 /* Sets `is_asleep` and `progress`, once its waits are known. */
 void progress_find(const struct job_state *state, struct rank_state *rank);
 /* How long the wait that it is now in has lasted, or 0 if that is under half of the hang limit. */

@@ -332,8 +332,8 @@ static void find_latecomers(struct group *group)
             continue;
         int64_t away_ns = own_before ? own->start_ns - own_before->end_ns : 0;
         if (before && away_ns > last->end_ns - before->end_ns + POLL_LAG_NS) {
-            has_failed = member->state->came_late = true;
-            member->state->still_ns = MAX(member->state->still_ns, away_ns);
+            has_failed = true;
+            progress_note_late(member->state, away_ns);
             member->entered = last->seq;
         } else if (2 * (own->end_ns - own->start_ns) < last->end_ns - last->start_ns) {
             /* It may also have needed no peer, as the source of a broadcast. */

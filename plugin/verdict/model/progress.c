@@ -90,6 +90,20 @@ void progress_measure(const struct job_state *state, struct rank_state *own)
                         (!rank->exit.kind || rank_steps_has_died(rank));
 }
 
+void progress_note_late(struct rank_state *own, int64_t away_ns)
+{
+    const float *shares = own->rank->tail.shares;
+
+    own->came_late = true;
+    own->still_ns = MAX(own->still_ns, away_ns);
+    if (own->doing != SHARE_WORK && !is_short_of_cpu(own->doing))
+        return;
+    /* Its teardown may since have taken more time than the wait that made it late. */
+    for (int share = SHARE_SLEEP; share < SHARE_PEERS; share++)
+        if (!is_short_of_cpu(share) && shares[share] > (double)away_ns / 2)
+            own->doing = share;
+}
+
 static bool is_asleep(const struct job_state *state, const struct rank_steps *rank)
 {
     const float *shares = rank->tail.shares;

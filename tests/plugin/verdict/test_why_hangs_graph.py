@@ -400,7 +400,7 @@ def test_a_barrier_in_the_clean_up_after_a_time_out_is_no_mismatch(rig, traces):
     ("comes_ms", "teardown_ms", "expected"),
     [
         (6000, 0, ("hung", "blocked", 1)),
-        (6000, 9000, ("hung", "blocked", 1)),
+        (6000, 12_000, ("hung", "blocked", 1)),
         (4000, 0, ("failed", "died", 0)),
     ],
 )
@@ -413,7 +413,7 @@ def test_a_rank_that_comes_after_the_time_out_or_just_in_time(
     first.work(teardown_ms)
     late.off(comes_ms, on_lock=True)
     grid.enter(late, world_call(2), 1)
-    late.work(500)
+    late.work(7000)
     for rank in grid.ranks:
         rank.end_step(STEPS, **OPEN)
         rank.exit(status=1)
