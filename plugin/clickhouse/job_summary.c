@@ -192,7 +192,7 @@ static int find_ranks(struct job_summary *summary, const char *among, error_text
         struct buffer sql = {0};
         bool ok = sql_printf(&sql,
                              "SELECT rank, pid, attempt, host, max(world_size), max(start_ns), %s "
-                             "WHERE %s AND %s GROUP BY rank, pid, attempt, host",
+                             "WHERE %s AND %s GROUP BY rank, pid, attempt, host ORDER BY rank",
                              columns[i], TEXT(summary->where), among);
 
         result = job_summary_ask(summary, &sql, ok, i ? take_standing_rank : take_stepping_rank,

@@ -318,7 +318,7 @@ void rows_take(struct row_reader *reader, struct codec *in, enum row_table table
     struct flat_step step = {0};
 
     describe_step(in, &step);
-    if (table == TABLE_STANDSTILLS) {
+    if (table != TABLE_STEPS) {
         state = (struct flat_standstill){0};
         standstill_describe(in, &state);
     }

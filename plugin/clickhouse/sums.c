@@ -170,17 +170,20 @@ static void take_mean(struct job_summary *summary, struct codec *in, void *reade
     rows_take(reader, in, TABLE_STEPS);
 }
 
-/* Where a rank's steps differ in their segments, only those of the commonest layout are summed. */
+/*
+ * Where a rank's steps differ in their segments, only those of the commonest layout are summed. The
+ * rows come in order of rank, as the verdict walks through memory much faster then.
+ */
 static int find_means(struct job_summary *summary, error_text *error)
 {
     uint64_t step_count = MAX(MIN_SUMMED_STEPS, SUMMED_ROWS / MAX(summary->world_size, 1));
     struct row_reader reader = {.find = find_mean, .context = summary};
     struct buffer sql = {0};
-    bool ok = sql_printf(&sql, "SELECT ") && put_mean_row(&sql) &&
-              sql_printf(&sql, " FROM steps") &&
-              window_put(summary, &sql, first_of_last(summary, step_count)) &&
-              sql_printf(&sql, " GROUP BY rank, pid, layout ORDER BY count() DESC, max(step) DESC "
-                               "LIMIT 1 BY rank, pid");
+    bool ok =
+        sql_printf(&sql, "SELECT ") && put_mean_row(&sql) && sql_printf(&sql, " FROM steps") &&
+        window_put(summary, &sql, first_of_last(summary, step_count)) &&
+        sql_printf(&sql, " GROUP BY rank, pid, layout ORDER BY rank, count() DESC, max(step) DESC "
+                         "LIMIT 1 BY rank, pid");
     int result = job_summary_ask(summary, &sql, ok, take_mean, &reader, error);
 
     /* The mean rows stand for one step, which all ranks began together. */
