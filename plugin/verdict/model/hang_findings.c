@@ -352,9 +352,6 @@ void report_wait(struct job_state *state, const struct edge *wait)
     }
     if (found.absent.size && wait->group->kind == GROUP_INIT) {
         found.finding.cause = CAUSE_BLOCKED;
-        /* Ranks beyond those that the launcher knows of are on no node. */
-        if (*BUFFER_LAST(&found.absent, uint32_t) >= wait->from->rank->rank->trainer.world_size)
-            found.finding.may_be_remote_pause = false;
         verdict_append(state->verdict, &found.finding.ranks, found.absent.data, found.absent.size);
     }
     if (wait->group->declared || is_setup(wait->group))
