@@ -32,7 +32,7 @@ void table_memory_remove_rank(struct step_table *table, struct table_rank *rank)
 bool table_memory_has_room(const struct step_table *table, const struct table_rank *rank)
 {
     return table->usage.queued_bytes < MAX_QUEUED_BYTES ||
-           rank->tenant->queued_bytes < MAX_QUEUED_BYTES / table_count(&table->tenants);
+           rank->tenant->queued_bytes < MAX_QUEUED_BYTES / MAX(table_count(&table->tenants), 1);
 }
 
 void table_memory_count_queue(struct step_table *table, struct table_rank *rank)
