@@ -16,7 +16,8 @@ static void player_open(struct player *player, unsigned steps, int64_t step_ns, 
 {
     *player = (struct player){.now_ns = RANK_START_NS};
     rank_records_make(&player->records, 7, steps, step_ns, hang_ns);
-    player->end_ns = BUFFER_LAST(&player->records.list, activity_t)->end_ns;
+    player->end_ns =
+        records_at(&player->records, 0, records_count(&player->records, 0) - 1)->end_ns;
 }
 
 static void player_close(struct player *player)
