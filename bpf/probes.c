@@ -317,7 +317,7 @@ bool probes_open_span(struct probes *probes, int lease, const struct absent_thre
         .pid = (uint32_t)thread->pid,
         .switch_out = {.start_ns = (uint64_t)monotonic_ns(),
                        .state = (uint8_t)thread->state,
-                       .on_lock = thread->on_lock,
+                       .sleeps_on = thread->on_lock ? SLEEP_ON_FUTEX : SLEEP_ON_OTHER,
                        .comm = comm_of(thread->comm)},
     };
     return !bpf_map_update_elem(MAP_FD(probes, thread_map), &thread->tid, &entry,

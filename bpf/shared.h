@@ -99,11 +99,18 @@ struct probe_batch {
     struct probe_short_stall stalls[PROBE_BATCH_STALLS];
 };
 
+enum probe_sleep {
+    SLEEP_ON_OTHER,
+    SLEEP_ON_FUTEX,
+    SLEEP_ON_TIMER,
+};
+
 /* What is known when a thread leaves its CPU, and who then wakes it. */
 struct probe_switch_out {
     __u64 start_ns; /* 0 while the thread runs */
     __u32 next_pid, waker_pid, waker_tid;
-    __u8 state, on_lock, nested, has_stacks;
+    __u8 state, nested, has_stacks;
+    __u8 sleeps_on; /* enum probe_sleep */
     struct probe_comm comm, next_comm, waker_comm;
 };
 

@@ -34,7 +34,7 @@ static __always_inline void begin_off_cpu(struct probe_thread *thread, struct ta
     switch_out = &thread->switch_out;
     switch_out->state = state;
     switch_out->has_stacks = false;
-    switch_out->on_lock = state == STATE_SLEEPING && sleeps_on_futex(prev);
+    switch_out->sleeps_on = state == STATE_SLEEPING ? sleeps_on(prev) : SLEEP_ON_OTHER;
     /* Nested: it blocks on behalf of a memory stall, whose span covers this one. */
     switch_out->nested = state != STATE_PREEMPTED && state != STATE_STOPPED &&
                          (thread->stalls.open[SLOT_RECLAIM].start_ns ||

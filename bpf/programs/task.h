@@ -7,6 +7,10 @@
 #define NR_FUTEX_X86 202
 #define NR_FUTEX_ARM64 98
 #define NR_FUTEX_WAITV 449
+#define NR_NANOSLEEP_X86 35
+#define NR_NANOSLEEP_ARM64 101
+#define NR_CLOCK_NANOSLEEP_X86 230
+#define NR_CLOCK_NANOSLEEP_ARM64 115
 #define NO_SYSTEM_CALL ((__u32)-1)
 
 /* Only a pointer whose type the verifier knows can be followed without a helper. */
@@ -102,12 +106,17 @@ static __always_inline __u32 current_system_call(void)
                                           : (void *)bpf_get_current_task());
 }
 
-static __always_inline bool sleeps_on_futex(struct task_struct *task)
+static __always_inline enum probe_sleep sleeps_on(struct task_struct *task)
 {
     bool is_x86 = bpf_core_field_exists(((struct pt_regs___syscall *)0)->orig_ax);
     __u32 number = system_call(task);
 
-    return number == (is_x86 ? NR_FUTEX_X86 : NR_FUTEX_ARM64) || number == NR_FUTEX_WAITV;
+    if (number == (is_x86 ? NR_FUTEX_X86 : NR_FUTEX_ARM64) || number == NR_FUTEX_WAITV)
+        return SLEEP_ON_FUTEX;
+    if (number == (is_x86 ? NR_NANOSLEEP_X86 : NR_NANOSLEEP_ARM64) ||
+        number == (is_x86 ? NR_CLOCK_NANOSLEEP_X86 : NR_CLOCK_NANOSLEEP_ARM64))
+        return SLEEP_ON_TIMER;
+    return SLEEP_ON_OTHER;
 }
 
 /* Whether the kernel has CONFIG_SCHED_INFO and CONFIG_FAIR_GROUP_SCHED, as distributions' do. */

@@ -10,6 +10,8 @@
 /* A thread has about a dozen open spans. The limits only stop an absurd trace from taking hours. */
 #define MAX_OWN_SPANS 256
 #define MAX_OTHER_SPANS 65536
+/* A loop that polls for a collective's end sleeps for a millisecond or less at a time. */
+#define LONGEST_POLL_NS (1500 * US_NS)
 
 const char *const ledger_part_names[PART_COUNT] = {
     "running", "runQueue", "throttled", "irq",      "pageFault", "swap",    "reclaim", "compaction",
@@ -25,7 +27,8 @@ struct span {
     int64_t left_ns; /* the time yet to be assigned, spread evenly over the span; 0 for a range */
     uint32_t tid;
     enum ledger_part part;
-    bool is_async; /* a collective that does not block the thread, and so gets only its sleeps */
+    bool is_async;  /* a collective that does not block the thread, and so gets only its sleeps */
+    bool is_chosen; /* a sleep that the thread chose, and that waits for no such collective */
 };
 
 static bool is_range(enum ledger_part part)
@@ -86,6 +89,18 @@ enum ledger_part ledger_range(const struct ledger *ledger)
     return range ? range->part : PART_RUNNING;
 }
 
+static bool is_chosen_sleep(const activity_t *record)
+{
+    return record->on_timer && record->end_ns - record->start_ns > LONGEST_POLL_NS;
+}
+
+enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activity_t *record)
+{
+    const struct span *range = find_range(ledger);
+
+    return range && !(range->is_async && is_chosen_sleep(record)) ? range->part : PART_RUNNING;
+}
+
 /* Divides the time until a range ends, the scheduler's events begin or resume, or `to_ns`. */
 static void divide_segment(struct ledger *ledger, int64_t to_ns)
 {
@@ -96,6 +111,7 @@ static void divide_segment(struct ledger *ledger, int64_t to_ns)
     enum ledger_part default_part = has_scheduler ? PART_RUNNING : PART_UNKNOWN;
     const struct span *range = find_range(ledger);
     enum ledger_part range_part = range ? range->part : PART_COUNT; /* the loop moves `*range` */
+    bool is_async = range && range->is_async;
     int64_t *parts = ledger->step.parts;
 
     to_ns = next_boundary(ledger, to_ns, covered_from_ns);
@@ -111,7 +127,8 @@ static void divide_segment(struct ledger *ledger, int64_t to_ns)
         int64_t share_ns = take_until(&spans[i], to_ns);
 
         /* A range explains a sleep, but not a delay that Linux caused. */
-        if (range && (part == PART_SLEEP || part == PART_LOCK_WAIT))
+        if (range && (part == PART_SLEEP || part == PART_LOCK_WAIT) &&
+            !(is_async && spans[i].is_chosen))
             part = range_part;
         if (part != default_part) {
             ledger->step.is_contradicted |=
@@ -277,7 +294,13 @@ static void add_gap(struct ledger *ledger, const activity_t *gap)
 static inline bool add_span(struct ledger *ledger, const activity_t *record, enum ledger_part part,
                             int64_t start_ns, int64_t end_ns, int64_t amount_ns)
 {
-    const struct span span = {start_ns, end_ns, amount_ns, record->tid, part, record->asynchronous};
+    const struct span span = {start_ns,
+                              end_ns,
+                              amount_ns,
+                              record->tid,
+                              part,
+                              record->asynchronous,
+                              is_chosen_sleep(record)};
 
     if (!amount_ns && !is_range(part))
         return true;

@@ -65,6 +65,8 @@ void ledger_advance(struct ledger *ledger, int64_t ns);
 enum ledger_part ledger_range(const struct ledger *ledger);
 /* The copy calls on_step with `context`. Free it even if memory runs out, which gives false. */
 bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
+/* The same for that record, a sleep, if the range explains it. */
+enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activity_t *record);
 void ledger_free(struct ledger *ledger);
 
 /* The three phases of an OffCpu record or of a Sum of them, which add up to its time. */

@@ -107,7 +107,7 @@ static bool describe_row(struct codec *codec, const struct rankscope_trainer *tr
     CODEC_NUMBER(codec, "found_ns", key.time_ns);
     CODEC_NUMBER(codec, "seen_ns", key.version);
     put_text(codec, "verdict", outcome_names[finding.outcome], TEXT_BYTES);
-    put_text(codec, "cause", cause_names[finding.cause], TEXT_BYTES);
+    put_text(codec, "cause", cause_table[finding.cause].name, TEXT_BYTES);
     CODEC_NUMBER(codec, "cost_ns", finding.cost_ns);
     CODEC_NUMBER(codec, "first_step", finding.first_step);
     CODEC_NUMBER(codec, "last_step", finding.last_step);

@@ -240,18 +240,6 @@ static void give_ranks(struct verdict *verdict, struct job_summary *summary)
         give_rank(verdict, summary, &rank->rank_steps, attempt);
 }
 
-/* The verdict takes a rank of which only the final state was read for one that ended no step. */
-static void drop_stepless_note(struct verdict *verdict)
-{
-    struct verdict_note *kept = verdict->notes.data;
-    size_t count = 0;
-
-    BUFFER_EACH(const struct verdict_note, note, &verdict->notes)
-        if (!strstr(note->text, ": no step has ended"))
-            kept[count++] = *note;
-    verdict->notes.size = count * sizeof(*kept);
-}
-
 static int read_and_judge(struct verdict *verdict, struct job_summary *summary,
                           const struct verdict *sums, bool with_all_standstills, error_text *error)
 {
@@ -264,10 +252,9 @@ static int read_and_judge(struct verdict *verdict, struct job_summary *summary,
     if (!verdict->rank_list.size)
         return 0;
     verdict->sums = sums->jobs.size ? sums : NULL;
+    verdict->has_unread_steps = with_all_standstills && summary->has_steps;
     result = verdict_judge(verdict, false, error);
     verdict->sums = NULL;
-    if (with_all_standstills && summary->has_steps)
-        drop_stepless_note(verdict);
     if (!result && dropped)
         verdict_note(
             verdict, only_job(verdict),

@@ -128,7 +128,8 @@ static void find_stall(struct flat_step *step)
         most = causes_ns[cause] > causes_ns[most] ? cause : most;
     }
     step->stall_ns = causes_ns[most];
-    snprintf(step->stall_cause, sizeof(step->stall_cause), "%s", most ? cause_names[most] : "");
+    snprintf(step->stall_cause, sizeof(step->stall_cause), "%s",
+             most ? cause_table[most].name : "");
 }
 
 /* The step borrows from `names`, which starts empty. */

@@ -75,7 +75,7 @@ static const char *state_of(const struct rank_steps *rank)
         return "kernel";
     if (most == SHARE_PEERS)
         return "collective";
-    return most == SHARE_WORK ? "running" : cause_names[share_words[most].cause];
+    return most == SHARE_WORK ? "running" : cause_table[share_words[most].cause].name;
 }
 
 /* Stacks stay on the node, and the groups' members have a column, where they take less room. */

@@ -38,7 +38,6 @@ void slowdowns_find(struct verdict *verdict, struct judged_job *job);
 void hang_find(struct verdict *verdict, struct judged_job *job);
 
 /* causes.c */
-extern const char *const cause_advice[CAUSE_COUNT];
 bool share_is_over_limit(enum share share, double ns, double step_ns);
 
 /* text.c. The verdict owns each text, which is "" when out of memory. */

@@ -6,8 +6,8 @@
 
 struct share_words {
     enum cause cause;
-    const char *verb, *rest; /* around a time: "waited", "for a CPU" */
     bool is_noisy; /* a healthy job has much of it, and it varies with the machine's speed */
+    const char *verb, *rest; /* around a time: "waited", "for a CPU" */
     /* So much of a step, and so long, is a fault even where every rank has always had it. */
     double limit_share, limit_ms; /* 0: never */
 };

@@ -41,7 +41,7 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
     for (size_t r = 0; r < job->rank_count; r++) {
         const struct rank_steps *rank = job->ranks[r];
 
-        if (!rank_steps_count(rank))
+        if (!rank_steps_count(rank) && !verdict->has_unread_steps)
             verdict_append(verdict, &stepless, &rank->trainer.rank, sizeof(uint32_t));
         else if (rank->lacks_scheduler || rank->lacks_memory)
             verdict_append(verdict, &unprobed, &rank->trainer.rank, sizeof(uint32_t));

@@ -48,7 +48,12 @@ enum cause {
     CAUSE_COUNT,
 };
 
-extern const char *const outcome_names[], *const cause_names[CAUSE_COUNT];
+struct cause_row {
+    const char *name, *advice;
+};
+
+extern const struct cause_row cause_table[CAUSE_COUNT];
+extern const char *const outcome_names[];
 
 enum step_use {
     STEP_JUDGED,
@@ -143,6 +148,7 @@ struct verdict {
     uint32_t unread_count;      /* for its one job; see there */
     int64_t since_ns;           /* a slowdown that ended before this Unix time is not reported */
     const struct verdict *sums; /* optional: the whole job, after verdict_find_suspects() */
+    bool has_unread_steps;      /* of some ranks, only the final state was read */
     bool is_out_of_memory;
 };
 

@@ -85,7 +85,7 @@ static void add_stalls(struct listing *list, const struct rank_totals *totals)
     }
     for (int cause = 0; cause < CAUSE_COUNT; cause++)
         if (is_stall[cause])
-            add_of_rank(list, totals, cause_names[cause], SECONDS(causes_ns[cause]));
+            add_of_rank(list, totals, cause_table[cause].name, SECONDS(causes_ns[cause]));
 }
 
 static void add_ranks(struct listing *list)
@@ -158,7 +158,7 @@ static void add_findings(struct listing *list, const struct job_rows *job_rows)
             {"training_job", table_key(job_rows)},
             {"uid", number_text(list, finding->job->ranks[0]->trainer.uid)},
             {"rank", finding->rank ? number_text(list, finding->rank->trainer.rank) : "none"},
-            {"cause", cause_names[finding->cause]},
+            {"cause", cause_table[finding->cause].name},
             {"verdict", outcome_names[finding->outcome]},
         };
 

@@ -84,6 +84,7 @@ static const struct field off_cpu_fields[] = {
     IF_SET("leadNs", lead_ns, U64),
     ALWAYS("cpu", cpu, U32),
     IF_SET("onLock", on_lock, BOOL),
+    IF_SET("onTimer", on_timer, BOOL),
     IF_SET("nested", nested, BOOL),
     IF_SET("holders", holders, HOLDERS),
     IF_SET("wakerPid", waker_pid, U32),

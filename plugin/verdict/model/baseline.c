@@ -38,12 +38,34 @@ static double sum_of(const double *shares)
     return sum_ns;
 }
 
+/* A file's pages that were read ahead fault with no disk wait, but have the same cause. */
+static void join_page_faults(const struct search *search, size_t rank)
+{
+    double major_ns = 0, minor_ns = 0;
+
+    for (size_t i = 0; i < search->count; i++) {
+        major_ns += search_row(search, rank, i)->shares[SHARE_MAJOR_FAULTS];
+        minor_ns += search->values[i] = search_row(search, rank, i)->shares[SHARE_MINOR_FAULTS];
+    }
+    if (!major_ns)
+        return;
+    const struct series series = search_series(search, search->values);
+    double usual_ns = series_median(series_part(series, 0, series_count_usual(series, 0)));
+    if (SIDE_EFFECT_RATIO * major_ns < minor_ns - usual_ns * (double)search->count ||
+        major_ns < LEAST_SHARE / 4 * search->usual_ns * (double)search->count)
+        return;
+    for (size_t i = 0; i < search->count; i++)
+        share_move(search_row(search, rank, i), SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS,
+                   search->values[i] - usual_ns);
+}
+
 static void find_usual(const struct search *search, size_t rank)
 {
     struct baseline *base = &search->baselines[rank];
     const struct series series = search_series(search, search->values);
     double least_ns = LEAST_SHARE / 2 * search->usual_ns;
 
+    join_page_faults(search, rank);
     base->usual_count = search->count;
     for (size_t i = 0; i < search->count; i++) {
         const float *shares = search_row(search, rank, i)->shares;

@@ -110,6 +110,23 @@ static bool costs_enough(const struct search *search, const struct slowdown *slo
            stretch_matters(search, stretch, slow->share, slow->cost_ns / stretch->excess_ns);
 }
 
+/* Messages queue up on a slow link, which the replay does not know of. What was observed stands. */
+static void observe_cost(const struct search *search, struct slowdown *slow)
+{
+    const struct series walls = search_series(search, search->walls_ns);
+    const struct stretch *stretch = &slow->stretch;
+
+    if (slow->is_dropped || slow->subject != SUBJECT_LINKS || stretch->first < BRIEF_STEPS)
+        return;
+    BUFFER_EACH(const struct slowdown, other, &search->slowdowns)
+        if (other != slow && !other->is_dropped && !is_imbalance(other))
+            return;
+    double growth_ns = series_mean(series_part(walls, stretch->first, stretch->end)) -
+                       series_mean(series_part(walls, 0, stretch->first));
+    if (growth_ns > 0)
+        slow->cost_ns = slow->gain_ns = growth_ns * (double)stretch_length(stretch);
+}
+
 void costs_find(struct search *search)
 {
     BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
@@ -124,6 +141,8 @@ void costs_find(struct search *search)
         slow->is_dropped |= slow->fault || slow->is_echo || !costs_enough(search, slow);
         slow->stretch.wall_ns = wall_ns;
     }
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        observe_cost(search, slow);
 }
 
 double costs_ideal_step_ns(struct search *search)

@@ -52,7 +52,7 @@ void detect_long_stage(struct search *search)
     double even_ns = even_work_ns(search), lead_ns = 0, least_ns = INFINITY;
 
     /* The missing stages may have as much to do. */
-    if (job->role_count < 2 || (!search->is_whole_job && !job->unread_count))
+    if (job->role_count < 2 || (!search->is_whole_job && !search->verdict->sums))
         return;
     for (size_t i = 0; i < job->role_count; i++) {
         double work_ns = search->other_values[i] = role_work_ns(search, &job->roles[i]);

@@ -240,22 +240,20 @@ static double explained_ns(const struct search *search, const struct stretch *st
     return sum_ns;
 }
 
-static struct slowdown *find_costliest(const struct search *search, const struct stretch *stretch)
+static bool has_finding(const struct search *search, const struct stretch *stretch)
 {
-    struct slowdown *found = NULL;
-
-    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+    BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
         if (!slow->is_dropped &&
-            2 * stretches_overlap(&slow->stretch, stretch) > stretch_length(stretch) &&
-            (!found || slow->cost_ns > found->cost_ns))
-            found = slow;
-    return found;
+            2 * stretches_overlap(&slow->stretch, stretch) > stretch_length(stretch))
+            return true;
+    return false;
 }
 
 void detect_longer_waits(struct search *search)
 {
     const struct series waits = search_series(search, search->other_values);
-    bool has_no_links = search->is_whole_job && !table_count(&search->graph.links);
+    bool has_no_links = sums_have_all_ranks(search->verdict) ||
+                        (search->is_whole_job && !table_count(&search->graph.links));
     struct stretch found[MAX_EPISODES];
 
     for (size_t i = 0; i < search->count; i++) {
@@ -278,17 +276,10 @@ void detect_longer_waits(struct search *search)
                                 .cost_ns = found[i].excess_ns,
                                 .gain_ns = found[i].excess_ns};
         double growth_ns = stretch_growth_ns(search, &found[i]) * (double)stretch_length(&found[i]);
-        double rest_ns = growth_ns - explained_ns(search, &found[i]);
-        struct slowdown *known = search->is_whole_job ? find_costliest(search, &found[i]) : NULL;
 
-        if (rest_ns < EXPLAINED_SHARE * growth_ns || !is_change(search, &found[i], waits))
-            continue;
-        if (!known) {
+        if (explained_ns(search, &found[i]) < EXPLAINED_SHARE * growth_ns &&
+            !(search->is_whole_job && has_finding(search, &found[i])) &&
+            is_change(search, &found[i], waits))
             search_add(search, &slow, search->excess_ns);
-        } else if (known->subject == SUBJECT_LINKS) {
-            /* Messages queue up on a slow link, which the replay does not know of. */
-            known->cost_ns += rest_ns;
-            known->gain_ns += rest_ns;
-        }
     }
 }

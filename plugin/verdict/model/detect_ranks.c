@@ -43,7 +43,7 @@ static bool may_wait_for_the_absent(const struct search *search, size_t rank,
 {
     double waited_ns = 0;
 
-    if (search->is_whole_job || search->job->unread_count)
+    if (search->is_whole_job || search->verdict->sums)
         return false;
     for (size_t i = stretch->first; i < stretch->end; i++)
         waited_ns += search_row(search, rank, i)->shares[SHARE_PEERS];
@@ -53,7 +53,7 @@ static bool may_wait_for_the_absent(const struct search *search, size_t rank,
 /* With ranks missing, one whose own waits grew too was not what the job waited for. */
 static bool waited_longer(const struct search *search, size_t rank, const struct stretch *stretch)
 {
-    if (search->is_whole_job || search->job->unread_count || stretch->first < MIN_STEPS)
+    if (search->is_whole_job || search->verdict->sums || stretch->first < MIN_STEPS)
         return false;
     const struct series waits = series_of(search, rank, SHARE_PEERS, search->values);
     double rise_ns = series_mean(series_part(waits, stretch->first, stretch->end)) -

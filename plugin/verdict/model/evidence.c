@@ -284,7 +284,8 @@ void evidence_add_finding(struct search *search, const struct slowdown *slow)
     const struct step_row *first = search_row(search, rank, stretch->onset);
     const struct step_row *last = search_row(search, rank, stretch->end - 1);
     double scale = count_steps(search, stretch) / (double)stretch_length(stretch);
-    struct evidence evidence = {.slow = slow, .is_whole_job = search->is_whole_job};
+    struct evidence evidence = {
+        .slow = slow, .is_whole_job = search->is_whole_job || sums_have_all_ranks(search->verdict)};
     struct finding finding = {
         .job = search->job,
         .outcome = OUTCOME_SLOW,

@@ -8,6 +8,8 @@
 #include "plugin/verdict/model/series.h"
 #include "plugin/verdict/private.h"
 
+#include <math.h>
+
 /* An operation that the rank waited in for less of its span ran beside its work. */
 #define BACKGROUND_WAIT_SHARE 0.01
 
@@ -182,38 +184,51 @@ static struct range find_passes(const struct segment *segments, uint32_t count)
     return passes;
 }
 
+/* Takes up to `ns` from the parts in proportion to their weights, and returns the rest. */
+static double take_from_parts(double *parts_ns, const double *weights, struct range range,
+                              double ns, double most_ns)
+{
+    double taken_ns = MAX(-most_ns, MIN(ns, most_ns)), sum = 0;
+
+    for (size_t i = range.first; i < range.end; i++)
+        sum += weights[i];
+    for (size_t i = range.first; sum >= 1 && i < range.end; i++)
+        parts_ns[i] -= taken_ns * weights[i] / sum;
+    return sum >= 1 ? ns - taken_ns : ns;
+}
+
 /* Sets `parts_ns`, which has one more than the row has segments, to what they would be. */
-static void shorten_parts(const struct replay *replay, uint32_t rank, double *parts_ns)
+static void change_parts(const struct replay *replay, uint32_t rank, double *parts_ns)
 {
     const struct step_row *row = job_row(replay->graph->job, rank, replay->graph->step);
-    const struct row_of_rank *usual = replay->usual_rows ? &replay->usual_rows[rank] : NULL;
+    const struct row_of_rank *usual = &replay->usual_rows[rank];
     const struct segment *segments = graph_segments(replay->graph, rank);
-    double saved_ns = replay->saved_ns[rank], busy_ns = row_busy_ns(row);
-    double extra_ns[MAX_SEGMENTS_OF_ROW + 1], all_extra_ns = 0;
-    uint32_t count = row->segment_count;
+    double ns = replay->saved_ns[rank], busy_ns = row_busy_ns(row), unusual_ns = 0, passes_ns = 0;
+    double usual_ns[MAX_SEGMENTS_OF_ROW + 1], weights[MAX_SEGMENTS_OF_ROW + 1];
+    const uint32_t count = row->segment_count;
+    const struct range all = {0, count + 1}, passes = find_passes(segments, count);
 
-    if (saved_ns <= 0 || (usual && (!usual->row || usual->row->segment_count != count)))
-        usual = NULL;
-    for (uint32_t i = 0; i <= count; i++) {
-        parts_ns[i] = part_ns(segments, count, i, busy_ns);
-        extra_ns[i] = usual ? MAX(0, parts_ns[i] - part_ns(row_segments(usual->rank, usual->row),
-                                                           count, i, row_busy_ns(usual->row)))
-                            : 0;
-        all_extra_ns += extra_ns[i];
-    }
-    double placed_ns = MAX(0, MIN(saved_ns, all_extra_ns)), passes_ns = 0;
-    const struct range passes = find_passes(segments, count);
-
-    for (uint32_t i = 0; i <= count; i++) {
-        parts_ns[i] -= extra_ns[i] * placed_ns / MAX(all_extra_ns, 1);
-        passes_ns += i >= passes.first && i < passes.end ? parts_ns[i] : 0;
-    }
-    double rest_ns = saved_ns - placed_ns;
-    bool is_in_passes = passes_ns > MAX(rest_ns, busy_ns / 4);
-    double scale = MAX(0, 1 - rest_ns / MAX(is_in_passes ? passes_ns : busy_ns - placed_ns, 1));
     for (uint32_t i = 0; i <= count; i++)
-        if (!is_in_passes || (i >= passes.first && i < passes.end))
-            parts_ns[i] *= scale;
+        parts_ns[i] = part_ns(segments, count, i, busy_ns);
+    if (!ns)
+        return;
+    for (uint32_t i = 0; i <= count; i++) {
+        usual_ns[i] =
+            usual->row->segment_count == count
+                ? part_ns(row_segments(usual->rank, usual->row), count, i, row_busy_ns(usual->row))
+                : parts_ns[i];
+        weights[i] = MAX(0, ns > 0 ? parts_ns[i] - usual_ns[i] : usual_ns[i] - parts_ns[i]);
+        unusual_ns += weights[i];
+    }
+    ns = take_from_parts(parts_ns, weights, all, ns, unusual_ns);
+    for (uint32_t i = 0; i <= count; i++) {
+        weights[i] = MIN(parts_ns[i], usual_ns[i]);
+        passes_ns += i >= passes.first && i < passes.end ? weights[i] : 0;
+    }
+    take_from_parts(parts_ns, weights, passes_ns > MAX(ns, busy_ns / 4) ? passes : all, ns,
+                    INFINITY);
+    for (uint32_t i = 0; i <= count; i++)
+        parts_ns[i] = MAX(0, parts_ns[i]);
 }
 
 static void place_nodes(struct replay *replay, uint32_t rank)
@@ -224,7 +239,7 @@ static void place_nodes(struct replay *replay, uint32_t rank)
     double parts_ns[MAX_SEGMENTS_OF_ROW + 1] = {0}, busy_ns = 0;
     uint32_t count = first[1] - first[0];
 
-    shorten_parts(replay, rank, parts_ns);
+    change_parts(replay, rank, parts_ns);
     for (uint32_t i = 0; i < count; i++)
         nodes[i].start_ns = busy_ns += parts_ns[i];
     replay->ranks[rank].busy_ns = busy_ns += parts_ns[count];

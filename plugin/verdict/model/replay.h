@@ -13,7 +13,7 @@ struct replay {
     double *saved_ns;       /* by rank; negative for more time */
     double *transfer_share; /* by link: how much of each transfer remains */
     /*
-     * Optional, by rank: a usual step of it or of its role. The saved time comes out of the parts
+     * By rank: a usual step of it or of its role. Time is saved in the parts
      * of the step that are longer than in that one. Otherwise its passes change alike.
      */
     const struct row_of_rank {

@@ -189,6 +189,8 @@ bool waiters_count(struct search *search, const struct slowdown *slow, struct fi
 
 /* suspects.c: what the job's sums say of the ranks that were not read. */
 const struct judged_job *sums_job(const struct verdict *verdict);
+/* If so, no rank that was not read came last in any of the steps. */
+bool sums_have_all_ranks(const struct verdict *verdict);
 /* detect_links.c: appends the members of the link that most exceeds its like, and of some of those.
  */
 void links_list_suspects(struct search *search, struct buffer *ranks);

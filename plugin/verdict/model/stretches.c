@@ -184,10 +184,17 @@ size_t stretches_find(const struct search *search, const double *excess_ns, enum
 
 bool stretch_is_routine(const struct search *search, const struct stretch *stretch)
 {
+    size_t run = 0, longest = 0;
+
     if (stretch->hit_count < 2)
         return false;
-    size_t period = stretch_length(stretch) / (stretch->hit_count - 1);
-    return period > 1 && stretch->first <= period && search->count - stretch->end <= period;
+    /* Where old rows are thinned out, only an unbroken run of them shows that it did not come. */
+    for (size_t i = 0; i < stretch->first; i++) {
+        run = search_row(search, 0, i)->follows_dropped ? 1 : run + 1;
+        longest = MAX(longest, run);
+    }
+    size_t period = MAX(stretch->period, stretch_length(stretch) / (stretch->hit_count - 1));
+    return period > 1 && longest <= period && search->count - stretch->end <= period;
 }
 
 double drift_share(const struct search *search, double jitter, size_t count)

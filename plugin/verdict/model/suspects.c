@@ -130,3 +130,10 @@ int verdict_find_suspects(struct verdict *sums, struct buffer *ranks, error_text
     }
     return sums->is_out_of_memory ? fail_memory(error) : 0;
 }
+
+bool sums_have_all_ranks(const struct verdict *verdict)
+{
+    const struct judged_job *whole = sums_job(verdict);
+
+    return whole && whole->stepping_count >= whole->world_size;
+}

@@ -62,7 +62,7 @@ static void put_ledger(const struct ledgers *ledgers, const struct rank_summary 
     fprintf(out, "<tr%s><th>%u", classes[rank->blame], rank->rank_steps->trainer.rank);
     page_put_text(out, "<td class=\"text\">", rank->rank_steps->trainer.host, "");
     fprintf(out, "<td class=\"text\">%s<td>%s<td><div class=\"bar\" style=\"width:%.1f%%\">",
-            rank->blame ? cause_names[rank->cause] : "",
+            rank->blame ? cause_table[rank->cause].name : "",
             text_of_time((uint64_t)mean_step_ns(rank)).text,
             100 * mean_step_ns(rank) / ledgers->longest_ns);
     for (int part = 0; part < PART_COUNT; part++)
@@ -209,7 +209,7 @@ static void put_title(FILE *out, const struct verdict *verdict)
     if (names_rank)
         fprintf(out, "Rank %u of ", worst->rank->trainer.rank);
     page_put_text(out, names_rank ? "job " : "Job ", worst->job->ranks[0]->trainer.job, "");
-    fprintf(out, ": %s, %s", outcome_names[worst->outcome], cause_names[worst->cause]);
+    fprintf(out, ": %s, %s", outcome_names[worst->outcome], cause_table[worst->cause].name);
 }
 
 static bool starts_with(const char *text, const char *prefix)

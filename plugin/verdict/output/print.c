@@ -32,7 +32,7 @@ static void print_line(const struct printer *printer, const char *label, const c
 static void print_finding(const struct printer *printer, const struct finding *finding)
 {
     print_line(printer, labels[finding->outcome], "%s: %s", finding->headline,
-               cause_names[finding->cause]);
+               cause_table[finding->cause].name);
     print_line(printer, "WHO", "%s", finding->who);
     print_line(printer, "WHY", "%s", finding->evidence);
     if (*finding->ruled_out)
@@ -177,7 +177,7 @@ static void json_finding(FILE *out, const struct finding *finding)
         json_number_member(out, "startNs", (uint64_t)finding->start_ns);
         json_number_member(out, "endNs", (uint64_t)finding->end_ns);
     }
-    json_text_member(out, "cause", cause_names[finding->cause]);
+    json_text_member(out, "cause", cause_table[finding->cause].name);
     json_number_member(out, "costNs", (uint64_t)finding->cost_ns);
     if (finding->end_index)
         json_slowdown(out, finding);

@@ -65,7 +65,7 @@ void finding_free(struct finding *finding)
 
 void verdict_add(struct verdict *verdict, struct finding *finding)
 {
-    finding->advice = finding->advice ? finding->advice : cause_advice[finding->cause];
+    finding->advice = finding->advice ? finding->advice : cause_table[finding->cause].advice;
     finding->ruled_out = finding->ruled_out ? finding->ruled_out : "";
     if (buffer_append(&verdict->findings, finding, sizeof(*finding)))
         return;

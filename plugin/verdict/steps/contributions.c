@@ -83,7 +83,7 @@ static void add_own_wait(struct rank_steps_builder *builder, const activity_t *r
                          int64_t asleep_ns)
 {
     struct step_extras *seen = &builder->seen;
-    enum ledger_part range = ledger_range(&builder->ledger);
+    enum ledger_part range = ledger_range_of_sleep(&builder->ledger, record);
     struct contributor *waker =
         record->waker_tid
             ? get_thread(builder, record->waker_pid, record->waker_tid, record->waker_comm)
@@ -132,7 +132,7 @@ static void add_other_wait(struct rank_steps_builder *builder, struct contributo
 /* Where the ledger counts a sleep of the training thread, unless a stall or a device takes it. */
 static enum share share_of_wait(const struct rank_steps_builder *builder, const activity_t *record)
 {
-    enum ledger_part range = ledger_range(&builder->ledger);
+    enum ledger_part range = ledger_range_of_sleep(&builder->ledger, record);
 
     if (record->state == RANKSCOPE_IO)
         return SHARE_IO;

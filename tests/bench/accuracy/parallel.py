@@ -5,6 +5,7 @@ Ranks are numbered first by tensor shard, then by replica, then by stage.
 
 import contextlib
 import datetime
+import gc
 import time
 
 import torch
@@ -194,5 +195,7 @@ class Job(ddp.Job):
                 optimizer.step()
                 optimizer.zero_grad()
                 rank.end_step(step)
+        del run_passes  # PyTorch can deadlock if DDP is freed after its process group
+        gc.collect()
         dist.barrier()
         dist.destroy_process_group()

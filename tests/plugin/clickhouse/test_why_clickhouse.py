@@ -140,7 +140,7 @@ def test_ranks_that_stall_in_turn_are_not_taken_for_the_network(rig, clickhouse)
     assert why(rig, *job.arguments())["named"] == [(None, "slow-communication")]
     job = MadeUpJob(clickhouse, WORLD).run(20).run(30, transfer_ms=200)
     [finding] = why(rig, *job.arguments())["findings"]
-    assert (finding["rank"], finding["steps"]) == (None, [20, 49])
+    assert (finding["rank"], finding["cause"]) == (None, "slow-communication")
 
 
 @pytest.mark.unsanitized

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from support.findings import assert_mentions
+from support.rig import until
 from support.synthetic.jobs import MS, Job
 from support.synthetic.traces import EPOCH, why
 
@@ -194,3 +195,26 @@ def test_a_culprit_that_is_another_rank_is_called_that(rig, traces):
     assert finding["culprit"] == {"pid": 200, "tid": 200, "comm": "python", "rank": 1}
     assert "rank 1 of this job" in finding["evidence"]
     assert "own threads outnumber" in finding["advice"]
+
+
+SLEEPS_BESIDE_A_SEND = """
+    assert rankscope.register(rank=0, timeout=30)
+    for step in range(8):
+        span = rankscope._native.collective_begin(b"send", b"", b"pp", b"", 0, 0, 0, 0, True, 1)
+        time.sleep(0.02)
+        threading.Event().wait(0.01)
+        rankscope._native.end(span)
+        rankscope.step()
+    hear()
+"""
+
+
+def test_a_sleep_that_a_rank_chose_is_no_wait_for_its_open_send(rig, bpf, traces):
+    rig.serve()
+    rig.trainer(SLEEPS_BESIDE_A_SEND)
+    until(lambda: [trainer.get("step") for trainer in rig.ps()] == [8])
+    path = rig.path()
+    rig.cli("trace", "--last", "60s", "-o", path)
+    steps = [line["parts"] for line in traces.analyze(path, "--tool", "ledger") if "step" in line]
+    assert len(steps) >= 6
+    assert all(parts["sleep"] >= 19 * MS and parts["peerWait"] >= 9 * MS for parts in steps[1:])
