@@ -4,6 +4,7 @@ import time
 
 from bench.costs.harness import BUILD, Figure, resident_mb
 from bench.costs.measures.intake import process_cpu_ns
+
 from support.findings import logged
 from support.rig import until
 from support.synthetic.traces import why
