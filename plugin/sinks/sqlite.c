@@ -80,10 +80,16 @@ static const char *column_type(const struct field *field)
     return " INTEGER";
 }
 
+/* GROUP is a keyword, which every query would have to quote. */
+static const char *table_name(uint32_t kind)
+{
+    return kind == RANKSCOPE_GROUP ? "Groups" : kind_name(kind);
+}
+
 static int create_kind(struct database *database, uint32_t kind)
 {
     sqlite3_str *sql = sqlite3_str_new(database->handle);
-    const char *table = kind_name(kind);
+    const char *table = table_name(kind);
 
     sqlite3_str_appendf(sql,
                         "CREATE TABLE \"%w\" (trainer INTEGER REFERENCES trainers, rank INTEGER,"
@@ -121,7 +127,7 @@ static int create_views(struct database *database)
                             " AS durationNs, unfinished, %s AS name, %s AS tid FROM \"%w\"",
                             kind > 1 ? " UNION ALL" : "", kind_name(kind),
                             column_or_null(kind, "name"), column_or_null(kind, "tid"),
-                            kind_name(kind));
+                            table_name(kind));
     sqlite3_str_appendall(sql, "; CREATE VIEW holders AS");
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
         FIELD_EACH(field, kind) {
@@ -133,7 +139,7 @@ static int create_views(struct database *database)
                 " json_extract(h.value, '$.pid') AS pid, json_extract(h.value, '$.comm') AS comm,"
                 " json_extract(h.value, '$.heldNs') AS heldNs"
                 " FROM \"%w\" AS r, json_each(r.\"%w\") AS h",
-                separator, kind_name(kind), column_or_null(kind, "tid"), kind_name(kind),
+                separator, kind_name(kind), column_or_null(kind, "tid"), table_name(kind),
                 field->label);
             separator = " UNION ALL";
         }

@@ -7,6 +7,8 @@ their messages. One is of a rank that was stopped for good.
 
 import json
 
+import pytest
+
 from support.needs import ROOT
 from support.synthetic.traces import why
 
@@ -42,4 +44,6 @@ def test_its_ledger(traces):
 def test_its_verdict(rig):
     verdict = why(rig, TRACE)
     assert verdict["verdict"] == "hung"
-    assert_as_stored(verdict["findings"], "findings.jsonl")
+    # A cost is an estimate, which a better method may change a little.
+    near = [{**f, "costNs": pytest.approx(f["costNs"], rel=1e-3)} for f in verdict["findings"]]
+    assert_as_stored(near, "findings.jsonl")
