@@ -120,7 +120,8 @@ static int create_views(struct database *database)
     sqlite3_str *sql = sqlite3_str_new(database->handle);
     const char *separator = "";
 
-    sqlite3_str_appendall(sql, "CREATE VIEW records AS");
+    sqlite3_str_appendall(sql,
+                          "CREATE VIEW \"Group\" AS SELECT * FROM Groups; CREATE VIEW records AS");
     for (uint32_t kind = 1; kind < KIND_COUNT; kind++)
         sqlite3_str_appendf(sql,
                             "%s SELECT %Q AS kind, trainer, rank, startNs, endNs, endNs - startNs"
