@@ -24,7 +24,7 @@
 #define TRAINER_RECORDS_PER_TURN 8192
 /* A token bucket for each trainer, so that a flood leaves the loop time for the rings. */
 #define MAX_RECORDS_PER_SECOND 400000
-#define MAX_CREDIT_RECORDS 250000
+#define MAX_CREDIT_RECORDS 100000
 /* A stack says where a rank stands, and is forgotten at a step that ends so much later. */
 #define STACK_NS (5 * SECOND_NS)
 
