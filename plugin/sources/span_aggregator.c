@@ -185,9 +185,30 @@ static int earliest_first(const void *left, const void *right)
     return ORDER(*(const int64_t *)left, *(const int64_t *)right);
 }
 
+/* An insertion sort, since boundaries come nearly in order. qsort() takes over if they do not. */
+static void sort_boundaries(struct buffer *boundaries)
+{
+    size_t count = BUFFER_COUNT(boundaries, int64_t), moves = 0;
+    int64_t *times_ns = boundaries->data;
+
+    for (size_t i = 1; i < count; i++) {
+        int64_t ns = times_ns[i];
+        size_t at = i;
+
+        for (; at && times_ns[at - 1] > ns; at--)
+            times_ns[at] = times_ns[at - 1];
+        times_ns[at] = ns;
+        moves += i - at;
+        if (moves > 16 * count) {
+            buffer_sort(boundaries, sizeof(int64_t), earliest_first);
+            return;
+        }
+    }
+}
+
 void span_aggregator_process(struct span_aggregator *aggregator, int64_t read_ns)
 {
-    buffer_sort(&aggregator->boundaries, sizeof(int64_t), earliest_first);
+    sort_boundaries(&aggregator->boundaries);
     TABLE_EACH(sum, sum, &aggregator->sums)
         sum->limit_ns = MIN(sum->limit_ns, boundary_after(aggregator, sum->activity.start_ns));
     BUFFER_EACH(struct short_span, span, &aggregator->spans)

@@ -159,7 +159,8 @@ double costs_ideal_step_ns(struct search *search)
         BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
             if (!slow->is_dropped && at >= slow->stretch.first && at < slow->stretch.end) {
                 is_slow = true;
-                gain_ns += slow->put_right ? 0 : slow->excess_ns[at - slow->stretch.first];
+                gain_ns +=
+                    slow->subject == SUBJECT_JOB ? slow->excess_ns[at - slow->stretch.first] : 0;
             }
         if (is_slow)
             gain_ns +=

@@ -121,6 +121,14 @@ static void gather_for_ranks(struct search *search, struct evidence *evidence,
     search->verdict->is_out_of_memory |= !waiters_count(search, slow, finding);
 }
 
+static void gather_for_worker(struct search *search, struct evidence *evidence,
+                              struct finding *finding)
+{
+    finding->rank = search->job->stepping[evidence->slow->worst];
+    list_members(search, evidence->slow, finding);
+    finding_blame(finding, evidence->slow->worker);
+}
+
 /* In a job that was not read whole, the sums know all of a role's ranks. */
 static void list_roles(struct search *search, const struct slowdown *slow, struct finding *finding)
 {
@@ -273,11 +281,9 @@ static void gather_times(const struct search *search, struct evidence *evidence)
 void evidence_add_finding(struct search *search, const struct slowdown *slow)
 {
     static void (*const gatherers[])(struct search *, struct evidence *, struct finding *) = {
-        [SUBJECT_RANKS] = gather_for_ranks,
-        [SUBJECT_LINKS] = gather_for_links,
-        [SUBJECT_STAGE] = gather_for_stage,
-        [SUBJECT_LOAD] = gather_for_load,
-        [SUBJECT_JOB] = NULL,
+        [SUBJECT_RANKS] = gather_for_ranks,   [SUBJECT_LINKS] = gather_for_links,
+        [SUBJECT_STAGE] = gather_for_stage,   [SUBJECT_LOAD] = gather_for_load,
+        [SUBJECT_WORKER] = gather_for_worker, [SUBJECT_JOB] = NULL,
     };
     const struct stretch *stretch = &slow->stretch;
     size_t rank = slow->subject == SUBJECT_RANKS ? slow->worst : 0;

@@ -141,7 +141,8 @@ static void search_job(struct search *search)
         slow->is_dropped |= is_only_the_queue(search, slow);
     /* The array must not move once its elements point to each other. */
     size_t size = search->slowdowns.size;
-    if (!buffer_grow(&search->slowdowns, MAX_EPISODES * sizeof(struct slowdown))) {
+    if (!buffer_grow(&search->slowdowns,
+                     (MAX_EPISODES + MAX_RANKS_APART) * sizeof(struct slowdown))) {
         search->verdict->is_out_of_memory = true;
         return;
     }
@@ -150,6 +151,7 @@ static void search_job(struct search *search)
     slowdowns_merge(search, false);
     costs_find(search);
     detect_longer_waits(search);
+    detect_hidden_loaders(search);
     BUFFER_EACH(const struct slowdown, slow, &search->slowdowns)
         if (!slow->is_dropped)
             evidence_add_finding(search, slow);

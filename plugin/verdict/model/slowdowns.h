@@ -68,11 +68,12 @@ static inline size_t stretch_length(const struct stretch *stretch)
 }
 
 enum subject {
-    SUBJECT_RANKS, /* they lost time to one share */
-    SUBJECT_LINKS, /* their transfers took longer */
-    SUBJECT_STAGE, /* these ranks' role has more to do than the others */
-    SUBJECT_LOAD,  /* these ranks get unequal work */
-    SUBJECT_JOB,   /* all ranks waited longer, and no link in the data shows for what */
+    SUBJECT_RANKS,  /* they lost time to one share */
+    SUBJECT_LINKS,  /* their transfers took longer */
+    SUBJECT_STAGE,  /* these ranks' role has more to do than the others */
+    SUBJECT_LOAD,   /* these ranks get unequal work */
+    SUBJECT_WORKER, /* this rank's loader would be too slow for steps of the usual length */
+    SUBJECT_JOB,    /* all ranks waited longer, and no link in the data shows for what */
 };
 
 struct slowdown {
@@ -83,6 +84,8 @@ struct slowdown {
     struct buffer usual_ns; /* of double: each link's transfers in a usual step */
     size_t named_count;     /* of the links, which come slowest first */
     uint32_t worst;         /* of the members */
+    const struct contributor *worker;
+    double worker_ns; /* for which it was busy in a mean step */
     struct stretch stretch;
     float *excess_ns; /* by position in the stretch */
     /* Tells the search's replay what putting it right would change in that step. */
@@ -163,7 +166,9 @@ void detect_echoes(struct search *search);
 void detect_slow_links(struct search *search);
 void detect_long_stage(struct search *search);
 void detect_uneven_load(struct search *search);
+/* These two run once the others' costs are known, and set their own. */
 void detect_longer_waits(struct search *search);
+void detect_hidden_loaders(struct search *search);
 void put_ranks_right(const struct search *search, const struct slowdown *slow, size_t at);
 bool slowdown_has_member(const struct slowdown *slow, uint32_t member);
 

@@ -71,6 +71,8 @@
 #define ECHO_SHARE 0.25
 /* or this one, where it could as well be a second fault. */
 #define EXACT_ECHO_SHARE 0.05
+/* Of a step. A worker that is busy for less of it has waited for something to do. */
+#define IDLE_WORKER_SHARE 0.95
 /* Of a step's growth. If findings explain less, the rest was a wait for something else. */
 #define EXPLAINED_SHARE 0.5
 /* Of the time between the first rank and the last. If no rank has marked as much, none marks waits.

@@ -38,8 +38,8 @@ static const char *headline_of(struct verdict *verdict, const struct evidence *e
     const error_text when = text_of_when(evidence, finding);
     double cost_ns = mean_cost_ns(evidence), step_ns = evidence->step_ns;
     /* The step before is shown only where this finding is what changed it. */
-    bool is_observed =
-        evidence->before_ns > 0 && fabs(step_ns - evidence->before_ns - cost_ns) < cost_ns / 4;
+    bool is_observed = slow->gain_ns >= slow->cost_ns / 2 && evidence->before_ns > 0 &&
+                       fabs(step_ns - evidence->before_ns - cost_ns) < cost_ns / 4;
     double normal_ns =
         is_observed ? evidence->before_ns : MAX(MIN(step_ns - cost_ns, evidence->usual_ns), 1);
     double ratio = is_observed ? step_ns / normal_ns : 1 + cost_ns / normal_ns;
@@ -104,6 +104,7 @@ static void write_who(const struct evidence *evidence, const struct finding *fin
 
     switch (slow->subject) {
     case SUBJECT_RANKS:
+    case SUBJECT_WORKER:
         if (finding->ranks.size > sizeof(uint32_t)) {
             write_ranks(finding, out);
             fputs("; most of all ", out);
@@ -176,6 +177,11 @@ static void write_why(const struct evidence *evidence, const struct finding *fin
     switch (evidence->slow->subject) {
     case SUBJECT_RANKS:
         write_share(evidence, finding, out);
+        break;
+    case SUBJECT_WORKER:
+        fprintf(out, "%s, was busy for %s a step, which is longer than a step would be",
+                text_of_contributor(finding->rank, evidence->slow->worker).text,
+                TIME(evidence->slow->worker_ns));
         break;
     case SUBJECT_STAGE:
         fprintf(out, "worked for %s in a usual step, and the other ranks for %s",

@@ -124,6 +124,8 @@ static void add_other_wait(struct rank_steps_builder *builder, struct contributo
                          phases->blocked_ns);
     if (record->kind != RANKSCOPE_OFF_CPU)
         return;
+    if (record->on_timer && record->tid == record->pid)
+        add_contribution(builder, thread, SHARE_SLEEP, phases->blocked_ns);
     if (thread->back_ns)
         add_contribution(builder, thread, SHARE_WORK, record->start_ns - thread->back_ns);
     thread->back_ns = record->end_ns;

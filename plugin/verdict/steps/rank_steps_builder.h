@@ -71,6 +71,10 @@ void contributions_add_sample(struct rank_steps_builder *builder, const activity
 /* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
+/* Gives the row its shares and its segments. It must have its parts and its contributions. */
+void shares_close(struct rank_steps_builder *builder, const struct device_step *device,
+                  struct step_row *row);
+
 /* Ends the operations that end by `ns`. Comes before anything else sees a record that starts then.
  */
 void segments_reach(struct rank_steps_builder *builder, int64_t ns);

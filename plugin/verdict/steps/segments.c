@@ -56,14 +56,23 @@ static uint32_t hash_text(uint32_t hash, const char *text)
     return hash;
 }
 
+/* One pass, since strcasestr() would cost more than all else that is done for an operation. */
 static enum segment_kind kind_of(const activity_t *record)
 {
-    bool sends = strcasestr(record->name, "send");
-    bool receives = strcasestr(record->name, "recv") || strcasestr(record->name, "receive");
+    enum segment_kind kind = SEGMENT_COLLECTIVE;
 
-    if (receives)
-        return SEGMENT_RECEIVE;
-    return sends ? SEGMENT_SEND : SEGMENT_COLLECTIVE;
+    for (const char *at = record->name; *at; at++) {
+        char first = (char)(at[0] | 0x20);
+
+        if ((first != 'r' && first != 's') || (at[1] | 0x20) != 'e' || !at[2])
+            continue;
+        if ((at[2] | 0x20) == 'c' &&
+            (!strncasecmp(at, "recv", 4) || !strncasecmp(at, "receive", 7)))
+            return SEGMENT_RECEIVE;
+        if (first == 's' && !strncasecmp(at, "send", 4))
+            kind = SEGMENT_SEND;
+    }
+    return kind;
 }
 
 static struct channel *get_channel(struct rank_steps_builder *builder, const struct segment *key,

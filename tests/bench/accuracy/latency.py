@@ -20,7 +20,7 @@ from .scenarios import live_scenario
 from .score import describe, share
 from .truth import truth
 
-TARGET_S = 5
+TARGET_S = 2
 KEPT = ROOT / "build/latency"
 
 

@@ -219,3 +219,28 @@ def test_a_sleep_that_a_rank_chose_is_no_wait_for_its_open_send(rig, traces):
     assert len(steps) >= 6
     assert sum(parts["sleep"] for parts in steps) >= len(steps) * 15 * MS, steps
     assert sum(parts["peerWait"] for parts in steps) >= len(steps) * 7 * MS, steps
+
+
+@pytest.mark.parametrize(("worker_ms", "is_named"), [(140, True), (90, False), (None, False)])
+def test_a_loader_that_a_worse_fault_hides_is_named_if_it_would_be_too_slow(
+    rig, traces, worker_ms, is_named
+):
+    job = Job(traces, 2)
+    for step in range(60):
+        rank, step_ms = job.ranks[0], 200 if step >= 30 else 100
+        asleep_ms = (
+            step_ms if worker_ms is None else worker_ms if step >= 30 else 30
+        )  # None: it polls
+        worker = {"pid": 105, "tid": 105, "comm": "worker", "state": "SLEEPING"}
+        woken = rank.now + asleep_ms * MS
+        rank.add("off_cpu", rank.now, woken, on_timer=True, **worker)
+        rank.add("off_cpu", woken, rank.now + step_ms * MS, **worker)
+        with rank.range("next", "dataloader"):
+            rank.work(0.01)
+        job.run(1, {1: lambda rank, ms=step_ms - 100: ms and rank.throttled(ms)})
+    verdict = why(rig, job.write())
+    assert verdict["named"] == [(1, "cpu-throttled")] + [(0, "dataloader")] * is_named
+    if is_named:
+        hidden = verdict["findings"][1]
+        assert (hidden["culprit"]["pid"], hidden["gainNs"], hidden["steps"]) == (105, 0, [30, 59])
+        assert hidden["costNs"] == pytest.approx(30 * 40 * MS, rel=0.01)

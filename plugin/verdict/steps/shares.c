@@ -1,0 +1,78 @@
+/* Divides a step's ledger into shares, which tell its parts apart as finely as causes need. */
+#include "plugin/verdict/steps/rank_steps_builder.h"
+
+static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_COUNT])
+{
+    static const enum share shares[PART_COUNT] = {
+        [PART_RUNNING] = SHARE_WORK,
+        [PART_RUN_QUEUE] = SHARE_JOB_CPU,
+        [PART_THROTTLED] = SHARE_THROTTLED,
+        [PART_IRQ] = SHARE_IRQ,
+        [PART_PAGE_FAULT] = SHARE_MINOR_FAULTS,
+        [PART_SWAP] = SHARE_SWAP,
+        [PART_RECLAIM] = SHARE_RECLAIM,
+        [PART_COMPACTION] = SHARE_COMPACTION,
+        [PART_IO_WAIT] = SHARE_IO,
+        [PART_GC] = SHARE_GC,
+        [PART_DATA_WAIT] = SHARE_DATA,
+        [PART_PEER_WAIT] = SHARE_PEERS,
+        [PART_LOCK_WAIT] = SHARE_LOCK,
+        [PART_STOPPED] = SHARE_STOPPED,
+        [PART_SLEEP] = SHARE_SLEEP,
+        [PART_UNKNOWN] = SHARE_UNSEEN,
+    };
+
+    for (int part = 0; part < PART_COUNT; part++)
+        row->shares[shares[part]] = (float)MAX(0, row->parts[part] - hidden_ns[part]);
+}
+
+/* Waits for the GIL are futex waits that time out while another thread of the process runs. */
+static void share_out_gil(const struct rank_steps_builder *builder, struct step_row *row)
+{
+    const struct rank_steps *rank = builder->rank;
+    const int64_t *timeouts_ns = builder->seen.timeouts_ns;
+    double all_ns = (double)(timeouts_ns[PART_LOCK_WAIT] + timeouts_ns[PART_PEER_WAIT] +
+                             timeouts_ns[PART_DATA_WAIT]);
+    double siblings_ns = 0, handed_ns = 0;
+
+    EACH_CONTRIBUTION(item, rank, row) {
+        if (item->contributor->pid != rank->trainer.pid)
+            continue;
+        siblings_ns += item->type == SHARE_WORK ? item->ns : 0;
+        handed_ns += item->type == CONTRIBUTION_WOKE ? item->ns : 0;
+    }
+    if (!all_ns || siblings_ns < all_ns / 2)
+        return;
+    /* A holder that lets go of its own accord ends the wait early. */
+    share_move(row, SHARE_LOCK, SHARE_GIL,
+               (double)timeouts_ns[PART_LOCK_WAIT] + MIN(handed_ns, all_ns));
+    share_move(row, SHARE_PEERS, SHARE_GIL, (double)timeouts_ns[PART_PEER_WAIT]);
+    share_move(row, SHARE_DATA, SHARE_GIL, (double)timeouts_ns[PART_DATA_WAIT]);
+}
+
+static void share_out_device(const struct step_extras *seen, const struct device_step *device,
+                             struct step_row *row)
+{
+    share_move(row, SHARE_SLEEP, SHARE_IN_API,
+               (double)(seen->api_sleep_ns - device->hidden_ns[PART_SLEEP]));
+    share_move(row, SHARE_LOCK, SHARE_IN_API,
+               (double)(seen->api_lock_ns - device->hidden_ns[PART_LOCK_WAIT]));
+    row->shares[SHARE_KERNELS] = (float)device->kernels_ns;
+    row->shares[SHARE_PEERS] += (float)device->transfers_ns;
+}
+
+void shares_close(struct rank_steps_builder *builder, const struct device_step *device,
+                  struct step_row *row)
+{
+    const struct step_extras *seen = &builder->seen;
+
+    share_out_parts(row, device->hidden_ns);
+    /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
+    share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);
+    /* A file system waits for its journal without calling it I/O. */
+    if (row->shares[SHARE_IO] > 0)
+        share_move(row, SHARE_LOCK, SHARE_IO, (double)seen->uninterruptible_ns);
+    share_out_device(seen, device, row);
+    segments_close(builder, row);
+    share_out_gil(builder, row);
+}
