@@ -227,3 +227,30 @@ def test_a_finding_is_marked_only_in_its_own_epoch(rig, traces):
     assert [x for x, column in enumerate(grid["columns"]) if column["marks"] & 1] == [
         *range(40, 60)
     ]
+
+
+def test_it_shows_who_waited_through_whom_and_the_ranks_by_role(traces, show):
+    """Ranks 0 and 2 send to 1 and 3, which share a group. Rank 2 is slow."""
+    job = Job(traces)
+    for number in range(30):
+        for first, last in (job.ranks[:2], job.ranks[2:]):
+            first.work(50)
+            if first.number == 2:
+                first.preempted(60)
+            link = {"comm_name": f"{NASTY}{first.number}"}
+            first.all_reduce(first.now + MS // 50, number, name="send", **link)
+            last.all_reduce(max(first.now, last.now + MS // 50), number, name="recv", **link)
+            last.work(50)
+        for name, ranks in (("last", job.ranks[1::2]), ("all", job.ranks)):
+            until = max(rank.now for rank in ranks) + MS
+            for rank in ranks:
+                rank.all_reduce(until, number, comm_name=name)
+        job.end_step()
+    page = show(job.write())
+    waits = page.locator(".waits li").all_inner_texts()
+    assert waits[0] == "rank 2"
+    assert "rank 3 waited 110 ms" in waits[1] and f"{NASTY}2" in waits[1]
+    assert "rank 1 waited 60.0 ms" in waits[2]
+    roles = [text.split("\n")[:2] for text in page.locator(".roles li").all_inner_texts()]
+    assert roles == [["stage 1", "2 ranks 0, 2"], ["stage 2", "2 ranks 1, 3"]]
+    assert page.locator(".rank-axis .role").all_inner_texts() == ["stage 1", "stage 2"]
