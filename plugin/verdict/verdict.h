@@ -71,6 +71,11 @@ struct role {
     uint32_t stage;        /* its depth in a pipeline, from 0 */
 };
 
+static inline size_t role_size(const struct role *role)
+{
+    return BUFFER_COUNT(&role->members, uint32_t);
+}
+
 /* One run of one user's job; see runs.h. */
 struct judged_job {
     struct rank_steps **ranks; /* in order of rank; at least one, and one for each number */

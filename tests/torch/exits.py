@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import rankscope
 import torch
 import torch._dynamo  # an optimizer would import it in each rank
 import torch.distributed as dist
@@ -28,6 +29,8 @@ def delay_gloo_threads(cpu):
 
 
 def run(rank, store, last_call):
+    # The first pair could otherwise end before a busy monitor has loaded its probes.
+    assert rankscope.register(rank, world_size=2, timeout=30)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     cpus = sorted(os.sched_getaffinity(0))
     delay_gloo_threads(cpus[rank % len(cpus)])

@@ -1,6 +1,8 @@
 /* Replays a sample of each slowdown's steps, with and without it. */
 #include "plugin/verdict/model/slowdowns.h"
 
+#include <math.h>
+
 enum fixes {
     FIX_NONE = 0,
     FIX_IT = 1,     /* the slowdown, with its side effects */
@@ -100,8 +102,15 @@ static bool costs_enough(const struct search *search, const struct slowdown *slo
 {
     const struct stretch *stretch = &slow->stretch;
 
-    if (is_imbalance(slow))
-        return slow->cost_ns >= MAX(LEAST_IMBALANCE_SHARE * stretch->wall_ns, LEAST_COST_NS);
+    if (is_imbalance(slow)) {
+        /* In a short pipeline, even a very long stage costs little. */
+        bool is_plain = slow->subject == SUBJECT_STAGE &&
+                        stretch->excess_ns >= 2 * LEAST_IMBALANCE_SHARE * stretch->wall_ns;
+
+        return slow->cost_ns >=
+               MAX((is_plain ? LEAST_SHARE : LEAST_IMBALANCE_SHARE) * stretch->wall_ns,
+                   LEAST_COST_NS);
+    }
     /* It was stalled while it spun for a late peer, and would not be without that wait. */
     if (slow->in_operations_ns >= STALL_SHARE * stretch->excess_ns &&
         slow->gain_ns < LEAST_SHARE * stretch->wall_ns)
@@ -149,7 +158,8 @@ double costs_ideal_step_ns(struct search *search)
 {
     size_t length = search->count - search->window_first;
     size_t count = MIN(length, search_count_replays(search));
-    double walls_ns[MAX_REPLAYS], ideals_ns[MAX_REPLAYS];
+    double ideals_ns[MAX_REPLAYS];
+    size_t slow_count = 0;
 
     for (size_t i = 0; i < count; i++) {
         size_t at = search->window_first + (2 * i + 1) * length / (2 * count);
@@ -165,10 +175,8 @@ double costs_ideal_step_ns(struct search *search)
         if (is_slow)
             gain_ns +=
                 replay_with(search, NULL, FIX_NONE, at) - replay_with(search, NULL, FIX_OTHERS, at);
-        walls_ns[i] = search->walls_ns[at];
-        ideals_ns[i] = MAX(0, walls_ns[i] - gain_ns);
+        slow_count += is_slow;
+        ideals_ns[i] = MAX(0, search->walls_ns[at] - gain_ns);
     }
-    /* As a ratio, so that the choice of the sample cancels out. */
-    return search->job->normal_ns *
-           MIN(1, median_of(ideals_ns, count) / MAX(median_of(walls_ns, count), 1));
+    return MIN(search->job->normal_ns, slow_count ? median_of(ideals_ns, count) : INFINITY);
 }

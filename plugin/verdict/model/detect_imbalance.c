@@ -9,7 +9,7 @@ static double role_work_ns(const struct search *search, const struct role *role)
 
     BUFFER_EACH(const uint32_t, rank, &role->members)
         sum_ns += shares_work_ns(search->baselines[*rank].shares);
-    return sum_ns / (double)BUFFER_COUNT(&role->members, uint32_t);
+    return sum_ns / (double)role_size(role);
 }
 
 static double even_work_ns(const struct search *search)
@@ -81,7 +81,7 @@ static double mean_work_ns(const struct search *search, const struct role *role,
 
     BUFFER_EACH(const uint32_t, rank, &role->members)
         sum_ns += row_work_ns(search_row(search, *rank, at));
-    return sum_ns / (double)BUFFER_COUNT(&role->members, uint32_t);
+    return sum_ns / (double)role_size(role);
 }
 
 static void even_out_ranks(const struct search *search, const struct slowdown *slow, size_t at)
@@ -102,7 +102,7 @@ static void even_out_ranks(const struct search *search, const struct slowdown *s
 static double turnover_of(const struct search *search, const struct role *role,
                           const struct stretch *stretch)
 {
-    double members = (double)BUFFER_COUNT(&role->members, uint32_t);
+    double members = (double)role_size(role);
     double before_ns = MAX(mean_work_ns(search, role, stretch->first), 1);
     size_t count = 0;
 

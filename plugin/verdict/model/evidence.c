@@ -181,7 +181,8 @@ static void gather_for_load(struct search *search, struct evidence *evidence,
     BUFFER_EACH(const uint32_t, rank, &slow->members)
         for (size_t i = slow->stretch.first; i < slow->stretch.end; i++)
             sum_ns += row_work_ns(search_row(search, *rank, i));
-    evidence->peers_ns = sum_ns / length / (double)BUFFER_COUNT(&slow->members, uint32_t);
+    size_t rank_count = BUFFER_COUNT(&slow->members, uint32_t);
+    evidence->peers_ns = sum_ns / length / (double)rank_count;
     evidence->own_ns = evidence->peers_ns + slow->stretch.excess_ns / length;
     list_roles(search, slow, finding);
 }

@@ -55,6 +55,20 @@ static bool has_failed(const struct rank_state *rank)
     return rank_steps_has_died(rank->rank) && !outside_signal(rank->rank);
 }
 
+/* Where a backend's waits for peers are marked, one long wait for a timer or a lock is none. */
+static bool is_stuck_alone(const struct job_state *state, const struct rank_state *rank)
+{
+    const struct contributor *thread = rank_steps_thread(rank->rank, rank->rank->tid);
+    const struct operation *marked = state->waiter->wait->operation;
+
+    if (!thread || progress_long_wait_ns(state, rank->rank) < state->limit_ns)
+        return false;
+    if (thread->wait.on_timer)
+        return true;
+    return rank->doing == SHARE_LOCK && thread->wait.on_lock &&
+           marked->end_ns - marked->start_ns >= state->limit_ns;
+}
+
 static bool is_root(const struct job_state *state, const struct rank_state *rank)
 {
     if (!is_suspect(state, rank))
@@ -68,7 +82,8 @@ static bool is_root(const struct job_state *state, const struct rank_state *rank
     if (rank->is_awaited)
         return true;
     /* Its peers may not have come as far as to wait for it, because they wait for another. */
-    return state->waiter && has_own_cause(rank) && rank->still_ns >= state->limit_ns;
+    return state->waiter && rank->still_ns >= state->limit_ns &&
+           (has_own_cause(rank) || is_stuck_alone(state, rank));
 }
 
 /* The rest are for waits that are not marked, which look like sleep or work, and alike on all. */

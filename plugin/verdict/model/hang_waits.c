@@ -138,8 +138,11 @@ static enum answer find_answer(const struct member *member, const struct operati
     const struct communicator *theirs =
         table_find(&peer->rank->communicators, group->name, strlen(group->name));
 
-    if (!theirs || !theirs->is_used)
-        return ANSWER_UNKNOWN;
+    if (!theirs || !theirs->is_used) {
+        bool is_first = operation->has_peer && !operation->seq && !has_lost_count(peer->rank);
+
+        return is_first && timed_out(operation) ? ANSWER_NONE : ANSWER_UNKNOWN;
+    }
     if (!group->is_unnumbered && is_one_way(member->communicator) && is_one_way(theirs) &&
         is_send(&theirs->current) != is_send(operation)) {
         if (theirs->last_seq < operation->seq)

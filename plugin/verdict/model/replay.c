@@ -242,7 +242,7 @@ static void place_nodes(struct replay *replay, uint32_t rank)
     change_parts(replay, rank, parts_ns);
     for (uint32_t i = 0; i < count; i++)
         nodes[i].start_ns = busy_ns += parts_ns[i];
-    replay->ranks[rank].busy_ns = busy_ns += parts_ns[count];
+    replay->ranks[rank].busy_ns = busy_ns + parts_ns[count];
     for (uint32_t i = 0; i < count; i++) {
         float share = is_background(&segments[i]) ? 1 : segments[i].end_share;
         uint32_t before = i;

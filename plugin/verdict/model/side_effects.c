@@ -77,10 +77,17 @@ static bool is_side_effect(const struct search *search, const struct slowdown *e
                (is_noisy && effect->share > SHARE_KERNELS && ratio >= SIDE_EFFECT_RATIO);
     if (effect->cause == fault->cause)
         return ratio >= 1;
-    if (is_noisy && !share_words[fault->share].is_noisy)
-        return ratio >= (effect->share == SHARE_SLEEP && !starves_threads(fault->share)
-                             ? SIDE_EFFECT_RATIO
-                             : 0.5);
+    /* What began long after a fault, and has lasted, did not come of it. */
+    bool is_lasting = effect->stretch.hit_count >= LASTING_STEPS;
+    if (is_lasting && effect->share <= SHARE_KERNELS &&
+        effect->stretch.first > fault->stretch.first + LASTING_STEPS)
+        return ratio >= SIDE_EFFECT_RATIO;
+    if (is_noisy && !share_words[fault->share].is_noisy) {
+        bool may_follow =
+            effect->share != SHARE_SLEEP || (starves_threads(fault->share) && !is_lasting);
+
+        return ratio >= (may_follow ? 0.5 : SIDE_EFFECT_RATIO);
+    }
     return ratio >= (is_noisy && effect->share != SHARE_SLEEP ? 1.5 : SIDE_EFFECT_RATIO) &&
            (is_noisy || !share_words[fault->share].is_noisy);
 }

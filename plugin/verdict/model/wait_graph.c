@@ -346,7 +346,7 @@ bool wait_edges_follow(const struct table *edges, double least_ns, uint32_t *dep
     for (uint32_t r = 0; ok && r < count; r++)
         if (!depths[r])
             queue[queued++] = r;
-    for (size_t next = 0; next < queued; next++) {
+    for (size_t next = 0; pairs.size && next < queued; next++) {
         uint64_t awaited = queue[next];
         size_t end = buffer_count_below(&pairs, sizeof(uint64_t), 0, (awaited + 1) << 32);
 

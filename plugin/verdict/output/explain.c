@@ -40,9 +40,12 @@ static const char *headline_of(struct verdict *verdict, const struct evidence *e
     /* The step before is shown only where this finding is what changed it. */
     bool is_observed = slow->gain_ns >= slow->cost_ns / 2 && evidence->before_ns > 0 &&
                        fabs(step_ns - evidence->before_ns - cost_ns) < cost_ns / 4;
-    double normal_ns =
-        is_observed ? evidence->before_ns : MAX(MIN(step_ns - cost_ns, evidence->usual_ns), 1);
-    double ratio = is_observed ? step_ns / normal_ns : 1 + cost_ns / normal_ns;
+    bool is_hidden = slow->gain_ns < slow->cost_ns / 2;
+    double other_ns = is_observed
+                          ? evidence->before_ns
+                          : MAX(1, step_ns - slow->gain_ns / (double)stretch_length(stretch));
+    double ratio = is_hidden ? 1 + cost_ns / MAX(MIN(step_ns - cost_ns, evidence->usual_ns), 1)
+                             : step_ns / other_ns;
     error_text factor;
 
     if (stretch_length(stretch) == 1)
@@ -59,15 +62,15 @@ static const char *headline_of(struct verdict *verdict, const struct evidence *e
         error_format(&factor, "+%.0f%%", 100 * (ratio - 1));
     else
         error_format(&factor, "%.0f times as long", ratio);
+    if (is_hidden)
+        return verdict_printf(verdict,
+                              "%s (%s in steps of %s, mostly hidden behind another finding) %s",
+                              factor.text, TIME(cost_ns), TIME(step_ns), when.text);
     if (is_observed)
-        return verdict_printf(verdict, "%s (%s -> %s a step) %s", factor.text, TIME(normal_ns),
+        return verdict_printf(verdict, "%s (%s -> %s a step) %s", factor.text, TIME(other_ns),
                               TIME(step_ns), when.text);
-    if (slow->gain_ns < slow->cost_ns / 2)
-        return verdict_printf(verdict, "%s (%s a step, mostly hidden behind another finding) %s",
-                              factor.text, TIME(cost_ns), when.text);
-    return verdict_printf(
-        verdict, "%s (%s a step, which would be %s) %s", factor.text, TIME(step_ns),
-        TIME(MAX(0, step_ns - slow->gain_ns / (double)stretch_length(stretch))), when.text);
+    return verdict_printf(verdict, "%s (%s a step, which would be %s) %s", factor.text,
+                          TIME(step_ns), TIME(other_ns), when.text);
 }
 
 static void write_stage(const struct judged_job *job, uint32_t rank, FILE *out)
@@ -75,6 +78,14 @@ static void write_stage(const struct judged_job *job, uint32_t rank, FILE *out)
     if (job->stage_count > 1)
         fprintf(out, " (stage %u of %u)", job->roles[job->rank_roles[rank]].stage + 1,
                 job->stage_count);
+}
+
+static bool has_one_role(const struct judged_job *job, const struct slowdown *slow)
+{
+    BUFFER_EACH(const uint32_t, rank, &slow->members)
+        if (job->rank_roles[*rank] != job->rank_roles[slow->worst])
+            return false;
+    return true;
 }
 
 static void write_ranks(const struct finding *finding, FILE *out)
@@ -114,7 +125,8 @@ static void write_who(const struct evidence *evidence, const struct finding *fin
         break;
     case SUBJECT_STAGE:
         write_ranks(finding, out);
-        write_stage(finding->job, slow->worst, out);
+        if (has_one_role(finding->job, slow))
+            write_stage(finding->job, slow->worst, out);
         break;
     case SUBJECT_LOAD:
         fputs("no one rank: the slowest changes from step to step, among ", out);

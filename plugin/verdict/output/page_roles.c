@@ -129,7 +129,7 @@ static double mean_busy_ns(const struct judged_job *job, size_t rank)
 static bool put_role(FILE *out, const struct judged_job *job, size_t index, double step_ns)
 {
     const struct role *role = &job->roles[index];
-    double count = (double)BUFFER_COUNT(&role->members, uint32_t), mean_ns = 0, most_ns = -1;
+    double count = (double)role_size(role), mean_ns = 0, most_ns = -1;
     struct buffer ranks = {0};
     uint32_t busiest = 0;
     bool ok = true;

@@ -180,6 +180,7 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
                                     .end_ns = record->end_ns,
                                     .state = record->state,
                                     .on_lock = record->on_lock,
+                                    .on_timer = record->on_timer,
                                     .unfinished = record->unfinished};
         keep_text(builder, &thread->native_stack, record->kernel_stack);
         if (is_training)

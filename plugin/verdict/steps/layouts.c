@@ -101,7 +101,8 @@ LAYOUT(wait,
     OF(TIME, end_ns),
     OF(UINT, state),
     OF(BOOL, on_lock),
-    OF(BOOL, unfinished));
+    OF(BOOL, unfinished),
+    OF(BOOL, on_timer));
 LAYOUT(exit,
     OF(TIME, start_ns),
     OF(TIME, end_ns),

@@ -62,6 +62,7 @@ struct rankscope_holder {
  * Fields that the kind does not have are zero or NULL. Texts and lists are borrowed: a record that
  * is given to a callback is valid until the callback returns. Later versions add fields at the end.
  */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): members never move. */
 struct rankscope_activity {
     uint32_t kind;   /* enum rankscope_kind */
     bool unfinished; /* still in progress at end_ns */

@@ -97,8 +97,6 @@ class Grid:
         """Some ranks have other `programs` in the last step, and do `acts` at the end of them."""
         programs = [(programs or {}).get(r.number, self.programs[r.number]) for r in self.ranks]
         counts = self.count_completed(programs)
-        pending = [call for program, done in zip(programs, counts) for call in program[done:][:1]]
-        self.awaited = {member for call in pending for member in call.members}
         self.stuck = set()
         for rank, program, done in zip(self.ranks, programs, counts):
             act = (acts or {}).get(rank.number) if done == len(program) else None
@@ -138,6 +136,10 @@ def reads(rank):
     rank.off(HANG_MS, "IO", **OPEN)
 
 
+def sleeps(rank):
+    rank.off(HANG_MS, on_timer=True, **OPEN)
+
+
 def spins(rank):
     rank.work(HANG_MS)
 
@@ -158,10 +160,20 @@ def test_the_ranks_that_stopped_are_named_and_none_that_only_waits(
         causes = dict(zip(faulty, ("blocked", "io-wait")))
         found = {f["rank"]: named(f) for f in findings(rig, grid.job, skews=skews)}
         assert found == {rank: ("hung", causes[rank], rank, [rank]) for rank in found}
-        # A lock that nobody waits for, or one behind queued calls, looks like a wait for peers.
-        certain = grid.stuck & ({faulty[1]} | (set() if queue else grid.awaited))
+        # A lock behind queued calls looks like a wait for the device.
+        certain = grid.stuck - ({faulty[0]} if queue else set())
         assert found
         assert certain <= set(found) <= grid.stuck
+
+
+@pytest.mark.parametrize("act", [locks, sleeps])
+def test_a_stuck_rank_is_named_before_any_peer_has_come_to_wait_for_it(rig, traces, act):
+    calls = [Call("a", (0, 1)), Call("b", (1, 2)), Call("c", (2, 3))]
+    grid = Grid(traces, calls).hang({0: [], 3: []}, {0: reads, 3: act})
+    assert sorted(map(named, findings(rig, grid.job))) == [
+        ("hung", "blocked", 3, [3]),
+        ("hung", "io-wait", 0, [0]),
+    ]
 
 
 def test_roots_with_one_cause_share_a_finding_that_counts_who_waits(rig, traces):
@@ -339,6 +351,18 @@ def test_two_sends_and_not_the_ranks_that_wait_for_them(rig, traces, time_out):
     [finding] = findings(rig, grid.job)
     assert named(finding) == ("hung", "deadlock", 2, [1, 2])
     assert_mentions(finding["evidence"], "send to rank 2", "send to rank 1")
+
+
+@pytest.mark.parametrize("time_out", [False, True])
+def test_two_sends_in_the_first_step(rig, traces, time_out):
+    there, back = Call("0>1", (0, 1), "send"), Call("1>0", (1, 0), "send")
+    grid = Grid(traces, [there, back], steps=0)
+    for rank, call in zip(grid.ranks, (there, back)):
+        grid.enter(rank, call, 3 * HANG_MS, unfinished=not time_out)
+        rank.end_step(0, **OPEN)
+        if time_out:
+            rank.exit(status=1)
+    assert [named(f) for f in findings(rig, grid.job)] == [("hung", "deadlock", None, [0, 1])]
 
 
 def test_a_deadlock_and_a_stuck_rank_at_once(rig, traces):

@@ -181,6 +181,16 @@ def test_time_that_a_profiler_took_is_the_profilers(rig, traces):
     assert (finding["rank"], finding["cause"], finding["steps"]) == (2, "profiler", [30, 49])
 
 
+def test_a_rank_that_begins_to_sleep_long_after_its_first_fault_has_two(rig, traces):
+    def both(rank):
+        rank.throttled(40)
+        rank.off(30)
+
+    job = Job(traces).run(30).run(60, {1: lambda rank: rank.throttled(40)}).run(60, {1: both})
+    found = [(f["rank"], f["cause"], f["steps"][0]) for f in why(rig, job.write())["findings"]]
+    assert found == [(1, "cpu-throttled", 30), (1, "blocked", 90)]
+
+
 def test_a_profiler_excuses_no_other_fault(rig, traces):
     job = Job(traces)
     with job.ranks[2].range("trace", "profiler"):
