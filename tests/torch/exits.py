@@ -10,10 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-import rankscope
 import torch
 import torch._dynamo  # an optimizer would import it in each rank
 import torch.distributed as dist
+
+import rankscope
 
 
 def delay_gloo_threads(cpu):
