@@ -14,6 +14,7 @@ from .parallel_scenarios import NAMES, scenario
 from .recorder import IN_GUEST, RANKSCOPE, BenchmarkError, Recorder
 from .scenarios import JOBS
 from .score import describe, score
+from .watch import watch
 
 
 def seed_range(text):
@@ -98,6 +99,11 @@ def parse():
     command.add_argument("--runs", type=int, default=10)
     command.add_argument("--seed", type=int, default=0, help="of the first run")
     command.set_defaults(action=lambda o: latency(range(o.seed, o.seed + o.runs)))
+
+    command = commands.add_parser("watch", help="count a live monitor's findings on a healthy job")
+    command.add_argument("--minutes", type=float, default=30)
+    command.add_argument("--seed", type=int, default=0)
+    command.set_defaults(action=lambda options: watch(options.seed, 60 * options.minutes))
     return parser.parse_args()
 
 

@@ -223,7 +223,7 @@ class Quota(Injector, name="quota"):
         clean_s = self.stage.clean_step_s(self.fault.onset)
         cpus = len(self.fault.ranks) * used_s / (clean_s + self.extra_s)
         period_us = self.rng.choice((50_000, 100_000))
-        self.cgroup.limit_cpu(round(cpus * period_us), period_us)
+        self.cgroup.limit_cpu(max(1000, round(cpus * period_us)), period_us)  # Linux's least
 
 
 class PacketFlood(Neighbour, name="packet-flood"):

@@ -41,7 +41,7 @@ def run_rank(job, stage, number):
 def supervise(stage, ranks):
     """Returns when the ranks have ended, or a fatal fault has had its time, or on SIGTERM."""
     scenario = stage.scenario
-    limit_s = LIMIT_S + LIMIT_A_STEP_S * scenario.steps
+    limit_s = LIMIT_S + (LIMIT_A_STEP_S + scenario.step_s) * scenario.steps
     deadline = time.monotonic() + limit_s
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     while any(rank.is_alive() for rank in ranks):
