@@ -98,7 +98,21 @@ static void add_sample(struct search *search, void *context, size_t at, double w
                                               replay_with(search, slow, FIX_OTHERS | FIX_IT, at));
 }
 
-static bool costs_enough(const struct search *search, const struct slowdown *slow)
+static bool may_be_a_slow_cpu(const struct search *search, const struct slowdown *slow)
+{
+    const struct series work = search_series(search, search->values);
+    const struct stretch *stretch = &slow->stretch;
+
+    if (slow->subject != SUBJECT_RANKS || slow->share != SHARE_WORK || stretch->is_rising)
+        return false;
+    for (size_t i = 0; i < search->count; i++)
+        search->values[i] = search_row(search, slow->worst, i)->shares[SHARE_WORK];
+    double rise_ns =
+        stretch->period ? stretch->hit_ns : stretch->excess_ns / (double)stretch_length(stretch);
+    return rise_ns < slow_cpu_share(work) * search->baselines[slow->worst].shares[SHARE_WORK];
+}
+
+static bool costs_enough(struct search *search, const struct slowdown *slow)
 {
     const struct stretch *stretch = &slow->stretch;
 
@@ -115,6 +129,13 @@ static bool costs_enough(const struct search *search, const struct slowdown *slo
     if (slow->in_operations_ns >= STALL_SHARE * stretch->excess_ns &&
         slow->gain_ns < LEAST_SHARE * stretch->wall_ns)
         return false;
+    bool is_on_all = BUFFER_COUNT(&slow->members, uint32_t) == search->job->stepping_count;
+    if (slow->gain_ns < (is_on_all ? LEAST_DOUBTED_SHARE_ON_ALL : LEAST_DOUBTED_SHARE) *
+                            (stretch->wall_ns - slow->gain_ns) &&
+        may_be_a_slow_cpu(search, slow)) {
+        search->has_doubts = true;
+        return false;
+    }
     return stretch->excess_ns > 0 &&
            stretch_matters(search, stretch, slow->share, slow->cost_ns / stretch->excess_ns);
 }

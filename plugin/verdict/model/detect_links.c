@@ -117,8 +117,7 @@ static bool is_change(const struct search *search, const struct stretch *stretch
         return true;
     grown.excess_ns = growth_ns * (double)stretch_length(stretch);
     return stretch_stands_out(&grown, walls, series_part(walls, 0, stretch->first),
-                              search->usual_ns *
-                                  drift_share(search, series_jitter(walls), stretch->hit_count));
+                              stretch_drift_ns(search, stretch, walls, search->usual_ns));
 }
 
 /* Links that are slow at the same time are one finding. */
@@ -279,7 +278,7 @@ void detect_longer_waits(struct search *search)
 
         if (explained_ns(search, &found[i]) < EXPLAINED_SHARE * growth_ns &&
             !(search->is_whole_job && has_finding(search, &found[i])) &&
-            is_change(search, &found[i], waits))
+            !comes_of_slower_cpus(search, &slow) && is_change(search, &found[i], waits))
             search_add(search, &slow, search->excess_ns);
     }
 }

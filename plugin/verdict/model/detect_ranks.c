@@ -31,10 +31,11 @@ static struct margins find_margins(const struct search *search, size_t rank, enu
     for (size_t i = 0; i < search->count; i++)
         search->values[i] = scaled_ns(search_row(search, rank, i), share);
     const struct series series = search_series(search, search->values);
-    double level_ns = series_mean(series_part(series, stretch->first, stretch->end)) -
-                      stretch->excess_ns / (double)stretch_length(stretch);
+    double level_ns = MAX(0, series_mean(series_part(series, stretch->first, stretch->end)) -
+                                 stretch->excess_ns / (double)stretch_length(stretch));
     double drift = drift_share(search, series_jitter(series), stretch->hit_count);
-    return (struct margins){MAX(0, level_ns) * drift, MAX(0, level_ns) * MAX(drift, PEER_SPREAD)};
+    return (struct margins){stretch_drift_ns(search, stretch, series, level_ns),
+                            level_ns * MAX(drift, PEER_SPREAD)};
 }
 
 /* With ranks missing, one that waits so much may have time to spare. */

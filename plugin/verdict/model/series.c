@@ -170,6 +170,15 @@ size_t series_count_usual(struct series series, double least_ns)
     return series.count;
 }
 
+double series_lowest_block(struct series series, size_t length)
+{
+    double lowest = series_mean(series);
+
+    for (size_t i = 0; i + length <= series.count; i += length)
+        lowest = MIN(lowest, series_mean(series_part(series, i, i + length)));
+    return lowest;
+}
+
 /* Kadane's algorithm. */
 struct range series_highest_range(struct series series, double level)
 {

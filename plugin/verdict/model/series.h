@@ -33,6 +33,9 @@ struct range {
     size_t first, end;
 };
 
+/* The least mean of any of its blocks of that length. */
+double series_lowest_block(struct series series, size_t length);
+
 /* The maximum subarray of the values less `level`. It is empty if no value is above that. */
 struct range series_highest_range(struct series series, double level);
 /* Half of the sum of the positive values is in those that are at least this large. */

@@ -35,6 +35,21 @@ static bool hits_all_others(const struct search *search, const struct slowdown *
     return count >= search->job->stepping_count;
 }
 
+/* How much longer than before the effect its rank has spent in waits that are marked. */
+static double marked_rise_ns(const struct search *search, const struct slowdown *effect)
+{
+    const struct series waits = search_series(search, search->values);
+    const struct stretch *stretch = &effect->stretch;
+
+    if (stretch->first < MIN_STEPS)
+        return 0;
+    for (size_t i = 0; i < stretch->end; i++)
+        search->values[i] = search_row(search, effect->worst, i)->shares[SHARE_PEERS];
+    return (series_mean(series_part(waits, stretch->first, stretch->end)) -
+            series_median(series_part(waits, 0, stretch->first))) *
+           (double)stretch_length(stretch);
+}
+
 /* Whether other ranks' sleep or work is a wait for the fault, in something that is not marked. */
 static bool is_echo(const struct search *search, const struct slowdown *effect,
                     const struct slowdown *fault, double ratio)
@@ -48,7 +63,8 @@ static bool is_echo(const struct search *search, const struct slowdown *effect,
     if (!is_stall && (effect->share == SHARE_WORK || fault->share != SHARE_WORK))
         return false;
     double tolerance = search->job->stepping_count > 2 ? ECHO_SHARE : EXACT_ECHO_SHARE;
-    return fabs(ratio - 1) <= tolerance && hits_all_others(search, effect, fault);
+    return fabs(ratio - 1) <= tolerance && hits_all_others(search, effect, fault) &&
+           marked_rise_ns(search, effect) < EXPLAINED_SHARE * effect->stretch.excess_ns;
 }
 
 /*
@@ -92,6 +108,29 @@ static bool is_side_effect(const struct search *search, const struct slowdown *e
            (is_noisy || !share_words[fault->share].is_noisy);
 }
 
+bool comes_of_slower_cpus(const struct search *search, const struct slowdown *slow)
+{
+    const struct stretch *stretch = &slow->stretch;
+    size_t count = search->job->stepping_count;
+    bool is_link = slow->share == SHARE_PEERS;
+    bool is_waking =
+        slow->share == SHARE_IRQ || slow->share == SHARE_SLEEP || slow->share == SHARE_LOCK;
+
+    if (!is_link && !(is_waking && BUFFER_COUNT(&slow->members, uint32_t) == count))
+        return false;
+    for (size_t r = 0; r < count; r++) {
+        double rise_ns = 0,
+               usual_ns = search->baselines[r].usual[SHARE_WORK] * (double)stretch_length(stretch);
+
+        for (size_t i = stretch->first; i < stretch->end; i++)
+            rise_ns += search_row(search, r, i)->shares[SHARE_WORK];
+        rise_ns -= usual_ns;
+        if (rise_ns < MAX(SLOWER_CPU_SHARE * usual_ns, (is_link ? 0.5 : 2) * stretch->excess_ns))
+            return false;
+    }
+    return true;
+}
+
 void side_effects_find(struct search *search)
 {
     struct slowdown *slowdowns = search->slowdowns.data;
@@ -106,6 +145,8 @@ void side_effects_find(struct search *search)
             if (slowdowns[other].fault == &slowdowns[e])
                 slowdowns[other].fault = slowdowns[e].fault;
     }
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        slow->is_dropped |= !slow->fault && comes_of_slower_cpus(search, slow);
 }
 
 void side_effects_mark_waits(const struct search *search)

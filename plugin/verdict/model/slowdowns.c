@@ -125,7 +125,9 @@ static double find_detectable_share(const struct search *search)
     double drift_ns = series_mean(work) * drift_share(search, series_jitter(work), half);
     double chance_ns =
         series_least_rise(series_part(work, 0, half), series_part(work, half, search->count));
-    return MAX(LEAST_SHARE, MAX(drift_ns, chance_ns) / search->usual_ns);
+    double doubted =
+        MIN(LEAST_DOUBTED_SHARE, slow_cpu_share(work) * series_mean(work) / search->usual_ns);
+    return MAX(MAX(LEAST_SHARE, doubted), MAX(drift_ns, chance_ns) / search->usual_ns);
 }
 
 static void search_job(struct search *search)

@@ -154,6 +154,11 @@ bool stretch_matters(const struct search *search, const struct stretch *stretch,
 bool stretch_is_routine(const struct search *search, const struct stretch *stretch);
 /* By what share a time with that jitter can drift, over so many steps, with no fault. */
 double drift_share(const struct search *search, double jitter, size_t count);
+/* The same, for a series in a stretch against the steps before it, where it was at `level_ns`. */
+double stretch_drift_ns(const struct search *search, const struct stretch *stretch,
+                        struct series series, double level_ns);
+/* By what share that work could rise for good, if its CPU only became slower. */
+double slow_cpu_share(struct series work);
 /* Whether the stretch's mean exceeds the reference's by more than chance, and by `least_ns`. */
 bool stretch_stands_out(const struct stretch *stretch, struct series own, struct series reference,
                         double least_ns);
@@ -182,6 +187,11 @@ size_t stretches_overlap(const struct stretch *a, const struct stretch *b);
 
 /* side_effects.c: sets each slowdown's `fault`. They must not move after that. */
 void side_effects_find(struct search *search);
+/*
+ * On a machine that has become slower, interrupts, wake-ups and transfers take longer too. They are
+ * not the cause, even if the rise in the work itself is taken for noise.
+ */
+bool comes_of_slower_cpus(const struct search *search, const struct slowdown *slow);
 /* Once the findings are made: moves what proved to be waits to SHARE_PEERS, for the charts. */
 void side_effects_mark_waits(const struct search *search);
 /* Makes one slowdown of those that many ranks have in the same share and steps. */

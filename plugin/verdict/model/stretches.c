@@ -206,6 +206,27 @@ double drift_share(const struct search *search, double jitter, size_t count)
     return factor * MIN(DRIFT_BY_JITTER * jitter, MOST_DRIFT);
 }
 
+double slow_cpu_share(struct series work)
+{
+    return MIN(SLOW_CPU_BY_JITTER * series_jitter(work), MOST_DRIFT);
+}
+
+double stretch_drift_ns(const struct search *search, const struct stretch *stretch,
+                        struct series series, double level_ns)
+{
+    const struct series tested = series_part(series, stretch->first, stretch->end);
+    size_t before = MAX(stretch->first, BRIEF_STEPS);
+    double jitter = series_jitter(series);
+    double drift_ns = level_ns * drift_share(search, jitter, stretch->hit_count);
+
+    if (stretch->is_rising)
+        return drift_ns;
+    /* The drift evens out in a long stretch, but a short start may be one of its quick times. */
+    double dip_ns = series_mean(tested) - series_lowest_block(tested, before);
+    return MAX(drift_ns,
+               MIN(BLOCK_MARGIN * dip_ns, level_ns * drift_share(search, jitter, before)));
+}
+
 bool stretch_stands_out(const struct stretch *stretch, struct series own, struct series reference,
                         double least_ns)
 {

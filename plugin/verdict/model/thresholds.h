@@ -45,6 +45,14 @@
 #define DRIFT_NS (5.0 * SECOND_NS)
 #define DRIFT_STEPS 30.0
 #define LEAST_DRIFT_FACTOR (1 / 3.0)
+/*
+ * A CPU that shares its core has a second, slower speed, which it can keep for minutes. Work that
+ * has risen by less than so many times its jitter, and MOST_DRIFT, may be only that.
+ */
+#define SLOW_CPU_BY_JITTER 24.0
+/* Of its steps: what putting such a rise right must gain, on some ranks and on all. */
+#define LEAST_DOUBTED_SHARE 0.08
+#define LEAST_DOUBTED_SHARE_ON_ALL 0.15
 /* Of a rank's work. Two healthy CPUs were measured to differ by 4% for a whole run. */
 #define PEER_SPREAD 0.11
 /* Steps. Over fewer, it can be twice as large. */
@@ -67,6 +75,8 @@
 #define RUN_MARGIN 2.0F
 /* A fault this many times as large explains a smaller one beside it. */
 #define SIDE_EFFECT_RATIO 3.0
+/* Of every rank's work. Where it has all risen so much, the machine itself has become slower. */
+#define SLOWER_CPU_SHARE 0.4
 /* A wait that no record marks is as long as the fault behind it, to within this share, */
 #define ECHO_SHARE 0.25
 /* or this one, where it could as well be a second fault. */

@@ -62,6 +62,40 @@ def test_a_long_run_is_not_compared_with_its_luckiest_stretch(rig, traces):
     assert why(rig, job.write())["verdict"] == "healthy"
 
 
+@pytest.mark.parametrize(("later_ms", "verdict"), [(50, "healthy"), (88, "slow")])
+def test_a_quick_start_is_no_baseline_if_such_steps_come_again(rig, traces, later_ms, verdict):
+    noise, job = random.Random(7), Job(traces, 2)
+    for step in range(1500):
+        ms = 50 if step < 50 else later_ms if step % 500 >= 400 and step < 1000 else 88
+        job.run(1, job.everyone(lambda r, ms=ms: r.work(noise.gauss(ms, 15))))
+    assert why(rig, job.write())["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("more_ms", "causes"), [(0, {"slow-communication"}), (65, set())])
+def test_slower_cpus_are_not_taken_for_a_slow_link(rig, traces, more_ms, causes):
+    noise, job = random.Random(8), Job(traces, 2)
+    for step in range(60):
+        more = more_ms * (step >= 35)
+        work = job.everyone(lambda r, more=more: r.work(noise.uniform(0, 60) + more))
+        job.run(1, work, transfer_ms=90 if step >= 35 else 2)
+    assert {f["cause"] for f in why(rig, job.write())["findings"]} - {"more-work"} == causes
+
+
+@pytest.mark.parametrize(
+    ("noise_ms", "more_ms", "is_named"), [(4, 25, False), (4, 70, True), (0, 25, True)]
+)
+def test_hidden_work_that_a_slower_cpu_would_explain_is_not_blamed(
+    rig, traces, noise_ms, more_ms, is_named
+):
+    noise, job = random.Random(9), Job(traces, 2)
+    for step in range(60):
+        for rank in job.ranks:
+            rank.work(noise.uniform(1, 1 + 2 * noise_ms))
+        late = {0: lambda rank: rank.throttled(100), 1: lambda rank: rank.work(more_ms)}
+        job.run(1, late if step >= 30 else None)
+    assert why(rig, job.write())["named"] == [(0, "cpu-throttled")] + [(1, "more-work")] * is_named
+
+
 def test_a_healthy_verdict_says_how_small_a_slowdown_would_have_shown(rig, traces):
     def job(spread_ms, more_ms=0):
         noise, job = random.Random(5), Job(traces, 2)
@@ -139,6 +173,23 @@ def test_a_stall_in_a_pipelines_idle_time_is_no_finding_until_it_outlasts_that(r
     finding = only_finding(rig, two_stages(traces, 20, stalls(50)))
     assert (finding["rank"], finding["cause"]) == (1, "cpu-throttled")
     assert finding["costNs"] == pytest.approx(30 * 30 * MS, rel=0.01)
+
+
+def test_work_as_long_as_a_stall_is_no_wait_for_it_where_that_wait_is_marked(rig, traces):
+    job = Job(traces, 2)
+    first, last = job.ranks
+    for step in range(40):
+        first.work(30)
+        if step >= 20:
+            first.throttled(100)
+        for sender, receiver in ((first, last), (last, first)):
+            link = {"comm_name": f"pp:{sender.number}>{receiver.number}"}
+            sender.all_reduce(sender.now + MS // 50, step, name="send", **link)
+            receiver.all_reduce(sender.now, step, name="recv", **link)
+            receiver.work((130 if step >= 20 else 30) if receiver is last else 1)
+        job.all_reduce()
+        job.end_step()
+    assert sorted(why(rig, job.write())["named"]) == [(0, "cpu-throttled"), (1, "more-work")]
 
 
 def test_a_slow_group_is_named_with_its_ranks_and_not_with_those_that_wait(rig, traces):
