@@ -84,12 +84,10 @@ static void find_usual(const struct search *search, size_t rank)
         base->usual[share] = series_median(series_part(series, 0, count));
         base->usual_count = MIN(base->usual_count, count);
     }
-    for (int share = 0; share < SHARE_PEERS; share++)
-        if (!share_is_over_limit(share, base->usual[share], search->usual_ns))
-            base->busy_ns += base->shares[share] = base->usual[share];
+    memcpy(base->shares, base->usual, sizeof(base->shares));
 }
 
-/* The member whose baseline is the median, apart from `left_out`. */
+/* The member whose usual step is the median, apart from `left_out`. */
 static uint32_t find_typical(const struct search *search, const struct role *role,
                              uint32_t left_out)
 {
@@ -97,10 +95,10 @@ static uint32_t find_typical(const struct search *search, const struct role *rol
 
     BUFFER_EACH(const uint32_t, rank, &role->members)
         if (*rank != left_out)
-            search->values[count++] = search->baselines[*rank].busy_ns;
+            search->values[count++] = sum_of(search->baselines[*rank].usual);
     double median_ns = median_of(search->values, count);
     BUFFER_EACH(const uint32_t, rank, &role->members)
-        if (*rank != left_out && search->baselines[*rank].busy_ns == median_ns)
+        if (*rank != left_out && sum_of(search->baselines[*rank].usual) == median_ns)
             return *rank;
     return NO_INDEX;
 }
@@ -147,6 +145,10 @@ static void compare_role(const struct search *search, const struct role *role)
         baseline_level_with(base, &typical_base);
         bool differs = sum_of(base->usual) - sum_of(base->shares) > LEAST_SHARE * search->usual_ns;
         search->usual_rows[*rank] = differs ? typical_row : find_usual_row(search, *rank);
+        for (int share = 0; share < SHARE_PEERS; share++)
+            if (share_is_over_limit(share, base->shares[share], search->usual_ns))
+                base->shares[share] = 0;
+        base->busy_ns = sum_of(base->shares);
     }
 }
 
