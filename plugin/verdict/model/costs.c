@@ -70,7 +70,7 @@ static double busy_in_operations_ns(const struct rank_steps *rank, const struct 
     double share = 0;
 
     for (uint32_t i = 0; i < row->segment_count; i++)
-        share += segments[i].end_share - segments[i].start_share;
+        share += is_background(&segments[i]) ? 0 : segments[i].end_share - segments[i].start_share;
     return share * row_busy_ns(row);
 }
 
@@ -157,22 +157,30 @@ static void observe_cost(const struct search *search, struct slowdown *slow)
         slow->cost_ns = slow->gain_ns = growth_ns * (double)stretch_length(stretch);
 }
 
+static void drop_if_small(struct search *search, struct slowdown *slow)
+{
+    /* Beside a larger fault a step is longer, and this one is no smaller for that. */
+    double wall_ns = slow->stretch.wall_ns;
+
+    slow->stretch.wall_ns =
+        MIN(wall_ns, search->usual_ns * (double)stretch_length(&slow->stretch) + slow->cost_ns);
+    slow->is_dropped |= slow->fault || slow->is_echo || !costs_enough(search, slow);
+    slow->stretch.wall_ns = wall_ns;
+}
+
 void costs_find(struct search *search)
 {
     BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
         if (!slow->is_dropped && !slow->fault)
             slowdown_each_sample(search, slow, add_sample, slow);
-    BUFFER_EACH(struct slowdown, slow, &search->slowdowns) {
-        /* Beside a larger fault a step is longer, and this one is no smaller for that. */
-        double wall_ns = slow->stretch.wall_ns;
-
-        slow->stretch.wall_ns =
-            MIN(wall_ns, search->usual_ns * (double)stretch_length(&slow->stretch) + slow->cost_ns);
-        slow->is_dropped |= slow->fault || slow->is_echo || !costs_enough(search, slow);
-        slow->stretch.wall_ns = wall_ns;
-    }
     BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
-        observe_cost(search, slow);
+        if (slow->subject != SUBJECT_LINKS || slow->fault)
+            drop_if_small(search, slow);
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        if (slow->subject == SUBJECT_LINKS) {
+            observe_cost(search, slow);
+            drop_if_small(search, slow);
+        }
 }
 
 double costs_ideal_step_ns(struct search *search)

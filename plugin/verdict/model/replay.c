@@ -10,9 +10,6 @@
 
 #include <math.h>
 
-/* An operation that the rank waited in for less of its span ran beside its work. */
-#define BACKGROUND_WAIT_SHARE 0.01
-
 struct replay_event {
     uint32_t rank, node;
     bool is_end, is_receive;
@@ -37,7 +34,7 @@ struct replay_operation {
     double ready_ns;
 };
 
-static bool is_background(const struct segment *segment)
+bool is_background(const struct segment *segment)
 {
     return segment->wait_ns < BACKGROUND_WAIT_SHARE * (segment->end_ns - segment->start_ns);
 }

@@ -64,6 +64,11 @@ bool stretch_matters(const struct search *search, const struct stretch *stretch,
         return cost_ns >= large_ns;
     if (stretch->hit_count >= LASTING_STEPS && stretch->wall_ns >= LASTING_NS)
         return true;
+    /* A job's own threads get in each other's way in bursts, and some of those come close together.
+     */
+    if ((share == SHARE_OWN_CPU || share == SHARE_JOB_CPU) &&
+        stretch->hit_count < MIN(stretch_length(stretch), LASTING_STEPS))
+        return false;
     if (stretch->hit_count >= SEVERAL && cost_ns >= large_ns)
         return true;
     return stretch->hit_count >= 2 && cost_ns >= 2 * LARGE_COST_NS;

@@ -88,6 +88,8 @@
 /* Of the time between the first rank and the last. If no rank has marked as much, none marks waits.
  */
 #define MARKED_WAIT_SHARE 0.25
+/* An operation that the rank waited in for less of its span ran beside its work. */
+#define BACKGROUND_WAIT_SHARE 0.01
 /* Of a finding's cost. A rank that waits so long for another counts as waiting for it. */
 #define WAITER_SHARE 0.2
 

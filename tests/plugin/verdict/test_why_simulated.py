@@ -47,6 +47,19 @@ def test_noise_pauses_and_stalls_off_the_critical_path_are_healthy(rig, pb, name
     assert outcome.is_called_healthy, str(outcome)
 
 
+@pytest.mark.parametrize(
+    ("names", "seed", "causes"),
+    [
+        pytest.param(HEALTHY, 31564, [], id="three bursts of its own threads"),
+        pytest.param(FAULTY, 20005, ["gc", "page-faults"], id="a stall beside open collectives"),
+        pytest.param(FAULTY, 20127, ["slow-communication"], id="messages queue up on a link"),
+    ],
+)
+def test_rare_jobs(rig, pb, names, seed, causes):
+    findings = verdict_on(rig, pb, case(seed, names).run)["findings"]
+    assert sorted(finding["cause"] for finding in findings) == causes
+
+
 @pytest.mark.parametrize("name", FAULTY + HEALTHY)
 def test_clocks_rank_numbers_and_a_file_for_each_host_change_nothing(rig, pb, name):
     run = simulated(name, len(SEEDS)).run
