@@ -131,25 +131,45 @@ static struct row_of_rank find_usual_row(const struct search *search, size_t ran
     return (struct row_of_rank){search->job->stepping[rank], best};
 }
 
+static bool was_faulty_at_once(const struct search *search, uint32_t rank)
+{
+    const struct baseline *base = &search->baselines[rank];
+
+    return sum_of(base->usual) - base->busy_ns > LEAST_SHARE * search->usual_ns;
+}
+
+/* A rank that has had no healthy step takes one of a rank that has. */
+static void find_usual_rows(const struct search *search, const struct role *role, uint32_t model)
+{
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        if (was_faulty_at_once(search, model) && !was_faulty_at_once(search, *rank))
+            model = *rank;
+    bool has_model = !was_faulty_at_once(search, model);
+    const struct row_of_rank model_row = find_usual_row(search, model);
+
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        search->usual_rows[*rank] = has_model && was_faulty_at_once(search, *rank)
+                                        ? model_row
+                                        : find_usual_row(search, *rank);
+}
+
 static void compare_role(const struct search *search, const struct role *role)
 {
     uint32_t typical = find_typical(search, role, NO_INDEX);
     uint32_t second = find_typical(search, role, typical);
     const struct baseline typical_base = search->baselines[typical];
-    const struct row_of_rank typical_row = find_usual_row(search, typical);
 
     BUFFER_EACH(const uint32_t, rank, &role->members) {
         struct baseline *base = &search->baselines[*rank];
 
         base->peer = *rank == typical ? second : typical;
         baseline_level_with(base, &typical_base);
-        bool differs = sum_of(base->usual) - sum_of(base->shares) > LEAST_SHARE * search->usual_ns;
-        search->usual_rows[*rank] = differs ? typical_row : find_usual_row(search, *rank);
         for (int share = 0; share < SHARE_PEERS; share++)
             if (share_is_over_limit(share, base->shares[share], search->usual_ns))
                 base->shares[share] = 0;
         base->busy_ns = sum_of(base->shares);
     }
+    find_usual_rows(search, role, typical);
 }
 
 bool baselines_find(struct search *search)

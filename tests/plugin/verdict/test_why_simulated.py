@@ -52,6 +52,7 @@ def test_noise_pauses_and_stalls_off_the_critical_path_are_healthy(rig, pb, name
     [
         pytest.param(HEALTHY, 31564, [], id="three bursts of its own threads"),
         pytest.param(FAULTY, 20005, ["gc", "page-faults"], id="a stall beside open collectives"),
+        pytest.param(FAULTY, 40195, ["cpu-throttled", "gil"], id="most of a role from step 0"),
         pytest.param(FAULTY, 20127, ["slow-communication"], id="messages queue up on a link"),
     ],
 )
