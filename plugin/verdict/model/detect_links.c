@@ -275,8 +275,11 @@ void detect_longer_waits(struct search *search)
                                 .cost_ns = found[i].excess_ns,
                                 .gain_ns = found[i].excess_ns};
         double growth_ns = stretch_growth_ns(search, &found[i]) * (double)stretch_length(&found[i]);
+        double known_ns = explained_ns(search, &found[i]);
 
-        if (explained_ns(search, &found[i]) < EXPLAINED_SHARE * growth_ns &&
+        /* Waits grow with the work, so they are the cause only if they are most of the rest. */
+        if (known_ns < EXPLAINED_SHARE * growth_ns &&
+            found[i].excess_ns >= EXPLAINED_SHARE * (growth_ns - known_ns) &&
             !(search->is_whole_job && has_finding(search, &found[i])) &&
             !comes_of_slower_cpus(search, &slow) && is_change(search, &found[i], waits))
             search_add(search, &slow, search->excess_ns);

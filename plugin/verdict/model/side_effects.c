@@ -125,7 +125,8 @@ bool comes_of_slower_cpus(const struct search *search, const struct slowdown *sl
         for (size_t i = stretch->first; i < stretch->end; i++)
             rise_ns += search_row(search, r, i)->shares[SHARE_WORK];
         rise_ns -= usual_ns;
-        if (rise_ns < MAX(SLOWER_CPU_SHARE * usual_ns, (is_link ? 0.5 : 2) * stretch->excess_ns))
+        bool is_far_slower = is_link && rise_ns >= SLOWER_CPU_SHARE * usual_ns;
+        if (rise_ns < (is_far_slower ? 0.5 : 2) * stretch->excess_ns)
             return false;
     }
     return true;

@@ -71,13 +71,21 @@ def test_a_quick_start_is_no_baseline_if_such_steps_come_again(rig, traces, late
     assert why(rig, job.write())["verdict"] == verdict
 
 
-@pytest.mark.parametrize(("more_ms", "causes"), [(0, {"slow-communication"}), (65, set())])
-def test_slower_cpus_are_not_taken_for_a_slow_link(rig, traces, more_ms, causes):
+@pytest.mark.parametrize(
+    ("more_ms", "transfer_ms", "causes"),
+    [
+        (0, 90, {"slow-communication"}),
+        (65, 90, set()),
+        (0, 16, {"slow-communication"}),
+        (40, 16, set()),
+    ],
+)
+def test_slower_cpus_are_not_taken_for_a_slow_link(rig, traces, more_ms, transfer_ms, causes):
     noise, job = random.Random(8), Job(traces, 2)
     for step in range(60):
         more = more_ms * (step >= 35)
         work = job.everyone(lambda r, more=more: r.work(noise.uniform(0, 60) + more))
-        job.run(1, work, transfer_ms=90 if step >= 35 else 2)
+        job.run(1, work, transfer_ms=transfer_ms if step >= 35 else 2)
     assert {f["cause"] for f in why(rig, job.write())["findings"]} - {"more-work"} == causes
 
 
