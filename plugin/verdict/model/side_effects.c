@@ -113,20 +113,22 @@ bool comes_of_slower_cpus(const struct search *search, const struct slowdown *sl
     const struct stretch *stretch = &slow->stretch;
     size_t count = search->job->stepping_count;
     bool is_link = slow->share == SHARE_PEERS;
-    bool is_waking =
-        slow->share == SHARE_IRQ || slow->share == SHARE_SLEEP || slow->share == SHARE_LOCK;
+    bool is_on_all = is_link || BUFFER_COUNT(&slow->members, uint32_t) == count;
+    bool is_own_work = slow->subject == SUBJECT_RANKS && slow->share == SHARE_WORK && !is_on_all;
+    bool is_waking = slow->share == SHARE_IRQ || slow->share == SHARE_SLEEP ||
+                     slow->share == SHARE_LOCK || slow->share == SHARE_DATA;
 
-    if (!is_link && !(is_waking && BUFFER_COUNT(&slow->members, uint32_t) == count))
+    if (!is_link && !is_own_work && !is_waking)
         return false;
     for (size_t r = 0; r < count; r++) {
-        double rise_ns = 0,
-               usual_ns = search->baselines[r].usual[SHARE_WORK] * (double)stretch_length(stretch);
+        double usual_ns = search->baselines[r].usual[SHARE_WORK] * (double)stretch_length(stretch);
+        double rise_ns = -usual_ns;
 
         for (size_t i = stretch->first; i < stretch->end; i++)
             rise_ns += search_row(search, r, i)->shares[SHARE_WORK];
-        rise_ns -= usual_ns;
-        bool is_far_slower = is_link && rise_ns >= SLOWER_CPU_SHARE * usual_ns;
-        if (rise_ns < (is_far_slower ? 0.5 : 2) * stretch->excess_ns)
+        bool is_far_slower = rise_ns >= SLOWER_CPU_SHARE * usual_ns;
+        if (!(is_far_slower || is_on_all) ||
+            rise_ns < (is_far_slower && !is_waking ? 0.5 : 2) * stretch->excess_ns)
             return false;
     }
     return true;

@@ -188,8 +188,9 @@ size_t stretches_overlap(const struct stretch *a, const struct stretch *b);
 /* side_effects.c: sets each slowdown's `fault`. They must not move after that. */
 void side_effects_find(struct search *search);
 /*
- * On a machine that has become slower, interrupts, wake-ups and transfers take longer too. They are
- * not the cause, even if the rise in the work itself is taken for noise.
+ * On a machine that has become slower, interrupts, wake-ups, loaders and transfers take longer too,
+ * and one rank may be hit hardest. None is the cause, even if the rise in all ranks' work is taken
+ * for noise.
  */
 bool comes_of_slower_cpus(const struct search *search, const struct slowdown *slow);
 /* Once the findings are made: moves what proved to be waits to SHARE_PEERS, for the charts. */

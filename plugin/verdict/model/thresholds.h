@@ -76,7 +76,7 @@
 /* A fault this many times as large explains a smaller one beside it. */
 #define SIDE_EFFECT_RATIO 3.0
 /* Of every rank's work. Where it has all risen so much, the machine itself has become slower. */
-#define SLOWER_CPU_SHARE 0.4
+#define SLOWER_CPU_SHARE 0.3
 /* A wait that no record marks is as long as the fault behind it, to within this share, */
 #define ECHO_SHARE 0.25
 /* or this one, where it could as well be a second fault. */

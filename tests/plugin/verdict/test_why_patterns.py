@@ -104,6 +104,22 @@ def test_hidden_work_that_a_slower_cpu_would_explain_is_not_blamed(
     assert why(rig, job.write())["named"] == [(0, "cpu-throttled")] + [(1, "more-work")] * is_named
 
 
+@pytest.mark.parametrize("stall", ["sleeps", "works"])
+def test_no_one_rank_is_blamed_while_the_whole_machine_is_slower(rig, traces, stall):
+    def run(more_ms):
+        noise, job = random.Random(10), Job(traces, 2)
+        for step in range(70):
+            for rank in job.ranks:
+                rank.work(noise.uniform(0, 40) + more_ms * (step >= 40))
+            late = {"sleeps": lambda rank: rank.off(20), "works": lambda rank: rank.work(30)}[stall]
+            job.run(1, {1: late} if step >= 40 else None)
+        return why(rig, job.write())["findings"]
+
+    assert all(finding["everyRank"] for finding in run(50))
+    if stall == "sleeps":
+        assert [(f["rank"], f["cause"]) for f in run(0)] == [(1, "blocked")]
+
+
 def test_a_healthy_verdict_says_how_small_a_slowdown_would_have_shown(rig, traces):
     def job(spread_ms, more_ms=0):
         noise, job = random.Random(5), Job(traces, 2)
