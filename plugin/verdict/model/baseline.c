@@ -62,7 +62,6 @@ static void join_page_faults(const struct search *search, size_t rank)
 static void find_usual(const struct search *search, size_t rank)
 {
     struct baseline *base = &search->baselines[rank];
-    const struct series series = search_series(search, search->values);
     double least_ns = LEAST_SHARE / 2 * search->usual_ns;
 
     join_page_faults(search, rank);
@@ -78,8 +77,7 @@ static void find_usual(const struct search *search, size_t rank)
     for (int share = 0; share < SHARE_PEERS; share++) {
         if (base->most[share] < least_ns)
             continue;
-        for (size_t i = 0; i < search->count; i++)
-            search->values[i] = search_row(search, rank, i)->shares[share];
+        const struct series series = search_share_series(search, rank, share, search->values);
         size_t count = series_count_usual(series, least_ns);
         base->usual[share] = series_median(series_part(series, 0, count));
         base->usual_count = MIN(base->usual_count, count);

@@ -1,8 +1,6 @@
 /* Replays a sample of each slowdown's steps, with and without it. */
 #include "plugin/verdict/model/slowdowns.h"
 
-#include <math.h>
-
 enum fixes {
     FIX_NONE = 0,
     FIX_IT = 1,     /* the slowdown, with its side effects */
@@ -100,13 +98,11 @@ static void add_sample(struct search *search, void *context, size_t at, double w
 
 static bool may_be_a_slow_cpu(const struct search *search, const struct slowdown *slow)
 {
-    const struct series work = search_series(search, search->values);
     const struct stretch *stretch = &slow->stretch;
 
     if (slow->subject != SUBJECT_RANKS || slow->share != SHARE_WORK || stretch->is_rising)
         return false;
-    for (size_t i = 0; i < search->count; i++)
-        search->values[i] = search_row(search, slow->worst, i)->shares[SHARE_WORK];
+    const struct series work = search_share_series(search, slow->worst, SHARE_WORK, search->values);
     double rise_ns =
         stretch->period ? stretch->hit_ns : stretch->excess_ns / (double)stretch_length(stretch);
     return rise_ns < slow_cpu_share(work) * search->baselines[slow->worst].shares[SHARE_WORK];
@@ -129,9 +125,9 @@ static bool costs_enough(struct search *search, const struct slowdown *slow)
     if (slow->in_operations_ns >= STALL_SHARE * stretch->excess_ns &&
         slow->gain_ns < LEAST_SHARE * stretch->wall_ns)
         return false;
-    bool is_on_all = BUFFER_COUNT(&slow->members, uint32_t) == search->job->stepping_count;
-    if (slow->gain_ns < (is_on_all ? LEAST_DOUBTED_SHARE_ON_ALL : LEAST_DOUBTED_SHARE) *
-                            (stretch->wall_ns - slow->gain_ns) &&
+    double least_share =
+        slowdown_is_on_all(search, slow) ? LEAST_DOUBTED_SHARE_ON_ALL : LEAST_DOUBTED_SHARE;
+    if (slow->gain_ns < least_share * (stretch->wall_ns - slow->gain_ns) &&
         may_be_a_slow_cpu(search, slow)) {
         search->has_doubts = true;
         return false;
@@ -188,7 +184,7 @@ double costs_ideal_step_ns(struct search *search)
     size_t length = search->count - search->window_first;
     size_t count = MIN(length, search_count_replays(search));
     double ideals_ns[MAX_REPLAYS];
-    size_t slow_count = 0;
+    bool has_slow_step = false;
 
     for (size_t i = 0; i < count; i++) {
         size_t at = search->window_first + (2 * i + 1) * length / (2 * count);
@@ -204,8 +200,9 @@ double costs_ideal_step_ns(struct search *search)
         if (is_slow)
             gain_ns +=
                 replay_with(search, NULL, FIX_NONE, at) - replay_with(search, NULL, FIX_OTHERS, at);
-        slow_count += is_slow;
+        has_slow_step |= is_slow;
         ideals_ns[i] = MAX(0, search->walls_ns[at] - gain_ns);
     }
-    return MIN(search->job->normal_ns, slow_count ? median_of(ideals_ns, count) : INFINITY);
+    double normal_ns = search->job->normal_ns;
+    return has_slow_step ? MIN(normal_ns, median_of(ideals_ns, count)) : normal_ns;
 }

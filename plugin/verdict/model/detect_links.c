@@ -116,8 +116,9 @@ static bool is_change(const struct search *search, const struct stretch *stretch
             SLOW_LINK_RATIO * series_mean(before))
         return true;
     grown.excess_ns = growth_ns * (double)stretch_length(stretch);
-    return stretch_stands_out(&grown, walls, series_part(walls, 0, stretch->first),
-                              stretch_drift_ns(search, stretch, walls, search->usual_ns));
+    return stretch_stands_out(
+        &grown, walls, series_part(walls, 0, stretch->first),
+        stretch_drift_ns(search, stretch, walls, series_jitter(walls), search->usual_ns));
 }
 
 /* Links that are slow at the same time are one finding. */

@@ -10,14 +10,6 @@ static double scaled_ns(const struct step_row *row, enum share share)
            row->shares[SHARE_JOB_CPU];
 }
 
-static struct series series_of(const struct search *search, size_t rank, enum share share,
-                               double *values)
-{
-    for (size_t i = 0; i < search->count; i++)
-        values[i] = search_row(search, rank, i)->shares[share];
-    return search_series(search, values);
-}
-
 /* By how much a healthy rank may exceed its own past, and a peer. */
 struct margins {
     double past_ns, peer_ns;
@@ -33,8 +25,8 @@ static struct margins find_margins(const struct search *search, size_t rank, enu
     const struct series series = search_series(search, search->values);
     double level_ns = MAX(0, series_mean(series_part(series, stretch->first, stretch->end)) -
                                  stretch->excess_ns / (double)stretch_length(stretch));
-    double drift = drift_share(search, series_jitter(series), stretch->hit_count);
-    return (struct margins){stretch_drift_ns(search, stretch, series, level_ns),
+    double jitter = series_jitter(series), drift = drift_share(search, jitter, stretch->hit_count);
+    return (struct margins){stretch_drift_ns(search, stretch, series, jitter, level_ns),
                             level_ns * MAX(drift, PEER_SPREAD)};
 }
 
@@ -56,7 +48,7 @@ static bool waited_longer(const struct search *search, size_t rank, const struct
 {
     if (search->is_whole_job || search->verdict->sums || stretch->first < MIN_STEPS)
         return false;
-    const struct series waits = series_of(search, rank, SHARE_PEERS, search->values);
+    const struct series waits = search_share_series(search, rank, SHARE_PEERS, search->values);
     double rise_ns = series_mean(series_part(waits, stretch->first, stretch->end)) -
                      series_mean(series_part(waits, 0, stretch->first));
     return rise_ns * (double)stretch_length(stretch) > stretch->excess_ns;
@@ -69,7 +61,7 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
     if (waited_longer(search, rank, stretch))
         return false;
     const struct margins margins = find_margins(search, rank, share, stretch);
-    const struct series own = series_of(search, rank, share, search->values);
+    const struct series own = search_share_series(search, rank, share, search->values);
     double length = (double)stretch_length(stretch);
 
     if (share_is_over_limit(share, series_mean(series_part(own, stretch->first, stretch->end)),
@@ -84,7 +76,7 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
          stretch_growth_ns(search, stretch) >= LEAST_SHARE / 2 * stretch->wall_ns / length))
         return true;
     if (peer != NO_INDEX && !may_wait_for_the_absent(search, rank, stretch)) {
-        const struct series other = series_of(search, peer, share, search->other_values);
+        const struct series other = search_share_series(search, peer, share, search->other_values);
         /* A brief stretch says too little of the peer's spread. */
         size_t margin = stretch_length(stretch) < BRIEF_STEPS ? BRIEF_STEPS : 0;
 
@@ -169,12 +161,17 @@ bool slowdown_has_member(const struct slowdown *slow, uint32_t member)
     return low < count && members[low] == member;
 }
 
+bool slowdown_is_on_all(const struct search *search, const struct slowdown *slow)
+{
+    return BUFFER_COUNT(&slow->members, uint32_t) == search->job->stepping_count;
+}
+
 /* What all ranks do together, now and then, is a pause that nobody has marked. */
 static bool is_shared_pause(const struct search *search, const struct slowdown *slow)
 {
     const struct stretch *stretch = &slow->stretch;
 
-    if (BUFFER_COUNT(&slow->members, uint32_t) < search->job->stepping_count)
+    if (!slowdown_is_on_all(search, slow))
         return false;
     if (slow->share == SHARE_GC)
         return stretch->hit_count == 1;

@@ -98,8 +98,7 @@ static void list_members(struct search *search, const struct slowdown *slow,
     BUFFER_EACH(const uint32_t, rank, &slow->members)
         verdict_append(search->verdict, &finding->ranks, &job->stepping[*rank]->trainer.rank,
                        sizeof(uint32_t));
-    finding->hits_every_rank =
-        job->stepping_count > 1 && BUFFER_COUNT(&slow->members, uint32_t) == job->stepping_count;
+    finding->hits_every_rank = job->stepping_count > 1 && slowdown_is_on_all(search, slow);
 }
 
 static void gather_for_ranks(struct search *search, struct evidence *evidence,

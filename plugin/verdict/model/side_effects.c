@@ -38,13 +38,12 @@ static bool hits_all_others(const struct search *search, const struct slowdown *
 /* How much longer than before the effect its rank has spent in waits that are marked. */
 static double marked_rise_ns(const struct search *search, const struct slowdown *effect)
 {
-    const struct series waits = search_series(search, search->values);
     const struct stretch *stretch = &effect->stretch;
 
     if (stretch->first < MIN_STEPS)
         return 0;
-    for (size_t i = 0; i < stretch->end; i++)
-        search->values[i] = search_row(search, effect->worst, i)->shares[SHARE_PEERS];
+    const struct series waits =
+        search_share_series(search, effect->worst, SHARE_PEERS, search->values);
     return (series_mean(series_part(waits, stretch->first, stretch->end)) -
             series_median(series_part(waits, 0, stretch->first))) *
            (double)stretch_length(stretch);
@@ -111,16 +110,15 @@ static bool is_side_effect(const struct search *search, const struct slowdown *e
 bool comes_of_slower_cpus(const struct search *search, const struct slowdown *slow)
 {
     const struct stretch *stretch = &slow->stretch;
-    size_t count = search->job->stepping_count;
     bool is_link = slow->share == SHARE_PEERS;
-    bool is_on_all = is_link || BUFFER_COUNT(&slow->members, uint32_t) == count;
+    bool is_on_all = is_link || slowdown_is_on_all(search, slow);
     bool is_own_work = slow->subject == SUBJECT_RANKS && slow->share == SHARE_WORK && !is_on_all;
     bool is_waking = slow->share == SHARE_IRQ || slow->share == SHARE_SLEEP ||
                      slow->share == SHARE_LOCK || slow->share == SHARE_DATA;
 
     if (!is_link && !is_own_work && !is_waking)
         return false;
-    for (size_t r = 0; r < count; r++) {
+    for (size_t r = 0; r < search->job->stepping_count; r++) {
         double usual_ns = search->baselines[r].usual[SHARE_WORK] * (double)stretch_length(stretch);
         double rise_ns = -usual_ns;
 

@@ -50,6 +50,15 @@ static inline struct series search_series(const struct search *search, const dou
     return (struct series){values, search->count, search->scratch};
 }
 
+/* One share of a rank in every step. It is written to `values`. */
+static inline struct series search_share_series(const struct search *search, size_t rank,
+                                                enum share share, double *values)
+{
+    for (size_t i = 0; i < search->count; i++)
+        values[i] = search_row(search, rank, i)->shares[share];
+    return search_series(search, values);
+}
+
 /* Steps in which something took longer than its baseline, and their shape. */
 struct stretch {
     size_t first, end;
@@ -156,7 +165,7 @@ bool stretch_is_routine(const struct search *search, const struct stretch *stret
 double drift_share(const struct search *search, double jitter, size_t count);
 /* The same, for a series in a stretch against the steps before it, where it was at `level_ns`. */
 double stretch_drift_ns(const struct search *search, const struct stretch *stretch,
-                        struct series series, double level_ns);
+                        struct series series, double jitter, double level_ns);
 /* By what share that work could rise for good, if its CPU only became slower. */
 double slow_cpu_share(struct series work);
 /* Whether the stretch's mean exceeds the reference's by more than chance, and by `least_ns`. */
@@ -176,6 +185,8 @@ void detect_longer_waits(struct search *search);
 void detect_hidden_loaders(struct search *search);
 void put_ranks_right(const struct search *search, const struct slowdown *slow, size_t at);
 bool slowdown_has_member(const struct slowdown *slow, uint32_t member);
+/* Of a slowdown whose members are ranks. */
+bool slowdown_is_on_all(const struct search *search, const struct slowdown *slow);
 
 /* slowdowns.c. Close it even if it did not open, which means that memory ran out. */
 bool search_open(struct search *search, struct verdict *verdict, struct judged_job *job);

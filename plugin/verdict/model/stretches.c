@@ -217,11 +217,10 @@ double slow_cpu_share(struct series work)
 }
 
 double stretch_drift_ns(const struct search *search, const struct stretch *stretch,
-                        struct series series, double level_ns)
+                        struct series series, double jitter, double level_ns)
 {
     const struct series tested = series_part(series, stretch->first, stretch->end);
     size_t before = MAX(stretch->first, BRIEF_STEPS);
-    double jitter = series_jitter(series);
     double drift_ns = level_ns * drift_share(search, jitter, stretch->hit_count);
 
     if (stretch->is_rising)

@@ -37,10 +37,10 @@ static const char *headline_of(struct verdict *verdict, const struct evidence *e
     const struct stretch *stretch = &slow->stretch;
     const error_text when = text_of_when(evidence, finding);
     double cost_ns = mean_cost_ns(evidence), step_ns = evidence->step_ns;
-    /* The step before is shown only where this finding is what changed it. */
-    bool is_observed = slow->gain_ns >= slow->cost_ns / 2 && evidence->before_ns > 0 &&
-                       fabs(step_ns - evidence->before_ns - cost_ns) < cost_ns / 4;
     bool is_hidden = slow->gain_ns < slow->cost_ns / 2;
+    /* The step before is shown only where this finding is what changed it. */
+    bool is_observed = !is_hidden && evidence->before_ns > 0 &&
+                       fabs(step_ns - evidence->before_ns - cost_ns) < cost_ns / 4;
     double other_ns = is_observed
                           ? evidence->before_ns
                           : MAX(1, step_ns - slow->gain_ns / (double)stretch_length(stretch));
