@@ -15,6 +15,7 @@ from .parallel_scenarios import scenario
 from .recorder import RANKSCOPE, Recorder
 
 KEPT = ROOT / "build/watch"
+HEALTHY_SHARE = 0.98
 STEP_S, ASK_EVERY_S = 0.05, 10
 EVALUATE_EVERY, SAVE_EVERY = 500, 1200
 
@@ -33,7 +34,7 @@ def healthy_job(seed, seconds):
 
 
 def watch(seed, seconds):
-    """Prints each finding and the totals, and returns whether there was no finding."""
+    """Prints each finding and the totals, and returns whether the job was called healthy."""
     shutil.rmtree(KEPT, ignore_errors=True)
     KEPT.mkdir(parents=True)
     plan, verdicts = healthy_job(seed, seconds), collections.Counter()
@@ -55,4 +56,5 @@ def watch(seed, seconds):
         run.report(now=True)
     answers = ", ".join(f"{count} {name}" for name, count in verdicts.most_common())
     print(f"Seed {seed}, a {plan.job} job: `why` said {answers}. {KEPT} has {incidents} incidents.")
-    return not incidents and set(verdicts) <= {"healthy", "insufficient-data"}
+    is_sure = verdicts["healthy"] >= max(1, HEALTHY_SHARE * sum(verdicts.values()))
+    return not incidents and is_sure and set(verdicts) <= {"healthy", "insufficient-data"}

@@ -187,6 +187,7 @@ def test_a_long_stage_is_its_whole_role_and_no_one_rank(rig, traces):
     [job] = verdict["jobs"]
     assert job["roles"] == [{"stage": 0, "ranks": [0, 1]}, {"stage": 1, "ranks": [2, 3]}]
     assert job["idealStepNs"] == pytest.approx(151 * MS, rel=0.01)  # five times 30 ms
+    assert_mentions(finding["summary"], "+20% (181 ms a step, which would be 151 ms)")
 
 
 def test_a_stall_in_a_pipelines_idle_time_is_no_finding_until_it_outlasts_that(rig, traces):
