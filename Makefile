@@ -63,7 +63,7 @@ PYTHON := $(PYTHON_SOURCES:ipc/%=$(BUILD)/%) \
 	$(foreach name,agent python,$(BUILD)/python/rankscope/librankscope-$(name).so)
 BUILT_HEADERS := $(addprefix $(BUILD)/include/rankscope/,$(notdir $(HEADERS)))
 
-.PHONY: all test test-c test-tools test-programs install clean tidy
+.PHONY: all test test-c test-tools test-programs simdevice install clean tidy
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -244,6 +244,22 @@ STANDINS := $(patsubst tests/standins/%.c,$(BUILD)/tests/standins/lib%.so,$(wild
 $(BUILD)/tests/standins/lib%.so: $(BUILD)/obj/tests/standins/%.o
 	@mkdir -p $(@D)
 	$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -o $@
+
+# A simulated accelerator for the PyTorch of scripts/install-torch. It is never sanitized. Its sources
+# are one translation unit, as PyTorch's headers take most of the time.
+TORCH := build/torch
+SIMDEVICE_SOURCES := $(wildcard tests/standins/simdevice/*.cpp)
+
+simdevice: $(BUILD)/tests/standins/_simdevice.so
+
+$(BUILD)/tests/standins/_simdevice.so: $(SIMDEVICE_SOURCES) $(wildcard tests/standins/simdevice/*.h)
+	@test -d $(TORCH)/include/ATen || { echo "PyTorch is missing: run scripts/install-torch" >&2; exit 1; }
+	@mkdir -p $(@D)
+	printf '#include "%s"\n' $(SIMDEVICE_SOURCES) | $(CXX) -std=c++20 -O1 -Wall $(if $(WERROR),-Werror) \
+		-shared -fPIC -pthread -fvisibility=hidden -iquote . \
+		$(addprefix -isystem ,$(TORCH)/include $(wildcard $(TORCH)/include/python3*)) -x c++ - \
+		-L$(TORCH)/lib -lc10 -ltorch_cpu -o $@.new
+	mv $@.new $@
 
 test-programs: all $(STANDINS) $(TESTS) $(TEST_PROGRAMS) $(BENCHMARKS)
 
