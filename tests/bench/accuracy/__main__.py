@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from . import device_scenarios
 from .guest import record_in_guest
 from .latency import latency
 from .parallel_scenarios import JOBS as PARALLEL_JOBS
@@ -22,6 +23,15 @@ def seed_range(text):
     return range(int(first), int(last or first) + 1)
 
 
+def plan_of(seed, name, job):
+    is_only_on_device = name in device_scenarios.NAMES and name not in NAMES
+    if job == device_scenarios.JOB or (is_only_on_device and not job):
+        return device_scenarios.scenario(seed, name)
+    if is_only_on_device:
+        raise ValueError(f"the job {job} cannot have the scenario {name}")
+    return scenario(seed, name, job)
+
+
 def record(options):
     options.folder.mkdir(parents=True, exist_ok=True)
     seeds = [seed for seed in options.seeds if not (options.folder / f"{seed}.json").exists()]
@@ -33,7 +43,7 @@ def record(options):
         for seed in seeds:
             began = time.monotonic()
             try:
-                plan = scenario(seed, options.only, options.job)
+                plan = plan_of(seed, options.only, options.job)
             except ValueError as error:
                 raise BenchmarkError(error) from None
             try:
@@ -73,8 +83,10 @@ def parse():
     command = commands.add_parser("record", help="run each seed's scenario, and keep its trace")
     command.add_argument("folder", type=Path, help="on a disk, as some faults wait for it")
     command.add_argument("--seeds", type=seed_range, required=True, metavar="A-B")
-    command.add_argument("--only", choices=NAMES, help="give every seed this scenario")
-    command.add_argument("--job", choices=[*JOBS, *PARALLEL_JOBS], help="give every seed this job")
+    names = dict.fromkeys((*NAMES, *device_scenarios.NAMES))
+    jobs = [*JOBS, *PARALLEL_JOBS, device_scenarios.JOB]
+    command.add_argument("--only", choices=names, help="give every seed this scenario")
+    command.add_argument("--job", choices=jobs, help="give every seed this job")
     command.set_defaults(action=record)
 
     command = commands.add_parser("score", help="compare the verdicts with the truth")

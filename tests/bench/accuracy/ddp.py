@@ -53,6 +53,8 @@ class Net(nn.Module):
 
 
 class Job:
+    backend = "gloo"
+
     def __init__(self):
         torch.set_num_threads(1)
         # In a child, as the hook makes a trainer of any process that trains.
@@ -82,7 +84,7 @@ class Job:
 
     def init_process_group(self, rank):
         dist.init_process_group(
-            "gloo",
+            self.backend,
             init_method=f"file://{rank.stage.folder}/group",
             rank=rank.number,
             world_size=rank.scenario.world,

@@ -388,10 +388,11 @@ class LongSave(Fsync, name="long-save"):
 
 class LargeHeap(RepeatedWork, name="large-heap"):
     cause = "gc"
+    lists = 200_000
 
     def enter(self):
         gc.disable()
-        self.heap = [[] for _ in range(200_000)]
+        self.heap = [[] for _ in range(self.lists)]
         gc.enable()
         gc.collect()
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from support.cgroups import Cgroup
 
-from . import network
+from . import device_scenarios, network
 from .faults import INJECTORS
 from .parallel_scenarios import JOBS as PARALLEL_JOBS
 from .scenarios import Scenario
@@ -25,6 +25,7 @@ from .stage import FORK, Rank, Stage
 
 MODULES = {"synthetic": ".synthetic", "torch": ".ddp", "guest": ".synthetic"}
 MODULES |= dict.fromkeys(PARALLEL_JOBS, ".parallel")
+MODULES[device_scenarios.JOB] = ".device"
 LIMIT_S, LIMIT_A_STEP_S = 60, 0.05
 
 
@@ -84,6 +85,7 @@ def launch(job, request):
         neighbour.kill()
     return {
         "clocks": [[at for at in clock if at] for clock in stage.clocks],
+        "device_work_ns": [[ns for ns in steps if ns] for steps in stage.device_work_ns],
         "began": [injector.began.value for injector in stage.injectors],
         "culprits": [[pid for pid in injector.culprits if pid] for injector in stage.injectors],
     }

@@ -19,6 +19,7 @@ from .truth import plain_steps, truth
 
 RANKSCOPE = ROOT / "build/bin/rankscope"
 TORCH_PYTHON = ROOT / "build/torch/bin/python"
+SIMDEVICE = ROOT / "build/tests/standins/_simdevice.so"
 IN_GUEST = "RANKSCOPE_TEST_GUEST" in os.environ
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
@@ -63,10 +64,12 @@ class Recorder(contextlib.AbstractContextManager):
         python = Path(sys.executable) if job in ("synthetic", "guest") else TORCH_PYTHON
         if not python.exists():
             raise BenchmarkError("PyTorch is missing; run scripts/install-torch")
+        if job == "device" and not SIMDEVICE.exists():
+            raise BenchmarkError("the simulated device is missing; run make simdevice")
         if job not in self.servers:
             env = {
                 "PATH": "/usr/bin:/bin:/usr/sbin:/sbin",
-                "PYTHONPATH": f"{ROOT}/build/python:{ROOT}/tests",
+                "PYTHONPATH": f"{ROOT}/build/python:{ROOT}/tests:{ROOT}/tests/standins",
                 "RANKSCOPE_HOOK": "1",
                 "RANKSCOPE_JOB": "train",
                 "RANKSCOPE_SOCKET": os.devnull,  # until a run names its monitor

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field, replace
+from typing import Optional
 
 from .faults import INJECTORS
 
@@ -69,6 +70,22 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class DeviceSetup:
+    layout: str
+    spin: bool
+    queue_depth: int  # 0 is unbounded
+    item_every: int  # steps
+    hccl: bool
+    workers: int  # of the loader
+    place: str  # in a step, at which a fault strikes
+
+    def __str__(self):
+        words = [self.layout, "hccl" if self.hccl else "nccl", "spin" if self.spin else "sleep"]
+        words += [f"queue={self.queue_depth}", f"item={self.item_every}", f"workers={self.workers}"]
+        return " ".join([*words, f"at={self.place}"])
+
+
+@dataclass(frozen=True)
 class Scenario:
     name: str
     seed: int
@@ -91,10 +108,14 @@ class Scenario:
     shards: int = 1
     stages: int = 1
     schedule: str = "gpipe"
+    # Of the `device` job, whose `work_share` is that of kernels. The rest is transfers.
+    device: Optional[DeviceSetup] = None
 
     @classmethod
     def from_json(cls, fields):
-        return cls(**{**fields, "faults": [Fault(**f) for f in fields["faults"]]})
+        faults = [Fault(**f) for f in fields["faults"]]
+        device = DeviceSetup(**fields["device"]) if fields.get("device") else None
+        return cls(**{**fields, "faults": faults, "device": device})
 
     @property
     def is_fatal(self):

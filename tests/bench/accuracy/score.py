@@ -5,6 +5,7 @@ import subprocess
 from collections import Counter
 from dataclasses import dataclass
 
+from . import device_work
 from .recorder import RANKSCOPE, BenchmarkError
 
 LONG_STEPS = 2000
@@ -184,6 +185,13 @@ def targets(faulty, healthy, is_simulated):
     yield Target("Healthy runs called `healthy`", [o.is_called_healthy for o in healthy], 0.98)
 
 
+def device_targets(faulty, healthy):
+    if faulty:
+        yield Target("Rank and cause named first", [o.is_right for o in faulty], 0.98, 150)
+    if healthy:
+        yield Target("Healthy runs with no finding", [o.is_right for o in healthy], 1, 50)
+
+
 def print_breakdown(field, faulty, healthy):
     print_table(
         [field.capitalize(), "Rank and cause named first", "Healthy runs with a finding"],
@@ -205,12 +213,16 @@ def report(outcomes):
         for standing in ("faulty", "healthy", "weak", "disturbed")
     )
     is_simulated = all("costNs" in o.truth for o in outcomes)
-    goals = list(targets(faulty, healthy, is_simulated))
+    is_on_device = all("deviceWorkNs" in o.truth for o in outcomes)
+    if is_on_device:
+        goals = list(device_targets(faulty, healthy))
+    else:
+        goals = list(targets(faulty, healthy, is_simulated))
     seeds = [o.truth["seed"] for o in outcomes]
     print(f"{len(outcomes)} runs, seeds {min(seeds)} to {max(seeds)}.")
     others = [[name, share(flags), ""] for name, flags in other_measures(faulty, weak) if flags]
     print_table(["Measure", "Result", "Target"], [goal.row() for goal in goals] + others)
-    print_breakdown("job", faulty, healthy)
+    print_breakdown("layout" if is_on_device else "job", faulty, healthy)
     print_breakdown("scenario", faulty, healthy)
     print_matrix(faulty + healthy)
     right = [o for o in faulty if o.is_right]
@@ -228,7 +240,11 @@ def score(folder, rankscope):
     truths = sorted((json.loads(p.read_text()) for p in folder.glob("*.json")), key=by_seed)
     if not truths:
         raise BenchmarkError(f"{folder} has no runs; record some first")
-    return report([Outcome(t, why(folder / f"{t['seed']}.pb", rankscope)) for t in truths])
+    is_met = report([Outcome(t, why(folder / f"{t['seed']}.pb", rankscope)) for t in truths])
+    if on_device := [t for t in truths if "deviceWorkNs" in t]:
+        print(f"\nDevice work in each rank's steps, after the first {device_work.WARM_UP_STEPS}:")
+        print_table(device_work.HEAD, device_work.rows(on_device, folder, rankscope))
+    return is_met
 
 
 def by_seed(truth):

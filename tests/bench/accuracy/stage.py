@@ -52,6 +52,8 @@ class Stage:
         self.pids = shared(ctypes.c_int, scenario.world)
         # For each rank, when it began step 0 and then when it ended each step.
         self.clocks = [shared(ctypes.c_double, scenario.steps + 1) for _ in range(scenario.world)]
+        # For each rank, the kernel time of each step that its simulated device has completed.
+        self.device_work_ns = [shared(ctypes.c_int64, scenario.steps) for _ in self.clocks]
         self.start_line = FORK.Barrier(scenario.world)
         self.injectors = []
         self.neighbours = []

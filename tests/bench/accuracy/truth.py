@@ -57,6 +57,10 @@ def truth(scenario, report, calibrated_s=None):
     if scenario.shards > 1 or scenario.stages > 1:
         layout = f"dp{scenario.replicas} tp{scenario.shards} pp{scenario.stages}"
         details["details"] = layout + f" {scenario.schedule}" * (scenario.stages > 1)
+    if scenario.device:
+        details["details"] = str(scenario.device)
+        details["layout"] = scenario.device.layout
+        details["deviceWorkNs"] = report["device_work_ns"]
     return {
         "seed": scenario.seed,
         "scenario": scenario.name,
