@@ -35,15 +35,22 @@ def _name_of(seed):
     return FAULTY[(3 * turn + place - 1) % len(FAULTY)] if place else HEALTHY[turn % len(HEALTHY)]
 
 
-def _draw_setup(rng, name):
+def _draw_setup(rng, name, world):
     # A step is 60 to 150 tasks. Only a queue that holds more can hide a stall.
     depths = (256, 1024) if name.startswith("hidden") else (48, 256, 1024)
-    is_ahead = rng.random() < 0.5 or name == "hidden-loader"
+    # After an `item()` every host needs a CPU at once. If four that share two did that in each
+    # step, they would really starve their devices, for up to a quarter of it.
+    if world > 2:
+        item_every = rng.choice((10, 12))
+    elif name == "hidden-loader" or rng.random() < 0.3:
+        item_every = rng.choice((4, 5, 8, 10))
+    else:
+        item_every = 1
     return DeviceSetup(
         layout=rng.choice(LAYOUTS),
         spin=rng.random() < 0.5,
         queue_depth=rng.choice(depths) if rng.random() < 0.5 else 0,
-        item_every=rng.choice((4, 5, 8, 10)) if is_ahead else 1,
+        item_every=item_every,
         hccl=rng.random() < 0.5,
         workers=rng.choice((0, 1)),
         place=rng.choice(PLACES_OF.get(name, ("start",))),
@@ -56,7 +63,7 @@ def scenario(seed, name=None, strength=None, world=None, ending=None, **setup):
     if name not in NAMES:
         raise ValueError(f"the job {JOB} has no scenario {name}")
     rng = random.Random(f"{seed} {name} {JOB}")
-    drawn_world, drawn_ending = rng.choice((2, 4)), rng.choice(("fail", "killed", "hanging"))
+    drawn_world, drawn_ending = rng.choice((2, 2, 4)), rng.choice(("fail", "killed", "hanging"))
     world = world or drawn_world
     plan = Scenario(
         name,
@@ -70,7 +77,7 @@ def scenario(seed, name=None, strength=None, world=None, ending=None, **setup):
         warm_up=2,
         ending=ending or drawn_ending,
         hang_s=round(rng.uniform(1.6, 2.4), 2),
-        device=replace(_draw_setup(rng, name), **setup),
+        device=replace(_draw_setup(rng, name, world), **setup),
     )
     if name == "quiet":
         return plan
