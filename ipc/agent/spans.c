@@ -173,14 +173,19 @@ void rankscope_end(rankscope_span span)
     end_span(span, false);
 }
 
-void rankscope_discard(rankscope_span span)
+void rankscope_withdraw(rankscope_span span)
 {
     struct ring_slot *slot = find_open_slot(span);
 
-    if (!slot)
-        return;
-    ring_count_lost(1);
-    release_slot(slot, span);
+    if (slot)
+        release_slot(slot, span);
+}
+
+void rankscope_discard(rankscope_span span)
+{
+    if (find_open_slot(span))
+        ring_count_lost(1);
+    rankscope_withdraw(span);
 }
 
 rankscope_span rankscope_range_begin(const char *name, const char *domain)
@@ -211,8 +216,8 @@ rankscope_span rankscope_api_begin(const char *name, uint64_t correlation_id)
     return publish(&claim, monotonic_ns());
 }
 
-/* Takes the communicator's next sequence number. Fails if the lock-free hash table is full. */
-static int next_seq(const char *comm_name, uint64_t *seq)
+/* Reads and advances a communicator's next number. Fails if the lock-free hash table is full. */
+static int advance_seq(const char *comm_name, uint64_t by, uint64_t *seq)
 {
     uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
 
@@ -226,23 +231,45 @@ static int next_seq(const char *comm_name, uint64_t *seq)
         if (!found && compare_exchange(&entry->hash, &found, hash))
             found = hash;
         if (found == hash) {
-            *seq = __atomic_fetch_add(&entry->next_seq, 1, __ATOMIC_RELAXED);
+            *seq = __atomic_fetch_add(&entry->next_seq, by, __ATOMIC_RELAXED);
             return 0;
         }
     }
     return -ENOSPC;
 }
 
+uint64_t rankscope_collective_count(const char *comm_name)
+{
+    uint64_t count = 0;
+
+    if (agent_is_started())
+        advance_seq(comm_name, 0, &count);
+    return count;
+}
+
+/* Writes what follows a collective's ring_span, and returns its end. */
+static char *put_collective(char *at, const struct rankscope_collective *given, uint64_t seq)
+{
+    const struct ring_collective numbers = {given->count, seq, given->device_id, given->stream_id};
+
+    at = mempcpy(at, &numbers, sizeof(numbers));
+    at = ring_put_text(at, given->name, RING_NAME_BYTES);
+    at = ring_put_text(at, given->comm_name, RING_GROUP_BYTES);
+    at = ring_put_text(at, given->data_type, RING_WORD_BYTES);
+    at = ring_put_text(at, given->alg_type, RING_WORD_BYTES);
+    return given->has_peer ? mempcpy(at, &given->peer, sizeof(given->peer)) : at;
+}
+
 rankscope_span rankscope_collective_begin(const struct rankscope_collective *collective)
 {
     struct rankscope_collective given;
-    struct ring_collective numbers;
     struct claim claim;
+    uint64_t seq;
 
     if (!agent_is_started())
         return 0;
     bool is_numbered =
-        options_copy(&given, sizeof(given), collective) && !next_seq(given.comm_name, &numbers.seq);
+        options_copy(&given, sizeof(given), collective) && !advance_seq(given.comm_name, 1, &seq);
     if (!agent_is_recording())
         return 0;
     if (!is_numbered) {
@@ -251,19 +278,43 @@ rankscope_span rankscope_collective_begin(const struct rankscope_collective *col
     }
     if (claim_slot(&claim))
         return 0;
-    numbers.count = given.count;
-    numbers.device_id = given.device_id;
-    numbers.stream_id = given.stream_id;
-    char *end = mempcpy(claim.slot->rest, &numbers, sizeof(numbers));
-    end = ring_put_text(end, given.name, RING_NAME_BYTES);
-    end = ring_put_text(end, given.comm_name, RING_GROUP_BYTES);
-    end = ring_put_text(end, given.data_type, RING_WORD_BYTES);
-    end = ring_put_text(end, given.alg_type, RING_WORD_BYTES);
-    if (given.has_peer)
-        end = mempcpy(end, &given.peer, sizeof(given.peer));
     fill_span(&claim, given.asynchronous ? RING_ASYNC_COLLECTIVE : RING_COLLECTIVE,
-              given.correlation_id, end);
+              given.correlation_id, put_collective(claim.slot->rest, &given, seq));
     return publish(&claim, monotonic_ns());
+}
+
+rankscope_span rankscope_device_span(const struct rankscope_device_span *span)
+{
+    struct rankscope_device_span given;
+    struct rankscope_collective collective;
+    struct ring_slot finished;
+    struct claim claim = {.slot = &finished};
+
+    if (!agent_is_recording())
+        return 0;
+    if (!options_copy(&given, sizeof(given), span) ||
+        (given.collective && !options_copy(&collective, sizeof(collective), given.collective))) {
+        ring_count_lost(1);
+        return 0;
+    }
+    if (given.unfinished && claim_slot(&claim))
+        return 0;
+    if (given.collective) {
+        fill_span(&claim, RING_TIMED_COLLECTIVE, collective.correlation_id,
+                  put_collective(claim.slot->rest, &collective, given.seq));
+    } else {
+        const struct ring_stream_span numbers = {given.queued_ns, given.device_id, given.stream_id};
+        char *name = mempcpy(claim.slot->rest, &numbers, sizeof(numbers));
+
+        fill_span(&claim, RING_STREAM_SPAN, given.untimed_waits,
+                  put_text(name, given.name, RING_NAME_BYTES));
+    }
+    claim.slot->span.end_ns = given.end_ns;
+    if (given.unfinished)
+        return publish(&claim, given.start_ns);
+    finished.span.start_ns = given.start_ns;
+    ring_put(&finished.span, finished.span.size, 1);
+    return 0;
 }
 
 /* Overwrites the step in progress, without recording it. The step's slot is never released. */

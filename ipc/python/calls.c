@@ -5,7 +5,9 @@
 #include "ipc/python/intercept.h"
 
 #include <rankscope/agent.h>
+#include <string.h>
 
+object *rankscope_python_collection_callback(object *function);
 object *rankscope_python_function(size_t index);
 
 static object *none(void)
@@ -40,26 +42,33 @@ static object *range_begin(object *self, object *const *arguments, ssize_t count
     return domain ? PyLong_FromUnsignedLongLong(rankscope_range_begin(name, domain)) : NULL;
 }
 
-/* (name, data_type, comm_name, alg_type: bytes, count, correlation_id, device_id, stream_id,
- * asynchronous, peer or -1: int) -> span */
-static object *collective_begin(object *self, object *const *arguments, ssize_t count)
+static bool read_numbers(object *const *arguments, uint64_t *numbers, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[i]);
+        if (numbers[i] == UINT64_MAX && PyErr_Occurred())
+            return false;
+    }
+    return true;
+}
+
+#define COLLECTIVE_ARGUMENTS 10
+
+/* name, data_type, comm_name, alg_type: bytes, count, correlation_id, device_id, stream_id,
+ * asynchronous, peer or -1: int */
+static bool read_collective(object *const *arguments, struct rankscope_collective *collective)
 {
     const char *texts[4];
-    uint64_t numbers[6];
+    uint64_t numbers[COLLECTIVE_ARGUMENTS - COUNT_OF(texts)];
 
-    if (count != COUNT_OF(texts) + COUNT_OF(numbers))
-        return wrong_count(COUNT_OF(texts) + COUNT_OF(numbers));
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         texts[i] = PyBytes_AsString(arguments[i]);
         if (!texts[i])
-            return NULL;
+            return false;
     }
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        numbers[i] = PyLong_AsUnsignedLongLongMask(arguments[COUNT_OF(texts) + i]);
-        if (numbers[i] == UINT64_MAX && PyErr_Occurred())
-            return NULL;
-    }
-    return PyLong_FromUnsignedLongLong(rankscope_collective_begin(&(struct rankscope_collective){
+    if (!read_numbers(arguments + COUNT_OF(texts), numbers, COUNT_OF(numbers)))
+        return false;
+    *collective = (struct rankscope_collective){
         .size = sizeof(struct rankscope_collective),
         .name = texts[0],
         .data_type = texts[1],
@@ -72,19 +81,97 @@ static object *collective_begin(object *self, object *const *arguments, ssize_t 
         .asynchronous = numbers[4],
         .peer = (uint32_t)numbers[5],
         .has_peer = numbers[5] <= UINT32_MAX,
-    }));
+    };
+    return true;
 }
 
-/* (span) */
-static object *end(object *self, object *const *arguments, ssize_t count)
+/* (a collective's arguments) -> span */
+static object *collective_begin(object *self, object *const *arguments, ssize_t count)
+{
+    struct rankscope_collective collective;
+
+    if (count != COLLECTIVE_ARGUMENTS)
+        return wrong_count(COLLECTIVE_ARGUMENTS);
+    if (!read_collective(arguments, &collective))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(rankscope_collective_begin(&collective));
+}
+
+/* (comm_name: bytes) -> int */
+static object *collective_count(object *self, object *const *arguments, ssize_t count)
 {
     if (count != 1)
         return wrong_count(1);
-    rankscope_span span = PyLong_AsUnsignedLongLongMask(arguments[0]);
-    if (span == UINT64_MAX && PyErr_Occurred())
+    const char *name = PyBytes_AsString(arguments[0]);
+    return name ? PyLong_FromUnsignedLongLong(rankscope_collective_count(name)) : NULL;
+}
+
+/* (start_ns, end_ns, unfinished, seq: int, a collective's arguments) -> span */
+static object *timed_collective(object *self, object *const *arguments, ssize_t count)
+{
+    struct rankscope_collective collective;
+    uint64_t numbers[4];
+
+    if (count != COUNT_OF(numbers) + COLLECTIVE_ARGUMENTS)
+        return wrong_count(COUNT_OF(numbers) + COLLECTIVE_ARGUMENTS);
+    if (!read_numbers(arguments, numbers, COUNT_OF(numbers)) ||
+        !read_collective(arguments + COUNT_OF(numbers), &collective))
         return NULL;
-    rankscope_end(span);
+    return PyLong_FromUnsignedLongLong(rankscope_device_span(&(struct rankscope_device_span){
+        .size = sizeof(struct rankscope_device_span),
+        .start_ns = (int64_t)numbers[0],
+        .end_ns = (int64_t)numbers[1],
+        .unfinished = numbers[2],
+        .seq = numbers[3],
+        .collective = &collective,
+    }));
+}
+
+/* (start_ns, end_ns, unfinished, queued_ns, untimed_waits, device_id, stream_id: int, name: bytes)
+ * -> span */
+static object *stream_span(object *self, object *const *arguments, ssize_t count)
+{
+    uint64_t numbers[7];
+
+    if (count != COUNT_OF(numbers) + 1)
+        return wrong_count(COUNT_OF(numbers) + 1);
+    const char *name = PyBytes_AsString(arguments[COUNT_OF(numbers)]);
+    if (!name || !read_numbers(arguments, numbers, COUNT_OF(numbers)))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(rankscope_device_span(&(struct rankscope_device_span){
+        .size = sizeof(struct rankscope_device_span),
+        .start_ns = (int64_t)numbers[0],
+        .end_ns = (int64_t)numbers[1],
+        .unfinished = numbers[2],
+        .queued_ns = numbers[3],
+        .untimed_waits = numbers[4],
+        .device_id = (uint32_t)numbers[5],
+        .stream_id = (uint32_t)numbers[6],
+        .name = name,
+    }));
+}
+
+static object *call_with_span(void (*call)(rankscope_span span), object *const *arguments,
+                              ssize_t count)
+{
+    rankscope_span span;
+
+    if (count != 1)
+        return wrong_count(1);
+    if (!read_numbers(arguments, &span, 1))
+        return NULL;
+    call(span);
     return none();
+}
+
+static object *end(object *self, object *const *arguments, ssize_t count)
+{
+    return call_with_span(rankscope_end, arguments, count);
+}
+
+static object *withdraw(object *self, object *const *arguments, ssize_t count)
+{
+    return call_with_span(rankscope_withdraw, arguments, count);
 }
 
 /*
@@ -108,6 +195,43 @@ static object *on_collection(object *self, object *const *arguments, ssize_t cou
     return none();
 }
 
+static object *deferred_error[3];
+
+static int raise_deferred_error(void *unused)
+{
+    PyErr_Restore(deferred_error[0], deferred_error[1], deferred_error[2]);
+    memset(deferred_error, 0, sizeof(deferred_error));
+    return -1;
+}
+
+/*
+ * An entry in gc.callbacks that calls `function` with the phase, "start" or "stop", of each full
+ * collection. What a signal handler raises meanwhile is raised again after the collection.
+ */
+static object *on_full_collection(object *function, object *const *arguments, ssize_t count)
+{
+    if (count != 2)
+        return wrong_count(2);
+    object *generation = PyDict_GetItemString(arguments[1], "generation");
+    if (!generation || PyLong_AsUnsignedLongLongMask(generation) != 2)
+        return none();
+    object *result = PyObject_CallFunctionObjArgs(function, arguments[0], NULL);
+    if (result || deferred_error[0])
+        return result;
+    PyErr_Fetch(&deferred_error[0], &deferred_error[1], &deferred_error[2]);
+    if (Py_AddPendingCall(raise_deferred_error, NULL) == 0)
+        return none();
+    raise_deferred_error(NULL);
+    return NULL;
+}
+
+object *rankscope_python_collection_callback(object *function)
+{
+    static struct method method = {"on_full_collection", on_full_collection, METH_FASTCALL, NULL};
+
+    return PyCFunction_NewEx(&method, function, NULL);
+}
+
 static object *in_phase(object *self, object *const *arguments, ssize_t count)
 {
     return PyBool_FromLong(thread_is_in_phase());
@@ -124,6 +248,10 @@ object *rankscope_python_function(size_t index)
         {"end", end, METH_FASTCALL, NULL},
         {"on_collection", on_collection, METH_FASTCALL, NULL},
         {"in_phase", in_phase, METH_FASTCALL, NULL},
+        {"collective_count", collective_count, METH_FASTCALL, NULL},
+        {"timed_collective", timed_collective, METH_FASTCALL, NULL},
+        {"stream_span", stream_span, METH_FASTCALL, NULL},
+        {"withdraw", withdraw, METH_FASTCALL, NULL},
     };
 
     return index < COUNT_OF(methods) ? PyCFunction_NewEx(&methods[index], NULL, NULL) : none();

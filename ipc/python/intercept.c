@@ -1,12 +1,13 @@
 /*
  * Intercepts calls of a Python function by changing its vectorcall pointer (PEP 590), the C entry
- * point through which the interpreter calls it.
+ * point through which the interpreter calls it, and those of a method in C by changing its table.
  */
 #include "ipc/python/intercept.h"
 
 #include <rankscope/agent.h>
+#include <string.h>
 
-#define MAX_HOOKS 24
+#define MAX_HOOKS 32
 
 /* Hooks are added with the GIL held, and never removed. */
 static struct hook hooks[MAX_HOOKS];
@@ -94,7 +95,8 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 /* clang-format off */
 #define FOR_EACH_HOOK(X) \
     X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \
-    X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23)
+    X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) \
+    X(30) X(31)
 /* clang-format on */
 #define DEFINE_ENTRY(index)                                                                        \
     static object *entry_##index(object *function, object *const *arguments,                       \
@@ -107,7 +109,17 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 FOR_EACH_HOOK(DEFINE_ENTRY)
 static const vectorcall entries[MAX_HOOKS] = {FOR_EACH_HOOK(LIST_ENTRY)};
 
-/* Reads the function type's tp_vectorcall_offset. An object header's size varies by build. */
+/* It varies by build. */
+static size_t object_header_size(void)
+{
+    object *size = PyObject_GetAttrString(&PyBaseObject_Type, "__basicsize__");
+    size_t bytes = PyLong_AsUnsignedLongLongMask(size);
+
+    Py_DecRef(size);
+    return bytes;
+}
+
+/* Reads the function type's tp_vectorcall_offset. */
 static size_t find_entry_offset(void)
 {
     struct type_after_header {
@@ -117,10 +129,8 @@ static size_t find_entry_offset(void)
         void (*dealloc)(object *);
         ssize_t vectorcall_offset;
     };
-    object *header_size = PyObject_GetAttrString(&PyBaseObject_Type, "__basicsize__");
-    const char *type = (char *)&PyFunction_Type + PyLong_AsUnsignedLongLongMask(header_size);
+    const char *type = (char *)&PyFunction_Type + object_header_size();
 
-    Py_DecRef(header_size);
     return (size_t)((const struct type_after_header *)type)->vectorcall_offset;
 }
 
@@ -165,5 +175,60 @@ int rankscope_python_intercept(object *function, const struct hook *hook)
         PyFunction_SetVectorcall(function, entry);
     else
         *entry_of(function) = entry;
+    return 0;
+}
+
+/* Whatever its flags, a method takes at most five pointers or sizes, which come in registers. */
+typedef object *(*any_method)(object *self, void *a, void *b, void *c, void *d);
+
+static struct hooked_method {
+    struct method definition; /* a copy, with our entry point */
+    any_method original;
+    struct hook hook;
+} methods[MAX_HOOKS];
+static size_t method_count;
+
+static object *call_method(const struct hooked_method *method, object *self, void *a, void *b,
+                           void *c, void *d)
+{
+    object *answer = PyObject_CallFunctionObjArgs(method->hook.before, self, NULL);
+    bool wants_after = answer != Py_None && method->hook.after != Py_None;
+
+    if (!answer)
+        return NULL;
+    Py_DecRef(answer);
+    object *result = method->original(self, a, b, c, d);
+    return wants_after ? run_after(&method->hook, self, result) : result;
+}
+
+#define DEFINE_METHOD_ENTRY(index)                                                                 \
+    static object *method_entry_##index(object *self, void *a, void *b, void *c, void *d)          \
+    {                                                                                              \
+        return call_method(&methods[index], self, a, b, c, d);                                     \
+    }
+#define LIST_METHOD_ENTRY(index) method_entry_##index,
+
+FOR_EACH_HOOK(DEFINE_METHOD_ENTRY)
+static const any_method method_entries[MAX_HOOKS] = {FOR_EACH_HOOK(LIST_METHOD_ENTRY)};
+
+int rankscope_python_intercept_method(object *descriptor, const struct hook *hook)
+{
+    struct descriptor_after_header {
+        object *type, *name, *qualified_name;
+        struct method *definition;
+    } *fields = (void *)((char *)descriptor + object_header_size());
+
+    for (size_t i = 0; i < method_count; i++)
+        if (fields->definition == &methods[i].definition)
+            return 0;
+    if (method_count == MAX_HOOKS)
+        return -ENOSPC;
+    Py_IncRef(hook->before);
+    Py_IncRef(hook->after);
+    struct hooked_method *method = &methods[method_count];
+    *method = (struct hooked_method){.definition = *fields->definition, .hook = *hook};
+    memcpy(&method->original, &method->definition.call, sizeof(any_method));
+    memcpy(&method->definition.call, &method_entries[method_count++], sizeof(any_method));
+    fields->definition = &method->definition;
     return 0;
 }

@@ -27,5 +27,11 @@ struct hook {
  */
 int rankscope_python_intercept(object *function, const struct hook *hook);
 
+/*
+ * The same for a method that an extension's type defines in C, given as its descriptor. `before`
+ * gets only the object, and returns None to skip `after`. It records no range.
+ */
+int rankscope_python_intercept_method(object *descriptor, const struct hook *hook);
+
 bool thread_is_in_phase(void);
 void rankscope_python_leave_phase(void);

@@ -29,6 +29,7 @@ extern object *PyExc_TypeError;
 void Py_DecRef(object *value);
 void Py_IncRef(object *value);
 
+int Py_AddPendingCall(int (*call)(void *argument), void *argument);
 object *Py_BuildValue(const char *format, ...);
 object *PyBool_FromLong(long value);
 char *PyBytes_AsString(object *bytes);

@@ -45,6 +45,9 @@ enum ring_type {
     RING_SAMPLE,           /* then the thread's name and its stack; it never has a slot */
     RING_REPORT,           /* a ring_raw whose bytes are whole records or lines */
     RING_ACTIVITY,
+    /* In a slot, these two have the time at which they were last seen open as their end, or 0. */
+    RING_STREAM_SPAN,      /* then a ring_stream_span and the name; `id` counts untimed waits */
+    RING_TIMED_COLLECTIVE, /* as RING_COLLECTIVE */
 };
 
 struct ring_span {
@@ -60,6 +63,11 @@ struct ring_span {
 /* After the last of its texts, a send or receive may have its peer, as an unaligned uint32_t. */
 struct ring_collective {
     uint64_t count, seq;
+    uint32_t device_id, stream_id;
+};
+
+struct ring_stream_span {
+    uint64_t queued_ns;
     uint32_t device_id, stream_id;
 };
 

@@ -89,7 +89,7 @@ enum ledger_part ledger_range(const struct ledger *ledger)
     return range ? range->part : PART_RUNNING;
 }
 
-static bool is_chosen_sleep(const activity_t *record)
+bool sleep_is_chosen(const activity_t *record)
 {
     return record->on_timer && record->end_ns - record->start_ns > LONGEST_POLL_NS;
 }
@@ -98,7 +98,7 @@ enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activi
 {
     const struct span *range = find_range(ledger);
 
-    return range && !(range->is_async && is_chosen_sleep(record)) ? range->part : PART_RUNNING;
+    return range && !(range->is_async && sleep_is_chosen(record)) ? range->part : PART_RUNNING;
 }
 
 /* Divides the time until a range ends, the scheduler's events begin or resume, or `to_ns`. */
@@ -213,6 +213,49 @@ static bool add_own_span(struct ledger *ledger, struct span span)
     return true;
 }
 
+/* Adds the part of it that lies in the training thread's wait. */
+static bool add_launcher_span(struct ledger *ledger, struct span span)
+{
+    if (span.start_ns >= ledger->launcher_until_ns)
+        return true;
+    if (span.end_ns > ledger->launcher_until_ns) {
+        struct span rest = span;
+
+        span.left_ns = take_until(&rest, ledger->launcher_until_ns);
+        span.end_ns = ledger->launcher_until_ns;
+    }
+    return add_own_span(ledger, span);
+}
+
+/* A wait that has not ended has no waker yet, but in a backward pass it is for the same thread. */
+static uint32_t awaited_launcher(const struct ledger *ledger, const activity_t *record)
+{
+    if (record->kind != RANKSCOPE_OFF_CPU || record->state != RANKSCOPE_SLEEPING)
+        return 0;
+    if (record->waker_pid == record->pid && thread_launches_work(record->waker_comm))
+        return record->waker_tid;
+    bool is_in_backward = record->on_lock && record->start_ns < ledger->backward_until_ns;
+    return record->unfinished && is_in_backward ? ledger->launcher_tid : 0;
+}
+
+static bool follow_launcher(struct ledger *ledger, uint32_t tid, int64_t until_ns)
+{
+    bool ok = true;
+
+    ledger->launcher_tid = tid;
+    ledger->launcher_until_ns = until_ns;
+    BUFFER_EACH(const struct span, span, &ledger->other_spans)
+        if (span->tid == tid)
+            ok &= add_launcher_span(ledger, *span);
+    return ok;
+}
+
+bool ledger_follows(const struct ledger *ledger, const activity_t *record)
+{
+    return record->tid == ledger->step.tid ||
+           (record->tid == ledger->launcher_tid && record->start_ns < ledger->launcher_until_ns);
+}
+
 /* No later step starts before `ns`, so the spans that have ended by then are pruned. */
 static bool add_other_span(struct ledger *ledger, const struct span *span, int64_t ns)
 {
@@ -300,12 +343,15 @@ static inline bool add_span(struct ledger *ledger, const activity_t *record, enu
                               record->tid,
                               part,
                               record->asynchronous,
-                              is_chosen_sleep(record)};
+                              sleep_is_chosen(record)};
 
     if (!amount_ns && !is_range(part))
         return true;
-    return record->tid == ledger->step.tid ? add_own_span(ledger, span)
-                                           : add_other_span(ledger, &span, record->start_ns);
+    if (record->tid == ledger->step.tid)
+        return add_own_span(ledger, span);
+    if (ledger_follows(ledger, record) && !add_launcher_span(ledger, span))
+        return false;
+    return add_other_span(ledger, &span, record->start_ns);
 }
 
 struct off_cpu_phases off_cpu_phases_of(const activity_t *activity)
@@ -352,6 +398,12 @@ static bool add_off_cpu(struct ledger *ledger, const activity_t *record)
     /* The enclosing memory stall has this time already, unless the trace lacks that stall. */
     if (record->nested && (record->tid != ledger->step.tid || start_ns < ledger->stall_end_ns))
         phases.blocked_ns = 0;
+    uint32_t launcher = record->tid == ledger->step.tid ? awaited_launcher(ledger, record) : 0;
+    if (launcher) {
+        phases.blocked_ns = 0;
+        if (!follow_launcher(ledger, launcher, woken_ns))
+            return false;
+    }
     /* An OffCpu's phases follow each other. Each phase of a Sum is spread over the whole Sum. */
     if (!add_span(ledger, record, part_of_state(record), start_ns, is_sum ? end_ns : woken_ns,
                   phases.blocked_ns))
@@ -394,9 +446,11 @@ static bool add_record(struct ledger *ledger, const activity_t *record)
     bool is_own = record->tid == ledger->step.tid;
     bool is_woken_by_prefetch = record->waker_tid && record->waker_tid == ledger->prefetch_tid;
 
+    if (is_own && record->kind == RANKSCOPE_MARKER && !strcmp(record->name, "backward"))
+        ledger->backward_until_ns = record->end_ns;
     if (part == PART_COUNT || !record->tid)
         return true;
-    if (is_own)
+    if (ledger_follows(ledger, record))
         ledger_advance(ledger, record->start_ns);
     if (!is_own && part == PART_DATA_WAIT)
         ledger->prefetch_tid = record->tid;

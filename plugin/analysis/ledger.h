@@ -52,6 +52,9 @@ struct ledger {
     struct buffer other_spans;  /* other threads' spans, in case one becomes the training thread */
     size_t other_limit;         /* other_spans is pruned of ended spans at this count */
     uint32_t prefetch_tid;      /* the other thread that last waited for a loader */
+    /* While the training thread waits for a thread that launches its work, that one counts. */
+    uint32_t launcher_tid;
+    int64_t launcher_until_ns, backward_until_ns;
 };
 
 /* Takes the records in order of start time. Fails only when out of memory. */
@@ -67,6 +70,10 @@ enum ledger_part ledger_range(const struct ledger *ledger);
 bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
 /* The same for that record, a sleep, if the range explains it. */
 enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activity_t *record);
+/* Whether the record's thread is, at its start, the one whose time is being divided. */
+bool ledger_follows(const struct ledger *ledger, const activity_t *record);
+/* It asked to sleep, and for longer than a loop that polls does. */
+bool sleep_is_chosen(const activity_t *record);
 void ledger_free(struct ledger *ledger);
 
 /* The three phases of an OffCpu record or of a Sum of them, which add up to its time. */

@@ -12,10 +12,12 @@ enum {
     OPTION_CLICKHOUSE_CA,
     OPTION_CLICKHOUSE_DATABASE,
     OPTION_CLICKHOUSE_FLUSH,
+    OPTION_EACH_STEP,
 };
 
 static const struct argp_option options[] = {
     {"json", 'j', NULL, 0, "Print one JSON object", 0},
+    {"steps", OPTION_EACH_STEP, NULL, 0, "With --json: also each step's time on each device", 0},
     {"job", OPTION_JOB, "JOB", 0, "Without files: only this job", 0},
     {"last", OPTION_LAST, "TIME", 0,
      "Without files: how far back to look (60s, or 20 steps if they are longer)", 0},
@@ -104,6 +106,8 @@ static int why(struct command_line *line)
 
     arguments.job = line->values[OPTION_JOB];
     client_options_finish(&arguments.client, line);
+    if (line->values[OPTION_EACH_STEP] && !line->values['j'])
+        cli_die("why: --steps needs --json");
     if (arguments.client.hosts && *files)
         cli_die("why: give either --hosts or files");
     if (*files && (arguments.job || arguments.last_ns || arguments.client.socket))
@@ -117,8 +121,10 @@ static int why(struct command_line *line)
         result = ask_database(&verdict, &arguments, line, &error);
     else
         result = connect_and_ask(&verdict, &arguments, &error);
-    if (!result)
-        (line->values['j'] ? verdict_print_json : verdict_print)(&verdict, stdout);
+    if (!result && line->values['j'])
+        verdict_print_json(&verdict, line->values[OPTION_EACH_STEP], stdout);
+    else if (!result)
+        verdict_print(&verdict, stdout);
     enum outcome outcome = verdict.outcome;
     verdict_free(&verdict);
     cli_check(result, &error);

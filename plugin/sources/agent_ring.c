@@ -44,12 +44,18 @@ static bool to_host_time(const struct agent_source *source, int64_t ns, int64_t 
            *host_ns <= source->drain_began_ns + MAX_FUTURE_NS;
 }
 
+static bool is_from_timing_events(const struct ring_span *span)
+{
+    return span->type == RING_STREAM_SPAN || span->type == RING_TIMED_COLLECTIVE;
+}
+
 /* Sets all but the end time. `activity` must be all zeros, or from a span of the same type. */
 static int parse_span(struct agent_source *source, const struct ring_span *span, size_t size,
                       activity_t *activity)
 {
     const char *at = (const char *)(span + 1), *end = (const char *)span + size;
     struct ring_collective numbers;
+    struct ring_stream_span stream;
 
     if (size < sizeof(*span) ||
         size > sizeof(struct ring_slot) + (span->type == RING_SAMPLE ? RING_STACK_BYTES : 0))
@@ -78,8 +84,23 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
         activity->comm = ring_next_text(&at, end);
         activity->user_stack = ring_next_text(&at, end);
         break;
+    case RING_STREAM_SPAN:
+        if (size < sizeof(*span) + sizeof(stream))
+            return -EINVAL;
+        memcpy(&stream, at, sizeof(stream));
+        at += sizeof(stream);
+        activity->name = ring_next_text(&at, end);
+        activity->domain = DOMAIN_STREAM;
+        activity->source_kind = RANKSCOPE_DEVICE;
+        activity->id = 0;
+        activity->count = span->id;
+        activity->queued_ns = stream.queued_ns;
+        activity->device_id = stream.device_id;
+        activity->stream_id = stream.stream_id;
+        break;
     case RING_COLLECTIVE:
     case RING_ASYNC_COLLECTIVE:
+    case RING_TIMED_COLLECTIVE:
         if (size < sizeof(*span) + sizeof(numbers))
             return -EINVAL;
         memcpy(&numbers, at, sizeof(numbers));
@@ -93,7 +114,7 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
         activity->peer = 0;
         if (activity->has_peer)
             memcpy(&activity->peer, at, sizeof(activity->peer));
-        activity->asynchronous = span->type == RING_ASYNC_COLLECTIVE;
+        activity->asynchronous = span->type != RING_COLLECTIVE;
         activity->count = numbers.count;
         activity->seq = numbers.seq;
         activity->device_id = numbers.device_id;
@@ -103,7 +124,10 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
     default:
         return -EINVAL;
     }
-    activity->tid = agent_source_host_tid(source, span->tid);
+    if (is_from_timing_events(span))
+        activity->pid = 0;
+    else
+        activity->tid = agent_source_host_tid(source, span->tid);
     return to_host_time(source, span->start_ns, &activity->start_ns) ? 0 : -EINVAL;
 }
 
@@ -125,6 +149,9 @@ static int read_span(struct agent_source *source, const struct ring_span *span, 
         owner->coverage.stepping_worker = source->pid;
         return 0;
     }
+    /* A worker's stream is not the one that the trainer's steps run on. */
+    if (is_from_timing_events(span) && agent_source_is_worker(source))
+        return 0;
     if (span->type == RING_STEP) {
         trainer_note_step_ended(owner->trainer, span->id);
         lost_steps_on_step(source, span);
@@ -133,7 +160,8 @@ static int read_span(struct agent_source *source, const struct ring_span *span, 
         span_aggregator_add_boundary(&owner->aggregator, activity->start_ns);
         span_aggregator_add_boundary(&owner->aggregator, activity->end_ns);
     }
-    owner->coverage.last_agent_record_ns = activity->end_ns;
+    owner->coverage.last_agent_record_ns =
+        MAX(owner->coverage.last_agent_record_ns, activity->end_ns);
     trainer_add(owner->trainer, activity);
     return 0;
 }
@@ -210,10 +238,19 @@ static void each_open_span(struct agent_source *source, int64_t end_ns, activity
 
         if (parse_span(source, span, span->size, &activity))
             continue;
-        if (span->type == RING_STEP && agent_source_is_worker(source))
+        if ((span->type == RING_STEP || is_from_timing_events(span)) &&
+            agent_source_is_worker(source))
             continue;
         activity.unfinished = true;
-        activity.end_ns = MAX(end_ns, activity.start_ns);
+        activity.end_ns = end_ns;
+        if (is_from_timing_events(span) && span->end_ns &&
+            !to_host_time(source, span->end_ns, &activity.end_ns))
+            continue;
+        activity.end_ns = MAX(activity.end_ns, activity.start_ns);
+        uint64_t length_ns = (uint64_t)(activity.end_ns - activity.start_ns);
+        /* With no end, the agent gives the time from the start until the device had all of it. */
+        if (span->type == RING_STREAM_SPAN && !span->end_ns && activity.queued_ns)
+            activity.queued_ns = length_ns - MIN(activity.queued_ns, length_ns);
         sink(context, &activity);
     }
 }

@@ -180,4 +180,4 @@ typedef void (*verdict_line_fn)(void *context, const char *line);
 void verdict_each_line(const struct verdict *verdict, verdict_line_fn on_line, void *context);
 void verdict_print(const struct verdict *verdict, FILE *out);
 /* One object on one line. */
-void verdict_print_json(const struct verdict *verdict, FILE *out);
+void verdict_print_json(const struct verdict *verdict, bool with_steps, FILE *out);

@@ -171,6 +171,14 @@ static void keep_stack(struct marking *marking, const activity_t *span)
     marking->rank->sampled_ns = marking->rank->drained_ns;
 }
 
+/* Records that begin with it, or after it, are yet to come. */
+static bool holds_round(const activity_t *span)
+{
+    if (activity_is_stream_span(span))
+        return strcmp(span->name, STREAM_UNWATCHED) != 0;
+    return span->unix_time || span->kind == RANKSCOPE_GAP || activity_is_timed_collective(span);
+}
+
 static void on_open_span(void *context, const activity_t *span)
 {
     struct marking *marking = context;
@@ -180,8 +188,7 @@ static void on_open_span(void *context, const activity_t *span)
         return;
     if (span->kernel_stack && *span->kernel_stack)
         keep_stack(marking, span);
-    if ((span->unix_time || span->kind == RANKSCOPE_GAP) &&
-        start_ns > marking->rank->drained_ns - MAX_HOLD_NS)
+    if (holds_round(span) && start_ns > marking->rank->drained_ns - MAX_HOLD_NS)
         marking->rank->held_at_ns = MIN(marking->rank->held_at_ns, start_ns);
     if (!table_memory_has_room(marking->table, marking->rank) ||
         !record_queue_add(&marking->rank->feed.open, span, shift_ns))

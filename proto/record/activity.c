@@ -55,6 +55,25 @@ bool activity_is_step(const activity_t *activity)
     return in_host_domain(activity, DOMAIN_STEP);
 }
 
+bool activity_is_stream_span(const activity_t *activity)
+{
+    return activity->kind == RANKSCOPE_MARKER && activity->source_kind == RANKSCOPE_DEVICE &&
+           activity->domain && !strcmp(activity->domain, DOMAIN_STREAM);
+}
+
+bool activity_is_timed_collective(const activity_t *activity)
+{
+    return activity->kind == RANKSCOPE_COMMUNICATION && !activity->tid && !activity->pid &&
+           activity->asynchronous;
+}
+
+bool thread_launches_work(const char *comm)
+{
+    if (!comm)
+        return false;
+    return !strncmp(comm, "pt_autograd_", strlen("pt_autograd_")) || !strcmp(comm, "acl_thread");
+}
+
 bool activity_is_sum_boundary(const activity_t *activity)
 {
     return (activity->kind == RANKSCOPE_COMMUNICATION && activity->tid) ||

@@ -31,6 +31,11 @@ typedef struct rankscope_activity activity_t;
 #define DOMAIN_GC "gc"
 #define DOMAIN_CHECKPOINT "checkpoint"
 #define DOMAIN_PROFILER "profiler"
+/* The spans between a stream's timing events. Any name but these three is that of a phase. */
+#define DOMAIN_STREAM "stream"
+#define STREAM_OTHER "other"
+#define STREAM_WAIT "wait"
+#define STREAM_UNWATCHED "unwatched"
 
 /* Receives records inside the monitor. The record is borrowed. */
 typedef void (*activity_sink)(void *context, const activity_t *activity);
@@ -127,6 +132,11 @@ static inline void field_set_text(activity_t *activity, const struct field *fiel
 bool field_is_empty(const activity_t *activity, const struct field *field);
 
 bool activity_is_step(const activity_t *activity);
+/* The two kinds of record that timing events give: a span of a stream, and a collective. */
+bool activity_is_stream_span(const activity_t *activity);
+bool activity_is_timed_collective(const activity_t *activity);
+/* PyTorch's threads that launch a device's work on behalf of the training thread. */
+bool thread_launches_work(const char *comm);
 /* Steps, loader waits, garbage collections and collectives: the spans that no Sum may cross. */
 bool activity_is_sum_boundary(const activity_t *activity);
 activity_t activity_gap(const char *source, uint64_t lost, int64_t start_ns, int64_t end_ns);

@@ -61,6 +61,8 @@ static const struct field marker_fields[] = {
     ALWAYS("tid", tid, U32),
     ALWAYS("deviceId", device_id, U32),
     ALWAYS("streamId", stream_id, U32),
+    IF_SET("queuedNs", queued_ns, U64),
+    IF_SET("count", count, U64),
 };
 
 static const struct field block_fields[] = {

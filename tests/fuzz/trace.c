@@ -107,7 +107,7 @@ static void judge(struct reading *reading, bool for_page)
             verdict_print(&verdict, reading->out);
             REQUIRE(!page_write(reading->out, &verdict));
         } else {
-            verdict_print_json(&verdict, reading->out);
+            verdict_print_json(&verdict, true, reading->out);
         }
     }
     verdict_free(&verdict);

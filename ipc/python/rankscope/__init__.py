@@ -82,6 +82,8 @@ def step(n: int | None = None) -> None:
     Give `n` once after a resume, or anywhere in the loop. A step that the PyTorch hook has just
     begun takes the number and keeps its start.
     """
+    if _program.before_step:
+        _program.before_step()
     if n is not None:
         _native.step_set(_checked("the step number", n, 63))
     elif _program.steps or not _program.hook_has_stepped:

@@ -86,9 +86,12 @@ device_clock = _bind(_holding_gil, "device_clock", c_int, POINTER(Clock))
 device_buffer = _bind(_holding_gil, "device_buffer", c_int, c_int, c_uint32, c_char_p, c_size_t)
 sampler = _bind(_calls, "python_sampler", c_void_p, py_object, py_object, py_object, c_char_p)
 intercept = _bind(_calls, "python_intercept", c_int, py_object, POINTER(Hook))
+intercept_method = _bind(_calls, "python_intercept_method", c_int, py_object, POINTER(Hook))
+collection_callback = _bind(_calls, "python_collection_callback", py_object, py_object)
 leave_phase = _bind(_calls, "python_leave_phase", None)
-_built_ins = map(_bind(_calls, "python_function", py_object, c_size_t), range(7))
-step, step_inferred, range_begin, collective_begin, end, on_collection, in_phase = _built_ins
+_built_ins = list(map(_bind(_calls, "python_function", py_object, c_size_t), range(11)))
+step, step_inferred, range_begin, collective_begin, end, on_collection, in_phase = _built_ins[:7]
+collective_count, timed_collective, stream_span, withdraw = _built_ins[7:]
 idle = c_int.in_dll(_holding_gil, "rankscope_idle")
 NO_PEER = -1
 

@@ -37,7 +37,7 @@ int run_summary_add(void *table, const struct rankscope_trainer *trainer,
     if (activity_is_step(activity) && !activity->unfinished) {
         row->steps++;
         row->step_ns += length_ns;
-    } else if (kind == RANKSCOPE_COMMUNICATION) {
+    } else if (kind == RANKSCOPE_COMMUNICATION && !activity_is_timed_collective(activity)) {
         row->collective_ns += length_ns;
     } else if (activity->tid == trainer->pid) {
         row->run_delay_ns += activity->run_delay_ns + activity->throttled_ns;

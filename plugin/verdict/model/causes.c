@@ -30,6 +30,7 @@ const struct share_words share_words[SHARE_COUNT] = {
     [SHARE_STOPPED] = {CAUSE_STOPPED, false, "was stopped for",
                        "by a signal, a debugger or the freezer", 0.03, 0},
     [SHARE_PEERS] = {CAUSE_SLOW_COMMUNICATION, true, "spent", "in collectives", 0, 0},
+    [SHARE_UNTIMED] = {CAUSE_UNKNOWN, true, "spent", "in its device's work or waits", 0, 0},
 };
 
 const struct cause_row cause_table[CAUSE_COUNT] = {

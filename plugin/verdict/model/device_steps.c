@@ -95,8 +95,27 @@ static void set_aside_filling(struct judged_job *job, double *values)
     }
 }
 
+static void note_unwatched(struct verdict *verdict, const struct judged_job *job)
+{
+    struct buffer ranks = {0};
+
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        const struct step_row *last = job_row(job, r, job->step_count - 1);
+
+        if (last->shares[SHARE_UNTIMED] > 0 && !last->shares[SHARE_KERNELS])
+            verdict_append(verdict, &ranks, &job->stepping[r]->trainer.rank, sizeof(uint32_t));
+    }
+    if (ranks.size)
+        verdict_note(verdict, job,
+                     "rank%s %s: device times are not watched, so a slow device or link cannot be "
+                     "named; the job's log says why",
+                     ranks.size > sizeof(uint32_t) ? "s" : "", text_of_ranks(&ranks).text);
+    buffer_free(&ranks);
+}
+
 void device_steps_set_aside(struct verdict *verdict, struct judged_job *job, double *values)
 {
+    note_unwatched(verdict, job);
     set_aside_unlike(verdict, job, values);
     set_aside_filling(job, values);
 }

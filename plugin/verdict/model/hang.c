@@ -18,12 +18,6 @@ static bool select_ranks(const struct job_state *state, rank_test test, struct b
     return list->size;
 }
 
-/* A kernel with a transfer fused into it waits for peers, and then most ranks are in one. */
-static bool is_in_fused_kernel(const struct job_state *state, const struct rank_state *rank)
-{
-    return rank->is_in_kernel && 2 * state->in_kernels > state->count;
-}
-
 static bool takes_part_in_mismatch(const struct rank_state *rank)
 {
     for (const struct member *member = rank->memberships; member; member = member->next_of_rank)
@@ -347,7 +341,7 @@ static void judge(struct job_state *state)
     EACH_RANK(rank, state) {
         progress_measure(state, rank);
         state->counts[rank->doing]++;
-        state->in_kernels += rank->is_in_kernel;
+        state->in_kernels += rank->is_in_kernel && !rank->rank->running_kernel.may_be_wait;
     }
     state->first_dead = first_dead(state);
     groups_find(state);

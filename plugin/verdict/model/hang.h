@@ -137,7 +137,7 @@ struct job_state {
     const struct rank_state *busy;   /* the one with the best sign of progress, if any has one */
     const struct rank_state *first_dead;
     size_t counts[SHARE_COUNT]; /* of the ranks that are doing each */
-    size_t in_kernels;
+    size_t in_kernels;          /* of those that are known to be in a kernel, and not in a wait */
     unsigned searches;
     enum hang hang;
     int64_t limit_ns;       /* a wait that long is a hang */
@@ -202,6 +202,14 @@ static inline bool is_short_of_cpu(enum share share)
 static inline bool has_own_cause(const struct rank_state *rank)
 {
     return rank->doing > SHARE_THROTTLED && rank->doing != SHARE_PEERS;
+}
+
+/* A kernel with a transfer fused into it waits for peers, and then most ranks are in one. */
+static inline bool is_in_fused_kernel(const struct job_state *state, const struct rank_state *rank)
+{
+    const struct running_kernel *kernel = &rank->rank->running_kernel;
+
+    return rank->is_in_kernel && (kernel->may_be_wait || 2 * state->in_kernels > state->count);
 }
 
 /* A rank in the data has not entered the operation. */

@@ -71,7 +71,9 @@ static void finish(struct job_state *state, struct hang_finding *found,
     finding->hits_every_rank = state->count > 1 && found->kind != HANG_ABSENT &&
                                BUFFER_COUNT(&finding->ranks, uint32_t) == state->count;
     /* Any of them may only be waiting for another, in something that is not marked. */
-    if (found->subject &&
+    bool may_wait = found->kind == HANG_IN_KERNEL && finding->ranks.size > sizeof(uint32_t) &&
+                    found->subject && found->subject->rank->running_kernel.may_be_wait;
+    if (found->subject && !may_wait &&
         !(finding->hits_every_rank && (found->kind == HANG_STUCK || found->kind == HANG_IN_KERNEL)))
         finding->rank = found->subject->rank;
     if (found->subject && found->kind != HANG_CONFLICT)

@@ -228,7 +228,7 @@ static void add_waits_in(struct job_state *state, const struct member *member, b
 static bool cannot_wait(const struct job_state *state, const struct rank_state *rank)
 {
     return rank->is_stopped || rank->came_late ||
-           (rank->is_in_kernel && 2 * state->in_kernels <= state->count);
+           (rank->is_in_kernel && !is_in_fused_kernel(state, rank));
 }
 
 static void add_waits(struct job_state *state, const struct rank_state *rank)

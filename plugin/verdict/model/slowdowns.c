@@ -89,9 +89,12 @@ bool search_open(struct search *search, struct verdict *verdict, struct judged_j
     bool lacks_devices = unmarked_waits_find(search);
     search->is_whole_job =
         job->stepping_count >= job->world_size && !job->unread_count && !lacks_devices;
-    return wait_graph_open(&search->graph, job, search->is_whole_job) &&
-           replay_open(&search->replay, &search->graph) && roles_find(search) &&
-           baselines_find(search);
+    if (!wait_graph_open(&search->graph, job, search->is_whole_job) ||
+        !replay_open(&search->replay, &search->graph) || !roles_find(search))
+        return false;
+    untimed_waits_divide(search);
+    launch_stalls_charge(search);
+    return baselines_find(search);
 }
 
 void search_close(struct search *search)

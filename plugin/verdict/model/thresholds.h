@@ -90,6 +90,8 @@
 #define MARKED_WAIT_SHARE 0.25
 /* An operation that the rank waited in for less of its span ran beside its work. */
 #define BACKGROUND_WAIT_SHARE 0.01
+/* Of a step. Less pure work on a device says too little of its speed. */
+#define LEAST_PURE_SHARE 0.01
 /* Of a finding's cost. A rank that waits so long for another counts as waiting for it. */
 #define WAITER_SHARE 0.2
 

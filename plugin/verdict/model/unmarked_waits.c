@@ -105,6 +105,8 @@ bool unmarked_waits_find(const struct search *search)
             unwatched += allow_for_unwatched_devices(job, step);
             continue;
         }
+        if (job_row(job, 0, step)->shares[SHARE_UNTIMED] > 0)
+            continue;
         follow_last_rank(job, step);
         if (step && !job_row(job, 0, step)->follows_dropped)
             allow_for_head_starts(job, step);

@@ -149,9 +149,17 @@ static void write_kernel(struct hang_finding *found, FILE *out)
 {
     const struct running_kernel *kernel = &found->subject->rank->running_kernel;
 
-    fprintf(out, "its kernel %s has run for %s and not ended, on device %u, stream %u",
-            kernel->name, TIME(kernel->until_ns - kernel->since_ns), kernel->device_id,
-            kernel->stream_id);
+    if (!kernel->is_span)
+        fprintf(out, "its kernel %s has run for", kernel->name);
+    else if (strcmp(kernel->name, STREAM_OTHER) != 0)
+        fprintf(out, "work that it launched in \"%s\" has run for", kernel->name);
+    else
+        fputs("work that it launched outside any phase has run for", out);
+    fprintf(out, " %s and not ended, on device %u, stream %u",
+            TIME(kernel->until_ns - kernel->since_ns), kernel->device_id, kernel->stream_id);
+    if (kernel->may_be_wait)
+        fputs("; it includes collectives that were not timed, so it may be waiting for another",
+              out);
     found->finding.advice =
         "check that device's health and error log, and then the kernel's inputs";
 }

@@ -211,7 +211,38 @@ static void json_notes(FILE *out, const struct verdict *verdict, const struct ju
     json_raw(out, "]}");
 }
 
-void verdict_print_json(const struct verdict *verdict, FILE *out)
+static void json_step(FILE *out, const struct rank_steps *rank, const struct step_row *row)
+{
+    const float *shares = row->shares;
+    int64_t work_ns = MIN(whole_ns(shares[SHARE_KERNELS] + shares[SHARE_UNTIMED]), row->wall_ns);
+    int64_t wait_ns = MIN(whole_ns(shares[SHARE_PEERS]), row->wall_ns - work_ns);
+
+    fprintf(out, "{\"rank\":%u", rank->trainer.rank);
+    json_number_member(out, "step", row->number);
+    json_number_member(out, "startNs", (uint64_t)row->start_ns);
+    json_number_member(out, "lengthNs", (uint64_t)row->wall_ns);
+    if (shares[SHARE_KERNELS] > 0) {
+        json_number_member(out, "deviceWorkNs", (uint64_t)work_ns);
+        json_number_member(out, "deviceWaitNs", (uint64_t)wait_ns);
+        json_number_member(out, "deviceIdleNs", (uint64_t)(row->wall_ns - work_ns - wait_ns));
+    }
+    json_raw(out, "}");
+}
+
+static void json_steps(FILE *out, const struct judged_job *job)
+{
+    size_t count = 0;
+
+    json_raw(out, ",\"steps\":[");
+    for (size_t r = 0; r < job->rank_count; r++)
+        BUFFER_EACH(const struct step_row, row, &job->ranks[r]->steps) {
+            json_raw(out, count++ ? "," : "");
+            json_step(out, job->ranks[r], row);
+        }
+    json_raw(out, "]");
+}
+
+void verdict_print_json(const struct verdict *verdict, bool with_steps, FILE *out)
 {
     fprintf(out, "{\"verdict\":\"%s\",\"findings\":[", outcome_names[verdict->outcome]);
     BUFFER_EACH(const struct finding, finding, &verdict->findings) {
@@ -231,6 +262,8 @@ void verdict_print_json(const struct verdict *verdict, FILE *out)
         if ((*job)->detectable_share)
             fprintf(out, ",\"detectableShare\":%.3f", (*job)->detectable_share);
         json_roles(out, *job);
+        if (with_steps)
+            json_steps(out, *job);
         json_number_member(out, "lost", (*job)->lost);
         json_notes(out, verdict, *job);
     }

@@ -315,10 +315,8 @@ static bool add_host_operation(struct communicator *communicator, struct call_cu
     return operations;
 }
 
-bool communicators_add_operation(struct rank_steps *rank, struct call_cursor *cursor,
-                                 const activity_t *record, uint64_t step)
+static struct operation operation_of(const activity_t *record, uint64_t step)
 {
-    struct communicator *communicator = rank_steps_get_communicator(rank, record->comm_name);
     struct operation operation = {
         .call.count = record->count,
         .seq = record->seq,
@@ -332,10 +330,58 @@ bool communicators_add_operation(struct rank_steps *rank, struct call_cursor *cu
         .is_async = record->asynchronous,
     };
 
-    if (!communicator)
-        return true;
     text_repair(operation.call.name, sizeof(operation.call.name), record->name);
     text_repair(operation.call.data_type, sizeof(operation.call.data_type), record->data_type);
+    return operation;
+}
+
+bool communicator_note_on_device(struct communicator *communicator, const activity_t *record)
+{
+    struct operation *latest = &communicator->on_device.latest;
+
+    if (!latest->is_open || (!record->unfinished && record->seq >= latest->seq))
+        *latest = operation_of(record, 0);
+    communicator->on_device.begun = MAX(communicator->on_device.begun, record->seq + 1);
+    return !record->unfinished;
+}
+
+void communicator_follow_device(struct communicator *communicator, bool is_waiting, int64_t now_ns)
+{
+    struct operation latest = communicator->on_device.latest;
+    uint64_t begun = communicator->on_device.begun;
+
+    if (!begun || !communicator->is_used)
+        return;
+    latest.step = communicator->current.step;
+    latest.is_open &= is_waiting;
+    latest.is_async = false;
+    latest.end_ns = latest.is_open ? now_ns : latest.start_ns;
+    communicator->current = latest;
+    communicator->last_seq = begun - 1;
+    while (communicator->operation_count &&
+           communicator->operations[communicator->operation_count - 1].seq >= begun)
+        communicator->operation_count--;
+    for (uint32_t i = 0; latest.is_open && i < communicator->operation_count; i++) {
+        struct operation *operation = &communicator->operations[i];
+
+        if (operation->seq < latest.seq)
+            continue;
+        operation->is_open = true;
+        operation->is_async = false;
+        operation->end_ns = now_ns;
+        if (operation->seq == latest.seq)
+            communicator->current = *operation;
+    }
+}
+
+bool communicators_add_operation(struct rank_steps *rank, struct call_cursor *cursor,
+                                 const activity_t *record, uint64_t step)
+{
+    struct communicator *communicator = rank_steps_get_communicator(rank, record->comm_name);
+    struct operation operation = operation_of(record, step);
+
+    if (!communicator)
+        return true;
     if (record->start_ns < cursor->phase_end_ns)
         memcpy(operation.phase, cursor->phase, sizeof(operation.phase));
     if (record->tid && !add_host_operation(communicator, cursor, &operation))

@@ -54,6 +54,10 @@ struct communicator {
     char description[64];
 
     struct usual_calls *usual; /* only while records are added; never copied or stored */
+    struct {
+        uint64_t begun;          /* 1 + the number of the last timed operation that it has begun */
+        struct operation latest; /* the oldest of those that had not ended, or else the latest */
+    } on_device;                 /* never stored */
 };
 
 /* Where the rank is in its step, while records are added. All zeros is its start. */
@@ -82,6 +86,11 @@ bool communicators_add_group(struct rank_steps *rank, const char *name, const ui
                              uint32_t member_count, const char *description);
 void communicators_add_range(struct call_cursor *cursor, const activity_t *record);
 bool communicators_end_step(struct rank_steps *rank, struct call_cursor *cursor, uint64_t step);
+
+/* For a timed collective. Returns whether it has ended. */
+bool communicator_note_on_device(struct communicator *communicator, const activity_t *record);
+/* Forgets the operations that the device has not begun. If it waits, those it is in are open. */
+void communicator_follow_device(struct communicator *communicator, bool is_waiting, int64_t now_ns);
 
 /* These three are for a builder that runs while the rank does; see live_builder.h. */
 /* Notes the later end of an operation that was added while it was open. */

@@ -147,18 +147,49 @@ static enum share share_of_wait(const struct rank_steps_builder *builder, const 
     return record->on_lock || record->state == RANKSCOPE_BLOCKED ? SHARE_LOCK : SHARE_SLEEP;
 }
 
+/* The device counts as busy, but may have run out of work for it. launch_stalls.c decides. */
+static void add_doubtful_stall(struct rank_steps_builder *builder, const activity_t *record,
+                               enum share share, int64_t ns)
+{
+    if (record->start_ns < builder->stream.doubt_until_ns)
+        add_contribution(builder, own_thread(builder, record), share, ns);
+}
+
+static void add_doubtful_wait(struct rank_steps_builder *builder, const activity_t *record,
+                              const struct off_cpu_phases *phases)
+{
+    add_doubtful_stall(builder, record, SHARE_THROTTLED, phases->throttled_ns);
+    if (record->state == RANKSCOPE_STOPPED)
+        add_doubtful_stall(builder, record, SHARE_STOPPED, phases->blocked_ns);
+    else if (record->state == RANKSCOPE_IO && !record->nested)
+        add_doubtful_stall(builder, record, SHARE_IO, phases->blocked_ns);
+    else if (sleep_is_chosen(record))
+        add_doubtful_stall(builder, record, SHARE_SLEEP, phases->blocked_ns);
+}
+
+void contributions_add_collection(struct rank_steps_builder *builder, const activity_t *record)
+{
+    if (ledger_follows(&builder->ledger, record))
+        add_doubtful_stall(builder, record, SHARE_GC, record->end_ns - record->start_ns);
+}
+
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct off_cpu_phases phases = off_cpu_phases_of(record);
     struct contributor *thread = own_thread(builder, record);
     bool is_training = record->tid == builder->rank->tid;
+    bool is_on_path = is_training || ledger_follows(&builder->ledger, record);
+    bool is_in_doubt = record->start_ns < builder->stream.doubt_until_ns;
 
     if (!thread)
         return;
-    if (is_training)
+    if (is_on_path) {
         add_own_wait(builder, record, phases.blocked_ns);
-    else
+        add_doubtful_wait(builder, record, &phases);
+        thread->back_ns = 0;
+    } else {
         add_other_wait(builder, thread, record, &phases);
+    }
     for (uint32_t i = 0; i < record->holder_count; i++) {
         const struct rankscope_holder *held = &record->holders[i];
         struct contributor *holder =
@@ -167,9 +198,9 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
 
         if (holder && record->kind == RANKSCOPE_OFF_CPU)
             holder->cpu = record->cpu;
-        if (is_training) {
+        if (is_on_path)
             add_contribution(builder, holder, CONTRIBUTION_HELD_CPU, held_ns);
-        } else if (holder && !holder->is_own) {
+        if (holder && !holder->is_own && (!is_on_path || is_in_doubt)) {
             add_contribution(builder, holder, CONTRIBUTION_HELD_WORKER, held_ns);
             add_contribution(builder, thread, SHARE_FOREIGN_CPU, held_ns);
         }
@@ -198,12 +229,16 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
         [RANKSCOPE_IRQ] = SHARE_IRQ,
     };
     uint32_t kind = record->kind == RANKSCOPE_SUM ? record->of : record->kind;
+    int64_t ns = (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns));
 
-    if (record->tid != builder->rank->tid && kind < KIND_COUNT && shares[kind])
-        add_contribution(
-            builder, own_thread(builder, record), shares[kind],
-            (int64_t)MIN(record->own_ns, (uint64_t)(record->end_ns - record->start_ns)));
-    else if (record->kind == RANKSCOPE_PAGE_FAULT)
+    if (kind >= KIND_COUNT || !shares[kind])
+        return;
+    if (record->tid != builder->rank->tid && !ledger_follows(&builder->ledger, record)) {
+        add_contribution(builder, own_thread(builder, record), shares[kind], ns);
+        return;
+    }
+    add_doubtful_stall(builder, record, shares[kind], ns);
+    if (record->kind == RANKSCOPE_PAGE_FAULT)
         builder->fault_until_ns = record->end_ns;
 }
 

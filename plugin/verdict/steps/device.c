@@ -24,7 +24,7 @@ static bool is_stall(enum ledger_part part)
 }
 
 /* The thread ran and the device had nothing to do: it was catching up on its earlier stalls. */
-static void pay_debts(struct device_step *step, int64_t running_ns)
+static void pay_debts(struct device_overlap *step, int64_t running_ns)
 {
     int64_t owed_ns = 0;
 
@@ -47,7 +47,7 @@ static void pay_debts(struct device_step *step, int64_t running_ns)
 /* Takes what the ledger has divided since the last call, all of it busy or all of it idle. */
 static void take_parts(struct device_view *view, const int64_t parts[PART_COUNT])
 {
-    struct device_step *step = &view->step;
+    struct device_overlap *step = &view->overlap;
 
     if (!view->is_busy) {
         pay_debts(step, parts[PART_RUNNING] - step->taken_ns[PART_RUNNING]);
@@ -66,14 +66,18 @@ static void take_parts(struct device_view *view, const int64_t parts[PART_COUNT]
 /* Where a kernel and a transfer overlap, the rank is waiting for nobody. */
 static void count_until(struct device_view *view, int64_t ns)
 {
+    struct device_work *work = &view->work;
     int64_t from_ns = view->now_ns, transfers_ns;
 
     view->now_ns = MAX(from_ns, ns);
     if (!view->is_busy)
         return;
     transfers_ns = MAX(0, MIN(ns, view->transfers_until_ns) - MAX(from_ns, view->kernels_until_ns));
-    view->step.transfers_ns += transfers_ns;
-    view->step.kernels_ns += view->now_ns - from_ns - transfers_ns;
+    work->transfers_ns += transfers_ns;
+    *(view->has_untimed_waits ? &work->untimed_ns : &work->kernels_ns) +=
+        view->now_ns - from_ns - transfers_ns;
+    work->extrapolated_ns += (int64_t)MIN(view->waits_like_this * (double)transfers_ns,
+                                          (double)(work->untimed_ns - work->extrapolated_ns));
 }
 
 static void turn(struct rank_steps_builder *builder, int64_t ns, bool is_busy)
@@ -89,7 +93,15 @@ static void turn(struct rank_steps_builder *builder, int64_t ns, bool is_busy)
     view->is_busy = is_busy;
 }
 
-void device_reach(struct rank_steps_builder *builder, int64_t ns)
+static void turn_busy(struct rank_steps_builder *builder, int64_t ns)
+{
+    if (builder->device.is_busy)
+        count_until(&builder->device, ns);
+    else
+        turn(builder, ns, true);
+}
+
+static void turn_idle_by(struct rank_steps_builder *builder, int64_t ns)
 {
     struct device_view *view = &builder->device;
     int64_t until_ns = busy_until_ns(view);
@@ -97,14 +109,56 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns)
     if (!view->is_busy || ns <= until_ns + DISPATCH_NS)
         return;
     turn(builder, MAX(until_ns, view->now_ns), false);
-    /* It had to wait for the device all the same, so its stalls were free. */
-    if (view->waits_until_ns >= until_ns)
-        memset(view->step.debts_ns, 0, sizeof(view->step.debts_ns));
+    /* It had to wait for the device all the same, so its stalls were free. A spin has no record. */
+    if (view->waits_until_ns >= until_ns ||
+        (builder->stream.state == STREAM_IS_TIMED && !builder->stream.has_kernels))
+        memset(view->overlap.debts_ns, 0, sizeof(view->overlap.debts_ns));
+}
+
+void device_reach(struct rank_steps_builder *builder, int64_t ns)
+{
+    struct device_view *view = &builder->device;
+
+    if (view->next_until_ns && ns >= view->next_from_ns) {
+        int64_t until_ns = view->next_until_ns;
+
+        view->next_until_ns = 0;
+        turn_idle_by(builder, view->next_from_ns);
+        turn_busy(builder, view->next_from_ns);
+        view->kernels_until_ns = MAX(view->kernels_until_ns, until_ns);
+    }
+    turn_idle_by(builder, ns);
+}
+
+void device_count_until(struct rank_steps_builder *builder, int64_t ns)
+{
+    count_until(&builder->device, ns);
+}
+
+void device_add_timed_work(struct rank_steps_builder *builder, const activity_t *span,
+                           int64_t from_ns)
+{
+    struct device_view *view = &builder->device;
+
+    view->has_untimed_waits = span->count;
+    view->waits_like_this = 0;
+    view->next_from_ns = MAX(from_ns, view->now_ns);
+    view->next_until_ns = span->end_ns > view->next_from_ns ? span->end_ns : 0;
+    device_reach(builder, span->start_ns);
+}
+
+void device_add_timed_wait(struct rank_steps_builder *builder, const activity_t *span)
+{
+    struct device_view *view = &builder->device;
+
+    turn_busy(builder, span->start_ns);
+    view->waits_like_this = (double)span->count;
+    view->transfers_until_ns = MAX(view->transfers_until_ns, span->end_ns);
 }
 
 int64_t device_waited_ns(struct rank_steps_builder *builder, int64_t ns)
 {
-    const struct device_step *step = &builder->device.step;
+    const struct device_view *view = &builder->device;
 
     device_reach(builder, ns);
     ledger_advance(&builder->ledger, ns);
@@ -112,8 +166,12 @@ int64_t device_waited_ns(struct rank_steps_builder *builder, int64_t ns)
         count_until(&builder->device, ns);
         take_parts(&builder->device, builder->ledger.step.parts);
     }
-    return builder->ledger.step.parts[PART_PEER_WAIT] - step->hidden_ns[PART_PEER_WAIT] +
-           step->transfers_ns;
+    const struct step_row *earlier = stream_oldest_row(builder);
+    int64_t on_host_ns =
+        builder->ledger.step.parts[PART_PEER_WAIT] - view->overlap.hidden_ns[PART_PEER_WAIT];
+    if (earlier && builder->stream.has_collectives)
+        on_host_ns = (int64_t)MIN(earlier->shares[SHARE_PEERS], (float)MAX_TIME_NS);
+    return on_host_ns + view->work.transfers_ns + view->work.extrapolated_ns;
 }
 
 static void note_running_kernel(struct rank_steps_builder *builder, const activity_t *record)
@@ -146,11 +204,14 @@ void device_add(struct rank_steps_builder *builder, const activity_t *record)
     /* What the thread did meanwhile helps to tell whether an unfinished kernel is stuck. */
     if (record->kind == RANKSCOPE_DEVICE_TASK || (is_kernel && record->unfinished))
         return;
-    if (view->is_busy)
-        count_until(view, record->start_ns);
-    else
-        turn(builder, record->start_ns, true);
-    view->step.kernels += is_kernel;
+    turn_busy(builder, record->start_ns);
+    if (is_kernel && builder->stream.state == STREAM_IS_TIMED && !builder->stream.has_kernels) {
+        builder->stream.has_kernels = true;
+        builder->stream.doubt_until_ns = view->next_until_ns = 0;
+        view->kernels_until_ns = MIN(view->kernels_until_ns, record->start_ns);
+        view->has_untimed_waits = false;
+    }
+    view->work.kernels += is_kernel;
     if (is_kernel && record->end_ns > *until_ns)
         view->steps_outlasted = 0;
     *until_ns = MAX(*until_ns, record->end_ns);
@@ -167,20 +228,30 @@ void device_add_wait(struct rank_steps_builder *builder, const activity_t *recor
         builder->device.waits_until_ns = MAX(builder->device.waits_until_ns, record->end_ns);
 }
 
-struct device_step device_end_step(struct rank_steps_builder *builder,
-                                   const struct ledger_step *step)
+struct device_overlap device_end_overlap(struct rank_steps_builder *builder,
+                                         const struct ledger_step *step)
 {
-    struct running_kernel *running = &builder->rank->running_kernel;
     struct device_view *view = &builder->device;
 
     count_until(view, step->end_ns);
     take_parts(view, step->parts);
-    struct device_step ended = view->step;
-    view->step = (struct device_step){0};
-    if (builder->in_tail)
+    struct device_overlap ended = view->overlap;
+    view->overlap = (struct device_overlap){0};
+    return ended;
+}
+
+struct device_work device_end_work(struct rank_steps_builder *builder, int64_t end_ns)
+{
+    struct running_kernel *running = &builder->rank->running_kernel;
+    struct device_view *view = &builder->device;
+    const struct device_work ended = view->work;
+
+    view->work = (struct device_work){0};
+    if (builder->in_tail && !stream_pending_rows(builder))
         return ended;
-    if (view->kernels_until_ns > step->end_ns && ++view->steps_outlasted > MAX_STEPS_AHEAD)
-        view->kernels_until_ns = step->end_ns;
+    if (ended.kernels || builder->stream.state != STREAM_IS_TIMED)
+        if (view->kernels_until_ns > end_ns && ++view->steps_outlasted > MAX_STEPS_AHEAD)
+            view->kernels_until_ns = end_ns;
     if (running->since_ns && ++running->steps_outlasted > MAX_STEPS_AHEAD)
         running->since_ns = 0;
     return ended;

@@ -25,6 +25,7 @@ const char *const category_names[CONTRIBUTION_TYPE_COUNT] = {
     [SHARE_DATA] = "data",
     [SHARE_STOPPED] = "stopped",
     [SHARE_PEERS] = "peers",
+    [SHARE_UNTIMED] = "untimed",
     [CONTRIBUTION_HELD_CPU] = "heldCpu",
     [CONTRIBUTION_HELD_WORKER] = "heldWorker",
     [CONTRIBUTION_WOKE] = "woke",
@@ -187,6 +188,8 @@ static const struct member kernel_members[] = {
     OF(UINT, task_id),
     OF(UINT, steps_outlasted),
     OF(CHARS, name),
+    OF(BOOL, is_span),
+    OF(BOOL, may_be_wait),
 };
 static const struct layout kernel_layout = {kernel_members, COUNT_OF(kernel_members)};
 #undef OWNER

@@ -111,7 +111,8 @@ int live_builder_add_open(struct rank_steps_builder *builder,
     part.lead_ns = 0;
     if (activity_is_step(&part))
         return add_step(builder, trainer, &part);
-    if (is_profiler(&part))
+    if (is_profiler(&part) ||
+        (activity_is_stream_span(span) && !strcmp(span->name, STREAM_UNWATCHED)))
         return rank_steps_builder_add(builder, trainer, &part);
     if (is_host_operation(builder, &part)) {
         if (is_late(builder, &part))
@@ -155,8 +156,10 @@ struct rank_steps_builder *live_builder_copy(const struct rank_steps_builder *bu
         return NULL;
     *copy = *builder;
     memset(copy->recent, 0, sizeof(copy->recent));
-    copy->channels = copy->open_operations = (struct buffer){0};
+    copy->channels = copy->open_operations = copy->stream.pending = (struct buffer){0};
     bool ok = ledger_copy(&copy->ledger, &builder->ledger, copy);
+    ok &= buffer_append(&copy->stream.pending, builder->stream.pending.data,
+                        builder->stream.pending.size);
     copy->rank = rank_steps_copy(builder->rank, trainer);
     if (ok && copy->rank && segments_copy(copy, builder) &&
         communicators_copy_usual(copy->rank, builder->rank))
@@ -179,7 +182,8 @@ size_t live_builder_bytes(const struct rank_steps_builder *builder)
 {
     const struct rank_steps *rank = builder->rank;
     size_t bytes = sizeof(*builder) + sizeof(*rank) + rank->steps.size + rank->contributions.size +
-                   rank->segments.size + builder->ledger.other_spans.size +
+                   rank->segments.size + builder->stream.pending.size +
+                   builder->ledger.other_spans.size +
                    table_count(&rank->ranges) * sizeof(struct contributor);
 
     TABLE_EACH(contributor, thread, &rank->threads)
@@ -254,13 +258,14 @@ void live_builder_thin(struct rank_steps_builder *builder,
 {
     struct rank_steps *rank = builder->rank;
     size_t rows = 0, contributions = 0, segments = 0;
+    size_t ended_count = rank_steps_count(rank) - stream_pending_rows(builder);
     bool has_dropped = false;
 
     for (size_t i = 0; i < rank_steps_count(rank); i++) {
         struct step_row row = *rank_steps_at(rank, i);
 
         row.follows_dropped |= has_dropped;
-        has_dropped = !keeps(context, &row, i);
+        has_dropped = i < ended_count && !keeps(context, &row, i);
         if (has_dropped)
             continue;
         move_row_down(rank, &row, &contributions, &segments);

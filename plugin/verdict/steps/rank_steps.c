@@ -30,7 +30,6 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
                      struct step_row *row)
 {
     const struct step_extras *seen = &builder->seen;
-    const struct device_step device = device_end_step(builder, step);
 
     *row = (struct step_row){
         .number = step->number,
@@ -38,7 +37,6 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
         .wall_ns = step->end_ns - step->start_ns,
         .arrival_ns = (float)MAX(0, seen->arrival_ns - step->start_ns),
         .profiled_ns = (float)hole_time_ns(&builder->profiled, step->start_ns, step->end_ns),
-        .kernels = device.kernels,
         .calls = seen->calls,
         .hole_ns = holes_in_step_ns(builder, step),
         .progress_ns = seen->progress_ns,
@@ -48,7 +46,7 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
     };
     memcpy(row->parts, step->parts, sizeof(row->parts));
     contributions_close(builder, row);
-    shares_close(builder, &device, row);
+    shares_close(builder, step, row);
 }
 
 static void on_step(void *context, const struct ledger_step *step)
@@ -110,7 +108,7 @@ static int add_step(struct rank_steps_builder *builder, const struct rankscope_t
     ledger_finish_step(&builder->ledger, INT64_MAX);
     /* The trace began between two of the host's steps, and the device's are numbered otherwise. */
     if (builder->steps == DEVICE_STEPS)
-        rank->steps.size = 0;
+        rank->steps.size = builder->stream.pending.size = 0;
     if (marker->id || !marker->unfinished)
         builder->steps = HOST_STEPS;
     if (!rank_steps_count(rank))
@@ -162,15 +160,22 @@ static void add_collective(struct rank_steps_builder *builder, const activity_t 
 
     if (record->tid && record->pid != rank->trainer.pid)
         return;
+    if (activity_is_timed_collective(record)) {
+        stream_add_collective(builder, record);
+        return;
+    }
     if (record->tid)
         builder->seen.arrival_ns = rank->began_ns = record->start_ns;
     else
         device_add(builder, record);
+    /* The timed ones have the numbers and the groups of the host's calls. */
+    if (!record->tid && builder->stream.has_collectives)
+        return;
     if (!communicators_add_operation(rank, &builder->calls, record, builder->ledger.step.number))
         builder->is_out_of_memory = true;
     const struct communicator *group = rank_steps_get_communicator(rank, record->comm_name);
-    if (group)
-        segments_add(builder, record, group);
+    if (group && !builder->stream.has_collectives)
+        segments_add(builder, record, group, 0);
 }
 
 /* Those of one step count as one, with the time between them. */
@@ -189,8 +194,14 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
 
     if (record->source_kind != RANKSCOPE_HOST && !strcmp(record->domain, DOMAIN_STEP))
         add_device_step(builder, record);
-    if (record->source_kind != RANKSCOPE_HOST || !strcmp(record->domain, DOMAIN_GC))
+    if (activity_is_stream_span(record))
+        stream_add_span(builder, record);
+    if (record->source_kind != RANKSCOPE_HOST)
         return;
+    if (!strcmp(record->domain, DOMAIN_GC)) {
+        contributions_add_collection(builder, record);
+        return;
+    }
     if (!strcmp(record->domain, "profiler")) {
         add_profiler(builder, record);
         return;
@@ -434,6 +445,7 @@ struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
     device_reach(builder, end_ns);
     end_tail(builder, end_ns);
     ledger_finish_step(&builder->ledger, INT64_MAX);
+    stream_finish(builder);
     BUFFER_EACH(const struct hole, hole, &builder->holes)
         allow_for_hole(rank, hole);
     if (builder->is_out_of_memory)
@@ -448,6 +460,7 @@ void rank_steps_builder_free(struct rank_steps_builder *builder)
         return;
     rank_steps_free(builder->rank);
     ledger_free(&builder->ledger);
+    buffer_free(&builder->stream.pending);
     buffer_free(&builder->channels);
     buffer_free(&builder->open_operations);
     free(builder);

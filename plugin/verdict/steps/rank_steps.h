@@ -30,7 +30,8 @@ enum share {
     SHARE_GIL,
     SHARE_DATA,
     SHARE_STOPPED,
-    SHARE_PEERS, /* the only one in which the rank holds nobody up */
+    SHARE_PEERS,   /* the only one in which the rank holds nobody up */
+    SHARE_UNTIMED, /* its device's work or waits for peers, which untimed_waits.c tells apart */
     SHARE_COUNT,
 };
 
@@ -94,6 +95,8 @@ struct running_kernel {
     int64_t since_ns, until_ns; /* 0: there is none */
     uint32_t device_id, stream_id, task_id, steps_outlasted;
     char name[96];
+    bool is_span;     /* it is known only as the span between two timing events, with that name */
+    bool may_be_wait; /* the span also holds waits for peers */
 };
 
 /* A member of this or of its parts also needs a field in steps.proto and a row in layouts.c. */

@@ -1,4 +1,4 @@
-/* The builder's state, which rank_steps.c shares with contributions.c and device.c. */
+/* The builder's state, which rank_steps.c shares with the other files of this folder. */
 #pragma once
 
 #include "plugin/verdict/steps/rank_steps.h"
@@ -16,20 +16,52 @@ struct step_extras {
     bool is_unsound;
 };
 
-struct device_step {
+/* What the device did in a step. */
+struct device_work {
     int64_t kernels_ns, transfers_ns;
+    int64_t untimed_ns;      /* in spans that hold both */
+    int64_t extrapolated_ns; /* the waits in those, as far as the timed ones tell */
     uint32_t kernels;
-    int64_t hidden_ns[PART_COUNT]; /* of the ledger's parts: as much in all as those two times */
+};
+
+/* What the training thread did meanwhile, in the host's step. */
+struct device_overlap {
+    int64_t hidden_ns[PART_COUNT]; /* of the ledger's parts: while the device was busy */
     int64_t debts_ns[PART_COUNT];  /* hidden stalls that the thread has not made up for */
     int64_t taken_ns[PART_COUNT];  /* the parts when the device last turned busy or idle */
 };
 
 struct device_view {
-    struct device_step step;
+    struct device_work work;
+    struct device_overlap overlap;
     bool is_busy;
+    bool has_untimed_waits; /* in the span that keeps it busy */
     int64_t now_ns, kernels_until_ns, transfers_until_ns;
-    int64_t waits_until_ns; /* the training thread sleeps, or blocks in a call */
+    int64_t next_from_ns, next_until_ns; /* a span's work that begins after an idle time */
+    double waits_like_this;              /* how many untimed waits the one in progress stands for */
+    int64_t waits_until_ns;              /* the training thread sleeps, or blocks in a call */
     unsigned steps_outlasted;
+};
+
+struct open_stream_span {
+    struct running_kernel kernel;
+    bool is_wait;
+};
+
+struct stream_view {
+    enum {
+        STREAM_IS_UNKNOWN,
+        STREAM_IS_TIMED,
+        STREAM_IS_UNWATCHED,
+    } state;
+    struct buffer pending; /* for the last rows, whose steps the device has not ended */
+    int64_t step_start_ns; /* on the device, of the oldest of those, or else of the step in hand */
+    int64_t end_ns, queued_until_ns; /* of the latest span, and when the host had queued it */
+    int64_t doubt_until_ns; /* it counts as busy, but a stall before this may have left it idle */
+    struct open_stream_span open;
+    bool is_in_unwatched_span, is_partly_unwatched;
+    bool has_kernels;     /* kernel records take the place of the spans of work */
+    bool has_collectives; /* timed ones, which take the place of all others in segments */
 };
 
 /* live_builder_copy() copies it, so a member that owns or points to memory needs a line there. */
@@ -39,6 +71,7 @@ struct rank_steps_builder {
     struct ledger ledger;
     struct step_extras seen;
     struct device_view device;
+    struct stream_view stream;
     struct call_cursor calls;
     struct buffer channels, open_operations; /* of the step in hand; see segments.c */
     struct hole profiled;                    /* when a profiler last ran */
@@ -66,20 +99,24 @@ int rank_steps_builder_add_time(struct rank_steps_builder *builder,
 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_collection(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
 /* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
 /* Gives the row its shares and its segments. It must have its parts and its contributions. */
-void shares_close(struct rank_steps_builder *builder, const struct device_step *device,
+void shares_close(struct rank_steps_builder *builder, const struct ledger_step *step,
                   struct step_row *row);
+void shares_add_device_work(struct step_row *row, const struct device_work *work);
 
 /* Ends the operations that end by `ns`. Comes before anything else sees a record that starts then.
  */
 void segments_reach(struct rank_steps_builder *builder, int64_t ns);
+/* `skipped` operations came since the communicator's last record, and have none. */
 void segments_add(struct rank_steps_builder *builder, const activity_t *record,
-                  const struct communicator *communicator);
+                  const struct communicator *communicator, uint64_t skipped);
+void segments_discard(struct rank_steps_builder *builder);
 /* Gives another end to the open operation that started when `record` did, if this step has one. */
 void segments_move_end(struct rank_steps_builder *builder, const activity_t *record,
                        int64_t end_ns);
@@ -97,5 +134,23 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns);
 void device_add(struct rank_steps_builder *builder, const activity_t *record);
 /* A call or a sleep of the training thread. */
 void device_add_wait(struct rank_steps_builder *builder, const activity_t *record);
-struct device_step device_end_step(struct rank_steps_builder *builder,
-                                   const struct ledger_step *step);
+/* Spans of a stream. The work keeps the device busy from `from_ns` on. */
+void device_add_timed_work(struct rank_steps_builder *builder, const activity_t *span,
+                           int64_t from_ns);
+void device_add_timed_wait(struct rank_steps_builder *builder, const activity_t *span);
+void device_count_until(struct rank_steps_builder *builder, int64_t ns);
+/* With timing events, the device ends a step later than the host. */
+struct device_overlap device_end_overlap(struct rank_steps_builder *builder,
+                                         const struct ledger_step *step);
+struct device_work device_end_work(struct rank_steps_builder *builder, int64_t end_ns);
+
+void stream_add_span(struct rank_steps_builder *builder, const activity_t *span);
+void stream_add_collective(struct rank_steps_builder *builder, const activity_t *record);
+/* The rank's last row has the host's shares. It gets the rest when the device has ended it. */
+void stream_end_host_step(struct rank_steps_builder *builder, struct step_row *row,
+                          const int64_t hidden_ns[PART_COUNT]);
+size_t stream_pending_rows(const struct rank_steps_builder *builder);
+/* The first of those, or NULL. */
+struct step_row *stream_oldest_row(const struct rank_steps_builder *builder);
+/* Drops those rows, and lets a device that stands still decide the final state. */
+void stream_finish(struct rank_steps_builder *builder);

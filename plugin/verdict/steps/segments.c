@@ -114,10 +114,26 @@ static void add_open(struct rank_steps_builder *builder, struct open_operation o
     operations[at] = operation;
 }
 
-void segments_add(struct rank_steps_builder *builder, const activity_t *record,
-                  const struct communicator *communicator)
+/* Timed collectives are in the device's step, which may be an earlier one than the host's. */
+static int64_t step_start_ns(const struct rank_steps_builder *builder)
 {
-    int64_t offset_ns = MAX(0, record->start_ns - builder->ledger.step.start_ns);
+    const struct step_row *earlier = stream_oldest_row(builder);
+
+    if (!builder->stream.has_collectives)
+        return builder->ledger.step.start_ns;
+    return MAX(builder->stream.step_start_ns,
+               earlier ? earlier->start_ns : builder->ledger.step.start_ns);
+}
+
+void segments_discard(struct rank_steps_builder *builder)
+{
+    builder->channels.size = builder->open_operations.size = 0;
+}
+
+void segments_add(struct rank_steps_builder *builder, const activity_t *record,
+                  const struct communicator *communicator, uint64_t skipped)
+{
+    int64_t offset_ns = MAX(0, record->start_ns - step_start_ns(builder));
     struct segment added = {.communicator = communicator,
                             .peer = record->has_peer ? record->peer : NO_PEER,
                             .kind = kind_of(record)};
@@ -131,8 +147,11 @@ void segments_add(struct rank_steps_builder *builder, const activity_t *record,
     int64_t waited_ns = device_waited_ns(builder, record->start_ns);
     uint32_t hash = hash_text(hash_text(2166136261U, record->name), record->data_type);
 
-    added.count = segment->count + 1;
-    added.hash = segment->hash + (hash ^ (uint32_t)record->count) * 16777619U;
+    /* It stands for those that were skipped, unless they were of the step before. */
+    uint32_t count = 1 + (channel->count ? (uint32_t)MIN(skipped, MAX_OPEN_OPERATIONS) : 0);
+
+    added.count = segment->count + count;
+    added.hash = segment->hash + count * (hash ^ (uint32_t)record->count) * 16777619U;
     added.wait_ns = segment->wait_ns;
     added.start_ns = added.end_ns = (float)offset_ns;
     added.start_share = added.end_share = (float)(offset_ns - waited_ns);
@@ -204,9 +223,20 @@ void segments_reach(struct rank_steps_builder *builder, int64_t ns)
     const struct open_operation *next;
 
     while ((next = BUFFER_LAST(&builder->open_operations, const struct open_operation)) &&
-           next->end_ns <= ns && next->end_ns < step->end_ns)
-        end_operation(builder, next->end_ns - step->start_ns,
-                      device_waited_ns(builder, next->end_ns));
+           next->end_ns <= ns) {
+        int64_t end_ns = next->end_ns;
+
+        if (end_ns >= step->end_ns && !builder->stream.has_collectives)
+            return;
+        if (end_ns >= step->end_ns && builder->ledger.in_step) {
+            device_reach(builder, end_ns);
+            ledger_finish_step(&builder->ledger, end_ns);
+            continue;
+        }
+        int64_t waited_ns = device_waited_ns(builder, end_ns);
+        if (builder->open_operations.size)
+            end_operation(builder, end_ns - step_start_ns(builder), waited_ns);
+    }
 }
 
 static int by_start(const void *left, const void *right)

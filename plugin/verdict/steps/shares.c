@@ -50,29 +50,48 @@ static void share_out_gil(const struct rank_steps_builder *builder, struct step_
     share_move(row, SHARE_DATA, SHARE_GIL, (double)timeouts_ns[PART_DATA_WAIT]);
 }
 
-static void share_out_device(const struct step_extras *seen, const struct device_step *device,
-                             struct step_row *row)
+static void share_out_calls(const struct step_extras *seen, const struct device_overlap *device,
+                            struct step_row *row)
 {
     share_move(row, SHARE_SLEEP, SHARE_IN_API,
                (double)(seen->api_sleep_ns - device->hidden_ns[PART_SLEEP]));
     share_move(row, SHARE_LOCK, SHARE_IN_API,
                (double)(seen->api_lock_ns - device->hidden_ns[PART_LOCK_WAIT]));
-    row->shares[SHARE_KERNELS] = (float)device->kernels_ns;
-    row->shares[SHARE_PEERS] += (float)device->transfers_ns;
 }
 
-void shares_close(struct rank_steps_builder *builder, const struct device_step *device,
+void shares_add_device_work(struct step_row *row, const struct device_work *work)
+{
+    row->kernels = work->kernels;
+    row->shares[SHARE_KERNELS] = (float)work->kernels_ns;
+    row->shares[SHARE_UNTIMED] = (float)(work->untimed_ns - work->extrapolated_ns);
+    row->shares[SHARE_PEERS] += (float)(work->transfers_ns + work->extrapolated_ns);
+}
+
+void shares_close(struct rank_steps_builder *builder, const struct ledger_step *step,
                   struct step_row *row)
 {
     const struct step_extras *seen = &builder->seen;
+    const struct device_overlap device = device_end_overlap(builder, step);
 
-    share_out_parts(row, device->hidden_ns);
+    share_out_parts(row, device.hidden_ns);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
     share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);
     /* A file system waits for its journal without calling it I/O. */
     if (row->shares[SHARE_IO] > 0)
         share_move(row, SHARE_LOCK, SHARE_IO, (double)seen->uninterruptible_ns);
-    share_out_device(seen, device, row);
-    segments_close(builder, row);
+    share_out_calls(seen, &device, row);
+    if (builder->stream.state != STREAM_IS_UNKNOWN && !builder->in_tail) {
+        share_out_gil(builder, row);
+        stream_end_host_step(builder, row, device.hidden_ns);
+        return;
+    }
+    struct device_work work = {0};
+    /* Otherwise the device is still in an earlier step. */
+    if (!stream_pending_rows(builder))
+        work = device_end_work(builder, step->end_ns);
+    shares_add_device_work(row, &work);
+    share_move(row, SHARE_UNTIMED, SHARE_KERNELS, row->shares[SHARE_UNTIMED]);
+    if (!stream_pending_rows(builder) || !builder->stream.has_collectives)
+        segments_close(builder, row);
     share_out_gil(builder, row);
 }

@@ -113,6 +113,8 @@ struct rankscope_activity {
     uint32_t peer; /* the global rank at the other end of a send or receive, if `has_peer` */
     bool has_peer;
     bool on_timer; /* the thread asked to sleep for a time */
+
+    uint64_t queued_ns; /* of a span of a stream: how long before its end all of it was queued */
 };
 
 /* Receives the records of a trace. A result other than 0 stops the reading and is passed on. */

@@ -101,6 +101,30 @@ void rankscope_discard(rankscope_span span);
 /* Records an instant. */
 void rankscope_mark(const char *name, const char *domain);
 
+/* How many collectives the communicator has had, which is the number of its next. */
+uint64_t rankscope_collective_count(const char *comm_name);
+
+/* The time between two timing events on a device. docs/devices.md says what to give. */
+struct rankscope_device_span {
+    size_t size;              /* sizeof(struct rankscope_device_span) */
+    int64_t start_ns, end_ns; /* on CLOCK_MONOTONIC */
+    bool unfinished;          /* it had not ended at `end_ns`, or with 0 there, it still has not */
+
+    /* Either a collective, and its number, */
+    const struct rankscope_collective *collective;
+    uint64_t seq;
+    /* or a span of the stream that the work is on. */
+    const char *name;
+    uint64_t queued_ns; /* from when all of it was queued to its end; with no end, from its start */
+    uint64_t untimed_waits;
+    uint32_t device_id, stream_id;
+};
+
+/* Returns 0 for a finished span. An unfinished one stays until rankscope_withdraw() gets it. */
+rankscope_span rankscope_device_span(const struct rankscope_device_span *span);
+/* Drops an unfinished span that a later one replaces. It is no loss. */
+void rankscope_withdraw(rankscope_span span);
+
 /*
  * For an interpreter. While a trace asks for stacks, an agent thread calls `take` about ten times a
  * second, and `take` calls rankscope_sample() for each thread. NULL removes the callback, and waits

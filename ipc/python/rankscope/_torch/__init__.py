@@ -6,12 +6,13 @@ from typing import Any
 
 from _rankscope_hook import attempt, when_imported
 
-from . import collectives, groups, phases, profiler, steps, wrapping
+from . import collectives, devices, groups, phases, profiler, steps, wrapping
 
 
 def install(torch: Any) -> None:
     is_distributed = torch.distributed.is_available()  # first: any other `torch` gets one warning
     wrapping.prepare()
+    devices.prepare(torch)
     attempt("forward passes", phases.hook_forward, torch)
     attempt("backward passes", phases.hook_backward, torch)
     attempt("steps", steps.hook_optimizers, torch)

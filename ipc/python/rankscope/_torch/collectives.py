@@ -13,8 +13,8 @@ from typing import Any
 from _rankscope_hook import attempt, warn_of
 
 from .. import _gc, _native
-from . import groups, works
-from .wrapping import Hook, replace
+from . import devices, groups, works
+from .wrapping import NO_RANGE, Hook, replace
 
 # By operator: its name in records, and the argument whose elements are counted.
 _OPERATORS = {
@@ -89,15 +89,16 @@ class _Operator:
         peer = members[other] if 0 <= other < len(members) else _native.NO_PEER
         return f"{name}:{ends}" + (f"#{args[self._tag]}" if args[self._tag] else ""), peer
 
-    def _begin(self, args: tuple[Any, ...]) -> tuple[int, Sequence[Any], bool]:
-        """Returns the span, the tensors if they are on the CPU, and whether the call is async."""
+    def _begin(self, args: tuple[Any, ...]) -> tuple[int, Sequence[Any], bool, Any]:
+        """Returns the span, the tensors if they are on the CPU, whether the call is async, and
+        what the device's timing has begun."""
         given = args[self._counted or 0]
         tensors = given if isinstance(given, (list, tuple)) else [given]
         on_cpu = tensors if tensors and tensors[0].is_cpu else ()
         device_id, data_type, count = 0, b"", 0
         if tensors and not on_cpu:
             if tensors[0].is_meta:
-                return 0, (), False
+                return 0, (), False, None
             device_id = max(0, tensors[0].get_device())
         if tensors and self._counted is not None:
             data_type = _data_type(tensors[0].dtype)
@@ -112,10 +113,25 @@ class _Operator:
         if not _gc.watching:
             _gc.watch()
         name, peer = self._communicator(args)
-        span = _native.collective_begin(
-            self._name, data_type, _native.encode(name), b"", count, 0, device_id, 0, is_async, peer
-        )
-        return span, on_cpu, is_async
+        comm_name = _native.encode(name)
+        fields = self._name, data_type, comm_name, b"", count, 0, device_id, 0, is_async, peer
+        timing = None
+        if devices.waits and tensors and not on_cpu:
+            timing = devices.guarded(devices.waits.begin_collective, fields)
+        return _native.collective_begin(*fields), on_cpu, is_async, timing
+
+    def _end_timing(self, timing: Any, output: Any, boxed: Any) -> None:
+        work = None if boxed is None else self._torch.distributed.Work.unbox(boxed)
+        addresses: tuple[int, ...] = ()
+        if work is not None:
+            while isinstance(output, (list, tuple)) and output:
+                output = output[0]
+            addresses = (devices.address_of(work),)
+            if isinstance(output, self._torch.Tensor) and not output.is_sparse:
+                addresses += (_storage_of(output),)
+            attempt("the ends of functional collectives", _hook_wait_tensor, self._torch)
+        if devices.waits:
+            devices.waits.end_collective(timing, addresses)
 
     def _watch_work(self, span: int, tensors: Sequence[Any], is_async: bool, boxed: Any) -> bool:
         work = None if boxed is None else self._torch.distributed.Work.unbox(boxed)
@@ -130,18 +146,18 @@ class _Operator:
 
     def run(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         span = 0  # while it is ours to end
+        timing = boxed = None
         try:
             try:
-                span, on_cpu, is_async = self._begin(args)
+                span, on_cpu, is_async, timing = self._begin(args)
             except Exception as error:
                 warn_of("collectives", error)
             result = self._redispatch(keys & self._below, *args, **kwargs)
+            boxed = result[-1] if isinstance(result, tuple) else result
             try:
                 # Not on a device: to poll its work from another thread can break a graph's capture.
-                if span and on_cpu:
-                    boxed = result[-1] if isinstance(result, tuple) else result
-                    if self._watch_work(span, on_cpu, is_async, boxed):
-                        span = 0
+                if span and on_cpu and self._watch_work(span, on_cpu, is_async, boxed):
+                    span = 0
             except Exception as error:
                 warn_of("the ends of collectives", error)
                 _native.discard(span)
@@ -149,6 +165,8 @@ class _Operator:
         finally:
             if span:
                 _native.end(span)
+            if timing:
+                devices.guarded(self._end_timing, timing, args[0], boxed)
 
 
 def _storage_of(tensor: Any) -> int:
@@ -163,6 +181,13 @@ def _end_waited_for(tensor: Any) -> None:
     works.watch.end_waited_for(_storage_of(tensor))
 
 
+def _begin_device_wait(waits: Any, tensor: Any) -> bool:
+    if tensor.is_cpu or tensor.is_sparse or hasattr(tensor, "fake_device"):
+        return False
+    address = _storage_of(tensor)
+    return bool(waits.knows(address) and waits.begin_wait(address))
+
+
 def _hook_wait_tensor(torch: Any) -> None:
     """Only in a job that needs it, as it costs each functional collective's wait."""
     if "_c10d_functional" in _libraries:
@@ -172,7 +197,13 @@ def _hook_wait_tensor(torch: Any) -> None:
     below = _keys_after_ours(torch)
 
     def wait_tensor(keys: Any, tensor: Any) -> Any:
-        result = redispatch(keys & below, tensor)
+        waits = devices.waits
+        is_timed = waits and devices.guarded(_begin_device_wait, waits, tensor)
+        try:
+            result = redispatch(keys & below, tensor)
+        finally:
+            if waits and is_timed:
+                devices.guarded(waits.end_wait, False)
         if works.watch.pending and tensor.is_cpu and not tensor.is_sparse:
             attempt("the ends of functional collectives", _end_waited_for, tensor)
         return result
@@ -180,7 +211,15 @@ def _hook_wait_tensor(torch: Any) -> None:
     library.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
 
 
+def _before_wait(work: Any = None, /, *args: Any, **kwargs: Any) -> bytes:
+    if devices.waits and id(work) not in works.watch.pending:
+        devices.guarded(devices.waits.begin_wait, devices.address_of(work))
+    return NO_RANGE
+
+
 def _after_wait(work: Any, has_returned: bool) -> None:
+    if devices.waits:
+        devices.guarded(devices.waits.end_wait, True)
     if has_returned:
         works.watch.end(id(work))
     else:  # after a timeout, the collective may still be going
@@ -193,7 +232,7 @@ def hook_operators(torch: Any) -> None:
         library.impl(operator, wrapper.run, "BackendSelect", with_keyset=True)
 
     library = _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
-    replace([torch.distributed.Work], "wait", Hook(None, _after_wait, b""))
+    replace([torch.distributed.Work], "wait", Hook(_before_wait, _after_wait, b""))
     for operator, (name, counted) in _OPERATORS.items():
         if hasattr(torch.ops.c10d, operator):
             attempt("collectives", hook, operator, name, counted)

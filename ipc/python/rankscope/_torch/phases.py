@@ -8,7 +8,8 @@ from typing import Any, Callable
 from _rankscope_hook import attempt
 
 from .. import _native
-from . import steps, works
+from . import devices, steps, works
+from .device_reader import OTHER
 from .wrapping import BYPASSES_ENTRY_POINTS, NO_RANGE, Hook, intercept, replace, watch_collections
 
 
@@ -20,6 +21,11 @@ def _always(name: bytes) -> Callable[..., bytes]:
     return before
 
 
+def _leave(first: object, has_returned: bool) -> None:
+    if devices.timeline:
+        devices.timeline.leave()
+
+
 def hook_forward(torch: Any) -> None:
     """Hooks on modules would send each down a slower path, and be pickled with the model."""
     is_grad_enabled = torch.is_grad_enabled
@@ -29,9 +35,13 @@ def hook_forward(torch: Any) -> None:
         if not (getattr(module, "_modules", None) or getattr(module, "_parameters", None)):
             return None
         watch_collections()
-        return b"forward" if is_grad_enabled() else b"evaluate"
+        name = b"forward" if is_grad_enabled() else b"evaluate"
+        devices.look_for_device(module, args)
+        if devices.timeline:
+            devices.timeline.enter(name)
+        return name
 
-    hook = Hook(before, None, b"phase", only_outside_phases=True)
+    hook = Hook(before, _leave, b"phase", only_outside_phases=True)
     if not BYPASSES_ENTRY_POINTS:
         replace([torch.nn.Module], "__call__", hook)
         return
@@ -43,9 +53,11 @@ def hook_forward(torch: Any) -> None:
 def hook_backward(torch: Any) -> None:
     def before(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
+        devices.begin_backward()
         return NO_RANGE if _native.in_phase() else b"backward"
 
     def after(tensors: object, has_returned: bool) -> None:
+        devices.end_backward()
         if has_returned and (works.watch.pending or works.watch.launched):
             attempt("the ends of collectives", works.watch.end_pass)
 
@@ -56,9 +68,12 @@ def hook_loader(torch: Any) -> None:
     def before_next(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
         steps.counter.before_batch()
+        if devices.timeline:
+            devices.timeline.enter(OTHER)
         return b"next"
 
     def after_next(iterator: object, has_returned: bool) -> None:
+        _leave(iterator, has_returned)
         if has_returned:
             steps.counter.after_batch()
 

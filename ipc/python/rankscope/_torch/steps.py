@@ -10,6 +10,7 @@ from typing import Any
 from _rankscope_hook import attempt
 
 from .. import _native, _program
+from . import devices
 from .wrapping import Hook, replace, watch_collections
 
 # On one batch, a critic may be trained several times before its generator is.
@@ -77,6 +78,7 @@ class Counter:
         if not _program.steps:
             _program.hook_has_stepped = True
             _native.step_inferred()
+            devices.end_step()
 
 
 counter = Counter()
@@ -99,11 +101,15 @@ def _before_step(optimizer: Any = None, /, *args: Any, **kwargs: Any) -> bytes |
     watch_collections()
     counter.before_run(optimizer)
     _this_thread.optimizer = optimizer
+    if devices.timeline:
+        devices.timeline.enter(b"optimizer")
     return b"optimizer"
 
 
 def _after_step(optimizer: Any, has_returned: bool) -> None:
     _this_thread.optimizer = None
+    if devices.timeline:
+        devices.timeline.leave()
     if has_returned:
         counter.after_run(optimizer)
 

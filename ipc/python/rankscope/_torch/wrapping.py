@@ -96,6 +96,12 @@ def intercept(function: Callable[..., Any], hook: _native.Hook) -> None:
         raise RuntimeError(f"cannot intercept {function.__qualname__}")
 
 
+def intercept_method(descriptor: Any, hook: _native.Hook) -> None:
+    """For a method in C. It too stays what it was."""
+    if _native.intercept_method(descriptor, hook) != 0:
+        raise RuntimeError(f"cannot intercept {descriptor.__qualname__}")
+
+
 def replace(owners: list[Any], name: str, hook: _native.Hook) -> None:
     """Hooks a function, once. The first owner defines it, and the others have imported it."""
     original = function = getattr(owners[0], name)
