@@ -11,6 +11,11 @@ bool step_has_device(const struct judged_job *job, size_t step)
     return false;
 }
 
+static bool is_unwatched(const struct step_row *row)
+{
+    return row->shares[SHARE_UNTIMED] > 0 && !row->shares[SHARE_KERNELS];
+}
+
 /* 0 if no rank has device records. A device may spend a whole step in one collective. */
 static size_t count_watched(const struct judged_job *job, size_t step)
 {
@@ -37,8 +42,14 @@ static void set_aside_unlike(struct verdict *verdict, struct judged_job *job, do
         with_all += count_watched(job, s) == job->stepping_count;
     }
     usual = (size_t)-median_of(values, job->step_count);
-    for (size_t s = 0; s < job->step_count; s++)
-        for (size_t near = s ? s - 1 : 0; near < MIN(s + 2, job->step_count); near++)
+    /* Timing events begin within the first step, which its row says. */
+    size_t first = 0;
+    for (size_t r = 0; r < job->stepping_count; r++)
+        first |= usual && is_unwatched(job_row(job, r, 0));
+    if (first && job->uses[0] == STEP_JUDGED)
+        job->uses[0] = STEP_WARM_UP;
+    for (size_t s = first; s < job->step_count; s++)
+        for (size_t near = s > first ? s - 1 : s; near < MIN(s + 2, job->step_count); near++)
             if (job->uses[s] == STEP_JUDGED && count_watched(job, near) != usual) {
                 job->uses[s] = STEP_UNLIKE;
                 unlike++;
@@ -99,12 +110,9 @@ static void note_unwatched(struct verdict *verdict, const struct judged_job *job
 {
     struct buffer ranks = {0};
 
-    for (size_t r = 0; r < job->stepping_count; r++) {
-        const struct step_row *last = job_row(job, r, job->step_count - 1);
-
-        if (last->shares[SHARE_UNTIMED] > 0 && !last->shares[SHARE_KERNELS])
+    for (size_t r = 0; job->step_count > 1 && r < job->stepping_count; r++)
+        if (is_unwatched(job_row(job, r, job->step_count - 1)))
             verdict_append(verdict, &ranks, &job->stepping[r]->trainer.rank, sizeof(uint32_t));
-    }
     if (ranks.size)
         verdict_note(verdict, job,
                      "rank%s %s: device times are not watched, so a slow device or link cannot be "

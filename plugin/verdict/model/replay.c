@@ -34,11 +34,6 @@ struct replay_operation {
     double ready_ns;
 };
 
-bool is_background(const struct segment *segment)
-{
-    return segment->wait_ns < BACKGROUND_WAIT_SHARE * (segment->end_ns - segment->start_ns);
-}
-
 static float needed_ns(const struct segment *segment)
 {
     return is_background(segment) ? (float)MAX_TIME_NS : segment->end_ns;

@@ -37,5 +37,3 @@ void replay_clear(struct replay *replay);
 /* The length of that step, were it repeated without end. */
 double replay_step_ns(struct replay *replay, size_t step);
 void replay_free(struct replay *replay);
-/* Whether its last operation ran beside the rank's work. */
-bool is_background(const struct segment *segment);

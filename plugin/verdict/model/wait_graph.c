@@ -170,12 +170,21 @@ static uint32_t get_operation(struct wait_graph *graph, size_t rank, const struc
     return *index;
 }
 
-static void join(struct operation_match *operation, uint32_t rank, const struct segment *segment,
-                 float busy_ns)
+bool is_background(const struct segment *segment)
 {
-    float span_ns = segment->wait_ns + busy_ns * (segment->end_share - segment->start_share);
+    return segment->wait_ns < BACKGROUND_WAIT_SHARE * (segment->end_ns - segment->start_ns);
+}
+
+static void join(struct operation_match *operation, uint32_t rank, const struct segment *segment,
+                 const struct step_row *row)
+{
+    float busy_ns = (float)row_busy_ns(row) * (segment->end_share - segment->start_share);
     float last_ns = segment->end_ns - segment->start_ns;
 
+    /* A device that did not wait for it shows only that it had ended by then. */
+    if (row->shares[SHARE_KERNELS] > 0 && is_background(segment))
+        busy_ns = 0;
+    float span_ns = segment->wait_ns + busy_ns;
     operation->last_ns = operation->member_count ? MIN(operation->last_ns, last_ns) : last_ns;
     if (!operation->member_count++ || span_ns < operation->transfer_ns) {
         operation->transfer_ns = span_ns;
@@ -258,7 +267,7 @@ void wait_graph_build(struct wait_graph *graph, size_t step)
             uint32_t index = graph->nodes[node++] = get_operation(graph, r, &segments[i]);
 
             if (index != NO_INDEX)
-                join(&graph->operations[index], r, &segments[i], (float)row_busy_ns(row));
+                join(&graph->operations[index], r, &segments[i], row);
         }
     }
     graph->first_nodes[job->stepping_count] = node;

@@ -61,6 +61,9 @@ static inline const struct segment *graph_segments(const struct wait_graph *grap
     return row_segments(graph->job->stepping[rank], job_row(graph->job, rank, graph->step));
 }
 
+/* The rank hardly waited in it, as it ran beside its work. */
+bool is_background(const struct segment *segment);
+
 /* The link of a segment that this rank has in any of the job's steps. */
 struct link *wait_graph_link(const struct wait_graph *graph, size_t rank,
                              const struct segment *segment);

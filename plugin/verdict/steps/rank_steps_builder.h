@@ -43,6 +43,9 @@ struct device_view {
     unsigned steps_outlasted;
 };
 
+/* Timing events that are this close mark one instant. */
+#define SAME_INSTANT_NS (50 * US_NS)
+
 struct open_stream_span {
     struct running_kernel kernel;
     bool is_wait;
@@ -58,6 +61,7 @@ struct stream_view {
     int64_t step_start_ns; /* on the device, of the oldest of those, or else of the step in hand */
     int64_t end_ns, queued_until_ns; /* of the latest span, and when the host had queued it */
     int64_t doubt_until_ns; /* it counts as busy, but a stall before this may have left it idle */
+    int64_t wait_end_ns, waited_before_ns; /* of the latest wait; the latter in its step */
     struct open_stream_span open;
     bool is_in_unwatched_span, is_partly_unwatched;
     bool has_kernels;     /* kernel records take the place of the spans of work */

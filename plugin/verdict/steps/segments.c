@@ -109,7 +109,9 @@ static void add_open(struct rank_steps_builder *builder, struct open_operation o
         return;
     }
     struct open_operation *operations = open->data;
-    for (; at && operations[at - 1].end_ns <= operation.end_ns; at--)
+    /* Of timed ones that end together, the last to begin is taken first. */
+    int64_t latest_ns = operation.end_ns - builder->stream.has_collectives;
+    for (; at && operations[at - 1].end_ns <= latest_ns; at--)
         operations[at] = operations[at - 1];
     operations[at] = operation;
 }
@@ -210,6 +212,15 @@ static void end_operation(struct rank_steps_builder *builder, int64_t offset_ns,
     /* Operations that are open together share their wait. */
     if (place_of(channel, channel->ended) == place)
         from_ns = MAX(from_ns, channel->waited_ns);
+    /*
+     * A timed one is known to have ended only where the stream waited for it. Of several that end
+     * in one wait, the last to begin is the one that it waited for.
+     */
+    if (builder->stream.has_collectives) {
+        from_ns = MAX(MAX(from_ns, channel->waited_ns), builder->stream.waited_before_ns);
+        if (ended.end_ns > builder->stream.wait_end_ns + SAME_INSTANT_NS)
+            from_ns = waited_ns;
+    }
     segment->wait_ns += (float)MAX(0, waited_ns - from_ns);
     segment->end_ns = MAX(segment->start_ns, (float)offset_ns);
     segment->end_share = MAX(segment->start_share, (float)(offset_ns - waited_ns));

@@ -97,6 +97,7 @@ static void end_oldest_row(struct rank_steps_builder *builder, int64_t device_en
     stream->has_kernels = work.kernels;
     stream->is_partly_unwatched = false;
     stream->step_start_ns = end_ns;
+    stream->wait_end_ns = stream->waited_before_ns = 0;
     buffer_drop_front(&stream->pending, sizeof(*pending));
 }
 
@@ -212,6 +213,9 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
     if (is_unwatched)
         return;
     if (!strcmp(span->name, STREAM_WAIT)) {
+        if (span->start_ns > stream->wait_end_ns + SAME_INSTANT_NS)
+            stream->waited_before_ns = device_waited_ns(builder, span->start_ns);
+        stream->wait_end_ns = span->end_ns;
         device_add_timed_wait(builder, span);
     } else if (stream->has_kernels) {
         return;

@@ -148,7 +148,7 @@ class Reader:
         """Records the collectives that have ended, and shows the monitor what has not.
 
         The arguments describe the span after the last mark. The device has not finished what was
-        queued by `busy_since_ns`, unless that is 0. With `is_blocked`, that holds until the next call.
+        queued by `busy_since_ns`, unless that is 0. With `is_blocked`, this stays true.
         """
         now_ns, spans, collectives = self.read_ns, [], self.collectives
         for _ in range(len(collectives)):

@@ -121,7 +121,7 @@ class Waits:
         return self._timeline.mark(name, skipped)
 
     def begin_wait(self, address: int, stream: Any = None) -> bool:
-        """For a collective's address, or 0 for another stream. If true, call end_wait() after it."""
+        """For a collective's address, or 0 for another stream. If true, end_wait() follows."""
         timeline = self._timeline
         if not timeline.is_on or self._this_thread.wait or not timeline.is_on_path():
             return False
