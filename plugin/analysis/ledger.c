@@ -89,7 +89,7 @@ enum ledger_part ledger_range(const struct ledger *ledger)
     return range ? range->part : PART_RUNNING;
 }
 
-bool sleep_is_chosen(const activity_t *record)
+static bool is_chosen_sleep(const activity_t *record)
 {
     return record->on_timer && record->end_ns - record->start_ns > LONGEST_POLL_NS;
 }
@@ -98,7 +98,7 @@ enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activi
 {
     const struct span *range = find_range(ledger);
 
-    return range && !(range->is_async && sleep_is_chosen(record)) ? range->part : PART_RUNNING;
+    return range && !(range->is_async && is_chosen_sleep(record)) ? range->part : PART_RUNNING;
 }
 
 /* Divides the time until a range ends, the scheduler's events begin or resume, or `to_ns`. */
@@ -343,7 +343,7 @@ static inline bool add_span(struct ledger *ledger, const activity_t *record, enu
                               record->tid,
                               part,
                               record->asynchronous,
-                              sleep_is_chosen(record)};
+                              is_chosen_sleep(record)};
 
     if (!amount_ns && !is_range(part))
         return true;

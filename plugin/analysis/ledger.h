@@ -72,8 +72,6 @@ bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context
 enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activity_t *record);
 /* Whether the record's thread is, at its start, the one whose time is being divided. */
 bool ledger_follows(const struct ledger *ledger, const activity_t *record);
-/* It asked to sleep, and for longer than a loop that polls does. */
-bool sleep_is_chosen(const activity_t *record);
 void ledger_free(struct ledger *ledger);
 
 /* The three phases of an OffCpu record or of a Sum of them, which add up to its time. */

@@ -71,7 +71,8 @@ bool thread_launches_work(const char *comm)
 {
     if (!comm)
         return false;
-    return !strncmp(comm, "pt_autograd_", strlen("pt_autograd_")) || !strcmp(comm, "acl_thread");
+    return !strncmp(comm, "pt_autograd_", strlen("pt_autograd_")) ||
+           !strcmp(comm, ASCEND_LAUNCH_THREAD);
 }
 
 bool activity_is_sum_boundary(const activity_t *activity)

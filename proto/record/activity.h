@@ -36,6 +36,7 @@ typedef struct rankscope_activity activity_t;
 #define STREAM_OTHER "other"
 #define STREAM_WAIT "wait"
 #define STREAM_UNWATCHED "unwatched"
+#define ASCEND_LAUNCH_THREAD "acl_thread"
 
 /* Receives records inside the monitor. The record is borrowed. */
 typedef void (*activity_sink)(void *context, const activity_t *activity);

@@ -1,71 +1,127 @@
 /*
  * Between two timing events, a device that ran out of work looks like one whose work took longer.
- * Where a thread that launches the work was stalled meanwhile, the stall gets that time.
+ * That can happen only while the host is still launching the span, so a row's contributions say
+ * what the launching threads did in that time. The rest of the device's time is certain.
  */
 #include "plugin/verdict/model/slowdowns.h"
 
-static const enum share stalls[] = {
+/* The first are never a wait for the device. The last four may be one, as for room in its queue. */
+static const enum share causes[] = {
     SHARE_STOPPED, SHARE_GC,         SHARE_THROTTLED, SHARE_FOREIGN_CPU,  SHARE_SWAP,
-    SHARE_RECLAIM, SHARE_COMPACTION, SHARE_IO,        SHARE_MAJOR_FAULTS, SHARE_SLEEP};
+    SHARE_RECLAIM, SHARE_COMPACTION, SHARE_IO,        SHARE_MAJOR_FAULTS, SHARE_DATA,
+    SHARE_SLEEP,   SHARE_LOCK,       SHARE_JOB_CPU,   SHARE_WORK,
+};
+#define SURE_CAUSES (COUNT_OF(causes) - 4)
 
-/* By share. A wait for a CPU counts only as far as processes outside the job held it. */
-static void sum_stalls(const struct rank_steps *rank, const struct step_row *row,
-                       double ns[SHARE_COUNT])
+struct launching {
+    double shares_ns[SHARE_COUNT];
+    double device_ns, certain_ns;
+};
+
+static double device_ns(const struct step_row *row)
 {
-    double strangers_ns = 0;
-
-    memset(ns, 0, SHARE_COUNT * sizeof(*ns));
-    EACH_CONTRIBUTION(item, rank, row) {
-        const struct contributor *who = item->contributor;
-
-        if (item->type == CONTRIBUTION_HELD_WORKER && !who->is_own && !who->job_rank)
-            strangers_ns += item->ns;
-        if (item->type < SHARE_COUNT && who->pid == rank->trainer.pid &&
-            (who->tid == rank->tid || thread_launches_work(who->comm)))
-            ns[item->type] += item->ns;
-    }
-    ns[SHARE_FOREIGN_CPU] = MIN(ns[SHARE_FOREIGN_CPU], strangers_ns);
+    return row->shares[SHARE_KERNELS] + row->shares[SHARE_UNTIMED];
 }
 
-static void charge_rank(const struct search *search, uint32_t rank, double usual_ns)
+static struct launching launching_of(const struct rank_steps *rank, const struct step_row *row)
 {
-    const struct rank_steps *steps = search->job->stepping[rank];
-    double least_ns = LEAST_SHARE / 2 * search->usual_ns;
-    double ns[SHARE_COUNT], harmless_ns[SHARE_COUNT] = {0}, usual_count = 0;
+    struct launching found = {.device_ns = device_ns(row), .certain_ns = device_ns(row)};
+    double *ns = found.shares_ns, held_own_ns = 0, held_other_ns = 0;
 
-    for (size_t i = 0; i < search->count; i++) {
-        if (search_row(search, rank, i)->shares[SHARE_KERNELS] > usual_ns + least_ns)
+    EACH_CONTRIBUTION(item, rank, row) {
+        const struct contributor *who = item->contributor;
+        bool is_stranger = !who->is_own && !who->job_rank;
+
+        held_own_ns += is_stranger && item->type == CONTRIBUTION_HELD_CPU ? item->ns : 0;
+        held_other_ns += is_stranger && item->type == CONTRIBUTION_HELD_WORKER ? item->ns : 0;
+        if (item->type >= SHARE_COUNT || who->pid != rank->trainer.pid)
             continue;
-        sum_stalls(steps, search_row(search, rank, i), ns);
-        for (size_t s = 0; s < COUNT_OF(stalls); s++)
-            harmless_ns[stalls[s]] += ns[stalls[s]];
-        usual_count++;
+        if (who->tid == rank->tid) {
+            ns[item->type] += item->ns;
+            found.certain_ns -= item->ns;
+        } else if (!strcmp(who->comm, ASCEND_LAUNCH_THREAD) && item->type > SHARE_KERNELS) {
+            /* It also records the events, so it can starve the device at any time. */
+            ns[item->type] += item->ns;
+        }
     }
-    for (size_t i = 0; i < search->count; i++) {
-        struct step_row *row = search_row(search, rank, i);
+    held_own_ns = MIN(held_own_ns, ns[SHARE_JOB_CPU]);
+    ns[SHARE_JOB_CPU] -= held_own_ns;
+    ns[SHARE_FOREIGN_CPU] = MIN(ns[SHARE_FOREIGN_CPU], held_other_ns) + held_own_ns;
+    return found;
+}
 
-        if (row->kernels || row->shares[SHARE_KERNELS] <= usual_ns + least_ns)
+/* The mean of the rank's steps before its device's time first rose, without the slowest. */
+static struct launching find_usual(const struct search *search, uint32_t rank, double least_ns)
+{
+    struct launching usual = {0};
+    double count = 0;
+
+    for (size_t i = 0; i < search->count; i++)
+        search->values[i] = device_ns(search_row(search, rank, i));
+    const struct series series = search_series(search, search->values);
+    size_t end = series_count_usual(series, least_ns);
+    usual.device_ns = series_median(series_part(series, 0, end));
+    for (size_t i = 0; i < end; i++) {
+        const struct launching step =
+            launching_of(search->job->stepping[rank], search_row(search, rank, i));
+
+        if (step.device_ns > usual.device_ns + least_ns)
             continue;
-        sum_stalls(steps, row, ns);
-        for (size_t s = 0; s < COUNT_OF(stalls); s++) {
-            double new_ns = ns[stalls[s]] - harmless_ns[stalls[s]] / MAX(usual_count, 1);
+        count++;
+        usual.certain_ns += (step.certain_ns - usual.certain_ns) / count;
+        for (int share = 0; share < SHARE_COUNT; share++)
+            usual.shares_ns[share] += (step.shares_ns[share] - usual.shares_ns[share]) / count;
+    }
+    return usual;
+}
 
-            share_move(row, SHARE_KERNELS, stalls[s],
-                       MIN(new_ns, row->shares[SHARE_KERNELS] - usual_ns));
+static void charge_row(const struct rank_steps *rank, struct step_row *row,
+                       const struct launching *usual)
+{
+    const struct launching step = launching_of(rank, row);
+    double left_ns = step.device_ns - usual->device_ns;
+    /* A slower device has more left to do when the host is done, and so does one that waits. */
+    bool is_as_quick = step.certain_ns <= usual->certain_ns && !row->shares[SHARE_UNTIMED];
+
+    for (size_t i = 0; i < (is_as_quick ? COUNT_OF(causes) : SURE_CAUSES); i++) {
+        double ns = MIN(left_ns, step.shares_ns[causes[i]] - usual->shares_ns[causes[i]]);
+        double moved_ns = share_move(row, SHARE_UNTIMED, causes[i], ns);
+
+        left_ns -= moved_ns + share_move(row, SHARE_KERNELS, causes[i], ns - moved_ns);
+    }
+}
+
+static void charge_role(const struct search *search, const struct role *role)
+{
+    double least_ns = LEAST_SHARE / 2 * search->usual_ns;
+    struct launching typical = {0};
+    size_t count = 0;
+
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        search->other_values[count++] = find_usual(search, *rank, least_ns).device_ns;
+    double typical_ns = median_of(search->other_values, count);
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        if (typical.device_ns != typical_ns)
+            typical = find_usual(search, *rank, least_ns);
+    BUFFER_EACH(const uint32_t, rank, &role->members) {
+        struct launching usual = find_usual(search, *rank, least_ns);
+
+        if (usual.device_ns > typical_ns + least_ns)
+            usual = typical;
+        for (size_t i = 0; i < search->count; i++) {
+            struct step_row *row = search_row(search, *rank, i);
+
+            if (!row->kernels && row->shares[SHARE_KERNELS] > 0 &&
+                device_ns(row) > usual.device_ns + least_ns)
+                charge_row(search->job->stepping[*rank], row, &usual);
         }
     }
 }
 
 void launch_stalls_charge(const struct search *search)
 {
-    const struct judged_job *job = search->job;
-
-    if (!step_has_device(job, search->steps[search->count / 2]))
+    if (!step_has_device(search->job, search->steps[search->count / 2]))
         return;
-    for (size_t i = 0; i < job->role_count; i++) {
-        double role_ns = role_usual_ns(search, &job->roles[i], SHARE_KERNELS);
-
-        BUFFER_EACH(const uint32_t, rank, &job->roles[i].members)
-            charge_rank(search, *rank, MIN(role_ns, search_usual_ns(search, *rank, SHARE_KERNELS)));
-    }
+    for (size_t i = 0; i < search->job->role_count; i++)
+        charge_role(search, &search->job->roles[i]);
 }

@@ -92,8 +92,8 @@ bool search_open(struct search *search, struct verdict *verdict, struct judged_j
     if (!wait_graph_open(&search->graph, job, search->is_whole_job) ||
         !replay_open(&search->replay, &search->graph) || !roles_find(search))
         return false;
-    untimed_waits_divide(search);
     launch_stalls_charge(search);
+    untimed_waits_divide(search);
     return baselines_find(search);
 }
 

@@ -151,12 +151,9 @@ bool is_only_the_queue(const struct search *search, const struct slowdown *slowd
 /* unmarked_waits.c. Returns whether some ranks lack the device records that others have. */
 bool unmarked_waits_find(const struct search *search);
 
-/* untimed_waits.c, and then launch_stalls.c: these correct the device's shares, by the roles. */
-void untimed_waits_divide(const struct search *search);
+/* launch_stalls.c, and then untimed_waits.c: these correct the device's shares, by the roles. */
 void launch_stalls_charge(const struct search *search);
-/* A share's median before it first rose for good, and the median of that in a role. */
-double search_usual_ns(const struct search *search, size_t rank, enum share share);
-double role_usual_ns(const struct search *search, const struct role *role, enum share share);
+void untimed_waits_divide(const struct search *search);
 
 /* stretches.c: finds up to MAX_EPISODES in `excess_ns` that would matter, and counts them. */
 size_t stretches_find(const struct search *search, const double *excess_ns, enum share share,

@@ -59,7 +59,9 @@ static bool is_own(const struct tracing *tracing, const struct contributor *who)
 
 static bool is_sibling(const struct tracing *tracing, const struct contributor *who)
 {
-    return who->pid == tracing->inquiry->rank->trainer.pid;
+    const struct rank_steps *rank = tracing->inquiry->rank;
+
+    return who->pid == rank->trainer.pid && who->tid != rank->tid;
 }
 
 static const struct tally *find_most(const struct tracing *tracing, unsigned type,

@@ -7,21 +7,19 @@
 
 #include <math.h>
 
-double search_usual_ns(const struct search *search, size_t rank, enum share share)
+struct usual_times {
+    double untimed_ns, pure_ns;
+};
+
+/* The medians of the steps before the untimed spans first grew. */
+static struct usual_times find_usual(const struct search *search, uint32_t rank)
 {
-    const struct series series = search_share_series(search, rank, share, search->values);
+    const struct series untimed = search_share_series(search, rank, SHARE_UNTIMED, search->values);
+    size_t count = series_count_usual(untimed, LEAST_SHARE / 2 * search->usual_ns);
+    double untimed_ns = series_median(series_part(untimed, 0, count));
+    const struct series pure = search_share_series(search, rank, SHARE_KERNELS, search->values);
 
-    return series_median(
-        series_part(series, 0, series_count_usual(series, LEAST_SHARE / 2 * search->usual_ns)));
-}
-
-double role_usual_ns(const struct search *search, const struct role *role, enum share share)
-{
-    size_t count = 0;
-
-    BUFFER_EACH(const uint32_t, rank, &role->members)
-        search->other_values[count++] = search_usual_ns(search, *rank, share);
-    return median_of(search->other_values, count);
+    return (struct usual_times){untimed_ns, series_median(series_part(pure, 0, count))};
 }
 
 static bool has_untimed(const struct search *search, const struct role *role)
@@ -40,18 +38,20 @@ static double slowness(double pure_ns, double usual_pure_ns)
 
 static void divide_role(const struct search *search, const struct role *role)
 {
-    double pure_ns = role_usual_ns(search, role, SHARE_KERNELS), work_ns = INFINITY;
+    size_t count = 0;
 
+    BUFFER_EACH(const uint32_t, rank, &role->members)
+        search->other_values[count++] = find_usual(search, *rank).pure_ns;
+    double pure_ns = median_of(search->other_values, count), work_ns = INFINITY;
     if (pure_ns < LEAST_PURE_SHARE * search->usual_ns)
         pure_ns = 0;
     BUFFER_EACH(const uint32_t, rank, &role->members) {
-        double own_pure_ns = search_usual_ns(search, *rank, SHARE_KERNELS);
+        const struct usual_times usual = find_usual(search, *rank);
 
-        work_ns = MIN(work_ns, search_usual_ns(search, *rank, SHARE_UNTIMED) /
-                                   slowness(own_pure_ns, pure_ns));
+        work_ns = MIN(work_ns, usual.untimed_ns / slowness(usual.pure_ns, pure_ns));
     }
     BUFFER_EACH(const uint32_t, rank, &role->members) {
-        double own_ns = search_usual_ns(search, *rank, SHARE_UNTIMED);
+        double own_ns = find_usual(search, *rank).untimed_ns;
 
         for (size_t i = 0; i < search->count; i++) {
             struct step_row *row = search_row(search, *rank, i);

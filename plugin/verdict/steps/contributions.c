@@ -147,30 +147,13 @@ static enum share share_of_wait(const struct rank_steps_builder *builder, const 
     return record->on_lock || record->state == RANKSCOPE_BLOCKED ? SHARE_LOCK : SHARE_SLEEP;
 }
 
-/* The device counts as busy, but may have run out of work for it. launch_stalls.c decides. */
-static void add_doubtful_stall(struct rank_steps_builder *builder, const activity_t *record,
-                               enum share share, int64_t ns)
+void contributions_add_launching(struct rank_steps_builder *builder, enum share share, int64_t ns)
 {
-    if (record->start_ns < builder->stream.doubt_until_ns)
-        add_contribution(builder, own_thread(builder, record), share, ns);
-}
+    struct rank_steps *rank = builder->rank;
 
-static void add_doubtful_wait(struct rank_steps_builder *builder, const activity_t *record,
-                              const struct off_cpu_phases *phases)
-{
-    add_doubtful_stall(builder, record, SHARE_THROTTLED, phases->throttled_ns);
-    if (record->state == RANKSCOPE_STOPPED)
-        add_doubtful_stall(builder, record, SHARE_STOPPED, phases->blocked_ns);
-    else if (record->state == RANKSCOPE_IO && !record->nested)
-        add_doubtful_stall(builder, record, SHARE_IO, phases->blocked_ns);
-    else if (sleep_is_chosen(record))
-        add_doubtful_stall(builder, record, SHARE_SLEEP, phases->blocked_ns);
-}
-
-void contributions_add_collection(struct rank_steps_builder *builder, const activity_t *record)
-{
-    if (ledger_follows(&builder->ledger, record))
-        add_doubtful_stall(builder, record, SHARE_GC, record->end_ns - record->start_ns);
+    if (ns > 0)
+        add_contribution(builder, get_thread(builder, rank->trainer.pid, rank->tid, NULL), share,
+                         ns);
 }
 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record)
@@ -179,13 +162,11 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
     struct contributor *thread = own_thread(builder, record);
     bool is_training = record->tid == builder->rank->tid;
     bool is_on_path = is_training || ledger_follows(&builder->ledger, record);
-    bool is_in_doubt = record->start_ns < builder->stream.doubt_until_ns;
 
     if (!thread)
         return;
     if (is_on_path) {
         add_own_wait(builder, record, phases.blocked_ns);
-        add_doubtful_wait(builder, record, &phases);
         thread->back_ns = 0;
     } else {
         add_other_wait(builder, thread, record, &phases);
@@ -198,9 +179,9 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
 
         if (holder && record->kind == RANKSCOPE_OFF_CPU)
             holder->cpu = record->cpu;
-        if (is_on_path)
+        if (is_on_path) {
             add_contribution(builder, holder, CONTRIBUTION_HELD_CPU, held_ns);
-        if (holder && !holder->is_own && (!is_on_path || is_in_doubt)) {
+        } else if (holder && !holder->is_own) {
             add_contribution(builder, holder, CONTRIBUTION_HELD_WORKER, held_ns);
             add_contribution(builder, thread, SHARE_FOREIGN_CPU, held_ns);
         }
@@ -233,12 +214,9 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
 
     if (kind >= KIND_COUNT || !shares[kind])
         return;
-    if (record->tid != builder->rank->tid && !ledger_follows(&builder->ledger, record)) {
+    if (record->tid != builder->rank->tid && !ledger_follows(&builder->ledger, record))
         add_contribution(builder, own_thread(builder, record), shares[kind], ns);
-        return;
-    }
-    add_doubtful_stall(builder, record, shares[kind], ns);
-    if (record->kind == RANKSCOPE_PAGE_FAULT)
+    else if (record->kind == RANKSCOPE_PAGE_FAULT)
         builder->fault_until_ns = record->end_ns;
 }
 

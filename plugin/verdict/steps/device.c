@@ -57,6 +57,7 @@ static void take_parts(struct device_view *view, const int64_t parts[PART_COUNT]
             int64_t new_ns = parts[part] - step->taken_ns[part];
 
             step->hidden_ns[part] += new_ns;
+            step->doubted_ns[part] += view->doubt_until_ns ? new_ns : 0;
             step->debts_ns[part] += is_stall(part) ? new_ns : 0;
         }
     }
@@ -127,6 +128,10 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns)
         turn_busy(builder, view->next_from_ns);
         view->kernels_until_ns = MAX(view->kernels_until_ns, until_ns);
     }
+    if (view->doubt_until_ns && ns >= view->doubt_until_ns) {
+        turn(builder, MAX(view->doubt_until_ns, view->now_ns), true);
+        view->doubt_until_ns = 0;
+    }
     turn_idle_by(builder, ns);
 }
 
@@ -136,13 +141,17 @@ void device_count_until(struct rank_steps_builder *builder, int64_t ns)
 }
 
 void device_add_timed_work(struct rank_steps_builder *builder, const activity_t *span,
-                           int64_t from_ns)
+                           int64_t queued_ns, bool seems_busy_before)
 {
     struct device_view *view = &builder->device;
 
     view->has_untimed_waits = span->count;
     view->waits_like_this = 0;
-    view->next_from_ns = MAX(from_ns, view->now_ns);
+    view->next_from_ns = MAX(seems_busy_before ? span->start_ns : queued_ns, view->now_ns);
+    if (queued_ns > view->next_from_ns) {
+        turn(builder, view->next_from_ns, true);
+        view->doubt_until_ns = queued_ns;
+    }
     view->next_until_ns = span->end_ns > view->next_from_ns ? span->end_ns : 0;
     device_reach(builder, span->start_ns);
 }
@@ -207,7 +216,7 @@ void device_add(struct rank_steps_builder *builder, const activity_t *record)
     turn_busy(builder, record->start_ns);
     if (is_kernel && builder->stream.state == STREAM_IS_TIMED && !builder->stream.has_kernels) {
         builder->stream.has_kernels = true;
-        builder->stream.doubt_until_ns = view->next_until_ns = 0;
+        view->doubt_until_ns = view->next_until_ns = 0;
         view->kernels_until_ns = MIN(view->kernels_until_ns, record->start_ns);
         view->has_untimed_waits = false;
     }

@@ -45,7 +45,6 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
         .has_gap = step->has_gap,
     };
     memcpy(row->parts, step->parts, sizeof(row->parts));
-    contributions_close(builder, row);
     shares_close(builder, step, row);
 }
 
@@ -196,12 +195,8 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
         add_device_step(builder, record);
     if (activity_is_stream_span(record))
         stream_add_span(builder, record);
-    if (record->source_kind != RANKSCOPE_HOST)
+    if (record->source_kind != RANKSCOPE_HOST || !strcmp(record->domain, DOMAIN_GC))
         return;
-    if (!strcmp(record->domain, DOMAIN_GC)) {
-        contributions_add_collection(builder, record);
-        return;
-    }
     if (!strcmp(record->domain, "profiler")) {
         add_profiler(builder, record);
         return;

@@ -35,7 +35,10 @@ enum share {
     SHARE_COUNT,
 };
 
-/* What a contributor did. A value below SHARE_COUNT means that this other thread had that share. */
+/*
+ * What a contributor did. A value below SHARE_COUNT means that this other thread had that share, or
+ * that the training thread had it while it launched work that seemed to keep its device busy.
+ */
 enum contribution_type {
     CONTRIBUTION_HELD_CPU = SHARE_COUNT, /* it held the CPU that the training thread waited for */
     CONTRIBUTION_HELD_WORKER,            /* it seemed foreign, and held a worker's CPU */

@@ -26,9 +26,10 @@ struct device_work {
 
 /* What the training thread did meanwhile, in the host's step. */
 struct device_overlap {
-    int64_t hidden_ns[PART_COUNT]; /* of the ledger's parts: while the device was busy */
-    int64_t debts_ns[PART_COUNT];  /* hidden stalls that the thread has not made up for */
-    int64_t taken_ns[PART_COUNT];  /* the parts when the device last turned busy or idle */
+    int64_t hidden_ns[PART_COUNT];  /* of the ledger's parts: while the device was busy */
+    int64_t doubted_ns[PART_COUNT]; /* of those: while it only seemed to be */
+    int64_t debts_ns[PART_COUNT];   /* hidden stalls that the thread has not made up for */
+    int64_t taken_ns[PART_COUNT];   /* the parts when the device last turned busy or idle */
 };
 
 struct device_view {
@@ -38,8 +39,9 @@ struct device_view {
     bool has_untimed_waits; /* in the span that keeps it busy */
     int64_t now_ns, kernels_until_ns, transfers_until_ns;
     int64_t next_from_ns, next_until_ns; /* a span's work that begins after an idle time */
-    double waits_like_this;              /* how many untimed waits the one in progress stands for */
-    int64_t waits_until_ns;              /* the training thread sleeps, or blocks in a call */
+    int64_t doubt_until_ns; /* until the host has queued all of the span, it only seems busy */
+    double waits_like_this; /* how many untimed waits the one in progress stands for */
+    int64_t waits_until_ns; /* the training thread sleeps, or blocks in a call */
     unsigned steps_outlasted;
 };
 
@@ -59,8 +61,7 @@ struct stream_view {
     } state;
     struct buffer pending; /* for the last rows, whose steps the device has not ended */
     int64_t step_start_ns; /* on the device, of the oldest of those, or else of the step in hand */
-    int64_t end_ns, queued_until_ns; /* of the latest span, and when the host had queued it */
-    int64_t doubt_until_ns; /* it counts as busy, but a stall before this may have left it idle */
+    int64_t end_ns, queued_until_ns;       /* of the latest span, and when the host had queued it */
     int64_t wait_end_ns, waited_before_ns; /* of the latest wait; the latter in its step */
     struct open_stream_span open;
     bool is_in_unwatched_span, is_partly_unwatched;
@@ -103,13 +104,13 @@ int rank_steps_builder_add_time(struct rank_steps_builder *builder,
 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
-void contributions_add_collection(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_launching(struct rank_steps_builder *builder, enum share share, int64_t ns);
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
 /* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
 
-/* Gives the row its shares and its segments. It must have its parts and its contributions. */
+/* Gives the row its contributions, its shares and its segments. It must have its parts. */
 void shares_close(struct rank_steps_builder *builder, const struct ledger_step *step,
                   struct step_row *row);
 void shares_add_device_work(struct step_row *row, const struct device_work *work);
@@ -138,9 +139,9 @@ void device_reach(struct rank_steps_builder *builder, int64_t ns);
 void device_add(struct rank_steps_builder *builder, const activity_t *record);
 /* A call or a sleep of the training thread. */
 void device_add_wait(struct rank_steps_builder *builder, const activity_t *record);
-/* Spans of a stream. The work keeps the device busy from `from_ns` on. */
+/* Spans of a stream. The host had queued all of the work by `queued_ns`. */
 void device_add_timed_work(struct rank_steps_builder *builder, const activity_t *span,
-                           int64_t from_ns);
+                           int64_t queued_ns, bool seems_busy_before);
 void device_add_timed_wait(struct rank_steps_builder *builder, const activity_t *span);
 void device_count_until(struct rank_steps_builder *builder, int64_t ns);
 /* With timing events, the device ends a step later than the host. */

@@ -1,30 +1,24 @@
 /* Divides a step's ledger into shares, which tell its parts apart as finely as causes need. */
 #include "plugin/verdict/steps/rank_steps_builder.h"
 
-static void share_out_parts(struct step_row *row, const int64_t hidden_ns[PART_COUNT])
-{
-    static const enum share shares[PART_COUNT] = {
-        [PART_RUNNING] = SHARE_WORK,
-        [PART_RUN_QUEUE] = SHARE_JOB_CPU,
-        [PART_THROTTLED] = SHARE_THROTTLED,
-        [PART_IRQ] = SHARE_IRQ,
-        [PART_PAGE_FAULT] = SHARE_MINOR_FAULTS,
-        [PART_SWAP] = SHARE_SWAP,
-        [PART_RECLAIM] = SHARE_RECLAIM,
-        [PART_COMPACTION] = SHARE_COMPACTION,
-        [PART_IO_WAIT] = SHARE_IO,
-        [PART_GC] = SHARE_GC,
-        [PART_DATA_WAIT] = SHARE_DATA,
-        [PART_PEER_WAIT] = SHARE_PEERS,
-        [PART_LOCK_WAIT] = SHARE_LOCK,
-        [PART_STOPPED] = SHARE_STOPPED,
-        [PART_SLEEP] = SHARE_SLEEP,
-        [PART_UNKNOWN] = SHARE_UNSEEN,
-    };
-
-    for (int part = 0; part < PART_COUNT; part++)
-        row->shares[shares[part]] = (float)MAX(0, row->parts[part] - hidden_ns[part]);
-}
+static const enum share shares_of_parts[PART_COUNT] = {
+    [PART_RUNNING] = SHARE_WORK,
+    [PART_RUN_QUEUE] = SHARE_JOB_CPU,
+    [PART_THROTTLED] = SHARE_THROTTLED,
+    [PART_IRQ] = SHARE_IRQ,
+    [PART_PAGE_FAULT] = SHARE_MINOR_FAULTS,
+    [PART_SWAP] = SHARE_SWAP,
+    [PART_RECLAIM] = SHARE_RECLAIM,
+    [PART_COMPACTION] = SHARE_COMPACTION,
+    [PART_IO_WAIT] = SHARE_IO,
+    [PART_GC] = SHARE_GC,
+    [PART_DATA_WAIT] = SHARE_DATA,
+    [PART_PEER_WAIT] = SHARE_PEERS,
+    [PART_LOCK_WAIT] = SHARE_LOCK,
+    [PART_STOPPED] = SHARE_STOPPED,
+    [PART_SLEEP] = SHARE_SLEEP,
+    [PART_UNKNOWN] = SHARE_UNSEEN,
+};
 
 /* Waits for the GIL are futex waits that time out while another thread of the process runs. */
 static void share_out_gil(const struct rank_steps_builder *builder, struct step_row *row)
@@ -38,7 +32,8 @@ static void share_out_gil(const struct rank_steps_builder *builder, struct step_
     EACH_CONTRIBUTION(item, rank, row) {
         if (item->contributor->pid != rank->trainer.pid)
             continue;
-        siblings_ns += item->type == SHARE_WORK ? item->ns : 0;
+        siblings_ns +=
+            item->type == SHARE_WORK && item->contributor->tid != rank->tid ? item->ns : 0;
         handed_ns += item->type == CONTRIBUTION_WOKE ? item->ns : 0;
     }
     if (!all_ns || siblings_ns < all_ns / 2)
@@ -73,7 +68,12 @@ void shares_close(struct rank_steps_builder *builder, const struct ledger_step *
     const struct step_extras *seen = &builder->seen;
     const struct device_overlap device = device_end_overlap(builder, step);
 
-    share_out_parts(row, device.hidden_ns);
+    for (int part = 0; part < PART_COUNT; part++) {
+        row->shares[shares_of_parts[part]] =
+            (float)MAX(0, row->parts[part] - device.hidden_ns[part]);
+        contributions_add_launching(builder, shares_of_parts[part], device.doubted_ns[part]);
+    }
+    contributions_close(builder, row);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
     share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);
     /* A file system waits for its journal without calling it I/O. */

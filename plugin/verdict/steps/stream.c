@@ -209,7 +209,6 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
     }
     stream->is_in_unwatched_span = is_unwatched;
     stream->is_partly_unwatched |= is_unwatched;
-    stream->doubt_until_ns = 0;
     if (is_unwatched)
         return;
     if (!strcmp(span->name, STREAM_WAIT)) {
@@ -217,13 +216,9 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
             stream->waited_before_ns = device_waited_ns(builder, span->start_ns);
         stream->wait_end_ns = span->end_ns;
         device_add_timed_wait(builder, span);
-    } else if (stream->has_kernels) {
-        return;
-    } else if (was_busy_throughout(span, start_queue_ns, queue_ns)) {
-        stream->doubt_until_ns = stream->queued_until_ns;
-        device_add_timed_work(builder, span, span->start_ns);
-    } else {
-        device_add_timed_work(builder, span, stream->queued_until_ns);
+    } else if (!stream->has_kernels) {
+        device_add_timed_work(builder, span, stream->queued_until_ns,
+                              was_busy_throughout(span, start_queue_ns, queue_ns));
     }
 }
 
@@ -257,7 +252,7 @@ static void charge_tail(struct step_row *tail, enum share to, double ns)
 }
 
 /* The host has gone on queueing, so it is the device that shows where the rank stands. */
-static void take_standstill(struct rank_steps_builder *builder)
+static void take_standstill(struct rank_steps_builder *builder, uint64_t step)
 {
     const struct open_stream_span *open = &builder->stream.open;
     struct rank_steps *rank = builder->rank;
@@ -266,6 +261,7 @@ static void take_standstill(struct rank_steps_builder *builder)
     if (kernel.until_ns - kernel.since_ns < STANDSTILL_NS ||
         kernel.until_ns < rank_steps_end_ns(rank) - SEEN_WITHIN_NS)
         return;
+    rank->tail.number = step;
     kernel.until_ns = MAX(kernel.until_ns, rank_steps_end_ns(rank));
     charge_tail(&rank->tail, open->is_wait || kernel.may_be_wait ? SHARE_PEERS : SHARE_KERNELS,
                 (double)(kernel.until_ns - kernel.since_ns));
@@ -284,9 +280,11 @@ void stream_finish(struct rank_steps_builder *builder)
 
     if (builder->stream.state != STREAM_IS_TIMED)
         return;
+    const struct step_row *oldest = stream_oldest_row(builder);
+    uint64_t step = oldest ? oldest->number : rank->tail.number;
     /* The device has not ended these steps, or the hook has yet to say so. */
     rank->tail.follows_dropped |= stream_pending_rows(builder) > 0;
     rank->steps.size -= stream_pending_rows(builder) * sizeof(struct step_row);
     builder->stream.pending.size = 0;
-    take_standstill(builder);
+    take_standstill(builder, step);
 }

@@ -13,7 +13,7 @@ from typing import Any
 from _rankscope_hook import attempt, warn_of
 
 from .. import _gc, _native
-from . import devices, groups, works
+from . import devices, group_counters, groups, works
 from .wrapping import NO_RANGE, Hook, replace
 
 # By operator: its name in records, and the argument whose elements are counted.
@@ -115,6 +115,7 @@ class _Operator:
         name, peer = self._communicator(args)
         comm_name = _native.encode(name)
         fields = self._name, data_type, comm_name, b"", count, 0, device_id, 0, is_async, peer
+        group_counters.used_groups.add((name.partition(":")[0], bool(on_cpu)))
         timing = None
         if devices.waits and tensors and not on_cpu:
             timing = devices.guarded(devices.waits.begin_collective, fields)

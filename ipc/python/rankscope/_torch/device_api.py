@@ -44,7 +44,7 @@ class DeviceApi:
     def __init__(self, torch: Any, device: Any) -> None:
         self.index: int = device.index or 0
         self.module = getattr(torch, device.type, None)
-        self._type = device.type
+        self.type = device.type
         self.record_keeps_gil = device.type != "cuda"
         if device.type in _WITH_OWN_CLASSES:
             module: Any = self.module
@@ -73,7 +73,7 @@ class DeviceApi:
     def prepare_thread(self) -> None:
         """For a thread of ours. Its first call would otherwise make a context on device 0."""
         self._set_device(self.index)
-        for library, name in _CAPTURE_MODE_CALLS.get(self._type, ()):
+        for library, name in _CAPTURE_MODE_CALLS.get(self.type, ()):
             with contextlib.suppress(OSError, AttributeError):
                 _loaded_function(library, name)(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 

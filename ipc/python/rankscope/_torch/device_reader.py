@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 from collections import deque
 from time import monotonic_ns  # bound now, as the job's tests may mock it
 from typing import Any
@@ -10,14 +9,12 @@ from typing import Any
 from .. import _native
 from .device_api import DeviceApi
 from .device_clock import DeviceClock
+from .slow_calls import SlowCallError, SlowCallGuard
 
 OTHER, WAIT, UNWATCHED = b"other", b"wait", b"unwatched"
 
 # A device's queue holds about 1,000 tasks, so no host is further ahead than this.
 _MAX_EVENTS = 2048
-# Reading an event takes microseconds. A call that takes this long has waited for the device.
-_SLOW_CALL_NS = 1_000_000
-_MAX_SLOW_READS = 3  # in a row
 
 
 class Mark:
@@ -44,14 +41,6 @@ class TimedCollective:
         self.end: Mark | None = None
 
 
-class _SlowCallError(Exception):
-    pass
-
-
-def _preemptions() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
-
-
 class Reader:
     """Any thread may add marks and collectives. One at a time may call the rest."""
 
@@ -60,6 +49,7 @@ class Reader:
         self.side_marks: deque[Mark] = deque()
         self.collectives: deque[TimedCollective] = deque()
         self.stream_id = 0
+        self.has_no_waits_left = False  # the device is known to be in no collective
         self.read_ns = monotonic_ns()
         self._api = api
         self._clock = DeviceClock()
@@ -67,7 +57,7 @@ class Reader:
         self._event_count = 0
         self._last: Mark | None = None  # that was read. The next is timed from its event.
         self._open_spans: list[int] = []
-        self._preemptions = self._slow_reads = 0
+        self._guard = SlowCallGuard()
         self._was_slow = False
 
     def take_event(self) -> Any:
@@ -87,10 +77,7 @@ class Reader:
             return False
         if earlier:
             mark.ticks = earlier.ticks + int(1e6 * self._api.elapsed_ms(earlier.event, mark.event))
-        if monotonic_ns() - began_ns > _SLOW_CALL_NS:
-            before, self._preemptions = self._preemptions, _preemptions()
-            if self._preemptions == before:
-                raise _SlowCallError
+        self._guard.check(monotonic_ns() - began_ns)
         return True
 
     def _record_spans(self, passed: list[Mark]) -> None:
@@ -131,17 +118,14 @@ class Reader:
             self._free.append(mark.event)
 
     def read(self) -> None:
-        self._preemptions, last = _preemptions(), self._last
+        last = self._last
+        self._guard.begin_read()
         try:
             self._read_marks()
-            if self._last is not last:
-                self._slow_reads = 0
             self._was_slow = False
-        except _SlowCallError:
+            self._guard.end_read(was_device_busy=self._last is not last and bool(self.marks))
+        except SlowCallError:
             self._was_slow = True
-            self._slow_reads += 1
-            if self._slow_reads == _MAX_SLOW_READS:
-                raise TimeoutError("reading a timing event waits for the device") from None
         self.read_ns = monotonic_ns()
 
     def show(self, name: bytes, untimed: int, busy_since_ns: int, is_blocked: bool = False) -> None:
@@ -171,6 +155,7 @@ class Reader:
             busy_ns = max(0, now_ns - max(start_ns, busy_since_ns)) if busy_since_ns else 0
             if is_blocked:
                 now_ns, busy_ns = 0, max(1, now_ns - start_ns)
+            untimed = 0 if self.has_no_waits_left else untimed
             ids = self._api.index, self.stream_id
             spans.append(_native.stream_span(start_ns, now_ns, 1, busy_ns, untimed, *ids, name))
         self._replace_open_spans(spans)

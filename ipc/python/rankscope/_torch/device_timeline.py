@@ -11,9 +11,10 @@ from collections import deque
 from time import monotonic_ns, sleep  # bound now, as the job's tests may mock them
 from typing import Any
 
-from _rankscope_hook import warn_of
+from _rankscope_hook import attempt, warn_of
 
 from .. import _native
+from . import group_counters
 from .device_api import DeviceApi, stream_is_capturing
 from .device_reader import OTHER, UNWATCHED, WAIT, Mark, Reader
 
@@ -40,6 +41,7 @@ class Timeline:
         self.last: Mark | None = None
         self.captures = 0  # that are known to have begun, on any thread
         self.known_streams: deque[Any] = deque(maxlen=_MAX_KNOWN_STREAMS)
+        self.has_replayed = False  # a graph, whose collectives no backend counts
         self.is_on = True
         self.passes = 0  # backward passes in progress
         self._in_autograd = in_autograd
@@ -131,6 +133,13 @@ class Timeline:
             self._marks_left -= 1
         return mark
 
+    def follow_current_stream(self) -> None:
+        try:
+            if self.is_on and self._may_call_device():
+                self.stream = self.api.current_stream()
+        except Exception as error:
+            self.stop(error)
+
     def enter(self, name: bytes) -> None:
         """A phase begins, or with OTHER, a time in which the host launches nothing."""
         if _thread.get_ident() != self._owner:
@@ -138,12 +147,8 @@ class Timeline:
                 return
             self._owner, self._outer_names = _thread.get_ident(), []
         self._outer_names.append(self.name)
-        if name is not OTHER and self.is_on:
-            try:
-                if self._may_call_device():
-                    self.stream = self.api.current_stream()
-            except Exception as error:
-                self.stop(error)
+        if name is not OTHER:
+            self.follow_current_stream()
         self.mark(name)
 
     def leave(self) -> Mark | None:
@@ -207,7 +212,13 @@ class Timeline:
     def _look(self) -> None:
         self.reader.read()
         busy_since_ns = 0 if self.reader.marks else self._probe_stream()
+        if (busy_since_ns or self.reader.marks) and not self.has_replayed:
+            attempt("the groups' counters", self._ask_groups)
         self.reader.show(UNWATCHED if self._has_lapsed else self.name, self.untimed, busy_since_ns)
+        self.reader.has_no_waits_left = False
+
+    def _ask_groups(self) -> None:
+        self.reader.has_no_waits_left = group_counters.all_are_idle(self.api.type)
 
     def _watch(self) -> None:
         is_prepared = False

@@ -13,6 +13,7 @@ from typing import Any, Callable
 from _rankscope_hook import attempt, warn
 
 from .. import _native, _program
+from . import group_counters
 from .device_api import DeviceApi
 from .device_reader import OTHER, UNWATCHED
 from .device_timeline import Timeline
@@ -20,7 +21,7 @@ from .device_waits import Waits
 from .wrapping import NO_RANGE, Hook, intercept_method, replace
 
 _WITHOUT_STREAMS = ("cpu", "meta", "xla", "lazy")
-# A job on CPUs looks for a device in its first forward passes, and then in one of so many.
+# A job on CPUs looks for a device in its first passes, and then in one of so many.
 _LOOKS = 256
 # A mark before a wait for the device shows that the work up to it kept the device busy.
 _SYNCS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
@@ -51,26 +52,25 @@ def address_of(work: Any) -> int:
     return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
 
 
-def look_for_device(module: Any, inputs: tuple[Any, ...]) -> None:
+def note_pass(module: Any, inputs: tuple[Any, ...]) -> None:
+    """For a forward pass, or with no module, a backward pass."""
     global _passes
     _passes += 1
-    if _may_start and (_passes < _LOOKS or _passes % _LOOKS == 0):
-        attempt("device times", _look_at, module, inputs)
+    if _may_start and (_passes < _LOOKS or _passes % _LOOKS == 0) and not _native.idle.value:
+        attempt("device times", _look_for_device, module, inputs)
 
 
-def _look_at(module: Any, inputs: tuple[Any, ...]) -> None:
-    with _torch._C.DisableTorchFunction():
-        for value in (next(module.parameters(), None), *inputs[:1]):
-            # A tensor that is traced claims a device which the process may not have.
-            if isinstance(value, _torch.Tensor) and not hasattr(value, "fake_device"):
-                use_device(value.device)
-
-
-def use_device(device: Any) -> None:
+def _look_for_device(module: Any, inputs: tuple[Any, ...]) -> None:
     global _may_start
-    if _may_start and device.type not in _WITHOUT_STREAMS and not _native.idle.value:
+    weight = None if module is None else next(module.parameters(), None)
+    with _torch._C.DisableTorchFunction():
+        # A tensor that is traced claims a device which the process may not have.
+        tensors = (v for v in (weight, *inputs[:1]) if isinstance(v, _torch.Tensor))
+        found = [t.device for t in tensors if not hasattr(t, "fake_device")]
+    found = [device for device in found if device.type not in _WITHOUT_STREAMS]
+    if found:
         _may_start = False
-        attempt("device times", _start, device)
+        _start(found[0])
 
 
 def _start(device: Any) -> None:
@@ -100,7 +100,8 @@ def _close() -> None:
         timeline.close()
 
 
-def begin_backward() -> None:
+def begin_backward(arguments: tuple[Any, ...]) -> None:
+    note_pass(None, arguments)
     if timeline:
         timeline.enter(b"backward")
         timeline.passes += timeline.is_on_training_thread()
@@ -126,6 +127,7 @@ def _before_own_step() -> None:
     """The program may only be numbering a step that the hook has just begun."""
     is_numbering = not _program.steps and _program.hook_has_stepped and _passes == _passes_at_step
     if timeline and timeline.is_on_path() and not is_numbering:
+        timeline.follow_current_stream()
         timeline.mark(timeline.name)
         end_step()
 
@@ -221,10 +223,16 @@ def _after_capture_end(graph: Any, has_returned: bool) -> None:
 
 
 def _before_replay(*args: Any, **kwargs: Any) -> None:
-    """A graph may hold collectives, which pass no hook."""
-    distributed = _torch.distributed
-    if timeline and distributed.is_available() and distributed.is_initialized():
-        timeline.untimed += distributed.get_world_size() > 1
+    global _passes
+    if not (timeline and timeline.is_on_path()):
+        return
+    _passes += 1
+    if timeline.name is OTHER:  # and so no phase has chosen the stream
+        timeline.follow_current_stream()
+    # A graph may hold collectives, which pass no hook.
+    if any(not on_cpu for _, on_cpu in list(group_counters.used_groups)):
+        timeline.untimed += 1
+        timeline.has_replayed = True
 
 
 def _before_set_stream(stream: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ def hook_forward(torch: Any) -> None:
             return None
         watch_collections()
         name = b"forward" if is_grad_enabled() else b"evaluate"
-        devices.look_for_device(module, args)
+        devices.note_pass(module, args)
         if devices.timeline:
             devices.timeline.enter(name)
         return name
@@ -53,7 +53,7 @@ def hook_forward(torch: Any) -> None:
 def hook_backward(torch: Any) -> None:
     def before(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
-        devices.begin_backward()
+        devices.begin_backward(args)
         return NO_RANGE if _native.in_phase() else b"backward"
 
     def after(tensors: object, has_returned: bool) -> None:
