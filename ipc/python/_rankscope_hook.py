@@ -25,7 +25,7 @@ def warn(what: str, cause: object) -> None:
     if what not in _warned and sys.stderr:
         _warned.add(what)
         try:  # noqa: SIM105 - contextlib is slow to import
-            print(f"rankscope: warning: not recording {what}: {cause}", file=sys.stderr)
+            sys.stderr.write(f"rankscope: warning: not recording {what}: {cause}\n")
         except (OSError, ValueError):
             pass
 

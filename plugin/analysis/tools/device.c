@@ -1,9 +1,12 @@
 /* The tool `device`: busy and idle time, and the communication that computation does not hide. */
+#include "plugin/analysis/stream_span.h"
 #include "plugin/analysis/tool_output.h"
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
 #define MAX_DEVICES 1024
+/* A source of kernel records is taken to be on for so long after its last. */
+#define KERNELS_GO_ON_NS SECOND_NS
 /* The key of the first device on which a rank has work. */
 #define OWN_DEVICE UINT32_MAX
 
@@ -25,6 +28,7 @@ struct device {
     uint32_t id;
     bool is_real; /* it has a device record; a host thread's collective does not prove a device */
     int64_t now_ns, until_ns[WORK_COUNT];
+    int64_t kernel_ns, lead_ns; /* the latest kernel's start; the host's lead after the last span */
     struct times times;
 };
 
@@ -79,13 +83,37 @@ static uint32_t key_of(const struct table *devices, const activity_t *activity)
     return activity->tid && id ? id : OWN_DEVICE;
 }
 
+/* Kernel records, where there are any, are more exact than a span of work. */
+static void add_stream_span(struct device *device, const activity_t *span)
+{
+    bool is_wait = stream_span_is(span, STREAM_WAIT);
+    int64_t *until_ns = &device->until_ns[is_wait ? WORK_COMMUNICATION : WORK_COMPUTE];
+    int64_t start_lead_ns = device->lead_ns;
+
+    device->lead_ns = span->end_ns - stream_span_queued_at_ns(span);
+    if (stream_span_is(span, STREAM_UNWATCHED)) {
+        device->now_ns = MAX(device->now_ns, span->end_ns);
+        return;
+    }
+    if (!is_wait && device->kernel_ns > span->start_ns - KERNELS_GO_ON_NS)
+        return;
+    if (!is_wait && !stream_span_seems_busy(span, start_lead_ns))
+        advance(device, stream_span_queued_at_ns(span));
+    *until_ns = MAX(*until_ns, span->end_ns);
+}
+
 static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
                   const activity_t *activity)
 {
+    bool is_span = activity_is_stream_span(activity);
+
+    /* A timed collective's end is only that of the wait for it, which has a span. */
+    if (is_span ? activity->unfinished
+                : activity->kind == RANKSCOPE_MARKER || activity_is_timed_collective(activity))
+        return 0;
     struct table *devices = shard->state;
     uint32_t key = key_of(devices, activity);
     struct device *device = table_find(devices, &key, sizeof(key));
-    enum work work = work_of(activity);
 
     if (!device && table_count(devices) >= MAX_DEVICES)
         return fail(&shard->error, -E2BIG, "it has over %d devices; check its device ids",
@@ -97,7 +125,15 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
         device->now_ns = activity->start_ns;
     }
     advance(device, activity->start_ns);
-    device->until_ns[work] = MAX(device->until_ns[work], activity->end_ns);
+    if (is_span) {
+        add_stream_span(device, activity);
+    } else {
+        int64_t *until_ns = &device->until_ns[work_of(activity)];
+
+        *until_ns = MAX(*until_ns, activity->end_ns);
+    }
+    if (activity->kind == RANKSCOPE_KERNEL)
+        device->kernel_ns = activity->start_ns;
     if (!activity->tid) {
         device->id = activity->device_id;
         device->is_real = true;
@@ -218,7 +254,7 @@ const struct rankscope_tool device_tool = {
     .size = sizeof(struct rankscope_tool),
     .name = "device",
     .kinds = KIND_BIT(RANKSCOPE_KERNEL) | KIND_BIT(RANKSCOPE_DEVICE_TASK) |
-             KIND_BIT(RANKSCOPE_COMMUNICATION),
+             KIND_BIT(RANKSCOPE_COMMUNICATION) | KIND_BIT(RANKSCOPE_MARKER),
     .state_size = sizeof(size_t),
     .shard_state_size = sizeof(struct table),
     .snapshot_size = sizeof(struct times),

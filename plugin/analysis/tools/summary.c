@@ -97,7 +97,9 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
     if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
         kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || kind == RANKSCOPE_GROUP || !count)
         return 0;
-    struct row *row = row_for(summary, (uint8_t)kind, activity->domain ?: "", name ?: "");
+    /* The host's call has a record of the same name. */
+    const char *domain = activity_is_timed_collective(activity) ? DOMAIN_STREAM : activity->domain;
+    struct row *row = row_for(summary, (uint8_t)kind, domain ?: "", name ?: "");
     if (!row)
         return -ENOMEM;
     if (activity->unfinished) {
@@ -204,7 +206,7 @@ static void print_json(FILE *out, const struct row *row)
     tool_json_begin(out, "summary", NULL);
     json_text_member(out, "kind", kind_name(kind_of(row)));
     json_text_member(out, "name", name_of(row));
-    if (kind_of(row) == RANKSCOPE_MARKER)
+    if (kind_of(row) == RANKSCOPE_MARKER || *domain_of(row))
         json_text_member(out, "domain", domain_of(row));
     json_number_member(out, "count", row->count);
     json_number_member(out, "totalNs", row->total_ns);

@@ -2,6 +2,8 @@
 #include "plugin/verdict/model/slowdowns.h"
 
 #define LEAST_RISE (LEAST_SHARE / 2)
+/* Steps. A host may be so far ahead when its device passes the first timing event. */
+#define MAX_UNTIMED_START 10
 
 bool step_has_device(const struct judged_job *job, size_t step)
 {
@@ -29,6 +31,23 @@ static size_t count_watched(const struct judged_job *job, size_t step)
     return step_has_device(job, step) ? count : 0;
 }
 
+/* Timing events begin within one of the first steps, whose row says so. Returns the next step. */
+static size_t set_aside_before_timing(struct judged_job *job, size_t usual)
+{
+    size_t end = 0;
+
+    for (size_t s = 0; s < MIN(job->step_count, MAX_UNTIMED_START); s++) {
+        if (count_watched(job, s) >= usual)
+            break;
+        for (size_t r = 0; r < job->stepping_count; r++)
+            end = is_unwatched(job_row(job, r, s)) ? s + 1 : end;
+    }
+    for (size_t s = 0; s < end; s++)
+        if (job->uses[s] == STEP_JUDGED)
+            job->uses[s] = STEP_WARM_UP;
+    return end;
+}
+
 /*
  * A request may switch the devices' records on for a part of the trace. Steps with them cannot be
  * compared with steps without, so the fewer are set aside, with those in which the switch fell.
@@ -42,12 +61,7 @@ static void set_aside_unlike(struct verdict *verdict, struct judged_job *job, do
         with_all += count_watched(job, s) == job->stepping_count;
     }
     usual = (size_t)-median_of(values, job->step_count);
-    /* Timing events begin within the first step, which its row says. */
-    size_t first = 0;
-    for (size_t r = 0; r < job->stepping_count; r++)
-        first |= usual && is_unwatched(job_row(job, r, 0));
-    if (first && job->uses[0] == STEP_JUDGED)
-        job->uses[0] = STEP_WARM_UP;
+    size_t first = set_aside_before_timing(job, usual);
     for (size_t s = first; s < job->step_count; s++)
         for (size_t near = s > first ? s - 1 : s; near < MIN(s + 2, job->step_count); near++)
             if (job->uses[s] == STEP_JUDGED && count_watched(job, near) != usual) {

@@ -165,6 +165,9 @@ size_t series_count_usual(struct series series, double least_ns)
         if (after - series_median(before) < least_ns ||
             after - series_mean(before) < series_least_rise(before, rest))
             break;
+        /* It rose even sooner, and so few values are no baseline. */
+        if (depth && at == MIN_STEPS && 2 * before.values[at - 1] > after + series_median(before))
+            break;
         series = before;
     }
     return series.count;

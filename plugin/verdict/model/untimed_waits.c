@@ -51,7 +51,7 @@ static void divide_role(const struct search *search, const struct role *role)
         work_ns = MIN(work_ns, usual.untimed_ns / slowness(usual.pure_ns, pure_ns));
     }
     BUFFER_EACH(const uint32_t, rank, &role->members) {
-        double own_ns = find_usual(search, *rank).untimed_ns;
+        double own_ns = MIN(find_usual(search, *rank).untimed_ns, search->usual_ns);
 
         for (size_t i = 0; i < search->count; i++) {
             struct step_row *row = search_row(search, *rank, i);

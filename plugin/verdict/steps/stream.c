@@ -2,13 +2,12 @@
  * Reads the spans between a stream's timing events, and ends each step when the device has ended
  * it. The spans follow each other without gaps. A step's last is the last that was queued in it.
  */
+#include "plugin/analysis/stream_span.h"
 #include "plugin/verdict/steps/rank_steps_builder.h"
 #include "proto/util/text.h"
 
 /* The hook's events run out before a host is so many steps ahead. */
 #define MAX_PENDING_ROWS 512
-/* A queue that is so long at a span's end has not been empty for long in it. */
-#define LONG_QUEUE_NS (10 * MS_NS)
 /* A device stands still once it has had the same work for this long, as seen this recently. */
 #define STANDSTILL_NS (200 * MS_NS)
 #define SEEN_WITHIN_NS (1500 * MS_NS)
@@ -141,31 +140,13 @@ void stream_end_host_step(struct rank_steps_builder *builder, struct step_row *r
     stream->is_partly_unwatched |= stream->is_in_unwatched_span;
 }
 
-/*
- * Once the host has queued all of a span, the device is busy until its end. Before that, the queue
- * may have been empty, unless the host was well ahead. Outside phases, hosts launch little.
- */
-static bool was_busy_throughout(const activity_t *span, int64_t start_queue_ns,
-                                int64_t end_queue_ns)
-{
-    int64_t launching_ns = span->end_ns - end_queue_ns - span->start_ns;
-    bool began_ahead = start_queue_ns >= launching_ns / 32;
-
-    if (launching_ns <= 0)
-        return true;
-    if (!strcmp(span->name, STREAM_OTHER))
-        return began_ahead && end_queue_ns >= start_queue_ns / 2 &&
-               end_queue_ns >= launching_ns / 32;
-    return end_queue_ns >= MIN(launching_ns / (began_ahead ? 32 : 8), LONG_QUEUE_NS);
-}
-
 static void note_open_span(struct rank_steps_builder *builder, const activity_t *span)
 {
     struct open_stream_span *open = &builder->stream.open;
 
     if (span->start_ns < builder->stream.end_ns)
         return;
-    *open = (struct open_stream_span){.is_wait = !strcmp(span->name, STREAM_WAIT)};
+    *open = (struct open_stream_span){.is_wait = stream_span_is(span, STREAM_WAIT)};
     open->kernel = (struct running_kernel){
         .since_ns =
             span->end_ns - (int64_t)MIN(span->queued_ns, (uint64_t)(span->end_ns - span->start_ns)),
@@ -181,9 +162,8 @@ static void note_open_span(struct rank_steps_builder *builder, const activity_t 
 void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
 {
     struct stream_view *stream = &builder->stream;
-    bool is_unwatched = !strcmp(span->name, STREAM_UNWATCHED);
-    int64_t queue_ns = (int64_t)MIN(span->queued_ns, (uint64_t)span->end_ns);
-    int64_t start_queue_ns = stream->end_ns - stream->queued_until_ns;
+    bool is_unwatched = stream_span_is(span, STREAM_UNWATCHED);
+    int64_t start_lead_ns = stream->end_ns - stream->queued_until_ns;
 
     if (span->unfinished && is_unwatched)
         give_up(builder);
@@ -194,12 +174,12 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
         return;
     if (stream->state != STREAM_IS_TIMED || span->start_ns > stream->end_ns + MS_NS) {
         lose_track(builder);
-        start_queue_ns = 0;
+        start_lead_ns = 0;
     }
     stream->state = STREAM_IS_TIMED;
     stream->open = (struct open_stream_span){0};
     stream->end_ns = span->end_ns;
-    stream->queued_until_ns = span->end_ns - queue_ns;
+    stream->queued_until_ns = stream_span_queued_at_ns(span);
     device_count_until(builder, span->start_ns);
     for (bool is_first = true; stream_pending_rows(builder); is_first = false) {
         if (((const struct pending_row *)stream->pending.data)->host_end_ns >=
@@ -211,14 +191,14 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
     stream->is_partly_unwatched |= is_unwatched;
     if (is_unwatched)
         return;
-    if (!strcmp(span->name, STREAM_WAIT)) {
+    if (stream_span_is(span, STREAM_WAIT)) {
         if (span->start_ns > stream->wait_end_ns + SAME_INSTANT_NS)
             stream->waited_before_ns = device_waited_ns(builder, span->start_ns);
         stream->wait_end_ns = span->end_ns;
         device_add_timed_wait(builder, span);
     } else if (!stream->has_kernels) {
         device_add_timed_work(builder, span, stream->queued_until_ns,
-                              was_busy_throughout(span, start_queue_ns, queue_ns));
+                              stream_span_seems_busy(span, start_lead_ns));
     }
 }
 
