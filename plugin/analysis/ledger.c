@@ -446,7 +446,7 @@ static bool add_record(struct ledger *ledger, const activity_t *record)
     bool is_own = record->tid == ledger->step.tid;
     bool is_woken_by_prefetch = record->waker_tid && record->waker_tid == ledger->prefetch_tid;
 
-    if (is_own && record->kind == RANKSCOPE_MARKER && !strcmp(record->name, "backward"))
+    if (is_own && record->kind == RANKSCOPE_MARKER && !strcmp(record->name ?: "", "backward"))
         ledger->backward_until_ns = record->end_ns;
     if (part == PART_COUNT || !record->tid)
         return true;

@@ -41,6 +41,13 @@ static const char *const words[] = {
     "\xff\xc3",
     "phase",
     "KERNEL_AIVEC",
+    DOMAIN_STREAM,
+    STREAM_WAIT,
+    STREAM_OTHER,
+    STREAM_UNWATCHED,
+    "backward",
+    "pt_autograd_0",
+    ASCEND_LAUNCH_THREAD,
 };
 
 struct rank {
@@ -111,7 +118,7 @@ static void add(struct scene *scene, struct rank *rank, activity_t record)
 {
     record.start_ns = MIN(rank->now_ns + record.start_ns, MAX_TIME_NS);
     record.end_ns = MIN(rank->now_ns + record.end_ns, MAX_TIME_NS);
-    record.pid += rank->trainer.pid;
+    record.pid += record.device_id ? 0 : rank->trainer.pid;
     record.tid += record.device_id ? 0 : rank->trainer.pid;
     record.id += rank->step;
     record.seq += rank->step;
@@ -245,10 +252,51 @@ static void write_each_kind(struct buffer *script)
     WRITE(PLAY, 1, 20, 1);
 }
 
+static uint8_t word_of(const char *text)
+{
+    uint8_t index = 0;
+
+    while (strcmp(words[index], text) != 0)
+        index++;
+    return index;
+}
+
+static void write_stream_span(struct buffer *script, uint8_t ranks, uint8_t start, uint8_t length,
+                              const char *name)
+{
+    WRITE_RECORD(RANKSCOPE_MARKER, ranks, start, length);
+    write_field(script, RANKSCOPE_MARKER, "name", word_of(name), 0);
+    write_field(script, RANKSCOPE_MARKER, "domain", word_of(DOMAIN_STREAM), 0);
+    write_field(script, RANKSCOPE_MARKER, "sourceKind", RANKSCOPE_DEVICE, 0);
+    write_field(script, RANKSCOPE_MARKER, "deviceId", 1, 0);
+    write_field(script, RANKSCOPE_MARKER, "queuedNs", 40, 20);
+}
+
+/* The devices are half a step behind their hosts, and then rank 2's stands still. */
+static void write_timed_device(struct buffer *script)
+{
+    write_stream_span(script, 7, 20, 80, "backward");
+    write_field(script, RANKSCOPE_MARKER, "count", 1, 0);
+    write_stream_span(script, 7, 100, 20, STREAM_WAIT);
+    WRITE_RECORD(RANKSCOPE_COMMUNICATION, 7, 100, 20);
+    write_field(script, RANKSCOPE_COMMUNICATION, "deviceId", 1, 0);
+    write_field(script, RANKSCOPE_COMMUNICATION, "asynchronous", 1, 0);
+    WRITE_RECORD(RANKSCOPE_COMMUNICATION, 7, 10, 1);
+    WRITE(PLAY, 12, 100, 7);
+    WRITE(FORGET, 4);
+    write_stream_span(script, 4 | AT_EDGE | UNFINISHED, 20, 0, "backward");
+    write_field(script, RANKSCOPE_MARKER, "queuedNs", 1, 36);
+    WRITE(PLAY, 1, 210, 7 | UNFINISHED);
+}
+
 void trace_script_write(enum trace_scene scene, struct buffer *script)
 {
     if (scene == SCENE_EACH_KIND) {
         write_each_kind(script);
+        return;
+    }
+    if (scene == SCENE_TIMED_DEVICE) {
+        write_timed_device(script);
         return;
     }
     WRITE_RECORD(RANKSCOPE_COMMUNICATION, 7 | AT_EDGE, 90, 0);

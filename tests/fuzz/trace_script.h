@@ -9,6 +9,7 @@ enum trace_scene {
     SCENE_HUNG,
     SCENE_DIED,
     SCENE_SLOW_DEVICE,
+    SCENE_TIMED_DEVICE,
     SCENE_STARVED,
     SCENES
 };

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.needs import ROOT, need, need_torch
+from support.needs import ROOT, need_simdevice, need_torch
 
 pytestmark = pytest.mark.unsanitized
 
@@ -23,8 +23,7 @@ def test_with_no_gpu_it_says_so_and_checks_nothing():
 
 
 def test_a_check_passes_on_the_simulated_device_and_another_is_skipped_aloud():
-    built = ROOT / "build/tests/standins/_simdevice.so"
-    need(built.exists(), "the simulated device; run `make simdevice`")
+    need_simdevice()
     result = check_gpu("--device", "sim", "--only", "all-reduce,graph-callables")
     assert result.returncode == 0, result.stdout + result.stderr
     _, passed, skipped, totals = (" ".join(line.split()) for line in result.stdout.splitlines())

@@ -35,6 +35,13 @@ def need_torch():
     return python
 
 
+def need_simdevice():
+    """The same, for a job that imports simdevice from tests/standins."""
+    built = ROOT / "build/tests/standins/_simdevice.so"
+    need(built.exists(), "the simulated device; run make simdevice")
+    return need_torch()
+
+
 def capture(name):
     """A real capture. They belong to their authors, so even CI may be without them."""
     folder = Path(os.environ.get("RANKSCOPE_CAPTURES", ROOT.parent / "shared" / "captures")) / name

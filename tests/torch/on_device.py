@@ -41,6 +41,12 @@ def stick_and_synchronize():
     torch.sim.synchronize()
 
 
+def slow_down_and_then_stick():
+    torch.sim.configure(scale=1.5)
+    if step == 60:
+        stick_and_synchronize()
+
+
 def collect():
     """Takes 60 ms, whatever the heap."""
     garbage = type("Slow", (), {"__del__": lambda _: spin(0.06)})()
@@ -59,6 +65,7 @@ FAULTS = {
     "collect": collect,
     "stuck": lambda: torch.sim.kernel(math.inf),
     "stuck-then-sync": stick_and_synchronize,
+    "slow-device-then-stuck": slow_down_and_then_stick,
     "absent": lambda: time.sleep(1000),
 }
 

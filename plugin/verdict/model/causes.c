@@ -6,7 +6,8 @@ const char *const outcome_names[] = {"healthy", "insufficient-data", "slow", "hu
 const struct share_words share_words[SHARE_COUNT] = {
     [SHARE_WORK] = {CAUSE_MORE_WORK, true, "ran", "on its CPU", 0, 0},
     [SHARE_UNSEEN] = {CAUSE_UNKNOWN, true, "spent",
-                      "outside collectives, with no kernel events to say on what", 0, 0},
+                      "outside collectives, with no kernel events or device times to say on what",
+                      0, 0},
     [SHARE_SLEEP] = {CAUSE_BLOCKED, true, "slept", "outside collectives", 0, 0},
     [SHARE_LOCK] = {CAUSE_BLOCKED, true, "waited", "on a lock", 0, 0},
     [SHARE_IN_API] = {CAUSE_SLOW_DEVICE, true, "waited", "in calls to its device", 0, 0},

@@ -196,6 +196,9 @@ bool source_find(const struct inquiry *inquiry, struct source *source)
         name_gil_holder(&tracing);
     else if (inquiry->other_count || inquiry->row_count == 1)
         name_range(&tracing);
+    /* The thread that waited may have been the one that hands the work to the device. */
+    if (inquiry->share == SHARE_FOREIGN_CPU && !source->culprit)
+        name_holder(&tracing, CONTRIBUTION_HELD_WORKER, is_stranger, inquiry->excess_ns);
     if (cause == CAUSE_DATALOADER || cause == CAUSE_BLOCKED)
         follow_wait(&tracing, cause == CAUSE_DATALOADER ? CONTRIBUTION_FED : CONTRIBUTION_WOKE);
     table_clear(&tracing.tallies);

@@ -134,7 +134,7 @@ void stream_end_host_step(struct rank_steps_builder *builder, struct step_row *r
         return;
     }
     if (stream->state == STREAM_IS_UNWATCHED || stream_pending_rows(builder) > MAX_PENDING_ROWS)
-        give_up(builder);
+        lose_track(builder);
     else if (stream->queued_until_ns > pending.host_end_ns && stream_pending_rows(builder) == 1)
         end_oldest_row(builder, 0, true);
     stream->is_partly_unwatched |= stream->is_in_unwatched_span;
@@ -202,6 +202,19 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
     }
 }
 
+/* Those of the steps that the device has yet to end, which will get its own. */
+static void drop_host_segments(struct rank_steps_builder *builder)
+{
+    struct step_row *row = stream_oldest_row(builder);
+
+    segments_discard(builder);
+    BUFFER_EACH(struct pending_row, pending, &builder->stream.pending) {
+        builder->rank->segments.size -= row->segment_count * sizeof(struct segment);
+        row++->segment_count = 0;
+        pending->has_segments = false;
+    }
+}
+
 void stream_add_collective(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct stream_view *stream = &builder->stream;
@@ -213,7 +226,7 @@ void stream_add_collective(struct rank_steps_builder *builder, const activity_t 
     if (!communicator_note_on_device(group, record) || stream->state != STREAM_IS_TIMED)
         return;
     if (!stream->has_collectives)
-        segments_discard(builder);
+        drop_host_segments(builder);
     stream->has_collectives = true;
     segments_add(builder, record, group, record->seq > begun ? record->seq - begun : 0);
 }

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from support.synthetic.jobs import MS, Job
+from support.synthetic.timed_devices import TimedJob
 from support.synthetic.traces import span, why
 
 OPEN = {"unfinished": True}
@@ -77,6 +78,43 @@ def mismatched(job):
     stand_still(job, stuck)
 
 
+def store(rig, clickhouse, path):
+    database = clickhouse.new_database()
+    for table in "steps", "standstills":
+        argv = [rig.prefix / "tests/programs/rows_of_trace", path, table]
+        columns, rows = subprocess.check_output(argv).split(b"\n", 1)
+        if rows:
+            insert = f"INSERT INTO {table} ({columns.decode()}) FORMAT RowBinary"
+            clickhouse.query(insert, rows, database=database)
+    return database
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("world", [8, 96])
+@pytest.mark.parametrize(
+    ("times_collectives", "fault", "named"),
+    [
+        (True, "slow", [(ODD, "slow-device")]),
+        (False, "slow", [(ODD, "slow-device")]),
+        (True, "stuck", [(ODD, "slow-device")]),
+        (False, "absent", [(ODD, "blocked")]),
+    ],
+)
+def test_timed_devices_get_the_same_findings(
+    rig, traces, clickhouse, world, times_collectives, fault, named
+):
+    job = TimedJob(traces, world, times_collectives=times_collectives).run(20)
+    if fault == "slow":
+        job.speeds[ODD] = 1.5
+        job.run(20)
+    else:
+        job.hang(**{fault: [ODD]})
+    path = job.write()
+    where = ["--clickhouse", clickhouse.url, "--clickhouse-database", store(rig, clickhouse, path)]
+    assert why(rig, path)["named"] == named
+    assert why(rig, "--job", "demo", *where)["named"] == named
+
+
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("world", [8, 96])
 @pytest.mark.parametrize(
@@ -96,13 +134,8 @@ def test_the_findings_are_the_same(rig, traces, clickhouse, world, ending, outco
             rank.records.append(span("group", MS, MS, comm_name=name, ranks=members))
     run(job, 20)
     ending(job)
-    path, database = job.write(), clickhouse.new_database()
-    for table in "steps", "standstills":
-        argv = [rig.prefix / "tests/programs/rows_of_trace", path, table]
-        columns, rows = subprocess.check_output(argv).split(b"\n", 1)
-        if rows:
-            insert = f"INSERT INTO {table} ({columns.decode()}) FORMAT RowBinary"
-            clickhouse.query(insert, rows, database=database)
+    path = job.write()
+    database = store(rig, clickhouse, path)
     members = "SELECT DISTINCT group_members FROM steps WHERE rank = 6"
     assert clickhouse.query(members, database=database) == f"['2-{world - 2}/4','4-7']"
 
