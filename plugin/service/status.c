@@ -25,10 +25,17 @@ static void consider_span(void *context, const activity_t *span)
         return;
     if (span->pid && (pid_t)span->pid != wait->trainer->pid)
         return;
+    /* Whether the device is in a timed collective, only its span says. */
+    if (activity_is_timed_collective(span))
+        return;
+    if (activity_is_stream_span(span))
+        length_ns = (int64_t)MIN(span->queued_ns, (uint64_t)length_ns);
     /* A device kernel that is older than the step runs in the background, and is no wait. */
     if (span->kind == RANKSCOPE_KERNEL &&
         length_ns <= monotonic_ns() - wait->trainer->step_times.stepped_ns + WAITING_NS) {
         error_format(&wait->what, "in kernel %s", span->name);
+    } else if (activity_is_stream_span(span) && length_ns >= WAITING_NS) {
+        error_format(&wait->what, "on its device (%s)", span->name);
     } else if (span->kind == RANKSCOPE_COMMUNICATION) {
         error_format(&wait->what, "in %s %llu%s%s", span->name, (unsigned long long)span->seq,
                      *span->comm_name ? " of " : "", span->comm_name);

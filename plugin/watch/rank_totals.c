@@ -63,4 +63,7 @@ void rank_totals_add_row(struct rank_totals *totals, const struct step_row *row,
     totals->stepped_ns = row->start_ns + row->wall_ns - offset_ns;
     for (int share = 0; share < SHARE_COUNT; share++)
         totals->shares_ns[share] += row->shares[share];
+    /* Only a verdict can tell the waits in it from the work. */
+    if (row->shares[SHARE_KERNELS] > 0)
+        totals->shares_ns[SHARE_KERNELS] += row->shares[SHARE_UNTIMED];
 }

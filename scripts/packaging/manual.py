@@ -32,6 +32,9 @@ A trainer's job, and which restart of it this is; else what its launcher says.
 .TP
 .B RANKSCOPE_HOOK
 If 1, Python traces PyTorch with no change to the program.
+.TP
+.B RANKSCOPE_DEVICE_TIMES
+If 0, that hook records no timing events on a GPU or NPU.
 .SH SEE ALSO
 The manual, in \fIshare/doc/rankscope\fR under the installation's prefix.
 """

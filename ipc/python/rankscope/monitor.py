@@ -38,6 +38,13 @@ def _connect() -> str | None:
     return text if result else None
 
 
+def _is_from_timing_events(record: dict[str, Any]) -> bool:
+    """msMonitor has no such records, and a program would count a phase or a collective twice."""
+    if record["kind"] == "Marker":
+        return bool(record["sourceKind"] == "Device" and record["domain"] == "stream")
+    return "tid" not in record and "asynchronous" in record
+
+
 class _Recording:
     """A companion process streams records from the monitor into an unnamed temporary file."""
 
@@ -70,6 +77,8 @@ class _Recording:
             return result, [] if self.recorder else self.problems or ["the recorder was killed"]
         for record in _export.records(["/dev/stdin"], missing, self.file):
             if record["kind"] not in CLASSES or record.get("unfinished"):
+                continue
+            if _is_from_timing_events(record):
                 continue
             activity = from_record(record)
             for kind in (ActivityKind(record["kind"]), LAYERS.get(record.get("layer", ""))):

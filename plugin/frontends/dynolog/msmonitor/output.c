@@ -36,6 +36,9 @@ uint32_t msmonitor_rule_match(const struct msmonitor_rule *rule, const activity_
 {
     uint32_t matches = 0;
 
+    /* msMonitor has no such records, and its readers would count a collective twice. */
+    if (activity_is_stream_span(activity) || activity_is_timed_collective(activity))
+        return 0;
     /* Neither format can say that a span has not ended. */
     for (uint32_t kind = 0; kind < MSMONITOR_KIND_COUNT && !activity->unfinished; kind++) {
         const struct msmonitor_kind_row *row = &msmonitor_kinds[kind];
