@@ -49,7 +49,8 @@ class Timeline:
         self._outer_names: list[bytes] = []
         self._marks_left = _MAX_MARKS_OF_STEP
         self._is_marking = self._has_lapsed = self._saw_capture = False
-        self._steps = self._stepped_ns = self._step_ns = self._active_ns = 0
+        self._stepped_ns = self._active_ns = 0
+        self._steps_ns: deque[int] = deque(maxlen=3)  # the last lengths; one may be a long pause
         self._has_blocked = 0  # for so many more steps, the queue is taken to be full
         self._is_far_ahead = False
         self._probe: Mark | None = None
@@ -166,8 +167,9 @@ class Timeline:
             self._is_far_ahead = self.reader.marks[0].queued_ns < self._stepped_ns
         except IndexError:
             self._is_far_ahead = False
-        self._step_ns, self._stepped_ns = now_ns - self._stepped_ns, now_ns
-        self._steps += 1
+        if self._stepped_ns:
+            self._steps_ns.append(now_ns - self._stepped_ns)
+        self._stepped_ns = now_ns
         self._marks_left = _MAX_MARKS_OF_STEP
         self._has_blocked = max(0, self._has_blocked - 1)
 
@@ -189,9 +191,9 @@ class Timeline:
             self.stop(error)
 
     def _stands_still(self) -> bool:
-        limit_ns = max(_STANDSTILL_NS, _STANDSTILL_STEPS * self._step_ns)
-        if self._steps < 2:
-            limit_ns = _FIRST_STANDSTILL_NS
+        limit_ns = _FIRST_STANDSTILL_NS
+        if self._steps_ns:
+            limit_ns = max(_STANDSTILL_NS, _STANDSTILL_STEPS * min(self._steps_ns))
         return monotonic_ns() - self._active_ns > limit_ns
 
     def _any_capture(self) -> bool:
