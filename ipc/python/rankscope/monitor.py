@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, IO, ClassVar
+from typing import IO, Any, ClassVar
 
 from . import _export, _gc, _native, _workbook
 from ._companion import TIMEOUT_S, Companion
