@@ -29,6 +29,7 @@ typedef struct rankscope_activity activity_t;
 #define DOMAIN_STEP "step"
 #define DOMAIN_LOADER "dataloader"
 #define DOMAIN_GC "gc"
+#define DOMAIN_PHASE "phase"
 #define DOMAIN_CHECKPOINT "checkpoint"
 #define DOMAIN_PROFILER "profiler"
 /* The spans between a stream's timing events. Any name but these three is that of a phase. */

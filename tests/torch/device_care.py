@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+gc.disable()  # a full collection has events of its own
 dist.init_process_group("simccl", store=dist.HashStore(), rank=0, world_size=1)
 model = nn.Linear(4, 4).to("sim")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -118,6 +119,17 @@ def main():
     os._exit(0)
 
 
+def train_on_another_stream():
+    """DDP goes on launching its all-reduces on the stream that it was built on."""
+    global model
+    model = nn.parallel.DistributedDataParallel(model)
+    torch.sim.configure(link_latency_us=20_000)
+    with torch.sim.stream(torch.sim.Stream()):
+        train(8, kernel_ms=10, collectives=0)
+        torch.sim.synchronize()
+    print("{}")
+
+
 def with_bad_events(**switches):
     train(3)
     torch.sim.configure(**switches)
@@ -129,6 +141,8 @@ if sys.argv[1:] == ["slow"]:
     with_bad_events(slow_elapsed_time=1)
 elif sys.argv[1:] == ["failing"]:
     with_bad_events(fail_events_after=20)
+elif sys.argv[1:] == ["stream"]:
+    train_on_another_stream()
 elif sys.argv[1:] == ["count"]:
     print(json.dumps({"events_of_step": train(5, collectives=20)}))
 else:

@@ -24,7 +24,7 @@ struct panel {
     const struct canvas *canvas;
     struct listed_job *job;
     size_t lines_left, verdict_lines_left;
-    bool has_part[PART_COUNT], has_lost, has_detail;
+    bool has_part[PART_COUNT], has_device, has_lost, has_detail;
 };
 
 static void put(struct panel *panel, enum line_style style, const char *text)
@@ -44,7 +44,9 @@ static bool is_overdue(const struct listed_rank *rank)
     int64_t mean_ns = summary->wall_ns / (int64_t)MAX(summary->step_count, 1);
 
     return summary->rank_steps && !rank->has_exited &&
-           summary->rank_steps->tail.number == rank->step &&
+           /* A device that stands still may be in an earlier step than its host. */
+           (summary->rank_steps->tail.number == rank->step ||
+            summary->rank_steps->tail.follows_dropped) &&
            summary->rank_steps->tail.wall_ns > (mean_ns ? MAX(2 * mean_ns, SECOND_NS) : 0);
 }
 
@@ -88,11 +90,13 @@ static void choose_columns(struct panel *panel)
     BUFFER_EACH(const struct listed_rank, rank, &panel->job->ranks) {
         struct rank_summary shown = summary_to_show(rank);
 
+        panel->has_device |= rank->summary.device_ns > 0;
         panel->has_lost |= rank->lost > 0;
         panel->has_detail |= *rank->detail || rank->waiting_ns;
         for (int part = 0; shown.wall_ns && part < PART_COUNT; part++)
             most[part] = MAX(most[part], (double)shown.parts[part] / (double)shown.wall_ns);
     }
+    used += panel->has_device ? 7 : 0;
     used += (panel->has_lost ? 8 : 0) + (panel->has_detail ? DETAIL_COLUMNS : 0);
     /* BUSY already implies the wait for peers, so that column has a low priority. */
     most[PART_PEER_WAIT] = MIN(most[PART_PEER_WAIT], 0.02);
@@ -124,6 +128,7 @@ static void put_headings(struct panel *panel)
     char line[MAX_LINE_BYTES] = "";
 
     LINE_ADD(line, ROW_FORMAT, ' ', "RANK", "STATE", "STEP", "MEAN", "BUSY");
+    LINE_ADD(line, "%s", panel->has_device ? " DEVICE" : "");
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
             LINE_ADD(line, " %*s", part_columns(part), ledger_part_names[part]);
@@ -145,6 +150,8 @@ static void put_rank(struct panel *panel, const struct listed_rank *rank)
                  text_of_duration(shown.wall_ns / (int64_t)shown.step_count).text);
     LINE_ADD(line, ROW_FORMAT, marks[rank->summary.blame], number, rank->state, step, mean,
              percent_of(shown.busy_ns, shown.wall_ns).text);
+    if (panel->has_device)
+        LINE_ADD(line, " %6s", percent_of(shown.device_ns, shown.wall_ns).text);
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
             LINE_ADD(line, " %*s", part_columns(part),

@@ -11,6 +11,11 @@ bool share_is_work(enum share share)
     return share <= SHARE_KERNELS || share == SHARE_MINOR_FAULTS;
 }
 
+bool share_is_launching(enum share share)
+{
+    return share != SHARE_KERNELS && share_words[share].is_noisy;
+}
+
 double shares_work_ns(const double *shares)
 {
     double sum_ns = 0;
@@ -151,6 +156,54 @@ static void find_usual_rows(const struct search *search, const struct role *role
                                         : find_usual_row(search, *rank);
 }
 
+/* The median time that its host spent in phases, before any change. 0 without timing events. */
+static double find_usual_phases_ns(const struct search *search, uint32_t rank)
+{
+    size_t count = search->baselines[rank].usual_count;
+
+    for (size_t i = 0; i < count; i++) {
+        bool is_timed = false;
+        double ns = 0;
+
+        EACH_CONTRIBUTION(item, search->job->stepping[rank], search_row(search, rank, i)) {
+            if (item->type != CONTRIBUTION_RANGE)
+                continue;
+            is_timed |= !strcmp(item->contributor->domain, DOMAIN_STREAM);
+            ns += strcmp(item->contributor->domain, DOMAIN_PHASE) ? 0 : item->ns;
+        }
+        search->values[i] = is_timed ? ns : 0;
+    }
+    return median_of(search->values, count);
+}
+
+/*
+ * Where the hosts are the limit, one that is slightly quicker gets ahead, and its device's waits
+ * then hide all of its time. Its peers would still need as long as it does.
+ */
+static void find_launch_times(const struct search *search, const struct role *role)
+{
+    bool is_any_hidden = false, is_any_bound = false;
+    size_t count = 0;
+
+    if (!step_has_device(search->job, search->steps[0]))
+        return;
+    BUFFER_EACH(const uint32_t, rank, &role->members) {
+        struct baseline *base = &search->baselines[*rank];
+
+        search->other_values[count++] = base->launch_ns = find_usual_phases_ns(search, *rank);
+        is_any_hidden |= base->usual[SHARE_WORK] < LEAST_SHARE / 2 * search->usual_ns;
+        is_any_bound |= base->usual[SHARE_WORK] > LAUNCH_BOUND_SHARE * search->usual_ns;
+    }
+    double phases_ns = median_of(search->other_values, count);
+    BUFFER_EACH(const uint32_t, rank, &role->members) {
+        struct baseline *base = &search->baselines[*rank];
+        double between_ns = is_any_hidden ? MAX(0, search->usual_ns - base->launch_ns) : 0;
+
+        base->launch_ns = phases_ns ? phases_ns + between_ns : 0;
+        base->is_launch_bound = phases_ns && is_any_bound;
+    }
+}
+
 static void compare_role(const struct search *search, const struct role *role)
 {
     uint32_t typical = find_typical(search, role, NO_INDEX);
@@ -160,14 +213,19 @@ static void compare_role(const struct search *search, const struct role *role)
     BUFFER_EACH(const uint32_t, rank, &role->members) {
         struct baseline *base = &search->baselines[*rank];
 
-        base->peer = *rank == typical ? second : typical;
-        baseline_level_with(base, &typical_base);
+        base->peer = NO_INDEX;
+        /* Such a rank's steps are its host's, which may be far ahead of its peers' devices. */
+        if (!search->has_unwatched_devices) {
+            base->peer = *rank == typical ? second : typical;
+            baseline_level_with(base, &typical_base);
+        }
         for (int share = 0; share < SHARE_PEERS; share++)
             if (share_is_over_limit(share, base->shares[share], search->usual_ns))
                 base->shares[share] = 0;
         base->busy_ns = sum_of(base->shares);
     }
     find_usual_rows(search, role, typical);
+    find_launch_times(search, role);
 }
 
 bool baselines_find(struct search *search)
@@ -190,6 +248,8 @@ double baseline_excess_ns(const struct search *search, size_t rank, enum share s
 {
     const struct baseline *base = &search->baselines[rank];
     const struct step_row *row = search_row(search, rank, at);
+    double busy_ns =
+        share_is_launching(share) ? MAX(base->busy_ns, base->launch_ns) : base->busy_ns;
 
-    return MIN(row->shares[share] - base->shares[share], MAX(0, row_busy_ns(row) - base->busy_ns));
+    return MIN(row->shares[share] - base->shares[share], MAX(0, row_busy_ns(row) - busy_ns));
 }

@@ -100,8 +100,10 @@ static bool may_be_a_slow_cpu(const struct search *search, const struct slowdown
 {
     const struct stretch *stretch = &slow->stretch;
 
-    if (slow->subject != SUBJECT_RANKS || slow->share != SHARE_WORK || stretch->is_rising)
+    if (slow->subject != SUBJECT_RANKS || stretch->is_rising)
         return false;
+    if (slow->share != SHARE_WORK)
+        return slow->share == SHARE_KERNELS && search->baselines[slow->worst].is_launch_bound;
     const struct series work = search_share_series(search, slow->worst, SHARE_WORK, search->values);
     double rise_ns =
         stretch->period ? stretch->hit_ns : stretch->excess_ns / (double)stretch_length(stretch);

@@ -52,7 +52,8 @@ void detect_long_stage(struct search *search)
     double even_ns = even_work_ns(search), lead_ns = 0, least_ns = INFINITY;
 
     /* The missing stages may have as much to do. */
-    if (job->role_count < 2 || (!search->is_whole_job && !search->verdict->sums))
+    if (job->role_count < 2 || search->has_unwatched_devices ||
+        (!search->is_whole_job && !search->verdict->sums))
         return;
     for (size_t i = 0; i < job->role_count; i++) {
         double work_ns = search->other_values[i] = role_work_ns(search, &job->roles[i]);
@@ -151,6 +152,9 @@ void detect_uneven_load(struct search *search)
                             .share = SHARE_WORK,
                             .put_right = even_out_ranks};
 
+    /* There a rank's work is unknown, or is hidden whenever its host is ahead of the others. */
+    if (search->has_unwatched_devices || search->baselines[0].is_launch_bound)
+        return;
     memset(search->excess_ns, 0, search->count * sizeof(double));
     for (size_t i = 0; i < search->count; i++)
         for (size_t k = 0; k < job->role_count; k++) {

@@ -42,7 +42,7 @@ static bool is_watched(const struct search *search, const struct link *link)
 {
     size_t members = BUFFER_COUNT(&link->members, uint32_t);
 
-    return link->is_whole && members > 1 &&
+    return link->is_whole && members > 1 && !search->has_unwatched_devices &&
            2 * link->row_count >= members * search->job->step_count;
 }
 
@@ -254,6 +254,7 @@ void detect_longer_waits(struct search *search)
     const struct series waits = search_series(search, search->other_values);
     bool has_no_links = sums_have_all_ranks(search->verdict) ||
                         (search->is_whole_job && !table_count(&search->graph.links));
+    has_no_links &= !search->has_unwatched_devices;
     struct stretch found[MAX_EPISODES];
 
     for (size_t i = 0; i < search->count; i++) {

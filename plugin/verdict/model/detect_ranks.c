@@ -21,7 +21,9 @@ static struct margins find_margins(const struct search *search, size_t rank, enu
     if (!share_words[share].is_noisy && share != SHARE_KERNELS)
         return (struct margins){0};
     for (size_t i = 0; i < search->count; i++)
-        search->values[i] = scaled_ns(search_row(search, rank, i), share);
+        search->values[i] = share == SHARE_KERNELS && search->baselines[rank].is_launch_bound
+                                ? search->walls_ns[i]
+                                : scaled_ns(search_row(search, rank, i), share);
     const struct series series = search_series(search, search->values);
     double level_ns = MAX(0, series_mean(series_part(series, stretch->first, stretch->end)) -
                                  stretch->excess_ns / (double)stretch_length(stretch));
@@ -75,6 +77,10 @@ static bool stands_out(struct search *search, uint32_t rank, uint32_t peer, enum
         (!share_words[share].is_noisy ||
          stretch_growth_ns(search, stretch) >= LEAST_SHARE / 2 * stretch->wall_ns / length))
         return true;
+    /* The peer's share may be hidden behind its device, so the difference says too much. */
+    if (search->baselines[rank].launch_ns && share_is_launching(share) &&
+        stretch->excess_ns < margins.peer_ns * length)
+        peer = NO_INDEX;
     if (peer != NO_INDEX && !may_wait_for_the_absent(search, rank, stretch)) {
         const struct series other = search_share_series(search, peer, share, search->other_values);
         /* A brief stretch says too little of the peer's spread. */

@@ -120,6 +120,22 @@ static void set_aside_filling(struct judged_job *job, double *values)
     }
 }
 
+/* The same without device times, where only its length tells such a step. */
+static void set_aside_unwatched_filling(struct judged_job *job)
+{
+    double sum_ns = 0, count = 0;
+
+    for (size_t s = 0; s < job->step_count; s++) {
+        sum_ns += job->uses[s] == STEP_JUDGED ? step_wall_ns(job, s) : 0;
+        count += job->uses[s] == STEP_JUDGED;
+    }
+    for (size_t s = 0; s < job->step_count; s++)
+        for (size_t r = 0; r < job->stepping_count && job->uses[s] == STEP_JUDGED; r++)
+            if (is_unwatched(job_row(job, r, s)) &&
+                (double)job_row(job, r, s)->wall_ns < sum_ns / count / SEVERAL)
+                job->uses[s] = STEP_WARM_UP;
+}
+
 static void note_unwatched(struct verdict *verdict, const struct judged_job *job)
 {
     struct buffer ranks = {0};
@@ -140,6 +156,7 @@ void device_steps_set_aside(struct verdict *verdict, struct judged_job *job, dou
     note_unwatched(verdict, job);
     set_aside_unlike(verdict, job, values);
     set_aside_filling(job, values);
+    set_aside_unwatched_filling(job);
 }
 
 bool unlike_steps_are_slower(const struct judged_job *job)

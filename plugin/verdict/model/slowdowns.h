@@ -12,8 +12,10 @@
 /* What a rank's step would be without its faults. */
 struct baseline {
     double shares[SHARE_PEERS];
+    bool is_launch_bound; /* its role's devices are often idle, as the hosts launch too slowly */
     double usual[SHARE_PEERS]; /* what they were before any change */
     double busy_ns;
+    double launch_ns; /* that a step's launches take its host, however quick its device; or 0 */
     float most[SHARE_PEERS]; /* in any step */
     size_t usual_count;      /* the steps before its first change */
     uint32_t peer;           /* a typical other rank of its role, or NO_INDEX */
@@ -34,7 +36,8 @@ struct search {
     struct baseline *baselines;     /* by rank */
     struct row_of_rank *usual_rows; /* by rank */
     struct buffer slowdowns;        /* of struct slowdown */
-    bool has_doubts;                /* a rise in some rank's work was taken for noise */
+    bool has_unwatched_devices;
+    bool has_doubts; /* a rise in some rank's work was taken for noise */
     double *excess_ns, *values, *other_values,
         *scratch; /* each has room for the steps, or the ranks */
 };
@@ -140,6 +143,8 @@ double costs_ideal_step_ns(struct search *search);
 void baseline_level_with(struct baseline *base, const struct baseline *other);
 /* How much more than its baseline the rank had of that share, as far as it was busier for it. */
 double baseline_excess_ns(const struct search *search, size_t rank, enum share share, size_t at);
+/* Whether a device's queue can hide that share, which a healthy host has. */
+bool share_is_launching(enum share share);
 /* What a rank has to do, as opposed to what stalls it. */
 bool share_is_work(enum share share);
 double shares_work_ns(const double *shares);
@@ -153,7 +158,7 @@ bool unmarked_waits_find(const struct search *search);
 
 /* launch_stalls.c, and then untimed_waits.c: these correct the device's shares, by the roles. */
 void launch_stalls_charge(const struct search *search);
-void untimed_waits_divide(const struct search *search);
+void untimed_waits_divide(struct search *search);
 
 /* stretches.c: finds up to MAX_EPISODES in `excess_ns` that would matter, and counts them. */
 size_t stretches_find(const struct search *search, const double *excess_ns, enum share share,

@@ -92,6 +92,8 @@
 #define BACKGROUND_WAIT_SHARE 0.01
 /* Of a step. Less pure work on a device says too little of its speed. */
 #define LEAST_PURE_SHARE 0.01
+/* Of a step. Where a device waits so long for launches, its spans vary with the host's speed. */
+#define LAUNCH_BOUND_SHARE 0.25
 /* Of a finding's cost. A rank that waits so long for another counts as waiting for it. */
 #define WAITER_SHARE 0.2
 

@@ -36,7 +36,7 @@ static double slowness(double pure_ns, double usual_pure_ns)
     return usual_pure_ns ? MAX(1, pure_ns / usual_pure_ns) : 1;
 }
 
-static void divide_role(const struct search *search, const struct role *role)
+static void divide_role(struct search *search, const struct role *role)
 {
     size_t count = 0;
 
@@ -56,6 +56,8 @@ static void divide_role(const struct search *search, const struct role *role)
         for (size_t i = 0; i < search->count; i++) {
             struct step_row *row = search_row(search, *rank, i);
 
+            search->has_unwatched_devices |=
+                !row->shares[SHARE_KERNELS] && row->shares[SHARE_UNTIMED];
             /* With no device times at all, the host's share of it may differ between ranks. */
             if (!row->shares[SHARE_KERNELS])
                 share_move(row, SHARE_UNTIMED, SHARE_UNSEEN,
@@ -68,7 +70,7 @@ static void divide_role(const struct search *search, const struct role *role)
     }
 }
 
-void untimed_waits_divide(const struct search *search)
+void untimed_waits_divide(struct search *search)
 {
     for (size_t i = 0; i < search->job->role_count; i++)
         if (has_untimed(search, &search->job->roles[i]))

@@ -298,7 +298,7 @@ void explain_hang(const struct job_state *state, struct hang_finding *found)
     }
     if (found->followers.size && finding->ranks.size && verdict_text_open(&text, state->verdict)) {
         write_ranks(&found->followers, text.out);
-        fputs(", which failed or timed out as a result, or were then ended", text.out);
+        fputs(", which failed, timed out or got a signal as a result", text.out);
         finding->ruled_out = verdict_text_close(&text);
     }
 }

@@ -1,4 +1,5 @@
 /* Prints a verdict as lines of text, or as JSON. */
+#include "plugin/verdict/output/rank_summary.h"
 #include "plugin/verdict/private.h"
 #include "proto/util/json.h"
 
@@ -214,7 +215,7 @@ static void json_notes(FILE *out, const struct verdict *verdict, const struct ju
 static void json_step(FILE *out, const struct rank_steps *rank, const struct step_row *row)
 {
     const float *shares = row->shares;
-    int64_t work_ns = MIN(whole_ns(shares[SHARE_KERNELS] + shares[SHARE_UNTIMED]), row->wall_ns);
+    int64_t work_ns = rank_summary_device_ns(row);
     int64_t wait_ns = MIN(whole_ns(shares[SHARE_PEERS]), row->wall_ns - work_ns);
 
     fprintf(out, "{\"rank\":%u", rank->trainer.rank);

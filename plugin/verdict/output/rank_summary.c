@@ -1,6 +1,8 @@
 /* Adds up a rank's steps, and finds whether a finding blames it. */
 #include "plugin/verdict/output/rank_summary.h"
 
+#include "plugin/verdict/support.h"
+
 int64_t rank_summary_busy_ns(const struct step_row *row)
 {
     int64_t peers_ns = row->parts[PART_PEER_WAIT];
@@ -12,11 +14,19 @@ int64_t rank_summary_busy_ns(const struct step_row *row)
     return MAX(0, row->wall_ns - peers_ns);
 }
 
+int64_t rank_summary_device_ns(const struct step_row *row)
+{
+    if (row->shares[SHARE_KERNELS] <= 0)
+        return 0;
+    return MIN(whole_ns(row->shares[SHARE_KERNELS] + row->shares[SHARE_UNTIMED]), row->wall_ns);
+}
+
 void rank_summary_add(struct rank_summary *summary, const struct step_row *row)
 {
     summary->step_count++;
     summary->wall_ns = MIN(summary->wall_ns + row->wall_ns, MAX_TIME_NS);
     summary->busy_ns = MIN(summary->busy_ns + rank_summary_busy_ns(row), MAX_TIME_NS);
+    summary->device_ns = MIN(summary->device_ns + rank_summary_device_ns(row), MAX_TIME_NS);
     for (int part = 0; part < PART_COUNT; part++)
         summary->parts[part] = MIN(summary->parts[part] + row->parts[part], MAX_TIME_NS);
 }

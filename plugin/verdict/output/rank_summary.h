@@ -16,10 +16,13 @@ struct rank_summary {
     enum cause cause; /* of the worst finding with that blame */
     size_t step_count;
     int64_t wall_ns, busy_ns, parts[PART_COUNT];
+    int64_t device_ns; /* of its device's work */
 };
 
 /* The time in which the rank did not wait for its peers, as the verdict counts it. */
 int64_t rank_summary_busy_ns(const struct step_row *row);
+/* 0 if the device was not watched. Before a verdict, waits that were not timed count as work. */
+int64_t rank_summary_device_ns(const struct step_row *row);
 void rank_summary_add(struct rank_summary *summary, const struct step_row *row);
 /* Sums the judged steps since `since_ns`, or all the rank's finished steps if there are none. */
 struct rank_summary rank_summary_of(const struct verdict *verdict, const struct judged_job *job,

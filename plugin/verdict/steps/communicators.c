@@ -177,7 +177,7 @@ bool communicators_add_group(struct rank_steps *rank, const char *name, const ui
 
 void communicators_add_range(struct call_cursor *cursor, const activity_t *record)
 {
-    if (strcmp(record->domain, "phase") != 0)
+    if (strcmp(record->domain, DOMAIN_PHASE) != 0)
         return;
     cursor->phase_end_ns = record->end_ns;
     text_repair(cursor->phase, sizeof(cursor->phase), record->name);

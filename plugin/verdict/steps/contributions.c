@@ -237,6 +237,25 @@ void contributions_add_range(struct rank_steps_builder *builder, const activity_
     add_contribution(builder, range, CONTRIBUTION_RANGE, record->end_ns - record->start_ns);
 }
 
+void contributions_add_device_phases(struct rank_steps_builder *builder)
+{
+    const struct buffer *all = &builder->rank->contributions;
+    size_t end = BUFFER_COUNT(all, struct contribution);
+
+    for (size_t i = builder->first_contribution; i < end; i++) {
+        const struct contribution item = ((const struct contribution *)all->data)[i];
+
+        if (item.type != CONTRIBUTION_RANGE || strcmp(item.contributor->domain, DOMAIN_PHASE) != 0)
+            continue;
+        struct contributor *range =
+            rank_steps_get_range(builder->rank, DOMAIN_STREAM, item.contributor->name);
+        struct contribution *added =
+            range ? begin_contribution(builder, range, CONTRIBUTION_RANGE) : NULL;
+        if (added)
+            added->count = item.count;
+    }
+}
+
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct contributor *thread = own_thread(builder, record);

@@ -63,6 +63,10 @@ struct stream_view {
     int64_t step_start_ns; /* on the device, of the oldest of those, or else of the step in hand */
     int64_t end_ns, queued_until_ns;       /* of the latest span, and when the host had queued it */
     int64_t wait_end_ns, waited_before_ns; /* of the latest wait; the latter in its step */
+    struct {
+        char name[16];
+        int64_t ns;
+    } phases[4]; /* the device's time in each, in its step */
     struct open_stream_span open;
     bool is_in_unwatched_span, is_partly_unwatched;
     bool has_kernels;     /* kernel records take the place of the spans of work */
@@ -105,6 +109,8 @@ int rank_steps_builder_add_time(struct rank_steps_builder *builder,
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_stall(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_launching(struct rank_steps_builder *builder, enum share share, int64_t ns);
+/* Repeats each phase of the step in hand as an empty range in DOMAIN_STREAM. */
+void contributions_add_device_phases(struct rank_steps_builder *builder);
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
 void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
 /* Gives the row the contributions that are worth keeping. */

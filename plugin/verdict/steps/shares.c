@@ -73,6 +73,8 @@ void shares_close(struct rank_steps_builder *builder, const struct ledger_step *
             (float)MAX(0, row->parts[part] - device.hidden_ns[part]);
         contributions_add_launching(builder, shares_of_parts[part], device.doubted_ns[part]);
     }
+    if (builder->stream.state == STREAM_IS_TIMED && !builder->in_tail)
+        contributions_add_device_phases(builder);
     contributions_close(builder, row);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
     share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);

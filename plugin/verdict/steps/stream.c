@@ -70,6 +70,36 @@ static void leave_untimed(struct step_row *row)
     row->shares[SHARE_UNTIMED] = (float)MAX(1, (double)row->wall_ns - known_ns);
 }
 
+static void add_to_phase(struct stream_view *stream, const activity_t *span)
+{
+    for (size_t i = 0; i < COUNT_OF(stream->phases); i++) {
+        if (!stream->phases[i].name[0])
+            text_repair(stream->phases[i].name, sizeof(stream->phases[i].name), span->name);
+        if (stream_span_is(span, stream->phases[i].name)) {
+            stream->phases[i].ns += span->end_ns - MAX(span->start_ns, stream->end_ns);
+            return;
+        }
+    }
+}
+
+/* An evaluation is brief on the host, so only these ranges can show that it was a pause. */
+static void fill_phases(struct rank_steps_builder *builder, const struct step_row *row)
+{
+    struct stream_view *stream = &builder->stream;
+
+    for (uint32_t at = 0; at < row->contribution_count; at++) {
+        struct contribution *item =
+            (struct contribution *)builder->rank->contributions.data + row->first_contribution + at;
+        const struct contributor *range = item->contributor;
+
+        for (size_t i = 0; item->type == CONTRIBUTION_RANGE && i < COUNT_OF(stream->phases); i++)
+            if (!strcmp(range->name, stream->phases[i].name) &&
+                !strcmp(range->domain, DOMAIN_STREAM))
+                item->ns = (float)stream->phases[i].ns;
+    }
+    memset(stream->phases, 0, sizeof(stream->phases));
+}
+
 static void end_oldest_row(struct rank_steps_builder *builder, int64_t device_end_ns,
                            bool is_watched)
 {
@@ -93,6 +123,7 @@ static void end_oldest_row(struct rank_steps_builder *builder, int64_t device_en
     }
     if (!pending->has_segments)
         segments_close(builder, row);
+    fill_phases(builder, row);
     stream->has_kernels = work.kernels;
     stream->is_partly_unwatched = false;
     stream->step_start_ns = end_ns;
@@ -178,7 +209,6 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
     }
     stream->state = STREAM_IS_TIMED;
     stream->open = (struct open_stream_span){0};
-    stream->end_ns = span->end_ns;
     stream->queued_until_ns = stream_span_queued_at_ns(span);
     device_count_until(builder, span->start_ns);
     for (bool is_first = true; stream_pending_rows(builder); is_first = false) {
@@ -187,6 +217,9 @@ void stream_add_span(struct rank_steps_builder *builder, const activity_t *span)
             break;
         end_oldest_row(builder, span->start_ns, is_first);
     }
+    if (!is_unwatched && !stream_span_is(span, STREAM_WAIT) && !stream_span_is(span, STREAM_OTHER))
+        add_to_phase(stream, span);
+    stream->end_ns = span->end_ns;
     stream->is_in_unwatched_span = is_unwatched;
     stream->is_partly_unwatched |= is_unwatched;
     if (is_unwatched)
@@ -267,6 +300,26 @@ static void take_standstill(struct rank_steps_builder *builder, uint64_t step)
         communicator_follow_device(group, open->is_wait, kernel.until_ns);
 }
 
+/* A host that waits for its queue to drain begins nothing, but its device goes on ending steps. */
+static void move_tail_to_device(struct rank_steps_builder *builder)
+{
+    const struct stream_view *stream = &builder->stream;
+    struct rank_steps *rank = builder->rank;
+    struct step_row *tail = &rank->tail;
+    int64_t end_ns = rank_steps_end_ns(rank);
+
+    if (stream->end_ns > stream->queued_until_ns)
+        rank->began_ns = MAX(rank->began_ns, MIN(stream->end_ns, end_ns));
+    if (stream->step_start_ns <= tail->start_ns || !tail->wall_ns)
+        return;
+    int64_t wall_ns = MAX(1, end_ns - stream->step_start_ns);
+    for (int share = 0; share < SHARE_COUNT; share++)
+        tail->shares[share] = MIN(tail->shares[share], (float)wall_ns);
+    tail->start_ns = end_ns - wall_ns;
+    tail->wall_ns = wall_ns;
+    fit_parts(tail, (const int64_t[PART_COUNT]){0});
+}
+
 void stream_finish(struct rank_steps_builder *builder)
 {
     struct rank_steps *rank = builder->rank;
@@ -279,5 +332,6 @@ void stream_finish(struct rank_steps_builder *builder)
     rank->tail.follows_dropped |= stream_pending_rows(builder) > 0;
     rank->steps.size -= stream_pending_rows(builder) * sizeof(struct step_row);
     builder->stream.pending.size = 0;
+    move_tail_to_device(builder);
     take_standstill(builder, step);
 }

@@ -79,6 +79,7 @@ def test_ddp_fsdp_and_tensor_jobs_are_unchanged_and_get_their_devices_work(rig, 
 def test_the_hook_never_waits_keeps_a_work_or_disturbs_a_capture(rig, python):
     result = care(rig, python)
     assert not result.warnings
+    assert 2048 <= result.seen.pop("events_when_far_ahead") <= 2049  # the pool, and one probe
     assert result.seen == {
         "syncs": 0,
         "events_of_step": 8,
@@ -89,7 +90,6 @@ def test_the_hook_never_waits_keeps_a_work_or_disturbs_a_capture(rig, python):
         "item_is_itself": True,
         "compiled_item": [2, 2],
         "child_status": 0,
-        "events_when_far_ahead": 2048,
     }
 
 
@@ -107,6 +107,12 @@ def test_a_bad_device_call_gives_one_warning_and_training_goes_on(rig, python, m
 def test_with_one_hardware_queue_events_are_only_at_the_edges_of_phases(rig, python):
     result = care(rig, python, "count", CUDA_DEVICE_MAX_CONNECTIONS="1")
     assert result.seen["events_of_step"] == 6
+
+
+@pytest.mark.unsanitized
+def test_ddps_wait_is_timed_on_another_stream_than_it_was_built_on(rig, python):
+    rows = why(rig, care(rig, python, "stream").path, "--steps")["jobs"][0]["steps"][3:]
+    assert statistics.median(row["deviceWaitNs"] for row in rows) == pytest.approx(20e6, rel=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +156,7 @@ def test_a_live_monitor_names_a_slower_device_and_then_its_stuck_kernel(rig, pyt
     # Its collectives are too many to time them all, but the group's counters show that none waits.
     hung = await_finding(findings, "hung", 1, "slow-device", earlier=[(None, "slow-device")])
     assert hung["steps"] == [60, 60]
+    assert_mentions(rig.cli("top", "--once").stdout, "DEVICE", "on its device (forward)")
 
 
 ASCEND = """

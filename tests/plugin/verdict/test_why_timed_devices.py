@@ -156,6 +156,39 @@ def test_a_device_that_is_not_watched_still_shows_a_starving_loader(rig, traces)
     assert why(rig, job.unwatch().write())["named"] == [(1, "dataloader")]
 
 
+@pytest.mark.parametrize("slow", [None, 1])
+def test_one_device_that_is_not_watched_gets_no_other_rank_blamed(rig, traces, slow):
+    job = TimedJob(traces, 2, ahead=20).run(30)
+    job.speeds[slow] = 1.5
+    named = why(rig, job.run(40).unwatch([1]).write())["named"]
+    assert named == ([(None, "unknown")] if slow else [])
+
+
+@pytest.mark.parametrize(("extra_ms", "named"), [(0.5, []), (15, [(1, "more-work")])])
+def test_where_hosts_are_the_limit_the_one_that_lags_slightly_is_healthy(
+    rig, traces, extra_ms, named
+):
+    def launches(ms):
+        return lambda rank: rank.work(ms)
+
+    job = TimedJob(traces, 2, ahead=100)
+    job.speeds = {0: 0.1, 1: 0.1}
+    faults = {(r, layer): launches(20 + r * extra_ms) for r in (0, 1) for layer in range(4)}
+    assert why(rig, job.run(60, faults).write())["named"] == named
+
+
+def test_an_evaluation_on_one_ranks_device_is_a_pause(rig, traces):
+    job = TimedJob(traces)
+    for _ in range(3):
+        job.run(15).evaluate(0, 600)
+    assert why(rig, job.run(15).write())["verdict"] == "healthy"
+
+
+def test_a_host_that_waits_while_its_device_ends_steps_is_not_hung(rig, traces):
+    job = TimedJob(traces, ahead=100).run(100).drain(left_ms=500)
+    assert why(rig, job.write())["verdict"] == "healthy"
+
+
 def test_kernel_records_refine_the_same_rows(rig, traces):
     job = TimedJob(traces, ahead=0).run(20, {(0, 0): sleeps(30)})
     for stream in job.streams:

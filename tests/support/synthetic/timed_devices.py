@@ -88,10 +88,12 @@ class TimedJob(Job):
         """`faults` are by rank and place, which is "loader" or the number of a layer."""
         for _ in range(count):
             self.begin_step(faults or {})
+            began = [rank.now for rank in self.ranks]
             for layer in range(4):
                 self.launch_layer(faults or {}, layer)
                 self.reduce()
-            for stream in self.streams:
+            for stream, start in zip(self.streams, began):
+                stream.rank.add("marker", start, stream.rank.now, name="forward", domain="phase")
                 stream.mark("forward")
                 stream.launch(4 * self.speeds.get(stream.rank.number, 1))
                 stream.mark("optimizer")
@@ -130,9 +132,28 @@ class TimedJob(Job):
             rank.end_step(self.step, unfinished=True)
         return self
 
-    def unwatch(self):
+    def evaluate(self, number, ms):
+        stream = self.streams[number]
+        stream.mark("other")
+        with stream.rank.range("evaluate"):
+            stream.launch(ms)
+        stream.mark("evaluate")
+        return self
+
+    def drain(self, left_ms):
+        """The hosts spin, and the trace ends so long before their devices do."""
+        until = max(stream.free for stream in self.streams) - left_ms * MS
+        for rank in self.ranks:
+            rank.records = [record for record in rank.records if record[2] <= until]
+            rank.now = until
+            rank.end_step(self.step, unfinished=True)
+        return self
+
+    def unwatch(self, numbers=None):
         """As when the hook has had to stop at once."""
         for rank in self.ranks:
+            if numbers and rank.number not in numbers:
+                continue
             rank.records = [
                 r for r in rank.records if r[3].get("domain") != "stream" and "pid" in r[3]
             ]

@@ -9,7 +9,7 @@ from typing import Any
 from .. import _native
 from .device_api import DeviceApi
 from .device_clock import DeviceClock
-from .slow_calls import SlowCallError, SlowCallGuard
+from .slow_calls import SLOW_NS, SlowCallError, SlowCallGuard
 
 OTHER, WAIT, UNWATCHED = b"other", b"wait", b"unwatched"
 
@@ -59,6 +59,9 @@ class Reader:
         self._open_spans: list[int] = []
         self._guard = SlowCallGuard()
         self._was_slow = False
+        self._unpassed: Mark | None = (
+            None  # the newest, if the device had not passed it at the read
+        )
 
     def take_event(self) -> Any:
         """None if all are in use."""
@@ -77,7 +80,11 @@ class Reader:
             return False
         if earlier:
             mark.ticks = earlier.ticks + int(1e6 * self._api.elapsed_ms(earlier.event, mark.event))
-        self._guard.check(monotonic_ns() - began_ns)
+        call_ns = monotonic_ns() - began_ns
+        if call_ns < SLOW_NS:
+            self._guard.note_quick()
+        else:
+            self._guard.note_slow(call_ns, bool(self._unpassed and self._unpassed.event.query()))
         return True
 
     def _record_spans(self, passed: list[Mark]) -> None:
@@ -120,10 +127,13 @@ class Reader:
     def read(self) -> None:
         last = self._last
         self._guard.begin_read()
+        newest = self.marks[-1] if self.marks else None
+        self._unpassed = newest if newest and not newest.event.query() else None
         try:
             self._read_marks()
             self._was_slow = False
-            self._guard.end_read(was_device_busy=self._last is not last and bool(self.marks))
+            if self._last is not last and self._unpassed and not self._unpassed.ns:
+                self._guard.note_busy_device()
         except SlowCallError:
             self._was_slow = True
         self.read_ns = monotonic_ns()

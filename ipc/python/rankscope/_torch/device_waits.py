@@ -89,7 +89,8 @@ class Waits:
         """`addresses` are those by which a wait may name it, or none if its stream waits now."""
         timed, channel, name, side = begun
         timeline = self._timeline
-        is_left_going = bool(addresses) and side is None and timeline.passes > 0
+        # DDP launches on the stream that it was built on, which need not be the work's.
+        is_left_going = bool(addresses) and timeline.passes > 0
         if timed and not self._only_at_edges:
             end = self._end_wait(channel, name, side, is_wait=not addresses)
             timed.end = None if addresses else end

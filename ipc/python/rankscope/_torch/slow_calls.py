@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import resource
+from time import monotonic_ns  # bound now, as the job's tests may mock it
 
-# Reading an event takes microseconds. A read that took this long has waited for the device,
+# Reading an event takes microseconds. So many reads in a row that took this long are no chance.
+SLOW_NS, _MAX_SLOW = 200_000, 16
+# One that took this long, with no preemption, has waited for something.
 _BLOCKED_NS, _MAX_BLOCKED = 1_000_000, 3
-# and so many in a row that took this long are no chance.
-_SLOW_NS, _MAX_SLOW = 100_000, 16
-# A call may also be held up by a page fault or a hypervisor, so one is forgiven in so many reads.
-_READS_TO_FORGIVE = 64
+# That may also be a page fault or a hypervisor, so one such read is forgiven in this time.
+_FORGIVEN_NS = 10_000_000_000
 
 
 class SlowCallError(Exception):
@@ -23,24 +24,31 @@ def _preemptions() -> int:
 class SlowCallGuard:
     def __init__(self) -> None:
         self._blocked = 0.0
-        self._slow = self._preemptions = 0
+        self._slow = self._slow_ns = self._preemptions = 0
 
     def begin_read(self) -> None:
         self._preemptions = _preemptions()
 
-    def check(self, call_ns: int) -> None:
-        """Raises TimeoutError if the timing must stop."""
-        if call_ns < _SLOW_NS:
-            self._slow = 0
-            return
+    def note_quick(self) -> None:
+        self._slow = 0
+
+    def note_slow(self, call_ns: int, has_drained: bool) -> None:
+        """`has_drained`: the device's queue emptied during the call.
+
+        Raises TimeoutError if the timing must stop.
+        """
+        before_ns, self._slow_ns = self._slow_ns, monotonic_ns()
+        has_blocked = has_drained or (
+            call_ns >= _BLOCKED_NS and _preemptions() == self._preemptions
+        )
         self._slow += 1
-        if call_ns >= _BLOCKED_NS:
-            self._blocked += _preemptions() == self._preemptions
+        self._blocked = max(0, self._blocked - (self._slow_ns - before_ns) / _FORGIVEN_NS)
+        self._blocked += has_blocked
         if self._blocked > _MAX_BLOCKED - 1 or self._slow >= _MAX_SLOW:
             raise TimeoutError("reading a timing event is slow, or waits for the device")
-        if call_ns >= _BLOCKED_NS:
+        if has_blocked:
             raise SlowCallError
 
-    def end_read(self, was_device_busy: bool) -> None:
-        """Quick calls beside a busy device prove that they do not wait for it."""
-        self._blocked = 0 if was_device_busy else max(0, self._blocked - 1 / _READS_TO_FORGIVE)
+    def note_busy_device(self) -> None:
+        """A device that is still busy after its events were read has not been waited for."""
+        self._blocked = 0
