@@ -22,7 +22,7 @@ static int64_t holes_in_step_ns(const struct rank_steps_builder *builder,
     int64_t sum_ns = 0;
 
     BUFFER_EACH(const struct hole, hole, &builder->holes)
-        sum_ns += hole_time_ns(hole, step->start_ns, step->end_ns);
+        sum_ns = MIN(sum_ns + hole_time_ns(hole, step->start_ns, step->end_ns), MAX_TIME_NS);
     return MAX(sum_ns, builder->seen.hole_ns);
 }
 
@@ -427,8 +427,9 @@ static void allow_for_hole(struct rank_steps *rank, const struct hole *hole)
     if (hole->to_ns <= rank->tail.start_ns || stood_still_in(rank, hole))
         return;
     rank->tail.is_unsound = true;
-    rank->unwatched_ns +=
+    int64_t ns =
         hole_time_ns(hole, MAX(rank->began_ns, rank->tail.start_ns), rank_steps_end_ns(rank));
+    rank->unwatched_ns = MIN(rank->unwatched_ns + ns, MAX_TIME_NS);
 }
 
 struct rank_steps *rank_steps_builder_finish(struct rank_steps_builder *builder)
