@@ -58,6 +58,8 @@ class Job(ddp.Job):
             seed=rank.rng.getrandbits(32),
         )
         torch.sim.set_device(rank.number)
+        # After a fork, the autograd threads would race to make PyTorch's thread pool anew.
+        torch.set_num_threads(1)
         self.init_process_group(rank)
         options = device_training.Options(
             layout=setup.layout,

@@ -26,8 +26,8 @@ _READ_INTERVAL_NS = 100_000_000
 _STANDSTILL_NS, _STANDSTILL_STEPS, _FIRST_STANDSTILL_NS = 400_000_000, 2, 4_000_000_000
 _POLL_S = 0.2
 _MAX_KNOWN_STREAMS = 8
-# A record that takes this long has waited for room in the device's queue.
-_BLOCKED_NS, _STEPS_AFTER_BLOCKING = 300_000, 16
+# A device that is less far behind its host has room in its queue.
+_BEHIND_NS = 2_000_000
 
 
 class Timeline:
@@ -51,8 +51,6 @@ class Timeline:
         self._is_marking = self._has_lapsed = self._saw_capture = False
         self._stepped_ns = self._active_ns = 0
         self._steps_ns: deque[int] = deque(maxlen=3)  # the last lengths; one may be a long pause
-        self._has_blocked = 0  # for so many more steps, the queue is taken to be full
-        self._is_far_ahead = False
         self._probe: Mark | None = None
         self._reading = _thread.allocate_lock()
         _thread.start_new_thread(self._watch, ())
@@ -84,16 +82,26 @@ class Timeline:
         event = None if _native.idle.value else self.reader.take_event()
         if event is None:
             return None
+        if not (
+            self.api.record_keeps_gil and self._may_fill_queue() and self._reading.acquire(False)
+        ):
+            return Mark(event, stream, name, untimed)
         # While a record waits for room in the queue with the GIL, our thread cannot look.
-        may_block = self.api.record_keeps_gil and (self._has_blocked or self._is_far_ahead)
-        if may_block:
-            self._read_and_show(name, untimed, is_blocked=True)
-        mark = Mark(event, stream, name, untimed)
-        if may_block:
-            self._read_and_show(name, untimed)
-        if mark.queued_ns - mark.earliest_ns > _BLOCKED_NS:
-            self._has_blocked = _STEPS_AFTER_BLOCKING
+        try:
+            self.reader.read()
+            self.reader.show(name, untimed, 0, is_blocked=True)
+            mark = Mark(event, stream, name, untimed)
+            self.reader.show(name, untimed, 0)
+        finally:
+            self._reading.release()
         return mark
+
+    def _may_fill_queue(self) -> bool:
+        try:
+            since_ns = self.reader.marks[0].queued_ns
+        except IndexError:
+            since_ns = self._active_ns
+        return monotonic_ns() - since_ns > _BEHIND_NS
 
     def mark(self, following: bytes, untimed_before: int = 0) -> Mark | None:
         """Ends the span in progress, and begins one with that name."""
@@ -138,6 +146,7 @@ class Timeline:
         try:
             if self.is_on and self._may_call_device():
                 self.stream = self.api.current_stream()
+                self.reader.stream_id = self.stream.stream_id
         except Exception as error:
             self.stop(error)
 
@@ -163,32 +172,22 @@ class Timeline:
     def end_step(self) -> None:
         now_ns = monotonic_ns()
         self.read()
-        try:
-            self._is_far_ahead = self.reader.marks[0].queued_ns < self._stepped_ns
-        except IndexError:
-            self._is_far_ahead = False
         if self._stepped_ns:
             self._steps_ns.append(now_ns - self._stepped_ns)
         self._stepped_ns = now_ns
         self._marks_left = _MAX_MARKS_OF_STEP
-        self._has_blocked = max(0, self._has_blocked - 1)
-
-    def _read_and_show(self, name: bytes, untimed: int, is_blocked: bool = False) -> None:
-        if not self._reading.acquire(False):
-            return
-        try:
-            self.reader.stream_id = self.stream.stream_id
-            self.reader.read()
-            self.reader.show(name, untimed, 0, is_blocked)
-        finally:
-            self._reading.release()
 
     def read(self) -> None:
+        if not self.is_on or not self._reading.acquire(False):
+            return
         try:
-            if self.is_on and self._may_call_device():
-                self._read_and_show(self.name, self.untimed)
+            if self._may_call_device():
+                self.reader.read()
+                self.reader.show(self.name, self.untimed, 0)
         except Exception as error:
             self.stop(error)
+        finally:
+            self._reading.release()
 
     def _stands_still(self) -> bool:
         limit_ns = _FIRST_STANDSTILL_NS
