@@ -19,20 +19,17 @@ namespace sim
 constexpr int64_t NEVER = INT64_MAX;
 
 // controls.py describes these, and gives the defaults.
-#define SIM_SETTINGS(X)                                                                            \
-    X(scale)                                                                                       \
-    X(ns_per_flop)                                                                                 \
-    X(small_kernel_us)                                                                             \
-    X(jitter) X(link_scale) X(link_latency_us) X(link_ns_per_byte) X(spin) X(queue_depth) X(hccl)  \
-        X(slow_elapsed_time) X(fail_events_after) X(clock_offset_s) X(drift_ppm)
-#define SIM_COUNTERS(X)                                                                            \
-    X(device_syncs)                                                                                \
-    X(stream_syncs)                                                                                \
-    X(event_syncs)                                                                                 \
-    X(item_syncs) X(copy_syncs) X(work_syncs) X(elapsed_time_syncs) X(queue_waits)                 \
-        X(events_created) X(events_alive) X(events_recorded) X(timing_events_recorded)             \
-            X(event_queries) X(stream_queries) X(elapsed_times) X(event_errors) X(works_alive)     \
-                X(collectives) X(capture_violations) X(kernels) X(kernel_ns)
+// clang-format off
+#define SIM_SETTINGS(X) \
+    X(scale) X(ns_per_flop) X(small_kernel_us) X(jitter) X(link_scale) X(link_latency_us) \
+    X(link_ns_per_byte) X(spin) X(queue_depth) X(hccl) X(slow_elapsed_time) X(fail_events_after) \
+    X(clock_offset_s) X(drift_ppm)
+#define SIM_COUNTERS(X) \
+    X(device_syncs) X(stream_syncs) X(event_syncs) X(item_syncs) X(copy_syncs) X(work_syncs) \
+    X(elapsed_time_syncs) X(queue_waits) X(events_created) X(events_alive) X(events_recorded) \
+    X(timing_events_recorded) X(event_queries) X(stream_queries) X(elapsed_times) \
+    X(event_errors) X(works_alive) X(collectives) X(capture_violations) X(kernels) X(kernel_ns)
+// clang-format on
 
 using Counter = std::atomic<int64_t>;
 
