@@ -1,4 +1,5 @@
 /* Queues each trainer's records, and decides when they have settled and can become rows. */
+#include "plugin/analysis/stream_span.h"
 #include "plugin/core/events.h"
 #include "plugin/verdict/steps/codec.h"
 #include "plugin/watch/step_table_private.h"
@@ -175,7 +176,7 @@ static void keep_stack(struct marking *marking, const activity_t *span)
 static bool holds_round(const activity_t *span)
 {
     if (activity_is_stream_span(span))
-        return strcmp(span->name, STREAM_UNWATCHED) != 0;
+        return !stream_span_is(span, STREAM_UNWATCHED);
     return span->unix_time || span->kind == RANKSCOPE_GAP || activity_is_timed_collective(span);
 }
 

@@ -6,6 +6,7 @@ A finding is a dict with at least `verdict`, `rank` and `cause`, as in the JSON 
 import re
 
 from support.rig import until
+from support.synthetic.jobs import MS
 
 # A finding's first two lines, as `why`, `top`, `run` and the monitor's log print them.
 FINDING_LINES = re.compile(r"\b(SLOW|HUNG|FAILED) .*: ([a-z-]+)\n.*\bWHO +(.*)\n")
@@ -35,6 +36,10 @@ def await_finding(read, verdict, rank, cause, *, earlier=(), having=None, timeou
 
 def identify(finding):
     return finding["verdict"], finding["rank"], finding["cause"]
+
+
+def cost_ms(finding):
+    return finding["costNs"] / MS / (finding["steps"][1] - finding["steps"][0] + 1)
 
 
 def findings_in_text(text):

@@ -13,11 +13,6 @@ bool step_has_device(const struct judged_job *job, size_t step)
     return false;
 }
 
-static bool is_unwatched(const struct step_row *row)
-{
-    return row->shares[SHARE_UNTIMED] > 0 && !row->shares[SHARE_KERNELS];
-}
-
 /* 0 if no rank has device records. A device may spend a whole step in one collective. */
 static size_t count_watched(const struct judged_job *job, size_t step)
 {
@@ -40,7 +35,7 @@ static size_t set_aside_before_timing(struct judged_job *job, size_t usual)
         if (count_watched(job, s) >= usual)
             break;
         for (size_t r = 0; r < job->stepping_count; r++)
-            end = is_unwatched(job_row(job, r, s)) ? s + 1 : end;
+            end = row_is_unwatched(job_row(job, r, s)) ? s + 1 : end;
     }
     for (size_t s = 0; s < end; s++)
         if (job->uses[s] == STEP_JUDGED)
@@ -131,7 +126,7 @@ static void set_aside_unwatched_filling(struct judged_job *job)
     }
     for (size_t s = 0; s < job->step_count; s++)
         for (size_t r = 0; r < job->stepping_count && job->uses[s] == STEP_JUDGED; r++)
-            if (is_unwatched(job_row(job, r, s)) &&
+            if (row_is_unwatched(job_row(job, r, s)) &&
                 (double)job_row(job, r, s)->wall_ns < sum_ns / count / SEVERAL)
                 job->uses[s] = STEP_WARM_UP;
 }
@@ -141,7 +136,7 @@ static void note_unwatched(struct verdict *verdict, const struct judged_job *job
     struct buffer ranks = {0};
 
     for (size_t r = 0; job->step_count > 1 && r < job->stepping_count; r++)
-        if (is_unwatched(job_row(job, r, job->step_count - 1)))
+        if (row_is_unwatched(job_row(job, r, job->step_count - 1)))
             verdict_append(verdict, &ranks, &job->stepping[r]->trainer.rank, sizeof(uint32_t));
     if (ranks.size)
         verdict_note(verdict, job,

@@ -56,8 +56,7 @@ static void divide_role(struct search *search, const struct role *role)
         for (size_t i = 0; i < search->count; i++) {
             struct step_row *row = search_row(search, *rank, i);
 
-            search->has_unwatched_devices |=
-                !row->shares[SHARE_KERNELS] && row->shares[SHARE_UNTIMED];
+            search->has_unwatched_devices |= row_is_unwatched(row);
             /* With no device times at all, the host's share of it may differ between ranks. */
             if (!row->shares[SHARE_KERNELS])
                 share_move(row, SHARE_UNTIMED, SHARE_UNSEEN,

@@ -1,6 +1,7 @@
 /* Lets the builder take a span before its end is known, and go on for a job's whole life. */
 #include "plugin/verdict/steps/live_builder.h"
 
+#include "plugin/analysis/stream_span.h"
 #include "plugin/verdict/steps/rank_steps_builder.h"
 
 /* Beyond so many threads, those that no row names and that have been quiet so long are dropped. */
@@ -112,7 +113,7 @@ int live_builder_add_open(struct rank_steps_builder *builder,
     if (activity_is_step(&part))
         return add_step(builder, trainer, &part);
     if (is_profiler(&part) ||
-        (activity_is_stream_span(span) && !strcmp(span->name, STREAM_UNWATCHED)))
+        (activity_is_stream_span(span) && stream_span_is(span, STREAM_UNWATCHED)))
         return rank_steps_builder_add(builder, trainer, &part);
     if (is_host_operation(builder, &part)) {
         if (is_late(builder, &part))

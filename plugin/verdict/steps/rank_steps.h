@@ -207,6 +207,11 @@ static inline bool row_shows_effort(const struct step_row *row, double during_ns
     return row->effort_ns >= during_ns / 10;
 }
 
+static inline bool row_is_unwatched(const struct step_row *row)
+{
+    return row->shares[SHARE_UNTIMED] > 0 && !row->shares[SHARE_KERNELS];
+}
+
 static inline bool rank_steps_has_died(const struct rank_steps *rank)
 {
     return rank->exit.signal || rank->exit.status;

@@ -10,7 +10,7 @@
 #define MAX_PENDING_ROWS 512
 /* A device stands still once it has had the same work for this long, as seen this recently. */
 #define STANDSTILL_NS (200 * MS_NS)
-#define SEEN_WITHIN_NS (1500 * MS_NS)
+#define STANDSTILL_SEEN_NS (1500 * MS_NS)
 
 struct pending_row {
     int64_t host_end_ns;
@@ -285,7 +285,7 @@ static void take_standstill(struct rank_steps_builder *builder, uint64_t step)
     struct running_kernel kernel = open->kernel;
 
     if (kernel.until_ns - kernel.since_ns < STANDSTILL_NS ||
-        kernel.until_ns < rank_steps_end_ns(rank) - SEEN_WITHIN_NS)
+        kernel.until_ns < rank_steps_end_ns(rank) - STANDSTILL_SEEN_NS)
         return;
     rank->tail.number = step;
     kernel.until_ns = MAX(kernel.until_ns, rank_steps_end_ns(rank));

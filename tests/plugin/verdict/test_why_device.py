@@ -5,28 +5,17 @@ import pytest
 from support.findings import (
     assert_mentions,
     await_finding,
+    cost_ms,
 )
 from support.rig import until
 from support.synthetic.devices import DeviceJob
-from support.synthetic.jobs import MS
+from support.synthetic.jobs import MS, collects
 from support.synthetic.traces import span, why
-
-
-def collects(ms):
-    def fault(rank):
-        with rank.range("gc", "gc"):
-            rank.work(ms)
-
-    return fault
 
 
 def loads(rank):
     with rank.range("next", "dataloader"):
         rank.off(40)
-
-
-def cost_ms(finding):
-    return finding["costNs"] / MS / (finding["steps"][1] - finding["steps"][0] + 1)
 
 
 @pytest.mark.parametrize("spins", [False, True])

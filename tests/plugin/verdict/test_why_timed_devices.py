@@ -4,26 +4,14 @@ import random
 
 import pytest
 
-from support.findings import assert_mentions
-from support.synthetic.jobs import MS, Job
+from support.findings import assert_mentions, cost_ms
+from support.synthetic.jobs import MS, Job, collects
 from support.synthetic.timed_devices import AUTOGRAD, LAUNCH_THREAD, TimedJob
 from support.synthetic.traces import parts, span, why
 
 
 def sleeps(ms):
     return lambda rank: rank.off(ms, on_timer=True)
-
-
-def collects(ms):
-    def fault(rank):
-        with rank.range("generation 0", "gc"):
-            rank.work(ms)
-
-    return fault
-
-
-def cost_ms(finding):
-    return finding["costNs"] / MS / (finding["steps"][1] - finding["steps"][0] + 1)
 
 
 def device_ms(verdict, rank, step):

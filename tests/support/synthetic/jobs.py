@@ -71,6 +71,14 @@ class Rank:
         self.records.append(span("exit", self.now, self.now, **{"pid": self.pid, **how}))
 
 
+def collects(ms):
+    def fault(rank):
+        with rank.range("generation 0", "gc"):
+            rank.work(ms)
+
+    return fault
+
+
 class Job:
     """A step is 99 ms of work and an all-reduce that takes 1 ms once all have come."""
 

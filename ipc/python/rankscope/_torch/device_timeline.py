@@ -40,7 +40,7 @@ class Timeline:
         self.untimed = 0  # the waits in it that were not timed
         self.last: Mark | None = None
         self.captures = 0  # that are known to have begun, on any thread
-        self.known_streams: deque[Any] = deque(maxlen=_MAX_KNOWN_STREAMS)
+        self._known_streams: deque[Any] = deque(maxlen=_MAX_KNOWN_STREAMS)
         self.has_replayed = False  # a graph, whose collectives no backend counts
         self.is_on = True
         self.passes = 0  # backward passes in progress
@@ -189,6 +189,11 @@ class Timeline:
         finally:
             self._reading.release()
 
+    def remember_stream(self, stream: Any) -> None:
+        """So that a graph capture on it is seen from other threads."""
+        if stream is not None and stream not in self._known_streams:
+            self._known_streams.append(stream)
+
     def _stands_still(self) -> bool:
         limit_ns = _FIRST_STANDSTILL_NS
         if self._steps_ns:
@@ -198,7 +203,7 @@ class Timeline:
     def _any_capture(self) -> bool:
         if self.captures or self._saw_capture or self.api.is_capturing():
             return True
-        return any(map(stream_is_capturing, (self.stream, *self.known_streams)))
+        return any(map(stream_is_capturing, (self.stream, *self._known_streams)))
 
     def _probe_stream(self) -> int:
         """For what was launched after the last mark. Returns since when the device has had it."""

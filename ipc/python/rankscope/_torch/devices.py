@@ -182,8 +182,7 @@ def _classes(module: Any, name: str) -> tuple[Any, ...]:
 def _before_stream_wait(stream: Any = None, /, *args: Any, **kwargs: Any) -> bytes | None:
     if not (timeline and waits):
         return None
-    if stream is not None and stream not in timeline.known_streams:
-        timeline.known_streams.append(stream)
+    timeline.remember_stream(stream)
     return NO_RANGE if waits.uses_side_streams and guarded(waits.begin_wait, 0, stream) else None
 
 
@@ -236,8 +235,8 @@ def _before_replay(*args: Any, **kwargs: Any) -> None:
 
 
 def _before_set_stream(stream: Any = None, *args: Any, **kwargs: Any) -> None:
-    if timeline and stream is not None and stream not in timeline.known_streams:
-        timeline.known_streams.append(stream)
+    if timeline:
+        timeline.remember_stream(stream)
 
 
 def _hook_captures(module: Any) -> None:
