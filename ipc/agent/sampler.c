@@ -1,4 +1,4 @@
-/* Runs the program's stack sampler while the monitor asks for samples, and records them. */
+/* Runs the program's stack sampler while the monitor asks for samples. */
 #include "ipc/agent/agent.h"
 #include "ipc/agent/link.h"
 
@@ -14,7 +14,7 @@ WIPED_ON_FORK(state)
 /* The program's sampler, which a forked child inherits. Written under the agent's lock. */
 static void (*sampler)(void);
 
-/* Runs on its own thread, since the sampler may wait for Python's GIL throughout a hang. */
+/* Runs on its own thread, since the sampler may wait for its interpreter throughout a hang. */
 static void *run_sampler(void *unused)
 {
     pthread_setname_np(pthread_self(), "rankscope-stack");
@@ -69,28 +69,4 @@ void rankscope_set_sampler(void (*take)(void))
     while (!take && state->in_sampler && !agent_wait_until(deadline_ns))
         continue;
     agent_unlock();
-}
-
-void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack)
-{
-    struct ring_span span = {.type = RING_SAMPLE, .tid = tid};
-    size_t name_size = strnlen(thread_name, RING_NAME_BYTES - 1), length = strlen(stack);
-    uint64_t position;
-
-    /* Keeps the innermost frames, which are at the end. */
-    if (length >= RING_STACK_BYTES) {
-        const char *cut = stack + length - (RING_STACK_BYTES - 1), *frame = strchr(cut, ';');
-
-        stack = frame ? frame + 1 : cut;
-        length = strlen(stack);
-    }
-    span.size = (uint32_t)(sizeof(span) + name_size + 1 + length + 1);
-    if (!agent_is_recording() || ring_reserve(span.size, 1, &position))
-        return;
-    span.start_ns = span.end_ns = monotonic_ns();
-    ring_write(position, 0, &span, sizeof(span));
-    ring_write(position, sizeof(span), thread_name, name_size);
-    ring_write(position, sizeof(span) + name_size, "", 1);
-    ring_write(position, sizeof(span) + name_size + 1, stack, length + 1);
-    ring_commit(position, span.size);
 }

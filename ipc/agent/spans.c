@@ -364,6 +364,16 @@ static void begin_next_step(enum step_origin origin)
     pthread_mutex_unlock(&writer->step_lock);
 }
 
+uint64_t rankscope_step_number(void)
+{
+    if (!ring_is_published())
+        return 0;
+    pthread_mutex_lock(&writer->step_lock);
+    uint64_t number = writer->ring->slots[RING_STEP_SLOT].span.id;
+    pthread_mutex_unlock(&writer->step_lock);
+    return number;
+}
+
 void rankscope_step(void)
 {
     begin_next_step(STEP_COUNTED);

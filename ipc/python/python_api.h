@@ -34,28 +34,16 @@ object *Py_BuildValue(const char *format, ...);
 object *PyBool_FromLong(long value);
 char *PyBytes_AsString(object *bytes);
 object *PyCFunction_NewEx(struct method *method, object *self, object *module);
-object *PyDict_GetItem(object *dict, object *key);
 object *PyDict_GetItemString(object *dict, const char *key);
-int PyDict_Next(object *dict, ssize_t *position, object **key, object **value);
-void PyErr_Clear(void);
 void PyErr_Fetch(object **kind, object **value, object **traceback);
 object *PyErr_Format(object *kind, const char *format, ...);
 object *PyErr_Occurred(void);
 void PyErr_Restore(object *kind, object *value, object *traceback);
-object *PyFrame_GetBack(object *frame);
-object *PyFrame_GetCode(object *frame);
-int PyFrame_GetLineNumber(object *frame);
-int PyGILState_Ensure(void);
-void PyGILState_Release(int state);
 unsigned long long PyLong_AsUnsignedLongLongMask(object *number);
 object *PyLong_FromUnsignedLongLong(unsigned long long number);
 object *PyObject_CallFunctionObjArgs(object *callable, ...);
-object *PyObject_GenericGetAttr(object *owner, object *name);
 object *PyObject_GetAttrString(object *owner, const char *name);
-int PyObject_IsTrue(object *value);
-object *PyUnicode_AsEncodedString(object *text, const char *encoding, const char *errors);
 int PyUnicode_CompareWithASCIIString(object *text, const char *other);
-object *PyUnicode_InternFromString(const char *text);
 
 /* NULL before Python 3.12. */
 __attribute__((weak)) void PyFunction_SetVectorcall(object *function, vectorcall entry);

@@ -29,6 +29,7 @@
 #define RING_GROUP_BYTES 96
 #define RING_WORD_BYTES 32
 #define RING_STACK_BYTES (8 * KIB)
+#define RING_MESSAGE_BYTES KIB
 #define RING_LINE_BYTES (4 * KIB) /* a line of a dictionary, with its line break */
 
 #define REPLAY_LOG_BYTES (16 * MIB)
@@ -48,6 +49,9 @@ enum ring_type {
     /* In a slot, these two have the time at which they were last seen open as their end, or 0. */
     RING_STREAM_SPAN,      /* then a ring_stream_span and the name; `id` counts untimed waits */
     RING_TIMED_COLLECTIVE, /* as RING_COLLECTIVE */
+    /* These two never have a slot. */
+    RING_EXCEPTION, /* then the type, the message, how it was seen, and the stack */
+    RING_FACT,      /* then the name and the value */
 };
 
 struct ring_span {

@@ -103,7 +103,7 @@ static int skip_steps(struct shard *shard)
 
 /*
  * Whether to keep the record. Before `from_ns`, only a wait, a range or a Gap that reaches past
- * that time is kept, and it is clipped to start there. A Group is moved there.
+ * that time is kept, and it is clipped to start there. A Group or a Fact is moved there.
  */
 static bool clip_record(activity_t *record, int64_t from_ns)
 {
@@ -112,7 +112,7 @@ static bool clip_record(activity_t *record, int64_t from_ns)
 
     if (record->start_ns >= from_ns)
         return true;
-    if (record->kind == RANKSCOPE_GROUP && from_ns <= MAX_TIME_NS) {
+    if (activity_stays_valid(record) && from_ns <= MAX_TIME_NS) {
         record->start_ns = record->end_ns = from_ns;
         return true;
     }

@@ -24,7 +24,7 @@ struct config {
     char socket[256];
     gid_t group;
     uint64_t store_bytes, step_table_bytes, ring_bytes, max_trainers;
-    int64_t sum_below_ns, keep_exited_ns;
+    int64_t sum_below_ns, keep_exited_ns, sample_period_ns;
     bool scheduler, memory, is_private;
     char incident_dir[1024], dynolog_dir[1024];
     uint64_t incident_bytes;

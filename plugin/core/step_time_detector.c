@@ -61,6 +61,11 @@ bool step_time_detector_is_slow(const struct step_time_detector *detector)
     return detector->cusum_ns >= threshold_ns(detector) * factor;
 }
 
+bool step_time_detector_has_risen(const struct step_time_detector *detector)
+{
+    return detector->cusum_ns >= threshold_ns(detector);
+}
+
 bool step_time_detector_is_stalled(const struct step_time_detector *detector, int64_t now_ns)
 {
     int64_t limit_ns =

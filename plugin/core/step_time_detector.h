@@ -22,6 +22,8 @@ void step_time_detector_add_step(struct step_time_detector *detector, int64_t st
                                  int64_t end_ns);
 /* Also true once early in every job, to get a check of a job that is slow from its start. */
 bool step_time_detector_is_slow(const struct step_time_detector *detector);
+/* Whether recent steps are well beyond the usual, whatever checks they have had. */
+bool step_time_detector_has_risen(const struct step_time_detector *detector);
 bool step_time_detector_is_stalled(const struct step_time_detector *detector, int64_t now_ns);
 /* Notes that a check has begun. The slowdown or stall must grow to cause another check. */
 void step_time_detector_note_check(struct step_time_detector *detector, int64_t now_ns);

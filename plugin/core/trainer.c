@@ -144,10 +144,10 @@ void trainer_add(void *trainer, const activity_t *activity)
     trainer_add_at(trainer, activity, activity->end_ns);
 }
 
-void trainer_add_group(struct trainer *trainer, const activity_t *group)
+void trainer_add_lasting(struct trainer *trainer, const activity_t *record)
 {
-    append(trainer, trainer->groups, group, group->end_ns, false);
-    trainer_add(trainer, group);
+    append(trainer, trainer->groups, record, record->end_ns, false);
+    trainer_add(trainer, record);
 }
 
 void trainer_add_exit(struct trainer *trainer, const activity_t *exit)

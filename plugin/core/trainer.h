@@ -30,7 +30,7 @@ struct trainer {
     struct step_time_detector step_times; /* the triggers also call its functions */
 
     struct store_log *log;
-    struct store_log *groups; /* a second copy of its Group records, which `log` may evict */
+    struct store_log *groups; /* a second copy of its Groups and Facts, which `log` may evict */
     uint64_t records, lost;   /* totals: the records that were added, and the counts in its Gaps */
 };
 
@@ -54,7 +54,8 @@ void trainer_note_step_ended(struct trainer *trainer, uint64_t number);
 void trainer_add_at(struct trainer *trainer, const activity_t *activity, int64_t at_ns);
 /* An activity_sink, for a record on the monotonic clock. */
 void trainer_add(void *trainer, const activity_t *activity);
-void trainer_add_group(struct trainer *trainer, const activity_t *group);
+/* For a Group or a Fact. */
+void trainer_add_lasting(struct trainer *trainer, const activity_t *record);
 /* Adds the Exit record of any of the trainer's processes. Its own is also kept in `exit`. */
 void trainer_add_exit(struct trainer *trainer, const activity_t *exit);
 /* Does nothing if `lost` is 0. */

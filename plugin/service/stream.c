@@ -18,6 +18,7 @@ static void change_demand(const struct trace_stream *stream, int change)
     if (trace->with_samples) {
         control_of(service, stream->trainer)->sample_windows += (unsigned)change;
         service_notify_agents(service);
+        collector_want_samples(service->collector, stream->trainer, change);
     }
     devices_want(service, stream->trainer, trace->device_source, change);
 }
@@ -229,7 +230,7 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
         if (!is_from_groups && !next_record(stream, &record))
             break;
         --*budget;
-        if (record.activity.kind == RANKSCOPE_GROUP && !is_from_groups)
+        if (activity_stays_valid(&record.activity) && !is_from_groups)
             continue;
         if (record.has_detail && trace->demand.full_detail)
             continue;
@@ -238,7 +239,7 @@ int trace_stream_read(struct trace_stream *stream, struct chunk_builder *builder
             continue;
         if (record.activity.kind == RANKSCOPE_SAMPLE)
             stream->has_sample = true;
-        else if (!trace->demand.stacks)
+        else if (record.activity.kind == RANKSCOPE_OFF_CPU && !trace->demand.stacks)
             record.activity.user_stack = record.activity.kernel_stack = NULL;
         if (trace->without_records)
             continue;

@@ -85,6 +85,7 @@ static struct row_key key_of(uint32_t group, const activity_t *activity)
     switch (activity->kind) {
     case RANKSCOPE_GAP:
     case RANKSCOPE_EXIT:
+    case RANKSCOPE_EXCEPTION:
         return (struct row_key){group, ROW_LOSSES, 0, 0};
     case RANKSCOPE_DEVICE_BLOCK:
         return (struct row_key){group, ROW_CORE, activity->device_id, activity->core_id};

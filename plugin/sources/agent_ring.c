@@ -49,6 +49,13 @@ static bool is_from_timing_events(const struct ring_span *span)
     return span->type == RING_STREAM_SPAN || span->type == RING_TIMED_COLLECTIVE;
 }
 
+static size_t max_span_bytes(const struct ring_span *span)
+{
+    bool has_stack = span->type == RING_SAMPLE || span->type == RING_EXCEPTION;
+
+    return sizeof(struct ring_slot) + (has_stack ? RING_MESSAGE_BYTES + RING_STACK_BYTES : 0);
+}
+
 /* Sets all but the end time. `activity` must be all zeros, or from a span of the same type. */
 static int parse_span(struct agent_source *source, const struct ring_span *span, size_t size,
                       activity_t *activity)
@@ -57,8 +64,7 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
     struct ring_collective numbers;
     struct ring_stream_span stream;
 
-    if (size < sizeof(*span) ||
-        size > sizeof(struct ring_slot) + (span->type == RING_SAMPLE ? RING_STACK_BYTES : 0))
+    if (size < sizeof(*span) || size > max_span_bytes(span))
         return -EINVAL;
     activity->kind = RANKSCOPE_MARKER;
     activity->pid = (uint32_t)source->pid;
@@ -83,6 +89,18 @@ static int parse_span(struct agent_source *source, const struct ring_span *span,
         activity->kind = RANKSCOPE_SAMPLE;
         activity->comm = ring_next_text(&at, end);
         activity->user_stack = ring_next_text(&at, end);
+        break;
+    case RING_EXCEPTION:
+        activity->kind = RANKSCOPE_EXCEPTION;
+        activity->name = ring_next_text(&at, end);
+        activity->text = ring_next_text(&at, end);
+        activity->source = ring_next_text(&at, end);
+        activity->user_stack = ring_next_text(&at, end);
+        break;
+    case RING_FACT:
+        activity->kind = RANKSCOPE_FACT;
+        activity->name = ring_next_text(&at, end);
+        activity->text = ring_next_text(&at, end);
         break;
     case RING_STREAM_SPAN:
         if (size < sizeof(*span) + sizeof(stream))
@@ -152,6 +170,11 @@ static int read_span(struct agent_source *source, const struct ring_span *span, 
     /* A worker's stream is not the one that the trainer's steps run on. */
     if (is_from_timing_events(span) && agent_source_is_worker(source))
         return 0;
+    if (span->type == RING_FACT) {
+        if (!agent_source_is_worker(source))
+            facts_add(owner, activity);
+        return 0;
+    }
     if (span->type == RING_STEP) {
         trainer_note_step_ended(owner->trainer, span->id);
         lost_steps_on_step(source, span);
@@ -207,7 +230,7 @@ static int read_group(struct agent_source *source, const struct ring_group *grou
     activity.ranks = ranks;
     activity.rank_count = group->rank_count;
     if (is_valid)
-        trainer_add_group(owner->trainer, &activity);
+        trainer_add_lasting(owner->trainer, &activity);
     free(ranks);
     return is_valid ? 0 : -EINVAL;
 }

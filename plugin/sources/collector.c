@@ -43,6 +43,7 @@ static void drain(struct collector *collector, enum drain how)
         if (sources->lease != NO_LEASE && !must_wait)
             span_aggregator_process(&sources->aggregator, read_ns);
         sources->may_lack_boundary = false;
+        sampling_drain(sources);
         trainer_add_store_gap(trainer, read_ns);
     }
 }
@@ -164,6 +165,8 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
     if (collector->period_ns != QUICK_TICK_NS || now_ns - collector->checked_ns >= SLOW_TICK_NS) {
         collector->checked_ns = now_ns;
         overdue_counters_sample(collector);
+        LIST_EACH(struct trainer, trainer, collector->registry->trainers)
+            sampling_update(sources_of(collector, trainer));
         check_wants_more = collector->check && collector->check(collector->check_context);
     }
     if (now_ns - collector->trimmed_ns >= TRIM_NS) {
@@ -215,6 +218,8 @@ static void on_trainer_free(void *context, struct trainer *trainer)
         return;
     span_aggregator_free(&sources->aggregator);
     thread_ids_clear(sources);
+    sampling_stop(sources);
+    table_clear(&sources->facts);
     sources->tenant->trainers--;
     /* A process that has changed its container may still have a ring of the former tenant's. */
     TABLE_EACH(tenant_usage, tenant, &collector->tenants)

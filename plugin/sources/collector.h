@@ -57,6 +57,9 @@ void collector_note_saved_steps(struct collector *collector, const struct traine
 /* While paused, drains leave what is in the agents' rings for the next monitor. */
 void collector_pause_agents(struct collector *collector, bool is_paused);
 
+/* Counts the traces that want the stacks of all the trainer's threads. `change` is 1 or -1. */
+void collector_want_samples(struct collector *collector, const struct trainer *trainer, int change);
+
 /* Makes the collector's timer tick every 50 ms. It slows down or stops again by itself. */
 void collector_tick_soon(struct collector *collector);
 

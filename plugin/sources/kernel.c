@@ -29,6 +29,10 @@ static void on_activity(void *owner, const activity_t *activity)
     struct trainer_sources *sources = owner;
     struct trainer *trainer = sources->trainer;
 
+    /* A long wait finds the workers that have no agent. */
+    if (activity->kind == RANKSCOPE_EXIT ||
+        (activity->kind == RANKSCOPE_OFF_CPU && activity->end_ns - activity->start_ns >= MS_NS))
+        sampling_note_process(sources, (pid_t)activity->pid, activity->kind != RANKSCOPE_EXIT);
     if (activity->kind == RANKSCOPE_EXIT) {
         trainer_add_exit(trainer, activity);
     } else if (activity->end_ns - activity->start_ns >= trainer->registry->config->sum_below_ns) {
@@ -295,6 +299,7 @@ static unsigned adopt_children(struct kernel_source *kernel, struct trainer_sour
         if (!may_adopt(kernel, sources->trainer, former, *pid))
             continue;
         follow_process(kernel, sources, *pid);
+        sampling_note_process(sources, *pid, true);
         adopted += probes_owner_of(kernel->probes, *pid) == sources;
     }
     buffer_free(&pids);

@@ -21,7 +21,7 @@
 /* Slower I/O is not recorded. Logs and heartbeats stay below this, and compression above it. */
 #define MIN_BYTES_PER_SECOND (256 * KIB)
 
-static bool is_overdue(const struct trainer *trainer, int64_t now_ns)
+bool step_is_overdue(const struct trainer *trainer, int64_t now_ns)
 {
     const struct step_time_detector *step_times = &trainer->step_times;
     int64_t age_ns = now_ns - step_times->stepped_ns;
@@ -101,7 +101,7 @@ void overdue_counters_sample(struct collector *collector)
     LIST_EACH(struct trainer, trainer, collector->registry->trainers) {
         struct trainer_sources *sources = sources_of(collector, trainer);
 
-        if (now_ns < sources->usage.due_ns || !is_overdue(trainer, now_ns))
+        if (now_ns < sources->usage.due_ns || !step_is_overdue(trainer, now_ns))
             continue;
         if (sources->tenant->proc_readings++ < MAX_READINGS_PER_TENANT)
             sample(sources);

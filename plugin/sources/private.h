@@ -4,6 +4,7 @@
 #include "decoders/ascend/decoder.h"
 #include "ipc/ring/reader.h"
 #include "plugin/sources/processes.h"
+#include "plugin/sources/sampler/sampler.h"
 #include "plugin/sources/span_aggregator.h"
 
 #define NO_LEASE (-1)
@@ -55,6 +56,17 @@ struct trainer_sources {
         int64_t read_ns, due_ns;
         int64_t io_bytes, worker_cpu_ns;
     } usage;
+
+    /* See sampling.c. */
+    struct sampling {
+        struct sampler *sampler; /* NULL until it starts, and if there is no Python to read */
+        struct sampler_plan plan;
+        unsigned traces;           /* that ask for stacks */
+        int64_t start_ns, retry_ns; /* when to start a sampler, and how long it then last waited */
+        int64_t fast_until_ns;
+        int64_t fast_debt_ns; /* a leaky bucket: when the fast sampling so far is paid for */
+    } sampling;
+    struct table facts;
 };
 
 /* One process's agent ring. Set `owner` and `pid`; the rest starts as zeros. */
@@ -178,6 +190,17 @@ void kernel_drain(struct kernel_source *kernel, bool note_open);
 void kernel_each_open(const struct kernel_source *kernel, const struct trainer_sources *sources,
                       activity_sink sink, void *context);
 
+/* Starts the trainer's sampler, and sets its rate. Call it about four times a second. */
+void sampling_update(struct trainer_sources *sources);
+void sampling_drain(struct trainer_sources *sources);
+void sampling_stop(struct trainer_sources *sources);
+/* The process is one of the trainer's, or with `is_alive` false, is so no longer. */
+void sampling_note_process(struct trainer_sources *sources, pid_t pid, bool is_alive);
+
+/* Stores the Fact, unless the trainer's last of that name has the same value. */
+void facts_add(struct trainer_sources *sources, const activity_t *fact);
+
+bool step_is_overdue(const struct trainer *trainer, int64_t now_ns);
 /* Call it about four times a second. It reads /proc only for trainers whose step is overdue. */
 void overdue_counters_sample(struct collector *collector);
 

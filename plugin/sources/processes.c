@@ -18,6 +18,7 @@ static void retire(struct trainer_sources *sources)
     collector_drain(collector, DRAIN_WITH_OPEN);
     kernel_each_open(collector->kernel, sources, trainer_add, sources->trainer);
     kernel_release(collector->kernel, sources);
+    sampling_stop(sources);
     span_aggregator_flush(&sources->aggregator);
     span_aggregator_free(&sources->aggregator);
     thread_ids_clear(sources);
@@ -28,6 +29,7 @@ static void leave_trainer(struct trainer_sources *sources, pid_t pid)
 {
     struct trainer *trainer = sources->trainer;
 
+    sampling_note_process(sources, pid, false);
     if (pid == trainer->pid && !trainer->exited_ns) {
         trainer_note_exited(trainer, monotonic_ns());
         trainer_log_info(trainer, " (pid %d) has ended", pid);
@@ -86,6 +88,7 @@ void process_assign(struct process *process, struct trainer *trainer)
     process->source.owner = sources;
     DL_APPEND(sources->processes, process);
     trainer_set_retired(trainer, 0);
+    sampling_note_process(sources, process->source.pid, true);
     if (trainer->pid == process->source.pid && sources->lease == NO_LEASE)
         kernel_follow(process->collector->kernel, trainer);
     if (former && former != sources && trainer->pid == process->source.pid)

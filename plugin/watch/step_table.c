@@ -101,7 +101,7 @@ static bool enqueue(struct step_table *table, struct table_rank *rank, const act
 /* Without the rest, a step still has its length, and a rank its groups and its end. */
 static bool is_essential(const activity_t *record)
 {
-    return record->kind == RANKSCOPE_EXIT || record->kind == RANKSCOPE_GROUP ||
+    return record->kind == RANKSCOPE_EXIT || activity_stays_valid(record) ||
            (record->kind == RANKSCOPE_MARKER && activity_is_step(record));
 }
 

@@ -75,6 +75,11 @@ bool thread_launches_work(const char *comm)
            !strcmp(comm, ASCEND_LAUNCH_THREAD);
 }
 
+bool activity_stays_valid(const activity_t *activity)
+{
+    return activity->kind == RANKSCOPE_GROUP || activity->kind == RANKSCOPE_FACT;
+}
+
 bool activity_is_sum_boundary(const activity_t *activity)
 {
     return (activity->kind == RANKSCOPE_COMMUNICATION && activity->tid) ||

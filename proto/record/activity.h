@@ -10,7 +10,7 @@
 
 typedef struct rankscope_activity activity_t;
 
-#define KIND_COUNT (RANKSCOPE_GROUP + 1)
+#define KIND_COUNT (RANKSCOPE_FACT + 1)
 #define KIND_BIT(kind) (1U << (kind))
 #define ALL_KINDS (KIND_BIT(KIND_COUNT) - 2)
 #define SCHEDULER_KINDS (KIND_BIT(RANKSCOPE_OFF_CPU) | KIND_BIT(RANKSCOPE_IRQ))
@@ -26,12 +26,38 @@ typedef struct rankscope_activity activity_t;
 
 #define COUNTER_IO_BYTES "io_bytes"
 #define COUNTER_WORKER_CPU "worker_cpu_ns"
+#define COUNTER_RESIDENT "resident_bytes"
+#define COUNTER_TORN "torn_stacks"
+/* How an Exception was seen: it ended its thread, clean-up code ran for it, or it was printed. */
+#define EXCEPTION_UNCAUGHT "uncaught"
+#define EXCEPTION_HANDLING "handling"
+#define EXCEPTION_LOGGED "logged"
+#define FACT_SCRIPT "script"
+#define FACT_CPUS "cpus"
+#define FACT_NO_STACKS "no stacks"
+/* What a Sample's thread waited on. */
+#define WAIT_SOCKET "socket"
+#define WAIT_PIPE "pipe"
+#define WAIT_FILE "file"
+#define WAIT_LOCK "lock"
+#define WAIT_TIMER "timer"
+#define WAIT_OTHER "other"
 #define DOMAIN_STEP "step"
 #define DOMAIN_LOADER "dataloader"
 #define DOMAIN_GC "gc"
 #define DOMAIN_PHASE "phase"
 #define DOMAIN_CHECKPOINT "checkpoint"
 #define DOMAIN_PROFILER "profiler"
+#define DOMAIN_COMPILE "compile"
+/* Instants from the PyTorch hook. Those of the loss have a step's number as their id. */
+#define DOMAIN_LOSS "loss"
+#define LOSS_NON_FINITE "non-finite"
+#define LOSS_DIVERGED "diverged"
+#define LOSS_FINITE "finite"
+#define DOMAIN_LOOP "loop"
+#define LOOP_EXTRA_SYNC "extra sync"
+#define LOOP_WORKERS_START "workers start"
+#define LOOP_TRAINING_BEGINS "training begins"
 /* The spans between a stream's timing events. Any name but these three is that of a phase. */
 #define DOMAIN_STREAM "stream"
 #define STREAM_OTHER "other"
@@ -139,6 +165,8 @@ bool activity_is_stream_span(const activity_t *activity);
 bool activity_is_timed_collective(const activity_t *activity);
 /* PyTorch's threads that launch a device's work on behalf of the training thread. */
 bool thread_launches_work(const char *comm);
+/* A Group or a Fact, which holds until a later one has its name, and which every trace gets. */
+bool activity_stays_valid(const activity_t *activity);
 /* Steps, loader waits, garbage collections and collectives: the spans that no Sum may cross. */
 bool activity_is_sum_boundary(const activity_t *activity);
 activity_t activity_gap(const char *source, uint64_t lost, int64_t start_ns, int64_t end_ns);

@@ -137,6 +137,24 @@ static const struct field sample_fields[] = {
     ALWAYS("tid", tid, U32),
     ALWAYS("comm", comm, TEXT),
     ALWAYS("userStack", user_stack, TEXT),
+    IF_SET("weightNs", weight_ns, U64),
+    IF_SET("waitKind", wait_kind, TEXT),
+    IF_SET("waitName", wait_name, TEXT),
+    IF_SET("mount", mount, TEXT),
+};
+
+static const struct field exception_fields[] = {
+    ALWAYS("name", name, TEXT),
+    ALWAYS("text", text, TEXT),
+    ALWAYS("userStack", user_stack, TEXT),
+    ALWAYS("source", source, TEXT),
+    ALWAYS("pid", pid, U32),
+    ALWAYS("tid", tid, U32),
+};
+
+static const struct field fact_fields[] = {
+    ALWAYS("name", name, TEXT),
+    ALWAYS("text", text, TEXT),
 };
 
 static const struct field counter_fields[] = {
@@ -170,5 +188,7 @@ static const struct field group_fields[] = {
     do(RANKSCOPE_EXIT, "Exit", "exit", exit_fields) \
     do(RANKSCOPE_SAMPLE, "Sample", "sample", sample_fields) \
     do(RANKSCOPE_COUNTER, "Counter", "counter", counter_fields) \
-    do(RANKSCOPE_GROUP, "Group", "group", group_fields)
+    do(RANKSCOPE_GROUP, "Group", "group", group_fields) \
+    do(RANKSCOPE_EXCEPTION, "Exception", "exception", exception_fields) \
+    do(RANKSCOPE_FACT, "Fact", "fact", fact_fields)
 /* clang-format on */

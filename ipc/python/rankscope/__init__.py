@@ -86,6 +86,7 @@ def step(n: int | None = None) -> None:
         _program.before_step()
     if n is not None:
         _native.step_set(_checked("the step number", n, 63))
+        _program.numbers = True
     elif _program.steps or not _program.hook_has_stepped:
         _native.step()
     _program.steps |= n is None
@@ -114,6 +115,3 @@ def flush(timeout: float = 1.0) -> bool:
     """Wait until the monitor has read all that was recorded. Exiting does not need this."""
     result: int = _native.flush(_checked("timeout in ms", round(timeout * 1000), 32))
     return result == 0
-
-
-_native.install_sampler()

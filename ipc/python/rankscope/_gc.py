@@ -1,11 +1,11 @@
-"""Records the garbage collections of a process that has used the agent."""
+"""Records the garbage collections and the exceptions of a process that has used the agent."""
 
 from __future__ import annotations
 
 import gc
 import os
 
-from . import _native
+from . import _exceptions, _native
 
 watching = False
 
@@ -13,6 +13,7 @@ watching = False
 def watch() -> None:
     global watching
     watching = True
+    _exceptions.watch()
     if _native.on_collection not in gc.callbacks:
         gc.callbacks.append(_native.on_collection)
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import array
-import atexit
 import ctypes
-import gc
 import os
-import sys
-import threading
 from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
@@ -76,15 +72,17 @@ register = _bind(_releasing_gil, "register", c_int, POINTER(Identity), c_char_p)
 reconnect = _bind(_releasing_gil, "reconnect", c_int, c_uint32, c_char_p)
 flush = _bind(_releasing_gil, "flush", c_int, c_uint32)
 register_if_trainer = _bind(_releasing_gil, "register_if_trainer", ctypes.c_bool)
-set_sampler = _bind(_releasing_gil, "set_sampler", None, c_void_p)
 discard = _bind(_holding_gil, "discard", None, c_uint64)
 _group = _bind(_holding_gil, "group", c_int, c_char_p, c_void_p, c_size_t, c_char_p)
 step_set = _bind(_holding_gil, "step_set", None, c_uint64)
 api_begin = _bind(_holding_gil, "api_begin", c_uint64, c_char_p, c_uint64)
 mark = _bind(_holding_gil, "mark", None, c_char_p, c_char_p)
+mark_step = _bind(_holding_gil, "mark_step", None, c_char_p, c_char_p, c_uint64)
+step_number = _bind(_holding_gil, "step_number", c_uint64)
+exception = _bind(_holding_gil, "exception", None, c_char_p, c_char_p, c_char_p, c_char_p)
+fact = _bind(_holding_gil, "fact", None, c_char_p, c_char_p)
 device_clock = _bind(_holding_gil, "device_clock", c_int, POINTER(Clock))
 device_buffer = _bind(_holding_gil, "device_buffer", c_int, c_int, c_uint32, c_char_p, c_size_t)
-sampler = _bind(_calls, "python_sampler", c_void_p, py_object, py_object, py_object, c_char_p)
 intercept = _bind(_calls, "python_intercept", c_int, py_object, POINTER(Hook))
 intercept_method = _bind(_calls, "python_intercept_method", c_int, py_object, POINTER(Hook))
 collection_callback = _bind(_calls, "python_collection_callback", py_object, py_object)
@@ -105,13 +103,3 @@ def declare_group(comm_name: bytes, ranks: Iterable[int], description: bytes) ->
     numbers = array.array("I", iter(ranks))
     result: int = _group(comm_name, *numbers.buffer_info(), description)
     return result == 0
-
-
-def install_sampler() -> None:
-    """Lets the agent sample each thread's stack while the monitor asks for it; see stacks.c."""
-    # In a free-threaded build, other threads change their frames while we read them.
-    if "t" in sys.abiflags:
-        return
-    set_sampler(sampler(sys, gc, threading, encode(_FOLDER + os.sep)))
-    # No thread may enter an interpreter that is being torn down.
-    atexit.register(set_sampler, None)

@@ -6,6 +6,7 @@ from typing import Callable
 
 registers = False
 steps = False
+numbers = False
 hook_has_stepped = False
 before_step: Callable[[], None] | None = None
 """The hook's, for a step that the program ends."""

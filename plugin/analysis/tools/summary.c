@@ -94,8 +94,8 @@ static int record(struct rankscope_shard *shard, const struct rankscope_trainer 
         kind == RANKSCOPE_OFF_CPU ? thread_state_name(activity->state) : activity->name;
 
     summary->kinds.lost += activity->lost;
-    if (!kind || kind >= KIND_COUNT || kind == RANKSCOPE_GAP || kind == RANKSCOPE_EXIT ||
-        kind == RANKSCOPE_SAMPLE || kind == RANKSCOPE_COUNTER || kind == RANKSCOPE_GROUP || !count)
+    /* The kinds from Gap on take none of a thread's or a device's time. */
+    if (!kind || kind >= RANKSCOPE_GAP || !count)
         return 0;
     /* The host's call has a record of the same name. */
     const char *domain = activity_is_timed_collective(activity) ? DOMAIN_STREAM : activity->domain;

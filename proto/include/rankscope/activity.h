@@ -25,6 +25,8 @@ enum rankscope_kind {
     RANKSCOPE_SAMPLE,
     RANKSCOPE_COUNTER,
     RANKSCOPE_GROUP,
+    RANKSCOPE_EXCEPTION,
+    RANKSCOPE_FACT,
 };
 
 enum rankscope_thread_state {
@@ -96,7 +98,7 @@ struct rankscope_activity {
     bool on_lock, nested, oom_killed, asynchronous;
     uint32_t status, signal;
 
-    const char *source; /* where a Gap's records were lost */
+    const char *source; /* where a Gap's records were lost, or how an Exception was seen */
     uint64_t lost;
 
     const char *user_stack, *kernel_stack; /* frames, outermost first, joined by ';' */
@@ -115,6 +117,11 @@ struct rankscope_activity {
     bool on_timer; /* the thread asked to sleep for a time */
 
     uint64_t queued_ns; /* of a span of a stream: how long before its end all of it was queued */
+
+    /* A Sample stands for `weight_ns` of its thread's time. `wait_kind` is empty if it ran. */
+    uint64_t weight_ns;
+    const char *wait_kind, *wait_name, *mount;
+    const char *text; /* an Exception's message, or a Fact's value */
 };
 
 /* Receives the records of a trace. A result other than 0 stops the reading and is passed on. */

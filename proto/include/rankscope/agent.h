@@ -126,13 +126,28 @@ rankscope_span rankscope_device_span(const struct rankscope_device_span *span);
 void rankscope_withdraw(rankscope_span span);
 
 /*
- * For an interpreter. While a trace asks for stacks, an agent thread calls `take` about ten times a
+ * For an interpreter other than CPython, whose stacks the monitor reads by itself. While a trace asks for stacks, an agent thread calls `take` about ten times a
  * second, and `take` calls rankscope_sample() for each thread. NULL removes the callback, and waits
  * up to a second for a call in progress. This call does not register the process.
  */
 void rankscope_set_sampler(void (*take)(void));
 /* `stack` is frames joined by ';', outermost first. Only its last 8 KiB are kept. */
 void rankscope_sample(uint32_t tid, const char *thread_name, const char *stack);
+
+/*
+ * The next four calls never register the process, and do nothing unless it has registered.
+ *
+ * `source` says how the exception was seen: "uncaught", "handling" (clean-up code is running for
+ * it) or "logged". `stack` is as for a sample. The first 1,023 bytes of `message` are kept.
+ */
+void rankscope_exception(const char *type, const char *message, const char *source,
+                         const char *stack);
+/* A version or setting, which every later trace gets. The monitor keeps the first 128 names. */
+void rankscope_fact(const char *name, const char *value);
+/* The number of the step in progress, or 0. */
+uint64_t rankscope_step_number(void);
+/* As rankscope_mark(), for what is known only after its step. The Marker's id is `step`. */
+void rankscope_mark_step(const char *name, const char *domain, uint64_t step);
 
 /* Sets a clock, for this and later monitors. Call it before sending bytes timed by that clock. */
 int rankscope_device_clock(const struct rankscope_clock *clock);

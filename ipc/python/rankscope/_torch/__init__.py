@@ -6,7 +6,7 @@ from typing import Any
 
 from _rankscope_hook import attempt, when_imported
 
-from . import collectives, devices, groups, phases, profiler, steps, wrapping
+from . import collectives, compiler, devices, groups, phases, profiler, steps, wrapping
 
 
 def install(torch: Any) -> None:
@@ -18,6 +18,7 @@ def install(torch: Any) -> None:
     attempt("steps", steps.hook_optimizers, torch)
     attempt("loader waits", phases.hook_loader, torch)
     attempt("loader workers", phases.hook_loader_workers, torch)
+    when_imported("torch._dynamo", "compilations", compiler.hook_compiler)
     attempt("checkpoints", phases.hook_save, torch)
     when_imported("torch.distributed.checkpoint", "checkpoints", phases.hook_distributed_save)
     when_imported("safetensors.torch", "checkpoints", phases.hook_safetensors)

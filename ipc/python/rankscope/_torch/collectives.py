@@ -7,13 +7,14 @@ call or a functional collective makes it, and costs other operators nothing.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from _rankscope_hook import attempt, warn_of
 
-from .. import _gc, _native
-from . import devices, group_counters, groups, works
+from .. import _exceptions, _gc, _native
+from . import devices, group_counters, groups, steps, works
 from .wrapping import NO_RANGE, Hook, replace
 
 # By operator: its name in records, and the argument whose elements are counted.
@@ -41,6 +42,7 @@ _OPERATORS = {
 }
 # HCCL's names, so that a host's record and a device's agree. Others keep PyTorch's, in capitals.
 _DATA_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BFP16"}
+_ALSO_IN_SET_UP = (b"broadcast", b"barrier", b"monitored_barrier")
 # gloo completes these only inside a wait.
 _NEED_A_WAIT = ("send", "recv", "reduce_scatter")
 
@@ -115,6 +117,11 @@ class _Operator:
         name, peer = self._communicator(args)
         comm_name = _native.encode(name)
         fields = self._name, data_type, comm_name, b"", count, 0, device_id, 0, is_async, peer
+        if steps.loop.is_on and self._name not in _ALSO_IN_SET_UP:
+            steps.loop.before_collective((self._name, name, count))
+        # In clean-up code. The peers are in other calls, so this one may end the process.
+        if (error := sys.exc_info()[1]) is not None:
+            _exceptions.record(error, b"handling")
         group_counters.used_groups.add((name.partition(":")[0], bool(on_cpu)))
         timing = None
         if devices.waits and tensors and not on_cpu:

@@ -74,7 +74,7 @@ class Timeline:
         if self._reading.acquire(timeout=0.1):
             self._reading.release()
 
-    def _may_call_device(self) -> bool:
+    def may_call_device(self) -> bool:
         self._saw_capture = bool(self.captures) or self.api.is_capturing()
         return not self._saw_capture
 
@@ -113,7 +113,7 @@ class Timeline:
             return None
         self._is_marking = True
         try:
-            if not self._may_call_device():
+            if not self.may_call_device():
                 return None
             if self._has_lapsed:
                 name = UNWATCHED
@@ -134,7 +134,7 @@ class Timeline:
 
     def mark_side(self, stream: Any) -> Mark | None:
         """On another stream than the work's."""
-        if self._marks_left <= 0 or not self._may_call_device():
+        if self._marks_left <= 0 or not self.may_call_device():
             return None
         mark = self._record(stream, OTHER, 0)
         if mark:
@@ -144,7 +144,7 @@ class Timeline:
 
     def follow_current_stream(self) -> None:
         try:
-            if self.is_on and self._may_call_device():
+            if self.is_on and self.may_call_device():
                 self.stream = self.api.current_stream()
                 self.reader.stream_id = self.stream.stream_id
         except Exception as error:
@@ -181,7 +181,7 @@ class Timeline:
         if not self.is_on or not self._reading.acquire(False):
             return
         try:
-            if self._may_call_device():
+            if self.may_call_device():
                 self.reader.read()
                 self.reader.show(self.name, self.untimed, 0)
         except Exception as error:

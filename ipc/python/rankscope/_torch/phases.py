@@ -8,9 +8,14 @@ from typing import Any, Callable
 from _rankscope_hook import attempt
 
 from .. import _native
-from . import devices, steps, works
+from . import devices, facts, steps, works
 from .device_reader import OTHER
+from .losses import Losses
 from .wrapping import BYPASSES_ENTRY_POINTS, NO_RANGE, Hook, intercept, replace, watch_collections
+
+
+# The DDP module of the last forward pass, if the backward pass after it will average gradients.
+_syncing_module = 0
 
 
 def _always(name: bytes) -> Callable[..., bytes]:
@@ -31,11 +36,16 @@ def hook_forward(torch: Any) -> None:
     is_grad_enabled = torch.is_grad_enabled
 
     def before(module: Any = None, /, *args: Any, **kwargs: Any) -> bytes | None:
+        global _syncing_module
         # A loss or an activation is no model.
         if not (getattr(module, "_modules", None) or getattr(module, "_parameters", None)):
             return None
         watch_collections()
         name = b"forward" if is_grad_enabled() else b"evaluate"
+        if steps.loop.is_on:
+            steps.loop.before_pass(module)
+        if name == b"forward" and module.__dict__.get("require_backward_grad_sync"):
+            _syncing_module = id(module)
         devices.note_pass(module, args)
         if devices.timeline:
             devices.timeline.enter(name)
@@ -50,9 +60,26 @@ def hook_forward(torch: Any) -> None:
     intercept(torch.nn.Module._call_impl, hook)
 
 
+def _note_sync() -> None:
+    global _syncing_module
+    if _syncing_module in steps.synced_modules:
+        _native.mark(b"extra sync", b"loop")
+    steps.synced_modules.add(_syncing_module)
+    _syncing_module = 0
+
+
 def hook_backward(torch: Any) -> None:
+    losses, is_anomaly_enabled = Losses(torch), torch.is_anomaly_enabled
+
     def before(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
+        if steps.loop.is_on:
+            steps.loop.before_backward()
+        if args and not _native.idle.value:
+            attempt("losses that are not finite", losses.check, args[0])
+            facts.note_anomaly_detection(is_anomaly_enabled())
+        if _syncing_module:
+            _note_sync()
         devices.begin_backward(args)
         return NO_RANGE if _native.in_phase() else b"backward"
 
@@ -68,6 +95,8 @@ def hook_loader(torch: Any) -> None:
     def before_next(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
         steps.counter.before_batch()
+        if steps.loop.is_on:
+            steps.loop.before_batch()
         if devices.timeline:
             devices.timeline.enter(OTHER)
         return b"next"
@@ -84,7 +113,13 @@ def hook_loader(torch: Any) -> None:
     replace([module.DataLoader], "__iter__", hook)
 
 
+def _before_workers_start(*args: Any, **kwargs: Any) -> None:
+    _native.mark(b"workers start", b"loop")
+
+
 def hook_loader_workers(torch: Any) -> None:
+    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    replace([iterator], "__init__", Hook(_before_workers_start, None, b""))
     module = torch.utils.data._utils.fetch
     hook = Hook(_always(b"load"), None, b"worker", only_outside_phases=True)
     for fetcher in (module._MapDatasetFetcher, module._IterableDatasetFetcher):

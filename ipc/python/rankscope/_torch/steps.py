@@ -10,7 +10,8 @@ from typing import Any
 from _rankscope_hook import attempt
 
 from .. import _native, _program
-from . import devices
+from . import devices, facts
+from .loops import Loop
 from .wrapping import Hook, replace, watch_collections
 
 # On one batch, a critic may be trained several times before its generator is.
@@ -75,13 +76,20 @@ class Counter:
     def _end(self) -> None:
         self._ran.clear()
         self._repeats_left = 0
-        if not _program.steps:
-            _program.hook_has_stepped = True
-            _native.step_inferred()
-            devices.end_step()
+        _end_step()
 
 
-counter = Counter()
+def _end_step() -> None:
+    facts.put_if_due()
+    if not _program.steps:
+        _program.hook_has_stepped = True
+        _native.step_inferred()
+        devices.end_step()
+
+
+counter, loop = Counter(), Loop(_end_step)
+synced_modules: set[int] = set()
+"""The DDP modules whose forward pass, since an optimizer ran, has prepared to average gradients."""
 
 
 class _Thread(threading.local):
@@ -99,6 +107,9 @@ def _before_step(optimizer: Any = None, /, *args: Any, **kwargs: Any) -> bytes |
             counter.drop(optimizer)
         return None
     watch_collections()
+    if loop.is_on:
+        loop.stop()
+    synced_modules.clear()
     counter.before_run(optimizer)
     _this_thread.optimizer = optimizer
     if devices.timeline:
@@ -121,6 +132,7 @@ _STEP = Hook(_before_step, _after_step, b"phase", may_hold_phases=True)
 def _follow(optimizer: Any) -> None:
     replace([type(optimizer)], "step", _STEP)
     counter.add(optimizer)
+    loop.add_optimizer()
 
 
 def hook_optimizers(torch: Any) -> None:

@@ -45,7 +45,7 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 def _hide_from_compiler(dynamo: Any) -> None:
     """It would otherwise compile each of our functions that runs after a break in a graph."""
     dynamo.eval_frame.skip_code(_forwarder_code)
-    ours = (__package__, "rankscope._gc", "rankscope._native", "_rankscope_hook")
+    ours = ("rankscope._", "_rankscope_hook")
     for name, module in list(sys.modules.items()):
         if not name.startswith(ours):
             continue
