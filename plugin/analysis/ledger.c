@@ -101,6 +101,40 @@ enum ledger_part ledger_range_of_sleep(const struct ledger *ledger, const activi
     return range && !(range->is_async && is_chosen_sleep(record)) ? range->part : PART_RUNNING;
 }
 
+static bool is_blocking_wait(const struct span *span)
+{
+    return !span->is_async && (span->part == PART_DATA_WAIT || span->part == PART_PEER_WAIT);
+}
+
+bool ledger_is_outside_phases(const struct ledger *ledger, int64_t ns)
+{
+    BUFFER_EACH(const struct span, span, &ledger->own_spans)
+        if (is_blocking_wait(span) && span->end_ns > ns)
+            return false;
+    return phase_line_at(&ledger->phases, ns) == PHASE_OTHER;
+}
+
+/* A sleep beside an asynchronous collective is communication, in whatever phase it lies. */
+static void move_to_communication(struct ledger *ledger, int64_t from_ns, int64_t to_ns, int64_t ns)
+{
+    if (!ns || to_ns <= from_ns)
+        return;
+    phase_line_divide(&ledger->phases, from_ns, to_ns, -(double)ns / (double)(to_ns - from_ns),
+                      ledger->step.phases_ns);
+    ledger->step.phases_ns[PHASE_COMMUNICATION] += (double)ns;
+}
+
+static void add_to_phases(struct ledger *ledger, enum ledger_part part, int64_t to_ns)
+{
+    double *phases_ns = ledger->step.phases_ns;
+
+    if (part == PART_DATA_WAIT || part == PART_PEER_WAIT)
+        phases_ns[part == PART_DATA_WAIT ? PHASE_DATALOADER : PHASE_COMMUNICATION] +=
+            (double)(to_ns - ledger->now_ns);
+    else
+        phase_line_divide(&ledger->phases, ledger->now_ns, to_ns, 1, phases_ns);
+}
+
 /* Divides the time until a range ends, the scheduler's events begin or resume, or `to_ns`. */
 static void divide_segment(struct ledger *ledger, int64_t to_ns)
 {
@@ -124,13 +158,15 @@ static void divide_segment(struct ledger *ledger, int64_t to_ns)
     parts[default_part] += to_ns - ledger->now_ns;
     for (size_t i = 0; i < count; i++) {
         enum ledger_part part = spans[i].part;
-        int64_t share_ns = take_until(&spans[i], to_ns);
+        int64_t from_ns = spans[i].start_ns, share_ns = take_until(&spans[i], to_ns);
 
         /* A range explains a sleep, but not a delay that Linux caused. */
         if (range && (part == PART_SLEEP || part == PART_LOCK_WAIT) &&
             !(is_async && spans[i].is_chosen))
             part = range_part;
         if (part != default_part) {
+            if (part == PART_PEER_WAIT)
+                move_to_communication(ledger, from_ns, spans[i].start_ns, share_ns);
             ledger->step.is_contradicted |=
                 __builtin_add_overflow(parts[part], share_ns, &parts[part]);
             ledger->step.is_contradicted |=
@@ -140,6 +176,7 @@ static void divide_segment(struct ledger *ledger, int64_t to_ns)
             spans[kept - 1] = spans[i];
     }
     ledger->own_spans.size = kept * sizeof(struct span);
+    add_to_phases(ledger, default_part, to_ns);
     ledger->now_ns = to_ns;
 }
 
@@ -440,6 +477,16 @@ static enum ledger_part part_of_record(const activity_t *record)
     }
 }
 
+static void add_phase(struct ledger *ledger, enum phase phase, const activity_t *record)
+{
+    if (phase == PHASE_COUNT)
+        return;
+    if (!phase_line_make_room(&ledger->phases, ledger->now_ns))
+        ledger_advance(ledger, record->start_ns);
+    if (phase_line_make_room(&ledger->phases, ledger->now_ns))
+        phase_line_add(&ledger->phases, phase, record->start_ns, record->end_ns);
+}
+
 static bool add_record(struct ledger *ledger, const activity_t *record)
 {
     enum ledger_part part = part_of_record(record);
@@ -448,6 +495,8 @@ static bool add_record(struct ledger *ledger, const activity_t *record)
 
     if (is_own && record->kind == RANKSCOPE_MARKER && !strcmp(record->name ?: "", "backward"))
         ledger->backward_until_ns = record->end_ns;
+    if (is_own && record->kind == RANKSCOPE_MARKER)
+        add_phase(ledger, phase_of_record(record), record);
     if (part == PART_COUNT || !record->tid)
         return true;
     if (ledger_follows(ledger, record))

@@ -1,7 +1,7 @@
 /* Divides the training thread's time in each step into parts that sum exactly to its length. */
 #pragma once
 
-#include "proto/record/activity.h"
+#include "plugin/analysis/phases.h"
 #include "proto/util/buffer.h"
 
 enum ledger_part {
@@ -31,6 +31,7 @@ struct ledger_step {
     uint32_t tid;
     int64_t start_ns, end_ns;
     int64_t parts[PART_COUNT];
+    double phases_ns[PHASE_COUNT]; /* the same time, divided in another way */
     uint64_t lead_ns;     /* from each decision to preempt the thread until the switch, summed */
     bool has_gap;         /* records of some source were lost during it */
     bool is_contradicted; /* its records add up to more than its length, so all of it is unknown */
@@ -51,7 +52,8 @@ struct ledger {
     struct buffer own_spans;    /* the training thread's spans that reach past now_ns */
     struct buffer other_spans;  /* other threads' spans, in case one becomes the training thread */
     size_t other_limit;         /* other_spans is pruned of ended spans at this count */
-    uint32_t prefetch_tid;      /* the other thread that last waited for a loader */
+    struct phase_line phases;
+    uint32_t prefetch_tid; /* the other thread that last waited for a loader */
     /* While the training thread waits for a thread that launches its work, that one counts. */
     uint32_t launcher_tid;
     int64_t launcher_until_ns, backward_until_ns;
@@ -66,6 +68,8 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns);
 void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
+/* Whether the thread is in no pass, optimizer, loader wait or blocking collective at `ns`. */
+bool ledger_is_outside_phases(const struct ledger *ledger, int64_t ns);
 /* The copy calls on_step with `context`. Free it even if memory runs out, which gives false. */
 bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
 /* The same for that record, a sleep, if the range explains it. */

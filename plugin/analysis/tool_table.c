@@ -6,10 +6,7 @@
 #include <string.h>
 
 static const struct rankscope_tool *const built_in[] = {
-    &ledger_tool,
-    &summary_tool,
-    &offcpu_tool,
-    &device_tool,
+    &ledger_tool, &summary_tool, &offcpu_tool, &device_tool, &stacks_tool,
 };
 
 static int load(const char *name, const struct rankscope_tool **tool, error_text *error)
@@ -30,20 +27,21 @@ static int load(const char *name, const struct rankscope_tool **tool, error_text
                 "%s is no tool; define rankscope_tool_entry, as in rankscope/tool.h", name);
 }
 
-int tool_table_find(const char *name, const struct rankscope_tool **tool, error_text *error)
+int tool_table_find(const char *name, const struct rankscope_tool *extra,
+                    const struct rankscope_tool **tool, error_text *error)
 {
     const char *ending = strrchr(name, '.');
     char names[256] = "";
 
     if (strchr(name, '/') || (ending && !strcmp(ending, ".so")))
         return load(name, tool, error);
-    for (size_t i = 0; i < COUNT_OF(built_in); i++) {
+    for (size_t i = 0; i <= COUNT_OF(built_in); i++) {
         size_t used = strlen(names);
 
-        *tool = built_in[i];
-        if (!strcmp(name, built_in[i]->name))
+        *tool = i < COUNT_OF(built_in) ? built_in[i] : extra;
+        if (!strcmp(name, (*tool)->name))
             return 0;
-        snprintf(names + used, sizeof(names) - used, "%s, ", built_in[i]->name);
+        snprintf(names + used, sizeof(names) - used, "%s, ", (*tool)->name);
     }
     return fail(error, -ENOENT, "unknown tool \"%s\"; choose %sor the path of a shared object",
                 name, names);

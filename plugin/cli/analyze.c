@@ -3,6 +3,7 @@
 #include "plugin/analysis/tool_table.h"
 #include "plugin/cli/common/cli.h"
 #include "plugin/cli/common/inputs.h"
+#include "plugin/verdict/verdict.h"
 #include "proto/util/text.h"
 
 #include <inttypes.h>
@@ -13,7 +14,8 @@
 
 static const struct argp_option options[] = {
     {"tool", 't', "NAME", 0,
-     "ledger, summary, offcpu, device, or the path of a shared object. Repeat it to run several in "
+     "ledger, phases, summary, stacks, offcpu, device, or the path of a shared object. Repeat it "
+     "to run several in "
      "one pass",
      0},
     {"interval", 'i', "TIME", 0, "Also report on each interval of this length, such as 1s", 0},
@@ -44,7 +46,7 @@ static void add_tool(struct request *request, const char *name)
     const struct rankscope_tool *tool;
     error_text error;
 
-    cli_check(tool_table_find(name, &tool, &error), &error);
+    cli_check(tool_table_find(name, &phases_tool, &tool, &error), &error);
     for (size_t i = 0; i < *count; i++)
         if (request->tools[i] == tool)
             return;

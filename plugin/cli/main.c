@@ -8,7 +8,7 @@
 static const struct command *const commands[] = {
     &run_command,    &why_command,    &serve_command,   &ps_command,     &attach_command,
     &trace_command,  &export_command, &analyze_command, &decode_command, &replay_command,
-    &doctor_command, &top_command,    &report_command,
+    &doctor_command, &top_command,    &report_command,  &diff_command,
 };
 
 struct parsing {

@@ -163,7 +163,8 @@ static void flatten_step(struct flat_step *step, const struct rank_steps *rank,
                             !row->knows_strangers * ROW_LACKS_STRANGERS);
     find_stall(step);
     EACH_CONTRIBUTION(item, rank, row)
-        keep_contribution(step, item);
+        if (!contribution_is_sample(item->type))
+            keep_contribution(step, item);
 }
 
 bool rows_put_columns(struct buffer *out, enum row_table table)
@@ -271,9 +272,9 @@ static bool restore_contributions(const struct row_reader *reader, struct rank_s
         const struct contribution item = {&who, flat->ns, (uint16_t)type_of(reader, flat),
                                           flat->count};
 
-        if (item.type >= CONTRIBUTION_TYPE_COUNT)
+        if (item.type >= CONTRIBUTION_TYPE_COUNT || contribution_is_sample(item.type))
             continue;
-        if (item.type == CONTRIBUTION_RANGE) {
+        if (contribution_has_name(item.type)) {
             who.domain = flat->domain;
             who.name = flat->name;
         }

@@ -78,11 +78,12 @@ static const char *state_of(const struct rank_steps *rank)
     return most == SHARE_WORK ? "running" : cause_table[share_words[most].cause].name;
 }
 
-/* Stacks stay on the node, and the groups' members have a column, where they take less room. */
+/* Stacks and messages stay on the node, and the groups' members have a column, where they take less
+ * room. */
 static bool encode_final_state(const struct rank_steps *rank, struct buffer *message)
 {
     struct rank_steps *copy = rank_steps_new(&rank->trainer);
-    bool ok = copy && rank_steps_copy_final_state(copy, rank);
+    bool ok = copy && rank_steps_copy_final_state(copy, rank, false);
 
     if (ok) {
         TABLE_EACH(communicator, group, &copy->communicators)
@@ -160,7 +161,7 @@ bool standstill_restore_message(struct rank_steps *rank, const struct flat_stand
 {
     struct rank_steps *decoded;
     bool ok = !rank_steps_decode(&decoded, state->message.data, state->message.size) &&
-              !decoded->lacks_final_state && rank_steps_copy_final_state(rank, decoded);
+              !decoded->lacks_final_state && rank_steps_copy_final_state(rank, decoded, false);
 
     rank_steps_free(decoded);
     return ok;

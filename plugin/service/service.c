@@ -1,9 +1,6 @@
 /* Sets the service up, and tells each agent what the traces want of it. */
 #include "plugin/service/private.h"
 
-/* Not a round number, so that samples do not fall on one place in every step. */
-#define SAMPLE_PERIOD_MS 97
-
 /* Called at a trainer's first step. At registration it would be too early: a launcher may look like
  * a rank, and a rank may not have given its number yet. */
 static void warn_of_shared_rank(const struct trainer *trainer)
@@ -85,7 +82,7 @@ Rankscope__V1__AgentState service_agent_state(const struct service *service,
     const struct agent_control *control = trainer ? control_of(service, trainer) : NULL;
 
     if (control && control->sample_windows)
-        state.sample_period_ms = SAMPLE_PERIOD_MS;
+        state.sample_period_ms = TRACE_SAMPLE_PERIOD_NS / MS_NS;
     if (control && trainer->pid == peer->pid) {
         state.device = (Rankscope__V1__DeviceReport__Source)control->device.requested;
         state.device_is_ending = control->device.is_ending;

@@ -9,7 +9,6 @@
 #define FAST_BURST_NS (3 * FAST_NS)
 /* `run` is mostly given short jobs, which the usual rate would leave with too few samples. */
 #define SHORT_JOB_NS (30 * SECOND_NS)
-#define TRACE_SWEEP_NS (97 * MS_NS)
 #define OVERDUE_SWEEP_NS SECOND_NS
 /* A process with no Python may load it later, or run it with exec. */
 #define FIRST_RETRY_NS (500 * MS_NS)
@@ -44,7 +43,7 @@ static void make_plan(struct trainer_sources *sources, int64_t now_ns)
         plan->period_ns = MIN(plan->period_ns, FAST_PERIOD_NS);
     plan->sweep_ns = plan->period_ns && is_overdue ? OVERDUE_SWEEP_NS : 0;
     if (sampling->traces)
-        plan->sweep_ns = TRACE_SWEEP_NS;
+        plan->sweep_ns = TRACE_SAMPLE_PERIOD_NS;
 }
 
 static void start(struct trainer_sources *sources, int64_t now_ns)
@@ -65,7 +64,8 @@ void sampling_update(struct trainer_sources *sources)
     struct sampling *sampling = &sources->sampling;
     int64_t now_ns = monotonic_ns();
 
-    if (sources->trainer->exited_ns || (sampling->sampler && sampler_has_ended(sampling->sampler))) {
+    if (sources->trainer->exited_ns ||
+        (sampling->sampler && sampler_has_ended(sampling->sampler))) {
         sampling_drain(sources);
         sampling_stop(sources);
         return;

@@ -29,27 +29,31 @@ static int shard_begin(struct rankscope_shard *shard)
     return *builder ? 0 : -ENOMEM;
 }
 
-static int record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
-                  const activity_t *activity)
+int reading_add_record(struct rankscope_shard *shard, const struct rankscope_trainer *trainer,
+                       const activity_t *activity)
 {
     return rank_steps_builder_add(*(struct rank_steps_builder **)shard->state, trainer, activity);
 }
 
-static int shard_merge(struct rankscope_shard *shard)
+int reading_take_shard(struct verdict *verdict, struct rankscope_shard *shard)
 {
-    struct reading *reading = shard->analysis->context;
     struct rank_steps *rank =
         rank_steps_builder_finish(*(struct rank_steps_builder **)shard->state);
 
-    if (rank && buffer_append(&reading->verdict->rank_list, &rank, sizeof(void *)))
+    if (rank && buffer_append(&verdict->rank_list, &rank, sizeof(void *)))
         return 0;
     rank_steps_free(rank);
     return -ENOMEM;
 }
 
-static void shard_free(struct rankscope_shard *shard)
+void reading_free_shard(struct rankscope_shard *shard)
 {
     rank_steps_builder_free(*(struct rank_steps_builder **)shard->state);
+}
+
+static int shard_merge(struct rankscope_shard *shard)
+{
+    return reading_take_shard(((struct reading *)shard->analysis->context)->verdict, shard);
 }
 
 static int begin(struct rankscope_analysis *analysis)
@@ -64,9 +68,9 @@ static const struct rankscope_tool rank_steps_tool = {
     .shard_state_size = sizeof(struct rank_steps_builder *),
     .begin = begin,
     .shard_begin = shard_begin,
-    .record = record,
+    .record = reading_add_record,
     .shard_merge = shard_merge,
-    .shard_free = shard_free,
+    .shard_free = reading_free_shard,
 };
 
 void verdict_note_input(struct verdict *verdict, const char *text)

@@ -1,5 +1,5 @@
 /* Runs the stages on each job, and notes missing data. */
-#include "plugin/verdict/private.h"
+#include "plugin/verdict/model/pause_costs.h"
 #include "plugin/verdict/window.h"
 
 static bool note_ranks(struct verdict *verdict, const struct judged_job *job, struct buffer *ranks,
@@ -78,6 +78,37 @@ static bool note_missing(struct verdict *verdict, const struct judged_job *job)
     return is_missing || with_gaps || job->judged_count < MIN_STEPS;
 }
 
+static void note_stacks(struct verdict *verdict, const struct judged_job *job)
+{
+    struct buffer unread = {0}, torn = {0};
+    const char *why = "";
+
+    for (size_t r = 0; r < job->rank_count; r++) {
+        const struct rank_steps *rank = job->ranks[r];
+
+        if (!rank->sample_count && rank_steps_fact(rank, FACT_NO_STACKS)) {
+            why = rank_steps_fact(rank, FACT_NO_STACKS);
+            verdict_append(verdict, &unread, &rank->trainer.rank, sizeof(uint32_t));
+        } else if (rank->torn_count > rank->sample_count / 10 + SEVERAL) {
+            verdict_append(verdict, &torn, &rank->trainer.rank, sizeof(uint32_t));
+        }
+    }
+    note_ranks(verdict, job, &unread, verdict_printf(verdict, "no Python stacks, as %s", why));
+    note_ranks(verdict, job, &torn,
+               "over a tenth of the stacks changed while they were read, and were dropped");
+}
+
+static void judge_pauses_and_habits(struct verdict *verdict, const struct judged_job *job)
+{
+    struct pause_costs costs;
+
+    pause_costs_find(verdict, job, &costs);
+    detect_costly_pauses(verdict, job, &costs);
+    detect_crowded_cpus(verdict, job);
+    hints_find(verdict, job, &costs);
+    pause_costs_free(&costs);
+}
+
 static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
 {
     bool is_unsure = is_cut || job->is_mixed;
@@ -92,7 +123,11 @@ static void judge(struct verdict *verdict, struct judged_job *job, bool is_cut)
         return;
     if (job->judged_count >= MIN_STEPS && !job->is_mixed)
         slowdowns_find(verdict, job);
+    if (job->step_count && !job->is_mixed)
+        judge_pauses_and_habits(verdict, job);
     hang_find(verdict, job);
+    non_finite_find(verdict, job);
+    note_stacks(verdict, job);
     BUFFER_EACH(const struct finding, finding, &verdict->findings)
         if (finding->job == job)
             job->outcome = MAX(job->outcome, finding->outcome);
@@ -111,6 +146,7 @@ static int gravest_first(const void *left, const void *right)
     const struct finding *a = left, *b = right;
 
     return ORDER_BY(ORDER(b->outcome > OUTCOME_SLOW, a->outcome > OUTCOME_SLOW),
+                    ORDER(b->cause == CAUSE_NON_FINITE, a->cause == CAUSE_NON_FINITE),
                     ORDER(b->cost_ns, a->cost_ns), strcmp(a->who, b->who));
 }
 
@@ -154,6 +190,8 @@ void verdict_free(struct verdict *verdict)
 {
     BUFFER_EACH(struct finding, finding, &verdict->findings)
         finding_free(finding);
+    BUFFER_EACH(struct hint, hint, &verdict->hints)
+        buffer_free(&hint->ranks);
     BUFFER_EACH(struct judged_job *, job, &verdict->jobs)
         job_free(*job);
     BUFFER_EACH(struct rank_steps *, rank, &verdict->rank_list)
@@ -161,6 +199,7 @@ void verdict_free(struct verdict *verdict)
     BUFFER_EACH(char *, text, &verdict->texts)
         free(*text);
     buffer_free(&verdict->findings);
+    buffer_free(&verdict->hints);
     buffer_free(&verdict->jobs);
     buffer_free(&verdict->rank_list);
     buffer_free(&verdict->notes);

@@ -4,6 +4,7 @@
 #include "plugin/analysis/catalog.h"
 #include "plugin/verdict/steps/rank_steps.h"
 
+#include <rankscope/tool.h>
 #include <stdio.h>
 
 /* So long a trace with stacks gives each thread a sample or two. */
@@ -45,6 +46,8 @@ enum cause {
     CAUSE_COLLECTIVE_MISMATCH,
     CAUSE_DEADLOCK,
     CAUSE_PROFILER,
+    CAUSE_NON_FINITE,
+    CAUSE_COMPILATION,
     CAUSE_COUNT,
 };
 
@@ -112,6 +115,19 @@ static inline struct step_row *job_row(const struct judged_job *job, size_t rank
     return job->rows[step * job->stepping_count + rank];
 }
 
+/* NULL if it is not known. */
+static inline const char *job_script(const struct judged_job *job)
+{
+    return rank_steps_fact(job->ranks[0], FACT_SCRIPT);
+}
+
+/* Where in the job's code. Each text may be NULL, and points into a rank's steps. */
+struct place {
+    const char *stack;
+    const char *wait_kind, *wait_name, *mount;
+    bool is_in_worker; /* or in any other thread than the training thread */
+};
+
 /* Its text is UTF-8, quotes users' names as they are, and is never NULL. */
 struct finding {
     const struct judged_job *job;
@@ -134,7 +150,21 @@ struct finding {
     uint32_t culprit_pid, culprit_tid; /* 0: none */
     char culprit_comm[COMM_BYTES];
     const struct rank_steps *culprit_rank; /* the job's rank that the culprit belongs to, or NULL */
+    struct place place;
+    const struct raised *exception; /* or NULL */
+    bool is_outside_model;
     const char *headline, *who, *evidence, *ruled_out, *advice;
+    const char *details; /* goes on from `evidence` with what only the job's readers may see */
+};
+
+/* It changes no outcome. */
+struct hint {
+    const struct judged_job *job;
+    const char *kind, *summary, *advice;
+    const char *stack;             /* or NULL */
+    struct buffer ranks;           /* of uint32_t */
+    int64_t gain_ns, step_gain_ns; /* over the window, and in each step; 0 if unknown */
+    double share;                  /* of the time */
 };
 
 /* What is missing, or was left out. */
@@ -148,8 +178,9 @@ struct verdict {
     struct buffer rank_list;    /* of struct rank_steps *, in order of job, attempt and rank */
     struct buffer jobs;         /* of struct judged_job * */
     struct buffer findings;     /* of struct finding: a hang or death, then the costliest first */
+    struct buffer hints;        /* of struct hint */
     struct buffer notes;        /* of struct verdict_note */
-    struct buffer texts;        /* of char *, which those two point to */
+    struct buffer texts;        /* of char *, which those three point to */
     uint32_t unread_count;      /* for its one job; see there */
     int64_t since_ns;           /* a slowdown that ended before this Unix time is not reported */
     const struct verdict *sums; /* optional: the whole job, after verdict_find_suspects() */
@@ -174,6 +205,9 @@ int verdict_judge(struct verdict *verdict, bool is_cut, error_text *error);
  */
 int verdict_find_suspects(struct verdict *sums, struct buffer *ranks, error_text *error);
 void verdict_free(struct verdict *verdict);
+
+/* For `analyze`. */
+extern const struct rankscope_tool phases_tool;
 
 /* For a person, safe for a terminal. A line has no newline. */
 typedef void (*verdict_line_fn)(void *context, const char *line);

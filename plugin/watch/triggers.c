@@ -54,6 +54,7 @@ struct checked {
     bool had_exited;
     uint64_t steps;
     int64_t at_ns;
+    bool has_diverged; /* its loss, since then */
 };
 
 struct triggers {
@@ -117,6 +118,7 @@ static int urgency_of(const struct triggers *triggers, const struct trainer *tra
                       const struct turn *turn, int64_t now_ns)
 {
     const struct config *config = triggers->registry->config;
+    const struct checked *checked = trainer_state(trainer, &triggers->observer);
     bool wants_all = config->triggers == TRIGGERS_ALL;
 
     if (trainer->exited_ns) {
@@ -129,6 +131,8 @@ static int urgency_of(const struct triggers *triggers, const struct trainer *tra
         return 2;
     if (turn->repaid_ns >= now_ns + MAX_CREDIT_NS * DUTY_DIVISOR)
         return 0;
+    if (checked->has_diverged && config->triggers != TRIGGERS_OFF)
+        return 1;
     return (wants_all && step_time_detector_is_slow(&trainer->step_times)) ||
            needs_onsets(triggers, trainer, now_ns);
 }
@@ -148,7 +152,7 @@ static void check_job(struct triggers *triggers, uid_t uid, const char *job, int
         triggers->window_ns =
             MAX(triggers->window_ns, now_ns - times->stepped_ns + times->cusum_ns +
                                          INCIDENT_STEPS * MIN(times->usual_ns, 3600 * SECOND_NS));
-        *checked = (struct checked){trainer->exited_ns, times->steps, now_ns};
+        *checked = (struct checked){trainer->exited_ns, times->steps, now_ns, false};
         step_time_detector_note_check(times, now_ns);
     }
     triggers->began_ns = now_ns;
@@ -189,6 +193,15 @@ static void choose_job(struct triggers *triggers, int64_t now_ns)
     chosen_turn->checked_ns = now_ns;
     triggers->worker.container = chosen->container;
     check_job(triggers, chosen->uid, chosen->identity.job, now_ns);
+}
+
+static void on_record(void *context, struct trainer *trainer, const activity_t *record)
+{
+    struct triggers *triggers = context;
+
+    if (record->kind == RANKSCOPE_MARKER && record->start_ns == record->end_ns &&
+        !strcmp(record->domain ?: "", DOMAIN_LOSS) && !strcmp(record->name ?: "", LOSS_DIVERGED))
+        ((struct checked *)trainer_state(trainer, &triggers->observer))->has_diverged = true;
 }
 
 static bool check(void *context)
@@ -296,6 +309,13 @@ static void take_container_of(struct triggers *triggers, const struct finding *f
             triggers->worker.container = trainer->container;
 }
 
+static const char *state_of(const struct finding *finding)
+{
+    if (finding->outcome != OUTCOME_FAILED)
+        return outcome_names[finding->outcome];
+    return finding->cause == CAUSE_NON_FINITE ? "failing" : "dead";
+}
+
 static void report_finding(struct triggers *triggers, struct job_case *known,
                            const struct finding *gravest)
 {
@@ -317,8 +337,7 @@ static void report_finding(struct triggers *triggers, struct job_case *known,
     }
     accept_step_time(triggers);
     take_container_of(triggers, gravest);
-    log_of_job(triggers, "job %s is %s:", worker->job,
-               gravest->outcome == OUTCOME_FAILED ? "dead" : outcome_names[gravest->outcome]);
+    log_of_job(triggers, "job %s is %s:", worker->job, state_of(gravest));
     verdict_each_line(&worker->verdict, log_verdict_line, triggers);
     if (!config->incident_bytes)
         return;
@@ -425,7 +444,8 @@ int triggers_new(struct triggers **out, struct service *service, struct step_tab
                                 .on_done = on_done,
                                 .context = triggers,
                                 .most_bytes = service->registry->config->store_bytes};
-    triggers->observer.state_size = sizeof(struct checked);
+    triggers->observer = (struct trainer_observer){
+        .state_size = sizeof(struct checked), .on_record = on_record, .context = triggers};
     registry_add_observer(service->registry, &triggers->observer);
     step_table_on_check(table, check, triggers);
     return verdict_worker_open(&triggers->worker, error);

@@ -34,6 +34,8 @@ typedef struct rankscope_activity activity_t;
 #define EXCEPTION_LOGGED "logged"
 #define FACT_SCRIPT "script"
 #define FACT_CPUS "cpus"
+#define FACT_ONLY_CPU "only cpu" /* of a process that is bound to one of several */
+#define FACT_THREADS "torch threads"
 #define FACT_NO_STACKS "no stacks"
 /* What a Sample's thread waited on. */
 #define WAIT_SOCKET "socket"
@@ -165,6 +167,17 @@ bool activity_is_stream_span(const activity_t *activity);
 bool activity_is_timed_collective(const activity_t *activity);
 /* PyTorch's threads that launch a device's work on behalf of the training thread. */
 bool thread_launches_work(const char *comm);
+/* The period of every thread's samples while a trace asks for stacks. It is not a round number, so
+ * that they do not fall on one place in every step. */
+#define TRACE_SAMPLE_PERIOD_NS (97 * MS_NS)
+
+/* A sampler inside an agent gives no weight, and runs only during such a trace. */
+static inline int64_t sample_weight_ns(const activity_t *sample)
+{
+    return sample->weight_ns ? (int64_t)MIN(sample->weight_ns, (uint64_t)YEAR_NS)
+                             : TRACE_SAMPLE_PERIOD_NS;
+}
+
 /* A Group or a Fact, which holds until a later one has its name, and which every trace gets. */
 bool activity_stays_valid(const activity_t *activity);
 /* Steps, loader waits, garbage collections and collectives: the spans that no Sum may cross. */

@@ -45,7 +45,7 @@ struct command {
 
 extern const struct command serve_command, run_command, ps_command, trace_command, replay_command,
     decode_command, export_command, doctor_command, attach_command, analyze_command, why_command,
-    companion_command, top_command, report_command;
+    companion_command, top_command, report_command, diff_command;
 
 /* Called for each option as it is parsed, to check a value or to collect a repeated option. */
 typedef void (*option_fn)(void *context, int key, char *value);

@@ -35,8 +35,8 @@ int run_summary_add(void *table, const struct rankscope_trainer *trainer,
     row->lost += activity->lost;
     row->device_kernels += kind == RANKSCOPE_KERNEL;
     if (activity_is_step(activity) && !activity->unfinished) {
-        row->steps++;
-        row->step_ns += length_ns;
+        /* The first holds the start-up. */
+        row->step_ns = row->steps++ == 1 ? length_ns : row->step_ns + length_ns;
     } else if (kind == RANKSCOPE_COMMUNICATION && !activity_is_timed_collective(activity)) {
         row->collective_ns += length_ns;
     } else if (activity->tid == trainer->pid) {
@@ -71,13 +71,14 @@ void run_summary_print(struct table *table, FILE *out)
 
         if (count++ >= MAX_ROWS)
             continue;
-        fprintf(
-            out, "%5u %7" PRIu64 " %10s %12s %10s %10s %8" PRIu64 " %9" PRIu64 " %6" PRIu64 "  %s",
-            key->rank, row->steps, time_or_dash(row->steps, row->step_ns / MAX(row->steps, 1)).text,
-            time_or_dash(row->collective_ns, row->collective_ns).text,
-            time_or_dash(row->has_scheduler_events, row->run_delay_ns).text,
-            time_or_dash(row->has_scheduler_events, row->memory_ns).text, row->device_kernels,
-            row->records, row->lost, text_printable(job, sizeof(job), key->job));
+        fprintf(out,
+                "%5u %7" PRIu64 " %10s %12s %10s %10s %8" PRIu64 " %9" PRIu64 " %6" PRIu64 "  %s",
+                key->rank, row->steps,
+                time_or_dash(row->steps, row->step_ns / (MAX(row->steps, 2) - 1)).text,
+                time_or_dash(row->collective_ns, row->collective_ns).text,
+                time_or_dash(row->has_scheduler_events, row->run_delay_ns).text,
+                time_or_dash(row->has_scheduler_events, row->memory_ns).text, row->device_kernels,
+                row->records, row->lost, text_printable(job, sizeof(job), key->job));
         fprintf(out, key->attempt ? " (attempt %u)\n" : "\n", key->attempt);
     }
     if (count > MAX_ROWS)

@@ -109,6 +109,10 @@ static void find_rank_summary(const struct listed_job *listed, struct listed_ran
             rank->job = *job;
             rank->summary = rank_summary_of(&listed->verdict, *job, steps,
                                             listed->window_end_ns - listed->window_ns);
+            rank->phases = (struct step_phases){0};
+            for (size_t i = 0; i < (*job)->stepping_count; i++)
+                if ((*job)->stepping[i] == steps)
+                    step_phases_add_rank(&rank->phases, *job, i);
         }
 }
 

@@ -17,6 +17,8 @@
 #define ROW_FORMAT "%c%4s %-7s %7s %8s %4s"
 #define ROW_COLUMNS 36
 #define SHARE_COLUMNS 4
+#define PHASE_HEADINGS " LOAD  FWD  BWD  OPT COMM REST"
+#define PHASES_FROM_COLUMNS 100
 
 #define LINE_ADD(line, ...) snprintf(strchr(line, 0), sizeof(line) - strlen(line), __VA_ARGS__)
 
@@ -24,7 +26,9 @@ struct panel {
     const struct canvas *canvas;
     struct listed_job *job;
     size_t lines_left, verdict_lines_left;
-    bool has_part[PART_COUNT], has_device, has_lost, has_detail;
+    size_t rank_lines; /* that the verdict's place and phases must leave */
+    bool has_part[PART_COUNT], has_device, has_lost, has_detail, has_phases;
+    bool follows_shown; /* the verdict's last line was shown */
 };
 
 static void put(struct panel *panel, enum line_style style, const char *text)
@@ -91,12 +95,15 @@ static void choose_columns(struct panel *panel)
         struct rank_summary shown = summary_to_show(rank);
 
         panel->has_device |= rank->summary.device_ns > 0;
+        panel->has_phases |= rank->phases.has_passes;
         panel->has_lost |= rank->lost > 0;
         panel->has_detail |= *rank->detail || rank->waiting_ns;
         for (int part = 0; shown.wall_ns && part < PART_COUNT; part++)
             most[part] = MAX(most[part], (double)shown.parts[part] / (double)shown.wall_ns);
     }
     used += panel->has_device ? 7 : 0;
+    panel->has_phases &= panel->canvas->width >= PHASES_FROM_COLUMNS;
+    used += panel->has_phases ? strlen(PHASE_HEADINGS) : 0;
     used += (panel->has_lost ? 8 : 0) + (panel->has_detail ? DETAIL_COLUMNS : 0);
     /* BUSY already implies the wait for peers, so that column has a low priority. */
     most[PART_PEER_WAIT] = MIN(most[PART_PEER_WAIT], 0.02);
@@ -129,6 +136,7 @@ static void put_headings(struct panel *panel)
 
     LINE_ADD(line, ROW_FORMAT, ' ', "RANK", "STATE", "STEP", "MEAN", "BUSY");
     LINE_ADD(line, "%s", panel->has_device ? " DEVICE" : "");
+    LINE_ADD(line, "%s", panel->has_phases ? PHASE_HEADINGS : "");
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
             LINE_ADD(line, " %*s", part_columns(part), ledger_part_names[part]);
@@ -152,6 +160,13 @@ static void put_rank(struct panel *panel, const struct listed_rank *rank)
              percent_of(shown.busy_ns, shown.wall_ns).text);
     if (panel->has_device)
         LINE_ADD(line, " %6s", percent_of(shown.device_ns, shown.wall_ns).text);
+    for (enum phase phase = 0; panel->has_phases && phase <= PHASE_BETWEEN; phase++) {
+        double ns = phase == PHASE_BETWEEN ? step_phases_outside_ns(&rank->phases)
+                                           : step_phases_mean_ns(&rank->phases, phase);
+
+        LINE_ADD(line, " %4s",
+                 percent_of((int64_t)ns, (int64_t)step_phases_step_ns(&rank->phases)).text);
+    }
     for (int part = 0; part < PART_COUNT; part++)
         if (panel->has_part[part])
             LINE_ADD(line, " %*s", part_columns(part),
@@ -186,10 +201,15 @@ static void put_verdict_line(void *context, const char *line)
 {
     struct panel *panel = context;
 
-    if (!panel->verdict_lines_left)
+    bool is_extra = !strncmp(line, "STEP", strlen("STEP")) ||
+                    (!strncmp(line, "WHERE", strlen("WHERE")) && panel->follows_shown);
+
+    panel->follows_shown =
+        is_extra ? panel->lines_left > panel->rank_lines : panel->verdict_lines_left > 0;
+    if (!panel->follows_shown)
         return;
     put(panel, LINE_PLAIN, line);
-    panel->verdict_lines_left--;
+    panel->verdict_lines_left -= !is_extra;
 }
 
 static void put_title_and_verdict(struct panel *panel)
@@ -213,6 +233,7 @@ static void put_title_and_verdict(struct panel *panel)
     put(panel, LINE_STRONG, line);
     /* On a very short screen, the ranks come before the verdict's reasons. */
     panel->verdict_lines_left = panel->lines_left < VERDICT_LINES + 3 ? 1 : VERDICT_LINES;
+    panel->rank_lines = 1 + MIN(BUFFER_COUNT(&job->ranks, struct listed_rank), MIN_JOB_LINES);
     if (worst)
         verdict_each_line_of(&job->verdict, worst, put_verdict_line, panel);
 }

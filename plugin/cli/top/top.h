@@ -1,13 +1,15 @@
 /* The parts of `rankscope top`: the list of jobs, its layout as a table, and the terminal. */
 #pragma once
 
+#include "plugin/verdict/model/step_phases.h"
 #include "plugin/verdict/output/rank_summary.h"
 
 #include <rankscope/client.h>
 
 /* job_list.c */
 struct listed_rank {
-    struct rank_summary summary;  /* its rank_steps is NULL if the verdict lacks this rank */
+    struct rank_summary summary; /* its rank_steps is NULL if the verdict lacks this rank */
+    struct step_phases phases;
     const struct judged_job *job; /* NULL if the verdict lacks this rank */
     uint32_t rank, attempt, pid, uid;
     uint64_t step, lost;

@@ -5,6 +5,7 @@
 
 #include <sched.h>
 #include <stdio.h>
+#include <sys/sysinfo.h>
 #include <sys/utsname.h>
 
 #define MAX_ENVIRONMENT_BYTES (256 * KIB)
@@ -137,6 +138,13 @@ static void read_machine(pid_t pid, activity_sink sink, void *context)
         return;
     snprintf(count, sizeof(count), "%d", CPU_COUNT(&cpus));
     emit_fact(FACT_CPUS, count, sink, context);
+    if (CPU_COUNT(&cpus) != 1 || get_nprocs() == 1)
+        return;
+    int cpu = 0;
+    while (!CPU_ISSET(cpu, &cpus))
+        cpu++;
+    snprintf(count, sizeof(count), "%d", cpu);
+    emit_fact(FACT_ONLY_CPU, count, sink, context);
 }
 
 void environment_read(const struct target *target, activity_sink sink, void *context)

@@ -38,8 +38,7 @@ const struct cause_row cause_table[CAUSE_COUNT] = {
     [CAUSE_UNKNOWN] =
         {"unknown", "trace again with kernel events; `rankscope doctor` says what this host lacks"},
     [CAUSE_CPU_CONTENTION] = {"cpu-contention",
-                              "give the rank more CPUs, or fewer threads and workers; check its "
-                              "affinity with `taskset -p`"},
+                              "give the rank more CPUs, or fewer threads and workers"},
     [CAUSE_CPU_THROTTLED] =
         {"cpu-throttled", "raise or remove the cgroup's CPU limit, or run fewer threads under it"},
     [CAUSE_IRQ] = {"irq", "steer interrupts away from the rank's CPUs; /proc/interrupts and "
@@ -71,11 +70,8 @@ const struct cause_row cause_table[CAUSE_COUNT] = {
         {"slow-communication",
          "no rank was late: check the links and switches between the ranks, and what shares them"},
     [CAUSE_STOPPED] = {"stopped",
-                       "find who stops it: a debugger, a profiler, job control or a frozen cgroup; "
-                       "`kill -CONT` resumes it"},
-    [CAUSE_BLOCKED] =
-        {"blocked",
-         "see what it waits for: `rankscope trace --duration 2s --stacks` gives the file and line"},
+                       "find who stops it: a debugger, a profiler, job control or a frozen cgroup"},
+    [CAUSE_BLOCKED] = {"blocked", ""},
     [CAUSE_DIED] = {"died", "read this rank's log first; the others' errors follow from it"},
     [CAUSE_STAGE_IMBALANCE] = {"stage-imbalance",
                                "move layers, or other work, from this stage to the others"},
@@ -88,6 +84,10 @@ const struct cause_row cause_table[CAUSE_COUNT] = {
                         "entered in the same order"},
     [CAUSE_PROFILER] = {"profiler",
                         "nothing is wrong with the job; ask for shorter or fewer traces"},
+    [CAUSE_NON_FINITE] = {"non-finite", "look at this rank's batch in that step, and resume from "
+                                        "a checkpoint before it"},
+    [CAUSE_COMPILATION] = {"compilation", "pad inputs to fixed shapes, or mark them dynamic; "
+                                          "TORCH_LOGS=recompiles says which one changes"},
 };
 
 bool share_is_over_limit(enum share share, double ns, double step_ns)

@@ -50,6 +50,21 @@ static void count_kernels(const struct search *search, const struct inquiry *inq
     evidence->usual_kernels = usual;
 }
 
+/* Whether most of its waits for the loader are in steps that start the workers. */
+static bool restarts_workers(const struct inquiry *inquiry)
+{
+    double ns = 0;
+
+    for (size_t i = 0; i < inquiry->row_count; i++) {
+        const struct step_row *row = inquiry->rows[i];
+
+        ns += row_find_range(inquiry->rank, row, DOMAIN_LOOP, LOOP_WORKERS_START).count
+                  ? row->shares[SHARE_DATA]
+                  : -row->shares[SHARE_DATA];
+    }
+    return ns > 0;
+}
+
 /* Of a fault that comes every few steps, only those steps are looked at. */
 static void trace_source(const struct search *search, struct evidence *evidence)
 {
@@ -87,6 +102,8 @@ static void trace_source(const struct search *search, struct evidence *evidence)
     search->verdict->is_out_of_memory |= !source_find(&inquiry, &evidence->source);
     if (slow->share == SHARE_KERNELS)
         count_kernels(search, &inquiry, evidence);
+    places_find(search, &inquiry, evidence);
+    evidence->restarts_workers = slow->share == SHARE_DATA && restarts_workers(&inquiry);
     free(rows);
 }
 
@@ -290,27 +307,32 @@ void evidence_add_finding(struct search *search, const struct slowdown *slow)
     const struct step_row *first = search_row(search, rank, stretch->onset);
     const struct step_row *last = search_row(search, rank, stretch->end - 1);
     double scale = count_steps(search, stretch) / (double)stretch_length(stretch);
-    struct evidence evidence = {
-        .slow = slow, .is_whole_job = search->is_whole_job || sums_have_all_ranks(search->verdict)};
+    struct evidence evidence = {.verdict = search->verdict,
+                                .slow = slow,
+                                .phase = PHASE_COUNT,
+                                .is_whole_job =
+                                    search->is_whole_job || sums_have_all_ranks(search->verdict)};
     struct finding finding = {
         .job = search->job,
         .outcome = OUTCOME_SLOW,
         .cause = slow->cause,
-        .start_ns = first->start_ns,
-        .end_ns = last->start_ns + last->wall_ns,
         .cost_ns = whole_ns(scale * slow->cost_ns),
         .gain_ns = whole_ns(scale * MAX(0, slow->gain_ns)),
         .period_steps = stretch->period,
         .is_rising = stretch->is_rising,
-        .first_step = first->number,
-        .last_step = last->number,
         .first_index = search->steps[stretch->onset],
         .end_index = search->steps[stretch->end - 1] + 1,
     };
 
+    finding_set_steps(&finding, first, last);
     gather_times(search, &evidence);
     if (gatherers[slow->subject])
         gatherers[slow->subject](search, &evidence, &finding);
+    if (slow->subject == SUBJECT_STAGE || slow->subject == SUBJECT_LOAD ||
+        slow->subject == SUBJECT_WORKER)
+        evidence.place = places_find_largest(search, slow);
+    finding.place = evidence.place;
+    finding.is_outside_model = evidence.phase == PHASE_BETWEEN || evidence.phase == PHASE_OTHER;
     if (is_profilers(search, slow))
         finding.cause = CAUSE_PROFILER;
     explain_slowdown(search->verdict, &evidence, &finding);

@@ -306,6 +306,17 @@ static void decide(struct job_state *state, struct buffer *roots)
             report_stuck(state, roots);
         return;
     }
+    bool stands_still = state->hang != HANGS && stacks_find_roots(state, roots);
+    struct buffer raising = {0};
+
+    state->hang = stands_still ? HANGS : state->hang;
+    if (exceptions_find_roots(state, &raising))
+        report_deaths(state, &raising);
+    else if (stands_still)
+        report_stuck(state, roots);
+    buffer_free(&raising);
+    if (stands_still || state->first_raised)
+        return;
     size_t findings_size = state->verdict->findings.size;
     find_roots(state, roots);
     if (has_death ? is_consequence(state, roots) : state->hang == HANGS || ended_in_mismatch(state))

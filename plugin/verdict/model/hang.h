@@ -136,8 +136,9 @@ struct job_state {
     const struct rank_state *waiter; /* the one that has waited longest, if any waits */
     const struct rank_state *busy;   /* the one with the best sign of progress, if any has one */
     const struct rank_state *first_dead;
-    size_t counts[SHARE_COUNT]; /* of the ranks that are doing each */
-    size_t in_kernels;          /* of those that are known to be in a kernel, and not in a wait */
+    const struct rank_state *first_raised; /* if an exception came before all else */
+    size_t counts[SHARE_COUNT];            /* of the ranks that are doing each */
+    size_t in_kernels; /* of those that are known to be in a kernel, and not in a wait */
     unsigned searches;
     enum hang hang;
     int64_t limit_ns;       /* a wait that long is a hang */
@@ -285,6 +286,14 @@ void graph_find_waiters(struct job_state *state, struct hang_finding *found);
 /* progress_limits.c: whether the job has stood still for long enough. */
 enum hang progress_judge(const struct job_state *state);
 
+/* These two fill `roots`, which starts empty, and return whether they have found any. */
+/* hang_places.c: the ranks whose exception came before any other death or time-out. */
+bool exceptions_find_roots(struct job_state *state, struct buffer *roots);
+/* hang_stacks.c: for a job whose ranks have no agent. */
+bool stacks_find_roots(struct job_state *state, struct buffer *roots);
+/* hang_places.c: sets the finding's place and exception. `timed` is the rank that it is about. */
+void hang_find_place(struct hang_finding *found, const struct rank_state *timed);
+
 /* hang_findings.c. `roots` is of struct rank_state *. Each adds one finding for each cause. */
 void report_stuck(struct job_state *state, const struct buffer *roots);
 void report_deaths(struct job_state *state, const struct buffer *roots);
@@ -298,6 +307,7 @@ void explain_hang(const struct job_state *state, struct hang_finding *found);
 void explain_overdue(const struct job_state *state);
 /* Also sets the advice. */
 void write_conflict(struct hang_finding *found, FILE *out);
+void write_sides_stacks(const struct conflict *conflict, FILE *out);
 void write_group(const struct group *group, FILE *out);
 void write_ranks(const struct buffer *ranks, FILE *out);
 void write_operation(const struct group *group, const struct operation *operation, FILE *out);

@@ -88,6 +88,7 @@ static void finish(struct job_state *state, struct hang_finding *found,
     EACH_RANK(rank, state)
         if (rank_steps_has_died(rank->rank) && !rank->is_named)
             list_rank(state, &found->followers, rank);
+    hang_find_place(found, timed);
     explain_hang(state, found);
     verdict_add(state->verdict, finding);
     buffer_free(&found->entered);
@@ -198,7 +199,8 @@ static bool may_arrive(const struct job_state *state, const struct hang_finding 
     const struct rank_state *root = found->subject;
     int64_t cost_ns = found->finding.cost_ns;
 
-    if (root->has_ended || root->is_stopped || root->is_in_kernel || state->first_dead)
+    if (root->has_ended || root->is_stopped || root->is_in_kernel || state->first_dead ||
+        !root->rank->began_ns)
         return false;
     return cost_ns < state->pause_limit_ns && root->still_ns < MIN(state->limit_ns, cost_ns) / 4;
 }
@@ -258,7 +260,9 @@ void report_deaths(struct job_state *state, const struct buffer *roots)
     list_roots(state, roots, &found);
     if (!found.subject)
         return;
-    if (all_failed_alike(state))
+    if (state->first_raised)
+        found.subject = state->first_raised;
+    else if (all_failed_alike(state))
         EACH_RANK(rank, state)
             list_rank(state, &found.finding.ranks, rank);
 

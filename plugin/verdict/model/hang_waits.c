@@ -194,6 +194,42 @@ static bool is_only_uncollected(const struct member *member, const struct operat
            (!other->state->has_ended || theirs->start_ns < other->state->rank->began_ns);
 }
 
+/*
+ * A member of its group that has given the group's name to another, since it has called new_group
+ * more often. The first call in the group then waits for that rank, whose records do not show it.
+ */
+static struct rank_state *find_misnumbered(const struct job_state *state,
+                                           const struct member *member)
+{
+    const struct member *calls = member->state->memberships;
+    const struct communicator *own = member->communicator;
+    const char *name = member->group->name;
+
+    while (calls && calls->group->kind != GROUP_NEW_GROUP)
+        calls = calls->next_of_rank;
+    if (!calls || calls->entered == calls->group->most || own->last_seq)
+        return NULL;
+    for (uint32_t i = 0; i < own->member_count; i++) {
+        struct rank_state *other = find_rank(state, own->members[i]);
+        const struct communicator *theirs =
+            other ? table_find(&other->rank->communicators, name, strlen(name)) : NULL;
+
+        if (theirs && theirs->member_count && theirs->member_count != own->member_count)
+            return other;
+    }
+    return NULL;
+}
+
+static struct node *find_awaited(const struct job_state *state, const struct member *member,
+                                 bool is_ahead)
+{
+    struct rank_state *misnumbered = is_ahead ? NULL : find_misnumbered(state, member);
+
+    if (misnumbered)
+        return &misnumbered->node;
+    return is_ahead ? &member->group->node : &member->group->transfer;
+}
+
 static void add_waits_in(struct job_state *state, const struct member *member, bool has_blocking)
 {
     const struct communicator *own = member->communicator;
@@ -209,8 +245,7 @@ static void add_waits_in(struct job_state *state, const struct member *member, b
         if (!is_ahead && is_only_uncollected(member, operation))
             return;
         if (counts(operation, has_blocking, rank) && waits_in(state, member, operation, is_ahead))
-            add_wait(state, member, operation,
-                     is_ahead ? &member->group->node : &member->group->transfer);
+            add_wait(state, member, operation, find_awaited(state, member, is_ahead));
         return;
     }
     if (counts(&own->current, has_blocking, rank))

@@ -1,5 +1,6 @@
 /* Tells faults from their side effects, and makes one slowdown of many that are alike. */
 #include "plugin/verdict/model/slowdowns.h"
+#include "plugin/verdict/model/step_phases.h"
 
 #include <math.h>
 
@@ -129,6 +130,32 @@ bool comes_of_slower_cpus(const struct search *search, const struct slowdown *sl
             rise_ns < (is_far_slower && !is_waking ? 0.5 : 2) * stretch->excess_ns)
             return false;
     }
+    return true;
+}
+
+bool is_slower_machine(const struct search *search, const struct slowdown *slow)
+{
+    const struct stretch *stretch = &slow->stretch;
+    struct step_phases phases[2] = {0}; /* outside the stretch, and in it */
+    double rise = 0, work_ns = 0;
+
+    if (slow->subject != SUBJECT_RANKS || slow->share != SHARE_WORK || stretch->period ||
+        !slowdown_is_on_all(search, slow))
+        return false;
+    for (size_t i = 0; i < search->count; i++)
+        step_phases_add_row(&phases[i >= stretch->first && i < stretch->end],
+                            search->job->stepping[slow->worst], search_row(search, slow->worst, i));
+    for (enum phase phase = PHASE_FORWARD; phase <= PHASE_OPTIMIZER; phase++) {
+        rise += step_phases_mean_ns(&phases[1], phase) - step_phases_mean_ns(&phases[0], phase);
+        work_ns += step_phases_mean_ns(&phases[0], phase);
+    }
+    if (phases[0].row_count < SEVERAL || !work_ns || rise > MOST_DRIFT * work_ns ||
+        rise < EXPLAINED_SHARE * stretch->excess_ns / (double)stretch_length(stretch))
+        return false;
+    for (enum phase phase = PHASE_FORWARD; phase <= PHASE_OPTIMIZER; phase++)
+        if (step_phases_mean_ns(&phases[1], phase) <=
+            step_phases_mean_ns(&phases[0], phase) * (1 + rise / work_ns / 2))
+            return false;
     return true;
 }
 

@@ -154,6 +154,9 @@ static void search_job(struct search *search)
     search->slowdowns.size = size;
     side_effects_find(search);
     slowdowns_merge(search, false);
+    BUFFER_EACH(struct slowdown, slow, &search->slowdowns)
+        if (!slow->is_dropped && !slow->fault && is_slower_machine(search, slow))
+            slow->is_dropped = search->has_doubts = true;
     costs_find(search);
     detect_longer_waits(search);
     detect_hidden_loaders(search);

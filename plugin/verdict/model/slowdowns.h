@@ -113,6 +113,7 @@ struct slowdown {
 
 /* The typed evidence of a slowdown. Times are of a mean step in it, and negative if unknown. */
 struct evidence {
+    struct verdict *verdict;
     const struct slowdown *slow;
     double step_ns, usual_ns;            /* as observed; the latter before any change */
     double before_ns, after_ns;          /* as observed before it, and at its end */
@@ -122,6 +123,9 @@ struct evidence {
     const struct link *link;                               /* the slowest */
     bool is_going_on, is_whole_job;
     struct source source;
+    struct place place;
+    enum phase phase;      /* that has most of the excess, or PHASE_COUNT */
+    bool restarts_workers; /* in most of those steps */
 };
 
 /* roles.c. It and the next return false when out of memory. */
@@ -213,6 +217,9 @@ void side_effects_find(struct search *search);
  * for noise.
  */
 bool comes_of_slower_cpus(const struct search *search, const struct slowdown *slow);
+/* A rise in all ranks' work that the optimizer has too. Larger batches would leave that as it was.
+ */
+bool is_slower_machine(const struct search *search, const struct slowdown *slow);
 /* Once the findings are made: moves what proved to be waits to SHARE_PEERS, for the charts. */
 void side_effects_mark_waits(const struct search *search);
 /* Makes one slowdown of those that many ranks have in the same share and steps. */
@@ -230,6 +237,12 @@ bool sums_have_all_ranks(const struct verdict *verdict);
 /* detect_links.c: appends the members of the link that most exceeds its like, and of some of those.
  */
 void links_list_suspects(struct search *search, struct buffer *ranks);
+
+/* places.c: sets the evidence's place and phase, for a slowdown of ranks. */
+void places_find(const struct search *search, const struct inquiry *inquiry,
+                 struct evidence *evidence);
+/* For one with no steps to compare: where the worst rank, or its worker, spends most time. */
+struct place places_find_largest(const struct search *search, const struct slowdown *slow);
 
 /* evidence.c: makes a finding of the slowdown. */
 void evidence_add_finding(struct search *search, const struct slowdown *slow);

@@ -34,7 +34,5 @@ void finding_blame(struct finding *finding, const struct contributor *culprit);
 
 /* output/explain_source.c: adds clauses to a finding's evidence. */
 void source_print(const struct rank_steps *rank, const struct source *source, FILE *evidence);
-/* Adds where the thread stands in its code, if the trace has stacks. */
-void source_print_stack(const struct contributor *thread, FILE *evidence);
 error_text text_of_contributor(const struct rank_steps *rank,
                                const struct contributor *contributor);

@@ -153,6 +153,20 @@ const struct contribution *row_pause(const struct rank_steps *rank, const struct
     return longest;
 }
 
+struct contribution row_find_range(const struct rank_steps *rank, const struct step_row *row,
+                                   const char *domain, const char *name)
+{
+    struct contribution sum = {0};
+
+    EACH_CONTRIBUTION(item, rank, row)
+        if (item->type == CONTRIBUTION_RANGE && !strcmp(item->contributor->domain, domain) &&
+            (!name || !strcmp(item->contributor->name, name))) {
+            sum.ns += item->ns;
+            sum.count += item->count;
+        }
+    return sum;
+}
+
 double row_pause_ns(const struct rank_steps *rank, const struct step_row *row)
 {
     return range_ns(row, row_pause(rank, row));
@@ -237,13 +251,26 @@ static bool some_rank_pauses(const struct judged_job *job, size_t step, double u
     return false;
 }
 
+/* However often it comes, detect_pauses.c judges it. */
+static bool some_rank_compiles(const struct judged_job *job, size_t step)
+{
+    for (size_t r = 0; r < job->stepping_count; r++) {
+        const struct step_row *row = job_row(job, r, step);
+
+        if (row_find_range(job->stepping[r], row, DOMAIN_COMPILE, NULL).ns >
+            LEAST_SHARE * (double)row->wall_ns)
+            return true;
+    }
+    return false;
+}
+
 /* What only some ranks do in most of the steps around this one is a slowdown. */
 static bool is_pause(const struct judged_job *job, size_t step, double usual_ns)
 {
     size_t first = step - MIN(step, SEVERAL - 1), end = MIN(step + SEVERAL, job->step_count);
     size_t nearby = 0;
 
-    if (all_pause(job, step, usual_ns))
+    if (all_pause(job, step, usual_ns) || some_rank_compiles(job, step))
         return true;
     if (!some_rank_pauses(job, step, usual_ns))
         return false;

@@ -97,6 +97,32 @@
 /* Of a finding's cost. A rank that waits so long for another counts as waiting for it. */
 #define WAITER_SHARE 0.2
 
+/* Of a slowdown's excess. A phase with so much of it is where the time is. */
+#define PHASE_SHARE 0.6
+/* Of the time. Any loader with workers starts them in each epoch, unless it is told not to. */
+#define LEAST_RESTART_SHARE 0.15
+/* Of a step: what ranks with too many threads, or with one CPU, must wait for each other. */
+#define LEAST_CROWDED_SHARE 0.2
+
+/* Hints */
+
+/* Of the time, for what every job has some of: work outside the model, transfers and a start-up. */
+#define LEAST_HINT_SHARE 0.25
+/* Importing PyTorch and joining a group take less. */
+#define LEAST_START_UP_NS (8.0 * SECOND_NS)
+/* Allocators and caches grow by less. */
+#define LEAST_GROWTH_BYTES (64.0 * MIB)
+
+/* Two runs */
+
+/* Standard errors. A run has a few dozen functions that take any time. */
+#define DIFF_Z_SCORE 3.0
+/* Of a step: a change that is listed, and a sum of changes that makes a run slower or faster. */
+#define LEAST_CHANGE_SHARE 0.02
+#define LEAST_DIFF_SHARE 0.04
+/* The most by which two equal runs are taken to differ in all their parts. */
+#define MOST_RUN_NOISE 0.35
+
 /* These bound the output and the work. */
 #define MAX_EPISODES 2    /* of one cause on one rank; more are one finding that comes back */
 #define MAX_RANKS_APART 3 /* with one cause at one time; more are one finding */
@@ -139,5 +165,11 @@
 #define RECENT_IN_SLEEP_NS (1250 * MS_NS)
 /* Time asleep over time awake. A poll's naps exceed it, and a rank that sends a file does not. */
 #define SLEEP_RATIO 9
+/* An exception that was last seen so long before a rank's end may be what it ended of. */
+#define EXCEPTION_NS (5 * SECOND_NS)
+/* Steps. A loader's workers are at most so far ahead. */
+#define PREFETCHED_STEPS 64
+/* With nothing marked, a rank that sleeps so long at one line, while others wait, is hung. */
+#define STILL_STACK_NS (2 * SECOND_NS)
 /* Ranks. The world size comes from a trainer, so a list of absent ranks needs a bound. */
 #define MAX_ABSENT_RANKS (1U << 20)

@@ -116,11 +116,7 @@ static void write_who(const struct evidence *evidence, const struct finding *fin
     switch (slow->subject) {
     case SUBJECT_RANKS:
     case SUBJECT_WORKER:
-        if (finding->ranks.size > sizeof(uint32_t)) {
-            write_ranks(finding, out);
-            fputs("; most of all ", out);
-        }
-        fprintf(out, "rank %u on %s", finding->rank->trainer.rank, finding->rank->trainer.host);
+        fputs(text_of_blamed(evidence->verdict, finding), out);
         write_stage(finding->job, slow->worst, out);
         break;
     case SUBJECT_STAGE:
@@ -159,7 +155,18 @@ static void write_share(const struct evidence *evidence, const struct finding *f
         fprintf(out, " (peers: %s%s", TIME(evidence->peers_ns), has_earlier ? ", " : ")");
     if (has_earlier)
         fprintf(out, "%sother steps: %s)", has_peers ? "" : " (", TIME(evidence->earlier_ns));
+    if (evidence->phase == PHASE_BETWEEN)
+        fputs(", between the optimizer and the next forward", out);
+    else if (evidence->phase == PHASE_OTHER)
+        fputs(", outside the model", out);
+    else if (evidence->phase != PHASE_COUNT && evidence->phase != PHASE_DATALOADER &&
+             !evidence->source.range)
+        fprintf(out, "; in \"%s\"", phase_names[evidence->phase]);
+    if (evidence->restarts_workers)
+        fputs(", whose workers start anew in each epoch", out);
     source_print(finding->rank, &evidence->source, out);
+    if (finding->cause == CAUSE_CPU_CONTENTION && finding->culprit_rank)
+        fputs(text_of_threads(finding->rank).text, out);
     if (evidence->kernels)
         fprintf(out, "; %.0f kernels in place of %.0f", evidence->kernels, evidence->usual_kernels);
 }
@@ -251,7 +258,7 @@ static void write_ruled_out(const struct evidence *evidence, const struct findin
     }
 }
 
-/* NULL for that of the cause. */
+/* NULL for that of advice_for(). */
 static const char *advice_of(struct verdict *verdict, const struct evidence *evidence,
                              const struct finding *finding)
 {
@@ -260,11 +267,12 @@ static const char *advice_of(struct verdict *verdict, const struct evidence *evi
     if (finding->cause == CAUSE_UNKNOWN && evidence->slow->subject == SUBJECT_JOB)
         return evidence->is_whole_job ? "look at the slow steps in a timeline"
                                       : ADVICE_FOR_ABSENT_RANKS;
-    if (finding->cause != CAUSE_CPU_CONTENTION || !holder)
+    if (evidence->restarts_workers)
+        return ADVICE_FOR_WORKER_RESTARTS;
+    if (finding->cause == CAUSE_PAGE_FAULTS && evidence->slow->share == SHARE_MINOR_FAULTS)
+        return "it touches fresh memory in each step: reuse buffers, and free what it keeps";
+    if (finding->cause != CAUSE_CPU_CONTENTION || !holder || holder->is_own || holder->job_rank)
         return NULL;
-    if (holder->is_own || holder->job_rank)
-        return "the job's own threads outnumber its CPUs: lower OMP_NUM_THREADS or the number of "
-               "workers, or give it more CPUs";
     return verdict_printf(verdict, "move %s off CPU %u, or give the rank CPUs of its own",
                           *holder->comm ? holder->comm : "that process", holder->cpu);
 }

@@ -103,7 +103,7 @@ static void write_progress(const struct rank_state *rank, FILE *out)
         fprintf(out, "busy in \"%s\"", range->contributor->name);
 }
 
-static const char *words_for_worker(enum cause cause)
+static const char *words_for_worker(enum cause cause, const struct place *place)
 {
     switch (cause) {
     case CAUSE_STOPPED:
@@ -111,7 +111,9 @@ static const char *words_for_worker(enum cause cause)
     case CAUSE_IO_WAIT:
         return "waits for I/O";
     case CAUSE_BLOCKED:
-        return "is blocked on a lock";
+        return place->wait_kind && strcmp(place->wait_kind, WAIT_LOCK) != 0
+                   ? "is blocked"
+                   : "is blocked on a lock";
     default:
         return "is still loading";
     }
@@ -124,25 +126,17 @@ static void write_stuck(struct hang_finding *found, FILE *out)
 
     fprintf(out, "%s %s %s", share_words[found->share].verb, TIME(found->share_ns),
             share_words[found->share].rest);
-    source_print_stack(thread, out);
     if (thread && thread->native_stack && thread->wait.state != RANKSCOPE_SLEEPING &&
         !found->subject->is_stopped)
         fprintf(out, ", in the kernel's %s", thread->native_stack);
     source_print(found->subject->rank, &found->source, out);
-    if (worker) {
+    if (worker)
         fprintf(out, "; %s, %s", text_of_contributor(rank, worker).text,
-                words_for_worker(found->worker_cause));
-        source_print_stack(worker, out);
-    }
+                words_for_worker(found->worker_cause, &found->finding.place));
     if (found->wait && found->wait->group->kind == GROUP_NEW_GROUP)
         found->finding.advice = ADVICE_FOR_NEW_GROUP;
     else if (found->wait && found->wait->group->kind == GROUP_INIT)
         found->finding.advice = "see what this rank does before it calls init_process_group";
-    else if (found->finding.cause == CAUSE_BLOCKED && worker && worker->python_stack)
-        found->finding.advice =
-            "look at that line; a lock that was held at a fork stays held in the child";
-    else if (found->finding.cause == CAUSE_BLOCKED && thread && thread->python_stack)
-        found->finding.advice = "look at that line, and at what should end its wait";
 }
 
 static void write_kernel(struct hang_finding *found, FILE *out)
@@ -169,23 +163,29 @@ static void write_death(struct hang_finding *found, FILE *out)
     const struct rank_steps *rank = found->subject->rank;
     const activity_t *worker = &rank->worker_exit;
     const struct operation *awaited = found->wait ? found->wait->operation : NULL;
+    const struct growth growth = memory_find_growth(rank);
 
     fprintf(out, "pid %u ", rank->trainer.pid);
-    write_exit(&rank->exit, out);
+    if (found->finding.exception && !rank->exit.kind)
+        fputs("has not exited", out);
+    else
+        write_exit(&rank->exit, out);
     if (found->worker_died) {
         fprintf(out, ", after its worker %s, pid %u, ", rank->worker_comm, worker->pid);
         write_exit(worker, out);
     }
-    if (rank->exit.oom_killed || (found->worker_died && worker->oom_killed))
+    if (rank->exit.oom_killed && growth.step_bytes) {
+        fprintf(out, ", after %s", text_of_growth(growth).text);
+        found->finding.advice = ADVICE_FOR_LEAK;
+    } else if (rank->exit.oom_killed || (found->worker_died && worker->oom_killed)) {
         found->finding.advice =
             "raise its memory limit, or use fewer loader workers; dmesg has the kernel's report";
-    else if (!rank->exit.kind || rank_steps_has_died(rank))
-        return;
-    else if (awaited && !awaited->usual_steps)
-        found->finding.advice = "make every rank call that operation before it exits";
-    else
+    } else if (rank->exit.kind && !rank_steps_has_died(rank)) {
         found->finding.advice =
-            "make every rank take the same number of steps; this one may have had less data";
+            awaited && !awaited->usual_steps
+                ? "make every rank call that operation before it exits"
+                : "make every rank take the same number of steps; this one may have had less data";
+    }
 }
 
 static void write_timeout(const struct job_state *state, struct hang_finding *found, FILE *out)
@@ -236,6 +236,24 @@ static void write_absent(const struct job_state *state, struct hang_finding *fou
     found->finding.advice = ADVICE_FOR_ABSENT_RANKS;
 }
 
+/* Its message follows, among the finding's details. */
+static void write_exception(const struct hang_finding *found, FILE *out)
+{
+    const struct rank_steps *rank = found->subject->rank;
+    const struct raised *raised = found->finding.exception;
+
+    if (raised == &rank->exception)
+        fputs("; it raised ", out);
+    else if (raised->pid == rank->trainer.pid)
+        fprintf(out, "; its thread %u raised ", raised->tid);
+    else
+        fprintf(out, "; its worker, pid %u, raised ", raised->pid);
+    fputs(raised->type, out);
+    if (raised->class == EXCEPTION_NO_SHARED_MEMORY || raised->class == EXCEPTION_NO_DESCRIPTORS)
+        fprintf(out, ", out of %s",
+                raised->class == EXCEPTION_NO_DESCRIPTORS ? "descriptors" : "shared memory");
+}
+
 static void write_evidence(const struct job_state *state, struct hang_finding *found, FILE *out)
 {
     switch (found->kind) {
@@ -263,6 +281,8 @@ static void write_evidence(const struct job_state *state, struct hang_finding *f
         write_absent(state, found, out);
         break;
     }
+    if (found->finding.exception)
+        write_exception(found, out);
 }
 
 static void write_headline(const struct hang_finding *found, FILE *out)
@@ -274,6 +294,8 @@ static void write_headline(const struct hang_finding *found, FILE *out)
                 finding->outcome == OUTCOME_SLOW ? " so far" : "");
     if (found->wait && found->wait->group->kind == GROUP_INIT)
         fputs("in init_process_group", out);
+    else if (found->subject && !found->subject->rank->began_ns && found->finding.place.stack)
+        fputs("since it was attached", out);
     else
         fprintf(out, "in step %" PRIu64, finding->first_step);
 }
@@ -295,6 +317,10 @@ void explain_hang(const struct job_state *state, struct hang_finding *found)
     if (verdict_text_open(&text, state->verdict)) {
         write_evidence(state, found, text.out);
         finding->evidence = verdict_text_close(&text);
+    }
+    if (found->conflict && verdict_text_open(&text, state->verdict)) {
+        write_sides_stacks(found->conflict, text.out);
+        finding->details = verdict_text_close(&text);
     }
     if (found->followers.size && finding->ranks.size && verdict_text_open(&text, state->verdict)) {
         write_ranks(&found->followers, text.out);

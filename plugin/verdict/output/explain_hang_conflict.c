@@ -1,5 +1,6 @@
 /* Puts a mismatch or a deadlock into words: what each side called, and how that came about. */
 #include "plugin/verdict/model/hang.h"
+#include "plugin/verdict/output/explain_place.h"
 
 #include <inttypes.h>
 
@@ -27,10 +28,24 @@ static void write_place(const struct side *side, FILE *out)
                 operation->tid);
     else
         fprintf(out, "another thread, tid %u", operation->tid);
-    /* A stack is of the latest call only. */
-    if (operation->is_open)
-        source_print_stack(thread, out);
     fputc(')', out);
+}
+
+void write_sides_stacks(const struct conflict *conflict, FILE *out)
+{
+    for (const struct side *side = conflict->sides; side < conflict->sides + conflict->side_count;
+         side++) {
+        /* A stack is of the latest call only. */
+        const struct contributor *thread =
+            side->operation && side->operation->is_open
+                ? rank_steps_thread(side->first->rank, side->operation->tid)
+                : NULL;
+
+        if (!thread || !thread->python_stack || side->first->has_ended)
+            continue;
+        fprintf(out, "; rank %u stands", rank_number(side->first));
+        write_standing(thread->python_stack, out);
+    }
 }
 
 static void write_departure(const struct conflict *conflict, FILE *out)

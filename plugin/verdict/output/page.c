@@ -140,6 +140,8 @@ static void put_verdict(FILE *out, const struct verdict *verdict, const struct j
     gmtime_r(&seconds, &parts);
     strftime(date, sizeof(date), "%F %T", &parts);
     page_put_text(out, "<h2>Job <bdi>", trainer->job, "</bdi>");
+    if (job_script(job))
+        page_put_text(out, " <bdi><code>", job_script(job), "</code></bdi>");
     fprintf(out,
             " <small>attempt %u, %zu rank%s, %zu steps, from %s UTC</small></h2>\n"
             "<dl class=\"verdict %s\">\n",
@@ -154,8 +156,11 @@ static int put_details(FILE *out, const struct verdict *verdict, const struct ju
     size_t charted_jobs = MIN(BUFFER_COUNT(&verdict->jobs, void *), MAX_CHARTED_JOBS);
 
     int result = page_put_roles(out, verdict, job);
+    if (!result)
+        result = page_put_flames(out, verdict, job);
     if (result)
         return result;
+    page_put_phases(out, job, charted_jobs);
     if (job->step_count) {
         fputs("<script type=\"application/json\">", out);
         if (!grid_write(out, verdict, job, charted_jobs))

@@ -1,4 +1,6 @@
 /* Prints a verdict as lines of text, or as JSON. */
+#include "plugin/verdict/output/explain_place.h"
+#include "plugin/verdict/output/print_phases.h"
 #include "plugin/verdict/output/rank_summary.h"
 #include "plugin/verdict/private.h"
 #include "proto/util/json.h"
@@ -7,6 +9,7 @@
 #include <stdarg.h>
 
 #define MAX_FINDINGS_SHOWN 5
+#define MAX_ROLES_SHOWN 4
 #define MAX_LINE_BYTES 2048
 
 static const char *const labels[] = {"OK", "UNSURE", "SLOW", "HUNG", "FAILED"};
@@ -32,13 +35,48 @@ static void print_line(const struct printer *printer, const char *label, const c
 
 static void print_finding(const struct printer *printer, const struct finding *finding)
 {
+    const error_text where = text_of_place(finding->place.stack, true);
+
     print_line(printer, labels[finding->outcome], "%s: %s", finding->headline,
                cause_table[finding->cause].name);
     print_line(printer, "WHO", "%s", finding->who);
-    print_line(printer, "WHY", "%s", finding->evidence);
+    print_line(printer, "WHY", "%s%s", finding->evidence, finding->details);
+    if (*where.text)
+        print_line(printer, "WHERE", "%s", where.text);
     if (*finding->ruled_out)
         print_line(printer, "NOT", "%s", finding->ruled_out);
-    print_line(printer, "DO", "%s", finding->advice);
+    if (*finding->advice)
+        print_line(printer, "DO", "%s", finding->advice);
+}
+
+static void print_phases(const struct printer *printer, const struct judged_job *job)
+{
+    for (size_t i = 0; job->judged_count && i < MIN(job_count_roles(job), MAX_ROLES_SHOWN); i++) {
+        struct role_phases role = role_phases_of(job, i);
+
+        if (role.phases.has_passes && job->role_count > 1)
+            print_line(printer, "STEP", "rank%s %s, %s",
+                       role.ranks.size > sizeof(uint32_t) ? "s" : "",
+                       text_of_ranks(&role.ranks).text, text_of_phases(&role.phases).text);
+        else if (role.phases.has_passes)
+            print_line(printer, "STEP", "%s", text_of_phases(&role.phases).text);
+        buffer_free(&role.ranks);
+    }
+}
+
+static void print_hint(const struct printer *printer, const struct hint *hint)
+{
+    const error_text where = text_of_place(hint->stack, false);
+    error_text ranks = {""}, gain = {""};
+
+    if (BUFFER_COUNT(&hint->ranks, uint32_t) < hint->job->stepping_count)
+        error_format(&ranks, ", rank%s %.200s", hint->ranks.size > sizeof(uint32_t) ? "s" : "",
+                     text_of_ranks(&hint->ranks).text);
+    if (hint->gain_ns)
+        error_format(&gain, ", %.0f%% of the time", 100 * hint->share);
+    print_line(printer, "HINT", "%s%s%s: %s%s%s%s; %s", hint->kind, ranks.text, gain.text,
+               hint->summary, *where.text ? " (" : "", where.text, *where.text ? ")" : "",
+               hint->advice);
 }
 
 static void print_notes(const struct printer *printer, const struct judged_job *job)
@@ -81,8 +119,14 @@ static void print_job(const struct printer *printer, const struct judged_job *jo
                    TIME(job->normal_ns), 100 * job->detectable_share);
     else if (!count)
         print_line(printer, labels[job->outcome], "too little data");
-    print_line(printer, "DATA", "%zu of %u ranks, %" PRIu64 " records lost",
-               job->rank_count + job->unread_count, job->world_size + job->unread_count, job->lost);
+    print_phases(printer, job);
+    BUFFER_EACH(const struct hint, hint, &printer->verdict->hints)
+        if (hint->job == job)
+            print_hint(printer, hint);
+    print_line(printer, "DATA", "%zu of %u ranks%s%s, %" PRIu64 " records lost",
+               job->rank_count + job->unread_count, job->world_size + job->unread_count,
+               job_script(job) ? " of " : "", job_script(job) ? basename(job_script(job)) : "",
+               job->lost);
     print_notes(printer, job);
 }
 
@@ -125,10 +169,7 @@ static void json_job(FILE *out, const struct judged_job *job, enum outcome outco
 static void json_ranks(FILE *out, const char *label, const struct buffer *ranks)
 {
     json_key(out, label);
-    json_raw(out, "[");
-    BUFFER_EACH(const uint32_t, rank, ranks)
-        fprintf(out, "%s%u", rank == ranks->data ? "" : ",", *rank);
-    json_raw(out, "]");
+    json_rank_list(out, ranks);
 }
 
 static void json_slowdown(FILE *out, const struct finding *finding)
@@ -159,6 +200,8 @@ static void json_roles(FILE *out, const struct judged_job *job)
 
 static void json_finding(FILE *out, const struct finding *finding)
 {
+    char joined[8 * KIB], evidence[sizeof(joined)];
+
     json_job(out, finding->job, finding->outcome);
     if (finding->rank) {
         json_number_member(out, "rank", finding->rank->trainer.rank);
@@ -191,11 +234,38 @@ static void json_finding(FILE *out, const struct finding *finding)
             json_number_member(out, "rank", finding->culprit_rank->trainer.rank);
         json_raw(out, "}");
     }
+    json_place(out, &finding->place);
+    if (finding->exception) {
+        json_raw(out, ",\"exception\":{\"type\":");
+        json_string(out, finding->exception->type);
+        json_text_member(out, "message", finding->exception->message ?: "");
+        json_raw(out, "}");
+    }
     json_text_member(out, "summary", finding->headline);
     json_text_member(out, "who", finding->who);
-    json_text_member(out, "evidence", finding->evidence);
+    snprintf(joined, sizeof(joined), "%s%s", finding->evidence, finding->details);
+    json_text_member(out, "evidence", text_repair(evidence, sizeof(evidence), joined));
     json_text_member(out, "ruledOut", finding->ruled_out);
     json_text_member(out, "advice", finding->advice);
+    json_raw(out, "}");
+}
+
+static void json_hint(FILE *out, const struct hint *hint)
+{
+    json_raw(out, "{\"kind\":");
+    json_string(out, hint->kind);
+    json_text_member(out, "job", hint->job->ranks[0]->trainer.job);
+    json_number_member(out, "attempt", hint->job->attempt);
+    json_ranks(out, "ranks", &hint->ranks);
+    if (hint->gain_ns) {
+        json_number_member(out, "gainNs", (uint64_t)hint->gain_ns);
+        fprintf(out, ",\"share\":%.3f", hint->share);
+    }
+    if (hint->step_gain_ns)
+        json_number_member(out, "stepGainNs", (uint64_t)hint->step_gain_ns);
+    json_place(out, &(struct place){.stack = hint->stack});
+    json_text_member(out, "summary", hint->summary);
+    json_text_member(out, "advice", hint->advice);
     json_raw(out, "}");
 }
 
@@ -250,6 +320,11 @@ void verdict_print_json(const struct verdict *verdict, bool with_steps, FILE *ou
         json_raw(out, finding == verdict->findings.data ? "" : ",");
         json_finding(out, finding);
     }
+    json_raw(out, "],\"hints\":[");
+    BUFFER_EACH(const struct hint, hint, &verdict->hints) {
+        json_raw(out, hint == verdict->hints.data ? "" : ",");
+        json_hint(out, hint);
+    }
     json_raw(out, "],\"jobs\":[");
     BUFFER_EACH(struct judged_job *const, job, &verdict->jobs) {
         json_raw(out, job == verdict->jobs.data ? "" : ",");
@@ -262,7 +337,10 @@ void verdict_print_json(const struct verdict *verdict, bool with_steps, FILE *ou
                            (uint64_t)((*job)->ideal_ns ? (*job)->ideal_ns : (*job)->normal_ns));
         if ((*job)->detectable_share)
             fprintf(out, ",\"detectableShare\":%.3f", (*job)->detectable_share);
+        if (job_script(*job))
+            json_text_member(out, "script", job_script(*job));
         json_roles(out, *job);
+        json_phases(out, *job);
         if (with_steps)
             json_steps(out, *job);
         json_number_member(out, "lost", (*job)->lost);

@@ -1,4 +1,5 @@
 /* Allocates the verdict's texts, and has the small helpers that its stages share. */
+#include "plugin/verdict/output/explain_place.h"
 #include "plugin/verdict/private.h"
 
 #include <stdarg.h>
@@ -63,9 +64,43 @@ void finding_free(struct finding *finding)
     buffer_free(&finding->group_ranks);
 }
 
+void finding_set_steps(struct finding *finding, const struct step_row *first,
+                       const struct step_row *last)
+{
+    finding->start_ns = first->start_ns;
+    finding->end_ns = last->start_ns + last->wall_ns;
+    finding->first_step = first->number;
+    finding->last_step = last->number;
+}
+
+const char *text_of_blamed(struct verdict *verdict, const struct finding *finding)
+{
+    const struct rankscope_trainer *trainer = &finding->rank->trainer;
+    error_text all = {""};
+
+    if (finding->hits_every_rank)
+        error_format(&all, "every rank; most of all ");
+    else if (finding->ranks.size > sizeof(uint32_t))
+        error_format(&all, "ranks %.200s; most of all ", text_of_ranks(&finding->ranks).text);
+    return verdict_printf(verdict, "%srank %u on %s", all.text, trainer->rank, trainer->host);
+}
+
+error_text text_of_threads(const struct rank_steps *rank)
+{
+    const char *cpus = rank_steps_fact(rank, FACT_CPUS);
+    const char *threads = rank_steps_fact(rank, FACT_THREADS);
+    error_text text = {""};
+
+    if (cpus && threads)
+        error_format(&text, "; PyTorch runs %.9s thread(s) in this rank, which may use %.9s CPU(s)",
+                     threads, cpus);
+    return text;
+}
+
 void verdict_add(struct verdict *verdict, struct finding *finding)
 {
-    finding->advice = finding->advice ? finding->advice : cause_table[finding->cause].advice;
+    finding->advice = finding->advice ? finding->advice : advice_for(verdict, finding);
+    finding->details = finding->details ? finding->details : explain_place(verdict, finding);
     finding->ruled_out = finding->ruled_out ? finding->ruled_out : "";
     if (buffer_append(&verdict->findings, finding, sizeof(*finding)))
         return;

@@ -14,6 +14,7 @@ enum {
     STEPS_COMMUNICATORS,
     STEPS_ROWS,
     STEPS_FINAL_STATE,
+    STEPS_FACTS = 17,
 };
 
 enum {
@@ -27,6 +28,7 @@ enum {
     CONTRIBUTOR_NAME = 4,
     CONTRIBUTOR_DOMAIN,
     CONTRIBUTOR_WAIT = 10,
+    CONTRIBUTOR_SITE = 19,
 };
 
 enum {
@@ -55,7 +57,12 @@ struct stored_segment {
     struct segment segment;
 };
 
+struct stored_fact {
+    char name[96], text[256];
+};
+
 /* A "brief" layout has the fields that come without a final state. */
 extern const struct layout trainer_layout, rank_layout, row_layout, contribution_layout,
     segment_layout, contributor_layout, brief_contributor_layout, wait_layout, communicator_layout,
-    brief_communicator_layout, operation_layout, departure_layout, final_state_layout, exit_layout;
+    brief_communicator_layout, operation_layout, departure_layout, final_state_layout, exit_layout,
+    raised_layout, bad_loss_layout, fact_layout;

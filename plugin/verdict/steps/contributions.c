@@ -20,7 +20,8 @@ static inline struct contributor *get_thread(struct rank_steps_builder *builder,
     return *recent;
 }
 
-static struct contributor *own_thread(struct rank_steps_builder *builder, const activity_t *record)
+struct contributor *contributions_own_thread(struct rank_steps_builder *builder,
+                                             const activity_t *record)
 {
     const char *comm = record->kind == RANKSCOPE_SAMPLE ? NULL : record->comm;
     struct contributor *thread = get_thread(builder, record->pid, record->tid, comm), *process;
@@ -70,13 +71,10 @@ static inline void add_contribution(struct rank_steps_builder *builder, struct c
     }
 }
 
-static void keep_text(struct rank_steps_builder *builder, char **place, const char *text)
+void contributions_keep_text(struct rank_steps_builder *builder, char **place, const char *text)
 {
-    if (!text || !*text || (*place && !strcmp(*place, text)))
-        return;
-    free(*place);
-    *place = strdup(text);
-    builder->is_out_of_memory |= !*place;
+    if (text && *text)
+        builder->is_out_of_memory |= !text_replace(place, text);
 }
 
 static void add_own_wait(struct rank_steps_builder *builder, const activity_t *record,
@@ -159,7 +157,7 @@ void contributions_add_launching(struct rank_steps_builder *builder, enum share 
 void contributions_add_off_cpu(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct off_cpu_phases phases = off_cpu_phases_of(record);
-    struct contributor *thread = own_thread(builder, record);
+    struct contributor *thread = contributions_own_thread(builder, record);
     bool is_training = record->tid == builder->rank->tid;
     bool is_on_path = is_training || ledger_follows(&builder->ledger, record);
 
@@ -194,7 +192,7 @@ void contributions_add_off_cpu(struct rank_steps_builder *builder, const activit
                                     .on_lock = record->on_lock,
                                     .on_timer = record->on_timer,
                                     .unfinished = record->unfinished};
-        keep_text(builder, &thread->native_stack, record->kernel_stack);
+        contributions_keep_text(builder, &thread->native_stack, record->kernel_stack);
         if (is_training)
             builder->rank->wait_share = share_of_wait(builder, record);
     }
@@ -215,7 +213,7 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
     if (kind >= KIND_COUNT || !shares[kind])
         return;
     if (record->tid != builder->rank->tid && !ledger_follows(&builder->ledger, record))
-        add_contribution(builder, own_thread(builder, record), shares[kind], ns);
+        add_contribution(builder, contributions_own_thread(builder, record), shares[kind], ns);
     else if (record->kind == RANKSCOPE_PAGE_FAULT)
         builder->fault_until_ns = record->end_ns;
 }
@@ -223,7 +221,7 @@ void contributions_add_stall(struct rank_steps_builder *builder, const activity_
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record)
 {
     if (record->tid != builder->rank->tid) {
-        struct contributor *thread = own_thread(builder, record);
+        struct contributor *thread = contributions_own_thread(builder, record);
 
         if (thread)
             thread->has_open_range = record->unfinished;
@@ -256,14 +254,26 @@ void contributions_add_device_phases(struct rank_steps_builder *builder)
     }
 }
 
-void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record)
+void contributions_add_phases(struct rank_steps_builder *builder, const struct ledger_step *step)
 {
-    struct contributor *thread = own_thread(builder, record);
+    const double *phases_ns = step->phases_ns;
 
-    if (!thread)
+    if (!phases_ns[PHASE_FORWARD] && !phases_ns[PHASE_BACKWARD] && !phases_ns[PHASE_OPTIMIZER])
         return;
-    keep_text(builder, &thread->python_stack, record->user_stack);
-    keep_text(builder, &thread->python_name, record->comm);
+    for (enum phase phase = 0; phase < PHASE_OTHER; phase++) {
+        if (phase == PHASE_BETWEEN && !(phases_ns[PHASE_FORWARD] && phases_ns[PHASE_OPTIMIZER]))
+            continue;
+        if (phases_ns[phase] >= 1)
+            add_contribution(builder,
+                             rank_steps_get_range(builder->rank, DOMAIN_STEP, phase_names[phase]),
+                             CONTRIBUTION_PHASE, (int64_t)MIN(phases_ns[phase], (double)YEAR_NS));
+    }
+}
+
+void contributions_add(struct rank_steps_builder *builder, struct contributor *who, unsigned type,
+                       int64_t ns)
+{
+    add_contribution(builder, who, type, ns);
 }
 
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row)
@@ -273,7 +283,7 @@ void contributions_close(struct rank_steps_builder *builder, struct step_row *ro
     size_t kept = builder->first_contribution;
 
     for (size_t i = kept; i < BUFFER_COUNT(buffer, struct contribution); i++)
-        if (contributions[i].type == CONTRIBUTION_RANGE ||
+        if (contribution_has_name(contributions[i].type) ||
             contributions[i].ns >= LEAST_SHARE * (double)row->wall_ns)
             contributions[kept++] = contributions[i];
     row->first_contribution = (uint32_t)builder->first_contribution;

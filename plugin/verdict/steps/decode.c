@@ -1,5 +1,6 @@
 /* Reads a RankSteps message, and checks all that the verdict relies on. */
 #include "plugin/verdict/steps/codec_private.h"
+#include "proto/record/frames.h"
 
 #define MAX_NAMES 256
 #define MAX_NAME_BYTES 1024
@@ -45,6 +46,7 @@ struct contributor_reading {
     struct contributor who;
     bool is_range;
     char name[MAX_NAME_BYTES], domain[MAX_NAME_BYTES];
+    char site[ABRIDGED_STACK_BYTES];
 };
 
 static int on_contributor_field(void *context, const struct wire_field *field,
@@ -55,6 +57,8 @@ static int on_contributor_field(void *context, const struct wire_field *field,
 
     if (field->type != WIRE_BYTES)
         return -EBADMSG;
+    if (field->number == CONTRIBUTOR_SITE)
+        return wire_span_to_chars(payload, reading->site, sizeof(reading->site));
     if (field->number != CONTRIBUTOR_WAIT) {
         char *text = field->number == CONTRIBUTOR_NAME ? reading->name : reading->domain;
 
@@ -74,6 +78,8 @@ static int read_contributor(struct decoder *decoder, struct wire_span message)
 
     if (!result && reading.is_range)
         who = rank_steps_get_range(decoder->rank, reading.domain, reading.name);
+    else if (!result && *reading.site)
+        who = rank_steps_get_site(decoder->rank, read->wait_kind, reading.site);
     else if (!result)
         who = rank_steps_get_thread(decoder->rank, read->pid, read->tid, NULL);
     if (who && reading.is_range) {
@@ -82,6 +88,7 @@ static int read_contributor(struct decoder *decoder, struct wire_span message)
         const struct contributor replaced = *who;
 
         read->entry = who->entry;
+        read->site = who->site;
         *who = *read;
         *read = replaced;
     }
@@ -166,6 +173,16 @@ static int read_communicator(struct decoder *decoder, struct wire_span message)
     return buffer_append(&decoder->communicators, &kept, sizeof(void *)) ? 0 : -ENOMEM;
 }
 
+static int read_fact(struct decoder *decoder, struct wire_span message)
+{
+    struct stored_fact fact = {0};
+    int result = members_read(&fact_layout, &fact, message, NULL, NULL);
+
+    if (result)
+        return result;
+    return rank_steps_set_fact(decoder->rank, fact.name, fact.text) ? 0 : -ENOMEM;
+}
+
 /* The first pass: all that rows refer to. */
 static int on_names_field(void *context, const struct wire_field *field, struct wire_span payload)
 {
@@ -189,6 +206,8 @@ static int on_names_field(void *context, const struct wire_field *field, struct 
         return read_contributor(decoder, payload);
     case STEPS_COMMUNICATORS:
         return read_communicator(decoder, payload);
+    case STEPS_FACTS:
+        return read_fact(decoder, payload);
     default:
         return 0;
     }
@@ -246,7 +265,8 @@ static int read_contribution(struct row_reading *reading, struct wire_span messa
     item->type = decoder->categories.values[stored.category];
     if (!item->contributor || item->type == UNKNOWN_CATEGORY)
         return 0;
-    if ((item->type == CONTRIBUTION_RANGE) != (item->contributor->name != NULL))
+    if (contribution_has_name(item->type) != (item->contributor->name != NULL) ||
+        contribution_is_sample(item->type) != (item->contributor->site != NULL))
         return -EBADMSG;
     if (!buffer_append(&decoder->rank->contributions, item, sizeof(*item)))
         return -ENOMEM;

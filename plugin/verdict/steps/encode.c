@@ -1,5 +1,6 @@
 /* Writes a rank's steps as a RankSteps message. */
 #include "plugin/verdict/steps/codec_private.h"
+#include "proto/util/text.h"
 
 /* Rows go into further messages of a trace beyond about this size. */
 #define TRACE_MESSAGE_BYTES MIB
@@ -94,7 +95,10 @@ static void write_contributor(struct wire_writer *writer, const struct contribut
 {
     size_t begun = writer_begin(writer, STEPS_CONTRIBUTORS);
 
-    writer_members(writer, in_full ? &contributor_layout : &brief_contributor_layout, who);
+    writer_members(writer, in_full || who->site ? &contributor_layout : &brief_contributor_layout,
+                   who);
+    if (who->site)
+        writer_text(writer, CONTRIBUTOR_SITE, who->site);
     if (who->name) {
         writer_text(writer, CONTRIBUTOR_NAME, who->name);
         writer_text(writer, CONTRIBUTOR_DOMAIN, who->domain);
@@ -131,6 +135,17 @@ static void write_communicator(struct encoder *encoder, const struct communicato
     writer_end(writer, begun);
 }
 
+static void write_facts(struct wire_writer *writer, const struct rank_steps *rank)
+{
+    for (struct fact fact = {0}; rank_steps_next_fact(rank, &fact);) {
+        struct stored_fact stored;
+
+        text_repair(stored.name, sizeof(stored.name), fact.name);
+        text_repair(stored.text, sizeof(stored.text), fact.text);
+        writer_struct(writer, STEPS_FACTS, &fact_layout, &stored);
+    }
+}
+
 /* In the order of the rank's tables, which a decoded rank then has too. */
 static void index_all(struct encoder *encoder)
 {
@@ -157,8 +172,10 @@ bool rank_steps_encode(const struct rank_steps *rank, size_t first, size_t end,
         writer_text(writer, STEPS_PARTS, ledger_part_names[part]);
     for (int category = 0; category < CONTRIBUTION_TYPE_COUNT; category++)
         writer_text(writer, STEPS_CATEGORIES, category_names[category]);
-    if (with_final_state)
+    if (with_final_state) {
         index_all(&encoder);
+        write_facts(writer, rank);
+    }
     for (size_t i = first; i < end; i++)
         write_row(&encoder, STEPS_ROWS, rank_steps_at(rank, i));
     if (with_final_state && !rank->lacks_final_state)

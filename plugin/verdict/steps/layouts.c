@@ -31,6 +31,11 @@ const char *const category_names[CONTRIBUTION_TYPE_COUNT] = {
     [CONTRIBUTION_WOKE] = "woke",
     [CONTRIBUTION_FED] = "fed",
     [CONTRIBUTION_RANGE] = "range",
+    [CONTRIBUTION_PHASE] = "phase",
+    [CONTRIBUTION_SAMPLE] = "sample",
+    [CONTRIBUTION_SAMPLE_OUTSIDE] = "sampleOutside",
+    [CONTRIBUTION_SAMPLE_OF_THREAD] = "sampleOfThread",
+    [CONTRIBUTION_SAMPLE_OF_WORKER] = "sampleOfWorker",
 };
 
 #define LAYOUT(name, ...)                                                                          \
@@ -70,7 +75,8 @@ LAYOUT(row,
     OF(BOOL, is_unsound),
     OF(BOOL, has_gap),
     OF(BOOL, follows_dropped),
-    OF(BOOL, knows_strangers));
+    OF(BOOL, knows_strangers),
+    OF(UINT, resident_bytes));
 #undef OWNER
 
 #define OWNER struct stored_contribution
@@ -126,7 +132,13 @@ LAYOUT(contributor,
     OTHER_FIELD,
     OF(TEXT, native_stack),
     OF(TEXT, python_stack),
-    OF(TEXT, python_name));
+    OF(TEXT, python_name),
+    OF(TIME, sampled_ns),
+    OF(TIME, stack_since_ns),
+    OF(CHARS, wait_kind),
+    OF(TEXT, wait_name),
+    OF(TEXT, mount),
+    OTHER_FIELD);
 const struct layout brief_contributor_layout = {contributor_members, 8};
 #undef OWNER
 
@@ -194,6 +206,33 @@ static const struct member kernel_members[] = {
 static const struct layout kernel_layout = {kernel_members, COUNT_OF(kernel_members)};
 #undef OWNER
 
+#define OWNER struct raised
+LAYOUT(raised,
+    OF(TIME, first_ns),
+    OF(TIME, last_ns),
+    OF(UINT, pid),
+    OF(UINT, tid),
+    OF(UINT, class),
+    OF(BOOL, is_uncaught),
+    OF(BOOL, is_handled),
+    OF(CHARS, type),
+    OF(TEXT, message),
+    OF(TEXT, stack));
+#undef OWNER
+
+#define OWNER struct bad_loss
+LAYOUT(bad_loss,
+    OF(TIME, since_ns),
+    OF(UINT, step),
+    OF(BOOL, has_diverged));
+#undef OWNER
+
+#define OWNER struct stored_fact
+LAYOUT(fact,
+    OF(CHARS, name),
+    OF(CHARS, text));
+#undef OWNER
+
 #define OWNER struct rank_steps
 LAYOUT(rank,
     OTHER_FIELD, OTHER_FIELD, OTHER_FIELD, OTHER_FIELD,
@@ -205,7 +244,10 @@ LAYOUT(rank,
     OF(BOOL, saw_start),
     OF(TIME, first_ns),
     OF(TIME, last_ns),
-    OF(TIME, since_ns));
+    OF(TIME, since_ns),
+    OTHER_FIELD,
+    OF(UINT, sample_count),
+    OF(UINT, torn_count));
 LAYOUT(final_state,
     OTHER_FIELD,
     OF(BOOL, has_open_step),
@@ -218,7 +260,10 @@ LAYOUT(final_state,
     OF(TIME, saved_ns),
     NESTED(OWNER, running_kernel, &kernel_layout),
     OTHER_FIELD, OTHER_FIELD,
-    OF(CHARS, worker_comm));
+    OF(CHARS, worker_comm),
+    NESTED(OWNER, exception, &raised_layout),
+    NESTED(OWNER, worker_exception, &raised_layout),
+    NESTED(OWNER, bad_loss, &bad_loss_layout));
 #undef OWNER
 /* clang-format on */
 

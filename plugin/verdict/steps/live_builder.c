@@ -7,6 +7,8 @@
 /* Beyond so many threads, those that no row names and that have been quiet so long are dropped. */
 #define MAX_IDLE_THREADS 1024
 #define IDLE_NS (60 * SECOND_NS)
+/* The sites that no row has are dropped when all have doubled, and grown by so many more. */
+#define SPARE_SITES 64
 
 static bool is_late(const struct rank_steps_builder *builder, const activity_t *record)
 {
@@ -183,13 +185,15 @@ size_t live_builder_bytes(const struct rank_steps_builder *builder)
 {
     const struct rank_steps *rank = builder->rank;
     size_t bytes = sizeof(*builder) + sizeof(*rank) + rank->steps.size + rank->contributions.size +
-                   rank->segments.size + builder->stream.pending.size +
+                   rank->segments.size + rank->facts.size + builder->stream.pending.size +
                    builder->ledger.other_spans.size +
                    table_count(&rank->ranges) * sizeof(struct contributor);
 
     TABLE_EACH(contributor, thread, &rank->threads)
         bytes += sizeof(*thread) + text_bytes(thread->native_stack) +
                  text_bytes(thread->python_stack) + text_bytes(thread->python_name);
+    TABLE_EACH(contributor, site, &rank->sites)
+        bytes += sizeof(*site) + site->entry.hh.keylen + text_bytes(site->wait_name);
     TABLE_EACH(communicator, communicator, &rank->communicators)
         bytes += communicator_bytes(communicator);
     return bytes;
@@ -241,7 +245,8 @@ static void drop_idle_threads(struct rank_steps_builder *builder)
         ok = ok && add_id(&needed, item->contributor->tid) &&
              add_id(&needed, item->contributor->pid);
     TABLE_EACH(contributor, thread, &rank->threads)
-        if (MAX(thread->back_ns, thread->last_ns) > builder->horizon_ns - IDLE_NS)
+        if (MAX(MAX(thread->back_ns, thread->sampled_ns), thread->last_ns) >
+            builder->horizon_ns - IDLE_NS)
             ok = ok && add_id(&needed, thread->tid) && add_id(&needed, thread->pid);
     TABLE_EACH(contributor, thread, &rank->threads) {
         if (!ok || table_find(&needed, &thread->tid, sizeof(thread->tid)))
@@ -251,6 +256,23 @@ static void drop_idle_threads(struct rank_steps_builder *builder)
     }
     memset(builder->recent, 0, sizeof(builder->recent));
     table_clear(&needed);
+}
+
+static void drop_unused_sites(struct rank_steps_builder *builder)
+{
+    struct rank_steps *rank = builder->rank;
+
+    TABLE_EACH(contributor, site, &rank->sites)
+        site->steps_seen = 0;
+    BUFFER_EACH(const struct contribution, item, &rank->contributions)
+        item->contributor->steps_seen += contribution_is_sample(item->type);
+    TABLE_EACH(contributor, site, &rank->sites) {
+        if (site->steps_seen)
+            continue;
+        contributor_free_stacks(site);
+        table_remove(&rank->sites, site);
+    }
+    builder->needed_sites = table_count(&rank->sites);
 }
 
 void live_builder_thin(struct rank_steps_builder *builder,
@@ -288,4 +310,6 @@ void live_builder_thin(struct rank_steps_builder *builder,
     cut_to(&rank->segments, segments * sizeof(struct segment));
     if (table_count(&rank->threads) > MAX_IDLE_THREADS)
         drop_idle_threads(builder);
+    if (table_count(&rank->sites) > 2 * builder->needed_sites + SPARE_SITES)
+        drop_unused_sites(builder);
 }

@@ -41,6 +41,7 @@ static void fill_row(struct rank_steps_builder *builder, const struct ledger_ste
         .hole_ns = holes_in_step_ns(builder, step),
         .progress_ns = seen->progress_ns,
         .effort_ns = seen->effort_ns,
+        .resident_bytes = seen->resident_bytes,
         .is_unsound = seen->is_unsound || step->is_contradicted,
         .has_gap = step->has_gap,
     };
@@ -187,6 +188,12 @@ static void add_profiler(struct rank_steps_builder *builder, const activity_t *r
     profiled->to_ns = MAX(profiled->to_ns, record->end_ns);
 }
 
+static bool is_hooks_instant(const activity_t *marker)
+{
+    return marker->start_ns == marker->end_ns &&
+           (!strcmp(marker->domain, DOMAIN_LOSS) || !strcmp(marker->domain, DOMAIN_LOOP));
+}
+
 static void add_marker(struct rank_steps_builder *builder, const activity_t *record)
 {
     struct rank_steps *rank = builder->rank;
@@ -201,8 +208,13 @@ static void add_marker(struct rank_steps_builder *builder, const activity_t *rec
         add_profiler(builder, record);
         return;
     }
+    if (!strcmp(record->domain, DOMAIN_LOSS) && record->pid == rank->trainer.pid)
+        failures_add_loss(rank, record);
+    /* The steps so far were inferred from a loop in the start-up. */
+    if (!strcmp(record->domain, DOMAIN_LOOP) && !strcmp(record->name, LOOP_TRAINING_BEGINS))
+        rank->steps.size = builder->stream.pending.size = 0;
     contributions_add_range(builder, record);
-    if (record->tid == rank->tid) {
+    if (record->tid == rank->tid && !is_hooks_instant(record)) {
         rank->began_ns = record->start_ns;
         communicators_add_range(&builder->calls, record);
     }
@@ -234,6 +246,14 @@ static void add_gap(struct rank_steps_builder *builder, const activity_t *gap)
     builder->unsound_until_ns = MAX(builder->unsound_until_ns, gap->end_ns);
 }
 
+static void add_counter(struct rank_steps_builder *builder, const activity_t *counter)
+{
+    if (!strcmp(counter->name, COUNTER_RESIDENT))
+        builder->seen.resident_bytes = counter->value;
+    else if (!strcmp(counter->name, COUNTER_TORN))
+        builder->rank->torn_count += counter->value;
+}
+
 /* A thread that spins, polls or waits for a lock ends none of these. */
 static bool shows_progress(const activity_t *record)
 {
@@ -245,8 +265,9 @@ static bool shows_progress(const activity_t *record)
     case RANKSCOPE_OFF_CPU:
         return record->state == RANKSCOPE_IO;
     case RANKSCOPE_KERNEL:
-    case RANKSCOPE_COUNTER:
         return true;
+    case RANKSCOPE_COUNTER:
+        return record->end_ns > record->start_ns;
     default:
         return false;
     }
@@ -328,9 +349,17 @@ static void add_record(struct rank_steps_builder *builder, const activity_t *rec
         device_add(builder, record);
         break;
     case RANKSCOPE_SAMPLE:
-        contributions_add_sample(builder, record);
+        samples_add(builder, record);
+        break;
+    case RANKSCOPE_EXCEPTION:
+        failures_add_exception(builder, record);
+        break;
+    case RANKSCOPE_FACT:
+        builder->is_out_of_memory |=
+            !rank_steps_set_fact(builder->rank, record->name, record->text);
         break;
     case RANKSCOPE_COUNTER:
+        add_counter(builder, record);
         break;
     case RANKSCOPE_EXIT:
         add_exit(builder->rank, record);

@@ -45,10 +45,32 @@ enum contribution_type {
     CONTRIBUTION_WOKE,                   /* it ended so much of the training thread's sleep */
     CONTRIBUTION_FED,                    /* the same, inside loader waits */
     CONTRIBUTION_RANGE,                  /* the training thread was in it */
+    CONTRIBUTION_PHASE, /* the training thread's time in a phase, which has a range's name */
+    /* The time that samples with this stack stand for: of the training thread, */
+    CONTRIBUTION_SAMPLE,
+    CONTRIBUTION_SAMPLE_OUTSIDE,   /* of that thread outside all phases, */
+    CONTRIBUTION_SAMPLE_OF_THREAD, /* of the trainer's other threads, */
+    CONTRIBUTION_SAMPLE_OF_WORKER, /* and of the main threads of its other processes */
     CONTRIBUTION_TYPE_COUNT,
 };
 
-/* A thread, a process (as its main thread), or the name of a range. */
+static inline bool contribution_is_sample(unsigned type)
+{
+    return type >= CONTRIBUTION_SAMPLE;
+}
+
+static inline bool contribution_has_name(unsigned type)
+{
+    return type == CONTRIBUTION_RANGE || type == CONTRIBUTION_PHASE;
+}
+
+/* The outermost frame that is kept of a PyTorch loader's worker. */
+#define WORKER_LOOP "_worker_loop"
+
+/*
+ * A thread, a process (as its main thread), the name of a range, or a site: an abridged stack,
+ * together with the kind of thing that it waited on.
+ */
 struct contributor {
     struct entry entry;
     uint32_t pid, tid;
@@ -63,7 +85,11 @@ struct contributor {
     int64_t back_ns;                         /* when its latest span off the CPU ended */
     activity_t wait;    /* its latest long one, without text; of kind 0 if it had none */
     char *native_stack; /* the kernel's, of that wait */
-    char *python_stack, *python_name; /* from its latest Sample */
+    char *python_stack, *python_name;   /* from its latest Sample */
+    int64_t sampled_ns, stack_since_ns; /* when that was, and since when all had that stack */
+    const char *site;                   /* its stack; else NULL */
+    char wait_kind[8];                  /* of a site or of the latest Sample; empty if it ran */
+    char *wait_name, *mount;            /* the latest that are known */
 
     uint32_t contributions[CONTRIBUTION_TYPE_COUNT]; /* their indexes, in the current step */
 };
@@ -84,10 +110,11 @@ struct step_row {
     uint32_t kernels, calls; /* that the device ran, and that any thread made */
     uint32_t first_contribution, contribution_count;
     uint32_t first_segment, segment_count;
-    int64_t hole_ns;     /* of its time, which no trace has */
-    int64_t progress_ns; /* of its time, in which page faults, I/O or kernels kept ending */
-    float effort_ns;     /* the time that those took, on all its threads */
-    bool is_unsound;     /* it may lack markers or collectives */
+    int64_t hole_ns;         /* of its time, which no trace has */
+    int64_t progress_ns;     /* of its time, in which page faults, I/O or kernels kept ending */
+    float effort_ns;         /* the time that those took, on all its threads */
+    uint64_t resident_bytes; /* of the trainer's process; 0 if it was not read in this step */
+    bool is_unsound;         /* it may lack markers or collectives */
     bool has_gap;
     bool follows_dropped; /* the rows before it were thinned out on purpose, which is no hole */
     bool knows_strangers; /* its waits for a CPU have been shared out by who held it */
@@ -102,13 +129,40 @@ struct running_kernel {
     bool may_be_wait; /* the span also holds waits for peers */
 };
 
+/* The values are those of steps.proto. */
+enum exception_class {
+    EXCEPTION_OWN,
+    EXCEPTION_OF_WAIT,   /* a wait for a peer or a batch timed out, or its other end went away */
+    EXCEPTION_OF_WORKER, /* it only reports that a loader's worker has failed */
+    EXCEPTION_NO_SHARED_MEMORY,
+    EXCEPTION_NO_DESCRIPTORS,
+};
+
+struct raised {
+    int64_t first_ns, last_ns; /* when it was seen; 0: there is none */
+    uint32_t pid, tid;
+    uint8_t class;                /* enum exception_class */
+    bool is_uncaught, is_handled; /* with neither, it was only logged */
+    char type[64];
+    char *message, *stack; /* either may be NULL */
+};
+
+/* The loss has not been finite since this step. */
+struct bad_loss {
+    int64_t since_ns; /* 0: it is finite */
+    uint64_t step;
+    bool has_diverged; /* for so long that it will not recover */
+};
+
 /* A member of this or of its parts also needs a field in steps.proto and a row in layouts.c. */
 struct rank_steps {
-    struct rankscope_trainer trainer; /* owns its text */
-    struct buffer steps;              /* of struct step_row, in order of time */
-    struct buffer contributions;      /* of struct contribution */
-    struct buffer segments;           /* of struct segment */
-    struct table threads, ranges;     /* of struct contributor */
+    struct rankscope_trainer trainer;    /* owns its text */
+    struct buffer steps;                 /* of struct step_row, in order of time */
+    struct buffer contributions;         /* of struct contribution */
+    struct buffer segments;              /* of struct segment */
+    struct table threads, ranges, sites; /* of struct contributor */
+    struct buffer facts;
+    uint64_t sample_count, torn_count; /* of stacks that were read, and that were dropped */
     struct table communicators;
     uint32_t tid; /* of the training thread */
     uint64_t lost;
@@ -132,6 +186,8 @@ struct rank_steps {
     struct running_kernel running_kernel;
     activity_t exit, worker_exit; /* without text; the latter only if it ended badly */
     char worker_comm[COMM_BYTES];
+    struct raised exception, worker_exception; /* the latter of any other thread or process */
+    struct bad_loss bad_loss;
 
     size_t first_new, in_table_count; /* for the publisher: see struct publisher_reader */
     bool has_new_standstill;
@@ -155,11 +211,13 @@ void rank_steps_builder_free(struct rank_steps_builder *builder);
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer);
 void rank_steps_free(struct rank_steps *rank);
-/* These two add what is not there. NULL past the limit of each. */
+/* These three add what is not there. NULL past the limit of each. */
 struct contributor *rank_steps_get_thread(struct rank_steps *rank, uint32_t pid, uint32_t tid,
                                           const char *comm);
 struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *domain,
                                          const char *name);
+struct contributor *rank_steps_get_site(struct rank_steps *rank, const char *wait_kind,
+                                        const char *stack);
 /* Copies the contribution and its contributor. Those of one row must be added consecutively. */
 bool rank_steps_add_contribution(struct rank_steps *rank, struct step_row *row,
                                  const struct contribution *contribution);
@@ -168,8 +226,14 @@ bool rank_steps_add_segment(struct rank_steps *rank, struct step_row *row,
                             const struct segment *segment, const char *comm_name);
 bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from, size_t first,
                           size_t end);
-/* All that came after its last finished step, but for stacks. */
-bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from);
+/*
+ * All that came after its last finished step, but for its threads' stacks. Samples, and the
+ * messages and stacks of exceptions, are the job owner's, and are copied only `with_texts`.
+ */
+bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from,
+                                 bool with_texts);
+bool rank_steps_copy_exceptions(struct rank_steps *rank, const struct rank_steps *from,
+                                bool with_texts);
 /* All of it, under another description of its trainer. NULL when out of memory. */
 struct rank_steps *rank_steps_copy(const struct rank_steps *from,
                                    const struct rankscope_trainer *trainer);
@@ -177,6 +241,19 @@ struct rank_steps *rank_steps_copy(const struct rank_steps *from,
 bool rank_steps_join(struct rank_steps *rank, const struct rank_steps *later);
 size_t rank_steps_count_ended(const struct rank_steps *rank, int64_t by_ns);
 void contributor_free_stacks(struct contributor *thread);
+/* Replaces `*place` with a copy, unless `text` is NULL. False when out of memory. */
+bool text_replace(char **place, const char *text);
+void raised_free(struct raised *raised);
+
+struct fact {
+    const char *name, *text;
+};
+
+/* Moves to the next fact, or from all zeros to the first. False after the last. */
+bool rank_steps_next_fact(const struct rank_steps *rank, struct fact *fact);
+/* NULL if it has none of that name. */
+const char *rank_steps_fact(const struct rank_steps *rank, const char *name);
+bool rank_steps_set_fact(struct rank_steps *rank, const char *name, const char *text);
 
 static inline size_t rank_steps_count(const struct rank_steps *rank)
 {

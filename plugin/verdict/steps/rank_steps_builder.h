@@ -12,6 +12,7 @@ struct step_extras {
     int64_t arrival_ns;
     int64_t hole_ns, progress_ns;
     float effort_ns;
+    uint64_t resident_bytes;
     uint32_t calls;
     bool is_unsound;
 };
@@ -100,6 +101,7 @@ struct rank_steps_builder {
     /* For live_builder.c. */
     int64_t horizon_ns; /* each span that starts before this has been seen, at least as open */
     bool has_unfinished_step; /* that will never end */
+    size_t needed_sites;      /* when the others were last dropped */
 };
 
 /* Gives the record only to the ledger. rank_steps_builder_add() begins with it. */
@@ -112,9 +114,19 @@ void contributions_add_launching(struct rank_steps_builder *builder, enum share 
 /* Repeats each phase of the step in hand as an empty range in DOMAIN_STREAM. */
 void contributions_add_device_phases(struct rank_steps_builder *builder);
 void contributions_add_range(struct rank_steps_builder *builder, const activity_t *record);
-void contributions_add_sample(struct rank_steps_builder *builder, const activity_t *record);
+void contributions_add_phases(struct rank_steps_builder *builder, const struct ledger_step *step);
+void contributions_add(struct rank_steps_builder *builder, struct contributor *who, unsigned type,
+                       int64_t ns);
+struct contributor *contributions_own_thread(struct rank_steps_builder *builder,
+                                             const activity_t *record);
+/* Replaces `*place` with a copy, unless `text` is empty. */
+void contributions_keep_text(struct rank_steps_builder *builder, char **place, const char *text);
 /* Gives the row the contributions that are worth keeping. */
 void contributions_close(struct rank_steps_builder *builder, struct step_row *row);
+
+void samples_add(struct rank_steps_builder *builder, const activity_t *record);
+void failures_add_exception(struct rank_steps_builder *builder, const activity_t *record);
+void failures_add_loss(struct rank_steps *rank, const activity_t *marker);
 
 /* Gives the row its contributions, its shares and its segments. It must have its parts. */
 void shares_close(struct rank_steps_builder *builder, const struct ledger_step *step,

@@ -1,11 +1,13 @@
 /* Makes, frees and copies a rank's steps, for callers that keep rows longer than the records. */
 #include "plugin/verdict/steps/rank_steps.h"
+#include "proto/record/frames.h"
 #include "proto/util/text.h"
 
 #include <ctype.h>
 
 #define MAX_THREADS 65536
 #define MAX_RANGES 1024
+#define MAX_SITES 16384
 
 struct rank_steps *rank_steps_new(const struct rankscope_trainer *trainer)
 {
@@ -28,7 +30,19 @@ void contributor_free_stacks(struct contributor *thread)
     free(thread->python_stack);
     free(thread->python_name);
     free(thread->native_stack);
+    free(thread->wait_name);
+    free(thread->mount);
     thread->python_stack = thread->python_name = thread->native_stack = NULL;
+    thread->wait_name = thread->mount = NULL;
+}
+
+bool text_replace(char **place, const char *text)
+{
+    if (!text || (*place && !strcmp(*place, text)))
+        return true;
+    free(*place);
+    *place = strdup(text);
+    return *place;
 }
 
 void rank_steps_free(struct rank_steps *rank)
@@ -37,6 +51,12 @@ void rank_steps_free(struct rank_steps *rank)
         return;
     TABLE_EACH(contributor, thread, &rank->threads)
         contributor_free_stacks(thread);
+    TABLE_EACH(contributor, site, &rank->sites)
+        contributor_free_stacks(site);
+    raised_free(&rank->exception);
+    raised_free(&rank->worker_exception);
+    buffer_free(&rank->facts);
+    table_clear(&rank->sites);
     table_clear(&rank->threads);
     table_clear(&rank->ranges);
     communicators_free(&rank->communicators);
@@ -91,8 +111,37 @@ struct contributor *rank_steps_get_range(struct rank_steps *rank, const char *do
     return range;
 }
 
+struct contributor *rank_steps_get_site(struct rank_steps *rank, const char *wait_kind,
+                                        const char *stack)
+{
+    char key[sizeof(((struct contributor *)0)->wait_kind) + ABRIDGED_STACK_BYTES] = "";
+    const size_t stack_at = sizeof(key) - ABRIDGED_STACK_BYTES;
+    size_t length = strnlen(stack, ABRIDGED_STACK_BYTES - 1);
+
+    memcpy(key, wait_kind, strnlen(wait_kind, stack_at - 1));
+    memcpy(key + stack_at, stack, length);
+    struct contributor *site =
+        table_get(&rank->sites, key, stack_at + length, sizeof(*site), MAX_SITES);
+    if (site) {
+        memcpy(site->wait_kind, key, stack_at);
+        site->site = (const char *)table_key(site) + stack_at;
+    }
+    return site;
+}
+
+static struct contributor *copy_site(struct rank_steps *rank, const struct contributor *from)
+{
+    struct contributor *site = rank_steps_get_site(rank, from->wait_kind, from->site);
+
+    if (site && text_replace(&site->wait_name, from->wait_name))
+        text_replace(&site->mount, from->mount);
+    return site;
+}
+
 static struct contributor *copy_contributor(struct rank_steps *rank, const struct contributor *from)
 {
+    if (from->site)
+        return copy_site(rank, from);
     struct contributor *who = from->name
                                   ? rank_steps_get_range(rank, from->domain, from->name)
                                   : rank_steps_get_thread(rank, from->pid, from->tid, from->comm);
@@ -138,7 +187,7 @@ bool rank_steps_add_segment(struct rank_steps *rank, struct step_row *row,
 }
 
 static bool copy_row(struct rank_steps *rank, struct step_row *row, const struct rank_steps *from,
-                     const struct step_row *original)
+                     const struct step_row *original, bool with_samples)
 {
     bool ok = true;
 
@@ -150,7 +199,8 @@ static bool copy_row(struct rank_steps *rank, struct step_row *row, const struct
         ok &= rank_steps_add_segment(rank, row, segment, table_key(segment->communicator));
     }
     EACH_CONTRIBUTION(item, from, original)
-        ok &= rank_steps_add_contribution(rank, row, item);
+        if (with_samples || !contribution_is_sample(item->type))
+            ok &= rank_steps_add_contribution(rank, row, item);
     return ok;
 }
 
@@ -160,13 +210,30 @@ bool rank_steps_copy_rows(struct rank_steps *rank, const struct rank_steps *from
     for (size_t i = first; i < end; i++) {
         struct step_row *row = buffer_grow(&rank->steps, sizeof(*row));
 
-        if (!row || !copy_row(rank, row, from, rank_steps_at(from, i)))
+        if (!row || !copy_row(rank, row, from, rank_steps_at(from, i), true))
             return false;
     }
     return true;
 }
 
-bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from)
+static bool copy_raised(struct raised *to, const struct raised *from, bool with_texts)
+{
+    raised_free(to);
+    *to = *from;
+    to->message = to->stack = NULL;
+    return !with_texts ||
+           (text_replace(&to->message, from->message) && text_replace(&to->stack, from->stack));
+}
+
+bool rank_steps_copy_exceptions(struct rank_steps *rank, const struct rank_steps *from,
+                                bool with_texts)
+{
+    return copy_raised(&rank->exception, &from->exception, with_texts) &&
+           copy_raised(&rank->worker_exception, &from->worker_exception, with_texts);
+}
+
+bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_steps *from,
+                                 bool with_texts)
 {
     TABLE_EACH(contributor, original, &from->threads) {
         struct contributor *thread = original->is_own ? copy_contributor(rank, original) : NULL;
@@ -195,5 +262,7 @@ bool rank_steps_copy_final_state(struct rank_steps *rank, const struct rank_step
     rank->exit = from->exit;
     rank->worker_exit = from->worker_exit;
     memcpy(rank->worker_comm, from->worker_comm, sizeof(rank->worker_comm));
-    return copy_row(rank, &rank->tail, from, &from->tail);
+    rank->bad_loss = from->bad_loss;
+    return rank_steps_copy_exceptions(rank, from, with_texts) &&
+           copy_row(rank, &rank->tail, from, &from->tail, with_texts);
 }

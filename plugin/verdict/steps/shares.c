@@ -75,6 +75,7 @@ void shares_close(struct rank_steps_builder *builder, const struct ledger_step *
     }
     if (builder->stream.state == STREAM_IS_TIMED && !builder->in_tail)
         contributions_add_device_phases(builder);
+    contributions_add_phases(builder, step);
     contributions_close(builder, row);
     /* A fault that goes to the disk also spends time on the CPU, finding pages and mapping them. */
     share_move(row, SHARE_MINOR_FAULTS, SHARE_MAJOR_FAULTS, 2 * (double)seen->paging_ns);

@@ -8,6 +8,8 @@ from _rankscope_hook import attempt, when_imported
 
 from . import collectives, compiler, devices, groups, phases, profiler, steps, wrapping
 
+_LIGHTNINGS = (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric"))
+
 
 def install(torch: Any) -> None:
     is_distributed = torch.distributed.is_available()  # first: any other `torch` gets one warning
@@ -22,6 +24,9 @@ def install(torch: Any) -> None:
     attempt("checkpoints", phases.hook_save, torch)
     when_imported("torch.distributed.checkpoint", "checkpoints", phases.hook_distributed_save)
     when_imported("safetensors.torch", "checkpoints", phases.hook_safetensors)
+    for trainer, fabric in _LIGHTNINGS:
+        when_imported(f"{trainer}.trainer.trainer", "checkpoints", phases.hook_lightning)
+        when_imported(f"{fabric}.plugins.io.torch_io", "checkpoints", phases.hook_lightning_files)
     attempt("profilers", profiler.hook_profiler, torch)
     if is_distributed:
         attempt("ranks", groups.hook_init, torch)

@@ -127,6 +127,7 @@ def hook_loader_workers(torch: Any) -> None:
 
 
 _SAVE = Hook(_always(b"save"), None, b"checkpoint")
+_REMOVE = Hook(_always(b"remove"), None, b"checkpoint")
 _ASYNC_SAVE = Hook(_always(b"async_save"), None, b"checkpoint")
 
 
@@ -143,6 +144,15 @@ def hook_save(torch: Any) -> None:
 def hook_distributed_save(module: Any) -> None:
     replace([module.state_dict_saver, module], "save", _SAVE)
     replace([module.state_dict_saver, module], "async_save", _ASYNC_SAVE)
+
+
+def hook_lightning(module: Any) -> None:
+    """It saves into memory, and then writes that to a file."""
+    replace([module.Trainer], "save_checkpoint", _SAVE)
+
+
+def hook_lightning_files(module: Any) -> None:
+    replace([module.TorchCheckpointIO], "remove_checkpoint", _REMOVE)
 
 
 def hook_safetensors(module: Any) -> None:
