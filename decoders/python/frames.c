@@ -28,7 +28,8 @@ struct frame frame_read(struct python *python, uint64_t address)
 
     return (struct frame){
         .address = address,
-        .code = memory_u64(python->memory, address + layout->frame.code) & ~(uint64_t)REFERENCE_TAGS,
+        .code =
+            memory_u64(python->memory, address + layout->frame.code) & ~(uint64_t)REFERENCE_TAGS,
         .globals = memory_u64(python->memory, address + layout->frame.globals),
         .instruction = layout->code.instructions ? memory_u64(python->memory, at)
                                                  : memory_u32(python->memory, at),
@@ -130,8 +131,9 @@ bool frames_write(struct python *python, const struct frame *frames, size_t coun
     char *start = end;
 
     for (const struct frame *frame = frames; frame < frames + count; frame++) {
-        const struct code *code = locate(
-            python, frame, are_offsets ? (int64_t)frame->instruction : offset_of(python->layout, frame));
+        const struct code *code =
+            locate(python, frame,
+                   are_offsets ? (int64_t)frame->instruction : offset_of(python->layout, frame));
 
         if (!code)
             return false;

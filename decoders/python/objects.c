@@ -89,7 +89,8 @@ struct entries {
     uint64_t first_key, count, stride;
 };
 
-/* The entries follow a hash table of indexes. All have a hash first, unless their keys are texts. */
+/* The entries follow a hash table of indexes. All have a hash first, unless their keys are texts.
+ */
 static struct entries find_entries(struct python *python, uint64_t keys)
 {
     struct memory *memory = python->memory;

@@ -61,7 +61,7 @@ struct trainer_sources {
     struct sampling {
         struct sampler *sampler; /* NULL until it starts, and if there is no Python to read */
         struct sampler_plan plan;
-        unsigned traces;           /* that ask for stacks */
+        unsigned traces;            /* that ask for stacks */
         int64_t start_ns, retry_ns; /* when to start a sampler, and how long it then last waited */
         int64_t fast_until_ns;
         int64_t fast_debt_ns; /* a leaky bucket: when the fast sampling so far is paid for */

@@ -9,10 +9,19 @@
 #include <unistd.h>
 #include <zlib.h>
 
-const struct target *const targets[] = {&decoders_target,   &capture_target, &ring_target,
-                                        &requests_target,   &dyno_target,    &fabric_target,
-                                        &trace_target,      &kineto_target,  &text_target,
-                                        &clickhouse_target, &replies_target, NULL};
+const struct target *const targets[] = {&decoders_target,
+                                        &capture_target,
+                                        &ring_target,
+                                        &requests_target,
+                                        &dyno_target,
+                                        &fabric_target,
+                                        &trace_target,
+                                        &kineto_target,
+                                        &text_target,
+                                        &clickhouse_target,
+                                        &replies_target,
+                                        &python_target,
+                                        NULL};
 
 void give_up(const char *condition, const char *file, int line)
 {

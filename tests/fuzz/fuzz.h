@@ -24,7 +24,7 @@ struct target {
 
 extern const struct target decoders_target, capture_target, ring_target, requests_target,
     replies_target, dyno_target, fabric_target, trace_target, kineto_target, text_target,
-    clickhouse_target;
+    clickhouse_target, python_target;
 /* Ends with NULL. */
 extern const struct target *const targets[];
 

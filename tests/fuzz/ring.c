@@ -209,9 +209,15 @@ static void seed_order(uint64_t head, size_t head_size, const void *data, size_t
 
 static void seed_spans(void)
 {
-    static const uint16_t types[] = {
-        RING_STEP,        RING_RANGE,           RING_API, RING_COLLECTIVE, RING_SAMPLE,
-        RING_STREAM_SPAN, RING_TIMED_COLLECTIVE};
+    static const uint16_t types[] = {RING_STEP,
+                                     RING_RANGE,
+                                     RING_API,
+                                     RING_COLLECTIVE,
+                                     RING_SAMPLE,
+                                     RING_STREAM_SPAN,
+                                     RING_TIMED_COLLECTIVE,
+                                     RING_EXCEPTION,
+                                     RING_FACT};
     struct ring_slot slot = {.published = 2, .rest = "name\0gc\0                   \0a\0b"};
     const size_t size = sizeof(slot.span) + 32;
 

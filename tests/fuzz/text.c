@@ -6,6 +6,7 @@
 #include "plugin/core/proc.h"
 #include "plugin/frontends/dynolog/msmonitor/request.h"
 #include "plugin/frontends/token.h"
+#include "proto/record/frames.h"
 #include "proto/util/host_list.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -40,6 +41,16 @@ static void read_config(const char *text, struct input bytes)
 
     write_file("config.json", bytes);
     config_load(&config, "config.json", NULL, &error);
+}
+
+static void read_stack(const char *text, struct input bytes)
+{
+    char abridged[ABRIDGED_STACK_BYTES];
+    struct stack_frame frame;
+
+    if (stack_find_own(text, &frame))
+        REQUIRE(frame.line && frame.file_length >= 0 && frame.function_length < frame.length);
+    REQUIRE(strlen(stack_abridge(text, abridged)) < sizeof(abridged));
 }
 
 static void read_setting(const char *text, struct input bytes)
@@ -164,6 +175,7 @@ static const struct {
     {read_kineto_config,
      {"NPU_MONITOR_START=true\nDURATION=2\nNPU_MONITOR_FILTER=Kernel:a,b;API:c",
       "ACTIVITIES_LOG_FILE=a.json\nPROFILE_ACTIVITIES=NPU\nPROFILE_RANK_LIST=0,1"}},
+    {read_stack, {"main (/a.py:3);f (/usr/lib/python3.9/x.py:1);g (<string>:2);...;h (y)"}},
     {read_token, {BYTE_ORDER_MARK " token\r\n"}},
 };
 

@@ -6,6 +6,7 @@
 #include "plugin/analysis/stream.h"
 #include "plugin/analysis/tool_table.h"
 #include "plugin/sinks/sink.h"
+#include "plugin/verdict/diff/diff.h"
 #include "plugin/verdict/output/page.h"
 #include "plugin/verdict/steps/codec.h"
 #include "tests/fuzz/trace_script.h"
@@ -97,12 +98,29 @@ static void check_ledgers(const struct verdict *verdict)
         }
 }
 
+/* Compares the job that `diff` would choose with another, or else with itself. */
+static void compare(struct reading *reading, const struct verdict *verdict, bool as_text)
+{
+    struct diff diff = {.jobs = {diff_choose_job(verdict), diff_choose_job(verdict)}};
+
+    if (!diff.jobs[0])
+        return;
+    BUFFER_EACH(struct judged_job *const, job, &verdict->jobs)
+        if (diff_can_compare(*job) && diff.jobs[0] == diff.jobs[1])
+            diff.jobs[0] = *job;
+    REQUIRE(diff_compare(&diff));
+    REQUIRE(diff.jobs[0] != diff.jobs[1] || diff.outcome == DIFF_SAME);
+    (as_text ? diff_print : diff_print_json)(&diff, reading->out);
+    buffer_free(&diff.changes);
+}
+
 static void judge(struct reading *reading, bool for_page)
 {
     struct verdict verdict;
 
     if (!verdict_read(&verdict, paths, reading->path_count, 1, NULL, &reading->error)) {
         check_ledgers(&verdict);
+        compare(reading, &verdict, for_page);
         if (for_page) {
             verdict_print(&verdict, reading->out);
             REQUIRE(!page_write(reading->out, &verdict));

@@ -22,6 +22,8 @@ enum order {
 #define UNFINISHED 0x80 /* with a record's ranks */
 #define AT_EDGE 0x40    /* likewise: it ends with its step */
 
+#define STACK "main (a.py:3);f (/lib/python3/traceback.py:1);<b>\033 (a.py:9)"
+
 static const char *const words[] = {
     "",
     "step",
@@ -48,6 +50,29 @@ static const char *const words[] = {
     "backward",
     "pt_autograd_0",
     ASCEND_LAUNCH_THREAD,
+    STACK,
+    "_worker_loop (/site-packages/w.py:2);load (a.py:5); (:);x (",
+    "forward",
+    "optimizer",
+    "evaluate",
+    WAIT_SOCKET,
+    WAIT_FILE,
+    EXCEPTION_UNCAUGHT,
+    EXCEPTION_HANDLING,
+    "Too many open files",
+    DOMAIN_COMPILE,
+    DOMAIN_LOSS,
+    LOSS_DIVERGED,
+    DOMAIN_LOOP,
+    LOOP_EXTRA_SYNC,
+    LOOP_WORKERS_START,
+    LOOP_TRAINING_BEGINS,
+    COUNTER_RESIDENT,
+    FACT_SCRIPT,
+    FACT_CPUS,
+    FACT_ONLY_CPU,
+    FACT_THREADS,
+    "1",
 };
 
 struct rank {
@@ -289,8 +314,33 @@ static void write_timed_device(struct buffer *script)
     WRITE(PLAY, 1, 210, 7 | UNFINISHED);
 }
 
+static void write_text(struct buffer *script, uint32_t kind, const char *label, const char *word)
+{
+    write_field(script, kind, label, word_of(word), 0);
+}
+
+/* Rank 2 spends the time that it has lost in one function, or else raises an exception there. */
+static void write_python(struct buffer *script, bool raises)
+{
+    uint8_t kind = raises ? RANKSCOPE_EXCEPTION : RANKSCOPE_SAMPLE;
+
+    WRITE_RECORD(RANKSCOPE_FACT, 7, 0, 0);
+    write_text(script, RANKSCOPE_FACT, "name", FACT_SCRIPT);
+    write_field(script, RANKSCOPE_FACT, "text", 14, 0);
+    WRITE_RECORD(RANKSCOPE_MARKER, 7, 1, 8);
+    write_text(script, RANKSCOPE_MARKER, "name", "forward");
+    write_text(script, RANKSCOPE_MARKER, "domain", DOMAIN_PHASE);
+    WRITE_RECORD(kind, 4, 40, 0);
+    write_text(script, kind, "userStack", STACK);
+    write_text(script, kind, raises ? "source" : "waitKind",
+               raises ? EXCEPTION_UNCAUGHT : WAIT_SOCKET);
+    write_field(script, kind, raises ? "text" : "waitName", 14, 0);
+}
+
 void trace_script_write(enum trace_scene scene, struct buffer *script)
 {
+    bool has_died = scene == SCENE_DIED || scene == SCENE_RAISED;
+
     if (scene == SCENE_EACH_KIND) {
         write_each_kind(script);
         return;
@@ -304,9 +354,14 @@ void trace_script_write(enum trace_scene scene, struct buffer *script)
     WRITE(PLAY, 12, 100, 7);
     WRITE(FORGET, 2);
     WRITE_RECORD(RANKSCOPE_COMMUNICATION, 3 | AT_EDGE | UNFINISHED * (scene == SCENE_HUNG), 90, 0);
-    if (scene == SCENE_DIED) {
+    if (scene == SCENE_SAMPLED || scene == SCENE_RAISED)
+        write_python(script, scene == SCENE_RAISED);
+    if (has_died) {
         WRITE_RECORD(RANKSCOPE_EXIT, 4, 50, 0);
-        write_field(script, RANKSCOPE_EXIT, "signal", 9, 0);
+        write_field(script, RANKSCOPE_EXIT, scene == SCENE_DIED ? "signal" : "status", 9, 0);
+    } else if (scene == SCENE_SAMPLED) {
+        WRITE_RECORD(RANKSCOPE_OFF_CPU, 4, 10, 70);
+        write_field(script, RANKSCOPE_OFF_CPU, "state", RANKSCOPE_SLEEPING, 0);
     } else if (scene == SCENE_STARVED) {
         write_sleep(script, 1, 70);
     } else if (scene == SCENE_SLOW_DEVICE) {
@@ -319,7 +374,7 @@ void trace_script_write(enum trace_scene scene, struct buffer *script)
         write_field(script, RANKSCOPE_OFF_CPU, "runDelayNs", 1, 26);
         write_field(script, RANKSCOPE_OFF_CPU, "holders", 7, 23);
     }
-    if (scene == SCENE_HUNG || scene == SCENE_DIED) {
+    if (scene == SCENE_HUNG || has_died) {
         WRITE(PLAY, 1, 210, 7 | UNFINISHED);
     } else {
         WRITE_RECORD(RANKSCOPE_COMMUNICATION, 4 | AT_EDGE, 160, 0);

@@ -11,6 +11,8 @@ enum trace_scene {
     SCENE_SLOW_DEVICE,
     SCENE_TIMED_DEVICE,
     SCENE_STARVED,
+    SCENE_SAMPLED,
+    SCENE_RAISED,
     SCENES
 };
 

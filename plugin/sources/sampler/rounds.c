@@ -221,9 +221,9 @@ bool rounds_take(struct rounds *rounds, const struct sampler_plan *plan)
 
     struct target_thread *training = target_find_thread(trainer, plan->tid);
     if (training)
-        sample(rounds, trainer, training,
-               (struct turn){plan->period_ns ? plan->period_ns : plan->sweep_ns,
-                             .is_training = true});
+        sample(
+            rounds, trainer, training,
+            (struct turn){plan->period_ns ? plan->period_ns : plan->sweep_ns, .is_training = true});
     else
         trainer->listed_ns = 0;
     if (plan->sweep_ns && now_ns - rounds->swept_ns >= plan->sweep_ns) {
@@ -247,7 +247,8 @@ bool rounds_open(struct rounds *rounds, pid_t pid, uint64_t start_ticks, uid_t u
         stat.has_ended)
         return false;
     if (result == -ENOTSUP)
-        error_format(&why, "its Python is %.40s, and this rankscope reads 3.9 to 3.14, with the GIL",
+        error_format(&why,
+                     "its Python is %.40s, and this rankscope reads 3.9 to 3.14, with the GIL",
                      text_of_python(&rounds->trainer.python).text);
     else
         error_format(&why, "the monitor may not read its memory; it needs CAP_SYS_PTRACE, and the "

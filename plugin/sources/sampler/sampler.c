@@ -34,7 +34,8 @@ static struct queued *copy_record(const activity_t *record, size_t *size)
     const struct kind *kind = &activity_kinds[record->kind];
 
     *size = sizeof(struct queued);
-    for (const struct field *field = kind->fields; field < kind->fields + kind->field_count; field++)
+    for (const struct field *field = kind->fields; field < kind->fields + kind->field_count;
+         field++)
         *size += field->type == FIELD_TEXT ? strlen(field_text(record, field)) + 1 : 0;
     struct queued *copy = malloc(*size);
     if (!copy)

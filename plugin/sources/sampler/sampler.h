@@ -1,6 +1,7 @@
 /*
  * Reads one trainer's Python stacks, and those of its workers, from their memory. Such a read can
- * block for as long as the process's memory does, so each trainer's sampler has a thread of its own.
+ * block for as long as the process's memory does, so each trainer's sampler has a thread of its
+ * own.
  */
 #pragma once
 

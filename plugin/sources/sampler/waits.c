@@ -177,7 +177,8 @@ static void read_mounts(struct target *target)
     char line[2048], entry[sizeof(line)];
 
     mounts->size = 0;
-    while (file && mounts->size < MAX_MOUNTS_BYTES && getmntent_r(file, &mount, line, sizeof(line))) {
+    while (file && mounts->size < MAX_MOUNTS_BYTES &&
+           getmntent_r(file, &mount, line, sizeof(line))) {
         char *end = stpcpy(stpcpy(entry, mount.mnt_dir) + 1, mount.mnt_type) + 1;
 
         buffer_append(mounts, entry, (size_t)(end - entry));

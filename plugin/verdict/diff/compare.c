@@ -37,12 +37,17 @@ static size_t count_steps(const struct judged_job *job)
     return count;
 }
 
+bool diff_can_compare(const struct judged_job *job)
+{
+    return count_steps(job) >= MIN_DIFF_STEPS;
+}
+
 const struct judged_job *diff_choose_job(const struct verdict *verdict)
 {
     const struct judged_job *found = NULL;
 
     BUFFER_EACH(struct judged_job *const, job, &verdict->jobs)
-        if (count_steps(*job) >= (found ? count_steps(found) + 1 : MIN_DIFF_STEPS))
+        if (found ? count_steps(*job) > count_steps(found) : diff_can_compare(*job))
             found = *job;
     return found;
 }

@@ -30,6 +30,8 @@ struct diff {
     struct buffer changes; /* of struct change, the largest first */
 };
 
+/* Whether it has enough steps. */
+bool diff_can_compare(const struct judged_job *job);
 /* The job with the most steps, or NULL if none has enough to compare. */
 const struct judged_job *diff_choose_job(const struct verdict *verdict);
 /* False when out of memory. */

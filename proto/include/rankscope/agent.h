@@ -126,9 +126,10 @@ rankscope_span rankscope_device_span(const struct rankscope_device_span *span);
 void rankscope_withdraw(rankscope_span span);
 
 /*
- * For an interpreter other than CPython, whose stacks the monitor reads by itself. While a trace asks for stacks, an agent thread calls `take` about ten times a
- * second, and `take` calls rankscope_sample() for each thread. NULL removes the callback, and waits
- * up to a second for a call in progress. This call does not register the process.
+ * For an interpreter other than CPython, whose stacks the monitor reads by itself. While a trace
+ * asks for stacks, an agent thread calls `take` about ten times a second, and `take` calls
+ * rankscope_sample() for each thread. NULL removes the callback, and waits up to a second for a
+ * call in progress. This call does not register the process.
  */
 void rankscope_set_sampler(void (*take)(void));
 /* `stack` is frames joined by ';', outermost first. Only its last 8 KiB are kept. */

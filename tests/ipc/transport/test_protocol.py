@@ -119,7 +119,11 @@ def test_a_large_trace_comes_in_pages(rig, pb, ask):
         )
     )
     started = ask(
-        start_trace={"last_ns": 100 * 10**9, "filters": [{"kind": "Marker", "word": "name"}]}
+        start_trace={
+            "last_ns": 100 * 10**9,
+            "kinds": ["Marker"],
+            "filters": [{"kind": "Marker", "word": "name"}],
+        }
     )
     pages = []
     while not (pages and pages[-1].last):

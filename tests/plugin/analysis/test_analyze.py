@@ -216,7 +216,7 @@ def test_mistakes_take_one_line_that_names_the_cause(traces, rig):
     for arguments, words in [
         ([path], "choose a tool"),
         (["-t", "ledger"], "an argument is missing"),
-        ([path, "-t", "leger"], "choose ledger, summary, offcpu, device, or"),
+        ([path, "-t", "leger"], "choose ledger, summary, offcpu, device, stacks, phases, or"),
         ([path, "-t", "absent.so"], "cannot load the tool ./absent.so"),
         ([path, "-t", compile_tool(rig, rig.folder / "empty.c")], "define rankscope_tool_entry"),
         ([path, "-t", "ledger", "-t", failing], "tool mine failed on rank 1 of job demo (pid 70"),

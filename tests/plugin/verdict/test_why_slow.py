@@ -53,7 +53,9 @@ def test_each_cause_is_named_with_its_rank_its_steps_and_its_exact_cost(rig, tra
     [finding] = verdict["findings"]
     assert (finding["job"], finding["steps"]) == ("demo", [20, 49])
     assert finding["costNs"] == pytest.approx(600 * MS, rel=1e-4)
-    assert finding["evidence"] and finding["advice"]
+    assert finding["evidence"]
+    # Without a stack, nothing says what to do about a wait.
+    assert bool(finding["advice"]) == (cause != "blocked")
     culprits = {"cpu-contention": "spinner", "gil": "saver", "blocked": "db"}
     assert finding.get("culprit", {}).get("comm") == culprits.get(cause)
 
@@ -73,6 +75,7 @@ def test_the_layout_of_the_text(rig, traces):
         "NOT   throttling 0 ms, interrupts 0 ms, memory 0 ms, I/O 0 ms, GC 0 ms, "
         "GIL 0 ms, loader 0 ms",
         "DO    move flu\\x1b[2Jnt off CPU 12, or give the rank CPUs of its own",
+        "STEP  111 ms: forward 89%, communication 8%, other 2%",
         "DATA  4 of 4 ranks, 0 records lost",
     ]
 

@@ -16,6 +16,10 @@ TEXTS = {
     "comm_name",
     "data_type",
     "description",
+    "text",
+    "wait_kind",
+    "wait_name",
+    "mount",
 }
 
 

@@ -13,7 +13,6 @@ from .device_reader import OTHER
 from .losses import Losses
 from .wrapping import BYPASSES_ENTRY_POINTS, NO_RANGE, Hook, intercept, replace, watch_collections
 
-
 # The DDP module of the last forward pass, if the backward pass after it will average gradients.
 _syncing_module = 0
 
