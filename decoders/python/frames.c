@@ -31,6 +31,7 @@ struct frame frame_read(struct python *python, uint64_t address)
         .code =
             memory_u64(python->memory, address + layout->frame.code) & ~(uint64_t)REFERENCE_TAGS,
         .globals = memory_u64(python->memory, address + layout->frame.globals),
+        .previous = memory_u64(python->memory, address + layout->frame.previous),
         .instruction = layout->code.instructions ? memory_u64(python->memory, at)
                                                  : memory_u32(python->memory, at),
     };

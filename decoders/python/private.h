@@ -52,7 +52,7 @@ uint64_t python_read_attribute(struct python *python, uint64_t object, const cha
 
 /* frames.c */
 struct frame {
-    uint64_t address, code, globals;
+    uint64_t address, previous, code, globals;
     uint64_t instruction; /* as the frame has it: an index, an offset or an address */
 };
 

@@ -1,12 +1,14 @@
 /* Finds the interpreter, and walks its threads, their frames and their exceptions. */
 #include "decoders/python/private.h"
 
-#define ATTEMPTS 4
+#define ATTEMPTS 8
+#define NEW_ROOT_READS 4
 #define MAX_THREADS_WALKED 4096
 #define MAX_FRAMES_WALKED 4096
 #define MAX_HANDLERS 64
 #define MAX_ARGUMENTS 4
 /* From this value on, a frame's `owner` says that it only marks a call from C. */
+#define OWNER_IS_GENERATOR 1
 #define OWNER_IS_C 3
 
 /* Where glibc's struct pthread has the thread's id, which Python stores only from 3.11. */
@@ -99,10 +101,20 @@ size_t python_list_threads(struct python *python, struct python_thread *threads,
 }
 
 struct walk {
-    struct frame frames[PYTHON_MAX_FRAMES];
+    struct frame frames[PYTHON_MAX_FRAMES]; /* the innermost first */
     size_t count;
-    uint64_t root;
+    uint64_t top, root;
 };
+
+static uint64_t read_top(struct python *python, const struct python_thread *thread)
+{
+    const struct python_layout *layout = python->layout;
+    uint64_t address = memory_u64(python->memory, thread->state + layout->thread.frame);
+
+    return layout->thread.has_cframe
+               ? memory_u64(python->memory, address + layout->thread.cframe_frame)
+               : address;
+}
 
 /* Reads no code object, so that the frames have the least time to change. */
 static bool walk_frames(struct python *python, const struct python_thread *thread,
@@ -110,10 +122,8 @@ static bool walk_frames(struct python *python, const struct python_thread *threa
 {
     const struct python_layout *layout = python->layout;
     struct memory *memory = python->memory;
-    uint64_t address = memory_u64(memory, thread->state + layout->thread.frame);
+    uint64_t address = walk->top = read_top(python, thread);
 
-    if (layout->thread.has_cframe)
-        address = memory_u64(memory, address + layout->thread.cframe_frame);
     walk->count = walk->root = 0;
     for (size_t walked = 0; address; walked++) {
         if (walked == MAX_FRAMES_WALKED)
@@ -125,7 +135,45 @@ static bool walk_frames(struct python *python, const struct python_thread *threa
         }
         address = memory_u64(memory, address + layout->frame.previous);
     }
+    /* A generator has no caller for a moment, as it resumes and as it yields. */
+    if (walk->root && layout->frame.owner &&
+        memory_u8(memory, walk->root + layout->frame.owner) == OWNER_IS_GENERATOR)
+        return false;
     return !memory->has_failed;
+}
+
+static bool stands_still(struct python *python, const struct python_thread *thread,
+                         const struct walk *walk)
+{
+    if (read_top(python, thread) != walk->top)
+        return false;
+    const struct frame now = frame_read(python, walk->frames[0].address);
+    return now.code == walk->frames[0].code && now.instruction == walk->frames[0].instruction;
+}
+
+/*
+ * A running thread reuses the memory of frames that have returned. So each is read again, from the
+ * outermost to the first that has moved on. Returns how many that is.
+ */
+static size_t count_lasting_frames(struct python *python, const struct python_thread *thread,
+                                   const struct walk *walk)
+{
+    size_t kept = 0;
+
+    memory_begin(python->memory, MAX_READS);
+    if (!walk->count || stands_still(python, thread, walk))
+        return walk->count;
+    while (kept < walk->count) {
+        const struct frame *frame = &walk->frames[walk->count - 1 - kept];
+        const struct frame now = frame_read(python, frame->address);
+
+        if (now.code != frame->code || now.previous != frame->previous)
+            break;
+        kept++;
+        if (now.instruction != frame->instruction)
+            break;
+    }
+    return kept;
 }
 
 /* The outermost frame of a threading.Thread is its method _bootstrap. */
@@ -145,6 +193,8 @@ int python_read_stack(struct python *python, struct python_thread *thread,
                       char stack[PYTHON_STACK_BYTES])
 {
     struct memory *memory = python->memory;
+    uint64_t new_root = 0;
+    int root_reads = 0;
     struct walk walk;
 
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
@@ -153,10 +203,15 @@ int python_read_stack(struct python *python, struct python_thread *thread,
             return -ESRCH;
         if (!walk_frames(python, thread, &walk))
             continue;
-        /* A frame that returns meanwhile can lose its link, so a new root must be read twice. */
-        bool has_same_root = walk.root == thread->root;
+        /* A frame that returns meanwhile can lose its link, and then looks like a new root. */
+        root_reads = walk.root == new_root ? root_reads + 1 : 1;
+        new_root = walk.root;
+        if (walk.root != thread->root && root_reads < NEW_ROOT_READS)
+            continue;
         thread->root = walk.root;
-        if (!has_same_root || !frames_write(python, walk.frames, walk.count, false, stack))
+        size_t count = count_lasting_frames(python, thread, &walk);
+        if ((walk.count && !count) ||
+            !frames_write(python, walk.frames + walk.count - count, count, false, stack))
             continue;
         if (!*thread->name)
             read_name(python, thread, stack);

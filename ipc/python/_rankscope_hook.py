@@ -34,12 +34,13 @@ def warn_of(what: str, error: Exception) -> None:
     warn(what, f"{type(error).__name__}: {error}".splitlines()[0])
 
 
-def attempt(what: str, action: Callable[..., object], *arguments: object) -> None:
+def attempt(what: str, action: Callable[..., object], *arguments: object) -> object:
     """Turns an exception into a warning: our bugs and PyTorch's changes must not stop a job."""
     try:
-        action(*arguments)
+        return action(*arguments)
     except Exception as error:
         warn_of(what, error)
+        return None
 
 
 def hidden_from_warnings(code: CodeType) -> CodeType:

@@ -20,5 +20,7 @@ void facts_add(struct trainer_sources *sources, const activity_t *record)
         return;
     fact->hash = hash;
     fact->changes++;
-    trainer_add_lasting(sources->trainer, record);
+    activity_t copy = *record;
+    copy.pid = (uint32_t)sources->trainer->pid;
+    trainer_add_lasting(sources->trainer, &copy);
 }

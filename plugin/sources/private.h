@@ -16,7 +16,7 @@ struct tenant_usage {
     struct entry entry; /* by tenant_id */
     bool is_trusted;
     unsigned trainers; /* running or not */
-    unsigned decoders, proc_readings;
+    unsigned decoders, proc_readings, samplers;
     size_t ring_bytes, thread_ids;
     /* A drain reads a limited number of bytes from the tenant's rings. A round reads each ring
      * once, and takes several drains if the rings hold more than that limit. */

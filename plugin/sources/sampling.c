@@ -13,6 +13,8 @@
 /* A process with no Python may load it later, or run it with exec. */
 #define FIRST_RETRY_NS (500 * MS_NS)
 #define MAX_RETRY_NS (60 * SECOND_NS)
+/* Each has a thread and some memory, which a trainer can make it use. */
+#define MAX_SAMPLERS_PER_TENANT 64
 
 static bool wants_fast_rate(struct sampling *sampling, const struct trainer *trainer,
                             int64_t now_ns)
@@ -54,9 +56,19 @@ static void start(struct trainer_sources *sources, int64_t now_ns)
 
     sampling->retry_ns = MIN(MAX(2 * sampling->retry_ns, FIRST_RETRY_NS), MAX_RETRY_NS);
     sampling->start_ns = now_ns + sampling->retry_ns;
-    if (process && descriptors_are_spare(FOR_A_CONNECTION))
-        sampling->sampler =
-            sampler_start(trainer->pid, process->start_ticks, trainer->uid, &sampling->plan);
+    if (!process || !descriptors_are_spare(FOR_A_CONNECTION))
+        return;
+    if (!sources->tenant->is_trusted && sources->tenant->samplers >= MAX_SAMPLERS_PER_TENANT) {
+        facts_add(sources, &(activity_t){.kind = RANKSCOPE_FACT,
+                                         .start_ns = now_ns,
+                                         .end_ns = now_ns,
+                                         .name = FACT_NO_STACKS,
+                                         .text = "its user has over 64 trainers on this node"});
+        return;
+    }
+    sampling->sampler =
+        sampler_start(trainer->pid, process->start_ticks, trainer->uid, &sampling->plan);
+    sources->tenant->samplers += !!sampling->sampler;
 }
 
 void sampling_update(struct trainer_sources *sources)
@@ -104,6 +116,7 @@ void sampling_drain(struct trainer_sources *sources)
 
 void sampling_stop(struct trainer_sources *sources)
 {
+    sources->tenant->samplers -= !!sources->sampling.sampler;
     sampler_stop(sources->sampling.sampler);
     sources->sampling.sampler = NULL;
 }

@@ -155,6 +155,7 @@ static const struct field exception_fields[] = {
 static const struct field fact_fields[] = {
     ALWAYS("name", name, TEXT),
     ALWAYS("text", text, TEXT),
+    ALWAYS("pid", pid, U32),
 };
 
 static const struct field counter_fields[] = {

@@ -56,7 +56,8 @@ static const char *find_installed(const struct stack_frame *frame)
     for (size_t i = 0; i < COUNT_OF(folders); i++) {
         const char *at =
             memmem(frame->file, (size_t)frame->file_length, folders[i], strlen(folders[i]));
-        const char *slash = at ? memchr(at + 1, '/', (size_t)(end - at - 1)) : NULL;
+        const char *after = at ? at + strlen(folders[i]) : NULL;
+        const char *slash = at ? memchr(after, '/', (size_t)(end - after)) : NULL;
 
         if (slash)
             return slash + 1;

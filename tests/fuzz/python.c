@@ -104,7 +104,7 @@ static void put_elf(void)
                    {"PyCode_Type", CODE},
                    {"PyUnicode_Type", TEXT}};
     const Elf64_Ehdr file = {.e_ident = ELFMAG "\2", .e_phoff = sizeof(file), .e_phnum = 2};
-    const Elf64_Phdr headers[] = {{PT_LOAD}, {PT_DYNAMIC, .p_vaddr = DYNAMIC}};
+    const Elf64_Phdr headers[] = {{.p_type = PT_LOAD}, {.p_type = PT_DYNAMIC, .p_vaddr = DYNAMIC}};
     const Elf64_Dyn dynamic[] = {
         {DT_GNU_HASH, {HASHES}}, {DT_SYMTAB, {SYMBOLS}}, {DT_STRTAB, {NAMES}}, {DT_NULL}};
     uint32_t hashes[5 + COUNT_OF(symbols)] = {1, 1, 0, 0, 1};

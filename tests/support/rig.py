@@ -19,6 +19,8 @@ MS = 1_000_000
 # Not the interpreter that runs the tests, which other users may be unable to read.
 PYTHON = "/usr/bin/python3"
 ALICE, BOB = 61001, 61002
+# For a monitor whose records, or whose descriptors, a test counts exactly.
+NO_SAMPLES = "--sample-period=0s"
 
 # A trainer's script has these. `say` talks to the test, and `hear` waits for it.
 # After `real_time`, a thread that mostly sleeps never waits for a CPU, so that other work on the

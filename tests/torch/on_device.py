@@ -67,6 +67,7 @@ FAULTS = {
     "stuck-then-sync": stick_and_synchronize,
     "slow-device-then-stuck": slow_down_and_then_stick,
     "absent": lambda: time.sleep(1000),
+    "nan": lambda: None,  # see Batches
 }
 
 
@@ -121,7 +122,8 @@ class Batches(torch.utils.data.IterableDataset):
     def __iter__(self):
         for _ in range(options.steps):
             visit("loader")
-            yield torch.randn(8)
+            is_bad = (options.fault, rank, step) == ("nan", options.victim, options.onset)
+            yield torch.full((8,), math.nan) if is_bad else torch.randn(8)
 
 
 def run_pipeline(model, rows):
@@ -153,7 +155,9 @@ def main():
     model = Model().to("sim")
     if options.layout == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer = Optimizer(model.parameters(), lr=0.01)
+    # Each all-reduce of a tensor job doubles the values, and the loss must stay finite.
+    growth = 4.0**options.layers if options.layout == "tensor" else 1
+    optimizer = Optimizer(model.parameters(), lr=0.01 / growth)
     gc.collect()
     gc.freeze()
     losses, launched_ns = [], [torch.sim.kernel_ns()]

@@ -3,6 +3,7 @@
 #include "plugin/sources/sampler/private.h"
 
 #define LIST_PERIOD_NS (5 * SECOND_NS)
+#define MAX_WORKERS_NAME_BYTES (2 * MIB)
 #define WORKER_RETRY_NS (10 * SECOND_NS)
 #define DESCRIBE_PERIOD_NS (600 * SECOND_NS)
 /* The resident memory is read in one of so many rounds, and at most so often. */
@@ -119,6 +120,18 @@ static struct target *get_worker(struct rounds *rounds, const struct sampler_pla
     return NULL;
 }
 
+/* Each interpreter's cache of names has a bound, and so have those of all the workers together. */
+static void trim_workers_names(struct rounds *rounds)
+{
+    size_t bytes = 0;
+
+    for (size_t i = 0; i < SAMPLER_MAX_WORKERS; i++) {
+        bytes += rounds->workers[i].target.python.code_bytes;
+        if (bytes > MAX_WORKERS_NAME_BYTES)
+            python_forget(&rounds->workers[i].target.python);
+    }
+}
+
 /* Returns how many workers there are. */
 static size_t drop_former_workers(struct rounds *rounds, const struct sampler_plan *plan)
 {
@@ -232,6 +245,7 @@ bool rounds_take(struct rounds *rounds, const struct sampler_plan *plan)
     } else if (plan->period_ns) {
         take_turn(rounds, plan, worker_count);
     }
+    trim_workers_names(rounds);
     count_and_describe(rounds, plan, now_ns);
     rounds->count++;
     return true;

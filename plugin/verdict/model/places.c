@@ -60,14 +60,23 @@ static bool has_own_frame(const struct contributor *site)
     return site && stack_find_own(site->site, &frame);
 }
 
+/* For a trace without kernel events, which would say who ended the wait. */
+static bool may_await_worker(const struct contributor *site)
+{
+    return !site || (*site->wait_kind && strcmp(site->wait_kind, WAIT_TIMER) != 0 &&
+                     strcmp(site->wait_kind, WAIT_FILE) != 0);
+}
+
 /* What the training thread waited for does the work. A worker may run only installed code. */
 static struct place find_loader(const struct comparison *comparison, const struct source *source)
 {
     const unsigned workers = SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER);
     const struct contributor *site =
         find_site(comparison, (struct profile){.types = workers, .root = WORKER_LOOP});
+    const struct contributor *training =
+        find_site(comparison, (struct profile){.types = SAMPLES_OF_TRAINING});
 
-    if (!source->awaited)
+    if (!source->awaited && !may_await_worker(training))
         site = NULL;
     if (!site && source->awaited) {
         bool is_thread = source->awaited->pid == comparison->inquiry->rank->trainer.pid;
@@ -81,8 +90,7 @@ static struct place find_loader(const struct comparison *comparison, const struc
     place.is_in_worker = site;
     if (has_own_frame(site))
         return place;
-    struct place own =
-        place_of(find_site(comparison, (struct profile){.types = SAMPLES_OF_TRAINING}));
+    struct place own = place_of(training);
     if (!site)
         return own;
     place.stack = own.stack ? own.stack : place.stack;

@@ -25,7 +25,7 @@ def record(options, name, job, fault, steps):
         return trace
     script = options.folder / "train.py"
     plant.write(job, fault, script)
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1".split()
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with trace.with_suffix(".log").open("w") as log:
         subprocess.run(
             [COMMAND, "run", "-o", trace, "--", options.python, *launcher, script],

@@ -11,7 +11,8 @@ JOBS = {path.stem: path for path in sorted((Path(__file__).parent / "jobs").glob
 # Each takes `seconds`, in the function itself or in a library that it calls.
 KINDS = {
     "sleep": "time.sleep(seconds)",
-    "loop": "until = time.thread_time() + seconds\nwhile time.thread_time() < until: sum(range(300))",
+    "loop": "until = time.thread_time() + seconds\n"
+    "while time.thread_time() < until: sum(range(300))",
     "library": "until = time.thread_time() + seconds\n"
     "while time.thread_time() < until: json.dumps([0.5] * 50, indent=1)",
     "socket": "ends = socket.socketpair()\nselect.select(ends[:1], [], [], seconds)\n"

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from support.needs import ROOT, need
-from support.rig import PYTHON, script, select_records, until
+from support.rig import NO_SAMPLES, PYTHON, script, select_records, until
 
 
 def trainers(result):
@@ -123,8 +123,8 @@ HANGS = """
 
 
 @pytest.mark.slow
-def test_a_hang_has_a_file_and_a_line_on_request_and_only_then(rig):
-    rig.serve()
+def test_with_no_sample_period_a_hang_has_a_file_and_a_line_only_on_request(rig):
+    rig.serve(NO_SAMPLES)
     (rig.folder / "job.py").write_text(script(HANGS)[-1])
     lines = (rig.folder / "job.py").read_text().splitlines()
     trainer = rig.start([PYTHON, "job.py"])
@@ -140,43 +140,8 @@ def test_a_hang_has_a_file_and_a_line_on_request_and_only_then(rig):
     until(lambda: not select_records(rig.trace("--last", "300ms"), "Sample"))
 
     trainer.send_signal(signal.SIGSTOP)
-    said = rig.cli("trace", "--duration", "300ms", "--kinds", "Sample", "-o", "t.pb").stderr
-    assert "1 trainer(s) gave no Python stack" in said
-
-
-@pytest.mark.slow
-def test_a_sample_starts_no_collection_and_leaves_the_collector_as_it_was(rig):
-    """Python 3.11 deadlocks if a collection in sys._current_frames() frees a threading.local."""
-    source = """
-        import gc
-        class Garbage:
-            def __init__(self): self.cycle, self.local = self, threading.local()
-            def __del__(self): finalized_on.add(threading.get_ident())
-        def rest(): time.sleep(0.01)
-        def finish(): hear(); done.append(True)
-        finalized_on, done = set(), []
-        reader = threading.Thread(target=finish)
-        reader.start()
-        say(rankscope.register())
-        gc.set_threshold(1)
-        while not done:
-            assert gc.isenabled()
-            gc.disable()
-            garbage = [Garbage() for _ in range(10)]
-            rest()
-            assert not gc.isenabled()
-            del garbage
-            gc.enable()
-            time.sleep(0.03)
-        say(finalized_on <= {threading.get_ident(), reader.ident})
-    """
-    rig.serve()
-    trainer = rig.trainer(source)
-    assert trainer.hear()
-    records = rig.trace("--duration", "1500ms", "--kinds", "Sample")
-    trainer.tell()
-    assert trainer.hear(timeout=10)
-    assert select_records(records, "Sample", tid=trainer.pid)
+    stopped = rig.trace("--duration", "300ms", "--kinds", "Sample")
+    assert select_records(stopped, "Sample", tid=trainer.pid)[-1]["userStack"] == main["userStack"]
 
 
 def test_a_thread_that_is_stuck_with_the_lock_of_the_thread_list_is_sampled(rig):
@@ -185,16 +150,6 @@ def test_a_thread_that_is_stuck_with_the_lock_of_the_thread_list_is_sampled(rig)
     assert trainer.hear()
     samples = until(lambda: rig.trace("--duration", "400ms", "--kinds", "Sample"), timeout=5)
     assert samples[-1]["userStack"].split(";")[-1].startswith("hear (")
-
-
-@pytest.mark.slow
-def test_a_free_threaded_build_gives_no_samples_and_the_trace_says_so(rig):
-    rig.serve()
-    source = "import sys; sys.abiflags += 't'\n" + script("say(rankscope.register()); hear()")[-1]
-    assert rig.start([PYTHON, "-c", source]).hear()
-    said = rig.cli("trace", "--duration", "700ms", "--kinds", "Sample", "-o", "t.pb").stderr
-    assert not select_records(rig.records("t.pb"), "Sample")
-    assert "1 trainer(s) gave no Python stack" in said
 
 
 def test_a_deep_stack_keeps_its_innermost_frames(rig):

@@ -55,6 +55,7 @@ def test_ddp_gives_its_steps_phases_and_all_reduces_and_the_same_losses(rig, ddp
             "phase backward": 12,
             "phase optimizer": 6,
             "dataloader start": 1,
+            "loop workers start": 1,
             "dataloader next": 13,
             "worker load": 12,
             **({"checkpoint save": 1} if rank == 0 else {}),

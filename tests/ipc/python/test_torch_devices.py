@@ -159,6 +159,17 @@ def test_a_live_monitor_names_a_slower_device_and_then_its_stuck_kernel(rig, pyt
     assert_mentions(rig.cli("top", "--once").stdout, "DEVICE", "on its device (forward)")
 
 
+@pytest.mark.unsanitized
+def test_a_loss_on_a_device_that_is_far_behind_is_checked_with_no_synchronisation(rig, python):
+    job = [JOBS / "on_device.py", "--fault", "nan", "--onset", "5", "--steps", "12"]
+    traced = rig.run(torchrun(python, *job, "--item-every", "12"))
+    finding = why(rig, traced.path)["findings"][0]
+    assert (finding["cause"], finding["ranks"], finding["steps"][0]) == ("non-finite", [1], 5)
+    for counted in map(json.loads, traced.stdout.splitlines()):
+        assert counted["syncs"] < 12  # DDP's set-up has some
+        assert counted["event_syncs"] == counted["stream_syncs"] == counted["device_syncs"] == 0
+
+
 ASCEND = """
     import ctypes, types
     from rankscope._torch.device_api import DeviceApi

@@ -11,7 +11,7 @@ import pynng
 import pytest
 
 from support.certificates import listening
-from support.rig import descriptors, steps, until
+from support.rig import NO_SAMPLES, descriptors, steps, until
 
 STEPPING = """
     rankscope.register(0, "j", timeout=30)
@@ -36,7 +36,8 @@ def port(rig, certs):
 
 @pytest.fixture
 def monitor(rig, certs, port):
-    return rig.serve(*listening(certs, "node1", f"127.0.0.1:{port}"), "--tls-crl", certs / "ca.crl")
+    options = listening(certs, "node1", f"127.0.0.1:{port}")
+    return rig.serve(*options, "--tls-crl", certs / "ca.crl", NO_SAMPLES)
 
 
 PS = ("ps", "--json", "--hosts", "127.0.0.1")

@@ -11,7 +11,7 @@ import pytest
 
 from support import metrics
 from support.needs import ROOT, need, need_root
-from support.rig import ALICE, BOB, PYTHON, as_user, select_records, steps, until
+from support.rig import ALICE, BOB, NO_SAMPLES, PYTHON, as_user, select_records, steps, until
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ WORKER = """
     say()
     hear()
 """
-MEMORY_CAP_MIB = 384
+MEMORY_CAP_MIB = 448
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +128,7 @@ def test_a_user_at_every_limit_costs_another_user_nothing(rig):
 
 
 def test_full_rings_are_read_in_turns_and_only_so_many_get_a_decoder(rig, pb):
-    monitor = rig.serve("--store-size=8MiB")
+    monitor = rig.serve("--store-size=8MiB", NO_SAMPLES)
     greedy = start_greedy_user(rig, RING=ring_layout(rig))
     assert greedy("fork(3, False, 64 * MIB, ranges(1000, 120))") == [3, ""]
     assert greedy("fork(65, False, 64 * KIB, names(1))") == [65, ""]
@@ -153,7 +153,7 @@ def test_full_rings_are_read_in_turns_and_only_so_many_get_a_decoder(rig, pb):
 
 @pytest.mark.unsanitized
 def test_only_a_trace_that_ends_before_a_ring_is_read_has_a_gap_for_it(rig):
-    monitor = rig.serve("--store-size=8MiB")
+    monitor = rig.serve("--store-size=8MiB", NO_SAMPLES)
     greedy = start_greedy_user(rig, RING=ring_layout(rig))
     assert greedy("fork(32, False, 64 * MIB, ranges(1000, 110))") == [32, ""]
     monitor.send_signal(signal.SIGSTOP)

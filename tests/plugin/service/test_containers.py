@@ -77,7 +77,7 @@ def test_without_the_probes_thread_ids_come_from_proc(rig):
     rig.serve()
     rig.trainer(NAPPER, wrapper=CONTAINER, env={"LINGER": "1"}, **as_user(ALICE)).hear()
     [trainer] = rig.ps()
-    markers = {r["name"]: r for r in rig.trace("--last", "60s")}
+    markers = {r["name"]: r for r in rig.trace("--last", "60s", "--kinds", "Marker")}
     assert markers["main"]["tid"] == markers["thread"]["pid"] == trainer["pid"]
     assert markers["worker"]["tid"] == markers["worker"]["pid"] != trainer["pid"]
     assert markers["thread"]["tid"] not in (0, 2, 3, trainer["pid"])

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from support.rig import MS, length, script, select_records, steps, until
+from support.rig import MS, NO_SAMPLES, length, script, select_records, steps, until
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +74,7 @@ def test_a_window_holds_what_overlaps_it(rig):
 
 
 def test_selectors(rig):
-    rig.serve()
+    rig.serve(NO_SAMPLES)
     for job, rank in [("a", 0), ("a", 1), ("a", 3), ("b", 3)]:
         start(rig, job, rank)
     time.sleep(0.1)
@@ -94,7 +94,7 @@ def test_selectors(rig):
 
 
 def test_what_a_small_store_evicted_is_a_gap_and_a_quiet_trainer_keeps_its_share(rig):
-    rig.serve("--store-size", "1MiB")
+    rig.serve("--store-size", "1MiB", NO_SAMPLES)
     rig.call(script("rankscope.step()"), env={"RANK": "1"})
     flood = """
         import gc; gc.disable()

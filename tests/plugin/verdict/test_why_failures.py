@@ -18,7 +18,11 @@ def wait(job, ranks, ms, name="all_reduce"):
 def test_the_first_exception_is_named_though_its_clean_up_hangs_and_peers_exit_first(rig, traces):
     job = CodeJob(traces, world=2).run(20)
     job.ranks[1].work(5)
-    raises(job.ranks[1], "IndexError", "Target 8 is out of bounds.\nmore", "handling")
+    began = job.ranks[1].now
+    for second in range(6):  # as the sampler sees it
+        job.ranks[1].now = began + second * 1000 * MS
+        raises(job.ranks[1], "IndexError", "Target 8 is out of bounds.\nmore", "handling")
+    job.ranks[1].now = began
     wait(job, [1], 6000, "barrier")
     wait(job, [0], 6000)
     for rank in job.ranks:

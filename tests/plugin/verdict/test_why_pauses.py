@@ -444,6 +444,7 @@ def test_a_wait_for_a_busy_thread_or_worker_is_a_hang_only_once_that_has_stopped
     rig.trainer(LIVE.replace("    def train(", UNMARKED[counter] + "    def train("), high_priority)
     assert_hung_only_after_go(rig, monitor)
     counters = rig.trace("--last", "1m", "--kinds", "Counter")
+    counters = [r for r in counters if r["endNs"] > r["startNs"]]
     assert {(r["rank"], r["name"], r["scope"]) for r in counters} == {(0, counter, "process")}
 
 

@@ -32,7 +32,7 @@ def test_the_function_that_grew_or_differs_is_named_and_not_the_largest(rig, tra
 
     def slow(rank):
         usual(rank)
-        inner = ";".join(f"encode (/usr/lib/python3.12/json/encoder.py:{n})" for n in range(9))
+        inner = ";".join(f"encode (/usr/lib/python3.12/json/encoder.py:{n})" for n in range(1, 9))
         run_in(rank, 25, f"{stack_of('serialize')};{inner}")
 
     job = CodeJob(traces)
@@ -44,7 +44,8 @@ def test_the_function_that_grew_or_differs_is_named_and_not_the_largest(rig, tra
     assert "waitsOn" not in finding and "outside the model" in finding["advice"]
 
 
-def test_a_loader_is_followed_into_its_worker_and_not_into_the_frames_of_its_parent(rig, traces):
+@pytest.mark.parametrize("waker", [7, 0])
+def test_a_loader_is_followed_into_its_worker_and_not_into_its_parents_frames(rig, traces, waker):
     loop = f"{stack_of('iterate')};_worker_loop ({TORCH}/utils/data/_utils/worker.py:300)"
     wait = {"wait_kind": "file", "wait_name": "/data/a.jpg", "mount": "/data (nfs4)"}
 
@@ -52,7 +53,9 @@ def test_a_loader_is_followed_into_its_worker_and_not_into_the_frames_of_its_par
         run_in(rank, 40, f"{loop};__getitem__ (/src/data.py:8)", pid=7, tid=7, **wait)
         run_in(rank, 40, f"{loop};get (/usr/lib/python3.12/queues.py:1)", pid=8, tid=8)
         with rank.range("next", "dataloader"):
-            rank.off(40, waker_pid=7, waker_tid=7, waker_comm="pt_data_worker")
+            rank.work(0.1)
+            run_in(rank, 40, stack_of("iterate"), pid=rank.pid, wait_kind="pipe")
+            rank.off(40, waker_pid=waker, waker_tid=waker, waker_comm="pt_data_worker")
 
     [finding] = why(rig, CodeJob(traces).run(20).run(30, {3: waits}).write())["findings"]
     assert (finding["cause"], finding["where"]["function"]) == ("dataloader", "__getitem__")

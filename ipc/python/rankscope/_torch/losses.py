@@ -8,9 +8,13 @@ import os
 from collections import deque
 from typing import Any
 
+from _rankscope_hook import attempt
+
 from .. import _native
 from . import devices
+from .device_reader import Mark
 
+WHAT = "losses that are not finite"
 # A loss that is not finite in so many steps in a row will not recover. A scaler ends no step then.
 _DIVERGED_STEPS, _DIVERGED_PASSES = 3, 64
 _MAX_PENDING = 64
@@ -27,17 +31,18 @@ _EXPONENTS = {
 class Losses:
     def __init__(self, torch: Any) -> None:
         self._tensor, self._strided = torch.Tensor, torch.strided
+        self._hidden = torch._C.DisableTorchFunction
         self._exponents = {getattr(torch, name): bits for name, bits in _EXPONENTS.items()}
-        self._pending: deque[tuple[Any, Any, int]] = deque()  # an event, a copy, and its step
+        self._pending: deque[tuple[Mark, Any, int]] = deque()  # the mark after a copy, it, its step
         self._inherited: list[object] = []
         self._bad_step: int | None = None  # of the latest that was not finite, until it recovers
         self._run_step = self._run_length = 0  # of those since the latest that was finite
         self._has_diverged = False
-        atexit.register(self._read_at_exit)
+        atexit.register(attempt, WHAT, self._read_at_exit)
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        """A child may not call its parent's device, not even to free an event."""
+        """A child may not call its parent's device, not even to free a copy."""
         self._inherited.append(self._pending)
         self._pending = deque()
 
@@ -76,35 +81,44 @@ class Losses:
             note(_native.step_number() if step is None else step)
 
     def _read_copies(self) -> None:
-        while self._pending and self._pending[0][0].query():
+        while self._pending and self._pending[0][0].ns:
             self._note(*self._pending.popleft()[1:])
 
     def _read_at_exit(self) -> None:
-        if self._pending:
-            devices.guarded(self._read_copies)
+        if self._pending and devices.timeline:
+            devices.timeline.read()
+            self._read_copies()
 
-    def _copy_from_device(self, timeline: Any, loss: Any) -> None:
+    def _copy_from_device(self, timeline: Any, loss: Any) -> Any:
         """The copy is queued behind the loss's own kernels, and is read in a later pass."""
         if not timeline.may_call_device():
-            return
+            return None
         self._read_copies()
         device = loss.device
         is_timed = device.type == timeline.api.type and (device.index or 0) == timeline.api.index
         if is_timed and len(self._pending) < _MAX_PENDING:
-            copy, event = loss.detach().to("cpu", non_blocking=True), timeline.api.new_event()
-            event.record(timeline.api.current_stream())
-            self._pending.append((event, copy, _native.step_number()))
+            return loss.detach().to("cpu", non_blocking=True), timeline.last
+        return None
 
-    def check(self, loss: Any) -> None:
-        """Takes what a backward pass starts from."""
+    def await_copy(self, copy: Any, earlier: Mark | None) -> None:
+        """Once the pass has begun. Its first mark is behind the copy, on the same stream."""
+        mark = devices.timeline.last if devices.timeline else None
+        if mark and mark is not earlier:
+            self._pending.append((mark, copy, _native.step_number()))
+
+    def check(self, loss: Any) -> Any:
+        """Takes what a backward pass starts from. Returns the arguments of await_copy, or None."""
         if type(loss) is not self._tensor:
             loss = loss[0] if type(loss) in (list, tuple) and len(loss) == 1 else loss
             loss = getattr(loss, "_local_tensor", loss)
             if type(loss) is not self._tensor:
-                return
-        if loss.dtype not in self._exponents or loss.layout != self._strided or loss.numel() != 1:
-            return
-        if loss.is_cpu:
-            self._note(loss, None)
-        elif devices.timeline and devices.timeline.is_on:
-            devices.guarded(self._copy_from_device, devices.timeline, loss)
+                return None
+        with self._hidden():  # from the job's own TorchFunctionMode
+            is_scalar = loss.layout == self._strided and loss.numel() == 1
+            if not is_scalar or loss.dtype not in self._exponents:
+                return None
+            if loss.is_cpu:
+                self._note(loss, None)
+            elif devices.timeline and devices.timeline.is_on:
+                return devices.guarded(self._copy_from_device, devices.timeline, loss)
+        return None

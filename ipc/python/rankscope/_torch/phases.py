@@ -8,9 +8,8 @@ from typing import Any, Callable
 from _rankscope_hook import attempt
 
 from .. import _native
-from . import devices, facts, steps, works
+from . import devices, facts, losses, steps, works
 from .device_reader import OTHER
-from .losses import Losses
 from .wrapping import BYPASSES_ENTRY_POINTS, NO_RANGE, Hook, intercept, replace, watch_collections
 
 # The DDP module of the last forward pass, if the backward pass after it will average gradients.
@@ -68,18 +67,21 @@ def _note_sync() -> None:
 
 
 def hook_backward(torch: Any) -> None:
-    losses, is_anomaly_enabled = Losses(torch), torch.is_anomaly_enabled
+    checker, is_anomaly_enabled = losses.Losses(torch), torch.is_anomaly_enabled
 
     def before(*args: Any, **kwargs: Any) -> bytes:
         watch_collections()
         if steps.loop.is_on:
             steps.loop.before_backward()
+        copying: Any = None
         if args and not _native.idle.value:
-            attempt("losses that are not finite", losses.check, args[0])
+            copying = attempt(losses.WHAT, checker.check, args[0])
             facts.note_anomaly_detection(is_anomaly_enabled())
         if _syncing_module:
             _note_sync()
         devices.begin_backward(args)
+        if copying:
+            checker.await_copy(*copying)
         return NO_RANGE if _native.in_phase() else b"backward"
 
     def after(tensors: object, has_returned: bool) -> None:
