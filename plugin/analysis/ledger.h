@@ -68,8 +68,8 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns);
 void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
-/* Whether the thread is in no pass, optimizer, loader wait or blocking collective at `ns`. */
-bool ledger_is_outside_phases(const struct ledger *ledger, int64_t ns);
+/* The thread's phase at `ns`. All time outside the passes and the waits is PHASE_OTHER. */
+enum phase ledger_phase_at(const struct ledger *ledger, int64_t ns);
 /* The copy calls on_step with `context`. Free it even if memory runs out, which gives false. */
 bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
 /* The same for that record, a sleep, if the range explains it. */

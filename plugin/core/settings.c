@@ -245,7 +245,7 @@ const struct setting setting_table[] = {
      .expected = "a time with its unit, up to 100ms, such as 100us"},
     {"keep_exited", "TIME", "1h", "How long an exited trainer's records stay",
      DURATION(keep_exited_ns)},
-    {"sample_period", "TIME", "200ms",
+    {"sample_period", "TIME", "400ms",
      "How often to read a trainer's Python stack; 0s: only when a trace asks",
      DURATION(sample_period_ns), .max = "1h"},
     {"scheduler", "on|off", "on", "Record off-CPU spans and interrupts when no trace asks",

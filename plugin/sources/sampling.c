@@ -23,7 +23,10 @@ static bool wants_fast_rate(struct sampling *sampling, const struct trainer *tra
         return false;
     if (trainer->registry->config->is_private && !sampling->fast_until_ns)
         sampling->fast_until_ns = now_ns + SHORT_JOB_NS;
-    if (now_ns >= sampling->fast_until_ns && step_time_detector_has_risen(&trainer->step_times) &&
+    /* A job may have been slow from its start. */
+    bool is_suspect =
+        !sampling->fast_until_ns || step_time_detector_has_risen(&trainer->step_times);
+    if (now_ns >= sampling->fast_until_ns && is_suspect &&
         sampling->fast_debt_ns - now_ns <= (FAST_BURST_NS - FAST_NS) * FAST_DUTY_DIVISOR) {
         sampling->fast_until_ns = now_ns + FAST_NS;
         sampling->fast_debt_ns = MAX(sampling->fast_debt_ns, now_ns) + FAST_NS * FAST_DUTY_DIVISOR;

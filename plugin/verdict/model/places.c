@@ -74,8 +74,14 @@ static struct place find_loader(const struct comparison *comparison, const struc
     const struct contributor *site =
         find_site(comparison, (struct profile){.types = workers, .root = WORKER_LOOP});
     const struct contributor *training =
-        find_site(comparison, (struct profile){.types = SAMPLES_OF_TRAINING});
+        find_site(comparison, (struct profile){.types = SAMPLES_OF(CONTRIBUTION_SAMPLE_IN_LOADER)});
 
+    /* It may wait, with no range, for a thread that fetches batches ahead. */
+    if (!training && source->awaited &&
+        source->awaited->pid == comparison->inquiry->rank->trainer.pid)
+        training =
+            find_site(comparison, (struct profile){.types = SAMPLES_OF(CONTRIBUTION_SAMPLE_OUTSIDE),
+                                                   .state = WHILE_ASLEEP});
     if (!source->awaited && !may_await_worker(training))
         site = NULL;
     if (!site && source->awaited) {
@@ -97,10 +103,14 @@ static struct place find_loader(const struct comparison *comparison, const struc
     return place;
 }
 
-static struct place find_place(const struct comparison *comparison, const struct source *source)
+/* A step's phases are exact, so a few samples in another phase cannot outweigh them. */
+static struct place find_place(const struct comparison *comparison, const struct source *source,
+                               enum phase phase)
 {
     struct profile filter = {.types = SAMPLES_OF_TRAINING, .state = WHILE_RUNNING};
 
+    if (phase != PHASE_COUNT)
+        filter.types = SAMPLES_OF(sample_type_of_phase(phase));
     switch (comparison->slow->share) {
     case SHARE_DATA:
         return find_loader(comparison, source);
@@ -164,9 +174,10 @@ void places_find(const struct search *search, const struct inquiry *inquiry,
         without_past.other_count = 0;
         comparison.inquiry = &without_past;
     }
-    evidence->place = find_place(&comparison, &evidence->source);
+    enum phase phase = find_phase(&comparison);
+    evidence->place = find_place(&comparison, &evidence->source, phase);
     if (evidence->place.stack || slow->share <= SHARE_LOCK)
-        evidence->phase = find_phase(&comparison);
+        evidence->phase = phase;
     /* An optimizer's range also has the passes that it runs as a closure. */
     if (evidence->source.range && evidence->phase != PHASE_OPTIMIZER && evidence->place.stack &&
         !strcmp(evidence->source.range->name, phase_names[PHASE_OPTIMIZER]))

@@ -6,8 +6,7 @@
 #include "proto/record/frames.h"
 
 #define SAMPLES_OF(type) (1U << ((type)-CONTRIBUTION_SAMPLE))
-#define SAMPLES_OF_TRAINING                                                                        \
-    (SAMPLES_OF(CONTRIBUTION_SAMPLE) | SAMPLES_OF(CONTRIBUTION_SAMPLE_OUTSIDE))
+#define SAMPLES_OF_TRAINING (SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_THREAD) - 1)
 
 enum sample_state {
     IN_ANY_STATE,

@@ -17,16 +17,22 @@ static bool awaits_task(const char *stack)
            stack_next_frame(&stack, &frame) && frame_is_function(&frame, "get");
 }
 
+unsigned sample_type_of_phase(enum phase phase)
+{
+    if (phase == PHASE_DATALOADER)
+        return CONTRIBUTION_SAMPLE_IN_LOADER;
+    if (phase == PHASE_COMMUNICATION)
+        return CONTRIBUTION_SAMPLE_IN_COLLECTIVE;
+    return phase >= PHASE_BETWEEN ? CONTRIBUTION_SAMPLE_OUTSIDE : CONTRIBUTION_SAMPLE;
+}
+
 static unsigned type_of_sample(const struct rank_steps_builder *builder, const activity_t *record)
 {
-    const struct ledger *ledger = &builder->ledger;
-
     if (record->pid != builder->rank->trainer.pid)
         return CONTRIBUTION_SAMPLE_OF_WORKER;
     if (record->tid != builder->rank->tid)
         return CONTRIBUTION_SAMPLE_OF_THREAD;
-    return ledger_is_outside_phases(ledger, record->start_ns) ? CONTRIBUTION_SAMPLE_OUTSIDE
-                                                              : CONTRIBUTION_SAMPLE;
+    return sample_type_of_phase(ledger_phase_at(&builder->ledger, record->start_ns));
 }
 
 static void keep_wait(struct rank_steps_builder *builder, struct contributor *who,

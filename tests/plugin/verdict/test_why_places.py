@@ -44,6 +44,15 @@ def test_the_function_that_grew_or_differs_is_named_and_not_the_largest(rig, tra
     assert "waitsOn" not in finding and "outside the model" in finding["advice"]
 
 
+def test_a_wait_with_no_sample_is_not_given_a_line_of_another_phase(rig, traces):
+    def waits(rank):
+        with rank.range("next", "dataloader"):
+            rank.off(40)
+
+    [finding] = why(rig, CodeJob(traces).run(20).run(30, {3: waits}).write())["findings"]
+    assert finding["cause"] == "dataloader" and "stack" not in finding
+
+
 @pytest.mark.parametrize("waker", [7, 0])
 def test_a_loader_is_followed_into_its_worker_and_not_into_its_parents_frames(rig, traces, waker):
     loop = f"{stack_of('iterate')};_worker_loop ({TORCH}/utils/data/_utils/worker.py:300)"

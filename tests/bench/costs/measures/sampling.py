@@ -1,5 +1,6 @@
 """What always-on sampling of Python's stacks costs, for each rank of a real PyTorch job."""
 
+import subprocess
 import time
 from pathlib import Path
 
@@ -23,9 +24,11 @@ def one_round(bench, python):
         monitor = rig.serve(bpf=True)
         env = {"RANKSCOPE_HOOK": "1", "STEPS": "100000", "GLOO_SOCKET_IFNAME": "lo"}
         torchrun = [python.with_name("torchrun"), "--nproc-per-node", "2"]
-        launcher = rig.start([*torchrun, "--master-addr", "127.0.0.1", JOB], env=env)
+        launcher = rig.start(
+            [*torchrun, "--master-addr", "127.0.0.1", JOB], env=env, stderr=subprocess.DEVNULL
+        )
         until(lambda: [t["step"] > 10 for t in rig.ps()] == [True, True], timeout=60)
-        time.sleep(bench.size(40, 0))
+        time.sleep(bench.size(25, 0))
         before, all_before, began = samplers_ns(monitor), cpu_ns(monitor.pid), time.monotonic_ns()
         time.sleep(bench.size(30, 0.5))
         elapsed = time.monotonic_ns() - began
