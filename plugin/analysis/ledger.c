@@ -106,12 +106,17 @@ static bool is_blocking_wait(const struct span *span)
     return !span->is_async && (span->part == PART_DATA_WAIT || span->part == PART_PEER_WAIT);
 }
 
-enum phase ledger_phase_at(const struct ledger *ledger, int64_t ns)
+enum phase ledger_phase_at(const struct ledger *ledger, int64_t ns, bool is_waiting)
 {
-    BUFFER_EACH(const struct span, span, &ledger->own_spans)
+    enum phase phase = phase_line_at(&ledger->phases, ns);
+
+    BUFFER_EACH(const struct span, span, &ledger->own_spans) {
         if (is_blocking_wait(span) && span->end_ns > ns)
             return span->part == PART_DATA_WAIT ? PHASE_DATALOADER : PHASE_COMMUNICATION;
-    return phase_line_at(&ledger->phases, ns);
+        if (is_waiting && span->is_async && span->end_ns > ns)
+            phase = PHASE_COMMUNICATION;
+    }
+    return phase;
 }
 
 /* A sleep beside an asynchronous collective is communication, in whatever phase it lies. */

@@ -68,8 +68,9 @@ void ledger_finish_step(struct ledger *ledger, int64_t ns);
 void ledger_advance(struct ledger *ledger, int64_t ns);
 /* The part of the innermost range at the last record, or PART_RUNNING outside all ranges. */
 enum ledger_part ledger_range(const struct ledger *ledger);
-/* The thread's phase at `ns`. All time outside the passes and the waits is PHASE_OTHER. */
-enum phase ledger_phase_at(const struct ledger *ledger, int64_t ns);
+/* The thread's phase at `ns`. All time outside the passes and the waits is PHASE_OTHER.
+ * `is_waiting` says that it sleeps, and not for a time of its own choice. */
+enum phase ledger_phase_at(const struct ledger *ledger, int64_t ns, bool is_waiting);
 /* The copy calls on_step with `context`. Free it even if memory runs out, which gives false. */
 bool ledger_copy(struct ledger *copy, const struct ledger *ledger, void *context);
 /* The same for that record, a sleep, if the range explains it. */

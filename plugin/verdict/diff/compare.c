@@ -52,12 +52,6 @@ const struct judged_job *diff_choose_job(const struct verdict *verdict)
     return found;
 }
 
-/* `number` is a rank's, or NO_INDEX for all. */
-static bool is_chosen(const struct judged_job *job, size_t rank, uint32_t number)
-{
-    return number == NO_INDEX || job->stepping[rank]->trainer.rank == number;
-}
-
 static struct estimate estimate_of(const double *values, size_t count)
 {
     struct estimate estimate = {0};
@@ -112,7 +106,7 @@ static double find_jitter(const struct judged_job *job)
 }
 
 /* How much longer the same work takes: a change in code seldom touches most of these alike. */
-static double find_speed_ratio(const struct summary runs[2], double noise_share)
+static double find_speed_ratio(const struct summary runs[2])
 {
     double ratios[PHASE_COUNT];
     size_t count = 0;
@@ -120,8 +114,11 @@ static double find_speed_ratio(const struct summary runs[2], double noise_share)
     for (enum phase phase = PHASE_FORWARD; phase <= PHASE_OPTIMIZER; phase++)
         if (runs[0].parts[phase].ns > 0 && runs[1].parts[phase].ns > 0)
             ratios[count++] = runs[1].parts[phase].ns / runs[0].parts[phase].ns;
-    double ratio =
-        count == SEVERAL ? median_of(ratios, count) : runs[1].step.ns / MAX(runs[0].step.ns, 1);
+    return count == SEVERAL ? median_of(ratios, count) : runs[1].step.ns / MAX(runs[0].step.ns, 1);
+}
+
+static double within_noise(double ratio, double noise_share)
+{
     return MAX(1 / (1 + noise_share), MIN(ratio, 1 + noise_share));
 }
 
@@ -148,37 +145,6 @@ static double find_phase_change_ns(const struct summary runs[2], enum phase phas
                : 0;
 }
 
-static double find_busy_change_ns(const struct summary runs[2], double noise_share)
-{
-    double ratio = find_speed_ratio(runs, noise_share), ns = 0;
-
-    for (enum phase phase = 0; phase < PHASE_COUNT; phase++)
-        if (phase != PHASE_COMMUNICATION)
-            ns += find_phase_change_ns(runs, phase, ratio, noise_share);
-    return ns;
-}
-
-/* Where one rank's work changed, the mean of all would show mostly the others' waits. */
-static void choose_ranks(struct diff *diff, struct summary runs[2])
-{
-    const struct judged_job *const *jobs = diff->jobs;
-    double most_ns = 1.5 * fabs(find_busy_change_ns(runs, diff->noise_share));
-    bool has_grown = runs[1].step.ns >= runs[0].step.ns * find_speed_ratio(runs, diff->noise_share);
-
-    for (size_t r = 0;
-         jobs[0]->stepping_count == jobs[1]->stepping_count && r < jobs[0]->stepping_count; r++) {
-        const struct summary its[2] = {summarize(jobs[0], r, r + 1), summarize(jobs[1], r, r + 1)};
-        double ns = find_busy_change_ns(its, diff->noise_share) * (has_grown ? 1 : -1);
-
-        if (jobs[0]->stepping[r]->trainer.rank != jobs[1]->stepping[r]->trainer.rank ||
-            ns <= MAX(most_ns, LEAST_CHANGE_SHARE * diff->steps_ns[0]))
-            continue;
-        most_ns = ns;
-        diff->rank = jobs[0]->stepping[r]->trainer.rank;
-        memcpy(runs, its, sizeof(its));
-    }
-}
-
 static int largest_first(const void *left, const void *right)
 {
     const struct change *a = left, *b = right;
@@ -195,46 +161,146 @@ bool diff_add_change(struct diff *diff, const struct change *change)
     return ok;
 }
 
-static struct profile profile_of(const struct judged_job *job, uint32_t number, unsigned types)
-{
-    struct profile profile = {.types = types};
+/* What changed by itself, in one rank or in the mean of all. */
+struct scope {
+    uint32_t rank; /* or NO_INDEX */
+    struct summary runs[2];
+    double speed_ratio;
+    double phases_ns, functions_ns; /* sums of the changes that the speed does not explain */
+    struct buffer changes;
+    bool is_out_of_memory;
+};
 
-    for (size_t r = 0; r < job->stepping_count; r++)
-        for (size_t s = 0; is_chosen(job, r, number) && s < job->step_count; s++)
-            if (diff_has_step(job, s))
-                profile_add_row(&profile, job->stepping[r], job_row(job, r, s));
-    return profile;
+static double find_code_change_ns(const struct diff *diff, const struct scope *scope,
+                                  const struct code_change *code)
+{
+    double ns =
+        find_own_change_ns(code->ns[1], code->ns[0], scope->speed_ratio, diff->noise_share / 4);
+
+    return fabs(ns) >= LEAST_CHANGE_SHARE * diff->steps_ns[0] &&
+                   fabs(code->ns[0] - code->ns[1]) >= DIFF_Z_SCORE * sqrt(code->variance)
+               ? ns
+               : 0;
 }
 
-/* Lists the functions that changed by themselves, and adds those changes to `*own_ns`. */
-static bool add_functions(struct diff *diff, unsigned types, double *own_ns)
+/* A new call shows much sooner than a change in the whole of a large function. */
+static void add_function(const struct diff *diff, struct scope *scope,
+                         const struct profile profiles[2], const struct code_change *function)
 {
-    struct profile before = profile_of(diff->jobs[0], diff->rank, types);
-    struct profile after = profile_of(diff->jobs[1], diff->rank, types);
-    struct table functions = {0};
-    bool ok = !before.is_out_of_memory && !after.is_out_of_memory;
+    struct change change = {.kind = "function", .stack = function->site->site};
+    double whole_ns = find_code_change_ns(diff, scope, function), calls_ns = 0, most_ns = 0;
+    struct table calls = {0};
+    struct stack_frame frame;
 
-    if (before.sampled_ns && after.sampled_ns)
-        ok &= profiles_compare(&after, &before, &functions);
-    TABLE_EACH(function_change, function, &functions) {
-        struct change change = {"function", .stack = function->site->site->site,
-                                .before_ns = function->ns[1], .after_ns = function->ns[0]};
-        double ns = find_own_change_ns(change.before_ns, change.after_ns, diff->speed_ratio,
-                                       diff->noise_share / 4);
-        struct stack_frame frame;
+    if (MAX(function->ns[0], function->ns[1]) < LEAST_CHANGE_SHARE * diff->steps_ns[0] ||
+        !stack_find_own(change.stack, &frame))
+        return;
+    scope->is_out_of_memory |=
+        !profiles_compare_calls(&profiles[1], &profiles[0], function, &calls);
+    TABLE_EACH(code_change, call, &calls) {
+        double ns = find_code_change_ns(diff, scope, call);
 
-        if (!stack_find_own(change.stack, &frame) ||
-            fabs(ns) < MAX(LEAST_CHANGE_SHARE * diff->steps_ns[0],
-                           DIFF_Z_SCORE * sqrt(function->variance)))
-            continue;
-        *own_ns += ns;
-        snprintf(change.name, sizeof(change.name), "%.*s", frame.function_length, frame.text);
-        ok &= diff_add_change(diff, &change);
+        calls_ns += ns;
+        change.before_ns += ns ? call->ns[1] : 0;
+        change.after_ns += ns ? call->ns[0] : 0;
+        change.stack = fabs(ns) > most_ns ? call->site->site : change.stack;
+        most_ns = MAX(most_ns, fabs(ns));
     }
+    table_clear(&calls);
+    if (fabs(whole_ns) >= fabs(calls_ns)) {
+        change.before_ns = function->ns[1];
+        change.after_ns = function->ns[0];
+    }
+    double own_ns = fabs(whole_ns) >= fabs(calls_ns) ? whole_ns : calls_ns;
+    if (fabs(own_ns) < LEAST_CHANGE_SHARE * diff->steps_ns[0])
+        return;
+    scope->functions_ns += own_ns;
+    snprintf(change.name, sizeof(change.name), "%.*s", frame.function_length, frame.text);
+    scope->is_out_of_memory |= !buffer_append(&scope->changes, &change, sizeof(change));
+}
+
+static void add_functions(const struct diff *diff, struct scope *scope, size_t first_rank,
+                          size_t rank_count, unsigned types)
+{
+    struct profile profiles[2] = {{.types = types}, {.types = types}};
+    struct table functions = {0};
+
+    for (int i = 0; i < 2; i++) {
+        const struct judged_job *job = diff->jobs[i];
+
+        for (size_t r = first_rank; r < MIN(first_rank + rank_count, job->stepping_count); r++)
+            for (size_t s = 0; s < job->step_count; s++)
+                if (diff_has_step(job, s))
+                    profile_add_row(&profiles[i], job->stepping[r], job_row(job, r, s));
+        scope->is_out_of_memory |= profiles[i].is_out_of_memory;
+    }
+    if (profile_has_samples(&profiles[0]) && profile_has_samples(&profiles[1]))
+        scope->is_out_of_memory |= !profiles_compare(&profiles[1], &profiles[0], &functions);
+    TABLE_EACH(code_change, function, &functions)
+        add_function(diff, scope, profiles, function);
     table_clear(&functions);
-    profile_free(&before);
-    profile_free(&after);
-    return ok;
+    profile_free(&profiles[0]);
+    profile_free(&profiles[1]);
+}
+
+/* `index` is a rank's in `stepping`, or NO_INDEX for all. Free its changes. */
+static struct scope compare_scope(const struct diff *diff, uint32_t index)
+{
+    size_t first = index == NO_INDEX ? 0 : index, count = index == NO_INDEX ? NO_INDEX : 1;
+    struct scope scope = {.rank = NO_INDEX};
+
+    if (index != NO_INDEX)
+        scope.rank = diff->jobs[0]->stepping[index]->trainer.rank;
+    for (int i = 0; i < 2; i++)
+        scope.runs[i] =
+            summarize(diff->jobs[i], first, MIN(first + count, diff->jobs[i]->stepping_count));
+    scope.speed_ratio = find_speed_ratio(scope.runs);
+    if (!scope.runs[0].phases.has_passes)
+        scope.speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
+    /* One rank's wait for its peers only mirrors their work. */
+    for (enum phase phase = 0; phase < PHASE_COUNT; phase++)
+        if (phase != PHASE_COMMUNICATION || index == NO_INDEX)
+            scope.phases_ns +=
+                find_phase_change_ns(scope.runs, phase, scope.speed_ratio, diff->noise_share);
+
+    if (find_phase_change_ns(scope.runs, PHASE_DATALOADER, scope.speed_ratio, diff->noise_share))
+        add_functions(diff, &scope, first, count, SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER));
+    /* Where the workers changed, the training thread only waits, at the line of its loop. */
+    unsigned waits = SAMPLES_OF(sample_type_of_phase(PHASE_COMMUNICATION));
+    if (scope.changes.size)
+        waits |= SAMPLES_OF(sample_type_of_phase(PHASE_DATALOADER));
+    scope.functions_ns = 0;
+    add_functions(diff, &scope, first, count, SAMPLES_OF_TRAINING & ~waits);
+    return scope;
+}
+
+static double own_change_ns(const struct scope *scope)
+{
+    return fabs(scope->phases_ns) > fabs(scope->functions_ns) ? scope->phases_ns
+                                                              : scope->functions_ns;
+}
+
+/* Where one rank's work changed, the mean of all would show mostly the others' waits. */
+static void choose_rank(const struct diff *diff, struct scope *chosen)
+{
+    const struct judged_job *const *jobs = diff->jobs;
+    bool has_grown = diff->steps_ns[1] >= diff->steps_ns[0] * chosen->speed_ratio;
+    double most_ns = MAX(1.5 * fabs(chosen->functions_ns), LEAST_CHANGE_SHARE * diff->steps_ns[0]);
+
+    if (jobs[0]->stepping_count != jobs[1]->stepping_count || jobs[0]->stepping_count == 1)
+        return;
+    for (uint32_t r = 0; r < jobs[0]->stepping_count; r++) {
+        struct scope its = compare_scope(diff, r);
+        double ns = own_change_ns(&its) * (has_grown ? 1 : -1);
+
+        if (its.rank != jobs[1]->stepping[r]->trainer.rank || ns <= most_ns) {
+            buffer_free(&its.changes);
+            continue;
+        }
+        most_ns = ns;
+        buffer_free(&chosen->changes);
+        *chosen = its;
+    }
 }
 
 static bool add_phase(struct diff *diff, enum phase phase)
@@ -267,38 +333,28 @@ static enum diff_outcome decide(const struct diff *diff, const struct summary al
 
 bool diff_compare(struct diff *diff)
 {
-    double phases_ns = 0, functions_ns = 0, workers_ns = 0, jitter = 0;
-    struct summary all[2], runs[2];
+    struct summary all[2];
+    double jitter = 0;
 
     for (int i = 0; i < 2; i++) {
-        runs[i] = all[i] = summarize(diff->jobs[i], 0, diff->jobs[i]->stepping_count);
+        all[i] = summarize(diff->jobs[i], 0, diff->jobs[i]->stepping_count);
         diff->steps_ns[i] = step_phases_step_ns(&all[i].phases);
         diff->step_counts[i] = count_steps(diff->jobs[i]);
         jitter = MAX(jitter, find_jitter(diff->jobs[i]));
     }
     diff->noise_share = MAX(LEAST_SHARE, MIN(DRIFT_BY_JITTER * jitter, MOST_RUN_NOISE));
-    diff->rank = NO_INDEX;
-    choose_ranks(diff, runs);
-    diff->phases[0] = runs[0].phases;
-    diff->phases[1] = runs[1].phases;
-    diff->speed_ratio = find_speed_ratio(runs, diff->noise_share);
-    for (enum phase phase = 0; phase < PHASE_COUNT; phase++)
-        if (phase != PHASE_COMMUNICATION || diff->rank == NO_INDEX)
-            phases_ns += find_phase_change_ns(runs, phase, diff->speed_ratio, diff->noise_share);
 
-    bool ok = add_functions(diff, SAMPLES_OF_TRAINING, &functions_ns);
-    /* The training thread then only waits, at the line of its loop. */
-    if (find_phase_change_ns(runs, PHASE_DATALOADER, diff->speed_ratio, diff->noise_share)) {
-        struct diff of_workers = *diff;
+    struct scope scope = compare_scope(diff, NO_INDEX);
+    choose_rank(diff, &scope);
+    diff->rank = scope.rank;
+    diff->phases[0] = scope.runs[0].phases;
+    diff->phases[1] = scope.runs[1].phases;
+    diff->speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
+    diff->changes = scope.changes;
+    buffer_sort(&diff->changes, sizeof(struct change), largest_first);
+    diff->outcome = decide(diff, all, own_change_ns(&scope));
 
-        of_workers.changes = (struct buffer){0};
-        ok &= add_functions(&of_workers, SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER), &workers_ns);
-        buffer_free(workers_ns ? &diff->changes : &of_workers.changes);
-        diff->changes = workers_ns ? of_workers.changes : diff->changes;
-    }
-    /* A sample of a thread that waits for its peers is in the function that called them. */
-    diff->outcome = decide(diff, all, runs[0].phases.has_passes ? phases_ns : functions_ns);
-    bool is_explained = diff->changes.size;
+    bool ok = !scope.is_out_of_memory, is_explained = diff->changes.size;
     for (enum phase phase = 0; diff->outcome && !is_explained && phase < PHASE_COUNT; phase++)
         ok &= add_phase(diff, phase);
     return ok;

@@ -77,13 +77,10 @@ static void hint_outside_model(const struct hinting *hinting)
         return;
     struct profile profile = profile_of_job(hinting->job, SAMPLES_OF(CONTRIBUTION_SAMPLE_OUTSIDE));
     const struct contributor *site = profile_find_excess(&profile, NULL, &ns);
-    double all_ns = 0;
 
-    TABLE_EACH(profile_site, sum, &profile.sites)
-        all_ns += sum->ns * profile_scale(&profile);
+    /* On a device, only the part that leaves it idle is lost. */
+    ns *= MIN(1, outside_ns / MAX(step_phases_outside_ns(&profile.phases), 1));
     profile_free(&profile);
-    /* The phases have the exact time, and the samples say whose it is. */
-    ns = site ? outside_ns * ns / all_ns : 0;
     if (ns < LEAST_HINT_SHARE * hinting->step_ns || is_a_finding(hinting, site))
         return;
     struct hint hint = hint_of_steps(hinting, "outside-model", ns);
@@ -159,7 +156,7 @@ static double find_tracebacks_ns(const struct judged_job *job)
 
     TABLE_EACH(profile_site, sum, &profile.sites)
         if (strstr(sum->site->site, "traceback.py)") || strstr(sum->site->site, "linecache.py)"))
-            ns += sum->ns * profile_scale(&profile);
+            ns += profile_site_ns(&profile, sum);
     profile_free(&profile);
     return ns;
 }

@@ -73,8 +73,8 @@ static struct place find_loader(const struct comparison *comparison, const struc
     const unsigned workers = SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER);
     const struct contributor *site =
         find_site(comparison, (struct profile){.types = workers, .root = WORKER_LOOP});
-    const struct contributor *training =
-        find_site(comparison, (struct profile){.types = SAMPLES_OF(CONTRIBUTION_SAMPLE_IN_LOADER)});
+    const struct contributor *training = find_site(
+        comparison, (struct profile){.types = SAMPLES_OF(sample_type_of_phase(PHASE_DATALOADER))});
 
     /* It may wait, with no range, for a thread that fetches batches ahead. */
     if (!training && source->awaited &&

@@ -15,15 +15,20 @@ static bool is_wanted(const struct profile *profile, const struct contribution *
     return profile->state == IN_ANY_STATE || (profile->state == WHILE_ASLEEP) == !!*site->wait_kind;
 }
 
+static void add_samples(struct samples *by_type, const struct contribution *item)
+{
+    by_type[item->type - CONTRIBUTION_SAMPLE].ns += item->ns;
+    by_type[item->type - CONTRIBUTION_SAMPLE].count += item->count;
+}
+
 void profile_add_row(struct profile *profile, const struct rank_steps *rank,
                      const struct step_row *row)
 {
-    profile->row_count++;
-    profile->wall_ns += (double)row->wall_ns;
+    step_phases_add_host_row(&profile->phases, rank, row);
     EACH_CONTRIBUTION(item, rank, row) {
         if (!contribution_is_sample(item->type))
             continue;
-        profile->sampled_ns += SAMPLES_OF(item->type) & SAMPLES_OF_TRAINING ? item->ns : 0;
+        add_samples(profile->all, item);
         if (!is_wanted(profile, item))
             continue;
         struct profile_site *sum =
@@ -32,8 +37,7 @@ void profile_add_row(struct profile *profile, const struct rank_steps *rank,
         if (!sum)
             return;
         sum->site = item->contributor;
-        sum->ns += item->ns;
-        sum->count += item->count;
+        add_samples(sum->by_type, item);
     }
 }
 
@@ -45,12 +49,48 @@ void profile_add_steps(struct profile *profile, const struct judged_job *job, si
             profile_add_row(profile, job->stepping[rank], job_row(job, rank, s));
 }
 
-double profile_scale(const struct profile *profile)
+static bool is_of_training(size_t type)
 {
-    if (!profile->row_count)
-        return 0;
-    return (profile->sampled_ns ? profile->wall_ns / profile->sampled_ns : 1) /
-           (double)profile->row_count;
+    return type <= PHASE_BETWEEN;
+}
+
+static double sampled_ns(const struct profile *profile)
+{
+    double ns = 0;
+
+    for (size_t type = 0; is_of_training(type); type++)
+        ns += profile->all[type].ns;
+    return ns;
+}
+
+bool profile_has_samples(const struct profile *profile)
+{
+    return sampled_ns(profile) > 0;
+}
+
+/* The time in a mean row that all samples of a type stand for. `type` counts from the first. */
+static double type_ns(const struct profile *profile, size_t type)
+{
+    const struct step_phases *phases = &profile->phases;
+    double ns = profile->all[type].ns;
+
+    if (type == PHASE_BETWEEN && step_phases_outside_ns(phases) > 0)
+        return step_phases_outside_ns(phases);
+    if (type < PHASE_BETWEEN && phases->ns[type] > 0)
+        return step_phases_mean_ns(phases, type);
+    if (profile_has_samples(profile) && step_phases_step_ns(phases) > 0)
+        return step_phases_step_ns(phases) * ns / sampled_ns(profile);
+    return ns / (double)MAX(phases->row_count, 1);
+}
+
+double profile_site_ns(const struct profile *profile, const struct profile_site *site)
+{
+    double ns = 0;
+
+    for (size_t type = 0; type < SAMPLE_TYPE_COUNT; type++)
+        if (site->by_type[type].ns > 0)
+            ns += type_ns(profile, type) * site->by_type[type].ns / profile->all[type].ns;
+    return ns;
 }
 
 void profile_free(struct profile *profile)
@@ -81,53 +121,112 @@ static error_text function_key(const struct stack_frame *frame)
     return key;
 }
 
-/* With `function`, it sums that one's lines. */
-static bool add_side(const struct profile *profile, int side, const char *function,
-                     struct table *changes)
-{
-    double scale = profile_scale(profile);
+typedef error_text (*part_fn)(const struct contributor *site, const struct stack_frame *frame);
 
-    TABLE_EACH(profile_site, sum, &profile->sites) {
+static error_text line_key(const struct contributor *site, const struct stack_frame *frame)
+{
+    error_text key;
+
+    error_format(&key, "%u", frame->line);
+    return key;
+}
+
+static error_text call_key(const struct contributor *site, const struct stack_frame *frame)
+{
+    const char *at = frame->text + frame->length;
+    struct stack_frame callee = {.text = ""};
+    error_text key;
+
+    at += *at == ';';
+    stack_next_frame(&at, &callee);
+    error_format(&key, "%s %.*s", site->wait_kind, callee.function_length, callee.text);
+    return key;
+}
+
+struct comparing {
+    const struct profile *profiles[2]; /* the second may be NULL */
+    const char *function;              /* if set, it is divided by `part` */
+    part_fn part;
+};
+
+static bool add_side(const struct comparing *comparing, int side, struct table *changes)
+{
+    TABLE_EACH(profile_site, sum, &comparing->profiles[side]->sites) {
         const struct stack_frame frame = frame_of(sum->site);
         error_text key = function_key(&frame);
-        double ns = sum->ns * scale;
 
-        if (function && strcmp(key.text, function) != 0)
+        if (comparing->function && strcmp(key.text, comparing->function) != 0)
             continue;
-        if (function)
-            error_format(&key, "%u", frame.line);
-        struct function_change *change =
+        if (comparing->function)
+            key = comparing->part(sum->site, &frame);
+        struct code_change *change =
             table_get(changes, key.text, strlen(key.text), sizeof(*change), SIZE_MAX);
         if (!change)
             return false;
-        if (!change->site || (sum->ns > change->site->ns && (!side || !change->ns[0])))
-            change->site = sum;
+        double ns = profile_site_ns(comparing->profiles[side], sum);
+        if (!change->site || (ns > change->site_ns && (!side || !change->ns[0]))) {
+            change->site = sum->site;
+            change->site_ns = ns;
+        }
         change->ns[side] += ns;
-        change->variance += ns * ns / MAX(sum->count, 1);
+        for (size_t type = 0; type < SAMPLE_TYPE_COUNT; type++)
+            change->counts[side][type] += sum->by_type[type].count;
     }
     return true;
 }
 
-static bool compare(const struct profile *profile, const struct profile *other,
-                    const char *function, struct table *changes)
+/* Within a phase, as in a test of two proportions. Other threads' samples are Poisson counts. */
+static double find_variance(const struct comparing *comparing, const struct code_change *change,
+                            size_t type)
 {
-    return add_side(profile, 0, function, changes) &&
-           (!other || add_side(other, 1, function, changes));
+    double own = change->counts[0][type] + change->counts[1][type], all = 0, variance = 0;
+    int sides = comparing->profiles[1] ? 2 : 1;
+
+    for (int side = 0; side < sides; side++)
+        all += comparing->profiles[side]->all[type].count;
+    double share = (own + 1) / (all + 2);
+    for (int side = 0; own > 0 && side < sides; side++) {
+        double count = comparing->profiles[side]->all[type].count;
+        double square = pow(type_ns(comparing->profiles[side], type), 2);
+
+        if (!count)
+            variance += square * share * share;
+        else
+            variance += square * share * (is_of_training(type) ? 1 - share : 1) / count;
+    }
+    return variance;
+}
+
+static bool compare(struct comparing comparing, struct table *changes)
+{
+    if (!add_side(&comparing, 0, changes) ||
+        (comparing.profiles[1] && !add_side(&comparing, 1, changes)))
+        return false;
+    TABLE_EACH(code_change, change, changes)
+        for (size_t type = 0; type < SAMPLE_TYPE_COUNT; type++)
+            change->variance += find_variance(&comparing, change, type);
+    return true;
 }
 
 bool profiles_compare(const struct profile *profile, const struct profile *other,
                       struct table *functions)
 {
-    return compare(profile, other, NULL, functions);
+    return compare((struct comparing){.profiles = {profile, other}}, functions);
+}
+
+bool profiles_compare_calls(const struct profile *profile, const struct profile *other,
+                            const struct code_change *function, struct table *calls)
+{
+    return compare((struct comparing){{profile, other}, table_key(function), call_key}, calls);
 }
 
 /* A large function differs by chance too, so each is ranked by its excess less a standard error. */
-static const struct function_change *find_surest(const struct table *changes)
+static const struct code_change *find_surest(const struct table *changes)
 {
-    const struct function_change *found = NULL;
+    const struct code_change *found = NULL;
     double most_ns = -INFINITY;
 
-    TABLE_EACH(function_change, change, changes) {
+    TABLE_EACH(code_change, change, changes) {
         double excess_ns = change->ns[0] - change->ns[1];
         double sure_ns = MAX(excess_ns - sqrt(change->variance), excess_ns / 100);
 
@@ -143,12 +242,14 @@ const struct contributor *profile_find_excess(const struct profile *profile,
                                               const struct profile *other, double *excess_ns)
 {
     struct table functions = {0}, lines = {0};
-    const struct function_change *function =
-        compare(profile, other, NULL, &functions) ? find_surest(&functions) : NULL;
-    const struct function_change *line =
-        function && compare(profile, other, table_key(function), &lines) ? find_surest(&lines)
-                                                                         : NULL;
-    const struct contributor *site = line ? line->site->site : NULL;
+    const struct code_change *function =
+        profiles_compare(profile, other, &functions) ? find_surest(&functions) : NULL;
+    const struct code_change *line =
+        function &&
+                compare((struct comparing){{profile, other}, table_key(function), line_key}, &lines)
+            ? find_surest(&lines)
+            : NULL;
+    const struct contributor *site = line ? line->site : NULL;
 
     *excess_ns = site ? function->ns[0] - function->ns[1] : 0;
     table_clear(&functions);

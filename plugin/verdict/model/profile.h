@@ -2,9 +2,10 @@
  */
 #pragma once
 
-#include "plugin/verdict/verdict.h"
+#include "plugin/verdict/model/step_phases.h"
 #include "proto/record/frames.h"
 
+#define SAMPLE_TYPE_COUNT (CONTRIBUTION_TYPE_COUNT - CONTRIBUTION_SAMPLE)
 #define SAMPLES_OF(type) (1U << ((type)-CONTRIBUTION_SAMPLE))
 #define SAMPLES_OF_TRAINING (SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_THREAD) - 1)
 
@@ -14,10 +15,14 @@ enum sample_state {
     WHILE_ASLEEP,
 };
 
+struct samples {
+    double ns, count;
+};
+
 struct profile_site {
     struct entry entry; /* by `site` */
     const struct contributor *site;
-    double ns, count;
+    struct samples by_type[SAMPLE_TYPE_COUNT];
 };
 
 /* Set the first three members, and zero the rest. */
@@ -27,9 +32,8 @@ struct profile {
     const char *root; /* if set, only stacks that begin with this function */
 
     struct table sites;
-    double wall_ns,
-        sampled_ns; /* of its rows; the latter by all samples of their training thread */
-    size_t row_count;
+    struct step_phases phases;
+    struct samples all[SAMPLE_TYPE_COUNT]; /* of its rows, also those that it leaves out */
     bool is_out_of_memory;
 };
 
@@ -38,21 +42,26 @@ void profile_add_row(struct profile *profile, const struct rank_steps *rank,
 /* Adds the rank's judged steps among those from `first` to before `end`. */
 void profile_add_steps(struct profile *profile, const struct judged_job *job, size_t rank,
                        size_t first, size_t end);
-/* What a site's `ns` must be multiplied by to give its time in a mean row. */
-double profile_scale(const struct profile *profile);
+/* A site's time in a mean row. A phase's length is exact, and its samples only divide it. */
+double profile_site_ns(const struct profile *profile, const struct profile_site *site);
+bool profile_has_samples(const struct profile *profile);
 void profile_free(struct profile *profile);
 
-/* A function of the job's own code, with the calls that it makes into libraries. */
-struct function_change {
+/* A function of the job's own code with the calls that it makes into libraries, or a part of it. */
+struct code_change {
     struct entry entry;
     /* Of each profile, in a mean row. The error is that of sampling, as a variance. */
     double ns[2], variance;
-    const struct profile_site *site; /* the largest of the first profile, or else of the second */
+    const struct contributor *site; /* the largest of the first profile, or else of the second */
+    double site_ns, counts[2][SAMPLE_TYPE_COUNT];
 };
 
-/* Fills a table of struct function_change. `other` may be NULL. False when out of memory. */
+/* These fill a table of struct code_change, and are false when out of memory. */
 bool profiles_compare(const struct profile *profile, const struct profile *other,
                       struct table *functions);
+/* Divides one of those functions by the library function that it calls, and what that waits on. */
+bool profiles_compare_calls(const struct profile *profile, const struct profile *other,
+                            const struct code_change *function, struct table *calls);
 /* The function that has most surely more time than in `other`, and in it the line that has. Returns
  * that line's largest site, or NULL, and sets `*excess_ns` to the function's in a mean row. */
 const struct contributor *profile_find_excess(const struct profile *profile,

@@ -28,8 +28,8 @@ static void take_device_times(double *ns, const double *device_ns, const struct 
     ns[PHASE_BETWEEN] = MIN(between_ns, MAX(outside_ns - passes_ns, 0));
 }
 
-void step_phases_add_row(struct step_phases *sum, const struct rank_steps *rank,
-                         const struct step_row *row)
+static void add_row(struct step_phases *sum, const struct rank_steps *rank,
+                    const struct step_row *row, bool with_device)
 {
     double ns[PHASE_COUNT] = {0}, device_ns[PHASE_COUNT] = {0}, known_ns = 0;
     bool has_passes = false;
@@ -38,7 +38,7 @@ void step_phases_add_row(struct step_phases *sum, const struct rank_steps *rank,
         has_passes |= item->type == CONTRIBUTION_PHASE;
         if (item->type == CONTRIBUTION_PHASE)
             ns[phase_named(item->contributor->name)] += item->ns;
-        else if (item->type == CONTRIBUTION_RANGE &&
+        else if (with_device && item->type == CONTRIBUTION_RANGE &&
                  !strcmp(item->contributor->domain, DOMAIN_STREAM))
             device_ns[phase_named(item->contributor->name)] += item->ns;
     }
@@ -56,6 +56,18 @@ void step_phases_add_row(struct step_phases *sum, const struct rank_steps *rank,
     sum->ns[PHASE_OTHER] += MAX(0, (double)row->wall_ns - known_ns);
     sum->has_passes |= has_passes;
     sum->row_count++;
+}
+
+void step_phases_add_row(struct step_phases *sum, const struct rank_steps *rank,
+                         const struct step_row *row)
+{
+    add_row(sum, rank, row, true);
+}
+
+void step_phases_add_host_row(struct step_phases *sum, const struct rank_steps *rank,
+                              const struct step_row *row)
+{
+    add_row(sum, rank, row, false);
 }
 
 void step_phases_add_rank(struct step_phases *sum, const struct judged_job *job, size_t rank)

@@ -12,6 +12,9 @@ struct step_phases {
 /* Where the device was timed, passes and optimizers get the device's time. */
 void step_phases_add_row(struct step_phases *sum, const struct rank_steps *rank,
                          const struct step_row *row);
+/* The training thread's own time, whatever its device did. */
+void step_phases_add_host_row(struct step_phases *sum, const struct rank_steps *rank,
+                              const struct step_row *row);
 /* Adds the judged steps of the rank with that index in `stepping`, or all if none was judged. */
 void step_phases_add_rank(struct step_phases *sum, const struct judged_job *job, size_t rank);
 /* Of all the job's ranks if `role` is NULL. */

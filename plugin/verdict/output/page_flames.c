@@ -81,7 +81,7 @@ static bool put_graph(FILE *out, const char *title, const struct profile *profil
 
     stack_find_own(finding->place.stack, &graph.marked);
     TABLE_EACH(profile_site, sum, &profile->sites) {
-        const struct line line = {sum->site->site, sum->ns * profile_scale(profile)};
+        const struct line line = {sum->site->site, profile_site_ns(profile, sum)};
 
         graph.all_ns += line.ns;
         ok &= buffer_append(&lines, &line, sizeof(line));

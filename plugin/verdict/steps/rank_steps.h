@@ -46,13 +46,11 @@ enum contribution_type {
     CONTRIBUTION_FED,                    /* the same, inside loader waits */
     CONTRIBUTION_RANGE,                  /* the training thread was in it */
     CONTRIBUTION_PHASE, /* the training thread's time in a phase, which has a range's name */
-    /* The time that samples with this stack stand for: of the training thread in the model, */
+    /* The time that samples with this stack stand for: of the training thread, by phase; */
     CONTRIBUTION_SAMPLE,
-    CONTRIBUTION_SAMPLE_IN_LOADER,     /* in a wait for a batch, */
-    CONTRIBUTION_SAMPLE_IN_COLLECTIVE, /* in a collective that blocks it, */
-    CONTRIBUTION_SAMPLE_OUTSIDE,       /* or outside all phases; */
-    CONTRIBUTION_SAMPLE_OF_THREAD,     /* of the trainer's other threads, */
-    CONTRIBUTION_SAMPLE_OF_WORKER,     /* and of the main threads of its other processes */
+    CONTRIBUTION_SAMPLE_OUTSIDE = CONTRIBUTION_SAMPLE + PHASE_BETWEEN, /* or in PHASE_OTHER */
+    CONTRIBUTION_SAMPLE_OF_THREAD, /* of the trainer's other threads, */
+    CONTRIBUTION_SAMPLE_OF_WORKER, /* and of the main threads of its other processes */
     CONTRIBUTION_TYPE_COUNT,
 };
 
@@ -62,7 +60,10 @@ static inline bool contribution_is_sample(unsigned type)
 }
 
 /* The type of the training thread's samples in that phase. */
-unsigned sample_type_of_phase(enum phase phase);
+static inline unsigned sample_type_of_phase(enum phase phase)
+{
+    return CONTRIBUTION_SAMPLE + MIN(phase, PHASE_BETWEEN);
+}
 
 static inline bool contribution_has_name(unsigned type)
 {

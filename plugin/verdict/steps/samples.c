@@ -17,22 +17,15 @@ static bool awaits_task(const char *stack)
            stack_next_frame(&stack, &frame) && frame_is_function(&frame, "get");
 }
 
-unsigned sample_type_of_phase(enum phase phase)
-{
-    if (phase == PHASE_DATALOADER)
-        return CONTRIBUTION_SAMPLE_IN_LOADER;
-    if (phase == PHASE_COMMUNICATION)
-        return CONTRIBUTION_SAMPLE_IN_COLLECTIVE;
-    return phase >= PHASE_BETWEEN ? CONTRIBUTION_SAMPLE_OUTSIDE : CONTRIBUTION_SAMPLE;
-}
-
 static unsigned type_of_sample(const struct rank_steps_builder *builder, const activity_t *record)
 {
     if (record->pid != builder->rank->trainer.pid)
         return CONTRIBUTION_SAMPLE_OF_WORKER;
     if (record->tid != builder->rank->tid)
         return CONTRIBUTION_SAMPLE_OF_THREAD;
-    return sample_type_of_phase(ledger_phase_at(&builder->ledger, record->start_ns));
+    const char *kind = record->wait_kind ?: "";
+    bool is_waiting = *kind && strcmp(kind, WAIT_TIMER) != 0 && strcmp(kind, WAIT_FILE) != 0;
+    return sample_type_of_phase(ledger_phase_at(&builder->ledger, record->start_ns, is_waiting));
 }
 
 static void keep_wait(struct rank_steps_builder *builder, struct contributor *who,
