@@ -345,11 +345,11 @@ bool diff_compare(struct diff *diff)
     diff->noise_share = MAX(LEAST_SHARE, MIN(DRIFT_BY_JITTER * jitter, MOST_RUN_NOISE));
 
     struct scope scope = compare_scope(diff, NO_INDEX);
+    diff->speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
     choose_rank(diff, &scope);
     diff->rank = scope.rank;
     diff->phases[0] = scope.runs[0].phases;
     diff->phases[1] = scope.runs[1].phases;
-    diff->speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
     diff->changes = scope.changes;
     buffer_sort(&diff->changes, sizeof(struct change), largest_first);
     diff->outcome = decide(diff, all, own_change_ns(&scope));

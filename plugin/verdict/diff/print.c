@@ -1,5 +1,6 @@
 /* Prints a comparison of two runs, with the versions, variables and limits that differ. */
 #include "plugin/verdict/diff/diff.h"
+#include "plugin/verdict/model/thresholds.h"
 #include "plugin/verdict/output/explain_place.h"
 #include "plugin/verdict/output/print_phases.h"
 #include "proto/util/json.h"
@@ -93,6 +94,10 @@ void diff_print(const struct diff *diff, FILE *out)
                  "on this machine a change of up to %.0f%% in all parts alike counts as none",
                  100 * diff->noise_share);
     put_line(out, "NOTE", &line);
+    error_format(&line, "the same work took %.0f%% %s time in the second run, which is allowed for",
+                 100 * fabs(diff->speed_ratio - 1), diff->speed_ratio < 1 ? "less" : "more");
+    if (diff->outcome && diff->phases[0].has_passes && fabs(diff->speed_ratio - 1) >= LEAST_SHARE)
+        put_line(out, "NOTE", &line);
     for (int i = 0; i < 2; i++) {
         error_format(&line, "the %s run %s, and only its finished steps were compared",
                      i ? "second" : "first", outcome_names[diff->jobs[i]->outcome]);
