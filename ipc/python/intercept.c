@@ -7,7 +7,7 @@
 #include <rankscope/agent.h>
 #include <string.h>
 
-#define MAX_HOOKS 32
+#define MAX_HOOKS 48
 
 /* Hooks are added with the GIL held, and never removed. */
 static struct hook hooks[MAX_HOOKS];
@@ -96,7 +96,8 @@ static object *call_with_hook(const struct hook *hook, object *function, object 
 #define FOR_EACH_HOOK(X) \
     X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \
     X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) \
-    X(30) X(31)
+    X(30) X(31) X(32) X(33) X(34) X(35) X(36) X(37) X(38) X(39) X(40) X(41) X(42) X(43) \
+    X(44) X(45) X(46) X(47)
 /* clang-format on */
 #define DEFINE_ENTRY(index)                                                                        \
     static object *entry_##index(object *function, object *const *arguments,                       \

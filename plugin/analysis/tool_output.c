@@ -53,3 +53,16 @@ struct short_text text_of_interval(const struct rankscope_interval *interval)
         snprintf(clock.text + used, sizeof(clock.text) - used, ".%03" PRId64, fraction_ns / MS_NS);
     return clock;
 }
+
+void tool_print_folded(const struct rankscope_shard *shard, const char *tool, const char *stack,
+                       uint64_t total_ns)
+{
+    if (!shard->analysis->json) {
+        fprintf(shard->out, "%s %" PRIu64 "\n", stack, total_ns);
+        return;
+    }
+    tool_json_begin(shard->out, tool, shard);
+    json_text_member(shard->out, "stack", stack);
+    json_number_member(shard->out, "totalNs", total_ns);
+    json_raw(shard->out, "}\n");
+}

@@ -28,3 +28,6 @@ static inline void counters_add(void *total, const void *more, size_t size)
     for (size_t i = 0; i < size / sizeof(uint64_t); i++)
         ((uint64_t *)total)[i] += ((const uint64_t *)more)[i];
 }
+/* One line of folded stacks, whose text must be printable. */
+void tool_print_folded(const struct rankscope_shard *shard, const char *tool, const char *stack,
+                       uint64_t total_ns);

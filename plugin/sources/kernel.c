@@ -291,12 +291,13 @@ static bool may_adopt(const struct kernel_source *kernel, const struct trainer *
 static unsigned adopt_children(struct kernel_source *kernel, struct trainer_sources *sources,
                                const struct trainer *former)
 {
+    const struct trainer *trainer = sources->trainer;
     struct buffer pids = {0};
     unsigned adopted = 0;
 
     proc_descendants(sources->trainer->pid, &pids);
     BUFFER_EACH(const pid_t, pid, &pids) {
-        if (!may_adopt(kernel, sources->trainer, former, *pid))
+        if (!may_adopt(kernel, trainer, former, *pid))
             continue;
         follow_process(kernel, sources, *pid);
         sampling_note_process(sources, *pid, true);

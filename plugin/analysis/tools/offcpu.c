@@ -4,8 +4,6 @@
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
-#include <inttypes.h>
-
 /*
  * Past either limit, what has been gathered is printed and forgotten. A flame graph adds up lines
  * that repeat, so nothing is lost.
@@ -76,14 +74,7 @@ static int print_stacks(struct rankscope_shard *shard)
             return -ENOMEM;
         const char *folded = (const char *)rank->key.data + 1;
         rank->has_output = true;
-        if (!shard->analysis->json) {
-            fprintf(shard->out, "%s %" PRIu64 "\n", folded, stack->total_ns);
-            continue;
-        }
-        tool_json_begin(shard->out, "offcpu", shard);
-        json_text_member(shard->out, "stack", folded);
-        json_number_member(shard->out, "totalNs", stack->total_ns);
-        json_raw(shard->out, "}\n");
+        tool_print_folded(shard, "offcpu", folded, stack->total_ns);
     }
     table_clear(&rank->stacks);
     rank->stack_bytes = 0;

@@ -3,8 +3,6 @@
 #include "plugin/analysis/tool_table.h"
 #include "proto/util/table.h"
 
-#include <inttypes.h>
-
 /* Past this, what has been gathered is printed and forgotten. A flame graph adds up repeats. */
 #define MAX_STACK_BYTES (8 * MIB)
 #define MAX_LINE_BYTES (10 * KIB)
@@ -28,14 +26,7 @@ static int print_stacks(struct rankscope_shard *shard)
     TABLE_EACH(stack, stack, &rank->stacks) {
         text_printable(printable, sizeof(printable), table_key(stack));
         rank->has_output = true;
-        if (!shard->analysis->json) {
-            fprintf(shard->out, "%s %" PRIu64 "\n", printable, stack->total_ns);
-            continue;
-        }
-        tool_json_begin(shard->out, "stacks", shard);
-        json_text_member(shard->out, "stack", printable);
-        json_number_member(shard->out, "totalNs", stack->total_ns);
-        json_raw(shard->out, "}\n");
+        tool_print_folded(shard, "stacks", printable, stack->total_ns);
     }
     table_clear(&rank->stacks);
     rank->stack_bytes = 0;

@@ -40,6 +40,8 @@ static bool stand_alike(const struct contributor *a, const struct contributor *b
 {
     struct stack_frame one, other;
 
+    if (!a || !b)
+        return false;
     if (!stack_find_own(a->python_stack, &one) || !stack_find_own(b->python_stack, &other))
         return !strcmp(a->python_stack, b->python_stack);
     return one.length == other.length && !memcmp(one.text, other.text, (size_t)one.length);

@@ -5,6 +5,8 @@
 #include "plugin/verdict/model/step_phases.h"
 #include "plugin/verdict/window.h"
 
+#include <float.h>
+
 struct hinting {
     struct verdict *verdict;
     const struct judged_job *job;
@@ -93,26 +95,40 @@ static void hint_outside_model(const struct hinting *hinting)
     add_hint(hinting, hint, NULL);
 }
 
-/* In each step, the rank that came last waited only for the transfers. */
-static double find_transfers_ns(const struct hinting *hinting, double *extra_syncs)
+/* In each step, the rank that came last waited only for the transfers. A backend that runs on the
+ * CPU also keeps the rank from it, which counts with `with_cpu`. */
+static double find_transfers_ns(const struct hinting *hinting, bool with_cpu)
 {
     const struct judged_job *job = hinting->job;
     double sum_ns = 0;
 
     for (size_t s = 0; s < job->step_count; s++) {
-        float least_ns = job_row(job, 0, s)->shares[SHARE_PEERS];
+        float least_ns = FLT_MAX;
 
         if (!is_in_steps(job, 0, s))
             continue;
-        for (size_t r = 1; r < job->stepping_count; r++)
-            least_ns = MIN(least_ns, job_row(job, r, s)->shares[SHARE_PEERS]);
+        for (size_t r = 0; r < job->stepping_count; r++) {
+            const float *shares = job_row(job, r, s)->shares;
+            float cpu_ns = with_cpu ? shares[SHARE_OWN_CPU] + shares[SHARE_JOB_CPU] : 0;
+
+            least_ns = MIN(least_ns, shares[SHARE_PEERS] + cpu_ns);
+        }
         sum_ns += least_ns;
-        *extra_syncs +=
-            row_find_range(job->stepping[0], job_row(job, 0, s), DOMAIN_LOOP, LOOP_EXTRA_SYNC)
-                .count /
-            hinting->step_count;
     }
     return sum_ns / hinting->step_count;
+}
+
+static double count_extra_syncs(const struct hinting *hinting)
+{
+    const struct judged_job *job = hinting->job;
+    double count = 0;
+
+    for (size_t s = 0; s < job->step_count; s++)
+        if (is_in_steps(job, 0, s))
+            count +=
+                row_find_range(job->stepping[0], job_row(job, 0, s), DOMAIN_LOOP, LOOP_EXTRA_SYNC)
+                    .count;
+    return count / hinting->step_count;
 }
 
 static bool has_slowdown(const struct hinting *hinting)
@@ -126,7 +142,7 @@ static bool has_slowdown(const struct hinting *hinting)
 static void hint_communication(const struct hinting *hinting)
 {
     const struct judged_job *job = hinting->job;
-    double extra = 0, ns = find_transfers_ns(hinting, &extra);
+    double extra = count_extra_syncs(hinting), ns = find_transfers_ns(hinting, true);
     struct hint hint = hint_of_steps(hinting, "extra-syncs", ns * extra / (extra + 1));
 
     if (hint.share >= LEAST_SHARE) {
@@ -138,6 +154,7 @@ static void hint_communication(const struct hinting *hinting)
         return;
     }
     /* A pipeline's stages, and ranks with absent peers, also wait for each other's work. */
+    ns = find_transfers_ns(hinting, false);
     hint = hint_of_steps(hinting, "exposed-communication", ns);
     if (hint.share < LEAST_HINT_SHARE || job->stage_count > 1 || job->stepping_count < 2 ||
         job->stepping_count < job->world_size || has_slowdown(hinting))

@@ -21,8 +21,8 @@ static const char *take_death(struct verdict *verdict, const struct judged_job *
             finding->rank->trainer.rank, finding->first_step, finding->exception ? " with " : "",
             finding->exception ? finding->exception->type : "");
         finding_free(finding);
-        *finding = *BUFFER_LAST(&verdict->findings, struct finding);
         verdict->findings.size -= sizeof(*finding);
+        memmove(finding, (char *)verdict->findings.data + verdict->findings.size, sizeof(*finding));
         return text;
     }
     return NULL;
