@@ -28,6 +28,14 @@ static int read_run(struct verdict *verdict, char *path, const struct judged_job
     return 0;
 }
 
+static enum cause first_cause(const struct verdict *verdict, const struct judged_job *job)
+{
+    BUFFER_EACH(const struct finding, finding, &verdict->findings)
+        if (finding->job == job)
+            return finding->cause;
+    return CAUSE_UNKNOWN;
+}
+
 static int compare(struct command_line *line)
 {
     char **files = cli_parse(line, 2, 2, NULL, NULL);
@@ -38,6 +46,8 @@ static int compare(struct command_line *line)
 
     for (int i = 0; !result && i < 2; i++)
         result = read_run(&verdicts[i], files[i], &diff.jobs[i], &error);
+    for (int i = 0; !result && i < 2; i++)
+        diff.causes[i] = first_cause(&verdicts[i], diff.jobs[i]);
     if (!result && !diff_compare(&diff))
         result = fail_memory(&error);
     if (!result && diff_add_kernels(&diff, (const char *const *)files, &error))

@@ -78,13 +78,25 @@ bool frame_is_own(const struct stack_frame *frame)
     return frame->line && !find_installed(frame);
 }
 
+/* Such as "<genexpr>". It is a part of the function that it is written in. */
+static bool is_comprehension(const struct stack_frame *frame)
+{
+    static const char *const names[] = {"<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>"};
+
+    for (size_t i = 0; *frame->text == '<' && i < COUNT_OF(names); i++)
+        if (frame_is_function(frame, names[i]))
+            return true;
+    return false;
+}
+
 bool stack_find_own(const char *stack, struct stack_frame *found)
 {
     struct stack_frame frame;
     bool has_any = false;
 
     while (stack_next_frame(&stack, &frame))
-        if (frame_is_own(&frame) && (!has_any || has_no_file(found) || !has_no_file(&frame))) {
+        if (frame_is_own(&frame) && (!has_any || (!is_comprehension(&frame) &&
+                                                  (has_no_file(found) || !has_no_file(&frame))))) {
             *found = frame;
             has_any = true;
         }

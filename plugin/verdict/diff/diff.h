@@ -16,9 +16,10 @@ struct change {
     double before_ns, after_ns; /* in a mean step */
 };
 
-/* Set the jobs, and zero the rest. It points into them. */
+/* Set the first two members, and zero the rest. It points into them. */
 struct diff {
     const struct judged_job *jobs[2]; /* before and after */
+    enum cause causes[2];             /* of each one's first finding */
 
     enum diff_outcome outcome;
     double steps_ns[2];

@@ -74,9 +74,13 @@ void diff_print(const struct diff *diff, FILE *out)
 {
     error_text line;
     size_t count = 0;
+    double ratio = diff->steps_ns[1] / MAX(diff->steps_ns[0], 1);
+    bool is_hidden = diff->outcome && (diff->outcome == DIFF_SLOWER ? ratio < 1 + LEAST_DIFF_SHARE
+                                                                    : ratio > 1 - LEAST_DIFF_SHARE);
 
-    error_format(&line, "%+.1f%% (%s -> %s a step, over %zu and %zu steps)",
-                 100 * (diff->steps_ns[1] / MAX(diff->steps_ns[0], 1) - 1), TIME(diff->steps_ns[0]),
+    error_format(&line, "%+.1f%%%s (%s -> %s a step, over %zu and %zu steps)",
+                 100 * (ratio / (is_hidden ? diff->speed_ratio : 1) - 1),
+                 is_hidden ? " if the machine had been equally fast" : "", TIME(diff->steps_ns[0]),
                  TIME(diff->steps_ns[1]), diff->step_counts[0], diff->step_counts[1]);
     put_line(out, outcome_words[diff->outcome][1], &line);
     error_format(&line, "rank %u changed most, and the lines below are its", diff->rank);
@@ -94,14 +98,15 @@ void diff_print(const struct diff *diff, FILE *out)
                  "on this machine a change of up to %.0f%% in all parts alike counts as none",
                  100 * diff->noise_share);
     put_line(out, "NOTE", &line);
-    error_format(&line, "the same work took %.0f%% %s time in the second run, which is allowed for",
-                 100 * fabs(diff->speed_ratio - 1), diff->speed_ratio < 1 ? "less" : "more");
-    if (diff->outcome && diff->phases[0].has_passes && fabs(diff->speed_ratio - 1) >= LEAST_SHARE)
-        put_line(out, "NOTE", &line);
     for (int i = 0; i < 2; i++) {
         error_format(&line, "the %s run %s, and only its finished steps were compared",
                      i ? "second" : "first", outcome_names[diff->jobs[i]->outcome]);
         if (diff->jobs[i]->outcome >= OUTCOME_HUNG)
+            put_line(out, "NOTE", &line);
+        error_format(&line,
+                     "the %s run has a finding of its own, %s, which `rankscope why` explains",
+                     i ? "second" : "first", cause_table[diff->causes[i]].name);
+        if (diff->jobs[i]->outcome == OUTCOME_SLOW)
             put_line(out, "NOTE", &line);
     }
 }

@@ -134,6 +134,9 @@ static void gather_for_ranks(struct search *search, struct evidence *evidence,
     }
     trace_source(search, evidence);
     finding_take_source(finding, &evidence->source);
+    /* Without kernel events, the samples still show a sleep. It could be one for a device. */
+    if (slow->share == SHARE_UNSEEN && evidence->place.wait_kind && !search->has_unwatched_devices)
+        finding->cause = CAUSE_BLOCKED;
     search->verdict->is_out_of_memory |= !waiters_count(search, slow, finding);
 }
 

@@ -58,36 +58,44 @@ static struct profile profile_of_job(const struct judged_job *job, unsigned type
     return profile;
 }
 
-static bool is_a_finding(const struct hinting *hinting, const struct contributor *site)
+/* Whether a finding already names that function, or one that it calls. */
+static bool is_a_finding(const struct hinting *hinting, const char *stack)
 {
     struct stack_frame frame, its;
 
+    if (!stack_find_own(stack, &frame))
+        return false;
     BUFFER_EACH(const struct finding, finding, &hinting->verdict->findings)
-        if (finding->job == hinting->job && stack_find_own(site->site, &frame) &&
-            stack_find_own(finding->place.stack, &its) &&
-            frame.function_length == its.function_length &&
-            !memcmp(frame.text, its.text, (size_t)frame.function_length))
-            return true;
+        for (const char *at = finding->place.stack; finding->job == hinting->job &&
+                                                    finding->outcome == OUTCOME_SLOW &&
+                                                    stack_next_frame(&at, &its);)
+            if (frame.function_length == its.function_length &&
+                !memcmp(frame.text, its.text, (size_t)frame.function_length))
+                return true;
     return false;
 }
 
 static void hint_outside_model(const struct hinting *hinting)
 {
-    double outside_ns = step_phases_outside_ns(&hinting->phases), ns;
+    double outside_ns = step_phases_outside_ns(&hinting->phases);
 
     if (!hinting->phases.ns[PHASE_FORWARD] || outside_ns < LEAST_HINT_SHARE * hinting->step_ns)
         return;
     struct profile profile = profile_of_job(hinting->job, SAMPLES_OF(CONTRIBUTION_SAMPLE_OUTSIDE));
-    const struct contributor *site = profile_find_excess(&profile, NULL, &ns);
-
     /* On a device, only the part that leaves it idle is lost. */
-    ns *= MIN(1, outside_ns / MAX(step_phases_outside_ns(&profile.phases), 1));
+    double lost_share = MIN(1, outside_ns / MAX(step_phases_outside_ns(&profile.phases), 1));
+    const struct caller caller =
+        profile_find_caller(&profile, LEAST_HINT_SHARE * hinting->step_ns / lost_share);
+
     profile_free(&profile);
-    if (ns < LEAST_HINT_SHARE * hinting->step_ns || is_a_finding(hinting, site))
+    if (!caller.site)
         return;
+    double ns = lost_share * caller.ns;
     struct hint hint = hint_of_steps(hinting, "outside-model", ns);
+    hint.stack = verdict_printf(hinting->verdict, "%.*s", caller.length, caller.site->site);
+    if (is_a_finding(hinting, hint.stack))
+        return;
     bool is_between = 2 * step_phases_mean_ns(&hinting->phases, PHASE_BETWEEN) > outside_ns;
-    hint.stack = site->site;
     hint.summary = verdict_printf(
         hinting->verdict, "%s of each step is in one function %s", TIME(ns),
         is_between ? "between the optimizer and the next forward" : "outside the model");

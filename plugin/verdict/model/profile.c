@@ -257,6 +257,48 @@ const struct contributor *profile_find_excess(const struct profile *profile,
     return site;
 }
 
+static void add_callers(const struct contributor *site, double ns, struct table *callers)
+{
+    struct stack_frame frame, innermost;
+    const char *at = site->site;
+
+    if (!stack_find_own(at, &innermost))
+        return;
+    for (int depth = 0; stack_next_frame(&at, &frame) && frame.text <= innermost.text; depth++) {
+        const error_text key = function_key(&frame);
+        struct caller *caller =
+            frame_is_own(&frame)
+                ? table_get(callers, key.text, strlen(key.text), sizeof(*caller), SIZE_MAX)
+                : NULL;
+
+        if (!caller || caller->last_site == site) /* as in a recursion */
+            continue;
+        caller->last_site = site;
+        caller->ns += ns;
+        if (ns <= caller->site_ns)
+            continue;
+        caller->site = site;
+        caller->site_ns = ns;
+        caller->depth = depth;
+        caller->length = (int)(frame.text - site->site) + frame.length;
+    }
+}
+
+struct caller profile_find_caller(const struct profile *profile, double least_ns)
+{
+    struct table callers = {0};
+    struct caller found = {0};
+
+    TABLE_EACH(profile_site, sum, &profile->sites)
+        add_callers(sum->site, profile_site_ns(profile, sum), &callers);
+    TABLE_EACH(caller, caller, &callers)
+        if (caller->ns >= least_ns &&
+            ORDER_BY(ORDER(caller->depth, found.depth), ORDER(caller->ns, found.ns)) > 0)
+            found = *caller;
+    table_clear(&callers);
+    return found;
+}
+
 struct place place_of(const struct contributor *who)
 {
     if (!who)

@@ -66,5 +66,14 @@ bool profiles_compare_calls(const struct profile *profile, const struct profile 
  * that line's largest site, or NULL, and sets `*excess_ns` to the function's in a mean row. */
 const struct contributor *profile_find_excess(const struct profile *profile,
                                               const struct profile *other, double *excess_ns);
+/* The innermost function of the job's own that has `least_ns` of a mean row, with all that it
+ * calls. Gives its largest site, and the length of that stack through its frame. */
+struct caller {
+    struct entry entry;
+    const struct contributor *site, *last_site;
+    double ns, site_ns;
+    int depth, length;
+};
+struct caller profile_find_caller(const struct profile *profile, double least_ns);
 /* Of a thread's latest sample, or of a site. `who` may be NULL. */
 struct place place_of(const struct contributor *who);

@@ -70,18 +70,16 @@ static const char *for_work(const struct finding *finding)
     if (finding->is_outside_model)
         return "that time is outside the model: make it cheaper, or do it less often";
     return "that function takes longer: compare its inputs, such as their sizes, with a good "
-           "rank's or step's";
+           "rank's or step's; if they are alike, the CPU has become slower";
 }
 
-static const char *for_contention(struct verdict *verdict, const struct finding *finding)
+static const char *for_contention(const struct finding *finding)
 {
     const char *cpus = rank_steps_fact(finding->rank, FACT_CPUS);
 
     if (cpus && !strcmp(cpus, "1") && rank_steps_fact(finding->rank, FACT_ONLY_CPU))
-        return verdict_printf(verdict,
-                              "its affinity is one CPU: widen that, as a launcher's binding or "
-                              "OMP_PROC_BIND may have set it; `taskset -cp %u` shows it",
-                              finding->rank->trainer.pid);
+        return "its affinity is one CPU: widen that, as taskset, a launcher's binding or "
+               "OMP_PROC_BIND may have set it";
     if (finding->culprit_rank)
         return "the job's own threads outnumber its CPUs: lower OMP_NUM_THREADS or the number of "
                "workers, or give it more CPUs";
@@ -102,9 +100,14 @@ static const char *fit(struct verdict *verdict, const struct finding *finding)
     case CAUSE_MORE_WORK:
         return for_work(finding);
     case CAUSE_CPU_CONTENTION:
-        return finding->rank ? for_contention(verdict, finding) : NULL;
+        return finding->rank ? for_contention(finding) : NULL;
+    case CAUSE_UNKNOWN:
+        if (!finding->place.stack || finding->outcome != OUTCOME_SLOW)
+            return NULL;
+        return "look at that line; to see whether it ran or waited there, trace again with kernel "
+               "events, and `rankscope doctor` says what this host lacks";
     case CAUSE_STOPPED:
-        if (!finding->rank || finding->outcome == OUTCOME_SLOW)
+        if (!finding->rank || finding->rank->exit.kind || finding->outcome == OUTCOME_SLOW)
             return NULL;
         return verdict_printf(verdict, "%s; on its host, `kill -CONT %u` resumes it",
                               cause_table[CAUSE_STOPPED].advice,

@@ -148,9 +148,10 @@ static void write_share(const struct evidence *evidence, const struct finding *f
 {
     const struct share_words *words = &share_words[evidence->slow->share];
     bool has_peers = evidence->peers_ns >= 0, has_earlier = evidence->earlier_ns >= 0;
+    bool is_sampled = evidence->slow->share == SHARE_UNSEEN && finding->cause == CAUSE_BLOCKED;
 
     fprintf(out, "%s %s%s %s", words->verb, TIME(evidence->own_ns), per_step(evidence),
-            words->rest);
+            is_sampled ? "outside collectives" : words->rest);
     if (has_peers)
         fprintf(out, " (peers: %s%s", TIME(evidence->peers_ns), has_earlier ? ", " : ")");
     if (has_earlier)
@@ -273,6 +274,8 @@ static const char *advice_of(struct verdict *verdict, const struct evidence *evi
         return "it touches fresh memory in each step: reuse buffers, and free what it keeps";
     if (finding->cause != CAUSE_CPU_CONTENTION || !holder || holder->is_own || holder->job_rank)
         return NULL;
+    if (evidence->source.held_share < EXPLAINED_SHARE)
+        return "give the rank CPUs of its own";
     return verdict_printf(verdict, "move %s off CPU %u, or give the rank CPUs of its own",
                           *holder->comm ? holder->comm : "that process", holder->cpu);
 }

@@ -43,7 +43,7 @@ static void write_wait(const struct place *place, FILE *out)
 {
     const char *name = place->wait_name ? place->wait_name : "";
 
-    fputs(place->is_in_worker ? "; that one waited " : "; it waited ", out);
+    fputs(place->is_in_worker ? "; its worker waited " : "; it waited ", out);
     if (!strcmp(place->wait_kind, WAIT_SOCKET))
         fprintf(out, "on a socket%s%s", *name ? " to " : "", name);
     else if (!strcmp(place->wait_kind, WAIT_FILE))
@@ -84,7 +84,9 @@ const char *explain_place(struct verdict *verdict, const struct finding *finding
         return "";
     if (finding->exception && finding->exception->message)
         write_message(finding->exception->message, text.out);
-    if (place->wait_kind)
+    /* The evidence has already said that the rank itself waits on a lock. */
+    if (place->wait_kind && (place->is_in_worker || strcmp(place->wait_kind, WAIT_LOCK) != 0 ||
+                             !strstr(finding->evidence, "on a lock")))
         write_wait(place, text.out);
     if (place->stack && !finding->exception && finding->outcome == OUTCOME_HUNG) {
         fputs(";", text.out);

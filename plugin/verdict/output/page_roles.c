@@ -75,8 +75,9 @@ static void put_level(FILE *out, const struct level *level, size_t depth)
     fprintf(out, "<li style=\"margin-left:%zupx\">%s", 20 * depth, depth ? "&#8598; " : "");
     put_ranks(out, &level->ranks);
     if (depth)
-        fprintf(out, " waited %s a step for %s, in ", TIME(level->waited_ns / (double)count),
-                "the line above");
+        fprintf(out, " waited %s a step for the ranks above, in the group%s ",
+                TIME(level->waited_ns / (double)count),
+                level->group_names[0] && level->group_names[1] ? "s" : "");
     for (size_t i = 0; i < MAX_GROUP_NAMES && level->group_names[i]; i++)
         page_put_text(out, i ? ", <code><bdi>" : "<code><bdi>", level->group_names[i],
                       "</bdi></code>");

@@ -90,3 +90,13 @@ def test_only_memory_that_keeps_growing_is_a_hint(rig, traces, megabytes, kinds)
     found = hints(rig, job)
     assert [hint["kind"] for hint in found] == kinds
     assert all(hint["ranks"] == [1] and "gainNs" not in hint for hint in found)
+
+
+def test_outside_model_names_the_innermost_function_whose_calls_add_up(rig, traces):
+    def report(rank):
+        for line, helper in enumerate(("sort", "plot", "upload"), 20):
+            run_in(rank, 25, f"{stack_of('report', line)};{helper} (/src/log.py:5)")
+
+    job = CodeJob(traces)
+    [hint] = hints(rig, job.run(30, job.everyone(report)))
+    assert (hint["where"]["function"], hint["stepGainNs"]) == ("report", 75 * MS)

@@ -9,6 +9,7 @@ from support.synthetic.jobs import MS
 from support.synthetic.traces import why
 
 PHASES = ("dataloaderNs", "forwardNs", "backwardNs", "optimizerNs", "communicationNs", "otherNs")
+UNWATCHED = {"scheduler_since_unix_ns": 0, "memory_since_unix_ns": 0}
 SOCKET = {"wait_kind": "socket", "wait_name": "10.2.0.7:5000"}
 
 
@@ -194,3 +195,17 @@ def test_a_slower_machine_slows_the_optimizer_too_and_is_no_finding(rig, traces)
     assert why(rig, CodeJob(traces).run(30).run(30, speed=1.3).write())["verdict"] == "healthy"
     job = CodeJob(traces).run(30)
     assert why(rig, job.run(30, job.everyone(calls("log", 30))).write())["verdict"] == "slow"
+
+
+def test_a_generator_expression_is_a_part_of_its_function(rig, traces):
+    def sums(rank):
+        run_in(rank, 30, f"{stack_of('histogram')};<genexpr> (/src/train.py:20)")
+
+    [finding] = why(rig, CodeJob(traces).run(20).run(30, {1: sums}).write())["findings"]
+    assert finding["where"]["function"] == "histogram"
+
+
+def test_without_kernel_events_the_samples_show_a_sleep(rig, traces):
+    job = CodeJob(traces).run(20).run(30, {2: calls("log_metrics", 80, **SOCKET)})
+    [finding] = why(rig, job.write(**UNWATCHED))["findings"]
+    assert (finding["cause"], finding["waitsOn"]["kind"]) == ("blocked", "socket")
