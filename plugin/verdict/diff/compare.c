@@ -20,7 +20,8 @@ struct estimate {
 
 struct summary {
     struct step_phases phases;
-    struct estimate step, parts[PHASE_COUNT];
+    struct estimate step, parts[PHASE_COUNT]; /* communication is of the rank that waits least */
+    double luck_ns; /* in minor page faults and behind the job's own threads, as runs differ in */
 };
 
 bool diff_has_step(const struct judged_job *job, size_t step)
@@ -66,26 +67,36 @@ static struct estimate estimate_of(const double *values, size_t count)
 static struct summary summarize(const struct judged_job *job, size_t first_rank, size_t end_rank)
 {
     size_t step_count = count_steps(job), count = MIN(BLOCKS, step_count), taken = 0;
+    double values[BLOCKS], transfers_ns[BLOCKS] = {0};
     struct step_phases blocks[BLOCKS] = {0};
     struct summary summary = {0};
-    double values[BLOCKS];
 
     for (size_t s = 0; s < job->step_count; s++) {
         if (!diff_has_step(job, s))
             continue;
+        size_t block = taken++ * count / step_count;
+        double least_ns = INFINITY;
+
         for (size_t r = first_rank; r < end_rank; r++) {
-            step_phases_add_row(&blocks[taken * count / step_count], job->stepping[r],
-                                job_row(job, r, s));
-            step_phases_add_row(&summary.phases, job->stepping[r], job_row(job, r, s));
+            const struct step_row *row = job_row(job, r, s);
+
+            step_phases_add_row(&blocks[block], job->stepping[r], row);
+            step_phases_add_row(&summary.phases, job->stepping[r], row);
+            least_ns = MIN(least_ns, row->shares[SHARE_PEERS]);
+            summary.luck_ns += row->shares[SHARE_MINOR_FAULTS] + row->shares[SHARE_OWN_CPU] +
+                               row->shares[SHARE_JOB_CPU];
         }
-        taken++;
+        transfers_ns[block] += least_ns * (double)(end_rank - first_rank);
     }
+    summary.luck_ns /= (double)MAX(summary.phases.row_count, 1);
     for (size_t i = 0; i < count; i++)
         values[i] = step_phases_step_ns(&blocks[i]);
     summary.step = estimate_of(values, count);
     for (enum phase phase = 0; phase < PHASE_COUNT; phase++) {
         for (size_t i = 0; i < count; i++)
-            values[i] = step_phases_mean_ns(&blocks[i], phase);
+            values[i] = phase == PHASE_COMMUNICATION
+                            ? transfers_ns[i] / (double)MAX(blocks[i].row_count, 1)
+                            : step_phases_mean_ns(&blocks[i], phase);
         summary.parts[phase] = estimate_of(values, count);
     }
     return summary;
@@ -106,15 +117,22 @@ static double find_jitter(const struct judged_job *job)
 }
 
 /* How much longer the same work takes: a change in code seldom touches most of these alike. */
-static double find_speed_ratio(const struct summary runs[2])
+struct speed {
+    double least, ratio, most;
+};
+
+static struct speed find_speed(const struct summary runs[2])
 {
-    double ratios[PHASE_COUNT];
+    double ratios[PHASE_COUNT], ratio = runs[1].step.ns / MAX(runs[0].step.ns, 1);
     size_t count = 0;
 
     for (enum phase phase = PHASE_FORWARD; phase <= PHASE_OPTIMIZER; phase++)
         if (runs[0].parts[phase].ns > 0 && runs[1].parts[phase].ns > 0)
             ratios[count++] = runs[1].parts[phase].ns / runs[0].parts[phase].ns;
-    return count == SEVERAL ? median_of(ratios, count) : runs[1].step.ns / MAX(runs[0].step.ns, 1);
+    if (count < SEVERAL)
+        return (struct speed){ratio, ratio, ratio};
+    return (struct speed){MIN(ratios[0], MIN(ratios[1], ratios[2])), median_of(ratios, count),
+                          MAX(ratios[0], MAX(ratios[1], ratios[2]))};
 }
 
 static double within_noise(double ratio, double noise_share)
@@ -122,27 +140,43 @@ static double within_noise(double ratio, double noise_share)
     return MAX(1 / (1 + noise_share), MIN(ratio, 1 + noise_share));
 }
 
-/* The part of a change that the speed does not explain. `slack` widens that range by a share. */
-static double find_own_change_ns(double before_ns, double after_ns, double ratio, double slack)
-{
-    double least_ns = before_ns * MIN(1, ratio) / (1 + slack);
-    double most_ns = before_ns * MAX(1, ratio) * (1 + slack);
+/* What changed by itself, in one rank or in the mean of all. */
+struct scope {
+    uint32_t rank; /* or NO_INDEX */
+    struct summary runs[2];
+    double speed_ratio;
+    double phases_ns, functions_ns; /* sums of the changes that the speed does not explain */
+    struct buffer changes;
+    bool is_out_of_memory;
+};
 
+/* The part of a change that speed and luck do not explain. `slack` widens their range by a share.
+ */
+static double find_own_change_ns(const struct scope *scope, double before_ns, double after_ns,
+                                 double slack)
+{
+    double luck_ns = scope->runs[1].luck_ns - scope->runs[0].luck_ns;
+    double least_ns = before_ns * MIN(1, scope->speed_ratio) / (1 + slack);
+    double most_ns = before_ns * MAX(1, scope->speed_ratio) * (1 + slack);
+
+    /* Code that was not there cannot have had bad luck. */
+    most_ns += MAX(0, MIN(luck_ns, before_ns));
+    least_ns -= MAX(0, MIN(-luck_ns, after_ns));
     return after_ns - MAX(least_ns, MIN(after_ns, most_ns));
 }
 
-/* Waits for peers and for the loader vary most. A phase's error also has the drift of the speed. */
-static double find_phase_change_ns(const struct summary runs[2], enum phase phase, double ratio,
-                                   double noise_share)
+/* Waits for peers and for the loader vary most. */
+static double find_phase_change_ns(const struct diff *diff, const struct scope *scope,
+                                   enum phase phase)
 {
-    const struct estimate *before = &runs[0].parts[phase], *after = &runs[1].parts[phase];
+    const struct estimate *before = &scope->runs[0].parts[phase];
+    const struct estimate *after = &scope->runs[1].parts[phase];
     bool is_wait = phase == PHASE_COMMUNICATION || phase == PHASE_DATALOADER;
-    double ns =
-        find_own_change_ns(before->ns, after->ns, ratio, noise_share * (is_wait ? 2 : 0.25));
 
-    return fabs(after->ns - before->ns) >= DIFF_Z_SCORE * sqrt(before->variance + after->variance)
-               ? ns
-               : 0;
+    if (fabs(after->ns - before->ns) < DIFF_Z_SCORE * sqrt(before->variance + after->variance))
+        return 0;
+    return find_own_change_ns(scope, before->ns, after->ns,
+                              diff->noise_share * (is_wait ? WAIT_SLACK : WORK_SLACK));
 }
 
 static int largest_first(const void *left, const void *right)
@@ -161,21 +195,10 @@ bool diff_add_change(struct diff *diff, const struct change *change)
     return ok;
 }
 
-/* What changed by itself, in one rank or in the mean of all. */
-struct scope {
-    uint32_t rank; /* or NO_INDEX */
-    struct summary runs[2];
-    double speed_ratio;
-    double phases_ns, functions_ns; /* sums of the changes that the speed does not explain */
-    struct buffer changes;
-    bool is_out_of_memory;
-};
-
 static double find_code_change_ns(const struct diff *diff, const struct scope *scope,
                                   const struct code_change *code)
 {
-    double ns =
-        find_own_change_ns(code->ns[1], code->ns[0], scope->speed_ratio, diff->noise_share / 4);
+    double ns = find_own_change_ns(scope, code->ns[1], code->ns[0], diff->noise_share * WORK_SLACK);
 
     return fabs(ns) >= LEAST_CHANGE_SHARE * diff->steps_ns[0] &&
                    fabs(code->ns[0] - code->ns[1]) >= DIFF_Z_SCORE * sqrt(code->variance)
@@ -254,16 +277,15 @@ static struct scope compare_scope(const struct diff *diff, uint32_t index)
     for (int i = 0; i < 2; i++)
         scope.runs[i] =
             summarize(diff->jobs[i], first, MIN(first + count, diff->jobs[i]->stepping_count));
-    scope.speed_ratio = find_speed_ratio(scope.runs);
+    scope.speed_ratio = find_speed(scope.runs).ratio;
     if (!scope.runs[0].phases.has_passes)
         scope.speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
     /* One rank's wait for its peers only mirrors their work. */
     for (enum phase phase = 0; phase < PHASE_COUNT; phase++)
         if (phase != PHASE_COMMUNICATION || index == NO_INDEX)
-            scope.phases_ns +=
-                find_phase_change_ns(scope.runs, phase, scope.speed_ratio, diff->noise_share);
+            scope.phases_ns += find_phase_change_ns(diff, &scope, phase);
 
-    if (find_phase_change_ns(scope.runs, PHASE_DATALOADER, scope.speed_ratio, diff->noise_share))
+    if (find_phase_change_ns(diff, &scope, PHASE_DATALOADER))
         add_functions(diff, &scope, first, count, SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER));
     /* Where the workers changed, the training thread only waits, at the line of its loop. */
     unsigned waits = SAMPLES_OF(sample_type_of_phase(PHASE_COMMUNICATION));
@@ -284,7 +306,9 @@ static double own_change_ns(const struct scope *scope)
 static void choose_rank(const struct diff *diff, struct scope *chosen)
 {
     const struct judged_job *const *jobs = diff->jobs;
-    bool has_grown = diff->steps_ns[1] >= diff->steps_ns[0] * chosen->speed_ratio;
+    bool has_grown = own_change_ns(chosen)
+                         ? own_change_ns(chosen) > 0
+                         : diff->steps_ns[1] >= diff->steps_ns[0] * chosen->speed_ratio;
     double most_ns = MAX(1.5 * fabs(chosen->functions_ns), LEAST_CHANGE_SHARE * diff->steps_ns[0]);
 
     if (jobs[0]->stepping_count != jobs[1]->stepping_count || jobs[0]->stepping_count == 1)
@@ -345,8 +369,11 @@ bool diff_compare(struct diff *diff)
     diff->noise_share = MAX(LEAST_SHARE, MIN(DRIFT_BY_JITTER * jitter, MOST_RUN_NOISE));
 
     struct scope scope = compare_scope(diff, NO_INDEX);
-    diff->speed_ratio = within_noise(scope.speed_ratio, diff->noise_share);
     choose_rank(diff, &scope);
+    /* The median leans towards the phase that has changed. */
+    const struct speed speed = find_speed(all);
+    diff->speed_ratio =
+        within_noise(own_change_ns(&scope) > 0 ? speed.least : speed.most, diff->noise_share);
     diff->rank = scope.rank;
     diff->phases[0] = scope.runs[0].phases;
     diff->phases[1] = scope.runs[1].phases;

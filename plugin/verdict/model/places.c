@@ -116,7 +116,7 @@ static struct place find_place(const struct comparison *comparison, const struct
         return find_loader(comparison, source);
     case SHARE_GIL:
         filter.types = SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_THREAD);
-        break;
+        return place_of(find_site(comparison, filter));
     case SHARE_SLEEP:
     case SHARE_LOCK:
     case SHARE_IO:
@@ -160,6 +160,21 @@ static uint32_t find_healthy_peer(const struct judged_job *job, const struct slo
     return NO_INDEX;
 }
 
+/* A short wait with a time-out looks to Linux like one for the GIL. No Python thread holds that. */
+static void tell_lock_from_gil(const struct comparison *comparison, struct evidence *evidence)
+{
+    const struct contributor *site = find_site(
+        comparison, (struct profile){.types = SAMPLES_OF_TRAINING, .state = WHILE_ASLEEP});
+    const struct contributor *holder = evidence->source.gil_holder;
+    const char *innermost = site ? strrchr(site->site, ';') : NULL;
+
+    if ((holder && holder->python_stack) || !innermost || !strstr(innermost, "threading.py)"))
+        return;
+    evidence->place = place_of(site);
+    evidence->source =
+        (struct source){.cause = CAUSE_BLOCKED, .is_per_step = evidence->source.is_per_step};
+}
+
 void places_find(const struct search *search, const struct inquiry *inquiry,
                  struct evidence *evidence)
 {
@@ -176,6 +191,8 @@ void places_find(const struct search *search, const struct inquiry *inquiry,
     }
     enum phase phase = find_phase(&comparison);
     evidence->place = find_place(&comparison, &evidence->source, phase);
+    if (slow->share == SHARE_GIL)
+        tell_lock_from_gil(&comparison, evidence);
     if (evidence->place.stack || slow->share <= SHARE_LOCK)
         evidence->phase = phase;
     /* An optimizer's range also has the passes that it runs as a closure. */

@@ -121,7 +121,10 @@
 #define LEAST_CHANGE_SHARE 0.02
 #define LEAST_DIFF_SHARE 0.04
 /* The most by which two equal runs are taken to differ in all their parts. */
-#define MOST_RUN_NOISE 0.35
+#define MOST_RUN_NOISE 0.5
+/* Of that noise: by how much one part's work, or its waits, may differ from the other parts'. */
+#define WORK_SLACK 0.35
+#define WAIT_SLACK 1.5
 
 /* These bound the output and the work. */
 #define MAX_EPISODES 2    /* of one cause on one rank; more are one finding that comes back */

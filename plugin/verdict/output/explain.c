@@ -146,7 +146,8 @@ static void write_who(const struct evidence *evidence, const struct finding *fin
 
 static void write_share(const struct evidence *evidence, const struct finding *finding, FILE *out)
 {
-    const struct share_words *words = &share_words[evidence->slow->share];
+    bool is_lock = evidence->slow->share == SHARE_GIL && finding->cause == CAUSE_BLOCKED;
+    const struct share_words *words = &share_words[is_lock ? SHARE_LOCK : evidence->slow->share];
     bool has_peers = evidence->peers_ns >= 0, has_earlier = evidence->earlier_ns >= 0;
     bool is_sampled = evidence->slow->share == SHARE_UNSEEN && finding->cause == CAUSE_BLOCKED;
 

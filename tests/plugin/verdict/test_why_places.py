@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.synthetic.code import TORCH, CodeJob, calls, fact, instant, run_in, stack_of
-from support.synthetic.jobs import MS
+from support.synthetic.jobs import MS, waits_for_the_gil
 from support.synthetic.traces import why
 
 PHASES = ("dataloaderNs", "forwardNs", "backwardNs", "optimizerNs", "communicationNs", "otherNs")
@@ -209,3 +209,13 @@ def test_without_kernel_events_the_samples_show_a_sleep(rig, traces):
     job = CodeJob(traces).run(20).run(30, {2: calls("log_metrics", 80, **SOCKET)})
     [finding] = why(rig, job.write(**UNWATCHED))["findings"]
     assert (finding["cause"], finding["waitsOn"]["kind"]) == ("blocked", "socket")
+
+
+def test_short_waits_with_a_time_out_are_not_taken_for_the_gil(rig, traces):
+    def polls(rank):
+        stack = f"{stack_of('poll')};wait (/usr/lib/python3.12/threading.py:359)"
+        run_in(rank, 20, stack, pid=rank.pid, wait_kind="lock")
+        waits_for_the_gil(rank)
+
+    [finding] = why(rig, CodeJob(traces).run(20).run(30, {1: polls}).write())["findings"]
+    assert (finding["cause"], finding["where"]["function"]) == ("blocked", "poll")

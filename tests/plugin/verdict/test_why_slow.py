@@ -7,7 +7,7 @@ import pytest
 from support.findings import (
     assert_mentions,
 )
-from support.synthetic.jobs import MS, Job
+from support.synthetic.jobs import MS, Job, waits_for_the_gil
 from support.synthetic.traces import why
 
 
@@ -17,14 +17,6 @@ def in_range(domain, ms):
             rank.off(ms)
 
     return fault
-
-
-def waits_for_the_gil(rank):
-    for _ in range(4):
-        rank.add(
-            "off_cpu", rank.now - MS, rank.now, tid=rank.pid + 1, comm="saver", state="SLEEPING"
-        )
-        rank.off(5, on_lock=True)
 
 
 FAULTS = {

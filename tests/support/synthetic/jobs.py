@@ -144,3 +144,11 @@ class Job:
             if only is None or rank.number in only:
                 chunks.append(self.traces.chunk(records, **who, **since))
         return self.traces.write(*chunks)
+
+
+def waits_for_the_gil(rank):
+    for _ in range(4):
+        rank.add(
+            "off_cpu", rank.now - MS, rank.now, tid=rank.pid + 1, comm="saver", state="SLEEPING"
+        )
+        rank.off(5, on_lock=True)
