@@ -35,10 +35,13 @@ static void add_hint(const struct hinting *hinting, struct hint hint, const stru
 static struct hint hint_of_steps(const struct hinting *hinting, const char *kind,
                                  double step_gain_ns)
 {
+    /* A step with a pause has that waste too. */
+    double gain_ns = step_gain_ns * (double)hinting->costs->step_count;
+
     return (struct hint){.kind = kind,
-                         .gain_ns = whole_ns(step_gain_ns * hinting->step_count),
+                         .gain_ns = whole_ns(gain_ns),
                          .step_gain_ns = whole_ns(step_gain_ns),
-                         .share = step_gain_ns / hinting->step_ns};
+                         .share = gain_ns / MAX(hinting->costs->wall_ns, 1)};
 }
 
 static bool is_in_steps(const struct judged_job *job, size_t rank, size_t step)
@@ -93,7 +96,7 @@ static void hint_outside_model(const struct hinting *hinting)
     double ns = lost_share * caller.ns;
     struct hint hint = hint_of_steps(hinting, "outside-model", ns);
     hint.stack = verdict_printf(hinting->verdict, "%.*s", caller.length, caller.site->site);
-    if (is_a_finding(hinting, hint.stack))
+    if (hint.share < LEAST_SHARE || is_a_finding(hinting, hint.stack))
         return;
     bool is_between = 2 * step_phases_mean_ns(&hinting->phases, PHASE_BETWEEN) > outside_ns;
     hint.summary = verdict_printf(

@@ -100,3 +100,12 @@ def test_outside_model_names_the_innermost_function_whose_calls_add_up(rig, trac
     job = CodeJob(traces)
     [hint] = hints(rig, job.run(30, job.everyone(report)))
     assert (hint["where"]["function"], hint["stepGainNs"]) == ("report", 75 * MS)
+
+
+def test_shares_are_of_the_whole_time_with_its_pauses(rig, traces):
+    job = CodeJob(traces)
+    job.run(20, job.everyone(calls("tokenize", 150)))
+    with job.ranks[0].range("save", "checkpoint"):
+        job.ranks[0].work(10_000)
+    found = hints(rig, job.run(21, job.everyone(calls("tokenize", 150))))
+    assert {h["kind"]: h["share"] for h in found} == {"outside-model": 0.3, "checkpoints": 0.5}
