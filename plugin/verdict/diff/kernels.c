@@ -117,7 +117,7 @@ int diff_add_kernels(struct diff *diff, const char *const paths[2], error_text *
                                        .tools =
                                            (const struct rankscope_tool *const[]){&kernels_tool},
                                        .tool_count = 1,
-                                       .listener = {ignore_note},
+                                       .listener = {.note = ignore_note},
                                        .context = &summing},
             error);
     size_t count = 0;
