@@ -15,7 +15,7 @@ from support.findings import (
 )
 from support.live_job import ALL_TRIGGERS, JOB, await_incident, start_job
 from support.needs import need_root
-from support.rig import script, select_records, until
+from support.rig import NO_SAMPLES, script, select_records, until
 from support.synthetic.traces import why
 
 pytestmark = pytest.mark.slow
@@ -130,7 +130,7 @@ def test_a_folder_that_others_could_have_planted_is_refused_and_the_verdict_stil
 
 
 def test_a_second_slowdown_within_the_interval_is_logged_and_not_saved(rig):
-    monitor = rig.serve(*ALL_TRIGGERS)
+    monitor = rig.serve(*ALL_TRIGGERS, NO_SAMPLES)  # which may or may not see so short a sleep
     job = start_job(rig)
     job.stdin.write(b"slow_loader()\n")
     await_logged(monitor, "slow", 1, "dataloader")
