@@ -337,8 +337,7 @@ static bool add_phase(struct diff *diff, enum phase phase)
            diff_add_change(diff, &change);
 }
 
-/* `own_ns` is the sum of the changes that the speed does not explain. */
-static enum diff_outcome decide(const struct diff *diff, const struct summary all[2], double own_ns)
+static enum diff_outcome decide(const struct diff *diff, const struct summary all[2])
 {
     double before_ns = MAX(all[0].step.ns, 1), after_ns = MAX(all[1].step.ns, 1);
     double least_ns = LEAST_DIFF_SHARE * before_ns;
@@ -348,9 +347,9 @@ static enum diff_outcome decide(const struct diff *diff, const struct summary al
     if (is_sure && MAX(after_ns / before_ns, before_ns / after_ns) > 1 + diff->noise_share)
         return after_ns > before_ns ? DIFF_SLOWER : DIFF_FASTER;
     /* A part that grew matters only if the step did, at one of the two speeds. */
-    if (own_ns >= least_ns && after_ns - before_ns * MIN(1, diff->speed_ratio) >= least_ns)
+    if (diff->own_ns >= least_ns && after_ns - before_ns * MIN(1, diff->speed_ratio) >= least_ns)
         return DIFF_SLOWER;
-    if (own_ns <= -least_ns && before_ns * MAX(1, diff->speed_ratio) - after_ns >= least_ns)
+    if (diff->own_ns <= -least_ns && before_ns * MAX(1, diff->speed_ratio) - after_ns >= least_ns)
         return DIFF_FASTER;
     return DIFF_SAME;
 }
@@ -374,12 +373,13 @@ bool diff_compare(struct diff *diff)
     const struct speed speed = find_speed(all);
     diff->speed_ratio =
         within_noise(own_change_ns(&scope) > 0 ? speed.least : speed.most, diff->noise_share);
+    diff->own_ns = own_change_ns(&scope);
     diff->rank = scope.rank;
     diff->phases[0] = scope.runs[0].phases;
     diff->phases[1] = scope.runs[1].phases;
     diff->changes = scope.changes;
     buffer_sort(&diff->changes, sizeof(struct change), largest_first);
-    diff->outcome = decide(diff, all, own_change_ns(&scope));
+    diff->outcome = decide(diff, all);
 
     bool ok = !scope.is_out_of_memory, is_explained = diff->changes.size;
     for (enum phase phase = 0; diff->outcome && !is_explained && phase < PHASE_COUNT; phase++)

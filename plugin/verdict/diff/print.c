@@ -79,7 +79,7 @@ void diff_print(const struct diff *diff, FILE *out)
                                                                     : ratio > 1 - LEAST_DIFF_SHARE);
 
     error_format(&line, "%+.1f%%%s (%s -> %s a step, over %zu and %zu steps)",
-                 100 * (ratio / (is_hidden ? diff->speed_ratio : 1) - 1),
+                 100 * (is_hidden ? diff->own_ns / MAX(diff->steps_ns[0], 1) : ratio - 1),
                  is_hidden ? " if the machine had been equally fast" : "", TIME(diff->steps_ns[0]),
                  TIME(diff->steps_ns[1]), diff->step_counts[0], diff->step_counts[1]);
     put_line(out, outcome_words[diff->outcome][1], &line);

@@ -15,20 +15,34 @@ static bool is_wanted(const struct profile *profile, const struct contribution *
     return profile->state == IN_ANY_STATE || (profile->state == WHILE_ASLEEP) == !!*site->wait_kind;
 }
 
-static void add_samples(struct samples *by_type, const struct contribution *item)
+static void add_samples(struct samples *sum, struct samples more)
 {
-    by_type[item->type - CONTRIBUTION_SAMPLE].ns += item->ns;
-    by_type[item->type - CONTRIBUTION_SAMPLE].count += item->count;
+    sum->ns += more.ns;
+    sum->squares += more.squares;
+}
+
+/* A sample stands for the time since the last, which may be mostly before the profile's rows. */
+static struct samples samples_of(const struct profile *profile, const struct contribution *item)
+{
+    double count = MAX(item->count, 1), weight_ns = MIN(item->ns / count, profile->rank_ns);
+
+    return (struct samples){count * weight_ns, count * weight_ns * weight_ns};
 }
 
 void profile_add_row(struct profile *profile, const struct rank_steps *rank,
                      const struct step_row *row)
 {
     step_phases_add_host_row(&profile->phases, rank, row);
+    profile->rank_ns =
+        (profile->rank == rank ? profile->rank_ns : 0) + (double)MAX(row->wall_ns, 1);
+    profile->rank = rank;
     EACH_CONTRIBUTION(item, rank, row) {
         if (!contribution_is_sample(item->type))
             continue;
-        add_samples(profile->all, item);
+        const struct samples samples = samples_of(profile, item);
+        size_t type = item->type - CONTRIBUTION_SAMPLE;
+
+        add_samples(&profile->all[type], samples);
         if (!is_wanted(profile, item))
             continue;
         struct profile_site *sum =
@@ -37,7 +51,7 @@ void profile_add_row(struct profile *profile, const struct rank_steps *rank,
         if (!sum)
             return;
         sum->site = item->contributor;
-        add_samples(sum->by_type, item);
+        add_samples(&sum->by_type[type], samples);
     }
 }
 
@@ -170,31 +184,51 @@ static bool add_side(const struct comparing *comparing, int side, struct table *
         }
         change->ns[side] += ns;
         for (size_t type = 0; type < SAMPLE_TYPE_COUNT; type++)
-            change->counts[side][type] += sum->by_type[type].count;
+            add_samples(&change->by_type[side][type], sum->by_type[type]);
     }
     return true;
 }
 
-/* Within a phase, as in a test of two proportions. Other threads' samples are Poisson counts. */
+/* Kish's effective sample size: so many samples of equal weight would say as much. */
+static double effective_count(const struct samples *samples)
+{
+    return samples->squares > 0 ? samples->ns * samples->ns / samples->squares : 0;
+}
+
+/*
+ * Within a phase, as in a test of two proportions. Other threads' samples are Poisson counts. If
+ * the function's own samples are the heavy ones, the variance that they show is larger, and is
+ * used.
+ */
 static double find_variance(const struct comparing *comparing, const struct code_change *change,
                             size_t type)
 {
-    double own = change->counts[0][type] + change->counts[1][type], all = 0, variance = 0;
+    double own_count = 0, all_count = 0, pooled = 0, observed = 0;
     int sides = comparing->profiles[1] ? 2 : 1;
 
-    for (int side = 0; side < sides; side++)
-        all += comparing->profiles[side]->all[type].count;
-    double share = (own + 1) / (all + 2);
-    for (int side = 0; own > 0 && side < sides; side++) {
-        double count = comparing->profiles[side]->all[type].count;
+    for (int side = 0; side < sides; side++) {
+        const struct samples *all = &comparing->profiles[side]->all[type];
+
+        all_count += effective_count(all);
+        own_count += effective_count(all) * change->by_type[side][type].ns / MAX(all->ns, 1);
+    }
+    double share = (own_count + 1) / (all_count + 2);
+    for (int side = 0; own_count > 0 && side < sides; side++) {
+        const struct samples *all = &comparing->profiles[side]->all[type];
+        const struct samples *own = &change->by_type[side][type];
         double square = pow(type_ns(comparing->profiles[side], type), 2);
 
-        if (!count)
-            variance += square * share * share;
-        else
-            variance += square * share * (is_of_training(type) ? 1 - share : 1) / count;
+        if (!all->ns) {
+            pooled += square * share * share;
+            continue;
+        }
+        double its_share = is_of_training(type) ? own->ns / all->ns : 0;
+        pooled += square * share * (is_of_training(type) ? 1 - share : 1) / effective_count(all);
+        observed += square / pow(all->ns, 2) *
+                    (own->squares * pow(1 - its_share, 2) +
+                     (all->squares - own->squares) * pow(its_share, 2));
     }
-    return variance;
+    return MAX(pooled, observed);
 }
 
 static bool compare(struct comparing comparing, struct table *changes)

@@ -15,8 +15,9 @@ enum sample_state {
     WHILE_ASLEEP,
 };
 
+/* The sum of their weights and of their squares. A weight is the time that a sample stands for. */
 struct samples {
-    double ns, count;
+    double ns, squares;
 };
 
 struct profile_site {
@@ -34,6 +35,8 @@ struct profile {
     struct table sites;
     struct step_phases phases;
     struct samples all[SAMPLE_TYPE_COUNT]; /* of its rows, also those that it leaves out */
+    const struct rank_steps *rank;         /* of the latest row, */
+    double rank_ns;                        /* and the length of its rows so far */
     bool is_out_of_memory;
 };
 
@@ -53,7 +56,8 @@ struct code_change {
     /* Of each profile, in a mean row. The error is that of sampling, as a variance. */
     double ns[2], variance;
     const struct contributor *site; /* the largest of the first profile, or else of the second */
-    double site_ns, counts[2][SAMPLE_TYPE_COUNT];
+    double site_ns;
+    struct samples by_type[2][SAMPLE_TYPE_COUNT];
 };
 
 /* These fill a table of struct code_change, and are false when out of memory. */

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from support.synthetic.code import CodeJob, calls, fact
+from support.synthetic.code import FORWARD, CodeJob, calls, fact, instant, stack_of
 from support.synthetic.jobs import MS
 
 
@@ -85,3 +85,42 @@ def test_a_run_without_steps_is_refused_by_name(rig, traces):
     assert f"{short} has no job with two steps" in rig.error(
         "diff", CodeJob(traces).run(9).write(), short
     )
+
+
+def sampled_seldom(job, steps, function, weight_ms):
+    """Steps that are like the others, with one sample of that weight in the forward pass."""
+    for _ in range(steps):
+        for rank in job.ranks:
+            with rank.range("forward"):
+                stack = stack_of(function) if function else FORWARD
+                instant(rank, "sample", user_stack=stack, weight_ns=weight_ms * MS)
+                rank.work(30)
+            with rank.range("backward"):
+                rank.work(60)
+        job.all_reduce(5)
+        for rank in job.ranks:
+            with rank.range("optimizer"):
+                rank.work(5)
+        job.end_step()
+    return job
+
+
+def test_a_sample_from_the_slow_rate_is_one_observation_whatever_it_stands_for(rig, traces):
+    before, after = (
+        sampled_seldom(CodeJob(traces, world=1).run(20), 1, function, 400).run(20)
+        for function in (None, "regularize")
+    )
+    found = diff(rig, before, after)
+    assert (found["verdict"], found["changes"]) == ("same", [])
+
+
+def test_the_first_sample_does_not_stand_for_the_time_before_the_compared_steps(rig, traces):
+    before = CodeJob(traces, world=1).run(40)
+    after = sampled_seldom(CodeJob(traces, world=1), 3, None, 800)
+    for _ in range(37):
+        with after.ranks[0].range("forward"):
+            calls("check", 10)(after.ranks[0])
+        after.run(1)
+    change = diff(rig, before, after)["changes"][0]
+    assert change["name"] == "check"
+    assert change["deltaNs"] == pytest.approx(10 * MS, rel=0.2)
