@@ -7,8 +7,8 @@
 #define MAX_FRAMES_WALKED 4096
 #define MAX_HANDLERS 64
 #define MAX_ARGUMENTS 4
-/* From this value on, a frame's `owner` says that it only marks a call from C. */
 #define OWNER_IS_GENERATOR 1
+/* From this value on, a frame's `owner` says that it only marks a call from C. */
 #define OWNER_IS_C 3
 
 /* Where glibc's struct pthread has the thread's id, which Python stores only from 3.11. */

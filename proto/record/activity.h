@@ -7,6 +7,7 @@
 #include "proto/util/base.h"
 
 #include <rankscope/activity.h>
+#include <string.h>
 
 typedef struct rankscope_activity activity_t;
 
@@ -104,6 +105,12 @@ const char *kind_name(uint32_t kind);
 /* 0 if no kind has this name. Case does not matter. */
 uint32_t kind_by_name(const char *name);
 const char *thread_state_name(uint32_t state);
+
+/* Whether a thread with that kind of wait sleeps until another thread or process acts. */
+static inline bool wait_is_for_another(const char *kind)
+{
+    return kind && *kind && strcmp(kind, WAIT_TIMER) != 0 && strcmp(kind, WAIT_FILE) != 0;
+}
 
 static inline bool field_is_list(const struct field *field)
 {

@@ -346,10 +346,13 @@ static enum diff_outcome decide(const struct diff *diff, const struct summary al
 
     if (is_sure && MAX(after_ns / before_ns, before_ns / after_ns) > 1 + diff->noise_share)
         return after_ns > before_ns ? DIFF_SLOWER : DIFF_FASTER;
+    /* The median leans towards the phase that has changed. */
+    const struct speed speed = find_speed(all);
+    double ratio = within_noise(diff->own_ns > 0 ? speed.least : speed.most, diff->noise_share);
     /* A part that grew matters only if the step did, at one of the two speeds. */
-    if (diff->own_ns >= least_ns && after_ns - before_ns * MIN(1, diff->speed_ratio) >= least_ns)
+    if (diff->own_ns >= least_ns && after_ns - before_ns * MIN(1, ratio) >= least_ns)
         return DIFF_SLOWER;
-    if (diff->own_ns <= -least_ns && before_ns * MAX(1, diff->speed_ratio) - after_ns >= least_ns)
+    if (diff->own_ns <= -least_ns && before_ns * MAX(1, ratio) - after_ns >= least_ns)
         return DIFF_FASTER;
     return DIFF_SAME;
 }
@@ -369,10 +372,6 @@ bool diff_compare(struct diff *diff)
 
     struct scope scope = compare_scope(diff, NO_INDEX);
     choose_rank(diff, &scope);
-    /* The median leans towards the phase that has changed. */
-    const struct speed speed = find_speed(all);
-    diff->speed_ratio =
-        within_noise(own_change_ns(&scope) > 0 ? speed.least : speed.most, diff->noise_share);
     diff->own_ns = own_change_ns(&scope);
     diff->rank = scope.rank;
     diff->phases[0] = scope.runs[0].phases;

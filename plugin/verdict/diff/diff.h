@@ -25,7 +25,6 @@ struct diff {
     double steps_ns[2];
     size_t step_counts[2];
     double noise_share; /* a change in all parts alike, by less than this, counts as none */
-    double speed_ratio; /* by which the passes and the optimizer changed alike */
     double own_ns;      /* the sum of the changes that the speed does not explain */
     uint32_t rank;      /* that the phases and changes are of, or NO_INDEX for the mean of all */
     struct step_phases phases[2];

@@ -137,14 +137,13 @@ static struct place find_thread_standing(const struct rank_steps *rank,
 {
     const struct contributor *site = NULL;
     struct profile profile = {.types = types};
-    double ns;
 
     /* Sites do not say which process they are of, and a rank may have other children. */
     if (thread && stack_from(thread->python_stack, WORKER_LOOP))
         profile.root = WORKER_LOOP;
     if (rank->exit.kind) {
         profile_add_row(&profile, rank, &rank->tail);
-        site = profile_find_excess(&profile, NULL, &ns);
+        site = profile_find_excess(&profile, NULL);
         profile_free(&profile);
     }
     if (!site && thread && thread->sampled_ns >= rank->tail.start_ns)

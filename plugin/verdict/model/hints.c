@@ -153,7 +153,8 @@ static bool has_slowdown(const struct hinting *hinting)
 static void hint_communication(const struct hinting *hinting)
 {
     const struct judged_job *job = hinting->job;
-    double extra = count_extra_syncs(hinting), ns = find_transfers_ns(hinting, true);
+    double extra = count_extra_syncs(hinting),
+           ns = extra > 0 ? find_transfers_ns(hinting, true) : 0;
     struct hint hint = hint_of_steps(hinting, "extra-syncs", ns * extra / (extra + 1));
 
     if (hint.share >= LEAST_SHARE) {
@@ -259,7 +260,7 @@ static void hint_start_up(const struct hinting *hinting)
 {
     const struct judged_job *job = hinting->job;
     struct profile profile = {.types = SAMPLES_OF_TRAINING};
-    double ns = 0, function_ns;
+    double ns = 0;
 
     if (!row_is_in_window(job->stepping[0], job_row(job, 0, 0)))
         return;
@@ -276,7 +277,7 @@ static void hint_start_up(const struct hinting *hinting)
         .kind = "start-up",
         .gain_ns = whole_ns(ns),
         .share = ns / MAX(ns + hinting->costs->wall_ns, 1),
-        .stack = place_of(profile_find_excess(&profile, NULL, &function_ns)).stack,
+        .stack = place_of(profile_find_excess(&profile, NULL)).stack,
         .advice = "it is paid again at each restart: cache what it prepares or compiles",
     };
     profile_free(&profile);

@@ -100,13 +100,12 @@ static const char *find_stack(const struct judged_job *job, const struct pause_c
 {
     const struct rank_steps *rank = job->stepping[cost->worst];
     struct profile paused = {.types = types}, usual = paused;
-    double ns;
 
     for (size_t s = cost->first_step; s <= cost->last_step; s++)
         if (row_pause_kind_ns(rank, job_row(job, cost->worst, s), kind))
             profile_add_row(&paused, rank, job_row(job, cost->worst, s));
     profile_add_steps(&usual, job, cost->worst, 0, job->step_count);
-    const char *stack = place_of(profile_find_excess(&paused, &usual, &ns)).stack;
+    const char *stack = place_of(profile_find_excess(&paused, &usual)).stack;
     profile_free(&paused);
     profile_free(&usual);
     return stack;

@@ -43,10 +43,9 @@ static const struct contributor *find_site(const struct comparison *comparison,
                                            struct profile filter)
 {
     struct profile slow = filter, usual = filter;
-    double excess_ns;
 
     add_rows(comparison, add_to_profile, &slow, &usual);
-    const struct contributor *site = profile_find_excess(&slow, &usual, &excess_ns);
+    const struct contributor *site = profile_find_excess(&slow, &usual);
     comparison->search->verdict->is_out_of_memory |= slow.is_out_of_memory;
     profile_free(&slow);
     profile_free(&usual);
@@ -63,8 +62,7 @@ static bool has_own_frame(const struct contributor *site)
 /* For a trace without kernel events, which would say who ended the wait. */
 static bool may_await_worker(const struct contributor *site)
 {
-    return !site || (*site->wait_kind && strcmp(site->wait_kind, WAIT_TIMER) != 0 &&
-                     strcmp(site->wait_kind, WAIT_FILE) != 0);
+    return !site || wait_is_for_another(site->wait_kind);
 }
 
 /* What the training thread waited for does the work. A worker may run only installed code. */
@@ -75,23 +73,21 @@ static struct place find_loader(const struct comparison *comparison, const struc
         find_site(comparison, (struct profile){.types = workers, .root = WORKER_LOOP});
     const struct contributor *training = find_site(
         comparison, (struct profile){.types = SAMPLES_OF(sample_type_of_phase(PHASE_DATALOADER))});
+    bool awaits_thread =
+        source->awaited && source->awaited->pid == comparison->inquiry->rank->trainer.pid;
 
     /* It may wait, with no range, for a thread that fetches batches ahead. */
-    if (!training && source->awaited &&
-        source->awaited->pid == comparison->inquiry->rank->trainer.pid)
+    if (!training && awaits_thread)
         training =
             find_site(comparison, (struct profile){.types = SAMPLES_OF(CONTRIBUTION_SAMPLE_OUTSIDE),
                                                    .state = WHILE_ASLEEP});
     if (!source->awaited && !may_await_worker(training))
         site = NULL;
-    if (!site && source->awaited) {
-        bool is_thread = source->awaited->pid == comparison->inquiry->rank->trainer.pid;
-
+    if (!site && source->awaited)
         site = find_site(comparison,
-                         (struct profile){.types = is_thread
+                         (struct profile){.types = awaits_thread
                                                        ? SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_THREAD)
                                                        : workers});
-    }
     struct place place = place_of(site);
     place.is_in_worker = site;
     if (has_own_frame(site))
@@ -207,11 +203,10 @@ struct place places_find_largest(const struct search *search, const struct slowd
     struct profile profile = {.types = is_worker ? SAMPLES_OF(CONTRIBUTION_SAMPLE_OF_WORKER)
                                                  : SAMPLES_OF_TRAINING,
                               .state = is_worker ? IN_ANY_STATE : WHILE_RUNNING};
-    double ns;
 
     profile_add_steps(&profile, search->job, slow->worst, search->steps[slow->stretch.first],
                       search->steps[slow->stretch.end - 1] + 1);
-    struct place place = place_of(profile_find_excess(&profile, NULL, &ns));
+    struct place place = place_of(profile_find_excess(&profile, NULL));
     place.is_in_worker = is_worker;
     profile_free(&profile);
     return place;

@@ -273,7 +273,7 @@ static const struct code_change *find_surest(const struct table *changes)
 }
 
 const struct contributor *profile_find_excess(const struct profile *profile,
-                                              const struct profile *other, double *excess_ns)
+                                              const struct profile *other)
 {
     struct table functions = {0}, lines = {0};
     const struct code_change *function =
@@ -285,7 +285,6 @@ const struct contributor *profile_find_excess(const struct profile *profile,
             : NULL;
     const struct contributor *site = line ? line->site : NULL;
 
-    *excess_ns = site ? function->ns[0] - function->ns[1] : 0;
     table_clear(&functions);
     table_clear(&lines);
     return site;

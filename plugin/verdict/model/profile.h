@@ -67,9 +67,9 @@ bool profiles_compare(const struct profile *profile, const struct profile *other
 bool profiles_compare_calls(const struct profile *profile, const struct profile *other,
                             const struct code_change *function, struct table *calls);
 /* The function that has most surely more time than in `other`, and in it the line that has. Returns
- * that line's largest site, or NULL, and sets `*excess_ns` to the function's in a mean row. */
+ * that line's largest site, or NULL. */
 const struct contributor *profile_find_excess(const struct profile *profile,
-                                              const struct profile *other, double *excess_ns);
+                                              const struct profile *other);
 /* The innermost function of the job's own that has `least_ns` of a mean row, with all that it
  * calls. Gives its largest site, and the length of that stack through its frame. */
 struct caller {

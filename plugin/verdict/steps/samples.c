@@ -23,8 +23,7 @@ static unsigned type_of_sample(const struct rank_steps_builder *builder, const a
         return CONTRIBUTION_SAMPLE_OF_WORKER;
     if (record->tid != builder->rank->tid)
         return CONTRIBUTION_SAMPLE_OF_THREAD;
-    const char *kind = record->wait_kind ?: "";
-    bool is_waiting = *kind && strcmp(kind, WAIT_TIMER) != 0 && strcmp(kind, WAIT_FILE) != 0;
+    bool is_waiting = wait_is_for_another(record->wait_kind);
     return sample_type_of_phase(ledger_phase_at(&builder->ledger, record->start_ns, is_waiting));
 }
 

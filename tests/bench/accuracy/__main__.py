@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import device_scenarios
+from . import device_scenarios, seed_range
 from .guest import record_in_guest
 from .latency import latency
 from .parallel_scenarios import JOBS as PARALLEL_JOBS
@@ -16,11 +16,6 @@ from .recorder import IN_GUEST, RANKSCOPE, BenchmarkError, Recorder
 from .scenarios import JOBS
 from .score import describe, score
 from .watch import watch
-
-
-def seed_range(text):
-    first, _, last = text.partition("-")
-    return range(int(first), int(last or first) + 1)
 
 
 def plan_of(seed, name, job):

@@ -7,15 +7,14 @@ import random
 import subprocess
 from pathlib import Path
 
-from support.needs import ROOT
+from bench.accuracy import seed_range
+from bench.accuracy.recorder import RANKSCOPE
 
 from . import plant
 
-COMMAND = ROOT / "build/bin/rankscope"
-
 
 def ask(*arguments):
-    result = subprocess.run([COMMAND, *arguments, "--json"], capture_output=True, check=False)
+    result = subprocess.run([RANKSCOPE, *arguments, "--json"], capture_output=True, check=False)
     return json.loads(result.stdout)
 
 
@@ -28,7 +27,7 @@ def record(options, name, job, fault, steps):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with trace.with_suffix(".log").open("w") as log:
         subprocess.run(
-            [COMMAND, "run", "-o", trace, "--", options.python, *launcher, script],
+            [RANKSCOPE, "run", "-o", trace, "--", options.python, *launcher, script],
             env={**os.environ, "STEPS": str(steps), "GLOO_SOCKET_IFNAME": "lo"},
             cwd=options.folder,
             stdout=log,
@@ -94,11 +93,6 @@ def score_diff(options):
     print(f"equal runs are `same` in {same} of {count}, and {healthy} are `healthy`")
     print(f"they have {len(shares)} hints, of which {sum(s < 0.05 for s in shares)} are under 5%")
     print(f"a regression of 10% is `slower`, in the planted function, in {right} of {count}")
-
-
-def seed_range(text):
-    first, last = map(int, text.split("-"))
-    return range(first, last + 1)
 
 
 def main():

@@ -40,9 +40,9 @@ def test_a_noisy_machines_speed_is_no_change_and_hides_none(rig, traces):
     before = noisy(traces, 1.0)
     same = diff(rig, before, noisy(traces, 1.15, seed=2))
     assert (same["verdict"], same["changes"]) == ("same", [])
-    hidden = diff(rig, before, noisy(traces, 0.88, before.everyone(calls("log", 10)), seed=3))
-    assert (hidden["verdict"], hidden["changes"][0]["name"]) == ("slower", "log")
     faster_host = noisy(traces, 0.88, before.everyone(calls("log", 10)), seed=3)
+    hidden = diff(rig, before, faster_host)
+    assert (hidden["verdict"], hidden["changes"][0]["name"]) == ("slower", "log")
     text = rig.cli("diff", before.write(), faster_host.write(), status=1).stdout
     assert text.startswith("SLOWER +") and "if the machine had been equally fast" in text
     assert diff(rig, before, noisy(traces, 1.6, seed=4))["verdict"] == "slower"
