@@ -371,8 +371,8 @@ static void note_remote_wait(struct triggers *triggers, struct job_case *known, 
         return;
     known->noted_wait_ns = now_ns;
     log_of_job(triggers,
-               "job %s waits %s for ranks on other nodes; `rankscope why --hosts` says what they "
-               "are doing",
+               "job %s waits %s for ranks on other nodes; to see what they are doing, give those "
+               "nodes to `rankscope why` with --hosts",
                triggers->worker.job, wait->headline);
 }
 

@@ -104,7 +104,8 @@ void diff_print(const struct diff *diff, FILE *out)
         if (diff->jobs[i]->outcome >= OUTCOME_HUNG)
             put_line(out, "NOTE", &line);
         error_format(&line,
-                     "the %s run has a finding of its own, %s, which `rankscope why` explains",
+                     "the %s run has a finding of its own, %s, which `rankscope why` explains, "
+                     "given its file",
                      i ? "second" : "first", cause_table[diff->causes[i]].name);
         if (diff->jobs[i]->outcome == OUTCOME_SLOW)
             put_line(out, "NOTE", &line);

@@ -124,7 +124,7 @@ static int put_ledgers(FILE *out, const struct verdict *verdict, const struct ju
     if (count < job->rank_count)
         fprintf(out,
                 "<p class=\"hint\">%zu more ranks are left out; <code>rankscope analyze --tool "
-                "ledger</code> has them.</p>\n",
+                "ledger</code> has them, given the trace.</p>\n",
                 job->rank_count - count);
     free(ledgers.ranks);
     return 0;
