@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
 from support.needs import ROOT
-from support.rig import script, select_records, steps
+from support.rig import MS, length, script, select_records, steps
 from support.synthetic.traces import why
 
 NASTY = 'a"b\\c\n\x1b[2J<i>=1+1 前向'
@@ -212,6 +213,20 @@ def test_a_configuration_as_people_save_it_works_and_flags_override_it(rig):
     assert "listening on a.sock" in monitor.log()
     assert '"bpf" is off' in monitor.log()
     assert rig.cli("ps", "--json", "--socket", "a.sock").stdout == "[]\n"
+
+
+def test_the_mean_step_of_runs_summary_leaves_out_the_start_up(rig):
+    source = """
+        rankscope.register(timeout=30)
+        time.sleep(0.5)
+        for _ in range(5):
+            rankscope.step()
+            time.sleep(0.01)
+    """
+    traced = rig.run(script(source))
+    ended = select_records(traced.records, "Marker", domain="step", unfinished=None)
+    mean_ms = re.search(r"MEAN STEP.*\n +0 +5 +([\d.]+) ms", traced.stderr)[1]
+    assert float(mean_ms) * MS == pytest.approx(sum(map(length, ended[1:])) / 4, rel=0.01)
 
 
 @pytest.mark.unsanitized

@@ -15,6 +15,7 @@ from support.findings import (
     findings_in_text,
 )
 from support.rig import until
+from support.synthetic.traces import why
 
 ENTER, LEAVE = "\x1b[?1049h", "\x1b[?1049l"
 
@@ -159,6 +160,33 @@ def test_a_slow_rank_that_stops_and_dies(rig):
     await_finding(shown, "hung", 1, "stopped", earlier=[(1, "dataloader")])  # that came first
     row = rows_of(table(rig))[1]
     assert (row["mark"], row["STATE"], row["MEAN"][0].isdigit()) == (">", "exited", True)
+
+
+def test_a_wide_screen_has_each_ranks_phases(rig, terminal):
+    rig.serve(bpf=True)
+    rig.trainer("""
+        assert rankscope.register(rank=0)
+        real_time()
+        while True:
+            for name, ms in (("forward", 10), ("backward", 40), ("optimizer", 5)):
+                with rankscope.range(name, domain="phase"):
+                    time.sleep(ms / 1000)
+            rankscope.step()
+    """)
+    until(lambda: [t["step"] >= 10 for t in rig.ps()] == [True], timeout=60)
+    row = rows_of(terminal(columns=140).shows("FWD"))[0]
+    shares = [int(row[heading][:-1]) for heading in ("OPT", "FWD", "BWD")]
+    assert shares == sorted(set(shares)) and not row["LOAD"][0].isdigit()
+
+
+def test_the_command_in_the_advice_for_a_stopped_rank_resumes_it(rig):
+    rig.serve(bpf=True)
+    os.kill(start_pair(rig), signal.SIGSTOP)
+    [finding] = until(lambda: [f for f in why(rig)["findings"] if f["verdict"] == "hung"])
+    [command] = re.findall("`(.*?)`", finding["advice"])
+    assert rig.ps()[1]["state"] == "stopped"
+    rig.call(["sh", "-c", command])
+    until(lambda: rig.ps()[1]["state"] != "stopped")
 
 
 def test_lost_records_are_counted(rig):

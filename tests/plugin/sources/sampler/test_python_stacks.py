@@ -101,14 +101,34 @@ def test_each_python_gives_what_py_spy_gives_and_the_exception_in_hand(rig, vers
     assert select_records(records, "Fact", name="python")[0]["text"].startswith(version)
 
 
-def test_an_unknown_version_is_said_to_be_one(rig):
-    python = ROOT / "build/old-python/bin/python"
-    need(python.exists(), "Python 3.8; run scripts/install-torch")
+@pytest.mark.parametrize(
+    ("folder", "words"), [("old-python", "before 3.9"), ("pythons/free-threaded", "3.14")]
+)
+def test_an_unknown_version_is_said_to_be_one(rig, folder, words):
+    python = ROOT / f"build/{folder}/bin/python"
+    need(python.exists(), f"{python}; run scripts/install-torch")
     rig.serve(bpf=True)
     attach(rig, PROGRAM, python)
     assert stacks(rig) == {}
     [job] = why(rig)["jobs"]
-    assert any("no Python stacks, as its Python is before 3.9" in note for note in job["notes"])
+    assert any(f"no Python stacks, as its Python is {words}" in note for note in job["notes"])
+
+
+def test_a_stack_that_cannot_be_read_whole_is_dropped_and_counted(rig):
+    """A chain of frames that seems to have no end is what a torn link looks like."""
+    rig.serve(bpf=True)
+    source = """
+        import signal, sys
+        def deeper(depth):
+            deeper(depth - 1) if depth else (print(1, flush=True), signal.pause())
+        sys.setrecursionlimit(6000)
+        deeper(5000)
+    """
+    attach(rig, source)
+    records = rig.trace("--duration", "1500ms", "--stacks")
+    assert not select_records(records, "Sample")
+    until(lambda: any("were dropped" in note for note in why(rig)["jobs"][0]["notes"]))
+    assert select_records(rig.trace("--last", "1m"), "Counter", name="torn_stacks")[0]["value"] > 0
 
 
 def test_a_thread_that_keeps_the_gil_a_stopped_process_and_a_child_are_read(rig):
